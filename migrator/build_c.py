@@ -11,15 +11,21 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = "migrator/sojourn_migrator"
 LIBRARY = ["-shared", "-fPIC"]
-PARTS = {"shepherd": ["-static", "-Wl,--gc-sections"], "guise.so": LIBRARY, "usher.so": LIBRARY}
+STATIC = ["-static", "-Wl,--gc-sections"]
+PARTS = {
+    "shepherd": (STATIC, ["shepherd.c"]),
+    "seize": ([], ["seize.c", "tracer.c"]),
+    "guise.so": (LIBRARY, ["guise.c", "tracer.c"]),
+    "usher.so": (LIBRARY, ["usher.c"]),
+}
 
 
 class CompilerHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         package = Path(self.root, PACKAGE)
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        for name, flags in PARTS.items():
-            files = ["-o", package / name, (package / name).with_suffix(".c")]
+        for name, (flags, sources) in PARTS.items():
+            files = ["-o", package / name, *(package / source for source in sources)]
             try:
                 subprocess.run([*compiler, "-Os", "-s", "-Wall", "-Wextra", *flags, *files], check=True)
             except (OSError, subprocess.CalledProcessError) as error:

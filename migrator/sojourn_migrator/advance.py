@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from sojourn import estimate
 from sojourn.background import spawn
 from sojourn.config import Moves
-from sojourn_migrator import linux, survey, waypoints
+from sojourn_migrator import linux, survey, tracing, waypoints
 from sojourn_migrator.criu import tcp
 from sojourn_migrator.criu.ledger import Ledger
 from sojourn_migrator.freezer import Freezer
-from sojourn_migrator.keeper import injection
 from sojourn_migrator.keeper import protocol as keeper
 from sojourn_migrator.memory import faults, layout, reading
 from sojourn_migrator.memory.ranges import Ranges, cut
@@ -33,7 +32,7 @@ _TIMED_BYTES, _RESERVED_BYTES = 8 << 20, 256 << 20
 
 
 def can_protect() -> bool:
-    return injection.SUPPORTED and faults.can_watch() and bool(layout.known_kinds())
+    return tracing.SUPPORTED and faults.can_watch() and bool(layout.known_kinds())
 
 
 def watches(task: Task, settings: Moves) -> bool:

@@ -10,14 +10,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import SojournError
+from sojourn.errors import Kind, SojournError
 from sojourn.model import Reason
-from sojourn_migrator import adoption, kernel, sizing, sockets, spool, strays, survey
+from sojourn_migrator import adoption, kernel, sizing, sockets, spool, strays, supplements, survey, tracing
 from sojourn_migrator.hosting.curfew import Curfew
-from sojourn_migrator.keeper import injection
 from sojourn_migrator.keeper import protocol as keeper
 from sojourn_migrator.network import flows
 from sojourn_migrator.obstacles import PASSING, Refusal, shown
+from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.survey import Survey
 from sojourn_migrator.task import Task
 
@@ -28,6 +28,7 @@ _MOST_QUIET_SECONDS = 0.2
 _PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # while one and the same thing is in the way
 _MOST_TRIES = 40  # a busy server is caught in the middle of another connection about every second time
 _SETTLE_SECONDS = 8.0  # a restored connection sends a lost segment again after 1, 3 and 7 s
+_IN_FLIGHT = Reason(PASSING, "It has a connection that is not fully made or accepted yet. Try again soon.")
 
 
 class Freezer:
@@ -67,9 +68,24 @@ class Freezer:
         found = await self._look("processes", take)
         found.obstacles += self._ties(found)
         found.kernel_features |= {kernel.USERFAULTFD} if self.hides else set()
-        if not frozen:
+        if not frozen:  # in the freeze the keeper has done this
+            await self._look("kernel state", lambda: self._look_for_supplements(found))
             found.obstacles = [reason for reason in found.obstacles if reason.code != PASSING]
         return found
+
+    def _look_for_supplements(self, found: Survey) -> None:
+        roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
+        living = [pid for pid in found.host_pids.values() if strays.stat_fields(pid)[:1] not in ([], ["Z"])]
+        shepherd = next((pid for pid in roots if pid in living), 0)
+        task = Processes(living, self._task.spec, None if self._task.record.stray else shepherd)
+        for supplement in supplements.ALL if living else ():
+            try:
+                if words := supplement.look(task):
+                    found.supplements[supplement.name] = words
+            except Refusal as refusal:
+                found.obstacles += refusal.reasons
+            except (FileNotFoundError, ProcessLookupError):  # a process has ended, and the keeper will look again
+                pass
 
     async def sizes(self, found: Survey) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""
@@ -97,12 +113,13 @@ class Freezer:
                     await beside
                     return found, replace(self.dumped.baggage, locks=tuple(found.locks))
             except SojournError as error:
-                if "In-flight connection" not in str(error):
+                if error.kind is Kind.REFUSED:
+                    obstacles = list(await task.pod.call(keeper.GetObstacles()))
+                elif "In-flight connection" in str(error):
+                    quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
+                    obstacles = [_IN_FLIGHT]
+                else:
                     raise
-                quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
-                obstacles = [
-                    Reason(PASSING, "It has a connection that is not fully made or accepted yet. Try again soon.")
-                ]
             earlier, repeats = obstacles, repeats + 1 if obstacles == earlier else 0
             if repeats == len(_PAUSES_SECONDS) or any(reason.code != PASSING for reason in obstacles):
                 break
@@ -150,7 +167,7 @@ class Freezer:
             problem = f"It works in {shown(folder)}, which only {self._host} has."
             yield Reason("folder-not-shared", f"{problem} Start it from a shared folder.")
         for lock in found.locks:
-            can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and injection.SUPPORTED)
+            can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and tracing.SUPPORTED)
             if not (can_move and self._move_locks):
                 problem = f"{lock.holder} holds a lock on {lock.path}, which a move would drop for an instant."
                 remedy = "Move it once it lets go" + (", or accept that with --move-locks." if can_move else ".")

@@ -12,6 +12,7 @@
 #include <linux/magic.h>
 #include <linux/ptrace.h>
 #include <linux/securebits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -20,13 +21,18 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "tracer.h"
+
 static unsigned uid, gid;
 static int setting = -1;
+static int tracer = -1; /* the socket on which the keeper asks for system calls in the task */
+static int has_traced;
 static pid_t criu;
 
 uid_t getuid(void)
@@ -143,6 +149,31 @@ int ioctl(int fd, unsigned long request, ...)
 }
 
 /*
+ * Only a thread's tracer can make calls in it, and during a dump or a restore that is CRIU. So while CRIU waits for the
+ * answer to a notification, which it begins with a peek, it makes the calls that the keeper asks for.
+ */
+ssize_t recv(int fd, void *buffer, size_t size, int flags)
+{
+	struct pollfd both[] = { { .fd = fd, .events = POLLIN }, { .fd = tracer, .events = POLLIN } };
+
+	while (!buffer && getpid() == criu && poll(both, 2, -1) > 0 && both[1].revents) {
+		has_traced = 1;
+		if (!answer_requests(tracer))
+			both[1].fd = -1;
+	}
+	return syscall(SYS_recvfrom, fd, buffer, size, flags, NULL, NULL);
+}
+
+/* However a dump ends, the keeper is told before the first thread goes on, and can undo what the dump has changed. */
+static void before_release(void)
+{
+	has_traced = 0;
+	if (send(tracer, "+", 1, MSG_NOSIGNAL) == 1)
+		while (answer_requests(tracer))
+			;
+}
+
+/*
  * In the last steps of a restore only CRIU's tracing holds the copy. Were CRIU killed there, the copy would run while its
  * keeper told the source that it never had. So it dies with CRIU, until that lets it go.
  */
@@ -154,6 +185,8 @@ long ptrace(int request, pid_t pid, void *address, unsigned long data)
 		real = dlsym(RTLD_NEXT, "ptrace");
 	if ((request == PTRACE_SEIZE || request == PTRACE_SETOPTIONS) && getenv("SOJOURN_RESTORES"))
 		data |= PTRACE_O_EXITKILL;
+	if (request == PTRACE_DETACH && has_traced && !getenv("SOJOURN_RESTORES"))
+		before_release();
 	return real(request, pid, address, data);
 }
 
@@ -178,6 +211,7 @@ __attribute__((constructor)) static void take_ids(void)
 		sigaddset(&blocked, sent_by_people[index]);
 	sigprocmask(SIG_BLOCK, &blocked, NULL);
 	criu = getpid();
+	tracer = atoi(getenv("SOJOURN_TRACER") ?: "-1");
 	if (!ids || sscanf(ids, "%u:%u", &uid, &gid) != 2 ||
 	    (uid && (prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP) || setresgid(gid, gid, gid) ||
 		     setresuid(uid, uid, uid) || prctl(PR_SET_DUMPABLE, 0)))) {

@@ -60,6 +60,7 @@ class Survey:
     mapped: dict[str, Use] = field(default_factory=dict)  # by inode: those that may hold a lock without a descriptor
     name_caches: dict[bytes, str] = field(default_factory=dict)  # nscd's, each with a link to it
     open_sockets: dict[str, sockets.Held] = field(default_factory=dict)  # by inode
+    supplements: dict[str, str] = field(default_factory=dict)  # by name, why the running task needs each
 
 
 def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bool = False) -> Survey:

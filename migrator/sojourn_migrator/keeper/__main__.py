@@ -11,7 +11,7 @@ from sojourn import rpc
 from sojourn.cgroups import Cgroup
 from sojourn.errors import SojournError, explain
 from sojourn_migrator import linux
-from sojourn_migrator.keeper import criu, mounts, privileges, resolver
+from sojourn_migrator.keeper import mounts, privileges, programs, resolver
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.protocol import SOCKET, Charter
 from sojourn_migrator.keeper.service import Service
@@ -37,7 +37,8 @@ def main() -> None:
     charter = rpc.decode(sys.stdin.buffer.read(), Charter)
     Cgroup(charter.keeper_cgroup).enter()
     charter.criu.module("rpc_pb2")
-    criu.guise_fd()
+    for name in (programs.GUISE, programs.SEIZE):
+        programs.copy_of(name)
     gc.freeze()
     foundling = Foundling(charter.stray) if charter.stray else None
     linux.unshare(linux.CLONE_NEWNS | (0 if foundling else linux.CLONE_NEWPID))

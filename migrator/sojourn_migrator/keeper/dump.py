@@ -13,10 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import SojournError
-from sojourn_migrator import linux, sockets, spool, strays, waypoints
+from sojourn.errors import Kind, SojournError
+from sojourn.model import Reason
+from sojourn_migrator import linux, sockets, spool, strays, supplements, tracing, waypoints
 from sojourn_migrator.criu.worker import Worker
-from sojourn_migrator.keeper import connections, protocol, watching
+from sojourn_migrator.keeper import connections, protocol, supplementing, watching
 from sojourn_migrator.keeper import criu as launcher
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.launch import LAST_PID_FILE
@@ -31,6 +32,7 @@ from sojourn_migrator.keeper.protocol import (
     Typed,
 )
 from sojourn_migrator.memory import layout
+from sojourn_migrator.obstacles import Refusal
 
 log = logging.getLogger(__name__)
 _PACE_HOLD, _PACE_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
@@ -43,7 +45,10 @@ class Dump:
         self.sealed = self.over = self.ended = False  # it is over once it is given up, and has ended once that is done
         self.begun = False  # until then the task runs, and takes input
         self.stopped = asyncio.Event()
+        self.obstacles: tuple[Reason, ...] = ()
         self._at_gate = False
+        self._saved: supplementing.Saved | None = None
+        self._releasing: asyncio.Task[None] | None = None
         self._watches: list[int] = []
         self._pacing: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
@@ -55,10 +60,12 @@ class Dump:
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         # A lazy dump ends by serving pages, on 0.0.0.0 unless it is given a socket. It gets one that has no peer.
         ours, theirs = socket.socketpair()
-        with ours, theirs:
+        self._tracer, tracer_end = tracing.pair()
+        with ours, theirs, tracer_end:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
             fds, spec = {rpc_fd, theirs.fileno()}, self._custody.charter.spec
-            return launcher.spawn(self._custody.children, arguments, fds, spec, self._prepare_criu)
+            command = launcher.Command(arguments, fds, tracer_end.fileno(), spec)
+            return launcher.spawn(self._custody.children, command, self._prepare_criu)
 
     def _prepare_criu(self) -> None:
         # From inside, CRIU leaves the pod's network alone, which saves a quarter of a small task's dump.
@@ -140,12 +147,16 @@ class Dump:
             try:
                 with custody.in_the_hands_of(criu):
                     frozen_at, has_connections = await self._to_gate(ask)
+            except Refusal as refusal:
+                self.obstacles = refusal.reasons
+                raise SojournError(refusal.reasons[0].message, Kind.REFUSED) from None
             except SojournError:
                 if criu.vanished:
                     self._limit_harm()
                 raise
             self._at_gate = True
-            baggage = self._baggage(has_connections)
+            assert self._saved is not None
+            baggage = replace(self._baggage(has_connections), supplements=self._saved.write())
             if not custody.streams.drain():
                 raise SojournError(
                     "The source's disk has no room for the task's last output. Free some, and try again."
@@ -163,10 +174,7 @@ class Dump:
             if notification == "pre-dump":
                 frozen_at = time.monotonic()
             elif notification == "query-ext-files":  # every process has stopped
-                if ask.hides:
-                    self._hide(ask.followed)
-                self.stopped.set()
-                has_connections = await self._fence()
+                has_connections = await self._while_stopped(ask)
             criu.answer()
         if has_connections is None:
             raise SojournError("CRIU did not pause after stopping the task. `sojourn setup` gets a later one.")
@@ -175,6 +183,31 @@ class Dump:
         self._hold()
         criu.require_alive()  # or the task has run on, and its copy would do that again
         return frozen_at, has_connections
+
+    async def _while_stopped(self, ask: protocol.Dump) -> bool:
+        """Does what must come before CRIU reads the task. Says whether the task has connections within itself."""
+        custody = self._custody
+        task = supplementing.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
+        self._saved = saved = supplementing.Saved(task)
+        try:
+            await saved.add(supplements.FIRST)
+            if ask.hides:
+                self._hide(ask.followed)
+            self.stopped.set()
+            has_connections = await self._fence()
+            await saved.add(supplements.REST)
+        finally:
+            self._releasing = spawn(self._await_release(saved))
+        return has_connections
+
+    async def _await_release(self, saved: supplementing.Saved) -> None:
+        """CRIU announces when it is about to let the task go on here, and waits until the tracer is closed."""
+        try:
+            if await self._tracer.announcement():
+                with self._custody.holds.suspended():  # a frozen thread makes no call, and a traced one runs no code
+                    await saved.roll_back()
+        finally:
+            self._tracer.close()
 
     def _limit_harm(self) -> None:
         """CRIU's death has let the task go. A connection in repair mode drops what it is sent, without a word."""
@@ -257,6 +290,8 @@ class Dump:
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
                 connections.end_repair(self._custody.cgroup.processes())
+            if self._releasing is None:
+                self._tracer.close()
             await self._let_go()
             self.ended = True
             for image in Path(IMAGES).iterdir():

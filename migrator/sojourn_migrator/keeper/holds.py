@@ -1,6 +1,8 @@
 """What holds a copy still: the freezer."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sojourn.cgroups import Cgroup
 from sojourn.model import Reason
@@ -24,6 +26,17 @@ class Holds:
         with self._turn:
             if name in self.names:
                 self.names.remove(name)
+                self.apply()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Thaws a task that tracing keeps still meanwhile."""
+        try:
+            if self.names:
+                self._cgroup.write("cgroup.freeze", 0)
+            yield
+        finally:
+            if self.names:
                 self.apply()
 
     def apply(self) -> None:

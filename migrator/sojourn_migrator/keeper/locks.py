@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from sojourn.cgroups import Cgroup
 from sojourn.model import Reason
 from sojourn_migrator import linux
-from sojourn_migrator.keeper import injection
+from sojourn_migrator.keeper import programs
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.protocol import Lock
 
 Stamps = list[tuple[int, int]]
+_FCNTL = 72
 _RANGE = struct.Struct("hhqqi4x")
 _REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn cancel` ends it."
 
@@ -28,11 +29,15 @@ class Locks:
 
     async def take(self) -> tuple[Reason, ...]:
         children = self._custody.children
-        taken = await children.ask(lambda: [self._take(lock) for lock in self._locks], list[bool], "Locking")
+        # A POSIX lock belongs to the process, and the others to the open file.
+        of_files = [lock for lock in self._locks if lock.kind != "POSIX"]
+        outcomes = await children.ask(lambda: list(map(_take_for_file, of_files)), list[bool], "Locking")
+        taken = dict(zip(of_files, outcomes, strict=True))
+        taken |= {lock: await self._take_in_process(lock) for lock in self._locks if lock.kind == "POSIX"}
         stamps = await children.ask(self._read_stamps, Stamps, "The look at the locked files")
         reasons = []
-        for lock, has_it, then, now in zip(self._locks, taken, self._stamps, stamps, strict=True):
-            if not has_it:
+        for lock, then, now in zip(self._locks, self._stamps, stamps, strict=True):
+            if not taken[lock]:
                 reasons.append(Reason("lock-lost", f"{lock.holder} lost its lock on {lock.path} in a move. {_REMEDY}"))
             elif then != now:
                 problem = f"{lock.holder} has its lock on {lock.path} again, but the file changed while it was free."
@@ -45,20 +50,31 @@ class Locks:
             linux.become(self._custody.charter.spec.user)
             return [(status.st_size, status.st_ctime_ns) for status in map(linux.fresh_status, fds)]
 
-    def _take(self, lock: Lock) -> bool:
-        wanted = _RANGE.pack(
-            fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0
-        )
-        if lock.kind == "POSIX":  # it belongs to the process, and the others to the open file
-            thawed = Cgroup(self._custody.charter.keeper_cgroup)
-            with injection.caller(lock.pid, self._custody.cgroup, thawed) as process:
-                return process.call(injection.FCNTL, lock.fd, fcntl.F_SETLK, wanted) == 0
-        with linux.borrowed(lock.pid, lock.fd) as fd:
-            try:
-                if lock.kind == "FLOCK":
-                    fcntl.flock(fd, (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                else:
-                    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, wanted)
-            except OSError:
-                return False
-        return True
+    async def _take_in_process(self, lock: Lock) -> bool:
+        """Every thread is stopped by tracing before the process leaves the frozen cgroup, and until it is back."""
+        custody = self._custody
+        try:
+            async with programs.seized(custody.children, lock.pid) as tracer:
+                Cgroup(custody.charter.keeper_cgroup).write("cgroup.procs", lock.pid)
+                try:
+                    return await tracer.call(lock.pid, _FCNTL, lock.fd, fcntl.F_SETLK, _range_of(lock)) == 0
+                finally:
+                    custody.cgroup.write("cgroup.procs", lock.pid)
+        except OSError:
+            return False
+
+
+def _range_of(lock: Lock) -> bytes:
+    return _RANGE.pack(fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0)
+
+
+def _take_for_file(lock: Lock) -> bool:
+    with linux.borrowed(lock.pid, lock.fd) as fd:
+        try:
+            if lock.kind == "FLOCK":
+                fcntl.flock(fd, (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            else:
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _range_of(lock))
+        except OSError:
+            return False
+    return True

@@ -102,6 +102,7 @@ class Baggage(Record, frozen=True):
     output_cursor: int = 0
     typed: Typed = Typed()
     terminal_name: str = ""
+    supplements: tuple[str, ...] = ()  # the names of those that have an image among CRIU's
 
 
 class Ending(Record, frozen=True):
@@ -203,6 +204,10 @@ class Dump(Ask[Dumped], frozen=True):
     quiet_seconds: float = 0.0  # for which it first runs on with its link down, so that no new caller comes
     hides: bool = False  # the memory of large processes from CRIU
     followed: tuple[int, ...] = ()  # and of these, whatever their size
+
+
+class GetObstacles(Ask[tuple[Reason, ...]], frozen=True):
+    """Why the last `Dump` was answered with an error of the kind REFUSED."""
 
 
 class AwaitStop(Ask[None], frozen=True):

@@ -9,10 +9,10 @@ from sojourn.background import spawn
 from sojourn.cgroups import Cgroup
 from sojourn.errors import SojournError, explain
 from sojourn.model import Reason
-from sojourn_migrator import linux, waypoints
+from sojourn_migrator import linux, tracing, waypoints
 from sojourn_migrator.criu.worker import SHRINK_ABOVE_BYTES, Worker
 from sojourn_migrator.keeper import criu as launcher
-from sojourn_migrator.keeper import launch, mounts
+from sojourn_migrator.keeper import launch, mounts, supplementing
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.fill import Fill
 from sojourn_migrator.keeper.locks import Locks
@@ -33,7 +33,10 @@ class Restore:
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         custody, fds = self._custody, {rpc_fd, *self._custody.streams.task_ends}
         fds |= {custody.streams.terminal.task_end} if custody.streams.terminal else set()
-        return launcher.spawn(custody.children, arguments, fds, custody.charter.spec, self._prepare_criu, restores=True)
+        self._tracer, theirs = tracing.pair()
+        with theirs:
+            command = launcher.Command(arguments, fds, theirs.fileno(), custody.charter.spec, restores=True)
+            return launcher.spawn(custody.children, command, self._prepare_criu)
 
     def _prepare_criu(self) -> None:
         """The task is born where CRIU is. Moving it to its cgroup later would add an RCU grace period to the freeze."""
@@ -42,8 +45,11 @@ class Restore:
 
     def _spawn_under_shepherd(self, baggage: Baggage, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         charter = self._custody.charter
-        criu = partial(launcher.become, arguments, {rpc_fd}, charter.spec, restores=True)
-        return launch.for_adoption(charter, baggage, criu, self._custody.children)
+        self._tracer.close()
+        self._tracer, theirs = tracing.pair()
+        with theirs:
+            command = launcher.Command(arguments, {rpc_fd}, theirs.fileno(), charter.spec, restores=True)
+            return launch.for_adoption(charter, baggage, partial(launcher.become, command), self._custody.children)
 
     async def to_gate(self, baggage: Baggage, image_bytes: int) -> None:
         """`post-restore` fails safe: refused there, or with CRIU dead, the copy never runs an instruction."""
@@ -106,6 +112,9 @@ class Restore:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
+            if baggage.supplements:
+                copy = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+                await supplementing.restore(copy, baggage.supplements)
             await waypoints.reach("resuming")
             criu.require_alive()
             # Only now: a copy that acknowledged TCP data and was then destroyed would have lost that data.
@@ -149,6 +158,7 @@ class Restore:
             while await self._criu.notification(CRIU_SECONDS):
                 self._criu.answer()
         self._criu.close()
+        self._tracer.close()
         for image in Path(IMAGES).iterdir():
             image.unlink()
 

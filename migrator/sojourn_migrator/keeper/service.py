@@ -49,6 +49,7 @@ class Service:
         router.add(protocol.PrepareDump, self._prepare_dump)
         router.add(protocol.Renew, self._renew)
         router.add(protocol.Dump, self._run_dump)
+        router.add(protocol.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
         router.add(protocol.Watch, lambda _, ask: self._current_dump().watch(ask.pids))
         router.add(protocol.Slow, self._slow)
         router.add(protocol.AwaitStop, self._await_stop)

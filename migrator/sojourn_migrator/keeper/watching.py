@@ -1,22 +1,23 @@
 """Gets a userfaultfd for a running process of the task, which only that process can make."""
 
-import socket
+import os
 from contextlib import suppress
 
-from sojourn_migrator import linux, strays
-from sojourn_migrator.keeper import injection
+from sojourn_migrator import linux, strays, tracing
+from sojourn_migrator.keeper import programs
 from sojourn_migrator.keeper.children import Children
 from sojourn_migrator.memory import faults, layout
 
+_CLOSE = 3
+
 
 async def descriptor_of(pid: int, children: Children) -> int | None:
-    if not injection.SUPPORTED or not _is_free(pid):
-        return None
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-    with ours, theirs:
-        await children.fork(lambda: _fetch(pid, theirs))[1]
-        with suppress(BlockingIOError):
-            return socket.recv_fds(ours, 1, 1)[1][0]
+    """No thread runs while the process has the descriptor, so none can see it, or fork with it."""
+    if tracing.SUPPORTED and _is_free(pid):
+        with suppress(OSError):
+            async with programs.seized(children, pid) as tracer:
+                if _is_free(pid) and await tracer.can_call(pid):
+                    return await _fetch(pid, tracer)
     return None
 
 
@@ -24,12 +25,11 @@ def _is_free(pid: int) -> bool:
     return faults.is_unfiltered(pid) and strays.stat_fields(pid)[:1] != ["T"] and not layout.is_borrowed(pid)
 
 
-def _fetch(pid: int, keeper: socket.socket) -> None:
-    """No thread runs while the process has the descriptor, so none can see it, or fork with it."""
-    with suppress(OSError), injection.stopped(pid) as process:
-        if _is_free(pid) and process.is_ready and (fd := process.call(faults.SYSCALL, faults.FOR_ANYBODY)) >= 0:
-            try:
-                with linux.borrowed(pid, fd) as ours:
-                    socket.send_fds(keeper, [b"."], [ours])
-            finally:
-                process.call(injection.CLOSE, fd)
+async def _fetch(pid: int, tracer: tracing.Tracer) -> int | None:
+    if (fd := await tracer.call(pid, faults.SYSCALL, faults.FOR_ANYBODY)) < 0:
+        return None
+    try:
+        with linux.borrowed(pid, fd) as ours:
+            return os.dup(ours)
+    finally:
+        await tracer.call(pid, _CLOSE, fd)

@@ -1,0 +1,70 @@
+"""Runs the supplements at their places in a dump and in a restore."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sojourn.errors import SojournError, explain
+from sojourn_migrator import strays, supplements
+from sojourn_migrator.keeper.custody import Custody
+from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, IMAGES
+from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+
+def stopped(custody: Custody, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
+    charter = custody.charter
+    # A shepherd that has adopted a plain process is also the parent of CRIU, whose PIDs are the lowest.
+    tree = (pid for pid in strays.tree(root) if plain or pid >= FIRST_TASK_PID)
+    living = [pid for pid in tree if strays.stat_fields(pid)[:1] != ["Z"]]
+    shepherd = None if plain else root
+    return Stopped(
+        living, charter.spec, shepherd, tracer, custody.children, charter.criu, Path(IMAGES), charter.network_fd
+    )
+
+
+def _image(name: str) -> Path:
+    return Path(IMAGES, f"sojourn-{name}.img")
+
+
+class Saved:
+    """What the supplements have saved of one dump."""
+
+    def __init__(self, task: Stopped) -> None:
+        self._task = task
+        self._states: dict[Supplement[Any], object] = {}
+
+    async def add(self, chosen: Iterable[Supplement[Any]]) -> None:
+        for supplement in chosen:
+            if (state := await supplement.save(self._task)) is not None:
+                self._states[supplement] = state
+
+    def write(self) -> tuple[str, ...]:
+        """Returns the names of the supplements that a restore will need."""
+        for supplement, state in self._states.items():
+            supplement.mend(self._task, state)
+            _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
+        return tuple(supplement.name for supplement in self._states)
+
+    async def roll_back(self) -> None:
+        while self._states:
+            supplement, state = self._states.popitem()
+            try:
+                await supplement.roll_back(self._task, state)
+            except Exception:  # the task must go on, with all else that can be put back
+                log.exception("The rollback of the task's %s failed.", supplement.name)
+
+
+async def restore(task: Stopped, names: tuple[str, ...]) -> None:
+    for supplement in reversed(supplements.ALL):
+        if supplement.name in names:
+            try:
+                state = msgspec.msgpack.decode(_image(supplement.name).read_bytes(), type=supplement.saved_as)
+                await supplement.restore(task, state)
+            except (OSError, msgspec.DecodeError) as error:
+                raise SojournError(f"The task's {supplement.name} could not be restored: {explain(error)}.") from None

@@ -1,0 +1,95 @@
+/*
+ *     seize PID [THREAD]
+ *
+ * Stops every thread of a process, or only one, and answers the requests of tracer.c on its standard input, a socket.
+ * It first sends one byte there, which says that the threads have stopped. They go on when it ends.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ptrace.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "tracer.h"
+
+/* The other threads stand still while one is slow to stop, so that wait is short. A call may have to wait for a share. */
+enum { STOP_MICROSECONDS = 200000, CALL_SECONDS = 20 };
+
+static void on_alarm(int number __attribute__((unused)))
+{
+}
+
+/* Returns 1 if it has stopped the thread, 0 if that is stopped already or has ended, and -1 if it will not stop. */
+static int seize(pid_t thread)
+{
+	unsigned long ignored;
+	int status;
+
+	if (!ptrace(PTRACE_GETEVENTMSG, thread, 0, &ignored))
+		return 0;
+	/* A seccomp filter could kill the thread for a call that the program itself never makes. */
+	if (ptrace(PTRACE_SEIZE, thread, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_SUSPEND_SECCOMP))
+		return errno == ESRCH ? 0 : -1;
+	for (ptrace(PTRACE_INTERRUPT, thread, 0, 0); waitpid(thread, &status, __WALL) == thread;) {
+		if (!WIFSTOPPED(status) || status >> 16 == PTRACE_EVENT_STOP)
+			return WIFSTOPPED(status);
+		/* A signal came first, and it took the place of the interruption. */
+		ptrace(PTRACE_INTERRUPT, thread, 0, 0);
+		ptrace(PTRACE_CONT, thread, 0, WSTOPSIG(status));
+	}
+	return -1;
+}
+
+/* A thread may start another until it has stopped. */
+static int seize_all(const char *pid)
+{
+	char path[64];
+	int found, outcome;
+	DIR *threads;
+
+	snprintf(path, sizeof(path), "/proc/%s/task", pid);
+	if (!(threads = opendir(path)))
+		return -1;
+	do {
+		found = 0;
+		rewinddir(threads);
+		for (struct dirent *entry; (entry = readdir(threads));) {
+			if ((outcome = entry->d_name[0] == '.' ? 0 : seize(atoi(entry->d_name))) < 0)
+				return -1;
+			found += outcome;
+		}
+	} while (found);
+	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	static const struct itimerval stopping = { { 0, STOP_MICROSECONDS }, { 0, STOP_MICROSECONDS } }, never;
+	struct sigaction wake = { .sa_handler = on_alarm };
+	sigset_t blocked;
+	char first;
+
+	/* Its death in the middle of a call would leave the thread with the wrong registers. */
+	sigfillset(&blocked);
+	sigdelset(&blocked, SIGALRM);
+	sigprocmask(SIG_SETMASK, &blocked, NULL);
+	sigaction(SIGALRM, &wake, NULL);
+	setitimer(ITIMER_REAL, &stopping, NULL);
+	if (argc < 2 || (argc > 2 ? seize(atoi(argv[2])) <= 0 : seize_all(argv[1]) < 0))
+		return 1;
+	setitimer(ITIMER_REAL, &never, NULL);
+	send(0, "+", 1, MSG_NOSIGNAL);
+	do {
+		alarm(CALL_SECONDS); /* for the sender too, which may have been stopped itself */
+		if (recv(0, &first, 1, MSG_PEEK) < 0)
+			shutdown(0, SHUT_RD);
+		alarm(CALL_SECONDS);
+	} while (answer_requests(0));
+	return 0;
+}

@@ -1,0 +1,15 @@
+"""Kernel state that CRIU drops or gets wrong, which the keeper saves in images of Sojourn's own, beside CRIU's.
+
+They are saved in the order of `ALL`, and restored or rolled back in the opposite order.
+"""
+
+from typing import Any
+
+from sojourn_migrator.supplements import descriptors, ipc, process, sockets
+from sojourn_migrator.supplements.base import Supplement
+
+# These may write to the task's memory, so they come before the page stream reads that.
+FIRST: tuple[Supplement[Any], ...] = process.FIRST
+REST: tuple[Supplement[Any], ...] = (*process.ALL, *ipc.ALL, *sockets.ALL, *descriptors.ALL)
+ALL = (*FIRST, *REST)
+NAMES = frozenset(supplement.name for supplement in ALL)

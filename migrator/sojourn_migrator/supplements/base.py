@@ -1,0 +1,106 @@
+"""What a supplement is, and what it is given to work with."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from sojourn.cgroups import read
+from sojourn.model import Reason, TaskSpec
+from sojourn_migrator import strays
+from sojourn_migrator.criu.build import Build
+from sojourn_migrator.keeper.children import Children
+from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.tracing import Tracer
+
+S = TypeVar("S")
+
+
+class Descriptor(NamedTuple):
+    pid: int
+    fd: int
+    target: bytes  # what its link in /proc says
+
+    def info(self) -> str:
+        return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
+
+
+@dataclass
+class Processes:
+    """A task's living processes, by the PIDs that the caller's /proc shows. Each list is read once."""
+
+    pids: list[int]
+    spec: TaskSpec
+    shepherd: int | None  # which is among `pids`. A plain process has none, and shares the host's namespaces.
+
+    @property
+    def plain(self) -> bool:
+        return self.shepherd is None
+
+    @cached_property
+    def descriptors(self) -> list[Descriptor]:
+        return list(self._descriptors())
+
+    @cached_property
+    def threads(self) -> dict[int, int]:
+        """The process of each thread, apart from the shepherd."""
+        return {thread: pid for pid in self.pids if pid != self.shepherd for thread in strays.threads(pid)}
+
+    def holder(self, pid: int) -> str:
+        """The subject of a sentence about a process, with the PID that the task knows it by."""
+        status = dict(re.findall(r"^(Name|NSpid):\t(.*)", read(f"/proc/{pid}/status"), re.MULTILINE))
+        levels = status.get("NSpid", str(pid)).split()
+        return f"Its process {levels[0 if self.plain else min(1, len(levels) - 1)]} ({status.get('Name', 'gone')})"
+
+    def refusal(self, code: str, pid: int, predicate: str) -> Refusal:
+        return Refusal([Reason(code, f"{self.holder(pid)} {predicate}")])
+
+    def _descriptors(self) -> Iterator[Descriptor]:
+        for pid in self.pids:
+            with suppress(FileNotFoundError, ProcessLookupError):  # a running task changes meanwhile
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(FileNotFoundError):
+                        yield Descriptor(pid, int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}")))
+
+
+@dataclass
+class Stopped(Processes):
+    """A task that CRIU has stopped, as its keeper sees it. Its PIDs are the same on every host."""
+
+    tracer: Tracer  # it can make calls only where `tracing.SUPPORTED`
+    children: Children
+    criu: Build
+    images: Path
+    network_fd: int
+
+
+class Supplement(Generic[S]):
+    """One kind of kernel state that CRIU's images leave out, or get wrong.
+
+    All but `look` run in the keeper during the freeze, so they must cost next to nothing for a task that has no such
+    state. `look` and `save` raise `Refusal` for what cannot be carried.
+    """
+
+    name: str  # of its image, and of the feature that a host or a keeper needs for it. It never changes.
+    saved_as: type[S]  # any type that msgspec can decode
+
+    def look(self, task: Processes) -> str | None:
+        """Says in a clause what a running task has that needs this. It runs in the migrator, and touches nothing."""
+        return None
+
+    async def save(self, task: Stopped) -> S | None:
+        """Runs before CRIU reads the task, with the pod's link down. If it fails, it must leave the task as it was."""
+        return None
+
+    def mend(self, task: Stopped, saved: S) -> None:
+        """Changes the images that CRIU has written."""
+
+    async def roll_back(self, task: Stopped, saved: S) -> None:
+        """Undoes what `save` and CRIU have changed, just before the task goes on where it is."""
+
+    async def restore(self, task: Stopped, saved: S) -> None:
+        """Runs just before the restored copy does, with its link still down. A failure rolls the move back."""

@@ -1,0 +1,236 @@
+"""Makes system calls inside a task's stopped threads, through the process that traces them.
+
+That is CRIU during a dump or a restore, and otherwise the program `seize`. tracer.c has their side.
+"""
+
+import asyncio
+import os
+import platform
+import re
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+from sojourn.errors import SojournError
+
+SUPPORTED = platform.machine() == "x86_64"
+SYSCALL_INSTRUCTION = b"\x0f\x05"
+CODE_OF_64_BITS = 0x33  # the segment
+MAX_DATA_BYTES = 100 << 10  # for one call
+_MESSAGE_BYTES = 128 << 10
+_ANSWER_SECONDS = 30.0
+_REQUEST = struct.Struct("14q")
+_REGISTERS = struct.Struct("27q")
+_CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
+
+
+class _Kind(IntEnum):
+    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES = range(7)
+
+
+class Registers(NamedTuple):
+    """The kernel's `user_regs_struct`, as signed numbers."""
+
+    r15: int
+    r14: int
+    r13: int
+    r12: int
+    rbp: int
+    rbx: int
+    r11: int
+    r10: int
+    r9: int
+    r8: int
+    rax: int
+    rcx: int
+    rdx: int
+    rsi: int
+    rdi: int
+    orig_rax: int
+    rip: int
+    cs: int
+    eflags: int
+    rsp: int
+    ss: int
+    fs_base: int
+    gs_base: int
+    ds: int
+    es: int
+    fs: int
+    gs: int
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9
+
+
+class Call(NamedTuple):
+    """An argument that is bytes is passed by address. A bytearray also receives what the kernel has written there."""
+
+    pid: int
+    thread: int
+    number: int
+    arguments: tuple[int | bytes | bytearray, ...] = ()
+
+
+class _Request(NamedTuple):
+    kind: _Kind
+    call: Call
+
+
+class Tracer:
+    """Each method takes many threads or calls at once, since a round trip costs more than a call."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._instructions: dict[int, int] = {}
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may have the descriptor too
+            self._socket.close()
+
+    async def announcement(self) -> bool:
+        """Waits until the tracer says that it takes requests. False if it has ended instead."""
+        try:
+            return bool(await asyncio.get_running_loop().sock_recv(self._socket, 1))
+        except ConnectionResetError:
+            return False
+
+    async def call(self, pid: int, number: int, *arguments: int | bytes | bytearray) -> int:
+        """In the first thread of a process."""
+        return (await self.calls([Call(pid, pid, number, arguments)]))[0]
+
+    async def calls(self, calls: Iterable[Call]) -> list[int]:
+        """Makes them in order. Each result is the kernel's: minus an errno for a failure."""
+        return await self._ask(_Request(_Kind.CALL, call) for call in calls)
+
+    async def reenter(self, calls: Iterable[Call]) -> list[int]:
+        """Each call is interrupted at once, and its result becomes that of the call that its thread is stopped in."""
+        return await self._ask(_Request(_Kind.REENTER, call) for call in calls)
+
+    @asynccontextmanager
+    async def inside(self, calls: list[Call], results: dict[int, int]) -> AsyncIterator[None]:
+        """The threads are in these calls meanwhile. Their results, by thread, then count as with `reenter`."""
+        try:
+            await self._ask(_Request(_Kind.ENTER, call) for call in calls)
+            yield
+        finally:
+            left = await self._ask(_Request(_Kind.LEAVE, call) for call in reversed(calls))
+            results.update(zip((call.thread for call in reversed(calls)), left, strict=True))
+
+    async def registers(self, threads: Iterable[int]) -> dict[int, Registers]:
+        found = {thread: bytearray(_REGISTERS.size) for thread in threads}
+        await self._ask(_Request(_Kind.GET, Call(0, thread, 0, (data,))) for thread, data in found.items())
+        return {thread: Registers(*_REGISTERS.unpack(data)) for thread, data in found.items()}
+
+    async def set_registers(self, registers: dict[int, Registers]) -> None:
+        await self._ask(
+            _Request(_Kind.SET, Call(0, thread, 0, (_REGISTERS.pack(*values),))) for thread, values in registers.items()
+        )
+
+    async def dispatching(self, threads: list[int]) -> list[int]:
+        """Those that use syscall user dispatch, in which a call of ours would raise a signal."""
+        modes = await self._ask(_Request(_Kind.DISPATCHES, Call(0, thread, 0)) for thread in threads)
+        return [thread for thread, mode in zip(threads, modes, strict=True) if mode]
+
+    async def can_call(self, thread: int) -> bool:
+        return (await self.registers([thread]))[thread].cs == CODE_OF_64_BITS and not await self.dispatching([thread])
+
+    async def _ask(self, requests: Iterable[_Request]) -> list[int]:
+        results: list[int] = []
+        loop = asyncio.get_running_loop()
+        for batch, message in self._messages(requests):
+            try:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await loop.sock_sendall(self._socket, message)
+                    answer = await loop.sock_recv(self._socket, len(message))
+            except OSError:  # which a timeout is too
+                answer = b""
+            if len(answer) != len(message):
+                self._socket.shutdown(socket.SHUT_RDWR)  # a late answer must not pass for the next
+                raise SojournError("The process that traces the task has stopped answering.")
+            results += _results(batch, answer)
+        return results
+
+    def _messages(self, requests: Iterable[_Request]) -> Iterator[tuple[list[_Request], bytearray]]:
+        batch, message = list[_Request](), bytearray()
+        for request in requests:
+            if len(message) + len(encoded := self._encode(request)) > _MESSAGE_BYTES:
+                yield batch, message
+                batch, message = [], bytearray()
+            batch.append(request)
+            message += encoded
+        if batch:
+            yield batch, message
+
+    def _encode(self, request: _Request) -> bytes:
+        call, numbers, pointers, data = request.call, [0] * 6, 0, bytearray()
+        for index, argument in enumerate(call.arguments):
+            if isinstance(argument, int):
+                numbers[index] = argument - (argument >> 63 > 0 and 1 << 64)
+            else:
+                numbers[index], pointers = len(data), pointers | 1 << index
+                data += argument + bytes(-len(argument) % 8)
+        assert len(data) <= MAX_DATA_BYTES
+        instruction = self._instruction(call.pid) if call.pid else 0
+        return (
+            _REQUEST.pack(request.kind, call.thread, instruction, call.number, *numbers, pointers, len(data), 0, 0)
+            + data
+        )
+
+    def _instruction(self, pid: int) -> int:
+        """The address of a `syscall` instruction, so that no code need be written. The vDSO has one."""
+        if pid not in self._instructions:
+            with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+                for start, end, _ in sorted(_CODE.findall(maps.read()), key=lambda code: b"[vdso]" not in code[2]):
+                    address = int(start, 16)
+                    at = os.pread(memory.fileno(), int(end, 16) - address, address).find(SYSCALL_INSTRUCTION)
+                    if at >= 0:
+                        return self._instructions.setdefault(pid, address + at)
+            raise ProcessLookupError(f"process {pid} has no code")
+        return self._instructions[pid]
+
+
+def _results(batch: list[_Request], answer: bytes) -> Iterator[int]:
+    at = 0
+    for request in batch:
+        *_, size, error, result = _REQUEST.unpack_from(answer, at)
+        if error:
+            raise OSError(error, os.strerror(error), f"a call in thread {request.call.thread}")
+        at += _REQUEST.size
+        for argument, offset in zip(
+            request.call.arguments, _REQUEST.unpack_from(answer, at - _REQUEST.size)[4:], strict=False
+        ):
+            if isinstance(argument, bytearray):
+                argument[:] = answer[at + offset : at + offset + len(argument)]
+        at += size
+        yield result
+
+
+def pair() -> tuple[Tracer, socket.socket]:
+    """A new tracer, and the socket for the process that will answer it."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    return Tracer(ours), theirs
+
+
+Start = Callable[[list[str], int], "asyncio.Future[int]"]  # runs `seize` with these arguments and this standard input
+
+
+@asynccontextmanager
+async def seized(start: Start, pid: int, thread: int | None = None) -> AsyncIterator[Tracer]:
+    """Stops a process, or one thread of it, outside a dump."""
+    tracer, theirs = pair()
+    with theirs:
+        ended = start([str(pid), *([str(thread)] if thread else [])], theirs.fileno())
+    try:
+        if not await tracer.announcement():
+            raise ProcessLookupError(f"process {pid} does not stop")
+        yield tracer
+    finally:
+        tracer.close()
+        await asyncio.wait([ended], timeout=_ANSWER_SECONDS)
