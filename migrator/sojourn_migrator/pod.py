@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import msgspec
 
-from sojourn import rpc
+from sojourn import rpc, versions
 from sojourn.cgroups import Cgroup
 from sojourn.channel import Channel
 from sojourn.config import STATE_FOLDER, Config
@@ -158,7 +158,7 @@ class Pod:
             connection.close()
             return False
         name = f"The keeper of {self.name.rpartition('-')[0]}"
-        self._keeper = Channel(name, *await asyncio.open_unix_connection(sock=connection))
+        self._keeper = Channel(name, *await asyncio.open_unix_connection(sock=connection), versions.KEEPER)
         return True
 
     async def call(self, ask: rpc.Ask[R], timeout_seconds: float = KEEPER_SECONDS) -> R:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from sojourn import rpc, waits
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
+from sojourn.versions import COMMANDS, Versions
 
 R = TypeVar("R")
 Who = TypeVar("Who")
@@ -42,6 +45,8 @@ async def serve(
     at_once: int = MAX_OPEN_REQUESTS,
     owed: Container[str] = (),
     announce: Callable[[int], None] = lambda _: None,
+    *,
+    speaks: Versions = COMMANDS,
 ) -> None:
     """Answers until the other end leaves. A request under way then still runs to its end.
 
@@ -52,9 +57,12 @@ async def serve(
 
     async def answer(request: rpc.Request) -> None:
         try:
-            response = await router.answer(who, request)
+            if objection := speaks.objection(request.version):
+                response = rpc.failure(request.id, SojournError(objection))
+            else:
+                response = await router.answer(who, request)
             if not writer.is_closing():
-                writer.write(rpc.frame(response))
+                writer.write(rpc.frame(replace(response, version=speaks.newest)))
                 with suppress(OSError):
                     await writer.drain()
         finally:
@@ -82,8 +90,11 @@ async def serve(
 class Channel:
     """The asking end. Replies are matched by id, so a late one is dropped."""
 
-    def __init__(self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, speaks: Versions = COMMANDS
+    ) -> None:
         self.name = name
+        self._speaks, self._version = speaks, speaks.newest
         self.peer_pid = peer_of(writer)[0]
         self.closed = asyncio.Event()
         self._writer = writer
@@ -94,7 +105,7 @@ class Channel:
     async def call(self, ask: rpc.Ask[R], timeout_seconds: float) -> R:
         if self.closed.is_set():
             raise SojournError(f"{self.name} has ended.", Kind.UNREACHABLE)
-        request = rpc.request(next(self._ids), ask)
+        request = rpc.request(next(self._ids), ask, version=self._version)
         self._waiting[request.id] = reply = asyncio.get_running_loop().create_future()
         try:
             self._writer.write(rpc.frame(request))
@@ -108,6 +119,9 @@ class Channel:
             del self._waiting[request.id]
         if response is None:
             raise SojournError(f"{self.name} has ended.", Kind.UNANSWERED)
+        self._version = self._speaks.common(response.version)
+        if self._version < request.version:  # the other end is older, and has done nothing but refuse the version
+            return await self.call(ask, timeout_seconds)
         return rpc.result(ask, response)
 
     def close(self) -> None:

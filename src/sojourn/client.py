@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from sojourn import messages, rpc
 from sojourn.errors import Kind, SojournError
+from sojourn.versions import COMMANDS
 
 R = TypeVar("R")
 QUESTION_SECONDS = 5.0
@@ -23,6 +24,7 @@ class Client:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._ids = itertools.count()
+        self._version = COMMANDS.newest
 
     def __enter__(self) -> "Client":
         return self
@@ -37,8 +39,8 @@ class Client:
 
     def call(self, ask: rpc.Ask[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
         connection = self._connect()
-        request, deadline = rpc.request(next(self._ids), ask), time.monotonic() + timeout_seconds
-        unsent = True
+        request = rpc.request(next(self._ids), ask, version=self._version)
+        deadline, unsent = time.monotonic() + timeout_seconds, True
         try:
             connection.settimeout(timeout_seconds)
             with suppress(BrokenPipeError):  # a refusal may be waiting to be read
@@ -53,7 +55,11 @@ class Client:
                 return self.call(ask, timeout_seconds, may_repeat=False)  # the migrator restarted, or this task moved
             what = f"did not answer within {timeout_seconds:g} s" if isinstance(error, TimeoutError) else "went away"
             raise SojournError(f"The migrator on this host {what}.", Kind.UNANSWERED) from None
-        return rpc.result(ask, rpc.decode(data, rpc.Response))
+        response = rpc.decode(data, rpc.Response)
+        self._version = COMMANDS.common(response.version)
+        if self._version < request.version:  # the migrator is older, and has done nothing but refuse the version
+            return self.call(ask, timeout_seconds, may_repeat=may_repeat)
+        return rpc.result(ask, response)
 
     def insist(
         self,

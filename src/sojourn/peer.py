@@ -18,6 +18,7 @@ from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
 from sojourn.members import Member, Members, Role
 from sojourn.model import User
+from sojourn.versions import WIRE
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -54,6 +55,7 @@ class Peer:
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[rpc.Response]] = {}
         self._clock_id, self._clock_offset = "", 0.0
+        self._version = WIRE.oldest  # learned with the peer's clock, before the peer carries out any request
         self.used_at = self.answered_at = now()
         self._connect(self._known_address)
 
@@ -141,7 +143,7 @@ class Peer:
         """If the peer has rebooted, the first message only finds that out. These have no deadline, so do nothing."""
         async with asyncio.timeout(CONNECT_SECONDS):
             while now() - self._heard_at > _IDLE_SECONDS:
-                knock = rpc.Request(rpc.VERSION, next(self._ids), "", rpc.NOTHING)
+                knock = rpc.Request(self._version, next(self._ids), "", rpc.NOTHING)
                 self._waiting[knock.id] = reply = asyncio.get_running_loop().create_future()
                 try:
                     with suppress(zmq.Again):
@@ -156,7 +158,8 @@ class Peer:
         async with asyncio.timeout(CONNECT_SECONDS):
             while True:
                 # The offset was taken when a reply arrived, a little late, so the deadline errs on the early side.
-                stamped = replace(request, clock_id=self._clock_id, expires=deadline + self._clock_offset)
+                expires = deadline + self._clock_offset
+                stamped = replace(request, version=self._version, clock_id=self._clock_id, expires=expires)
                 with suppress(zmq.Again):
                     await self._socket.send(rpc.encode(stamped), flags=zmq.DONTWAIT)
                     return
@@ -184,6 +187,7 @@ class Peer:
                 continue
             self._heard_at = self.answered_at = now()
             self._clock_id, self._clock_offset = response.clock_id, response.clock - self._heard_at
+            self._version = WIRE.common(response.version)
             if (seconds := waits.ended(str(self._member))) is not None:
                 log.info("The %s on %s answers again, after %.0f s.", self._member.role, self._member.host, seconds)
             if self._address != self._known_address:

@@ -11,11 +11,11 @@ from typing import Any, Generic, TypeVar, cast, get_args
 import msgspec
 from msgspec import Raw, Struct
 
+from sojourn import versions
 from sojourn.errors import Kind, SojournError, explain
 from sojourn.model import User
 from sojourn.text import MIB
 
-VERSION = 1
 MAX_MESSAGE_BYTES = 16 * MIB
 LENGTH = struct.Struct("!I")  # before each message on a stream socket
 NOTHING = Raw(b"\xc0")
@@ -43,7 +43,7 @@ class Request(Struct, frozen=True):
 
 
 class Response(Struct, frozen=True):
-    version: int
+    version: int  # the newest that the answering end speaks; the transport fills it in
     id: int
     body: Raw = NOTHING
     error: str | None = None
@@ -75,12 +75,12 @@ def decode(data: bytes | memoryview | Raw, into: type[R]) -> R:
         raise SojournError(f"A message is malformed: {explain(error)}.") from None
 
 
-def request(request_id: int, ask: Ask[Any], user: User | None = None) -> Request:
-    return Request(VERSION, request_id, type(ask).__name__, Raw(encode(ask)), user)
+def request(request_id: int, ask: Ask[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
+    return Request(version, request_id, type(ask).__name__, Raw(encode(ask)), user)
 
 
 def failure(request_id: int, error: SojournError) -> Response:
-    return Response(VERSION, request_id, error=str(error), error_kind=error.kind)
+    return Response(versions.FIRST, request_id, error=str(error), error_kind=error.kind)
 
 
 def result(ask: Ask[R], response: Response) -> R:
@@ -110,12 +110,10 @@ class Router(Generic[Who]):
 
     async def answer(self, who: Who, asked: Request) -> Response:
         try:
-            if asked.version != VERSION:
-                raise SojournError(f"The request is of protocol version {asked.version}, and {VERSION} is spoken here.")
             if asked.kind not in self._handlers:
                 raise SojournError(f"A {asked.kind[:40]!r} request is not taken from this caller.", Kind.REFUSED)
             kind, handler = self._handlers[asked.kind]
-            return Response(VERSION, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
+            return Response(asked.version, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
         except SojournError as error:
             return failure(asked.id, error)
         except OSError as error:

@@ -23,6 +23,7 @@ from sojourn.members import Identity, Member, Members, Role
 from sojourn.model import User
 from sojourn.peer import STALLED_SECONDS, Peer, Sighting, now
 from sojourn.switchboard import Switchboard
+from sojourn.versions import WIRE
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -204,17 +205,20 @@ class Wire:
             log.warning("Dropped a message from %s. %s", sender, error)
             return None
         if request.clock_id != self._clock_id:
-            self._reply(connection, rpc.Response(rpc.VERSION, request.id, resend=True))
+            self._reply(connection, rpc.Response(WIRE.newest, request.id, resend=True))
             return None
         return request
 
     async def _answer(self, router: rpc.Router[Who], who: Who, connection: bytes, request: rpc.Request) -> None:
         if now() > request.expires:
             response = rpc.failure(request.id, SojournError("The request arrived too late.", Kind.UNREACHABLE))
+        elif objection := WIRE.objection(request.version):
+            response = rpc.failure(request.id, SojournError(objection))
         else:
             response = await router.answer(who, request)
         self._reply(connection, response)
 
     def _reply(self, connection: bytes, response: rpc.Response) -> None:
         if self._switchboard:
-            self._switchboard.reply(connection, rpc.encode(replace(response, clock_id=self._clock_id, clock=now())))
+            stamped = replace(response, version=WIRE.newest, clock_id=self._clock_id, clock=now())
+            self._switchboard.reply(connection, rpc.encode(stamped))

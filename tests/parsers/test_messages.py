@@ -75,7 +75,7 @@ def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
         if request is not REFUSED:
             response = rpc.decode(rpc.encode(answered(router, request)), rpc.Response)
             assert response.id == request.id
-            outcome(lambda one: rpc.result(ask, one), response, "malformed|protocol version|is not taken")
+            outcome(lambda one: rpc.result(ask, one), response, "malformed|is not taken")
 
 
 @seeded(30)
@@ -134,7 +134,7 @@ def test_a_command_reads_a_reply_or_says_what_is_wrong_with_it(dice):
             return client.call(messages.ListHosts(), 120)
 
     hosts = dice.value(messages.Hosts)
-    reply = rpc.frame(rpc.Response(rpc.VERSION, 0, Raw(rpc.encode(hosts))))
+    reply = rpc.frame(rpc.Response(1, 0, Raw(rpc.encode(hosts))))
     assert call(reply) == hosts
     for _ in range(10):
         outcome(call, dice.damaged(reply), f"{MALFORMED}|went away")

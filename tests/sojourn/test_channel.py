@@ -10,6 +10,7 @@ import pytest
 
 from sojourn import channel, rpc
 from sojourn.errors import Kind, SojournError
+from sojourn.versions import COMMANDS, Versions
 
 PATIENT = 20.0
 
@@ -23,7 +24,7 @@ def in_a_loop(test):
 
 
 @asynccontextmanager
-async def connected(**gates):
+async def connected(serving=COMMANDS, asking=COMMANDS, **gates):
     """A channel, the task that serves it, and the asker's raw end. A text with a gate is answered once that opens."""
 
     async def echo(_who, ask):
@@ -34,7 +35,8 @@ async def connected(**gates):
     router = rpc.Router()
     router.add(Echo, echo)
     near, far = [await asyncio.open_unix_connection(sock=end) for end in socket.socketpair()]
-    server, client = asyncio.create_task(channel.serve(router, None, *far)), channel.Channel("The keeper", *near)
+    server = asyncio.create_task(channel.serve(router, None, *far, speaks=serving))
+    client = channel.Channel("The keeper", *near, asking)
     try:
         yield client, server, near[1]
     finally:
@@ -80,3 +82,15 @@ async def test_an_oversized_or_malformed_message_ends_the_connection(data):
         writer.write(data)
         await asyncio.wait_for(client.closed.wait(), PATIENT)
         assert await server is None
+
+
+@in_a_loop
+async def test_an_older_and_a_newer_end_settle_on_a_common_version_or_say_that_there_is_none():
+    oldest, middle, newest = (Versions("keeper protocol", first, first + 1) for first in (1, 2, 3))
+    for ends in ((oldest, middle), (middle, oldest), (middle, newest)):
+        async with connected(*ends) as (client, _, _):
+            assert await asyncio.gather(*(client.call(Echo(text), PATIENT) for text in "ab")) == ["a", "b"]
+    for ends, words in (((oldest, newest), "Version 3 .* 1 to 2"), ((newest, oldest), "Version 2 .* 3 to 4")):
+        async with connected(*ends) as (client, _, _):
+            with pytest.raises(SojournError, match=f"{words}. Upgrade the older"):
+                await client.call(Echo("a"), PATIENT)

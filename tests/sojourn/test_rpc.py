@@ -43,7 +43,6 @@ def test_a_field_from_a_later_release_is_ignored():
         (KeyError("x"), {}, "met a bug", Kind.FAILED),
         ("not a number", {}, "malformed", Kind.FAILED),
         (1.0, {"kind": "Other"}, "'Other' request is not taken", Kind.REFUSED),
-        (1.0, {"version": 99}, "protocol version 99", Kind.FAILED),
         (1.0, {"body": Raw(rpc.encode({"task": "../k3f9.0"}))}, "malformed", Kind.FAILED),
     ],
 )
@@ -55,7 +54,7 @@ def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words,
 
 def test_an_unknown_kind_of_error_is_a_failure():
     with pytest.raises(SojournError, match="No") as caught:
-        rpc.result(ASK, rpc.Response(rpc.VERSION, 1, error="No.", error_kind="added-later"))
+        rpc.result(ASK, rpc.Response(1, 1, error="No.", error_kind="added-later"))
     assert caught.value.kind is Kind.FAILED
 
 

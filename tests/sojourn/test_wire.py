@@ -24,6 +24,7 @@ from sojourn.errors import Kind, SojournError
 from sojourn.members import MANY_HOSTS, Identity, Member, Members, MembersFile, Role
 from sojourn.model import Sample, User
 from sojourn.reloading import Reloader
+from sojourn.versions import Versions
 from sojourn.wire import Wire
 
 LOOPBACK = "127.0.0.1"
@@ -308,13 +309,15 @@ async def test_a_restarted_server_is_reached_again(site):
 
 
 @in_a_loop
-async def test_another_protocol_version_gets_a_plain_error(site, monkeypatch):
+async def test_daemons_settle_on_a_common_version_or_say_that_there_is_none(site, monkeypatch):
     site.serve()
-    request = rpc.request
-    monkeypatch.setattr(rpc, "request", lambda *arguments: replace(request(*arguments), version=99))
-    error = await site.failure(site.wire(Role.MIGRATOR), Echo("hello"))
-    assert str(error) == f"The request is of protocol version 99, and {rpc.VERSION} is spoken here."
+    monkeypatch.setattr("sojourn.peer.WIRE", Versions("wire protocol", 98, 99))
+    client = site.wire(Role.MIGRATOR)
+    error = await site.failure(client, Echo("too new"))
+    assert str(error).startswith("Version 98 of the wire protocol was sent to a Sojourn that speaks version 1.")
     assert site.done == []
+    monkeypatch.setattr("sojourn.wire.WIRE", Versions("wire protocol", 99, 100))
+    assert await site.call(site.wire(Role.MONITOR), Echo("hello")) == "hello"
 
 
 @in_a_loop

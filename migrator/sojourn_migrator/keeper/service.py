@@ -5,7 +5,7 @@ import os
 
 from msgspec.structs import replace
 
-from sojourn import channel, rpc
+from sojourn import channel, rpc, versions
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
 from sojourn.messages import Attachment
@@ -61,7 +61,7 @@ class Service:
         router.add(protocol.Resume, self._resume)
 
     async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await channel.serve(self._router, writer, reader, writer, _AT_ONCE)
+        await channel.serve(self._router, writer, reader, writer, _AT_ONCE, speaks=versions.KEEPER)
         if self._dump and self._dump.connection is writer:
             self._dump.abandon()
 
