@@ -26,11 +26,12 @@ def _listed(folder):
 
 
 class Host:
-    def __init__(self, lab, name):
+    def __init__(self, lab, name, disk_mib=_DISK_MIB):
         self._lab, self._layout, self.name = lab, Layout(lab.name), name
         site, disk = self._layout.init_pid(SITE), self._layout.disk(name)
-        shrink = "mount", "--options-mode", "ignore", "-o", f"remount,size={_DISK_MIB}M", disk
-        subprocess.run(["nsenter", f"--mount=/proc/{site}/ns/mnt", *shrink], check=True)
+        if disk_mib:
+            shrink = "mount", "--options-mode", "ignore", "-o", f"remount,size={disk_mib}M", disk
+            subprocess.run(["nsenter", f"--mount=/proc/{site}/ns/mnt", *shrink], check=True)
         self._ballast = Path(f"/proc/{site}/root{disk}/ballast")
         self._mounts = self._mount_points()
 
