@@ -5,11 +5,11 @@ They are saved in the order of `ALL`, and restored or rolled back in the opposit
 
 from typing import Any
 
-from sojourn_migrator.supplements import descriptors, ipc, process, sockets
+from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets
 from sojourn_migrator.supplements.base import Supplement
 
 # These may write to the task's memory, so they come before the page stream reads that.
 FIRST: tuple[Supplement[Any], ...] = process.FIRST
-REST: tuple[Supplement[Any], ...] = (*process.ALL, *ipc.ALL, *sockets.ALL, *descriptors.ALL)
+REST: tuple[Supplement[Any], ...] = (*process.ALL, *attributes.ALL, *ipc.ALL, *sockets.ALL, *descriptors.ALL)
 ALL = (*FIRST, *REST)
 NAMES = frozenset(supplement.name for supplement in ALL)

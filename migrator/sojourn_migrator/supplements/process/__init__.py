@@ -1,4 +1,4 @@
-"""The state of processes and threads."""
+"""What threads are in the middle of: their waits, timers and robust mutexes."""
 
 from typing import Any
 
