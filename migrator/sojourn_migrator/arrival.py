@@ -12,7 +12,7 @@ from sojourn.model import Reason, Record
 from sojourn.protocol import Verdict, destination
 from sojourn.protocol.destination import Do, Phase
 from sojourn.wire import Origin, Wire
-from sojourn_migrator import handshake, preflight, survey, waypoints
+from sojourn_migrator import features, handshake, preflight, survey, waypoints
 from sojourn_migrator.comparison import DestinationFiles
 from sojourn_migrator.criu.worker import LOG_FILE, SHRINK_ABOVE_BYTES
 from sojourn_migrator.deputy import Deputy
@@ -149,6 +149,7 @@ class Arrival:
                         tasks.yard.directory.learn(offer.names)
                     await self._task.pod.build(offer.spec, first=False)
                     await self._task.pod.call(keeper.PrepareRestore(), 40.0)
+                    await self._task.pod.features()  # now, and not in the freeze
                     await waypoints.reach("built")
                     most_bytes = max(offer.memory_bytes, preflight.spare_memory_bytes(tasks.yard))
                     self._unpacker = Unpacker(self._task.pod.inside, tasks.yard.criu, most_bytes)
@@ -179,6 +180,9 @@ class Arrival:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
         pod, ledger, image_bytes = self._task.pod, self._unpacker.pages.ledger, self._unpacker.image_bytes
+        needs = features.of_images(ask.baggage.supplements)
+        if unmet := features.against_host(needs, await pod.features(), self._all.tasks.host):
+            return tuple(unmet)
         await asyncio.to_thread(ledger.check)
         await pod.call(keeper.Restore(ask.baggage, image_bytes), keeper.CRIU_SECONDS)
         if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them

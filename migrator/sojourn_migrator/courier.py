@@ -7,11 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from sojourn import estimate, rpc
 from sojourn.errors import Kind, SojournError
 from sojourn.model import MoveInfo, Reason, Stage
+from sojourn.versions import PAGE_STREAM
 from sojourn.wire import Wire
-from sojourn_migrator import handshake
+from sojourn_migrator import features, handshake
 from sojourn_migrator.deputy import DEPUTY_SECONDS
 from sojourn_migrator.hosting.curfew import Curfew
 from sojourn_migrator.keeper import protocol as keeper
@@ -27,6 +30,7 @@ _PULSE_SECONDS = 1.0
 class Courier(ABC):
     _baggage: keeper.Baggage
     _outline: handshake.Outline
+    _abilities: handshake.Abilities  # of the destination
 
     def __init__(self, info: MoveInfo, wire: Wire) -> None:
         self._info, self._wire = info, wire
@@ -82,10 +86,14 @@ class Courier(ABC):
 
     async def _greet(self) -> None:
         """The first word to a peer finds out quickly whether it is there at all."""
-        await self._ask(handshake.Inquire(self._info.move), 2.0)
+        self._abilities = await features.listed(self._ask(handshake.Greet(), 2.0), handshake.Abilities())
+
+    def _unmet(self, needs: features.Needs) -> list[Reason]:
+        return features.against_host(needs, self._abilities.features, self._info.destination)
 
     async def _offer(self, offer: handshake.Offer) -> handshake.Reasons:
         self.offered, self.bytes_expected = True, offer.memory_bytes + offer.disk_bytes
+        offer = replace(offer, stream_version=PAGE_STREAM.common(self._abilities.stream_version))
         return await self._while_alive(self._ask(offer, keeper.CRIU_SECONDS))
 
     async def _connect(self) -> None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
 from sojourn.model import Reason
-from sojourn_migrator import adoption, kernel, sizing, sockets, spool, strays, supplements, survey, tracing
+from sojourn_migrator import adoption, features, kernel, sizing, sockets, spool, strays, supplements, survey, tracing
 from sojourn_migrator.hosting.curfew import Curfew
 from sojourn_migrator.keeper import protocol as keeper
 from sojourn_migrator.network import flows
@@ -68,8 +68,11 @@ class Freezer:
         found = await self._look("processes", take)
         found.obstacles += self._ties(found)
         found.kernel_features |= {kernel.USERFAULTFD} if self.hides else set()
-        if not frozen:  # in the freeze the keeper has done this
+        kept = await task.pod.features()
+        if not frozen or not kept >= features.OWN:  # in the freeze the keeper has done this, unless it is older
             await self._look("kernel state", lambda: self._look_for_supplements(found))
+            found.obstacles += features.against_keeper(found.supplements, kept)
+        if not frozen:
             found.obstacles = [reason for reason in found.obstacles if reason.code != PASSING]
         return found
 
@@ -103,6 +106,8 @@ class Freezer:
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline = time.monotonic() + _SETTLE_SECONDS
         for _ in range(_MOST_TRIES):
+            if not await task.pod.features() >= features.OWN and (late := (await self._survey()).obstacles):
+                raise Refusal(late)  # an older keeper's dump cuts a timed wait short, even if it is rolled back
             beside = asyncio.ensure_future(meanwhile())
             beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
             try:

@@ -3,6 +3,7 @@
 from sojourn.model import Checkpoint, MoveId, Names, Reason, Record, Rewind, TaskSpec
 from sojourn.protocol import Verdict
 from sojourn.rpc import Ask
+from sojourn.versions import FIRST
 from sojourn_migrator.deputy import Look, Sign
 from sojourn_migrator.keeper.protocol import Baggage
 from sojourn_migrator.sharing import Sharing
@@ -19,6 +20,17 @@ class Traits(Record, frozen=True):
     criu_version: str
     network: str
     processor: bytes = b""  # as CRIU describes it
+
+
+class Abilities(Record, frozen=True):
+    """What a host's Sojourn can do. The defaults describe the first release."""
+
+    features: frozenset[str] = frozenset()
+    stream_version: int = FIRST  # the newest of the page stream
+
+
+class Greet(Ask[Abilities], frozen=True):
+    """Comes before an offer, since an older destination ignores the fields that it does not know."""
 
 
 class Offer(Ask[Reasons], frozen=True):
@@ -38,6 +50,7 @@ class Offer(Ask[Reasons], frozen=True):
     rewind: Rewind = Rewind()
     names: Names | None = None
     hides: bool = False  # most of its memory goes to the store, and not into CRIU's images
+    stream_version: int = FIRST
 
 
 class Need(Record, frozen=True):

@@ -18,7 +18,7 @@ from sojourn.members import Role
 from sojourn.model import MoveInfo, User
 from sojourn.protocol.source import Phase
 from sojourn.wire import MIGRATOR_PORT, Origin, Wire
-from sojourn_migrator import deputy, handshake, heap
+from sojourn_migrator import deputy, handshake, heap, preflight
 from sojourn_migrator.arrival import ArrivalRecord, Arrivals
 from sojourn_migrator.checkpoint import requests, revival
 from sojourn_migrator.checkpoint.errands import Errands
@@ -198,6 +198,7 @@ def _peer_router(for_users: dict[type, Handler], departures: Departures, arrival
     router = rpc.Router[Origin]()
     for kind in for_users:
         router.add(kind, on_behalf)
+    router.add(handshake.Greet, lambda *_: asyncio.sleep(0, preflight.ABILITIES))
     router.add(handshake.Offer, arrivals.offer)
     router.add(handshake.Seek, arrivals.seek)
     router.add(handshake.Compare, arrivals.compare)

@@ -23,7 +23,7 @@ from sojourn.config import STATE_FOLDER, Config
 from sojourn.errors import Kind, SojournError, explain
 from sojourn.messages import AFTERLIFE_SECONDS
 from sojourn.model import Names, Reason, TaskSpec
-from sojourn_migrator import spool, strays
+from sojourn_migrator import features, spool, strays
 from sojourn_migrator.criu.build import Build
 from sojourn_migrator.criu.worker import LOG_FILE
 from sojourn_migrator.hosting import gpus
@@ -71,6 +71,7 @@ class Pod:
         self._left = STATE_FOLDER / "left" / name
         self._link = f"{plan.PORT_PREFIX}{name.rpartition('-')[2]}"
         self._keeper: Channel | None = None
+        self._features: frozenset[str] | None = None
         self._network_fd: int | None = None
 
     @property
@@ -163,6 +164,14 @@ class Pod:
 
     async def call(self, ask: rpc.Ask[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
         return await self._channel().call(ask, timeout_seconds)
+
+    async def features(self) -> frozenset[str]:
+        """Return the keeper's features. A plain process has no keeper until its move, and then gets a new one."""
+        if self._stray:
+            return features.OWN
+        if self._features is None:
+            self._features = await features.listed(self.call(protocol.GetFeatures()), frozenset())
+        return self._features
 
     async def gone(self) -> None:
         if self._keeper:

@@ -12,10 +12,13 @@ import psutil
 from sojourn.cgroups import Cgroup, read
 from sojourn.model import Reason
 from sojourn.text import MIB, format_size
+from sojourn.versions import PAGE_STREAM
+from sojourn_migrator import features
 from sojourn_migrator.criu import processor
-from sojourn_migrator.handshake import Offer, Traits
+from sojourn_migrator.handshake import Abilities, Offer, Traits
 from sojourn_migrator.pod import Yard
 
+ABILITIES = Abilities(features.OWN, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
 _RESTORE_OVERHEAD_BYTES = 256 * MIB  # image and memory overlap by at most this, as the image is freed in steps
 # Instruction sets, which a running program has already chosen its code by. Other flags concern the kernel alone.
@@ -61,6 +64,8 @@ def check_host(
     if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
         versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
         yield Reason("criu-version", f"{versions} Give both the same, with `sojourn setup --bundle`.")
+    if unspoken := PAGE_STREAM.objection(offer.stream_version):
+        yield Reason("stream-version", unspoken)
     if here.network != there.network:
         networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
         yield Reason("network-range", f"{networks} Give both the same [network] in sojourn.toml.")

@@ -10,7 +10,7 @@ from sojourn.errors import TURNED_AWAY, SojournError
 from sojourn.model import Manner, Mode, MoveInfo, Reason
 from sojourn.text import format_duration
 from sojourn.wire import Wire
-from sojourn_migrator import handshake, preflight, sizing, waypoints
+from sojourn_migrator import features, handshake, preflight, sizing, waypoints
 from sojourn_migrator.advance import Advance, watches
 from sojourn_migrator.carriage import Carriage
 from sojourn_migrator.comparison import SourceFiles
@@ -73,6 +73,7 @@ class Shipment(Courier):
         task = self._task
         await self._greet()
         found = await self._freezer.begin()
+        found.obstacles += self._unmet(found.supplements)
         memory_bytes, disk_bytes = await self._freezer.sizes(found)
         offer = handshake.Offer(
             move=self._info.move,
@@ -130,6 +131,8 @@ class Shipment(Courier):
         found, self._baggage = await self._advance.dump()
         self.mark("stop", self.frozen_at)
         self.mark("dump")
+        if unmet := self._unmet(features.of_images(self._baggage.supplements)):  # it may be new since the check
+            raise Refusal(unmet)
         await waypoints.reach("dumped")
         self._outline, images = handshake.Outline.of(found), repairs.read(self._task.pod.inside / keeper.IMAGES)
         sending = asyncio.ensure_future(self._send(self._advance.rest(found, audit=self._manner.audit), last=False))

@@ -1,6 +1,9 @@
 """A checkpoint's file: the chunks of the page stream, each compressed, and then a manifest. All of it blocks.
 
 "SJCK", format | chunk… | manifest | the manifest's offset | xxh3-128 of all that came before
+
+Format 2 is format 1 with supplements among its images. A Sojourn that reads only format 1 would restore the task
+without them, so a checkpoint has format 2 exactly when it holds one.
 """
 
 import os
@@ -23,7 +26,7 @@ from sojourn_migrator.keeper.protocol import Baggage
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.stream.pieces import Chunks, Header
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, _WITHOUT_SUPPLEMENTS = 2, 1
 _MAGIC = b"SJCK"
 _HEAD, _CHUNK, _OFFSET = struct.Struct("!4sH"), struct.Struct("!II"), struct.Struct("!Q")
 DIGEST_BYTES = 16
@@ -90,10 +93,16 @@ class Writer(Draft):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._compressor = zstandard.ZstdCompressor(level=1)
+        # The format is known only after the dump, when most of the file is written. So both digests are kept up.
+        self._hash_with_supplements = xxhash.xxh3_128(_HEAD.pack(_MAGIC, FORMAT_VERSION))
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._hash_with_supplements.update(data)
+        super().write(data)
 
     def add(self, chunks: Chunks) -> Span:
         if not self.size_bytes:
-            self.write(_HEAD.pack(_MAGIC, FORMAT_VERSION))
+            super().write(_HEAD.pack(_MAGIC, _WITHOUT_SUPPLEMENTS))
         start = self.size_bytes
         for pieces, payload in chunks:
             header, body = self._compressor.compress(rpc.encode(Header(pieces))), self._compressor.compress(payload)
@@ -103,6 +112,9 @@ class Writer(Draft):
     def finish(self, manifest: Manifest) -> str:
         """Returns the digest."""
         self.write(self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self.size_bytes))
+        if manifest.baggage.supplements:
+            os.pwrite(self._file.fileno(), _HEAD.pack(_MAGIC, FORMAT_VERSION), 0)
+            self._hash = self._hash_with_supplements.copy()
         return self.end()
 
 

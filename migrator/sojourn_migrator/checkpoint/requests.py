@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from sojourn.model import Checkpoint, MoveId, MoveInfo, TaskId, TaskInfo
 from sojourn.rpc import Ask
+from sojourn.versions import FIRST
 
 
 class Save(Ask[bool], frozen=True):
@@ -64,6 +65,7 @@ class Deposit(Ask[None], frozen=True):
     task: TaskId
     checkpoint: Checkpoint
     stream_key: bytes
+    stream_version: int = FIRST
 
 
 class Discard(Ask[None], frozen=True):

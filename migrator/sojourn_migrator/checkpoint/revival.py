@@ -10,7 +10,7 @@ from sojourn.errors import Kind, SojournError
 from sojourn.model import RESTORE, MoveInfo, Reason, Rewind, User
 from sojourn.names import check_owner
 from sojourn.wire import Wire
-from sojourn_migrator import handshake
+from sojourn_migrator import features, handshake
 from sojourn_migrator.checkpoint import archive, requests
 from sojourn_migrator.checkpoint.vault import Vault
 from sojourn_migrator.courier import ANSWER_SECONDS, Courier
@@ -49,6 +49,8 @@ class Revival(Courier):
         self._reader = await asyncio.to_thread(archive.Reader, self._path, ask.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
         self._baggage, self._outline = manifest.baggage, manifest.outline
+        if unmet := self._unmet(features.of_images(manifest.baggage.supplements)):
+            raise Refusal(unmet)
         if ask.held:
             self._baggage = replace(self._baggage, holds=(*self._baggage.holds, RESTORE_HOLD))
         offer = handshake.Offer(

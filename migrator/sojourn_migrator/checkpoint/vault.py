@@ -15,6 +15,7 @@ from sojourn.background import quietly, spawn
 from sojourn.errors import Kind, SojournError, explain
 from sojourn.model import Checkpoint
 from sojourn.text import format_size
+from sojourn.versions import PAGE_STREAM
 from sojourn.wire import Wire
 from sojourn_migrator.checkpoint import archive, requests
 from sojourn_migrator.preflight import SPARE_DISK_BYTES
@@ -47,7 +48,8 @@ class Vault:
             return None
         at = hosts.index(self._host)
         for host in (hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED]:
-            deposit = requests.Deposit(secrets.token_hex(6), task, checkpoint, secrets.token_bytes(conduit.KEY_BYTES))
+            transfer, key = secrets.token_hex(6), secrets.token_bytes(conduit.KEY_BYTES)
+            deposit = requests.Deposit(transfer, task, checkpoint, key, PAGE_STREAM.oldest)  # it carries only bytes
             try:
                 await self._wire.ask_migrator(host, deposit, _ANSWER_SECONDS)
                 sender = await conduit.connect(self._wire, host, deposit.transfer, deposit.stream_key)
@@ -70,6 +72,8 @@ class Vault:
         await asyncio.to_thread(self.path(ask.task, ask.checkpoint).unlink, missing_ok=True)
 
     async def deposit(self, _: object, ask: requests.Deposit) -> None:
+        if objection := PAGE_STREAM.objection(ask.stream_version):
+            raise SojournError(objection, Kind.REFUSED)
         if (free := shutil.disk_usage(self._folder).free) < ask.checkpoint.size_bytes + SPARE_DISK_BYTES:
             raise SojournError(f"It has only {format_size(free)} free.", Kind.REFUSED)
         copy = _Copy(self.draft_path(), self.path(ask.task, ask.checkpoint), ask.checkpoint)

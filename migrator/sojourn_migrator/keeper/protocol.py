@@ -127,6 +127,10 @@ class GetStatus(Ask[Status], frozen=True):
     pass
 
 
+class GetFeatures(Ask[frozenset[str]], frozen=True):
+    """Since version 2 of the protocol. `sojourn_migrator.features` has the names."""
+
+
 class Lease(Ask[Status], frozen=True):
     until: float  # by the host's CLOCK_BOOTTIME
 

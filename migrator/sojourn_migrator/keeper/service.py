@@ -9,6 +9,7 @@ from sojourn import channel, rpc, versions
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
 from sojourn.messages import Attachment
+from sojourn_migrator import features
 from sojourn_migrator.keeper import launch, notices, protocol
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.dump import Dump
@@ -35,6 +36,7 @@ class Service:
         self._leased: asyncio.Task[bool] | None = None  # whether a restored copy may run; the answer is final
         self._router = router = rpc.Router[object]()
         router.add(protocol.GetStatus, self._status)
+        router.add(protocol.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
         router.add(protocol.Lease, self._extend)
         router.add(protocol.Doubt, self._doubt)
         router.add(protocol.Start, self._start)
