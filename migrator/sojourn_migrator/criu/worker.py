@@ -11,7 +11,7 @@ import re
 import select
 import socket
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -82,8 +82,10 @@ class Worker:
             raise SojournError(f"CRIU failed{self._errors() or f': {response.cr_errmsg.strip()}'}.")
         return None
 
-    def answer(self, proceed: bool = True) -> None:
-        self._send(self._rpc.criu_req(type=self._rpc.NOTIFY, notify_success=proceed))
+    def answer(self, proceed: bool = True, external: Sequence[str] = ()) -> None:
+        """CRIU takes `external` only in the answer to query-ext-files."""
+        options = self._rpc.criu_opts(images_dir_fd=-1, external=external) if external else None
+        self._send(self._rpc.criu_req(type=self._rpc.NOTIFY, notify_success=proceed, opts=options))
 
     def require_alive(self) -> None:
         """A dying process hangs up before it lets go of those that it traces. So until now it has had them."""

@@ -175,7 +175,7 @@ class Dump:
                 frozen_at = time.monotonic()
             elif notification == "query-ext-files":  # every process has stopped
                 has_connections = await self._while_stopped(ask)
-            criu.answer()
+            criu.answer(external=self._saved.external if self._saved else ())
         if has_connections is None:
             raise SojournError("CRIU did not pause after stopping the task. `sojourn setup` gets a later one.")
         await waypoints.reach("written")

@@ -74,6 +74,11 @@ class Restore:
         try:
             with mounts.links_barred():
                 self._criu.ask("RESTORE", options)
+                if baggage.supplements and not baggage.clocks_ns:
+                    await self._advance_to("post-setup-namespaces")
+                    root = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+                    await supplementing.restore(root, baggage.supplements, early=True)
+                    self._criu.answer()
                 await self._advance_to("post-restore")
         except SojournError:
             self._criu.keep_log()

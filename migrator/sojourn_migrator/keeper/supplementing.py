@@ -37,6 +37,7 @@ class Saved:
 
     def __init__(self, task: Stopped) -> None:
         self._task = task
+        self.external = task.external
         self._states: dict[Supplement[Any], object] = {}
 
     async def add(self, chosen: Iterable[Supplement[Any]]) -> None:
@@ -60,11 +61,11 @@ class Saved:
                 log.exception("The rollback of the task's %s failed.", supplement.name)
 
 
-async def restore(task: Stopped, names: tuple[str, ...]) -> None:
+async def restore(task: Stopped, names: tuple[str, ...], *, early: bool = False) -> None:
     for supplement in reversed(supplements.ALL):
         if supplement.name in names:
             try:
                 state = msgspec.msgpack.decode(_image(supplement.name).read_bytes(), type=supplement.saved_as)
-                await supplement.restore(task, state)
+                await (supplement.prepare if early else supplement.restore)(task, state)
             except (OSError, msgspec.DecodeError) as error:
                 raise SojournError(f"The task's {supplement.name} could not be restored: {explain(error)}.") from None

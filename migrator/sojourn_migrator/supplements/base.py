@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -76,6 +76,7 @@ class Stopped(Processes):
     criu: Build
     images: Path
     network_fd: int
+    external: list[str] = field(default_factory=list)  # `save` adds what CRIU is to note by this name, and not examine
 
 
 class Supplement(Generic[S]):
@@ -101,6 +102,9 @@ class Supplement(Generic[S]):
 
     async def roll_back(self, task: Stopped, saved: S) -> None:
         """Undoes what `save` and CRIU have changed, just before the task goes on where it is."""
+
+    async def prepare(self, task: Stopped, saved: S) -> None:
+        """Runs in a pod's restore once the shepherd has its namespaces, before any other process or descriptor."""
 
     async def restore(self, task: Stopped, saved: S) -> None:
         """Runs just before the restored copy does, with its link still down. A failure rolls the move back."""
