@@ -30,6 +30,8 @@ enum kind {
 	ENTER, /* makes a call, and lets the thread sleep in it */
 	LEAVE, /* interrupts the call of ENTER, and leaves its result to the thread */
 	DISPATCHES, /* says whether the thread has its system calls turned into signals */
+	GET_EXTENDED, /* gives the mask of the extended registers that are in use in the upper half, and PKRU in the lower */
+	SET_PKRU, /* sets the rights to protection keys from the number */
 };
 
 struct request {
@@ -43,6 +45,9 @@ struct request {
 };
 
 #ifdef __x86_64__
+#include <cpuid.h>
+#include <elf.h>
+
 enum { GET_RSEQ = 0x420f, GET_DISPATCH = 0x4211 };
 
 struct thread {
@@ -229,6 +234,27 @@ static int leave(size_t index, int64_t *result)
 	return failed;
 }
 
+static int extended(struct request *request)
+{
+	enum { IN_USE = 512 / 4, XSAVE_LEAF = 0xd, PKRU = 9 };
+	static uint32_t area[(64 << 10) / 4];
+	static unsigned size, offset = -1;
+	struct iovec vector = { area, sizeof(area) };
+	unsigned ignored;
+
+	if (offset == -1u && !__get_cpuid_count(XSAVE_LEAF, PKRU, &size, &offset, &ignored, &ignored))
+		offset = 0;
+	request->result = 0;
+	if (trace(PTRACE_GETREGSET, request->thread, NT_X86_XSTATE, &vector))
+		return errno != ENODEV; /* a processor without XSAVE */
+	request->result = (uint64_t)area[IN_USE] << 32 | (size ? area[offset / 4] : 0);
+	if (request->kind == GET_EXTENDED || !size)
+		return 0;
+	area[IN_USE] |= 1 << PKRU;
+	area[offset / 4] = request->number;
+	return trace(PTRACE_SETREGSET, request->thread, NT_X86_XSTATE, &vector);
+}
+
 static int carry_out(struct request *request, void *data)
 {
 	struct thread thread = { .id = request->thread };
@@ -251,6 +277,9 @@ static int carry_out(struct request *request, void *data)
 			if (entered[index].id == thread.id)
 				return leave(index, &request->result);
 		return -1;
+	case GET_EXTENDED:
+	case SET_PKRU:
+		return extended(request);
 	case DISPATCHES: /* kernels before 6.4 do not tell */
 		trace(GET_DISPATCH, thread.id, sizeof(dispatch), dispatch);
 		request->result = dispatch[0];

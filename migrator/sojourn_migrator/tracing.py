@@ -28,7 +28,7 @@ _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
 
 
 class _Kind(IntEnum):
-    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES = range(7)
+    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU = range(9)
 
 
 class Registers(NamedTuple):
@@ -65,6 +65,13 @@ class Registers(NamedTuple):
     @property
     def arguments(self) -> tuple[int, ...]:
         return self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9
+
+
+class Extended(NamedTuple):
+    """What a thread's XSAVE area says."""
+
+    in_use: int  # a bit for each part that is not in its initial state
+    pkru: int  # its rights to protection keys
 
 
 class Call(NamedTuple):
@@ -132,6 +139,13 @@ class Tracer:
         await self._ask(
             _Request(_Kind.SET, Call(0, thread, 0, (_REGISTERS.pack(*values),))) for thread, values in registers.items()
         )
+
+    async def extended(self, threads: list[int]) -> dict[int, Extended]:
+        results = await self._ask(_Request(_Kind.GET_EXTENDED, Call(0, thread, 0)) for thread in threads)
+        return {thread: Extended(*divmod(result, 1 << 32)) for thread, result in zip(threads, results, strict=True)}
+
+    async def set_pkru(self, rights: dict[int, int]) -> None:
+        await self._ask(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
 
     async def dispatching(self, threads: list[int]) -> list[int]:
         """Those that use syscall user dispatch, in which a call of ours would raise a signal."""
