@@ -147,6 +147,9 @@ class Dump:
             try:
                 with custody.in_the_hands_of(criu):
                     frozen_at, has_connections = await self._to_gate(ask)
+                self._at_gate = True
+                assert self._saved is not None
+                baggage = replace(self._baggage(has_connections), supplements=self._saved.write())
             except Refusal as refusal:
                 self.obstacles = refusal.reasons
                 raise SojournError(refusal.reasons[0].message, Kind.REFUSED) from None
@@ -154,9 +157,6 @@ class Dump:
                 if criu.vanished:
                     self._limit_harm()
                 raise
-            self._at_gate = True
-            assert self._saved is not None
-            baggage = replace(self._baggage(has_connections), supplements=self._saved.write())
             if not custody.streams.drain():
                 raise SojournError(
                     "The source's disk has no room for the task's last output. Free some, and try again."

@@ -117,9 +117,8 @@ class Restore:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
-            if baggage.supplements:
-                copy = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-                await supplementing.restore(copy, baggage.supplements)
+            copy = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+            await supplementing.restore(copy, baggage.supplements)
             await waypoints.reach("resuming")
             criu.require_alive()
             # Only now: a copy that acknowledged TCP data and was then destroyed would have lost that data.

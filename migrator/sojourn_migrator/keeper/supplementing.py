@@ -50,7 +50,7 @@ class Saved:
         for supplement, state in self._states.items():
             supplement.mend(self._task, state)
             _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
-        return tuple(supplement.name for supplement in self._states)
+        return tuple(supplement.name for supplement, state in self._states.items() if supplement.is_needed(state))
 
     async def roll_back(self) -> None:
         while self._states:
@@ -63,7 +63,7 @@ class Saved:
 
 async def restore(task: Stopped, names: tuple[str, ...], *, early: bool = False) -> None:
     for supplement in reversed(supplements.ALL):
-        if supplement.name in names:
+        if supplement.name in names or _image(supplement.name).exists():
             try:
                 state = msgspec.msgpack.decode(_image(supplement.name).read_bytes(), type=supplement.saved_as)
                 await (supplement.prepare if early else supplement.restore)(task, state)

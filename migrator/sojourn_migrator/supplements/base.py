@@ -50,6 +50,12 @@ class Processes:
         """The process of each thread, apart from the shepherd."""
         return {thread: pid for pid in self.pids if pid != self.shepherd for thread in strays.threads(pid)}
 
+    @cached_property
+    def statuses(self) -> dict[int, dict[str, str]]:
+        """The fields of the status file of each thread, apart from the shepherd and those that have just ended."""
+        texts = ((thread, read(f"/proc/{pid}/task/{thread}/status")) for thread, pid in self.threads.items())
+        return {thread: dict(re.findall(r"^(\w+):\t(.*)", text, re.MULTILINE)) for thread, text in texts if text}
+
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
         status = dict(re.findall(r"^(Name|NSpid):\t(.*)", read(f"/proc/{pid}/status"), re.MULTILINE))
@@ -98,7 +104,11 @@ class Supplement(Generic[S]):
         return None
 
     def mend(self, task: Stopped, saved: S) -> None:
-        """Changes the images that CRIU has written."""
+        """Changes the images that CRIU has written, or completes `saved` from them. It may raise `Refusal`."""
+
+    def is_needed(self, saved: S) -> bool:
+        """Says after `mend` whether a destination that lacks this supplement must be refused."""
+        return True
 
     async def roll_back(self, task: Stopped, saved: S) -> None:
         """Undoes what `save` and CRIU have changed, just before the task goes on where it is."""
