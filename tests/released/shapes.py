@@ -1,0 +1,129 @@
+"""Describes every message that outlives an upgrade, and finds the changes that a released Sojourn would not survive.
+
+A type is a line of text, in which `<name>` stands for a record. Records are matched by their place in a message, since
+the name of a nested record is not sent.
+"""
+
+import importlib
+import re
+import types
+import typing
+from enum import Enum
+
+import msgspec
+
+from sojourn import rpc
+
+# A deputy's requests are left out, since a deputy never outlives the migrator that started it.
+REQUESTS = (
+    "sojourn.joining",
+    "sojourn.messages",
+    "sojourn_migrator.checkpoint.requests",
+    "sojourn_migrator.handshake",
+    "sojourn_migrator.keeper.protocol",
+    "sojourn_migrator.network.probe",
+)
+OTHERS = {
+    "sojourn.feeds.records": ("News", "Snapshot"),
+    "sojourn.rpc": ("Request", "Response"),
+    "sojourn_migrator.stream.pieces": ("Header",),
+}
+_RECORD = re.compile(r"<([\w.]+)>")
+_LIMITS = ("gt", "ge", "lt", "le", "pattern", "min_length", "max_length")
+
+
+def present():
+    """Return the messages of the Sojourn that is imported, and the records in them."""
+    messages, records = {}, {}
+    for name in REQUESTS:
+        for kind in _subclasses(name, rpc.Ask):
+            reply = typing.get_args(kind.__orig_bases__[0])[0]
+            messages[f"{name}.{kind.__name__}"] = f"{describe(kind, records)} -> {describe(reply, records)}"
+    frames = importlib.import_module("sojourn.packets.frames")
+    others = [getattr(importlib.import_module(name), kind) for name, kinds in OTHERS.items() for kind in kinds]
+    for kind in (*others, *_subclasses(frames.__name__, frames.Message), frames.Outcome):
+        messages[f"{kind.__module__}.{kind.__name__}"] = describe(kind, records)
+    return {"messages": dict(sorted(messages.items())), "records": dict(sorted(records.items()))}
+
+
+def _subclasses(module, base):
+    importlib.import_module(module)
+    return [kind for kind in base.__subclasses__() if kind.__module__ == module]
+
+
+def describe(kind, records):
+    """Return a type as text, and add the records in it to `records`."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        limits = (f"{name}={value}" for name in _LIMITS if (value := getattr(parts[1], name)) is not None)
+        return f"{describe(parts[0], records)}({', '.join(limits)})"
+    if origin is typing.Literal:
+        return f"one of {sorted(parts)}"
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(describe(part, records) for part in parts)
+    if origin:
+        return f"{origin.__name__}[{', '.join('...' if part is ... else describe(part, records) for part in parts)}]"
+    if kind in (None, types.NoneType):
+        return "None"
+    if issubclass(kind, Enum):
+        return f"one of {sorted(member.value for member in kind)}"
+    if not issubclass(kind, msgspec.Struct):
+        return kind.__name__
+    if (name := f"{kind.__module__}.{kind.__name__}") not in records:
+        config = kind.__struct_config__
+        records[name] = record = {"fields": {}, "defaults": {}}
+        record |= {key: value for key in ("array_like", "forbid_unknown_fields") if (value := getattr(config, key))}
+        record |= {} if config.tag is None else {"tag": config.tag}
+        for field in msgspec.structs.fields(kind):
+            record["fields"][field.encode_name] = describe(field.type, records)
+            if not field.required:
+                default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+                record["defaults"][field.encode_name] = _default(default)
+    return f"<{name}>"
+
+
+def _default(value):
+    """A record that is a default is described by what is not its own default, since it may gain fields too."""
+    if isinstance(value, msgspec.Struct):
+        fields = (field for field in msgspec.structs.fields(value) if getattr(value, field.name) != field.default)
+        return repr({field.encode_name: _default(getattr(value, field.name)) for field in fields})
+    if isinstance(value, msgspec.Raw):
+        return repr(bytes(value))
+    return repr(msgspec.to_builtins(value, builtin_types=[bytes], order="deterministic"))
+
+
+def breaks(released, now):
+    """Return a sentence for each change that is more than a new message, or a new field with a default."""
+    found, compared = [], set()
+
+    def compare_types(place, old, new):
+        if _RECORD.sub("<>", old) != _RECORD.sub("<>", new):
+            found.append(f"{place} was {old}, and is {new}.")
+            return
+        for pair in zip(_RECORD.findall(old), _RECORD.findall(new), strict=True):
+            if pair not in compared:
+                compared.add(pair)
+                compare_records(pair[1], released["records"][pair[0]], now["records"][pair[1]])
+
+    def compare_records(name, old, new):
+        for key in ("array_like", "forbid_unknown_fields", "tag"):
+            if old.get(key) != new.get(key):
+                found.append(f"{name} has another {key}.")
+        if old.get("array_like") and list(new["fields"])[: len(old["fields"])] != list(old["fields"]):
+            found.append(f"{name} is sent as an array, so it can gain fields only at its end.")
+        for field, kind in old["fields"].items():
+            if field not in new["fields"]:
+                found.append(f"{name} has lost its field {field}.")
+                continue
+            compare_types(f"{name}.{field}", kind, new["fields"][field])
+            if field in old["defaults"] and old["defaults"][field] != new["defaults"].get(field):
+                found.append(f"{name}.{field} no longer has the default {old['defaults'][field]}.")
+        for field in sorted(new["fields"].keys() - old["fields"].keys() - new["defaults"].keys()):
+            found.append(f"{name}.{field} is new, and has no default.")
+
+    for message, shape in released["messages"].items():
+        if message in now["messages"]:
+            compare_types(message, shape, now["messages"][message])
+        else:
+            found.append(f"{message} has gone.")
+    return found
