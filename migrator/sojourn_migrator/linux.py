@@ -104,6 +104,14 @@ def forgo_huge_pages() -> None:
     _checked(_libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
 
 
+def get_timerfd(fd: int, setting: ctypes.Array[ctypes.c_char]) -> None:
+    _checked(_libc.timerfd_gettime(fd, setting), "timerfd")
+
+
+def set_timerfd(fd: int, flags: int, setting: bytes) -> None:
+    _checked(_libc.timerfd_settime(fd, flags, setting, None), "timerfd")
+
+
 def syscall(number: int, *arguments: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
 

@@ -190,7 +190,6 @@ class Dump:
         task = supplementing.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
         self._saved = saved = supplementing.Saved(task)
         try:
-            await self._tracer.dispatching(task.pids[:1])  # CRIU announces the release only after a first request
             await saved.add(supplements.FIRST)
             if ask.hides:
                 self._hide(ask.followed)

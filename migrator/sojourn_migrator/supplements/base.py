@@ -18,6 +18,7 @@ from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.tracing import Tracer
 
 S = TypeVar("S")
+UNCARRIED = "kernel-state"  # the code of a refusal of state that cannot be carried
 
 
 class Descriptor(NamedTuple):

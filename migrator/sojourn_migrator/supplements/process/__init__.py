@@ -3,6 +3,11 @@
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.process.calls import InterruptedCalls
+from sojourn_migrator.supplements.process.robust import RobustLists
+from sojourn_migrator.supplements.process.timerfds import Timerfds
+from sojourn_migrator.supplements.process.timers import SignalTimers
+from sojourn_migrator.supplements.process.waits import TimedWaits
 
-FIRST: tuple[Supplement[Any], ...] = ()
-ALL: tuple[Supplement[Any], ...] = ()
+FIRST: tuple[Supplement[Any], ...] = (InterruptedCalls(), TimedWaits())
+ALL: tuple[Supplement[Any], ...] = (RobustLists(), SignalTimers(), Timerfds())

@@ -1,0 +1,50 @@
+"""A task's clocks, whose monotonic ones have the offsets of its time namespace, and the kernel's layouts of a time."""
+
+import struct
+import time
+
+from sojourn.cgroups import read
+
+NS = 10**9
+REALTIME, MONOTONIC = 0, 1
+_OFFSET_NAMES = {MONOTONIC: "monotonic", 7: "boottime", 9: "boottime"}  # 9 is the alarm clock that counts from the boot
+_PLAIN_CLOCKS = {8: REALTIME, 9: 7}  # an alarm clock can be read only where the host has a real-time clock
+_TIME = struct.Struct("2q")
+SETTING_BYTES = 2 * _TIME.size
+
+
+def counts_cpu_time(clock: int) -> bool:
+    return clock < 0 or clock in (time.CLOCK_PROCESS_CPUTIME_ID, time.CLOCK_THREAD_CPUTIME_ID)
+
+
+def _offsets_ns(pid: int | str) -> dict[str, int]:
+    lines = map(str.split, read(f"/proc/{pid}/timens_offsets").splitlines())
+    return {name: int(seconds) * NS + int(nanoseconds) for name, seconds, nanoseconds in lines}
+
+
+class Clocks:
+    def __init__(self, pid: int) -> None:
+        self._theirs, self._ours = _offsets_ns(pid), _offsets_ns("self")
+
+    def lead_ns(self, clock: int) -> int:
+        """Return how far the task's clock is ahead of the caller's."""
+        name = _OFFSET_NAMES.get(clock, "")
+        return self._theirs.get(name, 0) - self._ours.get(name, 0)
+
+    def now_ns(self, clock: int = MONOTONIC) -> int:
+        return time.clock_gettime_ns(_PLAIN_CLOCKS.get(clock, clock)) + self.lead_ns(clock)
+
+
+def timespec(time_ns: int) -> bytes:
+    return _TIME.pack(*divmod(time_ns, NS))
+
+
+def pack_setting(interval_ns: int, value_ns: int, unit_ns: int = 1) -> bytes:
+    """Return an `itimerspec`, or with a unit of 1000 an `itimerval`. Times are rounded up."""
+    return b"".join(_TIME.pack(*divmod(-(-part // unit_ns), NS // unit_ns)) for part in (interval_ns, value_ns))
+
+
+def unpack_setting(data: bytes | bytearray, unit_ns: int = 1) -> tuple[int, int]:
+    """Return a timer's interval and the time that it has left, in nanoseconds."""
+    interval_ns, left_ns = (seconds * NS + fraction * unit_ns for seconds, fraction in _TIME.iter_unpack(data))
+    return interval_ns, left_ns

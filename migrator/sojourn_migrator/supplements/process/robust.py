@@ -1,0 +1,50 @@
+"""Robust mutexes that a thread holds.
+
+When a thread ends, the kernel marks those on its list "owner died", also in a file that the other copy has mapped. So
+no copy that may yet be destroyed has the list: it is taken away before the dump, and given to the copy that goes on.
+"""
+
+import ctypes
+import os
+import struct
+from contextlib import suppress
+
+from sojourn_migrator import linux, tracing
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_SET_ROBUST_LIST, _GET_ROBUST_LIST = 273, 274
+_HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
+
+
+class RobustLists(Supplement[dict[int, int]]):
+    name = "robust-mutexes"
+    saved_as = dict[int, int]  # the address of the list of each thread that holds any
+
+    def look(self, task: Processes) -> str | None:
+        return "it holds a robust mutex" if _heads(task) else None
+
+    async def save(self, task: Stopped) -> dict[int, int] | None:
+        heads = _heads(task)
+        await self.restore(task, dict.fromkeys(heads, 0))
+        return heads or None
+
+    async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
+        await task.tracer.calls(
+            Call(task.threads[thread], thread, _SET_ROBUST_LIST, (head, _HEAD.size)) for thread, head in saved.items()
+        )
+
+    roll_back = restore
+
+
+def _heads(task: Processes) -> dict[int, int]:
+    found = {}
+    for thread in task.threads if tracing.SUPPORTED else ():
+        head, size = ctypes.c_uint64(), ctypes.c_uint64()
+        with suppress(OSError):  # the thread has ended, or has no list that the kernel could walk
+            linux.syscall(_GET_ROBUST_LIST, thread, ctypes.addressof(head), ctypes.addressof(size))
+            with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
+                first, _, pending = _HEAD.unpack(os.pread(memory.fileno(), _HEAD.size, head.value).ljust(_HEAD.size))
+            if first != head.value or pending:
+                found[thread] = head.value
+    return found

@@ -1,0 +1,89 @@
+"""The deadlines of timerfds.
+
+CRIU saves the time that is left. It restores an absolute timer up to a second off, and arms one that was not armed.
+"""
+
+import ctypes
+import fcntl
+import re
+import struct
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from sojourn_migrator import linux
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.process.clocks import (
+    MONOTONIC,
+    REALTIME,
+    SETTING_BYTES,
+    Clocks,
+    pack_setting,
+    unpack_setting,
+)
+
+_ABSOLUTE, _SET_TICKS = 1, 0x40085400
+_FIELD = re.compile(r"^(clockid|ticks|settime flags): (\d+)", re.MULTILINE)
+_MOST_READINGS, _PRECISION_NS = 5, 1_000_000
+
+
+class Timerfd(Struct, frozen=True):
+    pid: int
+    fd: int
+    flags: int
+    clock: int  # that of the deadline
+    deadline_ns: int | None
+    interval_ns: int
+    ticks: int  # that wait to be read
+
+
+class Timerfds(Supplement[list[Timerfd]]):
+    name = "timerfds"
+    saved_as = list[Timerfd]
+
+    def look(self, task: Processes) -> str | None:
+        return "it has a timerfd" if any(_timerfds(task)) else None
+
+    async def save(self, task: Stopped) -> list[Timerfd] | None:
+        return [_read(descriptor) for descriptor in _timerfds(task)] or None
+
+    async def restore(self, task: Stopped, saved: list[Timerfd]) -> None:
+        clocks = Clocks(saved[0].pid)
+        for timer in saved:
+            deadline_ns, ticks, now_ns = timer.deadline_ns, timer.ticks, clocks.now_ns(timer.clock)
+            if deadline_ns is not None and deadline_ns <= now_ns:
+                missed = 1 + (now_ns - deadline_ns) // timer.interval_ns if timer.interval_ns else 1
+                ticks += missed
+                deadline_ns = deadline_ns + missed * timer.interval_ns if timer.interval_ns else None
+            # The kernel takes an absolute time as one on the caller's clock.
+            zero_ns = clocks.lead_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
+            setting = pack_setting(timer.interval_ns, 0 if deadline_ns is None else deadline_ns - zero_ns)
+            with linux.borrowed(timer.pid, timer.fd) as fd:
+                linux.set_timerfd(fd, timer.flags, setting)
+                if ticks:
+                    fcntl.ioctl(fd, _SET_TICKS, struct.pack("Q", ticks))
+
+
+def _timerfds(task: Processes) -> Iterator[Descriptor]:
+    return (descriptor for descriptor in task.descriptors if descriptor.target == b"anon_inode:[timerfd]")
+
+
+def _fields(descriptor: Descriptor) -> tuple[int, int, int]:
+    clock, ticks, flags = (value for _, value in _FIELD.findall(descriptor.info()))
+    return int(clock), int(ticks), int(flags, 8)
+
+
+def _read(descriptor: Descriptor) -> Timerfd:
+    """The timer runs on, so it is read until its ticks and its deadline belong together."""
+    clocks, setting = Clocks(descriptor.pid), ctypes.create_string_buffer(SETTING_BYTES)
+    with linux.borrowed(descriptor.pid, descriptor.fd) as fd:
+        for _ in range(_MOST_READINGS):
+            clock, earlier_ticks, flags = _fields(descriptor)
+            # As in the kernel, a relative timer does not follow the wall clock.
+            clock = MONOTONIC if clock == REALTIME and not flags & _ABSOLUTE else clock
+            before_ns = clocks.now_ns(clock)
+            linux.get_timerfd(fd, setting)  # this also counts the ticks of a periodic timer that nobody has read
+            after_ns, (interval_ns, left_ns) = clocks.now_ns(clock), unpack_setting(setting.raw)
+            if (ticks := _fields(descriptor)[1]) == earlier_ticks and after_ns - before_ns < _PRECISION_NS:
+                break
+    return Timerfd(*descriptor[:2], flags, clock, after_ns + left_ns if left_ns else None, interval_ns, ticks)

@@ -1,0 +1,144 @@
+"""The deadlines of timers that send signals: POSIX timers, and the one that `alarm` and `setitimer` set.
+
+CRIU saves the time that is left, so a deadline would slip by the freeze. It also reads a process's pending signals
+well before its timers, and loses a timer that expires in between. Timers on CPU time do neither, and are left to it.
+"""
+
+import re
+import signal
+import struct
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from sojourn.cgroups import read
+from sojourn_migrator import tracing
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.process import timer_list
+from sojourn_migrator.supplements.process.clocks import (
+    MONOTONIC,
+    REALTIME,
+    SETTING_BYTES,
+    Clocks,
+    counts_cpu_time,
+    pack_setting,
+    unpack_setting,
+)
+from sojourn_migrator.tracing import Call
+
+_GETITIMER, _SETITIMER, _TIMER_SETTIME, _TIMER_GETTIME = 36, 38, 223, 224
+_SI_KERNEL, _SI_TIMER = 0x80, -2
+_TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
+_PENDING = re.compile(r"^S(?:ig|hd)Pnd:\t(\w+)", re.MULTILINE)
+_MOST_READINGS, _PRECISION_NS = 5, 2_000_000
+
+
+class Timer(Struct):
+    pid: int
+    id: int | None  # the timer of `alarm` has none
+    signal: int
+    receiver: int  # the process or the thread that gets the signal
+    clock: int  # that of the deadline
+    absolute: bool = False
+    deadline_ns: int | None = None
+    interval_ns: int = 0
+    was_pending: bool = False  # its signal, when it was read
+
+    @property
+    def unit_ns(self) -> int:
+        return 1000 if self.id is None else 1
+
+
+class SignalTimers(Supplement[list[Timer]]):
+    name = "timers"
+    saved_as = list[Timer]
+
+    def look(self, task: Processes) -> str | None:
+        return "it has a POSIX timer" if any(timer.id is not None for timer in _timers(task)) else None
+
+    async def save(self, task: Stopped) -> list[Timer] | None:
+        timers = list(_timers(task))
+        if not (
+            armed := [
+                timer for timer, (_, left_ns) in zip(timers, await _settings(task, timers), strict=True) if left_ns
+            ]
+        ):
+            return None
+        clocks = Clocks(armed[0].pid)
+        for timer in armed:
+            await _measure(task, timer, clocks)
+        _find_relative(armed, clocks)
+        return armed
+
+    def mend(self, task: Stopped, saved: list[Timer]) -> None:
+        """A timer whose signal CRIU has saved meanwhile must not send it again."""
+        for timer in saved:
+            sender = (_SI_KERNEL, 0, 0) if timer.id is None else (_SI_TIMER, 0, timer.id)
+            start_of_siginfo = struct.pack("5i", timer.signal, 0, *sender)
+            if (
+                timer.deadline_ns is not None
+                and not timer.was_pending
+                and start_of_siginfo in (task.images / f"core-{timer.receiver}.img").read_bytes()
+            ):
+                timer.deadline_ns = timer.deadline_ns + timer.interval_ns if timer.interval_ns else None
+
+    async def restore(self, task: Stopped, saved: list[Timer]) -> None:
+        clocks = Clocks(saved[0].pid)
+        await task.tracer.calls(_arming(timer, timer.deadline_ns, clocks) for timer in saved if timer.deadline_ns)
+
+
+def _timers(task: Processes) -> Iterator[Timer]:
+    for pid in set(task.threads.values()) if tracing.SUPPORTED else ():
+        yield Timer(pid, None, signal.SIGALRM, pid, MONOTONIC)
+        for number, signal_number, receiver, clock in _TIMER.findall(read(f"/proc/{pid}/timers")):
+            if not counts_cpu_time(int(clock)):
+                yield Timer(pid, int(number), int(signal_number), int(receiver), int(clock), absolute=True)
+
+
+async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]:
+    buffers = [bytearray(SETTING_BYTES) for _ in timers]
+    await task.tracer.calls(
+        Call(timer.pid, timer.pid, _GETITIMER if timer.id is None else _TIMER_GETTIME, (timer.id or 0, buffer))
+        for timer, buffer in zip(timers, buffers, strict=True)
+    )
+    return [unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
+
+
+def _is_pending(timer: Timer) -> bool:
+    masks = _PENDING.findall(read(f"/proc/{timer.receiver}/status"))
+    return 0 < timer.signal <= signal.SIGRTMAX and any(int(mask, 16) >> timer.signal - 1 & 1 for mask in masks)
+
+
+async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
+    """A reading is late by the time that it took, and never early."""
+    for _ in range(_MOST_READINGS):
+        timer.was_pending, before_ns = _is_pending(timer), clocks.now_ns(timer.clock)
+        ((timer.interval_ns, left_ns),) = await _settings(task, [timer])
+        after_ns = clocks.now_ns(timer.clock)
+        timer.deadline_ns = after_ns + left_ns + timer.unit_ns if left_ns else None
+        if after_ns - before_ns < _PRECISION_NS and _is_pending(timer) == timer.was_pending:
+            return
+
+
+def _find_relative(timers: list[Timer], clocks: Clocks) -> None:
+    """A relative timer on the wall clock, like that of `timeout`, counts monotonic time. Only the list shows that."""
+    unknown = [timer for timer in timers if timer.clock == REALTIME]
+    for _ in range(_MOST_READINGS):
+        if not unknown:
+            return
+        listed, wall_ns, monotonic_ns = timer_list.armed(b"posix_timer_fn"), clocks.now_ns(REALTIME), clocks.now_ns()
+        for timer in list(unknown):
+            left_ns = (timer.deadline_ns or 0) - wall_ns
+            errors = sorted((abs(ns - left_ns), entry.base) for entry, ns in listed.items())
+            if errors and errors[0][0] < 10 * _PRECISION_NS:
+                unknown.remove(timer)
+                if errors[0][1] == timer_list.MONOTONIC_BASE:
+                    timer.clock, timer.absolute, timer.deadline_ns = MONOTONIC, False, monotonic_ns + left_ns
+
+
+def _arming(timer: Timer, deadline_ns: int, clocks: Clocks) -> Call:
+    value_ns = deadline_ns if timer.absolute else max(deadline_ns - clocks.now_ns(), 1)
+    setting = pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
+    if timer.id is None:
+        return Call(timer.pid, timer.pid, _SETITIMER, (0, setting, 0))
+    return Call(timer.pid, timer.pid, _TIMER_SETTIME, (timer.id, timer.absolute, setting, 0))

@@ -1,0 +1,155 @@
+"""Waits that the kernel goes on with through `restart_syscall`: sleeps, `poll`, and futex waits with a timeout.
+
+CRIU ends each of them with EINTR, in the copy and in the source. They are begun again, with the time that is left.
+"""
+
+import platform
+from collections.abc import Iterator
+from ctypes import c_int
+
+from msgspec import Struct
+
+from sojourn.cgroups import read
+from sojourn_migrator import tracing
+from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
+from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time, timespec
+from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, Probe
+from sojourn_migrator.tracing import SYSCALL_INSTRUCTION, Call, Registers
+
+_POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = 7, 35, 202, 230
+_FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
+_TIMER_ABSTIME, _LOWEST_ADDRESS = 1, 4096
+# Other processors number these calls alike, and have no `poll`.
+_GENERIC_NUMBERS = {101: _NANOSLEEP, 98: _FUTEX, 115: _CLOCK_NANOSLEEP, 128: RESTART_SYSCALL}
+_MOST_PROBES = 8
+_ON_CPU_CLOCK = "sleeps on a CPU-time clock, which a move would start again from zero. Move it when that has ended."
+
+
+class Wait(Struct, frozen=True):
+    registers: Registers  # with the number of the call that began the wait
+    deadline_ns: int | None  # on the task's monotonic clock. Without one, the call is simply made again.
+
+
+class TimedWaits(Supplement[dict[int, Wait]]):
+    name = "timed-waits"
+    saved_as = dict[int, Wait]
+
+    def look(self, task: Processes) -> str | None:
+        clause = None
+        for pid, number, arguments in _blocked_calls(task):
+            if not _uses_restart_block(number, arguments):
+                continue
+            if not tracing.SUPPORTED:
+                problem = f"is in a timed wait, which a move would cut short on {platform.machine()}."
+                raise task.refusal(UNCARRIED, pid, f"{problem} Move it while it computes.")
+            if number == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(arguments[0]).value):
+                raise task.refusal(UNCARRIED, pid, _ON_CPU_CLOCK)
+            clause = "it is in a sleep or another timed wait"
+        return clause
+
+    async def save(self, task: Stopped) -> dict[int, Wait] | None:
+        if not tracing.SUPPORTED or not (waiting := await _waiting(task)):
+            return None
+        probe = Probe(task)
+        if restarted := [thread for thread, registers in waiting.items() if registers.orig_rax == RESTART_SYSCALL]:
+            for thread, function in (await probe.functions(restarted)).items():
+                if (number := _number_of(function, waiting[thread])) is None:
+                    raise task.refusal(
+                        PASSING, task.threads[thread], "is in a wait of an unknown kind. Try again soon."
+                    )
+                waiting[thread] = waiting[thread]._replace(orig_rax=number)
+        for thread, registers in waiting.items():
+            if registers.orig_rax == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(registers.rdi).value):
+                raise task.refusal(UNCARRIED, task.threads[thread], _ON_CPU_CLOCK)
+        deadlines = await _deadlines(probe, [thread for thread in waiting if _is_relative(waiting[thread])])
+        left = waiting.keys() - probe.ended
+        return {thread: Wait(waiting[thread], deadlines.get(thread)) for thread in left} or None
+
+    async def restore(self, task: Stopped, saved: dict[int, Wait]) -> None:
+        # Like the restart block, this result gives EINTR if a handler runs. Otherwise the call is made again.
+        await task.tracer.set_registers(
+            {thread: wait.registers._replace(rax=ERESTARTNOHAND) for thread, wait in saved.items()}
+        )
+        now_ns = Clocks(next(iter(saved))).now_ns()
+        await task.tracer.reenter(
+            Call(task.threads[thread], thread, wait.registers.orig_rax, _arguments(wait, wait.deadline_ns - now_ns))
+            for thread, wait in saved.items()
+            if wait.deadline_ns is not None
+        )
+
+    roll_back = restore
+
+
+def _blocked_calls(task: Processes) -> Iterator[tuple[int, int, list[int]]]:
+    """Yield the process, number and arguments of each call that a thread sleeps in."""
+    for thread, pid in task.threads.items():
+        if len(words := read(f"/proc/{thread}/syscall").split()) > 6:
+            number = int(words[0]) if tracing.SUPPORTED else _GENERIC_NUMBERS.get(int(words[0]), -1)
+            yield pid, number, [int(word, 16) for word in words[1:7]]
+
+
+def _uses_restart_block(number: int, arguments: list[int]) -> bool:
+    if number == _FUTEX:
+        return arguments[1] & _FUTEX_COMMAND in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET) and arguments[3] != 0
+    if number == _CLOCK_NANOSLEEP:
+        return not arguments[1] & _TIMER_ABSTIME
+    return number in (_POLL, _NANOSLEEP, RESTART_SYSCALL)
+
+
+async def _waiting(task: Stopped) -> dict[int, Registers]:
+    """A thread that was about to call `restart_syscall` is first put where that call would have been interrupted."""
+    everyone = await task.tracer.registers(task.threads)
+    about_to = {
+        thread: registers._replace(orig_rax=RESTART_SYSCALL, rax=ERESTART_RESTARTBLOCK, rip=registers.rip + 2)
+        for thread, registers in everyone.items()
+        if registers.rax == RESTART_SYSCALL and code_at(thread, registers.rip) == SYSCALL_INSTRUCTION
+    }
+    await task.tracer.set_registers(about_to)
+    everyone |= about_to
+    return {
+        thread: found
+        for thread, found in everyone.items()
+        if found.orig_rax >= 0 and found.rax == ERESTART_RESTARTBLOCK
+    }
+
+
+def _number_of(function: str, registers: Registers) -> int | None:
+    """A restarted call has lost its number, but not its arguments. The kernel hides the functions of a sleep."""
+    if "poll" in function:
+        return _POLL
+    if "futex" in function:
+        return _FUTEX
+    if not function:
+        return None
+    return _CLOCK_NANOSLEEP if registers.rdi < _LOWEST_ADDRESS or "cpu" in function else _NANOSLEEP
+
+
+def _is_relative(registers: Registers) -> bool:
+    if registers.orig_rax == _POLL:
+        return c_int(registers.rdx).value >= 0
+    return registers.orig_rax != _FUTEX or registers.rsi & _FUTEX_COMMAND == _FUTEX_WAIT
+
+
+async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for tries in range(_MOST_PROBES):
+        # Threads whose waits end in the same nanosecond can be told apart only one at a time.
+        for group in [threads] if tries < _MOST_PROBES // 2 else [[thread] for thread in threads]:
+            found |= await probe.deadlines(group)
+        if not (threads := [thread for thread in threads if thread not in found and thread not in probe.ended]):
+            return found
+    problem = "is in a timed wait whose end was not found in /proc/timer_list. Try again soon."
+    raise probe.task.refusal(PASSING, probe.task.threads[threads[0]], problem)
+
+
+def _arguments(wait: Wait, left_ns: int) -> tuple[int | bytes, ...]:
+    """Return the arguments of the call, with another timeout."""
+    arguments: list[int | bytes] = list(wait.registers.arguments)
+    number, left_ns = wait.registers.orig_rax, max(left_ns, 0)
+    if number == _POLL:
+        arguments[2] = min(-(-left_ns // 1_000_000), 2**31 - 1)
+    else:
+        arguments[{_NANOSLEEP: 0, _CLOCK_NANOSLEEP: 2, _FUTEX: 3}[number]] = timespec(left_ns)
+    return tuple(arguments)
