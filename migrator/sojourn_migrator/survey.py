@@ -14,6 +14,7 @@ from sojourn.model import Reason, Record, TaskSpec, User, within
 from sojourn_migrator import kernel, sockets
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, TRAVELLING_FOLDERS, Lock
 from sojourn_migrator.obstacles import PASSING, shown
+from sojourn_migrator.supplements.ipc.queues import is_queue
 
 _EVERYWHERE = (b"/proc", b"/sys", b"/dev/null", b"/dev/zero", b"/dev/full", b"/dev/random", b"/dev/urandom")
 _TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty\w*|console)( \(deleted\))?")
@@ -197,6 +198,8 @@ class _Process:
             self._socket(target[8:-1].decode(), int(fd))
         elif known := _KNOWN_TO_CRIU.match(target):
             self._survey.kernel_features.add(known[1].decode())
+        elif is_queue(link, target):  # its supplement carries or refuses it
+            pass
         elif self._path(link, Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ):
             for kind, mode, start, end in _LOCK.findall(read(f"{self.folder}/fdinfo/{fd}")):
                 self._survey.locked.add(target)

@@ -3,5 +3,7 @@
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.ipc.queues import Queues
+from sojourn_migrator.supplements.ipc.sysv import SysV
 
-ALL: tuple[Supplement[Any], ...] = ()
+ALL: tuple[Supplement[Any], ...] = (Queues(), SysV())

@@ -1,0 +1,230 @@
+"""POSIX message queues, which CRIU neither saves nor can reopen.
+
+The task's descriptors are never touched. CRIU notes each as an external file. On the destination the keeper makes the
+queues first, and CRIU opens them through links among the images.
+"""
+
+import asyncio
+import ctypes
+import errno
+import os
+import re
+import resource
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from sojourn.model import Reason, Record
+from sojourn.text import MIB
+from sojourn_migrator import linux
+from sojourn_migrator.criu import image
+from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
+from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.ipc import namespace
+from sojourn_migrator.supplements.ipc.namespace import checked, libc
+
+MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
+_FSOPEN, _FSCONFIG, _FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6  # on every architecture
+_MAGIC = 0x19800202
+_ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
+_OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
+_CODE = "message-queue"
+
+
+class Queue(Record, frozen=True):
+    name: bytes
+    unlinked: bool
+    uid: int
+    gid: int
+    mode: int
+    times_ns: tuple[int, int]  # of the last access and the last change
+    capacity: int
+    message_bytes: int
+    messages: list[tuple[int, bytes]]  # each after its priority, in the order of their delivery
+    external: list[str]  # CRIU's names for its open files
+
+
+class _Found(NamedTuple):
+    fd: int  # our own
+    name: bytes
+    status: os.stat_result
+    descriptors: list[Descriptor]
+
+
+def is_queue(link: str, target: bytes) -> bool:
+    """Takes a descriptor's link in /proc, which for a queue looks like the path of a file in the root folder."""
+    if target.rfind(b"/") != 0 or target == b"/":
+        return False
+    about = (ctypes.c_long * 32)()
+    return not libc.statfs(link.encode(), about) and about[0] == _MAGIC
+
+
+class Queues(Supplement[list[Queue]]):
+    name = "posix-message-queues"
+    saved_as = list[Queue]
+
+    def __init__(self) -> None:
+        self._made = ExitStack()  # an unlinked queue lives only while it is open
+
+    def look(self, task: Processes) -> str | None:
+        with ExitStack() as opened:
+            return "has a POSIX message queue" if _find(task, opened) else None
+
+    async def save(self, task: Stopped) -> list[Queue] | None:
+        opened = ExitStack()
+        asyncio.get_running_loop().call_later(1.0, opened.close)  # the end of a mount waits for an RCU grace period
+        queues = [_read(found) for found in _find(task, opened)]
+        task.external.extend(name for queue in queues for name in queue.external)
+        return queues or None
+
+    def mend(self, task: Stopped, saved: list[Queue]) -> None:
+        links = {name: _link(task, index) for index, queue in enumerate(saved) for name in queue.external}
+        if not links:
+            return
+        path = task.images / FILES_IMAGE
+        old = path.read_bytes()
+        files = [task.criu.module(FILES_FORMAT).file_entry.FromString(record) for record in image.records(old)]
+        for file in files:
+            if file.reg.ext and file.reg.name in links:
+                file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # the keeper is the pod's first process
+                file.reg.ClearField("ext")
+        path.write_bytes(image.refilled(old, (file.SerializeToString() for file in files)))
+
+    async def prepare(self, task: Stopped, saved: list[Queue]) -> None:
+        # The unlinked ones come first, since another may have taken the name of one.
+        for index, queue in sorted(enumerate(saved), key=lambda entry: not entry[1].unlinked):
+            with namespace.of(task.pids[0]):
+                self._made.callback(os.close, fd := _create(queue, task.spec.user.uid))
+                if queue.unlinked:
+                    checked(libc.mq_unlink(b"/" + queue.name), "mq_unlink")
+            os.fchown(fd, queue.uid, queue.gid)
+            os.fchmod(fd, queue.mode)
+            _fill(fd, queue.messages, queue.times_ns)
+            os.symlink(f"/proc/1/fd/{fd}", _link(task, index))
+
+    async def restore(self, task: Stopped, saved: list[Queue]) -> None:
+        self._made.close()
+
+
+def _link(task: Stopped, index: int) -> str:
+    return f"{task.images}/message-queue-{index}"
+
+
+def _find(task: Processes, opened: ExitStack) -> list[_Found]:
+    """Opens every queue of the task, or refuses."""
+    held = [one for one in task.descriptors if is_queue(f"/proc/{one.pid}/fd/{one.fd}", one.target)]
+    if task.shepherd is None:
+        for one in held:
+            problem = f"has this host's message queue {shown(one.target)} open."
+            raise task.refusal(_CODE, one.pid, f"{problem} Start it with `sojourn run`.")
+        return []
+    if (folder := _mount(task.shepherd)) is None:
+        return []
+    opened.callback(os.close, folder)
+    found: dict[int, _Found] = {}
+
+    def add(path: bytes, name: bytes) -> _Found:
+        if (status := os.stat(path, dir_fd=folder)).st_ino not in found:
+            opened.callback(os.close, fd := os.open(path, _OPEN, dir_fd=folder))
+            found[status.st_ino] = _Found(fd, name, status, [])
+        return found[status.st_ino]
+
+    for one in held:  # before anything is opened, which would break a lease
+        if os.stat(f"/proc/{one.pid}/fd/{one.fd}").st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
+            problem = f"has the message queue {shown(one.target)} open, which is not the task's own or has a lease."
+            raise task.refusal(_CODE, one.pid, f"{problem} The task can move once that is closed.")
+    for name in os.listdir(b"/proc/self/fd/%d" % folder):
+        with suppress(FileNotFoundError):  # a running task changes meanwhile
+            add(name, name)
+    for one in held:
+        add(b"/proc/%d/fd/%d" % (one.pid, one.fd), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
+    for queue in found.values():
+        # The kernel tells nobody the value that a notification is to carry.
+        if queue.descriptors and (owner := re.search(rb"NOTIFY_PID:([1-9]\d*)", os.pread(queue.fd, 256, 0))):
+            problem = f"awaits a message in /{shown(queue.name)} with mq_notify, which cannot be saved."
+            raise task.refusal(_CODE, int(owner[1]), f"{problem} The task can move once that request has ended.")
+    _check_size([_attributes(queue.fd) for queue in found.values()])
+    return list(found.values())
+
+
+def _check_size(queues: list[tuple[int, int, int]]) -> None:
+    if (
+        sum(count for _, _, count in queues) > MAX_MESSAGES
+        or sum(size * count for _, size, count in queues) > MAX_BYTES
+    ):
+        problem = f"Its message queues hold over {MAX_MESSAGES} messages or {MAX_BYTES // MIB} MiB."
+        raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read some.")])
+
+
+def _mount(pid: int) -> int | None:
+    """Opens the folder of a namespace's queues, in a mount that is attached nowhere. None if the kernel has none."""
+    kind = ctypes.create_string_buffer(b"mqueue")
+    try:
+        with namespace.of(pid):
+            context = linux.syscall(_FSOPEN, ctypes.addressof(kind), _CLOEXEC)
+    except OSError as error:
+        if error.errno == errno.ENODEV:
+            return None
+        raise
+    try:
+        linux.syscall(_FSCONFIG, context, _CREATE, 0, 0, 0)
+        return linux.syscall(_FSMOUNT, context, _CLOEXEC, 0)
+    finally:
+        os.close(context)
+
+
+def _attributes(fd: int) -> tuple[int, int, int]:
+    """Its capacity, the size of its largest message, and how many it holds."""
+    buffer = ctypes.create_string_buffer(_ATTRIBUTES.size)
+    checked(libc.mq_getattr(fd, buffer), "mq_getattr")
+    return _ATTRIBUTES.unpack(buffer.raw)[1:]
+
+
+def _read(found: _Found) -> Queue:
+    """A message can be read only by taking it, so all are taken and put back at once. CRIU holds the task meanwhile."""
+    (capacity, size, count), status, messages = _attributes(found.fd), found.status, list[tuple[int, bytes]]()
+    buffer, priority = ctypes.create_string_buffer(size), ctypes.c_uint()
+    times_ns = status.st_atime_ns, status.st_mtime_ns
+    try:
+        for _ in range(count):
+            length = checked(libc.mq_receive(found.fd, buffer, size, ctypes.byref(priority)), "mq_receive")
+            messages.append((priority.value, ctypes.string_at(buffer, length)))
+    finally:
+        _fill(found.fd, messages, times_ns)
+    mounts = {int(mount) for one in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", one.info(), re.M)}
+    external = [f"file[{mount:x}:{status.st_ino:x}]" for mount in mounts]
+    owner = status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
+    return Queue(found.name, not status.st_nlink, *owner, times_ns, capacity, size, messages, external)
+
+
+def _fill(fd: int, messages: list[tuple[int, bytes]], times_ns: tuple[int, int]) -> None:
+    for priority, data in messages:
+        checked(libc.mq_send(fd, data, len(data), priority), "mq_send")
+    os.utime(fd, ns=times_ns)
+
+
+def _create(queue: Queue, uid: int) -> int:
+    """A queue counts against RLIMIT_MSGQUEUE of its creator's real user. Root's serves if the user's is full."""
+    attributes = _ATTRIBUTES.pack(0, queue.capacity, queue.message_bytes, 0)
+    for payer in (uid, 0):
+        with _paid_by(payer):
+            fd: int = libc.mq_open(b"/" + queue.name, _OPEN | os.O_CREAT | os.O_EXCL, 0o600, attributes)
+        if fd >= 0 or ctypes.get_errno() != errno.EMFILE:
+            break
+    return checked(fd, f"the message queue /{shown(queue.name)}")
+
+
+@contextmanager
+def _paid_by(uid: int) -> Iterator[None]:
+    limits = resource.getrlimit(resource.RLIMIT_MSGQUEUE)
+    with suppress(ValueError):  # it takes CAP_SYS_RESOURCE
+        resource.setrlimit(resource.RLIMIT_MSGQUEUE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    os.setresuid(uid, -1, -1)
+    try:
+        yield
+    finally:
+        os.setresuid(0, -1, -1)
+        resource.setrlimit(resource.RLIMIT_MSGQUEUE, limits)

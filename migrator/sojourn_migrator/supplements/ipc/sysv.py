@@ -1,0 +1,248 @@
+"""What CRIU leaves out of SysV IPC: SEM_UNDO, each object's creator and last users, limits and marks."""
+
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from sojourn.cgroups import read
+from sojourn.model import Reason, Record
+from sojourn_migrator import linux, strays, tracing
+from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
+from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
+from sojourn_migrator.supplements.ipc.namespace import checked, libc
+from sojourn_migrator.supplements.ipc.objects import SHM_DEST, SHM_LOCKED, MessageQueue, Object, Segment, SemaphoreSet
+
+MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze
+MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment for it
+MAX_ADJUSTMENTS = 2048
+_CODE = "sysv-ipc"
+_KCMP_SYSVSEM, _SHM_LOCK, _SHM_RDONLY = 6, 11, 0o10000
+_SHMAT, _SEMOP, _SHMDT, _MSGSND, _MSGRCV, _SEMTIMEDOP = 30, 65, 67, 69, 70, 220  # on x86-64
+_NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
+_ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)
+
+
+class Semaphores(Record, frozen=True):
+    about: SemaphoreSet
+    values: list[int]
+    last_users: list[int]
+
+    def each(self) -> list[Semaphore]:
+        return [Semaphore(self.about.id, number, value) for number, value in enumerate(self.values)]
+
+
+class State(Record, frozen=True):
+    sets: list[Semaphores]
+    queues: list[tuple[MessageQueue, int]]  # each with its limit in bytes
+    segments: list[Segment]
+    next_ids: dict[str, int]  # those that root has chosen, by their setting
+    undo: list[Adjustment]
+
+
+class SysV(Supplement[State]):
+    name = "sysv-ipc"
+    saved_as = State
+
+    def look(self, task: Processes) -> str | None:
+        return "uses SysV IPC" if _examine(task)[0] and not task.plain else None
+
+    async def save(self, task: Stopped) -> State | None:
+        state, holders = _examine(task)
+        if state is None:
+            return None
+        for pid in holders:
+            if not await task.tracer.can_call(pid):
+                raise _unreadable(task, pid)
+        found = await adjustments.find(task, holders, [one.each() for one in state.sets if one.about.operated])
+        if task.plain:
+            for pid, _ in found:
+                raise _of_the_host(task, pid, "semaphore")
+            return None
+        if len(found) > MAX_ADJUSTMENTS:
+            raise _too_much(f"Its processes hold over {MAX_ADJUSTMENTS} SysV semaphores with SEM_UNDO.")
+        state.undo.extend(await adjustments.measure(task, found))
+        return state
+
+    async def roll_back(self, task: Stopped, saved: State) -> None:
+        """CRIU has attached each segment to read it."""
+        await _restore_segment_users(task, saved.segments)
+
+    async def prepare(self, task: Stopped, saved: State) -> None:
+        with namespace.of(task.pids[0]):
+            messages = {queue: remaking.take_messages(queue) for queue, _ in saved.queues}
+        received = [queue for queue in messages if queue.last_receiver]
+        await stand_ins.run(task, _creations(saved))
+        await stand_ins.run(task, [(queue.last_sender, partial(remaking.send_empty, queue)) for queue in received])
+        await stand_ins.run(task, [(queue.last_receiver, partial(remaking.take_messages, queue)) for queue in received])
+        await stand_ins.run(task, _last_uses(saved, messages))
+
+    async def restore(self, task: Stopped, saved: State) -> None:
+        await adjustments.restore(task, saved.undo)
+        users, last = {one.about.id: one.last_users for one in saved.sets}, {one.semaphore: one for one in saved.undo}
+        for (set_id, number, value), adjustment in last.items():
+            if (pid := users[set_id][number]) == adjustment.pid:
+                continue
+            if pid in task.pids:
+                await task.tracer.call(pid, _SEMOP, set_id, *objects.packed([(number, -value, 0), (number, value, 0)]))
+            else:
+                await stand_ins.run(task, [(pid, partial(remaking.operate, set_id, number, value))])
+        await _restore_segment_users(task, saved.segments)
+        with namespace.of(task.pids[0]):
+            for queue, limit_bytes in saved.queues:
+                remaking.set_limit(queue, limit_bytes)
+            for segment in saved.segments:
+                if segment.mode & SHM_LOCKED:
+                    checked(libc.shmctl(segment.id, _SHM_LOCK, None), "SHM_LOCK")
+                if segment.mode & SHM_DEST:  # only now, when it is attached again
+                    remaking.remove(segment)
+            for name, number in saved.next_ids.items():
+                Path(f"/proc/sys/kernel/{name}").write_text(str(number))
+
+
+def _creations(state: State) -> Iterator[stand_ins.Step]:
+    anyone = state.segments[0].creator if state.segments else 0  # only a segment names the process that made it
+    yield from ((anyone, partial(remaking.semaphore_set, one.about)) for one in state.sets)
+    yield from ((anyone, partial(remaking.message_queue, queue)) for queue, _ in state.queues)
+    yield from ((segment.creator, partial(remaking.segment, segment)) for segment in state.segments)
+
+
+def _last_uses(state: State, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
+    yield from ((queue.last_sender, partial(remaking.send, queue, some)) for queue, some in messages.items() if some)
+    for one in state.sets:
+        for (_, number, value), pid in zip(one.each(), one.last_users, strict=True):
+            if pid or value:
+                yield pid, partial(remaking.set_value, one.about, number, value)
+
+
+async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None:
+    gone = []
+    for segment in segments:
+        if (pid := segment.last_user) and pid not in task.pids:
+            gone.append((pid, partial(remaking.visit, segment)))
+        elif pid and tracing.SUPPORTED and await task.tracer.can_call(pid):
+            address = await task.tracer.call(pid, _SHMAT, segment.id, 0, _SHM_RDONLY)
+            if address > 0:
+                await task.tracer.call(pid, _SHMDT, address)
+    await stand_ins.run(task, gone)
+
+
+def _examine(task: Processes) -> tuple[State | None, list[int]]:
+    """Returns the objects, if there are any, and the processes that may have adjustments. It may refuse."""
+    with namespace.of(task.shepherd or task.pids[0]):
+        sets, queues, segments = objects.semaphore_sets(), objects.message_queues(), objects.segments()
+        if not (sets or queues or segments):
+            return None, []
+        holders = _holders(task)
+        next_ids = {name: number for name in _NEXT_IDS if (number := objects.setting(name)) >= 0}
+        state = State([], [], segments, next_ids, [])
+        for about in sets:
+            with _unless_removed():
+                state.sets.append(Semaphores(about, objects.values(about), objects.last_users(about)))
+        for queue in queues:
+            with _unless_removed():
+                state.queues.append((queue, remaking.limit_of(queue)))
+        _check_plain(task, state) if task.plain else _check_pod(task, state)
+    operated = [about for about in sets if about.operated]
+    if operated:
+        _check_undo(task, operated, holders)
+    return state, holders if operated else []
+
+
+@contextmanager
+def _unless_removed() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EIDRM):
+            raise
+
+
+def _holders(task: Processes) -> list[int]:
+    """The processes that have a list of adjustments. The calling thread has none, having just changed its namespace."""
+    found = []
+    for pid in task.pids:
+        with suppress(ProcessLookupError):
+            if linux.syscall(linux.KCMP, threading.get_native_id(), pid, _KCMP_SYSVSEM, 0, 0):
+                found.append(pid)
+    return found
+
+
+def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int]) -> None:
+    read_only = task.spec.user.uid and not task.plain and any(not about.mode & 0o200 for about in operated)
+    if holders and (read_only or not tracing.SUPPORTED):
+        raise _unreadable(task, holders[0])
+    if len(holders) * sum(about.count for about in operated) > MAX_PAIRS:
+        raise _too_much(f"Its processes and the SysV semaphores that they may hold make over {MAX_PAIRS} pairs.")
+
+
+def _check_pod(task: Processes, state: State) -> None:
+    users = {pid for one in state.sets for pid in one.last_users}
+    users |= {pid for queue, _ in state.queues for pid in (queue.last_sender, queue.last_receiver)}
+    users |= {pid for segment in state.segments for pid in (segment.creator, segment.last_user)}
+    if len(users) > MAX_USERS:
+        raise _too_much(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
+    for queue, _ in state.queues:
+        if queue.used_bytes > objects.setting("msgmnb") or (
+            min(queue.used_bytes, objects.setting("msgmax")) > remaking.MAX_MESSAGE_BYTES
+        ):
+            problem = f"Its SysV message queue {queue.id} may hold more, or larger messages, than CRIU can restore."
+            raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read them.")])
+    if state.segments and objects.setting("shm_rmid_forced"):
+        problem = "It has set kernel.shm_rmid_forced, under which a move would destroy its SysV memory."
+        raise Refusal([Reason(_CODE, f"{problem} The task can move once that is 0.")])
+    sizes = {segment.id: segment.size for segment in state.segments if segment.attachments}
+    for pid in task.pids if sizes else ():
+        if not _attached_whole(pid, sizes):
+            problem = "has unmapped a part of a SysV memory segment, which CRIU cannot restore."
+            raise task.refusal(_CODE, pid, f"{problem} The task can move once it has detached the rest.")
+
+
+def _attached_whole(pid: int, sizes: dict[int, int]) -> bool:
+    """mprotect splits an attachment into several mappings, which must follow one another from its start to its end."""
+    expected = None
+    for *numbers, inode in _ATTACHED.findall(read(f"/proc/{pid}/maps")):
+        start, end, offset = (int(number, 16) for number in numbers)
+        if (start, offset, inode) != (expected or (start, 0, inode)):
+            return False
+        reached = offset + end - start
+        expected = (end, reached, inode) if reached < sizes.get(int(inode), 0) else None
+    return expected is None
+
+
+def _check_plain(task: Processes, state: State) -> None:
+    """The objects are the host's. One may name an earlier process with the same PID, so its time is checked too."""
+    uses: list[tuple[str, Object, list[int]]] = [("semaphore", one.about, one.last_users) for one in state.sets]
+    uses += [("message queue", queue, [queue.last_sender, queue.last_receiver]) for queue, _ in state.queues]
+    uses += [("memory segment", one, [one.creator, one.last_user]) for one in state.segments if not one.attachments]
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    for kind, one, users in uses:
+        for pid in {*users} & {*task.pids}:
+            process = strays.find(pid)
+            if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
+                raise _of_the_host(task, pid, kind)
+    waits = {_SEMOP: "semaphore", _SEMTIMEDOP: "semaphore", _MSGSND: "message queue", _MSGRCV: "message queue"}
+    for thread, pid in task.threads.items() if tracing.SUPPORTED else ():
+        number = read(f"/proc/{pid}/task/{thread}/syscall").partition(" ")[0]
+        if number.isdigit() and int(number) in waits:
+            raise _of_the_host(task, pid, waits[int(number)])
+
+
+def _of_the_host(task: Processes, pid: int, kind: str) -> Refusal:
+    return task.refusal(_CODE, pid, f"uses a SysV {kind} of this host's. Start it with `sojourn run`.")
+
+
+def _unreadable(task: Processes, pid: int) -> Refusal:
+    problem = "may hold a SysV semaphore with SEM_UNDO. That can be read only on x86-64, in a set that it may change."
+    return task.refusal(_CODE, pid, f"{problem} The task can move once that set is removed.")
+
+
+def _too_much(problem: str) -> Refusal:
+    return Refusal([Reason(_CODE, f"{problem} The task can move once it has fewer.")])
