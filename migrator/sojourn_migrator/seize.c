@@ -1,8 +1,8 @@
 /*
- *     seize PID [THREAD]
+ *     seize PID[,PID...] [THREAD]
  *
- * Stops every thread of a process, or only one, and answers the requests of tracer.c on its standard input, a socket.
- * It first sends one byte there, which says that the threads have stopped. They go on when it ends.
+ * Stops every thread of some processes, or only one thread, and answers the requests of tracer.c on its standard input, a
+ * socket. It first sends one byte there, which says that the threads have stopped. They go on when it ends.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/time.h>
@@ -28,9 +29,11 @@ static void on_alarm(int number __attribute__((unused)))
 /* Returns 1 if it has stopped the thread, 0 if that is stopped already or has ended, and -1 if it will not stop. */
 static int seize(pid_t thread)
 {
+	static const struct itimerval stopping = { { 0, STOP_MICROSECONDS }, { 0, STOP_MICROSECONDS } };
 	unsigned long ignored;
 	int status;
 
+	setitimer(ITIMER_REAL, &stopping, NULL);
 	if (!ptrace(PTRACE_GETEVENTMSG, thread, 0, &ignored))
 		return 0;
 	/* A seccomp filter could kill the thread for a call that the program itself never makes. */
@@ -65,12 +68,12 @@ static int seize_all(const char *pid)
 			found += outcome;
 		}
 	} while (found);
-	return 0;
+	return closedir(threads);
 }
 
 int main(int argc, char **argv)
 {
-	static const struct itimerval stopping = { { 0, STOP_MICROSECONDS }, { 0, STOP_MICROSECONDS } }, never;
+	static const struct itimerval never;
 	struct sigaction wake = { .sa_handler = on_alarm };
 	sigset_t blocked;
 	char first;
@@ -80,9 +83,11 @@ int main(int argc, char **argv)
 	sigdelset(&blocked, SIGALRM);
 	sigprocmask(SIG_SETMASK, &blocked, NULL);
 	sigaction(SIGALRM, &wake, NULL);
-	setitimer(ITIMER_REAL, &stopping, NULL);
-	if (argc < 2 || (argc > 2 ? seize(atoi(argv[2])) <= 0 : seize_all(argv[1]) < 0))
+	if (argc < 2 || (argc > 2 && seize(atoi(argv[2])) <= 0))
 		return 1;
+	for (char *pid = strtok(argv[1], ","); pid && argc == 2; pid = strtok(NULL, ","))
+		if (seize_all(pid) < 0)
+			return 1;
 	setitimer(ITIMER_REAL, &never, NULL);
 	send(0, "+", 1, MSG_NOSIGNAL);
 	do {

@@ -236,14 +236,15 @@ Start = Callable[[list[str], int], "asyncio.Future[int]"]  # runs `seize` with t
 
 
 @asynccontextmanager
-async def seized(start: Start, pid: int, thread: int | None = None) -> AsyncIterator[Tracer]:
-    """Stops a process, or one thread of it, outside a dump."""
+async def seized(start: Start, pid: int | list[int], thread: int | None = None) -> AsyncIterator[Tracer]:
+    """Stops one or more processes, or one thread, outside a dump."""
     tracer, theirs = pair()
     with theirs:
-        ended = start([str(pid), *([str(thread)] if thread else [])], theirs.fileno())
+        pids = ",".join(map(str, pid if isinstance(pid, list) else [pid]))
+        ended = start([pids, *([str(thread)] if thread else [])], theirs.fileno())
     try:
         if not await tracer.announcement():
-            raise ProcessLookupError(f"process {pid} does not stop")
+            raise ProcessLookupError(f"process {pids} does not stop")
         yield tracer
     finally:
         tracer.close()

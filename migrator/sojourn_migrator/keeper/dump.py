@@ -281,7 +281,7 @@ class Dump:
             self._unwatch()
             if self.ended:
                 return
-            if self._at_gate:
+            if was_at_gate := self._at_gate:
                 self._at_gate = False
                 self._criu.answer(proceed=False)
                 with suppress(SojournError):  # a refused dump ends as a failure
@@ -290,6 +290,9 @@ class Dump:
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
                 connections.end_repair(self._custody.cgroup.processes())
+                if was_at_gate and self._saved and self._releasing:
+                    await self._releasing
+                    await self._saved.roll_back_without_criu(self._custody.holds)
             if self._releasing is None:
                 self._tracer.close()
             await self._let_go()

@@ -23,8 +23,8 @@ def copy_of(name: str) -> int:
     return fd
 
 
-def seized(children: Children, pid: int) -> AbstractAsyncContextManager[tracing.Tracer]:
-    """Stops every thread of a process, outside a dump."""
+def seized(children: Children, pid: int | list[int]) -> AbstractAsyncContextManager[tracing.Tracer]:
+    """Stops every thread of one or more processes, outside a dump."""
 
     def start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
         def child() -> None:

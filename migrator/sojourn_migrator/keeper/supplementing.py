@@ -9,7 +9,9 @@ import msgspec
 
 from sojourn.errors import SojournError, explain
 from sojourn_migrator import strays, supplements
+from sojourn_migrator.keeper import programs
 from sojourn_migrator.keeper.custody import Custody
+from sojourn_migrator.keeper.holds import Holds
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, IMAGES
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Tracer
@@ -51,6 +53,16 @@ class Saved:
             supplement.mend(self._task, state)
             _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
         return tuple(supplement.name for supplement, state in self._states.items() if supplement.is_needed(state))
+
+    async def roll_back_without_criu(self, holds: Holds) -> None:
+        """CRIU was killed while the freezer held the task, so the task has run no instruction since the dump."""
+        if self._states:
+            try:
+                async with programs.seized(self._task.children, self._task.pids) as self._task.tracer:
+                    with holds.suspended():
+                        await self.roll_back()
+            except ProcessLookupError:
+                log.exception("The task could not be stopped for its rollback.")
 
     async def roll_back(self) -> None:
         while self._states:

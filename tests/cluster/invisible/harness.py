@@ -49,7 +49,8 @@ class Task:
         until(
             lambda: all(any(folder.glob("ready")) or any(folder.glob("status")) for folder in self.folders), "the cases"
         )
-        assert {folder.name: _outcome(folder) for folder in self.folders if not any(folder.glob("ready"))} == {}
+        failures = {folder.name: _outcome(folder) for folder in self.folders if not any(folder.glob("ready"))}
+        assert not failures, failures
 
     def migrate(self, *arguments, expect=0):
         return json.loads(
@@ -61,7 +62,8 @@ class Task:
         for folder in self.folders:
             (folder / "go").touch()
         self.lab.sh("h1", "sojourn", "wait", self.job)
-        assert {folder.name: _outcome(folder) for folder in self.folders if _outcome(folder)} == {}
+        failures = {folder.name: _outcome(folder) for folder in self.folders if _outcome(folder)}
+        assert not failures, failures
 
 
 def _outcome(folder):
@@ -85,14 +87,15 @@ def checkpoints(task):
 
 
 def rollbacks(task):
-    """Twice, the destination's CRIU dies after it has restored a copy."""
+    """Twice, the destination's CRIU dies after it has restored a copy. The second time, the source's dies too."""
     source, destination = (Host(task.lab, name, disk_mib=None) for name in ("h1", "h2"))
     with ThreadPoolExecutor() as pool:
-        for _ in range(2):
+        for victims in ([destination], [source, destination]):
             with ambush(
                 "ready", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)
             ) as move:
-                destination.kill_criu(task.job)
+                for victim in victims:
+                    victim.kill_criu(task.job)
             move.result()
             until(lambda: not any(task.job in left for left in task.lab.leftovers("h2")), "h2 to drop the copy")
     assert task.lab.show(task.job)["host"] == "h1"

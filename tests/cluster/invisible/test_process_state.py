@@ -1,10 +1,23 @@
-"""The state of processes and threads."""
+"""What threads are in the middle of: their waits, timers and robust mutexes."""
 
 import pytest
 
-from tests.cluster.invisible.harness import WAYS, assert_unnoticed, programs
+from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, programs
+
+REFUSED = CASES / "process_refused"
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_carried(lab, way):
     assert_unnoticed(lab, programs("process"), way)
+
+
+def test_a_sleep_on_a_cpu_time_clock_is_refused(lab):
+    assert_refused(lab, REFUSED / "cpu_sleep.c", "kernel-state", "CPU-time clock")
+
+
+def test_a_thread_whose_calls_raise_signals_is_refused_before_criu_makes_one_in_it(lab):
+    task = Task(lab, [REFUSED / "dispatch.c"])
+    (reason,) = task.migrate("h2", expect=3)["reasons"]
+    assert "syscall user dispatch" in reason["message"]
+    task.finish()

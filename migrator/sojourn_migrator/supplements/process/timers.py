@@ -30,7 +30,7 @@ _GETITIMER, _SETITIMER, _TIMER_SETTIME, _TIMER_GETTIME = 36, 38, 223, 224
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
 _PENDING = re.compile(r"^S(?:ig|hd)Pnd:\t(\w+)", re.MULTILINE)
-_MOST_READINGS, _PRECISION_NS = 5, 2_000_000
+_MOST_TRIES, _PRECISION_NS = 5, 2_000_000
 
 
 class Timer(Struct):
@@ -84,7 +84,13 @@ class SignalTimers(Supplement[list[Timer]]):
 
     async def restore(self, task: Stopped, saved: list[Timer]) -> None:
         clocks = Clocks(saved[0].pid)
-        await task.tracer.calls(_arming(timer, timer.deadline_ns, clocks) for timer in saved if timer.deadline_ns)
+        for timer in saved:
+            # A relative timer is late by the time that its call took to be made.
+            for _ in range(_MOST_TRIES if timer.deadline_ns else 0):
+                began_ns = clocks.now_ns()
+                await task.tracer.calls([_arming(timer, timer.deadline_ns or 0, clocks)])
+                if timer.absolute or clocks.now_ns() - began_ns < _PRECISION_NS:
+                    break
 
 
 def _timers(task: Processes) -> Iterator[Timer]:
@@ -111,7 +117,7 @@ def _is_pending(timer: Timer) -> bool:
 
 async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
     """A reading is late by the time that it took, and never early."""
-    for _ in range(_MOST_READINGS):
+    for _ in range(_MOST_TRIES):
         timer.was_pending, before_ns = _is_pending(timer), clocks.now_ns(timer.clock)
         ((timer.interval_ns, left_ns),) = await _settings(task, [timer])
         after_ns = clocks.now_ns(timer.clock)
@@ -123,7 +129,7 @@ async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
 def _find_relative(timers: list[Timer], clocks: Clocks) -> None:
     """A relative timer on the wall clock, like that of `timeout`, counts monotonic time. Only the list shows that."""
     unknown = [timer for timer in timers if timer.clock == REALTIME]
-    for _ in range(_MOST_READINGS):
+    for _ in range(_MOST_TRIES):
         if not unknown:
             return
         listed, wall_ns, monotonic_ns = timer_list.armed(b"posix_timer_fn"), clocks.now_ns(REALTIME), clocks.now_ns()
