@@ -60,7 +60,7 @@ def take(stray: Stray, spec: TaskSpec, pen: str, frozen: bool) -> survey.Survey:
         if (watched := re.match(rb"/proc/(\d+)", use.path)) and int(watched[1]) not in pids:
             problem = f"It has {shown(use.path)} open, of a process that stays here."
             found.obstacles.append(Reason("left-behind", f"{problem} It can move once that is closed."))
-    found.notes += () if frozen else _notes(stray, spec.user.uid)
+    found.notes += () if frozen else _notes(stray, spec.user.uid, found.watching.heard)
     return found
 
 
@@ -178,15 +178,15 @@ def _same_thing(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -
         return False
 
 
-def _notes(stray: Stray, uid: int) -> Iterator[Reason]:
+def _notes(stray: Stray, uid: int, heard: set[int]) -> Iterator[Reason]:
     """What it may go on to need, and no descriptor shows."""
     began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + stray.start_ticks / os.sysconf("SC_CLK_TCK")
     newer = []
-    for folder in PRIVATE_FOLDERS:
-        with suppress(OSError), os.scandir(folder) as entries:
+    for folder in () if heard else PRIVATE_FOLDERS:
+        with suppress(OSError), linux.listed(folder + b"/.") as (_, entries):
             for entry in islice(entries, _MOST_ENTRIES):
                 if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
-                    newer.append(shown(entry.path))
+                    newer.append(shown(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
     yield Reason("own-folders", f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}")
     if strays.stat_fields(stray.pid)[:1] == ["T"]:

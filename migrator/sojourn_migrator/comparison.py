@@ -35,8 +35,10 @@ class SourceFiles:
         self.wanted: dict[bytes, Look] = {}  # by the destination, at the last comparison
 
     async def compare(self, found: Survey, *, frozen: bool) -> Reasons:
-        await self._prober.probe({_folder(use) for use in found.uses if _must_be_shared(use, found)})
+        await self._prober.probe({_folder(use) for use in found.uses if _must_be_shared(use, found)}, found.watching)
         comparison = await self._round(found, frozen)
+        if found.watching.heard:  # no file is read before the freeze, since the task would be told
+            return comparison.reasons
         if comparison.undecided - self._digests:
             self._digests |= comparison.undecided
             comparison = await self._round(found, frozen)

@@ -1,7 +1,6 @@
 """Looks at a task and dumps it, for a move or a checkpoint. The task resumes by itself unless its keeper is sealed."""
 
 import asyncio
-import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -12,7 +11,19 @@ from msgspec.structs import replace
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
 from sojourn.model import Reason
-from sojourn_migrator import adoption, features, kernel, sizing, sockets, spool, strays, supplements, survey, tracing
+from sojourn_migrator import (
+    adoption,
+    features,
+    kernel,
+    sizing,
+    sockets,
+    spool,
+    strays,
+    supplements,
+    survey,
+    tracing,
+    watches,
+)
 from sojourn_migrator.hosting.curfew import Curfew
 from sojourn_migrator.keeper import protocol as keeper
 from sojourn_migrator.network import flows
@@ -92,7 +103,7 @@ class Freezer:
 
     async def sizes(self, found: Survey) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""
-        disk_bytes = await self._look("own files", lambda: _disk_use(self._task))
+        disk_bytes = await self._look("own files", lambda: _disk_use(self._task, found))
         return found.private_bytes + self._task.pod.memory_use()[1], disk_bytes
 
     async def prepare(self) -> None:
@@ -185,12 +196,6 @@ class Freezer:
                 await self._task.pod.call(keeper.Renew())
 
 
-def _disk_use(task: Task) -> int:
-    total = 0
-    for area in (spool.FOLDER, *keeper.AREAS):
-        with suppress(FileNotFoundError, RecursionError):  # a tree that deep is refused when it is packed
-            for _, folders, files, fd in os.fwalk(task.pod.folder / area):
-                for name in folders + files:
-                    with suppress(FileNotFoundError):
-                        total += os.stat(name, dir_fd=fd, follow_symlinks=False).st_blocks * 512
-    return total
+def _disk_use(task: Task, found: Survey) -> int:
+    folders = (task.pod.folder / area for area in (spool.FOLDER, *keeper.AREAS))
+    return sum(status.st_blocks * 512 for top in folders for *_, status in watches.walk(top, found.watching.heard))

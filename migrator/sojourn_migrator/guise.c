@@ -55,6 +55,10 @@ int openat64(int folder, const char *path, int flags, ...)
 	va_list rest;
 	int fd;
 
+	/* A dump opens each of the task's files again to read its start, which must not change its access time. */
+	if (has_traced && flags == O_RDONLY && !strncmp(path, "fd/", 3) &&
+	    (fd = syscall(SYS_openat, folder, path, O_NOATIME, 0)) >= 0)
+		return fd;
 	va_start(rest, flags);
 	fd = syscall(SYS_openat, folder, path, flags, va_arg(rest, int));
 	va_end(rest);
@@ -188,6 +192,14 @@ long ptrace(int request, pid_t pid, void *address, unsigned long data)
 	if (request == PTRACE_DETACH && has_traced && !getenv("SOJOURN_RESTORES"))
 		before_release();
 	return real(request, pid, address, data);
+}
+
+/* CRIU's images have no semaphore mode, so the keeper marks it by this count, and adds the real count afterwards. */
+int eventfd(unsigned count, int flags)
+{
+	enum { SEMAPHORE = 1 };
+
+	return count == UINT32_MAX ? syscall(SYS_eventfd2, 0, flags | SEMAPHORE) : syscall(SYS_eventfd2, count, flags);
 }
 
 int close(int fd)

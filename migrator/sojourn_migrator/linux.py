@@ -6,10 +6,12 @@ import fcntl
 import os
 import platform
 import socket
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 
 from sojourn.model import User
 
@@ -31,12 +33,14 @@ _EVENT = struct.Struct("iIII")
 KCMP = {"x86_64": 312, "aarch64": 272, "riscv64": 272, "ppc64le": 354, "s390x": 343}.get(platform.machine(), -1)
 _PIDFD_GETFD = 438  # on every architecture
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
-_STATX_DEVICE = struct.Struct("136xII112x")
+_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = -100, 0x4000, 0x1, 0x800
+_STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
+_CAPABILITY_VERSION = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _checked(result: int, subject: str | bytes) -> int:
+def checked(result: int, subject: str | bytes) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), subject)
@@ -44,16 +48,16 @@ def _checked(result: int, subject: str | bytes) -> int:
 
 
 def unshare(flags: int) -> None:
-    _checked(_libc.unshare(flags), "unshare")
+    checked(_libc.unshare(flags), "unshare")
 
 
 def setns(fd: int, flags: int) -> None:
-    _checked(_libc.setns(fd, flags), "setns")
+    checked(_libc.setns(fd, flags), "setns")
 
 
 def mount(source: str | bytes, target: str | bytes, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode()
-    _checked(_libc.mount(*arguments), target)
+    checked(_libc.mount(*arguments), target)
 
 
 def set_link(name: str, *, up: bool) -> None:
@@ -68,7 +72,7 @@ def is_running(link: str) -> bool:
 
 
 def punch(fd: int, offset: int, length: int) -> None:
-    _checked(_libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
+    checked(_libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
 
 
 def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
@@ -85,11 +89,11 @@ def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def inotify() -> int:
-    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
+    return checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
 
 
-def watch(fd: int, path: str, mask: int) -> int:
-    return _checked(_libc.inotify_add_watch(fd, os.fsencode(path), mask), path)
+def watch(fd: int, path: str | bytes, mask: int) -> int:
+    return checked(_libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)), path)
 
 
 def events(fd: int) -> set[tuple[int, int]]:
@@ -101,19 +105,19 @@ def events(fd: int) -> set[tuple[int, int]]:
 
 
 def forgo_huge_pages() -> None:
-    _checked(_libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
+    checked(_libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
 
 
 def get_timerfd(fd: int, setting: ctypes.Array[ctypes.c_char]) -> None:
-    _checked(_libc.timerfd_gettime(fd, setting), "timerfd")
+    checked(_libc.timerfd_gettime(fd, setting), "timerfd")
 
 
 def set_timerfd(fd: int, flags: int, setting: bytes) -> None:
-    _checked(_libc.timerfd_settime(fd, flags, setting, None), "timerfd")
+    checked(_libc.timerfd_settime(fd, flags, setting, None), "timerfd")
 
 
 def syscall(number: int, *arguments: int) -> int:
-    return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
+    return checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
 
 
 @contextmanager
@@ -132,7 +136,7 @@ def borrowed(pid: int, fd: int) -> Iterator[int]:
 
 def _statx(fd: int, flags: int, mask: int) -> bytes:
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    _checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
+    checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
     return buffer.raw
 
 
@@ -155,6 +159,65 @@ def identity(link: str) -> tuple[int, int]:
         finally:
             os.close(fd)
     return status.st_dev, status.st_ino
+
+
+def file_type(link: str | bytes) -> int:
+    """Of what a link in /proc leads to, as `stat.S_IFMT` gives it. A share is not asked, so it cannot hang or deny."""
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    result = _libc.statx(_AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
+    if result < 0 and ctypes.get_errno() != errno.ENOENT:  # a user's FUSE mount tells root nothing
+        return stat.S_IFREG
+    checked(result, link)
+    return stat.S_IFMT(_STATX_MODE.unpack_from(buffer)[0])
+
+
+def file_system(link: str) -> int:
+    """The magic number of the file system that a file is on, or 0 if that is not told."""
+    buffer = (ctypes.c_long * 32)()
+    return 0 if _libc.statfs(os.fsencode(link), buffer) else int(buffer[0])
+
+
+def birth_ns(link: bytes) -> int:
+    """It is 0 where the file system does not record it."""
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    checked(_libc.statx(_AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
+    seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
+    return int(seconds * 10**9 + nanoseconds)
+
+
+def require_access(path: bytes, mode: int) -> None:
+    checked(_libc.access(path, mode), path)
+
+
+def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
+    """Reading through this descriptor leaves the access time alone, if the caller owns the file or is root."""
+    try:
+        return os.open(path, flags | os.O_NOATIME, dir_fd=folder)
+    except PermissionError:
+        return os.open(path, flags, dir_fd=folder)
+
+
+@contextmanager
+def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
+    """A descriptor of a folder, and its entries. No link is followed, and no access time changes."""
+    fd = open_unseen(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
+    try:
+        with os.scandir(fd) as entries:
+            yield fd, entries
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def without_capabilities() -> Iterator[None]:
+    """For a thread that has a user's ids and has kept root's capabilities."""
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    checked(_libc.capget(header, sets), "capget")
+    checked(_libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])), "capset")
+    try:
+        yield
+    finally:
+        checked(_libc.capset(header, sets), "capset")
 
 
 def close_all_but(keep: set[int]) -> None:

@@ -1,8 +1,10 @@
 """Finds out, by trying, whether a folder is the same one on the source and on the destination.
 
-A lock on the folder is tried first, since no program can notice it. Where locks on folders do not cross the share, as
+A lock on the folder is tried first, since that changes nothing in it. Where locks on folders do not cross the share, as
 on NFS, an empty file is made and removed. That changes the folder's times, which `tar` notices, so it is done once for
 each file system and destination.
+
+A watch of the task's can report either probe. Such a probe waits for the freeze, whose events the task is never given.
 """
 
 import os
@@ -12,6 +14,8 @@ from enum import StrEnum
 
 from sojourn_migrator import deputy
 from sojourn_migrator.deputy import Deputy, Sign
+from sojourn_migrator.survey import Access, Use
+from sojourn_migrator.watches import PROBE_PREFIX, Watching
 
 
 class Sharing(StrEnum):
@@ -29,20 +33,30 @@ class Prober:
     ) -> None:
         self._deputy, self._seen, self._shared_devices = helper, seen, shared_devices
         self.found: dict[bytes, Sharing] = {}
+        self._postponed = set[bytes]()  # meanwhile they go by their inode numbers
 
-    async def probe(self, folders: set[bytes]) -> None:
-        locks = [Sign(folder, lock=secrets.randbits(62)) for folder in sorted(folders - self.found.keys())]
-        files = []
+    async def probe(self, folders: set[bytes], watching: Watching) -> None:
+        self._postponed = folders - (self.found.keys() - self._postponed)
+        self.found |= dict.fromkeys(self._postponed, Sharing.ALIKE)
+        if watching.heard:
+            return
+        locks = [Sign(folder, lock=secrets.randbits(62)) for folder in sorted(self._postponed)]
+        files, self._postponed = [], set()
         for sign, device, seen in await self._try(locks):
             if seen or device in self._shared_devices:
                 self.found[sign.path] = Sharing.SHARED if seen else Sharing.ALIKE
+            elif watching.inodes and await self._inode(sign.path) in watching.inodes:
+                self._postponed.add(sign.path)
             else:
-                files.append(Sign(os.path.join(sign.path, b".sojourn-probe-" + secrets.token_hex(8).encode())))
+                files.append(Sign(os.path.join(sign.path, PROBE_PREFIX + secrets.token_hex(8).encode())))
         for sign, device, seen in await self._try(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
             self.found[os.path.dirname(sign.path)] = verdict
             if seen and device is not None:
                 self._shared_devices.add(device)
+
+    async def _inode(self, folder: bytes) -> int:
+        return (await self._deputy.call(deputy.Describe((Use(folder, Access.WORK),))))[0].inode
 
     async def _try(self, signs: list[Sign]) -> list[tuple[Sign, int | None, bool]]:
         if not signs:

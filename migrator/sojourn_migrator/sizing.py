@@ -22,6 +22,7 @@ from sojourn_migrator.memory.ranges import Range
 from sojourn_migrator.memory.trackers import has_pinned_pages
 from sojourn_migrator.stream import stash
 from sojourn_migrator.stream.throttle import COMPRESSION_LEVEL
+from sojourn_migrator.watches import of_task
 
 MOST_UNSHARED_BYTES = GIB  # that processes which share pages since a fork may come to need more
 SMALL_BYTES = 8 * MIB  # with no more than this, nothing is worth timing
@@ -69,9 +70,9 @@ def measure(
                 hashed += 0 if is_watched else present.size_bytes
     private = sum(end - start for _, (start, end) in pages)
     large_files = late = 0
-    written = stash.open_for_writing(host_pids)
+    written, heard = stash.open_for_writing(host_pids), of_task(host_pids).heard
     for area in stash.AREAS if inside else ():
-        for _, _, status in stash.regular_files(inside or Path(), area):
+        for _, _, status in stash.regular_files(inside or Path(), area, heard):
             size = status.st_blocks * 512
             large_files += size * (is_large := size >= stash.LEAST_BYTES)
             hashed += size * (is_large and status.st_ino in written)

@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from sojourn.cgroups import read
 from sojourn.model import Reason, Record, TaskSpec, User, within
-from sojourn_migrator import kernel, sockets
+from sojourn_migrator import kernel, sockets, watches
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, TRAVELLING_FOLDERS, Lock
 from sojourn_migrator.obstacles import PASSING, shown
 from sojourn_migrator.supplements.ipc.queues import is_queue
@@ -61,6 +61,7 @@ class Survey:
     mapped: dict[str, Use] = field(default_factory=dict)  # by inode: those that may hold a lock without a descriptor
     name_caches: dict[bytes, str] = field(default_factory=dict)  # nscd's, each with a link to it
     open_sockets: dict[str, sockets.Held] = field(default_factory=dict)  # by inode
+    watching: watches.Watching = field(default_factory=watches.Watching)  # only while it runs
     supplements: dict[str, str] = field(default_factory=dict)  # by name, why the running task needs each
 
 
@@ -85,6 +86,8 @@ def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bo
         for process in processes:
             with suppress(FileNotFoundError, ProcessLookupError):
                 process.look(spec, usual, frozen)
+    if not frozen:
+        survey.watching = watches.of_task(survey.host_pids.values())
     survey.obstacles += _locks_of_mappings(survey)
     if survey.host_pids and not plain:
         works_outside = any(use.access is Access.WORK for use in survey.uses)
@@ -254,7 +257,9 @@ class _Process:
             with suppress(PermissionError):  # a user's FUSE mount, which has no devices
                 if stat.S_IFMT(os.stat(link).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):  # its number is another's there
                     self._refuse_file("device", f"has {shown(path)} open. The task can move once that is closed.")
-        if path.startswith(b"/memfd:"):
+        if path.startswith(b"/secretmem "):
+            self.refuse("kernel-object", "has secret memory, which cannot be saved. A task that needs it stays.")
+        elif path.startswith(b"/memfd:"):
             self._survey.kernel_features.add("memfd")
         elif path.startswith(b"/SYSV"):
             self._survey.kernel_features.add("SysV IPC")

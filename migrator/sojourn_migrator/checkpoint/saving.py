@@ -201,6 +201,8 @@ class _Saving:
 
     async def _store_files(self, found: Survey, *, frozen: bool) -> tuple[Need, ...]:
         """All that the task only reads, smallest first: by the time of a restore any of it may have been upgraded."""
+        if found.watching.heard:  # they are read in the freeze, since a running task would be told
+            return ()
         uses = tuple(use for use in found.uses if frozen or use.access is Access.READ)
         ask = deputy.Describe(uses, frozenset(use.path for use in uses), flush=frozen)
         needs = tuple(

@@ -130,6 +130,8 @@ class Deputy:
             yield None
         else:
             with linux.borrowed(self._pid, theirs) as fd:
+                # The deputy lets go now. If it did so after a rollback, a watch of the task's could report that.
+                asyncio.run_coroutine_threadsafe(self.call(Open(b"", look)), self._loop).result()
                 yield fd
 
     def close(self) -> None:

@@ -50,12 +50,16 @@ def _look(use: Use, ask: Describe) -> Look:
             os.stat(use.path + b"/.")
             return replace(_look_of(status), writable=os.access(use.path, os.W_OK))
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-            mode = os.O_RDWR if use.also_reads else os.O_WRONLY if use.access is Access.WRITE else os.O_RDONLY
+            # Opening the file would break a lease on it, and an inotify watch would report that.
+            writes = use.access is Access.WRITE
+            linux.require_access(use.path, os.W_OK * writes | os.R_OK * (use.also_reads or not writes))
+            flushes = ask.flush and writes
+            mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(use.path, os.R_OK) else os.O_WRONLY
             fd = os.open(use.path, mode | os.O_NONBLOCK)
             try:
-                if ask.flush and use.access is Access.WRITE:
+                if flushes:
                     os.fdatasync(fd)
-                status = linux.fresh_status(fd) if use.access is Access.WRITE else os.fstat(fd)
+                status = linux.fresh_status(fd)
             finally:
                 os.close(fd)
             if use.path in ask.digests and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES:
@@ -73,7 +77,7 @@ def _look_of(status: os.stat_result, digest: bytes | None = None) -> Look:
 @lru_cache(maxsize=4096)
 def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     digest = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
+    with open(path, "rb", buffering=0, opener=linux.open_unseen) as file:
         while block := file.read(min(MIB, size)):
             digest.update(block)
             size -= len(block)
@@ -153,7 +157,7 @@ async def _serve() -> None:
     async def lend(_: None, ask: Open) -> int | None:
         lent.close()
         with suppress(OSError):
-            lent.callback(os.close, fd := os.open(ask.path, os.O_RDONLY | os.O_NONBLOCK))
+            lent.callback(os.close, fd := linux.open_unseen(ask.path, os.O_RDONLY | os.O_NONBLOCK))
             return fd if _look_of(os.fstat(fd)).is_still(ask.look) else None
         return None
 

@@ -118,7 +118,7 @@ class Packer:
                 self._output_sent = {number: size}
 
     def _area(self, area: str) -> Chunks:
-        folder = os.open(self._inside / area, os.O_RDONLY | os.O_DIRECTORY)
+        folder = os.open(self._inside / area, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)
         try:
             yield from self._children(area, folder, ())
         finally:

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from sojourn.cgroups import read
 from sojourn.model import PRIVATE_FOLDERS, within
-from sojourn_migrator import linux
+from sojourn_migrator import linux, watches
 from sojourn_migrator.keeper import protocol
 from sojourn_migrator.memory.ranges import Ranges, cut
 from sojourn_migrator.memory.trackers import BLOCK_BYTES
@@ -37,14 +37,9 @@ class _File:
     quiet: bool = False
 
 
-def regular_files(inside: Path, area: str) -> Iterator[tuple[int, str, os.stat_result]]:
+def regular_files(inside: Path, area: str, heard: set[int]) -> Iterator[tuple[int, str, os.stat_result]]:
     """Each with its folder. The task is changing them meanwhile."""
-    with suppress(OSError, RecursionError):
-        for _, _, names, folder in os.fwalk(inside / area):
-            for name in names:
-                with suppress(OSError):
-                    if stat.S_ISREG((status := os.stat(name, dir_fd=folder, follow_symlinks=False)).st_mode):
-                        yield folder, name, status
+    return (entry for entry in watches.walk(inside / area, heard) if stat.S_ISREG(entry[2].st_mode))
 
 
 class Stash:
@@ -64,7 +59,7 @@ class Stash:
             file.quiet = False
 
     def round(self, host_pids: Callable[[], Iterable[int]]) -> Chunks:
-        self._discover()
+        self._discover(watches.of_task(host_pids()).heard)
         self._hear()
         written = open_for_writing(host_pids()) if self._files else set()
         for (_, inode), file in list(self._files.items()):
@@ -89,11 +84,11 @@ class Stash:
         """Each descriptor goes with its object, once no thread can be using it."""
         self._files, self._events = {}, None
 
-    def _discover(self) -> None:
+    def _discover(self, heard: set[int]) -> None:
         for area in AREAS:
-            for folder, name, status in regular_files(self._inside, area):
+            for folder, name, status in regular_files(self._inside, area, heard):
                 new = (status.st_dev, status.st_ino) not in self._files and len(self._files) < MOST_FILES
-                if new and status.st_blocks * 512 >= LEAST_BYTES:
+                if new and status.st_ino not in heard and status.st_blocks * 512 >= LEAST_BYTES:
                     with suppress(OSError):
                         self._open(area, folder, name)
 
@@ -111,9 +106,9 @@ class Stash:
 
     def _hear(self) -> None:
         while self._events and (events := linux.events(self._events.fileno())):
-            watches, lost = {watch for watch, _ in events}, any(mask & _OVERFLOWED for _, mask in events)
+            touched, lost = {watch for watch, _ in events}, any(mask & _OVERFLOWED for _, mask in events)
             for file in self._files.values():
-                file.quiet &= not lost and file.watch not in watches
+                file.quiet &= not lost and file.watch not in touched
 
     @staticmethod
     def _is_as_sent(file: _File, status: os.stat_result) -> bool:

@@ -29,6 +29,14 @@ class Descriptor(NamedTuple):
     def info(self) -> str:
         return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
 
+    def flags(self) -> int:
+        found = re.search(r"^flags:\t(\d+)", self.info(), re.MULTILINE)
+        return int(found[1], 8) if found else 0
+
+    @property
+    def link(self) -> str:
+        return f"/proc/{self.pid}/fd/{self.fd}"
+
 
 @dataclass
 class Processes:

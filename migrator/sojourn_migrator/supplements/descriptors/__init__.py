@@ -3,5 +3,11 @@
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.descriptors.allowed import Allowed
+from sojourn_migrator.supplements.descriptors.epoll import Epoll
+from sojourn_migrator.supplements.descriptors.eventfds import Eventfds
+from sojourn_migrator.supplements.descriptors.inotify import Inotify
+from sojourn_migrator.supplements.descriptors.sigio import Sigio
 
-ALL: tuple[Supplement[Any], ...] = ()
+# Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
+ALL: tuple[Supplement[Any], ...] = (Allowed(), Sigio(), Epoll(), Eventfds(), Inotify())

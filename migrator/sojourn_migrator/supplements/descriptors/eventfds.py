@@ -1,0 +1,86 @@
+"""CRIU makes every eventfd again as a plain one, and with only 32 bits of its counter."""
+
+import os
+import re
+from typing import Any
+
+from sojourn.model import Record
+from sojourn_migrator import linux
+from sojourn_migrator.criu import image, repairs
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.descriptors.files import by_open_file
+
+_TARGET = b"anon_inode:[eventfd]"
+_SEMAPHORE = 0xFFFFFFFF  # for a counter of this value, guise.c makes an empty eventfd in semaphore mode
+_STATE = re.compile(r"^eventfd-count: *(\w+)$(?:.*^eventfd-semaphore: (\d))?", re.MULTILINE | re.DOTALL)
+
+
+class Counter(Record, frozen=True):
+    pid: int
+    fd: int
+    count: int
+    semaphore: bool
+
+
+class Eventfds(Supplement[list[Counter]]):
+    name = "eventfds"
+    saved_as = list[Counter]
+
+    def look(self, task: Processes) -> str | None:
+        for state in (_STATE.search(one.info()) for one in task.descriptors if one.target == _TARGET):
+            if state and (state[2] == "1" or int(state[1], 16) >= _SEMAPHORE):
+                return "it has an eventfd in semaphore mode, or with a large count"
+        return None
+
+    async def save(self, task: Stopped) -> list[Counter] | None:
+        counters = (_counter(one) for one, *_ in by_open_file(one for one in task.descriptors if one.target == _TARGET))
+        return [counter for counter in counters if counter.semaphore or counter.count >= _SEMAPHORE] or None
+
+    def mend(self, task: Stopped, saved: list[Counter]) -> None:
+        ids = {pid: _file_ids(task, pid) for pid in {counter.pid for counter in saved}}
+        counts = {ids[counter.pid][counter.fd]: _SEMAPHORE * counter.semaphore for counter in saved}
+        files = _entries(task, repairs.FILES_IMAGE, task.criu.module(repairs.FILES_FORMAT).file_entry)
+        for file in files:
+            if file.id in counts:
+                file.efd.counter = counts[file.id]
+        path = task.images / repairs.FILES_IMAGE
+        path.write_bytes(image.refilled(path.read_bytes(), (file.SerializeToString() for file in files)))
+
+    async def restore(self, task: Stopped, saved: list[Counter]) -> None:
+        for counter in saved:
+            if counter.count:
+                with linux.borrowed(counter.pid, counter.fd) as fd:
+                    os.eventfd_write(fd, counter.count)
+
+
+def _counter(one: Descriptor) -> Counter:
+    state = _STATE.search(one.info())
+    assert state is not None
+    count = int(state[1], 16)
+    if state[2]:
+        return Counter(one.pid, one.fd, count, state[2] == "1")
+    with linux.borrowed(one.pid, one.fd) as fd:
+        return Counter(one.pid, one.fd, count, is_semaphore(fd, count))
+
+
+def is_semaphore(fd: int, count: int) -> bool:
+    """Before Linux 6.5, only a read shows the mode: it takes one from a semaphore. The count is put back."""
+    if added := max(0, 2 - count):
+        os.eventfd_write(fd, added)
+    taken = os.eventfd_read(fd)
+    if taken < added:
+        os.eventfd_read(fd)
+    elif taken > added:
+        os.eventfd_write(fd, taken - added)
+    return taken == 1
+
+
+def _file_ids(task: Stopped, pid: int) -> dict[int, int]:
+    """CRIU's id for the open file behind each descriptor of a process."""
+    (ids,) = _entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
+    entries = _entries(task, f"fdinfo-{ids.files_id}.img", task.criu.module(repairs.FILES_FORMAT).fdinfo_entry)
+    return {entry.fd: entry.id for entry in entries}
+
+
+def _entries(task: Stopped, name: str, kind: Any) -> list[Any]:
+    return [kind.FromString(record) for record in image.records((task.images / name).read_bytes())]

@@ -1,0 +1,42 @@
+"""Ways to reach the open files behind a task's descriptors from outside the task."""
+
+import os
+import resource
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from sojourn_migrator import linux
+from sojourn_migrator.supplements.base import Descriptor
+
+
+def by_open_file(descriptors: Iterable[Descriptor]) -> list[list[Descriptor]]:
+    """Groups the descriptors that are duplicates of each other, after a dup or a fork."""
+    groups: list[list[Descriptor]] = []
+    for one in descriptors:
+        low, high = 0, len(groups)
+        with suppress(OSError):  # a running task has closed one of them
+            while low < high:  # kcmp orders open files: it says 0 for equal, 1 for less, and 2 for greater
+                first = groups[middle := (low + high) // 2][0]
+                if not (order := linux.syscall(linux.KCMP, one.pid, first.pid, 0, one.fd, first.fd)):
+                    groups[middle].append(one)
+                    break
+                low, high = (low, middle) if order == 1 else (middle + 1, high)
+            else:
+                groups.insert(low, [one])
+    return groups
+
+
+@contextmanager
+def borrowed_as(pid: int, fd: int, number: int) -> Iterator[None]:
+    """Borrows a descriptor under a chosen number, for calls that record it. Only for a child of the keeper."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with ExitStack() as stack:
+        if is_taken := os.path.lexists(f"/proc/self/fd/{number}"):
+            former = os.dup(number)
+            stack.callback(os.close, former)
+            stack.callback(os.dup2, former, number)
+        if (ours := stack.enter_context(linux.borrowed(pid, fd))) != number:
+            os.dup2(ours, number)
+            if not is_taken:
+                stack.callback(os.close, number)
+        yield

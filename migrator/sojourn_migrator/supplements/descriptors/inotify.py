@@ -1,0 +1,313 @@
+"""Carries inotify's unread events, its next wd and its watches, and keeps the events of a move itself from the task.
+
+CRIU drops the events and the one-shot mode of a watch, and fails on a watch whose path it cannot find. So the keeper
+takes the events and the watches out for the dump, and puts them back. Only a watch on a file of the host's that reports
+no reads stays in, so that a task which goes on here loses nothing that others have done meanwhile.
+
+The work is done in a child of the keeper, since a share may hang, or admit only the user.
+"""
+
+import ctypes
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from msgspec import field
+from msgspec.structs import replace
+
+from sojourn.cgroups import read
+from sojourn.errors import SojournError
+from sojourn.model import Record, User, within
+from sojourn_migrator import linux, watches
+from sojourn_migrator.keeper.protocol import SCRATCH, TRAVELLING_FOLDERS
+from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.descriptors import missed, replay
+from sojourn_migrator.supplements.descriptors.files import by_open_file
+from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
+from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, reference
+from sojourn_migrator.watches import In, Watch
+
+MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
+_ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
+_NAMES_OF_A_MOVE = (watches.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
+_PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 4
+
+
+class Watched(Record, frozen=True):
+    watch: Watch
+    path: bytes
+    is_own: bool  # only the task can change it
+    stays: bool  # in the dump
+    snapshot: missed.Snapshot | None = None
+
+
+class Queue(Record, frozen=True):
+    pid: int
+    fd: int
+    watched: list[Watched]
+    events: list[Event] = field(default_factory=list)
+    next_wd: int = 1
+    is_intact: bool = True  # no event of another process was discarded when the watches were taken out
+
+
+class _Taken(NamedTuple):
+    queues: list[Queue]
+    unfound: tuple[int, int] | None = None  # the process and the inode of a watch that keeps the task here
+
+
+class Inotify(Supplement[list[Queue]]):
+    name = "inotify events"
+    saved_as = list[Queue]
+
+    def __init__(self) -> None:
+        self._witnesses: list[int] = []  # for each queue, a descriptor of the keeper's with the same watches
+
+    def look(self, task: Processes) -> str | None:
+        if not (descriptors := _descriptors(task)):
+            return None
+        _check_size(task, descriptors)
+        finder = Finder(task)
+        for one in descriptors:
+            lost = _find(task, finder, one)[1]
+            if not finder.is_partial and (lost := lost & {*watches.of_descriptor(one.pid, one.fd)}):
+                raise _unfound(task, one.pid, min(lost).inode)
+        return "it has an inotify descriptor"
+
+    async def save(self, task: Stopped) -> list[Queue] | None:
+        if not (descriptors := _descriptors(task)):
+            return None
+        _check_size(task, descriptors)
+        self._dismiss_witnesses()
+        self._witnesses = [linux.inotify() for _ in descriptors]
+
+        def take() -> _Taken:
+            _take_ids(task.spec.user)
+            found = _find_all(task, descriptors)
+            for queue, lost in found:
+                if lost:
+                    return _Taken([], (queue.pid, min(lost).inode))
+            # A snapshot opens folders, so the watches of every descriptor go first.
+            queues = list(map(_take_out, (queue for queue, _ in found), self._witnesses))
+            return _Taken(list(map(_with_snapshots, queues, self._witnesses)))
+
+        queues, unfound = await task.children.ask(take, _Taken, "Saving the task's inotify events")
+        if unfound:
+            raise _unfound(task, *unfound)
+        return queues
+
+    async def roll_back(self, task: Stopped, saved: list[Queue]) -> None:
+        def put_back() -> None:
+            _take_ids(task.spec.user)
+            for queue, witness in zip(saved, self._witnesses, strict=True):
+                _put_back(task, queue, witness)
+
+        try:
+            await task.children.ask(put_back, type(None), "Putting the task's inotify events back")
+        finally:
+            self._dismiss_witnesses()
+
+    async def restore(self, task: Stopped, saved: list[Queue]) -> None:
+        def restore() -> str:
+            _take_ids(task.spec.user)
+            try:
+                for queue in saved:
+                    _restore(task, queue)
+            except SojournError as error:
+                return str(error)
+            return ""
+
+        if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
+            raise SojournError(problem)
+
+    def _dismiss_witnesses(self) -> None:
+        while self._witnesses:
+            os.close(self._witnesses.pop())
+
+
+def _descriptors(task: Processes) -> list[Descriptor]:
+    return [one for one, *_ in by_open_file(one for one in task.descriptors if one.target == watches.INOTIFY)]
+
+
+def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
+    """Putting events back takes as long as filling the queue."""
+    for one in descriptors if int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED else ():
+        with suppress(OSError), linux.borrowed(one.pid, one.fd) as fd:
+            if replay.waiting_bytes(fd):
+                problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
+                raise task.refusal("watch", one.pid, f"{problem} Lower that, or try again.")
+
+
+def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
+    problem = f"has an inotify watch on a file whose path cannot be found (inode {inode})."
+    return task.refusal("watch", pid, f"{problem} The task can move once that watch is removed.")
+
+
+def _take_ids(user: User) -> None:
+    """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
+    linux.checked(ctypes.CDLL(None).prctl(_PR_SET_SECUREBITS, ctypes.c_ulong(_NO_SETUID_FIXUP)), "prctl")
+    linux.become(user)
+
+
+def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[Watch]]:
+    """Also returns the watches whose files were not found."""
+    wanted = set(watches.of_descriptor(one.pid, one.fd))
+    by_handle = finder.by_handle(wanted)
+    paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
+    for watch, path in sorted(paths.items()):
+        is_own = is_held(path) or (within(path, TRAVELLING_FOLDERS) and not task.plain)
+        stays = watch in by_handle and not is_own and not watch.mask & (In.READING | In.ONESHOT)
+        watched.append(Watched(watch, path, is_own, stays and finder.kind(path) != stat.S_IFLNK))
+    return Queue(one.pid, one.fd, watched), wanted - paths.keys()
+
+
+def _find_all(task: Processes, descriptors: list[Descriptor]) -> list[tuple[Queue, set[Watch]]]:
+    """In the freeze. The search may list a watched folder once the watches that would report that have been muted."""
+    finder, muted = Finder(task), dict[tuple[int, int, int], Watched]()
+
+    def set_mask(pid: int, fd: int, path: bytes, mask: int) -> None:
+        with linux.borrowed(pid, fd) as ours, reference(path) as link:
+            linux.watch(ours, link, mask)
+
+    with ExitStack() as stack:
+        while True:
+            found, known = [_find(task, finder, one) for one in descriptors], len(muted)
+            for queue, _ in found if any(lost for _, lost in found) else ():
+                for one in (one for one in queue.watched if one.watch.mask & In.READING):
+                    set_mask(queue.pid, queue.fd, one.path, one.watch.mask & ~In.READING | In.UNMOUNT)
+                    stack.callback(set_mask, queue.pid, queue.fd, one.path, one.watch.mask)
+                    muted[queue.pid, queue.fd, one.watch.wd] = one
+            if len(muted) == known:
+                break
+    return [
+        (replace(queue, watched=[muted.get((queue.pid, queue.fd, one.watch.wd), one) for one in queue.watched]), lost)
+        for queue, lost in found
+    ]
+
+
+def _take_out(queue: Queue, witness: int) -> Queue:
+    with linux.borrowed(queue.pid, queue.fd) as fd:
+        for one in queue.watched:
+            with suppress(OSError):  # another process has just removed the file
+                if not one.is_own:
+                    with reference(one.path) as link:
+                        replay.add_watch(witness, one.watch.wd, link, _witnessed(one.watch))
+        replay.drain(witness)
+        events, staying = replay.drain(fd), {one.watch.wd for one in queue.watched if one.stays}
+        for one in queue.watched:
+            if not one.stays:
+                replay.remove_watch(fd, one.watch.wd)
+        next_wd = replay.next_wd(fd, SCRATCH)
+        is_intact = not any(event.wd in staying or event == OVERFLOW for event in replay.drain(fd))
+    return replace(queue, events=events, next_wd=next_wd, is_intact=is_intact)
+
+
+def _witnessed(watch: Watch) -> int:
+    return watch.mask & ~(In.READING | In.ONESHOT) | In.UNMOUNT  # a mask may not be empty
+
+
+def _with_snapshots(queue: Queue, witness: int) -> Queue:
+    watched, room = [], missed.MOST_ENTRIES
+    for one in queue.watched:
+        snapshot = None
+        with suppress(OSError):
+            if not one.is_own:
+                with reference(one.path) as link:
+                    snapshot = missed.snapshot(link, room)
+                room -= len(snapshot.entries or ())
+        watched.append(replace(one, snapshot=snapshot))
+    late = replay.drain(witness)
+    return replace(queue, watched=watched, events=queue.events + late, is_intact=queue.is_intact and not late)
+
+
+def _put_back(task: Processes, queue: Queue, witness: int) -> None:
+    finder = Finder(task)
+    renamed = finder.by_handle(one.watch for one in queue.watched if not finder.is_at(one.watch, one.path))
+    paths = {one.watch: renamed.get(one.watch, one.path) for one in queue.watched}
+    written = {os.path.basename(one.target) for one in task.descriptors if one.flags() & os.O_ACCMODE}
+
+    def is_real(event: Event) -> bool:
+        """A destination that shares this kernel closes the files of the copy that it destroys."""
+        return not (event.name.startswith(_NAMES_OF_A_MOVE) or (event.mask & In.CLOSE_WRITE and event.name in written))
+
+    def add(fd: int, watch: Watch) -> None:
+        if finder.is_at(watch, paths[watch]):  # or it has been removed, which the witness reports
+            with reference(paths[watch]) as link:
+                replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
+
+    with linux.borrowed(queue.pid, queue.fd) as fd:
+        late, staying = replay.drain(witness), {one.watch.wd for one in queue.watched if one.stays}
+        if queue.is_intact and not queue.events and all(event.wd in staying and is_real(event) for event in late):
+            for one in queue.watched:
+                if not one.stays:
+                    add(fd, one.watch)
+            replay.set_next_wd(fd, queue.next_wd)
+        else:
+            _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(witness))], add)
+
+
+def _restore(task: Processes, queue: Queue) -> None:
+    paths = {one.watch: one.path for one in queue.watched}
+
+    def add(fd: int, watch: Watch) -> None:
+        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:
+            replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
+
+    witness, late = linux.inotify(), list[Event]()
+    for one in queue.watched:
+        try:
+            with _reached(task, one.path) as link:
+                if not one.is_own:
+                    replay.add_watch(witness, one.watch.wd, link, _witnessed(one.watch))
+                if one.snapshot:
+                    late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
+        except OSError as error:
+            raise SojournError(f"The task watches {shown(one.path)}, which it cannot here: {error.strerror}.") from None
+    seen = {(event.wd, event.mask, event.name) for event in late}
+    late += [event for event in replay.drain(witness) if (event.wd, event.mask, event.name) not in seen]
+    with linux.borrowed(queue.pid, queue.fd) as fd:
+        _refill(fd, queue, late, lambda: replay.drain(witness), add)
+
+
+@contextmanager
+def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
+    """The task's own files are reached whatever their modes have become, and the host's with the user's rights."""
+    with ExitStack() as stack:
+        is_own = int(path.split(b"/")[2]) in task.pids if is_held(path) else within(path, TRAVELLING_FOLDERS)
+        if not is_own:
+            stack.enter_context(linux.without_capabilities())
+        link = stack.enter_context(reference(path))
+        if is_own and not is_held(path) and os.readlink(link) != path:
+            raise PermissionError(errno.ELOOP, "A link leads elsewhere")
+        yield link
+
+
+def _refill(
+    fd: int, queue: Queue, late: list[Event], later: Callable[[], list[Event]], add: Callable[[int, Watch], None]
+) -> None:
+    """Gives the descriptor its events and its watches. It has no watch meanwhile, so a witness reports the `later`."""
+    one_shots = {one.watch.wd for one in queue.watched if one.watch.mask & In.ONESHOT}
+    events = list(queue.events)
+
+    def extended(more: list[Event]) -> list[Event]:
+        for event in more:
+            events.extend([event, Event(event.wd, In.IGNORED)] if event.wd in one_shots else [event])
+        return events
+
+    for rounds_left in reversed(range(_ROUNDS)):
+        for watch in list(watches.of_descriptor(os.getpid(), fd)):
+            replay.remove_watch(fd, watch.wd)
+        replay.drain(fd)
+        if extended(late):
+            lost = [] if rounds_left else [OVERFLOW]
+            replay.replay(fd, lambda: extended(later()) + lost, SCRATCH)  # noqa: B023
+        ended = {event.wd for event in events if event.mask & In.IGNORED}
+        for one in queue.watched:
+            if one.watch.wd not in ended:
+                add(fd, one.watch)
+        if not (late := later()):
+            break
+    replay.set_next_wd(fd, queue.next_wd)

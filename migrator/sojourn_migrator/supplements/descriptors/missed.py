@@ -1,0 +1,92 @@
+"""Makes up the events for what others do to a shared folder while the task is on no host, and so has no watch there.
+
+The watched file, or each entry of the watched folder, is noted in the freeze and compared after the restore.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sojourn_migrator import linux
+from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
+from sojourn_migrator.watches import In
+
+MOST_ENTRIES = 4096  # for one descriptor. Of further folders, a change of their names is reported as an overflow.
+
+
+class Stamp(NamedTuple):
+    inode: int
+    mode: int
+    size: int
+    modified_ns: int
+
+
+class Snapshot(NamedTuple):
+    own: Stamp
+    born_ns: int  # with the inode number, it tells a shared file from another host's
+    entries: dict[bytes, Stamp] | None  # None for a file, or for a folder that has too many
+
+
+def snapshot(link: bytes, room: int) -> Snapshot:
+    own, entries = _stamp(os.stat(link)), None
+    if stat.S_ISDIR(own.mode):
+        with linux.listed(link + b"/.") as (_, listing):
+            if len(found := [entry for entry, _ in zip(listing, range(room + 1), strict=False)]) <= room:
+                entries = dict(_stamps(found))
+    return Snapshot(own, linux.birth_ns(link), entries)
+
+
+def events(wd: int, mask: int, then: Snapshot, link: bytes) -> Iterator[Event]:
+    now = snapshot(link, 2 * MOST_ENTRIES if then.entries is not None else 0)
+    if (now.own.inode, now.born_ns) != (then.own.inode, then.born_ns):
+        return
+    if not stat.S_ISDIR(now.own.mode):
+        found = list(_changes(wd, b"", then.own, now.own))
+    elif then.entries is None or now.entries is None:
+        found = [OVERFLOW] if now.own != then.own else []
+    else:
+        found = list(_differences(wd, then.entries, now.entries))
+    yield from (event for event in found if event.mask & (mask | In.Q_OVERFLOW) & ~In.ISDIR)
+
+
+def _differences(wd: int, then: dict[bytes, Stamp], now: dict[bytes, Stamp]) -> Iterator[Event]:
+    gone = {name: stamp for name, stamp in then.items() if name not in now or now[name].inode != stamp.inode}
+    former = {stamp: name for name, stamp in gone.items()}
+    renamed = {name: former.pop(stamp) for name, stamp in now.items() if stamp in former and then.get(name) != stamp}
+    for name in gone.keys() - renameds() - renamed.keys():
+        yield Event(wd, In.DELETE | _folder_bit(gone[name]), 0, name)
+    for cookie, (name, stamp) in enumerate(sorted(now.items(), key=lambda entry: (entry[1].modified_ns, entry[0])), 1):
+        if name in renamed:
+            yield Event(wd, In.MOVED_FROM | _folder_bit(stamp), -cookie, renamed[name])
+            yield Event(wd, In.MOVED_TO | _folder_bit(stamp), -cookie, name)
+        elif name in then and name not in gone:
+            yield from _changes(wd, name, then[name], stamp)
+        else:
+            yield Event(wd, In.CREATE | _folder_bit(stamp), 0, name)
+            if stat.S_ISREG(stamp.mode):
+                yield from [Event(wd, In.MODIFY, 0, name)] if stamp.size else []
+                yield Event(wd, In.CLOSE_WRITE, 0, name)
+
+
+def _changes(wd: int, name: bytes, then: Stamp, now: Stamp) -> Iterator[Event]:
+    if stat.S_ISREG(now.mode) and (now.size, now.modified_ns) != (then.size, then.modified_ns):
+        yield from (Event(wd, kind, 0, name) for kind in (In.MODIFY, In.CLOSE_WRITE))
+    if now.mode != then.mode:
+        yield Event(wd, In.ATTRIB | _folder_bit(now), 0, name)
+
+
+def _folder_bit(stamp: Stamp) -> int:
+    return In.ISDIR if stat.S_ISDIR(stamp.mode) else 0
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns)
+
+
+def _stamps(entries: list[os.DirEntry[str]]) -> Iterator[tuple[bytes, Stamp]]:
+    for entry in entries:
+        try:
+            yield os.fsencode(entry.name), _stamp(entry.stat(follow_symlinks=False))
+        except OSError:  # it has just been removed, or the folder may be listed and not searched
+            continue

@@ -1,0 +1,148 @@
+"""Finds the files that inotify watches are on. The kernel gives only an inode number and a file handle for each."""
+
+import ctypes
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from sojourn.cgroups import read
+from sojourn.model import within
+from sojourn_migrator import linux
+from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
+from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.watches import Watch, of_task
+
+MOST_ENTRIES = 100_000  # that are searched where handles cannot be opened, as on an overlay
+_MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
+_PLACE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
+_CLONE_FS, _AT_FDCWD = 0x200, -100
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@contextmanager
+def reference(path: bytes) -> Iterator[bytes]:
+    """A link in /proc to the very file at this path, even a symbolic link. No watch reports that it is made."""
+    fd = os.open(path, os.O_PATH | (0 if is_held(path) else os.O_NOFOLLOW))
+    try:
+        yield b"/proc/self/fd/%d" % fd
+    finally:
+        os.close(fd)
+
+
+def is_held(path: bytes) -> bool:
+    """Whether the path leads through a process, as that of a file without a name does."""
+    return bool(re.fullmatch(rb"/proc/\d+/(fd/\d+|cwd|exe)", path))
+
+
+class Finder:
+    """Paths are as the task sees them."""
+
+    def __init__(self, task: Processes) -> None:
+        self._task, self._root = task, b"/proc/%d/root" % task.pids[0]
+        self._devices: dict[int, int] = {}  # by mount id
+        self._mounts: list[tuple[bytes, int]] = []
+        self.is_partial = False  # a folder was closed to the caller, or a watch would have reported its listing
+        with open(f"/proc/{task.pids[0]}/mountinfo", "rb") as mounts:
+            for mount, major, minor, path in _MOUNT.findall(mounts.read()):
+                self._devices[int(mount)] = device = os.makedev(int(major), int(minor))
+                self._mounts.append((re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path), device))
+        # The task's own folders can also be reached through the host's, by paths that mean nothing on another host.
+        self._mounts.sort(key=lambda mount: not within(mount[0], TRAVELLING_FOLDERS))
+
+    def by_handle(self, watches: Iterable[Watch]) -> dict[Watch, bytes]:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._by_handle, [watch for watch in watches if watch.handle]).result()
+
+    def _by_handle(self, watches: list[Watch]) -> dict[Watch, bytes]:
+        """The mount is given as this thread's working folder, since a watch could report that it was opened."""
+        linux.unshare(_CLONE_FS)
+        found = dict[Watch, bytes]()
+        for mount, device in self._mounts:
+            if here := [watch for watch in watches if watch.device == device and watch not in found]:
+                with self._trying():
+                    os.chdir(self._root + mount)
+                    for watch in here:
+                        if (fd := _libc.open_by_handle_at(_AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
+                            try:
+                                if self.is_at(watch, path := os.readlink(b"/proc/self/fd/%d" % fd)):
+                                    found[watch] = path
+                            finally:
+                                os.close(fd)
+        return found
+
+    def by_search(self, watches: Iterable[Watch]) -> dict[Watch, bytes]:
+        found, left = dict[Watch, bytes](), dict[int, list[Watch]]()
+        for watch in watches:
+            left.setdefault(watch.inode, []).append(watch)
+        devices = {watch.device for alike in left.values() for watch in alike}
+        for path, inode in self._candidates(devices) if left else ():
+            for watch in [watch for watch in left.get(inode, ()) if self.is_at(watch, path)]:
+                found[watch] = path
+                left[inode].remove(watch)
+                if not left[inode]:
+                    del left[inode]
+            if not left:
+                break
+        return found
+
+    def is_at(self, watch: Watch, path: bytes) -> bool:
+        device, inode = self._identity(path)
+        return inode == watch.inode and device in (watch.device, None)
+
+    def kind(self, path: bytes) -> int:
+        with reference(self._outside(path)) as link:
+            return linux.file_type(link)
+
+    def _outside(self, path: bytes) -> bytes:
+        return path if is_held(path) else self._root + path
+
+    def _identity(self, path: bytes) -> tuple[int | None, int]:
+        """There is no device for a mount of the kernel's own, such as that of memfds."""
+        with self._trying(), reference(self._outside(path)) as link:
+            if place := _PLACE.search(read(link.decode().replace("/fd/", "/fdinfo/"))):
+                return self._devices.get(int(place[1])), int(place[2])
+        return None, -1
+
+    def _candidates(self, devices: set[int]) -> Iterator[tuple[bytes, int]]:
+        links = [b"/proc/%d/%s" % (pid, name) for pid in self._task.pids for name in (b"cwd", b"exe")]
+        links += [one.link.encode() for one in self._task.descriptors if one.target.startswith(b"/")]
+        names = {}
+        for link in links:
+            with suppress(OSError):
+                names[link] = os.readlink(link)
+        mounts = [mount for mount, device in self._mounts if device in devices]
+        likely = [*TRAVELLING_FOLDERS, *(name for link, name in names.items() if link.endswith(b"cwd")), b"/etc"]
+        for path in dict.fromkeys([*names.values(), *likely, *mounts]):
+            yield path, self._identity(path)[1]
+        for link in (link for link, name in names.items() if name.endswith(b" (deleted)")):
+            yield link, self._identity(link)[1]
+        seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
+        for top in (*likely, *mounts):
+            folders = deque([top])
+            while folders and room > 0:
+                if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):
+                    seen.add(folder)
+                    with self._trying(), linux.listed(self._root + folder) as (_, entries):
+                        for entry in entries:
+                            room, path = room - 1, os.path.join(folder, os.fsencode(entry.name))
+                            if entry.is_dir(follow_symlinks=False):
+                                folders.append(path)
+                                yield path, entry.stat(follow_symlinks=False).st_ino  # an overlay lists another
+                            yield path, entry.inode()
+
+    def _may_list(self, folder: bytes, devices: set[int], heard: set[int]) -> bool:
+        device, inode = self._identity(folder)
+        if device in devices and heard and heard & {inode, self._identity(os.path.dirname(folder))[1]}:
+            self.is_partial = True
+            return False
+        return device in devices
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.is_partial |= isinstance(error, PermissionError)
