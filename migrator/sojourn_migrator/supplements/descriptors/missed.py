@@ -54,7 +54,7 @@ def _differences(wd: int, then: dict[bytes, Stamp], now: dict[bytes, Stamp]) -> 
     gone = {name: stamp for name, stamp in then.items() if name not in now or now[name].inode != stamp.inode}
     former = {stamp: name for name, stamp in gone.items()}
     renamed = {name: former.pop(stamp) for name, stamp in now.items() if stamp in former and then.get(name) != stamp}
-    for name in gone.keys() - renameds() - renamed.keys():
+    for name in gone.keys() - renamed.values() - renamed.keys():
         yield Event(wd, In.DELETE | _folder_bit(gone[name]), 0, name)
     for cookie, (name, stamp) in enumerate(sorted(now.items(), key=lambda entry: (entry[1].modified_ns, entry[0])), 1):
         if name in renamed:
