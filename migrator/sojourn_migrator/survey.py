@@ -238,7 +238,7 @@ class _Process:
             pass
         elif path == b"/etc/hosts" and not self._plain:  # the pod's own, which is another file on each host
             self._refuse_file(PASSING, "is reading /etc/hosts. Try again soon.")
-        elif _is_deleted(path, link):  # CRIU carries it
+        elif _is_deleted(path, link) and not _OF_A_PROCESS.match(path):  # CRIU carries it
             self._deleted(path, link, access)
         elif self._plain and access is Access.READ and os.path.dirname(path) in _NSCD_FOLDERS:
             self._survey.name_caches[path] = link

@@ -18,6 +18,7 @@ FORMATS = FILES_FORMAT, REMAPS_FORMAT, LOCKS_FORMAT = (
     "images.remap_file_path_pb2",
     "images.file_lock_pb2",
 )
+_LONGEST_DELETED_NAME = 255 - len(".cr.ffffffff.ghost")
 Images = dict[str, bytes]  # by name
 
 
@@ -79,7 +80,9 @@ def _rearm(timer: Any) -> bool:
 
 def _rehome(file: Any, private: tuple[bytes, ...]) -> bool:
     """CRIU makes a deleted file again for an instant, with root's rights, under its old name. That must not be on a
-    path which others can see, or which the user can meanwhile point elsewhere."""
-    if outside := not within(os.fsencode(file.name), private):
+    path which others can see, or which the user can meanwhile point elsewhere. CRIU also adds a suffix to the
+    name, for which a long name has no room."""
+    path = os.fsencode(file.name)
+    if unfit := not within(path, private) or len(os.path.basename(path)) > _LONGEST_DELETED_NAME:
         file.name = f"{OWN_FOLDER}/deleted-{file.id}"
-    return outside
+    return unfit

@@ -9,15 +9,14 @@ import termios
 from contextlib import suppress
 
 from sojourn.model import User, Window
+from sojourn_migrator import line_discipline
 from sojourn_migrator.keeper.protocol import Typed
 
 PATH = "/dev/pts/0"  # the pod's first
 _TIOCSPTLCK = 0x40045431
 _SIZE = struct.Struct("HH4x")
-_INPUT, _LOCAL, _KEYS = 0, 3, 6
-_QUOTE, _END = b"\x16", b"\x04"
+_LOCAL, _KEYS = 3, 6
 RETRY_SECONDS = 0.02
-_ROOM_BYTES = 4000  # of the 4,095 that the line discipline holds
 _OPEN = os.O_RDWR | os.O_NOCTTY
 
 
@@ -58,40 +57,13 @@ class Terminal:
 
     def typed(self) -> Typed:
         """Only while the task is frozen: it is read out, and typed again."""
-        modes = termios.tcgetattr(self._slave)
-        quiet = termios.tcgetattr(self._slave)
-        quiet[_LOCAL] &= ~(termios.ECHO | termios.ECHONL)
-        termios.tcsetattr(self._slave, termios.TCSANOW, quiet)
-        lines = self._read_all(until_empty=False) if modes[_LOCAL] & termios.ICANON else []
-        quiet[_LOCAL] &= ~termios.ICANON
-        quiet[_KEYS][termios.VMIN] = quiet[_KEYS][termios.VTIME] = 0
-        termios.tcsetattr(self._slave, termios.TCSANOW, quiet)
-        typed = Typed(tuple(lines), b"".join(self._read_all(until_empty=True)), self.backlog, self.stopped)
-        termios.tcsetattr(self._slave, termios.TCSANOW, modes)
+        typed = Typed(*line_discipline.take_input(self._slave), self.backlog, self.stopped)
         self.type(typed)
         return typed
 
     def type(self, typed: Typed) -> None:
-        """As it was: no key is echoed or acted on a second time, and a half-typed line can still be edited."""
         self.stopped = typed.stopped
-        modes = termios.tcgetattr(self._slave)
-        by_lines = modes[_LOCAL] & termios.ICANON
-        plain = termios.tcgetattr(self._slave)
-        plain[_INPUT], plain[_LOCAL] = 0, by_lines | termios.IEXTEN
-        if by_lines:
-            plain[_KEYS][termios.VLNEXT], plain[_KEYS][termios.VEOF] = _QUOTE, _END
-        termios.tcsetattr(self._slave, termios.TCSANOW, plain)
-        room, excess = _ROOM_BYTES, b""
-        ends = [(line[:-1], b"\n") if line.endswith(b"\n") else (line, _END) for line in typed.lines]
-        for text, end in (*ends, (typed.rest, b"")):
-            fits = text[: max(room, 0)]
-            keys = b"".join(_QUOTE * bool(by_lines) + bytes([key]) for key in fits)
-            room -= len(text) + 1
-            for key in keys + end * (room >= 0):
-                fcntl.ioctl(self._slave, termios.TIOCSTI, bytes([key]))  # unlike a write, it is done when it returns
-            excess += text[len(fits) :] + end * (room < 0)
-        termios.tcsetattr(self._slave, termios.TCSANOW, modes)
-        self.backlog = excess + typed.backlog
+        self.backlog = line_discipline.put_input(self._slave, typed.lines, typed.rest) + typed.backlog
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -100,11 +72,3 @@ class Terminal:
             self.backlog = self.backlog[os.write(self.master, self.backlog) :]
         if self.backlog:
             asyncio.get_running_loop().call_later(RETRY_SECONDS, self._catch_up)
-
-    def _read_all(self, *, until_empty: bool) -> list[bytes]:
-        """By lines, an empty one is a typed end of file."""
-        parts = []
-        with suppress(BlockingIOError):
-            while (part := os.read(self._slave, 4096)) or not until_empty:
-                parts.append(part)
-        return parts

@@ -7,9 +7,19 @@ from typing import Any
 
 from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.terminals import Terminals
+from sojourn_migrator.supplements.unsupported import Unsupported
 
 # These may write to the task's memory, so they come before the page stream reads that.
 FIRST: tuple[Supplement[Any], ...] = process.FIRST
-REST: tuple[Supplement[Any], ...] = (*process.ALL, *attributes.ALL, *ipc.ALL, *sockets.ALL, *descriptors.ALL)
+REST: tuple[Supplement[Any], ...] = (
+    Unsupported(),
+    *process.ALL,
+    *attributes.ALL,
+    *ipc.ALL,
+    *sockets.ALL,
+    *descriptors.ALL,
+    Terminals(),
+)
 ALL = (*FIRST, *REST)
 NAMES = frozenset(supplement.name for supplement in ALL)

@@ -1,0 +1,169 @@
+"""Carries what waits in the pseudo-terminals that a task has made, as `script`, `expect` and `tmux` do.
+
+CRIU reads at most 16 KiB of it and no half-typed line, and writes that to the copy with echo and output processing on.
+It gives nothing back to a task that goes on where it is, and leaves that task's terminals non-blocking. So the keeper
+empties the terminals before CRIU reads them, and fills them again on whichever host the task goes on.
+"""
+
+import fcntl
+import os
+import re
+import select
+import struct
+import termios
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+
+from msgspec.structs import replace
+
+from sojourn.model import Record
+from sojourn_migrator import line_discipline, linux
+from sojourn_migrator.obstacles import PASSING, Refusal
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+
+_TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty)")
+_TIOCGDEV, _TIOCGPKT, _TIOCGPTPEER = 0x80045432, 0x80045438, 0x5441
+_NUMBER = struct.Struct("i")
+
+
+class Flow(IntEnum):
+    """Whether output is held up, and by what."""
+
+    OPEN = 0
+    STOP_KEY = 1  # ^S
+    TCFLOW = 2
+
+
+class Terminal(Record, frozen=True):
+    pid: int
+    fd: int  # of its master
+    is_hung_up: bool  # its slave has been closed
+    flow: Flow = Flow.OPEN
+    output: bytes = b""  # that the master has not read
+    lines: tuple[bytes, ...] = ()  # that the slave has not read
+    rest: bytes = b""  # the input that no line end has followed
+
+
+class Saved(Record, frozen=True):
+    terminals: list[Terminal]
+    flags: list[tuple[int, int, int]]  # each process, descriptor and status flags
+
+
+class Terminals(Supplement[Saved]):
+    name = "terminals"
+    saved_as = Saved
+
+    def look(self, task: Processes) -> str | None:
+        for one in filter(_is_master, task.descriptors):
+            with suppress(OSError), linux.borrowed(one.pid, one.fd) as master:  # it may have been closed
+                if _number(master, termios.FIONREAD):
+                    return "it has not read all of a terminal's output"
+        return None
+
+    async def save(self, task: Stopped) -> Saved | None:
+        saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
+        for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
+            with linux.borrowed(one.pid, one.fd) as fd, suppress(OSError):  # a terminal that has hung up has no device
+                device = _number(fd, _TIOCGDEV)
+                saved.flags.append((one.pid, one.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
+                if _is_master(one):
+                    masters[device] = one
+                else:
+                    in_use.add(device)
+        try:
+            for device, one in masters.items():
+                if terminal := _empty(task, one, has_slave=device in in_use):
+                    saved.terminals.append(terminal)
+        except (Refusal, OSError):
+            await self.roll_back(task, saved)
+            raise
+        return saved if saved.flags else None
+
+    def is_needed(self, saved: Saved) -> bool:
+        return any(one != Terminal(one.pid, one.fd, is_hung_up=False) for one in saved.terminals)
+
+    async def restore(self, task: Stopped, saved: Saved) -> None:
+        for terminal in saved.terminals:
+            _fill(terminal)
+
+    async def roll_back(self, task: Stopped, saved: Saved) -> None:
+        for pid, fd, flags in saved.flags:
+            with linux.borrowed(pid, fd) as ours:
+                fcntl.fcntl(ours, fcntl.F_SETFL, flags)
+        await self.restore(task, saved)
+
+
+def _is_master(one: Descriptor) -> bool:
+    return one.target in (b"/dev/ptmx", b"/dev/pts/ptmx")
+
+
+def _number(fd: int, request: int) -> int:
+    return int(_NUMBER.unpack(fcntl.ioctl(fd, request, bytes(_NUMBER.size)))[0])
+
+
+def _events(fd: int) -> int:
+    watch = select.poll()
+    watch.register(fd)
+    return sum(events for _, events in watch.poll(0))
+
+
+@contextmanager
+def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
+    """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
+    with linux.borrowed(pid, fd) as master:
+        blocks, has_packets = os.get_blocking(master), _number(master, _TIOCGPKT)
+        slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            os.set_blocking(master, False)
+            fcntl.ioctl(master, termios.TIOCPKT, _NUMBER.pack(0))
+            yield master, slave
+        finally:
+            os.close(slave)
+            fcntl.ioctl(master, termios.TIOCPKT, _NUMBER.pack(has_packets))
+            os.set_blocking(master, blocks)
+
+
+def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | None:
+    with linux.borrowed(one.pid, one.fd) as master:
+        events = _events(master)
+    terminal = Terminal(one.pid, one.fd, is_hung_up=bool(events & select.POLLHUP))
+    # To open and close a slave that the task has not opened yet would hang the terminal up.
+    is_new = not has_slave and not terminal.is_hung_up
+    if events & select.POLLPRI or (is_new and events & select.POLLIN):
+        what = "that has input, and whose slave it has not opened yet" if is_new else "whose status it has not read yet"
+        raise task.refusal(PASSING, one.pid, f"has a terminal {what}. Try again soon.")
+    if is_new:
+        return None
+    with _both_ends(one.pid, one.fd) as (master, slave):
+        output = line_discipline.take_output(master)
+        flow = _release(slave)
+        lines, rest = line_discipline.take_input(slave)
+        output += line_discipline.take_output(master)  # echoes that had waited for room
+    return replace(terminal, flow=flow, output=output, lines=lines, rest=rest)
+
+
+def _release(slave: int) -> Flow:
+    """Let an empty terminal take output. TCOON undoes only TCOOFF, which tells the two causes apart."""
+    if _events(slave) & select.POLLOUT:
+        return Flow.OPEN
+    termios.tcflow(slave, termios.TCOON)
+    if _events(slave) & select.POLLOUT:
+        return Flow.TCFLOW
+    termios.tcflow(slave, termios.TCOOFF)
+    termios.tcflow(slave, termios.TCOON)
+    return Flow.STOP_KEY
+
+
+def _fill(terminal: Terminal) -> None:
+    """Closing our slave hangs the terminal up if the task has none, as it was before."""
+    with _both_ends(terminal.pid, terminal.fd) as (master, slave):
+        input_bytes = sum(map(len, (*terminal.lines, terminal.rest)))
+        line_discipline.make_room(master, slave, max(len(terminal.output), input_bytes))
+        line_discipline.put_output(slave, terminal.output)
+        excess = line_discipline.put_input(slave, terminal.lines, terminal.rest)
+        if terminal.flow is Flow.TCFLOW:
+            termios.tcflow(slave, termios.TCOOFF)
+        elif terminal.flow is Flow.STOP_KEY:
+            line_discipline.press(slave, termios.VSTOP)
+        line_discipline.queue(master, excess)

@@ -1,0 +1,106 @@
+"""Refuses processes that CRIU would fail on in the middle of a freeze, or would restore wrongly.
+
+Ordinary programs are in some of these states for an instant, as a child is between vfork and exec. So the look at a
+running task refuses only what lasts, and a freeze that meets such a state is tried again.
+"""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cmp_to_key
+from itertools import groupby
+
+from sojourn.model import Reason
+from sojourn_migrator import linux, strays
+from sojourn_migrator.obstacles import PASSING, Refusal, shown
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+
+LASTING_SECONDS = 2.0
+_PAUSE_SECONDS = 0.02
+_MEMORY, _DESCRIPTORS, _WORKING_FOLDER = 1, 2, 3  # the kinds of kcmp
+_PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
+_IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
+_ONCE_ENDED = "The task can move once that process has ended."
+
+_Obstacle = tuple[str, int, str]  # a code, a process, and the predicate of a sentence about that process
+
+
+class Unsupported(Supplement[None]):
+    """It saves nothing."""
+
+    name = "process checks"
+    saved_as = type(None)
+
+    def look(self, task: Processes) -> None:
+        lasting, deadline = set(_obstacles(task)), time.monotonic() + LASTING_SECONDS
+        while lasting and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+            lasting &= set(_obstacles(Processes(task.pids, task.spec, task.shepherd)))
+        if lasting:
+            raise Refusal(Reason(code, f"{task.holder(pid)} {predicate}") for code, pid, predicate in sorted(lasting))
+
+    async def save(self, task: Stopped) -> None:
+        for _, pid, predicate in _obstacles(task):
+            raise task.refusal(PASSING, pid, predicate)
+
+
+def _obstacles(task: Processes) -> Iterator[_Obstacle]:
+    stats = {pid: strays.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
+    # Processes that are exiting have given up their memory, and kcmp would find them all alike.
+    stats = {pid: fields for pid, fields in stats.items() if fields and int(fields[_VIRTUAL_SIZE])}
+    yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
+    for pid, fields in stats.items():
+        if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
+            yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {_ONCE_ENDED}"
+    yield from _files_in_proc(task)
+
+
+def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
+    """CRIU restores only a table of descriptors as shared between processes, and only from a parent to its child."""
+    for kind, what in ((_MEMORY, "all of its memory"), (_WORKING_FOLDER, "its working folder and umask")):
+        for group in _groups(list(parents), kind):
+            cause = "as between vfork and exec" if kind == _MEMORY else "through CLONE_FS"
+            problem = f"shares {what} with another process, {cause}, which CRIU cannot save."
+            yield "family", max(group), f"{problem} The task can move once one of them ends or starts a program."
+    for group in _groups(list(parents), _DESCRIPTORS):
+        if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
+            problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
+            yield "family", max(eldest), f"{problem} {_ONCE_ENDED}"
+
+
+def _groups(pids: list[int], kind: int) -> list[set[int]]:
+    """Return each set of two or more processes that have the same kernel object of this kind."""
+
+    def compare(one: int, other: int) -> int:
+        with suppress(ProcessLookupError):
+            return (0, -1, 1)[linux.syscall(linux.KCMP, one, other, kind, 0, 0)]
+        return one - other
+
+    key = cmp_to_key(compare)
+    return [group for _, alike in groupby(sorted(pids, key=key), key) if len(group := set(alike)) > 1]
+
+
+def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
+    """CRIU opens these again by path. For a process that has ended it starts a stand-in, which has no other threads."""
+    for one in task.descriptors:
+        if not (match := _IN_PROC.fullmatch(one.target)):
+            continue
+        folder, rest = b"/proc/%d/root/proc/%s" % (one.pid, match[1]), match[2] or b""
+        if not os.path.exists(folder):
+            whose = "a process that has ended" if b"/" in rest[1:] else None
+        elif not os.path.lexists(folder + rest):
+            whose = "a thread or descriptor that is gone"
+        else:
+            whose = "a process that stays" if task.plain and not _is_inside(task, int(match[1])) else None
+        if whose:
+            problem = f"has {shown(one.target)} open, which describes {whose}."
+            yield "kernel-object", one.pid, f"{problem} The task can move once that is closed."
+
+
+def _is_inside(task: Processes, pid: int) -> bool:
+    """A zombie is not among the task's living processes, but its parent is."""
+    parent = strays.stat_fields(pid)[_PARENT : _PARENT + 1]
+    return pid in task.threads or any(int(number) in task.pids for number in parent)
