@@ -15,6 +15,7 @@ from sojourn_migrator import (
     adoption,
     features,
     kernel,
+    older_keeper,
     sizing,
     sockets,
     spool,
@@ -117,8 +118,8 @@ class Freezer:
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline = time.monotonic() + _SETTLE_SECONDS
         for _ in range(_MOST_TRIES):
-            if not await task.pod.features() >= features.OWN and (late := (await self._survey()).obstacles):
-                raise Refusal(late)  # an older keeper's dump cuts a timed wait short, even if it is rolled back
+            if not await task.pod.features() >= features.OWN:
+                await older_keeper.check_and_hold(task.pod, self._survey)
             beside = asyncio.ensure_future(meanwhile())
             beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
             try:

@@ -67,7 +67,7 @@ class Pod:
         self._yard, self.name, self._stray = yard, name, stray
         self.folder = yard.folder / name
         self.cgroup = strays.pen(stray, name) if stray else Cgroup(yard.config.local.cgroup) / name
-        self._keeper_cgroup = Cgroup(yard.config.local.keeper_cgroup) / name
+        self.keeper_cgroup = Cgroup(yard.config.local.keeper_cgroup) / name
         self._left = STATE_FOLDER / "left" / name
         self._link = f"{plan.PORT_PREFIX}{name.rpartition('-')[2]}"
         self._keeper: Channel | None = None
@@ -105,7 +105,7 @@ class Pod:
             (self.folder / "own").mkdir()
             for name in _OWN_FILES:
                 Path(shutil.copyfile(Path(__file__).with_name(name), self.folder / "own" / name)).chmod(0o755)
-        self._keeper_cgroup.create()
+        self.keeper_cgroup.create()
         if self._stray:
             network_fd = os.open("/proc/self/ns/net", os.O_RDONLY)
         else:
@@ -118,7 +118,7 @@ class Pod:
             spec=spec,
             folder=str(self.folder),
             cgroup=self.cgroup.path,
-            keeper_cgroup=self._keeper_cgroup.path,
+            keeper_cgroup=self.keeper_cgroup.path,
             network_fd=network_fd,
             link=self._link,
             criu=self._yard.criu,
@@ -238,7 +238,7 @@ class Pod:
             await self.call(protocol.RollBack(), protocol.CRIU_SECONDS)
         else:  # CRIU may still be in it, and must not be killed there
             for _ in range(int(protocol.CRIU_SECONDS * 10)):
-                if not self._keeper_cgroup.populated():
+                if not self.keeper_cgroup.populated():
                     break
                 await asyncio.sleep(0.1)
         strays.release(self.cgroup)
@@ -247,12 +247,12 @@ class Pod:
 
     def kill(self) -> None:
         """The keeper dies first, or it might record the kill as the task's own exit."""
-        self._keeper_cgroup.kill()
+        self.keeper_cgroup.kill()
         self.cgroup.kill()
 
     async def stop(self) -> None:
         """Ends every process, and keeps the folder."""
-        groups = (self.cgroup, self._keeper_cgroup)
+        groups = (self.cgroup, self.keeper_cgroup)
         for group in groups:
             group.kill()
         deadline = asyncio.get_running_loop().time() + _DYING_SECONDS

@@ -52,6 +52,12 @@ def test_an_obstacle_is_named_with_its_host(check, case, code, words):
     assert "h2" in reason.message
 
 
+def test_a_page_stream_of_a_later_version_is_refused(check):
+    (reason,) = check(stream_version=99)
+    assert reason.code == "stream-version"
+    assert "Version 99 of the page stream" in reason.message
+
+
 def test_all_obstacles_are_given_at_once(check):
     reasons = check({"machine": "vax"}, memory_bytes=HUGE, disk_bytes=HUGE)
     assert [reason.code for reason in reasons] == ["cpu", "no-memory", "no-disk"]
