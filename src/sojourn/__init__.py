@@ -4,4 +4,4 @@ The interface is the commands and their JSON. No Python name is public but `__ve
 `sojourn.packets` exports.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
