@@ -7,6 +7,7 @@ no reads stays in, so that a task which goes on here loses nothing that others h
 The work is done in a child of the keeper, since a share may hang, or admit only the user.
 """
 
+import asyncio
 import ctypes
 import errno
 import os
@@ -32,6 +33,7 @@ from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, re
 from sojourn_migrator.watches import In, Watch
 
 MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
+_CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
 _NAMES_OF_A_MOVE = (watches.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
 _PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 4
@@ -114,18 +116,25 @@ class Inotify(Supplement[list[Queue]]):
         def restore() -> str:
             _take_ids(task.spec.user)
             try:
-                for queue in saved:
-                    _restore(task, queue)
+                # Folders are listed for what has been missed, so that comes before any descriptor has its watches.
+                late = [_missed(task, queue, witness) for queue, witness in zip(saved, self._witnesses, strict=True)]
+                for queue, witness, events in zip(saved, self._witnesses, late, strict=True):
+                    _restore(task, queue, witness, events)
             except SojournError as error:
                 return str(error)
             return ""
 
-        if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
-            raise SojournError(problem)
+        self._witnesses = [linux.inotify() for _ in saved]
+        try:
+            if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
+                raise SojournError(problem)
+        finally:
+            self._dismiss_witnesses()
 
     def _dismiss_witnesses(self) -> None:
+        """Closing one can wait for a grace period of the kernel's, so that is left until the task runs."""
         while self._witnesses:
-            os.close(self._witnesses.pop())
+            asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._witnesses.pop())
 
 
 def _descriptors(task: Processes) -> list[Descriptor]:
@@ -249,14 +258,9 @@ def _put_back(task: Processes, queue: Queue, witness: int) -> None:
             _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(witness))], add)
 
 
-def _restore(task: Processes, queue: Queue) -> None:
-    paths = {one.watch: one.path for one in queue.watched}
-
-    def add(fd: int, watch: Watch) -> None:
-        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:
-            replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
-
-    witness, late = linux.inotify(), list[Event]()
+def _missed(task: Processes, queue: Queue, witness: int) -> list[Event]:
+    """What others have done since the freeze. From now on the witness reports that."""
+    late = list[Event]()
     for one in queue.watched:
         try:
             with _reached(task, one.path) as link:
@@ -265,9 +269,18 @@ def _restore(task: Processes, queue: Queue) -> None:
                 if one.snapshot:
                     late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
         except OSError as error:
-            raise SojournError(f"The task watches {shown(one.path)}, which it cannot here: {error.strerror}.") from None
+            raise SojournError(f"The task's watch on {shown(one.path)} cannot be set here: {error.strerror}.") from None
     seen = {(event.wd, event.mask, event.name) for event in late}
-    late += [event for event in replay.drain(witness) if (event.wd, event.mask, event.name) not in seen]
+    return late + [event for event in replay.drain(witness) if (event.wd, event.mask, event.name) not in seen]
+
+
+def _restore(task: Processes, queue: Queue, witness: int, late: list[Event]) -> None:
+    paths = {one.watch: one.path for one in queue.watched}
+
+    def add(fd: int, watch: Watch) -> None:
+        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the witness reports its removal
+            replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
+
     with linux.borrowed(queue.pid, queue.fd) as fd:
         _refill(fd, queue, late, lambda: replay.drain(witness), add)
 

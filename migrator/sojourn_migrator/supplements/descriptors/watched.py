@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,11 @@ from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.watches import Watch, of_task
 
 MOST_ENTRIES = 100_000  # that are searched where handles cannot be opened, as on an overlay
+_OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
 _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
 _PLACE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
 _CLONE_FS, _AT_FDCWD = 0x200, -100
+_AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -35,6 +38,14 @@ def reference(path: bytes) -> Iterator[bytes]:
 def is_held(path: bytes) -> bool:
     """Whether the path leads through a process, as that of a file without a name does."""
     return bool(re.fullmatch(rb"/proc/\d+/(fd/\d+|cwd|exe)", path))
+
+
+def _handle_of(link: bytes) -> bytes | None:
+    for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
+        handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
+        if not _libc.name_to_handle_at(_AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
+            return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
+    return None
 
 
 class Finder:
@@ -90,7 +101,12 @@ class Finder:
 
     def is_at(self, watch: Watch, path: bytes) -> bool:
         device, inode = self._identity(path)
-        return inode == watch.inode and device in (watch.device, None)
+        if inode != watch.inode or device not in (watch.device, None):
+            return False
+        # On an overlay, a file and a folder can have the same inode number.
+        with self._trying(), reference(self._outside(path)) as link:
+            return not watch.handle or _handle_of(link) in (watch.handle, None)
+        return False
 
     def kind(self, path: bytes) -> int:
         with reference(self._outside(path)) as link:
@@ -114,13 +130,19 @@ class Finder:
             with suppress(OSError):
                 names[link] = os.readlink(link)
         mounts = [mount for mount, device in self._mounts if device in devices]
-        likely = [*TRAVELLING_FOLDERS, *(name for link, name in names.items() if link.endswith(b"cwd")), b"/etc"]
+        likely = [
+            *TRAVELLING_FOLDERS,
+            *(name for link, name in names.items() if link.endswith(b"cwd") and name != b"/"),
+            *_OFTEN_WATCHED,
+        ]
         for path in dict.fromkeys([*names.values(), *likely, *mounts]):
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(b" (deleted)")):
             yield link, self._identity(link)[1]
         seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
         for top in (*likely, *mounts):
+            if top in mounts and top not in likely and self.is_partial:  # the file is most likely in what was skipped
+                return
             folders = deque([top])
             while folders and room > 0:
                 if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):

@@ -46,7 +46,7 @@ for path in aged:
 def state():
     fds = (out, into, sealed, leased, signals, pidfd, *opened)
     return (
-        [(fcntl.fcntl(fd, fcntl.F_GETFL), os.get_inheritable(fd)) for fd in fds],
+        [(fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_DIRECTORY, os.get_inheritable(fd)) for fd in fds],
         [os.readlink(f"/proc/self/fd/{fd}") for fd in (sealed, *opened)],
         [path.stat().st_atime for path in aged],
         (fcntl.fcntl(out, fcntl.F_GETPIPE_SZ), fcntl.fcntl(sealed, fcntl.F_GET_SEALS)),

@@ -22,4 +22,5 @@ events = libc.inotify_init()
 for path in (b"watched", b"/tmp"):
     checked(libc.inotify_add_watch(events, path, 0xFFF))
 disturbed()
-expect(select.select([events], [], [], 0)[0], [])
+(unread := select.poll()).register(events, select.POLLIN)
+expect(unread.poll(0), [])
