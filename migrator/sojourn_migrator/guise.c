@@ -12,6 +12,8 @@
 #include <linux/magic.h>
 #include <linux/ptrace.h>
 #include <linux/securebits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -200,6 +202,19 @@ int eventfd(unsigned count, int flags)
 	enum { SEMAPHORE = 1 };
 
 	return count == UINT32_MAX ? syscall(SYS_eventfd2, 0, flags | SEMAPHORE) : syscall(SYS_eventfd2, count, flags);
+}
+
+/*
+ * CRIU turns SO_REUSEPORT on for every socket that it restores, and never off again for a TCP connection. Repair mode
+ * needs no such leave to bind. The keeper turns the option on where the task had it.
+ */
+int setsockopt(int fd, int level, int name, const void *value, socklen_t size)
+{
+	static const int off;
+
+	if (level == IPPROTO_TCP && name == TCP_REPAIR && getenv("SOJOURN_RESTORES") && *(const int *)value == TCP_REPAIR_ON)
+		syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEPORT, &off, sizeof(off));
+	return syscall(SYS_setsockopt, fd, level, name, value, size);
 }
 
 int close(int fd)

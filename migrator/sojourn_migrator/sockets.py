@@ -1,5 +1,6 @@
 """Which of a task's sockets stand in the way of a move, and how some are got out of it."""
 
+import fcntl
 import os
 import platform
 import re
@@ -8,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, ip_address
 
 from sojourn.cgroups import read
@@ -21,6 +22,7 @@ from sojourn_migrator.obstacles import PASSING, shown
 RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
 # These answer one question on each connection.
 _BRIEF = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var/run/nslcd", b"/var/run/nscd")
+SIOCUNIXFILE = 0x89E0
 _HANG_UP_SECONDS = 0.5
 _CONNECT = {"x86_64": "42", "ppc64le": "328", "s390x": "362"}.get(platform.machine(), "203")
 _HALF_OPEN, _TIME_WAIT, _DNS = "03", " 06 00000000:00000000 ", 53
@@ -35,6 +37,9 @@ class Held:
     name: bytes = b""  # of a Unix socket: its own, or else its peer's
     hung_up: bool = False
     udp_port: int = 0  # of one that can take datagrams from anywhere
+    peer: bytes = b""  # the name of a Unix socket's peer
+    path: bytes = b""  # where the file of a Unix socket is now, as /proc shows it
+    bound: bool = False  # a restore binds it to its name, which it does not do for a connection
 
 
 @contextmanager
@@ -72,7 +77,22 @@ def describe(pid: int, fd: int, holder: str) -> Held:
     with _borrowed(pid, fd) as handle:
         if handle.family != socket.AF_UNIX:
             return Held(holder, handle.family, udp_port=_open_udp_port(handle))
-        return Held(holder, handle.family, _name(handle), not handle.getsockname() and _hangs_up(handle, 0))
+        own, peer, bound = handle.getsockname(), b"", True
+        with suppress(OSError):
+            peer, bound = os.fsencode(handle.getpeername()), handle.type == socket.SOCK_DGRAM
+        hung_up = not own and _hangs_up(handle, 0)
+        return Held(holder, handle.family, _name(handle), hung_up, peer=peer, path=_path(handle), bound=bound)
+
+
+def _path(handle: socket.socket) -> bytes:
+    try:
+        file = fcntl.ioctl(handle, SIOCUNIXFILE)  # an O_PATH descriptor
+    except FileNotFoundError:
+        return b""
+    try:
+        return os.readlink(b"/proc/self/fd/%d" % file)
+    finally:
+        os.close(file)
 
 
 def hang_up(pids: list[int]) -> None:
@@ -118,7 +138,7 @@ def unix_obstacle(held: Held, *, travels: bool) -> Reason | None:
     return Reason("host-socket", f"{held.holder} uses {what}. The task can move once that is closed.")
 
 
-def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec, *, works_outside: bool) -> Iterator[Reason]:
+def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec) -> Iterator[Reason]:
     """Of a task in a pod. `sockets` is by inode."""
     counts = _counts(host_pid)
     for protocol in ("tcp", "udp"):
@@ -126,11 +146,32 @@ def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec, *, works_
         if re.search(rf"^{protocol.upper()}6?: inuse [1-9]", counts, re.MULTILINE):
             for row in _rows(host_pid, protocol):
                 yield from _internet(protocol, row, sockets, IPv4Interface(spec.address).network)
+    own_names = {held.name for held in sockets.values() if held.path}
     for held in sockets.values():
-        if held.name[:1] not in (b"", b"\0"):
-            travels = within(held.name, PRIVATE_FOLDERS) if held.name.startswith(b"/") else not works_outside
-            if reason := unix_obstacle(held, travels=travels):
+        if held.path and (reason := _file_obstacle(held)):
+            yield reason
+        if held.peer[:1] not in (b"", b"\0") and held.peer not in own_names:
+            travels = within(held.peer, PRIVATE_FOLDERS)
+            if reason := unix_obstacle(replace(held, name=held.peer), travels=travels):
                 yield reason
+
+
+def _file_obstacle(held: Held) -> Reason | None:
+    """CRIU binds a socket by the name that it was given, and a relative name in the folder where its file is."""
+    path, is_absolute = held.path.removesuffix(b" (deleted)"), held.name.startswith(b"/")
+    if not within(path, PRIVATE_FOLDERS):
+        return unix_obstacle(replace(held, name=path), travels=False)
+    if is_absolute:
+        is_in_place = not held.bound or path != held.path or path == os.path.normpath(held.name)
+    else:
+        is_in_place = path.endswith(b"/" + held.name.removeprefix(b"./"))
+    if b".." in held.name.split(b"/") or (is_absolute and not within(held.name, PRIVATE_FOLDERS)):
+        problem = f"has a socket named {shown(held.name)}, which could lead out of the task's own folders."
+    elif is_in_place:
+        return None
+    else:
+        problem = f"has a socket that was bound as {shown(held.name)} and is now at {shown(path)}."
+    return Reason("host-socket", f"{held.holder} {problem} The task can move once that is closed.")
 
 
 def has_inner_connections(host_pid: int, address: str) -> bool:

@@ -90,9 +90,8 @@ def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bo
         survey.watching = watches.of_task(survey.host_pids.values())
     survey.obstacles += _locks_of_mappings(survey)
     if survey.host_pids and not plain:
-        works_outside = any(use.access is Access.WORK for use in survey.uses)
         anchor = (shepherd or processes[0]).host_pid
-        survey.obstacles += sockets.obstacles(anchor, survey.open_sockets, spec, works_outside=works_outside)
+        survey.obstacles += sockets.obstacles(anchor, survey.open_sockets, spec)
     survey.obstacles = list(dict.fromkeys(survey.obstacles))
     return survey
 

@@ -219,22 +219,21 @@ service.bind("/var/lock/service"), s.connect("/var/lock/service"), print("set", 
 def test_what_criu_cannot_dump_is_rolled_back_with_its_own_error(lab):
     program = """if True:
         import os, socket, time
-        s = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        s.bind(("127.0.0.1", 5000)), s.connect(("127.0.0.1", 5000))
-        s.send(b"corked, ", socket.MSG_MORE), s.setsockopt(socket.SOL_UDP, 1, 1)
-        print("set", flush=True)
-        while not os.path.exists("corked.go"): time.sleep(0.05)
-        s.send(b"and whole"), s.setsockopt(socket.SOL_UDP, 1, 0), print(s.recv(99).decode())
+        near, far = socket.socketpair(type=socket.SOCK_DGRAM)
+        other = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        other.bind("/tmp/other"), far.connect("/tmp/other"), print("set", flush=True)  # no name leads to near's peer
+        while not os.path.exists("undumped.go"): time.sleep(0.05)
+        far.send(b"unharmed"), print(other.recv(99).decode())
     """
     job = lab.start("python3", "-c", program, user="user1")
     lab.await_output(job, "set")
     (reason,) = lab.ask("h1", "migrate", job, "h2", expect=1)["reasons"]
     assert reason["code"] == "criu"
-    assert "corked" in reason["message"]
+    assert "unreachable peer" in reason["message"]
     assert "Error" in lab.sh("h1", "cat", reason["message"].split("Its log is ")[1].split()[0]).stdout
-    (lab.shared / "corked.go").touch()
+    (lab.shared / "undumped.go").touch()
     lab.sh("h1", "sojourn", "wait", job)
-    assert lab.logs_of(job) == "set\ncorked, and whole\n"
+    assert lab.logs_of(job) == "set\nunharmed\n"
 
 
 def test_a_destination_whose_kernel_lacks_what_the_task_uses(fresh):

@@ -18,10 +18,9 @@ from sojourn_migrator.keeper.protocol import Charter
 from sojourn_migrator.network import plan
 
 HELD_BYTES = 32 * MIB  # beyond that frames are dropped, and sent again by TCP
-_CRIU_MARK = 0xC114  # on the segments that CRIU sends itself to restore a half-closed connection
 _SHUT = (
     "table inet sojourn { chain input { type filter hook input priority 0; policy drop; "
-    f"meta mark {_CRIU_MARK} accept; }}; }}"
+    f"meta mark {plan.RESTORE_MARK} accept; }}; }}"
 )
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SO_RCVBUFFORCE, _SO_ATTACH_FILTER = 3, 263, 15, 33, 26
 _OFFLOAD_BYTES = 10  # before each frame: how to cut it up, and whether its checksum is still to be made

@@ -35,6 +35,7 @@ _FORWARDING, _WAS_NO_ROUTER = Path("/proc/sys/net/ipv4/ip_forward"), Path("/run/
 _POD_SETTINGS = {
     f"ipv6/conf/{plan.POD_LINK}/disable_ipv6": 1,
     f"ipv4/conf/{plan.POD_LINK}/route_localnet": 1,  # for `forward`
+    "mptcp/enabled": 0,  # CRIU cannot save such a socket. Go and others that try one fall back to TCP.
     # A frozen pod answers nothing. What is sent to it waits, as does what a restored pod sends before its link is up.
     f"ipv4/neigh/{plan.POD_LINK}/mcast_solicit": 120,
     f"ipv4/neigh/{plan.POD_LINK}/unres_qlen_bytes": 8 << 20,

@@ -7,6 +7,8 @@ from sojourn.model import SEGMENT_BASE, SEGMENTS
 POD_LINK = "eth0"  # as the pod sees it
 PORT_PREFIX, DOCK_PREFIX = "sjp", "sjp-"  # the host's end of a pod's link, and of a `forward`'s
 BRIDGE_PREFIX, TUNNEL_PREFIX = "sjb", "sjv"
+# CRIU marks the segments that restore a half-closed connection so, and the keeper the datagrams that it puts back.
+RESTORE_MARK = 0xC114
 PROBE_TUNNEL, PROBE_SEGMENT = "sojourn0", SEGMENT_BASE + SEGMENTS + 1
 
 

@@ -3,5 +3,6 @@
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.sockets.supplement import Sockets
 
-ALL: tuple[Supplement[Any], ...] = ()
+ALL: tuple[Supplement[Any], ...] = (Sockets(),)

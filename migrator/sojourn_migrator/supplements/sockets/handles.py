@@ -1,0 +1,151 @@
+"""Borrows a task's sockets, and changes their settings for a moment.
+
+A borrowed socket is the task's own open file. So nothing here may change its flags, and no call on it may block.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import select
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from sojourn_migrator import linux
+from sojourn_migrator.supplements.base import Processes
+
+INTERNET = (socket.AF_INET, socket.AF_INET6)
+SO_PEEK_OFF, SO_LOCK_FILTER = 42, 44
+Option = tuple[int, int]  # its level and its number
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER, _SO_MEMINFO, _SO_BUF_LOCK = 26, 27, 55, 72
+_FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
+_INSTRUCTION_BYTES = 8
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Place(NamedTuple):
+    """One descriptor of a socket. Unlike the socket's inode, it is the same after a restore."""
+
+    pid: int
+    fd: int
+
+
+class Memory(NamedTuple):
+    """What the kernel charges to a socket, in bytes."""
+
+    received: int
+    sent: int
+    options: int
+    drops: int  # the number of packets that it has dropped
+
+
+class Busy(Exception):
+    """A socket has something that cannot be carried, and that its process should soon be rid of."""
+
+    def __init__(self, place: Place, predicate: str) -> None:
+        self.place, self.predicate = place, predicate
+
+
+def places(task: Processes) -> dict[int, Place]:
+    """Returns one descriptor of each socket, by the socket's inode."""
+    found: dict[int, Place] = {}
+    for pid, fd, target in task.descriptors:
+        if target.startswith(b"socket:["):
+            found.setdefault(int(target[8:-1]), Place(pid, fd))
+    return found
+
+
+@contextmanager
+def borrowed(place: Place) -> Iterator[socket.socket]:
+    with linux.borrowed(*place) as ours:
+        handle = socket.socket(fileno=ours)
+        try:
+            yield handle
+        finally:
+            handle.detach()
+
+
+def events(handle: socket.socket) -> int:
+    """Polling shows a pending error without clearing it, which SO_ERROR and even a peek would do."""
+    watch = select.poll()
+    watch.register(handle, select.POLLIN | select.POLLPRI)
+    return sum(mask for _, mask in watch.poll(0))
+
+
+def memory(handle: socket.socket) -> Memory:
+    return Memory(*struct.unpack("I4xI12xI4xI", handle.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36)))
+
+
+def sends_signals(handle: socket.socket) -> bool:
+    return bool(fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ASYNC)
+
+
+def value(handle: socket.socket, option: Option) -> int:
+    """Returns 0 for an option that this kernel or this kind of socket lacks."""
+    try:
+        return handle.getsockopt(*option)
+    except OSError as error:
+        if error.errno not in (errno.ENOPROTOOPT, errno.EOPNOTSUPP):
+            raise
+        return 0
+
+
+def ask(handle: socket.socket, option: Option, question: bytes, length: int) -> tuple[bytes, int]:
+    """A getsockopt whose buffer also has input. Returns the buffer, and the length that the kernel reports."""
+    buffer, size = ctypes.create_string_buffer(question, len(question)), ctypes.c_uint(length)
+    if _libc.getsockopt(handle.fileno(), *option, buffer, ctypes.byref(size)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return buffer.raw, size.value
+
+
+def filter_of(handle: socket.socket) -> bytes:
+    """Raises PermissionError for an eBPF program. The lengths of this option count instructions."""
+    option = socket.SOL_SOCKET, _SO_ATTACH_FILTER
+    count = ask(handle, option, b"", 0)[1]
+    return ask(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
+
+
+@contextmanager
+def overridden(handle: socket.socket, values: dict[Option, int]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for option, wanted in values.items():
+            if (usual := value(handle, option)) != wanted:
+                handle.setsockopt(*option, wanted)
+                undo.callback(partial(handle.setsockopt, *option, usual))
+        yield
+
+
+@contextmanager
+def enlarged(handle: socket.socket, buffer: int) -> Iterator[None]:
+    """Lifts the limit of SO_SNDBUF or SO_RCVBUF. The same messages may take more memory when they are sent again."""
+    size, locks = handle.getsockopt(socket.SOL_SOCKET, buffer), value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK))
+    handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], 1 << 29)
+    try:
+        yield
+    finally:
+        handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], size // 2)  # the kernel doubles it
+        if value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK)) != locks:
+            handle.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, locks)
+
+
+@contextmanager
+def filtered(handle: socket.socket, program: bytes) -> Iterator[None]:
+    """An empty program means no filter."""
+    if (usual := filter_of(handle)) == program:
+        yield
+        return
+    _attach(handle, program)
+    try:
+        yield
+    finally:
+        _attach(handle, usual)
+
+
+def _attach(handle: socket.socket, program: bytes) -> None:
+    buffer = ctypes.create_string_buffer(program)
+    description = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(buffer))
+    handle.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER if program else _SO_DETACH_FILTER, description)

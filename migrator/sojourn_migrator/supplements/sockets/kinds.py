@@ -1,0 +1,89 @@
+"""The kinds and states of sockets that are known to be carried. Nothing here changes a socket."""
+
+import errno
+import select
+import socket
+
+from sojourn_migrator.supplements.sockets import handles
+from sojourn_migrator.supplements.sockets.handles import INTERNET
+
+SOL_NETLINK = 270
+_TCP_ULP, _TCP_REPAIR, _SO_TIMESTAMPING, _SO_ZEROCOPY, _NETLINK_LIST_MEMBERSHIPS = 31, 19, 37, 60, 9
+_SO_RXQ_OVFL = 40
+_NUMBERED_STAMPS = 1 << 7
+_IPPROTO_MPTCP = 262
+_OF_DATAGRAMS = (socket.IPPROTO_UDP, socket.IPPROTO_UDPLITE, socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6)
+
+
+def is_tcp(handle: socket.socket) -> bool:
+    return handle.proto == socket.IPPROTO_TCP and handle.family in INTERNET and handle.type == socket.SOCK_STREAM
+
+
+def is_udp(handle: socket.socket) -> bool:
+    return handle.proto == socket.IPPROTO_UDP and handle.family in INTERNET and handle.type == socket.SOCK_DGRAM
+
+
+def unknown_kind(handle: socket.socket) -> str | None:
+    """Names the socket, unless CRIU can make one like it."""
+    if handle.family in (socket.AF_UNIX, socket.AF_NETLINK, socket.AF_PACKET) or is_tcp(handle):
+        return None
+    if handle.family not in INTERNET:
+        return f"a socket of the family {getattr(handle.family, 'name', handle.family)}"
+    if handle.type == socket.SOCK_RAW or (handle.type == socket.SOCK_DGRAM and handle.proto in _OF_DATAGRAMS):
+        return None
+    return "a Multipath TCP socket" if handle.proto == _IPPROTO_MPTCP else f"a socket of IP protocol {handle.proto}"
+
+
+def unreadable_state(handle: socket.socket, usual_option_bytes: int) -> str | None:
+    """Names the socket, if it has a lasting state that the kernel does not give out."""
+    memory = handles.memory(handle)
+    if memory.drops and handle.type != socket.SOCK_STREAM and handle.getsockopt(socket.SOL_SOCKET, _SO_RXQ_OVFL):
+        return "a socket that has counted dropped packets for SO_RXQ_OVFL"
+    if memory.options > usual_option_bytes:
+        try:
+            if not handles.filter_of(handle) and is_tcp(handle):
+                return "a TCP socket with signing keys or other options that cannot be read"
+        except PermissionError:
+            return "a socket with an eBPF filter"
+    if handle.family == socket.AF_NETLINK and any(handle.getsockopt(SOL_NETLINK, _NETLINK_LIST_MEMBERSHIPS, 64)[4:]):
+        return "a netlink socket in a group above 32"
+    if handle.family in INTERNET and (
+        handles.value(handle, (socket.SOL_SOCKET, _SO_ZEROCOPY))
+        or handle.getsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPING) & _NUMBERED_STAMPS
+    ):
+        return "a socket whose sends the kernel numbers, for SO_ZEROCOPY or SO_TIMESTAMPING"
+    if is_tcp(handle):
+        if layer := handle.getsockopt(socket.SOL_TCP, _TCP_ULP, 16).rstrip(b"\0"):
+            return f"a TCP socket with the kernel's {layer.decode()} layer"
+        if handle.getsockopt(socket.SOL_TCP, _TCP_REPAIR):
+            return "a TCP socket in repair mode"
+    return None
+
+
+def passing_state(handle: socket.socket, events: int) -> str | None:
+    """Says what the process must first read or finish. It is for a stopped task."""
+    if events & select.POLLPRI and handle.type == socket.SOCK_STREAM:
+        return "has out-of-band data that it has not read yet"
+    if is_udp(handle):
+        return "has begun a UDP datagram and not sent it yet" if _is_corked(handle) else None
+    if events & select.POLLERR:
+        return "has a socket with an error that it has not read yet"
+    if events & select.POLLIN and handle.family != socket.AF_UNIX and not is_tcp(handle):
+        kind = "netlink" if handle.family == socket.AF_NETLINK else "raw"
+        return f"has unread messages in a {kind} socket" if handles.memory(handle).received else None
+    return None
+
+
+def _is_corked(handle: socket.socket) -> bool:
+    """Datagrams that wait for a neighbour's address count as sent too, so this adds no bytes to a datagram.
+
+    The kernel looks at the address only if no datagram is begun, and then refuses port 0.
+    """
+    if not handles.memory(handle).sent:
+        return False
+    nowhere = ("127.0.0.1" if handle.family == socket.AF_INET else "::1", 0)
+    try:
+        handle.sendto(b"", socket.MSG_MORE | socket.MSG_DONTWAIT, nowhere)
+    except OSError as error:
+        return error.errno != errno.EINVAL
+    return True

@@ -1,0 +1,142 @@
+"""The socket options that CRIU drops. One is saved when it differs from a new socket's.
+
+CRIU itself keeps the buffers' sizes and locks, the timeouts, SO_PRIORITY, SO_RCVLOWAT, SO_MARK, SO_REUSEADDR,
+SO_DONTROUTE, SO_NO_CHECK, SO_BROADCAST, SO_KEEPALIVE, SO_OOBINLINE, the bound device, the filter, IPV6_V6ONLY,
+IPV6_RECVPKTINFO, TCP_NODELAY, TCP_CORK and TCP's keepalive times.
+"""
+
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from sojourn.errors import SojournError, explain
+from sojourn_migrator.supplements.sockets import handles, kinds
+from sojourn_migrator.supplements.sockets.handles import INTERNET, Option
+
+Values = list[tuple[str, bytes]]  # by the option's name
+_MOST_BYTES = {"IP_OPTIONS": 40, "TCP_CONGESTION": 16, "TCP_FASTOPEN_KEY": 32}  # the rest fit into 8 bytes
+_HEADER_BYTES = 1024  # for one of IPv6's extension headers
+
+
+def _level(level: int, **numbers: int) -> dict[str, Option]:
+    return {name: (level, number) for name, number in numbers.items()}
+
+
+# fmt: off
+_OF_ALL = _level(
+    socket.SOL_SOCKET, SO_DEBUG=1, SO_LINGER=13, SO_TIMESTAMP=29, SO_TIMESTAMPNS=35, SO_TIMESTAMP_NEW=63,
+    SO_TIMESTAMPNS_NEW=64, SO_TIMESTAMPING=37, SO_RXQ_OVFL=40, SO_WIFI_STATUS=41, SO_PEEK_OFF=42, SO_NOFCS=43,
+    SO_LOCK_FILTER=44, SO_SELECT_ERR_QUEUE=45, SO_BUSY_POLL=46, SO_MAX_PACING_RATE=47, SO_TXTIME=61,
+    SO_PREFER_BUSY_POLL=69, SO_RESERVE_MEM=73, SO_TXREHASH=74, SO_RCVMARK=75, SO_RCVPRIORITY=82,
+)
+_OF_UNIX = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76, SO_PASSRIGHTS=83)
+_OF_IP = _level(
+    socket.SOL_IP, IP_OPTIONS=4, IP_RECVOPTS=6, IP_RETOPTS=7, IP_MTU_DISCOVER=10, IP_RECVERR=11, IP_RECVTTL=12,
+    IP_RECVTOS=13, IP_PASSSEC=18, IP_TRANSPARENT=19, IP_RECVORIGDSTADDR=20, IP_MINTTL=21, IP_CHECKSUM=23,
+    IP_BIND_ADDRESS_NO_PORT=24, IP_RECVFRAGSIZE=25, IP_RECVERR_RFC4884=26, IP_MULTICAST_LOOP=34, IP_MULTICAST_ALL=49,
+    IP_UNICAST_IF=50, IP_LOCAL_PORT_RANGE=51,
+)
+_OF_IP_DATAGRAMS = _level(socket.SOL_IP, IP_MULTICAST_IF=32, IP_MULTICAST_TTL=33)
+_HEADERS = _level(socket.IPPROTO_IPV6, IPV6_HOPOPTS=54, IPV6_RTHDRDSTOPTS=55, IPV6_RTHDR=57, IPV6_DSTOPTS=59)
+_OF_IPV6 = _HEADERS | _level(socket.SOL_IP, IP_TOS=1, IP_TTL=2, IP_PKTINFO=8) | _level(
+    socket.IPPROTO_IPV6, IPV6_2292PKTINFO=2, IPV6_2292HOPOPTS=3, IPV6_2292DSTOPTS=4, IPV6_2292RTHDR=5,
+    IPV6_2292HOPLIMIT=8, IPV6_FLOWINFO=11, IPV6_UNICAST_HOPS=16, IPV6_MULTICAST_LOOP=19, IPV6_MTU_DISCOVER=23,
+    IPV6_RECVERR=25, IPV6_MULTICAST_ALL=29, IPV6_RECVERR_RFC4884=31, IPV6_FLOWINFO_SEND=33, IPV6_RECVHOPLIMIT=51,
+    IPV6_RECVHOPOPTS=53, IPV6_RECVRTHDR=56, IPV6_RECVDSTOPTS=58, IPV6_RECVPATHMTU=60, IPV6_DONTFRAG=62,
+    IPV6_RECVTCLASS=66, IPV6_TCLASS=67, IPV6_AUTOFLOWLABEL=70, IPV6_ADDR_PREFERENCES=72, IPV6_MINHOPCOUNT=73,
+    IPV6_RECVORIGDSTADDR=74, IPV6_UNICAST_IF=76, IPV6_RECVFRAGSIZE=77,
+)
+_OF_IPV6_DATAGRAMS = _level(socket.IPPROTO_IPV6, IPV6_MULTICAST_IF=17, IPV6_MULTICAST_HOPS=18)
+_OF_TCP = _level(socket.SOL_SOCKET, SO_REUSEPORT=15) | _level(
+    socket.SOL_TCP, TCP_SYNCNT=7, TCP_LINGER2=8, TCP_DEFER_ACCEPT=9, TCP_CONGESTION=13, TCP_THIN_LINEAR_TIMEOUTS=16,
+    TCP_USER_TIMEOUT=18, TCP_NOTSENT_LOWAT=25, TCP_SAVE_SYN=27, TCP_INQ=36, TCP_TX_DELAY=37, TCP_RTO_MAX_MS=44,
+    TCP_RTO_MIN_US=45, TCP_DELACK_MAX_US=46,
+)
+# On a connection these show the kernel's own changing estimates, or cannot be set any more.
+_BEFORE_CONNECTING = _level(socket.SOL_SOCKET, SO_INCOMING_CPU=49) | _level(
+    socket.SOL_TCP, TCP_MAXSEG=2, TCP_WINDOW_CLAMP=10, TCP_QUICKACK=12, TCP_FASTOPEN=23, TCP_FASTOPEN_CONNECT=30,
+    TCP_FASTOPEN_KEY=33, TCP_FASTOPEN_NO_COOKIE=34,
+)
+_OF_UDP = _level(socket.SOL_UDP, UDP_CORK=1, UDP_NO_CHECK6_TX=101, UDP_NO_CHECK6_RX=102, UDP_SEGMENT=103, UDP_GRO=104)
+_OF_UDPLITE = _level(socket.IPPROTO_UDPLITE, UDPLITE_SEND_CSCOV=10, UDPLITE_RECV_CSCOV=11)
+_OF_NETLINK = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76) | _level(
+    kinds.SOL_NETLINK, NETLINK_PKTINFO=3, NETLINK_BROADCAST_ERROR=4, NETLINK_NO_ENOBUFS=5, NETLINK_LISTEN_ALL_NSID=8,
+    NETLINK_CAP_ACK=10, NETLINK_EXT_ACK=11, NETLINK_GET_STRICT_CHK=12,
+)
+# fmt: on
+# CRIU keeps these two, but fails on a message that they add to.
+_CREDENTIALS = _level(socket.SOL_SOCKET, SO_PASSCRED=socket.SO_PASSCRED, SO_PASSSEC=socket.SO_PASSSEC)
+NUMBERS = (
+    (_OF_ALL | _OF_UNIX | _OF_IP | _OF_IP_DATAGRAMS | _OF_IPV6 | _OF_IPV6_DATAGRAMS | _OF_TCP | _BEFORE_CONNECTING)
+    | (_OF_UDP | _OF_UDPLITE | _OF_NETLINK | _CREDENTIALS)
+)  # fmt: skip
+_CLOSED, _LISTENING = 7, 10
+
+
+class Usual(NamedTuple):
+    """What a new socket of one kind has."""
+
+    values: tuple[tuple[str, int, int, int, bytes], ...]  # each option's name, level, number, size and value
+    option_bytes: int
+
+
+def is_unconnected(handle: socket.socket) -> bool:
+    """Of a TCP socket that listens, or has never had a peer."""
+    state, *_ = handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 1)
+    return state == _LISTENING or (state == _CLOSED and not _has_had_peer(handle))
+
+
+def _has_had_peer(handle: socket.socket) -> bool:
+    with suppress(OSError):
+        return bool(handle.getsockopt(socket.SOL_SOCKET, 28, 16))  # SO_PEERNAME, which outlasts the connection
+    return False
+
+
+def _table(new: socket.socket, unconnected: bool) -> dict[str, Option]:
+    if new.family not in INTERNET:
+        return _OF_ALL | {socket.AF_UNIX: _OF_UNIX, socket.AF_NETLINK: _OF_NETLINK}.get(new.family, {})
+    six = new.family == socket.AF_INET6
+    table = _OF_IP | (_OF_IPV6 if six else {}) | _OF_ALL
+    if new.type == socket.SOCK_STREAM:
+        return table | _OF_TCP | (_BEFORE_CONNECTING if unconnected else {})
+    return table | _OF_IP_DATAGRAMS | (_OF_IPV6_DATAGRAMS if six else {}) | _OF_UDP | _OF_UDPLITE
+
+
+def _size(name: str) -> int:
+    return _HEADER_BYTES if name in _HEADERS else _MOST_BYTES.get(name, 8)
+
+
+def measure(new: socket.socket, unconnected: bool) -> Usual:
+    values = []
+    for name, option in _table(new, unconnected).items():
+        with suppress(OSError):  # this kernel or this kind of socket lacks the option
+            values.append((name, *option, _size(name), new.getsockopt(*option, _size(name))))
+    return Usual(tuple(values), handles.memory(new).options)
+
+
+def changed(handle: socket.socket, usual: Usual) -> Values:
+    get = handle.getsockopt
+    return [(name, now) for name, level, number, size, new in usual.values if (now := get(level, number, size)) != new]
+
+
+def put(handle: socket.socket, values: Values) -> None:
+    """An option that already has its value is left alone. Setting IP_TOS would also change SO_PRIORITY."""
+    priority = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY)
+    for name, wanted in values:
+        try:
+            if handle.getsockopt(*NUMBERS[name], _size(name)) != wanted:
+                handle.setsockopt(*NUMBERS[name], wanted)
+        except OSError as error:
+            raise SojournError(f"A socket's option {name} could not be set: {explain(error)}.") from None
+    if handle.getsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY) != priority:
+        handle.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, priority)
+
+
+def set_aside(handle: socket.socket, neutral: dict[str, int]) -> Values:
+    """Gives these options values that CRIU copes with. Returns the former values of those that have changed."""
+    former = []
+    for name, wanted in neutral.items():
+        if handles.value(handle, NUMBERS[name]) != wanted:
+            former.append((name, handle.getsockopt(*NUMBERS[name], _size(name))))
+            handle.setsockopt(*NUMBERS[name], wanted)
+    return former

@@ -1,0 +1,115 @@
+"""Makes the packets that put a datagram or an error back into a UDP socket.
+
+They are sent inside the pod's network while its link is down, to the pod's own addresses, so none leaves the pod.
+"""
+
+import errno
+import socket
+import struct
+from contextlib import ExitStack
+from ipaddress import ip_address
+
+from sojourn.model import Record
+from sojourn_migrator.keeper.mounts import in_network
+from sojourn_migrator.network import plan
+from sojourn_migrator.supplements.sockets import groups
+
+IP_PKTINFO = 8
+_IP_MTU_DISCOVER, _IPV6_TRANSPARENT = 10, 75
+_UDP = struct.Struct("!HHHH")
+_UDP_CHECKSUM_AT = 6
+# The type and code of an ICMP message that leaves each error in a connected socket, by the length of an address.
+ICMP_OF = {
+    4: {
+        errno.ENOPROTOOPT: (3, 2),
+        errno.ECONNREFUSED: (3, 3),
+        errno.EMSGSIZE: (3, 4),
+        errno.ENETUNREACH: (3, 6),
+        errno.EHOSTDOWN: (3, 7),
+        errno.ENONET: (3, 8),
+        errno.EHOSTUNREACH: (3, 10),
+        errno.EPROTO: (12, 0),
+    },
+    16: {errno.EACCES: (1, 1), errno.ECONNREFUSED: (1, 4), errno.EMSGSIZE: (2, 0), errno.EPROTO: (4, 0)},
+}
+End = tuple[bytes, int]  # an address, of 4 bytes even on an IPv6 socket if it is IPv4's, and a port
+
+
+class Datagram(Record, frozen=True):
+    data: bytes
+    sender: End
+    address: bytes  # that it was sent to
+    hops: int
+    traffic_class: int
+    link: int = 0  # of a multicast or broadcast, the index of the link that it came by
+
+
+def packed(address: str | bytes) -> bytes:
+    raw = ip_address(address).packed
+    return raw.removeprefix(bytes(10) + b"\xff\xff")
+
+
+class Injector:
+    """Its raw sockets last as long as the stack."""
+
+    def __init__(self, network_fd: int, stack: ExitStack) -> None:
+        self._network_fd, self._stack = network_fd, stack
+        self._sockets: dict[tuple[int, int], socket.socket] = {}
+        self._joined: set[groups.Membership] = set()
+
+    def datagram(self, one: Datagram, port: int) -> None:
+        (source, source_port), level = one.sender, socket.IPPROTO_IPV6
+        if len(source) == 4:
+            level, origin = socket.SOL_IP, (IP_PKTINFO, struct.pack("i4s4x", one.link, source))
+            numbers = {socket.IP_TTL: max(one.hops, 1), socket.IP_TOS: one.traffic_class}
+        else:
+            origin = socket.IPV6_PKTINFO, struct.pack("16si", source, one.link)
+            numbers = {socket.IPV6_HOPLIMIT: one.hops, socket.IPV6_TCLASS: one.traffic_class}
+        control = [(level, *origin), *((level, kind, struct.pack("i", number)) for kind, number in numbers.items())]
+        if ip_address(one.address).is_multicast:
+            self._join(groups.Membership(one.link, one.address))
+        header = _UDP.pack(source_port, port, _UDP.size + len(one.data), 0)
+        raw = self._raw(len(source), socket.IPPROTO_UDP)
+        raw.sendmsg([header, one.data], control, 0, (str(ip_address(one.address)), 0))
+
+    def error(self, number: int, local: End, peer: End, mtu: int) -> None:
+        """The message quotes a datagram from `local` to `peer`."""
+        kind, quoted = ICMP_OF[len(peer[0])][number], _UDP.pack(local[1], peer[1], _UDP.size, 0)
+        if len(peer[0]) == 4:
+            protocol, header = socket.IPPROTO_ICMP, struct.pack("!BxH4xBB2x", 0x45, 28, 64, socket.IPPROTO_UDP)
+        else:
+            protocol, header = socket.IPPROTO_ICMPV6, struct.pack("!B3xHBB", 0x60, _UDP.size, socket.IPPROTO_UDP, 64)
+        rest = struct.pack("!I", mtu if number == errno.EMSGSIZE else 0) + header + local[0] + peer[0] + quoted
+        message = bytes(kind) + _checksum(bytes(kind) + rest) + rest  # for IPv6 the kernel replaces the checksum
+        self._raw(len(peer[0]), protocol).sendto(message, (str(ip_address(local[0])), 0))
+
+    def _join(self, membership: groups.Membership) -> None:
+        """A link takes a multicast only while some socket is in its group."""
+        if membership not in self._joined:
+            self._joined.add(membership)
+            groups.join(self._new(len(membership.group), socket.SOCK_DGRAM, 0), membership)
+
+    def _new(self, address_bytes: int, kind: int, protocol: int) -> socket.socket:
+        with in_network(self._network_fd):
+            family = socket.AF_INET if address_bytes == 4 else socket.AF_INET6
+            return self._stack.enter_context(socket.socket(family, kind, protocol))
+
+    def _raw(self, address_bytes: int, protocol: int) -> socket.socket:
+        if (address_bytes, protocol) not in self._sockets:
+            raw = self._sockets[address_bytes, protocol] = self._new(address_bytes, socket.SOCK_RAW, protocol)
+            raw.setblocking(False)
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, plan.RESTORE_MARK)
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            raw.setsockopt(socket.SOL_SOCKET, 32, 1 << 29)  # SO_SNDBUFFORCE
+            if address_bytes == 4:
+                raw.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)  # which allows any source
+                raw.setsockopt(socket.SOL_IP, _IP_MTU_DISCOVER, 0)
+            else:
+                raw.setsockopt(socket.IPPROTO_IPV6, _IPV6_TRANSPARENT, 1)
+                if protocol == socket.IPPROTO_UDP:
+                    raw.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_CHECKSUM, _UDP_CHECKSUM_AT)
+        return self._sockets[address_bytes, protocol]
+
+
+def _checksum(data: bytes) -> bytes:
+    return (-int.from_bytes(data) % 0xFFFF).to_bytes(2)

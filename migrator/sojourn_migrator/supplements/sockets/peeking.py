@@ -1,0 +1,89 @@
+"""Reads what waits in a socket, and leaves it there.
+
+A peek marks a datagram, and later peeks at an offset skip an empty datagram that is marked. So a queue with an empty
+datagram behind its first must be filled anew before the task goes on, or the next dump would miss that datagram.
+"""
+
+import socket
+from collections.abc import Generator
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+from sojourn.text import MIB
+from sojourn_migrator.supplements.sockets import handles
+from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Busy, Place
+
+MOST_BYTES, MOST_MESSAGES = 64 * MIB, 16384  # in all of a task's sockets
+_PIECE_BYTES, _CONTROL_BYTES = 1 << 16, 1024
+_OFFSET = socket.SOL_SOCKET, SO_PEEK_OFF
+
+
+class Peeked(NamedTuple):
+    data: bytes
+    control: dict[handles.Option, bytes]
+    sender: Any
+
+
+class Peeker:
+    """For one dump."""
+
+    def __init__(self, marked: set[int]) -> None:
+        self.marked = marked  # the inodes of sockets in which a peek would miss something; this outlasts the dump
+        self._bytes = self._messages = 0
+
+    def queue(self, inode: int, place: Place, handle: socket.socket, reproduced: set[handles.Option]) -> list[Peeked]:
+        """`reproduced` has the kinds of control message that a restore can make again.
+
+        The caller must turn some kind on: only that tells an empty message from the end of the file.
+        """
+        if inode in self.marked:
+            raise Busy(place, "has empty datagrams that it has not read yet")
+        found: list[Peeked] = []
+        with closing(_waiting(handle)) as messages:
+            for message in messages:
+                if found and not message.data:
+                    self.marked.add(inode)
+                found.append(message)
+                if message.control.keys() - reproduced:
+                    raise Busy(place, "has unread messages whose time stamps or other control data would change")
+                self._bytes, self._messages = self._bytes + len(message.data), self._messages + 1
+                if self._bytes > MOST_BYTES or self._messages > MOST_MESSAGES:
+                    raise Busy(place, f"has over {MOST_BYTES // MIB} MiB or {MOST_MESSAGES} messages unread in sockets")
+        return found
+
+
+def discard(handle: socket.socket, count: int) -> None:
+    """Takes the first datagrams out of a queue."""
+    with handles.overridden(handle, {_OFFSET: -1}):
+        for _ in range(count):
+            handle.recv(1, socket.MSG_DONTWAIT)
+
+
+def _waiting(handle: socket.socket) -> Generator[Peeked, None, None]:
+    with suppress(BlockingIOError):
+        with handles.overridden(handle, {_OFFSET: -1}):  # without an offset, even a marked datagram shows
+            first, _ = _peek(handle)
+        if first and not first.data:
+            yield first
+        usual = handle.getsockopt(*_OFFSET)
+        handle.setsockopt(*_OFFSET, 0)
+        try:
+            while True:
+                message, is_cut = _peek(handle)
+                if message is None:
+                    return
+                pieces = [message.data]
+                while is_cut:
+                    rest, is_cut = _peek(handle)
+                    pieces.append(rest.data if rest else b"")
+                yield message._replace(data=b"".join(pieces))
+        finally:
+            handle.setsockopt(*_OFFSET, usual)
+
+
+def _peek(handle: socket.socket) -> tuple[Peeked | None, bool]:
+    """Returns None at the end of the file. Also says whether the message goes on."""
+    data, control, flags, sender = handle.recvmsg(_PIECE_BYTES, _CONTROL_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    if not data and (not control or handle.type == socket.SOCK_STREAM):
+        return None, False
+    return Peeked(data, {(level, kind): body for level, kind, body in control}, sender), bool(flags & socket.MSG_TRUNC)

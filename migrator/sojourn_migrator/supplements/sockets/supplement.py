@@ -1,0 +1,166 @@
+"""Saves and restores what CRIU leaves out of a task's sockets."""
+
+import select
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options, peeking, udp, unix
+from sojourn_migrator.supplements.sockets.handles import Busy, Place
+from sojourn_migrator.supplements.sockets.inventory import Found, Inventory, in_network_of
+
+# CRIU refuses a corked socket even when it is empty, and would read a TCP socket's data from its peek offset.
+_NEUTRAL = {"UDP_CORK": 0, "SO_PEEK_OFF": -1}
+_LOCK = "SO_LOCK_FILTER"
+
+
+@dataclass
+class Saved:
+    settings: list[tuple[Place, options.Values]] = field(default_factory=list)
+    set_aside: list[tuple[Place, options.Values]] = field(default_factory=list)  # changed while CRIU dumps
+    memberships: list[tuple[Place, groups.Membership]] = field(default_factory=list)
+    udp_queues: list[udp.Queue] = field(default_factory=list)
+    udp_errors: list[udp.Error] = field(default_factory=list)
+    unix_queues: list[unix.Queue] = field(default_factory=list)
+
+
+@dataclass
+class _Waiting:
+    """The sockets that need more than one look, by inode."""
+
+    udp: dict[int, Place] = field(default_factory=dict)
+    udp_events: dict[int, int] = field(default_factory=dict)
+    unix: dict[int, Place] = field(default_factory=dict)
+    unix_names: dict[bytes, int] = field(default_factory=dict)
+    unix_listeners: list[int] = field(default_factory=list)
+    unix_readable: list[int] = field(default_factory=list)
+
+
+class Sockets(Supplement[Saved]):
+    name, saved_as = "sockets", Saved
+
+    def __init__(self) -> None:
+        self._marked: set[int] = set()  # as `Peeker` explains
+
+    def look(self, task: Processes) -> str | None:
+        needs = [words for one in Inventory(task, running=True) if (words := _need(one))]
+        return needs[0] if needs else None
+
+    async def save(self, task: Stopped) -> Saved | None:
+        saved = Saved()
+        try:
+            waiting = self._list(task, saved)
+            peeker = peeking.Peeker(self._marked)
+            _save_udp(task, peeker, waiting, saved)
+            _save_unix(task, peeker, waiting, saved)
+        except BaseException as error:
+            await self.roll_back(task, saved)
+            if isinstance(error, Busy):
+                raise task.refusal(PASSING, error.place.pid, f"{error.predicate}. Try again soon.") from None
+            raise
+        return None if saved == Saved() else saved
+
+    def _list(self, task: Stopped, saved: Saved) -> _Waiting:
+        waiting = _Waiting()
+        for inode, place, handle, events, values, joined in Inventory(task, running=False):
+            if predicate := kinds.passing_state(handle, events):
+                raise Busy(place, predicate)
+            if not events & select.POLLIN:
+                self._marked.discard(inode)
+            if values:
+                saved.settings.append((place, values))
+                if neutral := {name: _NEUTRAL[name] for name, _ in values if name in _NEUTRAL}:
+                    saved.set_aside.append((place, options.set_aside(handle, neutral)))
+            saved.memberships += [(place, one) for one in joined]
+            if kinds.is_udp(handle):
+                waiting.udp[inode] = place
+                waiting.udp_events |= {inode: events} if events & (select.POLLIN | select.POLLERR) else {}
+            elif handle.family == socket.AF_UNIX:
+                waiting.unix[inode] = place
+                if handle.type == socket.SOCK_DGRAM and (name := unix.name_of(handle)):
+                    waiting.unix_names[name] = inode
+                if events & select.POLLIN:
+                    listens = handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    (waiting.unix_listeners if listens else waiting.unix_readable).append(inode)
+        return waiting
+
+    def mend(self, task: Stopped, saved: Saved) -> None:
+        if saved.unix_queues:
+            unix.mend(task, saved.unix_queues)
+
+    async def roll_back(self, task: Stopped, saved: Saved) -> None:
+        with ExitStack() as whatever_fails:
+            whatever_fails.callback(_put_options, saved.set_aside)
+            for error in saved.udp_errors:
+                whatever_fails.callback(udp.put_error, task, error)
+            for queue in saved.udp_queues:
+                if queue.inode in self._marked and udp.renew(task, queue):
+                    self._marked.remove(queue.inode)
+            for other in saved.unix_queues:
+                if other.inode in self._marked and unix.renew(task, other):
+                    self._marked.remove(other.inode)
+
+    async def restore(self, task: Stopped, saved: Saved) -> None:
+        # Options decide what the kernel notes of a datagram, but a locked filter could not be lifted to let one in.
+        _put_options([(place, [one for one in values if one[0] != _LOCK]) for place, values in saved.settings])
+        for queue in saved.udp_queues:
+            udp.put(task, queue)
+        for error in saved.udp_errors:
+            udp.put_error(task, error)
+        for other in saved.unix_queues:
+            unix.put(task, other)
+        for other in saved.unix_queues:
+            unix.shut_down(other)
+        for place, membership in saved.memberships:
+            with handles.borrowed(place) as handle:
+                groups.join(handle, membership)
+        locks = [(place, [one]) for place, values in saved.settings for one in values if one[0] == _LOCK]
+        _put_options(locks + saved.set_aside)
+
+
+def _need(one: Found) -> str | None:
+    if one.options:
+        return f"it has a socket with the option {one.options[0][0]}"
+    if one.groups:
+        return "it has a socket in a multicast group"
+    if one.events & (select.POLLIN | select.POLLERR) and kinds.is_udp(one.handle):
+        return "it has a UDP socket with something unread"
+    if one.events & select.POLLIN and one.handle.family == socket.AF_UNIX and unix.may_need_more(one.handle):
+        return "it has unread messages whose senders a Unix socket shows"
+    return None
+
+
+def _save_udp(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
+    bindings = {}
+    for place in waiting.udp.values() if waiting.udp_events else ():
+        with handles.borrowed(place) as handle:
+            bindings[place] = udp.binding(handle)
+    for inode, events in waiting.udp_events.items():
+        if events & select.POLLERR:
+            saved.udp_errors.append(udp.take_error(waiting.udp[inode]))
+        if events & select.POLLIN and (queue := udp.save(task, peeker, inode, waiting.udp[inode], bindings)).datagrams:
+            saved.udp_queues.append(queue)
+
+
+def _save_unix(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
+    if not waiting.unix_listeners and not waiting.unix_readable:
+        return
+    with in_network_of(task.pids[0]):
+        census = unix.Census(waiting.unix, waiting.unix_names, diagnostics.channel())
+    with census.diagnostics:
+        for inode in waiting.unix_listeners:
+            unix.check_listener(census, inode)
+        for inode in waiting.unix_readable:
+            if queue := unix.save(task, peeker, census, inode):
+                saved.unix_queues.append(queue)
+                with handles.borrowed(queue.place) as handle:
+                    neutral = dict.fromkeys(unix.ADDING_CONTROL, 0)
+                    saved.set_aside.append((queue.place, options.set_aside(handle, neutral)))
+
+
+def _put_options(settings: list[tuple[Place, options.Values]]) -> None:
+    for place, values in settings:
+        with handles.borrowed(place) as handle:
+            options.put(handle, values)

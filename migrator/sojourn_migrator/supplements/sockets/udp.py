@@ -1,0 +1,203 @@
+"""The unread datagrams and the pending error of UDP sockets. CRIU drops both, so they are sent to the socket again."""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import IPv4Interface, ip_address
+from typing import NamedTuple
+
+from sojourn.errors import SojournError
+from sojourn.model import Record
+from sojourn_migrator.keeper.mounts import in_network
+from sojourn_migrator.network import plan
+from sojourn_migrator.supplements.base import Stopped
+from sojourn_migrator.supplements.sockets import handles, peeking
+from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
+from sojourn_migrator.supplements.sockets.options import NUMBERS
+from sojourn_migrator.supplements.sockets.packets import ICMP_OF, IP_PKTINFO, Datagram, End, Injector, packed
+
+_V4, _V6 = socket.SOL_IP, socket.IPPROTO_IPV6
+_SHOW_IPV4 = {NUMBERS[name]: 1 for name in ("IP_PKTINFO", "IP_RECVTTL", "IP_RECVTOS")}
+_SHOW_IPV6 = {(_V6, kind): 1 for kind in (socket.IPV6_RECVPKTINFO, socket.IPV6_RECVHOPLIMIT, socket.IPV6_RECVTCLASS)}
+# The control messages that come out the same when a datagram is sent again.
+_REPRODUCED = {
+    *((_V4, kind) for kind in (IP_PKTINFO, socket.IP_TTL, socket.IP_TOS)),
+    *((_V6, kind) for kind in (socket.IPV6_PKTINFO, socket.IPV6_HOPLIMIT, socket.IPV6_TCLASS)),
+    *(
+        NUMBERS[name]
+        for name in ("IP_RECVORIGDSTADDR", "IPV6_RECVORIGDSTADDR", "IPV6_2292PKTINFO", "IPV6_2292HOPLIMIT")
+    ),
+}
+_QUEUES_ERRORS = ("IP_RECVERR", "IPV6_RECVERR", "SO_TIMESTAMPING", "SO_TXTIME")
+_REUSEPORT, _INCOMING_CPU = NUMBERS["SO_REUSEPORT"], NUMBERS["SO_INCOMING_CPU"]
+_DROP_ALL = struct.pack("HBBI", 6, 0, 0, 0)
+_IP_MTU, _IPV6_MTU, _LOOPBACK = 14, 24, 1
+_ARRIVAL_SECONDS = 2.0
+
+
+class Queue(Record, frozen=True):
+    inode: int
+    place: Place
+    datagrams: list[Datagram]
+    rivals: list[Place]  # the task's other UDP sockets on the same port
+
+
+class Error(Record, frozen=True):
+    place: Place
+    number: int
+
+
+class Binding(NamedTuple):
+    local: End
+    peer: End | None
+    family: int
+    takes_ipv4: bool
+    has_device: bool
+
+    def takes(self, one: Datagram) -> bool:
+        """Ignores the peer."""
+        if any(self.local[0]):
+            return self.local[0] == one.address
+        return self.takes_ipv4 if len(one.address) == 4 else self.family == socket.AF_INET6
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Of the sockets that would take a datagram, the kernel gives it to one with the highest rank."""
+        return any(self.local[0]), 8 * bool(self.peer) + 4 * self.has_device + (self.family == socket.AF_INET)
+
+
+def binding(handle: socket.socket) -> Binding:
+    peer = None
+    with suppress(OSError):
+        peer = _end(handle.getpeername())
+    takes_ipv4 = handle.family == socket.AF_INET or not handle.getsockopt(_V6, socket.IPV6_V6ONLY)
+    has_device = any(handle.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
+    return Binding(_end(handle.getsockname()), peer, handle.family, takes_ipv4, has_device)
+
+
+def _end(name: tuple[str, int]) -> End:
+    return packed(name[0]), name[1]
+
+
+def take_error(place: Place) -> Error:
+    """Reading the error clears it. `put_error` brings it back."""
+    with handles.borrowed(place) as handle:
+        peer, queues = binding(handle).peer, any(handles.value(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
+        if queues or not peer or handles.sends_signals(handle):
+            raise Busy(place, "has a socket with an error that it has not read yet")
+        if (number := handle.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) not in ICMP_OF[len(peer[0])]:
+            raise Busy(place, f"had a UDP socket with the error {os.strerror(number)}")
+        return Error(place, number)
+
+
+def put_error(task: Stopped, error: Error) -> None:
+    with ExitStack() as stack:
+        handle = stack.enter_context(handles.borrowed(error.place))
+        local, peer, *_ = binding(handle)
+        assert peer
+        mtu = handle.getsockopt(*((_V4, _IP_MTU) if handle.family == socket.AF_INET else (_V6, _IPV6_MTU)))
+        Injector(task.network_fd, stack).error(error.number, local, peer, mtu)
+        watch = select.poll()
+        watch.register(handle, 0)
+        if not any(mask & select.POLLERR for _, mask in watch.poll(1000 * _ARRIVAL_SECONDS)):
+            raise SojournError("A UDP socket's pending error could not be put back.")
+
+
+def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, everyone: dict[Place, Binding]) -> Queue:
+    own = everyone[place]
+    rivals = {other: one for other, one in everyone.items() if other != place and one.local[1] == own.local[1]}
+    with handles.borrowed(place) as handle:
+        if handles.sends_signals(handle):
+            raise Busy(place, "has unread UDP datagrams in a socket that would signal them again")
+        with handles.overridden(handle, _SHOW_IPV4 | (_SHOW_IPV6 if own.family == socket.AF_INET6 else {})):
+            found = peeker.queue(inode, place, handle, _REPRODUCED)
+    datagrams = [_datagram(task, one) for one in found]
+    for one in datagrams:
+        takers = (rival for rival in rivals.values() if rival.takes(one) and rival.peer in (None, one.sender))
+        if not own.takes(one) or not any(one.sender[0]) or (not one.link and any(r.rank > own.rank for r in takers)):
+            raise Busy(place, "has unread UDP datagrams that their socket would no longer be given")
+    return Queue(inode, place, datagrams, list(rivals))
+
+
+def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
+    sender, control = _end(one.sender), one.control
+    if len(sender[0]) == 4:
+        link, address = struct.unpack("i4x4s", control[_V4, IP_PKTINFO])
+        (hops,), traffic_class = struct.unpack("i", control[_V4, socket.IP_TTL]), control[_V4, socket.IP_TOS][0]
+    else:
+        address, link = struct.unpack("16si", control[_V6, socket.IPV6_PKTINFO])
+        hops, traffic_class = struct.unpack("ii", control[_V6, socket.IPV6_HOPLIMIT] + control[_V6, socket.IPV6_TCLASS])
+    broadcasts = (b"\xff" * 4, b"\x7f\xff\xff\xff", IPv4Interface(task.spec.address).network.broadcast_address.packed)
+    if address not in broadcasts and not ip_address(address).is_multicast:
+        link = 0
+    elif not link:  # the kernel notes the link only while the task asks for it
+        with in_network(task.network_fd):
+            link = _LOOPBACK if 127 in (sender[0][0], address[0]) else socket.if_nametoindex(plan.POD_LINK)
+    return Datagram(one.data, sender, address, hops, traffic_class, link)
+
+
+def renew(task: Stopped, queue: Queue) -> bool:
+    """Replaces the datagrams with copies that no peek has marked. Says whether that could be done."""
+    for place in (queue.place, *queue.rivals):
+        with handles.borrowed(place) as handle:
+            if handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER):
+                return False
+    put(task, queue)
+    with handles.borrowed(queue.place) as handle:
+        peeking.discard(handle, len(queue.datagrams))
+    return True
+
+
+def put(task: Stopped, queue: Queue) -> None:
+    with ExitStack() as stack:
+        handle, *rivals = (stack.enter_context(handles.borrowed(place)) for place in (queue.place, *queue.rivals))
+        stack.enter_context(handles.enlarged(handle, socket.SO_RCVBUF))
+        stack.enter_context(handles.filtered(handle, b""))
+        stack.enter_context(handles.overridden(handle, {NUMBERS["IP_MULTICAST_ALL"]: 1}))
+        if rivals:
+            stack.enter_context(_preferred(handle, rivals))
+        injector, own = Injector(task.network_fd, stack), binding(handle)
+        for one in queue.datagrams:
+            charged = handles.memory(handle).received
+            with _connected(handle, one.sender if own.peer not in (None, one.sender) else None):
+                injector.datagram(one, own.local[1])
+                deadline = time.monotonic() + _ARRIVAL_SECONDS
+                while handles.memory(handle).received == charged:  # the kernel nearly always delivers it at once
+                    if time.monotonic() > deadline:
+                        raise SojournError(f"An unread UDP datagram for port {own.local[1]} could not be put back.")
+                    time.sleep(0.001)
+
+
+@contextmanager
+def _connected(handle: socket.socket, peer: End | None) -> Iterator[None]:
+    """A socket that is connected keeps the datagrams that others had sent to it before."""
+    if peer is None:
+        yield
+        return
+    usual, prefix = handle.getpeername(), "::ffff:" if handle.family == socket.AF_INET6 and len(peer[0]) == 4 else ""
+    handle.connect((f"{prefix}{ip_address(peer[0])}", peer[1]))
+    try:
+        yield
+    finally:
+        handle.connect(usual)
+
+
+@contextmanager
+def _preferred(handle: socket.socket, rivals: list[socket.socket]) -> Iterator[None]:
+    """Of equal sockets outside an SO_REUSEPORT group, the kernel chooses the one that asks for the current processor.
+
+    A multicast goes to all of them, so the rivals also drop what they get.
+    """
+    allowed = os.sched_getaffinity(0)
+    with ExitStack() as stack:
+        os.sched_setaffinity(0, {min(allowed)})
+        stack.callback(os.sched_setaffinity, 0, allowed)
+        stack.enter_context(handles.overridden(handle, {_REUSEPORT: 0, _INCOMING_CPU: min(allowed)}))
+        for rival in rivals:
+            stack.enter_context(handles.overridden(rival, {_REUSEPORT: 0, _INCOMING_CPU: -1}))
+            stack.enter_context(handles.filtered(rival, _DROP_ALL))
+        yield
