@@ -27,6 +27,7 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tracer.h"
@@ -89,6 +90,33 @@ pid_t setsid(void)
 			close(open(terminal, O_RDWR));
 	}
 	return session;
+}
+
+static void exit_with(int ignored __attribute__((unused)), void *status)
+{
+	_exit((long)status);
+}
+
+/*
+ * Each process that CRIU restores calls this once, before any of them exits. supplements/tree leaves files in CRIU's
+ * working folder for a process that must adopt orphans by then, and for a zombie whose status CRIU would cut to 7 bits.
+ */
+pid_t getpgrp(void)
+{
+	char path[32], status[4] = "";
+	int cause = errno, fd;
+
+	snprintf(path, sizeof(path), "adopter-%d", getpid());
+	if (!access(path, F_OK))
+		prctl(PR_SET_CHILD_SUBREAPER, 1);
+	snprintf(path, sizeof(path), "status-%d", getpid());
+	if ((fd = open(path, O_RDONLY)) >= 0) {
+		if (read(fd, status, sizeof(status) - 1) > 0)
+			on_exit(exit_with, (void *)atol(status));
+		close(fd);
+	}
+	errno = cause;
+	return getpgid(0);
 }
 
 /* The areas of a process that the keeper has listed, in CRIU's working folder: each start, and then its end. */
@@ -180,12 +208,33 @@ static void before_release(void)
 }
 
 /*
+ * CRIU lets a thread that it has just seized take a pending stop signal, and discards that. The kernel would hand out a
+ * pending signal with a lower number first, which would be lost. So all others are blocked for that step.
+ */
+static long take_stop_signal(pid_t thread)
+{
+	uint64_t mask, others;
+	siginfo_t ignored;
+	long result;
+
+	if (syscall(SYS_ptrace, PTRACE_GETSIGMASK, thread, 8, &mask))
+		return -1;
+	others = mask | ~(1ull << (SIGTSTP - 1));
+	syscall(SYS_ptrace, PTRACE_SETSIGMASK, thread, 8, &others);
+	if (!(result = syscall(SYS_ptrace, PTRACE_CONT, thread, 0, 0)))
+		syscall(SYS_waitid, P_PID, thread, &ignored, WSTOPPED | WEXITED | WNOWAIT | __WALL, NULL);
+	syscall(SYS_ptrace, PTRACE_SETSIGMASK, thread, 8, &mask);
+	return result;
+}
+
+/*
  * In the last steps of a restore only CRIU's tracing holds the copy. Were CRIU killed there, the copy would run while its
  * keeper told the source that it never had. So it dies with CRIU, until that lets it go.
  */
 long ptrace(int request, pid_t pid, void *address, unsigned long data)
 {
 	static long (*real)(int, pid_t, void *, unsigned long);
+	static pid_t seized;
 
 	if (!real)
 		real = dlsym(RTLD_NEXT, "ptrace");
@@ -193,7 +242,18 @@ long ptrace(int request, pid_t pid, void *address, unsigned long data)
 		data |= PTRACE_O_EXITKILL;
 	if (request == PTRACE_DETACH && has_traced && !getenv("SOJOURN_RESTORES"))
 		before_release();
-	return real(request, pid, address, data);
+	if (request == PTRACE_CONT && pid == seized && !data && !has_traced && !getenv("SOJOURN_RESTORES"))
+		return take_stop_signal(pid);
+	long result = real(request, pid, address, data);
+	siginfo_t *cause = (siginfo_t *)data;
+
+	/* CRIU cannot dump a process that its terminal has stopped. supplements/tree restores the true signal. */
+	if (request == PTRACE_GETSIGINFO && !result && cause->si_code >> 8 == PTRACE_EVENT_STOP) {
+		seized = pid;
+		if (cause->si_signo == SIGTTIN || cause->si_signo == SIGTTOU)
+			cause->si_signo = SIGSTOP;
+	}
+	return result;
 }
 
 /* CRIU's images have no semaphore mode, so the keeper marks it by this count, and adds the real count afterwards. */

@@ -32,6 +32,8 @@ enum kind {
 	DISPATCHES, /* says whether the thread has its system calls turned into signals */
 	GET_EXTENDED, /* gives the mask of the extended registers that are in use in the upper half, and PKRU in the lower */
 	SET_PKRU, /* sets the rights to protection keys from the number */
+	STOPPED_BY, /* gives the signal that has stopped the thread's process, or 0 */
+	STOP, /* stops the process with the signal in the number. With 0, the thread joins a stop that another has begun. */
 };
 
 struct request {
@@ -255,6 +257,38 @@ static int extended(struct request *request)
 	return trace(PTRACE_SETREGSET, request->thread, NT_X86_XSTATE, &vector);
 }
 
+static int stopped_by(struct request *request)
+{
+	struct thread thread = { .id = request->thread };
+	siginfo_t cause;
+
+	if (interrupt(&thread) || trace(PTRACE_GETSIGINFO, thread.id, 0, &cause))
+		return -1;
+	request->result = cause.si_signo == SIGTRAP ? 0 : cause.si_signo;
+	return 0;
+}
+
+/* The thread takes a SIGSTOP, which cannot be ignored, and is given the wanted signal in its place. */
+static int stop(struct request *request)
+{
+	struct thread thread = { .id = request->thread };
+	uint64_t others = ~(1ull << ((request->number - 1) & 63));
+	int status, failed;
+
+	if (!request->number)
+		return interrupt(&thread);
+	if (save(&thread))
+		return -1;
+	failed = trace(PTRACE_SETSIGMASK, thread.id, 8, &others) || syscall(SYS_tkill, thread.id, SIGSTOP);
+	do
+		failed = failed || trace(PTRACE_CONT, thread.id, 0, NULL) || waitpid(thread.id, &status, __WALL) < 0;
+	while (!failed && status >> 16);
+	failed = failed || trace(PTRACE_INTERRUPT, thread.id, 0, NULL) ||
+		 trace(PTRACE_CONT, thread.id, 0, (void *)request->number) || await_stop(&thread, 0);
+	put_back(&thread, 1);
+	return failed;
+}
+
 static int carry_out(struct request *request, void *data)
 {
 	struct thread thread = { .id = request->thread };
@@ -280,6 +314,10 @@ static int carry_out(struct request *request, void *data)
 	case GET_EXTENDED:
 	case SET_PKRU:
 		return extended(request);
+	case STOPPED_BY:
+		return stopped_by(request);
+	case STOP:
+		return stop(request);
 	case DISPATCHES: /* kernels before 6.4 do not tell */
 		trace(GET_DISPATCH, thread.id, sizeof(dispatch), dispatch);
 		request->result = dispatch[0];

@@ -28,7 +28,7 @@ _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
 
 
 class _Kind(IntEnum):
-    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU = range(9)
+    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU, STOPPED_BY, STOP = range(11)
 
 
 class Registers(NamedTuple):
@@ -146,6 +146,15 @@ class Tracer:
 
     async def set_pkru(self, rights: dict[int, int]) -> None:
         await self._ask(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
+
+    async def stop_signals(self, pids: list[int]) -> dict[int, int]:
+        """Those of the processes that a signal has stopped, each with that signal."""
+        numbers = await self._ask(_Request(_Kind.STOPPED_BY, Call(0, pid, 0)) for pid in pids)
+        return {pid: number for pid, number in zip(pids, numbers, strict=True) if number}
+
+    async def stop(self, threads: list[int], number: int) -> None:
+        """Stops a process with this signal now, and not only once it is let go. It takes all of its threads."""
+        await self._ask(_Request(_Kind.STOP, Call(0, one, number if one == threads[0] else 0)) for one in threads)
 
     async def dispatching(self, threads: list[int]) -> list[int]:
         """Those that use syscall user dispatch, in which a call of ours would raise a signal."""

@@ -5,7 +5,7 @@ They are saved in the order of `ALL`, and restored or rolled back in the opposit
 
 from typing import Any
 
-from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets
+from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets, tree
 from sojourn_migrator.supplements.base import Supplement
 from sojourn_migrator.supplements.terminals import Terminals
 from sojourn_migrator.supplements.unsupported import Unsupported
@@ -14,6 +14,7 @@ from sojourn_migrator.supplements.unsupported import Unsupported
 FIRST: tuple[Supplement[Any], ...] = process.FIRST
 REST: tuple[Supplement[Any], ...] = (
     Unsupported(),
+    *tree.ALL,
     *process.ALL,
     *attributes.ALL,
     *ipc.ALL,

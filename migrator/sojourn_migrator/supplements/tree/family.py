@@ -1,0 +1,117 @@
+"""Gives every process its parent, session and exit status back, or refuses the task before the freeze."""
+
+import os
+import time
+
+from sojourn.model import Reason, Record
+from sojourn_migrator import strays, tracing
+from sojourn_migrator.criu import image
+from sojourn_migrator.obstacles import PASSING, Refusal
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.tree import ties
+from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
+from sojourn_migrator.tracing import Call
+
+_CODE = "family"
+_PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)  # a zombie that its parent waits for is gone by then
+_WAIT4, _PRCTL, _SET_SUBREAPER, _GET_SUBREAPER = 61, 157, 36, 37
+_DEAD = 2  # among CRIU's states
+
+
+class State(Record, frozen=True):
+    plan: Plan
+    no_subreapers: list[int]  # the adopters that were none
+
+
+class Family(Supplement[State]):
+    name = "family"
+    saved_as = State
+
+    def look(self, task: Processes) -> str | None:
+        plan, lasting = _examine(task, running=True)
+        for pause in _PAUSES_SECONDS:
+            if lasting:
+                time.sleep(pause)
+                plan, again = _examine(task, running=True)
+                lasting = [obstacle for obstacle in lasting if obstacle in again]
+        if lasting:
+            raise Refusal(_reason(task, obstacle, _CODE) for obstacle in lasting)
+        if plan.adopters:
+            return "has a process that is in another session than its parent"
+        return "has a zombie with an exit status over 127" if plan.statuses else None
+
+    async def save(self, task: Stopped) -> State | None:
+        plan, obstacles = _examine(task, running=False)
+        if obstacles:
+            raise Refusal(_reason(task, one, PASSING if one.is_zombie else _CODE) for one in obstacles)
+        flags = {pid: bytearray(4) for pid in plan.adopters}
+        for pid, flag in flags.items():
+            if not await task.tracer.can_call(pid) or await task.tracer.call(pid, _PRCTL, _GET_SUBREAPER, flag):
+                raise Refusal([_reason(task, _cannot_adopt(pid), _CODE)])
+        return State(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
+
+    def mend(self, task: Stopped, saved: State) -> None:
+        """guise.c reads the files `adopter-PID` and `status-PID`."""
+        for pid in saved.plan.adopters:
+            (task.images / f"adopter-{pid}").touch()
+        for pid, status in saved.plan.statuses.items():
+            (task.images / f"status-{pid}").write_text(str(status))
+        if saved.plan.orphans:
+            _rearrange(task, saved.plan)
+
+    async def restore(self, task: Stopped, saved: State) -> None:
+        calls = [Call(pid, pid, _PRCTL, (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
+        calls += [Call(pid, pid, _WAIT4, (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()]
+        for result in await task.tracer.calls(calls):
+            if result < 0:
+                raise OSError(-result, os.strerror(-result))
+
+
+def _members(task: Processes) -> list[Member]:
+    """With the zombies, and each after its parent."""
+    found: dict[int, Member] = {}
+    for pid in strays.tree(task.shepherd or task.pids[0]):
+        if (fields := strays.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
+            is_zombie = fields[0] == "Z" and fields[17] == "1"  # or only its first thread has ended
+            parent, group, session = map(int, fields[1:4])
+            found[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))
+    if not found:
+        raise ProcessLookupError
+    return list(found.values())
+
+
+def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
+    shape = Shape(members := _members(task), plain=task.plain)
+    obstacles = [*shape.obstacles(), *ties.obstacles(task, members, shape)]
+    obstacles += () if tracing.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
+    obstacles += ties.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer
+    return shape.plan, obstacles
+
+
+def _cannot_adopt(pid: int) -> Obstacle:
+    return Obstacle(pid, "has a child in another session, which can be restored only for an x86-64 program")
+
+
+def _reason(task: Processes, obstacle: Obstacle, code: str) -> Reason:
+    remedy = "its parent has waited for it" if obstacle.is_zombie else "that has ended"
+    return Reason(code, f"{task.holder(obstacle.pid)} {obstacle.predicate}. The task can move once {remedy}.")
+
+
+def _rearrange(task: Stopped, plan: Plan) -> None:
+    path, entry = task.images / "pstree.img", task.criu.module("images.pstree_pb2").pstree_entry
+    old = path.read_bytes()
+    entries = [entry.FromString(record) for record in image.records(old)]
+    for one in entries:
+        if one.pid in plan.orphans:
+            one.ppid = entries[0].pid
+    for leader, parent in plan.lost_leaders.items():
+        entries.append(entry(pid=leader, ppid=parent, pgid=leader, sid=leader, threads=[leader]))
+        _write_zombie(task, leader, parent)
+    path.write_bytes(image.refilled(old, (one.SerializeToString() for one in entries)))
+
+
+def _write_zombie(task: Stopped, pid: int, parent: int) -> None:
+    formats, model = task.criu.module("images.core_pb2"), (task.images / f"core-{parent}.img").read_bytes()
+    state = formats.task_core_entry(task_state=_DEAD, exit_code=0, personality=0, flags=0, blk_sigset=0, comm="leader")
+    core = formats.core_entry(mtype=formats.core_entry.FromString(next(image.records(model))).mtype, tc=state)
+    (task.images / f"core-{pid}.img").write_bytes(image.refilled(model, [core.SerializeToString()]))

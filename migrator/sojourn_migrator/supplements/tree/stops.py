@@ -1,0 +1,70 @@
+"""Keeps a stopped process stopped, without its parent hearing of that a second time.
+
+CRIU only sends the copy a stop signal. The process would first take its other pending signals, and its parent would get
+another SIGCHLD and another report from `wait`.
+"""
+
+import os
+import re
+import struct
+from signal import SIGCHLD
+
+from sojourn.cgroups import read
+from sojourn.model import Record
+from sojourn_migrator import strays, tracing
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+
+_WAIT4, _SIGTIMEDWAIT = 61, 128
+_CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
+
+
+class Stop(Record, frozen=True):
+    pid: int
+    signal: int
+    parent: int | None  # unless that is the shepherd, or stays behind
+    reported: bool  # to its parent, by `wait`
+
+
+class Stops(Supplement[list[Stop]]):
+    name = "stopped-children"
+    saved_as = list[Stop]
+
+    def look(self, task: Processes) -> str | None:
+        for pid in task.pids:
+            if (fields := strays.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
+                if not tracing.SUPPORTED:
+                    problem = "is stopped, which only on x86-64 can be restored without its parent noticing."
+                    raise task.refusal("family", pid, f"{problem} The task can move once that process goes on.")
+                return "has a stopped child"
+        return None
+
+    async def save(self, task: Stopped) -> list[Stop] | None:
+        pids, stops = [pid for pid in task.pids if pid != task.shepherd and tracing.SUPPORTED], []
+        for pid, number in (await task.tracer.stop_signals(pids)).items():
+            fields = strays.stat_fields(pid)  # its exit code is the signal until `wait` has reported the stop
+            parent = _parent(task, fields)
+            if parent is None or await task.tracer.can_call(parent):
+                stops.append(Stop(pid, number, parent, reported=fields[49] == "0"))
+        return stops or None
+
+    def is_needed(self, saved: list[Stop]) -> bool:
+        return any(stop.parent for stop in saved)
+
+    async def restore(self, task: Stopped, saved: list[Stop]) -> None:
+        unsignalled = {stop.parent for stop in saved if stop.parent and not _has_sigchld(stop.parent)}
+        for stop in saved:
+            await task.tracer.stop(strays.threads(stop.pid), stop.signal)
+            if stop.parent and stop.reported:
+                await task.tracer.call(stop.parent, _WAIT4, stop.pid, 0, os.WUNTRACED | os.WNOHANG)
+        for parent in filter(_has_sigchld, unsignalled):
+            await task.tracer.call(parent, _SIGTIMEDWAIT, _CHILD_MASK, 0, _NO_TIME, len(_CHILD_MASK))
+
+
+def _parent(task: Processes, fields: list[str]) -> int | None:
+    parent = int(fields[1])
+    return parent if parent in task.pids and parent != task.shepherd else None
+
+
+def _has_sigchld(pid: int) -> bool:
+    pending = re.findall(r"^ShdPnd:\t(\w+)", read(f"/proc/{pid}/status"), re.MULTILINE)
+    return any(int(mask, 16) >> SIGCHLD - 1 & 1 for mask in pending)
