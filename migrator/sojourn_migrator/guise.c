@@ -48,6 +48,25 @@ uid_t geteuid(void)
 	return 0;
 }
 
+/* Reading smaps walks a process's page tables, which is too slow to do twice. So the keeper gets a copy of what CRIU reads. */
+static int copy_of_smaps(int process, int smaps)
+{
+	static char text[64 << 10];
+	char path[64], target[64] = "";
+	ssize_t size = -1;
+	int copy;
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", process);
+	if (readlink(path, target, sizeof(target) - 1) <= 0)
+		return smaps;
+	snprintf(path, sizeof(path), "smaps-%d", atoi(target + strcspn(target, "123456789")));
+	if ((copy = open(path, O_RDWR | O_CREAT | O_TRUNC, 0600)) >= 0)
+		while ((size = read(smaps, text, sizeof(text))) > 0 && write(copy, text, size) == size)
+			;
+	close(smaps);
+	return size || lseek(copy, 0, SEEK_SET) ? -1 : copy;
+}
+
 /*
  * The pod's host name and IPC limits are set through /proc/sys, which goes by the effective id and by no capability.
  * So CRIU is root from opening such a file until it closes it.
@@ -65,6 +84,8 @@ int openat64(int folder, const char *path, int flags, ...)
 	va_start(rest, flags);
 	fd = syscall(SYS_openat, folder, path, flags, va_arg(rest, int));
 	va_end(rest);
+	if (fd >= 0 && has_traced && !strcmp(path, "smaps") && !getenv("SOJOURN_RESTORES"))
+		return copy_of_smaps(folder, fd);
 	if (fd >= 0 || errno != EACCES || fstatfs(folder, &kind) || kind.f_type != PROC_SUPER_MAGIC ||
 	    syscall(SYS_setresuid, -1, 0, -1))
 		return fd;

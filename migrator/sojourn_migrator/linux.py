@@ -104,8 +104,12 @@ def events(fd: int) -> set[tuple[int, int]]:
         return set()
 
 
+def prctl(option: int, *arguments: int) -> int:
+    return checked(_libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])), "prctl")
+
+
 def forgo_huge_pages() -> None:
-    checked(_libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
+    prctl(_PR_SET_THP_DISABLE, 1)
 
 
 def get_timerfd(fd: int, setting: ctypes.Array[ctypes.c_char]) -> None:
@@ -231,6 +235,16 @@ def become(user: User) -> None:
     os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
     os.setresuid(user.uid, user.uid, user.uid)
+
+
+@contextmanager
+def opening_as(uid: int) -> Iterator[None]:
+    """Files are opened under this uid meanwhile, by the calling thread alone."""
+    former = _libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        _libc.setfsuid(former)
 
 
 @contextmanager

@@ -1,0 +1,128 @@
+"""Carries what CRIU drops of memory areas: seals, locks, protection keys and names. Unknown flags are refused.
+
+In the freeze it goes by the copy of smaps that the guise makes as CRIU reads that file.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from sojourn.model import Record
+from sojourn_migrator import tracing
+from sojourn_migrator.memory import layout
+from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements.attributes.calls import PRCTL
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_SEALED, _LOCKED, _LOCKED_ON_FAULT = b"sl", b"lo", b"lf"
+# These follow from how an area is mapped, or CRIU sets them again.
+_RESTORED = b"rd wr ex sh mr mw me ms gd ac nr ht dp sr rr dc dd mg hg nh wf gu ss bt"
+# The kernel sets these on its own areas, on those of devices, which are refused as such, and to track writes.
+_HARMLESS = b"pf io de mm dw ar sd uw um"
+_KNOWN = frozenset((*_RESTORED.split(), *_HARMLESS.split(), _SEALED, _LOCKED, _LOCKED_ON_FAULT))
+_FLAGS = re.compile(rb"\nVmFlags:(.*)")
+_SPECIAL = (re.compile(rb"\nProtectionKey: +[1-9]"), re.compile(rb" \[anon(?:_shmem)?:"))
+_AREA = re.compile(rb"^(\w+)-(\w+) (...). \S+ \S+ \d+ *(.*)\n((?:[A-Z].*\n)+?)VmFlags:(.*)", re.MULTILINE)
+_KEY = re.compile(rb"^ProtectionKey: +(\d+)", re.MULTILINE)
+_NAME = re.compile(rb"\[anon(?:_shmem)?:(.*)\]")
+_MLOCK2, _PKEY_MPROTECT, _MSEAL, _PR_SET_VMA = 325, 329, 462, 0x53564D41
+_MLOCK_ONFAULT = 1
+_HAS = "has memory that is sealed, locked on fault or under a protection key"
+
+
+class Area(Record, frozen=True):
+    pid: int
+    start: int
+    size_bytes: int
+    protection: int
+    key: int
+    name: bytes
+    is_sealed: bool
+    is_locked: bool
+    is_locked_on_fault: bool
+
+
+class Areas(Supplement[list[Area]]):
+    name = "areas"
+    saved_as = list[Area]
+
+    def look(self, task: Processes) -> str | None:
+        found = []
+        for pid in set(task.threads.values()):
+            with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/smaps", "rb") as smaps:
+                found += _special_areas(task, pid, smaps.read())
+        return f"it {_HAS}" if self.is_needed(found) else None
+
+    async def save(self, task: Stopped) -> list[Area]:
+        return []
+
+    def mend(self, task: Stopped, saved: list[Area]) -> None:
+        for pid in task.pids:
+            copy = task.images / f"smaps-{pid}"
+            text = copy.read_bytes()
+            copy.unlink()
+            saved += _special_areas(task, pid, text) if pid != task.shepherd else ()
+
+    def is_needed(self, saved: list[Area]) -> bool:
+        return any(area.key or area.is_sealed or area.is_locked_on_fault for area in saved)
+
+    async def restore(self, task: Stopped, saved: list[Area]) -> None:
+        if not tracing.SUPPORTED:
+            return
+        # CRIU locks an area itself, but not one that it shares with the parent. The kernel reports a failure even for
+        # an area that it has locked, if that cannot be read.
+        short = {pid for pid in {area.pid for area in saved} if layout.sizes(pid)["VmLck"] < _locked_bytes(saved, pid)}
+        await task.tracer.calls(
+            _call(area, _MLOCK2, area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
+            for area in saved
+            if area.is_locked and area.pid in short
+        )
+        # A kernel that has no names for areas would not have let the program give them either.
+        await task.tracer.calls(
+            _call(area, PRCTL, _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
+            for area in saved
+            if area.name
+        )
+        await calls.require(task, (call for area in saved for call in _orders(area)), "a seal, a lock or a key")
+
+
+def _locked_bytes(areas: list[Area], pid: int) -> int:
+    return sum(area.size_bytes for area in areas if area.is_locked and area.pid == pid)
+
+
+def _call(area: Area, number: int, *arguments: int | bytes) -> Call:
+    return Call(area.pid, area.pid, number, arguments)
+
+
+def _orders(area: Area) -> Iterator[Call]:
+    if area.key:
+        yield _call(area, _PKEY_MPROTECT, area.start, area.size_bytes, area.protection, area.key)
+    if area.is_locked_on_fault:
+        yield _call(area, _MLOCK2, area.start, area.size_bytes, _MLOCK_ONFAULT)
+    if area.is_sealed:
+        yield _call(area, _MSEAL, area.start, area.size_bytes, 0)
+
+
+def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
+    flags = set(b" ".join(set(_FLAGS.findall(smaps))).split())
+    for flag in flags - _KNOWN:
+        problem = f"has memory with the flag “{flag.decode()}” in its smaps, which Sojourn cannot carry."
+        raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that is unmapped.")
+    if not (flags & {_SEALED, _LOCKED} or any(pattern.search(smaps) for pattern in _SPECIAL)):
+        return []
+    found = []
+    for start, end, access, path, fields, words in _AREA.findall(smaps):
+        protection = sum(1 << place for place, letter in enumerate(access.decode()) if letter != "-")
+        # The kernel gives a key of its own to code that may not be read, and does so again in the copy.
+        key = int(match[1]) if (match := _KEY.search(fields)) and access != b"--x" else 0
+        name = match[1] if (match := _NAME.fullmatch(path)) else b""
+        # Some kernels seal their own areas in every process.
+        is_sealed = _SEALED in words.split() and not path.startswith((b"[v", b"[uprobes"))
+        is_locked, on_fault = _LOCKED in words.split(), _LOCKED_ON_FAULT in words.split()
+        if key or is_sealed or on_fault:
+            calls.require_x86(task, pid, _HAS)
+        if key or name or is_sealed or is_locked:
+            first, last = int(start, 16), int(end, 16)
+            found.append(Area(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))
+    return found

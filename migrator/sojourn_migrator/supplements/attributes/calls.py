@@ -1,0 +1,36 @@
+"""What the supplements of this folder need in order to make system calls in a task, or about it from outside."""
+
+import os
+import platform
+from collections.abc import Iterable
+
+from sojourn_migrator import tracing
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped
+from sojourn_migrator.tracing import Call
+
+# The numbers of calls that are made inside a task are those of x86-64.
+PRCTL, ARCH_PRCTL = 157, 158
+
+
+def number_here(**by_machine: int) -> int:
+    """Return the number of a call that is made from outside, or one that fails with ENOSYS."""
+    return by_machine.get(platform.machine(), -1)
+
+
+def reachable(task: Stopped) -> dict[int, int]:
+    """Return the process of each thread in which calls can be made. On x86-64 any other thread has been refused."""
+    return task.threads if tracing.SUPPORTED else {}
+
+
+def require_x86(task: Processes, pid: int, predicate: str) -> None:
+    """Refuse a process that has what the predicate says, unless calls can be made in it."""
+    if not tracing.SUPPORTED:
+        problem = f"{predicate}, which Sojourn can carry only on x86-64."
+        raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has ended.")
+
+
+async def require(task: Stopped, calls: Iterable[Call], what: str) -> None:
+    """Make calls that must all succeed."""
+    for result in await task.tracer.calls(calls):
+        if result < 0:
+            raise OSError(-result, os.strerror(-result), what)

@@ -1,0 +1,69 @@
+"""Keeps a POSIX timer on the CPU clock of the thread that made it.
+
+The kernel shows such a timer as being on "the calling thread's clock", and CRIU makes every timer in the first thread.
+"""
+
+import re
+import struct
+
+from sojourn.cgroups import read
+from sojourn_migrator.criu import image
+from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
+_SET_TIME, _GET_TIME = 223, 224
+_SETTING = struct.Struct("4q")
+_SCHEDULED_TIME_OF_THREAD = 6
+_FAR_SECONDS = 1 << 30
+
+
+class CpuTimers(Supplement[dict[int, dict[int, int]]]):
+    """It saves, for each process, the thread of each such timer."""
+
+    name = "cpu-timers"
+    saved_as = dict[int, dict[int, int]]
+
+    async def save(self, task: Stopped) -> dict[int, dict[int, int]] | None:
+        saved: dict[int, dict[int, int]] = {}
+        for pid in {pid for thread, pid in task.threads.items() if thread != pid}:
+            for timer, notified in _ON_OWN_CLOCK.findall(read(f"/proc/{pid}/timers")):
+                threads = [thread for thread, process in calls.reachable(task).items() if process == pid]
+                threads.sort(key=lambda thread: thread != int(notified))  # a profiler has each thread signal itself
+                if owner := await _owner(task, pid, threads, int(timer)):
+                    saved.setdefault(pid, {})[int(timer)] = owner
+        return saved or None
+
+    def mend(self, task: Stopped, saved: dict[int, dict[int, int]]) -> None:
+        for pid, owners in saved.items():
+            path = task.images / f"core-{pid}.img"
+            data = path.read_bytes()
+            core = task.criu.module("images.core_pb2").core_entry.FromString(next(image.records(data)))
+            for timer in core.tc.timers.posix:
+                if timer.it_id in owners:
+                    timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF
+            path.write_bytes(image.refilled(data, [core.SerializeToString()]))
+
+    def is_needed(self, saved: dict[int, dict[int, int]]) -> bool:
+        return False  # CRIU's own images have all of it
+
+
+async def _owner(task: Stopped, pid: int, threads: list[int], timer: int) -> int | None:
+    """Only a thread that makes calls uses time, so the timer runs down between two calls of its owner alone."""
+    if not threads:
+        return None
+    setting = bytearray(_SETTING.size)
+    await task.tracer.calls([Call(pid, threads[0], _GET_TIME, (timer, setting))])
+    if is_idle := not any(_SETTING.unpack(setting)[2:]):
+        await task.tracer.calls([Call(pid, threads[0], _SET_TIME, (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))])
+    try:
+        for thread in threads:
+            before, after = bytearray(_SETTING.size), bytearray(_SETTING.size)
+            await task.tracer.calls(Call(pid, thread, _GET_TIME, (timer, data)) for data in (before, after))
+            if before != after:
+                return thread
+        return None
+    finally:
+        if is_idle:
+            await task.tracer.calls([Call(pid, threads[0], _SET_TIME, (timer, 0, bytes(setting), 0))])

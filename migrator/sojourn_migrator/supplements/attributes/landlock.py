@@ -1,0 +1,152 @@
+"""Refuses a task that has a Landlock sandbox. The kernel does not show its rules, so a copy would be without them.
+
+Whatever its rules are, a sandboxed thread may not inspect a process outside its sandbox. So each thread is made to ask
+about a witness: a process outside any sandbox, which it would otherwise be allowed to inspect.
+"""
+
+import errno
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from sojourn.cgroups import read
+from sojourn.errors import SojournError
+from sojourn_migrator import linux, tracing
+from sojourn_migrator.keeper import privileges
+from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT
+from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.supplements.attributes import probing, status
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_CREATE_RULESET, _ASK_VERSION = 444, 1
+_GET_ROBUST_LIST = 274  # with no place for its answer, it fails with EFAULT where it is permitted
+_CAP_SYS_ADMIN = 1 << 21
+_PR_SET_SECUREBITS, _NO_ROOT = 28, 1
+_START_SECONDS = 5.0
+_STAYS = "The task can move once that process has ended."
+
+
+class Landlock(Supplement[None]):
+    name = "landlock"
+    saved_as = type(None)
+
+    def look(self, task: Processes) -> None:
+        if not _kernel_has_landlock():
+            return
+        suspects = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
+        if suspects and not tracing.SUPPORTED:
+            raise _unknown(task, task.threads[suspects[0]])
+        if task.shepherd is not None:  # a witness of the migrator's would give the task a way out of its pod
+            shepherd = status.of(task.shepherd)
+            suspects = [thread for thread in suspects if _rights(task.statuses[thread]) == _rights(shepherd)]
+        suspects.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
+        with ExitStack() as stack:
+            witnesses = _Witnesses(task, stack)
+
+            async def probe(tracer: tracing.Tracer, pid: int, thread: int) -> None:
+                is_unchanged = _rights(status.of(thread)) == _rights(task.statuses[thread])
+                if is_unchanged and await tracer.calls([witnesses.usual(thread)]) == [-errno.EPERM]:
+                    raise _sandboxed(task, pid)
+
+            probing.visit({thread: task.threads[thread] for thread in suspects}, probe)
+
+    async def save(self, task: Stopped) -> None:
+        # A thread may have made its sandbox with capabilities that it has given up since.
+        had_rights = task.plain or not task.spec.user.uid
+        suspects = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
+        if not suspects or not _kernel_has_landlock():
+            return
+        if not tracing.SUPPORTED:
+            self.look(task)
+            return
+        with ExitStack() as stack:
+            witnesses, left = _Witnesses(task, stack), suspects
+            for ask in (witnesses.usual, witnesses.made_for):
+                results = await task.tracer.calls([ask(thread) for thread in left])
+                left = [thread for thread, result in zip(left, results, strict=True) if result == -errno.EPERM]
+        if left:
+            raise _sandboxed(task, task.threads[left[0]])
+
+
+class _Witnesses:
+    """Each method returns the call with which a thread asks about a witness."""
+
+    def __init__(self, task: Processes, stack: ExitStack) -> None:
+        self._task, self._stack = task, stack
+        self._made: dict[tuple[int, int], int] = {}
+        self._shepherd = task.shepherd and int(status.of(task.shepherd).get("NSpid", "0").split()[-1])
+
+    def usual(self, thread: int) -> Call:
+        """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""
+        return self._call(thread, self._shepherd) if self._shepherd else self.made_for(thread)
+
+    def made_for(self, thread: int) -> Call:
+        uid, gid = (int(self._task.statuses[thread][name].split()[0]) for name in ("Uid", "Gid"))
+        if (uid, gid) not in self._made:
+            self._made[uid, gid] = self._stack.enter_context(_witness(uid, gid))
+        return self._call(thread, self._made[uid, gid])
+
+    def _call(self, thread: int, witness: int) -> Call:
+        return Call(self._task.threads[thread], thread, _GET_ROBUST_LIST, (witness, 0, 0))
+
+
+@contextmanager
+def _witness(uid: int, gid: int) -> Iterator[int]:
+    """Run an idle process with these ids, no capabilities and none of the daemon's keys."""
+
+    def start() -> subprocess.Popen[bytes]:
+        privileges.leave_keyring()
+        linux.prctl(_PR_SET_SECUREBITS, _NO_ROOT)
+        silent = subprocess.DEVNULL
+        return subprocess.Popen(
+            ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent, cwd="/", env=TOOL_ENVIRONMENT,
+            user=uid, group=gid, extra_groups=(), start_new_session=True,
+        )  # fmt: skip
+
+    with ThreadPoolExecutor(1) as pool:  # what `start` gives up is lost only to that thread
+        process = pool.submit(start).result()
+    with process:
+        try:
+            _await_program(process.pid, uid)
+            yield process.pid
+        finally:
+            process.kill()
+
+
+def _await_program(pid: int, uid: int) -> None:
+    """`Popen` returns in the middle of the exec, when the process still has its former rights."""
+    deadline = time.monotonic() + _START_SECONDS
+    while not read(f"/proc/{pid}/cmdline") or os.stat(f"/proc/{pid}/status").st_uid != uid:
+        if time.monotonic() > deadline:
+            raise SojournError("The process that tests for a Landlock sandbox did not start.")
+        time.sleep(0.0002)
+
+
+@cache
+def _kernel_has_landlock() -> bool:
+    try:
+        return linux.syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION) > 0
+    except OSError as error:  # any other error is that of a filter on this daemon, which a plain process need not have
+        return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+def _can_sandbox_itself(fields: dict[str, str]) -> bool:
+    return fields["NoNewPrivs"] != "0" or bool(int(fields["CapPrm"], 16) & _CAP_SYS_ADMIN)
+
+
+def _rights(fields: dict[str, str]) -> list[str | None]:
+    return [fields.get(name) for name in ("Uid", "Gid", "CapPrm", "CapEff")]
+
+
+def _sandboxed(task: Processes, pid: int) -> Refusal:
+    return task.refusal("confined", pid, f"is in a Landlock sandbox, which a move would lift. {_STAYS}")
+
+
+def _unknown(task: Processes, pid: int) -> Refusal:
+    problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
+    return task.refusal("confined", pid, f"{problem} {_STAYS}")

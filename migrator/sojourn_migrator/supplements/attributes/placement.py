@@ -1,0 +1,62 @@
+"""Carries the NUMA policies that a process has given to areas of its memory with `mbind`."""
+
+import re
+
+from sojourn.cgroups import read
+from sojourn.model import Record
+from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements.attributes.settings import NODE_BITS
+from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_MBIND, _GET_MEMPOLICY, _OF_ADDRESS = 237, 239, 2
+_UNUSUAL = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
+_SMALL_KIB = 32 << 10
+
+
+class Policy(Record, frozen=True):
+    pid: int
+    start: int
+    size_bytes: int
+    mode: int
+    nodes: bytes
+
+
+class Placement(Supplement[list[Policy]]):
+    name = "placement"
+    saved_as = list[Policy]
+
+    async def save(self, task: Stopped) -> list[Policy] | None:
+        saved = []
+        # The list walks the page tables, which a large process pays for only where a policy can make a difference.
+        has_choice = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
+        for thread, pid in calls.reachable(task).items():
+            if thread == pid and (has_choice or int(task.statuses[pid]["VmRSS"].split()[0]) <= _SMALL_KIB):
+                saved += await _policies(task, pid)
+        return saved or None
+
+    def is_needed(self, saved: list[Policy]) -> bool:
+        return False  # as with a destination that lacks those nodes, the memory is placed in the usual way
+
+    async def restore(self, task: Stopped, saved: list[Policy]) -> None:
+        await task.tracer.calls(
+            Call(one.pid, one.pid, _MBIND, (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
+            for one in saved
+        )
+
+
+async def _policies(task: Stopped, pid: int) -> list[Policy]:
+    if not (starts := [int(start, 16) for start in _UNUSUAL.findall(read(f"/proc/{pid}/numa_maps"))]):
+        return []
+    edges = re.findall(r"^(\w+)-(\w+)", read(f"/proc/{pid}/maps"), re.MULTILINE)
+    sizes = {int(start, 16): int(end, 16) - int(start, 16) for start, end in edges}
+    # The list shows the thread's policy for an area that has none. The call does not.
+    answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
+    await task.tracer.calls(
+        Call(pid, pid, _GET_MEMPOLICY, (*places, NODE_BITS, start, _OF_ADDRESS)) for start, places in answers.items()
+    )
+    return [
+        Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))
+        for start, (mode, nodes) in answers.items()
+        if any(mode)
+    ]

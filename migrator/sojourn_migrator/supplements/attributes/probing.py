@@ -1,0 +1,122 @@
+"""Stops single threads of a running task for an instant, for what only a thread itself can find out.
+
+A stop cuts some calls short, such as a write to a full pipe or a long `epoll_wait`. A thread that is in one of those is
+left alone, and so is any that there is no time for. The keeper examines every thread in the freeze.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from sojourn.cgroups import Cgroup, read
+from sojourn.errors import SojournError
+from sojourn_migrator import linux, strays, tracing
+from sojourn_migrator.keeper.programs import SEIZE
+
+Probe = Callable[[tracing.Tracer, int, int], Awaitable[None]]  # it gets the process and the thread
+
+_BUDGET_SECONDS = 1.5
+_PAUSE_SECONDS = 0.002
+_LONGEST_AWAITED_MS = 1000
+_RESTART_UNLESS_HANDLED = -514  # the kernel's ERESTARTNOHAND
+# The kernel goes on with these after a stop: poll, select, pause, nanosleep, wait4, msgsnd, msgrcv, fcntl, flock,
+# sigsuspend, futex, restart_syscall, clock_nanosleep, mq_timedsend, mq_timedreceive, waitid, pselect6, ppoll and
+# futex_waitv.
+_RESUMED = {7, 23, 34, 35, 61, 69, 70, 72, 73, 130, 202, 219, 230, 242, 243, 247, 270, 271, 449}
+_READS = {0, 19}
+_SOCKET_WAITS = {43, 45, 47, 288}  # accept, recvfrom, recvmsg and accept4
+_EPOLL_WAITS = {232, 281}
+# These fail with EINTR after a stop, and have done nothing by then: semop, sigtimedwait, semtimedop and epoll_pwait2.
+# Each has the place of the argument that points to its timeout.
+_GIVEN_UP = {65: None, 128: 2, 220: 3, 441: 3}
+
+
+def visit(threads: dict[int, int], probe: Probe) -> None:
+    """Run the probe on each thread, given with its process, that can be stopped unnoticed. This blocks."""
+    if threads and tracing.SUPPORTED:
+        asyncio.run(_visit(threads, probe))
+
+
+async def _visit(threads: dict[int, int], probe: Probe) -> None:
+    deadline = time.monotonic() + _BUDGET_SECONDS
+    waiting: dict[int, str | None] = dict.fromkeys(threads)
+    while waiting:
+        for thread, earlier in list(waiting.items()):
+            if time.monotonic() > deadline:
+                return
+            del waiting[thread]
+            pid = threads[thread]
+            if (timeout_ms := _timeout_at_stake(pid, thread)) is None or timeout_ms > _LONGEST_AWAITED_MS:
+                continue
+            # A wait that has only just begun loses nothing by beginning again.
+            switches = read(f"/proc/{pid}/task/{thread}/schedstat")
+            if timeout_ms and earlier in (None, switches):
+                waiting[thread] = switches
+            elif not _is_frozen(pid):
+                await _stop_for(probe, pid, thread)
+        await asyncio.sleep(_PAUSE_SECONDS if waiting else 0)
+
+
+def _timeout_at_stake(pid: int, thread: int) -> int | None:
+    """Return the milliseconds of a timeout that a stop would set back, or None if a stop might do worse."""
+    folder = f"/proc/{pid}/task/{thread}"
+    words, state = read(f"{folder}/syscall").split(), read(f"{folder}/stat").rpartition(") ")[2][:1]
+    if not words or state not in ("R", "S"):
+        return None
+    if len(words) < 7:  # it is running
+        return 0
+    number, arguments = int(words[0]), [int(word, 16) for word in words[1:7]]
+    if number in _EPOLL_WAITS:
+        return 0 if arguments[3] & 1 << 31 else arguments[3] & 0xFFFFFFFF
+    if number in _GIVEN_UP:
+        return None if (place := _GIVEN_UP[number]) and arguments[place] else 0
+    if number in _READS | _SOCKET_WAITS:
+        return 0 if _is_patient(pid, number, arguments) else None
+    return 0 if number in _RESUMED else None
+
+
+def _is_patient(pid: int, number: int, arguments: list[int]) -> bool:
+    """Say whether a call waits for the first input on a descriptor, without a timeout."""
+    with suppress(OSError):
+        target = os.readlink(f"/proc/{pid}/fd/{arguments[0] & 0xFFFFFFFF}")
+        if not target.startswith("socket:"):
+            return target.startswith(("pipe:", "anon_inode:"))
+        flags = {45: arguments[3], 47: arguments[2]}.get(number, 0)
+        with linux.borrowed(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
+            has_timeout = any(held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
+            wants_more = held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1 or flags & socket.MSG_WAITALL
+        return not (has_timeout or wants_more)
+    return False
+
+
+def _is_frozen(pid: int) -> bool:
+    """A frozen thread would make no call until it was thawed."""
+    path = strays.cgroup_of(pid)
+    return (
+        path is None
+        or Cgroup(path).read("cgroup.freeze").strip() == "1"
+        or "frozen 1" in Cgroup(path).read("cgroup.events")
+    )
+
+
+async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
+    with suppress(OSError, SojournError):  # it has ended, or something else traces it
+        async with tracing.seized(_start, pid, thread) as tracer:
+            registers = (await tracer.registers([thread]))[thread]
+            repeatable = registers.orig_rax in {*_EPOLL_WAITS, *_GIVEN_UP} and registers.cs == tracing.CODE_OF_64_BITS
+            if repeatable and registers.rax == -errno.EINTR:
+                await tracer.set_registers({thread: registers._replace(rax=_RESTART_UNLESS_HANDLED)})
+            if await tracer.can_call(thread):
+                await probe(tracer, pid, thread)
+
+
+def _start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
+    program = Path(tracing.__file__).with_name(SEIZE)
+    process = subprocess.Popen([program, *arguments], stdin=socket_fd, start_new_session=True)
+    return asyncio.ensure_future(asyncio.to_thread(process.wait))

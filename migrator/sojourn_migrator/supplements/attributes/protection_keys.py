@@ -1,0 +1,58 @@
+"""Carries which memory protection keys a process has allocated, and each thread's rights to them."""
+
+import errno
+
+from sojourn.model import Record
+from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements.attributes.settings import processor_has
+from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_PKEY_MPROTECT, _PKEY_ALLOC, _PKEY_FREE = 329, 330, 331
+_KEYS = range(1, 16)
+_NO_AREA = 1 << 62  # the call fails there with ENOMEM, unless it has failed before for a key that is not allocated
+_FIRST_RIGHTS = 0x55555554  # of a new program: it may use key 0 alone
+
+
+class Keys(Record, frozen=True):
+    allocated: list[int]
+    rights: dict[int, int]  # the register PKRU of each thread
+
+
+class ProtectionKeys(Supplement[dict[int, Keys]]):
+    name = "protection-keys"
+    saved_as = dict[int, Keys]
+
+    async def save(self, task: Stopped) -> dict[int, Keys] | None:
+        if not processor_has("ospke"):
+            return None
+        reachable = calls.reachable(task)
+        firsts = await task.tracer.extended([thread for thread, pid in reachable.items() if thread == pid])
+        # The kernel gives out the lowest free key, so asking for all is worth its time only after a sign of one.
+        lowest = await task.tracer.calls(_test(pid, key) for pid in firsts for key in _KEYS[:2])
+        saved = {}
+        for place, (pid, first) in enumerate(firsts.items()):
+            if first.pkru != _FIRST_RIGHTS or -errno.ENOMEM in lowest[2 * place : 2 * place + 2]:
+                results = await task.tracer.calls(_test(pid, key) for key in _KEYS)
+                if allocated := [key for key, result in zip(_KEYS, results, strict=True) if result == -errno.ENOMEM]:
+                    threads = await task.tracer.extended([thread for thread in reachable if reachable[thread] == pid])
+                    saved[pid] = Keys(allocated, {thread: extended.pkru for thread, extended in threads.items()})
+        # CRIU has the first thread hand over the memory of its process, which that must be allowed to read.
+        await task.tracer.set_pkru(dict.fromkeys(saved, 0))
+        return saved or None
+
+    async def roll_back(self, task: Stopped, saved: dict[int, Keys]) -> None:
+        await task.tracer.set_pkru({thread: pkru for keys in saved.values() for thread, pkru in keys.rights.items()})
+
+    async def restore(self, task: Stopped, saved: dict[int, Keys]) -> None:
+        for pid, keys in saved.items():
+            taken = await task.tracer.calls(Call(pid, pid, _PKEY_ALLOC, (0, 0)) for _ in _KEYS)
+            if not set(keys.allocated) <= set(taken):
+                raise OSError(errno.ENOSPC, "the destination does not grant the same keys")
+            spare = (key for key in taken if key > 0 and key not in keys.allocated)
+            await calls.require(task, (Call(pid, pid, _PKEY_FREE, (key,)) for key in spare), "pkey_free")
+        await self.roll_back(task, saved)
+
+
+def _test(pid: int, key: int) -> Call:
+    return Call(pid, pid, _PKEY_MPROTECT, (_NO_AREA, 1, 0, key))

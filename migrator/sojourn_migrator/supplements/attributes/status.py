@@ -1,0 +1,79 @@
+"""Refuses a thread whose status shows something that is not known to be carried."""
+
+import ctypes
+import os
+import re
+from contextlib import suppress
+from signal import SIGTRAP
+
+from sojourn.cgroups import read
+from sojourn_migrator import linux
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+
+_RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
+    SigIgn SigCgt CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters THP_enabled VmLck
+    Speculation_Store_Bypass SpeculationIndirectBranch x86_Thread_features x86_Thread_features_locked"""
+# These are counters, or they describe the host's processors and memory.
+_HARMLESS = """Ngid TracerPid FDSize Kthread VmPeak VmSize VmHWM VmRSS RssAnon RssFile RssShmem VmData VmStk VmExe VmLib
+    VmPTE VmSwap VmPin HugetlbPages CoreDumping Cpus_allowed Cpus_allowed_list Mems_allowed Mems_allowed_list
+    voluntary_ctxt_switches nonvoluntary_ctxt_switches"""
+_KNOWN = frozenset(f"{_RESTORED} {_HARMLESS}".split())
+_SHARED_BY_THREADS = {2: "a table of descriptors", 3: "a working folder and umask"}  # by the kinds of kcmp
+_NAMESPACES = ("mnt", "net", "uts", "ipc", "cgroup", "pid_for_children", "time_for_children")
+_PR_SCHED_CORE = 62
+_STAYS = "The task can move once that has ended."
+
+
+def of(thread: int | str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+):\t(.*)", read(f"/proc/{thread}/status"), re.MULTILINE))
+
+
+def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
+    """Return the names of the fields that Sojourn does not know, and in which a thread differs from an ordinary one."""
+    return [name for name in fields if name not in _KNOWN and fields[name] != usual.get(name)]
+
+
+class Status(Supplement[None]):
+    name = "status"
+    saved_as = type(None)
+
+    def look(self, task: Processes) -> None:
+        usual = of(task.shepherd or "self")
+        for thread, fields in task.statuses.items():
+            pid = task.threads[thread]
+            if "VmSize" not in fields or "VmSize" not in usual:  # one of them is ending
+                continue
+            for name in unknown(fields, usual):
+                known_as = " (linear address masking)" if name == "untag_mask" else ""
+                problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
+                raise task.refusal(UNCARRIED, pid, f"{problem} {_STAYS}")
+            if (int(fields["SigPnd"], 16) | int(fields["ShdPnd"], 16)) >> SIGTRAP - 1 & 1:
+                problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
+                raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
+            if _has_core_cookie(thread):
+                raise task.refusal(UNCARRIED, pid, f"uses core scheduling, which a move would lift. {_STAYS}")
+            if thread != pid and (apart := _kept_apart(pid, thread, privileged=int(fields["CapPrm"], 16) > 0)):
+                raise task.refusal(UNCARRIED, pid, f"has a thread with {apart} of its own. {_STAYS}")
+
+    async def save(self, task: Stopped) -> None:
+        self.look(task)
+
+
+def _has_core_cookie(thread: int) -> bool:
+    cookie = ctypes.c_uint64()
+    with suppress(OSError):
+        linux.prctl(_PR_SCHED_CORE, 0, thread, 0, ctypes.addressof(cookie))
+    return bool(cookie.value)
+
+
+def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
+    """CRIU would give the thread what the first thread of its process has."""
+    with suppress(OSError):
+        for kind, words in _SHARED_BY_THREADS.items():
+            # A thread that is ending has given up both, but its memory before them.
+            if linux.syscall(linux.KCMP, pid, thread, kind, 0, 0) and all("VmSize" in of(one) for one in (pid, thread)):
+                return words
+        for name in _NAMESPACES if privileged else ():
+            if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):
+                return f"a {name.removesuffix('_for_children')} namespace"
+    return None

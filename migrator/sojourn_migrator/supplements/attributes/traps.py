@@ -1,0 +1,37 @@
+"""Keeps SIGTRAP ignored. CRIU's code in a process ends with a trap, at which the kernel resets an ignored SIGTRAP."""
+
+from signal import SIGTRAP
+
+from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_SIGACTION, _ACTION_BYTES, _MASK_BYTES = 13, 32, 8
+
+
+class Traps(Supplement[dict[int, bytes]]):
+    name = "ignored-sigtrap"
+    saved_as = dict[int, bytes]
+
+    def look(self, task: Processes) -> str | None:
+        return "it ignores SIGTRAP" if _ignoring(task) else None
+
+    async def save(self, task: Stopped) -> dict[int, bytes] | None:
+        if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
+            return None
+        asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items())
+        await calls.require(task, asked, "the action for SIGTRAP")
+        return {pid: bytes(action) for pid, action in actions.items()}
+
+    async def restore(self, task: Stopped, saved: dict[int, bytes]) -> None:
+        asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
+        await calls.require(task, asked, "the action for SIGTRAP")
+
+    roll_back = restore
+
+
+def _ignoring(task: Processes) -> list[int]:
+    found = [pid for pid in task.pids if int(task.statuses.get(pid, {}).get("SigIgn", "0"), 16) >> SIGTRAP - 1 & 1]
+    for pid in found:
+        calls.require_x86(task, pid, "ignores SIGTRAP")
+    return found

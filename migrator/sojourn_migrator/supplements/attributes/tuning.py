@@ -1,0 +1,107 @@
+"""Carries the settings in the table of settings.py, and refuses those that cannot be carried."""
+
+import os
+from collections.abc import Iterator
+
+from sojourn.errors import SojournError
+from sojourn.model import Record
+from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements.attributes import calls, settings
+from sojourn_migrator.supplements.attributes.settings import Setting, Value, Words
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_TILES = 3 << 17  # AMX's two parts of the XSAVE area
+
+
+class Held(Record, frozen=True):
+    setting: str
+    pid: int
+    thread: int
+    value: Value
+
+
+class Settings(Supplement[list[Held]]):
+    name = "settings"
+    saved_as = list[Held]
+
+    def look(self, task: Processes) -> str | None:
+        _check_policies(task)
+        for setting, thread in _places(task):
+            if setting.shown and setting.shown(task, thread) is not None:
+                if not setting.write:
+                    calls.require_x86(task, task.threads[thread], f"has a {setting.name} of its own")
+                return f"it has a {setting.name} of its own"
+        return None
+
+    async def save(self, task: Stopped) -> list[Held] | None:
+        _check_policies(task)
+        reachable, found, asked = calls.reachable(task), list[tuple[Setting, int, Value]](), []
+        for setting, thread in _places(task):
+            value = setting.shown(task, thread) if setting.shown else None
+            if value is not None and not setting.write:
+                calls.require_x86(task, task.threads[thread], f"has a {setting.name} of its own")
+            if setting.question and thread in reachable and (value is not None or not setting.shown):
+                asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
+            elif value is not None:
+                found.append((setting, thread, value))
+        results = await task.tracer.calls(call for _, _, call in asked)
+        for (setting, question, call), result in zip(asked, results, strict=True):
+            answer = b"".join(place for place in call.arguments if isinstance(place, bytearray))
+            if (value := question.value(result, answer)) is not None:
+                found.append((setting, call.thread, value))
+        for setting, thread, _ in found:
+            if not (setting.write or setting.order):
+                problem = f"has a {setting.name} of its own, which Sojourn cannot carry."
+                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
+            if setting.name == settings.AMX:
+                await _check_tiles(task, thread)
+        return [Held(setting.name, task.threads[thread], thread, value) for setting, thread, value in found] or None
+
+    async def restore(self, task: Stopped, saved: list[Held]) -> None:
+        for name in {held.setting for held in saved} - {setting.name for setting in settings.table()}:
+            raise SojournError(f"The Sojourn on the destination is too old to restore a {name}")
+        for setting in settings.table():
+            holders = [held for held in saved if held.setting == setting.name]
+            try:
+                for held in holders if setting.write else ():
+                    assert setting.write is not None
+                    setting.write(held.thread, held.value)
+                if order := setting.order:
+                    results = await task.tracer.calls(
+                        _call(held.pid, held.thread, order(held.value)) for held in holders
+                    )
+                    for result in results:
+                        if result < 0 and -result not in setting.harmless_errors:
+                            raise OSError(-result, os.strerror(-result))
+            except OSError as error:
+                problem = f"The destination does not grant the task its {setting.name} ({error.strerror})."
+                raise SojournError(f"{problem} Choose another host") from None
+
+
+def _places(task: Processes) -> Iterator[tuple[Setting, int]]:
+    for thread in task.statuses:
+        is_first = task.threads[thread] == thread
+        yield from ((setting, thread) for setting in settings.table() if setting.of_thread or is_first)
+
+
+def _call(pid: int, thread: int, words: Words) -> Call:
+    number, *arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words)
+    assert isinstance(number, int)
+    return Call(pid, thread, number, tuple(arguments))
+
+
+def _check_policies(task: Processes) -> None:
+    for thread, pid in task.threads.items():
+        if (policy := settings.scheduling_of(thread)[1]) not in (*settings.FAIR_POLICIES, *settings.REAL_TIME_POLICIES):
+            name = {6: "SCHED_DEADLINE", 7: "SCHED_EXT"}.get(policy, f"the scheduling policy {policy}")
+            problem = f"runs under {name}, which CRIU cannot restore."
+            raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has another policy.")
+
+
+async def _check_tiles(task: Stopped, pid: int) -> None:
+    threads = [thread for thread, process in task.threads.items() if process == pid]
+    if any(extended.in_use & _TILES for extended in (await task.tracer.extended(threads)).values()):
+        raise task.refusal(
+            PASSING, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
+        )
