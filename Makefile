@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 BIN := .venv/bin
 PACKAGES := gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils
 # The programs that the tests move.
-TEST_PACKAGES := make perl python3-numpy $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs fuse3 vim procps \
+TEST_PACKAGES := git make perl python3-numpy $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs fuse3 vim procps \
     mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common

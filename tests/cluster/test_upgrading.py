@@ -1,0 +1,175 @@
+"""A cluster of the last release is upgraded host by host, as docs/running.md says, and its work goes on."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sojourn.cgroups import read
+from sojourn.config import BUNDLE_FILE
+from sojourn_testbed.installation import PREFIX
+from sojourn_testbed.layout import roles_of
+from tests.cluster.lab import PYTHON, Counter, until
+from tests.cluster.test_joining import start_as_told, token
+
+RELEASE = "098d253"
+PACKAGES = f"{PREFIX}/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+IS_RELEASE = f"import sojourn_migrator; print(sojourn_migrator.__file__.startswith('{PACKAGES}'))"
+STEP = "echo $1 >>steps.ran; [ $1 != c ] || until [ -e steps.go ]; do sleep 0.05; done; echo $1"
+MAP = ("sojourn", "map", "-k", "-j1", "--ledger", "steps.ledger", "--", "sh", "-c", STEP, "sh", "{}")
+
+
+def build_release(scratch, target):
+    """It comes from this repository's history, so a shallow clone fails here."""
+    repository, archive = Path(__file__).parents[2], scratch / "release.tar"
+    subprocess.run(["git", "-C", repository, "archive", "--output", archive, RELEASE], check=True)
+    (source := scratch / "release").mkdir()
+    subprocess.run(["tar", "-xf", archive, "-C", source], check=True)
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
+    subprocess.run([sys.executable, "-m", "pip", *install, target, source], check=True, umask=0o022)
+
+
+def found_cluster(lab):
+    """On each host the release's packages hide this checkout's, until `upgrade` removes them."""
+    shutil.copyfile(BUNDLE_FILE, lab.shared / "bundle.zip")
+    for host in ("h1", "h2", "h3"):
+        lab.sh(host, "sh", "-c", f"cp -a release/sojourn* {PACKAGES}")
+        assert lab.sh(host, PYTHON, "-I", "-c", IS_RELEASE).stdout == "True\n"
+        command = ("init", "--bundle", "bundle.zip") if host == "h1" else ("join", token(lab))
+        start_as_told(lab, host, lab.sh(host, "sojourn", *command).stdout)
+
+
+def upgrade(lab, host):
+    """These hosts have no systemd, so the test stops and starts their daemons as that would."""
+    for role in roles_of(host):
+        os.kill(lab.daemon_pid(host, role), signal.SIGTERM)
+        until(lambda role=role: not lab.cgroup(host, role).populated(), f"the {role} on {host} to stop")
+    lab.sh(host, "sh", "-c", f"rm -r {PACKAGES}/sojourn*/")
+    assert lab.sh(host, PYTHON, "-I", "-c", IS_RELEASE).stdout == "False\n"
+    start_as_told(lab, host, lab.sh(host, "sojourn", "join").stdout)
+
+
+def interrupt_ledgers(lab):
+    """Each of two main programs gets its first results, and is interrupted in a packet that waits."""
+    mapping = lab.begin("h3", *MAP, user="user1", stdin=subprocess.PIPE, bufsize=0)
+    mapping.stdin.write(b"a\nb\nc\n")
+    squares = lab.begin("h3", PYTHON, "squares.py", user="user1", bufsize=0)
+    for main, lines in ((mapping, [b"a\n", b"b\n"]), (squares, [b"0\n", b"1\n", b"4\n"])):
+        assert [main.stdout.readline() for _ in lines] == lines
+        main.send_signal(signal.SIGINT)
+        main.wait(timeout=60)
+    until(lambda: not lab.ask("h1", "sojourn", "ps"), "the workers to end")
+
+
+def resume_ledgers(lab):
+    for name in ("steps.go", "squares.go"):
+        (lab.shared / name).touch()
+    assert lab.sh("h3", *MAP, user="user1", input="a\nb\nc\n").stdout == "a\nb\nc\n"
+    assert [step for step in (lab.shared / "steps.ran").read_text().split() if step != "c"] == ["a", "b"]
+    assert lab.sh("h3", PYTHON, "squares.py", user="user1").stdout.split() == ["0", "1", "4", "9", "16", "25"]
+    assert (lab.shared / "squares.ran").read_text().split() == [*"012345"]
+
+
+def move(lab, job, *route, via):
+    assert [one["outcome"] for one in lab.move(job, *route, via=via)] == ["moved"] * len(route)
+
+
+def refusal(lab, job, host, code):
+    """Return the cause, once a check and a move have both given it, and the move without a freeze."""
+    check, real = (lab.ask("h1", "migrate", job, host, *option, expect=3) for option in (["--check"], []))
+    assert real["freeze_seconds"] is None
+    assert check["reasons"] == real["reasons"]
+    assert {reason["code"] for reason in real["reasons"]} == {code}
+    return real["reasons"][0]["message"]
+
+
+def has_moved(lab, job, host):
+    """The only other outcome is a refusal before the dump."""
+    tried = lab.ask("h1", "migrate", job, host, expect=None)
+    if tried["outcome"] != "moved":
+        assert ({reason["code"] for reason in tried["reasons"]}, tried["freeze_seconds"]) == ({"older-keeper"}, None)
+    return tried["outcome"] == "moved"
+
+
+def wake(lab, napper, host, wait):
+    lab.sh("h1", "sojourn", "signal", "USR1", napper)
+    await_wait(lab, napper, host, wait)
+
+
+def await_wait(lab, napper, host, wait):
+    lab.await_output(napper, wait)
+    (pod,) = (pod for pod in lab.pods(host) if pod.name.startswith(napper))
+    until(lambda: all("\nState:\tS" in read(f"/proc/{pid}/status") for pid in pod.processes()), "it to wait")
+
+
+def format_of(lab, host, job):
+    return lab.sh(host, "sh", "-c", f"head -c6 /var/lib/sojourn/migrator/checkpoints/{job}.0-*").stdout
+
+
+@pytest.mark.timeout(900)
+def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, bare=True)
+    build_release(tmp_path, lab.shared / "release")
+    found_cluster(lab)
+    interrupt_ledgers(lab)
+    ended = lab.start("sh", "-c", "echo ended before; exit 5", on="h2")
+    lab.sh("h1", "sojourn", "wait", ended, expect=5)
+    resident, traveller, saved = Counter(lab, on="h2"), Counter(lab, 40, on="h2"), Counter(lab, 4, on="h3")
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", saved.job)
+    napper = lab.start("python3", "napper.py", on="h2", user="user1")
+    await_wait(lab, napper, "h2", "first nap")
+    fidgets = [lab.start("python3", "fidget.py", on="h2", user="user1") for _ in range(3)]
+    attached = lab.begin("h2", "sojourn", "run", "--on", "h2", "--", "cat", stdin=subprocess.PIPE, bufsize=0)
+    attached.stdin.write(b"before\n")
+    assert attached.stdout.readline() == b"before\n"
+    keeper = lab.keeper_pid("h2", resident.job)
+
+    # A new migrator has old keepers, an old command, an old balancer and old peers.
+    upgrade(lab, "h2")
+    attached.stdin.write(b"after\n")
+    attached.stdin.close()
+    assert (attached.stdout.read(), attached.wait(timeout=60)) == (b"after\n", 0)
+    lab.sh("h1", "sojourn", "suspend", resident.job)
+    assert resident.stands_still()
+    lab.sh("h2", "sojourn", "resume", resident.job)
+    lab.sh("h2", "sojourn", "checkpoint", resident.job)
+    assert format_of(lab, "h2", resident.job) == "SJCK\0\1"
+    move(lab, traveller.job, "h3", "h2", "h1", "h2", via="h2")
+
+    # The balancer is new too, and h3 is still old.
+    upgrade(lab, "h1")
+    move(lab, traveller.job, "h1", "h3", "h1", via="h3")
+    assert "at a moment when it has no such state" in refusal(lab, napper, "h1", "older-keeper")
+    assert "before this host's upgrade" in lab.sh("h1", "sojourn", "checkpoint", napper, expect=3).stderr
+    for fidget in fidgets:
+        until(lambda job=fidget: has_moved(lab, job, "h1"), "a move to fall between two waits", seconds=180)
+    (lab.shared / "fidget.stop").touch()
+    for fidget in fidgets:
+        lab.sh("h1", "sojourn", "wait", fidget)
+    wake(lab, napper, "h2", "awake")
+    move(lab, napper, "h1", via="h1")
+    wake(lab, napper, "h1", "second nap")
+    assert "Upgrade h3" in refusal(lab, napper, "h3", "older-host")
+    move(lab, napper, "h2", via="h1")
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", napper)
+    assert format_of(lab, "h2", napper) == format_of(lab, "h3", napper) == "SJCK\0\2"
+    refused = lab.sh("h1", "sojourn", "restore", "--on", "h3", napper, expect=3).stderr
+    assert "is of format 2" in refused  # h3 cannot read its own copy,
+    assert "Upgrade h3" in refused  # and h2 does not send it the other
+
+    upgrade(lab, "h3")
+    lab.sh("h1", "sojourn", "restore", "--on", "h3", napper)
+    lab.sh("h1", "sojourn", "signal", "USR1", napper)
+    lab.sh("h1", "sojourn", "wait", napper)
+    assert lab.logs_of(napper) == "first nap\nawake\nsecond nap\n"
+    lab.sh("h1", "sojourn", "restore", "--on", "h1", saved.job)
+    resume_ledgers(lab)
+    lab.sh("h3", "sojourn", "wait", ended, expect=5)
+    assert lab.logs_of(ended) == "ended before\n"
+    assert lab.keeper_pid("h2", resident.job) == keeper
+    for counter in (resident, traveller, saved):
+        counter.finish()
