@@ -6,6 +6,7 @@ In the freeze it goes by the copy of smaps that the guise makes as CRIU reads th
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from sojourn.model import Record
 from sojourn_migrator import tracing
@@ -60,8 +61,8 @@ class Areas(Supplement[list[Area]]):
     def mend(self, task: Stopped, saved: list[Area]) -> None:
         for pid in task.pids:
             copy = task.images / f"smaps-{pid}"
-            text = copy.read_bytes()
-            copy.unlink()
+            text = (copy if copy.exists() else Path(f"/proc/{pid}/smaps")).read_bytes()
+            copy.unlink(missing_ok=True)
             saved += _special_areas(task, pid, text) if pid != task.shepherd else ()
 
     def is_needed(self, saved: list[Area]) -> bool:

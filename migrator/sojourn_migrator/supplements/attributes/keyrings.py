@@ -15,7 +15,7 @@ from sojourn_migrator.tracing import Call, Tracer
 _KEYCTL, _GET_ID, _READ = 250, 0, 11
 _OF_THREAD, _OF_PROCESS, _OF_SESSION = -1, -2, -3
 _MOST_LINKS = 256
-_KEY = re.compile(r"^(\w+) \S+ +\d+ +\S+ \w+ +(\d+) +-?\d+ (\S+) +(.*)", re.MULTILINE)
+_KEY = re.compile(r"^(\w+) ...Q\S+ +\d+ +\S+ \w+ +(\d+) +-?\d+ (\S+) +(.*)", re.MULTILINE)  # those that a quota counts
 # What the kernel, a login and systemd put there by themselves.
 _USUAL = re.compile(r"keyring (_ses:|_uid\.|_uid_ses\.|_persistent\.|\.)|user invocation_id:")
 

@@ -4,7 +4,7 @@ import errno
 
 from sojourn.model import Record
 from sojourn_migrator.supplements.attributes import calls
-from sojourn_migrator.supplements.attributes.settings import processor_has
+from sojourn_migrator.supplements.attributes.settings import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
@@ -24,7 +24,7 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
     saved_as = dict[int, Keys]
 
     async def save(self, task: Stopped) -> dict[int, Keys] | None:
-        if not processor_has("ospke"):
+        if "ospke" not in PROCESSOR_FLAGS:
             return None
         reachable = calls.reachable(task)
         firsts = await task.tracer.extended([thread for thread, pid in reachable.items() if thread == pid])

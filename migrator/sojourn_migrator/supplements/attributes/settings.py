@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,12 +90,20 @@ def scheduling_of(thread: int) -> tuple[int, ...]:
     return _SCHEDULING.unpack(buffer.raw)
 
 
+def _processor_flags() -> frozenset[str]:
+    with open("/proc/cpuinfo") as lines:  # the kernel takes its time over each processor, so only the first is read
+        return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+# These are found when the daemon starts, since a freeze has no time for them.
+PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = _processor_flags(), scheduling_of(0), status.of("self")
+
+
 def _scheduling(_: Processes, thread: int) -> bytes | None:
     """CRIU sets the nice value and the policy. It drops a slice and clamps, and ignores a refused real-time policy."""
     size, policy, flags, nice, priority, slice_ns, _deadline, _period, *clamps = scheduling_of(thread)
-    usual = scheduling_of(0)
-    slice_ns = slice_ns if policy in FAIR_POLICIES and slice_ns != usual[5] else 0
-    has_clamps = policy in FAIR_POLICIES and tuple(clamps) != usual[8:]
+    slice_ns = slice_ns if policy in FAIR_POLICIES and slice_ns != _OWN_SCHEDULING[5] else 0
+    has_clamps = policy in FAIR_POLICIES and tuple(clamps) != _OWN_SCHEDULING[8:]
     if size and (slice_ns or has_clamps or policy in REAL_TIME_POLICIES):
         return _SCHEDULING.pack(
             size, policy, flags | _WITH_CLAMPS * has_clamps, nice, priority, slice_ns, 0, 0, *clamps
@@ -122,18 +129,13 @@ def _speculation(name: str, field: str, kind: int) -> Setting:
     return Setting(
         name,
         of_thread=True,
-        shown=lambda task, thread: task.statuses[thread].get(field) != _own_status().get(field) or None,
+        shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
         question=Question(
             (PRCTL, _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
         ),
         order=lambda value: (PRCTL, _PR_SET_SPECULATION, kind, value),
         harmless_errors=(errno.ENXIO, errno.EPERM),  # the host has settled it for all, or its processor is not affected
     )
-
-
-@cache
-def _own_status() -> dict[str, str]:
-    return status.of("self")
 
 
 def _has_memory_policy(task: Processes, thread: int) -> bool | None:
@@ -152,12 +154,6 @@ def _merges(_: Processes, pid: int) -> bool | None:
     return "ksm_merge_any: yes" in read(f"/proc/{pid}/ksm_stat") or None
 
 
-@cache
-def processor_has(flag: str) -> bool:
-    with open("/proc/cpuinfo") as lines:  # the kernel takes its time over each processor, so only the first is read
-        return flag in next((line for line in lines if line.startswith("flags")), "").split()
-
-
 def _result_of(*words: int, usual: tuple[int, ...] = (0,)) -> Question:
     return Question(words, lambda got, _: None if got < 0 or got in usual else got)
 
@@ -166,85 +162,83 @@ def _bit(answer: bytes, number: int) -> int | None:
     return int.from_bytes(answer, "little") >> number & 1 or None
 
 
-@cache
-def table() -> tuple[Setting, ...]:
-    """Return the settings in the order in which they are restored."""
-    amx = Question((ARCH_PRCTL, _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
-    return (
-        Setting("scheduling policy", of_thread=True, shown=_scheduling, write=_schedule),
-        # A real-time thread has no slack.
-        Setting("timer slack", True, _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
-        Setting(
-            "I/O priority",
-            of_thread=True,
-            shown=_io_priority,
-            write=lambda thread, value: linux.syscall(_IOPRIO_SET, _OF_ONE_THREAD, thread, int(value)),
+_AMX_QUESTION = Question((ARCH_PRCTL, _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
+# They are restored in this order.
+TABLE = (
+    Setting("scheduling policy", of_thread=True, shown=_scheduling, write=_schedule),
+    # A real-time thread has no slack.
+    Setting("timer slack", True, _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
+    Setting(
+        "I/O priority",
+        of_thread=True,
+        shown=_io_priority,
+        write=lambda thread, value: linux.syscall(_IOPRIO_SET, _OF_ONE_THREAD, thread, int(value)),
+    ),
+    Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
+    Setting(
+        "policy for memory errors",
+        of_thread=True,
+        shown=_flags(_MCE_OWN | _MCE_EARLY),
+        order=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
+    ),
+    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), order=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
+    _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
+    _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
+    Setting(
+        "memory policy",
+        of_thread=True,
+        shown=_has_memory_policy,
+        question=Question(
+            (_GET_MEMPOLICY, bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
+            lambda _, answer: answer if any(answer) else None,
         ),
-        Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
-        Setting(
-            "policy for memory errors",
-            of_thread=True,
-            shown=_flags(_MCE_OWN | _MCE_EARLY),
-            order=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
-        ),
-        Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), order=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
-        _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
-        _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
-        Setting(
-            "memory policy",
-            of_thread=True,
-            shown=_has_memory_policy,
-            question=Question(
-                (_GET_MEMPOLICY, bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
-                lambda _, answer: answer if any(answer) else None,
-            ),
-            order=_set_memory_policy,
-            harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
-        ),
-        Setting(
-            "ban on the time stamp counter",
-            of_thread=True,
-            question=Question((PRCTL, _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
-            order=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
-        ),
-        Setting(
-            "ban on CPUID",
-            of_thread=True,
-            question=_result_of(ARCH_PRCTL, _GET_CPUID, usual=(1,)) if processor_has("cpuid_fault") else None,
-            order=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
-        ),
-        Setting(
-            AMX,
-            of_thread=False,
-            question=amx if processor_has("amx_tile") else None,
-            order=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
-        ),
-        Setting(
-            "merging of equal pages",
-            of_thread=False,
-            shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
-            question=_result_of(PRCTL, _PR_GET_MEMORY_MERGE),
-            order=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
-            harmless_errors=(errno.EINVAL,),
-        ),
-        Setting(
-            "limit of huge pages to advised areas",
-            of_thread=False,
-            question=_result_of(PRCTL, _PR_GET_THP_DISABLE, usual=(0, 1)),
-            order=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
-            harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
-        ),
-        Setting("personality", True, _number_in("personality", 16, (0,)), order=lambda value: (_PERSONALITY, value)),
-        Setting(
-            "ban on writable code (MDWE)",
-            of_thread=False,
-            question=_result_of(PRCTL, _PR_GET_MDWE),
-            order=lambda value: (PRCTL, _PR_SET_MDWE, value),
-        ),
-        # With no place for the table, the call fails only if there is one. Nothing here makes it again.
-        Setting(
-            "local descriptor table",
-            of_thread=False,
-            question=Question((_MODIFY_LDT, 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
-        ),
-    )
+        order=_set_memory_policy,
+        harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
+    ),
+    Setting(
+        "ban on the time stamp counter",
+        of_thread=True,
+        question=Question((PRCTL, _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
+        order=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
+    ),
+    Setting(
+        "ban on CPUID",
+        of_thread=True,
+        question=_result_of(ARCH_PRCTL, _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
+        order=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
+    ),
+    Setting(
+        AMX,
+        of_thread=False,
+        question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
+        order=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
+    ),
+    Setting(
+        "merging of equal pages",
+        of_thread=False,
+        shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
+        question=_result_of(PRCTL, _PR_GET_MEMORY_MERGE),
+        order=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
+        harmless_errors=(errno.EINVAL,),
+    ),
+    Setting(
+        "limit of huge pages to advised areas",
+        of_thread=False,
+        question=_result_of(PRCTL, _PR_GET_THP_DISABLE, usual=(0, 1)),
+        order=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
+        harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
+    ),
+    Setting("personality", True, _number_in("personality", 16, (0,)), order=lambda value: (_PERSONALITY, value)),
+    Setting(
+        "ban on writable code (MDWE)",
+        of_thread=False,
+        question=_result_of(PRCTL, _PR_GET_MDWE),
+        order=lambda value: (PRCTL, _PR_SET_MDWE, value),
+    ),
+    # With no place for the table, the call fails only if there is one. Nothing here makes it again.
+    Setting(
+        "local descriptor table",
+        of_thread=False,
+        question=Question((_MODIFY_LDT, 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
+    ),
+)

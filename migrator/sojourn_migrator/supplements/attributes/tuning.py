@@ -59,10 +59,11 @@ class Settings(Supplement[list[Held]]):
         return [Held(setting.name, task.threads[thread], thread, value) for setting, thread, value in found] or None
 
     async def restore(self, task: Stopped, saved: list[Held]) -> None:
-        for name in {held.setting for held in saved} - {setting.name for setting in settings.table()}:
+        for name in {held.setting for held in saved} - {setting.name for setting in settings.TABLE}:
             raise SojournError(f"The Sojourn on the destination is too old to restore a {name}")
-        for setting in settings.table():
-            holders = [held for held in saved if held.setting == setting.name]
+        for setting in settings.TABLE:
+            if not (holders := [held for held in saved if held.setting == setting.name]):
+                continue
             try:
                 for held in holders if setting.write else ():
                     assert setting.write is not None
@@ -82,7 +83,7 @@ class Settings(Supplement[list[Held]]):
 def _places(task: Processes) -> Iterator[tuple[Setting, int]]:
     for thread in task.statuses:
         is_first = task.threads[thread] == thread
-        yield from ((setting, thread) for setting in settings.table() if setting.of_thread or is_first)
+        yield from ((setting, thread) for setting in settings.TABLE if setting.of_thread or is_first)
 
 
 def _call(pid: int, thread: int, words: Words) -> Call:
