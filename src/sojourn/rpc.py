@@ -19,6 +19,7 @@ from sojourn.text import MIB
 MAX_MESSAGE_BYTES = 16 * MIB
 LENGTH = struct.Struct("!I")  # before each message on a stream socket
 NOTHING = Raw(b"\xc0")
+_NOT_TAKEN = "request is not taken from this caller."
 
 R = TypeVar("R")
 Who = TypeVar("Who")
@@ -90,6 +91,11 @@ def result(ask: Ask[R], response: Response) -> R:
     return cast(R, decode(response.body, _reply_type(type(ask))))
 
 
+def is_unknown_request(error: SojournError) -> bool:
+    """Return whether the peer has no handler for the request, as one from before that kind of request has not."""
+    return error.kind is Kind.REFUSED and str(error).endswith(_NOT_TAKEN)
+
+
 @cache
 def _reply_type(kind: Any) -> Any:
     return get_args(kind.__orig_bases__[0])[0]
@@ -111,7 +117,7 @@ class Router(Generic[Who]):
     async def answer(self, who: Who, asked: Request) -> Response:
         try:
             if asked.kind not in self._handlers:
-                raise SojournError(f"A {asked.kind[:40]!r} request is not taken from this caller.", Kind.REFUSED)
+                raise SojournError(f"A {asked.kind[:40]!r} {_NOT_TAKEN}", Kind.REFUSED)
             kind, handler = self._handlers[asked.kind]
             return Response(asked.version, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
         except SojournError as error:
