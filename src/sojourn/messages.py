@@ -245,6 +245,7 @@ class Delivery(Record, frozen=True):
     silent_hosts: tuple[str, ...] = ()
     kept: bool = True  # for those hosts, by the balancer
     dormant: bool = False  # none of the tasks had a process
+    unstored: bool = False  # the balancer keeps it only in memory, until it can write to its store again
 
 
 class Notify(Ask[Delivery], frozen=True):
@@ -416,6 +417,19 @@ class Adopt(Ask[MoveInfo], frozen=True):
     check: bool = False
     move_locks: bool = False
     manner: Manner = Manner()
+
+
+class Abort(Ask[MoveInfo | None], frozen=True):
+    """Ends the task's move, unless it has been handed over. The answer is the move to follow, if one is under way."""
+
+    task: TaskId
+    only_here: bool = False  # the host need not hold the task, since the source of a restore or an adoption does not
+
+
+class AbortAdoption(Ask[MoveInfo | None], frozen=True):
+    """As `Abort`, for a process on the caller's host."""
+
+    pid: Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 
 class Progress(Record, frozen=True):

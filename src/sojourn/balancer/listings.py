@@ -66,9 +66,8 @@ class Listings:
         awaited = {delay.awaited for delay in delays if delay.waiter == me}
         own = [one for one in waits.current(me) if not (one.awaited in awaited and one.what.endswith("Hail"))]
         standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
-        return messages.Status(
-            members.home, self._term, self._registry.config.balancer.store, standbys, (*own, *delays)
-        )
+        rows = (*self._store.shortage(me), *own, *delays)
+        return messages.Status(members.home, self._term, self._registry.config.balancer.store, standbys, rows)
 
     async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
         tasks = await self.find(origin, messages.Find(reference))

@@ -2,17 +2,22 @@
 
 import asyncio
 import gc
+import logging
 import resource
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 from sojourn import daemon, messages, rpc, systemd
 from sojourn.balancer.service import Balancer
-from sojourn.balancer.store import Store
+from sojourn.balancer.store import DiskFull, Store, waiting_for_room
 from sojourn.errors import Kind, SojournError
 from sojourn.feeds.outlets import Outlets
 from sojourn.members import Role
 from sojourn.wire import BALANCER_PORT, Origin, Wire
 
+log = logging.getLogger(__name__)
+_ROOM_SECONDS = 0.5
 _YOUNG_OBJECTS = 30_000  # or each snapshot of a large pool would set off a collection of everything
 # They change nothing, so they need not wait for the store.
 _QUESTIONS = frozenset(
@@ -34,11 +39,48 @@ async def serve(setting: daemon.Setting) -> None:
     if len(setting.members.balancers()) > 1:
         problem = f"{setting.members.path} lists more than one balancer."
         raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', Kind.USAGE)
-    balancer = Balancer(setting.reloader, Store(path), wire)
+    try:
+        balancer = _open(setting, wire, path)
+    except DiskFull as error:
+        await _await_room(setting, wire, path, error)
+        daemon.start_over("The disk has room again.")
     wire.listen(BALANCER_PORT, balancer.routers())
     outlets.open(balancer.gazette)
     systemd.report_ready()
     daemon.start_over(await balancer.run())
+
+
+def _open(setting: daemon.Setting, wire: Wire, path: Path) -> Balancer:
+    store = Store(path)
+    try:
+        return Balancer(setting.reloader, store, wire)
+    except DiskFull:
+        store.close()
+        raise
+
+
+async def _await_room(setting: daemon.Setting, wire: Wire, path: Path, error: DiskFull) -> None:
+    """Until a new term can be stored, the cluster is as without a balancer, except that `status` names the disk."""
+    log.error("%s The balancer begins as soon as there is room.", error)
+    since, me = time.monotonic(), f"the balancer on {setting.host}"
+
+    async def status(*_: object) -> messages.Status:
+        return messages.Status(waits=(waiting_for_room(me, path, since),))
+
+    class Front(rpc.Router[Origin]):
+        async def answer(self, who: Origin, asked: rpc.Request) -> rpc.Response:
+            if asked.kind in self.kinds:
+                return await super().answer(who, asked)
+            return rpc.failure(asked.id, SojournError(str(error), Kind.UNREACHABLE))
+
+    (front := Front()).add(messages.GetStatus, status)
+    wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), front))
+    systemd.report_ready()
+    while True:
+        await asyncio.sleep(_ROOM_SECONDS)
+        with suppress(DiskFull), closing(Store(path)) as store:
+            store.next_term(at_least=0)
+            return
 
 
 async def _stand_by(setting: daemon.Setting, wire: Wire, earlier: Path, outlets: Outlets) -> str:

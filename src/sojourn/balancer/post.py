@@ -1,4 +1,7 @@
-"""Signals, suspensions and cancellations on their way to tasks: kept on disk until each task has had its own."""
+"""Signals, suspensions and cancellations on their way to tasks: kept until each task has had its own.
+
+They are kept in the store. While that cannot be written they are kept in memory, and delivered all the same.
+"""
 
 import asyncio
 import logging
@@ -12,7 +15,7 @@ from msgspec.structs import replace
 from sojourn import messages
 from sojourn.background import spawn
 from sojourn.balancer.registry import Registry
-from sojourn.balancer.store import Store
+from sojourn.balancer.store import Store, Unwritable
 from sojourn.errors import Kind, SojournError
 from sojourn.model import Notice, Reason, TaskInfo, TaskState, Verb
 from sojourn.wire import Wire
@@ -35,12 +38,13 @@ class Post:
         self._standing: dict[str, Notice] = {}  # by job: what a task that joins it must be told too
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._unanswered: set[str] = set()
-        self._settled: set[str] = set()  # since the store was last written
+        self._unsaved: set[str] = set()  # tasks whose due notices differ from those in the store
 
     async def notify(self, tasks: list[TaskInfo], notice: Notice, *, whole_job: bool) -> messages.Delivery:
         ids = [task.task for task in tasks if not task.ended]
         dormant = all(task.dormant for task in tasks)
-        if notice.verb is Verb.SIGNAL and notice.signal in _FATAL and (queued := [t.task for t in tasks if t.in_queue]):
+        is_fatal = notice.verb is Verb.SIGNAL and notice.signal in _FATAL
+        if queued := [task.task for task in tasks if task.in_queue and is_fatal]:
             self.cancel(queued, notice.signal)  # as the command would have died of it
             ids, dormant = [task for task in ids if task not in queued], False
         self._queue(ids, notice)
@@ -48,8 +52,16 @@ class Post:
             job = tasks[0].job
             if job not in self._standing or self._standing[job].verb is not Verb.CANCEL:
                 self._standing[job] = notice
-        if deliveries := [delivery for task in ids if (delivery := self._deliver(task))]:
+        deliveries, unended = [], None
+        for task_id in (*ids, *queued):
+            try:
+                deliveries += [delivery] if (delivery := self._deliver(task_id)) else []
+            except Unwritable as error:  # only the store can record the end of a task that no host has
+                unended = f"{task_id} is queued, and ends only once the balancer can record that. {error}"
+        if deliveries:
             await asyncio.wait(deliveries, timeout=DELIVERY_SECONDS)
+        if unended:
+            raise SojournError(unended, Kind.UNKNOWN)
         now, silent, waiting = time.monotonic(), set(), 0
         registry, known = self._registry, self._registry.tasks  # a start may have been withdrawn meanwhile
         for task in (known[task] for task in ids if task in known and self._is_due(task, notice)):
@@ -61,7 +73,8 @@ class Post:
                 silent.add(task.host)
             else:
                 waiting += 1
-        return messages.Delivery(waiting, tuple(sorted(silent)), dormant=dormant)
+        unstored = any(task in self._unsaved and self._is_due(task, notice) for task in ids)
+        return messages.Delivery(waiting, tuple(sorted(silent)), dormant=dormant, unstored=unstored)
 
     def welcome(self, job: str, tasks: list[str]) -> None:
         if (notice := self._standing.get(job)) and notice.verb is not Verb.RESUME:
@@ -73,7 +86,8 @@ class Post:
     def send(self, tasks: list[str], notice: Notice) -> None:
         self._queue(tasks, notice)
         for task in tasks:
-            self._deliver(task)
+            with suppress(Unwritable):  # it stays due
+                self._deliver(task)
 
     def awaiting(self, verb: Verb) -> set[str]:
         """The tasks that such a notice is on its way to."""
@@ -107,10 +121,12 @@ class Post:
         for task in list(self._due):
             with suppress(SojournError):  # a full disk; it stays due
                 self._deliver(task)
-        if self._settled:
-            with suppress(SojournError):  # until then they are merely sent again
-                self._store.save_notices({task: self._due.get(task, []) for task in self._settled})
-                self._settled.clear()
+        self._save()
+
+    def _save(self) -> None:
+        with suppress(Unwritable):  # the next round tries again
+            self._store.save_notices({task: self._due.get(task, []) for task in self._unsaved})
+            self._unsaved.clear()
 
     def _is_due(self, task: str, notice: Notice) -> bool:
         return any(due.token == notice.token for due in self._due.get(task, ()))
@@ -122,8 +138,9 @@ class Post:
             if len(notices) > MAX_DUE + (notice.verb is Verb.CANCEL):
                 problem = f"{MAX_DUE} signals are waiting for {task} already, so none was sent."
                 raise SojournError(f"{problem} `sojourn why {task}` says what holds it up.", Kind.REFUSED)
-        self._store.save_notices(due)
         self._due |= due
+        self._unsaved |= due.keys()
+        self._save()
 
     def _deliver(self, task_id: str) -> asyncio.Task[None] | None:
         task = self._registry.tasks.get(task_id)
@@ -150,13 +167,16 @@ class Post:
 
     async def _send(self, task: TaskInfo) -> None:
         try:
-            while notices := self._ripe(task):
+            while notices := list(self._ripe(task)):
                 ask = messages.Deliver(task.task, tuple(notices), time.time(), self._term)
                 taken = await self._wire.ask_migrator(task.host, ask, DELIVERY_SECONDS - 1)
                 self._unanswered.discard(task.task)
-                if not (taken and self._registry.speaks_for(task)):
+                if not self._registry.speaks_for(task):
                     break
-                self._settle(task.task, notices)
+                if taken:
+                    self._settle(task.task, notices)
+                elif self._ripe(task) == notices:  # a newer one may end the move that keeps these waiting
+                    break
         except SojournError as error:
             if error.silence and task.task not in self._unanswered:
                 log.warning("A signal waits for %s. %s", task.task, error)
@@ -165,7 +185,7 @@ class Post:
             del self._deliveries[task.task]
 
     def _settle(self, task: str, notices: list[Notice]) -> None:
-        self._settled.add(task)
+        self._unsaved.add(task)
         if rest := [notice for notice in self._due.pop(task, ()) if notice not in notices]:
             self._due[task] = rest
         else:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from sojourn import policy
 from sojourn.balancer.admission import Submission
 from sojourn.balancer.notes import Bars
 from sojourn.balancer.registry import Registry
-from sojourn.balancer.store import Store
+from sojourn.balancer.store import Store, Unwritable
 from sojourn.errors import Kind, SojournError
 from sojourn.model import Launch, TaskInfo, TaskState
 from sojourn.text import MIB
@@ -24,7 +25,7 @@ class Queue:
     def __init__(self, registry: Registry, store: Store) -> None:
         self._registry, self._store = registry, store
         self.submissions = {submission.id: submission for submission in store.submissions()}
-        self.vacated = store.vacated()
+        self.vacated, self._vacated_unsaved = store.vacated(), False
         self.busy: set[str] = set()  # tasks that are being started or restored
         # The rest is by request, and only a matter of order and pace: a new balancer starts it afresh.
         self.bars: dict[str, Bars] = defaultdict(Bars)
@@ -80,9 +81,18 @@ class Queue:
             else:
                 vacated[task.task] = vacated.get(task.task, frozenset()) | hosts
         if vacated != self.vacated:
-            self._store.save_vacated(vacated)
-            self.vacated = vacated
+            if not undo:  # `resume` must work with a full disk too
+                self._store.save_vacated(vacated)
+            self.vacated, self._vacated_unsaved = vacated, undo
+            self.save_vacated()
         return any_was
+
+    def save_vacated(self) -> None:
+        """Store what `vacate` could not."""
+        if self._vacated_unsaved:
+            with suppress(Unwritable):
+                self._store.save_vacated(self.vacated)
+                self._vacated_unsaved = False
 
     def requests(self, cancelled: Collection[str]) -> list[policy.Request]:
         now, requests = time.time(), []

@@ -12,6 +12,7 @@ import logging
 import os
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -27,12 +28,14 @@ from sojourn.balancer.election import Election
 from sojourn.balancer.etcd import Etcd
 from sojourn.balancer.store import Change, Store
 from sojourn.errors import Kind, SojournError, explain, too_new
+from sojourn.model import Delay
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SETTLE_SECONDS = 8.0
 _PART_BYTES = 512 << 10
-_REQUEST_SECONDS = 2.0
+_REQUEST_SECONDS, _RETRY_SECONDS = 2.0, 0.1
+_NO_SPACE = "database space exceeded"  # as etcd says it
 _MOST_ENTRIES = 256
 _NONCE_BYTES, _LEAST_SECRET_BYTES = 12, 32
 _FIRST, _BEYOND = "log/", "log0"
@@ -62,6 +65,8 @@ class Replica:
         self._secret_file = Path(settings.secret_file)
         self._cipher = AESGCM(read_secret(self._secret_file))
         self.store = Store(None)
+        self.store.replicas_shortage = self._shortage
+        self._full_since: float | None = None
         self._number = self._entries = 0  # of the last entry; how many follow the whole one
         self._pending: list[Change] = []
         self._stirred = asyncio.Event()
@@ -88,9 +93,19 @@ class Replica:
 
     async def settled(self) -> None:
         """Returns once all changes so far are in etcd, if this balancer still leads."""
-        awaited = self._next if self._pending else self._writing
-        if not (awaited.is_set() or await happens(awaited, SETTLE_SECONDS)) or not self._election.leads:
-            raise SojournError("The balancer cannot write to etcd.", Kind.UNREACHABLE)
+        awaited, deadline = self._next if self._pending else self._writing, time.monotonic() + SETTLE_SECONDS
+        while not awaited.is_set() and self._full_since is None and time.monotonic() < deadline:
+            await happens(awaited, _RETRY_SECONDS)
+        if not awaited.is_set() or not self._election.leads:
+            cause = (
+                "" if self._full_since is None else ", whose database is full. Make room there, and disarm its alarm"
+            )
+            raise SojournError(f"The balancer cannot write to etcd{cause}.", Kind.UNREACHABLE)
+
+    def _shortage(self, waiter: str) -> tuple[Delay, ...]:
+        if self._full_since is None:
+            return ()
+        return (Delay(waiter, "the full database of etcd", "room", round(time.monotonic() - self._full_since, 1)),)
 
     async def run(self) -> None:
         """Ends only with an error, once another balancer leads."""
@@ -123,12 +138,15 @@ class Replica:
         while self._election.leads:
             try:
                 if await write():
+                    self._full_since = None
                     return
                 break
             except SojournError as error:
                 if complaint != (complaint := str(error)):
                     log.warning("Waiting to write to the store. %s", error)
-                await asyncio.sleep(0.1)
+                if _NO_SPACE in complaint:
+                    self._full_since = self._full_since or time.monotonic()
+                await asyncio.sleep(_RETRY_SECONDS)
         raise SojournError("This balancer no longer leads.", Kind.STANDBY)
 
     def _sealed(self, changes: list[Change], number: int) -> bytes:

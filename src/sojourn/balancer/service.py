@@ -49,7 +49,6 @@ class Balancer:
         self._registry = registry = Registry(reloader.config, store.tasks(), store.claims())
         registry.prices = learning.learn(registry.prices, history := store.moves(None))
         self._unsaved: set[str] = set()
-        self._just_ended: set[str] = set()  # whose dependants have yet to be told
         self._states: dict[str, HostState] = {}
         # At least the time of day, so that the term still rises if the store has been lost.
         self._term = store.next_term(at_least=max(int(time.time()), wire.members.term + 1))
@@ -116,6 +115,7 @@ class Balancer:
             except Exception:
                 log.exception("A round met a bug.")
             self._post.round()
+            self._queue.save_vacated()
             self._segments.refresh()
             self._vetting.round()
             cost_seconds = time.thread_time() - began
@@ -185,12 +185,9 @@ class Balancer:
         changed = self._registry.report(host, ask, time.monotonic(), time.time())
         self._unsaved |= {task.task for task in changed}
         self._segments.docks[host] = ask.docks
-        self._just_ended |= {task.task for task in changed if task.ended}
-        for task_id in sorted(self._just_ended):
-            with suppress(SojournError):  # a full disk; the end is news only once, so it is kept for the next report
-                if (task := self._registry.tasks.get(task_id)) and task.ended:
-                    self._end_dependants(task)
-                self._just_ended.remove(task_id)
+        for task in (task for task in changed if task.ended):
+            with suppress(SojournError):  # their notices are at the limit, which only a cancel among them reaches
+                self._end_dependants(task)
         moves = [move for move in ask.moves if move.source == host]
         for stayed in [move for move in moves if move.pid is not None and move.outcome is not Outcome.MOVED]:
             moves.remove(stayed)  # it never became a task

@@ -3,7 +3,10 @@
 Every write is a list of changes, so that a replica can make the same ones.
 """
 
+import errno
+import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +16,9 @@ import msgspec
 
 from sojourn.balancer.admission import Submission
 from sojourn.balancer.fates import Forgotten
-from sojourn.errors import SojournError, too_new
+from sojourn.errors import SojournError, explain, too_new
 from sojourn.messages import MAX_LISTED, Claim
-from sojourn.model import Joined, Launch, MoveInfo, Notice, Record, TaskInfo
+from sojourn.model import Delay, Joined, Launch, MoveInfo, Notice, Record, TaskInfo
 
 R = TypeVar("R")
 FORMAT_VERSION = 1
@@ -41,7 +44,44 @@ Table = Literal[
     "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations"
 ]
 _REBUILD = "If it cannot be mended, remove it: the hosts' reports rebuild all but the history and the queue."
+_OUTSIDE = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
+_LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
 _encode = msgspec.json.encode
+
+
+class Unwritable(SojournError):
+    """The store is as it was before, and the same write may succeed later."""
+
+
+class DiskFull(Unwritable):
+    def __init__(self, path: Path) -> None:
+        problem = f"The balancer cannot write to {path}: the disk at {disk_of(path)} is full."
+        super().__init__(f"{problem} Free some room there. The store is unharmed.")
+
+
+def disk_of(path: Path) -> Path:
+    """Return the mount point of the file system that holds the path."""
+    return next(folder for folder in path.resolve().parents if os.path.ismount(folder))
+
+
+def _has_room(path: Path) -> bool:
+    with suppress(OSError):
+        disk = os.statvfs(path.parent)
+        blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
+        return blocks * disk.f_frsize >= _LEAST_FREE_BYTES and (files > 0 or disk.f_files == 0)
+    return True
+
+
+def _code_of(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _lacks_room(path: Path, error: Exception) -> bool:
+    """SQLite reports a full disk as such only for some of its files. For the others it gives an I/O error."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    unsure = _code_of(error) in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+    return _code_of(error) == sqlite3.SQLITE_FULL or (unsure and not _has_room(path))
 
 
 class Put(Record, frozen=True, tag=True, array_like=True):
@@ -72,6 +112,8 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         """With no path, it is in memory."""
         self._path = path
+        self._full_since: float | None = None
+        self.replicas_shortage: Callable[[str], tuple[Delay, ...]] = lambda _: ()
         self.on_change: Callable[[list[Change]], None] = lambda _: None
         try:
             if path:
@@ -83,12 +125,25 @@ class Store:
             if version <= FORMAT_VERSION:
                 self._db.executescript(_SCHEMA)
         except (sqlite3.Error, OSError, UnicodeError) as error:
-            raise SojournError(f"Cannot open {path}: {error}. {_REBUILD}") from None
+            with suppress(AttributeError):  # it never connected
+                self.close()
+            raise self._failure(error, f"Cannot open {path}") from None
         if version > FORMAT_VERSION:
             raise too_new(path, version, FORMAT_VERSION)
 
     def close(self) -> None:
         self._db.close()
+
+    def shortage(self, waiter: str) -> tuple[Delay, ...]:
+        """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
+        if self._path is None:
+            return self.replicas_shortage(waiter)
+        if self._full_since is not None:  # a quota does not show in the disk's figures, so try a write
+            with suppress(Unwritable):
+                self.write(Put("counters", [("probe", time.time_ns())]))
+        if self._full_since is None and _has_room(self._path):
+            return ()
+        return (waiting_for_room(waiter, self._path, self._full_since or time.monotonic()),)
 
     def next_term(self, at_least: int) -> int:
         with self._reading():
@@ -186,7 +241,11 @@ class Store:
                 for _, text, rows in statements:
                     self._db.executemany(text, rows)
         except (sqlite3.Error, UnicodeError) as error:
-            raise SojournError(f"The balancer cannot write to {self._path or 'its store'}: {error}.") from None
+            if self._path and _lacks_room(self._path, error):
+                self._full_since = self._full_since or time.monotonic()
+                raise DiskFull(self._path) from None
+            raise Unwritable(f"The balancer cannot write to {self._path or 'its store'}: {error}.") from None
+        self._full_since = None
         self.on_change([change for change, _, _ in statements])
 
     def _records(self, table: Table, kind: type[R]) -> list[R]:
@@ -201,8 +260,19 @@ class Store:
         try:
             yield
         except (sqlite3.Error, msgspec.DecodeError, UnicodeError, RecursionError, TypeError) as error:
-            problem = f"{self._path or 'The store'} is damaged: {error}."
-            raise SojournError(f"{problem} {_REBUILD}") from None
+            raise self._failure(error, f"{self._path or 'The store'} is damaged") from None
+
+    def _failure(self, error: Exception, problem: str) -> SojournError:
+        """Removing the store loses its queue, so that is advised only if the fault lies in the store itself."""
+        if self._path and _lacks_room(self._path, error):
+            return DiskFull(self._path)
+        if isinstance(error, OSError) or _code_of(error) in _OUTSIDE:
+            return SojournError(f"Cannot open {self._path}: {explain(error)}. Check its folder and its disk.")
+        return SojournError(f"{problem}: {error}. {_REBUILD}")
+
+
+def waiting_for_room(waiter: str, path: Path, since: float) -> Delay:
+    return Delay(waiter, f"the full disk at {disk_of(path)}", f"room for {path}", round(time.monotonic() - since, 1))
 
 
 def _put_tasks(tasks: Iterable[TaskInfo]) -> Put:

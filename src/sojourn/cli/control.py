@@ -33,6 +33,8 @@ def notify(
             if delivery.kept
             else "has missed it, with the balancer down"
         )
+        if delivery.unstored:
+            fate += ", unless the balancer restarts first: it cannot write to its store, as `sojourn status` shows"
         raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {fate}.", Kind.UNKNOWN)
     if delivery.waiting:
         raise SojournError(f"A task of {job} is still moving, and gets the {_NOUNS[verb]} after that.", Kind.UNKNOWN)

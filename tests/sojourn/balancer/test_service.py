@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from sojourn import messages, rpc
 from sojourn.balancer.service import Balancer
-from sojourn.balancer.store import Store
+from sojourn.balancer.store import Store, Unwritable
 from sojourn.errors import SojournError
 from sojourn.members import Identity, Member, Members, Role
-from sojourn.model import TaskState, User, Verb
+from sojourn.model import Notice, TaskState, User, Verb
 from sojourn.reloading import Reloader
 from sojourn.wire import Origin, Wire
 from tests.sojourn.feeds.pools import TASK
@@ -37,11 +37,12 @@ def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(ask, store):
     rank = replace(TASK, task="k3f9.1", leader=TASK.task)
     ask(messages.Report((TASK, rank)))
     report = messages.Report((replace(TASK, state=TaskState.EXITED, exit_code=1), rank))
-    with patch.object(store, "write", side_effect=SojournError("Full.")), pytest.raises(SojournError, match="Full"):
+    with patch.object(store, "write", side_effect=Unwritable("Full.")), pytest.raises(SojournError, match="Full"):
         ask(report)
     ask(report)
     ask(report)
-    assert [notice.verb for notice in store.notices().get(rank.task, ())] == [Verb.CANCEL]
+    ask(messages.Notify(rank.job, Notice(1, Verb.RESUME)))  # which stores all that is due
+    assert [notice.verb for notice in store.notices().get(rank.task, ())] == [Verb.CANCEL, Verb.RESUME]
 
 
 def test_a_vacate_says_whether_the_job_was_kept_out_before(ask):
