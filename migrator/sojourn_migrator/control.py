@@ -1,6 +1,7 @@
 """What may be done to a task on the host that holds it, by its user or by order of the balancer."""
 
 import asyncio
+import logging
 import math
 import os
 import re
@@ -16,7 +17,9 @@ from sojourn import messages
 from sojourn.background import happens
 from sojourn.errors import Kind, SojournError
 from sojourn.messages import POLL_SECONDS
-from sojourn.model import Manner, MoveInfo, TaskInfo, User
+from sojourn.model import Manner, MoveInfo, Reason, TaskInfo, User
+from sojourn.names import check_owner
+from sojourn.protocol.notices import cause_to_abort
 from sojourn_migrator import spool
 from sojourn_migrator.checkpoint import requests
 from sojourn_migrator.departure import Departures
@@ -26,7 +29,9 @@ from sojourn_migrator.staging import Staging
 from sojourn_migrator.task import Task
 from sojourn_migrator.tasks import Tasks
 
+log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.2
+_BUSY_SECONDS = 0.25  # that notices wait for a busy task. A later cancel waits behind them for as long
 _ATTENDED_SECONDS = 60.0
 _ROOT = User(0, 0, (), "root")
 
@@ -105,9 +110,19 @@ class Control:
 
     async def deliver(self, user: User, ask: messages.Deliver) -> bool:
         task, skew = self._tasks.own(ask.task, user), time.time() - ask.sent_at
-        await happens(task.still, POLL_SECONDS / 2)
         notices = tuple(replace(one, kept_since=one.kept_since and one.kept_since + skew) for one in ask.notices)
-        return await self._tasks.tell(self._tasks.own(ask.task, user), notices)
+        if (transit := task.transit) is None:
+            return await self._tasks.tell(task, notices)
+        cause = cause_to_abort(notices)
+        stays = cause is not None and transit.abort(cause)
+        if await self._tasks.tell(task, notices):
+            return True
+        if not await happens(transit.ended, _BUSY_SECONDS):
+            return stays and await self._tasks.kill_in_transit(task, notices)
+        taken = await self._tasks.tell(self._tasks.own(ask.task, user), notices)
+        if stays and task.record.kill_at is None:  # so that the user's next command finds it no longer moving
+            await happens(task.still, POLL_SECONDS / 2)
+        return taken
 
     async def post(self, _: object, ask: messages.Deliver) -> bool:
         """The balancer has checked who sent it."""
@@ -143,6 +158,18 @@ class Control:
             ask.move_locks,
             ask.manner,
         )
+
+    async def abort(self, user: User, ask: messages.Abort) -> MoveInfo | None:
+        move = None
+        for departure in self._departures.under_way.values():
+            if (info := departure.progress().info).task == ask.task:
+                check_owner(user, ask.task, info.uid, "another user")
+                if not departure.transit.abort(Reason(Kind.ABORTED, f"It was aborted by {user.name}.")):
+                    log.info("%s is too late to abort the move of %s.", user.name, ask.task)
+                move = info
+        if move is None and not ask.only_here:
+            self._tasks.own(ask.task, user)
+        return move
 
     async def unplug(self, user: User, ask: requests.Unplug) -> None:
         if (task := self._tasks.own(ask.task, user)).dormant:

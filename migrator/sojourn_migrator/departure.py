@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -27,7 +28,8 @@ from sojourn_migrator.obstacles import Refusal, bounded
 from sojourn_migrator.reporter import Reporter
 from sojourn_migrator.shipment import Shipment
 from sojourn_migrator.task import Task
-from sojourn_migrator.tasks import Tasks
+from sojourn_migrator.tasks import ENDED, Tasks
+from sojourn_migrator.transit import Aborted, Transit
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -120,9 +122,11 @@ class Departure:
         self._overruled: source.Answered | None = None
         self.task, self.destination, self.is_restore = task, record.info.destination, not record.pod
         all_.under_way[record.info.move] = self
+        self.transit = task.begin_transit() if task else Transit()
+        if not record.state.undecided:
+            self.transit.commit()
         if task:
             task.destination = record.info.destination
-            task.still.clear()
 
     @property
     def _carrying(self) -> Courier:
@@ -167,16 +171,27 @@ class Departure:
             Do.KILL_COPY: self._kill_copy,
             Do.FINISH: self._finish,
         }
+
+        async def carry_out(instruction: Do) -> source.Event | None:
+            if waypoint := _WAYPOINTS.get((self._state.phase, instruction)):
+                await waypoints.reach(waypoint)
+            return await actions[instruction]()
+
         while not self.over.is_set():
             self._state, instructions = step
+            if not self._state.undecided:
+                self.transit.commit()
             if self._found:
                 self._found.step = self._state.phase
             event: source.Event | None = None
             try:
                 for instruction in instructions:
-                    if waypoint := _WAYPOINTS.get((self._state.phase, instruction)):
-                        await waypoints.reach(waypoint)
-                    event = await actions[instruction]()
+                    if self._state.undecided and instruction is not Do.JOURNAL:
+                        event = await self.transit.run(partial(carry_out, instruction))
+                    else:
+                        event = await carry_out(instruction)
+            except Aborted as aborted:
+                event = source.Aborted(aborted.reason)
             except Exception as error:
                 event = self._failure(error)
                 if self._state.phase is Phase.OVER:  # the outcome stands, and its clean-up must happen
@@ -194,7 +209,7 @@ class Departure:
         if self._found and not (
             strays.is_alive(stray) if (stray := self._found.record.stray) else self._found.pod.alive
         ):
-            reason = Reason("ended", "The task ended before it could move.")
+            reason = ENDED
         elif isinstance(error, SojournError) and error.silence:
             reason = Reason("interrupted" if self._offered else "unreachable", str(error))
         elif str(error).startswith("CRIU") and self._found:
@@ -253,7 +268,11 @@ class Departure:
         if task.record.stray:
             await self._all.tasks.let_go(task)
         elif task.pod.alive and not self._state.check_only:
-            await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
+            try:
+                await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
+            except SojournError:
+                if task.pod.alive:
+                    raise
         if self._frozen_at and self._info.freeze_seconds is None:
             self._info = replace(self._info, freeze_seconds=round(time.monotonic() - self._frozen_at, 4))
 
@@ -266,6 +285,8 @@ class Departure:
 
     async def _finish(self) -> None:
         state = self._state
+        if self._found:
+            self._found.end_transit()
         info = replace(self._info, outcome=state.outcome, reasons=state.reasons, epoch=state.epoch)
         if self._courier and (foreseen := self._courier.estimate):
             freeze, total = round(foreseen.freeze_seconds, 4), round(foreseen.total_seconds, 4)
@@ -281,7 +302,7 @@ class Departure:
         if self._offered:  # so that the same move can be tried again at once
             await asyncio.wait([closing], timeout=0.5)
         if task := self._found:
-            task.destination, task.frozen, task.handed_over_at = None, False, None
+            task.destination = task.handed_over_at = None
             task.still.set()
         await self._all.reporter.flush()
         del self._all.under_way[info.move]

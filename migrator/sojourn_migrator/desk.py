@@ -10,8 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn import channel, messages, rpc, waits
+from sojourn.background import quietly, spawn
 from sojourn.errors import Kind, SojournError
-from sojourn.model import HostInfo, HostState, MoveInfo, TaskInfo, TaskSpec, Verb, as_seen_by
+from sojourn.model import HostInfo, HostState, MoveInfo, TaskInfo, TaskSpec, User, Verb, as_seen_by
 from sojourn.names import addressees, aimed, check_host, check_owner, check_root
 from sojourn.wire import Wire
 from sojourn_migrator import adoption, strays
@@ -50,6 +51,19 @@ _REPEATED = {"Read", "Write", "Wait", "Notify", "Resize", "Attend"}
 # The rest are a job's streams, and waits that the migrator itself paces.
 _COUNTED = {"Submit", "Migrate", "Adopt", "Notify", "Mark", "Vacate", "Forward", "Forget", "Invite", "Uninvite"}
 _COUNTED |= {"ListTasks", "ListHosts", "ListMoves", "Find", "Why", "GetStatus", "ReadFeed", "ReadLoads"}
+_COUNTED |= {"Abort", "AbortAdoption"}
+
+
+def _require_hosts_pids(caller: Caller) -> None:
+    if not os.path.samefile(f"/proc/{caller.pid}/ns/pid", "/proc/self/ns/pid"):
+        raise SojournError("PIDs inside a task or a container are not the host's. Name the task.", Kind.USAGE)
+
+
+def _explained(error: SojournError, host: str) -> SojournError:
+    if not rpc.is_unknown_request(error):
+        return error
+    problem = f"The migrator on {host} is too old to abort a move, so any that is under way goes on."
+    return SojournError(f"{problem} Upgrade Sojourn on {host}.", Kind.REFUSED)
 
 
 class _Metered(rpc.Router[Caller]):
@@ -89,6 +103,8 @@ class Desk:
             router.add(to_balancer, lambda caller, ask: finder.require_balancer(ask, caller.user, "", HOLDER_SECONDS))
         router.add(messages.Migrate, self._migrate)
         router.add(messages.Adopt, self._adopt)
+        router.add(messages.Abort, self._abort)
+        router.add(messages.AbortAdoption, self._abort_adoption)
         router.add(messages.Follow, self._follow)
         router.add(messages.CheckpointJob, lambda caller, ask: errands.checkpoint(caller.user, ask))
         router.add(messages.RestoreJob, lambda caller, ask: errands.restore(caller.user, ask))
@@ -169,7 +185,17 @@ class Desk:
             raise SojournError("Only a host's owner and its hours place and lift that hold.", Kind.REFUSED)
         census = await finder.balancer_or_census(messages.Find(ask.job), messages.ListTasks(), user)
         if not isinstance(census, dict):
-            return await self._wire.ask_balancer(ask, HOLDER_SECONDS, user)
+            try:
+                delivery = await self._wire.ask_balancer(ask, HOLDER_SECONDS, user)
+            except SojournError as error:
+                if not error.silence:
+                    raise
+                census = await finder.census(messages.ListTasks(), user)  # its token keeps it from counting twice
+            else:
+                if ask.notice.verb is Verb.CANCEL and delivery.waiting:
+                    for task in (task for task in addressees(census, ask.only) if task.dormant):
+                        spawn(quietly(self._abort_restore(task, user), SojournError))
+                return delivery
         silent = set(finder.silent)  # any of them may have a task of the job
 
         async def deliver(task: TaskInfo) -> bool:
@@ -203,9 +229,40 @@ class Desk:
         check_host(destination, self._wire.members.hosts())
         return await self._finder.at_holder(ask.task, replace(ask, destination=destination), caller.user)
 
+    async def _abort(self, caller: Caller, ask: messages.Abort) -> MoveInfo | None:
+        (task,) = await self._finder.find(ask.task, caller.user)
+        if task.dormant:
+            return await self._abort_restore(task, caller.user)
+        try:
+            return await self._finder.at_holder(task.task, messages.Abort(task.task), caller.user)
+        except SojournError as error:
+            raise _explained(error, task.host) from None
+
+    async def _abort_restore(self, task: TaskInfo, user: User) -> MoveInfo | None:
+        """Any host that has one of the task's checkpoints may be the source."""
+        hosts = sorted({host for checkpoint in task.checkpoints for host in checkpoint.hosts})
+        asking = (self._finder.at(host, messages.Abort(task.task, True), user, messages.POLL_SECONDS) for host in hosts)
+        answers = await asyncio.gather(*asking, return_exceptions=True)
+        if moves := [answer for answer in answers if isinstance(answer, MoveInfo)]:
+            return moves[0]
+        for host, answer in zip(hosts, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise _explained(answer, host) if isinstance(answer, SojournError) else answer
+        return None
+
+    async def _abort_adoption(self, caller: Caller, ask: messages.AbortAdoption) -> MoveInfo | None:
+        _require_hosts_pids(caller)
+        reserved = self._tasks.reserved.values()
+        task = next((task for task in reserved if task.record.stray and task.record.stray.pid == ask.pid), None)
+        if task := task or self._task_of(strays.cgroup_of(ask.pid)):
+            check_owner(caller.user, f"Process {ask.pid}", task.spec.user.uid, task.spec.user.name)
+            return await self._finder.at(self._tasks.host, messages.Abort(task.id, True), caller.user, HOLDER_SECONDS)
+        if strays.find(ask.pid) is None:
+            raise SojournError(f"There is no process {ask.pid} on this host.", Kind.USAGE)
+        return None
+
     async def _adopt(self, caller: Caller, ask: messages.Adopt) -> MoveInfo:
-        if not os.path.samefile(f"/proc/{caller.pid}/ns/pid", "/proc/self/ns/pid"):
-            raise SojournError("PIDs inside a task or a container are not the host's. Name the task.", Kind.USAGE)
+        _require_hosts_pids(caller)
         stray, uid, gid, groups, arguments = adoption.identify(ask.pid)
         user = await user_of(uid, gid, groups)
         check_owner(caller.user, f"Process {ask.pid}", uid, user.name)

@@ -115,7 +115,7 @@ class Finder:
             await asyncio.wait([asking], timeout=max(_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST * len(self.hosts())))
             if asking.done() and (answer := asking.result()) is not None:
                 return answer
-            census = await self._census(instead, user)
+            census = await self.census(instead, user)
             if asking.done() or self._wire.balancer().host not in self.silent:
                 answer = await asking
                 return census if answer is None else answer
@@ -132,7 +132,7 @@ class Finder:
                 return None
             raise
 
-    async def _census(self, ask: messages.ListTasks, user: User) -> Census:
+    async def census(self, ask: messages.ListTasks, user: User) -> Census:
         """Every host at once, so that a silent one costs one short wait, and less the next time."""
         hosts = self._wire.members.hosts()
         asking = (self.at(h, ask, user, _CENSUS_AGAIN_SECONDS if h in self.silent else _CENSUS_SECONDS) for h in hosts)

@@ -101,6 +101,7 @@ async def serve(setting: daemon.Setting) -> None:
         messages.Resize: control.resize,
         messages.Deliver: control.deliver,
         messages.Migrate: control.migrate,
+        messages.Abort: control.abort,
         messages.Follow: control.follow,
         messages.Mark: mark,
         messages.Ping: lambda *_: asyncio.sleep(0),

@@ -109,7 +109,11 @@ class Shipment(Courier):
     async def copy_ahead(self) -> None:
         pod = self._task.pod
         if self._task.record.stray:
-            await pod.build(self._task.spec, first=True)
+            building = asyncio.ensure_future(pod.build(self._task.spec, first=True))
+            try:
+                await asyncio.shield(building)
+            finally:  # after an abort, a keeper that was still starting would be left behind
+                await asyncio.wait([building])
         await self._freezer.prepare()
         await self._connect()
         self._packer = Packer(pod.inside, self._yard.criu)

@@ -10,6 +10,7 @@ from sojourn.model import Checkpoint, Reason, Record, Rewind, TaskSpec, TaskStat
 from sojourn_migrator.journal import Entry
 from sojourn_migrator.keeper import protocol
 from sojourn_migrator.pod import Pod
+from sojourn_migrator.transit import Transit
 
 DOUBT_SECONDS = 3.0  # a handover that is unanswered for longer is shown as unknown
 
@@ -58,6 +59,8 @@ class Task:
         self.handed_over_at: float | None = None
         self.still = asyncio.Event()  # no move or checkpoint is under way
         self.still.set()
+        self.transit: Transit | None = None  # of that move or checkpoint, until only its tidying is left
+        self.killed_in_transit = False
         self.over = asyncio.Event()  # it has ended, or left
         if self.ended_at is not None:
             self.over.set()
@@ -112,6 +115,16 @@ class Task:
             "does not have its locks back from its last move": protocol.LOCK_HOLD in self.status.holds,
         }
         return next((words for words, applies in hindrances.items() if applies), None)
+
+    def begin_transit(self) -> Transit:
+        self.still.clear()
+        self.transit = Transit()
+        return self.transit
+
+    def end_transit(self) -> None:
+        if self.transit:
+            self.transit.ended.set()
+        self.transit, self.frozen = None, False
 
     async def amend(self, **changes: object) -> None:
         self.record = record = replace(self.record, **changes)

@@ -16,6 +16,7 @@ from sojourn.background import happens, spawn
 from sojourn.errors import TURNED_AWAY, Kind, SojournError, explain
 from sojourn.model import Notice, Reason, TaskInfo, TaskSpec, TaskState, User, Verb
 from sojourn.names import check_owner
+from sojourn.protocol.notices import kills_all, suit_the_rounds
 from sojourn_migrator import spool
 from sojourn_migrator.hosting import gpus
 from sojourn_migrator.journal import Journal
@@ -26,6 +27,7 @@ from sojourn_migrator.task import Task, TaskRecord
 log = logging.getLogger(__name__)
 _REMEMBERED = 1024
 _GET_STATUS = protocol.GetStatus()
+ENDED = Reason("ended", "The task ended before it could move.")
 _ABANDONED = Reason("never-began", "Its `sojourn run` went away before the command could begin.")
 
 
@@ -204,19 +206,13 @@ class Tasks:
 
     async def tell(self, task: Task, notices: tuple[Notice, ...]) -> bool:
         """False if the task is busy, and has had none of them."""
-        jobs, record = self.yard.config.jobs, task.record
-        notices = tuple(
-            replace(
-                notice,
-                signal=notice.signal or task.spec.kill_signal,
-                first_only=jobs.signal_first_only if notice.first_only is None else notice.first_only,
-            )
-            for notice in notices
-        )
+        if task.transit and task.ended_at is None:
+            return await self._tell_in_transit(task, notices)
+        jobs, record, notices = self.yard.config.jobs, task.record, self._completed(task, notices)
         cancels = [notice for notice in notices if notice.verb is Verb.CANCEL]
         final = [notice.signal for notice in cancels if not notice.vacates]
-        if task.ended_at is not None or not task.still.is_set():
-            return task.ended_at is not None
+        if task.ended_at is not None:
+            return True
         if record.stopped or record.staged:  # it has no process
             if final or (cancels and task.spec.berth and not record.stopped):
                 ending = protocol.Ending(128 + cancels[0].signal, time.time(), self._cpu_seconds(task))
@@ -246,6 +242,37 @@ class Tasks:
         task.status = status or task.status
         self.news.set()
         return status is not None
+
+    async def _tell_in_transit(self, task: Task, notices: tuple[Notice, ...]) -> bool:
+        """Only the keeper knows whether the dump has begun. If it gives no answer, the task may have moved."""
+        status = None
+        if suit_the_rounds(notices) and not task.record.stale:
+            with suppress(SojournError):
+                status = await task.pod.call(protocol.Tell(self._completed(task, notices)))
+        task.status = status or task.status
+        return status is not None
+
+    async def kill_in_transit(self, task: Task, notices: tuple[Notice, ...]) -> bool:
+        """Carry out a SIGKILL among the notices, if there is one, without waiting for an aborted dump to end."""
+        if not (kills := [notice for notice in self._completed(task, notices) if kills_all(notice)]):
+            return False
+        task.killed_in_transit = True
+        for cancel in [notice for notice in kills if notice.verb is Verb.CANCEL][:1]:
+            await task.amend(vacated=cancel.vacates, kill_at=time.monotonic())
+        task.pod.cgroup.kill()
+        return True
+
+    def _completed(self, task: Task, notices: tuple[Notice, ...]) -> tuple[Notice, ...]:
+        """Fill in what the notices leave to the job's and this host's settings."""
+        first_only = self.yard.config.jobs.signal_first_only
+        return tuple(
+            replace(
+                notice,
+                signal=notice.signal or task.spec.kill_signal,
+                first_only=first_only if notice.first_only is None else notice.first_only,
+            )
+            for notice in notices
+        )
 
     async def prune(self) -> None:
         before = time.time() - self.yard.config.jobs.keep_time
@@ -314,11 +341,14 @@ class Tasks:
         if task.record.staged:
             spawn(self._expire(task))
         await task.pod.gone()
-        while not task.still.is_set():  # the end of a copy that has been handed over is not the end of the task
-            await task.still.wait()
+        while task.transit:  # the end of a copy that has been handed over is not the end of the task
+            task.transit.abort(ENDED)
+            await task.transit.ended.wait()
         if self.held.get(task.id) is not task or task.dormant:
             return
         ending, abandoned = task.pod.ending(), task.record.staged and not (task.spec.berth or task.record.rewind.count)
+        if ending and task.killed_in_transit:  # CRIU dies of that, and the keeper then blames CRIU
+            ending = replace(ending, lost=False, reasons=())
         gone = Reason("pod-gone", f"Its pod on {self.host} has gone: the host went down, or its keeper was killed.")
         exited = ending is not None and not ending.lost
         if task.wants_restart and (task.record.vacated or not (exited or abandoned)):

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     NO_SUCH_COMMAND = "no-such-command"
     NOT_ADMITTED = "not-admitted"  # by one host, which says nothing of the others
     ADMISSION_UNKNOWN = "admission-unknown"
+    ABORTED = "aborted"  # by the task's user or root; this is the code of a move's reason too
 
 
 TURNED_AWAY = (Kind.NOT_ADMITTED, Kind.ADMISSION_UNKNOWN)  # these are the codes of reasons too

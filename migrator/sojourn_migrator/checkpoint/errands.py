@@ -27,6 +27,7 @@ R = TypeVar("R")
 _REMEMBERED_SECONDS = 60.0
 _DOUBT_SECONDS = 10.0
 _RESTORES_AT_ONCE = 8
+_STOW_TRIES = 3
 _BALANCER = User(0, 0, (), "The balancer")
 
 
@@ -63,7 +64,13 @@ class Errands:
         try:
             await task.amend(displaced=True)
             log.info("%s is to be checkpointed and stopped. %s", reference, why)
-            await self._checkpoint(_BALANCER, reference, stop=True, unasked=True)
+            for tries_left in reversed(range(_STOW_TRIES)):
+                try:
+                    await self._checkpoint(_BALANCER, reference, stop=True, unasked=True)
+                    break
+                except SojournError as error:  # a job that is suspended meanwhile must not lose its checkpoint by that
+                    if error.kind is not Kind.ABORTED or not tries_left:
+                        raise
         finally:
             self._stowing.discard(reference)
             await happens(task.still, _DOUBT_SECONDS)

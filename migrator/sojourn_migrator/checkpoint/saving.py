@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import stat
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -30,17 +33,16 @@ from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.survey import Access, Survey
 from sojourn_migrator.task import Task
-from sojourn_migrator.tasks import Tasks
+from sojourn_migrator.tasks import ENDED, Tasks
+from sojourn_migrator.transit import Aborted
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 KEPT = 2  # so that a job has a whole set, even if some of its tasks missed the last
 _STALE_SECONDS = 0.5
 _FAILED = "checkpoint-failed"
 PATIENCE_SECONDS = 10.0  # with whoever asked, while the task waits frozen
-
-
-class _GivenUp(Exception):
-    """By whoever asked, or by their silence."""
+_GIVEN_UP = Reason("interrupted", "Whoever asked for it gave it up, or fell silent.")
 
 
 class Savings:
@@ -71,6 +73,8 @@ class Savings:
     async def conclude(self, user: User, ask: requests.Conclude) -> Checkpoint | None:
         saving = self._asked(user, ask.task, ask.token)
         saving.verdict = saving.verdict or ask
+        if not saving.verdict.keep:
+            saving.transit.abort(_GIVEN_UP)
         if await happens(saving.over, POLL_SECONDS):
             await self._reporter.flush()
             if saving.failure and ask.keep:
@@ -106,25 +110,30 @@ class _Saving:
         self.verdict: requests.Conclude | None = None
         self.checkpoint: Checkpoint | None = None
         self.failure: SojournError | None = None
-        task.still.clear()
+        self.transit = task.begin_transit()
+        self._file_turn = threading.Lock()  # after an abort, a thread may still be writing
 
     async def run(self) -> None:
         task, writer = self._task, None
         try:
             self._writer = writer = archive.Writer(self._vault.draft_path())
-            checkpoint = await self._write()
+            checkpoint = await self.transit.run(self._write)
             self.written.set()
-            await self._await_word(lambda: self.verdict is not None and self.verdict.keep)
+            await self.transit.run(lambda: self._await_word(lambda: self.verdict is not None and self.verdict.keep))
+            self.transit.commit()
             await self._keep(checkpoint, self.verdict is not None and self.verdict.stop)
-        except _GivenUp:
-            pass
+        except Aborted as aborted:
+            if aborted.reason.code == Kind.ABORTED:
+                self.failure = SojournError(f"{task.id} was not checkpointed. {aborted}", Kind.ABORTED)
+            elif aborted.reason is ENDED:
+                await self._fail(aborted)
         except Exception as error:
             await self._fail(error)
         finally:
-            if writer:
-                await asyncio.to_thread(writer.close)
             await self._thaw()
         try:
+            if writer:
+                await self._in_thread(writer.close)
             if self.checkpoint:
                 await self._copy_out(self.checkpoint)
             elif self.failure is None:
@@ -137,8 +146,17 @@ class _Saving:
     async def _await_word(self, has_come: Callable[[], bool]) -> None:
         while not has_come():
             if self.verdict or time.monotonic() - self.asked_at > PATIENCE_SECONDS:
-                raise _GivenUp
+                raise Aborted(_GIVEN_UP)
             await asyncio.sleep(0.002)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        """Do something to the checkpoint's file, once what was begun before is done."""
+
+        def in_turn() -> T:
+            with self._file_turn:
+                return work()
+
+        return await asyncio.to_thread(in_turn)
 
     async def _write(self) -> Checkpoint:
         task, yard, writer = self._task, self._tasks.yard, self._writer
@@ -177,16 +195,20 @@ class _Saving:
             self._stored,
             self._freezer.hides,
         )
-        digest = await asyncio.to_thread(writer.finish, manifest)
+        digest = await self._in_thread(partial(writer.finish, manifest))
         return Checkpoint(self._number, taken_at, writer.size_bytes, digest, (self._tasks.host,))
 
     async def _add(self, chunks: Chunks) -> None:
+        self._spans.append(await self._append(chunks))
+
+    async def _append(self, chunks: Chunks) -> archive.Span:
         def while_allowed() -> Chunks:
             for chunk in chunks:
+                self.transit.check()
                 self._tasks.yard.curfew.check(self._began_at)
                 yield chunk
 
-        self._spans.append(await asyncio.to_thread(self._writer.add, while_allowed()))
+        return await self._in_thread(partial(self._writer.add, while_allowed()))
 
     async def _copy_ahead(self, advance: Advance, size_bytes: int) -> None:
         """A task is not slowed for a checkpoint. One that is ready before the rest of its job runs on meanwhile."""
@@ -217,7 +239,7 @@ class _Saving:
         for need in sorted(needs, key=lambda need: need.look.size):
             path, one = need.use.path, {need.use.path: need.look}
             if stat.S_ISREG(need.look.mode) and path not in written and (room := room - need.look.size) >= 0:
-                span = await asyncio.to_thread(self._writer.add, self._carriage.pack(one))
+                span = await self._append(self._carriage.pack(one))
                 if copy := self._carriage.copies(one).get(path):
                     stored[path] = (
                         archive.Stored(span, copy.path, copy.mode) if span[1] > span[0] else self._stored[path]
@@ -237,7 +259,7 @@ class _Saving:
         reasons = tuple(reason for reason in task.record.reasons if reason.code != _FAILED)
         if stop:  # nobody may hear of it, and restore it, while a crash could still wake this copy
             await task.entry.write(replace(task.record, checkpoints=every[-KEPT:], stopped=True))
-        await task.amend(checkpoints=every[-KEPT:], stopped=stop, reasons=reasons)
+        await task.amend(checkpoints=every[-KEPT:], stopped=stop or task.record.stopped, reasons=reasons)
         self.checkpoint = checkpoint
         for old in every[:-KEPT]:
             self._vault.discard_everywhere(task.id, old)
@@ -254,7 +276,10 @@ class _Saving:
             await task.amend(checkpoints=tuple(copied if one == checkpoint else one for one in task.record.checkpoints))
 
     async def _thaw(self) -> None:
+        """From here the task takes every notice, however long the file takes to reach the disk and another host."""
         task = self._task
+        if self.transit.ended.is_set():
+            return
         self._freezer.close()
         self._deputy.close()
         if self._advance:
@@ -262,7 +287,7 @@ class _Saving:
         if task.pod.alive and not task.record.stopped:
             with suppress(SojournError):
                 await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
-        task.frozen = False
+        task.end_transit()
 
     async def _fail(self, error: Exception) -> None:
         task, kind = self._task, Kind.FAILED

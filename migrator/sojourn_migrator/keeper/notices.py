@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from sojourn.cgroups import counter, read
 from sojourn.model import Notice, Verb
-from sojourn.protocol.notices import LIFTS, LOCK_HOLD, PLACES, heed
+from sojourn.protocol.notices import LIFTS, LOCK_HOLD, PLACES, heed, kills_all
 from sojourn_migrator import strays
 from sojourn_migrator.keeper.custody import Custody
 
@@ -43,7 +43,7 @@ async def carry_out(custody: Custody, notice: Notice) -> None:
 async def _signal(custody: Custody, notice: Notice) -> None:
     holds, cancels = custody.holds, notice.verb is Verb.CANCEL
     custody.stop_wrapping()
-    if notice.signal == signal.SIGKILL and (cancels or not notice.first_only):
+    if kills_all(notice):
         custody.cgroup.kill()
         return
     holds.place(_SIGNAL_HOLD)  # so that no fork can slip between the list and the signals

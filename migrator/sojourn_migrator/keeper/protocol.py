@@ -160,7 +160,10 @@ class Relock(Ask[Status], frozen=True):
 
 
 class Tell(Ask[Status | None], frozen=True):
-    """None means that a dump is under way, and that the task has had none of them."""
+    """None means that a dump has begun, and that the task has had none of them.
+
+    A keeper of version 1 answers None from `PrepareDump` on, and so also while the task is copied ahead.
+    """
 
     notices: tuple[Notice, ...]
 

@@ -30,6 +30,7 @@ class Service:
         self._dump: Dump | None = None
         self._restore: Restore | None = None
         self._starting, self._feeding, self._telling = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self._preparing = asyncio.Lock()  # a rollback must not overtake the preparation that it is meant to undo
         self._lease: Lease | None = None
         if custody.charter.spec.lease_seconds:
             self._lease = Lease(custody.holds, lambda: bool(custody.shepherd_pid), self._is_dumped)
@@ -52,7 +53,7 @@ class Service:
         router.add(protocol.Renew, self._renew)
         router.add(protocol.Dump, self._run_dump)
         router.add(protocol.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
-        router.add(protocol.Watch, lambda _, ask: self._current_dump().watch(ask.pids))
+        router.add(protocol.Watch, self._watch)
         router.add(protocol.Slow, self._slow)
         router.add(protocol.AwaitStop, self._await_stop)
         router.add(protocol.AwaitFill, self._await_fill)
@@ -123,7 +124,7 @@ class Service:
     async def _tell(self, _: object, ask: protocol.Tell) -> protocol.Status | None:
         await self._settled()
         async with self._telling:
-            if self._dump and not self._dump.ended:
+            if self._is_dumped():
                 return None
             for notice in ask.notices:
                 await notices.carry_out(self._custody, notice)
@@ -166,17 +167,19 @@ class Service:
         if self._dump and self._dump.sealed and not self._dump.over:
             raise SojournError("The task's last move is still in doubt.")
         await self._await_fill(None, protocol.AwaitFill())
-        if self._dump:
-            await self._dump.roll_back()
-        await self._learn_kernel()
-        custody, foundling = self._custody, self._foundling
-        async with self._telling:
+        async with self._preparing:
+            if self._dump:
+                await self._dump.roll_back()
+            await self._learn_kernel()
+            custody, foundling = self._custody, self._foundling
             self._dump = StrayDump(custody, connection, foundling) if foundling else Dump(custody, connection)
 
     async def _renew(self, _: object, __: protocol.Renew) -> None:
         self._current_dump().renew()
 
     async def _run_dump(self, _: object, ask: protocol.Dump) -> protocol.Dumped:
+        async with self._telling:  # so each notice is either in the images and among the tokens, or in neither
+            self._current_dump().begun = True
         try:
             dumped = await self._current_dump().run(ask)
         except SojournError:
@@ -185,6 +188,10 @@ class Service:
             raise
         holds = tuple(set(dumped.baggage.holds) - {protocol.LEASE_HOLD, protocol.DOUBT_HOLD})
         return replace(dumped, baggage=replace(dumped.baggage, holds=holds))
+
+    async def _watch(self, _: object, ask: protocol.Watch) -> dict[int, int]:
+        async with self._telling:  # sending a signal freezes the task, and a frozen process makes no call
+            return await self._current_dump().watch(ask.pids)
 
     async def _slow(self, _: object, ask: protocol.Slow) -> None:
         await self._current_dump().slow(ask.speed)
@@ -200,8 +207,9 @@ class Service:
         self._current_dump().seal()
 
     async def _roll_back(self, _: object, ask: protocol.RollBack) -> None:
-        if self._dump and (self._dump.sealed or not ask.only_sealed):
-            await self._dump.roll_back()
+        async with self._preparing:
+            if self._dump and (self._dump.sealed or not ask.only_sealed):
+                await self._dump.roll_back()
 
     async def _prepare_restore(self, _: object, __: protocol.PrepareRestore) -> None:
         await self._learn_kernel()

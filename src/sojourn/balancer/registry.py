@@ -281,6 +281,10 @@ class Registry:
         if any(reason.code in TURNED_AWAY for reason in move.reasons):  # no fault of the task's
             self.unordered(move.task)
             return None
+        if any(reason.code == Kind.ABORTED for reason in move.reasons):  # nor of the destination's
+            if notes := self._notes.get(move.task):  # it rests, as after a move, or the abort would be in vain
+                notes.ordered_until, notes.moved_at = -inf, now
+            return None
         if move.outcome is not Outcome.MOVED:
             self.failed(move.task, move.destination, now)
             return None

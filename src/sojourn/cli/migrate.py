@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from sojourn import __version__, messages
-from sojourn.cli.terminal import json_option, print_json, run_command, say
+from sojourn import __version__, messages, rpc
+from sojourn.cli.move_json import MoveJson
+from sojourn.cli.terminal import json_option, run_command, say
 from sojourn.client import TASK_SECONDS, Client
 from sojourn.errors import Kind, SojournError
 from sojourn.model import Manner, Mode, MoveInfo, Outcome, Reason
@@ -26,10 +27,21 @@ _BAR_AFTER_SECONDS = 0.7
 _EXIT_CODES = {Outcome.MOVED: 0, Outcome.MOVABLE: 0, Outcome.ROLLED_BACK: 1, Outcome.REFUSED: 3, Outcome.UNKNOWN: 5}
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        record = MoveJson(wanted="--json" in args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            record.print_failure(SojournError(error.format_message(), Kind.USAGE))
+            raise
+
+
+@click.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("task", metavar="TASK-OR-PID")
 @click.argument("host", required=False)
 @click.option("--check", is_flag=True, help="Only say whether it could move.")
+@click.option("--abort", is_flag=True, help="End its move, if that has not been handed over, and leave it where it is.")
 @click.option("--move-locks", is_flag=True, help="Accept that its locks on shared files are free for an instant.")
 @click.option(
     "--mode",
@@ -44,6 +56,7 @@ def migrate(
     task: str,
     host: str | None,
     check: bool,
+    abort: bool,
     move_locks: bool,
     mode: str | None,
     max_freeze: str | None,
@@ -58,28 +71,64 @@ def migrate(
         migrate k3f9 lab-07
         migrate solve --max-freeze 200ms
         migrate --check 48213
+        migrate --abort solve
     """
-    client, manner = Client(), Manner(Mode(mode) if mode else None, _budget(max_freeze), audit)
-    if not (task.isascii() and task.isdigit()):
-        move = client.call(
-            messages.Migrate(only_task(client.call(messages.Find(task))).task, host, check, move_locks, manner),
-            TASK_SECONDS,
-        )
-    elif len(task) < 10:
-        move = client.call(messages.Adopt(int(task), host, check, move_locks, manner), TASK_SECONDS)
-    else:
-        raise SojournError(f"There is no process {task[:40]} on this host.", Kind.USAGE)
-    move = _follow(client, move)
-    troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is Outcome.MOVED else ()
-    move = replace(move, reasons=move.reasons + troubles)
-    if as_json:
-        print_json(move)
-    elif move.outcome is Outcome.MOVED:
+    client, record = Client(), MoveJson(wanted=as_json, destination=host and printable(host))
+    with record.whatever_happens():
+        if abort and (host or check or move_locks or mode or max_freeze or audit):
+            raise SojournError("--abort takes no host, and no option but --json.", Kind.USAGE)
+        manner = Manner(Mode(mode) if mode else None, _budget(max_freeze), audit)
+        subject = _identify(client, task, record)
+        if abort:
+            raise click.exceptions.Exit(_abort(client, subject, record, quietly=as_json))
+        if isinstance(subject, int):
+            record.move = client.call(messages.Adopt(subject, host, check, move_locks, manner), TASK_SECONDS)
+        else:
+            record.move = client.call(messages.Migrate(subject, host, check, move_locks, manner), TASK_SECONDS)
+        record.move = move = _follow(client, record.move)
+        troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is Outcome.MOVED else ()
+        record.print(move := replace(move, reasons=move.reasons + troubles))
+    if move.outcome is Outcome.MOVED and not as_json:
         for phase in move.phases:
             size, state = format_size(phase.bytes_sent) if phase.bytes_sent else "", "frozen" if phase.frozen else ""
             click.echo(f"  {printable(phase.name):<22}{format_duration(phase.seconds):>9}{size:>12}  {state}".rstrip())
     report(move, "migrate", quietly=as_json)
     raise click.exceptions.Exit(1 if troubles else exit_code_of(move))
+
+
+def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
+    """Return the task's id, or the PID of a process."""
+    if not (reference.isascii() and reference.isdigit()):
+        task = only_task(client.call(messages.Find(reference)))
+        record.task, record.source = task.task, task.host or None
+        return task.task
+    if len(reference) >= 10:
+        raise SojournError(f"There is no process {reference[:40]} on this host.", Kind.USAGE)
+    record.pid = int(reference)
+    return record.pid
+
+
+def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: bool) -> int:
+    """Return the exit code. The move's own outcome tells whether the abort came in time."""
+    ask = messages.AbortAdoption(subject) if isinstance(subject, int) else messages.Abort(subject)
+    try:
+        record.move = client.call(ask, TASK_SECONDS)
+    except SojournError as error:
+        if not rpc.is_unknown_request(error):
+            raise
+        problem = "The migrator on this host is too old to abort a move."
+        raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", Kind.REFUSED) from None
+    if record.move is None:
+        name = f"Process {subject}" if isinstance(subject, int) else subject
+        raise SojournError(f"{name} is not moving, so there is nothing to abort.", Kind.REFUSED)
+    record.print(move := _follow(client, record.move))
+    if move.outcome in (Outcome.MOVED, Outcome.UNKNOWN):
+        late = "It is too late to abort: the task has been handed over. " if move.outcome is Outcome.MOVED else ""
+        say(f"migrate: {late}{move.sentence}")
+        return 1 if late else _EXIT_CODES[Outcome.UNKNOWN]
+    if not quietly:
+        click.echo(printable(move.sentence))
+    return 0
 
 
 def _budget(text: str | None) -> float | None:

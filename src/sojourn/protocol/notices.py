@@ -1,9 +1,15 @@
-"""Which notices a task heeds, and what each does to its holds. Its keeper sends the signals and works the freezer."""
+"""Which notices a task heeds, and what each does to its holds and to a move that is under way.
 
+The task's keeper sends the signals and works the freezer.
+"""
+
+import signal
 from collections import deque
+from collections.abc import Iterable
 from typing import Protocol
 
-from sojourn.model import OWNER_HOLD, SUSPEND_HOLD, Notice, Verb
+from sojourn.errors import Kind
+from sojourn.model import OWNER_HOLD, SUSPEND_HOLD, Notice, Reason, Verb
 
 LOCK_HOLD = "lock"
 DOUBT_HOLD = "doubt"  # this copy may be stale; the hold does not travel
@@ -21,6 +27,31 @@ LIFTS = {
 class Memory(Protocol):
     tokens: deque[int]  # of the last notices; they travel with the task
     told_directly_at: float
+
+
+def cause_to_abort(notices: Iterable[Notice]) -> Reason | None:
+    """Return why these notices end a move or a checkpoint, if they do.
+
+    A cancel that only makes room does not, since the move or the checkpoint makes that room and loses no work.
+    """
+    for notice in notices:
+        if notice.verb is Verb.SUSPEND:
+            return Reason(Kind.ABORTED, "The task was suspended meanwhile.")
+        if notice.verb is Verb.CANCEL and not notice.vacates:
+            return Reason(Kind.ABORTED, "The task was cancelled meanwhile.")
+        if notice.signal == signal.SIGKILL:
+            return Reason(Kind.ABORTED, "The task was sent SIGKILL meanwhile.")
+    return None
+
+
+def suit_the_rounds(notices: Iterable[Notice]) -> bool:
+    """Return whether a task may have these notices while it is being copied ahead, with its move going on."""
+    return all(notice.verb in (Verb.SIGNAL, Verb.RESUME) and notice.signal != signal.SIGKILL for notice in notices)
+
+
+def kills_all(notice: Notice) -> bool:
+    to_all = notice.verb is Verb.CANCEL or (notice.verb is Verb.SIGNAL and not notice.first_only)
+    return to_all and notice.signal == signal.SIGKILL
 
 
 def heed(memory: Memory, notice: Notice, wall_time: float) -> bool:

@@ -25,6 +25,11 @@ class State(Record, frozen=True):
     outcome: Outcome = Outcome.UNKNOWN
     reasons: tuple[Reason, ...] = ()
 
+    @property
+    def undecided(self) -> bool:
+        """Nothing has been promised, so the move may be aborted at will."""
+        return self.phase not in (Phase.HANDED_OVER, Phase.OVER)
+
 
 class Do(Enum):
     """The last instruction of each step brings about the next event."""
@@ -51,6 +56,12 @@ class Failed(Record, frozen=True):
     foreseen: bool = False  # a check found it, which makes it a refusal
 
 
+class Aborted(Record, frozen=True):
+    """The task's user wants it to stay. The instruction under way may have been carried out only in part."""
+
+    reason: Reason
+
+
 class Answered(Record, frozen=True):
     verdict: Verdict
     reasons: tuple[Reason, ...] = ()
@@ -60,7 +71,7 @@ class Restarted(Record, frozen=True):
     pass
 
 
-Event = Done | Failed | Answered | Restarted
+Event = Done | Failed | Aborted | Answered | Restarted
 Step = tuple[State, tuple[Do, ...]]
 
 _NEXT = {
@@ -91,6 +102,8 @@ def step(state: State, event: Event) -> Step:
             return replace(state, phase=following), (instruction,)
         case Failed(reasons, foreseen):
             return _end(state, Outcome.REFUSED if foreseen else Outcome.ROLLED_BACK, reasons)
+        case Aborted(reason):
+            return _end(state, Outcome.ROLLED_BACK, (reason,))
         case Restarted():
             return _end(state, Outcome.ROLLED_BACK, (_RESTART,))
     return state, ()

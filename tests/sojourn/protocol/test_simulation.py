@@ -68,6 +68,8 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
         ("notice", verb, way) for verb in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")
     }
     wanted |= {("lapse", "plain"), ("lapse", "in doubt"), ("copy", "void"), ("copy", "stale")}
+    wanted |= {("aborted", phase) for phase in source.Phase if source.State(0, phase=phase).undecided}
+    wanted |= {("checkpoint", "aborted"), "notice in the rounds"}
     assert wanted - seen.keys() == set()
 
 

@@ -22,6 +22,12 @@ def test_a_failure_after_the_handover_only_asks_again():
     assert source.step(state, source.Failed(TROUBLE)) == (state, (source.Do.PAUSE, source.Do.SAY_GO))
 
 
+def test_an_abort_after_the_handover_takes_nothing_back():
+    state = source.State(EPOCH, phase=source.Phase.HANDED_OVER)
+    assert not state.undecided
+    assert source.step(state, source.Aborted(TROUBLE[0])) == (state, (source.Do.PAUSE, source.Do.SAY_GO))
+
+
 def test_go_under_another_epoch_is_declined():
     state, instructions = destination.step(destination.State(EPOCH, destination.Phase.READY), destination.Go(EPOCH + 1))
     assert (state.verdict, instructions) == (Verdict.NEVER_RAN, (destination.Do.JOURNAL, destination.Do.DISCARD))

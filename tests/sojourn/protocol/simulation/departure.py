@@ -11,7 +11,7 @@ from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Wait
-from tests.sojourn.protocol.simulation.tasks import Entry
+from tests.sojourn.protocol.simulation.tasks import Entry, Transit
 
 ANSWER_SECONDS = 5.0
 TROUBLE = (Reason("failed", "Something went wrong."),)
@@ -25,14 +25,14 @@ class Departure:
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
         migrator.departures[info.move] = self
+        self.transit = task.begin_transit() if task else Transit()
         if task:
             task.destination = info.destination
-            task.still.clear()
 
     async def run(self, step):
         while self.info.move in self._migrator.departures:
             self.state, instructions = step
-            event = None
+            self.transit.committed, event = not self.state.undecided, None
             try:
                 for instruction in instructions:
                     event = await self._carry_out(instruction)
@@ -41,6 +41,9 @@ class Departure:
                 if self.state.phase is Phase.OVER:
                     await Wait(1)
                     event = source.Restarted()
+            if self.transit.aborted and self.state.undecided:
+                self._world.seen[self.transit.aborted.code, self.state.phase] += 1
+                event = source.Aborted(self.transit.aborted)
             step = source.step(self.state, event or source.Done(self.state.phase))
 
     async def _carry_out(self, instruction):
@@ -55,14 +58,14 @@ class Departure:
                     raise SojournError("It has a device open.", Kind.REFUSED)
             case Do.COPY_AHEAD if task:
                 await self._tasks.call(task, Pod.prepare_dump)
-                await migrator.sleep(0.5, 10)
+                await migrator.sleep(0.5, 10, self.transit.stirred)
             case Do.COPY_AHEAD:
                 claim = Claim(info.move, info.task, info.epoch, info.destination)
                 await migrator.ask("balancer", ANSWER_SECONDS, "claim", claim)
             case Do.FREEZE:
                 if task:
                     self._image = await self._tasks.call(task, Pod.dump)
-                await migrator.sleep(0.1, 5)
+                await migrator.sleep(0.1, 5, self.transit.stirred)
             case Do.ASK_RESTORE:
                 await self._ask("restore", self._image, task is None)
             case Do.SEAL if task:
@@ -90,6 +93,8 @@ class Departure:
 
     async def _finish(self):
         migrator, state = self._migrator, self.state
+        if self.task:
+            self.task.end_transit()
         self._world.seen["outcome", self.info.mode, state.outcome, state.epoch - self.info.epoch] += 1
         if not state.check_only:
             await migrator.record(replace(self.info, outcome=state.outcome, epoch=state.epoch))

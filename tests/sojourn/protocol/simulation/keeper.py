@@ -97,7 +97,7 @@ class Pod:
         return self._never
 
     def tell(self, batch):
-        if self._dumping:
+        if MOVE_HOLD in self.holds:
             return False
         for notice in batch:
             if self.alive and notices.heed(self, notice, self.machine.wall_time()):

@@ -62,8 +62,8 @@ class Program(Daemon):
             self.world.seen["crash", *place] += 1
             raise Crash
 
-    def sleep(self, usual_seconds, worst_seconds):
-        return Wait(self.world.lag(usual_seconds, worst_seconds))
+    def sleep(self, usual_seconds, worst_seconds, until=None):
+        return Wait(self.world.lag(usual_seconds, worst_seconds), until)
 
     async def ask(self, name, seconds, kind, *arguments):
         """As on the wire, a request is void after its deadline or its receiver's restart. Else anything goes."""

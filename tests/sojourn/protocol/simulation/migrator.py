@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
 from sojourn.messages import Report
-from sojourn.model import RESTORE, MoveInfo, Outcome
+from sojourn.model import RESTORE, MoveInfo, Outcome, Reason
 from sojourn.protocol import Verdict, destination, source
+from sojourn.protocol.notices import cause_to_abort
 from tests.sojourn.protocol.simulation.arrival import Arrival
 from tests.sojourn.protocol.simulation.departure import TROUBLE, Departure
 from tests.sojourn.protocol.simulation.keeper import Pod
@@ -27,7 +28,9 @@ class Migrator(Program):
         self._unreported = {move: (Entry(self, "outcomes", move), info) for move, info in disk["outcomes"].items()}
         self._ends_reported, self._term = set(), 0
         for info, pod, state in disk["departures"].values():
-            self.spawn(Departure(self, info, by_pod.get(pod)).run(source.step(state, source.Restarted())))
+            departure = Departure(self, info, by_pod.get(pod))
+            departure.transit.committed = not state.undecided
+            self.spawn(departure.run(source.step(state, source.Restarted())))
         for move, (origin, pod, state) in disk["arrivals"].items():
             self.spawn(Arrival(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
         self.tasks.resume({pod for book in ("departures", "arrivals") for _, pod, _ in disk[book].values()})
@@ -51,14 +54,24 @@ class Migrator(Program):
     async def save(self, task_id, stop):
         await Wait(2, self.tasks.own(task_id).still)
         if not (task := self.tasks.own(task_id)).hindered:
-            task.still.clear()
+            task.begin_transit()
             self.spawn(self.tasks.save(task, stop))
 
     async def deliver(self, task_id, notices, sent_at):
         skew = self.machine.wall_time() - sent_at
-        await Wait(1, self.tasks.own(task_id).still)
         notices = [replace(one, kept_since=one.kept_since and one.kept_since + skew) for one in notices]
+        if transit := (task := self.tasks.own(task_id)).transit:
+            if cause := cause_to_abort(notices):
+                transit.abort(cause)
+            if await self.tasks.tell(task, notices):
+                return True
+            await Wait(0.25, transit.ended)
         return await self.tasks.tell(self.tasks.own(task_id), notices)
+
+    async def abort(self, task_id):
+        for departure in self.departures.values():
+            if departure.info.task == task_id:
+                departure.transit.abort(Reason(Kind.ABORTED, "It was aborted by its user."))
 
     async def stage(self, spec, epoch):
         if self.tasks.knows(spec.task):

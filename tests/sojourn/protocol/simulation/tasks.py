@@ -1,15 +1,17 @@
-"""A migrator's tasks and journal, after `task.py`, `tasks.py`, `journal.py` and `checkpoint/saving.py`."""
+"""A migrator's tasks and journal, after `task.py`, `tasks.py`, `transit.py`, `journal.py` and `saving.py`."""
 
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Checkpoint, Record, TaskInfo, TaskSpec, TaskState, Verb
+from sojourn.model import Checkpoint, Reason, Record, TaskInfo, TaskSpec, TaskState, Verb
+from sojourn.protocol.notices import suit_the_rounds
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Flag, Lock, Wait
 
 VACATE_SECONDS, DOUBT_SECONDS, FIRST_LEASE_SECONDS, STAGED_SECONDS = 5.0, 3.0, 5.0, 20.0
+ENDED = Reason("ended", "The task ended before it could move.")
 
 
 class Entry:
@@ -52,12 +54,26 @@ class TaskRecord(Record, frozen=True):
     displaced: bool = False
 
 
+class Transit:
+    """A request that is under way at an abort is seen through here, and only a wait is cut short."""
+
+    def __init__(self):
+        self.aborted, self.committed, self.stirred, self.ended = None, False, Flag(), Flag()
+
+    def abort(self, reason):
+        if not (self.committed or self.aborted):
+            self.aborted = reason
+            self.stirred.set()
+        return self.aborted is not None
+
+
 class Task:
     def __init__(self, migrator, record):
         self._journalled = record
         self.record, self.id, self.entry = record, record.spec.task, Entry(migrator, "tasks", record.pod)
         self.pod = migrator.machine.pods.get(record.pod)
         self.still, self.channel, self.destination = Flag(is_set=True), Lock(), None
+        self.transit = None
         self._machine, self.handed_over_at, self.discarded = migrator.machine, None, False
         self._info = TaskInfo.of(record.spec, migrator.name, TaskState.RUNNING, record.epoch)
 
@@ -76,6 +92,16 @@ class Task:
     @property
     def hindered(self):
         return self.dormant or not self.still.is_set or self.record.kill_at is not None or self.record.staged
+
+    def begin_transit(self):
+        self.still.clear()
+        self.transit = Transit()
+        return self.transit
+
+    def end_transit(self):
+        if self.transit:
+            self.transit.ended.set()
+        self.transit = None
 
     async def amend(self, **changes):
         self.record = record = replace(self.record, **changes)
@@ -211,8 +237,14 @@ class Tasks:
 
     async def tell(self, task, notices):
         cancels = [notice for notice in notices if notice.verb is Verb.CANCEL]
-        if task.ended or not task.still.is_set:
-            return task.ended
+        if task.ended:
+            return True
+        if task.transit:
+            with suppress(SojournError):
+                if suit_the_rounds(notices) and not task.record.stale and await self.call(task, Pod.tell, notices):
+                    self._world.seen["notice in the rounds"] += 1
+                    return True
+            return False
         if task.record.stopped or task.record.staged:
             if cancels:
                 if task.record.staged and task.alive:  # its keeper may have let it begin, and answered too late
@@ -247,8 +279,9 @@ class Tasks:
                 self._migrator.spawn(self._expire(task))
             task.pod.on_end = (gone := Flag()).set
             await Wait(None, gone)
-        while not task.still.is_set:
-            await Wait(None, task.still)
+        while task.transit:
+            task.transit.abort(ENDED)
+            await Wait(None, task.transit.ended)
         if self.held.get(task.id) is task and not task.dormant:
             exit_code = task.pod.exit_code if task.pod else None
             if exit_code is not None:
@@ -267,27 +300,33 @@ class Tasks:
             task.pod.stop()
 
     async def save(self, task, stop):
-        """`task.still` has been cleared."""
-        world, migrator = self._world, self._migrator
+        """Its transit has begun."""
+        world, migrator, transit = self._world, self._migrator, task.transit
         with suppress(SojournError):
             await self.call(task, Pod.prepare_dump)
             image = await self.call(task, Pod.dump)
-            await migrator.sleep(0.5, 15)
+            await migrator.sleep(0.5, 15, transit.stirred)
+            if transit.aborted:
+                world.seen["checkpoint", transit.aborted.code] += 1
+                raise SojournError(transit.aborted.message)
+            transit.committed = True
             await self.call(task, Pod.seal)
             if not stop:
                 await self.call(task, Pod.roll_back)
+                task.end_transit()
             number = world.number()
             world.checkpoints[number] = image
             hosts = (migrator.name, world.random.choice(world.hosts))
             kept = (*task.record.checkpoints[-1:], Checkpoint(number, self._machine.wall_time(), 0, "", hosts))
             if stop:  # nobody may hear of it, and restore it, while a crash could still wake this copy
                 await task.entry.write(replace(task.record, stopped=True, checkpoints=kept), "stopped")
-            await task.amend(checkpoints=kept, stopped=stop)
+            await task.amend(checkpoints=kept, stopped=stop or task.record.stopped)
             world.seen["checkpoint", stop] += 1
             if stop:
                 await self._stop(task)
-        if not task.record.stopped:
+        if task.transit and not task.record.stopped:
             with suppress(SojournError):
                 await self.call(task, Pod.roll_back)
+        task.end_transit()
         task.still.set()
         self.news.set()

@@ -85,6 +85,6 @@ class Tenure:
     async def _shelve(self, task):
         await task.amend(displaced=task.record.spec.restart)
         if not task.hindered:
-            task.still.clear()
+            task.begin_transit()
             await self._tasks.save(task, stop=True)
         await task.amend(stale=False, displaced=task.record.displaced and task.record.stopped)

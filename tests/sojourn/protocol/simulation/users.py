@@ -1,4 +1,4 @@
-"""People who move, signal, suspend, cancel, checkpoint and restore tasks, with no regard for one another."""
+"""People who move, abort, signal, suspend, cancel, checkpoint and restore tasks, with no regard for one another."""
 
 import signal
 from contextlib import suppress
@@ -15,6 +15,7 @@ class Users:
         self._world, self._random, self._last_words = world, world.random, {}
         self._deeds = {
             self._migrate: 20,
+            self._abort: 1,
             self._signal: 5,
             self._suspend_or_resume: 3,
             self._checkpoint: self._random.choice((1, 5)),
@@ -45,6 +46,10 @@ class Users:
     async def _migrate(self, desk, task):
         to = self._random.choice(self._world.hosts)
         await desk.ask(self._holder(task), 6, "migrate", task, to, self._random.random() < 0.03)
+
+    async def _abort(self, desk, task):
+        """At any host, since the source of a restore need not hold the task."""
+        await desk.ask(self._random.choice((self._holder(task), *self._world.hosts)), 6, "abort", task)
 
     async def _checkpoint(self, desk, task):
         await desk.ask(self._holder(task), 6, "save", task, self._random.random() < 0.5)

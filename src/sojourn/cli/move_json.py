@@ -1,0 +1,65 @@
+"""What `migrate --json` prints: one move record, whatever the outcome, even if no move began."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from sojourn.cli.terminal import print_json
+from sojourn.errors import Kind, SojournError, explain
+from sojourn.model import MoveInfo, Outcome, Reason
+
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_INTERRUPTED = Reason("interrupted", "The command was interrupted, which stops no move. `sojourn moves` will say.")
+
+
+class MoveJson:
+    """Keeps what is known of the move so far. It prints at most once, and only if JSON is `wanted`."""
+
+    def __init__(self, *, wanted: bool, destination: str | None = None) -> None:
+        self._wanted, self._destination = wanted, destination
+        self.task: str | None = None
+        self.pid: int | None = None
+        self.source: str | None = None
+        self.move: MoveInfo | None = None
+
+    def print(self, record: object) -> None:
+        if self._wanted:
+            self._wanted = False
+            print_json(record)
+
+    def print_failure(self, error: SojournError) -> None:
+        may_have_begun = error.kind in (Kind.UNANSWERED, Kind.UNKNOWN) and (self.task or self.pid is not None)
+        self._print_reason(Outcome.UNKNOWN if may_have_begun else Outcome.REFUSED, Reason(error.kind, str(error)))
+
+    @contextmanager
+    def whatever_happens(self) -> Iterator[None]:
+        for number in _INTERRUPTS if self._wanted else ():
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._interrupted)
+        try:
+            yield
+        except SojournError as error:
+            self.print_failure(error)
+            raise
+        except OSError as error:
+            self.print_failure(SojournError(f"{explain(error)}."))
+            raise
+
+    def _interrupted(self, number: int, _: object) -> None:
+        if not self._wanted:  # the record is being printed, and the command ends after that
+            return
+        try:
+            self._print_reason(Outcome.UNKNOWN, _INTERRUPTED)
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _print_reason(self, outcome: Outcome, reason: Reason) -> None:
+        if self.move:
+            self.print(replace(self.move, reasons=(*self.move.reasons, reason)))
+            return
+        known = {"task": self.task, "pid": self.pid, "source": self.source, "destination": self._destination}
+        ending = {"outcome": outcome, "reasons": [reason], "phases": [], "bytes_sent": 0}
+        self.print(dict.fromkeys(MoveInfo.__struct_fields__) | known | ending)
