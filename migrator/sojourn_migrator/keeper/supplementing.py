@@ -17,6 +17,8 @@ from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Tracer
 
 log = logging.getLogger(__name__)
+# Making a decoder takes longer than most supplements do, so it is done before any freeze.
+_DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
 def stopped(custody: Custody, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
@@ -77,7 +79,7 @@ async def restore(task: Stopped, names: tuple[str, ...], *, early: bool = False)
     for supplement in reversed(supplements.ALL):
         if supplement.name in names or _image(supplement.name).exists():
             try:
-                state = msgspec.msgpack.decode(_image(supplement.name).read_bytes(), type=supplement.saved_as)
+                state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
                 await (supplement.prepare if early else supplement.restore)(task, state)
             except (OSError, msgspec.DecodeError) as error:
                 raise SojournError(f"The task's {supplement.name} could not be restored: {explain(error)}.") from None

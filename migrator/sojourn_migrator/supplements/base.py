@@ -18,6 +18,7 @@ from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.tracing import Tracer
 
 S = TypeVar("S")
+STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 UNCARRIED = "kernel-state"  # the code of a refusal of state that cannot be carried
 
 
@@ -63,7 +64,7 @@ class Processes:
     def statuses(self) -> dict[int, dict[str, str]]:
         """The fields of the status file of each thread, apart from the shepherd and those that have just ended."""
         texts = ((thread, read(f"/proc/{pid}/task/{thread}/status")) for thread, pid in self.threads.items())
-        return {thread: dict(re.findall(r"^(\w+):\t(.*)", text, re.MULTILINE)) for thread, text in texts if text}
+        return {thread: dict(STATUS_FIELD.findall(text)) for thread, text in texts if text}
 
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""

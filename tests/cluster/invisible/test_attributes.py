@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, moves, programs
+from tests.cluster.lab import until
 from tests.cluster.test_plain_processes import Plain
 
 REFUSED = CASES / "attributes_refused"
@@ -49,6 +50,7 @@ def test_what_cannot_be_carried_is_refused_before_the_freeze(lab, case, code, wo
     ("case", "arguments", "words"),
     [
         ("landlock_of_network.c", ["--check"], "Landlock"),
+        ("deadline.py", ["--check"], "SCHED_DEADLINE"),
         ("landlock_without_sign.c", [], "Landlock"),
         ("descriptor_table.c", [], "local descriptor table"),
         ("tiles.c", [], "AMX"),
@@ -80,3 +82,13 @@ def test_a_plain_process_that_only_could_have_a_sandbox_moves(lab):
     plain = Plain(lab, SANDBOX.format(False))
     assert lab.ask("h1", "migrate", plain.pid, "h2", user="user1")["outcome"] == "moved"
     assert plain.finish() == ("end\n", 137)
+
+
+def test_a_destination_that_cannot_grant_a_hard_limit_does_not_get_the_task(fresh):
+    fresh.daemon("h2", "migrator", "kill")
+    limited = ("prlimit", "--msgqueue=4096", "setpriv", "--bounding-set=-sys_resource")
+    fresh.begin("h2", *limited, "sojourn-migrator")
+    until(lambda: fresh.sh("h2", "sojourn", "ps", expect=None).returncode == 0, "the migrator to serve")
+    task = Task(fresh, [CASES / "attributes" / "process_settings.py"])
+    assert "“Max msgqueue size”" in task.migrate("h2", expect=1)["reasons"][0]["message"]
+    task.finish()

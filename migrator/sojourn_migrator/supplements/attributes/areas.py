@@ -22,8 +22,8 @@ _RESTORED = b"rd wr ex sh mr mw me ms gd ac nr ht dp sr rr dc dd mg hg nh wf gu 
 # The kernel sets these on its own areas, on those of devices, which are refused as such, and to track writes.
 _HARMLESS = b"pf io de mm dw ar sd uw um"
 _KNOWN = frozenset((*_RESTORED.split(), *_HARMLESS.split(), _SEALED, _LOCKED, _LOCKED_ON_FAULT))
-_FLAGS = re.compile(rb"\nVmFlags:(.*)")
-_SPECIAL = (re.compile(rb"\nProtectionKey: +[1-9]"), re.compile(rb" \[anon(?:_shmem)?:"))
+_FLAGS = re.compile(rb"VmFlags:((?<=\nVmFlags:).*)")
+_ANY_KEY = re.compile(rb"ProtectionKey: +[1-9]")
 _AREA = re.compile(rb"^(\w+)-(\w+) (...). \S+ \S+ \d+ *(.*)\n((?:[A-Z].*\n)+?)VmFlags:(.*)", re.MULTILINE)
 _KEY = re.compile(rb"^ProtectionKey: +(\d+)", re.MULTILINE)
 _NAME = re.compile(rb"\[anon(?:_shmem)?:(.*)\]")
@@ -61,15 +61,15 @@ class Areas(Supplement[list[Area]]):
     def mend(self, task: Stopped, saved: list[Area]) -> None:
         for pid in task.pids:
             copy = task.images / f"smaps-{pid}"
-            text = (copy if copy.exists() else Path(f"/proc/{pid}/smaps")).read_bytes()
+            if pid != task.shepherd:
+                saved += _special_areas(task, pid, (copy if copy.exists() else Path(f"/proc/{pid}/smaps")).read_bytes())
             copy.unlink(missing_ok=True)
-            saved += _special_areas(task, pid, text) if pid != task.shepherd else ()
 
     def is_needed(self, saved: list[Area]) -> bool:
         return any(area.key or area.is_sealed or area.is_locked_on_fault for area in saved)
 
     async def restore(self, task: Stopped, saved: list[Area]) -> None:
-        if not tracing.SUPPORTED:
+        if not (saved and tracing.SUPPORTED):
             return
         # CRIU locks an area itself, but not one that it shares with the parent. The kernel reports a failure even for
         # an area that it has locked, if that cannot be read.
@@ -110,7 +110,7 @@ def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
     for flag in flags - _KNOWN:
         problem = f"has memory with the flag “{flag.decode()}” in its smaps, which Sojourn cannot carry."
         raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that is unmapped.")
-    if not (flags & {_SEALED, _LOCKED} or any(pattern.search(smaps) for pattern in _SPECIAL)):
+    if not (flags & {_SEALED, _LOCKED} or b"[anon" in smaps or _ANY_KEY.search(smaps)):
         return []
     found = []
     for start, end, access, path, fields, words in _AREA.findall(smaps):

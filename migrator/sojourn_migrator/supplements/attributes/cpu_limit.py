@@ -8,6 +8,7 @@ limit it sends SIGKILL.
 import asyncio
 import math
 import os
+import re
 import resource
 import signal
 import time
@@ -15,15 +16,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sojourn.background import spawn
+from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator import strays
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID
 from sojourn_migrator.supplements.attributes import status
-from sojourn_migrator.supplements.attributes.limits import limits_of
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _SHORTEST_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.1, 0.5
 _START_TICKS = 19
+_LIMIT = re.compile(r"Max cpu time +(\w+) +(\w+)")
 
 
 class Used(Record, frozen=True):
@@ -143,9 +145,8 @@ def _counted_seconds(pid: int) -> float:
 
 
 def _limit(pid: int) -> tuple[float, float]:
-    soft, hard = (
-        float(text.replace("unlimited", "inf")) for text in limits_of(pid).get("Max cpu time", ("inf", "inf"))
-    )
+    match = _LIMIT.search(read(f"/proc/{pid}/limits"))
+    soft, hard = (float(text) if text.isdigit() else math.inf for text in (match.groups() if match else ("", "")))
     return soft, hard
 
 

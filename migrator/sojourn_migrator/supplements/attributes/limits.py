@@ -11,20 +11,17 @@ _NAME_COLUMNS = 26
 
 
 class OfProcess(Record, frozen=True):
-    limits: dict[str, tuple[str, str]]  # the soft and the hard one, as /proc names and shows them
-    oom_score_adj: int
-
-
-def limits_of(pid: int) -> dict[str, tuple[str, str]]:
-    """Without CAP_SYS_RESOURCE, only /proc tells the limits of another user's process."""
-    rows = (
-        (line[:_NAME_COLUMNS], line[_NAME_COLUMNS:].split()) for line in read(f"/proc/{pid}/limits").splitlines()[1:]
-    )
-    return {name.rstrip(): (values[0], values[1]) for name, values in rows}
+    limits: str  # as /proc shows them. Without CAP_SYS_RESOURCE, nothing else tells those of another user's process.
+    oom_score_adj: str
 
 
 def _of(pid: int) -> OfProcess:
-    return OfProcess(limits_of(pid), int(read(f"/proc/{pid}/oom_score_adj") or 0))
+    return OfProcess(read(f"/proc/{pid}/limits"), read(f"/proc/{pid}/oom_score_adj"))
+
+
+def _by_name(limits: str) -> dict[str, list[str]]:
+    """Return the soft and the hard value of each limit."""
+    return {line[:_NAME_COLUMNS].rstrip(): line[_NAME_COLUMNS:].split()[:2] for line in limits.splitlines()}
 
 
 class Limits(Supplement[dict[int, OfProcess]]):
@@ -41,9 +38,10 @@ class Limits(Supplement[dict[int, OfProcess]]):
         for pid, wanted in saved.items():
             if (found := _of(pid)) == wanted:
                 continue
-            for name, (soft, hard) in wanted.limits.items():
-                if found.limits.get(name, (soft, hard)) != (soft, hard):
-                    problem = f"{task.holder(pid)} has the limit “{name}” at {hard}, and the destination grants only"
-                    raise SojournError(f"{problem} {found.limits[name][1]}. Raise that, or choose another host")
+            granted = _by_name(found.limits)
+            for name, values in _by_name(wanted.limits).items():
+                if granted.get(name, values) != values:
+                    problem = f"has the hard limit “{name}” at {values[1]}, and the destination grants only"
+                    raise SojournError(f"{task.holder(pid)} {problem} {granted[name][1]}. Choose another host")
             # CRIU does not write a 0, so the copy may have kept the daemon's shield against the OOM killer.
-            Path(f"/proc/{pid}/oom_score_adj").write_text(str(wanted.oom_score_adj))
+            Path(f"/proc/{pid}/oom_score_adj").write_text(wanted.oom_score_adj)

@@ -2,13 +2,12 @@
 
 import ctypes
 import os
-import re
 from contextlib import suppress
 from signal import SIGTRAP
 
 from sojourn.cgroups import read
 from sojourn_migrator import linux
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import STATUS_FIELD, UNCARRIED, Processes, Stopped, Supplement
 
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
     SigIgn SigCgt CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters THP_enabled VmLck
@@ -25,7 +24,7 @@ _STAYS = "The task can move once that has ended."
 
 
 def of(thread: int | str) -> dict[str, str]:
-    return dict(re.findall(r"^(\w+):\t(.*)", read(f"/proc/{thread}/status"), re.MULTILINE))
+    return dict(STATUS_FIELD.findall(read(f"/proc/{thread}/status")))
 
 
 def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
