@@ -101,6 +101,8 @@ class Freezer:
                 found.obstacles += refusal.reasons
             except (FileNotFoundError, ProcessLookupError):  # a process has ended, and the keeper will look again
                 pass
+        for folder, pid in task.needed_folders.items():
+            found.uses.setdefault(survey.Use(folder, survey.Access.READ), task.holder(pid))
 
     async def sizes(self, found: Survey) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""

@@ -52,6 +52,11 @@ class Processes:
         return self.shepherd is None
 
     @cached_property
+    def needed_folders(self) -> dict[bytes, int]:
+        """`look` adds folders that the destination must have though no descriptor shows it, each with a process."""
+        return {}
+
+    @cached_property
     def descriptors(self) -> list[Descriptor]:
         return list(self._descriptors())
 

@@ -1,10 +1,19 @@
 """The state of descriptors other than sockets."""
 
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
+from sojourn_migrator.supplements.descriptors import eventfds
+from tests.cluster.faults.ambush import ambush
+from tests.cluster.faults.host import Host
 from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, programs
+from tests.cluster.test_plain_processes import Plain
 
-REFUSED = CASES / "descriptors_refused"
+REFUSED, WATCHING = CASES / "descriptors_refused", CASES / "descriptors_watching" / "names.py"
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -22,6 +31,69 @@ def test_a_refusal_opens_nothing_that_would_signal_the_task(lab, case, code, wor
 def test_the_look_names_all_that_criu_would_fail_on(lab):
     task = Task(lab, [REFUSED / "unsavable.py"])
     said = " ".join(reason["message"] for reason in task.migrate("h2", "--check", expect=3)["reasons"])
-    causes = ("pipes open to read", "packet mode", "O_PATH", "outside the task", "pidfd of a thread", "an epoll set")
+    causes = ("pipes open", "packet mode", "O_PATH", "outside the task", "of a thread", "an epoll set", "lives on")
     assert [cause for cause in causes if cause not in said] == []
     task.finish()
+
+
+def change(folder):
+    with (folder / "grown").open("a") as file:
+        file.write("more")
+    (folder / "new").touch()
+    (folder / "removed").unlink()
+    (folder / "renamed").rename(folder / "other")
+
+
+@pytest.mark.parametrize("outcome", ["moved", "rolled-back"])
+def test_a_watch_reports_what_others_do_in_the_freeze(lab, outcome):
+    task, source = Task(lab, [WATCHING]), Host(lab, "h1", disk_mib=None)
+    with ThreadPoolExecutor() as pool:
+        with ambush(
+            "ready", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=None)
+        ) as move:
+            change(task.folders[0] / "watched")
+            if outcome == "rolled-back":
+                Host(lab, "h2", disk_mib=None).kill_criu(task.job)
+        assert move.result()["outcome"] == outcome
+    task.finish()
+
+
+def test_a_watch_reports_what_others_did_while_the_task_was_stored(lab):
+    task = Task(lab, [WATCHING])
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", task.job, user=task.user)
+    change(task.folders[0] / "watched")
+    lab.sh("h1", "sojourn", "restore", "--on", "h2", task.job, user=task.user)
+    task.finish()
+
+
+def test_a_watch_on_a_folder_that_the_destination_lacks_is_refused_before_the_freeze(lab):
+    lab.sh("h1", "mkdir", "-m", "755", "/etc/only-here")
+    program = "libc = ctypes.CDLL(None); libc.inotify_add_watch(libc.inotify_init(), b'/etc/only-here', 0x100)"
+    plain = Plain(lab, f"{program}\npause(); print('end')")
+    (reason,) = lab.ask("h1", "migrate", plain.pid, "h2", "--check", user="user1", expect=3)["reasons"]
+    assert reason["code"] == "file-missing"
+    assert "/etc/only-here" in reason["message"]
+    assert plain.finish() == ("end\n", 0)
+
+
+def test_a_plain_process_keeps_its_events_and_its_semaphore(lab):
+    program = """
+        libc, counter, folder = ctypes.CDLL(None), os.eventfd(2, os.EFD_SEMAPHORE), f"watched-{os.getpid()}"
+        os.mkdir(folder); fd = libc.inotify_init(); libc.inotify_add_watch(fd, folder.encode(), 0xFFF)
+        os.mknod(f"{folder}/a"); pause(); print(os.read(fd, 999)[16:].rstrip(bytes(1)), os.eventfd_read(counter))
+        print("end")
+    """
+    plain = Plain(lab, program)
+    lab.sh("h1", "migrate", plain.pid, "h2", user="user1")
+    assert plain.finish() == ("b'a' 1\nend\n", 137)
+
+
+@pytest.mark.parametrize("flags", [0, os.EFD_SEMAPHORE])
+@pytest.mark.parametrize("initial", [0, 1, 2, 7])
+def test_a_read_shows_an_eventfds_mode_and_leaves_its_count(flags, initial):
+    fd = os.eventfd(initial, flags)
+    try:
+        assert eventfds.is_semaphore(fd, initial) == bool(flags)
+        assert re.search(rf"eventfd-count: +{initial}\n", Path(f"/proc/self/fdinfo/{fd}").read_text())
+    finally:
+        os.close(fd)

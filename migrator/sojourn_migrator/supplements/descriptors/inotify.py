@@ -74,9 +74,13 @@ class Inotify(Supplement[list[Queue]]):
         _check_size(task, descriptors)
         finder = Finder(task)
         for one in descriptors:
-            lost = _find(task, finder, one)[1]
-            if not finder.is_partial and (lost := lost & {*watches.of_descriptor(one.pid, one.fd)}):
+            queue, lost = _find(task, finder, one)
+            # A file may have been renamed or removed during the search, so it counts as lost only after a second one.
+            if lost and not finder.is_partial and (lost := lost & _find(task, finder, one)[1]):
                 raise _unfound(task, one.pid, min(lost).inode)
+            for path in (watched.path for watched in queue.watched if not watched.is_own):
+                with suppress(OSError):
+                    task.needed_folders[path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)] = one.pid
         return "it has an inotify descriptor"
 
     async def save(self, task: Stopped) -> list[Queue] | None:

@@ -52,11 +52,12 @@ class Finder:
     """Paths are as the task sees them."""
 
     def __init__(self, task: Processes) -> None:
-        self._task, self._root = task, b"/proc/%d/root" % task.pids[0]
+        first = task.shepherd or task.pids[0]
+        self._task, self._root = task, b"/proc/%d/root" % first
         self._devices: dict[int, int] = {}  # by mount id
         self._mounts: list[tuple[bytes, int]] = []
         self.is_partial = False  # a folder was closed to the caller, or a watch would have reported its listing
-        with open(f"/proc/{task.pids[0]}/mountinfo", "rb") as mounts:
+        with open(f"/proc/{first}/mountinfo", "rb") as mounts:
             for mount, major, minor, path in _MOUNT.findall(mounts.read()):
                 self._devices[int(mount)] = device = os.makedev(int(major), int(minor))
                 self._mounts.append((re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path), device))
@@ -140,10 +141,10 @@ class Finder:
         for link in (link for link, name in names.items() if name.endswith(b" (deleted)")):
             yield link, self._identity(link)[1]
         seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
-        for top in (*likely, *mounts):
-            if top in mounts and top not in likely and self.is_partial:  # the file is most likely in what was skipped
+        for tops in (likely, mounts):
+            if tops is mounts and self.is_partial:  # the file is most likely in what was skipped
                 return
-            folders = deque([top])
+            folders = deque(tops)
             while folders and room > 0:
                 if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):
                     seen.add(folder)

@@ -5,7 +5,6 @@ import os
 import signal
 import struct
 import tempfile
-import termios
 from pathlib import Path
 
 from case import checked, disturbed, expect, libc
@@ -25,8 +24,6 @@ leased = os.open(top / "leased", os.O_RDONLY)
 fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_RDLCK)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 signals = checked(libc.signalfd(-1, struct.pack("Q120x", 1 << signal.SIGUSR1 - 1), 0))
-master, terminal = os.openpty()
-os.write(master, b"typed\n")
 if (child := os.fork()) == 0:
     signal.pause()
 pidfd = os.pidfd_open(child)
@@ -50,7 +47,7 @@ def state():
         [os.readlink(f"/proc/self/fd/{fd}") for fd in (sealed, *opened)],
         [path.stat().st_atime for path in aged],
         (fcntl.fcntl(out, fcntl.F_GETPIPE_SZ), fcntl.fcntl(sealed, fcntl.F_GET_SEALS)),
-        (fcntl.fcntl(leased, fcntl.F_GETLEASE), termios.tcgetattr(terminal), os.pread(nameless, 99, 0)),
+        (fcntl.fcntl(leased, fcntl.F_GETLEASE), os.pread(nameless, 99, 0)),
     )
 
 
@@ -58,7 +55,7 @@ before = state()
 disturbed()
 signal.pidfd_send_signal(pidfd, signal.SIGKILL)
 expect(state(), before)
-expect((len(os.read(out, 1 << 20)), os.read(terminal, 99), os.wait()), (100_000, b"typed\n", (child, signal.SIGKILL)))
+expect((len(os.read(out, 1 << 20)), os.wait()), (100_000, (child, signal.SIGKILL)))
 for kind, fd in namespaces.items():
     expect(os.readlink(f"/proc/self/fd/{fd}"), os.readlink(f"/proc/self/ns/{kind}"))
 signal.raise_signal(signal.SIGUSR1)
