@@ -27,10 +27,14 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "tracer.h"
+
+#define IMAGES "/proc/1/cwd/scratch/images" /* the keeper is the pod's first process */
+#define MASTER "dev/pts/master-"
 
 static unsigned uid, gid;
 static int setting = -1;
@@ -67,6 +71,29 @@ static int copy_of_smaps(int process, int smaps)
 	return size || lseek(copy, 0, SEEK_SET) ? -1 : copy;
 }
 
+/* Takes a terminal's master that the keeper has made ahead. supplements/terminals/sessions.py says why. */
+static int take_master(const char *name)
+{
+	char path[96], number[16] = "";
+	int keeper = syscall(SYS_pidfd_open, 1, 0), fd = -1;
+
+	snprintf(path, sizeof(path), IMAGES "/%s", name);
+	if (readlink(path, number, sizeof(number) - 1) > 0)
+		fd = syscall(SYS_pidfd_getfd, keeper, atoi(number), 0);
+	close(keeper);
+	return fd;
+}
+
+/* In a dump, /dev/tty passes for /dev/null, so that CRIU saves its path and flags and nothing else. */
+int fstat64(int fd, struct stat64 *status)
+{
+	int result = syscall(SYS_fstat, fd, status);
+
+	if (!result && has_traced && S_ISCHR(status->st_mode) && status->st_rdev == makedev(5, 0))
+		status->st_rdev = makedev(1, 3);
+	return result;
+}
+
 /*
  * The pod's host name and IPC limits are set through /proc/sys, which goes by the effective id and by no capability.
  * So CRIU is root from opening such a file until it closes it.
@@ -77,6 +104,8 @@ int openat64(int folder, const char *path, int flags, ...)
 	va_list rest;
 	int fd;
 
+	if (!strncmp(path, MASTER, strlen(MASTER)) && getenv("SOJOURN_RESTORES"))
+		return take_master(strrchr(path, '/') + 1);
 	/* A dump opens each of the task's files again to read its start, which must not change its access time. */
 	if (has_traced && flags == O_RDONLY && !strncmp(path, "fd/", 3) &&
 	    (fd = syscall(SYS_openat, folder, path, O_NOATIME, 0)) >= 0)
@@ -109,6 +138,11 @@ pid_t setsid(void)
 		prctl(PR_SET_CHILD_SUBREAPER, 1);
 		if (terminal)
 			close(open(terminal, O_RDWR));
+	} else {
+		char link[96];
+
+		snprintf(link, sizeof(link), IMAGES "/terminal-%d", session);
+		close(open(link, O_RDWR));
 	}
 	return session;
 }

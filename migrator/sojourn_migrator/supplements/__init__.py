@@ -5,9 +5,8 @@ They are saved in the order of `ALL`, and restored or rolled back in the opposit
 
 from typing import Any
 
-from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets, tree
+from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets, terminals, tree
 from sojourn_migrator.supplements.base import Supplement
-from sojourn_migrator.supplements.terminals import Terminals
 from sojourn_migrator.supplements.unsupported import Unsupported
 
 # These may write to the task's memory, so they come before the page stream reads that.
@@ -20,7 +19,7 @@ REST: tuple[Supplement[Any], ...] = (
     *ipc.ALL,
     *sockets.ALL,
     *descriptors.ALL,
-    Terminals(),
+    *terminals.ALL,
 )
 ALL = (*FIRST, *REST)
 NAMES = frozenset(supplement.name for supplement in ALL)

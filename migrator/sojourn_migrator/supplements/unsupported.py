@@ -55,6 +55,9 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
             yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {_ONCE_ENDED}"
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if os.readlink(b"/proc/%d/exe" % pid).startswith(b"/memfd:"):
+                yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {_ONCE_ENDED}"
     yield from _files_in_proc(task)
 
 

@@ -18,6 +18,8 @@ def test_it_is_carried(lab, way):
         ("shared_descriptors.c", "family", "shares its table of descriptors"),
         ("silent_child.c", "family", "without a SIGCHLD"),
         ("ended_thread.c", "kernel-object", "describes a thread or descriptor that is gone"),
+        ("memfd_program.py", "kernel-object", "started from a memfd"),
+        ("left_terminal.py", "terminal", "has since left"),
     ],
 )
 def test_it_is_refused(lab, case, code, words):

@@ -9,7 +9,6 @@ import fcntl
 import os
 import re
 import select
-import struct
 import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,10 +20,10 @@ from sojourn.model import Record
 from sojourn_migrator import line_discipline, linux
 from sojourn_migrator.obstacles import PASSING, Refusal
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
 
 _TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty)")
-_TIOCGDEV, _TIOCGPKT, _TIOCGPTPEER = 0x80045432, 0x80045438, 0x5441
-_NUMBER = struct.Struct("i")
+_TIOCGPKT, _TIOCGEXCL, _TIOCGPTPEER = 0x80045438, 0x80045440, 0x5441
 
 
 class Flow(IntEnum):
@@ -39,6 +38,7 @@ class Terminal(Record, frozen=True):
     pid: int
     fd: int  # of its master
     is_hung_up: bool  # its slave has been closed
+    is_exclusive: bool = False  # nobody may open its slave again
     flow: Flow = Flow.OPEN
     output: bytes = b""  # that the master has not read
     lines: tuple[bytes, ...] = ()  # that the slave has not read
@@ -50,14 +50,14 @@ class Saved(Record, frozen=True):
     flags: list[tuple[int, int, int]]  # each process, descriptor and status flags
 
 
-class Terminals(Supplement[Saved]):
+class Contents(Supplement[Saved]):
     name = "terminals"
     saved_as = Saved
 
     def look(self, task: Processes) -> str | None:
-        for one in filter(_is_master, task.descriptors):
+        for one in filter(is_master, task.descriptors):
             with suppress(OSError), linux.borrowed(one.pid, one.fd) as master:  # it may have been closed
-                if _number(master, termios.FIONREAD):
+                if ask(master, termios.FIONREAD):
                     return "it has not read all of a terminal's output"
         return None
 
@@ -65,9 +65,9 @@ class Terminals(Supplement[Saved]):
         saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
         for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
             with linux.borrowed(one.pid, one.fd) as fd, suppress(OSError):  # a terminal that has hung up has no device
-                device = _number(fd, _TIOCGDEV)
+                device = ask(fd, TIOCGDEV)
                 saved.flags.append((one.pid, one.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
-                if _is_master(one):
+                if is_master(one):
                     masters[device] = one
                 else:
                     in_use.add(device)
@@ -94,14 +94,6 @@ class Terminals(Supplement[Saved]):
         await self.restore(task, saved)
 
 
-def _is_master(one: Descriptor) -> bool:
-    return one.target in (b"/dev/ptmx", b"/dev/pts/ptmx")
-
-
-def _number(fd: int, request: int) -> int:
-    return int(_NUMBER.unpack(fcntl.ioctl(fd, request, bytes(_NUMBER.size)))[0])
-
-
 def _events(fd: int) -> int:
     watch = select.poll()
     watch.register(fd)
@@ -112,15 +104,15 @@ def _events(fd: int) -> int:
 def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
     """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
     with linux.borrowed(pid, fd) as master:
-        blocks, has_packets = os.get_blocking(master), _number(master, _TIOCGPKT)
+        blocks, has_packets = os.get_blocking(master), ask(master, _TIOCGPKT)
         slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             os.set_blocking(master, False)
-            fcntl.ioctl(master, termios.TIOCPKT, _NUMBER.pack(0))
+            fcntl.ioctl(master, termios.TIOCPKT, NUMBER.pack(0))
             yield master, slave
         finally:
             os.close(slave)
-            fcntl.ioctl(master, termios.TIOCPKT, _NUMBER.pack(has_packets))
+            fcntl.ioctl(master, termios.TIOCPKT, NUMBER.pack(has_packets))
             os.set_blocking(master, blocks)
 
 
@@ -137,10 +129,10 @@ def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | Non
         return None
     with _both_ends(one.pid, one.fd) as (master, slave):
         output = line_discipline.take_output(master)
-        flow = _release(slave)
+        is_exclusive, flow = bool(ask(slave, _TIOCGEXCL)), _release(slave)
         lines, rest = line_discipline.take_input(slave)
         output += line_discipline.take_output(master)  # echoes that had waited for room
-    return replace(terminal, flow=flow, output=output, lines=lines, rest=rest)
+    return replace(terminal, is_exclusive=is_exclusive, flow=flow, output=output, lines=lines, rest=rest)
 
 
 def _release(slave: int) -> Flow:
@@ -167,3 +159,5 @@ def _fill(terminal: Terminal) -> None:
         elif terminal.flow is Flow.STOP_KEY:
             line_discipline.press(slave, termios.VSTOP)
         line_discipline.queue(master, excess)
+        if terminal.is_exclusive:
+            fcntl.ioctl(slave, termios.TIOCEXCL)
