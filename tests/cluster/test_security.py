@@ -286,7 +286,9 @@ print(os.readlink("/tmp/file"), os.readlink("/var/tmp/folder"), open("/dev/shm/n
 
 
 SWAPS = {
-    "a deleted file": "held = open('/tmp/d/secret', 'w'); os.unlink('/tmp/d/secret')",
+    # Only mapped, since one with a descriptor is refused before the freeze.
+    "a deleted file": "import ctypes; fd = os.open('/tmp/d/secret', os.O_RDWR | os.O_CREAT); os.write(fd, b'x'); "
+    "ctypes.CDLL(None).mmap(None, 1, 1, 1, fd, None); os.close(fd); os.unlink('/tmp/d/secret')",
     "a socket": "held = socket.socket(socket.AF_UNIX); held.bind('/tmp/d/secret'); os.unlink('/tmp/d/secret')",
 }
 

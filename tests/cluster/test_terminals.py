@@ -208,6 +208,14 @@ def test_a_shell_in_the_task_keeps_its_job_control(lab, person):
     lab.sh("h1", "sojourn", "wait", job, expect=130)
 
 
+def test_a_program_that_reads_dev_tty_gets_its_answer_after_a_move(lab, person):
+    job = person.runs("sh -c 'exec 3</dev/tty; echo asking; read word <&3; echo heard $word >/dev/tty'")
+    person.sees("asking")
+    lab.move(job, "h2", "h3")
+    person.types("this\r")
+    person.sees("heard this")
+
+
 def test_a_paste_that_fills_the_terminals_queue_survives_moves(lab, person):
     job = person.runs("sh -c 'echo set; until [ -e paste.go ]; do sleep .05; done; cat >pasted'")
     person.sees("set")

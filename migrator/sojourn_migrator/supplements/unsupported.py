@@ -1,4 +1,4 @@
-"""Refuses processes that CRIU would fail on in the middle of a freeze, or would restore wrongly.
+"""Refuses processes and open files that CRIU would fail on in the middle of a freeze, or would restore wrongly.
 
 Ordinary programs are in some of these states for an instant, as a child is between vfork and exec. So the look at a
 running task refuses only what lasts, and a freeze that meets such a state is tried again.
@@ -7,22 +7,26 @@ running task refuses only what lasts, and a freeze that meets such a state is tr
 import os
 import re
 import signal
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cmp_to_key
 from itertools import groupby
 
-from sojourn.model import Reason
+from sojourn.model import PRIVATE_FOLDERS, Reason, within
 from sojourn_migrator import linux, strays
+from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
 from sojourn_migrator.obstacles import PASSING, Refusal, shown
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 LASTING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
 _MEMORY, _DESCRIPTORS, _WORKING_FOLDER = 1, 2, 3  # the kinds of kcmp
 _PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
 _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
+_DELETED, _OVERLAY = b" (deleted)", 0x794C7630
+_ONCE_CLOSED = "The task can move once that is closed."
 _ONCE_ENDED = "The task can move once that process has ended."
 
 _Obstacle = tuple[str, int, str]  # a code, a process, and the predicate of a sentence about that process
@@ -35,16 +39,45 @@ class Unsupported(Supplement[None]):
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
-        lasting, deadline = set(_obstacles(task)), time.monotonic() + LASTING_SECONDS
+        lasting, deadline = set(_of_running(task)), time.monotonic() + LASTING_SECONDS
         while lasting and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
-            lasting &= set(_obstacles(Processes(task.pids, task.spec, task.shepherd)))
+            lasting &= set(_of_running(Processes(task.pids, task.spec, task.shepherd)))
         if lasting:
             raise Refusal(Reason(code, f"{task.holder(pid)} {predicate}") for code, pid, predicate in sorted(lasting))
 
     async def save(self, task: Stopped) -> None:
         for _, pid, predicate in _obstacles(task):
             raise task.refusal(PASSING, pid, predicate)
+
+
+def _of_running(task: Processes) -> Iterator[_Obstacle]:
+    """Files are looked at only here, since a share may hang. In the freeze the dump's own checks stop them unharmed."""
+    yield from _obstacles(task)
+    for one in task.descriptors:
+        if one.target.startswith(b"/") and not within(one.target, (b"/proc", b"/dev/pts")):
+            with suppress(OSError):  # it has been closed, or is on a user's FUSE mount, which tells root nothing
+                if obstacle := _odd_file(one, plain=task.plain):
+                    yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {_ONCE_CLOSED}"
+
+
+def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
+    """Return a code and a clause for a file that cannot be opened again by its path."""
+    root, is_own = b"/proc/%d/root" % one.pid, within(one.target, TRAVELLING_FOLDERS) and not plain
+    if not one.target.endswith(_DELETED) or os.path.lexists(root + one.target):
+        if not is_own and linux.file_type(one.link) == stat.S_IFLNK:
+            return "kernel-object", "which is a symbolic link outside its own folders"
+    elif not is_own:
+        # On an overlay a replaced file keeps its link count, and is carried like any deleted one.
+        if os.stat(one.link).st_nlink and linux.file_system(one.link) != _OVERLAY:
+            return "file-unlinked", "which is deleted under that name and lives on under another"
+    else:  # CRIU makes it again for an instant where it was, and any missing folder too
+        folder = one.target
+        while within(folder := os.path.dirname(folder), PRIVATE_FOLDERS):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if not stat.S_ISDIR(os.lstat(root + folder).st_mode):
+                    return "file-unlinked", f"whose folder {shown(folder)} has been replaced by a file or a link"
+    return None
 
 
 def _obstacles(task: Processes) -> Iterator[_Obstacle]:
@@ -100,7 +133,7 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
             whose = "a process that stays" if task.plain and not _is_inside(task, int(match[1])) else None
         if whose:
             problem = f"has {shown(one.target)} open, which describes {whose}."
-            yield "kernel-object", one.pid, f"{problem} The task can move once that is closed."
+            yield "kernel-object", one.pid, f"{problem} {_ONCE_CLOSED}"
 
 
 def _is_inside(task: Processes, pid: int) -> bool:
