@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from sojourn.cgroups import read
 from sojourn.config import BUNDLE_FILE
 from sojourn_testbed.installation import PREFIX
 from sojourn_testbed.layout import roles_of
+from tests.cluster.faults.ambush import ambush
+from tests.cluster.faults.host import Host
 from tests.cluster.lab import PYTHON, Counter, until
 from tests.cluster.test_joining import start_as_told, token
 
@@ -106,6 +110,20 @@ def await_wait(lab, napper, host, wait):
     until(lambda: all("\nState:\tS" in read(f"/proc/{pid}/status") for pid in pod.processes()), "it to wait")
 
 
+def refusal_of_a_late_nap(lab, napper, source, destination):
+    """The task begins its wait after the check, so only its dump shows what the destination lacks."""
+    host = Host(lab, source, disk_mib=None)
+    with ThreadPoolExecutor() as pool:
+        begin = partial(pool.submit, lab.ask, "h1", "migrate", napper, destination, expect=3)
+        with ambush("prepared", {"source": host}, napper, begin) as moving:
+            pids = host.processes(napper, ["load/sojourn"])
+            os.kill(next(pid for pid in pids if read(f"/proc/{pid}/comm") == "python3\n"), signal.SIGUSR1)
+            await_wait(lab, napper, source, "second nap")
+    (reason,) = moving.result()["reasons"]
+    assert (reason["code"], moving.result()["freeze_seconds"] is None) == ("older-host", False)
+    return reason["message"]
+
+
 def format_of(lab, host, job):
     return lab.sh(host, "sh", "-c", f"head -c6 /var/lib/sojourn/migrator/checkpoints/{job}.0-*").stdout
 
@@ -152,7 +170,7 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
         lab.sh("h1", "sojourn", "wait", fidget)
     wake(lab, napper, "h2", "awake")
     move(lab, napper, "h1", via="h1")
-    wake(lab, napper, "h1", "second nap")
+    assert "Upgrade h3" in refusal_of_a_late_nap(lab, napper, "h1", "h3")
     assert "Upgrade h3" in refusal(lab, napper, "h3", "older-host")
     move(lab, napper, "h2", via="h1")
     lab.sh("h1", "sojourn", "checkpoint", "--stop", napper)
