@@ -14,7 +14,7 @@ from sojourn_migrator.hosting.curfew import Curfew
 def test_the_error_names_what_was_waited_for(monkeypatch):
     share_is_back = threading.Event()
     monkeypatch.setattr(freezer, "_LOOK_SECONDS", 0.01)
-    monkeypatch.setattr(freezer, "_disk_use", lambda _: share_is_back.wait(10))
+    monkeypatch.setattr(freezer, "_disk_use", lambda *_: share_is_back.wait(10))
 
     async def scenario():
         try:
