@@ -110,6 +110,9 @@ int openat64(int folder, const char *path, int flags, ...)
 	if (has_traced && flags == O_RDONLY && !strncmp(path, "fd/", 3) &&
 	    (fd = syscall(SYS_openat, folder, path, O_NOATIME, 0)) >= 0)
 		return fd;
+	/* The keeper may have written a list of files with its own connections in it. See socketpair(). */
+	if (flags == O_RDONLY && !strcmp(path, "files.img") && (fd = syscall(SYS_openat, folder, "files-amended", flags)) >= 0)
+		return fd;
 	va_start(rest, flags);
 	fd = syscall(SYS_openat, folder, path, flags, va_arg(rest, int));
 	va_end(rest);
@@ -330,6 +333,24 @@ int setsockopt(int fd, int level, int name, const void *value, socklen_t size)
 	if (level == IPPROTO_TCP && name == TCP_REPAIR && getenv("SOJOURN_RESTORES") && *(const int *)value == TCP_REPAIR_ON)
 		syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEPORT, &off, sizeof(off));
 	return syscall(SYS_setsockopt, fd, level, name, value, size);
+}
+
+/*
+ * CRIU restores a Unix connection as a new pair, without the names and credentials of its ends. Where the keeper has made
+ * a true copy, it has put its own two descriptors into the type: 13 bits each, above the type's 4, and the top bit set.
+ */
+int socketpair(int family, int type, int protocol, int ends[2])
+{
+	int keeper;
+
+	if (type >= 0)
+		return syscall(SYS_socketpair, family, type, protocol, ends);
+	if ((keeper = syscall(SYS_pidfd_open, 1, 0)) < 0)
+		return -1;
+	for (int end = 0; end < 2; end++)
+		ends[end] = syscall(SYS_pidfd_getfd, keeper, (unsigned)type >> (4 + 13 * end) & 0x1fff, 0);
+	syscall(SYS_close, keeper);
+	return ends[0] < 0 || ends[1] < 0 ? -1 : 0;
 }
 
 int close(int fd)

@@ -159,6 +159,8 @@ def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec) -> Iterat
 def _file_obstacle(held: Held) -> Reason | None:
     """CRIU binds a socket by the name that it was given, and a relative name in the folder where its file is."""
     path, is_absolute = held.path.removesuffix(b" (deleted)"), held.name.startswith(b"/")
+    if not held.bound and path != held.path:  # only the name is left, as of every connection that has been restored
+        path = os.path.normpath(os.path.join(PRIVATE_FOLDERS[0], held.name))
     if not within(path, PRIVATE_FOLDERS):
         return unix_obstacle(replace(held, name=path), travels=False)
     if is_absolute:

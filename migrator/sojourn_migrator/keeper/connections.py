@@ -4,8 +4,12 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from sojourn_migrator import linux
+from sojourn_migrator.criu import image
+from sojourn_migrator.criu.build import Build
+from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
 
 _TCP_REPAIR = 19
 
@@ -14,9 +18,16 @@ def any_in_repair(pids: list[int]) -> bool:
     return bool(list(_in_repair(pids)))
 
 
-def end_repair(pids: list[int]) -> None:
+def end_repair(pids: list[int], criu: Build, images: Path) -> None:
+    """Repair mode overwrites SO_REUSEADDR, so that option is taken from CRIU's image, if it had been written."""
+    reusing = set[int]()
+    with suppress(Exception):  # a killed CRIU may have left any part of the image
+        records = image.records((images / FILES_IMAGE).read_bytes())
+        files = map(criu.module(FILES_FORMAT).file_entry.FromString, records)
+        reusing.update(file.isk.ino for file in files if file.isk.opts.reuseaddr)
     for connection in _in_repair(pids):
         connection.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.fstat(connection.fileno()).st_ino in reusing)
 
 
 def _in_repair(pids: list[int]) -> Iterator[socket.socket]:

@@ -289,7 +289,7 @@ class Dump:
                         self._criu.answer()
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
-                connections.end_repair(self._custody.cgroup.processes())
+                connections.end_repair(self._custody.cgroup.processes(), self._custody.charter.criu, Path(IMAGES))
                 if was_at_gate and self._saved and self._releasing:
                     await self._releasing
                     await self._saved.roll_back_without_criu(self._custody.holds)

@@ -56,6 +56,8 @@ class Restore:
         custody = self._custody
         custody.streams.unpack(baggage)
         await custody.link.close(loopback=baggage.has_connections)
+        unborn = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+        await supplementing.restore(unborn, baggage.supplements, "precede")
         if baggage.clocks_ns:
             self._criu.close()
             # With this image, the tree would get clocks apart from its shepherd's.
@@ -77,7 +79,7 @@ class Restore:
                 if baggage.supplements and not baggage.clocks_ns:
                     await self._advance_to("post-setup-namespaces")
                     root = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-                    await supplementing.restore(root, baggage.supplements, early=True)
+                    await supplementing.restore(root, baggage.supplements, "prepare")
                     self._criu.answer()
                 await self._advance_to("post-restore")
         except SojournError:

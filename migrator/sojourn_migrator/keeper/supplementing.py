@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -75,11 +75,14 @@ class Saved:
                 log.exception("The rollback of the task's %s failed.", supplement.name)
 
 
-async def restore(task: Stopped, names: tuple[str, ...], *, early: bool = False) -> None:
+async def restore(
+    task: Stopped, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
+) -> None:
     for supplement in reversed(supplements.ALL):
-        if supplement.name in names or _image(supplement.name).exists():
+        takes_part = getattr(type(supplement), step) is not getattr(Supplement, step)
+        if takes_part and (supplement.name in names or _image(supplement.name).exists()):
             try:
                 state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
-                await (supplement.prepare if early else supplement.restore)(task, state)
+                await getattr(supplement, step)(task, state)
             except (OSError, msgspec.DecodeError) as error:
                 raise SojournError(f"The task's {supplement.name} could not be restored: {explain(error)}.") from None

@@ -128,6 +128,9 @@ class Supplement(Generic[S]):
     async def roll_back(self, task: Stopped, saved: S) -> None:
         """Undoes what `save` and CRIU have changed, just before the task goes on where it is."""
 
+    async def precede(self, task: Stopped, saved: S) -> None:
+        """Runs in a restore before CRIU reads the images. The task has no process yet, so its PIDs are free."""
+
     async def prepare(self, task: Stopped, saved: S) -> None:
         """Runs in a pod's restore once the shepherd has its namespaces, before any other process or descriptor."""
 

@@ -18,6 +18,10 @@ class Facts(NamedTuple):
     sent: int  # the memory of what it has sent and nobody has read; of a listener, its backlog
     shutdown: int  # 1 for reading, plus 2 for writing
 
+    @property
+    def is_hung_up(self) -> bool:
+        return self.shutdown == 3
+
 
 def channel() -> socket.socket:
     """It knows the sockets of the network that the caller is in."""

@@ -51,9 +51,9 @@ class Busy(Exception):
 
 
 def places(task: Processes) -> dict[int, Place]:
-    """Returns one descriptor of each socket, by the socket's inode."""
+    """Returns one descriptor of each socket, by the socket's inode. It is in the process that CRIU restores it in."""
     found: dict[int, Place] = {}
-    for pid, fd, target in task.descriptors:
+    for pid, fd, target in sorted(task.descriptors):
         if target.startswith(b"socket:["):
             found.setdefault(int(target[8:-1]), Place(pid, fd))
     return found

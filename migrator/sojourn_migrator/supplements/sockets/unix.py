@@ -4,7 +4,6 @@ CRIU sends them all again from one socket and without credentials, and it stops 
 is taken out of its image, and each message is sent again by its own sender.
 """
 
-import fcntl
 import os
 import re
 import socket
@@ -17,17 +16,17 @@ from typing import NamedTuple
 from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator.criu import image
-from sojourn_migrator.sockets import SIOCUNIXFILE
 from sojourn_migrator.supplements.base import Stopped
-from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, senders
+from sojourn_migrator.supplements.sockets import diagnostics, files_image, handles, peeking, stand_ins
 from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
 from sojourn_migrator.supplements.sockets.options import NUMBERS
+from sojourn_migrator.supplements.sockets.stand_ins import UCRED
 
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
 _PLAIN = {NUMBERS[name]: 0 for name in ADDING_CONTROL}
-_CREDENTIALS, _UCRED = (socket.SOL_SOCKET, socket.SCM_CREDENTIALS), struct.Struct("iII")
+_CREDENTIALS = socket.SOL_SOCKET, socket.SCM_CREDENTIALS
 _IN_FLIGHT = re.compile(r"^scm_fds: [1-9]", re.MULTILINE)
-_FILES_IMAGE, _QUEUES_IMAGE = "files.img", "sk-queues.img"
+_QUEUES_IMAGE = "sk-queues.img"
 
 
 class Message(Record, frozen=True):
@@ -109,7 +108,7 @@ def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Q
     else:
         reachable = kind == socket.SOCK_DGRAM and bool(name)
     credentials = [_credentials(one) for one in found]
-    if not reachable or signals or any(one and not _UCRED.unpack(one)[0] for one in credentials):
+    if not reachable or signals or any(one and not UCRED.unpack(one)[0] for one in credentials):
         raise Busy(place, "has unread messages in a Unix socket that could not be sent to it again")
     origins = {sender: peer or census.named.get(sender, 0) for sender in names}
     facts = {one: diagnostics.facts(census.diagnostics, one) for one in {inode, *origins.values()} - {0}}
@@ -135,21 +134,17 @@ def _peer_name(handle: socket.socket) -> bytes | None:
 
 def _credentials(one: peeking.Peeked) -> bytes:
     """A message without any shows PID 0 and the overflow ids."""
-    pid, uid, _ = _UCRED.unpack(one.control[_CREDENTIALS])
+    pid, uid, _ = UCRED.unpack(one.control[_CREDENTIALS])
     return one.control[_CREDENTIALS] if pid or uid != int(read("/proc/sys/kernel/overflowuid")) else b""
 
 
 def mend(task: Stopped, queues: list[Queue]) -> None:
-    path, inodes = task.images / _FILES_IMAGE, {queue.inode for queue in queues}
-    saved, entry = path.read_bytes(), task.criu.module("images.fdinfo_pb2").file_entry
-    files = [entry.FromString(record) for record in image.records(saved)]
-    if later := {shutdown.inode for queue in queues for shutdown in queue.shutdowns}:
-        for file in files:
-            if file.HasField("usk") and file.usk.ino in later:
-                file.usk.ClearField("shutdown")
-        path.write_bytes(image.refilled(saved, (file.SerializeToString() for file in files)))
+    with files_image.edited(task) as files:
+        entries = files_image.unix_sockets(files)
+        for shutdown in (shutdown for queue in queues for shutdown in queue.shutdowns):
+            entries[shutdown.inode].ClearField("shutdown")
     if (path := task.images / _QUEUES_IMAGE).exists():
-        ours = {file.id for file in files if file.HasField("usk") and file.usk.ino in inodes}
+        ours = {entries[queue.inode].id for queue in queues}
         saved, entry = path.read_bytes(), task.criu.module("images.sk_packet_pb2").sk_packet_entry
         at = len(header := image.refilled(saved, ()))
         kept = [header]
@@ -175,13 +170,10 @@ def put(task: Stopped, queue: Queue) -> None:
         handle = stack.enter_context(handles.borrowed(queue.place))
         stack.enter_context(handles.filtered(handle, b""))
         stack.enter_context(handles.overridden(handle, _PLAIN))
-        address = name_of(handle)
-        if address[:1] not in (b"", b"\0"):  # the name may be relative, or deleted
-            stack.callback(os.close, file := fcntl.ioctl(handle, SIOCUNIXFILE))
-            address = b"/proc/self/fd/%d" % file
+        address = stack.enter_context(stand_ins.address_of(handle))
         for (via, name), messages in groupby(queue.messages, lambda one: (one.via, one.name)):
             with (
-                handles.borrowed(via) if via else senders.named(task.network_fd, name) as sender,
+                handles.borrowed(via) if via else stand_ins.named(task.network_fd, name, socket.SOCK_DGRAM) as sender,
                 handles.overridden(sender, _PLAIN),
                 handles.enlarged(sender, socket.SO_SNDBUF),
             ):
@@ -195,7 +187,7 @@ def _send(sender: socket.socket, one: Message, address: bytes | None) -> None:
     try:
         send()
     except ProcessLookupError:
-        senders.with_pid(_UCRED.unpack(one.credentials)[0], send)
+        stand_ins.in_thread(send, UCRED.unpack(one.credentials)[0])
 
 
 def shut_down(queue: Queue) -> None:

@@ -1,0 +1,143 @@
+"""Stands in for a Unix socket that is closed, or for a process that has ended or is not restored yet.
+
+The kernel keeps the name and the PID that a message or a connection was made with, even once they are free again.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from sojourn_migrator import linux
+from sojourn_migrator.keeper.launch import LAST_PID_FILE
+from sojourn_migrator.keeper.mounts import in_network
+from sojourn_migrator.keeper.protocol import SCRATCH
+from sojourn_migrator.sockets import SIOCUNIXFILE
+from sojourn_migrator.supplements.base import Stopped
+from sojourn_migrator.supplements.sockets import handles
+
+UCRED = struct.Struct("iII")
+_CLONE_FS = 0x200
+_ROOT = f"{SCRATCH}/stand-in"
+
+
+class Credentials(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def of_peer(handle: socket.socket) -> Credentials:
+    return Credentials(*UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, UCRED.size)))
+
+
+@contextmanager
+def address_of(handle: socket.socket) -> Iterator[bytes]:
+    """An address that leads to this socket, even if its name is relative or deleted."""
+    if (name := os.fsencode(handle.getsockname()))[:1] in (b"", b"\0"):
+        yield name
+        return
+    file = fcntl.ioctl(handle, SIOCUNIXFILE)
+    try:
+        yield b"/proc/self/fd/%d" % file
+    finally:
+        os.close(file)
+
+
+def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
+    """Returns a socket with this name, which may be empty. Its file is made under a root that nobody else sees."""
+
+    def bind_apart() -> None:
+        linux.unshare(_CLONE_FS)
+        os.chroot(_ROOT)
+        os.chdir("/")
+        os.umask(0)
+        os.makedirs(os.path.dirname(name) or b".", exist_ok=True)
+        handle.bind(name)
+
+    with in_network(network_fd):
+        handle = socket.socket(socket.AF_UNIX, kind)
+    if name.startswith(b"\0"):
+        handle.bind(name)
+    elif name:
+        os.mkdir(_ROOT, 0o700)
+        try:
+            in_thread(bind_apart)
+        finally:
+            shutil.rmtree(_ROOT)
+    return handle
+
+
+@contextmanager
+def _next_pid(pid: int) -> Iterator[None]:
+    """The task is stopped, so nothing else in the pod takes a PID meanwhile. Afterwards the next PID is as before."""
+    last = LAST_PID_FILE.read_text()
+    try:
+        if pid:
+            LAST_PID_FILE.write_text(str(pid - 1))
+        yield
+    finally:
+        LAST_PID_FILE.write_text(last)
+
+
+def in_thread(work: Callable[[], object], pid: int = 0) -> None:
+    """A thread can have a chosen free PID. The credentials of a message can only name a PID that is in use."""
+    with _next_pid(pid), ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
+async def _in_process(task: Stopped, credentials: Credentials, work: Callable[[], object]) -> None:
+    def child() -> bool:
+        linux.setns(task.network_fd, linux.CLONE_NEWNET)
+        os.setgroups(task.spec.user.groups)
+        os.setegid(credentials.gid)
+        os.seteuid(credentials.uid)
+        work()
+        return True
+
+    with _next_pid(credentials.pid):
+        await task.children.ask(child, bool, "The restore of the task's Unix connections")
+
+
+async def listen(task: Stopped, credentials: Credentials, listener: socket.socket, backlog: int) -> None:
+    await _in_process(task, credentials, lambda: listener.listen(backlog))
+
+
+async def connect(
+    task: Stopped, credentials: Credentials, clients: list[socket.socket], listener: socket.socket
+) -> None:
+    def call() -> None:
+        for client in clients:
+            client.connect(address)
+
+    with address_of(listener) as address:
+        await _in_process(task, credentials, call)
+
+
+async def pairs(
+    task: Stopped, credentials: Credentials, kind: int, count: int, stack: ExitStack
+) -> list[tuple[int, int]]:
+    """Returns the descriptors of new pairs, which stay open as long as the stack."""
+
+    def make() -> None:
+        made = [socket.socketpair(socket.AF_UNIX, kind) for _ in range(count)]
+        os.seteuid(0)  # a user may have only so many descriptors under way
+        for pair in made:
+            socket.send_fds(theirs, [b"."], [end.fileno() for end in pair])
+
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs, handles.enlarged(theirs, socket.SO_SNDBUF):
+        await _in_process(task, credentials, make)
+        found = []
+        for _ in range(count):
+            fds = socket.recv_fds(ours, 1, 2)[1]
+            for fd in fds:
+                stack.callback(os.close, fd)
+                os.set_inheritable(fd, False)
+            found.append((fds[0], fds[1]))
+    return found
