@@ -31,6 +31,14 @@ def answer(outcome, **changes):
     return rpc.result(ASK, rpc.decode(rpc.encode(asyncio.run(router.answer(None, request))), rpc.Response))
 
 
+def test_a_request_that_the_peer_does_not_know_is_told_from_one_that_it_refuses():
+    with pytest.raises(SojournError) as unknown:
+        answer(1.0, kind="Abort")
+    assert str(unknown.value) == "A 'Abort' request is not taken from this caller."  # as released peers say it
+    assert rpc.is_unknown_request(unknown.value)
+    assert not rpc.is_unknown_request(SojournError("k3f9.0 belongs to ada.", Kind.REFUSED))
+
+
 def test_a_field_from_a_later_release_is_ignored():
     assert answer(2.5, body=Raw(rpc.encode({"task": "k3f9.0", "added_later": 1}))) == 2.5
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sojourn.cli.terminal import print_json
 from sojourn.errors import Kind, SojournError, explain
 from sojourn.model import MoveInfo, Outcome, Reason
+from sojourn.text import printable
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERRUPTED = Reason("interrupted", "The command was interrupted, which stops no move. `sojourn moves` will say.")
@@ -31,7 +32,9 @@ class MoveJson:
 
     def print_failure(self, error: SojournError) -> None:
         may_have_begun = error.kind in (Kind.UNANSWERED, Kind.UNKNOWN) and (self.task or self.pid is not None)
-        self._print_reason(Outcome.UNKNOWN if may_have_begun else Outcome.REFUSED, Reason(error.kind, str(error)))
+        self._print_reason(
+            Outcome.UNKNOWN if may_have_begun else Outcome.REFUSED, Reason(error.kind, printable(str(error)))
+        )
 
     @contextmanager
     def whatever_happens(self) -> Iterator[None]:

@@ -85,6 +85,15 @@ def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
     assert (view(registry, 0).stuck, view(registry, 0).refused) == (False, {"h2", "h3", "h4"})
 
 
+def test_an_aborted_move_bars_no_destination_and_lets_the_task_rest(registry):
+    registry.ousted([ID], 0)
+    registry.ordered(ID, "h2", 0)
+    aborted = replace(MOVED, outcome=Outcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
+    report(registry, "h1", TASK, now=1, moves=(aborted,))
+    seen = view(registry, 2)
+    assert (seen.barred, seen.refused, seen.heading, seen.rested_seconds) == (set(), set(), None, 1)
+
+
 def test_new_figures_alone_are_not_worth_storing(registry):
     assert report(registry, "h1", replace(TASK, cpu_seconds=5)) == []
     assert registry.tasks[ID].cpu_seconds == 5
