@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.invisible.harness import CASES, WAYS, assert_refused, assert_unnoticed, programs
+from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, moves, programs
 from tests.cluster.test_plain_processes import Plain
 
 REFUSED = {"notification": ("message-queue", "mq_notify"), "cut_segment": ("sysv-ipc", "unmapped a part")}
@@ -21,6 +21,12 @@ OF_THE_HOST = {
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_carried(lab, way):
     assert_unnoticed(lab, programs("ipc"), way)
+
+
+def test_what_only_root_can_set_is_carried(lab):
+    task = Task(lab, programs("ipc_of_root"), user="root")
+    moves(task)
+    task.finish()
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sojourn.model import Reason, Record
 from sojourn.text import MIB
 from sojourn_migrator import linux
@@ -23,15 +25,15 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
 from sojourn_migrator.obstacles import Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
-from sojourn_migrator.supplements.ipc import namespace
+from sojourn_migrator.supplements.ipc import namespace, notifications
 from sojourn_migrator.supplements.ipc.namespace import checked, libc
+from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
 _FSOPEN, _FSCONFIG, _FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6  # on every architecture
 _MAGIC = 0x19800202
 _ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
-_CODE = "message-queue"
 
 
 class Queue(Record, frozen=True):
@@ -45,6 +47,7 @@ class Queue(Record, frozen=True):
     message_bytes: int
     messages: list[tuple[int, bytes]]  # each after its priority, in the order of their delivery
     external: list[str]  # CRIU's names for its open files
+    notification: Request | None = None
 
 
 class _Found(NamedTuple):
@@ -71,12 +74,16 @@ class Queues(Supplement[list[Queue]]):
 
     def look(self, task: Processes) -> str | None:
         with ExitStack() as opened:
-            return "has a POSIX message queue" if _find(task, opened) else None
+            for found in (every := _find(task, opened)):
+                notifications.find(task, found.fd, found.descriptors)
+        return "has a POSIX message queue" if every else None
 
     async def save(self, task: Stopped) -> list[Queue] | None:
         opened = ExitStack()
-        asyncio.get_running_loop().call_later(1.0, opened.close)  # the end of a mount waits for an RCU grace period
-        queues = [_read(found) for found in _find(task, opened)]
+        try:
+            queues = [await _save(task, found) for found in _find(task, opened)]
+        finally:
+            asyncio.get_running_loop().call_later(1.0, opened.close)  # the end of a mount waits for an RCU grace period
         task.external.extend(name for queue in queues for name in queue.external)
         return queues or None
 
@@ -107,6 +114,9 @@ class Queues(Supplement[list[Queue]]):
 
     async def restore(self, task: Stopped, saved: list[Queue]) -> None:
         self._made.close()
+        for queue in saved:
+            if queue.notification:
+                await notifications.make(task, queue.notification)
 
 
 def _link(task: Stopped, index: int) -> str:
@@ -115,11 +125,11 @@ def _link(task: Stopped, index: int) -> str:
 
 def _find(task: Processes, opened: ExitStack) -> list[_Found]:
     """Opens every queue of the task, or refuses."""
-    held = [one for one in task.descriptors if is_queue(f"/proc/{one.pid}/fd/{one.fd}", one.target)]
+    held = [one for one in task.descriptors if is_queue(one.link, one.target)]
     if task.shepherd is None:
         for one in held:
             problem = f"has this host's message queue {shown(one.target)} open."
-            raise task.refusal(_CODE, one.pid, f"{problem} Start it with `sojourn run`.")
+            raise task.refusal(CODE, one.pid, f"{problem} Start it with `sojourn run`.")
         return []
     if (folder := _mount(task.shepherd)) is None:
         return []
@@ -133,19 +143,14 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
         return found[status.st_ino]
 
     for one in held:  # before anything is opened, which would break a lease
-        if os.stat(f"/proc/{one.pid}/fd/{one.fd}").st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
+        if os.stat(one.link).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
             problem = f"has the message queue {shown(one.target)} open, which is not the task's own or has a lease."
-            raise task.refusal(_CODE, one.pid, f"{problem} The task can move once that is closed.")
+            raise task.refusal(CODE, one.pid, f"{problem} The task can move once that is closed.")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
         with suppress(FileNotFoundError):  # a running task changes meanwhile
             add(name, name)
     for one in held:
-        add(b"/proc/%d/fd/%d" % (one.pid, one.fd), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
-    for queue in found.values():
-        # The kernel tells nobody the value that a notification is to carry.
-        if queue.descriptors and (owner := re.search(rb"NOTIFY_PID:([1-9]\d*)", os.pread(queue.fd, 256, 0))):
-            problem = f"awaits a message in /{shown(queue.name)} with mq_notify, which cannot be saved."
-            raise task.refusal(_CODE, int(owner[1]), f"{problem} The task can move once that request has ended.")
+        add(one.link.encode(), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
     _check_size([_attributes(queue.fd) for queue in found.values()])
     return list(found.values())
 
@@ -156,7 +161,7 @@ def _check_size(queues: list[tuple[int, int, int]]) -> None:
         or sum(size * count for _, size, count in queues) > MAX_BYTES
     ):
         problem = f"Its message queues hold over {MAX_MESSAGES} messages or {MAX_BYTES // MIB} MiB."
-        raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read some.")])
+        raise Refusal([Reason(CODE, f"{problem} The task can move once it has read some.")])
 
 
 def _mount(pid: int) -> int | None:
@@ -183,7 +188,16 @@ def _attributes(fd: int) -> tuple[int, int, int]:
     return _ATTRIBUTES.unpack(buffer.raw)[1:]
 
 
-def _read(found: _Found) -> Queue:
+async def _save(task: Stopped, found: _Found) -> Queue:
+    if not (request := notifications.find(task, found.fd, found.descriptors)):
+        return _read(found, notifies=False)
+    await notifications.check(task, request)
+    queue = _read(found, notifies=True)
+    await notifications.make(task, request := await notifications.complete(task, request))
+    return replace(queue, notification=request)
+
+
+def _read(found: _Found, *, notifies: bool) -> Queue:
     """A message can be read only by taking it, so all are taken and put back at once. CRIU holds the task meanwhile."""
     (capacity, size, count), status, messages = _attributes(found.fd), found.status, list[tuple[int, bytes]]()
     buffer, priority = ctypes.create_string_buffer(size), ctypes.c_uint()
@@ -192,6 +206,9 @@ def _read(found: _Found) -> Queue:
         for _ in range(count):
             length = checked(libc.mq_receive(found.fd, buffer, size, ctypes.byref(priority)), "mq_receive")
             messages.append((priority.value, ctypes.string_at(buffer, length)))
+        if notifies:  # the first message in an empty queue sets a request off
+            checked(libc.mq_send(found.fd, b"", 0, 0), "mq_send")
+            checked(libc.mq_receive(found.fd, buffer, size, None), "mq_receive")
     finally:
         _fill(found.fd, messages, times_ns)
     mounts = {int(mount) for one in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", one.info(), re.M)}

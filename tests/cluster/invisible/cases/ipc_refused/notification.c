@@ -1,17 +1,19 @@
-/* It has asked for a signal when a message arrives. */
+/* It has asked for a thread to be started when a message arrives. */
 #include "case.h"
 #include <mqueue.h>
+
+static void notified(union sigval value)
+{
+	_exit(value.sival_int != 7 || !may_go());
+}
 
 int main(void)
 {
 	mqd_t queue = mq_open("/notifying", O_CREAT | O_RDWR, 0600, &(struct mq_attr){ .mq_maxmsg = 1, .mq_msgsize = 1 });
-	struct sigevent event = { .sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1, .sigev_value.sival_int = 7 };
-	siginfo_t told;
-	sigset_t set;
+	struct sigevent event = { .sigev_notify = SIGEV_THREAD, .sigev_notify_function = notified, .sigev_value = { 7 } };
 
-	sigemptyset(&set), sigaddset(&set, SIGUSR1), sigprocmask(SIG_BLOCK, &set, NULL);
 	EXPECT(!mq_notify(queue, &event), "%m");
 	disturbed();
-	mq_send(queue, "", 0, 0);
-	EXPECT(sigtimedwait(&set, &told, &(struct timespec){ 0 }) == SIGUSR1 && told.si_value.sival_int == 7);
+	mq_send(queue, "", 0, 0), sleep(60);
+	return 1;
 }
