@@ -30,7 +30,7 @@ class Master(Record, frozen=True):
     index: int
     path: bytes
     flags: int
-    leader: int  # of the session that it controls, or 0 if no process but a leader has it
+    leader: int  # of the session that it controls, or 0 if no process needs it early
 
 
 class Saved(Record, frozen=True):
@@ -86,7 +86,10 @@ def _survey(task: Processes) -> Saved:
     if not relevant or task.plain:  # a plain process with a terminal is refused for that
         return Saved([], False)
     stats = {pid: fields for pid in task.pids if (fields := strays.stat_fields(pid))}
-    leaders = {int(of[_DEVICE]): int(of[_SESSION]) for pid, of in stats.items() if int(of[_SESSION]) != pid}
+    # CRIU gives a leader its terminal by itself, but too late for the leader to open /dev/tty.
+    openers = {one.pid for one in relevant if not is_master(one)}
+    early = (fields for pid, fields in stats.items() if int(fields[_SESSION]) != pid or pid in openers)
+    leaders = {int(fields[_DEVICE]): int(fields[_SESSION]) for fields in early}
     masters = {}
     for one in relevant:
         with suppress(OSError), linux.borrowed(one.pid, one.fd) as fd:  # a running task may have closed it
@@ -97,7 +100,7 @@ def _survey(task: Processes) -> Saved:
                 problem = f"has {_OWN_TERMINAL} open from a terminal that it has since left or lost."
                 raise task.refusal("terminal", one.pid, f"{problem} The task can move once that is closed.")
     needed = any(master.leader or master.index >= _INDEXES_WITHIN_REACH for master in masters.values())
-    return Saved([masters[index] for index in sorted(masters) if needed], not all(map(is_master, relevant)))
+    return Saved([masters[index] for index in sorted(masters) if needed], bool(openers))
 
 
 def _device(fd: int) -> int:

@@ -1,4 +1,4 @@
-"""A child waits to read its controlling terminal, as a shell under `script` does."""
+"""The leader of a session waits to read /dev/tty, as a password prompt under `expect` does."""
 
 import os
 import pty
@@ -8,7 +8,7 @@ from case import disturbed, expect
 child, master = pty.fork()
 if not child:
     os.write(1, b"name? ")
-    os._exit(os.read(0, 99) != b"Ada\n")
+    os._exit(os.read(os.open("/dev/tty", os.O_RDONLY), 99) != b"Ada\n")
 os.write(master, b"A")
 
 disturbed()
