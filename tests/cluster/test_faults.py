@@ -87,10 +87,14 @@ def test_a_source_that_dies_after_the_handover_completes_it(fresh, power_cut):
     settles_on(fresh, counter, "h2")
 
 
-def test_a_cancel_during_a_move_reaches_the_task_after_it(fresh):
-    counter, migrate = frozen_mid_stream(fresh)
-    fresh.sh("h3", "sojourn", "cancel", counter.job)
-    assert outcome(migrate) == (0, "moved")
+def test_a_cancel_after_the_handover_reaches_the_task_on_its_destination(fresh):
+    counter, _, hand_over = about_to_hand_over(fresh)
+    fresh.daemon("h2", "migrator", "stop")
+    hand_over()
+    until(lambda: fresh.show(counter.job)["state"] == "unknown", "the doubt to show")
+    assert "when its host returns" in fresh.sh("h3", "sojourn", "cancel", counter.job, expect=5).stderr
+    fresh.daemon("h2", "migrator", "cont")
+    until(lambda: fresh.show(counter.job)["host"] == "h2", "the move to be made")
     fresh.sh("h1", "sojourn", "wait", counter.job, expect=128 + signal.SIGTERM)
 
 
