@@ -157,6 +157,13 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     lab.sh("h2", "sojourn", "checkpoint", resident.job)
     assert format_of(lab, "h2", resident.job) == "SJCK\0\1"
     move(lab, traveller.job, "h3", "h2", "h1", "h2", via="h2")
+    newcomer = lab.start("python3", "napper.py", on="h2", user="user1")
+    await_wait(lab, newcomer, "h2", "first nap")
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", newcomer)
+    assert format_of(lab, "h2", newcomer) == format_of(lab, "h3", newcomer) == "SJCK\0\2"
+    refused = lab.sh("h1", "sojourn", "restore", "--on", "h3", newcomer, expect=3).stderr
+    assert "is of format 2" in refused  # h3 cannot read its own copy,
+    assert "Upgrade h3" in refused  # and h2 does not send it the other
 
     # The balancer is new too, and h3 is still old.
     upgrade(lab, "h1")
@@ -174,12 +181,11 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     assert "Upgrade h3" in refusal(lab, napper, "h3", "older-host")
     move(lab, napper, "h2", via="h1")
     lab.sh("h1", "sojourn", "checkpoint", "--stop", napper)
-    assert format_of(lab, "h2", napper) == format_of(lab, "h3", napper) == "SJCK\0\2"
-    refused = lab.sh("h1", "sojourn", "restore", "--on", "h3", napper, expect=3).stderr
-    assert "is of format 2" in refused  # h3 cannot read its own copy,
-    assert "Upgrade h3" in refused  # and h2 does not send it the other
+    assert lab.show(napper)["checkpoints"][0]["hosts"] == ["h2", "h1"]  # h3 is next in the list, but could not read it
 
     upgrade(lab, "h3")
+    lab.sh("h1", "sojourn", "restore", "--on", "h3", newcomer)
+    wake(lab, newcomer, "h3", "awake")
     lab.sh("h1", "sojourn", "restore", "--on", "h3", napper)
     lab.sh("h1", "sojourn", "signal", "USR1", napper)
     lab.sh("h1", "sojourn", "wait", napper)

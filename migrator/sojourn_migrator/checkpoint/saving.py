@@ -173,6 +173,7 @@ class _Saving:
         await self._store_files(found, frozen=False)
         await self._copy_ahead(advance, sum(sizes))
         found, baggage = await advance.dump()
+        self._features = frozenset(baggage.supplements)
         self.frozen.set()
         await self._await_word(lambda: self.may_write)
         taken_at, images = time.time(), repairs.read(task.pod.inside / keeper.IMAGES)
@@ -271,7 +272,7 @@ class _Saving:
 
     async def _copy_out(self, checkpoint: Checkpoint) -> None:
         task = self._task
-        if other := await self._vault.copy_out(task.id, checkpoint):
+        if other := await self._vault.copy_out(task.id, checkpoint, self._features):
             self.checkpoint = copied = replace(checkpoint, hosts=(*checkpoint.hosts, other))
             await task.amend(checkpoints=tuple(copied if one == checkpoint else one for one in task.record.checkpoints))
 

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import socket
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from sojourn.model import Checkpoint
 from sojourn.text import format_size
 from sojourn.versions import PAGE_STREAM
 from sojourn.wire import Wire
+from sojourn_migrator import features, handshake
 from sojourn_migrator.checkpoint import archive, requests
 from sojourn_migrator.preflight import SPARE_DISK_BYTES
 from sojourn_migrator.stream import conduit
@@ -41,13 +43,13 @@ class Vault:
     def draft_path(self) -> Path:
         return self._folder / f".{secrets.token_hex(8)}"
 
-    async def copy_out(self, task: str, checkpoint: Checkpoint) -> str | None:
-        """To the next host in the list that takes it. Returns that host."""
+    async def copy_out(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
+        """To the next host in the list that takes it, and if possible to one that can restore it. Returns that host."""
         hosts = self._wire.members.hosts()
         if self._host not in hosts:  # it has just been forgotten
             return None
         at = hosts.index(self._host)
-        for host in (hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED]:
+        async for host in self._able_first((hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED], needs):
             transfer, key = secrets.token_hex(6), secrets.token_bytes(conduit.KEY_BYTES)
             deposit = requests.Deposit(transfer, task, checkpoint, key, PAGE_STREAM.oldest)  # it carries only bytes
             try:
@@ -61,6 +63,25 @@ class Vault:
             except (SojournError, OSError) as error:
                 log.warning("%s took no copy of the checkpoint of %s: %s.", host, task, explain(error))
         return None
+
+    async def _able_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
+        """Yield those that answer. A copy on a host that lacks a needed feature serves only after its upgrade."""
+        older = []
+        for host in hosts:
+            try:
+                if needs and not needs <= await self._features_of(host):
+                    older.append(host)
+                    continue
+            except SojournError as error:
+                log.warning("%s takes no copy of a checkpoint: %s.", host, explain(error))
+                continue
+            yield host
+        for host in older:
+            yield host
+
+    async def _features_of(self, host: str) -> features.Names:
+        greeting = self._wire.ask_migrator(host, handshake.Greet(), _ANSWER_SECONDS)
+        return (await features.listed(greeting, handshake.Abilities())).features
 
     def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
         """A host that misses it finds out from the balancer."""
