@@ -29,45 +29,53 @@ _LIMIT = re.compile(r"Max cpu time +(\w+) +(\w+)")
 
 
 class Used(Record, frozen=True):
-    seconds: float
-    is_limited: bool
+    """The CPU time that counts against each of a process's two limits."""
+
+    soft_seconds: float
+    hard_seconds: float
 
 
 class _Account:
     """The earlier time of one process."""
 
-    def __init__(self, pid: int, used_seconds: float) -> None:
-        self._pid, self._started = pid, _started(pid)
+    def __init__(self, pid: int, used: Used) -> None:
+        self._pid, self._started, self._limits = pid, _started(pid), _limit(pid)
         self._counted_seconds = _counted_seconds(pid)  # by the kernel, at the last check. So far it is CRIU's work.
-        self._earlier_seconds = max(0, used_seconds - self._counted_seconds)
-        self._soft_seconds = _limit(pid)[0]
+        self._earlier = [max(0, seconds - self._counted_seconds) for seconds in (used.soft_seconds, used.hard_seconds)]
 
-    def earlier_seconds(self, soft_seconds: float) -> float:
-        """A program that sets a limit which it had passed already has reckoned that from its own, restarted counter."""
-        is_passed = self._soft_seconds != soft_seconds <= self._earlier_seconds + self._counted_seconds
-        if is_passed or _started(self._pid) != self._started:  # or its PID is another's by now
-            self._earlier_seconds = 0
-        self._soft_seconds = soft_seconds
-        return self._earlier_seconds
+    def earlier_seconds(self) -> list[float]:
+        """A program may have reckoned a new limit from its own counter, so the earlier time does not count for that."""
+        limits, is_same = _limit(self._pid), _started(self._pid) == self._started  # its PID may be another's by now
+        self._earlier = [
+            seconds if is_same and old == new < math.inf else 0
+            for seconds, old, new in zip(self._earlier, self._limits, limits, strict=True)
+        ]
+        self._limits = limits
+        return self._earlier
 
     def enforce(self) -> float | None:
         """Return the seconds until the next check, or None if the kernel's own count will do from now on."""
         pid, counted = self._pid, _counted_seconds(self._pid)
         if counted == self._counted_seconds:
-            return _IDLE_PAUSE_SECONDS if self._soft_seconds < math.inf else math.inf
-        soft, hard = _limit(pid)
-        if not (earlier := self.earlier_seconds(soft)):
-            return None
-        self._counted_seconds, used = counted, earlier + counted
-        if used < soft:
-            return (soft - used) / (os.cpu_count() or 1)
-        # A dump must not see the raised limit without the signal, nor the process get the kernel's signal as well.
-        if _is_traced_by_keeper(pid) or counted > soft - _SHORTEST_PAUSE_SECONDS:
             return _IDLE_PAUSE_SECONDS
-        if used >= hard:
+        if not any(earlier := self.earlier_seconds()):
+            return None
+        self._counted_seconds, (soft, hard) = counted, self._limits
+        soft_left, hard_left = (
+            limit - counted - seconds if seconds else math.inf
+            for limit, seconds in zip(self._limits, earlier, strict=True)
+        )
+        if min(soft_left, hard_left) > 0:
+            return min(soft_left, hard_left) / (os.cpu_count() or 1)
+        # A dump must not see the raised limit without the signal.
+        if _is_traced_by_keeper(pid):
+            return _IDLE_PAUSE_SECONDS
+        if hard_left <= 0:
             os.kill(pid, signal.SIGKILL)
             return None
-        self._soft_seconds += 1
+        if soft == hard or counted > soft - _SHORTEST_PAUSE_SECONDS:  # the kernel will send the signal itself
+            return _IDLE_PAUSE_SECONDS
+        self._limits = (soft + 1, hard)
         _raise_soft_limit(pid, int(soft) + 1, resource.RLIM_INFINITY if hard == math.inf else int(hard))
         os.kill(pid, signal.SIGXCPU)
         return 0
@@ -81,21 +89,17 @@ class CpuLimit(Supplement[dict[int, Used]]):
         self._accounts: dict[int, _Account] = {}  # a keeper has only one task
 
     def look(self, task: Processes) -> str | None:
-        return "it has a limit on CPU time" if any(_limit(pid)[0] < math.inf for pid in task.pids) else None
+        return "it has a limit on CPU time" if _limited(task) else None
 
-    async def save(self, task: Stopped) -> dict[int, Used]:
+    async def save(self, task: Stopped) -> dict[int, Used] | None:
         saved = {}
-        for pid in set(task.threads.values()):
-            soft = _limit(pid)[0]
-            earlier = self._accounts[pid].earlier_seconds(soft) if pid in self._accounts else 0
-            saved[pid] = Used(earlier + _counted_seconds(pid), soft < math.inf)
-        return saved
-
-    def is_needed(self, saved: dict[int, Used]) -> bool:
-        return any(used.is_limited for used in saved.values())
+        for pid in _limited(task):
+            earlier = self._accounts[pid].earlier_seconds() if pid in self._accounts else [0.0, 0.0]
+            saved[pid] = Used(*(seconds + _counted_seconds(pid) for seconds in earlier))
+        return saved or None
 
     async def restore(self, task: Stopped, saved: dict[int, Used]) -> None:
-        self._accounts = {pid: _Account(pid, used.seconds) for pid, used in saved.items()}
+        self._accounts = {pid: _Account(pid, used) for pid, used in saved.items()}
         spawn(self._enforce())
 
     async def _enforce(self) -> None:
@@ -111,6 +115,10 @@ class CpuLimit(Supplement[dict[int, Used]]):
                     del self._accounts[pid]
                 else:
                     pauses.append(pause)
+
+
+def _limited(task: Processes) -> list[int]:
+    return [pid for pid in set(task.threads.values()) if _limit(pid)[0] < math.inf]
 
 
 def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:

@@ -1,7 +1,4 @@
-/*
- * It uses 1.5 s of CPU time before it is disturbed, and then gets SIGXCPU at 2 s and SIGKILL at 3 s in all.
- * Its first child sets the limit before, and its second child after.
- */
+/* Its child uses 1.5 s of CPU time before it is disturbed, and then gets SIGXCPU at 2 s and SIGKILL at 3 s in all. */
 #include "case.h"
 
 #include <sys/resource.h>
@@ -31,16 +28,15 @@ static void spend_until(double seconds)
 	}
 }
 
-static void run(int is_early)
+static void run(void)
 {
 	struct rlimit limit = { 2, 3 };
 
 	signal(SIGXCPU, on_warning);
-	EXPECT(!is_early || !setrlimit(RLIMIT_CPU, &limit));
+	EXPECT(!setrlimit(RLIMIT_CPU, &limit));
 	spend_until(1.5);
 	while (!may_go())
 		usleep(100000);
-	EXPECT(is_early || !setrlimit(RLIMIT_CPU, &limit));
 	EXPECT(!getrlimit(RLIMIT_CPU, &limit) && limit.rlim_cur == 2 && limit.rlim_max == 3);
 	spend_until(4);
 	_exit(0);
@@ -48,22 +44,15 @@ static void run(int is_early)
 
 int main(void)
 {
-	volatile double *shared = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	int status;
 
-	for (int child = 0; child < 2; child++) {
-		total = shared + 2 * child;
-		warned_at = total + 1;
-		if (!fork())
-			run(!child);
-	}
-	while (shared[0] < 1.5 || shared[2] < 1.5)
+	total = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	warned_at = total + 1;
+	if (!fork())
+		run();
+	while (*total < 1.5)
 		usleep(10000);
 	disturbed();
-	for (int child = 0; child < 2; child++)
-		EXPECT(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, "status %x\n", status);
-	for (int child = 0; child < 2; child++) {
-		total = shared + 2 * child;
-		EXPECT(total[1] > 1.7 && total[1] < 2.9 && total[0] > 2.7, "warned at %f, killed at %f\n", total[1], total[0]);
-	}
+	EXPECT(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, "status %x\n", status);
+	EXPECT(*warned_at > 1.7 && *warned_at < 2.9 && *total > 2.7, "warned at %f, killed at %f\n", *warned_at, *total);
 }

@@ -13,7 +13,8 @@ def spend_until(seconds):
         sum(range(10_000))
 
 
-spend_until(1.1)
+resource.setrlimit(resource.RLIMIT_CPU, (1000, 1000))
+spend_until(0.7)
 disturbed()
 limit = int(time.clock_gettime(LIMITED_CLOCK)) + 1
 resource.setrlimit(resource.RLIMIT_CPU, (limit, limit))
