@@ -1,8 +1,11 @@
 """What waits in sockets, their options, and the sockets that cannot move."""
 
+import socket
+
 import pytest
 
-from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_unnoticed, programs
+from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, programs
+from tests.cluster.test_plain_processes import Plain
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -21,6 +24,14 @@ def test_sockets_that_cannot_be_saved_are_refused_before_the_freeze(lab):
     ):
         assert any(reason["code"] == code and words in reason["message"] for reason in reasons), reasons
     task.finish()
+
+
+def test_a_socket_of_another_family_is_refused_before_the_freeze(lab):
+    try:
+        socket.socket(socket.AF_VSOCK).close()
+    except OSError:
+        pytest.skip("This kernel has no AF_VSOCK.")
+    assert_refused(lab, CASES / "sockets_foreign" / "vsock.py", "kernel-object", "a socket of the family AF_VSOCK")
 
 
 BUSY = {
@@ -62,3 +73,23 @@ def test_a_datagram_from_another_task_can_be_answered_after_a_move(lab):
     (lab.shared / "datagram.go").touch()
     lab.sh("h1", "sojourn", "wait", receiver, sender)
     assert lab.logs_of(sender) == "5000 bytes\n"
+
+
+def test_a_plain_process_keeps_the_senders_and_makers_of_its_pairs(lab):
+    program = """
+        import struct
+        near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        near.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1), far.send(b"a"), far.send(b"")
+        gone, told = os.pipe()
+        if not (child := os.fork()):
+            os.read(gone, 1), pause()
+            maker = near.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+            unread = [near.recvmsg(9, 99, socket.MSG_DONTWAIT) for _ in range(2)]
+            pids = {maker, *(struct.unpack_from("i", control[0][2])[0] for _, control, *_ in unread)}
+            print([one[0] for one in unread], pids == {os.getppid()}, "end", flush=True), os._exit(0)
+        near.close(), far.close(), os.write(told, b"."), os.waitpid(child, 0)
+    """
+    plain = Plain(lab, program)
+    task = lab.ask("h1", "migrate", plain.pid, "h2", user="user1")["task"]
+    assert plain.finish() == ("[b'a', b''] True end\n", 137)
+    lab.sh("h1", "sojourn", "wait", task)

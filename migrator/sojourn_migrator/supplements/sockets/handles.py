@@ -59,10 +59,16 @@ def places(task: Processes) -> dict[int, Place]:
     return found
 
 
+class _Handle(socket.socket):
+    """Python turns these two into enums each time they are read, which would be a fifth of a socket's cost."""
+
+    family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
+
+
 @contextmanager
 def borrowed(place: Place) -> Iterator[socket.socket]:
     with linux.borrowed(*place) as ours:
-        handle = socket.socket(fileno=ours)
+        handle = _Handle(fileno=ours)
         try:
             yield handle
         finally:

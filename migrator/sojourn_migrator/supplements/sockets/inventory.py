@@ -45,7 +45,7 @@ def _network(handle: socket.socket) -> bytes:
 class Inventory:
     def __init__(self, task: Processes, *, running: bool) -> None:
         self._task, self._running = task, running
-        self._usual: dict[tuple[int, int, int, bool], options.Usual] = {}
+        self._usual: dict[tuple[int, int, int, options.Stage | None], options.Usual] = {}
         self._network = b""
         self._groups: list[groups.Membership] | None = None
         self._reasons: list[Reason] = []
@@ -87,7 +87,7 @@ class Inventory:
     def _like(self, place: Place, handle: socket.socket) -> options.Usual:
         """A new socket's options depend on its network's settings."""
         protocol = 0 if handle.family == socket.AF_PACKET else handle.proto
-        kind = handle.family, handle.type, protocol, kinds.is_tcp(handle) and options.is_unconnected(handle)
+        kind = handle.family, handle.type, protocol, options.stage_of(handle) if kinds.is_tcp(handle) else None
         if kind not in self._usual:
             with in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
                 self._usual[kind], self._network = options.measure(new, kind[3]), _network(new)

@@ -28,7 +28,8 @@ def unknown_kind(handle: socket.socket) -> str | None:
     if handle.family in (socket.AF_UNIX, socket.AF_NETLINK, socket.AF_PACKET) or is_tcp(handle):
         return None
     if handle.family not in INTERNET:
-        return f"a socket of the family {getattr(handle.family, 'name', handle.family)}"
+        names = {family.value: family.name for family in socket.AddressFamily}
+        return f"a socket of the family {names.get(handle.family, handle.family)}"
     if handle.type == socket.SOCK_RAW or (handle.type == socket.SOCK_DGRAM and handle.proto in _OF_DATAGRAMS):
         return None
     return "a Multipath TCP socket" if handle.proto == _IPPROTO_MPTCP else f"a socket of IP protocol {handle.proto}"

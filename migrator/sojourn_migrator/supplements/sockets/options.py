@@ -1,18 +1,20 @@
 """The socket options that CRIU drops. One is saved when it differs from a new socket's.
 
 CRIU itself keeps the buffers' sizes and locks, the timeouts, SO_PRIORITY, SO_RCVLOWAT, SO_MARK, SO_REUSEADDR,
-SO_DONTROUTE, SO_NO_CHECK, SO_BROADCAST, SO_KEEPALIVE, SO_OOBINLINE, the bound device, the filter, IPV6_V6ONLY,
-IPV6_RECVPKTINFO, TCP_NODELAY, TCP_CORK and TCP's keepalive times.
+SO_DONTROUTE, SO_NO_CHECK, SO_BROADCAST, SO_KEEPALIVE, SO_OOBINLINE, SO_LINGER, the bound device, the filter,
+IPV6_V6ONLY, IPV6_RECVPKTINFO, TCP_NODELAY, TCP_CORK and TCP's keepalive times.
 """
 
 import socket
+import struct
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sojourn.errors import SojournError, explain
 from sojourn_migrator.supplements.sockets import handles, kinds
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Option
 
+Stage = Literal["unconnected", "connected", "closed"]  # of a TCP socket; a listener is unconnected
 Values = list[tuple[str, bytes]]  # by the option's name
 _MOST_BYTES = {"IP_OPTIONS": 40, "TCP_CONGESTION": 16, "TCP_FASTOPEN_KEY": 32}  # the rest fit into 8 bytes
 _HEADER_BYTES = 1024  # for one of IPv6's extension headers
@@ -24,7 +26,7 @@ def _level(level: int, **numbers: int) -> dict[str, Option]:
 
 # fmt: off
 _OF_ALL = _level(
-    socket.SOL_SOCKET, SO_DEBUG=1, SO_LINGER=13, SO_TIMESTAMP=29, SO_TIMESTAMPNS=35, SO_TIMESTAMP_NEW=63,
+    socket.SOL_SOCKET, SO_DEBUG=1, SO_TIMESTAMP=29, SO_TIMESTAMPNS=35, SO_TIMESTAMP_NEW=63,
     SO_TIMESTAMPNS_NEW=64, SO_TIMESTAMPING=37, SO_RXQ_OVFL=40, SO_WIFI_STATUS=41, SO_PEEK_OFF=42, SO_NOFCS=43,
     SO_LOCK_FILTER=44, SO_SELECT_ERR_QUEUE=45, SO_BUSY_POLL=46, SO_MAX_PACING_RATE=47, SO_TXTIME=61,
     SO_PREFER_BUSY_POLL=69, SO_RESERVE_MEM=73, SO_TXREHASH=74, SO_RCVMARK=75, SO_RCVPRIORITY=82,
@@ -47,16 +49,21 @@ _OF_IPV6 = _HEADERS | _level(socket.SOL_IP, IP_TOS=1, IP_TTL=2, IP_PKTINFO=8) | 
     IPV6_RECVORIGDSTADDR=74, IPV6_UNICAST_IF=76, IPV6_RECVFRAGSIZE=77,
 )
 _OF_IPV6_DATAGRAMS = _level(socket.IPPROTO_IPV6, IPV6_MULTICAST_IF=17, IPV6_MULTICAST_HOPS=18)
-_OF_TCP = _level(socket.SOL_SOCKET, SO_REUSEPORT=15) | _level(
+_OF_CONNECTIONS = _level(socket.SOL_SOCKET, SO_REUSEPORT=15)  # CRIU keeps it for other sockets
+_OF_TCP = _level(
     socket.SOL_TCP, TCP_SYNCNT=7, TCP_LINGER2=8, TCP_DEFER_ACCEPT=9, TCP_CONGESTION=13, TCP_THIN_LINEAR_TIMEOUTS=16,
     TCP_USER_TIMEOUT=18, TCP_NOTSENT_LOWAT=25, TCP_SAVE_SYN=27, TCP_INQ=36, TCP_TX_DELAY=37, TCP_RTO_MAX_MS=44,
     TCP_RTO_MIN_US=45, TCP_DELACK_MAX_US=46,
 )
-# On a connection these show the kernel's own changing estimates, or cannot be set any more.
-_BEFORE_CONNECTING = _level(socket.SOL_SOCKET, SO_INCOMING_CPU=49) | _level(
-    socket.SOL_TCP, TCP_MAXSEG=2, TCP_WINDOW_CLAMP=10, TCP_QUICKACK=12, TCP_FASTOPEN=23, TCP_FASTOPEN_CONNECT=30,
-    TCP_FASTOPEN_KEY=33, TCP_FASTOPEN_NO_COOKIE=34,
+# On a connection these cannot be set any more.
+_FAST_OPEN = _level(
+    socket.SOL_TCP, TCP_FASTOPEN=23, TCP_FASTOPEN_CONNECT=30, TCP_FASTOPEN_KEY=33, TCP_FASTOPEN_NO_COOKIE=34,
 )
+# After a try to connect these show the kernel's own changing estimates.
+_BEFORE_CONNECTING = _FAST_OPEN | _level(socket.SOL_SOCKET, SO_INCOMING_CPU=49) | _level(
+    socket.SOL_TCP, TCP_MAXSEG=2, TCP_WINDOW_CLAMP=10, TCP_QUICKACK=12,
+)
+_BY_STAGE = {"unconnected": _BEFORE_CONNECTING, "connected": _OF_CONNECTIONS, "closed": _OF_CONNECTIONS | _FAST_OPEN}
 _OF_UDP = _level(socket.SOL_UDP, UDP_CORK=1, UDP_NO_CHECK6_TX=101, UDP_NO_CHECK6_RX=102, UDP_SEGMENT=103, UDP_GRO=104)
 _OF_UDPLITE = _level(socket.IPPROTO_UDPLITE, UDPLITE_SEND_CSCOV=10, UDPLITE_RECV_CSCOV=11)
 _OF_NETLINK = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76) | _level(
@@ -68,9 +75,9 @@ _OF_NETLINK = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76) | _level(
 _CREDENTIALS = _level(socket.SOL_SOCKET, SO_PASSCRED=socket.SO_PASSCRED, SO_PASSSEC=socket.SO_PASSSEC)
 NUMBERS = (
     (_OF_ALL | _OF_UNIX | _OF_IP | _OF_IP_DATAGRAMS | _OF_IPV6 | _OF_IPV6_DATAGRAMS | _OF_TCP | _BEFORE_CONNECTING)
-    | (_OF_UDP | _OF_UDPLITE | _OF_NETLINK | _CREDENTIALS)
+    | (_OF_CONNECTIONS | _OF_UDP | _OF_UDPLITE | _OF_NETLINK | _CREDENTIALS)
 )  # fmt: skip
-_CLOSED, _LISTENING = 7, 10
+_CLOSED, _LISTENING, _TCP_INFO = 7, 10, struct.Struct("B59xI")
 
 
 class Usual(NamedTuple):
@@ -80,25 +87,21 @@ class Usual(NamedTuple):
     option_bytes: int
 
 
-def is_unconnected(handle: socket.socket) -> bool:
-    """Of a TCP socket that listens, or has never had a peer."""
-    state, *_ = handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 1)
-    return state == _LISTENING or (state == _CLOSED and not _has_had_peer(handle))
+def stage_of(handle: socket.socket) -> Stage:
+    """Of a TCP socket. A try to connect leaves a path MTU behind, even if it fails."""
+    state, path_mtu = _TCP_INFO.unpack(handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size))
+    if state == _CLOSED:
+        return "closed" if path_mtu else "unconnected"
+    return "unconnected" if state == _LISTENING else "connected"
 
 
-def _has_had_peer(handle: socket.socket) -> bool:
-    with suppress(OSError):
-        return bool(handle.getsockopt(socket.SOL_SOCKET, 28, 16))  # SO_PEERNAME, which outlasts the connection
-    return False
-
-
-def _table(new: socket.socket, unconnected: bool) -> dict[str, Option]:
+def _table(new: socket.socket, stage: Stage | None) -> dict[str, Option]:
     if new.family not in INTERNET:
         return _OF_ALL | {socket.AF_UNIX: _OF_UNIX, socket.AF_NETLINK: _OF_NETLINK}.get(new.family, {})
     six = new.family == socket.AF_INET6
     table = _OF_IP | (_OF_IPV6 if six else {}) | _OF_ALL
-    if new.type == socket.SOCK_STREAM:
-        return table | _OF_TCP | (_BEFORE_CONNECTING if unconnected else {})
+    if stage:
+        return table | _OF_TCP | _BY_STAGE[stage]
     return table | _OF_IP_DATAGRAMS | (_OF_IPV6_DATAGRAMS if six else {}) | _OF_UDP | _OF_UDPLITE
 
 
@@ -106,9 +109,9 @@ def _size(name: str) -> int:
     return _HEADER_BYTES if name in _HEADERS else _MOST_BYTES.get(name, 8)
 
 
-def measure(new: socket.socket, unconnected: bool) -> Usual:
+def measure(new: socket.socket, stage: Stage | None) -> Usual:
     values = []
-    for name, option in _table(new, unconnected).items():
+    for name, option in _table(new, stage).items():
         with suppress(OSError):  # this kernel or this kind of socket lacks the option
             values.append((name, *option, _size(name), new.getsockopt(*option, _size(name))))
     return Usual(tuple(values), handles.memory(new).options)

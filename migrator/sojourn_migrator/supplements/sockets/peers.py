@@ -130,9 +130,9 @@ class UnixPeers(Supplement[Saved]):
 
 def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
     """Returns None unless a process of the task has made the socket's peer, or had it listen. Counts its name."""
+    if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
+        return None
     with handles.borrowed(place) as handle:
-        if handle.family != socket.AF_UNIX:
-            return None
         credentials, name, peer_name = stand_ins.of_peer(handle), os.fsencode(handle.getsockname()), None
         names[name] += 1
         with suppress(OSError):

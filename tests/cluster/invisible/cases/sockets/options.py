@@ -1,5 +1,6 @@
 """Every option that a socket shows is the same afterwards, whether it was set or not."""
 
+import errno
 import socket
 import struct
 from contextlib import suppress
@@ -9,7 +10,7 @@ from case import disturbed, expect
 SOCKET, IP, TCP, UDP, IPV6, NETLINK = 1, 0, 6, 17, 41, 270
 SO_PEERNAME = 28
 SETTINGS = {
-    SOCKET: {29: 1, 40: 1, 42: 2, 44: 1, 45: 1, 47: 123456789, 76: 1, 12: 3},
+    SOCKET: {13: struct.pack("ii", 1, 0), 15: 1, 29: 1, 40: 1, 42: 2, 44: 1, 45: 1, 47: 123456789, 76: 1, 12: 3},
     IP: {1: 0x10, 2: 9, 10: 0, 11: 1, 12: 1, 20: 1, 21: 2, 24: 1, 33: 4, 34: 0, 49: 0, 4: b"\1\1\1\1"},
     IPV6: {16: 8, 18: 3, 19: 0, 25: 1, 51: 1, 62: 1, 66: 1, 67: 0x20},
     TCP: {1: 1, 7: 3, 8: 20, 9: 5, 13: b"reno", 16: 1, 18: 900000, 23: 5, 25: 4096, 36: 1},
@@ -19,7 +20,7 @@ SETTINGS = {
 # These are counters, identities and estimates of the kernel's, or reading them has an effect.
 UNSTEADY = {
     SOCKET: {4, 17, 31, 49, 55, 56, 57, 71, 77},
-    IP: {9, 14},
+    IP: {9, 14, 52},
     IPV6: {6, 24, 61},
     TCP: {2, 10, 11, 12, 14, 24, 26, 28, 35},
 }
@@ -53,7 +54,10 @@ def kinds():
         yield socket.create_connection(server.getsockname()[:2])
         yield server.accept()[0]
         yield from (socket.socket(family), socket.socket(family, socket.SOCK_DGRAM))
-    yield from socket.socketpair()
+    refused, closed = socket.socket(), socket.socket()
+    closed.bind(("127.0.0.1", 0))
+    expect(refused.connect_ex(closed.getsockname()), errno.ECONNREFUSED)
+    yield from (refused, closed, *socket.socketpair())
     yield socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
 
 
