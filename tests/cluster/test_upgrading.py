@@ -151,7 +151,11 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     attached.stdin.write(b"after\n")
     attached.stdin.close()
     assert (attached.stdout.read(), attached.wait(timeout=60)) == (b"after\n", 0)
-    lab.sh("h1", "sojourn", "suspend", resident.job)
+    assert "Upgrade Sojourn on h3" in lab.sh("h2", "migrate", "--abort", saved.job, expect=3).stderr
+    begin_move = partial(lab.begin, "h1", "migrate", resident.job, "h3")
+    with ambush("prepared", {"source": Host(lab, "h2", disk_mib=None)}, resident.job, begin_move) as moving:
+        lab.sh("h1", "sojourn", "suspend", resident.job)
+        assert "The task was suspended meanwhile." in moving.communicate(timeout=60)[1].decode()
     assert resident.stands_still()
     lab.sh("h2", "sojourn", "resume", resident.job)
     lab.sh("h2", "sojourn", "checkpoint", resident.job)
