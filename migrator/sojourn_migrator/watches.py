@@ -1,4 +1,4 @@
-"""What a task would be told of if Sojourn opened its files: its inotify and dnotify watches, and its leases."""
+"""What a task would be told of if Sojourn opened its files: its watches, and its leases."""
 
 import fcntl
 import os
@@ -53,6 +53,9 @@ class Watching:
             for watch in of_descriptor(pid, fd):
                 self.inodes.add(watch.inode)
                 self.heard.update([watch.inode] if watch.mask & In.READING else [])
+        elif target == b"anon_inode:[fanotify]":  # which keeps the task here. A mark on a mount has no inode.
+            marks = re.findall(r"^fanotify ino:(\w+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
+            self.heard |= {0, *(int(inode, 16) for inode in marks)}
         elif target.startswith(b"/"):
             kind = linux.file_type(link := f"/proc/{pid}/fd/{fd}")
             if has_dnotify(pid, fd) if kind == stat.S_IFDIR else is_leased(read(f"/proc/{pid}/fdinfo/{fd}")):

@@ -127,6 +127,9 @@ class _Check:
         if flags & os.O_PATH:
             has_a_path = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
             return None if has_a_path else f"an O_PATH reference to the special file {shown(one.target)}"
+        # The kernel does not show whether such a file may get a name. One that is only written has no other use.
+        if flags & (os.O_TMPFILE | os.O_ACCMODE) == os.O_TMPFILE | os.O_WRONLY:
+            return "a file that waits for its name (O_TMPFILE)"
         if kind == stat.S_IFIFO:
             return _pipe(one, flags, self._fifos)
         if kind == stat.S_IFDIR and watches.has_dnotify(one.pid, one.fd):

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
 from sojourn.model import Record, User, within
+from sojourn.text import MIB, format_size
 from sojourn_migrator import linux, watches
 from sojourn_migrator.keeper.protocol import SCRATCH, TRAVELLING_FOLDERS
 from sojourn_migrator.obstacles import Refusal, shown
@@ -33,6 +34,7 @@ from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, re
 from sojourn_migrator.watches import In, Watch
 
 MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
+MOST_UNREAD_BYTES = 2 * MIB  # in a task, which is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
 _NAMES_OF_A_MOVE = (watches.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
@@ -146,12 +148,18 @@ def _descriptors(task: Processes) -> list[Descriptor]:
 
 
 def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
-    """Putting events back takes as long as filling the queue."""
-    for one in descriptors if int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED else ():
+    """To put events back, the whole queue is filled, and each event is made again."""
+    is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED
+    unread_bytes = 0
+    for one in descriptors:
         with suppress(OSError), linux.borrowed(one.pid, one.fd) as fd:
-            if replay.waiting_bytes(fd):
-                problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
-                raise task.refusal("watch", one.pid, f"{problem} Lower that, or try again.")
+            unread_bytes += replay.waiting_bytes(fd)
+        if unread_bytes and is_long:
+            problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
+            raise task.refusal("watch", one.pid, f"{problem} Lower that, or try again.")
+        if unread_bytes > MOST_UNREAD_BYTES:
+            problem = f"has over {format_size(MOST_UNREAD_BYTES)} of unread inotify events."
+            raise task.refusal("watch", one.pid, f"{problem} The task can move once it has read them.")
 
 
 def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
@@ -213,7 +221,10 @@ def _take_out(queue: Queue, witness: int) -> Queue:
         for one in queue.watched:
             if not one.stays:
                 replay.remove_watch(fd, one.watch.wd)
-        next_wd = replay.next_wd(fd, SCRATCH)
+        try:
+            next_wd = replay.next_wd(fd, SCRATCH)
+        except OSError:  # the user has as many watches as the kernel allows
+            next_wd = 1 + max((one.watch.wd for one in queue.watched), default=0)
         is_intact = not any(event.wd in staying or event == OVERFLOW for event in replay.drain(fd))
     return replace(queue, events=events, next_wd=next_wd, is_intact=is_intact)
 

@@ -13,7 +13,7 @@ import struct
 import termios
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import count, groupby
 from typing import NamedTuple
 
@@ -178,9 +178,8 @@ class _Maker:
         for one in caused:
             if one.wd in self.watched:
                 linux.watch(self._fd, self.watched[one.wd], _NOTHING)
-        for made in (path, other) if event.name else ():
-            with suppress(FileNotFoundError):
-                _remove(made)
+        if event.name and kind != In.DELETE:
+            _remove(other if kind == In.MOVED_FROM else path)
 
     def _path(self, event: Event) -> bytes:
         """The scratch file or folder for the event's wd, or else the name in it."""

@@ -21,6 +21,7 @@ log = os.open("watched/log", os.O_CREAT | os.O_WRONLY)
 os.link("watched/log", "watched/former")
 renamed = os.open("watched/former", os.O_RDONLY)
 os.unlink("watched/former")
+unnamed = os.open(".", os.O_TMPFILE | os.O_WRONLY)
 events = libc.inotify_init()
 for path in (b"watched", b"/tmp"):
     checked(libc.inotify_add_watch(events, path, 0xFFF))
