@@ -290,9 +290,9 @@ class Dump:
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
                 connections.end_repair(self._custody.cgroup.processes(), self._custody.charter.criu, Path(IMAGES))
-                if was_at_gate and self._saved and self._releasing:
+                if (saved := self._saved) and self._releasing:
                     await self._releasing
-                    await self._saved.roll_back_without_criu(self._custody.holds)
+                    await (saved.roll_back_without_criu(self._custody.holds) if was_at_gate else saved.roll_back_late())
             if self._releasing is None:
                 self._tracer.close()
             await self._let_go()

@@ -66,6 +66,11 @@ class Saved:
             except ProcessLookupError:
                 log.exception("The task could not be stopped for its rollback.")
 
+    async def roll_back_late(self) -> None:
+        """CRIU was killed before the freezer held the task, so the task has run on."""
+        self._states = {supplement: state for supplement, state in self._states.items() if supplement.rolls_back_late}
+        await self.roll_back()
+
     async def roll_back(self) -> None:
         while self._states:
             supplement, state = self._states.popitem()

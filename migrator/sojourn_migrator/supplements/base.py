@@ -109,6 +109,7 @@ class Supplement(Generic[S]):
 
     name: str  # of its image, and of the feature that a host or a keeper needs for it. It never changes.
     saved_as: type[S]  # any type that msgspec can decode
+    rolls_back_late = False  # `roll_back` is still right once the task runs, as it does if CRIU is killed in the dump
 
     def look(self, task: Processes) -> str | None:
         """Says in a clause what a running task has that needs this. It runs in the migrator, and touches nothing."""

@@ -36,6 +36,16 @@ def test_the_look_names_all_that_criu_would_fail_on(lab):
     task.finish()
 
 
+def test_what_was_taken_out_comes_back_when_criu_is_killed_in_the_dump(lab):
+    task = Task(lab, [CASES / "descriptors" / name for name in ("epoll_sets.py", "sigio.c")])
+    source = Host(lab, "h1", disk_mib=None)
+    with ThreadPoolExecutor() as pool:
+        with ambush("written", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)) as move:
+            source.kill_criu(task.job)
+        move.result()
+    task.finish()
+
+
 def change(folder):
     with (folder / "grown").open("a") as file:
         file.write("more")

@@ -57,6 +57,7 @@ class Set(Record, frozen=True):
 class Epoll(Supplement[list[Set]]):
     name = "epoll sets"
     saved_as = list[Set]
+    rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
         return "it has an epoll set that CRIU alone would not restore as it is" if _sets(task, running=True) else None

@@ -66,6 +66,7 @@ class _Taken(NamedTuple):
 class Inotify(Supplement[list[Queue]]):
     name = "inotify events"
     saved_as = list[Queue]
+    rolls_back_late = True
 
     def __init__(self) -> None:
         self._witnesses: list[int] = []  # for each queue, a descriptor of the keeper's with the same watches

@@ -18,6 +18,7 @@ Places = list[tuple[int, int]]  # each a PID and a descriptor
 class Sigio(Supplement[Places]):
     name = "O_ASYNC flags"
     saved_as = Places
+    rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
         return "it has a descriptor that sends it signals" if any(map(_signals, task.descriptors)) else None
