@@ -37,11 +37,11 @@ class Result:
 
 
 @contextmanager
-def a_testbed(hosts: int = 3, cpus: float | None = None, config: str = BY_HAND) -> Iterator[Lab]:
+def a_testbed(hosts: int = 3, cpus: float | None = None, config: str = BY_HAND, *, bare: bool = False) -> Iterator[Lab]:
     lab = Lab()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            yield lab.open(Path(folder), hosts, cpus, config)
+            yield lab.open(Path(folder), hosts, cpus, config, bare)
     finally:
         lab.close()
 

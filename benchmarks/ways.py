@@ -22,10 +22,10 @@ os.execvp("sh", ["sh", "-c", sys.argv[1]])
 """
 
 
-def by_sojourn(lab: Lab, command: list[str]) -> Move:
-    job = lab.start(*command)
+def by_sojourn(lab: Lab, command: list[str], route: tuple[str, str] = ("h1", "h2")) -> Move:
+    job = lab.start(*command, on=route[0])
     _await_start(lab, command)
-    return lab.move(job, "h2")[0]
+    return lab.move(job, route[1], via=route[0])[0]
 
 
 def by_checkpoint(lab: Lab, command: list[str]) -> None:

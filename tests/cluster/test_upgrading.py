@@ -1,60 +1,21 @@
 """A cluster of the last release is upgraded host by host, as docs/running.md says, and its work goes on."""
 
 import os
-import shutil
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from sojourn.cgroups import read
-from sojourn.config import BUNDLE_FILE
-from sojourn_testbed.installation import PREFIX
-from sojourn_testbed.layout import roles_of
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
 from tests.cluster.lab import PYTHON, Counter, until
-from tests.cluster.test_joining import start_as_told, token
+from tests.cluster.release import build_release, found_cluster, upgrade
 
-RELEASE = "098d253"
-PACKAGES = f"{PREFIX}/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-IS_RELEASE = f"import sojourn_migrator; print(sojourn_migrator.__file__.startswith('{PACKAGES}'))"
 STEP = "echo $1 >>steps.ran; [ $1 != c ] || until [ -e steps.go ]; do sleep 0.05; done; echo $1"
 MAP = ("sojourn", "map", "-k", "-j1", "--ledger", "steps.ledger", "--", "sh", "-c", STEP, "sh", "{}")
-
-
-def build_release(scratch, target):
-    """It comes from this repository's history, so a shallow clone fails here."""
-    repository, archive = Path(__file__).parents[2], scratch / "release.tar"
-    subprocess.run(["git", "-C", repository, "archive", "--output", archive, RELEASE], check=True)
-    (source := scratch / "release").mkdir()
-    subprocess.run(["tar", "-xf", archive, "-C", source], check=True)
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
-    subprocess.run([sys.executable, "-m", "pip", *install, target, source], check=True, umask=0o022)
-
-
-def found_cluster(lab):
-    """On each host the release's packages hide this checkout's, until `upgrade` removes them."""
-    shutil.copyfile(BUNDLE_FILE, lab.shared / "bundle.zip")
-    for host in ("h1", "h2", "h3"):
-        lab.sh(host, "sh", "-c", f"cp -a release/sojourn* {PACKAGES}")
-        assert lab.sh(host, PYTHON, "-I", "-c", IS_RELEASE).stdout == "True\n"
-        command = ("init", "--bundle", "bundle.zip") if host == "h1" else ("join", token(lab))
-        start_as_told(lab, host, lab.sh(host, "sojourn", *command).stdout)
-
-
-def upgrade(lab, host):
-    """These hosts have no systemd, so the test stops and starts their daemons as that would."""
-    for role in roles_of(host):
-        os.kill(lab.daemon_pid(host, role), signal.SIGTERM)
-        until(lambda role=role: not lab.cgroup(host, role).populated(), f"the {role} on {host} to stop")
-    lab.sh(host, "sh", "-c", f"rm -r {PACKAGES}/sojourn*/")
-    assert lab.sh(host, PYTHON, "-I", "-c", IS_RELEASE).stdout == "False\n"
-    start_as_told(lab, host, lab.sh(host, "sojourn", "join").stdout)
 
 
 def interrupt_ledgers(lab):
@@ -132,7 +93,7 @@ def format_of(lab, host, job):
 def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     lab = own_lab.open(tmp_path, bare=True)
     build_release(tmp_path, lab.shared / "release")
-    found_cluster(lab)
+    found_cluster(lab, ("h1", "h2", "h3"))
     interrupt_ledgers(lab)
     ended = lab.start("sh", "-c", "echo ended before; exit 5", on="h2")
     lab.sh("h1", "sojourn", "wait", ended, expect=5)
