@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 
 from sojourn_migrator.obstacles import PASSING
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options, peeking, udp, unix
+from sojourn_migrator.supplements.sockets import (
+    diagnostics,
+    groups,
+    handles,
+    kinds,
+    link_news,
+    options,
+    peeking,
+    udp,
+    unix,
+)
 from sojourn_migrator.supplements.sockets.handles import Busy, Place
 from sojourn_migrator.supplements.sockets.inventory import Found, Inventory, in_network_of
 
@@ -65,6 +75,8 @@ class Sockets(Supplement[Saved]):
     def _list(self, task: Stopped, saved: Saved) -> _Waiting:
         waiting = _Waiting()
         for inode, place, handle, events, values, joined in Inventory(task, running=False):
+            if link_news.is_listener(handle) and not events & select.POLLERR:
+                link_news.take_back(handle, task.network_fd)
             if predicate := kinds.passing_state(handle, events):
                 raise Busy(place, predicate)
             if not events & select.POLLIN:

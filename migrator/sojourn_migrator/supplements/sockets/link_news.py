@@ -1,0 +1,38 @@
+"""Takes back what the kernel has told a task's netlink sockets about its link, which only the freeze has taken down.
+
+CRIU refuses a netlink socket with a message in it, and a program that watches its links would think itself offline.
+"""
+
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from sojourn_migrator import linux
+from sojourn_migrator.keeper.mounts import in_network
+from sojourn_migrator.network import plan
+
+_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR = 16, 28, 29
+_START = struct.Struct("4xH14xi")  # a message's type and, in these three, the index of its link
+_DOWN_SECONDS = 1.5  # the kernel may put off noticing a lost carrier for a second
+
+
+def is_listener(handle: socket.socket) -> bool:
+    return handle.family == socket.AF_NETLINK and handle.proto == socket.NETLINK_ROUTE and bool(handle.getsockname()[1])
+
+
+def take_back(handle: socket.socket, network_fd: int) -> None:
+    """Stops at the first message about anything else."""
+    with in_network(network_fd):
+        deadline = time.monotonic() + _DOWN_SECONDS
+        while linux.is_running(plan.POD_LINK) and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        linux.set_link(plan.POD_LINK, up=True)  # which changes nothing, but waits until the kernel has sent its news
+        link = socket.if_nametoindex(plan.POD_LINK)
+    ours = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
+    with suppress(BlockingIOError):
+        while True:
+            start, (sender, groups) = handle.recvfrom(_START.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            if sender or not groups or len(start) < _START.size or _START.unpack(start) not in ours:
+                return
+            handle.recv(1, socket.MSG_DONTWAIT)
