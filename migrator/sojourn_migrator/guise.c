@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <linux/perf_event.h>
 #include <linux/ptrace.h>
 #include <linux/securebits.h>
 #include <netinet/in.h>
@@ -362,6 +363,19 @@ int close(int fd)
 	return syscall(SYS_close, fd);
 }
 
+/*
+ * CRIU sets a hardware breakpoint in each process, which is a perf event. The first event of a host that follows a
+ * thread waits for an RCU grace period, of up to 30 ms. So an idle one is opened before the freeze, and stays open.
+ */
+static void open_perf_event(void)
+{
+	struct perf_event_attr idle = {
+		.size = sizeof(idle), .type = PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_DUMMY, .disabled = 1, .exclude_kernel = 1
+	};
+
+	syscall(SYS_perf_event_open, &idle, 0, -1, -1, PERF_FLAG_FD_CLOEXEC);
+}
+
 __attribute__((constructor)) static void take_ids(void)
 {
 	const char *ids = getenv("SOJOURN_IDS");
@@ -373,6 +387,7 @@ __attribute__((constructor)) static void take_ids(void)
 	for (unsigned index = 0; index < sizeof(sent_by_people) / sizeof(int); index++)
 		sigaddset(&blocked, sent_by_people[index]);
 	sigprocmask(SIG_BLOCK, &blocked, NULL);
+	open_perf_event();
 	criu = getpid();
 	tracer = atoi(getenv("SOJOURN_TRACER") ?: "-1");
 	if (!ids || sscanf(ids, "%u:%u", &uid, &gid) != 2 ||

@@ -120,6 +120,10 @@ def set_timerfd(fd: int, flags: int, setting: bytes) -> None:
     checked(_libc.timerfd_settime(fd, flags, setting, None), "timerfd")
 
 
+def madvise(address: int, size_bytes: int, advice: int) -> None:
+    checked(_libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), advice), "madvise")
+
+
 def syscall(number: int, *arguments: int) -> int:
     return checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
 

@@ -7,6 +7,7 @@ import asyncio
 import os
 import platform
 import re
+import select
 import socket
 import struct
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ SYSCALL_INSTRUCTION = b"\x0f\x05"
 CODE_OF_64_BITS = 0x33  # the segment
 MAX_DATA_BYTES = 100 << 10  # for one call
 _MESSAGE_BYTES = 128 << 10
-_ANSWER_SECONDS = 30.0
+_ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
 _REQUEST = struct.Struct("14q")
 _REGISTERS = struct.Struct("27q")
 _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
@@ -93,7 +94,8 @@ class Tracer:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._socket = connection
+        self._socket, self._answers = connection, select.poll()
+        self._answers.register(connection, select.POLLIN)
         self._instructions: dict[int, int] = {}
 
     def close(self) -> None:
@@ -166,12 +168,9 @@ class Tracer:
 
     async def _ask(self, requests: Iterable[_Request]) -> list[int]:
         results: list[int] = []
-        loop = asyncio.get_running_loop()
         for batch, message in self._messages(requests):
             try:
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    await loop.sock_sendall(self._socket, message)
-                    answer = await loop.sock_recv(self._socket, len(message))
+                answer = await self._exchange(message)
             except OSError:  # which a timeout is too
                 answer = b""
             if len(answer) != len(message):
@@ -179,6 +178,14 @@ class Tracer:
                 raise SojournError("The process that traces the task has stopped answering.")
             results += _results(batch, answer)
         return results
+
+    async def _exchange(self, message: bytearray) -> bytes:
+        """Most answers come sooner than the event loop could be turned. A call may also need that loop, for a page."""
+        self._socket.send(message)
+        if self._answers.poll(_QUICK_ANSWER_MS):
+            return self._socket.recv(len(message))
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await asyncio.get_running_loop().sock_recv(self._socket, len(message))
 
     def _messages(self, requests: Iterable[_Request]) -> Iterator[tuple[list[_Request], bytearray]]:
         batch, message = list[_Request](), bytearray()

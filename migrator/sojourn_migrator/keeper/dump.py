@@ -17,7 +17,7 @@ from sojourn.errors import Kind, SojournError
 from sojourn.model import Reason
 from sojourn_migrator import linux, sockets, spool, strays, supplements, tracing, waypoints
 from sojourn_migrator.criu.worker import Worker
-from sojourn_migrator.keeper import connections, protocol, supplementing, watching
+from sojourn_migrator.keeper import connections, prefault, protocol, supplementing, watching
 from sojourn_migrator.keeper import criu as launcher
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.launch import LAST_PID_FILE
@@ -35,6 +35,7 @@ from sojourn_migrator.memory import layout
 from sojourn_migrator.obstacles import Refusal
 
 log = logging.getLogger(__name__)
+_TURNS_TO_ANSWER = 2  # of the event loop, after which the migrator has been told that it may read pages
 _PACE_HOLD, _PACE_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
 
 
@@ -55,6 +56,7 @@ class Dump:
         shutil.rmtree(IMAGES)
         os.mkdir(IMAGES, 0o700)
         self._criu = Worker(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._prefaulting = prefault.soon()
         self._lease = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
@@ -98,6 +100,8 @@ class Dump:
             for pid in () if self.over or custody.holds.names or custody.charter.stray else pids:
                 if (fd := await watching.descriptor_of(pid, custody.children)) is not None:
                     self._watches.append(found.setdefault(pid, fd))
+                    self._prefaulting.cancel()
+                    self._prefaulting = prefault.soon()
             return found
 
     async def slow(self, speed: float) -> None:
@@ -140,6 +144,7 @@ class Dump:
             if self.over:
                 raise SojournError("The move was given up before the freeze.")
             custody, criu, quiet_seconds, self.begun = self._custody, self._criu, ask.quiet_seconds, True
+            self._prefaulting.cancel()
             self._stop_pacing()
             if quiet_seconds and not custody.charter.stray:
                 await custody.link.close(loopback=False, hold_frames=True)
@@ -194,6 +199,8 @@ class Dump:
             if ask.hides:
                 self._hide(ask.followed)
             self.stopped.set()
+            for _ in range(_TURNS_TO_ANSWER):
+                await asyncio.sleep(0)
             has_connections = await self._fence()
             await saved.add(supplements.REST)
         finally:

@@ -12,7 +12,7 @@ from sojourn.model import Reason
 from sojourn_migrator import linux, tracing, waypoints
 from sojourn_migrator.criu.worker import SHRINK_ABOVE_BYTES, Worker
 from sojourn_migrator.keeper import criu as launcher
-from sojourn_migrator.keeper import launch, mounts, supplementing
+from sojourn_migrator.keeper import launch, mounts, prefault, supplementing
 from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.fill import Fill
 from sojourn_migrator.keeper.locks import Locks
@@ -29,6 +29,7 @@ class Restore:
         self._relocking, self._has_run = asyncio.Lock(), asyncio.Event()
         self._fill = Fill(custody)
         self._criu = Worker(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._prefaulting = prefault.soon()
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         custody, fds = self._custody, {rpc_fd, *self._custody.streams.task_ends}
@@ -54,6 +55,7 @@ class Restore:
     async def to_gate(self, baggage: Baggage, image_bytes: int) -> None:
         """`post-restore` fails safe: refused there, or with CRIU dead, the copy never runs an instruction."""
         custody = self._custody
+        self._prefaulting.cancel()
         custody.streams.unpack(baggage)
         await custody.link.close(loopback=baggage.has_connections)
         unborn = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)

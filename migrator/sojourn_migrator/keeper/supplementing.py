@@ -1,6 +1,7 @@
 """Runs the supplements at their places in a dump and in a restore."""
 
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -32,8 +33,12 @@ def stopped(custody: Custody, root: int, tracer: Tracer, *, plain: bool) -> Stop
     )
 
 
+def _image_name(name: str) -> str:
+    return f"sojourn-{name}.img"
+
+
 def _image(name: str) -> Path:
-    return Path(IMAGES, f"sojourn-{name}.img")
+    return Path(IMAGES, _image_name(name))
 
 
 class Saved:
@@ -83,9 +88,10 @@ class Saved:
 async def restore(
     task: Stopped, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
 ) -> None:
+    present = set(os.listdir(IMAGES))
     for supplement in reversed(supplements.ALL):
         takes_part = getattr(type(supplement), step) is not getattr(Supplement, step)
-        if takes_part and (supplement.name in names or _image(supplement.name).exists()):
+        if takes_part and (supplement.name in names or _image_name(supplement.name) in present):
             try:
                 state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
                 await getattr(supplement, step)(task, state)

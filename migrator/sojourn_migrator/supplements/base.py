@@ -19,6 +19,7 @@ from sojourn_migrator.tracing import Tracer
 
 S = TypeVar("S")
 STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
+_FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
 UNCARRIED = "kernel-state"  # the code of a refusal of state that cannot be carried
 
 
@@ -31,7 +32,7 @@ class Descriptor(NamedTuple):
         return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
 
     def flags(self) -> int:
-        found = re.search(r"^flags:\t(\d+)", self.info(), re.MULTILINE)
+        found = _FLAGS.search(self.info())
         return int(found[1], 8) if found else 0
 
     @property

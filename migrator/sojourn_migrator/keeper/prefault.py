@@ -1,0 +1,31 @@
+"""Takes the keeper's page faults before a freeze.
+
+Each fork write-protects all of the keeper's memory, so the code of a dump or a restore would meet hundreds of faults.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from sojourn.cgroups import read
+from sojourn_migrator import linux
+
+_EXEC_SECONDS = 0.01  # by then the child runs another program, and shares no page with the keeper
+_POPULATE_WRITE = 23
+# The heap, Python's arenas and the data of libraries. A thread's stack has a guard area before it.
+_WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (?!.*\[stack\])", re.MULTILINE)
+_GUARD = re.compile(r"^\w+-(\w+) ---p ", re.MULTILINE)
+
+
+def soon() -> asyncio.TimerHandle:
+    """Call this after a fork, and cancel it when the freeze begins."""
+    return asyncio.get_running_loop().call_later(_EXEC_SECONDS, _write_own_memory)
+
+
+def _write_own_memory() -> None:
+    maps = read("/proc/self/maps")
+    stacks = set(_GUARD.findall(maps))
+    for start, end in _WRITABLE.findall(maps):
+        if start not in stacks:
+            with suppress(OSError):
+                linux.madvise(int(start, 16), int(end, 16) - int(start, 16), _POPULATE_WRITE)
