@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, programs
+from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, moves, programs
 
 REFUSED = CASES / "process_refused"
 
@@ -10,6 +10,13 @@ REFUSED = CASES / "process_refused"
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_carried(lab, way):
     assert_unnoticed(lab, programs("process"), way)
+
+
+def test_an_endless_sleep_moves_while_another_task_has_one_too(lab):
+    moving, staying = (Task(lab, programs("process_endless")) for _ in range(2))
+    moves(moving)
+    moving.finish()
+    staying.finish()
 
 
 def test_a_sleep_on_a_cpu_time_clock_is_refused(lab):

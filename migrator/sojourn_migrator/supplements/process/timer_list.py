@@ -4,12 +4,13 @@ The list does not say whose a timer is. It is not a snapshot either: a timer may
 """
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 _LINE = re.compile(rb" clock (\d+):\n|>, (\w+)[^\n]*\n # expires at (\d+)-\d+ nsecs \[in (-?\d+) ")
 _BASES = 4  # monotonic, wall clock, boot time and TAI. They repeat for timers that run in a soft interrupt.
-MONOTONIC_BASE, REALTIME_BASE = 0, 1
+MONOTONIC_BASE = 0
 
 
 class Timer(NamedTuple):
@@ -17,14 +18,17 @@ class Timer(NamedTuple):
 
     base: int
     expiry_ns: int  # on the clock of its base, outside any time namespace
+    ordinal: int  # among the timers with that expiry, which is one and the same for all endless sleeps on a host
 
 
 def armed(function: bytes) -> dict[Timer, int]:
     """Return the timers that will call this function of the kernel, with the nanoseconds that each has left."""
-    found, base = {}, 0
+    found, seen, base = {}, Counter[tuple[int, int]](), 0
     for clock, called, expiry_ns, left_ns in _LINE.findall(Path("/proc/timer_list").read_bytes()):
         if clock:
             base = int(clock) % _BASES
         elif called == function:
-            found[Timer(base, int(expiry_ns))] = int(left_ns)
+            moment = base, int(expiry_ns)
+            found[Timer(*moment, seen[moment])] = int(left_ns)
+            seen[moment] += 1
     return found
