@@ -51,7 +51,11 @@ def threads(pid: int) -> list[int]:
 
 
 def children(pid: int) -> list[int]:
-    return [int(child) for thread in threads(pid) for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+    return [child for thread in threads(pid) for child in children_of_thread(pid, thread)]
+
+
+def children_of_thread(pid: int, thread: int) -> list[int]:
+    return [int(child) for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def tree(root: int) -> list[int]:

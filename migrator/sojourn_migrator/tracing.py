@@ -118,6 +118,12 @@ class Tracer:
         """Makes them in order. Each result is the kernel's: minus an errno for a failure."""
         return await self._ask(_Request(_Kind.CALL, call) for call in calls)
 
+    async def require(self, calls: Iterable[Call], what: str) -> None:
+        """Makes calls that must all succeed. The error names `what` they were for."""
+        for result in await self.calls(calls):
+            if result < 0:
+                raise OSError(-result, os.strerror(-result), what)
+
     async def reenter(self, calls: Iterable[Call]) -> list[int]:
         """Each call is interrupted at once, and its result becomes that of the call that its thread is stopped in."""
         return await self._ask(_Request(_Kind.REENTER, call) for call in calls)

@@ -30,6 +30,14 @@ def test_each_shape_that_cannot_be_restored_is_named_before_any_freeze(lab):
     task.finish()
 
 
+def test_a_child_that_is_to_be_signalled_at_the_end_of_a_later_thread_keeps_the_task_in_place(lab):
+    task = Task(lab, [CASES / "tree_refused" / "death_signal.c"])
+    (reason,) = task.migrate("h2", expect=3)["reasons"]
+    assert reason["code"] == "family"
+    assert "PR_SET_PDEATHSIG" in reason["message"]
+    task.finish()
+
+
 def test_a_namespace_that_root_has_made_for_its_children_keeps_the_task_in_place(lab):
     program = "import ctypes, signal; ctypes.CDLL(None).unshare(0x20000000); print('set', flush=True); signal.pause()"
     job = lab.start("python3", "-c", program)

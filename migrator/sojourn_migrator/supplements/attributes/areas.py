@@ -85,7 +85,7 @@ class Areas(Supplement[list[Area]]):
             for area in saved
             if area.name
         )
-        await calls.require(task, (call for area in saved for call in _orders(area)), "a seal, a lock or a key")
+        await task.tracer.require((call for area in saved for call in _orders(area)), "a seal, a lock or a key")
 
 
 def _locked_bytes(areas: list[Area], pid: int) -> int:

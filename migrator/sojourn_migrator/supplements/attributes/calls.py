@@ -1,12 +1,9 @@
 """What the supplements of this folder need in order to make system calls in a task, or about it from outside."""
 
-import os
 import platform
-from collections.abc import Iterable
 
 from sojourn_migrator import tracing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped
-from sojourn_migrator.tracing import Call
 
 # The numbers of calls that are made inside a task are those of x86-64.
 PRCTL, ARCH_PRCTL = 157, 158
@@ -27,10 +24,3 @@ def require_x86(task: Processes, pid: int, predicate: str) -> None:
     if not tracing.SUPPORTED:
         problem = f"{predicate}, which Sojourn can carry only on x86-64."
         raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has ended.")
-
-
-async def require(task: Stopped, calls: Iterable[Call], what: str) -> None:
-    """Make calls that must all succeed."""
-    for result in await task.tracer.calls(calls):
-        if result < 0:
-            raise OSError(-result, os.strerror(-result), what)

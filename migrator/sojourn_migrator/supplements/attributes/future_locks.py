@@ -25,7 +25,7 @@ class FutureLocks(Supplement[dict[int, int]]):
         return {pid: _MCL_FUTURE | _MCL_ONFAULT * await _waits_for_faults(task, pid) for pid in locking} or None
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
-        await calls.require(task, (Call(pid, pid, _MLOCKALL, (flags,)) for pid, flags in saved.items()), "mlockall")
+        await task.tracer.require((Call(pid, pid, _MLOCKALL, (flags,)) for pid, flags in saved.items()), "mlockall")
 
 
 async def _waits_for_faults(task: Stopped, pid: int) -> bool:

@@ -50,7 +50,7 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
             if not set(keys.allocated) <= set(taken):
                 raise OSError(errno.ENOSPC, "the destination does not grant the same keys")
             spare = (key for key in taken if key > 0 and key not in keys.allocated)
-            await calls.require(task, (Call(pid, pid, _PKEY_FREE, (key,)) for key in spare), "pkey_free")
+            await task.tracer.require((Call(pid, pid, _PKEY_FREE, (key,)) for key in spare), "pkey_free")
         await self.roll_back(task, saved)
 
 

@@ -20,12 +20,12 @@ class Traps(Supplement[dict[int, bytes]]):
         if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
             return None
         asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items())
-        await calls.require(task, asked, "the action for SIGTRAP")
+        await task.tracer.require(asked, "the action for SIGTRAP")
         return {pid: bytes(action) for pid, action in actions.items()}
 
     async def restore(self, task: Stopped, saved: dict[int, bytes]) -> None:
         asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
-        await calls.require(task, asked, "the action for SIGTRAP")
+        await task.tracer.require(asked, "the action for SIGTRAP")
 
     roll_back = restore
 

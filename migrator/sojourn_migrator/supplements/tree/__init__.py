@@ -3,7 +3,8 @@
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.tree.death_signals import DeathSignals
 from sojourn_migrator.supplements.tree.family import Family
 from sojourn_migrator.supplements.tree.stops import Stops
 
-ALL: tuple[Supplement[Any], ...] = (Family(), Stops())
+ALL: tuple[Supplement[Any], ...] = (Family(), DeathSignals(), Stops())

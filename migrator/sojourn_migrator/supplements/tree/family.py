@@ -62,9 +62,7 @@ class Family(Supplement[State]):
     async def restore(self, task: Stopped, saved: State) -> None:
         calls = [Call(pid, pid, _PRCTL, (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
         calls += [Call(pid, pid, _WAIT4, (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()]
-        for result in await task.tracer.calls(calls):
-            if result < 0:
-                raise OSError(-result, os.strerror(-result))
+        await task.tracer.require(calls, "the adoption of a daemon")
 
 
 def _members(task: Processes) -> list[Member]:

@@ -1,0 +1,31 @@
+"""Refuses a child that is to get a signal when the thread that forked it ends, unless that is the first thread.
+
+CRIU makes every child in the first thread of its parent, and the kernel lets nobody hand a child to another thread.
+Only the child itself can say whether it has asked for such a signal, so this is found out in the freeze.
+"""
+
+from sojourn_migrator import strays, tracing
+from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.tracing import Call
+
+_PRCTL, _PR_GET_PDEATHSIG = 157, 2
+
+
+class DeathSignals(Supplement[None]):
+    name = "death-signal-checks"
+    saved_as = type(None)
+
+    async def save(self, task: Stopped) -> None:
+        later_threads = ((thread, pid) for thread, pid in task.threads.items() if thread != pid and tracing.SUPPORTED)
+        children = {child for thread, pid in later_threads for child in strays.children_of_thread(pid, thread)}
+        signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}
+        await task.tracer.require(
+            (Call(task.threads[thread], thread, _PRCTL, (_PR_GET_PDEATHSIG, data)) for thread, data in signals.items()),
+            "PR_GET_PDEATHSIG",
+        )
+        for thread, data in signals.items():
+            if any(data):
+                problem = "is to get a signal when the thread that forked it ends (PR_SET_PDEATHSIG)."
+                cause = "Only a child of a process's first thread can be restored with that."
+                remedy = "The task can move once that process has ended."
+                raise task.refusal("family", task.threads[thread], f"{problem} {cause} {remedy}")
