@@ -43,7 +43,7 @@ _DELETED = b" (deleted)"
 class Allowed(Supplement[None]):
     """It saves nothing."""
 
-    name = "descriptor checks"
+    name = "descriptor-checks"
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:

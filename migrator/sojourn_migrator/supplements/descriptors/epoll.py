@@ -55,7 +55,7 @@ class Set(Record, frozen=True):
 
 
 class Epoll(Supplement[list[Set]]):
-    name = "epoll sets"
+    name = "epoll-sets"
     saved_as = list[Set]
     rolls_back_late = True
 

@@ -64,7 +64,7 @@ class _Taken(NamedTuple):
 
 
 class Inotify(Supplement[list[Queue]]):
-    name = "inotify events"
+    name = "inotify-events"
     saved_as = list[Queue]
     rolls_back_late = True
 

@@ -16,7 +16,7 @@ Places = list[tuple[int, int]]  # each a PID and a descriptor
 
 
 class Sigio(Supplement[Places]):
-    name = "O_ASYNC flags"
+    name = "async-flags"
     saved_as = Places
     rolls_back_late = True
 

@@ -76,7 +76,7 @@ class Queues(Supplement[list[Queue]]):
         with ExitStack() as opened:
             for found in (every := _find(task, opened)):
                 notifications.find(task, found.fd, found.descriptors)
-        return "has a POSIX message queue" if every else None
+        return "it has a POSIX message queue" if every else None
 
     async def save(self, task: Stopped) -> list[Queue] | None:
         opened = ExitStack()

@@ -52,7 +52,7 @@ class SysV(Supplement[State]):
     saved_as = State
 
     def look(self, task: Processes) -> str | None:
-        return "uses SysV IPC" if _examine(task)[0] and not task.plain else None
+        return "it has SysV IPC objects" if _examine(task)[0] and not task.plain else None
 
     async def save(self, task: Stopped) -> State | None:
         state, holders = _examine(task)

@@ -58,7 +58,7 @@ class Contents(Supplement[Saved]):
         for one in filter(is_master, task.descriptors):
             with suppress(OSError), linux.borrowed(one.pid, one.fd) as master:  # it may have been closed
                 if ask(master, termios.FIONREAD):
-                    return "it has not read all of a terminal's output"
+                    return "it has a terminal with unread output"
         return None
 
     async def save(self, task: Stopped) -> Saved | None:

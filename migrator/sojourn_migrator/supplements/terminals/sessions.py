@@ -46,7 +46,7 @@ class Sessions(Supplement[Saved]):
         saved = _survey(task)
         if saved.has_own_terminal_open:
             return f"it has {_OWN_TERMINAL} open"
-        return "it runs processes on a terminal of its own" if saved.masters else None
+        return "it has processes on a terminal of its own" if saved.masters else None
 
     async def save(self, task: Stopped) -> Saved | None:
         saved = _survey(task)
