@@ -1,8 +1,9 @@
-"""The state of descriptors other than sockets."""
+"""The state of descriptors other than sockets, and of kernel AIO."""
 
 from typing import Any
 
 from sojourn_migrator.supplements.base import Supplement
+from sojourn_migrator.supplements.descriptors.aio import AioRequests
 from sojourn_migrator.supplements.descriptors.allowed import Allowed
 from sojourn_migrator.supplements.descriptors.epoll import Epoll
 from sojourn_migrator.supplements.descriptors.eventfds import Eventfds
@@ -10,4 +11,4 @@ from sojourn_migrator.supplements.descriptors.inotify import Inotify
 from sojourn_migrator.supplements.descriptors.sigio import Sigio
 
 # Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
-ALL: tuple[Supplement[Any], ...] = (Allowed(), Sigio(), Epoll(), Eventfds(), Inotify())
+ALL: tuple[Supplement[Any], ...] = (AioRequests(), Allowed(), Sigio(), Epoll(), Eventfds(), Inotify())

@@ -1,0 +1,140 @@
+"""Waits out the requests of kernel AIO (`io_submit`) that have not completed. CRIU would drop them.
+
+The kernel shows them nowhere. But a context has a fixed number of slots, and each request keeps one until its event is
+read. So the stopped process submits requests that complete at once, to see whether all other slots are free. Their
+events are then taken out of the context's ring.
+"""
+
+import errno
+import mmap
+import os
+import re
+import select
+import struct
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, suppress
+
+from sojourn.cgroups import read
+from sojourn_migrator import tracing
+from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+
+_CLOSE, _MMAP, _MUNMAP, _IO_SUBMIT, _EVENTFD = 3, 9, 11, 209, 290  # on x86-64
+_RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)
+_ENDS, _ENDS_AT = struct.Struct("II"), 8  # a ring's head, which is its first unread event, and its tail
+_EVENT_BYTES = _HEADER_BYTES = 32
+_REQUEST, _POLL = struct.Struct("16xH2xIQ32x"), 5  # the operation, the descriptor, and the events to wait for
+_POINTER = struct.Struct("Q")
+_ONCE_DESTROYED = "The task can move once it has no AIO context."
+
+
+class AioRequests(Supplement[None]):
+    """It saves nothing."""
+
+    name = "aio-requests"
+    saved_as = type(None)
+
+    def look(self, task: Processes) -> None:
+        for pid, _, _ in () if tracing.SUPPORTED else _rings(task):
+            raise task.refusal(UNCARRIED, pid, f"uses kernel AIO, which moves only on x86-64. {_ONCE_DESTROYED}")
+
+    async def save(self, task: Stopped) -> None:
+        self.look(task)
+        for pid, start, end in _rings(task):
+            try:
+                is_idle = await _is_idle(task, pid, start, end)
+            except OSError as error:
+                problem = f"uses kernel AIO, and its requests cannot be counted: {error.strerror}."
+                raise task.refusal(UNCARRIED, pid, f"{problem} {_ONCE_DESTROYED}") from None
+            if not is_idle:
+                raise task.refusal(PASSING, pid, "has a kernel AIO request that has not completed. Try again soon.")
+
+
+def _rings(task: Processes) -> Iterator[tuple[int, int, int]]:
+    """Yields the process, the start and the end of each. The start is also the id of its context."""
+    for pid in task.pids if read("/proc/sys/fs/aio-nr").strip() not in ("", "0") else ():
+        for start, end in _RING.findall(read(f"/proc/{pid}/maps")):
+            yield pid, int(start, 16), int(end, 16)
+
+
+class _Ring:
+    """The task's own requests may complete at any time, and add their events at the tail."""
+
+    def __init__(self, memory: int, start: int, end: int) -> None:
+        self._memory, self._start = memory, start
+        self.size = (end - start - _HEADER_BYTES) // _EVENT_BYTES
+        head, self._tail = self._ends()
+        self._set_head(head)  # a ring that cannot be written must fail before it has changed
+        self.unread = self._events(head, self._tail)
+
+    def remove_events_of(self, request: int) -> None:
+        """The task's unread events become the last before the tail."""
+        seen, (_, self._tail) = self._tail, self._ends()
+        self.unread += [event for event in self._events(seen, self._tail) if event[8:16] != _POINTER.pack(request)]
+        head = self._tail - len(self.unread)
+        for index, event in enumerate(self.unread, head):
+            os.pwrite(self._memory, event, self._address(index))
+        self._set_head(head % self.size)
+
+    def _ends(self) -> tuple[int, int]:
+        return _ENDS.unpack(os.pread(self._memory, _ENDS.size, self._start + _ENDS_AT))
+
+    def _set_head(self, head: int) -> None:
+        os.pwrite(self._memory, struct.pack("I", head), self._start + _ENDS_AT)
+
+    def _address(self, index: int) -> int:
+        return self._start + _HEADER_BYTES + index % self.size * _EVENT_BYTES
+
+    def _events(self, first: int, end: int) -> list[bytes]:
+        indexes = range(first, first + (end - first) % self.size)
+        return [os.pread(self._memory, _EVENT_BYTES, self._address(index)) for index in indexes]
+
+
+def _possible_processors() -> list[int]:
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", read("/sys/devices/system/cpu/possible"))
+    return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
+
+
+async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
+    async def call(number: int, *arguments: int) -> int:
+        if (result := await task.tracer.call(pid, number, *arguments)) < 0:
+            raise OSError(-result, os.strerror(-result))
+        return result
+
+    async def submit(wanted: int) -> int:
+        """Returns how many the kernel has taken. Each processor keeps some of the free slots for itself."""
+        taken = 0
+        try:
+            for processor in processors:
+                with suppress(OSError):  # it is offline, or has no free slot
+                    if taken < wanted:
+                        os.sched_setaffinity(pid, {processor})
+                        taken += await call(_IO_SUBMIT, start, wanted - taken, request + _REQUEST.size)
+        finally:
+            ring.remove_events_of(request)
+        return taken
+
+    if not await task.tracer.can_call(pid):
+        raise OSError(errno.ENOSYS, "it is not an ordinary 64-bit program")
+    if await task.tracer.call(pid, _IO_SUBMIT, start, 0, 0) == -errno.EINVAL:  # a child inherits only the ring
+        return True
+    async with AsyncExitStack() as stack:
+        stack.callback(os.close, memory := os.open(f"/proc/{pid}/mem", os.O_RDWR))
+        ring, processors = _Ring(memory, start, end), _possible_processors()
+        stack.callback(os.sched_setaffinity, pid, os.sched_getaffinity(pid))
+        stack.push_async_callback(call, _CLOSE, writable := await call(_EVENTFD, 0, 0))
+        data_bytes = _REQUEST.size + ring.size * _POINTER.size
+        # A shared mapping is never merged with one of the task's.
+        request = await call(
+            _MMAP, 0, data_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1
+        )
+        stack.push_async_callback(call, _MUNMAP, request, data_bytes)
+        os.pwrite(memory, _REQUEST.pack(_POLL, writable, select.POLLOUT) + _POINTER.pack(request) * ring.size, request)
+        batch = max(1, (ring.size - 1) // (4 * len(processors)))  # the kernel hands out only whole batches of slots
+        free = (ring.size - 1) // batch * batch - len(ring.unread)
+        made = await submit(free)
+        is_idle = made >= free
+        # A program may read the ring by itself, so a whole turn brings the head and the tail back to where they were.
+        while 0 < made < ring.size and (more := await submit(min(free, ring.size - made))):
+            made += more
+        return is_idle
