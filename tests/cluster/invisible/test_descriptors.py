@@ -36,8 +36,21 @@ def test_the_look_names_all_that_criu_would_fail_on(lab):
     task.finish()
 
 
+def test_an_aio_request_that_has_not_completed_keeps_the_task_where_it_is(lab):
+    task = Task(lab, [REFUSED / "aio_request.py"])
+    (reason,) = task.migrate("h2", expect=3)["reasons"]
+    assert "AIO request that has not completed" in reason["message"]
+    task.finish()
+
+
 def test_what_was_taken_out_comes_back_when_criu_is_killed_in_the_dump(lab):
-    task = Task(lab, [CASES / "descriptors" / name for name in ("epoll_sets.py", "sigio.c")])
+    cases = {
+        "descriptors": ("epoll_sets.py", "sigio.c"),
+        "ipc": ("queues.c",),
+        "sockets": ("udp_errors.py", "unix_queues.py"),
+        "terminals": ("typed_ahead.py", "held_output.py"),
+    }
+    task = Task(lab, [CASES / folder / name for folder, names in cases.items() for name in names])
     source = Host(lab, "h1", disk_mib=None)
     with ThreadPoolExecutor() as pool:
         with ambush("written", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)) as move:

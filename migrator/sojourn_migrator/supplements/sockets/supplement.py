@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.sockets import (
     diagnostics,
@@ -50,6 +51,7 @@ class _Waiting:
 
 class Sockets(Supplement[Saved]):
     name, saved_as = "sockets", Saved
+    rolls_back_late = True
 
     def __init__(self) -> None:
         self._marked: set[int] = set()  # as `Peeker` explains
@@ -103,6 +105,12 @@ class Sockets(Supplement[Saved]):
             unix.mend(task, saved.unix_queues)
 
     async def roll_back(self, task: Stopped, saved: Saved) -> None:
+        if late.has_run_on(task):  # it may have read from its queues, so those are not filled anew
+            kept = late.still_open(task)
+            saved = Saved(
+                set_aside=[(place, values) for place, values in saved.set_aside if place in kept],
+                udp_errors=[error for error in saved.udp_errors if error.place in kept],
+            )
         with ExitStack() as whatever_fails:
             whatever_fails.callback(_put_options, saved.set_aside)
             for error in saved.udp_errors:

@@ -11,14 +11,16 @@ import re
 import select
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 
 from msgspec.structs import replace
 
 from sojourn.model import Record
 from sojourn_migrator import line_discipline, linux
+from sojourn_migrator.keeper import programs
 from sojourn_migrator.obstacles import PASSING, Refusal
+from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
 
@@ -53,6 +55,7 @@ class Saved(Record, frozen=True):
 class Contents(Supplement[Saved]):
     name = "terminals"
     saved_as = Saved
+    rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
         for one in filter(is_master, task.descriptors):
@@ -88,10 +91,28 @@ class Contents(Supplement[Saved]):
             _fill(terminal)
 
     async def roll_back(self, task: Stopped, saved: Saved) -> None:
-        for pid, fd, flags in saved.flags:
-            with linux.borrowed(pid, fd) as ours:
-                fcntl.fcntl(ours, fcntl.F_SETFL, flags)
-        await self.restore(task, saved)
+        if not late.has_run_on(task):
+            _set_flags(saved.flags)
+            await self.restore(task, saved)
+            return
+        kept = late.still_open(task)
+        _set_flags([(pid, fd, flags) for pid, fd, flags in saved.flags if (pid, fd) in kept])
+        if changed := [one for one in saved.terminals if (one.pid, one.fd) in kept and _has_contents(one)]:
+            # Filling a terminal changes its modes for a moment, which a running task could see.
+            async with programs.seized(task.children, sorted({pid for pid, _ in kept})):
+                with ExitStack() as whatever_fails:
+                    for terminal in changed:
+                        whatever_fails.callback(_fill_in_front, terminal)
+
+
+def _has_contents(terminal: Terminal) -> bool:
+    return bool(terminal.output or terminal.lines or terminal.rest or terminal.flow)
+
+
+def _set_flags(settings: list[tuple[int, int, int]]) -> None:
+    for pid, fd, flags in settings:
+        with linux.borrowed(pid, fd) as ours:
+            fcntl.fcntl(ours, fcntl.F_SETFL, flags)
 
 
 def _events(fd: int) -> int:
@@ -125,9 +146,11 @@ def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | Non
     if events & select.POLLPRI or (is_new and events & select.POLLIN):
         what = "that has input, and whose slave it has not opened yet" if is_new else "whose status it has not read yet"
         raise task.refusal(PASSING, one.pid, f"has a terminal {what}. Try again soon.")
-    if is_new:
-        return None
-    with _both_ends(one.pid, one.fd) as (master, slave):
+    return None if is_new else _take(terminal)
+
+
+def _take(terminal: Terminal) -> Terminal:
+    with _both_ends(terminal.pid, terminal.fd) as (master, slave):
         output = line_discipline.take_output(master)
         is_exclusive, flow = bool(ask(slave, _TIOCGEXCL)), _release(slave)
         lines, rest = line_discipline.take_input(slave)
@@ -145,6 +168,15 @@ def _release(slave: int) -> Flow:
     termios.tcflow(slave, termios.TCOOFF)
     termios.tcflow(slave, termios.TCOON)
     return Flow.STOP_KEY
+
+
+def _fill_in_front(older: Terminal) -> None:
+    """Puts what was taken out before what the task has written to the terminal since."""
+    newer = _take(older)
+    first, *others = [*newer.lines, newer.rest]
+    *lines, rest = [*older.lines, older.rest + first, *others]
+    flow = newer.flow or older.flow
+    _fill(replace(newer, flow=flow, output=older.output + newer.output, lines=tuple(lines), rest=rest))
 
 
 def _fill(terminal: Terminal) -> None:
