@@ -14,6 +14,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import field
@@ -90,18 +91,18 @@ class Inotify(Supplement[list[Queue]]):
         if not (descriptors := _descriptors(task)):
             return None
         _check_size(task, descriptors)
-        self._dismiss_witnesses()
+        self._close_witnesses()
         self._witnesses = [linux.inotify() for _ in descriptors]
 
         def take() -> _Taken:
             _take_ids(task.spec.user)
-            found = _find_all(task, descriptors)
+            found = _find_all(task, finder := Finder(task), descriptors)
             for queue, lost in found:
                 if lost:
                     return _Taken([], (queue.pid, min(lost).inode))
             # A snapshot opens folders, so the watches of every descriptor go first.
-            queues = list(map(_take_out, (queue for queue, _ in found), self._witnesses))
-            return _Taken(list(map(_with_snapshots, queues, self._witnesses)))
+            queues = list(map(partial(_take_out, finder), (queue for queue, _ in found), self._witnesses))
+            return _Taken(list(map(partial(_with_snapshots, finder), queues, self._witnesses)))
 
         queues, unfound = await task.children.ask(take, _Taken, "Saving the task's inotify events")
         if unfound:
@@ -117,7 +118,7 @@ class Inotify(Supplement[list[Queue]]):
         try:
             await task.children.ask(put_back, type(None), "Putting the task's inotify events back")
         finally:
-            self._dismiss_witnesses()
+            self._close_witnesses()
 
     async def restore(self, task: Stopped, saved: list[Queue]) -> None:
         def restore() -> str:
@@ -136,9 +137,9 @@ class Inotify(Supplement[list[Queue]]):
             if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
                 raise SojournError(problem)
         finally:
-            self._dismiss_witnesses()
+            self._close_witnesses()
 
-    def _dismiss_witnesses(self) -> None:
+    def _close_witnesses(self) -> None:
         """Closing one can wait for a grace period of the kernel's, so that is left until the task runs."""
         while self._witnesses:
             asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._witnesses.pop())
@@ -186,12 +187,12 @@ def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[
     return Queue(one.pid, one.fd, watched), wanted - paths.keys()
 
 
-def _find_all(task: Processes, descriptors: list[Descriptor]) -> list[tuple[Queue, set[Watch]]]:
+def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) -> list[tuple[Queue, set[Watch]]]:
     """In the freeze. The search may list a watched folder once the watches that would report that have been muted."""
-    finder, muted = Finder(task), dict[tuple[int, int, int], Watched]()
+    muted = dict[tuple[int, int, int], Watched]()
 
-    def set_mask(pid: int, fd: int, path: bytes, mask: int) -> None:
-        with linux.borrowed(pid, fd) as ours, reference(path) as link:
+    def set_mask(pid: int, fd: int, one: Watched, mask: int) -> None:
+        with linux.borrowed(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
             linux.watch(ours, link, mask)
 
     with ExitStack() as stack:
@@ -199,8 +200,8 @@ def _find_all(task: Processes, descriptors: list[Descriptor]) -> list[tuple[Queu
             found, known = [_find(task, finder, one) for one in descriptors], len(muted)
             for queue, _ in found if any(lost for _, lost in found) else ():
                 for one in (one for one in queue.watched if one.watch.mask & In.READING):
-                    set_mask(queue.pid, queue.fd, one.path, one.watch.mask & ~In.READING | In.UNMOUNT)
-                    stack.callback(set_mask, queue.pid, queue.fd, one.path, one.watch.mask)
+                    set_mask(queue.pid, queue.fd, one, one.watch.mask & ~In.READING | In.UNMOUNT)
+                    stack.callback(set_mask, queue.pid, queue.fd, one, one.watch.mask)
                     muted[queue.pid, queue.fd, one.watch.wd] = one
             if len(muted) == known:
                 break
@@ -210,12 +211,12 @@ def _find_all(task: Processes, descriptors: list[Descriptor]) -> list[tuple[Queu
     ]
 
 
-def _take_out(queue: Queue, witness: int) -> Queue:
+def _take_out(finder: Finder, queue: Queue, witness: int) -> Queue:
     with linux.borrowed(queue.pid, queue.fd) as fd:
         for one in queue.watched:
             with suppress(OSError):  # another process has just removed the file
                 if not one.is_own:
-                    with reference(one.path) as link:
+                    with finder.file_of(one.watch, one.path) as link:
                         replay.add_watch(witness, one.watch.wd, link, _witnessed(one.watch))
         replay.drain(witness)
         events, staying = replay.drain(fd), {one.watch.wd for one in queue.watched if one.stays}
@@ -234,13 +235,13 @@ def _witnessed(watch: Watch) -> int:
     return watch.mask & ~(In.READING | In.ONESHOT) | In.UNMOUNT  # a mask may not be empty
 
 
-def _with_snapshots(queue: Queue, witness: int) -> Queue:
+def _with_snapshots(finder: Finder, queue: Queue, witness: int) -> Queue:
     watched, room = [], missed.MOST_ENTRIES
     for one in queue.watched:
         snapshot = None
         with suppress(OSError):
             if not one.is_own:
-                with reference(one.path) as link:
+                with finder.file_of(one.watch, one.path) as link:
                     snapshot = missed.snapshot(link, room)
                 room -= len(snapshot.entries or ())
         watched.append(replace(one, snapshot=snapshot))
@@ -260,7 +261,7 @@ def _put_back(task: Processes, queue: Queue, witness: int) -> None:
 
     def add(fd: int, watch: Watch) -> None:
         if finder.is_at(watch, paths[watch]):  # or it has been removed, which the witness reports
-            with reference(paths[watch]) as link:
+            with suppress(FileNotFoundError), finder.file_of(watch, paths[watch]) as link:
                 replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
 
     with linux.borrowed(queue.pid, queue.fd) as fd:

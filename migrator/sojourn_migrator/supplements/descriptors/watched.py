@@ -1,6 +1,7 @@
 """Finds the files that inotify watches are on. The kernel gives only an inode number and a file handle for each."""
 
 import ctypes
+import errno
 import os
 import re
 import struct
@@ -101,13 +102,20 @@ class Finder:
         return found
 
     def is_at(self, watch: Watch, path: bytes) -> bool:
-        device, inode = self._identity(path)
-        if inode != watch.inode or device not in (watch.device, None):
-            return False
-        # On an overlay, a file and a folder can have the same inode number.
-        with self._trying(), reference(self._outside(path)) as link:
-            return not watch.handle or _handle_of(link) in (watch.handle, None)
+        with self._trying(), self.file_of(watch, path):
+            return True
         return False
+
+    @contextmanager
+    def file_of(self, watch: Watch, path: bytes) -> Iterator[bytes]:
+        """A link to the watched file and never to another, though the user may change where the path leads."""
+        with reference(self._outside(path)) as link:
+            device, inode = self._identity_of(link)
+            is_alike = inode == watch.inode and device in (watch.device, None)
+            # On an overlay, a file and a folder can have the same inode number.
+            if not is_alike or (watch.handle and _handle_of(link) not in (watch.handle, None)):
+                raise FileNotFoundError(errno.ENOENT, "The watched file is no longer there", path)
+            yield link
 
     def kind(self, path: bytes) -> int:
         with reference(self._outside(path)) as link:
@@ -117,11 +125,14 @@ class Finder:
         return path if is_held(path) else self._root + path
 
     def _identity(self, path: bytes) -> tuple[int | None, int]:
-        """There is no device for a mount of the kernel's own, such as that of memfds."""
         with self._trying(), reference(self._outside(path)) as link:
-            if place := _PLACE.search(read(link.decode().replace("/fd/", "/fdinfo/"))):
-                return self._devices.get(int(place[1])), int(place[2])
+            return self._identity_of(link)
         return None, -1
+
+    def _identity_of(self, link: bytes) -> tuple[int | None, int]:
+        """There is no device for a mount of the kernel's own, such as that of memfds."""
+        place = _PLACE.search(read(link.decode().replace("/fd/", "/fdinfo/")))
+        return (self._devices.get(int(place[1])), int(place[2])) if place else (None, -1)
 
     def _candidates(self, devices: set[int]) -> Iterator[tuple[bytes, int]]:
         links = [b"/proc/%d/%s" % (pid, name) for pid in self._task.pids for name in (b"cwd", b"exe")]

@@ -31,7 +31,7 @@ from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
 _FSOPEN, _FSCONFIG, _FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6  # on every architecture
-_MAGIC = 0x19800202
+QUEUES_FILE_SYSTEM = 0x19800202
 _ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
 
@@ -59,10 +59,7 @@ class _Found(NamedTuple):
 
 def is_queue(link: str, target: bytes) -> bool:
     """Takes a descriptor's link in /proc, which for a queue looks like the path of a file in the root folder."""
-    if target.rfind(b"/") != 0 or target == b"/":
-        return False
-    about = (ctypes.c_long * 32)()
-    return not libc.statfs(link.encode(), about) and about[0] == _MAGIC
+    return target.rfind(b"/") == 0 and target != b"/" and linux.file_system(link) == QUEUES_FILE_SYSTEM
 
 
 class Queues(Supplement[list[Queue]]):
@@ -142,15 +139,24 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
             found[status.st_ino] = _Found(fd, name, status, [])
         return found[status.st_ino]
 
+    links = {}
     for one in held:  # before anything is opened, which would break a lease
-        if os.stat(one.link).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
+        # A running task may put any file under this number, so only the file that has been checked is opened.
+        try:
+            opened.callback(os.close, reference := os.open(one.link, os.O_PATH))
+        except FileNotFoundError:
+            continue
+        if linux.file_system(link := f"/proc/self/fd/{reference}") != QUEUES_FILE_SYSTEM:
+            continue
+        links[one] = link
+        if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
             problem = f"has the message queue {shown(one.target)} open, which is not the task's own or has a lease."
             raise task.refusal(CODE, one.pid, f"{problem} The task can move once that is closed.")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
         with suppress(FileNotFoundError):  # a running task changes meanwhile
             add(name, name)
-    for one in held:
-        add(one.link.encode(), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
+    for one, link in links.items():
+        add(link.encode(), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
     _check_size([_attributes(queue.fd) for queue in found.values()])
     return list(found.values())
 
