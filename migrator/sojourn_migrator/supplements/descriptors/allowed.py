@@ -15,8 +15,10 @@ from sojourn.model import PRIVATE_FOLDERS, Reason, within
 from sojourn_migrator import linux, strays, watches
 from sojourn_migrator.obstacles import Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.ipc.queues import QUEUES_FILE_SYSTEM
 
 MOST_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which holds for pipes and for FIFOs apart
+_CONFIRMATIONS = 8
 _ONCE_CLOSED = "The task can move once that is closed."
 _OF_EVERY_KIND = frozenset({"pos", "flags", "mnt_id", "ino", "lock"})
 _FIELDS = {
@@ -36,7 +38,7 @@ _FLAGS = (
 )  # fmt: skip
 _FIELD = re.compile(r"^([^:\n]+):[ \t]*(.*)", re.MULTILINE)
 _NAMESPACE = re.compile(rb"(mnt|net|pid|uts|ipc|time|cgroup|user):\[\d+\]")
-_MOUNT_OF_QUEUES, _OVERLAY = 0x19800202, 0x794C7630
+_OVERLAY = 0x794C7630
 _DELETED = b" (deleted)"
 
 
@@ -67,7 +69,7 @@ class _Check:
             ):
                 continue
             with suppress(FileNotFoundError, ProcessLookupError):  # it has been closed
-                for code, predicate in self._obstacles(one):
+                for code, predicate in self._confirmed_obstacles(one):
                     reasons.append(Reason(code, f"{self._task.holder(one.pid)} {predicate}"))
         for kind, found in (("pipes", self._pipes), ("FIFOs", self._fifos)):
             if len(found) > MOST_PIPES:
@@ -75,6 +77,14 @@ class _Check:
                 reasons.append(Reason("too-many-pipes", f"{problem} The task can move once it has fewer."))
         if reasons:
             raise Refusal(reasons)
+
+    def _confirmed_obstacles(self, one: Descriptor) -> list[tuple[str, str]]:
+        """A running task may give a number to another file and back, so that one reading mixes up the two files."""
+        found = list(self._obstacles(one))
+        for _ in range(_CONFIRMATIONS if found and self._running else 0):
+            if list(self._obstacles(one)) != found:
+                return []
+        return found
 
     def _obstacles(self, one: Descriptor) -> Iterator[tuple[str, str]]:
         fields = dict(_FIELD.findall(info := one.info()))
@@ -101,7 +111,7 @@ class _Check:
         root = b"/proc/%d/root" % one.pid
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
-            if os.stat(one.link).st_nlink and linux.file_system(one.link) not in (_OVERLAY, _MOUNT_OF_QUEUES):
+            if os.stat(one.link).st_nlink and linux.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
                 is_own = within(one.target, PRIVATE_FOLDERS) and not self._task.plain
                 is_reused = os.path.lexists(root + one.target.removesuffix(_DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + one.target)
@@ -116,7 +126,7 @@ class _Check:
         if one.target.startswith(b"pipe:"):
             return _pipe(one, flags, self._pipes)
         if one.target == b"anon_inode:[pidfd]":
-            return self._pidfd(flags, int(fields["Pid"]))
+            return self._pidfd(flags, int(fields.get("Pid", -1)))
         if namespace := _NAMESPACE.fullmatch(one.target):
             own = os.readlink(b"/proc/%d/ns/%s" % (one.pid, namespace[1])) == one.target and not self._task.plain
             return None if own else f"a {namespace[1].decode()} namespace of this host's"
@@ -137,7 +147,7 @@ class _Check:
         # In the freeze, CRIU itself fails on such a file and does no harm, so the mounts are not read then.
         if self._running and kind != stat.S_IFCHR and not one.target.startswith(b"/memfd:"):
             self._mounts = self._mounts or set(re.findall(r"^\d+", read(f"/proc/{one.pid}/mountinfo"), re.MULTILINE))
-            if self._mounts and mount not in self._mounts and linux.file_system(one.link) != _MOUNT_OF_QUEUES:
+            if self._mounts and mount not in self._mounts and linux.file_system(one.link) != QUEUES_FILE_SYSTEM:
                 return f"{shown(one.target)}, on a file system that is not mounted,"
         return None
 
