@@ -31,6 +31,7 @@ _IFREQ = struct.Struct("16sH22x")
 _PUNCH_HOLE, _PR_SET_THP_DISABLE = 3, 41
 _EVENT = struct.Struct("iIII")
 KCMP = {"x86_64": 312, "aarch64": 272, "riscv64": 272, "ppc64le": 354, "s390x": 343}.get(platform.machine(), -1)
+KCMP_VM, KCMP_FILES, KCMP_FS, KCMP_SYSVSEM = 1, 2, 3, 6
 _PIDFD_GETFD = 438  # on every architecture
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = -100, 0x4000, 0x1, 0x800
@@ -45,6 +46,14 @@ def checked(result: int, subject: str | bytes) -> int:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), subject)
     return result
+
+
+def compare(one: int, other: int, kind: int) -> int:
+    """Order two threads by a kernel object. The result is 0 if they share it, which they do not if one has gone."""
+    try:
+        return (0, -1, 1)[syscall(KCMP, one, other, kind, 0, 0)]
+    except ProcessLookupError:
+        return one - other
 
 
 def unshare(flags: int) -> None:

@@ -10,11 +10,35 @@ from sojourn.cgroups import Cgroup, read
 from sojourn_migrator.keeper.protocol import Stray
 
 PEN_PREFIX = "sojourn-adopting-"
+_STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 
 
 def stat_fields(pid: int) -> list[str]:
     """From the state on, which is the third. Empty if the process has gone."""
     return read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+
+
+def status_fields(pid: int, thread: int | None = None) -> dict[str, str]:
+    """Return the fields of the status file of a process or a thread, or none if it has gone."""
+    return dict(_STATUS_FIELD.findall(read(f"/proc/{pid}/task/{thread}/status" if thread else f"/proc/{pid}/status")))
+
+
+def has_signal(status: dict[str, str], number: int, *masks: str) -> bool:
+    """Return whether a signal is in any of these masks of a status file."""
+    return any(int(status.get(name, "0"), 16) >> number - 1 & 1 for name in masks)
+
+
+def link_target(pid: int, name: str) -> bytes:
+    """Return what a link in a process's folder in /proc says, or nothing if the link or the process has gone."""
+    try:
+        return os.readlink(os.fsencode(f"/proc/{pid}/{name}"))
+    except (FileNotFoundError, ProcessLookupError, PermissionError):  # even root gets EACCES if it is reaped just then
+        return b""
+
+
+def has_memory(thread: int) -> bool:
+    """A thread that is ending gives up its memory first, and then its descriptors and all the rest."""
+    return bool(link_target(thread, "exe"))
 
 
 def cgroup_of(pid: int) -> str | None:

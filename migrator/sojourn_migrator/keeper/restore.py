@@ -58,8 +58,8 @@ class Restore:
         self._prefaulting.cancel()
         custody.streams.unpack(baggage)
         await custody.link.close(loopback=baggage.has_connections)
-        unborn = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-        await supplementing.restore(unborn, baggage.supplements, "precede")
+        empty_pod = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+        await supplementing.restore(empty_pod, baggage.supplements, "precede")
         if baggage.clocks_ns:
             self._criu.close()
             # With this image, the tree would get clocks apart from its shepherd's.

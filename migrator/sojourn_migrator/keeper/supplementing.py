@@ -82,7 +82,7 @@ class Saved:
             try:
                 await supplement.roll_back(self._task, state)
             except Exception:  # the task must go on, with all else that can be put back
-                log.exception("The rollback of the task's %s failed.", supplement.name)
+                log.exception("The rollback of the task's state (%s) failed.", supplement.name)
 
 
 async def restore(
@@ -96,4 +96,6 @@ async def restore(
                 state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
                 await getattr(supplement, step)(task, state)
             except (OSError, msgspec.DecodeError) as error:
-                raise SojournError(f"The task's {supplement.name} could not be restored: {explain(error)}.") from None
+                raise SojournError(
+                    f"The task's state ({supplement.name}) was not restored: {explain(error)}."
+                ) from None

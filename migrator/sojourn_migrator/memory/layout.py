@@ -26,7 +26,6 @@ _PLAIN = re.compile(rb"^(\w+)-(\w+) ...p \w+ 00:00 0 *(\[heap\]|\[stack\]|\[anon
 _WIPED = re.compile(rb"^(\w+)-(\w+) .*\n(?:[A-Z]\w+: .*\n)+?VmFlags:.* wf ", re.MULTILINE)
 _SMALL_STACK_BYTES = 8 * MIB
 _EXISTS = bytes(byte & 0xC0 != 0 and not byte & 4 for byte in range(256))  # by the top byte of a pagemap's entry
-_KCMP_VM = 1
 _PROCESS_MADVISE, _MADV_COLLAPSE = 440, 25
 _BUSY_PAUSES_SECONDS = (0.01, 0.05, 0.25)
 
@@ -46,7 +45,7 @@ def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
 def is_borrowed(pid: int) -> bool:
     """Whether its memory is its parent's, as after vfork. Two trackers would each take the other's news."""
     with suppress(OSError, IndexError):
-        return linux.syscall(linux.KCMP, pid, int(strays.stat_fields(pid)[1]), _KCMP_VM, 0, 0) == 0
+        return linux.syscall(linux.KCMP, pid, int(strays.stat_fields(pid)[1]), linux.KCMP_VM, 0, 0) == 0
     return True
 
 

@@ -18,7 +18,6 @@ from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.tracing import Tracer
 
 S = TypeVar("S")
-STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
 UNCARRIED = "kernel-state"  # the code of a refusal of state that cannot be carried
 
@@ -69,12 +68,11 @@ class Processes:
     @cached_property
     def statuses(self) -> dict[int, dict[str, str]]:
         """The fields of the status file of each thread, apart from the shepherd and those that have just ended."""
-        texts = ((thread, read(f"/proc/{pid}/task/{thread}/status")) for thread, pid in self.threads.items())
-        return {thread: dict(STATUS_FIELD.findall(text)) for thread, text in texts if text}
+        return {thread: fields for thread, pid in self.threads.items() if (fields := strays.status_fields(pid, thread))}
 
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
-        status = dict(re.findall(r"^(Name|NSpid):\t(.*)", read(f"/proc/{pid}/status"), re.MULTILINE))
+        status = strays.status_fields(pid)
         levels = status.get("NSpid", str(pid)).split()
         return f"Its process {levels[0 if self.plain else min(1, len(levels) - 1)]} ({status.get('Name', 'gone')})"
 
@@ -85,8 +83,8 @@ class Processes:
         for pid in self.pids:
             with suppress(FileNotFoundError, ProcessLookupError):  # a running task changes meanwhile
                 for fd in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(FileNotFoundError):
-                        yield Descriptor(pid, int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}")))
+                    if target := strays.link_target(pid, f"fd/{fd}"):
+                        yield Descriptor(pid, int(fd), target)
 
 
 @dataclass
@@ -108,12 +106,12 @@ class Supplement(Generic[S]):
     state. `look` and `save` raise `Refusal` for what cannot be carried.
     """
 
-    name: str  # of its image, and of the feature that a host or a keeper needs for it. It never changes.
+    name: str  # of its image and of its feature, in lower-case words with hyphens. It is stored, so it never changes.
     saved_as: type[S]  # any type that msgspec can decode
     rolls_back_late = False  # `roll_back` is still right once the task runs, as it does if CRIU is killed in the dump
 
     def look(self, task: Processes) -> str | None:
-        """Says in a clause what a running task has that needs this. It runs in the migrator, and touches nothing."""
+        """Returns "it has ..." if a running task needs this. It runs in the migrator, and touches nothing."""
         return None
 
     async def save(self, task: Stopped) -> S | None:

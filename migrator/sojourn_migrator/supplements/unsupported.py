@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cmp_to_key
+from functools import cmp_to_key, partial
 from itertools import groupby
 
 from sojourn.model import PRIVATE_FOLDERS, Reason, within
@@ -22,7 +22,6 @@ from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Su
 
 LASTING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
-_MEMORY, _DESCRIPTORS, _WORKING_FOLDER = 1, 2, 3  # the kinds of kcmp
 _PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
 _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
 _DELETED, _OVERLAY = b" (deleted)", 0x794C7630
@@ -33,9 +32,7 @@ _Obstacle = tuple[str, int, str]  # a code, a process, and the predicate of a se
 
 
 class Unsupported(Supplement[None]):
-    """It saves nothing."""
-
-    name = "process checks"
+    name = "process-checks"
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
@@ -88,20 +85,19 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
             yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {_ONCE_ENDED}"
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if os.readlink(b"/proc/%d/exe" % pid).startswith(b"/memfd:"):
-                yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {_ONCE_ENDED}"
+        if strays.link_target(pid, "exe").startswith(b"/memfd:"):
+            yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {_ONCE_ENDED}"
     yield from _files_in_proc(task)
 
 
 def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
     """CRIU restores only a table of descriptors as shared between processes, and only from a parent to its child."""
-    for kind, what in ((_MEMORY, "all of its memory"), (_WORKING_FOLDER, "its working folder and umask")):
+    for kind, what in ((linux.KCMP_VM, "all of its memory"), (linux.KCMP_FS, "its working folder and umask")):
         for group in _groups(list(parents), kind):
-            cause = "as between vfork and exec" if kind == _MEMORY else "through CLONE_FS"
+            cause = "as between vfork and exec" if kind == linux.KCMP_VM else "through CLONE_FS"
             problem = f"shares {what} with another process, {cause}, which CRIU cannot save."
             yield "family", max(group), f"{problem} The task can move once one of them ends or starts a program."
-    for group in _groups(list(parents), _DESCRIPTORS):
+    for group in _groups(list(parents), linux.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
             yield "family", max(eldest), f"{problem} {_ONCE_ENDED}"
@@ -109,13 +105,7 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
 
 def _groups(pids: list[int], kind: int) -> list[set[int]]:
     """Return each set of two or more processes that have the same kernel object of this kind."""
-
-    def compare(one: int, other: int) -> int:
-        with suppress(ProcessLookupError):
-            return (0, -1, 1)[linux.syscall(linux.KCMP, one, other, kind, 0, 0)]
-        return one - other
-
-    key = cmp_to_key(compare)
+    key = cmp_to_key(partial(linux.compare, kind=kind))
     return [group for _, alike in groupby(sorted(pids, key=key), key) if len(group := set(alike)) > 1]
 
 

@@ -45,7 +45,7 @@ class Area(Record, frozen=True):
 
 
 class Areas(Supplement[list[Area]]):
-    name = "areas"
+    name = "memory-areas"
     saved_as = list[Area]
 
     def look(self, task: Processes) -> str | None:
@@ -85,7 +85,7 @@ class Areas(Supplement[list[Area]]):
             for area in saved
             if area.name
         )
-        await task.tracer.require((call for area in saved for call in _orders(area)), "a seal, a lock or a key")
+        await task.tracer.require((call for area in saved for call in _required_calls(area)), "a seal, a lock or a key")
 
 
 def _locked_bytes(areas: list[Area], pid: int) -> int:
@@ -96,7 +96,7 @@ def _call(area: Area, number: int, *arguments: int | bytes) -> Call:
     return Call(area.pid, area.pid, number, arguments)
 
 
-def _orders(area: Area) -> Iterator[Call]:
+def _required_calls(area: Area) -> Iterator[Call]:
     if area.key:
         yield _call(area, _PKEY_MPROTECT, area.start, area.size_bytes, area.protection, area.key)
     if area.is_locked_on_fault:

@@ -20,7 +20,6 @@ from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator import strays
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID
-from sojourn_migrator.supplements.attributes import status
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _SHORTEST_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.1, 0.5
@@ -40,7 +39,7 @@ class _Account:
 
     def __init__(self, pid: int, used: Used) -> None:
         self._pid, self._started, self._limits = pid, _started(pid), _limit(pid)
-        self._counted_seconds = _counted_seconds(pid)  # by the kernel, at the last check. So far it is CRIU's work.
+        self._counted_seconds = _counted_seconds(pid)  # the kernel's count at the last check; at first, CRIU's own work
         self._earlier = [max(0, seconds - self._counted_seconds) for seconds in (used.soft_seconds, used.hard_seconds)]
 
     def earlier_seconds(self) -> list[float]:
@@ -125,7 +124,7 @@ def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:
     try:
         resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
     except PermissionError:  # without CAP_SYS_RESOURCE, only the same real ids may
-        uid, gid = (int(status.of(pid).get(name, "0").split()[0]) for name in ("Uid", "Gid"))
+        uid, gid = (int(strays.status_fields(pid).get(name, "0").split()[0]) for name in ("Uid", "Gid"))
         with suppress(PermissionError), _real_ids(uid, gid):
             resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
 
@@ -143,7 +142,7 @@ def _real_ids(uid: int, gid: int) -> Iterator[None]:
 
 
 def _is_traced_by_keeper(pid: int) -> bool:
-    tracer = int(status.of(pid).get("TracerPid", 0))
+    tracer = int(strays.status_fields(pid).get("TracerPid", 0))
     return bool(tracer) and (tracer < FIRST_TASK_PID or strays.stat_fields(tracer)[1:2] == [str(os.getpid())])
 
 

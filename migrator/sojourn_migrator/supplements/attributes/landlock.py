@@ -15,11 +15,11 @@ from functools import cache
 
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
-from sojourn_migrator import linux, tracing
+from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.keeper import privileges
 from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT
 from sojourn_migrator.obstacles import Refusal
-from sojourn_migrator.supplements.attributes import probing, status
+from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
@@ -42,14 +42,14 @@ class Landlock(Supplement[None]):
         if suspects and not tracing.SUPPORTED:
             raise _unknown(task, task.threads[suspects[0]])
         if task.shepherd is not None:  # a witness of the migrator's would give the task a way out of its pod
-            shepherd = status.of(task.shepherd)
+            shepherd = strays.status_fields(task.shepherd)
             suspects = [thread for thread in suspects if _rights(task.statuses[thread]) == _rights(shepherd)]
         suspects.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
             witnesses = _Witnesses(task, stack)
 
             async def probe(tracer: tracing.Tracer, pid: int, thread: int) -> None:
-                is_unchanged = _rights(status.of(thread)) == _rights(task.statuses[thread])
+                is_unchanged = _rights(strays.status_fields(thread)) == _rights(task.statuses[thread])
                 if is_unchanged and await tracer.calls([witnesses.usual(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
@@ -79,7 +79,7 @@ class _Witnesses:
     def __init__(self, task: Processes, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
         self._made: dict[tuple[int, int], int] = {}
-        self._shepherd = task.shepherd and int(status.of(task.shepherd).get("NSpid", "0").split()[-1])
+        self._shepherd = task.shepherd and int(strays.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
 
     def usual(self, thread: int) -> Call:
         """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""

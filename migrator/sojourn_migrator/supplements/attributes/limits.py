@@ -43,5 +43,5 @@ class Limits(Supplement[dict[int, OfProcess]]):
                 if granted.get(name, values) != values:
                     problem = f"has the hard limit “{name}” at {values[1]}, and the destination grants only"
                     raise SojournError(f"{task.holder(pid)} {problem} {granted[name][1]}. Choose another host")
-            # CRIU does not write a 0, so the copy may have kept the daemon's shield against the OOM killer.
+            # CRIU does not write a 0, so the copy may have inherited the daemon's lower score.
             Path(f"/proc/{pid}/oom_score_adj").write_text(wanted.oom_score_adj)

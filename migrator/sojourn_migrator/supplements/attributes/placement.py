@@ -23,15 +23,15 @@ class Policy(Record, frozen=True):
 
 
 class Placement(Supplement[list[Policy]]):
-    name = "placement"
+    name = "numa-policies"
     saved_as = list[Policy]
 
     async def save(self, task: Stopped) -> list[Policy] | None:
         saved = []
-        # The list walks the page tables, which a large process pays for only where a policy can make a difference.
-        has_choice = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
+        # Reading numa_maps walks the page tables, so a large process is read only on a host with several nodes.
+        has_several_nodes = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
         for thread, pid in calls.reachable(task).items():
-            if thread == pid and (has_choice or int(task.statuses[pid]["VmRSS"].split()[0]) <= _SMALL_KIB):
+            if thread == pid and (has_several_nodes or int(task.statuses[pid]["VmRSS"].split()[0]) <= _SMALL_KIB):
                 saved += await _policies(task, pid)
         return saved or None
 
@@ -50,7 +50,7 @@ async def _policies(task: Stopped, pid: int) -> list[Policy]:
         return []
     edges = re.findall(r"^(\w+)-(\w+)", read(f"/proc/{pid}/maps"), re.MULTILINE)
     sizes = {int(start, 16): int(end, 16) - int(start, 16) for start, end in edges}
-    # The list shows the thread's policy for an area that has none. The call does not.
+    # numa_maps shows the thread's policy for an area that has none of its own, and get_mempolicy does not.
     answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
     await task.tracer.calls(
         Call(pid, pid, _GET_MEMPOLICY, (*places, NODE_BITS, start, _OF_ADDRESS)) for start, places in answers.items()

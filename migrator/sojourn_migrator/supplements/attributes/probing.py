@@ -18,13 +18,13 @@ from sojourn.cgroups import Cgroup, read
 from sojourn.errors import SojournError
 from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.keeper.programs import SEIZE
+from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
 
 Probe = Callable[[tracing.Tracer, int, int], Awaitable[None]]  # it gets the process and the thread
 
 _BUDGET_SECONDS = 1.5
 _PAUSE_SECONDS = 0.002
 _LONGEST_AWAITED_MS = 1000
-_RESTART_UNLESS_HANDLED = -514  # the kernel's ERESTARTNOHAND
 # The kernel goes on with these after a stop: poll, select, pause, nanosleep, wait4, msgsnd, msgrcv, fcntl, flock,
 # sigsuspend, futex, restart_syscall, clock_nanosleep, mq_timedsend, mq_timedreceive, waitid, pselect6, ppoll and
 # futex_waitv.
@@ -34,7 +34,7 @@ _SOCKET_WAITS = {43, 45, 47, 288}  # accept, recvfrom, recvmsg and accept4
 _EPOLL_WAITS = {232, 281}
 # These fail with EINTR after a stop, and have done nothing by then: semop, sigtimedwait, semtimedop and epoll_pwait2.
 # Each has the place of the argument that points to its timeout.
-_GIVEN_UP = {65: None, 128: 2, 220: 3, 441: 3}
+_FAILING_WITH_EINTR = {65: None, 128: 2, 220: 3, 441: 3}
 
 
 def visit(threads: dict[int, int], probe: Probe) -> None:
@@ -52,7 +52,7 @@ async def _visit(threads: dict[int, int], probe: Probe) -> None:
                 return
             del waiting[thread]
             pid = threads[thread]
-            if (timeout_ms := _timeout_at_stake(pid, thread)) is None or timeout_ms > _LONGEST_AWAITED_MS:
+            if (timeout_ms := _restarted_timeout_ms(pid, thread)) is None or timeout_ms > _LONGEST_AWAITED_MS:
                 continue
             # A wait that has only just begun loses nothing by beginning again.
             switches = read(f"/proc/{pid}/task/{thread}/schedstat")
@@ -63,8 +63,8 @@ async def _visit(threads: dict[int, int], probe: Probe) -> None:
         await asyncio.sleep(_PAUSE_SECONDS if waiting else 0)
 
 
-def _timeout_at_stake(pid: int, thread: int) -> int | None:
-    """Return the milliseconds of a timeout that a stop would set back, or None if a stop might do worse."""
+def _restarted_timeout_ms(pid: int, thread: int) -> int | None:
+    """Return the milliseconds of a timeout that a stop would start again, or None if a stop might do worse."""
     folder = f"/proc/{pid}/task/{thread}"
     words, state = read(f"{folder}/syscall").split(), read(f"{folder}/stat").rpartition(") ")[2][:1]
     if not words or state not in ("R", "S"):
@@ -74,14 +74,14 @@ def _timeout_at_stake(pid: int, thread: int) -> int | None:
     number, arguments = int(words[0]), [int(word, 16) for word in words[1:7]]
     if number in _EPOLL_WAITS:
         return 0 if arguments[3] & 1 << 31 else arguments[3] & 0xFFFFFFFF
-    if number in _GIVEN_UP:
-        return None if (place := _GIVEN_UP[number]) and arguments[place] else 0
+    if number in _FAILING_WITH_EINTR:
+        return None if (place := _FAILING_WITH_EINTR[number]) and arguments[place] else 0
     if number in _READS | _SOCKET_WAITS:
-        return 0 if _is_patient(pid, number, arguments) else None
+        return 0 if _waits_without_timeout(pid, number, arguments) else None
     return 0 if number in _RESUMED else None
 
 
-def _is_patient(pid: int, number: int, arguments: list[int]) -> bool:
+def _waits_without_timeout(pid: int, number: int, arguments: list[int]) -> bool:
     """Say whether a call waits for the first input on a descriptor, without a timeout."""
     with suppress(OSError):
         target = os.readlink(f"/proc/{pid}/fd/{arguments[0] & 0xFFFFFFFF}")
@@ -109,9 +109,11 @@ async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
     with suppress(OSError, SojournError):  # it has ended, or something else traces it
         async with tracing.seized(_start, pid, thread) as tracer:
             registers = (await tracer.registers([thread]))[thread]
-            repeatable = registers.orig_rax in {*_EPOLL_WAITS, *_GIVEN_UP} and registers.cs == tracing.CODE_OF_64_BITS
+            repeatable = (
+                registers.orig_rax in {*_EPOLL_WAITS, *_FAILING_WITH_EINTR} and registers.cs == tracing.CODE_OF_64_BITS
+            )
             if repeatable and registers.rax == -errno.EINTR:
-                await tracer.set_registers({thread: registers._replace(rax=_RESTART_UNLESS_HANDLED)})
+                await tracer.set_registers({thread: registers._replace(rax=ERESTARTNOHAND)})
             if await tracer.can_call(thread):
                 await probe(tracer, pid, thread)
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.cgroups import read
-from sojourn_migrator import linux
-from sojourn_migrator.supplements.attributes import status
+from sojourn_migrator import linux, strays
 from sojourn_migrator.supplements.attributes.calls import ARCH_PRCTL, PRCTL, number_here
 from sojourn_migrator.supplements.base import Processes
 
@@ -32,15 +31,15 @@ class Setting:
     """A value of None is the usual one, which every copy has.
 
     Where there are both `shown` and `question`, the first only says whether the second is worth its time. A task that
-    has a setting with neither `write` nor `order` is refused.
+    has a setting with neither `write` nor `setter` is refused.
     """
 
-    name: str  # as messages and images have it, so it never changes
+    name: str  # messages put it after "its own". Images store it, so it never changes.
     of_thread: bool
     shown: Callable[[Processes, int], Value | None] | None = None  # finds it from outside
     question: Question | None = None
     write: Callable[[int, Value], object] | None = None  # sets it from outside
-    order: Callable[[Value], Words] | None = None  # the call with which the thread sets it
+    setter: Callable[[Value], Words] | None = None  # the call with which the thread sets it
     harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
 
 
@@ -96,7 +95,7 @@ def _processor_flags() -> frozenset[str]:
 
 
 # These are found when the daemon starts, since a freeze has no time for them.
-PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = _processor_flags(), scheduling_of(0), status.of("self")
+PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = _processor_flags(), scheduling_of(0), strays.status_fields(os.getpid())
 
 
 def _scheduling(_: Processes, thread: int) -> bytes | None:
@@ -133,7 +132,7 @@ def _speculation(name: str, field: str, kind: int) -> Setting:
         question=Question(
             (PRCTL, _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
         ),
-        order=lambda value: (PRCTL, _PR_SET_SPECULATION, kind, value),
+        setter=lambda value: (PRCTL, _PR_SET_SPECULATION, kind, value),
         harmless_errors=(errno.ENXIO, errno.EPERM),  # the host has settled it for all, or its processor is not affected
     )
 
@@ -179,9 +178,9 @@ TABLE = (
         "policy for memory errors",
         of_thread=True,
         shown=_flags(_MCE_OWN | _MCE_EARLY),
-        order=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
+        setter=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
     ),
-    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), order=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
+    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), setter=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
     _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
     _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
     Setting(
@@ -192,48 +191,48 @@ TABLE = (
             (_GET_MEMPOLICY, bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
             lambda _, answer: answer if any(answer) else None,
         ),
-        order=_set_memory_policy,
+        setter=_set_memory_policy,
         harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
     ),
     Setting(
         "ban on the time stamp counter",
         of_thread=True,
         question=Question((PRCTL, _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
-        order=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
+        setter=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
     ),
     Setting(
         "ban on CPUID",
         of_thread=True,
         question=_result_of(ARCH_PRCTL, _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
-        order=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
+        setter=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
     ),
     Setting(
         AMX,
         of_thread=False,
         question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
-        order=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
+        setter=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
     ),
     Setting(
         "merging of equal pages",
         of_thread=False,
         shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
         question=_result_of(PRCTL, _PR_GET_MEMORY_MERGE),
-        order=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
+        setter=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
         harmless_errors=(errno.EINVAL,),
     ),
     Setting(
         "limit of huge pages to advised areas",
         of_thread=False,
         question=_result_of(PRCTL, _PR_GET_THP_DISABLE, usual=(0, 1)),
-        order=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
+        setter=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
     ),
-    Setting("personality", True, _number_in("personality", 16, (0,)), order=lambda value: (_PERSONALITY, value)),
+    Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: (_PERSONALITY, value)),
     Setting(
         "ban on writable code (MDWE)",
         of_thread=False,
         question=_result_of(PRCTL, _PR_GET_MDWE),
-        order=lambda value: (PRCTL, _PR_SET_MDWE, value),
+        setter=lambda value: (PRCTL, _PR_SET_MDWE, value),
     ),
     # With no place for the table, the call fails only if there is one. Nothing here makes it again.
     Setting(

@@ -5,9 +5,8 @@ import os
 from contextlib import suppress
 from signal import SIGTRAP
 
-from sojourn.cgroups import read
-from sojourn_migrator import linux
-from sojourn_migrator.supplements.base import STATUS_FIELD, UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator import linux, strays
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
     SigIgn SigCgt CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters THP_enabled VmLck
@@ -17,14 +16,10 @@ _HARMLESS = """Ngid TracerPid FDSize Kthread VmPeak VmSize VmHWM VmRSS RssAnon R
     VmPTE VmSwap VmPin HugetlbPages CoreDumping Cpus_allowed Cpus_allowed_list Mems_allowed Mems_allowed_list
     voluntary_ctxt_switches nonvoluntary_ctxt_switches"""
 _KNOWN = frozenset(f"{_RESTORED} {_HARMLESS}".split())
-_SHARED_BY_THREADS = {2: "a table of descriptors", 3: "a working folder and umask"}  # by the kinds of kcmp
+_SHARED_BY_THREADS = {linux.KCMP_FILES: "a table of descriptors", linux.KCMP_FS: "a working folder and umask"}
 _NAMESPACES = ("mnt", "net", "uts", "ipc", "cgroup", "pid_for_children", "time_for_children")
 _PR_SCHED_CORE = 62
 _STAYS = "The task can move once that has ended."
-
-
-def of(thread: int | str) -> dict[str, str]:
-    return dict(STATUS_FIELD.findall(read(f"/proc/{thread}/status")))
 
 
 def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
@@ -33,11 +28,11 @@ def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
 
 
 class Status(Supplement[None]):
-    name = "status"
+    name = "status-checks"
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
-        usual = of(task.shepherd or "self")
+        usual = strays.status_fields(task.shepherd or os.getpid())
         for thread, fields in task.statuses.items():
             pid = task.threads[thread]
             if "VmSize" not in fields or "VmSize" not in usual:  # one of them is ending
@@ -46,7 +41,7 @@ class Status(Supplement[None]):
                 known_as = " (linear address masking)" if name == "untag_mask" else ""
                 problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
                 raise task.refusal(UNCARRIED, pid, f"{problem} {_STAYS}")
-            if (int(fields["SigPnd"], 16) | int(fields["ShdPnd"], 16)) >> SIGTRAP - 1 & 1:
+            if strays.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
                 problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
                 raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
             if _has_core_cookie(thread):
@@ -70,7 +65,7 @@ def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
     with suppress(OSError):
         for kind, words in _SHARED_BY_THREADS.items():
             # A thread that is ending has given up both, but its memory before them.
-            if linux.syscall(linux.KCMP, pid, thread, kind, 0, 0) and all("VmSize" in of(one) for one in (pid, thread)):
+            if linux.compare(pid, thread, kind) and strays.has_memory(pid) and strays.has_memory(thread):
                 return words
         for name in _NAMESPACES if privileged else ():
             if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):

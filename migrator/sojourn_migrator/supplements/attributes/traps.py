@@ -2,6 +2,7 @@
 
 from signal import SIGTRAP
 
+from sojourn_migrator import strays
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
@@ -14,7 +15,7 @@ class Traps(Supplement[dict[int, bytes]]):
     saved_as = dict[int, bytes]
 
     def look(self, task: Processes) -> str | None:
-        return "it ignores SIGTRAP" if _ignoring(task) else None
+        return "it has a process that ignores SIGTRAP" if _ignoring(task) else None
 
     async def save(self, task: Stopped) -> dict[int, bytes] | None:
         if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
@@ -31,7 +32,7 @@ class Traps(Supplement[dict[int, bytes]]):
 
 
 def _ignoring(task: Processes) -> list[int]:
-    found = [pid for pid in task.pids if int(task.statuses.get(pid, {}).get("SigIgn", "0"), 16) >> SIGTRAP - 1 & 1]
+    found = [pid for pid in task.pids if strays.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
     for pid in found:
         calls.require_x86(task, pid, "ignores SIGTRAP")
     return found

@@ -30,8 +30,8 @@ class Settings(Supplement[list[Held]]):
         for setting, thread in _places(task):
             if setting.shown and setting.shown(task, thread) is not None:
                 if not setting.write:
-                    calls.require_x86(task, task.threads[thread], f"has a {setting.name} of its own")
-                return f"it has a {setting.name} of its own"
+                    calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+                return f"it has its own {setting.name}"
         return None
 
     async def save(self, task: Stopped) -> list[Held] | None:
@@ -40,7 +40,7 @@ class Settings(Supplement[list[Held]]):
         for setting, thread in _places(task):
             value = setting.shown(task, thread) if setting.shown else None
             if value is not None and not setting.write:
-                calls.require_x86(task, task.threads[thread], f"has a {setting.name} of its own")
+                calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
             if setting.question and thread in reachable and (value is not None or not setting.shown):
                 asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
             elif value is not None:
@@ -51,8 +51,8 @@ class Settings(Supplement[list[Held]]):
             if (value := question.value(result, answer)) is not None:
                 found.append((setting, call.thread, value))
         for setting, thread, _ in found:
-            if not (setting.write or setting.order):
-                problem = f"has a {setting.name} of its own, which Sojourn cannot carry."
+            if not (setting.write or setting.setter):
+                problem = f"has its own {setting.name}, which Sojourn cannot carry."
                 raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
             if setting.name == settings.AMX:
                 await _check_tiles(task, thread)
@@ -60,7 +60,7 @@ class Settings(Supplement[list[Held]]):
 
     async def restore(self, task: Stopped, saved: list[Held]) -> None:
         for name in {held.setting for held in saved} - {setting.name for setting in settings.TABLE}:
-            raise SojournError(f"The Sojourn on the destination is too old to restore a {name}")
+            raise SojournError(f"The Sojourn on the destination is too old to restore the task's {name}")
         for setting in settings.TABLE:
             if not (holders := [held for held in saved if held.setting == setting.name]):
                 continue
@@ -68,9 +68,9 @@ class Settings(Supplement[list[Held]]):
                 for held in holders if setting.write else ():
                     assert setting.write is not None
                     setting.write(held.thread, held.value)
-                if order := setting.order:
+                if setter := setting.setter:
                     results = await task.tracer.calls(
-                        _call(held.pid, held.thread, order(held.value)) for held in holders
+                        _call(held.pid, held.thread, setter(held.value)) for held in holders
                     )
                     for result in results:
                         if result < 0 and -result not in setting.harmless_errors:

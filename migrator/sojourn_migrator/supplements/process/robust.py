@@ -22,7 +22,7 @@ class RobustLists(Supplement[dict[int, int]]):
     saved_as = dict[int, int]  # the address of the list of each thread that holds any
 
     def look(self, task: Processes) -> str | None:
-        return "it holds a robust mutex" if _heads(task) else None
+        return "it has a thread that holds a robust mutex" if _heads(task) else None
 
     async def save(self, task: Stopped) -> dict[int, int] | None:
         heads = _heads(task)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from sojourn.cgroups import read
-from sojourn_migrator import tracing
+from sojourn_migrator import strays, tracing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import (
@@ -29,7 +29,6 @@ from sojourn_migrator.tracing import Call
 _GETITIMER, _SETITIMER, _TIMER_SETTIME, _TIMER_GETTIME = 36, 38, 223, 224
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
-_PENDING = re.compile(r"^S(?:ig|hd)Pnd:\t(\w+)", re.MULTILINE)
 _MOST_TRIES, _PRECISION_NS = 5, 2_000_000
 
 
@@ -58,11 +57,8 @@ class SignalTimers(Supplement[list[Timer]]):
 
     async def save(self, task: Stopped) -> list[Timer] | None:
         timers = list(_timers(task))
-        if not (
-            armed := [
-                timer for timer, (_, left_ns) in zip(timers, await _settings(task, timers), strict=True) if left_ns
-            ]
-        ):
+        settings = await _settings(task, timers)
+        if not (armed := [timer for timer, (_, left_ns) in zip(timers, settings, strict=True) if left_ns]):
             return None
         clocks = Clocks(armed[0].pid)
         for timer in armed:
@@ -111,8 +107,8 @@ async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]
 
 
 def _is_pending(timer: Timer) -> bool:
-    masks = _PENDING.findall(read(f"/proc/{timer.receiver}/status"))
-    return 0 < timer.signal <= signal.SIGRTMAX and any(int(mask, 16) >> timer.signal - 1 & 1 for mask in masks)
+    status = strays.status_fields(timer.receiver)
+    return 0 < timer.signal <= signal.SIGRTMAX and strays.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
 
 
 async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
@@ -127,7 +123,7 @@ async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
 
 
 def _find_relative(timers: list[Timer], clocks: Clocks) -> None:
-    """A relative timer on the wall clock, like that of `timeout`, counts monotonic time. Only the list shows that."""
+    """A relative timer on the wall clock, as `timeout` has, counts monotonic time. Only timer_list shows that."""
     unknown = [timer for timer in timers if timer.clock == REALTIME]
     for _ in range(_MOST_TRIES):
         if not unknown:

@@ -46,7 +46,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
                 raise task.refusal(UNCARRIED, pid, f"{problem} Move it while it computes.")
             if number == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(arguments[0]).value):
                 raise task.refusal(UNCARRIED, pid, _ON_CPU_CLOCK)
-            clause = "it is in a sleep or another timed wait"
+            clause = "it has a thread in a sleep or another timed wait"
         return clause
 
     async def save(self, task: Stopped) -> dict[int, Wait] | None:

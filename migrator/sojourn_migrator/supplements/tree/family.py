@@ -20,11 +20,11 @@ _DEAD = 2  # among CRIU's states
 
 class State(Record, frozen=True):
     plan: Plan
-    no_subreapers: list[int]  # the adopters that were none
+    no_subreapers: list[int]  # the adopters that were not subreapers before
 
 
 class Family(Supplement[State]):
-    name = "family"
+    name = "process-tree"
     saved_as = State
 
     def look(self, task: Processes) -> str | None:
@@ -37,8 +37,8 @@ class Family(Supplement[State]):
         if lasting:
             raise Refusal(_reason(task, obstacle, _CODE) for obstacle in lasting)
         if plan.adopters:
-            return "has a process that is in another session than its parent"
-        return "has a zombie with an exit status over 127" if plan.statuses else None
+            return "it has a process that is in another session than its parent"
+        return "it has a zombie with an exit status over 127" if plan.statuses else None
 
     async def save(self, task: Stopped) -> State | None:
         plan, obstacles = _examine(task, running=False)
@@ -66,7 +66,7 @@ class Family(Supplement[State]):
 
 
 def _members(task: Processes) -> list[Member]:
-    """With the zombies, and each after its parent."""
+    """Return the task's processes, including zombies, with each parent before its children."""
     found: dict[int, Member] = {}
     for pid in strays.tree(task.shepherd or task.pids[0]):
         if (fields := strays.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):

@@ -63,8 +63,8 @@ class Shape:
             if member.is_zombie and (os.WCOREDUMP(member.status) or member.status & 0x7F >= _FIRST_REAL_TIME_SIGNAL):
                 yield Obstacle(member.pid, "is a zombie that dumped core or died of a real-time signal", is_zombie=True)
 
-    def _line(self, pid: int) -> Iterator[Member]:
-        """A process, and then its ancestors."""
+    def _with_ancestors(self, pid: int) -> Iterator[Member]:
+        """Yield a process, and then its ancestors."""
         while member := self._members.get(pid):
             yield member
             pid = member.parent
@@ -74,7 +74,7 @@ class Shape:
         if member.session in (member.pid, self._members[member.parent].session):
             return True
         leaders = list[int]()
-        for ancestor in self._line(member.parent):
+        for ancestor in self._with_ancestors(member.parent):
             if ancestor.session == member.session:
                 self._born_in |= dict.fromkeys(leaders, member.session)
                 # CRIU looks for the session's leader among the ancestors, and a plain process leaves that behind.
@@ -85,10 +85,10 @@ class Shape:
         return False
 
     def _adopter(self, member: Member) -> int | None:
-        """The process that the member would end up under. None if CRIU would give it no helper."""
+        """Return the parent that the member would end up with, or None if CRIU would give it no helper."""
         if member.session == self._root.session:
             return None
         if member.session not in self._members:
             return self.plan.lost_leaders.get(member.session, self._root.pid)
-        subreapers = (one.pid for one in self._line(member.session) if one.pid in self.plan.adopters)
+        subreapers = (one.pid for one in self._with_ancestors(member.session) if one.pid in self.plan.adopters)
         return next(subreapers, self._root.pid)

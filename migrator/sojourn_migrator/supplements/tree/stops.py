@@ -5,11 +5,9 @@ another SIGCHLD and another report from `wait`.
 """
 
 import os
-import re
 import struct
 from signal import SIGCHLD
 
-from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator import strays, tracing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
@@ -35,7 +33,7 @@ class Stops(Supplement[list[Stop]]):
                 if not tracing.SUPPORTED:
                     problem = "is stopped, which only on x86-64 can be restored without its parent noticing."
                     raise task.refusal("family", pid, f"{problem} The task can move once that process goes on.")
-                return "has a stopped child"
+                return "it has a stopped child"
         return None
 
     async def save(self, task: Stopped) -> list[Stop] | None:
@@ -66,5 +64,4 @@ def _parent(task: Processes, fields: list[str]) -> int | None:
 
 
 def _has_sigchld(pid: int) -> bool:
-    pending = re.findall(r"^ShdPnd:\t(\w+)", read(f"/proc/{pid}/status"), re.MULTILINE)
-    return any(int(mask, 16) >> SIGCHLD - 1 & 1 for mask in pending)
+    return strays.has_signal(strays.status_fields(pid), SIGCHLD, "ShdPnd")
