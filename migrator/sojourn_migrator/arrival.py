@@ -185,13 +185,13 @@ class Arrival:
             return tuple(unmet)
         await asyncio.to_thread(ledger.check)
         await pod.call(keeper.Restore(ask.baggage, image_bytes), keeper.CRIU_SECONDS)
-        checks = []
-        if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
-            checks.append(
-                asyncio.to_thread(ledger.check, missing_ok=True)
-            )  # an adopted process's clocks are taken away
+
+        async def check_images() -> None:
+            if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
+                await asyncio.to_thread(ledger.check, missing_ok=True)  # an adopted process's clocks are taken away
+
         looking = asyncio.to_thread(survey.take, pod.cgroup.processes(), self._task.spec)
-        restored: survey.Survey = (await asyncio.gather(*checks, looking))[-1]
+        _, restored = await asyncio.gather(check_images(), looking)
         for pid, _ in sorted(ask.outline.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
             return (Reason("family", f"{problem} The task can move once that process has ended."),)
