@@ -7,6 +7,7 @@ from typing import Any
 from sojourn.model import Record
 from sojourn_migrator import linux
 from sojourn_migrator.criu import image, repairs
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import by_open_file
 
@@ -39,12 +40,10 @@ class Eventfds(Supplement[list[Counter]]):
     def mend(self, task: Stopped, saved: list[Counter]) -> None:
         ids = {pid: _file_ids(task, pid) for pid in {counter.pid for counter in saved}}
         counts = {ids[counter.pid][counter.fd]: _SEMAPHORE * counter.semaphore for counter in saved}
-        files = _entries(task, repairs.FILES_IMAGE, task.criu.module(repairs.FILES_FORMAT).file_entry)
-        for file in files:
-            if file.id in counts:
-                file.efd.counter = counts[file.id]
-        path = task.images / repairs.FILES_IMAGE
-        path.write_bytes(image.refilled(path.read_bytes(), (file.SerializeToString() for file in files)))
+        with files_image.edited(task) as files:
+            for file in files:
+                if file.id in counts:
+                    file.efd.counter = counts[file.id]
 
     async def restore(self, task: Stopped, saved: list[Counter]) -> None:
         for counter in saved:

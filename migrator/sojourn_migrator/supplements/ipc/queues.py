@@ -21,9 +21,8 @@ from msgspec.structs import replace
 from sojourn.model import Reason, Record
 from sojourn.text import MIB
 from sojourn_migrator import linux
-from sojourn_migrator.criu import image
-from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
 from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
 from sojourn_migrator.supplements.ipc.namespace import checked, libc
@@ -88,14 +87,11 @@ class Queues(Supplement[list[Queue]]):
         links = {name: _link(task, index) for index, queue in enumerate(saved) for name in queue.external}
         if not links:
             return
-        path = task.images / FILES_IMAGE
-        old = path.read_bytes()
-        files = [task.criu.module(FILES_FORMAT).file_entry.FromString(record) for record in image.records(old)]
-        for file in files:
-            if file.reg.ext and file.reg.name in links:
-                file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # the keeper is the pod's first process
-                file.reg.ClearField("ext")
-        path.write_bytes(image.refilled(old, (file.SerializeToString() for file in files)))
+        with files_image.edited(task) as files:
+            for file in files:
+                if file.reg.ext and file.reg.name in links:
+                    file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # the keeper is the pod's first process
+                    file.reg.ClearField("ext")
 
     async def prepare(self, task: Stopped, saved: list[Queue]) -> None:
         # The unlinked ones come first, since another may have taken the name of one.

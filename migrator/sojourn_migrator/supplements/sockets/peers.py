@@ -14,8 +14,9 @@ from sojourn.model import Reason, Record
 from sojourn_migrator import tracing
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID
 from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.supplements.sockets import diagnostics, files_image, handles, stand_ins
+from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins
 from sojourn_migrator.supplements.sockets.handles import Place
 from sojourn_migrator.supplements.sockets.inventory import in_network_of
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials

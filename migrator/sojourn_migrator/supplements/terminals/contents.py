@@ -173,10 +173,11 @@ def _release(slave: int) -> Flow:
 def _fill_in_front(older: Terminal) -> None:
     """Puts what was taken out before what the task has written to the terminal since."""
     newer = _take(older)
-    first, *others = [*newer.lines, newer.rest]
-    *lines, rest = [*older.lines, older.rest + first, *others]
+    typed = [*newer.lines, newer.rest]
+    typed[0] = older.rest + typed[0]
+    lines, rest = (*older.lines, *typed[:-1]), typed[-1]
     flow = newer.flow or older.flow
-    _fill(replace(newer, flow=flow, output=older.output + newer.output, lines=tuple(lines), rest=rest))
+    _fill(replace(newer, flow=flow, output=older.output + newer.output, lines=lines, rest=rest))
 
 
 def _fill(terminal: Terminal) -> None:

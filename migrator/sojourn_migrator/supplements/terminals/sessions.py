@@ -14,8 +14,7 @@ from contextlib import ExitStack, suppress
 
 from sojourn.model import Record
 from sojourn_migrator import linux, strays
-from sojourn_migrator.criu import image
-from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
 
@@ -53,18 +52,16 @@ class Sessions(Supplement[Saved]):
         return saved if saved.masters or saved.has_own_terminal_open else None
 
     def mend(self, task: Stopped, saved: Saved) -> None:
-        path = task.images / FILES_IMAGE
-        old = path.read_bytes()
-        files = [task.criu.module(FILES_FORMAT).file_entry.FromString(record) for record in image.records(old)]
-        # CRIU numbers a master 2 * index + 1, and has its path in another entry.
-        indexes = {2 * master.index + 1: master.index for master in saved.masters}
-        made = {file.tty.regf_id: indexes[file.tty.tty_info_id] for file in files if file.tty.tty_info_id in indexes}
-        for file in files:
-            if file.id in made:
-                file.reg.name = f"/dev/pts/master-{made[file.id]}"
-            elif file.reg.name == _OWN_TERMINAL:
-                file.reg.pos = _NO_POSITION
-        path.write_bytes(image.refilled(old, (file.SerializeToString() for file in files)))
+        with files_image.edited(task) as files:
+            # CRIU numbers a master 2 * index + 1, and has its path in another entry.
+            indexes = {2 * master.index + 1: master.index for master in saved.masters}
+            ends = (file.tty for file in files if file.tty.tty_info_id in indexes)
+            made = {end.regf_id: indexes[end.tty_info_id] for end in ends}
+            for file in files:
+                if file.id in made:
+                    file.reg.name = f"/dev/pts/master-{made[file.id]}"
+                elif file.reg.name == _OWN_TERMINAL:
+                    file.reg.pos = _NO_POSITION
 
     async def prepare(self, task: Stopped, saved: Saved) -> None:
         with ExitStack() as fillers:  # the kernel gives out the lowest free index

@@ -1,4 +1,4 @@
-"""CRIU's list of a task's open files, which has an entry for each socket."""
+"""CRIU's list of a task's open files, for supplements that change it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +14,11 @@ AMENDED = "files-amended"
 
 @contextmanager
 def edited(task: Stopped, into: str = FILES_IMAGE) -> Iterator[list[Any]]:
-    path, entry = task.images / FILES_IMAGE, task.criu.module(FILES_FORMAT).file_entry
-    saved = path.read_bytes()
+    path, entry = task.images / into, task.criu.module(FILES_FORMAT).file_entry
+    saved = (path if path.exists() else task.images / FILES_IMAGE).read_bytes()
     files = [entry.FromString(record) for record in image.records(saved)]
     yield files
-    (task.images / into).write_bytes(image.refilled(saved, (file.SerializeToString() for file in files)))
+    path.write_bytes(image.refilled(saved, (file.SerializeToString() for file in files)))
 
 
 def unix_sockets(files: list[Any]) -> dict[int, Any]:
