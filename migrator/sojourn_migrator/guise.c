@@ -36,6 +36,7 @@
 
 #define IMAGES "/proc/1/cwd/scratch/images" /* the keeper is the pod's first process */
 #define MASTER "dev/pts/master-"
+#define HANDED "proc/1/cwd/scratch/images/handed-"
 
 static unsigned uid, gid;
 static int setting = -1;
@@ -72,8 +73,8 @@ static int copy_of_smaps(int process, int smaps)
 	return size || lseek(copy, 0, SEEK_SET) ? -1 : copy;
 }
 
-/* Takes a terminal's master that the keeper has made ahead. supplements/terminals/sessions.py says why. */
-static int take_master(const char *name)
+/* Takes a file that the keeper has opened ahead. In supplements, terminals/sessions.py and descriptors/unnamed.py say why. */
+static int take_from_keeper(const char *name)
 {
 	char path[96], number[16] = "";
 	int keeper = syscall(SYS_pidfd_open, 1, 0), fd = -1;
@@ -105,14 +106,16 @@ int openat64(int folder, const char *path, int flags, ...)
 	va_list rest;
 	int fd;
 
-	if (!strncmp(path, MASTER, strlen(MASTER)) && getenv("SOJOURN_RESTORES"))
-		return take_master(strrchr(path, '/') + 1);
+	if ((!strncmp(path, MASTER, strlen(MASTER)) || !strncmp(path, HANDED, strlen(HANDED))) && getenv("SOJOURN_RESTORES"))
+		return take_from_keeper(strrchr(path, '/') + 1);
 	/* A dump opens each of the task's files again to read its start, which must not change its access time. */
 	if (has_traced && flags == O_RDONLY && !strncmp(path, "fd/", 3) &&
 	    (fd = syscall(SYS_openat, folder, path, O_NOATIME, 0)) >= 0)
 		return fd;
 	/* The keeper may have written a list of files with its own connections in it. See socketpair(). */
 	if (flags == O_RDONLY && !strcmp(path, "files.img") && (fd = syscall(SYS_openat, folder, "files-amended", flags)) >= 0)
+		return fd;
+	if (flags == O_RDONLY && !strcmp(path, "remap-fpath.img") && (fd = syscall(SYS_openat, folder, "remaps-amended", flags)) >= 0)
 		return fd;
 	va_start(rest, flags);
 	fd = syscall(SYS_openat, folder, path, flags, va_arg(rest, int));

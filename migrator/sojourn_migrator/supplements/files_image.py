@@ -12,11 +12,19 @@ from sojourn_migrator.supplements.base import Stopped
 AMENDED = "files-amended"
 
 
+def entries(task: Stopped) -> list[Any]:
+    return _parsed(task, (task.images / FILES_IMAGE).read_bytes())
+
+
+def _parsed(task: Stopped, saved: bytes) -> list[Any]:
+    return list(map(task.criu.module(FILES_FORMAT).file_entry.FromString, image.records(saved)))
+
+
 @contextmanager
 def edited(task: Stopped, into: str = FILES_IMAGE) -> Iterator[list[Any]]:
-    path, entry = task.images / into, task.criu.module(FILES_FORMAT).file_entry
+    path = task.images / into
     saved = (path if path.exists() else task.images / FILES_IMAGE).read_bytes()
-    files = [entry.FromString(record) for record in image.records(saved)]
+    files = _parsed(task, saved)
     yield files
     path.write_bytes(image.refilled(saved, (file.SerializeToString() for file in files)))
 

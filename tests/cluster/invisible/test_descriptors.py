@@ -111,6 +111,17 @@ def test_a_plain_process_keeps_its_events_and_its_semaphore(lab):
     assert plain.finish() == ("b'a' 1\nend\n", 137)
 
 
+def test_a_plain_process_can_still_name_its_file_in_tmp(lab):
+    program = """
+        fd = os.open("/tmp", os.O_TMPFILE | os.O_RDWR); os.write(fd, b"result"); pause()
+        ctypes.CDLL(None).linkat(-100, b"/proc/self/fd/%d" % fd, -100, b"/tmp/named", 0x400)
+        print(open("/tmp/named").read()); print("end")
+    """
+    plain = Plain(lab, program)
+    lab.sh("h1", "migrate", plain.pid, "h2", user="user1")
+    assert plain.finish() == ("result\nend\n", 137)
+
+
 @pytest.mark.parametrize("flags", [0, os.EFD_SEMAPHORE])
 @pytest.mark.parametrize("initial", [0, 1, 2, 7])
 def test_a_read_shows_an_eventfds_mode_and_leaves_its_count(flags, initial):

@@ -9,6 +9,7 @@ from sojourn_migrator.supplements.descriptors.epoll import Epoll
 from sojourn_migrator.supplements.descriptors.eventfds import Eventfds
 from sojourn_migrator.supplements.descriptors.inotify import Inotify
 from sojourn_migrator.supplements.descriptors.sigio import Sigio
+from sojourn_migrator.supplements.descriptors.unnamed import UnnamedFiles
 
 # Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
-ALL: tuple[Supplement[Any], ...] = (AioRequests(), Allowed(), Sigio(), Epoll(), Eventfds(), Inotify())
+ALL: tuple[Supplement[Any], ...] = (AioRequests(), Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())
