@@ -41,7 +41,7 @@ def _heads(task: Processes) -> dict[int, int]:
     found = {}
     for thread in task.threads if tracing.SUPPORTED else ():
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
-        with suppress(OSError):  # the thread has ended, or has no list that the kernel could walk
+        with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
             linux.syscall(_GET_ROBUST_LIST, thread, ctypes.addressof(head), ctypes.addressof(size))
             with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
                 first, _, pending = _HEAD.unpack(os.pread(memory.fileno(), _HEAD.size, head.value).ljust(_HEAD.size))

@@ -4,6 +4,7 @@ CRIU ends each of them with EINTR, in the copy and in the source. They are begun
 """
 
 import platform
+import re
 from collections.abc import Iterator
 from ctypes import c_int
 
@@ -23,6 +24,8 @@ _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
 _TIMER_ABSTIME, _LOWEST_ADDRESS = 1, 4096
 # Other processors number these calls alike, and have no `poll`.
 _GENERIC_NUMBERS = {101: _NANOSLEEP, 98: _FUTEX, 115: _CLOCK_NANOSLEEP, 128: RESTART_SYSCALL}
+# The kernel hides most functions of a sleep, and then names the one that has dispatched the call.
+_OF_SLEEP = re.compile("sleep|sys_?call", re.IGNORECASE)
 _MOST_PROBES = 8
 _ON_CPU_CLOCK = "sleeps on a CPU-time clock, which a move would start again from zero. Move it when that has ended."
 
@@ -55,7 +58,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         probe = Probe(task)
         if restarted := [thread for thread, registers in waiting.items() if registers.orig_rax == RESTART_SYSCALL]:
             for thread, function in (await probe.functions(restarted)).items():
-                if (number := _number_of(function, waiting[thread])) is None:
+                if (number := number_of_restarted(function, waiting[thread])) is None:
                     raise task.refusal(
                         PASSING, task.threads[thread], "is in a wait of an unknown kind. Try again soon."
                     )
@@ -115,13 +118,13 @@ async def _waiting(task: Stopped) -> dict[int, Registers]:
     }
 
 
-def _number_of(function: str, registers: Registers) -> int | None:
-    """A restarted call has lost its number, but not its arguments. The kernel hides the functions of a sleep."""
+def number_of_restarted(function: str, registers: Registers) -> int | None:
+    """A restarted call has lost its number, but not its arguments. The function in which it sleeps tells its kind."""
     if "poll" in function:
         return _POLL
     if "futex" in function:
         return _FUTEX
-    if not function:
+    if not _OF_SLEEP.search(function):  # a poll may be waiting for a FUSE daemon's answer, for one
         return None
     return _CLOCK_NANOSLEEP if registers.rdi < _LOWEST_ADDRESS or "cpu" in function else _NANOSLEEP
 
