@@ -68,7 +68,7 @@ class Landlock(Supplement[None]):
             witnesses, left = _Witnesses(task, stack), suspects
             for ask in (witnesses.usual, witnesses.made_for):
                 results = await task.tracer.calls([ask(thread) for thread in left])
-                left = [thread for thread, result in zip(left, results, strict=True) if result == -errno.EPERM]
+                left = [thread for thread, result in zip(left, results, strict=True) if result != -errno.EFAULT]
         if left:
             raise _sandboxed(task, task.threads[left[0]])
 
