@@ -13,6 +13,7 @@ import re
 import select
 import struct
 import termios
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,6 +31,7 @@ _EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "IQ")
 _ADD, _DELETE, _MODIFY, _KCMP_MEMBER = 1, 2, 3, 7
 _ONCE = select.EPOLLET | select.EPOLLONESHOT  # reporting such a member changes it
 _CONDITIONS = 0x0FFFFFFF  # the other bits of a member's events are modes
+_LOST_SECONDS, _PAUSE_SECONDS = 1.0, 0.02
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -119,10 +121,17 @@ def _members(task: Processes, holders: list[Descriptor], running: bool) -> Itera
 
 
 def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
-    """A running task may have opened or closed the member since its descriptors were listed."""
-    now = Processes(task.pids, task.spec, task.shepherd).descriptors
-    places = [(epoll.pid, slot[1]), *((one.pid, one.fd) for one in now)]
-    return not any(_is_member(pid, fd, epoll.pid, slot) for pid, fd in places) and line in epoll.info()
+    """A running task may have opened or closed the member since its descriptors were listed, or be closing it now."""
+    deadline = time.monotonic() + _LOST_SECONDS
+    while line in epoll.info():
+        now = Processes(task.pids, task.spec, task.shepherd).descriptors
+        places = [(epoll.pid, slot[1]), *((one.pid, one.fd) for one in now)]
+        if any(_is_member(pid, fd, epoll.pid, slot) for pid, fd in places):
+            break
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(_PAUSE_SECONDS)
+    return False
 
 
 def _is_member(pid: int, fd: int, epoll_pid: int, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
