@@ -95,6 +95,11 @@ def _path(handle: socket.socket) -> bytes:
         os.close(file)
 
 
+def has_descriptors_waiting(pid: int, fd: int) -> bool:
+    """Says whether a Unix socket has been sent descriptors that nobody has taken yet."""
+    return bool(re.search(r"^scm_fds: [1-9]", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE))
+
+
 def hang_up(pids: list[int]) -> None:
     """Ends the connections of stopped processes that will be made again, on whichever host they go on."""
     table = os.fsencode(read(f"/proc/{pids[0]}/net/unix")) if pids else b""

@@ -21,7 +21,6 @@ _TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty\w*|console)( \(deleted\))?")
 _KNOWN_TO_CRIU = re.compile(rb"anon_inode:\[?(eventfd|eventpoll|signalfd|timerfd|inotify|pidfd)")
 _MAPPED_FILE = re.compile(rb"^0*(\w+)-0*(\w+) \S{3}([ps]) \S+ (\S+ \d+) +(/|anon_inode:)", re.MULTILINE)
 _LOCK = re.compile(r"^lock:\s+\d+: (\w+) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)
-_IN_FLIGHT = re.compile(r"^scm_fds: [1-9]", re.MULTILINE)
 _OF_A_PROCESS = re.compile(rb"/proc/\d")
 _KEPT_BY_SHARE = re.compile(rb"/\.(nfs|fuse_hidden)[0-9a-f]{16,}\Z")
 _NSCD_FOLDERS = (b"/var/cache/nscd", b"/var/db/nscd", b"/var/lib/nscd")
@@ -216,7 +215,7 @@ class _Process:
                 self._survey.open_sockets[inode] = held = sockets.describe(self.host_pid, fd, self._holder)
                 if held.family == socket.AF_INET6:
                     self._survey.kernel_features.add("IPv6")
-                elif held.family == socket.AF_UNIX and _IN_FLIGHT.search(read(f"{self.folder}/fdinfo/{fd}")):
+                elif held.family == socket.AF_UNIX and sockets.has_descriptors_waiting(self.host_pid, fd):
                     self._refuse_file(PASSING, "has been sent a descriptor that it has not taken yet. Try again soon.")
 
     def _path(self, link: str, access: Access) -> bool:

@@ -1,21 +1,12 @@
 """Visits the IPC namespace of a task."""
 
 import ctypes
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sojourn_migrator import linux
 
 libc = ctypes.CDLL(None, use_errno=True)
-
-
-def checked(result: int, subject: str) -> int:
-    """Takes the result of a call of libc."""
-    if result == -1:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), subject)
-    return result
 
 
 @contextmanager

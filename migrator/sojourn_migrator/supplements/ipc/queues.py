@@ -21,11 +21,12 @@ from msgspec.structs import replace
 from sojourn.model import Reason, Record
 from sojourn.text import MIB
 from sojourn_migrator import linux
+from sojourn_migrator.linux import checked
 from sojourn_migrator.obstacles import Refusal, shown
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
-from sojourn_migrator.supplements.ipc.namespace import checked, libc
+from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from sojourn.text import MIB
 from sojourn_migrator import linux
+from sojourn_migrator.linux import checked
 from sojourn_migrator.supplements.ipc import objects
-from sojourn_migrator.supplements.ipc.namespace import checked, libc
+from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.objects import (
     IPC_CREAT,
     IPC_EXCL,

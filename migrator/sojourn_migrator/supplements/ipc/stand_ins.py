@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 
+from sojourn_migrator.keeper.launch import LAST_PID_FILE
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc import namespace
 
 Step = tuple[int, Callable[[], object]]  # a PID, or 0 if any will do, and the work
-_LAST_PID_FILE = Path("/proc/sys/kernel/ns_last_pid")
 
 
 async def run(task: Stopped, steps: Iterable[Step]) -> None:
@@ -17,13 +16,13 @@ async def run(task: Stopped, steps: Iterable[Step]) -> None:
     by_pid = defaultdict(list)
     for pid, work in steps:
         by_pid[pid].append(work)
-    last_pid = _LAST_PID_FILE.read_text()
+    last_pid = LAST_PID_FILE.read_text()
     try:
         for pid, works in by_pid.items():
-            _LAST_PID_FILE.write_text(str(pid - 1) if pid else last_pid)
+            LAST_PID_FILE.write_text(str(pid - 1) if pid else last_pid)
             await task.children.ask(partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC")
     finally:
-        _LAST_PID_FILE.write_text(last_pid)
+        LAST_PID_FILE.write_text(last_pid)
 
 
 def _work(member: int, works: list[Callable[[], object]]) -> bool:

@@ -13,11 +13,12 @@ from pathlib import Path
 from sojourn.cgroups import read
 from sojourn.model import Reason, Record
 from sojourn_migrator import linux, strays, tracing
+from sojourn_migrator.linux import checked
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
 from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
-from sojourn_migrator.supplements.ipc.namespace import checked, libc
+from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.objects import SHM_DEST, SHM_LOCKED, MessageQueue, Object, Segment, SemaphoreSet
 
 MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze

@@ -5,7 +5,6 @@ is taken out of its image, and each message is sent again by its own sender.
 """
 
 import os
-import re
 import socket
 import struct
 from contextlib import ExitStack, suppress
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator.criu import image
+from sojourn_migrator.sockets import has_descriptors_waiting
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, stand_ins
@@ -26,7 +26,6 @@ from sojourn_migrator.supplements.sockets.stand_ins import UCRED
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
 _PLAIN = {NUMBERS[name]: 0 for name in ADDING_CONTROL}
 _CREDENTIALS = socket.SOL_SOCKET, socket.SCM_CREDENTIALS
-_IN_FLIGHT = re.compile(r"^scm_fds: [1-9]", re.MULTILINE)
 _QUEUES_IMAGE = "sk-queues.img"
 
 
@@ -84,7 +83,7 @@ def check_listener(census: Census, inode: int) -> None:
 def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Queue | None:
     """Returns None for a queue that CRIU restores as it is."""
     place = census.places[inode]
-    if _IN_FLIGHT.search(read(f"/proc/{place.pid}/fdinfo/{place.fd}")):  # a peek would give the keeper a copy
+    if has_descriptors_waiting(*place):  # a peek would give the keeper a copy
         raise Busy(place, "has been sent a descriptor that it has not taken yet")
     with handles.borrowed(place) as handle:
         wants_credentials = any(handles.value(handle, option) for option in _PLAIN)
