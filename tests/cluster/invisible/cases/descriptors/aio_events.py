@@ -9,7 +9,7 @@ from case import checked, disturbed, expect, libc
 
 SETUP, GET_EVENTS, SUBMIT, POLL = 206, 208, 209, 5
 context, writable = ctypes.c_ulong(), os.eventfd(0)
-checked(libc.syscall(SETUP, 8, ctypes.byref(context)))
+checked(libc.syscall(SETUP, 300, ctypes.byref(context)))
 
 
 def submit(*tags):
@@ -24,6 +24,9 @@ def take(most):
     return [tag for (tag,) in struct.iter_unpack("Q24x", events.raw[: 32 * count])]
 
 
+for _ in range(ctypes.c_uint.from_address(context.value + 4).value - 2):  # the unread events span the ring's end
+    submit(0)
+    take(1)
 submit(1, 2, 3)
 expect(take(1), [1])
 head_and_tail, descriptors = ctypes.string_at(context.value + 8, 8), os.listdir("/proc/self/fd")
