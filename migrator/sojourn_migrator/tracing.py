@@ -19,7 +19,7 @@ from sojourn.errors import SojournError
 
 SUPPORTED = platform.machine() == "x86_64"
 SYSCALL_INSTRUCTION = b"\x0f\x05"
-CODE_OF_64_BITS = 0x33  # the segment
+CODE_OF_64_BITS = 0x33  # the register cs of a thread that runs 64-bit code
 MAX_DATA_BYTES = 100 << 10  # for one call
 _MESSAGE_BYTES = 128 << 10
 _ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
@@ -111,7 +111,7 @@ class Tracer:
             return False
 
     async def call(self, pid: int, number: int, *arguments: int | bytes | bytearray) -> int:
-        """In the first thread of a process."""
+        """Makes one call, in the first thread of a process."""
         return (await self.calls([Call(pid, pid, number, arguments)]))[0]
 
     async def calls(self, calls: Iterable[Call]) -> list[int]:
@@ -156,16 +156,16 @@ class Tracer:
         await self._ask(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
 
     async def stop_signals(self, pids: list[int]) -> dict[int, int]:
-        """Those of the processes that a signal has stopped, each with that signal."""
+        """Returns the processes that a signal has stopped, each with that signal."""
         numbers = await self._ask(_Request(_Kind.STOPPED_BY, Call(0, pid, 0)) for pid in pids)
         return {pid: number for pid, number in zip(pids, numbers, strict=True) if number}
 
     async def stop(self, threads: list[int], number: int) -> None:
-        """Stops a process with this signal now, and not only once it is let go. It takes all of its threads."""
+        """Stops the process of these threads with a signal now, and not only once it is let go. List every thread."""
         await self._ask(_Request(_Kind.STOP, Call(0, one, number if one == threads[0] else 0)) for one in threads)
 
     async def dispatching(self, threads: list[int]) -> list[int]:
-        """Those that use syscall user dispatch, in which a call of ours would raise a signal."""
+        """Returns the threads that use syscall user dispatch, in which a call of ours would raise a signal."""
         modes = await self._ask(_Request(_Kind.DISPATCHES, Call(0, thread, 0)) for thread in threads)
         return [thread for thread, mode in zip(threads, modes, strict=True) if mode]
 
@@ -177,7 +177,7 @@ class Tracer:
         for batch, message in self._messages(requests):
             try:
                 answer = await self._exchange(message)
-            except OSError:  # which a timeout is too
+            except OSError:  # this includes a timeout
                 answer = b""
             if len(answer) != len(message):
                 self._socket.shutdown(socket.SHUT_RDWR)  # a late answer must not pass for the next
@@ -186,7 +186,7 @@ class Tracer:
         return results
 
     async def _exchange(self, message: bytearray) -> bytes:
-        """Most answers come sooner than the event loop could be turned. A call may also need that loop, for a page."""
+        """Polls for an instant, which is faster than the event loop. A slow call may need that loop to load a page."""
         self._socket.send(message)
         if self._answers.poll(_QUICK_ANSWER_MS):
             return self._socket.recv(len(message))
@@ -220,7 +220,7 @@ class Tracer:
         )
 
     def _instruction(self, pid: int) -> int:
-        """The address of a `syscall` instruction, so that no code need be written. The vDSO has one."""
+        """Returns the address of a `syscall` instruction, so that no code need be written. The vDSO has one."""
         if pid not in self._instructions:
             with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 for start, end, _ in sorted(_CODE.findall(maps.read()), key=lambda code: b"[vdso]" not in code[2]):
@@ -249,7 +249,7 @@ def _results(batch: list[_Request], answer: bytes) -> Iterator[int]:
 
 
 def pair() -> tuple[Tracer, socket.socket]:
-    """A new tracer, and the socket for the process that will answer it."""
+    """Returns a new tracer, and the socket for the process that will answer it."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return Tracer(ours), theirs
 

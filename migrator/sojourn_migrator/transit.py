@@ -16,7 +16,7 @@ class Aborted(Exception):
 
 
 class Transit:
-    """It can be aborted until it is committed. Whichever of the two comes first stands."""
+    """A transit can be aborted until it is committed, and a commit does not undo an abort."""
 
     def __init__(self) -> None:
         self.aborted: Reason | None = None

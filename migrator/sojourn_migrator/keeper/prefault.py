@@ -19,10 +19,10 @@ _GUARD = re.compile(r"^\w+-(\w+) ---p ", re.MULTILINE)
 
 def soon() -> asyncio.TimerHandle:
     """Call this after a fork, and cancel it when the freeze begins."""
-    return asyncio.get_running_loop().call_later(_EXEC_SECONDS, _write_own_memory)
+    return asyncio.get_running_loop().call_later(_EXEC_SECONDS, _prefault_own_memory)
 
 
-def _write_own_memory() -> None:
+def _prefault_own_memory() -> None:
     maps = read("/proc/self/maps")
     stacks = set(_GUARD.findall(maps))
     for start, end in _WRITABLE.findall(maps):

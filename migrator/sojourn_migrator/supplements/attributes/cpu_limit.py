@@ -34,8 +34,8 @@ class Used(Record, frozen=True):
     hard_seconds: float
 
 
-class _Account:
-    """The earlier time of one process."""
+class _EarlierTime:
+    """The CPU time that one process has used on earlier hosts."""
 
     def __init__(self, pid: int, used: Used) -> None:
         self._pid, self._started, self._limits = pid, _started(pid), _limit(pid)
@@ -85,7 +85,7 @@ class CpuLimit(Supplement[dict[int, Used]]):
     saved_as = dict[int, Used]
 
     def __init__(self) -> None:
-        self._accounts: dict[int, _Account] = {}  # a keeper has only one task
+        self._earlier_times: dict[int, _EarlierTime] = {}  # a keeper has only one task
 
     def look(self, task: Processes) -> str | None:
         return "it has a limit on CPU time" if _limited(task) else None
@@ -93,25 +93,25 @@ class CpuLimit(Supplement[dict[int, Used]]):
     async def save(self, task: Stopped) -> dict[int, Used] | None:
         saved = {}
         for pid in _limited(task):
-            earlier = self._accounts[pid].earlier_seconds() if pid in self._accounts else [0.0, 0.0]
+            earlier = self._earlier_times[pid].earlier_seconds() if pid in self._earlier_times else [0.0, 0.0]
             saved[pid] = Used(*(seconds + _counted_seconds(pid) for seconds in earlier))
         return saved or None
 
     async def restore(self, task: Stopped, saved: dict[int, Used]) -> None:
-        self._accounts = {pid: _Account(pid, used) for pid, used in saved.items()}
+        self._earlier_times = {pid: _EarlierTime(pid, used) for pid, used in saved.items()}
         spawn(self._enforce())
 
     async def _enforce(self) -> None:
         pauses = [0.0]
-        while self._accounts:
+        while self._earlier_times:
             await asyncio.sleep(max(min(_LONGEST_PAUSE_SECONDS, *pauses), _SHORTEST_PAUSE_SECONDS))
             pauses = []
-            for pid, account in list(self._accounts.items()):
+            for pid, earlier in list(self._earlier_times.items()):
                 pause = None
                 with suppress(OSError):  # it has ended
-                    pause = account.enforce()
+                    pause = earlier.enforce()
                 if pause is None:
-                    del self._accounts[pid]
+                    del self._earlier_times[pid]
                 else:
                     pauses.append(pause)
 

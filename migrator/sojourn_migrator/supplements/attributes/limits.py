@@ -10,13 +10,13 @@ from sojourn_migrator.supplements.base import Stopped, Supplement
 _NAME_COLUMNS = 26
 
 
-class OfProcess(Record, frozen=True):
+class ProcessLimits(Record, frozen=True):
     limits: str  # as /proc shows them. Without CAP_SYS_RESOURCE, nothing else tells those of another user's process.
     oom_score_adj: str
 
 
-def _of(pid: int) -> OfProcess:
-    return OfProcess(read(f"/proc/{pid}/limits"), read(f"/proc/{pid}/oom_score_adj"))
+def _of(pid: int) -> ProcessLimits:
+    return ProcessLimits(read(f"/proc/{pid}/limits"), read(f"/proc/{pid}/oom_score_adj"))
 
 
 def _by_name(limits: str) -> dict[str, list[str]]:
@@ -24,17 +24,17 @@ def _by_name(limits: str) -> dict[str, list[str]]:
     return {line[:_NAME_COLUMNS].rstrip(): line[_NAME_COLUMNS:].split()[:2] for line in limits.splitlines()}
 
 
-class Limits(Supplement[dict[int, OfProcess]]):
+class Limits(Supplement[dict[int, ProcessLimits]]):
     name = "limits"
-    saved_as = dict[int, OfProcess]
+    saved_as = dict[int, ProcessLimits]
 
-    async def save(self, task: Stopped) -> dict[int, OfProcess]:
+    async def save(self, task: Stopped) -> dict[int, ProcessLimits]:
         return {pid: _of(pid) for pid in task.pids if pid != task.shepherd}
 
-    def is_needed(self, saved: dict[int, OfProcess]) -> bool:
+    def is_needed(self, saved: dict[int, ProcessLimits]) -> bool:
         return False
 
-    async def restore(self, task: Stopped, saved: dict[int, OfProcess]) -> None:
+    async def restore(self, task: Stopped, saved: dict[int, ProcessLimits]) -> None:
         for pid, wanted in saved.items():
             if (found := _of(pid)) == wanted:
                 continue

@@ -14,30 +14,30 @@ from sojourn_migrator.tracing import Call
 _TILES = 3 << 17  # AMX's two parts of the XSAVE area
 
 
-class Held(Record, frozen=True):
+class SavedSetting(Record, frozen=True):
     setting: str
     pid: int
     thread: int
     value: Value
 
 
-class Settings(Supplement[list[Held]]):
+class Settings(Supplement[list[SavedSetting]]):
     name = "settings"
-    saved_as = list[Held]
+    saved_as = list[SavedSetting]
 
     def look(self, task: Processes) -> str | None:
         _check_policies(task)
-        for setting, thread in _places(task):
+        for setting, thread in _settings_by_thread(task):
             if setting.shown and setting.shown(task, thread) is not None:
                 if not setting.write:
                     calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
                 return f"it has its own {setting.name}"
         return None
 
-    async def save(self, task: Stopped) -> list[Held] | None:
+    async def save(self, task: Stopped) -> list[SavedSetting] | None:
         _check_policies(task)
         reachable, found, asked = calls.reachable(task), list[tuple[Setting, int, Value]](), []
-        for setting, thread in _places(task):
+        for setting, thread in _settings_by_thread(task):
             value = setting.shown(task, thread) if setting.shown else None
             if value is not None and not setting.write:
                 calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
@@ -56,9 +56,11 @@ class Settings(Supplement[list[Held]]):
                 raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
             if setting.name == settings.AMX:
                 await _check_tiles(task, thread)
-        return [Held(setting.name, task.threads[thread], thread, value) for setting, thread, value in found] or None
+        return [
+            SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found
+        ] or None
 
-    async def restore(self, task: Stopped, saved: list[Held]) -> None:
+    async def restore(self, task: Stopped, saved: list[SavedSetting]) -> None:
         for name in {held.setting for held in saved} - {setting.name for setting in settings.TABLE}:
             raise SojournError(f"The Sojourn on the destination is too old to restore the task's {name}")
         for setting in settings.TABLE:
@@ -80,7 +82,7 @@ class Settings(Supplement[list[Held]]):
                 raise SojournError(f"{problem} Choose another host") from None
 
 
-def _places(task: Processes) -> Iterator[tuple[Setting, int]]:
+def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
     for thread in task.statuses:
         is_first = task.threads[thread] == thread
         yield from ((setting, thread) for setting in settings.TABLE if setting.of_thread or is_first)

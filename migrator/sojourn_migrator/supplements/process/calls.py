@@ -12,7 +12,7 @@ from sojourn_migrator.tracing import CODE_OF_64_BITS, SYSCALL_INSTRUCTION, Call,
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
 _WITH_OWN_MASK = (130, 270, 271, 333)  # rt_sigsuspend, pselect6, ppoll and io_pgetevents
-_STACK_FIELD = 25  # of those that `strays.stat_fields` returns
+_STACK_FIELD = 25  # the place of the stack's address among `strays.stat_fields`
 _IS_32_BITS = "runs 32-bit code, whose waits and timers cannot be carried. Start it with --pin."
 
 

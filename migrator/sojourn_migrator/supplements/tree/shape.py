@@ -26,7 +26,7 @@ class Member(NamedTuple):
 class Obstacle(NamedTuple):
     pid: int
     predicate: str
-    is_zombie: bool = False  # which its parent may well be about to wait for
+    is_zombie: bool = False  # such an obstacle ends as soon as the parent waits for the process
 
 
 class Plan(Record, frozen=True):

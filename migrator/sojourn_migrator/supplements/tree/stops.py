@@ -19,8 +19,8 @@ _CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
 class Stop(Record, frozen=True):
     pid: int
     signal: int
-    parent: int | None  # unless that is the shepherd, or stays behind
-    reported: bool  # to its parent, by `wait`
+    parent: int | None  # None if the parent is the shepherd, or stays behind
+    reported: bool  # `wait` has told the parent of the stop
 
 
 class Stops(Supplement[list[Stop]]):
