@@ -10,7 +10,7 @@ from sojourn_migrator.supplements.base import Supplement
 from sojourn_migrator.supplements.unsupported import Unsupported
 
 # These may write to the task's memory, so they come before the page stream reads that.
-FIRST: tuple[Supplement[Any], ...] = process.FIRST
+FIRST: tuple[Supplement[Any], ...] = (*process.FIRST, *descriptors.FIRST)
 REST: tuple[Supplement[Any], ...] = (
     Unsupported(),
     *tree.ALL,

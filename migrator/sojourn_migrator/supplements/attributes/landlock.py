@@ -6,12 +6,13 @@ about a witness: a process outside any sandbox, which it would otherwise be allo
 
 import errno
 import os
+import resource
 import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
@@ -97,7 +98,10 @@ class _Witnesses:
 
 @contextmanager
 def _witness(uid: int, gid: int) -> Iterator[int]:
-    """Run an idle process with these ids, no capabilities and none of the daemon's keys."""
+    """Run an idle process with these ids, no capabilities and none of the daemon's keys.
+
+    Its user may trace it. It cannot fork, so nothing of that user's stays behind in the daemon's cgroup.
+    """
 
     def start() -> subprocess.Popen[bytes]:
         privileges.leave_keyring()
@@ -106,6 +110,7 @@ def _witness(uid: int, gid: int) -> Iterator[int]:
         return subprocess.Popen(
             ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent, cwd="/", env=TOOL_ENVIRONMENT,
             user=uid, group=gid, extra_groups=(), start_new_session=True,
+            preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NPROC, (0, 0)),  # noqa: PLW1509
         )  # fmt: skip
 
     with ThreadPoolExecutor(1) as pool:  # what `start` gives up is lost only to that thread

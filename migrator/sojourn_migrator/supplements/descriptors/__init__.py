@@ -11,5 +11,6 @@ from sojourn_migrator.supplements.descriptors.inotify import Inotify
 from sojourn_migrator.supplements.descriptors.sigio import Sigio
 from sojourn_migrator.supplements.descriptors.unnamed import UnnamedFiles
 
+FIRST: tuple[Supplement[Any], ...] = (AioRequests(),)  # a request that completes writes to memory
 # Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
-ALL: tuple[Supplement[Any], ...] = (AioRequests(), Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())
+ALL: tuple[Supplement[Any], ...] = (Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())
