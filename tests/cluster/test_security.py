@@ -340,7 +340,7 @@ SEARCH = """if True:
     places = glob.glob("/proc/[0-9]*/environ") + glob.glob("/proc/[0-9]*/cmdline")
     tops = ["/var/lib/sojourn", "/run/sojourn", "/tmp", "/var/tmp", "/dev/shm"]
     for folder, folders, files in (found for top in tops for found in os.walk(top)):
-        folders[:] = [name for name in folders if name != "criu"]
+        folders[:] = [name for name in folders if name not in ("criu", "released")]  # a checkout has a sample
         places += [os.path.join(folder, name) for name in files]
     for place in filter(os.path.isfile, places):
         try:
