@@ -12,7 +12,8 @@ from zmq.utils import z85
 
 from sojourn import config, lore
 from sojourn.balancer.replica import Replica
-from sojourn.balancer.store import Amend, Clear, Put, Remove, Store
+from sojourn.balancer.store import Amend, Clear, Put, Remove, Store, Unwritable
+from sojourn.errors import SojournError
 from sojourn.members import Identity
 from sojourn.messages import Claim
 from sojourn.model import MoveInfo, Notice, TaskInfo
@@ -113,6 +114,8 @@ def everything_in(path):
         found = store.tasks(), store.moves(None), store.notices(), store.claims()
         store.submissions(), store.vacated(), store.forgotten(), store.contents(), store.next_term(1)
         return found
+    except Unwritable as error:  # the balancer tells this kind apart, and goes on without the store
+        raise SojournError(str(error)) from None
     finally:
         store.close()
 
