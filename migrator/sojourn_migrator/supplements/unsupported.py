@@ -24,7 +24,7 @@ LASTING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
 _PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
 _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
-_DELETED, _OVERLAY = b" (deleted)", 0x794C7630
+_DELETED = b" (deleted)"
 _ONCE_CLOSED = "The task can move once that is closed."
 _ONCE_ENDED = "The task can move once that process has ended."
 
@@ -64,11 +64,7 @@ def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
     if not one.target.endswith(_DELETED) or os.path.lexists(root + one.target):
         if not is_own and linux.file_type(one.link) == stat.S_IFLNK:
             return "kernel-object", "which is a symbolic link outside its own folders"
-    elif not is_own:
-        # On an overlay a replaced file keeps its link count, and is carried like any deleted one.
-        if os.stat(one.link).st_nlink and linux.file_system(one.link) != _OVERLAY:
-            return "file-unlinked", "which is deleted under that name and lives on under another"
-    else:  # CRIU makes it again for an instant where it was, and any missing folder too
+    elif is_own:  # CRIU makes it again for an instant where it was, and any missing folder too
         folder = one.target
         while within(folder := os.path.dirname(folder), PRIVATE_FOLDERS):
             with suppress(FileNotFoundError, NotADirectoryError):

@@ -8,7 +8,6 @@ The work is done in a child of the keeper, since a share may hang, or admit only
 """
 
 import asyncio
-import ctypes
 import errno
 import os
 import stat
@@ -171,7 +170,7 @@ def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
 
 def _take_ids(user: User) -> None:
     """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
-    linux.checked(ctypes.CDLL(None).prctl(_PR_SET_SECUREBITS, ctypes.c_ulong(_NO_SETUID_FIXUP)), "prctl")
+    linux.prctl(_PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
     linux.become(user)
 
 
