@@ -15,7 +15,7 @@ STATIC = ["-static", "-Wl,--gc-sections"]
 PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
     "seize": ([], ["seize.c", "tracer.c"]),
-    "guise.so": (LIBRARY, ["guise.c", "tracer.c"]),
+    "guise.so": (LIBRARY, ["guise.c", "reservations.c", "tracer.c"]),
     "usher.so": (LIBRARY, ["usher.c"]),
 }
 
