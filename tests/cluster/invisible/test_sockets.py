@@ -20,6 +20,7 @@ def test_sockets_that_cannot_be_saved_are_refused_before_the_freeze(lab):
         ("kernel-object", "SO_ZEROCOPY"),
         ("kernel-object", "signing keys"),
         ("kernel-object", "a group above 32"),
+        ("kernel-object", "whose other end has connected elsewhere"),
         ("host-socket", "bound as /tmp/unfinished and is now at /tmp/service"),
     ):
         assert any(reason["code"] == code and words in reason["message"] for reason in reasons), reasons

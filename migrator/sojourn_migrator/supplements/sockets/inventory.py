@@ -11,7 +11,7 @@ from sojourn.model import Reason
 from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements.base import Processes
-from sojourn_migrator.supplements.sockets import groups, handles, kinds, options
+from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Place
 
 _SO_NETNS_COOKIE = 71
@@ -40,6 +40,16 @@ def _network(handle: socket.socket) -> bytes:
     with suppress(OSError):  # before Linux 5.14
         return handle.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
     return b""
+
+
+def _has_unreachable_peer(place: Place, inode: int, handle: socket.socket) -> bool:
+    """A peer that has no name can be given to a socket only by making the two as a pair."""
+    with suppress(OSError):  # it has no peer, or one of the two has been closed
+        if handle.family == socket.AF_UNIX and handle.type == socket.SOCK_DGRAM and not handle.getpeername():
+            with in_network_of(place.pid), diagnostics.channel() as channel:
+                peer = diagnostics.facts(channel, inode).peer
+                return bool(peer) and diagnostics.facts(channel, peer).peer != inode
+    return False
 
 
 class Inventory:
@@ -77,6 +87,9 @@ class Inventory:
                 "holds a socket that was made outside the task's network. The task can move once that is closed."
             )
             self._reasons += self._task.refusal("host-socket", place.pid, predicate).reasons
+            return None
+        if self._running and _has_unreachable_peer(place, inode, handle):  # in the freeze, CRIU fails and does no harm
+            self._refuse(place, "one end of a Unix datagram pair whose other end has connected elsewhere")
             return None
         joined = []
         if handle.family in INTERNET and handle.type != socket.SOCK_STREAM and handles.memory(handle).options:
