@@ -64,6 +64,29 @@ def test_typing_takes_the_host_and_an_idle_login_does_not(lab):
         task.finish()
 
 
+def test_a_guest_has_its_own_io_priority_back_when_it_has_left_or_the_host_opens(lab):
+    script = """
+        for way in "" "ionice -c 2 -n 6" "ionice -c 3"; do $way sleep 600 & pids="$pids $!"; done
+        until [ "$(ionice -p $pids | sort -u | wc -l)" = 3 ]; do sleep 0.1; done
+        ionice -p $pids; echo ready; until [ -e priorities.go ]; do sleep 0.1; done; ionice -p $pids; kill $pids
+    """
+    leaving = lab.start("sh", "-c", script, on="h2", user="user1")
+    staying = lab.start("sh", "-c", f"exec 3</dev/fuse; {script}", on="h2", user="user1")
+    for job in (leaving, staying):
+        lab.await_output(job, "ready")
+    lab.sh("h2", "sojourn", "take", user="user2")
+    until(lambda: lab.show(leaving)["host"] != "h2", "the guest to move off")
+    until(lambda: is_idle(lab, staying), "the other to have idle priority")
+    lab.sh("h2", "sojourn", "give-back", user="user2")
+    until(lambda: not is_idle(lab, staying), "it to have its priority back")
+    (lab.shared / "priorities.go").touch()
+    lab.sh("h1", "sojourn", "wait", leaving, staying)
+    for job in (leaving, staying):
+        before, after = lab.logs_of(job).split("ready\n")
+        assert after == before
+        assert after.endswith("best-effort: prio 6\nidle\n")
+
+
 def test_a_host_with_a_keyboard_yields_by_default(lab):
     """The kernel here has no input devices, so a named pipe carries the events."""
     plug = "mkdir -p /dev/input/by-path; mkfifo /dev/input/event3; ln -s ../event3 /dev/input/by-path/a-event-kbd"

@@ -91,7 +91,7 @@ class Courtesy:
             priority.restore(pod)
         for pod, share in shares.items():
             if pod.populated():
-                priority.lower(pod, share)
+                priority.lower(pod, share, again=pod in self._lowered)
         self._lowered = set(shares)
         # A weight counts only among siblings, and the owner's programs are siblings of all the pods together.
         if (share := max(shares.values(), default=priority.FULL)) != self._share:

@@ -3,19 +3,15 @@
 It is done through cgroups: a scheduling class of the threads' own would travel with them in a move.
 """
 
-import ctypes
 import os
-import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from sojourn import cgroups
 from sojourn.cgroups import Cgroup
+from sojourn_migrator import io_priority
 
-_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273}
-_ONE_THREAD, _IO_IDLE, _IO_BY_NICE = 1, 3 << 13, 0
-_libc = ctypes.CDLL(None, use_errno=True)
 # Shares of the ordinary weight.
 FULL, LOW, IDLE = 1.0, 0.1, 0.0
 
@@ -32,12 +28,12 @@ def set_weight(group: Cgroup, share: float) -> None:
             group.write(file, max(2, round(full * share)), "cpu")
 
 
-def lower(pod: Cgroup, share: float) -> None:
+def lower(pod: Cgroup, share: float, *, again: bool) -> None:
     """Can be repeated, and must be for a process that forked meanwhile."""
     set_weight(pod, share)
     if "cpu" in cgroups.mounts():  # there its processes are not in that hierarchy's cgroup until they are put
         _put(set(pod.processes()) - set(_members(pod)), pod)
-    _set_io(pod, _IO_IDLE)
+    _change_io(pod, lambda value: value if again and io_priority.is_idle(value) else io_priority.lowered(value))
 
 
 def is_lowered(pod: Cgroup) -> bool:
@@ -47,7 +43,7 @@ def is_lowered(pod: Cgroup) -> bool:
 
 def restore(pod: Cgroup) -> None:
     set_weight(pod, FULL)
-    _set_io(pod, _IO_BY_NICE)
+    _change_io(pod, io_priority.raised)
 
 
 def dissolve(pods: Cgroup) -> None:
@@ -73,7 +69,8 @@ def _put(pids: Iterable[int], group: Cgroup) -> None:
             Path(group.folder("cpu"), "cgroup.procs").write_text(str(pid))
 
 
-def _set_io(pod: Cgroup, priority: int) -> None:
-    if call := _IOPRIO_SET.get(platform.machine()):
-        for thread in filter(None, map(int, pod.read("cgroup.threads").split())):
-            _libc.syscall(call, _ONE_THREAD, thread, priority)
+def _change_io(pod: Cgroup, change: Callable[[int], int]) -> None:
+    for thread in filter(None, map(int, pod.read("cgroup.threads").split())):
+        with suppress(OSError):  # it has ended, or may no longer have a real-time class
+            if (wanted := change(current := io_priority.of(thread))) != current:
+                io_priority.give(thread, wanted)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.cgroups import read
-from sojourn_migrator import linux, strays
+from sojourn_migrator import io_priority, linux, strays
 from sojourn_migrator.supplements.attributes.calls import ARCH_PRCTL, PRCTL, number_here
 from sojourn_migrator.supplements.base import Processes
 
@@ -43,8 +43,6 @@ class Setting:
     harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
 
 
-_IOPRIO_SET = number_here(x86_64=251, aarch64=30, riscv64=30, ppc64le=273)
-_IOPRIO_GET, _OF_ONE_THREAD = _IOPRIO_SET + 1, 1
 _SCHED_SETATTR = number_here(x86_64=314, aarch64=274, riscv64=274, ppc64le=355)
 _SCHED_GETATTR, _WITH_CLAMPS = _SCHED_SETATTR + 1, 0x60
 _SCHEDULING = struct.Struct("IIQiIQQQII")
@@ -75,9 +73,9 @@ def _into(file: str) -> Callable[[int, Value], object]:
 def _io_priority(task: Processes, thread: int) -> int | None:
     """A host that gives way to its owner makes the whole pod idle, the shepherd too. That stays with the host."""
     with suppress(OSError):
-        own = linux.syscall(_IOPRIO_GET, _OF_ONE_THREAD, thread)
-        if own >> 13 and own != linux.syscall(_IOPRIO_GET, _OF_ONE_THREAD, task.shepherd or 0):
-            return own
+        own, usual = io_priority.of(thread), io_priority.of(task.shepherd or 0)
+        if own != usual:
+            return (io_priority.raised(own) if io_priority.is_idle(usual) else own) or None
     return None
 
 
@@ -171,7 +169,7 @@ TABLE = (
         "I/O priority",
         of_thread=True,
         shown=_io_priority,
-        write=lambda thread, value: linux.syscall(_IOPRIO_SET, _OF_ONE_THREAD, thread, int(value)),
+        write=lambda thread, value: io_priority.give(thread, int(value)),
     ),
     Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
     Setting(

@@ -1,0 +1,41 @@
+"""A thread's I/O priority, and how it is kept while its host has lowered it to the idle class.
+
+The kernel stores 13 bits beside the class, and gives the highest two no meaning. A lowered thread has its own class in
+those. So its children inherit that, and it outlasts the migrator.
+"""
+
+import platform
+
+from sojourn_migrator import linux
+
+_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "riscv64": (30, 31), "ppc64le": (273, 274)}
+_SET, _GET = _CALLS.get(platform.machine(), (-1, -1))  # elsewhere they fail with ENOSYS
+_OF_ONE_THREAD, _IDLE = 1, 3
+_CLASS_SHIFT, _KEPT_SHIFT = 13, 11
+_LEVEL_AND_HINTS = (1 << _KEPT_SHIFT) - 1
+
+
+def of(thread: int) -> int:
+    """Return 0 for a thread whose priority follows its nice value."""
+    value = linux.syscall(_GET, _OF_ONE_THREAD, thread)
+    return value if value >> _CLASS_SHIFT else 0
+
+
+def give(thread: int, value: int) -> None:
+    linux.syscall(_SET, _OF_ONE_THREAD, thread, value)
+
+
+def is_idle(value: int) -> bool:
+    return value >> _CLASS_SHIFT == _IDLE
+
+
+def lowered(value: int) -> int:
+    return _IDLE << _CLASS_SHIFT | value >> _CLASS_SHIFT << _KEPT_SHIFT | value & _LEVEL_AND_HINTS
+
+
+def raised(value: int) -> int:
+    """Undo `lowered`. A thread that has left the idle class meanwhile keeps what it has chosen."""
+    if not is_idle(value):
+        return value
+    own_class = value >> _KEPT_SHIFT & 3
+    return own_class << _CLASS_SHIFT | value & _LEVEL_AND_HINTS if own_class else 0
