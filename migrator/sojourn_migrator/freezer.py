@@ -39,6 +39,7 @@ _LOOK_SECONDS = 30.0
 _MOST_QUIET_SECONDS = 0.2
 _PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # while one and the same thing is in the way
 _MOST_TRIES = 40  # a busy server is caught in the middle of another connection about every second time
+_MOST_FROZEN_SECONDS = 20.0  # in all the tries together, after which no other begins
 _SETTLE_SECONDS = 8.0  # a restored connection sends a lost segment again after 1, 3 and 7 s
 _IN_FLIGHT = Reason(PASSING, "It has a connection that is not fully made or accepted yet. Try again soon.")
 
@@ -118,12 +119,13 @@ class Freezer:
     ) -> tuple[Survey, keeper.Baggage]:
         """A connection that is being opened or closed cannot be saved, so the task gets a moment to finish that."""
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MOST_TRIES):
             if not await task.pod.features() >= features.OWN:
                 await older_keeper.check_and_hold(task.pod, self._survey)
             beside = asyncio.ensure_future(meanwhile())
             beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
+            began_at = time.monotonic()
             try:
                 self.dumped = await task.pod.call(keeper.Dump(quiet_seconds, self.hides, followed), keeper.CRIU_SECONDS)
                 task.frozen, quiet_seconds = True, 0.0
@@ -140,7 +142,9 @@ class Freezer:
                 else:
                     raise
             earlier, repeats = obstacles, repeats + 1 if obstacles == earlier else 0
-            if repeats == len(_PAUSES_SECONDS) or any(reason.code != PASSING for reason in obstacles):
+            frozen_seconds += time.monotonic() - began_at
+            is_lasting = repeats == len(_PAUSES_SECONDS) or any(reason.code != PASSING for reason in obstacles)
+            if is_lasting or frozen_seconds > _MOST_FROZEN_SECONDS:
                 break
             await beside
             unsettled = await self._unsettled()

@@ -389,6 +389,7 @@ __attribute__((constructor)) static void take_ids(void)
 	sigemptyset(&blocked);
 	for (unsigned index = 0; index < sizeof(sent_by_people) / sizeof(int); index++)
 		sigaddset(&blocked, sent_by_people[index]);
+	sigaddset(&blocked, SIGXFSZ); /* the keeper ends a dump early by limiting the size of its files */
 	sigprocmask(SIG_BLOCK, &blocked, NULL);
 	open_perf_event();
 	criu = getpid();

@@ -5,16 +5,19 @@ effect at all has not waited for the move.
 """
 
 import json
+import re
+import select
 import signal
 import socket
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from sojourn.cgroups import read
 from sojourn.model import MoveInfo
 from sojourn_migrator import waypoints
-from tests.cluster.faults.ambush import ambush
+from tests.cluster.faults.ambush import ambush, is_wanted, leased
 from tests.cluster.faults.host import Host
 from tests.cluster.lab import Counter, Witnesses, until
 
@@ -80,6 +83,27 @@ def test_an_abort_and_a_suspension_end_a_move_at_every_step_and_harm_nothing(lab
             assert lab.show(counter.job)["holds"] == ["suspend"]
         lab.sh("h1", "sojourn", "resume", counter.job)
         await_tidy(lab, counter.job)
+    lab.move(counter.job, "h2")
+    counter.finish()
+
+
+def test_an_abort_does_not_wait_for_criu_to_finish_its_dump(lab):
+    counter, source = Counter(lab, 8), PythonHost(lab, "h1", 0)
+
+    def is_told():
+        limits = (read(f"/proc/{pid}/limits") for pid in source.processes(counter.job, ["keepers"]))
+        return any(re.search(r"Max file size +0 ", text) for text in limits)
+
+    with ExitStack() as stack:
+        with caught_at(lab, "dumping", counter.job) as migrate:
+            # CRIU writes this image after all the processes, and would wait for the lease.
+            later = stack.enter_context(leased(source.images(counter.job) / "pstree.img"))
+            abort = lab.begin("h3", "migrate", "--abort", counter.job, user="user1")
+            until(is_told, "the keeper to hear of the abort")
+        assert (abort.wait(60), ending_of(migrate)) == (0, aborted("It was aborted by user1."))
+        assert not is_wanted(later)
+    counter.goes_on()
+    await_tidy(lab, counter.job)
     lab.move(counter.job, "h2")
     counter.finish()
 
@@ -195,6 +219,25 @@ def test_a_cancel_waits_neither_for_a_checkpoints_second_copy_nor_for_a_restore(
         lab.sh("h3", "sojourn", "cancel", job, timeout=40)
         assert restore.wait(40) == 1
     lab.sh("h1", "sojourn", "wait", job, expect=143)
+
+
+def test_a_long_freeze_that_meets_a_passing_obstacle_is_not_repeated(lab):
+    asking = """if True:
+        import socket, time
+        s = socket.socket(type=socket.SOCK_DGRAM); s.connect(("10.77.0.254", 53)); s.send(b"?")
+        print("asked", flush=True); time.sleep(600)
+    """
+    job = lab.start("python3", "-c", asking, user="user1")
+    lab.await_output(job, "asked")
+    with PythonHost(lab, "h1", 0).holding("written") as listener:
+        migrate = begin_move(lab, job)
+        listener.settimeout(60)
+        with listener.accept()[0]:
+            time.sleep(21)
+        status, outcome, (code, _) = ending_of(migrate)
+        assert (status, outcome, code) == (3, "refused", "connection-busy")
+        assert not select.select([listener], [], [], 0)[0]
+    lab.sh("h1", "sojourn", "cancel", job)
 
 
 def record_of(lab, *arguments, expect, host="h1", user=None):

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
-from sojourn.model import TaskSpec
+from sojourn.model import TaskSpec, User
 from sojourn_migrator import linux
 from sojourn_migrator.keeper import programs
 from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT, Children, execute
@@ -33,9 +35,22 @@ def become(command: Command) -> None:
     execute(command.arguments, {*command.fds, command.tracer_fd, guise_fd}, TOOL_ENVIRONMENT | guise)
 
 
-def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> asyncio.Future[int]:
+def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> tuple[int, asyncio.Future[int]]:
+    """Returns its PID and its status."""
+
     def child() -> None:
         prepare()
         become(command)
 
-    return children.fork(child)[1]
+    return children.fork(child)
+
+
+def fail_writes(children: Children, pid: int, user: User) -> None:
+    """Ends a dump early. CRIU fails at its next write, as on a full disk, and takes its code out of the task again."""
+
+    def child() -> None:
+        linux.become(user)  # without CAP_SYS_RESOURCE, only a process with the same ids may set a limit
+        with suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
+
+    children.fork(child)

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from sojourn_migrator.keeper.protocol import (
 )
 from sojourn_migrator.memory import layout
 from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.supplements.base import Supplement
 
 log = logging.getLogger(__name__)
 _TURNS_TO_ANSWER = 2  # of the event loop, after which the migrator has been told that it may read pages
@@ -67,7 +69,8 @@ class Dump:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
             fds, spec = {rpc_fd, theirs.fileno()}, self._custody.charter.spec
             command = launcher.Command(arguments, fds, tracer_end.fileno(), spec)
-            return launcher.spawn(self._custody.children, command, self._prepare_criu)
+            self._criu_pid, exited = launcher.spawn(self._custody.children, command, self._prepare_criu)
+            return exited
 
     def _prepare_criu(self) -> None:
         # From inside, CRIU leaves the pod's network alone, which saves a quarter of a small task's dump.
@@ -195,17 +198,23 @@ class Dump:
         task = supplementing.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
         self._saved = saved = supplementing.Saved(task)
         try:
-            await saved.add(supplements.FIRST)
+            await self._save(saved, supplements.FIRST)
             if ask.hides:
                 self._hide(ask.followed)
             self.stopped.set()
             for _ in range(_TURNS_TO_ANSWER):
                 await asyncio.sleep(0)
             has_connections = await self._fence()
-            await saved.add(supplements.REST)
+            await self._save(saved, supplements.REST)
         finally:
             self._releasing = spawn(self._await_release(saved))
         return has_connections
+
+    async def _save(self, saved: supplementing.Saved, chosen: Iterable[Supplement[Any]]) -> None:
+        for supplement in chosen:
+            if self.over:
+                raise SojournError("The move was given up in the freeze.")
+            await saved.add(supplement)
 
     async def _await_release(self, saved: supplementing.Saved) -> None:
         """CRIU announces when it is about to let the task go on here, and waits until the tracer is closed."""
@@ -284,6 +293,8 @@ class Dump:
         self._lease.cancel()
         self._stop_pacing()
         self.stopped.set()
+        if self.begun and self._turn.locked() and not self._at_gate and not self._criu.exited.done():
+            launcher.fail_writes(self._custody.children, self._criu_pid, self._custody.charter.spec.user)
         async with self._turn:
             self._unwatch()
             if self.ended:

@@ -37,7 +37,7 @@ class Restore:
         self._tracer, theirs = tracing.pair()
         with theirs:
             command = launcher.Command(arguments, fds, theirs.fileno(), custody.charter.spec, restores=True)
-            return launcher.spawn(custody.children, command, self._prepare_criu)
+            return launcher.spawn(custody.children, command, self._prepare_criu)[1]
 
     def _prepare_criu(self) -> None:
         """The task is born where CRIU is. Moving it to its cgroup later would add an RCU grace period to the freeze."""

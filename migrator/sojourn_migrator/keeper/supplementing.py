@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,10 +48,9 @@ class Saved:
         self.external = task.external
         self._states: dict[Supplement[Any], object] = {}
 
-    async def add(self, chosen: Iterable[Supplement[Any]]) -> None:
-        for supplement in chosen:
-            if (state := await supplement.save(self._task)) is not None:
-                self._states[supplement] = state
+    async def add(self, supplement: Supplement[Any]) -> None:
+        if (state := await supplement.save(self._task)) is not None:
+            self._states[supplement] = state
 
     def write(self) -> tuple[str, ...]:
         """Returns the names of the supplements that a restore will need."""

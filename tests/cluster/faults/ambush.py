@@ -17,6 +17,22 @@ _WITHIN_CRIU = {"dumping": ("prepared", "pagemap-{}.img"), "restoring": ("sent",
 
 
 @contextmanager
+def leased(path):
+    """Whoever opens the file waits until the block ends."""
+    lease = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGURG)  # which does nothing
+        fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lease
+    finally:
+        os.close(lease)
+
+
+def is_wanted(lease):
+    return fcntl.fcntl(lease, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+
+
+@contextmanager
 def ambush(step, sides, job, begin):
     """Calls `begin`, and gives what that returns once the move is at the step. It waits there until the block ends."""
     waypoint, image = _WITHIN_CRIU.get(step, (step, None))
@@ -34,10 +50,7 @@ def ambush(step, sides, job, begin):
                 path.unlink()
         if image:
             folder, name = sides[STEPS[step]].images(job), image.format(inner_pid(sides["source"].tally_pid(job)))
-            lease = os.open(max(folder.glob(name), default=folder / name), os.O_RDONLY | os.O_CREAT, 0o600)
-            stack.callback(os.close, lease)
-            fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGURG)  # which does nothing
-            fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            lease = stack.enter_context(leased(max(folder.glob(name), default=folder / name)))
             waiting.close()
-            until(lambda: fcntl.fcntl(lease, fcntl.F_GETLEASE) != fcntl.F_WRLCK, f"CRIU to open {name}")
+            until(lambda: is_wanted(lease), f"CRIU to open {name}")
         yield begun
