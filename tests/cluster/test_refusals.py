@@ -1,7 +1,11 @@
 """Bad input and tasks that cannot move: a plain message, the design's exit code, and the task goes on."""
 
+import json
+
 import pytest
 
+from tests.cluster.faults.ambush import ambush
+from tests.cluster.faults.host import Host
 from tests.cluster.lab import BY_HAND, PROGRAMS, Counter, until
 
 
@@ -217,23 +221,30 @@ service.bind("/var/lock/service"), s.connect("/var/lock/service"), print("set", 
 
 
 def test_what_criu_cannot_dump_is_rolled_back_with_its_own_error(lab):
+    """The task takes its pair of sockets apart only after pre-flight, which would refuse it."""
     program = """if True:
         import os, socket, time
         near, far = socket.socketpair(type=socket.SOCK_DGRAM)
         other = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        other.bind("/tmp/other"), far.connect("/tmp/other"), print("set", flush=True)  # no name leads to near's peer
+        other.bind("/tmp/other"), print("begun", flush=True)
+        while not os.path.exists("undumped.set"): time.sleep(0.05)
+        far.connect("/tmp/other"), print("set", flush=True)  # no name leads to near's peer
         while not os.path.exists("undumped.go"): time.sleep(0.05)
         far.send(b"unharmed"), print(other.recv(99).decode())
     """
     job = lab.start("python3", "-c", program, user="user1")
-    lab.await_output(job, "set")
-    (reason,) = lab.ask("h1", "migrate", job, "h2", expect=1)["reasons"]
-    assert reason["code"] == "criu"
+    lab.await_output(job, "begun")
+    sides = {"source": Host(lab, "h1", disk_mib=None)}
+    with ambush("prepared", sides, job, lambda: lab.begin("h1", "migrate", "--json", job, "h2")) as migrate:
+        (lab.shared / "undumped.set").touch()
+        lab.await_output(job, "set")
+    (reason,) = json.loads(migrate.communicate(timeout=60)[0])["reasons"]
+    assert (migrate.returncode, reason["code"]) == (1, "criu")
     assert "unreachable peer" in reason["message"]
     assert "Error" in lab.sh("h1", "cat", reason["message"].split("Its log is ")[1].split()[0]).stdout
     (lab.shared / "undumped.go").touch()
     lab.sh("h1", "sojourn", "wait", job)
-    assert lab.logs_of(job) == "set\nunharmed\n"
+    assert lab.logs_of(job) == "begun\nset\nunharmed\n"
 
 
 def test_a_destination_whose_kernel_lacks_what_the_task_uses(fresh):
