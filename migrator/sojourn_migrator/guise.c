@@ -73,17 +73,21 @@ static int copy_of_smaps(int process, int smaps)
 	return size || lseek(copy, 0, SEEK_SET) ? -1 : copy;
 }
 
+static int keeper_descriptor(int fd)
+{
+	int keeper = syscall(SYS_pidfd_open, 1, 0), copy = syscall(SYS_pidfd_getfd, keeper, fd, 0);
+
+	syscall(SYS_close, keeper);
+	return copy;
+}
+
 /* Takes a file that the keeper has opened ahead. In supplements, terminals/sessions.py and descriptors/unnamed.py say why. */
 static int take_from_keeper(const char *name)
 {
 	char path[96], number[16] = "";
-	int keeper = syscall(SYS_pidfd_open, 1, 0), fd = -1;
 
 	snprintf(path, sizeof(path), IMAGES "/%s", name);
-	if (readlink(path, number, sizeof(number) - 1) > 0)
-		fd = syscall(SYS_pidfd_getfd, keeper, atoi(number), 0);
-	close(keeper);
-	return fd;
+	return readlink(path, number, sizeof(number) - 1) > 0 ? keeper_descriptor(atoi(number)) : -1;
 }
 
 /* In a dump, /dev/tty passes for /dev/null, so that CRIU saves its path and flags and nothing else. */
@@ -345,15 +349,10 @@ int setsockopt(int fd, int level, int name, const void *value, socklen_t size)
  */
 int socketpair(int family, int type, int protocol, int ends[2])
 {
-	int keeper;
-
 	if (type >= 0)
 		return syscall(SYS_socketpair, family, type, protocol, ends);
-	if ((keeper = syscall(SYS_pidfd_open, 1, 0)) < 0)
-		return -1;
 	for (int end = 0; end < 2; end++)
-		ends[end] = syscall(SYS_pidfd_getfd, keeper, (unsigned)type >> (4 + 13 * end) & 0x1fff, 0);
-	syscall(SYS_close, keeper);
+		ends[end] = keeper_descriptor((unsigned)type >> (4 + 13 * end) & 0x1fff);
 	return ends[0] < 0 || ends[1] < 0 ? -1 : 0;
 }
 

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import platform
+import select
 import socket
 import stat
 import struct
@@ -111,6 +112,13 @@ def events(fd: int) -> set[tuple[int, int]]:
         return {event[:2] for event in _EVENT.iter_unpack(os.read(fd, 256 * _EVENT.size))}
     except BlockingIOError:
         return set()
+
+
+def poll(fd: int, wanted: int, seconds: float = 0) -> int:
+    """Return the events of one descriptor. An error and a hang-up are reported whatever is wanted."""
+    watch = select.poll()
+    watch.register(fd, wanted)
+    return sum(mask for _, mask in watch.poll(1000 * seconds))
 
 
 def prctl(option: int, *arguments: int) -> int:

@@ -59,9 +59,7 @@ def _name(handle: socket.socket) -> bytes:
 
 
 def _hangs_up(handle: socket.socket, within_seconds: float) -> bool:
-    watch = select.poll()
-    watch.register(handle, select.POLLHUP)
-    return bool(watch.poll(1000 * max(within_seconds, 0)))
+    return bool(linux.poll(handle.fileno(), select.POLLHUP, max(within_seconds, 0)))
 
 
 def _open_udp_port(handle: socket.socket) -> int:

@@ -24,8 +24,8 @@ def status_fields(pid: int, thread: int | None = None) -> dict[str, str]:
 
 
 def has_signal(status: dict[str, str], number: int, *masks: str) -> bool:
-    """Return whether a signal is in any of these masks of a status file."""
-    return any(int(status.get(name, "0"), 16) >> number - 1 & 1 for name in masks)
+    """Return whether a signal is in any of these masks of a status file. Signal 0 is in none."""
+    return any(int(status.get(name, "0"), 16) << 1 >> number & 1 for name in masks)
 
 
 def link_target(pid: int, name: str) -> bytes:

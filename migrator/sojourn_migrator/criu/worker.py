@@ -19,6 +19,7 @@ from typing import Any
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
 from sojourn.text import GIB, MIB
+from sojourn_migrator import linux
 from sojourn_migrator.criu.build import Build
 
 GHOST_LIMIT_BYTES = 4 * GIB - 1  # for a file that is open but deleted; the field has 32 bits
@@ -89,9 +90,7 @@ class Worker:
 
     def require_alive(self) -> None:
         """A dying process hangs up before it lets go of those that it traces. So until now it has had them."""
-        watch = select.poll()
-        watch.register(self._socket, select.POLLRDHUP)
-        if watch.poll(0):
+        if linux.poll(self._socket.fileno(), select.POLLRDHUP):
             self.vanished = True
             raise SojournError("CRIU ended unexpectedly.")
 

@@ -7,8 +7,8 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -29,6 +29,18 @@ _REPORT_FD = 3
 _WRAPPER_WAITS = b"w"
 _SHEPHERD = f"{OWN_FOLDER}/shepherd"
 _CLOCKS = (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)
+
+
+@contextmanager
+def next_pid(pid: int) -> Iterator[None]:
+    """Give a free PID to the next process or thread in the pod, unless it is 0. The task must be stopped meanwhile."""
+    last = LAST_PID_FILE.read_text()
+    try:
+        if pid:
+            LAST_PID_FILE.write_text(str(pid - 1))
+        yield
+    finally:
+        LAST_PID_FILE.write_text(last)
 
 
 async def start(custody: Custody, ask: Start) -> None:

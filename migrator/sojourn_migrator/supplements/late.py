@@ -1,8 +1,5 @@
 """For supplements that also roll back late, when CRIU has been killed in the dump and the task has run on."""
 
-import os
-from contextlib import suppress
-
 from sojourn_migrator import strays
 from sojourn_migrator.supplements.base import Stopped
 
@@ -14,9 +11,4 @@ def has_run_on(task: Stopped) -> bool:
 
 def still_open(task: Stopped) -> set[tuple[int, int]]:
     """The process and the number of each descriptor whose link in /proc is as it was in the freeze."""
-    found = set()
-    for one in task.descriptors:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if os.readlink(os.fsencode(one.link)) == one.target:
-                found.add((one.pid, one.fd))
-    return found
+    return {(pid, fd) for pid, fd, target in task.descriptors if strays.link_target(pid, f"fd/{fd}") == target}

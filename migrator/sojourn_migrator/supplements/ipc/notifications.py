@@ -12,7 +12,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU
 from msgspec.structs import replace
 
 from sojourn.model import Record
-from sojourn_migrator import tracing
+from sojourn_migrator import strays, tracing
 from sojourn_migrator.obstacles import PASSING, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
@@ -42,14 +42,10 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
     if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not tracing.SUPPORTED:
         problem = f"{subject}, which can be saved only on x86-64, and not with SIGEV_THREAD or a signal of job control."
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")
-    if any(_has(task, pid, field, number) for field in ("SigPnd", "ShdPnd")):
+    if strays.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
         problem = f"{subject}, and has the same signal pending. The task can move once it has taken that."
-        raise task.refusal(CODE if _has(task, pid, "SigBlk", number) else PASSING, pid, problem)
+        raise task.refusal(CODE if strays.has_signal(masks, number, "SigBlk") else PASSING, pid, problem)
     return Request(pid, own, kind, number)
-
-
-def _has(task: Processes, pid: int, field: str, number: int) -> bool:
-    return bool(int(task.statuses.get(pid, {}).get(field, "0"), 16) << 1 >> number & 1)
 
 
 async def check(task: Stopped, request: Request) -> None:

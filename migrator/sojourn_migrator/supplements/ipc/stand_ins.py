@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from sojourn_migrator.keeper.launch import LAST_PID_FILE
+from sojourn_migrator.keeper.launch import next_pid
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc import namespace
 
@@ -16,13 +16,9 @@ async def run(task: Stopped, steps: Iterable[Step]) -> None:
     by_pid = defaultdict(list)
     for pid, work in steps:
         by_pid[pid].append(work)
-    last_pid = LAST_PID_FILE.read_text()
-    try:
-        for pid, works in by_pid.items():
-            LAST_PID_FILE.write_text(str(pid - 1) if pid else last_pid)
+    for pid, works in by_pid.items():
+        with next_pid(pid):
             await task.children.ask(partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC")
-    finally:
-        LAST_PID_FILE.write_text(last_pid)
 
 
 def _work(member: int, works: list[Callable[[], object]]) -> bool:

@@ -5,6 +5,8 @@ import socket
 import struct
 from typing import NamedTuple
 
+from sojourn_migrator.supplements.sockets.handles import in_network_of
+
 _SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
 _SHOW_PEER, _SHOW_CALLERS, _SHOW_LENGTHS = 0x4, 0x8, 0x10
 _PEER, _CALLERS, _LENGTHS, _SHUTDOWN = 2, 3, 4, 6
@@ -23,9 +25,10 @@ class Facts(NamedTuple):
         return self.shutdown == 3
 
 
-def channel() -> socket.socket:
-    """It knows the sockets of the network that the caller is in."""
-    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG)
+def channel(pid: int) -> socket.socket:
+    """Return a netlink socket that answers for the sockets in the network namespace of this process."""
+    with in_network_of(pid):
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG)
 
 
 def facts(diagnostics: socket.socket, inode: int) -> Facts:

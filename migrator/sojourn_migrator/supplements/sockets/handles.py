@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sojourn_migrator import linux
+from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.supplements.base import Processes
 
 INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -75,11 +76,19 @@ def borrowed(place: Place) -> Iterator[socket.socket]:
             handle.detach()
 
 
+@contextmanager
+def in_network_of(pid: int) -> Iterator[None]:
+    fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+    try:
+        with in_network(fd):
+            yield
+    finally:
+        os.close(fd)
+
+
 def events(handle: socket.socket) -> int:
     """Polling shows a pending error without clearing it, which SO_ERROR and even a peek would do."""
-    watch = select.poll()
-    watch.register(handle, select.POLLIN | select.POLLPRI)
-    return sum(mask for _, mask in watch.poll(0))
+    return linux.poll(handle.fileno(), select.POLLIN | select.POLLPRI)
 
 
 def memory(handle: socket.socket) -> Memory:

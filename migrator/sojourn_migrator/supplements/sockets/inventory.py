@@ -1,14 +1,12 @@
 """Goes through a task's sockets: refuses those that cannot be carried, and reads the rest without changing them."""
 
 import errno
-import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from sojourn.model import Reason
-from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
@@ -26,16 +24,6 @@ class Found(NamedTuple):
     groups: list[groups.Membership]
 
 
-@contextmanager
-def in_network_of(pid: int) -> Iterator[None]:
-    fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    try:
-        with in_network(fd):
-            yield
-    finally:
-        os.close(fd)
-
-
 def _network(handle: socket.socket) -> bytes:
     with suppress(OSError):  # before Linux 5.14
         return handle.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
@@ -46,7 +34,7 @@ def _has_unreachable_peer(place: Place, inode: int, handle: socket.socket) -> bo
     """A peer that has no name can be given to a socket only by making the two as a pair."""
     with suppress(OSError):  # it has no peer, or one of the two has been closed
         if handle.family == socket.AF_UNIX and handle.type == socket.SOCK_DGRAM and not handle.getpeername():
-            with in_network_of(place.pid), diagnostics.channel() as channel:
+            with diagnostics.channel(place.pid) as channel:
                 peer = diagnostics.facts(channel, inode).peer
                 return bool(peer) and diagnostics.facts(channel, peer).peer != inode
     return False
@@ -102,7 +90,7 @@ class Inventory:
         protocol = 0 if handle.family == socket.AF_PACKET else handle.proto
         kind = handle.family, handle.type, protocol, options.stage_of(handle) if kinds.is_tcp(handle) else None
         if kind not in self._usual:
-            with in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
+            with handles.in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
                 self._usual[kind], self._network = options.measure(new, kind[3]), _network(new)
         return self._usual[kind]
 

@@ -8,7 +8,7 @@ and the guise hands it to CRIU in place of a new pair.
 import os
 import socket
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from sojourn.model import Reason, Record
 from sojourn_migrator import tracing
@@ -16,9 +16,8 @@ from sojourn_migrator.keeper.protocol import FIRST_TASK_PID
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins
+from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins, unix
 from sojourn_migrator.supplements.sockets.handles import Place
-from sojourn_migrator.supplements.sockets.inventory import in_network_of
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials
 
 MOST_CONNECTIONS = 2000
@@ -71,9 +70,7 @@ class UnixPeers(Supplement[Saved]):
         if not seen:
             return None
         saved = Saved([], [], [])
-        with in_network_of(task.pids[0]):
-            channel = diagnostics.channel()
-        with channel:
+        with diagnostics.channel(task.pids[0]) as channel:
             for inode, one in seen.items():
                 facts, pid = diagnostics.facts(channel, inode), one.peer_credentials.pid
                 if one.peer_name is not None:
@@ -134,10 +131,8 @@ def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
     if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
         return None
     with handles.borrowed(place) as handle:
-        credentials, name, peer_name = stand_ins.of_peer(handle), os.fsencode(handle.getsockname()), None
+        credentials, name, peer_name = stand_ins.of_peer(handle), unix.name_of(handle), unix.peer_name_of(handle)
         names[name] += 1
-        with suppress(OSError):
-            peer_name = os.fsencode(handle.getpeername())
         if credentials.pid not in task.pids if task.plain else credentials.pid < FIRST_TASK_PID:
             return None
         return _Seen(handle.type, name, peer_name, credentials)

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from sojourn_migrator import linux
-from sojourn_migrator.keeper.launch import LAST_PID_FILE
+from sojourn_migrator.keeper.launch import next_pid
 from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.keeper.protocol import SCRATCH
 from sojourn_migrator.sockets import SIOCUNIXFILE
@@ -73,21 +73,9 @@ def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
     return handle
 
 
-@contextmanager
-def _next_pid(pid: int) -> Iterator[None]:
-    """The task is stopped, so nothing else in the pod takes a PID meanwhile. Afterwards the next PID is as before."""
-    last = LAST_PID_FILE.read_text()
-    try:
-        if pid:
-            LAST_PID_FILE.write_text(str(pid - 1))
-        yield
-    finally:
-        LAST_PID_FILE.write_text(last)
-
-
 def in_thread(work: Callable[[], object], pid: int = 0) -> None:
     """A thread can have a chosen free PID. The credentials of a message can only name a PID that is in use."""
-    with _next_pid(pid), ThreadPoolExecutor(1) as pool:
+    with next_pid(pid), ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
 
 
@@ -100,7 +88,7 @@ async def _in_process(task: Stopped, credentials: Credentials, work: Callable[[]
         work()
         return True
 
-    with _next_pid(credentials.pid):
+    with next_pid(credentials.pid):
         await task.children.ask(child, bool, "The restore of the task's Unix connections")
 
 

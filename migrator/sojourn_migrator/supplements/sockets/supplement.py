@@ -20,7 +20,7 @@ from sojourn_migrator.supplements.sockets import (
     unix,
 )
 from sojourn_migrator.supplements.sockets.handles import Busy, Place
-from sojourn_migrator.supplements.sockets.inventory import Found, Inventory, in_network_of
+from sojourn_migrator.supplements.sockets.inventory import Found, Inventory
 
 # CRIU refuses a corked socket even when it is empty, and would read a TCP socket's data from its peek offset.
 _NEUTRAL = {"UDP_CORK": 0, "SO_PEEK_OFF": -1}
@@ -167,8 +167,7 @@ def _save_udp(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: S
 def _save_unix(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
     if not waiting.unix_listeners and not waiting.unix_readable:
         return
-    with in_network_of(task.pids[0]):
-        census = unix.Census(waiting.unix, waiting.unix_names, diagnostics.channel())
+    census = unix.Census(waiting.unix, waiting.unix_names, diagnostics.channel(task.pids[0]))
     with census.diagnostics:
         for inode in waiting.unix_listeners:
             unix.check_listener(census, inode)

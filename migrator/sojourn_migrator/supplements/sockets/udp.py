@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sojourn.errors import SojournError
 from sojourn.model import Record
+from sojourn_migrator import linux
 from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.network import plan
 from sojourn_migrator.supplements.base import Stopped
@@ -101,9 +102,7 @@ def put_error(task: Stopped, error: Error) -> None:
         assert peer
         mtu = handle.getsockopt(*((_V4, _IP_MTU) if handle.family == socket.AF_INET else (_V6, _IPV6_MTU)))
         Injector(task.network_fd, stack).error(error.number, local, peer, mtu)
-        watch = select.poll()
-        watch.register(handle, 0)
-        if not any(mask & select.POLLERR for _, mask in watch.poll(1000 * _ARRIVAL_SECONDS)):
+        if not linux.poll(handle.fileno(), 0, _ARRIVAL_SECONDS) & select.POLLERR:
             raise SojournError("A UDP socket's pending error could not be put back.")
 
 

@@ -89,11 +89,18 @@ def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Q
         wants_credentials = any(handles.value(handle, option) for option in _PLAIN)
         if handle.type == socket.SOCK_STREAM and not wants_credentials:
             return None
-        if handle.type != socket.SOCK_DGRAM and _peer_name(handle) is None:  # it is shut down, and was never connected
+        if (
+            handle.type != socket.SOCK_DGRAM and peer_name_of(handle) is None
+        ):  # it is shut down, and was never connected
             return None
         with handles.overridden(handle, _PLAIN | {NUMBERS["SO_PASSCRED"]: 1}):
             found = peeker.queue(inode, place, handle, {_CREDENTIALS})
-        kind, name, peer_name, signals = handle.type, name_of(handle), _peer_name(handle), handles.sends_signals(handle)
+        kind, name, peer_name, signals = (
+            handle.type,
+            name_of(handle),
+            peer_name_of(handle),
+            handles.sends_signals(handle),
+        )
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
     peer = diagnostics.facts(census.diagnostics, inode).peer
     names = [os.fsencode(one.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for one in found]
@@ -126,7 +133,7 @@ def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Q
     return Queue(inode, place, messages, shutdowns, not blocked)
 
 
-def _peer_name(handle: socket.socket) -> bytes | None:
+def peer_name_of(handle: socket.socket) -> bytes | None:
     with suppress(OSError):
         return os.fsencode(handle.getpeername())
     return None

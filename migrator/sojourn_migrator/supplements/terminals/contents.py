@@ -115,12 +115,6 @@ def _set_flags(settings: list[tuple[int, int, int]]) -> None:
             fcntl.fcntl(ours, fcntl.F_SETFL, flags)
 
 
-def _events(fd: int) -> int:
-    watch = select.poll()
-    watch.register(fd)
-    return sum(events for _, events in watch.poll(0))
-
-
 @contextmanager
 def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
     """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
@@ -139,7 +133,7 @@ def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
 
 def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | None:
     with linux.borrowed(one.pid, one.fd) as master:
-        events = _events(master)
+        events = linux.poll(master, select.POLLIN | select.POLLPRI)
     terminal = Terminal(one.pid, one.fd, is_hung_up=bool(events & select.POLLHUP))
     # To open and close a slave that the task has not opened yet would hang the terminal up.
     is_new = not has_slave and not terminal.is_hung_up
@@ -160,10 +154,10 @@ def _take(terminal: Terminal) -> Terminal:
 
 def _release(slave: int) -> Flow:
     """Let an empty terminal take output. TCOON undoes only TCOOFF, which tells the two causes apart."""
-    if _events(slave) & select.POLLOUT:
+    if linux.poll(slave, select.POLLOUT) & select.POLLOUT:
         return Flow.OPEN
     termios.tcflow(slave, termios.TCOON)
-    if _events(slave) & select.POLLOUT:
+    if linux.poll(slave, select.POLLOUT) & select.POLLOUT:
         return Flow.TCFLOW
     termios.tcflow(slave, termios.TCOOFF)
     termios.tcflow(slave, termios.TCOON)
