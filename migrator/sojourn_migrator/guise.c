@@ -90,7 +90,7 @@ static int take_from_keeper(const char *name)
 	return readlink(path, number, sizeof(number) - 1) > 0 ? keeper_descriptor(atoi(number)) : -1;
 }
 
-/* In a dump, /dev/tty passes for /dev/null, so that CRIU saves its path and flags and nothing else. */
+/* In a dump, /dev/tty is reported as /dev/null, so that CRIU saves its path and flags and nothing else. */
 int fstat64(int fd, struct stat64 *status)
 {
 	int result = syscall(SYS_fstat, fd, status);
@@ -332,7 +332,7 @@ int eventfd(unsigned count, int flags)
 
 /*
  * CRIU turns SO_REUSEPORT on for every socket that it restores, and never off again for a TCP connection. Repair mode
- * needs no such leave to bind. The keeper turns the option on where the task had it.
+ * can bind without the option. The keeper turns the option on where the task had it.
  */
 int setsockopt(int fd, int level, int name, const void *value, socklen_t size)
 {

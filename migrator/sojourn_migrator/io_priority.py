@@ -1,7 +1,7 @@
 """A thread's I/O priority, and how it is kept while its host has lowered it to the idle class.
 
-The kernel stores 13 bits beside the class, and gives the highest two no meaning. A lowered thread has its own class in
-those. So its children inherit that, and it outlasts the migrator.
+The kernel stores 13 bits beside the class, and gives the highest two no meaning. A lowered thread keeps its former
+class in those two bits. So its children inherit that class, and a restart of the migrator does not lose it.
 """
 
 import platform

@@ -28,7 +28,7 @@ def _modes(slave: int) -> Iterator[list[Any]]:
 
 
 def _read_all(fd: int, *, until_empty: bool = True) -> list[bytes]:
-    """By lines, an empty one is a typed end of file."""
+    """In canonical mode each part is a line, and an empty part is a typed end of file."""
     parts = []
     with suppress(BlockingIOError):
         while (part := os.read(fd, 4096)) or not until_empty:
@@ -83,7 +83,7 @@ def take_output(master: int) -> bytes:
 
 
 def put_output(slave: int, output: bytes) -> None:
-    """It has been processed once, and a second time would turn each "\\r\\n" into "\\r\\r\\n"."""
+    """The output has been processed once, and a second time would turn each "\\r\\n" into "\\r\\r\\n"."""
     if not output:
         return
     with _modes(slave) as plain:

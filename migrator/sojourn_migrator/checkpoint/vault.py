@@ -65,7 +65,7 @@ class Vault:
         return None
 
     async def _able_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
-        """Yield those that answer. A copy on a host that lacks a needed feature serves only after its upgrade."""
+        """Yield the hosts that answer. Those that lack a needed feature cannot restore yet, and come last."""
         older = []
         for host in hosts:
             try:

@@ -36,7 +36,7 @@ def become(command: Command) -> None:
 
 
 def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> tuple[int, asyncio.Future[int]]:
-    """Returns its PID and its status."""
+    """Returns the PID of CRIU, and the future of its exit status."""
 
     def child() -> None:
         prepare()

@@ -282,7 +282,7 @@ class Registry:
             self.unordered(move.task)
             return None
         if any(reason.code == Kind.ABORTED for reason in move.reasons):  # nor of the destination's
-            if notes := self._notes.get(move.task):  # it rests, as after a move, or the abort would be in vain
+            if notes := self._notes.get(move.task):  # the task stays for as long as after a move
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
         if move.outcome is not Outcome.MOVED:

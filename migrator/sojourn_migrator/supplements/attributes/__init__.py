@@ -11,9 +11,9 @@ from sojourn_migrator.supplements.attributes.landlock import Landlock
 from sojourn_migrator.supplements.attributes.limits import Limits
 from sojourn_migrator.supplements.attributes.placement import Placement
 from sojourn_migrator.supplements.attributes.protection_keys import ProtectionKeys
+from sojourn_migrator.supplements.attributes.settings import Settings
 from sojourn_migrator.supplements.attributes.status import Status
 from sojourn_migrator.supplements.attributes.traps import Traps
-from sojourn_migrator.supplements.attributes.tuning import Settings
 from sojourn_migrator.supplements.base import Supplement
 
 _REFUSING: tuple[Supplement[Any], ...] = (Status(), Landlock(), Keyrings())

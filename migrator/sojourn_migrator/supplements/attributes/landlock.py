@@ -1,7 +1,7 @@
 """Refuses a task that has a Landlock sandbox. The kernel does not show its rules, so a copy would be without them.
 
 Whatever its rules are, a sandboxed thread may not inspect a process outside its sandbox. So each thread is made to ask
-about a witness: a process outside any sandbox, which it would otherwise be allowed to inspect.
+about a target: a process outside any sandbox, which it would otherwise be allowed to inspect.
 """
 
 import errno
@@ -39,43 +39,43 @@ class Landlock(Supplement[None]):
     def look(self, task: Processes) -> None:
         if not _kernel_has_landlock():
             return
-        suspects = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
-        if suspects and not tracing.SUPPORTED:
-            raise _unknown(task, task.threads[suspects[0]])
-        if task.shepherd is not None:  # a witness of the migrator's would give the task a way out of its pod
+        candidates = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
+        if candidates and not tracing.SUPPORTED:
+            raise _unknown(task, task.threads[candidates[0]])
+        if task.shepherd is not None:  # a target of the migrator's would give the task a way out of its pod
             shepherd = strays.status_fields(task.shepherd)
-            suspects = [thread for thread in suspects if _rights(task.statuses[thread]) == _rights(shepherd)]
-        suspects.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
+            candidates = [thread for thread in candidates if _rights(task.statuses[thread]) == _rights(shepherd)]
+        candidates.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
-            witnesses = _Witnesses(task, stack)
+            targets = _Targets(task, stack)
 
             async def probe(tracer: tracing.Tracer, pid: int, thread: int) -> None:
                 is_unchanged = _rights(strays.status_fields(thread)) == _rights(task.statuses[thread])
-                if is_unchanged and await tracer.calls([witnesses.usual(thread)]) == [-errno.EPERM]:
+                if is_unchanged and await tracer.calls([targets.usual(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
-            probing.visit({thread: task.threads[thread] for thread in suspects}, probe)
+            probing.visit({thread: task.threads[thread] for thread in candidates}, probe)
 
     async def save(self, task: Stopped) -> None:
         # A thread may have made its sandbox with capabilities that it has given up since.
         had_rights = task.plain or not task.spec.user.uid
-        suspects = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
-        if not suspects or not _kernel_has_landlock():
+        candidates = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
+        if not candidates or not _kernel_has_landlock():
             return
         if not tracing.SUPPORTED:
             self.look(task)
             return
         with ExitStack() as stack:
-            witnesses, left = _Witnesses(task, stack), suspects
-            for ask in (witnesses.usual, witnesses.made_for):
+            targets, left = _Targets(task, stack), candidates
+            for ask in (targets.usual, targets.made_for):
                 results = await task.tracer.calls([ask(thread) for thread in left])
                 left = [thread for thread, result in zip(left, results, strict=True) if result != -errno.EFAULT]
         if left:
             raise _sandboxed(task, task.threads[left[0]])
 
 
-class _Witnesses:
-    """Each method returns the call with which a thread asks about a witness."""
+class _Targets:
+    """Each method returns the call with which a thread asks about a target."""
 
     def __init__(self, task: Processes, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
@@ -89,15 +89,15 @@ class _Witnesses:
     def made_for(self, thread: int) -> Call:
         uid, gid = (int(self._task.statuses[thread][name].split()[0]) for name in ("Uid", "Gid"))
         if (uid, gid) not in self._made:
-            self._made[uid, gid] = self._stack.enter_context(_witness(uid, gid))
+            self._made[uid, gid] = self._stack.enter_context(_target(uid, gid))
         return self._call(thread, self._made[uid, gid])
 
-    def _call(self, thread: int, witness: int) -> Call:
-        return Call(self._task.threads[thread], thread, _GET_ROBUST_LIST, (witness, 0, 0))
+    def _call(self, thread: int, target: int) -> Call:
+        return Call(self._task.threads[thread], thread, _GET_ROBUST_LIST, (target, 0, 0))
 
 
 @contextmanager
-def _witness(uid: int, gid: int) -> Iterator[int]:
+def _target(uid: int, gid: int) -> Iterator[int]:
     """Run an idle process with these ids, no capabilities and none of the daemon's keys.
 
     Its user may trace it. It cannot fork, so nothing of that user's stays behind in the daemon's cgroup.

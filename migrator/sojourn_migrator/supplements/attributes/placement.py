@@ -5,7 +5,7 @@ import re
 from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator.supplements.attributes import calls
-from sojourn_migrator.supplements.attributes.settings import NODE_BITS
+from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 

@@ -4,7 +4,7 @@ import errno
 
 from sojourn.model import Record
 from sojourn_migrator.supplements.attributes import calls
-from sojourn_migrator.supplements.attributes.settings import PROCESSOR_FLAGS
+from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 

@@ -1,241 +1,113 @@
-"""The table of the settings of threads and processes that CRIU drops: how each is found, and how it is made again."""
+"""Carries the settings in setting_table.py, and refuses those that cannot be carried."""
 
-import ctypes
-import errno
 import os
-import struct
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from sojourn.cgroups import read
-from sojourn_migrator import io_priority, linux, strays
-from sojourn_migrator.supplements.attributes.calls import ARCH_PRCTL, PRCTL, number_here
-from sojourn_migrator.supplements.base import Processes
+from sojourn.errors import SojournError
+from sojourn.model import Record
+from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.supplements.attributes import calls, setting_table
+from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
+from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.tracing import Call
 
-Value = int | bytes
-Words = tuple[int | bytes | bytearray, ...]  # the number of a call, and its arguments
+_TILES = 3 << 17  # AMX's two parts of the XSAVE area
 
 
-class Question(NamedTuple):
-    """A call with which a thread finds out a setting of its own."""
-
-    words: Words  # each bytearray stands for a place of that size
-    value: Callable[[int, bytes], Value | None]  # from the result, and from what is in those places afterwards
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A value of None is the usual one, which every copy has.
-
-    Where there are both `shown` and `question`, the first only says whether the second is worth its time. A task that
-    has a setting with neither `write` nor `setter` is refused.
-    """
-
-    name: str  # messages put it after "its own". Images store it, so it never changes.
-    of_thread: bool
-    shown: Callable[[Processes, int], Value | None] | None = None  # finds it from outside
-    question: Question | None = None
-    write: Callable[[int, Value], object] | None = None  # sets it from outside
-    setter: Callable[[Value], Words] | None = None  # the call with which the thread sets it
-    harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
+class SavedSetting(Record, frozen=True):
+    setting: str
+    pid: int
+    thread: int
+    value: Value
 
 
-_SCHED_SETATTR = number_here(x86_64=314, aarch64=274, riscv64=274, ppc64le=355)
-_SCHED_GETATTR, _WITH_CLAMPS = _SCHED_SETATTR + 1, 0x60
-_SCHEDULING = struct.Struct("IIQiIQQQII")
-FAIR_POLICIES, REAL_TIME_POLICIES = (os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE), (os.SCHED_FIFO, os.SCHED_RR)
-_PERSONALITY, _MODIFY_LDT, _SET_MEMPOLICY, _GET_MEMPOLICY = 135, 154, 238, 239
-_PR_GET_TSC, _PR_SET_TSC, _PR_MCE_KILL, _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 25, 26, 33, 41, 42
-_PR_GET_SPECULATION, _PR_SET_SPECULATION, _PR_SET_IO_FLUSHER = 52, 53, 57
-_PR_SET_MDWE, _PR_GET_MDWE, _PR_SET_MEMORY_MERGE, _PR_GET_MEMORY_MERGE = 65, 66, 67, 68
-_GET_CPUID, _SET_CPUID, _GET_XCOMP_PERM, _REQUEST_XCOMP_PERM = 0x1011, 0x1012, 0x1022, 0x1023
-_TSC_FAULTS, _SPECULATION_DISABLED, _TILE_DATA = 2, 4 | 8 | 16, 18
-_MCE_OWN, _MCE_EARLY, _IO_FLUSHER = 0x80, 0x8000000, 0x180000  # among the flags in /proc/PID/stat
-NODE_BITS = 1024
-AMX = "permission to use AMX"
+class Settings(Supplement[list[SavedSetting]]):
+    name = "settings"
+    saved_as = list[SavedSetting]
+
+    def look(self, task: Processes) -> str | None:
+        _check_policies(task)
+        for setting, thread in _settings_by_thread(task):
+            if setting.shown and setting.shown(task, thread) is not None:
+                if not setting.write:
+                    calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+                return f"it has its own {setting.name}"
+        return None
+
+    async def save(self, task: Stopped) -> list[SavedSetting] | None:
+        _check_policies(task)
+        reachable, found, asked = calls.reachable(task), list[tuple[Setting, int, Value]](), []
+        for setting, thread in _settings_by_thread(task):
+            value = setting.shown(task, thread) if setting.shown else None
+            if value is not None and not setting.write:
+                calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+            if setting.question and thread in reachable and (value is not None or not setting.shown):
+                asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
+            elif value is not None:
+                found.append((setting, thread, value))
+        results = await task.tracer.calls(call for _, _, call in asked)
+        for (setting, question, call), result in zip(asked, results, strict=True):
+            answer = b"".join(place for place in call.arguments if isinstance(place, bytearray))
+            if (value := question.value(result, answer)) is not None:
+                found.append((setting, call.thread, value))
+        for setting, thread, _ in found:
+            if not (setting.write or setting.setter):
+                problem = f"has its own {setting.name}, which Sojourn cannot carry."
+                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
+            if setting.name == setting_table.AMX:
+                await _check_tiles(task, thread)
+        return [
+            SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found
+        ] or None
+
+    async def restore(self, task: Stopped, saved: list[SavedSetting]) -> None:
+        for name in {held.setting for held in saved} - {setting.name for setting in setting_table.TABLE}:
+            raise SojournError(f"The Sojourn on the destination is too old to restore the task's {name}")
+        for setting in setting_table.TABLE:
+            if not (holders := [held for held in saved if held.setting == setting.name]):
+                continue
+            try:
+                for held in holders if setting.write else ():
+                    assert setting.write is not None
+                    setting.write(held.thread, held.value)
+                if setter := setting.setter:
+                    results = await task.tracer.calls(
+                        _call(held.pid, held.thread, setter(held.value)) for held in holders
+                    )
+                    for result in results:
+                        if result < 0 and -result not in setting.harmless_errors:
+                            raise OSError(-result, os.strerror(-result))
+            except OSError as error:
+                problem = f"The destination does not grant the task its {setting.name} ({error.strerror})."
+                raise SojournError(f"{problem} Choose another host") from None
 
 
-def _number_in(file: str, base: int, usual: tuple[int, ...]) -> Callable[[Processes, int], int | None]:
-    def shown(_: Processes, thread: int) -> int | None:
-        text = read(f"/proc/{thread}/{file}")
-        return int(text, base) if text and int(text, base) not in usual else None
-
-    return shown
+def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
+    for thread in task.statuses:
+        is_first = task.threads[thread] == thread
+        yield from ((setting, thread) for setting in setting_table.TABLE if setting.of_thread or is_first)
 
 
-def _into(file: str) -> Callable[[int, Value], object]:
-    return lambda thread, value: Path(f"/proc/{thread}/{file}").write_text(f"{value!r}")
+def _call(pid: int, thread: int, words: Words) -> Call:
+    number, *arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words)
+    assert isinstance(number, int)
+    return Call(pid, thread, number, tuple(arguments))
 
 
-def _io_priority(task: Processes, thread: int) -> int | None:
-    """A host that gives way to its owner makes the whole pod idle, the shepherd too. That stays with the host."""
-    with suppress(OSError):
-        own, usual = io_priority.of(thread), io_priority.of(task.shepherd or 0)
-        if own != usual:
-            return (io_priority.raised(own) if io_priority.is_idle(usual) else own) or None
-    return None
+def _check_policies(task: Processes) -> None:
+    for thread, pid in task.threads.items():
+        if (policy := setting_table.scheduling_of(thread)[1]) not in (
+            *setting_table.FAIR_POLICIES,
+            *setting_table.REAL_TIME_POLICIES,
+        ):
+            name = {6: "SCHED_DEADLINE", 7: "SCHED_EXT"}.get(policy, f"the scheduling policy {policy}")
+            problem = f"runs under {name}, which CRIU cannot restore."
+            raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has another policy.")
 
 
-def scheduling_of(thread: int) -> tuple[int, ...]:
-    """Return the fields of the kernel's `sched_attr`."""
-    buffer = ctypes.create_string_buffer(_SCHEDULING.size)
-    with suppress(OSError):
-        linux.syscall(_SCHED_GETATTR, thread, ctypes.addressof(buffer), _SCHEDULING.size, 0)
-    return _SCHEDULING.unpack(buffer.raw)
-
-
-def _processor_flags() -> frozenset[str]:
-    with open("/proc/cpuinfo") as lines:  # the kernel takes its time over each processor, so only the first is read
-        return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
-
-
-# These are found when the daemon starts, since a freeze has no time for them.
-PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = _processor_flags(), scheduling_of(0), strays.status_fields(os.getpid())
-
-
-def _scheduling(_: Processes, thread: int) -> bytes | None:
-    """CRIU sets the nice value and the policy. It drops a slice and clamps, and ignores a refused real-time policy."""
-    size, policy, flags, nice, priority, slice_ns, _deadline, _period, *clamps = scheduling_of(thread)
-    slice_ns = slice_ns if policy in FAIR_POLICIES and slice_ns != _OWN_SCHEDULING[5] else 0
-    has_clamps = policy in FAIR_POLICIES and tuple(clamps) != _OWN_SCHEDULING[8:]
-    if size and (slice_ns or has_clamps or policy in REAL_TIME_POLICIES):
-        return _SCHEDULING.pack(
-            size, policy, flags | _WITH_CLAMPS * has_clamps, nice, priority, slice_ns, 0, 0, *clamps
+async def _check_tiles(task: Stopped, pid: int) -> None:
+    threads = [thread for thread, process in task.threads.items() if process == pid]
+    if any(extended.in_use & _TILES for extended in (await task.tracer.extended(threads)).values()):
+        raise task.refusal(
+            PASSING, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
         )
-    return None
-
-
-def _schedule(thread: int, value: Value) -> None:
-    buffer = ctypes.create_string_buffer(bytes(value))
-    linux.syscall(_SCHED_SETATTR, thread, ctypes.addressof(buffer), 0)
-
-
-def _flags(mask: int) -> Callable[[Processes, int], int | None]:
-    return lambda task, thread: _stat_flags(task.threads[thread], thread) & mask or None
-
-
-def _stat_flags(pid: int, thread: int) -> int:
-    fields = read(f"/proc/{pid}/task/{thread}/stat").rpartition(") ")[2].split(maxsplit=7)
-    return int(fields[6]) if fields else 0
-
-
-def _speculation(name: str, field: str, kind: int) -> Setting:
-    return Setting(
-        name,
-        of_thread=True,
-        shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
-        question=Question(
-            (PRCTL, _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
-        ),
-        setter=lambda value: (PRCTL, _PR_SET_SPECULATION, kind, value),
-        harmless_errors=(errno.ENXIO, errno.EPERM),  # the host has settled it for all, or its processor is not affected
-    )
-
-
-def _has_memory_policy(task: Processes, thread: int) -> bool | None:
-    """The first area shows the thread's policy, unless it has its own. A short read walks no further than that."""
-    with suppress(OSError), open(f"/proc/{task.threads[thread]}/task/{thread}/numa_maps", "rb", buffering=0) as file:
-        return file.read(32).split()[1:2] not in ([], [b"default"]) or None
-    return None
-
-
-def _set_memory_policy(value: Value) -> Words:
-    mode, nodes = bytes(value)[:4], bytes(value)[4:]
-    return _SET_MEMPOLICY, int.from_bytes(mode, "little"), nodes, NODE_BITS + 1
-
-
-def _merges(_: Processes, pid: int) -> bool | None:
-    return "ksm_merge_any: yes" in read(f"/proc/{pid}/ksm_stat") or None
-
-
-def _result_of(*words: int, usual: tuple[int, ...] = (0,)) -> Question:
-    return Question(words, lambda got, _: None if got < 0 or got in usual else got)
-
-
-def _bit(answer: bytes, number: int) -> int | None:
-    return int.from_bytes(answer, "little") >> number & 1 or None
-
-
-_AMX_QUESTION = Question((ARCH_PRCTL, _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
-# They are restored in this order.
-TABLE = (
-    Setting("scheduling policy", of_thread=True, shown=_scheduling, write=_schedule),
-    # A real-time thread has no slack.
-    Setting("timer slack", True, _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
-    Setting(
-        "I/O priority",
-        of_thread=True,
-        shown=_io_priority,
-        write=lambda thread, value: io_priority.give(thread, int(value)),
-    ),
-    Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
-    Setting(
-        "policy for memory errors",
-        of_thread=True,
-        shown=_flags(_MCE_OWN | _MCE_EARLY),
-        setter=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
-    ),
-    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), setter=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
-    _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
-    _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
-    Setting(
-        "memory policy",
-        of_thread=True,
-        shown=_has_memory_policy,
-        question=Question(
-            (_GET_MEMPOLICY, bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
-            lambda _, answer: answer if any(answer) else None,
-        ),
-        setter=_set_memory_policy,
-        harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
-    ),
-    Setting(
-        "ban on the time stamp counter",
-        of_thread=True,
-        question=Question((PRCTL, _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
-        setter=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
-    ),
-    Setting(
-        "ban on CPUID",
-        of_thread=True,
-        question=_result_of(ARCH_PRCTL, _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
-        setter=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
-    ),
-    Setting(
-        AMX,
-        of_thread=False,
-        question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
-        setter=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
-    ),
-    Setting(
-        "merging of equal pages",
-        of_thread=False,
-        shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
-        question=_result_of(PRCTL, _PR_GET_MEMORY_MERGE),
-        setter=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
-        harmless_errors=(errno.EINVAL,),
-    ),
-    Setting(
-        "limit of huge pages to advised areas",
-        of_thread=False,
-        question=_result_of(PRCTL, _PR_GET_THP_DISABLE, usual=(0, 1)),
-        setter=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
-        harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
-    ),
-    Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: (_PERSONALITY, value)),
-    Setting(
-        "ban on writable code (MDWE)",
-        of_thread=False,
-        question=_result_of(PRCTL, _PR_GET_MDWE),
-        setter=lambda value: (PRCTL, _PR_SET_MDWE, value),
-    ),
-    # With no place for the table, the call fails only if there is one. Nothing here makes it again.
-    Setting(
-        "local descriptor table",
-        of_thread=False,
-        question=Question((_MODIFY_LDT, 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
-    ),
-)

@@ -29,7 +29,7 @@ _ONCE_DESTROYED = "The task can move once it has no AIO context."
 
 
 class AioRequests(Supplement[None]):
-    """It saves nothing."""
+    """This supplement only checks, and saves no state."""
 
     name = "aio-requests"
     saved_as = type(None)

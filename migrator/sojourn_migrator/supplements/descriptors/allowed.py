@@ -43,7 +43,7 @@ _DELETED = b" (deleted)"
 
 
 class Allowed(Supplement[None]):
-    """It saves nothing."""
+    """This supplement only checks, and saves no state."""
 
     name = "descriptor-checks"
     saved_as = type(None)

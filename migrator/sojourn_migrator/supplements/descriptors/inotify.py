@@ -4,6 +4,8 @@ CRIU drops the events and the one-shot mode of a watch, and fails on a watch who
 takes the events and the watches out for the dump, and puts them back. Only a watch on a file of the host's that reports
 no reads stays in, so that a task which goes on here loses nothing that others have done meanwhile.
 
+An observer is an inotify descriptor of the keeper's with the same watches. It collects events while the task has none.
+
 The work is done in a child of the keeper, since a share may hang, or admit only the user.
 """
 
@@ -69,7 +71,7 @@ class Inotify(Supplement[list[Queue]]):
     rolls_back_late = True
 
     def __init__(self) -> None:
-        self._witnesses: list[int] = []  # for each queue, a descriptor of the keeper's with the same watches
+        self._observers: list[int] = []  # one for each queue
 
     def look(self, task: Processes) -> str | None:
         if not (descriptors := _descriptors(task)):
@@ -90,8 +92,8 @@ class Inotify(Supplement[list[Queue]]):
         if not (descriptors := _descriptors(task)):
             return None
         _check_size(task, descriptors)
-        self._close_witnesses()
-        self._witnesses = [linux.inotify() for _ in descriptors]
+        self._close_observers()
+        self._observers = [linux.inotify() for _ in descriptors]
 
         def take() -> _Taken:
             _take_ids(task.spec.user)
@@ -100,8 +102,8 @@ class Inotify(Supplement[list[Queue]]):
                 if lost:
                     return _Taken([], (queue.pid, min(lost).inode))
             # A snapshot opens folders, so the watches of every descriptor go first.
-            queues = list(map(partial(_take_out, finder), (queue for queue, _ in found), self._witnesses))
-            return _Taken(list(map(partial(_with_snapshots, finder), queues, self._witnesses)))
+            queues = list(map(partial(_take_out, finder), (queue for queue, _ in found), self._observers))
+            return _Taken(list(map(partial(_with_snapshots, finder), queues, self._observers)))
 
         queues, unfound = await task.children.ask(take, _Taken, "Saving the task's inotify events")
         if unfound:
@@ -111,37 +113,37 @@ class Inotify(Supplement[list[Queue]]):
     async def roll_back(self, task: Stopped, saved: list[Queue]) -> None:
         def put_back() -> None:
             _take_ids(task.spec.user)
-            for queue, witness in zip(saved, self._witnesses, strict=True):
-                _put_back(task, queue, witness)
+            for queue, observer in zip(saved, self._observers, strict=True):
+                _put_back(task, queue, observer)
 
         try:
             await task.children.ask(put_back, type(None), "Putting the task's inotify events back")
         finally:
-            self._close_witnesses()
+            self._close_observers()
 
     async def restore(self, task: Stopped, saved: list[Queue]) -> None:
         def restore() -> str:
             _take_ids(task.spec.user)
             try:
                 # Folders are listed for what has been missed, so that comes before any descriptor has its watches.
-                late = [_missed(task, queue, witness) for queue, witness in zip(saved, self._witnesses, strict=True)]
-                for queue, witness, events in zip(saved, self._witnesses, late, strict=True):
-                    _restore(task, queue, witness, events)
+                late = [_missed(task, queue, observer) for queue, observer in zip(saved, self._observers, strict=True)]
+                for queue, observer, events in zip(saved, self._observers, late, strict=True):
+                    _restore(task, queue, observer, events)
             except SojournError as error:
                 return str(error)
             return ""
 
-        self._witnesses = [linux.inotify() for _ in saved]
+        self._observers = [linux.inotify() for _ in saved]
         try:
             if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
                 raise SojournError(problem)
         finally:
-            self._close_witnesses()
+            self._close_observers()
 
-    def _close_witnesses(self) -> None:
-        """Closing one can wait for a grace period of the kernel's, so that is left until the task runs."""
-        while self._witnesses:
-            asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._witnesses.pop())
+    def _close_observers(self) -> None:
+        """Closing an observer can wait for an RCU grace period, so that is left until the task runs."""
+        while self._observers:
+            asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._observers.pop())
 
 
 def _descriptors(task: Processes) -> list[Descriptor]:
@@ -210,14 +212,14 @@ def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) ->
     ]
 
 
-def _take_out(finder: Finder, queue: Queue, witness: int) -> Queue:
+def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
     with linux.borrowed(queue.pid, queue.fd) as fd:
         for one in queue.watched:
             with suppress(OSError):  # another process has just removed the file
                 if not one.is_own:
                     with finder.file_of(one.watch, one.path) as link:
-                        replay.add_watch(witness, one.watch.wd, link, _witnessed(one.watch))
-        replay.drain(witness)
+                        replay.add_watch(observer, one.watch.wd, link, _observed_mask(one.watch))
+        replay.drain(observer)
         events, staying = replay.drain(fd), {one.watch.wd for one in queue.watched if one.stays}
         for one in queue.watched:
             if not one.stays:
@@ -230,11 +232,11 @@ def _take_out(finder: Finder, queue: Queue, witness: int) -> Queue:
     return replace(queue, events=events, next_wd=next_wd, is_intact=is_intact)
 
 
-def _witnessed(watch: Watch) -> int:
+def _observed_mask(watch: Watch) -> int:
     return watch.mask & ~(In.READING | In.ONESHOT) | In.UNMOUNT  # a mask may not be empty
 
 
-def _with_snapshots(finder: Finder, queue: Queue, witness: int) -> Queue:
+def _with_snapshots(finder: Finder, queue: Queue, observer: int) -> Queue:
     watched, room = [], missed.MOST_ENTRIES
     for one in queue.watched:
         snapshot = None
@@ -244,11 +246,11 @@ def _with_snapshots(finder: Finder, queue: Queue, witness: int) -> Queue:
                     snapshot = missed.snapshot(link, room)
                 room -= len(snapshot.entries or ())
         watched.append(replace(one, snapshot=snapshot))
-    late = replay.drain(witness)
+    late = replay.drain(observer)
     return replace(queue, watched=watched, events=queue.events + late, is_intact=queue.is_intact and not late)
 
 
-def _put_back(task: Processes, queue: Queue, witness: int) -> None:
+def _put_back(task: Processes, queue: Queue, observer: int) -> None:
     finder = Finder(task)
     renamed = finder.by_handle(one.watch for one in queue.watched if not finder.is_at(one.watch, one.path))
     paths = {one.watch: renamed.get(one.watch, one.path) for one in queue.watched}
@@ -259,46 +261,46 @@ def _put_back(task: Processes, queue: Queue, witness: int) -> None:
         return not (event.name.startswith(_NAMES_OF_A_MOVE) or (event.mask & In.CLOSE_WRITE and event.name in written))
 
     def add(fd: int, watch: Watch) -> None:
-        if finder.is_at(watch, paths[watch]):  # or it has been removed, which the witness reports
+        if finder.is_at(watch, paths[watch]):  # or it has been removed, which the observer reports
             with suppress(FileNotFoundError), finder.file_of(watch, paths[watch]) as link:
                 replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
 
     with linux.borrowed(queue.pid, queue.fd) as fd:
-        late, staying = replay.drain(witness), {one.watch.wd for one in queue.watched if one.stays}
+        late, staying = replay.drain(observer), {one.watch.wd for one in queue.watched if one.stays}
         if queue.is_intact and not queue.events and all(event.wd in staying and is_real(event) for event in late):
             for one in queue.watched:
                 if not one.stays:
                     add(fd, one.watch)
             replay.set_next_wd(fd, queue.next_wd)
         else:
-            _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(witness))], add)
+            _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(observer))], add)
 
 
-def _missed(task: Processes, queue: Queue, witness: int) -> list[Event]:
-    """What others have done since the freeze. From now on the witness reports that."""
+def _missed(task: Processes, queue: Queue, observer: int) -> list[Event]:
+    """Return the events for what other processes have done since the freeze. The observer collects later ones."""
     late = list[Event]()
     for one in queue.watched:
         try:
             with _reached(task, one.path) as link:
                 if not one.is_own:
-                    replay.add_watch(witness, one.watch.wd, link, _witnessed(one.watch))
+                    replay.add_watch(observer, one.watch.wd, link, _observed_mask(one.watch))
                 if one.snapshot:
                     late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
         except OSError as error:
             raise SojournError(f"The task's watch on {shown(one.path)} cannot be set here: {error.strerror}.") from None
     seen = {(event.wd, event.mask, event.name) for event in late}
-    return late + [event for event in replay.drain(witness) if (event.wd, event.mask, event.name) not in seen]
+    return late + [event for event in replay.drain(observer) if (event.wd, event.mask, event.name) not in seen]
 
 
-def _restore(task: Processes, queue: Queue, witness: int, late: list[Event]) -> None:
+def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) -> None:
     paths = {one.watch: one.path for one in queue.watched}
 
     def add(fd: int, watch: Watch) -> None:
-        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the witness reports its removal
+        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the observer reports its removal
             replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
 
     with linux.borrowed(queue.pid, queue.fd) as fd:
-        _refill(fd, queue, late, lambda: replay.drain(witness), add)
+        _refill(fd, queue, late, lambda: replay.drain(observer), add)
 
 
 @contextmanager
@@ -317,7 +319,7 @@ def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
 def _refill(
     fd: int, queue: Queue, late: list[Event], later: Callable[[], list[Event]], add: Callable[[int, Watch], None]
 ) -> None:
-    """Gives the descriptor its events and its watches. It has no watch meanwhile, so a witness reports the `later`."""
+    """Gives the descriptor its events and its watches. `later` returns what the observer collects meanwhile."""
     one_shots = {one.watch.wd for one in queue.watched if one.watch.mask & In.ONESHOT}
     events = list(queue.events)
 

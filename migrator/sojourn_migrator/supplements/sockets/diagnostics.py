@@ -8,15 +8,15 @@ from typing import NamedTuple
 from sojourn_migrator.supplements.sockets.handles import in_network_of
 
 _SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
-_SHOW_PEER, _SHOW_CALLERS, _SHOW_LENGTHS = 0x4, 0x8, 0x10
-_PEER, _CALLERS, _LENGTHS, _SHUTDOWN = 2, 3, 4, 6
+_SHOW_PEER, _SHOW_CLIENTS, _SHOW_LENGTHS = 0x4, 0x8, 0x10
+_PEER, _CLIENTS, _LENGTHS, _SHUTDOWN = 2, 3, 4, 6
 _HEADER, _QUESTION, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIIIii", "HH"))
 _ANSWER_BYTES = 16
 
 
 class Facts(NamedTuple):
     peer: int  # its inode, or 0 if the peer is closed or not accepted yet
-    callers: tuple[int, ...]  # of a listener: the inodes of the sockets that wait, with 0 for one that is closed
+    clients: tuple[int, ...]  # of a listener: the inodes of the sockets that wait, with 0 for one that is closed
     sent: int  # the memory of what it has sent and nobody has read; of a listener, its backlog
     shutdown: int  # 1 for reading, plus 2 for writing
 
@@ -32,7 +32,7 @@ def channel(pid: int) -> socket.socket:
 
 
 def facts(diagnostics: socket.socket, inode: int) -> Facts:
-    question = _QUESTION.pack(socket.AF_UNIX, 0, inode, _SHOW_PEER | _SHOW_CALLERS | _SHOW_LENGTHS, -1, -1)
+    question = _QUESTION.pack(socket.AF_UNIX, 0, inode, _SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS, -1, -1)
     diagnostics.send(_HEADER.pack(_HEADER.size + len(question), _BY_FAMILY, _REQUEST, 0, 0) + question)
     answer = diagnostics.recv(1 << 16, socket.MSG_DONTWAIT)
     if _HEADER.unpack_from(answer)[1] != _BY_FAMILY:
@@ -43,5 +43,5 @@ def facts(diagnostics: socket.socket, inode: int) -> Facts:
         length, kind = _ATTRIBUTE.unpack_from(answer, at)
         found[kind] = answer[at + _ATTRIBUTE.size : at + length]
         at += length + -length % 4
-    peer, callers, lengths = (memoryview(found.get(kind, b"")).cast("I") for kind in (_PEER, _CALLERS, _LENGTHS))
-    return Facts(peer[0] if peer else 0, tuple(callers), lengths[1], found[_SHUTDOWN][0])
+    peer, clients, lengths = (memoryview(found.get(kind, b"")).cast("I") for kind in (_PEER, _CLIENTS, _LENGTHS))
+    return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], found[_SHUTDOWN][0])

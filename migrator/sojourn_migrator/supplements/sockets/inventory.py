@@ -18,7 +18,7 @@ _SO_NETNS_COOKIE = 71
 class Found(NamedTuple):
     inode: int
     place: Place
-    handle: socket.socket  # which is good until the next
+    handle: socket.socket  # it is valid until the next socket is yielded
     events: int
     options: options.Values
     groups: list[groups.Membership]

@@ -88,7 +88,7 @@ class Usual(NamedTuple):
 
 
 def stage_of(handle: socket.socket) -> Stage:
-    """Of a TCP socket. A try to connect leaves a path MTU behind, even if it fails."""
+    """Return the stage of a TCP socket. A try to connect leaves a path MTU behind, even if it fails."""
     state, path_mtu = _TCP_INFO.unpack(handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size))
     if state == _CLOSED:
         return "closed" if path_mtu else "unconnected"

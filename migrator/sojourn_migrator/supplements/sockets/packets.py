@@ -50,7 +50,7 @@ def packed(address: str | bytes) -> bytes:
 
 
 class Injector:
-    """Its raw sockets last as long as the stack."""
+    """Sends packets through raw sockets, which stay open until the given `ExitStack` closes."""
 
     def __init__(self, network_fd: int, stack: ExitStack) -> None:
         self._network_fd, self._stack = network_fd, stack

@@ -25,7 +25,7 @@ class Peeked(NamedTuple):
 
 
 class Peeker:
-    """For one dump."""
+    """Reads the queues of one dump, and counts their messages against the limits."""
 
     def __init__(self, marked: set[int]) -> None:
         self.marked = marked  # the inodes of sockets in which a peek would miss something; this outlasts the dump

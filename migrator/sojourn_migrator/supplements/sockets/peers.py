@@ -38,7 +38,7 @@ class Connection(Record, frozen=True):
 
 
 class Listener(Record, frozen=True):
-    """CRIU would call listen() in another process than the task did, and callers would be told that one's PID."""
+    """CRIU would call listen() in another process than the task did, and clients would be told that one's PID."""
 
     place: Place
     credentials: Credentials
@@ -90,7 +90,7 @@ class UnixPeers(Supplement[Saved]):
         with files_image.edited(task) as files:
             makers, entries = set(saved.makers), files_image.unix_sockets(files)
             files.sort(key=lambda file: file.usk.ino in makers)  # CRIU makes a pair where its later end is restored
-            # CRIU itself connects a caller that is shut down and not accepted yet. Its peer there is the listener.
+            # CRIU itself connects a client that is shut down and not accepted yet. Its peer there is the listener.
             saved.connections[:] = [
                 one
                 for one in saved.connections

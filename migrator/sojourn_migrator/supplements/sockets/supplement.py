@@ -13,7 +13,7 @@ from sojourn_migrator.supplements.sockets import (
     groups,
     handles,
     kinds,
-    link_news,
+    link_events,
     options,
     peeking,
     udp,
@@ -77,8 +77,8 @@ class Sockets(Supplement[Saved]):
     def _list(self, task: Stopped, saved: Saved) -> _Waiting:
         waiting = _Waiting()
         for inode, place, handle, events, values, joined in Inventory(task, running=False):
-            if link_news.is_listener(handle) and not events & select.POLLERR:
-                link_news.take_back(handle, task.network_fd)
+            if link_events.is_listener(handle) and not events & select.POLLERR:
+                link_events.take_back(handle, task.network_fd)
             if predicate := kinds.passing_state(handle, events):
                 raise Busy(place, predicate)
             if not events & select.POLLIN:
@@ -167,12 +167,12 @@ def _save_udp(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: S
 def _save_unix(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
     if not waiting.unix_listeners and not waiting.unix_readable:
         return
-    census = unix.Census(waiting.unix, waiting.unix_names, diagnostics.channel(task.pids[0]))
-    with census.diagnostics:
+    index = unix.SocketIndex(waiting.unix, waiting.unix_names, diagnostics.channel(task.pids[0]))
+    with index.diagnostics:
         for inode in waiting.unix_listeners:
-            unix.check_listener(census, inode)
+            unix.check_listener(index, inode)
         for inode in waiting.unix_readable:
-            if queue := unix.save(task, peeker, census, inode):
+            if queue := unix.save(task, peeker, index, inode):
                 saved.unix_queues.append(queue)
                 with handles.borrowed(queue.place) as handle:
                     neutral = dict.fromkeys(unix.ADDING_CONTROL, 0)

@@ -44,7 +44,7 @@ class Queue(Record, frozen=True):
     inode: int
     place: Place
     datagrams: list[Datagram]
-    rivals: list[Place]  # the task's other UDP sockets on the same port
+    same_port: list[Place]  # the task's other UDP sockets on the same port
 
 
 class Error(Record, frozen=True):
@@ -60,7 +60,7 @@ class Binding(NamedTuple):
     has_device: bool
 
     def takes(self, one: Datagram) -> bool:
-        """Ignores the peer."""
+        """Return whether the datagram was sent to an address of this socket, whoever its peer is."""
         if any(self.local[0]):
             return self.local[0] == one.address
         return self.takes_ipv4 if len(one.address) == 4 else self.family == socket.AF_INET6
@@ -108,7 +108,7 @@ def put_error(task: Stopped, error: Error) -> None:
 
 def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, everyone: dict[Place, Binding]) -> Queue:
     own = everyone[place]
-    rivals = {other: one for other, one in everyone.items() if other != place and one.local[1] == own.local[1]}
+    same_port = {other: one for other, one in everyone.items() if other != place and one.local[1] == own.local[1]}
     with handles.borrowed(place) as handle:
         if handles.sends_signals(handle):
             raise Busy(place, "has unread UDP datagrams in a socket that would signal them again")
@@ -116,10 +116,10 @@ def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, everyo
             found = peeker.queue(inode, place, handle, _REPRODUCED)
     datagrams = [_datagram(task, one) for one in found]
     for one in datagrams:
-        takers = (rival for rival in rivals.values() if rival.takes(one) and rival.peer in (None, one.sender))
+        takers = (other for other in same_port.values() if other.takes(one) and other.peer in (None, one.sender))
         if not own.takes(one) or not any(one.sender[0]) or (not one.link and any(r.rank > own.rank for r in takers)):
             raise Busy(place, "has unread UDP datagrams that their socket would no longer be given")
-    return Queue(inode, place, datagrams, list(rivals))
+    return Queue(inode, place, datagrams, list(same_port))
 
 
 def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
@@ -141,7 +141,7 @@ def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
 
 def renew(task: Stopped, queue: Queue) -> bool:
     """Replaces the datagrams with copies that no peek has marked. Says whether that could be done."""
-    for place in (queue.place, *queue.rivals):
+    for place in (queue.place, *queue.same_port):
         with handles.borrowed(place) as handle:
             if handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER):
                 return False
@@ -153,12 +153,12 @@ def renew(task: Stopped, queue: Queue) -> bool:
 
 def put(task: Stopped, queue: Queue) -> None:
     with ExitStack() as stack:
-        handle, *rivals = (stack.enter_context(handles.borrowed(place)) for place in (queue.place, *queue.rivals))
+        handle, *same_port = (stack.enter_context(handles.borrowed(place)) for place in (queue.place, *queue.same_port))
         stack.enter_context(handles.enlarged(handle, socket.SO_RCVBUF))
         stack.enter_context(handles.filtered(handle, b""))
         stack.enter_context(handles.overridden(handle, {NUMBERS["IP_MULTICAST_ALL"]: 1}))
-        if rivals:
-            stack.enter_context(_preferred(handle, rivals))
+        if same_port:
+            stack.enter_context(_preferred(handle, same_port))
         injector, own = Injector(task.network_fd, stack), binding(handle)
         for one in queue.datagrams:
             charged = handles.memory(handle).received
@@ -186,17 +186,17 @@ def _connected(handle: socket.socket, peer: End | None) -> Iterator[None]:
 
 
 @contextmanager
-def _preferred(handle: socket.socket, rivals: list[socket.socket]) -> Iterator[None]:
+def _preferred(handle: socket.socket, same_port: list[socket.socket]) -> Iterator[None]:
     """Of equal sockets outside an SO_REUSEPORT group, the kernel chooses the one that asks for the current processor.
 
-    A multicast goes to all of them, so the rivals also drop what they get.
+    A multicast goes to all of them, so the other sockets also drop what they get.
     """
     allowed = os.sched_getaffinity(0)
     with ExitStack() as stack:
         os.sched_setaffinity(0, {min(allowed)})
         stack.callback(os.sched_setaffinity, 0, allowed)
         stack.enter_context(handles.overridden(handle, {_REUSEPORT: 0, _INCOMING_CPU: min(allowed)}))
-        for rival in rivals:
-            stack.enter_context(handles.overridden(rival, {_REUSEPORT: 0, _INCOMING_CPU: -1}))
-            stack.enter_context(handles.filtered(rival, _DROP_ALL))
+        for other in same_port:
+            stack.enter_context(handles.overridden(other, {_REUSEPORT: 0, _INCOMING_CPU: -1}))
+            stack.enter_context(handles.filtered(other, _DROP_ALL))
         yield

@@ -38,7 +38,7 @@ class Message(Record, frozen=True):
 
 
 class Shutdown(Record, frozen=True):
-    """It would keep the messages out, so it is applied after them."""
+    """A socket that is shut down takes no message, so its shutdown is restored after its messages."""
 
     inode: int
     place: Place
@@ -53,7 +53,7 @@ class Queue(Record, frozen=True):
     renewable: bool  # the messages can also be sent to the socket as it is on the source
 
 
-class Census(NamedTuple):
+class SocketIndex(NamedTuple):
     """A stopped task's Unix sockets."""
 
     places: dict[int, Place]  # by inode
@@ -73,16 +73,16 @@ def may_need_more(handle: socket.socket) -> bool:
     return has_name or any(handles.value(handle, option) for option in _PLAIN)
 
 
-def check_listener(census: Census, inode: int) -> None:
-    """CRIU connects a waiting caller again, but cannot read what it has sent."""
-    for caller in diagnostics.facts(census.diagnostics, inode).callers:
-        if caller not in census.places or diagnostics.facts(census.diagnostics, caller).sent:
-            raise Busy(census.places[inode], "has a connection to a Unix socket that it has not accepted yet")
+def check_listener(index: SocketIndex, inode: int) -> None:
+    """CRIU connects a waiting client again, but cannot read what it has sent."""
+    for client in diagnostics.facts(index.diagnostics, inode).clients:
+        if client not in index.places or diagnostics.facts(index.diagnostics, client).sent:
+            raise Busy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
 
 
-def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Queue | None:
+def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) -> Queue | None:
     """Returns None for a queue that CRIU restores as it is."""
-    place = census.places[inode]
+    place = index.places[inode]
     if has_descriptors_waiting(*place):  # a peek would give the keeper a copy
         raise Busy(place, "has been sent a descriptor that it has not taken yet")
     with handles.borrowed(place) as handle:
@@ -102,7 +102,7 @@ def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Q
             handles.sends_signals(handle),
         )
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
-    peer = diagnostics.facts(census.diagnostics, inode).peer
+    peer = diagnostics.facts(index.diagnostics, inode).peer
     names = [os.fsencode(one.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for one in found]
     if not found or (
         all(one.data for one in found)
@@ -110,24 +110,22 @@ def save(task: Stopped, peeker: peeking.Peeker, census: Census, inode: int) -> Q
         and (kind != socket.SOCK_DGRAM or not (name or any(names)))
     ):
         return None
-    if peer:
-        reachable = peer in census.places and set(names) == {peer_name}
-    else:
-        reachable = kind == socket.SOCK_DGRAM and bool(name)
+    has_address = kind == socket.SOCK_DGRAM and bool(name)
+    reachable = peer in index.places and set(names) == {peer_name} if peer else has_address
     credentials = [_credentials(one) for one in found]
     if not reachable or signals or any(one and not UCRED.unpack(one)[0] for one in credentials):
         raise Busy(place, "has unread messages in a Unix socket that could not be sent to it again")
-    origins = {sender: peer or census.named.get(sender, 0) for sender in names}
-    facts = {one: diagnostics.facts(census.diagnostics, one) for one in {inode, *origins.values()} - {0}}
+    origins = {sender: peer or index.named.get(sender, 0) for sender in names}
+    facts = {one: diagnostics.facts(index.diagnostics, one) for one in {inode, *origins.values()} - {0}}
     routes = {
-        sender: (census.places[origin], facts[origin].peer == inode) if origin else (None, False)
+        sender: (index.places[origin], facts[origin].peer == inode) if origin else (None, False)
         for sender, origin in origins.items()
     }
     messages = [
         Message(one.data, sender, ids, *routes[sender])
         for one, sender, ids in zip(found, names, credentials, strict=True)
     ]
-    shutdowns = [Shutdown(one, census.places[one], fact.shutdown - 1) for one, fact in facts.items() if fact.shutdown]
+    shutdowns = [Shutdown(one, index.places[one], fact.shutdown - 1) for one, fact in facts.items() if fact.shutdown]
     # A socket stays connected to a peer that is closed, and a plain process's PIDs are the host's.
     blocked = shutdowns or locked or (peer_name is not None and not peer) or (task.plain and any(credentials))
     return Queue(inode, place, messages, shutdowns, not blocked)

@@ -8,7 +8,7 @@ from sojourn_migrator import strays, tracing
 from sojourn_migrator.criu import image
 from sojourn_migrator.obstacles import PASSING, Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.supplements.tree import ties
+from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
 from sojourn_migrator.tracing import Call
 
@@ -80,9 +80,9 @@ def _members(task: Processes) -> list[Member]:
 
 def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
     shape = Shape(members := _members(task), plain=task.plain)
-    obstacles = [*shape.obstacles(), *ties.obstacles(task, members, shape)]
+    obstacles = [*shape.obstacles(), *shared_objects.obstacles(task, members, shape)]
     obstacles += () if tracing.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
-    obstacles += ties.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer
+    obstacles += shared_objects.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer
     return shape.plan, obstacles
 
 

@@ -22,12 +22,12 @@ def is_listener(handle: socket.socket) -> bool:
 
 
 def take_back(handle: socket.socket, network_fd: int) -> None:
-    """Stops at the first message about anything else."""
+    """Discard the messages about the pod's link, up to the first message about anything else."""
     with in_network(network_fd):
         deadline = time.monotonic() + _DOWN_SECONDS
         while linux.is_running(plan.POD_LINK) and time.monotonic() < deadline:
             time.sleep(0.0005)
-        linux.set_link(plan.POD_LINK, up=True)  # which changes nothing, but waits until the kernel has sent its news
+        linux.set_link(plan.POD_LINK, up=True)  # which changes nothing, but waits until the kernel has sent its events
         link = socket.if_nametoindex(plan.POD_LINK)
     ours = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
     with suppress(BlockingIOError):
