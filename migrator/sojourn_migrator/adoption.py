@@ -12,6 +12,7 @@ from itertools import islice
 
 from sojourn.cgroups import read
 from sojourn.errors import Kind, SojournError
+from sojourn.libc import syscall
 from sojourn.model import PRIVATE_FOLDERS, Reason, TaskSpec, User
 from sojourn_migrator import linux, sockets, strays, survey
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, Stray
@@ -173,7 +174,7 @@ def _same_thing(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -
             return True
         if target.endswith(b" (deleted)"):
             return len({linux.identity(f"/proc/{pid}/fd/{fd}") for pid, fd in (ours, theirs)}) == 1
-        return linux.syscall(linux.KCMP, ours[0], theirs[0], 0, ours[1], theirs[1]) == 0
+        return syscall("kcmp", ours[0], theirs[0], 0, ours[1], theirs[1]) == 0
     except OSError:  # one of them has been closed
         return False
 

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from sojourn import channel
 from sojourn.cgroups import read
 from sojourn.errors import Kind, SojournError
+from sojourn.libc import checked, libc
 from sojourn.model import Launch, User
 from sojourn_migrator import accounts
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 65536
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ async def identify(writer: asyncio.StreamWriter) -> Caller:
     # Python's getsockopt stops at 256 groups.
     groups, size = (ctypes.c_uint32 * _MAX_GROUPS)(), ctypes.c_uint32(4 * _MAX_GROUPS)
     fd = writer.get_extra_info("socket").fileno()
-    if _libc.getsockopt(fd, socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)):
-        raise OSError(ctypes.get_errno(), "SO_PEERGROUPS")
+    checked(libc.getsockopt(fd, socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)), "SO_PEERGROUPS")
     return Caller(pid, await user_of(uid, gid, tuple(groups[: size.value // 4])))
 
 

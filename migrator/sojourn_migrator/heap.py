@@ -3,15 +3,16 @@
 import ctypes
 import gc
 
+from sojourn.libc import libc
+
 _M_ARENA_MAX = -8
-_libc = ctypes.CDLL(None)
-_IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
+_IS_GLIBC = hasattr(libc, "gnu_get_libc_version")
 
 
 def share_among_threads() -> None:
     """Before any thread starts. Or glibc makes up to eight heaps a core, and each keeps some MiB that are free."""
     if _IS_GLIBC:
-        _libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def give_back() -> None:
@@ -21,4 +22,4 @@ def give_back() -> None:
     """
     gc.collect()
     if _IS_GLIBC:
-        _libc.malloc_trim(ctypes.c_size_t(0))
+        libc.malloc_trim(ctypes.c_size_t(0))

@@ -4,12 +4,8 @@ The kernel stores 13 bits beside the class, and gives the highest two no meaning
 class in those two bits. So its children inherit that class, and a restart of the migrator does not lose it.
 """
 
-import platform
+from sojourn.libc import syscall
 
-from sojourn_migrator import linux
-
-_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "riscv64": (30, 31), "ppc64le": (273, 274)}
-_SET, _GET = _CALLS.get(platform.machine(), (-1, -1))  # elsewhere they fail with ENOSYS
 _OF_ONE_THREAD, _IDLE = 1, 3
 _CLASS_SHIFT, _KEPT_SHIFT = 13, 11
 _LEVEL_AND_HINTS = (1 << _KEPT_SHIFT) - 1
@@ -17,12 +13,12 @@ _LEVEL_AND_HINTS = (1 << _KEPT_SHIFT) - 1
 
 def of(thread: int) -> int:
     """Return 0 for a thread whose priority follows its nice value."""
-    value = linux.syscall(_GET, _OF_ONE_THREAD, thread)
+    value = syscall("ioprio_get", _OF_ONE_THREAD, thread)
     return value if value >> _CLASS_SHIFT else 0
 
 
 def give(thread: int, value: int) -> None:
-    linux.syscall(_SET, _OF_ONE_THREAD, thread, value)
+    syscall("ioprio_set", _OF_ONE_THREAD, thread, value)
 
 
 def is_idle(value: int) -> bool:

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import platform
 import re
 import socket
 from collections.abc import Callable
@@ -12,21 +11,20 @@ from contextlib import suppress
 from functools import cache
 
 from sojourn.cgroups import read
+from sojourn.libc import NATIVE, libc
 from sojourn_migrator.memory import faults
 
 USERFAULTFD = "userfaultfd"
-_libc = ctypes.CDLL(None, use_errno=True)
 # Each call has a wrong argument, so it makes nothing: it fails one way if the kernel has it, and another if not.
 _CALLS: dict[str, Callable[[], int]] = {
-    "eventfd": lambda: _libc.eventfd(0, -1),
-    "eventpoll": lambda: _libc.epoll_create1(-1),
-    "inotify": lambda: _libc.inotify_init1(-1),
-    "memfd": lambda: _libc.memfd_create(None, -1),
-    "signalfd": lambda: _libc.signalfd(-1, None, -1),
-    "timerfd": lambda: _libc.timerfd_create(-1, -1),
-    "SysV IPC": lambda: _libc.shmctl(-1, -1, None),
+    "eventfd": lambda: libc.eventfd(0, -1),
+    "eventpoll": lambda: libc.epoll_create1(-1),
+    "inotify": lambda: libc.inotify_init1(-1),
+    "memfd": lambda: libc.memfd_create(None, -1),
+    "signalfd": lambda: libc.signalfd(-1, None, -1),
+    "timerfd": lambda: libc.timerfd_create(-1, -1),
+    "SysV IPC": lambda: libc.shmctl(-1, -1, None),
 }
-_RSEQ = {"x86_64": 334, "aarch64": 293}
 
 
 def _answers(result: int) -> bool:
@@ -37,7 +35,7 @@ def _answers(result: int) -> bool:
 def of_every_task() -> frozenset[str]:
     """libc finds these at a program's start, and never looks again."""
     found = {f"pages of {mmap.PAGESIZE} bytes"}
-    if (number := _RSEQ.get(platform.machine())) and _answers(_libc.syscall(number, None, 0, -1, 0)):
+    if (number := NATIVE.get("rseq")) and _answers(libc.syscall(number, None, 0, -1, 0)):
         found.add("rseq")
     if vdso := re.search(r"^(\w+)-(\w+) .*\[vdso\]", read("/proc/self/maps"), re.MULTILINE):
         start, end = int(vdso[1], 16), int(vdso[2], 16)

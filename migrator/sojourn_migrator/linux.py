@@ -4,7 +4,6 @@ import ctypes
 import errno
 import fcntl
 import os
-import platform
 import select
 import socket
 import stat
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
+from sojourn.libc import checked, libc, syscall
 from sojourn.model import User
 
 CLONE_NEWTIME = 0x80
@@ -31,43 +31,32 @@ _IFREQ = struct.Struct("16sH22x")
 
 _PUNCH_HOLE, _PR_SET_THP_DISABLE = 3, 41
 _EVENT = struct.Struct("iIII")
-KCMP = {"x86_64": 312, "aarch64": 272, "riscv64": 272, "ppc64le": 354, "s390x": 343}.get(platform.machine(), -1)
 KCMP_VM, KCMP_FILES, KCMP_FS, KCMP_SYSVSEM = 1, 2, 3, 6
-_PIDFD_GETFD = 438  # on every architecture
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = -100, 0x4000, 0x1, 0x800
 _STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
 _CAPABILITY_VERSION = 0x20080522
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def checked(result: int, subject: str | bytes) -> int:
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), subject)
-    return result
-
 
 def compare(one: int, other: int, kind: int) -> int:
     """Order two threads by a kernel object. The result is 0 if they share it, which they do not if one has gone."""
     try:
-        return (0, -1, 1)[syscall(KCMP, one, other, kind, 0, 0)]
+        return (0, -1, 1)[syscall("kcmp", one, other, kind, 0, 0)]
     except ProcessLookupError:
         return one - other
 
 
 def unshare(flags: int) -> None:
-    checked(_libc.unshare(flags), "unshare")
+    checked(libc.unshare(flags), "unshare")
 
 
 def setns(fd: int, flags: int) -> None:
-    checked(_libc.setns(fd, flags), "setns")
+    checked(libc.setns(fd, flags), "setns")
 
 
 def mount(source: str | bytes, target: str | bytes, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode()
-    checked(_libc.mount(*arguments), target)
+    checked(libc.mount(*arguments), target)
 
 
 def set_link(name: str, *, up: bool) -> None:
@@ -82,7 +71,7 @@ def is_running(link: str) -> bool:
 
 
 def punch(fd: int, offset: int, length: int) -> None:
-    checked(_libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
+    checked(libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
 
 
 def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
@@ -99,11 +88,11 @@ def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def inotify() -> int:
-    return checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
+    return checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
 
 
 def watch(fd: int, path: str | bytes, mask: int) -> int:
-    return checked(_libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)), path)
+    return checked(libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)), path)
 
 
 def events(fd: int) -> set[tuple[int, int]]:
@@ -122,27 +111,11 @@ def poll(fd: int, wanted: int, seconds: float = 0) -> int:
 
 
 def prctl(option: int, *arguments: int) -> int:
-    return checked(_libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])), "prctl")
+    return checked(libc.prctl(option, *(*arguments, 0, 0, 0, 0)[:4]), "prctl")
 
 
 def forgo_huge_pages() -> None:
     prctl(_PR_SET_THP_DISABLE, 1)
-
-
-def get_timerfd(fd: int, setting: ctypes.Array[ctypes.c_char]) -> None:
-    checked(_libc.timerfd_gettime(fd, setting), "timerfd")
-
-
-def set_timerfd(fd: int, flags: int, setting: bytes) -> None:
-    checked(_libc.timerfd_settime(fd, flags, setting, None), "timerfd")
-
-
-def madvise(address: int, size_bytes: int, advice: int) -> None:
-    checked(_libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), advice), "madvise")
-
-
-def syscall(number: int, *arguments: int) -> int:
-    return checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
 
 
 @contextmanager
@@ -150,7 +123,7 @@ def borrowed(pid: int, fd: int) -> Iterator[int]:
     """Another process's descriptor: the same open file, with its offset, flags and locks."""
     process = os.pidfd_open(pid)
     try:
-        ours = syscall(_PIDFD_GETFD, process, fd, 0)
+        ours = syscall("pidfd_getfd", process, fd, 0)
     finally:
         os.close(process)
     try:
@@ -161,7 +134,7 @@ def borrowed(pid: int, fd: int) -> Iterator[int]:
 
 def _statx(fd: int, flags: int, mask: int) -> bytes:
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    checked(_libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
+    checked(libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
     return buffer.raw
 
 
@@ -189,7 +162,7 @@ def identity(link: str) -> tuple[int, int]:
 def file_type(link: str | bytes) -> int:
     """Of what a link in /proc leads to, as `stat.S_IFMT` gives it. A share is not asked, so it cannot hang or deny."""
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    result = _libc.statx(_AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
+    result = libc.statx(_AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
     if result < 0 and ctypes.get_errno() != errno.ENOENT:  # a user's FUSE mount tells root nothing
         return stat.S_IFREG
     checked(result, link)
@@ -199,19 +172,15 @@ def file_type(link: str | bytes) -> int:
 def file_system(link: str) -> int:
     """The magic number of the file system that a file is on, or 0 if that is not told."""
     buffer = (ctypes.c_long * 32)()
-    return 0 if _libc.statfs(os.fsencode(link), buffer) else int(buffer[0])
+    return 0 if libc.statfs(os.fsencode(link), buffer) else int(buffer[0])
 
 
 def birth_ns(link: bytes) -> int:
     """It is 0 where the file system does not record it."""
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    checked(_libc.statx(_AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
+    checked(libc.statx(_AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
     seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
     return int(seconds * 10**9 + nanoseconds)
-
-
-def require_access(path: bytes, mode: int) -> None:
-    checked(_libc.access(path, mode), path)
 
 
 def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
@@ -237,12 +206,12 @@ def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tupl
 def without_capabilities() -> Iterator[None]:
     """For a thread that has a user's ids and has kept root's capabilities."""
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
-    checked(_libc.capget(header, sets), "capget")
-    checked(_libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])), "capset")
+    checked(libc.capget(header, sets), "capget")
+    checked(libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])), "capset")
     try:
         yield
     finally:
-        checked(_libc.capset(header, sets), "capset")
+        checked(libc.capset(header, sets), "capset")
 
 
 def close_all_but(keep: set[int]) -> None:
@@ -261,11 +230,11 @@ def become(user: User) -> None:
 @contextmanager
 def opening_as(uid: int) -> Iterator[None]:
     """Files are opened under this uid meanwhile, by the calling thread alone."""
-    former = _libc.setfsuid(uid)
+    former = libc.setfsuid(uid)
     try:
         yield
     finally:
-        _libc.setfsuid(former)
+        libc.setfsuid(former)
 
 
 @contextmanager

@@ -5,19 +5,17 @@ then miss what it has itself just done on another host.
 """
 
 import asyncio
-import ctypes
 import logging
 import os
 import re
 from collections.abc import Collection
 
+from sojourn.libc import NATIVE, checked, libc, syscall
 from sojourn.model import within
 
 log = logging.getLogger(__name__)
 _SECONDS = 2.0
-_FSCONFIG, _FSPICK = 431, 433  # on every architecture
 _AT_FDCWD, _FSPICK_CLOEXEC, _FSPICK_NO_AUTOMOUNT, _FSCONFIG_CMD_RECONFIGURE = -100, 1, 4, 7
-_libc = ctypes.CDLL(None, use_errno=True)
 _under_way: dict[bytes, asyncio.Task[None]] = {}  # so that a share which hangs holds one thread, and no more
 
 
@@ -48,10 +46,8 @@ async def _forget(point: bytes) -> None:
 
 def _remount(point: bytes) -> None:
     """With no option changed. The kernel then drops the names that nothing holds open, and keeps the files' pages."""
-    if (fd := _libc.syscall(_FSPICK, _AT_FDCWD, point, _FSPICK_CLOEXEC | _FSPICK_NO_AUTOMOUNT)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    fd = checked(libc.syscall(NATIVE["fspick"], _AT_FDCWD, point, _FSPICK_CLOEXEC | _FSPICK_NO_AUTOMOUNT))
     try:
-        if _libc.syscall(_FSCONFIG, fd, _FSCONFIG_CMD_RECONFIGURE, None, None, 0) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        syscall("fsconfig", fd, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
     finally:
         os.close(fd)

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import platform
 import re
 import select
 import socket
@@ -13,6 +12,7 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, ip_address
 
 from sojourn.cgroups import read
+from sojourn.libc import GENERIC, NATIVE
 from sojourn.messages import LOCAL_SOCKET
 from sojourn.model import PRIVATE_FOLDERS, Reason, TaskSpec, within
 from sojourn_migrator import linux
@@ -24,7 +24,7 @@ RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
 _BRIEF = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var/run/nslcd", b"/var/run/nscd")
 SIOCUNIXFILE = 0x89E0
 _HANG_UP_SECONDS = 0.5
-_CONNECT = {"x86_64": "42", "ppc64le": "328", "s390x": "362"}.get(platform.machine(), "203")
+_CONNECT = str(NATIVE.get("connect", GENERIC["connect"]))
 _HALF_OPEN, _TIME_WAIT, _DNS = "03", " 06 00000000:00000000 ", 53
 
 

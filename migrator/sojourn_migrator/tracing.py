@@ -16,6 +16,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
+from sojourn.libc import X86_64
 
 SUPPORTED = platform.machine() == "x86_64"
 SYSCALL_INSTRUCTION = b"\x0f\x05"
@@ -80,7 +81,7 @@ class Call(NamedTuple):
 
     pid: int
     thread: int
-    number: int
+    syscall: str | int  # This is a name in `sojourn.libc`, or a number that is passed on as it is.
     arguments: tuple[int | bytes | bytearray, ...] = ()
 
 
@@ -110,9 +111,9 @@ class Tracer:
         except ConnectionResetError:
             return False
 
-    async def call(self, pid: int, number: int, *arguments: int | bytes | bytearray) -> int:
+    async def call(self, pid: int, name: str, *arguments: int | bytes | bytearray) -> int:
         """Makes one call, in the first thread of a process."""
-        return (await self.calls([Call(pid, pid, number, arguments)]))[0]
+        return (await self.calls([Call(pid, pid, name, arguments)]))[0]
 
     async def calls(self, calls: Iterable[Call]) -> list[int]:
         """Makes them in order. Each result is the kernel's: minus an errno for a failure."""
@@ -214,10 +215,8 @@ class Tracer:
                 data += argument + bytes(-len(argument) % 8)
         assert len(data) <= MAX_DATA_BYTES
         instruction = self._instruction(call.pid) if call.pid else 0
-        return (
-            _REQUEST.pack(request.kind, call.thread, instruction, call.number, *numbers, pointers, len(data), 0, 0)
-            + data
-        )
+        number = X86_64[call.syscall] if isinstance(call.syscall, str) else call.syscall
+        return _REQUEST.pack(request.kind, call.thread, instruction, number, *numbers, pointers, len(data), 0, 0) + data
 
     def _instruction(self, pid: int) -> int:
         """Returns the address of a `syscall` instruction, so that no code need be written. The vDSO has one."""

@@ -4,6 +4,8 @@ import ctypes
 import os
 from pathlib import Path
 
+from sojourn.libc import checked, libc
+
 NAMESPACES = {
     "net": 0x40000000,
     "pid": 0x20000000,
@@ -16,20 +18,14 @@ MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE, MS_SHARED = 1, 1 << 5, 1 << 
 MS_SLAVE = 1 << 19
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result: int, what: str) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), what)
 
 
 def unshare(*kinds: str) -> None:
-    _check(_libc.unshare(sum(NAMESPACES[kind] for kind in kinds)), "unshare")
+    checked(libc.unshare(sum(NAMESPACES[kind] for kind in kinds)), "unshare")
 
 
 def setns(fd: int) -> None:
-    _check(_libc.setns(fd, 0), "setns")
+    checked(libc.setns(fd, 0), "setns")
 
 
 def mount(source: str | Path, target: str | Path, kind: str = "", options: str = "", flags: int = 0) -> None:
@@ -37,7 +33,7 @@ def mount(source: str | Path, target: str | Path, kind: str = "", options: str =
     if not os.path.exists(target):
         os.makedirs(target)
     names = os.fsencode(source), os.fsencode(target), kind.encode()
-    _check(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), f"mounting {kind or source} on {target}")
+    checked(libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), f"mounting {kind or source} on {target}")
 
 
 def bind(source: str | Path, target: str | Path, *, read_only: bool = False) -> None:
@@ -47,14 +43,14 @@ def bind(source: str | Path, target: str | Path, *, read_only: bool = False) -> 
 
 
 def detach(target: Path) -> None:
-    _check(_libc.umount2(bytes(target), _MNT_DETACH), f"unmounting {target}")
+    checked(libc.umount2(bytes(target), _MNT_DETACH), f"unmounting {target}")
 
 
 def pivot_root(new: Path, old: Path) -> None:
-    _check(_libc.pivot_root(bytes(new), bytes(old)), "pivot_root")
+    checked(libc.pivot_root(bytes(new), bytes(old)), "pivot_root")
     os.chdir("/")
 
 
 def signal_when_parent_dies(number: int) -> None:
     """A change of user cancels it, so it must come after."""
-    _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)), "prctl")
+    checked(libc.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0), "prctl")

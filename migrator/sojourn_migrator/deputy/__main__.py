@@ -18,6 +18,7 @@ import xxhash
 from msgspec.structs import replace
 
 from sojourn import channel, rpc
+from sojourn.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator import linux
 from sojourn_migrator.deputy import (
@@ -52,7 +53,7 @@ def _look(use: Use, ask: Describe) -> Look:
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             # Opening the file would break a lease on it, and an inotify watch would report that.
             writes = use.access is Access.WRITE
-            linux.require_access(use.path, os.W_OK * writes | os.R_OK * (use.also_reads or not writes))
+            checked(libc.access(use.path, os.W_OK * writes | os.R_OK * (use.also_reads or not writes)), use.path)
             flushes = ask.flush and writes
             mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(use.path, os.R_OK) else os.O_WRONLY
             fd = os.open(use.path, mode | os.O_NONBLOCK)

@@ -10,6 +10,7 @@ import os
 import pwd
 from typing import Any
 
+from sojourn.libc import libc
 from sojourn.model import User
 
 EVERYBODY = "*"
@@ -20,8 +21,6 @@ _SUCCESS, _NO_ANSWER, _TTY, _ERROR_TEXT, _INFO_TEXT = 0, 19, 3, 3, 4
 _OUTAGES = (4, 5, 9, 24)  # system error, no memory, information unavailable, try again
 _MOST_CHARACTERS = 200
 _REPLY_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
-_libc = ctypes.CDLL(None)
-_libc.calloc.restype = ctypes.c_void_p
 
 
 class Undecided(Exception):
@@ -87,7 +86,7 @@ def _by_pam(name: str) -> str | None:
             return _NO_ANSWER  # nobody is there to type a password
         said.extend((message.text or b"").decode(errors="replace") for message in told)
         if replies:
-            replies[0] = _libc.calloc(count, _REPLY_BYTES)  # empty ones, which the module frees
+            replies[0] = libc.calloc(count, _REPLY_BYTES)  # empty ones, which the module frees
         return _SUCCESS
 
     handle, conversation = ctypes.c_void_p(), _Conversation(_Converse(converse), None)

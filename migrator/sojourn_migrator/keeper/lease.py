@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from sojourn.libc import libc
 from sojourn_migrator.keeper.holds import Holds
 from sojourn_migrator.keeper.protocol import LEASE_HOLD
 
 _LOOK_SECONDS = 0.2
 _ABSOLUTE = 1
-_libc = ctypes.CDLL(None)
 
 
 def _now() -> float:
@@ -23,7 +23,7 @@ def _now() -> float:
 
 def _sleep_until(moment: float) -> None:
     """By the clock that runs while the host sleeps, so that this ends as the host wakes."""
-    _libc.clock_nanosleep(time.CLOCK_BOOTTIME, _ABSOLUTE, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None)
+    libc.clock_nanosleep(time.CLOCK_BOOTTIME, _ABSOLUTE, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None)
 
 
 class Lease:

@@ -13,7 +13,6 @@ from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.protocol import Lock
 
 Stamps = list[tuple[int, int]]
-_FCNTL = 72
 _RANGE = struct.Struct("hhqqi4x")
 _REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn cancel` ends it."
 
@@ -57,7 +56,7 @@ class Locks:
             async with programs.seized(custody.children, lock.pid) as tracer:
                 Cgroup(custody.charter.keeper_cgroup).write("cgroup.procs", lock.pid)
                 try:
-                    return await tracer.call(lock.pid, _FCNTL, lock.fd, fcntl.F_SETLK, _range_of(lock)) == 0
+                    return await tracer.call(lock.pid, "fcntl", lock.fd, fcntl.F_SETLK, _range_of(lock)) == 0
                 finally:
                     custody.cgroup.write("cgroup.procs", lock.pid)
         except OSError:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sojourn.errors import SojournError, explain
+from sojourn.libc import syscall
 from sojourn.model import PRIVATE_FOLDERS, TaskSpec, User
 from sojourn_migrator import linux
 from sojourn_migrator.keeper import protocol
 
 _PLAIN = linux.MS_NOSUID | linux.MS_NODEV
 _RECURSIVE_BIND = linux.MS_BIND | linux.MS_REC
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _NOSYMFOLLOW = 442, -100, 0x8000, 0x200000  # on every architecture
+_AT_FDCWD, _AT_RECURSIVE, _NOSYMFOLLOW = -100, 0x8000, 0x200000
 
 
 @contextmanager
@@ -85,7 +86,7 @@ def _change_private_mounts(on: int = 0, off: int = 0) -> None:
     change = (ctypes.c_uint64 * 4)(on, off)
     for folder in map(ctypes.create_string_buffer, PRIVATE_FOLDERS):
         addresses = ctypes.addressof(folder), _AT_RECURSIVE, ctypes.addressof(change)
-        linux.syscall(_MOUNT_SETATTR, _AT_FDCWD, *addresses, ctypes.sizeof(change))
+        syscall("mount_setattr", _AT_FDCWD, *addresses, ctypes.sizeof(change))
 
 
 def bar(devices: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 
 from sojourn.cgroups import read
-from sojourn_migrator import linux
+from sojourn.libc import checked, libc
 
 _EXEC_SECONDS = 0.01  # by then the child runs another program, and shares no page with the keeper
 _POPULATE_WRITE = 23
@@ -28,4 +28,4 @@ def _prefault_own_memory() -> None:
     for start, end in _WRITABLE.findall(maps):
         if start not in stacks:
             with suppress(OSError):
-                linux.madvise(int(start, 16), int(end, 16) - int(start, 16), _POPULATE_WRITE)
+                checked(libc.madvise(int(start, 16), int(end, 16) - int(start, 16), _POPULATE_WRITE), "madvise")

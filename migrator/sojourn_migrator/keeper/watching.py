@@ -8,8 +8,6 @@ from sojourn_migrator.keeper import programs
 from sojourn_migrator.keeper.children import Children
 from sojourn_migrator.memory import faults, layout
 
-_CLOSE = 3
-
 
 async def descriptor_of(pid: int, children: Children) -> int | None:
     """No thread runs while the process has the descriptor, so none can see it, or fork with it."""
@@ -26,10 +24,10 @@ def _is_free(pid: int) -> bool:
 
 
 async def _fetch(pid: int, tracer: tracing.Tracer) -> int | None:
-    if (fd := await tracer.call(pid, faults.SYSCALL, faults.FOR_ANYBODY)) < 0:
+    if (fd := await tracer.call(pid, "userfaultfd", faults.FOR_ANYBODY)) < 0:
         return None
     try:
         with linux.borrowed(pid, fd) as ours:
             return os.dup(ours)
     finally:
-        await tracer.call(pid, _CLOSE, fd)
+        await tracer.call(pid, "close", fd)

@@ -7,6 +7,7 @@ import re
 import struct
 
 from sojourn.cgroups import read
+from sojourn.libc import libc
 from sojourn.model import Reason
 
 _NONBLOCK_CLOEXEC, _MARK_MOUNT, _OPEN_EXEC, _AT_FDCWD = 0x3, 0x11, 0x1000, -100
@@ -14,7 +15,6 @@ _EVENT = struct.Struct("16xii")  # a descriptor of the file, and the PID
 _NOT_FOUND = 127  # its shell has said so, of the command
 _NAMING_SIGNAL = 64  # as in shepherd.c
 _BUILT_IN = (b"false", b"test", b"[", b"kill", b"printf")  # a wrapper's shell lets these fail without executing a file
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Wrapping:
@@ -22,7 +22,7 @@ class Wrapping:
 
     def __init__(self, wrapper: str, command: bytes, shepherd_pid: int) -> None:
         self._wrapper, self._command, self._shepherd_pid = wrapper, command, shepherd_pid
-        self._fd: int = _libc.fanotify_init(_NONBLOCK_CLOEXEC, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+        self._fd: int = libc.fanotify_init(_NONBLOCK_CLOEXEC, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
         self._names: tuple[bytes, ...] = ()
 
     def mark_mounts(self) -> bool:
@@ -32,7 +32,7 @@ class Wrapping:
         return False not in [self.mark(path) for path in paths]
 
     def mark(self, path: bytes) -> bool:
-        return bool(_libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), _AT_FDCWD, path) == 0)
+        return bool(libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), _AT_FDCWD, path) == 0)
 
     def watch(self, real_path: bytes) -> None:
         self._names = tuple({os.path.basename(path) for path in (self._command, real_path)} - {b""})
@@ -45,7 +45,7 @@ class Wrapping:
         if self._fd >= 0:
             os.close(self._fd)
         if self._shepherd_pid:
-            _libc.sigqueue(self._shepherd_pid, _NAMING_SIGNAL, ctypes.c_long(command_pid))
+            libc.sigqueue(self._shepherd_pid, _NAMING_SIGNAL, ctypes.c_long(command_pid))
         self._names, self._fd, self._shepherd_pid = (), -1, 0
 
     def blame(self, exit_code: int) -> tuple[Reason, ...]:

@@ -3,16 +3,14 @@
 import errno
 import fcntl
 import os
-import platform
 import struct
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from sojourn.cgroups import read
-from sojourn_migrator import linux
+from sojourn.libc import syscall
 
-SYSCALL = {"x86_64": 323, "aarch64": 282, "riscv64": 282, "ppc64le": 364}.get(platform.machine(), -1)
 FOR_ANYBODY = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY needs no privilege
 FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 _API, _REGISTER, _WAKE, _COPY = 0xC018AA3F, 0xC020AA00, 0x8010AA02, 0xC028AA03
@@ -47,7 +45,7 @@ def is_unfiltered(pid: int) -> bool:
 
 
 def _offers(features: int) -> bool:
-    with suppress(OSError), open(linux.syscall(SYSCALL, os.O_CLOEXEC), "rb", buffering=0) as file:
+    with suppress(OSError), open(syscall("userfaultfd", os.O_CLOEXEC), "rb", buffering=0) as file:
         _ioctl(file.fileno(), _API, 0xAA, features, 0)
         return True
     return False

@@ -12,6 +12,7 @@ from functools import cache
 from mmap import PAGESIZE
 
 from sojourn.cgroups import read
+from sojourn.libc import syscall
 from sojourn.text import MIB
 from sojourn_migrator import linux, strays
 from sojourn_migrator.memory.ranges import Range, Ranges, cut
@@ -26,7 +27,7 @@ _PLAIN = re.compile(rb"^(\w+)-(\w+) ...p \w+ 00:00 0 *(\[heap\]|\[stack\]|\[anon
 _WIPED = re.compile(rb"^(\w+)-(\w+) .*\n(?:[A-Z]\w+: .*\n)+?VmFlags:.* wf ", re.MULTILINE)
 _SMALL_STACK_BYTES = 8 * MIB
 _EXISTS = bytes(byte & 0xC0 != 0 and not byte & 4 for byte in range(256))  # by the top byte of a pagemap's entry
-_PROCESS_MADVISE, _MADV_COLLAPSE = 440, 25
+_MADV_COLLAPSE = 25
 _BUSY_PAUSES_SECONDS = (0.01, 0.05, 0.25)
 
 
@@ -45,7 +46,7 @@ def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
 def is_borrowed(pid: int) -> bool:
     """Whether its memory is its parent's, as after vfork. Two trackers would each take the other's news."""
     with suppress(OSError, IndexError):
-        return linux.syscall(linux.KCMP, pid, int(strays.stat_fields(pid)[1]), linux.KCMP_VM, 0, 0) == 0
+        return syscall("kcmp", pid, int(strays.stat_fields(pid)[1]), linux.KCMP_VM, 0, 0) == 0
     return True
 
 
@@ -136,7 +137,7 @@ def _is_too_busy_to_collapse(pidfd: int, start: int, end: int) -> bool:
     """Tries it. The kernel says EAGAIN while it holds one of the small pages for something else, however briefly."""
     vector = (ctypes.c_size_t * 2)(start, end - start)
     try:
-        linux.syscall(_PROCESS_MADVISE, pidfd, ctypes.addressof(vector), 1, _MADV_COLLAPSE, 0)
+        syscall("process_madvise", pidfd, ctypes.addressof(vector), 1, _MADV_COLLAPSE, 0)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

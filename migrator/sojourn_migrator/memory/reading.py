@@ -7,14 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from mmap import PAGESIZE
 
+from sojourn.libc import libc
 from sojourn_migrator.memory.ranges import Range
 
 _MOST_PIECES = 1024  # IOV_MAX
 _HULL_BYTES = 4 << 20
 _SHARED = bytes(byte & 0x81 == 0x80 for byte in range(256))  # by an entry's top byte: present, and not exclusive
-_read = ctypes.CDLL(None).process_vm_readv
-_read.restype = ctypes.c_ssize_t
-_read.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong
 
 
 def batches(ranges: Iterable[Range], most_bytes: int) -> Iterator[list[Range]]:
@@ -60,4 +58,5 @@ def _are_shared(pid: int, batch: Sequence[Range]) -> bool:
 def _quickly(pid: int, batch: Sequence[Range], buffer: memoryview) -> bool:
     remote = array("L", [word for start, end in batch for word in (start, end - start)])
     local = array("L", [ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer)])
-    return bool(_read(pid, local.buffer_info()[0], 1, remote.buffer_info()[0], len(batch), 0) == sum(remote[1::2]))
+    read_bytes = libc.process_vm_readv(pid, local.buffer_info()[0], 1, remote.buffer_info()[0], len(batch), 0)
+    return bool(read_bytes == sum(remote[1::2]))

@@ -1,6 +1,5 @@
 """The child of a worker in which packets run, one at a time. To stop a packet is to kill it, with its process group."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -9,16 +8,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from sojourn.libc import libc
 from sojourn.packets import commands, frames
 from sojourn.packets.frames import Channel, Outcome
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
 Function = Callable[[bytes], Outcome]
 
 
 def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def interpreter(setup: frames.Setup) -> Callable[[bytes], Function]:
@@ -63,7 +62,7 @@ class Runner:
 
 def _part_from(parent: int, private: list[socket.socket]) -> None:
     os.setpgid(0, 0)
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
     signal.set_wakeup_fd(-1)

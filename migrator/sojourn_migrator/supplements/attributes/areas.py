@@ -12,7 +12,6 @@ from sojourn.model import Record
 from sojourn_migrator import tracing
 from sojourn_migrator.memory import layout
 from sojourn_migrator.supplements.attributes import calls
-from sojourn_migrator.supplements.attributes.calls import PRCTL
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
@@ -27,7 +26,7 @@ _ANY_KEY = re.compile(rb"ProtectionKey: +[1-9]")
 _AREA = re.compile(rb"^(\w+)-(\w+) (...). \S+ \S+ \d+ *(.*)\n((?:[A-Z].*\n)+?)VmFlags:(.*)", re.MULTILINE)
 _KEY = re.compile(rb"^ProtectionKey: +(\d+)", re.MULTILINE)
 _NAME = re.compile(rb"\[anon(?:_shmem)?:(.*)\]")
-_MLOCK2, _PKEY_MPROTECT, _MSEAL, _PR_SET_VMA = 325, 329, 462, 0x53564D41
+_PR_SET_VMA = 0x53564D41
 _MLOCK_ONFAULT = 1
 _HAS = "has memory that is sealed, locked on fault or under a protection key"
 
@@ -75,13 +74,13 @@ class Areas(Supplement[list[Area]]):
         # an area that it has locked, if that cannot be read.
         short = {pid for pid in {area.pid for area in saved} if layout.sizes(pid)["VmLck"] < _locked_bytes(saved, pid)}
         await task.tracer.calls(
-            _call(area, _MLOCK2, area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
+            _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
             for area in saved
             if area.is_locked and area.pid in short
         )
         # A kernel that has no names for areas would not have let the program give them either.
         await task.tracer.calls(
-            _call(area, PRCTL, _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
+            _call(area, "prctl", _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
             for area in saved
             if area.name
         )
@@ -92,17 +91,17 @@ def _locked_bytes(areas: list[Area], pid: int) -> int:
     return sum(area.size_bytes for area in areas if area.is_locked and area.pid == pid)
 
 
-def _call(area: Area, number: int, *arguments: int | bytes) -> Call:
-    return Call(area.pid, area.pid, number, arguments)
+def _call(area: Area, name: str, *arguments: int | bytes) -> Call:
+    return Call(area.pid, area.pid, name, arguments)
 
 
 def _required_calls(area: Area) -> Iterator[Call]:
     if area.key:
-        yield _call(area, _PKEY_MPROTECT, area.start, area.size_bytes, area.protection, area.key)
+        yield _call(area, "pkey_mprotect", area.start, area.size_bytes, area.protection, area.key)
     if area.is_locked_on_fault:
-        yield _call(area, _MLOCK2, area.start, area.size_bytes, _MLOCK_ONFAULT)
+        yield _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT)
     if area.is_sealed:
-        yield _call(area, _MSEAL, area.start, area.size_bytes, 0)
+        yield _call(area, "mseal", area.start, area.size_bytes, 0)
 
 
 def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:

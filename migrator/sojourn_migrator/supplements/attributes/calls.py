@@ -1,17 +1,7 @@
 """What the supplements of this folder need in order to make system calls in a task, or about it from outside."""
 
-import platform
-
 from sojourn_migrator import tracing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped
-
-# The numbers of calls that are made inside a task are those of x86-64.
-PRCTL, ARCH_PRCTL = 157, 158
-
-
-def number_here(**by_machine: int) -> int:
-    """Return the number of a call that is made from outside, or one that fails with ENOSYS."""
-    return by_machine.get(platform.machine(), -1)
 
 
 def reachable(task: Stopped) -> dict[int, int]:

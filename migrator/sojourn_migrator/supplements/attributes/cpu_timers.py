@@ -13,7 +13,6 @@ from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
 _ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
-_SET_TIME, _GET_TIME = 223, 224
 _SETTING = struct.Struct("4q")
 _SCHEDULED_TIME_OF_THREAD = 6
 _FAR_SECONDS = 1 << 30
@@ -54,16 +53,18 @@ async def _owner(task: Stopped, pid: int, threads: list[int], timer: int) -> int
     if not threads:
         return None
     setting = bytearray(_SETTING.size)
-    await task.tracer.calls([Call(pid, threads[0], _GET_TIME, (timer, setting))])
+    await task.tracer.calls([Call(pid, threads[0], "timer_gettime", (timer, setting))])
     if is_idle := not any(_SETTING.unpack(setting)[2:]):
-        await task.tracer.calls([Call(pid, threads[0], _SET_TIME, (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))])
+        await task.tracer.calls(
+            [Call(pid, threads[0], "timer_settime", (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))]
+        )
     try:
         for thread in threads:
             before, after = bytearray(_SETTING.size), bytearray(_SETTING.size)
-            await task.tracer.calls(Call(pid, thread, _GET_TIME, (timer, data)) for data in (before, after))
+            await task.tracer.calls(Call(pid, thread, "timer_gettime", (timer, data)) for data in (before, after))
             if before != after:
                 return thread
         return None
     finally:
         if is_idle:
-            await task.tracer.calls([Call(pid, threads[0], _SET_TIME, (timer, 0, bytes(setting), 0))])
+            await task.tracer.calls([Call(pid, threads[0], "timer_settime", (timer, 0, bytes(setting), 0))])

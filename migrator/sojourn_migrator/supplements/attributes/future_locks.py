@@ -7,7 +7,6 @@ from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_MMAP, _MUNMAP, _MSYNC, _MINCORE, _MLOCKALL = 9, 11, 26, 27, 151
 _MS_INVALIDATE, _MCL_FUTURE, _MCL_ONFAULT = 2, 2, 4
 
 
@@ -20,19 +19,19 @@ class FutureLocks(Supplement[dict[int, int]]):
     async def save(self, task: Stopped) -> dict[int, int] | None:
         pids = [thread for thread, pid in calls.reachable(task).items() if thread == pid]
         # The tracer maps a new area for the data of a call, and this call fails on a locked area.
-        results = await task.tracer.calls(Call(pid, pid, _MSYNC, (b"\0", 1, _MS_INVALIDATE)) for pid in pids)
+        results = await task.tracer.calls(Call(pid, pid, "msync", (b"\0", 1, _MS_INVALIDATE)) for pid in pids)
         locking = [pid for pid, result in zip(pids, results, strict=True) if result == -errno.EBUSY]
         return {pid: _MCL_FUTURE | _MCL_ONFAULT * await _waits_for_faults(task, pid) for pid in locking} or None
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
-        await task.tracer.require((Call(pid, pid, _MLOCKALL, (flags,)) for pid, flags in saved.items()), "mlockall")
+        await task.tracer.require((Call(pid, pid, "mlockall", (flags,)) for pid, flags in saved.items()), "mlockall")
 
 
 async def _waits_for_faults(task: Stopped, pid: int) -> bool:
     flags, present = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, bytearray(1)
-    if (address := await task.tracer.call(pid, _MMAP, 0, 1, mmap.PROT_READ, flags, -1, 0)) < 0:
+    if (address := await task.tracer.call(pid, "mmap", 0, 1, mmap.PROT_READ, flags, -1, 0)) < 0:
         raise task.refusal(
             UNCARRIED, pid, "has locked all the memory that it may. Raise its limit, or try again later."
         )
-    await task.tracer.calls([Call(pid, pid, _MINCORE, (address, 1, present)), Call(pid, pid, _MUNMAP, (address, 1))])
+    await task.tracer.calls([Call(pid, pid, "mincore", (address, 1, present)), Call(pid, pid, "munmap", (address, 1))])
     return not present[0] & 1

@@ -12,7 +12,7 @@ from sojourn_migrator.supplements.attributes import calls, probing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call, Tracer
 
-_KEYCTL, _GET_ID, _READ = 250, 0, 11
+_GET_ID, _READ = 0, 11
 _OF_THREAD, _OF_PROCESS, _OF_SESSION = -1, -2, -3
 _MOST_LINKS = 256
 _KEY = re.compile(r"^(\w+) ...Q\S+ +\d+ +\S+ \w+ +(\d+) +-?\d+ (\S+) +(.*)", re.MULTILINE)  # those that a quota counts
@@ -48,8 +48,8 @@ def _keys(task: Processes) -> set[int]:
 
 async def _examine(task: Processes, keys: set[int], tracer: Tracer, pid: int, thread: int) -> None:
     links = bytearray(4 * _MOST_LINKS)
-    asked = [Call(pid, thread, _KEYCTL, (_GET_ID, ring, 0)) for ring in (_OF_THREAD, _OF_PROCESS, _OF_SESSION)]
-    *rings, size = await tracer.calls([*asked, Call(pid, thread, _KEYCTL, (_READ, _OF_SESSION, links, len(links)))])
+    asked = [Call(pid, thread, "keyctl", (_GET_ID, ring, 0)) for ring in (_OF_THREAD, _OF_PROCESS, _OF_SESSION)]
+    *rings, size = await tracer.calls([*asked, Call(pid, thread, "keyctl", (_READ, _OF_SESSION, links, len(links)))])
     if max(rings[:2]) > 0 or size > len(links) or keys & {rings[2], *array.array("i", links)}:
         problem = "holds keys in a kernel keyring, which cannot be saved."
         raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has none.")

@@ -16,6 +16,7 @@ from functools import cache, partial
 
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
+from sojourn.libc import syscall
 from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.keeper import privileges
 from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT
@@ -24,8 +25,7 @@ from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_CREATE_RULESET, _ASK_VERSION = 444, 1
-_GET_ROBUST_LIST = 274  # with no place for its answer, it fails with EFAULT where it is permitted
+_ASK_VERSION = 1
 _CAP_SYS_ADMIN = 1 << 21
 _PR_SET_SECUREBITS, _NO_ROOT = 28, 1
 _START_SECONDS = 5.0
@@ -93,7 +93,8 @@ class _Targets:
         return self._call(thread, self._made[uid, gid])
 
     def _call(self, thread: int, target: int) -> Call:
-        return Call(self._task.threads[thread], thread, _GET_ROBUST_LIST, (target, 0, 0))
+        # With no place for its answer, the call fails with EFAULT where it is permitted.
+        return Call(self._task.threads[thread], thread, "get_robust_list", (target, 0, 0))
 
 
 @contextmanager
@@ -135,7 +136,7 @@ def _await_program(pid: int, uid: int) -> None:
 @cache
 def _kernel_has_landlock() -> bool:
     try:
-        return linux.syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION) > 0
+        return syscall("landlock_create_ruleset", 0, 0, _ASK_VERSION) > 0
     except OSError as error:  # any other error is that of a filter on this daemon, which a plain process need not have
         return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP)
 

@@ -9,7 +9,7 @@ from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_MBIND, _GET_MEMPOLICY, _OF_ADDRESS = 237, 239, 2
+_OF_ADDRESS = 2
 _UNUSUAL = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
 _SMALL_KIB = 32 << 10
 
@@ -40,7 +40,7 @@ class Placement(Supplement[list[Policy]]):
 
     async def restore(self, task: Stopped, saved: list[Policy]) -> None:
         await task.tracer.calls(
-            Call(one.pid, one.pid, _MBIND, (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
+            Call(one.pid, one.pid, "mbind", (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
             for one in saved
         )
 
@@ -53,7 +53,7 @@ async def _policies(task: Stopped, pid: int) -> list[Policy]:
     # numa_maps shows the thread's policy for an area that has none of its own, and get_mempolicy does not.
     answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
     await task.tracer.calls(
-        Call(pid, pid, _GET_MEMPOLICY, (*places, NODE_BITS, start, _OF_ADDRESS)) for start, places in answers.items()
+        Call(pid, pid, "get_mempolicy", (*places, NODE_BITS, start, _OF_ADDRESS)) for start, places in answers.items()
     )
     return [
         Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))

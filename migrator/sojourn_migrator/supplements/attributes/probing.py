@@ -16,6 +16,7 @@ from pathlib import Path
 
 from sojourn.cgroups import Cgroup, read
 from sojourn.errors import SojournError
+from sojourn.libc import X86_64
 from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.keeper.programs import SEIZE
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
@@ -25,16 +26,19 @@ Probe = Callable[[tracing.Tracer, int, int], Awaitable[None]]  # it gets the pro
 _BUDGET_SECONDS = 1.5
 _PAUSE_SECONDS = 0.002
 _LONGEST_AWAITED_MS = 1000
-# The kernel goes on with these after a stop: poll, select, pause, nanosleep, wait4, msgsnd, msgrcv, fcntl, flock,
-# sigsuspend, futex, restart_syscall, clock_nanosleep, mq_timedsend, mq_timedreceive, waitid, pselect6, ppoll and
-# futex_waitv.
-_RESUMED = {7, 23, 34, 35, 61, 69, 70, 72, 73, 130, 202, 219, 230, 242, 243, 247, 270, 271, 449}
-_READS = {0, 19}
-_SOCKET_WAITS = {43, 45, 47, 288}  # accept, recvfrom, recvmsg and accept4
-_EPOLL_WAITS = {232, 281}
-# These fail with EINTR after a stop, and have done nothing by then: semop, sigtimedwait, semtimedop and epoll_pwait2.
+_NAMES = {number: name for name, number in X86_64.items()}
+# The kernel goes on with these calls after a stop.
+_RESUMED = {
+    "poll", "select", "pause", "nanosleep", "wait4", "msgsnd", "msgrcv", "fcntl", "flock", "rt_sigsuspend", "futex",
+    "restart_syscall", "clock_nanosleep", "mq_timedsend", "mq_timedreceive", "waitid", "pselect6", "ppoll",
+    "futex_waitv",
+}  # fmt: skip
+_READS = {"read", "readv"}
+_SOCKET_WAITS = {"accept", "recvfrom", "recvmsg", "accept4"}
+_EPOLL_WAITS = {"epoll_wait", "epoll_pwait"}
+# These calls fail with EINTR after a stop, and have done nothing by then.
 # Each has the place of the argument that points to its timeout.
-_FAILING_WITH_EINTR = {65: None, 128: 2, 220: 3, 441: 3}
+_FAILING_WITH_EINTR = {"semop": None, "rt_sigtimedwait": 2, "semtimedop": 3, "epoll_pwait2": 3}
 
 
 def visit(threads: dict[int, int], probe: Probe) -> None:
@@ -71,23 +75,23 @@ def _restarted_timeout_ms(pid: int, thread: int) -> int | None:
         return None
     if len(words) < 7:  # it is running
         return 0
-    number, arguments = int(words[0]), [int(word, 16) for word in words[1:7]]
-    if number in _EPOLL_WAITS:
+    call, arguments = _NAMES.get(int(words[0]), ""), [int(word, 16) for word in words[1:7]]
+    if call in _EPOLL_WAITS:
         return 0 if arguments[3] & 1 << 31 else arguments[3] & 0xFFFFFFFF
-    if number in _FAILING_WITH_EINTR:
-        return None if (place := _FAILING_WITH_EINTR[number]) and arguments[place] else 0
-    if number in _READS | _SOCKET_WAITS:
-        return 0 if _waits_without_timeout(pid, number, arguments) else None
-    return 0 if number in _RESUMED else None
+    if call in _FAILING_WITH_EINTR:
+        return None if (place := _FAILING_WITH_EINTR[call]) and arguments[place] else 0
+    if call in _READS | _SOCKET_WAITS:
+        return 0 if _waits_without_timeout(pid, call, arguments) else None
+    return 0 if call in _RESUMED else None
 
 
-def _waits_without_timeout(pid: int, number: int, arguments: list[int]) -> bool:
+def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
     """Say whether a call waits for the first input on a descriptor, without a timeout."""
     with suppress(OSError):
         target = os.readlink(f"/proc/{pid}/fd/{arguments[0] & 0xFFFFFFFF}")
         if not target.startswith("socket:"):
             return target.startswith(("pipe:", "anon_inode:"))
-        flags = {45: arguments[3], 47: arguments[2]}.get(number, 0)
+        flags = {"recvfrom": arguments[3], "recvmsg": arguments[2]}.get(call, 0)
         with linux.borrowed(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
             has_timeout = any(held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
             wants_more = held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1 or flags & socket.MSG_WAITALL
@@ -109,10 +113,8 @@ async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
     with suppress(OSError, SojournError):  # it has ended, or something else traces it
         async with tracing.seized(_start, pid, thread) as tracer:
             registers = (await tracer.registers([thread]))[thread]
-            repeatable = (
-                registers.orig_rax in {*_EPOLL_WAITS, *_FAILING_WITH_EINTR} and registers.cs == tracing.CODE_OF_64_BITS
-            )
-            if repeatable and registers.rax == -errno.EINTR:
+            repeatable = _NAMES.get(registers.orig_rax) in {*_EPOLL_WAITS, *_FAILING_WITH_EINTR}
+            if repeatable and registers.cs == tracing.CODE_OF_64_BITS and registers.rax == -errno.EINTR:
                 await tracer.set_registers({thread: registers._replace(rax=ERESTARTNOHAND)})
             if await tracer.can_call(thread):
                 await probe(tracer, pid, thread)

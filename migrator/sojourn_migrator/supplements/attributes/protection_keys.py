@@ -8,7 +8,6 @@ from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAG
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_PKEY_MPROTECT, _PKEY_ALLOC, _PKEY_FREE = 329, 330, 331
 _KEYS = range(1, 16)
 _NO_AREA = 1 << 62  # the call fails there with ENOMEM, unless it has failed before for a key that is not allocated
 _FIRST_RIGHTS = 0x55555554  # of a new program: it may use key 0 alone
@@ -46,13 +45,13 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
 
     async def restore(self, task: Stopped, saved: dict[int, Keys]) -> None:
         for pid, keys in saved.items():
-            taken = await task.tracer.calls(Call(pid, pid, _PKEY_ALLOC, (0, 0)) for _ in _KEYS)
+            taken = await task.tracer.calls(Call(pid, pid, "pkey_alloc", (0, 0)) for _ in _KEYS)
             if not set(keys.allocated) <= set(taken):
                 raise OSError(errno.ENOSPC, "the destination does not grant the same keys")
             spare = (key for key in taken if key > 0 and key not in keys.allocated)
-            await task.tracer.require((Call(pid, pid, _PKEY_FREE, (key,)) for key in spare), "pkey_free")
+            await task.tracer.require((Call(pid, pid, "pkey_free", (key,)) for key in spare), "pkey_free")
         await self.roll_back(task, saved)
 
 
 def _test(pid: int, key: int) -> Call:
-    return Call(pid, pid, _PKEY_MPROTECT, (_NO_AREA, 1, 0, key))
+    return Call(pid, pid, "pkey_mprotect", (_NO_AREA, 1, 0, key))

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.cgroups import read
-from sojourn_migrator import io_priority, linux, strays
-from sojourn_migrator.supplements.attributes.calls import ARCH_PRCTL, PRCTL, number_here
+from sojourn.libc import syscall
+from sojourn_migrator import io_priority, strays
 from sojourn_migrator.supplements.base import Processes
 
 Value = int | bytes
-Words = tuple[int | bytes | bytearray, ...]  # the number of a call, and its arguments
+Words = tuple[str, *tuple[int | bytes | bytearray, ...]]  # the name of a call, and its arguments
 
 
 class Question(NamedTuple):
@@ -43,11 +43,9 @@ class Setting:
     harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
 
 
-_SCHED_SETATTR = number_here(x86_64=314, aarch64=274, riscv64=274, ppc64le=355)
-_SCHED_GETATTR, _WITH_CLAMPS = _SCHED_SETATTR + 1, 0x60
+_WITH_CLAMPS = 0x60
 _SCHEDULING = struct.Struct("IIQiIQQQII")
 FAIR_POLICIES, REAL_TIME_POLICIES = (os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE), (os.SCHED_FIFO, os.SCHED_RR)
-_PERSONALITY, _MODIFY_LDT, _SET_MEMPOLICY, _GET_MEMPOLICY = 135, 154, 238, 239
 _PR_GET_TSC, _PR_SET_TSC, _PR_MCE_KILL, _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 25, 26, 33, 41, 42
 _PR_GET_SPECULATION, _PR_SET_SPECULATION, _PR_SET_IO_FLUSHER = 52, 53, 57
 _PR_SET_MDWE, _PR_GET_MDWE, _PR_SET_MEMORY_MERGE, _PR_GET_MEMORY_MERGE = 65, 66, 67, 68
@@ -83,7 +81,7 @@ def scheduling_of(thread: int) -> tuple[int, ...]:
     """Return the fields of the kernel's `sched_attr`."""
     buffer = ctypes.create_string_buffer(_SCHEDULING.size)
     with suppress(OSError):
-        linux.syscall(_SCHED_GETATTR, thread, ctypes.addressof(buffer), _SCHEDULING.size, 0)
+        syscall("sched_getattr", thread, ctypes.addressof(buffer), _SCHEDULING.size, 0)
     return _SCHEDULING.unpack(buffer.raw)
 
 
@@ -110,7 +108,7 @@ def _scheduling(_: Processes, thread: int) -> bytes | None:
 
 def _schedule(thread: int, value: Value) -> None:
     buffer = ctypes.create_string_buffer(bytes(value))
-    linux.syscall(_SCHED_SETATTR, thread, ctypes.addressof(buffer), 0)
+    syscall("sched_setattr", thread, ctypes.addressof(buffer), 0)
 
 
 def _flags(mask: int) -> Callable[[Processes, int], int | None]:
@@ -128,9 +126,9 @@ def _speculation(name: str, field: str, kind: int) -> Setting:
         of_thread=True,
         shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
         question=Question(
-            (PRCTL, _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
+            ("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
         ),
-        setter=lambda value: (PRCTL, _PR_SET_SPECULATION, kind, value),
+        setter=lambda value: ("prctl", _PR_SET_SPECULATION, kind, value),
         harmless_errors=(errno.ENXIO, errno.EPERM),  # the host has settled it for all, or its processor is not affected
     )
 
@@ -144,22 +142,22 @@ def _has_memory_policy(task: Processes, thread: int) -> bool | None:
 
 def _set_memory_policy(value: Value) -> Words:
     mode, nodes = bytes(value)[:4], bytes(value)[4:]
-    return _SET_MEMPOLICY, int.from_bytes(mode, "little"), nodes, NODE_BITS + 1
+    return "set_mempolicy", int.from_bytes(mode, "little"), nodes, NODE_BITS + 1
 
 
 def _merges(_: Processes, pid: int) -> bool | None:
     return "ksm_merge_any: yes" in read(f"/proc/{pid}/ksm_stat") or None
 
 
-def _result_of(*words: int, usual: tuple[int, ...] = (0,)) -> Question:
-    return Question(words, lambda got, _: None if got < 0 or got in usual else got)
+def _result_of(name: str, *arguments: int, usual: tuple[int, ...] = (0,)) -> Question:
+    return Question((name, *arguments), lambda got, _: None if got < 0 or got in usual else got)
 
 
 def _bit(answer: bytes, number: int) -> int | None:
     return int.from_bytes(answer, "little") >> number & 1 or None
 
 
-_AMX_QUESTION = Question((ARCH_PRCTL, _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
+_AMX_QUESTION = Question(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
 # They are restored in this order.
 TABLE = (
     Setting("scheduling policy", of_thread=True, shown=_scheduling, write=_schedule),
@@ -176,9 +174,9 @@ TABLE = (
         "policy for memory errors",
         of_thread=True,
         shown=_flags(_MCE_OWN | _MCE_EARLY),
-        setter=lambda value: (PRCTL, _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
+        setter=lambda value: ("prctl", _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
     ),
-    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), setter=lambda _: (PRCTL, _PR_SET_IO_FLUSHER, 1)),
+    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), setter=lambda _: ("prctl", _PR_SET_IO_FLUSHER, 1)),
     _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
     _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
     Setting(
@@ -186,7 +184,7 @@ TABLE = (
         of_thread=True,
         shown=_has_memory_policy,
         question=Question(
-            (_GET_MEMPOLICY, bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
+            ("get_mempolicy", bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
             lambda _, answer: answer if any(answer) else None,
         ),
         setter=_set_memory_policy,
@@ -195,47 +193,47 @@ TABLE = (
     Setting(
         "ban on the time stamp counter",
         of_thread=True,
-        question=Question((PRCTL, _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
-        setter=lambda _: (PRCTL, _PR_SET_TSC, _TSC_FAULTS),
+        question=Question(("prctl", _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
+        setter=lambda _: ("prctl", _PR_SET_TSC, _TSC_FAULTS),
     ),
     Setting(
         "ban on CPUID",
         of_thread=True,
-        question=_result_of(ARCH_PRCTL, _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
-        setter=lambda _: (ARCH_PRCTL, _SET_CPUID, 0),
+        question=_result_of("arch_prctl", _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
+        setter=lambda _: ("arch_prctl", _SET_CPUID, 0),
     ),
     Setting(
         AMX,
         of_thread=False,
         question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
-        setter=lambda _: (ARCH_PRCTL, _REQUEST_XCOMP_PERM, _TILE_DATA),
+        setter=lambda _: ("arch_prctl", _REQUEST_XCOMP_PERM, _TILE_DATA),
     ),
     Setting(
         "merging of equal pages",
         of_thread=False,
         shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
-        question=_result_of(PRCTL, _PR_GET_MEMORY_MERGE),
-        setter=lambda _: (PRCTL, _PR_SET_MEMORY_MERGE, 1),
+        question=_result_of("prctl", _PR_GET_MEMORY_MERGE),
+        setter=lambda _: ("prctl", _PR_SET_MEMORY_MERGE, 1),
         harmless_errors=(errno.EINVAL,),
     ),
     Setting(
         "limit of huge pages to advised areas",
         of_thread=False,
-        question=_result_of(PRCTL, _PR_GET_THP_DISABLE, usual=(0, 1)),
-        setter=lambda value: (PRCTL, _PR_SET_THP_DISABLE, 1, int(value) & ~1),
+        question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
+        setter=lambda value: ("prctl", _PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
     ),
-    Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: (_PERSONALITY, value)),
+    Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),
     Setting(
         "ban on writable code (MDWE)",
         of_thread=False,
-        question=_result_of(PRCTL, _PR_GET_MDWE),
-        setter=lambda value: (PRCTL, _PR_SET_MDWE, value),
+        question=_result_of("prctl", _PR_GET_MDWE),
+        setter=lambda value: ("prctl", _PR_SET_MDWE, value),
     ),
     # With no place for the table, the call fails only if there is one. Nothing here makes it again.
     Setting(
         "local descriptor table",
         of_thread=False,
-        question=Question((_MODIFY_LDT, 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
+        question=Question(("modify_ldt", 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
     ),
 )

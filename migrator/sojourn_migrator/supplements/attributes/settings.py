@@ -89,9 +89,8 @@ def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
 
 
 def _call(pid: int, thread: int, words: Words) -> Call:
-    number, *arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words)
-    assert isinstance(number, int)
-    return Call(pid, thread, number, tuple(arguments))
+    arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words[1:])
+    return Call(pid, thread, words[0], tuple(arguments))
 
 
 def _check_policies(task: Processes) -> None:

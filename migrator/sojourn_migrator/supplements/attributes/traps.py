@@ -7,7 +7,7 @@ from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_SIGACTION, _ACTION_BYTES, _MASK_BYTES = 13, 32, 8
+_ACTION_BYTES, _MASK_BYTES = 32, 8
 
 
 class Traps(Supplement[dict[int, bytes]]):
@@ -20,12 +20,12 @@ class Traps(Supplement[dict[int, bytes]]):
     async def save(self, task: Stopped) -> dict[int, bytes] | None:
         if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
             return None
-        asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items())
+        asked = (Call(pid, pid, "rt_sigaction", (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items())
         await task.tracer.require(asked, "the action for SIGTRAP")
         return {pid: bytes(action) for pid, action in actions.items()}
 
     async def restore(self, task: Stopped, saved: dict[int, bytes]) -> None:
-        asked = (Call(pid, pid, _SIGACTION, (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
+        asked = (Call(pid, pid, "rt_sigaction", (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
         await task.tracer.require(asked, "the action for SIGTRAP")
 
     roll_back = restore

@@ -19,7 +19,6 @@ from sojourn_migrator import tracing
 from sojourn_migrator.obstacles import PASSING
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
-_CLOSE, _MMAP, _MUNMAP, _IO_SUBMIT, _EVENTFD = 3, 9, 11, 209, 290  # on x86-64
 _RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)
 _ENDS, _ENDS_AT = struct.Struct("II"), 8  # a ring's head, which is its first unread event, and its tail
 _EVENT_BYTES = _HEADER_BYTES = 32
@@ -96,8 +95,8 @@ def _possible_processors() -> list[int]:
 
 
 async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
-    async def call(number: int, *arguments: int) -> int:
-        if (result := await task.tracer.call(pid, number, *arguments)) < 0:
+    async def call(name: str, *arguments: int) -> int:
+        if (result := await task.tracer.call(pid, name, *arguments)) < 0:
             raise OSError(-result, os.strerror(-result))
         return result
 
@@ -109,26 +108,26 @@ async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
                 with suppress(OSError):  # it is offline, or has no free slot
                     if taken < wanted:
                         os.sched_setaffinity(pid, {processor})
-                        taken += await call(_IO_SUBMIT, start, wanted - taken, request + _REQUEST.size)
+                        taken += await call("io_submit", start, wanted - taken, request + _REQUEST.size)
         finally:
             ring.remove_events_of(request)
         return taken
 
     if not await task.tracer.can_call(pid):
         raise OSError(errno.ENOSYS, "it is not an ordinary 64-bit program")
-    if await task.tracer.call(pid, _IO_SUBMIT, start, 0, 0) == -errno.EINVAL:  # a child inherits only the ring
+    if await task.tracer.call(pid, "io_submit", start, 0, 0) == -errno.EINVAL:  # a child inherits only the ring
         return True
     async with AsyncExitStack() as stack:
         stack.callback(os.close, memory := os.open(f"/proc/{pid}/mem", os.O_RDWR))
         ring, processors = _Ring(memory, start, end), _possible_processors()
         stack.callback(os.sched_setaffinity, pid, os.sched_getaffinity(pid))
-        stack.push_async_callback(call, _CLOSE, writable := await call(_EVENTFD, 0, 0))
+        stack.push_async_callback(call, "close", writable := await call("eventfd2", 0, 0))
         data_bytes = _REQUEST.size + ring.size * _POINTER.size
         # A shared mapping is never merged with one of the task's.
         request = await call(
-            _MMAP, 0, data_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1
+            "mmap", 0, data_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1
         )
-        stack.push_async_callback(call, _MUNMAP, request, data_bytes)
+        stack.push_async_callback(call, "munmap", request, data_bytes)
         os.pwrite(memory, _REQUEST.pack(_POLL, writable, select.POLLOUT) + _POINTER.pack(request) * ring.size, request)
         batch = max(1, (ring.size - 1) // (4 * len(processors)))  # the kernel hands out only whole batches of slots
         free = (ring.size - 1) // batch * batch - len(ring.unread)

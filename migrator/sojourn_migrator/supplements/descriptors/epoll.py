@@ -20,6 +20,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from sojourn.libc import checked, libc, syscall
 from sojourn.model import Record
 from sojourn_migrator import linux
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
@@ -32,7 +33,6 @@ _ADD, _DELETE, _MODIFY, _KCMP_MEMBER = 1, 2, 3, 7
 _ONCE = select.EPOLLET | select.EPOLLONESHOT  # reporting such a member changes it
 _CONDITIONS = 0x0FFFFFFF  # the other bits of a member's events are modes
 _LOST_SECONDS, _PAUSE_SECONDS = 1.0, 0.02
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Member(Record, frozen=True):
@@ -136,7 +136,7 @@ def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Arra
 
 def _is_member(pid: int, fd: int, epoll_pid: int, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
     with suppress(OSError):
-        return linux.syscall(linux.KCMP, pid, epoll_pid, _KCMP_MEMBER, fd, ctypes.addressof(slot)) == 0
+        return syscall("kcmp", pid, epoll_pid, _KCMP_MEMBER, fd, ctypes.addressof(slot)) == 0
     return False
 
 
@@ -195,7 +195,7 @@ def _wait(one: Set) -> set[int]:
     room = len(_MEMBER.findall(Descriptor(one.pid, one.fd, _TARGET).info()))
     events = ctypes.create_string_buffer(_EVENT.size * room)
     with linux.borrowed(one.pid, one.fd) as fd:
-        count = linux.checked(_libc.epoll_wait(fd, events, room, 0), "epoll_wait")
+        count = checked(libc.epoll_wait(fd, events, room, 0), "epoll_wait")
     return {data for _, data in _EVENT.iter_unpack(events.raw[: count * _EVENT.size])}
 
 
@@ -208,4 +208,4 @@ def _arm(one: Set, member: Member) -> None:
 
 def _control(one: Set, operation: int, member: Member, events: int) -> None:
     with borrowed_as(member.pid, member.fd, member.number), linux.borrowed(one.pid, one.fd) as fd:
-        linux.checked(_libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")
+        checked(libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")

@@ -5,6 +5,7 @@ import resource
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from sojourn.libc import syscall
 from sojourn_migrator import linux
 from sojourn_migrator.supplements.base import Descriptor
 
@@ -17,7 +18,7 @@ def by_open_file(descriptors: Iterable[Descriptor]) -> list[list[Descriptor]]:
         with suppress(OSError):  # a running task has closed one of them
             while low < high:  # kcmp orders open files: it says 0 for equal, 1 for less, and 2 for greater
                 first = groups[middle := (low + high) // 2][0]
-                if not (order := linux.syscall(linux.KCMP, one.pid, first.pid, 0, one.fd, first.fd)):
+                if not (order := syscall("kcmp", one.pid, first.pid, 0, one.fd, first.fd)):
                     groups[middle].append(one)
                     break
                 low, high = (low, middle) if order == 1 else (middle + 1, high)

@@ -5,7 +5,6 @@ event's own wd. Removing those watches would queue IN_IGNORED for each, but a fu
 first filled with padding, which is read off its head at the end.
 """
 
-import ctypes
 import fcntl
 import os
 import shutil
@@ -17,6 +16,7 @@ from contextlib import ExitStack
 from itertools import count, groupby
 from typing import NamedTuple
 
+from sojourn.libc import checked, libc
 from sojourn_migrator import linux
 from sojourn_migrator.watches import In
 
@@ -26,7 +26,6 @@ _PADDING_WD = 0x7FFFFFF0
 _AT_FDCWD, _UTIME_OMIT, _MNT_DETACH = -100, (1 << 30) - 2, 2
 _ENDINGS = In.DELETE_SELF | In.UNMOUNT  # which IN_IGNORED follows
 _NOTHING = In.UNMOUNT  # a mask may not be empty, and every watch has this bit anyway
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Event(NamedTuple):
@@ -70,7 +69,7 @@ def add_watch(fd: int, wd: int, path: bytes, mask: int) -> None:
 
 def remove_watch(fd: int, wd: int) -> None:
     """The kernel may have removed it already."""
-    _libc.inotify_rm_watch(fd, wd)
+    libc.inotify_rm_watch(fd, wd)
 
 
 def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
@@ -187,7 +186,7 @@ class _Maker:
             os.mkdir(parent := next(self._names))
             if event.wd in self._mounted:
                 linux.mount("replay", parent, "tmpfs")
-                self._stack.callback(_libc.umount2, parent, _MNT_DETACH)
+                self._stack.callback(libc.umount2, parent, _MNT_DETACH)
             _create(path := parent + b"/a", event.wd in self._folders)
             add_watch(self._fd, event.wd, path, _NOTHING)
             self.watched[event.wd] = path
@@ -197,7 +196,7 @@ class _Maker:
         match kind:
             case In.ACCESS | In.MODIFY:  # setting one of the times alone counts as that
                 times = (1, 0, 0, _UTIME_OMIT) if kind == In.ACCESS else (0, _UTIME_OMIT, 1, 0)
-                linux.checked(_libc.utimensat(_AT_FDCWD, path, struct.pack("4l", *times), 0), path)
+                checked(libc.utimensat(_AT_FDCWD, path, struct.pack("4l", *times), 0), path)
             case In.ATTRIB:
                 os.chmod(path, 0o700)
             case In.OPEN | In.CLOSE_NOWRITE | In.CLOSE_WRITE:
@@ -214,7 +213,7 @@ class _Maker:
             case In.DELETE | In.DELETE_SELF:
                 _remove(path)
             case In.UNMOUNT:
-                linux.checked(_libc.umount2(os.path.dirname(path), 0), path)
+                checked(libc.umount2(os.path.dirname(path), 0), path)
             case In.IGNORED:
                 remove_watch(self._fd, event.wd)
         if kind & (_ENDINGS | In.IGNORED):

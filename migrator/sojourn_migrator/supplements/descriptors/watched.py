@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from sojourn.cgroups import read
+from sojourn.libc import libc
 from sojourn.model import within
 from sojourn_migrator import linux
 from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
@@ -23,7 +24,6 @@ _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
 _PLACE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
 _CLONE_FS, _AT_FDCWD = 0x200, -100
 _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def is_held(path: bytes) -> bool:
 def _handle_of(link: bytes) -> bytes | None:
     for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
         handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        if not _libc.name_to_handle_at(_AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
+        if not libc.name_to_handle_at(_AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
             return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
     return None
 
@@ -78,7 +78,7 @@ class Finder:
                 with self._trying():
                     os.chdir(self._root + mount)
                     for watch in here:
-                        if (fd := _libc.open_by_handle_at(_AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
+                        if (fd := libc.open_by_handle_at(_AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
                             try:
                                 if self.is_at(watch, path := os.readlink(b"/proc/self/fd/%d" % fd)):
                                     found[watch] = path

@@ -15,7 +15,6 @@ from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
 from sojourn_migrator.tracing import Call
 
-_SEMOP = 65
 _LOWEST, _HIGHEST = -32768, 32767  # the second is also a semaphore's highest value
 _AT_ONCE = 48  # semaphores in one call, which takes 500 operations
 
@@ -47,7 +46,7 @@ def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
 
 def _question(pid: int, semaphores: list[Semaphore], *amounts: int) -> Call:
     operations = [operation for semaphore in semaphores for operation in _shift(semaphore, *amounts)]
-    return Call(pid, pid, _SEMOP, (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
+    return Call(pid, pid, "semop", (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
 
 
 async def _overflow(task: Stopped, questions: list[Call]) -> list[bool]:
@@ -88,6 +87,6 @@ async def restore(task: Stopped, adjustments: list[Adjustment]) -> None:
     calls = []
     for one in adjustments:
         operations = [*_shift(one.semaphore, one.amount), (one.semaphore.number, one.semaphore.value, 0)]
-        calls.append(Call(one.pid, one.pid, _SEMOP, (one.semaphore.set_id, *packed(operations))))
+        calls.append(Call(one.pid, one.pid, "semop", (one.semaphore.set_id, *packed(operations))))
     if failure := min(await task.tracer.calls(calls), default=0):
         raise SojournError(f"The task's SEM_UNDO could not be restored: semop gave {errno.errorcode[-failure]}.")

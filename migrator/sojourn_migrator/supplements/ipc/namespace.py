@@ -1,12 +1,9 @@
 """Visits the IPC namespace of a task."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sojourn_migrator import linux
-
-libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager

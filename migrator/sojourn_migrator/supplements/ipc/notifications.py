@@ -17,7 +17,6 @@ from sojourn_migrator.obstacles import PASSING, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
 CODE = "message-queue"
-_SIGTIMEDWAIT, _MQ_NOTIFY = 128, 244
 _SILENT, _BY_THREAD = 1, 2  # SIGEV_NONE and SIGEV_THREAD
 _ACT_WHEN_SENT = (SIGKILL, SIGSTOP, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU)
 _STATUS = re.compile(rb"NOTIFY:(\d+) +SIGNO:(\d+) +NOTIFY_PID:([1-9]\d*)")
@@ -57,12 +56,12 @@ async def check(task: Stopped, request: Request) -> None:
 async def complete(task: Stopped, request: Request) -> Request:
     """Takes the signal that the request has just sent. After an exec the kernel sends none."""
     told, mask = bytearray(_SIGINFO.size), struct.pack("Q", 1 << request.signal >> 1)
-    if await task.tracer.call(request.pid, _SIGTIMEDWAIT, mask, told, bytes(16), len(mask)) < 0:
+    if await task.tracer.call(request.pid, "rt_sigtimedwait", mask, told, bytes(16), len(mask)) < 0:
         return replace(request, kind=_SILENT)
     return replace(request, value=_SIGINFO.unpack(told)[0])
 
 
 async def make(task: Stopped, request: Request) -> None:
     event = _EVENT.pack(request.value, request.signal, request.kind)
-    if result := await task.tracer.call(request.pid, _MQ_NOTIFY, request.fd, event):
+    if result := await task.tracer.call(request.pid, "mq_notify", request.fd, event):
         raise OSError(-result, os.strerror(-result), "mq_notify")

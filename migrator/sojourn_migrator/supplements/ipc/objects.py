@@ -5,9 +5,8 @@ import struct
 from collections.abc import Iterable
 
 from sojourn.cgroups import read
+from sojourn.libc import checked, libc
 from sojourn.model import Record
-from sojourn_migrator.linux import checked
-from sojourn_migrator.supplements.ipc.namespace import libc
 
 IPC_RMID, IPC_SET, IPC_STAT = range(3)
 IPC_CREAT, IPC_EXCL, IPC_NOWAIT = 0o1000, 0o2000, 0o4000

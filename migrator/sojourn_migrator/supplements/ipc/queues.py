@@ -18,19 +18,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sojourn.libc import checked, libc, syscall
 from sojourn.model import Reason, Record
 from sojourn.text import MIB
 from sojourn_migrator import linux
-from sojourn_migrator.linux import checked
 from sojourn_migrator.obstacles import Refusal, shown
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
-from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
-_FSOPEN, _FSCONFIG, _FSMOUNT, _CLOEXEC, _CREATE = 430, 431, 432, 1, 6  # on every architecture
+_CLOEXEC, _CREATE = 1, 6
 QUEUES_FILE_SYSTEM = 0x19800202
 _ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
@@ -172,14 +171,14 @@ def _mount(pid: int) -> int | None:
     kind = ctypes.create_string_buffer(b"mqueue")
     try:
         with namespace.of(pid):
-            context = linux.syscall(_FSOPEN, ctypes.addressof(kind), _CLOEXEC)
+            context = syscall("fsopen", ctypes.addressof(kind), _CLOEXEC)
     except OSError as error:
         if error.errno == errno.ENODEV:
             return None
         raise
     try:
-        linux.syscall(_FSCONFIG, context, _CREATE, 0, 0, 0)
-        return linux.syscall(_FSMOUNT, context, _CLOEXEC, 0)
+        syscall("fsconfig", context, _CREATE, 0, 0, 0)
+        return syscall("fsmount", context, _CLOEXEC, 0)
     finally:
         os.close(context)
 

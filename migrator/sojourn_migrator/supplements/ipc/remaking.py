@@ -11,11 +11,10 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
+from sojourn.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator import linux
-from sojourn_migrator.linux import checked
 from sojourn_migrator.supplements.ipc import objects
-from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.objects import (
     IPC_CREAT,
     IPC_EXCL,
@@ -35,9 +34,6 @@ _TYPE = struct.Struct("l")  # before the text of a message
 _OWNER, _OWNER_AT = struct.Struct("II"), 4  # in the status of every kind of object
 _LIMIT, _LIMIT_AT = struct.Struct("L"), 88  # msg_qbytes, on 64-bit systems
 _COPY_BYTES = 16 * MIB
-_shmat = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_int, use_errno=True)(
-    ("shmat", libc)
-)
 
 
 def _control(one: Object, command: int, status: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
@@ -119,12 +115,12 @@ def set_limit(one: MessageQueue, limit_bytes: int) -> None:
 
 
 def visit(one: Segment) -> None:
-    libc.shmdt(ctypes.c_void_p(checked(_shmat(one.id, None, _SHM_RDONLY), "shmat")))
+    libc.shmdt(ctypes.c_void_p(checked(libc.shmat(one.id, None, _SHM_RDONLY), "shmat")))
 
 
 def _open(one: Segment) -> int | None:
     """The file behind a segment, which outlives the segment while it is open. None if it is of huge pages."""
-    start = checked(_shmat(one.id, None, 0), "shmat")
+    start = checked(libc.shmat(one.id, None, 0), "shmat")
     try:
         link = f"/proc/self/map_files/{start:x}-{start + one.size + -one.size % mmap.PAGESIZE:x}"
         return os.open(link, os.O_RDWR) if os.path.exists(link) and os.statvfs(link).f_bsize == mmap.PAGESIZE else None

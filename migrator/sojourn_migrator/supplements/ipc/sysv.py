@@ -11,14 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from sojourn.cgroups import read
+from sojourn.libc import X86_64, checked, libc, syscall
 from sojourn.model import Reason, Record
-from sojourn_migrator import linux, strays, tracing
-from sojourn_migrator.linux import checked
+from sojourn_migrator import strays, tracing
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
 from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
-from sojourn_migrator.supplements.ipc.namespace import libc
 from sojourn_migrator.supplements.ipc.objects import SHM_DEST, SHM_LOCKED, MessageQueue, Object, Segment, SemaphoreSet
 
 MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze
@@ -26,7 +25,6 @@ MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment 
 MAX_ADJUSTMENTS = 2048
 _CODE = "sysv-ipc"
 _KCMP_SYSVSEM, _SHM_LOCK, _SHM_RDONLY = 6, 11, 0o10000
-_SHMAT, _SEMOP, _SHMDT, _MSGSND, _MSGRCV, _SEMTIMEDOP = 30, 65, 67, 69, 70, 220  # on x86-64
 _NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
 _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)
 
@@ -92,7 +90,7 @@ class SysV(Supplement[State]):
             if (pid := users[set_id][number]) == adjustment.pid:
                 continue
             if pid in task.pids:
-                await task.tracer.call(pid, _SEMOP, set_id, *objects.packed([(number, -value, 0), (number, value, 0)]))
+                await task.tracer.call(pid, "semop", set_id, *objects.packed([(number, -value, 0), (number, value, 0)]))
             else:
                 await stand_ins.run(task, [(pid, partial(remaking.operate, set_id, number, value))])
         await _restore_segment_users(task, saved.segments)
@@ -129,9 +127,9 @@ async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None
         if (pid := segment.last_user) and pid not in task.pids:
             gone.append((pid, partial(remaking.visit, segment)))
         elif pid and tracing.SUPPORTED and await task.tracer.can_call(pid):
-            address = await task.tracer.call(pid, _SHMAT, segment.id, 0, _SHM_RDONLY)
+            address = await task.tracer.call(pid, "shmat", segment.id, 0, _SHM_RDONLY)
             if address > 0:
-                await task.tracer.call(pid, _SHMDT, address)
+                await task.tracer.call(pid, "shmdt", address)
     await stand_ins.run(task, gone)
 
 
@@ -171,7 +169,7 @@ def _holders(task: Processes) -> list[int]:
     found = []
     for pid in task.pids:
         with suppress(ProcessLookupError):
-            if linux.syscall(linux.KCMP, threading.get_native_id(), pid, _KCMP_SYSVSEM, 0, 0):
+            if syscall("kcmp", threading.get_native_id(), pid, _KCMP_SYSVSEM, 0, 0):
                 found.append(pid)
     return found
 
@@ -229,11 +227,12 @@ def _check_plain(task: Processes, state: State) -> None:
             process = strays.find(pid)
             if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
                 raise _of_the_host(task, pid, kind)
-    waits = {_SEMOP: "semaphore", _SEMTIMEDOP: "semaphore", _MSGSND: "message queue", _MSGRCV: "message queue"}
+    kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}
+    waits = {str(X86_64[name]): kind for name, kind in kinds.items()}
     for thread, pid in task.threads.items() if tracing.SUPPORTED else ():
         number = read(f"/proc/{pid}/task/{thread}/syscall").partition(" ")[0]
-        if number.isdigit() and int(number) in waits:
-            raise _of_the_host(task, pid, waits[int(number)])
+        if number in waits:
+            raise _of_the_host(task, pid, waits[number])
 
 
 def _of_the_host(task: Processes, pid: int, kind: str) -> Refusal:

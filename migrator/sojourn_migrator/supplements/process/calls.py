@@ -6,12 +6,13 @@ if nothing had happened: `alarm(1); pause();` would wait for ever. So the thread
 
 import os
 
+from sojourn.libc import X86_64
 from sojourn_migrator import strays, tracing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.tracing import CODE_OF_64_BITS, SYSCALL_INSTRUCTION, Call, Registers
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
-_WITH_OWN_MASK = (130, 270, 271, 333)  # rt_sigsuspend, pselect6, ppoll and io_pgetevents
+_WITH_OWN_MASK = {X86_64[name] for name in ("rt_sigsuspend", "pselect6", "ppoll", "io_pgetevents")}
 _STACK_FIELD = 25  # the place of the stack's address among `strays.stat_fields`
 _IS_32_BITS = "runs 32-bit code, whose waits and timers cannot be carried. Start it with --pin."
 

@@ -10,13 +10,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from sojourn.cgroups import read
+from sojourn.libc import X86_64
 from sojourn_migrator import strays
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import Clocks
 from sojourn_migrator.tracing import Call
 
-RESTART_SYSCALL, ERESTART_RESTARTBLOCK = 219, -516
+RESTART_SYSCALL, ERESTART_RESTARTBLOCK = X86_64["restart_syscall"], -516
 _ASLEEP_WITHIN_SECONDS = 5.0
 
 

@@ -9,11 +9,11 @@ import os
 import struct
 from contextlib import suppress
 
-from sojourn_migrator import linux, tracing
+from sojourn.libc import syscall
+from sojourn_migrator import tracing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_SET_ROBUST_LIST, _GET_ROBUST_LIST = 273, 274
 _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
 
 
@@ -31,7 +31,7 @@ class RobustLists(Supplement[dict[int, int]]):
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
         await task.tracer.calls(
-            Call(task.threads[thread], thread, _SET_ROBUST_LIST, (head, _HEAD.size)) for thread, head in saved.items()
+            Call(task.threads[thread], thread, "set_robust_list", (head, _HEAD.size)) for thread, head in saved.items()
         )
 
     roll_back = restore
@@ -42,7 +42,7 @@ def _heads(task: Processes) -> dict[int, int]:
     for thread in task.threads if tracing.SUPPORTED else ():
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
         with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
-            linux.syscall(_GET_ROBUST_LIST, thread, ctypes.addressof(head), ctypes.addressof(size))
+            syscall("get_robust_list", thread, ctypes.addressof(head), ctypes.addressof(size))
             with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
                 first, _, pending = _HEAD.unpack(os.pread(memory.fileno(), _HEAD.size, head.value).ljust(_HEAD.size))
             if first != head.value or pending:

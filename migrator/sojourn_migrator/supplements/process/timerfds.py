@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from sojourn.libc import checked, libc
 from sojourn_migrator import linux
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.clocks import (
@@ -59,7 +60,7 @@ class Timerfds(Supplement[list[Timerfd]]):
             zero_ns = clocks.lead_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
             setting = pack_setting(timer.interval_ns, 0 if deadline_ns is None else deadline_ns - zero_ns)
             with linux.borrowed(timer.pid, timer.fd) as fd:
-                linux.set_timerfd(fd, timer.flags, setting)
+                checked(libc.timerfd_settime(fd, timer.flags, setting, None), "timerfd")
                 if ticks:
                     fcntl.ioctl(fd, _SET_TICKS, struct.pack("Q", ticks))
 
@@ -82,7 +83,8 @@ def _read(descriptor: Descriptor) -> Timerfd:
             # As in the kernel, a relative timer does not follow the wall clock.
             clock = MONOTONIC if clock == REALTIME and not flags & _ABSOLUTE else clock
             before_ns = clocks.now_ns(clock)
-            linux.get_timerfd(fd, setting)  # this also counts the ticks of a periodic timer that nobody has read
+            # This also counts the ticks of a periodic timer that nobody has read.
+            checked(libc.timerfd_gettime(fd, setting), "timerfd")
             after_ns, (interval_ns, left_ns) = clocks.now_ns(clock), unpack_setting(setting.raw)
             if (ticks := _fields(descriptor)[1]) == earlier_ticks and after_ns - before_ns < _PRECISION_NS:
                 break

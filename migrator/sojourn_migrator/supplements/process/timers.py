@@ -26,7 +26,6 @@ from sojourn_migrator.supplements.process.clocks import (
 )
 from sojourn_migrator.tracing import Call
 
-_GETITIMER, _SETITIMER, _TIMER_SETTIME, _TIMER_GETTIME = 36, 38, 223, 224
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
 _MOST_TRIES, _PRECISION_NS = 5, 2_000_000
@@ -100,7 +99,7 @@ def _timers(task: Processes) -> Iterator[Timer]:
 async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]:
     buffers = [bytearray(SETTING_BYTES) for _ in timers]
     await task.tracer.calls(
-        Call(timer.pid, timer.pid, _GETITIMER if timer.id is None else _TIMER_GETTIME, (timer.id or 0, buffer))
+        Call(timer.pid, timer.pid, "getitimer" if timer.id is None else "timer_gettime", (timer.id or 0, buffer))
         for timer, buffer in zip(timers, buffers, strict=True)
     )
     return [unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
@@ -142,5 +141,5 @@ def _arming(timer: Timer, deadline_ns: int, clocks: Clocks) -> Call:
     value_ns = deadline_ns if timer.absolute else max(deadline_ns - clocks.now_ns(), 1)
     setting = pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
     if timer.id is None:
-        return Call(timer.pid, timer.pid, _SETITIMER, (0, setting, 0))
-    return Call(timer.pid, timer.pid, _TIMER_SETTIME, (timer.id, timer.absolute, setting, 0))
+        return Call(timer.pid, timer.pid, "setitimer", (0, setting, 0))
+    return Call(timer.pid, timer.pid, "timer_settime", (timer.id, timer.absolute, setting, 0))

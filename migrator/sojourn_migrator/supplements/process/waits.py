@@ -11,6 +11,7 @@ from ctypes import c_int
 from msgspec import Struct
 
 from sojourn.cgroups import read
+from sojourn.libc import GENERIC, X86_64
 from sojourn_migrator import tracing
 from sojourn_migrator.obstacles import PASSING
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
@@ -19,11 +20,11 @@ from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time,
 from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, Probe
 from sojourn_migrator.tracing import SYSCALL_INSTRUCTION, Call, Registers
 
-_POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = 7, 35, 202, 230
+_POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
 _TIMER_ABSTIME, _LOWEST_ADDRESS = 1, 4096
 # Other processors number these calls alike, and have no `poll`.
-_GENERIC_NUMBERS = {101: _NANOSLEEP, 98: _FUTEX, 115: _CLOCK_NANOSLEEP, 128: RESTART_SYSCALL}
+_GENERIC_NUMBERS = {number: X86_64[name] for name, number in GENERIC.items()}
 # The kernel hides most functions of a sleep, and then names the one that has dispatched the call.
 _OF_SLEEP = re.compile("sleep|sys_?call", re.IGNORECASE)
 _MOST_PROBES = 8

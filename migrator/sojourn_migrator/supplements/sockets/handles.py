@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from sojourn.libc import checked, libc
 from sojourn_migrator import linux
 from sojourn_migrator.keeper.mounts import in_network
 from sojourn_migrator.supplements.base import Processes
@@ -25,7 +26,6 @@ Option = tuple[int, int]  # its level and its number
 _SO_ATTACH_FILTER, _SO_DETACH_FILTER, _SO_MEMINFO, _SO_BUF_LOCK = 26, 27, 55, 72
 _FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
 _INSTRUCTION_BYTES = 8
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Place(NamedTuple):
@@ -112,8 +112,7 @@ def value(handle: socket.socket, option: Option) -> int:
 def ask(handle: socket.socket, option: Option, question: bytes, length: int) -> tuple[bytes, int]:
     """A getsockopt whose buffer also has input. Returns the buffer, and the length that the kernel reports."""
     buffer, size = ctypes.create_string_buffer(question, len(question)), ctypes.c_uint(length)
-    if _libc.getsockopt(handle.fileno(), *option, buffer, ctypes.byref(size)):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    checked(libc.getsockopt(handle.fileno(), *option, buffer, ctypes.byref(size)))
     return buffer.raw, size.value
 
 

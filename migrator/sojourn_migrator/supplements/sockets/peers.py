@@ -21,7 +21,6 @@ from sojourn_migrator.supplements.sockets.handles import Place
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials
 
 MOST_CONNECTIONS = 2000
-_LISTEN = 50
 _MADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # as the guise reads a socket's type
 
 
@@ -120,7 +119,7 @@ class UnixPeers(Supplement[Saved]):
         self._made.close()
         for one in saved.listeners:
             if one.credentials.pid == one.place.pid and tracing.SUPPORTED:
-                await task.tracer.call(one.place.pid, _LISTEN, one.place.fd, one.backlog)
+                await task.tracer.call(one.place.pid, "listen", one.place.fd, one.backlog)
             elif not os.path.exists(f"/proc/{one.credentials.pid}"):
                 with handles.borrowed(one.place) as handle:
                     await stand_ins.listen(task, one.credentials, handle, one.backlog)

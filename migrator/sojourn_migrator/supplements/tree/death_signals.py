@@ -8,7 +8,7 @@ from sojourn_migrator import strays, tracing
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
-_PRCTL, _PR_GET_PDEATHSIG = 157, 2
+_PR_GET_PDEATHSIG = 2
 
 
 class DeathSignals(Supplement[None]):
@@ -20,7 +20,10 @@ class DeathSignals(Supplement[None]):
         children = {child for thread, pid in later_threads for child in strays.children_of_thread(pid, thread)}
         signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}
         await task.tracer.require(
-            (Call(task.threads[thread], thread, _PRCTL, (_PR_GET_PDEATHSIG, data)) for thread, data in signals.items()),
+            (
+                Call(task.threads[thread], thread, "prctl", (_PR_GET_PDEATHSIG, data))
+                for thread, data in signals.items()
+            ),
             "PR_GET_PDEATHSIG",
         )
         for thread, data in signals.items():

@@ -14,7 +14,7 @@ from sojourn_migrator.tracing import Call
 
 _CODE = "family"
 _PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)  # a zombie that its parent waits for is gone by then
-_WAIT4, _PRCTL, _SET_SUBREAPER, _GET_SUBREAPER = 61, 157, 36, 37
+_SET_SUBREAPER, _GET_SUBREAPER = 36, 37
 _DEAD = 2  # among CRIU's states
 
 
@@ -46,7 +46,7 @@ class Family(Supplement[State]):
             raise Refusal(_reason(task, one, PASSING if one.is_zombie else _CODE) for one in obstacles)
         flags = {pid: bytearray(4) for pid in plan.adopters}
         for pid, flag in flags.items():
-            if not await task.tracer.can_call(pid) or await task.tracer.call(pid, _PRCTL, _GET_SUBREAPER, flag):
+            if not await task.tracer.can_call(pid) or await task.tracer.call(pid, "prctl", _GET_SUBREAPER, flag):
                 raise Refusal([_reason(task, _cannot_adopt(pid), _CODE)])
         return State(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
 
@@ -60,8 +60,8 @@ class Family(Supplement[State]):
             _rearrange(task, saved.plan)
 
     async def restore(self, task: Stopped, saved: State) -> None:
-        calls = [Call(pid, pid, _PRCTL, (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
-        calls += [Call(pid, pid, _WAIT4, (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()]
+        calls = [Call(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
+        calls += [Call(pid, pid, "wait4", (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()]
         await task.tracer.require(calls, "the adoption of a daemon")
 
 

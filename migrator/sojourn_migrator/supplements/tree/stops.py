@@ -12,7 +12,6 @@ from sojourn.model import Record
 from sojourn_migrator import strays, tracing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
-_WAIT4, _SIGTIMEDWAIT = 61, 128
 _CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
 
 
@@ -53,9 +52,9 @@ class Stops(Supplement[list[Stop]]):
         for stop in saved:
             await task.tracer.stop(strays.threads(stop.pid), stop.signal)
             if stop.parent and stop.reported:
-                await task.tracer.call(stop.parent, _WAIT4, stop.pid, 0, os.WUNTRACED | os.WNOHANG)
+                await task.tracer.call(stop.parent, "wait4", stop.pid, 0, os.WUNTRACED | os.WNOHANG)
         for parent in filter(_has_sigchld, unsignalled):
-            await task.tracer.call(parent, _SIGTIMEDWAIT, _CHILD_MASK, 0, _NO_TIME, len(_CHILD_MASK))
+            await task.tracer.call(parent, "rt_sigtimedwait", _CHILD_MASK, 0, _NO_TIME, len(_CHILD_MASK))
 
 
 def _parent(task: Processes, fields: list[str]) -> int | None:
