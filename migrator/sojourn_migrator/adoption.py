@@ -20,7 +20,7 @@ from sojourn_migrator.obstacles import shown
 
 _KERNEL_THREAD = 0x200000
 _MOST_ENTRIES = 10_000
-_SOCK_DIAG, _BY_FAMILY, _DUMP, _SHOW_PEER, _PEER = 4, 20, 0x301, 0x4, 2
+_DUMP = 0x301
 _HEADER, _QUESTION, _ANSWER, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIII8x", "4xI8x", "HH"))
 _SHARED_AND_NAMELESS = re.compile(r"^\S+ \S{3}s \S+ (\S+ \d+) +/.* \(deleted\)$", re.MULTILINE)
 
@@ -97,18 +97,18 @@ def _sockets(found: survey.Survey) -> Iterator[Reason]:
 def _unix_peers() -> dict[str, str]:
     """By inode. Only the kernel's diagnostics say which two sockets are a pair."""
     peers: dict[str, str] = {}
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as diagnostics:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, linux.NETLINK_SOCK_DIAG) as diagnostics:
         diagnostics.settimeout(5.0)
-        question = _QUESTION.pack(socket.AF_UNIX, 0xFFFFFFFF, 0, _SHOW_PEER)
-        diagnostics.send(_HEADER.pack(_HEADER.size + len(question), _BY_FAMILY, _DUMP, 0, 0) + question)
+        question = _QUESTION.pack(socket.AF_UNIX, 0xFFFFFFFF, 0, linux.UDIAG_SHOW_PEER)
+        diagnostics.send(_HEADER.pack(_HEADER.size + len(question), linux.SOCK_DIAG_BY_FAMILY, _DUMP, 0, 0) + question)
         while True:
             data = memoryview(diagnostics.recv(1 << 20))
             while data:
                 length, kind, *_ = _HEADER.unpack_from(data)
-                if kind != _BY_FAMILY:
+                if kind != linux.SOCK_DIAG_BY_FAMILY:
                     return peers
                 first = _HEADER.size + _ANSWER.size  # the peer is the first attribute, where there is one
-                if length > first and _ATTRIBUTE.unpack_from(data, first)[1] == _PEER:
+                if length > first and _ATTRIBUTE.unpack_from(data, first)[1] == linux.UNIX_DIAG_PEER:
                     (peer,) = struct.unpack_from("I", data, first + _ATTRIBUTE.size)
                     if peer:
                         peers[str(_ANSWER.unpack_from(data, _HEADER.size)[0])] = str(peer)
@@ -155,7 +155,7 @@ def _tie(pid: int, fd: int, target: bytes) -> tuple[str, str] | None:
     """The code and the words for it, if sharing it would matter."""
     if target.startswith((b"pipe:", b"socket:")):
         return ("pipe", "a pipe") if target.startswith(b"pipe:") else ("host-socket", "a socket")
-    if target.startswith(b"anon_inode:") or target.endswith(b" (deleted)"):
+    if target.startswith(b"anon_inode:") or target.endswith(linux.DELETED):
         return "shared-descriptor", shown(target)
     flags = re.search(r"^flags:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
     if (
@@ -172,7 +172,7 @@ def _same_thing(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -
     try:
         if target.startswith((b"pipe:", b"socket:")):
             return True
-        if target.endswith(b" (deleted)"):
+        if target.endswith(linux.DELETED):
             return len({linux.identity(f"/proc/{pid}/fd/{fd}") for pid, fd in (ours, theirs)}) == 1
         return syscall("kcmp", ours[0], theirs[0], 0, ours[1], theirs[1]) == 0
     except OSError:  # one of them has been closed

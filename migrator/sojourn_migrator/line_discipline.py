@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
+_INPUT, _OUTPUT, LOCAL, KEYS = 0, 1, 3, 6
 _QUOTE, _END = b"\x16", b"\x04"
 _ROOM_BYTES = 4095  # in the line discipline
 _SMALL_BYTES, _LARGE_BYTES = 256, 1792  # the least and the greatest size of a block of the queue
@@ -39,11 +39,11 @@ def _read_all(fd: int, *, until_empty: bool = True) -> list[bytes]:
 def take_input(slave: int) -> tuple[tuple[bytes, ...], bytes]:
     """Return the whole lines, and what no line end has followed."""
     with _modes(slave) as quiet:
-        quiet[_LOCAL] &= ~(termios.ECHO | termios.ECHONL)
+        quiet[LOCAL] &= ~(termios.ECHO | termios.ECHONL)
         termios.tcsetattr(slave, termios.TCSANOW, quiet)
-        lines = _read_all(slave, until_empty=False) if quiet[_LOCAL] & termios.ICANON else []
-        quiet[_LOCAL] &= ~termios.ICANON
-        quiet[_KEYS][termios.VMIN] = quiet[_KEYS][termios.VTIME] = 0
+        lines = _read_all(slave, until_empty=False) if quiet[LOCAL] & termios.ICANON else []
+        quiet[LOCAL] &= ~termios.ICANON
+        quiet[KEYS][termios.VMIN] = quiet[KEYS][termios.VTIME] = 0
         termios.tcsetattr(slave, termios.TCSANOW, quiet)
         return tuple(lines), b"".join(_read_all(slave))
 
@@ -57,10 +57,10 @@ def put_input(slave: int, lines: tuple[bytes, ...], rest: bytes) -> bytes:
     if not lines and not rest:
         return excess
     with _modes(slave) as plain:
-        by_lines = plain[_LOCAL] & termios.ICANON
-        plain[_INPUT], plain[_LOCAL] = 0, by_lines | termios.IEXTEN
+        by_lines = plain[LOCAL] & termios.ICANON
+        plain[_INPUT], plain[LOCAL] = 0, by_lines | termios.IEXTEN
         if by_lines:
-            plain[_KEYS][termios.VLNEXT], plain[_KEYS][termios.VEOF] = _QUOTE, _END
+            plain[KEYS][termios.VLNEXT], plain[KEYS][termios.VEOF] = _QUOTE, _END
         termios.tcsetattr(slave, termios.TCSANOW, plain)
         ends = [(line[:-1], b"\n") if line.endswith(b"\n") else (line, _END) for line in lines]
         for text, end in (*ends, (rest, b"")):
@@ -75,7 +75,7 @@ def put_input(slave: int, lines: tuple[bytes, ...], rest: bytes) -> bytes:
 
 def press(slave: int, index: int) -> None:
     """Type one of the terminal's special keys, such as VSTOP."""
-    fcntl.ioctl(slave, termios.TIOCSTI, termios.tcgetattr(slave)[_KEYS][index])
+    fcntl.ioctl(slave, termios.TIOCSTI, termios.tcgetattr(slave)[KEYS][index])
 
 
 def take_output(master: int) -> bytes:
@@ -100,7 +100,7 @@ def make_room(master: int, slave: int, size: int) -> None:
     if size <= _ROOM_BYTES:
         return
     with _modes(slave) as plain:
-        plain[_OUTPUT] = plain[_LOCAL] = 0
+        plain[_OUTPUT] = plain[LOCAL] = 0
         termios.tcsetattr(slave, termios.TCSANOW, plain)
         for writer, reader in ((master, slave), (slave, master)):
             with suppress(BlockingIOError):

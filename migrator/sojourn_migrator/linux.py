@@ -16,24 +16,26 @@ from pathlib import Path
 from sojourn.libc import checked, libc, syscall
 from sojourn.model import User
 
-CLONE_NEWTIME = 0x80
-CLONE_NEWNS = 0x20000
-CLONE_NEWUTS = 0x4000000
-CLONE_NEWIPC = 0x8000000
-CLONE_NEWPID = 0x20000000
-CLONE_NEWNET = 0x40000000
-
+CLONE_NEWTIME, CLONE_FS, CLONE_NEWNS, CLONE_SYSVSEM = 0x80, 0x200, 0x20000, 0x40000
+CLONE_NEWUTS, CLONE_NEWIPC, CLONE_NEWPID, CLONE_NEWNET = 0x4000000, 0x8000000, 0x20000000, 0x40000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x2, 0x4, 0x8
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+PR_SET_SECUREBITS, PR_SET_THP_DISABLE = 28, 41
+AT_FDCWD, TIMER_ABSTIME, TIOCSPTLCK = -100, 1, 0x40045431
+SO_ATTACH_FILTER, TCP_REPAIR = 26, 19
+NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, UDIAG_SHOW_PEER, UNIX_DIAG_PEER = 4, 20, 0x4, 2
+DELETED = b" (deleted)"  # /proc appends this to the path of an unlinked file.
+INOTIFY_EVENT = struct.Struct("iIII")  # wd, mask, cookie, and the length of the name
+FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, PID
+UCRED = struct.Struct("iII")
 
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP, _IFF_RUNNING = 0x8913, 0x8914, 0x1, 0x40
 _IFREQ = struct.Struct("16sH22x")
 
-_PUNCH_HOLE, _PR_SET_THP_DISABLE = 3, 41
-_EVENT = struct.Struct("iIII")
+_PUNCH_HOLE = 3
 KCMP_VM, KCMP_FILES, KCMP_FS, KCMP_SYSVSEM = 1, 2, 3, 6
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
-_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = -100, 0x4000, 0x1, 0x800
+_AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = 0x4000, 0x1, 0x800
 _STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
 _CAPABILITY_VERSION = 0x20080522
 
@@ -98,7 +100,7 @@ def watch(fd: int, path: str | bytes, mask: int) -> int:
 def events(fd: int) -> set[tuple[int, int]]:
     """Some of those that wait, each a watch and a mask. Only of files: a folder's come with names."""
     try:
-        return {event[:2] for event in _EVENT.iter_unpack(os.read(fd, 256 * _EVENT.size))}
+        return {event[:2] for event in INOTIFY_EVENT.iter_unpack(os.read(fd, 256 * INOTIFY_EVENT.size))}
     except BlockingIOError:
         return set()
 
@@ -115,7 +117,7 @@ def prctl(option: int, *arguments: int) -> int:
 
 
 def forgo_huge_pages() -> None:
-    prctl(_PR_SET_THP_DISABLE, 1)
+    prctl(PR_SET_THP_DISABLE, 1)
 
 
 @contextmanager
@@ -162,7 +164,7 @@ def identity(link: str) -> tuple[int, int]:
 def file_type(link: str | bytes) -> int:
     """Of what a link in /proc leads to, as `stat.S_IFMT` gives it. A share is not asked, so it cannot hang or deny."""
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    result = libc.statx(_AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
+    result = libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
     if result < 0 and ctypes.get_errno() != errno.ENOENT:  # a user's FUSE mount tells root nothing
         return stat.S_IFREG
     checked(result, link)
@@ -178,7 +180,7 @@ def file_system(link: str) -> int:
 def birth_ns(link: bytes) -> int:
     """It is 0 where the file system does not record it."""
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
-    checked(libc.statx(_AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
+    checked(libc.statx(AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
     seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
     return int(seconds * 10**9 + nanoseconds)
 

@@ -12,10 +12,11 @@ from collections.abc import Collection
 
 from sojourn.libc import NATIVE, checked, libc, syscall
 from sojourn.model import within
+from sojourn_migrator import linux
 
 log = logging.getLogger(__name__)
 _SECONDS = 2.0
-_AT_FDCWD, _FSPICK_CLOEXEC, _FSPICK_NO_AUTOMOUNT, _FSCONFIG_CMD_RECONFIGURE = -100, 1, 4, 7
+_FSPICK_CLOEXEC, _FSPICK_NO_AUTOMOUNT, _FSCONFIG_CMD_RECONFIGURE = 1, 4, 7
 _under_way: dict[bytes, asyncio.Task[None]] = {}  # so that a share which hangs holds one thread, and no more
 
 
@@ -46,7 +47,7 @@ async def _forget(point: bytes) -> None:
 
 def _remount(point: bytes) -> None:
     """With no option changed. The kernel then drops the names that nothing holds open, and keeps the files' pages."""
-    fd = checked(libc.syscall(NATIVE["fspick"], _AT_FDCWD, point, _FSPICK_CLOEXEC | _FSPICK_NO_AUTOMOUNT))
+    fd = checked(libc.syscall(NATIVE["fspick"], linux.AT_FDCWD, point, _FSPICK_CLOEXEC | _FSPICK_NO_AUTOMOUNT))
     try:
         syscall("fsconfig", fd, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
     finally:

@@ -16,7 +16,8 @@ from sojourn.libc import GENERIC, NATIVE
 from sojourn.messages import LOCAL_SOCKET
 from sojourn.model import PRIVATE_FOLDERS, Reason, TaskSpec, within
 from sojourn_migrator import linux
-from sojourn_migrator.obstacles import PASSING, shown
+from sojourn_migrator.network import plan
+from sojourn_migrator.obstacles import ONCE_CLOSED, PASSING, shown
 
 # Clients keep these open, and connect again when they find one closed.
 RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
@@ -25,7 +26,7 @@ _BRIEF = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var
 SIOCUNIXFILE = 0x89E0
 _HANG_UP_SECONDS = 0.5
 _CONNECT = str(NATIVE.get("connect", GENERIC["connect"]))
-_HALF_OPEN, _TIME_WAIT, _DNS = "03", " 06 00000000:00000000 ", 53
+_HALF_OPEN, _TIME_WAIT = "03", " 06 00000000:00000000 "
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec) -> Iterat
 
 def _file_obstacle(held: Held) -> Reason | None:
     """CRIU binds a socket by the name that it was given, and a relative name in the folder where its file is."""
-    path, is_absolute = held.path.removesuffix(b" (deleted)"), held.name.startswith(b"/")
+    path, is_absolute = held.path.removesuffix(linux.DELETED), held.name.startswith(b"/")
     if not held.bound and path != held.path:  # only the name is left, as of every connection that has been restored
         path = os.path.normpath(os.path.join(PRIVATE_FOLDERS[0], held.name))
     if not within(path, PRIVATE_FOLDERS):
@@ -176,7 +177,7 @@ def _file_obstacle(held: Held) -> Reason | None:
         return None
     else:
         problem = f"has a socket that was bound as {shown(held.name)} and is now at {shown(path)}."
-    return Reason("host-socket", f"{held.holder} {problem} The task can move once that is closed.")
+    return Reason("host-socket", f"{held.holder} {problem} {ONCE_CLOSED}")
 
 
 def has_inner_connections(host_pid: int, address: str) -> bool:
@@ -215,9 +216,7 @@ def _internet(protocol: str, row: list[str], sockets: dict[str, Held], pods: IPv
         problem = (
             f"{sockets[row[9]].holder} has a {protocol.upper()} connection to {peer} port {port}, which would break."
         )
-        yield Reason(
-            PASSING if port == _DNS else "outside-connection", f"{problem} The task can move once that is closed."
-        )
+        yield Reason(PASSING if port == plan.DNS_PORT else "outside-connection", f"{problem} {ONCE_CLOSED}")
 
 
 def _address(words: str) -> IPv4Address | IPv6Address:

@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from sojourn.cgroups import read
 from sojourn.model import Reason, Record, TaskSpec, User, within
-from sojourn_migrator import kernel, sockets, watches
+from sojourn_migrator import kernel, linux, sockets, watches
 from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, TRAVELLING_FOLDERS, Lock
 from sojourn_migrator.obstacles import PASSING, shown
 from sojourn_migrator.supplements.ipc.queues import is_queue
@@ -128,7 +128,7 @@ def _confinement(folder: str) -> dict[str, str]:
 def _is_deleted(path: bytes, link: str) -> bool:
     """A name can really end so, and on an overlay a replaced file keeps its link count."""
     with suppress(PermissionError):
-        return path.endswith(b" (deleted)") and not (os.stat(link).st_nlink and os.path.lexists(path))
+        return path.endswith(linux.DELETED) and not (os.stat(link).st_nlink and os.path.lexists(path))
     return True
 
 

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import stat
-import struct
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -40,7 +39,6 @@ from sojourn_migrator.hosting import account
 from sojourn_migrator.survey import Access, Use
 
 _MOST_ENTRIES = 10_000
-_LOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, PID
 
 
 def _look(use: Use, ask: Describe) -> Look:
@@ -118,7 +116,7 @@ def _plant(sign: Sign, planted: ExitStack) -> int | None:
             fd = os.open(sign.path, os.O_RDONLY | os.O_DIRECTORY)
             planted.callback(os.close, fd)
             with suppress(OSError):  # it will not be seen, and a file is tried next
-                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, 0, sign.lock, 1, 0))
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, linux.FLOCK.pack(fcntl.F_RDLCK, 0, sign.lock, 1, 0))
         return os.stat(sign.path).st_dev
     except OSError:
         return None
@@ -130,7 +128,9 @@ def _seen(sign: Sign) -> bool:
     with suppress(OSError), ExitStack() as stack:
         fd = os.open(sign.path, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, fd)
-        found = _LOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, sign.lock, 1, 0)))
+        found = linux.FLOCK.unpack(
+            fcntl.fcntl(fd, fcntl.F_OFD_GETLK, linux.FLOCK.pack(fcntl.F_WRLCK, 0, sign.lock, 1, 0))
+        )
         return found[:4] == (fcntl.F_RDLCK, 0, sign.lock, 1)
     return False
 

@@ -11,8 +11,6 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.criu.build import Build
 from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
 
-_TCP_REPAIR = 19
-
 
 def any_in_repair(pids: list[int]) -> bool:
     return bool(list(_in_repair(pids)))
@@ -26,7 +24,7 @@ def end_repair(pids: list[int], criu: Build, images: Path) -> None:
         files = map(criu.module(FILES_FORMAT).file_entry.FromString, records)
         reusing.update(file.isk.ino for file in files if file.isk.opts.reuseaddr)
     for connection in _in_repair(pids):
-        connection.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 0)
+        connection.setsockopt(socket.IPPROTO_TCP, linux.TCP_REPAIR, 0)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.fstat(connection.fileno()).st_ino in reusing)
 
 
@@ -38,5 +36,5 @@ def _in_repair(pids: list[int]) -> Iterator[socket.socket]:
                 with suppress(OSError):  # it is no TCP socket, or has been closed
                     if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
                         with linux.borrowed(pid, int(fd)) as ours, socket.socket(fileno=os.dup(ours)) as handle:
-                            if handle.getsockopt(socket.IPPROTO_TCP, _TCP_REPAIR):
+                            if handle.getsockopt(socket.IPPROTO_TCP, linux.TCP_REPAIR):
                                 yield handle

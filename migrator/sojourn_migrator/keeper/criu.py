@@ -48,6 +48,7 @@ def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> 
 def fail_writes(children: Children, pid: int, user: User) -> None:
     """Ends a dump early. CRIU fails at its next write, as on a full disk, and takes its code out of the task again."""
 
+    # Unlike the CPU limit's supplement, this need not wait for the result, so it forks and the keeper keeps root's ids.
     def child() -> None:
         linux.become(user)  # without CAP_SYS_RESOURCE, only a process with the same ids may set a limit
         with suppress(ProcessLookupError):

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sojourn.libc import libc
+from sojourn_migrator import linux
 from sojourn_migrator.keeper.holds import Holds
 from sojourn_migrator.keeper.protocol import LEASE_HOLD
 
 _LOOK_SECONDS = 0.2
-_ABSOLUTE = 1
 
 
 def _now() -> float:
@@ -23,7 +23,9 @@ def _now() -> float:
 
 def _sleep_until(moment: float) -> None:
     """By the clock that runs while the host sleeps, so that this ends as the host wakes."""
-    libc.clock_nanosleep(time.CLOCK_BOOTTIME, _ABSOLUTE, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None)
+    libc.clock_nanosleep(
+        time.CLOCK_BOOTTIME, linux.TIMER_ABSTIME, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None
+    )
 
 
 class Lease:

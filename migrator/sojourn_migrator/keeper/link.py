@@ -22,7 +22,7 @@ _SHUT = (
     "table inet sojourn { chain input { type filter hook input priority 0; policy drop; "
     f"meta mark {plan.RESTORE_MARK} accept; }}; }}"
 )
-_ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SO_RCVBUFFORCE, _SO_ATTACH_FILTER = 3, 263, 15, 33, 26
+_ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SO_RCVBUFFORCE = 3, 263, 15, 33
 _OFFLOAD_BYTES = 10  # before each frame: how to cut it up, and whether its checksum is still to be made
 _NOBODY = plan.mac_of(IPv4Address(0))
 _ANNOUNCE_AGAIN_SECONDS = (0.05, 0.25, 1.0, 4.0)
@@ -103,7 +103,9 @@ class Link:
             (6, 0, 0, 0),
         ]
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-        trap.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program)))
+        trap.setsockopt(
+            socket.SOL_SOCKET, linux.SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
+        )
         trap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, HELD_BYTES // 2)  # the kernel doubles it
         trap.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
         trap.bind((plan.tunnel_of(self._segment), _ALL_PROTOCOLS))

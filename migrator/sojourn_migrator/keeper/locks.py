@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import struct
 from contextlib import ExitStack
 
 from sojourn.cgroups import Cgroup
@@ -13,7 +12,6 @@ from sojourn_migrator.keeper.custody import Custody
 from sojourn_migrator.keeper.protocol import Lock
 
 Stamps = list[tuple[int, int]]
-_RANGE = struct.Struct("hhqqi4x")
 _REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn cancel` ends it."
 
 
@@ -64,7 +62,7 @@ class Locks:
 
 
 def _range_of(lock: Lock) -> bytes:
-    return _RANGE.pack(fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0)
+    return linux.FLOCK.pack(fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0)
 
 
 def _take_for_file(lock: Lock) -> bool:

@@ -13,7 +13,7 @@ from sojourn_migrator.keeper import protocol
 
 _PLAIN = linux.MS_NOSUID | linux.MS_NODEV
 _RECURSIVE_BIND = linux.MS_BIND | linux.MS_REC
-_AT_FDCWD, _AT_RECURSIVE, _NOSYMFOLLOW = -100, 0x8000, 0x200000
+_AT_RECURSIVE, _NOSYMFOLLOW = 0x8000, 0x200000
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def _change_private_mounts(on: int = 0, off: int = 0) -> None:
     change = (ctypes.c_uint64 * 4)(on, off)
     for folder in map(ctypes.create_string_buffer, PRIVATE_FOLDERS):
         addresses = ctypes.addressof(folder), _AT_RECURSIVE, ctypes.addressof(change)
-        syscall("mount_setattr", _AT_FDCWD, *addresses, ctypes.sizeof(change))
+        syscall("mount_setattr", linux.AT_FDCWD, *addresses, ctypes.sizeof(change))
 
 
 def bar(devices: tuple[str, ...]) -> None:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from sojourn.background import spawn
 from sojourn.cgroups import read
 from sojourn_migrator.keeper.mounts import in_network
+from sojourn_migrator.network import plan
 
-_PORT = 53
 _QUERY_SECONDS = 10.0
 _AT_ONCE = 64
 _MOST_BYTES = 65535
@@ -24,8 +24,8 @@ def relay(network_fd: int) -> None:
         with suppress(OSError):  # as on the host, an address that cannot be had is skipped
             with in_network(network_fd):
                 datagrams = socket.socket(family, socket.SOCK_DGRAM)
-                datagrams.bind((address, _PORT))
-                streams = socket.create_server((address, _PORT), family=family)
+                datagrams.bind((address, plan.DNS_PORT))
+                streams = socket.create_server((address, plan.DNS_PORT), family=family)
             for listener, serve in ((datagrams, _serve_datagrams), (streams, _serve_streams)):
                 listener.setblocking(False)
                 spawn(serve(listener, address))
@@ -37,7 +37,7 @@ async def _serve_datagrams(listener: socket.socket, address: str) -> None:
     async def forward(query: bytes, asker: tuple[str, int]) -> None:
         with suppress(OSError), socket.socket(listener.family, socket.SOCK_DGRAM) as upstream:
             upstream.setblocking(False)
-            upstream.connect((address, _PORT))
+            upstream.connect((address, plan.DNS_PORT))
             upstream.send(query)
             listener.sendto(await asyncio.wait_for(loop.sock_recv(upstream, _MOST_BYTES), _QUERY_SECONDS), asker)
         slots.release()
@@ -58,7 +58,7 @@ async def _serve_streams(listener: socket.socket, address: str) -> None:
         with suppress(OSError), asker, socket.socket(listener.family) as upstream:
             upstream.setblocking(False)
             async with asyncio.timeout(_QUERY_SECONDS):
-                await loop.sock_connect(upstream, (address, _PORT))
+                await loop.sock_connect(upstream, (address, plan.DNS_PORT))
                 await asyncio.gather(pump(asker, upstream), pump(upstream, asker), return_exceptions=True)
         slots.release()
 

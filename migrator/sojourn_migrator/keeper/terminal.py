@@ -9,13 +9,11 @@ import termios
 from contextlib import suppress
 
 from sojourn.model import User, Window
-from sojourn_migrator import line_discipline
+from sojourn_migrator import line_discipline, linux
 from sojourn_migrator.keeper.protocol import Typed
 
 PATH = "/dev/pts/0"  # the pod's first
-_TIOCSPTLCK = 0x40045431
 _SIZE = struct.Struct("HH4x")
-_LOCAL, _KEYS = 3, 6
 RETRY_SECONDS = 0.02
 _OPEN = os.O_RDWR | os.O_NOCTTY
 
@@ -23,7 +21,7 @@ _OPEN = os.O_RDWR | os.O_NOCTTY
 class Terminal:
     def __init__(self, user: User) -> None:
         self.master = os.open("/dev/pts/ptmx", _OPEN | os.O_NONBLOCK)
-        fcntl.ioctl(self.master, _TIOCSPTLCK, bytes(4))
+        fcntl.ioctl(self.master, linux.TIOCSPTLCK, bytes(4))
         self._slave, self.task_end = os.open(PATH, _OPEN | os.O_NONBLOCK), os.open(PATH, _OPEN)
         os.fchown(self._slave, user.uid, user.gid)
         status = os.fstat(self._slave)
@@ -42,12 +40,14 @@ class Terminal:
         return 0
 
     def key(self, index: int) -> bytes:
-        key: bytes = termios.tcgetattr(self.master)[_KEYS][index]
+        key: bytes = termios.tcgetattr(self.master)[line_discipline.KEYS][index]
         return key
 
     def suspends(self, data: bytes) -> bool:
         key = self.key(termios.VSUSP)
-        return bool(termios.tcgetattr(self.master)[_LOCAL] & termios.ISIG) and key != b"\0" and key in data
+        return (
+            bool(termios.tcgetattr(self.master)[line_discipline.LOCAL] & termios.ISIG) and key != b"\0" and key in data
+        )
 
     def continue_foreground(self) -> None:
         if self.stopped and (group := self.foreground()) > 0:

@@ -9,8 +9,9 @@ import struct
 from sojourn.cgroups import read
 from sojourn.libc import libc
 from sojourn.model import Reason
+from sojourn_migrator import linux
 
-_NONBLOCK_CLOEXEC, _MARK_MOUNT, _OPEN_EXEC, _AT_FDCWD = 0x3, 0x11, 0x1000, -100
+_NONBLOCK_CLOEXEC, _MARK_MOUNT, _OPEN_EXEC = 0x3, 0x11, 0x1000
 _EVENT = struct.Struct("16xii")  # a descriptor of the file, and the PID
 _NOT_FOUND = 127  # its shell has said so, of the command
 _NAMING_SIGNAL = 64  # as in shepherd.c
@@ -32,7 +33,7 @@ class Wrapping:
         return False not in [self.mark(path) for path in paths]
 
     def mark(self, path: bytes) -> bool:
-        return bool(libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), _AT_FDCWD, path) == 0)
+        return bool(libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), linux.AT_FDCWD, path) == 0)
 
     def watch(self, real_path: bytes) -> None:
         self._names = tuple({os.path.basename(path) for path in (self._command, real_path)} - {b""})

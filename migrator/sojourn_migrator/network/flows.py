@@ -8,9 +8,10 @@ from pyroute2 import Conntrack
 from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from sojourn.model import Reason
+from sojourn_migrator.network import plan
 from sojourn_migrator.network.overlay import apart
 
-_SEEN_REPLY, _DNS = 0x2, 53
+_SEEN_REPLY = 0x2
 
 
 def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
@@ -29,6 +30,6 @@ def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
             ]
 
     for port, peer, peer_port in apart(answered) if holders else ():
-        if port in holders and peer_port != _DNS and IPv4Address(peer) not in own.network:
+        if port in holders and peer_port != plan.DNS_PORT and IPv4Address(peer) not in own.network:
             problem = f"{holders[port]} has a UDP exchange with {peer} port {peer_port}, which would break."
             yield Reason("outside-connection", f"{problem} The task can move once that is closed, or two minutes idle.")

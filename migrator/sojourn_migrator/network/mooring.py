@@ -5,7 +5,6 @@ No process stands between them. The socket is all that holds its namespace, so t
 
 import os
 import socket
-import struct
 from ipaddress import IPv4Interface
 
 from sojourn import messages
@@ -15,7 +14,6 @@ from sojourn_migrator import linux
 from sojourn_migrator.network import plan
 from sojourn_migrator.network.overlay import Overlay, apart
 
-_CREDENTIALS = struct.Struct("iII")
 _HATCH_SECONDS = 1.0
 
 
@@ -25,7 +23,7 @@ def moor(overlay: Overlay, caller_pid: int, allotted: TaskSpec, ask: messages.Mo
     with socket.socket(socket.AF_UNIX) as hatch:
         hatch.settimeout(_HATCH_SECONDS)
         hatch.connect(ask.hatch)
-        pid, uid, _ = _CREDENTIALS.unpack(hatch.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        pid, uid, _ = linux.UCRED.unpack(hatch.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, linux.UCRED.size))
         if (pid, uid) != (caller_pid, allotted.user.uid):
             raise SojournError("The socket that is to receive the mooring is not the caller's.", Kind.REFUSED)
         network = overlay.make_namespace(plan.dock_of(address), allotted.address, allotted.segment)

@@ -4,6 +4,7 @@ from ipaddress import IPv4Address
 
 from sojourn.model import SEGMENT_BASE, SEGMENTS
 
+DNS_PORT = 53
 POD_LINK = "eth0"  # as the pod sees it
 PORT_PREFIX, DOCK_PREFIX = "sjp", "sjp-"  # the host's end of a pod's link, and of a `forward`'s
 BRIDGE_PREFIX, TUNNEL_PREFIX = "sjb", "sjv"

@@ -17,16 +17,13 @@ from itertools import groupby
 from sojourn.model import PRIVATE_FOLDERS, Reason, within
 from sojourn_migrator import linux, strays
 from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
-from sojourn_migrator.obstacles import PASSING, Refusal, shown
+from sojourn_migrator.obstacles import ONCE_CLOSED, ONCE_ENDED, PASSING, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 LASTING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
 _PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
 _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
-_DELETED = b" (deleted)"
-_ONCE_CLOSED = "The task can move once that is closed."
-_ONCE_ENDED = "The task can move once that process has ended."
 
 _Obstacle = tuple[str, int, str]  # a code, a process, and the predicate of a sentence about that process
 
@@ -55,13 +52,13 @@ def _of_running(task: Processes) -> Iterator[_Obstacle]:
         if one.target.startswith(b"/") and not within(one.target, (b"/proc", b"/dev/pts")):
             with suppress(OSError):  # it has been closed, or is on a user's FUSE mount, which tells root nothing
                 if obstacle := _odd_file(one, plain=task.plain):
-                    yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {_ONCE_CLOSED}"
+                    yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {ONCE_CLOSED}"
 
 
 def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
     """Return a code and a clause for a file that cannot be opened again by its path."""
     root, is_own = b"/proc/%d/root" % one.pid, within(one.target, TRAVELLING_FOLDERS) and not plain
-    if not one.target.endswith(_DELETED) or os.path.lexists(root + one.target):
+    if not one.target.endswith(linux.DELETED) or os.path.lexists(root + one.target):
         if not is_own and linux.file_type(one.link) == stat.S_IFLNK:
             return "kernel-object", "which is a symbolic link outside its own folders"
     elif is_own:  # CRIU makes it again for an instant where it was, and any missing folder too
@@ -80,9 +77,9 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
     yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
-            yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {_ONCE_ENDED}"
+            yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {ONCE_ENDED}"
         if strays.link_target(pid, "exe").startswith(b"/memfd:"):
-            yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {_ONCE_ENDED}"
+            yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {ONCE_ENDED}"
     yield from _files_in_proc(task)
 
 
@@ -96,7 +93,7 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
     for group in _groups(list(parents), linux.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
-            yield "family", max(eldest), f"{problem} {_ONCE_ENDED}"
+            yield "family", max(eldest), f"{problem} {ONCE_ENDED}"
 
 
 def _groups(pids: list[int], kind: int) -> list[set[int]]:
@@ -119,7 +116,7 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
             whose = "a process that stays" if task.plain and not _is_inside(task, int(match[1])) else None
         if whose:
             problem = f"has {shown(one.target)} open, which describes {whose}."
-            yield "kernel-object", one.pid, f"{problem} {_ONCE_CLOSED}"
+            yield "kernel-object", one.pid, f"{problem} {ONCE_CLOSED}"
 
 
 def _is_inside(task: Processes, pid: int) -> bool:

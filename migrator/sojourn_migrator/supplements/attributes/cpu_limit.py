@@ -121,6 +121,7 @@ def _limited(task: Processes) -> list[int]:
 
 
 def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:
+    """This does not fork as `keeper.criu.fail_writes` does, since the limit must be raised before SIGXCPU is sent."""
     try:
         resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
     except PermissionError:  # without CAP_SYS_RESOURCE, only the same real ids may

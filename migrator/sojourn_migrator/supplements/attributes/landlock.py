@@ -20,16 +20,15 @@ from sojourn.libc import syscall
 from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.keeper import privileges
 from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT
-from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.obstacles import ONCE_ENDED, Refusal
 from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.tracing import Call
 
 _ASK_VERSION = 1
 _CAP_SYS_ADMIN = 1 << 21
-_PR_SET_SECUREBITS, _NO_ROOT = 28, 1
+_NO_ROOT = 1
 _START_SECONDS = 5.0
-_STAYS = "The task can move once that process has ended."
 
 
 class Landlock(Supplement[None]):
@@ -106,7 +105,7 @@ def _target(uid: int, gid: int) -> Iterator[int]:
 
     def start() -> subprocess.Popen[bytes]:
         privileges.leave_keyring()
-        linux.prctl(_PR_SET_SECUREBITS, _NO_ROOT)
+        linux.prctl(linux.PR_SET_SECUREBITS, _NO_ROOT)
         silent = subprocess.DEVNULL
         return subprocess.Popen(
             ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent, cwd="/", env=TOOL_ENVIRONMENT,
@@ -150,9 +149,9 @@ def _rights(fields: dict[str, str]) -> list[str | None]:
 
 
 def _sandboxed(task: Processes, pid: int) -> Refusal:
-    return task.refusal("confined", pid, f"is in a Landlock sandbox, which a move would lift. {_STAYS}")
+    return task.refusal("confined", pid, f"is in a Landlock sandbox, which a move would lift. {ONCE_ENDED}")
 
 
 def _unknown(task: Processes, pid: int) -> Refusal:
     problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
-    return task.refusal("confined", pid, f"{problem} {_STAYS}")
+    return task.refusal("confined", pid, f"{problem} {ONCE_ENDED}")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sojourn.cgroups import read
 from sojourn.libc import syscall
-from sojourn_migrator import io_priority, strays
+from sojourn_migrator import io_priority, linux, strays
 from sojourn_migrator.supplements.base import Processes
 
 Value = int | bytes
@@ -46,7 +46,7 @@ class Setting:
 _WITH_CLAMPS = 0x60
 _SCHEDULING = struct.Struct("IIQiIQQQII")
 FAIR_POLICIES, REAL_TIME_POLICIES = (os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_IDLE), (os.SCHED_FIFO, os.SCHED_RR)
-_PR_GET_TSC, _PR_SET_TSC, _PR_MCE_KILL, _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 25, 26, 33, 41, 42
+_PR_GET_TSC, _PR_SET_TSC, _PR_MCE_KILL, _PR_GET_THP_DISABLE = 25, 26, 33, 42
 _PR_GET_SPECULATION, _PR_SET_SPECULATION, _PR_SET_IO_FLUSHER = 52, 53, 57
 _PR_SET_MDWE, _PR_GET_MDWE, _PR_SET_MEMORY_MERGE, _PR_GET_MEMORY_MERGE = 65, 66, 67, 68
 _GET_CPUID, _SET_CPUID, _GET_XCOMP_PERM, _REQUEST_XCOMP_PERM = 0x1011, 0x1012, 0x1022, 0x1023
@@ -220,7 +220,7 @@ TABLE = (
         "limit of huge pages to advised areas",
         of_thread=False,
         question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
-        setter=lambda value: ("prctl", _PR_SET_THP_DISABLE, 1, int(value) & ~1),
+        setter=lambda value: ("prctl", linux.PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
     ),
     Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),

@@ -13,13 +13,12 @@ from contextlib import suppress
 from sojourn.cgroups import read
 from sojourn.model import PRIVATE_FOLDERS, Reason, within
 from sojourn_migrator import linux, strays, watches
-from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.obstacles import ONCE_CLOSED, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc.queues import QUEUES_FILE_SYSTEM
 
 MOST_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which holds for pipes and for FIFOs apart
 _CONFIRMATIONS = 8
-_ONCE_CLOSED = "The task can move once that is closed."
 _OF_EVERY_KIND = frozenset({"pos", "flags", "mnt_id", "ino", "lock"})
 _FIELDS = {
     b"anon_inode:[eventfd]": {"eventfd-count", "eventfd-id", "eventfd-semaphore"},
@@ -39,7 +38,6 @@ _FLAGS = (
 _FIELD = re.compile(r"^([^:\n]+):[ \t]*(.*)", re.MULTILINE)
 _NAMESPACE = re.compile(rb"(mnt|net|pid|uts|ipc|time|cgroup|user):\[\d+\]")
 _OVERLAY = 0x794C7630
-_DELETED = b" (deleted)"
 
 
 class Allowed(Supplement[None]):
@@ -93,27 +91,27 @@ class _Check:
         flags = int(fields["flags"], 8)
         if self._running and self._has_lost_its_name(one):  # in the freeze, the images are checked for it
             problem = f"has {shown(one.target)} open, which is deleted under that name and lives on under another."
-            yield "file-unlinked", f"{problem} {_ONCE_CLOSED}"
+            yield "file-unlinked", f"{problem} {ONCE_CLOSED}"
         if watches.is_leased(info):
             yield "lease", f"holds a lease on {shown(one.target)}, which a move would break. Move it once it lets go."
         unknown = fields.keys() - _OF_EVERY_KIND - _FIELDS.get(one.target, set())
         if what := self._kind(one, flags, fields):
-            yield "kernel-object", f"has {what} open as descriptor {one.fd}, which cannot be saved. {_ONCE_CLOSED}"
+            yield "kernel-object", f"has {what} open as descriptor {one.fd}, which cannot be saved. {ONCE_CLOSED}"
         elif unknown or flags & ~_FLAGS:
             state = ", ".join(sorted(unknown)) or f"the flag {flags & ~_FLAGS:#o}"
             problem = f"has {shown(one.target)} open with state that Sojourn does not know how to save ({state})."
-            yield "kernel-object", f"{problem} {_ONCE_CLOSED}"
+            yield "kernel-object", f"{problem} {ONCE_CLOSED}"
 
     def _has_lost_its_name(self, one: Descriptor) -> bool:
         """CRIU would give such a file a link beside its old name. It may do that only in the task's own folders."""
-        if not one.target.endswith(_DELETED) or one.target.startswith((b"/proc/", b"/dev/pts/", b"/memfd:")):
+        if not one.target.endswith(linux.DELETED) or one.target.startswith((b"/proc/", b"/dev/pts/", b"/memfd:")):
             return False
         root = b"/proc/%d/root" % one.pid
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
             if os.stat(one.link).st_nlink and linux.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
                 is_own = within(one.target, PRIVATE_FOLDERS) and not self._task.plain
-                is_reused = os.path.lexists(root + one.target.removesuffix(_DELETED))
+                is_reused = os.path.lexists(root + one.target.removesuffix(linux.DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + one.target)
         return False
 

@@ -40,7 +40,7 @@ MOST_UNREAD_BYTES = 2 * MIB  # in a task, which is 65,536 events with short name
 _CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
 _NAMES_OF_A_MOVE = (watches.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
-_PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 4
+_NO_SETUID_FIXUP = 4
 
 
 class Watched(Record, frozen=True):
@@ -172,7 +172,7 @@ def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
 
 def _take_ids(user: User) -> None:
     """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
-    linux.prctl(_PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
+    linux.prctl(linux.PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
     linux.become(user)
 
 

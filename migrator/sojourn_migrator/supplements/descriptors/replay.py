@@ -20,10 +20,9 @@ from sojourn.libc import checked, libc
 from sojourn_migrator import linux
 from sojourn_migrator.watches import In
 
-_HEADER = struct.Struct("iIII")  # wd, mask, cookie, and the length of the name
 _SET_NEXT_WD = 0x40044900
 _PADDING_WD = 0x7FFFFFF0
-_AT_FDCWD, _UTIME_OMIT, _MNT_DETACH = -100, (1 << 30) - 2, 2
+_UTIME_OMIT, _MNT_DETACH = (1 << 30) - 2, 2
 _ENDINGS = In.DELETE_SELF | In.UNMOUNT  # which IN_IGNORED follows
 _NOTHING = In.UNMOUNT  # a mask may not be empty, and every watch has this bit anyway
 
@@ -45,8 +44,8 @@ def waiting_bytes(fd: int) -> int:
 def drain(fd: int) -> list[Event]:
     data, at, events = os.read(fd, size) if (size := waiting_bytes(fd)) else b"", 0, []
     while at < len(data):
-        wd, mask, cookie, length = _HEADER.unpack_from(data, at)
-        at += _HEADER.size + length
+        wd, mask, cookie, length = linux.INOTIFY_EVENT.unpack_from(data, at)
+        at += linux.INOTIFY_EVENT.size + length
         events.append(Event(wd, mask, cookie, data[at - length : at].rstrip(b"\0")))
     return events
 
@@ -104,7 +103,7 @@ def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
 def _fill(fd: int, padding: int) -> int:
     """Returns how many events the queue holds, apart from an overflow."""
     made = 0
-    while (queued := waiting_bytes(fd) // _HEADER.size) == made:
+    while (queued := waiting_bytes(fd) // linux.INOTIFY_EVENT.size) == made:
         _pad(padding, step := max(1024, made // 8 * 2))
         made += step
     return queued - 1
@@ -120,7 +119,7 @@ def _pad(padding: int, events: int) -> None:
 
 
 def _discard(fd: int, events: int) -> int:
-    return len(os.read(fd, events * _HEADER.size)) // _HEADER.size if events else 0
+    return len(os.read(fd, events * linux.INOTIFY_EVENT.size)) // linux.INOTIFY_EVENT.size if events else 0
 
 
 def _normalized(events: list[Event]) -> list[Event]:
@@ -196,7 +195,7 @@ class _Maker:
         match kind:
             case In.ACCESS | In.MODIFY:  # setting one of the times alone counts as that
                 times = (1, 0, 0, _UTIME_OMIT) if kind == In.ACCESS else (0, _UTIME_OMIT, 1, 0)
-                checked(libc.utimensat(_AT_FDCWD, path, struct.pack("4l", *times), 0), path)
+                checked(libc.utimensat(linux.AT_FDCWD, path, struct.pack("4l", *times), 0), path)
             case In.ATTRIB:
                 os.chmod(path, 0o700)
             case In.OPEN | In.CLOSE_NOWRITE | In.CLOSE_WRITE:

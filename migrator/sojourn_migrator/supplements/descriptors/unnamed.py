@@ -45,7 +45,7 @@ class UnnamedFiles(Supplement[list[File]]):
         self._made = ExitStack()
 
     async def save(self, task: Stopped) -> list[File] | None:
-        deleted = (one for one in task.descriptors if one.target.endswith(b" (deleted)"))
+        deleted = (one for one in task.descriptors if one.target.endswith(linux.DELETED))
         return [] if any(within(one.target, PRIVATE_FOLDERS) and _is_unnamed(one.flags()) for one in deleted) else None
 
     def mend(self, task: Stopped, saved: list[File]) -> None:

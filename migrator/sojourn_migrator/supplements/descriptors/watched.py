@@ -22,7 +22,6 @@ MOST_ENTRIES = 100_000  # that are searched where handles cannot be opened, as o
 _OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
 _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
 _PLACE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
-_CLONE_FS, _AT_FDCWD = 0x200, -100
 _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 
 
@@ -44,7 +43,7 @@ def is_held(path: bytes) -> bool:
 def _handle_of(link: bytes) -> bytes | None:
     for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
         handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        if not libc.name_to_handle_at(_AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
+        if not libc.name_to_handle_at(linux.AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
             return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
     return None
 
@@ -71,14 +70,14 @@ class Finder:
 
     def _by_handle(self, watches: list[Watch]) -> dict[Watch, bytes]:
         """The mount is given as this thread's working folder, since a watch could report that it was opened."""
-        linux.unshare(_CLONE_FS)
+        linux.unshare(linux.CLONE_FS)
         found = dict[Watch, bytes]()
         for mount, device in self._mounts:
             if here := [watch for watch in watches if watch.device == device and watch not in found]:
                 with self._trying():
                     os.chdir(self._root + mount)
                     for watch in here:
-                        if (fd := libc.open_by_handle_at(_AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
+                        if (fd := libc.open_by_handle_at(linux.AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
                             try:
                                 if self.is_at(watch, path := os.readlink(b"/proc/self/fd/%d" % fd)):
                                     found[watch] = path
@@ -149,7 +148,7 @@ class Finder:
         ]
         for path in dict.fromkeys([*names.values(), *likely, *mounts]):
             yield path, self._identity(path)[1]
-        for link in (link for link, name in names.items() if name.endswith(b" (deleted)")):
+        for link in (link for link, name in names.items() if name.endswith(linux.DELETED)):
             yield link, self._identity(link)[1]
         seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
         for tops in (likely, mounts):

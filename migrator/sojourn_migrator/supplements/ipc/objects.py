@@ -10,7 +10,7 @@ from sojourn.model import Record
 
 IPC_RMID, IPC_SET, IPC_STAT = range(3)
 IPC_CREAT, IPC_EXCL, IPC_NOWAIT = 0o1000, 0o2000, 0o4000
-SEM_UNDO = 0x1000
+SEM_UNDO, SHM_RDONLY = 0x1000, 0o10000
 SHM_DEST, SHM_LOCKED = 0o1000, 0o2000  # in a segment's mode
 _GETPID, _GETALL = 11, 13
 _OPERATION = struct.Struct("Hhh")

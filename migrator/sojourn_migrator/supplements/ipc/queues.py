@@ -152,7 +152,7 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
         with suppress(FileNotFoundError):  # a running task changes meanwhile
             add(name, name)
     for one, link in links.items():
-        add(link.encode(), one.target[1:].removesuffix(b" (deleted)")).descriptors.append(one)
+        add(link.encode(), one.target[1:].removesuffix(linux.DELETED)).descriptors.append(one)
     _check_size([_attributes(queue.fd) for queue in found.values()])
     return list(found.values())
 

@@ -29,7 +29,7 @@ from sojourn_migrator.supplements.ipc.objects import (
 )
 
 MAX_MESSAGE_BYTES = 8192  # CRIU restores none that is larger
-_SETVAL, _SHM_RDONLY = 16, 0o10000
+_SETVAL = 16
 _TYPE = struct.Struct("l")  # before the text of a message
 _OWNER, _OWNER_AT = struct.Struct("II"), 4  # in the status of every kind of object
 _LIMIT, _LIMIT_AT = struct.Struct("L"), 88  # msg_qbytes, on 64-bit systems
@@ -115,7 +115,7 @@ def set_limit(one: MessageQueue, limit_bytes: int) -> None:
 
 
 def visit(one: Segment) -> None:
-    libc.shmdt(ctypes.c_void_p(checked(libc.shmat(one.id, None, _SHM_RDONLY), "shmat")))
+    libc.shmdt(ctypes.c_void_p(checked(libc.shmat(one.id, None, objects.SHM_RDONLY), "shmat")))
 
 
 def _open(one: Segment) -> int | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from sojourn.cgroups import read
 from sojourn.libc import X86_64, checked, libc, syscall
 from sojourn.model import Reason, Record
-from sojourn_migrator import strays, tracing
+from sojourn_migrator import linux, strays, tracing
 from sojourn_migrator.obstacles import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
@@ -24,7 +24,7 @@ MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a f
 MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment for it
 MAX_ADJUSTMENTS = 2048
 _CODE = "sysv-ipc"
-_KCMP_SYSVSEM, _SHM_LOCK, _SHM_RDONLY = 6, 11, 0o10000
+_SHM_LOCK = 11
 _NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
 _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)
 
@@ -127,7 +127,7 @@ async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None
         if (pid := segment.last_user) and pid not in task.pids:
             gone.append((pid, partial(remaking.visit, segment)))
         elif pid and tracing.SUPPORTED and await task.tracer.can_call(pid):
-            address = await task.tracer.call(pid, "shmat", segment.id, 0, _SHM_RDONLY)
+            address = await task.tracer.call(pid, "shmat", segment.id, 0, objects.SHM_RDONLY)
             if address > 0:
                 await task.tracer.call(pid, "shmdt", address)
     await stand_ins.run(task, gone)
@@ -169,7 +169,7 @@ def _holders(task: Processes) -> list[int]:
     found = []
     for pid in task.pids:
         with suppress(ProcessLookupError):
-            if syscall("kcmp", threading.get_native_id(), pid, _KCMP_SYSVSEM, 0, 0):
+            if syscall("kcmp", threading.get_native_id(), pid, linux.KCMP_SYSVSEM, 0, 0):
                 found.append(pid)
     return found
 

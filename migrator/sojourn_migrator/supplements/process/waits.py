@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from sojourn.cgroups import read
 from sojourn.libc import GENERIC, X86_64
-from sojourn_migrator import tracing
+from sojourn_migrator import linux, tracing
 from sojourn_migrator.obstacles import PASSING
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
@@ -22,7 +22,7 @@ from sojourn_migrator.tracing import SYSCALL_INSTRUCTION, Call, Registers
 
 _POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
-_TIMER_ABSTIME, _LOWEST_ADDRESS = 1, 4096
+_LOWEST_ADDRESS = 4096
 # Other processors number these calls alike, and have no `poll`.
 _GENERIC_NUMBERS = {number: X86_64[name] for name, number in GENERIC.items()}
 # The kernel hides most functions of a sleep, and then names the one that has dispatched the call.
@@ -98,7 +98,7 @@ def _uses_restart_block(number: int, arguments: list[int]) -> bool:
     if number == _FUTEX:
         return arguments[1] & _FUTEX_COMMAND in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET) and arguments[3] != 0
     if number == _CLOCK_NANOSLEEP:
-        return not arguments[1] & _TIMER_ABSTIME
+        return not arguments[1] & linux.TIMER_ABSTIME
     return number in (_POLL, _NANOSLEEP, RESTART_SYSCALL)
 
 

@@ -23,7 +23,7 @@ from sojourn_migrator.supplements.base import Processes
 INTERNET = (socket.AF_INET, socket.AF_INET6)
 SO_PEEK_OFF, SO_LOCK_FILTER = 42, 44
 Option = tuple[int, int]  # its level and its number
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER, _SO_MEMINFO, _SO_BUF_LOCK = 26, 27, 55, 72
+_SO_DETACH_FILTER, _SO_MEMINFO, _SO_BUF_LOCK = 27, 55, 72
 _FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
 _INSTRUCTION_BYTES = 8
 
@@ -118,7 +118,7 @@ def ask(handle: socket.socket, option: Option, question: bytes, length: int) -> 
 
 def filter_of(handle: socket.socket) -> bytes:
     """Raises PermissionError for an eBPF program. The lengths of this option count instructions."""
-    option = socket.SOL_SOCKET, _SO_ATTACH_FILTER
+    option = socket.SOL_SOCKET, linux.SO_ATTACH_FILTER
     count = ask(handle, option, b"", 0)[1]
     return ask(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
 
@@ -162,4 +162,4 @@ def filtered(handle: socket.socket, program: bytes) -> Iterator[None]:
 def _attach(handle: socket.socket, program: bytes) -> None:
     buffer = ctypes.create_string_buffer(program)
     description = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(buffer))
-    handle.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER if program else _SO_DETACH_FILTER, description)
+    handle.setsockopt(socket.SOL_SOCKET, linux.SO_ATTACH_FILTER if program else _SO_DETACH_FILTER, description)

@@ -4,11 +4,12 @@ import errno
 import select
 import socket
 
+from sojourn_migrator import linux
 from sojourn_migrator.supplements.sockets import handles
 from sojourn_migrator.supplements.sockets.handles import INTERNET
 
 SOL_NETLINK = 270
-_TCP_ULP, _TCP_REPAIR, _SO_TIMESTAMPING, _SO_ZEROCOPY, _NETLINK_LIST_MEMBERSHIPS = 31, 19, 37, 60, 9
+_TCP_ULP, _SO_TIMESTAMPING, _SO_ZEROCOPY, _NETLINK_LIST_MEMBERSHIPS = 31, 37, 60, 9
 _SO_RXQ_OVFL = 40
 _NUMBERED_STAMPS = 1 << 7
 _IPPROTO_MPTCP = 262
@@ -56,7 +57,7 @@ def unreadable_state(handle: socket.socket, usual_option_bytes: int) -> str | No
     if is_tcp(handle):
         if layer := handle.getsockopt(socket.SOL_TCP, _TCP_ULP, 16).rstrip(b"\0"):
             return f"a TCP socket with the kernel's {layer.decode()} layer"
-        if handle.getsockopt(socket.SOL_TCP, _TCP_REPAIR):
+        if handle.getsockopt(socket.SOL_TCP, linux.TCP_REPAIR):
             return "a TCP socket in repair mode"
     return None
 

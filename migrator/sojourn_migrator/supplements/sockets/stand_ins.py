@@ -7,7 +7,6 @@ import fcntl
 import os
 import shutil
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,8 +20,6 @@ from sojourn_migrator.sockets import SIOCUNIXFILE
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import handles
 
-UCRED = struct.Struct("iII")
-_CLONE_FS = 0x200
 _ROOT = f"{SCRATCH}/stand-in"
 
 
@@ -33,7 +30,7 @@ class Credentials(NamedTuple):
 
 
 def of_peer(handle: socket.socket) -> Credentials:
-    return Credentials(*UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, UCRED.size)))
+    return Credentials(*linux.UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, linux.UCRED.size)))
 
 
 @contextmanager
@@ -53,7 +50,7 @@ def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
     """Returns a socket with this name, which may be empty. Its file is made under a root that nobody else sees."""
 
     def bind_apart() -> None:
-        linux.unshare(_CLONE_FS)
+        linux.unshare(linux.CLONE_FS)
         os.chroot(_ROOT)
         os.chdir("/")
         os.umask(0)

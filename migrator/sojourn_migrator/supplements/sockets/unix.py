@@ -15,13 +15,13 @@ from typing import NamedTuple
 from sojourn.cgroups import read
 from sojourn.model import Record
 from sojourn_migrator.criu import image
+from sojourn_migrator.linux import UCRED
 from sojourn_migrator.sockets import has_descriptors_waiting
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, stand_ins
 from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
 from sojourn_migrator.supplements.sockets.options import NUMBERS
-from sojourn_migrator.supplements.sockets.stand_ins import UCRED
 
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
 _PLAIN = {NUMBERS[name]: 0 for name in ADDING_CONTROL}

@@ -19,7 +19,7 @@ from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
 
 _OWN_TERMINAL = "/dev/tty"
-_TIOCGPTN, _TIOCSPTLCK = 0x80045430, 0x40045431
+_TIOCGPTN = 0x80045430
 _SESSION, _DEVICE = 3, 4  # among `strays.stat_fields`
 _NO_POSITION = 2**64 - 1
 _INDEXES_WITHIN_REACH = 32  # CRIU opens at most this many terminals to come to the index that it needs
@@ -68,7 +68,7 @@ class Sessions(Supplement[Saved]):
             for master in saved.masters:
                 while ask(fd := os.open(master.path, master.flags | os.O_NOCTTY), _TIOCGPTN) < master.index:
                     fillers.callback(os.close, fd)
-                fcntl.ioctl(fd, _TIOCSPTLCK, NUMBER.pack(0))
+                fcntl.ioctl(fd, linux.TIOCSPTLCK, NUMBER.pack(0))
                 (task.images / f"master-{master.index}").symlink_to(str(fd))
                 if master.leader:
                     (task.images / f"terminal-{master.leader}").symlink_to(f"/dev/pts/{master.index}")

@@ -9,15 +9,13 @@ from sojourn_migrator import linux, strays
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Shape
 
-_CLONE_SYSVSEM = 0x40000
-
 
 def obstacles(task: Processes, members: list[Member], shape: Shape) -> Iterator[Obstacle]:
     living = [member.pid for member in members if not member.is_zombie]
     for member in shape.adopted:
         if not linux.compare(member.pid, member.parent, linux.KCMP_FILES) and strays.has_memory(member.pid):
             yield Obstacle(member.pid, "shares its table of descriptors (CLONE_FILES) with a parent in another session")
-    linux.unshare(_CLONE_SYSVSEM)  # which leaves this thread with no list of adjustments, to compare with
+    linux.unshare(linux.CLONE_SYSVSEM)  # which leaves this thread with no list of adjustments, to compare with
     with_lists = [pid for pid in living if linux.compare(pid, threading.get_native_id(), linux.KCMP_SYSVSEM)]
     for one, other in pairwise(sorted(with_lists, key=cmp_to_key(partial(linux.compare, kind=linux.KCMP_SYSVSEM)))):
         if not linux.compare(one, other, linux.KCMP_SYSVSEM) and strays.has_memory(one) and strays.has_memory(other):
