@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from sojourn import messages
+from sojourn import messages, workplace
 from sojourn.background import happens
 from sojourn.errors import Kind, SojournError
 from sojourn.messages import POLL_SECONDS
@@ -236,7 +236,7 @@ class Control:
 
     async def sweep(self, _: object, order: messages.Sweep) -> None:
         """As the user, and in a process of its own, since the share may hang."""
-        if not re.fullmatch(re.escape(messages.PROBE_PREFIX) + rb"[0-9a-f]+", order.probe):
+        if not re.fullmatch(re.escape(workplace.PROBE_PREFIX) + rb"[0-9a-f]+", order.probe):
             raise SojournError("That is not a probe's name.", Kind.REFUSED)
         user, path = order.user, os.path.join(b"/", order.folder, order.probe)
         remove = partial(subprocess.run, ["rm", "-f", "--", path], capture_output=True, timeout=POLL_SECONDS)

@@ -12,10 +12,11 @@ import secrets
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
 
+from sojourn import workplace
 from sojourn_migrator import deputy
 from sojourn_migrator.deputy import Deputy, Sign
 from sojourn_migrator.survey import Access, Use
-from sojourn_migrator.watches import PROBE_PREFIX, Watching
+from sojourn_migrator.watches import Watching
 
 
 class Sharing(StrEnum):
@@ -48,7 +49,7 @@ class Prober:
             elif watching.inodes and await self._inode(sign.path) in watching.inodes:
                 self._postponed.add(sign.path)
             else:
-                files.append(Sign(os.path.join(sign.path, PROBE_PREFIX + secrets.token_hex(8).encode())))
+                files.append(Sign(os.path.join(sign.path, workplace.probe_name())))
         for sign, device, seen in await self._try(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
             self.found[os.path.dirname(sign.path)] = verdict

@@ -15,7 +15,6 @@ from sojourn.cgroups import read
 from sojourn_migrator import linux
 
 INOTIFY = b"anon_inode:inotify"
-PROBE_PREFIX = b".sojourn-probe-"  # of the files by which a move finds out whether a folder is shared
 _F_GETOWN_EX = 16
 _WATCH = re.compile(
     r"^inotify wd:(\w+) ino:(\w+) sdev:(\w+) mask:(\w+) \S+(?: fhandle-bytes:(\w+) fhandle-type:(\w+) f_handle:(\w+))?",

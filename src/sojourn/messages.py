@@ -48,7 +48,6 @@ MAX_COPIED_BYTES, MAX_COPIED_FILES = 1 << 30, 10_000
 LEAST_CPUS, MAX_CPUS, MAX_GPUS = 0.01, 4096, 64
 MAX_GLOBS, MAX_GLOB_LENGTH = 64, 128
 MAX_TOKEN_SECONDS = 30 * 86400
-PROBE_PREFIX = b".sojourn-probe-"
 STAGED_SECONDS = 60.0  # that a staged task waits for the next word of its `run`
 Offset = Annotated[int, Meta(ge=0)]
 

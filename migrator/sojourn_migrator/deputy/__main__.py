@@ -16,7 +16,7 @@ from itertools import islice
 import xxhash
 from msgspec.structs import replace
 
-from sojourn import channel, rpc
+from sojourn import channel, rpc, workplace
 from sojourn.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator import linux
@@ -110,7 +110,7 @@ def _newer(ask: Newer) -> Iterator[bytes]:
 def _plant(sign: Sign, planted: ExitStack) -> int | None:
     try:
         if sign.lock is None:
-            os.close(os.open(sign.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            workplace.create_probe(sign.path)
             planted.callback(os.unlink, sign.path)
         else:
             fd = os.open(sign.path, os.O_RDONLY | os.O_DIRECTORY)

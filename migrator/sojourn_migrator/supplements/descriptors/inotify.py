@@ -21,6 +21,7 @@ from typing import NamedTuple
 from msgspec import field
 from msgspec.structs import replace
 
+from sojourn import workplace
 from sojourn.cgroups import read
 from sojourn.errors import SojournError
 from sojourn.model import Record, User, within
@@ -39,7 +40,7 @@ MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which event
 MOST_UNREAD_BYTES = 2 * MIB  # in a task, which is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
-_NAMES_OF_A_MOVE = (watches.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
+_NAMES_OF_A_MOVE = (workplace.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
 _NO_SETUID_FIXUP = 4
 
 
