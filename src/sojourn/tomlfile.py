@@ -1,6 +1,5 @@
 """Reads a TOML file that a person typed into a typed struct, with errors that name the file, the key and the fix."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
+import webencodings
 from msgspec import inspect
 
 from sojourn.errors import Kind, SojournError, explain
@@ -34,7 +34,12 @@ def read_table(path: Path) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES // MIB} MiB")
-        return _parse(_decode(data))
+        text, _ = webencodings.decode(data, "utf-8", "strict")
+        return _parse(re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        problem = f"line {line} is not {error.encoding.upper()}; save the file as UTF-8"
+        raise SojournError(f"{path} is not valid TOML: {problem}.", Kind.USAGE) from None
     except OSError as error:
         raise SojournError(f"Cannot read {explain(error)}.", Kind.USAGE) from None
     except RecursionError:
@@ -94,18 +99,6 @@ def _parse(text: str) -> dict[str, Any]:
         # Quoted with escapes, since the culprit is often invisible: a no-break space pasted from a web page.
         line = text.split("\n")[int(match[1]) - 1]
         raise ValueError(f"{error}. The line reads {line[:_SHOWN_CHARACTERS]!r}") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 Key = tuple[str, ...]

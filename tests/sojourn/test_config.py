@@ -109,6 +109,12 @@ def test_another_encoding_is_not_guessed(path):
     assert "line 2 is not UTF-8" in complaint(path)
 
 
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16-le", b"\0\xdc")])
+def test_damage_after_a_bom_is_named_with_its_line(path, encoding, damage):
+    path.write_bytes("\ufeff[jobs]\n".encode(encoding) + damage)
+    assert f"line 2 is not {encoding.upper()}" in complaint(path)
+
+
 def test_the_keys_for_moves_are_read(path):
     path.write_text("[moves]\n")
     assert astuple(config.load(path).moves) == (Mode.AUTO, None, None, "auto", 0.25, False)

@@ -1,11 +1,12 @@
 """The input of `sojourn map` as people and programs write it, and the command line that each item makes."""
 
-import codecs
 import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+
+import webencodings
 
 from sojourn.errors import Kind, SojournError
 
@@ -38,8 +39,9 @@ def read(file: io.BufferedReader, *, nul: bool) -> Iterator[Item]:
 
 def _lines(file: io.BufferedReader) -> Iterator[bytes]:
     """What is not UTF-8 passes through as it is, since a file's name need not be."""
-    is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    lines = io.TextIOWrapper(file, *(("utf-16", "replace") if is_wide else ("utf-8", "surrogateescape")))
+    # The library's own stream decoder waits for three bytes, so it would hold back a short first line in a pipe.
+    _, encoding = webencodings.decode(file.peek(), "utf-8")
+    lines = io.TextIOWrapper(file, encoding.name, "surrogateescape" if encoding is webencodings.UTF8 else "replace")
     while line := lines.readline(MAX_ITEM_BYTES + 2):
         # Files that have been joined have a BOM at the start of any line.
         yield line.removeprefix("\ufeff").removesuffix("\n").encode(errors="surrogateescape")

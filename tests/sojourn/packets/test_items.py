@@ -1,6 +1,7 @@
 """The input of `sojourn map`, and the command line of each item."""
 
 import io
+import os
 import random
 
 import pytest
@@ -49,6 +50,19 @@ def test_a_name_that_is_not_utf8_passes_through_and_joined_files_lose_each_bom()
         Item(3, b"\xff"),
     ]
     assert items(b"\xff\n") == [Item(1, b"\xff")]
+
+
+@pytest.mark.timeout(10)
+def test_a_short_first_line_is_read_while_the_pipe_is_still_open():
+    reader, writer = os.pipe()
+    with open(reader, "rb") as file, open(writer, "wb", buffering=0) as pipe:
+        pipe.write(b"1\n")
+        assert next(read(file, nul=False)) == Item(1, b"1")
+
+
+def test_damaged_utf16_spoils_only_its_own_line():
+    data = "\ufeffa\ud800\nb\n".encode("utf-16-le", "surrogatepass")
+    assert items(data) == [Item(1, "a\ufffd".encode()), Item(2, b"b")]
 
 
 def test_between_nuls_every_byte_counts():
