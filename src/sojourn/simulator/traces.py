@@ -1,16 +1,14 @@
 """Opens a trace, whatever it is compressed with, and tells its format from what it holds and not from its name."""
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
-import lzma
-import zlib
-from collections.abc import Callable
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, TextIO
+
+import webencodings
+from xopen import xopen
 
 from sojourn.errors import Kind, SojournError, explain
 from sojourn.simulator import swf, table
@@ -19,17 +17,16 @@ from sojourn.simulator.workload import Trace
 
 MAX_LINES, MAX_LINE_LENGTH, MAX_CHARACTERS = 2_000_000, 65_536, 256_000_000
 _PREAMBLE_LINES = 1000
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _FORMATS = "Give the Standard Workload Format, or CSV under a header like submit,cpu_seconds,host"
 
 
 class _Reading:
-    def __init__(self, text: TextIO) -> None:
+    def __init__(self, text: Iterator[str]) -> None:
         self._text, self.number = text, 0
 
     def lines(self) -> Lines:
         characters = 0
-        while line := self._text.readline(MAX_LINE_LENGTH + 1):
+        for line in self._text:
             self.number, characters = self.number + 1, characters + len(line)
             if "\0" in line:
                 raise BadLine(f"it is not text. {_FORMATS}, plain or as gz, bz2 or xz")
@@ -37,22 +34,18 @@ class _Reading:
                 raise BadLine(f"it is longer than {MAX_LINE_LENGTH:,} characters")
             if self.number > MAX_LINES or characters > MAX_CHARACTERS:
                 raise BadLine(f"a trace may have {MAX_LINES:,} lines and {MAX_CHARACTERS:,} characters. Use --first")
-            yield self.number, line.rstrip("\x1a")
+            yield self.number, line.removeprefix("\ufeff").rstrip("\x1a")
 
 
 def read(path: Path, first: int | None = None) -> Trace:
     """With `first`, no more than that many jobs, from the top of the file."""
     rows = Rows(first)
-    try:
-        with path.open("rb") as file:
-            reading = _Reading(_as_text(file))
-            try:
-                known = _parse(reading.lines(), rows)
-            except (BadLine, csv.Error) as error:
-                raise SojournError(f"{path}, line {reading.number}: {error}.", Kind.USAGE) from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else explain(error)
-        raise SojournError(f"{path} cannot be read: {cause}.", Kind.USAGE) from None
+    with closing(_text_lines(path)) as text:
+        reading = _Reading(text)
+        try:
+            known = _parse(reading.lines(), rows)
+        except (BadLine, csv.Error) as error:
+            raise SojournError(f"{path}, line {reading.number}: {error}.", Kind.USAGE) from None
     if not known:
         raise SojournError(f"{path} has neither a job nor a header near its top. {_FORMATS}.", Kind.USAGE)
     if not (trace := rows.trace()).jobs:
@@ -60,11 +53,17 @@ def read(path: Path, first: int | None = None) -> Trace:
     return trace
 
 
-def _as_text(file: io.BufferedReader) -> TextIO:
-    opener = next((opener for magic, opener in _OPENERS.items() if file.peek(8).startswith(magic)), None)
-    data = opener(file) if opener else file
-    wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", errors="backslashreplace")
+def _text_lines(path: Path) -> Generator[str, None, None]:
+    try:
+        # xopen trusts a file's extension over its content, so it gets the file without the name.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            data = xopen(file, "rb", threads=0)
+            _, encoding = webencodings.decode(data.peek(2), "utf-8")  # type: ignore[attr-defined]
+            text = io.TextIOWrapper(data, encoding.name, "backslashreplace")
+            yield from iter(lambda: text.readline(MAX_LINE_LENGTH + 1), "")
+    except Exception as error:  # Each decompressor that xopen may choose has its own class of error.
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else explain(error)
+        raise SojournError(f"{path} cannot be read: {cause}.", Kind.USAGE) from None
 
 
 def _parse(lines: Lines, rows: Rows) -> bool:

@@ -3,8 +3,11 @@
 import bz2
 import gzip
 import lzma
+import os
+from pathlib import Path
 
 import pytest
+import zstandard
 
 from sojourn.errors import Kind, SojournError
 from sojourn.simulator import rows, traces
@@ -34,7 +37,7 @@ def read(tmp_path):
     "content",
     [
         pytest.param(SWF, id="plain"),
-        *(pytest.param(kind.compress(SWF.encode()), id=kind.__name__) for kind in (gzip, bz2, lzma)),
+        *(pytest.param(kind.compress(SWF.encode()), id=kind.__name__) for kind in (gzip, bz2, lzma, zstandard)),
         *(pytest.param(SWF.encode(name), id=name) for name in ("utf-8-sig", "utf-16", "latin-1")),
         pytest.param(SWF.replace("\n", "\r\n"), id="crlf"),
         pytest.param(SWF.replace(" ", "\t"), id="tabs"),
@@ -46,6 +49,18 @@ def read(tmp_path):
 )
 def test_swf(read, content):
     assert read(content) == Trace(SWF_JOBS, hosts=8)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
+def test_a_trace_may_have_a_misleading_name_or_come_through_a_pipe(tmp_path, pack):
+    data = pack(SWF.encode("utf-16"))
+    (tmp_path / "trace.gz").write_bytes(data)
+    assert traces.read(tmp_path / "trace.gz").jobs == SWF_JOBS
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    with open(reader, "rb"):
+        assert traces.read(Path(f"/dev/fd/{reader}")).jobs == SWF_JOBS
 
 
 def test_with_no_header_there_are_hosts_for_the_widest_job(read):
@@ -110,6 +125,8 @@ def test_first_stops_before_what_follows(read):
         ("submit,cpu_seconds\n", "has no job"),
         (b"PK\3\4\0\0", "line 1: it is not text"),
         pytest.param(gzip.compress(SWF.encode())[:-20], "cannot be read", id="torn"),
+        pytest.param(gzip.compress(b"")[:10] + b"\xff" * 40, "cannot be read", id="damaged-gzip"),
+        pytest.param(zstandard.compress(b"")[:4] + b"\xff" * 40, "cannot be read", id="damaged-zstd"),
         pytest.param(gzip.compress(b"1" * 1_000_000), "line 1: it is longer than", id="endless"),
     ],
 )
