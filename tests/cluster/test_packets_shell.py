@@ -101,14 +101,14 @@ def test_a_terminal_shows_progress_with_an_estimate(lab):
     mapping.stdin.write(b"1\n2\n")
     mapping.stdin.close()
     shown = b""
-    while not re.search(rb"\r\[#{10} {10}\]  50% 1/2, 1 worker, about [\d.]+ s left", shown):
+    while not re.search(rb" 50% 1/2, 1 worker, about [\d.]+ s left", shown):
         shown += os.read(ours, 4096)
     (lab.shared / "bar.go").touch()
     with suppress(OSError):
         while data := os.read(ours, 4096):
             shown += data
     os.close(ours)
-    assert shown.endswith(b"] 100% 2/2\x1b[K\r\n")
+    assert shown.endswith(b" 100% 2/2\r\n")
     assert (mapping.wait(), mapping.stdout.read()) == (0, b"")
 
 

@@ -3,15 +3,12 @@
 import os
 import time
 from collections import deque
-from contextlib import suppress
-
-import click
 
 from sojourn.text import format_duration
 
 _REDRAW_SECONDS, _REPORT_SECONDS = 0.1, 5.0  # on a terminal, and in a file
 _WINDOW_SECONDS, _WINDOW_PACKETS = 30.0, 50  # the estimate looks back at least as far as both
-_BAR_COLUMNS = 20
+_BAR_COLUMNS, _FILE_COLUMNS = 20, 200
 
 
 class Estimate:
@@ -37,21 +34,25 @@ class Estimate:
 
 class Bar:
     def __init__(self) -> None:
-        self._estimate, self._is_terminal = Estimate(time.monotonic()), os.isatty(2)
-        self._drawn_at, self._is_drawn, self._is_midline = 0.0, False, False
+        from rich import console, live
+
+        out = console.Console(stderr=True, force_terminal=os.isatty(2), width=None if os.isatty(2) else _FILE_COLUMNS)
+        self._live = live.Live(console=out, auto_refresh=False, transient=True, redirect_stderr=False)
+        self._estimate, self._drawn_at, self._is_midline = Estimate(time.monotonic()), 0.0, False
 
     def make_way(self, data: bytes) -> None:
-        """Before something else is written to the terminal."""
-        if self._is_drawn:
-            click.echo("\r\x1b[K", err=True, nl=False)
-        self._is_drawn, self._is_midline = False, not data.endswith(b"\n")
+        """Erase the bar before `data` is written to the terminal."""
+        self._live.stop()
+        self._is_midline = not data.endswith(b"\n")
 
     def show(
         self, done: int, replayed: int, failed: int, total: int | None, workers: int, *, last: bool = False
     ) -> None:
         """Results that an earlier run has left say nothing of the rate."""
-        now = time.monotonic()
-        if not last and now - self._drawn_at < (_REDRAW_SECONDS if self._is_terminal else _REPORT_SECONDS):
+        from rich import progress_bar, table
+
+        now, console = time.monotonic(), self._live.console
+        if not last and now - self._drawn_at < (_REDRAW_SECONDS if console.is_interactive else _REPORT_SECONDS):
             return
         self._drawn_at = now
         self._estimate.note(done - replayed, now)
@@ -59,13 +60,14 @@ class Bar:
         words += [] if last else [f"{workers} worker{'s' * (workers != 1)}"]
         if total and done < total and (seconds := self._estimate.seconds_for(total - done, now)) is not None:
             words.append(f"about {format_duration(max(seconds, 1))} left")
-        text = ", ".join(words)
-        if total:
-            text = f"[{'#' * (_BAR_COLUMNS * done // total):{_BAR_COLUMNS}}] {100 * done // total:3}% {text}"
-        if not self._is_terminal:
-            click.echo(text, err=True)
-        elif not self._is_midline:  # or it would wipe out the output's unfinished line
-            with suppress(OSError):
-                text = text[: (os.get_terminal_size(2).columns or 80) - 1]
-            click.echo(f"\r{text}\x1b[K", err=True, nl=last)
-            self._is_drawn = not last
+        line, text = table.Table.grid(padding=(0, 1)), ", ".join(words)
+        bar = [progress_bar.ProgressBar(total, done, _BAR_COLUMNS)] if total else []
+        line.add_row(*bar, f"{100 * done // total:3}% {text}" if total else text)
+        line.columns[-1].no_wrap = True
+        if not console.is_interactive or (last and not self._is_midline):
+            self._live.stop()
+            console.print(line)
+        elif not self._is_midline:  # The bar would wipe out the output's unfinished line.
+            self._live.start()
+            console.show_cursor()  # Live hides the cursor, which would stay hidden if a signal ended the command.
+            self._live.update(line, refresh=True)
