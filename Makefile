@@ -17,7 +17,7 @@ install = if command -v apt-get >/dev/null && \
 setup: .venv/installed
 	$(BIN)/sojourn setup
 
-.venv/installed: pyproject.toml requirements.lock $(wildcard migrator/sojourn_migrator/*.[ch])
+.venv/installed: pyproject.toml requirements.lock $(wildcard migrator/sojourn_migrator/native/*.[ch])
 	@$(call install,$(PACKAGES))
 	umask 022 && $(PYTHON) -m venv .venv
 	umask 022 && $(BIN)/pip install -qq -r requirements.lock

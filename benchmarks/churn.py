@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import Result, a_testbed
 from sojourn.text import KIB, MIB
-from sojourn_testbed.layout import roles_of
+from sojourn_testbed.base.layout import roles_of
 from tests.cluster.lab import PYTHON, Lab, until
 
 JOBS, HOSTS = 10_000, ("h1", "h2")

@@ -8,12 +8,12 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from sojourn import messages
 from sojourn.cli.control import notify
 from sojourn.cli.run import launch_of, start
-from sojourn.cli.terminal import say
-from sojourn.client import Client
-from sojourn.model import Verb
+from sojourn.client.connection import Client
+from sojourn.entry_point import say
+from sojourn.messages import commands, task_requests
+from sojourn.model.signals import Verb
 
 AT_ONCE = 4
 # Every twentieth job is of each of these kinds: what it does after its output, its status, and options of `run`.
@@ -30,11 +30,11 @@ def job(number: int) -> bool:
         return False
     rest, status, options = _KINDS.get(number % 20, (":", 0, {}))
     launch = launch_of(("sh", "-c", f"echo {number}; {rest}"), has_input=False)
-    (task,) = start(messages.Submit(launch, **options), {}, set())
+    (task,) = start(commands.Submit(launch, **options), {}, set())
     text, cursor = b"", 0
     with Client() as client:
         while True:
-            output = client.insist(messages.Read(task.task, cursor, wait=True), say, 60)
+            output = client.insist(task_requests.Read(task.task, cursor, wait=True), say, 60)
             text, cursor = text + b"".join(data for _, data in output.pieces), output.cursor
             if output.ended:
                 break

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.harness import Result, a_testbed, seconds_of
-from sojourn.balancer.election import LEASE_SECONDS
+from sojourn.balancer.storage.election import LEASE_SECONDS
 from tests.cluster.lab import Lab, until
 from tests.cluster.standbys import Standbys, leader
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.harness import Result, a_testbed
 from benchmarks.packets_main import PACKET_SECONDS
-from sojourn import cgroups
+from sojourn.system import cgroups
 from sojourn.text import MIB
 from tests.cluster.lab import PYTHON, Lab
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from benchmarks.harness import Result
-from sojourn.model import HostState
+from sojourn.model.hosts import HostState
 from sojourn.policy import Host, Newcomer, Request, Snapshot, Task, plan
 from sojourn.text import GIB, MIB
 

@@ -12,7 +12,7 @@ import zmq
 
 from benchmarks.harness import Result, a_testbed, seconds_of
 from benchmarks.scale_hosts import TASKS_PER_HOST
-from sojourn_testbed.layout import SITE, SITE_ADDRESS
+from sojourn_testbed.base.layout import SITE, SITE_ADDRESS
 from tests.cluster.lab import MEMBERS, Lab, until
 
 HOSTS, WATCH_SECONDS, CALLS = 1000, 30, 5

@@ -20,13 +20,16 @@ from pathlib import Path
 import zmq
 from msgspec.structs import replace
 
-from sojourn import messages, rpc
-from sojourn.members import Identity, Member, Members
-from sojourn.model import SEGMENT_BASE, Sample, Standing, TaskInfo, TaskSample, TaskSpec, TaskState, User
-from sojourn.peer import now
+from sojourn.membership.members import Identity, Member, Members
+from sojourn.messages import reports
+from sojourn.model.hosts import Sample, Standing, TaskSample
+from sojourn.model.record import SEGMENT_BASE, User
+from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_peer import now
+from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT
 from sojourn.text import GIB, MIB
-from sojourn.wire import BALANCER_PORT, MIGRATOR_PORT
-from sojourn_migrator.preflight import instructions
+from sojourn_migrator.preflight.host_checks import instructions
 
 TASKS_PER_HOST, CORES, USERS = 10, 8, 50
 REPORT_SECONDS, SAMPLE_SECONDS = 2.0, 1.0
@@ -43,12 +46,12 @@ class Line:
         self._ids, self._open, self._clock_id = itertools.count(), {}, ""
         self._offset = math.inf  # of the balancer's clock: the least that any answer has shown
 
-    def send(self, ask: rpc.Ask, seconds: float) -> None:
+    def send(self, ask: envelope.Ask, seconds: float) -> None:
         expires = now() + self._offset + seconds
-        request = replace(rpc.request(next(self._ids), ask), clock_id=self._clock_id, expires=expires)
+        request = replace(envelope.request(next(self._ids), ask), clock_id=self._clock_id, expires=expires)
         try:
             sent_at = now()
-            self._socket.send(rpc.encode(request), zmq.DONTWAIT)
+            self._socket.send(envelope.encode(request), zmq.DONTWAIT)
             self._open[request.id] = ask, sent_at, request.expires
         except zmq.Again:
             counts["failed"] += 1
@@ -58,7 +61,7 @@ class Line:
         found = []
         while self._open:
             try:
-                response = rpc.decode(self._socket.recv(zmq.DONTWAIT), rpc.Response)
+                response = envelope.decode(self._socket.recv(zmq.DONTWAIT), envelope.Response)
             except zmq.Again:
                 break
             (ask, sent_at, expires), self._clock_id = self._open.pop(response.id), response.clock_id
@@ -67,7 +70,7 @@ class Line:
                 counts["failed"] += 1
             else:
                 counts["answered"] += 1
-                found.append(rpc.result(ask, response))
+                found.append(envelope.result(ask, response))
         return found
 
 
@@ -75,7 +78,7 @@ class Host:
     def __init__(self, name: str, number: int, migrator: Line, monitor: Line) -> None:
         self._migrator, self._monitor, self._draw = migrator, monitor, random.Random(number)
         self._tasks = [self._task(name, number * TASKS_PER_HOST + index) for index in range(TASKS_PER_HOST)]
-        self._report = messages.Report((), names={task.segment: 0 for task in self._tasks})
+        self._report = reports.Report((), names={task.segment: 0 for task in self._tasks})
 
     def _task(self, host: str, number: int) -> TaskInfo:
         who, draw = self._draw.randrange(USERS), self._draw
@@ -94,7 +97,7 @@ class Host:
         )
         free_bytes = 30 * GIB - sum(use.memory_bytes for use in uses)
         sample = Sample(CORES, uniform(0, 0.1), 32 * GIB, free_bytes, uniform(0.2, 0.3), 0.0, 0.0, uses)
-        self._monitor.send(messages.Observe(sample), SAMPLE_SECONDS)
+        self._monitor.send(reports.Observe(sample), SAMPLE_SECONDS)
 
     def report(self) -> None:
         for receipt in self._migrator.answers():

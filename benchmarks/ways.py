@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sojourn_migrator.criu import build
+from sojourn_migrator.criu import installation
 from tests.cluster.lab import Lab, until
 
 STOPWATCH = Path(__file__).with_name("stopwatch.c")
@@ -50,7 +50,7 @@ def _await_start(lab: Lab, command: list[str]) -> None:
 
 
 def _by_criu(lab: Lab, command: list[str], *, page_server: bool) -> None:
-    criu, images = shlex.join(build.chosen().command), f"/dev/shm/{command[2]}"
+    criu, images = shlex.join(installation.chosen().command), f"/dev/shm/{command[2]}"
     # A high PID, which is free on the other host too.
     start = f"echo 30000 >/proc/sys/kernel/ns_last_pid; setsid {shlex.join(command)} <&- >&- 2>&- & echo $!"
     pid = lab.sh("h1", "sh", "-c", start).stdout.strip()

@@ -9,13 +9,13 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = "migrator/sojourn_migrator"
+PACKAGE = "migrator/sojourn_migrator/native"
 LIBRARY = ["-shared", "-fPIC"]
 STATIC = ["-static", "-Wl,--gc-sections"]
 PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
     "seize": ([], ["seize.c", "tracer.c"]),
-    "guise.so": (LIBRARY, ["guise.c", "reservations.c", "tracer.c"]),
+    "criu_preload.so": (LIBRARY, ["criu_preload.c", "reservations.c", "tracer.c"]),
     "usher.so": (LIBRARY, ["usher.c"]),
 }
 

@@ -11,61 +11,71 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sojourn import daemon, messages, rpc, systemd
 from sojourn.background import spawn
+from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
-from sojourn.members import Role
-from sojourn.model import MoveInfo, User
+from sojourn.membership.members import Role
+from sojourn.messages import commands, task_requests
+from sojourn.messages.orders import Admits, Dismiss, Displace, Hail, Learn, Order, Recall, Release, Start, Sweep
+from sojourn.model.moves import MoveInfo
+from sojourn.model.record import User
 from sojourn.protocol.source import Phase
-from sojourn.wire import MIGRATOR_PORT, Origin, Wire
-from sojourn_migrator import deputy, handshake, heap, preflight
-from sojourn_migrator.arrival import ArrivalRecord, Arrivals
-from sojourn_migrator.checkpoint import requests, revival
-from sojourn_migrator.checkpoint.errands import Errands
-from sojourn_migrator.checkpoint.saving import Savings
-from sojourn_migrator.checkpoint.vault import Vault
-from sojourn_migrator.control import Control
-from sojourn_migrator.criu import build, processor, repairs, tcp
-from sojourn_migrator.departure import DepartureRecord, Departures
-from sojourn_migrator.desk import Desk
-from sojourn_migrator.finder import Finder, Handler
-from sojourn_migrator.hosting.admission import Admission
-from sojourn_migrator.hosting.courtesy import Courtesy
-from sojourn_migrator.hosting.door import Door
-from sojourn_migrator.hosting.power import Power
-from sojourn_migrator.journal import Journal
-from sojourn_migrator.network import probe
-from sojourn_migrator.network.directory import Directory
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Wire
+from sojourn_migrator.checkpoint import restore
+from sojourn_migrator.checkpoint.file_store import Vault
+from sojourn_migrator.checkpoint.job_checkpoints import Errands
+from sojourn_migrator.checkpoint.save import Savings
+from sojourn_migrator.cluster.heartbeat import Reporter
+from sojourn_migrator.cluster.task_locator import Finder, Handler
+from sojourn_migrator.criu import cpuinfo, image_names, installation
+from sojourn_migrator.dump import patch_tcp_images
+from sojourn_migrator.host import network_check
+from sojourn_migrator.host.availability import Door
+from sojourn_migrator.host.overlay_sync import Upkeep
+from sojourn_migrator.host.owner_policy import Courtesy
+from sojourn_migrator.host.user_access import Admission
+from sojourn_migrator.inspection import user_helper
+from sojourn_migrator.linux import malloc
+from sojourn_migrator.messages import checkpoints, migration
+from sojourn_migrator.move.incoming import ArrivalRecord, Arrivals
+from sojourn_migrator.move.outgoing import DepartureRecord, Departures
+from sojourn_migrator.network.hosts_file import Directory
 from sojourn_migrator.network.overlay import Overlay
-from sojourn_migrator.network.upkeep import Upkeep
-from sojourn_migrator.pod import Yard
-from sojourn_migrator.reporter import Reporter
-from sojourn_migrator.stream import conduit
-from sojourn_migrator.task import TaskRecord
-from sojourn_migrator.tasks import Tasks
-from sojourn_migrator.tenure import Tenure
+from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.service.command_server import Desk
+from sojourn_migrator.service.fencing import Tenure
+from sojourn_migrator.service.sleep_guard import Power
+from sojourn_migrator.service.task_requests import Control
+from sojourn_migrator.storage.journal import Journal
+from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.pod import Yard
+from sojourn_migrator.tasks.task import TaskRecord
 
 log = logging.getLogger(__name__)
 _PRUNE_SECONDS = 60.0
 _THREADS = 64  # enough that work which hangs on one share leaves threads for the journal
 
 
-async def serve(setting: daemon.Setting) -> None:
+async def serve(setting: startup.Setting) -> None:
     if os.geteuid() != 0:
         raise SojournError("The migrator must run as root.")
     os.umask(0o022)
-    heap.share_among_threads()
+    malloc.share_among_threads()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    yard = Yard(setting.folder / "pods", setting.config, build.chosen(), Overlay(setting.config.network), Directory())
-    for formats in ("images.pagemap_pb2", tcp.FORMAT, *repairs.FORMATS):  # not in the first freeze
+    yard = Yard(
+        setting.folder / "pods", setting.config, installation.chosen(), Overlay(setting.config.network), Directory()
+    )
+    for formats in ("images.pagemap_pb2", patch_tcp_images.FORMAT, *image_names.FORMATS):  # not in the first freeze
         yard.criu.module(formats)
-    yard.processor = processor.describe(yard.criu)
+    yard.processor = cpuinfo.describe(yard.criu)
 
     journals = setting.folder / "journal"
     wire = Wire(setting.identity, setting.members)
     upkeep = Upkeep(yard, wire)
-    prober = probe.Prober(yard.overlay, wire, setting.host, upkeep.meet_peers)
+    prober = network_check.Prober(yard.overlay, wire, setting.host, upkeep.meet_peers)
     await upkeep.meet_peers()
     tasks = Tasks(yard, Journal(journals / "tasks", TaskRecord))
     by_pod = await tasks.recover()
@@ -84,74 +94,74 @@ async def serve(setting: daemon.Setting) -> None:
 
     tasks.resume(departures.recover(by_pod) | arrivals.recover(by_pod))
 
-    async def mark(user: User, ask: messages.Mark) -> str:
+    async def mark(user: User, ask: commands.Mark) -> str:
         answer = await courtesy.mark(user, ask)
         await reporter.flush()
         return answer
 
     for_users: dict[type, Handler] = {
-        messages.ListTasks: control.list_tasks,
-        messages.Read: control.read,
-        messages.Write: control.write,
-        messages.Attend: control.attend,
-        messages.CopyIn: control.copy_in,
-        messages.Occupy: control.occupy,
-        messages.Wait: control.wait,
-        messages.Attach: control.attach,
-        messages.Resize: control.resize,
-        messages.Deliver: control.deliver,
-        messages.Migrate: control.migrate,
-        messages.Abort: control.abort,
-        messages.Follow: control.follow,
-        messages.Mark: mark,
-        messages.Ping: lambda *_: asyncio.sleep(0),
-        requests.Save: savings.save,
-        requests.Conclude: savings.conclude,
-        requests.Revive: partial(revival.begin, departures, vault),
-        requests.Unplug: control.unplug,
-        requests.Supersede: control.supersede,
+        commands.ListTasks: control.list_tasks,
+        task_requests.Read: control.read,
+        task_requests.Write: control.write,
+        task_requests.Attend: control.attend,
+        task_requests.CopyIn: control.copy_in,
+        task_requests.Occupy: control.occupy,
+        task_requests.Wait: control.wait,
+        task_requests.Attach: control.attach,
+        task_requests.Resize: control.resize,
+        task_requests.Deliver: control.deliver,
+        task_requests.Migrate: control.migrate,
+        task_requests.Abort: control.abort,
+        task_requests.Follow: control.follow,
+        commands.Mark: mark,
+        commands.Ping: lambda *_: asyncio.sleep(0),
+        checkpoints.Save: savings.save,
+        checkpoints.Conclude: savings.conclude,
+        checkpoints.Revive: partial(restore.begin, departures, vault),
+        checkpoints.Unplug: control.unplug,
+        checkpoints.Supersede: control.supersede,
     }
     finder = Finder(tasks, wire, reporter, for_users)
     errands = Errands(tasks, finder)
     tenure = Tenure(departures, arrivals, errands)
     reporter.wanted_leases, reporter.on_receipt = tenure.wanted, tenure.learn
 
-    async def hail(origin: Origin, _: messages.Hail) -> None:
+    async def hail(origin: Origin, _: Hail) -> None:
         wire.leader = origin.member.host
         tasks.news.set()
 
     orders = _order_router(
         reporter,
         {
-            messages.Start: control.start,
-            messages.Release: control.release,
-            messages.Deliver: control.post,
-            messages.Learn: control.learn,
-            messages.Order: control.order,
-            messages.Sweep: control.sweep,
-            messages.Displace: lambda _, order: errands.displace(order, partial(control.ordered, order)),
-            messages.Recall: lambda _, order: errands.recall(order),
-            messages.Hail: hail,
-            messages.Dismiss: tenure.dismiss,
+            Start: control.start,
+            Release: control.release,
+            task_requests.Deliver: control.post,
+            Learn: control.learn,
+            Order: control.order,
+            Sweep: control.sweep,
+            Displace: lambda _, order: errands.displace(order, partial(control.ordered, order)),
+            Recall: lambda _, order: errands.recall(order),
+            Hail: hail,
+            Dismiss: tenure.dismiss,
         },
     )
-    orders.add(messages.Admits, lambda _, ask: tasks.admission(ask.user))  # only a question, so of no term
+    orders.add(Admits, lambda _, ask: tasks.admission(ask.user))  # only a question, so of no term
     peers = _peer_router(for_users, departures, arrivals)
-    peers.add(probe.Echo, prober.echo)
-    peers.add(probe.Knock, prober.knock)
-    peers.add(requests.Deposit, vault.deposit)
-    peers.add(requests.Discard, vault.discard)
+    peers.add(network_check.Echo, prober.echo)
+    peers.add(network_check.Knock, prober.knock)
+    peers.add(checkpoints.Deposit, vault.deposit)
+    peers.add(checkpoints.Discard, vault.discard)
     wire.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
-    conduit.listen(
-        ("", conduit.PORT), lambda *greeting: arrivals.admit_stream(*greeting) or vault.admit_stream(*greeting)
+    tcp_connection.listen(
+        ("", tcp_connection.PORT), lambda *greeting: arrivals.admit_stream(*greeting) or vault.admit_stream(*greeting)
     )
-    local = Path(messages.LOCAL_SOCKET)
+    local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
     await asyncio.start_unix_server(Desk(departures, wire, finder, errands, prober).connected, local, backlog=1024)
     local.chmod(0o666)
 
     systemd.report_ready()
-    deputy.nursery.open()
+    user_helper.nursery.open()
     gc.freeze()  # or a full collection could fall into a freeze
     log.info("Serving %s with CRIU %s; %d tasks are on record.", setting.host, yard.criu.version, len(tasks.held))
     spawn(reporter.run())
@@ -167,17 +177,17 @@ async def serve(setting: daemon.Setting) -> None:
         await tasks.prune()
         await vault.prune()
         if not (departures.under_way or arrivals.under_way or savings.under_way):
-            heap.give_back()
+            malloc.give_back()
 
 
 def _order_router(
     reporter: Reporter, handlers: dict[type, Callable[[Origin, Any], Awaitable[object]]]
-) -> rpc.Router[Origin]:
+) -> envelope.Router[Origin]:
     async def in_term(origin: Origin, order: Any) -> object:
         reporter.check_term(order.term)
         return await handlers[type(order)](origin, order)
 
-    router = rpc.Router[Origin]()
+    router = envelope.Router[Origin]()
     for kind in handlers:
         router.add(kind, in_term)
     return router
@@ -189,26 +199,26 @@ def _departing(departures: Departures) -> list[str]:
     return [progress.info.task for progress in every if progress.step == Phase.OVER]
 
 
-def _peer_router(for_users: dict[type, Handler], departures: Departures, arrivals: Arrivals) -> rpc.Router[Origin]:
+def _peer_router(for_users: dict[type, Handler], departures: Departures, arrivals: Arrivals) -> envelope.Router[Origin]:
     async def on_behalf(origin: Origin, ask: Any) -> object:
         return await for_users[type(ask)](origin.caller, ask)
 
-    async def inquire(origin: Origin, ask: handshake.Inquire) -> bool:
+    async def inquire(origin: Origin, ask: migration.Inquire) -> bool:
         return ask.move in departures.under_way if ask.of_source else arrivals.is_on(origin, ask.move)
 
-    router = rpc.Router[Origin]()
+    router = envelope.Router[Origin]()
     for kind in for_users:
         router.add(kind, on_behalf)
-    router.add(handshake.Greet, lambda *_: asyncio.sleep(0, preflight.ABILITIES))
-    router.add(handshake.Offer, arrivals.offer)
-    router.add(handshake.Seek, arrivals.seek)
-    router.add(handshake.Compare, arrivals.compare)
-    router.add(handshake.Restore, arrivals.restore)
-    router.add(handshake.Go, arrivals.go)
-    router.add(handshake.Close, arrivals.close)
-    router.add(handshake.Inquire, inquire)
+    router.add(migration.Greet, lambda *_: asyncio.sleep(0, host_checks.ABILITIES))
+    router.add(migration.Offer, arrivals.offer)
+    router.add(migration.Seek, arrivals.seek)
+    router.add(migration.Compare, arrivals.compare)
+    router.add(migration.Restore, arrivals.restore)
+    router.add(migration.Go, arrivals.go)
+    router.add(migration.Close, arrivals.close)
+    router.add(migration.Inquire, inquire)
     return router
 
 
 def main() -> None:
-    daemon.run(Role.MIGRATOR, "Starts, holds and moves this host's tasks. It must run as root.", serve)
+    startup.run(Role.MIGRATOR, "Starts, holds and moves this host's tasks. It must run as root.", serve)

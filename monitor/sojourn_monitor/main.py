@@ -4,19 +4,19 @@ import asyncio
 import logging
 import time
 
-from sojourn import daemon, systemd
-from sojourn.cgroups import Cgroup
+from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
-from sojourn.members import Role
-from sojourn.messages import Observe
-from sojourn.wire import Wire
+from sojourn.membership.members import Role
+from sojourn.messages.reports import Observe
+from sojourn.rpc.zmq_transport import Wire
+from sojourn.system.cgroups import Cgroup
 from sojourn_monitor.sampler import Sampler
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
 
 
-async def serve(setting: daemon.Setting) -> None:
+async def serve(setting: startup.Setting) -> None:
     wire = Wire(setting.identity, setting.members)
     sampler = Sampler(Cgroup(setting.config.local.cgroup))
     log.info("Watching %s, which has %g cores for tasks.", setting.host, sampler.sample().cpus)
@@ -35,4 +35,4 @@ async def serve(setting: daemon.Setting) -> None:
 
 
 def main() -> None:
-    daemon.run(Role.MONITOR, "Reports this host's load to the balancer. It needs no privilege.", serve)
+    startup.run(Role.MONITOR, "Reports this host's load to the balancer. It needs no privilege.", serve)

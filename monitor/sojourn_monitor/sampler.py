@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
-from sojourn import cgroups
-from sojourn.cgroups import Cgroup
-from sojourn.model import Sample, TaskSample
+from sojourn.model.hosts import Sample, TaskSample
+from sojourn.system import cgroups, procfs
+from sojourn.system.cgroups import Cgroup
 
 _SLOW_SECONDS = 10.0  # how often to look at what seldom changes
 _CONTENDED = 0.25  # of the time; below this, CPU use says enough about the run queue
@@ -74,7 +74,7 @@ class Sampler:
         used = max(0.0, busy - (self._rate(self._pods, "cpu", self._pods.cpu_seconds()) or 0.0))
         if cpu_pressure is not None and cpu_pressure < _CONTENDED:
             return used
-        others = cgroups.counter(cgroups.read("/proc/stat"), "procs_running") - 1  # the monitor is one
+        others = cgroups.counter(procfs.read("/proc/stat"), "procs_running") - 1  # the monitor is one
         return max(used, others - sum(task.load for task in tasks))
 
     def _use(self, group: Cgroup) -> _Use | None:
@@ -91,7 +91,7 @@ class Sampler:
         return _Use(used, max(used, runnable, 0 if waited is None else min(1.0, used + waited)))
 
     def _pressure(self, group: Cgroup, resource: str) -> float | None:
-        text = group.read(f"{resource}.pressure") if group.path else cgroups.read(f"/proc/pressure/{resource}")
+        text = group.read(f"{resource}.pressure") if group.path else procfs.read(f"/proc/pressure/{resource}")
         match = re.search(r"total=(\d+)", text)
         rate = self._rate(group, f"{resource}.pressure", int(match[1]) / 1e6) if match else None
         return None if rate is None else round(min(rate, 1.0), 3)
@@ -111,5 +111,5 @@ def _threads(group: Cgroup) -> Iterator[str]:
 def _runnable(threads: list[str]) -> float:
     """From a random few, so that a task of a thousand threads costs no more to watch than one of a dozen."""
     some = random.sample(threads, min(len(threads), _THREADS_LOOKED_AT))
-    running = sum(cgroups.read(f"/proc/{one}/task/{one}/stat").rpartition(") ")[2].startswith("R") for one in some)
+    running = sum(procfs.read(f"/proc/{one}/task/{one}/stat").rpartition(") ")[2].startswith("R") for one in some)
     return running * len(threads) / len(some) if some else 0.0

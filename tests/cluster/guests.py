@@ -3,7 +3,7 @@
 import json
 import time
 
-from sojourn_migrator import waypoints
+from sojourn_migrator import failpoints
 from tests.cluster.lab import Lab
 
 PATIENCE_SECONDS = 900
@@ -39,13 +39,13 @@ class Guests(Lab):
         moves = "find /var/lib/sojourn/migrator/journal -type f | grep -e /arrivals/ -e /departures/"
         return self.script(host, f"{moves} || true; find /sys/fs/cgroup -type d -path '*/cgroup/sojourn*/*'").split()
 
-    def caught_at(self, waypoint, job, destination):
+    def caught_at(self, failpoint, job, destination):
         """A move that is copied ahead, and waits at that place in its destination's side."""
-        sign = self.shared / f"{job}-{waypoint}"
-        trap = self.begin(destination, "python3", "trap.py", f"{waypoints.FOLDER}/{waypoint}", sign.name)
+        sign = self.shared / f"{job}-{failpoint}"
+        trap = self.begin(destination, "python3", "trap.py", f"{failpoints.FOLDER}/{failpoint}", sign.name)
         until(sign.with_suffix(".set").exists, "the trap to be set")
         migrate = self.begin("h1", "migrate", "--mode", "pre-copy", job, destination, user="user1")
-        until(lambda: migrate.poll() is not None or sign.with_suffix(".sprung").exists(), f"the waypoint {waypoint}")
+        until(lambda: migrate.poll() is not None or sign.with_suffix(".sprung").exists(), f"the failpoint {failpoint}")
         assert migrate.poll() is None, migrate.communicate()
         return trap
 

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import msgspec
 
-from sojourn.cgroups import Cgroup, read
-from sojourn_migrator.strays import stat_fields
+from sojourn.system.cgroups import Cgroup
+from sojourn.system.procfs import read
+from sojourn_migrator.linux.process_tree import stat_fields
+from sojourn_testbed.base.installation import PREFIX
 from sojourn_testbed.cluster import Cluster
-from sojourn_testbed.installation import PREFIX
 
 PROGRAMS = Path(__file__).with_name("programs")
 PYTHON = f"{PREFIX}/bin/python"  # of a host, with Sojourn

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import textwrap
 
-from sojourn.cgroups import read
+from sojourn.system.procfs import read
 from tests.cluster.lab import PYTHON, until
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sojourn
-from sojourn.config import BUNDLE_FILE
+from sojourn.config.paths import BUNDLE_FILE
 from tests.cluster.guests import HOSTS, Counter, Guests, until
 from tests.cluster.lab import PROGRAMS
 from tests.manual import ROOT, scripts_under

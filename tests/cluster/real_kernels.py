@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from sojourn.cgroups import mounts, read
-from sojourn_testbed.layout import Layout, roles_of
+from sojourn.system.cgroups import mounts
+from sojourn.system.procfs import read
+from sojourn_testbed.base.layout import Layout, roles_of
 from tests.cluster.guests import HOSTS, PATIENCE_SECONDS, Counter, Guests, until
 from tests.cluster.lab import BY_HAND, PROGRAMS
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sojourn.config import BUNDLE_FILE
-from sojourn_testbed.installation import PREFIX
-from sojourn_testbed.layout import roles_of
+from sojourn.config.paths import BUNDLE_FILE
+from sojourn_testbed.base.installation import PREFIX
+from sojourn_testbed.base.layout import roles_of
 from tests.cluster.lab import PYTHON, until
 from tests.cluster.test_joining import start_as_told, token
 

@@ -1,6 +1,6 @@
 """The user stays in control of a task that is moving.
 
-Each move here is kept from finishing: at a waypoint, or by a link that would take minutes. So a command that has its
+Each move here is kept from finishing: at a failpoint, or by a link that would take minutes. So a command that has its
 effect at all has not waited for the move.
 """
 
@@ -14,9 +14,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from sojourn.cgroups import read
-from sojourn.model import MoveInfo
-from sojourn_migrator import waypoints
+from sojourn.model.moves import MoveInfo
+from sojourn.system.procfs import read
+from sojourn_migrator import failpoints
 from tests.cluster.faults.ambush import ambush, is_wanted, leased
 from tests.cluster.faults.host import Host
 from tests.cluster.lab import Counter, Witnesses, until
@@ -29,9 +29,9 @@ class PythonHost(Host):
     def tally_pid(self, job):
         return next(pid for pid in self.processes(job, ["load/sojourn"]) if read(f"/proc/{pid}/comm") == "python3\n")
 
-    def holding(self, waypoint):
+    def holding(self, failpoint):
         """A listener that accepts nobody keeps every move that comes there waiting, until it is closed."""
-        (path := self.path(f"{waypoints.FOLDER}/{waypoint}")).parent.mkdir(0o700, exist_ok=True)
+        (path := self.path(f"{failpoints.FOLDER}/{failpoint}")).parent.mkdir(0o700, exist_ok=True)
         return socket.create_server(str(path), family=socket.AF_UNIX)
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from sojourn.model import HostState
+from sojourn.model.hosts import HostState
 from tests.cluster.sharing import await_host
 from tests.sojourn.feeds.pools import host, task
 from tests.sojourn.feeds.site import Site

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from sojourn.text import MIB
-from sojourn_migrator.keeper import criu
+from sojourn_migrator.keeper import criu_launcher
 from sojourn_migrator.memory import layout
-from sojourn_migrator.stream import mirror
+from sojourn_migrator.stream import memory_sender
 from tests.cluster.churning import TRACKERS, Churn, frozen_bytes, set_moves
 from tests.cluster.lab import Counter, bytes_in, until
 
@@ -79,7 +79,7 @@ def alter(lab, host, module, old, new):
 
 def test_a_source_whose_kernel_cannot_scan_pages_as_before_linux_6_7(fresh):
     alter(fresh, "h1", layout, "_PROTECT_MATCHING = 0xC0606610", "_PROTECT_MATCHING = 0xC060661F")
-    alter(fresh, "h1", criu, '{"LD_PRELOAD"', '{"CRIU_FAULT": "135", "LD_PRELOAD"')  # FI_DONT_USE_PAGEMAP_SCAN
+    alter(fresh, "h1", criu_launcher, '{"LD_PRELOAD"', '{"CRIU_FAULT": "135", "LD_PRELOAD"')  # FI_DONT_USE_PAGEMAP_SCAN
     assert "found by hashes" in fresh.sh("h1", "sojourn", "doctor", expect=None).stdout
     churn = Churn(fresh, seed=3)
     for host in ("h2", "h1", "h3"):
@@ -107,7 +107,7 @@ def test_a_child_that_is_forked_in_the_fill_gets_its_memory_and_breaks_no_limit(
 
 
 def test_without_the_last_round_the_audit_refuses_and_the_task_finds_a_wrong_page(fresh):
-    alter(fresh, "h1", mirror, "        yield from self.changes(whole=last)\n", "")
+    alter(fresh, "h1", memory_sender, "        yield from self.changes(whole=last)\n", "")
     counter = Counter(fresh, ballast_mib=16)
     audited = fresh.ask("h1", "migrate", counter.job, "h2", "--mode", "pre-copy", "--audit", expect=1)
     assert "The audit found" in audited["reasons"][0]["message"]

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from sojourn.cgroups import counter
+from sojourn.system.cgroups import counter
 from tests.cluster.churning import set_moves
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.cases import FAULTS, MODES, STEPS, Case

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from sojourn.config import BUNDLE_FILE
-from sojourn_testbed.layout import roles_of
+from sojourn.config.paths import BUNDLE_FILE
+from sojourn_testbed.base.layout import roles_of
 from tests.cluster.lab import BY_HAND, Counter, until
 from tests.cluster.sharing import await_host
 

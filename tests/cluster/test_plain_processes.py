@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from sojourn.cgroups import Cgroup
+from sojourn.system.cgroups import Cgroup
 from tests.cluster.lab import until
 
 PRELUDE = """

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from sojourn_migrator.keeper.privileges import KEYCTL
-from sojourn_migrator.stream.conduit import PORT
+from sojourn.system.libc import NATIVE
+from sojourn_migrator.stream.tcp_connection import PORT
 from tests.cluster.lab import Counter, until
 
 PYTHON = "/opt/sojourn-testbed/bin/python"
@@ -237,10 +237,11 @@ def test_an_adopted_process_keeps_its_bounds(lab):
 
 
 def test_tasks_share_no_keyring_with_their_migrator_or_each_other(lab):
+    keyctl = NATIVE["keyctl"]
     """As under systemd, or after `sudo`, the migrator has a session keyring."""
     add = "import ctypes; call = ctypes.CDLL(None).syscall\n"
-    add += f"add = lambda name: call({KEYCTL - 2}, b'user', name, b'x', ctypes.c_size_t(1), -3)\n"
-    start = f"call({KEYCTL}, 1, None); assert add(b'roots-key') > 0; from sojourn_testbed.cluster import Cluster\n"
+    add += f"add = lambda name: call({keyctl - 2}, b'user', name, b'x', ctypes.c_size_t(1), -3)\n"
+    start = f"call({keyctl}, 1, None); assert add(b'roots-key') > 0; from sojourn_testbed.cluster import Cluster\n"
     lab.daemon("h1", "migrator", "kill")
     subprocess.run(
         [sys.executable, "-c", f"{add}{start}Cluster('{lab.name}').daemon('h1', 'migrator', 'start')"], check=True

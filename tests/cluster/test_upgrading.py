@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from sojourn.cgroups import read
+from sojourn.system.procfs import read
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
 from tests.cluster.lab import PYTHON, Counter, until

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from ipaddress import IPv4Address
 
-from sojourn_migrator.network.plan import mac_of
+from sojourn_migrator.network.interface_names import mac_of
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
 from tests.cluster.handover import leave_in_doubt

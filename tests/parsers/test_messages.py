@@ -10,20 +10,21 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 import sojourn_migrator.main  # noqa: F401  (it loads every module that has a request)
-from sojourn import channel, joining, messages, rpc  # noqa: F401
-from sojourn.client import Client
-from sojourn.model import User
-from sojourn_migrator.keeper.protocol import Charter
+from sojourn.client.connection import Client
+from sojourn.messages import commands
+from sojourn.model.record import User
+from sojourn.rpc import envelope, unix
+from sojourn_migrator.messages.keeper_config import Charter
 from tests.parsers.dice import REFUSED, outcome, seeded
+from tests.released.shapes import REQUESTS
 
 ASKS = sorted(
-    (kind for kind in rpc.Ask.__subclasses__() if kind.__module__.startswith("sojourn")),
+    (kind for kind in envelope.Ask.__subclasses__() if kind.__module__.startswith("sojourn")),
     key=lambda kind: (kind.__module__, kind.__name__),
 )
-PROTOCOLS = ["sojourn.joining", "sojourn.messages"] + [
-    f"sojourn_migrator.{name}"
-    for name in ("checkpoint.requests", "deputy", "handshake", "keeper.protocol", "network.probe")
-]
+PROTOCOLS = sorted(
+    [*(module for modules in REQUESTS.values() for module in modules), "sojourn_migrator.messages.user_helper"]
+)
 MALFORMED = r"^A message is malformed: "
 
 
@@ -38,7 +39,7 @@ def router_for(kind, reply, heard):
         heard.append(ask)
         return reply
 
-    router = rpc.Router()
+    router = envelope.Router()
     router.add(kind, handler)
     return router
 
@@ -51,39 +52,41 @@ def test_no_protocol_is_left_out():
 @seeded(12)
 def test_each_request_and_reply_arrives_whole_or_is_malformed(protocol, dice):
     for kind in (kind for kind in ASKS if kind.__module__ == protocol):
-        ask, reply, heard = dice.value(kind), dice.value(rpc._reply_type(kind)), []
-        router, request = router_for(kind, reply, heard), rpc.request(7, ask, dice.value(User | None))
-        response = answered(router, rpc.decode(rpc.encode(request), rpc.Request))
+        ask, reply, heard = dice.value(kind), dice.value(envelope._reply_type(kind)), []
+        router, request = router_for(kind, reply, heard), envelope.request(7, ask, dice.value(User | None))
+        response = answered(router, envelope.decode(envelope.encode(request), envelope.Request))
         assert heard == [ask]
-        assert rpc.result(ask, rpc.decode(rpc.encode(response), rpc.Response)) == reply
+        assert envelope.result(ask, envelope.decode(envelope.encode(response), envelope.Response)) == reply
         for _ in range(4):
             heard.clear()
             refusal = answered(router, replace(request, body=Raw(dice.spoiled(bytes(request.body), msgspec.msgpack))))
             assert refusal.error.startswith("A message is malformed") if refusal.error else type(heard.pop()) is kind
             assert not heard
-            rpc.encode(refusal)
+            envelope.encode(refusal)
             body = Raw(dice.spoiled(bytes(response.body), msgspec.msgpack))
-            outcome(lambda spoiled: rpc.result(ask, spoiled), replace(response, body=body), MALFORMED)  # noqa: B023
+            outcome(lambda spoiled: envelope.result(ask, spoiled), replace(response, body=body), MALFORMED)  # noqa: B023
 
 
 @seeded(60)
 def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
-    ask = dice.value(messages.Find)
-    router, data = router_for(messages.Find, (), []), rpc.encode(rpc.request(7, ask, dice.value(User)))
+    ask = dice.value(commands.Find)
+    router, data = router_for(commands.Find, (), []), envelope.encode(envelope.request(7, ask, dice.value(User)))
     for _ in range(20):
-        request = outcome(lambda one: rpc.decode(one, rpc.Request), dice.spoiled(data, msgspec.msgpack), MALFORMED)
+        request = outcome(
+            lambda one: envelope.decode(one, envelope.Request), dice.spoiled(data, msgspec.msgpack), MALFORMED
+        )
         if request is not REFUSED:
-            response = rpc.decode(rpc.encode(answered(router, request)), rpc.Response)
+            response = envelope.decode(envelope.encode(answered(router, request)), envelope.Response)
             assert response.id == request.id
-            outcome(lambda one: rpc.result(ask, one), response, "malformed|is not taken")
+            outcome(lambda one: envelope.result(ask, one), response, "malformed|is not taken")
 
 
 @seeded(30)
 def test_a_keepers_charter_arrives_whole_or_is_malformed(dice):
-    data = rpc.encode(charter := dice.value(Charter))
-    assert rpc.decode(data, Charter) == charter
+    data = envelope.encode(charter := dice.value(Charter))
+    assert envelope.decode(data, Charter) == charter
     for _ in range(10):
-        outcome(lambda one: rpc.decode(one, Charter), dice.spoiled(data, msgspec.msgpack), MALFORMED)
+        outcome(lambda one: envelope.decode(one, Charter), dice.spoiled(data, msgspec.msgpack), MALFORMED)
 
 
 async def converse(stream):
@@ -93,24 +96,24 @@ async def converse(stream):
         near.sendall(stream)
         near.shutdown(socket.SHUT_WR)
         reader, writer = await asyncio.open_unix_connection(sock=far)
-        router = router_for(messages.Find, (), heard := [])
-        await channel.serve(router, None, reader, writer, 1, router.kinds)
+        router = router_for(commands.Find, (), heard := [])
+        await unix.serve(router, None, reader, writer, 1, router.kinds)
         await writer.wait_closed()
         data, replies = b"", []
         with suppress(ConnectionResetError):
             while part := near.recv(1 << 16):
                 data += part
     while data:
-        end = rpc.LENGTH.size + rpc.LENGTH.unpack_from(data)[0]
-        replies.append(rpc.decode(data[rpc.LENGTH.size : end], rpc.Response))
+        end = envelope.LENGTH.size + envelope.LENGTH.unpack_from(data)[0]
+        replies.append(envelope.decode(data[envelope.LENGTH.size : end], envelope.Response))
         data = data[end:]
     return heard, replies
 
 
 @seeded(40)
 def test_a_commands_socket_serves_all_that_comes_before_any_damage(dice):
-    asks = dice.some(lambda: dice.value(messages.Find), 4, 1)
-    stream = b"".join(rpc.frame(rpc.request(number, ask)) for number, ask in enumerate(asks))
+    asks = dice.some(lambda: dice.value(commands.Find), 4, 1)
+    stream = b"".join(envelope.frame(envelope.request(number, ask)) for number, ask in enumerate(asks))
 
     async def scenario():
         heard, replies = await converse(stream)
@@ -131,10 +134,10 @@ def test_a_command_reads_a_reply_or_says_what_is_wrong_with_it(dice):
             client._socket = near
             far.sendall(reply)
             far.shutdown(socket.SHUT_WR)
-            return client.call(messages.ListHosts(), 120)
+            return client.call(commands.ListHosts(), 120)
 
-    hosts = dice.value(messages.Hosts)
-    reply = rpc.frame(rpc.Response(1, 0, Raw(rpc.encode(hosts))))
+    hosts = dice.value(commands.Hosts)
+    reply = envelope.frame(envelope.Response(1, 0, Raw(envelope.encode(hosts))))
     assert call(reply) == hosts
     for _ in range(10):
         outcome(call, dice.damaged(reply), f"{MALFORMED}|went away")

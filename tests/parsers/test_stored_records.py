@@ -10,19 +10,22 @@ import pytest
 from msgspec.structs import replace
 from zmq.utils import z85
 
-from sojourn import config, lore
-from sojourn.balancer.replica import Replica
-from sojourn.balancer.store import Amend, Clear, Put, Remove, Store, Unwritable
+from sojourn.balancer.storage.etcd_log import Replica
+from sojourn.balancer.storage.sqlite_store import Amend, Clear, Put, Remove, Store, Unwritable
+from sojourn.config import schema
 from sojourn.errors import SojournError
-from sojourn.members import Identity
-from sojourn.messages import Claim
-from sojourn.model import MoveInfo, Notice, TaskInfo
-from sojourn_migrator.arrival import ArrivalRecord
-from sojourn_migrator.criu import build
-from sojourn_migrator.departure import DepartureRecord
-from sojourn_migrator.hosting.door import Marks
-from sojourn_migrator.journal import Entry, Journal
-from sojourn_migrator.task import TaskRecord
+from sojourn.membership import roster_file
+from sojourn.membership.members import Identity
+from sojourn.messages.reports import Claim
+from sojourn.model.moves import MoveInfo
+from sojourn.model.signals import Notice
+from sojourn.model.tasks import TaskInfo
+from sojourn_migrator.criu import installation
+from sojourn_migrator.host.availability import Marks
+from sojourn_migrator.move.incoming import ArrivalRecord
+from sojourn_migrator.move.outgoing import DepartureRecord
+from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.tasks.task import TaskRecord
 from tests.parsers.dice import ODD_VALUES, REFUSED, outcome, seeded
 
 
@@ -50,13 +53,13 @@ def test_a_daemons_key(folder, dice):
 
 @seeded(30)
 def test_the_roster(folder, dice):
-    learned, path = replace(dice.value(lore.Lore), format=lore.FORMAT_VERSION), folder / "roster.json"
-    lore.save(path, learned)
-    assert lore.load(path) == learned
+    learned, path = replace(dice.value(roster_file.Lore), format=roster_file.FORMAT_VERSION), folder / "roster.json"
+    roster_file.save(path, learned)
+    assert roster_file.load(path) == learned
     data = path.read_bytes()
     for _ in range(15):
         outcome(
-            reading(path, lore.load),
+            reading(path, roster_file.load),
             dice.spoiled(data, msgspec.json),
             f"^{re.escape(str(path))} (cannot be read|is of format)",
         )
@@ -64,15 +67,15 @@ def test_the_roster(folder, dice):
 
 @seeded(30)
 def test_the_choice_of_criu(folder, dice):
-    choice = replace(dice.value(build.Build), command=(sys.executable,), format=build.FORMAT_VERSION)
+    choice = replace(dice.value(installation.Build), command=(sys.executable,), format=installation.FORMAT_VERSION)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "CHOICE_FILE", folder / "choice.json")
-        load = reading(build.CHOICE_FILE, lambda _: build.chosen())
+        patch.setattr(installation, "CHOICE_FILE", folder / "choice.json")
+        load = reading(installation.CHOICE_FILE, lambda _: installation.chosen())
         assert load(msgspec.json.encode(choice)) == choice
         data = msgspec.json.encode(replace(choice, command=("/bin/sh",)))  # the same on every machine
         for _ in range(15):
             found = outcome(load, dice.spoiled(data, msgspec.json), "Run `sojourn setup`|from a later Sojourn")
-            assert found is REFUSED or found.format <= build.FORMAT_VERSION
+            assert found is REFUSED or found.format <= installation.FORMAT_VERSION
 
 
 @pytest.mark.parametrize("kind", [TaskRecord, DepartureRecord, ArrivalRecord, MoveInfo, Marks])
@@ -149,7 +152,7 @@ def replica(folder):
     """It connects to nothing until it is loaded."""
     (secret := folder / "secret").write_text("0123456789abcdef" * 4)
     secret.chmod(0o600)
-    return Replica(config.Etcd(secret_file=str(secret)), None)
+    return Replica(schema.Etcd(secret_file=str(secret)), None)
 
 
 @seeded(40)

@@ -13,22 +13,22 @@ import pytest
 import xxhash
 from msgspec.structs import replace
 
-from sojourn import rpc
 from sojourn.errors import SojournError
+from sojourn.rpc import envelope
 from sojourn.text import MIB
-from sojourn_migrator import spool
 from sojourn_migrator.checkpoint import archive
-from sojourn_migrator.criu import build, image
+from sojourn_migrator.criu import image, installation
 from sojourn_migrator.criu.pagemap import Pagemap, Span
-from sojourn_migrator.keeper.protocol import IMAGES, STORE
-from sojourn_migrator.obstacles import Refusal
-from sojourn_migrator.stream import conduit
-from sojourn_migrator.stream.intake import Intake
+from sojourn_migrator.messages.keeper import IMAGES, STORE
+from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.storage import spool
+from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.stream.checksum_sink import Intake
 from sojourn_migrator.stream.pieces import AREAS, Data, Header, Mirrored, Node, Pages, Piece
 from sojourn_migrator.stream.unpacker import Unpacker
 from tests.parsers.dice import REFUSED, outcome, seeded
 
-KEY = bytes(range(conduit.KEY_BYTES))
+KEY = bytes(range(tcp_connection.KEY_BYTES))
 # No device is among them, and a link can lead only to the test's own folder.
 MODES = (stat.S_IFREG | 0o644, stat.S_IFREG | 0o4755, stat.S_IFDIR | 0o755, stat.S_IFLNK | 0o777, stat.S_IFIFO, 0, -1)
 NAMES = (b"a", b"a", b"a", b"b", b"b", b"victim", b"pagemap-1.img", b"..", b"", b"a/..", b"\0", b"\xff" * 300)
@@ -52,10 +52,10 @@ def some_chunks(dice):
 
 @seeded(40)
 def test_a_chunks_header_arrives_whole_or_is_malformed(dice):
-    data = rpc.encode(header := dice.value(Header))
-    assert rpc.decode(data, Header) == header
+    data = envelope.encode(header := dice.value(Header))
+    assert envelope.decode(data, Header) == header
     for _ in range(15):
-        outcome(lambda one: rpc.decode(one, Header), dice.spoiled(data, msgspec.msgpack), "is malformed")
+        outcome(lambda one: envelope.decode(one, Header), dice.spoiled(data, msgspec.msgpack), "is malformed")
 
 
 class Shelf:
@@ -79,8 +79,10 @@ def connected():
 def received(stream):
     near, far = connected()
     with near, far:
-        receiver = conduit.Receiver(KEY, shelf := Shelf())
-        assert receiver.admits(far, conduit.AESGCM(KEY).encrypt(conduit._nonce(conduit._GREETING, 0), b"", None))
+        receiver = tcp_connection.Receiver(KEY, shelf := Shelf())
+        assert receiver.admits(
+            far, tcp_connection.AESGCM(KEY).encrypt(tcp_connection._nonce(tcp_connection._GREETING, 0), b"", None)
+        )
         near.sendall(stream)
         near.shutdown(socket.SHUT_WR)
         receiver.run()
@@ -91,11 +93,11 @@ def received(stream):
 def test_the_sealed_stream_gives_what_was_sent_as_far_as_any_damage(dice):
     chunks, (near, far) = some_chunks(dice), connected()
     with near, far, far.makefile("rb") as file:
-        sealed = conduit._Sealed(near, KEY, conduit._OUTWARD, conduit._BACK)
+        sealed = tcp_connection._Sealed(near, KEY, tcp_connection._OUTWARD, tcp_connection._BACK)
         for pieces, payload in chunks:
-            sealed.send(rpc.encode(Header(pieces)))
+            sealed.send(envelope.encode(Header(pieces)))
             sealed.send(payload)
-        sealed.send(rpc.encode(Header((), last=True)))
+        sealed.send(envelope.encode(Header((), last=True)))
         sealed.close()
         stream = file.read()
     assert received(stream) == (chunks, True)
@@ -134,9 +136,11 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
     def give(pieces, payload=None):
         """The receiver tells the source of these two kinds of error, and of no other."""
         size = sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | Mirrored))
-        with closing(Intake(Unpacker(pod, build.chosen(), MIB))) as intake:
+        with closing(Intake(Unpacker(pod, installation.chosen(), MIB))) as intake:
             try:
-                intake.take(rpc.decode(rpc.encode(Header(pieces)), Header).pieces, memoryview(payload or bytes(size)))
+                intake.take(
+                    envelope.decode(envelope.encode(Header(pieces)), Header).pieces, memoryview(payload or bytes(size))
+                )
                 intake.finish()
             except (SojournError, OSError) as error:
                 assert getattr(error, "errno", None) != errno.EBADF  # noqa: PT017
@@ -180,7 +184,7 @@ def test_a_checkpoint_is_read_whole_or_refused_by_name(folder, dice):
 
 @seeded(40)
 def test_a_pagemap(dice):
-    criu = build.chosen()
+    criu = installation.chosen()
     formats = criu.module("images.pagemap_pb2")
     spans = dice.some(
         lambda: Span(PAGESIZE * dice.getrandbits(35), PAGESIZE * dice.randint(1, 999), dice.random() < 0.5)

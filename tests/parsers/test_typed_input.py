@@ -10,10 +10,10 @@ import signal
 import msgspec
 import pytest
 
-from sojourn import config, hours
 from sojourn.cli.keyboard import parse_key
-from sojourn.members import Member, Members, MembersFile, Role
-from sojourn.names import parse_signal
+from sojourn.config import hours, schema
+from sojourn.membership.members import Member, Members, MembersFile, Role
+from sojourn.model.selectors import parse_signal
 from sojourn.simulator import traces, workload
 from sojourn.text import KIB, parse_duration, parse_size
 from tests.parsers.dice import REFUSED, outcome, seeded
@@ -124,10 +124,10 @@ def some_settings(dice):
 
 @seeded(60)
 def test_the_configuration(file, dice):
-    load, table = reading(file, config.load), some_settings(dice)
+    load, table = reading(file, schema.load), some_settings(dice)
     data = msgspec.toml.encode(table)
     found = load(dice.choice((data, data.decode().replace("\n", "\r\n").encode("utf-16"))))
-    assert (found.balance, found.local) == (config.Balance(**table["balance"]), config.Local(**table["local"]))
+    assert (found.balance, found.local) == (schema.Balance(**table["balance"]), schema.Local(**table["local"]))
     assert (found.jobs.vacate_time, found.network.range) == (table["jobs"]["vacate_time"], table["network"]["range"])
     assert found.rules("lab-7").gpus == table["hosts"]["lab-*"].get("gpus")
     for _ in range(8):

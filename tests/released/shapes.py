@@ -12,21 +12,28 @@ from enum import Enum
 
 import msgspec
 
-from sojourn import rpc
+from sojourn.feeds import records as feed_records
+from sojourn.packets import frames
+from sojourn.rpc import envelope
+from sojourn_migrator.stream import pieces
 
-# A deputy's requests are left out, since a deputy never outlives the migrator that started it.
-REQUESTS = (
-    "sojourn.joining",
-    "sojourn.messages",
-    "sojourn_migrator.checkpoint.requests",
-    "sojourn_migrator.handshake",
-    "sojourn_migrator.keeper.protocol",
-    "sojourn_migrator.network.probe",
-)
+# The keys are the labels under which the releases' samples list the messages, so they stay when code moves.
+# A user helper's requests are left out, since a helper never outlives the migrator that started it.
+REQUESTS = {
+    "sojourn.joining": ["sojourn.messages.joining"],
+    "sojourn.messages": [f"sojourn.messages.{name}" for name in ("commands", "orders", "reports", "task_requests")],
+    "sojourn_migrator.checkpoint.requests": ["sojourn_migrator.messages.checkpoints"],
+    "sojourn_migrator.handshake": ["sojourn_migrator.messages.migration"],
+    "sojourn_migrator.keeper.protocol": ["sojourn_migrator.messages.keeper"],
+    "sojourn_migrator.network.probe": ["sojourn_migrator.host.network_check"],
+}
 OTHERS = {
-    "sojourn.feeds.records": ("News", "Snapshot"),
-    "sojourn.rpc": ("Request", "Response"),
-    "sojourn_migrator.stream.pieces": ("Header",),
+    "sojourn.feeds.records.News": feed_records.News,
+    "sojourn.feeds.records.Snapshot": feed_records.Snapshot,
+    "sojourn.packets.frames.Outcome": frames.Outcome,
+    "sojourn.rpc.Request": envelope.Request,
+    "sojourn.rpc.Response": envelope.Response,
+    "sojourn_migrator.stream.pieces.Header": pieces.Header,
 }
 _RECORD = re.compile(r"<([\w.]+)>")
 _LIMITS = ("gt", "ge", "lt", "le", "pattern", "min_length", "max_length")
@@ -35,14 +42,13 @@ _LIMITS = ("gt", "ge", "lt", "le", "pattern", "min_length", "max_length")
 def present():
     """Return the messages of the Sojourn that is imported, and the records in them."""
     messages, records = {}, {}
-    for name in REQUESTS:
-        for kind in _subclasses(name, rpc.Ask):
+    for label, modules in REQUESTS.items():
+        for kind in (kind for module in modules for kind in _subclasses(module, envelope.Ask)):
             reply = typing.get_args(kind.__orig_bases__[0])[0]
-            messages[f"{name}.{kind.__name__}"] = f"{describe(kind, records)} -> {describe(reply, records)}"
-    frames = importlib.import_module("sojourn.packets.frames")
-    others = [getattr(importlib.import_module(name), kind) for name, kinds in OTHERS.items() for kind in kinds]
-    for kind in (*others, *_subclasses(frames.__name__, frames.Message), frames.Outcome):
-        messages[f"{kind.__module__}.{kind.__name__}"] = describe(kind, records)
+            messages[f"{label}.{kind.wire_name}"] = f"{describe(kind, records)} -> {describe(reply, records)}"
+    for kind in _subclasses(frames.__name__, frames.Message):
+        messages[f"sojourn.packets.frames.{kind.__struct_config__.tag}"] = describe(kind, records)
+    messages |= {label: describe(kind, records) for label, kind in OTHERS.items()}
     return {"messages": dict(sorted(messages.items())), "records": dict(sorted(records.items()))}
 
 

@@ -11,29 +11,34 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from sojourn import config, lore, tokens
-from sojourn.balancer.election import Election
-from sojourn.balancer.etcd import Etcd
-from sojourn.balancer.store import Store
+from sojourn.balancer.storage.election import Election
+from sojourn.balancer.storage.etcd_client import Etcd
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config import schema
 from sojourn.feeds import records
-from sojourn.members import Identity, Members
+from sojourn.membership import roster_file, tokens
+from sojourn.membership.members import Identity, Members
 from sojourn.packets.fingerprint import fingerprint
 from sojourn.packets.frames import Outcome
 from sojourn.packets.ledger import Ledger
-from sojourn_migrator import spool
+from sojourn_migrator.admin import criu_bundle, installed_files
 from sojourn_migrator.checkpoint import archive
-from sojourn_migrator.criu import build, bundle
-from sojourn_migrator.journal import Journal
-from sojourn_migrator.keeper import protocol as keeper
-from sojourn_migrator.membership import inventory
-from sojourn_migrator.memory.ranges import Ranges
-from sojourn_migrator.network.directory import Directory
-from sojourn_migrator.pod import Pod, Yard
+from sojourn_migrator.criu import installation
+from sojourn_migrator.linux import process_identity
+from sojourn_migrator.linux.ranges import Ranges
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.network.hosts_file import Directory
+from sojourn_migrator.storage import spool
+from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream.pieces import Piece
+from sojourn_migrator.tasks.pod import Pod, Yard
 from tests.released.values import plain, without_additions
 from tests.released.write_samples import JOURNALS
-from tests.sojourn.balancer.test_replica import leading, server  # noqa: F401  (a fixture)
-from tests.sojourn.test_wire import in_a_loop
+from tests.sojourn.balancer.storage.test_etcd_log import (
+    leading,
+    server,  # noqa: F401  (a fixture)
+)
+from tests.sojourn.rpc.test_zmq_transport import in_a_loop
 
 RELEASES = ("098d253",)
 
@@ -60,13 +65,15 @@ def test_the_journal(samples, written, name):
 
 
 def test_a_live_pods_files_and_its_spool(samples, written):
-    pod = Pod(Yard(samples, config.Config(), None, None, None), "pod")
+    pod = Pod(Yard(samples, schema.Config(), None, None, None), "pod")
     first, cursor, dropped_first = spool.read(pod.folder / spool.FOLDER, 0)
     second, cursor, dropped_second = spool.read(pod.folder / spool.FOLDER, cursor)
     assert (dropped_first, dropped_second, cursor) == (False, False, spool.end(pod.folder / spool.FOLDER))
     found = {
         "ending": pod.ending(),
-        "strays": msgspec.json.decode((pod.folder / keeper.STRAYS_FILE).read_bytes(), type=list[keeper.Stray]),
+        "strays": msgspec.json.decode(
+            (pod.folder / keeper.STRAYS_FILE).read_bytes(), type=list[process_identity.Stray]
+        ),
         "hidden": list(Ranges.load((pod.folder / f"{keeper.HIDDEN_PREFIX}301").read_bytes())),
         "output": first + second,
         "end": cursor,
@@ -149,9 +156,9 @@ def test_a_ledger(samples, written):
 @pytest.mark.parametrize(
     ("name", "file", "load"),
     [
-        ("configuration", "sojourn.toml", config.load),
+        ("configuration", "sojourn.toml", schema.load),
         ("members", "members.toml", lambda path: Members(path).in_file()),
-        ("roster", "roster.json", lore.load),
+        ("roster", "roster.json", roster_file.load),
         ("daemons_key", "key", Identity.load_or_make),
         ("token", "token", lambda path: tokens.parse(path.read_text())),
         ("feed", "snapshot.json", lambda path: msgspec.json.decode(path.read_bytes(), type=records.Snapshot)),
@@ -162,13 +169,13 @@ def test_a_file_of_one_record(samples, written, name, file, load):
 
 
 def test_the_choice_of_criu(samples, written, monkeypatch):
-    monkeypatch.setattr(build, "CHOICE_FILE", samples / "choice.json")
-    assert_same(build.chosen(), written["choice_of_criu"])
+    monkeypatch.setattr(installation, "CHOICE_FILE", samples / "choice.json")
+    assert_same(installation.chosen(), written["choice_of_criu"])
 
 
 def test_a_bundle_of_criu(samples, written, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    unpacked = bundle.unpack((samples / "bundle.zip").read_bytes(), "The sample", samples)
+    unpacked = criu_bundle.unpack((samples / "bundle.zip").read_bytes(), "The sample", samples)
     root = Path(unpacked.pycriu).parent
     files = {name: (root / name).read_text() for name in written["bundle_of_criu"]["files"]}
     assert {"version": unpacked.version, "files": files} == written["bundle_of_criu"]
@@ -176,6 +183,6 @@ def test_a_bundle_of_criu(samples, written, monkeypatch):
 
 
 def test_what_joining_has_added(samples, written, monkeypatch):
-    monkeypatch.setattr(inventory, "STATE_FOLDER", samples)
-    monkeypatch.setattr(inventory, "FILE", samples / "installed.json")
-    assert_same(inventory.Inventory().added, written["installed"])
+    monkeypatch.setattr(installed_files, "STATE_FOLDER", samples)
+    monkeypatch.setattr(installed_files, "FILE", samples / "installed.json")
+    assert_same(installed_files.Inventory().added, written["installed"])

@@ -19,33 +19,38 @@ from unittest import mock
 import msgspec
 from msgspec.structs import replace
 
-from sojourn import config, lore, tokens
-from sojourn.balancer.admission import Submission
-from sojourn.balancer.election import Election
-from sojourn.balancer.etcd import Etcd
-from sojourn.balancer.fates import Forgotten
-from sojourn.balancer.replica import Replica
-from sojourn.balancer.store import Store
+from sojourn.balancer.state.lost_tasks import Forgotten
+from sojourn.balancer.state.submission import Submission
+from sojourn.balancer.storage.election import Election
+from sojourn.balancer.storage.etcd_client import Etcd
+from sojourn.balancer.storage.etcd_log import Replica
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config import schema
 from sojourn.feeds import records
-from sojourn.members import Identity, Member, MembersFile, Role
-from sojourn.messages import Claim
-from sojourn.model import Joined, Launch, MoveInfo, Names, Notice, TaskInfo
+from sojourn.membership import roster_file, tokens
+from sojourn.membership.members import Identity, Member, MembersFile, Role
+from sojourn.messages.reports import Claim
+from sojourn.model.hosts import Joined, Names
+from sojourn.model.moves import MoveInfo
+from sojourn.model.signals import Notice
+from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.packets.fingerprint import fingerprint
 from sojourn.packets.frames import Outcome
 from sojourn.packets.ledger import Ledger
-from sojourn_migrator import spool
-from sojourn_migrator.arrival import ArrivalRecord
+from sojourn_migrator.admin import criu_bundle, installed_files
 from sojourn_migrator.checkpoint import archive
-from sojourn_migrator.criu import build, bundle
-from sojourn_migrator.departure import DepartureRecord
-from sojourn_migrator.hosting.door import Marks
-from sojourn_migrator.journal import Journal
-from sojourn_migrator.keeper import protocol as keeper
-from sojourn_migrator.membership import inventory
-from sojourn_migrator.memory.ranges import Ranges
-from sojourn_migrator.network import directory
+from sojourn_migrator.criu import installation
+from sojourn_migrator.host.availability import Marks
+from sojourn_migrator.linux import process_identity
+from sojourn_migrator.linux.ranges import Ranges
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.move.incoming import ArrivalRecord
+from sojourn_migrator.move.outgoing import DepartureRecord
+from sojourn_migrator.network import hosts_file
+from sojourn_migrator.storage import spool
+from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import pieces
-from sojourn_migrator.task import TaskRecord
+from sojourn_migrator.tasks.task import TaskRecord
 from tests import etcd
 from tests.released import shapes
 from tests.released.examples import example, key
@@ -119,7 +124,11 @@ async def journal(folder):
 
 
 async def pod(folder):
-    ending, strays, hidden = example(keeper.Ending), [example(keeper.Stray)], [(0x400000, 0x600000), (1 << 46, 1 << 47)]
+    ending, strays, hidden = (
+        example(keeper.Ending),
+        [example(process_identity.Stray)],
+        [(0x400000, 0x600000), (1 << 46, 1 << 47)],
+    )
     (output := folder / "pod" / spool.FOLDER).mkdir(parents=True)
     (folder / "pod" / keeper.EXIT_FILE).write_bytes(msgspec.json.encode(ending))
     (folder / "pod" / keeper.STRAYS_FILE).write_bytes(msgspec.json.encode(strays))
@@ -135,8 +144,8 @@ async def pod(folder):
 
 async def names(folder):
     known = Names(7, 0, {"k3f9-0": "10.201.0.2", "k3f9-1": "10.201.0.3"})
-    with mock.patch.object(directory, "read", return_value="127.0.0.1 localhost\n"):
-        directory.Directory(folder / "names").learn(known)
+    with mock.patch.object(hosts_file, "read", return_value="127.0.0.1 localhost\n"):
+        hosts_file.Directory(folder / "names").learn(known)
     return known
 
 
@@ -198,7 +207,7 @@ async def store_in_etcd(folder):
         try:
             (secret_file := Path(scratch, "secret")).write_text(secret)
             secret_file.chmod(0o600)
-            settings = config.Etcd(address, secret_file=str(secret_file))
+            settings = schema.Etcd(address, secret_file=str(secret_file))
             await (election := Election(settings, "h1")).win()
             async with asyncio.TaskGroup() as group:
                 holding = group.create_task(election.hold())
@@ -230,7 +239,7 @@ async def ledger(folder):
 
 async def configuration(folder):
     (folder / "sojourn.toml").write_text(CONFIGURATION)
-    return config.load(folder / "sojourn.toml")
+    return schema.load(folder / "sojourn.toml")
 
 
 async def members(folder):
@@ -240,7 +249,9 @@ async def members(folder):
 
 
 async def roster(folder):
-    lore.save(folder / "roster.json", learned := replace(example(lore.Lore), format=lore.FORMAT_VERSION))
+    roster_file.save(
+        folder / "roster.json", learned := replace(example(roster_file.Lore), format=roster_file.FORMAT_VERSION)
+    )
     return learned
 
 
@@ -250,8 +261,10 @@ async def daemons_key(folder):
 
 
 async def choice_of_criu(folder):
-    with mock.patch.multiple(build, CRIU_FOLDER=folder, CHOICE_FILE=folder / "choice.json"):
-        build.choose(chosen := build.Build(("/bin/sh", "criu"), "/usr/lib/python3/dist-packages/pycriu", "4.2.1"))
+    with mock.patch.multiple(installation, CRIU_FOLDER=folder, CHOICE_FILE=folder / "choice.json"):
+        installation.choose(
+            chosen := installation.Build(("/bin/sh", "criu"), "/usr/lib/python3/dist-packages/pycriu", "4.2.1")
+        )
     return chosen
 
 
@@ -262,16 +275,16 @@ async def bundle_of_criu(folder):
         for name, text in files.items():
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_text(text)
-        with mock.patch.object(bundle, "_libraries", return_value={"lib/ld.so": Path(scratch, "lib/ld.so")}):
-            data = bundle.pack(build.Build((f"{scratch}/criu",), f"{scratch}/pycriu", "4.2.1"))
+        with mock.patch.object(criu_bundle, "_libraries", return_value={"lib/ld.so": Path(scratch, "lib/ld.so")}):
+            data = criu_bundle.pack(installation.Build((f"{scratch}/criu",), f"{scratch}/pycriu", "4.2.1"))
     (folder / "bundle.zip").write_bytes(data)
     return {"version": "4.2.1", "files": files}
 
 
 async def installed(folder):
-    added = replace(example(inventory.Added), format=inventory.FORMAT_VERSION)
-    with mock.patch.multiple(inventory, STATE_FOLDER=folder, FILE=folder / "installed.json"):
-        inventory.Inventory().note(**msgspec.structs.asdict(added))
+    added = replace(example(installed_files.Added), format=installed_files.FORMAT_VERSION)
+    with mock.patch.multiple(installed_files, STATE_FOLDER=folder, FILE=folder / "installed.json"):
+        installed_files.Inventory().note(**msgspec.structs.asdict(added))
     return added
 
 

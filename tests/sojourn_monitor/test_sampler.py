@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from sojourn.cgroups import Cgroup, mounts
+from sojourn.system.cgroups import Cgroup, mounts
 from sojourn.text import MIB
 from sojourn_monitor.sampler import Sampler
 

@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sojourn.cgroups import mounts
-from sojourn_testbed.layout import ROOT
+from sojourn.system.cgroups import mounts
+from sojourn_testbed.base.layout import ROOT
 from tests import manual
 
 PIP = (sys.executable, "-m", "pip", "-q")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from sojourn.cgroups import read
+from sojourn.system.procfs import read
+from sojourn_testbed.base.layout import ROOT
+from sojourn_testbed.base.processes import wait_until
 from sojourn_testbed.cluster import Cluster
-from sojourn_testbed.layout import ROOT
-from sojourn_testbed.processes import wait_until
 from tests.sojourn_testbed.outside import remains
 
 COMMAND = str(Path(sys.executable).with_name("sojourn-testbed"))

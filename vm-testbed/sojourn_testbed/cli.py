@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from sojourn import __version__
-from sojourn.cli.terminal import run_command, say
-from sojourn_testbed import entry
-from sojourn_testbed.layout import OWNER, ROLES, Layout
+from sojourn.entry_point import run_command, say
+from sojourn_testbed.base.layout import OWNER, ROLES, Layout
+from sojourn_testbed.control import entry
 
 if TYPE_CHECKING:
     from sojourn_testbed.cluster import Cluster
@@ -144,7 +144,7 @@ def daemon(host: str, role: str, action: str) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="By default, any that is free.")
 def dashboard(port: int) -> None:
     """Print an address at which this machine's browser finds the dashboard, and serve it until ^C."""
-    from sojourn_testbed.window import window
+    from sojourn_testbed.dashboard_proxy import window
 
     with window(_layout(), port) as chosen:
         click.echo(f"http://127.0.0.1:{chosen}/")
@@ -154,7 +154,7 @@ def dashboard(port: int) -> None:
 @testbed.command()
 def demo() -> None:
     """Watch six programs being balanced, on a testbed of their own. It takes about a minute."""
-    from sojourn_testbed.demo.story import play
+    from sojourn_testbed.demo.scenario import play
 
     _unwind_on_signals()
     play()

@@ -11,14 +11,16 @@ from pathlib import Path
 
 import msgspec
 
-from sojourn.config import CRIU_FOLDER
+from sojourn.config.paths import CRIU_FOLDER
 from sojourn.errors import Kind, SojournError
-from sojourn.model import HostInfo, HostState
-from sojourn_testbed import enrolment, entry, installation, network, power, processes
-from sojourn_testbed.daemons import Daemon
-from sojourn_testbed.layout import BALANCER_HOST, OWNER, PROBE, ROOT, Layout, require_root, roles_of
-from sojourn_testbed.qemu import drive, image, machine
-from sojourn_testbed.qemu.services import Service
+from sojourn.model.hosts import HostInfo, HostState
+from sojourn_testbed.base import installation, processes
+from sojourn_testbed.base.layout import BALANCER_HOST, OWNER, PROBE, ROOT, Layout, require_root, roles_of
+from sojourn_testbed.control import entry, power
+from sojourn_testbed.control.daemons import Daemon
+from sojourn_testbed.control.systemd_services import Service
+from sojourn_testbed.host import network, provisioning
+from sojourn_testbed.qemu import guest_disk, image, machine
 
 MOST_HOSTS = 32
 LEAST_SHARE = 0.1  # the kernel's least quota is 1 ms, and the period is 10 ms
@@ -49,12 +51,12 @@ class Cluster:
             raise SojournError(f"A host's share of a core is from {LEAST_SHARE} to 1, not {cpus:g}.", Kind.USAGE)
         if guests and cpus is not None:
             raise SojournError("A guest has one emulated core, which --cpus cannot cap.", Kind.USAGE)
-        settings = enrolment.read_settings(config)
+        settings = provisioning.read_settings(config)
         require_root()
         _set_up_criu()
         if guests:
             machine.require_qemu()
-            drive.require_portable()
+            guest_disk.require_portable()
             image.provide()
         names, cores = [f"h{number}" for number in range(1, hosts + 1)], sorted(os.sched_getaffinity(0))
         self._claim_folder()
@@ -75,9 +77,9 @@ class Cluster:
                 self._layout.record(host).mkdir(0o700, parents=True)
                 if cpus is not None:
                     power.fit(self._layout, host, power.Cap(cores[index % len(cores)], cpus))
-            enrolment.configure(self._layout, settings)
+            provisioning.configure(self._layout, settings)
             if not bare:
-                enrolment.enrol(self._layout)
+                provisioning.enrol(self._layout)
             installation.precompile()
             power.start_site(self._layout)
             self._start_all(names, 4 * len(cores))
@@ -172,7 +174,7 @@ class Cluster:
     def _start_all(self, hosts: list[str], at_once: int) -> None:
         if self._layout.has_guests:  # they boot by themselves, and ^C would have to wait minutes for a thread
             for host in hosts:
-                drive.make(self._layout, host)
+                guest_disk.make(self._layout, host)
                 power.switch_on(self._layout, host)
             for host in hosts:
                 self._start_daemons(host)

@@ -15,15 +15,17 @@ import msgspec
 import xxhash
 import zstandard
 
-from sojourn import rpc
 from sojourn.errors import SojournError, explain
-from sojourn.model import Reason, Record, TaskSpec
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.model.tasks import TaskSpec
+from sojourn.rpc import envelope
 from sojourn.text import MIB
-from sojourn_migrator.criu.repairs import Images
-from sojourn_migrator.handshake import Need, Outline, Traits
-from sojourn_migrator.journal import sync_folder
-from sojourn_migrator.keeper.protocol import Baggage
-from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.dump.patch_file_images import Images
+from sojourn_migrator.messages.keeper import Baggage
+from sojourn_migrator.messages.migration import Need, Outline, Traits
+from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.storage.journal import sync_folder
 from sojourn_migrator.stream.pieces import Chunks, Header
 
 FORMAT_VERSION, _WITHOUT_SUPPLEMENTS = 2, 1
@@ -105,7 +107,10 @@ class Writer(Draft):
             super().write(_HEAD.pack(_MAGIC, _WITHOUT_SUPPLEMENTS))
         start = self.size_bytes
         for pieces, payload in chunks:
-            header, body = self._compressor.compress(rpc.encode(Header(pieces))), self._compressor.compress(payload)
+            header, body = (
+                self._compressor.compress(envelope.encode(Header(pieces))),
+                self._compressor.compress(payload),
+            )
             self.write(_CHUNK.pack(len(header), len(body)) + header + body)
         return start, self.size_bytes
 
@@ -152,7 +157,7 @@ class Reader:
                 header, body = (self._decompressor.decompress(self._file.read(size)) for size in sizes)
             except (struct.error, zstandard.ZstdError, MemoryError, OverflowError) as error:
                 raise SojournError(f"{self._name} changed while it was being read: {explain(error)}.") from None
-            yield rpc.decode(header, Header).pieces, memoryview(body)
+            yield envelope.decode(header, Header).pieces, memoryview(body)
 
     def close(self) -> None:
         self._file.close()

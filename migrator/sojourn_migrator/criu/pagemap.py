@@ -7,8 +7,8 @@ from typing import Any
 
 from sojourn.errors import SojournError
 from sojourn_migrator.criu import image
-from sojourn_migrator.criu.build import Build
-from sojourn_migrator.memory.ranges import Range, Ranges
+from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.linux.ranges import Range, Ranges
 
 _PRESENT = 0x4
 

@@ -7,15 +7,17 @@ import logging
 import os
 import sys
 
-from sojourn import rpc
-from sojourn.cgroups import Cgroup
 from sojourn.errors import SojournError, explain
-from sojourn_migrator import linux
-from sojourn_migrator.keeper import mounts, privileges, programs, resolver
-from sojourn_migrator.keeper.custody import Custody
-from sojourn_migrator.keeper.protocol import SOCKET, Charter
+from sojourn.rpc import envelope
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.keeper import dns_relay, mounts
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.plain_process import Foundling
 from sojourn_migrator.keeper.service import Service
-from sojourn_migrator.keeper.stray import Foundling
+from sojourn_migrator.linux import privileges, syscalls
+from sojourn_migrator.messages.keeper import SOCKET
+from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.native import programs
 
 
 async def keep(charter: Charter, foundling: Foundling | None) -> None:
@@ -23,7 +25,7 @@ async def keep(charter: Charter, foundling: Foundling | None) -> None:
     if foundling:  # its end is its parent's business
         custody.begin(foundling.pid, foundling.pid, asyncio.get_running_loop().create_future())
     else:
-        resolver.relay(charter.network_fd)
+        dns_relay.relay(charter.network_fd)
     await asyncio.start_unix_server(Service(custody, foundling).connected, SOCKET)
     os.write(1, b"ready")
     os.dup2(2, 1)
@@ -34,14 +36,14 @@ async def keep(charter: Charter, foundling: Foundling | None) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    charter = rpc.decode(sys.stdin.buffer.read(), Charter)
+    charter = envelope.decode(sys.stdin.buffer.read(), Charter)
     Cgroup(charter.keeper_cgroup).enter()
     charter.criu.module("rpc_pb2")
-    for name in (programs.GUISE, programs.SEIZE):
+    for name in (programs.CRIU_PRELOAD, programs.SEIZE):
         programs.copy_of(name)
     gc.freeze()
     foundling = Foundling(charter.stray) if charter.stray else None
-    linux.unshare(linux.CLONE_NEWNS | (0 if foundling else linux.CLONE_NEWPID))
+    syscalls.unshare(syscalls.CLONE_NEWNS | (0 if foundling else syscalls.CLONE_NEWPID))
     if os.fork():
         os._exit(0)
     os.setsid()

@@ -15,14 +15,17 @@ from msgspec.structs import replace
 
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Reason
-from sojourn_migrator import linux, sockets, spool, strays, supplements, tracing, waypoints
-from sojourn_migrator.criu.worker import Worker
-from sojourn_migrator.keeper import connections, prefault, protocol, supplementing, watching
-from sojourn_migrator.keeper import criu as launcher
-from sojourn_migrator.keeper.custody import Custody
-from sojourn_migrator.keeper.launch import LAST_PID_FILE
-from sojourn_migrator.keeper.protocol import (
+from sojourn.model.reasons import Reason
+from sojourn_migrator import failpoints, supplements
+from sojourn_migrator.criu.rpc import Worker
+from sojourn_migrator.inspection import sockets
+from sojourn_migrator.keeper import criu_launcher, prefault, remote_userfaultfd, run_supplements, tcp_repair
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.linux.namespaces import LAST_PID_FILE
+from sojourn_migrator.memory import layout
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages.keeper import (
     AREAS,
     CRIU_SECONDS,
     IMAGES,
@@ -32,8 +35,8 @@ from sojourn_migrator.keeper.protocol import (
     Dumped,
     Typed,
 )
-from sojourn_migrator.memory import layout
-from sojourn_migrator.obstacles import Refusal
+from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements.base import Supplement
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ class Dump:
         self.stopped = asyncio.Event()
         self.obstacles: tuple[Reason, ...] = ()
         self._at_gate = False
-        self._saved: supplementing.Saved | None = None
+        self._saved: run_supplements.Saved | None = None
         self._releasing: asyncio.Task[None] | None = None
         self._watches: list[int] = []
         self._pacing: asyncio.Task[None] | None = None
@@ -68,13 +71,13 @@ class Dump:
         with ours, theirs, tracer_end:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
             fds, spec = {rpc_fd, theirs.fileno()}, self._custody.charter.spec
-            command = launcher.Command(arguments, fds, tracer_end.fileno(), spec)
-            self._criu_pid, exited = launcher.spawn(self._custody.children, command, self._prepare_criu)
+            command = criu_launcher.Command(arguments, fds, tracer_end.fileno(), spec)
+            self._criu_pid, exited = criu_launcher.spawn(self._custody.children, command, self._prepare_criu)
             return exited
 
     def _prepare_criu(self) -> None:
         # From inside, CRIU leaves the pod's network alone, which saves a quarter of a small task's dump.
-        linux.setns(self._custody.charter.network_fd, linux.CLONE_NEWNET)
+        syscalls.setns(self._custody.charter.network_fd, syscalls.CLONE_NEWNET)
 
     def keep_log(self) -> None:
         self._criu.keep_log()
@@ -101,7 +104,7 @@ class Dump:
             self._stop_pacing()
             custody, found = self._custody, dict[int, int]()
             for pid in () if self.over or custody.holds.names or custody.charter.stray else pids:
-                if (fd := await watching.descriptor_of(pid, custody.children)) is not None:
+                if (fd := await remote_userfaultfd.descriptor_of(pid, custody.children)) is not None:
                     self._watches.append(found.setdefault(pid, fd))
                     self._prefaulting.cancel()
                     self._prefaulting = prefault.soon()
@@ -138,11 +141,11 @@ class Dump:
             os.close(self._watches.pop())
 
     def _hide(self, followed: tuple[int, ...]) -> None:
-        for pid in strays.tree(self._custody.shepherd_pid):
+        for pid in process_tree.tree(self._custody.shepherd_pid):
             if layout.can_load_later(pid, 0 if pid in followed else layout.LEAST_BYTES):
-                Path(IMAGES, f"{protocol.HIDDEN_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
+                Path(IMAGES, f"{keeper.HIDDEN_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 
-    async def run(self, ask: protocol.Dump) -> Dumped:
+    async def run(self, ask: keeper.Dump) -> Dumped:
         async with self._turn:
             if self.over:
                 raise SojournError("The move was given up before the freeze.")
@@ -171,7 +174,7 @@ class Dump:
                 )
             return Dumped(replace(baggage, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
 
-    async def _to_gate(self, ask: protocol.Dump) -> tuple[float, bool]:
+    async def _to_gate(self, ask: keeper.Dump) -> tuple[float, bool]:
         """Returns when the task was stopped, and whether it has connections within itself."""
         criu = self._criu
         criu.ask("DUMP", self._options())
@@ -186,17 +189,17 @@ class Dump:
             criu.answer(external=self._saved.external if self._saved else ())
         if has_connections is None:
             raise SojournError("CRIU did not pause after stopping the task. `sojourn setup` gets a later one.")
-        await waypoints.reach("written")
+        await failpoints.reach("written")
         # Now the task stays frozen whatever becomes of CRIU, which its own freeze_cgroup option does not ensure.
         self._hold()
         criu.require_alive()  # or the task has run on, and its copy would do that again
         return frozen_at, has_connections
 
-    async def _while_stopped(self, ask: protocol.Dump) -> bool:
+    async def _while_stopped(self, ask: keeper.Dump) -> bool:
         """Does what must come before CRIU reads the task. Says whether the task has connections within itself."""
         custody = self._custody
-        task = supplementing.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
-        self._saved = saved = supplementing.Saved(task)
+        task = run_supplements.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
+        self._saved = saved = run_supplements.Saved(task)
         try:
             await self._save(saved, supplements.FIRST)
             if ask.hides:
@@ -210,13 +213,13 @@ class Dump:
             self._releasing = spawn(self._await_release(saved))
         return has_connections
 
-    async def _save(self, saved: supplementing.Saved, chosen: Iterable[Supplement[Any]]) -> None:
+    async def _save(self, saved: run_supplements.Saved, chosen: Iterable[Supplement[Any]]) -> None:
         for supplement in chosen:
             if self.over:
                 raise SojournError("The move was given up in the freeze.")
             await saved.add(supplement)
 
-    async def _await_release(self, saved: supplementing.Saved) -> None:
+    async def _await_release(self, saved: run_supplements.Saved) -> None:
         """CRIU announces when it is about to let the task go on here, and waits until the tracer is closed."""
         try:
             if await self._tracer.announcement():
@@ -230,7 +233,7 @@ class Dump:
         custody = self._custody
         if custody.holds.names:  # CRIU had thawed it
             custody.holds.apply()
-        if connections.any_in_repair(custody.cgroup.processes()):
+        if tcp_repair.any_in_repair(custody.cgroup.processes()):
             custody.cgroup.kill()
             raise SojournError("CRIU was killed while it had the task's connections, so the task is lost.")
 
@@ -294,7 +297,7 @@ class Dump:
         self._stop_pacing()
         self.stopped.set()
         if self.begun and self._turn.locked() and not self._at_gate and not self._criu.exited.done():
-            launcher.fail_writes(self._custody.children, self._criu_pid, self._custody.charter.spec.user)
+            criu_launcher.fail_writes(self._custody.children, self._criu_pid, self._custody.charter.spec.user)
         async with self._turn:
             self._unwatch()
             if self.ended:
@@ -307,7 +310,7 @@ class Dump:
                         self._criu.answer()
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
-                connections.end_repair(self._custody.cgroup.processes(), self._custody.charter.criu, Path(IMAGES))
+                tcp_repair.end_repair(self._custody.cgroup.processes(), self._custody.charter.criu, Path(IMAGES))
                 if (saved := self._saved) and self._releasing:
                     await self._releasing
                     await (saved.roll_back_without_criu(self._custody.holds) if was_at_gate else saved.roll_back_late())

@@ -7,40 +7,28 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, cast
 
 from msgspec.structs import replace
 
-from sojourn.cgroups import Cgroup
 from sojourn.errors import Kind, SojournError, explain
-from sojourn.model import Launch
-from sojourn_migrator import linux
-from sojourn_migrator.keeper import privileges
-from sojourn_migrator.keeper.children import Children
-from sojourn_migrator.keeper.custody import Custody
-from sojourn_migrator.keeper.protocol import FIRST_TASK_PID, OWN_FOLDER, Baggage, Charter, Start
+from sojourn.model.tasks import Launch
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.keeper.kept_task import Custody
 from sojourn_migrator.keeper.wrapper import Wrapping
+from sojourn_migrator.linux import privileges, syscalls
+from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.namespaces import LAST_PID_FILE
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, OWN_FOLDER, Baggage, Start
+from sojourn_migrator.messages.keeper_config import Charter
 
-LAST_PID_FILE = Path("/proc/sys/kernel/ns_last_pid")
 _REPORT_FD = 3
 _WRAPPER_WAITS = b"w"
 _SHEPHERD = f"{OWN_FOLDER}/shepherd"
 _CLOCKS = (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)
-
-
-@contextmanager
-def next_pid(pid: int) -> Iterator[None]:
-    """Give a free PID to the next process or thread in the pod, unless it is 0. The task must be stopped meanwhile."""
-    last = LAST_PID_FILE.read_text()
-    try:
-        if pid:
-            LAST_PID_FILE.write_text(str(pid - 1))
-        yield
-    finally:
-        LAST_PID_FILE.write_text(last)
 
 
 async def start(custody: Custody, ask: Start) -> None:
@@ -74,7 +62,7 @@ async def rehearse(custody: Custody, ask: Start) -> None:
     """Fails as `start` would, as far as can be known without running anything."""
 
     def attempt() -> str | int:
-        linux.become(custody.charter.spec.user)
+        syscalls.become(custody.charter.spec.user)
         try:
             _enter_folder(ask)
         except SojournError as error:
@@ -96,7 +84,7 @@ async def _watch_wrapper(custody: Custody, ask: Start) -> None:
 
     def mark() -> bytes | None:
         all_marked, path = wrapping.mark_mounts(), b""
-        with suppress(OSError), linux.acting_as(custody.charter.spec.user):
+        with suppress(OSError), syscalls.acting_as(custody.charter.spec.user):
             os.chdir(ask.launch.folder)
             path = (found := _find(ask.launch.arguments[0], ask.launch)[0]) and os.path.realpath(found)
         return path if (wrapping.mark(path) if path else all_marked) else None
@@ -125,8 +113,8 @@ def for_adoption(
         LAST_PID_FILE.write_text(str(FIRST_TASK_PID // 2))
         if os.fork() == 0:
             become_criu()
-        linux.close_all_but(set())
-        linux.become(charter.spec.user)
+        syscalls.close_all_but(set())
+        syscalls.become(charter.spec.user)
         os.execve(_SHEPHERD, ["shepherd-of", str(baggage.first_pid)], {})
 
     LAST_PID_FILE.write_text(str(baggage.shepherd_pid - 1))
@@ -159,14 +147,14 @@ def _find(name: bytes, launch: Launch) -> tuple[bytes, int]:
 
 def _enter_pod(charter: Charter, clocks_ns: tuple[int, int] | None = None) -> None:
     Cgroup(charter.cgroup).enter()
-    linux.setns(charter.network_fd, linux.CLONE_NEWNET)
-    linux.unshare(linux.CLONE_NEWUTS | linux.CLONE_NEWIPC | linux.CLONE_NEWTIME)
+    syscalls.setns(charter.network_fd, syscalls.CLONE_NEWNET)
+    syscalls.unshare(syscalls.CLONE_NEWUTS | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWTIME)
     offsets = Path("/proc/self/timens_offsets")
     for clock, wanted, line in zip(_CLOCKS, clocks_ns or (), offsets.read_text().splitlines(), strict=False):
         seconds, nanoseconds = map(int, line.split()[1:])  # this host's own, since offsets count from the machine's
         offset = seconds * 10**9 + nanoseconds + wanted - time.clock_gettime_ns(clock)
         offsets.write_text(f"{clock} {offset // 10**9} {offset % 10**9}\n")
-    linux.setns(os.open("/proc/self/ns/time_for_children", os.O_RDONLY), linux.CLONE_NEWTIME)
+    syscalls.setns(os.open("/proc/self/ns/time_for_children", os.O_RDONLY), syscalls.CLONE_NEWTIME)
     socket.sethostname(charter.spec.hostname)
 
 
@@ -179,9 +167,9 @@ def _child(charter: Charter, ask: Start, fds: tuple[int, int, int, int]) -> NoRe
         for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, _REPORT_FD + 1) for fd in fds]):
             os.dup2(fd, number)
         report = _REPORT_FD
-        linux.close_all_but({0, 1, 2, _REPORT_FD})
+        syscalls.close_all_but({0, 1, 2, _REPORT_FD})
         _inherit(ask.launch)
-        linux.become(charter.spec.user)
+        syscalls.become(charter.spec.user)
         _enter_folder(ask)
         os.execve(
             _SHEPHERD,

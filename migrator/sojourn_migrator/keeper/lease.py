@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sojourn.libc import libc
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.holds import Holds
-from sojourn_migrator.keeper.protocol import LEASE_HOLD
+from sojourn.system.libc import libc
+from sojourn_migrator.keeper.freezer import Holds
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.messages.keeper import LEASE_HOLD
 
 _LOOK_SECONDS = 0.2
 
@@ -24,7 +24,7 @@ def _now() -> float:
 def _sleep_until(moment: float) -> None:
     """By the clock that runs while the host sleeps, so that this ends as the host wakes."""
     libc.clock_nanosleep(
-        time.CLOCK_BOOTTIME, linux.TIMER_ABSTIME, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None
+        time.CLOCK_BOOTTIME, syscalls.TIMER_ABSTIME, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None
     )
 
 

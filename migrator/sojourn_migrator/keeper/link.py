@@ -11,20 +11,20 @@ from ipaddress import IPv4Address, IPv4Interface
 from sojourn.background import spawn
 from sojourn.errors import SojournError
 from sojourn.text import MIB
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.children import Children
-from sojourn_migrator.keeper.mounts import in_network
-from sojourn_migrator.keeper.protocol import Charter
-from sojourn_migrator.network import plan
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.namespaces import in_network
+from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.network import interface_names
 
 HELD_BYTES = 32 * MIB  # beyond that frames are dropped, and sent again by TCP
 _SHUT = (
     "table inet sojourn { chain input { type filter hook input priority 0; policy drop; "
-    f"meta mark {plan.RESTORE_MARK} accept; }}; }}"
+    f"meta mark {interface_names.RESTORE_MARK} accept; }}; }}"
 )
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_VNET_HDR, _SO_RCVBUFFORCE = 3, 263, 15, 33
 _OFFLOAD_BYTES = 10  # before each frame: how to cut it up, and whether its checksum is still to be made
-_NOBODY = plan.mac_of(IPv4Address(0))
+_NOBODY = interface_names.mac_of(IPv4Address(0))
 _ANNOUNCE_AGAIN_SECONDS = (0.05, 0.25, 1.0, 4.0)
 
 
@@ -43,13 +43,13 @@ class Link:
         if hold_frames and self._held is None:
             with suppress(OSError):  # a trial's pod has no tunnel
                 self._held = self._trap()
-        linux.set_link(self._name, up=False)
+        syscalls.set_link(self._name, up=False)
         if loopback:
             self._shuttered = True
             await self._nft(_SHUT)
 
     async def open(self) -> None:
-        linux.set_link(self._name, up=True)
+        syscalls.set_link(self._name, up=True)
         if self._shuttered:
             await self._nft("add table inet sojourn; delete table inet sojourn")
             self._shuttered = False
@@ -58,18 +58,18 @@ class Link:
         """Tells every host where the pod is now, and lets out what it has sent so far."""
         for _ in range(200):  # the kernel puts a link to work a moment after it has come up
             with in_network(self._network_fd):
-                inside = linux.is_running(plan.POD_LINK)
-            if inside and linux.is_running(self._name):
+                inside = syscalls.is_running(interface_names.POD_LINK)
+            if inside and syscalls.is_running(self._name):
                 break
             await asyncio.sleep(0.001)
         with suppress(OSError):
-            linux.set_link(self._name, up=True)  # which waits for that to be finished
+            syscalls.set_link(self._name, up=True)  # which waits for that to be finished
             self._tell_everybody()
             with in_network(self._network_fd), open("/proc/thread-self/net/arp") as table:
                 awaited = re.findall(r"^([\d.]+) +\w+ +0x0 ", table.read(), re.MULTILINE)
             port = _packet_socket()
             for peer in map(IPv4Address, awaited):  # it would ask again only in a second
-                port.sendto(_arp_reply(peer, self._address, plan.mac_of(self._address)), (self._name, 0))
+                port.sendto(_arp_reply(peer, self._address, interface_names.mac_of(self._address)), (self._name, 0))
         spawn(self._announce_again())
 
     def replay(self) -> None:
@@ -87,12 +87,15 @@ class Link:
             bridge.settimeout(0.1)
             for frame in frames:
                 at = _OFFLOAD_BYTES + 6  # with its sender's own, the hosts would learn that the sender is here
-                bridge.sendto(frame[:at] + _NOBODY + frame[at + 6 :], (plan.bridge_of(self._segment), 0))
+                bridge.sendto(frame[:at] + _NOBODY + frame[at + 6 :], (interface_names.bridge_of(self._segment), 0))
         _close_soon(held)
 
     def _trap(self) -> socket.socket:
         """With the pod's port down, the bridge sends its neighbours' frames to the tunnel too."""
-        trap, mac = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK), plan.mac_of(self._address)
+        trap, mac = (
+            socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK),
+            interface_names.mac_of(self._address),
+        )
         high, low = struct.unpack("!HI", mac)
         steps = [
             (0x20, 0, 0, 2),
@@ -104,17 +107,17 @@ class Link:
         ]
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
         trap.setsockopt(
-            socket.SOL_SOCKET, linux.SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
+            socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
         )
         trap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, HELD_BYTES // 2)  # the kernel doubles it
         trap.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
-        trap.bind((plan.tunnel_of(self._segment), _ALL_PROTOCOLS))
+        trap.bind((interface_names.tunnel_of(self._segment), _ALL_PROTOCOLS))
         return trap
 
     def _tell_everybody(self) -> None:
         with in_network(self._network_fd):
             inside = _packet_socket()
-        inside.sendto(_arp_reply(self._address, self._address, b"\xff" * 6), (plan.POD_LINK, 0))
+        inside.sendto(_arp_reply(self._address, self._address, b"\xff" * 6), (interface_names.POD_LINK, 0))
 
     async def _announce_again(self) -> None:
         for seconds in _ANNOUNCE_AGAIN_SECONDS:
@@ -123,7 +126,7 @@ class Link:
                 self._tell_everybody()
 
     async def _nft(self, script: str) -> None:
-        if await self._children.run(["nft", script], lambda: linux.setns(self._network_fd, linux.CLONE_NEWNET)):
+        if await self._children.run(["nft", script], lambda: syscalls.setns(self._network_fd, syscalls.CLONE_NEWNET)):
             raise SojournError("nft failed inside the pod; the keeper's log has its message.")
 
 
@@ -138,6 +141,8 @@ def _close_soon(handle: socket.socket) -> None:
 
 
 def _arp_reply(sender: IPv4Address, target: IPv4Address, to: bytes) -> bytes:
-    mac = plan.mac_of(sender)
-    body = struct.pack("!HHBBH", 1, 0x800, 6, 4, 2) + mac + sender.packed + plan.mac_of(target) + target.packed
+    mac = interface_names.mac_of(sender)
+    body = (
+        struct.pack("!HHBBH", 1, 0x800, 6, 4, 2) + mac + sender.packed + interface_names.mac_of(target) + target.packed
+    )
     return to + mac + b"\x08\x06" + body

@@ -4,12 +4,12 @@ import fcntl
 import os
 from contextlib import ExitStack
 
-from sojourn.cgroups import Cgroup
-from sojourn.model import Reason
-from sojourn_migrator import linux
-from sojourn_migrator.keeper import programs
-from sojourn_migrator.keeper.custody import Custody
-from sojourn_migrator.keeper.protocol import Lock
+from sojourn.model.reasons import Reason
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.messages.keeper import Lock
+from sojourn_migrator.native import programs
 
 Stamps = list[tuple[int, int]]
 _REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn cancel` ends it."
@@ -43,9 +43,9 @@ class Locks:
 
     def _read_stamps(self) -> Stamps:
         with ExitStack() as stack:
-            fds = [stack.enter_context(linux.borrowed(lock.pid, lock.fd)) for lock in self._locks]
-            linux.become(self._custody.charter.spec.user)
-            return [(status.st_size, status.st_ctime_ns) for status in map(linux.fresh_status, fds)]
+            fds = [stack.enter_context(syscalls.borrowed(lock.pid, lock.fd)) for lock in self._locks]
+            syscalls.become(self._custody.charter.spec.user)
+            return [(status.st_size, status.st_ctime_ns) for status in map(syscalls.fresh_status, fds)]
 
     async def _take_in_process(self, lock: Lock) -> bool:
         """Every thread is stopped by tracing before the process leaves the frozen cgroup, and until it is back."""
@@ -62,11 +62,13 @@ class Locks:
 
 
 def _range_of(lock: Lock) -> bytes:
-    return linux.FLOCK.pack(fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0)
+    return syscalls.FLOCK.pack(
+        fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0
+    )
 
 
 def _take_for_file(lock: Lock) -> bool:
-    with linux.borrowed(lock.pid, lock.fd) as fd:
+    with syscalls.borrowed(lock.pid, lock.fd) as fd:
         try:
             if lock.kind == "FLOCK":
                 fcntl.flock(fd, (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)

@@ -7,8 +7,8 @@ import asyncio
 import re
 from contextlib import suppress
 
-from sojourn.cgroups import read
-from sojourn.libc import checked, libc
+from sojourn.system.libc import checked, libc
+from sojourn.system.procfs import read
 
 _EXEC_SECONDS = 0.01  # by then the child runs another program, and shares no page with the keeper
 _POPULATE_WRITE = 23

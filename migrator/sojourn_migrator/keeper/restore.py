@@ -6,17 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from sojourn.background import spawn
-from sojourn.cgroups import Cgroup
 from sojourn.errors import SojournError, explain
-from sojourn.model import Reason
-from sojourn_migrator import linux, tracing, waypoints
-from sojourn_migrator.criu.worker import SHRINK_ABOVE_BYTES, Worker
-from sojourn_migrator.keeper import criu as launcher
-from sojourn_migrator.keeper import launch, mounts, prefault, supplementing
-from sojourn_migrator.keeper.custody import Custody
-from sojourn_migrator.keeper.fill import Fill
+from sojourn.model.reasons import Reason
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator import failpoints
+from sojourn_migrator.criu.rpc import SHRINK_ABOVE_BYTES, Worker
+from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run_supplements
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.lazy_pages import Fill
 from sojourn_migrator.keeper.locks import Locks
-from sojourn_migrator.keeper.protocol import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, Baggage
+from sojourn_migrator.linux import syscalls, tracing
+from sojourn_migrator.linux.namespaces import LAST_PID_FILE
+from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, Baggage
 
 
 class Restore:
@@ -36,21 +37,21 @@ class Restore:
         fds |= {custody.streams.terminal.task_end} if custody.streams.terminal else set()
         self._tracer, theirs = tracing.pair()
         with theirs:
-            command = launcher.Command(arguments, fds, theirs.fileno(), custody.charter.spec, restores=True)
-            return launcher.spawn(custody.children, command, self._prepare_criu)[1]
+            command = criu_launcher.Command(arguments, fds, theirs.fileno(), custody.charter.spec, restores=True)
+            return criu_launcher.spawn(custody.children, command, self._prepare_criu)[1]
 
     def _prepare_criu(self) -> None:
         """The task is born where CRIU is. Moving it to its cgroup later would add an RCU grace period to the freeze."""
         self._custody.cgroup.enter()
-        linux.setns(self._custody.charter.network_fd, linux.CLONE_NEWNET)
+        syscalls.setns(self._custody.charter.network_fd, syscalls.CLONE_NEWNET)
 
     def _spawn_under_shepherd(self, baggage: Baggage, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         charter = self._custody.charter
         self._tracer.close()
         self._tracer, theirs = tracing.pair()
         with theirs:
-            command = launcher.Command(arguments, {rpc_fd}, theirs.fileno(), charter.spec, restores=True)
-            return launch.for_adoption(charter, baggage, partial(launcher.become, command), self._custody.children)
+            command = criu_launcher.Command(arguments, {rpc_fd}, theirs.fileno(), charter.spec, restores=True)
+            return launch.for_adoption(charter, baggage, partial(criu_launcher.become, command), self._custody.children)
 
     async def to_gate(self, baggage: Baggage, image_bytes: int) -> None:
         """`post-restore` fails safe: refused there, or with CRIU dead, the copy never runs an instruction."""
@@ -58,8 +59,8 @@ class Restore:
         self._prefaulting.cancel()
         custody.streams.unpack(baggage)
         await custody.link.close(loopback=baggage.has_connections)
-        empty_pod = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-        await supplementing.restore(empty_pod, baggage.supplements, "precede")
+        empty_pod = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+        await run_supplements.restore(empty_pod, baggage.supplements, "precede")
         if baggage.clocks_ns:
             self._criu.close()
             # With this image, the tree would get clocks apart from its shepherd's.
@@ -80,8 +81,8 @@ class Restore:
                 self._criu.ask("RESTORE", options)
                 if baggage.supplements and not baggage.clocks_ns:
                     await self._advance_to("post-setup-namespaces")
-                    root = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-                    await supplementing.restore(root, baggage.supplements, "prepare")
+                    root = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+                    await run_supplements.restore(root, baggage.supplements, "prepare")
                     self._criu.answer()
                 await self._advance_to("post-restore")
         except SojournError:
@@ -93,7 +94,7 @@ class Restore:
         if baggage.locks:
             self._locks = Locks(custody, baggage.locks)
             await self._locks.note_files()
-        launch.LAST_PID_FILE.write_text(str(baggage.last_pid))
+        LAST_PID_FILE.write_text(str(baggage.last_pid))
         self._baggage = baggage
 
     async def relock(self) -> None:
@@ -114,16 +115,16 @@ class Restore:
         return await asyncio.shield(self._resuming)
 
     async def _open_gate(self) -> str | None:
-        """Past the gate only CRIU's tracing holds the copy, so the guise has the copy die with CRIU."""
+        """Past the gate only CRIU's tracing holds the copy, so the preload library has the copy die with CRIU."""
         custody, criu, baggage = self._custody, self._criu, self._baggage
         try:
             if baggage is None:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
-            copy = supplementing.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-            await supplementing.restore(copy, baggage.supplements)
-            await waypoints.reach("resuming")
+            copy = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+            await run_supplements.restore(copy, baggage.supplements)
+            await failpoints.reach("resuming")
             criu.require_alive()
             # Only now: a copy that acknowledged TCP data and was then destroyed would have lost that data.
             await custody.link.open()

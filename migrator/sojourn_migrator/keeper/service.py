@@ -5,17 +5,18 @@ import os
 
 from msgspec.structs import replace
 
-from sojourn import channel, rpc, versions
 from sojourn.background import spawn
 from sojourn.errors import Kind, SojournError
-from sojourn.messages import Attachment
-from sojourn_migrator import features
-from sojourn_migrator.keeper import launch, notices, protocol
-from sojourn_migrator.keeper.custody import Custody
+from sojourn.messages.task_requests import Attachment
+from sojourn.rpc import envelope, unix, versions
+from sojourn_migrator.keeper import launch, signals
 from sojourn_migrator.keeper.dump import Dump
+from sojourn_migrator.keeper.kept_task import Custody
 from sojourn_migrator.keeper.lease import Lease
+from sojourn_migrator.keeper.plain_process import Foundling, StrayDump
 from sojourn_migrator.keeper.restore import Restore
-from sojourn_migrator.keeper.stray import Foundling, StrayDump
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.supplements import features
 
 _KERNEL_FACTS = ("/run/criu.kdat", "/run/criu/criu.kdat")
 _FIRST_LEASE_SECONDS = 5.0
@@ -26,7 +27,7 @@ _AT_ONCE = 4096  # readers wait in numbers, and must never crowd out a move's re
 class Service:
     def __init__(self, custody: Custody, foundling: Foundling | None) -> None:
         self._custody, self._foundling = custody, foundling
-        self._staged: protocol.Start | None = None
+        self._staged: keeper.Start | None = None
         self._dump: Dump | None = None
         self._restore: Restore | None = None
         self._starting, self._feeding, self._telling = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
@@ -35,55 +36,55 @@ class Service:
         if custody.charter.spec.lease_seconds:
             self._lease = Lease(custody.holds, lambda: bool(custody.shepherd_pid), self._is_dumped)
         self._leased: asyncio.Task[bool] | None = None  # whether a restored copy may run; the answer is final
-        self._router = router = rpc.Router[object]()
-        router.add(protocol.GetStatus, self._status)
-        router.add(protocol.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
-        router.add(protocol.Lease, self._extend)
-        router.add(protocol.Doubt, self._doubt)
-        router.add(protocol.Start, self._start)
-        router.add(protocol.Begin, self._begin)
-        router.add(protocol.Replay, self._replay)
-        router.add(protocol.Relock, self._relock)
-        router.add(protocol.Tell, self._tell)
-        router.add(protocol.Attach, self._attach)
-        router.add(protocol.Resize, self._resize)
-        router.add(protocol.Feed, self._feed)
-        router.add(protocol.AwaitOutput, self._await_output)
-        router.add(protocol.PrepareDump, self._prepare_dump)
-        router.add(protocol.Renew, self._renew)
-        router.add(protocol.Dump, self._run_dump)
-        router.add(protocol.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
-        router.add(protocol.Watch, self._watch)
-        router.add(protocol.Slow, self._slow)
-        router.add(protocol.AwaitStop, self._await_stop)
-        router.add(protocol.AwaitFill, self._await_fill)
-        router.add(protocol.Seal, self._seal)
-        router.add(protocol.RollBack, self._roll_back)
-        router.add(protocol.PrepareRestore, self._prepare_restore)
-        router.add(protocol.Restore, self._run_restore)
-        router.add(protocol.Resume, self._resume)
+        self._router = router = envelope.Router[object]()
+        router.add(keeper.GetStatus, self._status)
+        router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
+        router.add(keeper.Lease, self._extend)
+        router.add(keeper.Doubt, self._doubt)
+        router.add(keeper.Start, self._start)
+        router.add(keeper.Begin, self._begin)
+        router.add(keeper.Replay, self._replay)
+        router.add(keeper.Relock, self._relock)
+        router.add(keeper.Tell, self._tell)
+        router.add(keeper.Attach, self._attach)
+        router.add(keeper.Resize, self._resize)
+        router.add(keeper.Feed, self._feed)
+        router.add(keeper.AwaitOutput, self._await_output)
+        router.add(keeper.PrepareDump, self._prepare_dump)
+        router.add(keeper.Renew, self._renew)
+        router.add(keeper.Dump, self._run_dump)
+        router.add(keeper.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
+        router.add(keeper.Watch, self._watch)
+        router.add(keeper.Slow, self._slow)
+        router.add(keeper.AwaitStop, self._await_stop)
+        router.add(keeper.AwaitFill, self._await_fill)
+        router.add(keeper.Seal, self._seal)
+        router.add(keeper.RollBack, self._roll_back)
+        router.add(keeper.PrepareRestore, self._prepare_restore)
+        router.add(keeper.Restore, self._run_restore)
+        router.add(keeper.Resume, self._resume)
 
     async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await channel.serve(self._router, writer, reader, writer, _AT_ONCE, speaks=versions.KEEPER)
+        await unix.serve(self._router, writer, reader, writer, _AT_ONCE, speaks=versions.KEEPER)
         if self._dump and self._dump.connection is writer:
             self._dump.abandon()
 
-    async def _status(self, _: object, __: protocol.GetStatus) -> protocol.Status:
+    async def _status(self, _: object, __: keeper.GetStatus) -> keeper.Status:
         async with self._starting:  # a migrator that died during a start must learn how it went
             return self._as_it_is()
 
-    def _as_it_is(self) -> protocol.Status:
+    def _as_it_is(self) -> keeper.Status:
         custody = self._custody
-        holds = tuple(sorted(custody.holds.names & {*protocol.SHOWN_HOLDS, protocol.LEASE_HOLD}))
-        return protocol.Status(bool(custody.shepherd_pid), holds, custody.cpu_offset_seconds, custody.holds.reasons)
+        holds = tuple(sorted(custody.holds.names & {*keeper.SHOWN_HOLDS, keeper.LEASE_HOLD}))
+        return keeper.Status(bool(custody.shepherd_pid), holds, custody.cpu_offset_seconds, custody.holds.reasons)
 
-    async def _extend(self, _: object, ask: protocol.Lease) -> protocol.Status:
+    async def _extend(self, _: object, ask: keeper.Lease) -> keeper.Status:
         if self._lease:
             self._lease.extend(ask.until)
         return self._as_it_is()
 
-    async def _doubt(self, _: object, __: protocol.Doubt) -> protocol.Status:
-        self._custody.holds.place(protocol.DOUBT_HOLD)
+    async def _doubt(self, _: object, __: keeper.Doubt) -> keeper.Status:
+        self._custody.holds.place(keeper.DOUBT_HOLD)
         return self._as_it_is()
 
     async def _has_lease(self) -> bool:
@@ -92,7 +93,7 @@ class Service:
     def _is_dumped(self) -> bool:
         return self._dump is not None and self._dump.begun and not self._dump.ended
 
-    async def _start(self, _: object, ask: protocol.Start) -> None:
+    async def _start(self, _: object, ask: keeper.Start) -> None:
         async with self._starting:
             await self._custody.link.open()  # a staged task's peer may call before it listens, and is then refused
             await self._custody.link.announce()
@@ -104,7 +105,7 @@ class Service:
             else:
                 await launch.start(self._custody, ask)
 
-    async def _begin(self, _: object, ask: protocol.Begin) -> None:
+    async def _begin(self, _: object, ask: keeper.Begin) -> None:
         if self._staged and not await self._has_lease():
             raise SojournError(_NO_LEASE, Kind.UNKNOWN)  # it still waits, and can be asked again
         if start := self._staged:
@@ -113,34 +114,34 @@ class Service:
                 start = replace(start, launch=replace(start.launch, arguments=ask.arguments, has_input=True))
             await self._start(None, start)
 
-    async def _replay(self, _: object, __: protocol.Replay) -> None:
+    async def _replay(self, _: object, __: keeper.Replay) -> None:
         self._custody.link.replay()
 
-    async def _relock(self, _: object, __: protocol.Relock) -> protocol.Status:
+    async def _relock(self, _: object, __: keeper.Relock) -> keeper.Status:
         if self._restore:
             await self._restore.relock()
-        return await self._status(None, protocol.GetStatus())
+        return await self._status(None, keeper.GetStatus())
 
-    async def _tell(self, _: object, ask: protocol.Tell) -> protocol.Status | None:
+    async def _tell(self, _: object, ask: keeper.Tell) -> keeper.Status | None:
         await self._settled()
         async with self._telling:
             if self._is_dumped():
                 return None
             for notice in ask.notices:
-                await notices.carry_out(self._custody, notice)
-            return await self._status(None, protocol.GetStatus())
+                await signals.carry_out(self._custody, notice)
+            return await self._status(None, keeper.GetStatus())
 
-    async def _attach(self, _: object, __: protocol.Attach) -> Attachment:
+    async def _attach(self, _: object, __: keeper.Attach) -> Attachment:
         return self._custody.streams.attach()
 
-    async def _resize(self, _: object, ask: protocol.Resize) -> None:
+    async def _resize(self, _: object, ask: keeper.Resize) -> None:
         if terminal := self._custody.streams.terminal:
             if ask.redraw:  # programs draw anew only for another size
                 terminal.resize(replace(ask.window, rows=ask.window.rows ^ 1))
                 await asyncio.sleep(0.05)
             terminal.resize(ask.window)
 
-    async def _feed(self, _: object, ask: protocol.Feed) -> int | None:
+    async def _feed(self, _: object, ask: keeper.Feed) -> int | None:
         streams = self._custody.streams
         async with self._feeding:
             if ask.data:
@@ -157,16 +158,16 @@ class Service:
                     spawn(self._custody.notice_suspend(is_first and terminal.suspends(taken)))
             return None if streams.input_ended else streams.input_offset
 
-    async def _await_output(self, _: object, ask: protocol.AwaitOutput) -> bool:
+    async def _await_output(self, _: object, ask: keeper.AwaitOutput) -> bool:
         return await self._custody.streams.await_output(ask.cursor, ask.wait_seconds, ask.ticket)
 
-    async def _prepare_dump(self, connection: object, _: protocol.PrepareDump) -> None:
+    async def _prepare_dump(self, connection: object, _: keeper.PrepareDump) -> None:
         self._custody.stop_wrapping()
-        if protocol.LOCK_HOLD in self._custody.holds.names:
+        if keeper.LOCK_HOLD in self._custody.holds.names:
             raise SojournError("The task does not have its locks back from its last move. `sojourn show` says why.")
         if self._dump and self._dump.sealed and not self._dump.over:
             raise SojournError("The task's last move is still in doubt.")
-        await self._await_fill(None, protocol.AwaitFill())
+        await self._await_fill(None, keeper.AwaitFill())
         async with self._preparing:
             if self._dump:
                 await self._dump.roll_back()
@@ -174,10 +175,10 @@ class Service:
             custody, foundling = self._custody, self._foundling
             self._dump = StrayDump(custody, connection, foundling) if foundling else Dump(custody, connection)
 
-    async def _renew(self, _: object, __: protocol.Renew) -> None:
+    async def _renew(self, _: object, __: keeper.Renew) -> None:
         self._current_dump().renew()
 
-    async def _run_dump(self, _: object, ask: protocol.Dump) -> protocol.Dumped:
+    async def _run_dump(self, _: object, ask: keeper.Dump) -> keeper.Dumped:
         async with self._telling:  # so each notice is either in the images and among the tokens, or in neither
             self._current_dump().begun = True
         try:
@@ -186,41 +187,41 @@ class Service:
             self._current_dump().keep_log()
             self._current_dump().stopped.set()
             raise
-        holds = tuple(set(dumped.baggage.holds) - {protocol.LEASE_HOLD, protocol.DOUBT_HOLD})
+        holds = tuple(set(dumped.baggage.holds) - {keeper.LEASE_HOLD, keeper.DOUBT_HOLD})
         return replace(dumped, baggage=replace(dumped.baggage, holds=holds))
 
-    async def _watch(self, _: object, ask: protocol.Watch) -> dict[int, int]:
+    async def _watch(self, _: object, ask: keeper.Watch) -> dict[int, int]:
         async with self._telling:  # sending a signal freezes the task, and a frozen process makes no call
             return await self._current_dump().watch(ask.pids)
 
-    async def _slow(self, _: object, ask: protocol.Slow) -> None:
+    async def _slow(self, _: object, ask: keeper.Slow) -> None:
         await self._current_dump().slow(ask.speed)
 
-    async def _await_stop(self, _: object, __: protocol.AwaitStop) -> None:
+    async def _await_stop(self, _: object, __: keeper.AwaitStop) -> None:
         await self._current_dump().stopped.wait()
 
-    async def _await_fill(self, _: object, __: protocol.AwaitFill) -> None:
+    async def _await_fill(self, _: object, __: keeper.AwaitFill) -> None:
         if self._restore:
             await self._restore.filled()
 
-    async def _seal(self, _: object, __: protocol.Seal) -> None:
+    async def _seal(self, _: object, __: keeper.Seal) -> None:
         self._current_dump().seal()
 
-    async def _roll_back(self, _: object, ask: protocol.RollBack) -> None:
+    async def _roll_back(self, _: object, ask: keeper.RollBack) -> None:
         async with self._preparing:
             if self._dump and (self._dump.sealed or not ask.only_sealed):
                 await self._dump.roll_back()
 
-    async def _prepare_restore(self, _: object, __: protocol.PrepareRestore) -> None:
+    async def _prepare_restore(self, _: object, __: keeper.PrepareRestore) -> None:
         await self._learn_kernel()
         self._restore = Restore(self._custody)
 
-    async def _run_restore(self, _: object, ask: protocol.Restore) -> None:
+    async def _run_restore(self, _: object, ask: keeper.Restore) -> None:
         if self._restore is None:
             raise SojournError("No restore was prepared.")
         await self._restore.to_gate(ask.baggage, ask.image_bytes)
 
-    async def _resume(self, _: object, __: protocol.Resume) -> str | None:
+    async def _resume(self, _: object, __: keeper.Resume) -> str | None:
         if self._lease:
             self._leased = self._leased or spawn(self._has_lease())
             if not await asyncio.shield(self._leased):
@@ -233,7 +234,7 @@ class Service:
         return self._dump
 
     async def _learn_kernel(self) -> None:
-        """CRIU probes the kernel once after each boot. That is too slow for a freeze, and fails under the guise."""
+        """CRIU probes the kernel once after each boot. The probe is too slow for a freeze, and fails if preloaded."""
         if not any(map(os.path.exists, _KERNEL_FACTS)):
             await self._custody.children.run([*self._custody.charter.criu.command, "--no-default-config", "check"])
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from sojourn.background import happens
 from sojourn.errors import Kind, SojournError
-from sojourn.messages import Attachment
-from sojourn.model import User
-from sojourn_migrator import spool
-from sojourn_migrator.keeper.protocol import Baggage
+from sojourn.messages.task_requests import Attachment
+from sojourn.model.record import User
 from sojourn_migrator.keeper.terminal import RETRY_SECONDS, Terminal
+from sojourn_migrator.messages.keeper import Baggage
+from sojourn_migrator.storage import spool
 
 _FULL_SPOOL_SECONDS = 0.1  # between tries
 _READ_BYTES = 1 << 16

@@ -8,9 +8,10 @@ import struct
 import termios
 from contextlib import suppress
 
-from sojourn.model import User, Window
-from sojourn_migrator import line_discipline, linux
-from sojourn_migrator.keeper.protocol import Typed
+from sojourn.model.record import User
+from sojourn.model.tasks import Window
+from sojourn_migrator.linux import line_discipline, syscalls
+from sojourn_migrator.messages.keeper import Typed
 
 PATH = "/dev/pts/0"  # the pod's first
 _SIZE = struct.Struct("HH4x")
@@ -21,7 +22,7 @@ _OPEN = os.O_RDWR | os.O_NOCTTY
 class Terminal:
     def __init__(self, user: User) -> None:
         self.master = os.open("/dev/pts/ptmx", _OPEN | os.O_NONBLOCK)
-        fcntl.ioctl(self.master, linux.TIOCSPTLCK, bytes(4))
+        fcntl.ioctl(self.master, syscalls.TIOCSPTLCK, bytes(4))
         self._slave, self.task_end = os.open(PATH, _OPEN | os.O_NONBLOCK), os.open(PATH, _OPEN)
         os.fchown(self._slave, user.uid, user.gid)
         status = os.fstat(self._slave)

@@ -6,10 +6,10 @@ import os
 import re
 import struct
 
-from sojourn.cgroups import read
-from sojourn.libc import libc
-from sojourn.model import Reason
-from sojourn_migrator import linux
+from sojourn.model.reasons import Reason
+from sojourn.system.libc import libc
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls
 
 _NONBLOCK_CLOEXEC, _MARK_MOUNT, _OPEN_EXEC = 0x3, 0x11, 0x1000
 _EVENT = struct.Struct("16xii")  # a descriptor of the file, and the PID
@@ -33,7 +33,9 @@ class Wrapping:
         return False not in [self.mark(path) for path in paths]
 
     def mark(self, path: bytes) -> bool:
-        return bool(libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), linux.AT_FDCWD, path) == 0)
+        return bool(
+            libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), syscalls.AT_FDCWD, path) == 0
+        )
 
     def watch(self, real_path: bytes) -> None:
         self._names = tuple({os.path.basename(path) for path in (self._command, real_path)} - {b""})

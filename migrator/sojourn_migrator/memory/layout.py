@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import cache
 from mmap import PAGESIZE
 
-from sojourn.cgroups import read
-from sojourn.libc import syscall
+from sojourn.system.libc import syscall
+from sojourn.system.procfs import read
 from sojourn.text import MIB
-from sojourn_migrator import linux, strays
-from sojourn_migrator.memory.ranges import Range, Ranges, cut
+from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux.ranges import Range, Ranges, cut
 
 LEAST_BYTES = 2 * MIB  # a process with less is left to CRIU
 # Of a page, as PAGEMAP_SCAN tells them.
@@ -46,7 +46,7 @@ def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
 def is_borrowed(pid: int) -> bool:
     """Whether its memory is its parent's, as after vfork. Two trackers would each take the other's news."""
     with suppress(OSError, IndexError):
-        return syscall("kcmp", pid, int(strays.stat_fields(pid)[1]), linux.KCMP_VM, 0, 0) == 0
+        return syscall("kcmp", pid, int(process_tree.stat_fields(pid)[1]), syscalls.KCMP_VM, 0, 0) == 0
     return True
 
 

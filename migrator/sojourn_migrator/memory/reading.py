@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from mmap import PAGESIZE
 
-from sojourn.libc import libc
-from sojourn_migrator.memory.ranges import Range
+from sojourn.system.libc import libc
+from sojourn_migrator.linux.ranges import Range
 
 _MOST_PIECES = 1024  # IOV_MAX
 _HULL_BYTES = 4 << 20

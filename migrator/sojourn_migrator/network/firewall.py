@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 
-from sojourn.config import Network
+from sojourn.config.schema import Network
 from sojourn.errors import SojournError, explain
-from sojourn.model import SEGMENT_BASE
-from sojourn_migrator.network.plan import BRIDGE_PREFIX, PORT_PREFIX, TUNNEL_PREFIX, mac_of, tunnel_of
+from sojourn.model.record import SEGMENT_BASE
+from sojourn_migrator.network.interface_names import BRIDGE_PREFIX, PORT_PREFIX, TUNNEL_PREFIX, mac_of, tunnel_of
 
 _REMOVE = "".join(f"table {family} sojourn\ndelete table {family} sojourn\n" for family in ("ip", "bridge"))
 _REMOVE_SHORT_CUTS = "table netdev sojourn\ndelete table netdev sojourn\n"

@@ -20,11 +20,11 @@ from typing import Any, TypeVar
 
 from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
-from sojourn.cgroups import read
-from sojourn.config import Network
+from sojourn.config.schema import Network
 from sojourn.errors import Kind, SojournError
-from sojourn_migrator import linux
-from sojourn_migrator.network import firewall, plan
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.network import firewall, interface_names
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,12 +33,12 @@ _LINK_SCOPE = 253
 _LISTING_SECONDS = 20.0
 _FORWARDING, _WAS_NO_ROUTER = Path("/proc/sys/net/ipv4/ip_forward"), Path("/run/sojourn/was-no-router")
 _POD_SETTINGS = {
-    f"ipv6/conf/{plan.POD_LINK}/disable_ipv6": 1,
-    f"ipv4/conf/{plan.POD_LINK}/route_localnet": 1,  # for `forward`
+    f"ipv6/conf/{interface_names.POD_LINK}/disable_ipv6": 1,
+    f"ipv4/conf/{interface_names.POD_LINK}/route_localnet": 1,  # for `forward`
     "mptcp/enabled": 0,  # CRIU cannot save such a socket. Go and others that try one fall back to TCP.
     # A frozen pod answers nothing. What is sent to it waits, as does what a restored pod sends before its link is up.
-    f"ipv4/neigh/{plan.POD_LINK}/mcast_solicit": 120,
-    f"ipv4/neigh/{plan.POD_LINK}/unres_qlen_bytes": 8 << 20,
+    f"ipv4/neigh/{interface_names.POD_LINK}/mcast_solicit": 120,
+    f"ipv4/neigh/{interface_names.POD_LINK}/unres_qlen_bytes": 8 << 20,
     "ipv4/tcp_retries2": 40,  # about an hour
 }
 
@@ -72,7 +72,7 @@ def _links(prefix: str) -> dict[str, int]:
 
 
 def docked_addresses() -> tuple[str, ...]:
-    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(plan.DOCK_PREFIX))
+    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(interface_names.DOCK_PREFIX))
 
 
 def remove_all() -> None:
@@ -80,12 +80,12 @@ def remove_all() -> None:
 
     def remove() -> None:
         with routes() as host:
-            for prefix in (plan.TUNNEL_PREFIX, plan.BRIDGE_PREFIX, plan.PROBE_TUNNEL):
+            for prefix in (interface_names.TUNNEL_PREFIX, interface_names.BRIDGE_PREFIX, interface_names.PROBE_TUNNEL):
                 for name, index in _links(prefix).items():
-                    if name == plan.PROBE_TUNNEL or re.fullmatch("sj[bv][0-9a-f]{6}", name):
+                    if name == interface_names.PROBE_TUNNEL or re.fullmatch("sj[bv][0-9a-f]{6}", name):
                         host.link("del", index=index)
 
-    if _links(plan.PORT_PREFIX):
+    if _links(interface_names.PORT_PREFIX):
         raise SojournError("Tasks still use this host's network. Move or cancel them first.", Kind.REFUSED)
     apart(remove)
     if _WAS_NO_ROUTER.exists():
@@ -110,10 +110,10 @@ class Overlay:
             with routes() as host:
                 self._check_range(peers)
                 self._peers = peers
-                if plan.PROBE_TUNNEL not in _links(plan.PROBE_TUNNEL):
-                    self._make_tunnel(host, plan.PROBE_TUNNEL, plan.PROBE_SEGMENT)
+                if interface_names.PROBE_TUNNEL not in _links(interface_names.PROBE_TUNNEL):
+                    self._make_tunnel(host, interface_names.PROBE_TUNNEL, interface_names.PROBE_SEGMENT)
                 self._install()  # first, so that a former peer teaches the tunnels nothing more
-                for index in _links(plan.TUNNEL_PREFIX).values():
+                for index in _links(interface_names.TUNNEL_PREFIX).values():
                     self._flood(host, index)
 
         if _FORWARDING.read_text().strip() == "0":
@@ -133,8 +133,8 @@ class Overlay:
                 bridge = self._segment(host, segment) if self._connected else 0
                 fd = apart(_new_namespace)
                 try:
-                    mac, mtu = plan.mac_of(interface.ip).hex(":"), self.settings.mtu
-                    peer = {"ifname": plan.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
+                    mac, mtu = interface_names.mac_of(interface.ip).hex(":"), self.settings.mtu
+                    peer = {"ifname": interface_names.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
                     host.link("add", ifname=link, kind="veth", peer=peer, mtu=mtu, master=bridge)
                     host.link("set", index=socket.if_nametoindex(link), ifalias=str(interface.ip))
                     _without_ipv6(link)
@@ -172,28 +172,28 @@ class Overlay:
                 for address in before - set(self._permitted.values()):
                     with suppress(NetlinkError):
                         host.route("del", dst=f"{address}/32", scope=_LINK_SCOPE)
-                for name, index in _links(plan.BRIDGE_PREFIX).items():
+                for name, index in _links(interface_names.BRIDGE_PREFIX).items():
                     if all(port.get("master") != index for port in ports):
-                        for link in (plan.tunnel_of(int(name[-6:], 16)), name):
+                        for link in (interface_names.tunnel_of(int(name[-6:], 16)), name):
                             with suppress(NetlinkError):
                                 host.link("del", ifname=link)
 
         with self._turn:
-            present = _links(plan.PORT_PREFIX)
-            if self._permitted.keys() - present.keys() or (not present and _links(plan.BRIDGE_PREFIX)):
+            present = _links(interface_names.PORT_PREFIX)
+            if self._permitted.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
                 apart(work)
 
     def _install(self) -> list[Any]:
         ports = [
             link
             for link in whole_list(lambda host: host.get_links())
-            if link.get("ifname").startswith(plan.PORT_PREFIX)
+            if link.get("ifname").startswith(interface_names.PORT_PREFIX)
         ]
         self._permitted = {
             port.get("ifname"): IPv4Address(port.get("ifalias")) for port in ports if port.get("ifalias")
         }
         firewall.install(self.settings, self._peers, self._permitted, _WAS_NO_ROUTER.exists())
-        bridges = {index: int(name[-6:], 16) for name, index in _links(plan.BRIDGE_PREFIX).items()}
+        bridges = {index: int(name[-6:], 16) for name, index in _links(interface_names.BRIDGE_PREFIX).items()}
         self._segments = {
             port.get("ifname"): bridges[port.get("master")] for port in ports if port.get("master") in bridges
         }
@@ -201,23 +201,29 @@ class Overlay:
         return ports
 
     def _cut_short(self) -> None:
-        present = _links(plan.PORT_PREFIX)
+        present = _links(interface_names.PORT_PREFIX)
         links = sorted(present.keys() & self._permitted.keys() & self._segments.keys(), key=lambda link: present[link])
         pods = {link: (self._permitted[link], self._segments[link]) for link in links}
         try:
             firewall.cut_short(self.settings.addresses[1], pods)
         except SojournError as error:
-            if pods.keys() - _links(plan.PORT_PREFIX).keys():  # a link goes with its namespace, at any moment
+            if (
+                pods.keys() - _links(interface_names.PORT_PREFIX).keys()
+            ):  # a link goes with its namespace, at any moment
                 self._cut_short()
             else:
                 log.warning("Pods' frames take the longer way for now. %s", error)
                 firewall.remove_short_cuts()
 
     def _segment(self, host: Any, segment: int) -> int:
-        bridge, tunnel, gateway = plan.bridge_of(segment), plan.tunnel_of(segment), self.settings.addresses[1]
+        bridge, tunnel, gateway = (
+            interface_names.bridge_of(segment),
+            interface_names.tunnel_of(segment),
+            self.settings.addresses[1],
+        )
         if tunnel not in _links(tunnel):
             if bridge not in _links(bridge):
-                mac = plan.mac_of(gateway).hex(":")
+                mac = interface_names.mac_of(gateway).hex(":")
                 host.link("add", ifname=bridge, kind="bridge", address=mac, mtu=self.settings.mtu, br_mcast_snooping=0)
             _without_ipv6(bridge)
             host.addr("replace", index=(index := socket.if_nametoindex(bridge)), address=str(gateway), prefixlen=32)
@@ -258,7 +264,7 @@ class Overlay:
                         raise
 
     def _check_range(self, peers: frozenset[str]) -> None:
-        network, ours = self.settings.addresses, _links(plan.BRIDGE_PREFIX).values()
+        network, ours = self.settings.addresses, _links(interface_names.BRIDGE_PREFIX).values()
         clashes = {f"the host {peer}": IPv4Network(peer) for peer in peers}
         for server in re.findall(r"^nameserver\s+(\d+(?:\.\d+){3})\s*$", read("/etc/resolv.conf"), re.MULTILINE):
             clashes[f"the name server {server}"] = IPv4Network(server)
@@ -278,7 +284,7 @@ class Overlay:
 
 
 def _new_namespace() -> int:
-    linux.unshare(linux.CLONE_NEWNET)
+    syscalls.unshare(syscalls.CLONE_NEWNET)
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
@@ -288,13 +294,13 @@ def _without_ipv6(link: str) -> None:
 
 
 def _furnish(fd: int, interface: IPv4Interface) -> None:
-    linux.setns(fd, linux.CLONE_NEWNET)
+    syscalls.setns(fd, syscalls.CLONE_NEWNET)
     for name, value in _POD_SETTINGS.items():
         with suppress(FileNotFoundError):  # the kernel may have no IPv6
             Path("/proc/sys/net", name).write_text(str(value))
     with routes() as pod:
         pod.link("set", index=1, state="up")
-        index = socket.if_nametoindex(plan.POD_LINK)
+        index = socket.if_nametoindex(interface_names.POD_LINK)
         pod.addr("add", index=index, address=str(interface.ip), prefixlen=interface.network.prefixlen)
         pod.link("set", index=index, state="up")
         pod.route("add", gateway=str(interface.network[1]), oif=index)

@@ -7,13 +7,15 @@ from mmap import PAGESIZE
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn_migrator import linux, spool
-from sojourn_migrator.criu.build import Build
+from sojourn_migrator.criu.installation import Build
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
-from sojourn_migrator.criu.worker import LOG_FILE
-from sojourn_migrator.keeper import protocol
+from sojourn_migrator.criu.rpc import LOG_FILE
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import reading
-from sojourn_migrator.memory.ranges import Ranges
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.storage import spool
+from sojourn_migrator.stream.file_precopy import Stash
 from sojourn_migrator.stream.pieces import (
     CHUNK_BYTES,
     MAX_DEPTH,
@@ -25,7 +27,6 @@ from sojourn_migrator.stream.pieces import (
     Pages,
     Piece,
 )
-from sojourn_migrator.stream.stash import Stash
 
 _NO_FOLLOW = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _ATTRIBUTE_BYTES = 4 * CHUNK_BYTES
@@ -51,16 +52,16 @@ class Packer:
 
     def frozen(self, host_pids: Mapping[int, int], hidden: Mapping[int, Ranges] | None = None) -> Chunks:
         """All the rest, but for the `hidden` memory. `host_pids` maps the task's PIDs to the host's."""
-        images = self._inside / protocol.IMAGES
+        images = self._inside / keeper.IMAGES
         names = sorted(os.listdir(images))
         pagemaps = {pid: Pagemap(self.criu, (images / name).read_bytes()) for name in names if (pid := pid_of(name))}
         withheld = {LOG_FILE, *(pagemap.pages_name for pagemap in pagemaps.values())}
-        withheld |= {name for name in names if name.startswith(protocol.HIDDEN_PREFIX)}
+        withheld |= {name for name in names if name.startswith(keeper.HIDDEN_PREFIX)}
         folder = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
                 if name not in withheld:
-                    yield from self._node(protocol.IMAGES, folder, (os.fsencode(name),))
+                    yield from self._node(keeper.IMAGES, folder, (os.fsencode(name),))
         finally:
             os.close(folder)
         for pid, pagemap in pagemaps.items():
@@ -69,7 +70,7 @@ class Packer:
                 yield from self._flush()
                 yield from mended({f"pagemap-{pid}.img": image})
             yield from self._memory(pid, host_pids[pid], pagemap, elsewhere)
-        for area in protocol.AREAS:
+        for area in keeper.AREAS:
             if area != "own":
                 yield from self._area(area)
         for piece in self.stash.leftovers():
@@ -81,12 +82,12 @@ class Packer:
         """A file of the host's, into a new folder among the pod's own."""
         yield from self._add(Node(node.area, node.place[:1], stat.S_IFDIR | 0o755))
         yield from self._add(node)
-        for start, end in linux.extents(fd, node.size):
+        for start, end in syscalls.extents(fd, node.size):
             yield from self._data(fd, start, end)
         yield from self._flush()
 
     def _memory(self, pid: int, host_pid: int, pagemap: Pagemap, elsewhere: Ranges) -> Chunks:
-        with open(self._inside / protocol.IMAGES / pagemap.pages_name, "rb", buffering=0) as stored:
+        with open(self._inside / keeper.IMAGES / pagemap.pages_name, "rb", buffering=0) as stored:
             offset = 0
             for span in pagemap.spans():
                 for start, end in span.outside(elsewhere):
@@ -127,7 +128,7 @@ class Packer:
     def _children(self, area: str, folder: int, place: tuple[bytes, ...]) -> Chunks:
         for name in os.listdir(folder):
             if len(place) == MAX_DEPTH:
-                problem = f"Folders in the task's {protocol.AREAS[area]} are nested more than {MAX_DEPTH} deep."
+                problem = f"Folders in the task's {keeper.AREAS[area]} are nested more than {MAX_DEPTH} deep."
                 raise SojournError(f"{problem} The task can move once they are gone.")
             yield from self._node(area, folder, (*place, os.fsencode(name)))
 
@@ -162,7 +163,7 @@ class Packer:
                 yield from self._flush()
                 yield from changes
             else:
-                for start, end in linux.extents(fd, size):
+                for start, end in syscalls.extents(fd, size):
                     yield from self._data(fd, start, end)
         finally:
             os.close(fd)
@@ -204,7 +205,7 @@ def _attributes(fd: int) -> tuple[tuple[bytes, bytes], ...]:
 def mended(images: dict[str, bytes]) -> Chunks:
     """Images that take the place of those that were sent."""
     for name, data in images.items():
-        yield (Node(protocol.IMAGES, (name.encode(),), stat.S_IFREG | 0o600, size=len(data)),), memoryview(b"")
+        yield (Node(keeper.IMAGES, (name.encode(),), stat.S_IFREG | 0o600, size=len(data)),), memoryview(b"")
         for offset in range(0, len(data), CHUNK_BYTES):
             part = memoryview(data)[offset : offset + CHUNK_BYTES]
             yield (Data(offset, len(part)),), part

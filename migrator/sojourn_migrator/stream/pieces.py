@@ -6,13 +6,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from sojourn.text import MIB
-from sojourn_migrator import spool
-from sojourn_migrator.keeper import protocol
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.storage import spool
 
 CHUNK_BYTES = MIB
 MAX_PIECES = 1024  # in a chunk
 MAX_DEPTH = 128
-AREAS = (spool.FOLDER, protocol.IMAGES, *protocol.AREAS)  # the only folders of a pod that the stream may write to
+AREAS = (spool.FOLDER, keeper.IMAGES, *keeper.AREAS)  # the only folders of a pod that the stream may write to
 
 Count = Annotated[int, Meta(ge=0)]
 Place = Annotated[tuple[bytes, ...], Meta(max_length=MAX_DEPTH)]

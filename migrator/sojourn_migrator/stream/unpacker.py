@@ -8,16 +8,16 @@ from math import inf
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn_migrator import spool
-from sojourn_migrator.criu.build import Build
-from sojourn_migrator.keeper import protocol
-from sojourn_migrator.stream.pagestore import PageStore, write_all
+from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.storage import spool
+from sojourn_migrator.stream.criu_page_files import PageStore, write_all
+from sojourn_migrator.stream.lazy_page_store import Store
 from sojourn_migrator.stream.pieces import AREAS, Data, Dropped, HardLink, Mirrored, Node, Pages, Piece
-from sojourn_migrator.stream.store import Store
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Root opens what is in these by path, so a link there could lead anywhere, and a FIFO would hold it for ever.
-_OPENED_BY_ROOT = (protocol.IMAGES, spool.FOLDER)
+_OPENED_BY_ROOT = (keeper.IMAGES, spool.FOLDER)
 _HARMLESS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFSOCK)
 _MISPLACED = "The page stream holds a link or a special file among the task's images or output."
 
@@ -36,8 +36,8 @@ class Unpacker:
 
     def __init__(self, inside: Path, criu: Build, most_bytes: float = inf) -> None:
         self._inside = inside
-        self.pages = PageStore(inside / protocol.IMAGES, criu)
-        self._store = Store(inside / protocol.STORE, most_bytes)
+        self.pages = PageStore(inside / keeper.IMAGES, criu)
+        self._store = Store(inside / keeper.STORE, most_bytes)
         self._file: tuple[int, Node] | None = None
         self._folders: list[Node] = []
         self.bytes_received = self.image_bytes = 0

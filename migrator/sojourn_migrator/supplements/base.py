@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from sojourn.cgroups import read
-from sojourn.model import Reason, TaskSpec
-from sojourn_migrator import strays
-from sojourn_migrator.criu.build import Build
-from sojourn_migrator.keeper.children import Children
-from sojourn_migrator.obstacles import Refusal
-from sojourn_migrator.tracing import Tracer
+from sojourn.model.reasons import Reason
+from sojourn.model.tasks import TaskSpec
+from sojourn.system.procfs import read
+from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.tracing import Tracer
+from sojourn_migrator.refusal import Refusal
 
 S = TypeVar("S")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
@@ -63,16 +64,20 @@ class Processes:
     @cached_property
     def threads(self) -> dict[int, int]:
         """The process of each thread, apart from the shepherd."""
-        return {thread: pid for pid in self.pids if pid != self.shepherd for thread in strays.threads(pid)}
+        return {thread: pid for pid in self.pids if pid != self.shepherd for thread in process_tree.threads(pid)}
 
     @cached_property
     def statuses(self) -> dict[int, dict[str, str]]:
         """The fields of the status file of each thread, apart from the shepherd and those that have just ended."""
-        return {thread: fields for thread, pid in self.threads.items() if (fields := strays.status_fields(pid, thread))}
+        return {
+            thread: fields
+            for thread, pid in self.threads.items()
+            if (fields := process_tree.status_fields(pid, thread))
+        }
 
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
-        status = strays.status_fields(pid)
+        status = process_tree.status_fields(pid)
         levels = status.get("NSpid", str(pid)).split()
         return f"Its process {levels[0 if self.plain else min(1, len(levels) - 1)]} ({status.get('Name', 'gone')})"
 
@@ -83,7 +88,7 @@ class Processes:
         for pid in self.pids:
             with suppress(FileNotFoundError, ProcessLookupError):  # a running task changes meanwhile
                 for fd in os.listdir(f"/proc/{pid}/fd"):
-                    if target := strays.link_target(pid, f"fd/{fd}"):
+                    if target := process_tree.link_target(pid, f"fd/{fd}"):
                         yield Descriptor(pid, int(fd), target)
 
 

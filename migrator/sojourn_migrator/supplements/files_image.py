@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from sojourn_migrator.criu import image
-from sojourn_migrator.criu.repairs import FILES_FORMAT, FILES_IMAGE
+from sojourn_migrator.criu.image_names import FILES_FORMAT, FILES_IMAGE
 from sojourn_migrator.supplements.base import Stopped
 
-# The guise has CRIU read this one instead. The destination checks the original for damage, so that must not change.
+# The preload library has CRIU read this one instead.
+# The destination checks the original for damage, so that must not change.
 AMENDED = "files-amended"
 
 

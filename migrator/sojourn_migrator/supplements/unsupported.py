@@ -14,10 +14,11 @@ from contextlib import suppress
 from functools import cmp_to_key, partial
 from itertools import groupby
 
-from sojourn.model import PRIVATE_FOLDERS, Reason, within
-from sojourn_migrator import linux, strays
-from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
-from sojourn_migrator.obstacles import ONCE_CLOSED, ONCE_ENDED, PASSING, Refusal, shown
+from sojourn.model.reasons import Reason
+from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
+from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, PASSING, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 LASTING_SECONDS = 2.0
@@ -58,8 +59,8 @@ def _of_running(task: Processes) -> Iterator[_Obstacle]:
 def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
     """Return a code and a clause for a file that cannot be opened again by its path."""
     root, is_own = b"/proc/%d/root" % one.pid, within(one.target, TRAVELLING_FOLDERS) and not plain
-    if not one.target.endswith(linux.DELETED) or os.path.lexists(root + one.target):
-        if not is_own and linux.file_type(one.link) == stat.S_IFLNK:
+    if not one.target.endswith(syscalls.DELETED) or os.path.lexists(root + one.target):
+        if not is_own and syscalls.file_type(one.link) == stat.S_IFLNK:
             return "kernel-object", "which is a symbolic link outside its own folders"
     elif is_own:  # CRIU makes it again for an instant where it was, and any missing folder too
         folder = one.target
@@ -71,26 +72,26 @@ def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
 
 
 def _obstacles(task: Processes) -> Iterator[_Obstacle]:
-    stats = {pid: strays.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
+    stats = {pid: process_tree.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
     # Processes that are exiting have given up their memory, and kcmp would find them all alike.
     stats = {pid: fields for pid, fields in stats.items() if fields and int(fields[_VIRTUAL_SIZE])}
     yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
             yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {ONCE_ENDED}"
-        if strays.link_target(pid, "exe").startswith(b"/memfd:"):
+        if process_tree.link_target(pid, "exe").startswith(b"/memfd:"):
             yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {ONCE_ENDED}"
     yield from _files_in_proc(task)
 
 
 def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
     """CRIU restores only a table of descriptors as shared between processes, and only from a parent to its child."""
-    for kind, what in ((linux.KCMP_VM, "all of its memory"), (linux.KCMP_FS, "its working folder and umask")):
+    for kind, what in ((syscalls.KCMP_VM, "all of its memory"), (syscalls.KCMP_FS, "its working folder and umask")):
         for group in _groups(list(parents), kind):
-            cause = "as between vfork and exec" if kind == linux.KCMP_VM else "through CLONE_FS"
+            cause = "as between vfork and exec" if kind == syscalls.KCMP_VM else "through CLONE_FS"
             problem = f"shares {what} with another process, {cause}, which CRIU cannot save."
             yield "family", max(group), f"{problem} The task can move once one of them ends or starts a program."
-    for group in _groups(list(parents), linux.KCMP_FILES):
+    for group in _groups(list(parents), syscalls.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
             yield "family", max(eldest), f"{problem} {ONCE_ENDED}"
@@ -98,7 +99,7 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
 
 def _groups(pids: list[int], kind: int) -> list[set[int]]:
     """Return each set of two or more processes that have the same kernel object of this kind."""
-    key = cmp_to_key(partial(linux.compare, kind=kind))
+    key = cmp_to_key(partial(syscalls.compare, kind=kind))
     return [group for _, alike in groupby(sorted(pids, key=key), key) if len(group := set(alike)) > 1]
 
 
@@ -121,5 +122,5 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
 
 def _is_inside(task: Processes, pid: int) -> bool:
     """A zombie is not among the task's living processes, but its parent is."""
-    parent = strays.stat_fields(pid)[_PARENT : _PARENT + 1]
+    parent = process_tree.stat_fields(pid)[_PARENT : _PARENT + 1]
     return pid in task.threads or any(int(number) in task.pids for number in parent)

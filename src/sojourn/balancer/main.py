@@ -8,34 +8,36 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from sojourn import daemon, messages, rpc, systemd
 from sojourn.balancer.service import Balancer
-from sojourn.balancer.store import DiskFull, Store, waiting_for_room
+from sojourn.balancer.storage.sqlite_store import DiskFull, Store, waiting_for_room
+from sojourn.daemon import startup, systemd
 from sojourn.errors import Kind, SojournError
-from sojourn.feeds.outlets import Outlets
-from sojourn.members import Role
-from sojourn.wire import BALANCER_PORT, Origin, Wire
+from sojourn.feeds.servers import Outlets
+from sojourn.membership.members import Role
+from sojourn.messages import commands, reports
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import BALANCER_PORT, Origin, Wire
 
 log = logging.getLogger(__name__)
 _ROOM_SECONDS = 0.5
 _YOUNG_OBJECTS = 30_000  # or each snapshot of a large pool would set off a collection of everything
 # They change nothing, so they need not wait for the store.
 _QUESTIONS = frozenset(
-    kind.__name__
+    kind.wire_name
     for kind in (
-        *(messages.Observe, messages.Ping, messages.GetStatus, messages.Why, messages.AwaitTurn),
-        *(messages.ListTasks, messages.ListHosts, messages.ListMoves, messages.Find, messages.ReadFeed),
+        *(reports.Observe, commands.Ping, commands.GetStatus, commands.Why, commands.AwaitTurn),
+        *(commands.ListTasks, commands.ListHosts, commands.ListMoves, commands.Find, commands.ReadFeed),
     )
 )
 
 
-async def serve(setting: daemon.Setting) -> None:
+async def serve(setting: startup.Setting) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.set_threshold(_YOUNG_OBJECTS)
     wire, path = Wire(setting.identity, setting.members), setting.folder / "registry.sqlite"
     outlets = Outlets(setting.config.feeds, setting.identity)
     if setting.config.balancer.store == "etcd":
-        daemon.start_over(await _stand_by(setting, wire, path, outlets))
+        startup.start_over(await _stand_by(setting, wire, path, outlets))
     if len(setting.members.balancers()) > 1:
         problem = f"{setting.members.path} lists more than one balancer."
         raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', Kind.USAGE)
@@ -43,14 +45,14 @@ async def serve(setting: daemon.Setting) -> None:
         balancer = _open(setting, wire, path)
     except DiskFull as error:
         await _await_room(setting, wire, path, error)
-        daemon.start_over("The disk has room again.")
+        startup.start_over("The disk has room again.")
     wire.listen(BALANCER_PORT, balancer.routers())
     outlets.open(balancer.gazette)
     systemd.report_ready()
-    daemon.start_over(await balancer.run())
+    startup.start_over(await balancer.run())
 
 
-def _open(setting: daemon.Setting, wire: Wire, path: Path) -> Balancer:
+def _open(setting: startup.Setting, wire: Wire, path: Path) -> Balancer:
     store = Store(path)
     try:
         return Balancer(setting.reloader, store, wire)
@@ -59,21 +61,21 @@ def _open(setting: daemon.Setting, wire: Wire, path: Path) -> Balancer:
         raise
 
 
-async def _await_room(setting: daemon.Setting, wire: Wire, path: Path, error: DiskFull) -> None:
+async def _await_room(setting: startup.Setting, wire: Wire, path: Path, error: DiskFull) -> None:
     """Until a new term can be stored, the cluster is as without a balancer, except that `status` names the disk."""
     log.error("%s The balancer begins as soon as there is room.", error)
     since, me = time.monotonic(), f"the balancer on {setting.host}"
 
-    async def status(*_: object) -> messages.Status:
-        return messages.Status(waits=(waiting_for_room(me, path, since),))
+    async def status(*_: object) -> commands.Status:
+        return commands.Status(waits=(waiting_for_room(me, path, since),))
 
-    class Front(rpc.Router[Origin]):
-        async def answer(self, who: Origin, asked: rpc.Request) -> rpc.Response:
+    class Front(envelope.Router[Origin]):
+        async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
             if asked.kind in self.kinds:
                 return await super().answer(who, asked)
-            return rpc.failure(asked.id, SojournError(str(error), Kind.UNREACHABLE))
+            return envelope.failure(asked.id, SojournError(str(error), Kind.UNREACHABLE))
 
-    (front := Front()).add(messages.GetStatus, status)
+    (front := Front()).add(commands.GetStatus, status)
     wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), front))
     systemd.report_ready()
     while True:
@@ -83,25 +85,25 @@ async def _await_room(setting: daemon.Setting, wire: Wire, path: Path, error: Di
             return
 
 
-async def _stand_by(setting: daemon.Setting, wire: Wire, earlier: Path, outlets: Outlets) -> str:
+async def _stand_by(setting: startup.Setting, wire: Wire, earlier: Path, outlets: Outlets) -> str:
     """Leads when its turn comes, and returns why that has ended."""
-    from sojourn.balancer.election import Election  # with its HTTP client, which a lone balancer has no use for
-    from sojourn.balancer.replica import Replica
+    from sojourn.balancer.storage.election import Election  # with its HTTP client, which a lone balancer has no use for
+    from sojourn.balancer.storage.etcd_log import Replica
 
     election = Election(setting.config.balancer.etcd, setting.host)
-    replica, routers = Replica(setting.config.balancer.etcd, election), dict[Role, rpc.Router[Origin]]()
+    replica, routers = Replica(setting.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
 
-    class Front(rpc.Router[Origin]):
-        async def answer(self, who: Origin, asked: rpc.Request) -> rpc.Response:
+    class Front(envelope.Router[Origin]):
+        async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
             if not (routers and election.leads):
                 error = SojournError(f"The one on {setting.host} stands by. {election.news}", Kind.STANDBY)
-                return rpc.failure(asked.id, error)
-            response = await routers.get(who.member.role, rpc.Router()).answer(who, asked)
+                return envelope.failure(asked.id, error)
+            response = await routers.get(who.member.role, envelope.Router()).answer(who, asked)
             try:
                 if asked.kind not in _QUESTIONS:
                     await replica.settled()
             except SojournError as error:
-                return rpc.failure(asked.id, SojournError(str(error), Kind.UNANSWERED))
+                return envelope.failure(asked.id, SojournError(str(error), Kind.UNANSWERED))
             return response
 
     wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), Front()))
@@ -128,6 +130,6 @@ async def _stand_by(setting: daemon.Setting, wire: Wire, earlier: Path, outlets:
 
 
 def main() -> None:
-    daemon.run(
+    startup.run(
         Role.BALANCER, "Places new tasks and moves running ones. A cluster has one, and may have standbys.", serve
     )

@@ -9,32 +9,36 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn import messages, policy, rpc
+from sojourn import policy
 from sojourn.background import spawn
-from sojourn.balancer import outlook
-from sojourn.balancer.absences import Absences
-from sojourn.balancer.comebacks import Comebacks
-from sojourn.balancer.deeds import Deeds
-from sojourn.balancer.listings import Listings
-from sojourn.balancer.naming import Naming
-from sojourn.balancer.post import Post
-from sojourn.balancer.queue import Queue
-from sojourn.balancer.reception import Reception
-from sojourn.balancer.registry import Registry
-from sojourn.balancer.segments import Segments
-from sojourn.balancer.staging import Staging
-from sojourn.balancer.starts import Starts
-from sojourn.balancer.store import Store
-from sojourn.balancer.vetting import Vetting, user_of
-from sojourn.balancer.why import Why
+from sojourn.balancer.hosts.join_service import Reception
+from sojourn.balancer.hosts.segments import Segments
+from sojourn.balancer.hosts.silent_hosts import Absences
+from sojourn.balancer.hosts.user_access import Vetting, user_of
+from sojourn.balancer.jobs.gang_start import Staging
+from sojourn.balancer.jobs.plan_executor import Deeds
+from sojourn.balancer.jobs.queue import Queue
+from sojourn.balancer.jobs.restarts import Comebacks
+from sojourn.balancer.jobs.signal_outbox import Post
+from sojourn.balancer.jobs.starter import Starts
+from sojourn.balancer.jobs.task_specs import Naming
+from sojourn.balancer.queries import feed_source
+from sojourn.balancer.queries.listings import Listings
+from sojourn.balancer.queries.why import Why
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config.reloader import Reloader
 from sojourn.errors import Kind, SojournError
-from sojourn.feeds.gazette import Gazette
-from sojourn.members import Role
-from sojourn.model import HostState, Outcome, Standing, TaskInfo
-from sojourn.names import addressees, aimed, check_owner
-from sojourn.policy import learning, reasons
-from sojourn.reloading import Reloader
-from sojourn.wire import Origin, Wire
+from sojourn.feeds.event_log import Gazette
+from sojourn.membership.members import Role
+from sojourn.messages import commands, reports
+from sojourn.model.hosts import HostState, Standing
+from sojourn.model.moves import Outcome
+from sojourn.model.selectors import addressees, aimed, check_owner
+from sojourn.model.tasks import TaskInfo
+from sojourn.policy import explain, learning
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import Origin, Wire
 
 log = logging.getLogger(__name__)
 ROUND_SECONDS = 0.5
@@ -69,38 +73,38 @@ class Balancer:
         self._comebacks = Comebacks(registry, store, self._queue, post)
         registry.began_at = time.monotonic()
 
-    def routers(self) -> dict[Role, rpc.Router[Origin]]:
-        monitors, migrators = rpc.Router[Origin](), rpc.Router[Origin]()
-        monitors.add(messages.Observe, self._observe)
-        migrators.add(messages.Report, self._report)
-        migrators.add(messages.Ping, lambda *_: asyncio.sleep(0))
-        migrators.add(messages.Submit, self._starts.submit)
-        migrators.add(messages.Begin, self._starts.begin)
-        migrators.add(messages.AwaitTurn, self._starts.await_turn)
-        migrators.add(messages.Allot, self._allot)
-        migrators.add(messages.Vacate, self._vacate)
-        migrators.add(messages.Why, self._explain)
-        migrators.add(messages.Notify, self._notify)
-        migrators.add(messages.Place, self._place)
-        migrators.add(messages.Claim, self._claim)
-        migrators.add(messages.Obsolete, self._listings.obsolete)
-        migrators.add(messages.ListTasks, self._listings.tasks)
-        migrators.add(messages.ListHosts, self._listings.hosts)
-        migrators.add(messages.ListMoves, self._listings.moves)
-        migrators.add(messages.Find, self._listings.find)
-        migrators.add(messages.Choose, self._choose)
-        migrators.add(messages.GetStatus, self._listings.status)
-        migrators.add(messages.Forget, self._absences.forget)
-        migrators.add(messages.Invite, self._reception.invite)
-        migrators.add(messages.Uninvite, self._reception.uninvite)
-        migrators.add(messages.ReadFeed, lambda _, ask: outlook.read(self.gazette, ask))
-        migrators.add(messages.ReadLoads, lambda _, ask: outlook.loads(self.gazette, ask))
+    def routers(self) -> dict[Role, envelope.Router[Origin]]:
+        monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
+        monitors.add(reports.Observe, self._observe)
+        migrators.add(reports.Report, self._report)
+        migrators.add(commands.Ping, lambda *_: asyncio.sleep(0))
+        migrators.add(commands.Submit, self._starts.submit)
+        migrators.add(commands.Begin, self._starts.begin)
+        migrators.add(commands.AwaitTurn, self._starts.await_turn)
+        migrators.add(commands.Allot, self._allot)
+        migrators.add(commands.Vacate, self._vacate)
+        migrators.add(commands.Why, self._explain)
+        migrators.add(commands.Notify, self._notify)
+        migrators.add(commands.Place, self._place)
+        migrators.add(reports.Claim, self._claim)
+        migrators.add(reports.Obsolete, self._listings.obsolete)
+        migrators.add(commands.ListTasks, self._listings.tasks)
+        migrators.add(commands.ListHosts, self._listings.hosts)
+        migrators.add(commands.ListMoves, self._listings.moves)
+        migrators.add(commands.Find, self._listings.find)
+        migrators.add(commands.Choose, self._choose)
+        migrators.add(commands.GetStatus, self._listings.status)
+        migrators.add(commands.Forget, self._absences.forget)
+        migrators.add(commands.Invite, self._reception.invite)
+        migrators.add(commands.Uninvite, self._reception.uninvite)
+        migrators.add(commands.ReadFeed, lambda _, ask: feed_source.read(self.gazette, ask))
+        migrators.add(commands.ReadLoads, lambda _, ask: feed_source.loads(self.gazette, ask))
         return {Role.MONITOR: monitors, Role.MIGRATOR: migrators}
 
     async def run(self) -> str:
         """Returns only if a host has heard of a later term, as after a clock that was wrong."""
         log.info("Balancing in term %d, with %d live tasks on record.", self._term, len(self._registry.live_tasks()))
-        spawn(self.gazette.run(lambda: outlook.look(self._registry, self._wire.members)))
+        spawn(self.gazette.run(lambda: feed_source.look(self._registry, self._wire.members)))
         pruned_at, cost_seconds = time.monotonic(), 0.0
         while not self._overtaken:
             await asyncio.sleep(min(max(ROUND_SECONDS, cost_seconds / _ROUND_SHARE), _LONGEST_PAUSE_SECONDS))
@@ -173,10 +177,10 @@ class Balancer:
             self._post.forget(task.partition(".")[0])
         self._naming.retire({task.partition(".")[0] for task in old})
 
-    async def _observe(self, origin: Origin, ask: messages.Observe) -> None:
+    async def _observe(self, origin: Origin, ask: reports.Observe) -> None:
         self._registry.observe(origin.member.host, ask.sample, time.monotonic())
 
-    async def _report(self, origin: Origin, ask: messages.Report) -> messages.Receipt:
+    async def _report(self, origin: Origin, ask: reports.Report) -> reports.Receipt:
         host = origin.member.host
         if ask.term > self._term:
             self._wire.members.learn_term(ask.term)
@@ -208,7 +212,7 @@ class Balancer:
         names, due_seconds = self._segments.news_for(ask), self._why.plan.signals_due.get(host)
         absences = self._absences
         void, stale = self._registry.outlived(ask)
-        return messages.Receipt(
+        return reports.Receipt(
             term=self._term,
             superseded=self._registry.superseded(ask),
             names=names,
@@ -230,7 +234,7 @@ class Balancer:
         if siblings := [task.task for task in live if never_began and task.batch_of == ended.batch_of]:
             self._post.cancel(siblings, signal.SIGKILL)
 
-    async def _notify(self, origin: Origin, ask: messages.Notify) -> messages.Delivery:
+    async def _notify(self, origin: Origin, ask: commands.Notify) -> commands.Delivery:
         tasks = addressees(self._registry.job(ask.job), ask.only)
         if not tasks:
             raise SojournError(f"There is no job {ask.job!r}. `sojourn ps --all` lists them.", Kind.USAGE)
@@ -239,16 +243,16 @@ class Balancer:
             tasks, aimed(ask.notice, self._registry.job(ask.job), ask.only), whole_job=not ask.only
         )
 
-    async def _claim(self, _: Origin, ask: messages.Claim) -> None:
+    async def _claim(self, _: Origin, ask: reports.Claim) -> None:
         self._registry.claim(ask)
         self._store.save_claims(self._registry.claims.values())
         self._post.forget(self._registry.tasks[ask.task].job)
         log.info("Restoring %s on %s.", ask.task, ask.destination)
 
-    async def _choose(self, origin: Origin, ask: messages.Choose) -> str:
-        now, (task,) = time.monotonic(), await self._listings.find(origin, messages.Find(ask.task))
+    async def _choose(self, origin: Origin, ask: commands.Choose) -> str:
+        now, (task,) = time.monotonic(), await self._listings.find(origin, commands.Find(ask.task))
         destination = await self._vetting.best_host(
-            user_of(task), lambda: reasons.best_destination(self._deeds.snapshot(), self._registry.view(task, now))
+            user_of(task), lambda: explain.best_destination(self._deeds.snapshot(), self._registry.view(task, now))
         )
         if destination is None:
             problem = f"{task.task} has nowhere to go: no host but {task.host} is up."
@@ -256,17 +260,17 @@ class Balancer:
         log.info("%s is the best host for %s, which %s wants moved.", destination, task.task, origin.caller.name)
         return destination
 
-    async def _allot(self, origin: Origin, ask: messages.Allot) -> messages.Allotment:
+    async def _allot(self, origin: Origin, ask: commands.Allot) -> commands.Allotment:
         spec = self._naming.allot(ask.user, ask.arguments)
         stray = policy.Task(spec.task, origin.member.host, policy.NEW_TASK_LOAD, 0.0, 0, uid=ask.user.uid)
 
         def best() -> str | None:
             off = self._registry.turned_away.get(ask.user.uid, frozenset())
-            return reasons.best_destination(self._deeds.snapshot(), replace(stray, barred=off, refused=off))
+            return explain.best_destination(self._deeds.snapshot(), replace(stray, barred=off, refused=off))
 
-        return messages.Allotment(spec, await self._vetting.best_host(ask.user, best) if ask.arguments else None)
+        return commands.Allotment(spec, await self._vetting.best_host(ask.user, best) if ask.arguments else None)
 
-    async def _place(self, origin: Origin, ask: messages.Place) -> list[str]:
+    async def _place(self, origin: Origin, ask: commands.Place) -> list[str]:
         """For a restore by hand. With no room anywhere it still names hosts, whose refusals say what is wrong."""
         tasks = [task for one, _ in ask.tasks if (task := self._registry.tasks.get(one))]
 
@@ -279,7 +283,7 @@ class Balancer:
         hosts = await self._vetting.best_hosts(user_of(tasks[0]), best) if tasks else []
         return hosts if len(hosts) == len(ask.tasks) else [origin.member.host] * len(ask.tasks)
 
-    async def _vacate(self, origin: Origin, ask: messages.Vacate) -> bool:
+    async def _vacate(self, origin: Origin, ask: commands.Vacate) -> bool:
         tasks = await self._listings.own(origin, ask.reference)
         any_was = self._queue.vacate([task for task in tasks if not task.ended], undo=ask.undo)
         if any_was or not ask.undo:
@@ -288,7 +292,7 @@ class Balancer:
             self._post.forget(tasks[0].job)
         return any_was
 
-    async def _explain(self, origin: Origin, ask: messages.Why) -> messages.Explanation:
+    async def _explain(self, origin: Origin, ask: commands.Why) -> commands.Explanation:
         if ask.subject in self._wire.members.hosts():
             return self._why.of_host(ask.subject)
         tasks = await self._listings.own(origin, ask.subject)

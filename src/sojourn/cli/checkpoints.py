@@ -7,20 +7,22 @@ from typing import TypeVar
 import click
 from msgspec.structs import asdict
 
-from sojourn import messages, rpc
+from sojourn.cli.console import json_option, print_json
 from sojourn.cli.migrate import exit_code_of, report
-from sojourn.cli.terminal import json_option, print_json, say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind
+from sojourn.messages import commands
+from sojourn.rpc import envelope
 
 R = TypeVar("R")
 
 
-def _see_through(ask: Callable[[messages.Errand], rpc.Ask[R | None]]) -> R:
+def _see_through(ask: Callable[[commands.Errand], envelope.Ask[R | None]]) -> R:
     client, token = Client(), int.from_bytes(os.urandom(7))
-    answer = client.call(ask(messages.Errand(token)), TASK_SECONDS)
+    answer = client.call(ask(commands.Errand(token)), TASK_SECONDS)
     while answer is None:
-        answer = client.insist(ask(messages.Errand(token, again=True)), say, 10.0, (Kind.UNANSWERED,))
+        answer = client.insist(ask(commands.Errand(token, again=True)), say, 10.0, (Kind.UNANSWERED,))
     return answer
 
 
@@ -34,7 +36,7 @@ def checkpoint(job: str, stop: bool, as_json: bool) -> None:
     \b
         sojourn checkpoint --stop solve
     """
-    taken = _see_through(lambda errand: messages.CheckpointJob(errand, job, stop))
+    taken = _see_through(lambda errand: commands.CheckpointJob(errand, job, stop))
     if as_json:
         print_json([{"task": task, **asdict(saved)} for task, saved in taken.items()])
     for task, saved in taken.items():
@@ -58,7 +60,7 @@ def restore(job: str, on: str | None, number: int | None, truncate: bool, as_jso
     \b
         sojourn restore solve --on lab-07
     """
-    moves = _see_through(lambda errand: messages.RestoreJob(errand, job, on, number, truncate))
+    moves = _see_through(lambda errand: commands.RestoreJob(errand, job, on, number, truncate))
     if as_json:
         print_json(moves)
     for move in moves:

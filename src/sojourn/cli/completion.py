@@ -9,20 +9,20 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem, shell_complete
 
-from sojourn import messages
-from sojourn.client import Client
+from sojourn.client.connection import Client
 from sojourn.errors import SojournError
+from sojourn.messages import commands
 
 _SECONDS = 1.0
 
 
 def _jobs() -> Iterable[str]:
-    tasks = Client().call(messages.ListTasks(), _SECONDS).tasks
+    tasks = Client().call(commands.ListTasks(), _SECONDS).tasks
     return (word for task in tasks if os.getuid() in (0, task.uid) for word in (task.job, task.name or ""))
 
 
 def _hosts() -> Iterable[str]:
-    return (host.host for host in Client().call(messages.ListHosts(), _SECONDS).hosts)
+    return (host.host for host in Client().call(commands.ListHosts(), _SECONDS).hosts)
 
 
 _SOURCES: dict[str, tuple[Callable[[], Iterable[str]], ...]] = {

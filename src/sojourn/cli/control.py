@@ -6,12 +6,13 @@ import time
 
 import click
 
-from sojourn import messages
-from sojourn.cli.terminal import say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
-from sojourn.model import OWNER_HOLD, Notice, TaskInfo, Verb
-from sojourn.names import parse_signal
+from sojourn.messages import commands, task_requests
+from sojourn.model.selectors import parse_signal
+from sojourn.model.signals import OWNER_HOLD, Notice, Verb
+from sojourn.model.tasks import TaskInfo
 
 _MOVE_WAIT_SECONDS = 600.0
 _OUTAGE_SECONDS = 5.0
@@ -23,7 +24,7 @@ def notify(
     client: Client, job: str, verb: Verb, number: int = 0, first_only: bool | None = None, only: tuple[str, ...] = ()
 ) -> bool:
     """Returns once every task has had it, a moving one when it has arrived. False if none had a process."""
-    ask = messages.Notify(job, Notice(int.from_bytes(os.urandom(7)), verb, number, first_only), only)
+    ask = commands.Notify(job, Notice(int.from_bytes(os.urandom(7)), verb, number, first_only), only)
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while (delivery := client.insist(ask, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -43,7 +44,7 @@ def notify(
 
 def _tell(reference: str, verb: Verb, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
     client = Client()
-    tasks = client.call(messages.Find(reference))
+    tasks = client.call(commands.Find(reference))
     live = [task for task in tasks if not task.ended]
     if not live and verb is Verb.CANCEL:
         say(f"{reference} had already ended.")
@@ -91,15 +92,15 @@ def resume(job: str) -> None:
         sojourn resume solve
     """
     client, was_vacated = Client(), False
-    tasks = client.call(messages.Find(job))
+    tasks = client.call(commands.Find(job))
     try:
-        was_vacated = client.call(messages.Vacate(job, undo=True), TASK_SECONDS)
+        was_vacated = client.call(commands.Vacate(job, undo=True), TASK_SECONDS)
     except SojournError as error:
         if not error.silence:  # or the rest can be done without the balancer
             raise
     if not (was_vacated and all(task.dormant for task in tasks)):
         _tell(job, Verb.RESUME)
-    if held := [task for task in client.call(messages.Find(job)) if OWNER_HOLD in task.holds]:
+    if held := [task for task in client.call(commands.Find(job)) if OWNER_HOLD in task.holds]:
         say(f"{held[0].task} stays suspended for as long as {held[0].host} is owned or closed.")
 
 
@@ -115,9 +116,9 @@ def vacate(job: str, no_wait: bool) -> None:
         sojourn vacate solve
     """
     client = Client()
-    if not (tasks := [task for task in client.call(messages.Find(job)) if not task.ended]):
+    if not (tasks := [task for task in client.call(commands.Find(job)) if not task.ended]):
         raise SojournError(f"{job} has ended.", Kind.REFUSED)
-    client.call(messages.Vacate(job), TASK_SECONDS)
+    client.call(commands.Vacate(job), TASK_SECONDS)
     for task in () if no_wait else tasks:
         click.echo(f"{task.task} {_await_leaving(client, task)}.")
 
@@ -125,14 +126,14 @@ def vacate(job: str, no_wait: bool) -> None:
 def _await_leaving(client: Client, task: TaskInfo) -> str:
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while time.monotonic() < deadline:
-        (now,) = client.insist(messages.Find(task.task), say, _OUTAGE_SECONDS)
+        (now,) = client.insist(commands.Find(task.task), say, _OUTAGE_SECONDS)
         if now.dormant:
             return f"is {now.state}" + ("" if now.ended else ", until `sojourn resume`")
         if now.host != task.host:
             return f"has moved to {now.host}, and stays off {task.host} until `sojourn resume`"
         if any(reason.code == "vacated" for reason in now.reasons):
             return "cannot leave alive. It has had its kill signal, and is killed when jobs.vacate_time is over"
-        if stalled := client.insist(messages.Why(task.host), say, _OUTAGE_SECONDS).stalled:
+        if stalled := client.insist(commands.Why(task.host), say, _OUTAGE_SECONDS).stalled:
             raise SojournError(f"{task.task} is still on {task.host}. {stalled}", Kind.UNKNOWN)
         time.sleep(0.2)
     raise SojournError(f"{task.task} is still on {task.host}. `sojourn why` says more.", Kind.UNKNOWN)
@@ -150,7 +151,7 @@ def cancel(job: str, now: bool) -> None:
     tasks, client = _tell(job, Verb.CANCEL, signals.SIGKILL if now else 0), Client()
     patience = time.monotonic() + _CANCEL_WAIT_SECONDS
     for task in tasks:
-        while not client.call(messages.Wait(task.task), TASK_SECONDS).ended:
+        while not client.call(task_requests.Wait(task.task), TASK_SECONDS).ended:
             if time.monotonic() > patience:
                 say(f"{job} has been told to end, and will be killed when jobs.vacate_time is over.")
                 return

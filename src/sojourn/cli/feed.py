@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from sojourn import messages
-from sojourn.cli.terminal import say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import SojournError
 from sojourn.feeds.records import SNAPSHOT, TOPICS, Message
+from sojourn.messages import commands
 
 _PAUSE_SECONDS = 1.0
 
@@ -19,11 +19,11 @@ _PAUSE_SECONDS = 1.0
 def editions() -> Iterator[tuple[bytes, ...] | SojournError]:
     """The first is a snapshot, or raises. After that, an outage is yielded, and outwaited."""
     client = Client()
-    last = client.call(messages.ReadFeed(), TASK_SECONDS)
+    last = client.call(commands.ReadFeed(), TASK_SECONDS)
     yield last.messages
     while True:
         try:
-            last = client.call(messages.ReadFeed(last.term, last.position), TASK_SECONDS)
+            last = client.call(commands.ReadFeed(last.term, last.position), TASK_SECONDS)
         except SojournError as error:
             yield error
             time.sleep(_PAUSE_SECONDS)

@@ -6,10 +6,10 @@ import signal
 
 import click
 
-from sojourn import messages
-from sojourn.cli.terminal import say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
+from sojourn.messages import commands, task_requests
 
 
 @click.command()
@@ -25,16 +25,16 @@ def forward(job: str, port: int, local: int | None) -> None:
         sojourn forward --local 8888 notebook 8888
     """
     client = Client()
-    task = client.call(messages.Find(job))[0]
+    task = client.call(commands.Find(job))[0]
     try:
-        opened = client.call(messages.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
+        opened = client.call(commands.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
     except SojournError as error:
         if local is not None or error.kind is not Kind.FAILED:
             raise
-        opened = client.call(messages.Forward(task.task, port, 0), TASK_SECONDS)  # that port is taken here
+        opened = client.call(commands.Forward(task.task, port, 0), TASK_SECONDS)  # that port is taken here
     relay = os.pidfd_open(opened.pid)
     click.echo(f"127.0.0.1:{opened.port}")
-    while not client.insist(messages.Wait(task.task), say).ended:
+    while not client.insist(task_requests.Wait(task.task), say).ended:
         pass
     say(f"{task.task} has ended. Connections that are still open may finish.")
     signal.pidfd_send_signal(relay, signal.SIGUSR1)

@@ -4,11 +4,11 @@ import time
 
 import click
 
-from sojourn import messages
-from sojourn.cli.terminal import say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
-from sojourn.model import HostState
+from sojourn.messages import commands
+from sojourn.model.hosts import HostState
 from sojourn.text import printable
 
 _LOOK_SECONDS = 0.3
@@ -28,7 +28,7 @@ def drain(host: str, no_wait: bool) -> None:
         sojourn drain lab-07
     """
     client = Client()
-    click.echo(printable(client.call(messages.Mark(host, "drain"), TASK_SECONDS)))
+    click.echo(printable(client.call(commands.Mark(host, "drain"), TASK_SECONDS)))
     if not no_wait:
         watch_drain(client, host)
 
@@ -37,7 +37,7 @@ def watch_drain(client: Client, host: str) -> None:
     seen: dict[str, str] = {}
     while True:
         try:
-            state = client.insist(messages.Why(host), say, _OUTAGE_SECONDS)
+            state = client.insist(commands.Why(host), say, _OUTAGE_SECONDS)
         except SojournError as error:
             raise SojournError(
                 f"{error} {host} takes no task, and its own leave once that answers.", Kind.UNKNOWN
@@ -46,7 +46,7 @@ def watch_drain(client: Client, host: str) -> None:
             raise SojournError(f"{host} is no longer being drained.")
         here = {fate.task for fate in state.tasks}
         for task in sorted(seen.keys() - here):
-            (now,) = client.insist(messages.Find(task), say, _OUTAGE_SECONDS)
+            (now,) = client.insist(commands.Find(task), say, _OUTAGE_SECONDS)
             went = f"is {now.state}" if now.dormant else f"has moved to {now.host}"
             say(f"{task} {went}; {len(here)} left.")
             del seen[task]
@@ -61,7 +61,7 @@ def watch_drain(client: Client, host: str) -> None:
             raise SojournError(f"{state.stalled} {host} still has {len(here)} tasks.", Kind.UNKNOWN)
         if all(fate.stranded for fate in state.tasks):
             for fate in state.tasks:
-                (now,) = client.insist(messages.Find(fate.task), say, _OUTAGE_SECONDS)
+                (now,) = client.insist(commands.Find(fate.task), say, _OUTAGE_SECONDS)
                 say(" ".join([f"{fate.task} of {now.user}: {fate.sentence}", *(one.message for one in now.reasons)]))
             raise SojournError(
                 f"{', '.join(sorted(here))} cannot leave {host}. Wait for it, or vacate it.", Kind.REFUSED
@@ -77,7 +77,7 @@ def undrain(host: str) -> None:
     \b
         sojourn undrain lab-07
     """
-    click.echo(printable(Client().call(messages.Mark(host, "undrain"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.Mark(host, "undrain"), TASK_SECONDS)))
 
 
 @click.command()
@@ -90,7 +90,7 @@ def take(host: str | None) -> None:
     \b
         sojourn take lab-07
     """
-    click.echo(printable(Client().call(messages.Mark(host, "take"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.Mark(host, "take"), TASK_SECONDS)))
 
 
 @click.command("give-back")
@@ -101,7 +101,7 @@ def give_back(host: str | None) -> None:
     \b
         sojourn give-back
     """
-    click.echo(printable(Client().call(messages.Mark(host, "give-back"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.Mark(host, "give-back"), TASK_SECONDS)))
 
 
 @click.command()
@@ -116,7 +116,7 @@ def forget(host: str) -> None:
         sojourn forget lab-07
     """
     client, deadline = Client(), time.monotonic() + 2 * _OUTAGE_SECONDS
-    while not (farewell := client.call(messages.Forget(host), TASK_SECONDS)).settled and time.monotonic() < deadline:
+    while not (farewell := client.call(commands.Forget(host), TASK_SECONDS)).settled and time.monotonic() < deadline:
         pass
     click.echo(f"{printable(host)} is forgotten, and its keys are revoked.")
     for fate in farewell.tasks:

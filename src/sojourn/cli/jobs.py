@@ -2,12 +2,12 @@
 
 import click
 
-from sojourn import messages
 from sojourn.cli import keyboard, output
 from sojourn.cli.session import Detached, Follower, Session, block_signals, status_of
-from sojourn.cli.terminal import say
-from sojourn.client import Client
-from sojourn.model import TaskInfo
+from sojourn.client.connection import Client
+from sojourn.entry_point import say
+from sojourn.messages import commands, task_requests
+from sojourn.model.tasks import TaskInfo
 
 label_option = click.option("--label", "-l", is_flag=True, help="Begin each line with its task's number.")
 escape_option = click.option(
@@ -22,7 +22,7 @@ escape_option = click.option(
 
 def _speakers(reference: str) -> tuple[list[TaskInfo], bool]:
     """The tasks whose output it is, and whether the reference means a whole job."""
-    tasks = Client().call(messages.Find(reference))
+    tasks = Client().call(commands.Find(reference))
     whole_job = reference != tasks[0].task
     return [task for task in tasks if not (whole_job and task.inner)] or list(tasks), whole_job
 
@@ -77,7 +77,7 @@ def wait(jobs: tuple[str, ...]) -> None:
         sojourn wait solve && echo done
     """
     client = Client()
-    found = [(job, client.call(messages.Find(job))) for job in jobs]
+    found = [(job, client.call(commands.Find(job))) for job in jobs]
     ended = [_await(client, tasks, whole_job=job != tasks[0].task) for job, tasks in found]
     raise click.exceptions.Exit(next(filter(None, map(status_of, ended)), 0))
 
@@ -88,7 +88,7 @@ def _await(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> l
         for task in waiting:
             ended[task.task] = task
             while not ended[task.task].ended:
-                ended[task.task] = client.insist(messages.Wait(task.task), say)
+                ended[task.task] = client.insist(task_requests.Wait(task.task), say)
         if whole_job:  # tasks may have joined it
-            tasks = client.insist(messages.Find(tasks[0].job), say)
+            tasks = client.insist(commands.Find(tasks[0].job), say)
     return [task for task in ended.values() if not (whole_job and task.inner)]

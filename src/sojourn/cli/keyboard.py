@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sojourn.model import Window
+from sojourn.model.tasks import Window
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 _POLL_SECONDS = 0.2

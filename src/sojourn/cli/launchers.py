@@ -11,7 +11,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Launch
+from sojourn.model.tasks import Launch
 from sojourn.text import MIB
 
 _MARKS = (b"PMI_RANK=", b"OMPI_COMM_WORLD_RANK=", b"PVMEPID=", b"SOJOURN_PVM_MASTER=")

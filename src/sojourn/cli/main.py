@@ -6,11 +6,11 @@ from importlib import import_module
 import click
 
 from sojourn import __version__
-from sojourn.cli.terminal import run_command
+from sojourn.cli.console import run_or_complete
 
 _MODULES = {
     "run": ("run",),
-    "reports": ("ps", "show", "hosts", "moves", "status"),
+    "listings": ("ps", "show", "hosts", "moves", "status"),
     "why": ("why",),
     "top": ("top",),
     "feed": ("feed",),
@@ -59,4 +59,4 @@ def sojourn() -> None:
 
 
 def main() -> None:
-    run_command(sojourn, speaks_for_job=sys.argv[1:2] in (["run"], ["rsh"], ["attach"], ["wait"]))
+    run_or_complete(sojourn, speaks_for_job=sys.argv[1:2] in (["run"], ["rsh"], ["attach"], ["wait"]))

@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from sojourn import __version__, messages, rpc
+from sojourn import __version__
+from sojourn.cli.console import json_option, run_or_complete
 from sojourn.cli.move_json import MoveJson
-from sojourn.cli.terminal import json_option, run_command, say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Manner, Mode, MoveInfo, Outcome, Reason
-from sojourn.names import only_task
-from sojourn.protocol.notices import LOCK_HOLD
+from sojourn.messages import commands, task_requests
+from sojourn.model.moves import Manner, Mode, MoveInfo, Outcome
+from sojourn.model.reasons import Reason
+from sojourn.model.selectors import only_task
+from sojourn.protocol.signals import LOCK_HOLD
+from sojourn.rpc import envelope
 from sojourn.text import format_duration, format_size, parse_duration, printable
 
 if TYPE_CHECKING:
@@ -82,9 +86,9 @@ def migrate(
         if abort:
             raise click.exceptions.Exit(_abort(client, subject, record, quietly=as_json))
         if isinstance(subject, int):
-            record.move = client.call(messages.Adopt(subject, host, check, move_locks, manner), TASK_SECONDS)
+            record.move = client.call(task_requests.Adopt(subject, host, check, move_locks, manner), TASK_SECONDS)
         else:
-            record.move = client.call(messages.Migrate(subject, host, check, move_locks, manner), TASK_SECONDS)
+            record.move = client.call(task_requests.Migrate(subject, host, check, move_locks, manner), TASK_SECONDS)
         record.move = move = _follow(client, record.move)
         troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is Outcome.MOVED else ()
         record.print(move := replace(move, reasons=move.reasons + troubles))
@@ -99,7 +103,7 @@ def migrate(
 def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
     """Return the task's id, or the PID of a process."""
     if not (reference.isascii() and reference.isdigit()):
-        task = only_task(client.call(messages.Find(reference)))
+        task = only_task(client.call(commands.Find(reference)))
         record.task, record.source = task.task, task.host or None
         return task.task
     if len(reference) >= 10:
@@ -110,11 +114,11 @@ def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
 
 def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: bool) -> int:
     """Return the exit code. The move's own outcome tells whether the abort came in time."""
-    ask = messages.AbortAdoption(subject) if isinstance(subject, int) else messages.Abort(subject)
+    ask = task_requests.AbortAdoption(subject) if isinstance(subject, int) else task_requests.Abort(subject)
     try:
         record.move = client.call(ask, TASK_SECONDS)
     except SojournError as error:
-        if not rpc.is_unknown_request(error):
+        if not envelope.is_unknown_request(error):
             raise
         problem = "The migrator on this host is too old to abort a move."
         raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", Kind.REFUSED) from None
@@ -161,7 +165,7 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
     with _progress_bar(move) as show:
         while True:
             try:
-                progress = client.insist(messages.Follow(move.task, move.move, move.source), say, _DOUBT_SECONDS)
+                progress = client.insist(task_requests.Follow(move.task, move.move, move.source), say, _DOUBT_SECONDS)
             except SojournError as error:
                 return replace(move, reasons=(Reason("in-doubt", f"{error} `sojourn ps` will show where it runs."),))
             if progress.over:
@@ -175,7 +179,7 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
 def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
     deadline = time.monotonic() + _DOUBT_SECONDS
     while (
-        LOCK_HOLD in (info := client.insist(messages.Wait(task, at_once=True), say, _DOUBT_SECONDS)).holds
+        LOCK_HOLD in (info := client.insist(task_requests.Wait(task, at_once=True), say, _DOUBT_SECONDS)).holds
         and not info.reasons
     ):
         if time.monotonic() > deadline:
@@ -185,13 +189,13 @@ def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
 
 
 @contextmanager
-def _progress_bar(move: MoveInfo) -> Iterator[Callable[[messages.Progress], None]]:
+def _progress_bar(move: MoveInfo) -> Iterator[Callable[[task_requests.Progress], None]]:
     """Only on a terminal, and only once the move has proved long."""
     began = time.monotonic()
     with ExitStack() as stack:
         bars: list[Progress] = []
 
-        def show(progress: messages.Progress) -> None:
+        def show(progress: task_requests.Progress) -> None:
             if not sys.stderr.isatty() or time.monotonic() - began < _BAR_AFTER_SECONDS:
                 return
             from rich import progress as rich
@@ -214,4 +218,4 @@ def _progress_bar(move: MoveInfo) -> Iterator[Callable[[messages.Progress], None
 
 
 def main() -> None:
-    run_command(migrate)
+    run_or_complete(migrate)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from sojourn.cli.terminal import print_json
+from sojourn.cli.console import print_json
 from sojourn.errors import Kind, SojournError, explain
-from sojourn.model import MoveInfo, Outcome, Reason
+from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.reasons import Reason
 from sojourn.text import printable
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

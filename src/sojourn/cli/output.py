@@ -4,11 +4,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
-from sojourn import messages, outlet
-from sojourn.cli.terminal import say
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import say
 from sojourn.errors import SojournError
-from sojourn.model import Rewind, TaskInfo
+from sojourn.messages import task_requests
+from sojourn.model.tasks import Rewind, TaskInfo
+from sojourn.system import descriptors
 from sojourn.text import MIB
 
 MAX_LINE_BYTES = MIB  # a longer one is broken
@@ -25,7 +26,7 @@ class Merger:
     def take(self, rank: int, fd: int, data: bytes) -> None:
         if not self.by_lines:
             with self._turn:
-                outlet.write(fd, data)
+                descriptors.write(fd, data)
             return
         lines, newline, rest = (self._unfinished[rank, fd] + data).rpartition(b"\n")
         if newline:
@@ -43,7 +44,7 @@ class Merger:
     def _write_lines(self, rank: int, fd: int, lines: bytes) -> None:
         label = b"%d: " % rank if self._label else b""
         with self._turn:
-            outlet.write(fd, label + lines.replace(b"\n", b"\n" + label) + b"\n")
+            descriptors.write(fd, label + lines.replace(b"\n", b"\n" + label) + b"\n")
 
 
 def copy(
@@ -51,7 +52,7 @@ def copy(
     merger: Merger,
     *,
     follow: bool,
-    attachment: messages.Attachment | None = None,
+    attachment: task_requests.Attachment | None = None,
     on_stop: Callable[[], None] = lambda: None,
     on_rewind: Callable[[Rewind], None] = lambda _: None,
 ) -> TaskInfo | None:
@@ -59,7 +60,7 @@ def copy(
     client, end, rewinds = Client(), None, None
     cursor, ticket = (attachment.cursor, attachment.ticket) if attachment else (0, None)
     while True:
-        ask = messages.Read(task.task, cursor, follow, ticket, rewinds)
+        ask = task_requests.Read(task.task, cursor, follow, ticket, rewinds)
         output = client.insist(ask, say) if follow else client.call(ask, TASK_SECONDS)
         if rewinds not in (None, output.rewind.count):
             if output.cursor < cursor:

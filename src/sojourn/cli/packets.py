@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from sojourn import workplace
 from sojourn.cli.options import parse_cores, parse_globs, parse_memory_limit
+from sojourn.client import workdir
 from sojourn.errors import Kind, SojournError, explain
-from sojourn.model import Record
-from sojourn.names import check_job_name
+from sojourn.model.record import Record
+from sojourn.model.selectors import check_job_name
 from sojourn.text import parse_duration
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def map_lines(
         sojourn map -k --ledger sweep.ledger -- ./solve {} <cases >results
     """
     from sojourn.packets.items import Template
-    from sojourn.packets.mapping import Mapping
+    from sojourn.packets.shell_map import Mapping
 
     options = _PoolOptions(**given)
     template = Template(options.command, placeholder)
@@ -153,7 +153,7 @@ def packets(main: str | None, **given: Any) -> None:
     import shlex
     import subprocess
 
-    from sojourn.packets.lines import Conversation
+    from sojourn.packets.line_protocol import Conversation
 
     options = _PoolOptions(**given)
     try:
@@ -192,11 +192,11 @@ def _pool(verb: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
     from sojourn.packets.dispatcher import Handling
     from sojourn.packets.frames import Setup, encode
     from sojourn.packets.pool import Options, Pool, Work
-    from sojourn.packets.staffing import MAX_WORKERS, Terms
+    from sojourn.packets.scaling_policy import MAX_WORKERS, Terms
 
     if options.name is not None:
         check_job_name(options.name)
-    command, folder = options.command, os.fsdecode(workplace.folder())
+    command, folder = options.command, os.fsdecode(workdir.folder())
     identity = encode([os.fsencode(word) for word in (verb, folder, *command)])
     title = f"`sojourn {verb} -- {shlex.join(command)[:200]}` in {folder}"
     work = Work(identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), given_environment())

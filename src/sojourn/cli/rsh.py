@@ -6,14 +6,14 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
-from sojourn import messages
 from sojourn.cli import run
 from sojourn.cli.jobs import stand_for
 from sojourn.cli.session import Session, block_signals
-from sojourn.cli.terminal import run_command
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.entry_point import run_command
 from sojourn.errors import Kind, SojournError
-from sojourn.model import TaskInfo, TaskState
+from sojourn.messages import commands, task_requests
+from sojourn.model.tasks import TaskInfo, TaskState
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -37,10 +37,10 @@ def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     named = _named(host)
     if named and named.berth and named.state is TaskState.QUEUED:
-        Client().call(messages.Occupy(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
+        Client().call(task_requests.Occupy(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
         task = named
     else:
-        ask = messages.Submit(run.launch_of(words, has_input=True), on=None if named else host, attached=True)
+        ask = commands.Submit(run.launch_of(words, has_input=True), on=None if named else host, attached=True)
         (task,) = run.start(replace(ask, is_rank=True, shown=tuple(map(os.fsencode, command))), {}, heeded)
     stand_for(Session([task], heeded, fresh=True, whole_job=False, label=False, escape=b""))
 
@@ -50,7 +50,7 @@ def _named(host: str) -> TaskInfo | None:
     if job != os.environ.get("SOJOURN_JOB"):
         return None
     with suppress(SojournError):
-        return Client().insist(messages.Find(f"{job}.{index}"), lambda _: None, 10.0, (Kind.UNANSWERED,))[0]
+        return Client().insist(commands.Find(f"{job}.{index}"), lambda _: None, 10.0, (Kind.UNANSWERED,))[0]
     return None
 
 

@@ -7,25 +7,29 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
-from sojourn import messages, workplace
-from sojourn.cli import cargo, keyboard, launchers
+from sojourn.cli import keyboard, launchers
 from sojourn.cli.control import notify
+from sojourn.cli.copy_in import Item, gather, send
 from sojourn.cli.jobs import escape_option, label_option, stand_for
 from sojourn.cli.options import parse_cores, parse_globs, parse_memory_limit
 from sojourn.cli.session import Session, block_signals, status_of
-from sojourn.cli.terminal import say
-from sojourn.client import Client
+from sojourn.client import workdir
+from sojourn.client.connection import Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
-from sojourn.model import PRIVATE_FOLDERS, Launch, TaskInfo, Verb, within
-from sojourn.names import check_job_name, parse_signal
+from sojourn.messages import commands
+from sojourn.model import limits
+from sojourn.model.selectors import check_job_name, parse_signal
+from sojourn.model.signals import Verb
+from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
 from sojourn.text import parse_duration
 
 _PATIENCE_SECONDS = 10.0  # beyond the daemons' own
 
 
 def _interval(text: str) -> float:
-    if (seconds := parse_duration(text)) < messages.LEAST_CHECKPOINT_SECONDS:
-        raise ValueError(f"it must be at least {messages.LEAST_CHECKPOINT_SECONDS:g}s.")
+    if (seconds := parse_duration(text)) < limits.LEAST_CHECKPOINT_SECONDS:
+        raise ValueError(f"it must be at least {limits.LEAST_CHECKPOINT_SECONDS:g}s.")
     return seconds
 
 
@@ -40,7 +44,7 @@ def _interval(text: str) -> float:
 @click.option(
     "--cpus", metavar="N", default="1", type=parse_cores, help="The cores that each task is expected to keep busy."
 )
-@click.option("--gpus", metavar="N", default=0, type=click.IntRange(0, messages.MAX_GPUS), help="GPUs for each task.")
+@click.option("--gpus", metavar="N", default=0, type=click.IntRange(0, limits.MAX_GPUS), help="GPUs for each task.")
 @click.option("--hosts", metavar="GLOB", multiple=True, help="Keep it to these hosts, like 'lab-*,big-1'.")
 @click.option("--restart", is_flag=True, help="Let it go on elsewhere if its host goes, or it is killed to make room.")
 @click.option("--copy-in", metavar="PATH", multiple=True, help="Put this file or folder in its /tmp first.")
@@ -50,7 +54,7 @@ def _interval(text: str) -> float:
     "count",
     metavar="N",
     default=1,
-    type=click.IntRange(1, messages.MAX_BATCH),
+    type=click.IntRange(1, limits.MAX_BATCH),
     help="Start that many tasks.",
 )
 @click.option(
@@ -101,14 +105,14 @@ def run(
         raise SojournError("Choose one of --mpi and --pvm.", Kind.USAGE)
     if tty and count > 1:
         raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", Kind.USAGE)
-    items = cargo.gather(copy_in)
+    items = gather(copy_in)
     heeded = set() if detach else block_signals()
     launch = replace(launch_of(command, has_input=not detach), copies_in=bool(items))
     if tty or (tty is None and count == 1 and not (detach or label or mpi or pvm) and all(map(os.isatty, (0, 1, 2)))):
         launch = replace(launch, window=keyboard.window(), terminal_modes=b"" if detach else keyboard.modes())
     _mention_private_folders(launch, tuple(items))
     staged = bool(items) or count > 1 or mpi or pvm or restart
-    ask = messages.Submit(
+    ask = commands.Submit(
         launch,
         name=name,
         on=on,
@@ -137,16 +141,16 @@ def run(
         stand_for(Session(tasks, heeded, fresh=True, whole_job=not joins, label=label, escape=b"" if joins else escape))
 
 
-def start(ask: messages.Submit, items: dict[bytes, cargo.Item], heeded: set[int]) -> tuple[TaskInfo, ...]:
+def start(ask: commands.Submit, items: dict[bytes, Item], heeded: set[int]) -> tuple[TaskInfo, ...]:
     client, seconds = Client(), ask.seconds + _PATIENCE_SECONDS
-    client.call(messages.Ping())
-    probe = workplace.plant_probe(ask.launch.folder) if ask.on is None else None
+    client.call(commands.Ping())
+    probe = workdir.plant_probe(ask.launch.folder) if ask.on is None else None
     tasks: tuple[TaskInfo, ...] = ()
     try:
         tasks = client.call(replace(ask, probe=probe), seconds)
     finally:  # For a later start it stays, and the balancer has it removed.
         if probe and not (tasks and (ask.restart or tasks[0].in_queue)):
-            workplace.remove_probe(ask.launch.folder, probe)
+            workdir.remove_probe(ask.launch.folder, probe)
     if queued := tasks[0].in_queue:
         say(f"sojourn: {tasks[0].job} waits for room. `sojourn why {tasks[0].task}` says for what.")
         if items:
@@ -154,13 +158,13 @@ def start(ask: messages.Submit, items: dict[bytes, cargo.Item], heeded: set[int]
     if ask.staged and (items or not queued):
         ids = tuple(task.task for task in tasks)
         try:
-            cargo.send(client, ids, items)
+            send(client, ids, items)
         except (SojournError, OSError):
             with suppress(SojournError):  # or they expire
-                client.call(messages.Begin(ids, withdraw=True), seconds)
+                client.call(commands.Begin(ids, withdraw=True), seconds)
             raise
         try:
-            client.insist(messages.Begin(ids), say, _PATIENCE_SECONDS)
+            client.insist(commands.Begin(ids), say, _PATIENCE_SECONDS)
         except SojournError as error:
             if error.silence:
                 raise SojournError(f"{error} Unless all of {tasks[0].job} has begun, none of it will go on.") from None
@@ -172,17 +176,17 @@ def _await_turn(client: Client, task: TaskInfo, heeded: set[int]) -> None:
     """What is copied in goes straight to the pods, so the command has to stay until there are some."""
     fatal = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, fatal)
-    while not client.insist(messages.AwaitTurn(task.task), say):
+    while not client.insist(commands.AwaitTurn(task.task), say):
         if received := signal.sigtimedwait(fatal & heeded if heeded else fatal, 0.3):
             notify(client, task.job, Verb.CANCEL, received.si_signo, only=(task.task,))
             raise click.exceptions.Exit(128 + received.si_signo)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    if (tasks := client.call(messages.Find(task.task)))[0].ended:
+    if (tasks := client.call(commands.Find(task.task)))[0].ended:
         raise click.exceptions.Exit(status_of(tasks))
 
 
 def launch_of(command: tuple[str, ...], has_input: bool) -> Launch:
-    folder = workplace.folder()
+    folder = workdir.folder()
     with open("/proc/self/environ", "rb") as file:  # as the shell gave it: Python adds LC_CTYPE to os.environ
         environment = tuple(entry for entry in file.read().split(b"\0") if entry)
     umask = os.umask(0o077)

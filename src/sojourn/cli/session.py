@@ -10,20 +10,21 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from sojourn import messages
 from sojourn.cli import keyboard, output
 from sojourn.cli.control import notify
-from sojourn.cli.feeder import Feeder
-from sojourn.cli.terminal import say
-from sojourn.client import Client
+from sojourn.cli.stdin_relay import Feeder
+from sojourn.client.connection import Client
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Rewind, TaskInfo, Verb
+from sojourn.messages import commands, task_requests
+from sojourn.model.signals import Verb
+from sojourn.model.tasks import Rewind, TaskInfo
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _LOOK_SECONDS = 2.0
 _ATTEND_SECONDS = 10.0
 _KEEPER_PID = 1
-_FRESH = messages.Attachment(0, 0, 0)
+_FRESH = task_requests.Attachment(0, 0, 0)
 
 
 class Detached(Exception):
@@ -70,7 +71,7 @@ class Follower:
             if self._whole_job and (None not in self._tasks.values() or time.monotonic() - looked_at > _LOOK_SECONDS):
                 looked_at = time.monotonic()
                 with suppress(SojournError):
-                    self._follow([task for task in self._client.call(messages.Find(self._job)) if not task.inner])
+                    self._follow([task for task in self._client.call(commands.Find(self._job)) if not task.inner])
         return [task for task in self._tasks.values() if task]
 
     def _follow(self, tasks: Sequence[TaskInfo]) -> None:
@@ -120,7 +121,7 @@ class Session(Follower):
             # The command itself would have met this error. It gets what a closed pipe gives, and may not outlive it.
             with suppress(SojournError):
                 notify(self._client, self._job, Verb.SIGNAL, signal.SIGPIPE, only=self._only)
-                self._client.call(messages.Wait(self._leader.task))
+                self._client.call(task_requests.Wait(self._leader.task))
                 notify(self._client, self._job, Verb.CANCEL, only=self._only)
             raise
         except SojournError as error:
@@ -133,7 +134,7 @@ class Session(Follower):
     def _copy(self, task: TaskInfo) -> None:
         attachment = _FRESH
         if not self._fresh:
-            attachment = Client().insist(messages.Attach(task.task), say, 60.0, (Kind.UNKNOWN,))
+            attachment = Client().insist(task_requests.Attach(task.task), say, 60.0, (Kind.UNKNOWN,))
         on_rewind: Callable[[Rewind], None] = lambda _: None  # noqa: E731
         if task is self._leader:
             feeder = Feeder(task, attachment)
@@ -159,7 +160,7 @@ class Session(Follower):
             time.sleep(_ATTEND_SECONDS)
             for task in [task for task, ended in self._tasks.copy().items() if not ended]:
                 with suppress(SojournError):
-                    client.call(messages.Attend(task))
+                    client.call(task_requests.Attend(task))
 
     def _await_signals(self) -> None:
         while True:
@@ -187,7 +188,7 @@ class Session(Follower):
         """The command itself would be gone now, however slowly its output is being read."""
         time.sleep(_LOOK_SECONDS)
         with suppress(SojournError):
-            tasks = [task for task in Client().call(messages.Find(self._job)) if task.task in self._tasks]
+            tasks = [task for task in Client().call(commands.Find(self._job)) if task.task in self._tasks]
             if all(task.ended for task in tasks) and any(task.exit_code == 128 + number for task in tasks):
                 raise Detached(128 + number)
 
@@ -207,7 +208,9 @@ class Session(Follower):
     def _resize_soon(self) -> None:
         def resize(redraw: bool) -> None:
             with self._resizing, suppress(SojournError):  # one at a time, so that the last size wins
-                Client().insist(messages.Resize(self._leader.task, keyboard.window(), redraw), lambda _: None, 60.0)
+                Client().insist(
+                    task_requests.Resize(self._leader.task, keyboard.window(), redraw), lambda _: None, 60.0
+                )
 
         if self._leader.tty and any(map(os.isatty, (0, 1, 2))):
             self._in_thread(resize, self._redraw)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sojourn.cli.terminal import json_option, print_json, print_table, say
+from sojourn.cli.console import json_option, print_json, print_table
+from sojourn.entry_point import say
 from sojourn.errors import Kind, SojournError
 from sojourn.text import format_duration, format_size, parse_duration, parse_size, printable, suggestion
 

@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 import click
 import msgspec
 
-from sojourn import messages
 from sojourn.cli.feed import editions
-from sojourn.client import Client
+from sojourn.client.connection import Client
 from sojourn.errors import SojournError
+from sojourn.feeds.client_state import Picture
 from sojourn.feeds.history import Loads
-from sojourn.feeds.picture import Picture
+from sojourn.messages import commands
 
 _LOOK_SECONDS, _STALE_SECONDS = 0.25, 5.0
 _QUITS = b"qQ\x03\x04"
@@ -36,7 +36,7 @@ def top() -> None:
     from rich.console import Console  # slow to load
     from rich.live import Live
 
-    from sojourn.cli.overview import overview
+    from sojourn.cli.top_view import overview
 
     feed, picture, lock = editions(), Picture(), threading.Lock()
     heard_at, changed, client, loads = 0.0, True, Client(), None
@@ -45,7 +45,7 @@ def top() -> None:
         nonlocal heard_at, changed, loads
         if not isinstance(edition, SojournError):
             with suppress(SojournError):
-                loads = msgspec.json.decode(client.call(messages.ReadLoads(_CHART_SECONDS)), type=Loads)
+                loads = msgspec.json.decode(client.call(commands.ReadLoads(_CHART_SECONDS)), type=Loads)
             with lock:
                 for data in edition:
                     picture.take(data)

@@ -4,9 +4,9 @@ import time
 
 import click
 
-from sojourn import messages
-from sojourn.cli.terminal import json_option, print_json, print_table
-from sojourn.client import TASK_SECONDS, Client
+from sojourn.cli.console import json_option, print_json, print_table
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.messages import commands
 from sojourn.text import printable
 
 
@@ -20,7 +20,7 @@ def why(subject: str, as_json: bool) -> None:
         sojourn why solve
         sojourn why lab-07
     """
-    answer = Client().call(messages.Why(subject), TASK_SECONDS)
+    answer = Client().call(commands.Why(subject), TASK_SECONDS)
     if as_json:
         print_json(answer)
         return

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sojourn.feeds.records import VERSION, Host
-from sojourn.model import HostState, Record
+from sojourn.model.hosts import HostState
+from sojourn.model.record import Record
 
 STEP_SECONDS, KEPT_SECONDS = 2.0, 1800.0
 

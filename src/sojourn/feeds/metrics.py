@@ -8,9 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sojourn import __version__
-from sojourn.feeds.gazette import Gazette
+from sojourn.feeds.event_log import Gazette
 from sojourn.feeds.records import Move
-from sojourn.model import RESTORE, HostState, Outcome, TaskState
+from sojourn.model.hosts import HostState
+from sojourn.model.moves import RESTORE, Outcome
+from sojourn.model.tasks import TaskState
 
 _OF_HOSTS = {
     "cpus": "Cores that the host has for its owner and its tasks.",

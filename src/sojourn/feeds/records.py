@@ -4,7 +4,10 @@ from typing import Literal, get_args
 
 import msgspec
 
-from sojourn.model import HostInfo, HostState, MoveInfo, Outcome, Record, Stage, TaskInfo, TaskState
+from sojourn.model.hosts import HostInfo, HostState
+from sojourn.model.moves import MoveInfo, Outcome, Stage
+from sojourn.model.record import Record
+from sojourn.model.tasks import TaskInfo, TaskState
 
 VERSION = 1
 Topic = Literal["hosts", "tasks", "moves", "decisions"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import BasicAuth, web
 
-from sojourn.feeds.gazette import Gazette
+from sojourn.feeds.event_log import Gazette
 from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.feeds.metrics import Metrics
 from sojourn.feeds.records import TOPICS, VERSION

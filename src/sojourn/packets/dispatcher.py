@@ -18,8 +18,8 @@ from sojourn.packets.events import Broken, Event, Finished, Passed, Wanted
 from sojourn.packets.failures import PacketError, PoolError
 from sojourn.packets.frames import Outcome
 from sojourn.packets.ledger import Entry, Ledger
-from sojourn.packets.link import Link
-from sojourn.packets.switchboard import JOINED, LOST, Switchboard
+from sojourn.packets.worker_connection import Link
+from sojourn.packets.worker_server import JOINED, LOST, Switchboard
 
 TRIES = 3
 MAX_UNFINISHED = 10_000_000

@@ -16,17 +16,17 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import cloudpickle
 
-from sojourn import messages
 from sojourn.errors import SojournError
-from sojourn.names import check_job_name, split_globs
+from sojourn.model import limits
+from sojourn.model.selectors import check_job_name, split_globs
 from sojourn.packets import events, frames
 from sojourn.packets.calls import describe
 from sojourn.packets.dispatcher import TRIES, Dispatcher, Handling, Packet
 from sojourn.packets.failures import PacketError, PoolError
-from sojourn.packets.feed import Feed
 from sojourn.packets.fingerprint import fingerprint
+from sojourn.packets.map_window import Feed
 from sojourn.packets.pool import Options, Pool, Work
-from sojourn.packets.staffing import MAX_WORKERS, Terms
+from sojourn.packets.scaling_policy import MAX_WORKERS, Terms
 from sojourn.text import parse_duration, parse_size
 
 log = logging.getLogger("sojourn.packets")
@@ -82,8 +82,8 @@ class Executor(futures.Executor):
         _require("tries", tries, 1, 1000)
         _require("retries", retries, 0, 1000)
         _require("time_limit", seconds, 0.001, math.inf)
-        _require("cpus", cpus, messages.LEAST_CPUS, messages.MAX_CPUS)
-        _require("memory", memory_bytes, messages.LEAST_MEMORY_BYTES, 1 << 62)
+        _require("cpus", cpus, limits.LEAST_CPUS, limits.MAX_CPUS)
+        _require("memory", memory_bytes, limits.LEAST_MEMORY_BYTES, 1 << 62)
         if name is not None:
             check_job_name(name)
         terms = Terms(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes and int(memory_bytes), globs)

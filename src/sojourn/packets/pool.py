@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from sojourn.packets.crew import Crew
+from sojourn.packets.autoscaler import Crew
 from sojourn.packets.dispatcher import Dispatcher, Handling
 from sojourn.packets.frames import Setup
-from sojourn.packets.hiring import Hiring
 from sojourn.packets.ledger import Ledger
-from sojourn.packets.staffing import Terms
+from sojourn.packets.scaling_policy import Terms
+from sojourn.packets.worker_launcher import Hiring
 
 _SPARE_FILES = 128  # that workers' sockets leave to the rest of the main program
 

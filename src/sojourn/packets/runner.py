@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sojourn.libc import libc
 from sojourn.packets import commands, frames
 from sojourn.packets.frames import Channel, Outcome
+from sojourn.system.libc import libc
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 Function = Callable[[bytes], Outcome]

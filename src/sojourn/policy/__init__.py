@@ -1,9 +1,9 @@
 """Where tasks start, when they move and who gives way: `plan(snapshot)`, pure. docs/policy.md explains it."""
 
 from sojourn.policy import balancing, eviction, queueing
-from sojourn.policy.board import Board
 from sojourn.policy.decisions import Decision, Plan
 from sojourn.policy.guarantees import Guarantees
+from sojourn.policy.projected_state import Board
 from sojourn.policy.snapshot import NEW_TASK_LOAD, Host, Newcomer, Prices, Request, Snapshot, Task
 
 __all__ = ["NEW_TASK_LOAD", "Decision", "Host", "Newcomer", "Plan", "Prices", "Request", "Snapshot", "Task", "plan"]

@@ -6,9 +6,9 @@ from math import inf
 from typing import NamedTuple
 
 from sojourn.policy import cost
-from sojourn.policy.board import Board
+from sojourn.policy.candidates import Entry, Shortlists, rough_load
 from sojourn.policy.cost import LOAD_MARGIN
-from sojourn.policy.shortlists import Entry, Shortlists, rough_load
+from sojourn.policy.projected_state import Board
 from sojourn.policy.snapshot import Host, Task
 from sojourn.text import format_duration
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 
 
 class Decision(Record, frozen=True):

@@ -4,9 +4,9 @@ from enum import IntEnum
 from itertools import islice
 from math import inf
 
-from sojourn.model import HostState
-from sojourn.policy.board import CAUTION, Board
+from sojourn.model.hosts import HostState
 from sojourn.policy.decisions import Decision
+from sojourn.policy.projected_state import CAUTION, Board
 from sojourn.policy.snapshot import Host, Task
 from sojourn.text import format_duration
 

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from sojourn.policy import queueing
-from sojourn.policy.board import Board
 from sojourn.policy.decisions import Promise
 from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
-from sojourn.policy.guests import Demand, Guests, Harm
 from sojourn.policy.placement import Placing, door, need_bytes, promise
+from sojourn.policy.preemption import Demand, Guests, Harm
+from sojourn.policy.projected_state import Board
 from sojourn.policy.queueing import Pairs
 from sojourn.policy.snapshot import Newcomer, Request, Task
 from sojourn.text import format_duration

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sojourn.model import RESTORE, MoveInfo, Outcome
+from sojourn.model.moves import RESTORE, MoveInfo, Outcome
 from sojourn.policy.snapshot import Prices
 from sojourn.text import MIB
 

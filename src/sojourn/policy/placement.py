@@ -6,8 +6,8 @@ from itertools import chain
 from math import ceil
 
 from sojourn.policy import cost
-from sojourn.policy.board import CAUTION, Board
 from sojourn.policy.decisions import Decision
+from sojourn.policy.projected_state import CAUTION, Board
 from sojourn.policy.snapshot import Newcomer, Request
 from sojourn.text import MIB, format_size
 

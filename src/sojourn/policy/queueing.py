@@ -4,8 +4,8 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable
 
-from sojourn.policy.board import Board
 from sojourn.policy.placement import Placing, door, need_bytes, promise
+from sojourn.policy.projected_state import Board
 from sojourn.policy.snapshot import Newcomer, Request
 from sojourn.text import format_size
 

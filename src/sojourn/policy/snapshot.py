@@ -4,7 +4,8 @@ from math import inf
 
 from msgspec import field
 
-from sojourn.model import HostState, Record
+from sojourn.model.hosts import HostState
+from sojourn.model.record import Record
 from sojourn.text import MIB
 
 NEW_TASK_LOAD = 1.0

@@ -4,7 +4,8 @@ from enum import Enum, StrEnum, auto
 
 from msgspec.structs import replace
 
-from sojourn.model import Reason, Record
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
 from sojourn.protocol import Verdict
 
 

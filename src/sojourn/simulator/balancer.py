@@ -10,8 +10,9 @@ from math import floor, inf
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.balancer.notes import HostNotes
-from sojourn.model import MoveInfo, Outcome, Sample, Standing
+from sojourn.balancer.state.observations import HostNotes
+from sojourn.model.hosts import Sample, Standing
+from sojourn.model.moves import MoveInfo, Outcome
 from sojourn.policy import balancing, learning
 from sojourn.simulator.pool import LOOKS, Batch, Host, Pool, Strategy, Task
 from sojourn.text import GIB

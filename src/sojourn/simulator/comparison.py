@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 from sojourn.simulator import baselines
 from sojourn.simulator.balancer import Balancer, BalancerWithoutMoves
 from sojourn.simulator.pool import Outcome, Pool, Setting, Strategy

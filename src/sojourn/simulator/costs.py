@@ -1,6 +1,6 @@
 """What starts and moves take. The defaults are what `python -m benchmarks costs` measured."""
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 from sojourn.text import MIB
 
 BASE_BYTES = 16 * MIB

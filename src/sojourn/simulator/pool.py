@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 from sojourn.simulator.costs import BASE_BYTES, Costs
 from sojourn.simulator.processor import Action, Clock, Processor, Thread
 from sojourn.simulator.workload import Job, Machine

@@ -11,7 +11,7 @@ import webencodings
 from xopen import xopen
 
 from sojourn.errors import Kind, SojournError, explain
-from sojourn.simulator import swf, table
+from sojourn.simulator import csv_trace, swf
 from sojourn.simulator.rows import BadLine, Lines, Rows
 from sojourn.simulator.workload import Trace
 
@@ -70,8 +70,8 @@ def _parse(lines: Lines, rows: Rows) -> bool:
     preamble = []
     for number, line in lines:
         preamble.append((number, line))
-        if header := table.header_of(line):
-            table.read(header, lines, rows)
+        if header := csv_trace.header_of(line):
+            csv_trace.read(header, lines, rows)
             return True
         if not line.lstrip().startswith((";", "#")) and swf.is_job(line):
             swf.read(chain(preamble, lines), rows)

@@ -1,6 +1,6 @@
 """What is simulated: jobs, the hosts that they run on, and the limits of both."""
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 from sojourn.text import TIB
 
 MAX_JOBS, MAX_TASKS, MAX_HOSTS = 500_000, 2_000_000, 5_000

@@ -6,12 +6,12 @@ import signal
 import socket
 from contextlib import ExitStack, contextmanager
 
-from sojourn_migrator import waypoints
+from sojourn_migrator import failpoints
 from tests.cluster.faults.cases import STEPS
 from tests.cluster.faults.host import inner_pid
 from tests.cluster.lab import until
 
-# CRIU has no waypoints, but a lease on an image keeps it waiting to open that. The lease is taken at the step before.
+# CRIU has no failpoints, but a lease on an image keeps it waiting to open that. The lease is taken at the step before.
 # It writes a process's pagemap while its own code runs in there, and reads its descriptors while it makes it.
 _WITHIN_CRIU = {"dumping": ("prepared", "pagemap-{}.img"), "restoring": ("sent", "fdinfo-*.img")}
 
@@ -35,8 +35,8 @@ def is_wanted(lease):
 @contextmanager
 def ambush(step, sides, job, begin):
     """Calls `begin`, and gives what that returns once the move is at the step. It waits there until the block ends."""
-    waypoint, image = _WITHIN_CRIU.get(step, (step, None))
-    path = sides[STEPS[waypoint]].path(f"{waypoints.FOLDER}/{waypoint}")
+    failpoint, image = _WITHIN_CRIU.get(step, (step, None))
+    path = sides[STEPS[failpoint]].path(f"{failpoints.FOLDER}/{failpoint}")
     path.parent.mkdir(0o700, exist_ok=True)
     with ExitStack() as stack:
         with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
@@ -45,7 +45,7 @@ def ambush(step, sides, job, begin):
                 begun = begin()
                 waiting = stack.enter_context(listener.accept()[0])
             except TimeoutError:
-                raise AssertionError(f"The move never came to {waypoint}: {begun.result()}") from None
+                raise AssertionError(f"The move never came to {failpoint}: {begun.result()}") from None
             finally:
                 path.unlink()
         if image:

@@ -63,7 +63,11 @@ class Command:
 
 
 def _serve():
-    from sojourn.cli import control, jobs, main, migrate, reports, run  # noqa: F401  (so that no fork loads them)
+    from sojourn.cli import (
+        main,
+        migrate,
+        run,  # noqa: F401  (so that no fork loads them)
+    )
 
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from sojourn.cgroups import mounts, read
-from sojourn_migrator import strays
-from sojourn_migrator.keeper import protocol
-from sojourn_migrator.network import plan
-from sojourn_testbed.layout import SITE, Layout, address_of
+from sojourn.system.cgroups import mounts
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.messages.keeper import IMAGES, STORE
+from sojourn_migrator.network import interface_names
+from sojourn_testbed.base.layout import SITE, Layout, address_of
 from tests.cluster.lab import until
 
 _DISK_MIB = 48  # so that filling it costs little
@@ -43,7 +44,7 @@ class Host:
         return Path(f"{self._proc}/root{path}")
 
     def images(self, job):
-        return Path(f"/proc/{self._lab.keeper_pid(self.name, job)}/cwd/{protocol.IMAGES}")
+        return Path(f"/proc/{self._lab.keeper_pid(self.name, job)}/cwd/{IMAGES}")
 
     def processes(self, job, parts=("keepers", "load/sojourn")):
         groups = (group for part in parts for group in self._lab.cgroup(self.name, part).children())
@@ -55,12 +56,12 @@ class Host:
     def kill_criu(self, job):
         def found():
             """The processes that it restores look like it at first, but are not the keeper's children."""
-            pids = strays.children(self._lab.keeper_pid(self.name, job))
+            pids = process_tree.children(self._lab.keeper_pid(self.name, job))
             return [pid for pid in pids if re.search("swrk|--rpc", read(f"/proc/{pid}/cmdline"))]
 
         for pid in until(found, f"CRIU to run on {self.name}"):
             os.kill(pid, signal.SIGKILL)
-            until(lambda pid=pid: strays.stat_fields(pid)[:1] in ([], ["Z"]), "CRIU to die")
+            until(lambda pid=pid: process_tree.stat_fields(pid)[:1] in ([], ["Z"]), "CRIU to die")
 
     def corrupt(self, job, dice):
         """One bit of one image. Returns which."""
@@ -105,7 +106,7 @@ class Host:
             for folder in {self._lab.cgroup(self.name, part).folder(controller) for controller in mounts()}:
                 groups = (name for name in _listed(folder) if name != live and os.path.isdir(f"{folder}/{name}"))
                 found += [f"cgroup {folder}/{name}" for name in groups]
-        links = re.findall(rf"\b{plan.PORT_PREFIX}(\w+):", read(f"{self._proc}/net/dev"))
+        links = re.findall(rf"\b{interface_names.PORT_PREFIX}(\w+):", read(f"{self._proc}/net/dev"))
         found += [f"link {link}" for link in links if not any(pod and pod.endswith(link) for pod in kept)]
         found += [f"mount {point}" for point in self._mount_points() - self._mounts]
         if len(helpers := self._lab.cgroup(self.name, "migrator").processes()) > 2:  # itself and its nursery
@@ -116,7 +117,7 @@ class Host:
         keeper, tally = self._lab.keeper_pid(self.name, job), self.tally_pid(job)
         found = [
             f"{area}/{name}"
-            for area in (protocol.IMAGES, protocol.STORE, "tmp")
+            for area in (IMAGES, STORE, "tmp")
             for name in _listed(f"/proc/{keeper}/cwd/{area}")
             if (area, name) != ("tmp", "own")
         ]

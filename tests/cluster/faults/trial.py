@@ -13,9 +13,9 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 
-from sojourn.cgroups import read
-from sojourn_migrator.advance import can_protect
-from sojourn_migrator.arrival import PATIENCE_SECONDS
+from sojourn.system.procfs import read
+from sojourn_migrator.dump.precopy import can_protect
+from sojourn_migrator.move.incoming import PATIENCE_SECONDS
 from tests.cluster.churning import set_moves
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.clerk import Clerk

@@ -3,20 +3,21 @@
 import asyncio
 import sys
 
-from sojourn import config, messages
+from sojourn.config import paths
 from sojourn.errors import SojournError
-from sojourn.members import Identity, Members
-from sojourn.model import Notice, Verb
-from sojourn.wire import Wire
+from sojourn.membership.members import Identity, Members
+from sojourn.messages import orders, task_requests
+from sojourn.model.signals import Notice, Verb
+from sojourn.rpc.zmq_transport import Wire
 
 
 async def main(term, task):
-    wire = Wire(Identity.load_or_make(config.STATE_FOLDER / "balancer/key"), Members(config.MEMBERS_FILE))
+    wire = Wire(Identity.load_or_make(paths.STATE_FOLDER / "balancer/key"), Members(paths.MEMBERS_FILE))
     for order in (
-        messages.Order(term, 1, task, "h2", ""),
-        messages.Release(term, task, withdraw=True),
-        messages.Deliver(task, (Notice(1, Verb.CANCEL, 9),), term=term),
-        messages.Dismiss(term, frozenset()),
+        orders.Order(term, 1, task, "h2", ""),
+        orders.Release(term, task, withdraw=True),
+        task_requests.Deliver(task, (Notice(1, Verb.CANCEL, 9),), term=term),
+        orders.Dismiss(term, frozenset()),
     ):
         try:
             print("done", await wire.ask_migrator("h3", order, 20))

@@ -11,25 +11,28 @@ import sys
 import types
 from pathlib import Path
 
-from sojourn import messages, model, rpc
-from sojourn.config import MEMBERS_FILE
+from sojourn.config.paths import MEMBERS_FILE
 from sojourn.errors import SojournError
-from sojourn.members import Identity, Members, Role
-from sojourn.wire import BALANCER_PORT, MIGRATOR_PORT, Wire
-from sojourn_migrator import handshake, main  # noqa: F401  (which loads every kind of request)
+from sojourn.membership.members import Identity, Members, Role
+from sojourn.messages import commands
+from sojourn.model import record, tasks
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Wire
+from sojourn_migrator import main  # noqa: F401  (which loads every kind of request)
+from sojourn_migrator.messages import migration
 
-ROOT = model.User(0, 0, (), "root")
+ROOT = record.User(0, 0, (), "root")
 
 
 def every_kind():
     """With no fields, so that none can do harm: one that is taken from this key fails as malformed."""
-    names = {kind.__name__ for kind in rpc.Ask.__subclasses__()}
-    return [types.new_class(name, (rpc.Ask[object],), {"frozen": True})() for name in sorted(names)]
+    names = {kind.__name__ for kind in envelope.Ask.__subclasses__()}
+    return [types.new_class(name, (envelope.Ask[object],), {"frozen": True})() for name in sorted(names)]
 
 
 async def ask_all(key, seconds, *places):
     wire = Wire(Identity.load_or_make(Path(key)), Members(MEMBERS_FILE))
-    names = {"messages": messages, "model": model, "handshake": handshake, "every_kind": every_kind}
+    names = {"messages": commands, "model": tasks, "handshake": migration, "every_kind": every_kind}
     asks = eval(sys.stdin.read(), names)
 
     async def outcome(host, role, ask):

@@ -2,7 +2,9 @@
 
 from msgspec.structs import replace
 
-from sojourn.model import HostInfo, HostState, MoveInfo, Outcome, TaskInfo, TaskState
+from sojourn.model.hosts import HostInfo, HostState
+from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import GIB
 
 TASK = TaskInfo("k3f9.0", "k3f9", None, "ada", 1000, "h1", TaskState.RUNNING, ("spin",), "10.201.0.2", 1, 0.0)

@@ -4,10 +4,10 @@ import asyncio
 import threading
 import time
 
-from sojourn.feeds.gazette import Gazette
-from sojourn.feeds.publisher import Publisher
+from sojourn.feeds.event_log import Gazette
 from sojourn.feeds.web import Website
-from sojourn.members import Identity
+from sojourn.feeds.zeromq_feed import Publisher
+from sojourn.membership.members import Identity
 
 
 class Site:

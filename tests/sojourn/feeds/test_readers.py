@@ -10,11 +10,11 @@ import pytest
 import requests
 import zmq
 
-from sojourn import config
+from sojourn.config import schema
 from sojourn.errors import SojournError
-from sojourn.feeds import outlets, web
-from sojourn.feeds.gazette import Gazette
-from sojourn.members import Identity
+from sojourn.feeds import servers, web
+from sojourn.feeds.event_log import Gazette
+from sojourn.membership.members import Identity
 from tests.cluster.lab import until
 from tests.sojourn.feeds.pools import host, task
 from tests.sojourn.feeds.site import Site
@@ -138,7 +138,7 @@ def test_with_keys_only_those_get_the_zeromq_feed(tmp_path, subscribe):
     ],
 )
 def test_an_address_as_people_type_it(typed, place):
-    assert config.parse({"feeds": {"http": typed}}, Path("sojourn.toml")).feeds.http_place == place
+    assert schema.parse({"feeds": {"http": typed}}, Path("sojourn.toml")).feeds.http_place == place
 
 
 @pytest.mark.parametrize(
@@ -153,16 +153,16 @@ def test_an_address_as_people_type_it(typed, place):
 )
 def test_a_feed_that_would_be_open_or_is_misspelt_is_refused(table, words):
     with pytest.raises(SojournError, match=words):
-        config.parse({"feeds": table}, Path("sojourn.toml"))
+        schema.parse({"feeds": table}, Path("sojourn.toml"))
 
 
 def test_a_token_file_that_is_missing_or_weak_is_named(tmp_path):
-    feeds, identity = config.Feeds(token_file=str(tmp_path / "token")), Identity.load_or_make(tmp_path / "key")
+    feeds, identity = schema.Feeds(token_file=str(tmp_path / "token")), Identity.load_or_make(tmp_path / "key")
     with pytest.raises(SojournError, match="cannot be read"):
-        outlets.Outlets(feeds, identity)
+        servers.Outlets(feeds, identity)
     (tmp_path / "token").write_text("secret\n")
     with pytest.raises(SojournError, match="16 to 1024"):
-        outlets.Outlets(feeds, identity)
+        servers.Outlets(feeds, identity)
 
 
 def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkeypatch, caplog):
@@ -173,11 +173,11 @@ def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkey
 
     async def story():
         with socket.create_server(("127.0.0.1", 0)) as other:
-            feeds = config.Feeds(http=(port := other.getsockname()[1]), zeromq=False)
-            outlets.Outlets(feeds, Identity.load_or_make(tmp_path / "key")).open(Gazette(7, ()))
+            feeds = schema.Feeds(http=(port := other.getsockname()[1]), zeromq=False)
+            servers.Outlets(feeds, Identity.load_or_make(tmp_path / "key")).open(Gazette(7, ()))
             await soon(f"cannot listen on port {port} of 127.0.0.1, and waits to: Address already in use")
         await soon(f"The dashboard is on port {port}")
 
-    monkeypatch.setattr(outlets, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(servers, "_RETRY_SECONDS", 0.05)
     caplog.set_level("INFO")
     asyncio.run(story())

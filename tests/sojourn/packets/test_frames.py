@@ -11,7 +11,7 @@ import pytest
 
 from sojourn.packets import frames, worker
 from sojourn.packets.frames import Channel
-from sojourn.packets.switchboard import JOINED, MAX_STRANGERS, Switchboard
+from sojourn.packets.worker_server import JOINED, MAX_STRANGERS, Switchboard
 
 SETUP = frames.Setup("input")
 

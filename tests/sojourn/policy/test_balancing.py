@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sojourn.balancer.notes import HostNotes
-from sojourn.model import Sample
+from sojourn.balancer.state.observations import HostNotes
+from sojourn.model.hosts import Sample
 from sojourn.policy import Host, Newcomer, Prices, Request, Snapshot, Task, balancing, plan
-from sojourn.policy.reasons import best_destination
+from sojourn.policy.explain import best_destination
 from sojourn.text import GIB, MIB
 
 repeatable = settings(derandomize=True, deadline=None, max_examples=100)

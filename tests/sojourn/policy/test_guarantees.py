@@ -2,7 +2,7 @@
 
 import pytest
 
-from sojourn.model import HostState
+from sojourn.model.hosts import HostState
 from sojourn.policy import plan
 from tests.sojourn.policy.scenes import GUEST, MEMBER, SIGNAL_AT, deeds, host, job, scene, task, theirs
 

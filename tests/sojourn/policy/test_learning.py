@@ -2,8 +2,8 @@
 
 import pytest
 
-from sojourn.balancer.notes import HostNotes
-from sojourn.model import RESTORE, MoveInfo, Outcome
+from sojourn.balancer.state.observations import HostNotes
+from sojourn.model.moves import RESTORE, MoveInfo, Outcome
 from sojourn.policy import Prices
 from sojourn.policy.learning import learn
 from sojourn.text import GIB, MIB

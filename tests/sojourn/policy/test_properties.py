@@ -9,8 +9,8 @@ from math import inf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sojourn.config import ACCESS_MARGIN_SECONDS
-from sojourn.model import HostState
+from sojourn.config.schema import ACCESS_MARGIN_SECONDS
+from sojourn.model.hosts import HostState
 from sojourn.policy.eviction import START_SECONDS
 from sojourn.policy.queueing import PATIENCE_SECONDS
 from sojourn.text import GIB

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from sojourn.model import HostState
+from sojourn.model.hosts import HostState
 from sojourn.policy import Host, Newcomer, Plan, Prices, Request, Snapshot, Task, plan
 from sojourn.text import GIB
 

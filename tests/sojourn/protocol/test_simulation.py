@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from sojourn.balancer import fates, registry
-from sojourn.balancer.leases import Leases
-from sojourn.model import RESTORE, Outcome
-from sojourn.protocol import destination, notices, source
+from sojourn.balancer.state import lost_tasks, registry
+from sojourn.balancer.state.leases import Leases
+from sojourn.model.moves import RESTORE, Outcome
+from sojourn.protocol import destination, signals, source
 from tests.sojourn.protocol.simulation.judge import Violation
 from tests.sojourn.protocol.simulation.world import World
 
@@ -34,8 +34,13 @@ SABOTAGE = {
     "the epoch check of a report": (registry._may_follow, "told.epoch > known.epoch", "True", ONE_COPY),
     "the epoch check of a lease": (Leases.grant, "epoch >= known.epoch + known.dormant", "True", "A lease|" + ONE_COPY),
     "the wait for a lease": (Leases.lapsed, "(task.lease_seconds or 0)", "2", "A lease is honoured"),
-    "the epoch's leap after a loss": (fates.unhoused, "next_life(task.epoch)", "task.epoch", "A lease|" + ONE_COPY),
-    "the memory of notices": (notices.heed, "notice.token in memory.tokens", "False", "A signal comes once"),
+    "the epoch's leap after a loss": (
+        lost_tasks.unhoused,
+        "next_life(task.epoch)",
+        "task.epoch",
+        "A lease|" + ONE_COPY,
+    ),
+    "the memory of notices": (signals.heed, "notice.token in memory.tokens", "False", "A signal comes once"),
 }
 
 

@@ -1,6 +1,7 @@
 """Steps of a move that no story of the simulation reaches, or whose outcome it does not look at."""
 
-from sojourn.model import Outcome, Reason
+from sojourn.model.moves import Outcome
+from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
 
 EPOCH = 7

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import layout, reading
-from sojourn_migrator.memory.ranges import Ranges
-from sojourn_migrator.memory.trackers import has_pinned_pages
+from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
 
 
 @pytest.fixture

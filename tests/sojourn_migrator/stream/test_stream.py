@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from sojourn import rpc
 from sojourn.errors import SojournError
+from sojourn.rpc import envelope
 from sojourn.text import GIB, MIB
-from sojourn_migrator import spool
-from sojourn_migrator.criu import build
+from sojourn_migrator.criu import installation
 from sojourn_migrator.criu.pagemap import Pagemap
-from sojourn_migrator.keeper.protocol import IMAGES
-from sojourn_migrator.memory.ranges import Ranges
+from sojourn_migrator.linux.ranges import Ranges
+from sojourn_migrator.messages.keeper import IMAGES
+from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import (
     AREAS,
@@ -38,14 +38,14 @@ FILE, FOLDER, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 
 
 class Stream:
     def __init__(self, folder):
-        self.here, self.there, self.criu, self.chunks = folder / "here", folder / "there", build.chosen(), 0
+        self.here, self.there, self.criu, self.chunks = folder / "here", folder / "there", installation.chosen(), 0
         for pod in (self.here, self.there):
             for area in AREAS:
                 (pod / area).mkdir(parents=True)
         self.packer, self.unpacker = Packer(self.here, self.criu), Unpacker(self.there, self.criu)
 
     def give(self, pieces, payload=b""):
-        header = rpc.decode(rpc.encode(Header(tuple(pieces))), Header)
+        header = envelope.decode(envelope.encode(Header(tuple(pieces))), Header)
         self.unpacker.take(header.pieces, memoryview(payload))
         self.chunks += 1
 

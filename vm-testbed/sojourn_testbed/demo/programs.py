@@ -4,8 +4,8 @@ import resource
 import shutil
 from typing import NamedTuple
 
-from sojourn_testbed import processes
-from sojourn_testbed.layout import PATH
+from sojourn_testbed.base import processes
+from sojourn_testbed.base.layout import PATH
 
 _TRIAL_SECONDS = 0.25
 

@@ -9,9 +9,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from sojourn.model import HostInfo, Outcome, TaskInfo, TaskState
+from sojourn.model.hosts import HostInfo
+from sojourn.model.moves import Outcome
+from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import format_duration, format_size
-from sojourn_testbed.demo.trial import Sight
+from sojourn_testbed.demo.workload_run import Sight
 
 _CELLS_PER_LOAD, _BAR_CELLS = 3, 21
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from sojourn.errors import SojournError
-from sojourn_testbed import launch
+from sojourn_testbed.base import agent_link, launch
 from sojourn_testbed.qemu import frames
 from sojourn_testbed.qemu.frames import Frame, Line
 
@@ -114,11 +114,11 @@ def serve(connection: socket.socket) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    listener = socket.create_server((frames.INNER_ADDRESS, frames.PORT))
+    listener = socket.create_server((agent_link.INNER_ADDRESS, agent_link.PORT))
     while True:
         connection, (address, _) = listener.accept()
         with connection:
-            if address == frames.OUTER_ADDRESS and not os.fork():  # not the guest's own users
+            if address == agent_link.OUTER_ADDRESS and not os.fork():  # not the guest's own users
                 listener.close()
                 with suppress(OSError):
                     serve(connection)

@@ -8,8 +8,6 @@ import threading
 from enum import IntEnum
 from typing import TypedDict
 
-# A second cable, from the guest to QEMU's own network namespace and no further. Cuts and throttles leave it alone.
-OUTER_ADDRESS, INNER_ADDRESS, PORT = "10.78.0.1", "10.78.0.2", 7400
 VERSION = 1
 CHUNK_BYTES = 65536
 _HEADER = struct.Struct("!BI")

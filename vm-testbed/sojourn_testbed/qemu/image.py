@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn_testbed import processes
+from sojourn_testbed.base import processes
 
 CACHE = Path("/var/cache/sojourn-testbed")
 PYTHON = (3, 11)  # the suite's

@@ -8,9 +8,10 @@ import shutil
 import sys
 
 from sojourn.errors import SojournError
-from sojourn_testbed import linux, network, processes
-from sojourn_testbed.layout import INIT, PATH, Layout
-from sojourn_testbed.qemu import drive, image
+from sojourn_testbed.base import linux, processes
+from sojourn_testbed.base.layout import INIT, PATH, Layout
+from sojourn_testbed.host import network
+from sojourn_testbed.qemu import guest_disk, image
 
 _QEMU = "qemu-system-x86_64"
 _PROCESSOR = "max"
@@ -50,7 +51,7 @@ def _arguments(layout: Layout, host: str, processor: str) -> list[str]:
         ("-chardev", f"file,id=console,append=on,path={layout.logs}/{host}-console.log"),
         ("-serial", "chardev:console"),
         # What the guest has written outlasts QEMU in the machine's cache; what is in the guest's own cache does not.
-        ("-drive", f"file={drive.file(layout, host)},format=raw,if=virtio,cache=unsafe"),
+        ("-drive", f"file={guest_disk.file(layout, host)},format=raw,if=virtio,cache=unsafe"),
     ]
     for tap, card in ((network.CARD_TAP, f",mac={network.mac_of(host)}"), (network.AGENT_TAP, "")):
         options.append(("-netdev", f"tap,id={tap},ifname={tap},script=no,downscript=no"))

@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from sojourn.errors import SojournError
-from sojourn_testbed import launch, linux
-from sojourn_testbed.layout import PATH, Layout
-from sojourn_testbed.processes import GUEST_SECONDS
+from sojourn_testbed.base import agent_link, launch, linux
+from sojourn_testbed.base.layout import PATH, Layout
+from sojourn_testbed.base.processes import GUEST_SECONDS
 from sojourn_testbed.qemu import frames
 from sojourn_testbed.qemu.frames import Frame, Line
 
@@ -78,7 +78,7 @@ def _connect(layout: Layout, host: str) -> socket.socket:
     while time.monotonic() < deadline:
         layout.init_pid(host)
         with suppress(OSError):
-            connection = socket.create_connection((frames.INNER_ADDRESS, frames.PORT), timeout=5)
+            connection = socket.create_connection((agent_link.INNER_ADDRESS, agent_link.PORT), timeout=5)
             connection.settimeout(None)
             return connection
         time.sleep(0.5)

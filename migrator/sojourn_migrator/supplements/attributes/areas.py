@@ -1,6 +1,6 @@
 """Carries what CRIU drops of memory areas: seals, locks, protection keys and names. Unknown flags are refused.
 
-In the freeze it goes by the copy of smaps that the guise makes as CRIU reads that file.
+In the freeze it goes by the copy of smaps that the preload library makes as CRIU reads that file.
 """
 
 import re
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sojourn.model import Record
-from sojourn_migrator import tracing
+from sojourn.model.record import Record
+from sojourn_migrator.linux import tracing
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.memory import layout
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _SEALED, _LOCKED, _LOCKED_ON_FAULT = b"sl", b"lo", b"lf"
 # These follow from how an area is mapped, or CRIU sets them again.

@@ -1,6 +1,6 @@
 """What the supplements of this folder need in order to make system calls in a task, or about it from outside."""
 
-from sojourn_migrator import tracing
+from sojourn_migrator.linux import tracing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped
 
 

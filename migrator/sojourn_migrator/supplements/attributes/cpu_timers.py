@@ -6,11 +6,11 @@ The kernel shows such a timer as being on "the calling thread's clock", and CRIU
 import re
 import struct
 
-from sojourn.cgroups import read
+from sojourn.system.procfs import read
 from sojourn_migrator.criu import image
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
 _SETTING = struct.Struct("4q")

@@ -3,9 +3,9 @@
 import errno
 import mmap
 
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _MS_INVALIDATE, _MCL_FUTURE, _MCL_ONFAULT = 2, 2, 4
 

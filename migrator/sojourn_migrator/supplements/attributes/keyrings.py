@@ -6,11 +6,11 @@ The keyrings of a user belong to the host, as its system folders do.
 import array
 import re
 
-from sojourn.cgroups import read
-from sojourn_migrator import linux
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.tracing import Call, Tracer
 from sojourn_migrator.supplements.attributes import calls, probing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call, Tracer
 
 _GET_ID, _READ = 0, 11
 _OF_THREAD, _OF_PROCESS, _OF_SESSION = -1, -2, -3
@@ -38,7 +38,7 @@ def _keys(task: Processes) -> set[int]:
     """Return the keys of the task's users, which any of their processes may hold. Most users have none."""
     found = set()
     for uid in {fields["Uid"].split()[3] for fields in task.statuses.values()}:
-        with linux.opening_as(int(uid)):  # the list has what its reader may view
+        with syscalls.opening_as(int(uid)):  # the list has what its reader may view
             listed = _KEY.findall(read("/proc/keys"))
         found |= {
             int(key, 16) for key, owner, kind, name in listed if owner == uid and not _USUAL.match(f"{kind} {name}")

@@ -14,16 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
-from sojourn.cgroups import read
 from sojourn.errors import SojournError
-from sojourn.libc import syscall
-from sojourn_migrator import linux, strays, tracing
-from sojourn_migrator.keeper import privileges
-from sojourn_migrator.keeper.children import TOOL_ENVIRONMENT
-from sojourn_migrator.obstacles import ONCE_ENDED, Refusal
+from sojourn.system.libc import syscall
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import privileges, process_tree, syscalls, tracing
+from sojourn_migrator.linux.children import TOOL_ENVIRONMENT
+from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.refusal import ONCE_ENDED, Refusal
 from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _ASK_VERSION = 1
 _CAP_SYS_ADMIN = 1 << 21
@@ -42,14 +41,14 @@ class Landlock(Supplement[None]):
         if candidates and not tracing.SUPPORTED:
             raise _unknown(task, task.threads[candidates[0]])
         if task.shepherd is not None:  # a target of the migrator's would give the task a way out of its pod
-            shepherd = strays.status_fields(task.shepherd)
+            shepherd = process_tree.status_fields(task.shepherd)
             candidates = [thread for thread in candidates if _rights(task.statuses[thread]) == _rights(shepherd)]
         candidates.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
             targets = _Targets(task, stack)
 
             async def probe(tracer: tracing.Tracer, pid: int, thread: int) -> None:
-                is_unchanged = _rights(strays.status_fields(thread)) == _rights(task.statuses[thread])
+                is_unchanged = _rights(process_tree.status_fields(thread)) == _rights(task.statuses[thread])
                 if is_unchanged and await tracer.calls([targets.usual(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
@@ -79,7 +78,7 @@ class _Targets:
     def __init__(self, task: Processes, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
         self._made: dict[tuple[int, int], int] = {}
-        self._shepherd = task.shepherd and int(strays.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
+        self._shepherd = task.shepherd and int(process_tree.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
 
     def usual(self, thread: int) -> Call:
         """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""
@@ -105,7 +104,7 @@ def _target(uid: int, gid: int) -> Iterator[int]:
 
     def start() -> subprocess.Popen[bytes]:
         privileges.leave_keyring()
-        linux.prctl(linux.PR_SET_SECUREBITS, _NO_ROOT)
+        syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_ROOT)
         silent = subprocess.DEVNULL
         return subprocess.Popen(
             ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent, cwd="/", env=TOOL_ENVIRONMENT,

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from sojourn.cgroups import read
 from sojourn.errors import SojournError
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn.system.procfs import read
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 _NAME_COLUMNS = 26

@@ -2,12 +2,12 @@
 
 import re
 
-from sojourn.cgroups import read
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn.system.procfs import read
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _OF_ADDRESS = 2
 _UNUSUAL = re.compile(r"^(\w+) (?!default)", re.MULTILINE)

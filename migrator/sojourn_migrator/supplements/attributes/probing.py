@@ -12,13 +12,13 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 
-from sojourn.cgroups import Cgroup, read
 from sojourn.errors import SojournError
-from sojourn.libc import X86_64
-from sojourn_migrator import linux, strays, tracing
-from sojourn_migrator.keeper.programs import SEIZE
+from sojourn.system.cgroups import Cgroup
+from sojourn.system.libc import X86_64
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
 
 Probe = Callable[[tracing.Tracer, int, int], Awaitable[None]]  # it gets the process and the thread
@@ -92,7 +92,7 @@ def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
         if not target.startswith("socket:"):
             return target.startswith(("pipe:", "anon_inode:"))
         flags = {"recvfrom": arguments[3], "recvmsg": arguments[2]}.get(call, 0)
-        with linux.borrowed(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
+        with syscalls.borrowed(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
             has_timeout = any(held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
             wants_more = held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1 or flags & socket.MSG_WAITALL
         return not (has_timeout or wants_more)
@@ -101,7 +101,7 @@ def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
 
 def _is_frozen(pid: int) -> bool:
     """A frozen thread would make no call until it was thawed."""
-    path = strays.cgroup_of(pid)
+    path = process_tree.cgroup_of(pid)
     return (
         path is None
         or Cgroup(path).read("cgroup.freeze").strip() == "1"
@@ -121,6 +121,6 @@ async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
 
 
 def _start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
-    program = Path(tracing.__file__).with_name(SEIZE)
+    program = programs.FOLDER / programs.SEIZE
     process = subprocess.Popen([program, *arguments], stdin=socket_fd, start_new_session=True)
     return asyncio.ensure_future(asyncio.to_thread(process.wait))

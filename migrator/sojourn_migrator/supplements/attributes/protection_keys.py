@@ -2,11 +2,11 @@
 
 import errno
 
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _KEYS = range(1, 16)
 _NO_AREA = 1 << 62  # the call fails there with ENOMEM, unless it has failed before for a key that is not allocated

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from sojourn.cgroups import read
-from sojourn.libc import syscall
-from sojourn_migrator import io_priority, linux, strays
+from sojourn.system.libc import syscall
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import io_priority, process_tree, syscalls
 from sojourn_migrator.supplements.base import Processes
 
 Value = int | bytes
@@ -91,7 +91,11 @@ def _processor_flags() -> frozenset[str]:
 
 
 # These are found when the daemon starts, since a freeze has no time for them.
-PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = _processor_flags(), scheduling_of(0), strays.status_fields(os.getpid())
+PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = (
+    _processor_flags(),
+    scheduling_of(0),
+    process_tree.status_fields(os.getpid()),
+)
 
 
 def _scheduling(_: Processes, thread: int) -> bytes | None:
@@ -220,7 +224,7 @@ TABLE = (
         "limit of huge pages to advised areas",
         of_thread=False,
         question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
-        setter=lambda value: ("prctl", linux.PR_SET_THP_DISABLE, 1, int(value) & ~1),
+        setter=lambda value: ("prctl", syscalls.PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
     ),
     Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 
 from sojourn.errors import SojournError
-from sojourn.model import Record
-from sojourn_migrator.obstacles import PASSING
+from sojourn.model.record import Record
+from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.refusal import PASSING
 from sojourn_migrator.supplements.attributes import calls, setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _TILES = 3 << 17  # AMX's two parts of the XSAVE area
 

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from signal import SIGTRAP
 
-from sojourn_migrator import linux, strays
+from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
@@ -16,7 +16,7 @@ _HARMLESS = """Ngid TracerPid FDSize Kthread VmPeak VmSize VmHWM VmRSS RssAnon R
     VmPTE VmSwap VmPin HugetlbPages CoreDumping Cpus_allowed Cpus_allowed_list Mems_allowed Mems_allowed_list
     voluntary_ctxt_switches nonvoluntary_ctxt_switches"""
 _KNOWN = frozenset(f"{_RESTORED} {_HARMLESS}".split())
-_SHARED_BY_THREADS = {linux.KCMP_FILES: "a table of descriptors", linux.KCMP_FS: "a working folder and umask"}
+_SHARED_BY_THREADS = {syscalls.KCMP_FILES: "a table of descriptors", syscalls.KCMP_FS: "a working folder and umask"}
 _NAMESPACES = ("mnt", "net", "uts", "ipc", "cgroup", "pid_for_children", "time_for_children")
 _PR_SCHED_CORE = 62
 _STAYS = "The task can move once that has ended."
@@ -32,7 +32,7 @@ class Status(Supplement[None]):
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
-        usual = strays.status_fields(task.shepherd or os.getpid())
+        usual = process_tree.status_fields(task.shepherd or os.getpid())
         for thread, fields in task.statuses.items():
             pid = task.threads[thread]
             if "VmSize" not in fields or "VmSize" not in usual:  # one of them is ending
@@ -41,7 +41,7 @@ class Status(Supplement[None]):
                 known_as = " (linear address masking)" if name == "untag_mask" else ""
                 problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
                 raise task.refusal(UNCARRIED, pid, f"{problem} {_STAYS}")
-            if strays.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
+            if process_tree.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
                 problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
                 raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
             if _has_core_cookie(thread):
@@ -56,7 +56,7 @@ class Status(Supplement[None]):
 def _has_core_cookie(thread: int) -> bool:
     cookie = ctypes.c_uint64()
     with suppress(OSError):
-        linux.prctl(_PR_SCHED_CORE, 0, thread, 0, ctypes.addressof(cookie))
+        syscalls.prctl(_PR_SCHED_CORE, 0, thread, 0, ctypes.addressof(cookie))
     return bool(cookie.value)
 
 
@@ -65,7 +65,7 @@ def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
     with suppress(OSError):
         for kind, words in _SHARED_BY_THREADS.items():
             # A thread that is ending has given up both, but its memory before them.
-            if linux.compare(pid, thread, kind) and strays.has_memory(pid) and strays.has_memory(thread):
+            if syscalls.compare(pid, thread, kind) and process_tree.has_memory(pid) and process_tree.has_memory(thread):
                 return words
         for name in _NAMESPACES if privileged else ():
             if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):

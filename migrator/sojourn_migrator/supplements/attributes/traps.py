@@ -2,10 +2,10 @@
 
 from signal import SIGTRAP
 
-from sojourn_migrator import strays
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _ACTION_BYTES, _MASK_BYTES = 32, 8
 
@@ -32,7 +32,7 @@ class Traps(Supplement[dict[int, bytes]]):
 
 
 def _ignoring(task: Processes) -> list[int]:
-    found = [pid for pid in task.pids if strays.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
+    found = [pid for pid in task.pids if process_tree.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
     for pid in found:
         calls.require_x86(task, pid, "ignores SIGTRAP")
     return found

@@ -14,9 +14,9 @@ import struct
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 
-from sojourn.cgroups import read
-from sojourn_migrator import tracing
-from sojourn_migrator.obstacles import PASSING
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import tracing
+from sojourn_migrator.refusal import PASSING
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)

@@ -10,12 +10,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from sojourn.cgroups import read
-from sojourn.model import PRIVATE_FOLDERS, Reason, within
-from sojourn_migrator import linux, strays, watches
-from sojourn_migrator.obstacles import ONCE_CLOSED, Refusal, shown
+from sojourn.model.reasons import Reason
+from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import file_watches, process_tree, syscalls
+from sojourn_migrator.linux.message_queues import QUEUES_FILE_SYSTEM
+from sojourn_migrator.refusal import ONCE_CLOSED, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
-from sojourn_migrator.supplements.ipc.queues import QUEUES_FILE_SYSTEM
 
 MOST_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which holds for pipes and for FIFOs apart
 _CONFIRMATIONS = 8
@@ -92,7 +93,7 @@ class _Check:
         if self._running and self._has_lost_its_name(one):  # in the freeze, the images are checked for it
             problem = f"has {shown(one.target)} open, which is deleted under that name and lives on under another."
             yield "file-unlinked", f"{problem} {ONCE_CLOSED}"
-        if watches.is_leased(info):
+        if file_watches.is_leased(info):
             yield "lease", f"holds a lease on {shown(one.target)}, which a move would break. Move it once it lets go."
         unknown = fields.keys() - _OF_EVERY_KIND - _FIELDS.get(one.target, set())
         if what := self._kind(one, flags, fields):
@@ -104,14 +105,14 @@ class _Check:
 
     def _has_lost_its_name(self, one: Descriptor) -> bool:
         """CRIU would give such a file a link beside its old name. It may do that only in the task's own folders."""
-        if not one.target.endswith(linux.DELETED) or one.target.startswith((b"/proc/", b"/dev/pts/", b"/memfd:")):
+        if not one.target.endswith(syscalls.DELETED) or one.target.startswith((b"/proc/", b"/dev/pts/", b"/memfd:")):
             return False
         root = b"/proc/%d/root" % one.pid
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
-            if os.stat(one.link).st_nlink and linux.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
+            if os.stat(one.link).st_nlink and syscalls.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
                 is_own = within(one.target, PRIVATE_FOLDERS) and not self._task.plain
-                is_reused = os.path.lexists(root + one.target.removesuffix(linux.DELETED))
+                is_reused = os.path.lexists(root + one.target.removesuffix(syscalls.DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + one.target)
         return False
 
@@ -131,7 +132,7 @@ class _Check:
         return None if one.target in _FIELDS else shown(one.target)
 
     def _file(self, one: Descriptor, flags: int, mount: str) -> str | None:
-        kind = linux.file_type(one.link)
+        kind = syscalls.file_type(one.link)
         if flags & os.O_PATH:
             has_a_path = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
             return None if has_a_path else f"an O_PATH reference to the special file {shown(one.target)}"
@@ -140,12 +141,12 @@ class _Check:
             return "a file that waits for its name (O_TMPFILE)"
         if kind == stat.S_IFIFO:
             return _pipe(one, flags, self._fifos)
-        if kind == stat.S_IFDIR and watches.has_dnotify(one.pid, one.fd):
+        if kind == stat.S_IFDIR and file_watches.has_dnotify(one.pid, one.fd):
             return f"the folder {shown(one.target)} with a dnotify watch (F_NOTIFY)"
         # In the freeze, CRIU itself fails on such a file and does no harm, so the mounts are not read then.
         if self._running and kind != stat.S_IFCHR and not one.target.startswith(b"/memfd:"):
             self._mounts = self._mounts or set(re.findall(r"^\d+", read(f"/proc/{one.pid}/mountinfo"), re.MULTILINE))
-            if self._mounts and mount not in self._mounts and linux.file_system(one.link) != QUEUES_FILE_SYSTEM:
+            if self._mounts and mount not in self._mounts and syscalls.file_system(one.link) != QUEUES_FILE_SYSTEM:
                 return f"{shown(one.target)}, on a file system that is not mounted,"
         return None
 
@@ -155,7 +156,7 @@ class _Check:
         if pid == -1 or pid in self._task.pids:  # -1 is a process that has been reaped
             return None
         # Its child may be a zombie, or newer than the list.
-        parent = strays.stat_fields(pid)[1:2]
+        parent = process_tree.stat_fields(pid)[1:2]
         is_inside = pid and (not parent or int(parent[0]) in self._task.pids)
         return None if is_inside else "a pidfd of a process outside the task"
 

@@ -20,9 +20,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.libc import checked, libc, syscall
-from sojourn.model import Record
-from sojourn_migrator import linux
+from sojourn.model.record import Record
+from sojourn.system.libc import checked, libc, syscall
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import borrowed_as, by_open_file
 
@@ -182,7 +182,7 @@ def _put(one: Set) -> None:
 
 
 def _state(member: Member) -> tuple[int, int]:
-    with linux.borrowed(member.pid, member.fd) as fd:
+    with syscalls.borrowed(member.pid, member.fd) as fd:
         poll, unread = select.poll(), 0
         poll.register(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP)
         with suppress(OSError):
@@ -194,7 +194,7 @@ def _wait(one: Set) -> set[int]:
     """Takes every event that waits, and returns their data. A level-triggered member stays ready."""
     room = len(_MEMBER.findall(Descriptor(one.pid, one.fd, _TARGET).info()))
     events = ctypes.create_string_buffer(_EVENT.size * room)
-    with linux.borrowed(one.pid, one.fd) as fd:
+    with syscalls.borrowed(one.pid, one.fd) as fd:
         count = checked(libc.epoll_wait(fd, events, room, 0), "epoll_wait")
     return {data for _, data in _EVENT.iter_unpack(events.raw[: count * _EVENT.size])}
 
@@ -207,5 +207,5 @@ def _arm(one: Set, member: Member) -> None:
 
 
 def _control(one: Set, operation: int, member: Member, events: int) -> None:
-    with borrowed_as(member.pid, member.fd, member.number), linux.borrowed(one.pid, one.fd) as fd:
+    with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed(one.pid, one.fd) as fd:
         checked(libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")

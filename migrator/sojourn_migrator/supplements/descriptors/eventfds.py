@@ -4,15 +4,15 @@ import os
 import re
 from typing import Any
 
-from sojourn.model import Record
-from sojourn_migrator import linux
-from sojourn_migrator.criu import image, repairs
+from sojourn.model.record import Record
+from sojourn_migrator.criu import image, image_names
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import by_open_file
 
 _TARGET = b"anon_inode:[eventfd]"
-_SEMAPHORE = 0xFFFFFFFF  # for a counter of this value, guise.c makes an empty eventfd in semaphore mode
+_SEMAPHORE = 0xFFFFFFFF  # for a counter of this value, criu_preload.c makes an empty eventfd in semaphore mode
 _STATE = re.compile(r"^eventfd-count: *(\w+)$(?:.*^eventfd-semaphore: (\d))?", re.MULTILINE | re.DOTALL)
 
 
@@ -48,7 +48,7 @@ class Eventfds(Supplement[list[Counter]]):
     async def restore(self, task: Stopped, saved: list[Counter]) -> None:
         for counter in saved:
             if counter.count:
-                with linux.borrowed(counter.pid, counter.fd) as fd:
+                with syscalls.borrowed(counter.pid, counter.fd) as fd:
                     os.eventfd_write(fd, counter.count)
 
 
@@ -58,7 +58,7 @@ def _counter(one: Descriptor) -> Counter:
     count = int(state[1], 16)
     if state[2]:
         return Counter(one.pid, one.fd, count, state[2] == "1")
-    with linux.borrowed(one.pid, one.fd) as fd:
+    with syscalls.borrowed(one.pid, one.fd) as fd:
         return Counter(one.pid, one.fd, count, is_semaphore(fd, count))
 
 
@@ -77,7 +77,7 @@ def is_semaphore(fd: int, count: int) -> bool:
 def _file_ids(task: Stopped, pid: int) -> dict[int, int]:
     """CRIU's id for the open file behind each descriptor of a process."""
     (ids,) = _entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
-    entries = _entries(task, f"fdinfo-{ids.files_id}.img", task.criu.module(repairs.FILES_FORMAT).fdinfo_entry)
+    entries = _entries(task, f"fdinfo-{ids.files_id}.img", task.criu.module(image_names.FILES_FORMAT).fdinfo_entry)
     return {entry.fd: entry.id for entry in entries}
 
 

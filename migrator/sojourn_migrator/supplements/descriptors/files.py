@@ -5,8 +5,8 @@ import resource
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from sojourn.libc import syscall
-from sojourn_migrator import linux
+from sojourn.system.libc import syscall
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor
 
 
@@ -36,7 +36,7 @@ def borrowed_as(pid: int, fd: int, number: int) -> Iterator[None]:
             former = os.dup(number)
             stack.callback(os.close, former)
             stack.callback(os.dup2, former, number)
-        if (ours := stack.enter_context(linux.borrowed(pid, fd))) != number:
+        if (ours := stack.enter_context(syscalls.borrowed(pid, fd))) != number:
             os.dup2(ours, number)
             if not is_taken:
                 stack.callback(os.close, number)

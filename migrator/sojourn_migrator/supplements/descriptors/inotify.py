@@ -21,26 +21,27 @@ from typing import NamedTuple
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn import workplace
-from sojourn.cgroups import read
+from sojourn.client import workdir
 from sojourn.errors import SojournError
-from sojourn.model import Record, User, within
+from sojourn.model.record import Record, User
+from sojourn.model.tasks import within
+from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
-from sojourn_migrator import linux, watches
-from sojourn_migrator.keeper.protocol import SCRATCH, TRAVELLING_FOLDERS
-from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.linux import file_watches, syscalls
+from sojourn_migrator.linux.file_watches import In, Watch
+from sojourn_migrator.messages.keeper import SCRATCH, TRAVELLING_FOLDERS
+from sojourn_migrator.refusal import Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors import missed, replay
 from sojourn_migrator.supplements.descriptors.files import by_open_file
 from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
 from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, reference
-from sojourn_migrator.watches import In, Watch
 
 MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
 MOST_UNREAD_BYTES = 2 * MIB  # in a task, which is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
-_NAMES_OF_A_MOVE = (workplace.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
+_NAMES_OF_A_MOVE = (workdir.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
 _NO_SETUID_FIXUP = 4
 
 
@@ -94,7 +95,7 @@ class Inotify(Supplement[list[Queue]]):
             return None
         _check_size(task, descriptors)
         self._close_observers()
-        self._observers = [linux.inotify() for _ in descriptors]
+        self._observers = [syscalls.inotify() for _ in descriptors]
 
         def take() -> _Taken:
             _take_ids(task.spec.user)
@@ -134,7 +135,7 @@ class Inotify(Supplement[list[Queue]]):
                 return str(error)
             return ""
 
-        self._observers = [linux.inotify() for _ in saved]
+        self._observers = [syscalls.inotify() for _ in saved]
         try:
             if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
                 raise SojournError(problem)
@@ -148,7 +149,7 @@ class Inotify(Supplement[list[Queue]]):
 
 
 def _descriptors(task: Processes) -> list[Descriptor]:
-    return [one for one, *_ in by_open_file(one for one in task.descriptors if one.target == watches.INOTIFY)]
+    return [one for one, *_ in by_open_file(one for one in task.descriptors if one.target == file_watches.INOTIFY)]
 
 
 def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
@@ -156,7 +157,7 @@ def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
     is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED
     unread_bytes = 0
     for one in descriptors:
-        with suppress(OSError), linux.borrowed(one.pid, one.fd) as fd:
+        with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as fd:
             unread_bytes += replay.waiting_bytes(fd)
         if unread_bytes and is_long:
             problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
@@ -173,13 +174,13 @@ def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
 
 def _take_ids(user: User) -> None:
     """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
-    linux.prctl(linux.PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
-    linux.become(user)
+    syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
+    syscalls.become(user)
 
 
 def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[Watch]]:
     """Also returns the watches whose files were not found."""
-    wanted = set(watches.of_descriptor(one.pid, one.fd))
+    wanted = set(file_watches.of_descriptor(one.pid, one.fd))
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
@@ -194,8 +195,8 @@ def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) ->
     muted = dict[tuple[int, int, int], Watched]()
 
     def set_mask(pid: int, fd: int, one: Watched, mask: int) -> None:
-        with linux.borrowed(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
-            linux.watch(ours, link, mask)
+        with syscalls.borrowed(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
+            syscalls.watch(ours, link, mask)
 
     with ExitStack() as stack:
         while True:
@@ -214,7 +215,7 @@ def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) ->
 
 
 def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
-    with linux.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed(queue.pid, queue.fd) as fd:
         for one in queue.watched:
             with suppress(OSError):  # another process has just removed the file
                 if not one.is_own:
@@ -266,7 +267,7 @@ def _put_back(task: Processes, queue: Queue, observer: int) -> None:
             with suppress(FileNotFoundError), finder.file_of(watch, paths[watch]) as link:
                 replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
 
-    with linux.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed(queue.pid, queue.fd) as fd:
         late, staying = replay.drain(observer), {one.watch.wd for one in queue.watched if one.stays}
         if queue.is_intact and not queue.events and all(event.wd in staying and is_real(event) for event in late):
             for one in queue.watched:
@@ -300,7 +301,7 @@ def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) ->
         with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the observer reports its removal
             replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
 
-    with linux.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed(queue.pid, queue.fd) as fd:
         _refill(fd, queue, late, lambda: replay.drain(observer), add)
 
 
@@ -310,7 +311,7 @@ def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
     with ExitStack() as stack:
         is_own = int(path.split(b"/")[2]) in task.pids if is_held(path) else within(path, TRAVELLING_FOLDERS)
         if not is_own:
-            stack.enter_context(linux.without_capabilities())
+            stack.enter_context(syscalls.without_capabilities())
         link = stack.enter_context(reference(path))
         if is_own and not is_held(path) and os.readlink(link) != path:
             raise PermissionError(errno.ELOOP, "A link leads elsewhere")
@@ -330,7 +331,7 @@ def _refill(
         return events
 
     for rounds_left in reversed(range(_ROUNDS)):
-        for watch in list(watches.of_descriptor(os.getpid(), fd)):
+        for watch in list(file_watches.of_descriptor(os.getpid(), fd)):
             replay.remove_watch(fd, watch.wd)
         replay.drain(fd)
         if extended(late):

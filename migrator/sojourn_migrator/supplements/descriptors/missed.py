@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sojourn_migrator import linux
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.file_watches import In
 from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
-from sojourn_migrator.watches import In
 
 MOST_ENTRIES = 4096  # for one descriptor. Of further folders, a change of their names is reported as an overflow.
 
@@ -31,10 +31,10 @@ class Snapshot(NamedTuple):
 def snapshot(link: bytes, room: int) -> Snapshot:
     own, entries = _stamp(os.stat(link)), None
     if stat.S_ISDIR(own.mode):
-        with linux.listed(link + b"/.") as (_, listing):
+        with syscalls.listed(link + b"/.") as (_, listing):
             if len(found := [entry for entry, _ in zip(listing, range(room + 1), strict=False)]) <= room:
                 entries = dict(_stamps(found))
-    return Snapshot(own, linux.birth_ns(link), entries)
+    return Snapshot(own, syscalls.birth_ns(link), entries)
 
 
 def events(wd: int, mask: int, then: Snapshot, link: bytes) -> Iterator[Event]:

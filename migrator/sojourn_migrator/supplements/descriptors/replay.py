@@ -16,9 +16,9 @@ from contextlib import ExitStack
 from itertools import count, groupby
 from typing import NamedTuple
 
-from sojourn.libc import checked, libc
-from sojourn_migrator import linux
-from sojourn_migrator.watches import In
+from sojourn.system.libc import checked, libc
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.file_watches import In
 
 _SET_NEXT_WD = 0x40044900
 _PADDING_WD = 0x7FFFFFF0
@@ -44,8 +44,8 @@ def waiting_bytes(fd: int) -> int:
 def drain(fd: int) -> list[Event]:
     data, at, events = os.read(fd, size) if (size := waiting_bytes(fd)) else b"", 0, []
     while at < len(data):
-        wd, mask, cookie, length = linux.INOTIFY_EVENT.unpack_from(data, at)
-        at += linux.INOTIFY_EVENT.size + length
+        wd, mask, cookie, length = syscalls.INOTIFY_EVENT.unpack_from(data, at)
+        at += syscalls.INOTIFY_EVENT.size + length
         events.append(Event(wd, mask, cookie, data[at - length : at].rstrip(b"\0")))
     return events
 
@@ -56,14 +56,14 @@ def set_next_wd(fd: int, wd: int) -> None:
 
 def next_wd(fd: int, scratch: str) -> int:
     """Only a new watch shows it. This queues an IN_IGNORED."""
-    remove_watch(fd, wd := linux.watch(fd, scratch, _NOTHING))
+    remove_watch(fd, wd := syscalls.watch(fd, scratch, _NOTHING))
     set_next_wd(fd, wd)
     return wd
 
 
 def add_watch(fd: int, wd: int, path: bytes, mask: int) -> None:
     set_next_wd(fd, wd)
-    linux.watch(fd, path, mask)
+    syscalls.watch(fd, path, mask)
 
 
 def remove_watch(fd: int, wd: int) -> None:
@@ -103,7 +103,7 @@ def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
 def _fill(fd: int, padding: int) -> int:
     """Returns how many events the queue holds, apart from an overflow."""
     made = 0
-    while (queued := waiting_bytes(fd) // linux.INOTIFY_EVENT.size) == made:
+    while (queued := waiting_bytes(fd) // syscalls.INOTIFY_EVENT.size) == made:
         _pad(padding, step := max(1024, made // 8 * 2))
         made += step
     return queued - 1
@@ -119,7 +119,7 @@ def _pad(padding: int, events: int) -> None:
 
 
 def _discard(fd: int, events: int) -> int:
-    return len(os.read(fd, events * linux.INOTIFY_EVENT.size)) // linux.INOTIFY_EVENT.size if events else 0
+    return len(os.read(fd, events * syscalls.INOTIFY_EVENT.size)) // syscalls.INOTIFY_EVENT.size if events else 0
 
 
 def _normalized(events: list[Event]) -> list[Event]:
@@ -171,11 +171,11 @@ class _Maker:
         if event.name and kind != In.CREATE:
             _create(other if kind == In.MOVED_TO else path, bool(event.mask & In.ISDIR))
         for one in caused:
-            linux.watch(self._fd, self.watched[one.wd], kind | caused[-1].mask & In.MOVED_TO)
+            syscalls.watch(self._fd, self.watched[one.wd], kind | caused[-1].mask & In.MOVED_TO)
         self._cause(event, kind, path, other)
         for one in caused:
             if one.wd in self.watched:
-                linux.watch(self._fd, self.watched[one.wd], _NOTHING)
+                syscalls.watch(self._fd, self.watched[one.wd], _NOTHING)
         if event.name and kind != In.DELETE:
             _remove(other if kind == In.MOVED_FROM else path)
 
@@ -184,7 +184,7 @@ class _Maker:
         if event.wd not in self.watched:
             os.mkdir(parent := next(self._names))
             if event.wd in self._mounted:
-                linux.mount("replay", parent, "tmpfs")
+                syscalls.mount("replay", parent, "tmpfs")
                 self._stack.callback(libc.umount2, parent, _MNT_DETACH)
             _create(path := parent + b"/a", event.wd in self._folders)
             add_watch(self._fd, event.wd, path, _NOTHING)
@@ -195,7 +195,7 @@ class _Maker:
         match kind:
             case In.ACCESS | In.MODIFY:  # setting one of the times alone counts as that
                 times = (1, 0, 0, _UTIME_OMIT) if kind == In.ACCESS else (0, _UTIME_OMIT, 1, 0)
-                checked(libc.utimensat(linux.AT_FDCWD, path, struct.pack("4l", *times), 0), path)
+                checked(libc.utimensat(syscalls.AT_FDCWD, path, struct.pack("4l", *times), 0), path)
             case In.ATTRIB:
                 os.chmod(path, 0o700)
             case In.OPEN | In.CLOSE_NOWRITE | In.CLOSE_WRITE:

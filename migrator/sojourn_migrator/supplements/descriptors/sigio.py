@@ -8,7 +8,7 @@ import fcntl
 import os
 import stat
 
-from sojourn_migrator import linux
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import borrowed_as
 
@@ -26,7 +26,7 @@ class Sigio(Supplement[Places]):
     async def save(self, task: Stopped) -> Places | None:
         places = []
         for one in filter(_signals, task.descriptors):
-            with linux.borrowed(one.pid, one.fd) as fd:
+            with syscalls.borrowed(one.pid, one.fd) as fd:
                 if (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_ASYNC:  # or a duplicate has come before it
                     fcntl.fcntl(fd, fcntl.F_SETFL, flags & ~os.O_ASYNC)
                     places.append((one.pid, one.fd))
@@ -46,4 +46,4 @@ class Sigio(Supplement[Places]):
 def _signals(one: Descriptor) -> bool:
     if one.target.startswith(b"socket:") or not one.flags() & os.O_ASYNC:
         return False
-    return one.target == b"anon_inode:inotify" or linux.file_type(one.link) in (stat.S_IFIFO, stat.S_IFCHR)
+    return one.target == b"anon_inode:inotify" or syscalls.file_type(one.link) in (stat.S_IFIFO, stat.S_IFCHR)

@@ -2,7 +2,7 @@
 
 CRIU makes it by name and unlinks it, and the kernel never links such a file again. So the destination's keeper makes
 the file from CRIU's image beforehand, and leaves two links among the images: `handed-ID` holds its descriptor, which
-the guise takes, and `unnamed-ID` leads to the file, for descriptors that have opened it anew.
+the preload library takes, and `unnamed-ID` leads to the file, for descriptors that have opened it anew.
 
 The kernel does not show whether O_EXCL has ruled a name out, so that is not restored. Files in other folders are left
 to CRIU, since the destination rejects a copy that has a file of the host's open which it has not checked.
@@ -16,17 +16,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sojourn.model import PRIVATE_FOLDERS, Record, within
+from sojourn.model.record import Record
+from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import GIB
-from sojourn_migrator import linux
 from sojourn_migrator.criu import image
-from sojourn_migrator.criu.repairs import REMAPS_FORMAT, REMAPS_IMAGE
+from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 # One message can pass so many to the keeper, and its child has time to copy so much. CRIU restores the rest.
 MOST_FILES, MOST_BYTES = 250, GIB
-_AMENDED_REMAPS = "remaps-amended"  # the guise has CRIU read it, as it does `files_image.AMENDED`
+_AMENDED_REMAPS = "remaps-amended"  # the preload library has CRIU read it, as it does `files_image.AMENDED`
 _CONTENT_FORMAT = "images.ghost_file_pb2"
 _LENGTH = struct.Struct("<I")
 
@@ -45,7 +46,7 @@ class UnnamedFiles(Supplement[list[File]]):
         self._made = ExitStack()
 
     async def save(self, task: Stopped) -> list[File] | None:
-        deleted = (one for one in task.descriptors if one.target.endswith(linux.DELETED))
+        deleted = (one for one in task.descriptors if one.target.endswith(syscalls.DELETED))
         return [] if any(within(one.target, PRIVATE_FOLDERS) and _is_unnamed(one.flags()) for one in deleted) else None
 
     def mend(self, task: Stopped, saved: list[File]) -> None:
@@ -89,7 +90,7 @@ class UnnamedFiles(Supplement[list[File]]):
 
         def make() -> list[int]:
             contents = [_content_image(task, file).open("rb", buffering=0) for file in saved]
-            linux.become(task.spec.user)
+            syscalls.become(task.spec.user)
             fds = {}
             for file, content in zip(saved, contents, strict=True):
                 with suppress(OSError):

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from sojourn.cgroups import read
-from sojourn.libc import libc
-from sojourn.model import within
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.protocol import TRAVELLING_FOLDERS
+from sojourn.model.tasks import within
+from sojourn.system.libc import libc
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.file_watches import Watch, of_task
+from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
 from sojourn_migrator.supplements.base import Processes
-from sojourn_migrator.watches import Watch, of_task
 
 MOST_ENTRIES = 100_000  # that are searched where handles cannot be opened, as on an overlay
 _OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
@@ -43,7 +43,9 @@ def is_held(path: bytes) -> bool:
 def _handle_of(link: bytes) -> bytes | None:
     for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
         handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        if not libc.name_to_handle_at(linux.AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW):
+        if not libc.name_to_handle_at(
+            syscalls.AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW
+        ):
             return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
     return None
 
@@ -70,14 +72,14 @@ class Finder:
 
     def _by_handle(self, watches: list[Watch]) -> dict[Watch, bytes]:
         """The mount is given as this thread's working folder, since a watch could report that it was opened."""
-        linux.unshare(linux.CLONE_FS)
+        syscalls.unshare(syscalls.CLONE_FS)
         found = dict[Watch, bytes]()
         for mount, device in self._mounts:
             if here := [watch for watch in watches if watch.device == device and watch not in found]:
                 with self._trying():
                     os.chdir(self._root + mount)
                     for watch in here:
-                        if (fd := libc.open_by_handle_at(linux.AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
+                        if (fd := libc.open_by_handle_at(syscalls.AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
                             try:
                                 if self.is_at(watch, path := os.readlink(b"/proc/self/fd/%d" % fd)):
                                     found[watch] = path
@@ -118,7 +120,7 @@ class Finder:
 
     def kind(self, path: bytes) -> int:
         with reference(self._outside(path)) as link:
-            return linux.file_type(link)
+            return syscalls.file_type(link)
 
     def _outside(self, path: bytes) -> bytes:
         return path if is_held(path) else self._root + path
@@ -148,7 +150,7 @@ class Finder:
         ]
         for path in dict.fromkeys([*names.values(), *likely, *mounts]):
             yield path, self._identity(path)[1]
-        for link in (link for link, name in names.items() if name.endswith(linux.DELETED)):
+        for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):
             yield link, self._identity(link)[1]
         seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
         for tops in (likely, mounts):
@@ -158,7 +160,7 @@ class Finder:
             while folders and room > 0:
                 if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):
                     seen.add(folder)
-                    with self._trying(), linux.listed(self._root + folder) as (_, entries):
+                    with self._trying(), syscalls.listed(self._root + folder) as (_, entries):
                         for entry in entries:
                             room, path = room - 1, os.path.join(folder, os.fsencode(entry.name))
                             if entry.is_dir(follow_symlinks=False):

@@ -10,10 +10,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
-from sojourn_migrator.tracing import Call
 
 _LOWEST, _HIGHEST = -32768, 32767  # the second is also a semaphore's highest value
 _AT_ONCE = 48  # semaphores in one call, which takes 500 operations

@@ -11,9 +11,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU
 
 from msgspec.structs import replace
 
-from sojourn.model import Record
-from sojourn_migrator import strays, tracing
-from sojourn_migrator.obstacles import PASSING, shown
+from sojourn.model.record import Record
+from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.refusal import PASSING, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
 CODE = "message-queue"
@@ -41,9 +41,9 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
     if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not tracing.SUPPORTED:
         problem = f"{subject}, which can be saved only on x86-64, and not with SIGEV_THREAD or a signal of job control."
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")
-    if strays.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
+    if process_tree.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
         problem = f"{subject}, and has the same signal pending. The task can move once it has taken that."
-        raise task.refusal(CODE if strays.has_signal(masks, number, "SigBlk") else PASSING, pid, problem)
+        raise task.refusal(CODE if process_tree.has_signal(masks, number, "SigBlk") else PASSING, pid, problem)
     return Request(pid, own, kind, number)
 
 

@@ -4,9 +4,9 @@ import ctypes
 import struct
 from collections.abc import Iterable
 
-from sojourn.cgroups import read
-from sojourn.libc import checked, libc
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn.system.libc import checked, libc
+from sojourn.system.procfs import read
 
 IPC_RMID, IPC_SET, IPC_STAT = range(3)
 IPC_CREAT, IPC_EXCL, IPC_NOWAIT = 0o1000, 0o2000, 0o4000

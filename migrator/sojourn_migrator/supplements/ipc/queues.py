@@ -18,11 +18,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sojourn.libc import checked, libc, syscall
-from sojourn.model import Reason, Record
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.system.libc import checked, libc, syscall
 from sojourn.text import MIB
-from sojourn_migrator import linux
-from sojourn_migrator.obstacles import Refusal, shown
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.message_queues import QUEUES_FILE_SYSTEM, is_queue
+from sojourn_migrator.refusal import Refusal, shown
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
@@ -30,7 +32,6 @@ from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
 _CLOEXEC, _CREATE = 1, 6
-QUEUES_FILE_SYSTEM = 0x19800202
 _ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
 
@@ -54,11 +55,6 @@ class _Found(NamedTuple):
     name: bytes
     status: os.stat_result
     descriptors: list[Descriptor]
-
-
-def is_queue(link: str, target: bytes) -> bool:
-    """Takes a descriptor's link in /proc, which for a queue looks like the path of a file in the root folder."""
-    return target.rfind(b"/") == 0 and target != b"/" and linux.file_system(link) == QUEUES_FILE_SYSTEM
 
 
 class Queues(Supplement[list[Queue]]):
@@ -142,7 +138,7 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
             opened.callback(os.close, reference := os.open(one.link, os.O_PATH))
         except FileNotFoundError:
             continue
-        if linux.file_system(link := f"/proc/self/fd/{reference}") != QUEUES_FILE_SYSTEM:
+        if syscalls.file_system(link := f"/proc/self/fd/{reference}") != QUEUES_FILE_SYSTEM:
             continue
         links[one] = link
         if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
@@ -152,7 +148,7 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
         with suppress(FileNotFoundError):  # a running task changes meanwhile
             add(name, name)
     for one, link in links.items():
-        add(link.encode(), one.target[1:].removesuffix(linux.DELETED)).descriptors.append(one)
+        add(link.encode(), one.target[1:].removesuffix(syscalls.DELETED)).descriptors.append(one)
     _check_size([_attributes(queue.fd) for queue in found.values()])
     return list(found.values())
 

@@ -11,9 +11,9 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
-from sojourn.libc import checked, libc
+from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
-from sojourn_migrator import linux
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.ipc import objects
 from sojourn_migrator.supplements.ipc.objects import (
     IPC_CREAT,
@@ -135,10 +135,10 @@ def segment(one: Segment) -> None:
     _replace(one, "shm", lambda flags: libc.shmget(one.key, ctypes.c_size_t(one.size), flags))
     new = _open(one)
     assert new is not None
-    for start, end in list(linux.extents(old, one.size)):
+    for start, end in list(syscalls.extents(old, one.size)):
         at = os.lseek(new, start, os.SEEK_SET)
         while at < end:
             at += os.sendfile(new, old, at, min(end - at, _COPY_BYTES))
-            linux.punch(old, start, at - start)
+            syscalls.punch(old, start, at - start)
     os.close(old)
     os.close(new)

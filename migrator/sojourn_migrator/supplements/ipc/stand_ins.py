@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from sojourn_migrator.keeper.launch import next_pid
+from sojourn_migrator.linux.namespaces import next_pid
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc import namespace
 

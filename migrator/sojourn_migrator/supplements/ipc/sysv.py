@@ -10,11 +10,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from sojourn.cgroups import read
-from sojourn.libc import X86_64, checked, libc, syscall
-from sojourn.model import Reason, Record
-from sojourn_migrator import linux, strays, tracing
-from sojourn_migrator.obstacles import Refusal
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.system.libc import X86_64, checked, libc, syscall
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
 from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
@@ -169,7 +170,7 @@ def _holders(task: Processes) -> list[int]:
     found = []
     for pid in task.pids:
         with suppress(ProcessLookupError):
-            if syscall("kcmp", threading.get_native_id(), pid, linux.KCMP_SYSVSEM, 0, 0):
+            if syscall("kcmp", threading.get_native_id(), pid, syscalls.KCMP_SYSVSEM, 0, 0):
                 found.append(pid)
     return found
 
@@ -224,7 +225,7 @@ def _check_plain(task: Processes, state: State) -> None:
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     for kind, one, users in uses:
         for pid in {*users} & {*task.pids}:
-            process = strays.find(pid)
+            process = process_tree.find(pid)
             if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
                 raise _of_the_host(task, pid, kind)
     kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}

@@ -6,10 +6,10 @@ if nothing had happened: `alarm(1); pause();` would wait for ever. So the thread
 
 import os
 
-from sojourn.libc import X86_64
-from sojourn_migrator import strays, tracing
+from sojourn.system.libc import X86_64
+from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux.tracing import CODE_OF_64_BITS, SYSCALL_INSTRUCTION, Call, Registers
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
-from sojourn_migrator.tracing import CODE_OF_64_BITS, SYSCALL_INSTRUCTION, Call, Registers
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
 _WITH_OWN_MASK = {X86_64[name] for name in ("rt_sigsuspend", "pselect6", "ppoll", "io_pgetevents")}
@@ -25,7 +25,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
 
     def look(self, task: Processes) -> None:
         for pid in task.pids if tracing.SUPPORTED else ():
-            if (fields := strays.stat_fields(pid)) and 0 < int(fields[_STACK_FIELD]) < 1 << 32:
+            if (fields := process_tree.stat_fields(pid)) and 0 < int(fields[_STACK_FIELD]) < 1 << 32:
                 raise task.refusal(UNCARRIED, pid, _IS_32_BITS)
 
     async def save(self, task: Stopped) -> dict[int, Registers] | None:

@@ -3,7 +3,7 @@
 import struct
 import time
 
-from sojourn.cgroups import read
+from sojourn.system.procfs import read
 
 NS = 10**9
 REALTIME, MONOTONIC = 0, 1

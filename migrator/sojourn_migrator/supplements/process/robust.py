@@ -9,10 +9,10 @@ import os
 import struct
 from contextlib import suppress
 
-from sojourn.libc import syscall
-from sojourn_migrator import tracing
+from sojourn.system.libc import syscall
+from sojourn_migrator.linux import tracing
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from sojourn.cgroups import read
-from sojourn_migrator import strays, tracing
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import (
@@ -24,7 +25,6 @@ from sojourn_migrator.supplements.process.clocks import (
     pack_setting,
     unpack_setting,
 )
-from sojourn_migrator.tracing import Call
 
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
@@ -106,8 +106,8 @@ async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]
 
 
 def _is_pending(timer: Timer) -> bool:
-    status = strays.status_fields(timer.receiver)
-    return 0 < timer.signal <= signal.SIGRTMAX and strays.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
+    status = process_tree.status_fields(timer.receiver)
+    return 0 < timer.signal <= signal.SIGRTMAX and process_tree.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
 
 
 async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:

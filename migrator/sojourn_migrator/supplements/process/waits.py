@@ -10,15 +10,15 @@ from ctypes import c_int
 
 from msgspec import Struct
 
-from sojourn.cgroups import read
-from sojourn.libc import GENERIC, X86_64
-from sojourn_migrator import linux, tracing
-from sojourn_migrator.obstacles import PASSING
+from sojourn.system.libc import GENERIC, X86_64
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls, tracing
+from sojourn_migrator.linux.tracing import SYSCALL_INSTRUCTION, Call, Registers
+from sojourn_migrator.refusal import PASSING
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
 from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time, timespec
 from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, Probe
-from sojourn_migrator.tracing import SYSCALL_INSTRUCTION, Call, Registers
 
 _POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
@@ -98,7 +98,7 @@ def _uses_restart_block(number: int, arguments: list[int]) -> bool:
     if number == _FUTEX:
         return arguments[1] & _FUTEX_COMMAND in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET) and arguments[3] != 0
     if number == _CLOCK_NANOSLEEP:
-        return not arguments[1] & linux.TIMER_ABSTIME
+        return not arguments[1] & syscalls.TIMER_ABSTIME
     return number in (_POLL, _NANOSLEEP, RESTART_SYSCALL)
 
 

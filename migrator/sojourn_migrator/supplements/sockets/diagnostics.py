@@ -5,7 +5,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from sojourn_migrator import linux
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.sockets.handles import in_network_of
 
 _REQUEST = 1
@@ -29,14 +29,18 @@ class Facts(NamedTuple):
 def channel(pid: int) -> socket.socket:
     """Return a netlink socket that answers for the sockets in the network namespace of this process."""
     with in_network_of(pid):
-        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, linux.NETLINK_SOCK_DIAG)
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, syscalls.NETLINK_SOCK_DIAG)
 
 
 def facts(diagnostics: socket.socket, inode: int) -> Facts:
-    question = _QUESTION.pack(socket.AF_UNIX, 0, inode, linux.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS, -1, -1)
-    diagnostics.send(_HEADER.pack(_HEADER.size + len(question), linux.SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0) + question)
+    question = _QUESTION.pack(
+        socket.AF_UNIX, 0, inode, syscalls.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS, -1, -1
+    )
+    diagnostics.send(
+        _HEADER.pack(_HEADER.size + len(question), syscalls.SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0) + question
+    )
     answer = diagnostics.recv(1 << 16, socket.MSG_DONTWAIT)
-    if _HEADER.unpack_from(answer)[1] != linux.SOCK_DIAG_BY_FAMILY:
+    if _HEADER.unpack_from(answer)[1] != syscalls.SOCK_DIAG_BY_FAMILY:
         (number,) = struct.unpack_from("i", answer, _HEADER.size)
         raise OSError(-number, os.strerror(-number), "a Unix socket's diagnostics")
     found, at = {}, _HEADER.size + _ANSWER_BYTES
@@ -45,6 +49,6 @@ def facts(diagnostics: socket.socket, inode: int) -> Facts:
         found[kind] = answer[at + _ATTRIBUTE.size : at + length]
         at += length + -length % 4
     peer, clients, lengths = (
-        memoryview(found.get(kind, b"")).cast("I") for kind in (linux.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS)
+        memoryview(found.get(kind, b"")).cast("I") for kind in (syscalls.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS)
     )
     return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], found[_SHUTDOWN][0])

@@ -8,8 +8,8 @@ import socket
 import struct
 from contextlib import suppress
 
-from sojourn.cgroups import read
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn.system.procfs import read
 from sojourn_migrator.supplements.sockets import handles
 
 _MCAST_JOIN_GROUP, _MCAST_MSFILTER = 42, 48

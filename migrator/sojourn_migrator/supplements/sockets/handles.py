@@ -15,9 +15,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from sojourn.libc import checked, libc
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.mounts import in_network
+from sojourn.system.libc import checked, libc
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.supplements.base import Processes
 
 INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -68,7 +68,7 @@ class _Handle(socket.socket):
 
 @contextmanager
 def borrowed(place: Place) -> Iterator[socket.socket]:
-    with linux.borrowed(*place) as ours:
+    with syscalls.borrowed(*place) as ours:
         handle = _Handle(fileno=ours)
         try:
             yield handle
@@ -88,7 +88,7 @@ def in_network_of(pid: int) -> Iterator[None]:
 
 def events(handle: socket.socket) -> int:
     """Polling shows a pending error without clearing it, which SO_ERROR and even a peek would do."""
-    return linux.poll(handle.fileno(), select.POLLIN | select.POLLPRI)
+    return syscalls.poll(handle.fileno(), select.POLLIN | select.POLLPRI)
 
 
 def memory(handle: socket.socket) -> Memory:
@@ -118,7 +118,7 @@ def ask(handle: socket.socket, option: Option, question: bytes, length: int) -> 
 
 def filter_of(handle: socket.socket) -> bytes:
     """Raises PermissionError for an eBPF program. The lengths of this option count instructions."""
-    option = socket.SOL_SOCKET, linux.SO_ATTACH_FILTER
+    option = socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER
     count = ask(handle, option, b"", 0)[1]
     return ask(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
 
@@ -162,4 +162,4 @@ def filtered(handle: socket.socket, program: bytes) -> Iterator[None]:
 def _attach(handle: socket.socket, program: bytes) -> None:
     buffer = ctypes.create_string_buffer(program)
     description = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(buffer))
-    handle.setsockopt(socket.SOL_SOCKET, linux.SO_ATTACH_FILTER if program else _SO_DETACH_FILTER, description)
+    handle.setsockopt(socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER if program else _SO_DETACH_FILTER, description)

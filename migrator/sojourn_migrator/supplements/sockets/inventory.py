@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from sojourn.model import Reason
-from sojourn_migrator.obstacles import Refusal
+from sojourn.model.reasons import Reason
+from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Place

@@ -4,7 +4,7 @@ import errno
 import select
 import socket
 
-from sojourn_migrator import linux
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.sockets import handles
 from sojourn_migrator.supplements.sockets.handles import INTERNET
 
@@ -57,7 +57,7 @@ def unreadable_state(handle: socket.socket, usual_option_bytes: int) -> str | No
     if is_tcp(handle):
         if layer := handle.getsockopt(socket.SOL_TCP, _TCP_ULP, 16).rstrip(b"\0"):
             return f"a TCP socket with the kernel's {layer.decode()} layer"
-        if handle.getsockopt(socket.SOL_TCP, linux.TCP_REPAIR):
+        if handle.getsockopt(socket.SOL_TCP, syscalls.TCP_REPAIR):
             return "a TCP socket in repair mode"
     return None
 

@@ -8,9 +8,9 @@ import struct
 import time
 from contextlib import suppress
 
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.mounts import in_network
-from sojourn_migrator.network import plan
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.namespaces import in_network
+from sojourn_migrator.network import interface_names
 
 _NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR = 16, 28, 29
 _START = struct.Struct("4xH14xi")  # a message's type and, in these three, the index of its link
@@ -25,10 +25,12 @@ def take_back(handle: socket.socket, network_fd: int) -> None:
     """Discard the messages about the pod's link, up to the first message about anything else."""
     with in_network(network_fd):
         deadline = time.monotonic() + _DOWN_SECONDS
-        while linux.is_running(plan.POD_LINK) and time.monotonic() < deadline:
+        while syscalls.is_running(interface_names.POD_LINK) and time.monotonic() < deadline:
             time.sleep(0.0005)
-        linux.set_link(plan.POD_LINK, up=True)  # which changes nothing, but waits until the kernel has sent its events
-        link = socket.if_nametoindex(plan.POD_LINK)
+        syscalls.set_link(
+            interface_names.POD_LINK, up=True
+        )  # which changes nothing, but waits until the kernel has sent its events
+        link = socket.if_nametoindex(interface_names.POD_LINK)
     ours = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
     with suppress(BlockingIOError):
         while True:

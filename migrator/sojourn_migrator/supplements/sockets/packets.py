@@ -9,9 +9,9 @@ import struct
 from contextlib import ExitStack
 from ipaddress import ip_address
 
-from sojourn.model import Record
-from sojourn_migrator.keeper.mounts import in_network
-from sojourn_migrator.network import plan
+from sojourn.model.record import Record
+from sojourn_migrator.linux.namespaces import in_network
+from sojourn_migrator.network import interface_names
 from sojourn_migrator.supplements.sockets import groups
 
 IP_PKTINFO = 8
@@ -98,7 +98,7 @@ class Injector:
         if (address_bytes, protocol) not in self._sockets:
             raw = self._sockets[address_bytes, protocol] = self._new(address_bytes, socket.SOCK_RAW, protocol)
             raw.setblocking(False)
-            raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, plan.RESTORE_MARK)
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, interface_names.RESTORE_MARK)
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
             raw.setsockopt(socket.SOL_SOCKET, 32, 1 << 29)  # SO_SNDBUFFORCE
             if address_bytes == 4:

@@ -2,7 +2,7 @@
 
 CRIU restores each connection as a nameless pair, made by whichever process restores one of its ends. The kernel notes
 names and credentials only when a connection is made. So the destination's keeper makes such a connection beforehand,
-and the guise hands it to CRIU in place of a new pair.
+and the preload library hands it to CRIU in place of a new pair.
 """
 
 import os
@@ -10,10 +10,11 @@ import socket
 from collections import Counter
 from contextlib import ExitStack
 
-from sojourn.model import Reason, Record
-from sojourn_migrator import tracing
-from sojourn_migrator.keeper.protocol import FIRST_TASK_PID
-from sojourn_migrator.obstacles import Refusal
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn_migrator.linux import tracing
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID
+from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
 from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins, unix
@@ -21,7 +22,7 @@ from sojourn_migrator.supplements.sockets.handles import Place
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials
 
 MOST_CONNECTIONS = 2000
-_MADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # as the guise reads a socket's type
+_MADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # as the preload library reads a socket's type
 
 
 class End(Record, frozen=True):

@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.launch import next_pid
-from sojourn_migrator.keeper.mounts import in_network
-from sojourn_migrator.keeper.protocol import SCRATCH
-from sojourn_migrator.sockets import SIOCUNIXFILE
+from sojourn_migrator.inspection.sockets import SIOCUNIXFILE
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.namespaces import in_network, next_pid
+from sojourn_migrator.messages.keeper import SCRATCH
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import handles
 
@@ -30,7 +29,9 @@ class Credentials(NamedTuple):
 
 
 def of_peer(handle: socket.socket) -> Credentials:
-    return Credentials(*linux.UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, linux.UCRED.size)))
+    return Credentials(
+        *syscalls.UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, syscalls.UCRED.size))
+    )
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
     """Returns a socket with this name, which may be empty. Its file is made under a root that nobody else sees."""
 
     def bind_apart() -> None:
-        linux.unshare(linux.CLONE_FS)
+        syscalls.unshare(syscalls.CLONE_FS)
         os.chroot(_ROOT)
         os.chdir("/")
         os.umask(0)
@@ -78,7 +79,7 @@ def in_thread(work: Callable[[], object], pid: int = 0) -> None:
 
 async def _in_process(task: Stopped, credentials: Credentials, work: Callable[[], object]) -> None:
     def child() -> bool:
-        linux.setns(task.network_fd, linux.CLONE_NEWNET)
+        syscalls.setns(task.network_fd, syscalls.CLONE_NEWNET)
         os.setgroups(task.spec.user.groups)
         os.setegid(credentials.gid)
         os.seteuid(credentials.uid)

@@ -5,7 +5,7 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sojourn_migrator.obstacles import PASSING
+from sojourn_migrator.refusal import PASSING
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.sockets import (

@@ -11,10 +11,10 @@ from ipaddress import IPv4Interface, ip_address
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
-from sojourn.model import Record
-from sojourn_migrator import linux
-from sojourn_migrator.keeper.mounts import in_network
-from sojourn_migrator.network import plan
+from sojourn.model.record import Record
+from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.namespaces import in_network
+from sojourn_migrator.network import interface_names
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import handles, peeking
 from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
@@ -102,7 +102,7 @@ def put_error(task: Stopped, error: Error) -> None:
         assert peer
         mtu = handle.getsockopt(*((_V4, _IP_MTU) if handle.family == socket.AF_INET else (_V6, _IPV6_MTU)))
         Injector(task.network_fd, stack).error(error.number, local, peer, mtu)
-        if not linux.poll(handle.fileno(), 0, _ARRIVAL_SECONDS) & select.POLLERR:
+        if not syscalls.poll(handle.fileno(), 0, _ARRIVAL_SECONDS) & select.POLLERR:
             raise SojournError("A UDP socket's pending error could not be put back.")
 
 
@@ -135,7 +135,7 @@ def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
         link = 0
     elif not link:  # the kernel notes the link only while the task asks for it
         with in_network(task.network_fd):
-            link = _LOOPBACK if 127 in (sender[0][0], address[0]) else socket.if_nametoindex(plan.POD_LINK)
+            link = _LOOPBACK if 127 in (sender[0][0], address[0]) else socket.if_nametoindex(interface_names.POD_LINK)
     return Datagram(one.data, sender, address, hops, traffic_class, link)
 
 

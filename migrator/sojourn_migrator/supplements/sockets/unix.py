@@ -12,11 +12,11 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from sojourn.cgroups import read
-from sojourn.model import Record
+from sojourn.model.record import Record
+from sojourn.system.procfs import read
 from sojourn_migrator.criu import image
-from sojourn_migrator.linux import UCRED
-from sojourn_migrator.sockets import has_descriptors_waiting
+from sojourn_migrator.inspection.sockets import has_descriptors_waiting
+from sojourn_migrator.linux.syscalls import UCRED
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, stand_ins

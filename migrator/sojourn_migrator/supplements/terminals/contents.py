@@ -16,10 +16,10 @@ from enum import IntEnum
 
 from msgspec.structs import replace
 
-from sojourn.model import Record
-from sojourn_migrator import line_discipline, linux
-from sojourn_migrator.keeper import programs
-from sojourn_migrator.obstacles import PASSING, Refusal
+from sojourn.model.record import Record
+from sojourn_migrator.linux import line_discipline, syscalls
+from sojourn_migrator.native import programs
+from sojourn_migrator.refusal import PASSING, Refusal
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
@@ -59,7 +59,7 @@ class Contents(Supplement[Saved]):
 
     def look(self, task: Processes) -> str | None:
         for one in filter(is_master, task.descriptors):
-            with suppress(OSError), linux.borrowed(one.pid, one.fd) as master:  # it may have been closed
+            with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as master:  # it may have been closed
                 if ask(master, termios.FIONREAD):
                     return "it has a terminal with unread output"
         return None
@@ -67,7 +67,10 @@ class Contents(Supplement[Saved]):
     async def save(self, task: Stopped) -> Saved | None:
         saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
         for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
-            with linux.borrowed(one.pid, one.fd) as fd, suppress(OSError):  # a terminal that has hung up has no device
+            with (
+                syscalls.borrowed(one.pid, one.fd) as fd,
+                suppress(OSError),
+            ):  # a terminal that has hung up has no device
                 device = ask(fd, TIOCGDEV)
                 saved.flags.append((one.pid, one.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
                 if is_master(one):
@@ -111,14 +114,14 @@ def _has_contents(terminal: Terminal) -> bool:
 
 def _set_flags(settings: list[tuple[int, int, int]]) -> None:
     for pid, fd, flags in settings:
-        with linux.borrowed(pid, fd) as ours:
+        with syscalls.borrowed(pid, fd) as ours:
             fcntl.fcntl(ours, fcntl.F_SETFL, flags)
 
 
 @contextmanager
 def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
     """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
-    with linux.borrowed(pid, fd) as master:
+    with syscalls.borrowed(pid, fd) as master:
         blocks, has_packets = os.get_blocking(master), ask(master, _TIOCGPKT)
         slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC)
         try:
@@ -132,8 +135,8 @@ def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
 
 
 def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | None:
-    with linux.borrowed(one.pid, one.fd) as master:
-        events = linux.poll(master, select.POLLIN | select.POLLPRI)
+    with syscalls.borrowed(one.pid, one.fd) as master:
+        events = syscalls.poll(master, select.POLLIN | select.POLLPRI)
     terminal = Terminal(one.pid, one.fd, is_hung_up=bool(events & select.POLLHUP))
     # To open and close a slave that the task has not opened yet would hang the terminal up.
     is_new = not has_slave and not terminal.is_hung_up
@@ -154,10 +157,10 @@ def _take(terminal: Terminal) -> Terminal:
 
 def _release(slave: int) -> Flow:
     """Let an empty terminal take output. TCOON undoes only TCOOFF, which tells the two causes apart."""
-    if linux.poll(slave, select.POLLOUT) & select.POLLOUT:
+    if syscalls.poll(slave, select.POLLOUT) & select.POLLOUT:
         return Flow.OPEN
     termios.tcflow(slave, termios.TCOON)
-    if linux.poll(slave, select.POLLOUT) & select.POLLOUT:
+    if syscalls.poll(slave, select.POLLOUT) & select.POLLOUT:
         return Flow.TCFLOW
     termios.tcflow(slave, termios.TCOOFF)
     termios.tcflow(slave, termios.TCOON)

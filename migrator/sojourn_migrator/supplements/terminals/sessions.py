@@ -1,10 +1,12 @@
 """Gives each process its controlling terminal again, and its descriptors of /dev/tty.
 
 A process gets that terminal only by being forked after its session's leader has taken it, but CRIU makes terminals when
-all have been forked. So the keeper makes them beforehand, and leaves links for the guise in the folder of images:
+all have been forked. So the keeper makes them beforehand, and leaves links for the preload library
+in the folder of images:
 `terminal-PID` leads to the slave that a leader opens, and `master-INDEX` holds the keeper's descriptor of a master.
 
-CRIU also fails on /dev/tty unless the leader is in the foreground. The guise hides from it that /dev/tty is a terminal,
+CRIU also fails on /dev/tty unless the leader is in the foreground. The preload library hides
+from it that /dev/tty is a terminal,
 and it then opens the path like any other.
 """
 
@@ -12,8 +14,8 @@ import fcntl
 import os
 from contextlib import ExitStack, suppress
 
-from sojourn.model import Record
-from sojourn_migrator import linux, strays
+from sojourn.model.record import Record
+from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
@@ -68,7 +70,7 @@ class Sessions(Supplement[Saved]):
             for master in saved.masters:
                 while ask(fd := os.open(master.path, master.flags | os.O_NOCTTY), _TIOCGPTN) < master.index:
                     fillers.callback(os.close, fd)
-                fcntl.ioctl(fd, linux.TIOCSPTLCK, NUMBER.pack(0))
+                fcntl.ioctl(fd, syscalls.TIOCSPTLCK, NUMBER.pack(0))
                 (task.images / f"master-{master.index}").symlink_to(str(fd))
                 if master.leader:
                     (task.images / f"terminal-{master.leader}").symlink_to(f"/dev/pts/{master.index}")
@@ -82,14 +84,14 @@ def _survey(task: Processes) -> Saved:
     relevant = [one for one in task.descriptors if is_master(one) or os.fsdecode(one.target) == _OWN_TERMINAL]
     if not relevant or task.plain:  # a plain process with a terminal is refused for that
         return Saved([], False)
-    stats = {pid: fields for pid in task.pids if (fields := strays.stat_fields(pid))}
+    stats = {pid: fields for pid in task.pids if (fields := process_tree.stat_fields(pid))}
     # CRIU gives a leader its terminal by itself, but too late for the leader to open /dev/tty.
     openers = {one.pid for one in relevant if not is_master(one)}
     early = (fields for pid, fields in stats.items() if int(fields[_SESSION]) != pid or pid in openers)
     leaders = {int(fields[_DEVICE]): int(fields[_SESSION]) for fields in early}
     masters = {}
     for one in relevant:
-        with suppress(OSError), linux.borrowed(one.pid, one.fd) as fd:  # a running task may have closed it
+        with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as fd:  # a running task may have closed it
             if is_master(one):
                 index, leader = ask(fd, _TIOCGPTN), leaders.get(_device(fd), 0)
                 masters[index] = Master(index, one.target, fcntl.fcntl(fd, fcntl.F_GETFL), leader)

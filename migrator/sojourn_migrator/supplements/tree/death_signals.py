@@ -4,9 +4,9 @@ CRIU makes every child in the first thread of its parent, and the kernel lets no
 Only the child itself can say whether it has asked for such a signal, so this is found out in the freeze.
 """
 
-from sojourn_migrator import strays, tracing
+from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Stopped, Supplement
-from sojourn_migrator.tracing import Call
 
 _PR_GET_PDEATHSIG = 2
 
@@ -17,7 +17,7 @@ class DeathSignals(Supplement[None]):
 
     async def save(self, task: Stopped) -> None:
         later_threads = ((thread, pid) for thread, pid in task.threads.items() if thread != pid and tracing.SUPPORTED)
-        children = {child for thread, pid in later_threads for child in strays.children_of_thread(pid, thread)}
+        children = {child for thread, pid in later_threads for child in process_tree.children_of_thread(pid, thread)}
         signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}
         await task.tracer.require(
             (

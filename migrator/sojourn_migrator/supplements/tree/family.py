@@ -3,14 +3,15 @@
 import os
 import time
 
-from sojourn.model import Reason, Record
-from sojourn_migrator import strays, tracing
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
 from sojourn_migrator.criu import image
-from sojourn_migrator.obstacles import PASSING, Refusal
+from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.refusal import PASSING, Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
-from sojourn_migrator.tracing import Call
 
 _CODE = "family"
 _PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)  # a zombie that its parent waits for is gone by then
@@ -51,7 +52,7 @@ class Family(Supplement[State]):
         return State(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
 
     def mend(self, task: Stopped, saved: State) -> None:
-        """guise.c reads the files `adopter-PID` and `status-PID`."""
+        """criu_preload.c reads the files `adopter-PID` and `status-PID`."""
         for pid in saved.plan.adopters:
             (task.images / f"adopter-{pid}").touch()
         for pid, status in saved.plan.statuses.items():
@@ -68,8 +69,8 @@ class Family(Supplement[State]):
 def _members(task: Processes) -> list[Member]:
     """Return the task's processes, including zombies, with each parent before its children."""
     found: dict[int, Member] = {}
-    for pid in strays.tree(task.shepherd or task.pids[0]):
-        if (fields := strays.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
+    for pid in process_tree.tree(task.shepherd or task.pids[0]):
+        if (fields := process_tree.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
             is_zombie = fields[0] == "Z" and fields[17] == "1"  # or only its first thread has ended
             parent, group, session = map(int, fields[1:4])
             found[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sojourn.model import Record
+from sojourn.model.record import Record
 
 _FIRST_REAL_TIME_SIGNAL, _LOWEST_CUT_STATUS = 32, 128
 

@@ -5,13 +5,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.balancer import fates
-from sojourn.balancer.leases import Leases
-from sojourn.balancer.registry import Registry
-from sojourn.config import Config, Local
+from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state.leases import Leases
+from sojourn.balancer.state.registry import Registry
+from sojourn.config.schema import Config, Local
 from sojourn.errors import SojournError
-from sojourn.messages import Receipt
-from sojourn.model import Notice, Reason, TaskState, Verb
+from sojourn.messages.reports import Receipt
+from sojourn.model.reasons import Reason
+from sojourn.model.signals import Notice, Verb
+from sojourn.model.tasks import TaskState
 from tests.sojourn.protocol.simulation.comebacks import Comebacks
 from tests.sojourn.protocol.simulation.machines import Program
 from tests.sojourn.protocol.simulation.scheduler import Wait
@@ -91,9 +93,11 @@ class Balancer(Program):
         registry, doubt = self.registry, self.registry.doubts().get(task.task)
         self.world.seen["lapse", "in a restore" if task.dormant else "in doubt" if doubt else "plain"] += 1
         if task.dormant:
-            changed = fates.unhoused(task)
+            changed = lost_tasks.unhoused(task)
         else:
-            changed = fates.in_doubt(task, doubt.host, LAPSED) if doubt else fates.after_loss(task, LAPSED, 0.0)
+            changed = (
+                lost_tasks.in_doubt(task, doubt.host, LAPSED) if doubt else lost_tasks.after_loss(task, LAPSED, 0.0)
+            )
         self.world.judge.given_up(task.task)
         self.put(changed)
         if registry.claims.pop(task.task, None):

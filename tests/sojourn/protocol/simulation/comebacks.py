@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.balancer import fates
+from sojourn.balancer.state import lost_tasks
 from sojourn.errors import SojournError
-from sojourn.messages import START_SECONDS
-from sojourn.model import TaskInfo, TaskState
+from sojourn.model.limits import START_SECONDS
+from sojourn.model.tasks import TaskInfo, TaskState
 from tests.sojourn.protocol.simulation.scheduler import Wait
 
 
@@ -23,7 +23,7 @@ class Comebacks:
                 self._see_to(task_id, self._release if releasing else self._put_back)
         for task_id in sorted(registry.waiting - self.busy - registry.claims.keys()):
             task = registry.tasks[task_id]
-            if task.in_queue and task.restarting and (saved := fates.from_checkpoint([task], ())):
+            if task.in_queue and task.restarting and (saved := lost_tasks.from_checkpoint([task], ())):
                 self._balancer.put(task := saved[0])
             hosts = [host for host in self._world.hosts if self._answers(host)]
             if hosts and not self._balancer.is_cancelled(task_id):

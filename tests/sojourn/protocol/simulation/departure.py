@@ -5,8 +5,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
-from sojourn.messages import Claim
-from sojourn.model import Reason
+from sojourn.messages.reports import Claim
+from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from tests.sojourn.protocol.simulation.keeper import Pod

@@ -6,9 +6,10 @@ from a stale image, finds the file other than it left it.
 
 from dataclasses import dataclass, field
 
-from sojourn.model import SUSPEND_HOLD, TaskState, Verb
+from sojourn.model.signals import SUSPEND_HOLD, Verb
+from sojourn.model.tasks import TaskState
 from sojourn.protocol import destination
-from sojourn.protocol.notices import DOUBT_HOLD
+from sojourn.protocol.signals import DOUBT_HOLD
 
 
 class Violation(AssertionError):

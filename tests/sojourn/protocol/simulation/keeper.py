@@ -4,8 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
-from sojourn.model import Verb
-from sojourn.protocol import notices
+from sojourn.model.signals import Verb
+from sojourn.protocol import signals
 
 MOVE_HOLD, PATIENCE_SECONDS = "move", 10.0
 
@@ -45,7 +45,7 @@ class Pod:
             self.begin(afresh=True)
 
     def doubt(self, epoch):
-        self.holds.add(notices.DOUBT_HOLD)
+        self.holds.add(signals.DOUBT_HOLD)
         self.world.judge.kept(self, epoch)
 
     def begin(self, afresh):
@@ -62,7 +62,7 @@ class Pod:
     def dump(self):
         if not self._dumping:
             raise SojournError("The move was given up before the freeze.")
-        image = Image(self.count, self.heard, frozenset(self.holds - {notices.DOUBT_HOLD}), tuple(self.tokens))
+        image = Image(self.count, self.heard, frozenset(self.holds - {signals.DOUBT_HOLD}), tuple(self.tokens))
         self.holds.add(MOVE_HOLD)
         return image
 
@@ -100,11 +100,11 @@ class Pod:
         if MOVE_HOLD in self.holds:
             return False
         for notice in batch:
-            if self.alive and notices.heed(self, notice, self.machine.wall_time()):
+            if self.alive and signals.heed(self, notice, self.machine.wall_time()):
                 self.world.judge.hears(self, notice)
                 self.heard += (notice.token,)
-                self.holds -= set(notices.LIFTS.get(notice.verb, ()))
-                self.holds |= {notices.PLACES[notice.verb]} if notice.verb in notices.PLACES else set()
+                self.holds -= set(signals.LIFTS.get(notice.verb, ()))
+                self.holds |= {signals.PLACES[notice.verb]} if notice.verb in signals.PLACES else set()
                 if notice.verb is Verb.CANCEL and self.world.random.random() < 0.5:  # or it ignores the signal
                     self.exit(128 + notice.signal)
         return True

@@ -5,10 +5,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
-from sojourn.messages import Report
-from sojourn.model import RESTORE, MoveInfo, Outcome, Reason
+from sojourn.messages.reports import Report
+from sojourn.model.moves import RESTORE, MoveInfo, Outcome
+from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
-from sojourn.protocol.notices import cause_to_abort
+from sojourn.protocol.signals import cause_to_abort
 from tests.sojourn.protocol.simulation.arrival import Arrival
 from tests.sojourn.protocol.simulation.departure import TROUBLE, Departure
 from tests.sojourn.protocol.simulation.keeper import Pod

@@ -5,8 +5,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sojourn.errors import Kind, SojournError
-from sojourn.model import Checkpoint, Reason, Record, TaskInfo, TaskSpec, TaskState, Verb
-from sojourn.protocol.notices import suit_the_rounds
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.model.signals import Verb
+from sojourn.model.tasks import Checkpoint, TaskInfo, TaskSpec, TaskState
+from sojourn.protocol.signals import suit_the_rounds
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Flag, Lock, Wait
 

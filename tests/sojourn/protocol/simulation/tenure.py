@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
-from sojourn.balancer.fates import LIFE
+from sojourn.balancer.state.lost_tasks import LIFE
 from sojourn.errors import SojournError
-from sojourn.model import RESTORE, TaskState
+from sojourn.model.moves import RESTORE
+from sojourn.model.tasks import TaskState
 from sojourn.protocol import Verdict
-from sojourn_migrator.tenure import TRUSTED
+from sojourn_migrator.service.fencing import TRUSTED
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Wait
 

@@ -4,7 +4,7 @@ import signal
 from contextlib import suppress
 
 from sojourn.errors import SojournError
-from sojourn.model import Notice, Verb
+from sojourn.model.signals import Notice, Verb
 
 # Between one suspend or resume of a job and the next. Closer ones may cross, if only one goes by the balancer.
 WORD_SECONDS = 8.0

@@ -5,7 +5,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from sojourn.model import TaskInfo, TaskSpec, TaskState, User
+from sojourn.model.record import User
+from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
 from tests.sojourn.protocol.simulation import keeper
 from tests.sojourn.protocol.simulation.balancer import Balancer
 from tests.sojourn.protocol.simulation.judge import Judge, Violation, require

@@ -1,0 +1,291 @@
+"""`sojourn doctor`: what this host can do, found by trying, and how to mend what it can't."""
+
+import asyncio
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import click
+
+from sojourn.cli.console import json_option, print_json
+from sojourn.client.connection import Client
+from sojourn.config import paths, schema
+from sojourn.errors import SojournError, explain
+from sojourn.membership.members import Role
+from sojourn.messages import commands
+from sojourn.model.hosts import HostState
+from sojourn.model.record import Record
+from sojourn.rpc.zmq_transport import BALANCER_PORT
+from sojourn.system import cgroups, procfs
+from sojourn.text import format_duration, printable
+from sojourn_migrator.admin import criu_selftest
+from sojourn_migrator.criu import installation
+from sojourn_migrator.dump import precopy
+from sojourn_migrator.host import network_check
+from sojourn_migrator.memory import userfaultfd
+from sojourn_migrator.service import sleep_guard
+from sojourn_migrator.stream import tcp_connection
+
+OLDEST_KERNEL = (5, 14)  # cgroup.kill
+LEAST_DELAY_SECONDS = 60.0
+_CAP_SYS_RESOURCE = 24
+
+
+class Finding(Record, frozen=True):
+    check: str
+    state: str  # ok, note or failed
+    message: str
+
+
+class _Note(Exception):
+    """Something that limits Sojourn without stopping it."""
+
+
+def _kernel() -> str:
+    release = platform.release()
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+        raise SojournError(f"Linux {release} is too old. Install {'.'.join(map(str, OLDEST_KERNEL))} or later.")
+    if platform.machine() != "x86_64":
+        raise _Note(f"Linux {release} on {platform.machine()}. Sojourn is tested on x86_64 only.")
+    return f"Linux {release} on {platform.machine()}."
+
+
+def _namespaces() -> str:
+    kinds = ("mnt", "pid", "net", "uts", "ipc", "time")
+    if missing := [kind for kind in kinds if not Path("/proc/self/ns", kind).exists()]:
+        raise SojournError(f"The kernel lacks {', '.join(missing)} namespaces. Use the distribution's standard kernel.")
+    if not Path("/proc/sys/kernel/ns_last_pid").exists():
+        raise SojournError("The kernel lacks CONFIG_CHECKPOINT_RESTORE. Use the distribution's standard kernel.")
+    return f"The kernel has {', '.join(kinds)} namespaces, and checkpoint support."
+
+
+def _cgroups() -> str:
+    mounts = cgroups.mounts()
+    if "memory" not in mounts and "memory" not in cgroups.Cgroup("").read("cgroup.controllers").split():
+        raise SojournError("There is no memory controller. Boot with cgroup_enable=memory.")
+    return f"{'Hybrid, with v2' if len(mounts) > 1 else 'Pure v2'} at {mounts[cgroups.UNIFIED]}."
+
+
+def _pressure() -> str:
+    if not procfs.read("/proc/pressure/cpu"):
+        raise _Note("The kernel reports no pressure, so load is measured more coarsely. Boot with psi=1.")
+    return "The kernel reports pressure."
+
+
+def _firewall() -> str:
+    if not (nft := shutil.which("nft", path="/usr/sbin:/usr/bin:/sbin:/bin")):
+        raise SojournError("There is no `nft` command. Install the package nftables.")
+    if (
+        os.geteuid() == 0
+        and subprocess.run([nft, "list", "tables"], capture_output=True, timeout=30, check=False).returncode
+    ):
+        raise SojournError("`nft list tables` fails. Load the module nf_tables.")
+    return "nftables is installed."
+
+
+def _limits() -> str:
+    if os.geteuid() != 0:
+        raise _Note("Not checked. Run `sojourn doctor` as root.")
+    capabilities = re.search(r"CapEff:\s*(\w+)", procfs.read("/proc/self/status"))
+    if not (capabilities and int(capabilities[1], 16) >> _CAP_SYS_RESOURCE & 1):
+        raise _Note(
+            "Root lacks CAP_SYS_RESOURCE, as in some containers. Before Linux 6.7 a task then moves only up to about "
+            "1 GiB for each 2,048 descriptors that `ulimit -Hn` allows. Grant the capability, or raise that limit."
+        )
+    return "Root may raise limits."
+
+
+def _memory() -> str:
+    if os.geteuid() != 0:
+        raise _Note("Not checked. Run `sojourn doctor` as root.")
+    if not userfaultfd.can_fill():
+        raise _Note("The kernel lacks userfaultfd, so all memory travels in the freeze. Use the distribution's kernel.")
+    if not precopy.can_protect():
+        raise _Note("Changed pages are found by hashes, which lengthens a freeze. Linux 6.7 on x86-64 needs none.")
+    return "Memory is copied ahead under write-protection, and loaded after the resume."
+
+
+def _run_folder() -> str:
+    if not re.search(r"^\S+ /run tmpfs ", procfs.read("/proc/self/mounts"), re.MULTILINE):
+        raise _Note("/run is not a tmpfs, so CRIU probes the kernel in every freeze. Mount a tmpfs there.")
+    return "/run is a tmpfs, so CRIU remembers what it learns of the kernel."
+
+
+def _criu() -> str:
+    chosen = installation.chosen()
+    if os.geteuid() != 0:
+        raise _Note(f"CRIU {chosen.version} is set up. Run `sojourn doctor` as root to try it.")
+    if failure := criu_selftest.failure_of(chosen):
+        raise SojournError(f"CRIU {chosen.version} fails a real move. {failure} Run `sojourn setup` for another.")
+    return f"CRIU {chosen.version} moved a task with a live TCP connection."
+
+
+def _configuration() -> str:
+    settings = schema.load()
+    origin = f"{paths.CONFIG_FILE} is right" if paths.CONFIG_FILE.exists() else "The defaults apply"
+    return f"{origin}; this host is {settings.local.name}."
+
+
+def _shutdown() -> str:
+    if (seconds := asyncio.run(sleep_guard.delay_seconds())) is None:
+        raise _Note("systemd-logind does not answer, so a shutdown kills the tasks here. Run `sojourn drain` first.")
+    if seconds < LEAST_DELAY_SECONDS:
+        raise _Note(
+            f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to get away. "
+            "Set InhibitDelayMaxSec=300 in /etc/systemd/logind.conf."
+        )
+    return f"A shutdown or sleep waits up to {format_duration(seconds)} for tasks to get away."
+
+
+def _daemons() -> str:
+    try:
+        listing = Client().call(commands.ListHosts())
+    except SojournError as error:
+        raise _Note(str(error)) from None
+    if listing.caveat:
+        raise _Note(f"{listing.caveat} Start sojourn-balancer, and check TCP ports 7422 to 7424.")
+    if silent := [host.host for host in listing.hosts if host.state is HostState.UNKNOWN]:
+        raise _Note(f"The balancer does not hear from {', '.join(silent[:10])}. Start the monitor and migrator there.")
+    return f"The balancer hears from every host ({len(listing.hosts)})."
+
+
+@cache
+def _network() -> tuple[network_check.Findings, schema.Config]:
+    if os.geteuid() != 0:
+        raise _Note("Not checked. Run `sojourn doctor` as root.")
+    try:
+        return Client().call(network_check.Examine(), 90.0), schema.load()
+    except SojournError as error:
+        raise _Note(f"Not checked. {error}") from None
+
+
+def _ports() -> str:
+    found, settings = _network()
+    heard = {host.host for host in Client().call(commands.ListHosts()).hosts if host.state is not HostState.UNKNOWN}
+    troubles, balancers = [], [one for one in found.outward if BALANCER_PORT in one.tried]
+    if all(BALANCER_PORT in one.closed for one in balancers):
+        hosts = " or ".join(one.host for one in balancers)
+        advice = "Start the balancer; if it will not run, its log says why"
+        troubles.append(f"TCP port {BALANCER_PORT} of {hosts} does not open. {advice}.")
+    shut = [one for one in found.outward if one.host in heard and set(one.closed) - {BALANCER_PORT}]
+    troubles += [f"{_named(one.closed)} of {one.host} cannot be reached. Run doctor there." for one in shut[:10]]
+    if shut_out := [one for one in found.inward if one.closed]:
+        hosts, ports = ", ".join(one.host for one in shut_out[:10]), _named(shut_out[0].closed)
+        remedy = network_check.remedy(settings.network, forwarding=False)
+        troubles.append(f"{ports} of this host cannot be reached from {hosts}. {remedy}")
+    if troubles:
+        raise SojournError("\n".join(troubles))
+    if others := len(found.inward):
+        ports = f"{BALANCER_PORT} to {tcp_connection.PORT}"
+        return f"TCP ports {ports} open both ways with each other host that answers ({others})."
+    return "This host's ports open from here. No other host answers, to try them from outside."
+
+
+def _named(ports: tuple[int, ...]) -> str:
+    return f"TCP port{'s' * (len(ports) > 1)} {' and '.join(map(str, sorted(ports)))}"
+
+
+def _feeds() -> str:
+    try:
+        leader, settings = Client().call(commands.GetStatus()).balancer, schema.load()
+    except SojournError as error:
+        raise _Note(f"Not checked. {error}") from None
+    if leader != settings.local.name:
+        return "They are served by the balancer's host, and tried by doctor there."
+    places = [place for place in (settings.feeds.http_place, settings.feeds.zeromq_place) if place]
+    user = Path(paths.STATE_FOLDER, Role.BALANCER).stat().st_uid
+    for address, port in places:
+        if user not in _listeners(port):
+            raise _Note(f"The balancer does not listen on {address}:{port}. Free that port, or set another in [feeds].")
+    return (
+        f"The balancer listens on {' and '.join(f'{a}:{port}' for a, port in places)}." if places else "They are off."
+    )
+
+
+def _listeners(port: int) -> set[int]:
+    """Their users. To connect would not tell the balancer from a program that has taken its port."""
+    rows = (line.split() for kind in ("tcp", "tcp6") for line in procfs.read(f"/proc/net/{kind}").splitlines())
+    return {int(row[7]) for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
+
+
+def _overlay() -> str:
+    found, settings = _network()[0], _network()[1].network
+    troubles = []
+    if not found.forwarded:
+        troubles.append(f"Pods' traffic is not forwarded. {network_check.remedy(settings, forwarding=True)}")
+    if found.unheard:
+        hosts = ", ".join(found.unheard[:10])
+        troubles.append(f"No tunnel packet from {hosts} gets here. {network_check.remedy(settings, forwarding=False)}")
+    if unreached := [host for host in found.unreached if host not in found.unheard]:
+        troubles.append(
+            f"No tunnel packet gets to UDP port {settings.port} of {', '.join(unreached[:10])}. Run doctor there."
+        )
+    if troubles:
+        raise SojournError("\n".join(troubles))
+    return "Pods' traffic is forwarded, and full-size tunnel packets pass to and from every host that answers."
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "kernel": _kernel,
+    "namespaces": _namespaces,
+    "cgroups": _cgroups,
+    "pressure": _pressure,
+    "firewall": _firewall,
+    "limits": _limits,
+    "memory": _memory,
+    "run-folder": _run_folder,
+    "criu": _criu,
+    "configuration": _configuration,
+    "shutdown": _shutdown,
+    "daemons": _daemons,
+    "ports": _ports,
+    "overlay": _overlay,
+    "feeds": _feeds,
+}
+
+
+def _examine(name: str) -> Finding:
+    try:
+        return Finding(name, "ok", _CHECKS[name]())
+    except _Note as note:
+        return Finding(name, "note", str(note))
+    except (SojournError, OSError, subprocess.SubprocessError) as error:
+        return Finding(name, "failed", str(error) if isinstance(error, SojournError) else f"{explain(error)}.")
+
+
+def require_fit_system() -> None:
+    """What no CRIU and no configuration could make up for."""
+    for check in (_kernel, _namespaces, _cgroups, _firewall):
+        with suppress(_Note):
+            check()
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Try this host, and say how to mend what fails.
+
+    It tries the kernel, CRIU, the configuration, the daemons, the ports and the overlay, and exits 1 if one fails.
+
+    \b
+        sudo sojourn doctor
+    """
+    raise click.exceptions.Exit(report(as_json=as_json))
+
+
+def report(*, as_json: bool = False) -> int:
+    """Prints every finding, and returns the exit code."""
+    findings = [_examine(name) for name in _CHECKS]
+    if as_json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            for line in finding.message.split("\n"):
+                click.echo(f"{finding.state:<8}{finding.check:<15}{printable(line)}")
+    return int(any(finding.state == "failed" for finding in findings))

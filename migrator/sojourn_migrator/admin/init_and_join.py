@@ -1,0 +1,210 @@
+"""`sojourn init` and `sojourn join`. Each step can be repeated, so both can be run twice, or after an interruption."""
+
+import getpass
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from sojourn.cli.token import issue
+from sojourn.client.connection import Client
+from sojourn.config import paths, schema, tomlfile
+from sojourn.errors import Kind, SojournError
+from sojourn.membership import tokens
+from sojourn.membership.members import Member, Members, MembersFile, Role
+from sojourn.messages import commands, joining
+from sojourn.model.hosts import HostState
+from sojourn.system.atomic_file import put
+from sojourn.text import printable
+from sojourn_migrator.admin import criu_bundle, criu_select, doctor, join_client, keys, programs, services, setup
+from sojourn_migrator.admin.installed_files import Inventory, Stage
+from sojourn_migrator.criu import installation
+
+_WORKERS = (Role.MIGRATOR, Role.MONITOR)
+_UP_SECONDS = 75.0  # a host that was forgotten waits for the balancer's next call, and then for its pods to end
+
+
+@click.command()
+@setup.mirror_option
+@setup.bundle_option
+def init(mirror: str | None, bundle_file: Path | None) -> None:
+    """Start a cluster, with the balancer on this host. For root.
+
+    It gets CRIU as `setup` does, makes users and keys, starts the daemons, runs `doctor`, and prints the command
+    that other hosts join with. It can be run again at any time.
+
+    \b
+        sudo /opt/sojourn/bin/sojourn init
+    """
+    inventory, host = _begin("Starting a cluster")
+    if (balancers := _balancers(Members(paths.MEMBERS_FILE).in_file())) and host not in balancers:
+        problem = f"This host is in the cluster of {balancers[0]}."
+        raise SojournError(f"{problem} To start another, `sojourn leave` comes first.", Kind.REFUSED)
+    inventory.note()
+    setup.provide(mirror, bundle_file)
+    _list([Member(host, role, keys.provide(role, inventory)) for role in Role])
+    status, is_up = _settle(host, inventory)
+    if is_up:
+        issued = issue()
+        click.echo(f"\n{host} is a working cluster. To add a host, install Sojourn there, and run as root:\n")
+        click.echo(printable(f"    {programs.folder() / 'sojourn'} join {issued.token}"))
+        click.echo(f"\n{issued.caution}")
+    else:
+        click.echo("\nOnce the daemons run, `sojourn token` makes the token that other hosts join with.")
+    raise click.exceptions.Exit(status)
+
+
+@click.command()
+@click.argument("token", required=False)
+def join(token: str | None) -> None:
+    """Make this host a member of the cluster that TOKEN is from. For root.
+
+    It gets the cluster's CRIU, makes users and keys, starts the daemons, and runs `doctor`. Other users can see a
+    command line, so TOKEN may be left out: it is then asked for, or read from standard input, as it is for `-`.
+    On a member it needs none, and should be run after an upgrade.
+
+    \b
+        sudo /opt/sojourn/bin/sojourn join
+    """
+    setup.require_root("Joining a cluster")
+    given = tokens.parse(token) if token not in (None, "-") else None
+    inventory, host = _begin("Joining a cluster")
+    members = _members()
+    is_member = all(members.by_key(keys.existing(role) or "") for role in _WORKERS) and bool(members.listed(host))
+    if token or not is_member:
+        given = given or tokens.parse(_read_token())
+        if (balancers := _balancers(members.in_file())) and not members.has_listed(given.balancer_key):
+            problem = f"This host is in the cluster of {balancers[0]}, and the token is another's."
+            raise SojournError(f"{problem} `sojourn leave` comes first.", Kind.REFUSED)
+        try:
+            _enrol(given, host, inventory)
+        except join_client.NotLetIn as error:
+            if not is_member:
+                raise
+            click.echo(printable(f"{host} is a member already, and keeps its CRIU. {error}"))
+    raise click.exceptions.Exit(_settle(host, inventory)[0])
+
+
+def _begin(what: str) -> tuple[Inventory, str]:
+    """All that can be found wrong before anything is changed."""
+    setup.require_root(what)
+    host = schema.load().local.name
+    if host == "localhost":
+        raise SojournError(f"This host is named localhost. Rename it, or set local.name in {paths.CONFIG_FILE}.")
+    doctor.require_fit_system()
+    programs.require_public()
+    keys.require_own_name(host)
+    if (inventory := Inventory()).added.stage in (Stage.LEAVING, Stage.LET_GO):
+        raise SojournError("`sojourn leave` was interrupted here. Run it again first.", Kind.REFUSED)
+    return inventory, host
+
+
+def _members() -> Members:
+    return Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
+
+
+def _read_token() -> str:
+    if not sys.stdin.isatty():
+        return sys.stdin.buffer.read(tokens.MAX_CHARACTERS).decode(errors="replace")
+    with suppress(EOFError):
+        return getpass.getpass("Paste the token (it is not shown): ")
+    return ""
+
+
+def _enrol(token: tokens.Token, host: str, inventory: Inventory) -> None:
+    """The balancer learns of the host last, so one that cannot run tasks is not left among its members."""
+    terms = join_client.ask(token, joining.Apply(host, keys.existing(Role.MIGRATOR)))
+    settings = _missing_settings(terms)
+    inventory.note()
+    _get_criu(token, terms)
+    if settings:
+        inventory.note(settings=settings)
+        paths.CONFIG_FILE.parent.mkdir(exist_ok=True)
+        with paths.CONFIG_FILE.open("a") as file:
+            file.write(settings)
+    own = [keys.provide(role, inventory) for role in _WORKERS]
+    inventory.note(stage=Stage.ENROLLING)
+    if not join_client.ask(token, joining.Enrol(host, *own)):
+        click.echo(f"{host} had been forgotten, so it gets new keys.")
+        services.stop(_WORKERS)
+        for role in _WORKERS:
+            keys.discard(role)
+        own = [keys.provide(role, inventory) for role in _WORKERS]
+        join_client.ask(token, joining.Enrol(host, *own))
+    # The address that has just worked is better than a name that only the balancer's own host may know.
+    told = [replace(one, address=token.address) if one.host == terms.balancer != host else one for one in terms.listed]
+    mine = [Member(host, role, key) for role, key in zip(_WORKERS, own, strict=True)]
+    _list([*told, *mine])
+    inventory.note(stage=Stage.SETTLED)
+    click.echo(f"{host} is a member of the cluster of {terms.balancer}.")
+
+
+def _get_criu(token: tokens.Token, terms: joining.Terms) -> None:
+    if terms.bundle_digest is None:
+        problem = f"{terms.balancer} has no bundle of its CRIU to give."
+        raise SojournError(f"{problem} Run `sojourn setup` there, and this command again.")
+    with suppress(SojournError):
+        if criu_bundle.digest() == terms.bundle_digest and installation.chosen():
+            return
+    criu_select.take_bundle(join_client.fetch_bundle(token, terms.bundle_digest), terms.balancer)
+
+
+def _missing_settings(terms: joining.Terms) -> str:
+    """What must be added to the configuration, for this host's pods to share a network with the others'."""
+    theirs = schema.Network(terms.range, terms.port, terms.mtu)
+    if schema.load().network.summary == theirs.summary:
+        return ""
+    if paths.CONFIG_FILE.exists() and "network" in tomlfile.read_table(paths.CONFIG_FILE):
+        problem = f"The cluster's [network] is {theirs.summary}."
+        raise SojournError(f"{problem} Set the same in {paths.CONFIG_FILE}, or remove that table.", Kind.REFUSED)
+    return f'\n[network]\nrange = "{theirs.addresses}"\nport = {theirs.port}\nmtu = {theirs.mtu}\n'
+
+
+def _balancers(listed: Sequence[Member]) -> list[str]:
+    return [member.host for member in listed if member.role is Role.BALANCER]
+
+
+def _list(members: Sequence[Member]) -> None:
+    """Adds them to the file, or replaces their entries. One that has them all stays as it was typed."""
+    before = Members(paths.MEMBERS_FILE).in_file()
+    wanted = {(member.host, member.role): member for member in before}
+    for member in members:
+        earlier = wanted.get((member.host, member.role), member)
+        wanted[member.host, member.role] = replace(member, address=member.address or earlier.address)
+    if (after := tuple(wanted.values())) != before:
+        paths.MEMBERS_FILE.parent.mkdir(exist_ok=True)
+        put(paths.MEMBERS_FILE, msgspec.toml.encode(MembersFile(member=after)))
+
+
+def _settle(host: str, inventory: Inventory) -> tuple[int, bool]:
+    """Doctor's exit code, and whether the balancer hears from the host."""
+    own = {member.role for member in Members(paths.MEMBERS_FILE).listed(host)}
+    roles = [role for role in Role if role in own]
+    for role in roles:
+        keys.provide(role, inventory)
+    programs.link(inventory)
+    is_started = services.start(roles, inventory)
+    is_up = is_started and _comes_up(host)
+    status = doctor.report()
+    if is_started and not is_up:
+        raise SojournError(f"The balancer does not hear from {host}. Mend what doctor has found.", Kind.UNREACHABLE)
+    return status, is_up
+
+
+def _comes_up(host: str) -> bool:
+    deadline, key = time.monotonic() + _UP_SECONDS, keys.existing(Role.MIGRATOR) or ""
+    while time.monotonic() < deadline:
+        if _members().is_revoked(key):  # a host that was off learns of it only now
+            problem = f"{host} has been forgotten."
+            raise SojournError(f"{problem} To bring it back, give `sojourn join` a token.", Kind.REFUSED)
+        with suppress(SojournError), Client() as client:
+            rows = client.call(commands.ListHosts()).hosts
+            if any(row.host == host and row.cpus and row.state is not HostState.UNKNOWN for row in rows):
+                return True
+        time.sleep(0.2)
+    return False

@@ -1,0 +1,69 @@
+"""`sojourn setup`: gets this host a CRIU, or takes Sojourn's links and rules off it."""
+
+import os
+import re
+from pathlib import Path
+
+import click
+
+from sojourn.client.connection import Client
+from sojourn.errors import Kind, SojournError
+from sojourn.messages import commands
+from sojourn_migrator.admin import criu_bundle, criu_select
+from sojourn_migrator.network import overlay
+
+mirror_option = click.option("--mirror", metavar="URL", help="The Debian mirror to fetch CRIU from.")
+bundle_option = click.option(
+    "--bundle",
+    "bundle_file",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="FILE",
+    help="Take CRIU from another host's bundle.zip.",
+)
+
+
+@click.command()
+@mirror_option
+@bundle_option
+@click.option("--remove", is_flag=True, help="Instead, take Sojourn's links and firewall rules off this host.")
+def setup(mirror: str | None, bundle_file: Path | None, remove: bool) -> None:
+    """Get a CRIU that works on this kernel. For root; `init` and `join` do it too.
+
+    The system's is used if it passes a real dump and restore with a TCP connection. Otherwise Debian's newer build
+    is unpacked into Sojourn's own folder, and no installed package changes. It can be run again at any time.
+
+    \b
+        scp lab-01:/var/lib/sojourn/criu/bundle.zip .
+        sojourn setup --bundle bundle.zip
+    """
+    require_root("Setting up")
+    if remove:
+        _remove()
+    else:
+        provide(mirror, bundle_file)
+
+
+def require_root(what: str) -> None:
+    if os.geteuid() != 0:
+        raise SojournError(f"{what} needs root. Run it with sudo.")
+
+
+def provide(mirror: str | None, bundle_file: Path | None) -> None:
+    if mirror is not None and not re.fullmatch(r"[a-z+]+:[!-~]+", mirror):
+        raise SojournError(f"{mirror!r} is not the URL of a mirror.", Kind.USAGE)
+    if mirror is not None and bundle_file is not None:
+        raise SojournError("Give --mirror or --bundle, not both.", Kind.USAGE)
+    if bundle_file is None:
+        criu_select.search(mirror)
+    else:
+        criu_select.take_bundle(criu_bundle.read(bundle_file), str(bundle_file))
+
+
+def _remove() -> None:
+    try:
+        Client().call(commands.Ping())
+    except SojournError:
+        overlay.remove_all()
+        click.echo("Sojourn's links and firewall rules are gone.")
+    else:
+        raise SojournError("The migrator is running. Stop it first.", Kind.REFUSED)

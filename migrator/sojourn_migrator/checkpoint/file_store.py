@@ -1,0 +1,151 @@
+"""The checkpoint files on this host: its own tasks', and the copies that it keeps for other hosts."""
+
+import asyncio
+import logging
+import re
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+
+from sojourn.background import quietly, spawn
+from sojourn.errors import Kind, SojournError, explain
+from sojourn.messages import reports
+from sojourn.model.tasks import Checkpoint
+from sojourn.rpc.versions import PAGE_STREAM
+from sojourn.rpc.zmq_transport import Wire
+from sojourn.text import format_size
+from sojourn_migrator.checkpoint import archive
+from sojourn_migrator.messages import checkpoints, migration
+from sojourn_migrator.preflight.host_checks import SPARE_DISK_BYTES
+from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, Piece
+from sojourn_migrator.supplements import features
+
+log = logging.getLogger(__name__)
+_ANSWER_SECONDS = 2.0
+_HOSTS_TRIED = 8
+
+
+class Vault:
+    def __init__(self, folder: Path, host: str, wire: Wire) -> None:
+        self._folder, self._host, self._wire = folder, host, wire
+        self._expected: dict[str, tuple[tcp_connection.Receiver, _Copy]] = {}
+        folder.mkdir(0o700, exist_ok=True)
+        for draft in folder.glob(".*"):
+            draft.unlink()
+
+    def path(self, task: str, checkpoint: Checkpoint) -> Path:
+        return self._folder / f"{task}-{checkpoint.number}-{checkpoint.digest}"
+
+    def draft_path(self) -> Path:
+        return self._folder / f".{secrets.token_hex(8)}"
+
+    async def copy_out(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
+        """To the next host in the list that takes it, and if possible to one that can restore it. Returns that host."""
+        hosts = self._wire.members.hosts()
+        if self._host not in hosts:  # it has just been forgotten
+            return None
+        at = hosts.index(self._host)
+        async for host in self._able_first((hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED], needs):
+            transfer, key = secrets.token_hex(6), secrets.token_bytes(tcp_connection.KEY_BYTES)
+            deposit = checkpoints.Deposit(transfer, task, checkpoint, key, PAGE_STREAM.oldest)  # it carries only bytes
+            try:
+                await self._wire.ask_migrator(host, deposit, _ANSWER_SECONDS)
+                sender = await tcp_connection.connect(self._wire, host, deposit.transfer, deposit.stream_key)
+                try:
+                    await asyncio.to_thread(sender.send, _chunks_of(self.path(task, checkpoint)), last=True)
+                finally:
+                    sender.close()
+                return host
+            except (SojournError, OSError) as error:
+                log.warning("%s took no copy of the checkpoint of %s: %s.", host, task, explain(error))
+        return None
+
+    async def _able_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
+        """Yield the hosts that answer. Those that lack a needed feature cannot restore yet, and come last."""
+        older = []
+        for host in hosts:
+            try:
+                if needs and not needs <= await self._features_of(host):
+                    older.append(host)
+                    continue
+            except SojournError as error:
+                log.warning("%s takes no copy of a checkpoint: %s.", host, explain(error))
+                continue
+            yield host
+        for host in older:
+            yield host
+
+    async def _features_of(self, host: str) -> features.Names:
+        greeting = self._wire.ask_migrator(host, migration.Greet(), _ANSWER_SECONDS)
+        return (await features.listed(greeting, migration.Abilities())).features
+
+    def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
+        """A host that misses it finds out from the balancer."""
+        for host in checkpoint.hosts:
+            asking = self._wire.ask_migrator(host, checkpoints.Discard(task, checkpoint), _ANSWER_SECONDS)
+            spawn(quietly(asking, SojournError))
+
+    async def discard(self, _: object, ask: checkpoints.Discard) -> None:
+        await asyncio.to_thread(self.path(ask.task, ask.checkpoint).unlink, missing_ok=True)
+
+    async def deposit(self, _: object, ask: checkpoints.Deposit) -> None:
+        if objection := PAGE_STREAM.objection(ask.stream_version):
+            raise SojournError(objection, Kind.REFUSED)
+        if (free := shutil.disk_usage(self._folder).free) < ask.checkpoint.size_bytes + SPARE_DISK_BYTES:
+            raise SojournError(f"It has only {format_size(free)} free.", Kind.REFUSED)
+        copy = _Copy(self.draft_path(), self.path(ask.task, ask.checkpoint), ask.checkpoint)
+        self._expected[ask.transfer] = tcp_connection.Receiver(ask.stream_key, copy), copy
+        asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, ask.transfer)
+
+    def admit_stream(self, transfer: str, connection: socket.socket, proof: bytes) -> bool:
+        if transfer not in self._expected or not self._expected[transfer][0].admits(connection, proof):
+            return False
+        spawn(asyncio.to_thread(self._expected.pop(transfer)[0].run))
+        return True
+
+    async def prune(self) -> None:
+        files = {}
+        for path in self._folder.iterdir():
+            if named := re.fullmatch(r"([a-z][a-z0-9]{1,15}\.[0-9]{1,6})-[0-9]+-([0-9a-f]{32})", path.name):
+                with suppress(FileNotFoundError):
+                    files[path] = named[1], named[2], time.time() - path.stat().st_mtime
+        with suppress(SojournError):
+            ask = reports.Obsolete(tuple(files.values()))
+            verdicts = await self._wire.ask_balancer(ask, 5.0) if files else ()
+            for path, obsolete in zip(files, verdicts, strict=True):
+                if obsolete:
+                    await asyncio.to_thread(path.unlink, missing_ok=True)
+
+    def _give_up(self, transfer: str) -> None:
+        if expected := self._expected.pop(transfer, None):
+            expected[1].close()
+
+
+class _Copy(archive.Draft):
+    """It gets all but the digest, and works that out for itself."""
+
+    def __init__(self, draft: Path, path: Path, checkpoint: Checkpoint) -> None:
+        super().__init__(draft)
+        self._final, self._checkpoint = path, checkpoint
+
+    def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
+        if self.size_bytes + len(payload) > self._checkpoint.size_bytes:
+            raise SojournError("The copy is longer than was announced.")
+        self.write(payload)
+
+    def finish(self) -> None:
+        if self.end() != self._checkpoint.digest:
+            raise SojournError("The copy's checksum is wrong.")
+        self.commit(self._final)
+
+
+def _chunks_of(path: Path) -> Chunks:
+    with open(path, "rb") as file:
+        end = path.stat().st_size - archive.DIGEST_BYTES
+        while data := file.read(max(0, min(CHUNK_BYTES, end - file.tell()))):
+            yield (Data(file.tell() - len(data), len(data)),), memoryview(data)

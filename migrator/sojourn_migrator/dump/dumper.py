@@ -1,0 +1,199 @@
+"""Looks at a task and dumps it, for a move or a checkpoint. The task resumes by itself unless its keeper is sealed."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from sojourn.background import spawn
+from sojourn.errors import Kind, SojournError
+from sojourn.model.reasons import Reason
+from sojourn_migrator import supplements
+from sojourn_migrator.dump import measure, older_keeper
+from sojourn_migrator.inspection import kernel_features, open_files, plain_process, sockets, udp_flows
+from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.linux import file_watches, process_tree, tracing
+from sojourn_migrator.messages import files, keeper
+from sojourn_migrator.refusal import PASSING, Refusal, shown
+from sojourn_migrator.storage import spool
+from sojourn_migrator.supplements import features
+from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.tasks.task import Task
+from sojourn_migrator.tasks.vacate_deadline import Curfew
+
+T = TypeVar("T")
+_LEASE_PULSE_SECONDS = 1.0
+_LOOK_SECONDS = 30.0
+_MOST_QUIET_SECONDS = 0.2
+_PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # while one and the same thing is in the way
+_MOST_TRIES = 40  # a busy server is caught in the middle of another connection about every second time
+_MOST_FROZEN_SECONDS = 20.0  # in all the tries together, after which no other begins
+_SETTLE_SECONDS = 8.0  # a restored connection sends a lost segment again after 1, 3 and 7 s
+_IN_FLIGHT = Reason(PASSING, "It has a connection that is not fully made or accepted yet. Try again soon.")
+
+
+class Freezer:
+    def __init__(self, task: Task, host: str, curfew: Curfew, *, move_locks: bool) -> None:
+        self._task, self._host, self._move_locks = task, host, move_locks
+        self._curfew, self._began_at = curfew, time.monotonic()
+        self._pulse: asyncio.Task[None] | None = None
+        self.dumped: keeper.Dumped | None = None
+        self.hides = False  # large processes' memory from CRIU, to be loaded after they resume
+
+    def close(self) -> None:
+        if self._pulse:
+            self._pulse.cancel()
+
+    def processes(self) -> list[int]:
+        stray = self._task.record.stray
+        return process_tree.tree(stray.pid) if stray else self._task.pod.cgroup.processes()
+
+    async def begin(self) -> Survey:
+        """The first look."""
+        if not self._task.record.stray:
+            await self._task.pod.call(keeper.AwaitFill(), keeper.CRIU_SECONDS + 1)
+        self.hides = await asyncio.to_thread(measure.can_hide, self.processes(), self._task.spec.memory_limit_bytes)
+        return await self._survey()
+
+    async def _survey(self) -> Survey:
+        task, frozen = self._task, self.dumped is not None
+
+        def take() -> Survey:
+            if task.record.stray:
+                return plain_process.take(task.record.stray, task.spec, task.pod.cgroup.path, frozen)
+            found = open_files.take(task.pod.cgroup.processes(), task.spec, frozen=frozen)
+            ports = {held.udp_port: held.holder for held in found.open_sockets.values() if held.udp_port}
+            found.obstacles += udp_flows.obstacles(task.spec.address, ports)
+            return found
+
+        found = await self._look("processes", take)
+        found.obstacles += self._ties(found)
+        found.kernel_features |= {kernel_features.USERFAULTFD} if self.hides else set()
+        kept = await task.pod.features()
+        if not frozen or not kept >= features.OWN:  # in the freeze the keeper has done this, unless it is older
+            await self._look("kernel state", lambda: self._look_for_supplements(found))
+            found.obstacles += features.against_keeper(found.supplements, kept)
+        if not frozen:
+            found.obstacles = [reason for reason in found.obstacles if reason.code != PASSING]
+        return found
+
+    def _look_for_supplements(self, found: Survey) -> None:
+        roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
+        living = [pid for pid in found.host_pids.values() if process_tree.stat_fields(pid)[:1] not in ([], ["Z"])]
+        shepherd = next((pid for pid in roots if pid in living), 0)
+        task = Processes(living, self._task.spec, None if self._task.record.stray else shepherd)
+        for supplement in supplements.ALL if living else ():
+            try:
+                if words := supplement.look(task):
+                    found.supplements[supplement.name] = words
+            except Refusal as refusal:
+                found.obstacles += refusal.reasons
+            except (FileNotFoundError, ProcessLookupError):  # a process has ended, and the keeper will look again
+                pass
+        for folder, pid in task.needed_folders.items():
+            found.uses.setdefault(files.Use(folder, files.Access.READ), task.holder(pid))
+
+    async def sizes(self, found: Survey) -> tuple[int, int]:
+        """Of its memory, and of its files on disk."""
+        disk_bytes = await self._look("own files", lambda: _disk_use(self._task, found))
+        return found.private_bytes + self._task.pod.memory_use()[1], disk_bytes
+
+    async def prepare(self) -> None:
+        await self._task.pod.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)
+        self._pulse = spawn(self._keep_lease())
+
+    async def dump(
+        self, followed: tuple[int, ...], meanwhile: Callable[[], Awaitable[None]]
+    ) -> tuple[Survey, keeper.Baggage]:
+        """A connection that is being opened or closed cannot be saved, so the task gets a moment to finish that."""
+        task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
+        deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
+        for _ in range(_MOST_TRIES):
+            if not await task.pod.features() >= features.OWN:
+                await older_keeper.check_and_hold(task.pod, self._survey)
+            beside = asyncio.ensure_future(meanwhile())
+            beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
+            began_at = time.monotonic()
+            try:
+                self.dumped = await task.pod.call(keeper.Dump(quiet_seconds, self.hides, followed), keeper.CRIU_SECONDS)
+                task.frozen, quiet_seconds = True, 0.0
+                found = await self._survey()  # again, since it may have opened something meanwhile
+                if not (obstacles := found.obstacles or self._outgrown(found)):
+                    await beside
+                    return found, replace(self.dumped.baggage, locks=tuple(found.locks))
+            except SojournError as error:
+                if error.kind is Kind.REFUSED:
+                    obstacles = list(await task.pod.call(keeper.GetObstacles()))
+                elif "In-flight connection" in str(error):
+                    quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
+                    obstacles = [_IN_FLIGHT]
+                else:
+                    raise
+            earlier, repeats = obstacles, repeats + 1 if obstacles == earlier else 0
+            frozen_seconds += time.monotonic() - began_at
+            is_lasting = repeats == len(_PAUSES_SECONDS) or any(reason.code != PASSING for reason in obstacles)
+            if is_lasting or frozen_seconds > _MOST_FROZEN_SECONDS:
+                break
+            await beside
+            unsettled = await self._unsettled()
+            await task.pod.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)  # which rolls the last one back
+            self.dumped, task.frozen = None, False
+            await asyncio.sleep(_PAUSES_SECONDS[repeats])
+            if unsettled:
+                if not await self._settle(unsettled, deadline):
+                    break
+                earlier = []  # the next one is another
+        raise Refusal(obstacles)
+
+    async def _unsettled(self) -> set[tuple[str, str]]:
+        pids = [] if self._task.record.stray else self.processes()
+        return await asyncio.to_thread(sockets.unsettled, min(pids)) if pids else set()
+
+    async def _settle(self, connections: set[tuple[str, str]], deadline: float) -> bool:
+        """The task runs meanwhile: another freeze could drop the very retransmission that would end them."""
+        while connections := connections & await self._unsettled():
+            self._curfew.check(self._began_at)
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(_PAUSES_SECONDS[2])
+        return True
+
+    async def _look(self, what: str, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(work), _LOOK_SECONDS)
+        except TimeoutError:
+            problem = f"The look at {self._task.id}'s {what} did not finish within {_LOOK_SECONDS:g} s."
+            raise SojournError(f"{problem} See whether a disk or a share hangs on {self._host}.") from None
+
+    def _outgrown(self, found: Survey) -> list[Reason]:
+        """By a fork since the first look."""
+        limit_bytes = self._task.spec.memory_limit_bytes
+        if self.hides and limit_bytes and found.private_bytes > limit_bytes:
+            self.hides = False
+            return [Reason(PASSING, "It has just forked, and its pages must stay shared. Try again soon.")]
+        return []
+
+    def _ties(self, found: Survey) -> Iterator[Reason]:
+        if folder := self._task.spec.bound_folder:
+            problem = f"It works in {shown(folder)}, which only {self._host} has."
+            yield Reason("folder-not-shared", f"{problem} Start it from a shared folder.")
+        for lock in found.locks:
+            can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and tracing.SUPPORTED)
+            if not (can_move and self._move_locks):
+                problem = f"{lock.holder} holds a lock on {lock.path}, which a move would drop for an instant."
+                remedy = "Move it once it lets go" + (", or accept that with --move-locks." if can_move else ".")
+                yield Reason("shared-lock", f"{problem} {remedy}")
+
+    async def _keep_lease(self) -> None:
+        with suppress(SojournError):  # the seal will fail, and say why
+            while True:
+                await asyncio.sleep(_LEASE_PULSE_SECONDS)
+                await self._task.pod.call(keeper.Renew())
+
+
+def _disk_use(task: Task, found: Survey) -> int:
+    folders = (task.pod.folder / area for area in (spool.FOLDER, *keeper.AREAS))
+    return sum(status.st_blocks * 512 for top in folders for *_, status in file_watches.walk(top, found.watching.heard))

@@ -1,0 +1,41 @@
+"""Mends the windows in CRIU's images of TCP connections, which it would restore slow or stalled. It blocks."""
+
+from pathlib import Path
+from typing import Any
+
+from sojourn_migrator.criu import image, image_names
+from sojourn_migrator.criu.installation import Build
+
+FORMAT = "images.tcp_stream_pb2"
+_CLOSE_WAIT, _LAST_ACK, _CLOSING = 8, 9, 11
+_FIELD = 1 << 16  # a segment's window has 16 bits
+_FIRST_WINDOW_BYTES = 32 << 10  # more than a restored connection sends before its first acknowledgement
+
+
+def mend(folder: Path, criu: Build) -> None:
+    if not (paths := list(folder.glob("tcp-stream-*.img"))):
+        return
+    records = image.records((folder / image_names.FILES_IMAGE).read_bytes())
+    files = map(criu.module(image_names.FILES_FORMAT).file_entry.FromString, records)
+    states = {f"tcp-stream-{file.isk.ino:x}.img": file.isk.state for file in files if file.HasField("isk")}
+    for path in paths:
+        saved = path.read_bytes()
+        record, queues = image.first_record(saved)
+        stream = criu.module(FORMAT).tcp_stream_entry.FromString(record)
+        if states.get(path.name) in (_CLOSE_WAIT, _LAST_ACK, _CLOSING):
+            _keep_window_open(stream)
+        _let_segments_grow(stream)
+        with open(path, "r+b") as file:
+            file.writelines((image.refilled(saved, [stream.SerializeToString()]), queues))
+            file.truncate()
+
+
+def _keep_window_open(stream: Any) -> None:
+    """CRIU forges the peer's FIN, with the low bits of this end's window where the peer's belongs. They are often 0,
+    and then nothing is sent for seconds. This end's window has no other use once the peer has finished."""
+    stream.rcv_wnd += _FIELD - stream.rcv_wnd % _FIELD + min(stream.snd_wnd >> stream.snd_wscale, _FIELD - 1)
+
+
+def _let_segments_grow(stream: Any) -> None:
+    """A restored connection sends segments of 536 bytes until the peer offers a larger window than it ever has."""
+    stream.snd_wnd = stream.max_window = min(stream.snd_wnd, _FIRST_WINDOW_BYTES)

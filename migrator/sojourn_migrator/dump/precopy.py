@@ -1,0 +1,177 @@
+"""Copies a task's memory and files ahead in rounds, and then what is left: to another host, or into a checkpoint."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from itertools import chain, count
+
+from msgspec.structs import replace
+
+from sojourn.background import spawn
+from sojourn.config.schema import Moves
+from sojourn.model import move_estimate
+from sojourn_migrator import failpoints
+from sojourn_migrator.criu.image_checksums import Ledger
+from sojourn_migrator.dump import patch_tcp_images
+from sojourn_migrator.dump.dumper import Freezer
+from sojourn_migrator.inspection import open_files
+from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.linux import syscalls, tracing
+from sojourn_migrator.linux.ranges import Ranges, cut
+from sojourn_migrator.memory import layout, reading, userfaultfd
+from sojourn_migrator.memory.dirty_tracking import Hashes, Protection
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.stream.memory_sender import Mirror
+from sojourn_migrator.stream.packer import Packer
+from sojourn_migrator.stream.pieces import Chunks, Expected
+from sojourn_migrator.tasks.task import Task
+
+Send = Callable[[Chunks], Awaitable[object]]
+_FILES_AGAIN_SECONDS = 0.3  # after a round this long
+_TIMED_BYTES, _RESERVED_BYTES = 8 << 20, 256 << 20
+
+
+def can_protect() -> bool:
+    return tracing.SUPPORTED and userfaultfd.can_watch() and bool(layout.known_kinds())
+
+
+def watches(task: Task, settings: Moves) -> bool:
+    """Otherwise changes are found by hashes."""
+    return settings.tracker == "auto" and can_protect() and not (task.record.stray or task.status.holds)
+
+
+def _present(host_pid: int) -> Ranges:
+    with suppress(OSError):
+        if layout.can_load_later(host_pid, _TIMED_BYTES):
+            return layout.present(host_pid, layout.areas(host_pid))
+    return Ranges()
+
+
+class Advance:
+    def __init__(self, task: Task, freezer: Freezer, packer: Packer, send: Send, settings: Moves) -> None:
+        self._task, self._freezer, self._packer, self._send, self._settings = task, freezer, packer, send, settings
+        self._mirror, self._speed, self._passed_bytes = Mirror(), 1.0, 0
+        self._hidden: dict[int, Ranges] = {}
+        self.terms = move_estimate.Terms()
+
+    @property
+    def freeze_seconds(self) -> float:
+        """If it came now."""
+        hashed_bytes = self._mirror.hashed_bytes + self._packer.stash.doubted_bytes
+        return move_estimate.freeze_seconds(self.terms, self._mirror.owed_bytes, hashed_bytes)
+
+    async def rounds(self, terms: move_estimate.Terms, done: Callable[[str], None]) -> None:
+        self.terms, seconds = terms, _FILES_AGAIN_SECONDS
+        await self._look()
+        for number in count(1):
+            owed_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
+            await self._look()
+            done(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
+            speed = move_estimate.next_speed(self.terms, number, owed_bytes, self._mirror.owed_bytes, self._speed)
+            if speed is None:
+                return
+            if speed != self._speed:
+                self._speed = speed
+                await self._task.pod.call(keeper.Slow(speed))
+
+    async def reserve(self, most_bytes: int) -> None:
+        """Instead of any round."""
+        for pid, host_pid in self._host_pids().items() if self._freezer.hides else ():
+            for batch in reading.batches(
+                cut(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
+            ):
+                if (most_bytes := most_bytes - sum(end - start for start, end in batch)) >= 0:
+                    pieces = tuple(Expected(pid, start, end - start) for start, end in batch)
+                    await self._send(iter([(pieces, memoryview(b""))]))
+
+    async def catch_up(self) -> None:
+        """After a wait."""
+        await self._look()
+        await self._round(files=True)
+
+    async def dump(self) -> tuple[Survey, keeper.Baggage]:
+        """What has changed is sent while CRIU works, and `rest` then has only what CRIU itself has touched."""
+
+        async def meanwhile() -> None:
+            await self._task.pod.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
+            if self._mirror.pids:
+                await self._send(self._mirror.stopped(self._read_hidden(), self._host_pids(), last=False))
+
+        found, baggage = await self._freezer.dump(self._mirror.pids, meanwhile)
+        self._ledger = await asyncio.to_thread(self._settle_images)
+        self._hidden = self._read_hidden()
+        return found, baggage
+
+    def rest(self, found: Survey, *, audit: bool) -> Chunks:
+        """Its end vouches for every image that has been read since the dump."""
+        yield from self._mirror.stopped(self._hidden, found.host_pids, last=True)
+        if audit or self._settings.audit:
+            self._packer.stash.doubt()
+            yield from self._mirror.audit(self._hidden, found.host_pids)
+        try:
+            yield from failpoints.amid("sending", self._packer.frozen(found.host_pids, self._hidden))
+        except Exception:
+            self._ledger.check()  # which may well be the cause
+            raise
+        self._ledger.check()
+
+    def close(self) -> None:
+        self._packer.stash.close()
+        spawn(asyncio.to_thread(self._mirror.close))
+
+    async def _round(self, *, files: bool) -> tuple[int, float]:
+        began, owed_bytes, self._passed_bytes = time.monotonic(), self._mirror.owed_bytes, 0
+        stashed = self._packer.stash.round(self._freezer.processes) if files else iter(())
+        await self._send(self._counted(chain(stashed, failpoints.amid("copying", self._mirror.changes()))))
+        seconds = time.monotonic() - began
+        if (passed_bytes := max(self._passed_bytes, owed_bytes)) >= _TIMED_BYTES:
+            self.terms = replace(self.terms, bytes_per_second=passed_bytes / seconds)
+        return owed_bytes, seconds
+
+    def _counted(self, chunks: Chunks) -> Chunks:
+        for chunk in chunks:
+            self._passed_bytes += len(chunk[1])
+            yield chunk
+
+    async def _look(self) -> None:
+        pod, mirror = self._task.pod, self._mirror
+        if self._freezer.hides:
+            await asyncio.to_thread(mirror.drop_departed)
+            await self._follow_new()
+        if await asyncio.to_thread(mirror.has_unwatched):
+            await pod.call(keeper.Slow(0.0))
+            await asyncio.to_thread(mirror.watch)
+            await pod.call(keeper.Slow(self._speed))
+        await asyncio.to_thread(mirror.look)
+
+    async def _follow_new(self) -> None:
+        pod, known = self._task.pod, self._mirror.pids
+        new = {pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_load_later(host)}
+        if not new:
+            return
+        fds = await pod.call(keeper.Watch(tuple(new)), 60.0) if watches(self._task, self._settings) else {}
+        for pid, host_pid in new.items():
+            tracker = None
+            if pid in fds:
+                with suppress(OSError), syscalls.borrowed(pod.keeper_pid, fds[pid]) as fd:
+                    tracker = Protection(host_pid, fd)
+            await asyncio.to_thread(self._mirror.follow, pid, tracker or Hashes(host_pid))
+        await pod.call(keeper.Watch())
+        await pod.call(keeper.Slow(self._speed))
+
+    def _host_pids(self) -> Mapping[int, int]:
+        return open_files.pids_of(self._freezer.processes(), plain=bool(self._task.record.stray))
+
+    def _settle_images(self) -> Ledger:
+        images = self._task.pod.inside / keeper.IMAGES
+        patch_tcp_images.mend(images, self._packer.criu)
+        return Ledger.of(images)
+
+    def _read_hidden(self) -> dict[int, Ranges]:
+        images = self._task.pod.inside / keeper.IMAGES
+        names = (name for name in os.listdir(images) if name.startswith(keeper.HIDDEN_PREFIX))
+        return {
+            int(name.removeprefix(keeper.HIDDEN_PREFIX)): Ranges.load((images / name).read_bytes()) for name in names
+        }

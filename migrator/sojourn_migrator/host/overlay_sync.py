@@ -1,0 +1,56 @@
+"""Keeps this host's part of the overlay up to date, as hosts and pods come and go."""
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import suppress
+
+from sojourn.errors import SojournError
+from sojourn.membership.members import Role
+from sojourn.rpc.zmq_transport import Wire
+from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.pod import Yard
+
+log = logging.getLogger(__name__)
+_SWEEP_SECONDS = 2.0
+_RESOLVE_SECONDS = 60.0
+
+
+class Upkeep:
+    def __init__(self, yard: Yard, wire: Wire) -> None:
+        self._yard, self._wire = yard, wire
+        self._addresses: dict[str, str] = {}  # by the name that the list gives
+        self._peers: frozenset[str] | None = None
+        self._resolved_at = time.monotonic()
+        self._turn = asyncio.Lock()
+
+    async def meet_peers(self) -> None:
+        async with self._turn:
+            await self._meet_peers()
+
+    async def _meet_peers(self) -> None:
+        members, host = self._wire.members, self._yard.config.local.name
+        names = [members.find(other, Role.MIGRATOR).address or other for other in members.hosts() if other != host]
+        again = time.monotonic() - self._resolved_at > _RESOLVE_SECONDS
+        self._resolved_at = time.monotonic() if again else self._resolved_at
+        await asyncio.gather(*(self._resolve(name) for name in names if again or name not in self._addresses))
+        if (peers := frozenset(self._addresses[name] for name in names) - {""}) != self._peers:
+            await asyncio.to_thread(self._yard.overlay.prepare, peers)
+            self._peers = peers
+
+    async def run(self, tasks: Tasks) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            try:
+                self._yard.directory.forget_all_but(tasks.segments())
+                await self.meet_peers()
+                await asyncio.to_thread(self._yard.overlay.sweep)
+            except (SojournError, OSError) as error:
+                log.error("The pods' network is not up to date. %s", error)
+                await asyncio.sleep(_RESOLVE_SECONDS)
+
+    async def _resolve(self, name: str) -> None:
+        self._addresses.setdefault(name, "")
+        with suppress(OSError, UnicodeError):  # Python itself refuses a name with an empty or overlong label
+            self._addresses[name] = await asyncio.wait_for(asyncio.to_thread(socket.gethostbyname, name), 2.0)

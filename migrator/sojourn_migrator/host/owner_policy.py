@@ -1,0 +1,115 @@
+"""What a host does for its owner and its hours by itself, with or without a balancer."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from sojourn.background import spawn
+from sojourn.config.reloader import Reloader
+from sojourn.errors import SojournError, explain
+from sojourn.messages import commands
+from sojourn.model.hosts import HostState, Standing
+from sojourn.model.reasons import Reason
+from sojourn.model.record import User
+from sojourn.model.selectors import matches
+from sojourn.model.signals import OWNER_HOLD, Notice, Verb
+from sojourn.model.tasks import TaskSpec
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.criu import cpuinfo
+from sojourn_migrator.host import guest_priority
+from sojourn_migrator.host.availability import Door
+from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.stream import throttle
+from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.task import Task
+
+log = logging.getLogger(__name__)
+ROUND_SECONDS = 0.5
+
+
+class Courtesy:
+    def __init__(self, tasks: Tasks, door: Door, reloader: Reloader) -> None:
+        self._tasks, self._door, self._reloader = tasks, door, reloader
+        self._pods = Cgroup(tasks.yard.config.local.cgroup)
+        self._lowered = {task.pod.cgroup for task in tasks.held.values() if guest_priority.is_lowered(task.pod.cgroup)}
+        self._share: float | None = None
+        self._telling: set[str] = set()
+        self._complaint = ""
+
+    def standing(self) -> Standing | None:
+        if not self._door.informed:
+            return None
+        yard = self._tasks.yard
+        instructions = " ".join(sorted(host_checks.instructions() | cpuinfo.kind(yard.criu, yard.processor)))
+        return replace(self._door.standing, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus())
+
+    def refusals(self, spec: TaskSpec) -> Iterator[Reason]:
+        """Of a task that is to start or arrive here."""
+        host, standing = self._tasks.host, self._door.standing
+        if not self._door.welcomes(spec.user.uid):
+            yield Reason("host-closed", f"{host} is {standing.state}. {standing.cause}")
+        if not matches(host, spec.hosts):
+            yield Reason("host-excluded", f"The job's --hosts leaves out {host}.")
+
+    async def mark(self, user: User, ask: commands.Mark) -> str:
+        answer = await self._door.mark(user, ask)
+        self.apply()
+        return answer
+
+    async def run(self) -> None:
+        while True:
+            if self._reloader.refresh():
+                self._tasks.yard.config = self._reloader.config
+            throttle.CAP.bytes_per_second = self._reloader.config.moves.bandwidth
+            try:
+                if await self._door.refresh():
+                    self._tasks.news.set()
+                self.apply()
+            except (OSError, SojournError) as error:
+                if self._complaint != (complaint := explain(error)):
+                    log.error("Cannot give way as is configured: %s.", complaint)
+                self._complaint = complaint
+            await asyncio.sleep(ROUND_SECONDS)
+
+    def apply(self) -> None:
+        state = self._door.standing.state
+        self._tasks.yard.gpus = self._door.standing.gpus
+        live = [task for task in self._tasks.held.values() if not task.dormant and not task.record.staged]
+        unwelcome = [task for task in live if not self._door.welcomes(task.spec.user.uid)]
+        dry_run = self._reloader.config.balance.dry_run
+        for task in live:
+            held = OWNER_HOLD in task.status.holds
+            if held and task not in unwelcome:
+                self._tell(task, Verb.RETURN, "goes on, since it is welcome here")
+            elif state is HostState.CLOSED and not (held or dry_run) and task.record.kill_at is None:
+                self._tell(task, Verb.YIELD, "is suspended, since the host has closed")
+        self._give_way(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
+
+    def _give_way(self, guests: list[Task]) -> None:
+        # CRIU needs a task to run a little, and one that is ending must have the use of its vacate time.
+        shares = {task.pod.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
+        for pod in self._lowered - shares.keys():
+            guest_priority.restore(pod)
+        for pod, share in shares.items():
+            if pod.populated():
+                guest_priority.lower(pod, share, again=pod in self._lowered)
+        self._lowered = set(shares)
+        # A weight counts only among siblings, and the owner's programs are siblings of all the pods together.
+        if (share := max(shares.values(), default=guest_priority.FULL)) != self._share:
+            guest_priority.set_weight(self._pods, share) if shares else guest_priority.dissolve(self._pods)
+            self._share = share
+
+    def _tell(self, task: Task, verb: Verb, words: str) -> None:
+        async def tell() -> None:
+            try:
+                if await self._tasks.tell(task, (Notice(secrets.randbits(63), verb),)):
+                    log.info("%s %s.", task.id, words)
+            finally:
+                self._telling.discard(task.id)
+
+        if task.id not in self._telling and task.still.is_set() and task.pod.alive:
+            self._telling.add(task.id)
+            spawn(tell())

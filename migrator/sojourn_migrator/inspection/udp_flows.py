@@ -1,0 +1,35 @@
+"""UDP exchanges with the site on sockets that are not connected. Only the host's masquerading knows of them."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from ipaddress import IPv4Address, IPv4Interface
+
+from pyroute2 import Conntrack
+from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
+
+from sojourn.model.reasons import Reason
+from sojourn_migrator.network import interface_names
+from sojourn_migrator.network.overlay import apart
+
+_SEEN_REPLY = 0x2
+
+
+def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
+    """`holders` is by local port. It blocks."""
+    own = IPv4Interface(address)
+
+    def answered() -> list[tuple[int, str, int]]:
+        with Conntrack() as table:
+            # The kernel picks them out: decoding all of a busy host's would take seconds of the freeze.
+            entries = table.dump_entries(tuple_orig=NFCTAttrTuple(saddr=str(own.ip), proto=socket.IPPROTO_UDP))
+            flows = (entry.tuple_orig for entry in entries if entry.status & _SEEN_REPLY)
+            return [
+                (flow.sport, flow.daddr, flow.dport)
+                for flow in flows
+                if (flow.proto, flow.saddr) == (socket.IPPROTO_UDP, str(own.ip))
+            ]
+
+    for port, peer, peer_port in apart(answered) if holders else ():
+        if port in holders and peer_port != interface_names.DNS_PORT and IPv4Address(peer) not in own.network:
+            problem = f"{holders[port]} has a UDP exchange with {peer} port {peer_port}, which would break."
+            yield Reason("outside-connection", f"{problem} The task can move once that is closed, or two minutes idle.")

@@ -1,0 +1,105 @@
+"""The dump of a plain process, by a keeper that has no pod. The process is left as it was unless it moves."""
+
+import itertools
+import os
+import re
+import select
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from sojourn.errors import SojournError
+from sojourn.system.procfs import read
+from sojourn_migrator.inspection import sockets
+from sojourn_migrator.keeper.dump import Dump
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux.process_identity import Stray
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, MOVE_HOLD, STRAYS_FILE, Baggage
+
+_BY_ITSELF = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGCHLD, signal.SIGTRAP)  # its copy gets its own
+_SENT_BY_PEOPLE = sum(1 << number - 1 for number in range(1, 32) if number not in _BY_ITSELF)
+
+
+class Foundling:
+    """Made before the keeper leaves the host's mount namespace."""
+
+    def __init__(self, stray: Stray) -> None:
+        self.pid = stray.pid
+        self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self._pinned = os.pidfd_open(stray.pid)
+        if not process_tree.is_alive(stray):
+            raise SojournError(f"Process {stray.pid} has ended.")
+
+    def require_alive(self) -> None:
+        """While it lives, its PID means no other process."""
+        if select.select([self._pinned], [], [], 0)[0]:
+            raise SojournError(f"Process {self.pid} has ended.")
+
+
+class StrayDump(Dump):
+    def __init__(self, custody: Custody, connection: object, foundling: Foundling) -> None:
+        self._foundling = foundling
+        self._members: list[Stray] = []
+        self._signals: list[int] = []
+        super().__init__(custody, connection)
+
+    def _prepare_criu(self) -> None:
+        syscalls.setns(self._foundling.host_mounts, syscalls.CLONE_NEWNS)
+
+    def _options(self) -> Any:
+        self._foundling.require_alive()
+        options = super()._options()
+        options.shell_job = True  # its session's leader stays behind
+        del options.irmap_scan_paths[:]
+        return options
+
+    async def _fence(self) -> bool:
+        self._foundling.require_alive()
+        pids = process_tree.tree(self._foundling.pid)
+        self._members = [member for member in map(process_tree.find, pids) if member]
+        if any(member.cgroup != self._custody.cgroup.parent.path for member in self._members):
+            raise SojournError("One of its processes changed its cgroup during the move.")
+        Path(STRAYS_FILE).write_bytes(msgspec.json.encode(self._members))
+        self._signals = self._pending_signals()
+        sockets.hang_up(pids)
+        return False
+
+    def seal(self) -> None:
+        """Anybody can still reach a plain process. What they have done to it since the dump, its copy would miss."""
+        penned = self._custody.cgroup.path
+        if any(process_tree.find(one.pid) != replace(one, cgroup=penned) for one in self._members):
+            raise SojournError("One of its processes was killed, or taken out of its cgroup, during the move.")
+        if self._pending_signals() != self._signals:
+            raise SojournError("It was sent a signal during the move, and gets it here.")
+        super().seal()
+
+    def _pending_signals(self) -> list[int]:
+        statuses = "".join(read(f"/proc/{member.pid}/status") for member in self._members)
+        return [int(mask, 16) & _SENT_BY_PEOPLE for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
+
+    def _hold(self) -> None:
+        process_tree.gather(self._custody.cgroup, process_tree.tree(self._foundling.pid))
+        super()._hold()
+
+    async def _let_go(self) -> None:
+        process_tree.release(self._custody.cgroup)
+        self._custody.holds.names.discard(MOVE_HOLD)
+
+    def _baggage(self, has_connections: bool) -> Baggage:
+        pids = process_tree.tree(self._foundling.pid)
+        threads = {thread for pid in pids for thread in process_tree.threads(pid)}
+        taken = threads | {int(leader) for pid in pids for leader in process_tree.stat_fields(pid)[2:4]}
+        ticks = sum(int(field) for pid in pids for field in process_tree.stat_fields(pid)[11:15])
+        return replace(
+            super()._baggage(has_connections),
+            shepherd_pid=next(pid for pid in itertools.count(FIRST_TASK_PID) if pid not in taken),
+            last_pid=max(threads),
+            input_ended=True,
+            cpu_seconds=ticks / os.sysconf("SC_CLK_TCK"),
+            clocks_ns=(time.monotonic_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)),
+        )

@@ -1,0 +1,33 @@
+"""Gets a userfaultfd for a running process of the task, which only that process can make."""
+
+import os
+from contextlib import suppress
+
+from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.linux.children import Children
+from sojourn_migrator.memory import layout, userfaultfd
+from sojourn_migrator.native import programs
+
+
+async def descriptor_of(pid: int, children: Children) -> int | None:
+    """No thread runs while the process has the descriptor, so none can see it, or fork with it."""
+    if tracing.SUPPORTED and _is_free(pid):
+        with suppress(OSError):
+            async with programs.seized(children, pid) as tracer:
+                if _is_free(pid) and await tracer.can_call(pid):
+                    return await _fetch(pid, tracer)
+    return None
+
+
+def _is_free(pid: int) -> bool:
+    return userfaultfd.is_unfiltered(pid) and process_tree.stat_fields(pid)[:1] != ["T"] and not layout.is_borrowed(pid)
+
+
+async def _fetch(pid: int, tracer: tracing.Tracer) -> int | None:
+    if (fd := await tracer.call(pid, "userfaultfd", userfaultfd.FOR_ANYBODY)) < 0:
+        return None
+    try:
+        with syscalls.borrowed(pid, fd) as ours:
+            return os.dup(ours)
+    finally:
+        await tracer.call(pid, "close", fd)

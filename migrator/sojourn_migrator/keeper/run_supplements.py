@@ -1,0 +1,100 @@
+"""Runs the supplements at their places in a dump and in a restore."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from sojourn.errors import SojournError, explain
+from sojourn_migrator import supplements
+from sojourn_migrator.keeper.freezer import Holds
+from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux.tracing import Tracer
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, IMAGES
+from sojourn_migrator.native import programs
+from sojourn_migrator.supplements.base import Stopped, Supplement
+
+log = logging.getLogger(__name__)
+# Making a decoder takes longer than most supplements do, so it is done before any freeze.
+_DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
+
+
+def stopped(custody: Custody, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
+    charter = custody.charter
+    # A shepherd that has adopted a plain process is also the parent of CRIU, whose PIDs are the lowest.
+    tree = (pid for pid in process_tree.tree(root) if plain or pid >= FIRST_TASK_PID)
+    living = [pid for pid in tree if process_tree.stat_fields(pid)[:1] != ["Z"]]
+    shepherd = None if plain else root
+    return Stopped(
+        living, charter.spec, shepherd, tracer, custody.children, charter.criu, Path(IMAGES), charter.network_fd
+    )
+
+
+def _image_name(name: str) -> str:
+    return f"sojourn-{name}.img"
+
+
+def _image(name: str) -> Path:
+    return Path(IMAGES, _image_name(name))
+
+
+class Saved:
+    """What the supplements have saved of one dump."""
+
+    def __init__(self, task: Stopped) -> None:
+        self._task = task
+        self.external = task.external
+        self._states: dict[Supplement[Any], object] = {}
+
+    async def add(self, supplement: Supplement[Any]) -> None:
+        if (state := await supplement.save(self._task)) is not None:
+            self._states[supplement] = state
+
+    def write(self) -> tuple[str, ...]:
+        """Returns the names of the supplements that a restore will need."""
+        for supplement, state in self._states.items():
+            supplement.mend(self._task, state)
+            _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
+        return tuple(supplement.name for supplement, state in self._states.items() if supplement.is_needed(state))
+
+    async def roll_back_without_criu(self, holds: Holds) -> None:
+        """CRIU was killed while the freezer held the task, so the task has run no instruction since the dump."""
+        if self._states:
+            try:
+                async with programs.seized(self._task.children, self._task.pids) as self._task.tracer:
+                    with holds.suspended():
+                        await self.roll_back()
+            except ProcessLookupError:
+                log.exception("The task could not be stopped for its rollback.")
+
+    async def roll_back_late(self) -> None:
+        """CRIU was killed before the freezer held the task, so the task has run on."""
+        self._states = {supplement: state for supplement, state in self._states.items() if supplement.rolls_back_late}
+        await self.roll_back()
+
+    async def roll_back(self) -> None:
+        while self._states:
+            supplement, state = self._states.popitem()
+            try:
+                await supplement.roll_back(self._task, state)
+            except Exception:  # the task must go on, with all else that can be put back
+                log.exception("The rollback of the task's state (%s) failed.", supplement.name)
+
+
+async def restore(
+    task: Stopped, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
+) -> None:
+    present = set(os.listdir(IMAGES))
+    for supplement in reversed(supplements.ALL):
+        takes_part = getattr(type(supplement), step) is not getattr(Supplement, step)
+        if takes_part and (supplement.name in names or _image_name(supplement.name) in present):
+            try:
+                state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
+                await getattr(supplement, step)(task, state)
+            except (OSError, msgspec.DecodeError) as error:
+                raise SojournError(
+                    f"The task's state ({supplement.name}) was not restored: {explain(error)}."
+                ) from None

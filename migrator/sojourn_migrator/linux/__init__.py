@@ -1,0 +1,1 @@
+"""Thin wrappers around system calls and /proc."""

@@ -1,0 +1,254 @@
+"""The system calls that Python 3.11 lacks, and those that a process makes before it turns into another."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import select
+import socket
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+from sojourn.model.record import User
+from sojourn.system.libc import checked, libc, syscall
+
+CLONE_NEWTIME, CLONE_FS, CLONE_NEWNS, CLONE_SYSVSEM = 0x80, 0x200, 0x20000, 0x40000
+CLONE_NEWUTS, CLONE_NEWIPC, CLONE_NEWPID, CLONE_NEWNET = 0x4000000, 0x8000000, 0x20000000, 0x40000000
+MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x2, 0x4, 0x8
+MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+PR_SET_SECUREBITS, PR_SET_THP_DISABLE = 28, 41
+AT_FDCWD, TIMER_ABSTIME, TIOCSPTLCK = -100, 1, 0x40045431
+SO_ATTACH_FILTER, TCP_REPAIR = 26, 19
+NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, UDIAG_SHOW_PEER, UNIX_DIAG_PEER = 4, 20, 0x4, 2
+DELETED = b" (deleted)"  # /proc appends this to the path of an unlinked file.
+INOTIFY_EVENT = struct.Struct("iIII")  # wd, mask, cookie, and the length of the name
+FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, PID
+UCRED = struct.Struct("iII")
+
+_SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP, _IFF_RUNNING = 0x8913, 0x8914, 0x1, 0x40
+_IFREQ = struct.Struct("16sH22x")
+
+_PUNCH_HOLE = 3
+KCMP_VM, KCMP_FILES, KCMP_FS, KCMP_SYSVSEM = 1, 2, 3, 6
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
+_AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = 0x4000, 0x1, 0x800
+_STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
+_CAPABILITY_VERSION = 0x20080522
+
+
+def compare(one: int, other: int, kind: int) -> int:
+    """Order two threads by a kernel object. The result is 0 if they share it, which they do not if one has gone."""
+    try:
+        return (0, -1, 1)[syscall("kcmp", one, other, kind, 0, 0)]
+    except ProcessLookupError:
+        return one - other
+
+
+def unshare(flags: int) -> None:
+    checked(libc.unshare(flags), "unshare")
+
+
+def setns(fd: int, flags: int) -> None:
+    checked(libc.setns(fd, flags), "setns")
+
+
+def mount(source: str | bytes, target: str | bytes, kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode()
+    checked(libc.mount(*arguments), target)
+
+
+def set_link(name: str, *, up: bool) -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        flags = _IFREQ.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, _IFREQ.pack(name.encode(), 0)))[1]
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, _IFREQ.pack(name.encode(), flags | _IFF_UP if up else flags & ~_IFF_UP))
+
+
+def is_running(link: str) -> bool:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        return bool(_IFREQ.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, _IFREQ.pack(link.encode(), 0)))[1] & _IFF_RUNNING)
+
+
+def punch(fd: int, offset: int, length: int) -> None:
+    checked(libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
+
+
+def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+            end = os.lseek(fd, start, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # a hole to the end
+                return
+            raise
+        yield start, end
+
+
+def inotify() -> int:
+    return checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
+
+
+def watch(fd: int, path: str | bytes, mask: int) -> int:
+    return checked(libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)), path)
+
+
+def events(fd: int) -> set[tuple[int, int]]:
+    """Some of those that wait, each a watch and a mask. Only of files: a folder's come with names."""
+    try:
+        return {event[:2] for event in INOTIFY_EVENT.iter_unpack(os.read(fd, 256 * INOTIFY_EVENT.size))}
+    except BlockingIOError:
+        return set()
+
+
+def poll(fd: int, wanted: int, seconds: float = 0) -> int:
+    """Return the events of one descriptor. An error and a hang-up are reported whatever is wanted."""
+    watch = select.poll()
+    watch.register(fd, wanted)
+    return sum(mask for _, mask in watch.poll(1000 * seconds))
+
+
+def prctl(option: int, *arguments: int) -> int:
+    return checked(libc.prctl(option, *(*arguments, 0, 0, 0, 0)[:4]), "prctl")
+
+
+def forgo_huge_pages() -> None:
+    prctl(PR_SET_THP_DISABLE, 1)
+
+
+@contextmanager
+def borrowed(pid: int, fd: int) -> Iterator[int]:
+    """Another process's descriptor: the same open file, with its offset, flags and locks."""
+    process = os.pidfd_open(pid)
+    try:
+        ours = syscall("pidfd_getfd", process, fd, 0)
+    finally:
+        os.close(process)
+    try:
+        yield ours
+    finally:
+        os.close(ours)
+
+
+def _statx(fd: int, flags: int, mask: int) -> bytes:
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    checked(libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")
+    return buffer.raw
+
+
+def fresh_status(fd: int) -> os.stat_result:
+    """From the share's server, and not from what this host remembers."""
+    _statx(fd, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS)
+    return os.fstat(fd)
+
+
+def identity(link: str) -> tuple[int, int]:
+    """Device and inode of what a link in /proc leads to, even on a user's FUSE mount, which tells root nothing."""
+    try:
+        status = os.stat(link)
+    except PermissionError:
+        fd = os.open(link, os.O_PATH)
+        try:
+            with open(f"/proc/self/fdinfo/{fd}") as info:
+                inode = next(int(line[4:]) for line in info if line.startswith("ino:"))
+            return os.makedev(*_STATX_DEVICE.unpack(_statx(fd, 0, 0))), inode  # asked for nothing, it gives the device
+        finally:
+            os.close(fd)
+    return status.st_dev, status.st_ino
+
+
+def file_type(link: str | bytes) -> int:
+    """Of what a link in /proc leads to, as `stat.S_IFMT` gives it. A share is not asked, so it cannot hang or deny."""
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    result = libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
+    if result < 0 and ctypes.get_errno() != errno.ENOENT:  # a user's FUSE mount tells root nothing
+        return stat.S_IFREG
+    checked(result, link)
+    return stat.S_IFMT(_STATX_MODE.unpack_from(buffer)[0])
+
+
+def file_system(link: str) -> int:
+    """The magic number of the file system that a file is on, or 0 if that is not told."""
+    buffer = (ctypes.c_long * 32)()
+    return 0 if libc.statfs(os.fsencode(link), buffer) else int(buffer[0])
+
+
+def birth_ns(link: bytes) -> int:
+    """It is 0 where the file system does not record it."""
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    checked(libc.statx(AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
+    seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
+    return int(seconds * 10**9 + nanoseconds)
+
+
+def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
+    """Reading through this descriptor leaves the access time alone, if the caller owns the file or is root."""
+    try:
+        return os.open(path, flags | os.O_NOATIME, dir_fd=folder)
+    except PermissionError:
+        return os.open(path, flags, dir_fd=folder)
+
+
+@contextmanager
+def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
+    """A descriptor of a folder, and its entries. No link is followed, and no access time changes."""
+    fd = open_unseen(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
+    try:
+        with os.scandir(fd) as entries:
+            yield fd, entries
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def without_capabilities() -> Iterator[None]:
+    """For a thread that has a user's ids and has kept root's capabilities."""
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    checked(libc.capget(header, sets), "capget")
+    checked(libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])), "capset")
+    try:
+        yield
+    finally:
+        checked(libc.capset(header, sets), "capset")
+
+
+def close_all_but(keep: set[int]) -> None:
+    edges = [-1, *sorted(keep), 2**31 - 1]
+    for low, high in pairwise(edges):
+        if low + 1 < high:
+            os.closerange(low + 1, high)
+
+
+def become(user: User) -> None:
+    os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(user.uid, user.uid, user.uid)
+
+
+@contextmanager
+def opening_as(uid: int) -> Iterator[None]:
+    """Files are opened under this uid meanwhile, by the calling thread alone."""
+    former = libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        libc.setfsuid(former)
+
+
+@contextmanager
+def acting_as(user: User) -> Iterator[None]:
+    """For a process with one thread. The saved ids stay root's, so a user's FUSE mount stays closed."""
+    groups = os.getgroups()
+    os.setgroups(user.groups)
+    os.setegid(user.gid)
+    os.seteuid(user.uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.setgroups(groups)

@@ -1,0 +1,1 @@
+"""The messages and records that migrators, keepers and user helpers exchange."""

@@ -1,0 +1,22 @@
+"""The configuration that a migrator passes to a new keeper on its standard input."""
+
+from sojourn.model.record import Record
+from sojourn.model.tasks import TaskSpec
+from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.linux.process_identity import Stray
+
+
+class Charter(Record, frozen=True):
+    """What a keeper is started with."""
+
+    spec: TaskSpec
+    folder: str
+    cgroup: str
+    keeper_cgroup: str
+    network_fd: int
+    link: str
+    criu: Build
+    output_limit_bytes: int
+    names_file: str
+    stray: Stray | None = None
+    barred_devices: tuple[str, ...] = ()  # GPUs that are not the task's

@@ -1,0 +1,295 @@
+"""The destination's shell around `sojourn.protocol.destination`: reserve, receive, restore, and take the baton."""
+
+import asyncio
+import logging
+import socket
+import time
+from dataclasses import dataclass, field
+
+from sojourn.background import spawn
+from sojourn.errors import Kind, SojournError, explain
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.protocol import Verdict, destination
+from sojourn.protocol.destination import Do, Phase
+from sojourn.rpc.zmq_transport import Origin, Wire
+from sojourn_migrator import failpoints
+from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
+from sojourn_migrator.inspection import open_files
+from sojourn_migrator.inspection.user_helper import Deputy
+from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.preflight.file_checks import DestinationFiles
+from sojourn_migrator.refusal import bounded
+from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.stream.checksum_sink import Intake
+from sojourn_migrator.stream.tcp_connection import Receiver
+from sojourn_migrator.stream.unpacker import Unpacker
+from sojourn_migrator.supplements import features
+from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.task import Task
+
+log = logging.getLogger(__name__)
+MAX_ARRIVALS = 16
+PATIENCE_SECONDS = 20.0  # with a silent source, while nothing has been promised
+_INQUIRY_SECONDS = 2.0
+
+
+class ArrivalRecord(Record, frozen=True):
+    move: str
+    source: str
+    pod: str | None  # none for a check
+    state: destination.State
+
+
+@dataclass
+class Arrivals:
+    tasks: Tasks
+    wire: Wire
+    journal: Journal[ArrivalRecord]
+    under_way: dict[str, "Arrival"] = field(default_factory=dict)
+
+    def recover(self, by_pod: dict[str, Task]) -> set[str]:
+        """Returns the pods whose fate is a move's to decide."""
+        records = self.journal.recover()
+        for entry, record in records:
+            arrival = Arrival(self, entry, record, by_pod.get(record.pod or ""))
+            spawn(arrival.feed(destination.Restarted()))
+            spawn(arrival.watch_source())
+        return {record.pod for _, record in records if record.pod}
+
+    def is_on(self, origin: Origin, move: str) -> bool:
+        arrival = self.under_way.get(move)
+        return arrival is not None and arrival.source == origin.member.host and arrival.state.undecided
+
+    async def offer(self, origin: Origin, ask: migration.Offer) -> migration.Reasons:
+        objection = await host_checks.criu_objection(ask, self.tasks.yard)
+        if ask.move in self.under_way:
+            raise SojournError("That move has been offered before.")
+        active = [arrival for arrival in self.under_way.values() if arrival.state.undecided]
+        for stale in active:  # a newer offer of the same task shows that the older one was given up
+            # The balancer decides between two restores of one epoch.
+            rival = ask.restores and stale.offer and stale.offer.epoch == ask.epoch
+            if stale.offer and stale.offer.spec.task == ask.spec.task and stale.offer.epoch <= ask.epoch and not rival:
+                await stale.feed(destination.Failed((Reason("interrupted", "A newer move took its place."),)))
+        offers = [arrival.offer for arrival in active if arrival.offer and arrival.state.undecided]
+        reserved = sum(o.memory_bytes for o in offers), sum(o.disk_bytes for o in offers)
+        reasons = list(host_checks.check_host(ask, self.tasks.yard, *reserved, objection))
+        if self.tasks.knows(ask.spec.task):
+            reasons.append(Reason("busy", f"{self.tasks.host} is still settling its last move. Try again soon."))
+        if len(offers) >= MAX_ARRIVALS:
+            return (Reason("busy", f"{MAX_ARRIVALS} tasks are arriving at {self.tasks.host} already. Try again soon."),)
+        if not reasons or ask.check_only:
+            record = ArrivalRecord(ask.move, origin.member.host, None, destination.begin(ask.epoch)[0])
+            reasons += await Arrival(self, self.journal.entry(ask.move), record, None).prepare(ask)
+        return bounded(reasons)
+
+    async def compare(self, origin: Origin, ask: migration.Compare) -> migration.Comparison:
+        return await self._receiving(origin, ask.move).files.compare(ask)
+
+    async def seek(self, origin: Origin, ask: migration.Seek) -> tuple[bool, ...]:
+        return await self._receiving(origin, ask.move).files.seek(ask)
+
+    def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
+        return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
+
+    async def restore(self, origin: Origin, ask: migration.Restore) -> migration.Reasons:
+        return await self._receiving(origin, ask.move).restore(ask)
+
+    async def go(self, origin: Origin, ask: migration.Go) -> migration.Answer:
+        arrival = self.under_way.get(ask.move)
+        if arrival is None or arrival.source != origin.member.host:
+            # Never "it never ran": only a wiped journal forgets a move that its source is not finished with.
+            reason = Reason("in-doubt", f"{self.tasks.host} has no record of the move.")
+            return migration.Answer(Verdict.UNDECIDED, (reason,))
+        return await arrival.go(ask.epoch)
+
+    async def close(self, origin: Origin, ask: migration.Close) -> None:
+        if (arrival := self.under_way.get(ask.move)) and arrival.source == origin.member.host:
+            await arrival.feed(destination.SourceFinished())
+
+    def _receiving(self, origin: Origin, move: str) -> "Arrival":
+        if not self.is_on(origin, move) or self.under_way[move].state.phase is not Phase.RECEIVING:
+            raise SojournError(f"The migrator on {self.tasks.host} gave the move up.", Kind.UNANSWERED)
+        return self.under_way[move]
+
+
+class Arrival:
+    def __init__(self, all_: Arrivals, entry: Entry[ArrivalRecord], record: ArrivalRecord, task: Task | None) -> None:
+        self._all, self._entry, self._task, self._move = all_, entry, task, record.move
+        self.source, self.state = record.source, record.state
+        self.offer: migration.Offer | None = None
+        self._turn = asyncio.Lock()  # one step at a time, with its instructions
+        self._deputy: Deputy | None = None
+        self._receiver: Receiver | None = None
+        self._receiving: asyncio.Task[None] | None = None
+        self._resumed_at: float | None = None
+        all_.under_way[record.move] = self
+
+    async def prepare(self, offer: migration.Offer) -> migration.Reasons:
+        tasks, self.offer = self._all.tasks, offer
+        self._deputy = Deputy(offer.spec.user, tasks.host)
+        self.files = DestinationFiles(self._deputy, tasks.host, offer.spec.user.name)
+        spawn(self.watch_source())
+        if refusal := await tasks.admission(offer.spec.user):  # before anything is done as the user
+            await self.feed(destination.SourceFinished())
+            return (refusal,)
+        try:
+            async with self._turn:
+                if not self.state.undecided:
+                    raise SojournError("The move was given up.")
+                await self._deputy.start()
+                if not offer.check_only:
+                    self._task = await tasks.reserve(
+                        offer.spec,
+                        self.state.epoch,
+                        moves=offer.moves + 1,
+                        checkpoints=offer.checkpoints,
+                        rewind=offer.rewind,
+                    )
+                    await failpoints.reach("reserved")
+                    await self._journal()
+                    if offer.names:
+                        tasks.yard.directory.learn(offer.names)
+                    await self._task.pod.build(offer.spec, first=False)
+                    await self._task.pod.call(keeper.PrepareRestore(), 40.0)
+                    await self._task.pod.features()  # now, and not in the freeze
+                    await failpoints.reach("built")
+                    most_bytes = max(offer.memory_bytes, host_checks.spare_memory_bytes(tasks.yard))
+                    self._unpacker = Unpacker(self._task.pod.inside, tasks.yard.criu, most_bytes)
+                    if not offer.hides:
+                        await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
+                self._receiver = Receiver(offer.stream_key, None if offer.check_only else Intake(self._unpacker))
+        except (SojournError, OSError) as error:
+            await self.feed(destination.SourceFinished())  # it cannot get past an offer that failed
+            raise SojournError(f"{tasks.host} could not prepare for the task: {explain(error)}.") from None
+        return ()
+
+    def admit_stream(self, connection: socket.socket, proof: bytes) -> bool:
+        if self._receiver is None or not self._receiver.admits(connection, proof):
+            return False
+        self._receiving = spawn(asyncio.to_thread(self._receiver.run))
+        return True
+
+    async def restore(self, ask: migration.Restore) -> migration.Reasons:
+        await self.feed(destination.RestoreAsked())
+        try:
+            reasons = await self._restore(ask)
+        except (SojournError, OSError) as error:
+            reasons = (self._failure(error),)
+        await self.feed(destination.Failed(reasons) if reasons else destination.Restored())
+        return () if self.state.phase is Phase.READY else self.state.reasons or (self._failure("It was discarded"),)
+
+    async def _restore(self, ask: migration.Restore) -> migration.Reasons:
+        if self._task is None or self._receiver is None or not self._receiver.complete:
+            raise SojournError("The page stream is not complete.")
+        pod, ledger, image_bytes = self._task.pod, self._unpacker.pages.ledger, self._unpacker.image_bytes
+        needs = features.of_images(ask.baggage.supplements)
+        if unmet := features.against_host(needs, await pod.features(), self._all.tasks.host):
+            return tuple(unmet)
+        await asyncio.to_thread(ledger.check)
+        await pod.call(keeper.Restore(ask.baggage, image_bytes), keeper.CRIU_SECONDS)
+
+        async def check_images() -> None:
+            if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
+                await asyncio.to_thread(ledger.check, missing_ok=True)  # an adopted process's clocks are taken away
+
+        looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec)
+        _, restored = await asyncio.gather(check_images(), looking)
+        for pid, _ in sorted(ask.outline.parents.items() - restored.parents.items())[:1]:
+            problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
+            return (Reason("family", f"{problem} The task can move once that process has ended."),)
+        return await self.files.verify(restored, ask.outline.kernel_uses, bytes(pod.folder / keeper.IMAGES / LOG_FILE))
+
+    async def go(self, epoch: int) -> migration.Answer:
+        await self.feed(destination.Go(epoch))
+        async with self._turn:  # a verdict is given only once it is on disk
+            running = None if self._resumed_at is None else time.monotonic() - self._resumed_at
+            return migration.Answer(self.state.verdict, self.state.reasons, running)
+
+    async def feed(self, event: destination.Event | None) -> None:
+        async with self._turn:
+            while event is not None:
+                self.state, instructions = destination.step(self.state, event)
+                event = None
+                for instruction in instructions:
+                    match instruction:
+                        case Do.JOURNAL:
+                            await self._journal()
+                        case Do.RESUME:
+                            event = await self._resume()
+                        case Do.DISCARD:
+                            await self._discard()
+                        case Do.FORGET:
+                            await self._forget()
+                        case Do.RESTORE:
+                            pass  # `restore` goes on to it outside the turn, so that the move can end meanwhile
+
+    async def watch_source(self) -> None:
+        wire, heard_at = self._all.wire, time.monotonic()
+        while True:
+            await asyncio.sleep(_INQUIRY_SECONDS)
+            if self.state.phase is Phase.FORGOTTEN:
+                return
+            try:
+                if not await wire.ask_migrator(
+                    self.source, migration.Inquire(self._move, of_source=True), _INQUIRY_SECONDS
+                ):
+                    await self.feed(destination.SourceFinished())
+                heard_at = time.monotonic()
+            except SojournError:
+                if time.monotonic() - heard_at > PATIENCE_SECONDS:
+                    message = f"{self._all.tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
+                    await self.feed(destination.Failed((Reason("interrupted", message),)))
+
+    async def _journal(self) -> None:
+        if self._task:  # a check leaves no trace
+            await self._entry.write(ArrivalRecord(self._move, self.source, self._task.pod.name, self.state))
+
+    async def _resume(self) -> destination.Event | None:
+        if self._task is None:
+            return destination.Resumed()  # it was admitted, and has left since
+        await failpoints.reach("accepted")
+        try:
+            if never := await self._task.pod.call(keeper.Resume()):
+                return destination.Stillborn(bounded([self._failure(never)]))
+            self._resumed_at = time.monotonic()
+        except SojournError as error:
+            if self._task.pod.alive:
+                log.warning("Waiting to resume %s. %s", self._task.id, error)
+                return None  # the source says go again
+        await failpoints.reach("resumed")
+        await self._all.tasks.admit(self._task)
+        log.info("%s has arrived from %s.", self._task.id, self.source)
+        self._release()
+        return destination.Resumed()
+
+    async def _discard(self) -> None:
+        self._release()
+        if self._receiving:
+            await asyncio.wait([self._receiving])  # or it could write into a pod that is being removed
+        if self._task:
+            await self._all.tasks.discard(self._task)
+
+    async def _forget(self) -> None:
+        if self._task and self._task.record.admitted and self._task.pod.alive:
+            await self._all.tasks.refresh(self._task, keeper.Relock())
+        self._release()
+        await self._entry.drop()
+        del self._all.under_way[self._move]
+
+    def _release(self) -> None:
+        if self._deputy:
+            self._deputy.close()
+        if self._receiver:
+            self._receiver.close()
+            self._receiver = None
+
+    def _failure(self, error: Exception | str) -> Reason:
+        text = error.rstrip(".") if isinstance(error, str) else explain(error)
+        if not text.startswith("CRIU") or self._task is None:
+            return Reason("failed", f"{text} (on {self._all.tasks.host}).")
+        return Reason(
+            "criu",
+            f"{text}. Its log is {self._task.pod.save_criu_log(self._task.spec.user.uid)} on {self._all.tasks.host}.",
+        )

@@ -1,0 +1,316 @@
+"""The source's shell around `sojourn.protocol.source`: it journals, hands the task over, and cleans up."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from sojourn.background import quietly, spawn
+from sojourn.errors import Kind, SojournError, explain
+from sojourn.messages import task_requests
+from sojourn.model.moves import Manner, MoveInfo, Outcome
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.model.selectors import check_host
+from sojourn.protocol import Verdict, source
+from sojourn.protocol.source import Do, Phase
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import Wire
+from sojourn_migrator import failpoints
+from sojourn_migrator.cluster.heartbeat import Reporter
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.move.live_transfer import Shipment
+from sojourn_migrator.move.move_stats import Experience
+from sojourn_migrator.move.transfer import ANSWER_SECONDS, Courier
+from sojourn_migrator.refusal import Refusal, bounded
+from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.tasks.manager import ENDED, Tasks
+from sojourn_migrator.tasks.operation import Aborted, Transit
+from sojourn_migrator.tasks.task import Task
+
+log = logging.getLogger(__name__)
+R = TypeVar("R")
+MAX_DEPARTURES = 16
+_AS_CONFIGURED = Manner()
+_FAILPOINTS = {  # each comes before that instruction
+    (Phase.CHECKING, Do.CHECK): "begun",
+    (Phase.RESTORING, Do.ASK_RESTORE): "sent",
+    (Phase.SEALING, Do.SEAL): "ready",
+    (Phase.HANDED_OVER, Do.JOURNAL): "sealed",
+    (Phase.HANDED_OVER, Do.SAY_GO): "handed-over",
+    (Phase.OVER, Do.KILL_COPY): "moved",
+    (Phase.OVER, Do.FINISH): "cleaned",
+}
+
+
+class DepartureRecord(Record, frozen=True):
+    info: MoveInfo
+    pod: str
+    state: source.State
+
+
+@dataclass
+class Departures:
+    tasks: Tasks
+    wire: Wire
+    journal: Journal[DepartureRecord]
+    reporter: Reporter
+    under_way: dict[str, "Departure"] = field(default_factory=dict)
+    experience: Experience = field(default_factory=Experience)
+
+    def recover(self, by_pod: dict[str, Task]) -> set[str]:
+        """Returns the pods whose fate is a move's to decide."""
+        records = self.journal.recover()
+        for entry, record in records:
+            departure = Departure(self, entry, record, by_pod.get(record.pod))
+            spawn(departure.run(source.step(record.state, source.Restarted())))
+        return {record.pod for _, record in records}
+
+    def begin(
+        self,
+        task: Task,
+        destination: str,
+        why: str,
+        check_only: bool = False,
+        move_locks: bool = False,
+        manner: Manner = _AS_CONFIGURED,
+    ) -> MoveInfo:
+        host = self.tasks.host
+        check_host(destination, self.wire.members.hosts())
+        if destination == host:
+            raise SojournError(f"{task.id} is already on {host}.", Kind.USAGE)
+        if hindrance := task.hindrance:
+            raise SojournError(f"{task.id} {hindrance}, so it cannot move.", Kind.REFUSED)
+        info = self.new_move(task.id, task.spec.user.uid, task.record.epoch, destination, why)
+        info = replace(info, pid=task.record.stray.pid if task.record.stray else None)
+        shipment = Shipment(info, task, self.tasks.yard, self.wire, self.experience, manner, move_locks)
+        return self.launch(info, shipment, task, check_only)
+
+    def new_move(self, task: str, uid: int, epoch: int, destination: str, why: str) -> MoveInfo:
+        host = self.tasks.host
+        if len(self.under_way) >= MAX_DEPARTURES:
+            raise SojournError(f"{MAX_DEPARTURES} tasks are leaving {host} already. Try again soon.", Kind.REFUSED)
+        return MoveInfo(
+            secrets.token_hex(6), task, host, destination, Outcome.UNKNOWN, time.time(), epoch, why[:500], uid=uid
+        )
+
+    def launch(self, info: MoveInfo, courier: Courier, task: Task | None, check_only: bool) -> MoveInfo:
+        first = source.begin(info.epoch, check_only)
+        record = DepartureRecord(info, task.pod.name if task else "", first[0])
+        spawn(Departure(self, self.journal.entry(info.move), record, task, courier).run(first))
+        return info
+
+
+class Departure:
+    def __init__(
+        self,
+        all_: Departures,
+        entry: Entry[DepartureRecord],
+        record: DepartureRecord,
+        task: Task | None,
+        courier: Courier | None = None,
+    ) -> None:
+        """A restore has no task here, and a move that was recovered from the journal has no courier."""
+        self._all, self._entry, self._pod_name, self._found, self._courier = all_, entry, record.pod, task, courier
+        self._info, self._state = record.info, record.state
+        self.over = asyncio.Event()
+        self._handed_over_at: float | None = None
+        self._resumed_at: float | None = None
+        self._overruled: source.Answered | None = None
+        self.task, self.destination, self.is_restore = task, record.info.destination, not record.pod
+        all_.under_way[record.info.move] = self
+        self.transit = task.begin_transit() if task else Transit()
+        if not record.state.undecided:
+            self.transit.commit()
+        if task:
+            task.destination = record.info.destination
+
+    @property
+    def _carrying(self) -> Courier:
+        assert self._courier is not None  # a recovered move only ends
+        return self._courier
+
+    @property
+    def _bytes_sent(self) -> int:
+        return self._courier.bytes_sent if self._courier else 0
+
+    @property
+    def _frozen_at(self) -> float | None:
+        return self._courier.frozen_at if self._courier else None
+
+    @property
+    def _offered(self) -> bool:
+        return self._courier is None or self._courier.offered
+
+    def overrule(self, verdict: Verdict, *reasons: Reason) -> None:
+        """Stands for the destination's answer to *go*."""
+        self._overruled = source.Answered(verdict, reasons)
+
+    def progress(self) -> task_requests.Progress:
+        since = self._handed_over_at
+        doubt = time.monotonic() - since if since is not None and self._state.phase is Phase.HANDED_OVER else 0.0
+        info = replace(self._info, outcome=Outcome.UNKNOWN, bytes_sent=self._bytes_sent)
+        return task_requests.Progress(
+            info, False, self._state.phase, self._courier.bytes_expected if self._courier else 0, doubt
+        )
+
+    async def run(self, step: source.Step) -> None:
+        actions: dict[Do, Callable[[], Awaitable[source.Event | None]]] = {
+            Do.JOURNAL: self._journal,
+            Do.CHECK: lambda: self._carrying.check(self._state.check_only),
+            Do.COPY_AHEAD: lambda: self._carrying.copy_ahead(),  # noqa: PLW0108 (a recovered move has no courier)
+            Do.FREEZE: lambda: self._carrying.freeze(),  # noqa: PLW0108
+            Do.ASK_RESTORE: lambda: self._carrying.ask_restore(),  # noqa: PLW0108
+            Do.SEAL: lambda: self._carrying.seal(),  # noqa: PLW0108
+            Do.SAY_GO: self._say_go,
+            Do.PAUSE: lambda: asyncio.sleep(0.2),
+            Do.RESUME: self._resume,
+            Do.KILL_COPY: self._kill_copy,
+            Do.FINISH: self._finish,
+        }
+
+        async def carry_out(instruction: Do) -> source.Event | None:
+            if failpoint := _FAILPOINTS.get((self._state.phase, instruction)):
+                await failpoints.reach(failpoint)
+            return await actions[instruction]()
+
+        while not self.over.is_set():
+            self._state, instructions = step
+            if not self._state.undecided:
+                self.transit.commit()
+            if self._found:
+                self._found.step = self._state.phase
+            event: source.Event | None = None
+            try:
+                for instruction in instructions:
+                    if self._state.undecided and instruction is not Do.JOURNAL:
+                        event = await self.transit.run(partial(carry_out, instruction))
+                    else:
+                        event = await carry_out(instruction)
+            except Aborted as aborted:
+                event = source.Aborted(aborted.reason)
+            except Exception as error:
+                event = self._failure(error)
+                if self._state.phase is Phase.OVER:  # the outcome stands, and its clean-up must happen
+                    log.error("Cannot finish the move of %s yet. %s", self._info.task, event.reasons[0].message)
+                    await asyncio.sleep(1)
+                    event = source.Restarted()
+            step = source.step(self._state, event or source.Done(self._state.phase))
+
+    def _failure(self, error: Exception) -> source.Failed:
+        if isinstance(error, Refusal):
+            return source.Failed(error.reasons, foreseen=self._state.phase is not Phase.RESTORING)
+        if not isinstance(error, SojournError | OSError):
+            log.exception("The move of %s met a bug.", self._info.task)
+        reason = Reason("failed", f"{explain(error)}.")
+        if self._found and not (
+            process_tree.is_alive(stray) if (stray := self._found.record.stray) else self._found.pod.alive
+        ):
+            reason = ENDED
+        elif isinstance(error, SojournError) and error.silence:
+            reason = Reason("interrupted" if self._offered else "unreachable", str(error))
+        elif str(error).startswith("CRIU") and self._found:
+            path = self._found.pod.save_criu_log(self._found.spec.user.uid)
+            reason = Reason("criu", f"{error} Its log is {path} on {self._info.source}.")
+        return source.Failed(bounded([reason]))
+
+    async def _journal(self) -> None:
+        if self._state.phase is Phase.OVER and self._info.total_seconds is None:
+            self._info = replace(self._info, bytes_sent=self._bytes_sent, total_seconds=self._total_seconds())
+            if self._frozen_at and self._resumed_at:
+                self._info = replace(self._info, freeze_seconds=round(self._resumed_at - self._frozen_at, 4))
+                self._carrying.resumed(self._resumed_at)
+            if self._courier:
+                self._info = replace(self._info, phases=tuple(self._courier.phases))
+        try:
+            await self._entry.write(DepartureRecord(self._info, self._pod_name, self._state))
+        except OSError:  # only a first write fails, so this move never began, and there is nothing to remember
+            if self._state.phase is not Phase.OVER:
+                raise
+
+    def _total_seconds(self) -> float:
+        return round(max(0.0, time.time() - self._info.started_at), 4)
+
+    async def _say_go(self) -> source.Answered:
+        if self._overruled:
+            return self._overruled
+        self._handed_over_at = self._handed_over_at or time.monotonic()
+        if task := self._found:
+            task.frozen, task.handed_over_at = True, self._handed_over_at
+        try:
+            answer = await self._ask(migration.Go(self._info.move, self._state.epoch), ANSWER_SECONDS)
+        except SojournError as error:
+            answer = migration.Answer(Verdict.UNDECIDED, (Reason("in-doubt", str(error)),))
+        if answer.verdict is Verdict.UNDECIDED and answer.reasons != self._info.reasons:
+            self._info = replace(self._info, reasons=bounded(answer.reasons))
+            causes = " ".join(reason.message for reason in answer.reasons)
+            log.warning(
+                "%s is held still until %s says whether it runs there. %s",
+                self._info.task,
+                self._info.destination,
+                causes,
+            )
+        if answer.running_seconds is not None:
+            self._resumed_at = time.monotonic() - answer.running_seconds
+        return source.Answered(answer.verdict, bounded(answer.reasons))
+
+    async def _resume(self) -> None:
+        if self._courier:
+            self._courier.close()
+        if (task := self._found) is None:
+            return
+        epoch = max(self._state.epoch, task.record.epoch)  # the balancer may have raised it
+        if (task.record.epoch, task.record.reasons) != (epoch, self._state.reasons):
+            await task.amend(epoch=epoch, reasons=self._state.reasons)
+        if task.record.stray:
+            await self._all.tasks.let_go(task)
+        elif task.pod.alive and not self._state.check_only:
+            try:
+                await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
+            except SojournError:
+                if task.pod.alive:
+                    raise
+        if self._frozen_at and self._info.freeze_seconds is None:
+            self._info = replace(self._info, freeze_seconds=round(time.monotonic() - self._frozen_at, 4))
+
+    async def _kill_copy(self) -> None:
+        self._all.tasks.remember(self._info.task, self._info.destination)
+        if self._found:
+            await quietly(self._found.pod.call(keeper.Replay(), 1.0), SojournError)
+            self._found.pod.kill_stray()
+            await self._all.tasks.discard(self._found)
+
+    async def _finish(self) -> None:
+        state = self._state
+        if self._found:
+            self._found.end_transit()
+        info = replace(self._info, outcome=state.outcome, reasons=state.reasons, epoch=state.epoch)
+        if self._courier and (foreseen := self._courier.estimate):
+            freeze, total = round(foreseen.freeze_seconds, 4), round(foreseen.total_seconds, 4)
+            info = replace(info, mode=foreseen.mode, predicted_freeze_seconds=freeze, predicted_total_seconds=total)
+            info = replace(info, predicted_bytes=round(foreseen.sent_bytes))
+        log.info("%s", info.sentence)
+        if self._courier:
+            info = replace(info, reasons=info.reasons or bounded(self._courier.notes))
+            self._courier.close()
+        await self._all.reporter.record(info, for_history=not state.check_only)
+        await self._entry.drop()
+        closing = spawn(quietly(self._ask(migration.Close(info.move), ANSWER_SECONDS), SojournError))
+        if self._offered:  # so that the same move can be tried again at once
+            await asyncio.wait([closing], timeout=0.5)
+        if task := self._found:
+            task.destination = task.handed_over_at = None
+            task.still.set()
+        await self._all.reporter.flush()
+        del self._all.under_way[info.move]
+        self.over.set()
+
+    async def _ask(self, ask: envelope.Ask[R], timeout_seconds: float) -> R:
+        return await self._all.wire.ask_migrator(self._info.destination, ask, timeout_seconds)

@@ -1,0 +1,129 @@
+"""Steps 1 to 4 of a move, whether its source is a live task or a checkpoint. Any of them may simply fail."""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from sojourn.errors import Kind, SojournError
+from sojourn.model import move_estimate
+from sojourn.model.moves import MoveInfo, Stage
+from sojourn.model.reasons import Reason
+from sojourn.rpc import envelope
+from sojourn.rpc.versions import PAGE_STREAM
+from sojourn.rpc.zmq_transport import Wire
+from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS
+from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.stream.pieces import Chunks
+from sojourn_migrator.supplements import features
+from sojourn_migrator.tasks.vacate_deadline import Curfew
+
+R = TypeVar("R")
+ANSWER_SECONDS = 5.0
+_PULSE_SECONDS = 1.0
+
+
+class Courier(ABC):
+    _baggage: keeper.Baggage
+    _outline: migration.Outline
+    _abilities: migration.Abilities  # of the destination
+
+    def __init__(self, info: MoveInfo, wire: Wire) -> None:
+        self._info, self._wire = info, wire
+        self._stream_key = secrets.token_bytes(tcp_connection.KEY_BYTES)
+        self._sender: tcp_connection.Sender | None = None
+        self.offered, self.bytes_expected = False, 0
+        self.curfew, self._began_at = Curfew(), time.monotonic()
+        self.notes: tuple[Reason, ...] = ()  # for the user, if the move is made
+        self.estimate: move_estimate.Estimate | None = None
+        self.phases: list[Stage] = []
+        self._marked_at, self._marked_bytes = time.monotonic(), 0
+
+    @abstractmethod
+    async def check(self, check_only: bool) -> None: ...
+
+    @abstractmethod
+    async def copy_ahead(self) -> None: ...
+
+    @abstractmethod
+    async def freeze(self) -> None: ...
+
+    @abstractmethod
+    async def seal(self) -> None:
+        """Makes sure that no other copy can run by itself."""
+
+    @property
+    def frozen_at(self) -> float | None:
+        return None
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._sender.bytes_sent if self._sender else 0
+
+    def mark(self, phase: str, at: float | None = None) -> None:
+        """It has ended."""
+        now, frozen = at or time.monotonic(), self.frozen_at is not None and self.frozen_at <= self._marked_at
+        sent = 0 if at else self.bytes_sent - self._marked_bytes
+        self.phases.append(Stage(phase, round(max(0.0, now - self._marked_at), 4), sent, frozen))
+        self._marked_at, self._marked_bytes = now, self._marked_bytes + sent
+
+    def resumed(self, at: float) -> None:
+        self.mark("hand over", at)
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
+
+    async def ask_restore(self) -> None:
+        restore = migration.Restore(self._info.move, self._baggage, self._outline)
+        if reasons := await self._while_alive(self._ask(restore, keeper.CRIU_SECONDS)):
+            raise Refusal(reasons)
+        self.mark("restore")
+
+    async def _greet(self) -> None:
+        """The first word to a peer finds out quickly whether it is there at all."""
+        self._abilities = await features.listed(self._ask(migration.Greet(), 2.0), migration.Abilities())
+
+    def _unmet(self, needs: features.Needs) -> list[Reason]:
+        return features.against_host(needs, self._abilities.features, self._info.destination)
+
+    async def _offer(self, offer: migration.Offer) -> migration.Reasons:
+        self.offered, self.bytes_expected = True, offer.memory_bytes + offer.disk_bytes
+        offer = replace(offer, stream_version=PAGE_STREAM.common(self._abilities.stream_version))
+        return await self._while_alive(self._ask(offer, keeper.CRIU_SECONDS))
+
+    async def _connect(self) -> None:
+        self._sender = self._sender or await tcp_connection.connect(
+            self._wire, self._info.destination, self._info.move, self._stream_key
+        )
+
+    async def _compare(self, ask: migration.Compare) -> migration.Comparison:
+        return await self._ask(ask, 3 * DEPUTY_SECONDS + ANSWER_SECONDS)
+
+    async def _while_alive(self, work: Awaitable[R]) -> R:
+        """A step may take long, but the task is not kept waiting for a destination that has died in it."""
+        working = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
+                self.curfew.check(self._began_at)
+                if not await self._ask(migration.Inquire(self._info.move), ANSWER_SECONDS):
+                    if (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
+                        break  # its reasons were already on their way
+                    raise SojournError(f"The migrator on {self._info.destination} gave the move up.", Kind.UNANSWERED)
+            self.curfew.check(self._began_at)
+            return working.result()
+        finally:
+            working.cancel()
+
+    async def _send(self, chunks: Chunks, *, last: bool) -> None:
+        assert self._sender is not None
+        await asyncio.to_thread(self._sender.send, chunks, last=last)
+
+    async def _ask(self, ask: envelope.Ask[R], timeout_seconds: float) -> R:
+        return await self._wire.ask_migrator(self._info.destination, ask, timeout_seconds)

@@ -1,0 +1,1 @@
+"""The parts of Sojourn that are written in C, and the code that runs them."""

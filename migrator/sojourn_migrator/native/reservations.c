@@ -1,0 +1,58 @@
+/*
+ * The part of the preload library for address space that a task has reserved and not used. V8 and GHC reserve a terabyte, and
+ * CRIU would treat that as memory in two places.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define LONG_LIST_BYTES (1 << 20)
+
+/* The latest area that CRIU shares with its own code in a process that it dumps. */
+static const char *parasite_start, *parasite_end;
+
+/*
+ * A restore maps each private area as writable at first. The kernel refuses that for one that is larger than its memory,
+ * unless it is told that the area need not be backed.
+ */
+void *mmap64(void *address, size_t size, int protection, int flags, int fd, off64_t offset)
+{
+	void *area = (void *)syscall(SYS_mmap, address, size, protection, flags, fd, offset);
+
+	if (area == MAP_FAILED && errno == ENOMEM && (flags & MAP_TYPE) == MAP_PRIVATE)
+		area = (void *)syscall(SYS_mmap, address, size, protection, flags | MAP_NORESERVE, fd, offset);
+	if (area != MAP_FAILED && flags == MAP_SHARED && protection & PROT_WRITE && !getenv("SOJOURN_RESTORES")) {
+		parasite_start = area;
+		parasite_end = parasite_start + size;
+	}
+	return area;
+}
+
+int munmap(void *address, size_t size)
+{
+	if (address == parasite_start)
+		parasite_start = parasite_end = NULL;
+	return syscall(SYS_munmap, address, size);
+}
+
+/*
+ * A lazy dump makes a list with room for every page of the address space, and copies all of it into the shared area.
+ * That takes 4 GiB of the host's memory for each terabyte. The entries in use come first, and none of them is empty.
+ */
+void *memcpy(void *target, const void *source, size_t size)
+{
+	if (size >= LONG_LIST_BYTES && (char *)target >= parasite_start && (char *)target + size <= parasite_end) {
+		const struct iovec *list = source;
+		size_t used = 0;
+
+		while (used < size / sizeof(*list) && list[used].iov_len)
+			used++;
+		size = used * sizeof(*list);
+	}
+	return memmove(target, source, size);
+}

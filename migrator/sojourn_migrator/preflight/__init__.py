@@ -1,0 +1,1 @@
+"""The checks that decide, before the freeze, whether a destination can take a task."""

@@ -1,0 +1,84 @@
+"""Decides whether a destination can take a task: its processor, its set-up and its room."""
+
+import asyncio
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cache
+
+import psutil
+
+from sojourn.model.reasons import Reason
+from sojourn.rpc.versions import PAGE_STREAM
+from sojourn.system.cgroups import Cgroup
+from sojourn.system.procfs import read
+from sojourn.text import MIB, format_size
+from sojourn_migrator.criu import cpuinfo
+from sojourn_migrator.messages.migration import Abilities, Offer, Traits
+from sojourn_migrator.supplements import features
+from sojourn_migrator.tasks.pod import Yard
+
+ABILITIES = Abilities(features.OWN, PAGE_STREAM.newest)
+SPARE_DISK_BYTES = 8 * MIB
+_RESTORE_OVERHEAD_BYTES = 256 * MIB  # image and memory overlap by at most this, as the image is freed in steps
+# Instruction sets, which a running program has already chosen its code by. Other flags concern the kernel alone.
+_INSTRUCTIONS = re.compile(r"s?sse.*|pni|avx.*|amx.*|bmi.|fma.?|f16c|v?aes|v?pclmulqdq|sha.*|adx|abm|popcnt|movbe|gfni|"
+                           r"rdrand|rdseed|rdtscp|cx16|xsave.*|sve.*|asimd.*|atomics|crc32|pmull")  # fmt: skip
+
+
+@cache
+def instructions() -> frozenset[str]:
+    match = re.search(r"^(?:flags|Features)\s*:(.*)", read("/proc/cpuinfo"), re.MULTILINE)
+    return frozenset(filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ()))
+
+
+def traits(yard: Yard) -> Traits:
+    return Traits(platform.machine(), instructions(), yard.criu.version, yard.config.network.summary, yard.processor)
+
+
+def spare_memory_bytes(yard: Yard) -> float:
+    free = min(psutil.virtual_memory().available, Cgroup(yard.config.local.cgroup).memory_room()[1])
+    return free - yard.claimed_bytes() - yard.config.memory_reserve_bytes(yard.config.local.name)
+
+
+async def criu_objection(offer: Offer, yard: Yard) -> str | None:
+    """Between like hosts it does not wait."""
+    if offer.traits.processor == yard.processor:
+        return None
+    return await asyncio.to_thread(cpuinfo.objection, yard.criu, offer.traits.processor)
+
+
+def check_host(
+    offer: Offer, yard: Yard, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None = None
+) -> Iterator[Reason]:
+    host, here, there = yard.config.local.name, traits(yard), offer.traits
+    yield from yard.refusals(offer.spec)
+    if here.machine != there.machine:
+        problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."
+        yield Reason("cpu", f"{problem} Choose a host of the same kind.")
+    elif missing := there.cpu_features - here.cpu_features:
+        yield Reason("cpu", f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind.")
+    elif objection:
+        problem = f"{host}'s processor is too unlike the task's for CRIU ({objection})."
+        yield Reason("cpu", f"{problem} Choose a host of the same kind.")
+    if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
+        versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
+        yield Reason("criu-version", f"{versions} Give both the same, with `sojourn setup --bundle`.")
+    if unspoken := PAGE_STREAM.objection(offer.stream_version):
+        yield Reason("stream-version", unspoken)
+    if here.network != there.network:
+        networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
+        yield Reason("network-range", f"{networks} Give both the same [network] in sojourn.toml.")
+
+    room = max(0, spare_memory_bytes(yard) - reserved_memory_bytes)
+    needed = max(
+        offer.memory_bytes + min(offer.memory_bytes, _RESTORE_OVERHEAD_BYTES), offer.spec.memory_limit_bytes or 0
+    )
+    if needed >= room:
+        sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
+        yield Reason("no-memory", f"{sizes} Free some, or choose another host.")
+    room = max(0, shutil.disk_usage(yard.folder).free - reserved_disk_bytes)
+    if (needed := offer.disk_bytes + SPARE_DISK_BYTES) > room:
+        sizes = f"{host} has {format_size(room)} free in {yard.folder}, and the move needs {format_size(needed)}."
+        yield Reason("no-disk", f"{sizes} Free some, or choose another host.")

@@ -1,0 +1,1 @@
+"""The migrator's request handlers and background loops."""

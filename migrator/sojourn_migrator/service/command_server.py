@@ -1,0 +1,347 @@
+"""The front desk: answers commands on this host, by itself or by asking the balancer or the task's holder."""
+
+import asyncio
+import os
+import socket
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from sojourn.background import quietly, spawn
+from sojourn.errors import Kind, SojournError
+from sojourn.messages import commands, task_requests
+from sojourn.model import limits
+from sojourn.model.hosts import HostInfo, HostState
+from sojourn.model.moves import MoveInfo
+from sojourn.model.privacy import as_seen_by
+from sojourn.model.record import User
+from sojourn.model.selectors import addressees, aimed, check_host, check_owner, check_root
+from sojourn.model.signals import Verb
+from sojourn.model.tasks import TaskInfo, TaskSpec
+from sojourn.rpc import envelope, pending_calls, unix
+from sojourn.rpc.zmq_transport import Wire
+from sojourn_migrator.checkpoint.job_checkpoints import Errands
+from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, Finder, newest
+from sojourn_migrator.host import network_check
+from sojourn_migrator.inspection import plain_process
+from sojourn_migrator.linux import process_tree
+from sojourn_migrator.move.outgoing import Departures
+from sojourn_migrator.network import overlay, segment_listener
+from sojourn_migrator.service.peer_credentials import Caller, identify, user_of
+from sojourn_migrator.service.port_forward import open_dock
+from sojourn_migrator.service.user_limits import Allowance
+from sojourn_migrator.tasks.task import Task
+
+MAX_DOCKS = 64
+_TO_HOLDER = (
+    task_requests.Read,
+    task_requests.Write,
+    task_requests.Attend,
+    task_requests.Attach,
+    task_requests.Resize,
+    task_requests.Wait,
+    task_requests.CopyIn,
+    task_requests.Occupy,
+)
+_TO_BALANCER = (
+    commands.AwaitTurn,
+    commands.Vacate,
+    commands.Why,
+    commands.Forget,
+    commands.Invite,
+    commands.Uninvite,
+    commands.ReadFeed,
+    commands.ReadLoads,
+)
+# A command inside a task loses its connection when that moves. It asks these again, and gets its answer to the rest.
+_REPEATED = {
+    kind.wire_name
+    for kind in (
+        *(task_requests.Read, task_requests.Write, task_requests.Wait, task_requests.Resize, task_requests.Attend),
+        commands.Notify,
+    )
+}
+# The rest are a job's streams, and waits that the migrator itself paces.
+_COUNTED = {
+    kind.wire_name
+    for kind in (
+        *(commands.Submit, commands.Notify, commands.Mark, commands.Vacate, commands.Forward, commands.Forget),
+        *(commands.Invite, commands.Uninvite, commands.ListTasks, commands.ListHosts, commands.ListMoves),
+        *(commands.Find, commands.Why, commands.GetStatus, commands.ReadFeed, commands.ReadLoads),
+        *(task_requests.Migrate, task_requests.Adopt, task_requests.Abort, task_requests.AbortAdoption),
+    )
+}
+
+
+def _require_hosts_pids(caller: Caller) -> None:
+    if not os.path.samefile(f"/proc/{caller.pid}/ns/pid", "/proc/self/ns/pid"):
+        raise SojournError("PIDs inside a task or a container are not the host's. Name the task.", Kind.USAGE)
+
+
+def _explained(error: SojournError, host: str) -> SojournError:
+    if not envelope.is_unknown_request(error):
+        return error
+    problem = f"The migrator on {host} is too old to abort a move, so any that is under way goes on."
+    return SojournError(f"{problem} Upgrade Sojourn on {host}.", Kind.REFUSED)
+
+
+class _Metered(envelope.Router[Caller]):
+    def __init__(self, router: envelope.Router[Caller], allowance: Allowance, writer: asyncio.StreamWriter) -> None:
+        self._router, self._allowance, self._writer = router, allowance, writer
+
+    async def answer(self, who: Caller, asked: envelope.Request) -> envelope.Response:
+        try:
+            if asked.kind in _COUNTED:
+                self._allowance.count_request()
+            return await self._router.answer(who, asked)
+        except SojournError as error:
+            return envelope.failure(asked.id, error)
+        finally:
+            self._allowance.answered(self._writer)
+
+
+class Desk:
+    def __init__(
+        self, departures: Departures, wire: Wire, finder: Finder, errands: Errands, prober: network_check.Prober
+    ) -> None:
+        self._prober = prober
+        self._tasks, self._departures, self._wire, self._finder = departures.tasks, departures, wire, finder
+        self._allowances: dict[int, Allowance] = defaultdict(Allowance)
+        self._router = router = envelope.Router[Caller]()
+        router.add(commands.Ping, lambda *_: asyncio.sleep(0))
+        router.add(commands.Submit, self._submit)
+        router.add(commands.Begin, self._begin)
+        router.add(commands.ListTasks, self._list_tasks)
+        router.add(commands.ListHosts, self._list_hosts)
+        router.add(commands.ListMoves, self._list_moves)
+        router.add(commands.Find, lambda caller, ask: finder.find(ask.reference, caller.user))
+        router.add(commands.Notify, self._notify)
+        router.add(commands.GetStatus, self._status)
+        router.add(commands.Mark, self._mark)
+        for to_balancer in _TO_BALANCER:
+            router.add(to_balancer, lambda caller, ask: finder.require_balancer(ask, caller.user, "", HOLDER_SECONDS))
+        router.add(task_requests.Migrate, self._migrate)
+        router.add(task_requests.Adopt, self._adopt)
+        router.add(task_requests.Abort, self._abort)
+        router.add(task_requests.AbortAdoption, self._abort_adoption)
+        router.add(task_requests.Follow, self._follow)
+        router.add(commands.CheckpointJob, lambda caller, ask: errands.checkpoint(caller.user, ask))
+        router.add(commands.RestoreJob, lambda caller, ask: errands.restore(caller.user, ask))
+        router.add(commands.Forward, self._open_dock)
+        router.add(commands.Moor, self._moor)
+        router.add(network_check.Examine, self._examine)
+        for kind in _TO_HOLDER:
+            router.add(kind, self._forward)
+
+    async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        allowance, owed = self._allowances[unix.peer_of(writer)[1]], self._router.kinds - _REPEATED
+        try:
+            with allowance.connection(writer):
+                caller, announce = await identify(writer), partial(allowance.announce, writer)
+                await unix.serve(_Metered(self._router, allowance, writer), caller, reader, writer, 1, owed, announce)
+        except SojournError as error:
+            writer.write(envelope.frame(envelope.failure(0, error)))
+        finally:
+            writer.close()
+
+    def _task_of(self, cgroup: str | None) -> Task | None:
+        return next((task for task in self._tasks.held.values() if task.pod.cgroup.path == cgroup), None)
+
+    async def _submit(self, caller: Caller, ask: commands.Submit) -> tuple[TaskInfo, ...]:
+        around = self._task_of(process_tree.cgroup_of(caller.pid))
+        parent = around.id if around and around.spec.user.uid == caller.user.uid else None
+        ask = replace(ask, launch=caller.with_own_limits(ask.launch), parent=parent)
+        await self._finder.require_balancer(
+            commands.Ping(), caller.user, "Nothing was started; tasks that run are not affected."
+        )
+        try:
+            tasks = await self._wire.ask_balancer(ask, ask.seconds + 2, caller.user)
+        except SojournError as error:
+            if error.kind is Kind.UNANSWERED:
+                raise SojournError(f"{error} `sojourn ps` will show if the job started.", Kind.UNKNOWN) from None
+            raise
+        for task in tasks:
+            self._tasks.remember(task.task, task.host)
+        return tasks
+
+    async def _begin(self, caller: Caller, ask: commands.Begin) -> None:
+        await self._wire.ask_balancer(ask, 2 * limits.START_SECONDS + 2, caller.user)
+
+    async def _list_tasks(self, caller: Caller, ask: commands.ListTasks) -> commands.Tasks:
+        answer = await self._finder.balancer_or_census(ask, ask, caller.user)
+        listing = commands.Tasks(newest(answer), self._finder.caveat()) if isinstance(answer, dict) else answer
+        return replace(listing, tasks=tuple(as_seen_by(caller.user, task) for task in listing.tasks))
+
+    async def _list_hosts(self, caller: Caller, ask: commands.ListHosts) -> commands.Hosts:
+        answer = await self._finder.balancer_or_census(ask, commands.ListTasks(), caller.user)
+        if not isinstance(answer, dict):
+            return answer
+        hosts = tuple(
+            HostInfo(host, HostState.UP, len(answer[host])) if host in answer else HostInfo(host, HostState.UNKNOWN)
+            for host in self._wire.members.hosts()
+        )
+        return commands.Hosts(hosts, self._finder.caveat())
+
+    async def _status(self, caller: Caller, ask: commands.GetStatus) -> commands.Status:
+        status, me = (
+            await self._finder.from_balancer(ask, caller.user) or commands.Status(),
+            f"the migrator on {self._tasks.host}",
+        )
+        delays = (*pending_calls.current(me), *(delay for delay in status.waits if delay.waiter != me))
+        return replace(status, waits=tuple(sorted(delays, key=lambda delay: -delay.seconds)))
+
+    async def _list_moves(self, caller: Caller, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
+        moves = await self._finder.from_balancer(ask, caller.user)
+        if moves is None:
+            raise SojournError("The balancer, which keeps the history of moves, does not answer.", Kind.UNREACHABLE)
+        return tuple(as_seen_by(caller.user, move) for move in moves)
+
+    async def _notify(self, caller: Caller, ask: commands.Notify) -> commands.Delivery:
+        finder, user = self._finder, caller.user
+        if ask.notice.verb in (Verb.YIELD, Verb.RETURN):
+            raise SojournError("Only a host's owner and its hours place and lift that hold.", Kind.REFUSED)
+        census = await finder.balancer_or_census(commands.Find(ask.job), commands.ListTasks(), user)
+        if not isinstance(census, dict):
+            try:
+                delivery = await self._wire.ask_balancer(ask, HOLDER_SECONDS, user)
+            except SojournError as error:
+                if not error.silence:
+                    raise
+                census = await finder.census(commands.ListTasks(), user)  # its token keeps it from counting twice
+            else:
+                if ask.notice.verb is Verb.CANCEL and delivery.waiting:
+                    for task in (task for task in addressees(census, ask.only) if task.dormant):
+                        spawn(quietly(self._abort_restore(task, user), SojournError))
+                return delivery
+        silent = set(finder.silent)  # any of them may have a task of the job
+
+        async def deliver(task: TaskInfo) -> bool:
+            try:
+                return await finder.at(
+                    task.host,
+                    task_requests.Deliver(task.task, (replace(ask.notice, kept_since=None),)),
+                    user,
+                    HOLDER_SECONDS,
+                )
+            except SojournError as error:
+                if error.kind is Kind.REFUSED:
+                    raise
+                silent.update([task.host] if error.silence else [])
+                return error.silence
+
+        job = [task for task in newest(census) if task.job == ask.job]
+        ask = replace(ask, notice=aimed(ask.notice, job, ask.only))
+        tasks = addressees(job, ask.only)
+        waiting = (await asyncio.gather(*map(deliver, tasks))).count(False)
+        return commands.Delivery(waiting, tuple(sorted(silent)), False, all(task.dormant for task in tasks))
+
+    async def _mark(self, caller: Caller, ask: commands.Mark) -> str:
+        check_host(host := ask.host or self._tasks.host, self._wire.members.hosts())
+        return await self._finder.at(host, ask, caller.user, HOLDER_SECONDS)
+
+    async def _migrate(self, caller: Caller, ask: task_requests.Migrate) -> MoveInfo:
+        destination = ask.destination or await self._finder.from_balancer(commands.Choose(ask.task), caller.user)
+        if destination is None:
+            raise SojournError("The balancer does not answer, so name the host to move to.", Kind.UNREACHABLE)
+        check_host(destination, self._wire.members.hosts())
+        return await self._finder.at_holder(ask.task, replace(ask, destination=destination), caller.user)
+
+    async def _abort(self, caller: Caller, ask: task_requests.Abort) -> MoveInfo | None:
+        (task,) = await self._finder.find(ask.task, caller.user)
+        if task.dormant:
+            return await self._abort_restore(task, caller.user)
+        try:
+            return await self._finder.at_holder(task.task, task_requests.Abort(task.task), caller.user)
+        except SojournError as error:
+            raise _explained(error, task.host) from None
+
+    async def _abort_restore(self, task: TaskInfo, user: User) -> MoveInfo | None:
+        """Any host that has one of the task's checkpoints may be the source."""
+        hosts = sorted({host for checkpoint in task.checkpoints for host in checkpoint.hosts})
+        asking = (
+            self._finder.at(host, task_requests.Abort(task.task, True), user, limits.POLL_SECONDS) for host in hosts
+        )
+        answers = await asyncio.gather(*asking, return_exceptions=True)
+        if moves := [answer for answer in answers if isinstance(answer, MoveInfo)]:
+            return moves[0]
+        for host, answer in zip(hosts, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise _explained(answer, host) if isinstance(answer, SojournError) else answer
+        return None
+
+    async def _abort_adoption(self, caller: Caller, ask: task_requests.AbortAdoption) -> MoveInfo | None:
+        _require_hosts_pids(caller)
+        reserved = self._tasks.reserved.values()
+        task = next((task for task in reserved if task.record.stray and task.record.stray.pid == ask.pid), None)
+        if task := task or self._task_of(process_tree.cgroup_of(ask.pid)):
+            check_owner(caller.user, f"Process {ask.pid}", task.spec.user.uid, task.spec.user.name)
+            return await self._finder.at(
+                self._tasks.host, task_requests.Abort(task.id, True), caller.user, HOLDER_SECONDS
+            )
+        if process_tree.find(ask.pid) is None:
+            raise SojournError(f"There is no process {ask.pid} on this host.", Kind.USAGE)
+        return None
+
+    async def _adopt(self, caller: Caller, ask: task_requests.Adopt) -> MoveInfo:
+        _require_hosts_pids(caller)
+        stray, uid, gid, groups, arguments = plain_process.identify(ask.pid)
+        user = await user_of(uid, gid, groups)
+        check_owner(caller.user, f"Process {ask.pid}", uid, user.name)
+        if task := self._task_of(stray.cgroup):
+            return await self._migrate(
+                caller, task_requests.Migrate(task.id, ask.destination, ask.check, ask.move_locks, ask.manner)
+            )
+        plain_process.check_groups(caller.user, user, ask.pid)
+        if ask.destination is not None:
+            check_host(ask.destination, self._wire.members.hosts())
+        if (allotted := await self._finder.from_balancer(commands.Allot(user, arguments), caller.user)) is None:
+            raise SojournError("The balancer, which gives a new task its id, does not answer.", Kind.UNREACHABLE)
+        if (destination := ask.destination or allotted.best_host) in (None, self._tasks.host):
+            kind, problem = (Kind.USAGE, "is already on") if destination else (Kind.REFUSED, "has nowhere to go from")
+            raise SojournError(f"Process {ask.pid} {problem} {self._tasks.host}.", kind)
+        if any(task.record.stray and task.record.stray.pid == ask.pid for task in self._tasks.reserved.values()):
+            raise SojournError(f"Process {ask.pid} is already moving.", Kind.REFUSED)
+        task = await self._tasks.reserve(replace(allotted.spec, first_hostname=socket.gethostname()), 1, stray=stray)
+        try:
+            return self._departures.begin(
+                task, destination or "", f"{caller.user.name} asked.", ask.check, ask.move_locks, ask.manner
+            )
+        except SojournError:
+            await self._tasks.let_go(task)
+            raise
+
+    async def _open_dock(self, caller: Caller, ask: commands.Forward) -> commands.Dock:
+        (task,) = await self._finder.find(ask.task, caller.user)
+        if task.ended:
+            raise SojournError(f"{task.task} has ended.", Kind.REFUSED)
+        if self._task_of(process_tree.cgroup_of(caller.pid)):
+            raise SojournError(f"A task needs no forward: it can connect to {task.hostname} itself.", Kind.USAGE)
+        allotted = await self._allot_dock(caller, "A forward")
+        return await asyncio.to_thread(
+            open_dock, self._tasks.yard, caller.user, caller.pid, task, allotted.address, ask
+        )
+
+    async def _moor(self, caller: Caller, ask: commands.Moor) -> int:
+        if self._task_of(process_tree.cgroup_of(caller.pid)):
+            raise SojournError("A task needs no mooring: it has an address of its own.", Kind.USAGE)
+        allotted = await self._allot_dock(caller, "A pool of workers")
+        return await asyncio.to_thread(segment_listener.moor, self._tasks.yard.overlay, caller.pid, allotted, ask)
+
+    async def _allot_dock(self, caller: Caller, what: str) -> TaskSpec:
+        if len(overlay.docked_addresses()) >= MAX_DOCKS:
+            raise SojournError(f"{MAX_DOCKS} forwards and pools are open on this host already.", Kind.REFUSED)
+        ask = commands.Allot(caller.user, ())
+        return (await self._finder.require_balancer(ask, caller.user, f"{what} needs an address.")).spec
+
+    async def _examine(self, caller: Caller, _: network_check.Examine) -> network_check.Findings:
+        check_root(caller.user, "try the network")
+        return await self._prober.examine()
+
+    async def _follow(self, caller: Caller, ask: task_requests.Follow) -> task_requests.Progress:
+        progress = await self._finder.at(ask.source, ask, caller.user, HOLDER_SECONDS)
+        return replace(progress, info=as_seen_by(caller.user, progress.info))
+
+    async def _forward(self, caller: Caller, ask: Any) -> object:
+        return await self._finder.at_holder(ask.task, ask, caller.user)

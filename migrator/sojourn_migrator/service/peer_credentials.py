@@ -1,0 +1,65 @@
+"""Who is on the other end of the local socket, and what limits they have, by the kernel's word and not theirs."""
+
+import asyncio
+import ctypes
+import os
+import re
+import resource
+import socket
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sojourn.errors import Kind, SojournError
+from sojourn.model.record import User
+from sojourn.model.tasks import Launch
+from sojourn.rpc import unix
+from sojourn.system.libc import checked, libc
+from sojourn.system.procfs import read
+from sojourn_migrator.linux import accounts
+
+_SO_PEERGROUPS = 59
+_MAX_GROUPS = 65536
+
+
+@dataclass(frozen=True)
+class Caller:
+    pid: int
+    user: User
+
+    def with_own_limits(self, launch: Launch) -> Launch:
+        """Root sets a task's limits, priority and bars on privilege, so they must be the caller's real ones."""
+        try:
+            process = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)  # pins it against reuse of the PID
+        except OSError:
+            raise SojournError("The calling process cannot be seen by the migrator.", Kind.REFUSED) from None
+        try:
+            status, limits, stat = (read(f"/proc/self/fd/{process}/{name}") for name in ("status", "limits", "stat"))
+        finally:
+            os.close(process)
+        if not stat or not re.search(rf"^Uid:\t\d+\t{self.user.uid}\t", status, re.MULTILINE):
+            raise SojournError("The calling process has gone, or changed its user.", Kind.REFUSED)
+        rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # in the order of the resources' numbers
+        values = [[int(word) if word.isdigit() else resource.RLIM_INFINITY for word in row] for row in rows]
+        nice = int(stat.rpartition(") ")[2].split()[16])
+        fields = dict(re.findall(r"^(CapBnd|NoNewPrivs):\t(\w+)", status, re.MULTILINE))
+        return replace(
+            launch,
+            nice=nice,
+            limits=tuple((kind, soft, hard) for kind, (soft, hard) in enumerate(values)),
+            no_new_privileges=fields["NoNewPrivs"] != "0",
+            bounding_set=int(fields["CapBnd"], 16),
+        )
+
+
+async def identify(writer: asyncio.StreamWriter) -> Caller:
+    pid, uid, gid = unix.peer_of(writer)
+    # Python's getsockopt stops at 256 groups.
+    groups, size = (ctypes.c_uint32 * _MAX_GROUPS)(), ctypes.c_uint32(4 * _MAX_GROUPS)
+    fd = writer.get_extra_info("socket").fileno()
+    checked(libc.getsockopt(fd, socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)), "SO_PEERGROUPS")
+    return Caller(pid, await user_of(uid, gid, tuple(groups[: size.value // 4])))
+
+
+async def user_of(uid: int, gid: int, groups: tuple[int, ...]) -> User:
+    return User(uid, gid, groups, await accounts.name_of(uid) or str(uid))

@@ -1,0 +1,1 @@
+"""What a migrator keeps on disk: its journal, and each task's output."""

@@ -1,0 +1,32 @@
+"""Enters each arriving image in the ledger, on its way to the unpacker."""
+
+import os
+
+from sojourn_migrator.messages.keeper import IMAGES
+from sojourn_migrator.stream.pieces import Data, Mirrored, Node, Pages, Piece
+from sojourn_migrator.stream.unpacker import Unpacker
+
+
+class Intake:
+    def __init__(self, unpacker: Unpacker) -> None:
+        self._unpacker, self._ledger = unpacker, unpacker.pages.ledger
+        self._image: str | None = None  # that data belongs to
+
+    def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
+        at = 0
+        for piece in pieces:
+            if isinstance(piece, Node):
+                name = os.fsdecode(piece.place[0]) if piece.area == IMAGES and len(piece.place) == 1 else ""
+                self._image = name if name.endswith(".img") else None
+                if self._image:
+                    self._ledger.begin(self._image, piece.size)
+            elif isinstance(piece, Data) and self._image:
+                self._ledger.note(self._image, piece.offset, payload[at : at + piece.length])
+            at += piece.length if isinstance(piece, Data | Pages | Mirrored) else 0
+        self._unpacker.take(pieces, payload)
+
+    def finish(self) -> None:
+        self._unpacker.finish()
+
+    def close(self) -> None:
+        self._unpacker.close()

@@ -1,0 +1,1 @@
+"""The table of this host's tasks, and their pods."""

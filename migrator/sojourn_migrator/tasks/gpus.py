@@ -1,0 +1,25 @@
+"""The GPUs that a host hands out: /dev/nvidia0 and up, as many as its configuration counts."""
+
+import glob
+import re
+
+from msgspec.structs import replace
+
+from sojourn.model.tasks import Launch
+from sojourn.system.procfs import read
+
+_VARIABLE = b"CUDA_VISIBLE_DEVICES="
+
+
+def barred(count: int, given: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(f"/dev/nvidia{number}" for number in range(count) if number not in given)
+
+
+def announced(launch: Launch, given: tuple[int, ...]) -> Launch:
+    """By UUID where the driver has one: CUDA numbers only the devices that it can open, not all of the host's."""
+    cards = (read(path) for path in glob.glob("/proc/driver/nvidia/gpus/*/information"))
+    found = (re.search(r"GPU UUID:\s*(GPU-[\w-]+).*Device Minor:\s*(\d+)", card, re.DOTALL) for card in cards)
+    names = {int(match[2]): match[1] for match in found if match}
+    value = ",".join(names.get(number, str(number)) for number in given).encode()
+    rest = (entry for entry in launch.environment if not entry.startswith(_VARIABLE))
+    return replace(launch, environment=(*rest, _VARIABLE + value))

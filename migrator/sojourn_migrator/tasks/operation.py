@@ -1,0 +1,51 @@
+"""The part of a move or a checkpoint that may take a task's processes away, and the means to abort it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from sojourn.model.reasons import Reason
+
+T = TypeVar("T")
+
+
+class Aborted(Exception):
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.message)
+        self.reason = reason
+
+
+class Transit:
+    """A transit can be aborted until it is committed, and a commit does not undo an abort."""
+
+    def __init__(self) -> None:
+        self.aborted: Reason | None = None
+        self.ended = asyncio.Event()  # the task has gone or stopped, or is free to run here again
+        self._committed = False
+        self._step: asyncio.Future[Any] | None = None
+
+    def abort(self, reason: Reason) -> bool:
+        """Return whether the task is now certain to stay. The rollback follows, and `ended` tells of its end."""
+        if not (self._committed or self.aborted):
+            self.aborted = reason
+            if self._step:
+                self._step.cancel()
+        return self.aborted is not None
+
+    def commit(self) -> None:
+        self._committed = True
+
+    def check(self) -> None:
+        """Raise `Aborted` if that has been asked for. A thread may call this too."""
+        if self.aborted:
+            raise Aborted(self.aborted)
+
+    async def run(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Run a step that an abort cancels, wherever it waits. The step's own clean-up ends before this does."""
+        self.check()
+        self._step = running = asyncio.ensure_future(step())
+        try:
+            return await running
+        finally:
+            self._step = None
+            self.check()

@@ -1,0 +1,1 @@
+"""Hosts that join, fall silent, or deny access to users, and the network segments on them."""

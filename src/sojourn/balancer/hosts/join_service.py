@@ -1,0 +1,127 @@
+"""Gives out tokens, and lets in the hosts that come with one."""
+
+import asyncio
+import hashlib
+import ipaddress
+import logging
+import socket
+import time
+from contextlib import suppress
+
+import psutil
+
+from sojourn.balancer.hosts.silent_hosts import Absences
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config.paths import BUNDLE_FILE
+from sojourn.errors import Kind, SojournError
+from sojourn.membership.members import LOOPBACK, Role
+from sojourn.messages import commands, joining
+from sojourn.model.hosts import Joined
+from sojourn.model.selectors import check_root
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_peer import source_for
+from sojourn.rpc.zmq_transport import Newcomer, Origin, Wire
+from sojourn.text import MIB, format_duration
+
+log = logging.getLogger(__name__)
+MAX_TOKENS, MAX_HOSTS = 100, 2000
+_PART_BYTES = MIB
+_NEWS_SECONDS = 5.0
+_FAR_AWAY = "203.0.113.1"  # nothing is sent there
+
+
+class Reception:
+    def __init__(self, registry: Registry, store: Store, wire: Wire, absences: Absences) -> None:
+        self._registry, self._store, self._wire, self._absences = registry, store, wire, absences
+        self._members, self._expiries = wire.members, store.invitations()
+        self.router = envelope.Router[Newcomer]()
+        self.router.add(joining.Apply, self._apply)
+        self.router.add(joining.Fetch, lambda _, ask: asyncio.to_thread(_bundle_part, ask.offset))
+        self.router.add(joining.Enrol, self._enrol)
+
+    def expects(self, key: str) -> bool:
+        return time.time() < self._expiries.get(key, 0.0)
+
+    async def invite(self, origin: Origin, ask: commands.Invite) -> commands.Invitation:
+        check_root(origin.caller, "make a token")
+        live = {key: expiry for key, expiry in self._expiries.items() if self.expects(key)}
+        if len(live) >= MAX_TOKENS:
+            problem = f"{MAX_TOKENS} tokens have yet to expire, and each serves any number of hosts."
+            raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", Kind.REFUSED)
+        self._keep(live | {ask.key: time.time() + ask.seconds})
+        log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(ask.seconds))
+        me = self._members.find(self._members.home or "", Role.BALANCER)
+        address = next((one.address for one in self._members.in_file() if one.key == me.key), "") or _own_address()
+        return commands.Invitation(me.host, address, me.key, self._expiries[ask.key])
+
+    async def uninvite(self, origin: Origin, _: commands.Uninvite) -> int:
+        check_root(origin.caller, "withdraw tokens")
+        count = sum(map(self.expects, self._expiries))
+        self._keep({})
+        log.info("Root on %s has withdrawn all tokens.", origin.member.host)
+        return count
+
+    def _keep(self, expiries: dict[str, float]) -> None:
+        self._store.save_invitations(expiries)
+        self._expiries = expiries
+
+    async def _apply(self, newcomer: Newcomer, ask: joining.Apply) -> joining.Terms:
+        self._check_room(newcomer, ask.host, ask.migrator)
+        members, network = self._members, self._registry.config.network
+        listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
+        digest = await asyncio.to_thread(_bundle_digest)
+        return joining.Terms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)
+
+    async def _enrol(self, newcomer: Newcomer, ask: joining.Enrol) -> bool:
+        members, keys = self._members, {Role.MIGRATOR: ask.migrator, Role.MONITOR: ask.monitor}
+        self._check_room(newcomer, ask.host, ask.migrator)
+        if any(map(members.is_revoked, keys.values())):
+            return False
+        own = {member.role: member.key for member in members.listed(ask.host)}
+        if ask.migrator == ask.monitor or any(members.has_listed(k) and k != own.get(role) for role, k in keys.items()):
+            problem = f"{ask.host} has the keys of another member, as after a disk was cloned or a host renamed."
+            raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", Kind.REFUSED)
+        self._absences.admit(ask.host, Joined(ask.migrator, ask.monitor, newcomer.address))
+        log.info("%s has joined, from %s.", ask.host, newcomer.address)
+        if self._wire.before_call:  # or a standby that took over might not know of it
+            await self._wire.before_call()
+        deadline = time.monotonic() + _NEWS_SECONDS
+        while not self._absences.is_known_everywhere() and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        return True
+
+    def _check_room(self, newcomer: Newcomer, host: str, migrator: str | None) -> None:
+        members = self._members
+        holder = next((one for one in members.listed(host) if one.role is Role.MIGRATOR), None)
+        if holder and holder.key != migrator and not members.is_revoked(holder.key):
+            raise SojournError(
+                f"The cluster has a {host} already, with other keys. If this host takes its place, run "
+                f"`sojourn forget {host}` on a member first; if not, give this one another local.name.",
+                Kind.REFUSED,
+            )
+        seen = self._wire.sightings.get(host)
+        if holder and seen and seen.address != newcomer.address and self._registry.answers(host, time.monotonic()):
+            problem = f"{host} is running at {seen.address}, so this is a copy of it."
+            raise SojournError(f"{problem} Run `sojourn leave --force` here, and join by another name.", Kind.REFUSED)
+        if len(hosts := members.hosts()) >= MAX_HOSTS and host not in hosts:
+            raise SojournError(f"The cluster has {MAX_HOSTS:,} hosts, which is the limit.", Kind.REFUSED)
+
+
+def _own_address() -> str:
+    """The one on the way to the gateway; with none, the first card's."""
+    cards = (card for name, cards in psutil.net_if_addrs().items() if not name.startswith("sj") for card in cards)
+    addresses = (card.address for card in cards if card.family == socket.AF_INET)
+    return source_for(_FAR_AWAY) or next((a for a in addresses if not ipaddress.ip_address(a).is_loopback), LOOPBACK)
+
+
+def _bundle_digest() -> str | None:
+    with suppress(FileNotFoundError), BUNDLE_FILE.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _bundle_part(offset: int) -> bytes:
+    with BUNDLE_FILE.open("rb") as file:
+        file.seek(min(offset, BUNDLE_FILE.stat().st_size))
+        return file.read(_PART_BYTES)

@@ -1,0 +1,67 @@
+"""Which part of the pods' network each user's tasks are in, and the names in each part."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sojourn.background import quietly
+from sojourn.balancer.state.registry import Registry
+from sojourn.errors import SojournError
+from sojourn.messages import orders, reports
+from sojourn.model.hosts import Names
+from sojourn.model.record import SEGMENT_BASE, SEGMENTS, User
+from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
+from sojourn.rpc.zmq_transport import Wire
+
+_PUSH_SECONDS = 1.0
+
+
+class Segments:
+    def __init__(self, registry: Registry, wire: Wire, term: int) -> None:
+        self._registry, self._wire, self._term = registry, wire, term
+        self.docks: dict[str, tuple[str, ...]] = {}  # addresses, by host
+        self._names: dict[int, Names] = {}
+
+    def choose(self, user: User, promised: Iterable[TaskSpec]) -> int:
+        """The one that the user's fellows are in already, unless somebody who is no longer one is in it too."""
+        fellows, friendly = self._registry.config.network.fellows(user.name), dict[int, bool]()
+        specs = (TaskInfo.of(spec, "", TaskState.QUEUED, 1) for spec in promised)
+        for task in (*self._registry.tasks.values(), *specs):
+            if not task.ended or task.checkpoints:
+                fellow = task.uid == user.uid or (task.user in fellows and task.user != user.name)
+                friendly[task.segment] = friendly.get(task.segment, True) and fellow
+        while (fresh := SEGMENT_BASE + secrets.randbelow(SEGMENTS)) in friendly:
+            pass
+        return next((segment for segment, only_fellows in friendly.items() if only_fellows), fresh)
+
+    def names(self, segment: int) -> Names:
+        return self._names.get(segment) or Names(segment, 0, {})
+
+    def refresh(self) -> None:
+        found: dict[int, dict[str, str]] = defaultdict(dict)
+        for task in self._registry.tasks.values():
+            if not task.ended or task.checkpoints:
+                found[task.segment][task.hostname] = task.address
+        self._names = {
+            segment: known
+            if (known := self.names(segment)).addresses == addresses
+            else Names(segment, max(known.version + 1, time.time_ns()), addresses)
+            for segment, addresses in found.items()
+        }
+
+    def news_for(self, report: reports.Report) -> tuple[Names, ...]:
+        return tuple(
+            self.names(segment) for segment, version in report.names.items() if self.names(segment).version > version
+        )
+
+    async def publish(self, segment: int) -> None:
+        """Before a task begins, so that whoever hears from it knows its name. A host that misses it gets it later."""
+        self.refresh()
+        now, learn = time.monotonic(), orders.Learn(self.names(segment), self._term)
+        hosts = {task.host for task in self._registry.tasks.values() if task.segment == segment and not task.dormant}
+        asking = (
+            self._wire.ask_migrator(host, learn, _PUSH_SECONDS) for host in hosts if self._registry.answers(host, now)
+        )
+        await asyncio.gather(*(quietly(one, SojournError) for one in asking))

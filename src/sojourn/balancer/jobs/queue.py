@@ -1,0 +1,189 @@
+"""What waits for room: jobs that have not started, tasks that are to start again, and checkpoints of displaced ones."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from sojourn import policy
+from sojourn.balancer.state.observations import Bars
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.state.submission import Submission
+from sojourn.balancer.storage.sqlite_store import Store, Unwritable
+from sojourn.errors import Kind, SojournError
+from sojourn.model.tasks import Launch, TaskInfo, TaskState
+from sojourn.text import MIB
+
+MAX_QUEUED_PER_USER = 2000  # tasks
+MAX_KEPT_BYTES_PER_USER = 256 * MIB  # of command lines and environments
+
+
+class Queue:
+    def __init__(self, registry: Registry, store: Store) -> None:
+        self._registry, self._store = registry, store
+        self.submissions = {submission.id: submission for submission in store.submissions()}
+        self.vacated, self._vacated_unsaved = store.vacated(), False
+        self.busy: set[str] = set()  # tasks that are being started or restored
+        # The rest is by request, and only a matter of order and pace: a new balancer starts it afresh.
+        self.bars: dict[str, Bars] = defaultdict(Bars)
+        self.promises: dict[str, tuple[str, ...]] = {}
+        self.out_of_reach: set[str] = set()  # so they do not hold up their users' next
+        self._since: dict[str, float] = {}
+        self._first_since: dict[str, float] = {}
+
+    def keep(self, submission: Submission, launch: Launch) -> None:
+        uid, size_bytes = submission.specs[0].user.uid, len(msgspec.msgpack.encode(launch))
+        tasks = [self._registry.tasks[spec.task] for spec in submission.specs]
+        queued = Counter(self._registry.tasks[task].uid for task in self._registry.waiting)[uid]
+        kept_bytes = sum(one.launch_bytes for one in self.submissions.values() if one.specs[0].user.uid == uid)
+        if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
+            limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
+            raise SojournError(f"A user may queue {limits}. Nothing was started.", Kind.REFUSED)
+        outline = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
+        submission = replace(submission, ask=replace(submission.ask, launch=outline, shown=()), launch_bytes=size_bytes)
+        self._store.add_submission(submission, launch, tasks)
+        self.submissions[submission.id] = submission
+
+    def amend(self, submission_id: str, **changes: object) -> None:
+        if submission := self.submissions.get(submission_id):
+            self._store.save_submission(changed := replace(submission, **changes))
+            self.submissions[submission_id] = changed
+
+    def drop(self, submission: Submission) -> None:
+        self._store.drop_submission(submission.id)
+        self.submissions.pop(submission.id, None)
+
+    def spent(self) -> list[Submission]:
+        """Those that no task will start from again."""
+        tasks = self._registry.tasks
+        return [
+            submission
+            for submission in self.submissions.values()
+            if not submission.staging
+            and (
+                (submission.begun and not submission.ask.restart)
+                or all(spec.task not in tasks or tasks[spec.task].ended for spec in submission.specs)
+            )
+        ]
+
+    def vacate(self, tasks: Sequence[TaskInfo], *, undo: bool) -> bool:
+        """All of them stay off every host that any of them is on, or they would merely swap."""
+        hosts = frozenset(task.host for task in tasks if not task.dormant)
+        known = self._registry.tasks
+        vacated = {task: off for task, off in self.vacated.items() if task in known and not known[task].ended}
+        any_was = any(task.task in vacated for task in tasks)
+        for task in tasks:
+            if undo:
+                vacated.pop(task.task, None)
+            else:
+                vacated[task.task] = vacated.get(task.task, frozenset()) | hosts
+        if vacated != self.vacated:
+            if not undo:  # `resume` must work with a full disk too
+                self._store.save_vacated(vacated)
+            self.vacated, self._vacated_unsaved = vacated, undo
+            self.save_vacated()
+        return any_was
+
+    def save_vacated(self) -> None:
+        """Store what `vacate` could not."""
+        if self._vacated_unsaved:
+            with suppress(Unwritable):
+                self._store.save_vacated(self.vacated)
+                self._vacated_unsaved = False
+
+    def requests(self, cancelled: Collection[str]) -> list[policy.Request]:
+        now, requests = time.time(), []
+        for tasks, submission in self._groups():
+            ids = [task.task for task in tasks]
+            if not any(
+                task in self.busy or task in cancelled or task in self.vacated or task in self._registry.claims
+                for task in ids
+            ):
+                fresh = submission is not None and not submission.begun
+                since = tasks[0].started_at if fresh else self._since.setdefault(ids[0], now)
+                requests.append(replace(self.request(tasks, submission), waited_seconds=max(0.0, now - since)))
+        requests.sort(key=lambda request: -request.waited_seconds)
+        firsts, served = [], set[int]()
+        for request in (request for request in requests if request.uid not in served):
+            firsts.append(request.id)
+            served.update(() if request.id in self.out_of_reach else [request.uid])
+        self._first_since = {first: self._first_since.get(first, now) for first in firsts}
+        return [
+            replace(request, first_seconds=now - self._first_since[request.id])
+            if request.id in self._first_since
+            else request
+            for request in requests
+        ]
+
+    def tidy(self) -> None:
+        current = self._registry.waiting | self.busy
+        jobs = {task.partition(".")[0] for task in current}
+        for request in [request for request in self.bars if request.partition(".")[0] not in jobs]:
+            del self.bars[request]
+        known = self._registry.tasks
+        self._since = {
+            one: since for one, since in self._since.items() if one in known and (one in current or known[one].dormant)
+        }
+
+    def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.Request:
+        """With no submission, it is for a restore."""
+        first = tasks[0]
+        launchers = {task.leader for task in tasks if task.leader != task.task} - {
+            task.task for task in tasks if task.leader == task.task
+        }
+        newcomers = []
+        for task in tasks:
+            only, origin = task.host if task.pinned and not task.restarting else None, task.host
+            claim_bytes = task.memory_limit_bytes or 0
+            if submission:
+                origin = submission.home
+                only = origin if submission.specs[0].bound_folder else None if task.restarting else submission.ask.on
+            else:
+                overlap_bytes = min(task.saved_bytes, self._registry.prices.overlap_bytes)
+                claim_bytes = max(claim_bytes, task.saved_bytes + overlap_bytes)
+            newcomers.append(
+                policy.Newcomer(
+                    task.task,
+                    load=task.cpus,
+                    memory_bytes=task.saved_bytes,
+                    claim_bytes=claim_bytes,
+                    gpus=task.gpus,
+                    hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
+                    origin=origin,
+                    is_rank=task.leader is not None,
+                    computes=task.task not in launchers,
+                )
+            )
+        barred = self.bars[first.task].at(time.monotonic()) if first.task in self.bars else frozenset()
+        return policy.Request(
+            first.task,
+            tuple(newcomers),
+            first.uid,
+            frozenset(first.groups),
+            barred=barred | self._registry.turned_away.get(first.uid, frozenset()),
+            joins=first.parent is not None,
+            restores=submission is None,
+            promised=self.promises.get(first.task, ()),
+        )
+
+    def _groups(self) -> Iterator[tuple[list[TaskInfo], Submission | None]]:
+        registry, seen = self._registry, set[str]()
+        for task in (registry.tasks[task] for task in sorted(registry.waiting) if task not in seen):
+            submission, tasks = self.submissions.get(task.batch_of or "") if task.in_queue else None, [task]
+            if submission and not submission.begun:
+                tasks = [one for one in registry.job(task.job) if one.batch_of == submission.id and one.in_queue]
+            elif len(unit := registry.unit(task)) > 1:
+                seen.update(one.task for one in unit if one.restores or one.host or one.restarting)
+                if not all(one.dormant for one in unit):
+                    continue
+                if task.in_queue:  # the job begins again with its first `run`
+                    submission = self.submissions.get(unit[0].task)
+                    tasks = [one for one in unit if one.batch_of == unit[0].task]
+                else:
+                    tasks = [one for one in unit if one.state is TaskState.CHECKPOINTED]
+            seen.update(one.task for one in tasks)
+            if submission or not task.in_queue:
+                yield tasks, submission

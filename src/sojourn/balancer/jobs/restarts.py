@@ -1,0 +1,99 @@
+"""Tasks with `restart` that have lost their copy: from a checkpoint if there is one, and otherwise from the start."""
+
+import logging
+import secrets
+import signal
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from sojourn.balancer.jobs.queue import Queue
+from sojourn.balancer.jobs.signal_outbox import Post
+from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.model.moves import MoveInfo
+from sojourn.model.reasons import Reason
+from sojourn.model.signals import SUSPEND_HOLD, Notice, Verb
+from sojourn.model.tasks import TaskInfo, TaskState
+
+log = logging.getLogger(__name__)
+_REFUSALS = 3  # one host's may be its own fault
+_FINAL = ("file-changed", "checkpoint-")
+
+
+class Comebacks:
+    def __init__(self, registry: Registry, store: Store, queue: Queue, post: Post) -> None:
+        self._registry, self._store, self._queue, self._post = registry, store, queue, post
+        self._refusals: Counter[str] = Counter()
+        self._last_refusals: dict[str, Reason] = {}
+
+    def note(self, move: MoveInfo) -> None:
+        task = self._registry.tasks.get(move.task)
+        if task and task.restarting and move.reasons and move.reasons[-1].code.startswith(_FINAL):
+            self._refusals[move.task] += 1
+            self._last_refusals[move.task] = move.reasons[-1]
+
+    def round(self, gone: Collection[str]) -> None:
+        """Before the plan, which would start from the beginning whatever it finds in the queue."""
+        registry = self._registry
+        for task_id in self._refusals.keys() - registry.waiting:
+            del self._refusals[task_id], self._last_refusals[task_id]
+        for task_id in sorted(registry.waiting):
+            if (task := registry.tasks[task_id]).restarting and task_id not in self._queue.busy:
+                self._prepare(task, registry.unit(task), gone)
+
+    def _prepare(self, task: TaskInfo, unit: list[TaskInfo], gone: Collection[str]) -> None:
+        if any(one.task in self._registry.claims for one in unit):  # a restore by hand may already have it running
+            return
+        if live := [one.task for one in unit if not one.dormant]:
+            why = f"{task.task} has lost its host, and its job goes on only as a whole."
+            if due := [one for one in live if one not in self._post.awaiting(Verb.CANCEL)]:
+                self._post.send(due, Notice(secrets.randbits(63), Verb.CANCEL, signal.SIGKILL, False, vacates=why))
+        elif SUSPEND_HOLD in task.holds:  # it waits for `sojourn resume`, as it did
+            self._queue.vacate(unit, undo=False)
+            self._put([replace(task, holds=())])
+            self._prepare(self._registry.tasks[task.task], self._registry.unit(task), gone)
+        elif not task.in_queue:
+            self._give_up_on_checkpoint(task, unit, gone)
+        elif saved := lost_tasks.from_checkpoint(unit, gone):
+            self._put(saved)
+            log.info("%s is to go on from its last checkpoint.", task.task)
+        elif (unit[0].task if len(unit) > 1 else task.batch_of) not in self._queue.submissions:
+            reason = Reason("no-command", "The balancer's store no longer has its command.")
+            lost = replace(lost_tasks.unhoused(task), state=TaskState.LOST, in_queue=False, ended_at=time.time())
+            self._put([replace(lost, reasons=(*task.reasons, reason))])
+
+    def _give_up_on_checkpoint(self, task: TaskInfo, unit: list[TaskInfo], gone: Collection[str]) -> None:
+        """Only for a cause that no waiting mends."""
+        if any(one.task in self._queue.busy for one in unit):
+            return
+        if earlier := lost_tasks.from_an_earlier(unit, {*gone, *self._lapsed_keepers(unit, task.lease_seconds)}):
+            self._put(earlier)
+            self._queue.bars.pop(unit[0].task, None)
+            log.warning("%s is to go on from an earlier checkpoint, as no host that answers has its last.", task.task)
+            return
+        if self._refusals[task.task] >= _REFUSALS:
+            cause = self._last_refusals[task.task].message
+        elif gone and not lost_tasks.from_checkpoint(unit, gone):
+            cause = "Every host that had a copy is forgotten."
+        else:
+            return
+        reason = Reason("checkpoint-unusable", f"It starts from the beginning, as its checkpoint will not do. {cause}")
+        self._put([lost_tasks.from_the_start(one, reason) for one in unit if one.state is TaskState.CHECKPOINTED])
+        self._queue.bars.pop(unit[0].task, None)
+        log.warning("%s starts from the beginning, as its checkpoint will not do.", task.task)
+
+    def _lapsed_keepers(self, unit: list[TaskInfo], lease_seconds: float | None) -> set[str]:
+        """The hosts that have its checkpoints, and have been silent for a whole lease."""
+        if not lease_seconds or (now := time.monotonic()) - self._registry.began_at <= lease_seconds:
+            return set()
+        hosts = {host for task in unit for checkpoint in task.checkpoints for host in checkpoint.hosts}
+        return {host for host in hosts if self._registry.silent_seconds(host, now) > lease_seconds}
+
+    def _put(self, tasks: Sequence[TaskInfo]) -> None:
+        self._store.save(tasks)
+        for task in tasks:
+            self._registry.put(task)

@@ -1,0 +1,1 @@
+"""The balancer's answers to requests that change nothing."""

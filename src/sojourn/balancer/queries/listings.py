@@ -1,0 +1,78 @@
+"""The balancer's answers to questions that change nothing: `ps`, `hosts`, `moves`, `status`, and look-ups."""
+
+import time
+
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config.reloader import Reloader
+from sojourn.membership.members import Members
+from sojourn.messages import commands, reports
+from sojourn.model import limits
+from sojourn.model.moves import MoveInfo
+from sojourn.model.selectors import check_owner, find_tasks
+from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.rpc import pending_calls
+from sojourn.rpc.zmq_transport import Origin
+
+_UNRECORDED_SECONDS = 86400.0
+
+
+class Listings:
+    def __init__(self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int) -> None:
+        self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
+        self._term = term
+
+    async def obsolete(self, _: Origin, ask: reports.Obsolete) -> list[bool]:
+        """A file that is not on record may be a new one, or the store may have been lost. Its age tells."""
+        return [
+            age_seconds > (_UNRECORDED_SECONDS if known else self._registry.config.jobs.keep_time)
+            and not (known and any(checkpoint.digest == digest for checkpoint in known.checkpoints))
+            for task, digest, age_seconds in ask.files
+            for known in [self._registry.tasks.get(task)]
+        ]
+
+    async def tasks(self, _: Origin, ask: commands.ListTasks) -> commands.Tasks:
+        now = time.monotonic()
+        tasks = self._registry.tasks.values() if ask.ended else self._registry.live_tasks()
+        newest = sorted(tasks, key=lambda task: task.started_at)[-limits.MAX_LISTED :]
+        caveat = (
+            f"Only the newest {len(newest)} of {len(tasks)} tasks are listed." if len(newest) < len(tasks) else None
+        )
+        rows = tuple(self._registry.task_info(task, now) for task in newest)
+        hosts = {row.host for row in rows if row.state is TaskState.UNKNOWN}
+        if silent := sorted(host for host in hosts if not self._registry.answers(host, now)):
+            named = ", ".join(silent[:10]) + (" and others" if len(silent) > 10 else "")
+            caveat = f"{caveat or ''} No word comes from {named}, so those rows are old; see `sojourn status`.".strip()
+        return commands.Tasks(rows, caveat)
+
+    async def hosts(self, _: Origin, __: commands.ListHosts) -> commands.Hosts:
+        now, hosts = time.monotonic(), self._members.hosts()
+        standings = ((host, self._registry.standing(host)) for host in hosts)
+        complaints = (f"On {host}: {one.complaint}" for host, one in standings if one and one.complaint)
+        complaint = self._reloader.complaint or next(complaints, None)
+        return commands.Hosts(tuple(self._registry.host_info(host, now) for host in hosts), complaint=complaint)
+
+    async def moves(self, _: Origin, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
+        return self._store.moves(ask.task)
+
+    async def find(self, origin: Origin, ask: commands.Find) -> list[TaskInfo]:
+        registry, now = self._registry, time.monotonic()
+        candidates = registry.job(ask.reference.partition(".")[0])
+        if not any(ask.reference in (task.task, task.job) for task in candidates):
+            candidates = list(registry.tasks.values())
+        return [registry.task_info(task, now) for task in find_tasks(ask.reference, candidates, origin.caller.uid)]
+
+    async def status(self, _: Origin, __: commands.GetStatus) -> commands.Status:
+        members, me = self._members, f"the balancer on {self._members.home}"
+        delays = self._registry.delays(members.hosts(), me, time.monotonic())
+        # Of a host whose word it awaits, it need not also say that it calls it back.
+        awaited = {delay.awaited for delay in delays if delay.waiter == me}
+        own = [one for one in pending_calls.current(me) if not (one.awaited in awaited and one.what.endswith("Hail"))]
+        standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
+        rows = (*self._store.shortage(me), *own, *delays)
+        return commands.Status(members.home, self._term, self._registry.config.balancer.store, standbys, rows)
+
+    async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
+        tasks = await self.find(origin, commands.Find(reference))
+        check_owner(origin.caller, tasks[0].job, tasks[0].uid, tasks[0].user)
+        return tasks

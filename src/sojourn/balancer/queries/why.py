@@ -1,0 +1,95 @@
+"""Answers `sojourn why`, from the policy's own reasons and what the registry remembers."""
+
+import time
+
+from sojourn import policy
+from sojourn.balancer.jobs.plan_executor import Deeds
+from sojourn.balancer.jobs.queue import Queue
+from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.messages import commands
+from sojourn.model.hosts import HostState
+from sojourn.model.moves import Outcome
+from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.policy import explain
+from sojourn.text import format_duration
+
+_DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed or signalled."
+
+
+class Why:
+    def __init__(self, registry: Registry, queue: Queue, deeds: Deeds, store: Store) -> None:
+        self._registry, self._queue, self._deeds, self._store = registry, queue, deeds, store
+        self.plan = policy.Plan()  # the last round's
+
+    def of_task(self, task: TaskInfo) -> commands.Explanation:
+        snapshot, state, due_at = self._deeds.snapshot(), self._registry.task_info(task, time.monotonic()).state, None
+        request = next((one for one in snapshot.requests if any(n.id == task.task for n in one.newcomers)), None)
+        if request:
+            sentence, candidates = explain.of_request(snapshot, request, task.task)
+            if promise := policy.plan(snapshot).promises.get(request.id):
+                due_at = time.time() + promise.due_in_seconds
+        elif not task.dormant and any(one.id == task.task for one in snapshot.tasks):
+            sentence, candidates = explain.of_task(snapshot, task.task)
+        else:
+            sentence, candidates = self._out_of_plan(task), ()
+        sentences = [sentence, *(reason.message for reason in task.reasons)]
+        if (off := self._queue.vacated.get(task.task)) and not task.dormant:
+            sentences.append(f"It is kept off {', '.join(sorted(off))} until `sojourn resume`.")
+        sentences += filter(None, [self._deeds.setbacks.get(task.task)])
+        for move in [move for move in self._store.moves(task.task) if move.outcome is Outcome.MOVED][-1:]:
+            ago = format_duration(max(1.0, time.time() - move.started_at))
+            sentences.append(f"It came to {move.destination} {ago} ago. {move.why}")
+        return commands.Explanation(task.task, state, self._with_caveat(sentences), candidates, due_at)
+
+    def _out_of_plan(self, task: TaskInfo) -> str:
+        if task.ended:
+            return "It has ended."
+        if not task.dormant:
+            return f"{task.host} does not answer, so its tasks are left alone."
+        if task.task in self._queue.vacated:
+            return "It was vacated, and stays out until `sojourn resume`."
+        if task.task in self._queue.busy or task.task in self._registry.claims:
+            return "It is being restored."
+        if any(one.task in self._registry.waiting for one in self._registry.unit(task)):
+            if all(one.dormant for one in self._registry.unit(task)) and task.state is TaskState.QUEUED:
+                return "The balancer's store no longer has its command. Cancel it, and run it again."
+            return "It goes on with the rest of its job, once all of that has stopped."
+        return "It is checkpointed and stopped, until `sojourn restore`."
+
+    def of_host(self, host: str) -> commands.Explanation:
+        registry, now, plan = self._registry, time.monotonic(), self.plan
+        info, standing = registry.host_info(host, now), registry.standing(host)
+        if info.state is HostState.UNKNOWN:
+            sentences = [f"Its {'monitor' if registry.answers(host, now) else 'migrator'} is silent."]
+        else:
+            sentences = [info.cause or "It is open to all."]
+            sentences.append(
+                f"Its load is {info.load:g} on {info.cpus:g} cores, and {info.owner_load:g} of that is its owner's."
+            )
+        due_in = []
+        if standing:
+            if standing.gpus:
+                sentences.append(f"{info.gpus_free} of its {standing.gpus} GPUs are free.")
+            if standing.priority_gid is not None and standing.access_seconds:
+                within = format_duration(standing.access_seconds)
+                sentences.append(f"A job of the group {standing.priority_group} starts there within {within}.")
+            sentences += filter(None, [standing.complaint])
+        for request, promise in sorted(plan.promises.items()):
+            if host in promise.hosts:
+                sentences.append(f"{request} waits for it. {plan.waiting[request]}")
+                due_in.append(promise.due_in_seconds)
+        fates = tuple(
+            commands.Fate(
+                task.task,
+                plan.ousted.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
+                task.task in plan.stranded,
+            )
+            for task in registry.tasks_on(host)
+        )
+        due_at = time.time() + min(due_in) if due_in else None
+        stalled = _DRY_RUN if registry.config.balance.dry_run else None if registry.answers(host, now) else sentences[0]
+        return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, fates, stalled)
+
+    def _with_caveat(self, sentences: list[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._registry.config.balance.dry_run]))

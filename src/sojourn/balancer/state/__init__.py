@@ -1,0 +1,1 @@
+"""What the balancer knows of hosts and tasks. This code is pure: it has no clock, socket or file."""

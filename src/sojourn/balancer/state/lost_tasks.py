@@ -1,0 +1,85 @@
+"""What becomes of a task whose copy can no longer be counted on. Pure.
+
+Its epoch then leaps to the next multiple of `LIFE`. The old copy may have moved on unseen, and moves raise the epoch
+too; the leap leaves all such copies behind.
+"""
+
+from collections.abc import Container, Sequence
+
+from msgspec.structs import replace
+
+from sojourn.errors import SojournError
+from sojourn.model.checkpoint_sets import newest_whole
+from sojourn.model.reasons import Reason
+from sojourn.model.record import Record
+from sojourn.model.signals import SUSPEND_HOLD
+from sojourn.model.tasks import TaskInfo, TaskState
+
+LIFE = 1_000_000
+
+
+class Forgotten(Record, frozen=True):
+    host: str
+    revoked: frozenset[str]
+    key: str  # its migrator's last, with
+    address: str  # where that was
+    dismissed: bool = False  # it has ended its pods, so it may join again under new keys
+    back: bool = False  # it has, so only its old keys are still forgotten
+
+
+def next_life(epoch: int) -> int:
+    return (epoch // LIFE + 1) * LIFE
+
+
+def is_outlived(epoch: int, known: TaskInfo) -> bool:
+    return epoch // LIFE < known.epoch // LIFE
+
+
+def may_have_old_copy(task: TaskInfo, silent_since: float) -> bool:
+    """On a host that has been silent since then."""
+    return task.epoch >= LIFE and (task.ended_at is None or task.ended_at > silent_since)
+
+
+def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
+    """One that is merely lost keeps its epoch, so that a host that knows better is still believed."""
+    task = replace(task, reasons=(reason,), destination=None, step=None, leaving=False, cpu=0.0, gpu_devices=())
+    if not task.restart:
+        return replace(task, state=TaskState.LOST, ended_at=wall_time, holds=())
+    holds = (SUSPEND_HOLD,) * (SUSPEND_HOLD in task.holds)
+    return replace(unhoused(task), state=TaskState.QUEUED, in_queue=True, restarting=True, holds=holds)
+
+
+def unhoused(task: TaskInfo) -> TaskInfo:
+    return replace(task, host="", epoch=next_life(task.epoch))
+
+
+def in_doubt(task: TaskInfo, holder: str, reason: Reason) -> TaskInfo:
+    """The frozen copy that its move left on `holder` is to become a checkpoint."""
+    return replace(task, host=holder, epoch=next_life(task.epoch), state=TaskState.UNKNOWN, reasons=(reason,))
+
+
+def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[TaskInfo]:
+    """Of tasks that have all stopped, and are to start again: those that have a checkpoint to go on from instead."""
+    usable = [
+        replace(task, checkpoints=tuple(one for one in task.checkpoints if any(h not in gone for h in one.hosts)))
+        for task in unit
+    ]
+    try:
+        plans = newest_whole(usable, None)
+    except SojournError:
+        return []
+    saved = (replace(unhoused(task), exit_code=None, ended_at=None, in_queue=False) for task, _ in plans)
+    return [replace(task, state=TaskState.CHECKPOINTED, displaced=True, restarting=True) for task in saved]
+
+
+def from_an_earlier(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> list[TaskInfo]:
+    """Of tasks that wait to be restored: the same without their newest checkpoint, if only an earlier can be had."""
+    saved = from_checkpoint(unit, out_of_reach)
+    newest = (max((one.number for task in tasks for one in task.checkpoints), default=0) for tasks in (saved, unit))
+    return saved if next(newest) < next(newest) else []
+
+
+def from_the_start(task: TaskInfo, reason: Reason) -> TaskInfo:
+    """Its checkpoint will not do."""
+    task = replace(unhoused(task), state=TaskState.QUEUED, displaced=False, in_queue=True, checkpoints=())
+    return replace(task, reasons=(reason,), saved_bytes=0)

@@ -1,0 +1,63 @@
+"""Turns a submitted command into a task: its id, its address, and what others may see of it."""
+
+import secrets
+import string
+from collections.abc import Container
+from ipaddress import IPv4Network
+
+from sojourn.errors import Kind, SojournError
+from sojourn.messages.commands import Submit
+from sojourn.model.record import Record
+from sojourn.model.tasks import TaskSpec
+
+MAX_SHOWN_COMMAND = 512
+_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # none that is mistaken for a digit
+
+
+class Submission(Record, frozen=True):
+    """A `run` whose tasks are still to start, or may have to start again."""
+
+    ask: Submit  # its launch is only an outline: the whole one stays on disk until it is needed
+    specs: tuple[TaskSpec, ...]
+    home: str
+    launch_bytes: int = 0
+    begun: bool = False
+    staging: tuple[str, ...] = ()  # tasks whose pods are being built
+    releasing: bool = False  # their commands may have begun
+
+    @property
+    def id(self) -> str:
+        return self.specs[0].task
+
+
+def new_job_id(taken: Container[str]) -> str:
+    length = 4
+    while True:
+        # With a digit in second place, an id never spells a word that somebody might use as a name.
+        rest = "".join(secrets.choice(_ID_LETTERS + string.digits) for _ in range(length - 2))
+        job = f"{secrets.choice(_ID_LETTERS)}{secrets.choice(string.digits)}{rest}"
+        if job not in taken:
+            return job
+        length = min(length + 1, 16)
+
+
+def new_address(network: IPv4Network, taken: Container[str]) -> str:
+    """The first address is the gateway's. The search starts anywhere, so that an address is seldom reused soon."""
+    count = network.num_addresses - 3
+    start = secrets.randbelow(count)
+    for step in range(count):
+        if (address := str(network[2 + (start + step) % count])) not in taken:
+            return f"{address}/{network.prefixlen}"
+    raise SojournError(f"All addresses of {network} are in use. Widen network.range.", Kind.REFUSED)
+
+
+def shown_command(arguments: tuple[bytes, ...]) -> tuple[str, ...]:
+    shown: list[str] = []
+    room = MAX_SHOWN_COMMAND
+    for argument in arguments:
+        text = argument.decode(errors="replace")
+        if len(text) >= room:
+            return (*shown, text[: max(room, 0)] + "…")
+        shown.append(text)
+        room -= len(text) + 1
+    return tuple(shown)

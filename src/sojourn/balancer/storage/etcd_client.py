@@ -1,0 +1,122 @@
+"""The few requests that balancers make of etcd, each in a thread, to whichever of its servers answers."""
+
+import asyncio
+import base64
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import requests
+from etcd3gw.client import Etcd3Client
+from etcd3gw.exceptions import Etcd3Exception
+
+from sojourn.config import schema
+from sojourn.errors import Kind, SojournError
+from sojourn.rpc import pending_calls
+
+_NAME = "etcd"
+_PAGE = 16  # values at once
+
+
+def _encoded(data: str | bytes) -> str:
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+
+
+class Leader(NamedTuple):
+    host: str
+    lease: int
+
+
+class Etcd:
+    """One request at a time. `put` and `delete` hold only while the writer's lease has the leader's key."""
+
+    def __init__(self, settings: schema.Etcd, timeout_seconds: float) -> None:
+        self.prefix = f"{settings.prefix.rstrip('/')}/"
+        self._leader = _encoded(f"{self.prefix}leader")
+        self._thread = ThreadPoolExecutor(1)
+        files = settings.ca_file, settings.key_file, settings.cert_file
+        self._clients = [
+            Etcd3Client(host, port, scheme, *files, timeout=timeout_seconds, api_path="/v3/")
+            for scheme, host, port in settings.servers
+        ]
+        for client in self._clients:
+            client.session.trust_env = False  # a proxy is for the web
+
+    async def grant(self, seconds: int) -> int:
+        return int((await self._post("lease/grant", {"TTL": seconds}))["ID"])
+
+    async def keep_alive(self, lease: int) -> int:
+        """Its seconds from now, or 0 if it has ended."""
+        answer = await self._post("lease/keepalive", {"ID": lease})
+        if "result" not in answer:  # a stream's errors come with the status 200
+            raise SojournError(f"etcd says: {str(answer)[:200]}.", Kind.UNANSWERED)
+        return max(0, int(answer["result"].get("TTL", 0)))
+
+    async def revoke(self, lease: int) -> None:
+        with suppress(SojournError):  # it ends by itself
+            await self._post("lease/revoke", {"ID": lease})
+
+    async def leader(self) -> Leader | None:
+        if not (found := (await self._post("kv/range", {"key": self._leader})).get("kvs")):
+            return None
+        host = base64.b64decode(found[0].get("value", "")).decode(errors="replace")
+        return Leader(host, int(found[0].get("lease", 0)))
+
+    async def create_leader(self, host: str, lease: int) -> None:
+        vacant = {"key": self._leader, "target": "CREATE", "result": "EQUAL", "create_revision": 0}
+        put = {"request_put": {"key": self._leader, "value": _encoded(host), "lease": lease}}
+        await self._post("kv/txn", {"compare": [vacant], "success": [put]})
+
+    async def read(self, start: str, end: str) -> dict[str, bytes]:
+        found, key = dict[str, bytes](), (self.prefix + start).encode()
+        while True:
+            page = await self._post("kv/range", {"key": _encoded(key), "range_end": self._key(end), "limit": _PAGE})
+            for one in page.get("kvs", []):
+                key = base64.b64decode(one["key"])
+                found[key.decode(errors="replace").removeprefix(self.prefix)] = base64.b64decode(one.get("value", ""))
+            if not page.get("more"):
+                return found
+            key += b"\0"
+
+    async def put(self, lease: int, key: str, value: bytes) -> bool:
+        return await self._as_leader(lease, {"request_put": {"key": self._key(key), "value": _encoded(value)}})
+
+    async def delete(self, lease: int, start: str, end: str) -> bool:
+        return await self._as_leader(
+            lease, {"request_delete_range": {"key": self._key(start), "range_end": self._key(end)}}
+        )
+
+    def _key(self, name: str) -> str:
+        return _encoded(self.prefix + name)
+
+    async def _as_leader(self, lease: int, operation: dict[str, Any]) -> bool:
+        leads = {"key": self._leader, "target": "LEASE", "result": "EQUAL", "lease": lease}
+        return bool((await self._post("kv/txn", {"compare": [leads], "success": [operation]})).get("succeeded"))
+
+    async def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """Every request may be repeated, so each server gets a try."""
+        began, troubles = time.monotonic(), []
+        with pending_calls.on(_NAME, path):
+            for client in self._clients:
+                try:
+                    post = partial(client.post, client.get_url(path), json=body)
+                    answer = await asyncio.get_running_loop().run_in_executor(self._thread, post)
+                except (Etcd3Exception, requests.RequestException, OSError) as error:
+                    self._clients = [*(other for other in self._clients if other is not client), client]
+                    troubles.append(f"etcd at {client.base_url} fails: {_cause(error)}.")
+                else:
+                    pending_calls.ended(_NAME)
+                    return answer
+        pending_calls.in_vain(_NAME, path, time.monotonic() - began)
+        raise SojournError(" ".join(sorted(troubles)), Kind.UNANSWERED)
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost, since each layer of the HTTP client wraps it in more words."""
+    if isinstance(error, Etcd3Exception) and error.__context__ is None:
+        return str(error.detail_text).strip()[:200]
+    while error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error)[:200]

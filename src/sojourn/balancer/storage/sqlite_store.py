@@ -1,0 +1,296 @@
+"""The registry in SQLite. Each row keeps its record as JSON, so that a new field needs no new schema.
+
+Every write is a list of changes, so that a replica can make the same ones.
+"""
+
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+import msgspec
+
+from sojourn.balancer.state.lost_tasks import Forgotten
+from sojourn.balancer.state.submission import Submission
+from sojourn.errors import SojournError, explain, too_new
+from sojourn.messages.reports import Claim
+from sojourn.model.hosts import Delay, Joined
+from sojourn.model.limits import MAX_LISTED
+from sojourn.model.moves import MoveInfo
+from sojourn.model.record import Record
+from sojourn.model.signals import Notice
+from sojourn.model.tasks import Launch, TaskInfo
+
+R = TypeVar("R")
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS tasks (task TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS moves (
+    move TEXT PRIMARY KEY, task TEXT NOT NULL, started_at REAL NOT NULL, record BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS moves_by_task ON moves (task);
+CREATE TABLE IF NOT EXISTS notices (task TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS claims (task TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS submissions (id TEXT PRIMARY KEY, record BLOB NOT NULL, launch BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS vacated (task TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS forgotten (host TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS joined (host TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS invitations (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+Table = Literal[
+    "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations"
+]
+_REBUILD = "If it cannot be mended, remove it: the hosts' reports rebuild all but the history and the queue."
+_OUTSIDE = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
+_LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
+_encode = msgspec.json.encode
+
+
+class Unwritable(SojournError):
+    """The store is as it was before, and the same write may succeed later."""
+
+
+class DiskFull(Unwritable):
+    def __init__(self, path: Path) -> None:
+        problem = f"The balancer cannot write to {path}: the disk at {disk_of(path)} is full."
+        super().__init__(f"{problem} Free some room there. The store is unharmed.")
+
+
+def disk_of(path: Path) -> Path:
+    """Return the mount point of the file system that holds the path."""
+    return next(folder for folder in path.resolve().parents if os.path.ismount(folder))
+
+
+def _has_room(path: Path) -> bool:
+    with suppress(OSError):
+        disk = os.statvfs(path.parent)
+        blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
+        return blocks * disk.f_frsize >= _LEAST_FREE_BYTES and (files > 0 or disk.f_files == 0)
+    return True
+
+
+def _code_of(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _lacks_room(path: Path, error: Exception) -> bool:
+    """SQLite reports a full disk as such only for some of its files. For the others it gives an I/O error."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    unsure = _code_of(error) in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+    return _code_of(error) == sqlite3.SQLITE_FULL or (unsure and not _has_room(path))
+
+
+class Put(Record, frozen=True, tag=True, array_like=True):
+    table: Table
+    rows: list[tuple[Any, ...]]
+
+
+class Remove(Record, frozen=True, tag=True, array_like=True):
+    table: Literal["tasks", "moves", "notices", "submissions"]
+    keys: list[str]  # tasks, or the ids of submissions
+
+
+class Clear(Record, frozen=True, tag=True, array_like=True):
+    table: Table
+
+
+class Amend(Record, frozen=True, tag=True, array_like=True):
+    """A submission, and not its launch."""
+
+    id: str
+    record: bytes
+
+
+Change = Put | Remove | Clear | Amend
+
+
+class Store:
+    def __init__(self, path: Path | None) -> None:
+        """With no path, it is in memory."""
+        self._path = path
+        self._full_since: float | None = None
+        self.replicas_shortage: Callable[[str], tuple[Delay, ...]] = lambda _: ()
+        self.on_change: Callable[[list[Change]], None] = lambda _: None
+        try:
+            if path:
+                path.touch()
+                path.chmod(0o600)  # it holds the environments of queued jobs
+            self._db = sqlite3.connect(path or ":memory:")
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version <= FORMAT_VERSION:
+                self._db.executescript(_SCHEMA)
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            with suppress(AttributeError):  # it never connected
+                self.close()
+            raise self._failure(error, f"Cannot open {path}") from None
+        if version > FORMAT_VERSION:
+            raise too_new(path, version, FORMAT_VERSION)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def shortage(self, waiter: str) -> tuple[Delay, ...]:
+        """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
+        if self._path is None:
+            return self.replicas_shortage(waiter)
+        if self._full_since is not None:  # a quota does not show in the disk's figures, so try a write
+            with suppress(Unwritable):
+                self.write(Put("counters", [("probe", time.time_ns())]))
+        if self._full_since is None and _has_room(self._path):
+            return ()
+        return (waiting_for_room(waiter, self._path, self._full_since or time.monotonic()),)
+
+    def next_term(self, at_least: int) -> int:
+        with self._reading():
+            (last,) = self._db.execute("SELECT coalesce(max(value), 0) FROM counters WHERE name = 'term'").fetchone()
+            term: int = max(last + 1, at_least)
+        self.write(Put("counters", [("term", term)]))
+        return term
+
+    def tasks(self) -> list[TaskInfo]:
+        return self._records("tasks", TaskInfo)
+
+    def moves(self, task: str | None) -> tuple[MoveInfo, ...]:
+        """The newest, oldest first."""
+        query = (
+            f"SELECT move, record FROM moves {'' if task is None else 'WHERE task = :task'} ORDER BY started_at DESC"
+        )
+        rows = self._read(f"{query} LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
+        return tuple(move for _, move in reversed(rows))
+
+    def save(self, tasks: Iterable[TaskInfo], moves: Iterable[MoveInfo] = ()) -> None:
+        self.write(_put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]))
+
+    def notices(self) -> dict[str, list[Notice]]:
+        """Those that each task has yet to get, oldest first."""
+        return dict(self._read("SELECT task, record FROM notices", list[Notice]))
+
+    def save_notices(self, notices: Mapping[str, list[Notice]]) -> None:
+        rows = [(task, _encode(due)) for task, due in notices.items() if due]
+        self.write(Remove("notices", list(notices)), Put("notices", rows))
+
+    def claims(self) -> list[Claim]:
+        return self._records("claims", Claim)
+
+    def save_claims(self, claims: Iterable[Claim]) -> None:
+        self.write(Clear("claims"), Put("claims", [(claim.task, _encode(claim)) for claim in claims]))
+
+    def submissions(self) -> list[Submission]:
+        return self._records("submissions", Submission)
+
+    def launch(self, submission: str) -> Launch:
+        return self._read("SELECT id, launch FROM submissions WHERE id = :id", Launch, id=submission)[0][1]
+
+    def add_submission(self, submission: Submission, launch: Launch, tasks: Iterable[TaskInfo]) -> None:
+        self.write(Put("submissions", [(submission.id, _encode(submission), _encode(launch))]), _put_tasks(tasks))
+
+    def save_submission(self, submission: Submission) -> None:
+        self.write(Amend(submission.id, _encode(submission)))
+
+    def drop_submission(self, submission: str) -> None:
+        self.write(Remove("submissions", [submission]))
+        with suppress(sqlite3.Error):  # its environment is in the log too
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def vacated(self) -> dict[str, frozenset[str]]:
+        """The hosts that each task is kept out of."""
+        return dict(self._read("SELECT task, record FROM vacated", frozenset[str]))
+
+    def save_vacated(self, vacated: Mapping[str, frozenset[str]]) -> None:
+        self.write(Clear("vacated"), Put("vacated", [(task, _encode(hosts)) for task, hosts in vacated.items()]))
+
+    def forgotten(self) -> list[Forgotten]:
+        return self._records("forgotten", Forgotten)
+
+    def save_forgotten(self, forgotten: Forgotten) -> None:
+        self.write(Put("forgotten", [(forgotten.host, _encode(forgotten))]))
+
+    def joined(self) -> dict[str, Joined]:
+        return dict(self._read("SELECT host, record FROM joined", Joined))
+
+    def save_joined(self, host: str, joined: Joined) -> None:
+        self.write(Put("joined", [(host, _encode(joined))]))
+
+    def invitations(self) -> dict[str, float]:
+        """When each token expires, by its public key."""
+        return dict(self._read("SELECT key, record FROM invitations", float))
+
+    def save_invitations(self, expiries: Mapping[str, float]) -> None:
+        self.write(Clear("invitations"), Put("invitations", [(key, _encode(at)) for key, at in expiries.items()]))
+
+    def forget(self, tasks: Iterable[str]) -> None:
+        self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids))
+
+    def contents(self) -> list[Change]:
+        """The changes that make an empty store into this one."""
+        with self._reading():
+            return [Put(table, self._db.execute(f"SELECT * FROM {table}").fetchall()) for table in get_args(Table)]
+
+    def write(self, *changes: Change) -> None:
+        """All or none."""
+        statements = [(change, *_statement(change)) for change in changes]
+        if not (statements := [(change, text, rows) for change, text, rows in statements if rows]):
+            return
+        try:
+            with self._db:
+                for _, text, rows in statements:
+                    self._db.executemany(text, rows)
+        except (sqlite3.Error, UnicodeError) as error:
+            if self._path and _lacks_room(self._path, error):
+                self._full_since = self._full_since or time.monotonic()
+                raise DiskFull(self._path) from None
+            raise Unwritable(f"The balancer cannot write to {self._path or 'its store'}: {error}.") from None
+        self._full_since = None
+        self.on_change([change for change, _, _ in statements])
+
+    def _records(self, table: Table, kind: type[R]) -> list[R]:
+        return [record for _, record in self._read(f"SELECT '', record FROM {table}", kind)]
+
+    def _read(self, query: str, kind: type[R], **values: object) -> list[tuple[str, R]]:
+        with self._reading():
+            return [(key, msgspec.json.decode(record, type=kind)) for key, record in self._db.execute(query, values)]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, msgspec.DecodeError, UnicodeError, RecursionError, TypeError) as error:
+            raise self._failure(error, f"{self._path or 'The store'} is damaged") from None
+
+    def _failure(self, error: Exception, problem: str) -> SojournError:
+        """Removing the store loses its queue, so that is advised only if the fault lies in the store itself."""
+        if self._path and _lacks_room(self._path, error):
+            return DiskFull(self._path)
+        if isinstance(error, OSError) or _code_of(error) in _OUTSIDE:
+            return SojournError(f"Cannot open {self._path}: {explain(error)}. Check its folder and its disk.")
+        return SojournError(f"{problem}: {error}. {_REBUILD}")
+
+
+def waiting_for_room(waiter: str, path: Path, since: float) -> Delay:
+    return Delay(waiter, f"the full disk at {disk_of(path)}", f"room for {path}", round(time.monotonic() - since, 1))
+
+
+def _put_tasks(tasks: Iterable[TaskInfo]) -> Put:
+    return Put("tasks", [(task.task, _encode(task)) for task in tasks])
+
+
+def _statement(change: Change) -> tuple[str, list[tuple[Any, ...]]]:
+    match change:
+        case Put(table, rows):
+            return f"REPLACE INTO {table} VALUES ({', '.join('?' * len(rows[0] if rows else ()))})", rows
+        case Remove(table, keys):
+            return f"DELETE FROM {table} WHERE {'id' if table == 'submissions' else 'task'} = ?", [(k,) for k in keys]
+        case Clear(table):
+            return f"DELETE FROM {table}", [()]
+        case Amend(submission, record):
+            return "UPDATE submissions SET record = ? WHERE id = ?", [(record, submission)]

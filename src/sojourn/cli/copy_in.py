@@ -1,0 +1,98 @@
+"""What `run --copy-in` sends: found and measured before the job exists, and read with the caller's own rights."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.errors import Kind, SojournError, explain
+from sojourn.messages import task_requests
+from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
+from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.text import MIB, format_size
+
+_MAX_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Item:
+    source: bytes | None  # none for a folder that only leads to something
+    path: bytes  # in the pod
+    mode: int
+    modified_ns: int
+    size_bytes: int = 0
+
+
+def gather(names: Sequence[str]) -> dict[bytes, Item]:
+    """By path in the pod. What lies in the host's /tmp keeps its path, and anything else goes into /tmp."""
+    items: dict[bytes, Item] = {}
+    total_bytes = 0
+    try:
+        for item in (item for name in names for item in _named(os.fsencode(name))):
+            if (earlier := items.get(item.path)) and earlier.source not in (None, item.source) and item.source:
+                problem = f"Two things to copy in would both be {os.fsdecode(item.path)}."
+                raise SojournError(f"{problem} Rename one, or copy in the folder that it is in.", Kind.USAGE)
+            if earlier and item.source is None and not stat.S_ISDIR(earlier.mode):
+                raise SojournError(f"{os.fsdecode(item.path)} would be both a link and a folder.", Kind.USAGE)
+            if earlier is None or earlier.source is None:
+                items[item.path], total_bytes = item, total_bytes + item.size_bytes
+            if total_bytes > MAX_COPIED_BYTES or len(items) > MAX_COPIED_FILES:
+                limits = f"{format_size(MAX_COPIED_BYTES)} and {MAX_COPIED_FILES} files"
+                raise SojournError(f"--copy-in takes at most {limits}. Put the rest in a shared folder.", Kind.USAGE)
+    except OSError as error:
+        raise SojournError(f"Cannot copy in {explain(error)}.", Kind.USAGE) from None
+    return items
+
+
+def _named(name: bytes) -> Iterator[Item]:
+    folder, last = os.path.split(name.rstrip(b"/") or name)
+    status = os.stat(name)
+    source = os.path.realpath(name) if last in (b".", b"..") else os.path.join(os.path.realpath(folder or b"."), last)
+    if within(os.path.abspath(name), PRIVATE_FOLDERS) and b".." not in name.split(b"/") and not name.startswith(b"//"):
+        source = os.path.abspath(name)  # as the command's arguments have it, links and all
+    if source in (b"/", *PRIVATE_FOLDERS):
+        raise SojournError(f"Name what to copy in from {os.fsdecode(source)}, and not all of it.", Kind.USAGE)
+    path = source if within(source, PRIVATE_FOLDERS) else b"/tmp/" + os.path.basename(source)
+    above = [folder := os.path.dirname(path)]
+    while folder not in PRIVATE_FOLDERS:
+        above.append(folder := os.path.dirname(folder))
+    for folder in reversed(above[:-1]):
+        yield Item(None, folder, stat.S_IFDIR | 0o700, status.st_mtime_ns)
+    yield from _walk(source, path, status)
+
+
+def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[Item]:
+    kind = stat.S_IFMT(status.st_mode)
+    if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it is no file, folder or link.", Kind.USAGE)
+    if path.count(b"/") > _MAX_DEPTH:
+        raise SojournError(f"--copy-in takes folders at most {_MAX_DEPTH} deep.", Kind.USAGE)
+    if kind == stat.S_IFREG:
+        with open(source, "rb") as file:
+            if not status.st_size and file.read(1):
+                raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it has no size. Copy it first.", Kind.USAGE)
+    yield Item(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
+    for name in sorted(os.listdir(source)) if kind == stat.S_IFDIR else ():
+        yield from _walk(inner := os.path.join(source, name), os.path.join(path, name), os.lstat(inner))
+
+
+def send(client: Client, tasks: Sequence[str], items: dict[bytes, Item]) -> None:
+    for item in items.values():
+        for offset, data in _parts(item):
+            for task in tasks:
+                ask = task_requests.CopyIn(task, item.path, item.mode, item.modified_ns, item.size_bytes, offset, data)
+                client.call(ask, TASK_SECONDS)
+
+
+def _parts(item: Item) -> Iterator[tuple[int, bytes]]:
+    if item.source is None or not item.size_bytes:
+        yield 0, os.readlink(item.source) if item.source and stat.S_ISLNK(item.mode) else b""
+        return
+    with open(item.source, "rb") as file:
+        for offset in range(0, item.size_bytes, MIB):
+            if len(data := file.read(wanted := min(MIB, item.size_bytes - offset))) < wanted:
+                problem = f"{os.fsdecode(item.source)} shrank while it was being copied in."
+                raise SojournError(f"{problem} Try again once nothing writes to it.")
+            if offset == 0 or data.strip(b"\0"):  # the rest stays a hole
+                yield offset, data

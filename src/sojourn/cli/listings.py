@@ -1,0 +1,198 @@
+"""`sojourn ps`, `show`, `hosts`, `moves` and `status`."""
+
+import gc
+import shlex
+import time
+from contextlib import suppress
+
+import click
+import msgspec
+
+from sojourn.cli.console import json_option, print_json, print_table
+from sojourn.client.connection import Client
+from sojourn.entry_point import say
+from sojourn.errors import SojournError
+from sojourn.messages import commands
+from sojourn.model.moves import MoveInfo
+from sojourn.model.tasks import TaskInfo
+from sojourn.text import format_duration, format_size, printable
+
+
+@click.command()
+@click.option("--all", "-a", "ended", is_flag=True, help="Also those that have ended.")
+@json_option
+def ps(ended: bool, as_json: bool) -> None:
+    """List tasks.
+
+    \b
+        sojourn ps --all
+    """
+    gc.disable()  # 10,000 rows would set it off again and again
+    listing = Client().call(commands.ListTasks(ended))
+    if listing.caveat:
+        say(f"sojourn: {listing.caveat}")
+    if as_json:
+        print_json(listing.tasks)
+        return
+    rows = [
+        (
+            t.task,
+            t.name,
+            t.user,
+            t.host or None,
+            _state(t) + _mark(t),
+            f"{t.cpu:.0%}",
+            format_size(t.memory_bytes),
+            t.moves,
+            _command(t),
+        )
+        for t in listing.tasks
+    ]
+    print_table(("TASK", "NAME", "USER", "HOST", "STATE", "CPU", "MEMORY", "MOVES", "COMMAND"), rows)
+
+
+@click.command()
+@click.argument("job")
+@json_option
+def show(job: str, as_json: bool) -> None:
+    """Describe a job, with each of its moves.
+
+    \b
+        sojourn show solve
+    """
+    client = Client()
+    tasks = client.call(commands.Find(job))
+    histories: dict[str, tuple[MoveInfo, ...]] = {task.task: () for task in tasks}
+    with suppress(SojournError):  # without a balancer there is no history, and the rest is still worth showing
+        for task in (task for task in tasks if task.moves or task.reasons or len(tasks) == 1):
+            histories[task.task] = client.call(commands.ListMoves(task.task))
+    if as_json:
+        records = [{**msgspec.to_builtins(task), "history": histories[task.task]} for task in tasks]
+        print_json({**records[0], "tasks": records})
+        return
+    for task in tasks:
+        click.echo("" if task is tasks[0] else "\n", nl=False)
+        _describe(task, histories[task.task])
+
+
+def _describe(task: TaskInfo, history: tuple[MoveInfo, ...]) -> None:
+    facts = [
+        ("task", task.task),
+        ("name", task.name),
+        ("user", task.user),
+        ("command", shlex.join(task.command)),
+        ("state", _state(task) + (f" to {task.destination}, {task.step}" if task.destination else "")),
+        ("host", task.host + (" (pinned)" if task.pinned else "") if task.host else None),
+        ("hosts", ", ".join(task.hosts) or None),
+        ("gpus", ", ".join(map(str, task.gpu_devices)) or None),
+        ("address", task.address),
+        ("started", _when(task.started_at)),
+        ("ended", _when(task.ended_at) if task.ended_at else None),
+        ("files", task.left_in),
+        ("cpu time", format_duration(task.cpu_seconds)),
+        ("memory", None if task.ended else format_size(task.memory_bytes)),
+        *(("note", f"{reason.message} ({reason.code})") for reason in task.reasons),
+        *(("saved", f"{_when(saved.taken_at)}  {saved.summary}") for saved in task.checkpoints),
+        *(("move", f"{_when(move.started_at)}  {move.sentence}") for move in history),
+    ]
+    for label, value in facts:
+        if value is not None:
+            click.echo(f"{label:<10}{printable(value)}")
+
+
+@click.command()
+@json_option
+def hosts(as_json: bool) -> None:
+    """List hosts and their load.
+
+    \b
+        sojourn hosts --json | jq -r '.[] | select(.state == "up").host'
+    """
+    listing = Client().call(commands.ListHosts())
+    for warning in filter(None, (listing.caveat, listing.complaint)):
+        say(f"sojourn: {warning}")
+    if as_json:
+        print_json(listing.hosts)
+        return
+    rows = [
+        (
+            host.host,
+            host.state + (f" for {format_duration(host.silent_seconds)}" if host.silent_seconds else ""),
+            *(None if figure is None else f"{figure:.2f}" for figure in (host.cpus, host.load, host.owner_load)),
+            *(None if size is None else format_size(size) for size in (host.memory_bytes, host.memory_free_bytes)),
+            f"{host.gpus_free}/{host.gpus}" if host.gpus else None,
+            host.tasks,
+        )
+        for host in listing.hosts
+    ]
+    print_table(("HOST", "STATE", "CPUS", "LOAD", "OWNER", "MEMORY", "FREE", "GPUS", "TASKS"), rows)
+
+
+@click.command()
+@json_option
+def moves(as_json: bool) -> None:
+    """List moves, oldest first.
+
+    \b
+        sojourn moves --json | jq '.[].freeze_seconds'
+    """
+    history = Client().call(commands.ListMoves())
+    if as_json:
+        print_json(history)
+        return
+    rows = [
+        (
+            _when(move.started_at),
+            move.task,
+            move.source,
+            move.destination,
+            move.outcome,
+            *(None if took is None else format_duration(took) for took in (move.freeze_seconds, move.total_seconds)),
+            format_size(move.bytes_sent),
+            move.reasons[0].message if move.reasons else move.why,
+        )
+        for move in history
+    ]
+    print_table(("WHEN", "TASK", "FROM", "TO", "OUTCOME", "FREEZE", "TOTAL", "SENT", "WHY"), rows)
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Say which balancer leads, and who is waiting for whom.
+
+    \b
+        sojourn status --json | jq .waits
+    """
+    found = Client().call(commands.GetStatus())
+    if as_json:
+        print_json(found)
+        return
+    if found.balancer is None:
+        click.echo("No balancer answers, so this is only what this host knows.")
+    else:
+        standbys = f" Standbys: {', '.join(found.standbys)}." if found.standbys else ""
+        click.echo(f"The balancer on {found.balancer} leads, in term {found.term}, with {found.store}.{standbys}")
+    if not found.waits:
+        click.echo("Nobody is kept waiting.")
+        return
+    rows = [(one.waiter, one.awaited, one.what, format_duration(one.seconds)) for one in found.waits]
+    print_table(("WHO", "WAITS FOR", "WHAT", "FOR"), rows)
+
+
+def _state(task: TaskInfo) -> str:
+    return task.state if task.exit_code is None else f"{task.state} {task.exit_code}"
+
+
+def _mark(task: TaskInfo) -> str:
+    """`show` has the reasons."""
+    return "*" if task.reasons and not task.ended else ""
+
+
+def _command(task: TaskInfo) -> str:
+    text = shlex.join(task.command)
+    return text if len(text) <= 60 else f"{text[:59]}…"
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

@@ -1,0 +1,131 @@
+"""The picture of the pool that `sojourn top` draws. Every cell is a Text, so no name is read as markup."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from sojourn.cli.top_chart import OWNER, TASKS, timeline
+from sojourn.feeds.client_state import Picture
+from sojourn.feeds.history import Loads
+from sojourn.feeds.records import Decision, Host, Move, Task
+from sojourn.model.hosts import HostState
+from sojourn.model.tasks import TaskState
+from sojourn.text import format_duration, format_size, printable
+
+Row = Sequence[Text | str | None]
+_STYLES = {"unknown": "bold red", "lost": "bold red", "owned": OWNER, "closed": "magenta", "draining": "magenta"}
+_STYLES |= {"rolled-back": "red", "refused": "red", "moving": "bold cyan", "exited": "dim"}
+_LEAST_HEIGHT_FOR_CHART = 24
+_RECENT = 10  # moves and decisions, where there is no screen to fill
+
+
+def overview(
+    picture: Picture, width: int, height: int | None, stale_seconds: int | None, loads: Loads | None = None
+) -> RenderableType:
+    """With a height, the rows that matter most come first, and the rest are counted."""
+    hosts, tasks = sorted(picture.hosts.values(), key=lambda host: host.host), list(picture.tasks.values())
+    moves, decisions = list(reversed(picture.moves)), list(reversed(picture.decisions))
+    counts = [len(hosts), len(tasks), min(len(moves), _RECENT), min(len(decisions), _RECENT)]
+    chart = timeline(loads, moves, width) if loads and (height is None or height >= _LEAST_HEIGHT_FOR_CHART) else []
+    shares = counts if height is None else _shared(counts, height - 9 - len(chart))
+    for_hosts, for_tasks, for_moves, for_decisions = shares
+    if for_hosts < len(hosts):
+        hosts.sort(key=lambda host: (host.state is not HostState.UNKNOWN, -(host.load or 0) / (host.cpus or 1)))
+    tasks.sort(key=lambda task: (task.state is TaskState.EXITED, -task.cpu if for_tasks < len(tasks) else 0, task.task))
+    bar_width = max(10, min(40, width - 62))
+    return Group(
+        _headline(hosts, tasks, stale_seconds),
+        *chart,
+        *_table(
+            (_counted("HOST", for_hosts, hosts), "STATE", "█ OWNER ▒ TASKS", "LOAD", "CPUS", "FREE", "TASKS", ""),
+            [_host(host, bar_width) for host in hosts[:for_hosts]],
+        ),
+        *_table(
+            (_counted("TASK", for_tasks, tasks), "NAME", "USER", "STATE", "CPU", "MEMORY", "PATH"),
+            [_task(task) for task in tasks[:for_tasks]],
+        ),
+        *_table(("MOVED", "TASK", "ROUTE", "OUTCOME", "FREEZE", "PHASES"), [_move(one) for one in moves[:for_moves]]),
+        *_table(("DECIDED", "WHY"), [_decision(one) for one in decisions[:for_decisions]]),
+    )
+
+
+def _shared(wanted: list[int], rows: int) -> list[int]:
+    """A row to each in turn."""
+    given = [0] * len(wanted)
+    while rows > 0 and given != wanted:
+        for part in (0, 1, 0, 1, 2, 3):
+            if rows > 0 and given[part] < wanted[part]:
+                given[part], rows = given[part] + 1, rows - 1
+    return given
+
+
+def _counted(heading: str, shown: int, everything: Sequence[object]) -> str:
+    return heading if shown >= len(everything) else f"{heading} {shown}/{len(everything)}"
+
+
+def _headline(hosts: list[Host], tasks: list[Task], stale_seconds: int | None) -> Text:
+    if stale_seconds is not None:
+        text = Text(f"STALE: no word from the balancer for {format_duration(stale_seconds)}.", "bold reverse red")
+    else:
+        known = [host for host in hosts if host.state is not HostState.UNKNOWN]
+        load, cpus = sum(host.load or 0 for host in known), sum(host.cpus or 0 for host in known)
+        by_host, by_task = (
+            ", ".join(f"{count} {state}" for state, count in Counter(one.state for one in rows).most_common()) or "none"
+            for rows in (hosts, tasks)
+        )
+        text = Text(f"Load {load:.1f} on {cpus:g} cores. Hosts: {by_host}. Tasks: {by_task}.", "bold")
+    text.no_wrap, text.overflow = True, "ellipsis"
+    return text
+
+
+def _table(headings: Sequence[str], rows: Sequence[Row]) -> tuple[RenderableType, ...]:
+    """Its last column gives way on a narrow screen."""
+    table = Table(box=None, header_style="dim", pad_edge=False, expand=True, collapse_padding=True)
+    for index, heading in enumerate(headings, 1):
+        table.add_column(Text(heading), no_wrap=True, ratio=1 if index == len(headings) else None)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell or "-")) for cell in row))
+    return (Text(), table) if rows else ()
+
+
+def _state(word: str) -> Text:
+    return Text(word, _STYLES.get(word, ""))
+
+
+def _host(host: Host, width: int) -> Row:
+    if host.state is HostState.UNKNOWN or host.load is None or not host.cpus:
+        silence = f"Silent for {format_duration(host.silent_seconds)}." if host.silent_seconds else "Not heard from."
+        return host.host, _state(host.state), Text("?" * width, "dim"), None, None, None, str(host.tasks), silence
+    owner, total = (round(width * load / max(host.cpus, host.load)) for load in (host.owner_load or 0, host.load))
+    bar = Text.assemble(("█" * owner, OWNER), ("▒" * (total - owner), TASKS), ("·" * (width - total), "dim"))
+    load = Text(f"{host.load:.2f}", "bold red" if host.load > 1.1 * host.cpus else "")
+    free = format_size(host.memory_free_bytes or 0)
+    return host.host, _state(host.state), bar, load, f"{host.cpus:g}", free, str(host.tasks), host.cause or " "
+
+
+def _task(task: Task) -> Row:
+    path = " > ".join((*task.path, *([f"{task.destination}?"] if task.destination else ())))
+    name = task.name if len(task.name or "") <= 20 else f"{(task.name or '')[:19]}…"
+    return task.task, name, task.user, _state(task.state), f"{task.cpu:.0%}", format_size(task.memory_bytes), path
+
+
+def _move(move: Move) -> Row:
+    phases = Text(", ").join(
+        Text(printable(f"{phase.name} {format_duration(phase.seconds)}"), "bold" if phase.frozen else "dim")
+        for phase in move.phases
+    )
+    freeze = None if move.freeze_seconds is None else format_duration(move.freeze_seconds)
+    route = f"{move.source} > {move.destination}"
+    return _when(move.started_at), move.task, route, _state(move.outcome), freeze, ", ".join(move.reasons) or phases
+
+
+def _decision(decision: Decision) -> Row:
+    return _when(decision.time), "Dry run: " * decision.dry_run + decision.sentence
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))

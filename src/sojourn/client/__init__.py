@@ -1,0 +1,1 @@
+"""A command's connection to the migrator on its own host."""

@@ -1,0 +1,1 @@
+"""The configuration file: its keys, its syntax, and reloading it."""

@@ -1,0 +1,10 @@
+"""Where Sojourn keeps its files on a host."""
+
+from pathlib import Path
+
+CONFIG_FILE = Path("/etc/sojourn/sojourn.toml")
+MEMBERS_FILE = Path("/etc/sojourn/members.toml")
+STATE_FOLDER = Path("/var/lib/sojourn")
+ROSTER_FILE = STATE_FOLDER / "roster.json"  # the migrator keeps it, and the monitor reads it
+CRIU_FOLDER = STATE_FOLDER / "criu"
+BUNDLE_FILE = CRIU_FOLDER / "bundle.zip"  # `setup` keeps it, and the balancer hands it to hosts that join

@@ -1,0 +1,321 @@
+"""The configuration file, and where things live on a host. docs/configuration.md describes each key."""
+
+import ipaddress
+import os
+import re
+import socket
+from collections import Counter
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from sojourn.config import hours, tomlfile
+from sojourn.config.paths import CONFIG_FILE
+from sojourn.errors import Kind, SojournError
+from sojourn.model.hosts import Rules
+from sojourn.model.limits import MAX_GPUS
+from sojourn.model.moves import Mode
+from sojourn.model.record import HOST_PATTERN, KEY_PATTERN
+from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
+from sojourn.text import GIB, MIB, parse_duration, parse_size
+
+FORMAT_VERSION = 1
+DEFAULT_MEMORY_RESERVE_BYTES = 128 * MIB
+MAX_MOVES = 16
+HTTP_PORT, FEED_PORT = 7420, 7421
+ACCESS_MARGIN_SECONDS = START_SECONDS + TRYING_SECONDS  # that a guarantee needs beyond the vacate time
+
+
+class Duration(float):
+    """Seconds, written as `10m`."""
+
+
+class Size(int):
+    """Bytes, written as `2GiB`."""
+
+
+class Section(Struct, frozen=True):
+    pass
+
+
+class Balance(Section, frozen=True):
+    automatic: bool = True
+    dry_run: bool = False
+    moves_per_host: int = 2
+    moves_per_link: int = 1
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.moves_per_host <= MAX_MOVES and 1 <= self.moves_per_link <= MAX_MOVES):
+            raise ValueError(f"moves_per_host and moves_per_link must be from 1 to {MAX_MOVES}")
+
+
+class Etcd(Section, frozen=True):
+    endpoints: str | tuple[str, ...] = "http://127.0.0.1:2379"
+    prefix: str = "/sojourn"
+    secret_file: str = "/etc/sojourn/store.secret"
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+
+    @property
+    def servers(self) -> list[tuple[str, str, int]]:
+        """Scheme, host and port."""
+        given = self.endpoints.replace(",", " ").split() if isinstance(self.endpoints, str) else self.endpoints
+        found = []
+        for url in given:
+            match = re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?", url.strip().lower())
+            if not match or not 0 < int(match[3] or 1) < 65536:
+                raise ValueError(f"endpoints has {url!r}, which is not like https://lab-01:2379")
+            found.append(
+                (match[1] or ("https" if self.ca_file else "http"), match[2].strip("[]"), int(match[3] or 2379))
+            )
+        return found
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.servers) <= 9:
+            raise ValueError("endpoints must list from 1 to 9 servers")
+        if not re.fullmatch(r"[\w./-]{1,100}", self.prefix):
+            raise ValueError("prefix must be a path like /sojourn")
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("cert_file and key_file go together")
+
+
+class Balancer(Section, frozen=True):
+    store: Literal["sqlite", "etcd"] = "sqlite"
+    etcd: Etcd = Etcd()
+
+
+class Feeds(Section, frozen=True):
+    http: str | int | bool = f"127.0.0.1:{HTTP_PORT}"
+    zeromq: str | int | bool = f"127.0.0.1:{FEED_PORT}"
+    token_file: str | None = None
+    keys: tuple[str, ...] = ()
+
+    @property
+    def http_place(self) -> tuple[str, int] | None:
+        return _place("http", self.http, HTTP_PORT)
+
+    @property
+    def zeromq_place(self) -> tuple[str, int] | None:
+        return _place("zeromq", self.zeromq, FEED_PORT)
+
+    def __post_init__(self) -> None:
+        for name, place, guard in ("http", self.http_place, "token_file"), ("zeromq", self.zeromq_place, "keys"):
+            if place and not ipaddress.ip_address(place[0]).is_loopback and not getattr(self, guard):
+                raise ValueError(f"{name} is open to other hosts, so it needs feeds.{guard}")
+        for key in self.keys:
+            if not re.match(KEY_PATTERN, key):
+                raise ValueError(f"keys has {key!r}, which is not a public CURVE key of 40 characters")
+
+
+def _place(name: str, value: str | int | bool, usual_port: int) -> tuple[str, int] | None:
+    """An address and a port, either of which may be left out."""
+    if (text := str(value).strip().lower()) in ("false", "off"):
+        return None
+    text = "" if text == "true" else f":{text}" if text.isdigit() else text.removesuffix("/")
+    match = re.fullmatch(r"(?:http://|tcp://)?(?:\[(.+)\]|([^:]*))(?::([0-9]{1,5}))?", text)
+    with suppress(ValueError):
+        if match and 0 < (port := int(match[3] or usual_port)) < 65536:
+            address = match[1] or {"": "127.0.0.1", "localhost": "127.0.0.1", "*": "0.0.0.0"}.get(match[2], match[2])
+            return str(ipaddress.ip_address(address)), port
+    raise ValueError(f'{name} is {value!r}, which is not like "127.0.0.1:{usual_port}", "0.0.0.0" or false')
+
+
+class Jobs(Section, frozen=True):
+    vacate_time: Duration = Duration(30)
+    keep_time: Duration = Duration(7 * 86400)
+    output_limit: Size = Size(GIB)
+    wrapper: str = ""
+    signal_first_only: bool = False
+    restart_after: Duration | None = None
+    per_user: int = 10_000
+
+    def __post_init__(self) -> None:
+        if self.restart_after is not None and not 5 <= self.restart_after <= 365 * 86400:
+            raise ValueError("restart_after must be from 5s to 365d")
+        if self.per_user < 1:
+            raise ValueError("per_user must be at least 1")
+        if self.wrapper and (not self.wrapper.startswith("/") or "\0" in self.wrapper):
+            raise ValueError("wrapper must be the whole path of a program, like /usr/local/libexec/job-wrapper")
+        if self.output_limit < 4 * MIB:
+            raise ValueError("output_limit must be at least 4MiB")
+        if self.keep_time < 60:
+            raise ValueError("keep_time must be at least 1m")
+
+
+class Moves(Section, frozen=True):
+    mode: Mode = Mode.AUTO
+    max_freeze: Duration | None = None
+    bandwidth: Size | None = None  # a second, for all the pages that leave a host
+    tracker: Literal["auto", "hashes"] = "auto"
+    least_speed: float = 0.25  # of its own, to which a task may be slowed so that its move converges
+    audit: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_freeze is not None and self.max_freeze <= 0:
+            raise ValueError("max_freeze must be more than 0")
+        if self.bandwidth is not None and self.bandwidth < MIB:
+            raise ValueError('bandwidth is in bytes a second, and must be at least "1MiB"')
+        if not 0.05 <= self.least_speed <= 1:
+            raise ValueError("least_speed must be from 0.05 to 1")
+
+
+class Network(Section, frozen=True):
+    range: str = "10.201.0.0/16"
+    port: int = 4789
+    mtu: int = 1450
+    together: tuple[tuple[str, ...], ...] = ()  # of users whose tasks reach each other
+
+    def __post_init__(self) -> None:
+        if not 8 <= self.addresses.prefixlen <= 29:
+            raise ValueError("range must be between a /8 and a /29")
+        if (
+            self.addresses.is_loopback
+            or self.addresses.is_multicast
+            or self.addresses.is_link_local
+            or not self.addresses[0].packed[0]
+        ):
+            raise ValueError(f"range {self.range} is reserved for another use")
+        if not 1 <= self.port <= 65535:
+            raise ValueError("port must be from 1 to 65535")
+        if not 576 <= self.mtu <= 65000:
+            raise ValueError("mtu must be from 576 to 65000")
+        if twice := [
+            user for user, count in Counter(user for users in self.together for user in {*users}).items() if count > 1
+        ]:
+            raise ValueError(f"together lists {twice[0]} in two groups")
+
+    @property
+    def summary(self) -> str:
+        """What all hosts must agree on."""
+        return f"{self.addresses} with port {self.port} and MTU {self.mtu}"
+
+    def fellows(self, user: str) -> tuple[str, ...]:
+        return next((users for users in self.together if user in users), (user,))
+
+    @property
+    def addresses(self) -> ipaddress.IPv4Network:
+        try:
+            return ipaddress.IPv4Network(self.range.strip())
+        except ValueError:
+            raise ValueError(f"range {self.range!r} is not an IPv4 network like 10.201.0.0/16") from None
+
+
+class HostRules(Section, frozen=True):
+    memory_reserve: Size | None = None
+    closed: str | tuple[str, ...] | None = None
+    timezone: str | None = None
+    yield_to_owner: bool | None = None
+    idle_time: Duration | None = None
+    owners: str | tuple[str, ...] | None = None
+    priority_group: str | None = None
+    access_within: Duration | None = None
+    gpus: int | None = None
+    speed: float | None = None
+    allowed_groups: str | int | tuple[str | int, ...] | None = None
+
+    @property
+    def rules(self) -> Rules:
+        closed, owners = (
+            tuple(filter(None, [value])) if isinstance(value, str) else value for value in (self.closed, self.owners)
+        )
+        idle, access = (None if value is None else float(value) for value in (self.idle_time, self.access_within))
+        group = self.priority_group and self.priority_group.removeprefix("@")
+        allowed = (self.allowed_groups,) if isinstance(self.allowed_groups, str | int) else self.allowed_groups
+        groups = None if allowed is None else tuple(str(name).removeprefix("@") for name in allowed)
+        return Rules(
+            closed, self.timezone, self.yield_to_owner, idle, owners, group, access, self.gpus, self.speed, groups
+        )
+
+    def __post_init__(self) -> None:
+        if self.timezone is not None:
+            hours.zone_of(self.timezone)
+        hours.parse(self.rules.closed or ())
+        for name in (
+            *(self.rules.owners or ()),
+            *(self.rules.allowed_groups or ()),
+            *filter(None, [self.priority_group]),
+        ):
+            if not name.isprintable() or name != name.strip() or re.search(r"[,:]|\A@?\Z", name):
+                raise ValueError(f"{name!r} is not the name of one user or group")
+        if self.idle_time is not None and self.idle_time < 1:
+            raise ValueError("idle_time must be at least 1s")
+        if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:
+            raise ValueError(f"gpus must be from 0 to {MAX_GPUS}")
+        if self.speed is not None and not 0.001 <= self.speed <= 1e6:
+            raise ValueError("speed must be from 0.001 to 1000000")
+        if self.memory_reserve and self.memory_reserve < MIB:  # whoever writes 512 means megabytes
+            raise ValueError(f'memory_reserve is only {self.memory_reserve} bytes; give it a unit, like "512M"')
+
+
+class Local(Section, frozen=True):
+    name: str = field(default_factory=lambda: socket.gethostname().partition(".")[0])
+    cgroup: str = "sojourn"
+    keeper_cgroup: str = "sojourn-keepers"
+
+    def __post_init__(self) -> None:
+        if not re.match(HOST_PATTERN, self.name):
+            raise ValueError(f"name {self.name!r} is not a host name")
+        for path in (self.cgroup, self.keeper_cgroup):
+            if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", path):
+                raise ValueError(f"{path!r} is not a cgroup's path below the root, like sojourn")
+        if Path(self.keeper_cgroup).is_relative_to(self.cgroup) or Path(self.cgroup).is_relative_to(self.keeper_cgroup):
+            raise ValueError("cgroup and keeper_cgroup must not contain each other")
+
+
+class Config(Section, frozen=True):
+    version: int = FORMAT_VERSION
+    balance: Balance = Balance()
+    balancer: Balancer = Balancer()
+    feeds: Feeds = field(default_factory=Feeds)
+    jobs: Jobs = Jobs()
+    moves: Moves = Moves()
+    network: Network = Network()
+    hosts: dict[str, HostRules] = field(default_factory=dict)
+    local: Local = field(default_factory=Local)
+
+    def __post_init__(self) -> None:
+        least = self.jobs.vacate_time + ACCESS_MARGIN_SECONDS
+        for glob, table in self.hosts.items():
+            if table.access_within is not None and table.access_within < least:
+                raise ValueError(
+                    f"access_within of hosts.{glob!r} cannot be kept: a guest gets jobs.vacate_time, "
+                    f"{self.jobs.vacate_time:g}s, to end, and making room takes {ACCESS_MARGIN_SECONDS:g}s more. "
+                    f"Give it at least {least:g}s, or shorten the vacate time"
+                )
+
+    def rules(self, host: str) -> Rules:
+        """For each key, the last matching [hosts] table that sets it wins."""
+        rules = Rules()
+        for glob, table in self.hosts.items():
+            rules = table.rules.over(rules) if fnmatchcase(host, glob) else rules
+        return rules
+
+    def memory_reserve_bytes(self, host: str) -> int:
+        values = [rules.memory_reserve for glob, rules in self.hosts.items() if fnmatchcase(host, glob)]
+        return next((int(value) for value in reversed(values) if value is not None), DEFAULT_MEMORY_RESERVE_BYTES)
+
+
+def load(path: Path | None = None) -> Config:
+    """The default file may be missing; one that was asked for may not."""
+    if path is None and not os.path.lexists(CONFIG_FILE):
+        try:
+            return Config()
+        except ValueError as error:
+            raise SojournError(f"This host's {error}. Set local.name in {CONFIG_FILE}.", Kind.USAGE) from None
+    path = path or CONFIG_FILE
+    return parse(tomlfile.read_table(path), path)
+
+
+def parse(table: dict[str, Any], path: Path) -> Config:
+    tomlfile.check_version(table, FORMAT_VERSION, path)
+    return tomlfile.convert(table, Config, path, _quantity)
+
+
+def _quantity(kind: type, value: object) -> Duration | Size:
+    if isinstance(value, Duration | Size):
+        return value
+    return Duration(parse_duration(str(value))) if kind is Duration else Size(parse_size(str(value)))

@@ -1,0 +1,1 @@
+"""The start-up code that the three daemons share."""

@@ -1,0 +1,63 @@
+"""The token that lets a host join: where the balancer is, its key, and a secret key that it lets in for a while."""
+
+import base64
+import binascii
+import re
+import struct
+import zlib
+
+import zmq
+from zmq.utils import z85
+
+from sojourn.errors import Kind, SojournError
+from sojourn.membership.members import Identity
+from sojourn.model.record import Record
+
+FORMAT_VERSION = 1
+MAX_CHARACTERS = 1000
+_FIXED, _CHECKSUM = struct.Struct("!32s32sQ"), struct.Struct("!I")
+
+
+class Token(Record, frozen=True):
+    address: str
+    balancer_key: str
+    secret: str
+    expires_at: int  # only for messages: it is the balancer's clock that counts
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(zmq.curve_public(self.secret.encode()).decode(), self.secret)
+
+    @property
+    def text(self) -> str:
+        """Letters and digits, so that no shell and no double click takes it apart."""
+        body = _FIXED.pack(z85.decode(self.balancer_key), z85.decode(self.secret), self.expires_at)
+        body += self.address.encode()
+        sealed = base64.b32encode(body + _CHECKSUM.pack(zlib.crc32(body))).decode()
+        return f"sojourn{FORMAT_VERSION}x{sealed.rstrip('=').lower()}"
+
+
+def check_address(address: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", address):
+        raise SojournError("The address must be a host's name or its IPv4 address, with no port.", Kind.USAGE)
+
+
+def parse(text: str) -> Token:
+    """As it was pasted: in quotes, broken over lines, or with the command before it. No message repeats it."""
+    squeezed = re.sub(r"[\s\\'\"\ufeff]", "", text[:MAX_CHARACTERS]).lower()
+    if not (match := re.search(r"sojourn([0-9]{1,4})x(.*)", squeezed)):
+        raise SojournError("That is not a token. `sojourn token`, as root on a member, makes one.", Kind.USAGE)
+    if int(match[1]) != FORMAT_VERSION:
+        problem = f"The token is of format {match[1]}, from another Sojourn; this one reads {FORMAT_VERSION}."
+        raise SojournError(problem, Kind.USAGE)
+    try:
+        sealed = base64.b32decode(match[2] + "=" * (-len(match[2]) % 8), casefold=True)
+        body = sealed[: -_CHECKSUM.size]
+        if sealed[len(body) :] != _CHECKSUM.pack(zlib.crc32(body)):
+            raise ValueError
+        balancer_key, secret, expires_at = _FIXED.unpack_from(body)
+        address = body[_FIXED.size :].decode()
+    except (binascii.Error, ValueError, struct.error):
+        raise SojournError("The token is cut short or mistyped. Copy all of it.", Kind.USAGE) from None
+    check_address(address)
+    return Token(address, z85.encode(balancer_key).decode(), z85.encode(secret).decode(), expires_at)

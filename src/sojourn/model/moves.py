@@ -1,0 +1,101 @@
+"""The records that describe a move: how it was asked for, its phases and its outcome."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from sojourn.model.reasons import Reason
+from sojourn.model.record import (
+    MoveId,
+    Record,
+    TaskId,
+)
+from sojourn.text import format_duration, format_size
+
+RESTORE = "restore"  # the mode of a move whose source is a checkpoint
+
+
+class Outcome(StrEnum):
+    MOVED = "moved"
+    MOVABLE = "movable"
+    REFUSED = "refused"
+    ROLLED_BACK = "rolled-back"
+    UNKNOWN = "unknown"
+
+
+class Mode(StrEnum):
+    AUTO = "auto"
+    STOP = "stop"
+    PRE_COPY = "pre-copy"
+
+
+class Manner(Record, frozen=True):
+    """How somebody wants a move made. What is None is as the source is configured."""
+
+    mode: Mode | None = None
+    max_freeze_seconds: Annotated[float, Meta(gt=0)] | None = None
+    audit: bool = False
+
+
+class Stage(Record, frozen=True):
+    """One phase of a move."""
+
+    name: str
+    seconds: float
+    bytes_sent: int = 0
+    frozen: bool = False
+
+
+class MoveInfo(Record, frozen=True):
+    """A row of `sojourn moves`."""
+
+    move: MoveId
+    task: TaskId
+    source: str
+    destination: str
+    outcome: Outcome
+    started_at: float
+    epoch: int  # the task's, once the move was over
+    why: str = ""
+    reasons: tuple[Reason, ...] = ()
+    mode: str = "stop"
+    freeze_seconds: float | None = None
+    total_seconds: float | None = None
+    bytes_sent: int = 0
+    uid: int = 0
+    pid: int | None = None  # of a plain process, which becomes the task only if it moves
+    phases: tuple[Stage, ...] = ()
+    predicted_freeze_seconds: float | None = None
+    predicted_total_seconds: float | None = None
+    predicted_bytes: int | None = None  # before compression
+
+    @property
+    def sentence(self) -> str:
+        """The outcome in words. For a move that was made, it ends with the freeze."""
+        causes = "".join(f" {reason.message}" for reason in self.reasons)
+        if self.mode == RESTORE:
+            outcomes = {Outcome.MOVED: "goes on from its checkpoint on", Outcome.UNKNOWN: "may have been restored on"}
+            return f"{self.task} {outcomes.get(self.outcome, 'cannot be restored on')} {self.destination}.{causes}"
+        subject = self.task if self.pid is None else f"Process {self.pid}"
+        if self.pid is not None and self.outcome is Outcome.MOVED:
+            subject += f", now the task {self.task},"
+        match self.outcome:
+            case Outcome.MOVED if self.freeze_seconds is not None and self.total_seconds is not None:
+                return (
+                    f"{subject} moved from {self.source} to {self.destination}: {format_size(self.bytes_sent)} in "
+                    f"{format_duration(self.total_seconds)}, with a freeze of {format_duration(self.freeze_seconds)}."
+                )
+            case Outcome.MOVED:
+                return f"{subject} moved from {self.source} to {self.destination}; a restart hid its freeze."
+            case Outcome.MOVABLE if self.predicted_freeze_seconds and self.predicted_total_seconds:
+                total, freeze = map(format_duration, (self.predicted_total_seconds, self.predicted_freeze_seconds))
+                route = f"{subject} can move from {self.source} to {self.destination}"
+                return f"{route}: by {self.mode} in about {total}, with a freeze of about {freeze}."
+            case Outcome.MOVABLE:
+                return f"{subject} can move from {self.source} to {self.destination}."
+            case Outcome.REFUSED:
+                return f"{subject} cannot move to {self.destination}.{causes}"
+            case Outcome.ROLLED_BACK:
+                return f"{subject} stays on {self.source}: its move to {self.destination} was rolled back.{causes}"
+        return f"Whether {self.task} has moved from {self.source} to {self.destination} is not known yet.{causes}"

@@ -1,0 +1,19 @@
+"""Hides from other users what only a task's own user may read."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from sojourn.model.moves import MoveInfo
+from sojourn.model.reasons import Reason
+from sojourn.model.record import User
+from sojourn.model.tasks import TaskInfo
+
+Row = TypeVar("Row", TaskInfo, MoveInfo)
+
+
+def as_seen_by(user: User, row: Row) -> Row:
+    """A reason's message names files and peers, which are nobody's business but the task's user's."""
+    if user.may_control(row.uid) or not row.reasons:
+        return row
+    return replace(row, reasons=tuple(Reason(reason.code, f"({reason.code})") for reason in row.reasons))

@@ -1,0 +1,119 @@
+"""Finding the tasks, hosts or signal that somebody means, and which of a job's tasks a notice is for. Pure."""
+
+import re
+import signal
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
+from sojourn.errors import Kind, SojournError
+from sojourn.model.record import User
+from sojourn.model.signals import Notice
+from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.text import quoted, suggestion
+
+MAX_NAME_LENGTH = 64
+
+
+def check_job_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or name != name.strip():
+        message = f"A job's name needs 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end."
+        raise SojournError(message, Kind.USAGE)
+    if re.fullmatch(r"[0-9]+", name):
+        raise SojournError(f"A job cannot be named {name}, because a bare number stands for a PID.", Kind.USAGE)
+
+
+def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[TaskInfo, ...]:
+    """One task by its id, or else all of one job's, in order.
+
+    An id wins over a name, and a name over a prefix. A name means the caller's own job, and a live one first.
+    """
+    if exact := [task for task in tasks if task.task == reference]:
+        return (exact[0],)
+    named = [task for task in tasks if task.name == reference]
+    named = [task for task in named if task.uid == uid] or named
+    found = [task for task in tasks if task.job == reference] or [task for task in named if not task.ended]
+    found = found or sorted(named, key=lambda task: task.started_at)[-1:]
+    if not found and reference:
+        found = [task for task in tasks if f"{task.job}.".startswith(reference)]
+    if len(jobs := sorted({task.job for task in found})) > 1:
+        some = ", ".join(jobs[:8])
+        raise SojournError(
+            f"{quoted(reference)} could mean {len(jobs)} jobs ({some}). Give one of the ids.", Kind.USAGE
+        )
+    if not jobs:
+        raise SojournError(f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", Kind.USAGE)
+    return tuple(sorted((task for task in tasks if task.job == jobs[0]), key=lambda task: task.index))
+
+
+def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
+    """For a command that takes a task, and was given a job."""
+    live = [task for task in tasks if not task.ended] or tasks[:1]
+    if len(live) > 1:
+        message = f"{live[0].job} has {len(live)} tasks. Name one, like {live[0].task}."
+        raise SojournError(message, Kind.USAGE)
+    return live[0]
+
+
+def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]:
+    """With `only`, also the tasks that a `run` inside those is attached to, since that passes on none of Sojourn's."""
+    wanted = set(only)
+    for task in sorted(job, key=lambda task: task.index):
+        if task.inner and not task.berth and task.parent in wanted:
+            wanted.add(task.task)
+    return [task for task in job if not only or task.task in wanted]
+
+
+def aimed(notice: Notice, job: Sequence[TaskInfo], only: Collection[str]) -> Notice:
+    """A launcher and its helpers would pass a signal on a second time, or die of it. So once every rank is there to
+    get its own, they are left out."""
+    launching = any(task.berth and task.state is TaskState.QUEUED for task in job)
+    names_launcher = any(task.leader in only and task.leader != task.task and task.task not in only for task in job)
+    return replace(notice, to_launchers=launching or names_launcher)
+
+
+def stop_together(job: Iterable[TaskInfo]) -> bool:
+    """Ranks, and tasks that have started one another, make no sense in part. Those of a plain `-n` do."""
+    return any(task.leader or task.parent for task in job)
+
+
+def split_globs(text: str) -> list[str]:
+    """At commas and spaces, apart from those within brackets."""
+    return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
+
+
+def matches(host: str, globs: Collection[str]) -> bool:
+    """With no glob, every host does."""
+    return not globs or any(fnmatchcase(host, glob) for glob in globs)
+
+
+def check_owner(user: User, subject: str, owner_uid: int, owner: str) -> None:
+    if not user.may_control(owner_uid):
+        raise SojournError(f"{subject} belongs to {owner}. Only they and root may do that.", Kind.REFUSED)
+
+
+def check_root(user: User, deed: str) -> None:
+    if user.uid != 0:
+        raise SojournError(f"Only root may {deed}. Run it with sudo.", Kind.REFUSED)
+
+
+def parse_signal(text: str) -> int:
+    """`HUP`, `SIGHUP`, `hup`, `-HUP`, `1` or `RTMIN+2`."""
+    name = text.strip().upper().removeprefix("-").removeprefix("SIG")
+    number = getattr(signal.Signals, f"SIG{name}", 0)
+    if re.fullmatch(r"[0-9]{1,2}", name):
+        number = int(name)
+    elif match := re.fullmatch(r"RTMIN\+([0-9]{1,2})|RTMAX-([0-9]{1,2})", name):
+        number = signal.SIGRTMIN + int(match[1]) if match[1] else signal.SIGRTMAX - int(match[2])
+        number = number if number >= signal.SIGRTMIN else 0
+    if not 0 < number <= signal.SIGRTMAX:
+        known = (known.name[3:] for known in signal.Signals)
+        raise ValueError(f"there is no signal {quoted(text)}.{suggestion(name, known)}")
+    return int(number)
+
+
+def check_host(name: str, hosts: Collection[str]) -> None:
+    if name not in hosts:
+        hint = suggestion(name, hosts) or " `sojourn hosts` lists them."
+        raise SojournError(f"There is no host {quoted(name)}.{hint}", Kind.USAGE)

@@ -1,0 +1,215 @@
+"""The way in from any language: the line protocol of docs/packets.md.
+
+One thread reads requests and never waits for the other, which writes replies. So a main program can submit any amount
+before it reads, and the results wait in the ledger.
+"""
+
+import hashlib
+import io
+import re
+import select
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sojourn.errors import OWN_FAILURE, SojournError, explain
+from sojourn.packets import events, frames
+from sojourn.packets.dispatcher import Dispatcher, Packet
+from sojourn.packets.failures import PacketError
+from sojourn.packets.frames import Outcome
+from sojourn.system import descriptors
+from sojourn.text import printable
+
+VERSION = 1
+MAX_NAME_BYTES = 1024
+MAX_LINE_BYTES = 4 * frames.MAX_BYTES + 2 * MAX_NAME_BYTES
+_WATCH_MILLISECONDS = 200
+_ESCAPES = {b"\\": b"\\", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+_REQUEST = re.compile(rb"[ \t]*(\S+)(?:[ \t]+(\S+)[ \t]?(.*))?[ \t]*", re.DOTALL)
+
+
+def escape(data: bytes) -> bytes:
+    return data.replace(b"\\", b"\\\\").replace(b"\n", b"\\n").replace(b"\r", b"\\r").replace(b"\0", b"\\x00")
+
+
+def unescape(text: bytes) -> bytes:
+    def meaning(match: re.Match[bytes]) -> bytes:
+        if len(match[1]) == 3:
+            return bytes([int(match[1][1:], 16)])
+        if match[1] not in _ESCAPES:
+            raise PacketError(f"{match[0].decode(errors='replace')} is no escape. Write a backslash twice.")
+        return _ESCAPES[match[1]]
+
+    data = re.sub(rb"\\(x[0-9a-fA-F]{2}|.?)", meaning, text, flags=re.DOTALL)
+    if problem := frames.oversize("The packet", len(data)):
+        raise PacketError(problem)
+    return data
+
+
+class Conversation:
+    def __init__(self, dispatcher: Dispatcher, command: bytes, requests: io.BufferedReader, replies_fd: int) -> None:
+        self._dispatcher, self._command, self._requests, self._replies_fd = dispatcher, command, requests, replies_fd
+        self._lock = threading.Lock()
+        self._owed = 0  # replies: one for each packet, and one for each barrier
+        self._input_ended = self._deserted = self._is_done = False
+        self._is_sound = True
+
+    def run(self) -> bool:
+        """Says whether every request could be understood."""
+        self._reply(b"sojourn-packets %d" % VERSION)
+        for work in (self._read_all, self._await_desertion):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            while not self._is_over():
+                self._heed(self._dispatcher.events.get())
+        finally:
+            self._is_done = True
+        return self._is_sound
+
+    def _is_over(self) -> bool:
+        with self._lock:
+            if self._deserted and self._owed:
+                raise BrokenPipeError
+            return (self._input_ended or self._deserted) and not self._owed
+
+    def _in_turn(self, do: Callable[..., object], *arguments: object) -> None:
+        self._dispatcher.events.put(events.Chore(partial(do, *arguments)))
+
+    def _await_desertion(self) -> None:
+        """A main program that has been killed must not be worked for until the next result shows it."""
+        watch = select.poll()
+        watch.register(self._replies_fd, 0)
+        while not self._is_done:  # a poll holds the pipe open, so the main program would never see it end
+            if watch.poll(_WATCH_MILLISECONDS):
+                self._in_turn(setattr, self, "_deserted", True)
+                return
+
+    # The thread that reads.
+
+    def _read_all(self) -> None:
+        try:
+            for number, line in self._lines():
+                try:
+                    if match := _REQUEST.fullmatch(line):
+                        self._obey(match[1], match[2] or b"", match[3] or b"")
+                    elif line.strip():
+                        raise PacketError("Only spaces and tabs may stand between a request's words.")
+                except PacketError as error:
+                    self._in_turn(self._complain, f"line {number}: {error}")
+            self._in_turn(self._end_input)
+        except SojournError as error:
+            self._dispatcher.fail(error)
+        except Exception as error:
+            self._dispatcher.fail(SojournError(f"The requests cannot be read: {explain(error)}."))
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        for number, line in enumerate(iter(partial(self._requests.readline, MAX_LINE_BYTES), b""), 1):
+            if line.endswith(b"\n"):
+                yield number, line[:-1].removesuffix(b"\r").removeprefix(b"\xef\xbb\xbf")
+            elif len(line) == MAX_LINE_BYTES:  # enough of it to be refused by name
+                while (rest := self._requests.readline(1 << 20)) and not rest.endswith(b"\n"):
+                    pass
+                yield number, line.rstrip(b"\\")
+            elif line.strip():  # a main program that was killed may have written half a packet
+                self._in_turn(self._complain, f"line {number}: It has no newline, so it may have been cut short.")
+
+    def _obey(self, verb: bytes, name: bytes, text: bytes) -> None:
+        if verb not in (b"submit", b"receipt", b"supply", b"cancel", b"barrier", b"resume"):
+            raise PacketError(f"There is no request {verb[:40].decode(errors='replace')!r}.")
+        if verb in (b"barrier", b"resume"):
+            if name:
+                raise PacketError(f"Nothing follows `{verb.decode()}`.")
+        elif not 0 < len(name) <= MAX_NAME_BYTES or b"\0" in name:
+            raise PacketError(f"`{verb.decode()}` needs a name of 1 to {MAX_NAME_BYTES} bytes, with no NUL.")
+        elif verb in (b"receipt", b"cancel") and text.strip():
+            raise PacketError(f"Only a name follows `{verb.decode()}`.")
+        match verb:
+            case b"submit":
+                self._submit(name, text)
+            case b"receipt":
+                self._owing(partial(self._dispatcher.submit, Packet(self._command, None, b"", name, b"receipt")))
+            case b"supply":
+                self._supply(name, text)
+            case b"cancel":
+                if packet := self._dispatcher.unfinished_named(name):
+                    self._withdraw(packet, b"cancelled %s" % name)
+            case b"barrier":
+                with self._lock:
+                    self._dispatcher.add_barrier()
+                    self._owed += 1
+            case b"resume":
+                while self._owing(self._dispatcher.resume_one):
+                    pass
+
+    def _owing(self, act: Callable[[], object]) -> bool:
+        with self._lock:
+            self._owed += (is_owed := bool(act()))
+        return is_owed
+
+    def _submit(self, name: bytes, text: bytes) -> None:
+        try:
+            payload = unescape(text)
+        except PacketError as error:
+            self._in_turn(self._reply, _failure(name, Outcome(problem=str(error))))
+            return
+        digest = hashlib.blake2b(payload, digest_size=16).digest()
+        self._owing(partial(self._dispatcher.submit, Packet(self._command, payload, None, name, digest)))
+
+    def _supply(self, name: bytes, text: bytes) -> None:
+        """One that comes too late is no error, since a copy may have finished meanwhile."""
+        if packet := self._dispatcher.unfinished_named(name):
+            try:
+                self._dispatcher.supply(packet, unescape(text))
+            except PacketError as error:
+                self._give_up(packet, name, str(error))
+
+    def _give_up(self, packet: int, name: bytes, problem: str) -> None:
+        self._withdraw(packet, _failure(name, Outcome(problem=problem)))
+
+    def _withdraw(self, packet: int, reply: bytes) -> None:
+        self._dispatcher.withdraw(packet, then=events.Chore(partial(self._pay, reply)))
+
+    # The thread that writes.
+
+    def _heed(self, event: events.Event) -> None:
+        match event:
+            case events.Finished(packets):
+                replies = []
+                for name, outcome in self._dispatcher.take(packets):
+                    assert name
+                    descriptors.write(2, outcome.errors)
+                    success = b"result %s %s" % (name, escape(outcome.data))
+                    replies.append(_failure(name, outcome) if outcome.failed else success)
+                self._pay(*replies)
+            case events.Wanted(packet, name) if name and self._input_ended:
+                self._give_up(packet, name, "Its packet was wanted after the end of the input.")
+            case events.Wanted(_, name) if name:
+                self._reply(b"want %s" % name)
+            case events.Passed():
+                self._pay(b"barrier")
+            case events.Note(sentence):
+                descriptors.write(2, f"sojourn: {printable(sentence)}\n".encode())
+            case events.Broken(error):
+                raise error
+            case events.Chore(do):
+                do()
+
+    def _end_input(self) -> None:
+        self._input_ended = True
+        self._dispatcher.ask_again()
+
+    def _complain(self, sentence: str) -> None:
+        self._is_sound = False
+        self._reply(b"error %s" % escape(sentence.encode()))
+
+    def _pay(self, *replies: bytes) -> None:
+        self._reply(b"\n".join(replies))
+        with self._lock:
+            self._owed -= len(replies)
+
+    def _reply(self, line: bytes) -> None:
+        descriptors.write(self._replies_fd, line + b"\n")
+
+
+def _failure(name: bytes, outcome: Outcome) -> bytes:
+    return b"failed %s %d %s" % (name, outcome.status or OWN_FAILURE, escape(outcome.cause.encode()))

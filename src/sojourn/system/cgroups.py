@@ -1,0 +1,161 @@
+"""Cgroups, on pure v2 hosts and on hybrid ones, whose controllers are on v1. Reading needs no privilege."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from sojourn.errors import SojournError
+from sojourn.system.procfs import read
+
+UNIFIED = ""
+# A process that leaves a daemon's cgroup must leave it in these too, or it is limited and killed with the daemon.
+_V1_HIERARCHIES = ("memory", "cpu", "cpuset", "pids", "name=systemd")
+
+
+@cache
+def mounts() -> dict[str, str]:
+    """Where the v2 hierarchy and each v1 controller are mounted."""
+    found: dict[str, str] = {}
+    for line in read("/proc/self/mounts").split("\n")[:-1]:  # a name may hold any other kind of line end
+        _, point, kind, options, *_ = line.split(" ")
+        if kind == "cgroup2":
+            found.setdefault(UNIFIED, point)
+        elif kind == "cgroup":
+            found |= {name: point for name in _V1_HIERARCHIES if name in options.split(",") and name not in found}
+    if UNIFIED not in found:
+        raise SojournError("No cgroup v2 hierarchy is mounted. Boot with systemd.unified_cgroup_hierarchy=1.")
+    return found
+
+
+def counter(text: str, name: str) -> int:
+    """The number after a name, in a file of `name number` lines."""
+    match = re.search(rf"^{name} (\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    path: str  # below the root, which is ''
+
+    def __truediv__(self, name: str) -> "Cgroup":
+        return Cgroup(f"{self.path}/{name}".lstrip("/"))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Cgroup":
+        return Cgroup(self.path.rpartition("/")[0])
+
+    def lineage(self) -> list["Cgroup"]:
+        """Itself first, the root last."""
+        return [self, *self.parent.lineage()] if self.path else [self]
+
+    def folder(self, controller: str = UNIFIED) -> str:
+        return f"{mounts().get(controller, mounts()[UNIFIED])}/{self.path}"
+
+    def read(self, file: str, controller: str = UNIFIED) -> str:
+        return read(f"{self.folder(controller)}/{file}")
+
+    def write(self, file: str, value: object, controller: str = UNIFIED) -> None:
+        Path(self.folder(controller), file).write_text(str(value))
+
+    def children(self) -> list["Cgroup"]:
+        try:
+            with os.scandir(self.folder()) as entries:
+                return [self / entry.name for entry in entries if entry.is_dir()]
+        except OSError:
+            return []
+
+    def processes(self) -> list[int]:
+        return [pid for pid in map(int, self.read("cgroup.procs").split()) if pid]  # 0: in another PID namespace
+
+    def populated(self) -> bool:
+        return bool(counter(self.read("cgroup.events"), "populated"))
+
+    def cpu_seconds(self) -> float:
+        return counter(self.read("cpu.stat"), "usage_usec") / 1e6
+
+    def memory_bytes(self) -> int:
+        return sum(self.memory_use())
+
+    def memory_use(self) -> tuple[int, int]:
+        """Private and shared memory: what cannot be dropped like a cache, and so must travel in a move."""
+        stat = self.read("memory.stat", "memory")
+        private, shared = ("total_rss", "total_shmem") if "memory" in mounts() else ("anon", "shmem")
+        return counter(stat, private), counter(stat, shared)
+
+    def cpu_capacity(self) -> float:
+        """Cores that processes in here can use together, under every cap and cpuset above them."""
+        capacity = float(os.cpu_count() or 1)
+        for group in self.lineage():
+            if "cpu" in mounts():
+                quota = group.read("cpu.cfs_quota_us", "cpu").split() + group.read("cpu.cfs_period_us", "cpu").split()
+            else:
+                quota = group.read("cpu.max").split()
+            if quota and quota[0].isdigit():
+                capacity = min(capacity, int(quota[0]) / int(quota[1]))
+            cpus = group.read("cpuset.effective_cpus" if "cpuset" in mounts() else "cpuset.cpus.effective", "cpuset")
+            if spans := re.findall(r"(\d+)(?:-(\d+))?", cpus):
+                capacity = min(capacity, sum(int(last or first) - int(first) + 1 for first, last in spans))
+        return capacity
+
+    def memory_room(self) -> tuple[float, float]:
+        """The tightest limit above processes in here, and the least that is left under any; infinite with none."""
+        limit = free = math.inf
+        for group in self.lineage()[:-1]:
+            text = group.read("memory.limit_in_bytes" if "memory" in mounts() else "memory.max", "memory").strip()
+            if text.isdigit() and int(text) < 1 << 62:
+                limit, free = min(limit, int(text)), min(free, max(0, int(text) - group.memory_bytes()))
+        return limit, free
+
+    def create(self, controllers: tuple[str, ...] = ("memory",)) -> None:
+        for group in reversed(self.lineage()[:-1]):
+            os.makedirs(group.folder(), 0o755, exist_ok=True)
+            for controller in controllers:
+                if controller not in mounts():
+                    if controller in group.parent.read("cgroup.controllers").split():
+                        group.parent.write("cgroup.subtree_control", f"+{controller}")
+                    continue
+                os.makedirs(group.folder(controller), 0o755, exist_ok=True)
+                for file in ("cpuset.cpus", "cpuset.mems") if controller == "cpuset" else ():
+                    if not group.read(file, controller).strip():  # a new v1 cpuset is empty, and takes no process
+                        group.write(file, group.parent.read(file, controller), controller)
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        v1 = "memory" in mounts()
+        swap, most = ("memory.memsw.limit_in_bytes", limit_bytes) if v1 else ("memory.swap.max", 0)
+        with suppress(OSError):  # under v1 this one goes up first, and down last
+            self.write(swap, most, "memory")
+        self.write("memory.limit_in_bytes" if v1 else "memory.max", limit_bytes, "memory")
+        if self.read(swap, "memory"):  # or swap would let it have more
+            self.write(swap, most, "memory")
+
+    def entrances(self) -> list[str]:
+        """The files to write a PID to. In a v1 hierarchy that lacks this cgroup, its nearest ancestor serves."""
+        folders = [self.folder()] + [
+            next(folder for group in self.lineage() if os.path.isdir(folder := group.folder(controller)))
+            for controller in mounts()
+            if controller != UNIFIED
+        ]
+        return [f"{folder}/cgroup.procs" for folder in dict.fromkeys(folders)]
+
+    def enter(self) -> None:
+        for entrance in self.entrances():
+            Path(entrance).write_text("0")
+
+    def kill(self) -> None:
+        """Ends every process in here and below, frozen or not. They take a moment to go."""
+        with suppress(FileNotFoundError):
+            self.write("cgroup.kill", 1)
+
+    def remove(self) -> None:
+        for controller in mounts():
+            for folder, _, _ in os.walk(self.folder(controller), topdown=False):
+                with suppress(FileNotFoundError):
+                    os.rmdir(folder)

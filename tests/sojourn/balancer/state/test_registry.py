@@ -1,0 +1,286 @@
+"""What the balancer believes, report by report."""
+
+import pytest
+from msgspec.structs import replace
+
+from sojourn.balancer.state.observations import FIRST_BAR_SECONDS, LONGEST_BAR_SECONDS, OUSTED_SECONDS
+from sojourn.balancer.state.registry import MISSING_SECONDS, ORDER_SECONDS, SILENCE_SECONDS, Registry
+from sojourn.config.schema import DEFAULT_MEMORY_RESERVE_BYTES, Config
+from sojourn.errors import SojournError
+from sojourn.messages.reports import Claim, Report
+from sojourn.model.hosts import HostState, Sample, Standing, TaskSample
+from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.reasons import Reason
+from sojourn.model.signals import OWNER_HOLD
+from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.policy.balancing import restraint
+from sojourn.policy.projected_state import Board
+from sojourn.text import GIB
+
+ID = "k3f9.0"
+TASK = TaskInfo(ID, "k3f9", None, "ada", 1000, "h1", TaskState.RUNNING, ("spin",), "10.201.0.2", 1, 0.0)
+MOVED = MoveInfo("0" * 12, ID, "h1", "h2", Outcome.MOVED, 0.0, epoch=2)
+OPEN = Standing()
+
+
+def sample(owner_load=0.0, load=1.0):
+    return Sample(2.0, owner_load, 4 * GIB, GIB, tasks=(TaskSample(ID, load, load, 0),))
+
+
+def report(registry, host, *tasks, now=0.0, moves=(), complete=True, standing=OPEN):
+    return registry.report(host, Report(tasks, moves, complete, standing=standing), now, now)
+
+
+def view(registry, now):
+    return registry.view(registry.tasks[ID], now)
+
+
+@pytest.fixture
+def registry():
+    registry = Registry(Config(), [])
+    report(registry, "h1", TASK)
+    registry.observe("h1", sample(), 0)
+    return registry
+
+
+def test_new_figures_are_taken_from_the_tasks_own_host_and_are_not_worth_storing(registry):
+    grown = replace(TASK, cpu_seconds=9.0, memory_bytes=GIB)
+    assert report(registry, "h1", grown) == []
+    assert report(registry, "h2", replace(TASK, cpu_seconds=1.0)) == []
+    assert registry.live_tasks() == [grown]
+
+
+def test_the_higher_epoch_wins_and_a_late_report_does_not_undo_it(registry):
+    arrived = replace(TASK, host="h2", epoch=2)
+    assert report(registry, "h2", arrived) == [arrived]
+    assert report(registry, "h1", TASK) == []
+    assert registry.live_tasks() == [arrived]
+    assert [registry.host_info(host, 0).tasks for host in ("h1", "h2")] == [0, 1]
+
+
+def test_a_host_speaks_only_for_its_own_tasks_and_moves(registry):
+    assert report(registry, "h3", replace(TASK, host="h2", epoch=9), moves=(MOVED,)) == []
+    assert registry.tasks[ID] == TASK
+
+
+@pytest.mark.parametrize("claim", [{"host": "h3"}, {"host": "h3", "epoch": 2, "uid": 1001}])
+def test_a_host_takes_a_task_neither_at_anothers_epoch_nor_for_another_user(registry, claim):
+    assert report(registry, "h3", replace(TASK, **claim)) == []
+    assert registry.tasks[ID] == TASK
+
+
+def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
+    registry.ousted([ID], 0)
+    for host in ("h2", "h3", "h4"):
+        refused = replace(MOVED, destination=host, outcome=Outcome.REFUSED, epoch=1)
+        report(registry, "h1", TASK, moves=(replace(refused, reasons=(Reason("not-admitted", ""),)),))
+    registry.turned_away[TASK.uid] = frozenset({"h2", "h3", "h4"})
+    assert (view(registry, 0).stuck, view(registry, 0).refused) == (False, {"h2", "h3", "h4"})
+
+
+def test_an_aborted_move_bars_no_destination_and_lets_the_task_rest(registry):
+    registry.ousted([ID], 0)
+    registry.ordered(ID, "h2", 0)
+    aborted = replace(MOVED, outcome=Outcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
+    report(registry, "h1", TASK, now=1, moves=(aborted,))
+    seen = view(registry, 2)
+    assert (seen.barred, seen.refused, seen.heading, seen.rested_seconds) == (set(), set(), None, 1)
+
+
+def test_new_figures_alone_are_not_worth_storing(registry):
+    assert report(registry, "h1", replace(TASK, cpu_seconds=5)) == []
+    assert registry.tasks[ID].cpu_seconds == 5
+
+
+def test_a_move_reported_twice_counts_once_and_the_task_then_rests(registry):
+    for _ in range(2):
+        report(registry, "h1", moves=(MOVED,))
+    task = registry.tasks[ID]
+    assert (task.host, task.epoch, task.moves) == ("h2", 2, 1)
+    assert (view(registry, 7).rested_seconds, view(registry, 7).came_from) == (7, "h1")
+
+
+def test_silence_is_unknown_and_never_lost(registry):
+    later = 1e6
+    assert registry.host_info("h1", SILENCE_SECONDS - 1).state is HostState.UP
+    report(registry, "h2", now=later)
+    assert registry.host_info("h1", later).state is HostState.UNKNOWN
+    assert registry.task_info(registry.tasks[ID], later).state is TaskState.UNKNOWN
+    assert registry.snapshot(later).tasks == ()
+    report(registry, "h1", TASK, now=later)
+    assert registry.task_info(registry.tasks[ID], later).state is TaskState.RUNNING
+
+
+def test_a_silent_monitor_makes_its_hosts_figures_stale_but_the_tasks_still_run(registry):
+    assert [host.fresh for host in registry.snapshot(0).hosts] == [True]
+    report(registry, "h1", TASK, now=100)
+    snapshot = registry.snapshot(100)
+    assert ([host.fresh for host in snapshot.hosts], [task.id for task in snapshot.tasks]) == ([False], [ID])
+    assert registry.task_info(TASK, 100).state is TaskState.RUNNING
+
+
+def test_a_task_that_its_host_keeps_not_naming_is_lost(registry):
+    assert report(registry, "h1", now=0) == report(registry, "h1", now=MISSING_SECONDS) == []
+    assert report(registry, "h1", now=MISSING_SECONDS + 1, complete=False) == []
+    (lost,) = report(registry, "h1", now=MISSING_SECONDS + 1)
+    assert (lost.state, lost.reasons[0].code, registry.live_tasks()) == (TaskState.LOST, "not-on-host", [])
+
+
+def test_being_named_again_starts_the_count_afresh(registry):
+    report(registry, "h1", now=0)
+    report(registry, "h1", TASK, now=1)
+    assert report(registry, "h1", now=MISSING_SECONDS + 1) == []
+
+
+def test_absence_from_the_host_that_it_left_is_not_held_against_a_task(registry):
+    report(registry, "h1", now=0)
+    report(registry, "h1", now=100, moves=(MOVED,))
+    assert report(registry, "h2", now=100) == []  # written just before the task arrived
+
+
+def test_each_failure_bars_the_destination_for_twice_as_long_up_to_a_limit(registry):
+    failure, now = replace(MOVED, outcome=Outcome.ROLLED_BACK, epoch=1), 0.0
+    for count in range(12):
+        report(registry, "h1", TASK, now=now, moves=(replace(failure, move=f"{count:012x}"),))
+        now += min(FIRST_BAR_SECONDS * 2**count, LONGEST_BAR_SECONDS)
+        assert (view(registry, now - 1).barred, view(registry, now).barred) == ({"h2"}, set())
+
+
+def test_an_order_counts_as_a_move_until_it_lapses_or_fails(registry):
+    registry.ordered(ID, "h2", 0)
+    assert (view(registry, 1).heading, view(registry, ORDER_SECONDS).heading) == ("h2", None)
+    registry.failed(ID, "h2", 1)
+    assert view(registry, 1).heading is None
+
+
+def test_a_host_is_not_fresh_until_it_has_said_whom_it_is_open_to():
+    registry, fresh = Registry(Config(), []), []
+    registry.observe("h1", sample(), 0)
+    for standing in (None, OPEN, None):
+        report(registry, "h1", standing=standing)
+        fresh += [host.fresh for host in registry.snapshot(0).hosts]
+    assert fresh == [False, True, True]
+
+
+def test_a_closing_draws_nearer_between_reports(registry):
+    report(registry, "h1", TASK, standing=Standing(closes_in_seconds=2))
+    assert [registry.snapshot(now).hosts[0].closes_in_seconds for now in (0, 1, 3)] == [2, 1, 0]
+
+
+def test_a_gpu_that_is_still_in_use_by_an_ended_task_is_not_offered(registry):
+    report(registry, "h1", replace(TASK, gpus=1), standing=Standing(gpus=3, lingering_gpus=1))
+    assert (registry.snapshot(0).hosts[0].gpus, registry.host_info("h1", 0).gpus_free) == (2, 1)
+
+
+def test_only_refusals_since_it_had_to_leave_count_against_an_ousted_task(registry):
+    registry.failed(ID, "h2", 0)
+    registry.ousted([ID], 1)
+    assert (view(registry, 1).barred, view(registry, 1).refused) == ({"h2"}, set())
+    registry.failed(ID, "h3", 2)
+    assert (view(registry, 2).refused, view(registry, 2).stuck) == ({"h3"}, False)
+    registry.failed(ID, "h4", 3)
+    assert view(registry, 3).stuck
+
+
+def test_a_failed_checkpoint_is_tried_again_later(registry):
+    registry.ousted([ID], 0)
+    registry.unsaved(ID, 0)
+    assert [view(registry, now).savable for now in (1, FIRST_BAR_SECONDS, OUSTED_SECONDS + 1)] == [False, True, True]
+
+
+def test_a_pinned_or_unmeasured_task_is_not_moved_for_balance(registry):
+    assert view(registry, 0).movable
+    report(registry, "h1", replace(TASK, pinned=True))
+    assert restraint(Board(registry.snapshot(0)), view(registry, 0)) == "it is pinned"
+    assert not view(Registry(Config(), [TASK]), 0).movable
+
+
+def test_one_burst_of_the_owner_is_ignored_and_a_lasting_load_is_not(registry):
+    loads = []
+    for owner_load in (0, 8, 8):
+        registry.observe("h1", sample(owner_load), 0)
+        (host,) = registry.snapshot(0).hosts
+        loads.append(host.owner_load)
+    assert loads == [0, 0, 8]
+    assert host.memory_room_bytes == GIB - DEFAULT_MEMORY_RESERVE_BYTES
+
+
+@pytest.mark.parametrize(("state", "holds"), [(TaskState.MOVING, ()), (TaskState.SUSPENDED, (OWNER_HOLD,))])
+def test_a_task_frozen_for_a_move_or_an_owner_does_not_look_idle(registry, state, holds):
+    report(registry, "h1", replace(TASK, state=state, holds=holds))
+    for _ in range(3):
+        registry.observe("h1", sample(load=0), 0)
+    assert view(registry, 0).load == 1
+
+
+FIRST, SECOND = (Claim(digit * 12, ID, 1, host) for digit, host in (("1", "h2"), ("2", "h3")))
+
+
+@pytest.fixture
+def claimed(registry):
+    with pytest.raises(SojournError):
+        registry.claim(FIRST)
+    report(registry, "h1", replace(TASK, state=TaskState.CHECKPOINTED))
+    registry.claim(FIRST)
+    return registry
+
+
+def is_granted(registry, claim):
+    try:
+        registry.claim(claim)
+    except SojournError:
+        return False
+    return True
+
+
+def test_a_claim_stands_while_its_destination_has_the_arrival_or_is_silent(claimed):
+    for now in (0, 2 * MISSING_SECONDS, 4 * MISSING_SECONDS):
+        claimed.settle_claims("h2", Report((), reserved=(ID,)), now)
+        claimed.settle_claims("h3", Report(()), now)
+    assert (is_granted(claimed, SECOND), is_granted(claimed, FIRST)) == (False, True)
+
+
+def test_a_claim_ends_once_its_destination_keeps_having_no_arrival(claimed):
+    assert [claimed.settle_claims("h2", Report(()), now) for now in (0, 1, MISSING_SECONDS + 1)] == [False, False, True]
+    assert is_granted(claimed, SECOND)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.MOVED, Outcome.ROLLED_BACK])
+def test_only_after_a_failed_restore_is_another_granted(claimed, outcome):
+    move = replace(MOVED, move=FIRST.move, outcome=outcome, epoch=2 if outcome is Outcome.MOVED else 1)
+    report(claimed, "h1", moves=(move,))
+    claimed.settle_claims("h1", Report((), (move,)), 0)
+    assert is_granted(claimed, SECOND) == (outcome is Outcome.ROLLED_BACK)
+
+
+def test_the_memory_of_a_task_that_has_gone_is_free_before_the_next_sample_shows_it(registry):
+    def room():
+        (host,) = registry.snapshot(0).hosts
+        return host.memory_room_bytes + DEFAULT_MEMORY_RESERVE_BYTES
+
+    holding = replace(sample(), tasks=(TaskSample(ID, 1.0, 1.0, 2 * GIB),))
+    registry.observe("h1", holding, 0)
+    assert room() == GIB
+    report(registry, "h1", replace(TASK, state=TaskState.CHECKPOINTED))
+    assert room() == 3 * GIB
+    registry.observe("h1", holding, 0)
+    assert room() == 3 * GIB
+    registry.observe("h1", replace(holding, tasks=(), memory_free_bytes=3 * GIB), 0)
+    assert room() == 3 * GIB
+
+
+def test_a_move_is_priced_by_the_traffic_that_its_source_predicted(registry):
+    report(registry, "h1", replace(TASK, memory_bytes=GIB))
+    assert view(registry, 0).traffic_bytes == GIB
+    report(registry, "h1", moves=(replace(MOVED, predicted_bytes=3 * GIB),), complete=False)
+    assert view(registry, 0).traffic_bytes == 3 * GIB
+
+
+@pytest.mark.parametrize(
+    ("loads", "least", "most"), [((0, 3, 3), 3, 3), ((3, 0, 0), 0, 0), ((0, 0, 3), 0, 3), ((3, 3, 0), 0, 3)]
+)
+def test_an_owner_who_comes_or_goes_is_believed_after_two_samples(registry, loads, least, most):
+    for owner_load in loads:
+        registry.observe("h1", sample(owner_load), 0)
+    (host,) = registry.snapshot(0).hosts
+    assert (host.owner_load - host.load_dip, host.owner_load + host.load_peak) == (least, most)

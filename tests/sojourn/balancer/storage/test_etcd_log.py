@@ -1,0 +1,161 @@
+"""The balancer's store in a real etcd, over TLS."""
+
+import asyncio
+import secrets
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+import pytest
+from msgspec.structs import replace
+
+from sojourn.balancer.storage import etcd_log
+from sojourn.balancer.storage.election import Election
+from sojourn.balancer.storage.etcd_client import Etcd
+from sojourn.balancer.storage.etcd_log import Replica, read_secret
+from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.config import schema
+from sojourn.errors import Kind, SojournError
+from sojourn.model.signals import Notice, Verb
+from tests import etcd
+from tests.sojourn.balancer.storage.test_sqlite_store import EARLY, FIRST, LAUNCH, SECOND, SUBMISSION
+from tests.sojourn.rpc.test_zmq_transport import in_a_loop
+
+
+def secret_file(folder):
+    (path := folder / secrets.token_hex(4)).write_text(secrets.token_hex(32) + "\n")
+    path.chmod(0o600)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, address = tmp_path_factory.mktemp("etcd"), f"127.{secrets.randbelow(200) + 2}.{secrets.randbelow(255)}.9"
+    cert, key = str(folder / "cert"), str(folder / "key")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test -addext"
+    subprocess.run([*request.split(), f"subjectAltName=IP:{address}", "-out", cert, "-keyout", key], check=True)
+    tls = ["--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"]
+    with etcd.start([*etcd.arguments(folder / "data", address, 2379, "https"), *tls]) as process:
+        yield schema.Etcd(address, ca_file=cert, cert_file=cert, key_file=key, secret_file=secret_file(folder))
+        process.kill()
+
+
+@pytest.fixture
+def settings(server):
+    return replace(server, prefix=f"/{secrets.token_hex(4)}")
+
+
+@asynccontextmanager
+async def leading(settings, earlier, host="h1"):
+    election = Election(settings, host)
+    await asyncio.wait_for(election.win(), 60)
+    work = [asyncio.create_task(election.hold())]
+    try:
+        await (replica := Replica(settings, election)).load(earlier)
+        work.append(asyncio.create_task(replica.run()))
+        yield replica, election
+    finally:
+        for one in work:
+            one.cancel()
+        await election.resign()
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    return tmp_path / "registry.sqlite"
+
+
+@in_a_loop
+async def test_the_next_leader_has_all_that_was_settled(settings, earlier, monkeypatch):
+    monkeypatch.setattr(etcd_log, "_MOST_ENTRIES", 4)
+    launch = replace(LAUNCH, environment=(secrets.token_bytes(3 << 20),))
+    async with leading(settings, earlier) as (first, *_):
+        for epoch in range(10):
+            first.store.save([replace(FIRST, epoch=epoch), SECOND], [EARLY])
+            await first.settled()
+        first.store.add_submission(SUBMISSION, launch, [])
+        first.store.save_submission(begun := replace(SUBMISSION, begun=True))
+        first.store.save_notices({FIRST.task: [Notice(1, Verb.SUSPEND)]})
+        first.store.forget([SECOND.task])
+        await first.settled()
+        entries = {name[:20] for name in await Etcd(settings, 10).read("log/", "log0")}
+    assert len(entries) <= 5
+    async with leading(settings, earlier, "h2") as (second, *_):
+        assert second.store.contents() == first.store.contents()
+        assert second.store.tasks() == [replace(FIRST, epoch=9)]
+        assert (second.store.submissions(), second.store.launch(SUBMISSION.id)) == ([begun], launch)
+
+
+@in_a_loop
+async def test_a_write_whose_last_part_is_missing_never_happened(settings, earlier):
+    async with leading(settings, earlier) as (first, election):
+        first.store.add_submission(SUBMISSION, replace(LAUNCH, folder=secrets.token_bytes(1 << 20)), [FIRST])
+        await first.settled()
+        client = Etcd(settings, 10)
+        *_, last = names = sorted(await client.read("log/", "log0"))
+        assert len(names) > 2
+        await client.delete(election.lease, last, "log0")
+    async with leading(settings, earlier) as (second, *_):
+        assert (second.store.tasks(), second.store.submissions()) == ([], [])
+
+
+@in_a_loop
+async def test_a_deposed_leader_writes_nothing_though_it_does_not_know_yet(settings, earlier):
+    election = Election(settings, "h1")
+    await asyncio.wait_for(election.win(), 60)
+    election._until += 600
+    await (first := Replica(settings, election)).load(earlier)
+    await Etcd(settings, 10).revoke(election.lease)
+    async with leading(settings, earlier, "h2"):
+        first.store.save([FIRST])
+        with pytest.raises(SojournError, match="no longer leads"):
+            await first.run()
+    async with leading(settings, earlier, "h2") as (third, *_):
+        assert third.store.tasks() == []
+
+
+@in_a_loop
+async def test_a_sqlite_store_moves_in_once(settings, earlier):
+    Store(earlier).save([FIRST], [EARLY])
+    async with leading(settings, earlier):
+        assert not earlier.exists()
+    Store(earlier).save([SECOND])
+    async with leading(settings, earlier) as (replica, *_):
+        assert (replica.store.tasks(), replica.store.moves(None)) == ([FIRST], (EARLY,))
+
+
+@in_a_loop
+async def test_another_secret_opens_nothing_and_spoils_nothing(settings, earlier, tmp_path):
+    async with leading(settings, earlier) as (first, *_):
+        first.store.save([FIRST])
+        await first.settled()
+    with pytest.raises(SojournError, match="was not sealed with"):
+        async with leading(replace(settings, secret_file=secret_file(tmp_path)), earlier):
+            pass
+    async with leading(settings, earlier) as (second, *_):
+        assert second.store.tasks() == [FIRST]
+
+
+@in_a_loop
+async def test_what_is_wrong_with_etcd_is_named(settings):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        nobody = replace(settings, endpoints=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(SojournError, match=f"etcd at {nobody.endpoints} fails: Connection refused."):
+            await Etcd(nobody, 10).leader()
+        silent.listen()
+        with pytest.raises(SojournError, match="timed out"):
+            await Etcd(nobody, 0.2).leader()
+    with pytest.raises(SojournError, match="/nowhere"):
+        await Etcd(replace(settings, ca_file="/nowhere"), 10).leader()
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "words"), [("short", 0o600, "fewer than 32"), ("x" * 64, 0o644, "every user")]
+)
+def test_a_poor_secret_is_refused(tmp_path, text, mode, words):
+    (path := tmp_path / "secret").write_text(text)
+    path.chmod(mode)
+    with pytest.raises(SojournError, match=words) as caught:
+        read_secret(path)
+    assert caught.value.kind is Kind.USAGE

@@ -1,0 +1,46 @@
+import pytest
+
+from sojourn.model.move_estimate import MOST_ROUNDS, Terms, Traits, next_speed, predict
+from sojourn.model.moves import Mode
+from sojourn.text import GIB, MIB
+
+GIGABIT = Terms(bytes_per_second=128 * MIB, base_freeze_seconds=0.05, base_seconds=0.5)
+
+
+def test_a_large_task_freezes_for_its_hot_set_alone():
+    task = Traits(GIB, hot_bytes=16 * MIB)
+    ahead, stop = predict(task, GIGABIT), predict(task, GIGABIT, Mode.STOP)
+    assert (ahead.mode, ahead.freeze_seconds) == (Mode.PRE_COPY, pytest.approx(0.05 + 0.125))
+    assert (stop.freeze_seconds, stop.total_seconds) == (pytest.approx(8.05), pytest.approx(8.5))
+    assert ahead.total_seconds == pytest.approx(8.8)
+
+
+@pytest.mark.parametrize("task", [Traits(MIB / 4), Traits(0, late_bytes=GIB), Traits(GIB, hot_bytes=GIB)])
+def test_copying_ahead_is_not_chosen_where_it_would_not_help(task):
+    assert predict(task, GIGABIT).mode is Mode.STOP
+
+
+def test_hashing_takes_time_in_the_freeze():
+    assert predict(Traits(GIB, hashed_bytes=GIB), GIGABIT).freeze_seconds == pytest.approx(0.3)
+
+
+def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slowed():
+    task, never_slowed = Traits(GIB, spread_bytes_per_second=200 * MIB), Terms(128 * MIB, least_speed=1.0)
+    assert predict(task, GIGABIT).freeze_seconds < 0.5
+    assert predict(task, never_slowed, Mode.PRE_COPY).freeze_seconds > 8
+
+
+@pytest.mark.parametrize(
+    ("number", "sent", "left", "speed", "then"),
+    [
+        (1, GIB, 100 * MIB, 1.0, 1.0),
+        (2, 16 * MIB, 16 * MIB, 1.0, None),
+        (2, GIB, GIB, 1.0, 0.5),
+        (3, GIB, GIB, 0.4, 0.25),
+        (4, GIB, GIB, 0.25, None),
+        (1, GIB, MIB / 2, 1.0, None),
+        (MOST_ROUNDS, GIB, 100 * MIB, 1.0, None),
+    ],
+)
+def test_rounds_go_on_while_they_help(number, sent, left, speed, then):
+    assert next_speed(GIGABIT, number, sent, left, speed) == then

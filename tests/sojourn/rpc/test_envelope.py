@@ -1,0 +1,80 @@
+"""Envelopes, and what becomes of a handler's result."""
+
+import asyncio
+import errno
+
+import pytest
+from msgspec import Raw
+from msgspec.structs import replace
+
+from sojourn.errors import Kind, SojournError
+from sojourn.model.record import TaskId
+from sojourn.rpc import envelope
+
+
+class Cancel(envelope.Ask[float], frozen=True):
+    task: TaskId
+
+
+ASK = Cancel("k3f9.0")
+
+
+def answer(outcome, **changes):
+    async def handler(_who, _ask):
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    router = envelope.Router()
+    router.add(Cancel, handler)
+    request = envelope.decode(envelope.encode(replace(envelope.request(1, ASK), **changes)), envelope.Request)
+    return envelope.result(
+        ASK, envelope.decode(envelope.encode(asyncio.run(router.answer(None, request))), envelope.Response)
+    )
+
+
+def test_a_request_that_the_peer_does_not_know_is_told_from_one_that_it_refuses():
+    with pytest.raises(SojournError) as unknown:
+        answer(1.0, kind="Abort")
+    assert str(unknown.value) == "A 'Abort' request is not taken from this caller."  # as released peers say it
+    assert envelope.is_unknown_request(unknown.value)
+    assert not envelope.is_unknown_request(SojournError("k3f9.0 belongs to ada.", Kind.REFUSED))
+
+
+def test_a_field_from_a_later_release_is_ignored():
+    assert answer(2.5, body=Raw(envelope.encode({"task": "k3f9.0", "added_later": 1}))) == 2.5
+
+
+@pytest.mark.parametrize(
+    ("outcome", "changes", "words", "kind"),
+    [
+        (SojournError("Not here.", Kind.ELSEWHERE), {}, "^Not here.$", Kind.ELSEWHERE),
+        (OSError(errno.ENOSPC, "No space left", "spool"), {}, "^spool: No space left.$", Kind.FAILED),
+        (KeyError("x"), {}, "met a bug", Kind.FAILED),
+        ("not a number", {}, "malformed", Kind.FAILED),
+        (1.0, {"kind": "Other"}, "'Other' request is not taken", Kind.REFUSED),
+        (1.0, {"body": Raw(envelope.encode({"task": "../k3f9.0"}))}, "malformed", Kind.FAILED),
+    ],
+)
+def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words, kind):
+    with pytest.raises(SojournError, match=words) as caught:
+        answer(outcome, **changes)
+    assert caught.value.kind is kind
+
+
+def test_an_unknown_kind_of_error_is_a_failure():
+    with pytest.raises(SojournError, match="No") as caught:
+        envelope.result(ASK, envelope.Response(1, 1, error="No.", error_kind="added-later"))
+    assert caught.value.kind is Kind.FAILED
+
+
+def test_a_message_cut_short_anywhere_is_malformed():
+    data = envelope.encode(envelope.request(1, ASK))
+    for length in range(len(data)):
+        with pytest.raises(SojournError, match="malformed"):
+            envelope.decode(data[:length], envelope.Request)
+
+
+def test_too_large_a_message_is_never_sent():
+    with pytest.raises(SojournError, match="exceed the limit"):
+        envelope.encode(bytes(envelope.MAX_MESSAGE_BYTES))

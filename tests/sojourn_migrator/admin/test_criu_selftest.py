@@ -1,0 +1,27 @@
+"""The trial of a CRIU, when its caller is interrupted."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sojourn.system.cgroups import UNIFIED, mounts
+from tests.cluster.lab import until
+
+CALLER = "from sojourn_migrator import trial; from sojourn_migrator.criu import build; trial.failure_of(build.chosen())"
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_it_ends_its_pods(number):
+    def cgroups():
+        return set(Path(mounts()[UNIFIED]).glob("sojourn-trial-*"))
+
+    before = cgroups()
+    with subprocess.Popen([sys.executable, "-c", CALLER], start_new_session=True, stderr=subprocess.DEVNULL) as caller:
+        until(lambda: cgroups() - before, "the trial to begin")
+        os.killpg(caller.pid, number)
+    until(lambda: not cgroups() - before, "its pods to go")

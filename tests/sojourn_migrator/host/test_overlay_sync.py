@@ -1,0 +1,17 @@
+"""The tunnels lead to every other host whose address can be found."""
+
+import asyncio
+from unittest.mock import Mock
+
+from sojourn.membership.members import Member, Role
+from sojourn_migrator.host.overlay_sync import Upkeep
+
+
+def test_a_mistyped_address_costs_only_its_own_host():
+    addresses, yard, wire = {"h2": "lab..example", "h3": "192.0.2.3"}, Mock(), Mock()
+    wire.members.hosts.return_value = list(addresses)
+    wire.members.find = lambda host, _: Member(host, Role.MIGRATOR, "", addresses[host])
+
+    asyncio.run(Upkeep(yard, wire).meet_peers())
+
+    yard.overlay.prepare.assert_called_once_with(frozenset({"192.0.2.3"}))

@@ -1,0 +1,27 @@
+"""Keepers, their fillers and docks outlive an upgrade, so they must never load a part of Sojourn after their start."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+LIST_FILES = """if True:
+    import sys, sojourn_migrator.keeper.__main__, sojourn_migrator.network.forwarder
+    print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("sojourn")), sep="\\n")
+"""
+
+
+def late_imports(path):
+    tree = ast.parse(Path(path).read_text())
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
+    for node in (node for function in functions for node in ast.walk(function)):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_they_import_nothing_late_that_an_upgrade_replaces():
+    paths = subprocess.check_output([sys.executable, "-c", LIST_FILES], text=True).splitlines()
+    late = [(path, name) for path in paths for name in late_imports(path)]
+    assert [(path, name) for path, name in late if name.partition(".")[0] not in sys.stdlib_module_names] == []

@@ -1,0 +1,36 @@
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sojourn_migrator.linux.ranges import Ranges, cut
+
+POINTS = st.integers(0, 40)
+STEPS = st.lists(st.tuples(st.booleans(), POINTS, POINTS), max_size=12)
+
+
+def both(steps):
+    ranges, points = Ranges(), set()
+    for adds, start, end in steps:
+        (ranges.add if adds else ranges.remove)(start, end)
+        (points.update if adds else points.difference_update)(range(start, end))
+    return ranges, points
+
+
+def runs(points):
+    starts, ends = (sorted(point for point in points if point + step not in points) for step in (-1, 1))
+    return [(start, end + 1) for start, end in zip(starts, ends, strict=True)]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck))
+@given(STEPS, STEPS, POINTS, POINTS)
+def test_it_is_a_set_of_points_in_the_fewest_runs(first, second, start, end):
+    (one, these), (other, those) = both(first), both(second)
+    assert (list(Ranges.load(one.dump())), one.size_bytes, bool(one)) == (runs(these), len(these), bool(these))
+    assert list(one & other) == runs(these & those)
+    assert list(one - other) == runs(these - those)
+    assert list(one | other) == runs(these | those)
+    assert one.within(start, end) == runs(these & set(range(start, end)))
+    assert one.within(start, end, 2) == one.within(start, end)[:2]
+
+
+def test_a_cut_falls_at_every_multiple():
+    assert list(cut([(3, 17), (24, 32)], 8)) == [(3, 8), (8, 16), (16, 17), (24, 32)]

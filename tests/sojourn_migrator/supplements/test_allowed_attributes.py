@@ -1,0 +1,30 @@
+"""What a later kernel shows of a process, and Sojourn does not know, is refused."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.supplements.attributes.areas import Areas
+from sojourn_migrator.supplements.attributes.status import Status
+from sojourn_migrator.supplements.base import Processes, Stopped
+
+
+def test_an_unknown_field_of_the_status():
+    task = Processes([os.getpid()], None, None)
+    Status().look(task)
+    task.statuses[os.getpid()]["Novelty"] = "on"
+    with pytest.raises(Refusal) as refusal:
+        Status().look(task)
+    assert "has Novelty on in its status" in refusal.value.reasons[0].message
+
+
+def test_an_unknown_flag_of_an_area(tmp_path):
+    task = Stopped([os.getpid()], None, None, None, None, None, tmp_path, -1)
+    Areas().mend(task, [])
+    smaps = Path("/proc/self/smaps").read_text()
+    (tmp_path / f"smaps-{os.getpid()}").write_text(smaps.replace("VmFlags: rd ", "VmFlags: rd zz ", 1))
+    with pytest.raises(Refusal) as refusal:
+        Areas().mend(task, [])
+    assert "the flag “zz”" in refusal.value.reasons[0].message

@@ -1,0 +1,26 @@
+"""A wait that goes on through `restart_syscall` is known only by the kernel's function in which it sleeps."""
+
+import pytest
+
+from sojourn_migrator.linux.tracing import Registers
+from sojourn_migrator.supplements.process.waits import number_of_restarted
+
+POLL, NANOSLEEP, FUTEX = 7, 35, 202
+WITH_A_POINTER = Registers(*[0] * len(Registers._fields))._replace(rdi=0x7FFD00000000)
+
+
+@pytest.mark.parametrize(
+    ("function", "number"),
+    [
+        ("poll_schedule_timeout.constprop.0", POLL),
+        ("futex_do_wait", FUTEX),
+        ("hrtimer_nanosleep", NANOSLEEP),
+        ("__do_sys_restart_syscall", NANOSLEEP),
+        ("x64_sys_call", NANOSLEEP),
+        ("request_wait_answer", None),
+        ("do_freezer_trap", None),
+        ("", None),
+    ],
+)
+def test_a_thread_that_waits_for_something_else_is_not_taken_for_a_sleeper(function, number):
+    assert number_of_restarted(function, WITH_A_POINTER) == number

@@ -1,0 +1,76 @@
+"""Makes this Sojourn runnable by every user of a host, even if it lies in /tmp or in a closed folder.
+
+A host gets a tiny virtual environment, whose path consists of read-only binds of the real folders.
+"""
+
+import compileall
+import importlib.metadata
+import importlib.util
+import os
+import site
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from sojourn_testbed.base import linux
+
+PREFIX = Path("/opt/sojourn-testbed")
+_PACKAGES = ("sojourn", "sojourn_monitor", "sojourn_migrator", "sojourn_testbed")
+
+
+def _package_folders() -> list[Path]:
+    specs = map(importlib.util.find_spec, _PACKAGES)
+    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+
+
+def precompile() -> None:
+    """A host cannot write bytecode, so without this each of its commands would compile all that it imports."""
+    for folder in _package_folders():
+        compileall.compile_dir(folder, quiet=2)
+
+
+@dataclass(frozen=True)
+class Installation:
+    interpreter: Path
+    interpreter_prefix: Path
+    folders: tuple[Path, ...]
+    scripts: dict[str, str]
+
+    @classmethod
+    def find(cls) -> "Installation":
+        folders = [*(folder.parent for folder in _package_folders()), *map(Path, site.getsitepackages())]
+        points = importlib.metadata.distribution("sojourn").entry_points.select(group="console_scripts")
+        return cls(
+            interpreter=Path(getattr(sys, "_base_executable", sys.executable)).resolve(),
+            interpreter_prefix=Path(sys.base_prefix).resolve(),
+            folders=tuple(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())),
+            scripts={
+                point.name: f"import sys\nfrom {point.module} import {point.attr}\nsys.exit({point.attr}())\n"
+                for point in points
+            },
+        )
+
+    def mount(self, machine: Path) -> None:
+        """Called in a host, which sees the machine's root at `machine`."""
+        if not self.interpreter_prefix.is_relative_to("/usr"):
+            linux.bind(f"{machine}{self.interpreter_prefix}", self.interpreter_prefix, read_only=True)
+            for ancestor in self.interpreter_prefix.parents:
+                ancestor.chmod(ancestor.stat().st_mode | 0o011)
+        linux.mount("installation", PREFIX, "tmpfs", "mode=755")
+        places = [PREFIX / "path" / str(index) for index in range(len(self.folders))]
+        for folder, place in zip(self.folders, places, strict=True):
+            linux.bind(f"{machine}{folder}", place, read_only=True)
+        packages = PREFIX / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+        packages.mkdir(parents=True)
+        (packages / "sojourn.pth").write_text("".join(f"{place}\n" for place in places))
+        (PREFIX / "pyvenv.cfg").write_text(f"home = {self.interpreter.parent}\ninclude-system-site-packages = false\n")
+        (PREFIX / "bin").mkdir()
+        (PREFIX / "bin/python").symlink_to(self.interpreter)
+
+    def add_commands(self) -> None:
+        os.makedirs("/usr/local/bin", exist_ok=True)
+        for name, code in self.scripts.items():
+            script = Path("/usr/local/bin", name)
+            script.unlink(missing_ok=True)
+            script.write_text(f"#!{PREFIX}/bin/python -I\n{code}")
+            script.chmod(0o755)

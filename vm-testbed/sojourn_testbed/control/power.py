@@ -1,0 +1,90 @@
+"""Switches a host, or the site, on and off: its cgroups, its namespaces and its cable."""
+
+import sys
+
+import msgspec
+
+from sojourn.errors import SojournError
+from sojourn.model.record import Record
+from sojourn.system import cgroups
+from sojourn_testbed.base import processes
+from sojourn_testbed.base.layout import INIT, KEEPERS, LOAD, OWNER, PROBE, SITE, TASKS, Layout, roles_of
+from sojourn_testbed.host import network
+from sojourn_testbed.qemu import machine
+
+_PERIOD_MICROSECONDS = 10_000
+_WEIGHT_PER_HOST, _MOST_WEIGHT = 4, 100  # in ordinary processes
+
+
+class Cap(Record, frozen=True):
+    """What a host's tasks and owner get between them."""
+
+    core: int
+    share: float
+
+
+def fit(layout: Layout, host: str, cap: Cap) -> None:
+    (layout.record(host) / "cap.json").write_bytes(msgspec.json.encode(cap))
+
+
+def start_site(layout: Layout) -> None:
+    for part in (INIT, OWNER):
+        (layout.cgroup / SITE / part).create()
+    _start_init(layout, SITE)
+    network.build_bridge(layout)
+
+
+def switch_on(layout: Layout, host: str, processor: str | None = None) -> None:
+    if layout.has_guests:
+        (layout.cgroup / host).create(("cpu",))
+        _weigh(layout)
+        machine.start(layout, host, processor)
+    else:
+        _start_namespaces(layout, host)
+    network.Cable(layout, host).plug()
+
+
+def _start_namespaces(layout: Layout, host: str) -> None:
+    for part in (INIT, KEEPERS, PROBE, OWNER, TASKS, *roles_of(host)):
+        (layout.cgroup / host / part).create()
+    if (cap_file := layout.record(host) / "cap.json").exists():
+        _apply(msgspec.json.decode(cap_file.read_bytes(), type=Cap), layout.cgroup / host / LOAD)
+        _weigh(layout)
+    _start_init(layout, host)
+
+
+def switch_off(layout: Layout, host: str) -> None:
+    """Frozen, the host cannot notice its cable going; unplugged, its dying sockets cannot say goodbye."""
+    cgroup = layout.cgroup / host
+    if cgroup.populated():
+        cgroup.write("cgroup.freeze", 1)
+    network.Cable(layout, host).unplug()
+    processes.end_and_remove(cgroup)
+
+
+def _apply(cap: Cap, load: cgroups.Cgroup) -> None:
+    load.create(("cpu", "cpuset"))
+    load.write("cpuset.cpus", cap.core, "cpuset")
+    quota = round(cap.share * _PERIOD_MICROSECONDS)
+    if "cpu" in cgroups.mounts():
+        load.write("cpu.cfs_period_us", _PERIOD_MICROSECONDS, "cpu")
+        load.write("cpu.cfs_quota_us", quota, "cpu")
+    else:
+        load.write("cpu.max", f"{quota} {_PERIOD_MICROSECONDS}")
+
+
+def _weigh(layout: Layout) -> None:
+    """By default all hosts together would weigh as much as one process, and a busy machine would starve them."""
+    weight = min(_WEIGHT_PER_HOST * len(layout.hosts()), _MOST_WEIGHT)
+    if "cpu" in cgroups.mounts():
+        layout.cgroup.write("cpu.shares", 1024 * weight, "cpu")
+    else:
+        layout.cgroup.write("cpu.weight", 100 * weight)
+
+
+def _start_init(layout: Layout, host: str) -> None:
+    result = processes.capture(
+        [sys.executable, "-I", "-m", "sojourn_testbed.host.init", layout.name, host], f"start {host}"
+    )
+    if result.stderr or not layout.running(host):
+        raise SojournError(f"Could not start {host}: {processes.last_line(result.stderr) or 'its init was killed'}.")

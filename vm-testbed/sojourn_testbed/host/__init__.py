@@ -1,0 +1,1 @@
+"""Builds a host: its namespaces, its disk, its keys and its network link."""

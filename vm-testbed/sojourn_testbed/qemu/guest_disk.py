@@ -1,0 +1,127 @@
+"""Makes a guest's disk: the common system, the host's own files, and copies of this Sojourn and its CRIU.
+
+The work is done by `python -m sojourn_testbed.qemu.guest_disk TESTBED HOST`, in a mount namespace of its own.
+"""
+
+import importlib.resources
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from sojourn.config.paths import CRIU_FOLDER
+from sojourn.errors import SojournError
+from sojourn_testbed.base import agent_link, launch, linux, processes
+from sojourn_testbed.base.installation import PREFIX, Installation
+from sojourn_testbed.base.layout import OWNER, SITE, Layout, roles_of
+from sojourn_testbed.host import disk, network
+from sojourn_testbed.qemu import image
+
+_SIZE = "4G"
+_MACHINE = Path("/run/machine")
+_UNITS = Path("/etc/systemd/system")
+_NEEDLESS = (
+    "getty.target timers.target systemd-journal-catalog-update.service ldconfig.service systemd-sysusers.service "
+    "nfs-blkmap.service rpcbind.service rpcbind.socket rpc-statd.service rpc-statd-notify.service"
+)
+
+
+def file(layout: Layout, host: str) -> Path:
+    return layout.record(host) / "disk.ext4"
+
+
+def require_portable() -> None:
+    """A guest reaches no network, so all that it runs is copied from the machine."""
+    if sys.version_info[:2] != image.PYTHON and Path(sys.base_prefix).resolve().is_relative_to("/usr"):
+        version = ".".join(map(str, image.PYTHON))
+        raise SojournError(f"Guests have Python {version}. Install Sojourn with that, or with a Python outside /usr.")
+    if not Path(json.loads((CRIU_FOLDER / "choice.json").read_text())["command"][0]).is_relative_to(CRIU_FOLDER):
+        raise SojournError("Guests need the CRIU that `sojourn setup` fetches, and this machine uses its system's.")
+
+
+def make(layout: Layout, host: str) -> None:
+    command = [sys.executable, "-I", "-m", "sojourn_testbed.qemu.guest_disk", layout.name, host]
+    processes.check(command, f"make the disk of {host}", seconds=processes.GUEST_SECONDS)
+
+
+def _make(layout: Layout, host: str) -> NoReturn:
+    os.umask(0o022)
+    (layout.cgroup / SITE / OWNER).enter()  # so that `down` ends it
+    linux.unshare("mnt")
+    linux.mount("", "/", flags=linux.MS_PRIVATE | linux.MS_REC)
+    linux.mount("draft", layout.disk(host), "tmpfs", "mode=755")
+    upper, work, root = (layout.disk(host) / part for part in ("upper", "work", "root"))
+    for folder in (upper, work):
+        folder.mkdir()
+    linux.mount(host, root, "overlay", f"lowerdir={image.folder()},upperdir={upper},workdir={work}")
+    machine = Path(f"{root}{_MACHINE}")
+    linux.bind("/", machine)
+    if not os.fork():
+        launch.reporting(lambda: _furnish(layout, host, root))
+    if os.wait()[1]:
+        os._exit(1)
+    linux.detach(machine)
+    machine.rmdir()
+    # The file is sparse, and so reads as zeros without being filled with them.
+    options = "lazy_itable_init=0,lazy_journal_init=1,assume_storage_prezeroed=1"
+    os.execlp("mke2fs", "mke2fs", "-q", "-t", "ext4", "-E", options, "-d", root, file(layout, host), _SIZE)
+
+
+def _furnish(layout: Layout, host: str, root: Path) -> NoReturn:
+    installation, hosts, bare = Installation.find(), layout.hosts(), layout.is_bare
+    record, criu, units = (
+        Path(f"{_MACHINE}{path.resolve()}")
+        for path in (layout.record(host), CRIU_FOLDER, Path(str(importlib.resources.files("sojourn")), "units"))
+    )
+    os.chroot(root)
+    os.chdir("/")
+    disk.furnish(host, hosts, record, bare=bare)
+    installation.mount(_MACHINE)
+    if not bare:
+        installation.add_commands()
+        linux.bind(criu, CRIU_FOLDER, read_only=True)
+    Path("/etc/machine-id").write_text(f"{os.urandom(16).hex()}\n")
+    _install_agent(layout, host)
+    for role in () if bare else roles_of(host):
+        name = f"sojourn-{role}.service"
+        shutil.copyfile(units / name, _UNITS / name)
+        _enable(name)
+        (_UNITS / f"{name}.d").mkdir()
+        (_UNITS / f"{name}.d/testbed.conf").write_text(
+            f"[Unit]\nRequiresMountsFor={layout.logs}\n[Service]\nStandardError=append:{layout.logs}/{host}-{role}.log\n"
+        )
+    for name in _NEEDLESS.split():
+        (_UNITS / name).unlink(missing_ok=True)
+        (_UNITS / name).symlink_to("/dev/null")
+    (_UNITS / "multi-user.target.wants/nfs-server.service").unlink()  # it is there for whoever wants to start it
+    os._exit(0)
+
+
+def _install_agent(layout: Layout, host: str) -> None:
+    """With no udev, which would take most of the boot, nothing finds the drivers or configures the cards."""
+    Path("/etc/modules-load.d/testbed.conf").write_text("virtio_net\n9pnet_virtio\n9p\n")
+    options = "trans=virtio,version=9p2000.L,msize=262144,x-systemd.after=systemd-modules-load.service"
+    mounts = (f"{folder.name} {folder} 9p {options} 0 0\n" for folder in (layout.shared, layout.logs))
+    Path("/etc/fstab").write_text("".join(mounts))
+    links = (*network.settings_of(host), f"address add {agent_link.INNER_ADDRESS}/30 dev eth1", "link set eth1 up")
+    Path("/etc/testbed-links").write_text("".join(f"{line}\n" for line in links))
+    (_UNITS / "testbed-links.service").write_text(
+        "[Unit]\nBefore=network.target network-online.target\n"
+        "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=ip -batch /etc/testbed-links\n"
+    )
+    (_UNITS / "testbed-agent.service").write_text(
+        f"[Unit]\nAfter=testbed-links.service\nRequiresMountsFor={layout.shared}\n"
+        f"[Service]\nExecStart={PREFIX}/bin/python -I -m sojourn_testbed.qemu.agent\nOOMPolicy=continue\n"
+    )
+    _enable("testbed-links.service")
+    _enable("testbed-agent.service")
+
+
+def _enable(name: str) -> None:
+    (_UNITS / "multi-user.target.wants" / name).symlink_to(_UNITS / name)
+
+
+if __name__ == "__main__":
+    launch.reporting(lambda: _make(Layout(sys.argv[1]), sys.argv[2]))
