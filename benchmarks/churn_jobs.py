@@ -13,7 +13,7 @@ from sojourn.cli.run import launch_of, start
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.messages import commands, task_requests
-from sojourn.model.signals import Verb
+from sojourn.model.signals import SignalAction
 
 AT_ONCE = 4
 # Every twentieth job is of each of these kinds: what it does after its output, its status, and options of `run`.
@@ -34,12 +34,12 @@ def job(number: int) -> bool:
     text, cursor = b"", 0
     with Client() as client:
         while True:
-            output = client.insist(task_requests.Read(task.task, cursor, wait=True), say, 60)
+            output = client.insist(task_requests.ReadOutput(task.task, cursor, wait=True), say, 60)
             text, cursor = text + b"".join(data for _, data in output.pieces), output.cursor
             if output.ended:
                 break
             if output.pieces and options.get("name") == "cancelled":
-                notify(client, task.job, Verb.CANCEL)
+                notify(client, task.job, SignalAction.CANCEL)
     assert (text, output.ended.exit_code) == (b"%d\n" % number, status), (text, output.ended)
     return True
 

@@ -1,7 +1,8 @@
 """scale_hosts.py MEMBERS KEYS: plays a large pool to a real balancer, and counts how it is answered.
 
 Each host has a migrator's and a monitor's CURVE connection, under their own keys. Each second the one reports its
-tasks and the other sends a sample, as `Reporter` and the monitor do. The hosts take their turns evenly over the second,
+tasks and the other sends a sample, as `HeartbeatSender` and the monitor do. The hosts take their turns
+evenly over the second,
 which wakes the balancer most often. A line on standard input gets the counts so far.
 """
 
@@ -22,7 +23,7 @@ from msgspec.structs import replace
 
 from sojourn.membership.members import Identity, Member, Members
 from sojourn.messages import reports
-from sojourn.model.hosts import Sample, Standing, TaskSample
+from sojourn.model.hosts import HostAvailability, Sample, TaskSample
 from sojourn.model.record import SEGMENT_BASE, User
 from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
 from sojourn.rpc import envelope
@@ -33,7 +34,7 @@ from sojourn_migrator.preflight.host_checks import instructions
 
 TASKS_PER_HOST, CORES, USERS = 10, 8, 50
 REPORT_SECONDS, SAMPLE_SECONDS = 2.0, 1.0
-_STANDING = Standing(instructions=" ".join(sorted(instructions())), vacate_seconds=30.0)
+_STANDING = HostAvailability(instructions=" ".join(sorted(instructions())), vacate_seconds=30.0)
 counts = Counter()
 
 
@@ -46,7 +47,7 @@ class Line:
         self._ids, self._open, self._clock_id = itertools.count(), {}, ""
         self._offset = math.inf  # of the balancer's clock: the least that any answer has shown
 
-    def send(self, ask: envelope.Ask, seconds: float) -> None:
+    def send(self, ask: envelope.Call, seconds: float) -> None:
         expires = now() + self._offset + seconds
         request = replace(envelope.request(next(self._ids), ask), clock_id=self._clock_id, expires=expires)
         try:
@@ -78,7 +79,7 @@ class Host:
     def __init__(self, name: str, number: int, migrator: Line, monitor: Line) -> None:
         self._migrator, self._monitor, self._draw = migrator, monitor, random.Random(number)
         self._tasks = [self._task(name, number * TASKS_PER_HOST + index) for index in range(TASKS_PER_HOST)]
-        self._report = reports.Report((), names={task.segment: 0 for task in self._tasks})
+        self._report = reports.Heartbeat((), names={task.segment: 0 for task in self._tasks})
 
     def _task(self, host: str, number: int) -> TaskInfo:
         who, draw = self._draw.randrange(USERS), self._draw
@@ -97,13 +98,13 @@ class Host:
         )
         free_bytes = 30 * GIB - sum(use.memory_bytes for use in uses)
         sample = Sample(CORES, uniform(0, 0.1), 32 * GIB, free_bytes, uniform(0.2, 0.3), 0.0, 0.0, uses)
-        self._monitor.send(reports.Observe(sample), SAMPLE_SECONDS)
+        self._monitor.send(reports.ReportSample(sample), SAMPLE_SECONDS)
 
     def report(self) -> None:
         for receipt in self._migrator.answers():
             names = self._report.names | {names.segment: names.version for names in receipt.names}
             learned = {"term": receipt.term, "roster_version": receipt.roster_version}
-            self._report = replace(self._report, names=names, standing=_STANDING, **learned)
+            self._report = replace(self._report, names=names, availability=_STANDING, **learned)
         self._tasks = [
             replace(task, cpu_seconds=task.cpu_seconds + 0.8, memory_bytes=task.memory_bytes + 4096)
             for task in self._tasks

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from sojourn.model.reasons import Reason
 
 MAX_REASONS = 20
-PASSING = "connection-busy"  # the code of an obstacle that should be gone in a moment
+TRANSIENT = "connection-busy"  # the code of an obstacle that should be gone in a moment
 ONCE_CLOSED = "The task can move once that is closed."
 ONCE_ENDED = "The task can move once that process has ended."
 _MORE = "more"

@@ -7,8 +7,8 @@ import time
 from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
-from sojourn.messages.reports import Observe
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.messages.reports import ReportSample
+from sojourn.rpc.zmq_transport import Transport
 from sojourn.system.cgroups import Cgroup
 from sojourn_monitor.sampler import Sampler
 
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
 
 
-async def serve(setting: startup.Setting) -> None:
-    wire = Wire(setting.identity, setting.members)
+async def serve(setting: startup.DaemonContext) -> None:
+    wire = Transport(setting.identity, setting.members)
     sampler = Sampler(Cgroup(setting.config.local.cgroup))
     log.info("Watching %s, which has %g cores for tasks.", setting.host, sampler.sample().cpus)
     systemd.report_ready()
@@ -26,7 +26,7 @@ async def serve(setting: startup.Setting) -> None:
         await asyncio.sleep(due - time.monotonic())
         due = time.monotonic() + INTERVAL_SECONDS
         try:
-            await wire.ask_balancer(Observe(sampler.sample()), INTERVAL_SECONDS)
+            await wire.ask_balancer(ReportSample(sampler.sample()), INTERVAL_SECONDS)
             complaint = ""
         except SojournError as error:
             if str(error) != complaint:

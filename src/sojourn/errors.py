@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class Kind(StrEnum):
+class ErrorKind(StrEnum):
     FAILED = "failed"
     USAGE = "usage"
     REFUSED = "refused"
@@ -19,23 +19,29 @@ class Kind(StrEnum):
     ABORTED = "aborted"  # by the task's user or root; this is the code of a move's reason too
 
 
-TURNED_AWAY = (Kind.NOT_ADMITTED, Kind.ADMISSION_UNKNOWN)  # these are the codes of reasons too
-_EXIT_CODES = {Kind.USAGE: 2, Kind.REFUSED: 3, Kind.UNREACHABLE: 4, Kind.UNANSWERED: 4, Kind.UNKNOWN: 5}
-_JOB_EXIT_CODES = {Kind.CANNOT_EXECUTE: 126, Kind.NO_SUCH_COMMAND: 127}
+ACCESS_DENIED = (ErrorKind.NOT_ADMITTED, ErrorKind.ADMISSION_UNKNOWN)  # these are the codes of reasons too
+_EXIT_CODES = {
+    ErrorKind.USAGE: 2,
+    ErrorKind.REFUSED: 3,
+    ErrorKind.UNREACHABLE: 4,
+    ErrorKind.UNANSWERED: 4,
+    ErrorKind.UNKNOWN: 5,
+}
+_JOB_EXIT_CODES = {ErrorKind.CANNOT_EXECUTE: 126, ErrorKind.NO_SUCH_COMMAND: 127}
 OWN_FAILURE = 125
 
 
 class SojournError(Exception):
     """One or two plain sentences: what happened, to what, and what to do next."""
 
-    def __init__(self, message: str, kind: Kind = Kind.FAILED) -> None:
+    def __init__(self, message: str, kind: ErrorKind = ErrorKind.FAILED) -> None:
         super().__init__(message)
         self.kind = kind
 
     @property
-    def silence(self) -> bool:
+    def is_unanswered(self) -> bool:
         """A daemon gave no answer, as opposed to a bad one."""
-        return self.kind in (Kind.UNREACHABLE, Kind.UNANSWERED)
+        return self.kind in (ErrorKind.UNREACHABLE, ErrorKind.UNANSWERED)
 
     @property
     def exit_code(self) -> int:
@@ -47,7 +53,7 @@ class SojournError(Exception):
         return _JOB_EXIT_CODES.get(self.kind, OWN_FAILURE)
 
 
-def too_new(what: object, found: int, known: int, kind: Kind = Kind.FAILED) -> SojournError:
+def too_new(what: object, found: int, known: int, kind: ErrorKind = ErrorKind.FAILED) -> SojournError:
     problem = f"{what} is of format {found}, from a later Sojourn; this one reads {known}."
     return SojournError(f"{problem} Upgrade Sojourn on this host.", kind)
 

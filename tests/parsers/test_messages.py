@@ -14,12 +14,12 @@ from sojourn.client.connection import Client
 from sojourn.messages import commands
 from sojourn.model.record import User
 from sojourn.rpc import envelope, unix
-from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.messages.keeper_config import KeeperConfig
 from tests.parsers.dice import REFUSED, outcome, seeded
 from tests.released.shapes import REQUESTS
 
 ASKS = sorted(
-    (kind for kind in envelope.Ask.__subclasses__() if kind.__module__.startswith("sojourn")),
+    (kind for kind in envelope.Call.__subclasses__() if kind.__module__.startswith("sojourn")),
     key=lambda kind: (kind.__module__, kind.__name__),
 )
 PROTOCOLS = sorted(
@@ -83,10 +83,10 @@ def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
 
 @seeded(30)
 def test_a_keepers_charter_arrives_whole_or_is_malformed(dice):
-    data = envelope.encode(charter := dice.value(Charter))
-    assert envelope.decode(data, Charter) == charter
+    data = envelope.encode(charter := dice.value(KeeperConfig))
+    assert envelope.decode(data, KeeperConfig) == charter
     for _ in range(10):
-        outcome(lambda one: envelope.decode(one, Charter), dice.spoiled(data, msgspec.msgpack), MALFORMED)
+        outcome(lambda one: envelope.decode(one, KeeperConfig), dice.spoiled(data, msgspec.msgpack), MALFORMED)
 
 
 async def converse(stream):
@@ -136,7 +136,7 @@ def test_a_command_reads_a_reply_or_says_what_is_wrong_with_it(dice):
             far.shutdown(socket.SHUT_WR)
             return client.call(commands.ListHosts(), 120)
 
-    hosts = dice.value(commands.Hosts)
+    hosts = dice.value(commands.HostList)
     reply = envelope.frame(envelope.Response(1, 0, Raw(envelope.encode(hosts))))
     assert call(reply) == hosts
     for _ in range(10):

@@ -16,14 +16,14 @@ from sojourn.config import schema
 from sojourn.errors import SojournError
 from sojourn.membership import roster_file
 from sojourn.membership.members import Identity
-from sojourn.messages.reports import Claim
+from sojourn.messages.reports import RestoreClaim
 from sojourn.model.moves import MoveInfo
-from sojourn.model.signals import Notice
+from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import TaskInfo
 from sojourn_migrator.criu import installation
-from sojourn_migrator.host.availability import Marks
-from sojourn_migrator.move.incoming import ArrivalRecord
-from sojourn_migrator.move.outgoing import DepartureRecord
+from sojourn_migrator.host.availability import Overrides
+from sojourn_migrator.move.incoming import IncomingMoveRecord
+from sojourn_migrator.move.outgoing import OutgoingMoveRecord
 from sojourn_migrator.storage.journal import Entry, Journal
 from sojourn_migrator.tasks.task import TaskRecord
 from tests.parsers.dice import ODD_VALUES, REFUSED, outcome, seeded
@@ -53,7 +53,10 @@ def test_a_daemons_key(folder, dice):
 
 @seeded(30)
 def test_the_roster(folder, dice):
-    learned, path = replace(dice.value(roster_file.Lore), format=roster_file.FORMAT_VERSION), folder / "roster.json"
+    learned, path = (
+        replace(dice.value(roster_file.RosterFile), format=roster_file.FORMAT_VERSION),
+        folder / "roster.json",
+    )
     roster_file.save(path, learned)
     assert roster_file.load(path) == learned
     data = path.read_bytes()
@@ -67,7 +70,9 @@ def test_the_roster(folder, dice):
 
 @seeded(30)
 def test_the_choice_of_criu(folder, dice):
-    choice = replace(dice.value(installation.Build), command=(sys.executable,), format=installation.FORMAT_VERSION)
+    choice = replace(
+        dice.value(installation.CriuInstallation), command=(sys.executable,), format=installation.FORMAT_VERSION
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(installation, "CHOICE_FILE", folder / "choice.json")
         load = reading(installation.CHOICE_FILE, lambda _: installation.chosen())
@@ -78,7 +83,7 @@ def test_the_choice_of_criu(folder, dice):
             assert found is REFUSED or found.format <= installation.FORMAT_VERSION
 
 
-@pytest.mark.parametrize("kind", [TaskRecord, DepartureRecord, ArrivalRecord, MoveInfo, Marks])
+@pytest.mark.parametrize("kind", [TaskRecord, OutgoingMoveRecord, IncomingMoveRecord, MoveInfo, Overrides])
 @seeded(8)
 def test_a_journal_gives_a_record_that_was_written_or_none(folder, kind, dice):
     journal, path = Journal(folder / "journal", kind), folder / "journal/entry"
@@ -125,7 +130,7 @@ def everything_in(path):
 
 @seeded(25)
 def test_the_balancers_store(folder, dice):
-    task, move, notice, claim = map(dice.value, (TaskInfo, MoveInfo, Notice, Claim))
+    task, move, notice, claim = map(dice.value, (TaskInfo, MoveInfo, SignalRequest, RestoreClaim))
     path, words = folder / "registry.sqlite", "Cannot open|is damaged|cannot write|from a later Sojourn"
     path.unlink(missing_ok=True)
     store = Store(path)

@@ -23,7 +23,7 @@ from sojourn_migrator.messages.keeper import IMAGES, STORE
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream import tcp_connection
-from sojourn_migrator.stream.checksum_sink import Intake
+from sojourn_migrator.stream.checksum_sink import ChecksumSink
 from sojourn_migrator.stream.pieces import AREAS, Data, Header, Mirrored, Node, Pages, Piece
 from sojourn_migrator.stream.unpacker import Unpacker
 from tests.parsers.dice import REFUSED, outcome, seeded
@@ -136,7 +136,7 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
     def give(pieces, payload=None):
         """The receiver tells the source of these two kinds of error, and of no other."""
         size = sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | Mirrored))
-        with closing(Intake(Unpacker(pod, installation.chosen(), MIB))) as intake:
+        with closing(ChecksumSink(Unpacker(pod, installation.chosen(), MIB))) as intake:
             try:
                 intake.take(
                     envelope.decode(envelope.encode(Header(pieces)), Header).pieces, memoryview(payload or bytes(size))

@@ -43,7 +43,7 @@ def present():
     """Return the messages of the Sojourn that is imported, and the records in them."""
     messages, records = {}, {}
     for label, modules in REQUESTS.items():
-        for kind in (kind for module in modules for kind in _subclasses(module, envelope.Ask)):
+        for kind in (kind for module in modules for kind in _subclasses(module, envelope.Call)):
             reply = typing.get_args(kind.__orig_bases__[0])[0]
             messages[f"{label}.{kind.wire_name}"] = f"{describe(kind, records)} -> {describe(reply, records)}"
     for kind in _subclasses(frames.__name__, frames.Message):

@@ -27,7 +27,7 @@ from sojourn_migrator.criu import installation
 from sojourn_migrator.linux import process_identity
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.network.hosts_file import Directory
+from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.storage import spool
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream.pieces import Piece
@@ -72,7 +72,7 @@ def test_a_live_pods_files_and_its_spool(samples, written):
     found = {
         "ending": pod.ending(),
         "strays": msgspec.json.decode(
-            (pod.folder / keeper.STRAYS_FILE).read_bytes(), type=list[process_identity.Stray]
+            (pod.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes(), type=list[process_identity.ProcessIdentity]
         ),
         "hidden": list(Ranges.load((pod.folder / f"{keeper.HIDDEN_PREFIX}301").read_bytes())),
         "output": first + second,
@@ -82,7 +82,7 @@ def test_a_live_pods_files_and_its_spool(samples, written):
 
 
 def test_the_names_that_live_pods_have_mounted(samples, written):
-    assert_same(Directory(samples / "names").names(7), written["names"])
+    assert_same(HostsFiles(samples / "names").names(7), written["names"])
 
 
 def read_checkpoint(path, digest):
@@ -103,8 +103,8 @@ def test_a_new_checkpoint_is_closed_to_the_first_release_only_if_it_has_suppleme
 ):
     manifest, chunks = read_checkpoint(samples / "checkpoint", written["checkpoint"]["digest"])
     with closing(archive.Writer(path := samples / "new")) as writer:
-        baggage = replace(manifest.baggage, supplements=supplements)
-        manifest = replace(manifest, baggage=baggage, spans=(writer.add(iter(chunks)),))
+        baggage = replace(manifest.runtime, supplements=supplements)
+        manifest = replace(manifest, runtime=baggage, spans=(writer.add(iter(chunks)),))
         assert read_checkpoint(path, writer.finish(manifest)) == (manifest, chunks)
         assert path.read_bytes().startswith(head)
 

@@ -19,7 +19,7 @@ from unittest import mock
 import msgspec
 from msgspec.structs import replace
 
-from sojourn.balancer.state.lost_tasks import Forgotten
+from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.election import Election
 from sojourn.balancer.storage.etcd_client import Etcd
@@ -29,10 +29,10 @@ from sojourn.config import schema
 from sojourn.feeds import records
 from sojourn.membership import roster_file, tokens
 from sojourn.membership.members import Identity, Member, MembersFile, Role
-from sojourn.messages.reports import Claim
-from sojourn.model.hosts import Joined, Names
+from sojourn.messages.reports import RestoreClaim
+from sojourn.model.hosts import JoinedHost, SegmentNames
 from sojourn.model.moves import MoveInfo
-from sojourn.model.signals import Notice
+from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.packets.fingerprint import fingerprint
 from sojourn.packets.frames import Outcome
@@ -40,12 +40,12 @@ from sojourn.packets.ledger import Ledger
 from sojourn_migrator.admin import criu_bundle, installed_files
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.criu import installation
-from sojourn_migrator.host.availability import Marks
+from sojourn_migrator.host.availability import Overrides
 from sojourn_migrator.linux import process_identity
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.move.incoming import ArrivalRecord
-from sojourn_migrator.move.outgoing import DepartureRecord
+from sojourn_migrator.move.incoming import IncomingMoveRecord
+from sojourn_migrator.move.outgoing import OutgoingMoveRecord
 from sojourn_migrator.network import hosts_file
 from sojourn_migrator.storage import spool
 from sojourn_migrator.storage.journal import Journal
@@ -58,10 +58,10 @@ from tests.released.values import plain
 
 JOURNALS = {
     "tasks": TaskRecord,
-    "departures": DepartureRecord,
-    "arrivals": ArrivalRecord,
+    "departures": OutgoingMoveRecord,
+    "arrivals": IncomingMoveRecord,
     "outcomes": MoveInfo,
-    "host": Marks,
+    "host": Overrides,
 }
 CONFIGURATION = f"""\
 version = 1
@@ -125,13 +125,13 @@ async def journal(folder):
 
 async def pod(folder):
     ending, strays, hidden = (
-        example(keeper.Ending),
-        [example(process_identity.Stray)],
+        example(keeper.ExitRecord),
+        [example(process_identity.ProcessIdentity)],
         [(0x400000, 0x600000), (1 << 46, 1 << 47)],
     )
     (output := folder / "pod" / spool.FOLDER).mkdir(parents=True)
     (folder / "pod" / keeper.EXIT_FILE).write_bytes(msgspec.json.encode(ending))
-    (folder / "pod" / keeper.STRAYS_FILE).write_bytes(msgspec.json.encode(strays))
+    (folder / "pod" / keeper.PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(strays))
     (folder / "pod" / f"{keeper.HIDDEN_PREFIX}301").write_bytes(Ranges(hidden).dump())
     writer, frames = spool.Writer(output, 1 << 30), [(1, b"to the output\n"), (2, b"an error\n"), (1, b"\xff\0 later")]
     with mock.patch.object(spool, "SEGMENT_BYTES", 32):
@@ -143,9 +143,9 @@ async def pod(folder):
 
 
 async def names(folder):
-    known = Names(7, 0, {"k3f9-0": "10.201.0.2", "k3f9-1": "10.201.0.3"})
+    known = SegmentNames(7, 0, {"k3f9-0": "10.201.0.2", "k3f9-1": "10.201.0.3"})
     with mock.patch.object(hosts_file, "read", return_value="127.0.0.1 localhost\n"):
-        hosts_file.Directory(folder / "names").learn(known)
+        hosts_file.HostsFiles(folder / "names").learn(known)
     return known
 
 
@@ -169,13 +169,13 @@ def fill(store):
     held = {
         "tasks": [task],
         "moves": [move],
-        "notices": {task.task: [example(Notice), example(Notice)]},
-        "claims": [example(Claim)],
+        "notices": {task.task: [example(SignalRequest), example(SignalRequest)]},
+        "claims": [example(RestoreClaim)],
         "submissions": [replace(submission, begun=True)],
         "launch": launch,
         "vacated": {task.task: frozenset({"h2"})},
-        "forgotten": [example(Forgotten)],
-        "joined": {"h3": example(Joined)},
+        "forgotten": [example(ForgottenHost)],
+        "joined": {"h3": example(JoinedHost)},
         "invitations": {key(2): 1234.5},
         "term": store.next_term(41),
     }
@@ -250,7 +250,7 @@ async def members(folder):
 
 async def roster(folder):
     roster_file.save(
-        folder / "roster.json", learned := replace(example(roster_file.Lore), format=roster_file.FORMAT_VERSION)
+        folder / "roster.json", learned := replace(example(roster_file.RosterFile), format=roster_file.FORMAT_VERSION)
     )
     return learned
 
@@ -263,7 +263,9 @@ async def daemons_key(folder):
 async def choice_of_criu(folder):
     with mock.patch.multiple(installation, CRIU_FOLDER=folder, CHOICE_FILE=folder / "choice.json"):
         installation.choose(
-            chosen := installation.Build(("/bin/sh", "criu"), "/usr/lib/python3/dist-packages/pycriu", "4.2.1")
+            chosen := installation.CriuInstallation(
+                ("/bin/sh", "criu"), "/usr/lib/python3/dist-packages/pycriu", "4.2.1"
+            )
         )
     return chosen
 
@@ -276,7 +278,7 @@ async def bundle_of_criu(folder):
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_text(text)
         with mock.patch.object(criu_bundle, "_libraries", return_value={"lib/ld.so": Path(scratch, "lib/ld.so")}):
-            data = criu_bundle.pack(installation.Build((f"{scratch}/criu",), f"{scratch}/pycriu", "4.2.1"))
+            data = criu_bundle.pack(installation.CriuInstallation((f"{scratch}/criu",), f"{scratch}/pycriu", "4.2.1"))
     (folder / "bundle.zip").write_bytes(data)
     return {"version": "4.2.1", "files": files}
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from sojourn.config.paths import CRIU_FOLDER
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.hosts import HostInfo, HostState
 from sojourn_testbed.base import installation, processes
 from sojourn_testbed.base.layout import BALANCER_HOST, OWNER, PROBE, ROOT, Layout, require_root, roles_of
@@ -46,11 +46,11 @@ class Cluster:
         With `guests`, the hosts are QEMU guests. If `bare`, they are in no cluster, and run no daemon.
         """
         if not 1 <= hosts <= MOST_HOSTS:
-            raise SojournError(f"A testbed has from 1 to {MOST_HOSTS} hosts, not {hosts}.", Kind.USAGE)
+            raise SojournError(f"A testbed has from 1 to {MOST_HOSTS} hosts, not {hosts}.", ErrorKind.USAGE)
         if cpus is not None and not LEAST_SHARE <= cpus <= 1:
-            raise SojournError(f"A host's share of a core is from {LEAST_SHARE} to 1, not {cpus:g}.", Kind.USAGE)
+            raise SojournError(f"A host's share of a core is from {LEAST_SHARE} to 1, not {cpus:g}.", ErrorKind.USAGE)
         if guests and cpus is not None:
-            raise SojournError("A guest has one emulated core, which --cpus cannot cap.", Kind.USAGE)
+            raise SojournError("A guest has one emulated core, which --cpus cannot cap.", ErrorKind.USAGE)
         settings = provisioning.read_settings(config)
         require_root()
         _set_up_criu()
@@ -110,7 +110,7 @@ class Cluster:
         """`processor` is a guest's for this boot, as QEMU's -cpu takes it."""
         self._layout.require(host)
         if processor is not None and not self._layout.has_guests:
-            raise SojournError("Only a host of the qemu backend can be given another processor.", Kind.USAGE)
+            raise SojournError("Only a host of the qemu backend can be given another processor.", ErrorKind.USAGE)
         if self._layout.running(host):
             raise SojournError(f"{host} is running already. To restart it, crash it first.")
         try:
@@ -146,7 +146,7 @@ class Cluster:
                 daemon.launch()
                 daemon.wait_until_serving()
             case _:
-                raise SojournError(f"There is no action {action}. Use kill, stop, cont or start.", Kind.USAGE)
+                raise SojournError(f"There is no action {action}. Use kill, stop, cont or start.", ErrorKind.USAGE)
 
     def daemon_pid(self, host: str, role: str) -> int:
         """As the machine sees it, or in a guest, as that does."""
@@ -159,7 +159,7 @@ class Cluster:
     def _daemon(self, host: str, role: str) -> Daemon | Service:
         self._layout.require(host)
         if role not in roles_of(host):
-            raise SojournError(f"{host} has no {role}. It has: {', '.join(roles_of(host))}.", Kind.USAGE)
+            raise SojournError(f"{host} has no {role}. It has: {', '.join(roles_of(host))}.", ErrorKind.USAGE)
         return (Service if self._layout.has_guests else Daemon)(self._layout, host, role)
 
     def _claim_folder(self) -> None:
@@ -206,7 +206,7 @@ class Cluster:
             for daemon in daemons:
                 daemon.require_alive()
             answer = processes.capture(question, "list the hosts", seconds=seconds)
-            if answer.returncode not in (0, SojournError("", Kind.UNREACHABLE).exit_code):
+            if answer.returncode not in (0, SojournError("", ErrorKind.UNREACHABLE).exit_code):
                 raise SojournError(f"`sojourn hosts` fails on {hosts[0]}: {processes.last_line(answer.stderr)}")
             rows = [] if answer.returncode else msgspec.json.decode(answer.stdout, type=list[HostInfo])
             # The configuration may keep a host closed: what counts is that the balancer hears from it.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sojourn.config.schema import HTTP_PORT
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn_testbed.base import linux
 from sojourn_testbed.base.layout import BALANCER_HOST, Layout
 
@@ -20,7 +20,7 @@ def window(layout: Layout, port: int = 0, far_port: int = HTTP_PORT) -> Iterator
     """Gives the port on this machine's loopback that leads there; with 0, the kernel picks it."""
     layout.require(BALANCER_HOST)
     if layout.has_guests:
-        raise SojournError("The dashboard of a testbed of guests cannot be reached from outside them.", Kind.USAGE)
+        raise SojournError("The dashboard of a testbed of guests cannot be reached from outside them.", ErrorKind.USAGE)
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self) -> None:

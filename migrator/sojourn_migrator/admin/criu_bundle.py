@@ -14,11 +14,11 @@ from pathlib import Path
 import msgspec
 
 from sojourn.config.paths import BUNDLE_FILE, CRIU_FOLDER
-from sojourn.errors import Kind, SojournError, explain, too_new
+from sojourn.errors import ErrorKind, SojournError, explain, too_new
 from sojourn.model.record import Record
 from sojourn.system.atomic_file import put
 from sojourn.text import MIB, quoted
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 
 FORMAT_VERSION = 1
 MAX_BYTES, MAX_FILES = 256 * MIB, 2000  # packed or not
@@ -44,7 +44,7 @@ def read(path: Path) -> bytes:
         return file.read(MAX_BYTES + 1)
 
 
-def keep(build: Build, data: bytes | None = None) -> None:
+def keep(build: CriuInstallation, data: bytes | None = None) -> None:
     """Makes this host's bundle that of `build`. `data` is the one that it came from."""
     if data is None:
         with suppress(*_DAMAGE), zipfile.ZipFile(BUNDLE_FILE) as archive:
@@ -54,7 +54,7 @@ def keep(build: Build, data: bytes | None = None) -> None:
     put(BUNDLE_FILE, data)
 
 
-def pack(build: Build) -> bytes:
+def pack(build: CriuInstallation) -> bytes:
     program, pycriu = Path(build.command[-1]), Path(build.pycriu)
     files = {_PROGRAM: program, **_libraries(build)}
     files |= {f"pycriu/{path.relative_to(pycriu)}": path for path in sorted(pycriu.rglob("*.py"))}
@@ -66,7 +66,7 @@ def pack(build: Build) -> bytes:
     return packed.getvalue()
 
 
-def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> Build:
+def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> CriuInstallation:
     """Running keepers know their CRIU by its path, so each bundle has a folder of its own, which is never replaced."""
     manifest, files = _contents(data, origin)
     if not (root := folder / f"bundle-{_digest(data)[:12]}").exists():
@@ -78,11 +78,13 @@ def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> Build:
             subprocess.run(["sync", "--file-system", scratch], check=False)  # after a power cut they might be empty
             Path(scratch, "root").rename(root)
     loader = (str(root / _LOADER), "--library-path", str(root / "lib")) if _LOADER in files else ()
-    return Build((*loader, str(root / _PROGRAM)), str(root / "pycriu"), manifest.version)
+    return CriuInstallation((*loader, str(root / _PROGRAM)), str(root / "pycriu"), manifest.version)
 
 
 def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
-    too_large = SojournError(f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files.", Kind.REFUSED)
+    too_large = SojournError(
+        f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files.", ErrorKind.REFUSED
+    )
     if len(data) > MAX_BYTES:
         raise too_large
     try:
@@ -94,24 +96,24 @@ def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
                 raise ValueError(f"it lacks {_MANIFEST} or {_PROGRAM}")
             manifest = _manifest(archive)
             if manifest.format != FORMAT_VERSION:
-                raise too_new(origin, manifest.format, FORMAT_VERSION, Kind.USAGE)
+                raise too_new(origin, manifest.format, FORMAT_VERSION, ErrorKind.USAGE)
             if manifest.machine != platform.machine():
                 problem = f"{origin} is for {quoted(manifest.machine)}, and this host is {platform.machine()}."
-                raise SojournError(f"{problem} Tasks cannot move between the two.", Kind.REFUSED)
+                raise SojournError(f"{problem} Tasks cannot move between the two.", ErrorKind.REFUSED)
             for entry in entries:
                 if not _NAME.fullmatch(entry.filename):
                     raise ValueError(f"it has a file {quoted(entry.filename)}")
             return manifest, {entry.filename: archive.read(entry) for entry in entries}
     except _DAMAGE as error:
         problem = f"{origin} is damaged, or is no bundle: {explain(error)}."
-        raise SojournError(f"{problem} Copy {BUNDLE_FILE} from a host that is set up.", Kind.USAGE) from None
+        raise SojournError(f"{problem} Copy {BUNDLE_FILE} from a host that is set up.", ErrorKind.USAGE) from None
 
 
 def _manifest(archive: zipfile.ZipFile) -> Manifest:
     return msgspec.json.decode(archive.read(_MANIFEST), type=Manifest)
 
 
-def _libraries(build: Build) -> dict[str, Path]:
+def _libraries(build: CriuInstallation) -> dict[str, Path]:
     """As the loader finds them; see ld.so(8). A static program has none."""
     tracing = {"LD_TRACE_LOADED_OBJECTS": "1"}
     listing = subprocess.run(build.command, env=tracing, capture_output=True, text=True, check=False).stdout

@@ -9,21 +9,21 @@ from pathlib import Path
 from sojourn.config.paths import CRIU_FOLDER
 from sojourn.errors import SojournError
 from sojourn_migrator.admin import run_program
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 
 SUITE = "forky"
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _STEP_SECONDS = 600
 
 
-def system_build() -> Build | None:
+def system_build() -> CriuInstallation | None:
     criu = shutil.which("criu", path=f"{os.environ.get('PATH', '')}:/usr/local/sbin:/usr/sbin:/sbin")
     patterns = ("usr/lib*/python3*/*-packages/pycriu", "usr/local/lib*/python3*/*-packages/pycriu")
     pycriu = next((found for pattern in patterns for found in Path("/").glob(pattern)), None)
     return _build((criu,), pycriu) if criu and pycriu else None
 
 
-def fetch(mirror: str | None) -> Build:
+def fetch(mirror: str | None) -> CriuInstallation:
     """apt verifies the packages by Debian's signatures. With their own libc, they run on an older system."""
     if not shutil.which("apt-get") or not _KEYRING.exists():
         raise SojournError(
@@ -73,9 +73,9 @@ def _system_mirror() -> str:
     raise SojournError("This system uses no Debian mirror. Name one with --mirror URL, or give --bundle FILE.")
 
 
-def _build(command: tuple[str, ...], pycriu: Path) -> Build:
+def _build(command: tuple[str, ...], pycriu: Path) -> CriuInstallation:
     match = re.search(r"Version: (\S+)", _run([*command, "--version"]))
-    return Build(command, str(pycriu), match[1] if match else "unknown")
+    return CriuInstallation(command, str(pycriu), match[1] if match else "unknown")
 
 
 def _run(command: list[str], folder: Path | None = None) -> str:

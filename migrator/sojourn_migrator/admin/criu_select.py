@@ -17,7 +17,7 @@ _NONE_WORKS = "`sojourn doctor` says what is missing."
 
 
 def search(mirror: str | None) -> None:
-    candidates: dict[str, Callable[[], installation.Build | None]] = {
+    candidates: dict[str, Callable[[], installation.CriuInstallation | None]] = {
         "The CRIU that was set up before": lambda: installation.chosen() if installation.CHOICE_FILE.exists() else None,
         "The system's CRIU": criu_debian.system_build,
         f"The CRIU of Debian {criu_debian.SUITE}": lambda: criu_debian.fetch(mirror),
@@ -40,7 +40,7 @@ def take_bundle(data: bytes, origin: str) -> None:
             raise SojournError(f"The choice of CRIU is as it was. {_NONE_WORKS}")
 
 
-def _take(name: str, candidate: installation.Build, its_bundle: bytes | None = None) -> bool:
+def _take(name: str, candidate: installation.CriuInstallation, its_bundle: bytes | None = None) -> bool:
     if failure := criu_selftest.failure_of(candidate):
         click.echo(printable(f"{name} ({candidate.version}) does not work here. {failure}"))
         return False

@@ -20,11 +20,11 @@ from sojourn.errors import SojournError, explain
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch, TaskSpec
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.network.hosts_file import Directory
+from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.packer import Packer
@@ -47,7 +47,7 @@ print(far.makefile().read())
 """
 
 
-def failure_of(build: Build) -> str | None:
+def failure_of(build: CriuInstallation) -> str | None:
     """What went wrong, or None if nothing did."""
     command = [sys.executable, "-I", "-m", __name__]
     # Only the trial can end its pods, so it outlives an interrupted caller. `subprocess.run` would kill it.
@@ -74,11 +74,11 @@ async def _try(yard: Yard) -> None:
                 for pieces, payload in part:
                     unpacker.take(pieces, payload)
             unpacker.finish()
-            await second.call(keeper.Restore(dumped.baggage, unpacker.image_bytes), _SECONDS)
-            await first.call(keeper.Seal())
+            await second.call(keeper.Restore(dumped.runtime, unpacker.image_bytes), _SECONDS)
+            await first.call(keeper.Commit())
             if never := await second.call(keeper.Resume()):
                 raise SojournError(never)
-            await second.call(keeper.Feed(0, b"", 0))
+            await second.call(keeper.WriteInput(0, b"", 0))
             await second.gone()
         output = b"".join(data for _, data in spool.read(second.folder / spool.FOLDER, 0)[0])
         if output != b"ready\nbefore,after\n":
@@ -89,7 +89,7 @@ async def _try(yard: Yard) -> None:
 
 
 def main() -> None:
-    build = msgspec.json.decode(sys.stdin.buffer.read(), type=Build)
+    build = msgspec.json.decode(sys.stdin.buffer.read(), type=CriuInstallation)
     syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
     syscalls.set_link("lo", up=True)  # CRIU probes TCP repair over its own loopback
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
@@ -99,7 +99,7 @@ def main() -> None:
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
-            asyncio.run(_try(Yard(Path(folder), config, build, Overlay(config.network, connected=False), Directory())))
+            asyncio.run(_try(Yard(Path(folder), config, build, Overlay(config.network, connected=False), HostsFiles())))
     finally:
         root.remove()
 

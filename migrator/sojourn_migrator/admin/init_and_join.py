@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sojourn.cli.token import issue
 from sojourn.client.connection import Client
 from sojourn.config import paths, schema, tomlfile
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership import tokens
 from sojourn.membership.members import Member, Members, MembersFile, Role
 from sojourn.messages import commands, joining
@@ -44,7 +44,7 @@ def init(mirror: str | None, bundle_file: Path | None) -> None:
     inventory, host = _begin("Starting a cluster")
     if (balancers := _balancers(Members(paths.MEMBERS_FILE).in_file())) and host not in balancers:
         problem = f"This host is in the cluster of {balancers[0]}."
-        raise SojournError(f"{problem} To start another, `sojourn leave` comes first.", Kind.REFUSED)
+        raise SojournError(f"{problem} To start another, `sojourn leave` comes first.", ErrorKind.REFUSED)
     inventory.note()
     setup.provide(mirror, bundle_file)
     _list([Member(host, role, keys.provide(role, inventory)) for role in Role])
@@ -80,7 +80,7 @@ def join(token: str | None) -> None:
         given = given or tokens.parse(_read_token())
         if (balancers := _balancers(members.in_file())) and not members.has_listed(given.balancer_key):
             problem = f"This host is in the cluster of {balancers[0]}, and the token is another's."
-            raise SojournError(f"{problem} `sojourn leave` comes first.", Kind.REFUSED)
+            raise SojournError(f"{problem} `sojourn leave` comes first.", ErrorKind.REFUSED)
         try:
             _enrol(given, host, inventory)
         except join_client.NotLetIn as error:
@@ -100,7 +100,7 @@ def _begin(what: str) -> tuple[Inventory, str]:
     programs.require_public()
     keys.require_own_name(host)
     if (inventory := Inventory()).added.stage in (Stage.LEAVING, Stage.LET_GO):
-        raise SojournError("`sojourn leave` was interrupted here. Run it again first.", Kind.REFUSED)
+        raise SojournError("`sojourn leave` was interrupted here. Run it again first.", ErrorKind.REFUSED)
     return inventory, host
 
 
@@ -144,7 +144,7 @@ def _enrol(token: tokens.Token, host: str, inventory: Inventory) -> None:
     click.echo(f"{host} is a member of the cluster of {terms.balancer}.")
 
 
-def _get_criu(token: tokens.Token, terms: joining.Terms) -> None:
+def _get_criu(token: tokens.Token, terms: joining.JoinTerms) -> None:
     if terms.bundle_digest is None:
         problem = f"{terms.balancer} has no bundle of its CRIU to give."
         raise SojournError(f"{problem} Run `sojourn setup` there, and this command again.")
@@ -154,14 +154,14 @@ def _get_criu(token: tokens.Token, terms: joining.Terms) -> None:
     criu_select.take_bundle(join_client.fetch_bundle(token, terms.bundle_digest), terms.balancer)
 
 
-def _missing_settings(terms: joining.Terms) -> str:
+def _missing_settings(terms: joining.JoinTerms) -> str:
     """What must be added to the configuration, for this host's pods to share a network with the others'."""
     theirs = schema.Network(terms.range, terms.port, terms.mtu)
     if schema.load().network.summary == theirs.summary:
         return ""
     if paths.CONFIG_FILE.exists() and "network" in tomlfile.read_table(paths.CONFIG_FILE):
         problem = f"The cluster's [network] is {theirs.summary}."
-        raise SojournError(f"{problem} Set the same in {paths.CONFIG_FILE}, or remove that table.", Kind.REFUSED)
+        raise SojournError(f"{problem} Set the same in {paths.CONFIG_FILE}, or remove that table.", ErrorKind.REFUSED)
     return f'\n[network]\nrange = "{theirs.addresses}"\nport = {theirs.port}\nmtu = {theirs.mtu}\n'
 
 
@@ -192,7 +192,9 @@ def _settle(host: str, inventory: Inventory) -> tuple[int, bool]:
     is_up = is_started and _comes_up(host)
     status = doctor.report()
     if is_started and not is_up:
-        raise SojournError(f"The balancer does not hear from {host}. Mend what doctor has found.", Kind.UNREACHABLE)
+        raise SojournError(
+            f"The balancer does not hear from {host}. Mend what doctor has found.", ErrorKind.UNREACHABLE
+        )
     return status, is_up
 
 
@@ -201,7 +203,7 @@ def _comes_up(host: str) -> bool:
     while time.monotonic() < deadline:
         if _members().is_revoked(key):  # a host that was off learns of it only now
             problem = f"{host} has been forgotten."
-            raise SojournError(f"{problem} To bring it back, give `sojourn join` a token.", Kind.REFUSED)
+            raise SojournError(f"{problem} To bring it back, give `sojourn join` a token.", ErrorKind.REFUSED)
         with suppress(SojournError), Client() as client:
             rows = client.call(commands.ListHosts()).hosts
             if any(row.host == host and row.cpus and row.state is not HostState.UNKNOWN for row in rows):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sojourn.config.paths import CRIU_FOLDER, STATE_FOLDER
-from sojourn.errors import Kind, SojournError, explain, too_new
+from sojourn.errors import ErrorKind, SojournError, explain, too_new
 from sojourn.model.record import Record
 from sojourn.system.atomic_file import put
 
@@ -49,7 +49,9 @@ class Inventory:
         try:
             fcntl.flock(os.open(STATE_FOLDER, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SojournError("Another `sojourn init`, `join` or `leave` is running here.", Kind.REFUSED) from None
+            raise SojournError(
+                "Another `sojourn init`, `join` or `leave` is running here.", ErrorKind.REFUSED
+            ) from None
         try:
             self.added = msgspec.json.decode(FILE.read_bytes(), type=Added)
         except FileNotFoundError:

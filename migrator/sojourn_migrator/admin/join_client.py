@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 from typing import TypeVar
 
 from sojourn.config import paths
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Members, Role
 from sojourn.membership.tokens import Token
 from sojourn.messages import joining
 from sojourn.rpc import envelope, pending_calls
-from sojourn.rpc.zmq_transport import BALANCER_PORT, Wire
+from sojourn.rpc.zmq_transport import BALANCER_PORT, Transport
 from sojourn.text import format_duration
 from sojourn_migrator.admin import criu_bundle
 
@@ -26,7 +26,7 @@ class NotLetIn(SojournError):
     pass
 
 
-def ask(token: Token, question: envelope.Ask[R]) -> R:
+def ask(token: Token, question: envelope.Call[R]) -> R:
     return asyncio.run(_ask(token, question))
 
 
@@ -39,21 +39,21 @@ def fetch_bundle(token: Token, digest: str) -> bytes:
     return bytes(data)
 
 
-async def _ask(token: Token, question: envelope.Ask[R]) -> R:
+async def _ask(token: Token, question: envelope.Call[R]) -> R:
     """Only the holder of the token's balancer key can finish the handshake."""
-    wire = Wire(token.identity, Members(paths.MEMBERS_FILE))
+    wire = Transport(token.identity, Members(paths.MEMBERS_FILE))
     try:
         balancer = Member("balancer", Role.BALANCER, token.balancer_key, token.address)
         return await wire.call(balancer, BALANCER_PORT, question, _ANSWER_SECONDS)
     except SojournError as error:
-        raise await _diagnosis(token, error) if error.silence else error from None
+        raise await _diagnosis(token, error) if error.is_unanswered else error from None
     finally:
         wire.close()
 
 
 async def _diagnosis(token: Token, error: SojournError) -> SojournError:
     """CURVE gives no reason for a refusal."""
-    if error.kind is Kind.UNANSWERED:
+    if error.kind is ErrorKind.UNANSWERED:
         return SojournError(f"The balancer at {token.address} stopped answering. Run the command again.", error.kind)
     if (late_seconds := time.time() - token.expires_at) > 0:
         problem = f"The token expired {format_duration(late_seconds)} ago."
@@ -63,9 +63,9 @@ async def _diagnosis(token: Token, error: SojournError) -> SojournError:
         return SojournError(
             f"Nothing answers on TCP port {BALANCER_PORT} of {token.address}. Check the balancer and the firewalls, "
             "or make a token for another address with `sojourn token --address`.",
-            Kind.UNREACHABLE,
+            ErrorKind.UNREACHABLE,
         )
-    return NotLetIn(f"{problem} `sojourn token`, as root on a member, makes a new one.", Kind.REFUSED)
+    return NotLetIn(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
 
 
 async def _greets(address: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from sojourn.config.paths import CONFIG_FILE, MEMBERS_FILE, STATE_FOLDER
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Identity, Members, Role
 from sojourn.model.record import User
 from sojourn_migrator.admin import programs
@@ -30,7 +30,7 @@ def require_own_name(host: str) -> None:
     if (me := Members(MEMBERS_FILE).by_key(existing(Role.MIGRATOR) or "")) and me.host != host:
         problem = f"This host has the keys of {me.host}, and is named {host}."
         advice = f"Set local.name in {CONFIG_FILE}, or if it is a copy, run `sojourn leave --force`."
-        raise SojournError(f"{problem} {advice}", Kind.REFUSED)
+        raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
 
 
 def provide(role: Role, inventory: Inventory) -> str:

@@ -9,7 +9,7 @@ import click
 from sojourn.cli.hosts import watch_drain
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.config import paths, schema
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Members, Role
 from sojourn.messages import commands
 from sojourn.system.cgroups import Cgroup
@@ -50,7 +50,7 @@ def leave(discard: bool, force: bool) -> None:
         keys.require_own_name(local.name)
         if balancers == [local.name]:
             problem = f"The balancer runs here, and other hosts need it: {', '.join(others[:10])}."
-            raise SojournError(f"{problem} Have them leave first, or forget them.", Kind.REFUSED)
+            raise SojournError(f"{problem} Have them leave first, or forget them.", ErrorKind.REFUSED)
         if stage is not Stage.LEAVING or _hears_balancer():
             _take_leave(local, discard, added)
     _require_empty(local, discard)
@@ -76,14 +76,14 @@ def _take_leave(local: schema.Local, discard: bool, added: installed_files.Inven
     try:
         listing = client.call(commands.ListTasks(), TASK_SECONDS)
         if client.call(commands.GetStatus(), TASK_SECONDS).balancer is None:
-            raise SojournError("The balancer does not answer.", Kind.UNREACHABLE)
+            raise SojournError("The balancer does not answer.", ErrorKind.UNREACHABLE)
     except SojournError as error:
         raise SojournError(f"{error} To leave without telling the cluster, give --force.", error.kind) from None
     _require_no_dock(local)
     _require_nothing_kept(local, discard)
-    client.call(commands.Mark(host, "drain"), TASK_SECONDS)
+    client.call(commands.SetAvailability(host, "drain"), TASK_SECONDS)
     try:
-        if any(task.host == host and not task.dormant for task in listing.tasks) or _pods(local):
+        if any(task.host == host and not task.is_inactive for task in listing.tasks) or _pods(local):
             watch_drain(client, host)
         _await_tidying(local)
         _require_empty(local, discard)
@@ -92,9 +92,9 @@ def _take_leave(local: schema.Local, discard: bool, added: installed_files.Inven
         # A balancer that has just started waits a few seconds to hear from all.
         while not client.call(commands.Forget(host, leaving=True), TASK_SECONDS).settled:
             if time.monotonic() > deadline:
-                raise SojournError("The balancer has not let it go yet. Run the command again.", Kind.UNKNOWN)
+                raise SojournError("The balancer has not let it go yet. Run the command again.", ErrorKind.UNKNOWN)
     except SojournError as error:
-        if error.silence and added.added.stage is Stage.LEAVING:
+        if error.is_unanswered and added.added.stage is Stage.LEAVING:
             raise SojournError(f"{error} Run the command again.", error.kind) from None
         added.note(stage=Stage.SETTLED)
         raise SojournError(f"{error} {host} stays drained until `sojourn undrain {host}`.", error.kind) from None
@@ -117,7 +117,7 @@ def _await_tidying(local: schema.Local) -> None:
 def _require_empty(local: schema.Local, discard: bool) -> None:
     if pods := _pods(local):
         tasks = ", ".join(name.rpartition("-")[0] for name in pods[:10])
-        raise SojournError(f"{local.name} still has tasks: {tasks}. Let them end, or cancel them.", Kind.REFUSED)
+        raise SojournError(f"{local.name} still has tasks: {tasks}. Let them end, or cancel them.", ErrorKind.REFUSED)
     _require_no_dock(local)
     _require_nothing_kept(local, discard)
 
@@ -125,7 +125,7 @@ def _require_empty(local: schema.Local, discard: bool) -> None:
 def _require_no_dock(local: schema.Local) -> None:
     if overlay.docked_addresses():
         problem = f"A `sojourn forward`, or the main program of a pool of packet workers, runs on {local.name}."
-        raise SojournError(f"{problem} Let it end first.", Kind.REFUSED)
+        raise SojournError(f"{problem} Let it end first.", ErrorKind.REFUSED)
 
 
 def _require_nothing_kept(local: schema.Local, discard: bool) -> None:
@@ -135,7 +135,7 @@ def _require_nothing_kept(local: schema.Local, discard: bool) -> None:
         raise SojournError(
             f"{local.name} keeps what jobs have left (tasks with output: {len(ended)}; checkpoints: {len(checkpoints)})"
             ". `sojourn ps --all` lists them. To delete that and leave, give --discard.",
-            Kind.REFUSED,
+            ErrorKind.REFUSED,
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import sojourn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import printable
 from sojourn_migrator.admin import run_program
 from sojourn_migrator.admin.installed_files import Inventory
@@ -36,12 +36,12 @@ def require_public() -> None:
     advice = "Install it where every user can read it, such as /opt/sojourn, under `umask 022`."
     for path in (folder(), Path(sojourn.__file__).resolve().parent, Path(sys.executable).resolve()):
         if any(map(path.is_relative_to, _HIDDEN)):
-            raise SojournError(f"Sojourn runs from {path}, which its daemons may not see. {advice}", Kind.REFUSED)
+            raise SojournError(f"Sojourn runs from {path}, which its daemons may not see. {advice}", ErrorKind.REFUSED)
     nobody: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": [], "cwd": "/", "env": {}}
     with suppress(OSError, subprocess.SubprocessError):
         subprocess.run([folder() / "sojourn", "--version"], capture_output=True, check=True, timeout=_SECONDS, **nobody)
         return
-    raise SojournError(f"Only root can run {folder() / 'sojourn'}. {advice}", Kind.REFUSED)
+    raise SojournError(f"Only root can run {folder() / 'sojourn'}. {advice}", ErrorKind.REFUSED)
 
 
 def link(inventory: Inventory) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from sojourn.client.connection import Client
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn_migrator.admin import criu_bundle, criu_select
 from sojourn_migrator.network import overlay
@@ -50,9 +50,9 @@ def require_root(what: str) -> None:
 
 def provide(mirror: str | None, bundle_file: Path | None) -> None:
     if mirror is not None and not re.fullmatch(r"[a-z+]+:[!-~]+", mirror):
-        raise SojournError(f"{mirror!r} is not the URL of a mirror.", Kind.USAGE)
+        raise SojournError(f"{mirror!r} is not the URL of a mirror.", ErrorKind.USAGE)
     if mirror is not None and bundle_file is not None:
-        raise SojournError("Give --mirror or --bundle, not both.", Kind.USAGE)
+        raise SojournError("Give --mirror or --bundle, not both.", ErrorKind.USAGE)
     if bundle_file is None:
         criu_select.search(mirror)
     else:
@@ -66,4 +66,4 @@ def _remove() -> None:
         overlay.remove_all()
         click.echo("Sojourn's links and firewall rules are gone.")
     else:
-        raise SojournError("The migrator is running. Stop it first.", Kind.REFUSED)
+        raise SojournError("The migrator is running. Stop it first.", ErrorKind.REFUSED)

@@ -14,6 +14,7 @@ from typing import Annotated
 import msgspec
 import xxhash
 import zstandard
+from msgspec import field
 
 from sojourn.errors import SojournError, explain
 from sojourn.model.reasons import Reason
@@ -22,8 +23,8 @@ from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope
 from sojourn.text import MIB
 from sojourn_migrator.dump.patch_file_images import Images
-from sojourn_migrator.messages.keeper import Baggage
-from sojourn_migrator.messages.migration import Need, Outline, Traits
+from sojourn_migrator.messages.keeper import RuntimeState
+from sojourn_migrator.messages.migration import ExpectedProcessState, HostProperties, RequiredFile
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage.journal import sync_folder
 from sojourn_migrator.stream.pieces import Chunks, Header
@@ -49,17 +50,17 @@ class Manifest(Record, frozen=True):
     host: str
     taken_at: float
     moves: int
-    traits: Traits
+    source_host: HostProperties = field(name="traits")
     memory_bytes: int
     disk_bytes: int
-    baggage: Baggage
-    needs: tuple[Need, ...]
-    outline: Outline
+    runtime: RuntimeState = field(name="baggage")
+    files: tuple[RequiredFile, ...] = field(name="needs")
+    expected: ExpectedProcessState = field(name="outline")
     kernel_features: frozenset[str]
     images: Images  # those that are mended for each restore
     spans: tuple[Span, ...]  # that every restore needs, in order
     stored: dict[bytes, Stored]
-    hides: bool = False
+    lazy_pages: bool = field(default=False, name="hides")
 
 
 class Draft:
@@ -117,7 +118,7 @@ class Writer(Draft):
     def finish(self, manifest: Manifest) -> str:
         """Returns the digest."""
         self.write(self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self.size_bytes))
-        if manifest.baggage.supplements:
+        if manifest.runtime.supplements:
             os.pwrite(self._file.fileno(), _HEAD.pack(_MAGIC, FORMAT_VERSION), 0)
             self._hash = self._hash_with_supplements.copy()
         return self.end()

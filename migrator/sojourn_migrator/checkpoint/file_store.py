@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import reports
 from sojourn.model.tasks import Checkpoint
 from sojourn.rpc.versions import PAGE_STREAM
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn.text import format_size
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.messages import checkpoints, migration
@@ -30,8 +30,8 @@ _ANSWER_SECONDS = 2.0
 _HOSTS_TRIED = 8
 
 
-class Vault:
-    def __init__(self, folder: Path, host: str, wire: Wire) -> None:
+class CheckpointStore:
+    def __init__(self, folder: Path, host: str, wire: Transport) -> None:
         self._folder, self._host, self._wire = folder, host, wire
         self._expected: dict[str, tuple[tcp_connection.Receiver, _Copy]] = {}
         folder.mkdir(0o700, exist_ok=True)
@@ -52,7 +52,9 @@ class Vault:
         at = hosts.index(self._host)
         async for host in self._able_first((hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED], needs):
             transfer, key = secrets.token_hex(6), secrets.token_bytes(tcp_connection.KEY_BYTES)
-            deposit = checkpoints.Deposit(transfer, task, checkpoint, key, PAGE_STREAM.oldest)  # it carries only bytes
+            deposit = checkpoints.StoreReplica(
+                transfer, task, checkpoint, key, PAGE_STREAM.oldest
+            )  # it carries only bytes
             try:
                 await self._wire.ask_migrator(host, deposit, _ANSWER_SECONDS)
                 sender = await tcp_connection.connect(self._wire, host, deposit.transfer, deposit.stream_key)
@@ -81,23 +83,23 @@ class Vault:
             yield host
 
     async def _features_of(self, host: str) -> features.Names:
-        greeting = self._wire.ask_migrator(host, migration.Greet(), _ANSWER_SECONDS)
-        return (await features.listed(greeting, migration.Abilities())).features
+        greeting = self._wire.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
+        return (await features.listed(greeting, migration.Capabilities())).features
 
     def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
         """A host that misses it finds out from the balancer."""
         for host in checkpoint.hosts:
-            asking = self._wire.ask_migrator(host, checkpoints.Discard(task, checkpoint), _ANSWER_SECONDS)
+            asking = self._wire.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
             spawn(quietly(asking, SojournError))
 
-    async def discard(self, _: object, ask: checkpoints.Discard) -> None:
+    async def discard(self, _: object, ask: checkpoints.DiscardReplica) -> None:
         await asyncio.to_thread(self.path(ask.task, ask.checkpoint).unlink, missing_ok=True)
 
-    async def deposit(self, _: object, ask: checkpoints.Deposit) -> None:
+    async def deposit(self, _: object, ask: checkpoints.StoreReplica) -> None:
         if objection := PAGE_STREAM.objection(ask.stream_version):
-            raise SojournError(objection, Kind.REFUSED)
+            raise SojournError(objection, ErrorKind.REFUSED)
         if (free := shutil.disk_usage(self._folder).free) < ask.checkpoint.size_bytes + SPARE_DISK_BYTES:
-            raise SojournError(f"It has only {format_size(free)} free.", Kind.REFUSED)
+            raise SojournError(f"It has only {format_size(free)} free.", ErrorKind.REFUSED)
         copy = _Copy(self.draft_path(), self.path(ask.task, ask.checkpoint), ask.checkpoint)
         self._expected[ask.transfer] = tcp_connection.Receiver(ask.stream_key, copy), copy
         asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, ask.transfer)
@@ -115,7 +117,7 @@ class Vault:
                 with suppress(FileNotFoundError):
                     files[path] = named[1], named[2], time.time() - path.stat().st_mtime
         with suppress(SojournError):
-            ask = reports.Obsolete(tuple(files.values()))
+            ask = reports.FindObsoleteCheckpoints(tuple(files.values()))
             verdicts = await self._wire.ask_balancer(ask, 5.0) if files else ()
             for path, obsolete in zip(files, verdicts, strict=True):
                 if obsolete:

@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import happens, quietly, spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, orders, task_requests
 from sojourn.model import limits
 from sojourn.model.checkpoint_sets import newest_whole
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, stop_together
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
-from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, Finder
+from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator
 from sojourn_migrator.messages import checkpoints
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -35,35 +35,35 @@ _STOW_TRIES = 3
 _BALANCER = User(0, 0, (), "The balancer")
 
 
-class Errands:
-    def __init__(self, tasks: Tasks, finder: Finder) -> None:
+class JobCheckpointer:
+    def __init__(self, tasks: TaskManager, finder: TaskLocator) -> None:
         self._tasks, self._finder = tasks, finder
         self._running: dict[tuple[int, int], asyncio.Task[Any]] = {}
         self._stowing: set[str] = set()
         self._timed: dict[str, asyncio.Task[None]] = {}
 
     async def checkpoint(self, user: User, ask: commands.CheckpointJob) -> dict[str, Checkpoint] | None:
-        return await self._see_through(user, ask.errand, lambda: self._checkpoint(user, ask.reference, ask.stop))
+        return await self._see_through(user, ask.operation, lambda: self._checkpoint(user, ask.reference, ask.stop))
 
     async def restore(self, user: User, ask: commands.RestoreJob) -> list[MoveInfo] | None:
-        return await self._see_through(user, ask.errand, lambda: self._restore(user, ask))
+        return await self._see_through(user, ask.operation, lambda: self._restore(user, ask))
 
-    async def displace(self, order: orders.Displace, task: Callable[[], Task]) -> bool:
+    async def displace(self, order: orders.Preempt, task: Callable[[], Task]) -> bool:
         async def work() -> bool:
             await self.stow(task(), order.why)
             return True
 
-        return bool(await self._see_through(_BALANCER, order.errand, work))
+        return bool(await self._see_through(_BALANCER, order.operation, work))
 
-    async def recall(self, order: orders.Recall) -> list[MoveInfo] | None:
-        ask = commands.RestoreJob(order.errand, order.reference)
-        return await self._see_through(_BALANCER, order.errand, lambda: self._restore(_BALANCER, ask, order.hosts))
+    async def recall(self, order: orders.RestorePreempted) -> list[MoveInfo] | None:
+        ask = commands.RestoreJob(order.operation, order.reference)
+        return await self._see_through(_BALANCER, order.operation, lambda: self._restore(_BALANCER, ask, order.hosts))
 
     async def stow(self, task: Task, why: str) -> None:
         """Checkpoints and stops it, marked so that it goes on by itself once there is room."""
         job = await self._finder.find(task.spec.job, _BALANCER)
         if (reference := task.spec.job if stop_together(job) else task.id) in self._stowing:
-            raise SojournError(f"{reference} is being checkpointed already.", Kind.ELSEWHERE)
+            raise SojournError(f"{reference} is being checkpointed already.", ErrorKind.ELSEWHERE)
         self._stowing.add(reference)
         try:
             await task.amend(displaced=True)
@@ -73,14 +73,14 @@ class Errands:
                     await self._checkpoint(_BALANCER, reference, stop=True, unasked=True)
                     break
                 except SojournError as error:  # a job that is suspended meanwhile must not lose its checkpoint by that
-                    if error.kind is not Kind.ABORTED or not tries_left:
+                    if error.kind is not ErrorKind.ABORTED or not tries_left:
                         raise
         finally:
             self._stowing.discard(reference)
-            await happens(task.still, _DOUBT_SECONDS)
+            await happens(task.idle, _DOUBT_SECONDS)
             if not task.record.stopped and self._tasks.held.get(task.id) is task:
                 await task.amend(displaced=False)
-            self._tasks.news.set()
+            self._tasks.changed.set()
 
     async def shelve(self, task: Task) -> None:
         """Of a copy that may be stale. Only with `restart` does it go on unasked."""
@@ -88,15 +88,15 @@ class Errands:
         try:
             await self._checkpoint(_BALANCER, task.id, stop=True)
         finally:
-            await happens(task.still, _DOUBT_SECONDS)
+            await happens(task.idle, _DOUBT_SECONDS)
             await task.amend(stale=False, displaced=task.record.displaced and task.record.stopped)
-            self._tasks.news.set()
+            self._tasks.changed.set()
 
     async def run_timers(self) -> None:
         while True:
             await asyncio.sleep(0.25)
             for task in self._tasks.held.values():
-                if task.spec.checkpoint_seconds and not task.dormant and task.id not in self._timed:
+                if task.spec.checkpoint_seconds and not task.is_inactive and task.id not in self._timed:
                     self._timed[task.id] = spawn(self._timer(task, task.spec.checkpoint_seconds))
 
     async def _timer(self, task: Task, seconds: float) -> None:
@@ -108,7 +108,7 @@ class Errands:
             if self._tasks.held.get(task.id) is task and task.state is TaskState.RUNNING and not task.hindrance:
                 task.tried_at = time.time()
                 tasks = await self._finder.find(task.spec.job, task.spec.user)
-                if next((one.task for one in tasks if one.checkpoint_seconds and not one.dormant), None) == task.id:
+                if next((one.task for one in tasks if one.checkpoint_seconds and not one.is_inactive), None) == task.id:
                     await self._checkpoint(task.spec.user, task.spec.job, stop=False)
         except SojournError as error:
             log.warning("The timed checkpoint of %s failed. %s", task.spec.job, error)
@@ -116,12 +116,14 @@ class Errands:
             del self._timed[task.id]
 
     async def _see_through(
-        self, user: User, errand: commands.Errand, work: Callable[[], Coroutine[Any, Any, R]]
+        self, user: User, errand: commands.OperationToken, work: Callable[[], Coroutine[Any, Any, R]]
     ) -> R | None:
         """It goes on if the command is interrupted."""
         if (key := (user.uid, errand.token)) not in self._running:
             if errand.again:
-                raise SojournError("The migrator on this host restarted. `sojourn show` has the outcome.", Kind.UNKNOWN)
+                raise SojournError(
+                    "The migrator on this host restarted. `sojourn show` has the outcome.", ErrorKind.UNKNOWN
+                )
             self._running[key] = running = asyncio.ensure_future(work())
             loop = asyncio.get_running_loop()
             running.add_done_callback(lambda _: loop.call_later(_REMEMBERED_SECONDS, self._running.pop, key))
@@ -132,8 +134,10 @@ class Errands:
     async def _checkpoint(self, user: User, reference: str, stop: bool, unasked: bool = False) -> dict[str, Checkpoint]:
         """No task goes on until all are written, so none can have heard what another has no memory of saying."""
         known = await self._finder.find(reference, user)
-        if not (tasks := [task.task for task in known if not task.dormant]):
-            raise SojournError(f"{known[0].task} is {known[0].state}, so there is nothing to checkpoint.", Kind.REFUSED)
+        if not (tasks := [task.task for task in known if not task.is_inactive]):
+            raise SojournError(
+                f"{known[0].task} is {known[0].state}, so there is nothing to checkpoint.", ErrorKind.REFUSED
+            )
         job = known if reference == known[0].job else await self._finder.find(known[0].job, user)
         number = 1 + max((checkpoint.number for task in job for checkpoint in task.checkpoints), default=0)
         token, failures = secrets.randbits(63), list[SojournError]()
@@ -144,12 +148,14 @@ class Errands:
             try:
                 for step, waiting in steps.items():
                     while waiting and not failures:
-                        save = checkpoints.Save(task, number, token, again, step == "write", unasked, step == "ahead")
+                        save = checkpoints.SaveCheckpoint(
+                            task, number, token, again, step == "write", unasked, step == "ahead"
+                        )
                         if await self._finder.at_holder(task, save, user):
                             waiting.discard(task)
                             await asyncio.sleep(0.002 if waiting else 0)
                         again = True
-                conclude = checkpoints.Conclude(task, token, not failures, stop)
+                conclude = checkpoints.FinishCheckpoint(task, token, not failures, stop)
                 while (checkpoint := await self._finder.at_holder(task, conclude, user)) is None and conclude.keep:
                     pass
             except SojournError as error:
@@ -176,9 +182,9 @@ class Errands:
         elif {task.task for task, _ in plans if task.state is TaskState.CHECKPOINTED} == chosen.keys():
             hosts = [chosen.get(task.task, task.host) for task, _ in plans]
         else:
-            raise SojournError(f"{ask.reference} is no longer as the order knew it.", Kind.REFUSED)
+            raise SojournError(f"{ask.reference} is no longer as the order knew it.", ErrorKind.REFUSED)
         unplugging = (
-            self._finder.at(task.host, checkpoints.Unplug(task.task), user, 2.0) for task, _ in plans if task.ended
+            self._finder.at(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task, _ in plans if task.ended
         )
         await asyncio.gather(*(quietly(one, SojournError) for one in unplugging))
         slots = asyncio.Semaphore(_RESTORES_AT_ONCE)
@@ -187,9 +193,11 @@ class Errands:
             async with slots:
                 move = await self._revive(
                     user,
-                    checkpoints.Revive(task, checkpoint, host, check, ask.truncate, len(plans) > 1, chosen is not None),
+                    checkpoints.RestoreCheckpoint(
+                        task, checkpoint, host, check, ask.truncate, len(plans) > 1, chosen is not None
+                    ),
                 )
-            if move.outcome is Outcome.MOVED:  # the balancer sees to it too, if this does not arrive
+            if move.outcome is MoveOutcome.MOVED:  # the balancer sees to it too, if this does not arrive
                 await quietly(
                     self._finder.at(task.host, checkpoints.Supersede(task.task, move.epoch), user, 0.5), SojournError
                 )
@@ -197,12 +205,14 @@ class Errands:
 
         for check in (True, False) if len(plans) > 1 else (False,):
             moves = await asyncio.gather(*(one(*plan, host, check) for plan, host in zip(plans, hosts, strict=True)))
-            if refused := [move for move in moves if check and move.outcome is not Outcome.MOVABLE]:
+            if refused := [move for move in moves if check and move.outcome is not MoveOutcome.MOVABLE]:
                 return refused
         last = max(task.index for task, _ in plans)
         later = tuple(task.task for task in tasks if task.index > last and task.started_at > plans[0][1].taken_at)
-        if later and all(move.outcome is Outcome.MOVED for move in moves):  # the job will start them again
-            forgetting = self._finder.require_balancer(commands.Begin(later, withdraw=True), user, "", HOLDER_SECONDS)
+        if later and all(move.outcome is MoveOutcome.MOVED for move in moves):  # the job will start them again
+            forgetting = self._finder.require_balancer(
+                commands.BeginStaged(later, withdraw=True), user, "", HOLDER_SECONDS
+            )
             await quietly(forgetting, SojournError)
         if len(plans) > 1:
             await self._release(user, moves)
@@ -210,15 +220,17 @@ class Errands:
 
     async def _release(self, user: User, moves: list[MoveInfo]) -> None:
         """All go on, or none: the others' peers would be missing. A cancel lets the restore be tried again."""
-        whole = all(move.outcome is Outcome.MOVED for move in moves)
-        notice = Notice(secrets.randbits(63), Verb.RELEASE if whole else Verb.CANCEL, signal.SIGKILL)
-        if restored := tuple(move.task for move in moves if move.outcome in (Outcome.MOVED, Outcome.UNKNOWN)):
-            ask = commands.Notify(restored[0].partition(".")[0], notice, restored)
+        whole = all(move.outcome is MoveOutcome.MOVED for move in moves)
+        notice = SignalRequest(
+            secrets.randbits(63), SignalAction.RELEASE if whole else SignalAction.CANCEL, signal.SIGKILL
+        )
+        if restored := tuple(move.task for move in moves if move.outcome in (MoveOutcome.MOVED, MoveOutcome.UNKNOWN)):
+            ask = commands.SignalJob(restored[0].partition(".")[0], notice, restored)
             await self._finder.require_balancer(
                 ask, user, "The job is restored, and held until `sojourn resume`.", HOLDER_SECONDS
             )
 
-    async def _revive(self, user: User, ask: checkpoints.Revive) -> MoveInfo:
+    async def _revive(self, user: User, ask: checkpoints.RestoreCheckpoint) -> MoveInfo:
         """From the first host whose copy is whole. The destination's own comes first."""
         troubles, move = list[str](), None
         for host in sorted(ask.checkpoint.hosts, key=lambda host: (host != ask.destination, host == ask.task.host)):
@@ -226,23 +238,23 @@ class Errands:
                 await self._finder.at(host, commands.Ping(), user, 2.0)
                 begun = await self._finder.at(host, ask, user, HOLDER_SECONDS)
             except SojournError as error:
-                if not error.silence:
+                if not error.is_unanswered:
                     raise
                 troubles.append(str(error))
                 continue
             earlier, move = move, await self._follow(user, begun)
-            if earlier and move.outcome is not Outcome.UNKNOWN:
+            if earlier and move.outcome is not MoveOutcome.UNKNOWN:
                 move = replace(move, reasons=earlier.reasons + move.reasons)
-            if move.outcome is not Outcome.REFUSED or not move.reasons[-1].code.startswith("checkpoint-"):
+            if move.outcome is not MoveOutcome.REFUSED or not move.reasons[-1].code.startswith("checkpoint-"):
                 break
         if move is None:
             troubles += [f"Or try --checkpoint {one.number}." for one in ask.task.checkpoints if one != ask.checkpoint]
             problem = f"No copy of checkpoint {ask.checkpoint.number} of {ask.task.task} can be had."
-            raise SojournError(" ".join([problem, *troubles]), Kind.UNREACHABLE)
+            raise SojournError(" ".join([problem, *troubles]), ErrorKind.UNREACHABLE)
         return move
 
     async def _follow(self, user: User, move: MoveInfo) -> MoveInfo:
-        follow = task_requests.Follow(move.task, move.move, move.source)
+        follow = task_requests.FollowMove(move.task, move.move, move.source)
         with suppress(SojournError):
             while not (progress := await self._finder.at(move.source, follow, user, HOLDER_SECONDS)).over:
                 if progress.doubt_seconds > _DOUBT_SECONDS:

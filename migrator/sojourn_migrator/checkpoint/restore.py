@@ -5,39 +5,45 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import reports
 from sojourn.model.moves import RESTORE, MoveInfo
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.selectors import check_owner
-from sojourn.model.tasks import Rewind
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.model.tasks import StreamPosition
+from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.checkpoint import archive
-from sojourn_migrator.checkpoint.file_store import Vault
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.checkpoint.file_store import CheckpointStore
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.dump import patch_file_images
 from sojourn_migrator.messages import checkpoints, migration
 from sojourn_migrator.messages.keeper import RESTORE_HOLD
-from sojourn_migrator.move.outgoing import Departures
-from sojourn_migrator.move.transfer import ANSWER_SECONDS, Courier
+from sojourn_migrator.move.outgoing import OutgoingMoves
+from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.refusal import Refusal, shown
 from sojourn_migrator.stream.packer import mended
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.supplements import features
 
 
-async def begin(departures: Departures, vault: Vault, user: User, ask: checkpoints.Revive) -> MoveInfo:
+async def begin(
+    departures: OutgoingMoves, vault: CheckpointStore, user: User, ask: checkpoints.RestoreCheckpoint
+) -> MoveInfo:
     task = ask.task
     check_owner(user, task.task, task.uid, task.user)
     why = f"{user.name} asked for checkpoint {ask.checkpoint.number}."
     info = replace(departures.new_move(task.task, task.uid, task.epoch, ask.destination, why), mode=RESTORE)
-    revival = Revival(info, departures.wire, ask, vault.path(task.task, ask.checkpoint), departures.tasks.yard.criu)
+    revival = CheckpointTransfer(
+        info, departures.wire, ask, vault.path(task.task, ask.checkpoint), departures.tasks.yard.criu
+    )
     return departures.launch(info, revival, None, ask.check)
 
 
-class Revival(Courier):
-    def __init__(self, info: MoveInfo, wire: Wire, ask: checkpoints.Revive, path: Path, criu: Build) -> None:
+class CheckpointTransfer(Transfer):
+    def __init__(
+        self, info: MoveInfo, wire: Transport, ask: checkpoints.RestoreCheckpoint, path: Path, criu: CriuInstallation
+    ) -> None:
         super().__init__(info, wire)
         self._request, self._path, self._criu = ask, path, criu
         self._reader: archive.Reader | None = None
@@ -52,8 +58,8 @@ class Revival(Courier):
         await self._greet()
         self._reader = await asyncio.to_thread(archive.Reader, self._path, ask.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
-        self._baggage, self._outline = manifest.baggage, manifest.outline
-        if unmet := self._unmet(features.of_images(manifest.baggage.supplements)):
+        self._baggage, self._outline = manifest.runtime, manifest.expected
+        if unmet := self._unmet(features.of_images(manifest.runtime.supplements)):
             raise Refusal(unmet)
         if ask.held:
             self._baggage = replace(self._baggage, holds=(*self._baggage.holds, RESTORE_HOLD))
@@ -62,29 +68,29 @@ class Revival(Courier):
             spec=manifest.spec,
             epoch=info.epoch,
             moves=ask.task.moves,
-            traits=manifest.traits,
+            source_host=manifest.source_host,
             memory_bytes=manifest.memory_bytes,
             disk_bytes=manifest.disk_bytes,
             stream_key=self._stream_key,
             check_only=check_only,
             checkpoints=ask.task.checkpoints,
             restores=True,
-            hides=manifest.hides,
-            rewind=Rewind(ask.task.restores + 1, manifest.baggage.output_cursor, manifest.baggage.input_offset),
+            lazy_pages=manifest.lazy_pages,
+            rewind=StreamPosition(ask.task.restores + 1, manifest.runtime.output_cursor, manifest.runtime.input_offset),
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
         await self._compare_files(now=False)
         self.mark("check")
 
-    async def copy_ahead(self) -> None:
+    async def precopy(self) -> None:
         """The claim comes before any file is cut back, which another restore's copy might be writing."""
         info = self._info
-        claim = reports.Claim(info.move, info.task, info.epoch, info.destination)
+        claim = reports.RestoreClaim(info.move, info.task, info.epoch, info.destination)
         try:
             await self._wire.ask_balancer(claim, ANSWER_SECONDS)
         except SojournError as error:
-            raise Refusal([Reason("restored", str(error))]) if error.kind is Kind.REFUSED else error from None
+            raise Refusal([Reason("restored", str(error))]) if error.kind is ErrorKind.REFUSED else error from None
         await self._connect()
 
     async def freeze(self) -> None:
@@ -92,18 +98,20 @@ class Revival(Courier):
         await self._while_alive(self._send(self._chunks(wanted), last=True))
         self.mark("send")
 
-    async def seal(self) -> None:
+    async def commit(self) -> None:
         """The claim has seen to that."""
 
     async def _compare_files(self, *, now: bool) -> frozenset[bytes]:
         manifest = self._manifest
-        since = migration.Since(manifest.host, manifest.taken_at, self._request.truncate, now, self._request.displaced)
-        ask = migration.Compare(self._info.move, manifest.needs, True, manifest.kernel_features, since)
+        since = migration.SinceCheckpoint(
+            manifest.host, manifest.taken_at, self._request.truncate, now, self._request.displaced
+        )
+        ask = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
         comparison = await self._while_alive(self._compare(ask))
         reasons, wanted = list(comparison.reasons), comparison.wanted | comparison.undecided
-        for need in manifest.needs:
-            if need.use.path in wanted and need.use.path not in manifest.stored:
-                problem = f"{need.holder} reads {shown(need.use.path)}, which is not as it was, nor in the checkpoint."
+        for need in manifest.files:
+            if need.file.path in wanted and need.file.path not in manifest.stored:
+                problem = f"{need.holder} reads {shown(need.file.path)}, which is not as it was, nor in the checkpoint."
                 reasons.append(Reason("file-changed", f"{problem} Put it back as it was."))
         if reasons:
             raise Refusal(reasons)
@@ -116,4 +124,4 @@ class Revival(Courier):
         for span in (*manifest.spans, *(file.span for file in stored.values())):
             yield from self._reader.chunks(span)
         replacements = {path: (file.path, file.mode) for path, file in stored.items()}
-        yield from mended(patch_file_images.mend(manifest.images, self._criu, replacements, manifest.baggage))
+        yield from mended(patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime))

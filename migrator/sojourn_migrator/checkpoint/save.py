@@ -13,30 +13,30 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import happens, spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model import move_estimate
 from sojourn.model.limits import POLL_SECONDS
-from sojourn.model.moves import Mode
+from sojourn.model.moves import MoveMode
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.tasks import Checkpoint
 from sojourn_migrator.checkpoint import archive
-from sojourn_migrator.checkpoint.file_store import Vault
-from sojourn_migrator.cluster.heartbeat import Reporter
+from sojourn_migrator.checkpoint.file_store import CheckpointStore
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
 from sojourn_migrator.dump import measure, patch_file_images
-from sojourn_migrator.dump.dumper import Freezer
-from sojourn_migrator.dump.file_copies import MAX_CARRIED_BYTES, Carriage
-from sojourn_migrator.dump.precopy import Advance
-from sojourn_migrator.inspection.open_files import Survey
-from sojourn_migrator.inspection.user_helper import Deputy
+from sojourn_migrator.dump.dumper import Dumper
+from sojourn_migrator.dump.file_copies import MAX_CARRIED_BYTES, FileCopier
+from sojourn_migrator.dump.precopy import PreCopy
+from sojourn_migrator.inspection.open_files import OpenResources
+from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import checkpoints, keeper, user_helper
 from sojourn_migrator.messages.files import Access
-from sojourn_migrator.messages.migration import Need
+from sojourn_migrator.messages.migration import RequiredFile
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.refusal import Refusal, bounded, shown
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
-from sojourn_migrator.tasks.manager import ENDED, Tasks
+from sojourn_migrator.tasks.manager import ENDED, TaskManager
 from sojourn_migrator.tasks.operation import Aborted
 from sojourn_migrator.tasks.task import Task
 
@@ -49,32 +49,32 @@ PATIENCE_SECONDS = 10.0  # with whoever asked, while the task waits frozen
 _GIVEN_UP = Reason("interrupted", "Whoever asked for it gave it up, or fell silent.")
 
 
-class Savings:
-    def __init__(self, tasks: Tasks, vault: Vault, reporter: Reporter) -> None:
+class CheckpointWriters:
+    def __init__(self, tasks: TaskManager, vault: CheckpointStore, reporter: HeartbeatSender) -> None:
         self._tasks, self._vault, self._reporter = tasks, vault, reporter
         self.under_way: dict[tuple[str, int], _Saving] = {}
 
-    async def save(self, user: User, ask: checkpoints.Save) -> bool:
+    async def save(self, user: User, ask: checkpoints.SaveCheckpoint) -> bool:
         if not ask.again and (ask.task, ask.token) not in self.under_way:
-            await happens(self._tasks.own(ask.task, user).still, POLL_SECONDS)
+            await happens(self._tasks.own(ask.task, user).idle, POLL_SECONDS)
             task = self._tasks.own(ask.task, user)
-            if not task.still.is_set():
-                raise SojournError(self._tasks.host, Kind.ELSEWHERE)
+            if not task.idle.is_set():
+                raise SojournError(self._tasks.host, ErrorKind.ELSEWHERE)
             if hindrance := task.hindrance:
-                raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", Kind.REFUSED)
+                raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
             self.under_way[ask.task, ask.token] = _Saving(self._tasks, self._vault, task, ask.number, ask.unasked)
             spawn(self._see_through(ask))
         saving = self._asked(user, ask.task, ask.token)
-        saving.may_freeze |= not ask.ahead
+        saving.may_freeze |= not ask.precopy_only
         saving.may_write |= ask.write
         reached = await happens(
-            saving.written if ask.write else saving.ready if ask.ahead else saving.frozen, POLL_SECONDS
+            saving.written if ask.write else saving.ready if ask.precopy_only else saving.frozen, POLL_SECONDS
         )
         if saving.failure:
             raise saving.failure
         return reached
 
-    async def conclude(self, user: User, ask: checkpoints.Conclude) -> Checkpoint | None:
+    async def conclude(self, user: User, ask: checkpoints.FinishCheckpoint) -> Checkpoint | None:
         saving = self._asked(user, ask.task, ask.token)
         saving.verdict = saving.verdict or ask
         if not saving.verdict.keep:
@@ -92,29 +92,29 @@ class Savings:
         saving.asked_at = time.monotonic()
         return saving
 
-    async def _see_through(self, ask: checkpoints.Save) -> None:
+    async def _see_through(self, ask: checkpoints.SaveCheckpoint) -> None:
         await self.under_way[ask.task, ask.token].run()
         await asyncio.sleep(3 * PATIENCE_SECONDS)
         del self.under_way[ask.task, ask.token]
 
 
 class _Saving:
-    def __init__(self, tasks: Tasks, vault: Vault, task: Task, number: int, unasked: bool) -> None:
+    def __init__(self, tasks: TaskManager, vault: CheckpointStore, task: Task, number: int, unasked: bool) -> None:
         self._tasks, self._vault, self._task, self._number = tasks, vault, task, number
         # A restore takes the locks again.
-        self._freezer = Freezer(task, tasks.host, tasks.yard.curfew, move_locks=not unasked)
-        self._deputy = Deputy(task.spec.user, tasks.host)
+        self._freezer = Dumper(task, tasks.host, tasks.yard.curfew, move_locks=not unasked)
+        self._deputy = UserHelper(task.spec.user, tasks.host)
         self._began_at = time.monotonic()
         self._spans: list[archive.Span] = []
         self._stored: dict[bytes, archive.Stored] = {}
         self.uid, self.asked_at = task.spec.user.uid, time.monotonic()
         self.ready, self.frozen, self.written, self.over = (asyncio.Event() for _ in range(4))
         self.may_freeze = self.may_write = False
-        self._advance: Advance | None = None
-        self.verdict: checkpoints.Conclude | None = None
+        self._advance: PreCopy | None = None
+        self.verdict: checkpoints.FinishCheckpoint | None = None
         self.checkpoint: Checkpoint | None = None
         self.failure: SojournError | None = None
-        self.transit = task.begin_transit()
+        self.transit = task.begin_operation()
         self._file_turn = threading.Lock()  # after an abort, a thread may still be writing
 
     async def run(self) -> None:
@@ -127,8 +127,8 @@ class _Saving:
             self.transit.commit()
             await self._keep(checkpoint, self.verdict is not None and self.verdict.stop)
         except Aborted as aborted:
-            if aborted.reason.code == Kind.ABORTED:
-                self.failure = SojournError(f"{task.id} was not checkpointed. {aborted}", Kind.ABORTED)
+            if aborted.reason.code == ErrorKind.ABORTED:
+                self.failure = SojournError(f"{task.id} was not checkpointed. {aborted}", ErrorKind.ABORTED)
             elif aborted.reason is ENDED:
                 await self._fail(aborted)
         except Exception as error:
@@ -143,7 +143,7 @@ class _Saving:
             elif self.failure is None:
                 self.failure = SojournError(f"The checkpoint of {task.id} was given up.")
         finally:
-            task.still.set()
+            task.idle.set()
             for event in (self.ready, self.frozen, self.written, self.over):
                 event.set()
 
@@ -171,8 +171,8 @@ class _Saving:
         await self._deputy.start()
         await self._freezer.prepare()
         packer = Packer(task.pod.inside, yard.criu)
-        self._carriage = Carriage(packer, self._deputy, task.spec.user)
-        self._advance = advance = Advance(task, self._freezer, packer, self._add, yard.config.moves)
+        self._carriage = FileCopier(packer, self._deputy, task.spec.user)
+        self._advance = advance = PreCopy(task, self._freezer, packer, self._add, yard.config.moves)
         await self._add(packer.ahead())
         await self._store_files(found, frozen=False)
         await self._copy_ahead(advance, sum(sizes))
@@ -181,7 +181,7 @@ class _Saving:
         self.frozen.set()
         await self._await_word(lambda: self.may_write)
         taken_at, images = time.time(), patch_file_images.read(task.pod.inside / keeper.IMAGES)
-        patch_file_images.mend(images, yard.criu, {}, baggage)  # what it would refuse at the restore, it refuses now
+        patch_file_images.patch(images, yard.criu, {}, baggage)  # what it would refuse at the restore, it refuses now
         needs = await self._store_files(found, frozen=True)
         await self._add(advance.rest(found, audit=False))
         manifest = archive.Manifest(
@@ -198,7 +198,7 @@ class _Saving:
             images,
             tuple(self._spans),
             self._stored,
-            self._freezer.hides,
+            self._freezer.lazy_pages,
         )
         digest = await self._in_thread(partial(writer.finish, manifest))
         return Checkpoint(self._number, taken_at, writer.size_bytes, digest, (self._tasks.host,))
@@ -215,35 +215,35 @@ class _Saving:
 
         return await self._in_thread(partial(self._writer.add, while_allowed()))
 
-    async def _copy_ahead(self, advance: Advance, size_bytes: int) -> None:
+    async def _copy_ahead(self, advance: PreCopy, size_bytes: int) -> None:
         """A task is not slowed for a checkpoint. One that is ready before the rest of its job runs on meanwhile."""
         mode = self._tasks.yard.config.moves.mode
-        if ahead := (mode is Mode.PRE_COPY or (mode is Mode.AUTO and size_bytes > measure.SMALL_BYTES)):
-            await advance.rounds(move_estimate.Terms(least_speed=1.0), lambda _: None)
+        if ahead := (mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > measure.SMALL_BYTES)):
+            await advance.rounds(move_estimate.MoveParameters(least_speed=1.0), lambda _: None)
         self.ready.set()
         began = time.monotonic()
         await self._await_word(lambda: self.may_freeze)
         if ahead and time.monotonic() - began > _STALE_SECONDS:
             await advance.catch_up()
 
-    async def _store_files(self, found: Survey, *, frozen: bool) -> tuple[Need, ...]:
+    async def _store_files(self, found: OpenResources, *, frozen: bool) -> tuple[RequiredFile, ...]:
         """All that the task only reads, smallest first: by the time of a restore any of it may have been upgraded."""
         if found.watching.heard:  # they are read in the freeze, since a running task would be told
             return ()
         uses = tuple(use for use in found.uses if frozen or use.access is Access.READ)
-        ask = user_helper.Describe(uses, frozenset(use.path for use in uses), flush=frozen)
+        ask = user_helper.StatFiles(uses, frozenset(use.path for use in uses), flush=frozen)
         needs = tuple(
-            Need(use, look, holder=found.uses[use], locked=use.path in found.locked)
+            RequiredFile(use, look, holder=found.uses[use], locked=use.path in found.locked)
             for use, look in zip(uses, await self._deputy.call(ask), strict=True)
         )
-        for need in (need for need in needs if frozen and need.look.error):
-            problem = f"{need.holder} has {shown(need.use.path)} open, which its user can no longer open."
+        for need in (need for need in needs if frozen and need.info.error):
+            problem = f"{need.holder} has {shown(need.file.path)} open, which its user can no longer open."
             raise Refusal([Reason("file-closed", f"{problem} Open it up.")])
         written, room = {use.path for use in found.uses if use.access is not Access.READ}, MAX_CARRIED_BYTES
         stored = {}
-        for need in sorted(needs, key=lambda need: need.look.size):
-            path, one = need.use.path, {need.use.path: need.look}
-            if stat.S_ISREG(need.look.mode) and path not in written and (room := room - need.look.size) >= 0:
+        for need in sorted(needs, key=lambda need: need.info.size):
+            path, one = need.file.path, {need.file.path: need.info}
+            if stat.S_ISREG(need.info.mode) and path not in written and (room := room - need.info.size) >= 0:
                 span = await self._append(self._carriage.pack(one))
                 if copy := self._carriage.copies(one).get(path):
                     stored[path] = (
@@ -254,7 +254,9 @@ class _Saving:
 
     async def _keep(self, checkpoint: Checkpoint, stop: bool) -> None:
         task = self._task
-        await task.pod.call(keeper.Seal())  # which fails if the task woke too soon, and so changed what was being read
+        await task.pod.call(
+            keeper.Commit()
+        )  # which fails if the task woke too soon, and so changed what was being read
         if not stop:
             await self._thaw()
         await asyncio.to_thread(self._writer.commit, self._vault.path(task.id, checkpoint))
@@ -292,12 +294,12 @@ class _Saving:
         if task.pod.alive and not task.record.stopped:
             with suppress(SojournError):
                 await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
-        task.end_transit()
+        task.end_operation()
 
     async def _fail(self, error: Exception) -> None:
-        task, kind = self._task, Kind.FAILED
+        task, kind = self._task, ErrorKind.FAILED
         if isinstance(error, Refusal):
-            kind, cause = Kind.REFUSED, " ".join(reason.message for reason in error.reasons[:3])
+            kind, cause = ErrorKind.REFUSED, " ".join(reason.message for reason in error.reasons[:3])
         elif not task.pod.alive:
             cause = "It ended first."
         else:

@@ -7,17 +7,17 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
 from sojourn.model.selectors import check_owner, find_tasks
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.cluster import unplaced_tasks
-from sojourn_migrator.cluster.heartbeat import Reporter
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+from sojourn_migrator.tasks.manager import TaskManager
 
 R = TypeVar("R")
 BALANCER_SECONDS = 2.0
@@ -30,8 +30,10 @@ Census = dict[str, tuple[TaskInfo, ...]]  # by the hosts that answered
 Handler = Callable[[User, Any], Awaitable[Any]]
 
 
-class Finder:
-    def __init__(self, tasks: Tasks, wire: Wire, reporter: Reporter, handlers: dict[type, Handler]) -> None:
+class TaskLocator:
+    def __init__(
+        self, tasks: TaskManager, wire: Transport, reporter: HeartbeatSender, handlers: dict[type, Handler]
+    ) -> None:
         """`handlers` answer for this host, as they do when another host asks."""
         self._tasks, self._wire, self._reporter, self._handlers = tasks, wire, reporter, handlers
         self.silent: set[str] = set()  # at the last census
@@ -46,18 +48,20 @@ class Finder:
         return tasks
 
     async def spread(self, tasks: list[TaskInfo], user: User) -> tuple[str, ...]:
-        place = commands.Place(tuple((task.task, task.host) for task in tasks))
+        place = commands.PlaceRestores(tuple((task.task, task.host) for task in tasks))
         return await self.require_balancer(place, user, "Name the host with --on.")
 
     async def require_balancer(
-        self, ask: envelope.Ask[R], user: User, otherwise: str, seconds: float = BALANCER_SECONDS
+        self, ask: envelope.Call[R], user: User, otherwise: str, seconds: float = BALANCER_SECONDS
     ) -> R:
         try:
             return await self._wire.ask_balancer(ask, seconds, user)
         except SojournError as error:
-            raise SojournError(f"{error} {otherwise}".strip(), Kind.UNREACHABLE) if error.silence else error from None
+            raise (
+                SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) if error.is_unanswered else error
+            ) from None
 
-    async def at_holder(self, task: str, ask: envelope.Ask[R], user: User) -> R:
+    async def at_holder(self, task: str, ask: envelope.Call[R], user: User) -> R:
         """Follows the task from host to host, by each one's word on where it went."""
         deadline, denied = time.monotonic() + _CHASE_SECONDS, 0
 
@@ -65,7 +69,7 @@ class Finder:
             return (await self._locate(task, user))[0]
 
         while time.monotonic() < deadline:
-            host = self._tasks.host if task in self._tasks.held else self._tasks.whereabouts.get(task)
+            host = self._tasks.host if task in self._tasks.held else self._tasks.location_hints.get(task)
             located = None if host else await locate()
             host = located.host if located else host or ""
             try:
@@ -74,22 +78,22 @@ class Finder:
                     return cast(R, await unplaced_tasks.answer(located, ask, locate))
                 return await self.at(host, ask, user, HOLDER_SECONDS)
             except SojournError as error:
-                if error.silence:
-                    self._tasks.whereabouts.pop(task, None)
+                if error.is_unanswered:
+                    self._tasks.location_hints.pop(task, None)
                     # A host that the task has left may well be down. It never had the request, or had no use for it.
                     if located is None and (await locate()).host != host:
                         continue
-                if error.kind is not Kind.ELSEWHERE:
+                if error.kind is not ErrorKind.ELSEWHERE:
                     raise
                 if str(error) and denied < 8:
                     self._tasks.remember(task, str(error))
                 elif located and located.ended:
                     raise SojournError(f"{task} is {located.state}, and {host} has nothing of it any more.") from None
                 else:
-                    self._tasks.whereabouts.pop(task, None)
+                    self._tasks.location_hints.pop(task, None)
                 denied = (denied + 1) % 9  # old hints can form a ring, so ask afresh now and then
                 await asyncio.sleep(0.02 * (denied - 1 if denied else 8))
-        raise SojournError(f"{task} is between two hosts, so nothing was done. Try again soon.", Kind.UNKNOWN)
+        raise SojournError(f"{task} is between two hosts, so nothing was done. Try again soon.", ErrorKind.UNKNOWN)
 
     async def _locate(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
         found = await self.balancer_or_census(commands.Find(reference), commands.ListTasks(ended=True), user)
@@ -99,7 +103,7 @@ class Finder:
             except SojournError as error:
                 if self.silent:
                     raise SojournError(
-                        f"No host that answers has {reference!r}. {self.caveat()}", Kind.UNREACHABLE
+                        f"No host that answers has {reference!r}. {self.caveat()}", ErrorKind.UNREACHABLE
                     ) from None
                 raise error from None
         return tuple(map(self._as_known_here, found))
@@ -111,7 +115,7 @@ class Finder:
         self._tasks.remember(info.task, info.host)
         return info
 
-    async def balancer_or_census(self, ask: envelope.Ask[R], instead: commands.ListTasks, user: User) -> R | Census:
+    async def balancer_or_census(self, ask: envelope.Call[R], instead: commands.ListTasks, user: User) -> R | Census:
         """A balancer that is merely slow is waited for. One whose whole host is silent is not."""
         asking = asyncio.ensure_future(self.from_balancer(ask, user))
         try:
@@ -126,12 +130,12 @@ class Finder:
         finally:
             asking.cancel()
 
-    async def from_balancer(self, ask: envelope.Ask[R], user: User) -> R | None:
+    async def from_balancer(self, ask: envelope.Call[R], user: User) -> R | None:
         seconds = _CENSUS_AGAIN_SECONDS if self._reporter.balancer_silent else BALANCER_SECONDS
         try:
             return await self._wire.ask_balancer(ask, seconds, user)
         except SojournError as error:
-            if error.silence:
+            if error.is_unanswered:
                 return None
             raise
 
@@ -140,14 +144,14 @@ class Finder:
         hosts = self._wire.members.hosts()
         asking = (self.at(h, ask, user, _CENSUS_AGAIN_SECONDS if h in self.silent else _CENSUS_SECONDS) for h in hosts)
         answers = zip(hosts, await asyncio.gather(*asking, return_exceptions=True), strict=True)
-        census = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.Tasks)}
+        census = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.TaskList)}
         self.silent = set(hosts) - set(census)
         return census
 
     def caveat(self) -> str:
         return _NO_BALANCER + (f" No answer came from {', '.join(sorted(self.silent)[:10])}." if self.silent else "")
 
-    async def at(self, host: str, ask: envelope.Ask[R], user: User, timeout_seconds: float) -> R:
+    async def at(self, host: str, ask: envelope.Call[R], user: User, timeout_seconds: float) -> R:
         if host == self._tasks.host:
             answer: R = await self._handlers[type(ask)](user, ask)
             return answer

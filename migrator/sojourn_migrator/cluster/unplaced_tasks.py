@@ -4,35 +4,37 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
 from sojourn.model import limits
-from sojourn.model.tasks import Rewind, TaskInfo
+from sojourn.model.tasks import StreamPosition, TaskInfo
 
 _LOOK_SECONDS = 0.4
 
 
 async def answer(task: TaskInfo, ask: object, locate: Callable[[], Awaitable[TaskInfo]]) -> object:
     """As a holder would of a task that has done nothing yet. Raises ELSEWHERE once it has one."""
-    waits = isinstance(ask, task_requests.Write) or (isinstance(ask, task_requests.Read) and ask.wait)
-    waits |= isinstance(ask, task_requests.Wait) and not ask.at_once
+    waits = isinstance(ask, task_requests.WriteInput) or (isinstance(ask, task_requests.ReadOutput) and ask.wait)
+    waits |= isinstance(ask, task_requests.WaitForTask) and not ask.at_once
     deadline = time.monotonic() + limits.POLL_SECONDS
     while waits and not task.ended and time.monotonic() < deadline:
         await asyncio.sleep(_LOOK_SECONDS)
         if (task := await locate()).host:
-            raise SojournError(task.host, Kind.ELSEWHERE)
+            raise SojournError(task.host, ErrorKind.ELSEWHERE)
     match ask:
-        case task_requests.Read():
+        case task_requests.ReadOutput():
             ended = task if task.ended else None
-            return task_requests.Output((), ask.cursor, ask.cursor, False, ended, rewind=Rewind(ask.rewinds or 0))
-        case task_requests.Wait():
+            return task_requests.Output(
+                (), ask.cursor, ask.cursor, False, ended, rewind=StreamPosition(ask.rewinds or 0)
+            )
+        case task_requests.WaitForTask():
             return task
-        case task_requests.Write():
+        case task_requests.WriteInput():
             return None if task.ended else ask.offset
         case task_requests.Attach():
             return task_requests.Attachment(0, 0, 0)
-        case task_requests.Attend() | task_requests.Resize():
+        case task_requests.KeepAttached() | task_requests.Resize():
             return None
     raise SojournError(
-        f"{task.task} {'has ended' if task.ended else f'is {task.state}, and on no host'}.", Kind.REFUSED
+        f"{task.task} {'has ended' if task.ended else f'is {task.state}, and on no host'}.", ErrorKind.REFUSED
     )

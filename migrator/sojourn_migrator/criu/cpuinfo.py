@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from sojourn.errors import SojournError, explain
 from sojourn_migrator.criu import image
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 
 log = logging.getLogger(__name__)
 _SECONDS = 10.0
@@ -22,7 +22,7 @@ _MOST_BYTES = 4096
 _APART = 'mount -t tmpfs criu /run; cd /run; cat >cpuinfo.img; "$@" >&2; cat cpuinfo.img'
 
 
-def describe(build: Build) -> bytes:
+def describe(build: CriuInstallation) -> bytes:
     """This host's processor, as CRIU's image. It is empty if CRIU cannot tell, and then only the restore will."""
     if platform.machine() != "x86_64":
         return b""
@@ -34,13 +34,13 @@ def describe(build: Build) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def kind(build: Build, description: bytes) -> frozenset[str]:
+def kind(build: CriuInstallation, description: bytes) -> frozenset[str]:
     """To count among the instructions, so that the balancer does not try a host whose registers are of another size."""
     entries = map(build.module("images.cpuinfo_pb2").cpuinfo_entry.FromString, image.records(description))
     return frozenset(f"xsave:{x86.xsave_size}:{x86.xsave_size_max}" for entry in entries for x86 in entry.x86_entry)
 
 
-def objection(build: Build, description: bytes) -> str | None:
+def objection(build: CriuInstallation, description: bytes) -> str | None:
     """Why CRIU would not restore here what has run on that processor. It blocks, once for each description."""
     with suppress(SojournError):
         return _objection(build, description) if 0 < len(description) <= _MOST_BYTES else None
@@ -48,7 +48,7 @@ def objection(build: Build, description: bytes) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def _objection(build: Build, description: bytes) -> str | None:
+def _objection(build: CriuInstallation, description: bytes) -> str | None:
     try:
         _ask(build, "check", "--cpu-cap=fpu,ins", description=description)
     except SojournError as error:
@@ -58,7 +58,7 @@ def _objection(build: Build, description: bytes) -> str | None:
     return None
 
 
-def _ask(build: Build, *words: str, description: bytes = b"") -> bytes:
+def _ask(build: CriuInstallation, *words: str, description: bytes = b"") -> bytes:
     criu = [*build.command, "--no-default-config", "cpuinfo", *words, "--images-dir=."]
     command = ["unshare", "--mount", "sh", "-ec", _APART, "sh", *criu]
     try:

@@ -12,14 +12,14 @@ from sojourn.errors import SojournError
 from sojourn.text import MIB
 
 
-class Ledger:
+class ImageChecksums:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._parts: dict[str, list[tuple[int, int, int]]] = {}  # by image: offset, length and digest
         self._sizes: dict[str, int] = {}
 
     @classmethod
-    def of(cls, folder: Path) -> "Ledger":
+    def of(cls, folder: Path) -> "ImageChecksums":
         """As they are now."""
         ledger = cls(folder)
         for path in folder.glob("*.img"):

@@ -17,7 +17,7 @@ CHOICE_FILE = CRIU_FOLDER / "choice.json"
 FORMAT_VERSION = 1
 
 
-class Build(Record, frozen=True):
+class CriuInstallation(Record, frozen=True):
     command: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     pycriu: str  # the package's folder
     version: str
@@ -39,9 +39,9 @@ class Build(Record, frozen=True):
             raise SojournError(f"The pycriu in {self.pycriu} does not load: {explain(error)}.") from None
 
 
-def chosen() -> Build:
+def chosen() -> CriuInstallation:
     try:
-        build = msgspec.json.decode(CHOICE_FILE.read_bytes(), type=Build)
+        build = msgspec.json.decode(CHOICE_FILE.read_bytes(), type=CriuInstallation)
     except FileNotFoundError:
         raise SojournError("No CRIU has been set up on this host. Run `sojourn setup` as root.") from None
     except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
@@ -54,7 +54,7 @@ def chosen() -> Build:
     return build
 
 
-def choose(build: Build) -> None:
+def choose(build: CriuInstallation) -> None:
     CRIU_FOLDER.mkdir(parents=True, exist_ok=True)
     draft = CHOICE_FILE.with_suffix(".new")
     draft.write_bytes(msgspec.json.encode(build))

@@ -7,7 +7,7 @@ from typing import Any
 
 from sojourn.errors import SojournError
 from sojourn_migrator.criu import image
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.linux.ranges import Range, Ranges
 
 _PRESENT = 0x4
@@ -30,7 +30,7 @@ def pid_of(image_name: str) -> int | None:
 
 
 class Pagemap:
-    def __init__(self, build: Build, data: bytes) -> None:
+    def __init__(self, build: CriuInstallation, data: bytes) -> None:
         formats = build.module("images.pagemap_pb2")
         self._data = data
         try:

@@ -19,7 +19,7 @@ from typing import Any
 from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 from sojourn.text import GIB, MIB
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.linux import syscalls
 
 GHOST_LIMIT_BYTES = 4 * GIB - 1  # for a file that is open but deleted; the field has 32 bits
@@ -30,10 +30,10 @@ Spawn = Callable[[list[str], int], "asyncio.Future[int]"]  # arguments and a des
 _NOISE = re.compile(r"RLIMIT_NOFILE|(Dumping|Restoring) FAILED|killed by signal 9|exited, status=")
 
 
-class Worker:
+class CriuProcess:
     """Started ahead of its request, so that loading CRIU is no part of the freeze."""
 
-    def __init__(self, build: Build, images: Path, spawn: Spawn) -> None:
+    def __init__(self, build: CriuInstallation, images: Path, spawn: Spawn) -> None:
         self._rpc = build.module("rpc_pb2")
         self._images = images
         self._images_fd = os.open(images, os.O_RDONLY | os.O_DIRECTORY)

@@ -9,20 +9,20 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
 from sojourn_migrator.inspection import kernel_features, open_files, plain_process, sockets, udp_flows
-from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import file_watches, process_tree, tracing
 from sojourn_migrator.messages import files, keeper
-from sojourn_migrator.refusal import PASSING, Refusal, shown
+from sojourn_migrator.refusal import TRANSIENT, Refusal, shown
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements import features
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.tasks.task import Task
-from sojourn_migrator.tasks.vacate_deadline import Curfew
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 T = TypeVar("T")
 _LEASE_PULSE_SECONDS = 1.0
@@ -32,16 +32,16 @@ _PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # while one and the same thi
 _MOST_TRIES = 40  # a busy server is caught in the middle of another connection about every second time
 _MOST_FROZEN_SECONDS = 20.0  # in all the tries together, after which no other begins
 _SETTLE_SECONDS = 8.0  # a restored connection sends a lost segment again after 1, 3 and 7 s
-_IN_FLIGHT = Reason(PASSING, "It has a connection that is not fully made or accepted yet. Try again soon.")
+_IN_FLIGHT = Reason(TRANSIENT, "It has a connection that is not fully made or accepted yet. Try again soon.")
 
 
-class Freezer:
-    def __init__(self, task: Task, host: str, curfew: Curfew, *, move_locks: bool) -> None:
+class Dumper:
+    def __init__(self, task: Task, host: str, curfew: VacateDeadline, *, move_locks: bool) -> None:
         self._task, self._host, self._move_locks = task, host, move_locks
         self._curfew, self._began_at = curfew, time.monotonic()
         self._pulse: asyncio.Task[None] | None = None
-        self.dumped: keeper.Dumped | None = None
-        self.hides = False  # large processes' memory from CRIU, to be loaded after they resume
+        self.dumped: keeper.DumpResult | None = None
+        self.lazy_pages = False  # large processes' memory from CRIU, to be loaded after they resume
 
     def close(self) -> None:
         if self._pulse:
@@ -51,17 +51,19 @@ class Freezer:
         stray = self._task.record.stray
         return process_tree.tree(stray.pid) if stray else self._task.pod.cgroup.processes()
 
-    async def begin(self) -> Survey:
+    async def begin(self) -> OpenResources:
         """The first look."""
         if not self._task.record.stray:
-            await self._task.pod.call(keeper.AwaitFill(), keeper.CRIU_SECONDS + 1)
-        self.hides = await asyncio.to_thread(measure.can_hide, self.processes(), self._task.spec.memory_limit_bytes)
+            await self._task.pod.call(keeper.AwaitLazyPages(), keeper.CRIU_SECONDS + 1)
+        self.lazy_pages = await asyncio.to_thread(
+            measure.can_hide, self.processes(), self._task.spec.memory_limit_bytes
+        )
         return await self._survey()
 
-    async def _survey(self) -> Survey:
+    async def _survey(self) -> OpenResources:
         task, frozen = self._task, self.dumped is not None
 
-        def take() -> Survey:
+        def take() -> OpenResources:
             if task.record.stray:
                 return plain_process.take(task.record.stray, task.spec, task.pod.cgroup.path, frozen)
             found = open_files.take(task.pod.cgroup.processes(), task.spec, frozen=frozen)
@@ -71,16 +73,16 @@ class Freezer:
 
         found = await self._look("processes", take)
         found.obstacles += self._ties(found)
-        found.kernel_features |= {kernel_features.USERFAULTFD} if self.hides else set()
+        found.kernel_features |= {kernel_features.USERFAULTFD} if self.lazy_pages else set()
         kept = await task.pod.features()
         if not frozen or not kept >= features.OWN:  # in the freeze the keeper has done this, unless it is older
             await self._look("kernel state", lambda: self._look_for_supplements(found))
             found.obstacles += features.against_keeper(found.supplements, kept)
         if not frozen:
-            found.obstacles = [reason for reason in found.obstacles if reason.code != PASSING]
+            found.obstacles = [reason for reason in found.obstacles if reason.code != TRANSIENT]
         return found
 
-    def _look_for_supplements(self, found: Survey) -> None:
+    def _look_for_supplements(self, found: OpenResources) -> None:
         roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
         living = [pid for pid in found.host_pids.values() if process_tree.stat_fields(pid)[:1] not in ([], ["Z"])]
         shepherd = next((pid for pid in roots if pid in living), 0)
@@ -94,9 +96,9 @@ class Freezer:
             except (FileNotFoundError, ProcessLookupError):  # a process has ended, and the keeper will look again
                 pass
         for folder, pid in task.needed_folders.items():
-            found.uses.setdefault(files.Use(folder, files.Access.READ), task.holder(pid))
+            found.uses.setdefault(files.OpenFile(folder, files.Access.READ), task.holder(pid))
 
-    async def sizes(self, found: Survey) -> tuple[int, int]:
+    async def sizes(self, found: OpenResources) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""
         disk_bytes = await self._look("own files", lambda: _disk_use(self._task, found))
         return found.private_bytes + self._task.pod.memory_use()[1], disk_bytes
@@ -107,7 +109,7 @@ class Freezer:
 
     async def dump(
         self, followed: tuple[int, ...], meanwhile: Callable[[], Awaitable[None]]
-    ) -> tuple[Survey, keeper.Baggage]:
+    ) -> tuple[OpenResources, keeper.RuntimeState]:
         """A connection that is being opened or closed cannot be saved, so the task gets a moment to finish that."""
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
@@ -118,14 +120,16 @@ class Freezer:
             beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
             began_at = time.monotonic()
             try:
-                self.dumped = await task.pod.call(keeper.Dump(quiet_seconds, self.hides, followed), keeper.CRIU_SECONDS)
+                self.dumped = await task.pod.call(
+                    keeper.Dump(quiet_seconds, self.lazy_pages, followed), keeper.CRIU_SECONDS
+                )
                 task.frozen, quiet_seconds = True, 0.0
                 found = await self._survey()  # again, since it may have opened something meanwhile
                 if not (obstacles := found.obstacles or self._outgrown(found)):
                     await beside
-                    return found, replace(self.dumped.baggage, locks=tuple(found.locks))
+                    return found, replace(self.dumped.runtime, locks=tuple(found.locks))
             except SojournError as error:
-                if error.kind is Kind.REFUSED:
+                if error.kind is ErrorKind.REFUSED:
                     obstacles = list(await task.pod.call(keeper.GetObstacles()))
                 elif "In-flight connection" in str(error):
                     quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
@@ -134,7 +138,7 @@ class Freezer:
                     raise
             earlier, repeats = obstacles, repeats + 1 if obstacles == earlier else 0
             frozen_seconds += time.monotonic() - began_at
-            is_lasting = repeats == len(_PAUSES_SECONDS) or any(reason.code != PASSING for reason in obstacles)
+            is_lasting = repeats == len(_PAUSES_SECONDS) or any(reason.code != TRANSIENT for reason in obstacles)
             if is_lasting or frozen_seconds > _MOST_FROZEN_SECONDS:
                 break
             await beside
@@ -168,15 +172,15 @@ class Freezer:
             problem = f"The look at {self._task.id}'s {what} did not finish within {_LOOK_SECONDS:g} s."
             raise SojournError(f"{problem} See whether a disk or a share hangs on {self._host}.") from None
 
-    def _outgrown(self, found: Survey) -> list[Reason]:
+    def _outgrown(self, found: OpenResources) -> list[Reason]:
         """By a fork since the first look."""
         limit_bytes = self._task.spec.memory_limit_bytes
-        if self.hides and limit_bytes and found.private_bytes > limit_bytes:
-            self.hides = False
-            return [Reason(PASSING, "It has just forked, and its pages must stay shared. Try again soon.")]
+        if self.lazy_pages and limit_bytes and found.private_bytes > limit_bytes:
+            self.lazy_pages = False
+            return [Reason(TRANSIENT, "It has just forked, and its pages must stay shared. Try again soon.")]
         return []
 
-    def _ties(self, found: Survey) -> Iterator[Reason]:
+    def _ties(self, found: OpenResources) -> Iterator[Reason]:
         if folder := self._task.spec.bound_folder:
             problem = f"It works in {shown(folder)}, which only {self._host} has."
             yield Reason("folder-not-shared", f"{problem} Start it from a shared folder.")
@@ -191,9 +195,9 @@ class Freezer:
         with suppress(SojournError):  # the seal will fail, and say why
             while True:
                 await asyncio.sleep(_LEASE_PULSE_SECONDS)
-                await self._task.pod.call(keeper.Renew())
+                await self._task.pod.call(keeper.KeepAlive())
 
 
-def _disk_use(task: Task, found: Survey) -> int:
+def _disk_use(task: Task, found: OpenResources) -> int:
     folders = (task.pod.folder / area for area in (spool.FOLDER, *keeper.AREAS))
     return sum(status.st_blocks * 512 for top in folders for *_, status in file_watches.walk(top, found.watching.heard))

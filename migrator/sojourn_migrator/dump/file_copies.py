@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from sojourn.model.record import User
 from sojourn.text import GIB
-from sojourn_migrator.inspection.user_helper import Deputy
-from sojourn_migrator.messages.files import Look
+from sojourn_migrator.inspection.user_helper import UserHelper
+from sojourn_migrator.messages.files import FileInfo
 from sojourn_migrator.messages.keeper import OWN_FOLDER
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks, Data, Node, Packed
@@ -24,7 +24,7 @@ _NSCD_SIGNS_OF_LIFE = 12, 12  # offset and length of nscd_certainly_running and 
 
 @dataclass(frozen=True)
 class Copy:
-    look: Look
+    look: FileInfo
     place: tuple[bytes, bytes]
 
     @property
@@ -36,12 +36,12 @@ class Copy:
         return stat.S_IFREG | self.look.mode & 0o777  # the copy is the user's, and never set-uid
 
 
-class Carriage:
-    def __init__(self, packer: Packer, helper: Deputy, user: User) -> None:
+class FileCopier:
+    def __init__(self, packer: Packer, helper: UserHelper, user: User) -> None:
         self._packer, self._deputy, self._user = packer, helper, user
         self._sent: dict[bytes, Copy] = {}
 
-    def pack(self, wanted: dict[bytes, Look]) -> Chunks:
+    def pack(self, wanted: dict[bytes, FileInfo]) -> Chunks:
         """Those that have not been sent as they are now. One that has changed since the look is passed over."""
         for path in wanted.keys() - self.copies(wanted).keys():
             with self._deputy.opened(path, look := wanted[path]) as fd:
@@ -53,17 +53,21 @@ class Carriage:
         copies = {}
         for path, link in caches.items():
             with open(link, "rb") as file:
-                look = Look(mode=0o400, size=os.fstat(file.fileno()).st_size)
+                look = FileInfo(mode=0o400, size=os.fstat(file.fileno()).st_size)
                 copies[path] = yield from self._pack(path, file.fileno(), look)
             yield (Data(*_NSCD_SIGNS_OF_LIFE),), memoryview(bytes(_NSCD_SIGNS_OF_LIFE[1]))
         return copies
 
-    def _pack(self, path: bytes, fd: int, look: Look) -> Generator[Packed, None, Copy]:
+    def _pack(self, path: bytes, fd: int, look: FileInfo) -> Generator[Packed, None, Copy]:
         name = os.path.basename(path).decode(errors="ignore").encode() or b"file"  # images hold UTF-8
         copy = Copy(look, (b"carried-" + secrets.token_hex(6).encode(), name))
         owner, times = (self._user.uid, self._user.gid), (look.modified_ns, look.modified_ns)
         yield from self._packer.carried(fd, Node("own", copy.place, copy.mode, *owner, times, look.size))
         return copy
 
-    def copies(self, wanted: dict[bytes, Look]) -> dict[bytes, Copy]:
-        return {path: copy for path, copy in self._sent.items() if path in wanted and wanted[path].is_still(copy.look)}
+    def copies(self, wanted: dict[bytes, FileInfo]) -> dict[bytes, Copy]:
+        return {
+            path: copy
+            for path, copy in self._sent.items()
+            if path in wanted and wanted[path].is_unchanged_since(copy.look)
+        }

@@ -35,7 +35,7 @@ _FILE_BYTES = 32 << 10  # what handling one is worth
 
 @dataclass(frozen=True)
 class Measures:
-    traits: move_estimate.Traits
+    traits: move_estimate.TaskProfile
     freeze_seconds: float  # with nothing to send, on a usual host
     packed: float = 1.0  # the share of its memory that compression leaves
 
@@ -80,7 +80,7 @@ def measure(
             memory_bytes -= size * area.endswith("shm")
     used, hot, spread, packed = _sample(pages) if private > SMALL_BYTES else (1.0, 1.0, 0.0, 1.0)
     late += max(0, memory_bytes - private)
-    traits = move_estimate.Traits(
+    traits = move_estimate.TaskProfile(
         private * used + large_files, late, hashed, private * hot, _FIRST_SECONDS, private * spread
     )
     return Measures(traits, seconds + _GIB_SECONDS * private / GIB + _RANGE_SECONDS * len(pages), packed)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from sojourn.background import spawn
 from sojourn.errors import SojournError
 from sojourn.system.cgroups import counter
-from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.tasks.pod import Pod
@@ -23,11 +23,11 @@ _FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel begins no wait 
 _GUARD = f'timeout {keeper.LEASE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
 
 
-async def check_and_hold(pod: Pod, look: Callable[[], Awaitable[Survey]]) -> None:
+async def check_and_hold(pod: Pod, look: Callable[[], Awaitable[OpenResources]]) -> None:
     """Raise the obstacles that `look` finds. Without any, the task runs no more until the next dump has stopped it."""
     if obstacles := (await look()).obstacles:  # a task that can be refused as it runs is not frozen at all
         raise Refusal(obstacles)
-    await pod.call(keeper.Slow(1.0))  # or the keeper's pacing would thaw it
+    await pod.call(keeper.Throttle(1.0))  # or the keeper's pacing would thaw it
     if await _has_holds(pod):
         return
     command = "sh", "-c", _GUARD, "sh", pod.cgroup.folder()

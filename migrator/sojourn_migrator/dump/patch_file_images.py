@@ -17,9 +17,9 @@ from sojourn_migrator.criu.image_names import (
     REMAPS_FORMAT,
     REMAPS_IMAGE,
 )
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.dump import check_images
-from sojourn_migrator.messages.keeper import OWN_FOLDER, TRAVELLING_FOLDERS, Baggage
+from sojourn_migrator.messages.keeper import OWN_FOLDER, TRAVELLING_FOLDERS, RuntimeState
 from sojourn_migrator.refusal import Refusal
 
 _LONGEST_DELETED_NAME = 255 - len(".cr.ffffffff.ghost")
@@ -35,7 +35,9 @@ def read(folder: Path) -> Images:
     return images
 
 
-def mend(images: Images, criu: Build, replacements: Mapping[bytes, tuple[str, int]], baggage: Baggage) -> Images:
+def patch(
+    images: Images, criu: CriuInstallation, replacements: Mapping[bytes, tuple[str, int]], baggage: RuntimeState
+) -> Images:
     """Returns those that have changed. `replacements` has the new path and mode of each file that travels."""
     files = [criu.module(FILES_FORMAT).file_entry.FromString(record) for record in image.records(images[FILES_IMAGE])]
     remap_format, private = criu.module(REMAPS_FORMAT), () if baggage.clocks_ns else PRIVATE_FOLDERS

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sojourn_migrator.criu import image, image_names
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 
 FORMAT = "images.tcp_stream_pb2"
 _CLOSE_WAIT, _LAST_ACK, _CLOSING = 8, 9, 11
@@ -12,7 +12,7 @@ _FIELD = 1 << 16  # a segment's window has 16 bits
 _FIRST_WINDOW_BYTES = 32 << 10  # more than a restored connection sends before its first acknowledgement
 
 
-def mend(folder: Path, criu: Build) -> None:
+def patch(folder: Path, criu: CriuInstallation) -> None:
     if not (paths := list(folder.glob("tcp-stream-*.img"))):
         return
     records = image.records((folder / image_names.FILES_IMAGE).read_bytes())

@@ -13,17 +13,17 @@ from sojourn.background import spawn
 from sojourn.config.schema import Moves
 from sojourn.model import move_estimate
 from sojourn_migrator import failpoints
-from sojourn_migrator.criu.image_checksums import Ledger
+from sojourn_migrator.criu.image_checksums import ImageChecksums
 from sojourn_migrator.dump import patch_tcp_images
-from sojourn_migrator.dump.dumper import Freezer
+from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.inspection import open_files
-from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import syscalls, tracing
 from sojourn_migrator.linux.ranges import Ranges, cut
 from sojourn_migrator.memory import layout, reading, userfaultfd
-from sojourn_migrator.memory.dirty_tracking import Hashes, Protection
+from sojourn_migrator.memory.dirty_tracking import HashTracker, WriteProtectTracker
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.stream.memory_sender import Mirror
+from sojourn_migrator.stream.memory_sender import MemorySender
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks, Expected
 from sojourn_migrator.tasks.task import Task
@@ -49,12 +49,12 @@ def _present(host_pid: int) -> Ranges:
     return Ranges()
 
 
-class Advance:
-    def __init__(self, task: Task, freezer: Freezer, packer: Packer, send: Send, settings: Moves) -> None:
+class PreCopy:
+    def __init__(self, task: Task, freezer: Dumper, packer: Packer, send: Send, settings: Moves) -> None:
         self._task, self._freezer, self._packer, self._send, self._settings = task, freezer, packer, send, settings
-        self._mirror, self._speed, self._passed_bytes = Mirror(), 1.0, 0
+        self._mirror, self._speed, self._passed_bytes = MemorySender(), 1.0, 0
         self._hidden: dict[int, Ranges] = {}
-        self.terms = move_estimate.Terms()
+        self.terms = move_estimate.MoveParameters()
 
     @property
     def freeze_seconds(self) -> float:
@@ -62,7 +62,7 @@ class Advance:
         hashed_bytes = self._mirror.hashed_bytes + self._packer.stash.doubted_bytes
         return move_estimate.freeze_seconds(self.terms, self._mirror.owed_bytes, hashed_bytes)
 
-    async def rounds(self, terms: move_estimate.Terms, done: Callable[[str], None]) -> None:
+    async def rounds(self, terms: move_estimate.MoveParameters, done: Callable[[str], None]) -> None:
         self.terms, seconds = terms, _FILES_AGAIN_SECONDS
         await self._look()
         for number in count(1):
@@ -74,11 +74,11 @@ class Advance:
                 return
             if speed != self._speed:
                 self._speed = speed
-                await self._task.pod.call(keeper.Slow(speed))
+                await self._task.pod.call(keeper.Throttle(speed))
 
     async def reserve(self, most_bytes: int) -> None:
         """Instead of any round."""
-        for pid, host_pid in self._host_pids().items() if self._freezer.hides else ():
+        for pid, host_pid in self._host_pids().items() if self._freezer.lazy_pages else ():
             for batch in reading.batches(
                 cut(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
             ):
@@ -91,7 +91,7 @@ class Advance:
         await self._look()
         await self._round(files=True)
 
-    async def dump(self) -> tuple[Survey, keeper.Baggage]:
+    async def dump(self) -> tuple[OpenResources, keeper.RuntimeState]:
         """What has changed is sent while CRIU works, and `rest` then has only what CRIU itself has touched."""
 
         async def meanwhile() -> None:
@@ -104,7 +104,7 @@ class Advance:
         self._hidden = self._read_hidden()
         return found, baggage
 
-    def rest(self, found: Survey, *, audit: bool) -> Chunks:
+    def rest(self, found: OpenResources, *, audit: bool) -> Chunks:
         """Its end vouches for every image that has been read since the dump."""
         yield from self._mirror.stopped(self._hidden, found.host_pids, last=True)
         if audit or self._settings.audit:
@@ -137,13 +137,13 @@ class Advance:
 
     async def _look(self) -> None:
         pod, mirror = self._task.pod, self._mirror
-        if self._freezer.hides:
+        if self._freezer.lazy_pages:
             await asyncio.to_thread(mirror.drop_departed)
             await self._follow_new()
         if await asyncio.to_thread(mirror.has_unwatched):
-            await pod.call(keeper.Slow(0.0))
+            await pod.call(keeper.Throttle(0.0))
             await asyncio.to_thread(mirror.watch)
-            await pod.call(keeper.Slow(self._speed))
+            await pod.call(keeper.Throttle(self._speed))
         await asyncio.to_thread(mirror.look)
 
     async def _follow_new(self) -> None:
@@ -151,23 +151,23 @@ class Advance:
         new = {pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_load_later(host)}
         if not new:
             return
-        fds = await pod.call(keeper.Watch(tuple(new)), 60.0) if watches(self._task, self._settings) else {}
+        fds = await pod.call(keeper.CreateUserfaultfds(tuple(new)), 60.0) if watches(self._task, self._settings) else {}
         for pid, host_pid in new.items():
             tracker = None
             if pid in fds:
                 with suppress(OSError), syscalls.borrowed(pod.keeper_pid, fds[pid]) as fd:
-                    tracker = Protection(host_pid, fd)
-            await asyncio.to_thread(self._mirror.follow, pid, tracker or Hashes(host_pid))
-        await pod.call(keeper.Watch())
-        await pod.call(keeper.Slow(self._speed))
+                    tracker = WriteProtectTracker(host_pid, fd)
+            await asyncio.to_thread(self._mirror.follow, pid, tracker or HashTracker(host_pid))
+        await pod.call(keeper.CreateUserfaultfds())
+        await pod.call(keeper.Throttle(self._speed))
 
     def _host_pids(self) -> Mapping[int, int]:
         return open_files.pids_of(self._freezer.processes(), plain=bool(self._task.record.stray))
 
-    def _settle_images(self) -> Ledger:
+    def _settle_images(self) -> ImageChecksums:
         images = self._task.pod.inside / keeper.IMAGES
-        patch_tcp_images.mend(images, self._packer.criu)
-        return Ledger.of(images)
+        patch_tcp_images.patch(images, self._packer.criu)
+        return ImageChecksums.of(images)
 
     def _read_hidden(self) -> dict[int, Ranges]:
         images = self._task.pod.inside / keeper.IMAGES

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from sojourn.config import hours
 from sojourn.config.reloader import Reloader
 from sojourn.config.schema import ACCESS_MARGIN_SECONDS
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
-from sojourn.model.hosts import HostState, Rules, Standing
+from sojourn.model.hosts import HostAvailability, HostSettings, HostState
 from sojourn.model.record import Record, User
 from sojourn.text import format_duration
 from sojourn_migrator.host import owner_activity
@@ -27,33 +27,38 @@ ACCESS_SECONDS = 60.0  # beyond the vacate time, unless access_within says
 _AGAIN_SECONDS = 60.0
 
 
-class Marks(Record, frozen=True):
+class Overrides(Record, frozen=True):
     """What outlasts the migrator, and a reboot."""
 
     drained_by: str | None = None
     taken_by: tuple[int, ...] = ()
     active_at: dict[int, float] = field(default_factory=dict)
-    rules: Rules | None = None  # the balancer's, as last heard
+    rules: HostSettings | None = None  # the balancer's, as last heard
 
 
-class Door:
+class Availability:
     def __init__(self, reloader: Reloader, folder: Path) -> None:
         self._reloader, self._host = reloader, reloader.config.local.name
-        journal = Journal(folder, Marks)
-        self._entry, self._marks = next(iter(journal.recover()), (journal.entry("marks"), Marks()))
-        self._presence = owner_activity.Presence()
+        journal = Journal(folder, Overrides)
+        self._entry, self._marks = next(iter(journal.recover()), (journal.entry("marks"), Overrides()))
+        self._presence = owner_activity.OwnerActivity()
         self._presence.active_at |= self._marks.active_at
         self._deaf_until = 0.0
-        self._hours: tuple[Rules, float, float, float] = Rules(), inf, inf, -inf  # and when they were worked out
+        self._hours: tuple[HostSettings, float, float, float] = (
+            HostSettings(),
+            inf,
+            inf,
+            -inf,
+        )  # and when they were worked out
         self._group: tuple[str | None, int | None, float] = None, None, -inf
         self._names: dict[int, str] = {}
         self.going_down = False
-        self.standing = Standing()
+        self.standing = HostAvailability()
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> HostSettings:
         """The balancer's file wins where it sets a key, so that one edit there is enough."""
-        return (self._marks.rules or Rules()).over(self._reloader.config.rules(self._host))
+        return (self._marks.rules or HostSettings()).over(self._reloader.config.rules(self._host))
 
     @property
     def informed(self) -> bool:
@@ -63,27 +68,27 @@ class Door:
         state = self.standing.state
         return state is HostState.UP or (state is HostState.OWNED and uid in self.standing.present)
 
-    async def learn(self, rules: Rules) -> bool:
+    async def learn(self, rules: HostSettings) -> bool:
         if changed := rules != self._marks.rules:
             await self._amend(rules=rules)
             await self.refresh()
         return changed
 
-    async def mark(self, user: User, ask: commands.Mark) -> str:
-        if ask.mark in ("drain", "undrain") and user.uid != 0:
-            raise SojournError(f"Only root may {ask.mark} a host.", Kind.REFUSED)
+    async def mark(self, user: User, ask: commands.SetAvailability) -> str:
+        if ask.action in ("drain", "undrain") and user.uid != 0:
+            raise SojournError(f"Only root may {ask.action} a host.", ErrorKind.REFUSED)
         if user.uid != 0 and user.uid not in self._marks.taken_by and not await self._is_owner(user):
             problem = f"{user.name} is not among the owners of {self._host}."
-            raise SojournError(f"{problem} Root can add them to its `owners` in sojourn.toml.", Kind.REFUSED)
-        if ask.mark == "take":
+            raise SojournError(f"{problem} Root can add them to its `owners` in sojourn.toml.", ErrorKind.REFUSED)
+        if ask.action == "take":
             await self._amend(taken_by=tuple({*self._marks.taken_by, user.uid}))
-        elif ask.mark == "give-back":
+        elif ask.action == "give-back":
             self._deaf_until = time.time() + LEAVING_SECONDS
             self._presence.active_at.clear()
             await self._amend(taken_by=(), active_at={})
         else:
-            await self._amend(drained_by=user.name if ask.mark == "drain" else None)
-        log.info("%s has said %s.", user.name, ask.mark)
+            await self._amend(drained_by=user.name if ask.action == "drain" else None)
+        log.info("%s has said %s.", user.name, ask.action)
         await self.refresh()
         return f"{self._host} is {self.standing.state}. {self.standing.cause or ''}".strip()
 
@@ -106,7 +111,7 @@ class Door:
         access = max(rules.access_within or vacate + ACCESS_SECONDS, vacate + ACCESS_MARGIN_SECONDS)
         earlier, self.standing = (
             self.standing,
-            Standing(
+            HostAvailability(
                 state,
                 cause,
                 present,
@@ -125,7 +130,7 @@ class Door:
             log.info("%s", f"{self._host} is {state}. {cause or ''}".strip())
         return replace(earlier, closes_in_seconds=self.standing.closes_in_seconds) != self.standing
 
-    def _state(self, rules: Rules, active: list[int], opens_at: float | None) -> tuple[HostState, str | None]:
+    def _state(self, rules: HostSettings, active: list[int], opens_at: float | None) -> tuple[HostState, str | None]:
         def names(uids: list[int] | tuple[int, ...]) -> str:
             return " and ".join(self._names.get(uid, "somebody") for uid in uids)
 
@@ -142,7 +147,7 @@ class Door:
             return HostState.OWNED, f"It is in use by {names(active)}, and opens after {idle} without input."
         return HostState.UP, None
 
-    async def _active(self, rules: Rules) -> list[int]:
+    async def _active(self, rules: HostSettings) -> list[int]:
         now, seen = time.time(), self._presence.active_at
         if owner_activity.has_seat() if rules.yield_to_owner is None else rules.yield_to_owner:
             self._presence.look()
@@ -157,7 +162,7 @@ class Door:
             await self._amend(active_at=dict(seen))
         return sorted(seen)
 
-    def _closing(self, rules: Rules, now: float) -> tuple[float, float]:
+    def _closing(self, rules: HostSettings, now: float) -> tuple[float, float]:
         of, closes_at, opens_at, worked_out_at = self._hours
         if of != rules or now >= opens_at or not 0 <= now - worked_out_at < _AGAIN_SECONDS:
             time.tzset()

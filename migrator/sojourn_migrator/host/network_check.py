@@ -17,7 +17,7 @@ from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.model.record import Record
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Origin, Wire
+from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Origin, Transport
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
@@ -48,22 +48,22 @@ class Findings(Record, frozen=True):
     inward: tuple[Knocks, ...] = ()  # this host's ports, as each other host finds them
 
 
-class Examine(envelope.Ask[Findings], frozen=True):
+class Examine(envelope.Call[Findings], frozen=True):
     """From `doctor`, as root."""
 
 
-class Echo(envelope.Ask[int], frozen=True):
+class Echo(envelope.Call[int], frozen=True):
     """How many probes has the other host had? It also sends some."""
 
     send: bool
 
 
-class Knock(envelope.Ask[Knocks], frozen=True):
+class Knock(envelope.Call[Knocks], frozen=True):
     """The other host tries the asker's ports."""
 
 
-class Prober:
-    def __init__(self, overlay: Overlay, wire: Wire, host: str, meet_peers: Callable[[], Awaitable[None]]) -> None:
+class NetworkCheck:
+    def __init__(self, overlay: Overlay, wire: Transport, host: str, meet_peers: Callable[[], Awaitable[None]]) -> None:
         """`meet_peers` lets in the tunnel packets of a host that has only just joined."""
         self._overlay, self._wire, self._host, self._meet_peers = overlay, wire, host, meet_peers
         self._turn = asyncio.Lock()

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
-from sojourn.rpc.zmq_transport import Wire
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn.rpc.zmq_transport import Transport
+from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.pod import Yard
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,8 @@ _SWEEP_SECONDS = 2.0
 _RESOLVE_SECONDS = 60.0
 
 
-class Upkeep:
-    def __init__(self, yard: Yard, wire: Wire) -> None:
+class OverlaySync:
+    def __init__(self, yard: Yard, wire: Transport) -> None:
         self._yard, self._wire = yard, wire
         self._addresses: dict[str, str] = {}  # by the name that the list gives
         self._peers: frozenset[str] | None = None
@@ -39,7 +39,7 @@ class Upkeep:
             await asyncio.to_thread(self._yard.overlay.prepare, peers)
             self._peers = peers
 
-    async def run(self, tasks: Tasks) -> None:
+    async def run(self, tasks: TaskManager) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:

@@ -22,7 +22,7 @@ def has_seat() -> bool:
     return bool(glob.glob("/dev/input/by-path/*-event-kbd"))
 
 
-class Presence:
+class OwnerActivity:
     """Input devices are read directly, so it is the same under X11, Wayland and the console."""
 
     def __init__(self) -> None:

@@ -11,27 +11,27 @@ from sojourn.background import spawn
 from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError, explain
 from sojourn.messages import commands
-from sojourn.model.hosts import HostState, Standing
+from sojourn.model.hosts import HostAvailability, HostState
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.selectors import matches
-from sojourn.model.signals import OWNER_HOLD, Notice, Verb
+from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskSpec
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu import cpuinfo
 from sojourn_migrator.host import guest_priority
-from sojourn_migrator.host.availability import Door
+from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.stream import throttle
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 ROUND_SECONDS = 0.5
 
 
-class Courtesy:
-    def __init__(self, tasks: Tasks, door: Door, reloader: Reloader) -> None:
+class OwnerPolicy:
+    def __init__(self, tasks: TaskManager, door: Availability, reloader: Reloader) -> None:
         self._tasks, self._door, self._reloader = tasks, door, reloader
         self._pods = Cgroup(tasks.yard.config.local.cgroup)
         self._lowered = {task.pod.cgroup for task in tasks.held.values() if guest_priority.is_lowered(task.pod.cgroup)}
@@ -39,7 +39,7 @@ class Courtesy:
         self._telling: set[str] = set()
         self._complaint = ""
 
-    def standing(self) -> Standing | None:
+    def standing(self) -> HostAvailability | None:
         if not self._door.informed:
             return None
         yard = self._tasks.yard
@@ -54,7 +54,7 @@ class Courtesy:
         if not matches(host, spec.hosts):
             yield Reason("host-excluded", f"The job's --hosts leaves out {host}.")
 
-    async def mark(self, user: User, ask: commands.Mark) -> str:
+    async def mark(self, user: User, ask: commands.SetAvailability) -> str:
         answer = await self._door.mark(user, ask)
         self.apply()
         return answer
@@ -66,7 +66,7 @@ class Courtesy:
             throttle.CAP.bytes_per_second = self._reloader.config.moves.bandwidth
             try:
                 if await self._door.refresh():
-                    self._tasks.news.set()
+                    self._tasks.changed.set()
                 self.apply()
             except (OSError, SojournError) as error:
                 if self._complaint != (complaint := explain(error)):
@@ -77,15 +77,15 @@ class Courtesy:
     def apply(self) -> None:
         state = self._door.standing.state
         self._tasks.yard.gpus = self._door.standing.gpus
-        live = [task for task in self._tasks.held.values() if not task.dormant and not task.record.staged]
+        live = [task for task in self._tasks.held.values() if not task.is_inactive and not task.record.staged]
         unwelcome = [task for task in live if not self._door.welcomes(task.spec.user.uid)]
         dry_run = self._reloader.config.balance.dry_run
         for task in live:
             held = OWNER_HOLD in task.status.holds
             if held and task not in unwelcome:
-                self._tell(task, Verb.RETURN, "goes on, since it is welcome here")
+                self._tell(task, SignalAction.RETURN, "goes on, since it is welcome here")
             elif state is HostState.CLOSED and not (held or dry_run) and task.record.kill_at is None:
-                self._tell(task, Verb.YIELD, "is suspended, since the host has closed")
+                self._tell(task, SignalAction.YIELD, "is suspended, since the host has closed")
         self._give_way(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
 
     def _give_way(self, guests: list[Task]) -> None:
@@ -102,14 +102,14 @@ class Courtesy:
             guest_priority.set_weight(self._pods, share) if shares else guest_priority.dissolve(self._pods)
             self._share = share
 
-    def _tell(self, task: Task, verb: Verb, words: str) -> None:
+    def _tell(self, task: Task, verb: SignalAction, words: str) -> None:
         async def tell() -> None:
             try:
-                if await self._tasks.tell(task, (Notice(secrets.randbits(63), verb),)):
+                if await self._tasks.tell(task, (SignalRequest(secrets.randbits(63), verb),)):
                     log.info("%s %s.", task.id, words)
             finally:
                 self._telling.discard(task.id)
 
-        if task.id not in self._telling and task.still.is_set() and task.pod.alive:
+        if task.id not in self._telling and task.idle.is_set() and task.pod.alive:
             self._telling.add(task.id)
             spawn(tell())

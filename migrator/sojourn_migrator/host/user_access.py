@@ -5,10 +5,10 @@ import logging
 import time
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
-from sojourn_migrator.host.availability import Door
+from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.inspection.user_helper import vet
 from sojourn_migrator.messages import user_helper
 
@@ -18,8 +18,8 @@ MAX_CHECKS = 64  # at once, each for another user
 _RULES_SECONDS = 2.0
 
 
-class Admission:
-    def __init__(self, door: Door, host: str) -> None:
+class UserAccess:
+    def __init__(self, door: Availability, host: str) -> None:
         self._door, self._host = door, host
         self._checks: dict[User, asyncio.Task[Reason | None]] = {}
 
@@ -42,26 +42,26 @@ class Admission:
             return None
         if not objection.certain:
             return self._undecided(user, objection.cause)
-        reason = Reason(Kind.NOT_ADMITTED.value, f"{self._host} does not admit {user.name}: {objection.cause}.")
+        reason = Reason(ErrorKind.NOT_ADMITTED.value, f"{self._host} does not admit {user.name}: {objection.cause}.")
         log.info("%s", reason.message)
         return reason
 
-    async def _objection(self, user: User) -> user_helper.Objection | None:
+    async def _objection(self, user: User) -> user_helper.AccessDenial | None:
         began = time.monotonic()
         while not self._door.informed:  # on a host that has only just joined
             if time.monotonic() - began > _RULES_SECONDS:
-                return user_helper.Objection("it has never had its rules from the balancer", certain=False)
+                return user_helper.AccessDenial("it has never had its rules from the balancer", certain=False)
             await asyncio.sleep(0.05)
         try:
-            return await vet(user_helper.Vet(user, self._door.rules.allowed_groups, CHECK_SECONDS))
+            return await vet(user_helper.CheckAccess(user, self._door.rules.allowed_groups, CHECK_SECONDS))
         except (SojournError, OSError) as error:
             silence = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
             timed_out = time.monotonic() - began >= CHECK_SECONDS
-            return user_helper.Objection(
+            return user_helper.AccessDenial(
                 silence if timed_out else f"the check broke down ({explain(error)})", certain=False
             )
 
     def _undecided(self, user: User, cause: str) -> Reason:
         message = f"{self._host} cannot tell whether it admits {user.name}: {cause}."
         log.warning("%s", message)
-        return Reason(Kind.ADMISSION_UNKNOWN.value, message)
+        return Reason(ErrorKind.ADMISSION_UNKNOWN.value, message)

@@ -15,10 +15,10 @@ from sojourn.system.procfs import read
 from sojourn_migrator.inspection import kernel_features, sockets
 from sojourn_migrator.linux import file_watches, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
-from sojourn_migrator.messages.files import Access, Use
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, TRAVELLING_FOLDERS, Lock
-from sojourn_migrator.messages.migration import Outline
-from sojourn_migrator.refusal import PASSING, shown
+from sojourn_migrator.messages.files import Access, OpenFile
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, TRAVELLING_FOLDERS, FileLock
+from sojourn_migrator.messages.migration import ExpectedProcessState
+from sojourn_migrator.refusal import TRANSIENT, shown
 
 _EVERYWHERE = (b"/proc", b"/sys", b"/dev/null", b"/dev/zero", b"/dev/full", b"/dev/random", b"/dev/urandom")
 _TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty\w*|console)( \(deleted\))?")
@@ -33,33 +33,35 @@ _NAMESPACES = ("mnt", "net", "pid", "user", "uts", "ipc", "time", "cgroup")
 
 
 @dataclass
-class Survey:
+class OpenResources:
     host_pids: dict[int, int] = field(default_factory=dict)  # by the PID that the task sees
     parents: dict[int, int] = field(default_factory=dict)  # as it sees them; its root has none
-    uses: dict[Use, str] = field(default_factory=dict)  # each with the words for a process that has it
-    kernel_uses: set[Use] = field(default_factory=set)  # in /proc, /sys and /dev, which every host has
+    uses: dict[OpenFile, str] = field(default_factory=dict)  # each with the words for a process that has it
+    kernel_uses: set[OpenFile] = field(default_factory=set)  # in /proc, /sys and /dev, which every host has
     kernel_features: set[str] = field(default_factory=lambda: set(kernel_features.of_every_task()))
     private_bytes: int = 0  # as an image has them: pages that processes share since a fork count for each
     obstacles: list[Reason] = field(default_factory=list)
     notes: list[Reason] = field(default_factory=list)  # that do not keep it from moving
-    links: list[tuple[Use, str]] = field(default_factory=list)  # each use, and a link in /proc to the very file
-    deleted: list[tuple[Use, str]] = field(default_factory=list)  # likewise, of the host's files that have no name
+    links: list[tuple[OpenFile, str]] = field(default_factory=list)  # each use, and a link in /proc to the very file
+    deleted: list[tuple[OpenFile, str]] = field(default_factory=list)  # likewise, of the host's files that have no name
     unvouched: list[Reason] = field(default_factory=list)  # the obstacles that are files which no deputy looks at
-    locks: list[Lock] = field(default_factory=list)  # on files outside the pod
+    locks: list[FileLock] = field(default_factory=list)  # on files outside the pod
     locked: set[bytes] = field(default_factory=set)  # their paths
-    mapped: dict[str, Use] = field(default_factory=dict)  # by inode: those that may hold a lock without a descriptor
+    mapped: dict[str, OpenFile] = field(
+        default_factory=dict
+    )  # by inode: those that may hold a lock without a descriptor
     name_caches: dict[bytes, str] = field(default_factory=dict)  # nscd's, each with a link to it
-    open_sockets: dict[str, sockets.Held] = field(default_factory=dict)  # by inode
+    open_sockets: dict[str, sockets.OpenSocket] = field(default_factory=dict)  # by inode
     watching: file_watches.Watching = field(default_factory=file_watches.Watching)  # only while it runs
     supplements: dict[str, str] = field(default_factory=dict)  # by name, why the running task needs each
 
-    def expected_state(self) -> Outline:
-        return Outline(frozenset(self.kernel_uses), self.parents)
+    def expected_state(self) -> ExpectedProcessState:
+        return ExpectedProcessState(frozenset(self.kernel_uses), self.parents)
 
 
-def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bool = False) -> Survey:
+def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bool = False) -> OpenResources:
     """`plain` processes have no pod: they should be in this one's namespaces, and their /tmp is the host's."""
-    survey, processes = Survey(), []
+    survey, processes = OpenResources(), []
     for host_pid in host_pids:
         with suppress(ProcessLookupError):  # a running task changes as we look
             processes.append(_Process(survey, host_pid, plain))
@@ -93,11 +95,11 @@ def pids_of(host_pids: list[int], *, plain: bool) -> dict[int, int]:
     found = {}
     for host_pid in host_pids:
         with suppress(ProcessLookupError):
-            found[_Process(Survey(), host_pid, plain).pid] = host_pid
+            found[_Process(OpenResources(), host_pid, plain).pid] = host_pid
     return found
 
 
-def _locks_of_mappings(survey: Survey) -> Iterator[Reason]:
+def _locks_of_mappings(survey: OpenResources) -> Iterator[Reason]:
     """A flock outlives its descriptor in a mapping, where CRIU does not see it. The list of locks is slow to read."""
     locks = re.findall(
         r"^\d+: FLOCK +\w+ +\w+ +(\d+) \w+:\w+:(\d+) ", read("/proc/locks") if survey.mapped else "", re.M
@@ -125,12 +127,12 @@ def _is_deleted(path: bytes, link: str) -> bool:
     return True
 
 
-def _use_of(path: bytes, link: str, access: Access) -> Use:
+def _use_of(path: bytes, link: str, access: Access) -> OpenFile:
     reads = access is Access.WRITE and bool(os.lstat(link).st_mode & 0o400)
-    return Use(path, Access.READ if path == b"/" else access, reads)
+    return OpenFile(path, Access.READ if path == b"/" else access, reads)
 
 
-def _permits(status: os.stat_result, user: User, use: Use) -> bool:
+def _permits(status: os.stat_result, user: User, use: OpenFile) -> bool:
     """For the kernel's own files, which have no ACLs. Who owns one differs from host to host."""
     shift = 6 if status.st_uid == user.uid else 3 if status.st_gid in (user.gid, *user.groups) else 0
     needed = {Access.READ: 4, Access.WRITE: 6 if use.also_reads else 2, Access.WORK: 1}[use.access]
@@ -138,7 +140,7 @@ def _permits(status: os.stat_result, user: User, use: Use) -> bool:
 
 
 class _Process:
-    def __init__(self, survey: Survey, host_pid: int, plain: bool) -> None:
+    def __init__(self, survey: OpenResources, host_pid: int, plain: bool) -> None:
         self._survey, self.host_pid, self._plain, self.folder = survey, host_pid, plain, f"/proc/{host_pid}"
         self._status = dict(re.findall(r"^(\w+):\t(.*)", read(f"{self.folder}/status"), re.MULTILINE))
         if "NSpid" not in self._status:
@@ -199,7 +201,7 @@ class _Process:
                 self._survey.locked.add(target)
                 length = int(end) - int(start) + 1 if end.isdigit() else 0
                 self._survey.locks.append(
-                    Lock(self.pid, int(fd), kind, mode == "WRITE", int(start), length, shown(target), self._holder)
+                    FileLock(self.pid, int(fd), kind, mode == "WRITE", int(start), length, shown(target), self._holder)
                 )
 
     def _socket(self, inode: str, fd: int) -> None:
@@ -209,7 +211,9 @@ class _Process:
                 if held.family == socket.AF_INET6:
                     self._survey.kernel_features.add("IPv6")
                 elif held.family == socket.AF_UNIX and sockets.has_descriptors_waiting(self.host_pid, fd):
-                    self._refuse_file(PASSING, "has been sent a descriptor that it has not taken yet. Try again soon.")
+                    self._refuse_file(
+                        TRANSIENT, "has been sent a descriptor that it has not taken yet. Try again soon."
+                    )
 
     def _path(self, link: str, access: Access) -> bool:
         """Says whether the path is one of the host's."""
@@ -228,7 +232,7 @@ class _Process:
         elif not path.startswith(b"/") or (within(path, TRAVELLING_FOLDERS) and not self._plain):
             pass
         elif path == b"/etc/hosts" and not self._plain:  # the pod's own, which is another file on each host
-            self._refuse_file(PASSING, "is reading /etc/hosts. Try again soon.")
+            self._refuse_file(TRANSIENT, "is reading /etc/hosts. Try again soon.")
         elif _is_deleted(path, link) and not _OF_A_PROCESS.match(path):  # CRIU carries it
             self._deleted(path, link, access)
         elif self._plain and access is Access.READ and os.path.dirname(path) in _NSCD_FOLDERS:

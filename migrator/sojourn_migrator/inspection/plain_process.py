@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec
@@ -18,7 +18,7 @@ from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import open_files, sockets
 from sojourn_migrator.linux import process_tree, syscalls
-from sojourn_migrator.linux.process_identity import Stray
+from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 from sojourn_migrator.refusal import shown
 
@@ -29,12 +29,12 @@ _HEADER, _QUESTION, _ANSWER, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIII8
 _SHARED_AND_NAMELESS = re.compile(r"^\S+ \S{3}s \S+ (\S+ \d+) +/.* \(deleted\)$", re.MULTILINE)
 
 
-def identify(pid: int) -> tuple[Stray, int, int, tuple[int, ...], tuple[bytes, ...]]:
+def identify(pid: int) -> tuple[ProcessIdentity, int, int, tuple[int, ...], tuple[bytes, ...]]:
     """The process, its real uid and gid, its groups and its command, all of one and the same process."""
     try:
         pinned = os.pidfd_open(pid)
     except OSError:
-        raise SojournError(f"There is no process {pid} on this host.", Kind.USAGE) from None
+        raise SojournError(f"There is no process {pid} on this host.", ErrorKind.USAGE) from None
     try:
         stray, status = process_tree.find(pid), dict(re.findall(r"^(\w+):\t(.*)", read(f"/proc/{pid}/status"), re.M))
         fields, command = (
@@ -42,11 +42,11 @@ def identify(pid: int) -> tuple[Stray, int, int, tuple[int, ...], tuple[bytes, .
             read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0"),
         )
         if stray is None or not read(f"/proc/self/fdinfo/{pinned}").count(f"Pid:\t{pid}\n"):
-            raise SojournError(f"Process {pid} has ended.", Kind.USAGE)
+            raise SojournError(f"Process {pid} has ended.", ErrorKind.USAGE)
     finally:
         os.close(pinned)
     if pid == 1 or int(fields[6]) & _KERNEL_THREAD:
-        raise SojournError(f"Process {pid} is a part of this host, and cannot leave it.", Kind.REFUSED)
+        raise SojournError(f"Process {pid} is a part of this host, and cannot leave it.", ErrorKind.REFUSED)
     uid, gid = (int(status[name].split()[0]) for name in ("Uid", "Gid"))
     return stray, uid, gid, tuple(map(int, status["Groups"].split())), tuple(command)
 
@@ -55,10 +55,10 @@ def check_groups(caller: User, owner: User, pid: int) -> None:
     """Its groups become the task's. A set-gid program can have left it with one that its user was never given."""
     if caller.uid and (lacked := {owner.gid, *owner.groups} - {caller.gid, *caller.groups}):
         problem = f"Process {pid} is in the group {min(lacked)}, and {caller.name} is not."
-        raise SojournError(f"{problem} Only root may move it.", Kind.REFUSED)
+        raise SojournError(f"{problem} Only root may move it.", ErrorKind.REFUSED)
 
 
-def take(stray: Stray, spec: TaskSpec, pen: str, frozen: bool) -> open_files.Survey:
+def take(stray: ProcessIdentity, spec: TaskSpec, pen: str, frozen: bool) -> open_files.OpenResources:
     pids = process_tree.tree(stray.pid)
     found = open_files.take(pids, spec, frozen=frozen, plain=True)
     if not process_tree.is_alive(stray):
@@ -76,7 +76,7 @@ def _holder(pid: int) -> str:
     return f"Its process {pid} ({read(f'/proc/{pid}/comm').strip()})"
 
 
-def _placement(stray: Stray, pids: list[int], pen: str) -> Iterator[Reason]:
+def _placement(stray: ProcessIdentity, pids: list[int], pen: str) -> Iterator[Reason]:
     if process_tree.PEN_PREFIX in stray.cgroup:
         yield Reason("busy", "It is being adopted already. Wait for that move.")
     if process_tree.stat_fields(stray.pid)[3:4] == ["0"]:
@@ -89,7 +89,7 @@ def _placement(stray: Stray, pids: list[int], pen: str) -> Iterator[Reason]:
             yield Reason("confined", f"{_holder(pid)} is in a cgroup apart from the rest. Move it by itself.")
 
 
-def _sockets(found: open_files.Survey) -> Iterator[Reason]:
+def _sockets(found: open_files.OpenResources) -> Iterator[Reason]:
     peers = _unix_peers() if found.open_sockets else {}
     for inode, held in found.open_sockets.items():
         if held.family != socket.AF_UNIX:
@@ -190,7 +190,7 @@ def _same_thing(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -
         return False
 
 
-def _notes(stray: Stray, uid: int, heard: set[int]) -> Iterator[Reason]:
+def _notes(stray: ProcessIdentity, uid: int, heard: set[int]) -> Iterator[Reason]:
     """What it may go on to need, and no descriptor shows."""
     began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + stray.start_ticks / os.sysconf("SC_CLK_TCK")
     newer = []

@@ -18,7 +18,7 @@ from sojourn.system.libc import GENERIC, NATIVE
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.refusal import ONCE_CLOSED, PASSING, shown
+from sojourn_migrator.refusal import ONCE_CLOSED, TRANSIENT, shown
 
 # Clients keep these open, and connect again when they find one closed.
 RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
@@ -31,7 +31,7 @@ _HALF_OPEN, _TIME_WAIT = "03", " 06 00000000:00000000 "
 
 
 @dataclass(frozen=True)
-class Held:
+class OpenSocket:
     """One socket, and the process that it was first seen in."""
 
     holder: str
@@ -73,15 +73,15 @@ def _open_udp_port(handle: socket.socket) -> int:
     return int(handle.getsockname()[1])
 
 
-def describe(pid: int, fd: int, holder: str) -> Held:
+def describe(pid: int, fd: int, holder: str) -> OpenSocket:
     with _borrowed(pid, fd) as handle:
         if handle.family != socket.AF_UNIX:
-            return Held(holder, handle.family, udp_port=_open_udp_port(handle))
+            return OpenSocket(holder, handle.family, udp_port=_open_udp_port(handle))
         own, peer, bound = handle.getsockname(), b"", True
         with suppress(OSError):
             peer, bound = os.fsencode(handle.getpeername()), handle.type == socket.SOCK_DGRAM
         hung_up = not own and _hangs_up(handle, 0)
-        return Held(holder, handle.family, _name(handle), hung_up, peer=peer, path=_path(handle), bound=bound)
+        return OpenSocket(holder, handle.family, _name(handle), hung_up, peer=peer, path=_path(handle), bound=bound)
 
 
 def _path(handle: socket.socket) -> bytes:
@@ -130,20 +130,20 @@ def _counts(host_pid: int) -> str:
     return read(f"/proc/{host_pid}/net/sockstat") + read(f"/proc/{host_pid}/net/sockstat6")
 
 
-def unix_obstacle(held: Held, *, travels: bool) -> Reason | None:
+def unix_obstacle(held: OpenSocket, *, travels: bool) -> Reason | None:
     """`travels` says whether its name, if that is no service's, is the task's own."""
     name = shown(held.name.replace(b"\0", b"@"))
     if held.hung_up:
         return None
     if held.name in RECONNECTING or within(held.name, _BRIEF):
-        return Reason(PASSING, f"{held.holder} is in the middle of a question to {name}. Try again soon.")
+        return Reason(TRANSIENT, f"{held.holder} is in the middle of a question to {name}. Try again soon.")
     if travels:
         return None
     what = f"the socket {name}, which belongs to this host" if name else "a socket whose other end stays here"
     return Reason("host-socket", f"{held.holder} uses {what}. The task can move once that is closed.")
 
 
-def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec) -> Iterator[Reason]:
+def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> Iterator[Reason]:
     """Of a task in a pod. `sockets` is by inode."""
     counts = _counts(host_pid)
     for protocol in ("tcp", "udp"):
@@ -161,7 +161,7 @@ def obstacles(host_pid: int, sockets: dict[str, Held], spec: TaskSpec) -> Iterat
                 yield reason
 
 
-def _file_obstacle(held: Held) -> Reason | None:
+def _file_obstacle(held: OpenSocket) -> Reason | None:
     """CRIU binds a socket by the name that it was given, and a relative name in the folder where its file is."""
     path, is_absolute = held.path.removesuffix(syscalls.DELETED), held.name.startswith(b"/")
     if not held.bound and path != held.path:  # only the name is left, as of every connection that has been restored
@@ -203,21 +203,25 @@ def _rows(host_pid: int, protocol: str) -> Iterator[list[str]]:
         yield from (line.split() for line in lines if _TIME_WAIT not in line)  # a server can have thousands of those
 
 
-def _internet(protocol: str, row: list[str], sockets: dict[str, Held], pods: IPv4Network) -> Iterator[Reason]:
+def _internet(protocol: str, row: list[str], sockets: dict[str, OpenSocket], pods: IPv4Network) -> Iterator[Reason]:
     words, _, digits = row[2].partition(":")
     peer, port = _address(words), int(digits, 16)
     inside = peer.is_loopback or peer.is_unspecified or (peer in pods and peer != pods[1])
     # These two belong to no process, so CRIU would not see them: data would be lost, or the caller be reset.
     if protocol == "tcp" and row[3] == _HALF_OPEN:
-        yield Reason(PASSING, f"A connection from {peer} is half made. Try again soon.")
+        yield Reason(TRANSIENT, f"A connection from {peer} is half made. Try again soon.")
     elif protocol == "tcp" and _lingers(row):
-        yield Reason(PASSING, f"A connection that it has closed still has data for {peer} port {port}. Try again soon.")
+        yield Reason(
+            TRANSIENT, f"A connection that it has closed still has data for {peer} port {port}. Try again soon."
+        )
     elif row[9] in sockets and not inside:
         # The far end knows the task by its host's address, which will not follow it.
         problem = (
             f"{sockets[row[9]].holder} has a {protocol.upper()} connection to {peer} port {port}, which would break."
         )
-        yield Reason(PASSING if port == interface_names.DNS_PORT else "outside-connection", f"{problem} {ONCE_CLOSED}")
+        yield Reason(
+            TRANSIENT if port == interface_names.DNS_PORT else "outside-connection", f"{problem} {ONCE_CLOSED}"
+        )
 
 
 def _address(words: str) -> IPv4Address | IPv6Address:

@@ -11,17 +11,17 @@ from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper import dns_relay, mounts
-from sojourn_migrator.keeper.kept_task import Custody
-from sojourn_migrator.keeper.plain_process import Foundling
+from sojourn_migrator.keeper.kept_task import KeptTask
+from sojourn_migrator.keeper.plain_process import PlainProcessHandle
 from sojourn_migrator.keeper.service import Service
 from sojourn_migrator.linux import privileges, syscalls
 from sojourn_migrator.messages.keeper import SOCKET
-from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.native import programs
 
 
-async def keep(charter: Charter, foundling: Foundling | None) -> None:
-    custody = Custody(charter)
+async def keep(charter: KeeperConfig, foundling: PlainProcessHandle | None) -> None:
+    custody = KeptTask(charter)
     if foundling:  # its end is its parent's business
         custody.begin(foundling.pid, foundling.pid, asyncio.get_running_loop().create_future())
     else:
@@ -36,13 +36,13 @@ async def keep(charter: Charter, foundling: Foundling | None) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    charter = envelope.decode(sys.stdin.buffer.read(), Charter)
+    charter = envelope.decode(sys.stdin.buffer.read(), KeeperConfig)
     Cgroup(charter.keeper_cgroup).enter()
     charter.criu.module("rpc_pb2")
     for name in (programs.CRIU_PRELOAD, programs.SEIZE):
         programs.copy_of(name)
     gc.freeze()
-    foundling = Foundling(charter.stray) if charter.stray else None
+    foundling = PlainProcessHandle(charter.plain_process) if charter.plain_process else None
     syscalls.unshare(syscalls.CLONE_NEWNS | (0 if foundling else syscalls.CLONE_NEWPID))
     if os.fork():
         os._exit(0)

@@ -14,13 +14,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason
 from sojourn_migrator import failpoints, supplements
-from sojourn_migrator.criu.rpc import Worker
+from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.inspection import sockets
 from sojourn_migrator.keeper import criu_launcher, prefault, remote_userfaultfd, run_supplements, tcp_repair
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree, syscalls, tracing
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.memory import layout
@@ -31,9 +31,9 @@ from sojourn_migrator.messages.keeper import (
     IMAGES,
     LEASE_SECONDS,
     MOVE_HOLD,
-    Baggage,
-    Dumped,
-    Typed,
+    DumpResult,
+    RuntimeState,
+    TerminalInput,
 )
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage import spool
@@ -45,7 +45,7 @@ _PACE_HOLD, _PACE_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
 
 
 class Dump:
-    def __init__(self, custody: Custody, connection: object) -> None:
+    def __init__(self, custody: KeptTask, connection: object) -> None:
         self._custody = custody
         self.connection = connection
         self.sealed = self.over = self.ended = False  # it is over once it is given up, and has ended once that is done
@@ -60,7 +60,7 @@ class Dump:
         self._turn = asyncio.Lock()
         shutil.rmtree(IMAGES)
         os.mkdir(IMAGES, 0o700)
-        self._criu = Worker(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), self._spawn)
         self._prefaulting = prefault.soon()
         self._lease = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
 
@@ -103,7 +103,7 @@ class Dump:
             self._unwatch()
             self._stop_pacing()
             custody, found = self._custody, dict[int, int]()
-            for pid in () if self.over or custody.holds.names or custody.charter.stray else pids:
+            for pid in () if self.over or custody.holds.names or custody.charter.plain_process else pids:
                 if (fd := await remote_userfaultfd.descriptor_of(pid, custody.children)) is not None:
                     self._watches.append(found.setdefault(pid, fd))
                     self._prefaulting.cancel()
@@ -123,7 +123,7 @@ class Dump:
             holds.lift(_PACE_HOLD)
 
         self._stop_pacing()
-        if speed < 1 and not (self.over or self.begun or self._custody.charter.stray):
+        if speed < 1 and not (self.over or self.begun or self._custody.charter.plain_process):
             self._pacing = spawn(pace())
             if not speed:
                 holds.place(_PACE_HOLD)
@@ -145,14 +145,14 @@ class Dump:
             if layout.can_load_later(pid, 0 if pid in followed else layout.LEAST_BYTES):
                 Path(IMAGES, f"{keeper.HIDDEN_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 
-    async def run(self, ask: keeper.Dump) -> Dumped:
+    async def run(self, ask: keeper.Dump) -> DumpResult:
         async with self._turn:
             if self.over:
                 raise SojournError("The move was given up before the freeze.")
             custody, criu, quiet_seconds, self.begun = self._custody, self._criu, ask.quiet_seconds, True
             self._prefaulting.cancel()
             self._stop_pacing()
-            if quiet_seconds and not custody.charter.stray:
+            if quiet_seconds and not custody.charter.plain_process:
                 await custody.link.close(loopback=False, hold_frames=True)
                 await asyncio.sleep(quiet_seconds)
             try:
@@ -163,7 +163,7 @@ class Dump:
                 baggage = replace(self._baggage(has_connections), supplements=self._saved.write())
             except Refusal as refusal:
                 self.obstacles = refusal.reasons
-                raise SojournError(refusal.reasons[0].message, Kind.REFUSED) from None
+                raise SojournError(refusal.reasons[0].message, ErrorKind.REFUSED) from None
             except SojournError:
                 if criu.vanished:
                     self._limit_harm()
@@ -172,7 +172,7 @@ class Dump:
                 raise SojournError(
                     "The source's disk has no room for the task's last output. Free some, and try again."
                 )
-            return Dumped(replace(baggage, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
+            return DumpResult(replace(baggage, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
 
     async def _to_gate(self, ask: keeper.Dump) -> tuple[float, bool]:
         """Returns when the task was stopped, and whether it has connections within itself."""
@@ -198,12 +198,14 @@ class Dump:
     async def _while_stopped(self, ask: keeper.Dump) -> bool:
         """Does what must come before CRIU reads the task. Says whether the task has connections within itself."""
         custody = self._custody
-        task = run_supplements.stopped(custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.stray))
+        task = run_supplements.stopped(
+            custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.plain_process)
+        )
         self._saved = saved = run_supplements.Saved(task)
         try:
             await self._save(saved, supplements.FIRST)
-            if ask.hides:
-                self._hide(ask.followed)
+            if ask.lazy_pages:
+                self._hide(ask.tracked_pids)
             self.stopped.set()
             for _ in range(_TURNS_TO_ANSWER):
                 await asyncio.sleep(0)
@@ -270,9 +272,9 @@ class Dump:
         await self._custody.link.announce()
         self._custody.link.replay()
 
-    def _baggage(self, has_connections: bool) -> Baggage:
+    def _baggage(self, has_connections: bool) -> RuntimeState:
         streams = self._custody.streams
-        return Baggage(
+        return RuntimeState(
             shepherd_pid=self._custody.shepherd_pid,
             last_pid=int(LAST_PID_FILE.read_text()),
             pipe_inodes=streams.inodes,
@@ -287,7 +289,7 @@ class Dump:
             tokens=tuple(self._custody.tokens),
             ticket=streams.ticket,
             seen_cursor=streams.seen_cursor,
-            typed=streams.terminal.typed() if streams.terminal else Typed(),
+            terminal_input=streams.terminal.typed() if streams.terminal else TerminalInput(),
             terminal_name=streams.terminal.name if streams.terminal else "",
         )
 

@@ -12,15 +12,15 @@ import msgspec
 from sojourn.background import happens
 from sojourn.model.reasons import Reason
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.criu.rpc import Worker
+from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.link import Link
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import Wrapping
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.linux.children import Children
-from sojourn_migrator.messages.keeper import EXIT_FILE, Ending
-from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.messages.keeper import EXIT_FILE, ExitRecord
+from sojourn_migrator.messages.keeper_config import KeeperConfig
 
 _EXIT_FILE_BYTES = 8192
 _REMEMBERED_TOKENS = 1024
@@ -29,8 +29,8 @@ _AFTERMATH_SECONDS = 10.0  # for which a failure of the task is put down to CRIU
 _CRIU_KILLED = Reason("criu-killed", "CRIU was killed while it was at work in the task.")
 
 
-class Custody:
-    def __init__(self, charter: Charter) -> None:
+class KeptTask:
+    def __init__(self, charter: KeeperConfig) -> None:
         self.charter = charter
         self.cgroup = Cgroup(charter.cgroup)
         self.children = Children()
@@ -55,7 +55,7 @@ class Custody:
         self._status.set_result(status)
 
     @contextmanager
-    def in_the_hands_of(self, criu: Worker) -> Iterator[None]:
+    def in_the_hands_of(self, criu: CriuProcess) -> Iterator[None]:
         """If that dies meanwhile, the task may crash, with a status that is not its own."""
         self._left_alone.clear()
         try:
@@ -95,7 +95,7 @@ class Custody:
         await happens(self._left_alone, _AFTERMATH_SECONDS if exit_code else 0)
         if lost := bool(exit_code) and time.monotonic() < self._aftermath_until:
             reasons = (_CRIU_KILLED,)
-        ending = Ending(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
+        ending = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
         self.cgroup.kill()  # anything is left only if somebody killed the shepherd
         while not self.streams.drain():
             await asyncio.sleep(1)

@@ -14,16 +14,16 @@ from typing import NoReturn, cast
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.tasks import Launch
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.wrapper import Wrapping
 from sojourn_migrator.linux import privileges, syscalls
 from sojourn_migrator.linux.children import Children
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, OWN_FOLDER, Baggage, Start
-from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, OWN_FOLDER, RuntimeState, Start
+from sojourn_migrator.messages.keeper_config import KeeperConfig
 
 _REPORT_FD = 3
 _WRAPPER_WAITS = b"w"
@@ -31,7 +31,7 @@ _SHEPHERD = f"{OWN_FOLDER}/shepherd"
 _CLOCKS = (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)
 
 
-async def start(custody: Custody, ask: Start) -> None:
+async def start(custody: KeptTask, ask: Start) -> None:
     """Returns once the command, or its wrapper, has been executed."""
     charter, streams, launch, loop = custody.charter, custody.streams, ask.launch, asyncio.get_running_loop()
     ends = streams.task_ends
@@ -58,7 +58,7 @@ async def start(custody: Custody, ask: Start) -> None:
         streams.end_input()
 
 
-async def rehearse(custody: Custody, ask: Start) -> None:
+async def rehearse(custody: KeptTask, ask: Start) -> None:
     """Fails as `start` would, as far as can be known without running anything."""
 
     def attempt() -> str | int:
@@ -78,7 +78,7 @@ async def rehearse(custody: Custody, ask: Start) -> None:
         raise SojournError(failure) if isinstance(failure, str) else _not_executed(ask, failure)
 
 
-async def _watch_wrapper(custody: Custody, ask: Start) -> None:
+async def _watch_wrapper(custody: KeptTask, ask: Start) -> None:
     wrapping = custody.wrapping
     assert wrapping is not None
 
@@ -103,7 +103,7 @@ def _arguments(ask: Start) -> tuple[bytes, ...]:
 
 
 def for_adoption(
-    charter: Charter, baggage: Baggage, become_criu: Callable[[], None], children: Children
+    charter: KeeperConfig, baggage: RuntimeState, become_criu: Callable[[], None], children: Children
 ) -> asyncio.Future[int]:
     """Starts a shepherd for a tree that has none, with CRIU as its child."""
 
@@ -126,8 +126,8 @@ def _not_executed(ask: Start, number: int) -> SojournError:
         return SojournError(f"The wrapper {ask.wrapper}, set as jobs.wrapper, cannot be run: {os.strerror(number)}.")
     command = ask.launch.arguments[0].decode(errors="replace")
     if number == errno.ENOENT:
-        return SojournError(f"{command}: command not found.", Kind.NO_SUCH_COMMAND)
-    return SojournError(f"{command}: {os.strerror(number)}.", Kind.CANNOT_EXECUTE)
+        return SojournError(f"{command}: command not found.", ErrorKind.NO_SUCH_COMMAND)
+    return SojournError(f"{command}: {os.strerror(number)}.", ErrorKind.CANNOT_EXECUTE)
 
 
 def _environment(launch: Launch) -> dict[bytes, bytes]:
@@ -145,7 +145,7 @@ def _find(name: bytes, launch: Launch) -> tuple[bytes, int]:
     return b"", number
 
 
-def _enter_pod(charter: Charter, clocks_ns: tuple[int, int] | None = None) -> None:
+def _enter_pod(charter: KeeperConfig, clocks_ns: tuple[int, int] | None = None) -> None:
     Cgroup(charter.cgroup).enter()
     syscalls.setns(charter.network_fd, syscalls.CLONE_NEWNET)
     syscalls.unshare(syscalls.CLONE_NEWUTS | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWTIME)
@@ -158,7 +158,7 @@ def _enter_pod(charter: Charter, clocks_ns: tuple[int, int] | None = None) -> No
     socket.sethostname(charter.spec.hostname)
 
 
-def _child(charter: Charter, ask: Start, fds: tuple[int, int, int, int]) -> NoReturn:
+def _child(charter: KeeperConfig, ask: Start, fds: tuple[int, int, int, int]) -> NoReturn:
     report = fds[_REPORT_FD]
     try:
         _enter_pod(charter)

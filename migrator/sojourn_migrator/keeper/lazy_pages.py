@@ -19,12 +19,12 @@ from sojourn.background import spawn
 from sojourn.errors import SojournError
 from sojourn.text import GIB, format_size
 from sojourn_migrator import failpoints
-from sojourn_migrator.keeper.kept_task import Custody
-from sojourn_migrator.keeper.page_loader import MOST_BYTES, Filler
+from sojourn_migrator.keeper.kept_task import KeptTask
+from sojourn_migrator.keeper.page_loader import MOST_BYTES, PageLoader
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import layout, userfaultfd
-from sojourn_migrator.memory.pending_pages import Debt, Part
+from sojourn_migrator.memory.pending_pages import Part, PendingPages
 from sojourn_migrator.messages import keeper
 
 log = logging.getLogger(__name__)
@@ -38,16 +38,16 @@ _EVENT_HOLD, _FORK_HOLD = "fill", "fill-first"
 class _Space:
     fd: int
     pid: int  # of the restored process, or of the one that it descends from
-    debt: Debt
+    debt: PendingPages
     doubled_bytes: int = 0
     cursor: int = 0
     waits: dict[int, None] = field(default_factory=dict)  # addresses, in their order
     spent: list[Part] = field(default_factory=list)  # of the store, which a relative may still need
 
 
-class Fill:
-    def __init__(self, custody: Custody) -> None:
-        self._custody, self._filler = custody, Filler(custody.children)
+class LazyPages:
+    def __init__(self, custody: KeptTask) -> None:
+        self._custody, self._filler = custody, PageLoader(custody.children)
         self._spaces: dict[int, _Space] = {}  # by descriptor
         self._stores: dict[int, int] = {}  # by PID
         self._pidfds: dict[int, int] = {}
@@ -109,7 +109,9 @@ class Fill:
                 if pid > 0:  # or it is a zombie's
                     await _readable(criu.fileno())
                     self._pidfds |= {pid: os.pidfd_open(pid)} if pid in held else {}
-                    self._admit(_Space(socket.recv_fds(criu, 1, 1)[1][0], pid, Debt.of(held.get(pid, Ranges()))))
+                    self._admit(
+                        _Space(socket.recv_fds(criu, 1, 1)[1][0], pid, PendingPages.of(held.get(pid, Ranges())))
+                    )
 
     async def _fill(self) -> None:
         while self._spaces:
@@ -191,7 +193,7 @@ class Fill:
         children = [space for space in self._spaces.values() if space.doubled_bytes]
         for child in [child for child in children if userfaultfd.probe(child.fd) == errno.ESRCH]:
             self._doubled_bytes -= child.doubled_bytes
-            child.debt, child.doubled_bytes = Debt(), 0
+            child.debt, child.doubled_bytes = PendingPages(), 0
             children.remove(child)
         custody, parents = self._custody, any(space.debt and not space.doubled_bytes for space in self._spaces.values())
         if parents and len(children) > 1 and self._doubled_bytes > MOST_DOUBLED_BYTES:
@@ -231,7 +233,7 @@ class Fill:
         alone = not any(other.pid == space.pid and other is not space and other.debt for other in self._spaces.values())
         done = await self._filler.copy(space.fd, parts, free=alone)
         if not done and (hindrance := userfaultfd.probe(space.fd)) == errno.ESRCH:
-            space.debt = Debt()
+            space.debt = PendingPages()
         elif not done and not hindrance:  # memory is short
             await asyncio.sleep(0.001)
         for part in parts:

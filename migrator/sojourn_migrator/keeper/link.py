@@ -14,7 +14,7 @@ from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.children import Children
 from sojourn_migrator.linux.namespaces import in_network
-from sojourn_migrator.messages.keeper_config import Charter
+from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.network import interface_names
 
 HELD_BYTES = 32 * MIB  # beyond that frames are dropped, and sent again by TCP
@@ -31,7 +31,7 @@ _ANNOUNCE_AGAIN_SECONDS = (0.05, 0.25, 1.0, 4.0)
 class Link:
     """Only the host's end of its veth pair goes down, so the pod keeps its address and routes."""
 
-    def __init__(self, charter: Charter, children: Children) -> None:
+    def __init__(self, charter: KeeperConfig, children: Children) -> None:
         self._name, self._network_fd, self._children = charter.link, charter.network_fd, children
         self._segment, self._address = charter.spec.segment, IPv4Interface(charter.spec.address).ip
         self._shuttered = False

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 from sojourn.model.reasons import Reason
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.messages.keeper import Lock
+from sojourn_migrator.messages.keeper import FileLock
 from sojourn_migrator.native import programs
 
 Stamps = list[tuple[int, int]]
@@ -16,7 +16,7 @@ _REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn
 
 
 class Locks:
-    def __init__(self, custody: Custody, locks: tuple[Lock, ...]) -> None:
+    def __init__(self, custody: KeptTask, locks: tuple[FileLock, ...]) -> None:
         self._custody, self._locks = custody, locks
         self._stamps: Stamps = []
 
@@ -47,7 +47,7 @@ class Locks:
             syscalls.become(self._custody.charter.spec.user)
             return [(status.st_size, status.st_ctime_ns) for status in map(syscalls.fresh_status, fds)]
 
-    async def _take_in_process(self, lock: Lock) -> bool:
+    async def _take_in_process(self, lock: FileLock) -> bool:
         """Every thread is stopped by tracing before the process leaves the frozen cgroup, and until it is back."""
         custody = self._custody
         try:
@@ -61,13 +61,13 @@ class Locks:
             return False
 
 
-def _range_of(lock: Lock) -> bytes:
+def _range_of(lock: FileLock) -> bytes:
     return syscalls.FLOCK.pack(
         fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0
     )
 
 
-def _take_for_file(lock: Lock) -> bool:
+def _take_for_file(lock: FileLock) -> bool:
     with syscalls.borrowed(lock.pid, lock.fd) as fd:
         try:
             if lock.kind == "FLOCK":

@@ -25,7 +25,7 @@ _HOLD, _FORGET, _COPY, _MOVE = range(4)
 _SILENCE_SECONDS, _PAUSE_SECONDS = 10.0, 0.05
 
 
-class Filler:
+class PageLoader:
     """Both have every descriptor: when the last closes, the task reads zeros where it would have waited."""
 
     def __init__(self, children: Children) -> None:

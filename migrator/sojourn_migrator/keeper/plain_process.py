@@ -16,19 +16,19 @@ from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import sockets
 from sojourn_migrator.keeper.dump import Dump
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree, syscalls
-from sojourn_migrator.linux.process_identity import Stray
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, MOVE_HOLD, STRAYS_FILE, Baggage
+from sojourn_migrator.linux.process_identity import ProcessIdentity
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, MOVE_HOLD, PLAIN_PROCESSES_FILE, RuntimeState
 
 _BY_ITSELF = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGCHLD, signal.SIGTRAP)  # its copy gets its own
 _SENT_BY_PEOPLE = sum(1 << number - 1 for number in range(1, 32) if number not in _BY_ITSELF)
 
 
-class Foundling:
+class PlainProcessHandle:
     """Made before the keeper leaves the host's mount namespace."""
 
-    def __init__(self, stray: Stray) -> None:
+    def __init__(self, stray: ProcessIdentity) -> None:
         self.pid = stray.pid
         self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         self._pinned = os.pidfd_open(stray.pid)
@@ -42,9 +42,9 @@ class Foundling:
 
 
 class StrayDump(Dump):
-    def __init__(self, custody: Custody, connection: object, foundling: Foundling) -> None:
+    def __init__(self, custody: KeptTask, connection: object, foundling: PlainProcessHandle) -> None:
         self._foundling = foundling
-        self._members: list[Stray] = []
+        self._members: list[ProcessIdentity] = []
         self._signals: list[int] = []
         super().__init__(custody, connection)
 
@@ -64,7 +64,7 @@ class StrayDump(Dump):
         self._members = [member for member in map(process_tree.find, pids) if member]
         if any(member.cgroup != self._custody.cgroup.parent.path for member in self._members):
             raise SojournError("One of its processes changed its cgroup during the move.")
-        Path(STRAYS_FILE).write_bytes(msgspec.json.encode(self._members))
+        Path(PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(self._members))
         self._signals = self._pending_signals()
         sockets.hang_up(pids)
         return False
@@ -90,7 +90,7 @@ class StrayDump(Dump):
         process_tree.release(self._custody.cgroup)
         self._custody.holds.names.discard(MOVE_HOLD)
 
-    def _baggage(self, has_connections: bool) -> Baggage:
+    def _baggage(self, has_connections: bool) -> RuntimeState:
         pids = process_tree.tree(self._foundling.pid)
         threads = {thread for pid in pids for thread in process_tree.threads(pid)}
         taken = threads | {int(leader) for pid in pids for leader in process_tree.stat_fields(pid)[2:4]}

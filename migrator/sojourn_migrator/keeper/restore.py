@@ -10,26 +10,26 @@ from sojourn.errors import SojournError, explain
 from sojourn.model.reasons import Reason
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator import failpoints
-from sojourn_migrator.criu.rpc import SHRINK_ABOVE_BYTES, Worker
+from sojourn_migrator.criu.rpc import SHRINK_ABOVE_BYTES, CriuProcess
 from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run_supplements
-from sojourn_migrator.keeper.kept_task import Custody
-from sojourn_migrator.keeper.lazy_pages import Fill
+from sojourn_migrator.keeper.kept_task import KeptTask
+from sojourn_migrator.keeper.lazy_pages import LazyPages
 from sojourn_migrator.keeper.locks import Locks
 from sojourn_migrator.linux import syscalls, tracing
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
-from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, Baggage
+from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, RuntimeState
 
 
 class Restore:
-    def __init__(self, custody: Custody) -> None:
+    def __init__(self, custody: KeptTask) -> None:
         self._custody = custody
-        self._baggage: Baggage | None = None
+        self._baggage: RuntimeState | None = None
         self._locks: Locks | None = None
         self._resuming: asyncio.Task[str | None] | None = None
         self._tidying: asyncio.Task[None] | None = None
         self._relocking, self._has_run = asyncio.Lock(), asyncio.Event()
-        self._fill = Fill(custody)
-        self._criu = Worker(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._fill = LazyPages(custody)
+        self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), self._spawn)
         self._prefaulting = prefault.soon()
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
@@ -45,7 +45,7 @@ class Restore:
         self._custody.cgroup.enter()
         syscalls.setns(self._custody.charter.network_fd, syscalls.CLONE_NEWNET)
 
-    def _spawn_under_shepherd(self, baggage: Baggage, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
+    def _spawn_under_shepherd(self, baggage: RuntimeState, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         charter = self._custody.charter
         self._tracer.close()
         self._tracer, theirs = tracing.pair()
@@ -53,7 +53,7 @@ class Restore:
             command = criu_launcher.Command(arguments, {rpc_fd}, theirs.fileno(), charter.spec, restores=True)
             return launch.for_adoption(charter, baggage, partial(criu_launcher.become, command), self._custody.children)
 
-    async def to_gate(self, baggage: Baggage, image_bytes: int) -> None:
+    async def to_gate(self, baggage: RuntimeState, image_bytes: int) -> None:
         """`post-restore` fails safe: refused there, or with CRIU dead, the copy never runs an instruction."""
         custody = self._custody
         self._prefaulting.cancel()
@@ -65,7 +65,7 @@ class Restore:
             self._criu.close()
             # With this image, the tree would get clocks apart from its shepherd's.
             Path(IMAGES, "timens-0.img").unlink(missing_ok=True)
-            self._criu = Worker(custody.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, baggage))
+            self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, baggage))
         options = self._criu.options()
         options.auto_dedup = image_bytes > SHRINK_ABOVE_BYTES
         options.lazy_pages = self._fill.begin()
@@ -89,7 +89,7 @@ class Restore:
             self._criu.keep_log()
             raise
         if terminal:
-            terminal.type(baggage.typed)
+            terminal.type(baggage.terminal_input)
         custody.tokens.extend(baggage.tokens)
         if baggage.locks:
             self._locks = Locks(custody, baggage.locks)

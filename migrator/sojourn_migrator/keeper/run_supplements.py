@@ -10,7 +10,7 @@ import msgspec
 from sojourn.errors import SojournError, explain
 from sojourn_migrator import supplements
 from sojourn_migrator.keeper.freezer import Holds
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.linux.tracing import Tracer
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, IMAGES
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
-def stopped(custody: Custody, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
+def stopped(custody: KeptTask, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
     charter = custody.charter
     # A shepherd that has adopted a plain process is also the parent of CRIU, whose PIDs are the lowest.
     tree = (pid for pid in process_tree.tree(root) if plain or pid >= FIRST_TASK_PID)

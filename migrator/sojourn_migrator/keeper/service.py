@@ -6,14 +6,14 @@ import os
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
 from sojourn.rpc import envelope, unix, versions
 from sojourn_migrator.keeper import launch, signals
 from sojourn_migrator.keeper.dump import Dump
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lease import Lease
-from sojourn_migrator.keeper.plain_process import Foundling, StrayDump
+from sojourn_migrator.keeper.plain_process import PlainProcessHandle, StrayDump
 from sojourn_migrator.keeper.restore import Restore
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.supplements import features
@@ -25,7 +25,7 @@ _AT_ONCE = 4096  # readers wait in numbers, and must never crowd out a move's re
 
 
 class Service:
-    def __init__(self, custody: Custody, foundling: Foundling | None) -> None:
+    def __init__(self, custody: KeptTask, foundling: PlainProcessHandle | None) -> None:
         self._custody, self._foundling = custody, foundling
         self._staged: keeper.Start | None = None
         self._dump: Dump | None = None
@@ -39,26 +39,26 @@ class Service:
         self._router = router = envelope.Router[object]()
         router.add(keeper.GetStatus, self._status)
         router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
-        router.add(keeper.Lease, self._extend)
-        router.add(keeper.Doubt, self._doubt)
+        router.add(keeper.SetLease, self._extend)
+        router.add(keeper.HoldAsStale, self._doubt)
         router.add(keeper.Start, self._start)
         router.add(keeper.Begin, self._begin)
-        router.add(keeper.Replay, self._replay)
-        router.add(keeper.Relock, self._relock)
-        router.add(keeper.Tell, self._tell)
+        router.add(keeper.ReplayFrames, self._replay)
+        router.add(keeper.RetakeLocks, self._relock)
+        router.add(keeper.DeliverSignals, self._tell)
         router.add(keeper.Attach, self._attach)
         router.add(keeper.Resize, self._resize)
-        router.add(keeper.Feed, self._feed)
+        router.add(keeper.WriteInput, self._feed)
         router.add(keeper.AwaitOutput, self._await_output)
         router.add(keeper.PrepareDump, self._prepare_dump)
-        router.add(keeper.Renew, self._renew)
+        router.add(keeper.KeepAlive, self._renew)
         router.add(keeper.Dump, self._run_dump)
         router.add(keeper.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
-        router.add(keeper.Watch, self._watch)
-        router.add(keeper.Slow, self._slow)
+        router.add(keeper.CreateUserfaultfds, self._watch)
+        router.add(keeper.Throttle, self._slow)
         router.add(keeper.AwaitStop, self._await_stop)
-        router.add(keeper.AwaitFill, self._await_fill)
-        router.add(keeper.Seal, self._seal)
+        router.add(keeper.AwaitLazyPages, self._await_fill)
+        router.add(keeper.Commit, self._seal)
         router.add(keeper.RollBack, self._roll_back)
         router.add(keeper.PrepareRestore, self._prepare_restore)
         router.add(keeper.Restore, self._run_restore)
@@ -69,21 +69,21 @@ class Service:
         if self._dump and self._dump.connection is writer:
             self._dump.abandon()
 
-    async def _status(self, _: object, __: keeper.GetStatus) -> keeper.Status:
+    async def _status(self, _: object, __: keeper.GetStatus) -> keeper.KeeperStatus:
         async with self._starting:  # a migrator that died during a start must learn how it went
             return self._as_it_is()
 
-    def _as_it_is(self) -> keeper.Status:
+    def _as_it_is(self) -> keeper.KeeperStatus:
         custody = self._custody
         holds = tuple(sorted(custody.holds.names & {*keeper.SHOWN_HOLDS, keeper.LEASE_HOLD}))
-        return keeper.Status(bool(custody.shepherd_pid), holds, custody.cpu_offset_seconds, custody.holds.reasons)
+        return keeper.KeeperStatus(bool(custody.shepherd_pid), holds, custody.cpu_offset_seconds, custody.holds.reasons)
 
-    async def _extend(self, _: object, ask: keeper.Lease) -> keeper.Status:
+    async def _extend(self, _: object, ask: keeper.SetLease) -> keeper.KeeperStatus:
         if self._lease:
             self._lease.extend(ask.until)
         return self._as_it_is()
 
-    async def _doubt(self, _: object, __: keeper.Doubt) -> keeper.Status:
+    async def _doubt(self, _: object, __: keeper.HoldAsStale) -> keeper.KeeperStatus:
         self._custody.holds.place(keeper.DOUBT_HOLD)
         return self._as_it_is()
 
@@ -107,27 +107,27 @@ class Service:
 
     async def _begin(self, _: object, ask: keeper.Begin) -> None:
         if self._staged and not await self._has_lease():
-            raise SojournError(_NO_LEASE, Kind.UNKNOWN)  # it still waits, and can be asked again
+            raise SojournError(_NO_LEASE, ErrorKind.UNKNOWN)  # it still waits, and can be asked again
         if start := self._staged:
             self._staged = None
             if ask.arguments:
                 start = replace(start, launch=replace(start.launch, arguments=ask.arguments, has_input=True))
             await self._start(None, start)
 
-    async def _replay(self, _: object, __: keeper.Replay) -> None:
+    async def _replay(self, _: object, __: keeper.ReplayFrames) -> None:
         self._custody.link.replay()
 
-    async def _relock(self, _: object, __: keeper.Relock) -> keeper.Status:
+    async def _relock(self, _: object, __: keeper.RetakeLocks) -> keeper.KeeperStatus:
         if self._restore:
             await self._restore.relock()
         return await self._status(None, keeper.GetStatus())
 
-    async def _tell(self, _: object, ask: keeper.Tell) -> keeper.Status | None:
+    async def _tell(self, _: object, ask: keeper.DeliverSignals) -> keeper.KeeperStatus | None:
         await self._settled()
         async with self._telling:
             if self._is_dumped():
                 return None
-            for notice in ask.notices:
+            for notice in ask.requests:
                 await signals.carry_out(self._custody, notice)
             return await self._status(None, keeper.GetStatus())
 
@@ -141,7 +141,7 @@ class Service:
                 await asyncio.sleep(0.05)
             terminal.resize(ask.window)
 
-    async def _feed(self, _: object, ask: keeper.Feed) -> int | None:
+    async def _feed(self, _: object, ask: keeper.WriteInput) -> int | None:
         streams = self._custody.streams
         async with self._feeding:
             if ask.data:
@@ -167,7 +167,7 @@ class Service:
             raise SojournError("The task does not have its locks back from its last move. `sojourn show` says why.")
         if self._dump and self._dump.sealed and not self._dump.over:
             raise SojournError("The task's last move is still in doubt.")
-        await self._await_fill(None, keeper.AwaitFill())
+        await self._await_fill(None, keeper.AwaitLazyPages())
         async with self._preparing:
             if self._dump:
                 await self._dump.roll_back()
@@ -175,10 +175,10 @@ class Service:
             custody, foundling = self._custody, self._foundling
             self._dump = StrayDump(custody, connection, foundling) if foundling else Dump(custody, connection)
 
-    async def _renew(self, _: object, __: keeper.Renew) -> None:
+    async def _renew(self, _: object, __: keeper.KeepAlive) -> None:
         self._current_dump().renew()
 
-    async def _run_dump(self, _: object, ask: keeper.Dump) -> keeper.Dumped:
+    async def _run_dump(self, _: object, ask: keeper.Dump) -> keeper.DumpResult:
         async with self._telling:  # so each notice is either in the images and among the tokens, or in neither
             self._current_dump().begun = True
         try:
@@ -187,29 +187,29 @@ class Service:
             self._current_dump().keep_log()
             self._current_dump().stopped.set()
             raise
-        holds = tuple(set(dumped.baggage.holds) - {keeper.LEASE_HOLD, keeper.DOUBT_HOLD})
-        return replace(dumped, baggage=replace(dumped.baggage, holds=holds))
+        holds = tuple(set(dumped.runtime.holds) - {keeper.LEASE_HOLD, keeper.DOUBT_HOLD})
+        return replace(dumped, runtime=replace(dumped.runtime, holds=holds))
 
-    async def _watch(self, _: object, ask: keeper.Watch) -> dict[int, int]:
+    async def _watch(self, _: object, ask: keeper.CreateUserfaultfds) -> dict[int, int]:
         async with self._telling:  # sending a signal freezes the task, and a frozen process makes no call
             return await self._current_dump().watch(ask.pids)
 
-    async def _slow(self, _: object, ask: keeper.Slow) -> None:
+    async def _slow(self, _: object, ask: keeper.Throttle) -> None:
         await self._current_dump().slow(ask.speed)
 
     async def _await_stop(self, _: object, __: keeper.AwaitStop) -> None:
         await self._current_dump().stopped.wait()
 
-    async def _await_fill(self, _: object, __: keeper.AwaitFill) -> None:
+    async def _await_fill(self, _: object, __: keeper.AwaitLazyPages) -> None:
         if self._restore:
             await self._restore.filled()
 
-    async def _seal(self, _: object, __: keeper.Seal) -> None:
+    async def _seal(self, _: object, __: keeper.Commit) -> None:
         self._current_dump().seal()
 
     async def _roll_back(self, _: object, ask: keeper.RollBack) -> None:
         async with self._preparing:
-            if self._dump and (self._dump.sealed or not ask.only_sealed):
+            if self._dump and (self._dump.sealed or not ask.only_committed):
                 await self._dump.roll_back()
 
     async def _prepare_restore(self, _: object, __: keeper.PrepareRestore) -> None:
@@ -219,7 +219,7 @@ class Service:
     async def _run_restore(self, _: object, ask: keeper.Restore) -> None:
         if self._restore is None:
             raise SojournError("No restore was prepared.")
-        await self._restore.to_gate(ask.baggage, ask.image_bytes)
+        await self._restore.to_gate(ask.runtime, ask.image_bytes)
 
     async def _resume(self, _: object, __: keeper.Resume) -> str | None:
         if self._lease:

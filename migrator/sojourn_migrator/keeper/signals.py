@@ -7,11 +7,11 @@ import signal
 import time
 from contextlib import suppress
 
-from sojourn.model.signals import Notice, Verb
-from sojourn.protocol.signals import LIFTS, LOCK_HOLD, PLACES, heed, kills_all
+from sojourn.model.signals import SignalAction, SignalRequest
+from sojourn.protocol.signals import HOLD_PLACED_BY, HOLDS_LIFTED_BY, LOCK_HOLD, accept, kills_all
 from sojourn.system.cgroups import counter
 from sojourn.system.procfs import read
-from sojourn_migrator.keeper.kept_task import Custody
+from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree
 
 _SIGNAL_HOLD = "signal"
@@ -20,29 +20,29 @@ _RANK_MARK = re.compile("\0(PMI_RANK|OMPI_COMM_WORLD_RANK|PVMEPID|SOJOURN_PVM_MA
 _FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel runs nothing either
 
 
-async def carry_out(custody: Custody, notice: Notice) -> None:
-    if not heed(custody, notice, time.time()):
+async def carry_out(custody: KeptTask, notice: SignalRequest) -> None:
+    if not accept(custody, notice, time.time()):
         return
-    if notice.verb in (Verb.SIGNAL, Verb.CANCEL):
+    if notice.action in (SignalAction.SIGNAL, SignalAction.CANCEL):
         await _signal(custody, notice)
         return
     holds = custody.holds
-    if notice.verb is Verb.RESUME:
+    if notice.action is SignalAction.RESUME:
         if custody.streams.terminal:
             custody.streams.terminal.continue_foreground()
         if holds.reasons:  # or its locks are still to be taken
             holds.reasons = ()
             holds.lift(LOCK_HOLD)
-    for hold in LIFTS.get(notice.verb, ()):
+    for hold in HOLDS_LIFTED_BY.get(notice.action, ()):
         holds.lift(hold)
-    if notice.verb in PLACES:
-        holds.place(PLACES[notice.verb])
-    if notice.verb is Verb.SUSPEND:
+    if notice.action in HOLD_PLACED_BY:
+        holds.place(HOLD_PLACED_BY[notice.action])
+    if notice.action is SignalAction.SUSPEND:
         await _frozen(custody)
 
 
-async def _signal(custody: Custody, notice: Notice) -> None:
-    holds, cancels = custody.holds, notice.verb is Verb.CANCEL
+async def _signal(custody: KeptTask, notice: SignalRequest) -> None:
+    holds, cancels = custody.holds, notice.action is SignalAction.CANCEL
     custody.stop_wrapping()
     if kills_all(notice):
         custody.cgroup.kill()
@@ -60,11 +60,11 @@ async def _signal(custody: Custody, notice: Notice) -> None:
             if process_tree.stat_fields(pid)[:1] == ["T"]:
                 _send(pid, signal.SIGCONT)
     finally:
-        for hold in (_SIGNAL_HOLD, *LIFTS.get(notice.verb, ())):
+        for hold in (_SIGNAL_HOLD, *HOLDS_LIFTED_BY.get(notice.action, ())):
             holds.lift(hold)
 
 
-def _firsts(custody: Custody, pids: list[int]) -> list[int]:
+def _firsts(custody: KeptTask, pids: list[int]) -> list[int]:
     """If the first process has ended, those that it left behind take its place."""
     orphans = [pid for pid in pids if process_tree.stat_fields(pid)[1:2] == [str(custody.shepherd_pid)]]
     return [custody.first_pid] if custody.first_pid in orphans else orphans
@@ -81,7 +81,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-async def _frozen(custody: Custody) -> None:
+async def _frozen(custody: KeptTask) -> None:
     deadline = asyncio.get_running_loop().time() + _FREEZING_SECONDS
     while not counter(custody.cgroup.read("cgroup.events"), "frozen") and asyncio.get_running_loop().time() < deadline:
         await asyncio.sleep(0.001)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from sojourn.background import happens
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.record import User
 from sojourn_migrator.keeper.terminal import RETRY_SECONDS, Terminal
-from sojourn_migrator.messages.keeper import Baggage
+from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.storage import spool
 
 _FULL_SPOOL_SECONDS = 0.1  # between tries
@@ -61,7 +61,7 @@ class Streams:
     def check_ticket(self, ticket: int) -> None:
         # A restore takes a task back to an earlier ticket, so only a later one displaces.
         if ticket < self.ticket:
-            raise SojournError("The job has been attached elsewhere.", Kind.REFUSED)
+            raise SojournError("The job has been attached elsewhere.", ErrorKind.REFUSED)
 
     def announce_suspend(self) -> None:
         self._suspend_typed = True
@@ -71,7 +71,7 @@ class Streams:
         stdin, stdout, stderr = (fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) for fd in self._pipes)
         return stdin, stdout, stderr
 
-    def unpack(self, baggage: Baggage) -> None:
+    def unpack(self, baggage: RuntimeState) -> None:
         for fd, size in zip(self._pipes, baggage.pipe_sizes, strict=True):
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
         os.write(self._input, baggage.unread_input)

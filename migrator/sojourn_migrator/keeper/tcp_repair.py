@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sojourn_migrator.criu import image
 from sojourn_migrator.criu.image_names import FILES_FORMAT, FILES_IMAGE
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.linux import syscalls
 
 
@@ -16,7 +16,7 @@ def any_in_repair(pids: list[int]) -> bool:
     return bool(list(_in_repair(pids)))
 
 
-def end_repair(pids: list[int], criu: Build, images: Path) -> None:
+def end_repair(pids: list[int], criu: CriuInstallation, images: Path) -> None:
     """Repair mode overwrites SO_REUSEADDR, so that option is taken from CRIU's image, if it had been written."""
     reusing = set[int]()
     with suppress(Exception):  # a killed CRIU may have left any part of the image

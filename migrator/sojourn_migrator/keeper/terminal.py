@@ -9,9 +9,9 @@ import termios
 from contextlib import suppress
 
 from sojourn.model.record import User
-from sojourn.model.tasks import Window
+from sojourn.model.tasks import TerminalSize
 from sojourn_migrator.linux import line_discipline, syscalls
-from sojourn_migrator.messages.keeper import Typed
+from sojourn_migrator.messages.keeper import TerminalInput
 
 PATH = "/dev/pts/0"  # the pod's first
 _SIZE = struct.Struct("HH4x")
@@ -32,7 +32,7 @@ class Terminal:
     def set_modes(self, modes: bytes) -> None:
         fcntl.ioctl(self.master, termios.TCSETS, modes.ljust(64, b"\0"))
 
-    def resize(self, window: Window) -> None:
+    def resize(self, window: TerminalSize) -> None:
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, _SIZE.pack(window.rows, window.columns))
 
     def foreground(self) -> int:
@@ -56,13 +56,13 @@ class Terminal:
                 os.killpg(group, signal.SIGCONT)
         self.stopped = False
 
-    def typed(self) -> Typed:
+    def typed(self) -> TerminalInput:
         """Only while the task is frozen: it is read out, and typed again."""
-        typed = Typed(*line_discipline.take_input(self._slave), self.backlog, self.stopped)
+        typed = TerminalInput(*line_discipline.take_input(self._slave), self.backlog, self.stopped)
         self.type(typed)
         return typed
 
-    def type(self, typed: Typed) -> None:
+    def type(self, typed: TerminalInput) -> None:
         self.stopped = typed.stopped
         self.backlog = line_discipline.put_input(self._slave, typed.lines, typed.rest) + typed.backlog
         self._catch_up()

@@ -3,7 +3,7 @@
 from sojourn.model.record import Record
 
 
-class Stray(Record, frozen=True):
+class ProcessIdentity(Record, frozen=True):
     """A plain process that is being adopted. Its keeper has no pod, and lasts for that one move."""
 
     pid: int

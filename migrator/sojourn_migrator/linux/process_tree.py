@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
-from sojourn_migrator.linux.process_identity import Stray
+from sojourn_migrator.linux.process_identity import ProcessIdentity
 
 PEN_PREFIX = "sojourn-adopting-"
 _STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
@@ -47,18 +47,18 @@ def cgroup_of(pid: int) -> str | None:
     return match[1] if match else None
 
 
-def find(pid: int) -> Stray | None:
+def find(pid: int) -> ProcessIdentity | None:
     fields, cgroup = stat_fields(pid), cgroup_of(pid)
     alive = fields and (fields[0] not in "ZX" or len(threads(pid)) > 1)
-    return Stray(pid, int(fields[19]), cgroup) if alive and cgroup is not None else None
+    return ProcessIdentity(pid, int(fields[19]), cgroup) if alive and cgroup is not None else None
 
 
-def is_alive(stray: Stray) -> bool:
+def is_alive(stray: ProcessIdentity) -> bool:
     found = find(stray.pid)
     return found is not None and found.start_ticks == stray.start_ticks
 
 
-def kill(stray: Stray) -> None:
+def kill(stray: ProcessIdentity) -> None:
     with suppress(ProcessLookupError):
         pinned = os.pidfd_open(stray.pid)
         try:
@@ -91,7 +91,7 @@ def tree(root: int) -> list[int]:
     return found
 
 
-def pen(stray: Stray, pod: str) -> Cgroup:
+def pen(stray: ProcessIdentity, pod: str) -> Cgroup:
     """Below its own, so that its limits still hold and its service manager does not take that one for empty."""
     return Cgroup(stray.cgroup) / f"{PEN_PREFIX}{pod}"
 

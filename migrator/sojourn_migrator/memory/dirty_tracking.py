@@ -37,7 +37,7 @@ class Tracker(ABC):
     def close(self) -> None: ...
 
 
-class Hashes(Tracker):
+class HashTracker(Tracker):
     def __init__(self, host_pid: int) -> None:
         super().__init__(host_pid)
         self._seed = secrets.randbits(64)
@@ -74,7 +74,7 @@ class Pinned(Exception):
     """A device or another process may be writing to its pages, which their protection does not show."""
 
 
-class Protection(Tracker):
+class WriteProtectTracker(Tracker):
     """A page is as it was sent only if it is watched, by this tracker, and has not been written since."""
 
     def __init__(self, host_pid: int, fd: int) -> None:

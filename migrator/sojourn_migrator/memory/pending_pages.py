@@ -17,13 +17,13 @@ class Part(NamedTuple):
     length: int
 
 
-class Debt:
+class PendingPages:
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self._ranges: dict[int, Ranges] = defaultdict(Ranges)  # by how far they are from their place in the store
         self._add(parts)
 
     @classmethod
-    def of(cls, held: Ranges) -> "Debt":
+    def of(cls, held: Ranges) -> "PendingPages":
         """Of a process that has just been restored."""
         debt = cls()
         debt._ranges.update({0: held.copy()} if held else {})
@@ -58,7 +58,7 @@ class Debt:
             if not ranges:
                 del self._ranges[shift]
 
-    def follow(self, events: Sequence[Message]) -> list[tuple[int, "Debt"]]:
+    def follow(self, events: Sequence[Message]) -> list[tuple[int, "PendingPages"]]:
         """Of calls that were all under way at once. Returns the descriptor and debt of each child.
 
         Their order tells nothing, since the kernel reports a call only after it has let the next one in. But none can
@@ -77,7 +77,7 @@ class Debt:
             if event.kind in (userfaultfd.REMOVE, userfaultfd.UNMAP):
                 self.remove(event.first, event.second)
         forks = [event.first & 0xFFFFFFFF for event in events if event.kind == userfaultfd.FORK]
-        children = [(fd, Debt(self.within(0, 1 << 64))) for fd in forks]
+        children = [(fd, PendingPages(self.within(0, 1 << 64))) for fd in forks]
         self._add(moved)
         return children
 

@@ -2,20 +2,22 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import MoveId, TaskId
 from sojourn.model.tasks import Checkpoint, TaskInfo
-from sojourn.rpc.envelope import Ask
+from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
 
 
-class Save(Ask[bool], frozen=True):
+class SaveCheckpoint(Call[bool], frozen=True):
     """Begins a task's checkpoint. The answer says whether it is frozen, or with `write` whether it is written.
 
-    Only once all of its job are frozen do the files that they share stand still. Then it waits for `Conclude`.
+    Only once all of its job are frozen do the files that they share stand still. Then it waits for `FinishCheckpoint`.
     """
+
+    wire_name = "Save"
 
     task: TaskId
     number: Annotated[int, Meta(ge=1)]
@@ -23,11 +25,15 @@ class Save(Ask[bool], frozen=True):
     again: bool = False
     write: bool = False
     unasked: bool = False  # by its user, who alone may decide that it can do without its locks
-    ahead: bool = False  # the answer says only whether it has been copied ahead, and is ready to be frozen
+    precopy_only: bool = field(
+        default=False, name="ahead"
+    )  # the answer says only whether it has been copied ahead, and is ready to be frozen
 
 
-class Conclude(Ask[Checkpoint | None], frozen=True):
+class FinishCheckpoint(Call[Checkpoint | None], frozen=True):
     """None means "ask again", unless the checkpoint is not to be kept."""
+
+    wire_name = "Conclude"
 
     task: TaskId
     token: int
@@ -35,8 +41,10 @@ class Conclude(Ask[Checkpoint | None], frozen=True):
     stop: bool = False
 
 
-class Revive(Ask[MoveInfo], frozen=True):
+class RestoreCheckpoint(Call[MoveInfo], frozen=True):
     """To a host that has a copy. Begins a restore, and returns at once."""
+
+    wire_name = "Revive"
 
     task: TaskInfo
     checkpoint: Checkpoint
@@ -47,21 +55,25 @@ class Revive(Ask[MoveInfo], frozen=True):
     displaced: bool = False
 
 
-class Supersede(Ask[None], frozen=True):
+class Supersede(Call[None], frozen=True):
     """The task has been restored under this epoch, so an older record of it can go."""
 
     task: TaskId
     epoch: int
 
 
-class Unplug(Ask[None], frozen=True):
+class RemoveLink(Call[None], frozen=True):
     """What is left of an ended task's sockets must not reach peers that go back to an earlier time."""
+
+    wire_name = "Unplug"
 
     task: TaskId
 
 
-class Deposit(Ask[None], frozen=True):
+class StoreReplica(Call[None], frozen=True):
     """A copy is about to come by the page stream."""
+
+    wire_name = "Deposit"
 
     transfer: MoveId
     task: TaskId
@@ -70,6 +82,7 @@ class Deposit(Ask[None], frozen=True):
     stream_version: int = FIRST
 
 
-class Discard(Ask[None], frozen=True):
+class DiscardReplica(Call[None], frozen=True):
+    wire_name = "Discard"
     task: TaskId
     checkpoint: Checkpoint

@@ -11,7 +11,7 @@ class Access(StrEnum):
     WORK = "work"  # the working folder
 
 
-class Use(Record, frozen=True):
+class OpenFile(Record, frozen=True):
     """A path outside the pod that the task depends on."""
 
     path: bytes
@@ -19,7 +19,7 @@ class Use(Record, frozen=True):
     also_reads: bool = False
 
 
-class Look(Record, frozen=True):
+class FileInfo(Record, frozen=True):
     error: str | None = None
     mode: int = 0
     device: int = 0
@@ -30,11 +30,11 @@ class Look(Record, frozen=True):
     modified_ns: int = 0
     writable: bool = False  # of a working folder
 
-    def is_still(self, earlier: "Look") -> bool:
+    def is_unchanged_since(self, earlier: "FileInfo") -> bool:
         return (self.device, self.inode, self.changed_ns) == (earlier.device, earlier.inode, earlier.changed_ns)
 
 
-class Sign(Record, frozen=True):
+class SharingProbe(Record, frozen=True):
     """Something for another host to look for: an empty file, or a lock on one byte of a folder."""
 
     path: bytes

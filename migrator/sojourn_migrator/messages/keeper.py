@@ -1,17 +1,19 @@
 """What a migrator asks of a keeper. A keeper may be older than its migrator: only ever add to this."""
 
+from msgspec import field
+
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
-from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, Notice
-from sojourn.model.tasks import Launch, Window
+from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, SignalRequest
+from sojourn.model.tasks import Launch, TerminalSize
 from sojourn.protocol import signals
-from sojourn.rpc.envelope import Ask
+from sojourn.rpc.envelope import Call
 
 # In the pod's folder on the host.
 SOCKET = "keeper.sock"
 EXIT_FILE = "exit"
-STRAYS_FILE = "strays"  # the plain processes that were dumped
+PLAIN_PROCESSES_FILE = "strays"  # the plain processes that were dumped
 LOG_FILE = "keeper.log"
 # Below /proc/KEEPER/cwd: a tmpfs that only the pod's mount namespace has, so it goes when the pod does.
 SCRATCH = "scratch"
@@ -36,7 +38,7 @@ LEASE_SECONDS = 10.0
 CRIU_SECONDS = 600.0
 
 
-class Lock(Record, frozen=True):
+class FileLock(Record, frozen=True):
     """On a file that other hosts can lock too."""
 
     pid: int
@@ -49,7 +51,7 @@ class Lock(Record, frozen=True):
     holder: str
 
 
-class Typed(Record, frozen=True):
+class TerminalInput(Record, frozen=True):
     """What waits in a terminal for the task to read it."""
 
     lines: tuple[bytes, ...] = ()
@@ -58,7 +60,7 @@ class Typed(Record, frozen=True):
     stopped: bool = False  # its foreground was stopped by ^Z
 
 
-class Baggage(Record, frozen=True):
+class RuntimeState(Record, frozen=True):
     """What travels with a task beside its images and files."""
 
     shepherd_pid: int
@@ -72,18 +74,18 @@ class Baggage(Record, frozen=True):
     has_connections: bool
     first_pid: int  # of the command itself
     holds: tuple[str, ...] = ()
-    locks: tuple[Lock, ...] = ()  # to be taken again, once the source's copy has gone
+    locks: tuple[FileLock, ...] = ()  # to be taken again, once the source's copy has gone
     clocks_ns: tuple[int, int] | None = None  # monotonic and boot time, of a tree that has no shepherd yet
     tokens: tuple[int, ...] = ()  # of the last notices that it has had
     ticket: int = 0
     seen_cursor: int = 0
     output_cursor: int = 0
-    typed: Typed = Typed()
+    terminal_input: TerminalInput = field(default=TerminalInput(), name="typed")
     terminal_name: str = ""
     supplements: tuple[str, ...] = ()  # the names of those that have an image among CRIU's
 
 
-class Ending(Record, frozen=True):
+class ExitRecord(Record, frozen=True):
     """The content of the exit file."""
 
     exit_code: int
@@ -94,30 +96,33 @@ class Ending(Record, frozen=True):
     lost: bool = False  # the status is not the task's own
 
 
-class Status(Record, frozen=True):
+class KeeperStatus(Record, frozen=True):
     started: bool
     holds: tuple[str, ...]
     cpu_offset_seconds: float  # add the cgroup's own count, for the task's whole life
     reasons: tuple[Reason, ...] = ()  # for its holds
 
 
-class GetStatus(Ask[Status], frozen=True):
+class GetStatus(Call[KeeperStatus], frozen=True):
     pass
 
 
-class GetFeatures(Ask[frozenset[str]], frozen=True):
+class GetFeatures(Call[frozenset[str]], frozen=True):
     """Since version 2 of the protocol. `sojourn_migrator.supplements.features` has the names."""
 
 
-class Lease(Ask[Status], frozen=True):
+class SetLease(Call[KeeperStatus], frozen=True):
+    wire_name = "Lease"
     until: float  # by the host's CLOCK_BOOTTIME
 
 
-class Doubt(Ask[Status], frozen=True):
+class HoldAsStale(Call[KeeperStatus], frozen=True):
     """The copy may be stale, so that it must not go on by itself after its move."""
 
+    wire_name = "Doubt"
 
-class Start(Ask[None], frozen=True):
+
+class Start(Call[None], frozen=True):
     launch: Launch
     probe: bytes | None = None
     at_home: bool = True
@@ -125,44 +130,51 @@ class Start(Ask[None], frozen=True):
     wrapper: str = ""
 
 
-class Begin(Ask[None], frozen=True):
+class Begin(Call[None], frozen=True):
     arguments: tuple[bytes, ...] = ()  # of a berth, whose command is not known until now
 
 
-class Replay(Ask[None], frozen=True):
+class ReplayFrames(Call[None], frozen=True):
     """The task runs elsewhere, so what came for it during the freeze can follow it."""
 
+    wire_name = "Replay"
 
-class Relock(Ask[Status], frozen=True):
+
+class RetakeLocks(Call[KeeperStatus], frozen=True):
     """The source's copy has gone, and its locks with it."""
 
+    wire_name = "Relock"
 
-class Tell(Ask[Status | None], frozen=True):
+
+class DeliverSignals(Call[KeeperStatus | None], frozen=True):
     """None means that a dump has begun, and that the task has had none of them.
 
     A keeper of version 1 answers None from `PrepareDump` on, and so also while the task is copied ahead.
     """
 
-    notices: tuple[Notice, ...]
+    wire_name = "Tell"
+
+    requests: tuple[SignalRequest, ...] = field(name="notices")
 
 
-class Attach(Ask[Attachment], frozen=True):
+class Attach(Call[Attachment], frozen=True):
     pass
 
 
-class Resize(Ask[None], frozen=True):
-    window: Window
+class Resize(Call[None], frozen=True):
+    window: TerminalSize
     redraw: bool
 
 
-class Feed(Ask[int | None], frozen=True):
+class WriteInput(Call[int | None], frozen=True):
+    wire_name = "Feed"
     offset: int
     data: bytes
     wait_seconds: float
     ticket: int = 0
 
 
-class AwaitOutput(Ask[bool], frozen=True):
+class AwaitOutput(Call[bool], frozen=True):
     """The reply says, once, that ^Z was typed."""
 
     cursor: int
@@ -170,69 +182,77 @@ class AwaitOutput(Ask[bool], frozen=True):
     ticket: int | None = None
 
 
-class PrepareDump(Ask[None], frozen=True):
-    """From here the move lasts only while this connection does, and `Renew` keeps coming, until it is sealed."""
+class PrepareDump(Call[None], frozen=True):
+    """From here the move lasts only while this connection does, and `KeepAlive` keeps coming, until it is sealed."""
 
 
-class Renew(Ask[None], frozen=True):
-    pass
+class KeepAlive(Call[None], frozen=True):
+    wire_name = "Renew"
 
 
-class Dumped(Record, frozen=True):
-    baggage: Baggage
+class DumpResult(Record, frozen=True):
+    runtime: RuntimeState = field(name="baggage")
     frozen_at: float  # by the host's monotonic clock
 
 
-class Dump(Ask[Dumped], frozen=True):
+class Dump(Call[DumpResult], frozen=True):
     """Leaves the task frozen, with its link down and the move's hold on it."""
 
     quiet_seconds: float = 0.0  # for which it first runs on with its link down, so that no new caller comes
-    hides: bool = False  # the memory of large processes from CRIU
-    followed: tuple[int, ...] = ()  # and of these, whatever their size
+    lazy_pages: bool = field(default=False, name="hides")  # the memory of large processes from CRIU
+    tracked_pids: tuple[int, ...] = field(default=(), name="followed")  # and of these, whatever their size
 
 
-class GetObstacles(Ask[tuple[Reason, ...]], frozen=True):
+class GetObstacles(Call[tuple[Reason, ...]], frozen=True):
     """Why the last `Dump` was answered with an error of the kind REFUSED."""
 
 
-class AwaitStop(Ask[None], frozen=True):
+class AwaitStop(Call[None], frozen=True):
     """Until the dump has stopped the task, and has written down what it hides."""
 
 
-class AwaitFill(Ask[None], frozen=True):
+class AwaitLazyPages(Call[None], frozen=True):
     """Until the task has all its memory, after its last move."""
 
+    wire_name = "AwaitFill"
 
-class Watch(Ask[dict[int, int]], frozen=True):
+
+class CreateUserfaultfds(Call[dict[int, int]], frozen=True):
     """Has each process make a userfaultfd, if it safely can. The keeper has them until it is asked again."""
+
+    wire_name = "Watch"
 
     pids: tuple[int, ...] = ()
 
 
-class Slow(Ask[None], frozen=True):
+class Throttle(Call[None], frozen=True):
     """Until the dump, or the move's end. A speed of 0 lasts only a moment."""
+
+    wire_name = "Slow"
 
     speed: float
 
 
-class Seal(Ask[None], frozen=True):
+class Commit(Call[None], frozen=True):
     """From here only `RollBack` resumes the task. Fails if it has resumed already."""
 
-
-class RollBack(Ask[None], frozen=True):
-    only_sealed: bool = False
+    wire_name = "Seal"
 
 
-class PrepareRestore(Ask[None], frozen=True):
+class RollBack(Call[None], frozen=True):
+    only_committed: bool = field(default=False, name="only_sealed")
+
+
+class PrepareRestore(Call[None], frozen=True):
     pass
 
 
-class Restore(Ask[None], frozen=True):
+class Restore(Call[None], frozen=True):
     """As far as the gate, where no instruction of the task has run."""
 
-    baggage: Baggage
+    runtime: RuntimeState = field(name="baggage")
     image_bytes: int
 
 
-class Resume(Ask[str | None], frozen=True):
+class Resume(Call[str | None], frozen=True):
     """Opens the gate. The reply is None if the task has run or may have, or else why it never will."""

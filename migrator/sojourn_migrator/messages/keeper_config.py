@@ -2,11 +2,11 @@
 
 from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
-from sojourn_migrator.criu.installation import Build
-from sojourn_migrator.linux.process_identity import Stray
+from sojourn_migrator.criu.installation import CriuInstallation
+from sojourn_migrator.linux.process_identity import ProcessIdentity
 
 
-class Charter(Record, frozen=True):
+class KeeperConfig(Record, frozen=True):
     """What a keeper is started with."""
 
     spec: TaskSpec
@@ -15,8 +15,8 @@ class Charter(Record, frozen=True):
     keeper_cgroup: str
     network_fd: int
     link: str
-    criu: Build
+    criu: CriuInstallation
     output_limit_bytes: int
     names_file: str
-    stray: Stray | None = None
+    plain_process: ProcessIdentity | None = None
     barred_devices: tuple[str, ...] = ()  # GPUs that are not the task's

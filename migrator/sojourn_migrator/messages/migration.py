@@ -1,19 +1,21 @@
 """What the source of a move and its destination say to each other. Only ever add to it."""
 
-from sojourn.model.hosts import Names
+from msgspec import field
+
+from sojourn.model.hosts import SegmentNames
 from sojourn.model.reasons import Reason
 from sojourn.model.record import MoveId, Record
-from sojourn.model.tasks import Checkpoint, Rewind, TaskSpec
+from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec
 from sojourn.protocol import Verdict
-from sojourn.rpc.envelope import Ask
+from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
-from sojourn_migrator.messages.files import Look, Sharing, Sign, Use
-from sojourn_migrator.messages.keeper import Baggage
+from sojourn_migrator.messages.files import FileInfo, OpenFile, Sharing, SharingProbe
+from sojourn_migrator.messages.keeper import RuntimeState
 
 Reasons = tuple[Reason, ...]
 
 
-class Traits(Record, frozen=True):
+class HostProperties(Record, frozen=True):
     """What of a host a task has come to rely on."""
 
     machine: str
@@ -23,58 +25,63 @@ class Traits(Record, frozen=True):
     processor: bytes = b""  # as CRIU describes it
 
 
-class Abilities(Record, frozen=True):
+class Capabilities(Record, frozen=True):
     """What a host's Sojourn can do. The defaults describe the first release."""
 
     features: frozenset[str] = frozenset()
     stream_version: int = FIRST  # the newest of the page stream
 
 
-class Greet(Ask[Abilities], frozen=True):
+class GetCapabilities(Call[Capabilities], frozen=True):
     """Comes before an offer, since an older destination ignores the fields that it does not know."""
 
+    wire_name = "Greet"
 
-class Offer(Ask[Reasons], frozen=True):
+
+class Offer(Call[Reasons], frozen=True):
     """Step 1. With no reasons against it, the destination has reserved room and built the pod."""
 
     move: MoveId
     spec: TaskSpec
     epoch: int
     moves: int
-    traits: Traits
+    source_host: HostProperties = field(name="traits")
     memory_bytes: int
     disk_bytes: int
     stream_key: bytes
     check_only: bool = False
     checkpoints: tuple[Checkpoint, ...] = ()
     restores: bool = False
-    rewind: Rewind = Rewind()
-    names: Names | None = None
-    hides: bool = False  # most of its memory goes to the store, and not into CRIU's images
+    rewind: StreamPosition = StreamPosition()
+    names: SegmentNames | None = None
+    lazy_pages: bool = field(
+        default=False, name="hides"
+    )  # most of its memory goes to the store, and not into CRIU's images
     stream_version: int = FIRST
 
 
-class Need(Record, frozen=True):
-    use: Use
-    look: Look  # on the source
+class RequiredFile(Record, frozen=True):
+    file: OpenFile = field(name="use")
+    info: FileInfo = field(name="look")  # on the source
     sharing: Sharing = Sharing.UNTESTED  # of the working folder, or of a written file's folder
     holder: str = "It"
     locked: bool = False  # so a copy will not do
 
 
-class Seek(Ask[tuple[bool, ...]], frozen=True):
+class FindProbes(Call[tuple[bool, ...]], frozen=True):
+    wire_name = "Seek"
     move: MoveId
-    signs: tuple[Sign, ...]
+    probes: tuple[SharingProbe, ...] = field(name="signs")
 
 
-class Comparison(Record, frozen=True):
+class FileComparison(Record, frozen=True):
     reasons: Reasons
     undecided: frozenset[bytes]  # ask again, with their digests
     wanted: frozenset[bytes] = frozenset()  # missing or different, so they must come with the task
     notes: Reasons = ()
 
 
-class Since(Record, frozen=True):
+class SinceCheckpoint(Record, frozen=True):
     """The looks are those of a checkpoint, and no source is there to ask."""
 
     host: str
@@ -84,48 +91,55 @@ class Since(Record, frozen=True):
     stood_still: bool = False  # the task has not run since
 
 
-class Compare(Ask[Comparison], frozen=True):
+class CompareFiles(Call[FileComparison], frozen=True):
+    wire_name = "Compare"
     move: MoveId
-    needs: tuple[Need, ...]
+    files: tuple[RequiredFile, ...] = field(name="needs")
     frozen: bool
     kernel_features: frozenset[str] = frozenset()
-    since: Since | None = None
+    since: SinceCheckpoint | None = None
 
 
-class Outline(Record, frozen=True):
+class ExpectedProcessState(Record, frozen=True):
     """What of the frozen task its restored copy is held to, beside its files."""
 
-    kernel_uses: frozenset[Use]
+    kernel_files: frozenset[OpenFile] = field(name="kernel_uses")
     parents: dict[int, int]
 
 
-class Restore(Ask[Reasons], frozen=True):
+class RestoreCopy(Call[Reasons], frozen=True):
     """Step 4. No reasons means *ready*."""
 
+    wire_name = "Restore"
+
     move: MoveId
-    baggage: Baggage
-    outline: Outline
+    runtime: RuntimeState = field(name="baggage")
+    expected: ExpectedProcessState = field(name="outline")
 
 
-class Answer(Record, frozen=True):
+class GoReply(Record, frozen=True):
     verdict: Verdict
     reasons: Reasons = ()
     running_seconds: float | None = None  # how long ago the task resumed
 
 
-class Go(Ask[Answer], frozen=True):
+class Go(Call[GoReply], frozen=True):
     move: MoveId
     epoch: int
 
 
-class Close(Ask[None], frozen=True):
+class CloseMove(Call[None], frozen=True):
     """The source is finished with the move."""
+
+    wire_name = "Close"
 
     move: MoveId
 
 
-class Inquire(Ask[bool], frozen=True):
+class IsMoveActive(Call[bool], frozen=True):
     """Either side asks the other whether the move is still on."""
+
+    wire_name = "Inquire"
 
     move: MoveId
     of_source: bool = False  # a restore can have both ends on one host

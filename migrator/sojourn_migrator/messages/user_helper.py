@@ -2,21 +2,21 @@
 
 from sojourn.model.record import Record, User
 from sojourn.rpc import envelope
-from sojourn_migrator.messages.files import Look, Sign, Use
+from sojourn_migrator.messages.files import FileInfo, OpenFile, SharingProbe
 
 
-class Become(envelope.Ask[int], frozen=True):
+class BecomeUser(envelope.Call[int], frozen=True):
     """Answered with the deputy's PID."""
 
     user: User
 
 
-class Objection(Record, frozen=True):
+class AccessDenial(Record, frozen=True):
     cause: str
     certain: bool = True  # or the check itself has failed
 
 
-class Vet(envelope.Ask[Objection | None], frozen=True):
+class CheckAccess(envelope.Call[AccessDenial | None], frozen=True):
     """Of a deputy that stays root. If it has no answer in time, it ends."""
 
     user: User
@@ -24,43 +24,43 @@ class Vet(envelope.Ask[Objection | None], frozen=True):
     seconds: float
 
 
-class Describe(envelope.Ask[tuple[Look, ...]], frozen=True):
-    uses: tuple[Use, ...]
+class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
+    uses: tuple[OpenFile, ...]
     digests: frozenset[bytes] = frozenset()
     flush: bool = False  # so that another client of the share sees all that was written
 
 
-class Open(envelope.Ask[int | None], frozen=True):
-    """For the migrator to borrow, until the next `Open`. None if it is no longer as it looked."""
+class OpenForReading(envelope.Call[int | None], frozen=True):
+    """For the migrator to borrow, until the next `OpenForReading`. None if it is no longer as it looked."""
 
     path: bytes
-    look: Look
+    look: FileInfo
 
 
-class Begins(envelope.Ask[bool], frozen=True):
+class CheckPrefix(envelope.Call[bool], frozen=True):
     """Whether a file still begins with all that it held when it looked so. With `cut`, the rest then goes."""
 
     path: bytes
-    look: Look
+    look: FileInfo
     cut: bool = False
 
 
-class Newer(envelope.Ask[tuple[bytes, ...]], frozen=True):
+class FindNewerFiles(envelope.Call[tuple[bytes, ...]], frozen=True):
     """Some of the user's files, and folders, at or below these folders that have changed since a time."""
 
     folders: tuple[bytes, ...]
     since: float
 
 
-class Plant(envelope.Ask[tuple[int | None, ...]], frozen=True):
-    """Signs last until `Uproot` or the deputy's end. The reply has each one's device, or None if it cannot be made."""
+class CreateProbes(envelope.Call[tuple[int | None, ...]], frozen=True):
+    """Probes last until `RemoveProbes` or the helper's end. The reply has each one's device, or None on failure."""
 
-    signs: tuple[Sign, ...]
+    signs: tuple[SharingProbe, ...]
 
 
-class Uproot(envelope.Ask[None], frozen=True):
+class RemoveProbes(envelope.Call[None], frozen=True):
     pass
 
 
-class Seek(envelope.Ask[tuple[bool, ...]], frozen=True):
-    signs: tuple[Sign, ...]
+class LookForProbes(envelope.Call[tuple[bool, ...]], frozen=True):
+    signs: tuple[SharingProbe, ...]

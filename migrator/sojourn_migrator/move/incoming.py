@@ -7,26 +7,26 @@ import time
 from dataclasses import dataclass, field
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict, destination
 from sojourn.protocol.destination import Do, Phase
-from sojourn.rpc.zmq_transport import Origin, Wire
+from sojourn.rpc.zmq_transport import Origin, Transport
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
 from sojourn_migrator.inspection import open_files
-from sojourn_migrator.inspection.user_helper import Deputy
+from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.refusal import bounded
 from sojourn_migrator.storage.journal import Entry, Journal
-from sojourn_migrator.stream.checksum_sink import Intake
+from sojourn_migrator.stream.checksum_sink import ChecksumSink
 from sojourn_migrator.stream.tcp_connection import Receiver
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.supplements import features
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ PATIENCE_SECONDS = 20.0  # with a silent source, while nothing has been promised
 _INQUIRY_SECONDS = 2.0
 
 
-class ArrivalRecord(Record, frozen=True):
+class IncomingMoveRecord(Record, frozen=True):
     move: str
     source: str
     pod: str | None  # none for a check
@@ -43,17 +43,17 @@ class ArrivalRecord(Record, frozen=True):
 
 
 @dataclass
-class Arrivals:
-    tasks: Tasks
-    wire: Wire
-    journal: Journal[ArrivalRecord]
-    under_way: dict[str, "Arrival"] = field(default_factory=dict)
+class IncomingMoves:
+    tasks: TaskManager
+    wire: Transport
+    journal: Journal[IncomingMoveRecord]
+    under_way: dict[str, "IncomingMove"] = field(default_factory=dict)
 
     def recover(self, by_pod: dict[str, Task]) -> set[str]:
         """Returns the pods whose fate is a move's to decide."""
         records = self.journal.recover()
         for entry, record in records:
-            arrival = Arrival(self, entry, record, by_pod.get(record.pod or ""))
+            arrival = IncomingMove(self, entry, record, by_pod.get(record.pod or ""))
             spawn(arrival.feed(destination.Restarted()))
             spawn(arrival.watch_source())
         return {record.pod for _, record in records if record.pod}
@@ -80,47 +80,49 @@ class Arrivals:
         if len(offers) >= MAX_ARRIVALS:
             return (Reason("busy", f"{MAX_ARRIVALS} tasks are arriving at {self.tasks.host} already. Try again soon."),)
         if not reasons or ask.check_only:
-            record = ArrivalRecord(ask.move, origin.member.host, None, destination.begin(ask.epoch)[0])
-            reasons += await Arrival(self, self.journal.entry(ask.move), record, None).prepare(ask)
+            record = IncomingMoveRecord(ask.move, origin.member.host, None, destination.begin(ask.epoch)[0])
+            reasons += await IncomingMove(self, self.journal.entry(ask.move), record, None).prepare(ask)
         return bounded(reasons)
 
-    async def compare(self, origin: Origin, ask: migration.Compare) -> migration.Comparison:
+    async def compare(self, origin: Origin, ask: migration.CompareFiles) -> migration.FileComparison:
         return await self._receiving(origin, ask.move).files.compare(ask)
 
-    async def seek(self, origin: Origin, ask: migration.Seek) -> tuple[bool, ...]:
+    async def seek(self, origin: Origin, ask: migration.FindProbes) -> tuple[bool, ...]:
         return await self._receiving(origin, ask.move).files.seek(ask)
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
         return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
 
-    async def restore(self, origin: Origin, ask: migration.Restore) -> migration.Reasons:
+    async def restore(self, origin: Origin, ask: migration.RestoreCopy) -> migration.Reasons:
         return await self._receiving(origin, ask.move).restore(ask)
 
-    async def go(self, origin: Origin, ask: migration.Go) -> migration.Answer:
+    async def go(self, origin: Origin, ask: migration.Go) -> migration.GoReply:
         arrival = self.under_way.get(ask.move)
         if arrival is None or arrival.source != origin.member.host:
             # Never "it never ran": only a wiped journal forgets a move that its source is not finished with.
             reason = Reason("in-doubt", f"{self.tasks.host} has no record of the move.")
-            return migration.Answer(Verdict.UNDECIDED, (reason,))
+            return migration.GoReply(Verdict.UNDECIDED, (reason,))
         return await arrival.go(ask.epoch)
 
-    async def close(self, origin: Origin, ask: migration.Close) -> None:
+    async def close(self, origin: Origin, ask: migration.CloseMove) -> None:
         if (arrival := self.under_way.get(ask.move)) and arrival.source == origin.member.host:
             await arrival.feed(destination.SourceFinished())
 
-    def _receiving(self, origin: Origin, move: str) -> "Arrival":
+    def _receiving(self, origin: Origin, move: str) -> "IncomingMove":
         if not self.is_on(origin, move) or self.under_way[move].state.phase is not Phase.RECEIVING:
-            raise SojournError(f"The migrator on {self.tasks.host} gave the move up.", Kind.UNANSWERED)
+            raise SojournError(f"The migrator on {self.tasks.host} gave the move up.", ErrorKind.UNANSWERED)
         return self.under_way[move]
 
 
-class Arrival:
-    def __init__(self, all_: Arrivals, entry: Entry[ArrivalRecord], record: ArrivalRecord, task: Task | None) -> None:
+class IncomingMove:
+    def __init__(
+        self, all_: IncomingMoves, entry: Entry[IncomingMoveRecord], record: IncomingMoveRecord, task: Task | None
+    ) -> None:
         self._all, self._entry, self._task, self._move = all_, entry, task, record.move
         self.source, self.state = record.source, record.state
         self.offer: migration.Offer | None = None
         self._turn = asyncio.Lock()  # one step at a time, with its instructions
-        self._deputy: Deputy | None = None
+        self._deputy: UserHelper | None = None
         self._receiver: Receiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
@@ -128,7 +130,7 @@ class Arrival:
 
     async def prepare(self, offer: migration.Offer) -> migration.Reasons:
         tasks, self.offer = self._all.tasks, offer
-        self._deputy = Deputy(offer.spec.user, tasks.host)
+        self._deputy = UserHelper(offer.spec.user, tasks.host)
         self.files = DestinationFiles(self._deputy, tasks.host, offer.spec.user.name)
         spawn(self.watch_source())
         if refusal := await tasks.admission(offer.spec.user):  # before anything is done as the user
@@ -157,9 +159,9 @@ class Arrival:
                     await failpoints.reach("built")
                     most_bytes = max(offer.memory_bytes, host_checks.spare_memory_bytes(tasks.yard))
                     self._unpacker = Unpacker(self._task.pod.inside, tasks.yard.criu, most_bytes)
-                    if not offer.hides:
+                    if not offer.lazy_pages:
                         await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
-                self._receiver = Receiver(offer.stream_key, None if offer.check_only else Intake(self._unpacker))
+                self._receiver = Receiver(offer.stream_key, None if offer.check_only else ChecksumSink(self._unpacker))
         except (SojournError, OSError) as error:
             await self.feed(destination.SourceFinished())  # it cannot get past an offer that failed
             raise SojournError(f"{tasks.host} could not prepare for the task: {explain(error)}.") from None
@@ -171,7 +173,7 @@ class Arrival:
         self._receiving = spawn(asyncio.to_thread(self._receiver.run))
         return True
 
-    async def restore(self, ask: migration.Restore) -> migration.Reasons:
+    async def restore(self, ask: migration.RestoreCopy) -> migration.Reasons:
         await self.feed(destination.RestoreAsked())
         try:
             reasons = await self._restore(ask)
@@ -180,15 +182,15 @@ class Arrival:
         await self.feed(destination.Failed(reasons) if reasons else destination.Restored())
         return () if self.state.phase is Phase.READY else self.state.reasons or (self._failure("It was discarded"),)
 
-    async def _restore(self, ask: migration.Restore) -> migration.Reasons:
+    async def _restore(self, ask: migration.RestoreCopy) -> migration.Reasons:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
         pod, ledger, image_bytes = self._task.pod, self._unpacker.pages.ledger, self._unpacker.image_bytes
-        needs = features.of_images(ask.baggage.supplements)
+        needs = features.of_images(ask.runtime.supplements)
         if unmet := features.against_host(needs, await pod.features(), self._all.tasks.host):
             return tuple(unmet)
         await asyncio.to_thread(ledger.check)
-        await pod.call(keeper.Restore(ask.baggage, image_bytes), keeper.CRIU_SECONDS)
+        await pod.call(keeper.Restore(ask.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
             if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
@@ -196,16 +198,18 @@ class Arrival:
 
         looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec)
         _, restored = await asyncio.gather(check_images(), looking)
-        for pid, _ in sorted(ask.outline.parents.items() - restored.parents.items())[:1]:
+        for pid, _ in sorted(ask.expected.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
             return (Reason("family", f"{problem} The task can move once that process has ended."),)
-        return await self.files.verify(restored, ask.outline.kernel_uses, bytes(pod.folder / keeper.IMAGES / LOG_FILE))
+        return await self.files.verify(
+            restored, ask.expected.kernel_files, bytes(pod.folder / keeper.IMAGES / LOG_FILE)
+        )
 
-    async def go(self, epoch: int) -> migration.Answer:
+    async def go(self, epoch: int) -> migration.GoReply:
         await self.feed(destination.Go(epoch))
         async with self._turn:  # a verdict is given only once it is on disk
             running = None if self._resumed_at is None else time.monotonic() - self._resumed_at
-            return migration.Answer(self.state.verdict, self.state.reasons, running)
+            return migration.GoReply(self.state.verdict, self.state.reasons, running)
 
     async def feed(self, event: destination.Event | None) -> None:
         async with self._turn:
@@ -233,7 +237,7 @@ class Arrival:
                 return
             try:
                 if not await wire.ask_migrator(
-                    self.source, migration.Inquire(self._move, of_source=True), _INQUIRY_SECONDS
+                    self.source, migration.IsMoveActive(self._move, of_source=True), _INQUIRY_SECONDS
                 ):
                     await self.feed(destination.SourceFinished())
                 heard_at = time.monotonic()
@@ -244,7 +248,7 @@ class Arrival:
 
     async def _journal(self) -> None:
         if self._task:  # a check leaves no trace
-            await self._entry.write(ArrivalRecord(self._move, self.source, self._task.pod.name, self.state))
+            await self._entry.write(IncomingMoveRecord(self._move, self.source, self._task.pod.name, self.state))
 
     async def _resume(self) -> destination.Event | None:
         if self._task is None:
@@ -252,7 +256,7 @@ class Arrival:
         await failpoints.reach("accepted")
         try:
             if never := await self._task.pod.call(keeper.Resume()):
-                return destination.Stillborn(bounded([self._failure(never)]))
+                return destination.ResumeFailed(bounded([self._failure(never)]))
             self._resumed_at = time.monotonic()
         except SojournError as error:
             if self._task.pod.alive:
@@ -273,7 +277,7 @@ class Arrival:
 
     async def _forget(self) -> None:
         if self._task and self._task.record.admitted and self._task.pod.alive:
-            await self._all.tasks.refresh(self._task, keeper.Relock())
+            await self._all.tasks.refresh(self._task, keeper.RetakeLocks())
         self._release()
         await self._entry.drop()
         del self._all.under_way[self._move]

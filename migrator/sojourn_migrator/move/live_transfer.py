@@ -5,26 +5,26 @@ from itertools import chain
 from math import inf
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import TURNED_AWAY, SojournError
+from sojourn.errors import ACCESS_DENIED, SojournError
 from sojourn.model import move_estimate
-from sojourn.model.moves import Manner, Mode, MoveInfo
+from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
 from sojourn.model.reasons import Reason
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
 from sojourn_migrator.dump import measure, patch_file_images
-from sojourn_migrator.dump.dumper import Freezer
-from sojourn_migrator.dump.file_copies import Carriage
-from sojourn_migrator.dump.precopy import Advance, watches
-from sojourn_migrator.inspection.open_files import Survey
-from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS, Deputy
+from sojourn_migrator.dump.dumper import Dumper
+from sojourn_migrator.dump.file_copies import FileCopier
+from sojourn_migrator.dump.precopy import PreCopy, watches
+from sojourn_migrator.inspection.open_files import OpenResources
+from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
-from sojourn_migrator.messages.files import Sign
-from sojourn_migrator.move.move_stats import Experience
-from sojourn_migrator.move.transfer import ANSWER_SECONDS, Courier
+from sojourn_migrator.messages.files import SharingProbe
+from sojourn_migrator.move.move_stats import MoveStats
+from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.preflight.file_checks import SourceFiles
-from sojourn_migrator.preflight.shared_folders import Prober
+from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import Refusal, shown
 from sojourn_migrator.stream.packer import Packer, mended
 from sojourn_migrator.stream.pieces import Chunks
@@ -34,26 +34,26 @@ from sojourn_migrator.tasks.pod import Yard
 from sojourn_migrator.tasks.task import Task
 
 
-class Shipment(Courier):
+class LiveTransfer(Transfer):
     def __init__(
         self,
         info: MoveInfo,
         task: Task,
         yard: Yard,
-        wire: Wire,
-        experience: Experience,
-        manner: Manner,
+        wire: Transport,
+        experience: MoveStats,
+        manner: MoveOptions,
         move_locks: bool,
     ) -> None:
         super().__init__(info, wire)
         self._task, self._yard, self._experience, self._manner = task, yard, experience, manner
         self._settings, self.curfew = yard.config.moves, yard.curfew
         self._budget_seconds = manner.max_freeze_seconds or self._settings.max_freeze or inf
-        self._freezer = Freezer(task, info.source, yard.curfew, move_locks=move_locks)
-        self._deputy = Deputy(task.spec.user, info.source)
-        prober = Prober(self._deputy, self._seek, experience.shared_devices[info.destination])
+        self._freezer = Dumper(task, info.source, yard.curfew, move_locks=move_locks)
+        self._deputy = UserHelper(task.spec.user, info.source)
+        prober = SharedFolderProbe(self._deputy, self._seek, experience.shared_devices[info.destination])
         self._files = SourceFiles(info.move, self._deputy, prober, self._compare)
-        self._advance: Advance | None = None
+        self._advance: PreCopy | None = None
         self._expected_seconds = 0.0  # of the freeze, just before it
 
     @property
@@ -84,7 +84,7 @@ class Shipment(Courier):
             spec=task.spec,
             epoch=self._info.epoch,
             moves=task.record.moves,
-            traits=host_checks.traits(self._yard),
+            source_host=host_checks.traits(self._yard),
             memory_bytes=memory_bytes,
             disk_bytes=disk_bytes,
             stream_key=self._stream_key,
@@ -92,7 +92,7 @@ class Shipment(Courier):
             checkpoints=task.record.checkpoints,
             rewind=task.record.rewind,
             names=self._yard.directory.names(task.spec.segment),
-            hides=self._freezer.hides,
+            lazy_pages=self._freezer.lazy_pages,
         )
         measuring = spawn(self._measure(found, memory_bytes))
         starting = spawn(quietly(self._deputy.start(), SojournError))  # a failure shows at its next use
@@ -102,7 +102,7 @@ class Shipment(Courier):
             await starting
             await asyncio.wait([measuring])
         obstacles = [*refusals, *found.obstacles]
-        if not refusals or (offer.check_only and not any(reason.code in TURNED_AWAY for reason in refusals)):
+        if not refusals or (offer.check_only and not any(reason.code in ACCESS_DENIED for reason in refusals)):
             obstacles += await self._while_alive(self._files.compare(found, frozen=False))
         if obstacles:
             raise Refusal(obstacles)
@@ -110,7 +110,7 @@ class Shipment(Courier):
         await self._predict(measuring.result())
         self.mark("check")
 
-    async def copy_ahead(self) -> None:
+    async def precopy(self) -> None:
         pod = self._task.pod
         if self._task.record.stray:
             building = asyncio.ensure_future(pod.build(self._task.spec, first=True))
@@ -121,11 +121,11 @@ class Shipment(Courier):
         await self._freezer.prepare()
         await self._connect()
         self._packer = Packer(pod.inside, self._yard.criu)
-        self._carriage = Carriage(self._packer, self._deputy, self._task.spec.user)
+        self._carriage = FileCopier(self._packer, self._deputy, self._task.spec.user)
         carried = self._carriage.pack(self._files.wanted)
         await self._send_more(chain(self._packer.ahead(), carried))
-        self._advance = advance = Advance(self._task, self._freezer, self._packer, self._send_more, self._settings)
-        if not (ahead := self.estimate is not None and self.estimate.mode is Mode.PRE_COPY):
+        self._advance = advance = PreCopy(self._task, self._freezer, self._packer, self._send_more, self._settings)
+        if not (ahead := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
             await advance.reserve(self.bytes_expected)
         self.mark("prepare")
         await failpoints.reach("prepared")
@@ -157,15 +157,15 @@ class Shipment(Courier):
         await self._while_alive(self._send(self._last_chunks(found, images), last=True))
         self.mark("send the rest")
 
-    async def seal(self) -> None:
-        await self._task.pod.call(keeper.Seal())
+    async def commit(self) -> None:
+        await self._task.pod.call(keeper.Commit())
 
-    async def _measure(self, found: Survey, memory_bytes: int) -> measure.Measures:
+    async def _measure(self, found: OpenResources, memory_bytes: int) -> measure.Measures:
         task = self._task
         inside, watched = None if task.record.stray else task.pod.inside, watches(task, self._settings)
         pids = list(found.host_pids.values())
         return await asyncio.to_thread(
-            measure.measure, pids, inside, memory_bytes, hides=self._freezer.hides, watches=watched
+            measure.measure, pids, inside, memory_bytes, hides=self._freezer.lazy_pages, watches=watched
         )
 
     async def _predict(self, measures: measure.Measures) -> None:
@@ -175,7 +175,7 @@ class Shipment(Courier):
             assert self._sender is not None
             self._experience.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.time_link)))
         rate = self._experience.bytes_per_second(destination)
-        self._terms = move_estimate.Terms(
+        self._terms = move_estimate.MoveParameters(
             max(rate, min(rate / measures.packed, COMPRESSED_BYTES_PER_SECOND)),
             measures.freeze_seconds * self._experience.slowness,
             least_speed=1.0 if self._task.record.stray else self._settings.least_speed,
@@ -195,7 +195,7 @@ class Shipment(Courier):
     async def _send_more(self, chunks: Chunks) -> None:
         await self._while_alive(self._send(chunks, last=False))
 
-    def _last_chunks(self, found: Survey, images: patch_file_images.Images) -> Chunks:
+    def _last_chunks(self, found: OpenResources, images: patch_file_images.Images) -> Chunks:
         """What the comparison of the frozen task's files has shown to be needed."""
         wanted = self._files.wanted
         yield from self._carriage.pack(wanted)
@@ -204,7 +204,7 @@ class Shipment(Courier):
             raise SojournError(f"{shown(min(changed))} changed while it was being sent. Try again.")
         copies |= yield from self._carriage.pack_name_caches(found.name_caches)
         replacements = {path: (copy.path, copy.mode) for path, copy in copies.items()}
-        yield from mended(patch_file_images.mend(images, self._yard.criu, replacements, self._baggage))
+        yield from mended(patch_file_images.patch(images, self._yard.criu, replacements, self._baggage))
 
-    async def _seek(self, signs: tuple[Sign, ...]) -> tuple[bool, ...]:
-        return await self._ask(migration.Seek(self._info.move, signs), DEPUTY_SECONDS + ANSWER_SECONDS)
+    async def _seek(self, signs: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
+        return await self._ask(migration.FindProbes(self._info.move, signs), DEPUTY_SECONDS + ANSWER_SECONDS)

@@ -9,14 +9,14 @@ _WEIGHT, _LEAP = 0.3, 3.0
 _STORED_BYTES_PER_SECOND = 0.7 * GIB  # about the most that is read and stored, which timing a link leaves out
 
 
-class Experience:
+class MoveStats:
     def __init__(self) -> None:
         self.shared_devices: dict[str, set[int]] = defaultdict(set)  # by destination
         self.slowness = 1.0  # of the part of a freeze that sends nothing, beside a usual host's
         self._links: dict[str, float] = {}
 
     def bytes_per_second(self, destination: str) -> float:
-        return self._links.get(destination, move_estimate.Terms().bytes_per_second)
+        return self._links.get(destination, move_estimate.MoveParameters().bytes_per_second)
 
     def timed(self, destination: str, bytes_per_second: float) -> None:
         self._links[destination] = min(bytes_per_second, _STORED_BYTES_PER_SECOND)

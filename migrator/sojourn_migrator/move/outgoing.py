@@ -12,64 +12,64 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
-from sojourn.model.moves import Manner, MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOptions, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
 from sojourn.model.selectors import check_host
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator import failpoints
-from sojourn_migrator.cluster.heartbeat import Reporter
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.messages import keeper, migration
-from sojourn_migrator.move.live_transfer import Shipment
-from sojourn_migrator.move.move_stats import Experience
-from sojourn_migrator.move.transfer import ANSWER_SECONDS, Courier
+from sojourn_migrator.move.live_transfer import LiveTransfer
+from sojourn_migrator.move.move_stats import MoveStats
+from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.refusal import Refusal, bounded
 from sojourn_migrator.storage.journal import Entry, Journal
-from sojourn_migrator.tasks.manager import ENDED, Tasks
-from sojourn_migrator.tasks.operation import Aborted, Transit
+from sojourn_migrator.tasks.manager import ENDED, TaskManager
+from sojourn_migrator.tasks.operation import Aborted, Operation
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
 MAX_DEPARTURES = 16
-_AS_CONFIGURED = Manner()
+_AS_CONFIGURED = MoveOptions()
 _FAILPOINTS = {  # each comes before that instruction
     (Phase.CHECKING, Do.CHECK): "begun",
     (Phase.RESTORING, Do.ASK_RESTORE): "sent",
-    (Phase.SEALING, Do.SEAL): "ready",
+    (Phase.COMMITTING, Do.COMMIT): "ready",
     (Phase.HANDED_OVER, Do.JOURNAL): "sealed",
-    (Phase.HANDED_OVER, Do.SAY_GO): "handed-over",
+    (Phase.HANDED_OVER, Do.SEND_GO): "handed-over",
     (Phase.OVER, Do.KILL_COPY): "moved",
     (Phase.OVER, Do.FINISH): "cleaned",
 }
 
 
-class DepartureRecord(Record, frozen=True):
+class OutgoingMoveRecord(Record, frozen=True):
     info: MoveInfo
     pod: str
     state: source.State
 
 
 @dataclass
-class Departures:
-    tasks: Tasks
-    wire: Wire
-    journal: Journal[DepartureRecord]
-    reporter: Reporter
-    under_way: dict[str, "Departure"] = field(default_factory=dict)
-    experience: Experience = field(default_factory=Experience)
+class OutgoingMoves:
+    tasks: TaskManager
+    wire: Transport
+    journal: Journal[OutgoingMoveRecord]
+    reporter: HeartbeatSender
+    under_way: dict[str, "OutgoingMove"] = field(default_factory=dict)
+    experience: MoveStats = field(default_factory=MoveStats)
 
     def recover(self, by_pod: dict[str, Task]) -> set[str]:
         """Returns the pods whose fate is a move's to decide."""
         records = self.journal.recover()
         for entry, record in records:
-            departure = Departure(self, entry, record, by_pod.get(record.pod))
+            departure = OutgoingMove(self, entry, record, by_pod.get(record.pod))
             spawn(departure.run(source.step(record.state, source.Restarted())))
         return {record.pod for _, record in records}
 
@@ -80,42 +80,42 @@ class Departures:
         why: str,
         check_only: bool = False,
         move_locks: bool = False,
-        manner: Manner = _AS_CONFIGURED,
+        manner: MoveOptions = _AS_CONFIGURED,
     ) -> MoveInfo:
         host = self.tasks.host
         check_host(destination, self.wire.members.hosts())
         if destination == host:
-            raise SojournError(f"{task.id} is already on {host}.", Kind.USAGE)
+            raise SojournError(f"{task.id} is already on {host}.", ErrorKind.USAGE)
         if hindrance := task.hindrance:
-            raise SojournError(f"{task.id} {hindrance}, so it cannot move.", Kind.REFUSED)
+            raise SojournError(f"{task.id} {hindrance}, so it cannot move.", ErrorKind.REFUSED)
         info = self.new_move(task.id, task.spec.user.uid, task.record.epoch, destination, why)
         info = replace(info, pid=task.record.stray.pid if task.record.stray else None)
-        shipment = Shipment(info, task, self.tasks.yard, self.wire, self.experience, manner, move_locks)
+        shipment = LiveTransfer(info, task, self.tasks.yard, self.wire, self.experience, manner, move_locks)
         return self.launch(info, shipment, task, check_only)
 
     def new_move(self, task: str, uid: int, epoch: int, destination: str, why: str) -> MoveInfo:
         host = self.tasks.host
         if len(self.under_way) >= MAX_DEPARTURES:
-            raise SojournError(f"{MAX_DEPARTURES} tasks are leaving {host} already. Try again soon.", Kind.REFUSED)
+            raise SojournError(f"{MAX_DEPARTURES} tasks are leaving {host} already. Try again soon.", ErrorKind.REFUSED)
         return MoveInfo(
-            secrets.token_hex(6), task, host, destination, Outcome.UNKNOWN, time.time(), epoch, why[:500], uid=uid
+            secrets.token_hex(6), task, host, destination, MoveOutcome.UNKNOWN, time.time(), epoch, why[:500], uid=uid
         )
 
-    def launch(self, info: MoveInfo, courier: Courier, task: Task | None, check_only: bool) -> MoveInfo:
+    def launch(self, info: MoveInfo, courier: Transfer, task: Task | None, check_only: bool) -> MoveInfo:
         first = source.begin(info.epoch, check_only)
-        record = DepartureRecord(info, task.pod.name if task else "", first[0])
-        spawn(Departure(self, self.journal.entry(info.move), record, task, courier).run(first))
+        record = OutgoingMoveRecord(info, task.pod.name if task else "", first[0])
+        spawn(OutgoingMove(self, self.journal.entry(info.move), record, task, courier).run(first))
         return info
 
 
-class Departure:
+class OutgoingMove:
     def __init__(
         self,
-        all_: Departures,
-        entry: Entry[DepartureRecord],
-        record: DepartureRecord,
+        all_: OutgoingMoves,
+        entry: Entry[OutgoingMoveRecord],
+        record: OutgoingMoveRecord,
         task: Task | None,
-        courier: Courier | None = None,
+        courier: Transfer | None = None,
     ) -> None:
         """A restore has no task here, and a move that was recovered from the journal has no courier."""
         self._all, self._entry, self._pod_name, self._found, self._courier = all_, entry, record.pod, task, courier
@@ -126,14 +126,14 @@ class Departure:
         self._overruled: source.Answered | None = None
         self.task, self.destination, self.is_restore = task, record.info.destination, not record.pod
         all_.under_way[record.info.move] = self
-        self.transit = task.begin_transit() if task else Transit()
+        self.transit = task.begin_operation() if task else Operation()
         if not record.state.undecided:
             self.transit.commit()
         if task:
             task.destination = record.info.destination
 
     @property
-    def _carrying(self) -> Courier:
+    def _carrying(self) -> Transfer:
         assert self._courier is not None  # a recovered move only ends
         return self._courier
 
@@ -153,11 +153,11 @@ class Departure:
         """Stands for the destination's answer to *go*."""
         self._overruled = source.Answered(verdict, reasons)
 
-    def progress(self) -> task_requests.Progress:
+    def progress(self) -> task_requests.MoveProgress:
         since = self._handed_over_at
         doubt = time.monotonic() - since if since is not None and self._state.phase is Phase.HANDED_OVER else 0.0
-        info = replace(self._info, outcome=Outcome.UNKNOWN, bytes_sent=self._bytes_sent)
-        return task_requests.Progress(
+        info = replace(self._info, outcome=MoveOutcome.UNKNOWN, bytes_sent=self._bytes_sent)
+        return task_requests.MoveProgress(
             info, False, self._state.phase, self._courier.bytes_expected if self._courier else 0, doubt
         )
 
@@ -165,11 +165,11 @@ class Departure:
         actions: dict[Do, Callable[[], Awaitable[source.Event | None]]] = {
             Do.JOURNAL: self._journal,
             Do.CHECK: lambda: self._carrying.check(self._state.check_only),
-            Do.COPY_AHEAD: lambda: self._carrying.copy_ahead(),  # noqa: PLW0108 (a recovered move has no courier)
+            Do.PRECOPY: lambda: self._carrying.precopy(),  # noqa: PLW0108 (a recovered move has no courier)
             Do.FREEZE: lambda: self._carrying.freeze(),  # noqa: PLW0108
             Do.ASK_RESTORE: lambda: self._carrying.ask_restore(),  # noqa: PLW0108
-            Do.SEAL: lambda: self._carrying.seal(),  # noqa: PLW0108
-            Do.SAY_GO: self._say_go,
+            Do.COMMIT: lambda: self._carrying.commit(),  # noqa: PLW0108
+            Do.SEND_GO: self._say_go,
             Do.PAUSE: lambda: asyncio.sleep(0.2),
             Do.RESUME: self._resume,
             Do.KILL_COPY: self._kill_copy,
@@ -214,7 +214,7 @@ class Departure:
             process_tree.is_alive(stray) if (stray := self._found.record.stray) else self._found.pod.alive
         ):
             reason = ENDED
-        elif isinstance(error, SojournError) and error.silence:
+        elif isinstance(error, SojournError) and error.is_unanswered:
             reason = Reason("interrupted" if self._offered else "unreachable", str(error))
         elif str(error).startswith("CRIU") and self._found:
             path = self._found.pod.save_criu_log(self._found.spec.user.uid)
@@ -230,7 +230,7 @@ class Departure:
             if self._courier:
                 self._info = replace(self._info, phases=tuple(self._courier.phases))
         try:
-            await self._entry.write(DepartureRecord(self._info, self._pod_name, self._state))
+            await self._entry.write(OutgoingMoveRecord(self._info, self._pod_name, self._state))
         except OSError:  # only a first write fails, so this move never began, and there is nothing to remember
             if self._state.phase is not Phase.OVER:
                 raise
@@ -247,7 +247,7 @@ class Departure:
         try:
             answer = await self._ask(migration.Go(self._info.move, self._state.epoch), ANSWER_SECONDS)
         except SojournError as error:
-            answer = migration.Answer(Verdict.UNDECIDED, (Reason("in-doubt", str(error)),))
+            answer = migration.GoReply(Verdict.UNDECIDED, (Reason("in-doubt", str(error)),))
         if answer.verdict is Verdict.UNDECIDED and answer.reasons != self._info.reasons:
             self._info = replace(self._info, reasons=bounded(answer.reasons))
             causes = " ".join(reason.message for reason in answer.reasons)
@@ -283,14 +283,14 @@ class Departure:
     async def _kill_copy(self) -> None:
         self._all.tasks.remember(self._info.task, self._info.destination)
         if self._found:
-            await quietly(self._found.pod.call(keeper.Replay(), 1.0), SojournError)
+            await quietly(self._found.pod.call(keeper.ReplayFrames(), 1.0), SojournError)
             self._found.pod.kill_stray()
             await self._all.tasks.discard(self._found)
 
     async def _finish(self) -> None:
         state = self._state
         if self._found:
-            self._found.end_transit()
+            self._found.end_operation()
         info = replace(self._info, outcome=state.outcome, reasons=state.reasons, epoch=state.epoch)
         if self._courier and (foreseen := self._courier.estimate):
             freeze, total = round(foreseen.freeze_seconds, 4), round(foreseen.total_seconds, 4)
@@ -302,15 +302,15 @@ class Departure:
             self._courier.close()
         await self._all.reporter.record(info, for_history=not state.check_only)
         await self._entry.drop()
-        closing = spawn(quietly(self._ask(migration.Close(info.move), ANSWER_SECONDS), SojournError))
+        closing = spawn(quietly(self._ask(migration.CloseMove(info.move), ANSWER_SECONDS), SojournError))
         if self._offered:  # so that the same move can be tried again at once
             await asyncio.wait([closing], timeout=0.5)
         if task := self._found:
             task.destination = task.handed_over_at = None
-            task.still.set()
+            task.idle.set()
         await self._all.reporter.flush()
         del self._all.under_way[info.move]
         self.over.set()
 
-    async def _ask(self, ask: envelope.Ask[R], timeout_seconds: float) -> R:
+    async def _ask(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
         return await self._all.wire.ask_migrator(self._info.destination, ask, timeout_seconds)

@@ -9,53 +9,53 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model import move_estimate
-from sojourn.model.moves import MoveInfo, Stage
+from sojourn.model.moves import MoveInfo, MovePhase
 from sojourn.model.reasons import Reason
 from sojourn.rpc import envelope
 from sojourn.rpc.versions import PAGE_STREAM
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.stream import tcp_connection
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.supplements import features
-from sojourn_migrator.tasks.vacate_deadline import Curfew
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 R = TypeVar("R")
 ANSWER_SECONDS = 5.0
 _PULSE_SECONDS = 1.0
 
 
-class Courier(ABC):
-    _baggage: keeper.Baggage
-    _outline: migration.Outline
-    _abilities: migration.Abilities  # of the destination
+class Transfer(ABC):
+    _baggage: keeper.RuntimeState
+    _outline: migration.ExpectedProcessState
+    _abilities: migration.Capabilities  # of the destination
 
-    def __init__(self, info: MoveInfo, wire: Wire) -> None:
+    def __init__(self, info: MoveInfo, wire: Transport) -> None:
         self._info, self._wire = info, wire
         self._stream_key = secrets.token_bytes(tcp_connection.KEY_BYTES)
         self._sender: tcp_connection.Sender | None = None
         self.offered, self.bytes_expected = False, 0
-        self.curfew, self._began_at = Curfew(), time.monotonic()
+        self.curfew, self._began_at = VacateDeadline(), time.monotonic()
         self.notes: tuple[Reason, ...] = ()  # for the user, if the move is made
         self.estimate: move_estimate.Estimate | None = None
-        self.phases: list[Stage] = []
+        self.phases: list[MovePhase] = []
         self._marked_at, self._marked_bytes = time.monotonic(), 0
 
     @abstractmethod
     async def check(self, check_only: bool) -> None: ...
 
     @abstractmethod
-    async def copy_ahead(self) -> None: ...
+    async def precopy(self) -> None: ...
 
     @abstractmethod
     async def freeze(self) -> None: ...
 
     @abstractmethod
-    async def seal(self) -> None:
+    async def commit(self) -> None:
         """Makes sure that no other copy can run by itself."""
 
     @property
@@ -70,7 +70,7 @@ class Courier(ABC):
         """It has ended."""
         now, frozen = at or time.monotonic(), self.frozen_at is not None and self.frozen_at <= self._marked_at
         sent = 0 if at else self.bytes_sent - self._marked_bytes
-        self.phases.append(Stage(phase, round(max(0.0, now - self._marked_at), 4), sent, frozen))
+        self.phases.append(MovePhase(phase, round(max(0.0, now - self._marked_at), 4), sent, frozen))
         self._marked_at, self._marked_bytes = now, self._marked_bytes + sent
 
     def resumed(self, at: float) -> None:
@@ -81,14 +81,14 @@ class Courier(ABC):
             self._sender.close()
 
     async def ask_restore(self) -> None:
-        restore = migration.Restore(self._info.move, self._baggage, self._outline)
+        restore = migration.RestoreCopy(self._info.move, self._baggage, self._outline)
         if reasons := await self._while_alive(self._ask(restore, keeper.CRIU_SECONDS)):
             raise Refusal(reasons)
         self.mark("restore")
 
     async def _greet(self) -> None:
         """The first word to a peer finds out quickly whether it is there at all."""
-        self._abilities = await features.listed(self._ask(migration.Greet(), 2.0), migration.Abilities())
+        self._abilities = await features.listed(self._ask(migration.GetCapabilities(), 2.0), migration.Capabilities())
 
     def _unmet(self, needs: features.Needs) -> list[Reason]:
         return features.against_host(needs, self._abilities.features, self._info.destination)
@@ -103,7 +103,7 @@ class Courier(ABC):
             self._wire, self._info.destination, self._info.move, self._stream_key
         )
 
-    async def _compare(self, ask: migration.Compare) -> migration.Comparison:
+    async def _compare(self, ask: migration.CompareFiles) -> migration.FileComparison:
         return await self._ask(ask, 3 * DEPUTY_SECONDS + ANSWER_SECONDS)
 
     async def _while_alive(self, work: Awaitable[R]) -> R:
@@ -112,10 +112,12 @@ class Courier(ABC):
         try:
             while not (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
                 self.curfew.check(self._began_at)
-                if not await self._ask(migration.Inquire(self._info.move), ANSWER_SECONDS):
+                if not await self._ask(migration.IsMoveActive(self._info.move), ANSWER_SECONDS):
                     if (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
                         break  # its reasons were already on their way
-                    raise SojournError(f"The migrator on {self._info.destination} gave the move up.", Kind.UNANSWERED)
+                    raise SojournError(
+                        f"The migrator on {self._info.destination} gave the move up.", ErrorKind.UNANSWERED
+                    )
             self.curfew.check(self._began_at)
             return working.result()
         finally:
@@ -125,5 +127,5 @@ class Courier(ABC):
         assert self._sender is not None
         await asyncio.to_thread(self._sender.send, chunks, last=last)
 
-    async def _ask(self, ask: envelope.Ask[R], timeout_seconds: float) -> R:
+    async def _ask(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
         return await self._wire.ask_migrator(self._info.destination, ask, timeout_seconds)

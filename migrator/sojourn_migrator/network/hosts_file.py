@@ -6,7 +6,7 @@ It is changed in place, a line at a time, so a reader never misses a name that s
 import os
 from pathlib import Path
 
-from sojourn.model.hosts import Names
+from sojourn.model.hosts import SegmentNames
 from sojourn.system.procfs import read
 
 FOLDER = Path("/run/sojourn/names")
@@ -15,7 +15,7 @@ _LINE_BYTES = 48
 _BLANK = " " * (_LINE_BYTES - 1) + "\n"
 
 
-class Directory:
+class HostsFiles:
     def __init__(self, folder: Path = FOLDER) -> None:
         self._folder = folder
         self._versions: dict[int, int] = {}
@@ -31,11 +31,11 @@ class Directory:
             path.chmod(0o644)
         return path
 
-    def names(self, segment: int) -> Names:
+    def names(self, segment: int) -> SegmentNames:
         lines = (line.split() for line in self._lines(segment)[1])
-        return Names(segment, self.version(segment), {words[1]: words[0] for words in lines if words})
+        return SegmentNames(segment, self.version(segment), {words[1]: words[0] for words in lines if words})
 
-    def learn(self, names: Names) -> None:
+    def learn(self, names: SegmentNames) -> None:
         """An older list than the last only adds to it."""
         newer = names.version > self.version(names.segment)
         start, lines = self._lines(names.segment)

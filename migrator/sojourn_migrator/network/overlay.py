@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
 from sojourn.config.schema import Network
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import firewall, interface_names
@@ -86,7 +86,7 @@ def remove_all() -> None:
                         host.link("del", index=index)
 
     if _links(interface_names.PORT_PREFIX):
-        raise SojournError("Tasks still use this host's network. Move or cancel them first.", Kind.REFUSED)
+        raise SojournError("Tasks still use this host's network. Move or cancel them first.", ErrorKind.REFUSED)
     apart(remove)
     if _WAS_NO_ROUTER.exists():
         _FORWARDING.write_text("0")
@@ -279,7 +279,8 @@ class Overlay:
                 clashes[f"{reached}, which this host reaches without it"] = reached
         for words in (words for words, theirs in clashes.items() if theirs.overlaps(network)):
             raise SojournError(
-                f"network.range {network} collides with {words}. Choose a range that the site does not use.", Kind.USAGE
+                f"network.range {network} collides with {words}. Choose a range that the site does not use.",
+                ErrorKind.USAGE,
             )
 
 

@@ -7,7 +7,7 @@ import os
 import socket
 from ipaddress import IPv4Interface
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.linux import syscalls
@@ -17,17 +17,17 @@ from sojourn_migrator.network.overlay import Overlay, apart
 _HATCH_SECONDS = 1.0
 
 
-def moor(overlay: Overlay, caller_pid: int, allotted: TaskSpec, ask: commands.Moor) -> int:
+def moor(overlay: Overlay, caller_pid: int, allotted: TaskSpec, ask: commands.ListenOnSegment) -> int:
     """Blocks. Returns the segment."""
     address = IPv4Interface(allotted.address).ip
     with socket.socket(socket.AF_UNIX) as hatch:
         hatch.settimeout(_HATCH_SECONDS)
-        hatch.connect(ask.hatch)
+        hatch.connect(ask.callback_socket)
         pid, uid, _ = syscalls.UCRED.unpack(
             hatch.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, syscalls.UCRED.size)
         )
         if (pid, uid) != (caller_pid, allotted.user.uid):
-            raise SojournError("The socket that is to receive the mooring is not the caller's.", Kind.REFUSED)
+            raise SojournError("The socket that is to receive the mooring is not the caller's.", ErrorKind.REFUSED)
         network = overlay.make_namespace(interface_names.dock_of(address), allotted.address, allotted.segment)
 
         def listen() -> socket.socket:

@@ -15,11 +15,11 @@ from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
 from sojourn_migrator.criu import cpuinfo
-from sojourn_migrator.messages.migration import Abilities, Offer, Traits
+from sojourn_migrator.messages.migration import Capabilities, HostProperties, Offer
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.pod import Yard
 
-ABILITIES = Abilities(features.OWN, PAGE_STREAM.newest)
+ABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
 _RESTORE_OVERHEAD_BYTES = 256 * MIB  # image and memory overlap by at most this, as the image is freed in steps
 # Instruction sets, which a running program has already chosen its code by. Other flags concern the kernel alone.
@@ -33,8 +33,10 @@ def instructions() -> frozenset[str]:
     return frozenset(filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ()))
 
 
-def traits(yard: Yard) -> Traits:
-    return Traits(platform.machine(), instructions(), yard.criu.version, yard.config.network.summary, yard.processor)
+def traits(yard: Yard) -> HostProperties:
+    return HostProperties(
+        platform.machine(), instructions(), yard.criu.version, yard.config.network.summary, yard.processor
+    )
 
 
 def spare_memory_bytes(yard: Yard) -> float:
@@ -44,15 +46,15 @@ def spare_memory_bytes(yard: Yard) -> float:
 
 async def criu_objection(offer: Offer, yard: Yard) -> str | None:
     """Between like hosts it does not wait."""
-    if offer.traits.processor == yard.processor:
+    if offer.source_host.processor == yard.processor:
         return None
-    return await asyncio.to_thread(cpuinfo.objection, yard.criu, offer.traits.processor)
+    return await asyncio.to_thread(cpuinfo.objection, yard.criu, offer.source_host.processor)
 
 
 def check_host(
     offer: Offer, yard: Yard, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None = None
 ) -> Iterator[Reason]:
-    host, here, there = yard.config.local.name, traits(yard), offer.traits
+    host, here, there = yard.config.local.name, traits(yard), offer.source_host
     yield from yard.refusals(offer.spec)
     if here.machine != there.machine:
         problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."

@@ -12,17 +12,20 @@ import secrets
 from collections.abc import Awaitable, Callable
 
 from sojourn.client import workdir
-from sojourn_migrator.inspection.user_helper import Deputy
+from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.linux.file_watches import Watching
 from sojourn_migrator.messages import user_helper
-from sojourn_migrator.messages.files import Access, Sharing, Sign, Use
+from sojourn_migrator.messages.files import Access, OpenFile, Sharing, SharingProbe
 
 
-class Prober:
+class SharedFolderProbe:
     """For one move. `shared_devices` outlives it, and belongs to this destination."""
 
     def __init__(
-        self, helper: Deputy, seen: Callable[[tuple[Sign, ...]], Awaitable[tuple[bool, ...]]], shared_devices: set[int]
+        self,
+        helper: UserHelper,
+        seen: Callable[[tuple[SharingProbe, ...]], Awaitable[tuple[bool, ...]]],
+        shared_devices: set[int],
     ) -> None:
         self._deputy, self._seen, self._shared_devices = helper, seen, shared_devices
         self.found: dict[bytes, Sharing] = {}
@@ -33,7 +36,7 @@ class Prober:
         self.found |= dict.fromkeys(self._postponed, Sharing.ALIKE)
         if watching.heard:
             return
-        locks = [Sign(folder, lock=secrets.randbits(62)) for folder in sorted(self._postponed)]
+        locks = [SharingProbe(folder, lock=secrets.randbits(62)) for folder in sorted(self._postponed)]
         files, self._postponed = [], set()
         for sign, device, seen in await self._try(locks):
             if seen or device in self._shared_devices:
@@ -41,7 +44,7 @@ class Prober:
             elif watching.inodes and await self._inode(sign.path) in watching.inodes:
                 self._postponed.add(sign.path)
             else:
-                files.append(Sign(os.path.join(sign.path, workdir.probe_name())))
+                files.append(SharingProbe(os.path.join(sign.path, workdir.probe_name())))
         for sign, device, seen in await self._try(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
             self.found[os.path.dirname(sign.path)] = verdict
@@ -49,13 +52,13 @@ class Prober:
                 self._shared_devices.add(device)
 
     async def _inode(self, folder: bytes) -> int:
-        return (await self._deputy.call(user_helper.Describe((Use(folder, Access.WORK),))))[0].inode
+        return (await self._deputy.call(user_helper.StatFiles((OpenFile(folder, Access.WORK),))))[0].inode
 
-    async def _try(self, signs: list[Sign]) -> list[tuple[Sign, int | None, bool]]:
+    async def _try(self, signs: list[SharingProbe]) -> list[tuple[SharingProbe, int | None, bool]]:
         if not signs:
             return []
-        devices = await self._deputy.call(user_helper.Plant(tuple(signs)))
+        devices = await self._deputy.call(user_helper.CreateProbes(tuple(signs)))
         try:
             return list(zip(signs, devices, await self._seen(tuple(signs)), strict=True))
         finally:
-            await self._deputy.call(user_helper.Uproot())
+            await self._deputy.call(user_helper.RemoveProbes())

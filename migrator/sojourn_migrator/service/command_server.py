@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model import limits
 from sojourn.model.hosts import HostInfo, HostState
@@ -18,40 +18,40 @@ from sojourn.model.moves import MoveInfo
 from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
 from sojourn.model.selectors import addressees, aimed, check_host, check_owner, check_root
-from sojourn.model.signals import Verb
+from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import TaskInfo, TaskSpec
 from sojourn.rpc import envelope, pending_calls, unix
-from sojourn.rpc.zmq_transport import Wire
-from sojourn_migrator.checkpoint.job_checkpoints import Errands
-from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, Finder, newest
+from sojourn.rpc.zmq_transport import Transport
+from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
+from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, newest
 from sojourn_migrator.host import network_check
 from sojourn_migrator.inspection import plain_process
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.move.outgoing import Departures
+from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.network import overlay, segment_listener
 from sojourn_migrator.service.peer_credentials import Caller, identify, user_of
-from sojourn_migrator.service.port_forward import open_dock
-from sojourn_migrator.service.user_limits import Allowance
+from sojourn_migrator.service.port_forward import start_forwarder
+from sojourn_migrator.service.user_limits import UserLimits
 from sojourn_migrator.tasks.task import Task
 
 MAX_DOCKS = 64
 _TO_HOLDER = (
-    task_requests.Read,
-    task_requests.Write,
-    task_requests.Attend,
+    task_requests.ReadOutput,
+    task_requests.WriteInput,
+    task_requests.KeepAttached,
     task_requests.Attach,
     task_requests.Resize,
-    task_requests.Wait,
+    task_requests.WaitForTask,
     task_requests.CopyIn,
-    task_requests.Occupy,
+    task_requests.RunInRshSlot,
 )
 _TO_BALANCER = (
-    commands.AwaitTurn,
+    commands.AwaitStart,
     commands.Vacate,
-    commands.Why,
+    commands.Explain,
     commands.Forget,
-    commands.Invite,
-    commands.Uninvite,
+    commands.CreateToken,
+    commands.RevokeTokens,
     commands.ReadFeed,
     commands.ReadLoads,
 )
@@ -59,36 +59,49 @@ _TO_BALANCER = (
 _REPEATED = {
     kind.wire_name
     for kind in (
-        *(task_requests.Read, task_requests.Write, task_requests.Wait, task_requests.Resize, task_requests.Attend),
-        commands.Notify,
+        *(
+            task_requests.ReadOutput,
+            task_requests.WriteInput,
+            task_requests.WaitForTask,
+            task_requests.Resize,
+            task_requests.KeepAttached,
+        ),
+        commands.SignalJob,
     )
 }
 # The rest are a job's streams, and waits that the migrator itself paces.
 _COUNTED = {
     kind.wire_name
     for kind in (
-        *(commands.Submit, commands.Notify, commands.Mark, commands.Vacate, commands.Forward, commands.Forget),
-        *(commands.Invite, commands.Uninvite, commands.ListTasks, commands.ListHosts, commands.ListMoves),
-        *(commands.Find, commands.Why, commands.GetStatus, commands.ReadFeed, commands.ReadLoads),
-        *(task_requests.Migrate, task_requests.Adopt, task_requests.Abort, task_requests.AbortAdoption),
+        *(
+            commands.Submit,
+            commands.SignalJob,
+            commands.SetAvailability,
+            commands.Vacate,
+            commands.Forward,
+            commands.Forget,
+        ),
+        *(commands.CreateToken, commands.RevokeTokens, commands.ListTasks, commands.ListHosts, commands.ListMoves),
+        *(commands.Find, commands.Explain, commands.GetStatus, commands.ReadFeed, commands.ReadLoads),
+        *(task_requests.Migrate, task_requests.MigrateProcess, task_requests.Abort, task_requests.AbortProcessMove),
     )
 }
 
 
 def _require_hosts_pids(caller: Caller) -> None:
     if not os.path.samefile(f"/proc/{caller.pid}/ns/pid", "/proc/self/ns/pid"):
-        raise SojournError("PIDs inside a task or a container are not the host's. Name the task.", Kind.USAGE)
+        raise SojournError("PIDs inside a task or a container are not the host's. Name the task.", ErrorKind.USAGE)
 
 
 def _explained(error: SojournError, host: str) -> SojournError:
     if not envelope.is_unknown_request(error):
         return error
     problem = f"The migrator on {host} is too old to abort a move, so any that is under way goes on."
-    return SojournError(f"{problem} Upgrade Sojourn on {host}.", Kind.REFUSED)
+    return SojournError(f"{problem} Upgrade Sojourn on {host}.", ErrorKind.REFUSED)
 
 
 class _Metered(envelope.Router[Caller]):
-    def __init__(self, router: envelope.Router[Caller], allowance: Allowance, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, router: envelope.Router[Caller], allowance: UserLimits, writer: asyncio.StreamWriter) -> None:
         self._router, self._allowance, self._writer = router, allowance, writer
 
     async def answer(self, who: Caller, asked: envelope.Request) -> envelope.Response:
@@ -102,35 +115,40 @@ class _Metered(envelope.Router[Caller]):
             self._allowance.answered(self._writer)
 
 
-class Desk:
+class CommandServer:
     def __init__(
-        self, departures: Departures, wire: Wire, finder: Finder, errands: Errands, prober: network_check.Prober
+        self,
+        departures: OutgoingMoves,
+        wire: Transport,
+        finder: TaskLocator,
+        errands: JobCheckpointer,
+        prober: network_check.NetworkCheck,
     ) -> None:
         self._prober = prober
         self._tasks, self._departures, self._wire, self._finder = departures.tasks, departures, wire, finder
-        self._allowances: dict[int, Allowance] = defaultdict(Allowance)
+        self._allowances: dict[int, UserLimits] = defaultdict(UserLimits)
         self._router = router = envelope.Router[Caller]()
         router.add(commands.Ping, lambda *_: asyncio.sleep(0))
         router.add(commands.Submit, self._submit)
-        router.add(commands.Begin, self._begin)
+        router.add(commands.BeginStaged, self._begin)
         router.add(commands.ListTasks, self._list_tasks)
         router.add(commands.ListHosts, self._list_hosts)
         router.add(commands.ListMoves, self._list_moves)
         router.add(commands.Find, lambda caller, ask: finder.find(ask.reference, caller.user))
-        router.add(commands.Notify, self._notify)
+        router.add(commands.SignalJob, self._notify)
         router.add(commands.GetStatus, self._status)
-        router.add(commands.Mark, self._mark)
+        router.add(commands.SetAvailability, self._mark)
         for to_balancer in _TO_BALANCER:
             router.add(to_balancer, lambda caller, ask: finder.require_balancer(ask, caller.user, "", HOLDER_SECONDS))
         router.add(task_requests.Migrate, self._migrate)
-        router.add(task_requests.Adopt, self._adopt)
+        router.add(task_requests.MigrateProcess, self._adopt)
         router.add(task_requests.Abort, self._abort)
-        router.add(task_requests.AbortAdoption, self._abort_adoption)
-        router.add(task_requests.Follow, self._follow)
+        router.add(task_requests.AbortProcessMove, self._abort_adoption)
+        router.add(task_requests.FollowMove, self._follow)
         router.add(commands.CheckpointJob, lambda caller, ask: errands.checkpoint(caller.user, ask))
         router.add(commands.RestoreJob, lambda caller, ask: errands.restore(caller.user, ask))
         router.add(commands.Forward, self._open_dock)
-        router.add(commands.Moor, self._moor)
+        router.add(commands.ListenOnSegment, self._moor)
         router.add(network_check.Examine, self._examine)
         for kind in _TO_HOLDER:
             router.add(kind, self._forward)
@@ -159,22 +177,22 @@ class Desk:
         try:
             tasks = await self._wire.ask_balancer(ask, ask.seconds + 2, caller.user)
         except SojournError as error:
-            if error.kind is Kind.UNANSWERED:
-                raise SojournError(f"{error} `sojourn ps` will show if the job started.", Kind.UNKNOWN) from None
+            if error.kind is ErrorKind.UNANSWERED:
+                raise SojournError(f"{error} `sojourn ps` will show if the job started.", ErrorKind.UNKNOWN) from None
             raise
         for task in tasks:
             self._tasks.remember(task.task, task.host)
         return tasks
 
-    async def _begin(self, caller: Caller, ask: commands.Begin) -> None:
+    async def _begin(self, caller: Caller, ask: commands.BeginStaged) -> None:
         await self._wire.ask_balancer(ask, 2 * limits.START_SECONDS + 2, caller.user)
 
-    async def _list_tasks(self, caller: Caller, ask: commands.ListTasks) -> commands.Tasks:
+    async def _list_tasks(self, caller: Caller, ask: commands.ListTasks) -> commands.TaskList:
         answer = await self._finder.balancer_or_census(ask, ask, caller.user)
-        listing = commands.Tasks(newest(answer), self._finder.caveat()) if isinstance(answer, dict) else answer
+        listing = commands.TaskList(newest(answer), self._finder.caveat()) if isinstance(answer, dict) else answer
         return replace(listing, tasks=tuple(as_seen_by(caller.user, task) for task in listing.tasks))
 
-    async def _list_hosts(self, caller: Caller, ask: commands.ListHosts) -> commands.Hosts:
+    async def _list_hosts(self, caller: Caller, ask: commands.ListHosts) -> commands.HostList:
         answer = await self._finder.balancer_or_census(ask, commands.ListTasks(), caller.user)
         if not isinstance(answer, dict):
             return answer
@@ -182,11 +200,11 @@ class Desk:
             HostInfo(host, HostState.UP, len(answer[host])) if host in answer else HostInfo(host, HostState.UNKNOWN)
             for host in self._wire.members.hosts()
         )
-        return commands.Hosts(hosts, self._finder.caveat())
+        return commands.HostList(hosts, self._finder.caveat())
 
-    async def _status(self, caller: Caller, ask: commands.GetStatus) -> commands.Status:
+    async def _status(self, caller: Caller, ask: commands.GetStatus) -> commands.ClusterStatus:
         status, me = (
-            await self._finder.from_balancer(ask, caller.user) or commands.Status(),
+            await self._finder.from_balancer(ask, caller.user) or commands.ClusterStatus(),
             f"the migrator on {self._tasks.host}",
         )
         delays = (*pending_calls.current(me), *(delay for delay in status.waits if delay.waiter != me))
@@ -195,24 +213,26 @@ class Desk:
     async def _list_moves(self, caller: Caller, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
         moves = await self._finder.from_balancer(ask, caller.user)
         if moves is None:
-            raise SojournError("The balancer, which keeps the history of moves, does not answer.", Kind.UNREACHABLE)
+            raise SojournError(
+                "The balancer, which keeps the history of moves, does not answer.", ErrorKind.UNREACHABLE
+            )
         return tuple(as_seen_by(caller.user, move) for move in moves)
 
-    async def _notify(self, caller: Caller, ask: commands.Notify) -> commands.Delivery:
+    async def _notify(self, caller: Caller, ask: commands.SignalJob) -> commands.Delivery:
         finder, user = self._finder, caller.user
-        if ask.notice.verb in (Verb.YIELD, Verb.RETURN):
-            raise SojournError("Only a host's owner and its hours place and lift that hold.", Kind.REFUSED)
+        if ask.request.action in (SignalAction.YIELD, SignalAction.RETURN):
+            raise SojournError("Only a host's owner and its hours place and lift that hold.", ErrorKind.REFUSED)
         census = await finder.balancer_or_census(commands.Find(ask.job), commands.ListTasks(), user)
         if not isinstance(census, dict):
             try:
                 delivery = await self._wire.ask_balancer(ask, HOLDER_SECONDS, user)
             except SojournError as error:
-                if not error.silence:
+                if not error.is_unanswered:
                     raise
                 census = await finder.census(commands.ListTasks(), user)  # its token keeps it from counting twice
             else:
-                if ask.notice.verb is Verb.CANCEL and delivery.waiting:
-                    for task in (task for task in addressees(census, ask.only) if task.dormant):
+                if ask.request.action is SignalAction.CANCEL and delivery.waiting:
+                    for task in (task for task in addressees(census, ask.only) if task.is_inactive):
                         spawn(quietly(self._abort_restore(task, user), SojournError))
                 return delivery
         silent = set(finder.silent)  # any of them may have a task of the job
@@ -221,36 +241,36 @@ class Desk:
             try:
                 return await finder.at(
                     task.host,
-                    task_requests.Deliver(task.task, (replace(ask.notice, kept_since=None),)),
+                    task_requests.DeliverSignals(task.task, (replace(ask.request, stored_at=None),)),
                     user,
                     HOLDER_SECONDS,
                 )
             except SojournError as error:
-                if error.kind is Kind.REFUSED:
+                if error.kind is ErrorKind.REFUSED:
                     raise
-                silent.update([task.host] if error.silence else [])
-                return error.silence
+                silent.update([task.host] if error.is_unanswered else [])
+                return error.is_unanswered
 
         job = [task for task in newest(census) if task.job == ask.job]
-        ask = replace(ask, notice=aimed(ask.notice, job, ask.only))
+        ask = replace(ask, request=aimed(ask.request, job, ask.only))
         tasks = addressees(job, ask.only)
         waiting = (await asyncio.gather(*map(deliver, tasks))).count(False)
-        return commands.Delivery(waiting, tuple(sorted(silent)), False, all(task.dormant for task in tasks))
+        return commands.Delivery(waiting, tuple(sorted(silent)), False, all(task.is_inactive for task in tasks))
 
-    async def _mark(self, caller: Caller, ask: commands.Mark) -> str:
+    async def _mark(self, caller: Caller, ask: commands.SetAvailability) -> str:
         check_host(host := ask.host or self._tasks.host, self._wire.members.hosts())
         return await self._finder.at(host, ask, caller.user, HOLDER_SECONDS)
 
     async def _migrate(self, caller: Caller, ask: task_requests.Migrate) -> MoveInfo:
-        destination = ask.destination or await self._finder.from_balancer(commands.Choose(ask.task), caller.user)
+        destination = ask.destination or await self._finder.from_balancer(commands.ChooseHost(ask.task), caller.user)
         if destination is None:
-            raise SojournError("The balancer does not answer, so name the host to move to.", Kind.UNREACHABLE)
+            raise SojournError("The balancer does not answer, so name the host to move to.", ErrorKind.UNREACHABLE)
         check_host(destination, self._wire.members.hosts())
         return await self._finder.at_holder(ask.task, replace(ask, destination=destination), caller.user)
 
     async def _abort(self, caller: Caller, ask: task_requests.Abort) -> MoveInfo | None:
         (task,) = await self._finder.find(ask.task, caller.user)
-        if task.dormant:
+        if task.is_inactive:
             return await self._abort_restore(task, caller.user)
         try:
             return await self._finder.at_holder(task.task, task_requests.Abort(task.task), caller.user)
@@ -271,7 +291,7 @@ class Desk:
                 raise _explained(answer, host) if isinstance(answer, SojournError) else answer
         return None
 
-    async def _abort_adoption(self, caller: Caller, ask: task_requests.AbortAdoption) -> MoveInfo | None:
+    async def _abort_adoption(self, caller: Caller, ask: task_requests.AbortProcessMove) -> MoveInfo | None:
         _require_hosts_pids(caller)
         reserved = self._tasks.reserved.values()
         task = next((task for task in reserved if task.record.stray and task.record.stray.pid == ask.pid), None)
@@ -281,65 +301,67 @@ class Desk:
                 self._tasks.host, task_requests.Abort(task.id, True), caller.user, HOLDER_SECONDS
             )
         if process_tree.find(ask.pid) is None:
-            raise SojournError(f"There is no process {ask.pid} on this host.", Kind.USAGE)
+            raise SojournError(f"There is no process {ask.pid} on this host.", ErrorKind.USAGE)
         return None
 
-    async def _adopt(self, caller: Caller, ask: task_requests.Adopt) -> MoveInfo:
+    async def _adopt(self, caller: Caller, ask: task_requests.MigrateProcess) -> MoveInfo:
         _require_hosts_pids(caller)
         stray, uid, gid, groups, arguments = plain_process.identify(ask.pid)
         user = await user_of(uid, gid, groups)
         check_owner(caller.user, f"Process {ask.pid}", uid, user.name)
         if task := self._task_of(stray.cgroup):
             return await self._migrate(
-                caller, task_requests.Migrate(task.id, ask.destination, ask.check, ask.move_locks, ask.manner)
+                caller, task_requests.Migrate(task.id, ask.destination, ask.check, ask.move_locks, ask.options)
             )
         plain_process.check_groups(caller.user, user, ask.pid)
         if ask.destination is not None:
             check_host(ask.destination, self._wire.members.hosts())
-        if (allotted := await self._finder.from_balancer(commands.Allot(user, arguments), caller.user)) is None:
-            raise SojournError("The balancer, which gives a new task its id, does not answer.", Kind.UNREACHABLE)
+        if (allotted := await self._finder.from_balancer(commands.Allocate(user, arguments), caller.user)) is None:
+            raise SojournError("The balancer, which gives a new task its id, does not answer.", ErrorKind.UNREACHABLE)
         if (destination := ask.destination or allotted.best_host) in (None, self._tasks.host):
-            kind, problem = (Kind.USAGE, "is already on") if destination else (Kind.REFUSED, "has nowhere to go from")
+            kind, problem = (
+                (ErrorKind.USAGE, "is already on") if destination else (ErrorKind.REFUSED, "has nowhere to go from")
+            )
             raise SojournError(f"Process {ask.pid} {problem} {self._tasks.host}.", kind)
         if any(task.record.stray and task.record.stray.pid == ask.pid for task in self._tasks.reserved.values()):
-            raise SojournError(f"Process {ask.pid} is already moving.", Kind.REFUSED)
+            raise SojournError(f"Process {ask.pid} is already moving.", ErrorKind.REFUSED)
         task = await self._tasks.reserve(replace(allotted.spec, first_hostname=socket.gethostname()), 1, stray=stray)
         try:
             return self._departures.begin(
-                task, destination or "", f"{caller.user.name} asked.", ask.check, ask.move_locks, ask.manner
+                task, destination or "", f"{caller.user.name} asked.", ask.check, ask.move_locks, ask.options
             )
         except SojournError:
             await self._tasks.let_go(task)
             raise
 
-    async def _open_dock(self, caller: Caller, ask: commands.Forward) -> commands.Dock:
+    async def _open_dock(self, caller: Caller, ask: commands.Forward) -> commands.Forwarder:
         (task,) = await self._finder.find(ask.task, caller.user)
         if task.ended:
-            raise SojournError(f"{task.task} has ended.", Kind.REFUSED)
+            raise SojournError(f"{task.task} has ended.", ErrorKind.REFUSED)
         if self._task_of(process_tree.cgroup_of(caller.pid)):
-            raise SojournError(f"A task needs no forward: it can connect to {task.hostname} itself.", Kind.USAGE)
+            raise SojournError(f"A task needs no forward: it can connect to {task.hostname} itself.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A forward")
         return await asyncio.to_thread(
-            open_dock, self._tasks.yard, caller.user, caller.pid, task, allotted.address, ask
+            start_forwarder, self._tasks.yard, caller.user, caller.pid, task, allotted.address, ask
         )
 
-    async def _moor(self, caller: Caller, ask: commands.Moor) -> int:
+    async def _moor(self, caller: Caller, ask: commands.ListenOnSegment) -> int:
         if self._task_of(process_tree.cgroup_of(caller.pid)):
-            raise SojournError("A task needs no mooring: it has an address of its own.", Kind.USAGE)
+            raise SojournError("A task needs no mooring: it has an address of its own.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A pool of workers")
         return await asyncio.to_thread(segment_listener.moor, self._tasks.yard.overlay, caller.pid, allotted, ask)
 
     async def _allot_dock(self, caller: Caller, what: str) -> TaskSpec:
         if len(overlay.docked_addresses()) >= MAX_DOCKS:
-            raise SojournError(f"{MAX_DOCKS} forwards and pools are open on this host already.", Kind.REFUSED)
-        ask = commands.Allot(caller.user, ())
+            raise SojournError(f"{MAX_DOCKS} forwards and pools are open on this host already.", ErrorKind.REFUSED)
+        ask = commands.Allocate(caller.user, ())
         return (await self._finder.require_balancer(ask, caller.user, f"{what} needs an address.")).spec
 
     async def _examine(self, caller: Caller, _: network_check.Examine) -> network_check.Findings:
         check_root(caller.user, "try the network")
         return await self._prober.examine()
 
-    async def _follow(self, caller: Caller, ask: task_requests.Follow) -> task_requests.Progress:
+    async def _follow(self, caller: Caller, ask: task_requests.FollowMove) -> task_requests.MoveProgress:
         progress = await self._finder.at(ask.source, ask, caller.user, HOLDER_SECONDS)
         return replace(progress, info=as_seen_by(caller.user, progress.info))
 

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from sojourn.model.tasks import within
@@ -16,7 +16,7 @@ from sojourn_migrator.tasks.pod import Yard
 from sojourn_migrator.tasks.task import Task
 
 
-class Staging:
+class CopyInWriter:
     """Blocks, so it is driven from a thread."""
 
     def __init__(self, task: Task, yard: Yard) -> None:
@@ -28,12 +28,14 @@ class Staging:
         kind = stat.S_IFMT(ask.mode)
         if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             raise SojournError(
-                f"{shown(ask.path)} is not a file, folder or link in the task's own folders.", Kind.USAGE
+                f"{shown(ask.path)} is not a file, folder or link in the task's own folders.", ErrorKind.USAGE
             )
         self._files, self._bytes = self._files + (ask.offset == 0), self._bytes + len(ask.data)
         if self._files > MAX_COPIED_FILES or self._bytes > MAX_COPIED_BYTES:
             limits = f"{MAX_COPIED_FILES} files and {format_size(MAX_COPIED_BYTES)}"
-            raise SojournError(f"At most {limits} can be copied in. Put the rest in a shared folder.", Kind.REFUSED)
+            raise SojournError(
+                f"At most {limits} can be copied in. Put the rest in a shared folder.", ErrorKind.REFUSED
+            )
         place = tuple(ask.path.removeprefix(os.fsencode(AREAS[area]) + b"/").split(b"/"))
         target, data = (b"", ask.data) if kind == stat.S_IFREG else (ask.data, b"")
         times, owner = (ask.modified_ns, ask.modified_ns), (self._user.uid, self._user.gid)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from sojourn.background import quietly, spawn
-from sojourn.balancer.state.lost_tasks import LIFE
+from sojourn.balancer.state.lost_tasks import EPOCH_STRIDE
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
 from sojourn.model.hosts import Roster
@@ -17,10 +17,10 @@ from sojourn.model.reasons import Reason
 from sojourn.model.tasks import TaskState
 from sojourn.protocol import Verdict, destination
 from sojourn.rpc.zmq_peer import now
-from sojourn_migrator.checkpoint.job_checkpoints import Errands
+from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.move.incoming import Arrivals
-from sojourn_migrator.move.outgoing import Departure, Departures
+from sojourn_migrator.move.incoming import IncomingMoves
+from sojourn_migrator.move.outgoing import OutgoingMove, OutgoingMoves
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ TRUSTED = 0.8  # of a lease: no two clocks run alike, and a freeze takes a momen
 _ROUND_SECONDS = 0.5
 
 
-class Tenure:
-    def __init__(self, departures: Departures, arrivals: Arrivals, errands: Errands) -> None:
+class Fencing:
+    def __init__(self, departures: OutgoingMoves, arrivals: IncomingMoves, errands: JobCheckpointer) -> None:
         self._departures, self._arrivals, self._errands = departures, arrivals, errands
         self._tasks, self._members = departures.tasks, departures.wire.members
         self._leases: dict[Task, float] = {}  # that are still to be passed on to keepers
@@ -41,7 +41,7 @@ class Tenure:
         """A copy in doubt asks for none, so that the doubt ends with its destination's lease."""
         return tuple((task.id, task.record.epoch) for task in self._leased() if task.state is not TaskState.UNKNOWN)
 
-    def learn(self, receipt: reports.Receipt, asked_at: float) -> None:
+    def learn(self, receipt: reports.HeartbeatReply, asked_at: float) -> None:
         granted, void, stale = set(receipt.leases), dict(receipt.void), dict(receipt.stale)
         for task in self._leased() if granted and not self._asleep else ():
             if (task.id, task.record.epoch) in granted:
@@ -59,9 +59,9 @@ class Tenure:
         self._asleep = asleep
         for task in self._leased() if asleep else ():
             self._leases.pop(task, None)
-            await quietly(task.pod.call(keeper.Lease(0.0), 1.0), SojournError)
+            await quietly(task.pod.call(keeper.SetLease(0.0), 1.0), SojournError)
 
-    async def dismiss(self, _: object, order: orders.Dismiss) -> bool:
+    async def dismiss(self, _: object, order: orders.EndAllPods) -> bool:
         self._members.learn(Roster({}, order.revoked, self._members.roster().barred))
         if self._dismissal is None or self._dismissal.done():
             if not (self._copies() or self._departures.under_way or self._arrivals.under_way):
@@ -79,7 +79,7 @@ class Tenure:
                 if self._members.is_forgotten(arrival.source):
                     spawn(arrival.feed(destination.SourceFinished()))
             for task in self._tasks.held.values():
-                if task.record.stale and task.still.is_set() and not task.dormant and task not in self._busy:
+                if task.record.stale and task.idle.is_set() and not task.is_inactive and task not in self._busy:
                     self._see_to(task, self._errands.shelve(task))
             for task in self._leased():  # its keeper holds it unasked
                 unseen = task.lease_until < now() and keeper.LEASE_HOLD not in task.status.holds
@@ -87,7 +87,7 @@ class Tenure:
                     self._see_to(task, self._tasks.refresh(task))
 
     def _copies(self) -> list[Task]:
-        return [task for task in (*self._tasks.held.values(), *self._tasks.reserved.values()) if not task.dormant]
+        return [task for task in (*self._tasks.held.values(), *self._tasks.reserved.values()) if not task.is_inactive]
 
     def _leased(self) -> list[Task]:
         return [task for task in self._copies() if task.spec.lease_seconds]
@@ -98,11 +98,11 @@ class Tenure:
 
     def _lease(self, task: Task, until: float) -> None:
         async def pass_on() -> None:
-            while not (task.pod.alive or task.over.is_set() or task.dormant or task.record.admitted):
+            while not (task.pod.alive or task.over.is_set() or task.is_inactive or task.record.admitted):
                 await asyncio.sleep(0.005)  # its pod is being built
             with suppress(SojournError, KeyError):
                 task.lease_until = self._leases.pop(task)
-                status = await task.pod.call(keeper.Lease(task.lease_until))
+                status = await task.pod.call(keeper.SetLease(task.lease_until))
                 if (keeper.LEASE_HOLD in status.holds) != (keeper.LEASE_HOLD in task.status.holds):
                     await self._tasks.refresh(task)
 
@@ -114,12 +114,12 @@ class Tenure:
         log.warning("The copy of %s here is ended: the task has gone on elsewhere.", task.id)
         task.pod.kill_stray()
         await self._tasks.discard(task)
-        self._tasks.news.set()
+        self._tasks.changed.set()
 
     def _concede(self, task: Task, epoch: int) -> bool:
         """Without a leap, only the destination can have raised the epoch. So the move was made, and ends as such."""
         departure = next((one for one in self._departures.under_way.values() if one.task is task), None)
-        if departure is None or not task.handed_over_at or epoch // LIFE != task.record.epoch // LIFE:
+        if departure is None or not task.handed_over_at or epoch // EPOCH_STRIDE != task.record.epoch // EPOCH_STRIDE:
             return False
         departure.overrule(Verdict.RUNNING)
         return True
@@ -131,10 +131,10 @@ class Tenure:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGSTOP)
         elif task.pod.alive:
-            task.status = await task.pod.call(keeper.Doubt())
+            task.status = await task.pod.call(keeper.HoldAsStale())
         await task.amend(epoch=epoch, stale=True)
 
-    def _overrule(self, departure: Departure) -> None:
+    def _overrule(self, departure: OutgoingMove) -> None:
         """Ends the wait of a source whose destination will never answer, or whose answer no longer matters."""
         task, there = departure.task, departure.destination
         if task and task.record.stale:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch
 from sojourn.rpc import unix
@@ -32,13 +32,13 @@ class Caller:
         try:
             process = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)  # pins it against reuse of the PID
         except OSError:
-            raise SojournError("The calling process cannot be seen by the migrator.", Kind.REFUSED) from None
+            raise SojournError("The calling process cannot be seen by the migrator.", ErrorKind.REFUSED) from None
         try:
             status, limits, stat = (read(f"/proc/self/fd/{process}/{name}") for name in ("status", "limits", "stat"))
         finally:
             os.close(process)
         if not stat or not re.search(rf"^Uid:\t\d+\t{self.user.uid}\t", status, re.MULTILINE):
-            raise SojournError("The calling process has gone, or changed its user.", Kind.REFUSED)
+            raise SojournError("The calling process has gone, or changed its user.", ErrorKind.REFUSED)
         rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # in the order of the resources' numbers
         values = [[int(word) if word.isdigit() else resource.RLIM_INFINITY for word in row] for row in rows]
         nice = int(stat.rpartition(") ")[2].split()[16])

@@ -21,9 +21,9 @@ from sojourn_migrator.tasks.pod import KEEPER_SECONDS, Yard
 DOCKS = "docks"  # their cgroup, among the keepers'
 
 
-def open_dock(
+def start_forwarder(
     yard: Yard, user: User, command_pid: int, task: TaskInfo, address: str, ask: commands.Forward
-) -> commands.Dock:
+) -> commands.Forwarder:
     """Blocks."""
     link, cgroup = interface_names.dock_of(IPv4Interface(address).ip), Cgroup(yard.config.local.keeper_cgroup) / DOCKS
     cgroup.create()
@@ -45,7 +45,7 @@ def open_dock(
         ).stdout.decode(errors="replace")
     if not said[:1].isdigit():
         raise SojournError(said or "The relay ended as it started. Try again.")
-    return commands.Dock(*map(int, said.split()))
+    return commands.Forwarder(*map(int, said.split()))
 
 
 def _lead_loopback_to(network_fd: int, task: IPv4Address) -> None:

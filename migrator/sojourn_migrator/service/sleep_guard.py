@@ -16,10 +16,10 @@ from dbus_fast.aio import MessageBus
 
 from sojourn.background import happens, quietly, spawn
 from sojourn.errors import SojournError, explain
-from sojourn_migrator.checkpoint.job_checkpoints import Errands
-from sojourn_migrator.cluster.heartbeat import Reporter
-from sojourn_migrator.host.availability import Door
-from sojourn_migrator.tasks.manager import Tasks
+from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -79,8 +79,10 @@ async def delay_seconds() -> float | None:
     return None
 
 
-class Power:
-    def __init__(self, tasks: Tasks, door: Door, reporter: Reporter, errands: Errands) -> None:
+class SleepGuard:
+    def __init__(
+        self, tasks: TaskManager, door: Availability, reporter: HeartbeatSender, errands: JobCheckpointer
+    ) -> None:
         self._tasks, self._door, self._reporter, self._errands = tasks, door, reporter, errands
         self._locks: dict[str, int] = {}
         self.on_sleep: Callable[[bool], Awaitable[None]] = lambda _: asyncio.sleep(0)  # and, with False, on waking
@@ -105,7 +107,7 @@ class Power:
                 if going != self._door.going_down:
                     self._door.going_down = going
                     await self._door.refresh()
-                    self._tasks.news.set()
+                    self._tasks.changed.set()
                     if going:
                         await self._empty(await logind.delay_seconds())
                     await self.on_sleep(going)
@@ -126,14 +128,14 @@ class Power:
 
     def _live(self) -> list[Task]:
         tasks = (*self._tasks.held.values(), *self._tasks.reserved.values())
-        return [task for task in tasks if not (task.dormant and task.still.is_set())]
+        return [task for task in tasks if not (task.is_inactive and task.idle.is_set())]
 
     async def _empty(self, seconds: float) -> None:
         began = time.monotonic()
         saves: dict[Task, asyncio.Task[None]] = {}
         why = f"{self._tasks.host} is going down."
         while (elapsed := time.monotonic() - began) < seconds:
-            tried = {task for task, save in saves.items() if save.done() and task.still.is_set()}
+            tried = {task for task, save in saves.items() if save.done() and task.idle.is_set()}
             if not (live := [task for task in self._live() if task not in tried]):
                 break
             for task in live:
@@ -141,7 +143,7 @@ class Power:
                 alone = self._reporter.balancer_silent and (task.id.endswith(".0") or elapsed > 1)
                 hopeless = task.spec.gpus or task.record.staged
                 due = alone or hopeless or elapsed > _BALANCERS_SHARE * seconds
-                if due and task not in saves and task.still.is_set() and task.id in self._tasks.held:
+                if due and task not in saves and task.idle.is_set() and task.id in self._tasks.held:
                     saves[task] = spawn(quietly(self._errands.stow(task, why), SojournError))
             await asyncio.sleep(0.05)
         await self._reporter.flush()

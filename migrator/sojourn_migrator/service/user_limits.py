@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import MIB
 
 MAX_CONNECTIONS = 1024
@@ -13,7 +13,7 @@ MAX_BUFFERED_BYTES = 256 * MIB  # of requests that are still coming, and of repl
 REQUESTS_PER_SECOND, BURST = 100, 2000
 
 
-class Allowance:
+class UserLimits:
     def __init__(self) -> None:
         self._requests: dict[asyncio.StreamWriter, int] = {}  # the length of each connection's last
         self._credit, self._counted_at = float(BURST), time.monotonic()
@@ -22,7 +22,7 @@ class Allowance:
     def connection(self, writer: asyncio.StreamWriter) -> Iterator[None]:
         if len(self._requests) >= MAX_CONNECTIONS:
             limit = f"A user may have {MAX_CONNECTIONS} connections to a migrator at once."
-            raise SojournError(f"{limit} End some of your commands on this host.", Kind.REFUSED)
+            raise SojournError(f"{limit} End some of your commands on this host.", ErrorKind.REFUSED)
         self._requests[writer] = 0
         try:
             yield
@@ -34,7 +34,9 @@ class Allowance:
         unread_bytes = sum(one.transport.get_write_buffer_size() for one in self._requests)
         if unread_bytes + sum(self._requests.values()) > MAX_BUFFERED_BYTES:
             limit = f"{MAX_BUFFERED_BYTES // MIB} MiB of requests and unread replies"
-            raise SojournError(f"A user's commands may have {limit} at a migrator. End some of them.", Kind.REFUSED)
+            raise SojournError(
+                f"A user's commands may have {limit} at a migrator. End some of them.", ErrorKind.REFUSED
+            )
 
     def answered(self, writer: asyncio.StreamWriter) -> None:
         if writer in self._requests:
@@ -46,5 +48,5 @@ class Allowance:
         self._counted_at = now
         if self._credit < 1:
             limit = f"{REQUESTS_PER_SECOND} requests a second on one host, after a burst of {BURST}"
-            raise SojournError(f"A user may make {limit}. Nothing was done.", Kind.REFUSED)
+            raise SojournError(f"A user may make {limit}. Nothing was done.", ErrorKind.REFUSED)
         self._credit -= 1

@@ -7,7 +7,7 @@ from sojourn_migrator.stream.pieces import Data, Mirrored, Node, Pages, Piece
 from sojourn_migrator.stream.unpacker import Unpacker
 
 
-class Intake:
+class ChecksumSink:
     def __init__(self, unpacker: Unpacker) -> None:
         self._unpacker, self._ledger = unpacker, unpacker.pages.ledger
         self._image: str | None = None  # that data belongs to

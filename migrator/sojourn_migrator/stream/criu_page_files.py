@@ -7,15 +7,15 @@ from pathlib import Path
 
 from sojourn.errors import SojournError
 from sojourn.text import MIB
-from sojourn_migrator.criu.image_checksums import Ledger
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.image_checksums import ImageChecksums
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 
 _SPARE = "spare"
 
 
 class _Layout:
-    def __init__(self, images: Path, criu: Build, pid: int) -> None:
+    def __init__(self, images: Path, criu: CriuInstallation, pid: int) -> None:
         self.path = images / f"pagemap-{pid}.img"
         self.pagemap = Pagemap(criu, self.path.read_bytes())
         self.spans = self.pagemap.spans()
@@ -26,10 +26,10 @@ class _Layout:
         self.stored_bytes = 0
 
 
-class PageStore:
-    def __init__(self, images: Path, criu: Build) -> None:
+class CriuPageFiles:
+    def __init__(self, images: Path, criu: CriuInstallation) -> None:
         self._images, self._criu = images, criu
-        self.ledger = Ledger(images)
+        self.ledger = ImageChecksums(images)
         self._spare_bytes = 0
         self._layouts: dict[int, _Layout] = {}
         self._open: tuple[int, int] | None = None  # one file at a time: a task can have more processes than we have fds

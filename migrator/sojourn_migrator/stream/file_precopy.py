@@ -42,7 +42,7 @@ def regular_files(inside: Path, area: str, heard: set[int]) -> Iterator[tuple[in
     return (entry for entry in file_watches.walk(inside / area, heard) if stat.S_ISREG(entry[2].st_mode))
 
 
-class Stash:
+class FilePreCopy:
     def __init__(self, inside: Path) -> None:
         self._inside = inside
         self._files: dict[tuple[int, int], _File] = {}

@@ -17,7 +17,7 @@ from sojourn_migrator.stream.pieces import CHUNK_BYTES, Audited, Cleared, Expect
 _WEIGHED_BYTES = 32 * MIB
 
 
-class Store:
+class LazyPageStore:
     def __init__(self, folder: Path, most_bytes: float) -> None:
         self._folder, self._most_bytes, self._unweighed_bytes = folder, most_bytes, 0
         self._held: dict[int, Ranges] = defaultdict(Ranges)

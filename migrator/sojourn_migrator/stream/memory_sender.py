@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from sojourn.errors import SojournError
 from sojourn_migrator.linux.ranges import EVERYWHERE, Range, Ranges, cut
 from sojourn_migrator.memory import layout, reading
-from sojourn_migrator.memory.dirty_tracking import Hashes, Pinned, Protection, Tracker
+from sojourn_migrator.memory.dirty_tracking import HashTracker, Pinned, Tracker, WriteProtectTracker
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Audited, Chunks, Cleared, Huge, Mirrored, Piece
 
 _ZEROS = bytes(PAGESIZE)
@@ -28,7 +28,7 @@ class _Process:
     present: Ranges = field(default_factory=Ranges)
 
 
-class Mirror:
+class MemorySender:
     def __init__(self) -> None:
         self._processes: dict[int, _Process] = {}  # by the PID that the task sees
         self._clearances: list[Piece] = []
@@ -45,7 +45,7 @@ class Mirror:
 
     @property
     def hashed_bytes(self) -> int:
-        return sum(one.present.size_bytes for one in self._processes.values() if isinstance(one.tracker, Hashes))
+        return sum(one.present.size_bytes for one in self._processes.values() if isinstance(one.tracker, HashTracker))
 
     def follow(self, pid: int, tracker: Tracker) -> None:
         try:
@@ -57,7 +57,7 @@ class Mirror:
     def drop_departed(self) -> None:
         with self._turn:
             for pid, process in list(self._processes.items()):
-                if isinstance(process.tracker, Protection) and process.tracker.has_departed:
+                if isinstance(process.tracker, WriteProtectTracker) and process.tracker.has_departed:
                     self._forget(pid)
 
     def has_unwatched(self) -> bool:
@@ -104,14 +104,14 @@ class Mirror:
                 if pid not in hidden or host_pids.get(pid) != process.tracker.host_pid:
                     self._forget(pid)
             for pid in (hidden.keys() & host_pids.keys()) - self._processes.keys():
-                self.follow(pid, Hashes(host_pids[pid]))
+                self.follow(pid, HashTracker(host_pids[pid]))
             if last and hidden.keys() != self._processes.keys():
                 raise SojournError("One of its processes was killed in the freeze.")
             for pid, process in list(self._processes.items()):
                 if last:
                     self._look(pid, hidden[pid], running=False)
                 elif (
-                    isinstance(process.tracker, Protection)
+                    isinstance(process.tracker, WriteProtectTracker)
                     or layout.sizes(process.tracker.host_pid).get("RssAnon", 0) < _TWICE_BYTES
                 ):
                     self._glance(pid, hidden[pid])
@@ -140,8 +140,8 @@ class Mirror:
                 layout.make_huge(process.pidfd, process.huge)
                 os.close(process.pidfd)
 
-    def _protections(self) -> list[Protection]:
-        return [one.tracker for one in self._processes.values() if isinstance(one.tracker, Protection)]
+    def _protections(self) -> list[WriteProtectTracker]:
+        return [one.tracker for one in self._processes.values() if isinstance(one.tracker, WriteProtectTracker)]
 
     def _glance(self, pid: int, areas: Ranges | None) -> None:
         """At a process that may change or end meanwhile."""
@@ -150,7 +150,7 @@ class Mirror:
             self._look(pid, layout.areas(process.tracker.host_pid) if areas is None else areas, running=True)
         except Pinned:
             process.tracker.close()
-            process.tracker = Hashes(process.tracker.host_pid)
+            process.tracker = HashTracker(process.tracker.host_pid)
             process.tracker.owed = Ranges(process.present)
         except (FileNotFoundError, ProcessLookupError):
             self._forget(pid)

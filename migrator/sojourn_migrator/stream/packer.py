@@ -7,7 +7,7 @@ from mmap import PAGESIZE
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.linux import syscalls
@@ -15,7 +15,7 @@ from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import reading
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
-from sojourn_migrator.stream.file_precopy import Stash
+from sojourn_migrator.stream.file_precopy import FilePreCopy
 from sojourn_migrator.stream.pieces import (
     CHUNK_BYTES,
     MAX_DEPTH,
@@ -35,9 +35,9 @@ _ATTRIBUTE_BYTES = 4 * CHUNK_BYTES
 class Packer:
     """Blocks, so it is driven from a thread. It reads a user's files as root, and so never follows a link."""
 
-    def __init__(self, inside: Path, criu: Build) -> None:
+    def __init__(self, inside: Path, criu: CriuInstallation) -> None:
         self._inside, self.criu = inside, criu
-        self.stash = Stash(inside)
+        self.stash = FilePreCopy(inside)
         self._output_sent: dict[int, int] = {}
         self._first_names: dict[tuple[int, int], tuple[str, tuple[bytes, ...]]] = {}
         self._pieces: list[Piece] = []

@@ -21,10 +21,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership.members import Role
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.stream import throttle
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Header, Packed, Piece
 
@@ -103,7 +103,7 @@ class Sender:
             problem = f"{host} takes no page stream on port {address[1]}: {explain(error)}."
             raise SojournError(f"{problem} See that its firewall lets that TCP port through.") from None
         throttle.give_way(connection)
-        self._sealed, self._squeezer = _Sealed(connection, key, _OUTWARD, _BACK), throttle.Squeezer()
+        self._sealed, self._squeezer = _Sealed(connection, key, _OUTWARD, _BACK), throttle.Compressor()
 
     def time_link(self) -> float:
         """Bytes a second. The first lot only fills what buffers there are."""
@@ -140,13 +140,15 @@ class Sender:
             if complaint := bytes(self._sealed.receive()):
                 raise SojournError(f"{self._host} could not store the task: {complaint.decode(errors='replace')}.")
         except (ConnectionError, TimeoutError) as error:
-            raise SojournError(f"The page stream to {self._host} broke: {explain(error)}.", Kind.UNANSWERED) from None
+            raise SojournError(
+                f"The page stream to {self._host} broke: {explain(error)}.", ErrorKind.UNANSWERED
+            ) from None
 
     def close(self) -> None:
         self._sealed.close()
 
 
-async def connect(wire: Wire, host: str, move: str, key: bytes) -> Sender:
+async def connect(wire: Transport, host: str, move: str, key: bytes) -> Sender:
     peer = wire.members.find(host, Role.MIGRATOR)
     return await asyncio.to_thread(Sender, host, (peer.address or host, PORT), move, key)
 

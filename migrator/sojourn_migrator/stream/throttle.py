@@ -48,7 +48,7 @@ def keep_queue_short(connection: socket.socket, size_bytes: int, seconds: float)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, int(window))
 
 
-class Squeezer:
+class Compressor:
     """Compresses while the link is slower than that. The two work at once, so it is then the faster way."""
 
     def __init__(self) -> None:

@@ -8,11 +8,11 @@ from math import inf
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
-from sojourn_migrator.stream.criu_page_files import PageStore, write_all
-from sojourn_migrator.stream.lazy_page_store import Store
+from sojourn_migrator.stream.criu_page_files import CriuPageFiles, write_all
+from sojourn_migrator.stream.lazy_page_store import LazyPageStore
 from sojourn_migrator.stream.pieces import AREAS, Data, Dropped, HardLink, Mirrored, Node, Pages, Piece
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -34,10 +34,10 @@ def _checked() -> Iterator[None]:
 class Unpacker:
     """Blocks, so it is driven from one thread."""
 
-    def __init__(self, inside: Path, criu: Build, most_bytes: float = inf) -> None:
+    def __init__(self, inside: Path, criu: CriuInstallation, most_bytes: float = inf) -> None:
         self._inside = inside
-        self.pages = PageStore(inside / keeper.IMAGES, criu)
-        self._store = Store(inside / keeper.STORE, most_bytes)
+        self.pages = CriuPageFiles(inside / keeper.IMAGES, criu)
+        self._store = LazyPageStore(inside / keeper.STORE, most_bytes)
         self._file: tuple[int, Node] | None = None
         self._folders: list[Node] = []
         self.bytes_received = self.image_bytes = 0

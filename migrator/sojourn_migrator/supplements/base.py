@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.linux.children import Children
 from sojourn_migrator.linux.tracing import Tracer
@@ -98,7 +98,7 @@ class Stopped(Processes):
 
     tracer: Tracer  # it can make calls only where `tracing.SUPPORTED`
     children: Children
-    criu: Build
+    criu: CriuInstallation
     images: Path
     network_fd: int
     external: list[str] = field(default_factory=list)  # `save` adds what CRIU is to note by this name, and not examine

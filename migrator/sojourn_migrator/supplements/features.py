@@ -7,7 +7,7 @@ So each lists its features by name, and a move that needs one is made only if al
 from collections.abc import Awaitable, Mapping
 from typing import TypeVar
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason
 from sojourn_migrator import supplements
 
@@ -23,7 +23,7 @@ async def listed(asking: Awaitable[R], of_first_release: R) -> R:
     try:
         return await asking
     except SojournError as error:
-        if error.kind is not Kind.REFUSED:
+        if error.kind is not ErrorKind.REFUSED:
             raise
         return of_first_release
 

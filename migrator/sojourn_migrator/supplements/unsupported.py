@@ -18,7 +18,7 @@ from sojourn.model.reasons import Reason
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
-from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, PASSING, Refusal, shown
+from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, TRANSIENT, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 LASTING_SECONDS = 2.0
@@ -43,7 +43,7 @@ class Unsupported(Supplement[None]):
 
     async def save(self, task: Stopped) -> None:
         for _, pid, predicate in _obstacles(task):
-            raise task.refusal(PASSING, pid, predicate)
+            raise task.refusal(TRANSIENT, pid, predicate)
 
 
 def _of_running(task: Processes) -> Iterator[_Obstacle]:

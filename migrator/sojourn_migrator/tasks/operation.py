@@ -15,7 +15,7 @@ class Aborted(Exception):
         self.reason = reason
 
 
-class Transit:
+class Operation:
     """A transit can be aborted until it is committed, and a commit does not undo an abort."""
 
     def __init__(self) -> None:

@@ -18,26 +18,26 @@ import msgspec
 
 from sojourn.config.paths import STATE_FOLDER
 from sojourn.config.schema import Config
-from sojourn.errors import Kind, SojournError, explain
-from sojourn.model.hosts import Names
+from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.model.hosts import SegmentNames
 from sojourn.model.limits import AFTERLIFE_SECONDS
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope, versions
-from sojourn.rpc.unix import Channel
+from sojourn.rpc.unix import UnixChannel
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.linux import process_identity, process_tree
 from sojourn_migrator.messages import keeper, keeper_config
 from sojourn_migrator.native import programs
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.network.hosts_file import Directory
+from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks import gpus
-from sojourn_migrator.tasks.vacate_deadline import Curfew
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -52,12 +52,12 @@ class Yard:
 
     folder: Path
     config: Config
-    criu: Build
+    criu: CriuInstallation
     overlay: Overlay
-    directory: Directory
+    directory: HostsFiles
     processor: bytes = b""  # as CRIU describes it
     gpus: int = 0
-    curfew: Curfew = field(default_factory=Curfew)
+    curfew: VacateDeadline = field(default_factory=VacateDeadline)
     refusals: Callable[[TaskSpec], Iterable[Reason]] = lambda _: ()  # of a task that is to start or arrive
     claimed_bytes: Callable[[], int] = lambda: 0  # by `--memory`, and not in use yet
 
@@ -68,7 +68,7 @@ def new_name(task: str) -> str:
 
 
 class Pod:
-    def __init__(self, yard: Yard, name: str, stray: process_identity.Stray | None = None) -> None:
+    def __init__(self, yard: Yard, name: str, stray: process_identity.ProcessIdentity | None = None) -> None:
         """For a `stray`, it is only a keeper and a folder."""
         self._yard, self.name, self._stray = yard, name, stray
         self.folder = yard.folder / name
@@ -76,7 +76,7 @@ class Pod:
         self.keeper_cgroup = Cgroup(yard.config.local.keeper_cgroup) / name
         self._left = STATE_FOLDER / "left" / name
         self._link = f"{interface_names.PORT_PREFIX}{name.rpartition('-')[2]}"
-        self._keeper: Channel | None = None
+        self._keeper: UnixChannel | None = None
         self._features: frozenset[str] | None = None
         self._network_fd: int | None = None
 
@@ -96,7 +96,7 @@ class Pod:
     async def build(self, spec: TaskSpec, *, first: bool, given_gpus: tuple[int, ...] = ()) -> None:
         try:
             self._yard.directory.learn(
-                Names(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
+                SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
             )
             await asyncio.to_thread(self._build, spec, first, given_gpus)
         except OSError as error:
@@ -120,7 +120,7 @@ class Pod:
                 self.cgroup.limit_memory(spec.memory_limit_bytes)
             network_fd = self._yard.overlay.make_namespace(self._link, spec.address, spec.segment)
         self._network_fd = network_fd
-        charter = keeper_config.Charter(
+        charter = keeper_config.KeeperConfig(
             spec=spec,
             folder=str(self.folder),
             cgroup=self.cgroup.path,
@@ -130,7 +130,7 @@ class Pod:
             criu=self._yard.criu,
             output_limit_bytes=int(self._yard.config.jobs.output_limit),
             names_file=str(self._yard.directory.path(spec.segment)),
-            stray=self._stray,
+            plain_process=self._stray,
             barred_devices=gpus.barred(self._yard.gpus, given_gpus),
         )
         try:
@@ -165,10 +165,10 @@ class Pod:
             connection.close()
             return False
         name = f"The keeper of {self.name.rpartition('-')[0]}"
-        self._keeper = Channel(name, *await asyncio.open_unix_connection(sock=connection), versions.KEEPER)
+        self._keeper = UnixChannel(name, *await asyncio.open_unix_connection(sock=connection), versions.KEEPER)
         return True
 
-    async def call(self, ask: envelope.Ask[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
+    async def call(self, ask: envelope.Call[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
         return await self._channel().call(ask, timeout_seconds)
 
     async def features(self) -> frozenset[str]:
@@ -183,9 +183,9 @@ class Pod:
         if self._keeper:
             await self._keeper.closed.wait()
 
-    def ending(self) -> keeper.Ending | None:
+    def ending(self) -> keeper.ExitRecord | None:
         try:
-            return msgspec.json.decode((self.folder / keeper.EXIT_FILE).read_bytes(), type=keeper.Ending)
+            return msgspec.json.decode((self.folder / keeper.EXIT_FILE).read_bytes(), type=keeper.ExitRecord)
         except (OSError, msgspec.DecodeError):
             return None
 
@@ -234,8 +234,8 @@ class Pod:
     def kill_stray(self) -> None:
         """While CRIU still holds them, and wherever anybody has put them since the seal."""
         with suppress(FileNotFoundError, msgspec.DecodeError):  # a power cut spoils the list, and ends them too
-            listed = (self.folder / keeper.STRAYS_FILE).read_bytes()
-            for member in msgspec.json.decode(listed, type=list[process_identity.Stray]):
+            listed = (self.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes()
+            for member in msgspec.json.decode(listed, type=list[process_identity.ProcessIdentity]):
                 process_tree.kill(member)
 
     async def release_stray(self) -> None:
@@ -287,9 +287,9 @@ class Pod:
         await self.unplug()
         await _remove(self.folder, self._left)
 
-    def _channel(self) -> Channel:
+    def _channel(self) -> UnixChannel:
         if self._keeper is None:
-            raise SojournError(f"The pod {self.name} has no keeper.", Kind.UNREACHABLE)
+            raise SojournError(f"The pod {self.name} has no keeper.", ErrorKind.UNREACHABLE)
         return self._keeper
 
 

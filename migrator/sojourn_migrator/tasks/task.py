@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
-from sojourn.model.tasks import Checkpoint, Rewind, TaskSpec, TaskState
+from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec, TaskState
 from sojourn_migrator.linux import process_identity
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage.journal import Entry
-from sojourn_migrator.tasks.operation import Transit
+from sojourn_migrator.tasks.operation import Operation
 from sojourn_migrator.tasks.pod import Pod
 
 DOUBT_SECONDS = 3.0  # a handover that is unanswered for longer is shown as unknown
@@ -24,15 +24,15 @@ class TaskRecord(Record, frozen=True):
     epoch: int
     moves: int = 0
     admitted: bool = False  # until then this only reserves room for a task that is starting or arriving
-    ending: keeper.Ending | None = None
+    ending: keeper.ExitRecord | None = None
     left_in: str | None = None
     lost_at: float | None = None
     kill_at: float | None = None  # it has been cancelled; by the monotonic clock, which a host's sleep does not move
     reasons: tuple[Reason, ...] = ()
     staged: bool = False  # its command has not been run yet
-    stray: process_identity.Stray | None = None  # it is never admitted here: it leaves, or is let go
+    stray: process_identity.ProcessIdentity | None = None  # it is never admitted here: it leaves, or is let go
     checkpoints: tuple[Checkpoint, ...] = ()
-    rewind: Rewind = Rewind()
+    rewind: StreamPosition = StreamPosition()
     stopped: bool = False  # it lives on only in its last checkpoint, or is to start again
     gpus: tuple[int, ...] = ()
     warned: bool = False  # it has had its kill signal, and `kill_at` counts from that
@@ -52,7 +52,7 @@ class Task:
         self.entry, self.record, self.pod = entry, record, pod
         self._journalled = record
         self.id, self.spec = record.spec.task, record.spec
-        self.status = keeper.Status(False, (), 0.0)  # as its keeper last gave it
+        self.status = keeper.KeeperStatus(False, (), 0.0)  # as its keeper last gave it
         self.attended_at = time.monotonic() if self.spec.attached or record.staged else -math.inf
         self.destination: str | None = None
         self.step: str | None = None
@@ -60,9 +60,9 @@ class Task:
         self.tried_at = 0.0  # a timed checkpoint
         self.lease_until = 0.0
         self.handed_over_at: float | None = None
-        self.still = asyncio.Event()  # no move or checkpoint is under way
-        self.still.set()
-        self.transit: Transit | None = None  # of that move or checkpoint, until only its tidying is left
+        self.idle = asyncio.Event()  # no move or checkpoint is under way
+        self.idle.set()
+        self.operation: Operation | None = None  # of that move or checkpoint, until only its tidying is left
         self.killed_in_transit = False
         self.over = asyncio.Event()  # it has ended, or left
         if self.ended_at is not None:
@@ -73,12 +73,12 @@ class Task:
         return self.record.ending.ended_at if self.record.ending else self.record.lost_at
 
     @property
-    def dormant(self) -> bool:
+    def is_inactive(self) -> bool:
         return self.ended_at is not None or self.record.stopped
 
     @property
     def is_leaving(self) -> bool:
-        return not self.still.is_set() or self.record.kill_at is not None
+        return not self.idle.is_set() or self.record.kill_at is not None
 
     @property
     def wants_restart(self) -> bool:
@@ -112,22 +112,22 @@ class Task:
             "is checkpointed and stopped": self.record.stopped,
             "was given GPUs": bool(self.record.gpus),
             f"is already moving to {self.destination}": self.destination is not None,
-            "is being checkpointed": not self.still.is_set(),
+            "is being checkpointed": not self.idle.is_set(),
             "is being cancelled": self.record.kill_at is not None,
             "has not begun": self.record.staged,
             "does not have its locks back from its last move": keeper.LOCK_HOLD in self.status.holds,
         }
         return next((words for words, applies in hindrances.items() if applies), None)
 
-    def begin_transit(self) -> Transit:
-        self.still.clear()
-        self.transit = Transit()
-        return self.transit
+    def begin_operation(self) -> Operation:
+        self.idle.clear()
+        self.operation = Operation()
+        return self.operation
 
-    def end_transit(self) -> None:
-        if self.transit:
-            self.transit.ended.set()
-        self.transit, self.frozen = None, False
+    def end_operation(self) -> None:
+        if self.operation:
+            self.operation.ended.set()
+        self.operation, self.frozen = None, False
 
     async def amend(self, **changes: object) -> None:
         self.record = record = replace(self.record, **changes)

@@ -8,7 +8,7 @@ from sojourn.errors import SojournError
 _NOTICE_SECONDS = 1.0  # they look about this often
 
 
-class Curfew:
+class VacateDeadline:
     def __init__(self) -> None:
         self._at = inf
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from sojourn.balancer.service import Balancer
 from sojourn.balancer.storage.sqlite_store import DiskFull, Store, waiting_for_room
 from sojourn.daemon import startup, systemd
-from sojourn.errors import Kind, SojournError
-from sojourn.feeds.servers import Outlets
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.feeds.servers import FeedServers
 from sojourn.membership.members import Role
 from sojourn.messages import commands, reports
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import BALANCER_PORT, Origin, Wire
+from sojourn.rpc.zmq_transport import BALANCER_PORT, Origin, Transport
 
 log = logging.getLogger(__name__)
 _ROOM_SECONDS = 0.5
@@ -25,22 +25,22 @@ _YOUNG_OBJECTS = 30_000  # or each snapshot of a large pool would set off a coll
 _QUESTIONS = frozenset(
     kind.wire_name
     for kind in (
-        *(reports.Observe, commands.Ping, commands.GetStatus, commands.Why, commands.AwaitTurn),
+        *(reports.ReportSample, commands.Ping, commands.GetStatus, commands.Explain, commands.AwaitStart),
         *(commands.ListTasks, commands.ListHosts, commands.ListMoves, commands.Find, commands.ReadFeed),
     )
 )
 
 
-async def serve(setting: startup.Setting) -> None:
+async def serve(setting: startup.DaemonContext) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.set_threshold(_YOUNG_OBJECTS)
-    wire, path = Wire(setting.identity, setting.members), setting.folder / "registry.sqlite"
-    outlets = Outlets(setting.config.feeds, setting.identity)
+    wire, path = Transport(setting.identity, setting.members), setting.folder / "registry.sqlite"
+    outlets = FeedServers(setting.config.feeds, setting.identity)
     if setting.config.balancer.store == "etcd":
         startup.start_over(await _stand_by(setting, wire, path, outlets))
     if len(setting.members.balancers()) > 1:
         problem = f"{setting.members.path} lists more than one balancer."
-        raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', Kind.USAGE)
+        raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', ErrorKind.USAGE)
     try:
         balancer = _open(setting, wire, path)
     except DiskFull as error:
@@ -52,7 +52,7 @@ async def serve(setting: startup.Setting) -> None:
     startup.start_over(await balancer.run())
 
 
-def _open(setting: startup.Setting, wire: Wire, path: Path) -> Balancer:
+def _open(setting: startup.DaemonContext, wire: Transport, path: Path) -> Balancer:
     store = Store(path)
     try:
         return Balancer(setting.reloader, store, wire)
@@ -61,19 +61,19 @@ def _open(setting: startup.Setting, wire: Wire, path: Path) -> Balancer:
         raise
 
 
-async def _await_room(setting: startup.Setting, wire: Wire, path: Path, error: DiskFull) -> None:
+async def _await_room(setting: startup.DaemonContext, wire: Transport, path: Path, error: DiskFull) -> None:
     """Until a new term can be stored, the cluster is as without a balancer, except that `status` names the disk."""
     log.error("%s The balancer begins as soon as there is room.", error)
     since, me = time.monotonic(), f"the balancer on {setting.host}"
 
-    async def status(*_: object) -> commands.Status:
-        return commands.Status(waits=(waiting_for_room(me, path, since),))
+    async def status(*_: object) -> commands.ClusterStatus:
+        return commands.ClusterStatus(waits=(waiting_for_room(me, path, since),))
 
     class Front(envelope.Router[Origin]):
         async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
             if asked.kind in self.kinds:
                 return await super().answer(who, asked)
-            return envelope.failure(asked.id, SojournError(str(error), Kind.UNREACHABLE))
+            return envelope.failure(asked.id, SojournError(str(error), ErrorKind.UNREACHABLE))
 
     (front := Front()).add(commands.GetStatus, status)
     wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), front))
@@ -85,7 +85,7 @@ async def _await_room(setting: startup.Setting, wire: Wire, path: Path, error: D
             return
 
 
-async def _stand_by(setting: startup.Setting, wire: Wire, earlier: Path, outlets: Outlets) -> str:
+async def _stand_by(setting: startup.DaemonContext, wire: Transport, earlier: Path, outlets: FeedServers) -> str:
     """Leads when its turn comes, and returns why that has ended."""
     from sojourn.balancer.storage.election import Election  # with its HTTP client, which a lone balancer has no use for
     from sojourn.balancer.storage.etcd_log import Replica
@@ -96,14 +96,14 @@ async def _stand_by(setting: startup.Setting, wire: Wire, earlier: Path, outlets
     class Front(envelope.Router[Origin]):
         async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
             if not (routers and election.leads):
-                error = SojournError(f"The one on {setting.host} stands by. {election.news}", Kind.STANDBY)
+                error = SojournError(f"The one on {setting.host} stands by. {election.news}", ErrorKind.STANDBY)
                 return envelope.failure(asked.id, error)
             response = await routers.get(who.member.role, envelope.Router()).answer(who, asked)
             try:
                 if asked.kind not in _QUESTIONS:
                     await replica.settled()
             except SojournError as error:
-                return envelope.failure(asked.id, SojournError(str(error), Kind.UNANSWERED))
+                return envelope.failure(asked.id, SojournError(str(error), ErrorKind.UNANSWERED))
             return response
 
     wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), Front()))
@@ -123,7 +123,7 @@ async def _stand_by(setting: startup.Setting, wire: Wire, earlier: Path, outlets
         )
         return str(done.pop().result())
     except SojournError as error:
-        if error.silence or error.kind is Kind.STANDBY:
+        if error.is_unanswered or error.kind is ErrorKind.STANDBY:
             return str(error)
         await election.resign()
         raise

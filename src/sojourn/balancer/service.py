@@ -11,34 +11,34 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.background import spawn
-from sojourn.balancer.hosts.join_service import Reception
+from sojourn.balancer.hosts.join_service import JoinService
 from sojourn.balancer.hosts.segments import Segments
-from sojourn.balancer.hosts.silent_hosts import Absences
-from sojourn.balancer.hosts.user_access import Vetting, user_of
-from sojourn.balancer.jobs.gang_start import Staging
-from sojourn.balancer.jobs.plan_executor import Deeds
+from sojourn.balancer.hosts.silent_hosts import SilentHosts
+from sojourn.balancer.hosts.user_access import UserAccessCache, user_of
+from sojourn.balancer.jobs.gang_start import GangStart
+from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
-from sojourn.balancer.jobs.restarts import Comebacks
-from sojourn.balancer.jobs.signal_outbox import Post
-from sojourn.balancer.jobs.starter import Starts
-from sojourn.balancer.jobs.task_specs import Naming
+from sojourn.balancer.jobs.restarts import Restarts
+from sojourn.balancer.jobs.signal_outbox import SignalOutbox
+from sojourn.balancer.jobs.starter import JobStarter
+from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.queries import feed_source
 from sojourn.balancer.queries.listings import Listings
 from sojourn.balancer.queries.why import Why
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
-from sojourn.errors import Kind, SojournError
-from sojourn.feeds.event_log import Gazette
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.feeds.event_log import EventLog
 from sojourn.membership.members import Role
 from sojourn.messages import commands, reports
-from sojourn.model.hosts import HostState, Standing
-from sojourn.model.moves import Outcome
+from sojourn.model.hosts import HostAvailability, HostState
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.selectors import addressees, aimed, check_owner
 from sojourn.model.tasks import TaskInfo
 from sojourn.policy import explain, learning
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Origin, Wire
+from sojourn.rpc.zmq_transport import Origin, Transport
 
 log = logging.getLogger(__name__)
 ROUND_SECONDS = 0.5
@@ -48,7 +48,7 @@ PRUNE_SECONDS = 60.0
 
 
 class Balancer:
-    def __init__(self, reloader: Reloader, store: Store, wire: Wire) -> None:
+    def __init__(self, reloader: Reloader, store: Store, wire: Transport) -> None:
         self._reloader, self._store, self._wire = reloader, store, wire
         self._registry = registry = Registry(reloader.config, store.tasks(), store.claims())
         registry.prices = learning.learn(registry.prices, history := store.moves(None))
@@ -58,45 +58,45 @@ class Balancer:
         self._term = store.next_term(at_least=max(int(time.time()), wire.members.term + 1))
         self._overtaken = False
         self._listings = Listings(registry, store, wire.members, reloader, self._term)
-        self.gazette = Gazette(self._term, history)
+        self.gazette = EventLog(self._term, history)
         self._segments = Segments(registry, wire, self._term)
-        self._post = post = Post(registry, store, wire, self._term)
-        self._naming, self._queue = Naming(registry, self._segments), Queue(registry, store)
-        self._staging = Staging(registry, store, wire, post, self._segments, self._term)
-        self._deeds = Deeds(registry, self._queue, wire, post, self.gazette)
-        self._vetting = Vetting(registry, wire)
+        self._post = post = SignalOutbox(registry, store, wire, self._term)
+        self._naming, self._queue = SpecBuilder(registry, self._segments), Queue(registry, store)
+        self._staging = GangStart(registry, store, wire, post, self._segments, self._term)
+        self._deeds = PlanExecutor(registry, self._queue, wire, post, self.gazette)
+        self._vetting = UserAccessCache(registry, wire)
         parts = self._naming, self._queue, self._staging, self._vetting
-        self._starts = Starts(registry, store, wire, post, parts, self._deeds)
+        self._starts = JobStarter(registry, store, wire, post, parts, self._deeds)
         self._why = Why(registry, self._queue, self._deeds, store)
-        self._absences = Absences(registry, store, wire, self._term)
-        self._reception = wire.reception = Reception(registry, store, wire, self._absences)
-        self._comebacks = Comebacks(registry, store, self._queue, post)
+        self._absences = SilentHosts(registry, store, wire, self._term)
+        self._reception = wire.reception = JoinService(registry, store, wire, self._absences)
+        self._comebacks = Restarts(registry, store, self._queue, post)
         registry.began_at = time.monotonic()
 
     def routers(self) -> dict[Role, envelope.Router[Origin]]:
         monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
-        monitors.add(reports.Observe, self._observe)
-        migrators.add(reports.Report, self._report)
+        monitors.add(reports.ReportSample, self._observe)
+        migrators.add(reports.Heartbeat, self._report)
         migrators.add(commands.Ping, lambda *_: asyncio.sleep(0))
         migrators.add(commands.Submit, self._starts.submit)
-        migrators.add(commands.Begin, self._starts.begin)
-        migrators.add(commands.AwaitTurn, self._starts.await_turn)
-        migrators.add(commands.Allot, self._allot)
+        migrators.add(commands.BeginStaged, self._starts.begin)
+        migrators.add(commands.AwaitStart, self._starts.await_turn)
+        migrators.add(commands.Allocate, self._allot)
         migrators.add(commands.Vacate, self._vacate)
-        migrators.add(commands.Why, self._explain)
-        migrators.add(commands.Notify, self._notify)
-        migrators.add(commands.Place, self._place)
-        migrators.add(reports.Claim, self._claim)
-        migrators.add(reports.Obsolete, self._listings.obsolete)
+        migrators.add(commands.Explain, self._explain)
+        migrators.add(commands.SignalJob, self._notify)
+        migrators.add(commands.PlaceRestores, self._place)
+        migrators.add(reports.RestoreClaim, self._claim)
+        migrators.add(reports.FindObsoleteCheckpoints, self._listings.obsolete)
         migrators.add(commands.ListTasks, self._listings.tasks)
         migrators.add(commands.ListHosts, self._listings.hosts)
         migrators.add(commands.ListMoves, self._listings.moves)
         migrators.add(commands.Find, self._listings.find)
-        migrators.add(commands.Choose, self._choose)
+        migrators.add(commands.ChooseHost, self._choose)
         migrators.add(commands.GetStatus, self._listings.status)
         migrators.add(commands.Forget, self._absences.forget)
-        migrators.add(commands.Invite, self._reception.invite)
-        migrators.add(commands.Uninvite, self._reception.uninvite)
+        migrators.add(commands.CreateToken, self._reception.invite)
+        migrators.add(commands.RevokeTokens, self._reception.uninvite)
         migrators.add(commands.ReadFeed, lambda _, ask: feed_source.read(self.gazette, ask))
         migrators.add(commands.ReadLoads, lambda _, ask: feed_source.loads(self.gazette, ask))
         return {Role.MONITOR: monitors, Role.MIGRATOR: migrators}
@@ -150,7 +150,7 @@ class Balancer:
     def _note_changes(self) -> None:
         registry, now = self._registry, time.monotonic()
         for host in self._wire.members.hosts():
-            standing = registry.standing(host) or Standing()
+            standing = registry.standing(host) or HostAvailability()
             state = standing.state if registry.is_up(host, now) else HostState.UNKNOWN
             if state is self._states.get(host, HostState.UNKNOWN):
                 continue
@@ -177,23 +177,23 @@ class Balancer:
             self._post.forget(task.partition(".")[0])
         self._naming.retire({task.partition(".")[0] for task in old})
 
-    async def _observe(self, origin: Origin, ask: reports.Observe) -> None:
+    async def _observe(self, origin: Origin, ask: reports.ReportSample) -> None:
         self._registry.observe(origin.member.host, ask.sample, time.monotonic())
 
-    async def _report(self, origin: Origin, ask: reports.Report) -> reports.Receipt:
+    async def _report(self, origin: Origin, ask: reports.Heartbeat) -> reports.HeartbeatReply:
         host = origin.member.host
         if ask.term > self._term:
             self._wire.members.learn_term(ask.term)
             self._overtaken = True
-            raise SojournError("A later balancer has been heard of.", Kind.STANDBY)
+            raise SojournError("A later balancer has been heard of.", ErrorKind.STANDBY)
         changed = self._registry.report(host, ask, time.monotonic(), time.time())
         self._unsaved |= {task.task for task in changed}
-        self._segments.docks[host] = ask.docks
+        self._segments.docks[host] = ask.forwarders
         for task in (task for task in changed if task.ended):
             with suppress(SojournError):  # their notices are at the limit, which only a cancel among them reaches
                 self._end_dependants(task)
         moves = [move for move in ask.moves if move.source == host]
-        for stayed in [move for move in moves if move.pid is not None and move.outcome is not Outcome.MOVED]:
+        for stayed in [move for move in moves if move.pid is not None and move.outcome is not MoveOutcome.MOVED]:
             moves.remove(stayed)  # it never became a task
             self._staging.forget([stayed.task])
         known = self._registry.tasks
@@ -211,8 +211,8 @@ class Balancer:
         rules = self._registry.config.rules(host)
         names, due_seconds = self._segments.news_for(ask), self._why.plan.signals_due.get(host)
         absences = self._absences
-        void, stale = self._registry.outlived(ask)
-        return reports.Receipt(
+        void, stale = self._registry.fenced_copies(ask)
+        return reports.HeartbeatReply(
             term=self._term,
             superseded=self._registry.superseded(ask),
             names=names,
@@ -228,39 +228,39 @@ class Balancer:
     def _end_dependants(self, ended: TaskInfo) -> None:
         """A parallel job leaves no rank behind, and tasks that start together do so all or none."""
         never_began = any(reason.code == "never-began" for reason in ended.reasons)
-        live = [task for task in self._registry.job(ended.job) if not (task.dormant or task.leaving)]
+        live = [task for task in self._registry.job(ended.job) if not (task.is_inactive or task.leaving)]
         if ranks := [task.task for task in live if task.leader == ended.task]:
             self._post.cancel(ranks, signal.SIGTERM)
         if siblings := [task.task for task in live if never_began and task.batch_of == ended.batch_of]:
             self._post.cancel(siblings, signal.SIGKILL)
 
-    async def _notify(self, origin: Origin, ask: commands.Notify) -> commands.Delivery:
+    async def _notify(self, origin: Origin, ask: commands.SignalJob) -> commands.Delivery:
         tasks = addressees(self._registry.job(ask.job), ask.only)
         if not tasks:
-            raise SojournError(f"There is no job {ask.job!r}. `sojourn ps --all` lists them.", Kind.USAGE)
+            raise SojournError(f"There is no job {ask.job!r}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
         check_owner(origin.caller, ask.job, tasks[0].uid, tasks[0].user)
         return await self._post.notify(
-            tasks, aimed(ask.notice, self._registry.job(ask.job), ask.only), whole_job=not ask.only
+            tasks, aimed(ask.request, self._registry.job(ask.job), ask.only), whole_job=not ask.only
         )
 
-    async def _claim(self, _: Origin, ask: reports.Claim) -> None:
+    async def _claim(self, _: Origin, ask: reports.RestoreClaim) -> None:
         self._registry.claim(ask)
         self._store.save_claims(self._registry.claims.values())
         self._post.forget(self._registry.tasks[ask.task].job)
         log.info("Restoring %s on %s.", ask.task, ask.destination)
 
-    async def _choose(self, origin: Origin, ask: commands.Choose) -> str:
+    async def _choose(self, origin: Origin, ask: commands.ChooseHost) -> str:
         now, (task,) = time.monotonic(), await self._listings.find(origin, commands.Find(ask.task))
         destination = await self._vetting.best_host(
             user_of(task), lambda: explain.best_destination(self._deeds.snapshot(), self._registry.view(task, now))
         )
         if destination is None:
             problem = f"{task.task} has nowhere to go: no host but {task.host} is up."
-            raise SojournError(f"{problem} See `sojourn hosts`.", Kind.REFUSED)
+            raise SojournError(f"{problem} See `sojourn hosts`.", ErrorKind.REFUSED)
         log.info("%s is the best host for %s, which %s wants moved.", destination, task.task, origin.caller.name)
         return destination
 
-    async def _allot(self, origin: Origin, ask: commands.Allot) -> commands.Allotment:
+    async def _allot(self, origin: Origin, ask: commands.Allocate) -> commands.Allocation:
         spec = self._naming.allot(ask.user, ask.arguments)
         stray = policy.Task(spec.task, origin.member.host, policy.NEW_TASK_LOAD, 0.0, 0, uid=ask.user.uid)
 
@@ -268,9 +268,9 @@ class Balancer:
             off = self._registry.turned_away.get(ask.user.uid, frozenset())
             return explain.best_destination(self._deeds.snapshot(), replace(stray, barred=off, refused=off))
 
-        return commands.Allotment(spec, await self._vetting.best_host(ask.user, best) if ask.arguments else None)
+        return commands.Allocation(spec, await self._vetting.best_host(ask.user, best) if ask.arguments else None)
 
-    async def _place(self, origin: Origin, ask: commands.Place) -> list[str]:
+    async def _place(self, origin: Origin, ask: commands.PlaceRestores) -> list[str]:
         """For a restore by hand. With no room anywhere it still names hosts, whose refusals say what is wrong."""
         tasks = [task for one, _ in ask.tasks if (task := self._registry.tasks.get(one))]
 
@@ -288,11 +288,11 @@ class Balancer:
         any_was = self._queue.vacate([task for task in tasks if not task.ended], undo=ask.undo)
         if any_was or not ask.undo:
             log.info("%s has %s %s.", origin.caller.name, "let back" if ask.undo else "vacated", tasks[0].job)
-        if ask.undo and any_was and all(task.dormant for task in tasks):  # or it would begin suspended, as it was
+        if ask.undo and any_was and all(task.is_inactive for task in tasks):  # or it would begin suspended, as it was
             self._post.forget(tasks[0].job)
         return any_was
 
-    async def _explain(self, origin: Origin, ask: commands.Why) -> commands.Explanation:
+    async def _explain(self, origin: Origin, ask: commands.Explain) -> commands.Explanation:
         if ask.subject in self._wire.members.hosts():
             return self._why.of_host(ask.subject)
         tasks = await self._listings.own(origin, ask.subject)

@@ -11,18 +11,18 @@ from sojourn.cli.console import json_option, print_json
 from sojourn.cli.migrate import exit_code_of, report
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind
+from sojourn.errors import ErrorKind
 from sojourn.messages import commands
 from sojourn.rpc import envelope
 
 R = TypeVar("R")
 
 
-def _see_through(ask: Callable[[commands.Errand], envelope.Ask[R | None]]) -> R:
+def _see_through(ask: Callable[[commands.OperationToken], envelope.Call[R | None]]) -> R:
     client, token = Client(), int.from_bytes(os.urandom(7))
-    answer = client.call(ask(commands.Errand(token)), TASK_SECONDS)
+    answer = client.call(ask(commands.OperationToken(token)), TASK_SECONDS)
     while answer is None:
-        answer = client.insist(ask(commands.Errand(token, again=True)), say, 10.0, (Kind.UNANSWERED,))
+        answer = client.insist(ask(commands.OperationToken(token, again=True)), say, 10.0, (ErrorKind.UNANSWERED,))
     return answer
 
 

@@ -8,23 +8,33 @@ import click
 
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.selectors import parse_signal
-from sojourn.model.signals import OWNER_HOLD, Notice, Verb
+from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
 
 _MOVE_WAIT_SECONDS = 600.0
 _OUTAGE_SECONDS = 5.0
 _CANCEL_WAIT_SECONDS = 3.0
-_NOUNS = {Verb.SIGNAL: "signal", Verb.SUSPEND: "suspension", Verb.RESUME: "resumption", Verb.CANCEL: "cancellation"}
+_NOUNS = {
+    SignalAction.SIGNAL: "signal",
+    SignalAction.SUSPEND: "suspension",
+    SignalAction.RESUME: "resumption",
+    SignalAction.CANCEL: "cancellation",
+}
 
 
 def notify(
-    client: Client, job: str, verb: Verb, number: int = 0, first_only: bool | None = None, only: tuple[str, ...] = ()
+    client: Client,
+    job: str,
+    verb: SignalAction,
+    number: int = 0,
+    first_only: bool | None = None,
+    only: tuple[str, ...] = (),
 ) -> bool:
     """Returns once every task has had it, a moving one when it has arrived. False if none had a process."""
-    ask = commands.Notify(job, Notice(int.from_bytes(os.urandom(7)), verb, number, first_only), only)
+    ask = commands.SignalJob(job, SignalRequest(int.from_bytes(os.urandom(7)), verb, number, first_only), only)
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while (delivery := client.insist(ask, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -36,23 +46,25 @@ def notify(
         )
         if delivery.unstored:
             fate += ", unless the balancer restarts first: it cannot write to its store, as `sojourn status` shows"
-        raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {fate}.", Kind.UNKNOWN)
+        raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {fate}.", ErrorKind.UNKNOWN)
     if delivery.waiting:
-        raise SojournError(f"A task of {job} is still moving, and gets the {_NOUNS[verb]} after that.", Kind.UNKNOWN)
+        raise SojournError(
+            f"A task of {job} is still moving, and gets the {_NOUNS[verb]} after that.", ErrorKind.UNKNOWN
+        )
     return not delivery.dormant
 
 
-def _tell(reference: str, verb: Verb, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
+def _tell(reference: str, verb: SignalAction, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
     client = Client()
     tasks = client.call(commands.Find(reference))
     live = [task for task in tasks if not task.ended]
-    if not live and verb is Verb.CANCEL:
+    if not live and verb is SignalAction.CANCEL:
         say(f"{reference} had already ended.")
-    elif not live or (verb is not Verb.CANCEL and all(task.dormant for task in live)):
+    elif not live or (verb is not SignalAction.CANCEL and all(task.is_inactive for task in live)):
         state = "is checkpointed; `sojourn restore` it first" if live else "has ended"
         if any(task.in_queue or task.displaced for task in live):
             state = "waits for room, and has no process; `sojourn why` says more"
-        raise SojournError(f"{reference} {state}.", Kind.REFUSED)
+        raise SojournError(f"{reference} {state}.", ErrorKind.REFUSED)
     else:
         notify(client, tasks[0].job, verb, number, first_only, (reference,) if reference == tasks[0].task else ())
     return live
@@ -69,7 +81,7 @@ def signal(number: int, job: str, first_only: bool | None) -> None:
     \b
         sojourn signal USR1 solve
     """
-    _tell(job, Verb.SIGNAL, number, first_only)
+    _tell(job, SignalAction.SIGNAL, number, first_only)
 
 
 @click.command()
@@ -80,7 +92,7 @@ def suspend(job: str) -> None:
     \b
         sojourn suspend solve
     """
-    _tell(job, Verb.SUSPEND)
+    _tell(job, SignalAction.SUSPEND)
 
 
 @click.command()
@@ -96,10 +108,10 @@ def resume(job: str) -> None:
     try:
         was_vacated = client.call(commands.Vacate(job, undo=True), TASK_SECONDS)
     except SojournError as error:
-        if not error.silence:  # or the rest can be done without the balancer
+        if not error.is_unanswered:  # or the rest can be done without the balancer
             raise
-    if not (was_vacated and all(task.dormant for task in tasks)):
-        _tell(job, Verb.RESUME)
+    if not (was_vacated and all(task.is_inactive for task in tasks)):
+        _tell(job, SignalAction.RESUME)
     if held := [task for task in client.call(commands.Find(job)) if OWNER_HOLD in task.holds]:
         say(f"{held[0].task} stays suspended for as long as {held[0].host} is owned or closed.")
 
@@ -117,7 +129,7 @@ def vacate(job: str, no_wait: bool) -> None:
     """
     client = Client()
     if not (tasks := [task for task in client.call(commands.Find(job)) if not task.ended]):
-        raise SojournError(f"{job} has ended.", Kind.REFUSED)
+        raise SojournError(f"{job} has ended.", ErrorKind.REFUSED)
     client.call(commands.Vacate(job), TASK_SECONDS)
     for task in () if no_wait else tasks:
         click.echo(f"{task.task} {_await_leaving(client, task)}.")
@@ -127,16 +139,16 @@ def _await_leaving(client: Client, task: TaskInfo) -> str:
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while time.monotonic() < deadline:
         (now,) = client.insist(commands.Find(task.task), say, _OUTAGE_SECONDS)
-        if now.dormant:
+        if now.is_inactive:
             return f"is {now.state}" + ("" if now.ended else ", until `sojourn resume`")
         if now.host != task.host:
             return f"has moved to {now.host}, and stays off {task.host} until `sojourn resume`"
         if any(reason.code == "vacated" for reason in now.reasons):
             return "cannot leave alive. It has had its kill signal, and is killed when jobs.vacate_time is over"
-        if stalled := client.insist(commands.Why(task.host), say, _OUTAGE_SECONDS).stalled:
-            raise SojournError(f"{task.task} is still on {task.host}. {stalled}", Kind.UNKNOWN)
+        if stalled := client.insist(commands.Explain(task.host), say, _OUTAGE_SECONDS).stalled:
+            raise SojournError(f"{task.task} is still on {task.host}. {stalled}", ErrorKind.UNKNOWN)
         time.sleep(0.2)
-    raise SojournError(f"{task.task} is still on {task.host}. `sojourn why` says more.", Kind.UNKNOWN)
+    raise SojournError(f"{task.task} is still on {task.host}. `sojourn why` says more.", ErrorKind.UNKNOWN)
 
 
 @click.command()
@@ -148,10 +160,10 @@ def cancel(job: str, now: bool) -> None:
     \b
         sojourn cancel --now solve
     """
-    tasks, client = _tell(job, Verb.CANCEL, signals.SIGKILL if now else 0), Client()
+    tasks, client = _tell(job, SignalAction.CANCEL, signals.SIGKILL if now else 0), Client()
     patience = time.monotonic() + _CANCEL_WAIT_SECONDS
     for task in tasks:
-        while not client.call(task_requests.Wait(task.task), TASK_SECONDS).ended:
+        while not client.call(task_requests.WaitForTask(task.task), TASK_SECONDS).ended:
             if time.monotonic() > patience:
                 say(f"{job} has been told to end, and will be killed when jobs.vacate_time is over.")
                 return

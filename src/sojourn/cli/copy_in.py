@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sojourn.client.connection import TASK_SECONDS, Client
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
@@ -32,16 +32,18 @@ def gather(names: Sequence[str]) -> dict[bytes, Item]:
         for item in (item for name in names for item in _named(os.fsencode(name))):
             if (earlier := items.get(item.path)) and earlier.source not in (None, item.source) and item.source:
                 problem = f"Two things to copy in would both be {os.fsdecode(item.path)}."
-                raise SojournError(f"{problem} Rename one, or copy in the folder that it is in.", Kind.USAGE)
+                raise SojournError(f"{problem} Rename one, or copy in the folder that it is in.", ErrorKind.USAGE)
             if earlier and item.source is None and not stat.S_ISDIR(earlier.mode):
-                raise SojournError(f"{os.fsdecode(item.path)} would be both a link and a folder.", Kind.USAGE)
+                raise SojournError(f"{os.fsdecode(item.path)} would be both a link and a folder.", ErrorKind.USAGE)
             if earlier is None or earlier.source is None:
                 items[item.path], total_bytes = item, total_bytes + item.size_bytes
             if total_bytes > MAX_COPIED_BYTES or len(items) > MAX_COPIED_FILES:
                 limits = f"{format_size(MAX_COPIED_BYTES)} and {MAX_COPIED_FILES} files"
-                raise SojournError(f"--copy-in takes at most {limits}. Put the rest in a shared folder.", Kind.USAGE)
+                raise SojournError(
+                    f"--copy-in takes at most {limits}. Put the rest in a shared folder.", ErrorKind.USAGE
+                )
     except OSError as error:
-        raise SojournError(f"Cannot copy in {explain(error)}.", Kind.USAGE) from None
+        raise SojournError(f"Cannot copy in {explain(error)}.", ErrorKind.USAGE) from None
     return items
 
 
@@ -52,7 +54,7 @@ def _named(name: bytes) -> Iterator[Item]:
     if within(os.path.abspath(name), PRIVATE_FOLDERS) and b".." not in name.split(b"/") and not name.startswith(b"//"):
         source = os.path.abspath(name)  # as the command's arguments have it, links and all
     if source in (b"/", *PRIVATE_FOLDERS):
-        raise SojournError(f"Name what to copy in from {os.fsdecode(source)}, and not all of it.", Kind.USAGE)
+        raise SojournError(f"Name what to copy in from {os.fsdecode(source)}, and not all of it.", ErrorKind.USAGE)
     path = source if within(source, PRIVATE_FOLDERS) else b"/tmp/" + os.path.basename(source)
     above = [folder := os.path.dirname(path)]
     while folder not in PRIVATE_FOLDERS:
@@ -65,13 +67,15 @@ def _named(name: bytes) -> Iterator[Item]:
 def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[Item]:
     kind = stat.S_IFMT(status.st_mode)
     if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-        raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it is no file, folder or link.", Kind.USAGE)
+        raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it is no file, folder or link.", ErrorKind.USAGE)
     if path.count(b"/") > _MAX_DEPTH:
-        raise SojournError(f"--copy-in takes folders at most {_MAX_DEPTH} deep.", Kind.USAGE)
+        raise SojournError(f"--copy-in takes folders at most {_MAX_DEPTH} deep.", ErrorKind.USAGE)
     if kind == stat.S_IFREG:
         with open(source, "rb") as file:
             if not status.st_size and file.read(1):
-                raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it has no size. Copy it first.", Kind.USAGE)
+                raise SojournError(
+                    f"Cannot copy in {os.fsdecode(source)}: it has no size. Copy it first.", ErrorKind.USAGE
+                )
     yield Item(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
     for name in sorted(os.listdir(source)) if kind == stat.S_IFDIR else ():
         yield from _walk(inner := os.path.join(source, name), os.path.join(path, name), os.lstat(inner))

@@ -8,7 +8,7 @@ import click
 
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 
 
@@ -29,12 +29,12 @@ def forward(job: str, port: int, local: int | None) -> None:
     try:
         opened = client.call(commands.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
     except SojournError as error:
-        if local is not None or error.kind is not Kind.FAILED:
+        if local is not None or error.kind is not ErrorKind.FAILED:
             raise
         opened = client.call(commands.Forward(task.task, port, 0), TASK_SECONDS)  # that port is taken here
     relay = os.pidfd_open(opened.pid)
     click.echo(f"127.0.0.1:{opened.port}")
-    while not client.insist(task_requests.Wait(task.task), say).ended:
+    while not client.insist(task_requests.WaitForTask(task.task), say).ended:
         pass
     say(f"{task.task} has ended. Connections that are still open may finish.")
     signal.pidfd_send_signal(relay, signal.SIGUSR1)

@@ -6,7 +6,7 @@ import click
 
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model.hosts import HostState
 from sojourn.text import printable
@@ -28,7 +28,7 @@ def drain(host: str, no_wait: bool) -> None:
         sojourn drain lab-07
     """
     client = Client()
-    click.echo(printable(client.call(commands.Mark(host, "drain"), TASK_SECONDS)))
+    click.echo(printable(client.call(commands.SetAvailability(host, "drain"), TASK_SECONDS)))
     if not no_wait:
         watch_drain(client, host)
 
@@ -37,17 +37,17 @@ def watch_drain(client: Client, host: str) -> None:
     seen: dict[str, str] = {}
     while True:
         try:
-            state = client.insist(commands.Why(host), say, _OUTAGE_SECONDS)
+            state = client.insist(commands.Explain(host), say, _OUTAGE_SECONDS)
         except SojournError as error:
             raise SojournError(
-                f"{error} {host} takes no task, and its own leave once that answers.", Kind.UNKNOWN
+                f"{error} {host} takes no task, and its own leave once that answers.", ErrorKind.UNKNOWN
             ) from None
         if state.state in (HostState.UP, HostState.OWNED, HostState.CLOSED) and seen:
             raise SojournError(f"{host} is no longer being drained.")
         here = {fate.task for fate in state.tasks}
         for task in sorted(seen.keys() - here):
             (now,) = client.insist(commands.Find(task), say, _OUTAGE_SECONDS)
-            went = f"is {now.state}" if now.dormant else f"has moved to {now.host}"
+            went = f"is {now.state}" if now.is_inactive else f"has moved to {now.host}"
             say(f"{task} {went}; {len(here)} left.")
             del seen[task]
         for fate in state.tasks:
@@ -58,13 +58,13 @@ def watch_drain(client: Client, host: str) -> None:
             click.echo(f"{host} is empty.")
             return
         if state.stalled:
-            raise SojournError(f"{state.stalled} {host} still has {len(here)} tasks.", Kind.UNKNOWN)
+            raise SojournError(f"{state.stalled} {host} still has {len(here)} tasks.", ErrorKind.UNKNOWN)
         if all(fate.stranded for fate in state.tasks):
             for fate in state.tasks:
                 (now,) = client.insist(commands.Find(fate.task), say, _OUTAGE_SECONDS)
                 say(" ".join([f"{fate.task} of {now.user}: {fate.sentence}", *(one.message for one in now.reasons)]))
             raise SojournError(
-                f"{', '.join(sorted(here))} cannot leave {host}. Wait for it, or vacate it.", Kind.REFUSED
+                f"{', '.join(sorted(here))} cannot leave {host}. Wait for it, or vacate it.", ErrorKind.REFUSED
             )
         time.sleep(_LOOK_SECONDS)
 
@@ -77,7 +77,7 @@ def undrain(host: str) -> None:
     \b
         sojourn undrain lab-07
     """
-    click.echo(printable(Client().call(commands.Mark(host, "undrain"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.SetAvailability(host, "undrain"), TASK_SECONDS)))
 
 
 @click.command()
@@ -90,7 +90,7 @@ def take(host: str | None) -> None:
     \b
         sojourn take lab-07
     """
-    click.echo(printable(Client().call(commands.Mark(host, "take"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.SetAvailability(host, "take"), TASK_SECONDS)))
 
 
 @click.command("give-back")
@@ -101,7 +101,7 @@ def give_back(host: str | None) -> None:
     \b
         sojourn give-back
     """
-    click.echo(printable(Client().call(commands.Mark(host, "give-back"), TASK_SECONDS)))
+    click.echo(printable(Client().call(commands.SetAvailability(host, "give-back"), TASK_SECONDS)))
 
 
 @click.command()
@@ -123,5 +123,5 @@ def forget(host: str) -> None:
         click.echo(f"{fate.task} {fate.sentence}.")
     if not farewell.settled:
         raise SojournError(
-            "Not every host has been heard on it yet. `sojourn status` names those awaited.", Kind.UNKNOWN
+            "Not every host has been heard on it yet. `sojourn status` names those awaited.", ErrorKind.UNKNOWN
         )

@@ -88,7 +88,7 @@ def _await(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> l
         for task in waiting:
             ended[task.task] = task
             while not ended[task.task].ended:
-                ended[task.task] = client.insist(task_requests.Wait(task.task), say)
+                ended[task.task] = client.insist(task_requests.WaitForTask(task.task), say)
         if whole_job:  # tasks may have joined it
             tasks = client.insist(commands.Find(tasks[0].job), say)
     return [task for task in ended.values() if not (whole_job and task.inner)]

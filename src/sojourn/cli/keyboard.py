@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sojourn.model.tasks import Window
+from sojourn.model.tasks import TerminalSize
 
 _INPUT, _OUTPUT, _LOCAL, _KEYS = 0, 1, 3, 6
 _POLL_SECONDS = 0.2
@@ -27,12 +27,12 @@ def parse_key(text: str) -> bytes:
     return bytes([ord(name) ^ 0x40])
 
 
-def window() -> Window:
+def window() -> TerminalSize:
     for fd in (0, 1, 2):
         with suppress(OSError):
             rows, columns = struct.unpack("HH4x", fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)))
-            return Window(rows, columns)
-    return Window()
+            return TerminalSize(rows, columns)
+    return TerminalSize()
 
 
 def in_foreground() -> bool:

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.tasks import Launch
 from sojourn.text import MIB
 
@@ -70,7 +70,9 @@ def for_mpi(launch: Launch, ranks: int) -> Launch:
         program, arguments, wanted = shutil.which(command), rest, None
         options = list(takewhile(lambda word: not shutil.which(word), rest))
         for option in _OURS & {*options}:
-            raise SojournError(f"Leave out {command}'s {option}: Sojourn gives it its ranks and hosts.", Kind.USAGE)
+            raise SojournError(
+                f"Leave out {command}'s {option}: Sojourn gives it its ranks and hosts.", ErrorKind.USAGE
+            )
     else:
         wanted, arguments = _linked_mpi(command), [command, *rest]
         program = (wanted and shutil.which(f"mpirun.{wanted}")) or shutil.which("mpirun")
@@ -106,7 +108,7 @@ def _through(
     """The user's own variables come later, and so win. A rank's marks must not come from the job around it."""
     inherited = (entry for entry in launch.environment if not entry.startswith(_MARKS))
     if not (launch.copies_in or shutil.which(needs[-1])):
-        raise SojournError(f"{needs[-1]}: command not found.", Kind.NO_SUCH_COMMAND)
+        raise SojournError(f"{needs[-1]}: command not found.", ErrorKind.NO_SUCH_COMMAND)
     return replace(
         launch,
         arguments=tuple(map(os.fsencode, ("/bin/sh", "-c", script, "sojourn", *arguments))),

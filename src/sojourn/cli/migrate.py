@@ -14,9 +14,9 @@ from sojourn.cli.console import json_option, run_or_complete
 from sojourn.cli.move_json import MoveJson
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
-from sojourn.model.moves import Manner, Mode, MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.selectors import only_task
 from sojourn.protocol.signals import LOCK_HOLD
@@ -28,7 +28,13 @@ if TYPE_CHECKING:
 
 _DOUBT_SECONDS = 10.0
 _BAR_AFTER_SECONDS = 0.7
-_EXIT_CODES = {Outcome.MOVED: 0, Outcome.MOVABLE: 0, Outcome.ROLLED_BACK: 1, Outcome.REFUSED: 3, Outcome.UNKNOWN: 5}
+_EXIT_CODES = {
+    MoveOutcome.MOVED: 0,
+    MoveOutcome.MOVABLE: 0,
+    MoveOutcome.ROLLED_BACK: 1,
+    MoveOutcome.REFUSED: 3,
+    MoveOutcome.UNKNOWN: 5,
+}
 
 
 class _Command(click.Command):
@@ -37,7 +43,7 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            record.print_failure(SojournError(error.format_message(), Kind.USAGE))
+            record.print_failure(SojournError(error.format_message(), ErrorKind.USAGE))
             raise
 
 
@@ -49,7 +55,7 @@ class _Command(click.Command):
 @click.option("--move-locks", is_flag=True, help="Accept that its locks on shared files are free for an instant.")
 @click.option(
     "--mode",
-    type=click.Choice([mode.value for mode in Mode], case_sensitive=False),
+    type=click.Choice([mode.value for mode in MoveMode], case_sensitive=False),
     help="Copy ahead while it runs, or stop it for all of the copying. By default, whichever suits it.",
 )
 @click.option("--max-freeze", metavar="DURATION", help="Do not move it if its freeze should be longer, like 200ms.")
@@ -80,19 +86,21 @@ def migrate(
     client, record = Client(), MoveJson(wanted=as_json, destination=host and printable(host))
     with record.whatever_happens():
         if abort and (host or check or move_locks or mode or max_freeze or audit):
-            raise SojournError("--abort takes no host, and no option but --json.", Kind.USAGE)
-        manner = Manner(Mode(mode) if mode else None, _budget(max_freeze), audit)
+            raise SojournError("--abort takes no host, and no option but --json.", ErrorKind.USAGE)
+        manner = MoveOptions(MoveMode(mode) if mode else None, _budget(max_freeze), audit)
         subject = _identify(client, task, record)
         if abort:
             raise click.exceptions.Exit(_abort(client, subject, record, quietly=as_json))
         if isinstance(subject, int):
-            record.move = client.call(task_requests.Adopt(subject, host, check, move_locks, manner), TASK_SECONDS)
+            record.move = client.call(
+                task_requests.MigrateProcess(subject, host, check, move_locks, manner), TASK_SECONDS
+            )
         else:
             record.move = client.call(task_requests.Migrate(subject, host, check, move_locks, manner), TASK_SECONDS)
         record.move = move = _follow(client, record.move)
-        troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is Outcome.MOVED else ()
+        troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is MoveOutcome.MOVED else ()
         record.print(move := replace(move, reasons=move.reasons + troubles))
-    if move.outcome is Outcome.MOVED and not as_json:
+    if move.outcome is MoveOutcome.MOVED and not as_json:
         for phase in move.phases:
             size, state = format_size(phase.bytes_sent) if phase.bytes_sent else "", "frozen" if phase.frozen else ""
             click.echo(f"  {printable(phase.name):<22}{format_duration(phase.seconds):>9}{size:>12}  {state}".rstrip())
@@ -107,29 +115,29 @@ def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
         record.task, record.source = task.task, task.host or None
         return task.task
     if len(reference) >= 10:
-        raise SojournError(f"There is no process {reference[:40]} on this host.", Kind.USAGE)
+        raise SojournError(f"There is no process {reference[:40]} on this host.", ErrorKind.USAGE)
     record.pid = int(reference)
     return record.pid
 
 
 def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: bool) -> int:
     """Return the exit code. The move's own outcome tells whether the abort came in time."""
-    ask = task_requests.AbortAdoption(subject) if isinstance(subject, int) else task_requests.Abort(subject)
+    ask = task_requests.AbortProcessMove(subject) if isinstance(subject, int) else task_requests.Abort(subject)
     try:
         record.move = client.call(ask, TASK_SECONDS)
     except SojournError as error:
         if not envelope.is_unknown_request(error):
             raise
         problem = "The migrator on this host is too old to abort a move."
-        raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", Kind.REFUSED) from None
+        raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", ErrorKind.REFUSED) from None
     if record.move is None:
         name = f"Process {subject}" if isinstance(subject, int) else subject
-        raise SojournError(f"{name} is not moving, so there is nothing to abort.", Kind.REFUSED)
+        raise SojournError(f"{name} is not moving, so there is nothing to abort.", ErrorKind.REFUSED)
     record.print(move := _follow(client, record.move))
-    if move.outcome in (Outcome.MOVED, Outcome.UNKNOWN):
-        late = "It is too late to abort: the task has been handed over. " if move.outcome is Outcome.MOVED else ""
+    if move.outcome in (MoveOutcome.MOVED, MoveOutcome.UNKNOWN):
+        late = "It is too late to abort: the task has been handed over. " if move.outcome is MoveOutcome.MOVED else ""
         say(f"migrate: {late}{move.sentence}")
-        return 1 if late else _EXIT_CODES[Outcome.UNKNOWN]
+        return 1 if late else _EXIT_CODES[MoveOutcome.UNKNOWN]
     if not quietly:
         click.echo(printable(move.sentence))
     return 0
@@ -140,7 +148,7 @@ def _budget(text: str | None) -> float | None:
         if text is not None and (seconds := parse_duration(text)) <= 0:
             raise ValueError("it must be more than 0")
     except ValueError as error:
-        raise SojournError(f"--max-freeze: {error}.", Kind.USAGE) from None
+        raise SojournError(f"--max-freeze: {error}.", ErrorKind.USAGE) from None
     return None if text is None else seconds
 
 
@@ -165,7 +173,9 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
     with _progress_bar(move) as show:
         while True:
             try:
-                progress = client.insist(task_requests.Follow(move.task, move.move, move.source), say, _DOUBT_SECONDS)
+                progress = client.insist(
+                    task_requests.FollowMove(move.task, move.move, move.source), say, _DOUBT_SECONDS
+                )
             except SojournError as error:
                 return replace(move, reasons=(Reason("in-doubt", f"{error} `sojourn ps` will show where it runs."),))
             if progress.over:
@@ -179,7 +189,7 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
 def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
     deadline = time.monotonic() + _DOUBT_SECONDS
     while (
-        LOCK_HOLD in (info := client.insist(task_requests.Wait(task, at_once=True), say, _DOUBT_SECONDS)).holds
+        LOCK_HOLD in (info := client.insist(task_requests.WaitForTask(task, at_once=True), say, _DOUBT_SECONDS)).holds
         and not info.reasons
     ):
         if time.monotonic() > deadline:
@@ -189,13 +199,13 @@ def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
 
 
 @contextmanager
-def _progress_bar(move: MoveInfo) -> Iterator[Callable[[task_requests.Progress], None]]:
+def _progress_bar(move: MoveInfo) -> Iterator[Callable[[task_requests.MoveProgress], None]]:
     """Only on a terminal, and only once the move has proved long."""
     began = time.monotonic()
     with ExitStack() as stack:
         bars: list[Progress] = []
 
-        def show(progress: task_requests.Progress) -> None:
+        def show(progress: task_requests.MoveProgress) -> None:
             if not sys.stderr.isatty() or time.monotonic() - began < _BAR_AFTER_SECONDS:
                 return
             from rich import progress as rich

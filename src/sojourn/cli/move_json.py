@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from sojourn.cli.console import print_json
-from sojourn.errors import Kind, SojournError, explain
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.text import printable
 
@@ -32,9 +32,9 @@ class MoveJson:
             print_json(record)
 
     def print_failure(self, error: SojournError) -> None:
-        may_have_begun = error.kind in (Kind.UNANSWERED, Kind.UNKNOWN) and (self.task or self.pid is not None)
+        may_have_begun = error.kind in (ErrorKind.UNANSWERED, ErrorKind.UNKNOWN) and (self.task or self.pid is not None)
         self._print_reason(
-            Outcome.UNKNOWN if may_have_begun else Outcome.REFUSED, Reason(error.kind, printable(str(error)))
+            MoveOutcome.UNKNOWN if may_have_begun else MoveOutcome.REFUSED, Reason(error.kind, printable(str(error)))
         )
 
     @contextmanager
@@ -55,12 +55,12 @@ class MoveJson:
         if not self._wanted:  # the record is being printed, and the command ends after that
             return
         try:
-            self._print_reason(Outcome.UNKNOWN, _INTERRUPTED)
+            self._print_reason(MoveOutcome.UNKNOWN, _INTERRUPTED)
         finally:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    def _print_reason(self, outcome: Outcome, reason: Reason) -> None:
+    def _print_reason(self, outcome: MoveOutcome, reason: Reason) -> None:
         if self.move:
             self.print(replace(self.move, reasons=(*self.move.reasons, reason)))
             return

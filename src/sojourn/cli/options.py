@@ -1,6 +1,6 @@
 """What a task may ask of its hosts, from the way that `run`, `map` and `packets` have it typed."""
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.limits import LEAST_CPUS, LEAST_MEMORY_BYTES, MAX_CPUS, MAX_GLOB_LENGTH, MAX_GLOBS
 from sojourn.model.selectors import split_globs
 from sojourn.text import format_size, parse_size, quoted
@@ -20,7 +20,7 @@ def parse_globs(texts: tuple[str, ...]) -> tuple[str, ...]:
     globs = tuple(glob for text in texts for glob in split_globs(text))
     if (texts and not 0 < len(globs) <= MAX_GLOBS) or any(len(g) > MAX_GLOB_LENGTH for g in globs):
         limits = f"1 to {MAX_GLOBS} patterns of at most {MAX_GLOB_LENGTH} characters"
-        raise SojournError(f"--hosts takes {limits}.", Kind.USAGE)
+        raise SojournError(f"--hosts takes {limits}.", ErrorKind.USAGE)
     return globs
 
 

@@ -8,7 +8,7 @@ from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import SojournError
 from sojourn.messages import task_requests
-from sojourn.model.tasks import Rewind, TaskInfo
+from sojourn.model.tasks import StreamPosition, TaskInfo
 from sojourn.system import descriptors
 from sojourn.text import MIB
 
@@ -54,13 +54,13 @@ def copy(
     follow: bool,
     attachment: task_requests.Attachment | None = None,
     on_stop: Callable[[], None] = lambda: None,
-    on_rewind: Callable[[Rewind], None] = lambda _: None,
+    on_rewind: Callable[[StreamPosition], None] = lambda _: None,
 ) -> TaskInfo | None:
     """Returns the task if it has ended and all its output has been copied."""
     client, end, rewinds = Client(), None, None
     cursor, ticket = (attachment.cursor, attachment.ticket) if attachment else (0, None)
     while True:
-        ask = task_requests.Read(task.task, cursor, follow, ticket, rewinds)
+        ask = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
         output = client.insist(ask, say) if follow else client.call(ask, TASK_SECONDS)
         if rewinds not in (None, output.rewind.count):
             if output.cursor < cursor:

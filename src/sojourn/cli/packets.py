@@ -12,7 +12,7 @@ import click
 
 from sojourn.cli.options import parse_cores, parse_globs, parse_memory_limit
 from sojourn.client import workdir
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.record import Record
 from sojourn.model.selectors import check_job_name
 from sojourn.text import parse_duration
@@ -121,7 +121,7 @@ def map_lines(
         sojourn map -k --ledger sweep.ledger -- ./solve {} <cases >results
     """
     from sojourn.packets.items import Template
-    from sojourn.packets.shell_map import Mapping
+    from sojourn.packets.shell_map import ShellMap
 
     options = _PoolOptions(**given)
     template = Template(options.command, placeholder)
@@ -129,7 +129,9 @@ def map_lines(
     bar = os.isatty(2) and not file.isatty() if bar is None else bar
     with _pool("map", "arguments", options) as pool:
         keyed = options.ledger is not None
-        is_good = Mapping(pool, template, keyed=keyed, in_order=keep_order, barrier=barrier, bar=bar).run(file, nul=nul)
+        is_good = ShellMap(pool, template, keyed=keyed, in_order=keep_order, barrier=barrier, bar=bar).run(
+            file, nul=nul
+        )
     raise click.exceptions.Exit(0 if is_good else 1)
 
 
@@ -153,26 +155,26 @@ def packets(main: str | None, **given: Any) -> None:
     import shlex
     import subprocess
 
-    from sojourn.packets.line_protocol import Conversation
+    from sojourn.packets.line_protocol import LineServer
 
     options = _PoolOptions(**given)
     try:
         words = shlex.split(main or "")
     except ValueError as error:
-        raise SojournError(f"--main cannot be split into words: {explain(error)}.", Kind.USAGE) from None
+        raise SojournError(f"--main cannot be split into words: {explain(error)}.", ErrorKind.USAGE) from None
     if main is not None and not words:
-        raise SojournError("--main needs a command.", Kind.USAGE)
+        raise SojournError("--main needs a command.", ErrorKind.USAGE)
     command = b"\0".join(map(os.fsencode, options.command))
     with _pool("packets", "input", options) as pool:
         if not words:
             requests = _standard_input()
-            raise click.exceptions.Exit(0 if Conversation(pool.dispatcher, command, requests, 1).run() else 1)
+            raise click.exceptions.Exit(0 if LineServer(pool.dispatcher, command, requests, 1).run() else 1)
         (stdin, replies), (requests_fd, stdout) = os.pipe(), os.pipe()
         program, is_sound = subprocess.Popen(words, stdin=stdin, stdout=stdout), True
         os.close(stdin)
         os.close(stdout)
         with suppress(BrokenPipeError):  # it has gone, and its own status says how
-            is_sound = Conversation(pool.dispatcher, command, open(requests_fd, "rb"), replies).run()  # noqa: SIM115
+            is_sound = LineServer(pool.dispatcher, command, open(requests_fd, "rb"), replies).run()  # noqa: SIM115
         os.close(replies)
     status = program.wait()
     raise click.exceptions.Exit(128 - status if status < 0 else status or int(not is_sound))
@@ -192,7 +194,7 @@ def _pool(verb: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
     from sojourn.packets.dispatcher import Handling
     from sojourn.packets.frames import Setup, encode
     from sojourn.packets.pool import Options, Pool, Work
-    from sojourn.packets.scaling_policy import MAX_WORKERS, Terms
+    from sojourn.packets.scaling_policy import MAX_WORKERS, WorkerLimits
 
     if options.name is not None:
         check_job_name(options.name)
@@ -200,7 +202,7 @@ def _pool(verb: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
     identity = encode([os.fsencode(word) for word in (verb, folder, *command)])
     title = f"`sojourn {verb} -- {shlex.join(command)[:200]}` in {folder}"
     work = Work(identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), given_environment())
-    terms = Terms(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
+    terms = WorkerLimits(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
     handling = Handling(options.tries, options.retries, options.retry_failed)
     pool, received = Pool(work, Options(options.ledger, options.name, terms, handling)), []
 

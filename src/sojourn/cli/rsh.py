@@ -11,7 +11,7 @@ from sojourn.cli.jobs import stand_for
 from sojourn.cli.session import Session, block_signals
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import run_command
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.tasks import TaskInfo, TaskState
 
@@ -36,8 +36,8 @@ def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
     if no_input:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     named = _named(host)
-    if named and named.berth and named.state is TaskState.QUEUED:
-        Client().call(task_requests.Occupy(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
+    if named and named.is_rsh_slot and named.state is TaskState.QUEUED:
+        Client().call(task_requests.RunInRshSlot(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
         task = named
     else:
         ask = commands.Submit(run.launch_of(words, has_input=True), on=None if named else host, attached=True)
@@ -50,7 +50,7 @@ def _named(host: str) -> TaskInfo | None:
     if job != os.environ.get("SOJOURN_JOB"):
         return None
     with suppress(SojournError):
-        return Client().insist(commands.Find(f"{job}.{index}"), lambda _: None, 10.0, (Kind.UNANSWERED,))[0]
+        return Client().insist(commands.Find(f"{job}.{index}"), lambda _: None, 10.0, (ErrorKind.UNANSWERED,))[0]
     return None
 
 

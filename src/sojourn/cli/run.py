@@ -16,11 +16,11 @@ from sojourn.cli.session import Session, block_signals, status_of
 from sojourn.client import workdir
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.selectors import check_job_name, parse_signal
-from sojourn.model.signals import Verb
+from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
 from sojourn.text import parse_duration
 
@@ -102,9 +102,9 @@ def run(
     if name is not None:
         check_job_name(name)
     if mpi and pvm:
-        raise SojournError("Choose one of --mpi and --pvm.", Kind.USAGE)
+        raise SojournError("Choose one of --mpi and --pvm.", ErrorKind.USAGE)
     if tty and count > 1:
-        raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", Kind.USAGE)
+        raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", ErrorKind.USAGE)
     items = gather(copy_in)
     heeded = set() if detach else block_signals()
     launch = replace(launch_of(command, has_input=not detach), copies_in=bool(items))
@@ -129,11 +129,13 @@ def run(
         restart=restart,
     )
     if mpi:
-        ask = replace(ask, launch=launchers.for_mpi(launch, count), count=1, berths=count, shown=launch.arguments)
+        ask = replace(ask, launch=launchers.for_mpi(launch, count), count=1, rsh_slots=count, shown=launch.arguments)
     elif pvm:  # its first host is the master's own
-        ask = replace(ask, launch=launchers.for_pvm(launch, count), count=1, berths=count - 1, shown=launch.arguments)
+        ask = replace(
+            ask, launch=launchers.for_pvm(launch, count), count=1, rsh_slots=count - 1, shown=launch.arguments
+        )
         ask = replace(ask, is_rank=count > 1)
-    tasks = tuple(task for task in start(ask, items, heeded) if not task.berth)
+    tasks = tuple(task for task in start(ask, items, heeded) if not task.is_rsh_slot)
     joins = tasks[0].index > 0
     if detach:
         click.echo("\n".join(task.task for task in tasks) if joins else tasks[0].job)
@@ -161,12 +163,12 @@ def start(ask: commands.Submit, items: dict[bytes, Item], heeded: set[int]) -> t
             send(client, ids, items)
         except (SojournError, OSError):
             with suppress(SojournError):  # or they expire
-                client.call(commands.Begin(ids, withdraw=True), seconds)
+                client.call(commands.BeginStaged(ids, withdraw=True), seconds)
             raise
         try:
-            client.insist(commands.Begin(ids), say, _PATIENCE_SECONDS)
+            client.insist(commands.BeginStaged(ids), say, _PATIENCE_SECONDS)
         except SojournError as error:
-            if error.silence:
+            if error.is_unanswered:
                 raise SojournError(f"{error} Unless all of {tasks[0].job} has begun, none of it will go on.") from None
             raise
     return tasks
@@ -176,9 +178,9 @@ def _await_turn(client: Client, task: TaskInfo, heeded: set[int]) -> None:
     """What is copied in goes straight to the pods, so the command has to stay until there are some."""
     fatal = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, fatal)
-    while not client.insist(commands.AwaitTurn(task.task), say):
+    while not client.insist(commands.AwaitStart(task.task), say):
         if received := signal.sigtimedwait(fatal & heeded if heeded else fatal, 0.3):
-            notify(client, task.job, Verb.CANCEL, received.si_signo, only=(task.task,))
+            notify(client, task.job, SignalAction.CANCEL, received.si_signo, only=(task.task,))
             raise click.exceptions.Exit(128 + received.si_signo)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if (tasks := client.call(commands.Find(task.task)))[0].ended:

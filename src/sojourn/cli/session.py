@@ -12,13 +12,13 @@ from functools import partial
 
 from sojourn.cli import keyboard, output
 from sojourn.cli.control import notify
-from sojourn.cli.stdin_relay import Feeder
+from sojourn.cli.stdin_relay import StdinRelay
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
-from sojourn.model.signals import Verb
-from sojourn.model.tasks import Rewind, TaskInfo
+from sojourn.model.signals import SignalAction
+from sojourn.model.tasks import StreamPosition, TaskInfo
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _LOOK_SECONDS = 2.0
@@ -120,12 +120,12 @@ class Session(Follower):
                 raise Detached(128 + signal.SIGHUP) from None
             # The command itself would have met this error. It gets what a closed pipe gives, and may not outlive it.
             with suppress(SojournError):
-                notify(self._client, self._job, Verb.SIGNAL, signal.SIGPIPE, only=self._only)
-                self._client.call(task_requests.Wait(self._leader.task))
-                notify(self._client, self._job, Verb.CANCEL, only=self._only)
+                notify(self._client, self._job, SignalAction.SIGNAL, signal.SIGPIPE, only=self._only)
+                self._client.call(task_requests.WaitForTask(self._leader.task))
+                notify(self._client, self._job, SignalAction.CANCEL, only=self._only)
             raise
         except SojournError as error:
-            if error.kind is Kind.REFUSED:
+            if error.kind is ErrorKind.REFUSED:
                 raise
             raise SojournError(f"{error} The job may still be running; its id is {self._job}.") from None
         finally:
@@ -134,17 +134,17 @@ class Session(Follower):
     def _copy(self, task: TaskInfo) -> None:
         attachment = _FRESH
         if not self._fresh:
-            attachment = Client().insist(task_requests.Attach(task.task), say, 60.0, (Kind.UNKNOWN,))
-        on_rewind: Callable[[Rewind], None] = lambda _: None  # noqa: E731
+            attachment = Client().insist(task_requests.Attach(task.task), say, 60.0, (ErrorKind.UNKNOWN,))
+        on_rewind: Callable[[StreamPosition], None] = lambda _: None  # noqa: E731
         if task is self._leader:
-            feeder = Feeder(task, attachment)
+            feeder = StdinRelay(task, attachment)
             on_rewind = feeder.rewind
             self._in_thread(feeder.run)
             self._in_thread(self._read_input, feeder)
         copy = partial(output.copy, follow=True, attachment=attachment, on_stop=self._typed_stop, on_rewind=on_rewind)
         self._ended(task, copy(task, self._merger))
 
-    def _read_input(self, feeder: Feeder) -> None:
+    def _read_input(self, feeder: StdinRelay) -> None:
         escape = self._keyboard.escape
         while (data := self._keyboard.read()) or os.isatty(0):
             if escape and escape in data:
@@ -160,7 +160,7 @@ class Session(Follower):
             time.sleep(_ATTEND_SECONDS)
             for task in [task for task, ended in self._tasks.copy().items() if not ended]:
                 with suppress(SojournError):
-                    client.call(task_requests.Attend(task))
+                    client.call(task_requests.KeepAttached(task))
 
     def _await_signals(self) -> None:
         while True:
@@ -179,7 +179,7 @@ class Session(Follower):
             self._resize_soon()
         elif number == signal.SIGTSTP:
             self._suspend()
-        elif self._notify(Verb.SIGNAL, number):
+        elif self._notify(SignalAction.SIGNAL, number):
             self._in_thread(self._leave_if_killed_by, number)
         else:
             raise Detached(128 + number)
@@ -198,12 +198,12 @@ class Session(Follower):
 
     def _suspend(self) -> None:
         self._keyboard.release()
-        self._notify(Verb.SUSPEND)
+        self._notify(SignalAction.SUSPEND)
         signal.pthread_kill(threading.get_ident(), signal.SIGTSTP)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})  # here we stop, until `fg` or `bg`
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
         self._keyboard.reclaim()
-        self._notify(Verb.RESUME)
+        self._notify(SignalAction.RESUME)
 
     def _resize_soon(self) -> None:
         def resize(redraw: bool) -> None:
@@ -216,9 +216,9 @@ class Session(Follower):
             self._in_thread(resize, self._redraw)
             self._redraw = False
 
-    def _notify(self, verb: Verb, number: int = 0) -> bool:
+    def _notify(self, verb: SignalAction, number: int = 0) -> bool:
         try:
-            if not notify(self._client, self._job, verb, number, only=self._only) and verb is Verb.SIGNAL:
+            if not notify(self._client, self._job, verb, number, only=self._only) and verb is SignalAction.SIGNAL:
                 raise SojournError(f"{self._job} has no process to signal: it has ended, or is checkpointed.")
         except SojournError as error:
             self._keyboard.release()

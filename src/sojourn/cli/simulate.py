@@ -7,7 +7,7 @@ import click
 
 from sojourn.cli.console import json_option, print_json, print_table
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import format_duration, format_size, parse_duration, parse_size, printable, suggestion
 
 if TYPE_CHECKING:
@@ -81,7 +81,9 @@ def simulate(
     names = _known(policies, list(comparison.POLICIES))
     machines, costs = options.machines(hosts), options.costs(prices, free=free)
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
-        raise SojournError(f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}.", Kind.USAGE)
+        raise SojournError(
+            f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}.", ErrorKind.USAGE
+        )
     trace = traces.read(path, first)
     setting = Setting(machines or options.machines_of(trace, path), costs, short, task_memory)
     if trace.skipped:
@@ -108,7 +110,7 @@ def _known(texts: tuple[str, ...], policies: list[str]) -> list[str]:
     for name in names:
         if name not in policies:
             advice = suggestion(name, policies) or f" Choose from {', '.join(policies)}."
-            raise SojournError(f"There is no policy {name!r}.{advice}", Kind.USAGE)
+            raise SojournError(f"There is no policy {name!r}.{advice}", ErrorKind.USAGE)
     return names or policies
 
 

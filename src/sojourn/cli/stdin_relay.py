@@ -7,14 +7,14 @@ from contextlib import suppress
 from sojourn.client.connection import Client
 from sojourn.errors import SojournError
 from sojourn.messages import task_requests
-from sojourn.model.tasks import Rewind, TaskInfo
+from sojourn.model.tasks import StreamPosition, TaskInfo
 from sojourn.text import MIB, format_size
 
 REMEMBERED_BYTES = 16 * MIB  # of what the task has had, in case a restore takes it back
 _PIECE_BYTES = 1 << 16
 
 
-class Feeder:
+class StdinRelay:
     """One thread gives it input, and another runs it, so that a task which takes none never blocks the keyboard."""
 
     def __init__(self, task: TaskInfo, attachment: task_requests.Attachment) -> None:
@@ -34,7 +34,7 @@ class Feeder:
             self._ended = not data
             self._change.notify_all()
 
-    def rewind(self, rewind: Rewind) -> None:
+    def rewind(self, rewind: StreamPosition) -> None:
         with self._change:
             if self._is_typed:  # keys are not typed again
                 self._data, self._start = self._unsent(), rewind.input_offset
@@ -51,7 +51,7 @@ class Feeder:
                 with self._change:
                     self._change.wait_for(lambda: not self._closed and (self._ended or self._unsent()))
                     piece, rewinds = bytes(self._unsent()[:_PIECE_BYTES]), self._rewinds
-                    ask = task_requests.Write(self._task.task, self._sent, piece, self._ticket)
+                    ask = task_requests.WriteInput(self._task.task, self._sent, piece, self._ticket)
                 taken = client.insist(ask, lambda _: None)
                 with self._change:
                     if rewinds == self._rewinds:

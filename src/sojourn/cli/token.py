@@ -8,7 +8,7 @@ import zmq
 from sojourn.cli.console import json_option, print_json
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership import tokens
 from sojourn.messages import commands
 from sojourn.model import limits
@@ -36,7 +36,7 @@ class Issued(Record, frozen=True):
 def issue(seconds: float = DEFAULT_SECONDS, address: str | None = None) -> Issued:
     """Its secret never leaves this process."""
     public, secret = (key.decode() for key in zmq.curve_keypair())
-    given = Client().call(commands.Invite(public, seconds), TASK_SECONDS)
+    given = Client().call(commands.CreateToken(public, seconds), TASK_SECONDS)
     made = tokens.Token(address or given.address, given.key, secret, int(given.expires_at))
     return Issued(made.text, given.host, made.address, given.expires_at)
 
@@ -53,15 +53,15 @@ def token(valid: str, address: str | None, revoke: bool, as_json: bool) -> None:
         sojourn token --valid 10m | ssh root@lab-07 /opt/sojourn/bin/sojourn join
     """
     if revoke:
-        count = Client().call(commands.Uninvite(), TASK_SECONDS)
+        count = Client().call(commands.RevokeTokens(), TASK_SECONDS)
         print_json({"revoked": count}) if as_json else click.echo(f"Tokens withdrawn: {count}.")
         return
     try:
         seconds = parse_duration(valid)
     except ValueError as error:
-        raise SojournError(f"--valid: {error}.", Kind.USAGE) from None
+        raise SojournError(f"--valid: {error}.", ErrorKind.USAGE) from None
     if not 1 <= seconds <= limits.MAX_TOKEN_SECONDS:
-        raise SojournError("--valid must be from 1s to 30d.", Kind.USAGE)
+        raise SojournError("--valid must be from 1s to 30d.", ErrorKind.USAGE)
     if address is not None:
         tokens.check_address(address)
     issued = issue(seconds, address)

@@ -17,7 +17,7 @@ import msgspec
 from sojourn.cli.feed import editions
 from sojourn.client.connection import Client
 from sojourn.errors import SojournError
-from sojourn.feeds.client_state import Picture
+from sojourn.feeds.client_state import ClientState
 from sojourn.feeds.history import Loads
 from sojourn.messages import commands
 
@@ -38,7 +38,7 @@ def top() -> None:
 
     from sojourn.cli.top_view import overview
 
-    feed, picture, lock = editions(), Picture(), threading.Lock()
+    feed, picture, lock = editions(), ClientState(), threading.Lock()
     heard_at, changed, client, loads = 0.0, True, Client(), None
 
     def take(edition: tuple[bytes, ...] | SojournError) -> None:

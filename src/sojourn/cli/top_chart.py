@@ -7,7 +7,7 @@ from rich.text import Text
 
 from sojourn.feeds.history import STEP_SECONDS, Loads
 from sojourn.feeds.records import Move
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.text import format_duration
 
 OWNER, TASKS = "yellow", "cyan"
@@ -30,7 +30,7 @@ def timeline(loads: Loads, moves: Iterable[Move], width: int) -> list[Text]:
         for load, owner_load in figures:
             filled, owned = (min(max(figure / top * _ROWS - row, 0), 1) for figure in (load, owner_load))
             line.append(_EIGHTHS[round(8 * filled)], OWNER if owned > filled / 2 else TASKS)
-    made = (move for move in moves if move.outcome is Outcome.MOVED)
+    made = (move for move in moves if move.outcome is MoveOutcome.MOVED)
     marked = {min(round((move.started_at - began) / STEP_SECONDS), columns - 1) for move in made}
     lines.append(Text(" " * _MARGIN + "".join("▲" if column in marked else "─" for column in range(columns))))
     for line in lines:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sojourn.cli.top_chart import OWNER, TASKS, timeline
-from sojourn.feeds.client_state import Picture
+from sojourn.feeds.client_state import ClientState
 from sojourn.feeds.history import Loads
 from sojourn.feeds.records import Decision, Host, Move, Task
 from sojourn.model.hosts import HostState
@@ -24,7 +24,7 @@ _RECENT = 10  # moves and decisions, where there is no screen to fill
 
 
 def overview(
-    picture: Picture, width: int, height: int | None, stale_seconds: int | None, loads: Loads | None = None
+    picture: ClientState, width: int, height: int | None, stale_seconds: int | None, loads: Loads | None = None
 ) -> RenderableType:
     """With a height, the rows that matter most come first, and the rest are counted."""
     hosts, tasks = sorted(picture.hosts.values(), key=lambda host: host.host), list(picture.tasks.values())

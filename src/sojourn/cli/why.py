@@ -20,7 +20,7 @@ def why(subject: str, as_json: bool) -> None:
         sojourn why solve
         sojourn why lab-07
     """
-    answer = Client().call(commands.Why(subject), TASK_SECONDS)
+    answer = Client().call(commands.Explain(subject), TASK_SECONDS)
     if as_json:
         print_json(answer)
         return

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.rpc import envelope
 from sojourn.rpc.versions import COMMANDS
@@ -38,7 +38,7 @@ class Client:
             self._socket.close()
             self._socket = None
 
-    def call(self, ask: envelope.Ask[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
+    def call(self, ask: envelope.Call[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
         connection = self._connect()
         request = envelope.request(next(self._ids), ask, version=self._version)
         deadline, unsent = time.monotonic() + timeout_seconds, True
@@ -55,7 +55,7 @@ class Client:
             if unsent and not isinstance(error, TimeoutError) and may_repeat:
                 return self.call(ask, timeout_seconds, may_repeat=False)  # the migrator restarted, or this task moved
             what = f"did not answer within {timeout_seconds:g} s" if isinstance(error, TimeoutError) else "went away"
-            raise SojournError(f"The migrator on this host {what}.", Kind.UNANSWERED) from None
+            raise SojournError(f"The migrator on this host {what}.", ErrorKind.UNANSWERED) from None
         response = envelope.decode(data, envelope.Response)
         self._version = COMMANDS.common(response.version)
         if self._version < request.version:  # the migrator is older, and has done nothing but refuse the version
@@ -64,10 +64,10 @@ class Client:
 
     def insist(
         self,
-        ask: envelope.Ask[R],
+        ask: envelope.Call[R],
         mention: Callable[[str], None],
         for_seconds: float = OUTAGE_SECONDS,
-        despite: tuple[Kind, ...] = (Kind.UNREACHABLE, Kind.UNANSWERED, Kind.UNKNOWN),
+        despite: tuple[ErrorKind, ...] = (ErrorKind.UNREACHABLE, ErrorKind.UNANSWERED, ErrorKind.UNKNOWN),
     ) -> R:
         """For a request that can be repeated. Tasks outlive the daemons, so whoever waits for one outwaits them too."""
         began, mentioned = time.monotonic(), False
@@ -93,9 +93,9 @@ class Client:
                 connection.close()
                 if isinstance(error, BlockingIOError | TimeoutError):  # its backlog is full
                     problem = "The migrator on this host takes no connection."
-                    raise SojournError(f"{problem} See its log, or restart it.", Kind.UNREACHABLE) from None
+                    raise SojournError(f"{problem} See its log, or restart it.", ErrorKind.UNREACHABLE) from None
                 message = f"The migrator on this host is not running ({commands.LOCAL_SOCKET}: {error.strerror})."
-                raise SojournError(f"{message} Start sojourn-migrator.", Kind.UNREACHABLE) from None
+                raise SojournError(f"{message} Start sojourn-migrator.", ErrorKind.UNREACHABLE) from None
             self._socket = connection
         return self._socket
 

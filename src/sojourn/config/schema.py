@@ -14,10 +14,10 @@ from msgspec import Struct, field
 
 from sojourn.config import hours, tomlfile
 from sojourn.config.paths import CONFIG_FILE
-from sojourn.errors import Kind, SojournError
-from sojourn.model.hosts import Rules
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.model.hosts import HostSettings
 from sojourn.model.limits import MAX_GPUS
-from sojourn.model.moves import Mode
+from sojourn.model.moves import MoveMode
 from sojourn.model.record import HOST_PATTERN, KEY_PATTERN
 from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
 from sojourn.text import GIB, MIB, parse_duration, parse_size
@@ -147,7 +147,7 @@ class Jobs(Section, frozen=True):
 
 
 class Moves(Section, frozen=True):
-    mode: Mode = Mode.AUTO
+    mode: MoveMode = MoveMode.AUTO
     max_freeze: Duration | None = None
     bandwidth: Size | None = None  # a second, for all the pages that leave a host
     tracker: Literal["auto", "hashes"] = "auto"
@@ -218,7 +218,7 @@ class HostRules(Section, frozen=True):
     allowed_groups: str | int | tuple[str | int, ...] | None = None
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> HostSettings:
         closed, owners = (
             tuple(filter(None, [value])) if isinstance(value, str) else value for value in (self.closed, self.owners)
         )
@@ -226,7 +226,7 @@ class HostRules(Section, frozen=True):
         group = self.priority_group and self.priority_group.removeprefix("@")
         allowed = (self.allowed_groups,) if isinstance(self.allowed_groups, str | int) else self.allowed_groups
         groups = None if allowed is None else tuple(str(name).removeprefix("@") for name in allowed)
-        return Rules(
+        return HostSettings(
             closed, self.timezone, self.yield_to_owner, idle, owners, group, access, self.gpus, self.speed, groups
         )
 
@@ -287,9 +287,9 @@ class Config(Section, frozen=True):
                     f"Give it at least {least:g}s, or shorten the vacate time"
                 )
 
-    def rules(self, host: str) -> Rules:
+    def rules(self, host: str) -> HostSettings:
         """For each key, the last matching [hosts] table that sets it wins."""
-        rules = Rules()
+        rules = HostSettings()
         for glob, table in self.hosts.items():
             rules = table.rules.over(rules) if fnmatchcase(host, glob) else rules
         return rules
@@ -305,7 +305,7 @@ def load(path: Path | None = None) -> Config:
         try:
             return Config()
         except ValueError as error:
-            raise SojournError(f"This host's {error}. Set local.name in {CONFIG_FILE}.", Kind.USAGE) from None
+            raise SojournError(f"This host's {error}. Set local.name in {CONFIG_FILE}.", ErrorKind.USAGE) from None
     path = path or CONFIG_FILE
     return parse(tomlfile.read_table(path), path)
 

@@ -11,7 +11,7 @@ import msgspec
 import webencodings
 from msgspec import inspect
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.text import MIB, printable
 
 T = TypeVar("T")
@@ -39,13 +39,13 @@ def read_table(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         problem = f"line {line} is not {error.encoding.upper()}; save the file as UTF-8"
-        raise SojournError(f"{path} is not valid TOML: {problem}.", Kind.USAGE) from None
+        raise SojournError(f"{path} is not valid TOML: {problem}.", ErrorKind.USAGE) from None
     except OSError as error:
-        raise SojournError(f"Cannot read {explain(error)}.", Kind.USAGE) from None
+        raise SojournError(f"Cannot read {explain(error)}.", ErrorKind.USAGE) from None
     except RecursionError:
-        raise SojournError(f"{path} is not valid TOML: it is nested too deeply.", Kind.USAGE) from None
+        raise SojournError(f"{path} is not valid TOML: it is nested too deeply.", ErrorKind.USAGE) from None
     except ValueError as error:
-        raise SojournError(f"{path} is not valid TOML: {explain(error)}.", Kind.USAGE) from None
+        raise SojournError(f"{path} is not valid TOML: {explain(error)}.", ErrorKind.USAGE) from None
 
 
 def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[type, Any], Any] | None = None) -> T:
@@ -55,7 +55,7 @@ def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[ty
             hint = f"Did you mean {_dotted(nearest)}?"
         else:
             hint = f"{_dotted(wrong[:-1]) or 'The file'} takes {', '.join(key[-1] for key in siblings)}."
-        raise SojournError(f"{path}: there is no key {_dotted(wrong)}. {hint}", Kind.USAGE)
+        raise SojournError(f"{path}: there is no key {_dotted(wrong)}. {hint}", ErrorKind.USAGE)
     try:
         return msgspec.convert(table, into, dec_hook=hook)
     except msgspec.ValidationError as error:
@@ -67,13 +67,15 @@ def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[ty
         if problem.startswith("Invalid enum value ") and (words := _choices(schema, place)):
             problem = f"{problem.removeprefix('Invalid enum value ')} is not {' or '.join(map(repr, words))}"
         where = f"{place}: " if place else ""
-        raise SojournError(f"{path}: {where}{problem[0].lower()}{problem[1:]}.", Kind.USAGE) from None
+        raise SojournError(f"{path}: {where}{problem[0].lower()}{problem[1:]}.", ErrorKind.USAGE) from None
 
 
 def check_version(table: dict[str, Any], supported: int, path: Path) -> None:
     """Comes before `convert`, which would take a later format's keys for misspellings."""
     if (version := table.get("version", supported)) != supported:
-        raise SojournError(f"{path}: version is {version!r}, and this Sojourn reads version {supported}.", Kind.USAGE)
+        raise SojournError(
+            f"{path}: version is {version!r}, and this Sojourn reads version {supported}.", ErrorKind.USAGE
+        )
 
 
 def _choices(schema: inspect.Type, place: str) -> list[object]:

@@ -26,7 +26,7 @@ from sojourn.text import printable
 
 
 @dataclass(frozen=True)
-class Setting:
+class DaemonContext:
     """All that a daemon is given to start with."""
 
     role: Role
@@ -52,7 +52,7 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def run(role: Role, summary: str, serve: Callable[[Setting], Coroutine[Any, Any, None]]) -> None:
+def run(role: Role, summary: str, serve: Callable[[DaemonContext], Coroutine[Any, Any, None]]) -> None:
     @click.command(help=f"{summary} It runs in the foreground and logs to standard error.")
     @click.option("--config", "path", type=Path, metavar="FILE", help=f"Read this instead of {paths.CONFIG_FILE}.")
     @click.version_option(__version__)
@@ -67,7 +67,7 @@ def run(role: Role, summary: str, serve: Callable[[Setting], Coroutine[Any, Any,
     run_command(command)
 
 
-def _prepare(role: Role, reloader: Reloader) -> Setting:
+def _prepare(role: Role, reloader: Reloader) -> DaemonContext:
     folder = paths.STATE_FOLDER / role
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def _prepare(role: Role, reloader: Reloader) -> Setting:
     identity = Identity.load_or_make(folder / "key")
     lore_path = folder / paths.ROSTER_FILE.name if role is Role.BALANCER else paths.ROSTER_FILE
     members = Members(paths.MEMBERS_FILE, lore_path, keeps_lore=role is not Role.MONITOR)
-    setting = Setting(role, reloader, folder, identity, members)
+    setting = DaemonContext(role, reloader, folder, identity, members)
     setting.require_membership()
     return setting
 

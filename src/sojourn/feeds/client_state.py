@@ -10,7 +10,7 @@ _KEPT = 200
 _decode = msgspec.json.decode
 
 
-class Picture:
+class ClientState:
     def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
         self.tasks: dict[str, Task] = {}

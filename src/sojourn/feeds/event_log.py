@@ -20,7 +20,7 @@ from sojourn.feeds import records
 from sojourn.feeds.history import History
 from sojourn.feeds.records import SNAPSHOT, TOPICS, VERSION, Topic
 from sojourn.model.hosts import HostInfo
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import MIB
 
@@ -34,12 +34,12 @@ _MOST_WAITING = 10_000  # moves or decisions between two editions
 _encode = msgspec.json.encode
 
 
-class Dispatch(NamedTuple):
+class FeedEvent(NamedTuple):
     topic: str
     data: bytes  # JSON, on one line
 
 
-class Gazette:
+class EventLog:
     def __init__(self, term: int, earlier: Sequence[MoveInfo]) -> None:
         self.term, self.history = term, History()
         self.hosts: dict[str, records.Host] = {}
@@ -54,8 +54,8 @@ class Gazette:
         self._new_moves: dict[str, records.Move] = {}
         self._new_decisions: deque[records.Decision] = deque(maxlen=_MOST_WAITING)
         self._paths: dict[str, tuple[str, ...]] = {}
-        self._recent: deque[Dispatch] = deque()
-        self._snapshot: Dispatch | None = None
+        self._recent: deque[FeedEvent] = deque()
+        self._snapshot: FeedEvent | None = None
         self._next_edition = asyncio.Event()
         for move in earlier:
             self._trace(move)
@@ -107,17 +107,17 @@ class Gazette:
         self._next_edition.set()
         self._next_edition = asyncio.Event()
 
-    def snapshot(self) -> Dispatch:
+    def snapshot(self) -> FeedEvent:
         if self._snapshot is None:
             whole = records.Snapshot(
                 *self._heading(SNAPSHOT),
                 {str(topic): number for topic, number in self._sequences.items()},
                 *(tuple(self.hosts.values()), tuple(self.tasks.values()), tuple(self.moves), tuple(self.decisions)),
             )
-            self._snapshot = Dispatch(SNAPSHOT, _encode(whole))
+            self._snapshot = FeedEvent(SNAPSHOT, _encode(whole))
         return self._snapshot
 
-    async def after(self, position: int | None, within_seconds: float) -> tuple[int, list[Dispatch]]:
+    async def after(self, position: int | None, within_seconds: float) -> tuple[int, list[FeedEvent]]:
         """What a reader at that position lacks, and its position once it has that."""
         if position == self.position:
             await happens(self._next_edition, within_seconds)
@@ -126,7 +126,7 @@ class Gazette:
         return self.position, list(islice(self._recent, len(self._recent) - behind, None))
 
     def _trace(self, move: MoveInfo) -> None:
-        if move.outcome is Outcome.MOVED:
+        if move.outcome is MoveOutcome.MOVED:
             path = self._paths.get(move.task, ())
             hops = (move.destination,) if path[-1:] == (move.source,) else (move.source, move.destination)
             self._paths[move.task] = (*path, *hops)[-LONGEST_PATH:]
@@ -137,7 +137,7 @@ class Gazette:
     def _tell(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
         self._sequences[topic] += 1
         news = records.News(*self._heading(topic), self._sequences[topic], msgspec.Raw(_encode(changed)), removed)
-        self._recent.append(Dispatch(topic, _encode(news)))
+        self._recent.append(FeedEvent(topic, _encode(news)))
         self.position += 1
 
 

@@ -8,10 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sojourn import __version__
-from sojourn.feeds.event_log import Gazette
+from sojourn.feeds.event_log import EventLog
 from sojourn.feeds.records import Move
 from sojourn.model.hosts import HostState
-from sojourn.model.moves import RESTORE, Outcome
+from sojourn.model.moves import RESTORE, MoveOutcome
 from sojourn.model.tasks import TaskState
 
 _OF_HOSTS = {
@@ -30,7 +30,7 @@ _MOVE_BUCKETS = (0.5, 1, 2, 5, 10, 30, 60, 180, 600)
 
 
 class Metrics(Collector):
-    def __init__(self, gazette: Gazette) -> None:
+    def __init__(self, gazette: EventLog) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._gazette, self._page, self._page_position = gazette, b"", -1
         self._registry = ours = prometheus.CollectorRegistry()
@@ -45,7 +45,11 @@ class Metrics(Collector):
         self._durations = prometheus.Histogram(
             "sojourn_move_duration_seconds", "How long those moves took in all.", registry=ours, buckets=_MOVE_BUCKETS
         )
-        for outcome in (Outcome.MOVED, Outcome.REFUSED, Outcome.ROLLED_BACK):  # or a rate would miss the first
+        for outcome in (
+            MoveOutcome.MOVED,
+            MoveOutcome.REFUSED,
+            MoveOutcome.ROLLED_BACK,
+        ):  # or a rate would miss the first
             self._moves.labels(outcome)
         ours.register(self)
         prometheus.ProcessCollector(registry=ours)
@@ -91,6 +95,6 @@ class Metrics(Collector):
             return
         self._moves.labels(move.outcome).inc()
         self._sent.inc(move.bytes_sent)
-        if move.outcome is Outcome.MOVED and move.freeze_seconds is not None and move.total_seconds is not None:
+        if move.outcome is MoveOutcome.MOVED and move.freeze_seconds is not None and move.total_seconds is not None:
             self._freezes.observe(move.freeze_seconds)
             self._durations.observe(move.total_seconds)

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import msgspec
 
 from sojourn.model.hosts import HostInfo, HostState
-from sojourn.model.moves import MoveInfo, Outcome, Stage
+from sojourn.model.moves import MoveInfo, MoveOutcome, MovePhase
 from sojourn.model.record import Record
 from sojourn.model.tasks import TaskInfo, TaskState
 
@@ -64,14 +64,14 @@ class Move(Record, frozen=True):
     task: str
     source: str
     destination: str
-    outcome: Outcome
+    outcome: MoveOutcome
     mode: str
     started_at: float
     freeze_seconds: float | None
     total_seconds: float | None
     bytes_sent: int
     why: str
-    phases: tuple[Stage, ...]
+    phases: tuple[MovePhase, ...]
     reasons: tuple[str, ...]  # their codes; the words name files and peers
 
     @classmethod

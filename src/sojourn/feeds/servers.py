@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sojourn.background import spawn
 from sojourn.config.schema import Feeds
-from sojourn.errors import Kind, SojournError, explain
-from sojourn.feeds.event_log import Gazette
+from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.feeds.event_log import EventLog
 from sojourn.feeds.web import Website
 from sojourn.feeds.zeromq_feed import Publisher
 from sojourn.membership.members import Identity
@@ -19,13 +19,13 @@ _RETRY_SECONDS = 5.0
 _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 1024
 
 
-class Outlets:
+class FeedServers:
     def __init__(self, config: Feeds, identity: Identity) -> None:
         """So that a standby finds a fault in its files as it starts, and not as it takes over."""
         self._config, self._identity = config, identity
         self._token = _read_token(Path(config.token_file)) if config.token_file else None
 
-    def open(self, gazette: Gazette) -> None:
+    def open(self, gazette: EventLog) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # it logs a traceback for each malformed request
         if place := self._config.http_place:
             spawn(_listen("dashboard", Website(gazette, self._token).listen, *place))
@@ -54,8 +54,8 @@ def _read_token(path: Path) -> bytes:
         with path.open("rb") as file:
             token = file.read(2 * _LONGEST_TOKEN).removeprefix(b"\xef\xbb\xbf").strip()
     except OSError as error:
-        raise SojournError(f"feeds.token_file cannot be read: {explain(error)}.", Kind.USAGE) from None
+        raise SojournError(f"feeds.token_file cannot be read: {explain(error)}.", ErrorKind.USAGE) from None
     if not (_SHORTEST_TOKEN <= len(token) <= _LONGEST_TOKEN and all(32 < byte < 127 for byte in token)):
         problem = f"{path} must hold one word of {_SHORTEST_TOKEN} to {_LONGEST_TOKEN} ASCII characters."
-        raise SojournError(f"{problem} Make it with `openssl rand -hex 32`.", Kind.USAGE)
+        raise SojournError(f"{problem} Make it with `openssl rand -hex 32`.", ErrorKind.USAGE)
     return token

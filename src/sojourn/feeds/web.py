@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import BasicAuth, web
 
-from sojourn.feeds.event_log import Gazette
+from sojourn.feeds.event_log import EventLog
 from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.feeds.metrics import Metrics
 from sojourn.feeds.records import TOPICS, VERSION
@@ -32,7 +32,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Website:
-    def __init__(self, gazette: Gazette, token: bytes | None) -> None:
+    def __init__(self, gazette: EventLog, token: bytes | None) -> None:
         self._gazette, self._metrics, self._token = gazette, Metrics(gazette), token
         self.answering = 0
         self._files = {file.name: file.read_bytes() for file in _PAGES.iterdir() if file.suffix in _TYPES}

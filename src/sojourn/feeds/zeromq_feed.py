@@ -8,7 +8,7 @@ import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from sojourn.background import spawn
-from sojourn.feeds.event_log import Gazette
+from sojourn.feeds.event_log import EventLog
 from sojourn.feeds.records import SNAPSHOT
 from sojourn.membership.members import Identity
 
@@ -19,7 +19,7 @@ _SUBSCRIBES = b"\x01"
 
 
 class Publisher:
-    def __init__(self, gazette: Gazette, identity: Identity, keys: Collection[str]) -> None:
+    def __init__(self, gazette: EventLog, identity: Identity, keys: Collection[str]) -> None:
         """With `keys`, it lets in only those."""
         self._gazette, self._keys = gazette, keys
         self._context = zmq.asyncio.Context()  # with a thread of its own, so that no reader delays a host

@@ -12,9 +12,9 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from sojourn.config import tomlfile
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership import roster_file
-from sojourn.membership.roster_file import Lore, Moved
+from sojourn.membership.roster_file import Moved, RosterFile
 from sojourn.model.hosts import Roster
 from sojourn.model.record import KEY_PATTERN, HostName, PublicKey, Record
 from sojourn.system import atomic_file
@@ -82,7 +82,7 @@ class Members:
         """Unless it `keeps_lore`, another daemon writes that file."""
         self.path, self._lore_path, self._keeps_lore = path, lore_path, keeps_lore
         self.home: str | None = None  # this daemon's host
-        self._lore = roster_file.load(lore_path) if lore_path else Lore()
+        self._lore = roster_file.load(lore_path) if lore_path else RosterFile()
         self._stamp, self._lore_stamp = atomic_file.stamp(path), atomic_file.stamp(lore_path)
         self._load()
 
@@ -102,13 +102,13 @@ class Members:
         problem = (
             f"{host} has been forgotten." if self.is_forgotten(host) else f"{self.path} lists no {role} on {host}."
         )
-        raise SojournError(problem, Kind.UNREACHABLE)
+        raise SojournError(problem, ErrorKind.UNREACHABLE)
 
     def balancers(self) -> list[Member]:
         self._refresh()
         if self._balancers:
             return self._balancers
-        raise SojournError(f"{self.path} lists no balancer.", Kind.UNREACHABLE)
+        raise SojournError(f"{self.path} lists no balancer.", ErrorKind.UNREACHABLE)
 
     def hosts(self) -> list[str]:
         self._refresh()
@@ -143,11 +143,11 @@ class Members:
     def require(self, me: Member, key_path: Path) -> None:
         if self.is_revoked(me.key):
             problem = f"The key of {me} was revoked by `sojourn forget`."
-            raise SojournError(f"{problem} Run `sojourn join`, or remove {key_path} for a new one.", Kind.REFUSED)
+            raise SojournError(f"{problem} Run `sojourn join`, or remove {key_path} for a new one.", ErrorKind.REFUSED)
         if not any((member.key, member.role) == (me.key, me.role) for member in self.listed(me.host)):
             entry = msgspec.toml.encode(me).decode().strip().replace("\n", ", ")
             advice = f"Run `sojourn init` or `sojourn join`, or on every host add a [[member]] table with {entry}"
-            raise SojournError(f"{self.path} does not list {me}. {advice}", Kind.USAGE)
+            raise SojournError(f"{self.path} does not list {me}. {advice}", ErrorKind.USAGE)
         self.home = me.host
         self._index()
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sojourn.errors import SojournError, explain, too_new
-from sojourn.model.hosts import Joined
+from sojourn.model.hosts import JoinedHost
 from sojourn.model.record import HostName, Record
 from sojourn.system import atomic_file
 
@@ -20,20 +20,20 @@ class Moved(Record, frozen=True):
     address: str
 
 
-class Lore(Record, frozen=True):
+class RosterFile(Record, frozen=True):
     format: int = FORMAT_VERSION
     term: int = 0
     moved: dict[str, Moved] = msgspec.field(default_factory=dict)  # by host
     revoked: frozenset[str] = frozenset()
     barred: frozenset[str] = frozenset()
-    joined: dict[HostName, Joined] = msgspec.field(default_factory=dict)
+    joined: dict[HostName, JoinedHost] = msgspec.field(default_factory=dict)
 
 
-def load(path: Path) -> Lore:
+def load(path: Path) -> RosterFile:
     try:
-        lore = msgspec.json.decode(path.read_bytes(), type=Lore)
+        lore = msgspec.json.decode(path.read_bytes(), type=RosterFile)
     except FileNotFoundError:
-        return Lore()
+        return RosterFile()
     except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise SojournError(
             f"{path} cannot be read: {explain(error)}. Remove it; the balancer tells it all again."
@@ -43,7 +43,7 @@ def load(path: Path) -> Lore:
     return lore
 
 
-def save(path: Path, lore: Lore) -> None:
+def save(path: Path, lore: RosterFile) -> None:
     try:
         atomic_file.put(path, msgspec.json.encode(replace(lore, format=FORMAT_VERSION), order="deterministic"))
     except OSError as error:

@@ -9,7 +9,7 @@ import zlib
 import zmq
 from zmq.utils import z85
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Identity
 from sojourn.model.record import Record
 
@@ -39,17 +39,17 @@ class Token(Record, frozen=True):
 
 def check_address(address: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", address):
-        raise SojournError("The address must be a host's name or its IPv4 address, with no port.", Kind.USAGE)
+        raise SojournError("The address must be a host's name or its IPv4 address, with no port.", ErrorKind.USAGE)
 
 
 def parse(text: str) -> Token:
     """As it was pasted: in quotes, broken over lines, or with the command before it. No message repeats it."""
     squeezed = re.sub(r"[\s\\'\"\ufeff]", "", text[:MAX_CHARACTERS]).lower()
     if not (match := re.search(r"sojourn([0-9]{1,4})x(.*)", squeezed)):
-        raise SojournError("That is not a token. `sojourn token`, as root on a member, makes one.", Kind.USAGE)
+        raise SojournError("That is not a token. `sojourn token`, as root on a member, makes one.", ErrorKind.USAGE)
     if int(match[1]) != FORMAT_VERSION:
         problem = f"The token is of format {match[1]}, from another Sojourn; this one reads {FORMAT_VERSION}."
-        raise SojournError(problem, Kind.USAGE)
+        raise SojournError(problem, ErrorKind.USAGE)
     try:
         sealed = base64.b32decode(match[2] + "=" * (-len(match[2]) % 8), casefold=True)
         body = sealed[: -_CHECKSUM.size]
@@ -58,6 +58,6 @@ def parse(text: str) -> Token:
         balancer_key, secret, expires_at = _FIXED.unpack_from(body)
         address = body[_FIXED.size :].decode()
     except (binascii.Error, ValueError, struct.error):
-        raise SojournError("The token is cut short or mistyped. Copy all of it.", Kind.USAGE) from None
+        raise SojournError("The token is cut short or mistyped. Copy all of it.", ErrorKind.USAGE) from None
     check_address(address)
     return Token(address, z85.encode(balancer_key).decode(), z85.encode(secret).decode(), expires_at)

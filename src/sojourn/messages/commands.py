@@ -5,9 +5,9 @@ Class and field names are the wire protocol: add to them, with defaults, and nev
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
-from sojourn.model.hosts import Candidate, Delay, HostInfo
+from sojourn.model.hosts import Candidate, HostInfo, PendingWait
 from sojourn.model.limits import (
     LEAST_CHECKPOINT_SECONDS,
     LEAST_CPUS,
@@ -23,9 +23,9 @@ from sojourn.model.limits import (
 )
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import PublicKey, Record, TaskId, User
-from sojourn.model.signals import Notice
+from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import Checkpoint, Launch, TaskInfo, TaskSpec
-from sojourn.rpc.envelope import Ask
+from sojourn.rpc.envelope import Call
 
 LOCAL_SOCKET = "/run/sojourn/migrator.sock"
 Offset = Annotated[int, Meta(ge=0)]
@@ -34,24 +34,26 @@ Offset = Annotated[int, Meta(ge=0)]
 # From a command to the migrator on its host, and from there to the balancer.
 
 
-class Ping(Ask[None], frozen=True):
+class Ping(Call[None], frozen=True):
     """Comes before a request that is slow and must not be repeated, so that a daemon that is down is found quickly."""
 
 
-class Submit(Ask[tuple[TaskInfo, ...]], frozen=True):
+class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     launch: Launch
     name: str | None = None
     on: str | None = None
     pin: bool = False
     probe: bytes | None = None  # a file that exists in the working folder, for a host to show that it shares the folder
     memory_limit_bytes: Annotated[int, Meta(ge=LEAST_MEMORY_BYTES)] | None = None
-    staged: bool = False  # its pod is built, and its command waits for `Begin`
+    staged: bool = False  # its pod is built, and its command waits for `BeginStaged`
     count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
     kill_signal: Annotated[int, Meta(ge=1, le=64)] = 15
     checkpoint_seconds: Annotated[float, Meta(ge=LEAST_CHECKPOINT_SECONDS)] | None = None
     parent: TaskId | None = None  # that the caller is a process of; the migrator fills it in
     attached: bool = False
-    berths: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = 0  # pods that wait beside it for its `rsh`
+    rsh_slots: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = field(
+        default=0, name="berths"
+    )  # pods that wait beside it for its `rsh`
     is_rank: bool = False  # of its own berths' program, or else of its parent's
     shown: tuple[bytes, ...] = ()  # the user's own command, if a launcher stands in front of it
     cpus: Annotated[float, Meta(ge=LEAST_CPUS, le=MAX_CPUS)] = 1.0
@@ -61,30 +63,34 @@ class Submit(Ask[tuple[TaskInfo, ...]], frozen=True):
 
     @property
     def seconds(self) -> float:
-        return 2 * START_SECONDS + SECONDS_PER_TASK * (self.count + self.berths)
+        return 2 * START_SECONDS + SECONDS_PER_TASK * (self.count + self.rsh_slots)
 
 
-class Begin(Ask[None], frozen=True):
+class BeginStaged(Call[None], frozen=True):
     """Runs the commands of staged tasks, or with `withdraw` forgets them. If one cannot run, all are withdrawn."""
+
+    wire_name = "Begin"
 
     tasks: tuple[TaskId, ...]
     withdraw: bool = False
 
 
-class AwaitTurn(Ask[bool], frozen=True):
+class AwaitStart(Call[bool], frozen=True):
     """True once a task that was queued has a pod, or has ended."""
+
+    wire_name = "AwaitTurn"
 
     task: TaskId
 
 
-class Vacate(Ask[bool], frozen=True):
+class Vacate(Call[bool], frozen=True):
     """Or with `undo`, lets the tasks back in. The answer says whether any was being kept out."""
 
     reference: str
     undo: bool = False
 
 
-class Fate(Record, frozen=True):
+class TaskOutlook(Record, frozen=True):
     task: str
     sentence: str
     stranded: bool = False  # it has to leave, and cannot
@@ -96,124 +102,135 @@ class Explanation(Record, frozen=True):
     sentences: tuple[str, ...]
     candidates: tuple[Candidate, ...] = ()
     due_at: float | None = None  # of a guarantee
-    tasks: tuple[Fate, ...] = ()  # on a host
+    tasks: tuple[TaskOutlook, ...] = ()  # on a host
     stalled: str | None = None  # why none of them will leave, whatever is asked
 
 
-class Why(Ask[Explanation], frozen=True):
+class Explain(Call[Explanation], frozen=True):
+    wire_name = "Why"
     subject: str  # a host, or else a task or job
 
 
-class Allotment(Record, frozen=True):
+class Allocation(Record, frozen=True):
     spec: TaskSpec
     best_host: str | None
 
 
-class Allot(Ask[Allotment], frozen=True):
+class Allocate(Call[Allocation], frozen=True):
     """An id and an address for a plain process, in case it moves, or for a `forward`."""
+
+    wire_name = "Allot"
 
     user: User
     arguments: tuple[bytes, ...]
 
 
-class Tasks(Record, frozen=True):
+class TaskList(Record, frozen=True):
     tasks: tuple[TaskInfo, ...]
     caveat: str | None = None
 
 
-class ListTasks(Ask[Tasks], frozen=True):
+class ListTasks(Call[TaskList], frozen=True):
     ended: bool = False
 
 
-class Hosts(Record, frozen=True):
+class HostList(Record, frozen=True):
     hosts: tuple[HostInfo, ...]
     caveat: str | None = None
     complaint: str | None = None  # about a configuration file
 
 
-class ListHosts(Ask[Hosts], frozen=True):
+class ListHosts(Call[HostList], frozen=True):
     pass
 
 
-class Status(Record, frozen=True):
+class ClusterStatus(Record, frozen=True):
     balancer: str | None = None  # the host of the one that leads, if it answers
     term: int | None = None
     store: str | None = None
     standbys: tuple[str, ...] = ()
-    waits: tuple[Delay, ...] = ()
+    waits: tuple[PendingWait, ...] = ()
 
 
-class Dispatches(Record, frozen=True):
+class FeedBatch(Record, frozen=True):
     term: int
     position: int
     messages: tuple[bytes, ...]
 
 
-class ReadFeed(Ask[Dispatches], frozen=True):
+class ReadFeed(Call[FeedBatch], frozen=True):
     """Waits a while for what follows an earlier answer. After none, or another term's, a snapshot comes."""
 
     term: int = 0
     position: int = 0
 
 
-class ReadLoads(Ask[bytes], frozen=True):
+class ReadLoads(Call[bytes], frozen=True):
     """The whole pool's recent load, as the JSON of `feeds.history.Loads`."""
 
     seconds: float
 
 
-class GetStatus(Ask[Status], frozen=True):
+class GetStatus(Call[ClusterStatus], frozen=True):
     pass
 
 
-class Farewell(Record, frozen=True):
+class ForgetResult(Record, frozen=True):
     settled: bool
-    tasks: tuple[Fate, ...]
+    tasks: tuple[TaskOutlook, ...]
 
 
-class Forget(Ask[Farewell], frozen=True):
+class Forget(Call[ForgetResult], frozen=True):
     """It can be repeated, to see what has become of the host's tasks."""
 
     host: str
     leaving: bool = False  # it is the asker's own, and has no pod
 
 
-class Invitation(Record, frozen=True):
+class TokenDetails(Record, frozen=True):
     host: str  # the balancer's, with
     address: str
     key: PublicKey
     expires_at: float
 
 
-class Invite(Ask[Invitation], frozen=True):
+class CreateToken(Call[TokenDetails], frozen=True):
     """Whoever has the secret half of this key may join for so long."""
+
+    wire_name = "Invite"
 
     key: PublicKey
     seconds: Annotated[float, Meta(ge=1, le=MAX_TOKEN_SECONDS)]
 
 
-class Uninvite(Ask[int], frozen=True):
+class RevokeTokens(Call[int], frozen=True):
     """Withdraws every token. The answer is how many had not expired."""
 
+    wire_name = "Uninvite"
 
-class ListMoves(Ask[tuple[MoveInfo, ...]], frozen=True):
+
+class ListMoves(Call[tuple[MoveInfo, ...]], frozen=True):
     task: str | None = None
 
 
-class Find(Ask[tuple[TaskInfo, ...]], frozen=True):
+class Find(Call[tuple[TaskInfo, ...]], frozen=True):
     """The caller's own task or job, by id, prefix or name, as far as anybody knows."""
 
     reference: str
 
 
-class Choose(Ask[str], frozen=True):
+class ChooseHost(Call[str], frozen=True):
     """The best other host for a task."""
+
+    wire_name = "Choose"
 
     task: TaskId
 
 
-class Place(Ask[tuple[str, ...]], frozen=True):
+class PlaceRestores(Call[tuple[str, ...]], frozen=True):
     """Hosts for tasks that are to be restored, each by its id and its last host."""
+
+    wire_name = "Place"
 
     tasks: tuple[tuple[TaskId, str], ...]
 
@@ -226,23 +243,25 @@ class Delivery(Record, frozen=True):
     unstored: bool = False  # the balancer keeps it only in memory, until it can write to its store again
 
 
-class Notify(Ask[Delivery], frozen=True):
+class SignalJob(Call[Delivery], frozen=True):
     """Tells the live tasks of a job, or with `only` some of them. It can be repeated."""
 
+    wire_name = "Notify"
+
     job: str
-    notice: Notice
+    request: SignalRequest = field(name="notice")
     only: tuple[TaskId, ...] = ()
 
 
 # From a command to the migrator on its host, which sees it through. The answer None means "ask again".
 
 
-class Dock(Record, frozen=True):
+class Forwarder(Record, frozen=True):
     port: int
     pid: int
 
 
-class Forward(Ask[Dock], frozen=True):
+class Forward(Call[Forwarder], frozen=True):
     """The local port stays open for as long as the caller lives."""
 
     task: TaskId
@@ -250,29 +269,31 @@ class Forward(Ask[Dock], frozen=True):
     local_port: Annotated[int, Meta(ge=0, le=65535)]
 
 
-class Moor(Ask[int], frozen=True):
+class ListenOnSegment(Call[int], frozen=True):
     """A listening socket on the caller's segment, which the answer names. It is passed through the caller's hatch."""
+
+    wire_name = "Moor"
 
     token: Annotated[int, Meta(ge=0)]
 
     @property
-    def hatch(self) -> str:
+    def callback_socket(self) -> str:
         return f"\0sojourn-hatch-{self.token:x}"
 
 
-class Errand(Record, frozen=True):
+class OperationToken(Record, frozen=True):
     token: int
     again: bool = False
 
 
-class CheckpointJob(Ask[dict[str, Checkpoint] | None], frozen=True):
-    errand: Errand
+class CheckpointJob(Call[dict[str, Checkpoint] | None], frozen=True):
+    operation: OperationToken = field(name="errand")
     reference: str
     stop: bool = False
 
 
-class RestoreJob(Ask[tuple[MoveInfo, ...] | None], frozen=True):
-    errand: Errand
+class RestoreJob(Call[tuple[MoveInfo, ...] | None], frozen=True):
+    operation: OperationToken = field(name="errand")
     reference: str
     on: str | None = None
     number: int | None = None
@@ -282,11 +303,13 @@ class RestoreJob(Ask[tuple[MoveInfo, ...] | None], frozen=True):
 # From a command to the migrator on its host, and from there to the host that it is about.
 
 
-class Mark(Ask[str], frozen=True):
+class SetAvailability(Call[str], frozen=True):
     """The answer is what now holds of the host, in a sentence."""
 
+    wire_name = "Mark"
+
     host: str | None  # by default, the caller's
-    mark: Literal["drain", "undrain", "take", "give-back"]
+    action: Literal["drain", "undrain", "take", "give-back"] = field(name="mark")
 
 
 # From a command to the migrator on its host, and from there to the one that holds the task.

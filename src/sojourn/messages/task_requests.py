@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from sojourn.messages.commands import (
     Offset,
@@ -10,11 +10,11 @@ from sojourn.messages.commands import (
 from sojourn.model.limits import (
     MAX_COPIED_BYTES,
 )
-from sojourn.model.moves import Manner, MoveInfo
+from sojourn.model.moves import MoveInfo, MoveOptions
 from sojourn.model.record import MoveId, Record, TaskId
-from sojourn.model.signals import Notice
-from sojourn.model.tasks import Rewind, TaskInfo, Window
-from sojourn.rpc.envelope import Ask
+from sojourn.model.signals import SignalRequest
+from sojourn.model.tasks import StreamPosition, TaskInfo, TerminalSize
+from sojourn.rpc.envelope import Call
 
 
 class Output(Record, frozen=True):
@@ -24,10 +24,11 @@ class Output(Record, frozen=True):
     dropped: bool  # older output is gone
     ended: TaskInfo | None  # set once there will never be more
     stopped: bool = False  # by ^Z on its terminal
-    rewind: Rewind = Rewind()
+    rewind: StreamPosition = StreamPosition()
 
 
-class Read(Ask[Output], frozen=True):
+class ReadOutput(Call[Output], frozen=True):
+    wire_name = "Read"
     task: TaskId
     cursor: Offset = 0
     wait: bool = False
@@ -42,26 +43,30 @@ class Attachment(Record, frozen=True):
     input_offset: int
 
 
-class Attach(Ask[Attachment], frozen=True):
+class Attach(Call[Attachment], frozen=True):
     """Takes the task's streams from whichever command had them."""
 
     task: TaskId
 
 
-class Resize(Ask[None], frozen=True):
+class Resize(Call[None], frozen=True):
     task: TaskId
-    window: Window
+    window: TerminalSize
     redraw: bool = False
 
 
-class Attend(Ask[None], frozen=True):
+class KeepAttached(Call[None], frozen=True):
     """An attached `run` is still there, however slowly it reads, so no output may be dropped before it has it."""
+
+    wire_name = "Attend"
 
     task: TaskId
 
 
-class Write(Ask[int | None], frozen=True):
+class WriteInput(Call[int | None], frozen=True):
     """Standard input. The reply counts all bytes taken so far, so a repeat is harmless; None wants no more."""
+
+    wire_name = "Write"
 
     task: TaskId
     offset: Offset
@@ -69,14 +74,16 @@ class Write(Ask[int | None], frozen=True):
     ticket: int = 0
 
 
-class Occupy(Ask[None], frozen=True):
+class RunInRshSlot(Call[None], frozen=True):
     """Runs a command in a berth."""
+
+    wire_name = "Occupy"
 
     task: TaskId
     arguments: Annotated[tuple[bytes, ...], Meta(min_length=1)]
 
 
-class CopyIn(Ask[None], frozen=True):
+class CopyIn(Call[None], frozen=True):
     """A folder, a link or a part of a file, for a staged task. Folders come before what they hold."""
 
     task: TaskId
@@ -88,54 +95,61 @@ class CopyIn(Ask[None], frozen=True):
     data: bytes = b""  # of a link, its target
 
 
-class Wait(Ask[TaskInfo], frozen=True):
+class WaitForTask(Call[TaskInfo], frozen=True):
+    wire_name = "Wait"
     task: TaskId
     at_once: bool = False
 
 
-class Deliver(Ask[bool], frozen=True):
+class DeliverSignals(Call[bool], frozen=True):
     """In order. False means that the task is busy, and has had none of them. The balancer sends it too."""
 
+    wire_name = "Deliver"
+
     task: TaskId
-    notices: tuple[Notice, ...]
+    requests: tuple[SignalRequest, ...] = field(name="notices")
     sent_at: float = 0.0
     term: int = 0  # of the balancer
 
 
-class Migrate(Ask[MoveInfo], frozen=True):
+class Migrate(Call[MoveInfo], frozen=True):
     """Begins a move and returns at once."""
 
     task: TaskId
     destination: str | None = None
     check: bool = False
     move_locks: bool = False
-    manner: Manner = Manner()
+    options: MoveOptions = field(default=MoveOptions(), name="manner")
 
 
-class Adopt(Ask[MoveInfo], frozen=True):
+class MigrateProcess(Call[MoveInfo], frozen=True):
     """As `Migrate`, for a process on the caller's host."""
+
+    wire_name = "Adopt"
 
     pid: Annotated[int, Meta(ge=0, lt=1 << 31)]
     destination: str | None = None
     check: bool = False
     move_locks: bool = False
-    manner: Manner = Manner()
+    options: MoveOptions = field(default=MoveOptions(), name="manner")
 
 
-class Abort(Ask[MoveInfo | None], frozen=True):
+class Abort(Call[MoveInfo | None], frozen=True):
     """Ends the task's move, unless it has been handed over. The answer is the move to follow, if one is under way."""
 
     task: TaskId
     only_here: bool = False  # the host need not hold the task, since the source of a restore or an adoption does not
 
 
-class AbortAdoption(Ask[MoveInfo | None], frozen=True):
+class AbortProcessMove(Call[MoveInfo | None], frozen=True):
     """As `Abort`, for a process on the caller's host."""
+
+    wire_name = "AbortAdoption"
 
     pid: Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 
-class Progress(Record, frozen=True):
+class MoveProgress(Record, frozen=True):
     info: MoveInfo
     over: bool
     step: str = ""
@@ -143,7 +157,8 @@ class Progress(Record, frozen=True):
     doubt_seconds: float = 0.0
 
 
-class Follow(Ask[Progress], frozen=True):
+class FollowMove(Call[MoveProgress], frozen=True):
+    wire_name = "Follow"
     task: TaskId
     move: MoveId
     source: str

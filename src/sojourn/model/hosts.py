@@ -23,7 +23,7 @@ class HostState(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Names(Record, frozen=True):
+class SegmentNames(Record, frozen=True):
     """Of the tasks in one segment of the network."""
 
     segment: Segment
@@ -55,7 +55,7 @@ class HostInfo(Record, frozen=True):
     silent_seconds: float | None = None  # of an unknown host, whose figures are at least that old
 
 
-class Delay(Record, frozen=True):
+class PendingWait(Record, frozen=True):
     """A row of `sojourn status`."""
 
     waiter: str
@@ -64,7 +64,7 @@ class Delay(Record, frozen=True):
     seconds: float
 
 
-class Joined(Record, frozen=True):
+class JoinedHost(Record, frozen=True):
     """A host that a token has let in: its daemons' keys, and where it asked from."""
 
     migrator: PublicKey
@@ -78,10 +78,10 @@ class Roster(Record, frozen=True):
     addresses: dict[HostName, Address] = field(default_factory=dict)
     revoked: frozenset[str] = frozenset()  # keys
     barred: frozenset[str] = frozenset()  # hosts that are forgotten, and have yet to end their pods
-    joined: dict[HostName, Joined] = field(default_factory=dict)
+    joined: dict[HostName, JoinedHost] = field(default_factory=dict)
 
 
-class Rules(Record, frozen=True, omit_defaults=True):
+class HostSettings(Record, frozen=True, omit_defaults=True):
     """What the [hosts] tables of one file set for one host."""
 
     closed: tuple[str, ...] | None = None
@@ -95,11 +95,11 @@ class Rules(Record, frozen=True, omit_defaults=True):
     speed: float | None = None
     allowed_groups: tuple[str, ...] | None = None
 
-    def over(self, base: "Rules") -> "Rules":
+    def over(self, base: "HostSettings") -> "HostSettings":
         return replace(base, **{key: value for key, value in asdict(self).items() if value is not None})
 
 
-class Standing(Record, frozen=True):
+class HostAvailability(Record, frozen=True):
     """Whom a host is open to, and on what terms, by its migrator's word."""
 
     state: HostState = HostState.UP

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from sojourn.model.moves import Mode
+from sojourn.model.moves import MoveMode
 from sojourn.model.record import Record
 from sojourn.text import GIB, MIB
 
@@ -14,7 +14,7 @@ _WATCHING_SECONDS = 0.05
 _WORTH_IT = 0.9  # of the freeze without
 
 
-class Traits(Record, frozen=True):
+class TaskProfile(Record, frozen=True):
     """Of a task, as far as they bear on moving it."""
 
     ahead_bytes: float  # that can be sent while it runs
@@ -30,7 +30,7 @@ class Traits(Record, frozen=True):
         return min(self.ahead_bytes, self.hot_bytes * min(1.0, seconds / self.hot_seconds) + later)
 
 
-class Terms(Record, frozen=True):
+class MoveParameters(Record, frozen=True):
     bytes_per_second: float = 100 * MIB
     base_freeze_seconds: float = 0.06  # with nothing to send
     base_seconds: float = 0.5  # likewise, of the whole move
@@ -39,13 +39,13 @@ class Terms(Record, frozen=True):
 
 
 class Estimate(Record, frozen=True):
-    mode: Mode
+    mode: MoveMode
     freeze_seconds: float
     total_seconds: float
     sent_bytes: float
 
 
-def next_speed(terms: Terms, number: int, sent_bytes: float, left_bytes: float, speed: float) -> float | None:
+def next_speed(terms: MoveParameters, number: int, sent_bytes: float, left_bytes: float, speed: float) -> float | None:
     """The task's, during another round after round `number`; or None, if it is time to freeze."""
     left_seconds = left_bytes / terms.bytes_per_second
     if number >= MOST_ROUNDS or left_seconds <= _TRIFLE_SECONDS:
@@ -56,18 +56,18 @@ def next_speed(terms: Terms, number: int, sent_bytes: float, left_bytes: float, 
     return max(terms.least_speed, speed / 2) if left_seconds > goal_seconds and speed > terms.least_speed else None
 
 
-def freeze_seconds(terms: Terms, left_bytes: float, hashed_bytes: float) -> float:
+def freeze_seconds(terms: MoveParameters, left_bytes: float, hashed_bytes: float) -> float:
     return terms.base_freeze_seconds + left_bytes / terms.bytes_per_second + hashed_bytes / _HASHED_BYTES_PER_SECOND
 
 
-def predict(task: Traits, terms: Terms, mode: Mode = Mode.AUTO) -> Estimate:
+def predict(task: TaskProfile, terms: MoveParameters, mode: MoveMode = MoveMode.AUTO) -> Estimate:
     """It plays the rounds that a move would make."""
-    if mode is Mode.AUTO:
-        stop, ahead = predict(task, terms, Mode.STOP), predict(task, terms, Mode.PRE_COPY)
+    if mode is MoveMode.AUTO:
+        stop, ahead = predict(task, terms, MoveMode.STOP), predict(task, terms, MoveMode.PRE_COPY)
         helps = ahead.freeze_seconds < _WORTH_IT * stop.freeze_seconds
         return ahead if helps or ahead.freeze_seconds <= terms.budget_seconds < stop.freeze_seconds else stop
-    left, rounds_seconds, hashed = task.ahead_bytes, 0.0, task.hashed_bytes * (mode is Mode.PRE_COPY)
-    speed, number, all_sent = 1.0 if mode is Mode.PRE_COPY else None, 0, task.ahead_bytes + task.late_bytes
+    left, rounds_seconds, hashed = task.ahead_bytes, 0.0, task.hashed_bytes * (mode is MoveMode.PRE_COPY)
+    speed, number, all_sent = 1.0 if mode is MoveMode.PRE_COPY else None, 0, task.ahead_bytes + task.late_bytes
     while speed is not None:
         seconds = left / terms.bytes_per_second + hashed / _HASHED_BYTES_PER_SECOND
         rounds_seconds, number = rounds_seconds + seconds + _WATCHING_SECONDS * (number == 0), number + 1

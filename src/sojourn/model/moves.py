@@ -16,7 +16,7 @@ from sojourn.text import format_duration, format_size
 RESTORE = "restore"  # the mode of a move whose source is a checkpoint
 
 
-class Outcome(StrEnum):
+class MoveOutcome(StrEnum):
     MOVED = "moved"
     MOVABLE = "movable"
     REFUSED = "refused"
@@ -24,21 +24,21 @@ class Outcome(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Mode(StrEnum):
+class MoveMode(StrEnum):
     AUTO = "auto"
     STOP = "stop"
     PRE_COPY = "pre-copy"
 
 
-class Manner(Record, frozen=True):
+class MoveOptions(Record, frozen=True):
     """How somebody wants a move made. What is None is as the source is configured."""
 
-    mode: Mode | None = None
+    mode: MoveMode | None = None
     max_freeze_seconds: Annotated[float, Meta(gt=0)] | None = None
     audit: bool = False
 
 
-class Stage(Record, frozen=True):
+class MovePhase(Record, frozen=True):
     """One phase of a move."""
 
     name: str
@@ -54,7 +54,7 @@ class MoveInfo(Record, frozen=True):
     task: TaskId
     source: str
     destination: str
-    outcome: Outcome
+    outcome: MoveOutcome
     started_at: float
     epoch: int  # the task's, once the move was over
     why: str = ""
@@ -65,7 +65,7 @@ class MoveInfo(Record, frozen=True):
     bytes_sent: int = 0
     uid: int = 0
     pid: int | None = None  # of a plain process, which becomes the task only if it moves
-    phases: tuple[Stage, ...] = ()
+    phases: tuple[MovePhase, ...] = ()
     predicted_freeze_seconds: float | None = None
     predicted_total_seconds: float | None = None
     predicted_bytes: int | None = None  # before compression
@@ -75,27 +75,30 @@ class MoveInfo(Record, frozen=True):
         """The outcome in words. For a move that was made, it ends with the freeze."""
         causes = "".join(f" {reason.message}" for reason in self.reasons)
         if self.mode == RESTORE:
-            outcomes = {Outcome.MOVED: "goes on from its checkpoint on", Outcome.UNKNOWN: "may have been restored on"}
+            outcomes = {
+                MoveOutcome.MOVED: "goes on from its checkpoint on",
+                MoveOutcome.UNKNOWN: "may have been restored on",
+            }
             return f"{self.task} {outcomes.get(self.outcome, 'cannot be restored on')} {self.destination}.{causes}"
         subject = self.task if self.pid is None else f"Process {self.pid}"
-        if self.pid is not None and self.outcome is Outcome.MOVED:
+        if self.pid is not None and self.outcome is MoveOutcome.MOVED:
             subject += f", now the task {self.task},"
         match self.outcome:
-            case Outcome.MOVED if self.freeze_seconds is not None and self.total_seconds is not None:
+            case MoveOutcome.MOVED if self.freeze_seconds is not None and self.total_seconds is not None:
                 return (
                     f"{subject} moved from {self.source} to {self.destination}: {format_size(self.bytes_sent)} in "
                     f"{format_duration(self.total_seconds)}, with a freeze of {format_duration(self.freeze_seconds)}."
                 )
-            case Outcome.MOVED:
+            case MoveOutcome.MOVED:
                 return f"{subject} moved from {self.source} to {self.destination}; a restart hid its freeze."
-            case Outcome.MOVABLE if self.predicted_freeze_seconds and self.predicted_total_seconds:
+            case MoveOutcome.MOVABLE if self.predicted_freeze_seconds and self.predicted_total_seconds:
                 total, freeze = map(format_duration, (self.predicted_total_seconds, self.predicted_freeze_seconds))
                 route = f"{subject} can move from {self.source} to {self.destination}"
                 return f"{route}: by {self.mode} in about {total}, with a freeze of about {freeze}."
-            case Outcome.MOVABLE:
+            case MoveOutcome.MOVABLE:
                 return f"{subject} can move from {self.source} to {self.destination}."
-            case Outcome.REFUSED:
+            case MoveOutcome.REFUSED:
                 return f"{subject} cannot move to {self.destination}.{causes}"
-            case Outcome.ROLLED_BACK:
+            case MoveOutcome.ROLLED_BACK:
                 return f"{subject} stays on {self.source}: its move to {self.destination} was rolled back.{causes}"
         return f"Whether {self.task} has moved from {self.source} to {self.destination} is not known yet.{causes}"

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.record import User
-from sojourn.model.signals import Notice
+from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import quoted, suggestion
 
@@ -19,9 +19,9 @@ MAX_NAME_LENGTH = 64
 def check_job_name(name: str) -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or name != name.strip():
         message = f"A job's name needs 1 to {MAX_NAME_LENGTH} printable characters, with no space at either end."
-        raise SojournError(message, Kind.USAGE)
+        raise SojournError(message, ErrorKind.USAGE)
     if re.fullmatch(r"[0-9]+", name):
-        raise SojournError(f"A job cannot be named {name}, because a bare number stands for a PID.", Kind.USAGE)
+        raise SojournError(f"A job cannot be named {name}, because a bare number stands for a PID.", ErrorKind.USAGE)
 
 
 def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[TaskInfo, ...]:
@@ -40,10 +40,12 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
     if len(jobs := sorted({task.job for task in found})) > 1:
         some = ", ".join(jobs[:8])
         raise SojournError(
-            f"{quoted(reference)} could mean {len(jobs)} jobs ({some}). Give one of the ids.", Kind.USAGE
+            f"{quoted(reference)} could mean {len(jobs)} jobs ({some}). Give one of the ids.", ErrorKind.USAGE
         )
     if not jobs:
-        raise SojournError(f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", Kind.USAGE)
+        raise SojournError(
+            f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", ErrorKind.USAGE
+        )
     return tuple(sorted((task for task in tasks if task.job == jobs[0]), key=lambda task: task.index))
 
 
@@ -52,7 +54,7 @@ def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
     live = [task for task in tasks if not task.ended] or tasks[:1]
     if len(live) > 1:
         message = f"{live[0].job} has {len(live)} tasks. Name one, like {live[0].task}."
-        raise SojournError(message, Kind.USAGE)
+        raise SojournError(message, ErrorKind.USAGE)
     return live[0]
 
 
@@ -60,15 +62,15 @@ def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]
     """With `only`, also the tasks that a `run` inside those is attached to, since that passes on none of Sojourn's."""
     wanted = set(only)
     for task in sorted(job, key=lambda task: task.index):
-        if task.inner and not task.berth and task.parent in wanted:
+        if task.inner and not task.is_rsh_slot and task.parent in wanted:
             wanted.add(task.task)
     return [task for task in job if not only or task.task in wanted]
 
 
-def aimed(notice: Notice, job: Sequence[TaskInfo], only: Collection[str]) -> Notice:
+def aimed(notice: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]) -> SignalRequest:
     """A launcher and its helpers would pass a signal on a second time, or die of it. So once every rank is there to
     get its own, they are left out."""
-    launching = any(task.berth and task.state is TaskState.QUEUED for task in job)
+    launching = any(task.is_rsh_slot and task.state is TaskState.QUEUED for task in job)
     names_launcher = any(task.leader in only and task.leader != task.task and task.task not in only for task in job)
     return replace(notice, to_launchers=launching or names_launcher)
 
@@ -90,12 +92,12 @@ def matches(host: str, globs: Collection[str]) -> bool:
 
 def check_owner(user: User, subject: str, owner_uid: int, owner: str) -> None:
     if not user.may_control(owner_uid):
-        raise SojournError(f"{subject} belongs to {owner}. Only they and root may do that.", Kind.REFUSED)
+        raise SojournError(f"{subject} belongs to {owner}. Only they and root may do that.", ErrorKind.REFUSED)
 
 
 def check_root(user: User, deed: str) -> None:
     if user.uid != 0:
-        raise SojournError(f"Only root may {deed}. Run it with sudo.", Kind.REFUSED)
+        raise SojournError(f"Only root may {deed}. Run it with sudo.", ErrorKind.REFUSED)
 
 
 def parse_signal(text: str) -> int:
@@ -116,4 +118,4 @@ def parse_signal(text: str) -> int:
 def check_host(name: str, hosts: Collection[str]) -> None:
     if name not in hosts:
         hint = suggestion(name, hosts) or " `sojourn hosts` lists them."
-        raise SojournError(f"There is no host {quoted(name)}.{hint}", Kind.USAGE)
+        raise SojournError(f"There is no host {quoted(name)}.{hint}", ErrorKind.USAGE)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from sojourn.model.record import (
     Record,
@@ -13,7 +13,7 @@ OWNER_HOLD = "owner"  # its host is wanted for something else, and it has nowher
 SUSPEND_HOLD = "suspend"
 
 
-class Verb(StrEnum):
+class SignalAction(StrEnum):
     SIGNAL = "signal"
     SUSPEND = "suspend"
     RESUME = "resume"
@@ -24,13 +24,17 @@ class Verb(StrEnum):
     RETURN = "return"
 
 
-class Notice(Record, frozen=True):
+class SignalRequest(Record, frozen=True):
     """Something that a task must be told once. It remembers the token, so it may be sent any number of times."""
 
     token: Annotated[int, Meta(ge=0)]
-    verb: Verb
+    action: SignalAction = field(name="verb")
     signal: Annotated[int, Meta(ge=0, le=64)] = 0  # for a cancel, 0 is the job's own
     first_only: bool | None = None  # by default, as the holder is configured
     to_launchers: bool = True  # or, in a parallel job, only to the program itself
-    kept_since: float | None = None  # when the balancer took it, by the clock of whoever has it
-    vacates: str | None = None  # of a cancel that only makes room: why. A task with `restart` is then queued again
+    stored_at: float | None = field(
+        default=None, name="kept_since"
+    )  # when the balancer took it, by the clock of whoever has it
+    preemption_reason: str | None = field(
+        default=None, name="vacates"
+    )  # of a cancel that only makes room: why. A task with `restart` is then queued again

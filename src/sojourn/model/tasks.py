@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from sojourn.model.reasons import Reason
 from sojourn.model.record import (
@@ -45,7 +45,7 @@ class Checkpoint(Record, frozen=True):
         return f"checkpoint {self.number}: {format_size(self.size_bytes)}, on {' and '.join(self.hosts)}"
 
 
-class Rewind(Record, frozen=True):
+class StreamPosition(Record, frozen=True):
     """Where the last restore took a task's streams back to."""
 
     count: int = 0
@@ -53,7 +53,7 @@ class Rewind(Record, frozen=True):
     input_offset: int = 0
 
 
-class Window(Record, frozen=True):
+class TerminalSize(Record, frozen=True):
     rows: Annotated[int, Meta(ge=0, le=65535)] = 24
     columns: Annotated[int, Meta(ge=0, le=65535)] = 80
 
@@ -71,7 +71,7 @@ class Launch(Record, frozen=True):
     one_stream: bool = False  # as after 2>&1, which only one pipe keeps in order
     copies_in: bool = False
     needs: tuple[bytes, ...] = ()  # commands that its host must have
-    window: Window | None = None  # with one, its streams are a terminal
+    window: TerminalSize | None = None  # with one, its streams are a terminal
     terminal_modes: Annotated[bytes, Meta(max_length=64)] = b""  # as TCGETS gives them
     no_new_privileges: bool = False
     bounding_set: int | None = None  # of capabilities, a bit for each
@@ -98,7 +98,7 @@ class TaskSpec(Record, frozen=True):
     checkpoint_seconds: float | None = None
     segment: Segment = 0  # of the network; pods reach those in their own
     leader: str | None = None  # of a rank: the task that launches it, and that it ends with
-    berth: bool = False  # its command comes from its leader, through `rsh`
+    is_rsh_slot: bool = field(default=False, name="berth")  # its command comes from its leader, through `rsh`
     launches: bool = False  # its command is a launcher of Sojourn's choosing
     parent: str | None = None  # the task whose `run` started it
     batch_of: str | None = None  # the first of the tasks that were started with it
@@ -148,7 +148,7 @@ class TaskInfo(Record, frozen=True):
     checkpoints: tuple[Checkpoint, ...] = ()
     segment: int = 0
     leader: str | None = None
-    berth: bool = False
+    is_rsh_slot: bool = field(default=False, name="berth")
     parent: str | None = None
     batch_of: str | None = None
     checkpoint_seconds: float | None = None
@@ -186,7 +186,7 @@ class TaskInfo(Record, frozen=True):
             tty=spec.tty,
             segment=spec.segment,
             leader=spec.leader,
-            berth=spec.berth,
+            is_rsh_slot=spec.is_rsh_slot,
             parent=spec.parent,
             batch_of=spec.batch_of,
             checkpoint_seconds=spec.checkpoint_seconds,
@@ -204,7 +204,7 @@ class TaskInfo(Record, frozen=True):
         return self.state in (TaskState.EXITED, TaskState.LOST)
 
     @property
-    def dormant(self) -> bool:
+    def is_inactive(self) -> bool:
         """No copy of it runs or can, so a restore may start one."""
         return self.ended or self.in_queue or self.state is TaskState.CHECKPOINTED
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count
 
 from sojourn.client.connection import Client
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.hosts import HostInfo
@@ -23,7 +23,7 @@ from sojourn.packets.dispatcher import Census, Dispatcher
 from sojourn.packets.events import Note
 from sojourn.packets.failures import PoolError
 from sojourn.packets.listen_address import moor
-from sojourn.packets.scaling_policy import Hand, Terms
+from sojourn.packets.scaling_policy import WorkerInfo, WorkerLimits
 
 IDLE_SECONDS = 60.0  # that a worker is kept with nothing to do
 JOIN_SECONDS = 60.0  # that one which runs has to call in
@@ -50,8 +50,8 @@ class _Bar:
     cause: str = ""
 
 
-class Crew:
-    def __init__(self, dispatcher: Dispatcher, hirer: worker_launcher.Hiring, terms: Terms) -> None:
+class Autoscaler:
+    def __init__(self, dispatcher: Dispatcher, hirer: worker_launcher.WorkerLauncher, terms: WorkerLimits) -> None:
         self._dispatcher, self._hiring, self._terms, self._client = dispatcher, hirer, terms, Client()
         self._moor()
         self._check_hosts()
@@ -91,7 +91,7 @@ class Crew:
             self._terms = replace(self._terms, hosts=own)
         hosts = self._client.call(commands.ListHosts()).hosts if self._terms.hosts else ()
         for glob in (glob for glob in self._terms.hosts if not any(matches(host.host, [glob]) for host in hosts)):
-            raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", Kind.USAGE)
+            raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
 
     def _run(self) -> None:
         try:
@@ -187,7 +187,7 @@ class Crew:
         open_hosts = {host.host for host in hosts if scaling_policy.places(host, self._terms, uid)}
         for name, member in list(self._members.items()):
             if name in census.present or (not member.joined and member.host in open_hosts):
-                hands.append(Hand(name, member.host, member.joined, census.present.get(name, False)))
+                hands.append(WorkerInfo(name, member.host, member.joined, census.present.get(name, False)))
             elif member.task and not member.joined:
                 self._let_go(name)
         if self._hiring.private_folder and not self._knows_home:  # where the first worker lands, all must
@@ -255,7 +255,7 @@ class Crew:
 
     def _bar(self, host: str, error: SojournError) -> None:
         bar, now = self._bars.setdefault(host, _Bar()), time.monotonic()
-        if error.silence or error.kind is Kind.UNKNOWN:
+        if error.is_unanswered or error.kind is ErrorKind.UNKNOWN:
             bar.until = now + 2 * _ROUND_SECONDS
         elif bar.until <= now:  # several that fail together are one attempt
             bar.failures, bar.cause = bar.failures + 1, f"On {host}: {error}"

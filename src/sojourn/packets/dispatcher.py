@@ -12,14 +12,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.packets import frames, schedule
 from sojourn.packets.events import Broken, Event, Finished, Passed, Wanted
 from sojourn.packets.failures import PacketError, PoolError
 from sojourn.packets.frames import Outcome
 from sojourn.packets.ledger import Entry, Ledger
-from sojourn.packets.worker_connection import Link
-from sojourn.packets.worker_server import JOINED, LOST, Switchboard
+from sojourn.packets.worker_connection import WorkerConnection
+from sojourn.packets.worker_server import JOINED, LOST, WorkerServer
 
 TRIES = 3
 MAX_UNFINISHED = 10_000_000
@@ -54,12 +54,12 @@ class Dispatcher:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.staff_wanted = threading.Event()
         self._ledger, self._handling = ledger, handling
-        self._schedule, self._board = schedule.Schedule(handling.tries, handling.retries), Switchboard(setup)
+        self._schedule, self._board = schedule.Schedule(handling.tries, handling.retries), WorkerServer(setup)
         self.secret = self._board.secret
         self._lock, self._guard = threading.Lock(), _Guard(ledger, self.fail)
         self._results: list[tuple[bytes, bool, int]] = []  # not yet in the ledger
-        self._stirred: set[Link] = set()  # that may have something to be sent
-        self._asked: dict[int, set[Link]] = {}  # by the packet whose payload they wait for
+        self._stirred: set[WorkerConnection] = set()  # that may have something to be sent
+        self._asked: dict[int, set[WorkerConnection]] = {}  # by the packet whose payload they wait for
         self._moving: Collection[str] = ()
         self._gone: list[str] = []
         self._peak_demand = self._known_demand = 0
@@ -76,9 +76,9 @@ class Dispatcher:
             self._check()
             ledger, key = self._ledger, packet.key
             if self._schedule.unfinished >= MAX_UNFINISHED:
-                raise PacketError(f"{MAX_UNFINISHED} packets are unfinished already.", Kind.REFUSED)
+                raise PacketError(f"{MAX_UNFINISHED} packets are unfinished already.", ErrorKind.REFUSED)
             if key and packet.digest and ledger.in_this_run(key):
-                raise PacketError("This run has a packet of that name already.", Kind.USAGE)
+                raise PacketError("This run has a packet of that name already.", ErrorKind.USAGE)
             if key and not packet.digest and not self._has_begun:
                 ledger.check_first(key)
             self._has_begun = True
@@ -143,7 +143,7 @@ class Dispatcher:
         with self._lock, self._guard:
             self._check()
             if self._schedule.barriers >= MAX_BARRIERS:
-                raise PacketError(f"{MAX_BARRIERS} barriers are waiting already.", Kind.REFUSED)
+                raise PacketError(f"{MAX_BARRIERS} barriers are waiting already.", ErrorKind.REFUSED)
             self._schedule.add_barrier()
             self._note_demand()
 
@@ -263,7 +263,7 @@ class Dispatcher:
             self.events.put(Passed())
             self._board.wake()
 
-    def _heed(self, link: Link, message: object, now: float) -> None:
+    def _heed(self, link: WorkerConnection, message: object, now: float) -> None:
         if message is LOST:
             self._lose(link, now)
             return
@@ -285,7 +285,7 @@ class Dispatcher:
             case _ if message is JOINED:
                 self._schedule.join(link.task)
 
-    def _lose(self, link: Link, now: float) -> None:
+    def _lose(self, link: WorkerConnection, now: float) -> None:
         self._gone.append(link.task)
         self.staff_wanted.set()
         if packet := self._schedule.lost(link.task, now):
@@ -300,7 +300,7 @@ class Dispatcher:
         problem = f"The packet killed its worker {f'{tries} times' if tries > 1 else 'once'}. The last time, {how}."
         self._settle(packet, frames.encode(Outcome(problem=problem)), True)
 
-    def _carry_out(self, link: Link, order: schedule.Order, now: float) -> None:
+    def _carry_out(self, link: WorkerConnection, order: schedule.Order, now: float) -> None:
         self._stirred.add(link)
         match order:
             case schedule.Give(_, packets):
@@ -313,7 +313,7 @@ class Dispatcher:
                 self._board.hang_up(link)
                 self._lose(link, now)
 
-    def _send_backlog(self, link: Link) -> None:
+    def _send_backlog(self, link: WorkerConnection) -> None:
         while link.backlog and link.has_room:
             packet, supplied = next(iter(link.backlog.items()))
             stored = self._ledger.packet(packet)

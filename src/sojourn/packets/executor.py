@@ -24,9 +24,9 @@ from sojourn.packets.calls import describe
 from sojourn.packets.dispatcher import TRIES, Dispatcher, Handling, Packet
 from sojourn.packets.failures import PacketError, PoolError
 from sojourn.packets.fingerprint import fingerprint
-from sojourn.packets.map_window import Feed
+from sojourn.packets.map_window import MapWindow
 from sojourn.packets.pool import Options, Pool, Work
-from sojourn.packets.scaling_policy import MAX_WORKERS, Terms
+from sojourn.packets.scaling_policy import MAX_WORKERS, WorkerLimits
 from sojourn.text import parse_duration, parse_size
 
 log = logging.getLogger("sojourn.packets")
@@ -86,7 +86,7 @@ class Executor(futures.Executor):
         _require("memory", memory_bytes, limits.LEAST_MEMORY_BYTES, 1 << 62)
         if name is not None:
             check_job_name(name)
-        terms = Terms(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes and int(memory_bytes), globs)
+        terms = WorkerLimits(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes and int(memory_bytes), globs)
         path = tuple(os.fsencode(os.path.abspath(folder)) for folder in sys.path)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         setup = frames.Setup("call", seconds, path)
@@ -99,7 +99,7 @@ class Executor(futures.Executor):
         self._lock = threading.Lock()
         self._futures: dict[int, _Future[Any]] = {}
         self._barriers: deque[futures.Future[None]] = deque()
-        self._feeds: set[Feed] = set()
+        self._feeds: set[MapWindow] = set()
         self._shut = False
         self._thread = threading.Thread(target=self._deliver, name="sojourn-results", daemon=True)
         self._thread.start()
@@ -250,7 +250,9 @@ class Executor(futures.Executor):
         self, packets: Iterator[futures.Future[T]], timeout: float | None, size: int | None, ordered: bool
     ) -> Iterator[T]:
         _require("buffersize", size, 1, math.inf)
-        feed = Feed(packets, lambda: size or max(1024, 32 * len(self._pool.crew.workers)), timeout, ordered=ordered)
+        feed = MapWindow(
+            packets, lambda: size or max(1024, 32 * len(self._pool.crew.workers)), timeout, ordered=ordered
+        )
         self._feeds.add(feed)
 
         def on_end(unwanted: set[futures.Future[T]]) -> None:

@@ -2,7 +2,7 @@
 
 from concurrent.futures import BrokenExecutor
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 
 
 class PacketError(SojournError):
@@ -12,7 +12,7 @@ class PacketError(SojournError):
 class LedgerError(SojournError):
     """The ledger is in use, of other work, or cannot be read or written."""
 
-    def __init__(self, message: str, kind: Kind = Kind.REFUSED) -> None:
+    def __init__(self, message: str, kind: ErrorKind = ErrorKind.REFUSED) -> None:
         super().__init__(message, kind)
 
 

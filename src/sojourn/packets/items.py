@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import webencodings
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 
 MAX_ITEM_BYTES = (128 << 10) - 1  # the longest argument that Linux takes
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"}
@@ -63,7 +63,7 @@ class Template:
     def __init__(self, command: Sequence[str], placeholder: str | None) -> None:
         """With a placeholder of the user's own, no other counts."""
         if placeholder == "":
-            raise SojournError("-I needs some text to replace.", Kind.USAGE)
+            raise SojournError("-I needs some text to replace.", ErrorKind.USAGE)
         self._words, self._own = [os.fsencode(word) for word in command], placeholder is not None
         marks = [os.fsencode(placeholder)] if placeholder else [b"{}", b"{#}", *_PARTS]
         self._marks = re.compile(b"|".join(map(re.escape, marks)))
@@ -84,12 +84,14 @@ class Template:
     def _check(self, mark: str) -> None:
         safe = f"""sh -c '… "$1" …' sh {mark}"""
         if b" " in self._words[0] and not os.path.exists(self._words[0]) and b"/" not in self._words[0].split(b" ")[0]:
-            raise SojournError(f"No shell splits the command, so give it as separate words, or as {safe}.", Kind.USAGE)
+            raise SojournError(
+                f"No shell splits the command, so give it as separate words, or as {safe}.", ErrorKind.USAGE
+            )
         for at, word in enumerate(self._words):
             script = _script(self._words[at + 1 :]) if os.fsdecode(os.path.basename(word)) in _SHELLS else b""
             if any(mark != b"{#}" for mark in self._marks.findall(script)):
                 problem = f"{mark} stands in a shell's script, which would run whatever a line holds."
-                raise SojournError(f"{problem} Pass it as an argument: {safe}.", Kind.USAGE)
+                raise SojournError(f"{problem} Pass it as an argument: {safe}.", ErrorKind.USAGE)
 
 
 def _script(arguments: list[bytes]) -> bytes:

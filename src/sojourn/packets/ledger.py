@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from sojourn.errors import Kind, explain
+from sojourn.errors import ErrorKind, explain
 from sojourn.packets.failures import LedgerError
 from sojourn.text import printable
 
@@ -117,7 +117,7 @@ class Ledger:
                 return LedgerError(f"{self.name} is in use by another program. Wait for that, or name another.")
             case "SQLITE_NOTADB":
                 return LedgerError(f"{self.name} is some other kind of file. Name another.")
-        return LedgerError(f"{self.name} cannot be used: {explain(error)}.", Kind.FAILED)
+        return LedgerError(f"{self.name} cannot be used: {explain(error)}.", ErrorKind.FAILED)
 
     def claim(self, identity: bytes, title: str) -> None:
         """Says what work it is for. One that has no packet can be for any."""

@@ -46,7 +46,7 @@ def unescape(text: bytes) -> bytes:
     return data
 
 
-class Conversation:
+class LineServer:
     def __init__(self, dispatcher: Dispatcher, command: bytes, requests: io.BufferedReader, replies_fd: int) -> None:
         self._dispatcher, self._command, self._requests, self._replies_fd = dispatcher, command, requests, replies_fd
         self._lock = threading.Lock()

@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass
 
 from sojourn.client.connection import TASK_SECONDS, Client
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 
 _SIOCGIFADDR = 0x8915
@@ -15,26 +15,26 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 @dataclass(frozen=True)
-class Mooring:
+class ListenAddress:
     address: str
     port: int
     segment: int | None  # None in a task, whose workers join its job and so its segment
 
 
-def moor(client: Client) -> tuple[socket.socket, Mooring]:
+def moor(client: Client) -> tuple[socket.socket, ListenAddress]:
     """A task listens on its own address. A plain process is given a socket by the migrator."""
-    ask, segment = commands.Moor(int.from_bytes(os.urandom(7))), None
+    ask, segment = commands.ListenOnSegment(int.from_bytes(os.urandom(7))), None
     with socket.socket(socket.AF_UNIX) as hatch:
-        hatch.bind(ask.hatch)
+        hatch.bind(ask.callback_socket)
         hatch.listen()
         try:
             segment = client.call(ask, TASK_SECONDS)
         except SojournError as error:
-            if error.kind is not Kind.USAGE:
+            if error.kind is not ErrorKind.USAGE:
                 raise
         listener = _in_pod() if segment is None else _from_migrator(hatch)
     address, port = listener.getsockname()
-    return listener, Mooring(address, port, segment)
+    return listener, ListenAddress(address, port, segment)
 
 
 def _from_migrator(hatch: socket.socket) -> socket.socket:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 
-class Feed:
+class MapWindow:
     def __init__(
         self, packets: Iterator[Future[Any]], window: Callable[[], int], timeout_seconds: float | None, *, ordered: bool
     ) -> None:

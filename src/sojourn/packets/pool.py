@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from sojourn.packets.autoscaler import Crew
+from sojourn.packets.autoscaler import Autoscaler
 from sojourn.packets.dispatcher import Dispatcher, Handling
 from sojourn.packets.frames import Setup
 from sojourn.packets.ledger import Ledger
-from sojourn.packets.scaling_policy import Terms
-from sojourn.packets.worker_launcher import Hiring
+from sojourn.packets.scaling_policy import WorkerLimits
+from sojourn.packets.worker_launcher import WorkerLauncher
 
 _SPARE_FILES = 128  # that workers' sockets leave to the rest of the main program
 
@@ -29,14 +29,14 @@ class Work:
 class Options:
     ledger: str | os.PathLike[str] | None
     name: str | None
-    terms: Terms
+    terms: WorkerLimits
     handling: Handling
 
 
 class Pool:
     def __init__(self, work: Work, options: Options) -> None:
         name = options.name or f"packets-{os.getpid()}"
-        hiring = Hiring(name, work.shown, work.environment, isolated=work.setup.style != "call")
+        hiring = WorkerLauncher(name, work.shown, work.environment, isolated=work.setup.style != "call")
         sockets = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES, 1)
         terms = replace(options.terms, max_workers=min(options.terms.max_workers, sockets))
         with ExitStack() as stack:
@@ -46,6 +46,6 @@ class Pool:
                 ledger.claim(work.identity, work.title)
             self.dispatcher = Dispatcher(ledger, work.setup, options.handling)
             stack.callback(self.dispatcher.close)
-            self.crew = Crew(self.dispatcher, hiring, terms)
+            self.crew = Autoscaler(self.dispatcher, hiring, terms)
             stack.callback(self.crew.close)
             self.close = stack.pop_all().close

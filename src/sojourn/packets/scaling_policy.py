@@ -11,7 +11,7 @@ MAX_WORKERS = 1000
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerLimits:
     """What the user asks of a pool."""
 
     max_workers: int = MAX_WORKERS
@@ -21,7 +21,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Hand:
+class WorkerInfo:
     """A worker that answers, or is on its way."""
 
     task: str
@@ -36,7 +36,7 @@ class Changes:
     retire: tuple[str, ...]
 
 
-def places(host: HostInfo, terms: Terms, uid: int) -> int:
+def places(host: HostInfo, terms: WorkerLimits, uid: int) -> int:
     """How many of this user's workers it has room for."""
     is_open = host.state is HostState.UP or (host.state is HostState.OWNED and uid in host.present)
     if not (is_open and host.cpus and matches(host.host, terms.hosts)):
@@ -48,7 +48,12 @@ def places(host: HostInfo, terms: Terms, uid: int) -> int:
 
 
 def plan(
-    hosts: Sequence[HostInfo], hands: Sequence[Hand], terms: Terms, uid: int, demand: int, barred: Collection[str]
+    hosts: Sequence[HostInfo],
+    hands: Sequence[WorkerInfo],
+    terms: WorkerLimits,
+    uid: int,
+    demand: int,
+    barred: Collection[str],
 ) -> Changes:
     """Only the total is kept to. Where a worker runs, once it has started, is the balancer's business."""
     staying = [hand for hand in hands if not hand.retiring]

@@ -25,7 +25,7 @@ WINDOW = 50_000  # items that have been read and not printed
 _SHOWN_BYTES = 80
 
 
-class Mapping:
+class ShellMap:
     def __init__(
         self, pool: Pool, template: Template, *, keyed: bool, in_order: bool, barrier: bool, bar: bool
     ) -> None:

@@ -12,7 +12,7 @@ from sojourn.text import MIB
 _AHEAD_BYTES = 16 * MIB  # of packets that a worker has not begun
 
 
-class Link:
+class WorkerConnection:
     def __init__(self, connection: socket.socket, now: float) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,17 +12,17 @@ from sojourn.client import workdir
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import SojournError
 from sojourn.messages import commands, task_requests
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
 from sojourn.packets.frames import SECRET_VARIABLE
-from sojourn.packets.listen_address import Mooring
-from sojourn.packets.scaling_policy import Terms
+from sojourn.packets.listen_address import ListenAddress
+from sojourn.packets.scaling_policy import WorkerLimits
 
 _PROGRAM = "from sojourn.packets.worker import main; main()"
 _PATIENCE_SECONDS = 10.0  # beyond the daemons' own
 
 
-class Hiring:
+class WorkerLauncher:
     """Workers get the folder, environment and umask that the main program had when this was made."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Hiring:
         """The working folder, if no other host has it."""
         return os.fsdecode(self._folder) if within(self._folder, PRIVATE_FOLDERS) else None
 
-    def start(self, host: str | None, terms: Terms, mooring: Mooring, secret: bytes) -> TaskInfo:
+    def start(self, host: str | None, terms: WorkerLimits, mooring: ListenAddress, secret: bytes) -> TaskInfo:
         environment = {**self._environment, SECRET_VARIABLE.encode(): secret}
         arguments = tuple(map(os.fsencode, (*self._command, mooring.address, str(mooring.port))))
         launch = Launch(arguments, tuple(map(b"=".join, environment.items())), self._folder, self._umask)
@@ -66,14 +66,14 @@ class Hiring:
 
 def kill(task: str) -> None:
     """The balancer keeps the order for a host that is silent."""
-    notice = Notice(int.from_bytes(os.urandom(7)), Verb.CANCEL, signal.SIGKILL, first_only=False)
+    notice = SignalRequest(int.from_bytes(os.urandom(7)), SignalAction.CANCEL, signal.SIGKILL, first_only=False)
     # It ends by itself too, once it finds its connection gone.
     with suppress(SojournError, OSError), Client() as client:
-        client.call(commands.Notify(task.partition(".")[0], notice, (task,)), TASK_SECONDS)
+        client.call(commands.SignalJob(task.partition(".")[0], notice, (task,)), TASK_SECONDS)
 
 
 def last_words(task: str) -> str:
     with suppress(SojournError), Client() as client:
-        lines = b"".join(data for _, data in client.call(task_requests.Read(task)).pieces).strip().splitlines()
+        lines = b"".join(data for _, data in client.call(task_requests.ReadOutput(task)).pieces).strip().splitlines()
         return lines[-1].decode(errors="replace")[:500] if lines else ""
     return ""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from sojourn.packets import frames
-from sojourn.packets.worker_connection import Link
+from sojourn.packets.worker_connection import WorkerConnection
 
 SILENCE_SECONDS = 5.0  # after which a worker's packets go to others
 MOVE_SECONDS = 120.0  # the same, of one that is moving, or has only just arrived
@@ -17,17 +17,17 @@ MAX_STRANGERS = 128  # connections that have not proved themselves; the oldest m
 TICK_SECONDS = 0.5
 _GREETING_SECONDS = 10.0
 JOINED, LOST = object(), object()
-_boards: "weakref.WeakSet[Switchboard]" = weakref.WeakSet()
+_boards: "weakref.WeakSet[WorkerServer]" = weakref.WeakSet()
 
 
-class Switchboard:
+class WorkerServer:
     """`wait` and `wake` are for any thread, and the rest for one at a time."""
 
     def __init__(self, setup: frames.Setup) -> None:
         self.secret = os.urandom(32).hex().encode()
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, WorkerConnection] = {}
         self._setup = setup
-        self._strangers: list[Link] = []
+        self._strangers: list[WorkerConnection] = []
         self._listeners: list[socket.socket] = []
         self._selector = selectors.DefaultSelector()
         self._bell, self._rope = socket.socketpair()
@@ -50,7 +50,9 @@ class Switchboard:
     def wait(self) -> list[tuple[selectors.SelectorKey, int]]:
         return self._selector.select(TICK_SECONDS)
 
-    def hear(self, ready: list[tuple[selectors.SelectorKey, int]], now: float) -> Iterator[tuple[Link, Any]]:
+    def hear(
+        self, ready: list[tuple[selectors.SelectorKey, int]], now: float
+    ) -> Iterator[tuple[WorkerConnection, Any]]:
         """Workers' messages, with JOINED before each one's first and LOST after its last."""
         for key, _ in ready:
             if key.fileobj is self._bell:
@@ -61,7 +63,7 @@ class Switchboard:
             elif key.data.channel.socket.fileno() >= 0:
                 yield from self._read(key.data, now)
 
-    def flush(self, link: Link) -> None:
+    def flush(self, link: WorkerConnection) -> None:
         try:
             link.channel.flush()
         except OSError:  # the next read will fail too, after whatever the worker had still said
@@ -72,7 +74,7 @@ class Switchboard:
                 link.channel.socket, selectors.EVENT_READ | link.blocked * selectors.EVENT_WRITE, link
             )
 
-    def fallen_silent(self, moving: Collection[str], now: float) -> list[Link]:
+    def fallen_silent(self, moving: Collection[str], now: float) -> list[WorkerConnection]:
         if (gap := now - self._checked_at) < TICK_SECONDS:
             return []
         self._checked_at = now
@@ -89,7 +91,7 @@ class Switchboard:
                 silent.append(link)
         return silent
 
-    def hang_up(self, link: Link) -> None:
+    def hang_up(self, link: WorkerConnection) -> None:
         self._selector.unregister(link.channel.socket)
         link.channel.socket.close()
         if link.task:
@@ -106,7 +108,7 @@ class Switchboard:
 
     def _accept(self, listener: socket.socket, now: float) -> None:
         try:
-            link = Link(listener.accept()[0], now)
+            link = WorkerConnection(listener.accept()[0], now)
         except (BlockingIOError, ConnectionError):
             return
         if len(self._strangers) >= MAX_STRANGERS:
@@ -115,7 +117,7 @@ class Switchboard:
         self._selector.register(link.channel.socket, selectors.EVENT_READ, link)
         self.flush(link)
 
-    def _read(self, link: Link, now: float) -> Iterator[tuple[Link, Any]]:
+    def _read(self, link: WorkerConnection, now: float) -> Iterator[tuple[WorkerConnection, Any]]:
         try:
             if link.blocked:
                 self.flush(link)

@@ -3,7 +3,7 @@
 from sojourn.policy import balancing, eviction, queueing
 from sojourn.policy.decisions import Decision, Plan
 from sojourn.policy.guarantees import Guarantees
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import NEW_TASK_LOAD, Host, Newcomer, Prices, Request, Snapshot, Task
 
 __all__ = ["NEW_TASK_LOAD", "Decision", "Host", "Newcomer", "Plan", "Prices", "Request", "Snapshot", "Task", "plan"]
@@ -13,9 +13,9 @@ def plan(snapshot: Snapshot) -> Plan:
     return play(snapshot).plan
 
 
-def play(snapshot: Snapshot) -> Board:
+def play(snapshot: Snapshot) -> ProjectedState:
     """What has a deadline chooses first, and balance takes what is left."""
-    board = Board(snapshot)
+    board = ProjectedState(snapshot)
     guarantees = Guarantees(board)
     guarantees.honour(snapshot.requests)
     eviction.vacate(board)

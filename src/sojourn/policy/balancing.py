@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sojourn.policy import cost
 from sojourn.policy.candidates import Entry, Shortlists, rough_load
 from sojourn.policy.cost import LOAD_MARGIN
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import Host, Task
 from sojourn.text import format_duration
 
@@ -25,12 +25,12 @@ _SLACK = 1.03  # for what rounding a task's load does to its prices
 
 
 class Offer(NamedTuple):
-    terms: cost.Terms
+    terms: cost.CostTerms
     saved_seconds: float
     objection: str | None
 
 
-def restraint(board: Board, task: Task) -> str | None:
+def restraint(board: ProjectedState, task: Task) -> str | None:
     """Why the task is not considered at all."""
     if task.pinned or task.gpus:
         return "it was given GPUs" if task.gpus else "it is pinned"
@@ -45,7 +45,7 @@ def restraint(board: Board, task: Task) -> str | None:
     return None
 
 
-def offer(board: Board, task: Task, destination: str) -> Offer:
+def offer(board: ProjectedState, task: Task, destination: str) -> Offer:
     """A move must gain even with the source at its lightest and the destination at its heaviest."""
     source, there = board.hosts[task.host], board.hosts[destination]
     now, then = board.terms_at_home(task), board.terms(destination, task.load, task.memory_bytes)
@@ -70,7 +70,7 @@ def offer(board: Board, task: Task, destination: str) -> Offer:
     return Offer(then._replace(move=move_seconds / stay_seconds), saved_seconds, objection)
 
 
-def balance(board: Board) -> None:
+def balance(board: ProjectedState) -> None:
     """The dearest host first. Every move lowers the pool's cost, so balancing comes to an end."""
     floor = min((_least_slope(board, name) for name, host in board.hosts.items() if host.fresh), default=0.0)
     sources = [
@@ -99,11 +99,11 @@ def bounds(host: Host, load: float, spare_bytes: int, task_load: float) -> tuple
     return most, MIN_GAIN * sum(cost.terms(host, load + host.load_peak + LOAD_MARGIN, inf, task_load, 0, 0.0))
 
 
-def _least_slope(board: Board, name: str) -> float:
+def _least_slope(board: ProjectedState, name: str) -> float:
     return cost.slope(board.hosts[name], board.load[name] + LOAD_MARGIN)
 
 
-def _burden(board: Board, name: str) -> float:
+def _burden(board: ProjectedState, name: str) -> float:
     """No task there costs more, for its load."""
     host = board.hosts[name]
     if _is_short(board, name):
@@ -113,15 +113,15 @@ def _burden(board: Board, name: str) -> float:
     return cost.slope(host, board.load[name]) + owner + closing
 
 
-def _urgency(board: Board, name: str) -> float:
+def _urgency(board: ProjectedState, name: str) -> float:
     return _burden(board, name) * (1 + cost.YOUTH * board.youth(name))
 
 
-def _is_short(board: Board, name: str) -> bool:
+def _is_short(board: ProjectedState, name: str) -> bool:
     return cost.shortage(board.hosts[name], board.spare[name]) > 0
 
 
-def _beneficiaries(board: Board, task: Task) -> int:
+def _beneficiaries(board: ProjectedState, task: Task) -> int:
     """How many tasks would go faster with it: itself, all its gang if it is among the slowest, or else none."""
     if task.gang is None:
         return 1
@@ -131,7 +131,7 @@ def _beneficiaries(board: Board, task: Task) -> int:
     return ranks.total() if board.share(task.host) < slowest * MIN_GAIN else 0
 
 
-def _relieve(board: Board, source: str, shortlists: Shortlists) -> bool:
+def _relieve(board: ProjectedState, source: str, shortlists: Shortlists) -> bool:
     short = _is_short(board, source)
     # Oldest first: the longer a task has run, the longer it is likely to go on.
     tasks = sorted(board.residents[source], key=lambda one: (-one.memory_bytes * short, -one.cpu_seconds, one.id))
@@ -150,7 +150,9 @@ def _relieve(board: Board, source: str, shortlists: Shortlists) -> bool:
     return False
 
 
-def _is_promising(board: Board, task: Task, entries: list[Entry], now: float, least_now: float, *, short: bool) -> bool:
+def _is_promising(
+    board: ProjectedState, task: Task, entries: list[Entry], now: float, least_now: float, *, short: bool
+) -> bool:
     """A quick look at the best host, which spares most tasks `_choose` and `offer`. Prices are per unit of load."""
     best, need_bytes = inf, board.need_bytes(task)
     for price, sure_price, name, busy in entries:
@@ -165,7 +167,7 @@ def _is_promising(board: Board, task: Task, entries: list[Entry], now: float, le
     return False
 
 
-def _choose(board: Board, task: Task, entries: list[Entry]) -> str | None:
+def _choose(board: ProjectedState, task: Task, entries: list[Entry]) -> str | None:
     """When the best host is busy with moves, only one that is about as good will do: any other means moving twice."""
     best = best_free = (inf, "")
     priced = 0
@@ -181,7 +183,7 @@ def _choose(board: Board, task: Task, entries: list[Entry]) -> str | None:
     return best_free[1] if best_free[1] and best_free[0] <= best[0] * MIN_GAIN else None
 
 
-def _sentence(board: Board, task: Task, destination: str, then: cost.Terms, saved_seconds: float) -> str:
+def _sentence(board: ProjectedState, task: Task, destination: str, then: cost.CostTerms, saved_seconds: float) -> str:
     move = f"a move of about {format_duration(board.prices.seconds(task.traffic_bytes, task.host, destination))}"
     heading, now = f"Moving {task.id} from {task.host} to {destination}", board.terms_at_home(task)
     if now.memory - then.memory > now.cpu + now.crowding - then.cpu - then.crowding:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from sojourn.policy.cost import CLOSING_SECONDS, LOAD_MARGIN
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import Task
 
 _ROOMY_HOSTS, _MOST_HOSTS = 8, 64
@@ -22,7 +22,7 @@ def rough_load(task: Task) -> float:
 
 
 class Shortlists:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: ProjectedState) -> None:
         self._board = board
         self._lists: dict[Hashable, list[Entry]] = {}
 

@@ -27,7 +27,7 @@ YOUTH = 0.2  # of its `crowding` term, beside a task that has only just begun
 STACKED = 1000.0  # for a rank on another rank's core
 
 
-class Terms(NamedTuple):
+class CostTerms(NamedTuple):
     cpu: float  # the task's own pace
     crowding: float  # what the others there lose by it
     memory: float
@@ -59,7 +59,7 @@ def youth(cpu_seconds: float) -> float:
     return 1 / (1 + log(1 + cpu_seconds) / 4)
 
 
-def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes: int, shut_out: float) -> Terms:
+def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes: int, shut_out: float) -> CostTerms:
     """`others` and `spare_bytes` are the host's load and room without the task. `shut_out` is a share of all hosts."""
     with_it, without = stretch(host, others + load), stretch(host, others)
     memory = owner = 0.0
@@ -70,7 +70,7 @@ def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes
         )
     if host.bustle:
         owner = OWNER_WEIGHT * host.bustle * (stretch(host, others + load + 1) - stretch(host, others + 1))
-    return Terms(
+    return CostTerms(
         load * with_it,
         others * (with_it - without),
         memory,

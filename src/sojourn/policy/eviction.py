@@ -6,7 +6,7 @@ from math import inf
 
 from sojourn.model.hosts import HostState
 from sojourn.policy.decisions import Decision
-from sojourn.policy.projected_state import CAUTION, Board
+from sojourn.policy.projected_state import CAUTION, ProjectedState
 from sojourn.policy.snapshot import Host, Task
 from sojourn.text import format_duration
 
@@ -24,7 +24,7 @@ class Way(IntEnum):
     SIGNAL = 2
 
 
-def refuges(board: Board, task: Task, seconds_left: float = inf) -> list[str]:
+def refuges(board: ProjectedState, task: Task, seconds_left: float = inf) -> list[str]:
     """The best few hosts that would take it alive, the cheapest first."""
     if task.pinned or task.gpus or task.stuck or task.size_bytes > board.most_room:
         return []
@@ -46,11 +46,11 @@ def refuges(board: Board, task: Task, seconds_left: float = inf) -> list[str]:
     )
 
 
-def is_savable(board: Board, task: Task) -> bool:
+def is_savable(board: ProjectedState, task: Task) -> bool:
     return all(one.savable and not one.gpus for one in _unit(board, task))
 
 
-def way_out(board: Board, task: Task, seconds_left: float = inf) -> Way:
+def way_out(board: ProjectedState, task: Task, seconds_left: float = inf) -> Way:
     """No signal reaches a task that is being moved or checkpointed, so neither is begun that might outlast the time."""
     if refuges(board, task, seconds_left):
         return Way.MOVE
@@ -58,7 +58,7 @@ def way_out(board: Board, task: Task, seconds_left: float = inf) -> Way:
 
 
 def turn_out(
-    board: Board, task: Task, way: Way, cause: str, signal_in_seconds: float = 0.0, *, hurry: bool = False
+    board: ProjectedState, task: Task, way: Way, cause: str, signal_in_seconds: float = 0.0, *, hurry: bool = False
 ) -> None:
     """The kill signal waits for as long as it may. In a `hurry`, a checkpoint is better than waiting to move."""
     seconds_left = signal_in_seconds if signal_in_seconds > 0 else inf
@@ -81,20 +81,20 @@ def turn_out(
         _stop(board, board.plan.signals, task, sentence)
 
 
-def vacate(board: Board) -> None:
+def vacate(board: ProjectedState) -> None:
     for task in sorted((task for task in board.snapshot.tasks if task.unwelcome), key=lambda task: task.id):
         if task.id not in board.going and not _might_delay_a_signal(board, task):
             turn_out(board, task, way_out(board, task), "its user has vacated it")
 
 
-def clear_hosts(board: Board) -> None:
+def clear_hosts(board: ProjectedState) -> None:
     for name in sorted(
         name for name, host in board.hosts.items() if host.state is not HostState.UP or board.is_closing(name)
     ):
         _clear(board, board.hosts[name])
 
 
-def _clear(board: Board, host: Host) -> None:
+def _clear(board: ProjectedState, host: Host) -> None:
     for_owner = host.state is HostState.OWNED and not board.is_closing(host.name)
     cause = _cause(host, for_owner)
     guests = [task for task in board.residents[host.name] if not (for_owner and task.uid in host.present)]
@@ -123,7 +123,7 @@ def _clear(board: Board, host: Host) -> None:
         _free_memory(board, host, guests)
 
 
-def _might_delay_a_signal(board: Board, task: Task) -> bool:
+def _might_delay_a_signal(board: ProjectedState, task: Task) -> bool:
     """Its room would be counted on, and if it then failed to leave, no guest would have had the signal in time."""
     dues = [seconds for one in _unit(board, task) for seconds in board.guaranteed.get(one.host, ())]
     return any(-START_SECONDS < seconds <= _busy_seconds(board, task) for seconds in dues)
@@ -139,14 +139,14 @@ def _cause(host: Host, for_owner: bool) -> str:
     return f"{host.name} closes in {format_duration(host.closes_in_seconds)}"
 
 
-def _move(board: Board, task: Task, destination: str, cause: str) -> None:
+def _move(board: ProjectedState, task: Task, destination: str, cause: str) -> None:
     """Or has it wait for its turn."""
     if board.is_free(task.host, destination):
         board.move(task, destination, f"Moving {task.id} from {task.host} to {destination}: {cause}.")
     board.plan.ousted[task.id] = f"It is to move to {destination}, as {cause}."
 
 
-def _give_way(board: Board, task: Task, cause: str) -> None:
+def _give_way(board: ProjectedState, task: Task, cause: str) -> None:
     board.plan.stranded.add(task.id)
     if task.held:
         board.plan.ousted[task.id] = f"It is suspended until there is room: {cause}, and {_immobility(task)}."
@@ -159,7 +159,7 @@ def _suspension(task: Task, cause: str) -> Decision:
     return Decision(task.id, task.host, f"Suspending {task.id}: {cause}, and {_immobility(task)}.")
 
 
-def _free_memory(board: Board, host: Host, guests: list[Task]) -> None:
+def _free_memory(board: ProjectedState, host: Host, guests: list[Task]) -> None:
     for task in sorted(guests, key=lambda task: (-task.memory_bytes, task.id)):
         short = host.fresh and board.spare[host.name] < OWNERS_SHARE * host.memory_bytes
         if short and task.held and task.id in board.plan.stranded and is_savable(board, task):
@@ -167,7 +167,7 @@ def _free_memory(board: Board, host: Host, guests: list[Task]) -> None:
             _checkpoint(board, task, f"the owner of {host.name} needs its memory")
 
 
-def _checkpoint(board: Board, task: Task, cause: str) -> None:
+def _checkpoint(board: ProjectedState, task: Task, cause: str) -> None:
     unit = _unit(board, task)
     if moving := next((one for one in unit if one.heading), None):
         for one in unit:
@@ -177,7 +177,7 @@ def _checkpoint(board: Board, task: Task, cause: str) -> None:
         _stop(board, board.plan.checkpoints, task, sentence)
 
 
-def _stop(board: Board, deeds: list[Decision], task: Task, sentence: str) -> None:
+def _stop(board: ProjectedState, deeds: list[Decision], task: Task, sentence: str) -> None:
     """The whole unit stops, so whatever else had been decided for any of it would only be in the way."""
     plan, unit = board.plan, _unit(board, task)
     if decided := {one.id: one for one in unit if one.id in plan.ousted}:
@@ -192,11 +192,11 @@ def _stop(board: Board, deeds: list[Decision], task: Task, sentence: str) -> Non
         board.write_off(one)
 
 
-def _unit(board: Board, task: Task) -> list[Task]:
+def _unit(board: ProjectedState, task: Task) -> list[Task]:
     return board.units[task.unit] if task.unit else [task]
 
 
-def _busy_seconds(board: Board, task: Task) -> float:
+def _busy_seconds(board: ProjectedState, task: Task) -> float:
     return CAUTION * max(board.prices.seconds(one.traffic_bytes) for one in _unit(board, task))
 
 
@@ -206,7 +206,7 @@ def _immobility(task: Task) -> str:
     return "its moves are refused" if task.stuck or task.refused else "no other host can take it"
 
 
-def _unable(board: Board, task: Task) -> str:
+def _unable(board: ProjectedState, task: Task) -> str:
     if task.gpus:
         return "It was given GPUs, so it is neither moved nor checkpointed"
     return "It cannot leave alive in the time" if is_savable(board, task) else "It can neither move nor be checkpointed"

@@ -6,7 +6,7 @@ from sojourn.model.hosts import Candidate
 from sojourn.policy import balancing, cost, play
 from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.placement import Placing
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import Request, Snapshot, Task
 
 MAX_CANDIDATES = 50
@@ -14,7 +14,7 @@ MAX_CANDIDATES = 50
 
 def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
     """Why it stays or goes, and every host with its terms: its own first, and then the cheapest."""
-    played, board = play(snapshot), Board(snapshot)
+    played, board = play(snapshot), ProjectedState(snapshot)
     plan, board.guaranteed = played.plan, played.guaranteed
     task = next(task for tasks in board.residents.values() for task in tasks if task.id == task_id)
     urgent = task.id in plan.ousted
@@ -56,7 +56,7 @@ def of_request(snapshot: Snapshot, request: Request, task_id: str) -> tuple[str,
 
 def best_destination(snapshot: Snapshot, task: Task) -> str | None:
     """For somebody who wants the task moved. With no host that fits it still names one, whose refusal says why."""
-    board = Board(snapshot)
+    board = ProjectedState(snapshot)
 
     def rank(name: str) -> tuple[bool, bool, float, float, str]:
         unfit, unwise = (bool(board.obstacle(task, name, urgent=urgent)) for urgent in (True, False))
@@ -66,7 +66,7 @@ def best_destination(snapshot: Snapshot, task: Task) -> str | None:
     return min((name for name, host in board.hosts.items() if host.fresh and name != task.host), key=rank, default=None)
 
 
-def _row(name: str, terms: cost.Terms, obstacle: str | None) -> Candidate:
+def _row(name: str, terms: cost.CostTerms, obstacle: str | None) -> Candidate:
     return Candidate(
         name, round(sum(terms), 3), {key: round(value, 3) for key, value in terms._asdict().items()}, obstacle
     )

@@ -8,8 +8,8 @@ from sojourn.policy import queueing
 from sojourn.policy.decisions import Promise
 from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
 from sojourn.policy.placement import Placing, door, need_bytes, promise
-from sojourn.policy.preemption import Demand, Guests, Harm
-from sojourn.policy.projected_state import Board
+from sojourn.policy.preemption import Demand, Harm, Preemption
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.queueing import Pairs
 from sojourn.policy.snapshot import Newcomer, Request, Task
 from sojourn.text import format_duration
@@ -26,7 +26,7 @@ class _Option(NamedTuple):
 
 
 class Guarantees:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: ProjectedState) -> None:
         self._board = board
         self.kept: set[str] = set()  # hosts where room is being made
         self._demands: dict[str, list[Demand]] = defaultdict(list)
@@ -38,7 +38,7 @@ class Guarantees:
             if task.heading:
                 arriving[task.heading].append(task)
         self._guests = {
-            name: Guests(board, name, arriving[name]) for names in self._by_group.values() for name in names
+            name: Preemption(board, name, arriving[name]) for names in self._by_group.values() for name in names
         }
 
     def hosts_of(self, request: Request) -> list[str]:

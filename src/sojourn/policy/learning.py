@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sojourn.model.moves import RESTORE, MoveInfo, Outcome
+from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
 from sojourn.policy.snapshot import Prices
 from sojourn.text import MIB
 
@@ -18,7 +18,7 @@ _LEAST_BUSTLE = 0.02
 def learn(prices: Prices, moves: Iterable[MoveInfo]) -> Prices:
     base, rate, links = prices.move_seconds, prices.bytes_per_second, dict(prices.links)
     for move in moves:
-        if move.outcome is not Outcome.MOVED or move.mode == RESTORE or move.total_seconds is None:
+        if move.outcome is not MoveOutcome.MOVED or move.mode == RESTORE or move.total_seconds is None:
             continue
         link = move.source, move.destination
         if move.bytes_sent < SMALL_BYTES:

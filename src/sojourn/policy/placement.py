@@ -7,7 +7,7 @@ from math import ceil
 
 from sojourn.policy import cost
 from sojourn.policy.decisions import Decision
-from sojourn.policy.projected_state import CAUTION, Board
+from sojourn.policy.projected_state import CAUTION, ProjectedState
 from sojourn.policy.snapshot import Newcomer, Request
 from sojourn.text import MIB, format_size
 
@@ -21,14 +21,14 @@ def need_bytes(newcomer: Newcomer) -> int:
     return max(newcomer.claim_bytes, 1)
 
 
-def promise(board: Board, pairs: Iterable[tuple[Newcomer, str]], sign: int) -> None:
+def promise(board: ProjectedState, pairs: Iterable[tuple[Newcomer, str]], sign: int) -> None:
     """Sets room aside for tasks that wait, each on its host, or with -1 gives it back."""
     for newcomer, name in pairs:
         board.promised_bytes[name] += sign * need_bytes(newcomer)
         board.promised_gpus[name] += sign * newcomer.gpus
 
 
-def door(board: Board, request: Request, newcomer: Newcomer, name: str) -> str | None:
+def door(board: ProjectedState, request: Request, newcomer: Newcomer, name: str) -> str | None:
     """Why it could not start there even on an empty host."""
     if newcomer.hosts is not None and name not in newcomer.hosts:
         return "the job is limited to other hosts"
@@ -41,7 +41,9 @@ def door(board: Board, request: Request, newcomer: Newcomer, name: str) -> str |
 class Placing:
     """`kept` are hosts whose promised memory is closed even to a task that claims none."""
 
-    def __init__(self, board: Board, request: Request, kept: Collection[str] = (), own: Collection[str] = ()) -> None:
+    def __init__(
+        self, board: ProjectedState, request: Request, kept: Collection[str] = (), own: Collection[str] = ()
+    ) -> None:
         self._board, self._request, self._kept, self._own = board, request, kept, own
         self._placed: Counter[str] = Counter()
         self._prices: dict[str, dict[tuple[object, ...], float]] = {}  # by host, until a task is put there
@@ -64,7 +66,7 @@ class Placing:
             return "its memory is kept for a job that waits"
         return None
 
-    def terms(self, newcomer: Newcomer, name: str) -> cost.Terms:
+    def terms(self, newcomer: Newcomer, name: str) -> cost.CostTerms:
         board, siblings = self._board, self._placed[name]
         terms = board.terms(name, newcomer.load, max(newcomer.memory_bytes, newcomer.claim_bytes))
         company = cost.company(
@@ -76,7 +78,7 @@ class Placing:
             siblings=siblings,
             stacked=siblings // board.cores(name) if newcomer.is_rank else 0,
         )
-        return cost.Terms(*terms[:6], company + cost.YOUTH * board.youth(name) * terms.crowding)
+        return cost.CostTerms(*terms[:6], company + cost.YOUTH * board.youth(name) * terms.crowding)
 
     def place(self) -> list[Decision] | None:
         """Changes the board only if all have found a host."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sojourn.policy import eviction
 from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS, Way
-from sojourn.policy.projected_state import CAUTION, Board
+from sojourn.policy.projected_state import CAUTION, ProjectedState
 from sojourn.policy.snapshot import Request, Task
 
 _LONG_SECONDS = 3600.0
@@ -36,8 +36,8 @@ class _Victim(NamedTuple):
     tasks: tuple[Task, ...]
 
 
-class Guests:
-    def __init__(self, board: Board, name: str, arriving: Sequence[Task]) -> None:
+class Preemption:
+    def __init__(self, board: ProjectedState, name: str, arriving: Sequence[Task]) -> None:
         self._board, self._name, self._arriving = board, name, arriving
         self._harms: dict[Hashable, Harm | None] = {}
 

@@ -41,7 +41,7 @@ def _shut_out(hosts: Iterable[Host]) -> dict[frozenset[str], float]:
     return {kind: sum(count for other, count in kinds.items() if not kind <= other) / total for kind in kinds}
 
 
-class Board:
+class ProjectedState:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.prices, self.plan = snapshot, snapshot.prices, Plan()
         fastest = max((host.speed for host in snapshot.hosts), default=1.0)
@@ -117,13 +117,13 @@ class Board:
             self._keys[name] = self._key(name)
             insort(self._ranking, self._keys[name])
 
-    def terms(self, name: str, load: float, size_bytes: int, extra_load: float = 0.0) -> cost.Terms:
+    def terms(self, name: str, load: float, size_bytes: int, extra_load: float = 0.0) -> cost.CostTerms:
         """Of a task that is not there yet."""
         host = self.hosts[name]
         others = self.load[name] + extra_load
         return cost.terms(host, others, self.spare[name], load, size_bytes, self._shut_out[host.instructions])
 
-    def terms_at_home(self, task: Task, extra_load: float = 0.0) -> cost.Terms:
+    def terms_at_home(self, task: Task, extra_load: float = 0.0) -> cost.CostTerms:
         host = self.hosts[task.host]
         others = max(0.0, self.load[task.host] + extra_load - (0 if task.held else task.load))
         spare = self.spare[task.host] + task.memory_bytes

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable
 
 from sojourn.policy.placement import Placing, door, need_bytes, promise
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import Newcomer, Request
 from sojourn.text import format_size
 
@@ -17,7 +17,7 @@ Pairs = list[tuple[Newcomer, str]]  # each with its host
 class _Shares:
     """The largest share that each user has of any one thing that is counted (dominant resource fairness)."""
 
-    def __init__(self, board: Board, *, counts: bool) -> None:
+    def __init__(self, board: ProjectedState, *, counts: bool) -> None:
         self._all_bytes = max(1, sum(host.memory_bytes for host in board.hosts.values()))
         self._all_gpus = max(1, sum(host.gpus for host in board.hosts.values()))
         self._bytes: dict[int, int] = defaultdict(int)
@@ -43,7 +43,7 @@ def shape(request: Request) -> Hashable:
     return request.uid, request.groups, request.barred, request.joins, request.restores, needs
 
 
-def admit(board: Board, requests: Iterable[Request], kept: set[str]) -> None:
+def admit(board: ProjectedState, requests: Iterable[Request], kept: set[str]) -> None:
     lines: dict[int, deque[Request]] = defaultdict(deque)
     in_order = sorted(
         requests, key=lambda one: (not is_overdue(one), not one.joins, -one.waited_seconds, -one.first_seconds, one.id)
@@ -91,7 +91,7 @@ def admit(board: Board, requests: Iterable[Request], kept: set[str]) -> None:
         board.plan.waiting[request.id] = f"It is behind {MISSES_PER_USER} older jobs of its user's that do not fit."
 
 
-def keep_room(board: Board, request: Request) -> Pairs:
+def keep_room(board: ProjectedState, request: Request) -> Pairs:
     """On the hosts that lack least for it, of those that would have enough once their tasks had ended."""
     pairs: Pairs = []
     for newcomer in request.newcomers:
@@ -111,7 +111,7 @@ def keep_room(board: Board, request: Request) -> Pairs:
     return pairs
 
 
-def _is_in_reach(board: Board, request: Request) -> bool:
+def _is_in_reach(board: ProjectedState, request: Request) -> bool:
     """Whether the hosts that are open to it would hold it if they had no task."""
     taken_bytes, taken_gpus = Counter[str](), Counter[str]()
     for newcomer in request.newcomers:
@@ -126,7 +126,7 @@ def _is_in_reach(board: Board, request: Request) -> bool:
     return True
 
 
-def _holds(board: Board, name: str, newcomer: Newcomer, taken_bytes: int, taken_gpus: int) -> bool:
+def _holds(board: ProjectedState, name: str, newcomer: Newcomer, taken_bytes: int, taken_gpus: int) -> bool:
     has_gpus = not newcomer.gpus or newcomer.gpus + taken_gpus <= board.hosts[name].gpus
     return has_gpus and need_bytes(newcomer) + taken_bytes <= board.empty_bytes(name)
 

@@ -59,7 +59,7 @@ class Resumed(Record, frozen=True):
     """The copy has run, or nobody can prove that it has not. It is now among the host's tasks, on disk."""
 
 
-class Stillborn(Record, frozen=True):
+class ResumeFailed(Record, frozen=True):
     """The keeper vouches that the copy was destroyed before its first instruction."""
 
     reasons: tuple[Reason, ...]
@@ -79,7 +79,7 @@ class Restarted(Record, frozen=True):
     pass
 
 
-Event = RestoreAsked | Restored | Go | Resumed | Stillborn | Failed | SourceFinished | Restarted
+Event = RestoreAsked | Restored | Go | Resumed | ResumeFailed | Failed | SourceFinished | Restarted
 Step = tuple[State, tuple[Do, ...]]
 
 _RESTART = Reason("interrupted", "The destination's migrator restarted during the move.")
@@ -102,7 +102,7 @@ def step(state: State, event: Event) -> Step:
             return state, (Do.RESUME,)
         case Phase.ACCEPTED, Resumed():
             return replace(state, phase=Phase.RUNNING), (Do.JOURNAL,)
-        case Phase.ACCEPTED, Stillborn(reasons):
+        case Phase.ACCEPTED, ResumeFailed(reasons):
             return _decline(state, reasons)
         case Phase.DECLINED, Restarted():
             return state, (Do.DISCARD,)

@@ -4,7 +4,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec.structs import replace
 
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict
@@ -15,7 +15,7 @@ class Phase(StrEnum):
     COPYING = "copying"
     FREEZING = "freezing"
     RESTORING = "restoring"
-    SEALING = "sealing"
+    COMMITTING = "sealing"
     HANDED_OVER = "handed-over"
     OVER = "over"
 
@@ -24,7 +24,7 @@ class State(Record, frozen=True):
     epoch: int  # the task's, as far as this move has taken it
     check_only: bool = False
     phase: Phase = Phase.CHECKING
-    outcome: Outcome = Outcome.UNKNOWN
+    outcome: MoveOutcome = MoveOutcome.UNKNOWN
     reasons: tuple[Reason, ...] = ()
 
     @property
@@ -38,11 +38,11 @@ class Do(Enum):
 
     JOURNAL = auto()
     CHECK = auto()
-    COPY_AHEAD = auto()
+    PRECOPY = auto()
     FREEZE = auto()
     ASK_RESTORE = auto()
-    SEAL = auto()  # until then the keeper resumes the task by itself if the migrator falls silent
-    SAY_GO = auto()
+    COMMIT = auto()  # until then the keeper resumes the task by itself if the migrator falls silent
+    SEND_GO = auto()
     PAUSE = auto()
     RESUME = auto()
     KILL_COPY = auto()
@@ -77,10 +77,10 @@ Event = Done | Failed | Aborted | Answered | Restarted
 Step = tuple[State, tuple[Do, ...]]
 
 _NEXT = {
-    Phase.CHECKING: (Phase.COPYING, Do.COPY_AHEAD),
+    Phase.CHECKING: (Phase.COPYING, Do.PRECOPY),
     Phase.COPYING: (Phase.FREEZING, Do.FREEZE),
     Phase.FREEZING: (Phase.RESTORING, Do.ASK_RESTORE),
-    Phase.RESTORING: (Phase.SEALING, Do.SEAL),
+    Phase.RESTORING: (Phase.COMMITTING, Do.COMMIT),
 }
 _RESTART = Reason("interrupted", "The source's migrator restarted during the move.")
 
@@ -96,18 +96,18 @@ def step(state: State, event: Event) -> Step:
         return _in_doubt(state, event)
     match event:
         case Done(Phase.CHECKING) if state.phase is Phase.CHECKING and state.check_only:
-            return _end(state, Outcome.MOVABLE)
-        case Done(Phase.SEALING) if state.phase is Phase.SEALING:
-            return replace(state, phase=Phase.HANDED_OVER, epoch=state.epoch + 1), (Do.JOURNAL, Do.SAY_GO)
+            return _end(state, MoveOutcome.MOVABLE)
+        case Done(Phase.COMMITTING) if state.phase is Phase.COMMITTING:
+            return replace(state, phase=Phase.HANDED_OVER, epoch=state.epoch + 1), (Do.JOURNAL, Do.SEND_GO)
         case Done(phase) if phase is state.phase:
             following, instruction = _NEXT[phase]
             return replace(state, phase=following), (instruction,)
         case Failed(reasons, foreseen):
-            return _end(state, Outcome.REFUSED if foreseen else Outcome.ROLLED_BACK, reasons)
+            return _end(state, MoveOutcome.REFUSED if foreseen else MoveOutcome.ROLLED_BACK, reasons)
         case Aborted(reason):
-            return _end(state, Outcome.ROLLED_BACK, (reason,))
+            return _end(state, MoveOutcome.ROLLED_BACK, (reason,))
         case Restarted():
-            return _end(state, Outcome.ROLLED_BACK, (_RESTART,))
+            return _end(state, MoveOutcome.ROLLED_BACK, (_RESTART,))
     return state, ()
 
 
@@ -115,18 +115,18 @@ def _in_doubt(state: State, event: Event) -> Step:
     """The baton has left. Only the destination's final word brings it back; silence never does."""
     match event:
         case Answered(Verdict.RUNNING):
-            return _end(state, Outcome.MOVED)
+            return _end(state, MoveOutcome.MOVED)
         case Answered(Verdict.NEVER_RAN, reasons):
-            return _end(replace(state, epoch=state.epoch + 1), Outcome.ROLLED_BACK, reasons)
+            return _end(replace(state, epoch=state.epoch + 1), MoveOutcome.ROLLED_BACK, reasons)
         case Restarted():
-            return state, (Do.SAY_GO,)
-    return state, (Do.PAUSE, Do.SAY_GO)
+            return state, (Do.SEND_GO,)
+    return state, (Do.PAUSE, Do.SEND_GO)
 
 
-def _end(state: State, outcome: Outcome, reasons: tuple[Reason, ...] = ()) -> Step:
+def _end(state: State, outcome: MoveOutcome, reasons: tuple[Reason, ...] = ()) -> Step:
     state = replace(state, phase=Phase.OVER, outcome=outcome, reasons=reasons)
     return state, (Do.JOURNAL, *_ending(state))
 
 
 def _ending(state: State) -> tuple[Do, ...]:
-    return Do.KILL_COPY if state.outcome is Outcome.MOVED else Do.RESUME, Do.FINISH
+    return Do.KILL_COPY if state.outcome is MoveOutcome.MOVED else Do.RESUME, Do.FINISH

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast, get_args
 import msgspec
 from msgspec import Raw, Struct
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.record import User
 from sojourn.rpc import versions
 from sojourn.text import MIB
@@ -25,7 +25,7 @@ R = TypeVar("R")
 Who = TypeVar("Who")
 
 
-class Ask(Struct, Generic[R], frozen=True):
+class Call(Struct, Generic[R], frozen=True):
     """The base class of requests. A request is sent under its `wire_name`, which by default is its class's name."""
 
     wire_name: ClassVar[str]
@@ -35,7 +35,7 @@ class Ask(Struct, Generic[R], frozen=True):
         cls.wire_name = vars(cls).get("wire_name", cls.__name__)
 
 
-A = TypeVar("A", bound=Ask[Any])
+A = TypeVar("A", bound=Call[Any])
 
 
 class Request(Struct, frozen=True):
@@ -54,7 +54,7 @@ class Response(Struct, frozen=True):
     id: int
     body: Raw = NOTHING
     error: str | None = None
-    error_kind: str = Kind.FAILED
+    error_kind: str = ErrorKind.FAILED
     clock_id: str = ""
     clock: float = 0.0
     resend: bool = False  # nothing was done: the deadline was by another clock
@@ -64,9 +64,9 @@ def encode(message: object) -> bytes:
     try:
         data = msgspec.msgpack.encode(message)
     except UnicodeEncodeError as error:
-        raise SojournError(f"{error.object[:80]!a} is not valid UTF-8.", Kind.USAGE) from None
+        raise SojournError(f"{error.object[:80]!a} is not valid UTF-8.", ErrorKind.USAGE) from None
     if len(data) > MAX_MESSAGE_BYTES:
-        raise SojournError(f"A message would exceed the limit of {MAX_MESSAGE_BYTES // MIB} MiB.", Kind.REFUSED)
+        raise SojournError(f"A message would exceed the limit of {MAX_MESSAGE_BYTES // MIB} MiB.", ErrorKind.REFUSED)
     return data
 
 
@@ -82,7 +82,7 @@ def decode(data: bytes | memoryview | Raw, into: type[R]) -> R:
         raise SojournError(f"A message is malformed: {explain(error)}.") from None
 
 
-def request(request_id: int, ask: Ask[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
+def request(request_id: int, ask: Call[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
     return Request(version, request_id, ask.wire_name, Raw(encode(ask)), user)
 
 
@@ -90,16 +90,16 @@ def failure(request_id: int, error: SojournError) -> Response:
     return Response(versions.FIRST, request_id, error=str(error), error_kind=error.kind)
 
 
-def result(ask: Ask[R], response: Response) -> R:
+def result(ask: Call[R], response: Response) -> R:
     if response.error is not None:
-        kind = next((kind for kind in Kind if kind == response.error_kind), Kind.FAILED)
+        kind = next((kind for kind in ErrorKind if kind == response.error_kind), ErrorKind.FAILED)
         raise SojournError(response.error, kind)
     return cast(R, decode(response.body, _reply_type(type(ask))))
 
 
 def is_unknown_request(error: SojournError) -> bool:
     """Return whether the peer has no handler for the request, as one from before that kind of request has not."""
-    return error.kind is Kind.REFUSED and str(error).endswith(_NOT_TAKEN)
+    return error.kind is ErrorKind.REFUSED and str(error).endswith(_NOT_TAKEN)
 
 
 @cache
@@ -123,7 +123,7 @@ class Router(Generic[Who]):
     async def answer(self, who: Who, asked: Request) -> Response:
         try:
             if asked.kind not in self._handlers:
-                raise SojournError(f"A {asked.kind[:40]!r} {_NOT_TAKEN}", Kind.REFUSED)
+                raise SojournError(f"A {asked.kind[:40]!r} {_NOT_TAKEN}", ErrorKind.REFUSED)
             kind, handler = self._handlers[asked.kind]
             return Response(asked.version, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
         except SojournError as error:

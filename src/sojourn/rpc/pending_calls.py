@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from sojourn.model.hosts import Delay
+from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
 LONG_SECONDS = 3.0  # longer than a peer holds back an answer on purpose
@@ -50,14 +50,14 @@ def ended(awaited: str) -> float | None:
     return time.monotonic() - wait.since if wait else None
 
 
-def current(waiter: str) -> tuple[Delay, ...]:
+def current(waiter: str) -> tuple[PendingWait, ...]:
     """The longest first, and one for each peer and kind of request."""
-    now, found = time.monotonic(), dict[tuple[str, str], Delay]()
+    now, found = time.monotonic(), dict[tuple[str, str], PendingWait]()
     asked = {wait.awaited for wait in _open}
     silent = (one for one in _silent.values() if one.awaited in asked or now - one.failed_at < _GIVEN_UP_SECONDS)
     for wait in sorted((*silent, *_open), key=lambda wait: wait.since):
         if now - wait.since > LONG_SECONDS or _silent.get(wait.awaited) is wait:
-            delay = Delay(waiter, wait.awaited, f"an answer to {wait.kind}", round(now - wait.since, 1))
+            delay = PendingWait(waiter, wait.awaited, f"an answer to {wait.kind}", round(now - wait.since, 1))
             found.setdefault((wait.awaited, wait.kind), delay)
     return tuple(found.values())[:MOST_LISTED]
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.rpc import envelope, pending_calls
 from sojourn.rpc.versions import COMMANDS, Versions
 
@@ -32,7 +32,7 @@ def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int, int]:
 async def _receive(reader: asyncio.StreamReader, into: type[R], announce: Callable[[int], None] = lambda _: None) -> R:
     (length,) = envelope.LENGTH.unpack(await reader.readexactly(envelope.LENGTH.size))
     if length > envelope.MAX_MESSAGE_BYTES:
-        raise SojournError(f"A message exceeds the limit of {envelope.MAX_MESSAGE_BYTES >> 20} MiB.", Kind.REFUSED)
+        raise SojournError(f"A message exceeds the limit of {envelope.MAX_MESSAGE_BYTES >> 20} MiB.", ErrorKind.REFUSED)
     announce(length)
     return envelope.decode(await reader.readexactly(length), into)
 
@@ -87,7 +87,7 @@ async def serve(
         writer.close()
 
 
-class Channel:
+class UnixChannel:
     """The asking end. Replies are matched by id, so a late one is dropped."""
 
     def __init__(
@@ -102,9 +102,9 @@ class Channel:
         self._waiting: dict[int, asyncio.Future[envelope.Response | None]] = {}
         spawn(self._read(reader))
 
-    async def call(self, ask: envelope.Ask[R], timeout_seconds: float) -> R:
+    async def call(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
         if self.closed.is_set():
-            raise SojournError(f"{self.name} has ended.", Kind.UNREACHABLE)
+            raise SojournError(f"{self.name} has ended.", ErrorKind.UNREACHABLE)
         request = envelope.request(next(self._ids), ask, version=self._version)
         self._waiting[request.id] = reply = asyncio.get_running_loop().create_future()
         try:
@@ -114,11 +114,11 @@ class Channel:
                     response = await reply
         except TimeoutError:
             message = f"{self.name} did not answer a {request.kind} request within {timeout_seconds:g} s."
-            raise SojournError(message, Kind.UNANSWERED) from None
+            raise SojournError(message, ErrorKind.UNANSWERED) from None
         finally:
             del self._waiting[request.id]
         if response is None:
-            raise SojournError(f"{self.name} has ended.", Kind.UNANSWERED)
+            raise SojournError(f"{self.name} has ended.", ErrorKind.UNANSWERED)
         self._version = self._speaks.common(response.version)
         if self._version < request.version:  # the other end is older, and has done nothing but refuse the version
             return await self.call(ask, timeout_seconds)

@@ -14,7 +14,7 @@ import zmq.asyncio
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Members, Role
 from sojourn.model.record import User
 from sojourn.rpc import envelope, pending_calls
@@ -67,7 +67,7 @@ class Peer:
         self._hang_up()
         pending_calls.ended(str(self._member))
 
-    async def call(self, member: Member, ask: envelope.Ask[R], timeout_seconds: float, user: User | None) -> R:
+    async def call(self, member: Member, ask: envelope.Call[R], timeout_seconds: float, user: User | None) -> R:
         """`member` has the address that is known now."""
         if member != self._member:
             self._member = member
@@ -172,7 +172,7 @@ class Peer:
             self._hang_up()
             self._connect(self._next_address())
         message = f"The {self._member.role} on {self._member.host} does not answer."
-        return SojournError(message, Kind.UNANSWERED if sent else Kind.UNREACHABLE)
+        return SojournError(message, ErrorKind.UNANSWERED if sent else ErrorKind.UNREACHABLE)
 
     async def _read(self, dealer: zmq.asyncio.Socket) -> None:
         self._resolved = await _resolve(self._address)

@@ -14,7 +14,7 @@ _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
-class Switchboard:
+class RouterSocket:
     def __init__(self, router: zmq.Socket[Any], take: Callable[[bytes, zmq.Frame], None]) -> None:
         """`take` gets the name of the connection and the message. One of several parts is dropped."""
         self._router, self._socket, self._take = router, zmq.Socket[bytes].shadow(router), take

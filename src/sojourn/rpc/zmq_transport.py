@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from sojourn.background import spawn
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Identity, Member, Members, Role
 from sojourn.model.record import User
 from sojourn.rpc import envelope
 from sojourn.rpc.versions import WIRE
 from sojourn.rpc.zmq_peer import STALLED_SECONDS, Peer, Sighting, now
-from sojourn.rpc.zmq_router import Switchboard
+from sojourn.rpc.zmq_router import RouterSocket
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -46,7 +46,7 @@ class Origin:
     @property
     def caller(self) -> User:
         if self.user is None:
-            raise SojournError("The request names no user.", Kind.REFUSED)
+            raise SojournError("The request names no user.", ErrorKind.REFUSED)
         return self.user
 
 
@@ -66,7 +66,7 @@ class Reception(Protocol):
     def expects(self, key: str) -> bool: ...
 
 
-class Wire:
+class Transport:
     """A daemon's end of all its conversations with other daemons."""
 
     def __init__(self, identity: Identity, members: Members) -> None:
@@ -81,7 +81,7 @@ class Wire:
         self.before_call: Callable[[], Awaitable[None]] | None = None
         self.reception: Reception | None = None
         self._authenticator: AsyncioAuthenticator | None = None
-        self._switchboard: Switchboard | None = None
+        self._switchboard: RouterSocket | None = None
         self._complained_at = -_COMPLAINT_SECONDS
 
     def listen(self, port: int, routers: Mapping[Role, envelope.Router[Origin]], interface: str = "*") -> int:
@@ -97,7 +97,7 @@ class Wire:
             socket.bind(f"tcp://{interface}:{port or '*'}")
         except zmq.ZMQError as error:
             raise SojournError(f"Cannot listen on port {port}: {zmq.strerror(error.errno or 0)}.") from None
-        self._switchboard = Switchboard(socket, partial(self._take, routers))
+        self._switchboard = RouterSocket(socket, partial(self._take, routers))
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def gather(self, wanted: bool) -> None:
@@ -127,7 +127,7 @@ class Wire:
         self,
         member: Member,
         port: int,
-        ask: envelope.Ask[R],
+        ask: envelope.Call[R],
         timeout_seconds: float,
         user: User | None = None,
     ) -> R:
@@ -139,7 +139,7 @@ class Wire:
             self._expire(place)
         return await self._peers[place].call(member, ask, timeout_seconds, user)
 
-    async def ask_balancer(self, ask: envelope.Ask[R], timeout_seconds: float, user: User | None = None) -> R:
+    async def ask_balancer(self, ask: envelope.Call[R], timeout_seconds: float, user: User | None = None) -> R:
         """Finds the leader: a standby passes a request on to the next, and a silent one passes the next request on."""
         deadline = now() + timeout_seconds
         for _ in self.members.balancers():
@@ -148,14 +148,14 @@ class Wire:
                 return await self.call(balancer, BALANCER_PORT, ask, deadline - now(), user)
             except SojournError as error:
                 peer = self._peers.get((balancer.key, BALANCER_PORT))
-                gone = error.silence and peer is not None and now() - peer.answered_at > STALLED_SECONDS / 2
-                if (gone or error.kind is Kind.STANDBY) and balancer == self.balancer():
+                gone = error.is_unanswered and peer is not None and now() - peer.answered_at > STALLED_SECONDS / 2
+                if (gone or error.kind is ErrorKind.STANDBY) and balancer == self.balancer():
                     hosts = [one.host for one in self.members.balancers()]
                     self.leader = hosts[(hosts.index(balancer.host) + 1) % len(hosts)]
-                if error.kind is not Kind.STANDBY:
+                if error.kind is not ErrorKind.STANDBY:
                     raise
                 standby = error
-        raise SojournError(f"No balancer leads. {standby}", Kind.UNREACHABLE)
+        raise SojournError(f"No balancer leads. {standby}", ErrorKind.UNREACHABLE)
 
     def balancer(self) -> Member:
         """The one that is thought to lead."""
@@ -171,7 +171,7 @@ class Wire:
             asyncio.get_running_loop().call_later(_UNUSED_SECONDS / 2, self._expire, place)
 
     async def ask_migrator(
-        self, host: str, ask: envelope.Ask[R], timeout_seconds: float, user: User | None = None
+        self, host: str, ask: envelope.Call[R], timeout_seconds: float, user: User | None = None
     ) -> R:
         return await self.call(self.members.find(host, Role.MIGRATOR), MIGRATOR_PORT, ask, timeout_seconds, user)
 
@@ -219,7 +219,9 @@ class Wire:
         self, router: envelope.Router[Who], who: Who, connection: bytes, request: envelope.Request
     ) -> None:
         if now() > request.expires:
-            response = envelope.failure(request.id, SojournError("The request arrived too late.", Kind.UNREACHABLE))
+            response = envelope.failure(
+                request.id, SojournError("The request arrived too late.", ErrorKind.UNREACHABLE)
+            )
         elif objection := WIRE.objection(request.version):
             response = envelope.failure(request.id, SojournError(objection))
         else:

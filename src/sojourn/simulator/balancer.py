@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state.observations import HostNotes
-from sojourn.model.hosts import Sample, Standing
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.hosts import HostAvailability, Sample
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.policy import balancing, learning
 from sojourn.simulator.pool import LOOKS, Batch, Host, Pool, Strategy, Task
 from sojourn.text import GIB
@@ -40,7 +40,7 @@ class Balancer(Strategy):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._hosts = {host.name: host for host in pool.hosts}
-        self._notes = {host: HostNotes(standing=Standing(speed=host.speed)) for host in pool.hosts}
+        self._notes = {host: HostNotes(standing=HostAvailability(speed=host.speed)) for host in pool.hosts}
         self._seen: dict[Host, dict[str, _Seen]] = {host: {} for host in pool.hosts}
         self._queue: deque[tuple[Batch, policy.Request, float]] = deque()
         self._first_since = 0.0
@@ -78,7 +78,7 @@ class Balancer(Strategy):
         seen = self._seen[source].pop(task.id, None) or _Seen(task.memory_bytes)
         seen.samples, seen.moved_at, seen.came_from = 0, self.pool.clock.now, source.name
         self._seen[task.host][task.id] = seen
-        move = MoveInfo("", task.id, source.name, task.host.name, Outcome.MOVED, 0.0, 0)
+        move = MoveInfo("", task.id, source.name, task.host.name, MoveOutcome.MOVED, 0.0, 0)
         self._prices = learning.learn(
             self._prices, [replace(move, total_seconds=seconds, bytes_sent=task.memory_bytes)]
         )

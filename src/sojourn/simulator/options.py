@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.simulator.costs import FREE, Costs
 from sojourn.simulator.workload import AMPLE_BYTES, MAX_HOSTS, Machine, Trace
 from sojourn.text import MIB, parse_duration, parse_size
@@ -23,19 +23,19 @@ def machines(texts: Iterable[str]) -> tuple[Machine, ...]:
         except ValueError:
             limits = f"up to {_MAX_CORES} cores, a speed from {_SLOWEST:g} to {_FASTEST:g}, and 1MiB or more"
             message = f"--hosts cannot be {text!r}. Write it like 6 or 2,cores=4,speed=1.5,memory=8GiB, with {limits}."
-            raise SojournError(message, Kind.USAGE) from None
+            raise SojournError(message, ErrorKind.USAGE) from None
         if len(found) + count > MAX_HOSTS:
-            raise SojournError(f"At most {MAX_HOSTS:,} hosts can be simulated.", Kind.USAGE)
+            raise SojournError(f"At most {MAX_HOSTS:,} hosts can be simulated.", ErrorKind.USAGE)
         found += [machine] * count
     return tuple(found)
 
 
 def machines_of(trace: Trace, path: Path) -> tuple[Machine, ...]:
     if trace.hosts is None:
-        raise SojournError(f"{path} does not say how many hosts there are. Give --hosts.", Kind.USAGE)
+        raise SojournError(f"{path} does not say how many hosts there are. Give --hosts.", ErrorKind.USAGE)
     if trace.hosts > MAX_HOSTS:
         advice = f"At most {MAX_HOSTS:,} hosts can be simulated, so give larger ones, like --hosts 1000,cores=16."
-        raise SojournError(f"{path} is of {trace.hosts:,} processors. {advice}", Kind.USAGE)
+        raise SojournError(f"{path} is of {trace.hosts:,} processors. {advice}", ErrorKind.USAGE)
     return (Machine(),) * trace.hosts
 
 
@@ -66,7 +66,7 @@ def costs(texts: Iterable[str], *, free: bool) -> Costs:
         if not (name in _OF_STARTS or part in _OF_MOVES) or not 0 <= seconds <= _MAX_COST_SECONDS:
             names = ", ".join((*_OF_STARTS, *_OF_MOVES, *(f"{one}-per-mib" for one in _OF_MOVES)))
             message = f"--cost cannot be {text!r}. Write it like freeze=200ms, up to 1h, for one of {names}."
-            raise SojournError(message, Kind.USAGE)
+            raise SojournError(message, ErrorKind.USAGE)
         if name in _OF_STARTS:
             chosen = replace(chosen, **{f"{name}_seconds": seconds})
         else:

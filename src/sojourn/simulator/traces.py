@@ -10,7 +10,7 @@ from pathlib import Path
 import webencodings
 from xopen import xopen
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.simulator import csv_trace, swf
 from sojourn.simulator.rows import BadLine, Lines, Rows
 from sojourn.simulator.workload import Trace
@@ -45,11 +45,11 @@ def read(path: Path, first: int | None = None) -> Trace:
         try:
             known = _parse(reading.lines(), rows)
         except (BadLine, csv.Error) as error:
-            raise SojournError(f"{path}, line {reading.number}: {error}.", Kind.USAGE) from None
+            raise SojournError(f"{path}, line {reading.number}: {error}.", ErrorKind.USAGE) from None
     if not known:
-        raise SojournError(f"{path} has neither a job nor a header near its top. {_FORMATS}.", Kind.USAGE)
+        raise SojournError(f"{path} has neither a job nor a header near its top. {_FORMATS}.", ErrorKind.USAGE)
     if not (trace := rows.trace()).jobs:
-        raise SojournError(f"{path} has no job with a submit time and a length above 0.", Kind.USAGE)
+        raise SojournError(f"{path} has no job with a submit time and a length above 0.", ErrorKind.USAGE)
     return trace
 
 
@@ -63,7 +63,7 @@ def _text_lines(path: Path) -> Generator[str, None, None]:
             yield from iter(lambda: text.readline(MAX_LINE_LENGTH + 1), "")
     except Exception as error:  # Each decompressor that xopen may choose has its own class of error.
         cause = error.strerror if isinstance(error, OSError) and error.strerror else explain(error)
-        raise SojournError(f"{path} cannot be read: {cause}.", Kind.USAGE) from None
+        raise SojournError(f"{path} cannot be read: {cause}.", ErrorKind.USAGE) from None
 
 
 def _parse(lines: Lines, rows: Rows) -> bool:

@@ -7,17 +7,17 @@ from sojourn.config import paths
 from sojourn.errors import SojournError
 from sojourn.membership.members import Identity, Members
 from sojourn.messages import orders, task_requests
-from sojourn.model.signals import Notice, Verb
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.model.signals import SignalAction, SignalRequest
+from sojourn.rpc.zmq_transport import Transport
 
 
 async def main(term, task):
-    wire = Wire(Identity.load_or_make(paths.STATE_FOLDER / "balancer/key"), Members(paths.MEMBERS_FILE))
+    wire = Transport(Identity.load_or_make(paths.STATE_FOLDER / "balancer/key"), Members(paths.MEMBERS_FILE))
     for order in (
-        orders.Order(term, 1, task, "h2", ""),
-        orders.Release(term, task, withdraw=True),
-        task_requests.Deliver(task, (Notice(1, Verb.CANCEL, 9),), term=term),
-        orders.Dismiss(term, frozenset()),
+        orders.MoveTask(term, 1, task, "h2", ""),
+        orders.ReleaseStaged(term, task, withdraw=True),
+        task_requests.DeliverSignals(task, (SignalRequest(1, SignalAction.CANCEL, 9),), term=term),
+        orders.EndAllPods(term, frozenset()),
     ):
         try:
             print("done", await wire.ask_migrator("h3", order, 20))

@@ -17,7 +17,7 @@ from sojourn.membership.members import Identity, Members, Role
 from sojourn.messages import commands
 from sojourn.model import record, tasks
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Wire
+from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Transport
 from sojourn_migrator import main  # noqa: F401  (which loads every kind of request)
 from sojourn_migrator.messages import migration
 
@@ -26,12 +26,12 @@ ROOT = record.User(0, 0, (), "root")
 
 def every_kind():
     """With no fields, so that none can do harm: one that is taken from this key fails as malformed."""
-    names = {kind.__name__ for kind in envelope.Ask.__subclasses__()}
-    return [types.new_class(name, (envelope.Ask[object],), {"frozen": True})() for name in sorted(names)]
+    names = {kind.__name__ for kind in envelope.Call.__subclasses__()}
+    return [types.new_class(name, (envelope.Call[object],), {"frozen": True})() for name in sorted(names)]
 
 
 async def ask_all(key, seconds, *places):
-    wire = Wire(Identity.load_or_make(Path(key)), Members(MEMBERS_FILE))
+    wire = Transport(Identity.load_or_make(Path(key)), Members(MEMBERS_FILE))
     names = {"messages": commands, "model": tasks, "handshake": migration, "every_kind": every_kind}
     asks = eval(sys.stdin.read(), names)
 
@@ -40,7 +40,7 @@ async def ask_all(key, seconds, *places):
         try:
             return f"done: {await wire.call(wire.members.find(host, Role(role)), port, ask, float(seconds), ROOT)}"
         except SojournError as error:
-            return "silence" if error.silence else str(error)
+            return "silence" if error.is_unanswered else str(error)
 
     async def outcomes(place):
         return {type(ask).__name__: await outcome(*place.split(":"), ask) for ask in asks}

@@ -5,7 +5,7 @@ import signal
 import socket
 
 from sojourn.client.connection import Client
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.rpc import envelope
 
@@ -26,9 +26,9 @@ def refusal(connections):
 client, kept = Client(), []
 for _ in range(100_000):
     try:
-        client.call(commands.Mark("nowhere", "take"), 60)
+        client.call(commands.SetAvailability("nowhere", "take"), 60)
     except SojournError as error:
-        if error.kind is Kind.REFUSED:
+        if error.kind is ErrorKind.REFUSED:
             print(error, flush=True)
             break
 print(refusal([announce(envelope.MAX_MESSAGE_BYTES + 1)]), flush=True)

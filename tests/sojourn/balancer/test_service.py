@@ -13,10 +13,10 @@ from sojourn.errors import SojournError
 from sojourn.membership.members import Identity, Member, Members, Role
 from sojourn.messages import commands, reports
 from sojourn.model.record import User
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskState
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Origin, Wire
+from sojourn.rpc.zmq_transport import Origin, Transport
 from tests.sojourn.feeds.pools import TASK
 
 FROM_H1 = Origin(Member("h1", Role.MIGRATOR, ""), User(TASK.uid, TASK.uid, (), TASK.user))
@@ -30,7 +30,7 @@ def store():
 @pytest.fixture
 def ask(tmp_path, store):
     (settings := tmp_path / "sojourn.toml").write_text("version = 1\n")
-    wire = Wire(Identity.load_or_make(tmp_path / "key"), Members(tmp_path / "members.toml"))
+    wire = Transport(Identity.load_or_make(tmp_path / "key"), Members(tmp_path / "members.toml"))
     router = Balancer(Reloader(settings), store, wire).routers()[Role.MIGRATOR]
     yield lambda what: envelope.result(what, asyncio.run(router.answer(FROM_H1, envelope.request(0, what))))
     wire.close()
@@ -38,16 +38,19 @@ def ask(tmp_path, store):
 
 def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(ask, store):
     rank = replace(TASK, task="k3f9.1", leader=TASK.task)
-    ask(reports.Report((TASK, rank)))
-    report = reports.Report((replace(TASK, state=TaskState.EXITED, exit_code=1), rank))
+    ask(reports.Heartbeat((TASK, rank)))
+    report = reports.Heartbeat((replace(TASK, state=TaskState.EXITED, exit_code=1), rank))
     with patch.object(store, "write", side_effect=Unwritable("Full.")), pytest.raises(SojournError, match="Full"):
         ask(report)
     ask(report)
     ask(report)
-    ask(commands.Notify(rank.job, Notice(1, Verb.RESUME)))  # which stores all that is due
-    assert [notice.verb for notice in store.notices().get(rank.task, ())] == [Verb.CANCEL, Verb.RESUME]
+    ask(commands.SignalJob(rank.job, SignalRequest(1, SignalAction.RESUME)))  # which stores all that is due
+    assert [notice.action for notice in store.notices().get(rank.task, ())] == [
+        SignalAction.CANCEL,
+        SignalAction.RESUME,
+    ]
 
 
 def test_a_vacate_says_whether_the_job_was_kept_out_before(ask):
-    ask(reports.Report((TASK,)))
+    ask(reports.Heartbeat((TASK,)))
     assert [ask(commands.Vacate(TASK.job, undo)) for undo in (False, False, True, True)] == [False, True, True, False]

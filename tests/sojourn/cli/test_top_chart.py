@@ -3,7 +3,7 @@
 from sojourn.cli.top_chart import OWNER, TASKS, timeline
 from sojourn.feeds.history import Loads, Series
 from sojourn.feeds.records import Move
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from tests.sojourn.feeds.pools import move
 
 POOL = Series(cpus=[3, 3, None, 3], owner_load=[0, 1, None, 0], load=[0.5, 3, None, 1])
@@ -11,7 +11,7 @@ LOADS = Loads(1, [100.0, 102.0, 104.0, 106.0], POOL, {})
 
 
 def test_each_column_has_its_load_and_each_move_that_was_made_its_mark():
-    moves = move(10, "a", "b"), move(102, "a", "b"), move(104, "a", "b", Outcome.REFUSED), move(109, "b", "a")
+    moves = move(10, "a", "b"), move(102, "a", "b"), move(104, "a", "b", MoveOutcome.REFUSED), move(109, "b", "a")
     lines = timeline(LOADS, map(Move.of, moves), width=12)
     assert [line.plain for line in lines[2:]] == ["     3   █  ", "         █  ", "     0  ▄█ █", "       ──▲─▲"]
     assert [[span.style for span in line.spans if span.start == 9] for line in lines[3:5]] == [[TASKS], [OWNER]]

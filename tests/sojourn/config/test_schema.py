@@ -5,8 +5,8 @@ from msgspec.structs import astuple, replace
 
 from sojourn.config import schema
 from sojourn.errors import SojournError
-from sojourn.model.hosts import Rules
-from sojourn.model.moves import Mode
+from sojourn.model.hosts import HostSettings
+from sojourn.model.moves import MoveMode
 from sojourn.text import GIB, MIB
 
 SAMPLE = """\
@@ -118,10 +118,10 @@ def test_damage_after_a_bom_is_named_with_its_line(path, encoding, damage):
 
 def test_the_keys_for_moves_are_read(path):
     path.write_text("[moves]\n")
-    assert astuple(schema.load(path).moves) == (Mode.AUTO, None, None, "auto", 0.25, False)
+    assert astuple(schema.load(path).moves) == (MoveMode.AUTO, None, None, "auto", 0.25, False)
     keys = 'mode = "pre-copy"', 'max_freeze = "200ms"', 'bandwidth = "50MiB"', 'tracker = "hashes"'
     path.write_text("\n".join(["[moves]", *keys, "least_speed = 1", "audit = true"]))
-    assert astuple(schema.load(path).moves) == (Mode.PRE_COPY, 0.2, 50 * MIB, "hashes", 1, True)
+    assert astuple(schema.load(path).moves) == (MoveMode.PRE_COPY, 0.2, 50 * MIB, "hashes", 1, True)
 
 
 @pytest.mark.parametrize(
@@ -175,14 +175,16 @@ owners = ""
 priority_group = ""
 gpus = 0
 """
-LAB = Rules(("Mon-Fri 08:00-18:00", "Sat 9-12"), "Europe/Berlin", True, 900, ("ada", "@staff"), "vision", 3600, 2, 1.5)
+LAB = HostSettings(
+    ("Mon-Fri 08:00-18:00", "Sat 9-12"), "Europe/Berlin", True, 900, ("ada", "@staff"), "vision", 3600, 2, 1.5
+)
 
 
 def test_the_keys_for_sharing_a_host_are_read(path):
     path.write_text(SHARING)
     loaded = schema.load(path)
     assert loaded.balance == schema.Balance(automatic=True, dry_run=True, moves_per_host=4, moves_per_link=3)
-    assert (loaded.rules("lab-1"), loaded.rules("office")) == (LAB, Rules())
+    assert (loaded.rules("lab-1"), loaded.rules("office")) == (LAB, HostSettings())
 
 
 def test_a_later_table_replaces_or_switches_off_single_keys(path):

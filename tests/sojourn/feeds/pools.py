@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sojourn.model.hosts import HostInfo, HostState
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import GIB
 
@@ -18,5 +18,5 @@ def task(number, **fields):
     return replace(TASK, task=f"t{number}.0", job=f"t{number}", **fields)
 
 
-def move(number, source, destination, outcome=Outcome.MOVED):
+def move(number, source, destination, outcome=MoveOutcome.MOVED):
     return MoveInfo(f"{number:012x}", TASK.task, source, destination, outcome, float(number), number)

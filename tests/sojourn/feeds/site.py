@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 
-from sojourn.feeds.event_log import Gazette
+from sojourn.feeds.event_log import EventLog
 from sojourn.feeds.web import Website
 from sojourn.feeds.zeromq_feed import Publisher
 from sojourn.membership.members import Identity
@@ -12,7 +12,7 @@ from sojourn.membership.members import Identity
 
 class Site:
     def __init__(self, folder, token=None, keys=()):
-        self.gazette, self.identity = Gazette(7, ()), Identity.load_or_make(folder / "key")
+        self.gazette, self.identity = EventLog(7, ()), Identity.load_or_make(folder / "key")
         self._loop, self._over = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()

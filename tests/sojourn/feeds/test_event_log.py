@@ -7,11 +7,11 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from sojourn.feeds.client_state import Picture
-from sojourn.feeds.event_log import LONGEST_PATH, Gazette
+from sojourn.feeds.client_state import ClientState
+from sojourn.feeds.event_log import LONGEST_PATH, EventLog
 from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.model.hosts import HostState
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.policy import Decision
 from tests.sojourn.feeds.pools import TASK, host, move, task
@@ -23,8 +23,8 @@ def read(gazette, position):
 
 
 def test_readers_that_join_late_or_fall_behind_all_get_the_same_picture():
-    dice, gazette, snapshots = random.Random(1), Gazette(7, ()), defaultdict(int)
-    readers = {every: (None, Picture(), {}) for every in (1, 3, 150)}
+    dice, gazette, snapshots = random.Random(1), EventLog(7, ()), defaultdict(int)
+    readers = {every: (None, ClientState(), {}) for every in (1, 3, 150)}
     for turn in range(1, 451):
         gazette.moved(move(turn, "h1", "h2")) if dice.random() < 0.6 else None
         gazette.decide("move", Decision(TASK.task, "h2", "Why not.")) if dice.random() < 0.6 else None
@@ -48,7 +48,7 @@ def test_readers_that_join_late_or_fall_behind_all_get_the_same_picture():
 
 
 def test_an_edition_has_only_what_has_changed_and_always_a_sign_of_life():
-    gazette = Gazette(7, ())
+    gazette = EventLog(7, ())
     gazette.publish([host("h1"), host("h2")], [TASK], 1)
     position = gazette.position
     gazette.publish([host("h1"), host("h2", 3)], [TASK], 2)
@@ -61,7 +61,7 @@ def test_an_edition_has_only_what_has_changed_and_always_a_sign_of_life():
 
 
 def test_a_path_has_the_moves_that_were_made_each_once():
-    gazette = Gazette(7, [move(1, "h1", "h2"), move(2, "h2", "h4", Outcome.ROLLED_BACK)])
+    gazette = EventLog(7, [move(1, "h1", "h2"), move(2, "h2", "h4", MoveOutcome.ROLLED_BACK)])
     for _ in range(2):
         gazette.moved(move(3, "h2", "h3"))
         gazette.publish([], [replace(TASK, host="h3")], 1)
@@ -73,8 +73,8 @@ def test_a_path_has_the_moves_that_were_made_each_once():
 
 
 def test_no_command_and_no_words_of_a_reason_are_told():
-    gazette, reasons = Gazette(7, ()), (Reason("device", "It has /home/ada/private open."),)
-    gazette.moved(replace(move(1, "h1", "h2", Outcome.REFUSED), reasons=reasons))
+    gazette, reasons = EventLog(7, ()), (Reason("device", "It has /home/ada/private open."),)
+    gazette.moved(replace(move(1, "h1", "h2", MoveOutcome.REFUSED), reasons=reasons))
     gazette.publish([], [replace(TASK, command=("private",), reasons=reasons, left_in="/private")], 1)
     told = b"".join(read(gazette, 0)[1] + read(gazette, None)[1])
     assert b'"reasons":["device"]' in told
@@ -82,7 +82,7 @@ def test_no_command_and_no_words_of_a_reason_are_told():
 
 
 def test_history_has_gaps_where_nothing_was_known_and_does_not_grow():
-    gazette = Gazette(7, ())
+    gazette = EventLog(7, ())
     gazette.publish([host("h1", 1)], [], 10)
     gazette.publish([host("h1", 9)], [], 11)
     gazette.publish([host("h1", 2, state=HostState.UNKNOWN), host("h2", 3)], [], 12)

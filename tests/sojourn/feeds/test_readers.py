@@ -13,7 +13,7 @@ import zmq
 from sojourn.config import schema
 from sojourn.errors import SojournError
 from sojourn.feeds import servers, web
-from sojourn.feeds.event_log import Gazette
+from sojourn.feeds.event_log import EventLog
 from sojourn.membership.members import Identity
 from tests.cluster.lab import until
 from tests.sojourn.feeds.pools import host, task
@@ -159,10 +159,10 @@ def test_a_feed_that_would_be_open_or_is_misspelt_is_refused(table, words):
 def test_a_token_file_that_is_missing_or_weak_is_named(tmp_path):
     feeds, identity = schema.Feeds(token_file=str(tmp_path / "token")), Identity.load_or_make(tmp_path / "key")
     with pytest.raises(SojournError, match="cannot be read"):
-        servers.Outlets(feeds, identity)
+        servers.FeedServers(feeds, identity)
     (tmp_path / "token").write_text("secret\n")
     with pytest.raises(SojournError, match="16 to 1024"):
-        servers.Outlets(feeds, identity)
+        servers.FeedServers(feeds, identity)
 
 
 def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkeypatch, caplog):
@@ -174,7 +174,7 @@ def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkey
     async def story():
         with socket.create_server(("127.0.0.1", 0)) as other:
             feeds = schema.Feeds(http=(port := other.getsockname()[1]), zeromq=False)
-            servers.Outlets(feeds, Identity.load_or_make(tmp_path / "key")).open(Gazette(7, ()))
+            servers.FeedServers(feeds, Identity.load_or_make(tmp_path / "key")).open(EventLog(7, ()))
             await soon(f"cannot listen on port {port} of 127.0.0.1, and waits to: Address already in use")
         await soon(f"The dashboard is on port {port}")
 

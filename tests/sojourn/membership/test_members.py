@@ -4,9 +4,9 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Identity, Member, Members, MembersFile, Role
-from sojourn.model.hosts import Joined, Roster
+from sojourn.model.hosts import JoinedHost, Roster
 
 BALANCER = Member("h1", Role.BALANCER, "b" * 40)
 MIGRATOR = Member("h2", Role.MIGRATOR, "g" * 40, "127.0.0.1")
@@ -26,7 +26,7 @@ def test_members_are_found_by_key_and_by_place(path):
     assert (members.find("h2", Role.MIGRATOR), members.balancers(), members.hosts()) == (MIGRATOR, [BALANCER], ["h2"])
     with pytest.raises(SojournError, match="lists no migrator on h3") as caught:
         members.find("h3", Role.MIGRATOR)
-    assert caught.value.kind is Kind.UNREACHABLE
+    assert caught.value.kind is ErrorKind.UNREACHABLE
 
 
 def test_a_change_takes_effect_at_once(path):
@@ -122,7 +122,7 @@ def test_what_was_learned_and_cannot_be_read_is_named(path, tmp_path, text, word
 
 
 def test_a_host_that_has_joined_is_remembered_and_cannot_displace_a_listed_one(path, tmp_path):
-    joined = {"h2": Joined("a" * 40, "c" * 40, "192.0.2.2"), "h4": Joined("d" * 40, "e" * 40, "192.0.2.4")}
+    joined = {"h2": JoinedHost("a" * 40, "c" * 40, "192.0.2.2"), "h4": JoinedHost("d" * 40, "e" * 40, "192.0.2.4")}
     Members(path, tmp_path / "roster.json").learn(Roster(joined=joined))
     members = Members(path, tmp_path / "roster.json")
     members.learn(Roster())  # from a balancer that has lost its store

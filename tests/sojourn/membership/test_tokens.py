@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import zmq
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership import tokens
 
 BALANCER, SECRET = "Yne@$w-vo<fVvi]a<NY6T1ed:M$fCG*[IaLV{hID", "D:)Q[IlAW!ahhC2ac:9*A}h:p?([4%wOTJ%JR%cs"
@@ -39,7 +39,7 @@ def test_every_cut_and_every_wrong_letter_is_noticed_and_not_repeated():
     for spoiled in (*cuts, *slips, f"{text}é"):
         with pytest.raises(SojournError, match=r"^The token is cut short or mistyped\. Copy all of it\.$") as caught:
             tokens.parse(spoiled)
-        assert caught.value.kind is Kind.USAGE
+        assert caught.value.kind is ErrorKind.USAGE
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,35 @@
 import pytest
 
-from sojourn.model.move_estimate import MOST_ROUNDS, Terms, Traits, next_speed, predict
-from sojourn.model.moves import Mode
+from sojourn.model.move_estimate import MOST_ROUNDS, MoveParameters, TaskProfile, next_speed, predict
+from sojourn.model.moves import MoveMode
 from sojourn.text import GIB, MIB
 
-GIGABIT = Terms(bytes_per_second=128 * MIB, base_freeze_seconds=0.05, base_seconds=0.5)
+GIGABIT = MoveParameters(bytes_per_second=128 * MIB, base_freeze_seconds=0.05, base_seconds=0.5)
 
 
 def test_a_large_task_freezes_for_its_hot_set_alone():
-    task = Traits(GIB, hot_bytes=16 * MIB)
-    ahead, stop = predict(task, GIGABIT), predict(task, GIGABIT, Mode.STOP)
-    assert (ahead.mode, ahead.freeze_seconds) == (Mode.PRE_COPY, pytest.approx(0.05 + 0.125))
+    task = TaskProfile(GIB, hot_bytes=16 * MIB)
+    ahead, stop = predict(task, GIGABIT), predict(task, GIGABIT, MoveMode.STOP)
+    assert (ahead.mode, ahead.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125))
     assert (stop.freeze_seconds, stop.total_seconds) == (pytest.approx(8.05), pytest.approx(8.5))
     assert ahead.total_seconds == pytest.approx(8.8)
 
 
-@pytest.mark.parametrize("task", [Traits(MIB / 4), Traits(0, late_bytes=GIB), Traits(GIB, hot_bytes=GIB)])
+@pytest.mark.parametrize(
+    "task", [TaskProfile(MIB / 4), TaskProfile(0, late_bytes=GIB), TaskProfile(GIB, hot_bytes=GIB)]
+)
 def test_copying_ahead_is_not_chosen_where_it_would_not_help(task):
-    assert predict(task, GIGABIT).mode is Mode.STOP
+    assert predict(task, GIGABIT).mode is MoveMode.STOP
 
 
 def test_hashing_takes_time_in_the_freeze():
-    assert predict(Traits(GIB, hashed_bytes=GIB), GIGABIT).freeze_seconds == pytest.approx(0.3)
+    assert predict(TaskProfile(GIB, hashed_bytes=GIB), GIGABIT).freeze_seconds == pytest.approx(0.3)
 
 
 def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slowed():
-    task, never_slowed = Traits(GIB, spread_bytes_per_second=200 * MIB), Terms(128 * MIB, least_speed=1.0)
+    task, never_slowed = TaskProfile(GIB, spread_bytes_per_second=200 * MIB), MoveParameters(128 * MIB, least_speed=1.0)
     assert predict(task, GIGABIT).freeze_seconds < 0.5
-    assert predict(task, never_slowed, Mode.PRE_COPY).freeze_seconds > 8
+    assert predict(task, never_slowed, MoveMode.PRE_COPY).freeze_seconds > 8
 
 
 @pytest.mark.parametrize(

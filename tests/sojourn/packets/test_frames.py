@@ -11,7 +11,7 @@ import pytest
 
 from sojourn.packets import frames, worker
 from sojourn.packets.frames import Channel
-from sojourn.packets.worker_server import JOINED, MAX_STRANGERS, Switchboard
+from sojourn.packets.worker_server import JOINED, MAX_STRANGERS, WorkerServer
 
 SETUP = frames.Setup("input")
 
@@ -76,7 +76,7 @@ class Door:
     """A main program's sockets, served by the test's own thread."""
 
     def __init__(self):
-        self.board, listener = Switchboard(SETUP), socket.create_server(("127.0.0.1", 0))
+        self.board, listener = WorkerServer(SETUP), socket.create_server(("127.0.0.1", 0))
         self.board.listen(listener)
         self.address, self.heard, self.callers = listener.getsockname(), [], []
 

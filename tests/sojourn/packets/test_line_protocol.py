@@ -13,7 +13,7 @@ import pytest
 from sojourn.packets import LedgerError, frames, line_protocol
 from sojourn.packets.dispatcher import Dispatcher, Handling
 from sojourn.packets.ledger import Ledger
-from sojourn.packets.line_protocol import Conversation, escape, unescape
+from sojourn.packets.line_protocol import LineServer, escape, unescape
 
 WORKER = sys.executable, "-c", "from sojourn.packets.worker import main; main()"
 
@@ -52,7 +52,7 @@ def talking(*command, ledger=None, workers=1, seconds=None, **handling):
         stack.enter_context(closing(dispatcher))
         (source, requests), (replies, sink) = os.pipe(), os.pipe()
         words = b"\0".join(map(os.fsencode, command))
-        ending = threads.submit(Conversation(dispatcher, words, open(source, "rb"), sink).run)  # noqa: SIM115
+        ending = threads.submit(LineServer(dispatcher, words, open(source, "rb"), sink).run)  # noqa: SIM115
         ending.add_done_callback(lambda _: os.close(sink))
         stack.callback(ending.exception)
         talk = Talk(stack.enter_context(open(requests, "wb", 0)), stack.enter_context(open(replies, "rb")), ending)

@@ -3,13 +3,13 @@
 import pytest
 
 from sojourn.balancer.state.observations import HostNotes
-from sojourn.model.moves import RESTORE, MoveInfo, Outcome
+from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
 from sojourn.policy import Prices
 from sojourn.policy.learning import learn
 from sojourn.text import GIB, MIB
 
 
-def move(size_bytes, seconds, destination="h2", outcome=Outcome.MOVED, mode="stop"):
+def move(size_bytes, seconds, destination="h2", outcome=MoveOutcome.MOVED, mode="stop"):
     return MoveInfo("0" * 12, "a1.0", "h1", destination, outcome, 0.0, 1, "", (), mode, None, seconds, size_bytes)
 
 
@@ -30,7 +30,7 @@ def test_one_stall_teaches_little():
 
 
 def test_only_whole_timed_moves_teach():
-    moves = [move(GIB, 90.0, outcome=Outcome.ROLLED_BACK), move(GIB, 90.0, mode=RESTORE), move(GIB, None)]
+    moves = [move(GIB, 90.0, outcome=MoveOutcome.ROLLED_BACK), move(GIB, 90.0, mode=RESTORE), move(GIB, None)]
     assert learn(Prices(), moves) == Prices()
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from sojourn.balancer.state import lost_tasks, registry
 from sojourn.balancer.state.leases import Leases
-from sojourn.model.moves import RESTORE, Outcome
+from sojourn.model.moves import RESTORE, MoveOutcome
 from sojourn.protocol import destination, signals, source
 from tests.sojourn.protocol.simulation.judge import Violation
 from tests.sojourn.protocol.simulation.world import World
@@ -22,12 +22,12 @@ QUICK_SEEDS, SEARCHED_SEEDS = range(200), range(2000)
 ONE_COPY = "One copy runs|Silence is not death|The epoch rises|A task ends only with its host"
 # Each is a function, words in it, what replaces them, and the promise that must then break.
 SABOTAGE = {
-    "the source's journal write": (source.step, "(Do.JOURNAL, Do.SAY_GO)", "(Do.SAY_GO,)", "One copy runs"),
+    "the source's journal write": (source.step, "(Do.JOURNAL, Do.SEND_GO)", "(Do.SEND_GO,)", "One copy runs"),
     "the destination's journal write": (destination.step, "(Do.JOURNAL, Do.RESUME)", "(Do.RESUME,)", ONE_COPY),
     "the seal": (
         source.step,
         "_NEXT[phase]",
-        "(_NEXT | {Phase.RESTORING: (Phase.SEALING, Do.PAUSE)})[phase]",
+        "(_NEXT | {Phase.RESTORING: (Phase.COMMITTING, Do.PAUSE)})[phase]",
         ONE_COPY,
     ),
     "the epoch check of a claim": (registry.Registry.claim, "task.epoch != claim.epoch", "False", ONE_COPY),
@@ -35,12 +35,12 @@ SABOTAGE = {
     "the epoch check of a lease": (Leases.grant, "epoch >= known.epoch + known.dormant", "True", "A lease|" + ONE_COPY),
     "the wait for a lease": (Leases.lapsed, "(task.lease_seconds or 0)", "2", "A lease is honoured"),
     "the epoch's leap after a loss": (
-        lost_tasks.unhoused,
-        "next_life(task.epoch)",
+        lost_tasks.unassigned,
+        "next_stride(task.epoch)",
         "task.epoch",
         "A lease|" + ONE_COPY,
     ),
-    "the memory of notices": (signals.heed, "notice.token in memory.tokens", "False", "A signal comes once"),
+    "the memory of notices": (signals.accept, "notice.token in memory.tokens", "False", "A signal comes once"),
 }
 
 
@@ -67,7 +67,12 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
     writes = [("departures", source.Phase[name]) for name in ("CHECKING", "HANDED_OVER", "OVER")]
     writes += [("arrivals", destination.Phase[name]) for name in ("RECEIVING", "ACCEPTED", "RUNNING", "DECLINED")]
     wanted = {("crash", when, *write) for write in writes for when in ("before", "after")}
-    endings = ((Outcome.MOVED, 1), (Outcome.REFUSED, 0), (Outcome.ROLLED_BACK, 0), (Outcome.ROLLED_BACK, 2))
+    endings = (
+        (MoveOutcome.MOVED, 1),
+        (MoveOutcome.REFUSED, 0),
+        (MoveOutcome.ROLLED_BACK, 0),
+        (MoveOutcome.ROLLED_BACK, 2),
+    )
     wanted |= {("outcome", mode, *ending) for mode in ("stop", RESTORE) for ending in endings}
     wanted |= {
         ("notice", verb, way) for verb in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")

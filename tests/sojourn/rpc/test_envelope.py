@@ -7,12 +7,12 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.record import TaskId
 from sojourn.rpc import envelope
 
 
-class Cancel(envelope.Ask[float], frozen=True):
+class Cancel(envelope.Call[float], frozen=True):
     task: TaskId
 
 
@@ -38,7 +38,7 @@ def test_a_request_that_the_peer_does_not_know_is_told_from_one_that_it_refuses(
         answer(1.0, kind="Abort")
     assert str(unknown.value) == "A 'Abort' request is not taken from this caller."  # as released peers say it
     assert envelope.is_unknown_request(unknown.value)
-    assert not envelope.is_unknown_request(SojournError("k3f9.0 belongs to ada.", Kind.REFUSED))
+    assert not envelope.is_unknown_request(SojournError("k3f9.0 belongs to ada.", ErrorKind.REFUSED))
 
 
 def test_a_field_from_a_later_release_is_ignored():
@@ -48,12 +48,12 @@ def test_a_field_from_a_later_release_is_ignored():
 @pytest.mark.parametrize(
     ("outcome", "changes", "words", "kind"),
     [
-        (SojournError("Not here.", Kind.ELSEWHERE), {}, "^Not here.$", Kind.ELSEWHERE),
-        (OSError(errno.ENOSPC, "No space left", "spool"), {}, "^spool: No space left.$", Kind.FAILED),
-        (KeyError("x"), {}, "met a bug", Kind.FAILED),
-        ("not a number", {}, "malformed", Kind.FAILED),
-        (1.0, {"kind": "Other"}, "'Other' request is not taken", Kind.REFUSED),
-        (1.0, {"body": Raw(envelope.encode({"task": "../k3f9.0"}))}, "malformed", Kind.FAILED),
+        (SojournError("Not here.", ErrorKind.ELSEWHERE), {}, "^Not here.$", ErrorKind.ELSEWHERE),
+        (OSError(errno.ENOSPC, "No space left", "spool"), {}, "^spool: No space left.$", ErrorKind.FAILED),
+        (KeyError("x"), {}, "met a bug", ErrorKind.FAILED),
+        ("not a number", {}, "malformed", ErrorKind.FAILED),
+        (1.0, {"kind": "Other"}, "'Other' request is not taken", ErrorKind.REFUSED),
+        (1.0, {"body": Raw(envelope.encode({"task": "../k3f9.0"}))}, "malformed", ErrorKind.FAILED),
     ],
 )
 def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words, kind):
@@ -65,7 +65,7 @@ def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words,
 def test_an_unknown_kind_of_error_is_a_failure():
     with pytest.raises(SojournError, match="No") as caught:
         envelope.result(ASK, envelope.Response(1, 1, error="No.", error_kind="added-later"))
-    assert caught.value.kind is Kind.FAILED
+    assert caught.value.kind is ErrorKind.FAILED
 
 
 def test_a_message_cut_short_anywhere_is_malformed():

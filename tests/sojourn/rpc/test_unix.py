@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.rpc import envelope, unix
 from sojourn.rpc.versions import COMMANDS, Versions
 
 PATIENT = 20.0
 
 
-class Echo(envelope.Ask[str], frozen=True):
+class Echo(envelope.Call[str], frozen=True):
     text: str
 
 
@@ -36,7 +36,7 @@ async def connected(serving=COMMANDS, asking=COMMANDS, **gates):
     router.add(Echo, echo)
     near, far = [await asyncio.open_unix_connection(sock=end) for end in socket.socketpair()]
     server = asyncio.create_task(unix.serve(router, None, *far, speaks=serving))
-    client = unix.Channel("The keeper", *near, asking)
+    client = unix.UnixChannel("The keeper", *near, asking)
     try:
         yield client, server, near[1]
     finally:
@@ -58,7 +58,7 @@ async def test_a_late_reply_is_not_taken_for_the_next():
     async with connected(late=late) as (client, _, _):
         with pytest.raises(SojournError, match="The keeper did not answer") as caught:
             await client.call(Echo("late"), 0.05)
-        assert caught.value.kind is Kind.UNANSWERED
+        assert caught.value.kind is ErrorKind.UNANSWERED
         late.set()
         assert await client.call(Echo("next"), PATIENT) == "next"
 
@@ -69,7 +69,7 @@ async def test_when_the_other_end_goes_the_asker_learns_whether_it_may_have_acte
         held = asyncio.create_task(client.call(Echo("held"), PATIENT))
         await client.call(Echo("quick"), PATIENT)
         server.cancel()
-        for call, kind in ((held, Kind.UNANSWERED), (client.call(Echo("after"), PATIENT), Kind.UNREACHABLE)):
+        for call, kind in ((held, ErrorKind.UNANSWERED), (client.call(Echo("after"), PATIENT), ErrorKind.UNREACHABLE)):
             with pytest.raises(SojournError, match="The keeper has ended") as caught:
                 await call
             assert caught.value.kind is kind

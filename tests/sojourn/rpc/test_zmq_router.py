@@ -6,7 +6,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from sojourn.rpc.zmq_router import Switchboard
+from sojourn.rpc.zmq_router import RouterSocket
 
 
 @pytest.mark.parametrize("gathering", [[False], [True], [True, False]])
@@ -15,7 +15,7 @@ def test_every_message_of_one_part_is_taken_and_answered_in_order(gathering):
         router, dealer = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
         dealer.connect(f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}")
         later = asyncio.get_running_loop().call_soon
-        board = Switchboard(router, lambda connection, message: later(board.reply, connection, message.bytes))
+        board = RouterSocket(router, lambda connection, message: later(board.reply, connection, message.bytes))
         for turn, count in enumerate((1, 200, 1, 33, 2, 1)):
             board.gather(gathering[turn % len(gathering)])
             await dealer.send_multipart([b"in", b"three", b"parts"])

@@ -20,21 +20,21 @@ from sojourn.background import happens
 from sojourn.balancer.service import Balancer
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import MANY_HOSTS, Identity, Member, Members, MembersFile, Role
 from sojourn.messages import commands, reports
 from sojourn.model.hosts import Sample
 from sojourn.model.record import User
 from sojourn.rpc import envelope, zmq_peer
 from sojourn.rpc.versions import Versions
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 
 LOOPBACK = "127.0.0.1"
 PATIENT, BRIEF = 20.0, 0.3  # seconds: for an answer that must come, and for one that cannot
 ADA = User(1000, 1000, (), "ada")
 
 
-class Echo(envelope.Ask[str], frozen=True):
+class Echo(envelope.Call[str], frozen=True):
     text: str
 
 
@@ -52,7 +52,7 @@ class Site:
         (self.folder / "members.toml").write_bytes(msgspec.toml.encode(listed))
 
     def wire(self, role):
-        self.wires.append(Wire(self.keys[role], Members(self.folder / "members.toml")))
+        self.wires.append(Transport(self.keys[role], Members(self.folder / "members.toml")))
         return self.wires[-1]
 
     def serve(self, port=0):
@@ -118,7 +118,7 @@ async def test_an_unlisted_key_gets_nothing(site, caplog):
         while "Turned away the key" not in caplog.text:
             await asyncio.sleep(0.01)
     assert await site.call(site.wire(Role.MONITOR), Echo("member")) == "member"
-    assert (await stranger).kind is Kind.UNREACHABLE
+    assert (await stranger).kind is ErrorKind.UNREACHABLE
     assert site.done == ["member"]
 
 
@@ -151,7 +151,7 @@ async def test_a_removed_key_is_refused_on_a_connection_that_it_already_has(site
     client = site.wire(Role.MIGRATOR)
     await site.call(client, Echo("before"))
     site.list_only(Role.BALANCER)
-    assert (await site.failure(client, Echo("after"), BRIEF)).silence
+    assert (await site.failure(client, Echo("after"), BRIEF)).is_unanswered
     assert site.done == ["before"]
 
 
@@ -159,7 +159,7 @@ async def test_a_removed_key_is_refused_on_a_connection_that_it_already_has(site
 async def test_a_server_with_another_key_is_told_nothing(site):
     site.keys[Role.BALANCER] = Identity.load_or_make(site.folder / "other")
     site.serve()
-    assert (await site.failure(site.wire(Role.MIGRATOR), Echo("secret"), BRIEF)).kind is Kind.UNREACHABLE
+    assert (await site.failure(site.wire(Role.MIGRATOR), Echo("secret"), BRIEF)).kind is ErrorKind.UNREACHABLE
     assert site.done == []
 
 
@@ -169,13 +169,17 @@ async def test_the_balancer_takes_only_samples_from_a_monitor(site):
     (settings := site.folder / "sojourn.toml").write_text("version = 1\n")
     routers = Balancer(Reloader(settings), Store(site.folder / "registry.db"), server).routers()
     site.port = server.listen(0, routers, interface=LOOPBACK)
-    monitor, migrator, sample = site.wire(Role.MONITOR), site.wire(Role.MIGRATOR), reports.Observe(Sample(1, 0, 1, 1))
+    monitor, migrator, sample = (
+        site.wire(Role.MONITOR),
+        site.wire(Role.MIGRATOR),
+        reports.ReportSample(Sample(1, 0, 1, 1)),
+    )
     assert await site.call(monitor, sample) is None
-    for ask in (reports.Report(()), commands.ListTasks(), commands.ListHosts()):
-        assert (await site.failure(monitor, ask)).kind is Kind.REFUSED
+    for ask in (reports.Heartbeat(()), commands.ListTasks(), commands.ListHosts()):
+        assert (await site.failure(monitor, ask)).kind is ErrorKind.REFUSED
         assert await site.call(migrator, ask) is not None
-    assert (await site.failure(migrator, sample)).kind is Kind.REFUSED
-    assert (await site.failure(site.wire(Role.BALANCER), sample)).kind is Kind.REFUSED
+    assert (await site.failure(migrator, sample)).kind is ErrorKind.REFUSED
+    assert (await site.failure(site.wire(Role.BALANCER), sample)).kind is ErrorKind.REFUSED
 
 
 @in_a_loop
@@ -192,7 +196,7 @@ async def test_a_slow_request_holds_up_no_other_and_its_late_reply_is_dropped(si
     site.gates = {"late": asyncio.Event(), "next": asyncio.Event()}
     client = site.wire(Role.MIGRATOR)
     await site.call(client, Echo("first"))
-    assert (await site.failure(client, Echo("late"), 1.0)).kind is Kind.UNANSWERED
+    assert (await site.failure(client, Echo("late"), 1.0)).kind is ErrorKind.UNANSWERED
     following = asyncio.create_task(site.call(client, Echo("next")))
     await site.call(client, Echo("quick"))
     site.gates["late"].set()
@@ -242,7 +246,7 @@ async def test_a_peer_that_trickles_meets_the_deadline_and_holds_up_no_other(sit
     assert await client.call(balancer, port, Echo("next"), PATIENT) == "next"
 
 
-class Swell(envelope.Ask[bytes], frozen=True):
+class Swell(envelope.Call[bytes], frozen=True):
     size: int
 
 
@@ -253,7 +257,7 @@ async def test_a_huge_reply_is_refused_by_its_sender_or_else_dropped_unread(site
     assert len(await site.call(client, Swell(15 << 20))) == 15 << 20
     assert "limit of 16 MiB" in str(await site.failure(client, Swell(17 << 20)))
     monkeypatch.setattr(envelope, "encode", msgspec.msgpack.encode)  # a peer that keeps to no limit
-    assert (await site.failure(client, Swell(17 << 20), 2.5)).silence
+    assert (await site.failure(client, Swell(17 << 20), 2.5)).is_unanswered
     assert await site.call(client, Echo("next")) == "next"
 
 
@@ -295,7 +299,7 @@ async def test_a_request_that_expired_on_the_way_is_not_carried_out(site):
     stale = asyncio.create_task(site.failure(client, Echo("stale"), BRIEF))
     await asyncio.sleep(0)  # it is sent
     time.sleep(BRIEF + 0.01)  # the server, which shares this loop, stalls past the deadline
-    assert (await stale).silence
+    assert (await stale).is_unanswered
     await site.call(client, Echo("after"))
     assert site.done == ["before", "after"]
 

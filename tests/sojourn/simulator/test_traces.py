@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.simulator import rows, traces
 from sojourn.simulator.workload import Job, Trace
 from sojourn.text import GIB, MIB
@@ -134,7 +134,7 @@ def test_a_bad_trace_is_refused_with_the_place_and_the_cause(read, content, comp
     with pytest.raises(SojournError) as refusal:
         read(content)
     assert complaint in str(refusal.value)
-    assert refusal.value.kind is Kind.USAGE
+    assert refusal.value.kind is ErrorKind.USAGE
 
 
 def test_too_many_jobs_are_refused_with_a_way_out(read, monkeypatch):

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 from sojourn.background import happens
 from sojourn.model.moves import MoveInfo
-from sojourn_migrator.cluster.heartbeat import Reporter
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
 from sojourn_migrator.storage.journal import Journal
 
 
 def test_reports_go_on_after_a_failure_on_this_host(tmp_path, caplog):
     async def scenario():
         tasks, delivered = SimpleNamespace(held={}, news=asyncio.Event()), asyncio.Event()
-        reporter = Reporter(tasks, None, Journal(tmp_path, MoveInfo), None, None)
+        reporter = HeartbeatSender(tasks, None, Journal(tmp_path, MoveInfo), None, None)
         failures = [OSError(errno.EMFILE, "Too many open files")]
 
         async def report():

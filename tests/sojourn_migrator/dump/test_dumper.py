@@ -8,7 +8,7 @@ import pytest
 
 from sojourn.errors import SojournError
 from sojourn_migrator.dump import dumper
-from sojourn_migrator.tasks.vacate_deadline import Curfew
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 
 def test_the_error_names_what_was_waited_for(monkeypatch):
@@ -18,7 +18,7 @@ def test_the_error_names_what_was_waited_for(monkeypatch):
 
     async def scenario():
         try:
-            await dumper.Freezer(Mock(id="k3f9.0"), "h1", Curfew(), move_locks=False).sizes(Mock())
+            await dumper.Dumper(Mock(id="k3f9.0"), "h1", VacateDeadline(), move_locks=False).sizes(Mock())
         finally:
             share_is_back.set()
 

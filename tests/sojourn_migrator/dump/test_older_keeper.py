@@ -13,7 +13,7 @@ import pytest
 from sojourn.model.reasons import Reason
 from sojourn.system.cgroups import Cgroup, counter
 from sojourn_migrator.dump import older_keeper
-from sojourn_migrator.inspection.open_files import Survey
+from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.refusal import Refusal
 from tests.cluster.lab import until
@@ -27,7 +27,7 @@ def pod():
     async def call(ask, _=None):
         if isinstance(ask, keeper.AwaitStop):
             await pod.stopped.wait()
-        return keeper.Status(True, pod.holds, 0.0)
+        return keeper.KeeperStatus(True, pod.holds, 0.0)
 
     root = Cgroup(f"sojourn-test-{secrets.token_hex(4)}")
     pod = SimpleNamespace(cgroup=root / "task", keeper_cgroup=root / "keeper", call=call, holds=())
@@ -52,7 +52,7 @@ async def test_the_task_stands_still_from_the_last_look_until_criu_has_it(pod):
 
     async def look():
         seen.append(is_frozen(pod))
-        return Survey()
+        return OpenResources()
 
     await older_keeper.check_and_hold(pod, look)
     assert (seen, is_frozen(pod)) == ([False, True], True)
@@ -65,9 +65,9 @@ async def test_the_task_stands_still_from_the_last_look_until_criu_has_it(pod):
 async def test_a_refused_task_runs_on_unless_its_keeper_has_held_it_meanwhile(pod, holds):
     async def look():
         if not is_frozen(pod):
-            return Survey()
+            return OpenResources()
         pod.holds = holds
-        return Survey(obstacles=[Reason("older-keeper", "It has begun to sleep.")])
+        return OpenResources(obstacles=[Reason("older-keeper", "It has begun to sleep.")])
 
     with pytest.raises(Refusal):
         await older_keeper.check_and_hold(pod, look)
@@ -78,7 +78,7 @@ def test_the_task_runs_on_if_the_migrator_dies(pod):
     async def look():
         if is_frozen(pod):
             os.kill(os.getpid(), signal.SIGKILL)
-        return Survey()
+        return OpenResources()
 
     context = multiprocessing.get_context("fork")
     migrator = context.Process(target=lambda: asyncio.run(older_keeper.check_and_hold(pod, look)))

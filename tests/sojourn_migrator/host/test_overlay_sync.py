@@ -4,7 +4,7 @@ import asyncio
 from unittest.mock import Mock
 
 from sojourn.membership.members import Member, Role
-from sojourn_migrator.host.overlay_sync import Upkeep
+from sojourn_migrator.host.overlay_sync import OverlaySync
 
 
 def test_a_mistyped_address_costs_only_its_own_host():
@@ -12,6 +12,6 @@ def test_a_mistyped_address_costs_only_its_own_host():
     wire.members.hosts.return_value = list(addresses)
     wire.members.find = lambda host, _: Member(host, Role.MIGRATOR, "", addresses[host])
 
-    asyncio.run(Upkeep(yard, wire).meet_peers())
+    asyncio.run(OverlaySync(yard, wire).meet_peers())
 
     yard.overlay.prepare.assert_called_once_with(frozenset({"192.0.2.3"}))

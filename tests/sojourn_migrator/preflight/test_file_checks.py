@@ -12,10 +12,10 @@ import pytest
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.inspection import open_files
-from sojourn_migrator.inspection.user_helper import Deputy
+from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages.files import Sharing
-from sojourn_migrator.messages.migration import Compare, Need
-from sojourn_migrator.messages.user_helper import Describe
+from sojourn_migrator.messages.migration import CompareFiles, RequiredFile
+from sojourn_migrator.messages.user_helper import StatFiles
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 
 NOBODY = User(65534, 65534, (), "nobody")
@@ -67,13 +67,13 @@ async def verdict(folder, statement):
         command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as copy:
         assert copy.stdout.readline() == b"\n"
-        deputy = Deputy(NOBODY, "h2")
+        deputy = UserHelper(NOBODY, "h2")
         files = DestinationFiles(deputy, "h2", NOBODY.name)
         await deputy.start()
         uses = tuple(open_files.take([copy.pid], SPEC).uses)
-        looks = await deputy.call(Describe(uses))
-        needs = tuple(Need(use, look, Sharing.SHARED) for use, look in zip(uses, looks, strict=True))
-        assert (await files.compare(Compare("0" * 12, needs, frozen=True))).reasons == ()
+        looks = await deputy.call(StatFiles(uses))
+        needs = tuple(RequiredFile(use, look, Sharing.SHARED) for use, look in zip(uses, looks, strict=True))
+        assert (await files.compare(CompareFiles("0" * 12, needs, frozen=True))).reasons == ()
         deputy.close()
         os.write(copy.stdin.fileno(), b"\n")
         assert copy.stdout.readline() == b"\n"

@@ -9,7 +9,7 @@ from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn.text import MIB, TIB
 from sojourn_migrator import refusal
-from sojourn_migrator.criu.installation import Build
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.messages.migration import Offer
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.tasks.pod import Yard
@@ -22,7 +22,7 @@ HUGE = 1_000_000 * TIB
 def check(tmp_path):
     def check(traits=(), reserved=(0, 0), reserve=0, **changes):
         config = Config(local=Local("h2"), hosts={"h2": HostRules(Size(reserve))})
-        yard = Yard(tmp_path, config, Build(("criu",), "", "4.1.1"), None, None)
+        yard = Yard(tmp_path, config, CriuInstallation(("criu",), "", "4.1.1"), None, None)
         offer = Offer("0" * 12, SPEC, 1, 0, replace(host_checks.traits(yard), **dict(traits)), MIB, MIB, b"")
         return list(host_checks.check_host(replace(offer, **changes), yard, *reserved))
 

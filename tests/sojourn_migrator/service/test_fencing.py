@@ -3,7 +3,7 @@
 import asyncio
 from unittest.mock import AsyncMock, Mock
 
-from sojourn_migrator.service.fencing import Tenure
+from sojourn_migrator.service.fencing import Fencing
 
 
 def test_every_pod_is_ended_though_a_move_finishes_meanwhile():
@@ -11,6 +11,6 @@ def test_every_pod_is_ended_though_a_move_finishes_meanwhile():
     departures = Mock(under_way={"move": Mock(task=in_doubt)}, tasks=Mock(held={"k3f9.0": other}, reserved={}))
     departures.tasks.discard = AsyncMock(side_effect=lambda _: departures.under_way.clear())
 
-    asyncio.run(Tenure(departures, Mock(under_way={}), None)._end_all())
+    asyncio.run(Fencing(departures, Mock(under_way={}), None)._end_all())
 
     other.pod.kill.assert_called_once()

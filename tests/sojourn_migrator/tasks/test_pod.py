@@ -3,14 +3,14 @@
 import pytest
 
 from sojourn.config.schema import Config
-from sojourn_migrator.linux.process_identity import Stray
-from sojourn_migrator.messages.keeper import STRAYS_FILE
+from sojourn_migrator.linux.process_identity import ProcessIdentity
+from sojourn_migrator.messages.keeper import PLAIN_PROCESSES_FILE
 from sojourn_migrator.tasks.pod import Pod, Yard
 
 
 @pytest.mark.parametrize("left", [b"", bytes(64), b'[{"pid":'])
 def test_an_adoption_can_be_cleaned_up_after_without_its_list_of_processes(tmp_path, left):
-    pod = Pod(Yard(tmp_path, Config(), None, None, None), "k3f9.0-00000000", Stray(4321, 1, "user.slice"))
+    pod = Pod(Yard(tmp_path, Config(), None, None, None), "k3f9.0-00000000", ProcessIdentity(4321, 1, "user.slice"))
     pod.folder.mkdir()
-    (pod.folder / STRAYS_FILE).write_bytes(left)
+    (pod.folder / PLAIN_PROCESSES_FILE).write_bytes(left)
     pod.kill_stray()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from sojourn.errors import Kind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.text import printable
 from sojourn_testbed.base.layout import SITE
 
@@ -29,7 +29,7 @@ def become(user: str, host: str) -> dict[str, str]:
         account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
     except KeyError:
         hint = "" if host == SITE else " Every host has user1 and user2."
-        raise SojournError(f"There is no user {user} on {host}.{hint}", Kind.USAGE) from None
+        raise SojournError(f"There is no user {user} on {host}.{hint}", ErrorKind.USAGE) from None
     os.initgroups(account.pw_name, account.pw_gid)
     os.setgid(account.pw_gid)
     os.setuid(account.pw_uid)
@@ -42,9 +42,9 @@ def execute(command: Sequence[str], environment: dict[str, str], host: str) -> N
     try:
         os.execvpe(command[0], list(command), environment)
     except (FileNotFoundError, ValueError):
-        raise SojournError(f"There is no command {command[0]} on {host}.", Kind.NO_SUCH_COMMAND) from None
+        raise SojournError(f"There is no command {command[0]} on {host}.", ErrorKind.NO_SUCH_COMMAND) from None
     except OSError as error:
-        raise SojournError(f"Cannot run {command[0]} on {host}: {error.strerror}.", Kind.CANNOT_EXECUTE) from None
+        raise SojournError(f"Cannot run {command[0]} on {host}: {error.strerror}.", ErrorKind.CANNOT_EXECUTE) from None
 
 
 def exit_code(status: int) -> int:
@@ -57,7 +57,7 @@ def reporting(work: Callable[[], NoReturn]) -> NoReturn:
     try:
         work()
     except SojournError as error:
-        about_command = error.kind in (Kind.NO_SUCH_COMMAND, Kind.CANNOT_EXECUTE)
+        about_command = error.kind in (ErrorKind.NO_SUCH_COMMAND, ErrorKind.CANNOT_EXECUTE)
         message, code = str(error), error.job_exit_code if about_command else error.exit_code
     except OSError as error:
         message, code = f"{explain(error)}.", 1

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.system.cgroups import Cgroup
 
 ROOT = Path("/var/lib/sojourn-testbed")
@@ -50,7 +50,7 @@ class Layout:
             message = (
                 f"{self.name!r} cannot name a testbed. Use up to 64 letters, digits, dots, dashes and underscores."
             )
-            raise SojournError(message, Kind.USAGE)
+            raise SojournError(message, ErrorKind.USAGE)
 
     @property
     def folder(self) -> Path:
@@ -103,7 +103,9 @@ class Layout:
     def require(self, host: str) -> None:
         require_root()
         if host not in (hosts := self.hosts()):
-            raise SojournError(f"The testbed {self.name} has no host {host}. It has {', '.join(hosts)}.", Kind.USAGE)
+            raise SojournError(
+                f"The testbed {self.name} has no host {host}. It has {', '.join(hosts)}.", ErrorKind.USAGE
+            )
 
     def running(self, host: str) -> bool:
         return (self.cgroup / host / INIT).populated()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from rich.table import Table
 
 from sojourn.errors import SojournError
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.text import format_size
 from sojourn_testbed.base.layout import Layout, require_root
 from sojourn_testbed.cluster import Cluster
@@ -119,7 +119,9 @@ def _compare(pool: Cluster, lone: Cluster, work: list[Program], sight: Sight, vi
             threads.map(lambda program: (workload_run.result(pool, program), workload_run.result(lone, program)), work)
         )
     tasks = {task.name: task.task for task in sight.tasks}
-    moves = sorted((move for move in sight.moves if move.outcome == Outcome.MOVED), key=lambda move: move.started_at)
+    moves = sorted(
+        (move for move in sight.moves if move.outcome == MoveOutcome.MOVED), key=lambda move: move.started_at
+    )
     table = Table("program", "hosts", "output", "against the undisturbed run", box=None, header_style="dim")
     wrong = []
     for program, (moved, undisturbed) in zip(work, results, strict=True):

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sojourn.model.hosts import HostInfo
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import format_duration, format_size
 from sojourn_testbed.demo.workload_run import Sight
@@ -55,11 +55,11 @@ class View:
     def _tell_news(self, sight: Sight) -> None:
         names = {task.task: task.name for task in sight.tasks}
         for move in sorted(sight.moves, key=lambda move: move.started_at):
-            if move.move in self._told or move.outcome == Outcome.UNKNOWN:
+            if move.move in self._told or move.outcome == MoveOutcome.UNKNOWN:
                 continue
             self._told.add(move.move)
             name = names.get(move.task) or move.task
-            if move.outcome == Outcome.MOVED and move.freeze_seconds is not None:
+            if move.outcome == MoveOutcome.MOVED and move.freeze_seconds is not None:
                 cost = f"{format_size(move.bytes_sent)}, with a freeze of {format_duration(move.freeze_seconds)}"
                 self.event(f"{name} moved from {move.source} to {move.destination}: {cost}.", "cyan")
             else:

@@ -11,7 +11,7 @@ from sojourn.messages.commands import LOCAL_SOCKET, ListHosts, ListMoves, ListTa
 from sojourn.model.hosts import HostInfo
 from sojourn.model.moves import MoveInfo
 from sojourn.model.tasks import TaskInfo
-from sojourn.rpc.unix import Channel
+from sojourn.rpc.unix import UnixChannel
 from sojourn_testbed.base import processes
 from sojourn_testbed.base.layout import Layout
 from sojourn_testbed.cluster import Cluster
@@ -56,7 +56,7 @@ def look(cluster: Cluster) -> Sight:
     path = Path(f"/proc/{Layout(cluster.name).init_pid(FIRST_HOST)}/root{LOCAL_SOCKET}")
 
     async def ask() -> Sight:
-        channel = Channel(f"The migrator on {FIRST_HOST}", *await asyncio.open_unix_connection(path))
+        channel = UnixChannel(f"The migrator on {FIRST_HOST}", *await asyncio.open_unix_connection(path))
         try:
             hosts = await channel.call(ListHosts(), _ANSWER_SECONDS)
             tasks = await channel.call(ListTasks(ended=True), _ANSWER_SECONDS)

@@ -2,7 +2,7 @@
 
 import re
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn_testbed.base import processes
 from sojourn_testbed.base.agent_link import OUTER_ADDRESS
 from sojourn_testbed.base.layout import SITE, SITE_ADDRESS, Layout, address_of, number_of
@@ -30,7 +30,9 @@ def parse_rate(text: str) -> int | None:
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)([kmg]bit)", text.lower())
     rate = int(float(match[1]) * _BITS[match[2]]) if match else 0
     if not _LEAST_BITS_PER_SECOND <= rate <= _MOST_BITS_PER_SECOND:
-        raise SojournError(f"{text!r} is not a rate from 8kbit to 100gbit. Write it like 100mbit, or off.", Kind.USAGE)
+        raise SojournError(
+            f"{text!r} is not a rate from 8kbit to 100gbit. Write it like 100mbit, or off.", ErrorKind.USAGE
+        )
     return rate
 
 

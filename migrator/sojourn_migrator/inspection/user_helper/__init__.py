@@ -16,40 +16,42 @@ from sojourn.model.record import User
 from sojourn.rpc import envelope, unix
 from sojourn.text import GIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.messages.files import Look
-from sojourn_migrator.messages.user_helper import Become, Objection, Open, Vet
+from sojourn_migrator.messages.files import FileInfo
+from sojourn_migrator.messages.user_helper import AccessDenial, BecomeUser, CheckAccess, OpenForReading
 
 R = TypeVar("R")
 MAX_COMPARED_BYTES = GIB
 DEPUTY_SECONDS = 20.0
 
 
-class Deputy:
+class UserHelper:
     """The migrator's end. The process ends when this is closed."""
 
     def __init__(self, user: User, host: str) -> None:
         self._user, self._name = user, f"The look at {user.name}'s files on {host}"
-        self._channel: unix.Channel | None = None
+        self._channel: unix.UnixChannel | None = None
         self._pid = 0
         self._loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
-        self._channel = unix.Channel(self._name, *await asyncio.open_unix_connection(sock=nursery.fork()))
-        self._pid = await self.call(Become(self._user))
+        self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=nursery.fork()))
+        self._pid = await self.call(BecomeUser(self._user))
 
-    async def call(self, ask: envelope.Ask[R]) -> R:
+    async def call(self, ask: envelope.Call[R]) -> R:
         assert self._channel is not None
         return await self._channel.call(ask, DEPUTY_SECONDS)
 
     @contextmanager
-    def opened(self, path: bytes, look: Look) -> Iterator[int | None]:
+    def opened(self, path: bytes, look: FileInfo) -> Iterator[int | None]:
         """For a thread."""
-        if (theirs := asyncio.run_coroutine_threadsafe(self.call(Open(path, look)), self._loop).result()) is None:
+        if (
+            theirs := asyncio.run_coroutine_threadsafe(self.call(OpenForReading(path, look)), self._loop).result()
+        ) is None:
             yield None
         else:
             with syscalls.borrowed(self._pid, theirs) as fd:
                 # The deputy lets go now. If it did so after a rollback, a watch of the task's could report that.
-                asyncio.run_coroutine_threadsafe(self.call(Open(b"", look)), self._loop).result()
+                asyncio.run_coroutine_threadsafe(self.call(OpenForReading(b"", look)), self._loop).result()
                 yield fd
 
     def close(self) -> None:
@@ -57,8 +59,8 @@ class Deputy:
             self._channel.close()
 
 
-async def vet(ask: Vet) -> Objection | None:
-    deputy = unix.Channel("The account check", *await asyncio.open_unix_connection(sock=nursery.fork()))
+async def vet(ask: CheckAccess) -> AccessDenial | None:
+    deputy = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=nursery.fork()))
     try:
         return await deputy.call(ask, ask.seconds)
     finally:

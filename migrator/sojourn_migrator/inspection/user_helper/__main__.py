@@ -22,24 +22,24 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
 from sojourn_migrator.linux import pam, syscalls
-from sojourn_migrator.messages.files import Access, Look, Sign, Use
+from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, SharingProbe
 from sojourn_migrator.messages.user_helper import (
-    Become,
-    Begins,
-    Describe,
-    Newer,
-    Objection,
-    Open,
-    Plant,
-    Seek,
-    Uproot,
-    Vet,
+    AccessDenial,
+    BecomeUser,
+    CheckAccess,
+    CheckPrefix,
+    CreateProbes,
+    FindNewerFiles,
+    LookForProbes,
+    OpenForReading,
+    RemoveProbes,
+    StatFiles,
 )
 
 _MOST_ENTRIES = 10_000
 
 
-def _look(use: Use, ask: Describe) -> Look:
+def _look(use: OpenFile, ask: StatFiles) -> FileInfo:
     try:
         status = os.stat(use.path)
         digest = None
@@ -62,13 +62,13 @@ def _look(use: Use, ask: Describe) -> Look:
             if use.path in ask.digests and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES:
                 digest = _digest(use.path, status.st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
-        return Look(error.strerror)
+        return FileInfo(error.strerror)
     return _look_of(status, digest)
 
 
-def _look_of(status: os.stat_result, digest: bytes | None = None) -> Look:
+def _look_of(status: os.stat_result, digest: bytes | None = None) -> FileInfo:
     identity = status.st_dev, status.st_ino
-    return Look(None, status.st_mode, *identity, status.st_size, status.st_ctime_ns, digest, status.st_mtime_ns)
+    return FileInfo(None, status.st_mode, *identity, status.st_size, status.st_ctime_ns, digest, status.st_mtime_ns)
 
 
 @lru_cache(maxsize=4096)
@@ -81,7 +81,7 @@ def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     return digest.digest()
 
 
-def _begins(ask: Begins) -> bool:
+def _begins(ask: CheckPrefix) -> bool:
     with suppress(OSError):
         status, size = os.stat(ask.path), ask.look.size
         if status.st_size >= size and _digest(ask.path, size, status.st_ino, status.st_ctime_ns) == ask.look.digest:
@@ -91,7 +91,7 @@ def _begins(ask: Begins) -> bool:
     return False
 
 
-def _newer(ask: Newer) -> Iterator[bytes]:
+def _newer(ask: FindNewerFiles) -> Iterator[bytes]:
     folders, seen = deque(ask.folders), 0
     while folders and seen < _MOST_ENTRIES:
         with suppress(OSError), os.scandir(folder := folders.popleft()) as entries:
@@ -105,7 +105,7 @@ def _newer(ask: Newer) -> Iterator[bytes]:
                     yield entry.path
 
 
-def _plant(sign: Sign, planted: ExitStack) -> int | None:
+def _plant(sign: SharingProbe, planted: ExitStack) -> int | None:
     try:
         if sign.lock is None:
             workdir.create_probe(sign.path)
@@ -120,7 +120,7 @@ def _plant(sign: Sign, planted: ExitStack) -> int | None:
         return None
 
 
-def _seen(sign: Sign) -> bool:
+def _seen(sign: SharingProbe) -> bool:
     if sign.lock is None:
         return os.path.lexists(sign.path)
     with suppress(OSError), ExitStack() as stack:
@@ -133,61 +133,61 @@ def _seen(sign: Sign) -> bool:
     return False
 
 
-async def _vet(_: None, ask: Vet) -> Objection | None:
+async def _vet(_: None, ask: CheckAccess) -> AccessDenial | None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM's modules wait for helpers of their own
     signal.setitimer(signal.ITIMER_REAL, ask.seconds + 1)
     try:
         cause = pam.objection(ask.user, ask.allowed_groups)
     except pam.Undecided as failure:
-        return Objection(str(failure), certain=False)
-    return Objection(cause) if cause else None
+        return AccessDenial(str(failure), certain=False)
+    return AccessDenial(cause) if cause else None
 
 
 async def _serve() -> None:
     planted, lent = ExitStack(), ExitStack()
 
-    async def become(_: None, ask: Become) -> int:
+    async def become(_: None, ask: BecomeUser) -> int:
         syscalls.become(ask.user)
         return os.getpid()
 
-    async def describe(_: None, ask: Describe) -> list[Look]:
+    async def describe(_: None, ask: StatFiles) -> list[FileInfo]:
         return [_look(use, ask) for use in ask.uses]
 
-    async def lend(_: None, ask: Open) -> int | None:
+    async def lend(_: None, ask: OpenForReading) -> int | None:
         lent.close()
         with suppress(OSError):
             lent.callback(os.close, fd := syscalls.open_unseen(ask.path, os.O_RDONLY | os.O_NONBLOCK))
-            return fd if _look_of(os.fstat(fd)).is_still(ask.look) else None
+            return fd if _look_of(os.fstat(fd)).is_unchanged_since(ask.look) else None
         return None
 
-    async def begins(_: None, ask: Begins) -> bool:
+    async def begins(_: None, ask: CheckPrefix) -> bool:
         return _begins(ask)
 
-    async def newer(_: None, ask: Newer) -> list[bytes]:
+    async def newer(_: None, ask: FindNewerFiles) -> list[bytes]:
         return list(islice(_newer(ask), 100))
 
-    async def plant(_: None, ask: Plant) -> list[int | None]:
+    async def plant(_: None, ask: CreateProbes) -> list[int | None]:
         return [_plant(sign, planted) for sign in ask.signs]
 
-    async def uproot(_: None, __: Uproot) -> None:
+    async def uproot(_: None, __: RemoveProbes) -> None:
         with suppress(OSError):
             planted.close()
 
-    async def seek(_: None, ask: Seek) -> list[bool]:
+    async def seek(_: None, ask: LookForProbes) -> list[bool]:
         return [_seen(sign) for sign in ask.signs]
 
     router = envelope.Router[None]()
-    router.add(Become, become)
-    router.add(Vet, _vet)
-    router.add(Describe, describe)
-    router.add(Open, lend)
-    router.add(Begins, begins)
-    router.add(Newer, newer)
-    router.add(Plant, plant)
-    router.add(Uproot, uproot)
-    router.add(Seek, seek)
+    router.add(BecomeUser, become)
+    router.add(CheckAccess, _vet)
+    router.add(StatFiles, describe)
+    router.add(OpenForReading, lend)
+    router.add(CheckPrefix, begins)
+    router.add(FindNewerFiles, newer)
+    router.add(CreateProbes, plant)
+    router.add(RemoveProbes, uproot)
+    router.add(LookForProbes, seek)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
-    await uproot(None, Uproot())
+    await uproot(None, RemoveProbes())
 
 
 def _fork_for_each_order() -> bool:

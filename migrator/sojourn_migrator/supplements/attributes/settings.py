@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
 from sojourn_migrator.linux.tracing import Call
-from sojourn_migrator.refusal import PASSING
+from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.attributes import calls, setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
@@ -108,5 +108,5 @@ async def _check_tiles(task: Stopped, pid: int) -> None:
     threads = [thread for thread, process in task.threads.items() if process == pid]
     if any(extended.in_use & _TILES for extended in (await task.tracer.extended(threads)).values()):
         raise task.refusal(
-            PASSING, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
+            TRANSIENT, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
         )

@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack, suppress
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import tracing
-from sojourn_migrator.refusal import PASSING
+from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)
@@ -46,7 +46,7 @@ class AioRequests(Supplement[None]):
                 problem = f"uses kernel AIO, and its requests cannot be counted: {error.strerror}."
                 raise task.refusal(UNCARRIED, pid, f"{problem} {_ONCE_DESTROYED}") from None
             if not is_idle:
-                raise task.refusal(PASSING, pid, "has a kernel AIO request that has not completed. Try again soon.")
+                raise task.refusal(TRANSIENT, pid, "has a kernel AIO request that has not completed. Try again soon.")
 
 
 def _rings(task: Processes) -> Iterator[tuple[int, int, int]]:

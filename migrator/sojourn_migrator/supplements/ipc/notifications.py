@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.refusal import PASSING, shown
+from sojourn_migrator.refusal import TRANSIENT, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
 CODE = "message-queue"
@@ -43,7 +43,7 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")
     if process_tree.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
         problem = f"{subject}, and has the same signal pending. The task can move once it has taken that."
-        raise task.refusal(CODE if process_tree.has_signal(masks, number, "SigBlk") else PASSING, pid, problem)
+        raise task.refusal(CODE if process_tree.has_signal(masks, number, "SigBlk") else TRANSIENT, pid, problem)
     return Request(pid, own, kind, number)
 
 

@@ -14,7 +14,7 @@ from sojourn.system.libc import GENERIC, X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls, tracing
 from sojourn_migrator.linux.tracing import SYSCALL_INSTRUCTION, Call, Registers
-from sojourn_migrator.refusal import PASSING
+from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
 from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time, timespec
@@ -61,7 +61,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
             for thread, function in (await probe.functions(restarted)).items():
                 if (number := number_of_restarted(function, waiting[thread])) is None:
                     raise task.refusal(
-                        PASSING, task.threads[thread], "is in a wait of an unknown kind. Try again soon."
+                        TRANSIENT, task.threads[thread], "is in a wait of an unknown kind. Try again soon."
                     )
                 waiting[thread] = waiting[thread]._replace(orig_rax=number)
         for thread, registers in waiting.items():
@@ -145,7 +145,7 @@ async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
         if not (threads := [thread for thread in threads if thread not in found and thread not in probe.ended]):
             return found
     problem = "is in a timed wait whose end was not found in /proc/timer_list. Try again soon."
-    raise probe.task.refusal(PASSING, probe.task.threads[threads[0]], problem)
+    raise probe.task.refusal(TRANSIENT, probe.task.threads[threads[0]], problem)
 
 
 def _arguments(wait: Wait, left_ns: int) -> tuple[int | bytes, ...]:

@@ -5,7 +5,7 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sojourn_migrator.refusal import PASSING
+from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.sockets import (
@@ -70,7 +70,7 @@ class Sockets(Supplement[Saved]):
         except BaseException as error:
             await self.roll_back(task, saved)
             if isinstance(error, Busy):
-                raise task.refusal(PASSING, error.place.pid, f"{error.predicate}. Try again soon.") from None
+                raise task.refusal(TRANSIENT, error.place.pid, f"{error.predicate}. Try again soon.") from None
             raise
         return None if saved == Saved() else saved
 

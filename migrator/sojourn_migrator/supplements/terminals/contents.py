@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from sojourn.model.record import Record
 from sojourn_migrator.linux import line_discipline, syscalls
 from sojourn_migrator.native import programs
-from sojourn_migrator.refusal import PASSING, Refusal
+from sojourn_migrator.refusal import TRANSIENT, Refusal
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
@@ -142,7 +142,7 @@ def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | Non
     is_new = not has_slave and not terminal.is_hung_up
     if events & select.POLLPRI or (is_new and events & select.POLLIN):
         what = "that has input, and whose slave it has not opened yet" if is_new else "whose status it has not read yet"
-        raise task.refusal(PASSING, one.pid, f"has a terminal {what}. Try again soon.")
+        raise task.refusal(TRANSIENT, one.pid, f"has a terminal {what}. Try again soon.")
     return None if is_new else _take(terminal)
 
 

@@ -8,7 +8,7 @@ from sojourn.model.record import Record
 from sojourn_migrator.criu import image
 from sojourn_migrator.linux import process_tree, tracing
 from sojourn_migrator.linux.tracing import Call
-from sojourn_migrator.refusal import PASSING, Refusal
+from sojourn_migrator.refusal import TRANSIENT, Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
@@ -44,7 +44,7 @@ class Family(Supplement[State]):
     async def save(self, task: Stopped) -> State | None:
         plan, obstacles = _examine(task, running=False)
         if obstacles:
-            raise Refusal(_reason(task, one, PASSING if one.is_zombie else _CODE) for one in obstacles)
+            raise Refusal(_reason(task, one, TRANSIENT if one.is_zombie else _CODE) for one in obstacles)
         flags = {pid: bytearray(4) for pid in plan.adopters}
         for pid, flag in flags.items():
             if not await task.tracer.can_call(pid) or await task.tracer.call(pid, "prctl", _GET_SUBREAPER, flag):

@@ -10,18 +10,18 @@ from contextlib import suppress
 
 import psutil
 
-from sojourn.balancer.hosts.silent_hosts import Absences
+from sojourn.balancer.hosts.silent_hosts import SilentHosts
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.paths import BUNDLE_FILE
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import LOOPBACK, Role
 from sojourn.messages import commands, joining
-from sojourn.model.hosts import Joined
+from sojourn.model.hosts import JoinedHost
 from sojourn.model.selectors import check_root
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_peer import source_for
-from sojourn.rpc.zmq_transport import Newcomer, Origin, Wire
+from sojourn.rpc.zmq_transport import Newcomer, Origin, Transport
 from sojourn.text import MIB, format_duration
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ _NEWS_SECONDS = 5.0
 _FAR_AWAY = "203.0.113.1"  # nothing is sent there
 
 
-class Reception:
-    def __init__(self, registry: Registry, store: Store, wire: Wire, absences: Absences) -> None:
+class JoinService:
+    def __init__(self, registry: Registry, store: Store, wire: Transport, absences: SilentHosts) -> None:
         self._registry, self._store, self._wire, self._absences = registry, store, wire, absences
         self._members, self._expiries = wire.members, store.invitations()
         self.router = envelope.Router[Newcomer]()
@@ -43,19 +43,19 @@ class Reception:
     def expects(self, key: str) -> bool:
         return time.time() < self._expiries.get(key, 0.0)
 
-    async def invite(self, origin: Origin, ask: commands.Invite) -> commands.Invitation:
+    async def invite(self, origin: Origin, ask: commands.CreateToken) -> commands.TokenDetails:
         check_root(origin.caller, "make a token")
         live = {key: expiry for key, expiry in self._expiries.items() if self.expects(key)}
         if len(live) >= MAX_TOKENS:
             problem = f"{MAX_TOKENS} tokens have yet to expire, and each serves any number of hosts."
-            raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", Kind.REFUSED)
+            raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", ErrorKind.REFUSED)
         self._keep(live | {ask.key: time.time() + ask.seconds})
         log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(ask.seconds))
         me = self._members.find(self._members.home or "", Role.BALANCER)
         address = next((one.address for one in self._members.in_file() if one.key == me.key), "") or _own_address()
-        return commands.Invitation(me.host, address, me.key, self._expiries[ask.key])
+        return commands.TokenDetails(me.host, address, me.key, self._expiries[ask.key])
 
-    async def uninvite(self, origin: Origin, _: commands.Uninvite) -> int:
+    async def uninvite(self, origin: Origin, _: commands.RevokeTokens) -> int:
         check_root(origin.caller, "withdraw tokens")
         count = sum(map(self.expects, self._expiries))
         self._keep({})
@@ -66,12 +66,12 @@ class Reception:
         self._store.save_invitations(expiries)
         self._expiries = expiries
 
-    async def _apply(self, newcomer: Newcomer, ask: joining.Apply) -> joining.Terms:
+    async def _apply(self, newcomer: Newcomer, ask: joining.Apply) -> joining.JoinTerms:
         self._check_room(newcomer, ask.host, ask.migrator)
         members, network = self._members, self._registry.config.network
         listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
         digest = await asyncio.to_thread(_bundle_digest)
-        return joining.Terms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)
+        return joining.JoinTerms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)
 
     async def _enrol(self, newcomer: Newcomer, ask: joining.Enrol) -> bool:
         members, keys = self._members, {Role.MIGRATOR: ask.migrator, Role.MONITOR: ask.monitor}
@@ -81,8 +81,8 @@ class Reception:
         own = {member.role: member.key for member in members.listed(ask.host)}
         if ask.migrator == ask.monitor or any(members.has_listed(k) and k != own.get(role) for role, k in keys.items()):
             problem = f"{ask.host} has the keys of another member, as after a disk was cloned or a host renamed."
-            raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", Kind.REFUSED)
-        self._absences.admit(ask.host, Joined(ask.migrator, ask.monitor, newcomer.address))
+            raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", ErrorKind.REFUSED)
+        self._absences.admit(ask.host, JoinedHost(ask.migrator, ask.monitor, newcomer.address))
         log.info("%s has joined, from %s.", ask.host, newcomer.address)
         if self._wire.before_call:  # or a standby that took over might not know of it
             await self._wire.before_call()
@@ -98,14 +98,16 @@ class Reception:
             raise SojournError(
                 f"The cluster has a {host} already, with other keys. If this host takes its place, run "
                 f"`sojourn forget {host}` on a member first; if not, give this one another local.name.",
-                Kind.REFUSED,
+                ErrorKind.REFUSED,
             )
         seen = self._wire.sightings.get(host)
         if holder and seen and seen.address != newcomer.address and self._registry.answers(host, time.monotonic()):
             problem = f"{host} is running at {seen.address}, so this is a copy of it."
-            raise SojournError(f"{problem} Run `sojourn leave --force` here, and join by another name.", Kind.REFUSED)
+            raise SojournError(
+                f"{problem} Run `sojourn leave --force` here, and join by another name.", ErrorKind.REFUSED
+            )
         if len(hosts := members.hosts()) >= MAX_HOSTS and host not in hosts:
-            raise SojournError(f"The cluster has {MAX_HOSTS:,} hosts, which is the limit.", Kind.REFUSED)
+            raise SojournError(f"The cluster has {MAX_HOSTS:,} hosts, which is the limit.", ErrorKind.REFUSED)
 
 
 def _own_address() -> str:

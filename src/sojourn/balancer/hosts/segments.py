@@ -10,19 +10,19 @@ from sojourn.background import quietly
 from sojourn.balancer.state.registry import Registry
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
-from sojourn.model.hosts import Names
+from sojourn.model.hosts import SegmentNames
 from sojourn.model.record import SEGMENT_BASE, SEGMENTS, User
 from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 
 _PUSH_SECONDS = 1.0
 
 
 class Segments:
-    def __init__(self, registry: Registry, wire: Wire, term: int) -> None:
+    def __init__(self, registry: Registry, wire: Transport, term: int) -> None:
         self._registry, self._wire, self._term = registry, wire, term
         self.docks: dict[str, tuple[str, ...]] = {}  # addresses, by host
-        self._names: dict[int, Names] = {}
+        self._names: dict[int, SegmentNames] = {}
 
     def choose(self, user: User, promised: Iterable[TaskSpec]) -> int:
         """The one that the user's fellows are in already, unless somebody who is no longer one is in it too."""
@@ -36,8 +36,8 @@ class Segments:
             pass
         return next((segment for segment, only_fellows in friendly.items() if only_fellows), fresh)
 
-    def names(self, segment: int) -> Names:
-        return self._names.get(segment) or Names(segment, 0, {})
+    def names(self, segment: int) -> SegmentNames:
+        return self._names.get(segment) or SegmentNames(segment, 0, {})
 
     def refresh(self) -> None:
         found: dict[int, dict[str, str]] = defaultdict(dict)
@@ -47,11 +47,11 @@ class Segments:
         self._names = {
             segment: known
             if (known := self.names(segment)).addresses == addresses
-            else Names(segment, max(known.version + 1, time.time_ns()), addresses)
+            else SegmentNames(segment, max(known.version + 1, time.time_ns()), addresses)
             for segment, addresses in found.items()
         }
 
-    def news_for(self, report: reports.Report) -> tuple[Names, ...]:
+    def news_for(self, report: reports.Heartbeat) -> tuple[SegmentNames, ...]:
         return tuple(
             self.names(segment) for segment, version in report.names.items() if self.names(segment).version > version
         )
@@ -59,8 +59,10 @@ class Segments:
     async def publish(self, segment: int) -> None:
         """Before a task begins, so that whoever hears from it knows its name. A host that misses it gets it later."""
         self.refresh()
-        now, learn = time.monotonic(), orders.Learn(self.names(segment), self._term)
-        hosts = {task.host for task in self._registry.tasks.values() if task.segment == segment and not task.dormant}
+        now, learn = time.monotonic(), orders.UpdateNames(self.names(segment), self._term)
+        hosts = {
+            task.host for task in self._registry.tasks.values() if task.segment == segment and not task.is_inactive
+        }
         asking = (
             self._wire.ask_migrator(host, learn, _PUSH_SECONDS) for host in hosts if self._registry.answers(host, now)
         )

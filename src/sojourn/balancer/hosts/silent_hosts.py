@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from sojourn.background import spawn
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.leases import Leases
-from sojourn.balancer.state.lost_tasks import Forgotten
+from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Role
 from sojourn.messages import commands, orders
-from sojourn.model.hosts import Joined, Roster
+from sojourn.model.hosts import JoinedHost, Roster
 from sojourn.model.reasons import Reason
 from sojourn.model.selectors import check_host, check_root
 from sojourn.model.tasks import TaskInfo, TaskState
-from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Wire
+from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Transport
 from sojourn.text import format_duration
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ _CALLS_AT_ONCE = 64
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
-class Absences:
-    def __init__(self, registry: Registry, store: Store, wire: Wire, term: int) -> None:
+class SilentHosts:
+    def __init__(self, registry: Registry, store: Store, wire: Transport, term: int) -> None:
         self._registry, self._store, self._wire, self._term = registry, store, wire, term
         self.leases = Leases(registry)
         self._records = {record.host: record for record in store.forgotten()}
@@ -42,7 +42,7 @@ class Absences:
         self.roster, self.roster_version = Roster(), 0
         self._publish(store.joined())
 
-    def admit(self, host: str, joined: Joined) -> None:
+    def admit(self, host: str, joined: JoinedHost) -> None:
         self._store.save_joined(host, joined)
         self._publish({host: joined})
 
@@ -88,37 +88,39 @@ class Absences:
             if host not in self._calls and (host in barred or self._is_due_a_call(host, now)):
                 self._calls[host] = spawn(self._call(host))
 
-    async def forget(self, origin: Origin, ask: commands.Forget) -> commands.Farewell:
+    async def forget(self, origin: Origin, ask: commands.Forget) -> commands.ForgetResult:
         registry, members, user, host = self._registry, self._wire.members, origin.caller, ask.host
         check_root(user, "have a host forgotten")
         if ask.leaving and origin.member.host != host:
-            raise SojournError(f"{origin.member.host} cannot leave in the name of {host}.", Kind.REFUSED)
+            raise SojournError(f"{origin.member.host} cannot leave in the name of {host}.", ErrorKind.REFUSED)
         if registry.tasks_on(host):
             await self._await_report_or_silence(host)
         # One that was forgotten before may have new keys, though it has not come back yet.
         if host not in self.gone() or not all(members.is_revoked(one.key) for one in members.listed(host)):
             check_host(host, {*members.hosts(), *self.gone(), *(task.host for task in registry.live_tasks())} - {""})
             if host == members.home:
-                raise SojournError(f"The balancer runs on {host}, so that is not gone.", Kind.REFUSED)
+                raise SojournError(f"The balancer runs on {host}, so that is not gone.", ErrorKind.REFUSED)
             if registry.is_new(time.monotonic()):
                 await asyncio.sleep(0.2)
-                return commands.Farewell(False, ())
+                return commands.ForgetResult(False, ())
             if registry.answers(host, time.monotonic()) and registry.tasks_on(host):
-                raise SojournError(f"{host} answers, and has tasks. `sojourn drain {host}` comes first.", Kind.REFUSED)
+                raise SojournError(
+                    f"{host} answers, and has tasks. `sojourn drain {host}` comes first.", ErrorKind.REFUSED
+                )
             if ask.leaving:
                 return self._let_go(host)
             self._revoke(host)
             log.warning("%s has had %s forgotten, and its keys are revoked.", user.name, host)
         await asyncio.sleep(0.2)
         waiting = [
-            commands.Fate(task.task, "may be on another host, which has to answer first", True)
+            commands.TaskOutlook(task.task, "may be on another host, which has to answer first", True)
             for task in self._left_on(host)
         ]
         words = _forgotten(host)
         decided = [
-            commands.Fate(task.task, _fate_of(task)) for task in registry.tasks.values() if words in task.reasons
+            commands.TaskOutlook(task.task, _fate_of(task)) for task in registry.tasks.values() if words in task.reasons
         ]
-        return commands.Farewell(not waiting and self._all_have_heard(time.monotonic()), (*decided, *waiting))
+        return commands.ForgetResult(not waiting and self._all_have_heard(time.monotonic()), (*decided, *waiting))
 
     async def _await_report_or_silence(self, host: str) -> None:
         """A host that has just gone seems to answer for a few seconds, even once its monitor has made it `unknown`."""
@@ -126,27 +128,27 @@ class Absences:
         while registry.answers(host, now := time.monotonic()) and registry.silent_seconds(host, now) >= now - began:
             await asyncio.sleep(0.05)
 
-    def _let_go(self, host: str) -> commands.Farewell:
+    def _let_go(self, host: str) -> commands.ForgetResult:
         """It will not be there to be dismissed, and its own word that it has no pod serves as well."""
-        if tasks := [task.task for task in self._left_on(host) if not task.dormant]:
-            raise SojournError(f"{tasks[0]} is on its way to {host}. Try again in a moment.", Kind.REFUSED)
+        if tasks := [task.task for task in self._left_on(host) if not task.is_inactive]:
+            raise SojournError(f"{tasks[0]} is on its way to {host}. Try again in a moment.", ErrorKind.REFUSED)
         self._revoke(host, dismissed=True)
         log.info("%s has left the cluster, and its keys are revoked.", host)
-        return commands.Farewell(True, ())
+        return commands.ForgetResult(True, ())
 
     def _revoke(self, host: str, *, dismissed: bool = False) -> None:
         listed = self._wire.members.listed(host)
         migrator = next((member for member in listed if member.role is Role.MIGRATOR), Member(host, Role.MIGRATOR, ""))
         earlier = self._records[host].revoked if host in self._records else frozenset[str]()
         revoked = earlier | {member.key for member in listed}
-        self._save(Forgotten(host, revoked, migrator.key, migrator.address, dismissed))
+        self._save(ForgottenHost(host, revoked, migrator.key, migrator.address, dismissed))
 
-    def _save(self, record: Forgotten) -> None:
+    def _save(self, record: ForgottenHost) -> None:
         self._store.save_forgotten(record)
         self._records[record.host] = record
         self._publish()
 
-    def _publish(self, joined: dict[str, Joined] | None = None) -> None:
+    def _publish(self, joined: dict[str, JoinedHost] | None = None) -> None:
         members, records = self._wire.members, self._records.values()
         revoked = frozenset(key for record in records for key in record.revoked)
         barred = frozenset(record.host for record in records if not record.dismissed)
@@ -172,8 +174,8 @@ class Absences:
     def _give_up(self, task: TaskInfo, reason: Reason) -> None:
         registry = self._registry
         doubt = registry.doubts().get(task.task)
-        if task.dormant:
-            changed = lost_tasks.unhoused(task) if task.task in registry.leased or task.host in self.gone() else task
+        if task.is_inactive:
+            changed = lost_tasks.unassigned(task) if task.task in registry.leased or task.host in self.gone() else task
         # A job that can only go on whole is better served by its last checkpoint than by one copy of unknown age.
         elif doubt and doubt.host not in self.gone() and not (task.restart and len(registry.unit(task)) > 1):
             changed = lost_tasks.in_doubt(task, doubt.host, reason)
@@ -200,7 +202,7 @@ class Absences:
                     await self._dismiss(record)
                 elif self._is_due_a_call(host, time.monotonic()):  # still, after the wait for a slot
                     sighting = self._wire.sightings.get(host)
-                    await self._wire.ask_migrator(host, orders.Hail(self._term), _CALL_SECONDS)
+                    await self._wire.ask_migrator(host, orders.AnnounceLeader(self._term), _CALL_SECONDS)
                     self._checked[host] = sighting.address if sighting else ""
         except SojournError:
             silent_seconds = min(self._registry.silent_seconds(host, began), began - self._registry.began_at)
@@ -209,11 +211,11 @@ class Absences:
             await asyncio.sleep(pause_seconds)
             del self._calls[host]
 
-    async def _dismiss(self, record: Forgotten) -> None:
+    async def _dismiss(self, record: ForgottenHost) -> None:
         listed = (member for member in self._wire.members.listed(record.host) if member.role is Role.MIGRATOR)
         if not (member := next(listed, Member(record.host, Role.MIGRATOR, record.key, record.address))).key:
             return
-        ask = orders.Dismiss(self._term, record.revoked)
+        ask = orders.EndAllPods(self._term, record.revoked)
         ended = await self._wire.call(member, MIGRATOR_PORT, ask, _CALL_SECONDS)
         if ended and self._all_have_heard(time.monotonic()) and not self._left_on(record.host):
             self._save(replace(record, dismissed=True))

@@ -12,13 +12,13 @@ from math import inf
 
 from sojourn.background import spawn
 from sojourn.balancer.state.registry import Registry
-from sojourn.errors import TURNED_AWAY, Kind, SojournError
+from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
 from sojourn.messages import orders
 from sojourn.model.moves import MoveInfo
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 
 AGAIN_SECONDS, SOON_SECONDS = 60.0, 5.0  # until a host is asked again: after a refusal, and after it could not tell
 _ANSWER_SECONDS = 10.0
@@ -38,8 +38,8 @@ class _Dossier:
     surveyed_at: float = -inf
 
 
-class Vetting:
-    def __init__(self, registry: Registry, wire: Wire) -> None:
+class UserAccessCache:
+    def __init__(self, registry: Registry, wire: Transport) -> None:
         self._registry, self._wire = registry, wire
         self._dossiers: dict[int, _Dossier] = {}
 
@@ -48,7 +48,7 @@ class Vetting:
         await _await(self._survey(dossier), time.monotonic() + _PATIENCE_SECONDS)
 
     def note(self, move: MoveInfo) -> None:
-        refusal = next((reason for reason in move.reasons if reason.code in TURNED_AWAY), None)
+        refusal = next((reason for reason in move.reasons if reason.code in ACCESS_DENIED), None)
         if refusal and (task := self._registry.tasks.get(move.task)):
             self._record(dossier := self._dossier(user_of(task)), move.destination, refusal)
             self._survey(dossier)
@@ -67,10 +67,10 @@ class Vetting:
         if not hosts or any(host not in refusals for host in hosts):
             return None
         reasons = [refusals[host][0] for host in hosts]
-        if patient and any(reason.code == Kind.ADMISSION_UNKNOWN for reason in reasons):
+        if patient and any(reason.code == ErrorKind.ADMISSION_UNKNOWN for reason in reasons):
             return None
         others = " No other host that could take the job admits them either." if len(hosts) > 1 else ""
-        return SojournError(reasons[0].message + others, Kind.REFUSED)
+        return SojournError(reasons[0].message + others, ErrorKind.REFUSED)
 
     async def best_hosts(self, user: User, choose: Callable[[], list[str]]) -> list[str]:
         """For a command that tries only once. `choose` heeds what the registry has been told."""
@@ -125,7 +125,7 @@ class Vetting:
     def _ask(self, dossier: _Dossier, hosts: list[str]) -> list[asyncio.Task[None]]:
         async def ask(host: str) -> None:
             try:
-                refusal = await self._wire.ask_migrator(host, orders.Admits(dossier.user), _ANSWER_SECONDS)
+                refusal = await self._wire.ask_migrator(host, orders.CheckAccess(dossier.user), _ANSWER_SECONDS)
             except SojournError:  # silence is no refusal
                 refusal = None
             finally:
@@ -138,7 +138,7 @@ class Vetting:
 
     def _record(self, dossier: _Dossier, host: str, refusal: Reason | None) -> None:
         if refusal:
-            wait_seconds = AGAIN_SECONDS if refusal.code == Kind.NOT_ADMITTED else SOON_SECONDS
+            wait_seconds = AGAIN_SECONDS if refusal.code == ErrorKind.NOT_ADMITTED else SOON_SECONDS
             dossier.refusals[host] = refusal, time.monotonic() + wait_seconds
         elif dossier.refusals.pop(host, None) is None:
             return

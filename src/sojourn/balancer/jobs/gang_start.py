@@ -9,22 +9,24 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from sojourn.balancer.hosts.segments import Segments
-from sojourn.balancer.jobs.signal_outbox import Post
+from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import orders
 from sojourn.model import limits
-from sojourn.model.tasks import Launch, Rewind, TaskInfo, TaskSpec, TaskState
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.model.tasks import Launch, StreamPosition, TaskInfo, TaskSpec, TaskState
+from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
 _AT_ONCE_PER_HOST = 4
 
 
-class Staging:
-    def __init__(self, registry: Registry, store: Store, wire: Wire, post: Post, segments: Segments, term: int) -> None:
+class GangStart:
+    def __init__(
+        self, registry: Registry, store: Store, wire: Transport, post: SignalOutbox, segments: Segments, term: int
+    ) -> None:
         self._registry, self._store, self._wire, self._post = registry, store, wire, post
         self._segments, self.term = segments, term
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE_PER_HOST))
@@ -53,7 +55,7 @@ class Staging:
 
         async def one(claim: TaskInfo) -> TaskInfo | SojournError:
             rank, spec = specs[claim.task]
-            order = orders.Start(
+            order = orders.StartTask(
                 self.term,
                 claim.epoch,
                 spec,
@@ -62,13 +64,13 @@ class Staging:
                 claim.host == submission.home,
                 staged,
                 self._segments.names(spec.segment),
-                Rewind(claim.restores),
+                StreamPosition(claim.restores),
             )
             try:
                 async with self._slots[claim.host]:
                     return await self._wire.ask_migrator(claim.host, order, limits.START_SECONDS)
             except SojournError as error:
-                outcome = "may or may not have started" if error.kind is Kind.UNANSWERED else "did not start"
+                outcome = "may or may not have started" if error.kind is ErrorKind.UNANSWERED else "did not start"
                 log.info("%s %s on %s. %s", claim.task, outcome, claim.host, error)
                 return error
 
@@ -82,7 +84,7 @@ class Staging:
         """`tasks` is what is known of `ids`. It can be repeated. If it fails, the caller withdraws them."""
         if len(tasks) < len(ids) or any(task.state is TaskState.LOST or task.in_queue for task in tasks):
             raise SojournError("One of the job's tasks was lost before it could begin.")
-        staged = [task for task in tasks if task.state is TaskState.QUEUED and not task.berth]
+        staged = [task for task in tasks if task.state is TaskState.QUEUED and not task.is_rsh_slot]
         for failure in filter(None, await self._release(staged, withdraw=False)):
             raise failure
 
@@ -121,7 +123,7 @@ class Staging:
     async def _release(self, tasks: Sequence[TaskInfo], *, withdraw: bool) -> list[SojournError | None]:
         async def one(task: TaskInfo) -> SojournError | None:
             try:
-                order = orders.Release(self.term, task.task, withdraw)
+                order = orders.ReleaseStaged(self.term, task.task, withdraw)
                 await self._wire.ask_migrator(task.host, order, limits.START_SECONDS)
             except SojournError as error:
                 return error
@@ -131,9 +133,9 @@ class Staging:
 
 
 def _launch_of(submission: Submission, launch: Launch, spec: TaskSpec, rank: int) -> Launch:
-    names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.berth else rank, "SIZE": submission.ask.count}
-    if berths := ",".join(one.hostname for one in submission.specs if one.berth):
+    names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": submission.ask.count}
+    if berths := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
         names["BERTHS"] = berths
     environment = (*launch.environment, *(f"SOJOURN_{name}={value}".encode() for name, value in names.items()))
     launch = replace(launch, environment=environment, has_input=launch.has_input and rank == 0)
-    return replace(launch, window=None, one_stream=False) if spec.berth else launch
+    return replace(launch, window=None, one_stream=False) if spec.is_rsh_slot else launch

@@ -12,18 +12,18 @@ from msgspec.structs import replace
 from sojourn import policy
 from sojourn.background import spawn
 from sojourn.balancer.jobs.queue import Queue
-from sojourn.balancer.jobs.signal_outbox import Post
+from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state.registry import ORDER_SECONDS, Registry
-from sojourn.errors import Kind, SojournError
-from sojourn.feeds.event_log import Gazette
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.feeds.event_log import EventLog
 from sojourn.messages import commands, orders
 from sojourn.model import limits
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.selectors import aimed
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -31,8 +31,10 @@ _ERRAND_SECONDS = 3 * limits.POLL_SECONDS
 _REPEAT_SECONDS = 60.0  # that a dry run keeps from saying the same again
 
 
-class Deeds:
-    def __init__(self, registry: Registry, queue: Queue, wire: Wire, post: Post, gazette: Gazette) -> None:
+class PlanExecutor:
+    def __init__(
+        self, registry: Registry, queue: Queue, wire: Transport, post: SignalOutbox, gazette: EventLog
+    ) -> None:
         self._registry, self._queue, self._wire, self._post = registry, queue, wire, post
         self._gazette, self._term = gazette, gazette.term
         self._displacing: set[str] = set()
@@ -44,7 +46,7 @@ class Deeds:
     def snapshot(self) -> policy.Snapshot:
         """The registry's, with what has been ordered and has not been reported yet."""
         snapshot, vacated = self._registry.snapshot(time.monotonic()), self._queue.vacated
-        cancelled, held = self._post.awaiting(Verb.CANCEL), self._post.awaiting(Verb.YIELD)
+        cancelled, held = self._post.awaiting(SignalAction.CANCEL), self._post.awaiting(SignalAction.YIELD)
         leaving = cancelled | self._displacing
         changed = leaving | held | vacated.keys()
 
@@ -55,7 +57,7 @@ class Deeds:
 
         tasks = [amended(task) if task.id in changed else task for task in snapshot.tasks]
         known = self._registry.tasks
-        tasks += [task for task in self._arriving.values() if task.id in known and known[task.id].dormant]
+        tasks += [task for task in self._arriving.values() if task.id in known and known[task.id].is_inactive]
         return replace(snapshot, tasks=tuple(tasks), requests=tuple(self._queue.requests(cancelled)))
 
     def carry_out(self, plan: policy.Plan) -> None:
@@ -72,7 +74,7 @@ class Deeds:
         }
         for kind, (act, decisions) in deeds.items():
             for decision in decisions:
-                if (task := self._registry.tasks[decision.task]).dormant:  # its restore is under way
+                if (task := self._registry.tasks[decision.task]).is_inactive:  # its restore is under way
                     continue
                 if not self._registry.config.balance.dry_run:
                     act(task, decision)
@@ -108,12 +110,12 @@ class Deeds:
         spawn(self._order(task, decision))
 
     async def _order(self, task: TaskInfo, decision: policy.Decision) -> None:
-        order = orders.Order(self._term, task.epoch, task.task, decision.host, decision.sentence)
+        order = orders.MoveTask(self._term, task.epoch, task.task, decision.host, decision.sentence)
         order = replace(order, must_leave=task.task in self._plan.ousted)
         try:
             await self._wire.ask_migrator(task.host, order, ORDER_SECONDS - 1)
         except SojournError as error:
-            if error.kind is Kind.ELSEWHERE:  # it is busy for a moment, which says nothing of whether it can move
+            if error.kind is ErrorKind.ELSEWHERE:  # it is busy for a moment, which says nothing of whether it can move
                 await asyncio.sleep(1)
                 self._registry.unordered(task.task)
                 return
@@ -122,17 +124,19 @@ class Deeds:
 
     def _suspend(self, task: TaskInfo, decision: policy.Decision) -> None:
         self.announce("suspend", decision)
-        self._post.send([task.task], Notice(secrets.randbits(63), Verb.YIELD))
+        self._post.send([task.task], SignalRequest(secrets.randbits(63), SignalAction.YIELD))
 
     def _signal(self, task: TaskInfo, decision: policy.Decision) -> None:
-        if task.task not in self._post.awaiting(Verb.CANCEL):
+        if task.task not in self._post.awaiting(SignalAction.CANCEL):
             self.announce("signal", decision)
             unit = self._registry.unit(task)
-            notice = aimed(Notice(secrets.randbits(63), Verb.CANCEL, vacates=decision.sentence), unit, ())
-            self._post.send([one.task for one in unit if not one.dormant], notice)
+            notice = aimed(
+                SignalRequest(secrets.randbits(63), SignalAction.CANCEL, preemption_reason=decision.sentence), unit, ()
+            )
+            self._post.send([one.task for one in unit if not one.is_inactive], notice)
 
     def _displace(self, task: TaskInfo, decision: policy.Decision) -> None:
-        unit = [one for one in self._registry.unit(task) if not one.dormant]
+        unit = [one for one in self._registry.unit(task) if not one.is_inactive]
         if task.task not in self._displacing:
             self.announce("checkpoint", decision)
             self._displacing.update(one.task for one in unit)
@@ -140,12 +144,10 @@ class Deeds:
 
     async def _stow(self, task: TaskInfo, unit: list[str], why: str) -> None:
         try:
-            await self._errand(
-                task.host, lambda errand: orders.Displace(self._term, errand, task.task, task.epoch, why)
-            )
+            await self._errand(task.host, lambda errand: orders.Preempt(self._term, errand, task.task, task.epoch, why))
         except SojournError as error:
             log.warning("%s", error)
-            for one in unit if error.kind is not Kind.ELSEWHERE else ():
+            for one in unit if error.kind is not ErrorKind.ELSEWHERE else ():
                 self._registry.unsaved(one, time.monotonic())
         finally:
             self._displacing.difference_update(unit)
@@ -155,9 +157,11 @@ class Deeds:
         reference = first.job if len(self._registry.unit(first)) > 1 else request
         try:
             moves = await self._errand(
-                hosts[request], lambda errand: orders.Recall(self._term, errand, reference, hosts)
+                hosts[request], lambda errand: orders.RestorePreempted(self._term, errand, reference, hosts)
             )
-            setbacks = {move.destination: move.sentence for move in moves or () if move.outcome is not Outcome.MOVED}
+            setbacks = {
+                move.destination: move.sentence for move in moves or () if move.outcome is not MoveOutcome.MOVED
+            }
         except SojournError as error:
             setbacks = {hosts[request]: f"{request} was not restored on {hosts[request]}. {error}"}
         finally:
@@ -169,8 +173,8 @@ class Deeds:
             self._queue.bars[request].add(host, time.monotonic())
             self.setbacks |= dict.fromkeys(hosts, sentence)
 
-    async def _errand(self, host: str, ask: Callable[[commands.Errand], envelope.Ask[R]]) -> R:
-        errand = commands.Errand(secrets.randbits(63))
+    async def _errand(self, host: str, ask: Callable[[commands.OperationToken], envelope.Call[R]]) -> R:
+        errand = commands.OperationToken(secrets.randbits(63))
         while not (answer := await self._wire.ask_migrator(host, ask(errand), _ERRAND_SECONDS)):
             errand = replace(errand, again=True)
         return answer

@@ -9,11 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.balancer.state.observations import Bars
+from sojourn.balancer.state.observations import Backoff
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.text import MIB
 
@@ -28,7 +28,7 @@ class Queue:
         self.vacated, self._vacated_unsaved = store.vacated(), False
         self.busy: set[str] = set()  # tasks that are being started or restored
         # The rest is by request, and only a matter of order and pace: a new balancer starts it afresh.
-        self.bars: dict[str, Bars] = defaultdict(Bars)
+        self.bars: dict[str, Backoff] = defaultdict(Backoff)
         self.promises: dict[str, tuple[str, ...]] = {}
         self.out_of_reach: set[str] = set()  # so they do not hold up their users' next
         self._since: dict[str, float] = {}
@@ -41,7 +41,7 @@ class Queue:
         kept_bytes = sum(one.launch_bytes for one in self.submissions.values() if one.specs[0].user.uid == uid)
         if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
-            raise SojournError(f"A user may queue {limits}. Nothing was started.", Kind.REFUSED)
+            raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
         outline = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
         submission = replace(submission, ask=replace(submission.ask, launch=outline, shown=()), launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
@@ -71,7 +71,7 @@ class Queue:
 
     def vacate(self, tasks: Sequence[TaskInfo], *, undo: bool) -> bool:
         """All of them stay off every host that any of them is on, or they would merely swap."""
-        hosts = frozenset(task.host for task in tasks if not task.dormant)
+        hosts = frozenset(task.host for task in tasks if not task.is_inactive)
         known = self._registry.tasks
         vacated = {task: off for task, off in self.vacated.items() if task in known and not known[task].ended}
         any_was = any(task.task in vacated for task in tasks)
@@ -125,7 +125,9 @@ class Queue:
             del self.bars[request]
         known = self._registry.tasks
         self._since = {
-            one: since for one, since in self._since.items() if one in known and (one in current or known[one].dormant)
+            one: since
+            for one, since in self._since.items()
+            if one in known and (one in current or known[one].is_inactive)
         }
 
     def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.Request:
@@ -177,7 +179,7 @@ class Queue:
                 tasks = [one for one in registry.job(task.job) if one.batch_of == submission.id and one.in_queue]
             elif len(unit := registry.unit(task)) > 1:
                 seen.update(one.task for one in unit if one.restores or one.host or one.restarting)
-                if not all(one.dormant for one in unit):
+                if not all(one.is_inactive for one in unit):
                     continue
                 if task.in_queue:  # the job begins again with its first `run`
                     submission = self.submissions.get(unit[0].task)

@@ -10,13 +10,13 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from sojourn.balancer.jobs.queue import Queue
-from sojourn.balancer.jobs.signal_outbox import Post
+from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.model.moves import MoveInfo
 from sojourn.model.reasons import Reason
-from sojourn.model.signals import SUSPEND_HOLD, Notice, Verb
+from sojourn.model.signals import SUSPEND_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ _REFUSALS = 3  # one host's may be its own fault
 _FINAL = ("file-changed", "checkpoint-")
 
 
-class Comebacks:
-    def __init__(self, registry: Registry, store: Store, queue: Queue, post: Post) -> None:
+class Restarts:
+    def __init__(self, registry: Registry, store: Store, queue: Queue, post: SignalOutbox) -> None:
         self._registry, self._store, self._queue, self._post = registry, store, queue, post
         self._refusals: Counter[str] = Counter()
         self._last_refusals: dict[str, Reason] = {}
@@ -48,10 +48,15 @@ class Comebacks:
     def _prepare(self, task: TaskInfo, unit: list[TaskInfo], gone: Collection[str]) -> None:
         if any(one.task in self._registry.claims for one in unit):  # a restore by hand may already have it running
             return
-        if live := [one.task for one in unit if not one.dormant]:
+        if live := [one.task for one in unit if not one.is_inactive]:
             why = f"{task.task} has lost its host, and its job goes on only as a whole."
-            if due := [one for one in live if one not in self._post.awaiting(Verb.CANCEL)]:
-                self._post.send(due, Notice(secrets.randbits(63), Verb.CANCEL, signal.SIGKILL, False, vacates=why))
+            if due := [one for one in live if one not in self._post.awaiting(SignalAction.CANCEL)]:
+                self._post.send(
+                    due,
+                    SignalRequest(
+                        secrets.randbits(63), SignalAction.CANCEL, signal.SIGKILL, False, preemption_reason=why
+                    ),
+                )
         elif SUSPEND_HOLD in task.holds:  # it waits for `sojourn resume`, as it did
             self._queue.vacate(unit, undo=False)
             self._put([replace(task, holds=())])
@@ -63,7 +68,7 @@ class Comebacks:
             log.info("%s is to go on from its last checkpoint.", task.task)
         elif (unit[0].task if len(unit) > 1 else task.batch_of) not in self._queue.submissions:
             reason = Reason("no-command", "The balancer's store no longer has its command.")
-            lost = replace(lost_tasks.unhoused(task), state=TaskState.LOST, in_queue=False, ended_at=time.time())
+            lost = replace(lost_tasks.unassigned(task), state=TaskState.LOST, in_queue=False, ended_at=time.time())
             self._put([replace(lost, reasons=(*task.reasons, reason))])
 
     def _give_up_on_checkpoint(self, task: TaskInfo, unit: list[TaskInfo], gone: Collection[str]) -> None:

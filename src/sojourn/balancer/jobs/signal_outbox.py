@@ -15,44 +15,44 @@ from msgspec.structs import replace
 from sojourn.background import spawn
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.reasons import Reason
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
-from sojourn.rpc.zmq_transport import Wire
+from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
 MAX_DUE = 256  # for one task; a keeper remembers more tokens than this
 DELIVERY_SECONDS = 4.0
-_OF_USERS = (Verb.SIGNAL, Verb.SUSPEND, Verb.RESUME)
+_OF_USERS = (SignalAction.SIGNAL, SignalAction.SUSPEND, SignalAction.RESUME)
 _FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGPIPE, signal.SIGTERM)
 
 
 def _is_between_copies(task: TaskInfo) -> bool:
-    return task.restarting and task.dormant and not task.ended
+    return task.restarting and task.is_inactive and not task.ended
 
 
-class Post:
-    def __init__(self, registry: Registry, store: Store, wire: Wire, term: int) -> None:
+class SignalOutbox:
+    def __init__(self, registry: Registry, store: Store, wire: Transport, term: int) -> None:
         self._registry, self._store, self._wire, self._term = registry, store, wire, term
         self._due = store.notices()
-        self._standing: dict[str, Notice] = {}  # by job: what a task that joins it must be told too
+        self._standing: dict[str, SignalRequest] = {}  # by job: what a task that joins it must be told too
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._unanswered: set[str] = set()
         self._unsaved: set[str] = set()  # tasks whose due notices differ from those in the store
 
-    async def notify(self, tasks: list[TaskInfo], notice: Notice, *, whole_job: bool) -> commands.Delivery:
+    async def notify(self, tasks: list[TaskInfo], notice: SignalRequest, *, whole_job: bool) -> commands.Delivery:
         ids = [task.task for task in tasks if not task.ended]
-        dormant = all(task.dormant for task in tasks)
-        is_fatal = notice.verb is Verb.SIGNAL and notice.signal in _FATAL
+        dormant = all(task.is_inactive for task in tasks)
+        is_fatal = notice.action is SignalAction.SIGNAL and notice.signal in _FATAL
         if queued := [task.task for task in tasks if task.in_queue and is_fatal]:
             self.cancel(queued, notice.signal)  # as the command would have died of it
             ids, dormant = [task for task in ids if task not in queued], False
         self._queue(ids, notice)
-        if whole_job and notice.verb is not Verb.SIGNAL:
+        if whole_job and notice.action is not SignalAction.SIGNAL:
             job = tasks[0].job
-            if job not in self._standing or self._standing[job].verb is not Verb.CANCEL:
+            if job not in self._standing or self._standing[job].action is not SignalAction.CANCEL:
                 self._standing[job] = notice
         deliveries, unended = [], None
         for task_id in (*ids, *queued):
@@ -63,13 +63,13 @@ class Post:
         if deliveries:
             await asyncio.wait(deliveries, timeout=DELIVERY_SECONDS)
         if unended:
-            raise SojournError(unended, Kind.UNKNOWN)
+            raise SojournError(unended, ErrorKind.UNKNOWN)
         now, silent, waiting = time.monotonic(), set(), 0
         registry, known = self._registry, self._registry.tasks  # a start may have been withdrawn meanwhile
         for task in (known[task] for task in ids if task in known and self._is_due(task, notice)):
             if task.state is TaskState.UNKNOWN:
                 silent.add(task.destination or task.host)
-            elif _is_between_copies(task) and notice.verb in _OF_USERS:
+            elif _is_between_copies(task) and notice.action in _OF_USERS:
                 continue
             elif task.task in self._unanswered or not (registry.answers(task.host, now) or registry.is_new(now)):
                 silent.add(task.host)
@@ -79,21 +79,21 @@ class Post:
         return commands.Delivery(waiting, tuple(sorted(silent)), dormant=dormant, unstored=unstored)
 
     def welcome(self, job: str, tasks: list[str]) -> None:
-        if (notice := self._standing.get(job)) and notice.verb is not Verb.RESUME:
+        if (notice := self._standing.get(job)) and notice.action is not SignalAction.RESUME:
             self._queue(tasks, notice)
 
     def cancel(self, tasks: list[str], number: int) -> None:
-        self.send(tasks, Notice(secrets.randbits(63), Verb.CANCEL, number, first_only=False))
+        self.send(tasks, SignalRequest(secrets.randbits(63), SignalAction.CANCEL, number, first_only=False))
 
-    def send(self, tasks: list[str], notice: Notice) -> None:
+    def send(self, tasks: list[str], notice: SignalRequest) -> None:
         self._queue(tasks, notice)
         for task in tasks:
             with suppress(Unwritable):  # it stays due
                 self._deliver(task)
 
-    def awaiting(self, verb: Verb) -> set[str]:
+    def awaiting(self, verb: SignalAction) -> set[str]:
         """The tasks that such a notice is on its way to."""
-        return {task for task, notices in self._due.items() if any(notice.verb is verb for notice in notices)}
+        return {task for task, notices in self._due.items() if any(notice.action is verb for notice in notices)}
 
     def end_unstarted(self, task: TaskInfo, exit_code: int, reason: Reason) -> None:
         """Of a task that no host has, and of those that were to start only with it."""
@@ -130,16 +130,16 @@ class Post:
             self._store.save_notices({task: self._due.get(task, []) for task in self._unsaved})
             self._unsaved.clear()
 
-    def _is_due(self, task: str, notice: Notice) -> bool:
+    def _is_due(self, task: str, notice: SignalRequest) -> bool:
         return any(due.token == notice.token for due in self._due.get(task, ()))
 
-    def _queue(self, tasks: list[str], notice: Notice) -> None:
-        notice = replace(notice, kept_since=time.time())
+    def _queue(self, tasks: list[str], notice: SignalRequest) -> None:
+        notice = replace(notice, stored_at=time.time())
         due = {task: [*self._due.get(task, ()), notice] for task in tasks if not self._is_due(task, notice)}
         for task, notices in due.items():
-            if len(notices) > MAX_DUE + (notice.verb is Verb.CANCEL):
+            if len(notices) > MAX_DUE + (notice.action is SignalAction.CANCEL):
                 problem = f"{MAX_DUE} signals are waiting for {task} already, so none was sent."
-                raise SojournError(f"{problem} `sojourn why {task}` says what holds it up.", Kind.REFUSED)
+                raise SojournError(f"{problem} `sojourn why {task}` says what holds it up.", ErrorKind.REFUSED)
         self._due |= due
         self._unsaved |= due.keys()
         self._save()
@@ -152,7 +152,7 @@ class Post:
             self._settle(task_id, self._due.get(task_id, []))
         elif not task.host:
             due = self._ripe(task)
-            for notice in [one for one in due if one.verb is Verb.CANCEL and not one.vacates][:1]:
+            for notice in [one for one in due if one.action is SignalAction.CANCEL and not one.preemption_reason][:1]:
                 where = "before it could go on elsewhere" if task.restarting else "in the queue"
                 reason = Reason("cancelled", f"It was cancelled {where}.")
                 self.end_unstarted(task, 128 + (notice.signal or signal.SIGTERM), reason)
@@ -162,15 +162,15 @@ class Post:
             self._deliveries[task_id] = spawn(self._send(task))
         return self._deliveries.get(task_id)
 
-    def _ripe(self, task: TaskInfo) -> list[Notice]:
+    def _ripe(self, task: TaskInfo) -> list[SignalRequest]:
         """What its user has sent to a copy that is gone is kept for the next."""
         due = self._due.get(task.task, [])
-        return [notice for notice in due if notice.verb not in _OF_USERS] if _is_between_copies(task) else due
+        return [notice for notice in due if notice.action not in _OF_USERS] if _is_between_copies(task) else due
 
     async def _send(self, task: TaskInfo) -> None:
         try:
             while notices := list(self._ripe(task)):
-                ask = task_requests.Deliver(task.task, tuple(notices), time.time(), self._term)
+                ask = task_requests.DeliverSignals(task.task, tuple(notices), time.time(), self._term)
                 taken = await self._wire.ask_migrator(task.host, ask, DELIVERY_SECONDS - 1)
                 self._unanswered.discard(task.task)
                 if not self._registry.speaks_for(task):
@@ -180,13 +180,13 @@ class Post:
                 elif self._ripe(task) == notices:  # a newer one may end the move that keeps these waiting
                     break
         except SojournError as error:
-            if error.silence and task.task not in self._unanswered:
+            if error.is_unanswered and task.task not in self._unanswered:
                 log.warning("A signal waits for %s. %s", task.task, error)
                 self._unanswered.add(task.task)
         finally:
             del self._deliveries[task.task]
 
-    def _settle(self, task: str, notices: list[Notice]) -> None:
+    def _settle(self, task: str, notices: list[SignalRequest]) -> None:
         self._unsaved.add(task)
         if rest := [notice for notice in self._due.pop(task, ()) if notice not in notices]:
             self._due[task] = rest

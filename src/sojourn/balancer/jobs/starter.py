@@ -11,22 +11,22 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.background import quietly, spawn
-from sojourn.balancer.hosts.user_access import Vetting
-from sojourn.balancer.jobs.gang_start import Staging
-from sojourn.balancer.jobs.plan_executor import Deeds
+from sojourn.balancer.hosts.user_access import UserAccessCache
+from sojourn.balancer.jobs.gang_start import GangStart
+from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
-from sojourn.balancer.jobs.signal_outbox import Post
-from sojourn.balancer.jobs.task_specs import Naming
+from sojourn.balancer.jobs.signal_outbox import SignalOutbox
+from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store
-from sojourn.errors import TURNED_AWAY, Kind, SojournError
+from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
 from sojourn.messages import commands, orders
 from sojourn.model import limits
 from sojourn.model.reasons import Reason
 from sojourn.model.selectors import matches
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
-from sojourn.rpc.zmq_transport import Origin, Wire
+from sojourn.rpc.zmq_transport import Origin, Transport
 
 log = logging.getLogger(__name__)
 _TRIES_AT_ONCE = 3  # after which a `run` that hosts keep turning down goes on trying from the queue
@@ -34,15 +34,15 @@ _SWEEP_SECONDS = 3.0
 Results = list[TaskInfo | SojournError]
 
 
-class Starts:
+class JobStarter:
     def __init__(
         self,
         registry: Registry,
         store: Store,
-        wire: Wire,
-        post: Post,
-        parts: tuple[Naming, Queue, Staging, Vetting],
-        deeds: Deeds,
+        wire: Transport,
+        post: SignalOutbox,
+        parts: tuple[SpecBuilder, Queue, GangStart, UserAccessCache],
+        deeds: PlanExecutor,
     ) -> None:
         self._registry, self._store, self._wire, self._post, self._deeds = registry, store, wire, post, deeds
         self._naming, self._queue, self._staging, self._vetting = parts
@@ -64,14 +64,14 @@ class Starts:
             elif ask.restart:
                 self._queue.keep(replace(submission, begun=True), ask.launch)
         except SojournError as error:
-            if error.kind is not Kind.UNKNOWN:
+            if error.kind is not ErrorKind.UNKNOWN:
                 await self._staging.abandon([task for one in ids if (task := self._registry.tasks.get(one))])
             raise
         finally:
             self._queue.busy.difference_update(ids)
         return tuple(tasks)
 
-    async def begin(self, origin: Origin, ask: commands.Begin) -> None:
+    async def begin(self, origin: Origin, ask: commands.BeginStaged) -> None:
         """Can be repeated."""
         known = (self._registry.tasks.get(task) for task in ask.tasks)
         tasks = [task for task in known if task and origin.caller.may_control(task.uid)]
@@ -82,9 +82,9 @@ class Starts:
             await self._staging.begin(ask.tasks, tasks)
         except SojournError as error:
             await self._staging.abandon(tasks)
-            raise SojournError(str(error)) if error.silence else error from None
+            raise SojournError(str(error)) if error.is_unanswered else error from None
 
-    async def await_turn(self, _: Origin, ask: commands.AwaitTurn) -> bool:
+    async def await_turn(self, _: Origin, ask: commands.AwaitStart) -> bool:
         return ask.task not in self._registry.waiting and ask.task not in self._queue.busy
 
     def start_queued(self, decisions: Sequence[policy.Decision]) -> None:
@@ -127,17 +127,17 @@ class Starts:
             failures = {
                 c.task: result for c, result in zip(claims, results, strict=True) if isinstance(result, SojournError)
             }
-            if silent := [task for task, error in failures.items() if error.kind is Kind.UNANSWERED]:
+            if silent := [task for task, error in failures.items() if error.kind is ErrorKind.UNANSWERED]:
                 await self._staging.abandon(started)
                 self._staging.forget([task for task in failures if task not in silent])
                 outlook = "Nothing has begun." if ask.staged else "`sojourn ps` will show if it runs."
                 problem = f"{hosts[silent[0]]} fell silent while it was starting {claims[0].job}."
-                raise SojournError(f"{problem} {outlook}", Kind.UNKNOWN)
+                raise SojournError(f"{problem} {outlook}", ErrorKind.UNKNOWN)
             await self._staging.withdraw(started)
             self._staging.put_back(submission, ids)
             if fatal := await self._judge(submission, claims, results, patient=False):
                 raise fatal
-            if all(error.kind in TURNED_AWAY for error in failures.values()):
+            if all(error.kind in ACCESS_DENIED for error in failures.values()):
                 continue
             # Hosts differ: the folder or the command may exist only where the user typed it.
             proven = frozenset({submission.home, *(task.host for task in started)})
@@ -173,13 +173,13 @@ class Starts:
         for claim, error in zip(claims, results, strict=True):
             if not isinstance(error, SojournError):
                 continue
-            if error.kind in TURNED_AWAY:
+            if error.kind in ACCESS_DENIED:
                 user = submission.specs[0].user
                 await self._vetting.learn(user, claim.host, Reason(error.kind, str(error)))
                 if hopeless := self._vetting.verdict(user, self._eligible(submission), patient=patient):
                     return hopeless
                 continue
-            if error.kind is Kind.ELSEWHERE or (error.silence and (patient or not ask.on)):
+            if error.kind is ErrorKind.ELSEWHERE or (error.is_unanswered and (patient or not ask.on)):
                 bars.until[claim.host] = now + limits.POLL_SECONDS  # its next report will say why
                 continue
             bars.until[claim.host] = math.inf
@@ -242,14 +242,16 @@ class Starts:
         ids = [one for one in ids if not (one in known and known[one].restarting)]  # they get a turn of their own
         tasks = [known[one] for one in ids if one in known]
         if silent := [
-            task.host for task in tasks if not task.dormant and not self._registry.answers(task.host, time.monotonic())
+            task.host
+            for task in tasks
+            if not task.is_inactive and not self._registry.answers(task.host, time.monotonic())
         ]:
             await asyncio.sleep(limits.POLL_SECONDS)
             raise SojournError(f"{silent[0]} does not answer.")
         try:
             await self._staging.begin(ids, tasks)
         except SojournError as error:
-            if error.silence or error.kind is Kind.UNKNOWN:  # no cause to end it: the next round asks again
+            if error.is_unanswered or error.kind is ErrorKind.UNKNOWN:  # no cause to end it: the next round asks again
                 raise
             log.warning("%s could not begin. %s", ids[0], error)
             self._post.cancel([task.task for task in tasks if not task.ended], signal.SIGKILL)
@@ -262,5 +264,5 @@ class Starts:
         if probe := submission.ask.probe:
             first, now = self._registry.tasks.get(submission.id), time.monotonic()
             host = first.host if first and first.host and self._registry.answers(first.host, now) else submission.home
-            ask = orders.Sweep(submission.specs[0].user, submission.ask.launch.folder, probe, self._staging.term)
+            ask = orders.RemoveProbe(submission.specs[0].user, submission.ask.launch.folder, probe, self._staging.term)
             await quietly(self._wire.ask_migrator(host, ask, _SWEEP_SECONDS), SojournError)

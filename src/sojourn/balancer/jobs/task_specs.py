@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sojourn.balancer.hosts.segments import Segments
 from sojourn.balancer.state import submission
 from sojourn.balancer.state.registry import Registry
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
@@ -21,7 +21,7 @@ _ALLOTMENTS = 256
 _RETIREMENTS = 10  # of a minute each
 
 
-class Naming:
+class SpecBuilder:
     def __init__(self, registry: Registry, segments: Segments) -> None:
         self._registry, self._segments = registry, segments
         self._allotted: deque[TaskSpec] = deque(maxlen=_ALLOTMENTS)  # to adoptions that may yet succeed
@@ -48,35 +48,37 @@ class Naming:
             check_job_name(ask.name)
         if ask.on is not None:
             check_host(ask.on, members)
-        if ask.count + ask.berths > 1 and not ask.staged:
-            raise SojournError("Several tasks start only staged.", Kind.USAGE)
+        if ask.count + ask.rsh_slots > 1 and not ask.staged:
+            raise SojournError("Several tasks start only staged.", ErrorKind.USAGE)
         if ask.restart and (ask.launch.copies_in or not ask.staged):
-            raise SojournError("What --copy-in sends is not kept, so such a job cannot have --restart.", Kind.USAGE)
+            raise SojournError(
+                "What --copy-in sends is not kept, so such a job cannot have --restart.", ErrorKind.USAGE
+            )
         if ask.gpus and ask.checkpoint_seconds:
             problem = "A task that is given GPUs cannot be checkpointed."
-            raise SojournError(f"{problem} Leave out --gpus or --checkpoint-every.", Kind.USAGE)
+            raise SojournError(f"{problem} Leave out --gpus or --checkpoint-every.", ErrorKind.USAGE)
         folder, bound = ask.launch.folder.decode(errors="replace"), within(ask.launch.folder, PRIVATE_FOLDERS)
         if bound and ask.parent:
             raise SojournError(f"{folder} is {ask.parent}'s own, so no other task can work there. Use a shared folder.")
         if bound and ask.on not in (None, home):
             raise SojournError(f"{folder} is on {home} alone, so a task that works there cannot start on {ask.on}.")
         for glob in (glob for glob in ask.hosts if not any(matches(host, [glob]) for host in members)):
-            raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", Kind.USAGE)
+            raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
         only = home if bound else ask.on
         if not (hosts := [host for host in members if only in (None, host) and matches(host, ask.hosts)]):
-            raise SojournError(f"It has to start on {only}, which --hosts leaves out. Add it there.", Kind.USAGE)
+            raise SojournError(f"It has to start on {only}, which --hosts leaves out. Add it there.", ErrorKind.USAGE)
         self._check_size(ask, hosts, only or ("those hosts" if ask.hosts else "the pool"))
 
     def _check_size(self, ask: commands.Submit, hosts: list[str], where: str) -> None:
         """What could not start even on empty hosts is refused, and not queued for ever."""
         registry, now = self._registry, time.monotonic()
-        count = ask.berths + ask.is_rank if ask.berths else ask.count
-        infos = [registry.host_info(host, now) for host in hosts if ask.berths or ask.gpus or ask.memory_limit_bytes]
-        if ask.berths:
+        count = ask.rsh_slots + ask.is_rank if ask.rsh_slots else ask.count
+        infos = [registry.host_info(host, now) for host in hosts if ask.rsh_slots or ask.gpus or ask.memory_limit_bytes]
+        if ask.rsh_slots:
             cores = sum(math.ceil(info.cpus) for info in infos if info.cpus and registry.is_up(info.host, now))
             if count > (most := limits.MAX_RANKS_PER_CORE * cores):
                 problem = f"{count} ranks are more than {where} can hold: {most}, on the {cores} cores that are up."
-                raise SojournError(f"{problem} Nothing was started.", Kind.REFUSED)
+                raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
         places = 0.0
         for info in infos:
             gpus = registry.config.rules(info.host).gpus or 0 if info.gpus is None else info.gpus
@@ -88,18 +90,18 @@ class Naming:
             needs += [f"{format_size(ask.memory_limit_bytes)} of memory"] if ask.memory_limit_bytes else []
             problem = f"Even with nothing else running, {where} would hold {places:.0f} of its {count} tasks"
             problem = problem if count > 1 else f"Even with nothing else running, {where} would not hold a task"
-            raise SojournError(f"{problem} with {' and '.join(needs)}. See `sojourn hosts`.", Kind.REFUSED)
+            raise SojournError(f"{problem} with {' and '.join(needs)}. See `sojourn hosts`.", ErrorKind.REFUSED)
 
     def specs_for(self, ask: commands.Submit, user: User) -> list[TaskSpec]:
         """Its berths come last."""
-        parent, count = self._registry.tasks.get(ask.parent or ""), ask.count + ask.berths
+        parent, count = self._registry.tasks.get(ask.parent or ""), ask.count + ask.rsh_slots
         if parent is None:
             self._check_room_for_job(user)
         specs = self._new_specs(user, ask.shown or ask.launch.arguments, count, parent.job if parent else None)
         bound = within(ask.launch.folder, PRIVATE_FOLDERS)
         lease = self._registry.config.jobs.restart_after
-        launcher_only = bool(ask.berths) and not ask.is_rank
-        leader = specs[0].task if ask.berths else ask.parent
+        launcher_only = bool(ask.rsh_slots) and not ask.is_rank
+        leader = specs[0].task if ask.rsh_slots else ask.parent
         return [
             replace(
                 spec,
@@ -112,7 +114,7 @@ class Naming:
                 batch_of=specs[0].task,
                 parent=ask.parent,
                 launches=bool(ask.launch.needs),
-                berth=(berth := index >= ask.count),
+                is_rsh_slot=(berth := index >= ask.count),
                 inner=berth or (parent is not None and ask.attached),
                 leader=leader if berth or ask.is_rank else None,
                 tty=ask.launch.window is not None and not berth,
@@ -134,7 +136,7 @@ class Naming:
             and len({task.job for task in tasks.values() if task.uid == user.uid and not task.ended}) >= most
         ):
             problem = f"{user.name} has {most} jobs that have not ended, which is the limit of jobs.per_user."
-            raise SojournError(f"{problem} Nothing was started.", Kind.REFUSED)
+            raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
     def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
         network, known = self._registry.config.network.addresses, self._registry.tasks
@@ -150,7 +152,7 @@ class Naming:
         first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)
         if first + count > limits.MAX_JOB_TASKS:
             problem = f"{job} would pass the {limits.MAX_JOB_TASKS} tasks that a job can have in all its life."
-            raise SojournError(f"{problem} Start the rest as another job.", Kind.REFUSED)
+            raise SojournError(f"{problem} Start the rest as another job.", ErrorKind.REFUSED)
         specs, command = [], submission.shown_command(arguments)
         fading = {
             task.address for task in known.values() if (task.ended_at or 0) > time.time() - 4 * limits.AFTERLIFE_SECONDS

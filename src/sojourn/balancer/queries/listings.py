@@ -22,7 +22,7 @@ class Listings:
         self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
         self._term = term
 
-    async def obsolete(self, _: Origin, ask: reports.Obsolete) -> list[bool]:
+    async def obsolete(self, _: Origin, ask: reports.FindObsoleteCheckpoints) -> list[bool]:
         """A file that is not on record may be a new one, or the store may have been lost. Its age tells."""
         return [
             age_seconds > (_UNRECORDED_SECONDS if known else self._registry.config.jobs.keep_time)
@@ -31,7 +31,7 @@ class Listings:
             for known in [self._registry.tasks.get(task)]
         ]
 
-    async def tasks(self, _: Origin, ask: commands.ListTasks) -> commands.Tasks:
+    async def tasks(self, _: Origin, ask: commands.ListTasks) -> commands.TaskList:
         now = time.monotonic()
         tasks = self._registry.tasks.values() if ask.ended else self._registry.live_tasks()
         newest = sorted(tasks, key=lambda task: task.started_at)[-limits.MAX_LISTED :]
@@ -43,14 +43,14 @@ class Listings:
         if silent := sorted(host for host in hosts if not self._registry.answers(host, now)):
             named = ", ".join(silent[:10]) + (" and others" if len(silent) > 10 else "")
             caveat = f"{caveat or ''} No word comes from {named}, so those rows are old; see `sojourn status`.".strip()
-        return commands.Tasks(rows, caveat)
+        return commands.TaskList(rows, caveat)
 
-    async def hosts(self, _: Origin, __: commands.ListHosts) -> commands.Hosts:
+    async def hosts(self, _: Origin, __: commands.ListHosts) -> commands.HostList:
         now, hosts = time.monotonic(), self._members.hosts()
         standings = ((host, self._registry.standing(host)) for host in hosts)
         complaints = (f"On {host}: {one.complaint}" for host, one in standings if one and one.complaint)
         complaint = self._reloader.complaint or next(complaints, None)
-        return commands.Hosts(tuple(self._registry.host_info(host, now) for host in hosts), complaint=complaint)
+        return commands.HostList(tuple(self._registry.host_info(host, now) for host in hosts), complaint=complaint)
 
     async def moves(self, _: Origin, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
         return self._store.moves(ask.task)
@@ -62,7 +62,7 @@ class Listings:
             candidates = list(registry.tasks.values())
         return [registry.task_info(task, now) for task in find_tasks(ask.reference, candidates, origin.caller.uid)]
 
-    async def status(self, _: Origin, __: commands.GetStatus) -> commands.Status:
+    async def status(self, _: Origin, __: commands.GetStatus) -> commands.ClusterStatus:
         members, me = self._members, f"the balancer on {self._members.home}"
         delays = self._registry.delays(members.hosts(), me, time.monotonic())
         # Of a host whose word it awaits, it need not also say that it calls it back.
@@ -70,7 +70,7 @@ class Listings:
         own = [one for one in pending_calls.current(me) if not (one.awaited in awaited and one.what.endswith("Hail"))]
         standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
         rows = (*self._store.shortage(me), *own, *delays)
-        return commands.Status(members.home, self._term, self._registry.config.balancer.store, standbys, rows)
+        return commands.ClusterStatus(members.home, self._term, self._registry.config.balancer.store, standbys, rows)
 
     async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
         tasks = await self.find(origin, commands.Find(reference))

@@ -3,13 +3,13 @@
 import time
 
 from sojourn import policy
-from sojourn.balancer.jobs.plan_executor import Deeds
+from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.messages import commands
 from sojourn.model.hosts import HostState
-from sojourn.model.moves import Outcome
+from sojourn.model.moves import MoveOutcome
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import explain
 from sojourn.text import format_duration
@@ -18,7 +18,7 @@ _DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed 
 
 
 class Why:
-    def __init__(self, registry: Registry, queue: Queue, deeds: Deeds, store: Store) -> None:
+    def __init__(self, registry: Registry, queue: Queue, deeds: PlanExecutor, store: Store) -> None:
         self._registry, self._queue, self._deeds, self._store = registry, queue, deeds, store
         self.plan = policy.Plan()  # the last round's
 
@@ -29,15 +29,15 @@ class Why:
             sentence, candidates = explain.of_request(snapshot, request, task.task)
             if promise := policy.plan(snapshot).promises.get(request.id):
                 due_at = time.time() + promise.due_in_seconds
-        elif not task.dormant and any(one.id == task.task for one in snapshot.tasks):
+        elif not task.is_inactive and any(one.id == task.task for one in snapshot.tasks):
             sentence, candidates = explain.of_task(snapshot, task.task)
         else:
             sentence, candidates = self._out_of_plan(task), ()
         sentences = [sentence, *(reason.message for reason in task.reasons)]
-        if (off := self._queue.vacated.get(task.task)) and not task.dormant:
+        if (off := self._queue.vacated.get(task.task)) and not task.is_inactive:
             sentences.append(f"It is kept off {', '.join(sorted(off))} until `sojourn resume`.")
         sentences += filter(None, [self._deeds.setbacks.get(task.task)])
-        for move in [move for move in self._store.moves(task.task) if move.outcome is Outcome.MOVED][-1:]:
+        for move in [move for move in self._store.moves(task.task) if move.outcome is MoveOutcome.MOVED][-1:]:
             ago = format_duration(max(1.0, time.time() - move.started_at))
             sentences.append(f"It came to {move.destination} {ago} ago. {move.why}")
         return commands.Explanation(task.task, state, self._with_caveat(sentences), candidates, due_at)
@@ -45,14 +45,14 @@ class Why:
     def _out_of_plan(self, task: TaskInfo) -> str:
         if task.ended:
             return "It has ended."
-        if not task.dormant:
+        if not task.is_inactive:
             return f"{task.host} does not answer, so its tasks are left alone."
         if task.task in self._queue.vacated:
             return "It was vacated, and stays out until `sojourn resume`."
         if task.task in self._queue.busy or task.task in self._registry.claims:
             return "It is being restored."
         if any(one.task in self._registry.waiting for one in self._registry.unit(task)):
-            if all(one.dormant for one in self._registry.unit(task)) and task.state is TaskState.QUEUED:
+            if all(one.is_inactive for one in self._registry.unit(task)) and task.state is TaskState.QUEUED:
                 return "The balancer's store no longer has its command. Cancel it, and run it again."
             return "It goes on with the rest of its job, once all of that has stopped."
         return "It is checkpointed and stopped, until `sojourn restore`."
@@ -80,7 +80,7 @@ class Why:
                 sentences.append(f"{request} waits for it. {plan.waiting[request]}")
                 due_in.append(promise.due_in_seconds)
         fates = tuple(
-            commands.Fate(
+            commands.TaskOutlook(
                 task.task,
                 plan.ousted.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
                 task.task in plan.stranded,

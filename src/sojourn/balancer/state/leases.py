@@ -23,7 +23,7 @@ class Leases:
         granted = tuple(
             (task, epoch)
             for task, epoch in asked
-            if (known := self._registry.tasks.get(task)) and epoch >= known.epoch + known.dormant
+            if (known := self._registry.tasks.get(task)) and epoch >= known.epoch + known.is_inactive
         )
         self._granted_at |= {task: now for task, _ in granted}
         return granted
@@ -36,7 +36,7 @@ class Leases:
         """
         registry, stalled = self._registry, self._looked_at is None or now - self._looked_at > STALL_SECONDS
         tasks = [registry.tasks[task] for task in sorted(registry.leased)]
-        tasks = [task for task in tasks if not task.dormant or task.task in registry.claims]
+        tasks = [task for task in tasks if not task.is_inactive or task.task in registry.claims]
         self._granted_at = {task.task: now if stalled else self._granted_at.get(task.task, now) for task in tasks}
         self._looked_at = now
         lapsed = [task for task in tasks if now - self._granted_at[task.task] > (task.lease_seconds or 0)]

@@ -1,6 +1,7 @@
 """What becomes of a task whose copy can no longer be counted on. Pure.
 
-Its epoch then leaps to the next multiple of `LIFE`. The old copy may have moved on unseen, and moves raise the epoch
+Its epoch then leaps to the next multiple of `EPOCH_STRIDE`. The old copy may have moved on unseen,
+and moves raise the epoch
 too; the leap leaves all such copies behind.
 """
 
@@ -15,10 +16,10 @@ from sojourn.model.record import Record
 from sojourn.model.signals import SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 
-LIFE = 1_000_000
+EPOCH_STRIDE = 1_000_000
 
 
-class Forgotten(Record, frozen=True):
+class ForgottenHost(Record, frozen=True):
     host: str
     revoked: frozenset[str]
     key: str  # its migrator's last, with
@@ -27,17 +28,17 @@ class Forgotten(Record, frozen=True):
     back: bool = False  # it has, so only its old keys are still forgotten
 
 
-def next_life(epoch: int) -> int:
-    return (epoch // LIFE + 1) * LIFE
+def next_stride(epoch: int) -> int:
+    return (epoch // EPOCH_STRIDE + 1) * EPOCH_STRIDE
 
 
-def is_outlived(epoch: int, known: TaskInfo) -> bool:
-    return epoch // LIFE < known.epoch // LIFE
+def is_fenced(epoch: int, known: TaskInfo) -> bool:
+    return epoch // EPOCH_STRIDE < known.epoch // EPOCH_STRIDE
 
 
 def may_have_old_copy(task: TaskInfo, silent_since: float) -> bool:
     """On a host that has been silent since then."""
-    return task.epoch >= LIFE and (task.ended_at is None or task.ended_at > silent_since)
+    return task.epoch >= EPOCH_STRIDE and (task.ended_at is None or task.ended_at > silent_since)
 
 
 def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
@@ -46,16 +47,16 @@ def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
     if not task.restart:
         return replace(task, state=TaskState.LOST, ended_at=wall_time, holds=())
     holds = (SUSPEND_HOLD,) * (SUSPEND_HOLD in task.holds)
-    return replace(unhoused(task), state=TaskState.QUEUED, in_queue=True, restarting=True, holds=holds)
+    return replace(unassigned(task), state=TaskState.QUEUED, in_queue=True, restarting=True, holds=holds)
 
 
-def unhoused(task: TaskInfo) -> TaskInfo:
-    return replace(task, host="", epoch=next_life(task.epoch))
+def unassigned(task: TaskInfo) -> TaskInfo:
+    return replace(task, host="", epoch=next_stride(task.epoch))
 
 
 def in_doubt(task: TaskInfo, holder: str, reason: Reason) -> TaskInfo:
     """The frozen copy that its move left on `holder` is to become a checkpoint."""
-    return replace(task, host=holder, epoch=next_life(task.epoch), state=TaskState.UNKNOWN, reasons=(reason,))
+    return replace(task, host=holder, epoch=next_stride(task.epoch), state=TaskState.UNKNOWN, reasons=(reason,))
 
 
 def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[TaskInfo]:
@@ -68,7 +69,7 @@ def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[Task
         plans = newest_whole(usable, None)
     except SojournError:
         return []
-    saved = (replace(unhoused(task), exit_code=None, ended_at=None, in_queue=False) for task, _ in plans)
+    saved = (replace(unassigned(task), exit_code=None, ended_at=None, in_queue=False) for task, _ in plans)
     return [replace(task, state=TaskState.CHECKPOINTED, displaced=True, restarting=True) for task in saved]
 
 
@@ -81,5 +82,5 @@ def from_an_earlier(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> l
 
 def from_the_start(task: TaskInfo, reason: Reason) -> TaskInfo:
     """Its checkpoint will not do."""
-    task = replace(unhoused(task), state=TaskState.QUEUED, displaced=False, in_queue=True, checkpoints=())
+    task = replace(unassigned(task), state=TaskState.QUEUED, displaced=False, in_queue=True, checkpoints=())
     return replace(task, reasons=(reason,), saved_bytes=0)

@@ -8,7 +8,7 @@ from math import inf
 from statistics import median_low
 
 from sojourn import policy
-from sojourn.model.hosts import Delay, Sample, Standing, TaskSample
+from sojourn.model.hosts import HostAvailability, PendingWait, Sample, TaskSample
 from sojourn.model.signals import OWNER_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import learning
@@ -21,7 +21,7 @@ _NONE = frozenset[str]()
 
 
 @dataclass
-class Bars:
+class Backoff:
     """Keeps the policy from trying again what has failed, for twice as long each time."""
 
     until: dict[str, float] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class HostNotes:
     sampled_at: float = -inf
     sample: Sample | None = None
     freed: dict[str, int] = field(default_factory=dict)  # bytes that the sample counts for tasks that have gone
-    standing: Standing | None = None
+    standing: HostAvailability | None = None
     standing_at: float = 0.0
     owner_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     bustle: float = 0.0
@@ -49,7 +49,7 @@ class HostNotes:
     # As its last report had them.
     reserved: tuple[str, ...] = ()
     roster_version: int = 0
-    waits: tuple[Delay, ...] = ()
+    waits: tuple[PendingWait, ...] = ()
 
     def note_load(self, owner_load: float, *, amid_own_work: bool) -> None:
         """Starting a task takes CPU time outside its pod, which looks like an owner's command."""
@@ -59,7 +59,7 @@ class HostNotes:
         self.amid_own_work = amid_own_work
 
     def view(self, name: str, tasks: Iterable["TaskNotes"], reserve_bytes: int, fresh: bool, now: float) -> policy.Host:
-        sample, standing = self.sample or Sample(1.0, 0.0, 0, 0), self.standing or Standing()
+        sample, standing = self.sample or Sample(1.0, 0.0, 0, 0), self.standing or HostAvailability()
         # An owner's load that two samples in a row have shown is believed, whatever came before.
         owner_load, lately = median_low(self.owner_loads or [0.0]), list(self.owner_loads)[-2:] or [0.0]
         windows = [sorted(task.loads) for task in tasks]
@@ -97,11 +97,11 @@ class TaskNotes:
     ordered_until: float = -inf
     moved_at: float = -inf
     came_from: str | None = None
-    bars: Bars = field(default_factory=Bars)
+    bars: Backoff = field(default_factory=Backoff)
     # An old refusal must not cost a task that has to leave its chance of leaving alive, so these start afresh.
     ousted_at: float = -inf
-    refusals: Bars = field(default_factory=Bars)
-    failed_saves: Bars = field(default_factory=Bars)
+    refusals: Backoff = field(default_factory=Backoff)
+    failed_saves: Backoff = field(default_factory=Backoff)
     traffic: float = 1.0
     missing_since: float | None = None
 
@@ -114,7 +114,7 @@ class TaskNotes:
 
     def ousted(self, now: float) -> None:
         if now - self.ousted_at > OUSTED_SECONDS:
-            self.refusals, self.failed_saves = Bars(), Bars()
+            self.refusals, self.failed_saves = Backoff(), Backoff()
         self.ousted_at = now
 
     def view(self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float) -> policy.Task:

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state import lost_tasks
-from sojourn.balancer.state.observations import Bars, HostNotes, TaskNotes
+from sojourn.balancer.state.observations import Backoff, HostNotes, TaskNotes
 from sojourn.config.schema import Config
-from sojourn.errors import TURNED_AWAY, Kind, SojournError
-from sojourn.messages.reports import Claim, Report
-from sojourn.model.hosts import Delay, HostInfo, HostState, Sample, Standing
+from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
+from sojourn.messages.reports import Heartbeat, RestoreClaim
+from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
 from sojourn.model.limits import START_SECONDS
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.selectors import matches, stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
@@ -45,7 +45,7 @@ def _has_only_run(known: TaskInfo, told: TaskInfo) -> bool:
 
 
 class Registry:
-    def __init__(self, config: Config, tasks: Iterable[TaskInfo], claims: Iterable[Claim] = ()) -> None:
+    def __init__(self, config: Config, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()) -> None:
         self.config = config
         self.began_at = 0.0  # when the balancer could first hear from hosts
         self.prices = policy.Prices()
@@ -71,7 +71,7 @@ class Registry:
         old = self.tasks.get(task.task)
         if old:
             self._live[old.host].discard(task.task)
-            if (task.dormant or task.host != old.host) and (notes := self._notes.get(task.task)):
+            if (task.is_inactive or task.host != old.host) and (notes := self._notes.get(task.task)):
                 self._hosts[old.host].freed[task.task] = notes.sampled_bytes(old.host)
             if old.host != task.host and task.task in self._notes:
                 self._notes[task.task].missing_since = None
@@ -86,7 +86,7 @@ class Registry:
             self._linked.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
         (self.leased.add if task.lease_seconds and not task.ended else self.leased.discard)(task.task)
-        if task.dormant:
+        if task.is_inactive:
             self._notes.pop(task.task, None)
         else:
             if task.task not in self._notes:
@@ -131,9 +131,9 @@ class Registry:
             for copies in self._doubts.values()
             for copy in copies
             if (known := self.tasks.get(copy.task))
-            and not known.dormant
+            and not known.is_inactive
             and known.epoch <= copy.epoch + 1
-            and not lost_tasks.is_outlived(copy.epoch, known)
+            and not lost_tasks.is_fenced(copy.epoch, known)
         }
 
     def may_be_elsewhere(self, task: TaskInfo, gone: Container[str], now: float) -> bool:
@@ -142,18 +142,18 @@ class Registry:
             return True
         return task.destination is not None and task.destination not in gone and not self.answers(task.destination, now)
 
-    def outlived(self, report: Report) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
+    def fenced_copies(self, report: Heartbeat) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
         """The copies that are to end, and those that are to become checkpoints, each with its task's epoch now."""
         void, stale = list[tuple[str, int]](), list[tuple[str, int]]()
         for copy in report.tasks:
             known = self.tasks.get(copy.task)
-            if known is None or known is copy or known.epoch < copy.epoch or copy.dormant:
+            if known is None or known is copy or known.epoch < copy.epoch or copy.is_inactive:
                 continue
             in_doubt = copy.state is TaskState.UNKNOWN
-            if lost_tasks.is_outlived(copy.epoch, known):
-                kept = known.host == copy.host and known.epoch % lost_tasks.LIFE == 0 and not known.dormant
+            if lost_tasks.is_fenced(copy.epoch, known):
+                kept = known.host == copy.host and known.epoch % lost_tasks.EPOCH_STRIDE == 0 and not known.is_inactive
                 (stale if kept else void).append((copy.task, known.epoch))
-            elif in_doubt and known.host != copy.host and known.epoch > copy.epoch + (not known.dormant):
+            elif in_doubt and known.host != copy.host and known.epoch > copy.epoch + (not known.is_inactive):
                 void.append((copy.task, known.epoch))  # it has run on the destination, and gone on or stopped since
         return tuple(void), tuple(stale)
 
@@ -163,13 +163,18 @@ class Registry:
             self._matching[globs] = frozenset(host for host in self._hosts if matches(host, globs))
         return self._matching[globs] if globs else None
 
-    def claim(self, claim: Claim) -> None:
+    def claim(self, claim: RestoreClaim) -> None:
         task = self.tasks.get(claim.task)
-        if self.claims.get(claim.task, claim) != claim or task is None or not task.dormant or task.epoch != claim.epoch:
-            raise SojournError(f"Another restore of {claim.task} came first.", Kind.REFUSED)
+        if (
+            self.claims.get(claim.task, claim) != claim
+            or task is None
+            or not task.is_inactive
+            or task.epoch != claim.epoch
+        ):
+            raise SojournError(f"Another restore of {claim.task} came first.", ErrorKind.REFUSED)
         self.claims[claim.task] = claim
 
-    def settle_claims(self, host: str, report: Report, now: float) -> bool:
+    def settle_claims(self, host: str, report: Heartbeat, now: float) -> bool:
         """One ends with its restore, or once its destination keeps showing that no copy can start there."""
         before, over = len(self.claims), {move.move for move in report.moves}
         for claim in list(self.claims.values()):
@@ -191,11 +196,11 @@ class Registry:
         known = self.tasks.get(task.task)
         return task.task not in self.claims and (known is None or known.epoch == task.epoch)
 
-    def superseded(self, report: Report) -> tuple[tuple[str, int], ...]:
+    def superseded(self, report: Heartbeat) -> tuple[tuple[str, int], ...]:
         return tuple(
             (task.task, epoch)
             for task in report.tasks
-            if (epoch := self.tasks.get(task.task, task).epoch) > task.epoch and task.dormant
+            if (epoch := self.tasks.get(task.task, task).epoch) > task.epoch and task.is_inactive
         )
 
     def observe(self, host: str, sample: Sample, now: float) -> None:
@@ -212,7 +217,7 @@ class Registry:
                 if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and OWNER_HOLD not in task.holds:
                     task_notes.loads.append(use.load)
 
-    def report(self, host: str, report: Report, now: float, wall_time: float) -> list[TaskInfo]:
+    def report(self, host: str, report: Heartbeat, now: float, wall_time: float) -> list[TaskInfo]:
         """Returns the tasks that must be stored again."""
         notes = self._hosts[host]
         if notes.reported_at == -inf:
@@ -224,8 +229,8 @@ class Registry:
         )
         if not self._doubts[host]:
             del self._doubts[host]
-        if report.standing:
-            notes.standing, notes.standing_at = report.standing, now
+        if report.availability:
+            notes.standing, notes.standing_at = report.availability, now
         news = [task for move in report.moves if move.source == host and (task := self._after(move, now))]
         changed = [task for task in news if self.put(task)]
         for task in report.tasks:
@@ -266,23 +271,23 @@ class Registry:
 
     def _after(self, move: MoveInfo, now: float) -> TaskInfo | None:
         known = self.tasks.get(move.task)
-        if known is None or move.epoch < known.epoch or (known.dormant and move.epoch == known.epoch):
+        if known is None or move.epoch < known.epoch or (known.is_inactive and move.epoch == known.epoch):
             return None
         if move.predicted_bytes and known.memory_bytes > SMALL_BYTES and move.task in self._notes:
             self._notes[move.task].traffic = move.predicted_bytes / known.memory_bytes
-        if any(reason.code in TURNED_AWAY for reason in move.reasons):  # no fault of the task's
+        if any(reason.code in ACCESS_DENIED for reason in move.reasons):  # no fault of the task's
             self.unordered(move.task)
             return None
-        if any(reason.code == Kind.ABORTED for reason in move.reasons):  # nor of the destination's
+        if any(reason.code == ErrorKind.ABORTED for reason in move.reasons):  # nor of the destination's
             if notes := self._notes.get(move.task):  # the task stays for as long as after a move
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
-        if move.outcome is not Outcome.MOVED:
+        if move.outcome is not MoveOutcome.MOVED:
             self.failed(move.task, move.destination, now)
             return None
         if notes := self._notes.get(move.task):
             notes.ordered_until, notes.moved_at, notes.came_from = -inf, now, move.source
-            notes.bars.failures, notes.refusals = 0, Bars()
+            notes.bars.failures, notes.refusals = 0, Backoff()
         if move.epoch == known.epoch:
             return None
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
@@ -322,24 +327,24 @@ class Registry:
     def roster_version(self, host: str) -> int:
         return self._hosts[host].roster_version
 
-    def delays(self, hosts: Iterable[str], waiter: str, now: float) -> list[Delay]:
+    def delays(self, hosts: Iterable[str], waiter: str, now: float) -> list[PendingWait]:
         """The balancer's for each host's word, and those that the hosts have reported."""
-        found: list[Delay] = []
+        found: list[PendingWait] = []
         for host, notes in ((host, self._hosts[host]) for host in hosts):
             for role, what, heard_at in (
                 ("migrator", "a report", notes.reported_at),
                 ("monitor", "a sample", notes.sampled_at),
             ):
                 if (seconds := now - max(heard_at, self.began_at)) >= SILENCE_SECONDS:
-                    found.append(Delay(waiter, f"the {role} on {host}", what, round(seconds, 1)))
+                    found.append(PendingWait(waiter, f"the {role} on {host}", what, round(seconds, 1)))
             found += notes.waits if self.answers(host, now) else ()
         return found
 
-    def standing(self, host: str) -> Standing | None:
+    def standing(self, host: str) -> HostAvailability | None:
         return self._hosts[host].standing
 
     def task_info(self, task: TaskInfo, now: float) -> TaskInfo:
-        if task.dormant:
+        if task.is_inactive:
             return task
         if not self.answers(task.host, now):
             return replace(task, state=TaskState.UNKNOWN)

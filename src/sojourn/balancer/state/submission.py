@@ -5,7 +5,7 @@ import string
 from collections.abc import Container
 from ipaddress import IPv4Network
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.commands import Submit
 from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
@@ -48,7 +48,7 @@ def new_address(network: IPv4Network, taken: Container[str]) -> str:
     for step in range(count):
         if (address := str(network[2 + (start + step) % count])) not in taken:
             return f"{address}/{network.prefixlen}"
-    raise SojournError(f"All addresses of {network} are in use. Widen network.range.", Kind.REFUSED)
+    raise SojournError(f"All addresses of {network} are in use. Widen network.range.", ErrorKind.REFUSED)
 
 
 def shown_command(arguments: tuple[bytes, ...]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 
 from sojourn.config import schema
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.rpc import pending_calls
 
 _NAME = "etcd"
@@ -51,7 +51,7 @@ class Etcd:
         """Its seconds from now, or 0 if it has ended."""
         answer = await self._post("lease/keepalive", {"ID": lease})
         if "result" not in answer:  # a stream's errors come with the status 200
-            raise SojournError(f"etcd says: {str(answer)[:200]}.", Kind.UNANSWERED)
+            raise SojournError(f"etcd says: {str(answer)[:200]}.", ErrorKind.UNANSWERED)
         return max(0, int(answer["result"].get("TTL", 0)))
 
     async def revoke(self, lease: int) -> None:
@@ -110,7 +110,7 @@ class Etcd:
                     pending_calls.ended(_NAME)
                     return answer
         pending_calls.in_vain(_NAME, path, time.monotonic() - began)
-        raise SojournError(" ".join(sorted(troubles)), Kind.UNANSWERED)
+        raise SojournError(" ".join(sorted(troubles)), ErrorKind.UNANSWERED)
 
 
 def _cause(error: BaseException) -> str:

@@ -27,8 +27,8 @@ from sojourn.balancer.storage.election import Election
 from sojourn.balancer.storage.etcd_client import Etcd
 from sojourn.balancer.storage.sqlite_store import Change, Store
 from sojourn.config import schema
-from sojourn.errors import Kind, SojournError, explain, too_new
-from sojourn.model.hosts import Delay
+from sojourn.errors import ErrorKind, SojournError, explain, too_new
+from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -52,10 +52,10 @@ def read_secret(path: Path) -> bytes:
         with open(path, "rb") as file:
             secret, mode = file.read(4096).strip(), os.fstat(file.fileno()).st_mode
     except OSError as error:
-        raise SojournError(f"The store's secret cannot be read: {explain(error)}. {advice}", Kind.USAGE) from None
+        raise SojournError(f"The store's secret cannot be read: {explain(error)}. {advice}", ErrorKind.USAGE) from None
     if len(secret) < _LEAST_SECRET_BYTES or mode & 0o007:
         problem = "is open to every user" if mode & 0o007 else f"has fewer than {_LEAST_SECRET_BYTES} bytes"
-        raise SojournError(f"The store's secret in {path} {problem}. {advice}", Kind.USAGE)
+        raise SojournError(f"The store's secret in {path} {problem}. {advice}", ErrorKind.USAGE)
     return hashlib.sha256(secret).digest()
 
 
@@ -100,12 +100,14 @@ class Replica:
             cause = (
                 "" if self._full_since is None else ", whose database is full. Make room there, and disarm its alarm"
             )
-            raise SojournError(f"The balancer cannot write to etcd{cause}.", Kind.UNREACHABLE)
+            raise SojournError(f"The balancer cannot write to etcd{cause}.", ErrorKind.UNREACHABLE)
 
-    def _shortage(self, waiter: str) -> tuple[Delay, ...]:
+    def _shortage(self, waiter: str) -> tuple[PendingWait, ...]:
         if self._full_since is None:
             return ()
-        return (Delay(waiter, "the full database of etcd", "room", round(time.monotonic() - self._full_since, 1)),)
+        return (
+            PendingWait(waiter, "the full database of etcd", "room", round(time.monotonic() - self._full_since, 1)),
+        )
 
     async def run(self) -> None:
         """Ends only with an error, once another balancer leads."""
@@ -147,7 +149,7 @@ class Replica:
                 if _NO_SPACE in complaint:
                     self._full_since = self._full_since or time.monotonic()
                 await asyncio.sleep(_RETRY_SECONDS)
-        raise SojournError("This balancer no longer leads.", Kind.STANDBY)
+        raise SojournError("This balancer no longer leads.", ErrorKind.STANDBY)
 
     def _sealed(self, changes: list[Change], number: int) -> bytes:
         nonce, plain = secrets.token_bytes(_NONCE_BYTES), zstandard.compress(msgspec.msgpack.encode(changes), 1)

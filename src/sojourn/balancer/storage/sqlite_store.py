@@ -14,15 +14,15 @@ from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
-from sojourn.balancer.state.lost_tasks import Forgotten
+from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.submission import Submission
 from sojourn.errors import SojournError, explain, too_new
-from sojourn.messages.reports import Claim
-from sojourn.model.hosts import Delay, Joined
+from sojourn.messages.reports import RestoreClaim
+from sojourn.model.hosts import JoinedHost, PendingWait
 from sojourn.model.limits import MAX_LISTED
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import Record
-from sojourn.model.signals import Notice
+from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import Launch, TaskInfo
 
 R = TypeVar("R")
@@ -118,7 +118,7 @@ class Store:
         """With no path, it is in memory."""
         self._path = path
         self._full_since: float | None = None
-        self.replicas_shortage: Callable[[str], tuple[Delay, ...]] = lambda _: ()
+        self.replicas_shortage: Callable[[str], tuple[PendingWait, ...]] = lambda _: ()
         self.on_change: Callable[[list[Change]], None] = lambda _: None
         try:
             if path:
@@ -139,7 +139,7 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
-    def shortage(self, waiter: str) -> tuple[Delay, ...]:
+    def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
         """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
         if self._path is None:
             return self.replicas_shortage(waiter)
@@ -171,18 +171,18 @@ class Store:
     def save(self, tasks: Iterable[TaskInfo], moves: Iterable[MoveInfo] = ()) -> None:
         self.write(_put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]))
 
-    def notices(self) -> dict[str, list[Notice]]:
+    def notices(self) -> dict[str, list[SignalRequest]]:
         """Those that each task has yet to get, oldest first."""
-        return dict(self._read("SELECT task, record FROM notices", list[Notice]))
+        return dict(self._read("SELECT task, record FROM notices", list[SignalRequest]))
 
-    def save_notices(self, notices: Mapping[str, list[Notice]]) -> None:
+    def save_notices(self, notices: Mapping[str, list[SignalRequest]]) -> None:
         rows = [(task, _encode(due)) for task, due in notices.items() if due]
         self.write(Remove("notices", list(notices)), Put("notices", rows))
 
-    def claims(self) -> list[Claim]:
-        return self._records("claims", Claim)
+    def claims(self) -> list[RestoreClaim]:
+        return self._records("claims", RestoreClaim)
 
-    def save_claims(self, claims: Iterable[Claim]) -> None:
+    def save_claims(self, claims: Iterable[RestoreClaim]) -> None:
         self.write(Clear("claims"), Put("claims", [(claim.task, _encode(claim)) for claim in claims]))
 
     def submissions(self) -> list[Submission]:
@@ -209,16 +209,16 @@ class Store:
     def save_vacated(self, vacated: Mapping[str, frozenset[str]]) -> None:
         self.write(Clear("vacated"), Put("vacated", [(task, _encode(hosts)) for task, hosts in vacated.items()]))
 
-    def forgotten(self) -> list[Forgotten]:
-        return self._records("forgotten", Forgotten)
+    def forgotten(self) -> list[ForgottenHost]:
+        return self._records("forgotten", ForgottenHost)
 
-    def save_forgotten(self, forgotten: Forgotten) -> None:
+    def save_forgotten(self, forgotten: ForgottenHost) -> None:
         self.write(Put("forgotten", [(forgotten.host, _encode(forgotten))]))
 
-    def joined(self) -> dict[str, Joined]:
-        return dict(self._read("SELECT host, record FROM joined", Joined))
+    def joined(self) -> dict[str, JoinedHost]:
+        return dict(self._read("SELECT host, record FROM joined", JoinedHost))
 
-    def save_joined(self, host: str, joined: Joined) -> None:
+    def save_joined(self, host: str, joined: JoinedHost) -> None:
         self.write(Put("joined", [(host, _encode(joined))]))
 
     def invitations(self) -> dict[str, float]:
@@ -276,8 +276,10 @@ class Store:
         return SojournError(f"{problem}: {error}. {_REBUILD}")
 
 
-def waiting_for_room(waiter: str, path: Path, since: float) -> Delay:
-    return Delay(waiter, f"the full disk at {disk_of(path)}", f"room for {path}", round(time.monotonic() - since, 1))
+def waiting_for_room(waiter: str, path: Path, since: float) -> PendingWait:
+    return PendingWait(
+        waiter, f"the full disk at {disk_of(path)}", f"room for {path}", round(time.monotonic() - since, 1)
+    )
 
 
 def _put_tasks(tasks: Iterable[TaskInfo]) -> Put:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sojourn.balancer.hosts.user_access import Vetting
+from sojourn.balancer.hosts.user_access import UserAccessCache
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.schema import Config
 from sojourn.model.record import User
@@ -17,7 +17,7 @@ def test_a_new_balancer_chooses_once_all_hosts_have_reported_or_have_had_time_to
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr("sojourn.balancer.hosts.user_access.time", clock)
     registry = Registry(Config(), [])
-    vetting = Vetting(registry, SimpleNamespace(members=SimpleNamespace(hosts=lambda: ["h1", "h2"])))
+    vetting = UserAccessCache(registry, SimpleNamespace(members=SimpleNamespace(hosts=lambda: ["h1", "h2"])))
 
     def up():
         return [host for host in ("h1", "h2") if registry.is_up(host, clock.monotonic())]

@@ -7,7 +7,7 @@ from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.leases import STALL_SECONDS, Leases
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.schema import Config
-from sojourn.messages.reports import Claim, Report
+from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 
@@ -51,31 +51,31 @@ def test_only_the_present_epoch_and_an_arrival_get_one():
 def test_a_restore_on_a_silent_host_lapses_too():
     stopped = replace(TASK, state=TaskState.CHECKPOINTED)
     assert lapses(Leases(Registry(Config(), [stopped])), 0, 20) == []
-    assert lapses(Leases(Registry(Config(), [stopped], [Claim("0" * 12, ID, 5, "h2")])), 0, 20) == [11]
+    assert lapses(Leases(Registry(Config(), [stopped], [RestoreClaim("0" * 12, ID, 5, "h2")])), 0, 20) == [11]
 
 
 @pytest.mark.parametrize("copy", [TASK, replace(TASK, host="h3", epoch=900), IN_DOUBT])
 def test_every_copy_from_before_a_restart_is_void_and_is_not_believed(copy):
     registry = Registry(Config(), [again := lost_tasks.after_loss(TASK, GONE, 0)])
-    assert registry.report(copy.host, Report((copy,)), 0, 0) == []
-    assert registry.outlived(Report((copy,))) == (((ID, again.epoch),), ())
+    assert registry.report(copy.host, Heartbeat((copy,)), 0, 0) == []
+    assert registry.fenced_copies(Heartbeat((copy,))) == (((ID, again.epoch),), ())
 
 
 def test_a_task_that_was_thought_lost_is_found_again():
     registry, found = Registry(Config(), [lost_tasks.after_loss(PLAIN, GONE, 0)]), replace(PLAIN, host="h3", epoch=6)
     assert registry.tasks[ID].state is TaskState.LOST
-    assert registry.report("h3", Report((found,)), 0, 0) == [found]
+    assert registry.report("h3", Heartbeat((found,)), 0, 0) == [found]
 
 
 def test_a_copy_in_doubt_is_left_to_its_move_unless_the_task_has_gone_further():
-    report = Report((IN_DOUBT,))
+    report = Heartbeat((IN_DOUBT,))
     for known in (IN_DOUBT, replace(TASK, host="h2", epoch=6)):
-        assert Registry(Config(), [known]).outlived(report) == ((), ())
+        assert Registry(Config(), [known]).fenced_copies(report) == ((), ())
     for known in (replace(TASK, host="h3", epoch=7), replace(TASK, host="h2", epoch=6, state=TaskState.EXITED)):
-        assert Registry(Config(), [known]).outlived(report) == (((ID, known.epoch),), ())
-    assert Registry(Config(), [lost_tasks.in_doubt(TASK, "h1", GONE)]).outlived(report) == (
+        assert Registry(Config(), [known]).fenced_copies(report) == (((ID, known.epoch),), ())
+    assert Registry(Config(), [lost_tasks.in_doubt(TASK, "h1", GONE)]).fenced_copies(report) == (
         (),
-        ((ID, lost_tasks.LIFE),),
+        ((ID, lost_tasks.EPOCH_STRIDE),),
     )
 
 

@@ -7,20 +7,20 @@ from sojourn.balancer.state.observations import FIRST_BAR_SECONDS, LONGEST_BAR_S
 from sojourn.balancer.state.registry import MISSING_SECONDS, ORDER_SECONDS, SILENCE_SECONDS, Registry
 from sojourn.config.schema import DEFAULT_MEMORY_RESERVE_BYTES, Config
 from sojourn.errors import SojournError
-from sojourn.messages.reports import Claim, Report
-from sojourn.model.hosts import HostState, Sample, Standing, TaskSample
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.messages.reports import Heartbeat, RestoreClaim
+from sojourn.model.hosts import HostAvailability, HostState, Sample, TaskSample
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.signals import OWNER_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy.balancing import restraint
-from sojourn.policy.projected_state import Board
+from sojourn.policy.projected_state import ProjectedState
 from sojourn.text import GIB
 
 ID = "k3f9.0"
 TASK = TaskInfo(ID, "k3f9", None, "ada", 1000, "h1", TaskState.RUNNING, ("spin",), "10.201.0.2", 1, 0.0)
-MOVED = MoveInfo("0" * 12, ID, "h1", "h2", Outcome.MOVED, 0.0, epoch=2)
-OPEN = Standing()
+MOVED = MoveInfo("0" * 12, ID, "h1", "h2", MoveOutcome.MOVED, 0.0, epoch=2)
+OPEN = HostAvailability()
 
 
 def sample(owner_load=0.0, load=1.0):
@@ -28,7 +28,7 @@ def sample(owner_load=0.0, load=1.0):
 
 
 def report(registry, host, *tasks, now=0.0, moves=(), complete=True, standing=OPEN):
-    return registry.report(host, Report(tasks, moves, complete, standing=standing), now, now)
+    return registry.report(host, Heartbeat(tasks, moves, complete, availability=standing), now, now)
 
 
 def view(registry, now):
@@ -72,7 +72,7 @@ def test_a_host_takes_a_task_neither_at_anothers_epoch_nor_for_another_user(regi
 def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
     registry.ousted([ID], 0)
     for host in ("h2", "h3", "h4"):
-        refused = replace(MOVED, destination=host, outcome=Outcome.REFUSED, epoch=1)
+        refused = replace(MOVED, destination=host, outcome=MoveOutcome.REFUSED, epoch=1)
         report(registry, "h1", TASK, moves=(replace(refused, reasons=(Reason("not-admitted", ""),)),))
     registry.turned_away[TASK.uid] = frozenset({"h2", "h3", "h4"})
     assert (view(registry, 0).stuck, view(registry, 0).refused) == (False, {"h2", "h3", "h4"})
@@ -81,7 +81,7 @@ def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
 def test_an_aborted_move_bars_no_destination_and_lets_the_task_rest(registry):
     registry.ousted([ID], 0)
     registry.ordered(ID, "h2", 0)
-    aborted = replace(MOVED, outcome=Outcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
+    aborted = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
     report(registry, "h1", TASK, now=1, moves=(aborted,))
     seen = view(registry, 2)
     assert (seen.barred, seen.refused, seen.heading, seen.rested_seconds) == (set(), set(), None, 1)
@@ -139,7 +139,7 @@ def test_absence_from_the_host_that_it_left_is_not_held_against_a_task(registry)
 
 
 def test_each_failure_bars_the_destination_for_twice_as_long_up_to_a_limit(registry):
-    failure, now = replace(MOVED, outcome=Outcome.ROLLED_BACK, epoch=1), 0.0
+    failure, now = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1), 0.0
     for count in range(12):
         report(registry, "h1", TASK, now=now, moves=(replace(failure, move=f"{count:012x}"),))
         now += min(FIRST_BAR_SECONDS * 2**count, LONGEST_BAR_SECONDS)
@@ -163,12 +163,12 @@ def test_a_host_is_not_fresh_until_it_has_said_whom_it_is_open_to():
 
 
 def test_a_closing_draws_nearer_between_reports(registry):
-    report(registry, "h1", TASK, standing=Standing(closes_in_seconds=2))
+    report(registry, "h1", TASK, standing=HostAvailability(closes_in_seconds=2))
     assert [registry.snapshot(now).hosts[0].closes_in_seconds for now in (0, 1, 3)] == [2, 1, 0]
 
 
 def test_a_gpu_that_is_still_in_use_by_an_ended_task_is_not_offered(registry):
-    report(registry, "h1", replace(TASK, gpus=1), standing=Standing(gpus=3, lingering_gpus=1))
+    report(registry, "h1", replace(TASK, gpus=1), standing=HostAvailability(gpus=3, lingering_gpus=1))
     assert (registry.snapshot(0).hosts[0].gpus, registry.host_info("h1", 0).gpus_free) == (2, 1)
 
 
@@ -191,7 +191,7 @@ def test_a_failed_checkpoint_is_tried_again_later(registry):
 def test_a_pinned_or_unmeasured_task_is_not_moved_for_balance(registry):
     assert view(registry, 0).movable
     report(registry, "h1", replace(TASK, pinned=True))
-    assert restraint(Board(registry.snapshot(0)), view(registry, 0)) == "it is pinned"
+    assert restraint(ProjectedState(registry.snapshot(0)), view(registry, 0)) == "it is pinned"
     assert not view(Registry(Config(), [TASK]), 0).movable
 
 
@@ -213,7 +213,7 @@ def test_a_task_frozen_for_a_move_or_an_owner_does_not_look_idle(registry, state
     assert view(registry, 0).load == 1
 
 
-FIRST, SECOND = (Claim(digit * 12, ID, 1, host) for digit, host in (("1", "h2"), ("2", "h3")))
+FIRST, SECOND = (RestoreClaim(digit * 12, ID, 1, host) for digit, host in (("1", "h2"), ("2", "h3")))
 
 
 @pytest.fixture
@@ -235,22 +235,26 @@ def is_granted(registry, claim):
 
 def test_a_claim_stands_while_its_destination_has_the_arrival_or_is_silent(claimed):
     for now in (0, 2 * MISSING_SECONDS, 4 * MISSING_SECONDS):
-        claimed.settle_claims("h2", Report((), reserved=(ID,)), now)
-        claimed.settle_claims("h3", Report(()), now)
+        claimed.settle_claims("h2", Heartbeat((), reserved=(ID,)), now)
+        claimed.settle_claims("h3", Heartbeat(()), now)
     assert (is_granted(claimed, SECOND), is_granted(claimed, FIRST)) == (False, True)
 
 
 def test_a_claim_ends_once_its_destination_keeps_having_no_arrival(claimed):
-    assert [claimed.settle_claims("h2", Report(()), now) for now in (0, 1, MISSING_SECONDS + 1)] == [False, False, True]
+    assert [claimed.settle_claims("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)] == [
+        False,
+        False,
+        True,
+    ]
     assert is_granted(claimed, SECOND)
 
 
-@pytest.mark.parametrize("outcome", [Outcome.MOVED, Outcome.ROLLED_BACK])
+@pytest.mark.parametrize("outcome", [MoveOutcome.MOVED, MoveOutcome.ROLLED_BACK])
 def test_only_after_a_failed_restore_is_another_granted(claimed, outcome):
-    move = replace(MOVED, move=FIRST.move, outcome=outcome, epoch=2 if outcome is Outcome.MOVED else 1)
+    move = replace(MOVED, move=FIRST.move, outcome=outcome, epoch=2 if outcome is MoveOutcome.MOVED else 1)
     report(claimed, "h1", moves=(move,))
-    claimed.settle_claims("h1", Report((), (move,)), 0)
-    assert is_granted(claimed, SECOND) == (outcome is Outcome.ROLLED_BACK)
+    claimed.settle_claims("h1", Heartbeat((), (move,)), 0)
+    assert is_granted(claimed, SECOND) == (outcome is MoveOutcome.ROLLED_BACK)
 
 
 def test_the_memory_of_a_task_that_has_gone_is_free_before_the_next_sample_shows_it(registry):

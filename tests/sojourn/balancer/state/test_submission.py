@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from sojourn.balancer.state.submission import MAX_SHOWN_COMMAND, new_address, new_job_id, shown_command
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.record import TaskId
 
 
@@ -32,7 +32,7 @@ def test_every_address_but_the_gateways_is_given_out_once():
     assert taken == {f"10.201.0.{last}" for last in range(2, 7)}
     with pytest.raises(SojournError, match=r"Widen network\.range") as caught:
         new_address(network, taken)
-    assert caught.value.kind is Kind.REFUSED
+    assert caught.value.kind is ErrorKind.REFUSED
 
 
 def test_a_short_command_is_shown_whole():

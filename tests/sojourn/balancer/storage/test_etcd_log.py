@@ -15,8 +15,8 @@ from sojourn.balancer.storage.etcd_client import Etcd
 from sojourn.balancer.storage.etcd_log import Replica, read_secret
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config import schema
-from sojourn.errors import Kind, SojournError
-from sojourn.model.signals import Notice, Verb
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.model.signals import SignalAction, SignalRequest
 from tests import etcd
 from tests.sojourn.balancer.storage.test_sqlite_store import EARLY, FIRST, LAUNCH, SECOND, SUBMISSION
 from tests.sojourn.rpc.test_zmq_transport import in_a_loop
@@ -75,7 +75,7 @@ async def test_the_next_leader_has_all_that_was_settled(settings, earlier, monke
             await first.settled()
         first.store.add_submission(SUBMISSION, launch, [])
         first.store.save_submission(begun := replace(SUBMISSION, begun=True))
-        first.store.save_notices({FIRST.task: [Notice(1, Verb.SUSPEND)]})
+        first.store.save_notices({FIRST.task: [SignalRequest(1, SignalAction.SUSPEND)]})
         first.store.forget([SECOND.task])
         await first.settled()
         entries = {name[:20] for name in await Etcd(settings, 10).read("log/", "log0")}
@@ -158,4 +158,4 @@ def test_a_poor_secret_is_refused(tmp_path, text, mode, words):
     path.chmod(mode)
     with pytest.raises(SojournError, match=words) as caught:
         read_secret(path)
-    assert caught.value.kind is Kind.USAGE
+    assert caught.value.kind is ErrorKind.USAGE

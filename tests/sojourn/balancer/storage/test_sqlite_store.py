@@ -11,14 +11,14 @@ from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import FORMAT_VERSION, Store
 from sojourn.errors import SojournError
 from sojourn.messages.commands import Submit
-from sojourn.model.moves import MoveInfo, Outcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch, TaskInfo, TaskSpec, TaskState
 
 FIRST = TaskInfo("k3f9.0", "k3f9", "café", "ada", 1000, "h1", TaskState.RUNNING, ("spin",), "10.201.0.2", 1, 0.0)
 SECOND = replace(FIRST, task="m4aa.0", job="m4aa")
-EARLY = MoveInfo("b" * 12, FIRST.task, "h1", "h2", Outcome.MOVED, 1.0, 2)
-LATE = MoveInfo("a" * 12, SECOND.task, "h1", "h2", Outcome.REFUSED, 2.0, 1)
+EARLY = MoveInfo("b" * 12, FIRST.task, "h1", "h2", MoveOutcome.MOVED, 1.0, 2)
+LATE = MoveInfo("a" * 12, SECOND.task, "h1", "h2", MoveOutcome.REFUSED, 2.0, 1)
 LAUNCH = Launch((b"spin", b"caf\xe9"), (b"TOKEN=open-sesame",), b"/home/ada")
 SPEC = TaskSpec(FIRST.task, None, User(1000, 1000, (), "ada"), ("spin",), "10.201.0.2/16", 0.0)
 SUBMISSION = Submission(Submit(Launch((b"",), (), LAUNCH.folder)), (SPEC,), "h1")

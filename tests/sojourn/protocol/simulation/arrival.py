@@ -85,7 +85,7 @@ class Arrival:
         await self._tasks.await_lease(self._task)
         try:
             if await self._tasks.call(self._task, Pod.resume):
-                return destination.Stillborn(TROUBLE)
+                return destination.ResumeFailed(TROUBLE)
         except SojournError:
             if self._task.alive:
                 return None

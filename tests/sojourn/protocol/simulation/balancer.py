@@ -10,9 +10,9 @@ from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.schema import Config, Local
 from sojourn.errors import SojournError
-from sojourn.messages.reports import Receipt
+from sojourn.messages.reports import HeartbeatReply
 from sojourn.model.reasons import Reason
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskState
 from tests.sojourn.protocol.simulation.comebacks import Comebacks
 from tests.sojourn.protocol.simulation.machines import Program
@@ -50,8 +50,8 @@ class Balancer(Program):
             self.save("tasks", self._store["tasks"] | {task.task: registry.tasks[task.task] for task in changed})
         if registry.settle_claims(host, report, now):
             self.save("claims", dict(registry.claims))
-        (void, stale), leases = registry.outlived(report), self._leases.grant(report.leases, now)
-        return Receipt(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
+        (void, stale), leases = registry.fenced_copies(report), self._leases.grant(report.leases, now)
+        return HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
 
     async def claim(self, claim):
         self.registry.claim(claim)
@@ -63,7 +63,7 @@ class Balancer(Program):
 
     async def notify(self, job, notice):
         tasks = [task.task for task in self.registry.job(job) if not task.ended]
-        kept = replace(notice, kept_since=self.machine.wall_time())
+        kept = replace(notice, stored_at=self.machine.wall_time())
         due = {task: [*self.due.get(task, ()), kept] for task in tasks if not self._is_due(task, notice)}
         self.save("notices", self._store["notices"] | due)
         self.due |= due
@@ -72,7 +72,9 @@ class Balancer(Program):
             self._deliver(task)
 
     async def cancel(self, task_id):
-        await self.notify(self.registry.tasks[task_id].job, Notice(self.world.number(), Verb.CANCEL, signal.SIGKILL))
+        await self.notify(
+            self.registry.tasks[task_id].job, SignalRequest(self.world.number(), SignalAction.CANCEL, signal.SIGKILL)
+        )
 
     def _is_due(self, task, notice):
         return any(due.token == notice.token for due in self.due.get(task, ()))
@@ -91,9 +93,9 @@ class Balancer(Program):
 
     def _give_up(self, task):
         registry, doubt = self.registry, self.registry.doubts().get(task.task)
-        self.world.seen["lapse", "in a restore" if task.dormant else "in doubt" if doubt else "plain"] += 1
-        if task.dormant:
-            changed = lost_tasks.unhoused(task)
+        self.world.seen["lapse", "in a restore" if task.is_inactive else "in doubt" if doubt else "plain"] += 1
+        if task.is_inactive:
+            changed = lost_tasks.unassigned(task)
         else:
             changed = (
                 lost_tasks.in_doubt(task, doubt.host, LAPSED) if doubt else lost_tasks.after_loss(task, LAPSED, 0.0)
@@ -104,7 +106,7 @@ class Balancer(Program):
             self.save("claims", dict(registry.claims))
 
     def is_cancelled(self, task_id):
-        return any(notice.verb is Verb.CANCEL for notice in self.due.get(task_id, ()))
+        return any(notice.action is SignalAction.CANCEL for notice in self.due.get(task_id, ()))
 
     def _deliver(self, task_id):
         task = self.registry.tasks[task_id]

@@ -79,14 +79,14 @@ class Comebacks:
     async def _release(self, task_id):
         self._balancer.save("starts", self._disk["starts"] | {task_id: True})
         task = self._registry.tasks[task_id]
-        if not (task.dormant or self._answers(task.host)):
+        if not (task.is_inactive or self._answers(task.host)):
             await Wait(2)
             return
         if task.state is TaskState.QUEUED and not task.restarting:
             try:
                 await self._balancer.ask(task.host, START_SECONDS, "release", task_id, False)
             except SojournError as error:
-                if error.silence:
+                if error.is_unanswered:
                     raise
                 await self._balancer.cancel(task_id)
         self._done(task_id)

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
-from sojourn.messages.reports import Claim
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.messages.reports import RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
@@ -25,25 +25,25 @@ class Departure:
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
         migrator.departures[info.move] = self
-        self.transit = task.begin_transit() if task else Transit()
+        self.operation = task.begin_operation() if task else Transit()
         if task:
             task.destination = info.destination
 
     async def run(self, step):
         while self.info.move in self._migrator.departures:
             self.state, instructions = step
-            self.transit.committed, event = not self.state.undecided, None
+            self.operation.committed, event = not self.state.undecided, None
             try:
                 for instruction in instructions:
                     event = await self._carry_out(instruction)
             except SojournError as error:
-                event = source.Failed(TROUBLE, foreseen=error.kind is Kind.REFUSED)
+                event = source.Failed(TROUBLE, foreseen=error.kind is ErrorKind.REFUSED)
                 if self.state.phase is Phase.OVER:
                     await Wait(1)
                     event = source.Restarted()
-            if self.transit.aborted and self.state.undecided:
-                self._world.seen[self.transit.aborted.code, self.state.phase] += 1
-                event = source.Aborted(self.transit.aborted)
+            if self.operation.aborted and self.state.undecided:
+                self._world.seen[self.operation.aborted.code, self.state.phase] += 1
+                event = source.Aborted(self.operation.aborted)
             step = source.step(self.state, event or source.Done(self.state.phase))
 
     async def _carry_out(self, instruction):
@@ -55,24 +55,24 @@ class Departure:
                 offer = migrator.name, self._spec, info.epoch, self._checkpoints, task is None
                 await self._ask("offer", *offer)
                 if self._world.unlucky():
-                    raise SojournError("It has a device open.", Kind.REFUSED)
-            case Do.COPY_AHEAD if task:
+                    raise SojournError("It has a device open.", ErrorKind.REFUSED)
+            case Do.PRECOPY if task:
                 await self._tasks.call(task, Pod.prepare_dump)
-                await migrator.sleep(0.5, 10, self.transit.stirred)
-            case Do.COPY_AHEAD:
-                claim = Claim(info.move, info.task, info.epoch, info.destination)
+                await migrator.sleep(0.5, 10, self.operation.stirred)
+            case Do.PRECOPY:
+                claim = RestoreClaim(info.move, info.task, info.epoch, info.destination)
                 await migrator.ask("balancer", ANSWER_SECONDS, "claim", claim)
             case Do.FREEZE:
                 if task:
                     self._image = await self._tasks.call(task, Pod.dump)
-                await migrator.sleep(0.1, 5, self.transit.stirred)
+                await migrator.sleep(0.1, 5, self.operation.stirred)
             case Do.ASK_RESTORE:
                 await self._ask("restore", self._image, task is None)
-            case Do.SEAL if task:
+            case Do.COMMIT if task:
                 await self._tasks.call(task, Pod.seal)
-            case Do.SAY_GO if self.overruled:
+            case Do.SEND_GO if self.overruled:
                 return source.Answered(self.overruled)
-            case Do.SAY_GO:
+            case Do.SEND_GO:
                 if task:
                     task.handed_over_at = task.handed_over_at or migrator.machine.monotonic()
                 with suppress(SojournError):
@@ -94,7 +94,7 @@ class Departure:
     async def _finish(self):
         migrator, state = self._migrator, self.state
         if self.task:
-            self.task.end_transit()
+            self.task.end_operation()
         self._world.seen["outcome", self.info.mode, state.outcome, state.epoch - self.info.epoch] += 1
         if not state.check_only:
             await migrator.record(replace(self.info, outcome=state.outcome, epoch=state.epoch))
@@ -103,8 +103,8 @@ class Departure:
             await self._ask("close", seconds=0.5)
         if task := self.task:
             task.destination = task.handed_over_at = None
-            task.still.set()
-        self._tasks.news.set()
+            task.idle.set()
+        self._tasks.changed.set()
         del migrator.departures[self.info.move]
 
     def _ask(self, kind, *arguments, seconds=ANSWER_SECONDS):

@@ -6,7 +6,7 @@ from a stale image, finds the file other than it left it.
 
 from dataclasses import dataclass, field
 
-from sojourn.model.signals import SUSPEND_HOLD, Verb
+from sojourn.model.signals import SUSPEND_HOLD, SignalAction
 from sojourn.model.tasks import TaskState
 from sojourn.protocol import destination
 from sojourn.protocol.signals import DOUBT_HOLD
@@ -85,20 +85,20 @@ class Judge:
             life.owed[notice.token] = notice
 
     def hears(self, pod, notice):
-        self._world.note(pod.name, "hears", notice.verb, notice.token)
-        self._world.seen["notice", notice.verb, "direct" if notice.kept_since is None else "kept"] += 1
+        self._world.note(pod.name, "hears", notice.action, notice.token)
+        self._world.seen["notice", notice.action, "direct" if notice.stored_at is None else "kept"] += 1
         require(notice.token not in pod.heard, "A signal comes once", pod.name, "has had", notice.token)
         if pod.leased and self.lives[pod.task].pod is not pod:  # it has been outlived, and does not know yet
             return
         require(self.lives[pod.task].pod is pod, "A signal reaches the task", pod.name, "has been left behind")
-        if notice.verb in (Verb.SUSPEND, Verb.RESUME):
+        if notice.action in (SignalAction.SUSPEND, SignalAction.RESUME):
             life = self.lives[pod.task]
             if life.last_word and life.last_word.token > notice.token:
                 # When a keeper was told directly does not travel with the task.
                 require(life.told_directly_in not in (None, pod), "The later word wins", pod.name, notice.token)
             life.last_word = notice
-            life.told_directly_in = pod if notice.kept_since is None else life.told_directly_in
-        elif notice.verb is Verb.CANCEL:
+            life.told_directly_in = pod if notice.stored_at is None else life.told_directly_in
+        elif notice.action is SignalAction.CANCEL:
             self.lives[pod.task].last_word = None
 
     # After every step.
@@ -111,12 +111,12 @@ class Judge:
                 life = self.lives[pod.task]
                 if pod.count != life.count or life.pod is not pod:
                     raise Violation(f"One copy runs: {pod.name} runs, though {life.pod.name} has")
-                if life.last_word and life.last_word.verb is Verb.SUSPEND:
+                if life.last_word and life.last_word.action is SignalAction.SUSPEND:
                     raise Violation(f"A suspended task stays so: {pod.name} runs")
                 life.count = pod.count = pod.count + 1
         if (balancer := self._world.machines["balancer"].daemon).alive:
             for task, known in balancer.registry.tasks.items():
-                if known.dormant and task not in balancer.registry.claims and self._can_run(self.lives[task].pod):
+                if known.is_inactive and task not in balancer.registry.claims and self._can_run(self.lives[task].pod):
                     raise Violation(f"Silence is not death: {task} is {known.state}, and can still run")
 
     def _can_run(self, pod):
@@ -142,7 +142,7 @@ class Judge:
             held = {task.record.pod for task in daemon.tasks.held.values()}
             left += [pod for pod in (*disk["tasks"], *machine.pods) if pod not in held]
             for task in daemon.tasks.held.values():
-                if not task.still.is_set or (not task.dormant and (task.record.stale or task.record.staged)):
+                if not task.idle.is_set or (not task.is_inactive and (task.record.stale or task.record.staged)):
                     left.append(task.id)
             if left:
                 return f"{machine.name} is left with {left}"
@@ -156,7 +156,7 @@ class Judge:
         ]:
             return f"{others} still exist beside {pod.name}"
         if not pod.alive:
-            if not known.dormant:
+            if not known.is_inactive:
                 return f"{pod.name} has gone, and is shown as {known.state}"
             if life.exit_code not in (None, known.exit_code) and not life.doomed:
                 return f"{pod.name} exited with {life.exit_code}, and is shown as {known.state} {known.exit_code}"
@@ -164,14 +164,16 @@ class Judge:
         if (known.state, known.host) != (TaskState.RUNNING, pod.machine.name):
             return f"{pod.name} is on {pod.machine.name}, and is shown as {known.state} on {known.host}"
         for token, notice in life.owed.items():
-            if notice.verb is Verb.CANCEL or (notice.verb is Verb.SIGNAL and token not in pod.heard):
-                return f"{pod.name} lives on without its {notice.verb} {token}"
+            if notice.action is SignalAction.CANCEL or (
+                notice.action is SignalAction.SIGNAL and token not in pod.heard
+            ):
+                return f"{pod.name} lives on without its {notice.action} {token}"
             if token not in pod.tokens:
-                return f"{pod.name} was never told of {notice.verb} {token}"
+                return f"{pod.name} was never told of {notice.action} {token}"
         if not pod.has_lease:
             return f"{pod.name} has no lease"
         if pod.holds - {SUSPEND_HOLD, DOUBT_HOLD} or (
-            SUSPEND_HOLD in pod.holds and life.last_word and life.last_word.verb is Verb.RESUME
+            SUSPEND_HOLD in pod.holds and life.last_word and life.last_word.action is SignalAction.RESUME
         ):
             return f"{pod.name} is still held by {sorted(pod.holds)}"
         return None

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
-from sojourn.model.signals import Verb
+from sojourn.model.signals import SignalAction
 from sojourn.protocol import signals
 
 MOVE_HOLD, PATIENCE_SECONDS = "move", 10.0
@@ -100,12 +100,16 @@ class Pod:
         if MOVE_HOLD in self.holds:
             return False
         for notice in batch:
-            if self.alive and signals.heed(self, notice, self.machine.wall_time()):
+            if self.alive and signals.accept(self, notice, self.machine.wall_time()):
                 self.world.judge.hears(self, notice)
                 self.heard += (notice.token,)
-                self.holds -= set(signals.LIFTS.get(notice.verb, ()))
-                self.holds |= {signals.PLACES[notice.verb]} if notice.verb in signals.PLACES else set()
-                if notice.verb is Verb.CANCEL and self.world.random.random() < 0.5:  # or it ignores the signal
+                self.holds -= set(signals.HOLDS_LIFTED_BY.get(notice.action, ()))
+                self.holds |= (
+                    {signals.HOLD_PLACED_BY[notice.action]} if notice.action in signals.HOLD_PLACED_BY else set()
+                )
+                if (
+                    notice.action is SignalAction.CANCEL and self.world.random.random() < 0.5
+                ):  # or it ignores the signal
                     self.exit(128 + notice.signal)
         return True
 

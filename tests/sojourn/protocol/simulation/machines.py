@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from tests.sojourn.protocol.simulation.scheduler import Crash, Daemon, Flag, Wait
 
 MOST_DRIFT = 0.002  # NTP gives up at a quarter of this
@@ -80,7 +80,7 @@ class Program(Daemon):
 
         _send(self.machine, there, lambda: peer.alive and peer.spawn(answer()))
         if not await Wait(seconds, reply):
-            raise SojournError(f"{name} does not answer.", Kind.UNANSWERED)
+            raise SojournError(f"{name} does not answer.", ErrorKind.UNANSWERED)
         if isinstance(reply.value, SojournError):
             raise SojournError(str(reply.value), reply.value.kind)
         return reply.value

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
-from sojourn.messages.reports import Report
-from sojourn.model.moves import RESTORE, MoveInfo, Outcome
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.messages.reports import Heartbeat
+from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
 from sojourn.protocol.signals import cause_to_abort
@@ -30,7 +30,7 @@ class Migrator(Program):
         self._ends_reported, self._term = set(), 0
         for info, pod, state in disk["departures"].values():
             departure = Departure(self, info, by_pod.get(pod))
-            departure.transit.committed = not state.undecided
+            departure.operation.committed = not state.undecided
             self.spawn(departure.run(source.step(state, source.Restarted())))
         for move, (origin, pod, state) in disk["arrivals"].items():
             self.spawn(Arrival(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
@@ -42,7 +42,7 @@ class Migrator(Program):
 
     async def migrate(self, task_id, to, check_only):
         if (task := self.tasks.own(task_id)).hindered or to == self.name:
-            raise SojournError("It cannot move.", Kind.REFUSED)
+            raise SojournError("It cannot move.", ErrorKind.REFUSED)
         record = task.record
         departure = Departure(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
         self.spawn(departure.run(source.begin(record.epoch, check_only)))
@@ -53,15 +53,15 @@ class Migrator(Program):
         self.spawn(Departure(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
 
     async def save(self, task_id, stop):
-        await Wait(2, self.tasks.own(task_id).still)
+        await Wait(2, self.tasks.own(task_id).idle)
         if not (task := self.tasks.own(task_id)).hindered:
-            task.begin_transit()
+            task.begin_operation()
             self.spawn(self.tasks.save(task, stop))
 
     async def deliver(self, task_id, notices, sent_at):
         skew = self.machine.wall_time() - sent_at
-        notices = [replace(one, kept_since=one.kept_since and one.kept_since + skew) for one in notices]
-        if transit := (task := self.tasks.own(task_id)).transit:
+        notices = [replace(one, stored_at=one.stored_at and one.stored_at + skew) for one in notices]
+        if transit := (task := self.tasks.own(task_id)).operation:
             if cause := cause_to_abort(notices):
                 transit.abort(cause)
             if await self.tasks.tell(task, notices):
@@ -72,17 +72,17 @@ class Migrator(Program):
     async def abort(self, task_id):
         for departure in self.departures.values():
             if departure.info.task == task_id:
-                departure.transit.abort(Reason(Kind.ABORTED, "It was aborted by its user."))
+                departure.operation.abort(Reason(ErrorKind.ABORTED, "It was aborted by its user."))
 
     async def stage(self, spec, epoch):
         if self.tasks.knows(spec.task):
-            raise SojournError("It has such a task already.", Kind.ELSEWHERE)
+            raise SojournError("It has such a task already.", ErrorKind.ELSEWHERE)
         self.tasks.build(task := await self.tasks.reserve(spec, epoch, staged=True))
         await self.tasks.admit(task)
 
     async def release(self, task_id, withdraw):
         task = self.tasks.own(task_id)
-        if withdraw and task.still.is_set:
+        if withdraw and task.idle.is_set:
             await self.tasks.discard(task)
         elif task.record.staged and task.ended and not withdraw:
             raise SojournError("It no longer waits here.")
@@ -93,13 +93,13 @@ class Migrator(Program):
             except SojournError as error:
                 raise SojournError(str(error)) from None
             await task.amend(staged=False)
-            self.tasks.news.set()
+            self.tasks.changed.set()
 
     def _new_move(self, task_id, epoch, to):
         self.world.moves += 1
         move = f"{self.world.number():012x}"
         self.world.note(self.name, "begins", move, "of", task_id, "to", to, "at epoch", epoch)
-        return MoveInfo(move, task_id, self.name, to, Outcome.UNKNOWN, self.machine.wall_time(), epoch)
+        return MoveInfo(move, task_id, self.name, to, MoveOutcome.UNKNOWN, self.machine.wall_time(), epoch)
 
     # From other migrators.
 
@@ -110,7 +110,7 @@ class Migrator(Program):
             if stale.offered[0] == spec.task and stale.offered[1] <= epoch - restores:
                 await stale.feed(destination.Failed(TROUBLE))
         if self.tasks.knows(spec.task):
-            raise SojournError("It is still settling its last move.", Kind.REFUSED)
+            raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
         await Arrival(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
 
     async def restore(self, move, image, afresh):
@@ -137,17 +137,17 @@ class Migrator(Program):
 
     async def _report_for_ever(self):
         while True:
-            self.tasks.news.clear()
+            self.tasks.changed.clear()
             with suppress(SojournError):
                 await self._report()
-            await Wait(1, self.tasks.news)
+            await Wait(1, self.tasks.changed)
 
     async def _report(self):
         tasks, moves = self.tasks, list(self._unreported.values())
         named = [task for task in tasks.held.values() if task.record.pod not in self._ends_reported]
         ended = {task.record.pod for task in named if task.ended}
         leaving = [one.info.task for one in self.departures.values() if one.state.phase is source.Phase.OVER]
-        report = Report(
+        report = Heartbeat(
             tuple(task.info() for task in named),
             tuple(info for _, info in moves),
             reserved=(*(task.id for task in tasks.reserved.values()), *leaving),

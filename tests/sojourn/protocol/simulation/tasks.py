@@ -4,12 +4,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.errors import Kind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
-from sojourn.model.signals import Verb
+from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskSpec, TaskState
-from sojourn.protocol.signals import suit_the_rounds
+from sojourn.protocol.signals import allowed_during_precopy
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Flag, Lock, Wait
 
@@ -75,8 +75,8 @@ class Task:
         self._journalled = record
         self.record, self.id, self.entry = record, record.spec.task, Entry(migrator, "tasks", record.pod)
         self.pod = migrator.machine.pods.get(record.pod)
-        self.still, self.channel, self.destination = Flag(is_set=True), Lock(), None
-        self.transit = None
+        self.idle, self.channel, self.destination = Flag(is_set=True), Lock(), None
+        self.operation = None
         self._machine, self.handed_over_at, self.discarded = migrator.machine, None, False
         self._info = TaskInfo.of(record.spec, migrator.name, TaskState.RUNNING, record.epoch)
 
@@ -89,22 +89,22 @@ class Task:
         return self.record.lost or self.record.exit_code is not None
 
     @property
-    def dormant(self):
+    def is_inactive(self):
         return self.ended or self.record.stopped
 
     @property
     def hindered(self):
-        return self.dormant or not self.still.is_set or self.record.kill_at is not None or self.record.staged
+        return self.is_inactive or not self.idle.is_set or self.record.kill_at is not None or self.record.staged
 
-    def begin_transit(self):
-        self.still.clear()
-        self.transit = Transit()
-        return self.transit
+    def begin_operation(self):
+        self.idle.clear()
+        self.operation = Transit()
+        return self.operation
 
-    def end_transit(self):
-        if self.transit:
-            self.transit.ended.set()
-        self.transit = None
+    def end_operation(self):
+        if self.operation:
+            self.operation.ended.set()
+        self.operation = None
 
     async def amend(self, **changes):
         self.record = record = replace(self.record, **changes)
@@ -147,7 +147,7 @@ class Task:
 class Tasks:
     def __init__(self, migrator):
         self._migrator, self._machine, self._world = migrator, migrator.machine, migrator.world
-        self.held, self.reserved, self.news = {}, {}, Flag()
+        self.held, self.reserved, self.changed = {}, {}, Flag()
 
     def recover(self):
         found = {pod: Task(self._migrator, record) for pod, record in self._machine.disk["tasks"].items()}
@@ -160,7 +160,7 @@ class Tasks:
 
     def resume(self, in_moves):
         for task in self.held.values():
-            watching = self._stop(task) if task.dormant else self._watch(task, task.still.is_set)
+            watching = self._stop(task) if task.is_inactive else self._watch(task, task.idle.is_set)
             self._migrator.spawn(watching)
         for pod, task in self.reserved.items():
             if pod not in in_moves:
@@ -171,12 +171,12 @@ class Tasks:
         async with task.channel:
             await self._migrator.sleep(0.005, 1)
         if not task.alive:
-            raise SojournError("The keeper has ended.", Kind.UNREACHABLE)
+            raise SojournError("The keeper has ended.", ErrorKind.UNREACHABLE)
         answer = request(task.pod, *arguments)
         self._migrator.brink("after", "keeper", request.__name__)
         if request is not Pod.roll_back and self._world.unlucky(0.3):
             await Wait(10)
-            raise SojournError("The keeper did not answer.", Kind.UNANSWERED)
+            raise SojournError("The keeper did not answer.", ErrorKind.UNANSWERED)
         return answer
 
     async def await_lease(self, task):
@@ -189,7 +189,7 @@ class Tasks:
         record = TaskRecord(spec, f"{spec.task}-{self._world.number()}", epoch, checkpoints, staged=staged)
         self.reserved[record.pod] = task = Task(self._migrator, record)
         if spec.lease_seconds:
-            self.news.set()
+            self.changed.set()
         await task.entry.write(record, "reserved")
         return task
 
@@ -198,18 +198,18 @@ class Tasks:
 
     def knows(self, task_id):
         held = self.held.get(task_id)
-        return (held is not None and not held.dormant) or any(task.id == task_id for task in self.reserved.values())
+        return (held is not None and not held.is_inactive) or any(task.id == task_id for task in self.reserved.values())
 
     def own(self, task_id):
         if task_id not in self.held:
-            raise SojournError("", Kind.ELSEWHERE)
+            raise SojournError("", ErrorKind.ELSEWHERE)
         return self.held[task_id]
 
     async def admit(self, task):
         if task.record.pod in self.reserved and not task.record.admitted:
             await task.amend(admitted=True)
             self._hold(self.reserved.pop(task.record.pod))
-            self.news.set()
+            self.changed.set()
             self._migrator.spawn(self._watch(task))
 
     def _hold(self, task):
@@ -219,7 +219,7 @@ class Tasks:
             self._migrator.spawn(self.discard(older))
 
     def supersede(self, task_id, epoch):
-        if (task := self.held.get(task_id)) and task.dormant and task.record.epoch < epoch:
+        if (task := self.held.get(task_id)) and task.is_inactive and task.record.epoch < epoch:
             del self.held[task_id]
             self._migrator.spawn(self.discard(task))
 
@@ -239,12 +239,16 @@ class Tasks:
         await self._migrator.sleep(0.01, 5)
 
     async def tell(self, task, notices):
-        cancels = [notice for notice in notices if notice.verb is Verb.CANCEL]
+        cancels = [notice for notice in notices if notice.action is SignalAction.CANCEL]
         if task.ended:
             return True
-        if task.transit:
+        if task.operation:
             with suppress(SojournError):
-                if suit_the_rounds(notices) and not task.record.stale and await self.call(task, Pod.tell, notices):
+                if (
+                    allowed_during_precopy(notices)
+                    and not task.record.stale
+                    and await self.call(task, Pod.tell, notices)
+                ):
                     self._world.seen["notice in the rounds"] += 1
                     return True
             return False
@@ -254,7 +258,7 @@ class Tasks:
                     task.pod.exit(128 + cancels[0].signal)
                     task.pod.stop()
                 await task.amend(exit_code=128 + cancels[0].signal, requeued=False, displaced=False)
-                self.news.set()
+                self.changed.set()
                 await self._stop(task)
             return bool(cancels) or task.record.stopped
         if cancels:  # even a repeated one waits for the journal, which the first may not have reached yet
@@ -282,10 +286,10 @@ class Tasks:
                 self._migrator.spawn(self._expire(task))
             task.pod.on_end = (gone := Flag()).set
             await Wait(None, gone)
-        while task.transit:
-            task.transit.abort(ENDED)
-            await Wait(None, task.transit.ended)
-        if self.held.get(task.id) is task and not task.dormant:
+        while task.operation:
+            task.operation.abort(ENDED)
+            await Wait(None, task.operation.ended)
+        if self.held.get(task.id) is task and not task.is_inactive:
             exit_code = task.pod.exit_code if task.pod else None
             if exit_code is not None:
                 await task.amend(exit_code=exit_code)
@@ -293,7 +297,7 @@ class Tasks:
                 await task.amend(requeued=True, stopped=True)
             else:
                 await task.amend(lost=True)
-            self.news.set()
+            self.changed.set()
 
     async def _expire(self, task):
         if task.pod.begun:  # the last migrator died just after that
@@ -304,7 +308,7 @@ class Tasks:
 
     async def save(self, task, stop):
         """Its transit has begun."""
-        world, migrator, transit = self._world, self._migrator, task.transit
+        world, migrator, transit = self._world, self._migrator, task.operation
         with suppress(SojournError):
             await self.call(task, Pod.prepare_dump)
             image = await self.call(task, Pod.dump)
@@ -316,7 +320,7 @@ class Tasks:
             await self.call(task, Pod.seal)
             if not stop:
                 await self.call(task, Pod.roll_back)
-                task.end_transit()
+                task.end_operation()
             number = world.number()
             world.checkpoints[number] = image
             hosts = (migrator.name, world.random.choice(world.hosts))
@@ -327,9 +331,9 @@ class Tasks:
             world.seen["checkpoint", stop] += 1
             if stop:
                 await self._stop(task)
-        if task.transit and not task.record.stopped:
+        if task.operation and not task.record.stopped:
             with suppress(SojournError):
                 await self.call(task, Pod.roll_back)
-        task.end_transit()
-        task.still.set()
-        self.news.set()
+        task.end_operation()
+        task.idle.set()
+        self.changed.set()

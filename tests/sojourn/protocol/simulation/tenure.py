@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from sojourn.balancer.state.lost_tasks import LIFE
+from sojourn.balancer.state.lost_tasks import EPOCH_STRIDE
 from sojourn.errors import SojournError
 from sojourn.model.moves import RESTORE
 from sojourn.model.tasks import TaskState
@@ -19,7 +19,7 @@ class Tenure:
             migrator.spawn(self._run())
 
     def _copies(self):
-        return [task for task in (*self._tasks.held.values(), *self._tasks.reserved.values()) if not task.dormant]
+        return [task for task in (*self._tasks.held.values(), *self._tasks.reserved.values()) if not task.is_inactive]
 
     def wanted(self):
         leased = (task for task in self._copies() if task.record.spec.lease_seconds)
@@ -39,7 +39,7 @@ class Tenure:
 
     def _concede(self, task, epoch):
         departure = next((one for one in self._migrator.departures.values() if one.task is task), None)
-        if departure and task.state is TaskState.UNKNOWN and epoch // LIFE == task.record.epoch // LIFE:
+        if departure and task.state is TaskState.UNKNOWN and epoch // EPOCH_STRIDE == task.record.epoch // EPOCH_STRIDE:
             departure.overruled = Verdict.RUNNING
             return True
         return False
@@ -53,7 +53,7 @@ class Tenure:
                     if task is None or task.record.stale or task.discarded:
                         departure.overruled = Verdict.NEVER_RAN
             for task in self._tasks.held.values():
-                if task.record.stale and task.still.is_set and not task.dormant:
+                if task.record.stale and task.idle.is_set and not task.is_inactive:
                     self._see_to(task, self._shelve)
 
     def _see_to(self, task, work, *arguments):
@@ -61,7 +61,7 @@ class Tenure:
             with suppress(SojournError):
                 await work(task, *arguments)
             self._busy.remove(task)
-            self._tasks.news.set()
+            self._tasks.changed.set()
 
         if task not in self._busy:
             self._busy.add(task)
@@ -86,6 +86,6 @@ class Tenure:
     async def _shelve(self, task):
         await task.amend(displaced=task.record.spec.restart)
         if not task.hindered:
-            task.begin_transit()
+            task.begin_operation()
             await self._tasks.save(task, stop=True)
         await task.amend(stale=False, displaced=task.record.displaced and task.record.stopped)

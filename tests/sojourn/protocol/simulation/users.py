@@ -4,7 +4,7 @@ import signal
 from contextlib import suppress
 
 from sojourn.errors import SojournError
-from sojourn.model.signals import Notice, Verb
+from sojourn.model.signals import SignalAction, SignalRequest
 
 # Between one suspend or resume of a job and the next. Closer ones may cross, if only one goes by the balancer.
 WORD_SECONDS = 8.0
@@ -56,28 +56,28 @@ class Users:
 
     async def _restore(self, desk, task):
         known = await desk.ask("balancer", 2, "find", task)
-        if known.dormant and known.checkpoints:
+        if known.is_inactive and known.checkpoints:
             checkpoint, to = self._random.choice(known.checkpoints), self._random.choice(self._world.hosts)
             await desk.sleep(0.5, 30)  # or another host's copy was tried first
             await desk.ask(self._random.choice(checkpoint.hosts), 6, "revive", known, checkpoint, to)
 
     async def _signal(self, desk, task):
-        await self._notify(desk, task, Verb.SIGNAL, signal.SIGUSR1)
+        await self._notify(desk, task, SignalAction.SIGNAL, signal.SIGUSR1)
 
     async def _cancel(self, desk, task):
-        await self._notify(desk, task, Verb.CANCEL, signal.SIGTERM)
+        await self._notify(desk, task, SignalAction.CANCEL, signal.SIGTERM)
 
     async def _suspend_or_resume(self, desk, task):
         job = self._world.specs[task].job
         if self._world.now - self._last_words.get(job, -WORD_SECONDS) >= WORD_SECONDS:
             self._last_words[job] = float("inf")
             try:
-                await self._notify(desk, task, self._random.choice((Verb.SUSPEND, Verb.RESUME)))
+                await self._notify(desk, task, self._random.choice((SignalAction.SUSPEND, SignalAction.RESUME)))
             finally:
                 self._last_words[job] = self._world.now
 
     async def _notify(self, desk, task, verb, number=0):
-        notice = Notice(self._world.number(), verb, number)
+        notice = SignalRequest(self._world.number(), verb, number)
         self._world.note("a user sends", verb, notice.token, "to the job of", task)
         try:
             await desk.ask("balancer", 2, "notify", self._world.specs[task].job, notice)
