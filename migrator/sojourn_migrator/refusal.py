@@ -1,15 +1,13 @@
 """Reasons against a move, in a form that fits the journal."""
 
-import re
 from collections.abc import Iterable
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 
 MAX_REASONS = 20
-TRANSIENT = "connection-busy"  # the code of an obstacle that should be gone in a moment
+TRANSIENT = ReasonCode.CONNECTION_BUSY  # the code of an obstacle that should be gone in a moment
 ONCE_CLOSED = "The task can move once that is closed."
 ONCE_ENDED = "The task can move once that process has ended."
-_MORE = "more"
 
 
 class Refusal(Exception):
@@ -26,11 +24,11 @@ def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
     """
     unique, left_out = [], 0
     for reason in dict.fromkeys(reasons):
-        if reason.code == _MORE and (count := re.search(r"[0-9]{1,9}", reason.message)):
-            left_out += int(count[0])
+        if reason.count:
+            left_out += reason.count
         else:
             message = reason.message.encode(errors="replace")[:1000].decode(errors="ignore")
-            unique.append(Reason(reason.code[:40], message))
+            unique.append(Reason(ReasonCode(reason.code[:40]), message))
     if len(unique) > MAX_REASONS:
         firsts = {reason.code: reason for reason in reversed(unique)}
         unique.sort(key=lambda reason: reason is not firsts[reason.code])
@@ -38,7 +36,7 @@ def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
         del unique[MAX_REASONS:]
     if left_out:
         rest = "There is 1 more obstacle." if left_out == 1 else f"There are {left_out} more obstacles."
-        unique.append(Reason(_MORE, rest))
+        unique.append(Reason(ReasonCode.MORE, rest, left_out))
     return tuple(unique)
 
 

@@ -17,6 +17,8 @@ class ErrorKind(StrEnum):
     NOT_ADMITTED = "not-admitted"  # by one host, which says nothing of the others
     ADMISSION_UNKNOWN = "admission-unknown"
     ABORTED = "aborted"  # by the task's user or root; this is the code of a move's reason too
+    CRIU = "criu"  # CRIU failed, and its log says more
+    CONNECTION_IN_FLIGHT = "connection-in-flight"  # a dump met a connection that is not accepted yet
 
 
 ACCESS_DENIED = (ErrorKind.NOT_ADMITTED, ErrorKind.ADMISSION_UNKNOWN)  # these are the codes of reasons too
@@ -51,6 +53,21 @@ class SojournError(Exception):
     def job_exit_code(self) -> int:
         """For `run` and `wait`, whose low codes belong to the job."""
         return _JOB_EXIT_CODES.get(self.kind, OWN_FAILURE)
+
+
+class TaskElsewhere(SojournError):
+    """The task is not on the host that was asked. `host` is where to ask next, if that host knows."""
+
+    def __init__(self, host: str | None) -> None:
+        super().__init__(host or "", ErrorKind.ELSEWHERE)  # Version 0.1 reads the host's name from the message.
+        self.host = host
+
+
+class UnhandledRequest(SojournError):
+    """A peer refused a request without saying that a handler had seen it, so it may be too old to know the request."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, ErrorKind.REFUSED)
 
 
 def too_new(what: object, found: int, known: int, kind: ErrorKind = ErrorKind.FAILED) -> SojournError:

@@ -13,6 +13,7 @@ from enum import Enum
 import msgspec
 
 from sojourn.feeds import records as feed_records
+from sojourn.model.reasons import ReasonCode
 from sojourn.packets import frames
 from sojourn.rpc import envelope
 from sojourn_migrator.stream import pieces
@@ -71,6 +72,8 @@ def describe(kind, records):
         return f"{origin.__name__}[{', '.join('...' if part is ... else describe(part, records) for part in parts)}]"
     if kind in (None, types.NoneType):
         return "None"
+    if kind is ReasonCode:  # It accepts any text, so a later release can add codes.
+        return "str"
     if issubclass(kind, Enum):
         return f"one of {sorted(member.value for member in kind)}"
     if not issubclass(kind, msgspec.Struct):

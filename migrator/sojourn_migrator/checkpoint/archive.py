@@ -17,7 +17,7 @@ import zstandard
 from msgspec import field
 
 from sojourn.errors import SojournError, explain
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope
@@ -131,7 +131,7 @@ class Reader:
         try:
             self._file = open(path, "rb")  # noqa: SIM115
         except OSError as error:
-            raise self._refusal("missing", f"cannot be opened: {error.strerror}") from None
+            raise self._refusal(ReasonCode.CHECKPOINT_MISSING, f"cannot be opened: {error.strerror}") from None
         try:
             self.manifest = self._verify(digest)
         except (
@@ -145,7 +145,7 @@ class Reader:
             RecursionError,
         ) as error:
             self.close()
-            raise self._refusal("damaged", f"is damaged: {explain(error)}") from None
+            raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, f"is damaged: {explain(error)}") from None
         except Refusal:
             self.close()
             raise
@@ -167,23 +167,27 @@ class Reader:
         file, end = self._file, os.fstat(self._file.fileno()).st_size - DIGEST_BYTES
         magic, version = _HEAD.unpack(file.read(_HEAD.size))
         if magic != _MAGIC:
-            raise self._refusal("foreign", "is no checkpoint of Sojourn's")
+            raise self._refusal(ReasonCode.CHECKPOINT_FOREIGN, "is no checkpoint of Sojourn's")
         if version > FORMAT_VERSION:
-            raise self._refusal("foreign", f"is of format {version}, and this Sojourn reads {FORMAT_VERSION}")
+            raise self._refusal(
+                ReasonCode.CHECKPOINT_FOREIGN, f"is of format {version}, and this Sojourn reads {FORMAT_VERSION}"
+            )
         file.seek(0)
         found = xxhash.xxh3_128()
         while block := file.read(max(0, min(MIB, end - file.tell()))):
             found.update(block)
         if found.digest() != file.read():
-            raise self._refusal("damaged", "is damaged: its checksum is wrong")
+            raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, "is damaged: its checksum is wrong")
         file.seek(end - _OFFSET.size)
         (start,) = _OFFSET.unpack(file.read(_OFFSET.size))
         file.seek(start)
         data = self._decompressor.decompress(file.read(end - _OFFSET.size - start))
         manifest = msgspec.msgpack.decode(data, type=Manifest)
         if found.hexdigest() != digest:
-            raise self._refusal("foreign", f"is not the one on record, but another, of {manifest.spec.task}")
+            raise self._refusal(
+                ReasonCode.CHECKPOINT_FOREIGN, f"is not the one on record, but another, of {manifest.spec.task}"
+            )
         return manifest
 
-    def _refusal(self, kind: str, predicate: str) -> Refusal:
-        return Refusal([Reason(f"checkpoint-{kind}", f"{self._name} {predicate}.")])
+    def _refusal(self, code: ReasonCode, predicate: str) -> Refusal:
+        return Refusal([Reason(code, f"{self._name} {predicate}.")])

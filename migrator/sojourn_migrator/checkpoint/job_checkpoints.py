@@ -17,6 +17,7 @@ from sojourn.messages import commands, orders, task_requests
 from sojourn.model import limits
 from sojourn.model.checkpoint_sets import newest_whole
 from sojourn.model.moves import MoveInfo, MoveOutcome
+from sojourn.model.reasons import BAD_CHECKPOINT_CODES
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, stop_together
 from sojourn.model.signals import SignalAction, SignalRequest
@@ -245,7 +246,7 @@ class JobCheckpointer:
             earlier, move = move, await self._follow(user, begun)
             if earlier and move.outcome is not MoveOutcome.UNKNOWN:
                 move = replace(move, reasons=earlier.reasons + move.reasons)
-            if move.outcome is not MoveOutcome.REFUSED or not move.reasons[-1].code.startswith("checkpoint-"):
+            if move.outcome is not MoveOutcome.REFUSED or move.reasons[-1].code not in BAD_CHECKPOINT_CODES:
                 break
         if move is None:
             troubles += [f"Or try --checkpoint {one.number}." for one in ask.task.checkpoints if one != ask.checkpoint]

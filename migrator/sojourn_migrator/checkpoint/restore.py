@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import reports
 from sojourn.model.moves import RESTORE, MoveInfo
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_owner
 from sojourn.model.tasks import StreamPosition
@@ -90,7 +90,9 @@ class CheckpointTransfer(Transfer):
         try:
             await self._wire.ask_balancer(claim, ANSWER_SECONDS)
         except SojournError as error:
-            raise Refusal([Reason("restored", str(error))]) if error.kind is ErrorKind.REFUSED else error from None
+            raise (
+                Refusal([Reason(ReasonCode.RESTORED, str(error))]) if error.kind is ErrorKind.REFUSED else error
+            ) from None
         await self._connect()
 
     async def freeze(self) -> None:
@@ -112,7 +114,7 @@ class CheckpointTransfer(Transfer):
         for need in manifest.files:
             if need.file.path in wanted and need.file.path not in manifest.stored:
                 problem = f"{need.holder} reads {shown(need.file.path)}, which is not as it was, nor in the checkpoint."
-                reasons.append(Reason("file-changed", f"{problem} Put it back as it was."))
+                reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was."))
         if reasons:
             raise Refusal(reasons)
         self.notes = comparison.notes

@@ -13,11 +13,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.background import happens, spawn
-from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, explain
 from sojourn.model import move_estimate
 from sojourn.model.limits import POLL_SECONDS
 from sojourn.model.moves import MoveMode
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.tasks import Checkpoint
 from sojourn_migrator.checkpoint import archive
@@ -44,9 +44,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 KEPT = 2  # so that a job has a whole set, even if some of its tasks missed the last
 _STALE_SECONDS = 0.5
-_FAILED = "checkpoint-failed"
+_FAILED = ReasonCode.CHECKPOINT_FAILED
 PATIENCE_SECONDS = 10.0  # with whoever asked, while the task waits frozen
-_GIVEN_UP = Reason("interrupted", "Whoever asked for it gave it up, or fell silent.")
+_GIVEN_UP = Reason(ReasonCode.INTERRUPTED, "Whoever asked for it gave it up, or fell silent.")
 
 
 class CheckpointWriters:
@@ -59,7 +59,7 @@ class CheckpointWriters:
             await happens(self._tasks.own(ask.task, user).idle, POLL_SECONDS)
             task = self._tasks.own(ask.task, user)
             if not task.idle.is_set():
-                raise SojournError(self._tasks.host, ErrorKind.ELSEWHERE)
+                raise TaskElsewhere(self._tasks.host)
             if hindrance := task.hindrance:
                 raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
             self.under_way[ask.task, ask.token] = _Saving(self._tasks, self._vault, task, ask.number, ask.unasked)
@@ -127,7 +127,7 @@ class _Saving:
             self.transit.commit()
             await self._keep(checkpoint, self.verdict is not None and self.verdict.stop)
         except Aborted as aborted:
-            if aborted.reason.code == ErrorKind.ABORTED:
+            if aborted.reason.code == ReasonCode.ABORTED:
                 self.failure = SojournError(f"{task.id} was not checkpointed. {aborted}", ErrorKind.ABORTED)
             elif aborted.reason is ENDED:
                 await self._fail(aborted)
@@ -238,7 +238,7 @@ class _Saving:
         )
         for need in (need for need in needs if frozen and need.info.error):
             problem = f"{need.holder} has {shown(need.file.path)} open, which its user can no longer open."
-            raise Refusal([Reason("file-closed", f"{problem} Open it up.")])
+            raise Refusal([Reason(ReasonCode.FILE_CLOSED, f"{problem} Open it up.")])
         written, room = {use.path for use in found.uses if use.access is not Access.READ}, MAX_CARRIED_BYTES
         stored = {}
         for need in sorted(needs, key=lambda need: need.info.size):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
@@ -85,8 +85,8 @@ class TaskLocator:
                         continue
                 if error.kind is not ErrorKind.ELSEWHERE:
                     raise
-                if str(error) and denied < 8:
-                    self._tasks.remember(task, str(error))
+                if isinstance(error, TaskElsewhere) and error.host and denied < 8:
+                    self._tasks.remember(task, error.host)
                 elif located and located.ended:
                     raise SojournError(f"{task} is {located.state}, and {host} has nothing of it any more.") from None
                 else:

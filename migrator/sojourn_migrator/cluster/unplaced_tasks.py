@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere
 from sojourn.messages import task_requests
 from sojourn.model import limits
 from sojourn.model.tasks import StreamPosition, TaskInfo
@@ -20,7 +20,7 @@ async def answer(task: TaskInfo, ask: object, locate: Callable[[], Awaitable[Tas
     while waits and not task.ended and time.monotonic() < deadline:
         await asyncio.sleep(_LOOK_SECONDS)
         if (task := await locate()).host:
-            raise SojournError(task.host, ErrorKind.ELSEWHERE)
+            raise TaskElsewhere(task.host)
     match ask:
         case task_requests.ReadOutput():
             ended = task if task.ended else None

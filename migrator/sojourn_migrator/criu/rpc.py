@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sojourn.errors import SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.system.procfs import read
 from sojourn.text import GIB, MIB
 from sojourn_migrator.criu.installation import CriuInstallation
@@ -70,17 +70,20 @@ class CriuProcess:
             async with asyncio.timeout(timeout_seconds):
                 data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16)
         except TimeoutError:
-            raise SojournError(f"CRIU was silent for {timeout_seconds:.0f} s.") from None
+            raise SojournError(f"CRIU was silent for {timeout_seconds:.0f} s.", ErrorKind.CRIU) from None
         except OSError:
             data = b""
         if not data:
             self.vanished = True
-            raise SojournError(f"CRIU ended unexpectedly{self._errors()}.")
+            raise SojournError(f"CRIU ended unexpectedly{self._errors()}.", ErrorKind.CRIU)
         response = self._rpc.criu_resp.FromString(data)
         if response.type == self._rpc.NOTIFY:
             return str(response.notify.script)
         if not response.success:
-            raise SojournError(f"CRIU failed{self._errors() or f': {response.cr_errmsg.strip()}'}.")
+            causes = self._errors() or f": {response.cr_errmsg.strip()}"
+            # CRIU has no error codes, so its log is the only place that tells this passing failure from the rest.
+            kind = ErrorKind.CONNECTION_IN_FLIGHT if "In-flight connection" in causes else ErrorKind.CRIU
+            raise SojournError(f"CRIU failed{causes}.", kind)
         return None
 
     def answer(self, proceed: bool = True, external: Sequence[str] = ()) -> None:
@@ -92,7 +95,7 @@ class CriuProcess:
         """A dying process hangs up before it lets go of those that it traces. So until now it has had them."""
         if syscalls.poll(self._socket.fileno(), select.POLLRDHUP):
             self.vanished = True
-            raise SojournError("CRIU ended unexpectedly.")
+            raise SojournError("CRIU ended unexpectedly.", ErrorKind.CRIU)
 
     async def has_heard(self) -> bool:
         """False if it has died without reading the last answer: the kernel then resets the connection."""

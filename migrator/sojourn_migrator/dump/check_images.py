@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.refusal import Refusal, shown
 
@@ -23,10 +23,10 @@ def _obstacles(files: Iterable[Any], deleted: set[int]) -> Iterator[Reason]:
     for file in files:
         if file.id in deleted and stat.S_IFMT(file.reg.mode) in (stat.S_IFCHR, stat.S_IFBLK):
             problem = f"It has the deleted device {shown(os.fsencode(file.reg.name))} open."
-            yield Reason("device", f"{problem} The task can move once that is closed.")
+            yield Reason(ReasonCode.DEVICE, f"{problem} The task can move once that is closed.")
         if file.HasField("usk") and (name := file.usk.name.partition(b"\0")[0]):
             # CRIU moves away whatever has the name, and binds the socket there.
             path = os.path.join(b"/", os.fsencode(file.usk.name_dir), name)
             if b".." in path.split(b"/") or not within(path, PRIVATE_FOLDERS):
                 problem = f"Its socket is named {shown(path)}, which could lead out of the task's own folders."
-                yield Reason("host-socket", f"{problem} The task can move once that is closed.")
+                yield Reason(ReasonCode.HOST_SOCKET, f"{problem} The task can move once that is closed.")

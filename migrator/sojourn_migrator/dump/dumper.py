@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
 from sojourn_migrator.inspection import kernel_features, open_files, plain_process, sockets, udp_flows
@@ -131,7 +131,7 @@ class Dumper:
             except SojournError as error:
                 if error.kind is ErrorKind.REFUSED:
                     obstacles = list(await task.pod.call(keeper.GetObstacles()))
-                elif "In-flight connection" in str(error):
+                elif error.kind is ErrorKind.CONNECTION_IN_FLIGHT:
                     quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
                     obstacles = [_IN_FLIGHT]
                 else:
@@ -183,13 +183,13 @@ class Dumper:
     def _ties(self, found: OpenResources) -> Iterator[Reason]:
         if folder := self._task.spec.bound_folder:
             problem = f"It works in {shown(folder)}, which only {self._host} has."
-            yield Reason("folder-not-shared", f"{problem} Start it from a shared folder.")
+            yield Reason(ReasonCode.FOLDER_NOT_SHARED, f"{problem} Start it from a shared folder.")
         for lock in found.locks:
             can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and tracing.SUPPORTED)
             if not (can_move and self._move_locks):
                 problem = f"{lock.holder} holds a lock on {lock.path}, which a move would drop for an instant."
                 remedy = "Move it once it lets go" + (", or accept that with --move-locks." if can_move else ".")
-                yield Reason("shared-lock", f"{problem} {remedy}")
+                yield Reason(ReasonCode.SHARED_LOCK, f"{problem} {remedy}")
 
     async def _keep_lease(self) -> None:
         with suppress(SojournError):  # the seal will fail, and say why

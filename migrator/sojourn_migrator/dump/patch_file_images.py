@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sojourn.errors import SojournError
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.criu import image
 from sojourn_migrator.criu.image_names import (
@@ -47,7 +47,7 @@ def patch(
     for name in (file.reg.name for file in files if kinds.get(file.id) == remap_format.LINKED):
         if not within(os.fsencode(name), private):  # CRIU would make links there, as `_rehome` explains
             problem = f"It has {name} open, which is deleted under that name and lives on under another."
-            raise Refusal([Reason("file-unlinked", f"{problem} The task can move once that is closed.")])
+            raise Refusal([Reason(ReasonCode.FILE_UNLINKED, f"{problem} The task can move once that is closed.")])
     check_images.check(files, deleted)
     changes = [_rearm(file.tfd) for file in files if file.HasField("tfd")]
     changes += [_rehome(file.reg, private) for file in files if file.id in deleted]

@@ -12,7 +12,7 @@ from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError, explain
 from sojourn.messages import commands
 from sojourn.model.hosts import HostAvailability, HostState
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import matches
 from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
@@ -50,9 +50,9 @@ class OwnerPolicy:
         """Of a task that is to start or arrive here."""
         host, standing = self._tasks.host, self._door.standing
         if not self._door.welcomes(spec.user.uid):
-            yield Reason("host-closed", f"{host} is {standing.state}. {standing.cause}")
+            yield Reason(ReasonCode.HOST_CLOSED, f"{host} is {standing.state}. {standing.cause}")
         if not matches(host, spec.hosts):
-            yield Reason("host-excluded", f"The job's --hosts leaves out {host}.")
+            yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {host}.")
 
     async def mark(self, user: User, ask: commands.SetAvailability) -> str:
         answer = await self._door.mark(user, ask)

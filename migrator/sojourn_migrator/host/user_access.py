@@ -5,8 +5,8 @@ import logging
 import time
 
 from sojourn.background import spawn
-from sojourn.errors import ErrorKind, SojournError, explain
-from sojourn.model.reasons import Reason
+from sojourn.errors import SojournError, explain
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.inspection.user_helper import vet
@@ -42,7 +42,7 @@ class UserAccess:
             return None
         if not objection.certain:
             return self._undecided(user, objection.cause)
-        reason = Reason(ErrorKind.NOT_ADMITTED.value, f"{self._host} does not admit {user.name}: {objection.cause}.")
+        reason = Reason(ReasonCode.NOT_ADMITTED, f"{self._host} does not admit {user.name}: {objection.cause}.")
         log.info("%s", reason.message)
         return reason
 
@@ -64,4 +64,4 @@ class UserAccess:
     def _undecided(self, user: User, cause: str) -> Reason:
         message = f"{self._host} cannot tell whether it admits {user.name}: {cause}."
         log.warning("%s", message)
-        return Reason(ErrorKind.ADMISSION_UNKNOWN.value, message)
+        return Reason(ReasonCode.ADMISSION_UNKNOWN, message)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
@@ -74,7 +74,9 @@ def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bo
     roots = [process for process in processes if process.parent not in members]
     shepherd = roots[0] if roots else None
     for other in roots[1:] if frozen and not plain else ():  # CRIU would leave it out, and say nothing
-        other.refuse("outsider", "does not descend from the task's first. The task can move once it has ended.")
+        other.refuse(
+            ReasonCode.OUTSIDER, "does not descend from the task's first. The task can move once it has ended."
+        )
     with suppress(FileNotFoundError, ProcessLookupError):
         usual = _confinement("/proc/self" if plain or shepherd is None else shepherd.folder)
         for process in processes:
@@ -109,7 +111,7 @@ def _locks_of_mappings(survey: OpenResources) -> Iterator[Reason]:
             problem = (
                 f"{survey.uses[use]} holds a lock on {shown(use.path)} through a mapping, which a move would drop."
             )
-            yield Reason("shared-lock", f"{problem} Move it once it lets go.")
+            yield Reason(ReasonCode.SHARED_LOCK, f"{problem} Move it once it lets go.")
 
 
 def _confinement(folder: str) -> dict[str, str]:
@@ -157,9 +159,13 @@ class _Process:
         self._survey.private_bytes += 1024 * sum(map(int, sizes))
         self._rights(spec, frozen)
         if self.is_zombie and self._status["Threads"] != "1":
-            self.refuse("main-thread-gone", "has ended its first thread and not the rest, which CRIU cannot save.")
+            self.refuse(
+                ReasonCode.MAIN_THREAD_GONE, "has ended its first thread and not the rest, which CRIU cannot save."
+            )
         for words in [words for words, value in _confinement(self.folder).items() if value != usual[words]][:1]:
-            self.refuse("confined", f"{words}, which cannot follow it. The task can move once that process has ended.")
+            self.refuse(
+                ReasonCode.CONFINED, f"{words}, which cannot follow it. The task can move once that process has ended."
+            )
         self._path(f"{self.folder}/cwd", Access.WORK)
         for fd in os.listdir(f"{self.folder}/fd"):
             with suppress(FileNotFoundError):
@@ -179,11 +185,11 @@ class _Process:
         user, status, remedy = spec.user, self._status, "The task can move once that program has ended."
         groups = {*map(int, f"{status['Gid']} {status['Groups']}".split())}
         if user.uid and ({*status["Uid"].split()} != {str(user.uid)} or not groups <= {user.gid, *user.groups}):
-            self.refuse("foreign-ids", f"runs with ids other than {user.name}'s. {remedy}")
+            self.refuse(ReasonCode.FOREIGN_IDS, f"runs with ids other than {user.name}'s. {remedy}")
         elif user.uid and int(status["CapPrm"], 16):
-            self.refuse("foreign-ids", f"has capabilities. {remedy}")
+            self.refuse(ReasonCode.FOREIGN_IDS, f"has capabilities. {remedy}")
         if status["TracerPid"] != "0" and not frozen:  # when it is frozen, CRIU is the tracer
-            self.refuse("traced", "has a debugger attached. The task can move once that has let go.")
+            self.refuse(ReasonCode.TRACED, "has a debugger attached. The task can move once that has let go.")
         if status.get("Seccomp", "0") != "0":
             self._survey.kernel_features.add("seccomp")
 
@@ -221,14 +227,16 @@ class _Process:
         stays = "A task that needs it stays where it is."
         if path.startswith(b"anon_inode:"):
             self.refuse(
-                "kernel-object",
+                ReasonCode.KERNEL_OBJECT,
                 f"holds an object of type {shown(path[11:].strip(b'[]'))}, which cannot be saved. {stays}",
             )
         elif _TERMINAL.fullmatch(path):
             if self._plain:
-                self.refuse("terminal", f"has the terminal {shown(path)} open. Start it with nohup, or `sojourn run`.")
+                self.refuse(
+                    ReasonCode.TERMINAL, f"has the terminal {shown(path)} open. Start it with nohup, or `sojourn run`."
+                )
             elif not path.startswith((b"/dev/pts/", b"/dev/ptmx")) and path != b"/dev/tty":
-                self._refuse_file("device", f"has {shown(path)} open. {stays}")
+                self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {stays}")
         elif not path.startswith(b"/") or (within(path, TRAVELLING_FOLDERS) and not self._plain):
             pass
         elif path == b"/etc/hosts" and not self._plain:  # the pod's own, which is another file on each host
@@ -239,9 +247,9 @@ class _Process:
             self._survey.name_caches[path] = link
         elif _KEPT_BY_SHARE.search(path):
             problem = f"has a deleted file open, which the share keeps as {shown(path)} only for this host."
-            self._refuse_file("file-unlinked", f"{problem} Keep such files in the task's own /tmp.")
+            self._refuse_file(ReasonCode.FILE_UNLINKED, f"{problem} Keep such files in the task's own /tmp.")
         elif path.startswith(b"/dev/") and not within(path, (*_EVERYWHERE, b"/dev/shm")) and access is not Access.WORK:
-            self._refuse_file("device", f"has {shown(path)} open. {stays}")
+            self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {stays}")
         else:
             return self._use(path, link, access)
         return False
@@ -251,15 +259,19 @@ class _Process:
             self._survey.deleted.append((_use_of(path, link, access), link))
             with suppress(PermissionError):  # a user's FUSE mount, which has no devices
                 if stat.S_IFMT(os.stat(link).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):  # its number is another's there
-                    self._refuse_file("device", f"has {shown(path)} open. The task can move once that is closed.")
+                    self._refuse_file(
+                        ReasonCode.DEVICE, f"has {shown(path)} open. The task can move once that is closed."
+                    )
         if path.startswith(b"/secretmem "):
-            self.refuse("kernel-object", "has secret memory, which cannot be saved. A task that needs it stays.")
+            self.refuse(
+                ReasonCode.KERNEL_OBJECT, "has secret memory, which cannot be saved. A task that needs it stays."
+            )
         elif path.startswith(b"/memfd:"):
             self._survey.kernel_features.add("memfd")
         elif path.startswith(b"/SYSV"):
             self._survey.kernel_features.add("SysV IPC")
             if self._plain:
-                self.refuse("shared-memory", "uses SysV memory of this host's. Start it with `sojourn run`.")
+                self.refuse(ReasonCode.SHARED_MEMORY, "uses SysV memory of this host's. Start it with `sojourn run`.")
 
     def _use(self, path: bytes, link: str, access: Access) -> bool:
         use = _use_of(path, link, access)
@@ -267,15 +279,15 @@ class _Process:
             self._survey.kernel_uses.add(use)
             if not _OF_A_PROCESS.match(path) and not _permits(os.stat(link), self._user, use):
                 problem = f"has {shown(path)} open, which {self._user.name} may not open on {socket.gethostname()}."
-                self._refuse_file("file-closed", f"{problem} The task can move once that is closed.")
+                self._refuse_file(ReasonCode.FILE_CLOSED, f"{problem} The task can move once that is closed.")
             return False
         self._survey.uses.setdefault(use, self._holder)
         self._survey.links.append((use, link))
         return True
 
-    def _refuse_file(self, code: str, predicate: str) -> None:
+    def _refuse_file(self, code: ReasonCode, predicate: str) -> None:
         self.refuse(code, predicate)
         self._survey.unvouched.append(self._survey.obstacles[-1])
 
-    def refuse(self, code: str, predicate: str) -> None:
+    def refuse(self, code: ReasonCode, predicate: str) -> None:
         self._survey.obstacles.append(Reason(code, f"{self._holder} {predicate}"))

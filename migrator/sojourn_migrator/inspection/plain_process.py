@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec
 from sojourn.system.libc import syscall
@@ -67,7 +67,7 @@ def take(stray: ProcessIdentity, spec: TaskSpec, pen: str, frozen: bool) -> open
     for use in found.kernel_uses:
         if (watched := re.match(rb"/proc/(\d+)", use.path)) and int(watched[1]) not in pids:
             problem = f"It has {shown(use.path)} open, of a process that stays here."
-            found.obstacles.append(Reason("left-behind", f"{problem} It can move once that is closed."))
+            found.obstacles.append(Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that is closed."))
     found.notes += () if frozen else _notes(stray, spec.user.uid, found.watching.heard)
     return found
 
@@ -78,15 +78,15 @@ def _holder(pid: int) -> str:
 
 def _placement(stray: ProcessIdentity, pids: list[int], pen: str) -> Iterator[Reason]:
     if process_tree.PEN_PREFIX in stray.cgroup:
-        yield Reason("busy", "It is being adopted already. Wait for that move.")
+        yield Reason(ReasonCode.BUSY, "It is being adopted already. Wait for that move.")
     if process_tree.stat_fields(stray.pid)[3:4] == ["0"]:
         problem = f"{_holder(stray.pid)} is in a session that is led from outside this container."
-        yield Reason("confined", f"{problem} Start it with setsid.")
+        yield Reason(ReasonCode.CONFINED, f"{problem} Start it with setsid.")
     for pid in pids:
         if min(process_tree.threads(pid), default=FIRST_TASK_PID) < FIRST_TASK_PID:
-            yield Reason("low-pid", f"{_holder(pid)} has a PID that a pod keeps for itself. Start it again.")
+            yield Reason(ReasonCode.LOW_PID, f"{_holder(pid)} has a PID that a pod keeps for itself. Start it again.")
         if process_tree.cgroup_of(pid) not in (None, stray.cgroup, pen) and process_tree.find(pid):
-            yield Reason("confined", f"{_holder(pid)} is in a cgroup apart from the rest. Move it by itself.")
+            yield Reason(ReasonCode.CONFINED, f"{_holder(pid)} is in a cgroup apart from the rest. Move it by itself.")
 
 
 def _sockets(found: open_files.OpenResources) -> Iterator[Reason]:
@@ -94,7 +94,9 @@ def _sockets(found: open_files.OpenResources) -> Iterator[Reason]:
     for inode, held in found.open_sockets.items():
         if held.family != socket.AF_UNIX:
             problem = f"{held.holder} has a network socket, whose address stays with this host."
-            yield Reason("outside-connection", f"{problem} Start it with `sojourn run`, which gives it its own.")
+            yield Reason(
+                ReasonCode.OUTSIDE_CONNECTION, f"{problem} Start it with `sojourn run`, which gives it its own."
+            )
         else:
             paired = not held.name and peers.get(inode, inode) in found.open_sockets
             if reason := sockets.unix_obstacle(held, travels=paired):
@@ -137,7 +139,7 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
         remedy = "Move a process that both descend from."
         for theirs, target in _descriptors(other) if ours else ():
             for pid, fd in by_target.get(target, ()):
-                code, what = _tie(pid, fd, target) or ("", "")
+                code, what = _tie(pid, fd, target) or (None, "")
                 if code and (target, fd) not in said and _same_thing(target, (pid, fd), (other, theirs)):
                     said |= {(target, fd) for _, fd in by_target[target]}
                     yield Reason(code, f"{_holder(pid)} shares {what}, its descriptor {fd}, with {sharer}. {remedy}")
@@ -145,13 +147,14 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
             memory.keys() & set(_SHARED_AND_NAMELESS.findall(read(f"/proc/{other}/maps") if memory else "")) - said
         ):
             said.add(file)
-            yield Reason("shared-memory", f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
+            yield Reason(ReasonCode.SHARED_MEMORY, f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
         for leader in (
             {*map(int, process_tree.stat_fields(other)[2:4])} & {*pids} - said if process_tree.find(other) else ()
         ):
             said.add(leader)
             yield Reason(
-                "left-behind", f"{_holder(leader)} leads the group of {sharer}. It can move once that has ended."
+                ReasonCode.LEFT_BEHIND,
+                f"{_holder(leader)} leads the group of {sharer}. It can move once that has ended.",
             )
 
 
@@ -162,12 +165,12 @@ def _descriptors(pid: int) -> Iterator[tuple[int, bytes]]:
                 yield int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}"))
 
 
-def _tie(pid: int, fd: int, target: bytes) -> tuple[str, str] | None:
+def _tie(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str] | None:
     """The code and the words for it, if sharing it would matter."""
     if target.startswith((b"pipe:", b"socket:")):
-        return ("pipe", "a pipe") if target.startswith(b"pipe:") else ("host-socket", "a socket")
+        return (ReasonCode.PIPE, "a pipe") if target.startswith(b"pipe:") else (ReasonCode.HOST_SOCKET, "a socket")
     if target.startswith(b"anon_inode:") or target.endswith(syscalls.DELETED):
-        return "shared-descriptor", shown(target)
+        return ReasonCode.SHARED_DESCRIPTOR, shown(target)
     flags = re.search(r"^flags:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
     if (
         flags
@@ -175,7 +178,7 @@ def _tie(pid: int, fd: int, target: bytes) -> tuple[str, str] | None:
         and not int(flags[1], 8) & os.O_APPEND
         and not target.startswith(b"/dev/")
     ):
-        return "shared-descriptor", f"its place in {shown(target)} (which >> would avoid)"
+        return ReasonCode.SHARED_DESCRIPTOR, f"its place in {shown(target)} (which >> would avoid)"
     return None
 
 
@@ -200,6 +203,8 @@ def _notes(stray: ProcessIdentity, uid: int, heard: set[int]) -> Iterator[Reason
                 if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
                     newer.append(shown(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
-    yield Reason("own-folders", f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}")
+    yield Reason(
+        ReasonCode.OWN_FOLDERS, f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}"
+    )
     if process_tree.stat_fields(stray.pid)[:1] == ["T"]:
-        yield Reason("stopped", "It is stopped, and stays so until `sojourn signal CONT`.")
+        yield Reason(ReasonCode.STOPPED, "It is stopped, and stays so until `sojourn signal CONT`.")

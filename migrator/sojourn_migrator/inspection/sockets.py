@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, ip_address
 
 from sojourn.messages.commands import LOCAL_SOCKET
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
 from sojourn.system.libc import GENERIC, NATIVE
 from sojourn.system.procfs import read
@@ -140,7 +140,7 @@ def unix_obstacle(held: OpenSocket, *, travels: bool) -> Reason | None:
     if travels:
         return None
     what = f"the socket {name}, which belongs to this host" if name else "a socket whose other end stays here"
-    return Reason("host-socket", f"{held.holder} uses {what}. The task can move once that is closed.")
+    return Reason(ReasonCode.HOST_SOCKET, f"{held.holder} uses {what}. The task can move once that is closed.")
 
 
 def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> Iterator[Reason]:
@@ -178,7 +178,7 @@ def _file_obstacle(held: OpenSocket) -> Reason | None:
         return None
     else:
         problem = f"has a socket that was bound as {shown(held.name)} and is now at {shown(path)}."
-    return Reason("host-socket", f"{held.holder} {problem} {ONCE_CLOSED}")
+    return Reason(ReasonCode.HOST_SOCKET, f"{held.holder} {problem} {ONCE_CLOSED}")
 
 
 def has_inner_connections(host_pid: int, address: str) -> bool:
@@ -220,7 +220,7 @@ def _internet(protocol: str, row: list[str], sockets: dict[str, OpenSocket], pod
             f"{sockets[row[9]].holder} has a {protocol.upper()} connection to {peer} port {port}, which would break."
         )
         yield Reason(
-            TRANSIENT if port == interface_names.DNS_PORT else "outside-connection", f"{problem} {ONCE_CLOSED}"
+            TRANSIENT if port == interface_names.DNS_PORT else ReasonCode.OUTSIDE_CONNECTION, f"{problem} {ONCE_CLOSED}"
         )
 
 

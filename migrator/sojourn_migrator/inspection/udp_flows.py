@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv4Interface
 from pyroute2 import Conntrack
 from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.network import interface_names
 from sojourn_migrator.network.overlay import apart
 
@@ -32,4 +32,6 @@ def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
     for port, peer, peer_port in apart(answered) if holders else ():
         if port in holders and peer_port != interface_names.DNS_PORT and IPv4Address(peer) not in own.network:
             problem = f"{holders[port]} has a UDP exchange with {peer} port {peer_port}, which would break."
-            yield Reason("outside-connection", f"{problem} The task can move once that is closed, or two minutes idle.")
+            yield Reason(
+                ReasonCode.OUTSIDE_CONNECTION, f"{problem} The task can move once that is closed, or two minutes idle."
+            )

@@ -181,14 +181,16 @@ class Dump:
         frozen_at, has_connections = time.monotonic(), None
         while (notification := await criu.notification(CRIU_SECONDS)) != "post-dump":
             if notification is None:
-                raise SojournError("CRIU finished the dump without pausing at post-dump.")
+                raise SojournError("CRIU finished the dump without pausing at post-dump.", ErrorKind.CRIU)
             if notification == "pre-dump":
                 frozen_at = time.monotonic()
             elif notification == "query-ext-files":  # every process has stopped
                 has_connections = await self._while_stopped(ask)
             criu.answer(external=self._saved.external if self._saved else ())
         if has_connections is None:
-            raise SojournError("CRIU did not pause after stopping the task. `sojourn setup` gets a later one.")
+            raise SojournError(
+                "CRIU did not pause after stopping the task. `sojourn setup` gets a later one.", ErrorKind.CRIU
+            )
         await failpoints.reach("written")
         # Now the task stays frozen whatever becomes of CRIU, which its own freeze_cgroup option does not ensure.
         self._hold()
@@ -237,7 +239,9 @@ class Dump:
             custody.holds.apply()
         if tcp_repair.any_in_repair(custody.cgroup.processes()):
             custody.cgroup.kill()
-            raise SojournError("CRIU was killed while it had the task's connections, so the task is lost.")
+            raise SojournError(
+                "CRIU was killed while it had the task's connections, so the task is lost.", ErrorKind.CRIU
+            )
 
     def _options(self) -> Any:
         options = self._criu.options()
@@ -258,7 +262,7 @@ class Dump:
         has_connections = sockets.has_inner_connections(self._custody.shepherd_pid, self._custody.charter.spec.address)
         await self._custody.link.close(loopback=has_connections, hold_frames=True)
         if sockets.has_just_connected(self._custody.cgroup.processes()):
-            raise SojournError("In-flight connection.")  # as CRIU says it of one that is not accepted yet
+            raise SojournError("A connection is not accepted yet.", ErrorKind.CONNECTION_IN_FLIGHT)
         return has_connections
 
     def _hold(self) -> None:

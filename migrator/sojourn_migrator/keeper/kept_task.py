@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import msgspec
 
 from sojourn.background import happens
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.keeper.freezer import Holds
@@ -26,7 +26,7 @@ _EXIT_FILE_BYTES = 8192
 _REMEMBERED_TOKENS = 1024
 _LOOKS_FOR_STOP = 10
 _AFTERMATH_SECONDS = 10.0  # for which a failure of the task is put down to CRIU's death
-_CRIU_KILLED = Reason("criu-killed", "CRIU was killed while it was at work in the task.")
+_CRIU_KILLED = Reason(ReasonCode.CRIU_KILLED, "CRIU was killed while it was at work in the task.")
 
 
 class KeptTask:

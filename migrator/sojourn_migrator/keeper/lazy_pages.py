@@ -16,7 +16,7 @@ from mmap import PAGESIZE
 from pathlib import Path
 
 from sojourn.background import spawn
-from sojourn.errors import SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import GIB, format_size
 from sojourn_migrator import failpoints
 from sojourn_migrator.keeper.kept_task import KeptTask
@@ -102,7 +102,7 @@ class LazyPages:
                 await _readable(self._epoll.fileno())
             if criu.fileno() in await self._serve_faults():
                 if not (word := criu.recv(4)):
-                    raise SojournError("CRIU gave the restore up.")
+                    raise SojournError("CRIU gave the restore up.", ErrorKind.CRIU)
                 if (pid := int.from_bytes(word, "little", signed=True)) == _RESTORED:
                     self._epoll.unregister(criu)
                     return

@@ -4,7 +4,7 @@ import fcntl
 import os
 from contextlib import ExitStack
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import syscalls
@@ -35,10 +35,12 @@ class Locks:
         reasons = []
         for lock, then, now in zip(self._locks, self._stamps, stamps, strict=True):
             if not taken[lock]:
-                reasons.append(Reason("lock-lost", f"{lock.holder} lost its lock on {lock.path} in a move. {_REMEDY}"))
+                reasons.append(
+                    Reason(ReasonCode.LOCK_LOST, f"{lock.holder} lost its lock on {lock.path} in a move. {_REMEDY}")
+                )
             elif then != now:
                 problem = f"{lock.holder} has its lock on {lock.path} again, but the file changed while it was free."
-                reasons.append(Reason("file-changed", f"{problem} {_REMEDY}"))
+                reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} {_REMEDY}"))
         return tuple(dict.fromkeys(reasons))
 
     def _read_stamps(self) -> Stamps:

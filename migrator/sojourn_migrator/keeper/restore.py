@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from sojourn.background import spawn
-from sojourn.errors import SojournError, explain
-from sojourn.model.reasons import Reason
+from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import SHRINK_ABOVE_BYTES, CriuProcess
@@ -25,6 +25,7 @@ class Restore:
         self._custody = custody
         self._baggage: RuntimeState | None = None
         self._locks: Locks | None = None
+        self.error_kind = ErrorKind.FAILED  # of a resume that has failed
         self._resuming: asyncio.Task[str | None] | None = None
         self._tidying: asyncio.Task[None] | None = None
         self._relocking, self._has_run = asyncio.Lock(), asyncio.Event()
@@ -105,7 +106,9 @@ class Restore:
                 try:
                     holds.reasons = await self._locks.take()
                 except SojournError as error:
-                    holds.reasons = (Reason("lock-lost", f"Its locks were not taken again after a move. {error}"),)
+                    holds.reasons = (
+                        Reason(ReasonCode.LOCK_LOST, f"Its locks were not taken again after a move. {error}"),
+                    )
                 if not holds.reasons:
                     holds.lift(LOCK_HOLD)
 
@@ -138,11 +141,13 @@ class Restore:
         except (SojournError, OSError) as error:
             custody.cgroup.kill()  # a refusal at pre-resume would be ignored
             criu.keep_log()
+            self.error_kind = error.kind if isinstance(error, SojournError) else ErrorKind.FAILED
             return f"{explain(error)}."
         criu.answer()
         await custody.link.announce()
         if not await criu.has_heard():
             custody.cgroup.kill()
+            self.error_kind = ErrorKind.CRIU
             return "CRIU ended unexpectedly."
         self._tidying = spawn(self._tidy())
         self._has_run.set()
@@ -156,7 +161,7 @@ class Restore:
     async def _advance_to(self, wanted: str) -> None:
         while (notification := await self._criu.notification(CRIU_SECONDS)) != wanted:
             if notification is None:
-                raise SojournError(f"CRIU finished the restore without pausing at {wanted}.")
+                raise SojournError(f"CRIU finished the restore without pausing at {wanted}.", ErrorKind.CRIU)
             self._criu.answer()
 
     async def _tidy(self) -> None:

@@ -53,6 +53,7 @@ class Service:
         router.add(keeper.PrepareDump, self._prepare_dump)
         router.add(keeper.KeepAlive, self._renew)
         router.add(keeper.Dump, self._run_dump)
+        router.add(keeper.GetResumeErrorKind, self._resume_error_kind)
         router.add(keeper.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
         router.add(keeper.CreateUserfaultfds, self._watch)
         router.add(keeper.Throttle, self._slow)
@@ -227,6 +228,9 @@ class Service:
             if not await asyncio.shield(self._leased):
                 return _NO_LEASE
         return await self._restore.resume() if self._restore else "No restore was prepared."
+
+    async def _resume_error_kind(self, _: object, __: keeper.GetResumeErrorKind) -> str:
+        return self._restore.error_kind if self._restore else ErrorKind.FAILED
 
     def _current_dump(self) -> Dump:
         if self._dump is None:

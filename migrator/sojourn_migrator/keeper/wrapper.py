@@ -6,7 +6,7 @@ import os
 import re
 import struct
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
@@ -56,7 +56,7 @@ class Wrapping:
         if not (self._names and exit_code) or self._command in _BUILT_IN or exit_code == _NOT_FOUND:
             return ()
         problem = f"The wrapper {self._wrapper} failed with status {exit_code} before it ran the command."
-        return (Reason("wrapper", f"{problem} It is set as jobs.wrapper."),)
+        return (Reason(ReasonCode.WRAPPER, f"{problem} It is set as jobs.wrapper."),)
 
     def _read(self) -> None:
         while self._names:

@@ -256,3 +256,7 @@ class Restore(Call[None], frozen=True):
 
 class Resume(Call[str | None], frozen=True):
     """Opens the gate. The reply is None if the task has run or may have, or else why it never will."""
+
+
+class GetResumeErrorKind(Call[str], frozen=True):
+    """Ask for the `ErrorKind` of the failure that the reply to `Resume` described."""

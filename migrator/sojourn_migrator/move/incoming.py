@@ -4,11 +4,12 @@ import asyncio
 import logging
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError, explain
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict, destination
 from sojourn.protocol.destination import Do, Phase
@@ -71,14 +72,20 @@ class IncomingMoves:
             # The balancer decides between two restores of one epoch.
             rival = ask.restores and stale.offer and stale.offer.epoch == ask.epoch
             if stale.offer and stale.offer.spec.task == ask.spec.task and stale.offer.epoch <= ask.epoch and not rival:
-                await stale.feed(destination.Failed((Reason("interrupted", "A newer move took its place."),)))
+                await stale.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, "A newer move took its place."),)))
         offers = [arrival.offer for arrival in active if arrival.offer and arrival.state.undecided]
         reserved = sum(o.memory_bytes for o in offers), sum(o.disk_bytes for o in offers)
         reasons = list(host_checks.check_host(ask, self.tasks.yard, *reserved, objection))
         if self.tasks.knows(ask.spec.task):
-            reasons.append(Reason("busy", f"{self.tasks.host} is still settling its last move. Try again soon."))
+            reasons.append(
+                Reason(ReasonCode.BUSY, f"{self.tasks.host} is still settling its last move. Try again soon.")
+            )
         if len(offers) >= MAX_ARRIVALS:
-            return (Reason("busy", f"{MAX_ARRIVALS} tasks are arriving at {self.tasks.host} already. Try again soon."),)
+            return (
+                Reason(
+                    ReasonCode.BUSY, f"{MAX_ARRIVALS} tasks are arriving at {self.tasks.host} already. Try again soon."
+                ),
+            )
         if not reasons or ask.check_only:
             record = IncomingMoveRecord(ask.move, origin.member.host, None, destination.begin(ask.epoch)[0])
             reasons += await IncomingMove(self, self.journal.entry(ask.move), record, None).prepare(ask)
@@ -100,7 +107,7 @@ class IncomingMoves:
         arrival = self.under_way.get(ask.move)
         if arrival is None or arrival.source != origin.member.host:
             # Never "it never ran": only a wiped journal forgets a move that its source is not finished with.
-            reason = Reason("in-doubt", f"{self.tasks.host} has no record of the move.")
+            reason = Reason(ReasonCode.IN_DOUBT, f"{self.tasks.host} has no record of the move.")
             return migration.GoReply(Verdict.UNDECIDED, (reason,))
         return await arrival.go(ask.epoch)
 
@@ -180,7 +187,11 @@ class IncomingMove:
         except (SojournError, OSError) as error:
             reasons = (self._failure(error),)
         await self.feed(destination.Failed(reasons) if reasons else destination.Restored())
-        return () if self.state.phase is Phase.READY else self.state.reasons or (self._failure("It was discarded"),)
+        return (
+            ()
+            if self.state.phase is Phase.READY
+            else self.state.reasons or (self._failure(SojournError("The copy was discarded.")),)
+        )
 
     async def _restore(self, ask: migration.RestoreCopy) -> migration.Reasons:
         if self._task is None or self._receiver is None or not self._receiver.complete:
@@ -200,7 +211,7 @@ class IncomingMove:
         _, restored = await asyncio.gather(check_images(), looking)
         for pid, _ in sorted(ask.expected.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
-            return (Reason("family", f"{problem} The task can move once that process has ended."),)
+            return (Reason(ReasonCode.FAMILY, f"{problem} The task can move once that process has ended."),)
         return await self.files.verify(
             restored, ask.expected.kernel_files, bytes(pod.folder / keeper.IMAGES / LOG_FILE)
         )
@@ -244,7 +255,7 @@ class IncomingMove:
             except SojournError:
                 if time.monotonic() - heard_at > PATIENCE_SECONDS:
                     message = f"{self._all.tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
-                    await self.feed(destination.Failed((Reason("interrupted", message),)))
+                    await self.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, message),)))
 
     async def _journal(self) -> None:
         if self._task:  # a check leaves no trace
@@ -256,7 +267,10 @@ class IncomingMove:
         await failpoints.reach("accepted")
         try:
             if never := await self._task.pod.call(keeper.Resume()):
-                return destination.ResumeFailed(bounded([self._failure(never)]))
+                kind = ErrorKind.FAILED
+                with suppress(SojournError):
+                    kind = ErrorKind(await self._task.pod.call(keeper.GetResumeErrorKind()))
+                return destination.ResumeFailed(bounded([self._failure(SojournError(never, kind))]))
             self._resumed_at = time.monotonic()
         except SojournError as error:
             if self._task.pod.alive:
@@ -289,11 +303,11 @@ class IncomingMove:
             self._receiver.close()
             self._receiver = None
 
-    def _failure(self, error: Exception | str) -> Reason:
-        text = error.rstrip(".") if isinstance(error, str) else explain(error)
-        if not text.startswith("CRIU") or self._task is None:
-            return Reason("failed", f"{text} (on {self._all.tasks.host}).")
+    def _failure(self, error: Exception) -> Reason:
+        text = explain(error)
+        if not (isinstance(error, SojournError) and error.kind is ErrorKind.CRIU) or self._task is None:
+            return Reason(ReasonCode.FAILED, f"{text} (on {self._all.tasks.host}).")
         return Reason(
-            "criu",
+            ReasonCode.CRIU,
             f"{text}. Its log is {self._task.pod.save_criu_log(self._task.spec.user.uid)} on {self._all.tasks.host}.",
         )

@@ -5,10 +5,10 @@ from itertools import chain
 from math import inf
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import ACCESS_DENIED, SojournError
+from sojourn.errors import SojournError
 from sojourn.model import move_estimate
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.rpc.zmq_transport import Transport
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
@@ -102,7 +102,7 @@ class LiveTransfer(Transfer):
             await starting
             await asyncio.wait([measuring])
         obstacles = [*refusals, *found.obstacles]
-        if not refusals or (offer.check_only and not any(reason.code in ACCESS_DENIED for reason in refusals)):
+        if not refusals or (offer.check_only and not any(reason.code in ACCESS_CODES for reason in refusals)):
             obstacles += await self._while_alive(self._files.compare(found, frozen=False))
         if obstacles:
             raise Refusal(obstacles)
@@ -189,7 +189,7 @@ class LiveTransfer(Transfer):
         if seconds > self._budget_seconds:
             figures = f"about {format_duration(seconds)}, and the budget is {format_duration(self._budget_seconds)}"
             raise Refusal(
-                [Reason("max-freeze", f"{subject} freeze would take {figures}. Allow more with --max-freeze.")]
+                [Reason(ReasonCode.MAX_FREEZE, f"{subject} freeze would take {figures}. Allow more with --max-freeze.")]
             )
 
     async def _send_more(self, chunks: Chunks) -> None:

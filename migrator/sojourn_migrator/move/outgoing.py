@@ -15,7 +15,7 @@ from sojourn.background import quietly, spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
 from sojourn.model.moves import MoveInfo, MoveOptions, MoveOutcome
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.model.selectors import check_host
 from sojourn.protocol import Verdict, source
@@ -209,16 +209,16 @@ class OutgoingMove:
             return source.Failed(error.reasons, foreseen=self._state.phase is not Phase.RESTORING)
         if not isinstance(error, SojournError | OSError):
             log.exception("The move of %s met a bug.", self._info.task)
-        reason = Reason("failed", f"{explain(error)}.")
+        reason = Reason(ReasonCode.FAILED, f"{explain(error)}.")
         if self._found and not (
             process_tree.is_alive(stray) if (stray := self._found.record.stray) else self._found.pod.alive
         ):
             reason = ENDED
         elif isinstance(error, SojournError) and error.is_unanswered:
-            reason = Reason("interrupted" if self._offered else "unreachable", str(error))
-        elif str(error).startswith("CRIU") and self._found:
+            reason = Reason(ReasonCode.INTERRUPTED if self._offered else ReasonCode.UNREACHABLE, str(error))
+        elif isinstance(error, SojournError) and error.kind is ErrorKind.CRIU and self._found:
             path = self._found.pod.save_criu_log(self._found.spec.user.uid)
-            reason = Reason("criu", f"{error} Its log is {path} on {self._info.source}.")
+            reason = Reason(ReasonCode.CRIU, f"{error} Its log is {path} on {self._info.source}.")
         return source.Failed(bounded([reason]))
 
     async def _journal(self) -> None:
@@ -247,7 +247,7 @@ class OutgoingMove:
         try:
             answer = await self._ask(migration.Go(self._info.move, self._state.epoch), ANSWER_SECONDS)
         except SojournError as error:
-            answer = migration.GoReply(Verdict.UNDECIDED, (Reason("in-doubt", str(error)),))
+            answer = migration.GoReply(Verdict.UNDECIDED, (Reason(ReasonCode.IN_DOUBT, str(error)),))
         if answer.verdict is Verdict.UNDECIDED and answer.reasons != self._info.reasons:
             self._info = replace(self._info, reasons=bounded(answer.reasons))
             causes = " ".join(reason.message for reason in answer.reasons)

@@ -4,7 +4,7 @@ import stat
 
 from msgspec.structs import replace
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import Access, FileInfo, Sharing
@@ -27,13 +27,13 @@ async def account(
         what = f"{need.holder} writes {shown(path)}, which"
         if looks[path].inode != need.info.inode or not await helper.call(user_helper.CheckPrefix(path, need.info)):
             problem = f"{what} on {host} is not as it was at the checkpoint."
-            reasons.append(Reason("file-changed", f"{problem} Put it back as it was, or run the job anew."))
+            reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was, or run the job anew."))
         elif since.stood_still:  # so others have added to it, as they may during a move
             continue
         elif not since.truncate:
             problem = f"{what} has grown from {need.info.size} to {looks[path].size} bytes since the checkpoint."
             reasons.append(
-                Reason("file-grown", f"{problem} --truncate cuts it back, and the job writes the rest again.")
+                Reason(ReasonCode.FILE_GROWN, f"{problem} --truncate cuts it back, and the job writes the rest again.")
             )
         elif since.now:
             await helper.call(user_helper.CheckPrefix(path, need.info, cut=True))
@@ -53,7 +53,8 @@ async def account(
     ]
     names = ", ".join(map(shown, sorted(newer)[:_NAMED])) + (" and more" if len(newer) > _NAMED else "")
     note = Reason(
-        "files-newer", f"These have changed since the checkpoint, and it finds them as they are now: {names}."
+        ReasonCode.FILES_NEWER,
+        f"These files have changed since the checkpoint, and the task will see the changes: {names}.",
     )
     return tuple(map(as_now, needs)), reasons, [note] if newer else []
 

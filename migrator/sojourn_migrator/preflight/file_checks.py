@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import format_size
 from sojourn_migrator.dump.file_copies import MAX_CARRIED_BYTES
@@ -61,12 +61,12 @@ class SourceFiles:
         reasons = list(comparison.reasons)
         for use in (use for use in unlike if frozen and use.path not in self.wanted):
             problem = f"{found.uses[use]} reads {shown(use.path)}, which something else is writing."
-            reasons.append(Reason("file-changing", f"{problem} Try again."))
+            reasons.append(Reason(ReasonCode.FILE_CHANGING, f"{problem} Try again."))
         if sum(look.size for look in self.wanted.values()) > MAX_CARRIED_BYTES:
             largest = OpenFile(max(self.wanted, key=lambda path: self.wanted[path].size), Access.READ)
             what = f"{found.uses[largest]} reads {shown(largest.path)}"
             problem = f"the largest of over {format_size(MAX_CARRIED_BYTES)} of files that the destination lacks"
-            reasons.append(Reason("files-too-large", f"{what}, {problem}. Put them in a shared folder."))
+            reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them in a shared folder."))
         return tuple(reasons)
 
     async def _round(self, found: OpenResources, frozen: bool) -> FileComparison:
@@ -112,7 +112,7 @@ class DestinationFiles:
         undecided, wanted, approved = set(), set(), set()
         if missing := ask.kernel_features - kernel_features.features():
             problem = f"{self._host}'s kernel lacks {', '.join(sorted(missing))}, which the task relies on."
-            reasons.append(Reason("kernel", f"{problem} Choose a host with a kernel like the source's."))
+            reasons.append(Reason(ReasonCode.KERNEL, f"{problem} Choose a host with a kernel like the source's."))
         for need, found in zip(needs, looks, strict=True):
             look = _MISSING if within(need.file.path, _NOT_IN_PODS) else found
             if reason := self._obstacle(need, look, ask.frozen):
@@ -130,11 +130,13 @@ class DestinationFiles:
         there, path, host, access = need.info, shown(need.file.path), self._host, need.file.access
         what = f"{need.holder} {'locks' if need.locked else _VERBS[access]} {path}"
         unshared = Reason(
-            "folder-not-shared" if access is Access.WORK else "file-not-shared",
+            ReasonCode.FOLDER_NOT_SHARED if access is Access.WORK else ReasonCode.FILE_NOT_SHARED,
             f"{what}, which is not shared with {host}. Use a shared folder, or the task's own /tmp.",
         )
         if there.error:
-            return Reason("file-closed", f"{what}, which {self._user} can no longer open ({there.error}). Open it up.")
+            return Reason(
+                ReasonCode.FILE_CLOSED, f"{what}, which {self._user} can no longer open ({there.error}). Open it up."
+            )
         if need.sharing is Sharing.UNSHARED or (need.sharing is Sharing.ALIKE and there.inode != here.inode):
             return unshared
         if within(need.file.path, (b"/dev/shm",) if access is Access.READ else _NOT_IN_PODS):
@@ -147,15 +149,19 @@ class DestinationFiles:
             return unshared
         can_travel, missing = access is Access.READ and stat.S_ISREG(there.mode), here == _MISSING
         if here.error and not (missing and can_travel):
-            code, remedy = ("file-missing", "Make it") if missing else ("file-closed", "Open it up")
+            code, remedy = (ReasonCode.FILE_MISSING, "Make it") if missing else (ReasonCode.FILE_CLOSED, "Open it up")
             return Reason(code, f"{what}, which {self._user} cannot open on {host} ({here.error}). {remedy} there.")
         if stat.S_ISCHR(there.mode) or stat.S_ISBLK(there.mode) or stat.S_ISFIFO(there.mode):
-            return Reason("device", f"{what}, a device or named pipe of the host's. Keep pipes in the task's own /tmp.")
+            return Reason(
+                ReasonCode.DEVICE, f"{what}, a device or named pipe of the host's. Keep pipes in the task's own /tmp."
+            )
         if access is Access.WRITE and need.sharing is Sharing.UNTESTED:
             # No probe fits beside it. But it was written lately, so only the same file has the same change time.
             return unshared if frozen and not _same(there, here) else None
         if access is Access.READ and not can_travel and not _same(there, here):
-            return Reason("file-differs", f"{what}, which is another kind of file on {host}. Make the hosts alike.")
+            return Reason(
+                ReasonCode.FILE_DIFFERS, f"{what}, which is another kind of file on {host}. Make the hosts alike."
+            )
         return None
 
     async def verify(
@@ -171,7 +177,9 @@ class DestinationFiles:
                     yield use
 
         changed = [shown(use.path) for use in await asyncio.to_thread(list, strangers())]
-        reasons = [Reason("file-differs", f"{path} is not what was checked on {self._host}.") for path in changed]
+        reasons = [
+            Reason(ReasonCode.FILE_DIFFERS, f"{path} is not what was checked on {self._host}.") for path in changed
+        ]
         return bounded(reasons + restored.unvouched)
 
 

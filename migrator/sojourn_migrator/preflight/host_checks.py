@@ -9,7 +9,7 @@ from functools import cache
 
 import psutil
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.rpc.versions import PAGE_STREAM
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
@@ -58,20 +58,22 @@ def check_host(
     yield from yard.refusals(offer.spec)
     if here.machine != there.machine:
         problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."
-        yield Reason("cpu", f"{problem} Choose a host of the same kind.")
+        yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
     elif missing := there.cpu_features - here.cpu_features:
-        yield Reason("cpu", f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind.")
+        yield Reason(
+            ReasonCode.CPU, f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind."
+        )
     elif objection:
         problem = f"{host}'s processor is too unlike the task's for CRIU ({objection})."
-        yield Reason("cpu", f"{problem} Choose a host of the same kind.")
+        yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
     if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
         versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
-        yield Reason("criu-version", f"{versions} Give both the same, with `sojourn setup --bundle`.")
+        yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
     if unspoken := PAGE_STREAM.objection(offer.stream_version):
-        yield Reason("stream-version", unspoken)
+        yield Reason(ReasonCode.STREAM_VERSION, unspoken)
     if here.network != there.network:
         networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
-        yield Reason("network-range", f"{networks} Give both the same [network] in sojourn.toml.")
+        yield Reason(ReasonCode.NETWORK_RANGE, f"{networks} Give both the same [network] in sojourn.toml.")
 
     room = max(0, spare_memory_bytes(yard) - reserved_memory_bytes)
     needed = max(
@@ -79,8 +81,8 @@ def check_host(
     )
     if needed >= room:
         sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
-        yield Reason("no-memory", f"{sizes} Free some, or choose another host.")
+        yield Reason(ReasonCode.NO_MEMORY, f"{sizes} Free some, or choose another host.")
     room = max(0, shutil.disk_usage(yard.folder).free - reserved_disk_bytes)
     if (needed := offer.disk_bytes + SPARE_DISK_BYTES) > room:
         sizes = f"{host} has {format_size(room)} free in {yard.folder}, and the move needs {format_size(needed)}."
-        yield Reason("no-disk", f"{sizes} Free some, or choose another host.")
+        yield Reason(ReasonCode.NO_DISK, f"{sizes} Free some, or choose another host.")

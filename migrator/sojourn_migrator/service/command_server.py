@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import quietly, spawn
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
 from sojourn.model import limits
 from sojourn.model.hosts import HostInfo, HostState
@@ -94,7 +94,7 @@ def _require_hosts_pids(caller: Caller) -> None:
 
 
 def _explained(error: SojournError, host: str) -> SojournError:
-    if not envelope.is_unknown_request(error):
+    if not isinstance(error, UnhandledRequest):
         return error
     problem = f"The migrator on {host} is too old to abort a move, so any that is under way goes on."
     return SojournError(f"{problem} Upgrade Sojourn on {host}.", ErrorKind.REFUSED)

@@ -13,7 +13,7 @@ from sojourn.balancer.state.lost_tasks import EPOCH_STRIDE
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
 from sojourn.model.hosts import Roster
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskState
 from sojourn.protocol import Verdict, destination
 from sojourn.rpc.zmq_peer import now
@@ -140,19 +140,21 @@ class Fencing:
         if task and task.record.stale:
             problem = f"{there} fell silent while it was taking this over, and may have run it for a while."
             kept = "It is stopped, and SIGCONT lets it go on." if task.record.stray else "So this copy may be stale."
-            departure.overrule(Verdict.NEVER_RAN, Reason("stale", f"{problem} {kept}"))
+            departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.STALE, f"{problem} {kept}"))
         elif departure.is_restore:
             if self._members.is_forgotten(there):
-                departure.overrule(Verdict.NEVER_RAN, Reason("interrupted", f"{there} was forgotten."))
+                departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.INTERRUPTED, f"{there} was forgotten."))
         elif task is None or task.over.is_set():
-            departure.overrule(Verdict.NEVER_RAN, Reason("outlived", "The task has gone on without this move."))
+            departure.overrule(
+                Verdict.NEVER_RAN, Reason(ReasonCode.OUTLIVED, "The task has gone on without this move.")
+            )
 
     async def _end_all(self) -> None:
         """Its tasks' output stays."""
         for departure in list(self._departures.under_way.values()):
             if (task := departure.task) and task.handed_over_at:
                 await self._end(task)
-            departure.overrule(Verdict.NEVER_RAN, Reason("interrupted", f"{self._tasks.host} was forgotten."))
+            departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.INTERRUPTED, f"{self._tasks.host} was forgotten."))
         for arrival in list(self._arrivals.under_way.values()):
             await arrival.feed(destination.Restarted())
             await arrival.feed(destination.SourceFinished())

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from sojourn.background import happens
 from sojourn.client import workdir
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere
 from sojourn.messages import commands, orders, task_requests
 from sojourn.model import limits
 from sojourn.model.limits import POLL_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOptions
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_owner
 from sojourn.model.tasks import TaskInfo
@@ -170,7 +170,7 @@ class TaskRequests:
         for departure in self._departures.under_way.values():
             if (info := departure.progress().info).task == ask.task:
                 check_owner(user, ask.task, info.uid, "another user")
-                if not departure.transit.abort(Reason(ErrorKind.ABORTED, f"It was aborted by {user.name}.")):
+                if not departure.transit.abort(Reason(ReasonCode.ABORTED, f"It was aborted by {user.name}.")):
                     log.info("%s is too late to abort the move of %s.", user.name, ask.task)
                 move = info
         if move is None and not ask.only_here:
@@ -259,5 +259,5 @@ class TaskRequests:
         await happens(self._tasks.own(task_id, user).idle, POLL_SECONDS)
         task = self._tasks.own(task_id, user)
         if not task.idle.is_set():
-            raise SojournError(self._tasks.host, ErrorKind.ELSEWHERE)
+            raise TaskElsewhere(self._tasks.host)
         return task

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
@@ -20,7 +20,7 @@ from sojourn_migrator.refusal import Refusal
 
 S = TypeVar("S")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
-UNCARRIED = "kernel-state"  # the code of a refusal of state that cannot be carried
+UNCARRIED = ReasonCode.KERNEL_STATE  # the code of a refusal of state that cannot be carried
 
 
 class Descriptor(NamedTuple):
@@ -81,7 +81,7 @@ class Processes:
         levels = status.get("NSpid", str(pid)).split()
         return f"Its process {levels[0 if self.plain else min(1, len(levels) - 1)]} ({status.get('Name', 'gone')})"
 
-    def refusal(self, code: str, pid: int, predicate: str) -> Refusal:
+    def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
         return Refusal([Reason(code, f"{self.holder(pid)} {predicate}")])
 
     def _descriptors(self) -> Iterator[Descriptor]:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Mapping
 from typing import TypeVar
 
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 
 R = TypeVar("R")
@@ -36,13 +36,13 @@ def of_images(names: tuple[str, ...]) -> Needs:
 def against_host(needs: Needs, offered: Names, host: str) -> list[Reason]:
     problem = f"The Sojourn on {host} is too old to restore that."
     remedy = f"Upgrade {host}, or choose a host that is upgraded."
-    return [Reason("older-host", f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
+    return [Reason(ReasonCode.OLDER_HOST, f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
 
 
 def against_keeper(needs: Needs, offered: Names) -> list[Reason]:
     problem = "The task was started or last moved before this host's upgrade, and its keeper cannot save that."
     remedy = "It can move at a moment when it has no such state."
-    return [Reason("older-keeper", f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
+    return [Reason(ReasonCode.OLDER_KEEPER, f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
 
 
 def _lacking(needs: Needs, offered: Names) -> list[str]:

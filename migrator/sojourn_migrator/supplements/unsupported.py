@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cmp_to_key, partial
 from itertools import groupby
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
@@ -26,7 +26,7 @@ _PAUSE_SECONDS = 0.02
 _PARENT, _VIRTUAL_SIZE, _EXIT_SIGNAL = 1, 20, 35  # among `strays.stat_fields`
 _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
 
-_Obstacle = tuple[str, int, str]  # a code, a process, and the predicate of a sentence about that process
+_Obstacle = tuple[ReasonCode, int, str]  # a code, a process, and the predicate of a sentence about that process
 
 
 class Unsupported(Supplement[None]):
@@ -56,18 +56,21 @@ def _of_running(task: Processes) -> Iterator[_Obstacle]:
                     yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {ONCE_CLOSED}"
 
 
-def _odd_file(one: Descriptor, *, plain: bool) -> tuple[str, str] | None:
+def _odd_file(one: Descriptor, *, plain: bool) -> tuple[ReasonCode, str] | None:
     """Return a code and a clause for a file that cannot be opened again by its path."""
     root, is_own = b"/proc/%d/root" % one.pid, within(one.target, TRAVELLING_FOLDERS) and not plain
     if not one.target.endswith(syscalls.DELETED) or os.path.lexists(root + one.target):
         if not is_own and syscalls.file_type(one.link) == stat.S_IFLNK:
-            return "kernel-object", "which is a symbolic link outside its own folders"
+            return ReasonCode.KERNEL_OBJECT, "which is a symbolic link outside its own folders"
     elif is_own:  # CRIU makes it again for an instant where it was, and any missing folder too
         folder = one.target
         while within(folder := os.path.dirname(folder), PRIVATE_FOLDERS):
             with suppress(FileNotFoundError, NotADirectoryError):
                 if not stat.S_ISDIR(os.lstat(root + folder).st_mode):
-                    return "file-unlinked", f"whose folder {shown(folder)} has been replaced by a file or a link"
+                    return (
+                        ReasonCode.FILE_UNLINKED,
+                        f"whose folder {shown(folder)} has been replaced by a file or a link",
+                    )
     return None
 
 
@@ -78,9 +81,13 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
     yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
-            yield "family", pid, f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {ONCE_ENDED}"
+            yield (
+                ReasonCode.FAMILY,
+                pid,
+                f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {ONCE_ENDED}",
+            )
         if process_tree.link_target(pid, "exe").startswith(b"/memfd:"):
-            yield "kernel-object", pid, f"was started from a memfd, which CRIU cannot restore. {ONCE_ENDED}"
+            yield ReasonCode.KERNEL_OBJECT, pid, f"was started from a memfd, which CRIU cannot restore. {ONCE_ENDED}"
     yield from _files_in_proc(task)
 
 
@@ -90,11 +97,15 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
         for group in _groups(list(parents), kind):
             cause = "as between vfork and exec" if kind == syscalls.KCMP_VM else "through CLONE_FS"
             problem = f"shares {what} with another process, {cause}, which CRIU cannot save."
-            yield "family", max(group), f"{problem} The task can move once one of them ends or starts a program."
+            yield (
+                ReasonCode.FAMILY,
+                max(group),
+                f"{problem} The task can move once one of them ends or starts a program.",
+            )
     for group in _groups(list(parents), syscalls.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
-            yield "family", max(eldest), f"{problem} {ONCE_ENDED}"
+            yield ReasonCode.FAMILY, max(eldest), f"{problem} {ONCE_ENDED}"
 
 
 def _groups(pids: list[int], kind: int) -> list[set[int]]:
@@ -117,7 +128,7 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
             whose = "a process that stays" if task.plain and not _is_inside(task, int(match[1])) else None
         if whose:
             problem = f"has {shown(one.target)} open, which describes {whose}."
-            yield "kernel-object", one.pid, f"{problem} {ONCE_CLOSED}"
+            yield ReasonCode.KERNEL_OBJECT, one.pid, f"{problem} {ONCE_CLOSED}"
 
 
 def _is_inside(task: Processes, pid: int) -> bool:

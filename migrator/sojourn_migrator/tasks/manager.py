@@ -12,10 +12,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import happens, spawn
-from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, explain
+from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, TaskElsewhere, explain
 from sojourn.messages import orders
 from sojourn.model import limits
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_owner
 from sojourn.model.signals import SignalAction, SignalRequest
@@ -32,8 +32,8 @@ from sojourn_migrator.tasks.task import Task, TaskRecord
 log = logging.getLogger(__name__)
 _REMEMBERED = 1024
 _GET_STATUS = keeper.GetStatus()
-ENDED = Reason("ended", "The task ended before it could move.")
-_ABANDONED = Reason("never-began", "Its `sojourn run` went away before the command could begin.")
+ENDED = Reason(ReasonCode.ENDED, "The task ended before it could move.")
+_ABANDONED = Reason(ReasonCode.NEVER_BEGAN, "Its `sojourn run` went away before the command could begin.")
 
 
 class TaskManager:
@@ -133,7 +133,7 @@ class TaskManager:
     def own(self, task_id: str, user: User) -> Task:
         """For a request of that user's."""
         if (task := self.held.get(task_id)) is None:
-            raise SojournError(self.location_hints.get(task_id, ""), ErrorKind.ELSEWHERE)
+            raise TaskElsewhere(self.location_hints.get(task_id))
         check_owner(user, task.id, task.spec.user.uid, task.spec.user.name)
         return task
 
@@ -294,7 +294,7 @@ class TaskManager:
         record = task.record
         info = TaskInfo.of(task.spec, self.host, TaskState.RUNNING, record.epoch)
         info = replace(info, moves=record.moves, checkpoints=record.checkpoints, restores=record.rewind.count)
-        vacated = (Reason("vacated", record.vacated),) if record.vacated else ()
+        vacated = (Reason(ReasonCode.VACATED, record.vacated),) if record.vacated else ()
         if ending := record.ending:
             info = replace(
                 info,
@@ -330,7 +330,9 @@ class TaskManager:
         with suppress(OSError):
             if spool.is_full(task.pod.folder / spool.FOLDER, self.yard.config.jobs.output_limit):
                 return (
-                    Reason("output-full", "Its output has reached jobs.output_limit. Read it with `sojourn logs`."),
+                    Reason(
+                        ReasonCode.OUTPUT_FULL, "Its output has reached jobs.output_limit. Read it with `sojourn logs`."
+                    ),
                 )
         return ()
 
@@ -363,7 +365,9 @@ class TaskManager:
         )
         if ending and task.killed_in_transit:  # CRIU dies of that, and the keeper then blames CRIU
             ending = replace(ending, lost=False, reasons=())
-        gone = Reason("pod-gone", f"Its pod on {self.host} has gone: the host went down, or its keeper was killed.")
+        gone = Reason(
+            ReasonCode.POD_GONE, f"Its pod on {self.host} has gone: the host went down, or its keeper was killed."
+        )
         exited = ending is not None and not ending.lost
         if task.wants_restart and (task.record.vacated or not (exited or abandoned)):
             log.info("%s has %s, and is queued again.", task.id, "made room" if exited else "lost its pod")

@@ -34,6 +34,7 @@ from sojourn.membership.members import Role
 from sojourn.messages import commands, reports
 from sojourn.model.hosts import HostAvailability, HostState
 from sojourn.model.moves import MoveOutcome
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.selectors import addressees, aimed, check_owner
 from sojourn.model.tasks import TaskInfo
 from sojourn.policy import explain, learning
@@ -227,7 +228,7 @@ class Balancer:
 
     def _end_dependants(self, ended: TaskInfo) -> None:
         """A parallel job leaves no rank behind, and tasks that start together do so all or none."""
-        never_began = any(reason.code == "never-began" for reason in ended.reasons)
+        never_began = any(reason.code == ReasonCode.NEVER_BEGAN for reason in ended.reasons)
         live = [task for task in self._registry.job(ended.job) if not (task.is_inactive or task.leaving)]
         if ranks := [task.task for task in live if task.leader == ended.task]:
             self._post.cancel(ranks, signal.SIGTERM)

@@ -10,6 +10,7 @@ from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.selectors import parse_signal
 from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
@@ -143,7 +144,7 @@ def _await_leaving(client: Client, task: TaskInfo) -> str:
             return f"is {now.state}" + ("" if now.ended else ", until `sojourn resume`")
         if now.host != task.host:
             return f"has moved to {now.host}, and stays off {task.host} until `sojourn resume`"
-        if any(reason.code == "vacated" for reason in now.reasons):
+        if any(reason.code == ReasonCode.VACATED for reason in now.reasons):
             return "cannot leave alive. It has had its kill signal, and is killed when jobs.vacate_time is over"
         if stalled := client.insist(commands.Explain(task.host), say, _OUTAGE_SECONDS).stalled:
             raise SojournError(f"{task.task} is still on {task.host}. {stalled}", ErrorKind.UNKNOWN)

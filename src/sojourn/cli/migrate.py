@@ -14,13 +14,12 @@ from sojourn.cli.console import json_option, run_or_complete
 from sojourn.cli.move_json import MoveJson
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions, MoveOutcome
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import only_task
 from sojourn.protocol.signals import LOCK_HOLD
-from sojourn.rpc import envelope
 from sojourn.text import format_duration, format_size, parse_duration, printable
 
 if TYPE_CHECKING:
@@ -126,7 +125,7 @@ def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: boo
     try:
         record.move = client.call(ask, TASK_SECONDS)
     except SojournError as error:
-        if not envelope.is_unknown_request(error):
+        if not isinstance(error, UnhandledRequest):
             raise
         problem = "The migrator on this host is too old to abort a move."
         raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", ErrorKind.REFUSED) from None
@@ -153,7 +152,7 @@ def _budget(text: str | None) -> float | None:
 
 
 def exit_code_of(move: MoveInfo) -> int:
-    return 4 if any(reason.code == "unreachable" for reason in move.reasons) else _EXIT_CODES[move.outcome]
+    return 4 if any(reason.code == ReasonCode.UNREACHABLE for reason in move.reasons) else _EXIT_CODES[move.outcome]
 
 
 def report(move: MoveInfo, command: str, *, quietly: bool) -> None:
@@ -177,11 +176,15 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
                     task_requests.FollowMove(move.task, move.move, move.source), say, _DOUBT_SECONDS
                 )
             except SojournError as error:
-                return replace(move, reasons=(Reason("in-doubt", f"{error} `sojourn ps` will show where it runs."),))
+                return replace(
+                    move, reasons=(Reason(ReasonCode.IN_DOUBT, f"{error} `sojourn ps` will show where it runs."),)
+                )
             if progress.over:
                 return progress.info
             if progress.doubt_seconds > _DOUBT_SECONDS:
-                held = Reason("in-doubt", f"It is held still on {move.source} until {move.destination} answers.")
+                held = Reason(
+                    ReasonCode.IN_DOUBT, f"It is held still on {move.source} until {move.destination} answers."
+                )
                 return replace(progress.info, reasons=(held,))
             show(progress)
 
@@ -193,7 +196,9 @@ def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
         and not info.reasons
     ):
         if time.monotonic() > deadline:
-            return (Reason("lock-pending", "It is held until it has its locks again; `sojourn show` will say."),)
+            return (
+                Reason(ReasonCode.LOCK_PENDING, "It is held until it has its locks again; `sojourn show` will say."),
+            )
         time.sleep(0.05)
     return info.reasons
 

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from sojourn.cli.console import print_json
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.moves import MoveInfo, MoveOutcome
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.text import printable
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_INTERRUPTED = Reason("interrupted", "The command was interrupted, which stops no move. `sojourn moves` will say.")
+_INTERRUPTED = Reason(
+    ReasonCode.INTERRUPTED, "The command was interrupted, which stops no move. `sojourn moves` will say."
+)
 
 
 class MoveJson:
@@ -34,7 +36,8 @@ class MoveJson:
     def print_failure(self, error: SojournError) -> None:
         may_have_begun = error.kind in (ErrorKind.UNANSWERED, ErrorKind.UNKNOWN) and (self.task or self.pid is not None)
         self._print_reason(
-            MoveOutcome.UNKNOWN if may_have_begun else MoveOutcome.REFUSED, Reason(error.kind, printable(str(error)))
+            MoveOutcome.UNKNOWN if may_have_begun else MoveOutcome.REFUSED,
+            Reason(ReasonCode(error.kind), printable(str(error))),
         )
 
     @contextmanager

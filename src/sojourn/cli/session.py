@@ -17,6 +17,7 @@ from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import StreamPosition, TaskInfo
 
@@ -41,12 +42,14 @@ def block_signals() -> set[int]:
 def status_of(tasks: Sequence[TaskInfo]) -> int:
     """That of the first to fail."""
     for task in sorted(tasks, key=lambda task: task.ended_at or 0):
-        wrapper = [reason for reason in task.reasons if reason.code == "wrapper"]
+        wrapper = [reason for reason in task.reasons if reason.code == ReasonCode.WRAPPER]
         if task.exit_code is None:
             raise SojournError(" ".join([f"{task.task} is lost.", *(reason.message for reason in task.reasons)]))
         if wrapper:
             raise SojournError(f"{task.task} on {task.host}: {wrapper[0].message}")
-        for reason in (reason for reason in task.reasons if reason.code in ("not-started", "vacated")):
+        for reason in (
+            reason for reason in task.reasons if reason.code in (ReasonCode.NOT_STARTED, ReasonCode.VACATED)
+        ):
             say(f"sojourn: {reason.message}")
         if task.exit_code:
             return task.exit_code

@@ -4,7 +4,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec.structs import replace
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict
 
@@ -82,8 +82,8 @@ class Restarted(Record, frozen=True):
 Event = RestoreAsked | Restored | Go | Resumed | ResumeFailed | Failed | SourceFinished | Restarted
 Step = tuple[State, tuple[Do, ...]]
 
-_RESTART = Reason("interrupted", "The destination's migrator restarted during the move.")
-_UNEXPECTED = Reason("interrupted", "The destination was not ready for this handover.")
+_RESTART = Reason(ReasonCode.INTERRUPTED, "The destination's migrator restarted during the move.")
+_UNEXPECTED = Reason(ReasonCode.INTERRUPTED, "The destination was not ready for this handover.")
 
 
 def begin(epoch: int) -> Step:

@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
-from sojourn.errors import ErrorKind
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, SignalAction, SignalRequest
 
 LOCK_HOLD = "lock"
@@ -43,11 +42,11 @@ def cause_to_abort(notices: Iterable[SignalRequest]) -> Reason | None:
     """
     for notice in notices:
         if notice.action is SignalAction.SUSPEND:
-            return Reason(ErrorKind.ABORTED, "The task was suspended meanwhile.")
+            return Reason(ReasonCode.ABORTED, "The task was suspended meanwhile.")
         if notice.action is SignalAction.CANCEL and not notice.preemption_reason:
-            return Reason(ErrorKind.ABORTED, "The task was cancelled meanwhile.")
+            return Reason(ReasonCode.ABORTED, "The task was cancelled meanwhile.")
         if notice.signal == signal.SIGKILL:
-            return Reason(ErrorKind.ABORTED, "The task was sent SIGKILL meanwhile.")
+            return Reason(ReasonCode.ABORTED, "The task was sent SIGKILL meanwhile.")
     return None
 
 

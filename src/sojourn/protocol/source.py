@@ -5,7 +5,7 @@ from enum import Enum, StrEnum, auto
 from msgspec.structs import replace
 
 from sojourn.model.moves import MoveOutcome
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict
 
@@ -82,7 +82,7 @@ _NEXT = {
     Phase.FREEZING: (Phase.RESTORING, Do.ASK_RESTORE),
     Phase.RESTORING: (Phase.COMMITTING, Do.COMMIT),
 }
-_RESTART = Reason("interrupted", "The source's migrator restarted during the move.")
+_RESTART = Reason(ReasonCode.INTERRUPTED, "The source's migrator restarted during the move.")
 
 
 def begin(epoch: int, check_only: bool = False) -> Step:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast, get_args
 import msgspec
 from msgspec import Raw, Struct
 
-from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequest, explain
 from sojourn.model.record import User
 from sojourn.rpc import versions
 from sojourn.text import MIB
@@ -19,7 +19,6 @@ from sojourn.text import MIB
 MAX_MESSAGE_BYTES = 16 * MIB
 LENGTH = struct.Struct("!I")  # before each message on a stream socket
 NOTHING = Raw(b"\xc0")
-_NOT_TAKEN = "request is not taken from this caller."
 
 R = TypeVar("R")
 Who = TypeVar("Who")
@@ -58,6 +57,8 @@ class Response(Struct, frozen=True):
     clock_id: str = ""
     clock: float = 0.0
     resend: bool = False  # nothing was done: the deadline was by another clock
+    next_host: str | None = None  # where to ask for a task that is elsewhere
+    handled: bool = False  # the error is not an `UnhandledRequest`
 
 
 def encode(message: object) -> bytes:
@@ -87,19 +88,20 @@ def request(request_id: int, ask: Call[Any], user: User | None = None, version: 
 
 
 def failure(request_id: int, error: SojournError) -> Response:
-    return Response(versions.FIRST, request_id, error=str(error), error_kind=error.kind)
+    next_host = error.host if isinstance(error, TaskElsewhere) else None
+    handled = not isinstance(error, UnhandledRequest)
+    return Response(versions.FIRST, request_id, NOTHING, str(error), error.kind, next_host=next_host, handled=handled)
 
 
 def result(ask: Call[R], response: Response) -> R:
     if response.error is not None:
         kind = next((kind for kind in ErrorKind if kind == response.error_kind), ErrorKind.FAILED)
+        if response.next_host:
+            raise TaskElsewhere(response.next_host)
+        if kind is ErrorKind.REFUSED and not response.handled:
+            raise UnhandledRequest(response.error)
         raise SojournError(response.error, kind)
     return cast(R, decode(response.body, _reply_type(type(ask))))
-
-
-def is_unknown_request(error: SojournError) -> bool:
-    """Return whether the peer has no handler for the request, as one from before that kind of request has not."""
-    return error.kind is ErrorKind.REFUSED and str(error).endswith(_NOT_TAKEN)
 
 
 @cache
@@ -123,7 +125,7 @@ class Router(Generic[Who]):
     async def answer(self, who: Who, asked: Request) -> Response:
         try:
             if asked.kind not in self._handlers:
-                raise SojournError(f"A {asked.kind[:40]!r} {_NOT_TAKEN}", ErrorKind.REFUSED)
+                raise UnhandledRequest(f"A {asked.kind[:40]!r} request is not taken from this caller.")
             kind, handler = self._handlers[asked.kind]
             return Response(asked.version, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
         except SojournError as error:

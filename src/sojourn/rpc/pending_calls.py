@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -50,8 +50,8 @@ def ended(awaited: str) -> float | None:
     return time.monotonic() - wait.since if wait else None
 
 
-def current(waiter: str) -> tuple[PendingWait, ...]:
-    """The longest first, and one for each peer and kind of request."""
+def current(waiter: str, leave_out: Container[tuple[str, str]] = ()) -> tuple[PendingWait, ...]:
+    """The longest first, and one for each peer and kind of request, except for the pairs in `leave_out`."""
     now, found = time.monotonic(), dict[tuple[str, str], PendingWait]()
     asked = {wait.awaited for wait in _open}
     silent = (one for one in _silent.values() if one.awaited in asked or now - one.failed_at < _GIVEN_UP_SECONDS)
@@ -59,7 +59,7 @@ def current(waiter: str) -> tuple[PendingWait, ...]:
         if now - wait.since > LONG_SECONDS or _silent.get(wait.awaited) is wait:
             delay = PendingWait(waiter, wait.awaited, f"an answer to {wait.kind}", round(now - wait.since, 1))
             found.setdefault((wait.awaited, wait.kind), delay)
-    return tuple(found.values())[:MOST_LISTED]
+    return tuple(wait for key, wait in found.items() if key not in leave_out)[:MOST_LISTED]
 
 
 async def log_long_ones() -> None:

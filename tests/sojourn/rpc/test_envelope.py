@@ -7,7 +7,8 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequest
+from sojourn.messages import commands
 from sojourn.model.record import TaskId
 from sojourn.rpc import envelope
 
@@ -37,8 +38,17 @@ def test_a_request_that_the_peer_does_not_know_is_told_from_one_that_it_refuses(
     with pytest.raises(SojournError) as unknown:
         answer(1.0, kind="Abort")
     assert str(unknown.value) == "A 'Abort' request is not taken from this caller."  # as released peers say it
-    assert envelope.is_unknown_request(unknown.value)
-    assert not envelope.is_unknown_request(SojournError("k3f9.0 belongs to ada.", ErrorKind.REFUSED))
+    assert isinstance(unknown.value, UnhandledRequest)
+
+
+@pytest.mark.parametrize(
+    "error", [SojournError("k3f9.0 belongs to ada.", ErrorKind.REFUSED), UnhandledRequest("No."), TaskElsewhere("h2")]
+)
+def test_an_error_arrives_with_its_type_and_fields(error):
+    response = envelope.decode(envelope.encode(envelope.failure(1, error)), envelope.Response)
+    with pytest.raises(SojournError) as raised:
+        envelope.result(commands.Ping(), response)
+    assert (type(raised.value), str(raised.value), vars(raised.value)) == (type(error), str(error), vars(error))
 
 
 def test_a_field_from_a_later_release_is_ignored():

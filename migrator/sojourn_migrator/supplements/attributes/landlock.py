@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
 from sojourn.errors import SojournError
+from sojourn.model.reasons import ReasonCode
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import privileges, process_tree, syscalls, tracing
@@ -148,9 +149,9 @@ def _rights(fields: dict[str, str]) -> list[str | None]:
 
 
 def _sandboxed(task: Processes, pid: int) -> Refusal:
-    return task.refusal("confined", pid, f"is in a Landlock sandbox, which a move would lift. {ONCE_ENDED}")
+    return task.refusal(ReasonCode.CONFINED, pid, f"is in a Landlock sandbox, which a move would lift. {ONCE_ENDED}")
 
 
 def _unknown(task: Processes, pid: int) -> Refusal:
     problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
-    return task.refusal("confined", pid, f"{problem} {ONCE_ENDED}")
+    return task.refusal(ReasonCode.CONFINED, pid, f"{problem} {ONCE_ENDED}")

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, process_tree, syscalls
@@ -73,11 +73,11 @@ class _Check:
         for kind, found in (("pipes", self._pipes), ("FIFOs", self._fifos)):
             if len(found) > MOST_PIPES:
                 problem = f"It has {len(found):,} {kind} open to read, and CRIU can save {MOST_PIPES:,}."
-                reasons.append(Reason("too-many-pipes", f"{problem} The task can move once it has fewer."))
+                reasons.append(Reason(ReasonCode.TOO_MANY_PIPES, f"{problem} The task can move once it has fewer."))
         if reasons:
             raise Refusal(reasons)
 
-    def _confirmed_obstacles(self, one: Descriptor) -> list[tuple[str, str]]:
+    def _confirmed_obstacles(self, one: Descriptor) -> list[tuple[ReasonCode, str]]:
         """A running task may give a number to another file and back, so that one reading mixes up the two files."""
         found = list(self._obstacles(one))
         for _ in range(_CONFIRMATIONS if found and self._running else 0):
@@ -85,23 +85,29 @@ class _Check:
                 return []
         return found
 
-    def _obstacles(self, one: Descriptor) -> Iterator[tuple[str, str]]:
+    def _obstacles(self, one: Descriptor) -> Iterator[tuple[ReasonCode, str]]:
         fields = dict(_FIELD.findall(info := one.info()))
         if "flags" not in fields or (self._running and os.readlink(os.fsencode(one.link)) != one.target):
             return
         flags = int(fields["flags"], 8)
         if self._running and self._has_lost_its_name(one):  # in the freeze, the images are checked for it
             problem = f"has {shown(one.target)} open, which is deleted under that name and lives on under another."
-            yield "file-unlinked", f"{problem} {ONCE_CLOSED}"
+            yield ReasonCode.FILE_UNLINKED, f"{problem} {ONCE_CLOSED}"
         if file_watches.is_leased(info):
-            yield "lease", f"holds a lease on {shown(one.target)}, which a move would break. Move it once it lets go."
+            yield (
+                ReasonCode.LEASE,
+                f"holds a lease on {shown(one.target)}, which a move would break. Move it once it lets go.",
+            )
         unknown = fields.keys() - _OF_EVERY_KIND - _FIELDS.get(one.target, set())
         if what := self._kind(one, flags, fields):
-            yield "kernel-object", f"has {what} open as descriptor {one.fd}, which cannot be saved. {ONCE_CLOSED}"
+            yield (
+                ReasonCode.KERNEL_OBJECT,
+                f"has {what} open as descriptor {one.fd}, which cannot be saved. {ONCE_CLOSED}",
+            )
         elif unknown or flags & ~_FLAGS:
             state = ", ".join(sorted(unknown)) or f"the flag {flags & ~_FLAGS:#o}"
             problem = f"has {shown(one.target)} open with state that Sojourn does not know how to save ({state})."
-            yield "kernel-object", f"{problem} {ONCE_CLOSED}"
+            yield ReasonCode.KERNEL_OBJECT, f"{problem} {ONCE_CLOSED}"
 
     def _has_lost_its_name(self, one: Descriptor) -> bool:
         """CRIU would give such a file a link beside its old name. It may do that only in the task's own folders."""

@@ -20,6 +20,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn.system.libc import checked, libc, syscall
 from sojourn_migrator.linux import syscalls
@@ -91,7 +92,9 @@ def _sets(task: Processes, *, running: bool) -> list[Set]:
             kinds = [targets.get((member.pid, member.fd)) for member in members]
             if any(member.detached and kind == _SIGNALFD for member, kind in zip(members, kinds, strict=True)):
                 problem = "has an epoll set with a signalfd that it has closed, and that another process has open."
-                raise task.refusal("kernel-object", holders[0].pid, f"{problem} The task can move once that has ended.")
+                raise task.refusal(
+                    ReasonCode.KERNEL_OBJECT, holders[0].pid, f"{problem} The task can move once that has ended."
+                )
             # A signalfd is ready only for its own process, so a wait by another would drop it from the ready list.
             has_edges = any(member.events & _ONCE for member in members) and not {_SIGNALFD, _TARGET} & {*kinds}
             if has_edges or any(member.detached for member in members):
@@ -117,7 +120,9 @@ def _members(task: Processes, holders: list[Descriptor], running: bool) -> Itera
             yield Member(number, events, data, file.pid, file.fd, detached=True)
         elif not running or _stays_lost(task, epoll, line[0], slot):
             problem = f"has an epoll set with a member, once its descriptor {number}, that the task no longer has open."
-            raise task.refusal("kernel-object", epoll.pid, f"{problem} The task can move once that set is closed.")
+            raise task.refusal(
+                ReasonCode.KERNEL_OBJECT, epoll.pid, f"{problem} The task can move once that set is closed."
+            )
 
 
 def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from sojourn.client import workdir
 from sojourn.errors import SojournError
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record, User
 from sojourn.model.tasks import within
 from sojourn.system.procfs import read
@@ -161,15 +162,15 @@ def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
             unread_bytes += replay.waiting_bytes(fd)
         if unread_bytes and is_long:
             problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
-            raise task.refusal("watch", one.pid, f"{problem} Lower that, or try again.")
+            raise task.refusal(ReasonCode.WATCH, one.pid, f"{problem} Lower that, or try again.")
         if unread_bytes > MOST_UNREAD_BYTES:
             problem = f"has over {format_size(MOST_UNREAD_BYTES)} of unread inotify events."
-            raise task.refusal("watch", one.pid, f"{problem} The task can move once it has read them.")
+            raise task.refusal(ReasonCode.WATCH, one.pid, f"{problem} The task can move once it has read them.")
 
 
 def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
     problem = f"has an inotify watch on a file whose path cannot be found (inode {inode})."
-    return task.refusal("watch", pid, f"{problem} The task can move once that watch is removed.")
+    return task.refusal(ReasonCode.WATCH, pid, f"{problem} The task can move once that watch is removed.")
 
 
 def _take_ids(user: User) -> None:

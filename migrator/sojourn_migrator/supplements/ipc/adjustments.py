@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Stopped
@@ -55,7 +56,9 @@ async def _overflow(task: Stopped, questions: list[Call]) -> list[bool]:
         # Most of a host's semaphores are closed to a plain process, or are removed meanwhile.
         if result not in (-errno.ERANGE, -errno.EAGAIN) and not task.plain:
             problem = f"may hold a SysV semaphore with SEM_UNDO, which cannot be read ({errno.errorcode[-result]})."
-            raise task.refusal("sysv-ipc", question.pid, f"{problem} The task can move once that set is removed.")
+            raise task.refusal(
+                ReasonCode.SYSV_IPC, question.pid, f"{problem} The task can move once that set is removed."
+            )
     return [result == -errno.ERANGE for result in results]
 
 

@@ -11,12 +11,13 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU
 
 from msgspec.structs import replace
 
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_tree, tracing
 from sojourn_migrator.refusal import TRANSIENT, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
-CODE = "message-queue"
+CODE = ReasonCode.MESSAGE_QUEUE
 _SILENT, _BY_THREAD = 1, 2  # SIGEV_NONE and SIGEV_THREAD
 _ACT_WHEN_SENT = (SIGKILL, SIGSTOP, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU)
 _STATUS = re.compile(rb"NOTIFY:(\d+) +SIGNO:(\d+) +NOTIFY_PID:([1-9]\d*)")

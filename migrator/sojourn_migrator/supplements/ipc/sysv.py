@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.system.libc import X86_64, checked, libc, syscall
 from sojourn.system.procfs import read
@@ -24,7 +24,7 @@ from sojourn_migrator.supplements.ipc.objects import SHM_DEST, SHM_LOCKED, Messa
 MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze
 MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment for it
 MAX_ADJUSTMENTS = 2048
-_CODE = "sysv-ipc"
+_CODE = ReasonCode.SYSV_IPC
 _SHM_LOCK = 11
 _NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
 _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)

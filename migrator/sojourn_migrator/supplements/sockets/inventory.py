@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
@@ -74,7 +74,7 @@ class Inventory:
             predicate = (
                 "holds a socket that was made outside the task's network. The task can move once that is closed."
             )
-            self._reasons += self._task.refusal("host-socket", place.pid, predicate).reasons
+            self._reasons += self._task.refusal(ReasonCode.HOST_SOCKET, place.pid, predicate).reasons
             return None
         if self._running and _has_unreachable_peer(place, inode, handle):  # in the freeze, CRIU fails and does no harm
             self._refuse(place, "one end of a Unix datagram pair whose other end has connected elsewhere")
@@ -96,4 +96,4 @@ class Inventory:
 
     def _refuse(self, place: Place, what: str) -> None:
         predicate = f"holds {what}, which cannot be saved. The task can move once that is closed."
-        self._reasons += self._task.refusal("kernel-object", place.pid, predicate).reasons
+        self._reasons += self._task.refusal(ReasonCode.KERNEL_OBJECT, place.pid, predicate).reasons

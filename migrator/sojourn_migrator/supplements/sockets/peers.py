@@ -10,7 +10,7 @@ import socket
 from collections import Counter
 from contextlib import ExitStack
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import tracing
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
@@ -83,7 +83,7 @@ class UnixPeers(Supplement[Saved]):
         saved.connections[:] = [_oriented(one, names) for one in saved.connections]
         if len(saved.connections) > MOST_CONNECTIONS:
             problem = f"It has over {MOST_CONNECTIONS} connections between Unix sockets."
-            raise Refusal([Reason("kernel-object", f"{problem} The task can move once it has fewer.")])
+            raise Refusal([Reason(ReasonCode.KERNEL_OBJECT, f"{problem} The task can move once it has fewer.")])
         return saved if saved.connections or saved.makers or saved.listeners else None
 
     def mend(self, task: Stopped, saved: Saved) -> None:

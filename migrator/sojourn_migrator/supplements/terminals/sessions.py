@@ -14,6 +14,7 @@ import fcntl
 import os
 from contextlib import ExitStack, suppress
 
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.supplements import files_image
@@ -97,7 +98,7 @@ def _survey(task: Processes) -> Saved:
                 masters[index] = Master(index, one.target, fcntl.fcntl(fd, fcntl.F_GETFL), leader)
             elif one.pid in stats and _device(fd) != int(stats[one.pid][_DEVICE]):
                 problem = f"has {_OWN_TERMINAL} open from a terminal that it has since left or lost."
-                raise task.refusal("terminal", one.pid, f"{problem} The task can move once that is closed.")
+                raise task.refusal(ReasonCode.TERMINAL, one.pid, f"{problem} The task can move once that is closed.")
     needed = any(master.leader or master.index >= _INDEXES_WITHIN_REACH for master in masters.values())
     return Saved([masters[index] for index in sorted(masters) if needed], bool(openers))
 

@@ -4,6 +4,7 @@ CRIU makes every child in the first thread of its parent, and the kernel lets no
 Only the child itself can say whether it has asked for such a signal, so this is found out in the freeze.
 """
 
+from sojourn.model.reasons import ReasonCode
 from sojourn_migrator.linux import process_tree, tracing
 from sojourn_migrator.linux.tracing import Call
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -31,4 +32,4 @@ class DeathSignals(Supplement[None]):
                 problem = "is to get a signal when the thread that forked it ends (PR_SET_PDEATHSIG)."
                 cause = "Only a child of a process's first thread can be restored with that."
                 remedy = "The task can move once that process has ended."
-                raise task.refusal("family", task.threads[thread], f"{problem} {cause} {remedy}")
+                raise task.refusal(ReasonCode.FAMILY, task.threads[thread], f"{problem} {cause} {remedy}")

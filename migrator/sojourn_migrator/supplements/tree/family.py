@@ -3,7 +3,7 @@
 import os
 import time
 
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.criu import image
 from sojourn_migrator.linux import process_tree, tracing
@@ -13,7 +13,7 @@ from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
 
-_CODE = "family"
+_CODE = ReasonCode.FAMILY
 _PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)  # a zombie that its parent waits for is gone by then
 _SET_SUBREAPER, _GET_SUBREAPER = 36, 37
 _DEAD = 2  # among CRIU's states
@@ -91,7 +91,7 @@ def _cannot_adopt(pid: int) -> Obstacle:
     return Obstacle(pid, "has a child in another session, which can be restored only for an x86-64 program")
 
 
-def _reason(task: Processes, obstacle: Obstacle, code: str) -> Reason:
+def _reason(task: Processes, obstacle: Obstacle, code: ReasonCode) -> Reason:
     remedy = "its parent has waited for it" if obstacle.is_zombie else "that has ended"
     return Reason(code, f"{task.holder(obstacle.pid)} {obstacle.predicate}. The task can move once {remedy}.")
 

@@ -8,6 +8,7 @@ import os
 import struct
 from signal import SIGCHLD
 
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_tree, tracing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
@@ -31,7 +32,9 @@ class Stops(Supplement[list[Stop]]):
             if (fields := process_tree.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
                 if not tracing.SUPPORTED:
                     problem = "is stopped, which only on x86-64 can be restored without its parent noticing."
-                    raise task.refusal("family", pid, f"{problem} The task can move once that process goes on.")
+                    raise task.refusal(
+                        ReasonCode.FAMILY, pid, f"{problem} The task can move once that process goes on."
+                    )
                 return "it has a stopped child"
         return None
 

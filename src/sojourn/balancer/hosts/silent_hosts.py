@@ -17,14 +17,13 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Role
 from sojourn.messages import commands, orders
 from sojourn.model.hosts import JoinedHost, Roster
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import check_host, check_root
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Transport
 from sojourn.text import format_duration
 
 log = logging.getLogger(__name__)
-FORGOTTEN = "host-forgotten"
 _CALL_SECONDS = 2.5
 _CALLS_AT_ONCE = 64
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -76,7 +75,7 @@ class SilentHosts:
         for task in self.leases.lapsed(now):
             place = self._place_of(task)
             lease = format_duration(task.lease_seconds or 0)
-            self._give_up(task, Reason("lease-lapsed", f"{place} had not renewed its lease for {lease}."))
+            self._give_up(task, Reason(ReasonCode.LEASE_LAPSED, f"{place} had not renewed its lease for {lease}."))
         if self._all_have_heard(now):
             for host in self.gone():
                 for task in self._left_on(host):
@@ -223,7 +222,7 @@ class SilentHosts:
 
 
 def _forgotten(host: str) -> Reason:
-    return Reason(FORGOTTEN, f"{host} was forgotten.")
+    return Reason(ReasonCode.HOST_FORGOTTEN, f"{host} was forgotten.")
 
 
 def _fate_of(task: TaskInfo) -> str:

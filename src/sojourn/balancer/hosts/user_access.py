@@ -12,10 +12,10 @@ from math import inf
 
 from sojourn.background import spawn
 from sojourn.balancer.state.registry import Registry
-from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import orders
 from sojourn.model.moves import MoveInfo
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc.zmq_transport import Transport
@@ -48,7 +48,7 @@ class UserAccessCache:
         await _await(self._survey(dossier), time.monotonic() + _PATIENCE_SECONDS)
 
     def note(self, move: MoveInfo) -> None:
-        refusal = next((reason for reason in move.reasons if reason.code in ACCESS_DENIED), None)
+        refusal = next((reason for reason in move.reasons if reason.code in ACCESS_CODES), None)
         if refusal and (task := self._registry.tasks.get(move.task)):
             self._record(dossier := self._dossier(user_of(task)), move.destination, refusal)
             self._survey(dossier)
@@ -67,7 +67,7 @@ class UserAccessCache:
         if not hosts or any(host not in refusals for host in hosts):
             return None
         reasons = [refusals[host][0] for host in hosts]
-        if patient and any(reason.code == ErrorKind.ADMISSION_UNKNOWN for reason in reasons):
+        if patient and any(reason.code == ReasonCode.ADMISSION_UNKNOWN for reason in reasons):
             return None
         others = " No other host that could take the job admits them either." if len(hosts) > 1 else ""
         return SojournError(reasons[0].message + others, ErrorKind.REFUSED)
@@ -138,7 +138,7 @@ class UserAccessCache:
 
     def _record(self, dossier: _Dossier, host: str, refusal: Reason | None) -> None:
         if refusal:
-            wait_seconds = AGAIN_SECONDS if refusal.code == ErrorKind.NOT_ADMITTED else SOON_SECONDS
+            wait_seconds = AGAIN_SECONDS if refusal.code == ReasonCode.NOT_ADMITTED else SOON_SECONDS
             dossier.refusals[host] = refusal, time.monotonic() + wait_seconds
         elif dossier.refusals.pop(host, None) is None:
             return

@@ -15,13 +15,13 @@ from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.model.moves import MoveInfo
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import BAD_CHECKPOINT_CODES, Reason, ReasonCode
 from sojourn.model.signals import SUSPEND_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
 
 log = logging.getLogger(__name__)
 _REFUSALS = 3  # one host's may be its own fault
-_FINAL = ("file-changed", "checkpoint-")
+_FINAL = (ReasonCode.FILE_CHANGED, *BAD_CHECKPOINT_CODES)
 
 
 class Restarts:
@@ -32,7 +32,7 @@ class Restarts:
 
     def note(self, move: MoveInfo) -> None:
         task = self._registry.tasks.get(move.task)
-        if task and task.restarting and move.reasons and move.reasons[-1].code.startswith(_FINAL):
+        if task and task.restarting and move.reasons and move.reasons[-1].code in _FINAL:
             self._refusals[move.task] += 1
             self._last_refusals[move.task] = move.reasons[-1]
 
@@ -67,7 +67,7 @@ class Restarts:
             self._put(saved)
             log.info("%s is to go on from its last checkpoint.", task.task)
         elif (unit[0].task if len(unit) > 1 else task.batch_of) not in self._queue.submissions:
-            reason = Reason("no-command", "The balancer's store no longer has its command.")
+            reason = Reason(ReasonCode.NO_COMMAND, "The balancer's store no longer has its command.")
             lost = replace(lost_tasks.unassigned(task), state=TaskState.LOST, in_queue=False, ended_at=time.time())
             self._put([replace(lost, reasons=(*task.reasons, reason))])
 
@@ -86,7 +86,9 @@ class Restarts:
             cause = "Every host that had a copy is forgotten."
         else:
             return
-        reason = Reason("checkpoint-unusable", f"It starts from the beginning, as its checkpoint will not do. {cause}")
+        reason = Reason(
+            ReasonCode.CHECKPOINT_UNUSABLE, f"It starts from the beginning, as its checkpoint will not do. {cause}"
+        )
         self._put([lost_tasks.from_the_start(one, reason) for one in unit if one.state is TaskState.CHECKPOINTED])
         self._queue.bars.pop(unit[0].task, None)
         log.warning("%s starts from the beginning, as its checkpoint will not do.", task.task)

@@ -17,7 +17,7 @@ from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import Transport
@@ -154,7 +154,7 @@ class SignalOutbox:
             due = self._ripe(task)
             for notice in [one for one in due if one.action is SignalAction.CANCEL and not one.preemption_reason][:1]:
                 where = "before it could go on elsewhere" if task.restarting else "in the queue"
-                reason = Reason("cancelled", f"It was cancelled {where}.")
+                reason = Reason(ReasonCode.CANCELLED, f"It was cancelled {where}.")
                 self.end_unstarted(task, 128 + (notice.signal or signal.SIGTERM), reason)
             if due:
                 self._settle(task_id, due)

@@ -23,7 +23,7 @@ from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
 from sojourn.messages import commands, orders
 from sojourn.model import limits
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import matches
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import Origin, Transport
@@ -175,7 +175,7 @@ class JobStarter:
                 continue
             if error.kind in ACCESS_DENIED:
                 user = submission.specs[0].user
-                await self._vetting.learn(user, claim.host, Reason(error.kind, str(error)))
+                await self._vetting.learn(user, claim.host, Reason(ReasonCode(error.kind), str(error)))
                 if hopeless := self._vetting.verdict(user, self._eligible(submission), patient=patient):
                     return hopeless
                 continue
@@ -258,7 +258,7 @@ class JobStarter:
 
     def _fail(self, ids: list[str], error: SojournError) -> None:
         for task in filter(None, map(self._registry.tasks.get, ids)):  # one may have been withdrawn meanwhile
-            self._post.end_unstarted(task, error.job_exit_code, Reason("not-started", str(error)))
+            self._post.end_unstarted(task, error.job_exit_code, Reason(ReasonCode.NOT_STARTED, str(error)))
 
     async def _sweep(self, submission: Submission) -> None:
         if probe := submission.ask.probe:

@@ -6,7 +6,7 @@ from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
 from sojourn.membership.members import Members
-from sojourn.messages import commands, reports
+from sojourn.messages import commands, orders, reports
 from sojourn.model import limits
 from sojourn.model.moves import MoveInfo
 from sojourn.model.selectors import check_owner, find_tasks
@@ -66,8 +66,8 @@ class Listings:
         members, me = self._members, f"the balancer on {self._members.home}"
         delays = self._registry.delays(members.hosts(), me, time.monotonic())
         # Of a host whose word it awaits, it need not also say that it calls it back.
-        awaited = {delay.awaited for delay in delays if delay.waiter == me}
-        own = [one for one in pending_calls.current(me) if not (one.awaited in awaited and one.what.endswith("Hail"))]
+        implied = {(delay.awaited, orders.AnnounceLeader.wire_name) for delay in delays if delay.waiter == me}
+        own = pending_calls.current(me, leave_out=implied)
         standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
         rows = (*self._store.shortage(me), *own, *delays)
         return commands.ClusterStatus(members.home, self._term, self._registry.config.balancer.store, standbys, rows)

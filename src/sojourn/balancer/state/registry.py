@@ -11,12 +11,12 @@ from sojourn import policy
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.observations import Backoff, HostNotes, TaskNotes
 from sojourn.config.schema import Config
-from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.model.selectors import matches, stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
@@ -275,10 +275,10 @@ class Registry:
             return None
         if move.predicted_bytes and known.memory_bytes > SMALL_BYTES and move.task in self._notes:
             self._notes[move.task].traffic = move.predicted_bytes / known.memory_bytes
-        if any(reason.code in ACCESS_DENIED for reason in move.reasons):  # no fault of the task's
+        if any(reason.code in ACCESS_CODES for reason in move.reasons):  # no fault of the task's
             self.unordered(move.task)
             return None
-        if any(reason.code == ErrorKind.ABORTED for reason in move.reasons):  # nor of the destination's
+        if any(reason.code == ReasonCode.ABORTED for reason in move.reasons):  # nor of the destination's
             if notes := self._notes.get(move.task):  # the task stays for as long as after a move
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
@@ -305,7 +305,7 @@ class Registry:
             elif notes.missing_since is None:
                 notes.missing_since = now
             elif now - notes.missing_since > MISSING_SECONDS:
-                reason = Reason("not-on-host", f"{host} answers and has no record of it.")
+                reason = Reason(ReasonCode.NOT_ON_HOST, f"{host} answers and has no record of it.")
                 lost.append(lost_tasks.after_loss(self.tasks[task_id], reason, wall_time))
                 self.put(lost[-1])
         return lost
