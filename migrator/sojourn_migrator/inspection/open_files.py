@@ -13,10 +13,11 @@ from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import kernel_features, sockets
+from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.linux import file_watches, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, TRAVELLING_FOLDERS, FileLock
+from sojourn_migrator.messages.keeper import FileLock
 from sojourn_migrator.messages.migration import ExpectedProcessState
 from sojourn_migrator.refusal import TRANSIENT, shown
 
@@ -27,7 +28,6 @@ _MAPPED_FILE = re.compile(rb"^0*(\w+)-0*(\w+) \S{3}([ps]) \S+ (\S+ \d+) +(/|anon
 _LOCK = re.compile(r"^lock:\s+\d+: (\w+) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)
 _OF_A_PROCESS = re.compile(rb"/proc/\d")
 _KEPT_BY_SHARE = re.compile(rb"/\.(nfs|fuse_hidden)[0-9a-f]{16,}\Z")
-_NSCD_FOLDERS = (b"/var/cache/nscd", b"/var/db/nscd", b"/var/lib/nscd")
 _MADE_BY_KERNEL = (b"/memfd:", b"/SYSV", b"/dev/zero ", b"/[aio] ", b"/anon_hugepage ")  # and shown as deleted
 _NAMESPACES = ("mnt", "net", "pid", "user", "uts", "ipc", "time", "cgroup")
 
@@ -59,45 +59,42 @@ class OpenResources:
         return ExpectedProcessState(frozenset(self.kernel_uses), self.parents)
 
 
-def take(host_pids: list[int], spec: TaskSpec, *, frozen: bool = True, plain: bool = False) -> OpenResources:
-    """`plain` processes have no pod: they should be in this one's namespaces, and their /tmp is the host's."""
+def take(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: bool = True) -> OpenResources:
     survey, processes = OpenResources(), []
     for host_pid in host_pids:
         with suppress(ProcessLookupError):  # a running task changes as we look
-            processes.append(_Process(survey, host_pid, plain))
-    # The lower ones are CRIU's own, during a restore.
-    processes = [process for process in processes if plain or process.pid >= FIRST_TASK_PID]
+            processes.append(_Process(survey, host_pid, isolation))
+    processes = [process for process in processes if process.pid >= isolation.lowest_pid]
     members = {process.host_pid: process.pid for process in processes}
     # A plain process's tree shows its zombies, but the cgroup of its copy will not.
     living = (process for process in processes if not process.is_zombie)
     survey.parents = {process.pid: members[process.parent] for process in living if process.parent in members}
     roots = [process for process in processes if process.parent not in members]
-    shepherd = roots[0] if roots else None
-    for other in roots[1:] if frozen and not plain else ():  # CRIU would leave it out, and say nothing
+    shepherd = isolation.shepherd(roots[0].host_pid) if roots else None
+    for other in roots[1:] if frozen and shepherd else ():  # CRIU would leave it out, and say nothing
         other.refuse(
             ReasonCode.OUTSIDER, "does not descend from the task's first. The task can move once it has ended."
         )
     with suppress(FileNotFoundError, ProcessLookupError):
-        usual = _confinement("/proc/self" if plain or shepherd is None else shepherd.folder)
+        usual = _confinement(f"/proc/{shepherd or 'self'}")
         for process in processes:
             with suppress(FileNotFoundError, ProcessLookupError):
                 process.look(spec, usual, frozen)
     if not frozen:
         survey.watching = file_watches.of_task(survey.host_pids.values())
     survey.obstacles += _locks_of_mappings(survey)
-    if survey.host_pids and not plain:
-        anchor = (shepherd or processes[0]).host_pid
-        survey.obstacles += sockets.obstacles(anchor, survey.open_sockets, spec)
+    if survey.host_pids and isolation.has_own_network:
+        survey.obstacles += sockets.obstacles(shepherd or processes[0].host_pid, survey.open_sockets, spec)
     survey.obstacles = list(dict.fromkeys(survey.obstacles))
     return survey
 
 
-def pids_of(host_pids: list[int], *, plain: bool) -> dict[int, int]:
+def pids_of(host_pids: list[int], isolation: Isolation) -> dict[int, int]:
     """As `Survey.host_pids` has them."""
     found = {}
     for host_pid in host_pids:
         with suppress(ProcessLookupError):
-            found[_Process(OpenResources(), host_pid, plain).pid] = host_pid
+            found[_Process(OpenResources(), host_pid, isolation).pid] = host_pid
     return found
 
 
@@ -142,13 +139,12 @@ def _permits(status: os.stat_result, user: User, use: OpenFile) -> bool:
 
 
 class _Process:
-    def __init__(self, survey: OpenResources, host_pid: int, plain: bool) -> None:
-        self._survey, self.host_pid, self._plain, self.folder = survey, host_pid, plain, f"/proc/{host_pid}"
+    def __init__(self, survey: OpenResources, host_pid: int, isolation: Isolation) -> None:
+        self._survey, self.host_pid, self._isolation, self.folder = survey, host_pid, isolation, f"/proc/{host_pid}"
         self._status = dict(re.findall(r"^(\w+):\t(.*)", read(f"{self.folder}/status"), re.MULTILINE))
         if "NSpid" not in self._status:
             raise ProcessLookupError
-        levels = self._status["NSpid"].split()
-        self.pid = int(levels[0 if plain else min(1, len(levels) - 1)])
+        self.pid = isolation.inner_pid(self._status["NSpid"])
         self._holder = f"Its process {self.pid} ({self._status['Name']})"
         self.parent = int(self._status["PPid"])
         self.is_zombie = self._status["State"].startswith("Z")
@@ -231,19 +227,19 @@ class _Process:
                 f"holds an object of type {shown(path[11:].strip(b'[]'))}, which cannot be saved. {stays}",
             )
         elif _TERMINAL.fullmatch(path):
-            if self._plain:
+            if not self._isolation.has_own_terminals:
                 self.refuse(
                     ReasonCode.TERMINAL, f"has the terminal {shown(path)} open. Start it with nohup, or `sojourn run`."
                 )
             elif not path.startswith((b"/dev/pts/", b"/dev/ptmx")) and path != b"/dev/tty":
                 self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {stays}")
-        elif not path.startswith(b"/") or (within(path, TRAVELLING_FOLDERS) and not self._plain):
+        elif not path.startswith(b"/") or within(path, self._isolation.own_folders):
             pass
-        elif path == b"/etc/hosts" and not self._plain:  # the pod's own, which is another file on each host
-            self._refuse_file(TRANSIENT, "is reading /etc/hosts. Try again soon.")
+        elif path in self._isolation.replaced_files:
+            self._refuse_file(TRANSIENT, f"is reading {shown(path)}. Try again soon.")
         elif _is_deleted(path, link) and not _OF_A_PROCESS.match(path):  # CRIU carries it
             self._deleted(path, link, access)
-        elif self._plain and access is Access.READ and os.path.dirname(path) in _NSCD_FOLDERS:
+        elif access is Access.READ and os.path.dirname(path) in self._isolation.name_cache_folders:
             self._survey.name_caches[path] = link
         elif _KEPT_BY_SHARE.search(path):
             problem = f"has a deleted file open, which the share keeps as {shown(path)} only for this host."
@@ -270,7 +266,7 @@ class _Process:
             self._survey.kernel_features.add("memfd")
         elif path.startswith(b"/SYSV"):
             self._survey.kernel_features.add("SysV IPC")
-            if self._plain:
+            if not self._isolation.has_own_ipc:
                 self.refuse(ReasonCode.SHARED_MEMORY, "uses SysV memory of this host's. Start it with `sojourn run`.")
 
     def _use(self, path: bytes, link: str, access: Access) -> bool:

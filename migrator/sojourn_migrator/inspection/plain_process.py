@@ -17,6 +17,7 @@ from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import open_files, sockets
+from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
@@ -60,7 +61,7 @@ def check_groups(caller: User, owner: User, pid: int) -> None:
 
 def take(stray: ProcessIdentity, spec: TaskSpec, pen: str, frozen: bool) -> open_files.OpenResources:
     pids = process_tree.tree(stray.pid)
-    found = open_files.take(pids, spec, frozen=frozen, plain=True)
+    found = open_files.take(pids, spec, HOST, frozen=frozen)
     if not process_tree.is_alive(stray):
         raise SojournError(f"Process {stray.pid} has ended.")
     found.obstacles += [*_placement(stray, pids, pen), *_sockets(found), *_shared_with_others(pids)]

@@ -13,6 +13,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
+from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.linux.children import Children
 from sojourn_migrator.linux.tracing import Tracer
@@ -46,11 +47,13 @@ class Processes:
 
     pids: list[int]
     spec: TaskSpec
-    shepherd: int | None  # which is among `pids`. A plain process has none, and shares the host's namespaces.
+    root: int  # of the process tree
+    isolation: Isolation
 
-    @property
-    def plain(self) -> bool:
-        return self.shepherd is None
+    @cached_property
+    def shepherd(self) -> int | None:
+        """The shepherd's PID, which is among `pids`. A plain process has no shepherd."""
+        return self.isolation.shepherd(self.root)
 
     @cached_property
     def needed_folders(self) -> dict[bytes, int]:
@@ -78,8 +81,7 @@ class Processes:
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
         status = process_tree.status_fields(pid)
-        levels = status.get("NSpid", str(pid)).split()
-        return f"Its process {levels[0 if self.plain else min(1, len(levels) - 1)]} ({status.get('Name', 'gone')})"
+        return f"Its process {self.isolation.inner_pid(status.get('NSpid', str(pid)))} ({status.get('Name', 'gone')})"
 
     def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
         return Refusal([Reason(code, f"{self.holder(pid)} {predicate}")])

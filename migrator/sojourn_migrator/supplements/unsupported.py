@@ -17,7 +17,6 @@ from itertools import groupby
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_tree, syscalls
-from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
 from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, TRANSIENT, Refusal, shown
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
@@ -37,7 +36,7 @@ class Unsupported(Supplement[None]):
         lasting, deadline = set(_of_running(task)), time.monotonic() + LASTING_SECONDS
         while lasting and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
-            lasting &= set(_of_running(Processes(task.pids, task.spec, task.shepherd)))
+            lasting &= set(_of_running(Processes(task.pids, task.spec, task.root, task.isolation)))
         if lasting:
             raise Refusal(Reason(code, f"{task.holder(pid)} {predicate}") for code, pid, predicate in sorted(lasting))
 
@@ -52,13 +51,13 @@ def _of_running(task: Processes) -> Iterator[_Obstacle]:
     for one in task.descriptors:
         if one.target.startswith(b"/") and not within(one.target, (b"/proc", b"/dev/pts")):
             with suppress(OSError):  # it has been closed, or is on a user's FUSE mount, which tells root nothing
-                if obstacle := _odd_file(one, plain=task.plain):
+                if obstacle := _odd_file(one, task.isolation.own_folders):
                     yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {ONCE_CLOSED}"
 
 
-def _odd_file(one: Descriptor, *, plain: bool) -> tuple[ReasonCode, str] | None:
+def _odd_file(one: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCode, str] | None:
     """Return a code and a clause for a file that cannot be opened again by its path."""
-    root, is_own = b"/proc/%d/root" % one.pid, within(one.target, TRAVELLING_FOLDERS) and not plain
+    root, is_own = b"/proc/%d/root" % one.pid, within(one.target, own_folders)
     if not one.target.endswith(syscalls.DELETED) or os.path.lexists(root + one.target):
         if not is_own and syscalls.file_type(one.link) == stat.S_IFLNK:
             return ReasonCode.KERNEL_OBJECT, "which is a symbolic link outside its own folders"
@@ -125,7 +124,7 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
         elif not os.path.lexists(folder + rest):
             whose = "a thread or descriptor that is gone"
         else:
-            whose = "a process that stays" if task.plain and not _is_inside(task, int(match[1])) else None
+            whose = None if task.isolation.has_own_pids or _is_inside(task, int(match[1])) else "a process that stays"
         if whose:
             problem = f"has {shown(one.target)} open, which describes {whose}."
             yield ReasonCode.KERNEL_OBJECT, one.pid, f"{problem} {ONCE_CLOSED}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.attributes.areas import Areas
 from sojourn_migrator.supplements.attributes.status import Status
@@ -12,7 +13,7 @@ from sojourn_migrator.supplements.base import Processes, Stopped
 
 
 def test_an_unknown_field_of_the_status():
-    task = Processes([os.getpid()], None, None)
+    task = Processes([os.getpid()], None, os.getpid(), HOST)
     Status().look(task)
     task.statuses[os.getpid()]["Novelty"] = "on"
     with pytest.raises(Refusal) as refusal:
@@ -21,7 +22,7 @@ def test_an_unknown_field_of_the_status():
 
 
 def test_an_unknown_flag_of_an_area(tmp_path):
-    task = Stopped([os.getpid()], None, None, None, None, None, tmp_path, -1)
+    task = Stopped([os.getpid()], None, os.getpid(), HOST, None, None, None, tmp_path, -1)
     Areas().mend(task, [])
     smaps = Path("/proc/self/smaps").read_text()
     (tmp_path / f"smaps-{os.getpid()}").write_text(smaps.replace("VmFlags: rd ", "VmFlags: rd zz ", 1))

@@ -57,7 +57,7 @@ class Landlock(Supplement[None]):
 
     async def save(self, task: Stopped) -> None:
         # A thread may have made its sandbox with capabilities that it has given up since.
-        had_rights = task.plain or not task.spec.user.uid
+        had_rights = task.isolation.may_have_had_capabilities(task.spec.user)
         candidates = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
         if not candidates or not _kernel_has_landlock():
             return

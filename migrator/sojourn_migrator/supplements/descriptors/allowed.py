@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.model.tasks import within
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, process_tree, syscalls
 from sojourn_migrator.linux.message_queues import QUEUES_FILE_SYSTEM
@@ -117,7 +117,7 @@ class _Check:
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
             if os.stat(one.link).st_nlink and syscalls.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
-                is_own = within(one.target, PRIVATE_FOLDERS) and not self._task.plain
+                is_own = within(one.target, self._task.isolation.temporary_folders)
                 is_reused = os.path.lexists(root + one.target.removesuffix(syscalls.DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + one.target)
         return False
@@ -133,7 +133,7 @@ class _Check:
         if one.target == b"anon_inode:[pidfd]":
             return self._pidfd(flags, int(fields.get("Pid", -1)))
         if namespace := _NAMESPACE.fullmatch(one.target):
-            own = os.readlink(b"/proc/%d/ns/%s" % (one.pid, namespace[1])) == one.target and not self._task.plain
+            own = self._task.isolation.owns_namespace(one.pid, namespace[1], one.target)
             return None if own else f"a {namespace[1].decode()} namespace of this host's"
         return None if one.target in _FIELDS else shown(one.target)
 

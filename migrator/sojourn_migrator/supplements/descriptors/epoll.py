@@ -129,7 +129,7 @@ def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Arra
     """A running task may have opened or closed the member since its descriptors were listed, or be closing it now."""
     deadline = time.monotonic() + _LOST_SECONDS
     while line in epoll.info():
-        now = Processes(task.pids, task.spec, task.shepherd).descriptors
+        now = Processes(task.pids, task.spec, task.root, task.isolation).descriptors
         places = [(epoll.pid, slot[1]), *((one.pid, one.fd) for one in now)]
         if any(_is_member(pid, fd, epoll.pid, slot) for pid, fd in places):
             break

@@ -185,7 +185,7 @@ def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
-        is_own = is_held(path) or (within(path, TRAVELLING_FOLDERS) and not task.plain)
+        is_own = is_held(path) or within(path, task.isolation.own_folders)
         stays = watch in by_handle and not is_own and not watch.mask & (In.READING | In.ONESHOT)
         watched.append(Watched(watch, path, is_own, stays and finder.kind(path) != stat.S_IFLNK))
     return Queue(one.pid, one.fd, watched), wanted - paths.keys()

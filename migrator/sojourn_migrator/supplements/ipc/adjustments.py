@@ -54,7 +54,7 @@ async def _overflow(task: Stopped, questions: list[Call]) -> list[bool]:
     results = await task.tracer.calls(questions)
     for question, result in zip(questions, results, strict=True):
         # Most of a host's semaphores are closed to a plain process, or are removed meanwhile.
-        if result not in (-errno.ERANGE, -errno.EAGAIN) and not task.plain:
+        if result not in (-errno.ERANGE, -errno.EAGAIN) and task.isolation.has_own_ipc:
             problem = f"may hold a SysV semaphore with SEM_UNDO, which cannot be read ({errno.errorcode[-result]})."
             raise task.refusal(
                 ReasonCode.SYSV_IPC, question.pid, f"{problem} The task can move once that set is removed."

@@ -115,12 +115,12 @@ def _link(task: Stopped, index: int) -> str:
 def _find(task: Processes, opened: ExitStack) -> list[_Found]:
     """Opens every queue of the task, or refuses."""
     held = [one for one in task.descriptors if is_queue(one.link, one.target)]
-    if task.shepherd is None:
+    if not task.isolation.has_own_ipc:
         for one in held:
             problem = f"has this host's message queue {shown(one.target)} open."
             raise task.refusal(CODE, one.pid, f"{problem} Start it with `sojourn run`.")
         return []
-    if (folder := _mount(task.shepherd)) is None:
+    if (folder := _mount(task.root)) is None:
         return []
     opened.callback(os.close, folder)
     found: dict[int, _Found] = {}

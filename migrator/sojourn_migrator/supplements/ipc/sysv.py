@@ -52,7 +52,7 @@ class SysV(Supplement[State]):
     saved_as = State
 
     def look(self, task: Processes) -> str | None:
-        return "it has SysV IPC objects" if _examine(task)[0] and not task.plain else None
+        return "it has SysV IPC objects" if _examine(task)[0] and task.isolation.has_own_ipc else None
 
     async def save(self, task: Stopped) -> State | None:
         state, holders = _examine(task)
@@ -62,7 +62,7 @@ class SysV(Supplement[State]):
             if not await task.tracer.can_call(pid):
                 raise _unreadable(task, pid)
         found = await adjustments.find(task, holders, [one.each() for one in state.sets if one.about.operated])
-        if task.plain:
+        if not task.isolation.has_own_ipc:
             for pid, _ in found:
                 raise _of_the_host(task, pid, "semaphore")
             return None
@@ -149,7 +149,7 @@ def _examine(task: Processes) -> tuple[State | None, list[int]]:
         for queue in queues:
             with _unless_removed():
                 state.queues.append((queue, remaking.limit_of(queue)))
-        _check_plain(task, state) if task.plain else _check_pod(task, state)
+        (_check_pod if task.isolation.has_own_ipc else _check_plain)(task, state)
     operated = [about for about in sets if about.operated]
     if operated:
         _check_undo(task, operated, holders)
@@ -176,7 +176,7 @@ def _holders(task: Processes) -> list[int]:
 
 
 def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int]) -> None:
-    read_only = task.spec.user.uid and not task.plain and any(not about.mode & 0o200 for about in operated)
+    read_only = task.spec.user.uid and task.isolation.has_own_ipc and any(not about.mode & 0o200 for about in operated)
     if holders and (read_only or not tracing.SUPPORTED):
         raise _unreadable(task, holders[0])
     if len(holders) * sum(about.count for about in operated) > MAX_PAIRS:

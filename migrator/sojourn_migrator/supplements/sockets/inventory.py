@@ -64,7 +64,7 @@ class Inventory:
             raise Refusal(self._reasons)
 
     def _read(self, inode: int, place: Place, handle: socket.socket) -> Found | None:
-        if self._task.plain and handle.family != socket.AF_UNIX:  # which is refused for its address
+        if handle.family != socket.AF_UNIX and not self._task.isolation.has_own_network:  # refused for its address
             return None
         what = kinds.unknown_kind(handle)
         if what or (what := kinds.unreadable_state(handle, (usual := self._like(place, handle)).option_bytes)):

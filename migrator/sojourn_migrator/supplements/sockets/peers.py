@@ -13,7 +13,6 @@ from contextlib import ExitStack
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import tracing
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -133,7 +132,7 @@ def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
     with handles.borrowed(place) as handle:
         credentials, name, peer_name = stand_ins.of_peer(handle), unix.name_of(handle), unix.peer_name_of(handle)
         names[name] += 1
-        if credentials.pid not in task.pids if task.plain else credentials.pid < FIRST_TASK_PID:
+        if not task.isolation.is_member(credentials.pid, task.pids):
             return None
         return _Seen(handle.type, name, peer_name, credentials)
 

@@ -127,7 +127,8 @@ def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) 
     ]
     shutdowns = [Shutdown(one, index.places[one], fact.shutdown - 1) for one, fact in facts.items() if fact.shutdown]
     # A socket stays connected to a peer that is closed, and a plain process's PIDs are the host's.
-    blocked = shutdowns or locked or (peer_name is not None and not peer) or (task.plain and any(credentials))
+    names_host_pids = any(credentials) and not task.isolation.has_own_pids
+    blocked = shutdowns or locked or (peer_name is not None and not peer) or names_host_pids
     return Queue(inode, place, messages, shutdowns, not blocked)
 
 

@@ -83,7 +83,7 @@ class Sessions(Supplement[Saved]):
 
 def _survey(task: Processes) -> Saved:
     relevant = [one for one in task.descriptors if is_master(one) or os.fsdecode(one.target) == _OWN_TERMINAL]
-    if not relevant or task.plain:  # a plain process with a terminal is refused for that
+    if not relevant or not task.isolation.has_own_terminals:  # a plain process with a terminal is refused for that
         return Saved([], False)
     stats = {pid: fields for pid in task.pids if (fields := process_tree.stat_fields(pid))}
     # CRIU gives a leader its terminal by itself, but too late for the leader to open /dev/tty.

@@ -80,7 +80,7 @@ def _members(task: Processes) -> list[Member]:
 
 
 def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
-    shape = Shape(members := _members(task), plain=task.plain)
+    shape = Shape(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
     obstacles = [*shape.obstacles(), *shared_objects.obstacles(task, members, shape)]
     obstacles += () if tracing.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
     obstacles += shared_objects.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer

@@ -37,15 +37,15 @@ class Plan(Record, frozen=True):
 
 
 class Shape:
-    def __init__(self, members: list[Member], *, plain: bool) -> None:
-        """The root is the first member. Unless it is a plain process, it is a subreaper from the start."""
+    def __init__(self, members: list[Member], *, root_is_subreaper: bool) -> None:
+        """The root is the first member."""
         self._members, self._root = {member.pid: member for member in members}, members[0]
         self._born_in: dict[int, int] = {}  # for a session's leader, the session of the children that it forked earlier
         self.adopted = [member for member in members[1:] if not self._inherits(member)]
         away = [member for member in self.adopted if member.parent != self._root.pid]
         self.plan = Plan(
             [member.pid for member in away],
-            sorted({member.parent for member in (self.adopted if plain else away)}),
+            sorted({member.parent for member in (away if root_is_subreaper else self.adopted)}),
             {member.session: member.parent for member in away if member.session not in self._members},
             {one.pid: one.status >> 8 for one in members if one.is_zombie and one.status >> 8 >= _LOWEST_CUT_STATUS},
         )
