@@ -19,6 +19,7 @@ from sojourn.model.reasons import Reason
 from sojourn_migrator import failpoints, supplements
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.inspection import sockets
+from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.keeper import criu_launcher, prefault, remote_userfaultfd, run_supplements, tcp_repair
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree, syscalls, tracing
@@ -45,6 +46,8 @@ _PACE_HOLD, _PACE_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
 
 
 class Dump:
+    _isolation = POD
+
     def __init__(self, custody: KeptTask, connection: object) -> None:
         self._custody = custody
         self.connection = connection
@@ -103,7 +106,7 @@ class Dump:
             self._unwatch()
             self._stop_pacing()
             custody, found = self._custody, dict[int, int]()
-            for pid in () if self.over or custody.holds.names or custody.charter.plain_process else pids:
+            for pid in () if self.over or custody.holds.names else pids:
                 if (fd := await remote_userfaultfd.descriptor_of(pid, custody.children)) is not None:
                     self._watches.append(found.setdefault(pid, fd))
                     self._prefaulting.cancel()
@@ -123,7 +126,7 @@ class Dump:
             holds.lift(_PACE_HOLD)
 
         self._stop_pacing()
-        if speed < 1 and not (self.over or self.begun or self._custody.charter.plain_process):
+        if speed < 1 and not (self.over or self.begun):
             self._pacing = spawn(pace())
             if not speed:
                 holds.place(_PACE_HOLD)
@@ -149,12 +152,11 @@ class Dump:
         async with self._turn:
             if self.over:
                 raise SojournError("The move was given up before the freeze.")
-            custody, criu, quiet_seconds, self.begun = self._custody, self._criu, ask.quiet_seconds, True
+            custody, criu, self.begun = self._custody, self._criu, True
             self._prefaulting.cancel()
             self._stop_pacing()
-            if quiet_seconds and not custody.charter.plain_process:
-                await custody.link.close(loopback=False, hold_frames=True)
-                await asyncio.sleep(quiet_seconds)
+            if ask.quiet_seconds:
+                await self._run_with_link_down(ask.quiet_seconds)
             try:
                 with custody.in_the_hands_of(criu):
                     frozen_at, has_connections = await self._to_gate(ask)
@@ -173,6 +175,10 @@ class Dump:
                     "The source's disk has no room for the task's last output. Free some, and try again."
                 )
             return DumpResult(replace(baggage, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
+
+    async def _run_with_link_down(self, seconds: float) -> None:
+        await self._custody.link.close(loopback=False, hold_frames=True)
+        await asyncio.sleep(seconds)
 
     async def _to_gate(self, ask: keeper.Dump) -> tuple[float, bool]:
         """Returns when the task was stopped, and whether it has connections within itself."""
@@ -200,9 +206,7 @@ class Dump:
     async def _while_stopped(self, ask: keeper.Dump) -> bool:
         """Does what must come before CRIU reads the task. Says whether the task has connections within itself."""
         custody = self._custody
-        task = run_supplements.stopped(
-            custody, custody.shepherd_pid, self._tracer, plain=bool(custody.charter.plain_process)
-        )
+        task = run_supplements.stopped(custody, custody.shepherd_pid, self._tracer, self._isolation)
         self._saved = saved = run_supplements.Saved(task)
         try:
             await self._save(saved, supplements.FIRST)

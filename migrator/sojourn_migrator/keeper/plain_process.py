@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import sockets
+from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.keeper.dump import Dump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree, syscalls
@@ -42,25 +43,37 @@ class PlainProcessHandle:
 
 
 class StrayDump(Dump):
-    def __init__(self, custody: KeptTask, connection: object, foundling: PlainProcessHandle) -> None:
-        self._foundling = foundling
+    _isolation = HOST
+
+    def __init__(self, custody: KeptTask, connection: object, process: PlainProcessHandle) -> None:
+        self._process = process
         self._members: list[ProcessIdentity] = []
         self._signals: list[int] = []
         super().__init__(custody, connection)
 
+    async def watch(self, pids: tuple[int, ...]) -> dict[int, int]:
+        """Create no userfaultfd. The migrator finds the changed pages of a plain process by hashing."""
+        return {}
+
+    async def slow(self, speed: float) -> None:
+        """Do nothing, because a plain process is in no cgroup of the keeper's until it has been dumped."""
+
+    async def _run_with_link_down(self, seconds: float) -> None:
+        """Do nothing, because a plain process has no link."""
+
     def _prepare_criu(self) -> None:
-        syscalls.setns(self._foundling.host_mounts, syscalls.CLONE_NEWNS)
+        syscalls.setns(self._process.host_mounts, syscalls.CLONE_NEWNS)
 
     def _options(self) -> Any:
-        self._foundling.require_alive()
+        self._process.require_alive()
         options = super()._options()
         options.shell_job = True  # its session's leader stays behind
         del options.irmap_scan_paths[:]
         return options
 
     async def _fence(self) -> bool:
-        self._foundling.require_alive()
-        pids = process_tree.tree(self._foundling.pid)
+        self._process.require_alive()
+        pids = process_tree.tree(self._process.pid)
         self._members = [member for member in map(process_tree.find, pids) if member]
         if any(member.cgroup != self._custody.cgroup.parent.path for member in self._members):
             raise SojournError("One of its processes changed its cgroup during the move.")
@@ -83,7 +96,7 @@ class StrayDump(Dump):
         return [int(mask, 16) & _SENT_BY_PEOPLE for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
 
     def _hold(self) -> None:
-        process_tree.gather(self._custody.cgroup, process_tree.tree(self._foundling.pid))
+        process_tree.gather(self._custody.cgroup, process_tree.tree(self._process.pid))
         super()._hold()
 
     async def _let_go(self) -> None:
@@ -91,7 +104,7 @@ class StrayDump(Dump):
         self._custody.holds.names.discard(MOVE_HOLD)
 
     def _baggage(self, has_connections: bool) -> RuntimeState:
-        pids = process_tree.tree(self._foundling.pid)
+        pids = process_tree.tree(self._process.pid)
         threads = {thread for pid in pids for thread in process_tree.threads(pid)}
         taken = threads | {int(leader) for pid in pids for leader in process_tree.stat_fields(pid)[2:4]}
         ticks = sum(int(field) for pid in pids for field in process_tree.stat_fields(pid)[11:15])

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError, explain
@@ -11,6 +12,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import SHRINK_ABOVE_BYTES, CriuProcess
+from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run_supplements
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lazy_pages import LazyPages
@@ -60,36 +62,18 @@ class Restore:
         self._prefaulting.cancel()
         custody.streams.unpack(baggage)
         await custody.link.close(loopback=baggage.has_connections)
-        empty_pod = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+        empty_pod = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, POD)
         await run_supplements.restore(empty_pod, baggage.supplements, "precede")
-        if baggage.clocks_ns:
-            self._criu.close()
-            # With this image, the tree would get clocks apart from its shepherd's.
-            Path(IMAGES, "timens-0.img").unlink(missing_ok=True)
-            self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, baggage))
-        options = self._criu.options()
-        options.auto_dedup = image_bytes > SHRINK_ABOVE_BYTES
-        options.lazy_pages = self._fill.begin()
-        if terminal := custody.streams.terminal:
-            options.inherit_fd.add(key=baggage.terminal_name, fd=terminal.task_end)
-        if baggage.clocks_ns:
-            options.shell_job = options.rst_sibling = True  # it joins CRIU's session, as a child of CRIU's parent
-        else:
-            for inode, fd in zip(baggage.pipe_inodes, custody.streams.task_ends, strict=True):
-                options.inherit_fd.add(key=f"pipe:[{inode}]", fd=fd)
+        # Only the dump of a plain process records the clocks. A pod's clocks are in CRIU's images.
+        begin = self._begin_plain_process if baggage.clocks_ns else self._begin_pod
         try:
             with mounts.links_barred():
-                self._criu.ask("RESTORE", options)
-                if baggage.supplements and not baggage.clocks_ns:
-                    await self._advance_to("post-setup-namespaces")
-                    root = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
-                    await run_supplements.restore(root, baggage.supplements, "prepare")
-                    self._criu.answer()
+                await begin(baggage, image_bytes)
                 await self._advance_to("post-restore")
         except SojournError:
             self._criu.keep_log()
             raise
-        if terminal:
+        if terminal := custody.streams.terminal:
             terminal.type(baggage.terminal_input)
         custody.tokens.extend(baggage.tokens)
         if baggage.locks:
@@ -97,6 +81,36 @@ class Restore:
             await self._locks.note_files()
         LAST_PID_FILE.write_text(str(baggage.last_pid))
         self._baggage = baggage
+
+    async def _begin_pod(self, baggage: RuntimeState, image_bytes: int) -> None:
+        """Start to restore the images of a pod, whose root is the shepherd and whose streams lead to the keeper."""
+        options = self._options(baggage, image_bytes)
+        for inode, fd in zip(baggage.pipe_inodes, self._custody.streams.task_ends, strict=True):
+            options.inherit_fd.add(key=f"pipe:[{inode}]", fd=fd)
+        self._criu.ask("RESTORE", options)
+        if baggage.supplements:
+            await self._advance_to("post-setup-namespaces")
+            root = run_supplements.stopped(self._custody, baggage.shepherd_pid, self._tracer, POD)
+            await run_supplements.restore(root, baggage.supplements, "prepare")
+            self._criu.answer()
+
+    async def _begin_plain_process(self, baggage: RuntimeState, image_bytes: int) -> None:
+        """Start to restore the images of a plain process, with another CRIU that runs under a new shepherd."""
+        self._criu.close()
+        # With this image, the tree would get clocks apart from its shepherd's.
+        Path(IMAGES, "timens-0.img").unlink(missing_ok=True)
+        self._criu = CriuProcess(self._custody.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, baggage))
+        options = self._options(baggage, image_bytes)
+        options.shell_job = options.rst_sibling = True  # it joins CRIU's session, as a child of CRIU's parent
+        self._criu.ask("RESTORE", options)
+
+    def _options(self, baggage: RuntimeState, image_bytes: int) -> Any:
+        options = self._criu.options()
+        options.auto_dedup = image_bytes > SHRINK_ABOVE_BYTES
+        options.lazy_pages = self._fill.begin()
+        if terminal := self._custody.streams.terminal:
+            options.inherit_fd.add(key=baggage.terminal_name, fd=terminal.task_end)
+        return options
 
     async def relock(self) -> None:
         holds = self._custody.holds
@@ -125,7 +139,7 @@ class Restore:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
-            copy = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, plain=False)
+            copy = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, POD)
             await run_supplements.restore(copy, baggage.supplements)
             await failpoints.reach("resuming")
             criu.require_alive()

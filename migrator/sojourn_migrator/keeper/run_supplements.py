@@ -9,11 +9,12 @@ import msgspec
 
 from sojourn.errors import SojournError, explain
 from sojourn_migrator import supplements
+from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.linux.tracing import Tracer
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, IMAGES
+from sojourn_migrator.messages.keeper import IMAGES
 from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
@@ -22,14 +23,13 @@ log = logging.getLogger(__name__)
 _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
-def stopped(custody: KeptTask, root: int, tracer: Tracer, *, plain: bool) -> Stopped:
+def stopped(custody: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
     charter = custody.charter
     # A shepherd that has adopted a plain process is also the parent of CRIU, whose PIDs are the lowest.
-    tree = (pid for pid in process_tree.tree(root) if plain or pid >= FIRST_TASK_PID)
+    tree = (pid for pid in process_tree.tree(root) if pid >= isolation.lowest_pid)
     living = [pid for pid in tree if process_tree.stat_fields(pid)[:1] != ["Z"]]
-    shepherd = None if plain else root
     return Stopped(
-        living, charter.spec, shepherd, tracer, custody.children, charter.criu, Path(IMAGES), charter.network_fd
+        living, charter.spec, root, isolation, tracer, custody.children, charter.criu, Path(IMAGES), charter.network_fd
     )
 
 

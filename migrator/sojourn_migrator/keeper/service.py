@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -13,7 +14,6 @@ from sojourn_migrator.keeper import launch, signals
 from sojourn_migrator.keeper.dump import Dump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lease import Lease
-from sojourn_migrator.keeper.plain_process import PlainProcessHandle, StrayDump
 from sojourn_migrator.keeper.restore import Restore
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.supplements import features
@@ -25,8 +25,8 @@ _AT_ONCE = 4096  # readers wait in numbers, and must never crowd out a move's re
 
 
 class Service:
-    def __init__(self, custody: KeptTask, foundling: PlainProcessHandle | None) -> None:
-        self._custody, self._foundling = custody, foundling
+    def __init__(self, custody: KeptTask, new_dump: Callable[[KeptTask, object], Dump]) -> None:
+        self._custody, self._new_dump = custody, new_dump
         self._staged: keeper.Start | None = None
         self._dump: Dump | None = None
         self._restore: Restore | None = None
@@ -173,8 +173,7 @@ class Service:
             if self._dump:
                 await self._dump.roll_back()
             await self._learn_kernel()
-            custody, foundling = self._custody, self._foundling
-            self._dump = StrayDump(custody, connection, foundling) if foundling else Dump(custody, connection)
+            self._dump = self._new_dump(self._custody, connection)
 
     async def _renew(self, _: object, __: keeper.KeepAlive) -> None:
         self._current_dump().renew()
