@@ -22,6 +22,7 @@ from sojourn.model.tasks import Launch, TaskSpec
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection import open_files
+from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.network.hosts_file import HostsFiles
@@ -70,7 +71,7 @@ async def _try(yard: Yard) -> None:
             await first.call(keeper.PrepareDump())
             dumped = await first.call(keeper.Dump(), _SECONDS)
             packer, unpacker = Packer(first.inside, yard.criu), Unpacker(second.inside, yard.criu)
-            for part in (packer.ahead(), packer.frozen(open_files.take(first.cgroup.processes(), spec).host_pids)):
+            for part in (packer.ahead(), packer.frozen(open_files.take(first.cgroup.processes(), spec, POD).host_pids)):
                 for pieces, payload in part:
                     unpacker.take(pieces, payload)
             unpacker.finish()

@@ -14,6 +14,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
 from sojourn_migrator.inspection import kernel_features, open_files, plain_process, sockets, udp_flows
+from sojourn_migrator.inspection.isolation import HOST, POD
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import file_watches, process_tree, tracing
 from sojourn_migrator.messages import files, keeper
@@ -39,6 +40,7 @@ class Dumper:
     def __init__(self, task: Task, host: str, curfew: VacateDeadline, *, move_locks: bool) -> None:
         self._task, self._host, self._move_locks = task, host, move_locks
         self._curfew, self._began_at = curfew, time.monotonic()
+        self.isolation = HOST if task.record.stray else POD
         self._pulse: asyncio.Task[None] | None = None
         self.dumped: keeper.DumpResult | None = None
         self.lazy_pages = False  # large processes' memory from CRIU, to be loaded after they resume
@@ -66,7 +68,7 @@ class Dumper:
         def take() -> OpenResources:
             if task.record.stray:
                 return plain_process.take(task.record.stray, task.spec, task.pod.cgroup.path, frozen)
-            found = open_files.take(task.pod.cgroup.processes(), task.spec, frozen=frozen)
+            found = open_files.take(task.pod.cgroup.processes(), task.spec, POD, frozen=frozen)
             ports = {held.udp_port: held.holder for held in found.open_sockets.values() if held.udp_port}
             found.obstacles += udp_flows.obstacles(task.spec.address, ports)
             return found
@@ -85,8 +87,8 @@ class Dumper:
     def _look_for_supplements(self, found: OpenResources) -> None:
         roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
         living = [pid for pid in found.host_pids.values() if process_tree.stat_fields(pid)[:1] not in ([], ["Z"])]
-        shepherd = next((pid for pid in roots if pid in living), 0)
-        task = Processes(living, self._task.spec, None if self._task.record.stray else shepherd)
+        root = next((pid for pid in roots if pid in living), 0)
+        task = Processes(living, self._task.spec, root, self.isolation)
         for supplement in supplements.ALL if living else ():
             try:
                 if words := supplement.look(task):

@@ -162,7 +162,7 @@ class PreCopy:
         await pod.call(keeper.Throttle(self._speed))
 
     def _host_pids(self) -> Mapping[int, int]:
-        return open_files.pids_of(self._freezer.processes(), plain=bool(self._task.record.stray))
+        return open_files.pids_of(self._freezer.processes(), self._freezer.isolation)
 
     def _settle_images(self) -> ImageChecksums:
         images = self._task.pod.inside / keeper.IMAGES

@@ -17,6 +17,7 @@ from sojourn.rpc.zmq_transport import Origin, Transport
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
 from sojourn_migrator.inspection import open_files
+from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.preflight import host_checks
@@ -207,7 +208,7 @@ class IncomingMove:
             if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
                 await asyncio.to_thread(ledger.check, missing_ok=True)  # an adopted process's clocks are taken away
 
-        looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec)
+        looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec, POD)
         _, restored = await asyncio.gather(check_images(), looking)
         for pid, _ in sorted(ask.expected.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
