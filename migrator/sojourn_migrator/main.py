@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import resource
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,220 +16,177 @@ from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.messages import commands, task_requests
 from sojourn.messages.orders import (
-    AnnounceLeader,
     CheckAccess,
-    EndAllPods,
-    MoveTask,
-    Preempt,
-    ReleaseStaged,
-    RemoveProbe,
-    RestorePreempted,
-    StartTask,
-    UpdateNames,
 )
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import User
-from sojourn.protocol.source import Phase
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Transport
 from sojourn_migrator.checkpoint import restore
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.checkpoint.save import CheckpointWriters
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.cluster.task_locator import Handler, TaskLocator
 from sojourn_migrator.criu import cpuinfo, image_names, installation
 from sojourn_migrator.dump import patch_tcp_images
 from sojourn_migrator.host import network_check
+from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.host.overlay_sync import OverlaySync
 from sojourn_migrator.host.owner_policy import OwnerPolicy
-from sojourn_migrator.host.user_access import UserAccess
 from sojourn_migrator.inspection import user_helper
 from sojourn_migrator.linux import malloc
 from sojourn_migrator.messages import checkpoints, migration
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.incoming import IncomingMoveRecord, IncomingMoves
 from sojourn_migrator.move.outgoing import OutgoingMoveRecord, OutgoingMoves
 from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.service.balancer_orders import BalancerOrders
 from sojourn_migrator.service.command_server import CommandServer
 from sojourn_migrator.service.fencing import Fencing
+from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.service.sleep_guard import SleepGuard
+from sojourn_migrator.service.starter import TaskStarter
 from sojourn_migrator.service.task_requests import TaskRequests
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
-from sojourn_migrator.tasks.pod import Yard
-from sojourn_migrator.tasks.task import TaskRecord
+from sojourn_migrator.tasks.record import TaskRecord
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 log = logging.getLogger(__name__)
 _PRUNE_SECONDS = 60.0
 _THREADS = 64  # enough that work which hangs on one share leaves threads for the journal
 
 
-async def serve(setting: startup.DaemonContext) -> None:
+async def serve(daemon: startup.DaemonContext) -> None:
     if os.geteuid() != 0:
         raise SojournError("The migrator must run as root.")
     os.umask(0o022)
     malloc.share_among_threads()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    yard = Yard(
-        setting.folder / "pods", setting.config, installation.chosen(), Overlay(setting.config.network), HostsFiles()
+    config, journals, criu = daemon.config, daemon.folder / "journal", installation.chosen()
+    for formats in ("images.pagemap_pb2", patch_tcp_images.FORMAT, *image_names.FORMATS):
+        criu.module(formats)  # Otherwise they would be loaded in the first freeze.
+    processor = cpuinfo.describe(criu)
+
+    # The host: its network, its tasks, and whom it is open to.
+    environment = PodEnvironment(
+        daemon.folder / "pods", lambda: daemon.config, criu, Overlay(config.network), HostsFiles()
     )
-    for formats in ("images.pagemap_pb2", patch_tcp_images.FORMAT, *image_names.FORMATS):  # not in the first freeze
-        yard.criu.module(formats)
-    yard.processor = cpuinfo.describe(yard.criu)
-
-    journals = setting.folder / "journal"
-    wire = Transport(setting.identity, setting.members)
-    upkeep = OverlaySync(yard, wire)
-    prober = network_check.NetworkCheck(yard.overlay, wire, setting.host, upkeep.meet_peers)
-    await upkeep.meet_peers()
-    tasks = TaskManager(yard, Journal(journals / "tasks", TaskRecord))
+    transport = Transport(daemon.identity, daemon.members)
+    overlay_sync = OverlaySync(environment, transport)
+    network = network_check.NetworkCheck(environment.overlay, transport, daemon.host, overlay_sync.meet_peers)
+    await overlay_sync.meet_peers()
+    tasks = TaskManager(environment, Journal(journals / "tasks", TaskRecord))
     by_pod = await tasks.recover()
-    door = Availability(setting.reloader, journals / "host")
-    await door.refresh()
-    courtesy = OwnerPolicy(tasks, door, setting.reloader)
-    yard.refusals, yard.gpus = courtesy.refusals, door.standing.gpus
-    tasks.admission = UserAccess(door, setting.host).refusal
-    reporter = HeartbeatSender(tasks, wire, Journal(journals / "outcomes", MoveInfo), door, courtesy)
-    departures = OutgoingMoves(tasks, wire, Journal(journals / "departures", OutgoingMoveRecord), reporter)
-    reporter.departing = partial(_departing, departures)
-    arrivals = IncomingMoves(tasks, wire, Journal(journals / "arrivals", IncomingMoveRecord))
-    control = TaskRequests(tasks, departures, reporter)
-    vault = CheckpointStore(setting.folder / "checkpoints", setting.host, wire)
-    savings = CheckpointWriters(tasks, vault, reporter)
+    availability = Availability(daemon.reloader, journals / "host")
+    await availability.refresh()
+    owner_policy = OwnerPolicy(tasks, availability, daemon.reloader, processor)
+    admission = Admission(availability, daemon.host)
 
-    tasks.resume(departures.recover(by_pod) | arrivals.recover(by_pod))
+    # Moves and checkpoints. The moves that the last migrator left unfinished decide the fate of their pods.
+    heartbeat = HeartbeatQueue(tasks, Journal(journals / "outcomes", MoveInfo))
+    checks = host_checks.HostChecks(environment, processor, tasks.claimed_bytes)
+    context = MoveContext(tasks, transport, checks, heartbeat, VacateDeadline())
+    outgoing = OutgoingMoves(context, Journal(journals / "departures", OutgoingMoveRecord))
+    incoming = IncomingMoves(context, admission, Journal(journals / "arrivals", IncomingMoveRecord))
+    store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
+    writers = CheckpointWriters(context, store)
+    tasks.resume(outgoing.recover(by_pod) | incoming.recover(by_pod))
 
-    async def mark(user: User, ask: commands.SetAvailability) -> str:
-        answer = await courtesy.mark(user, ask)
-        await reporter.flush()
+    # The handlers of requests.
+    async def set_availability(user: User, request: commands.SetAvailability) -> str:
+        answer = await owner_policy.mark(user, request)
+        await heartbeat.flush()
         return answer
 
+    requests, starter = TaskRequests(outgoing), TaskStarter(tasks, admission, heartbeat)
     for_users: dict[type, Handler] = {
-        commands.ListTasks: control.list_tasks,
-        task_requests.ReadOutput: control.read,
-        task_requests.WriteInput: control.write,
-        task_requests.KeepAttached: control.attend,
-        task_requests.CopyIn: control.copy_in,
-        task_requests.RunInRshSlot: control.occupy,
-        task_requests.WaitForTask: control.wait,
-        task_requests.Attach: control.attach,
-        task_requests.Resize: control.resize,
-        task_requests.DeliverSignals: control.deliver,
-        task_requests.Migrate: control.migrate,
-        task_requests.Abort: control.abort,
-        task_requests.FollowMove: control.follow,
-        commands.SetAvailability: mark,
+        commands.ListTasks: requests.list_tasks,
+        task_requests.ReadOutput: requests.read,
+        task_requests.WriteInput: requests.write,
+        task_requests.KeepAttached: requests.attend,
+        task_requests.CopyIn: starter.copy_in,
+        task_requests.RunInRshSlot: starter.run_in_rsh_slot,
+        task_requests.WaitForTask: requests.wait,
+        task_requests.Attach: requests.attach,
+        task_requests.Resize: requests.resize,
+        task_requests.DeliverSignals: requests.deliver,
+        task_requests.Migrate: requests.migrate,
+        task_requests.Abort: requests.abort,
+        task_requests.FollowMove: requests.follow,
+        commands.SetAvailability: set_availability,
         commands.Ping: lambda *_: asyncio.sleep(0),
-        checkpoints.SaveCheckpoint: savings.save,
-        checkpoints.FinishCheckpoint: savings.conclude,
-        checkpoints.RestoreCheckpoint: partial(restore.begin, departures, vault),
-        checkpoints.RemoveLink: control.unplug,
-        checkpoints.Supersede: control.supersede,
+        checkpoints.SaveCheckpoint: writers.save,
+        checkpoints.FinishCheckpoint: writers.conclude,
+        checkpoints.RestoreCheckpoint: partial(restore.begin, outgoing, store),
+        checkpoints.RemoveLink: requests.unplug,
+        checkpoints.Supersede: requests.supersede,
     }
-    finder = TaskLocator(tasks, wire, reporter, for_users)
-    errands = JobCheckpointer(tasks, finder)
-    tenure = Fencing(departures, arrivals, errands)
-    reporter.wanted_leases, reporter.on_receipt = tenure.wanted, tenure.learn
-
-    async def hail(origin: Origin, _: AnnounceLeader) -> None:
-        wire.leader = origin.member.host
-        tasks.changed.set()
-
-    orders = _order_router(
-        reporter,
-        {
-            StartTask: control.start,
-            ReleaseStaged: control.release,
-            task_requests.DeliverSignals: control.post,
-            UpdateNames: control.learn,
-            MoveTask: control.order,
-            RemoveProbe: control.sweep,
-            Preempt: lambda _, order: errands.displace(order, partial(control.ordered, order)),
-            RestorePreempted: lambda _, order: errands.recall(order),
-            AnnounceLeader: hail,
-            EndAllPods: tenure.dismiss,
-        },
-    )
-    orders.add(CheckAccess, lambda _, ask: tasks.admission(ask.user))  # only a question, so of no term
-    peers = _peer_router(for_users, departures, arrivals)
-    peers.add(network_check.Echo, prober.echo)
-    peers.add(network_check.Knock, prober.knock)
-    peers.add(checkpoints.StoreReplica, vault.deposit)
-    peers.add(checkpoints.DiscardReplica, vault.discard)
-    wire.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
+    locator = TaskLocator(tasks, transport, heartbeat, for_users)
+    checkpointer = JobCheckpointer(tasks, locator)
+    fencing = Fencing(outgoing, incoming, checkpointer)
+    orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
+    orders.add(CheckAccess, lambda _, question: admission.access.refusal(question.user))  # A question has no term.
+    peers = _peer_router(for_users, outgoing, incoming)
+    peers.add(network_check.Echo, network.echo)
+    peers.add(network_check.Knock, network.knock)
+    peers.add(checkpoints.StoreReplica, store.deposit)
+    peers.add(checkpoints.DiscardReplica, store.discard)
+    transport.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
     tcp_connection.listen(
-        ("", tcp_connection.PORT), lambda *greeting: arrivals.admit_stream(*greeting) or vault.admit_stream(*greeting)
+        ("", tcp_connection.PORT), lambda *greeting: incoming.admit_stream(*greeting) or store.admit_stream(*greeting)
     )
     local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
     await asyncio.start_unix_server(
-        CommandServer(departures, wire, finder, errands, prober).connected, local, backlog=1024
+        CommandServer(outgoing, transport, locator, checkpointer, network).connected, local, backlog=1024
     )
     local.chmod(0o666)
 
     systemd.report_ready()
     user_helper.nursery.open()
     gc.freeze()  # or a full collection could fall into a freeze
-    log.info("Serving %s with CRIU %s; %d tasks are on record.", setting.host, yard.criu.version, len(tasks.held))
-    spawn(reporter.run())
-    spawn(courtesy.run())
-    power = SleepGuard(tasks, door, reporter, errands)
-    power.on_sleep = tenure.sleep
-    spawn(power.run())
-    spawn(tenure.run())
-    spawn(upkeep.run(tasks))
-    spawn(errands.run_timers())
+    log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.held))
+    spawn(HeartbeatSender(outgoing, availability, owner_policy, fencing).run())
+    spawn(owner_policy.run())
+    spawn(SleepGuard(tasks, availability, heartbeat, checkpointer, fencing).run())
+    spawn(fencing.run())
+    spawn(overlay_sync.run(tasks))
+    spawn(checkpointer.run_timers())
     while True:
         await asyncio.sleep(_PRUNE_SECONDS)
         await tasks.prune()
-        await vault.prune()
-        if not (departures.under_way or arrivals.under_way or savings.under_way):
+        await store.prune()
+        if not (outgoing.under_way or incoming.under_way or writers.under_way):
             malloc.give_back()
 
 
-def _order_router(
-    reporter: HeartbeatSender, handlers: dict[type, Callable[[Origin, Any], Awaitable[object]]]
-) -> envelope.Router[Origin]:
-    async def in_term(origin: Origin, order: Any) -> object:
-        reporter.check_term(order.term)
-        return await handlers[type(order)](origin, order)
-
-    router = envelope.Router[Origin]()
-    for kind in handlers:
-        router.add(kind, in_term)
-    return router
-
-
-def _departing(departures: OutgoingMoves) -> list[str]:
-    """The tasks whose moves are decided, and are being cleaned up after."""
-    every = (departure.progress() for departure in departures.under_way.values())
-    return [progress.info.task for progress in every if progress.step == Phase.OVER]
-
-
 def _peer_router(
-    for_users: dict[type, Handler], departures: OutgoingMoves, arrivals: IncomingMoves
+    for_users: dict[type, Handler], outgoing: OutgoingMoves, incoming: IncomingMoves
 ) -> envelope.Router[Origin]:
-    async def on_behalf(origin: Origin, ask: Any) -> object:
-        return await for_users[type(ask)](origin.caller, ask)
+    async def on_behalf(origin: Origin, request: Any) -> object:
+        return await for_users[type(request)](origin.caller, request)
 
-    async def inquire(origin: Origin, ask: migration.IsMoveActive) -> bool:
-        return ask.move in departures.under_way if ask.of_source else arrivals.is_on(origin, ask.move)
+    async def inquire(origin: Origin, request: migration.IsMoveActive) -> bool:
+        return request.move in outgoing.under_way if request.of_source else incoming.is_on(origin, request.move)
 
     router = envelope.Router[Origin]()
     for kind in for_users:
         router.add(kind, on_behalf)
     router.add(migration.GetCapabilities, lambda *_: asyncio.sleep(0, host_checks.ABILITIES))
-    router.add(migration.Offer, arrivals.offer)
-    router.add(migration.FindProbes, arrivals.seek)
-    router.add(migration.CompareFiles, arrivals.compare)
-    router.add(migration.RestoreCopy, arrivals.restore)
-    router.add(migration.Go, arrivals.go)
-    router.add(migration.CloseMove, arrivals.close)
+    router.add(migration.Offer, incoming.offer)
+    router.add(migration.FindProbes, incoming.seek)
+    router.add(migration.CompareFiles, incoming.compare)
+    router.add(migration.RestoreCopy, incoming.restore)
+    router.add(migration.Go, incoming.go)
+    router.add(migration.CloseMove, incoming.close)
     router.add(migration.IsMoveActive, inquire)
     return router
 

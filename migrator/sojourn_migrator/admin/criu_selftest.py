@@ -30,7 +30,9 @@ from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.unpacker import Unpacker
-from sojourn_migrator.tasks.pod import Pod, Yard, new_name
+from sojourn_migrator.tasks.environment import PodEnvironment
+from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.pod import Pod
 
 FOLDER_PREFIX = ".trial-"
 _SECONDS = 60.0
@@ -57,20 +59,20 @@ def failure_of(build: CriuInstallation) -> str | None:
     return errors.strip().rpartition("\n")[2] or "It failed." if trial.returncode else None
 
 
-async def _try(yard: Yard) -> None:
+async def _try(environment: PodEnvironment) -> None:
     spec = TaskSpec("trial.0", None, User(0, 0, (), "root"), (), "192.0.2.2/24", 0.0)
     launch = Launch((os.fsencode(os.path.realpath(sys.executable)), b"-ISc", _PROGRAM), (), b"/", has_input=True)
-    first, second = Pod(yard, new_name(spec.task)), Pod(yard, new_name(spec.task))
+    first, second = Pod(environment, new_name(spec.task)), Pod(environment, new_name(spec.task))
     try:
         async with asyncio.timeout(_SECONDS):
-            await first.build(spec, first=True)
+            await first.build(spec, first=True, barred_devices=())
             await first.call(keeper.Start(launch))
             await first.call(keeper.AwaitOutput(0, _SECONDS), _SECONDS)
-            await second.build(spec, first=False)
+            await second.build(spec, first=False, barred_devices=())
             await second.call(keeper.PrepareRestore(), _SECONDS)
             await first.call(keeper.PrepareDump())
             dumped = await first.call(keeper.Dump(), _SECONDS)
-            packer, unpacker = Packer(first.inside, yard.criu), Unpacker(second.inside, yard.criu)
+            packer, unpacker = Packer(first.inside, environment.criu), Unpacker(second.inside, environment.criu)
             for part in (packer.ahead(), packer.frozen(open_files.take(first.cgroup.processes(), spec, POD).host_pids)):
                 for pieces, payload in part:
                     unpacker.take(pieces, payload)
@@ -100,7 +102,13 @@ def main() -> None:
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
-            asyncio.run(_try(Yard(Path(folder), config, build, Overlay(config.network, connected=False), HostsFiles())))
+            asyncio.run(
+                _try(
+                    PodEnvironment(
+                        Path(folder), lambda: config, build, Overlay(config.network, connected=False), HostsFiles()
+                    )
+                )
+            )
     finally:
         root.remove()
 

@@ -31,8 +31,8 @@ _HOSTS_TRIED = 8
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, host: str, wire: Transport) -> None:
-        self._folder, self._host, self._wire = folder, host, wire
+    def __init__(self, folder: Path, host: str, transport: Transport) -> None:
+        self._folder, self._host, self._transport = folder, host, transport
         self._expected: dict[str, tuple[tcp_connection.Receiver, _Copy]] = {}
         folder.mkdir(0o700, exist_ok=True)
         for draft in folder.glob(".*"):
@@ -46,7 +46,7 @@ class CheckpointStore:
 
     async def copy_out(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
         """To the next host in the list that takes it, and if possible to one that can restore it. Returns that host."""
-        hosts = self._wire.members.hosts()
+        hosts = self._transport.members.hosts()
         if self._host not in hosts:  # it has just been forgotten
             return None
         at = hosts.index(self._host)
@@ -56,8 +56,8 @@ class CheckpointStore:
                 transfer, task, checkpoint, key, PAGE_STREAM.oldest
             )  # it carries only bytes
             try:
-                await self._wire.ask_migrator(host, deposit, _ANSWER_SECONDS)
-                sender = await tcp_connection.connect(self._wire, host, deposit.transfer, deposit.stream_key)
+                await self._transport.ask_migrator(host, deposit, _ANSWER_SECONDS)
+                sender = await tcp_connection.connect(self._transport, host, deposit.transfer, deposit.stream_key)
                 try:
                     await asyncio.to_thread(sender.send, _chunks_of(self.path(task, checkpoint)), last=True)
                 finally:
@@ -83,26 +83,26 @@ class CheckpointStore:
             yield host
 
     async def _features_of(self, host: str) -> features.Names:
-        greeting = self._wire.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
+        greeting = self._transport.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
         return (await features.listed(greeting, migration.Capabilities())).features
 
     def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
         """A host that misses it finds out from the balancer."""
         for host in checkpoint.hosts:
-            asking = self._wire.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
+            asking = self._transport.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
             spawn(quietly(asking, SojournError))
 
-    async def discard(self, _: object, ask: checkpoints.DiscardReplica) -> None:
-        await asyncio.to_thread(self.path(ask.task, ask.checkpoint).unlink, missing_ok=True)
+    async def discard(self, _: object, request: checkpoints.DiscardReplica) -> None:
+        await asyncio.to_thread(self.path(request.task, request.checkpoint).unlink, missing_ok=True)
 
-    async def deposit(self, _: object, ask: checkpoints.StoreReplica) -> None:
-        if objection := PAGE_STREAM.objection(ask.stream_version):
+    async def deposit(self, _: object, request: checkpoints.StoreReplica) -> None:
+        if objection := PAGE_STREAM.objection(request.stream_version):
             raise SojournError(objection, ErrorKind.REFUSED)
-        if (free := shutil.disk_usage(self._folder).free) < ask.checkpoint.size_bytes + SPARE_DISK_BYTES:
+        if (free := shutil.disk_usage(self._folder).free) < request.checkpoint.size_bytes + SPARE_DISK_BYTES:
             raise SojournError(f"It has only {format_size(free)} free.", ErrorKind.REFUSED)
-        copy = _Copy(self.draft_path(), self.path(ask.task, ask.checkpoint), ask.checkpoint)
-        self._expected[ask.transfer] = tcp_connection.Receiver(ask.stream_key, copy), copy
-        asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, ask.transfer)
+        copy = _Copy(self.draft_path(), self.path(request.task, request.checkpoint), request.checkpoint)
+        self._expected[request.transfer] = tcp_connection.Receiver(request.stream_key, copy), copy
+        asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, request.transfer)
 
     def admit_stream(self, transfer: str, connection: socket.socket, proof: bytes) -> bool:
         if transfer not in self._expected or not self._expected[transfer][0].admits(connection, proof):
@@ -117,8 +117,8 @@ class CheckpointStore:
                 with suppress(FileNotFoundError):
                     files[path] = named[1], named[2], time.time() - path.stat().st_mtime
         with suppress(SojournError):
-            ask = reports.FindObsoleteCheckpoints(tuple(files.values()))
-            verdicts = await self._wire.ask_balancer(ask, 5.0) if files else ()
+            request = reports.FindObsoleteCheckpoints(tuple(files.values()))
+            verdicts = await self._transport.ask_balancer(request, 5.0) if files else ()
             for path, obsolete in zip(files, verdicts, strict=True):
                 if obsolete:
                     await asyncio.to_thread(path.unlink, missing_ok=True)

@@ -25,27 +25,37 @@ from sojourn_migrator.refusal import Refusal, shown
 from sojourn_migrator.stream.packer import mended
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.supplements import features
+from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 
 async def begin(
-    departures: OutgoingMoves, vault: CheckpointStore, user: User, ask: checkpoints.RestoreCheckpoint
+    outgoing: OutgoingMoves, store: CheckpointStore, user: User, request: checkpoints.RestoreCheckpoint
 ) -> MoveInfo:
-    task = ask.task
+    task = request.task
     check_owner(user, task.task, task.uid, task.user)
-    why = f"{user.name} asked for checkpoint {ask.checkpoint.number}."
-    info = replace(departures.new_move(task.task, task.uid, task.epoch, ask.destination, why), mode=RESTORE)
+    why = f"{user.name} asked for checkpoint {request.checkpoint.number}."
+    info = replace(outgoing.new_move(task.task, task.uid, task.epoch, request.destination, why), mode=RESTORE)
     revival = CheckpointTransfer(
-        info, departures.wire, ask, vault.path(task.task, ask.checkpoint), departures.tasks.yard.criu
+        info,
+        outgoing.context.transport,
+        request,
+        store.path(task.task, request.checkpoint),
+        outgoing.context.tasks.environment.criu,
     )
-    return departures.launch(info, revival, None, ask.check)
+    return outgoing.launch(info, revival, None, request.check)
 
 
 class CheckpointTransfer(Transfer):
     def __init__(
-        self, info: MoveInfo, wire: Transport, ask: checkpoints.RestoreCheckpoint, path: Path, criu: CriuInstallation
+        self,
+        info: MoveInfo,
+        transport: Transport,
+        request: checkpoints.RestoreCheckpoint,
+        path: Path,
+        criu: CriuInstallation,
     ) -> None:
-        super().__init__(info, wire)
-        self._request, self._path, self._criu = ask, path, criu
+        super().__init__(info, transport, VacateDeadline())  # A restore keeps no guest busy, so nothing sets this.
+        self._request, self._path, self._criu = request, path, criu
         self._reader: archive.Reader | None = None
 
     def close(self) -> None:
@@ -54,29 +64,31 @@ class CheckpointTransfer(Transfer):
             self._reader.close()
 
     async def check(self, check_only: bool) -> None:
-        info, ask = self._info, self._request
+        info, request = self._info, self._request
         await self._greet()
-        self._reader = await asyncio.to_thread(archive.Reader, self._path, ask.checkpoint.digest, info.source)
+        self._reader = await asyncio.to_thread(archive.Reader, self._path, request.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
-        self._baggage, self._outline = manifest.runtime, manifest.expected
+        self._runtime, self._outline = manifest.runtime, manifest.expected
         if unmet := self._unmet(features.of_images(manifest.runtime.supplements)):
             raise Refusal(unmet)
-        if ask.held:
-            self._baggage = replace(self._baggage, holds=(*self._baggage.holds, RESTORE_HOLD))
+        if request.held:
+            self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))
         offer = migration.Offer(
             move=info.move,
             spec=manifest.spec,
             epoch=info.epoch,
-            moves=ask.task.moves,
+            moves=request.task.moves,
             source_host=manifest.source_host,
             memory_bytes=manifest.memory_bytes,
             disk_bytes=manifest.disk_bytes,
             stream_key=self._stream_key,
             check_only=check_only,
-            checkpoints=ask.task.checkpoints,
+            checkpoints=request.task.checkpoints,
             restores=True,
             lazy_pages=manifest.lazy_pages,
-            rewind=StreamPosition(ask.task.restores + 1, manifest.runtime.output_cursor, manifest.runtime.input_offset),
+            rewind=StreamPosition(
+                request.task.restores + 1, manifest.runtime.output_cursor, manifest.runtime.input_offset
+            ),
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
@@ -88,7 +100,7 @@ class CheckpointTransfer(Transfer):
         info = self._info
         claim = reports.RestoreClaim(info.move, info.task, info.epoch, info.destination)
         try:
-            await self._wire.ask_balancer(claim, ANSWER_SECONDS)
+            await self._transport.ask_balancer(claim, ANSWER_SECONDS)
         except SojournError as error:
             raise (
                 Refusal([Reason(ReasonCode.RESTORED, str(error))]) if error.kind is ErrorKind.REFUSED else error
@@ -108,8 +120,8 @@ class CheckpointTransfer(Transfer):
         since = migration.SinceCheckpoint(
             manifest.host, manifest.taken_at, self._request.truncate, now, self._request.displaced
         )
-        ask = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
-        comparison = await self._while_alive(self._compare(ask))
+        request = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
+        comparison = await self._while_alive(self._compare(request))
         reasons, wanted = list(comparison.reasons), comparison.wanted | comparison.undecided
         for need in manifest.files:
             if need.file.path in wanted and need.file.path not in manifest.stored:

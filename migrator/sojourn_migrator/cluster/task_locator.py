@@ -16,7 +16,7 @@ from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.cluster import unplaced_tasks
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.tasks.manager import TaskManager
 
 R = TypeVar("R")
@@ -32,14 +32,14 @@ Handler = Callable[[User, Any], Awaitable[Any]]
 
 class TaskLocator:
     def __init__(
-        self, tasks: TaskManager, wire: Transport, reporter: HeartbeatSender, handlers: dict[type, Handler]
+        self, tasks: TaskManager, transport: Transport, heartbeat: HeartbeatQueue, handlers: dict[type, Handler]
     ) -> None:
         """`handlers` answer for this host, as they do when another host asks."""
-        self._tasks, self._wire, self._reporter, self._handlers = tasks, wire, reporter, handlers
+        self._tasks, self._transport, self._heartbeat, self._handlers = tasks, transport, heartbeat, handlers
         self.silent: set[str] = set()  # at the last census
 
     def hosts(self) -> list[str]:
-        return self._wire.members.hosts()
+        return self._transport.members.hosts()
 
     async def find(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
         """The user's own."""
@@ -52,16 +52,16 @@ class TaskLocator:
         return await self.require_balancer(place, user, "Name the host with --on.")
 
     async def require_balancer(
-        self, ask: envelope.Call[R], user: User, otherwise: str, seconds: float = BALANCER_SECONDS
+        self, request: envelope.Call[R], user: User, otherwise: str, seconds: float = BALANCER_SECONDS
     ) -> R:
         try:
-            return await self._wire.ask_balancer(ask, seconds, user)
+            return await self._transport.ask_balancer(request, seconds, user)
         except SojournError as error:
             raise (
                 SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) if error.is_unanswered else error
             ) from None
 
-    async def at_holder(self, task: str, ask: envelope.Call[R], user: User) -> R:
+    async def at_holder(self, task: str, request: envelope.Call[R], user: User) -> R:
         """Follows the task from host to host, by each one's word on where it went."""
         deadline, denied = time.monotonic() + _CHASE_SECONDS, 0
 
@@ -75,8 +75,8 @@ class TaskLocator:
             try:
                 if located and (not host or (located.ended and host not in self.hosts())):
                     check_owner(user, task, located.uid, located.user)
-                    return cast(R, await unplaced_tasks.answer(located, ask, locate))
-                return await self.at(host, ask, user, HOLDER_SECONDS)
+                    return cast(R, await unplaced_tasks.answer(located, request, locate))
+                return await self.at(host, request, user, HOLDER_SECONDS)
             except SojournError as error:
                 if error.is_unanswered:
                     self._tasks.location_hints.pop(task, None)
@@ -111,38 +111,42 @@ class TaskLocator:
     def _as_known_here(self, info: TaskInfo) -> TaskInfo:
         self._tasks.supersede(info.task, info.epoch)
         if held := self._tasks.held.get(info.task):
-            return replace(self._tasks.info(held), cpu=info.cpu) if held.record.epoch >= info.epoch else info
+            return replace(self._tasks.info(held), cpu=info.cpu) if held.state.epoch >= info.epoch else info
         self._tasks.remember(info.task, info.host)
         return info
 
-    async def balancer_or_census(self, ask: envelope.Call[R], instead: commands.ListTasks, user: User) -> R | Census:
+    async def balancer_or_census(
+        self, request: envelope.Call[R], instead: commands.ListTasks, user: User
+    ) -> R | Census:
         """A balancer that is merely slow is waited for. One whose whole host is silent is not."""
-        asking = asyncio.ensure_future(self.from_balancer(ask, user))
+        asking = asyncio.ensure_future(self.from_balancer(request, user))
         try:
             await asyncio.wait([asking], timeout=max(_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST * len(self.hosts())))
             if asking.done() and (answer := asking.result()) is not None:
                 return answer
             census = await self.census(instead, user)
-            if asking.done() or self._wire.balancer().host not in self.silent:
+            if asking.done() or self._transport.balancer().host not in self.silent:
                 answer = await asking
                 return census if answer is None else answer
             return census
         finally:
             asking.cancel()
 
-    async def from_balancer(self, ask: envelope.Call[R], user: User) -> R | None:
-        seconds = _CENSUS_AGAIN_SECONDS if self._reporter.balancer_silent else BALANCER_SECONDS
+    async def from_balancer(self, request: envelope.Call[R], user: User) -> R | None:
+        seconds = _CENSUS_AGAIN_SECONDS if self._heartbeat.balancer_silent else BALANCER_SECONDS
         try:
-            return await self._wire.ask_balancer(ask, seconds, user)
+            return await self._transport.ask_balancer(request, seconds, user)
         except SojournError as error:
             if error.is_unanswered:
                 return None
             raise
 
-    async def census(self, ask: commands.ListTasks, user: User) -> Census:
+    async def census(self, request: commands.ListTasks, user: User) -> Census:
         """Every host at once, so that a silent one costs one short wait, and less the next time."""
-        hosts = self._wire.members.hosts()
-        asking = (self.at(h, ask, user, _CENSUS_AGAIN_SECONDS if h in self.silent else _CENSUS_SECONDS) for h in hosts)
+        hosts = self._transport.members.hosts()
+        asking = (
+            self.at(h, request, user, _CENSUS_AGAIN_SECONDS if h in self.silent else _CENSUS_SECONDS) for h in hosts
+        )
         answers = zip(hosts, await asyncio.gather(*asking, return_exceptions=True), strict=True)
         census = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.TaskList)}
         self.silent = set(hosts) - set(census)
@@ -151,11 +155,11 @@ class TaskLocator:
     def caveat(self) -> str:
         return _NO_BALANCER + (f" No answer came from {', '.join(sorted(self.silent)[:10])}." if self.silent else "")
 
-    async def at(self, host: str, ask: envelope.Call[R], user: User, timeout_seconds: float) -> R:
+    async def at(self, host: str, request: envelope.Call[R], user: User, timeout_seconds: float) -> R:
         if host == self._tasks.host:
-            answer: R = await self._handlers[type(ask)](user, ask)
+            answer: R = await self._handlers[type(request)](user, request)
             return answer
-        return await self._wire.ask_migrator(host, ask, timeout_seconds, user)
+        return await self._transport.ask_migrator(host, request, timeout_seconds, user)
 
 
 def newest(census: Census) -> tuple[TaskInfo, ...]:

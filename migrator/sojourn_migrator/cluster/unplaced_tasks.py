@@ -12,25 +12,27 @@ from sojourn.model.tasks import StreamPosition, TaskInfo
 _LOOK_SECONDS = 0.4
 
 
-async def answer(task: TaskInfo, ask: object, locate: Callable[[], Awaitable[TaskInfo]]) -> object:
+async def answer(task: TaskInfo, request: object, locate: Callable[[], Awaitable[TaskInfo]]) -> object:
     """As a holder would of a task that has done nothing yet. Raises ELSEWHERE once it has one."""
-    waits = isinstance(ask, task_requests.WriteInput) or (isinstance(ask, task_requests.ReadOutput) and ask.wait)
-    waits |= isinstance(ask, task_requests.WaitForTask) and not ask.at_once
+    waits = isinstance(request, task_requests.WriteInput) or (
+        isinstance(request, task_requests.ReadOutput) and request.wait
+    )
+    waits |= isinstance(request, task_requests.WaitForTask) and not request.at_once
     deadline = time.monotonic() + limits.POLL_SECONDS
     while waits and not task.ended and time.monotonic() < deadline:
         await asyncio.sleep(_LOOK_SECONDS)
         if (task := await locate()).host:
             raise TaskElsewhere(task.host)
-    match ask:
+    match request:
         case task_requests.ReadOutput():
             ended = task if task.ended else None
             return task_requests.Output(
-                (), ask.cursor, ask.cursor, False, ended, rewind=StreamPosition(ask.rewinds or 0)
+                (), request.cursor, request.cursor, False, ended, rewind=StreamPosition(request.rewinds or 0)
             )
         case task_requests.WaitForTask():
             return task
         case task_requests.WriteInput():
-            return None if task.ended else ask.offset
+            return None if task.ended else request.offset
         case task_requests.Attach():
             return task_requests.Attachment(0, 0, 0)
         case task_requests.KeepAttached() | task_requests.Resize():

@@ -13,8 +13,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
-from sojourn_migrator.inspection import kernel_features, open_files, plain_process, sockets, udp_flows
-from sojourn_migrator.inspection.isolation import HOST, POD
+from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import file_watches, process_tree, tracing
 from sojourn_migrator.messages import files, keeper
@@ -37,10 +36,9 @@ _IN_FLIGHT = Reason(TRANSIENT, "It has a connection that is not fully made or ac
 
 
 class Dumper:
-    def __init__(self, task: Task, host: str, curfew: VacateDeadline, *, move_locks: bool) -> None:
+    def __init__(self, task: Task, host: str, vacate_deadline: VacateDeadline, *, move_locks: bool) -> None:
         self._task, self._host, self._move_locks = task, host, move_locks
-        self._curfew, self._began_at = curfew, time.monotonic()
-        self.isolation = HOST if task.record.stray else POD
+        self._vacate_deadline, self._began_at = vacate_deadline, time.monotonic()
         self._pulse: asyncio.Task[None] | None = None
         self.dumped: keeper.DumpResult | None = None
         self.lazy_pages = False  # large processes' memory from CRIU, to be loaded after they resume
@@ -49,34 +47,21 @@ class Dumper:
         if self._pulse:
             self._pulse.cancel()
 
-    def processes(self) -> list[int]:
-        stray = self._task.record.stray
-        return process_tree.tree(stray.pid) if stray else self._task.pod.cgroup.processes()
-
     async def begin(self) -> OpenResources:
         """The first look."""
-        if not self._task.record.stray:
-            await self._task.pod.call(keeper.AwaitLazyPages(), keeper.CRIU_SECONDS + 1)
+        await self._task.handle.await_memory()
         self.lazy_pages = await asyncio.to_thread(
-            measure.can_hide, self.processes(), self._task.spec.memory_limit_bytes
+            measure.can_hide, self._task.handle.processes(), self._task.spec.memory_limit_bytes
         )
         return await self._survey()
 
     async def _survey(self) -> OpenResources:
         task, frozen = self._task, self.dumped is not None
 
-        def take() -> OpenResources:
-            if task.record.stray:
-                return plain_process.take(task.record.stray, task.spec, task.pod.cgroup.path, frozen)
-            found = open_files.take(task.pod.cgroup.processes(), task.spec, POD, frozen=frozen)
-            ports = {held.udp_port: held.holder for held in found.open_sockets.values() if held.udp_port}
-            found.obstacles += udp_flows.obstacles(task.spec.address, ports)
-            return found
-
-        found = await self._look("processes", take)
+        found = await self._look("processes", lambda: task.handle.inspect(task.spec, frozen=frozen))
         found.obstacles += self._ties(found)
         found.kernel_features |= {kernel_features.USERFAULTFD} if self.lazy_pages else set()
-        kept = await task.pod.features()
+        kept = await task.handle.features()
         if not frozen or not kept >= features.OWN:  # in the freeze the keeper has done this, unless it is older
             await self._look("kernel state", lambda: self._look_for_supplements(found))
             found.obstacles += features.against_keeper(found.supplements, kept)
@@ -88,7 +73,7 @@ class Dumper:
         roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
         living = [pid for pid in found.host_pids.values() if process_tree.stat_fields(pid)[:1] not in ([], ["Z"])]
         root = next((pid for pid in roots if pid in living), 0)
-        task = Processes(living, self._task.spec, root, self.isolation)
+        task = Processes(living, self._task.spec, root, self._task.handle.isolation)
         for supplement in supplements.ALL if living else ():
             try:
                 if words := supplement.look(task):
@@ -103,10 +88,10 @@ class Dumper:
     async def sizes(self, found: OpenResources) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""
         disk_bytes = await self._look("own files", lambda: _disk_use(self._task, found))
-        return found.private_bytes + self._task.pod.memory_use()[1], disk_bytes
+        return found.private_bytes + self._task.handle.memory_use()[1], disk_bytes
 
     async def prepare(self) -> None:
-        await self._task.pod.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)
+        await self._task.handle.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)
         self._pulse = spawn(self._keep_lease())
 
     async def dump(
@@ -116,13 +101,13 @@ class Dumper:
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MOST_TRIES):
-            if not await task.pod.features() >= features.OWN:
-                await older_keeper.check_and_hold(task.pod, self._survey)
+            if not await task.handle.features() >= features.OWN:
+                await older_keeper.check_and_hold(task.handle, self._survey)
             beside = asyncio.ensure_future(meanwhile())
             beside.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the dump fails first
             began_at = time.monotonic()
             try:
-                self.dumped = await task.pod.call(
+                self.dumped = await task.handle.call(
                     keeper.Dump(quiet_seconds, self.lazy_pages, followed), keeper.CRIU_SECONDS
                 )
                 task.frozen, quiet_seconds = True, 0.0
@@ -132,7 +117,7 @@ class Dumper:
                     return found, replace(self.dumped.runtime, locks=tuple(found.locks))
             except SojournError as error:
                 if error.kind is ErrorKind.REFUSED:
-                    obstacles = list(await task.pod.call(keeper.GetObstacles()))
+                    obstacles = list(await task.handle.call(keeper.GetObstacles()))
                 elif error.kind is ErrorKind.CONNECTION_IN_FLIGHT:
                     quiet_seconds = min(_PAUSES_SECONDS[0] * 2**repeats, _MOST_QUIET_SECONDS)
                     obstacles = [_IN_FLIGHT]
@@ -144,8 +129,8 @@ class Dumper:
             if is_lasting or frozen_seconds > _MOST_FROZEN_SECONDS:
                 break
             await beside
-            unsettled = await self._unsettled()
-            await task.pod.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)  # which rolls the last one back
+            unsettled = await self._task.handle.unsettled_connections()
+            await task.handle.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)  # which rolls the last one back
             self.dumped, task.frozen = None, False
             await asyncio.sleep(_PAUSES_SECONDS[repeats])
             if unsettled:
@@ -154,14 +139,10 @@ class Dumper:
                 earlier = []  # the next one is another
         raise Refusal(obstacles)
 
-    async def _unsettled(self) -> set[tuple[str, str]]:
-        pids = [] if self._task.record.stray else self.processes()
-        return await asyncio.to_thread(sockets.unsettled, min(pids)) if pids else set()
-
     async def _settle(self, connections: set[tuple[str, str]], deadline: float) -> bool:
         """The task runs meanwhile: another freeze could drop the very retransmission that would end them."""
-        while connections := connections & await self._unsettled():
-            self._curfew.check(self._began_at)
+        while connections := connections & await self._task.handle.unsettled_connections():
+            self._vacate_deadline.check(self._began_at)
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(_PAUSES_SECONDS[2])
@@ -197,9 +178,9 @@ class Dumper:
         with suppress(SojournError):  # the seal will fail, and say why
             while True:
                 await asyncio.sleep(_LEASE_PULSE_SECONDS)
-                await self._task.pod.call(keeper.KeepAlive())
+                await self._task.handle.call(keeper.KeepAlive())
 
 
 def _disk_use(task: Task, found: OpenResources) -> int:
-    folders = (task.pod.folder / area for area in (spool.FOLDER, *keeper.AREAS))
+    folders = (task.handle.folder / area for area in (spool.FOLDER, *keeper.AREAS))
     return sum(status.st_blocks * 512 for top in folders for *_, status in file_watches.walk(top, found.watching.heard))

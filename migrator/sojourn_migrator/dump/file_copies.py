@@ -38,13 +38,13 @@ class Copy:
 
 class FileCopier:
     def __init__(self, packer: Packer, helper: UserHelper, user: User) -> None:
-        self._packer, self._deputy, self._user = packer, helper, user
+        self._packer, self._helper, self._user = packer, helper, user
         self._sent: dict[bytes, Copy] = {}
 
     def pack(self, wanted: dict[bytes, FileInfo]) -> Chunks:
         """Those that have not been sent as they are now. One that has changed since the look is passed over."""
         for path in wanted.keys() - self.copies(wanted).keys():
-            with self._deputy.opened(path, look := wanted[path]) as fd:
+            with self._helper.opened(path, look := wanted[path]) as fd:
                 if fd is not None:
                     self._sent[path] = yield from self._pack(path, fd, look)
 

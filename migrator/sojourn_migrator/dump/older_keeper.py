@@ -16,14 +16,14 @@ from sojourn.system.cgroups import counter
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.tasks.pod import Pod
+from sojourn_migrator.tasks.handle import TaskHandle
 
 _FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel begins no wait either
 # It runs beside the keeper, and thaws the task when it gets a line, or when the migrator dies or stalls.
 _GUARD = f'timeout {keeper.LEASE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
 
 
-async def check_and_hold(pod: Pod, look: Callable[[], Awaitable[OpenResources]]) -> None:
+async def check_and_hold(pod: TaskHandle, look: Callable[[], Awaitable[OpenResources]]) -> None:
     """Raise the obstacles that `look` finds. Without any, the task runs no more until the next dump has stopped it."""
     if obstacles := (await look()).obstacles:  # a task that can be refused as it runs is not frozen at all
         raise Refusal(obstacles)
@@ -46,19 +46,19 @@ async def check_and_hold(pod: Pod, look: Callable[[], Awaitable[OpenResources]])
     spawn(_thaw_once_stopped(pod, guard))
 
 
-async def _thaw_once_stopped(pod: Pod, guard: asyncio.subprocess.Process) -> None:
+async def _thaw_once_stopped(pod: TaskHandle, guard: asyncio.subprocess.Process) -> None:
     """CRIU can stop a frozen task, but then needs it thawed, to run its own code in it."""
     with suppress(SojournError):
         await pod.call(keeper.AwaitStop(), keeper.LEASE_SECONDS)
     await guard.communicate(b"\n")
 
 
-async def _give_up(pod: Pod, guard: asyncio.subprocess.Process) -> None:
+async def _give_up(pod: TaskHandle, guard: asyncio.subprocess.Process) -> None:
     await guard.communicate(b"\n")
     with suppress(SojournError, OSError):  # the task has ended
         if await _has_holds(pod):  # the keeper may have placed one meanwhile
             pod.cgroup.write("cgroup.freeze", 1)
 
 
-async def _has_holds(pod: Pod) -> bool:
+async def _has_holds(pod: TaskHandle) -> bool:
     return bool((await pod.call(keeper.GetStatus())).holds)

@@ -36,11 +36,11 @@ def read(folder: Path) -> Images:
 
 
 def patch(
-    images: Images, criu: CriuInstallation, replacements: Mapping[bytes, tuple[str, int]], baggage: RuntimeState
+    images: Images, criu: CriuInstallation, replacements: Mapping[bytes, tuple[str, int]], runtime: RuntimeState
 ) -> Images:
     """Returns those that have changed. `replacements` has the new path and mode of each file that travels."""
     files = [criu.module(FILES_FORMAT).file_entry.FromString(record) for record in image.records(images[FILES_IMAGE])]
-    remap_format, private = criu.module(REMAPS_FORMAT), () if baggage.clocks_ns else PRIVATE_FOLDERS
+    remap_format, private = criu.module(REMAPS_FORMAT), () if runtime.clocks_ns else PRIVATE_FOLDERS
     records = image.records(images.get(REMAPS_IMAGE, b""))
     kinds = {remap.orig_id: remap.remap_type for remap in map(remap_format.remap_file_path_entry.FromString, records)}
     deleted = {file for file, kind in kinds.items() if kind == remap_format.GHOST}
@@ -56,7 +56,7 @@ def patch(
     mended = {}
     if any(changes):
         mended[FILES_IMAGE] = image.refilled(images[FILES_IMAGE], (file.SerializeToString() for file in files))
-    if later := {(lock.pid, lock.fd) for lock in baggage.locks}:  # CRIU would wait for the source's copy to let go
+    if later := {(lock.pid, lock.fd) for lock in runtime.locks}:  # CRIU would wait for the source's copy to let go
         locks = map(criu.module(LOCKS_FORMAT).file_lock_entry.FromString, image.records(images[LOCKS_IMAGE]))
         rest = (lock.SerializeToString() for lock in locks if (lock.pid, lock.fd) not in later)
         mended[LOCKS_IMAGE] = image.refilled(images[LOCKS_IMAGE], rest)

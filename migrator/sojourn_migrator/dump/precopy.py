@@ -39,7 +39,7 @@ def can_protect() -> bool:
 
 def watches(task: Task, settings: Moves) -> bool:
     """Otherwise changes are found by hashes."""
-    return settings.tracker == "auto" and can_protect() and not (task.record.stray or task.status.holds)
+    return settings.tracker == "auto" and can_protect() and task.handle.may_be_paced and not task.status.holds
 
 
 def _present(host_pid: int) -> Ranges:
@@ -50,8 +50,8 @@ def _present(host_pid: int) -> Ranges:
 
 
 class PreCopy:
-    def __init__(self, task: Task, freezer: Dumper, packer: Packer, send: Send, settings: Moves) -> None:
-        self._task, self._freezer, self._packer, self._send, self._settings = task, freezer, packer, send, settings
+    def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: Moves) -> None:
+        self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._mirror, self._speed, self._passed_bytes = MemorySender(), 1.0, 0
         self._hidden: dict[int, Ranges] = {}
         self.terms = move_estimate.MoveParameters()
@@ -74,11 +74,11 @@ class PreCopy:
                 return
             if speed != self._speed:
                 self._speed = speed
-                await self._task.pod.call(keeper.Throttle(speed))
+                await self._task.handle.call(keeper.Throttle(speed))
 
     async def reserve(self, most_bytes: int) -> None:
         """Instead of any round."""
-        for pid, host_pid in self._host_pids().items() if self._freezer.lazy_pages else ():
+        for pid, host_pid in self._host_pids().items() if self._dumper.lazy_pages else ():
             for batch in reading.batches(
                 cut(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
             ):
@@ -95,14 +95,14 @@ class PreCopy:
         """What has changed is sent while CRIU works, and `rest` then has only what CRIU itself has touched."""
 
         async def meanwhile() -> None:
-            await self._task.pod.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
+            await self._task.handle.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
             if self._mirror.pids:
                 await self._send(self._mirror.stopped(self._read_hidden(), self._host_pids(), last=False))
 
-        found, baggage = await self._freezer.dump(self._mirror.pids, meanwhile)
+        found, runtime = await self._dumper.dump(self._mirror.pids, meanwhile)
         self._ledger = await asyncio.to_thread(self._settle_images)
         self._hidden = self._read_hidden()
-        return found, baggage
+        return found, runtime
 
     def rest(self, found: OpenResources, *, audit: bool) -> Chunks:
         """Its end vouches for every image that has been read since the dump."""
@@ -123,7 +123,7 @@ class PreCopy:
 
     async def _round(self, *, files: bool) -> tuple[int, float]:
         began, owed_bytes, self._passed_bytes = time.monotonic(), self._mirror.owed_bytes, 0
-        stashed = self._packer.stash.round(self._freezer.processes) if files else iter(())
+        stashed = self._packer.stash.round(self._task.handle.processes) if files else iter(())
         await self._send(self._counted(chain(stashed, failpoints.amid("copying", self._mirror.changes()))))
         seconds = time.monotonic() - began
         if (passed_bytes := max(self._passed_bytes, owed_bytes)) >= _TIMED_BYTES:
@@ -136,8 +136,8 @@ class PreCopy:
             yield chunk
 
     async def _look(self) -> None:
-        pod, mirror = self._task.pod, self._mirror
-        if self._freezer.lazy_pages:
+        pod, mirror = self._task.handle, self._mirror
+        if self._dumper.lazy_pages:
             await asyncio.to_thread(mirror.drop_departed)
             await self._follow_new()
         if await asyncio.to_thread(mirror.has_unwatched):
@@ -147,7 +147,7 @@ class PreCopy:
         await asyncio.to_thread(mirror.look)
 
     async def _follow_new(self) -> None:
-        pod, known = self._task.pod, self._mirror.pids
+        pod, known = self._task.handle, self._mirror.pids
         new = {pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_load_later(host)}
         if not new:
             return
@@ -162,15 +162,15 @@ class PreCopy:
         await pod.call(keeper.Throttle(self._speed))
 
     def _host_pids(self) -> Mapping[int, int]:
-        return open_files.pids_of(self._freezer.processes(), self._freezer.isolation)
+        return open_files.pids_of(self._task.handle.processes(), self._task.handle.isolation)
 
     def _settle_images(self) -> ImageChecksums:
-        images = self._task.pod.inside / keeper.IMAGES
+        images = self._task.handle.inside / keeper.IMAGES
         patch_tcp_images.patch(images, self._packer.criu)
         return ImageChecksums.of(images)
 
     def _read_hidden(self) -> dict[int, Ranges]:
-        images = self._task.pod.inside / keeper.IMAGES
+        images = self._task.handle.inside / keeper.IMAGES
         names = (name for name in os.listdir(images) if name.startswith(keeper.HIDDEN_PREFIX))
         return {
             int(name.removeprefix(keeper.HIDDEN_PREFIX)): Ranges.load((images / name).read_bytes()) for name in names

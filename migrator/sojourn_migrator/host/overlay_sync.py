@@ -9,8 +9,8 @@ from contextlib import suppress
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.rpc.zmq_transport import Transport
+from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
-from sojourn_migrator.tasks.pod import Yard
 
 log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 2.0
@@ -18,8 +18,8 @@ _RESOLVE_SECONDS = 60.0
 
 
 class OverlaySync:
-    def __init__(self, yard: Yard, wire: Transport) -> None:
-        self._yard, self._wire = yard, wire
+    def __init__(self, environment: PodEnvironment, transport: Transport) -> None:
+        self._environment, self._transport = environment, transport
         self._addresses: dict[str, str] = {}  # by the name that the list gives
         self._peers: frozenset[str] | None = None
         self._resolved_at = time.monotonic()
@@ -30,22 +30,22 @@ class OverlaySync:
             await self._meet_peers()
 
     async def _meet_peers(self) -> None:
-        members, host = self._wire.members, self._yard.config.local.name
+        members, host = self._transport.members, self._environment.config.local.name
         names = [members.find(other, Role.MIGRATOR).address or other for other in members.hosts() if other != host]
         again = time.monotonic() - self._resolved_at > _RESOLVE_SECONDS
         self._resolved_at = time.monotonic() if again else self._resolved_at
         await asyncio.gather(*(self._resolve(name) for name in names if again or name not in self._addresses))
         if (peers := frozenset(self._addresses[name] for name in names) - {""}) != self._peers:
-            await asyncio.to_thread(self._yard.overlay.prepare, peers)
+            await asyncio.to_thread(self._environment.overlay.prepare, peers)
             self._peers = peers
 
     async def run(self, tasks: TaskManager) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:
-                self._yard.directory.forget_all_but(tasks.segments())
+                self._environment.hosts_files.forget_all_but(tasks.segments())
                 await self.meet_peers()
-                await asyncio.to_thread(self._yard.overlay.sweep)
+                await asyncio.to_thread(self._environment.overlay.sweep)
             except (SojournError, OSError) as error:
                 log.error("The pods' network is not up to date. %s", error)
                 await asyncio.sleep(_RESOLVE_SECONDS)

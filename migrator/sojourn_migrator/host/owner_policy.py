@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -12,17 +11,16 @@ from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError, explain
 from sojourn.messages import commands
 from sojourn.model.hosts import HostAvailability, HostState
-from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
-from sojourn.model.selectors import matches
 from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
-from sojourn.model.tasks import TaskSpec
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu import cpuinfo
 from sojourn_migrator.host import guest_priority
 from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.stream import throttle
+from sojourn_migrator.tasks import signals
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
@@ -31,41 +29,38 @@ ROUND_SECONDS = 0.5
 
 
 class OwnerPolicy:
-    def __init__(self, tasks: TaskManager, door: Availability, reloader: Reloader) -> None:
-        self._tasks, self._door, self._reloader = tasks, door, reloader
-        self._pods = Cgroup(tasks.yard.config.local.cgroup)
-        self._lowered = {task.pod.cgroup for task in tasks.held.values() if guest_priority.is_lowered(task.pod.cgroup)}
+    def __init__(self, tasks: TaskManager, availability: Availability, reloader: Reloader, processor: bytes) -> None:
+        self._tasks, self._availability, self._reloader = tasks, availability, reloader
+        self._processor = processor
+        self._pods = Cgroup(tasks.environment.config.local.cgroup)
+        self._lowered = {
+            task.handle.cgroup for task in tasks.held.values() if guest_priority.is_lowered(task.handle.cgroup)
+        }
         self._share: float | None = None
         self._telling: set[str] = set()
         self._complaint = ""
 
     def standing(self) -> HostAvailability | None:
-        if not self._door.informed:
+        if not self._availability.informed:
             return None
-        yard = self._tasks.yard
-        instructions = " ".join(sorted(host_checks.instructions() | cpuinfo.kind(yard.criu, yard.processor)))
-        return replace(self._door.standing, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus())
+        instructions = " ".join(
+            sorted(host_checks.instructions() | cpuinfo.kind(self._tasks.environment.criu, self._processor))
+        )
+        return replace(
+            self._availability.standing, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus()
+        )
 
-    def refusals(self, spec: TaskSpec) -> Iterator[Reason]:
-        """Of a task that is to start or arrive here."""
-        host, standing = self._tasks.host, self._door.standing
-        if not self._door.welcomes(spec.user.uid):
-            yield Reason(ReasonCode.HOST_CLOSED, f"{host} is {standing.state}. {standing.cause}")
-        if not matches(host, spec.hosts):
-            yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {host}.")
-
-    async def mark(self, user: User, ask: commands.SetAvailability) -> str:
-        answer = await self._door.mark(user, ask)
+    async def mark(self, user: User, request: commands.SetAvailability) -> str:
+        answer = await self._availability.mark(user, request)
         self.apply()
         return answer
 
     async def run(self) -> None:
         while True:
-            if self._reloader.refresh():
-                self._tasks.yard.config = self._reloader.config
+            self._reloader.refresh()
             throttle.CAP.bytes_per_second = self._reloader.config.moves.bandwidth
             try:
-                if await self._door.refresh():
+                if await self._availability.refresh():
                     self._tasks.changed.set()
                 self.apply()
             except (OSError, SojournError) as error:
@@ -75,22 +70,21 @@ class OwnerPolicy:
             await asyncio.sleep(ROUND_SECONDS)
 
     def apply(self) -> None:
-        state = self._door.standing.state
-        self._tasks.yard.gpus = self._door.standing.gpus
-        live = [task for task in self._tasks.held.values() if not task.is_inactive and not task.record.staged]
-        unwelcome = [task for task in live if not self._door.welcomes(task.spec.user.uid)]
+        state = self._availability.standing.state
+        live = [task for task in self._tasks.held.values() if lifecycle.has_processes(task.state)]
+        unwelcome = [task for task in live if not self._availability.welcomes(task.spec.user.uid)]
         dry_run = self._reloader.config.balance.dry_run
         for task in live:
             held = OWNER_HOLD in task.status.holds
             if held and task not in unwelcome:
                 self._tell(task, SignalAction.RETURN, "goes on, since it is welcome here")
-            elif state is HostState.CLOSED and not (held or dry_run) and task.record.kill_at is None:
+            elif state is HostState.CLOSED and not (held or dry_run) and not task.state.cancellation:
                 self._tell(task, SignalAction.YIELD, "is suspended, since the host has closed")
         self._give_way(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
 
     def _give_way(self, guests: list[Task]) -> None:
         # CRIU needs a task to run a little, and one that is ending must have the use of its vacate time.
-        shares = {task.pod.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
+        shares = {task.handle.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
         for pod in self._lowered - shares.keys():
             guest_priority.restore(pod)
         for pod, share in shares.items():
@@ -105,11 +99,11 @@ class OwnerPolicy:
     def _tell(self, task: Task, verb: SignalAction, words: str) -> None:
         async def tell() -> None:
             try:
-                if await self._tasks.tell(task, (SignalRequest(secrets.randbits(63), verb),)):
+                if await signals.tell(self._tasks, task, (SignalRequest(secrets.randbits(63), verb),)):
                     log.info("%s %s.", task.id, words)
             finally:
                 self._telling.discard(task.id)
 
-        if task.id not in self._telling and task.idle.is_set() and task.pod.alive:
+        if task.id not in self._telling and task.idle.is_set() and task.handle.alive:
             self._telling.add(task.id)
             spawn(tell())

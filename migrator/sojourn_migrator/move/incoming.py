@@ -7,20 +7,24 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.protocol import Verdict, destination
 from sojourn.protocol.destination import Do, Phase
-from sojourn.rpc.zmq_transport import Origin, Transport
+from sojourn.rpc.zmq_transport import Origin
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
+from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
+from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
-from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.refusal import bounded
 from sojourn_migrator.storage.journal import Entry, Journal
@@ -28,7 +32,8 @@ from sojourn_migrator.stream.checksum_sink import ChecksumSink
 from sojourn_migrator.stream.tcp_connection import Receiver
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.supplements import features
-from sojourn_migrator.tasks.manager import TaskManager
+from sojourn_migrator.tasks import gpus
+from sojourn_migrator.tasks.handle import new_name
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -46,8 +51,8 @@ class IncomingMoveRecord(Record, frozen=True):
 
 @dataclass
 class IncomingMoves:
-    tasks: TaskManager
-    wire: Transport
+    context: MoveContext
+    admission: Admission
     journal: Journal[IncomingMoveRecord]
     under_way: dict[str, "IncomingMove"] = field(default_factory=dict)
 
@@ -64,61 +69,67 @@ class IncomingMoves:
         arrival = self.under_way.get(move)
         return arrival is not None and arrival.source == origin.member.host and arrival.state.undecided
 
-    async def offer(self, origin: Origin, ask: migration.Offer) -> migration.Reasons:
-        objection = await host_checks.criu_objection(ask, self.tasks.yard)
-        if ask.move in self.under_way:
+    async def offer(self, origin: Origin, request: migration.Offer) -> migration.Reasons:
+        objection = await self.context.checks.criu_objection(request)
+        if request.move in self.under_way:
             raise SojournError("That move has been offered before.")
         active = [arrival for arrival in self.under_way.values() if arrival.state.undecided]
         for stale in active:  # a newer offer of the same task shows that the older one was given up
             # The balancer decides between two restores of one epoch.
-            rival = ask.restores and stale.offer and stale.offer.epoch == ask.epoch
-            if stale.offer and stale.offer.spec.task == ask.spec.task and stale.offer.epoch <= ask.epoch and not rival:
+            rival = request.restores and stale.offer and stale.offer.epoch == request.epoch
+            if (
+                stale.offer
+                and stale.offer.spec.task == request.spec.task
+                and stale.offer.epoch <= request.epoch
+                and not rival
+            ):
                 await stale.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, "A newer move took its place."),)))
         offers = [arrival.offer for arrival in active if arrival.offer and arrival.state.undecided]
         reserved = sum(o.memory_bytes for o in offers), sum(o.disk_bytes for o in offers)
-        reasons = list(host_checks.check_host(ask, self.tasks.yard, *reserved, objection))
-        if self.tasks.knows(ask.spec.task):
+        reasons = [*self.admission.refusals(request.spec), *self.context.checks.refusals(request, *reserved, objection)]
+        if self.context.tasks.knows(request.spec.task):
             reasons.append(
-                Reason(ReasonCode.BUSY, f"{self.tasks.host} is still settling its last move. Try again soon.")
+                Reason(ReasonCode.BUSY, f"{self.context.tasks.host} is still settling its last move. Try again soon.")
             )
         if len(offers) >= MAX_ARRIVALS:
             return (
                 Reason(
-                    ReasonCode.BUSY, f"{MAX_ARRIVALS} tasks are arriving at {self.tasks.host} already. Try again soon."
+                    ReasonCode.BUSY,
+                    f"{MAX_ARRIVALS} tasks are arriving at {self.context.tasks.host} already. Try again soon.",
                 ),
             )
-        if not reasons or ask.check_only:
-            record = IncomingMoveRecord(ask.move, origin.member.host, None, destination.begin(ask.epoch)[0])
-            reasons += await IncomingMove(self, self.journal.entry(ask.move), record, None).prepare(ask)
+        if not reasons or request.check_only:
+            record = IncomingMoveRecord(request.move, origin.member.host, None, destination.begin(request.epoch)[0])
+            reasons += await IncomingMove(self, self.journal.entry(request.move), record, None).prepare(request)
         return bounded(reasons)
 
-    async def compare(self, origin: Origin, ask: migration.CompareFiles) -> migration.FileComparison:
-        return await self._receiving(origin, ask.move).files.compare(ask)
+    async def compare(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
+        return await self._receiving(origin, request.move).files.compare(request)
 
-    async def seek(self, origin: Origin, ask: migration.FindProbes) -> tuple[bool, ...]:
-        return await self._receiving(origin, ask.move).files.seek(ask)
+    async def seek(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
+        return await self._receiving(origin, request.move).files.seek(request)
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
         return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
 
-    async def restore(self, origin: Origin, ask: migration.RestoreCopy) -> migration.Reasons:
-        return await self._receiving(origin, ask.move).restore(ask)
+    async def restore(self, origin: Origin, request: migration.RestoreCopy) -> migration.Reasons:
+        return await self._receiving(origin, request.move).restore(request)
 
-    async def go(self, origin: Origin, ask: migration.Go) -> migration.GoReply:
-        arrival = self.under_way.get(ask.move)
+    async def go(self, origin: Origin, request: migration.Go) -> migration.GoReply:
+        arrival = self.under_way.get(request.move)
         if arrival is None or arrival.source != origin.member.host:
             # Never "it never ran": only a wiped journal forgets a move that its source is not finished with.
-            reason = Reason(ReasonCode.IN_DOUBT, f"{self.tasks.host} has no record of the move.")
+            reason = Reason(ReasonCode.IN_DOUBT, f"{self.context.tasks.host} has no record of the move.")
             return migration.GoReply(Verdict.UNDECIDED, (reason,))
-        return await arrival.go(ask.epoch)
+        return await arrival.go(request.epoch)
 
-    async def close(self, origin: Origin, ask: migration.CloseMove) -> None:
-        if (arrival := self.under_way.get(ask.move)) and arrival.source == origin.member.host:
+    async def close(self, origin: Origin, request: migration.CloseMove) -> None:
+        if (arrival := self.under_way.get(request.move)) and arrival.source == origin.member.host:
             await arrival.feed(destination.SourceFinished())
 
     def _receiving(self, origin: Origin, move: str) -> "IncomingMove":
         if not self.is_on(origin, move) or self.under_way[move].state.phase is not Phase.RECEIVING:
-            raise SojournError(f"The migrator on {self.tasks.host} gave the move up.", ErrorKind.UNANSWERED)
+            raise SojournError(f"The migrator on {self.context.tasks.host} gave the move up.", ErrorKind.UNANSWERED)
         return self.under_way[move]
 
 
@@ -130,43 +141,43 @@ class IncomingMove:
         self.source, self.state = record.source, record.state
         self.offer: migration.Offer | None = None
         self._turn = asyncio.Lock()  # one step at a time, with its instructions
-        self._deputy: UserHelper | None = None
+        self._helper: UserHelper | None = None
         self._receiver: Receiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
         all_.under_way[record.move] = self
 
     async def prepare(self, offer: migration.Offer) -> migration.Reasons:
-        tasks, self.offer = self._all.tasks, offer
-        self._deputy = UserHelper(offer.spec.user, tasks.host)
-        self.files = DestinationFiles(self._deputy, tasks.host, offer.spec.user.name)
+        tasks, self.offer = self._all.context.tasks, offer
+        self._helper = UserHelper(offer.spec.user, tasks.host)
+        self.files = DestinationFiles(self._helper, tasks.host, offer.spec.user.name)
         spawn(self.watch_source())
-        if refusal := await tasks.admission(offer.spec.user):  # before anything is done as the user
+        if refusal := await self._all.admission.access.refusal(offer.spec.user):  # before anything is done as the user
             await self.feed(destination.SourceFinished())
             return (refusal,)
         try:
             async with self._turn:
                 if not self.state.undecided:
                     raise SojournError("The move was given up.")
-                await self._deputy.start()
+                await self._helper.start()
                 if not offer.check_only:
+                    state = lifecycle.State(
+                        offer.spec, new_name(offer.spec.task), self.state.epoch, rewind=offer.rewind
+                    )
                     self._task = await tasks.reserve(
-                        offer.spec,
-                        self.state.epoch,
-                        moves=offer.moves + 1,
-                        checkpoints=offer.checkpoints,
-                        rewind=offer.rewind,
+                        replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints)
                     )
                     await failpoints.reach("reserved")
                     await self._journal()
                     if offer.names:
-                        tasks.yard.directory.learn(offer.names)
-                    await self._task.pod.build(offer.spec, first=False)
-                    await self._task.pod.call(keeper.PrepareRestore(), 40.0)
-                    await self._task.pod.features()  # now, and not in the freeze
+                        tasks.environment.hosts_files.learn(offer.names)
+                    barred = gpus.barred(self._all.admission.gpu_count, ())
+                    await self._task.handle.build(offer.spec, first=False, barred_devices=barred)
+                    await self._task.handle.call(keeper.PrepareRestore(), 40.0)
+                    await self._task.handle.features()  # now, and not in the freeze
                     await failpoints.reach("built")
-                    most_bytes = max(offer.memory_bytes, host_checks.spare_memory_bytes(tasks.yard))
-                    self._unpacker = Unpacker(self._task.pod.inside, tasks.yard.criu, most_bytes)
+                    most_bytes = max(offer.memory_bytes, self._all.context.checks.spare_memory_bytes())
+                    self._unpacker = Unpacker(self._task.handle.inside, tasks.environment.criu, most_bytes)
                     if not offer.lazy_pages:
                         await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
                 self._receiver = Receiver(offer.stream_key, None if offer.check_only else ChecksumSink(self._unpacker))
@@ -181,10 +192,10 @@ class IncomingMove:
         self._receiving = spawn(asyncio.to_thread(self._receiver.run))
         return True
 
-    async def restore(self, ask: migration.RestoreCopy) -> migration.Reasons:
+    async def restore(self, request: migration.RestoreCopy) -> migration.Reasons:
         await self.feed(destination.RestoreAsked())
         try:
-            reasons = await self._restore(ask)
+            reasons = await self._restore(request)
         except (SojournError, OSError) as error:
             reasons = (self._failure(error),)
         await self.feed(destination.Failed(reasons) if reasons else destination.Restored())
@@ -194,15 +205,15 @@ class IncomingMove:
             else self.state.reasons or (self._failure(SojournError("The copy was discarded.")),)
         )
 
-    async def _restore(self, ask: migration.RestoreCopy) -> migration.Reasons:
+    async def _restore(self, request: migration.RestoreCopy) -> migration.Reasons:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
-        pod, ledger, image_bytes = self._task.pod, self._unpacker.pages.ledger, self._unpacker.image_bytes
-        needs = features.of_images(ask.runtime.supplements)
-        if unmet := features.against_host(needs, await pod.features(), self._all.tasks.host):
+        pod, ledger, image_bytes = self._task.handle, self._unpacker.pages.ledger, self._unpacker.image_bytes
+        needs = features.of_images(request.runtime.supplements)
+        if unmet := features.against_host(needs, await pod.features(), self._all.context.tasks.host):
             return tuple(unmet)
         await asyncio.to_thread(ledger.check)
-        await pod.call(keeper.Restore(ask.runtime, image_bytes), keeper.CRIU_SECONDS)
+        await pod.call(keeper.Restore(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
             if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
@@ -210,11 +221,11 @@ class IncomingMove:
 
         looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec, POD)
         _, restored = await asyncio.gather(check_images(), looking)
-        for pid, _ in sorted(ask.expected.parents.items() - restored.parents.items())[:1]:
+        for pid, _ in sorted(request.expected.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
             return (Reason(ReasonCode.FAMILY, f"{problem} The task can move once that process has ended."),)
         return await self.files.verify(
-            restored, ask.expected.kernel_files, bytes(pod.folder / keeper.IMAGES / LOG_FILE)
+            restored, request.expected.kernel_files, bytes(pod.folder / keeper.IMAGES / LOG_FILE)
         )
 
     async def go(self, epoch: int) -> migration.GoReply:
@@ -242,43 +253,45 @@ class IncomingMove:
                             pass  # `restore` goes on to it outside the turn, so that the move can end meanwhile
 
     async def watch_source(self) -> None:
-        wire, heard_at = self._all.wire, time.monotonic()
+        transport, heard_at = self._all.context.transport, time.monotonic()
         while True:
             await asyncio.sleep(_INQUIRY_SECONDS)
             if self.state.phase is Phase.FORGOTTEN:
                 return
             try:
-                if not await wire.ask_migrator(
+                if not await transport.ask_migrator(
                     self.source, migration.IsMoveActive(self._move, of_source=True), _INQUIRY_SECONDS
                 ):
                     await self.feed(destination.SourceFinished())
                 heard_at = time.monotonic()
             except SojournError:
                 if time.monotonic() - heard_at > PATIENCE_SECONDS:
-                    message = f"{self._all.tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
+                    message = (
+                        f"{self._all.context.tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
+                    )
                     await self.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, message),)))
 
     async def _journal(self) -> None:
         if self._task:  # a check leaves no trace
-            await self._entry.write(IncomingMoveRecord(self._move, self.source, self._task.pod.name, self.state))
+            await self._entry.write(IncomingMoveRecord(self._move, self.source, self._task.handle.name, self.state))
 
     async def _resume(self) -> destination.Event | None:
         if self._task is None:
             return destination.Resumed()  # it was admitted, and has left since
         await failpoints.reach("accepted")
         try:
-            if never := await self._task.pod.call(keeper.Resume()):
+            if never := await self._task.handle.call(keeper.Resume()):
                 kind = ErrorKind.FAILED
                 with suppress(SojournError):
-                    kind = ErrorKind(await self._task.pod.call(keeper.GetResumeErrorKind()))
+                    kind = ErrorKind(await self._task.handle.call(keeper.GetResumeErrorKind()))
                 return destination.ResumeFailed(bounded([self._failure(SojournError(never, kind))]))
             self._resumed_at = time.monotonic()
         except SojournError as error:
-            if self._task.pod.alive:
+            if self._task.handle.alive:
                 log.warning("Waiting to resume %s. %s", self._task.id, error)
                 return None  # the source says go again
         await failpoints.reach("resumed")
-        await self._all.tasks.admit(self._task)
+        await self._all.context.tasks.admit(self._task)
         log.info("%s has arrived from %s.", self._task.id, self.source)
         self._release()
         return destination.Resumed()
@@ -288,18 +301,18 @@ class IncomingMove:
         if self._receiving:
             await asyncio.wait([self._receiving])  # or it could write into a pod that is being removed
         if self._task:
-            await self._all.tasks.discard(self._task)
+            await self._all.context.tasks.discard(self._task)
 
     async def _forget(self) -> None:
-        if self._task and self._task.record.admitted and self._task.pod.alive:
-            await self._all.tasks.refresh(self._task, keeper.RetakeLocks())
+        if self._task and self._task.state.is_admitted and self._task.handle.alive:
+            await self._all.context.tasks.refresh(self._task, keeper.RetakeLocks())
         self._release()
         await self._entry.drop()
         del self._all.under_way[self._move]
 
     def _release(self) -> None:
-        if self._deputy:
-            self._deputy.close()
+        if self._helper:
+            self._helper.close()
         if self._receiver:
             self._receiver.close()
             self._receiver = None
@@ -307,8 +320,9 @@ class IncomingMove:
     def _failure(self, error: Exception) -> Reason:
         text = explain(error)
         if not (isinstance(error, SojournError) and error.kind is ErrorKind.CRIU) or self._task is None:
-            return Reason(ReasonCode.FAILED, f"{text} (on {self._all.tasks.host}).")
+            return Reason(ReasonCode.FAILED, f"{text} (on {self._all.context.tasks.host}).")
+        path = self._task.handle.save_criu_log(self._task.spec.user.uid)
         return Reason(
             ReasonCode.CRIU,
-            f"{text}. Its log is {self._task.pod.save_criu_log(self._task.spec.user.uid)} on {self._all.tasks.host}.",
+            f"{text}. Its log is {path} on {self._all.context.tasks.host}.",
         )

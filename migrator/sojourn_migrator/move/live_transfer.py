@@ -9,7 +9,6 @@ from sojourn.errors import SojournError
 from sojourn.model import move_estimate
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
-from sojourn.rpc.zmq_transport import Transport
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
 from sojourn_migrator.dump import measure, patch_file_images
@@ -20,9 +19,9 @@ from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.messages.files import SharingProbe
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.move_stats import MoveStats
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
-from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.preflight.file_checks import SourceFiles
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import Refusal, shown
@@ -30,7 +29,6 @@ from sojourn_migrator.stream.packer import Packer, mended
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.stream.throttle import COMPRESSED_BYTES_PER_SECOND
 from sojourn_migrator.supplements import features
-from sojourn_migrator.tasks.pod import Yard
 from sojourn_migrator.tasks.task import Task
 
 
@@ -39,63 +37,63 @@ class LiveTransfer(Transfer):
         self,
         info: MoveInfo,
         task: Task,
-        yard: Yard,
-        wire: Transport,
-        experience: MoveStats,
-        manner: MoveOptions,
+        context: MoveContext,
+        stats: MoveStats,
+        options: MoveOptions,
         move_locks: bool,
     ) -> None:
-        super().__init__(info, wire)
-        self._task, self._yard, self._experience, self._manner = task, yard, experience, manner
-        self._settings, self.curfew = yard.config.moves, yard.curfew
-        self._budget_seconds = manner.max_freeze_seconds or self._settings.max_freeze or inf
-        self._freezer = Dumper(task, info.source, yard.curfew, move_locks=move_locks)
-        self._deputy = UserHelper(task.spec.user, info.source)
-        prober = SharedFolderProbe(self._deputy, self._seek, experience.shared_devices[info.destination])
-        self._files = SourceFiles(info.move, self._deputy, prober, self._compare)
-        self._advance: PreCopy | None = None
+        super().__init__(info, context.transport, context.vacate_deadline)
+        environment, self._host_properties = context.tasks.environment, context.checks.properties
+        self._task, self._environment, self._stats, self._options = task, environment, stats, options
+        self._settings = environment.config.moves
+        self._budget_seconds = options.max_freeze_seconds or self._settings.max_freeze or inf
+        self._dumper = Dumper(task, info.source, context.vacate_deadline, move_locks=move_locks)
+        self._helper = UserHelper(task.spec.user, info.source)
+        prober = SharedFolderProbe(self._helper, self._seek, stats.shared_devices[info.destination])
+        self._files = SourceFiles(info.move, self._helper, prober, self._compare)
+        self._precopy: PreCopy | None = None
         self._expected_seconds = 0.0  # of the freeze, just before it
 
     @property
     def frozen_at(self) -> float | None:
-        return self._freezer.dumped.frozen_at if self._freezer.dumped else None
+        return self._dumper.dumped.frozen_at if self._dumper.dumped else None
 
     def close(self) -> None:
         super().close()
-        self._deputy.close()
-        self._freezer.close()
-        if self._advance:
-            self._advance.close()
+        self._helper.close()
+        self._dumper.close()
+        if self._precopy:
+            self._precopy.close()
 
     def resumed(self, at: float) -> None:
         super().resumed(at)
         sends_little = self._expected_seconds < 2 * self._terms.base_freeze_seconds
         if self.frozen_at and sends_little:
-            self._experience.froze(self._expected_seconds, at - self.frozen_at)
+            self._stats.froze(self._expected_seconds, at - self.frozen_at)
 
     async def check(self, check_only: bool) -> None:
         task = self._task
         await self._greet()
-        found = await self._freezer.begin()
+        found = await self._dumper.begin()
         found.obstacles += self._unmet(found.supplements)
-        memory_bytes, disk_bytes = await self._freezer.sizes(found)
+        memory_bytes, disk_bytes = await self._dumper.sizes(found)
         offer = migration.Offer(
             move=self._info.move,
             spec=task.spec,
             epoch=self._info.epoch,
-            moves=task.record.moves,
-            source_host=host_checks.traits(self._yard),
+            moves=task.state.moves,
+            source_host=self._host_properties,
             memory_bytes=memory_bytes,
             disk_bytes=disk_bytes,
             stream_key=self._stream_key,
             check_only=check_only or bool(found.obstacles),  # then nothing is built, and the rest is still listed
-            checkpoints=task.record.checkpoints,
-            rewind=task.record.rewind,
-            names=self._yard.directory.names(task.spec.segment),
-            lazy_pages=self._freezer.lazy_pages,
+            checkpoints=task.state.checkpoints,
+            rewind=task.state.rewind,
+            names=self._environment.hosts_files.names(task.spec.segment),
+            lazy_pages=self._dumper.lazy_pages,
         )
         measuring = spawn(self._measure(found, memory_bytes))
-        starting = spawn(quietly(self._deputy.start(), SojournError))  # a failure shows at its next use
+        starting = spawn(quietly(self._helper.start(), SojournError))  # a failure shows at its next use
         try:
             refusals = await self._offer(offer)
         finally:
@@ -111,42 +109,37 @@ class LiveTransfer(Transfer):
         self.mark("check")
 
     async def precopy(self) -> None:
-        pod = self._task.pod
-        if self._task.record.stray:
-            building = asyncio.ensure_future(pod.build(self._task.spec, first=True))
-            try:
-                await asyncio.shield(building)
-            finally:  # after an abort, a keeper that was still starting would be left behind
-                await asyncio.wait([building])
-        await self._freezer.prepare()
+        pod = self._task.handle
+        await pod.ensure_keeper(self._task.spec)
+        await self._dumper.prepare()
         await self._connect()
-        self._packer = Packer(pod.inside, self._yard.criu)
-        self._carriage = FileCopier(self._packer, self._deputy, self._task.spec.user)
-        carried = self._carriage.pack(self._files.wanted)
+        self._packer = Packer(pod.inside, self._environment.criu)
+        self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
+        carried = self._copier.pack(self._files.wanted)
         await self._send_more(chain(self._packer.ahead(), carried))
-        self._advance = advance = PreCopy(self._task, self._freezer, self._packer, self._send_more, self._settings)
+        self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
         if not (ahead := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
-            await advance.reserve(self.bytes_expected)
+            await precopy.reserve(self.bytes_expected)
         self.mark("prepare")
         await failpoints.reach("prepared")
         if ahead:
-            await advance.rounds(self._terms, self.mark)
-            self._expected_seconds = advance.freeze_seconds + self._late_bytes / advance.terms.bytes_per_second
+            await precopy.rounds(self._terms, self.mark)
+            self._expected_seconds = precopy.freeze_seconds + self._late_bytes / precopy.terms.bytes_per_second
             self._keep_budget(self._expected_seconds, "Even after copying ahead, its")
 
     async def freeze(self) -> None:
-        assert self._advance is not None
-        found, self._baggage = await self._advance.dump()
+        assert self._precopy is not None
+        found, self._runtime = await self._precopy.dump()
         self.mark("stop", self.frozen_at)
         self.mark("dump")
-        if unmet := self._unmet(features.of_images(self._baggage.supplements)):  # it may be new since the check
+        if unmet := self._unmet(features.of_images(self._runtime.supplements)):  # it may be new since the check
             raise Refusal(unmet)
         await failpoints.reach("dumped")
         self._outline, images = (
             found.expected_state(),
-            patch_file_images.read(self._task.pod.inside / keeper.IMAGES),
+            patch_file_images.read(self._task.handle.inside / keeper.IMAGES),
         )
-        sending = asyncio.ensure_future(self._send(self._advance.rest(found, audit=self._manner.audit), last=False))
+        sending = asyncio.ensure_future(self._send(self._precopy.rest(found, audit=self._options.audit), last=False))
         try:
             if obstacles := await self._while_alive(self._files.compare(found, frozen=True)):
                 raise Refusal(obstacles)
@@ -158,14 +151,14 @@ class LiveTransfer(Transfer):
         self.mark("send the rest")
 
     async def commit(self) -> None:
-        await self._task.pod.call(keeper.Commit())
+        await self._task.handle.call(keeper.Commit())
 
     async def _measure(self, found: OpenResources, memory_bytes: int) -> measure.Measures:
         task = self._task
-        inside, watched = None if task.record.stray else task.pod.inside, watches(task, self._settings)
+        inside, watched = task.handle.own_folders(), watches(task, self._settings)
         pids = list(found.host_pids.values())
         return await asyncio.to_thread(
-            measure.measure, pids, inside, memory_bytes, hides=self._freezer.lazy_pages, watches=watched
+            measure.measure, pids, inside, memory_bytes, hides=self._dumper.lazy_pages, watches=watched
         )
 
     async def _predict(self, measures: measure.Measures) -> None:
@@ -173,15 +166,15 @@ class LiveTransfer(Transfer):
         if traits.ahead_bytes + traits.late_bytes > measure.SMALL_BYTES:
             await self._connect()
             assert self._sender is not None
-            self._experience.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.time_link)))
-        rate = self._experience.bytes_per_second(destination)
+            self._stats.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.time_link)))
+        rate = self._stats.bytes_per_second(destination)
         self._terms = move_estimate.MoveParameters(
             max(rate, min(rate / measures.packed, COMPRESSED_BYTES_PER_SECOND)),
-            measures.freeze_seconds * self._experience.slowness,
-            least_speed=1.0 if self._task.record.stray else self._settings.least_speed,
+            measures.freeze_seconds * self._stats.slowness,
+            least_speed=self._settings.least_speed if self._task.handle.may_be_paced else 1.0,
             budget_seconds=self._budget_seconds,
         )
-        self.estimate = move_estimate.predict(traits, self._terms, self._manner.mode or self._settings.mode)
+        self.estimate = move_estimate.predict(traits, self._terms, self._options.mode or self._settings.mode)
         self._expected_seconds, self._late_bytes = self.estimate.freeze_seconds, traits.late_bytes
         self._keep_budget(self._expected_seconds, "Its")
 
@@ -198,13 +191,13 @@ class LiveTransfer(Transfer):
     def _last_chunks(self, found: OpenResources, images: patch_file_images.Images) -> Chunks:
         """What the comparison of the frozen task's files has shown to be needed."""
         wanted = self._files.wanted
-        yield from self._carriage.pack(wanted)
-        copies = self._carriage.copies(wanted)
+        yield from self._copier.pack(wanted)
+        copies = self._copier.copies(wanted)
         if changed := wanted.keys() - copies.keys():
             raise SojournError(f"{shown(min(changed))} changed while it was being sent. Try again.")
-        copies |= yield from self._carriage.pack_name_caches(found.name_caches)
+        copies |= yield from self._copier.pack_name_caches(found.name_caches)
         replacements = {path: (copy.path, copy.mode) for path, copy in copies.items()}
-        yield from mended(patch_file_images.patch(images, self._yard.criu, replacements, self._baggage))
+        yield from mended(patch_file_images.patch(images, self._environment.criu, replacements, self._runtime))
 
     async def _seek(self, signs: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
         return await self._ask(migration.FindProbes(self._info.move, signs), DEPUTY_SECONDS + ANSWER_SECONDS)

@@ -21,17 +21,16 @@ from sojourn.model.selectors import check_host
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator import failpoints
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.live_transfer import LiveTransfer
 from sojourn_migrator.move.move_stats import MoveStats
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.refusal import Refusal, bounded
 from sojourn_migrator.storage.journal import Entry, Journal
-from sojourn_migrator.tasks.manager import ENDED, TaskManager
+from sojourn_migrator.tasks.manager import ENDED
 from sojourn_migrator.tasks.operation import Aborted, Operation
 from sojourn_migrator.tasks.task import Task
 
@@ -58,12 +57,10 @@ class OutgoingMoveRecord(Record, frozen=True):
 
 @dataclass
 class OutgoingMoves:
-    tasks: TaskManager
-    wire: Transport
+    context: MoveContext
     journal: Journal[OutgoingMoveRecord]
-    reporter: HeartbeatSender
     under_way: dict[str, "OutgoingMove"] = field(default_factory=dict)
-    experience: MoveStats = field(default_factory=MoveStats)
+    stats: MoveStats = field(default_factory=MoveStats)
 
     def recover(self, by_pod: dict[str, Task]) -> set[str]:
         """Returns the pods whose fate is a move's to decide."""
@@ -80,31 +77,36 @@ class OutgoingMoves:
         why: str,
         check_only: bool = False,
         move_locks: bool = False,
-        manner: MoveOptions = _AS_CONFIGURED,
+        options: MoveOptions = _AS_CONFIGURED,
     ) -> MoveInfo:
-        host = self.tasks.host
-        check_host(destination, self.wire.members.hosts())
+        host = self.context.tasks.host
+        check_host(destination, self.context.transport.members.hosts())
         if destination == host:
             raise SojournError(f"{task.id} is already on {host}.", ErrorKind.USAGE)
         if hindrance := task.hindrance:
             raise SojournError(f"{task.id} {hindrance}, so it cannot move.", ErrorKind.REFUSED)
-        info = self.new_move(task.id, task.spec.user.uid, task.record.epoch, destination, why)
-        info = replace(info, pid=task.record.stray.pid if task.record.stray else None)
-        shipment = LiveTransfer(info, task, self.tasks.yard, self.wire, self.experience, manner, move_locks)
+        info = self.new_move(task.id, task.spec.user.uid, task.state.epoch, destination, why)
+        info = replace(info, pid=task.state.plain_process.pid if task.state.plain_process else None)
+        shipment = LiveTransfer(info, task, self.context, self.stats, options, move_locks)
         return self.launch(info, shipment, task, check_only)
 
+    def finishing(self) -> list[str]:
+        """Return the tasks whose moves are decided, and are being cleaned up after."""
+        every = (move.progress() for move in self.under_way.values())
+        return [progress.info.task for progress in every if progress.step == Phase.OVER]
+
     def new_move(self, task: str, uid: int, epoch: int, destination: str, why: str) -> MoveInfo:
-        host = self.tasks.host
+        host = self.context.tasks.host
         if len(self.under_way) >= MAX_DEPARTURES:
             raise SojournError(f"{MAX_DEPARTURES} tasks are leaving {host} already. Try again soon.", ErrorKind.REFUSED)
         return MoveInfo(
             secrets.token_hex(6), task, host, destination, MoveOutcome.UNKNOWN, time.time(), epoch, why[:500], uid=uid
         )
 
-    def launch(self, info: MoveInfo, courier: Transfer, task: Task | None, check_only: bool) -> MoveInfo:
+    def launch(self, info: MoveInfo, transfer: Transfer, task: Task | None, check_only: bool) -> MoveInfo:
         first = source.begin(info.epoch, check_only)
-        record = OutgoingMoveRecord(info, task.pod.name if task else "", first[0])
-        spawn(OutgoingMove(self, self.journal.entry(info.move), record, task, courier).run(first))
+        record = OutgoingMoveRecord(info, task.handle.name if task else "", first[0])
+        spawn(OutgoingMove(self, self.journal.entry(info.move), record, task, transfer).run(first))
         return info
 
 
@@ -115,10 +117,10 @@ class OutgoingMove:
         entry: Entry[OutgoingMoveRecord],
         record: OutgoingMoveRecord,
         task: Task | None,
-        courier: Transfer | None = None,
+        transfer: Transfer | None = None,
     ) -> None:
-        """A restore has no task here, and a move that was recovered from the journal has no courier."""
-        self._all, self._entry, self._pod_name, self._found, self._courier = all_, entry, record.pod, task, courier
+        """A restore has no task here, and a move that was recovered from the journal has no transfer."""
+        self._all, self._entry, self._pod_name, self._found, self._transfer = all_, entry, record.pod, task, transfer
         self._info, self._state = record.info, record.state
         self.over = asyncio.Event()
         self._handed_over_at: float | None = None
@@ -126,46 +128,46 @@ class OutgoingMove:
         self._overruled: source.Answered | None = None
         self.task, self.destination, self.is_restore = task, record.info.destination, not record.pod
         all_.under_way[record.info.move] = self
-        self.transit = task.begin_operation() if task else Operation()
+        self.operation = task.begin_operation() if task else Operation()
         if not record.state.undecided:
-            self.transit.commit()
+            self.operation.commit()
         if task:
             task.destination = record.info.destination
 
     @property
     def _carrying(self) -> Transfer:
-        assert self._courier is not None  # a recovered move only ends
-        return self._courier
+        assert self._transfer is not None  # a recovered move only ends
+        return self._transfer
 
     @property
     def _bytes_sent(self) -> int:
-        return self._courier.bytes_sent if self._courier else 0
+        return self._transfer.bytes_sent if self._transfer else 0
 
     @property
     def _frozen_at(self) -> float | None:
-        return self._courier.frozen_at if self._courier else None
+        return self._transfer.frozen_at if self._transfer else None
 
     @property
     def _offered(self) -> bool:
-        return self._courier is None or self._courier.offered
+        return self._transfer is None or self._transfer.offered
 
-    def overrule(self, verdict: Verdict, *reasons: Reason) -> None:
-        """Stands for the destination's answer to *go*."""
-        self._overruled = source.Answered(verdict, reasons)
+    def overrule(self, answer: source.Answered | None) -> None:
+        """Use this answer to *go*, if there is one, in place of the destination's."""
+        self._overruled = answer or self._overruled
 
     def progress(self) -> task_requests.MoveProgress:
         since = self._handed_over_at
         doubt = time.monotonic() - since if since is not None and self._state.phase is Phase.HANDED_OVER else 0.0
         info = replace(self._info, outcome=MoveOutcome.UNKNOWN, bytes_sent=self._bytes_sent)
         return task_requests.MoveProgress(
-            info, False, self._state.phase, self._courier.bytes_expected if self._courier else 0, doubt
+            info, False, self._state.phase, self._transfer.bytes_expected if self._transfer else 0, doubt
         )
 
     async def run(self, step: source.Step) -> None:
         actions: dict[Do, Callable[[], Awaitable[source.Event | None]]] = {
             Do.JOURNAL: self._journal,
             Do.CHECK: lambda: self._carrying.check(self._state.check_only),
-            Do.PRECOPY: lambda: self._carrying.precopy(),  # noqa: PLW0108 (a recovered move has no courier)
+            Do.PRECOPY: lambda: self._carrying.precopy(),  # noqa: PLW0108 (a recovered move has no transfer)
             Do.FREEZE: lambda: self._carrying.freeze(),  # noqa: PLW0108
             Do.ASK_RESTORE: lambda: self._carrying.ask_restore(),  # noqa: PLW0108
             Do.COMMIT: lambda: self._carrying.commit(),  # noqa: PLW0108
@@ -184,14 +186,14 @@ class OutgoingMove:
         while not self.over.is_set():
             self._state, instructions = step
             if not self._state.undecided:
-                self.transit.commit()
+                self.operation.commit()
             if self._found:
                 self._found.step = self._state.phase
             event: source.Event | None = None
             try:
                 for instruction in instructions:
                     if self._state.undecided and instruction is not Do.JOURNAL:
-                        event = await self.transit.run(partial(carry_out, instruction))
+                        event = await self.operation.run(partial(carry_out, instruction))
                     else:
                         event = await carry_out(instruction)
             except Aborted as aborted:
@@ -210,14 +212,12 @@ class OutgoingMove:
         if not isinstance(error, SojournError | OSError):
             log.exception("The move of %s met a bug.", self._info.task)
         reason = Reason(ReasonCode.FAILED, f"{explain(error)}.")
-        if self._found and not (
-            process_tree.is_alive(stray) if (stray := self._found.record.stray) else self._found.pod.alive
-        ):
+        if self._found and not self._found.handle.is_running():
             reason = ENDED
         elif isinstance(error, SojournError) and error.is_unanswered:
             reason = Reason(ReasonCode.INTERRUPTED if self._offered else ReasonCode.UNREACHABLE, str(error))
         elif isinstance(error, SojournError) and error.kind is ErrorKind.CRIU and self._found:
-            path = self._found.pod.save_criu_log(self._found.spec.user.uid)
+            path = self._found.handle.save_criu_log(self._found.spec.user.uid)
             reason = Reason(ReasonCode.CRIU, f"{error} Its log is {path} on {self._info.source}.")
         return source.Failed(bounded([reason]))
 
@@ -227,8 +227,8 @@ class OutgoingMove:
             if self._frozen_at and self._resumed_at:
                 self._info = replace(self._info, freeze_seconds=round(self._resumed_at - self._frozen_at, 4))
                 self._carrying.resumed(self._resumed_at)
-            if self._courier:
-                self._info = replace(self._info, phases=tuple(self._courier.phases))
+            if self._transfer:
+                self._info = replace(self._info, phases=tuple(self._transfer.phases))
         try:
             await self._entry.write(OutgoingMoveRecord(self._info, self._pod_name, self._state))
         except OSError:  # only a first write fails, so this move never began, and there is nothing to remember
@@ -262,45 +262,40 @@ class OutgoingMove:
         return source.Answered(answer.verdict, bounded(answer.reasons))
 
     async def _resume(self) -> None:
-        if self._courier:
-            self._courier.close()
+        if self._transfer:
+            self._transfer.close()
         if (task := self._found) is None:
             return
-        epoch = max(self._state.epoch, task.record.epoch)  # the balancer may have raised it
-        if (task.record.epoch, task.record.reasons) != (epoch, self._state.reasons):
-            await task.amend(epoch=epoch, reasons=self._state.reasons)
-        if task.record.stray:
-            await self._all.tasks.let_go(task)
-        elif task.pod.alive and not self._state.check_only:
-            try:
-                await task.pod.call(keeper.RollBack(), keeper.CRIU_SECONDS)
-            except SojournError:
-                if task.pod.alive:
-                    raise
+        tasks = self._all.context.tasks
+        await tasks.apply(task, lifecycle.MoveRolledBack(self._state.epoch, self._state.reasons))
+        if not self._state.check_only:
+            await task.handle.resume()
+        if not task.state.is_admitted:  # A plain process that stays is no task of this host's.
+            await tasks.discard(task)
         if self._frozen_at and self._info.freeze_seconds is None:
             self._info = replace(self._info, freeze_seconds=round(time.monotonic() - self._frozen_at, 4))
 
     async def _kill_copy(self) -> None:
-        self._all.tasks.remember(self._info.task, self._info.destination)
+        self._all.context.tasks.remember(self._info.task, self._info.destination)
         if self._found:
-            await quietly(self._found.pod.call(keeper.ReplayFrames(), 1.0), SojournError)
-            self._found.pod.kill_stray()
-            await self._all.tasks.discard(self._found)
+            await quietly(self._found.handle.call(keeper.ReplayFrames(), 1.0), SojournError)
+            self._found.handle.kill_dumped()
+            await self._all.context.tasks.discard(self._found)
 
     async def _finish(self) -> None:
         state = self._state
         if self._found:
             self._found.end_operation()
         info = replace(self._info, outcome=state.outcome, reasons=state.reasons, epoch=state.epoch)
-        if self._courier and (foreseen := self._courier.estimate):
+        if self._transfer and (foreseen := self._transfer.estimate):
             freeze, total = round(foreseen.freeze_seconds, 4), round(foreseen.total_seconds, 4)
             info = replace(info, mode=foreseen.mode, predicted_freeze_seconds=freeze, predicted_total_seconds=total)
             info = replace(info, predicted_bytes=round(foreseen.sent_bytes))
         log.info("%s", info.sentence)
-        if self._courier:
-            info = replace(info, reasons=info.reasons or bounded(self._courier.notes))
-            self._courier.close()
-        await self._all.reporter.record(info, for_history=not state.check_only)
+        if self._transfer:
+            info = replace(info, reasons=info.reasons or bounded(self._transfer.notes))
+            self._transfer.close()
+        await self._all.context.heartbeat.record(info, for_history=not state.check_only)
         await self._entry.drop()
         closing = spawn(quietly(self._ask(migration.CloseMove(info.move), ANSWER_SECONDS), SojournError))
         if self._offered:  # so that the same move can be tried again at once
@@ -308,9 +303,9 @@ class OutgoingMove:
         if task := self._found:
             task.destination = task.handed_over_at = None
             task.idle.set()
-        await self._all.reporter.flush()
+        await self._all.context.heartbeat.flush()
         del self._all.under_way[info.move]
         self.over.set()
 
-    async def _ask(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
-        return await self._all.wire.ask_migrator(self._info.destination, ask, timeout_seconds)
+    async def _ask(self, request: envelope.Call[R], timeout_seconds: float) -> R:
+        return await self._all.context.transport.ask_migrator(self._info.destination, request, timeout_seconds)

@@ -30,16 +30,16 @@ _PULSE_SECONDS = 1.0
 
 
 class Transfer(ABC):
-    _baggage: keeper.RuntimeState
+    _runtime: keeper.RuntimeState
     _outline: migration.ExpectedProcessState
     _abilities: migration.Capabilities  # of the destination
 
-    def __init__(self, info: MoveInfo, wire: Transport) -> None:
-        self._info, self._wire = info, wire
+    def __init__(self, info: MoveInfo, transport: Transport, deadline: VacateDeadline) -> None:
+        self._info, self._transport = info, transport
         self._stream_key = secrets.token_bytes(tcp_connection.KEY_BYTES)
         self._sender: tcp_connection.Sender | None = None
         self.offered, self.bytes_expected = False, 0
-        self.curfew, self._began_at = VacateDeadline(), time.monotonic()
+        self._deadline, self._began_at = deadline, time.monotonic()
         self.notes: tuple[Reason, ...] = ()  # for the user, if the move is made
         self.estimate: move_estimate.Estimate | None = None
         self.phases: list[MovePhase] = []
@@ -81,7 +81,7 @@ class Transfer(ABC):
             self._sender.close()
 
     async def ask_restore(self) -> None:
-        restore = migration.RestoreCopy(self._info.move, self._baggage, self._outline)
+        restore = migration.RestoreCopy(self._info.move, self._runtime, self._outline)
         if reasons := await self._while_alive(self._ask(restore, keeper.CRIU_SECONDS)):
             raise Refusal(reasons)
         self.mark("restore")
@@ -100,25 +100,25 @@ class Transfer(ABC):
 
     async def _connect(self) -> None:
         self._sender = self._sender or await tcp_connection.connect(
-            self._wire, self._info.destination, self._info.move, self._stream_key
+            self._transport, self._info.destination, self._info.move, self._stream_key
         )
 
-    async def _compare(self, ask: migration.CompareFiles) -> migration.FileComparison:
-        return await self._ask(ask, 3 * DEPUTY_SECONDS + ANSWER_SECONDS)
+    async def _compare(self, request: migration.CompareFiles) -> migration.FileComparison:
+        return await self._ask(request, 3 * DEPUTY_SECONDS + ANSWER_SECONDS)
 
     async def _while_alive(self, work: Awaitable[R]) -> R:
         """A step may take long, but the task is not kept waiting for a destination that has died in it."""
         working = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
-                self.curfew.check(self._began_at)
+                self._deadline.check(self._began_at)
                 if not await self._ask(migration.IsMoveActive(self._info.move), ANSWER_SECONDS):
                     if (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
                         break  # its reasons were already on their way
                     raise SojournError(
                         f"The migrator on {self._info.destination} gave the move up.", ErrorKind.UNANSWERED
                     )
-            self.curfew.check(self._began_at)
+            self._deadline.check(self._began_at)
             return working.result()
         finally:
             working.cancel()
@@ -127,5 +127,5 @@ class Transfer(ABC):
         assert self._sender is not None
         await asyncio.to_thread(self._sender.send, chunks, last=last)
 
-    async def _ask(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
-        return await self._wire.ask_migrator(self._info.destination, ask, timeout_seconds)
+    async def _ask(self, request: envelope.Call[R], timeout_seconds: float) -> R:
+        return await self._transport.ask_migrator(self._info.destination, request, timeout_seconds)

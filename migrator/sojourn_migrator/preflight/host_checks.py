@@ -4,7 +4,7 @@ import asyncio
 import platform
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import psutil
@@ -17,7 +17,7 @@ from sojourn.text import MIB, format_size
 from sojourn_migrator.criu import cpuinfo
 from sojourn_migrator.messages.migration import Capabilities, HostProperties, Offer
 from sojourn_migrator.supplements import features
-from sojourn_migrator.tasks.pod import Yard
+from sojourn_migrator.tasks.environment import PodEnvironment
 
 ABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
@@ -33,56 +33,59 @@ def instructions() -> frozenset[str]:
     return frozenset(filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ()))
 
 
-def traits(yard: Yard) -> HostProperties:
-    return HostProperties(
-        platform.machine(), instructions(), yard.criu.version, yard.config.network.summary, yard.processor
-    )
+class HostChecks:
+    """Compares this host with what a task needs. `processor` is CRIU's description of this host's."""
 
-
-def spare_memory_bytes(yard: Yard) -> float:
-    free = min(psutil.virtual_memory().available, Cgroup(yard.config.local.cgroup).memory_room()[1])
-    return free - yard.claimed_bytes() - yard.config.memory_reserve_bytes(yard.config.local.name)
-
-
-async def criu_objection(offer: Offer, yard: Yard) -> str | None:
-    """Between like hosts it does not wait."""
-    if offer.source_host.processor == yard.processor:
-        return None
-    return await asyncio.to_thread(cpuinfo.objection, yard.criu, offer.source_host.processor)
-
-
-def check_host(
-    offer: Offer, yard: Yard, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None = None
-) -> Iterator[Reason]:
-    host, here, there = yard.config.local.name, traits(yard), offer.source_host
-    yield from yard.refusals(offer.spec)
-    if here.machine != there.machine:
-        problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."
-        yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
-    elif missing := there.cpu_features - here.cpu_features:
-        yield Reason(
-            ReasonCode.CPU, f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind."
+    def __init__(self, environment: PodEnvironment, processor: bytes, claimed_bytes: Callable[[], int]) -> None:
+        self._environment, self._claimed_bytes, self._host = environment, claimed_bytes, environment.config.local.name
+        network = environment.config.network.summary
+        self.properties = HostProperties(
+            platform.machine(), instructions(), environment.criu.version, network, processor
         )
-    elif objection:
-        problem = f"{host}'s processor is too unlike the task's for CRIU ({objection})."
-        yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
-    if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
-        versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
-        yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
-    if unspoken := PAGE_STREAM.objection(offer.stream_version):
-        yield Reason(ReasonCode.STREAM_VERSION, unspoken)
-    if here.network != there.network:
-        networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
-        yield Reason(ReasonCode.NETWORK_RANGE, f"{networks} Give both the same [network] in sojourn.toml.")
 
-    room = max(0, spare_memory_bytes(yard) - reserved_memory_bytes)
-    needed = max(
-        offer.memory_bytes + min(offer.memory_bytes, _RESTORE_OVERHEAD_BYTES), offer.spec.memory_limit_bytes or 0
-    )
-    if needed >= room:
-        sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
-        yield Reason(ReasonCode.NO_MEMORY, f"{sizes} Free some, or choose another host.")
-    room = max(0, shutil.disk_usage(yard.folder).free - reserved_disk_bytes)
-    if (needed := offer.disk_bytes + SPARE_DISK_BYTES) > room:
-        sizes = f"{host} has {format_size(room)} free in {yard.folder}, and the move needs {format_size(needed)}."
-        yield Reason(ReasonCode.NO_DISK, f"{sizes} Free some, or choose another host.")
+    def spare_memory_bytes(self) -> float:
+        config = self._environment.config
+        free = min(psutil.virtual_memory().available, Cgroup(config.local.cgroup).memory_room()[1])
+        return free - self._claimed_bytes() - config.memory_reserve_bytes(self._host)
+
+    async def criu_objection(self, offer: Offer) -> str | None:
+        """Ask CRIU whether it would restore on this processor. Between like hosts that takes no time."""
+        if offer.source_host.processor == self.properties.processor:
+            return None
+        return await asyncio.to_thread(cpuinfo.objection, self._environment.criu, offer.source_host.processor)
+
+    def refusals(
+        self, offer: Offer, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None
+    ) -> Iterator[Reason]:
+        host, here, there = self._host, self.properties, offer.source_host
+        if here.machine != there.machine:
+            problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."
+            yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
+        elif missing := there.cpu_features - here.cpu_features:
+            yield Reason(
+                ReasonCode.CPU,
+                f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind.",
+            )
+        elif objection:
+            problem = f"{host}'s processor is too unlike the task's for CRIU ({objection})."
+            yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
+        if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
+            versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
+            yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
+        if unspoken := PAGE_STREAM.objection(offer.stream_version):
+            yield Reason(ReasonCode.STREAM_VERSION, unspoken)
+        if here.network != there.network:
+            networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
+            yield Reason(ReasonCode.NETWORK_RANGE, f"{networks} Give both the same [network] in sojourn.toml.")
+
+        room = max(0, self.spare_memory_bytes() - reserved_memory_bytes)
+        needed = max(
+            offer.memory_bytes + min(offer.memory_bytes, _RESTORE_OVERHEAD_BYTES), offer.spec.memory_limit_bytes or 0
+        )
+        if needed >= room:
+            sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
+            yield Reason(ReasonCode.NO_MEMORY, f"{sizes} Free some, or choose another host.")
+        room = max(0, shutil.disk_usage(folder := self._environment.folder).free - reserved_disk_bytes)
+        if (needed := offer.disk_bytes + SPARE_DISK_BYTES) > room:
+            sizes = f"{host} has {format_size(room)} free in {folder}, and the move needs {format_size(needed)}."
+            yield Reason(ReasonCode.NO_DISK, f"{sizes} Free some, or choose another host.")

@@ -26,12 +26,14 @@ from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, newest
 from sojourn_migrator.host import network_check
 from sojourn_migrator.inspection import plain_process
+from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.linux import process_tree
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.network import overlay, segment_listener
 from sojourn_migrator.service.peer_credentials import Caller, identify, user_of
 from sojourn_migrator.service.port_forward import start_forwarder
 from sojourn_migrator.service.user_limits import UserLimits
+from sojourn_migrator.tasks.handle import new_name
 from sojourn_migrator.tasks.task import Task
 
 MAX_DOCKS = 64
@@ -118,14 +120,19 @@ class _Metered(envelope.Router[Caller]):
 class CommandServer:
     def __init__(
         self,
-        departures: OutgoingMoves,
-        wire: Transport,
-        finder: TaskLocator,
-        errands: JobCheckpointer,
+        outgoing: OutgoingMoves,
+        transport: Transport,
+        locator: TaskLocator,
+        checkpointer: JobCheckpointer,
         prober: network_check.NetworkCheck,
     ) -> None:
         self._prober = prober
-        self._tasks, self._departures, self._wire, self._finder = departures.tasks, departures, wire, finder
+        self._tasks, self._outgoing, self._transport, self._locator = (
+            outgoing.context.tasks,
+            outgoing,
+            transport,
+            locator,
+        )
         self._allowances: dict[int, UserLimits] = defaultdict(UserLimits)
         self._router = router = envelope.Router[Caller]()
         router.add(commands.Ping, lambda *_: asyncio.sleep(0))
@@ -134,19 +141,21 @@ class CommandServer:
         router.add(commands.ListTasks, self._list_tasks)
         router.add(commands.ListHosts, self._list_hosts)
         router.add(commands.ListMoves, self._list_moves)
-        router.add(commands.Find, lambda caller, ask: finder.find(ask.reference, caller.user))
+        router.add(commands.Find, lambda caller, request: locator.find(request.reference, caller.user))
         router.add(commands.SignalJob, self._notify)
         router.add(commands.GetStatus, self._status)
         router.add(commands.SetAvailability, self._mark)
         for to_balancer in _TO_BALANCER:
-            router.add(to_balancer, lambda caller, ask: finder.require_balancer(ask, caller.user, "", HOLDER_SECONDS))
+            router.add(
+                to_balancer, lambda caller, request: locator.require_balancer(request, caller.user, "", HOLDER_SECONDS)
+            )
         router.add(task_requests.Migrate, self._migrate)
         router.add(task_requests.MigrateProcess, self._adopt)
         router.add(task_requests.Abort, self._abort)
         router.add(task_requests.AbortProcessMove, self._abort_adoption)
         router.add(task_requests.FollowMove, self._follow)
-        router.add(commands.CheckpointJob, lambda caller, ask: errands.checkpoint(caller.user, ask))
-        router.add(commands.RestoreJob, lambda caller, ask: errands.restore(caller.user, ask))
+        router.add(commands.CheckpointJob, lambda caller, request: checkpointer.checkpoint(caller.user, request))
+        router.add(commands.RestoreJob, lambda caller, request: checkpointer.restore(caller.user, request))
         router.add(commands.Forward, self._open_dock)
         router.add(commands.ListenOnSegment, self._moor)
         router.add(network_check.Examine, self._examine)
@@ -165,17 +174,17 @@ class CommandServer:
             writer.close()
 
     def _task_of(self, cgroup: str | None) -> Task | None:
-        return next((task for task in self._tasks.held.values() if task.pod.cgroup.path == cgroup), None)
+        return next((task for task in self._tasks.held.values() if task.handle.cgroup.path == cgroup), None)
 
-    async def _submit(self, caller: Caller, ask: commands.Submit) -> tuple[TaskInfo, ...]:
+    async def _submit(self, caller: Caller, request: commands.Submit) -> tuple[TaskInfo, ...]:
         around = self._task_of(process_tree.cgroup_of(caller.pid))
         parent = around.id if around and around.spec.user.uid == caller.user.uid else None
-        ask = replace(ask, launch=caller.with_own_limits(ask.launch), parent=parent)
-        await self._finder.require_balancer(
+        request = replace(request, launch=caller.with_own_limits(request.launch), parent=parent)
+        await self._locator.require_balancer(
             commands.Ping(), caller.user, "Nothing was started; tasks that run are not affected."
         )
         try:
-            tasks = await self._wire.ask_balancer(ask, ask.seconds + 2, caller.user)
+            tasks = await self._transport.ask_balancer(request, request.seconds + 2, caller.user)
         except SojournError as error:
             if error.kind is ErrorKind.UNANSWERED:
                 raise SojournError(f"{error} `sojourn ps` will show if the job started.", ErrorKind.UNKNOWN) from None
@@ -184,64 +193,64 @@ class CommandServer:
             self._tasks.remember(task.task, task.host)
         return tasks
 
-    async def _begin(self, caller: Caller, ask: commands.BeginStaged) -> None:
-        await self._wire.ask_balancer(ask, 2 * limits.START_SECONDS + 2, caller.user)
+    async def _begin(self, caller: Caller, request: commands.BeginStaged) -> None:
+        await self._transport.ask_balancer(request, 2 * limits.START_SECONDS + 2, caller.user)
 
-    async def _list_tasks(self, caller: Caller, ask: commands.ListTasks) -> commands.TaskList:
-        answer = await self._finder.balancer_or_census(ask, ask, caller.user)
-        listing = commands.TaskList(newest(answer), self._finder.caveat()) if isinstance(answer, dict) else answer
+    async def _list_tasks(self, caller: Caller, request: commands.ListTasks) -> commands.TaskList:
+        answer = await self._locator.balancer_or_census(request, request, caller.user)
+        listing = commands.TaskList(newest(answer), self._locator.caveat()) if isinstance(answer, dict) else answer
         return replace(listing, tasks=tuple(as_seen_by(caller.user, task) for task in listing.tasks))
 
-    async def _list_hosts(self, caller: Caller, ask: commands.ListHosts) -> commands.HostList:
-        answer = await self._finder.balancer_or_census(ask, commands.ListTasks(), caller.user)
+    async def _list_hosts(self, caller: Caller, request: commands.ListHosts) -> commands.HostList:
+        answer = await self._locator.balancer_or_census(request, commands.ListTasks(), caller.user)
         if not isinstance(answer, dict):
             return answer
         hosts = tuple(
             HostInfo(host, HostState.UP, len(answer[host])) if host in answer else HostInfo(host, HostState.UNKNOWN)
-            for host in self._wire.members.hosts()
+            for host in self._transport.members.hosts()
         )
-        return commands.HostList(hosts, self._finder.caveat())
+        return commands.HostList(hosts, self._locator.caveat())
 
-    async def _status(self, caller: Caller, ask: commands.GetStatus) -> commands.ClusterStatus:
+    async def _status(self, caller: Caller, request: commands.GetStatus) -> commands.ClusterStatus:
         status, me = (
-            await self._finder.from_balancer(ask, caller.user) or commands.ClusterStatus(),
+            await self._locator.from_balancer(request, caller.user) or commands.ClusterStatus(),
             f"the migrator on {self._tasks.host}",
         )
         delays = (*pending_calls.current(me), *(delay for delay in status.waits if delay.waiter != me))
         return replace(status, waits=tuple(sorted(delays, key=lambda delay: -delay.seconds)))
 
-    async def _list_moves(self, caller: Caller, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
-        moves = await self._finder.from_balancer(ask, caller.user)
+    async def _list_moves(self, caller: Caller, request: commands.ListMoves) -> tuple[MoveInfo, ...]:
+        moves = await self._locator.from_balancer(request, caller.user)
         if moves is None:
             raise SojournError(
                 "The balancer, which keeps the history of moves, does not answer.", ErrorKind.UNREACHABLE
             )
         return tuple(as_seen_by(caller.user, move) for move in moves)
 
-    async def _notify(self, caller: Caller, ask: commands.SignalJob) -> commands.Delivery:
-        finder, user = self._finder, caller.user
-        if ask.request.action in (SignalAction.YIELD, SignalAction.RETURN):
+    async def _notify(self, caller: Caller, request: commands.SignalJob) -> commands.Delivery:
+        locator, user = self._locator, caller.user
+        if request.request.action in (SignalAction.YIELD, SignalAction.RETURN):
             raise SojournError("Only a host's owner and its hours place and lift that hold.", ErrorKind.REFUSED)
-        census = await finder.balancer_or_census(commands.Find(ask.job), commands.ListTasks(), user)
+        census = await locator.balancer_or_census(commands.Find(request.job), commands.ListTasks(), user)
         if not isinstance(census, dict):
             try:
-                delivery = await self._wire.ask_balancer(ask, HOLDER_SECONDS, user)
+                delivery = await self._transport.ask_balancer(request, HOLDER_SECONDS, user)
             except SojournError as error:
                 if not error.is_unanswered:
                     raise
-                census = await finder.census(commands.ListTasks(), user)  # its token keeps it from counting twice
+                census = await locator.census(commands.ListTasks(), user)  # its token keeps it from counting twice
             else:
-                if ask.request.action is SignalAction.CANCEL and delivery.waiting:
-                    for task in (task for task in addressees(census, ask.only) if task.is_inactive):
+                if request.request.action is SignalAction.CANCEL and delivery.waiting:
+                    for task in (task for task in addressees(census, request.only) if task.is_inactive):
                         spawn(quietly(self._abort_restore(task, user), SojournError))
                 return delivery
-        silent = set(finder.silent)  # any of them may have a task of the job
+        silent = set(locator.silent)  # any of them may have a task of the job
 
         async def deliver(task: TaskInfo) -> bool:
             try:
-                return await finder.at(
+                return await locator.at(
                     task.host,
-                    task_requests.DeliverSignals(task.task, (replace(ask.request, stored_at=None),)),
+                    task_requests.DeliverSignals(task.task, (replace(request.request, stored_at=None),)),
                     user,
                     HOLDER_SECONDS,
                 )
@@ -251,29 +260,31 @@ class CommandServer:
                 silent.update([task.host] if error.is_unanswered else [])
                 return error.is_unanswered
 
-        job = [task for task in newest(census) if task.job == ask.job]
-        ask = replace(ask, request=aimed(ask.request, job, ask.only))
-        tasks = addressees(job, ask.only)
+        job = [task for task in newest(census) if task.job == request.job]
+        request = replace(request, request=aimed(request.request, job, request.only))
+        tasks = addressees(job, request.only)
         waiting = (await asyncio.gather(*map(deliver, tasks))).count(False)
         return commands.Delivery(waiting, tuple(sorted(silent)), False, all(task.is_inactive for task in tasks))
 
-    async def _mark(self, caller: Caller, ask: commands.SetAvailability) -> str:
-        check_host(host := ask.host or self._tasks.host, self._wire.members.hosts())
-        return await self._finder.at(host, ask, caller.user, HOLDER_SECONDS)
+    async def _mark(self, caller: Caller, request: commands.SetAvailability) -> str:
+        check_host(host := request.host or self._tasks.host, self._transport.members.hosts())
+        return await self._locator.at(host, request, caller.user, HOLDER_SECONDS)
 
-    async def _migrate(self, caller: Caller, ask: task_requests.Migrate) -> MoveInfo:
-        destination = ask.destination or await self._finder.from_balancer(commands.ChooseHost(ask.task), caller.user)
+    async def _migrate(self, caller: Caller, request: task_requests.Migrate) -> MoveInfo:
+        destination = request.destination or await self._locator.from_balancer(
+            commands.ChooseHost(request.task), caller.user
+        )
         if destination is None:
             raise SojournError("The balancer does not answer, so name the host to move to.", ErrorKind.UNREACHABLE)
-        check_host(destination, self._wire.members.hosts())
-        return await self._finder.at_holder(ask.task, replace(ask, destination=destination), caller.user)
+        check_host(destination, self._transport.members.hosts())
+        return await self._locator.at_holder(request.task, replace(request, destination=destination), caller.user)
 
-    async def _abort(self, caller: Caller, ask: task_requests.Abort) -> MoveInfo | None:
-        (task,) = await self._finder.find(ask.task, caller.user)
+    async def _abort(self, caller: Caller, request: task_requests.Abort) -> MoveInfo | None:
+        (task,) = await self._locator.find(request.task, caller.user)
         if task.is_inactive:
             return await self._abort_restore(task, caller.user)
         try:
-            return await self._finder.at_holder(task.task, task_requests.Abort(task.task), caller.user)
+            return await self._locator.at_holder(task.task, task_requests.Abort(task.task), caller.user)
         except SojournError as error:
             raise _explained(error, task.host) from None
 
@@ -281,7 +292,7 @@ class CommandServer:
         """Any host that has one of the task's checkpoints may be the source."""
         hosts = sorted({host for checkpoint in task.checkpoints for host in checkpoint.hosts})
         asking = (
-            self._finder.at(host, task_requests.Abort(task.task, True), user, limits.POLL_SECONDS) for host in hosts
+            self._locator.at(host, task_requests.Abort(task.task, True), user, limits.POLL_SECONDS) for host in hosts
         )
         answers = await asyncio.gather(*asking, return_exceptions=True)
         if moves := [answer for answer in answers if isinstance(answer, MoveInfo)]:
@@ -291,79 +302,94 @@ class CommandServer:
                 raise _explained(answer, host) if isinstance(answer, SojournError) else answer
         return None
 
-    async def _abort_adoption(self, caller: Caller, ask: task_requests.AbortProcessMove) -> MoveInfo | None:
+    async def _abort_adoption(self, caller: Caller, request: task_requests.AbortProcessMove) -> MoveInfo | None:
         _require_hosts_pids(caller)
         reserved = self._tasks.reserved.values()
-        task = next((task for task in reserved if task.record.stray and task.record.stray.pid == ask.pid), None)
-        if task := task or self._task_of(process_tree.cgroup_of(ask.pid)):
-            check_owner(caller.user, f"Process {ask.pid}", task.spec.user.uid, task.spec.user.name)
-            return await self._finder.at(
+        task = next(
+            (task for task in reserved if task.state.plain_process and task.state.plain_process.pid == request.pid),
+            None,
+        )
+        if task := task or self._task_of(process_tree.cgroup_of(request.pid)):
+            check_owner(caller.user, f"Process {request.pid}", task.spec.user.uid, task.spec.user.name)
+            return await self._locator.at(
                 self._tasks.host, task_requests.Abort(task.id, True), caller.user, HOLDER_SECONDS
             )
-        if process_tree.find(ask.pid) is None:
-            raise SojournError(f"There is no process {ask.pid} on this host.", ErrorKind.USAGE)
+        if process_tree.find(request.pid) is None:
+            raise SojournError(f"There is no process {request.pid} on this host.", ErrorKind.USAGE)
         return None
 
-    async def _adopt(self, caller: Caller, ask: task_requests.MigrateProcess) -> MoveInfo:
+    async def _adopt(self, caller: Caller, request: task_requests.MigrateProcess) -> MoveInfo:
         _require_hosts_pids(caller)
-        stray, uid, gid, groups, arguments = plain_process.identify(ask.pid)
+        stray, uid, gid, groups, arguments = plain_process.identify(request.pid)
         user = await user_of(uid, gid, groups)
-        check_owner(caller.user, f"Process {ask.pid}", uid, user.name)
+        check_owner(caller.user, f"Process {request.pid}", uid, user.name)
         if task := self._task_of(stray.cgroup):
             return await self._migrate(
-                caller, task_requests.Migrate(task.id, ask.destination, ask.check, ask.move_locks, ask.options)
+                caller,
+                task_requests.Migrate(task.id, request.destination, request.check, request.move_locks, request.options),
             )
-        plain_process.check_groups(caller.user, user, ask.pid)
-        if ask.destination is not None:
-            check_host(ask.destination, self._wire.members.hosts())
-        if (allotted := await self._finder.from_balancer(commands.Allocate(user, arguments), caller.user)) is None:
+        plain_process.check_groups(caller.user, user, request.pid)
+        if request.destination is not None:
+            check_host(request.destination, self._transport.members.hosts())
+        if (allotted := await self._locator.from_balancer(commands.Allocate(user, arguments), caller.user)) is None:
             raise SojournError("The balancer, which gives a new task its id, does not answer.", ErrorKind.UNREACHABLE)
-        if (destination := ask.destination or allotted.best_host) in (None, self._tasks.host):
+        if (destination := request.destination or allotted.best_host) in (None, self._tasks.host):
             kind, problem = (
                 (ErrorKind.USAGE, "is already on") if destination else (ErrorKind.REFUSED, "has nowhere to go from")
             )
-            raise SojournError(f"Process {ask.pid} {problem} {self._tasks.host}.", kind)
-        if any(task.record.stray and task.record.stray.pid == ask.pid for task in self._tasks.reserved.values()):
-            raise SojournError(f"Process {ask.pid} is already moving.", ErrorKind.REFUSED)
-        task = await self._tasks.reserve(replace(allotted.spec, first_hostname=socket.gethostname()), 1, stray=stray)
+            raise SojournError(f"Process {request.pid} {problem} {self._tasks.host}.", kind)
+        if any(
+            task.state.plain_process and task.state.plain_process.pid == request.pid
+            for task in self._tasks.reserved.values()
+        ):
+            raise SojournError(f"Process {request.pid} is already moving.", ErrorKind.REFUSED)
+        spec = replace(allotted.spec, first_hostname=socket.gethostname())
+        task = await self._tasks.reserve(lifecycle.State(spec, new_name(spec.task), 1, plain_process=stray))
         try:
-            return self._departures.begin(
-                task, destination or "", f"{caller.user.name} asked.", ask.check, ask.move_locks, ask.options
+            return self._outgoing.begin(
+                task,
+                destination or "",
+                f"{caller.user.name} asked.",
+                request.check,
+                request.move_locks,
+                request.options,
             )
         except SojournError:
-            await self._tasks.let_go(task)
+            await self._tasks.discard(task)
             raise
 
-    async def _open_dock(self, caller: Caller, ask: commands.Forward) -> commands.Forwarder:
-        (task,) = await self._finder.find(ask.task, caller.user)
+    async def _open_dock(self, caller: Caller, request: commands.Forward) -> commands.Forwarder:
+        (task,) = await self._locator.find(request.task, caller.user)
         if task.ended:
             raise SojournError(f"{task.task} has ended.", ErrorKind.REFUSED)
         if self._task_of(process_tree.cgroup_of(caller.pid)):
             raise SojournError(f"A task needs no forward: it can connect to {task.hostname} itself.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A forward")
         return await asyncio.to_thread(
-            start_forwarder, self._tasks.yard, caller.user, caller.pid, task, allotted.address, ask
+            start_forwarder, self._tasks.environment, caller.user, caller.pid, task, allotted.address, request
         )
 
-    async def _moor(self, caller: Caller, ask: commands.ListenOnSegment) -> int:
+    async def _moor(self, caller: Caller, request: commands.ListenOnSegment) -> int:
         if self._task_of(process_tree.cgroup_of(caller.pid)):
             raise SojournError("A task needs no mooring: it has an address of its own.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A pool of workers")
-        return await asyncio.to_thread(segment_listener.moor, self._tasks.yard.overlay, caller.pid, allotted, ask)
+        return await asyncio.to_thread(
+            segment_listener.moor, self._tasks.environment.overlay, caller.pid, allotted, request
+        )
 
     async def _allot_dock(self, caller: Caller, what: str) -> TaskSpec:
         if len(overlay.docked_addresses()) >= MAX_DOCKS:
             raise SojournError(f"{MAX_DOCKS} forwards and pools are open on this host already.", ErrorKind.REFUSED)
-        ask = commands.Allocate(caller.user, ())
-        return (await self._finder.require_balancer(ask, caller.user, f"{what} needs an address.")).spec
+        request = commands.Allocate(caller.user, ())
+        return (await self._locator.require_balancer(request, caller.user, f"{what} needs an address.")).spec
 
     async def _examine(self, caller: Caller, _: network_check.Examine) -> network_check.Findings:
         check_root(caller.user, "try the network")
         return await self._prober.examine()
 
-    async def _follow(self, caller: Caller, ask: task_requests.FollowMove) -> task_requests.MoveProgress:
-        progress = await self._finder.at(ask.source, ask, caller.user, HOLDER_SECONDS)
+    async def _follow(self, caller: Caller, request: task_requests.FollowMove) -> task_requests.MoveProgress:
+        progress = await self._locator.at(request.source, request, caller.user, HOLDER_SECONDS)
         return replace(progress, info=as_seen_by(caller.user, progress.info))
 
-    async def _forward(self, caller: Caller, ask: Any) -> object:
-        return await self._finder.at_holder(ask.task, ask, caller.user)
+    async def _forward(self, caller: Caller, request: Any) -> object:
+        return await self._locator.at_holder(request.task, request, caller.user)

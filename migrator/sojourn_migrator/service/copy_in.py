@@ -12,36 +12,40 @@ from sojourn_migrator.messages.keeper import AREAS
 from sojourn_migrator.refusal import shown
 from sojourn_migrator.stream.pieces import Data, Node
 from sojourn_migrator.stream.unpacker import Unpacker
-from sojourn_migrator.tasks.pod import Yard
+from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.task import Task
 
 
 class CopyInWriter:
     """Blocks, so it is driven from a thread."""
 
-    def __init__(self, task: Task, yard: Yard) -> None:
-        self._user, self._unpacker = task.spec.user, Unpacker(task.pod.inside, yard.criu)
+    def __init__(self, task: Task, environment: PodEnvironment) -> None:
+        self._user, self._unpacker = task.spec.user, Unpacker(task.handle.inside, environment.criu)
         self._files = self._bytes = 0
 
-    def take(self, ask: task_requests.CopyIn) -> None:
-        area = next((area for area, at in AREAS.items() if area != "own" and within(ask.path, (at.encode(),))), None)
-        kind = stat.S_IFMT(ask.mode)
+    def take(self, request: task_requests.CopyIn) -> None:
+        area = next(
+            (area for area, at in AREAS.items() if area != "own" and within(request.path, (at.encode(),))), None
+        )
+        kind = stat.S_IFMT(request.mode)
         if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             raise SojournError(
-                f"{shown(ask.path)} is not a file, folder or link in the task's own folders.", ErrorKind.USAGE
+                f"{shown(request.path)} is not a file, folder or link in the task's own folders.", ErrorKind.USAGE
             )
-        self._files, self._bytes = self._files + (ask.offset == 0), self._bytes + len(ask.data)
+        self._files, self._bytes = self._files + (request.offset == 0), self._bytes + len(request.data)
         if self._files > MAX_COPIED_FILES or self._bytes > MAX_COPIED_BYTES:
             limits = f"{MAX_COPIED_FILES} files and {format_size(MAX_COPIED_BYTES)}"
             raise SojournError(
                 f"At most {limits} can be copied in. Put the rest in a shared folder.", ErrorKind.REFUSED
             )
-        place = tuple(ask.path.removeprefix(os.fsencode(AREAS[area]) + b"/").split(b"/"))
-        target, data = (b"", ask.data) if kind == stat.S_IFREG else (ask.data, b"")
-        times, owner = (ask.modified_ns, ask.modified_ns), (self._user.uid, self._user.gid)
-        node = Node(area, place, kind | ask.mode & 0o777, *owner, times, ask.size, target, keep=ask.offset > 0)
+        place = tuple(request.path.removeprefix(os.fsencode(AREAS[area]) + b"/").split(b"/"))
+        target, data = (b"", request.data) if kind == stat.S_IFREG else (request.data, b"")
+        times, owner = (request.modified_ns, request.modified_ns), (self._user.uid, self._user.gid)
+        node = Node(
+            area, place, kind | request.mode & 0o777, *owner, times, request.size, target, keep=request.offset > 0
+        )
         try:
-            self._unpacker.take((node, *([Data(ask.offset, len(data))] if data else [])), memoryview(data))
+            self._unpacker.take((node, *([Data(request.offset, len(data))] if data else [])), memoryview(data))
             self._unpacker.finish_file()
         finally:
             self._unpacker.close()

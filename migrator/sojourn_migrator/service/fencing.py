@@ -1,108 +1,138 @@
-"""Carries out the balancer's word on which copies may go on here: leases, copies that are outlived, and dismissal."""
+"""Carries out `lifecycle.fencing`: passes leases on, and ends or checkpoints the copies that the balancer gave up."""
 
 import asyncio
 import logging
-import os
-import signal
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
+from weakref import WeakKeyDictionary
 
 from sojourn.background import quietly, spawn
-from sojourn.balancer.state.lost_tasks import EPOCH_STRIDE
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
 from sojourn.model.hosts import Roster
-from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskState
-from sojourn.protocol import Verdict, destination
+from sojourn.protocol import Verdict, destination, source
 from sojourn.rpc.zmq_peer import now
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
+from sojourn_migrator.lifecycle import fencing
+from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.lifecycle.fencing import Do, Phase
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.move.incoming import IncomingMoves
-from sojourn_migrator.move.outgoing import OutgoingMove, OutgoingMoves
+from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
-TRUSTED = 0.8  # of a lease: no two clocks run alike, and a freeze takes a moment
-_ROUND_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+
+
+def _copy_of(task: Task) -> fencing.TaskCopy:
+    return fencing.TaskCopy(task.state, task.handed_over_at is not None, task.idle.is_set())
 
 
 class Fencing:
-    def __init__(self, departures: OutgoingMoves, arrivals: IncomingMoves, errands: JobCheckpointer) -> None:
-        self._departures, self._arrivals, self._errands = departures, arrivals, errands
-        self._tasks, self._members = departures.tasks, departures.wire.members
-        self._leases: dict[Task, float] = {}  # that are still to be passed on to keepers
-        self._busy: set[Task] = set()
-        self._dismissal: asyncio.Task[None] | None = None
+    """Sees to it that a copy runs on this host only while the balancer counts on it."""
+
+    def __init__(self, outgoing: OutgoingMoves, incoming: IncomingMoves, checkpointer: JobCheckpointer) -> None:
+        self._outgoing, self._incoming, self._checkpointer = outgoing, incoming, checkpointer
+        self._tasks, self._members = outgoing.context.tasks, outgoing.context.transport.members
+        self._phases: WeakKeyDictionary[Task, Phase] = WeakKeyDictionary()
+        self._leases: dict[Task, float] = {}  # The leases that are still to be passed on to keepers.
+        self._refreshing: set[Task] = set()
+        self._ending_all: asyncio.Task[None] | None = None
         self._asleep = False
 
-    def wanted(self) -> tuple[tuple[str, int], ...]:
-        """A copy in doubt asks for none, so that the doubt ends with its destination's lease."""
-        return tuple((task.id, task.record.epoch) for task in self._leased() if task.state is not TaskState.UNKNOWN)
+    def wanted_leases(self) -> tuple[tuple[str, int], ...]:
+        """A copy in doubt asks for no lease, so that the doubt ends when its destination's lease does."""
+        return tuple((task.id, task.state.epoch) for task in self._leased() if task.shown_as is not TaskState.UNKNOWN)
 
-    def learn(self, receipt: reports.HeartbeatReply, asked_at: float) -> None:
-        granted, void, stale = set(receipt.leases), dict(receipt.void), dict(receipt.stale)
+    def learn(self, reply: reports.HeartbeatReply, asked_at: float) -> None:
+        granted, void, stale = set(reply.leases), dict(reply.void), dict(reply.stale)
         for task in self._leased() if granted and not self._asleep else ():
-            if (task.id, task.record.epoch) in granted:
-                self._lease(task, asked_at + TRUSTED * (task.spec.lease_seconds or 0))
-        for task in self._copies() if void or stale else ():
-            epoch = void.get(task.id) or stale.get(task.id) or 0
-            if task.record.epoch < epoch and task not in self._busy and (task.record.admitted or task.record.stray):
-                if task.id not in void:
-                    self._see_to(task, self._doubt(task, epoch))
-                elif not self._concede(task, epoch):
-                    self._see_to(task, self._end(task))
+            if (task.id, task.state.epoch) in granted:
+                self._extend_lease(task, fencing.lease_end(task.state, asked_at))
+        for task in self._tasks.active() if void or stale else ():
+            if epoch := void.get(task.id):
+                self._feed(task, fencing.Voided(_copy_of(task), epoch))
+            elif epoch := stale.get(task.id):
+                self._feed(task, fencing.DeclaredStale(_copy_of(task), epoch), epoch)
 
     async def sleep(self, asleep: bool) -> None:
-        """A task and its keeper wake together, so the leases end before the host sleeps."""
+        """End the leases before the host sleeps, since a task and its keeper would wake at the same moment."""
         self._asleep = asleep
         for task in self._leased() if asleep else ():
             self._leases.pop(task, None)
-            await quietly(task.pod.call(keeper.SetLease(0.0), 1.0), SojournError)
+            await quietly(task.handle.call(keeper.SetLease(0.0), 1.0), SojournError)
 
-    async def dismiss(self, _: object, order: orders.EndAllPods) -> bool:
+    async def end_all_pods(self, _: object, order: orders.EndAllPods) -> bool:
         self._members.learn(Roster({}, order.revoked, self._members.roster().barred))
-        if self._dismissal is None or self._dismissal.done():
-            if not (self._copies() or self._departures.under_way or self._arrivals.under_way):
+        if self._ending_all is None or self._ending_all.done():
+            if not (self._tasks.active() or self._outgoing.under_way or self._incoming.under_way):
                 return True
             log.warning("This host has been forgotten, so its pods are ended. It can join again under new keys.")
-            self._dismissal = spawn(self._end_all())
+            self._ending_all = spawn(self._end_all())
         return False
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_ROUND_SECONDS)
-            for departure in self._departures.under_way.values():
-                self._overrule(departure)
-            for arrival in self._arrivals.under_way.values():
+            await asyncio.sleep(_POLL_SECONDS)
+            for move in self._outgoing.under_way.values():
+                state = move.task.state if move.task and not move.task.over.is_set() else None
+                forgotten = self._members.is_forgotten(move.destination)
+                move.overrule(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
+            for arrival in self._incoming.under_way.values():
                 if self._members.is_forgotten(arrival.source):
                     spawn(arrival.feed(destination.SourceFinished()))
-            for task in self._tasks.held.values():
-                if task.record.stale and task.idle.is_set() and not task.is_inactive and task not in self._busy:
-                    self._see_to(task, self._errands.shelve(task))
-            for task in self._leased():  # its keeper holds it unasked
+            for task in self._tasks.active():
+                self._feed(task, fencing.Polled(_copy_of(task)))
+            for task in set(self._leased()) - self._refreshing:  # A keeper places the hold without telling anybody.
                 unseen = task.lease_until < now() and keeper.LEASE_HOLD not in task.status.holds
-                if unseen and task.record.admitted and not task.record.staged and task not in self._busy:
-                    self._see_to(task, self._tasks.refresh(task))
-
-    def _copies(self) -> list[Task]:
-        return [task for task in (*self._tasks.held.values(), *self._tasks.reserved.values()) if not task.is_inactive]
+                if unseen and task.state.is_admitted and not task.state.command_pending:
+                    spawn(self._refresh(task))
 
     def _leased(self) -> list[Task]:
-        return [task for task in self._copies() if task.spec.lease_seconds]
+        return [task for task in self._tasks.active() if task.spec.lease_seconds]
 
-    def _see_to(self, task: Task, work: Coroutine[Any, Any, None]) -> None:
-        self._busy.add(task)
-        spawn(quietly(work, SojournError)).add_done_callback(lambda _: self._busy.discard(task))
+    async def _refresh(self, task: Task) -> None:
+        self._refreshing.add(task)
+        await self._tasks.refresh(task)
+        self._refreshing.remove(task)
 
-    def _lease(self, task: Task, until: float) -> None:
+    def _feed(self, task: Task, event: fencing.Event, epoch: int = 0) -> asyncio.Task[None] | None:
+        self._phases[task], instructions = fencing.step(self._phases.get(task, Phase.IDLE), event)
+        return spawn(quietly(self._carry_out(task, instructions, epoch), SojournError)) if instructions else None
+
+    async def _carry_out(self, task: Task, instructions: tuple[Do, ...], epoch: int) -> None:
+        try:
+            for instruction in instructions:
+                match instruction:
+                    case Do.DISCARD:
+                        log.warning("The copy of %s here is ended: the task has gone on elsewhere.", task.id)
+                        task.handle.kill_dumped()
+                        await self._tasks.discard(task)
+                        self._tasks.changed.set()
+                    case Do.KILL:
+                        task.handle.kill()
+                        await task.handle.stop()
+                    case Do.CONCEDE:
+                        for move in (move for move in self._outgoing.under_way.values() if move.task is task):
+                            move.overrule(source.Answered(Verdict.RUNNING))
+                    case Do.HOLD:
+                        await task.handle.hold_as_stale()
+                        await self._tasks.refresh(task)
+                    case Do.MARK_STALE:
+                        await self._tasks.apply(task, lifecycle.MarkedStale(epoch))
+                    case Do.SAVE:
+                        await self._checkpointer.shelve(task)
+        finally:
+            self._feed(task, fencing.Finished())
+
+    def _extend_lease(self, task: Task, until: float) -> None:
         async def pass_on() -> None:
-            while not (task.pod.alive or task.over.is_set() or task.is_inactive or task.record.admitted):
-                await asyncio.sleep(0.005)  # its pod is being built
+            while not (task.handle.alive or task.over.is_set() or task.state.is_admitted):
+                await asyncio.sleep(0.005)  # Its pod is being built.
             with suppress(SojournError, KeyError):
                 task.lease_until = self._leases.pop(task)
-                status = await task.pod.call(keeper.SetLease(task.lease_until))
+                status = await task.handle.call(keeper.SetLease(task.lease_until))
                 if (keeper.LEASE_HOLD in status.holds) != (keeper.LEASE_HOLD in task.status.holds):
                     await self._tasks.refresh(task)
 
@@ -110,54 +140,13 @@ class Fencing:
             spawn(pass_on())
         self._leases[task] = until
 
-    async def _end(self, task: Task) -> None:
-        log.warning("The copy of %s here is ended: the task has gone on elsewhere.", task.id)
-        task.pod.kill_stray()
-        await self._tasks.discard(task)
-        self._tasks.changed.set()
-
-    def _concede(self, task: Task, epoch: int) -> bool:
-        """Without a leap, only the destination can have raised the epoch. So the move was made, and ends as such."""
-        departure = next((one for one in self._departures.under_way.values() if one.task is task), None)
-        if departure is None or not task.handed_over_at or epoch // EPOCH_STRIDE != task.record.epoch // EPOCH_STRIDE:
-            return False
-        departure.overrule(Verdict.RUNNING)
-        return True
-
-    async def _doubt(self, task: Task, epoch: int) -> None:
-        """The hold comes first, so that the end of the move does not wake it."""
-        if task.record.stray:  # a plain process has no checkpoint; whoever knows better can send it SIGCONT
-            for pid in task.pod.cgroup.processes():
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGSTOP)
-        elif task.pod.alive:
-            task.status = await task.pod.call(keeper.HoldAsStale())
-        await task.amend(epoch=epoch, stale=True)
-
-    def _overrule(self, departure: OutgoingMove) -> None:
-        """Ends the wait of a source whose destination will never answer, or whose answer no longer matters."""
-        task, there = departure.task, departure.destination
-        if task and task.record.stale:
-            problem = f"{there} fell silent while it was taking this over, and may have run it for a while."
-            kept = "It is stopped, and SIGCONT lets it go on." if task.record.stray else "So this copy may be stale."
-            departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.STALE, f"{problem} {kept}"))
-        elif departure.is_restore:
-            if self._members.is_forgotten(there):
-                departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.INTERRUPTED, f"{there} was forgotten."))
-        elif task is None or task.over.is_set():
-            departure.overrule(
-                Verdict.NEVER_RAN, Reason(ReasonCode.OUTLIVED, "The task has gone on without this move.")
-            )
-
     async def _end_all(self) -> None:
-        """Its tasks' output stays."""
-        for departure in list(self._departures.under_way.values()):
-            if (task := departure.task) and task.handed_over_at:
-                await self._end(task)
-            departure.overrule(Verdict.NEVER_RAN, Reason(ReasonCode.INTERRUPTED, f"{self._tasks.host} was forgotten."))
-        for arrival in list(self._arrivals.under_way.values()):
+        """The tasks' output stays. `run` ends a move that was handed over once its copy is gone, and cannot wake."""
+        for move in self._outgoing.under_way.values():
+            if not (move.task and move.task.handed_over_at):
+                move.overrule(fencing.answer_when_forgotten(self._tasks.host))
+        endings = (self._feed(task, fencing.HostForgotten(_copy_of(task))) for task in self._tasks.active())
+        await asyncio.gather(*filter(None, endings))
+        for arrival in list(self._incoming.under_way.values()):
             await arrival.feed(destination.Restarted())
             await arrival.feed(destination.SourceFinished())
-        for task in (pods := [task for task in self._copies() if not task.record.stray]):
-            task.pod.kill()
-        await asyncio.gather(*(task.pod.stop() for task in pods))

@@ -16,23 +16,27 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import forwarder, interface_names
 from sojourn_migrator.network.overlay import apart, routes
-from sojourn_migrator.tasks.pod import KEEPER_SECONDS, Yard
+from sojourn_migrator.tasks.environment import PodEnvironment
+from sojourn_migrator.tasks.handle import KEEPER_SECONDS
 
 DOCKS = "docks"  # their cgroup, among the keepers'
 
 
 def start_forwarder(
-    yard: Yard, user: User, command_pid: int, task: TaskInfo, address: str, ask: commands.Forward
+    environment: PodEnvironment, user: User, command_pid: int, task: TaskInfo, address: str, request: commands.Forward
 ) -> commands.Forwarder:
     """Blocks."""
-    link, cgroup = interface_names.dock_of(IPv4Interface(address).ip), Cgroup(yard.config.local.keeper_cgroup) / DOCKS
+    link, cgroup = (
+        interface_names.dock_of(IPv4Interface(address).ip),
+        Cgroup(environment.config.local.keeper_cgroup) / DOCKS,
+    )
     cgroup.create()
     with ExitStack() as stack:
         stack.callback(os.close, command := os.pidfd_open(command_pid))
-        stack.callback(os.close, network := yard.overlay.make_namespace(link, address, task.segment))
+        stack.callback(os.close, network := environment.overlay.make_namespace(link, address, task.segment))
         apart(lambda: _lead_loopback_to(network, IPv4Address(task.address)))
         syscalls.set_link(link, up=True)
-        orders = forwarder.Orders(user, command, network, cgroup.path, task.address, ask.port, ask.local_port)
+        orders = forwarder.Orders(user, command, network, cgroup.path, task.address, request.port, request.local_port)
         said = subprocess.run(
             [sys.executable, "-I", "-m", forwarder.__name__],
             input=envelope.encode(orders),

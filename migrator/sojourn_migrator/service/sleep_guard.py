@@ -7,7 +7,6 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,8 +16,9 @@ from dbus_fast.aio import MessageBus
 from sojourn.background import happens, quietly, spawn
 from sojourn.errors import SojournError, explain
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.service.fencing import Fencing
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
@@ -81,11 +81,21 @@ async def delay_seconds() -> float | None:
 
 class SleepGuard:
     def __init__(
-        self, tasks: TaskManager, door: Availability, reporter: HeartbeatSender, errands: JobCheckpointer
+        self,
+        tasks: TaskManager,
+        availability: Availability,
+        heartbeat: HeartbeatQueue,
+        checkpointer: JobCheckpointer,
+        fencing: Fencing,
     ) -> None:
-        self._tasks, self._door, self._reporter, self._errands = tasks, door, reporter, errands
+        self._tasks, self._availability, self._heartbeat, self._checkpointer = (
+            tasks,
+            availability,
+            heartbeat,
+            checkpointer,
+        )
         self._locks: dict[str, int] = {}
-        self.on_sleep: Callable[[bool], Awaitable[None]] = lambda _: asyncio.sleep(0)  # and, with False, on waking
+        self._fencing = fencing
 
     async def run(self) -> None:
         complaint = ""
@@ -104,13 +114,13 @@ class SleepGuard:
             while True:
                 logind.stirred.clear()
                 going = await logind.get("PreparingForShutdown") or await logind.get("PreparingForSleep")
-                if going != self._door.going_down:
-                    self._door.going_down = going
-                    await self._door.refresh()
+                if going != self._availability.going_down:
+                    self._availability.going_down = going
+                    await self._availability.refresh()
                     self._tasks.changed.set()
                     if going:
                         await self._empty(await logind.delay_seconds())
-                    await self.on_sleep(going)
+                    await self._fencing.sleep(going)
                 await self._lock(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
                 await self._lock(logind, "idle", "Tasks are running", "block", bool(self._live()))
                 await happens(logind.stirred, _LOOK_SECONDS)
@@ -128,7 +138,7 @@ class SleepGuard:
 
     def _live(self) -> list[Task]:
         tasks = (*self._tasks.held.values(), *self._tasks.reserved.values())
-        return [task for task in tasks if not (task.is_inactive and task.idle.is_set())]
+        return [task for task in tasks if not (task.state.is_inactive and task.idle.is_set())]
 
     async def _empty(self, seconds: float) -> None:
         began = time.monotonic()
@@ -140,12 +150,12 @@ class SleepGuard:
                 break
             for task in live:
                 # Of a job that stops together, every host might try at once. The first task's has a head start.
-                alone = self._reporter.balancer_silent and (task.id.endswith(".0") or elapsed > 1)
-                hopeless = task.spec.gpus or task.record.staged
+                alone = self._heartbeat.balancer_silent and (task.id.endswith(".0") or elapsed > 1)
+                hopeless = task.spec.gpus or task.state.command_pending
                 due = alone or hopeless or elapsed > _BALANCERS_SHARE * seconds
                 if due and task not in saves and task.idle.is_set() and task.id in self._tasks.held:
-                    saves[task] = spawn(quietly(self._errands.stow(task, why), SojournError))
+                    saves[task] = spawn(quietly(self._checkpointer.stow(task, why), SojournError))
             await asyncio.sleep(0.05)
-        await self._reporter.flush()
+        await self._heartbeat.flush()
         for task in self._live():
             log.warning("%s is still here, and %s goes down.", task.id, self._tasks.host)

@@ -8,7 +8,7 @@ import time
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state import giving_up, lost_tasks
 from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.registry import Registry
@@ -17,11 +17,10 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Role
 from sojourn.messages import commands, orders
 from sojourn.model.hosts import JoinedHost, Roster
-from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.model.reasons import Reason
 from sojourn.model.selectors import check_host, check_root
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Transport
-from sojourn.text import format_duration
 
 log = logging.getLogger(__name__)
 _CALL_SECONDS = 2.5
@@ -72,16 +71,8 @@ class SilentHosts:
         for record in list(self._records.values()):
             if record.dismissed and not record.back and record.host in self._wire.members.hosts():
                 self._save(replace(record, back=True))
-        for task in self.leases.lapsed(now):
-            place = self._place_of(task)
-            lease = format_duration(task.lease_seconds or 0)
-            self._give_up(task, Reason(ReasonCode.LEASE_LAPSED, f"{place} had not renewed its lease for {lease}."))
-        if self._all_have_heard(now):
-            for host in self.gone():
-                for task in self._left_on(host):
-                    doubt = registry.doubts().get(task.task)  # a plain process in doubt is reserved on its source
-                    if not registry.may_be_elsewhere(task, self.gone() | ({doubt.host} if doubt else set()), now):
-                        self._give_up(task, _forgotten(host))
+        for task, reason in giving_up.due(registry, self.leases, self.gone(), self._all_have_heard(now), now):
+            self._give_up(task, reason)
         barred = [record.host for record in self._records.values() if not record.dismissed]
         for host in (*self._wire.members.hosts(), *barred):
             if host not in self._calls and (host in barred or self._is_due_a_call(host, now)):
@@ -113,9 +104,9 @@ class SilentHosts:
         await asyncio.sleep(0.2)
         waiting = [
             commands.TaskOutlook(task.task, "may be on another host, which has to answer first", True)
-            for task in self._left_on(host)
+            for task in giving_up.left_on(self._registry, host)
         ]
-        words = _forgotten(host)
+        words = giving_up.forgotten(host)
         decided = [
             commands.TaskOutlook(task.task, _fate_of(task)) for task in registry.tasks.values() if words in task.reasons
         ]
@@ -129,7 +120,7 @@ class SilentHosts:
 
     def _let_go(self, host: str) -> commands.ForgetResult:
         """It will not be there to be dismissed, and its own word that it has no pod serves as well."""
-        if tasks := [task.task for task in self._left_on(host) if not task.is_inactive]:
+        if tasks := [task.task for task in giving_up.left_on(self._registry, host) if not task.is_inactive]:
             raise SojournError(f"{tasks[0]} is on its way to {host}. Try again in a moment.", ErrorKind.REFUSED)
         self._revoke(host, dismissed=True)
         log.info("%s has left the cluster, and its keys are revoked.", host)
@@ -159,27 +150,9 @@ class SilentHosts:
         """From then on, no host that answers can take a task from one that is forgotten."""
         return bool(self._records) and not self._registry.is_new(now) and self.is_known_everywhere()
 
-    def _left_on(self, host: str) -> list[TaskInfo]:
-        """Or on their way to it."""
-        registry = self._registry
-        ids = {task for task, claim in registry.claims.items() if claim.destination == host}
-        ids |= {task for task, doubt in registry.doubts().items() if doubt.destination == host}
-        return [registry.tasks[task] for task in sorted(ids | registry.unended_on(host)) if task in registry.tasks]
-
-    def _place_of(self, task: TaskInfo) -> str:
-        claim, doubt = self._registry.claims.get(task.task), self._registry.doubts().get(task.task)
-        return claim.destination if claim else (doubt and doubt.destination) or task.host
-
     def _give_up(self, task: TaskInfo, reason: Reason) -> None:
         registry = self._registry
-        doubt = registry.doubts().get(task.task)
-        if task.is_inactive:
-            changed = lost_tasks.unassigned(task) if task.task in registry.leased or task.host in self.gone() else task
-        # A job that can only go on whole is better served by its last checkpoint than by one copy of unknown age.
-        elif doubt and doubt.host not in self.gone() and not (task.restart and len(registry.unit(task)) > 1):
-            changed = lost_tasks.in_doubt(task, doubt.host, reason)
-        else:
-            changed = lost_tasks.after_loss(task, reason, time.time())
+        changed = giving_up.outcome(registry, task, reason, self.gone(), time.time())
         self._store.save([changed])
         registry.put(changed)
         if registry.claims.pop(task.task, None):
@@ -216,13 +189,9 @@ class SilentHosts:
             return
         ask = orders.EndAllPods(self._term, record.revoked)
         ended = await self._wire.call(member, MIGRATOR_PORT, ask, _CALL_SECONDS)
-        if ended and self._all_have_heard(time.monotonic()) and not self._left_on(record.host):
+        if ended and self._all_have_heard(time.monotonic()) and not giving_up.left_on(self._registry, record.host):
             self._save(replace(record, dismissed=True))
             log.info("%s has ended its pods, and may join again under new keys.", record.host)
-
-
-def _forgotten(host: str) -> Reason:
-    return Reason(ReasonCode.HOST_FORGOTTEN, f"{host} was forgotten.")
 
 
 def _fate_of(task: TaskInfo) -> str:

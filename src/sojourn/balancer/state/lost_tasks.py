@@ -1,9 +1,4 @@
-"""What becomes of a task whose copy can no longer be counted on. Pure.
-
-Its epoch then leaps to the next multiple of `EPOCH_STRIDE`. The old copy may have moved on unseen,
-and moves raise the epoch
-too; the leap leaves all such copies behind.
-"""
+"""What becomes of a task whose copy the balancer has given up. `sojourn.protocol.epochs` explains the epochs."""
 
 from collections.abc import Container, Sequence
 
@@ -15,8 +10,7 @@ from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
 from sojourn.model.signals import SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
-
-EPOCH_STRIDE = 1_000_000
+from sojourn.protocol.epochs import STRIDE, next_stride
 
 
 class ForgottenHost(Record, frozen=True):
@@ -28,17 +22,9 @@ class ForgottenHost(Record, frozen=True):
     back: bool = False  # it has, so only its old keys are still forgotten
 
 
-def next_stride(epoch: int) -> int:
-    return (epoch // EPOCH_STRIDE + 1) * EPOCH_STRIDE
-
-
-def is_fenced(epoch: int, known: TaskInfo) -> bool:
-    return epoch // EPOCH_STRIDE < known.epoch // EPOCH_STRIDE
-
-
 def may_have_old_copy(task: TaskInfo, silent_since: float) -> bool:
     """On a host that has been silent since then."""
-    return task.epoch >= EPOCH_STRIDE and (task.ended_at is None or task.ended_at > silent_since)
+    return task.epoch >= STRIDE and (task.ended_at is None or task.ended_at > silent_since)
 
 
 def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:

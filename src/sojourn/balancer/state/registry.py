@@ -21,6 +21,7 @@ from sojourn.model.selectors import matches, stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy.learning import SMALL_BYTES
+from sojourn.protocol import epochs
 
 SILENCE_SECONDS = 4.0
 ORDER_SECONDS = 5.0
@@ -133,7 +134,7 @@ class Registry:
             if (known := self.tasks.get(copy.task))
             and not known.is_inactive
             and known.epoch <= copy.epoch + 1
-            and not lost_tasks.is_fenced(copy.epoch, known)
+            and not epochs.is_fenced(copy.epoch, known.epoch)
         }
 
     def may_be_elsewhere(self, task: TaskInfo, gone: Container[str], now: float) -> bool:
@@ -150,8 +151,8 @@ class Registry:
             if known is None or known is copy or known.epoch < copy.epoch or copy.is_inactive:
                 continue
             in_doubt = copy.state is TaskState.UNKNOWN
-            if lost_tasks.is_fenced(copy.epoch, known):
-                kept = known.host == copy.host and known.epoch % lost_tasks.EPOCH_STRIDE == 0 and not known.is_inactive
+            if epochs.is_fenced(copy.epoch, known.epoch):
+                kept = known.host == copy.host and known.epoch % epochs.STRIDE == 0 and not known.is_inactive
                 (stale if kept else void).append((copy.task, known.epoch))
             elif in_doubt and known.host != copy.host and known.epoch > copy.epoch + (not known.is_inactive):
                 void.append((copy.task, known.epoch))  # it has run on the destination, and gone on or stopped since

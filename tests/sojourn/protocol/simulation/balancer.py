@@ -1,26 +1,25 @@
-"""The shell around the real registry, after `service.py`, `post.py` and `absences.py` in the balancer."""
+"""The balancer, around the product's registry, leases and decisions on lost copies."""
 
 import signal
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state import giving_up
 from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.schema import Config, Local
 from sojourn.errors import SojournError
 from sojourn.messages.reports import HeartbeatReply
-from sojourn.model.reasons import Reason
+from sojourn.model.hosts import Roster
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskState
-from tests.sojourn.protocol.simulation.comebacks import Comebacks
 from tests.sojourn.protocol.simulation.machines import Program
+from tests.sojourn.protocol.simulation.restarts import Restarts
 from tests.sojourn.protocol.simulation.scheduler import Wait
 
 CONFIG = Config(local=Local("balancer"))
 DELIVERY_SECONDS = 3.0
-LAPSED = Reason("lease-lapsed", "Its host had not renewed its lease.")
 
 
 class Balancer(Program):
@@ -29,13 +28,16 @@ class Balancer(Program):
         self._store = store = machine.disk
         self.registry = Registry(CONFIG, store["tasks"].values(), store["claims"].values())
         self.due, self._sending, self._settled = dict(store["notices"]), set(), {}
-        self._term, self._leases, self.comebacks = self.world.number(), Leases(self.registry), Comebacks(self)
+        self._term, self._leases, self.restarts = self.world.number(), Leases(self.registry), Restarts(self)
+        self._roster_version = self.world.number()
+        self.registry.began_at = machine.monotonic()
         self.spawn(self._rounds())
+        self.spawn(self._end_pods_and_readmit())
 
     def save(self, table, rows):
-        self.brink("before", "store", table)
+        self.crash_point("before", "store", table)
         self._store[table] = rows
-        self.brink("after", "store", table)
+        self.crash_point("after", "store", table)
 
     def put(self, task):
         self.world.note(self.name, "decides on", task.task, task.state, task.host, task.epoch)
@@ -51,7 +53,46 @@ class Balancer(Program):
         if registry.settle_claims(host, report, now):
             self.save("claims", dict(registry.claims))
         (void, stale), leases = registry.fenced_copies(report), self._leases.grant(report.leases, now)
-        return HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
+        reply = HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
+        return replace(reply, roster=Roster(barred=frozenset(self.gone)), roster_version=self._roster_version)
+
+    @property
+    def gone(self):
+        return set(self._store["forgotten"])
+
+    def shuns(self, host):
+        return host in self._store["forgotten"]
+
+    async def forget(self, host):
+        now = self.machine.monotonic()
+        if not (self.registry.is_new(now) or self.registry.answers(host, now) or self.gone):
+            self.world.note(self.name, "forgets", host)
+            self.world.judge.forgotten(host)
+            self._set_forgotten({host: True})
+
+    def _set_forgotten(self, hosts):
+        self.save("forgotten", hosts)
+        self._roster_version = self.world.number()
+
+    def _all_have_heard(self, now):
+        registry = self.registry
+        answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.shuns(host))
+        return not registry.is_new(now) and all(
+            registry.roster_version(host) == self._roster_version for host in answering
+        )
+
+    async def _end_pods_and_readmit(self):
+        """A forgotten host joins again once it has ended its pods."""
+        while True:
+            await Wait(1)
+            for host in self.gone:
+                with suppress(SojournError):
+                    ended, now = await self.ask(host, 2.5, "end_all_pods"), self.machine.monotonic()
+                    if ended and self._all_have_heard(now) and not giving_up.left_on(self.registry, host):
+                        await Wait(10)
+                        self.world.note(self.name, "lets", host, "join again")
+                        self.world.judge.rejoined(host)
+                        self._set_forgotten({})
 
     async def claim(self, claim):
         self.registry.claim(claim)
@@ -82,26 +123,23 @@ class Balancer(Program):
     async def _rounds(self):
         while True:
             await Wait(0.5)
-            for task in self._leases.lapsed(self.machine.monotonic()):
-                self._give_up(task)
-            self.comebacks.round()
+            now, gone = self.machine.monotonic(), self.gone
+            for task, reason in giving_up.due(
+                self.registry, self._leases, gone, gone and self._all_have_heard(now), now
+            ):
+                self._give_up(task, reason)
+            self.restarts.round()
             for task in list(self.due):
                 self._deliver(task)
             if self._settled:
                 self.save("notices", self._store["notices"] | {task: self.due.get(task, []) for task in self._settled})
                 self._settled.clear()
 
-    def _give_up(self, task):
+    def _give_up(self, task, reason):
         registry, doubt = self.registry, self.registry.doubts().get(task.task)
-        self.world.seen["lapse", "in a restore" if task.is_inactive else "in doubt" if doubt else "plain"] += 1
-        if task.is_inactive:
-            changed = lost_tasks.unassigned(task)
-        else:
-            changed = (
-                lost_tasks.in_doubt(task, doubt.host, LAPSED) if doubt else lost_tasks.after_loss(task, LAPSED, 0.0)
-            )
-        self.world.judge.given_up(task.task)
-        self.put(changed)
+        self.world.seen[reason.code, "inactive" if task.is_inactive else "in doubt" if doubt else "plain"] += 1
+        self.world.judge.given_up(task, reason)
+        self.put(giving_up.outcome(registry, task, reason, self.gone, 0.0))
         if registry.claims.pop(task.task, None):
             self.save("claims", dict(registry.claims))
 

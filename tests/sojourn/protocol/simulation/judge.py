@@ -6,10 +6,12 @@ from a stale image, finds the file other than it left it.
 
 from dataclasses import dataclass, field
 
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.signals import SUSPEND_HOLD, SignalAction
 from sojourn.model.tasks import TaskState
 from sojourn.protocol import destination
 from sojourn.protocol.signals import DOUBT_HOLD
+from sojourn_migrator.lifecycle import task as lifecycle
 
 
 class Violation(AssertionError):
@@ -23,7 +25,7 @@ class Life:
     pod: object  # the last that it began in
     count: int
     exit_code: int | None = None
-    # A host took the baton and lost power, and cannot prove that its copy never ran. Or the task's lease has lapsed.
+    # A host took the right to run and lost power, and cannot prove that its copy never ran. Or it was given up.
     doomed: bool = False
     owed: dict = field(default_factory=dict)  # notices, by token
     last_word: object = None  # suspend or resume
@@ -38,13 +40,16 @@ def require(holds, promise, *details):
 class Judge:
     def __init__(self, world):
         self._world, self.lives, self._copies = world, {}, []
+        self._written_off = set()  # The pods of forgotten hosts.
 
     # What the pods and the users tell it.
 
     def began(self, pod, afresh):
         self._world.note(pod.machine.name, "lets", pod.name, "begin at epoch", pod.epoch)
         if life := self.lives.get(pod.task):
-            require(pod.epoch > life.pod.epoch, "The epoch rises when a task changes hands", pod.name)
+            # A restore that only a forgotten host knew of does not use an epoch up.
+            rises = pod.epoch > life.pod.epoch or life.pod in self._written_off
+            require(rises, "The epoch rises when a task changes hands", pod.name)
             require(afresh or pod.count == life.count, "One copy runs", pod.name, "begins from a stale image")
             require(not (afresh and self._can_run(life.pod)), "One copy runs", pod.name, "joins", life.pod.name)
         if afresh:
@@ -53,10 +58,19 @@ class Judge:
         life.count = pod.count = 10**9 * self._world.number()
         self._copies.append(pod)
 
-    def given_up(self, task):
-        for pod in self._copies:
-            require(not (pod.task == task and pod.alive and pod.has_lease), "A lease is honoured", pod.name, "has one")
-        self.lives[task].doomed = True
+    def forgotten(self, host):
+        self._written_off |= set(self._world.machines[host].pods.values())
+
+    def rejoined(self, host):
+        alive = [pod.name for pod in self._world.machines[host].pods.values() if pod.alive]
+        require(not alive, "A forgotten host ends its pods", host, "joins again with", *alive)
+
+    def given_up(self, task, reason):
+        for pod in self._copies if reason.code is ReasonCode.LEASE_LAPSED else ():
+            require(
+                not (pod.task == task.task and pod.alive and pod.has_lease), "A lease is honoured", pod.name, "has one"
+            )
+        self.lives[task.task].doomed = True
 
     def kept(self, pod, epoch):
         """A copy in doubt stands for the task from now on, as a checkpoint would."""
@@ -132,17 +146,21 @@ class Judge:
             if not machine.daemon.alive:
                 return f"{machine.name} is down"
         balancer = machines["balancer"].daemon
-        if balancer.registry.waiting or balancer.comebacks.busy:
-            return f"{sorted(balancer.registry.waiting | balancer.comebacks.busy)} wait to go on"
+        if balancer.registry.waiting or balancer.restarts.busy:
+            return f"{sorted(balancer.registry.waiting | balancer.restarts.busy)} wait to go on"
+        if balancer.gone:
+            return f"{sorted(balancer.gone)} cannot join again"
         if balancer.due or balancer.registry.claims:
             return f"the balancer keeps {balancer.due or balancer.registry.claims}"
         for machine in map(machines.get, self._world.hosts):
             daemon, disk = machine.daemon, machine.disk
             left = [*daemon.departures, *daemon.arrivals, *disk["departures"], *disk["arrivals"], *disk["outcomes"]]
-            held = {task.record.pod for task in daemon.tasks.held.values()}
+            held = {task.state.pod for task in daemon.tasks.held.values()}
             left += [pod for pod in (*disk["tasks"], *machine.pods) if pod not in held]
             for task in daemon.tasks.held.values():
-                if not task.idle.is_set or (not task.is_inactive and (task.record.stale or task.record.staged)):
+                if not task.idle.is_set or (
+                    not task.state.is_inactive and (task.state.phase is not lifecycle.Phase.RUNNING)
+                ):
                     left.append(task.id)
             if left:
                 return f"{machine.name} is left with {left}"

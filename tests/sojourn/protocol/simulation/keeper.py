@@ -26,7 +26,7 @@ class Pod:
         self.alive, self.begun, self.exit_code = True, False, None
         self.count, self.heard, self.holds = 0, (), set()
         self.tokens, self.told_directly_at = deque(), 0.0
-        self._dumping = self._sealed = False
+        self._dumping = self._committed = False
         self._gate = self._never = None
         self.on_end = lambda: None
         machine.pods[name] = self
@@ -54,7 +54,7 @@ class Pod:
         self.world.judge.began(self, afresh)
 
     def prepare_dump(self):
-        if self._sealed:
+        if self._committed:
             raise SojournError("The task's last move is still in doubt.")
         self.roll_back()
         self._dumping = True
@@ -66,19 +66,19 @@ class Pod:
         self.holds.add(MOVE_HOLD)
         return image
 
-    def seal(self):
+    def commit(self):
         if MOVE_HOLD not in self.holds:
             raise SojournError("The task has already resumed on the source.")
-        self._sealed = True
+        self._committed = True
 
     def abandon(self):
         """Its migrator has died, or has been silent for too long."""
-        if not self._sealed:
+        if not self._committed:
             self.roll_back()
 
-    def roll_back(self, only_sealed=False):
-        if self._sealed or not only_sealed:
-            self._dumping = self._sealed = False
+    def roll_back(self, only_committed=False):
+        if self._committed or not only_committed:
+            self._dumping = self._committed = False
             self.holds.discard(MOVE_HOLD)
 
     def restore(self, image, afresh):

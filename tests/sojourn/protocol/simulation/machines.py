@@ -12,7 +12,7 @@ class Machine:
     def __init__(self, world, name, program):
         self.world, self.name, self._program = world, name, program
         self.disk, self.pods, self.daemon = defaultdict(dict), {}, None
-        self.deaf_until = {}  # by sender
+        self.off_until, self.deaf_until = 0.0, {}  # by sender
         random = world.random
         self.removal_seconds = random.choice((0.05, 0.05, 0.05, 2, 60))  # of a pod, whose /tmp may be large
         self._rate = 1 + random.uniform(-MOST_DRIFT, MOST_DRIFT)
@@ -26,11 +26,11 @@ class Machine:
         return self.world.now * self._rate + self._wall_offset
 
     def start(self):
-        if not (self.daemon and self.daemon.alive):
+        if not (self.daemon and self.daemon.alive) and self.world.now >= self.off_until:
             self.world.note(self.name, "starts its daemon")
             self.daemon = self._program(self)
 
-    def kill(self, power_cut):
+    def kill(self, power_cut, seconds=None):
         world = self.world
         world.note(self.name, "loses power" if power_cut else "loses its daemon")
         self.daemon.die()
@@ -38,7 +38,8 @@ class Machine:
             pod.perish() if power_cut else pod.abandon()
         if power_cut:
             self._booted_at = world.now
-        world.after(world.random.choice((0.3, 2, 8, 40)) * world.random.random(), self.start)
+        self.off_until = max(self.off_until, world.now + (seconds or 0))
+        world.after(seconds or world.random.choice((0.3, 2, 8, 40)) * world.random.random(), self.start)
 
     def stop(self, seconds):
         self.world.note(self.name, f"has its daemon stopped for {seconds:.1f} s")
@@ -55,7 +56,7 @@ class Program(Daemon):
     def crashed(self):
         self.machine.kill(power_cut=self.world.random.random() < 0.15)
 
-    def brink(self, *place):
+    def crash_point(self, *place):
         """A place at which it may crash."""
         if self.world.unlucky(self.world.frailty):
             self.world.note(self.name, "crashes", *place)
@@ -71,13 +72,16 @@ class Program(Daemon):
         peer, expires = there.daemon, world.now + seconds
 
         async def answer():
-            if world.now <= expires:
+            if world.now <= expires and not peer.shuns(self.name):
                 try:
                     result = await getattr(peer, kind)(*arguments)
                 except SojournError as error:
                     result = error
                 _send(there, self.machine, reply.set, result)
 
+        if self.shuns(name) and kind != "end_all_pods":
+            await Wait(0.1)
+            raise SojournError(f"{name} is forgotten.", ErrorKind.UNREACHABLE)
         _send(self.machine, there, lambda: peer.alive and peer.spawn(answer()))
         if not await Wait(seconds, reply):
             raise SojournError(f"{name} does not answer.", ErrorKind.UNANSWERED)

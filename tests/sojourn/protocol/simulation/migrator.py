@@ -1,4 +1,4 @@
-"""A migrator: its recovery, what it answers and its reports, after `main.py`, `control.py` and `reporter.py`."""
+"""A migrator: its recovery, the requests that it answers, and its heartbeats."""
 
 from contextlib import suppress
 
@@ -10,13 +10,15 @@ from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
 from sojourn.protocol.signals import cause_to_abort
-from tests.sojourn.protocol.simulation.arrival import Arrival
-from tests.sojourn.protocol.simulation.departure import TROUBLE, Departure
+from sojourn_migrator.lifecycle import task as lifecycle
+from tests.sojourn.protocol.simulation import checkpoints
+from tests.sojourn.protocol.simulation.fencing import Fencing
+from tests.sojourn.protocol.simulation.incoming import IncomingMove
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.machines import Program
+from tests.sojourn.protocol.simulation.outgoing import TROUBLE, OutgoingMove
 from tests.sojourn.protocol.simulation.scheduler import Wait
 from tests.sojourn.protocol.simulation.tasks import Entry, Tasks
-from tests.sojourn.protocol.simulation.tenure import Tenure
 
 REPORT_SECONDS = 2.0
 
@@ -29,34 +31,42 @@ class Migrator(Program):
         self._unreported = {move: (Entry(self, "outcomes", move), info) for move, info in disk["outcomes"].items()}
         self._ends_reported, self._term = set(), 0
         for info, pod, state in disk["departures"].values():
-            departure = Departure(self, info, by_pod.get(pod))
+            departure = OutgoingMove(self, info, by_pod.get(pod))
             departure.operation.committed = not state.undecided
             self.spawn(departure.run(source.step(state, source.Restarted())))
         for move, (origin, pod, state) in disk["arrivals"].items():
-            self.spawn(Arrival(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
+            self.spawn(IncomingMove(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
         self.tasks.resume({pod for book in ("departures", "arrivals") for _, pod, _ in disk[book].values()})
-        self._tenure = Tenure(self)
+        self._fencing = Fencing(self)
         self.spawn(self._report_for_ever())
+
+    def shuns(self, host):
+        return host != self.name and host in self.machine.disk["roster"].get("barred", ())
 
     # From users and the balancer.
 
     async def migrate(self, task_id, to, check_only):
         if (task := self.tasks.own(task_id)).hindered or to == self.name:
             raise SojournError("It cannot move.", ErrorKind.REFUSED)
-        record = task.record
-        departure = Departure(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
+        record = task.state
+        departure = OutgoingMove(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
         self.spawn(departure.run(source.begin(record.epoch, check_only)))
 
     async def revive(self, known, checkpoint, to):
         info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE)
         spec, image = self.world.specs[known.task], self.world.checkpoints[checkpoint.number]
-        self.spawn(Departure(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
+        self.spawn(OutgoingMove(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
 
     async def save(self, task_id, stop):
         await Wait(2, self.tasks.own(task_id).idle)
-        if not (task := self.tasks.own(task_id)).hindered:
-            task.begin_operation()
-            self.spawn(self.tasks.save(task, stop))
+        self.spawn(checkpoints.save(self, self.tasks.own(task_id), stop))
+
+    async def preempt(self, task_id):
+        if (task := self.tasks.own(task_id)).idle.is_set and not task.state.command_pending:
+            await checkpoints.preempt(self, task, lifecycle.PreemptionEnded())
+
+    async def end_all_pods(self):
+        return await self._fencing.end_all_pods()
 
     async def deliver(self, task_id, notices, sent_at):
         skew = self.machine.wall_time() - sent_at
@@ -84,16 +94,15 @@ class Migrator(Program):
         task = self.tasks.own(task_id)
         if withdraw and task.idle.is_set:
             await self.tasks.discard(task)
-        elif task.record.staged and task.ended and not withdraw:
+        elif task.state.command_pending and task.state.ended_at and not withdraw:
             raise SojournError("It no longer waits here.")
-        elif task.record.staged and not withdraw:
+        elif task.state.command_pending and not withdraw:
             await self.tasks.await_lease(task)
             try:
                 await self.tasks.call(task, Pod.start)
             except SojournError as error:
                 raise SojournError(str(error)) from None
-            await task.amend(staged=False)
-            self.tasks.changed.set()
+            await self.tasks.apply(task, lifecycle.CommandBegan())
 
     def _new_move(self, task_id, epoch, to):
         self.world.moves += 1
@@ -111,7 +120,7 @@ class Migrator(Program):
                 await stale.feed(destination.Failed(TROUBLE))
         if self.tasks.knows(spec.task):
             raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
-        await Arrival(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
+        await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
 
     async def restore(self, move, image, afresh):
         if move not in self.arrivals or self.arrivals[move].state.phase is not destination.Phase.RECEIVING:
@@ -144,18 +153,20 @@ class Migrator(Program):
 
     async def _report(self):
         tasks, moves = self.tasks, list(self._unreported.values())
-        named = [task for task in tasks.held.values() if task.record.pod not in self._ends_reported]
-        ended = {task.record.pod for task in named if task.ended}
+        named = [task for task in tasks.held.values() if task.state.pod not in self._ends_reported]
+        ended = {task.state.pod for task in named if task.state.ended_at}
         leaving = [one.info.task for one in self.departures.values() if one.state.phase is source.Phase.OVER]
         report = Heartbeat(
             tuple(task.info() for task in named),
             tuple(info for _, info in moves),
             reserved=(*(task.id for task in tasks.reserved.values()), *leaving),
-            leases=self._tenure.wanted(),
+            leases=self._fencing.wanted_leases(),
+            roster_version=self.machine.disk["roster"].get("version", 0),
         )
         asked_at = self.machine.monotonic()
         receipt = await self.ask("balancer", REPORT_SECONDS, "report", self.name, report)
-        self._tenure.learn(receipt, asked_at)
+        self.machine.disk["roster"] = {"version": receipt.roster_version, "barred": receipt.roster.barred}
+        self._fencing.learn(receipt, asked_at)
         for task_id, epoch in receipt.superseded:
             tasks.supersede(task_id, epoch)
         if receipt.term > self._term:

@@ -1,20 +1,21 @@
-"""A migrator's tasks and journal, after `task.py`, `tasks.py`, `transit.py`, `journal.py` and `saving.py`."""
+"""A migrator's tasks and journal. It runs the product's life cycle, and stores the product's records."""
 
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.reasons import Reason
-from sojourn.model.record import Record
-from sojourn.model.signals import SignalAction
-from sojourn.model.tasks import Checkpoint, TaskInfo, TaskSpec, TaskState
 from sojourn.protocol.signals import allowed_during_precopy
+from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.lifecycle.task import Do
+from sojourn_migrator.messages.keeper import ExitRecord
+from sojourn_migrator.tasks.manager import ENDED
+from sojourn_migrator.tasks.record import TaskRecord
+from sojourn_migrator.tasks.task import DOUBT_SECONDS
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Flag, Lock, Wait
 
-VACATE_SECONDS, DOUBT_SECONDS, FIRST_LEASE_SECONDS, STAGED_SECONDS = 5.0, 3.0, 5.0, 20.0
-ENDED = Reason("ended", "The task ended before it could move.")
+VACATE_SECONDS, FIRST_LEASE_SECONDS, STAGED_SECONDS = 5.0, 5.0, 20.0
 
 
 class Entry:
@@ -35,70 +36,52 @@ class Entry:
     async def _change(self, what, change):
         migrator = self._migrator
         await migrator.sleep(0.01, 3)
-        migrator.brink("before", self._book, what)
+        migrator.crash_point("before", self._book, what)
         change(migrator.machine.disk[self._book])
         migrator.world.note(migrator.name, "journals", self._book, self._key, what)
-        migrator.brink("after", self._book, what)
+        migrator.crash_point("after", self._book, what)
 
 
-class TaskRecord(Record, frozen=True):
-    spec: TaskSpec
-    pod: str
-    epoch: int
-    checkpoints: tuple[Checkpoint, ...] = ()
-    admitted: bool = False
-    exit_code: int | None = None
-    lost: bool = False
-    stopped: bool = False
-    kill_at: float | None = None
-    staged: bool = False
-    requeued: bool = False
-    stale: bool = False
-    displaced: bool = False
-
-
-class Transit:
+class Operation:
     """A request that is under way at an abort is seen through here, and only a wait is cut short."""
 
     def __init__(self):
-        self.aborted, self.committed, self.stirred, self.ended = None, False, Flag(), Flag()
+        self.aborted, self.committed, self.interrupted, self.ended = None, False, Flag(), Flag()
 
     def abort(self, reason):
         if not (self.committed or self.aborted):
             self.aborted = reason
-            self.stirred.set()
+            self.interrupted.set()
         return self.aborted is not None
 
 
 class Task:
-    def __init__(self, migrator, record):
-        self._journalled = record
-        self.record, self.id, self.entry = record, record.spec.task, Entry(migrator, "tasks", record.pod)
-        self.pod = migrator.machine.pods.get(record.pod)
-        self.idle, self.channel, self.destination = Flag(is_set=True), Lock(), None
-        self.operation = None
+    def __init__(self, migrator, state):
+        self.state = self.journalled = state
+        self.id, self.entry, self.pod = (
+            state.spec.task,
+            Entry(migrator, "tasks", state.pod),
+            migrator.machine.pods.get(state.pod),
+        )
+        self.idle, self.channel, self.destination, self.operation = Flag(is_set=True), Lock(), None, None
         self._machine, self.handed_over_at, self.discarded = migrator.machine, None, False
-        self._info = TaskInfo.of(record.spec, migrator.name, TaskState.RUNNING, record.epoch)
+        self._described = None, None
 
     @property
     def alive(self):
         return self.pod is not None and self.pod.alive
 
     @property
-    def ended(self):
-        return self.record.lost or self.record.exit_code is not None
-
-    @property
-    def is_inactive(self):
-        return self.ended or self.record.stopped
-
-    @property
     def hindered(self):
-        return self.is_inactive or not self.idle.is_set or self.record.kill_at is not None or self.record.staged
+        return self.state.hindrance or not self.idle.is_set
+
+    @property
+    def in_doubt(self):
+        return bool(self.handed_over_at) and self._machine.monotonic() - self.handed_over_at > DOUBT_SECONDS
 
     def begin_operation(self):
         self.idle.clear()
-        self.operation = Transit()
+        self.operation = Operation()
         return self.operation
 
     def end_operation(self):
@@ -106,42 +89,12 @@ class Task:
             self.operation.ended.set()
         self.operation = None
 
-    async def amend(self, **changes):
-        self.record = record = replace(self.record, **changes)
-        await self.entry.write(record, next(iter(changes)))
-        self._journalled = record
-
-    @property
-    def wants_restart(self):
-        return self.record.spec.restart and self.record.kill_at is None
-
-    @property
-    def state(self):
-        record = self.record
-        if self.ended:
-            return TaskState.LOST if record.lost else TaskState.EXITED
-        if self.handed_over_at and self._machine.monotonic() - self.handed_over_at > DOUBT_SECONDS:
-            return TaskState.UNKNOWN
-        if self.destination:
-            return TaskState.MOVING
-        if record.requeued or record.staged:
-            return TaskState.QUEUED
-        return TaskState.CHECKPOINTED if record.stopped else TaskState.RUNNING
-
     def info(self):
-        record = self.record
-        return replace(
-            self._info,
-            state=self.state,
-            epoch=record.epoch,
-            exit_code=record.exit_code,
-            checkpoints=record.checkpoints,
-            destination=self.destination,
-            restart=self.wants_restart or (record.spec.restart and self._journalled.kill_at is None),
-            in_queue=record.requeued,
-            restarting=record.requeued,
-            displaced=record.displaced and record.stopped,
-        )
+        if (facts := (self.state, self.journalled, self.in_doubt, self.destination)) != self._described[0]:
+            shown_as = self.state.shown_as(in_doubt=self.in_doubt, moving=bool(self.destination), held=False)
+            info = self.state.info(self._machine.name, shown_as, self.journalled)
+            self._described = facts, replace(info, destination=self.destination)
+        return self._described[1]
 
 
 class Tasks:
@@ -149,18 +102,45 @@ class Tasks:
         self._migrator, self._machine, self._world = migrator, migrator.machine, migrator.world
         self.held, self.reserved, self.changed = {}, {}, Flag()
 
+    async def apply(self, task, event):
+        before = task.state.phase
+        task.state, instructions = lifecycle.step(task.state, event)
+        self._world.seen["phase", before, task.state.phase] += 1
+        for instruction in instructions:
+            match instruction:
+                case Do.JOURNAL:
+                    await task.entry.write(TaskRecord.of(state := task.state), state.phase)
+                    task.journalled = state
+                case Do.REPORT:
+                    self.changed.set()
+                case Do.WATCH if self.reserved.pop(task.state.pod, None):
+                    self._hold(task)
+                    self._migrator.spawn(self._watch(task))
+                case Do.START_KILL_TIMER:
+                    self._migrator.spawn(self._kill_when_due(task))
+                case Do.KILL if task.alive and task.state.command_pending:
+                    task.pod.exit(task.state.exit.exit_code)  # Its keeper may have let it begin, and answered late.
+                    task.pod.stop()
+                case Do.CLEAR_POD:
+                    await self._stop(task)
+                case Do.FINISH:
+                    self.changed.set()
+                    await self._stop(task)
+
     def recover(self):
-        found = {pod: Task(self._migrator, record) for pod, record in self._machine.disk["tasks"].items()}
+        states = (
+            lifecycle.step(record.state(), lifecycle.Restarted())[0] for record in self._machine.disk["tasks"].values()
+        )
+        found = {state.pod: Task(self._migrator, state) for state in states}
         for pod, task in found.items():
-            task.record = replace(task.record, displaced=task.record.displaced and task.record.stopped)
-            self._hold(task) if task.record.admitted else self.reserved.update({pod: task})
+            self._hold(task) if task.state.is_admitted else self.reserved.update({pod: task})
         for pod in [pod for pod in self._machine.pods if pod not in found]:
             self._machine.pods.pop(pod).stop()
         return found
 
     def resume(self, in_moves):
         for task in self.held.values():
-            watching = self._stop(task) if task.is_inactive else self._watch(task, task.idle.is_set)
+            watching = self._stop(task) if task.state.is_inactive else self._watch(task, task.idle.is_set)
             self._migrator.spawn(watching)
         for pod, task in self.reserved.items():
             if pod not in in_moves:
@@ -173,7 +153,7 @@ class Tasks:
         if not task.alive:
             raise SojournError("The keeper has ended.", ErrorKind.UNREACHABLE)
         answer = request(task.pod, *arguments)
-        self._migrator.brink("after", "keeper", request.__name__)
+        self._migrator.crash_point("after", "keeper", request.__name__)
         if request is not Pod.roll_back and self._world.unlucky(0.3):
             await Wait(10)
             raise SojournError("The keeper did not answer.", ErrorKind.UNANSWERED)
@@ -186,19 +166,25 @@ class Tasks:
                 await Wait(FIRST_LEASE_SECONDS / 20)
 
     async def reserve(self, spec, epoch, checkpoints=(), staged=False):
-        record = TaskRecord(spec, f"{spec.task}-{self._world.number()}", epoch, checkpoints, staged=staged)
-        self.reserved[record.pod] = task = Task(self._migrator, record)
+        pod = f"{spec.task}-{self._world.number()}"
+        state = lifecycle.State(spec, pod, epoch, command_pending=staged, checkpoints=checkpoints)
+        self.reserved[pod] = task = Task(self._migrator, state)
         if spec.lease_seconds:
             self.changed.set()
-        await task.entry.write(record, "reserved")
+        await task.entry.write(TaskRecord.of(state), state.phase)
         return task
 
+    def active(self):
+        return [task for task in (*self.held.values(), *self.reserved.values()) if not task.state.is_inactive]
+
     def build(self, task):
-        task.pod = Pod(self._machine, task.record.pod, task.record.spec, task.record.epoch)
+        task.pod = Pod(self._machine, task.state.pod, task.state.spec, task.state.epoch)
 
     def knows(self, task_id):
         held = self.held.get(task_id)
-        return (held is not None and not held.is_inactive) or any(task.id == task_id for task in self.reserved.values())
+        return (held is not None and not held.state.is_inactive) or any(
+            task.id == task_id for task in self.reserved.values()
+        )
 
     def own(self, task_id):
         if task_id not in self.held:
@@ -206,134 +192,85 @@ class Tasks:
         return self.held[task_id]
 
     async def admit(self, task):
-        if task.record.pod in self.reserved and not task.record.admitted:
-            await task.amend(admitted=True)
-            self._hold(self.reserved.pop(task.record.pod))
-            self.changed.set()
-            self._migrator.spawn(self._watch(task))
+        if task.state.pod in self.reserved:
+            await self.apply(task, lifecycle.Admitted())
 
     def _hold(self, task):
         other = self.held.setdefault(task.id, task)
         if other is not task:
-            older, self.held[task.id] = sorted((other, task), key=lambda one: one.record.epoch)
+            older, self.held[task.id] = sorted((other, task), key=lambda one: one.state.epoch)
             self._migrator.spawn(self.discard(older))
 
     def supersede(self, task_id, epoch):
-        if (task := self.held.get(task_id)) and task.is_inactive and task.record.epoch < epoch:
+        if (task := self.held.get(task_id)) and task.state.is_inactive and task.state.epoch < epoch:
             del self.held[task_id]
             self._migrator.spawn(self.discard(task))
 
     async def discard(self, task):
         if self.held.get(task.id) is task:
             del self.held[task.id]
-        self.reserved.pop(task.record.pod, None)
+        self.reserved.pop(task.state.pod, None)
         task.discarded = True
         await self._stop(task)
         await task.entry.drop()
         await Wait(self._world.random.random() * self._machine.removal_seconds)
-        self._machine.pods.pop(task.record.pod, None)
+        self._machine.pods.pop(task.state.pod, None)
 
     async def _stop(self, task):
         if task.pod:
             task.pod.stop()
         await self._migrator.sleep(0.01, 5)
 
-    async def tell(self, task, notices):
-        cancels = [notice for notice in notices if notice.action is SignalAction.CANCEL]
-        if task.ended:
-            return True
-        if task.operation:
+    async def tell(self, task, requests):
+        state, machine = task.state, self._machine
+        if task.operation and state.ended_at is None:
             with suppress(SojournError):
-                if (
-                    allowed_during_precopy(notices)
-                    and not task.record.stale
-                    and await self.call(task, Pod.tell, notices)
-                ):
-                    self._world.seen["notice in the rounds"] += 1
+                allowed = allowed_during_precopy(requests) and state.phase not in lifecycle.STALE
+                if allowed and await self.call(task, Pod.tell, requests):
+                    self._world.seen["signal", "during pre-copy"] += 1
                     return True
             return False
-        if task.record.stopped or task.record.staged:
-            if cancels:
-                if task.record.staged and task.alive:  # its keeper may have let it begin, and answered too late
-                    task.pod.exit(128 + cancels[0].signal)
-                    task.pod.stop()
-                await task.amend(exit_code=128 + cancels[0].signal, requeued=False, displaced=False)
-                self.changed.set()
-                await self._stop(task)
-            return bool(cancels) or task.record.stopped
-        if cancels:  # even a repeated one waits for the journal, which the first may not have reached yet
-            kill_at = task.record.kill_at
-            await task.amend(kill_at=kill_at or self._machine.monotonic() + VACATE_SECONDS)
-            if kill_at is None:
-                self._migrator.spawn(self._kill_when_due(task))
+        arrived = lifecycle.SignalsArrived(requests, machine.monotonic(), 2 * VACATE_SECONDS, machine.wall_time(), 0.0)
+        await self.apply(task, arrived)
+        if not lifecycle.has_processes(state):
+            return lifecycle.settles_without_processes(state, requests)
         try:
-            return await self.call(task, Pod.tell, notices)
+            taken = await self.call(task, Pod.tell, requests)
         except SojournError:
-            return not task.alive
+            return not (task.alive or task.state.wants_restart)
+        if taken:
+            await self.apply(task, lifecycle.SignalsDelivered(requests, machine.monotonic() + VACATE_SECONDS))
+        return taken
 
     async def _kill_when_due(self, task):
-        await Wait(max(0.0, task.record.kill_at - self._machine.monotonic()))
-        task.pod.exit(137)
+        while task.alive and task.state.cancellation:
+            if task.state.cancellation.kill_at <= self._machine.monotonic():
+                return task.pod.exit(137)
+            await Wait(0.5)
+        return None
 
     async def _watch(self, task, roll_back=False):
-        if roll_back:  # the last migrator may have died in a checkpoint
+        if roll_back:  # The last migrator may have died in a checkpoint.
             with suppress(SojournError):
                 await self.call(task, Pod.roll_back, True)
         if task.alive:
-            if task.record.kill_at is not None:
+            if task.state.cancellation:
                 self._migrator.spawn(self._kill_when_due(task))
-            if task.record.staged:
+            if task.state.command_pending:
                 self._migrator.spawn(self._expire(task))
             task.pod.on_end = (gone := Flag()).set
             await Wait(None, gone)
         while task.operation:
             task.operation.abort(ENDED)
             await Wait(None, task.operation.ended)
-        if self.held.get(task.id) is task and not task.is_inactive:
-            exit_code = task.pod.exit_code if task.pod else None
-            if exit_code is not None:
-                await task.amend(exit_code=exit_code)
-            elif task.wants_restart:
-                await task.amend(requeued=True, stopped=True)
-            else:
-                await task.amend(lost=True)
-            self.changed.set()
+        if self.held.get(task.id) is task:
+            code, now = task.pod.exit_code if task.pod else None, self._machine.wall_time()
+            ending = None if code is None else ExitRecord(code, now, 0.0)
+            await self.apply(task, lifecycle.PodEnded(ending, self._machine.name, now))
 
     async def _expire(self, task):
-        if task.pod.begun:  # the last migrator died just after that
-            await task.amend(staged=False)
+        if task.pod.begun:  # The last migrator died just after the command began.
+            await self.apply(task, lifecycle.CommandBegan())
         await Wait(STAGED_SECONDS)
-        if task.record.staged and not task.pod.begun:
+        if task.state.command_pending and not task.pod.begun:
             task.pod.stop()
-
-    async def save(self, task, stop):
-        """Its transit has begun."""
-        world, migrator, transit = self._world, self._migrator, task.operation
-        with suppress(SojournError):
-            await self.call(task, Pod.prepare_dump)
-            image = await self.call(task, Pod.dump)
-            await migrator.sleep(0.5, 15, transit.stirred)
-            if transit.aborted:
-                world.seen["checkpoint", transit.aborted.code] += 1
-                raise SojournError(transit.aborted.message)
-            transit.committed = True
-            await self.call(task, Pod.seal)
-            if not stop:
-                await self.call(task, Pod.roll_back)
-                task.end_operation()
-            number = world.number()
-            world.checkpoints[number] = image
-            hosts = (migrator.name, world.random.choice(world.hosts))
-            kept = (*task.record.checkpoints[-1:], Checkpoint(number, self._machine.wall_time(), 0, "", hosts))
-            if stop:  # nobody may hear of it, and restore it, while a crash could still wake this copy
-                await task.entry.write(replace(task.record, stopped=True, checkpoints=kept), "stopped")
-            await task.amend(checkpoints=kept, stopped=stop or task.record.stopped)
-            world.seen["checkpoint", stop] += 1
-            if stop:
-                await self._stop(task)
-        if task.operation and not task.record.stopped:
-            with suppress(SojournError):
-                await self.call(task, Pod.roll_back)
-        task.end_operation()
-        task.idle.set()
-        self.changed.set()

@@ -19,6 +19,7 @@ class Users:
             self._signal: 5,
             self._suspend_or_resume: 3,
             self._checkpoint: self._random.choice((1, 5)),
+            self._preempt: 1,
             self._restore: 8,
             self._cancel: self._random.choice((0.1, 1, 3)),
             self._finish: 0.2,
@@ -53,6 +54,9 @@ class Users:
 
     async def _checkpoint(self, desk, task):
         await desk.ask(self._holder(task), 6, "save", task, self._random.random() < 0.5)
+
+    async def _preempt(self, desk, task):
+        await desk.ask(self._holder(task), 6, "preempt", task)
 
     async def _restore(self, desk, task):
         known = await desk.ask("balancer", 2, "find", task)

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
+from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.tasks.record import TaskRecord
 from tests.sojourn.protocol.simulation import keeper
 from tests.sojourn.protocol.simulation.balancer import Balancer
 from tests.sojourn.protocol.simulation.judge import Judge, Violation, require
 from tests.sojourn.protocol.simulation.machines import Machine
 from tests.sojourn.protocol.simulation.migrator import Migrator
 from tests.sojourn.protocol.simulation.scheduler import Scheduler
-from tests.sojourn.protocol.simulation.tasks import TaskRecord
 from tests.sojourn.protocol.simulation.users import Users
 
 TROUBLED_SECONDS = 60
@@ -40,7 +41,7 @@ class World(Scheduler):
                 self.specs[task] = replace(self.specs[task], restart=True, lease_seconds=lease_seconds)
         for task, spec in self.specs.items():
             machine = self.machines[random.choice(self.hosts)]
-            machine.disk["tasks"][task] = TaskRecord(spec, task, 1, admitted=True)
+            machine.disk["tasks"][task] = TaskRecord.of(lifecycle.State(spec, task, 1, lifecycle.Phase.RUNNING))
             self.machines["balancer"].disk["tasks"][task] = TaskInfo.of(spec, machine.name, TaskState.RUNNING, 1)
             keeper.Pod(machine, task, spec, 1).begin(afresh=True)
         for machine in self.machines.values():
@@ -83,9 +84,11 @@ class World(Scheduler):
         machine, other = random.sample(list(self.machines.values()), 2)
         other = other if machine.name == "balancer" else random.choice((other, self.machines["balancer"]))
         seconds = random.choice((3, 15, 60)) * random.uniform(0.3, 1)
-        match random.choice(("kill", "power cut", "stop", "cut", "cut one way", "isolate")):
+        match random.choice(("kill", "power cut", "stop", "cut", "cut one way", "isolate", "forget")):
             case "kill" | "power cut" as how:
                 machine.kill(power_cut=how == "power cut")
+            case "forget" if machine.name != "balancer":
+                self._forget(machine, is_off=random.random() < 0.7)
             case "stop":
                 machine.stop(seconds)
                 if seconds > keeper.PATIENCE_SECONDS:
@@ -96,3 +99,18 @@ class World(Scheduler):
                     machine.deaf_until[peer.name] = self.now + seconds
                     if how != "cut one way":
                         peer.deaf_until[machine.name] = self.now + seconds
+
+    def _forget(self, machine, is_off):
+        """The administrator has a silent host forgotten, and may be wrong to think that it is off."""
+
+        def forget():
+            if (balancer := self.machines["balancer"].daemon).alive:
+                balancer.spawn(balancer.forget(machine.name))
+
+        if is_off:
+            machine.kill(power_cut=True, seconds=40)
+        else:
+            self.note("isolate", machine.name, "for 40 s")
+            for peer in self.machines.values():
+                machine.deaf_until[peer.name] = peer.deaf_until[machine.name] = self.now + 40
+        self.after(self.random.uniform(5, 20), forget)

@@ -1,4 +1,4 @@
-"""Gets a task with `restart` going again, after `comebacks.py`, `starts.py` and `staging.py` in the balancer."""
+"""Starts or restores the tasks that wait for a host, as the balancer's `jobs/` folder does."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from sojourn.model.tasks import TaskInfo, TaskState
 from tests.sojourn.protocol.simulation.scheduler import Wait
 
 
-class Comebacks:
+class Restarts:
     def __init__(self, balancer):
         self._balancer, self._registry, self._world = balancer, balancer.registry, balancer.world
         self._disk, self.busy = balancer.machine.disk, set()
@@ -23,7 +23,7 @@ class Comebacks:
                 self._see_to(task_id, self._release if releasing else self._put_back)
         for task_id in sorted(registry.waiting - self.busy - registry.claims.keys()):
             task = registry.tasks[task_id]
-            if task.in_queue and task.restarting and (saved := lost_tasks.from_checkpoint([task], ())):
+            if task.in_queue and task.restarting and (saved := lost_tasks.from_checkpoint([task], self._balancer.gone)):
                 self._balancer.put(task := saved[0])
             hosts = [host for host in self._world.hosts if self._answers(host)]
             if hosts and not self._balancer.is_cancelled(task_id):
@@ -34,7 +34,7 @@ class Comebacks:
                     self._see_to(task_id, self._recall, task, host)
 
     def _answers(self, host):
-        return self._registry.answers(host, self._balancer.machine.monotonic())
+        return self._registry.answers(host, self._balancer.machine.monotonic()) and not self._balancer.shuns(host)
 
     def _see_to(self, task_id, work, *arguments):
         async def see_to():

@@ -4,9 +4,10 @@ import asyncio
 import errno
 from types import SimpleNamespace
 
+from sojourn_migrator.cluster.heartbeat import HeartbeatSender
+
 from sojourn.background import happens
 from sojourn.model.moves import MoveInfo
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
 from sojourn_migrator.storage.journal import Journal
 
 

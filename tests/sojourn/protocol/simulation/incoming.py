@@ -1,19 +1,19 @@
-"""The destination's shell, after `arrival.py`."""
+"""Carries out the destination's steps of a move, as `move/incoming.py` does."""
 
 from sojourn.errors import SojournError
 from sojourn.protocol import destination
 from sojourn.protocol.destination import Do, Phase
-from tests.sojourn.protocol.simulation.departure import TROUBLE
 from tests.sojourn.protocol.simulation.keeper import Pod
+from tests.sojourn.protocol.simulation.outgoing import TROUBLE
 from tests.sojourn.protocol.simulation.scheduler import Lock, Wait
 from tests.sojourn.protocol.simulation.tasks import Entry
 
 PATIENCE_SECONDS, INQUIRY_SECONDS = 20.0, 2.0
 
 
-class Arrival:
+class IncomingMove:
     def __init__(self, migrator, move, source, state, task=None):
-        self._migrator, self._tasks, self._move, self._source = migrator, migrator.tasks, move, source
+        self._migrator, self._tasks, self._move, self.source = migrator, migrator.tasks, move, source
         self.state, self.offered, self._task = state, None, task
         self._entry, self._turn = Entry(migrator, "arrivals", move), Lock()
         migrator.arrivals[move] = self
@@ -24,7 +24,7 @@ class Arrival:
         async with self._turn:
             if not self.state.undecided:
                 raise SojournError("The move was given up.")
-            await self._migrator.sleep(0.02, 3)  # for its deputy
+            await self._migrator.sleep(0.02, 3)  # for its user helper
             self._task = await self._tasks.reserve(spec, self.state.epoch, checkpoints)
             await self._journal()
             self._tasks.build(self._task)
@@ -68,7 +68,7 @@ class Arrival:
             if self.state.phase is Phase.FORGOTTEN:
                 return
             try:
-                if not await migrator.ask(self._source, INQUIRY_SECONDS, "inquire", self._move):
+                if not await migrator.ask(self.source, INQUIRY_SECONDS, "inquire", self._move):
                     await self.feed(destination.SourceFinished())
                 heard_at = migrator.machine.monotonic()
             except SojournError:
@@ -77,7 +77,7 @@ class Arrival:
 
     async def _journal(self):
         if self._task:
-            await self._entry.write((self._source, self._task.record.pod, self.state), self.state.phase)
+            await self._entry.write((self.source, self._task.state.pod, self.state), self.state.phase)
 
     async def _resume(self):
         if self._task is None:

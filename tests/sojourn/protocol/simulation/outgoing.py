@@ -1,4 +1,4 @@
-"""The source's shell, after `departure.py`, with the couriers of `shipment.py` and `checkpoint/revival.py`."""
+"""Carries out the source's steps of a move, as `move/outgoing.py` does, for a live task or for a checkpoint."""
 
 from contextlib import suppress
 
@@ -9,15 +9,16 @@ from sojourn.messages.reports import RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
+from sojourn_migrator.lifecycle import task as lifecycle
 from tests.sojourn.protocol.simulation.keeper import Pod
 from tests.sojourn.protocol.simulation.scheduler import Wait
-from tests.sojourn.protocol.simulation.tasks import Entry, Transit
+from tests.sojourn.protocol.simulation.tasks import Entry, Operation
 
 ANSWER_SECONDS = 5.0
 TROUBLE = (Reason("failed", "Something went wrong."),)
 
 
-class Departure:
+class OutgoingMove:
     def __init__(self, migrator, info, task, spec=None, checkpoints=(), image=None):
         """A restore has an image and no task. A move that was recovered from the journal has no spec."""
         self._migrator, self._tasks, self._world = migrator, migrator.tasks, migrator.world
@@ -25,7 +26,7 @@ class Departure:
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
         migrator.departures[info.move] = self
-        self.operation = task.begin_operation() if task else Transit()
+        self.operation = task.begin_operation() if task else Operation()
         if task:
             task.destination = info.destination
 
@@ -50,7 +51,7 @@ class Departure:
         info, task, state, migrator = self.info, self.task, self.state, self._migrator
         match instruction:
             case Do.JOURNAL:
-                await self._entry.write((info, task.record.pod if task else "", state), state.phase)
+                await self._entry.write((info, task.state.pod if task else "", state), state.phase)
             case Do.CHECK:
                 offer = migrator.name, self._spec, info.epoch, self._checkpoints, task is None
                 await self._ask("offer", *offer)
@@ -58,20 +59,20 @@ class Departure:
                     raise SojournError("It has a device open.", ErrorKind.REFUSED)
             case Do.PRECOPY if task:
                 await self._tasks.call(task, Pod.prepare_dump)
-                await migrator.sleep(0.5, 10, self.operation.stirred)
+                await migrator.sleep(0.5, 10, self.operation.interrupted)
             case Do.PRECOPY:
                 claim = RestoreClaim(info.move, info.task, info.epoch, info.destination)
                 await migrator.ask("balancer", ANSWER_SECONDS, "claim", claim)
             case Do.FREEZE:
                 if task:
                     self._image = await self._tasks.call(task, Pod.dump)
-                await migrator.sleep(0.1, 5, self.operation.stirred)
+                await migrator.sleep(0.1, 5, self.operation.interrupted)
             case Do.ASK_RESTORE:
                 await self._ask("restore", self._image, task is None)
             case Do.COMMIT if task:
-                await self._tasks.call(task, Pod.seal)
+                await self._tasks.call(task, Pod.commit)
             case Do.SEND_GO if self.overruled:
-                return source.Answered(self.overruled)
+                return self.overruled
             case Do.SEND_GO:
                 if task:
                     task.handed_over_at = task.handed_over_at or migrator.machine.monotonic()
@@ -81,8 +82,7 @@ class Departure:
             case Do.PAUSE:
                 await Wait(0.2)
             case Do.RESUME if task:
-                if task.record.epoch < state.epoch:
-                    await task.amend(epoch=state.epoch)
+                await self._tasks.apply(task, lifecycle.MoveRolledBack(state.epoch, state.reasons))
                 if task.alive and not state.check_only:
                     await self._tasks.call(task, Pod.roll_back)
             case Do.KILL_COPY if task:

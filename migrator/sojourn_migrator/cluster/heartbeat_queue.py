@@ -1,0 +1,40 @@
+"""What the next heartbeat must tell the balancer, and a way to wait until it has."""
+
+import asyncio
+from collections import OrderedDict
+from contextlib import suppress
+
+from sojourn.background import happens
+from sojourn.model.moves import MoveInfo
+from sojourn_migrator.storage.journal import Journal
+from sojourn_migrator.tasks.manager import TaskManager
+
+_FLUSH_SECONDS = 0.5
+_RECENT_MOVES = 1000
+
+
+class HeartbeatQueue:
+    """Keeps the outcomes of moves until the balancer has them. `HeartbeatSender` empties it."""
+
+    def __init__(self, tasks: TaskManager, outcomes: Journal[MoveInfo]) -> None:
+        self._tasks, self._outcomes = tasks, outcomes
+        self.unreported = {move.move: (entry, move) for entry, move in outcomes.recover()}
+        self.recent = OrderedDict((move.move, move) for _, move in self.unreported.values())
+        self.next_sent = asyncio.Event()  # This is set once the next heartbeat has been answered, or has failed.
+        self.balancer_silent = False
+
+    async def record(self, move: MoveInfo, *, for_history: bool) -> None:
+        self.recent[move.move] = move
+        if len(self.recent) > _RECENT_MOVES:
+            self.recent.popitem(last=False)
+        if for_history:
+            entry = self._outcomes.entry(move.move)
+            with suppress(OSError):  # with a full disk, it is still reported from memory
+                await entry.write(move)
+            self.unreported[move.move] = entry, move
+
+    async def flush(self) -> None:
+        """So that the next `ps` shows what a command has just been told. It is not worth a long wait."""
+        self._tasks.changed.set()
+        if not self.balancer_silent:
+            await happens(self.next_sent, _FLUSH_SECONDS)

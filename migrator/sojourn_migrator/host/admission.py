@@ -1,0 +1,29 @@
+"""Decides whether a task may start or arrive on this host."""
+
+from collections.abc import Iterator
+
+from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.model.selectors import matches
+from sojourn.model.tasks import TaskSpec
+from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.host.user_access import UserAccess
+
+
+class Admission:
+    """Checks a start or an incoming move against the host's availability, and against its rules for users."""
+
+    def __init__(self, availability: Availability, host: str) -> None:
+        self._availability, self._host = availability, host
+        self.access = UserAccess(availability, host)
+
+    @property
+    def gpu_count(self) -> int:
+        return self._availability.standing.gpus
+
+    def refusals(self, spec: TaskSpec) -> Iterator[Reason]:
+        """Yield the refusals that are known at once. `access.refusal` is separate, since it can take seconds."""
+        standing = self._availability.standing
+        if not self._availability.welcomes(spec.user.uid):
+            yield Reason(ReasonCode.HOST_CLOSED, f"{self._host} is {standing.state}. {standing.cause}")
+        if not matches(self._host, spec.hosts):
+            yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {self._host}.")

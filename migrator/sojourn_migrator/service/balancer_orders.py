@@ -1,0 +1,92 @@
+"""Carries out the balancer's orders, once it is known that they come from the balancer that leads."""
+
+import asyncio
+import math
+import os
+import re
+import subprocess
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from sojourn.client import workdir
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.messages import orders, task_requests
+from sojourn.model.limits import POLL_SECONDS
+from sojourn.model.moves import MoveInfo, MoveOptions
+from sojourn.rpc import envelope
+from sojourn.rpc.zmq_transport import Origin
+from sojourn_migrator.checkpoint.job_checkpoints import BALANCER, JobCheckpointer
+from sojourn_migrator.move.outgoing import OutgoingMoves
+from sojourn_migrator.service.fencing import Fencing
+from sojourn_migrator.service.heartbeat import check_term
+from sojourn_migrator.service.starter import TaskStarter
+from sojourn_migrator.service.task_requests import TaskRequests
+from sojourn_migrator.tasks.task import Task
+
+
+class BalancerOrders:
+    """Hands each of the balancer's orders to its handler. `router` is what the transport serves."""
+
+    def __init__(
+        self,
+        outgoing: OutgoingMoves,
+        starter: TaskStarter,
+        requests: TaskRequests,
+        checkpointer: JobCheckpointer,
+        fencing: Fencing,
+    ) -> None:
+        self._outgoing, self._context, self._requests = outgoing, outgoing.context, requests
+        self._handlers: dict[type, Callable[[Origin, Any], Awaitable[object]]] = {
+            orders.StartTask: starter.start,
+            orders.ReleaseStaged: starter.release,
+            task_requests.DeliverSignals: self._deliver,
+            orders.UpdateNames: self._update_names,
+            orders.MoveTask: self._move,
+            orders.RemoveProbe: self._remove_probe,
+            orders.Preempt: lambda _, order: checkpointer.displace(order, partial(self._task_of, order)),
+            orders.RestorePreempted: lambda _, order: checkpointer.recall(order),
+            orders.AnnounceLeader: self._follow_leader,
+            orders.EndAllPods: fencing.end_all_pods,
+        }
+        self.router = envelope.Router[Origin]()
+        for kind in self._handlers:
+            self.router.add(kind, self._carry_out)
+
+    async def _carry_out(self, origin: Origin, order: Any) -> object:
+        check_term(self._context.transport.members, order.term)
+        return await self._handlers[type(order)](origin, order)
+
+    async def _deliver(self, _: Origin, order: task_requests.DeliverSignals) -> bool:
+        taken = await self._requests.deliver(BALANCER, order)  # The balancer has checked who sent the signals.
+        await self._context.heartbeat.flush()
+        return taken
+
+    async def _update_names(self, _: Origin, order: orders.UpdateNames) -> None:
+        self._context.tasks.environment.hosts_files.learn(order.names)
+
+    async def _follow_leader(self, origin: Origin, _: orders.AnnounceLeader) -> None:
+        self._context.transport.leader = origin.member.host
+        self._context.tasks.changed.set()
+
+    async def _move(self, _: Origin, order: orders.MoveTask) -> MoveInfo:
+        if (task := self._task_of(order)).spec.pinned:
+            raise SojournError(f"{task.id} is pinned.", ErrorKind.REFUSED)
+        options = MoveOptions(max_freeze_seconds=math.inf if order.must_leave else None)
+        return self._outgoing.begin(task, order.destination, order.why, options=options)
+
+    def _task_of(self, order: orders.MoveTask | orders.Preempt) -> Task:
+        task, host = self._context.tasks.held.get(order.task), self._context.tasks.host
+        if task is None or task.state.epoch != order.epoch or task.state.command_pending or not task.idle.is_set():
+            raise SojournError(f"{host} does not have {order.task} as the order knew it.", ErrorKind.ELSEWHERE)
+        return task
+
+    async def _remove_probe(self, _: Origin, order: orders.RemoveProbe) -> None:
+        """As the user, and in a process of its own, since the share may hang."""
+        if not re.fullmatch(re.escape(workdir.PROBE_PREFIX) + rb"[0-9a-f]+", order.probe):
+            raise SojournError("That is not a probe's name.", ErrorKind.REFUSED)
+        user, path = order.user, os.path.join(b"/", order.folder, order.probe)
+        remove = partial(subprocess.run, ["rm", "-f", "--", path], capture_output=True, timeout=POLL_SECONDS)
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(remove, user=user.uid, group=user.gid, extra_groups=user.groups)

@@ -1,0 +1,116 @@
+"""Starts tasks on this host: builds a pod, takes the files of `--copy-in`, and runs the command."""
+
+import asyncio
+import logging
+import time
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
+
+from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, explain
+from sojourn.messages import orders, task_requests
+from sojourn.model.record import User
+from sojourn.model.tasks import TaskInfo
+from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
+from sojourn_migrator.host.admission import Admission
+from sojourn_migrator.lifecycle import task as lifecycle
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.service.copy_in import CopyInWriter
+from sojourn_migrator.tasks import gpus
+from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.manager import TaskManager
+from sojourn_migrator.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class TaskStarter:
+    """Carries out the balancer's orders to start a task, and the requests that a staged task takes."""
+
+    def __init__(self, tasks: TaskManager, admission: Admission, heartbeat: HeartbeatQueue) -> None:
+        self._tasks, self._admission, self._heartbeat, self._host = tasks, admission, heartbeat, tasks.host
+        self._copy_ins: WeakKeyDictionary[Task, tuple[CopyInWriter, asyncio.Lock]] = WeakKeyDictionary()
+
+    async def start(self, _: object, order: orders.StartTask) -> TaskInfo:
+        """Start the task. An error of the kind ELSEWHERE means that the balancer's plan was out of date."""
+        tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
+        if tasks.knows(spec.task):
+            raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
+        for reason in self._admission.refusals(spec):
+            raise SojournError(reason.message, ErrorKind.ELSEWHERE)
+        if len(given := tuple(sorted(set(range(gpu_count)) - tasks.gpus_in_use())[: spec.gpus])) < spec.gpus:
+            raise SojournError(f"{self._host} has only {len(given)} GPUs free.", ErrorKind.ELSEWHERE)
+        state = lifecycle.State(spec, new_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
+        task = await tasks.reserve(replace(state, command_pending=order.staged))
+        launch = gpus.announced(order.launch, given) if gpu_count else order.launch
+        access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
+        try:
+            if order.names:
+                tasks.environment.hosts_files.learn(order.names)
+            await task.handle.build(spec, first=True, barred_devices=gpus.barred(gpu_count, given))
+            if refusal := await access:
+                raise SojournError(refusal.message, ErrorKind(refusal.code))
+            wrapper = tasks.environment.config.jobs.wrapper
+            await task.handle.call(keeper.Start(launch, order.probe, order.at_home, order.staged, wrapper))
+        except (SojournError, OSError) as error:
+            if failure := self._failure(
+                task, error if isinstance(error, SojournError) else SojournError(explain(error))
+            ):
+                await tasks.discard(task)
+                raise failure from None
+        await tasks.admit(task)
+        log.info("Started %s for %s.", task.id, spec.user.name)
+        info = tasks.info(task)
+        await self._heartbeat.flush()
+        return info
+
+    async def copy_in(self, user: User, request: task_requests.CopyIn) -> None:
+        writer, turn = self._copy_in(task := self._tasks.own(request.task, user))
+        async with turn:
+            if not task.state.command_pending or task.state.ended_at is not None:
+                raise SojournError(f"{task.id} is no longer waiting for files.", ErrorKind.REFUSED)
+            task.attended_at = time.monotonic()
+            await asyncio.to_thread(writer.take, request)
+
+    async def release(self, _: object, order: orders.ReleaseStaged) -> None:
+        task = self._tasks.held.get(order.task)
+        if order.withdraw:
+            if task and task.idle.is_set():
+                await self._tasks.discard(task)
+        elif task is None or (task.state.command_pending and task.state.ended_at is not None):
+            raise SojournError(f"{order.task} no longer waits on {self._host}.")
+        elif task.state.command_pending:
+            await self._begin(task)
+        await self._heartbeat.flush()
+
+    async def run_in_rsh_slot(self, user: User, request: task_requests.RunInRshSlot) -> None:
+        task = self._tasks.own(request.task, user)
+        if not (task.spec.is_rsh_slot and task.state.ended_at is None and await self._begin(task, request.arguments)):
+            raise SojournError(f"{task.id} is not free for a command.", ErrorKind.REFUSED)
+
+    async def _begin(self, task: Task, arguments: tuple[bytes, ...] = ()) -> bool:
+        """Run a staged task's command. Return False if it has been run before."""
+        writer, turn = self._copy_in(task)
+        async with turn:
+            if pending := task.state.command_pending:
+                task.attended_at = time.monotonic()
+                await asyncio.to_thread(writer.finish)
+                try:
+                    await task.handle.call(keeper.Begin(arguments))
+                except SojournError as error:
+                    if failure := self._failure(task, error):
+                        raise failure from None
+                await self._tasks.apply(task, lifecycle.CommandBegan())
+        return pending
+
+    def _failure(self, task: Task, error: SojournError) -> SojournError | None:
+        """Return the error to report, or None if the command ran, and ended before its keeper could answer."""
+        if error.is_unanswered and task.handle.ending():
+            return None
+        if error.kind in ACCESS_DENIED:  # This message names the host already.
+            return error
+        kind = ErrorKind.FAILED if error.is_unanswered else error.kind
+        return SojournError(f"{explain(error)} (on {self._host}).", kind)
+
+    def _copy_in(self, task: Task) -> tuple[CopyInWriter, asyncio.Lock]:
+        return self._copy_ins.setdefault(task, (CopyInWriter(task, self._tasks.environment), asyncio.Lock()))

@@ -1,0 +1,290 @@
+"""The migrator's handle on a task's processes and on their keeper, whether they are in a pod or not."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from sojourn.config.paths import STATE_FOLDER
+from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.model.hosts import SegmentNames
+from sojourn.model.limits import AFTERLIFE_SECONDS
+from sojourn.model.tasks import TaskSpec
+from sojourn.rpc import envelope, versions
+from sojourn.rpc.unix import UnixChannel
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.criu.rpc import LOG_FILE
+from sojourn_migrator.inspection.isolation import Isolation
+from sojourn_migrator.inspection.open_files import OpenResources
+from sojourn_migrator.linux.process_identity import ProcessIdentity
+from sojourn_migrator.messages import keeper, keeper_config
+from sojourn_migrator.native import programs
+from sojourn_migrator.network import interface_names
+from sojourn_migrator.storage import spool
+from sojourn_migrator.tasks.environment import PodEnvironment
+
+log = logging.getLogger(__name__)
+R = TypeVar("R")
+KEEPER_SECONDS = 10.0
+_OWN_FILES = ("shepherd", "usher.so")
+_DYING_SECONDS = 60.0
+
+
+def new_name(task: str) -> str:
+    """Return a name for one stay of a task on a host. The monitor reads the task's id from it."""
+    return f"{task}-{secrets.token_hex(4)}"
+
+
+class TaskHandle(ABC):
+    """Starts a task's keeper, talks to it, and removes it. `Pod` and `PlainProcess` supply what differs."""
+
+    isolation: Isolation
+    may_be_paced: bool  # Pre-copy may slow the processes, and write-protect their memory.
+
+    def __init__(self, environment: PodEnvironment, name: str, cgroup: Cgroup, root: ProcessIdentity | None) -> None:
+        self._environment, self.name, self.cgroup, self._root = environment, name, cgroup, root
+        self.folder = environment.folder / name
+        self.keeper_cgroup = Cgroup(environment.config.local.keeper_cgroup) / name
+        self._left = STATE_FOLDER / "left" / name
+        self._link = f"{interface_names.PORT_PREFIX}{name.rpartition('-')[2]}"
+        self._keeper: UnixChannel | None = None
+        self._network_fd: int | None = None
+
+    @abstractmethod
+    def _isolate(self, spec: TaskSpec) -> int:
+        """Make the cgroup and the network namespace that the task needs, and return a descriptor of the latter."""
+
+    @abstractmethod
+    def is_running(self) -> bool: ...
+
+    @abstractmethod
+    def processes(self) -> list[int]: ...
+
+    @abstractmethod
+    def inspect(self, spec: TaskSpec, *, frozen: bool) -> OpenResources:
+        """List what the processes have open, and the obstacles to a move. This blocks."""
+
+    @abstractmethod
+    async def features(self) -> frozenset[str]:
+        """Return the features of the keeper that would dump the task."""
+
+    @abstractmethod
+    async def ensure_keeper(self, spec: TaskSpec) -> None:
+        """Make sure that there is a keeper to dump the task."""
+
+    @abstractmethod
+    async def await_memory(self) -> None:
+        """Wait until the task has all the lazy pages of its last move."""
+
+    @abstractmethod
+    async def unsettled_connections(self) -> set[tuple[str, str]]:
+        """Return the TCP connections that are being opened or closed, and that a dump should wait for."""
+
+    @abstractmethod
+    def own_folders(self) -> Path | None:
+        """Return the folder that holds the task's own /tmp and its like, if it has them."""
+
+    @abstractmethod
+    async def resume(self) -> None:
+        """Let the processes run on here, after a move that failed. This may be repeated."""
+
+    @abstractmethod
+    async def hold_as_stale(self) -> None:
+        """Keep the processes from running when their move ends, since the task may have run on elsewhere."""
+
+    @abstractmethod
+    def kill_dumped(self) -> None:
+        """Kill the dumped processes that `stop` would miss, because they may have left the task's cgroup."""
+
+    @property
+    def inside(self) -> Path:
+        """The pod's folder as its keeper sees it, with the mounts that the host cannot see."""
+        return Path(f"/proc/{self.keeper_pid}/cwd")
+
+    @property
+    def keeper_pid(self) -> int:
+        return self._channel().peer_pid
+
+    @property
+    def alive(self) -> bool:
+        return self._keeper is not None and not self._keeper.closed.is_set()
+
+    async def build(self, spec: TaskSpec, *, first: bool, barred_devices: tuple[str, ...]) -> None:
+        try:
+            self._environment.hosts_files.learn(
+                SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
+            )
+            await asyncio.to_thread(self._build, spec, first, barred_devices)
+        except OSError as error:
+            raise SojournError(f"The pod could not be built: {explain(error)}.") from None
+        if not await self.attach():
+            raise SojournError(f"The keeper of {spec.task} ended as soon as it had started.")
+
+    def _build(self, spec: TaskSpec, first: bool, barred_devices: tuple[str, ...]) -> None:
+        self.folder.mkdir(0o700, parents=True)
+        (self.folder / spool.FOLDER).mkdir()
+        if first:  # from then on its copy travels, so an upgrade of Sojourn cannot change it under the task
+            (self.folder / "own").mkdir()
+            for name in _OWN_FILES:
+                Path(shutil.copyfile(programs.FOLDER / name, self.folder / "own" / name)).chmod(0o755)
+        self.keeper_cgroup.create()
+        self._network_fd = network_fd = self._isolate(spec)
+        charter = keeper_config.KeeperConfig(
+            spec=spec,
+            folder=str(self.folder),
+            cgroup=self.cgroup.path,
+            keeper_cgroup=self.keeper_cgroup.path,
+            network_fd=network_fd,
+            link=self._link,
+            criu=self._environment.criu,
+            output_limit_bytes=int(self._environment.config.jobs.output_limit),
+            names_file=str(self._environment.hosts_files.path(spec.segment)),
+            plain_process=self._root,
+            barred_devices=barred_devices,
+        )
+        try:
+            with open(self.folder / keeper.LOG_FILE, "ab") as errors:
+                said = subprocess.run(
+                    [sys.executable, "-I", "-m", "sojourn_migrator.keeper"],
+                    input=envelope.encode(charter),
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    pass_fds=[network_fd],
+                    start_new_session=True,
+                    timeout=KEEPER_SECONDS,
+                    check=False,
+                ).stdout.decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            raise SojournError(f"The keeper of {spec.task} did not start within {KEEPER_SECONDS:g} s.") from None
+        if said != "ready":
+            last_words = (self.folder / keeper.LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise SojournError(said or f"The keeper of {spec.task} did not start: {last_words or 'it was killed'}.")
+
+    async def attach(self) -> bool:
+        """False if there is no keeper, and so no task: the kernel ends a PID namespace with its first process."""
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        try:
+            folder = os.open(self.folder, os.O_PATH)  # a socket's path is limited to 107 bytes
+            try:
+                connection.connect(f"/proc/self/fd/{folder}/{keeper.SOCKET}")
+            finally:
+                os.close(folder)
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            return False
+        name = f"The keeper of {self.name.rpartition('-')[0]}"
+        self._keeper = UnixChannel(name, *await asyncio.open_unix_connection(sock=connection), versions.KEEPER)
+        return True
+
+    async def call(self, ask: envelope.Call[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
+        return await self._channel().call(ask, timeout_seconds)
+
+    async def gone(self) -> None:
+        if self._keeper:
+            await self._keeper.closed.wait()
+
+    def ending(self) -> keeper.ExitRecord | None:
+        try:
+            return msgspec.json.decode((self.folder / keeper.EXIT_FILE).read_bytes(), type=keeper.ExitRecord)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def memory_use(self) -> tuple[int, int]:
+        """Private and shared. What came in /dev/shm with the task was written by us, so its cgroup misses it."""
+        private, shared = self.cgroup.memory_use()
+        with suppress(OSError, SojournError):
+            if self.alive and not os.listdir(self.inside / keeper.IMAGES):
+                shared = max(shared, shutil.disk_usage(self.inside / keeper.SCRATCH).used)
+        return private, shared
+
+    def give_out_files(self, uid: int) -> str | None:
+        """Puts what an ended task left in its /tmp and /var/tmp where its user, and nobody else, can get at it."""
+        with suppress(OSError):
+            for area in ("tmp", "var-tmp"):
+                if (self.folder / area).exists() and any((self.folder / area).iterdir()):
+                    self._left.parent.mkdir(exist_ok=True)
+                    self._left.mkdir(0o700, exist_ok=True)
+                    (self.folder / area).rename(self._left / area)
+        if not self._left.exists():
+            return None
+        os.chown(self._left, uid, 0)
+        return str(self._left)
+
+    def save_criu_log(self, uid: int) -> Path:
+        """Where the user can read it, and the pod's end leaves it. Each replaces the user's one before."""
+        path = STATE_FOLDER / "criu-logs" / f"{uid}.log"
+        with suppress(OSError, SojournError):
+            path.parent.mkdir(exist_ok=True)
+            path.unlink(missing_ok=True)
+            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o400)) as copy:
+                os.fchown(copy.fileno(), uid, 0)
+                copy.write((self.folder / LOG_FILE).read_bytes())
+        return path
+
+    def drop_own_files(self) -> None:
+        """Of a task that has ended. They would be nine tenths of what a short job leaves for `jobs.keep_time`."""
+        for name in _OWN_FILES:
+            with suppress(OSError):
+                (self.folder / "own" / name).unlink()
+
+    async def clear_files(self) -> None:
+        """Of a task that has stopped. Its output stays."""
+        await _remove(*(self.folder / area for area in keeper.AREAS))
+
+    def kill(self) -> None:
+        """The keeper dies first, or it might record the kill as the task's own exit."""
+        self.keeper_cgroup.kill()
+        self.cgroup.kill()
+
+    async def stop(self) -> None:
+        """Ends every process, and keeps the folder."""
+        groups = (self.cgroup, self.keeper_cgroup)
+        for group in groups:
+            group.kill()
+        deadline = asyncio.get_running_loop().time() + _DYING_SECONDS
+        while any(group.populated() for group in groups):
+            if asyncio.get_running_loop().time() > deadline:
+                log.error("Processes of pod %s were killed but will not go; the next restart tidies up.", self.name)
+                return
+            await asyncio.sleep(0.005)
+        for group in groups:
+            with suppress(OSError):
+                group.remove()
+        # For a while its address still answers, so that peers are reset and do not wait.
+        asyncio.get_running_loop().call_later(AFTERLIFE_SECONDS, self._let_network_go)
+
+    async def unplug(self) -> None:
+        await asyncio.to_thread(self._environment.overlay.remove_link, self._link)
+        self._let_network_go()
+
+    def _let_network_go(self) -> None:
+        if self._network_fd is not None:
+            os.close(self._network_fd)
+            self._network_fd = None
+
+    async def destroy(self) -> None:
+        await self.stop()
+        await self.unplug()
+        await _remove(self.folder, self._left)
+
+    def _channel(self) -> UnixChannel:
+        if self._keeper is None:
+            raise SojournError(f"The pod {self.name} has no keeper.", ErrorKind.UNREACHABLE)
+        return self._keeper
+
+
+async def _remove(*folders: Path) -> None:
+    """A task can nest folders deeper than Python recurses."""
+    remove = ["rm", "-rf", "--one-file-system", "--", *map(str, folders)]
+    await asyncio.to_thread(subprocess.run, remove, check=False)
