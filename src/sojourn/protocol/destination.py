@@ -98,7 +98,8 @@ def step(state: State, event: Event) -> Step:
             return replace(state, phase=Phase.READY), ()
         case Phase.READY, Go(epoch) if epoch == state.epoch:
             return replace(state, phase=Phase.ACCEPTED), (Do.JOURNAL, Do.RESUME)
-        case Phase.ACCEPTED, Restarted() | Go():
+        # A source that is finished or forgotten never says *go* again, so the resume must not wait for that.
+        case Phase.ACCEPTED, Restarted() | Go() | SourceFinished():
             return state, (Do.RESUME,)
         case Phase.ACCEPTED, Resumed():
             return replace(state, phase=Phase.RUNNING), (Do.JOURNAL,)

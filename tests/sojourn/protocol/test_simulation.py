@@ -11,15 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from sojourn.balancer.state import lost_tasks, registry
+from sojourn.balancer.state import giving_up, lost_tasks, registry
 from sojourn.balancer.state.leases import Leases
 from sojourn.model.moves import RESTORE, MoveOutcome
 from sojourn.protocol import destination, signals, source
+from sojourn_migrator.lifecycle import checkpoint, fencing, task
 from tests.sojourn.protocol.simulation.judge import Violation
 from tests.sojourn.protocol.simulation.world import World
 
 QUICK_SEEDS, SEARCHED_SEEDS = range(200), range(2000)
 ONE_COPY = "One copy runs|Silence is not death|The epoch rises|A task ends only with its host"
+SETTLES = "Nothing waits for ever"
 # Each is a function, words in it, what replaces them, and the promise that must then break.
 SABOTAGE = {
     "the source's journal write": (source.step, "(Do.JOURNAL, Do.SEND_GO)", "(Do.SEND_GO,)", "One copy runs"),
@@ -32,7 +34,12 @@ SABOTAGE = {
     ),
     "the epoch check of a claim": (registry.Registry.claim, "task.epoch != claim.epoch", "False", ONE_COPY),
     "the epoch check of a report": (registry._may_follow, "told.epoch > known.epoch", "True", ONE_COPY),
-    "the epoch check of a lease": (Leases.grant, "epoch >= known.epoch + known.dormant", "True", "A lease|" + ONE_COPY),
+    "the epoch check of a lease": (
+        Leases.grant,
+        "epoch >= known.epoch + known.is_inactive",
+        "True",
+        "A lease|" + ONE_COPY,
+    ),
     "the wait for a lease": (Leases.lapsed, "(task.lease_seconds or 0)", "2", "A lease is honoured"),
     "the epoch's leap after a loss": (
         lost_tasks.unassigned,
@@ -41,6 +48,24 @@ SABOTAGE = {
         "A lease|" + ONE_COPY,
     ),
     "the memory of notices": (signals.accept, "notice.token in memory.tokens", "False", "A signal comes once"),
+    "a checkpoint's commit": (checkpoint.step, "(Do.COMMIT, Do.STORE,", "(Do.STORE,", ONE_COPY),
+    "the journal write before a stop is told": (checkpoint.step, "Do.JOURNAL_STOP, ", "", ONE_COPY),
+    "the resume after a checkpoint": (checkpoint.step, "(Do.RESUME, Do.REPLICATE)", "(Do.REPLICATE,)", SETTLES),
+    "the end of a stopped pod": (task._keep_checkpoint, "(Do.JOURNAL, Do.CLEAR_POD)", "(Do.JOURNAL,)", SETTLES),
+    "the kill after the vacate time": (task._cancel, "(Do.JOURNAL, Do.START_KILL_TIMER)", "(Do.JOURNAL,)", SETTLES),
+    "the check that a task has not exited": (task._end, "not (exited or abandoned)", "True", "A task runs once"),
+    "the epoch of a rollback": (task.step, "max(epoch, state.epoch)", "state.epoch", ONE_COPY),
+    "the hold of a stale copy": (fencing.step, "(Do.HOLD, Do.MARK_STALE)", "(Do.MARK_STALE,)", ONE_COPY),
+    "the end of a void copy": (fencing.step, "Do.CONCEDE if succeeded else Do.DISCARD", "Do.CONCEDE", SETTLES),
+    "the margin of a lease": (fencing.lease_end, "TRUSTED_SHARE", "1.2", "A lease is honoured"),
+    "the end of a forgotten host's pods": (fencing.step, "else Do.KILL", "else Do.CONCEDE", SETTLES),
+    "the wait for a forgotten host's last move": (
+        giving_up.due,
+        "not registry.may_be_elsewhere(task, gone | ({doubt.host} if doubt else set()), now)",
+        "True",
+        "Forgetting spares other hosts",
+    ),
+    "the resume without a source": (destination.step, "Go() | SourceFinished():", "Go():", SETTLES),
 }
 
 
@@ -77,9 +102,12 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
     wanted |= {
         ("notice", verb, way) for verb in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")
     }
-    wanted |= {("lapse", "plain"), ("lapse", "in doubt"), ("copy", "void"), ("copy", "stale")}
+    wanted |= {(cause, how) for cause in ("lease-lapsed", "host-forgotten") for how in ("plain", "in doubt")}
+    wanted |= {("fencing", instruction.name) for instruction in fencing.Do} | {
+        ("phase", phase) for phase in task.Phase
+    } - {("phase", "reserved")}
     wanted |= {("aborted", phase) for phase in source.Phase if source.State(0, phase=phase).undecided}
-    wanted |= {("checkpoint", "aborted"), "notice in the rounds"}
+    wanted |= {("checkpoint", "aborted"), ("signal", "during pre-copy")}
     assert wanted - seen.keys() == set()
 
 

@@ -8,10 +8,10 @@ from sojourn_migrator.host.overlay_sync import OverlaySync
 
 
 def test_a_mistyped_address_costs_only_its_own_host():
-    addresses, yard, wire = {"h2": "lab..example", "h3": "192.0.2.3"}, Mock(), Mock()
-    wire.members.hosts.return_value = list(addresses)
-    wire.members.find = lambda host, _: Member(host, Role.MIGRATOR, "", addresses[host])
+    addresses, environment, transport = {"h2": "lab..example", "h3": "192.0.2.3"}, Mock(), Mock()
+    transport.members.hosts.return_value = list(addresses)
+    transport.members.find = lambda host, _: Member(host, Role.MIGRATOR, "", addresses[host])
 
-    asyncio.run(OverlaySync(yard, wire).meet_peers())
+    asyncio.run(OverlaySync(environment, transport).meet_peers())
 
-    yard.overlay.prepare.assert_called_once_with(frozenset({"192.0.2.3"}))
+    environment.overlay.prepare.assert_called_once_with(frozenset({"192.0.2.3"}))

@@ -12,7 +12,7 @@ from sojourn_migrator import refusal
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.messages.migration import Offer
 from sojourn_migrator.preflight import host_checks
-from sojourn_migrator.tasks.pod import Yard
+from sojourn_migrator.tasks.environment import PodEnvironment
 
 SPEC = TaskSpec("k3f9.0", None, User(1000, 1000, (), "ada"), ("spin",), "10.201.0.2/16", 0.0)
 HUGE = 1_000_000 * TIB
@@ -22,9 +22,10 @@ HUGE = 1_000_000 * TIB
 def check(tmp_path):
     def check(traits=(), reserved=(0, 0), reserve=0, **changes):
         config = Config(local=Local("h2"), hosts={"h2": HostRules(Size(reserve))})
-        yard = Yard(tmp_path, config, CriuInstallation(("criu",), "", "4.1.1"), None, None)
-        offer = Offer("0" * 12, SPEC, 1, 0, replace(host_checks.traits(yard), **dict(traits)), MIB, MIB, b"")
-        return list(host_checks.check_host(replace(offer, **changes), yard, *reserved))
+        criu = CriuInstallation(("criu",), "", "4.1.1")
+        checks = host_checks.HostChecks(PodEnvironment(tmp_path, lambda: config, criu, None, None), b"", lambda: 0)
+        offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, **dict(traits)), MIB, MIB, b"")
+        return list(checks.refusals(replace(offer, **changes), *reserved, None))
 
     return check
 
@@ -68,7 +69,7 @@ def test_all_obstacles_are_given_at_once(check):
 
 def test_repeated_reasons_are_merged_and_the_excess_is_counted():
     reasons = [Reason("device", str(number)) for number in range(refusal.MAX_REASONS + 5)]
-    assert refusal.bounded(reasons * 2) == (*reasons[:-5], Reason("more", "There are 5 more obstacles."))
+    assert refusal.bounded(reasons * 2) == (*reasons[:-5], Reason("more", "There are 5 more obstacles.", 5))
 
 
 def test_many_obstacles_of_one_kind_do_not_hide_another():

@@ -4,17 +4,19 @@ import asyncio
 import errno
 from types import SimpleNamespace
 
-from sojourn_migrator.cluster.heartbeat import HeartbeatSender
-
 from sojourn.background import happens
 from sojourn.model.moves import MoveInfo
+from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
+from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.storage.journal import Journal
 
 
 def test_reports_go_on_after_a_failure_on_this_host(tmp_path, caplog):
     async def scenario():
-        tasks, delivered = SimpleNamespace(held={}, news=asyncio.Event()), asyncio.Event()
-        reporter = HeartbeatSender(tasks, None, Journal(tmp_path, MoveInfo), None, None)
+        tasks, delivered = SimpleNamespace(held={}, changed=asyncio.Event()), asyncio.Event()
+        queue = HeartbeatQueue(tasks, Journal(tmp_path, MoveInfo))
+        outgoing = SimpleNamespace(context=SimpleNamespace(tasks=tasks, transport=None, heartbeat=queue))
+        sender = HeartbeatSender(outgoing, None, None, None)
         failures = [OSError(errno.EMFILE, "Too many open files")]
 
         async def report():
@@ -22,8 +24,8 @@ def test_reports_go_on_after_a_failure_on_this_host(tmp_path, caplog):
                 raise failures.pop()
             delivered.set()
 
-        reporter._report = report
-        running = asyncio.create_task(reporter.run())
+        sender._report = report
+        running = asyncio.create_task(sender.run())
         assert await happens(delivered, 5)
         running.cancel()
 

@@ -10,6 +10,7 @@ from sojourn.config.schema import Config
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
+from sojourn.protocol import epochs
 
 ID, GONE = "k3f9.0", Reason("gone", "")
 PLAIN = TaskInfo(ID, "k3f9", None, "ada", 1000, "h1", TaskState.RUNNING, ("spin",), "10.201.0.2", 5, 0.0)
@@ -75,7 +76,7 @@ def test_a_copy_in_doubt_is_left_to_its_move_unless_the_task_has_gone_further():
         assert Registry(Config(), [known]).fenced_copies(report) == (((ID, known.epoch),), ())
     assert Registry(Config(), [lost_tasks.in_doubt(TASK, "h1", GONE)]).fenced_copies(report) == (
         (),
-        ((ID, lost_tasks.EPOCH_STRIDE),),
+        ((ID, epochs.STRIDE),),
     )
 
 

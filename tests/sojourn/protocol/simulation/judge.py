@@ -40,6 +40,7 @@ def require(holds, promise, *details):
 class Judge:
     def __init__(self, world):
         self._world, self.lives, self._copies = world, {}, []
+        self._asked_to_make_room = set()
         self._written_off = set()  # The pods of forgotten hosts.
 
     # What the pods and the users tell it.
@@ -59,6 +60,7 @@ class Judge:
         self._copies.append(pod)
 
     def forgotten(self, host):
+        """If the host is only cut off, its copies run on until they are ended. The administrator answers for that."""
         self._written_off |= set(self._world.machines[host].pods.values())
 
     def rejoined(self, host):
@@ -70,7 +72,18 @@ class Judge:
             require(
                 not (pod.task == task.task and pod.alive and pod.has_lease), "A lease is honoured", pod.name, "has one"
             )
-        self.lives[task.task].doomed = True
+        life, machines = self.lives[task.task], self._world.machines
+        if reason.code is ReasonCode.HOST_FORGOTTEN and self._can_run(life.pod):
+            registry = machines["balancer"].daemon.registry
+            is_known = (
+                task.task in registry._hosts[life.pod.machine.name].reserved and task.task not in registry.doubts()
+            )
+            require(
+                not (is_known and task.destination == life.pod.machine.name),
+                "Forgetting spares other hosts",
+                life.pod.name,
+            )
+        life.doomed = True
 
     def kept(self, pod, epoch):
         """A copy in doubt stands for the task from now on, as a checkpoint would."""
@@ -83,6 +96,16 @@ class Judge:
         if (life := self.lives[pod.task]).pod is pod:
             life.exit_code = code
 
+    def ended(self, task):
+        if task.state.phase in lifecycle.QUEUED and task.pod and task.pod.exit_code is not None:
+            self.lives[task.id].exit_code = None
+            require(
+                task.id in self._asked_to_make_room, "A task runs once", task.pod.name, "exited, and is queued again"
+            )
+
+    def asked_to_make_room(self, task):
+        self._asked_to_make_room.add(task)
+
     def perished(self, pod):
         arrivals = pod.machine.disk["arrivals"].values()
         accepted = any(name == pod.name and state.phase is destination.Phase.ACCEPTED for _, name, state in arrivals)
@@ -91,7 +114,8 @@ class Judge:
 
     def destroyed(self, pod):
         life = self.lives[pod.task]
-        require(life.pod is not pod or not self._can_run(pod), "A task ends only with its host", pod.name)
+        may_end = life.pod is not pod or not self._can_run(pod)
+        require(may_end, "A task ends only with its host", pod.name)
 
     def promised(self, task, notice):
         life = self.lives[task]
@@ -102,7 +126,7 @@ class Judge:
         self._world.note(pod.name, "hears", notice.action, notice.token)
         self._world.seen["notice", notice.action, "direct" if notice.stored_at is None else "kept"] += 1
         require(notice.token not in pod.heard, "A signal comes once", pod.name, "has had", notice.token)
-        if pod.leased and self.lives[pod.task].pod is not pod:  # it has been outlived, and does not know yet
+        if self._is_replaced(pod) or (pod.leased and self.lives[pod.task].pod is not pod):  # It does not know yet.
             return
         require(self.lives[pod.task].pod is pod, "A signal reaches the task", pod.name, "has been left behind")
         if notice.action in (SignalAction.SUSPEND, SignalAction.RESUME):
@@ -121,7 +145,7 @@ class Judge:
         for pod in self._copies:
             if not pod.alive:
                 self._copies = [pod for pod in self._copies if pod.alive]
-            elif not pod.holds and pod.has_lease:
+            elif not pod.holds and pod.has_lease and not self._is_replaced(pod):
                 life = self.lives[pod.task]
                 if pod.count != life.count or life.pod is not pod:
                     raise Violation(f"One copy runs: {pod.name} runs, though {life.pod.name} has")
@@ -133,9 +157,17 @@ class Judge:
                 if known.is_inactive and task not in balancer.registry.claims and self._can_run(self.lives[task].pod):
                     raise Violation(f"Silence is not death: {task} is {known.state}, and can still run")
 
+    def _is_replaced(self, pod):
+        return pod in self._written_off and self.lives[pod.task].pod is not pod
+
     def _can_run(self, pod):
         record = pod.machine.disk["tasks"].get(pod.name)
-        return pod.alive and not (record and record.stopped) and not self.lives[pod.task].doomed
+        return (
+            pod.alive
+            and not (record and record.stopped)
+            and not self.lives[pod.task].doomed
+            and pod not in self._written_off
+        )
 
     # Once the faults have stopped.
 

@@ -118,7 +118,7 @@ class Migrator(Program):
         for stale in [arrival for arrival in self.arrivals.values() if arrival.state.undecided and arrival.offered]:
             if stale.offered[0] == spec.task and stale.offered[1] <= epoch - restores:
                 await stale.feed(destination.Failed(TROUBLE))
-        if self.tasks.knows(spec.task):
+        if self.tasks.knows(spec.task) or move in self.arrivals:
             raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
         await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
 

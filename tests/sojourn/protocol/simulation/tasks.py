@@ -103,9 +103,8 @@ class Tasks:
         self.held, self.reserved, self.changed = {}, {}, Flag()
 
     async def apply(self, task, event):
-        before = task.state.phase
         task.state, instructions = lifecycle.step(task.state, event)
-        self._world.seen["phase", before, task.state.phase] += 1
+        self._world.seen["phase", task.state.phase] += 1
         for instruction in instructions:
             match instruction:
                 case Do.JOURNAL:
@@ -267,6 +266,7 @@ class Tasks:
             code, now = task.pod.exit_code if task.pod else None, self._machine.wall_time()
             ending = None if code is None else ExitRecord(code, now, 0.0)
             await self.apply(task, lifecycle.PodEnded(ending, self._machine.name, now))
+            self._world.judge.ended(task)
 
     async def _expire(self, task):
         if task.pod.begun:  # The last migrator died just after the command began.

@@ -20,6 +20,7 @@ class Users:
             self._suspend_or_resume: 3,
             self._checkpoint: self._random.choice((1, 5)),
             self._preempt: 1,
+            self._make_room: 0.5,
             self._restore: 8,
             self._cancel: self._random.choice((0.1, 1, 3)),
             self._finish: 0.2,
@@ -57,6 +58,15 @@ class Users:
 
     async def _preempt(self, desk, task):
         await desk.ask(self._holder(task), 6, "preempt", task)
+
+    async def _make_room(self, desk, task):
+        """Cancel a task with `restart` as the balancer does for a guarantee, so that it is queued again."""
+        if self._world.specs[task].restart:
+            request = SignalRequest(
+                self._world.number(), SignalAction.CANCEL, signal.SIGTERM, preemption_reason="Room."
+            )
+            self._world.judge.asked_to_make_room(task)
+            await desk.ask(self._holder(task), 3, "deliver", task, [request], 0.0)
 
     async def _restore(self, desk, task):
         known = await desk.ask("balancer", 2, "find", task)
