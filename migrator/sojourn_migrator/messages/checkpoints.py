@@ -1,4 +1,8 @@
-"""What migrators ask of each other about checkpoints. Only ever add to it."""
+"""The requests that migrators send each other to save, replicate and restore checkpoints.
+
+The *coordinator* is the migrator that checkpoints or restores a whole job, such as the one on the host where the
+command was typed. The other migrator may run another version, so only ever add to these messages.
+"""
 
 from typing import Annotated
 
@@ -12,58 +16,76 @@ from sojourn.rpc.versions import FIRST
 
 
 class SaveCheckpoint(Call[bool], frozen=True):
-    """Begins a task's checkpoint. The answer says whether it is frozen, or with `write` whether it is written.
+    """The coordinator asks a task's host to begin a checkpoint, or to take the checkpoint one step further.
 
-    Only once all of its job are frozen do the files that they share stand still. Then it waits for `FinishCheckpoint`.
+    The steps are pre-copy (`precopy_only`), freeze (neither flag) and write (`write`). The reply says whether the
+    requested step is complete, and the coordinator repeats the request until it is. No task is written until every task
+    of the job is frozen, because only then do the files that they share stop changing. Once written, the task stays
+    frozen and waits for `FinishCheckpoint`.
     """
 
     wire_name = "Save"
 
     task: TaskId
-    number: Annotated[int, Meta(ge=1)]
-    token: int
-    again: bool = False
+    number: Annotated[int, Meta(ge=1)]  # the checkpoint's number, the same for all tasks that are saved together
+    token: int  # a random id of this attempt
+    again: bool = False  # This request is not the attempt's first, so it must not begin a new checkpoint.
     write: bool = False
-    unasked: bool = False  # by its user, who alone may decide that it can do without its locks
-    precopy_only: bool = field(
-        default=False, name="ahead"
-    )  # the answer says only whether it has been copied ahead, and is ready to be frozen
+    # The task's user did not ask for this checkpoint. Only that user may accept that the task's locks lapse.
+    unasked: bool = False
+    # Stop before the freeze, once the task is pre-copied and ready to be frozen.
+    precopy_only: bool = field(default=False, name="ahead")
 
 
 class FinishCheckpoint(Call[Checkpoint | None], frozen=True):
-    """None means "ask again", unless the checkpoint is not to be kept."""
+    """The coordinator tells a task's host to keep or to abandon the checkpoint that `SaveCheckpoint` began.
+
+    The reply is the finished checkpoint. With `keep`, None means that the host is still at work and that the request
+    must be repeated. An abandoned checkpoint is always answered with None.
+    """
 
     wire_name = "Conclude"
 
     task: TaskId
-    token: int
+    token: int  # the same as in `SaveCheckpoint`
     keep: bool
-    stop: bool = False
+    stop: bool = False  # End the task's processes, instead of resuming them.
 
 
 class RestoreCheckpoint(Call[MoveInfo], frozen=True):
-    """To a host that has a copy. Begins a restore, and returns at once."""
+    """The coordinator asks a host that has a checkpoint's file to restore the task on `destination`.
+
+    A restore is a move with that host as its source. The reply comes at once, and describes the move that has just
+    begun. The coordinator then learns the outcome with `FollowMove`.
+    """
 
     wire_name = "Revive"
 
     task: TaskInfo
     checkpoint: Checkpoint
     destination: str
-    check: bool
-    truncate: bool
-    held: bool = False  # until it is told that the rest of its job is back
-    displaced: bool = False
+    check: bool  # Only find out whether the restore is possible.
+    truncate: bool  # Files that have only grown since the checkpoint may be truncated to their old size.
+    held: bool = False  # Keep the restored task frozen until the rest of its job is restored too.
+    displaced: bool = False  # The task was preempted, and has not run since the checkpoint.
 
 
 class Supersede(Call[None], frozen=True):
-    """The task has been restored under this epoch, so an older record of it can go."""
+    """The coordinator tells a task's former host that the task has been restored under `epoch`.
+
+    The host then discards its record of the task, if that record is inactive and has a lower epoch.
+    """
 
     task: TaskId
     epoch: int
 
 
 class RemoveLink(Call[None], frozen=True):
-    """What is left of an ended task's sockets must not reach peers that go back to an earlier time."""
+    """Before a restore, the coordinator asks the host of an ended task to remove the pod's network link.
+
+    Sockets can linger after their task has ended. Their packets must not reach peers that the restore takes back to an
+    earlier time.
+    """
 
     wire_name = "Unplug"
 
@@ -71,18 +93,23 @@ class RemoveLink(Call[None], frozen=True):
 
 
 class StoreReplica(Call[None], frozen=True):
-    """A copy is about to come by the page stream."""
+    """The migrator that wrote a checkpoint asks another migrator to store a replica of the file.
+
+    The reply means that the receiver has room and expects the file, which then follows over a page stream.
+    """
 
     wire_name = "Deposit"
 
-    transfer: MoveId
+    transfer: MoveId  # the id with which the page stream will introduce itself
     task: TaskId
     checkpoint: Checkpoint
-    stream_key: bytes
+    stream_key: bytes  # the key that encrypts the page stream
     stream_version: int = FIRST
 
 
 class DiscardReplica(Call[None], frozen=True):
+    """A task's host asks each host that has the file of an old checkpoint to delete that file."""
+
     wire_name = "Discard"
     task: TaskId
     checkpoint: Checkpoint

@@ -7,16 +7,19 @@ from sojourn_migrator.linux.process_identity import ProcessIdentity
 
 
 class KeeperConfig(Record, frozen=True):
-    """What a keeper is started with."""
+    """A migrator sends this to a keeper that it starts, to describe the task and the pod to build.
+
+    The keeper answers on its standard output, with `ready` or with the reason why it could not start.
+    """
 
     spec: TaskSpec
-    folder: str
-    cgroup: str
+    folder: str  # the pod's folder on the host
+    cgroup: str  # the cgroup of the task's processes
     keeper_cgroup: str
-    network_fd: int
-    link: str
+    network_fd: int  # an inherited descriptor of the pod's network namespace
+    link: str  # the name of the host's end of the pod's veth pair
     criu: CriuInstallation
     output_limit_bytes: int
-    names_file: str
-    plain_process: ProcessIdentity | None = None
-    barred_devices: tuple[str, ...] = ()  # GPUs that are not the task's
+    names_file: str  # the file that the pod sees as /etc/hosts
+    plain_process: ProcessIdentity | None = None  # set if the keeper holds a plain process, and so builds no pod
+    barred_devices: tuple[str, ...] = ()  # the device files of the GPUs that were not given to the task

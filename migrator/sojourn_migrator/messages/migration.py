@@ -1,4 +1,8 @@
-"""What the source of a move and its destination say to each other. Only ever add to it."""
+"""The requests and records that the source and the destination of a move exchange.
+
+The step numbers are those of "A move" in docs/architecture.md. The two migrators may run different versions, so only
+ever add to these messages.
+"""
 
 from msgspec import field
 
@@ -16,99 +20,132 @@ Reasons = tuple[Reason, ...]
 
 
 class HostProperties(Record, frozen=True):
-    """What of a host a task has come to rely on."""
+    """The properties of the source that a task relies on. The source sends them in `Offer` for comparison."""
 
-    machine: str
-    cpu_features: frozenset[str]
+    machine: str  # the architecture, as `uname -m` prints it
+    cpu_features: frozenset[str]  # the processor's instruction sets
     criu_version: str
-    network: str
-    processor: bytes = b""  # as CRIU describes it
+    network: str  # a summary of the [network] settings
+    processor: bytes = b""  # CRIU's description of the processor
 
 
 class Capabilities(Record, frozen=True):
-    """What a host's Sojourn can do. The defaults describe the first release."""
+    """A migrator's reply to `GetCapabilities`, which lists what its version of Sojourn can do.
 
-    features: frozenset[str] = frozenset()
-    stream_version: int = FIRST  # the newest of the page stream
+    The defaults describe the first release, which refuses that request.
+    """
+
+    features: frozenset[str] = frozenset()  # the names are in `sojourn_migrator.supplements.features`
+    stream_version: int = FIRST  # the newest version of the page stream that the migrator speaks
 
 
 class GetCapabilities(Call[Capabilities], frozen=True):
-    """Comes before an offer, since an older destination ignores the fields that it does not know."""
+    """A migrator asks another for its `Capabilities`, before it offers a move or a checkpoint's replica.
+
+    The sender must ask first, because an older migrator silently ignores the fields that it does not know.
+    """
 
     wire_name = "Greet"
 
 
 class Offer(Call[Reasons], frozen=True):
-    """Step 1. With no reasons against it, the destination has reserved room and built the pod."""
+    """Step 1: the source asks the destination to take a task.
+
+    The reply lists the reasons against the move. An empty reply means that the destination has reserved memory and disk
+    space, and has built the pod, unless `check_only` is set.
+    """
 
     move: MoveId
     spec: TaskSpec
     epoch: int
-    moves: int
+    moves: int  # how often the task has moved so far
     source_host: HostProperties = field(name="traits")
     memory_bytes: int
     disk_bytes: int
-    stream_key: bytes
-    check_only: bool = False
+    stream_key: bytes  # the key that encrypts the page stream
+    check_only: bool = False  # Only list the reasons against the move, and build no pod.
     checkpoints: tuple[Checkpoint, ...] = ()
-    restores: bool = False
-    rewind: StreamPosition = StreamPosition()
-    names: SegmentNames | None = None
-    lazy_pages: bool = field(
-        default=False, name="hides"
-    )  # most of its memory goes to the store, and not into CRIU's images
+    restores: bool = False  # The task comes from a checkpoint, and not from a running copy.
+    rewind: StreamPosition = StreamPosition()  # where the latest restore set the task's input and output back to
+    names: SegmentNames | None = None  # the names of the tasks in the segment, for the pod's /etc/hosts
+    # Most of the task's memory goes to the lazy page store, and not into CRIU's images.
+    lazy_pages: bool = field(default=False, name="hides")
     stream_version: int = FIRST
 
 
 class RequiredFile(Record, frozen=True):
+    """One file that the task needs, as the source sees it. The source sends these in `CompareFiles`."""
+
     file: OpenFile = field(name="use")
-    info: FileInfo = field(name="look")  # on the source
-    sharing: Sharing = Sharing.UNTESTED  # of the working folder, or of a written file's folder
-    holder: str = "It"
-    locked: bool = False  # so a copy will not do
+    info: FileInfo = field(name="look")  # as the source's user helper found the file
+    sharing: Sharing = Sharing.UNTESTED  # for a working folder itself, or for a written or locked file's folder
+    holder: str = "It"  # the words with which a message names the process that uses the file
+    locked: bool = False  # The task has a lock on the file, so a copy of the file will not do.
 
 
 class FindProbes(Call[tuple[bool, ...]], frozen=True):
+    """The source asks the destination to look for probes, to learn which folders the two hosts share.
+
+    The reply says for each probe whether the destination sees it.
+    """
+
     wire_name = "Seek"
     move: MoveId
     probes: tuple[SharingProbe, ...] = field(name="signs")
 
 
 class FileComparison(Record, frozen=True):
-    reasons: Reasons
-    undecided: frozenset[bytes]  # ask again, with their digests
-    wanted: frozenset[bytes] = frozenset()  # missing or different, so they must come with the task
-    notes: Reasons = ()
+    """The destination's reply to `CompareFiles`, which tells the source which files are not the same there."""
+
+    reasons: Reasons  # the reasons against the move
+    undecided: frozenset[bytes]  # The source must ask again, with the digests of these files.
+    wanted: frozenset[bytes] = frozenset()  # These files are missing or different, so they must travel with the task.
+    notes: Reasons = ()  # remarks for the user that do not prevent the move
 
 
 class SinceCheckpoint(Record, frozen=True):
-    """The looks are those of a checkpoint, and no source is there to ask."""
+    """The source of a restore adds this to `CompareFiles`, to say that the files are described as of a checkpoint.
 
-    host: str
+    There is no running task to examine, so the destination works out by itself how the files have changed since.
+    """
+
+    host: str  # where the checkpoint was taken
     taken_at: float
-    truncate: bool = False  # a file that has only grown since may be cut back
-    now: bool = False  # and is
-    stood_still: bool = False  # the task has not run since
+    truncate: bool = False  # A file that has only grown since the checkpoint may be truncated to its old size.
+    now: bool = False  # Truncate such files during this comparison, instead of only checking them.
+    stood_still: bool = False  # The task has not run since the checkpoint, so any growth is another writer's.
 
 
 class CompareFiles(Call[FileComparison], frozen=True):
+    """The source asks the destination to compare the task's files with its own, in step 1 and again in the freeze.
+
+    The reply says which files prevent the move, which need a digest to decide, and which must be copied.
+    """
+
     wire_name = "Compare"
     move: MoveId
     files: tuple[RequiredFile, ...] = field(name="needs")
-    frozen: bool
-    kernel_features: frozenset[str] = frozenset()
+    frozen: bool  # The task is frozen, so this comparison is the final one.
+    kernel_features: frozenset[str] = frozenset()  # those that the task relies on
     since: SinceCheckpoint | None = None
 
 
 class ExpectedProcessState(Record, frozen=True):
-    """What of the frozen task its restored copy is held to, beside its files."""
+    """The state of the frozen task, apart from its ordinary files, that the restored copy must match.
 
-    kernel_files: frozenset[OpenFile] = field(name="kernel_uses")
-    parents: dict[int, int]
+    The source sends it in `RestoreCopy`, and the destination checks the copy against it.
+    """
+
+    kernel_files: frozenset[OpenFile] = field(name="kernel_uses")  # the task's open files in /proc, /sys and /dev
+    parents: dict[int, int]  # the PID of each process's parent, by the process's own PID
 
 
 class RestoreCopy(Call[Reasons], frozen=True):
-    """Step 4. No reasons means *ready*."""
+    """Step 4: the source, having sent the whole page stream, asks the destination to restore a copy of the task.
+
+    An empty reply means *ready*: the copy is verified, and waits at CRIU's post-restore pause. Otherwise the reply
+    lists the reasons why the destination has discarded the copy.
+    """
 
     wire_name = "Restore"
 
@@ -118,18 +155,28 @@ class RestoreCopy(Call[Reasons], frozen=True):
 
 
 class GoReply(Record, frozen=True):
+    """The destination's reply to `Go`, which tells the source whether the copy has run, never will, or may yet."""
+
     verdict: Verdict
     reasons: Reasons = ()
     running_seconds: float | None = None  # how long ago the task resumed
 
 
 class Go(Call[GoReply], frozen=True):
+    """Step 5: the source hands the right to run the task to the destination, under the new `epoch`.
+
+    The source repeats the request until the verdict in the reply is final.
+    """
+
     move: MoveId
     epoch: int
 
 
 class CloseMove(Call[None], frozen=True):
-    """The source is finished with the move."""
+    """The source tells the destination that it has finished with the move, whatever the outcome.
+
+    The destination then discards a copy that never got the right to run, and forgets the move.
+    """
 
     wire_name = "Close"
 
@@ -137,9 +184,12 @@ class CloseMove(Call[None], frozen=True):
 
 
 class IsMoveActive(Call[bool], frozen=True):
-    """Either side asks the other whether the move is still on."""
+    """Either side of a move asks the other whether the move is still under way, to notice a peer that has given up.
+
+    A source replies True until it has finished with the move. A destination replies True while the move is undecided.
+    """
 
     wire_name = "Inquire"
 
     move: MoveId
-    of_source: bool = False  # a restore can have both ends on one host
+    of_source: bool = False  # The question is for the source. Both sides of a restore can be on one host.

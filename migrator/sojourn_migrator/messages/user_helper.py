@@ -1,4 +1,7 @@
-"""The requests that a migrator sends to a user helper."""
+"""The requests that a migrator sends to a user helper, the process that examines files as a task's user.
+
+A helper never outlives the migrator that started it, so these messages may change freely between versions.
+"""
 
 from sojourn.model.record import Record, User
 from sojourn.rpc import envelope
@@ -6,18 +9,23 @@ from sojourn_migrator.messages.files import FileInfo, OpenFile, SharingProbe
 
 
 class BecomeUser(envelope.Call[int], frozen=True):
-    """Answered with the deputy's PID."""
+    """A migrator tells a new helper to give up root and take the user's ids. The reply is the helper's PID."""
 
     user: User
 
 
 class AccessDenial(Record, frozen=True):
+    """A helper's reply to `CheckAccess`, which tells the migrator why the host does not admit a user."""
+
     cause: str
-    certain: bool = True  # or the check itself has failed
+    certain: bool = True  # False if the check itself failed, so that nothing is known about the user
 
 
 class CheckAccess(envelope.Call[AccessDenial | None], frozen=True):
-    """Of a deputy that stays root. If it has no answer in time, it ends."""
+    """A migrator asks a new helper, which stays root, whether the host's PAM rules and groups admit a user.
+
+    The reply is None if the user is admitted. A helper that finds no answer within `timeout_seconds` ends itself.
+    """
 
     user: User
     allowed_groups: tuple[str, ...] | None
@@ -25,42 +33,62 @@ class CheckAccess(envelope.Call[AccessDenial | None], frozen=True):
 
 
 class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
+    """A migrator asks its helper to examine files. The reply has one `FileInfo` for each file, in the same order."""
+
     uses: tuple[OpenFile, ...]
-    digests: frozenset[bytes] = frozenset()
-    flush: bool = False  # so that another client of the share sees all that was written
+    digests: frozenset[bytes] = frozenset()  # the paths whose content is to be hashed too
+    flush: bool = False  # Flush written files first, so that other clients of a shared file system see all their data.
 
 
 class OpenForReading(envelope.Call[int | None], frozen=True):
-    """For the migrator to borrow, until the next `OpenForReading`. None if it is no longer as it looked."""
+    """A migrator asks its helper to open a file, so that the migrator can borrow the descriptor and read the file.
+
+    The reply is the descriptor's number in the helper, which keeps it open until the next `OpenForReading`. The reply
+    is None if the file cannot be opened, or has changed since `info` was taken.
+    """
 
     path: bytes
     look: FileInfo
 
 
 class CheckPrefix(envelope.Call[bool], frozen=True):
-    """Whether a file still begins with all that it held when it looked so. With `cut`, the rest then goes."""
+    """A migrator asks its helper whether a file still begins with the whole content that `info` describes.
+
+    The reply is True if it does, which means that the file has at most been appended to.
+    """
 
     path: bytes
     look: FileInfo
-    cut: bool = False
+    cut: bool = False  # If the beginning matches, truncate the file to the size in `info`.
 
 
 class FindNewerFiles(envelope.Call[tuple[bytes, ...]], frozen=True):
-    """Some of the user's files, and folders, at or below these folders that have changed since a time."""
+    """A migrator asks its helper which of the user's files in or below `folders` were modified after `since`.
+
+    The reply lists their paths, and those of modified folders. The search is limited, so the list may be incomplete.
+    """
 
     folders: tuple[bytes, ...]
     since: float
 
 
 class CreateProbes(envelope.Call[tuple[int | None, ...]], frozen=True):
-    """Probes last until `RemoveProbes` or the helper's end. The reply has each one's device, or None on failure."""
+    """The source's migrator asks its helper to create probes, which last until `RemoveProbes` or the helper's end.
+
+    The reply has the device number of each probe's file system, or None for a probe that could not be created.
+    """
 
     signs: tuple[SharingProbe, ...]
 
 
 class RemoveProbes(envelope.Call[None], frozen=True):
-    pass
+    """The source's migrator asks its helper to remove all the probes that `CreateProbes` made."""
 
 
 class LookForProbes(envelope.Call[tuple[bool, ...]], frozen=True):
+    """The destination's migrator asks its helper to look for the source's probes.
+
+    The reply says for each probe whether it is visible on this host.
+    """
+
     signs: tuple[SharingProbe, ...]
