@@ -1,4 +1,7 @@
-"""A CRIU with its pycriu, its libraries and their loader, in one zip file that runs on any distribution."""
+"""Packs and unpacks bundles: zip files with CRIU, pycriu, CRIU's libraries and their loader.
+
+A bundle brings all that it needs, so hosts with different distributions can run the same CRIU.
+"""
 
 import hashlib
 import io
@@ -21,44 +24,56 @@ from sojourn.text import MIB, quoted
 from sojourn_migrator.criu.installation import CriuInstallation
 
 FORMAT_VERSION = 1
-MAX_BYTES, MAX_FILES = 256 * MIB, 2000  # packed or not
+MAX_BYTES, MAX_FILES = 256 * MIB, 2000  # MAX_BYTES limits both the packed and the unpacked size.
 _MANIFEST, _PROGRAM, _LOADER = "manifest.json", "criu", "lib/ld.so"
-_NAME = re.compile(r"criu|manifest\.json|(lib|pycriu)(/\w[\w.+-]*){1,4}")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError, msgspec.DecodeError, OSError)
+_ALLOWED_NAME = re.compile(r"criu|manifest\.json|(lib|pycriu)(/\w[\w.+-]*){1,4}")
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    KeyError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    msgspec.DecodeError,
+    OSError,
+)
 
 
 class Manifest(Record, frozen=True):
+    """A bundle's manifest.json, which says what CRIU the bundle contains and on which architecture it runs."""
+
     format: int
-    version: str
+    version: str  # CRIU's version
     machine: str
-    digest: str  # SHA-256 of the program
+    digest: str  # the SHA-256 of the criu executable
 
 
 def digest() -> str | None:
-    """Of this host's own bundle."""
+    """Return the SHA-256 of this host's own bundle, or None if it has no bundle."""
     return _digest(BUNDLE_FILE.read_bytes()) if BUNDLE_FILE.exists() else None
 
 
 def read(path: Path) -> bytes:
+    """Read a bundle's file. An oversized file is read only far enough for `unpack` to refuse it."""
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
 
 
-def keep(build: CriuInstallation, data: bytes | None = None) -> None:
-    """Makes this host's bundle that of `build`. `data` is the one that it came from."""
+def keep(criu: CriuInstallation, data: bytes | None = None) -> None:
+    """Make this host's bundle contain `criu`. Pass `data` if `criu` came from a bundle, to save that very bundle."""
     if data is None:
-        with suppress(*_DAMAGE), zipfile.ZipFile(BUNDLE_FILE) as archive:
-            if _manifest(archive).digest == _digest(Path(build.command[-1]).read_bytes()):
+        with suppress(*_DAMAGE_ERRORS), zipfile.ZipFile(BUNDLE_FILE) as archive:
+            if _manifest(archive).digest == _digest(Path(criu.command[-1]).read_bytes()):
                 return
-        data = pack(build)
+        data = pack(criu)
     put(BUNDLE_FILE, data)
 
 
-def pack(build: CriuInstallation) -> bytes:
-    program, pycriu = Path(build.command[-1]), Path(build.pycriu)
-    files = {_PROGRAM: program, **_libraries(build)}
+def pack(criu: CriuInstallation) -> bytes:
+    program, pycriu = Path(criu.command[-1]), Path(criu.pycriu)
+    files = {_PROGRAM: program, **_libraries(criu)}
     files |= {f"pycriu/{path.relative_to(pycriu)}": path for path in sorted(pycriu.rglob("*.py"))}
-    manifest = Manifest(FORMAT_VERSION, build.version, platform.machine(), _digest(program.read_bytes()))
+    manifest = Manifest(FORMAT_VERSION, criu.version, platform.machine(), _digest(program.read_bytes()))
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
         for name, path in files.items():
@@ -67,7 +82,10 @@ def pack(build: CriuInstallation) -> bytes:
 
 
 def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> CriuInstallation:
-    """Running keepers know their CRIU by its path, so each bundle has a folder of its own, which is never replaced."""
+    """Check a bundle and unpack it below `folder`. `origin` names the bundle in error messages.
+
+    Running keepers refer to their CRIU by its path, so each bundle gets a folder of its own, which is never replaced.
+    """
     manifest, files = _contents(data, origin)
     if not (root := folder / f"bundle-{_digest(data)[:12]}").exists():
         with tempfile.TemporaryDirectory(dir=folder, prefix=".unpack-") as scratch:
@@ -75,13 +93,15 @@ def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> CriuInstalla
                 (path := Path(scratch, "root", name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
                 path.chmod(0o755 if name in (_PROGRAM, _LOADER) else 0o644)
-            subprocess.run(["sync", "--file-system", scratch], check=False)  # after a power cut they might be empty
+            # Without this, a power cut after the rename could leave the files empty.
+            subprocess.run(["sync", "--file-system", scratch], check=False)
             Path(scratch, "root").rename(root)
     loader = (str(root / _LOADER), "--library-path", str(root / "lib")) if _LOADER in files else ()
     return CriuInstallation((*loader, str(root / _PROGRAM)), str(root / "pycriu"), manifest.version)
 
 
 def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
+    """Return a bundle's manifest and its files by name. Refuse a bundle that is damaged or does not suit this host."""
     too_large = SojournError(
         f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files.", ErrorKind.REFUSED
     )
@@ -101,10 +121,10 @@ def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
                 problem = f"{origin} is for {quoted(manifest.machine)}, and this host is {platform.machine()}."
                 raise SojournError(f"{problem} Tasks cannot move between the two.", ErrorKind.REFUSED)
             for entry in entries:
-                if not _NAME.fullmatch(entry.filename):
+                if not _ALLOWED_NAME.fullmatch(entry.filename):
                     raise ValueError(f"it has a file {quoted(entry.filename)}")
             return manifest, {entry.filename: archive.read(entry) for entry in entries}
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         problem = f"{origin} is damaged, or is no bundle: {explain(error)}."
         raise SojournError(f"{problem} Copy {BUNDLE_FILE} from a host that is set up.", ErrorKind.USAGE) from None
 
@@ -113,12 +133,15 @@ def _manifest(archive: zipfile.ZipFile) -> Manifest:
     return msgspec.json.decode(archive.read(_MANIFEST), type=Manifest)
 
 
-def _libraries(build: CriuInstallation) -> dict[str, Path]:
-    """As the loader finds them; see ld.so(8). A static program has none."""
-    tracing = {"LD_TRACE_LOADED_OBJECTS": "1"}
-    listing = subprocess.run(build.command, env=tracing, capture_output=True, text=True, check=False).stdout
-    found = re.findall(r"^\t(?:(\S+) => )?(/.*) \(0x[0-9a-f]+\)$", listing, re.MULTILINE)
-    return {f"lib/{name}" if name and "/" not in name else _LOADER: Path(path) for name, path in found}
+def _libraries(criu: CriuInstallation) -> dict[str, Path]:
+    """Return CRIU's shared libraries and loader, by their names in a bundle. A static program has none.
+
+    The loader itself lists them, as it does for ldd; see ld.so(8).
+    """
+    environment = {"LD_TRACE_LOADED_OBJECTS": "1"}
+    listing = subprocess.run(criu.command, env=environment, capture_output=True, text=True, check=False).stdout
+    libraries = re.findall(r"^\t(?:(\S+) => )?(/.*) \(0x[0-9a-f]+\)$", listing, re.MULTILINE)
+    return {f"lib/{name}" if name and "/" not in name else _LOADER: Path(path) for name, path in libraries}
 
 
 def _digest(data: bytes) -> str:

@@ -19,12 +19,15 @@ _STEP_SECONDS = 600
 def system_build() -> CriuInstallation | None:
     criu = shutil.which("criu", path=f"{os.environ.get('PATH', '')}:/usr/local/sbin:/usr/sbin:/sbin")
     patterns = ("usr/lib*/python3*/*-packages/pycriu", "usr/local/lib*/python3*/*-packages/pycriu")
-    pycriu = next((found for pattern in patterns for found in Path("/").glob(pattern)), None)
-    return _build((criu,), pycriu) if criu and pycriu else None
+    pycriu = next((path for pattern in patterns for path in Path("/").glob(pattern)), None)
+    return _installation((criu,), pycriu) if criu and pycriu else None
 
 
 def fetch(mirror: str | None) -> CriuInstallation:
-    """apt verifies the packages by Debian's signatures. With their own libc, they run on an older system."""
+    """Download Debian's CRIU and unpack it into Sojourn's own folder.
+
+    apt verifies the packages by Debian's signatures. They include their own libc, so they also run on an older system.
+    """
     if not shutil.which("apt-get") or not _KEYRING.exists():
         raise SojournError(
             "Fetching CRIU needs apt-get and the package debian-archive-keyring. "
@@ -52,28 +55,29 @@ def fetch(mirror: str | None) -> CriuInstallation:
         _run([*apt, "download", "python3-pycriu"], archives)
         for package in archives.glob("*.deb"):
             _run(["dpkg", "-x", str(package), str(work / "root")])
-        # Running keepers know their CRIU by its path, so a folder is never replaced.
+        # Running keepers refer to their CRIU by its path, so an existing folder is never replaced.
         root = CRIU_FOLDER / re.sub(r"[^\w.-]", "_", next(archives.glob("criu_*.deb")).stem)
         if not root.exists():
             (work / "root").rename(root)
             root.chmod(0o755)
     loader = next(root.glob("usr/lib/*-linux-gnu*/ld-linux*.so.*"))
     command = (str(loader), "--library-path", str(loader.parent), str(root / "usr/sbin/criu"))
-    return _build(command, root / "usr/lib/python3/dist-packages/pycriu")
+    return _installation(command, root / "usr/lib/python3/dist-packages/pycriu")
 
 
 def _system_mirror() -> str:
+    """Return the URL of the Debian mirror that this system's apt uses."""
     listing = _run(["apt-get", "update", "--print-uris"])
     mirrors = re.findall(r"^'(\S+/debian)/dists/[\w-]+/InRelease'", listing, re.MULTILINE)
     codenames = "bullseye|bookworm|trixie|forky|sid|stable|testing"
     # Vendors' own archives are often named debian too, but only a mirror has an -updates suite.
-    updated = re.findall(rf"^'(\S+)/dists/(?:{codenames})-updates/InRelease'", listing, re.MULTILINE)
-    for mirror in updated + mirrors:
+    with_updates = re.findall(rf"^'(\S+)/dists/(?:{codenames})-updates/InRelease'", listing, re.MULTILINE)
+    for mirror in with_updates + mirrors:
         return str(mirror)
     raise SojournError("This system uses no Debian mirror. Name one with --mirror URL, or give --bundle FILE.")
 
 
-def _build(command: tuple[str, ...], pycriu: Path) -> CriuInstallation:
+def _installation(command: tuple[str, ...], pycriu: Path) -> CriuInstallation:
     match = re.search(r"Version: (\S+)", _run([*command, "--version"]))
     return CriuInstallation(command, str(pycriu), match[1] if match else "unknown")
 

@@ -1,4 +1,7 @@
-"""`sojourn doctor`: what this host can do, found by trying, and how to mend what it can't."""
+"""`sojourn doctor`: tests what this host can do, and says how to fix what fails.
+
+Each check returns a message if all is well, raises `_Note` for a limitation, and raises `SojournError` for a failure.
+"""
 
 import asyncio
 import os
@@ -10,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -32,19 +36,21 @@ from sojourn_migrator.memory import userfaultfd
 from sojourn_migrator.service import sleep_guard
 from sojourn_migrator.stream import tcp_connection
 
-OLDEST_KERNEL = (5, 14)  # cgroup.kill
+OLDEST_KERNEL = (5, 14)  # the first with cgroup.kill
 LEAST_DELAY_SECONDS = 60.0
 _CAP_SYS_RESOURCE = 24
 
 
 class Finding(Record, frozen=True):
+    """The result of one check, which doctor prints as a line of text or as a JSON object."""
+
     check: str
-    state: str  # ok, note or failed
+    state: Literal["ok", "note", "failed"]
     message: str
 
 
 class _Note(Exception):
-    """Something that limits Sojourn without stopping it."""
+    """A check raises this when it cannot run, or finds something that limits Sojourn without stopping it."""
 
 
 def _kernel() -> str:
@@ -107,8 +113,8 @@ def _memory() -> str:
     if not userfaultfd.can_fill():
         raise _Note("The kernel lacks userfaultfd, so all memory travels in the freeze. Use the distribution's kernel.")
     if not precopy.can_protect():
-        raise _Note("Changed pages are found by hashes, which lengthens a freeze. Linux 6.7 on x86-64 needs none.")
-    return "Memory is copied ahead under write-protection, and loaded after the resume."
+        raise _Note("Changed pages are found by hashes, which lengthens a freeze. Linux 6.7 on x86-64 avoids that.")
+    return "Memory is pre-copied under write-protection, and loaded lazily after the resume."
 
 
 def _run_folder() -> str:
@@ -120,15 +126,15 @@ def _run_folder() -> str:
 def _criu() -> str:
     chosen = installation.chosen()
     if os.geteuid() != 0:
-        raise _Note(f"CRIU {chosen.version} is set up. Run `sojourn doctor` as root to try it.")
+        raise _Note(f"CRIU {chosen.version} is set up. Run `sojourn doctor` as root to test it.")
     if failure := criu_selftest.failure_of(chosen):
-        raise SojournError(f"CRIU {chosen.version} fails a real move. {failure} Run `sojourn setup` for another.")
+        raise SojournError(f"CRIU {chosen.version} fails a real move. {failure} Run `sojourn setup` to replace it.")
     return f"CRIU {chosen.version} moved a task with a live TCP connection."
 
 
 def _configuration() -> str:
     settings = schema.load()
-    origin = f"{paths.CONFIG_FILE} is right" if paths.CONFIG_FILE.exists() else "The defaults apply"
+    origin = f"{paths.CONFIG_FILE} is valid" if paths.CONFIG_FILE.exists() else "The defaults apply"
     return f"{origin}; this host is {settings.local.name}."
 
 
@@ -137,10 +143,10 @@ def _shutdown() -> str:
         raise _Note("systemd-logind does not answer, so a shutdown kills the tasks here. Run `sojourn drain` first.")
     if seconds < LEAST_DELAY_SECONDS:
         raise _Note(
-            f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to get away. "
+            f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to move away. "
             "Set InhibitDelayMaxSec=300 in /etc/systemd/logind.conf."
         )
-    return f"A shutdown or sleep waits up to {format_duration(seconds)} for tasks to get away."
+    return f"A shutdown or sleep waits up to {format_duration(seconds)} for tasks to move away."
 
 
 def _daemons() -> str:
@@ -156,7 +162,8 @@ def _daemons() -> str:
 
 
 @cache
-def _network() -> tuple[network_check.Findings, schema.Config]:
+def _network_findings() -> tuple[network_check.Findings, schema.Config]:
+    """Have the migrator test the network. The checks of the ports and of the overlay share the result."""
     if os.geteuid() != 0:
         raise _Note("Not checked. Run `sojourn doctor` as root.")
     try:
@@ -166,28 +173,28 @@ def _network() -> tuple[network_check.Findings, schema.Config]:
 
 
 def _ports() -> str:
-    found, settings = _network()
-    heard = {host.host for host in Client().call(commands.ListHosts()).hosts if host.state is not HostState.UNKNOWN}
-    troubles, balancers = [], [one for one in found.outward if BALANCER_PORT in one.tried]
+    findings, settings = _network_findings()
+    live = {host.host for host in Client().call(commands.ListHosts()).hosts if host.state is not HostState.UNKNOWN}
+    problems, balancers = [], [one for one in findings.outward if BALANCER_PORT in one.tried]
     if all(BALANCER_PORT in one.closed for one in balancers):
         hosts = " or ".join(one.host for one in balancers)
         advice = "Start the balancer; if it will not run, its log says why"
-        troubles.append(f"TCP port {BALANCER_PORT} of {hosts} does not open. {advice}.")
-    shut = [one for one in found.outward if one.host in heard and set(one.closed) - {BALANCER_PORT}]
-    troubles += [f"{_named(one.closed)} of {one.host} cannot be reached. Run doctor there." for one in shut[:10]]
-    if shut_out := [one for one in found.inward if one.closed]:
-        hosts, ports = ", ".join(one.host for one in shut_out[:10]), _named(shut_out[0].closed)
-        remedy = network_check.remedy(settings.network, forwarding=False)
-        troubles.append(f"{ports} of this host cannot be reached from {hosts}. {remedy}")
-    if troubles:
-        raise SojournError("\n".join(troubles))
-    if others := len(found.inward):
+        problems.append(f"TCP port {BALANCER_PORT} of {hosts} does not open. {advice}.")
+    blocked = [one for one in findings.outward if one.host in live and set(one.closed) - {BALANCER_PORT}]
+    problems += [f"{_port_list(one.closed)} of {one.host} cannot be reached. Run doctor there." for one in blocked[:10]]
+    if blocked_from := [one for one in findings.inward if one.closed]:
+        hosts, ports = ", ".join(one.host for one in blocked_from[:10]), _port_list(blocked_from[0].closed)
+        fix = network_check.remedy(settings.network, forwarding=False)
+        problems.append(f"{ports} of this host cannot be reached from {hosts}. {fix}")
+    if problems:
+        raise SojournError("\n".join(problems))
+    if others := len(findings.inward):
         ports = f"{BALANCER_PORT} to {tcp_connection.PORT}"
         return f"TCP ports {ports} open both ways with each other host that answers ({others})."
-    return "This host's ports open from here. No other host answers, to try them from outside."
+    return "This host's ports open from here. No other host answers, so none tested them from outside."
 
 
-def _named(ports: tuple[int, ...]) -> str:
+def _port_list(ports: tuple[int, ...]) -> str:
     return f"TCP port{'s' * (len(ports) > 1)} {' and '.join(map(str, sorted(ports)))}"
 
 
@@ -197,37 +204,39 @@ def _feeds() -> str:
     except SojournError as error:
         raise _Note(f"Not checked. {error}") from None
     if leader != settings.local.name:
-        return "They are served by the balancer's host, and tried by doctor there."
-    places = [place for place in (settings.feeds.http_place, settings.feeds.zeromq_place) if place]
-    user = Path(paths.STATE_FOLDER, Role.BALANCER).stat().st_uid
-    for address, port in places:
-        if user not in _listeners(port):
+        return "The balancer's host serves the feeds. Run doctor there to check them."
+    endpoints = [endpoint for endpoint in (settings.feeds.http_place, settings.feeds.zeromq_place) if endpoint]
+    balancer_uid = Path(paths.STATE_FOLDER, Role.BALANCER).stat().st_uid
+    for address, port in endpoints:
+        if balancer_uid not in _listening_uids(port):
             raise _Note(f"The balancer does not listen on {address}:{port}. Free that port, or set another in [feeds].")
-    return (
-        f"The balancer listens on {' and '.join(f'{a}:{port}' for a, port in places)}." if places else "They are off."
-    )
+    addresses = " and ".join(f"{address}:{port}" for address, port in endpoints)
+    return f"The balancer listens on {addresses}." if endpoints else "The feeds are off."
 
 
-def _listeners(port: int) -> set[int]:
-    """Their users. To connect would not tell the balancer from a program that has taken its port."""
+def _listening_uids(port: int) -> set[int]:
+    """Return the uids of the sockets that listen on a TCP port.
+
+    Connecting to the port would not tell the balancer from another program that has taken it.
+    """
     rows = (line.split() for kind in ("tcp", "tcp6") for line in procfs.read(f"/proc/net/{kind}").splitlines())
     return {int(row[7]) for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
 
 
 def _overlay() -> str:
-    found, settings = _network()[0], _network()[1].network
-    troubles = []
-    if not found.forwarded:
-        troubles.append(f"Pods' traffic is not forwarded. {network_check.remedy(settings, forwarding=True)}")
-    if found.unheard:
-        hosts = ", ".join(found.unheard[:10])
-        troubles.append(f"No tunnel packet from {hosts} gets here. {network_check.remedy(settings, forwarding=False)}")
-    if unreached := [host for host in found.unreached if host not in found.unheard]:
-        troubles.append(
+    findings, config = _network_findings()
+    settings, problems = config.network, []
+    if not findings.forwarded:
+        problems.append(f"Pods' traffic is not forwarded. {network_check.remedy(settings, forwarding=True)}")
+    if findings.unheard:
+        hosts = ", ".join(findings.unheard[:10])
+        problems.append(f"No tunnel packet from {hosts} gets here. {network_check.remedy(settings, forwarding=False)}")
+    if unreached := [host for host in findings.unreached if host not in findings.unheard]:
+        problems.append(
             f"No tunnel packet gets to UDP port {settings.port} of {', '.join(unreached[:10])}. Run doctor there."
         )
-    if troubles:
-        raise SojournError("\n".join(troubles))
+    if problems:
+        raise SojournError("\n".join(problems))
     return "Pods' traffic is forwarded, and full-size tunnel packets pass to and from every host that answers."
 
 
@@ -250,7 +259,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
 }
 
 
-def _examine(name: str) -> Finding:
+def _run_check(name: str) -> Finding:
     try:
         return Finding(name, "ok", _CHECKS[name]())
     except _Note as note:
@@ -260,7 +269,7 @@ def _examine(name: str) -> Finding:
 
 
 def require_fit_system() -> None:
-    """What no CRIU and no configuration could make up for."""
+    """Raise an error if the system lacks something that no CRIU and no configuration could make up for."""
     for check in (_kernel, _namespaces, _cgroups, _firewall):
         with suppress(_Note):
             check()
@@ -269,9 +278,9 @@ def require_fit_system() -> None:
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Try this host, and say how to mend what fails.
+    """Test this host, and say how to fix what fails.
 
-    It tries the kernel, CRIU, the configuration, the daemons, the ports and the overlay, and exits 1 if one fails.
+    Checks the kernel, CRIU, the configuration, the daemons, the ports and the overlay network. Exits 1 if any fails.
 
     \b
         sudo sojourn doctor
@@ -280,8 +289,8 @@ def doctor(as_json: bool) -> None:
 
 
 def report(*, as_json: bool = False) -> int:
-    """Prints every finding, and returns the exit code."""
-    findings = [_examine(name) for name in _CHECKS]
+    """Run every check, print the findings, and return the exit code."""
+    findings = [_run_check(name) for name in _CHECKS]
     if as_json:
         print_json(findings)
     else:

@@ -1,4 +1,7 @@
-"""`sojourn init` and `sojourn join`. Each step can be repeated, so both can be run twice, or after an interruption."""
+"""`sojourn init` and `sojourn join`.
+
+Every step can be repeated, so both commands can be run twice, or again after an interruption.
+"""
 
 import getpass
 import sys
@@ -25,30 +28,31 @@ from sojourn_migrator.admin import criu_bundle, criu_select, doctor, join_client
 from sojourn_migrator.admin.installed_files import Inventory, Stage
 from sojourn_migrator.criu import installation
 
-_WORKERS = (Role.MIGRATOR, Role.MONITOR)
-_UP_SECONDS = 75.0  # a host that was forgotten waits for the balancer's next call, and then for its pods to end
+_HOST_ROLES = (Role.MIGRATOR, Role.MONITOR)
+# This is long, because a forgotten host must wait for the balancer's next call, and then for its pods to end.
+_UP_SECONDS = 75.0
 
 
 @click.command()
 @setup.mirror_option
 @setup.bundle_option
 def init(mirror: str | None, bundle_file: Path | None) -> None:
-    """Start a cluster, with the balancer on this host. For root.
+    """Start a cluster, with the balancer on this host. Needs root.
 
-    It gets CRIU as `setup` does, makes users and keys, starts the daemons, runs `doctor`, and prints the command
-    that other hosts join with. It can be run again at any time.
+    Gets CRIU as `setup` does, creates the daemons' users and keys, starts the daemons, runs `doctor`, and prints the
+    command that other hosts join with. You can run it again at any time.
 
     \b
         sudo /opt/sojourn/bin/sojourn init
     """
-    inventory, host = _begin("Starting a cluster")
+    inventory, host = _prepare("Starting a cluster")
     if (balancers := _balancers(Members(paths.MEMBERS_FILE).in_file())) and host not in balancers:
         problem = f"This host is in the cluster of {balancers[0]}."
-        raise SojournError(f"{problem} To start another, `sojourn leave` comes first.", ErrorKind.REFUSED)
+        raise SojournError(f"{problem} To start another, run `sojourn leave` first.", ErrorKind.REFUSED)
     inventory.note()
     setup.provide(mirror, bundle_file)
-    _list([Member(host, role, keys.provide(role, inventory)) for role in Role])
-    status, is_up = _settle(host, inventory)
+    _add_members([Member(host, role, keys.provide(role, inventory)) for role in Role])
+    status, is_up = _start_and_check(host, inventory)
     if is_up:
         issued = issue()
         click.echo(f"\n{host} is a working cluster. To add a host, install Sojourn there, and run as root:\n")
@@ -62,37 +66,37 @@ def init(mirror: str | None, bundle_file: Path | None) -> None:
 @click.command()
 @click.argument("token", required=False)
 def join(token: str | None) -> None:
-    """Make this host a member of the cluster that TOKEN is from. For root.
+    """Make this host a member of the cluster that TOKEN is from. Needs root.
 
-    It gets the cluster's CRIU, makes users and keys, starts the daemons, and runs `doctor`. Other users can see a
-    command line, so TOKEN may be left out: it is then asked for, or read from standard input, as it is for `-`.
-    On a member it needs none, and should be run after an upgrade.
+    Gets the cluster's CRIU, creates the daemons' users and keys, starts the daemons, and runs `doctor`. Other users can
+    see a command line, so you may leave TOKEN out or give `-`: the token is then prompted for, or read from standard
+    input. A host that is a member already needs no token. Run this command there after each upgrade.
 
     \b
         sudo /opt/sojourn/bin/sojourn join
     """
     setup.require_root("Joining a cluster")
-    given = tokens.parse(token) if token not in (None, "-") else None
-    inventory, host = _begin("Joining a cluster")
+    parsed = tokens.parse(token) if token not in (None, "-") else None
+    inventory, host = _prepare("Joining a cluster")
     members = _members()
-    is_member = all(members.by_key(keys.existing(role) or "") for role in _WORKERS) and bool(members.listed(host))
+    is_member = all(members.by_key(keys.existing(role) or "") for role in _HOST_ROLES) and bool(members.listed(host))
     if token or not is_member:
-        given = given or tokens.parse(_read_token())
-        if (balancers := _balancers(members.in_file())) and not members.has_listed(given.balancer_key):
-            problem = f"This host is in the cluster of {balancers[0]}, and the token is another's."
-            raise SojournError(f"{problem} `sojourn leave` comes first.", ErrorKind.REFUSED)
+        parsed = parsed or tokens.parse(_read_token())
+        if (balancers := _balancers(members.in_file())) and not members.has_listed(parsed.balancer_key):
+            problem = f"This host is in the cluster of {balancers[0]}, and the token is for another cluster."
+            raise SojournError(f"{problem} Run `sojourn leave` first.", ErrorKind.REFUSED)
         try:
-            _enrol(given, host, inventory)
+            _enrol(parsed, host, inventory)
         except join_client.NotLetIn as error:
             if not is_member:
                 raise
             click.echo(printable(f"{host} is a member already, and keeps its CRIU. {error}"))
-    raise click.exceptions.Exit(_settle(host, inventory)[0])
+    raise click.exceptions.Exit(_start_and_check(host, inventory)[0])
 
 
-def _begin(what: str) -> tuple[Inventory, str]:
-    """All that can be found wrong before anything is changed."""
-    setup.require_root(what)
+def _prepare(action: str) -> tuple[Inventory, str]:
+    """Make every check that is possible before anything is changed. Return the inventory and this host's name."""
+    setup.require_root(action)
     host = schema.load().local.name
     if host == "localhost":
         raise SojournError(f"This host is named localhost. Rename it, or set local.name in {paths.CONFIG_FILE}.")
@@ -117,7 +121,10 @@ def _read_token() -> str:
 
 
 def _enrol(token: tokens.Token, host: str, inventory: Inventory) -> None:
-    """The balancer learns of the host last, so one that cannot run tasks is not left among its members."""
+    """Get the cluster's CRIU and network settings, create this host's keys, and register them with the balancer.
+
+    The balancer learns of the host last, so that a host that cannot run tasks is not left among its members.
+    """
     terms = join_client.ask(token, joining.Apply(host, keys.existing(Role.MIGRATOR)))
     settings = _missing_settings(terms)
     inventory.note()
@@ -127,26 +134,26 @@ def _enrol(token: tokens.Token, host: str, inventory: Inventory) -> None:
         paths.CONFIG_FILE.parent.mkdir(exist_ok=True)
         with paths.CONFIG_FILE.open("a") as file:
             file.write(settings)
-    own = [keys.provide(role, inventory) for role in _WORKERS]
+    public_keys = [keys.provide(role, inventory) for role in _HOST_ROLES]
     inventory.note(stage=Stage.ENROLLING)
-    if not join_client.ask(token, joining.Enrol(host, *own)):
+    if not join_client.ask(token, joining.Enrol(host, *public_keys)):
         click.echo(f"{host} had been forgotten, so it gets new keys.")
-        services.stop(_WORKERS)
-        for role in _WORKERS:
+        services.stop(_HOST_ROLES)
+        for role in _HOST_ROLES:
             keys.discard(role)
-        own = [keys.provide(role, inventory) for role in _WORKERS]
-        join_client.ask(token, joining.Enrol(host, *own))
-    # The address that has just worked is better than a name that only the balancer's own host may know.
-    told = [replace(one, address=token.address) if one.host == terms.balancer != host else one for one in terms.listed]
-    mine = [Member(host, role, key) for role, key in zip(_WORKERS, own, strict=True)]
-    _list([*told, *mine])
+        public_keys = [keys.provide(role, inventory) for role in _HOST_ROLES]
+        join_client.ask(token, joining.Enrol(host, *public_keys))
+    # List the balancer under the address that has just worked. Its name may resolve only on its own host.
+    known = [replace(one, address=token.address) if one.host == terms.balancer != host else one for one in terms.listed]
+    _add_members([*known, *(Member(host, role, key) for role, key in zip(_HOST_ROLES, public_keys, strict=True))])
     inventory.note(stage=Stage.SETTLED)
     click.echo(f"{host} is a member of the cluster of {terms.balancer}.")
 
 
 def _get_criu(token: tokens.Token, terms: joining.JoinTerms) -> None:
+    """Fetch and select the cluster's CRIU, unless this host has it already."""
     if terms.bundle_digest is None:
-        problem = f"{terms.balancer} has no bundle of its CRIU to give."
+        problem = f"{terms.balancer} has no bundle of its CRIU."
         raise SojournError(f"{problem} Run `sojourn setup` there, and this command again.")
     with suppress(SojournError):
         if criu_bundle.digest() == terms.bundle_digest and installation.chosen():
@@ -155,22 +162,25 @@ def _get_criu(token: tokens.Token, terms: joining.JoinTerms) -> None:
 
 
 def _missing_settings(terms: joining.JoinTerms) -> str:
-    """What must be added to the configuration, for this host's pods to share a network with the others'."""
-    theirs = schema.Network(terms.range, terms.port, terms.mtu)
-    if schema.load().network.summary == theirs.summary:
+    """Return the text to add to the configuration so that this host's pods share the cluster's network."""
+    network = schema.Network(terms.range, terms.port, terms.mtu)
+    if schema.load().network.summary == network.summary:
         return ""
     if paths.CONFIG_FILE.exists() and "network" in tomlfile.read_table(paths.CONFIG_FILE):
-        problem = f"The cluster's [network] is {theirs.summary}."
+        problem = f"The cluster's [network] is {network.summary}."
         raise SojournError(f"{problem} Set the same in {paths.CONFIG_FILE}, or remove that table.", ErrorKind.REFUSED)
-    return f'\n[network]\nrange = "{theirs.addresses}"\nport = {theirs.port}\nmtu = {theirs.mtu}\n'
+    return f'\n[network]\nrange = "{network.addresses}"\nport = {network.port}\nmtu = {network.mtu}\n'
 
 
 def _balancers(listed: Sequence[Member]) -> list[str]:
     return [member.host for member in listed if member.role is Role.BALANCER]
 
 
-def _list(members: Sequence[Member]) -> None:
-    """Adds them to the file, or replaces their entries. One that has them all stays as it was typed."""
+def _add_members(members: Sequence[Member]) -> None:
+    """Add members to the members file, or replace their entries.
+
+    If nothing changes, the file is not rewritten, and so stays as the administrator typed it.
+    """
     before = Members(paths.MEMBERS_FILE).in_file()
     wanted = {(member.host, member.role): member for member in before}
     for member in members:
@@ -181,27 +191,26 @@ def _list(members: Sequence[Member]) -> None:
         put(paths.MEMBERS_FILE, msgspec.toml.encode(MembersFile(member=after)))
 
 
-def _settle(host: str, inventory: Inventory) -> tuple[int, bool]:
-    """Doctor's exit code, and whether the balancer hears from the host."""
-    own = {member.role for member in Members(paths.MEMBERS_FILE).listed(host)}
-    roles = [role for role in Role if role in own]
+def _start_and_check(host: str, inventory: Inventory) -> tuple[int, bool]:
+    """Start this host's daemons and run doctor. Return doctor's exit code, and whether the host is up."""
+    own_roles = {member.role for member in Members(paths.MEMBERS_FILE).listed(host)}
+    roles = [role for role in Role if role in own_roles]
     for role in roles:
         keys.provide(role, inventory)
     programs.link(inventory)
     is_started = services.start(roles, inventory)
-    is_up = is_started and _comes_up(host)
+    is_up = is_started and _await_up(host)
     status = doctor.report()
     if is_started and not is_up:
-        raise SojournError(
-            f"The balancer does not hear from {host}. Mend what doctor has found.", ErrorKind.UNREACHABLE
-        )
+        raise SojournError(f"The balancer does not hear from {host}. Fix what doctor has found.", ErrorKind.UNREACHABLE)
     return status, is_up
 
 
-def _comes_up(host: str) -> bool:
+def _await_up(host: str) -> bool:
+    """Wait until the balancer hears from the host. Return False if it does not in time."""
     deadline, key = time.monotonic() + _UP_SECONDS, keys.existing(Role.MIGRATOR) or ""
     while time.monotonic() < deadline:
-        if _members().is_revoked(key):  # a host that was off learns of it only now
+        if _members().is_revoked(key):  # A host that was forgotten while it was off learns of that only now.
             problem = f"{host} has been forgotten."
             raise SojournError(f"{problem} To bring it back, give `sojourn join` a token.", ErrorKind.REFUSED)
         with suppress(SojournError), Client() as client:

@@ -1,6 +1,6 @@
-"""What `init` or `join` has added to this host, so that `leave` removes that and nothing else.
+"""Records what `init` or `join` has added to this host, so that `leave` removes that and nothing else.
 
-Each thing is written down before it is added, so one that was interrupted can be undone too.
+Each item is recorded before it is added, so that an interrupted command can be undone too.
 """
 
 import fcntl
@@ -20,28 +20,33 @@ FORMAT_VERSION = 1
 
 
 class Stage(StrEnum):
-    """How far a change of membership has got with the balancer."""
+    """How far a `join` or `leave` has got with the balancer, so that an interrupted one can be continued."""
 
-    SETTLED = "settled"
-    ENROLLING = "enrolling"  # it may have listed this host
-    LEAVING = "leaving"  # it may have revoked this host's keys
-    LET_GO = "let-go"  # it has
+    SETTLED = "settled"  # No change of membership is under way.
+    ENROLLING = "enrolling"  # The balancer may have listed this host.
+    LEAVING = "leaving"  # The balancer may have revoked this host's keys.
+    LET_GO = "let-go"  # The balancer has revoked this host's keys.
 
 
 class Added(Record, frozen=True):
+    """The content of installed.json, which lists all that `init` and `join` have added to this host."""
+
     format: int = FORMAT_VERSION
     stage: Stage = Stage.SETTLED
-    criu: bool = False
+    criu: bool = False  # CRIU's folder did not exist before, so `leave` removes it.
     users: frozenset[str] = frozenset()
-    links: dict[str, str] = msgspec.field(default_factory=dict)  # and their targets
+    links: dict[str, str] = msgspec.field(default_factory=dict)  # each symlink's target, by its path
     units: frozenset[str] = frozenset()
-    settings: str = ""  # at the end of the configuration
-    running: str = ""  # what the daemons were last started with
-    outdated: frozenset[int] = frozenset()  # their PIDs, while they have yet to be restarted by hand
+    settings: str = ""  # the text that was appended to the configuration file
+    running: str = ""  # a hash of the units, Sojourn, CRIU and settings that the daemons were last started with
+    outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
 
 
 class Inventory:
-    """There is one at a time on a host, for the life of its process."""
+    """Reads and updates installed.json.
+
+    Creating one takes a lock until the process exits, so only one `init`, `join` or `leave` runs on a host at a time.
+    """
 
     def __init__(self) -> None:
         os.umask(0o022)
@@ -63,5 +68,6 @@ class Inventory:
             raise too_new(FILE, self.added.format, FORMAT_VERSION)
 
     def note(self, **changes: object) -> None:
+        """Change these fields of the record, and write the file. With no changes, only write the file."""
         self.added = replace(self.added, **changes)
         put(FILE, msgspec.json.encode(self.added, order="deterministic"))

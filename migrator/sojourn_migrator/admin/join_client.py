@@ -1,4 +1,4 @@
-"""The side of a host that has only a token, in its talk with the balancer."""
+"""Talks to the balancer on behalf of a joining host, which has no keys yet and authenticates with a token."""
 
 import asyncio
 import hashlib
@@ -19,15 +19,17 @@ from sojourn_migrator.admin import criu_bundle
 
 R = TypeVar("R")
 _ANSWER_SECONDS, _GREETING_SECONDS = 30.0, 3.0
-pending_calls.log.addHandler(logging.NullHandler())  # that is for daemons: a command says why it has failed
+# That log is meant for daemons. A command prints its own error message instead.
+pending_calls.log.addHandler(logging.NullHandler())
 
 
 class NotLetIn(SojournError):
-    pass
+    """The balancer did not accept the token, because it has expired, was withdrawn, or is for another balancer."""
 
 
-def ask(token: Token, question: envelope.Call[R]) -> R:
-    return asyncio.run(_ask(token, question))
+def ask(token: Token, request: envelope.Call[R]) -> R:
+    """Send one request to the balancer that the token names, and return the reply."""
+    return asyncio.run(_call(token, request))
 
 
 def fetch_bundle(token: Token, digest: str) -> bytes:
@@ -39,26 +41,26 @@ def fetch_bundle(token: Token, digest: str) -> bytes:
     return bytes(data)
 
 
-async def _ask(token: Token, question: envelope.Call[R]) -> R:
-    """Only the holder of the token's balancer key can finish the handshake."""
-    wire = Transport(token.identity, Members(paths.MEMBERS_FILE))
+async def _call(token: Token, request: envelope.Call[R]) -> R:
+    """Make the call. Only the balancer whose public key is in the token can complete the CURVE handshake."""
+    transport = Transport(token.identity, Members(paths.MEMBERS_FILE))
     try:
         balancer = Member("balancer", Role.BALANCER, token.balancer_key, token.address)
-        return await wire.call(balancer, BALANCER_PORT, question, _ANSWER_SECONDS)
+        return await transport.call(balancer, BALANCER_PORT, request, _ANSWER_SECONDS)
     except SojournError as error:
-        raise await _diagnosis(token, error) if error.is_unanswered else error from None
+        raise await _diagnose(token, error) if error.is_unanswered else error from None
     finally:
-        wire.close()
+        transport.close()
 
 
-async def _diagnosis(token: Token, error: SojournError) -> SojournError:
-    """CURVE gives no reason for a refusal."""
+async def _diagnose(token: Token, error: SojournError) -> SojournError:
+    """Work out why a request got no answer, since CURVE gives no reason when it refuses a client."""
     if error.kind is ErrorKind.UNANSWERED:
         return SojournError(f"The balancer at {token.address} stopped answering. Run the command again.", error.kind)
     if (late_seconds := time.time() - token.expires_at) > 0:
         problem = f"The token expired {format_duration(late_seconds)} ago."
-    elif await _greets(token.address):
-        problem = f"{token.address} does not take the token: it was withdrawn, or another balancer is there now."
+    elif await _sends_greeting(token.address):
+        problem = f"{token.address} rejects the token: it was withdrawn, or another balancer is there now."
     else:
         return SojournError(
             f"Nothing answers on TCP port {BALANCER_PORT} of {token.address}. Check the balancer and the firewalls, "
@@ -68,8 +70,11 @@ async def _diagnosis(token: Token, error: SojournError) -> SojournError:
     return NotLetIn(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
 
 
-async def _greets(address: str) -> bool:
-    """ZeroMQ speaks first. An open port would prove nothing: the kernel accepts for a balancer that has stopped."""
+async def _sends_greeting(address: str) -> bool:
+    """Return whether a running balancer is at the address, by waiting for the first byte of ZeroMQ's greeting.
+
+    An open port would prove nothing, because the kernel accepts connections even for a stopped process.
+    """
     with suppress(OSError):
         async with asyncio.timeout(_GREETING_SECONDS):
             reader, writer = await asyncio.open_connection(address, BALANCER_PORT)

@@ -1,4 +1,4 @@
-"""Each daemon's user, folder and key."""
+"""Creates and removes each daemon's system user, state folder and key."""
 
 import grp
 import pwd
@@ -19,7 +19,7 @@ def user_of(role: Role) -> str:
 
 
 def existing(role: Role) -> str | None:
-    """Its public key."""
+    """Return a daemon's public key, or None if the daemon has no key yet."""
     if not (STATE_FOLDER / role / "key").exists():
         return None
     with _as_owner(role):
@@ -27,21 +27,24 @@ def existing(role: Role) -> str | None:
 
 
 def require_own_name(host: str) -> None:
-    if (me := Members(MEMBERS_FILE).by_key(existing(Role.MIGRATOR) or "")) and me.host != host:
-        problem = f"This host has the keys of {me.host}, and is named {host}."
+    """Refuse to go on if this host's key is listed under another name, as on a renamed or cloned host."""
+    if (member := Members(MEMBERS_FILE).by_key(existing(Role.MIGRATOR) or "")) and member.host != host:
+        problem = f"This host has the keys of {member.host}, and is named {host}."
         advice = f"Set local.name in {CONFIG_FILE}, or if it is a copy, run `sojourn leave --force`."
         raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
 
 
 def provide(role: Role, inventory: Inventory) -> str:
+    """Create whichever of a daemon's user, folder and key is missing, and return the public key."""
     if not _exists(name := user_of(role)):
         inventory.note(users=inventory.added.users | {name})
-        group = f"--gid={name}" if _exists(name, grp.getgrnam) else "--user-group"  # userdel may have left it
+        # userdel may have left the group behind.
+        group = f"--gid={name}" if _exists(name, grp.getgrnam) else "--user-group"
         options = ("--system", group, "--no-create-home", "--home-dir=/nonexistent", "--shell=/bin/false")
         programs.run("useradd", *options, name)
     user, folder = pwd.getpwnam(name), STATE_FOLDER / role
     folder.mkdir(0o700, exist_ok=True)
-    if folder.stat().st_uid != user.pw_uid:  # as when the daemon was once started by hand
+    if folder.stat().st_uid != user.pw_uid:  # This happens if the daemon was once started by hand.
         programs.run("chown", "-hR", f"{user.pw_uid}:{user.pw_gid}", str(folder))
     with _as_owner(role):
         return Identity.load_or_make(folder / "key").public
@@ -64,7 +67,7 @@ def _exists(name: str, look_up: Callable[[str], object] = pwd.getpwnam) -> bool:
 
 @contextmanager
 def _as_owner(role: Role) -> Iterator[None]:
-    """So that root follows no link of a daemon's."""
+    """Act as the owner of a daemon's folder, so that root never follows a symlink that the daemon has made."""
     status = (STATE_FOLDER / role).stat()
     with syscalls.acting_as(User(uid=status.st_uid, gid=status.st_gid, groups=(), name=user_of(role))):
         yield

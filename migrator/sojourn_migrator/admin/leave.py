@@ -1,4 +1,4 @@
-"""`sojourn leave`: empties this host, has its keys revoked, and removes what the inventory lists."""
+"""`sojourn leave`: drains this host, has its keys revoked, and removes what `init` or `join` added."""
 
 import time
 from contextlib import nullcontext, suppress
@@ -18,18 +18,18 @@ from sojourn_migrator.admin.installed_files import Stage
 from sojourn_migrator.network import overlay
 from sojourn_migrator.service.port_forward import DOCKS
 
-_TIDYING_SECONDS = 40.0
+_CLEANUP_SECONDS = 40.0
 _STATE = paths.STATE_FOLDER
-_OF_USERS = (_STATE / "left", _STATE / "criu-logs")
+_USER_DATA_FOLDERS = (_STATE / "left", _STATE / "criu-logs")
 
 
 @click.command()
-@click.option("--discard", is_flag=True, help="Also if that deletes the output or the checkpoints of jobs.")
-@click.option("--force", is_flag=True, help="Without telling the balancer, and also if it runs here.")
+@click.option("--discard", is_flag=True, help="Leave even if that deletes the output or the checkpoints of jobs.")
+@click.option("--force", is_flag=True, help="Leave without telling the balancer, and even if it runs on this host.")
 def leave(discard: bool, force: bool) -> None:
-    """Take this host out of its cluster. For root.
+    """Take this host out of its cluster. Needs root.
 
-    Its tasks move off, its keys are revoked, and what `init` or `join` added is removed. No running task is ended.
+    Moves the host's tasks away, has its keys revoked, and removes what `init` or `join` added. Ends no running task.
 
     \b
         sojourn leave
@@ -38,9 +38,10 @@ def leave(discard: bool, force: bool) -> None:
     if not (installed_files.FILE.exists() or paths.MEMBERS_FILE.exists()):
         click.echo("This host is in no cluster.")
         return
-    local, added = schema.load().local, installed_files.Inventory()
-    stage, me, others, balancers = added.added.stage, None, [], []
-    with suppress(SojournError) if force else nullcontext():  # a damaged file is about to be deleted
+    local, inventory = schema.load().local, installed_files.Inventory()
+    stage, me, others, balancers = inventory.added.stage, None, [], []
+    # With --force, a damaged members file or roster does not matter, since both are about to be deleted.
+    with suppress(SojournError) if force else nullcontext():
         members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
         me = members.by_key(keys.existing(Role.MIGRATOR) or "")
         others = [host for host in members.hosts() if host != (me.host if me else local.name)]
@@ -51,27 +52,29 @@ def leave(discard: bool, force: bool) -> None:
         if balancers == [local.name]:
             problem = f"The balancer runs here, and other hosts need it: {', '.join(others[:10])}."
             raise SojournError(f"{problem} Have them leave first, or forget them.", ErrorKind.REFUSED)
-        if stage is not Stage.LEAVING or _hears_balancer():
-            _take_leave(local, discard, added)
+        if stage is not Stage.LEAVING or _balancer_answers():
+            _drain_and_deregister(local, discard, inventory)
     _require_empty(local, discard)
     services.stop(list(Role))
-    _require_empty(local, discard)  # one may have started meanwhile
-    _remove(local, added)
+    _require_empty(local, discard)  # A task may have started meanwhile.
+    _uninstall(local, inventory)
     click.echo(f"{local.name} has left the cluster, and what joining added is gone.")
+    may_be_listed = is_known or stage is Stage.ENROLLING or (force and not balancers)
     name = me.host if me else local.name
     if is_known and balancers == [name]:
         click.echo("The other hosts have no balancer now. `sojourn leave --force` takes each of them out.")
-    elif added.added.stage is not Stage.LET_GO and (is_known or stage is Stage.ENROLLING or (force and not balancers)):
+    elif inventory.added.stage is not Stage.LET_GO and may_be_listed:
         click.echo(f"The balancer may still list it. Unless it is a copy, run `sojourn forget {name}` on a member.")
 
 
-def _hears_balancer() -> bool:
+def _balancer_answers() -> bool:
     with suppress(SojournError):
         return Client().call(commands.GetStatus(), TASK_SECONDS).balancer is not None
     return False
 
 
-def _take_leave(local: schema.Local, discard: bool, added: installed_files.Inventory) -> None:
+def _drain_and_deregister(local: schema.Local, discard: bool, inventory: installed_files.Inventory) -> None:
+    """Drain this host, and then have the balancer forget it, which revokes its keys."""
     client, host = Client(), local.name
     try:
         listing = client.call(commands.ListTasks(), TASK_SECONDS)
@@ -79,92 +82,98 @@ def _take_leave(local: schema.Local, discard: bool, added: installed_files.Inven
             raise SojournError("The balancer does not answer.", ErrorKind.UNREACHABLE)
     except SojournError as error:
         raise SojournError(f"{error} To leave without telling the cluster, give --force.", error.kind) from None
-    _require_no_dock(local)
-    _require_nothing_kept(local, discard)
+    _require_no_forwarder(local)
+    _require_no_job_data(local, discard)
     client.call(commands.SetAvailability(host, "drain"), TASK_SECONDS)
     try:
-        if any(task.host == host and not task.is_inactive for task in listing.tasks) or _pods(local):
+        if any(task.host == host and not task.is_inactive for task in listing.tasks) or _live_pods(local):
             watch_drain(client, host)
-        _await_tidying(local)
+        _await_cleanup(local)
         _require_empty(local, discard)
-        added.note(stage=Stage.LEAVING)
-        deadline = time.monotonic() + _TIDYING_SECONDS
-        # A balancer that has just started waits a few seconds to hear from all.
+        inventory.note(stage=Stage.LEAVING)
+        deadline = time.monotonic() + _CLEANUP_SECONDS
+        # A balancer that has just started waits a few seconds to hear from every host.
         while not client.call(commands.Forget(host, leaving=True), TASK_SECONDS).settled:
             if time.monotonic() > deadline:
-                raise SojournError("The balancer has not let it go yet. Run the command again.", ErrorKind.UNKNOWN)
+                raise SojournError("The balancer has not finished yet. Run the command again.", ErrorKind.UNKNOWN)
     except SojournError as error:
-        if error.is_unanswered and added.added.stage is Stage.LEAVING:
+        if error.is_unanswered and inventory.added.stage is Stage.LEAVING:
             raise SojournError(f"{error} Run the command again.", error.kind) from None
-        added.note(stage=Stage.SETTLED)
+        inventory.note(stage=Stage.SETTLED)
         raise SojournError(f"{error} {host} stays drained until `sojourn undrain {host}`.", error.kind) from None
-    added.note(stage=Stage.LET_GO)
+    inventory.note(stage=Stage.LET_GO)
 
 
-def _pods(local: schema.Local) -> list[str]:
-    """Those that have a process, by their folders' names."""
+def _live_pods(local: schema.Local) -> list[str]:
+    """Return the names of the pods that still have a process. A pod's cgroups and folder have the same name."""
     groups = (*Cgroup(local.cgroup).children(), *Cgroup(local.keeper_cgroup).children())
     return sorted({group.name for group in groups if group.name != DOCKS and group.populated()})
 
 
-def _await_tidying(local: schema.Local) -> None:
-    """The old copy of a task that has moved takes a moment to go."""
-    deadline = time.monotonic() + _TIDYING_SECONDS
-    while time.monotonic() < deadline and (_pods(local) or _names_in(_STATE / "migrator/journal/departures")):
+def _await_cleanup(local: schema.Local) -> None:
+    """Wait for finished moves to be cleaned up. The old copy of a task that has moved takes a moment to go."""
+    deadline = time.monotonic() + _CLEANUP_SECONDS
+    while time.monotonic() < deadline and (_live_pods(local) or _names_in(_STATE / "migrator/journal/departures")):
         time.sleep(0.1)
 
 
 def _require_empty(local: schema.Local, discard: bool) -> None:
-    if pods := _pods(local):
+    if pods := _live_pods(local):
         tasks = ", ".join(name.rpartition("-")[0] for name in pods[:10])
         raise SojournError(f"{local.name} still has tasks: {tasks}. Let them end, or cancel them.", ErrorKind.REFUSED)
-    _require_no_dock(local)
-    _require_nothing_kept(local, discard)
+    _require_no_forwarder(local)
+    _require_no_job_data(local, discard)
 
 
-def _require_no_dock(local: schema.Local) -> None:
+def _require_no_forwarder(local: schema.Local) -> None:
     if overlay.docked_addresses():
         problem = f"A `sojourn forward`, or the main program of a pool of packet workers, runs on {local.name}."
         raise SojournError(f"{problem} Let it end first.", ErrorKind.REFUSED)
 
 
-def _require_nothing_kept(local: schema.Local, discard: bool) -> None:
-    ended = set(_names_in(_STATE / "migrator/pods")) - set(_pods(local))
+def _require_no_job_data(local: schema.Local, discard: bool) -> None:
+    """Refuse to leave, unless `discard` is set, while this host stores the output or checkpoints of jobs."""
+    ended = set(_names_in(_STATE / "migrator/pods")) - set(_live_pods(local))
     checkpoints = _names_in(_STATE / "migrator/checkpoints")
     if (ended or checkpoints) and not discard:
-        raise SojournError(
-            f"{local.name} keeps what jobs have left (tasks with output: {len(ended)}; checkpoints: {len(checkpoints)})"
-            ". `sojourn ps --all` lists them. To delete that and leave, give --discard.",
-            ErrorKind.REFUSED,
-        )
+        problem = f"{local.name} still has job data (tasks with output: {len(ended)}; checkpoints: {len(checkpoints)})."
+        advice = "`sojourn ps --all` lists them. To delete the data and leave, give --discard."
+        raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
 
 
 def _names_in(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("[!.]*")]
 
 
-def _remove(local: schema.Local, added: installed_files.Inventory) -> None:
-    """The inventory goes last, so that it can be run again after an interruption."""
-    services.remove_units(added)
+def _uninstall(local: schema.Local, inventory: installed_files.Inventory) -> None:
+    """Remove all that Sojourn has added to this host.
+
+    installed.json is deleted last, so that `leave` can be run again after an interruption.
+    """
+    services.remove_units(inventory)
     overlay.remove_all()
     for group in (local.cgroup, local.keeper_cgroup):
         Cgroup(group).remove()
     paths.MEMBERS_FILE.unlink(missing_ok=True)
-    folders = [*(_STATE / role for role in Role), *_OF_USERS, Path(commands.LOCAL_SOCKET).parent]
-    folders += [*_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"), *[paths.CRIU_FOLDER] * added.added.criu]
-    programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))  # tasks nest deeper than Python recurses
+    folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
+    folders += [*_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"), *[paths.CRIU_FOLDER] * inventory.added.criu]
+    # A task can nest folders deeper than shutil.rmtree can recurse.
+    programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))
     paths.ROSTER_FILE.unlink(missing_ok=True)
-    keys.remove_users(added)
-    programs.unlink(added)
-    _remove_settings(added.added.settings.encode())
+    keys.remove_users(inventory)
+    programs.unlink(inventory)
+    _remove_settings(inventory.added.settings.encode())
     installed_files.FILE.unlink(missing_ok=True)
     for folder in (_STATE, paths.CONFIG_FILE.parent):
-        with suppress(OSError):  # something of the administrator's is in it
+        with suppress(OSError):  # The folder stays if the administrator has put something in it.
             folder.rmdir()
 
 
 def _remove_settings(settings: bytes) -> None:
-    """Unless they have been changed, or anything follows that might belong to their table."""
+    """Remove the settings that `join` appended to the configuration file.
+
+    They stay if they have been edited, or if any text follows them, since that text might belong to their table.
+    """
     with suppress(FileNotFoundError):
         if settings and (text := paths.CONFIG_FILE.read_bytes()).endswith(settings):
             if text == settings:

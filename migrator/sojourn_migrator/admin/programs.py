@@ -1,4 +1,4 @@
-"""The installed commands, as others will find them, and the system's own that joining runs."""
+"""Makes Sojourn's installed commands available to all users, and runs system programs for `join` and `leave`."""
 
 import os
 import subprocess
@@ -18,24 +18,26 @@ from sojourn_migrator.admin.installed_files import Inventory
 
 LINKS = Path("/usr/local/bin")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # from a sandboxed daemon
+_HIDDEN_FROM_DAEMONS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by their units' sandboxes
 _NOBODY = 65534
-_SECONDS = 330  # longer than a unit may take to start
+_SECONDS = 330  # longer than a systemd unit may take to start
 
 
 def folder() -> Path:
+    """Return the folder in which Sojourn's commands are installed."""
     return Path(sys.argv[0]).resolve().parent
 
 
 def run(*command: str) -> str:
+    """Run a system program with a fixed PATH, and return its output."""
     return run_program.run(command, _SECONDS, environment={"PATH": _PATH})
 
 
 def require_public() -> None:
-    """Two of the daemons, and everybody's commands, run it as other users."""
+    """Refuse an installation that only root can use. The monitor, the balancer and users' commands are not root."""
     advice = "Install it where every user can read it, such as /opt/sojourn, under `umask 022`."
     for path in (folder(), Path(sojourn.__file__).resolve().parent, Path(sys.executable).resolve()):
-        if any(map(path.is_relative_to, _HIDDEN)):
+        if any(map(path.is_relative_to, _HIDDEN_FROM_DAEMONS)):
             raise SojournError(f"Sojourn runs from {path}, which its daemons may not see. {advice}", ErrorKind.REFUSED)
     nobody: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": [], "cwd": "/", "env": {}}
     with suppress(OSError, subprocess.SubprocessError):
@@ -45,24 +47,25 @@ def require_public() -> None:
 
 
 def link(inventory: Inventory) -> None:
+    """Link each of Sojourn's commands into /usr/local/bin, but never replace another program there."""
     for name in sorted(distribution("sojourn").entry_points.select(group="console_scripts").names):
-        place, target = LINKS / name, folder() / name
-        if place.resolve() == target:
+        symlink, target = LINKS / name, folder() / name
+        if symlink.resolve() == target:
             continue
-        if os.path.lexists(place) and not _is_ours(place, inventory):
-            click.echo(printable(f"{place} is another program, and stays. Sojourn's is {target}."))
+        if os.path.lexists(symlink) and not _is_ours(symlink, inventory):
+            click.echo(printable(f"{symlink} is another program, so it was kept. Sojourn's is {target}."))
             continue
-        place.unlink(missing_ok=True)
-        inventory.note(links=inventory.added.links | {str(place): str(target)})
+        symlink.unlink(missing_ok=True)
+        inventory.note(links=inventory.added.links | {str(symlink): str(target)})
         LINKS.mkdir(parents=True, exist_ok=True)
-        place.symlink_to(target)
+        symlink.symlink_to(target)
 
 
 def unlink(inventory: Inventory) -> None:
-    for place in map(Path, inventory.added.links):
-        if _is_ours(place, inventory):
-            place.unlink()
+    for symlink in map(Path, inventory.added.links):
+        if _is_ours(symlink, inventory):
+            symlink.unlink()
 
 
-def _is_ours(place: Path, inventory: Inventory) -> bool:
-    return place.is_symlink() and os.readlink(place) == inventory.added.links.get(str(place))
+def _is_ours(symlink: Path, inventory: Inventory) -> bool:
+    return symlink.is_symlink() and os.readlink(symlink) == inventory.added.links.get(str(symlink))

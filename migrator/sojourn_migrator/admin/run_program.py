@@ -1,4 +1,4 @@
-"""Runs one of the system's own programs while a host is being set up, and makes a sentence of its failure."""
+"""Runs a system program while a host is being set up."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,19 @@ from sojourn.errors import SojournError, explain
 
 
 def run(
-    command: Sequence[str], seconds: float, folder: Path | None = None, environment: Mapping[str, str] | None = None
+    command: Sequence[str],
+    timeout_seconds: float,
+    folder: Path | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> str:
+    """Return the program's standard output. If it fails, raise an error that quotes the first line of its stderr."""
     try:
-        done = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=seconds, check=False
+        result = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout_seconds, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SojournError(f"{command[0]} could not be run: {explain(error)}.") from None
-    if done.returncode:
-        lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+    if result.returncode:
+        lines = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
         raise SojournError(f"{Path(command[0]).name} failed: {lines[0].rstrip('.')}.")
-    return done.stdout
+    return result.stdout

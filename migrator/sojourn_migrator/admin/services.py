@@ -1,4 +1,4 @@
-"""Starts and stops this host's daemons: by systemd, or else by telling the administrator what to run."""
+"""Starts and stops this host's daemons through systemd. Without systemd, it tells the administrator what to run."""
 
 import hashlib
 import os
@@ -27,45 +27,44 @@ _STOP_SECONDS = 15.0
 
 
 def has_systemd() -> bool:
-    return Path("/run/systemd/system").is_dir()  # as sd_booted(3)
+    return Path("/run/systemd/system").is_dir()  # the same test as sd_booted(3)
 
 
 def start(roles: Sequence[Role], inventory: Inventory) -> bool:
-    """Says whether all run now. Those that did are restarted only if what they would run with has changed."""
-    texts = {f"sojourn-{role}.service": _unit_text(role) for role in roles}
-    parts = (
-        *texts.values(),
-        distribution("sojourn").read_text("RECORD"),
-        installation.chosen(),
-        inventory.added.settings,
-    )
-    running = hashlib.sha256(repr(parts).encode()).hexdigest()
-    changed = inventory.added.running not in ("", running)
+    """Start the daemons, and return whether all of them are running now.
+
+    A running daemon is restarted only if its unit, Sojourn, CRIU or the appended settings have changed.
+    """
+    units = {f"sojourn-{role}.service": _unit_text(role) for role in roles}
+    package_files = distribution("sojourn").read_text("RECORD")
+    parts = (*units.values(), package_files, installation.chosen(), inventory.added.settings)
+    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()
+    changed = inventory.added.running not in ("", fingerprint)
     if not has_systemd():
-        pids = {role: frozenset(_processes(role)) for role in roles}
+        pids = {role: frozenset(_daemon_pids(role)) for role in roles}
         outdated = frozenset(pid for own in pids.values() for pid in own if changed or pid in inventory.added.outdated)
-        inventory.note(running=running, outdated=outdated)
-        return _advise([role for role in roles if not pids[role] - outdated], again=bool(outdated))
-    inventory.note(units=inventory.added.units | set(texts))
-    for name, text in texts.items():
+        inventory.note(running=fingerprint, outdated=outdated)
+        return _print_start_commands([role for role in roles if not pids[role] - outdated], restart=bool(outdated))
+    inventory.note(units=inventory.added.units | set(units))
+    for name, text in units.items():
         put(UNITS / name, text.encode())
-    programs.run("systemctl", "enable", *texts)  # which also has systemd read them again
-    for name in texts:
+    programs.run("systemctl", "enable", *units)  # This also makes systemd reload the unit files.
+    for name in units:
         try:
             programs.run("systemctl", "restart" if changed else "start", name)
         except SojournError:
-            raise SojournError(f"{name} does not start. {_last_words(name)}") from None
-    inventory.note(running=running)
+            raise SojournError(f"{name} does not start. {_last_log_line(name)}") from None
+    inventory.note(running=fingerprint)
     click.echo(f"systemd runs {', '.join(f'sojourn-{role}' for role in roles)}, and starts them at each boot.")
     return True
 
 
 def stop(roles: Sequence[Role]) -> None:
-    """However they were started."""
+    """Stop the daemons, whether systemd or the administrator started them."""
     if has_systemd() and (units := [name for role in roles if (UNITS / (name := f"sojourn-{role}.service")).exists()]):
         programs.run("systemctl", "stop", *units)
     began = time.monotonic()
-    while pids := [pid for role in roles for pid in _processes(role)]:
+    while pids := [pid for role in roles for pid in _daemon_pids(role)]:
         if (waited := time.monotonic() - began) > 2 * _STOP_SECONDS:
             raise SojournError(f"The daemon with PID {pids[0]} does not end, or is started again. Stop it by hand.")
         for pid in pids:
@@ -90,9 +89,10 @@ def _unit_text(role: Role) -> str:
     return note + text.replace(f"ExecStart=sojourn-{role}", f'ExecStart="{program}"')
 
 
-def _advise(roles: Sequence[Role], *, again: bool) -> bool:
+def _print_start_commands(roles: Sequence[Role], *, restart: bool) -> bool:
+    """Print the commands that start these daemons by hand. Return True if there are none to start."""
     if roles:
-        verb = "Sojourn or its CRIU has changed, so restart" if again else "Start"
+        verb = "Sojourn or its CRIU has changed, so restart" if restart else "Start"
         click.echo(f"This host has no systemd. {verb} these, and have them started at each boot:")
     for role in roles:
         program, user = shlex.quote(str(programs.folder() / f"sojourn-{role}")), keys.user_of(role)
@@ -100,24 +100,28 @@ def _advise(roles: Sequence[Role], *, again: bool) -> bool:
     return not roles
 
 
-def _processes(role: Role) -> list[int]:
-    """Those of its own user that have its lock open."""
-    lock, found = STATE_FOLDER / role / "lock", []
+def _daemon_pids(role: Role) -> list[int]:
+    """Return a daemon's PIDs: the processes that have its lock file open, and run as that file's owner."""
+    lock, pids = STATE_FOLDER / role / "lock", []
     for process in Path("/proc").glob("[0-9]*") if lock.exists() else ():
         with suppress(OSError):
-            if process.stat().st_uid == lock.stat().st_uid and any(_leads_to(fd, lock) for fd in process.glob("fd/*")):
-                found.append(int(process.name))
-    return found
+            if process.stat().st_uid == lock.stat().st_uid and any(_refers_to(fd, lock) for fd in process.glob("fd/*")):
+                pids.append(int(process.name))
+    return pids
 
 
-def _leads_to(descriptor: Path, lock: Path) -> bool:
-    """The name alone could be that of a container's. It comes first, since a file on a dead share would hang."""
+def _refers_to(descriptor: Path, lock: Path) -> bool:
+    """Return whether a descriptor in /proc refers to the lock file.
+
+    The path alone could be that of a container's file, so the inodes are compared too. The path is compared first,
+    because stat would hang on a file whose server is down.
+    """
     with suppress(OSError):
         return os.readlink(descriptor) == str(lock.resolve()) and descriptor.samefile(lock)
     return False
 
 
-def _last_words(unit: str) -> str:
+def _last_log_line(unit: str) -> str:
     with suppress(SojournError):
         lines = programs.run("journalctl", "--output=cat", "--lines=1", f"_SYSTEMD_UNIT={unit}").strip()
         if lines:

@@ -1,4 +1,4 @@
-"""`sojourn setup`: gets this host a CRIU, or takes Sojourn's links and rules off it."""
+"""`sojourn setup`: installs a working CRIU on this host, or removes Sojourn's network links and firewall rules."""
 
 import os
 import re
@@ -25,12 +25,12 @@ bundle_option = click.option(
 @click.command()
 @mirror_option
 @bundle_option
-@click.option("--remove", is_flag=True, help="Instead, take Sojourn's links and firewall rules off this host.")
+@click.option("--remove", is_flag=True, help="Instead, remove Sojourn's network links and firewall rules.")
 def setup(mirror: str | None, bundle_file: Path | None, remove: bool) -> None:
-    """Get a CRIU that works on this kernel. For root; `init` and `join` do it too.
+    """Get a CRIU that works on this kernel. Needs root. `init` and `join` do this too.
 
-    The system's is used if it passes a real dump and restore with a TCP connection. Otherwise Debian's newer build
-    is unpacked into Sojourn's own folder, and no installed package changes. It can be run again at any time.
+    The system's CRIU is used if it passes a real dump and restore with a TCP connection. Otherwise Debian's newer build
+    is unpacked into Sojourn's own folder, and no installed package changes. You can run this command again at any time.
 
     \b
         scp lab-01:/var/lib/sojourn/criu/bundle.zip .
@@ -38,17 +38,18 @@ def setup(mirror: str | None, bundle_file: Path | None, remove: bool) -> None:
     """
     require_root("Setting up")
     if remove:
-        _remove()
+        _remove_network()
     else:
         provide(mirror, bundle_file)
 
 
-def require_root(what: str) -> None:
+def require_root(action: str) -> None:
     if os.geteuid() != 0:
-        raise SojournError(f"{what} needs root. Run it with sudo.")
+        raise SojournError(f"{action} needs root. Run it with sudo.")
 
 
 def provide(mirror: str | None, bundle_file: Path | None) -> None:
+    """Select a working CRIU: the one in `bundle_file` if that is given, and otherwise the first that can be found."""
     if mirror is not None and not re.fullmatch(r"[a-z+]+:[!-~]+", mirror):
         raise SojournError(f"{mirror!r} is not the URL of a mirror.", ErrorKind.USAGE)
     if mirror is not None and bundle_file is not None:
@@ -59,7 +60,7 @@ def provide(mirror: str | None, bundle_file: Path | None) -> None:
         criu_select.take_bundle(criu_bundle.read(bundle_file), str(bundle_file))
 
 
-def _remove() -> None:
+def _remove_network() -> None:
     try:
         Client().call(commands.Ping())
     except SojournError:

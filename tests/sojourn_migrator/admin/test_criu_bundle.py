@@ -1,4 +1,4 @@
-"""A bundle of this machine's CRIU, and files that are none."""
+"""A bundle of this machine's CRIU runs by itself, and files that are not valid bundles are refused."""
 
 import io
 import json
@@ -17,7 +17,8 @@ def packed():
     return criu_bundle.pack(installation.chosen())
 
 
-def amended(packed, files=(), **manifest):
+def altered(packed, files=(), **manifest):
+    """Return a bundle of empty files, with these extra file names and these changes to the manifest."""
     with zipfile.ZipFile(io.BytesIO(packed)) as old, zipfile.ZipFile(data := io.BytesIO(), "w") as new:
         new.writestr("manifest.json", json.dumps(json.loads(old.read("manifest.json")) | manifest))
         for name in ("criu", *files):
@@ -25,26 +26,26 @@ def amended(packed, files=(), **manifest):
     return data.getvalue()
 
 
-def test_it_runs_where_there_is_no_other_library(packed, tmp_path):
+def test_an_unpacked_criu_runs_without_the_systems_libraries(packed, tmp_path):
     unpacked = criu_bundle.unpack(packed, "It", tmp_path)
     command = [part.removeprefix(str(tmp_path)) for part in unpacked.command]
-    done = subprocess.run(["chroot", tmp_path, *command, "--version"], capture_output=True, text=True, check=False)
-    assert f"Version: {installation.chosen().version}" in done.stdout, done.stderr
+    result = subprocess.run(["chroot", tmp_path, *command, "--version"], capture_output=True, text=True, check=False)
+    assert f"Version: {installation.chosen().version}" in result.stdout, result.stderr
     assert criu_bundle.unpack(packed, "It", tmp_path) == unpacked
 
 
-def test_a_wrong_one_is_named_and_leaves_nothing(packed, tmp_path):
+def test_a_bad_bundle_is_refused_with_its_fault_and_leaves_no_files(packed, tmp_path):
     middle = len(packed) // 2
-    for data, words in (
+    for data, message in (
         (b"", "is no bundle"),
         (packed[:middle], "is no bundle"),
         (packed[:middle] + bytes([packed[middle] ^ 1]) + packed[middle + 1 :], "is damaged"),
-        (amended(packed, format=2), "format 2, from a later Sojourn"),
-        (amended(packed, machine="m68k"), "is for .m68k."),
-        (amended(packed, ["lib/../../outside"]), "it has a file"),
-        (amended(packed, ["/outside"]), "it has a file"),
-        (amended(packed, [f"lib/{number}" for number in range(criu_bundle.MAX_FILES)]), "2,000 files"),
+        (altered(packed, format=2), "format 2, from a later Sojourn"),
+        (altered(packed, machine="m68k"), "is for .m68k."),
+        (altered(packed, ["lib/../../outside"]), "it has a file"),
+        (altered(packed, ["/outside"]), "it has a file"),
+        (altered(packed, [f"lib/{number}" for number in range(criu_bundle.MAX_FILES)]), "2,000 files"),
     ):
-        with pytest.raises(SojournError, match=words):
+        with pytest.raises(SojournError, match=message):
             criu_bundle.unpack(data, "It", tmp_path)
     assert list(tmp_path.iterdir()) == []

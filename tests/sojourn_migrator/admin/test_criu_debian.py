@@ -1,4 +1,4 @@
-"""CRIU from a mirror that the administrator names."""
+"""Fetching CRIU from a mirror that the administrator names."""
 
 import pytest
 
@@ -17,6 +17,6 @@ def test_the_named_mirror_is_used_and_is_refused_without_debians_signature(tmp_p
 
 
 @pytest.mark.parametrize("mirror", ["mirror.example/debian", "[trusted=yes] file:/debian", "file:/debian\ndeb"])
-def test_what_is_no_url_never_reaches_apt(mirror):
+def test_a_mirror_that_is_not_a_url_is_refused_before_apt_runs(mirror):
     with pytest.raises(SojournError, match="is not the URL of a mirror"):
         setup.provide(mirror, None)
