@@ -1,1 +1,1 @@
-"""The pods' network: segments on a VXLAN overlay, their firewall and their names."""
+"""The pods' network: segments on a VXLAN overlay, their firewall rules, and the tasks' host names."""

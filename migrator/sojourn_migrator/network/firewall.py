@@ -1,4 +1,4 @@
-"""Sojourn's nftables tables. They open nothing that another firewall shuts."""
+"""Installs Sojourn's nftables tables. They never let through what another firewall blocks."""
 
 import subprocess
 from collections.abc import Iterable, Mapping
@@ -11,8 +11,8 @@ from sojourn.model.record import SEGMENT_BASE
 from sojourn_migrator.network.interface_names import BRIDGE_PREFIX, PORT_PREFIX, TUNNEL_PREFIX, mac_of, tunnel_of
 
 _REMOVE = "".join(f"table {family} sojourn\ndelete table {family} sojourn\n" for family in ("ip", "bridge"))
-_REMOVE_SHORT_CUTS = "table netdev sojourn\ndelete table netdev sojourn\n"
-# 127.0.0.1 is on the wire for `forward`, which reaches a server on a pod's loopback that way.
+_REMOVE_FAST_PATH = "table netdev sojourn\ndelete table netdev sojourn\n"
+# The rules allow 127.0.0.1 on a segment, because that is how `sojourn forward` reaches a server on a pod's loopback.
 _RULES = """
 table bridge sojourn {{
     set pods {{ type ifname . ether_addr . ipv4_addr; }}
@@ -61,40 +61,45 @@ table ip sojourn {{
     }}
 }}
 """
-# For a host that was no router. Containers and virtual machines, behind bridges as pods are, keep working.
+# The rule for a host that did not forward packets before Sojourn turned forwarding on, and must not become a router.
+# Containers and virtual machines keep working, because they are behind bridges as pods are.
 _NO_TRANSIT = 'meta iifkind "bridge" accept; meta oifkind "bridge" accept; drop'
 
 
 def install(settings: Network, members: Iterable[str], pods: Mapping[str, IPv4Address], no_transit: bool) -> None:
-    """In one transaction, so it disturbs nothing. `pods` is by link."""
-    # By its VXLAN number, since the port may serve others too.
-    ours = f"udp dport {settings.port} @th,96,4 {SEGMENT_BASE >> 20}"
+    """Replace the ip and bridge tables in one transaction, so that no traffic is disturbed.
+
+    `members` are the other hosts' addresses, and `pods` has each pod's address by the name of its link. With
+    `no_transit`, the host forwards only traffic that enters or leaves through a bridge.
+    """
+    # Sojourn's tunnel packets are recognised by their VXLAN number, since other tunnels may use the same port.
+    our_vxlan = f"udp dport {settings.port} @th,96,4 {SEGMENT_BASE >> 20}"
     gateway = settings.addresses[1]
     prefixes = {"port": PORT_PREFIX, "bridge": BRIDGE_PREFIX, "tunnel": TUNNEL_PREFIX}
     rules = _RULES.format(
         network=settings.addresses,
         gateway=gateway,
         gateway_mac=mac_of(gateway).hex(":"),
-        ours=ours,
+        ours=our_vxlan,
         transit=_NO_TRANSIT if no_transit else "",
         **prefixes,
     )
-    listed = [
-        f"add element {family} sojourn members {{ {member} }}\n" for member in members for family in ("ip", "bridge")
-    ]
-    _nft("".join([_REMOVE, rules, *listed, *(_permit(*pod) for pod in pods.items())]))
+    peers = [f"add element {family} sojourn members {{ {peer} }}\n" for peer in members for family in ("ip", "bridge")]
+    _nft("".join([_REMOVE, rules, *peers, *(_allow_command(*pod) for pod in pods.items())]))
 
 
 def permit(link: str, address: IPv4Address) -> None:
-    _nft(_permit(link, address))
+    """Let a pod's link send frames, but only with the pod's own MAC and IP address, or with 127.0.0.1."""
+    _nft(_allow_command(link, address))
 
 
 def cut_short(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
-    """Passes frames straight between a pod and its tunnel. The bridge and its hooks would add a fifth to a round trip.
+    """Install rules that pass frames directly between each pod's link and its tunnel, bypassing the bridge.
 
-    `pods` has each link's address and segment, oldest first. Whatever this misses takes the bridge.
+    The bridge and its hooks would add a fifth to a round trip. A frame that these rules miss still takes the bridge.
+    `pods` has the address and segment of each link, with the oldest link first.
     """
-    here = ", ".join({mac_of(address).hex(":") for address in (gateway, *(address for address, _ in pods.values()))})
+    local_macs = ", ".join({mac_of(ip).hex(":") for ip in (gateway, *(address for address, _ in pods.values()))})
     rules: dict[str, list[str]] = {}
     for link, (address, segment) in reversed(list(pods.items())):
         mac, tunnel = mac_of(address).hex(":"), tunnel_of(segment)
@@ -104,13 +109,13 @@ def cut_short(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]])
         f'chain c{number} {{ type filter hook ingress device "{link}" priority 0; {"; ".join(lines)}; }}\n'
         for number, (link, lines) in enumerate(rules.items())
     )
-    local = f"set here {{ type ether_addr; elements = {{ {here} }} }}"
-    _nft(f"{_REMOVE_SHORT_CUTS}table netdev sojourn {{\n{local}\n{chains}}}")
+    local_set = f"set here {{ type ether_addr; elements = {{ {local_macs} }} }}"
+    _nft(f"{_REMOVE_FAST_PATH}table netdev sojourn {{\n{local_set}\n{chains}}}")
 
 
 def remove_short_cuts() -> None:
-    with suppress(SojournError):  # a kernel that lacks the module has none
-        _nft(_REMOVE_SHORT_CUTS)
+    with suppress(SojournError):  # A kernel without nftables' netdev family has no such rules.
+        _nft(_REMOVE_FAST_PATH)
 
 
 def remove() -> None:
@@ -118,7 +123,7 @@ def remove() -> None:
     remove_short_cuts()
 
 
-def _permit(link: str, address: IPv4Address) -> str:
+def _allow_command(link: str, address: IPv4Address) -> str:
     elements = ", ".join(f'"{link}" . {mac_of(address).hex(":")} . {source}' for source in (address, "127.0.0.1"))
     return f"add element bridge sojourn pods {{ {elements} }}\n"
 

@@ -1,15 +1,18 @@
-"""What things on the pods' network are called. It imports little, so a keeper can use it."""
+"""The names and numbers of the interfaces on the pods' network. This module imports little, so keepers can use it."""
 
 from ipaddress import IPv4Address
 
 from sojourn.model.record import SEGMENT_BASE, SEGMENTS
 
 DNS_PORT = 53
-POD_LINK = "eth0"  # as the pod sees it
-PORT_PREFIX, DOCK_PREFIX = "sjp", "sjp-"  # the host's end of a pod's link, and of a `forward`'s
+POD_LINK = "eth0"  # the name of a pod's link inside the pod
+# These begin the name of the host's end of a link: a pod's link, and that of a forwarder or a segment listener.
+PORT_PREFIX, DOCK_PREFIX = "sjp", "sjp-"
 BRIDGE_PREFIX, TUNNEL_PREFIX = "sjb", "sjv"
-# CRIU marks the segments that restore a half-closed connection so, and the keeper the datagrams that it puts back.
+# The firewall mark of the TCP segments with which CRIU restores a half-closed connection, and of the datagrams that the
+# keeper puts back into a restored socket.
 RESTORE_MARK = 0xC114
+# The tunnel that receives the test packets of `sojourn doctor`, and its VXLAN number.
 PROBE_TUNNEL, PROBE_SEGMENT = "sojourn0", SEGMENT_BASE + SEGMENTS + 1
 
 

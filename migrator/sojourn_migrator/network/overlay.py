@@ -1,7 +1,7 @@
-"""This host's part of the overlay: for each segment a bridge and a VXLAN tunnel, and for each pod a link.
+"""This host's part of the overlay network: a bridge and a VXLAN tunnel for each segment, and a link for each pod.
 
-The kernel's own list of links is the only record: a pod's link has its address as its alias. All of it blocks, so it is
-called in threads.
+The kernel's list of links is the only record, and each pod's link has the pod's address as its alias. The functions
+here block, so the migrator calls them in threads.
 """
 
 import errno
@@ -28,23 +28,26 @@ from sojourn_migrator.network import firewall, interface_names
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_EVERYBODY = "00:00:00:00:00:00"
+_FLOOD_MAC = "00:00:00:00:00:00"
 _LINK_SCOPE = 253
 _LISTING_SECONDS = 20.0
-_FORWARDING, _WAS_NO_ROUTER = Path("/proc/sys/net/ipv4/ip_forward"), Path("/run/sojourn/was-no-router")
+_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
+_FORWARDING_WAS_OFF = Path("/run/sojourn/was-no-router")  # exists if it was Sojourn that turned forwarding on
 _POD_SETTINGS = {
     f"ipv6/conf/{interface_names.POD_LINK}/disable_ipv6": 1,
-    f"ipv4/conf/{interface_names.POD_LINK}/route_localnet": 1,  # for `forward`
-    "mptcp/enabled": 0,  # CRIU cannot save such a socket. Go and others that try one fall back to TCP.
-    # A frozen pod answers nothing. What is sent to it waits, as does what a restored pod sends before its link is up.
+    f"ipv4/conf/{interface_names.POD_LINK}/route_localnet": 1,  # for `sojourn forward`
+    "mptcp/enabled": 0,  # CRIU cannot save an MPTCP socket. Programs that try one, as Go's do, fall back to TCP.
+    # A frozen pod answers no ARP request. These two settings make the packets for such a pod wait, and likewise the
+    # packets that a restored pod sends before its link is up.
     f"ipv4/neigh/{interface_names.POD_LINK}/mcast_solicit": 120,
     f"ipv4/neigh/{interface_names.POD_LINK}/unres_qlen_bytes": 8 << 20,
-    "ipv4/tcp_retries2": 40,  # about an hour
+    "ipv4/tcp_retries2": 40,  # TCP retransmits for about an hour before it gives up.
 }
 
 
 @contextmanager
 def routes() -> Iterator[Any]:
+    """Open a netlink socket in this thread's network namespace, and turn its errors into `SojournError`."""
     try:
         with IPRoute(groups=0) as handle:
             yield handle
@@ -53,7 +56,10 @@ def routes() -> Iterator[Any]:
 
 
 def whole_list(dump: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """The kernel disowns a list that changed while it was being read, as it does whenever a pod comes or goes."""
+    """Return the complete result of a netlink dump, repeating the dump until it is not interrupted.
+
+    The kernel marks a dump as interrupted if the list changes meanwhile, as it does whenever a pod comes or goes.
+    """
     deadline = time.monotonic() + _LISTING_SECONDS
     while time.monotonic() < deadline:
         with routes() as host, suppress(NetlinkDumpInterrupted):
@@ -62,21 +68,26 @@ def whole_list(dump: Callable[[Any], Iterable[Any]]) -> list[Any]:
 
 
 def apart(work: Callable[[], T]) -> T:
-    """In a thread that ends with it: pyroute2 wants one without an event loop, and a thread keeps its namespace."""
+    """Run `work` in a new thread that ends with it, and return the result.
+
+    pyroute2 needs a thread without an event loop, and a thread that has entered a namespace must not be reused.
+    """
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
 
 def _links(prefix: str) -> dict[str, int]:
+    """Return the index of each link whose name begins with `prefix`, by name."""
     return {name: index for index, name in socket.if_nameindex() if name.startswith(prefix)}
 
 
 def docked_addresses() -> tuple[str, ...]:
+    """Return the addresses of this host's forwarders and segment listeners, which their links' names encode."""
     return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(interface_names.DOCK_PREFIX))
 
 
 def remove_all() -> None:
-    """Of a host that has no pod."""
+    """Remove Sojourn's links and firewall rules, and restore IP forwarding. Refuse if the host still has a pod."""
 
     def remove() -> None:
         with routes() as host:
@@ -88,23 +99,28 @@ def remove_all() -> None:
     if _links(interface_names.PORT_PREFIX):
         raise SojournError("Tasks still use this host's network. Move or cancel them first.", ErrorKind.REFUSED)
     apart(remove)
-    if _WAS_NO_ROUTER.exists():
+    if _FORWARDING_WAS_OFF.exists():
         _FORWARDING.write_text("0")
-        _WAS_NO_ROUTER.unlink()
+        _FORWARDING_WAS_OFF.unlink()
     firewall.remove()
 
 
 class Overlay:
+    """Creates and removes the bridges, tunnels, links and firewall rules that connect this host's pods."""
+
     def __init__(self, settings: Network, *, connected: bool = True) -> None:
-        """Unless `connected`, a pod's link leads nowhere."""
+        """With `connected=False`, pods' links are attached to no bridge, as CRIU's self-test needs."""
         self.settings, self._connected = settings, connected
         self._peers: frozenset[str] = frozenset()
-        self._permitted: dict[str, IPv4Address] = {}
+        self._addresses: dict[str, IPv4Address] = {}  # by link
         self._segments: dict[str, int] = {}  # by link
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def prepare(self, peers: frozenset[str]) -> None:
-        """Can be repeated, and disturbs no pod. `peers` are the other hosts' addresses."""
+        """Set up the firewall and the tunnels for `peers`, the other hosts' addresses, and turn IP forwarding on.
+
+        This can be repeated at any time, and disturbs no pod.
+        """
 
         def work() -> None:
             with routes() as host:
@@ -112,48 +128,49 @@ class Overlay:
                 self._peers = peers
                 if interface_names.PROBE_TUNNEL not in _links(interface_names.PROBE_TUNNEL):
                     self._make_tunnel(host, interface_names.PROBE_TUNNEL, interface_names.PROBE_SEGMENT)
-                self._install()  # first, so that a former peer teaches the tunnels nothing more
+                self._install_rules()  # This comes first, so that the tunnels learn nothing more from a former peer.
                 for index in _links(interface_names.TUNNEL_PREFIX).values():
-                    self._flood(host, index)
+                    self._update_flooding(host, index)
 
         if _FORWARDING.read_text().strip() == "0":
-            _WAS_NO_ROUTER.parent.mkdir(exist_ok=True)
-            _WAS_NO_ROUTER.touch()
-        with self._turn:
+            _FORWARDING_WAS_OFF.parent.mkdir(exist_ok=True)
+            _FORWARDING_WAS_OFF.touch()
+        with self._lock:
             apart(work)
         _FORWARDING.write_text("1")
 
     def make_namespace(self, link: str, address: str, segment: int) -> int:
-        """Returns a descriptor of a new network namespace. The host's end of its link is down."""
+        """Create a network namespace on a segment, and return its descriptor. The host's end of `link` is left down."""
         interface = IPv4Interface(address)
 
         def make() -> int:
             with routes() as host:
-                host.link_lookup(ifname="lo")  # opens the socket, which then stays in the host's namespace
-                bridge = self._segment(host, segment) if self._connected else 0
+                # This opens the netlink socket, which then stays in the host's namespace.
+                host.link_lookup(ifname="lo")
+                bridge = self._ensure_segment(host, segment) if self._connected else 0
                 fd = apart(_new_namespace)
                 try:
                     mac, mtu = interface_names.mac_of(interface.ip).hex(":"), self.settings.mtu
                     peer = {"ifname": interface_names.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
                     host.link("add", ifname=link, kind="veth", peer=peer, mtu=mtu, master=bridge)
                     host.link("set", index=socket.if_nametoindex(link), ifalias=str(interface.ip))
-                    _without_ipv6(link)
+                    _disable_ipv6(link)
                     if self._connected:
                         host.route("replace", dst=f"{interface.ip}/32", oif=bridge, scope=_LINK_SCOPE)
                         firewall.permit(link, interface.ip)
-                        self._permitted[link], self._segments[link] = interface.ip, segment
-                        self._cut_short()
-                    apart(lambda: _furnish(fd, interface))
+                        self._addresses[link], self._segments[link] = interface.ip, segment
+                        self._update_fast_path()
+                    apart(lambda: _configure_pod(fd, interface))
                 except BaseException:
                     os.close(fd)
                     raise
             return fd
 
-        with self._turn:
+        with self._lock:
             return apart(make)
 
     def remove_link(self, link: str) -> None:
-        """A namespace takes its link with it, but not before its last socket has timed out."""
+        """Remove a link now. It would go with its namespace, but only after the last socket there has timed out."""
 
         def remove() -> None:
             with routes() as host, suppress(NetlinkError):
@@ -163,13 +180,13 @@ class Overlay:
             apart(remove)
 
     def sweep(self) -> None:
-        """Takes away the routes, rules and segments of pods that have gone."""
+        """Remove the routes, rules and segments of pods that have gone."""
 
         def work() -> None:
             with routes() as host:
-                before = set(self._permitted.values())
-                ports = self._install()
-                for address in before - set(self._permitted.values()):
+                before = set(self._addresses.values())
+                ports = self._install_rules()
+                for address in before - set(self._addresses.values()):
                     with suppress(NetlinkError):
                         host.route("del", dst=f"{address}/32", scope=_LINK_SCOPE)
                 for name, index in _links(interface_names.BRIDGE_PREFIX).items():
@@ -178,57 +195,52 @@ class Overlay:
                             with suppress(NetlinkError):
                                 host.link("del", ifname=link)
 
-        with self._turn:
+        with self._lock:
             present = _links(interface_names.PORT_PREFIX)
-            if self._permitted.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
+            if self._addresses.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
                 apart(work)
 
-    def _install(self) -> list[Any]:
-        ports = [
-            link
-            for link in whole_list(lambda host: host.get_links())
-            if link.get("ifname").startswith(interface_names.PORT_PREFIX)
-        ]
-        self._permitted = {
+    def _install_rules(self) -> list[Any]:
+        """Rebuild the firewall rules from the kernel's list of links, and return the pods' links."""
+        links = whole_list(lambda host: host.get_links())
+        ports = [link for link in links if link.get("ifname").startswith(interface_names.PORT_PREFIX)]
+        self._addresses = {
             port.get("ifname"): IPv4Address(port.get("ifalias")) for port in ports if port.get("ifalias")
         }
-        firewall.install(self.settings, self._peers, self._permitted, _WAS_NO_ROUTER.exists())
+        firewall.install(self.settings, self._peers, self._addresses, _FORWARDING_WAS_OFF.exists())
         bridges = {index: int(name[-6:], 16) for name, index in _links(interface_names.BRIDGE_PREFIX).items()}
         self._segments = {
             port.get("ifname"): bridges[port.get("master")] for port in ports if port.get("master") in bridges
         }
-        self._cut_short()
+        self._update_fast_path()
         return ports
 
-    def _cut_short(self) -> None:
+    def _update_fast_path(self) -> None:
         present = _links(interface_names.PORT_PREFIX)
-        links = sorted(present.keys() & self._permitted.keys() & self._segments.keys(), key=lambda link: present[link])
-        pods = {link: (self._permitted[link], self._segments[link]) for link in links}
+        links = sorted(present.keys() & self._addresses.keys() & self._segments.keys(), key=lambda link: present[link])
+        pods = {link: (self._addresses[link], self._segments[link]) for link in links}
         try:
             firewall.cut_short(self.settings.addresses[1], pods)
         except SojournError as error:
-            if (
-                pods.keys() - _links(interface_names.PORT_PREFIX).keys()
-            ):  # a link goes with its namespace, at any moment
-                self._cut_short()
+            # A link can vanish with its namespace at any moment. If one just has, try again without it.
+            if pods.keys() - _links(interface_names.PORT_PREFIX).keys():
+                self._update_fast_path()
             else:
-                log.warning("Pods' frames take the longer way for now. %s", error)
+                log.warning("Pods' frames go through the bridge for now, which is slower. %s", error)
                 firewall.remove_short_cuts()
 
-    def _segment(self, host: Any, segment: int) -> int:
-        bridge, tunnel, gateway = (
-            interface_names.bridge_of(segment),
-            interface_names.tunnel_of(segment),
-            self.settings.addresses[1],
-        )
+    def _ensure_segment(self, host: Any, segment: int) -> int:
+        """Create a segment's bridge and tunnel if they are missing, and return the bridge's index."""
+        bridge, tunnel = interface_names.bridge_of(segment), interface_names.tunnel_of(segment)
+        gateway = self.settings.addresses[1]
         if tunnel not in _links(tunnel):
             if bridge not in _links(bridge):
                 mac = interface_names.mac_of(gateway).hex(":")
                 host.link("add", ifname=bridge, kind="bridge", address=mac, mtu=self.settings.mtu, br_mcast_snooping=0)
-            _without_ipv6(bridge)
+            _disable_ipv6(bridge)
             host.addr("replace", index=(index := socket.if_nametoindex(bridge)), address=str(gateway), prefixlen=32)
             host.link("set", index=index, state="up")
-            self._flood(host, self._make_tunnel(host, tunnel, segment, master=index))
+            self._update_flooding(host, self._make_tunnel(host, tunnel, segment, master=index))
         return socket.if_nametoindex(bridge)
 
     def _make_tunnel(self, host: Any, name: str, segment: int, **more: int) -> int:
@@ -237,7 +249,7 @@ class Overlay:
             host.link(
                 "add", ifname=name, kind="vxlan", vxlan_id=segment, vxlan_port=port, vxlan_learning=1, mtu=mtu, **more
             )
-            _without_ipv6(name)
+            _disable_ipv6(name)
             host.link("set", index=socket.if_nametoindex(name), state="up")
         except NetlinkError as error:
             with suppress(NetlinkError):
@@ -246,40 +258,42 @@ class Overlay:
             raise SojournError(f"{problem} Load the module vxlan, or choose another network.port.") from None
         return socket.if_nametoindex(name)
 
-    def _flood(self, host: Any, index: int) -> None:
-        """A frame for a pod whose place is not known goes to every other host. That needs no multicast.
+    def _update_flooding(self, host: Any, index: int) -> None:
+        """Make a tunnel send each frame for an unknown pod to every peer, which needs no multicast.
 
-        A place that is no longer a peer's address is unlearnt: a pod that only listens would never correct it.
+        Also delete the learned entries that point at a host which is no longer a peer. A pod that only listens sends no
+        frame that would correct such an entry.
         """
         entries = whole_list(lambda host: host.fdb("dump"))
-        places = {(one.get("lladdr"), one.get("dst")) for one in entries if one["ifindex"] == index and one.get("dst")}
-        for peer in self._peers - {place for mac, place in places if mac == _EVERYBODY}:
-            host.fdb("append", ifindex=index, lladdr=_EVERYBODY, dst=peer)
-        for mac, place in places:
-            if place not in self._peers:
+        targets = {(one.get("lladdr"), one.get("dst")) for one in entries if one["ifindex"] == index and one.get("dst")}
+        for peer in self._peers - {target for mac, target in targets if mac == _FLOOD_MAC}:
+            host.fdb("append", ifindex=index, lladdr=_FLOOD_MAC, dst=peer)
+        for mac, target in targets:
+            if target not in self._peers:
                 try:
-                    host.fdb("del", ifindex=index, lladdr=mac, dst=place)
+                    host.fdb("del", ifindex=index, lladdr=mac, dst=target)
                 except NetlinkError as error:
-                    if error.code != errno.ENOENT:  # it may have been learnt anew since the list was read
+                    if error.code != errno.ENOENT:  # The entry may have been learned anew since the dump.
                         raise
 
     def _check_range(self, peers: frozenset[str]) -> None:
-        network, ours = self.settings.addresses, _links(interface_names.BRIDGE_PREFIX).values()
+        """Refuse a network.range that overlaps a peer, a name server or a network that this host already reaches."""
+        network, our_bridges = self.settings.addresses, _links(interface_names.BRIDGE_PREFIX).values()
         clashes = {f"the host {peer}": IPv4Network(peer) for peer in peers}
         for server in re.findall(r"^nameserver\s+(\d+(?:\.\d+){3})\s*$", read("/etc/resolv.conf"), re.MULTILINE):
             clashes[f"the name server {server}"] = IPv4Network(server)
         for route in whole_list(lambda host: host.get_routes(family=socket.AF_INET)):
-            # A wider route, like one to all of 10.0.0.0/8, says nothing of whether this part of it is in use.
+            # A wider route through a gateway, such as one to 10.0.0.0/8, does not show that this range is in use.
             if (
-                route.get("oif") not in ours
+                route.get("oif") not in our_bridges
                 and route["dst_len"]
                 and (route["dst_len"] >= network.prefixlen or not route.get("gateway"))
             ):
                 reached = IPv4Network(f"{route.get('dst')}/{route['dst_len']}")
                 clashes[f"{reached}, which this host reaches without it"] = reached
-        for words in (words for words, theirs in clashes.items() if theirs.overlaps(network)):
+        for description in (description for description, other in clashes.items() if other.overlaps(network)):
             raise SojournError(
-                f"network.range {network} collides with {words}. Choose a range that the site does not use.",
+                f"network.range {network} collides with {description}. Choose a range that the site does not use.",
                 ErrorKind.USAGE,
             )
 
@@ -289,15 +303,16 @@ def _new_namespace() -> int:
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
-def _without_ipv6(link: str) -> None:
+def _disable_ipv6(link: str) -> None:
     with suppress(FileNotFoundError):
         Path(f"/proc/sys/net/ipv6/conf/{link}/disable_ipv6").write_text("1")
 
 
-def _furnish(fd: int, interface: IPv4Interface) -> None:
+def _configure_pod(fd: int, interface: IPv4Interface) -> None:
+    """Enter a new pod's network namespace, and set its sysctls, address and default route."""
     syscalls.setns(fd, syscalls.CLONE_NEWNET)
     for name, value in _POD_SETTINGS.items():
-        with suppress(FileNotFoundError):  # the kernel may have no IPv6
+        with suppress(FileNotFoundError):  # The kernel may lack IPv6 or MPTCP.
             Path("/proc/sys/net", name).write_text(str(value))
     with routes() as pod:
         pod.link("set", index=1, state="up")

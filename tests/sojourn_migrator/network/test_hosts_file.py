@@ -1,4 +1,4 @@
-"""The file of names that pods see as /etc/hosts."""
+"""The file of task names that pods see as /etc/hosts."""
 
 import pytest
 
@@ -9,29 +9,29 @@ ONE, TWO, THREE = ({f"k3f9-{number}": f"10.201.0.{number + 2}"} for number in ra
 
 
 @pytest.fixture
-def directory(tmp_path):
-    directory = HostsFiles(tmp_path / "names")
-    directory.learn(SegmentNames(7, 10, ONE | TWO))
-    return directory
+def hosts_files(tmp_path):
+    hosts_files = HostsFiles(tmp_path / "names")
+    hosts_files.learn(SegmentNames(7, 10, ONE | TWO))
+    return hosts_files
 
 
-def test_a_name_that_stays_keeps_its_place_in_the_same_file_and_a_gap_is_used_again(directory):
-    path = directory.path(7)
+def test_an_update_is_made_in_place_and_reuses_the_line_of_a_removed_name(hosts_files):
+    path = hosts_files.path(7)
     before, inode = path.read_text(), path.stat().st_ino
-    directory.learn(SegmentNames(7, 11, TWO | THREE))
+    hosts_files.learn(SegmentNames(7, 11, TWO | THREE))
     after = path.read_text()
-    assert directory.names(7) == SegmentNames(7, 11, TWO | THREE)
+    assert hosts_files.names(7) == SegmentNames(7, 11, TWO | THREE)
     assert (after.index("k3f9-1"), len(after), path.stat().st_ino) == (before.index("k3f9-1"), len(before), inode)
 
 
-def test_a_late_list_removes_nothing(directory):
-    directory.learn(SegmentNames(7, 9, THREE))
-    assert directory.names(7) == SegmentNames(7, 10, ONE | TWO | THREE)
+def test_an_older_list_only_adds_names(hosts_files):
+    hosts_files.learn(SegmentNames(7, 9, THREE))
+    assert hosts_files.names(7) == SegmentNames(7, 10, ONE | TWO | THREE)
 
 
-def test_segments_are_apart_and_a_restart_finds_them_again(directory, tmp_path):
-    directory.learn(SegmentNames(8, 1, THREE))
-    again = HostsFiles(tmp_path / "names")
-    assert [again.names(segment).addresses for segment in (7, 8)] == [ONE | TWO, THREE]
-    again.forget_all_but({8})
-    assert again.names(7).addresses == {}
+def test_each_segment_has_its_own_file_which_survives_a_restart(hosts_files, tmp_path):
+    hosts_files.learn(SegmentNames(8, 1, THREE))
+    restarted = HostsFiles(tmp_path / "names")
+    assert [restarted.names(segment).addresses for segment in (7, 8)] == [ONE | TWO, THREE]
+    restarted.forget_all_but({8})
+    assert restarted.names(7).addresses == {}

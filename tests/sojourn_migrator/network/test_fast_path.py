@@ -1,0 +1,56 @@
+"""The rules that let frames bypass the bridge. The scenario uses real nftables in a network namespace of its own."""
+
+import subprocess
+import sys
+from ipaddress import IPv4Address
+
+from sojourn.config.schema import Network
+from sojourn_migrator.network import firewall
+from sojourn_migrator.network.overlay import Overlay
+
+
+def ip_link(*arguments):
+    subprocess.run(["ip", "link", *arguments], check=True)
+
+
+def scenario(lost_link):
+    """Delete a link just before the rules for two pods are installed again, and print the resulting rules."""
+    overlay, install = Overlay(Network()), firewall.cut_short
+
+    def delete_link_and_install(*arguments):
+        firewall.cut_short = install
+        ip_link("del", lost_link)
+        install(*arguments)
+
+    ip_link("add", "sjv000001", "type", "bridge")
+    for number, link in enumerate(("sjpstays", "sjpgoes"), 2):
+        ip_link("add", link, "type", "bridge")
+        overlay._addresses[link], overlay._segments[link] = IPv4Address(f"10.201.0.{number}"), 1
+    overlay._update_fast_path()
+    firewall.cut_short = delete_link_and_install
+    overlay._update_fast_path()
+    subprocess.run(["nft", "list", "ruleset"], check=True)
+
+
+def rules_and_log(lost_link):
+    command = ["unshare", "--net", sys.executable, __file__, lost_link]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout, result.stderr
+
+
+def test_the_other_pods_keep_their_rules_when_one_pod_has_just_gone():
+    rules, log = rules_and_log("sjpgoes")
+    assert 'fwd to "sjpstays"' in rules
+    assert "sjpgoes" not in rules
+    assert log == ""
+
+
+def test_any_other_failure_is_logged_and_leaves_no_old_rule():
+    rules, log = rules_and_log("sjv000001")
+    assert "fwd to" not in rules
+    assert "go through the bridge" in log
+
+
+if __name__ == "__main__":
+    scenario(sys.argv[1])
