@@ -1,10 +1,11 @@
-"""Finds out, by trying, whether a folder is the same one on the source and on the destination.
+"""Tests whether a folder is the same one on the source and on the destination.
 
-A lock on the folder is tried first, since that changes nothing in it. Where locks on folders do not cross the share, as
-on NFS, an empty file is made and removed. That changes the folder's times, which `tar` notices, so it is done once for
-each file system and destination.
+The first probe is a lock on the folder, which changes nothing in it. Where other hosts do not see locks on folders, as
+on NFS, an empty file is created and removed instead. That changes the folder's times, which `tar` notices, so it is
+done only once for each file system and destination.
 
-A watch of the task's can report either probe. Such a probe waits for the freeze, whose events the task is never given.
+A task that watches a folder, as with inotify, could notice either probe. Such a probe is postponed until the freeze,
+because the task never receives the events from that time.
 """
 
 import os
@@ -19,46 +20,53 @@ from sojourn_migrator.messages.files import Access, OpenFile, Sharing, SharingPr
 
 
 class SharedFolderProbe:
-    """For one move. `shared_devices` outlives it, and belongs to this destination."""
+    """Finds out, for one move, which of the task's folders the destination shares with this host."""
 
     def __init__(
         self,
         helper: UserHelper,
-        seen: Callable[[tuple[SharingProbe, ...]], Awaitable[tuple[bool, ...]]],
+        find_probes: Callable[[tuple[SharingProbe, ...]], Awaitable[tuple[bool, ...]]],
         shared_devices: set[int],
     ) -> None:
-        self._deputy, self._seen, self._shared_devices = helper, seen, shared_devices
+        """`find_probes` asks the destination which probes it sees.
+
+        `shared_devices` has the file systems that are known to be shared with this destination. The probe adds to that
+        set, which outlives the move.
+        """
+        self._helper, self._find_probes, self._shared_devices = helper, find_probes, shared_devices
         self.found: dict[bytes, Sharing] = {}
-        self._postponed = set[bytes]()  # meanwhile they go by their inode numbers
+        self._postponed = set[bytes]()  # Until they are probed, these folders are compared by inode number.
 
     async def probe(self, folders: set[bytes], watching: Watching) -> None:
+        """Test the folders that have no final result yet, and record in `results` whether each is shared."""
         self._postponed = folders - (self.found.keys() - self._postponed)
         self.found |= dict.fromkeys(self._postponed, Sharing.ALIKE)
         if watching.heard:
             return
         locks = [SharingProbe(folder, lock=secrets.randbits(62)) for folder in sorted(self._postponed)]
         files, self._postponed = [], set()
-        for sign, device, seen in await self._try(locks):
+        for probe, device, seen in await self._run(locks):
             if seen or device in self._shared_devices:
-                self.found[sign.path] = Sharing.SHARED if seen else Sharing.ALIKE
-            elif watching.inodes and await self._inode(sign.path) in watching.inodes:
-                self._postponed.add(sign.path)
+                self.found[probe.path] = Sharing.SHARED if seen else Sharing.ALIKE
+            elif watching.inodes and await self._inode(probe.path) in watching.inodes:
+                self._postponed.add(probe.path)
             else:
-                files.append(SharingProbe(os.path.join(sign.path, workdir.probe_name())))
-        for sign, device, seen in await self._try(files):
+                files.append(SharingProbe(os.path.join(probe.path, workdir.probe_name())))
+        for probe, device, seen in await self._run(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
-            self.found[os.path.dirname(sign.path)] = verdict
+            self.found[os.path.dirname(probe.path)] = verdict
             if seen and device is not None:
                 self._shared_devices.add(device)
 
     async def _inode(self, folder: bytes) -> int:
-        return (await self._deputy.call(user_helper.StatFiles((OpenFile(folder, Access.WORK),))))[0].inode
+        return (await self._helper.call(user_helper.StatFiles((OpenFile(folder, Access.WORK),))))[0].inode
 
-    async def _try(self, signs: list[SharingProbe]) -> list[tuple[SharingProbe, int | None, bool]]:
-        if not signs:
+    async def _run(self, probes: list[SharingProbe]) -> list[tuple[SharingProbe, int | None, bool]]:
+        """Create and remove the probes. Return each one with its device, and whether the destination saw it."""
+        if not probes:
             return []
-        devices = await self._deputy.call(user_helper.CreateProbes(tuple(signs)))
+        devices = await self._helper.call(user_helper.CreateProbes(tuple(probes)))
         try:
-            return list(zip(signs, devices, await self._seen(tuple(signs)), strict=True))
+            return list(zip(probes, devices, await self._find_probes(tuple(probes)), strict=True))
         finally:
-            await self._deputy.call(user_helper.RemoveProbes())
+            await self._helper.call(user_helper.RemoveProbes())

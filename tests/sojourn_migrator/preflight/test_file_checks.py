@@ -1,4 +1,4 @@
-"""What CRIU has opened for a restored copy is held to what its user may open. A real process stands in for the copy."""
+"""A restored copy may have open only the files that its user could open. A real process stands in for the copy."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ from sojourn_migrator.preflight.file_checks import DestinationFiles
 
 NOBODY = User(65534, 65534, (), "nobody")
 SPEC = TaskSpec("k3f9.0", None, NOBODY, ("spin",), "10.201.0.2/16", 0.0)
-# After the check it opens something more as root, as CRIU would through a path that was swapped.
+# After the check, this program opens another file as root, as CRIU would if a path had been swapped.
 PROGRAM = """
 import ctypes, os, socket, stat, sys
 libc, readable = ctypes.CDLL(None), open("readable")
@@ -31,11 +31,11 @@ os.chdir("/"), print(flush=True), sys.stdin.readline(), os.chdir(sys.argv[1])
 {}
 os.chdir("/"), print(flush=True), sys.stdin.read()
 """
-GAINS = {
-    "a closed file": ("held = open('closed')", "file-differs"),
-    "writing": ("held = open('readable', 'a')", "file-differs"),
+EXTRA_FILES = {
+    "a file that the user cannot read": ("held = open('closed')", "file-differs"),
+    "write access": ("held = open('readable', 'a')", "file-differs"),
     "a writable mapping among others": ("share('r', 1), share('r+', 3), share('r', 1)", "file-differs"),
-    "a closed file that is replaced at once": ("held = open('closed'); os.unlink('closed')", "file-differs"),
+    "an unreadable file that is deleted at once": ("held = open('closed'); os.unlink('closed')", "file-differs"),
     "a descriptor in a socket": (
         "a, b = socket.socketpair(); held = open('closed'); socket.send_fds(a, [b'x'], [held.fileno()]); held.close()",
         "connection-busy",
@@ -44,14 +44,14 @@ GAINS = {
         "os.mknod('null', stat.S_IFCHR, os.makedev(1, 3)); held = os.open('null', os.O_PATH); os.unlink('null')",
         "device",
     ),
-    "the pod's names": ("held = open('/etc/hosts')", "connection-busy"),
-    "a setting of the kernel's": ("held = os.open('/proc/sys/kernel/hostname', os.O_WRONLY)", "file-closed"),
+    "the pod's hosts file": ("held = open('/etc/hosts')", "connection-busy"),
+    "a sysctl": ("held = os.open('/proc/sys/kernel/hostname', os.O_WRONLY)", "file-closed"),
 }
 
 
 @pytest.fixture
 def folder():
-    """Not in /tmp, which would be the pod's own."""
+    """Make a folder with two of root's files. It is not in /tmp, because a pod has a /tmp of its own."""
     folder = Path(tempfile.mkdtemp(dir="/var/lib"))
     folder.chmod(0o755)
     for name, mode in (("readable", 0o644), ("closed", 0o600)):
@@ -61,31 +61,35 @@ def folder():
     shutil.rmtree(folder)
 
 
-async def verdict(folder, statement):
+async def refusal_codes(folder, statement):
+    """Check a process's files, have it run `statement`, and return the reason codes from verifying it afterwards."""
     command = ["/usr/bin/python3", "-I", "-c", PROGRAM.format(statement), folder]
     with subprocess.Popen(
         command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as copy:
         assert copy.stdout.readline() == b"\n"
-        deputy = UserHelper(NOBODY, "h2")
-        files = DestinationFiles(deputy, "h2", NOBODY.name)
-        await deputy.start()
-        uses = tuple(open_files.take([copy.pid], SPEC).uses)
-        looks = await deputy.call(StatFiles(uses))
-        needs = tuple(RequiredFile(use, look, Sharing.SHARED) for use, look in zip(uses, looks, strict=True))
-        assert (await files.compare(CompareFiles("0" * 12, needs, frozen=True))).reasons == ()
-        deputy.close()
+        helper = UserHelper(NOBODY, "h2")
+        files = DestinationFiles(helper, "h2", NOBODY.name)
+        await helper.start()
+        opened = tuple(open_files.take([copy.pid], SPEC).uses)
+        infos = await helper.call(StatFiles(opened))
+        required = tuple(RequiredFile(file, info, Sharing.SHARED) for file, info in zip(opened, infos, strict=True))
+        assert (await files.compare(CompareFiles("0" * 12, required, frozen=True))).reasons == ()
+        helper.close()
         os.write(copy.stdin.fileno(), b"\n")
         assert copy.stdout.readline() == b"\n"
         restored = open_files.take([copy.pid], SPEC)
         return {reason.code for reason in await files.verify(restored, frozenset(restored.kernel_uses), b"")}
 
 
-def test_a_copy_with_what_was_checked_passes(folder):
-    assert asyncio.run(verdict(folder, "share('r', 1); held = os.memfd_create('own'), open('/proc/cpuinfo')")) == set()
+def test_a_copy_with_only_the_checked_files_passes(folder):
+    assert (
+        asyncio.run(refusal_codes(folder, "share('r', 1); held = os.memfd_create('own'), open('/proc/cpuinfo')"))
+        == set()
+    )
 
 
-@pytest.mark.parametrize("gain", GAINS)
-def test_a_copy_that_has_gained_something_is_refused(folder, gain):
-    statement, code = GAINS[gain]
-    assert code in asyncio.run(verdict(folder, statement))
+@pytest.mark.parametrize("extra", EXTRA_FILES)
+def test_a_copy_with_an_unchecked_file_is_refused(folder, extra):
+    statement, code = EXTRA_FILES[extra]
+    assert code in asyncio.run(refusal_codes(folder, statement))
