@@ -1,1 +1,1 @@
-"""This host's availability, its policy towards its owner, and which users may use it."""
+"""What concerns this host as a whole: its availability, its owner, which users it admits, and its network's health."""

@@ -1,4 +1,4 @@
-"""Finds out, by trying, whether a firewall or the wire stops the daemons or the pods, and says how to mend it."""
+"""Tests for `sojourn doctor` whether a firewall or the network blocks the daemons or the pods, and suggests a fix."""
 
 import asyncio
 import os
@@ -25,121 +25,133 @@ from sojourn_migrator.network.overlay import Overlay, apart, routes
 from sojourn_migrator.stream import tcp_connection
 
 MAX_PEERS = 64
-_NEAR, _FAR = "169.254.83.1", "169.254.83.2"
+_HOST_ADDRESS, _OUTSIDE_ADDRESS = "169.254.83.1", "169.254.83.2"
 _FORWARD_SECONDS = 0.25
 _TRIES = 4
-_KNOCK_SECONDS = 2.5  # a first packet that is lost is sent again after one
+_CONNECT_SECONDS = 2.5  # long enough for a lost SYN to be sent again, which happens after 1 s
 _PORTS = {Role.BALANCER: (BALANCER_PORT,), Role.MIGRATOR: (MIGRATOR_PORT, tcp_connection.PORT)}
 
 
 class Knocks(Record, frozen=True):
-    """What came of trying a host's TCP ports."""
+    """The result of connecting to each TCP port of one host's daemons."""
 
-    host: str
+    host: str  # the other host of the test, whichever side made the connections
     tried: tuple[int, ...]
     closed: tuple[int, ...]
 
 
 class Findings(Record, frozen=True):
-    forwarded: bool  # between a pod and the site
-    unreached: tuple[str, ...]  # hosts that this one's tunnel packets do not get to
-    unheard: tuple[str, ...]  # and whose do not get here
-    outward: tuple[Knocks, ...] = ()
+    """The migrator's reply to `CheckNetwork`, which tells doctor what traffic gets through."""
+
+    forwarded: bool  # whether this host forwards traffic between a pod and the outside
+    unreached: tuple[str, ...]  # the hosts that this host's tunnel packets do not reach
+    unheard: tuple[str, ...]  # the hosts whose tunnel packets do not reach this host
+    outward: tuple[Knocks, ...] = ()  # each host's ports, as this host finds them
     inward: tuple[Knocks, ...] = ()  # this host's ports, as each other host finds them
 
 
 class Examine(envelope.Call[Findings], frozen=True):
-    """From `doctor`, as root."""
+    """`sojourn doctor`, run by root, asks its host's migrator to test the network. The reply has the findings."""
 
 
 class Echo(envelope.Call[int], frozen=True):
-    """How many probes has the other host had? It also sends some."""
+    """A migrator asks another how many test packets its probe tunnel has received so far. The reply is that count.
+
+    With `send`, the other migrator first sends some test packets to the caller.
+    """
 
     send: bool
 
 
 class Knock(envelope.Call[Knocks], frozen=True):
-    """The other host tries the asker's ports."""
+    """A migrator asks another to connect to the caller's TCP ports. The reply says which ports did not open."""
 
 
 class NetworkCheck:
-    def __init__(self, overlay: Overlay, wire: Transport, host: str, meet_peers: Callable[[], Awaitable[None]]) -> None:
-        """`meet_peers` lets in the tunnel packets of a host that has only just joined."""
-        self._overlay, self._wire, self._host, self._meet_peers = overlay, wire, host, meet_peers
-        self._turn = asyncio.Lock()
+    """Tests the network between this host and the others, and answers the other hosts' tests."""
+
+    def __init__(
+        self, overlay: Overlay, transport: Transport, host: str, sync_peers: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`sync_peers` updates the overlay's peers, so that a host that has only just joined is not blocked."""
+        self._overlay, self._transport, self._host, self._sync_peers = overlay, transport, host, sync_peers
+        self._lock = asyncio.Lock()
 
     async def examine(self) -> Findings:
-        hosts, unreached, unheard = self._wire.members.hosts(), [], []
+        """Test the TCP ports and the tunnels in both directions, and whether this host forwards its pods' traffic."""
+        hosts, unreached, unheard = self._transport.members.hosts(), [], []
         others = [host for host in hosts if host != self._host][:MAX_PEERS]
-        balancers = [one.host for one in self._wire.members.balancers()]
-        async with self._turn:
-            await self._meet_peers()
-            outward, inward = await asyncio.gather(
-                asyncio.gather(*map(self._knock, dict.fromkeys([self._host, *balancers, *others]))),
-                asyncio.gather(*map(self._be_knocked_at, others)),
+        balancers = [one.host for one in self._transport.members.balancers()]
+        async with self._lock:
+            await self._sync_peers()
+            outbound, inbound = await asyncio.gather(
+                asyncio.gather(*map(self._try_ports, dict.fromkeys([self._host, *balancers, *others]))),
+                asyncio.gather(*map(self._request_port_test, others)),
             )
-            answers = await asyncio.gather(*(self._echo(host, send=False) for host in others))
-            for host, theirs in zip(others, answers, strict=True):
-                if theirs is not None:
-                    ours = _received()
-                    await self._send(host)
-                    await self._echo(host, send=True)
+            counts = await asyncio.gather(*(self._remote_count(host, send=False) for host in others))
+            for host, their_count in zip(others, counts, strict=True):
+                if their_count is not None:
+                    our_count = _received_count()
+                    await self._send_probes(host)
+                    await self._remote_count(host, send=True)
                     await asyncio.sleep(0.02)
-                    unreached += [host] * (await self._echo(host, send=False) == theirs)
-                    unheard += [host] * (_received() == ours)
+                    unreached += [host] * (await self._remote_count(host, send=False) == their_count)
+                    unheard += [host] * (_received_count() == our_count)
             forwarded = await asyncio.to_thread(self._forwards)
-        return Findings(forwarded, tuple(unreached), tuple(unheard), tuple(outward), tuple(filter(None, inward)))
+        return Findings(forwarded, tuple(unreached), tuple(unheard), tuple(outbound), tuple(filter(None, inbound)))
 
     async def knock(self, origin: Origin, _: Knock) -> Knocks:
-        await self._meet_peers()
-        return replace(await self._knock(origin.member.host), host=self._host)
+        await self._sync_peers()
+        return replace(await self._try_ports(origin.member.host), host=self._host)
 
-    async def _knock(self, host: str) -> Knocks:
-        places = [(one, port) for one in self._wire.members.listed(host) for port in _PORTS.get(one.role, ())]
-        found = await asyncio.gather(*(is_open(one.address or host, port) for one, port in places))
-        ports = [port for _, port in places]
-        return Knocks(host, tuple(ports), tuple(port for port, opens in zip(ports, found, strict=True) if not opens))
+    async def _try_ports(self, host: str) -> Knocks:
+        endpoints = [(one, port) for one in self._transport.members.listed(host) for port in _PORTS.get(one.role, ())]
+        results = await asyncio.gather(*(is_open(one.address or host, port) for one, port in endpoints))
+        ports = [port for _, port in endpoints]
+        return Knocks(host, tuple(ports), tuple(port for port, ok in zip(ports, results, strict=True) if not ok))
 
-    async def _be_knocked_at(self, host: str) -> Knocks | None:
+    async def _request_port_test(self, host: str) -> Knocks | None:
+        """Ask another host to try this host's ports. Return None if it does not answer."""
         with suppress(SojournError):
-            return await self._wire.ask_migrator(host, Knock(), 2 * _KNOCK_SECONDS)
+            return await self._transport.ask_migrator(host, Knock(), 2 * _CONNECT_SECONDS)
         return None
 
-    async def echo(self, origin: Origin, ask: Echo) -> int:
-        if ask.send:
-            await self._send(origin.member.host)
-        return _received()
+    async def echo(self, origin: Origin, request: Echo) -> int:
+        if request.send:
+            await self._send_probes(origin.member.host)
+        return _received_count()
 
-    async def _echo(self, host: str, *, send: bool) -> int | None:
-        with suppress(SojournError):  # a silent host is another finding
-            return await self._wire.ask_migrator(host, Echo(send), 1.0)
+    async def _remote_count(self, host: str, *, send: bool) -> int | None:
+        """Return how many test packets another host has received, or None if it does not answer."""
+        with suppress(SojournError):  # Another of doctor's checks reports silent hosts.
+            return await self._transport.ask_migrator(host, Echo(send), 1.0)
         return None
 
-    async def _send(self, host: str) -> None:
-        """As large as a pod's largest."""
-        settings, peer = self._overlay.settings, self._wire.members.find(host, Role.MIGRATOR)
-        packet = (
-            struct.pack("!II", 1 << 27, interface_names.PROBE_SEGMENT << 8) + b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5"
-        )
+    async def _send_probes(self, host: str) -> None:
+        """Send VXLAN packets to a host's probe tunnel. They are as large as the largest that a pod can send."""
+        settings, peer = self._overlay.settings, self._transport.members.find(host, Role.MIGRATOR)
+        vxlan_header = struct.pack("!II", 1 << 27, interface_names.PROBE_SEGMENT << 8)
+        # The frame is a broadcast, with the EtherType that is reserved for experiments.
+        packet = vxlan_header + b"\xff" * 6 + b"\x02" * 6 + b"\x88\xb5" + bytes(settings.mtu)
         with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
             for _ in range(_TRIES):
-                await asyncio.to_thread(
-                    sender.sendto, packet + bytes(settings.mtu), (peer.address or host, settings.port)
-                )
+                await asyncio.to_thread(sender.sendto, packet, (peer.address or host, settings.port))
 
     def _forwards(self) -> bool:
-        """A pod of a segment of its own, and a namespace that plays the site."""
+        """Return whether this host forwards traffic between a pod and the outside.
+
+        The test uses a pod's namespace on a segment of its own, and a second namespace that stands in for the outside.
+        """
         network, token = self._overlay.settings.addresses, secrets.token_hex(4)
         link, outer = f"{interface_names.PORT_PREFIX}{token}", f"sjx{token}"
         with ExitStack() as stack:
             address = f"{network[-2]}/{network.prefixlen}"
-            stack.callback(
-                os.close, pod := self._overlay.make_namespace(link, address, interface_names.PROBE_SEGMENT - 1)
-            )
+            pod = self._overlay.make_namespace(link, address, interface_names.PROBE_SEGMENT - 1)
+            stack.callback(os.close, pod)
             stack.callback(self._overlay.remove_link, link)
             syscalls.set_link(link, up=True)
             stack.callback(self._overlay.remove_link, outer)
-            server = stack.enter_context(apart(lambda: _site(outer)))
+            server = stack.enter_context(apart(lambda: _outside_socket(outer)))
             with in_network(pod):
                 client = stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
             for end in (client, server):
@@ -154,44 +166,48 @@ class NetworkCheck:
 
 async def is_open(address: str, port: int) -> bool:
     with suppress(OSError, UnicodeError):
-        async with asyncio.timeout(_KNOCK_SECONDS):
+        async with asyncio.timeout(_CONNECT_SECONDS):
             (await asyncio.open_connection(address, port, family=socket.AF_INET))[1].close()
         return True
     return False
 
 
-def _site(link: str) -> socket.socket:
+def _outside_socket(link: str) -> socket.socket:
+    """Move this thread to a new network namespace, linked to the host by `link`. Return a UDP socket bound there."""
     with routes() as host:
         host.link_lookup(ifname="lo")
         syscalls.unshare(syscalls.CLONE_NEWNET)
         with open("/proc/thread-self/ns/net") as namespace:
             host.link("add", ifname=link, kind="veth", peer={"ifname": "far", "net_ns_fd": namespace.fileno()})
-        with routes() as site:
-            for handle, name, own in ((site, "far", _FAR), (host, link, _NEAR)):
+        with routes() as outside:
+            for handle, name, own in ((outside, "far", _OUTSIDE_ADDRESS), (host, link, _HOST_ADDRESS)):
                 handle.addr("add", index=(index := handle.link_lookup(ifname=name)[0]), address=own, prefixlen=30)
                 handle.link("set", index=index, state="up")
     server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-    server.bind((_FAR, 0))
+    server.bind((_OUTSIDE_ADDRESS, 0))
     return server
 
 
-def _received() -> int:
+def _received_count() -> int:
     return int(Path(f"/sys/class/net/{interface_names.PROBE_TUNNEL}/statistics/rx_packets").read_text())
 
 
 def remedy(settings: Network, *, forwarding: bool) -> str:
-    """The commands for the firewall that this host has: to let pods' traffic be forwarded, or else other hosts' in."""
+    """Return advice for this host's firewall, with the exact commands if the firewall is ufw or Docker's.
+
+    With `forwarding`, the advice lets the pods' traffic be forwarded. Otherwise it lets the other hosts' traffic in.
+    """
     rules, pods = "", settings.addresses
     for command in (["nft", "list", "chains"], ["iptables-legacy-save"], ["iptables-nft-save"]):
         with suppress(OSError, subprocess.SubprocessError):
             rules += subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout
-    commands, culprits = list[str](), []
+    commands, firewalls = list[str](), []
     if "ufw-before-forward" in rules:
-        culprits.append("ufw")
+        firewalls.append("ufw")
         ports = f"ufw allow {settings.port}/udp", f"ufw allow {BALANCER_PORT}:{tcp_connection.PORT}/tcp"
         commands += [f"ufw route allow from {pods}"] if forwarding else ports
     if "DOCKER-USER" in rules and forwarding:
-        culprits.append("Docker")
+        firewalls.append("Docker")
         commands += [f"iptables -I DOCKER-USER {side} {pods} -j ACCEPT" for side in ("-s", "-d")]
     if not commands:
         what = (
@@ -201,4 +217,4 @@ def remedy(settings: Network, *, forwarding: bool) -> str:
             f"and UDP port {settings.port}, in fragments too"
         )
         return f"Have the firewalls let {what}."
-    return f"The rules of {' and '.join(culprits)} drop it. Run: {'; '.join(commands)}"
+    return f"The rules of {' and '.join(firewalls)} drop it. Run: {'; '.join(commands)}"

@@ -1,4 +1,4 @@
-"""Whether this host admits a user. It is asked afresh for each start and arrival, so a change counts at once."""
+"""Decides whether this host admits a user. Each start and arrival is checked anew, so changes apply at once."""
 
 import asyncio
 import logging
@@ -14,17 +14,22 @@ from sojourn_migrator.messages import user_helper
 
 log = logging.getLogger(__name__)
 CHECK_SECONDS = 5.0
-MAX_CHECKS = 64  # at once, each for another user
-_RULES_SECONDS = 2.0
+MAX_CHECKS = 64  # how many users can be checked at the same time
+_SETTINGS_WAIT_SECONDS = 2.0
 
 
 class UserAccess:
-    def __init__(self, door: Availability, host: str) -> None:
-        self._door, self._host = door, host
+    """Checks users against this host's accounts, allowed groups and PAM rules, in a user helper process."""
+
+    def __init__(self, availability: Availability, host: str) -> None:
+        self._availability, self._host = availability, host
         self._checks: dict[User, asyncio.Task[Reason | None]] = {}
 
     async def refusal(self, user: User) -> Reason | None:
-        """A host that cannot tell admits nobody but root. The tasks that come together share one check."""
+        """Return why this host does not admit a user, or None if it does.
+
+        A host that cannot tell admits nobody but root. Concurrent calls for one user share a single check.
+        """
         if user.uid == 0:
             return None
         if user not in self._checks:
@@ -35,31 +40,29 @@ class UserAccess:
 
     async def _check(self, user: User) -> Reason | None:
         try:
-            objection = await self._objection(user)
+            denial = await self._find_denial(user)
         finally:
             del self._checks[user]
-        if objection is None:
+        if denial is None:
             return None
-        if not objection.certain:
-            return self._undecided(user, objection.cause)
-        reason = Reason(ReasonCode.NOT_ADMITTED, f"{self._host} does not admit {user.name}: {objection.cause}.")
+        if not denial.certain:
+            return self._undecided(user, denial.cause)
+        reason = Reason(ReasonCode.NOT_ADMITTED, f"{self._host} does not admit {user.name}: {denial.cause}.")
         log.info("%s", reason.message)
         return reason
 
-    async def _objection(self, user: User) -> user_helper.AccessDenial | None:
+    async def _find_denial(self, user: User) -> user_helper.AccessDenial | None:
         began = time.monotonic()
-        while not self._door.informed:  # on a host that has only just joined
-            if time.monotonic() - began > _RULES_SECONDS:
-                return user_helper.AccessDenial("it has never had its rules from the balancer", certain=False)
+        while not self._availability.informed:  # A host that has only just joined has no settings yet.
+            if time.monotonic() - began > _SETTINGS_WAIT_SECONDS:
+                return user_helper.AccessDenial("the balancer has not sent its settings yet", certain=False)
             await asyncio.sleep(0.05)
         try:
-            return await vet(user_helper.CheckAccess(user, self._door.rules.allowed_groups, CHECK_SECONDS))
+            return await vet(user_helper.CheckAccess(user, self._availability.rules.allowed_groups, CHECK_SECONDS))
         except (SojournError, OSError) as error:
-            silence = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
-            timed_out = time.monotonic() - began >= CHECK_SECONDS
-            return user_helper.AccessDenial(
-                silence if timed_out else f"the check broke down ({explain(error)})", certain=False
-            )
+            no_answer = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
+            cause = no_answer if time.monotonic() - began >= CHECK_SECONDS else f"the check failed ({explain(error)})"
+            return user_helper.AccessDenial(cause, certain=False)
 
     def _undecided(self, user: User, cause: str) -> Reason:
         message = f"{self._host} cannot tell whether it admits {user.name}: {cause}."
