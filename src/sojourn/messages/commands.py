@@ -1,6 +1,7 @@
-"""What commands, the balancer, monitors and migrators ask of each other.
+"""The requests about jobs, hosts and the cluster that a command sends to its local migrator.
 
-Class and field names are the wire protocol: add to them, with defaults, and never rename one.
+The local migrator passes most of them on to the balancer. This module also has the requests that a migrator sends to
+the balancer in order to serve a command. The requests about a single task are in `task_requests`.
 """
 
 from typing import Annotated, Literal
@@ -27,35 +28,42 @@ from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import Checkpoint, Launch, TaskInfo, TaskSpec
 from sojourn.rpc.envelope import Call
 
-LOCAL_SOCKET = "/run/sojourn/migrator.sock"
+LOCAL_SOCKET = "/run/sojourn/migrator.sock"  # The local migrator listens here for commands.
 Offset = Annotated[int, Meta(ge=0)]
 
 
-# From a command to the migrator on its host, and from there to the balancer.
-
-
 class Ping(Call[None], frozen=True):
-    """Comes before a request that is slow and must not be repeated, so that a daemon that is down is found quickly."""
+    """A command or a migrator checks that a daemon answers. The reply is empty.
+
+    A ping precedes a slow request that must not be repeated, so that a daemon that is down is noticed quickly.
+    """
 
 
 class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
+    """`run` or `rsh` asks the balancer to start a job, or to add tasks to the caller's job.
+
+    The reply lists the new tasks, which may be queued. Most fields are options of `sojourn run`.
+    """
+
     launch: Launch
     name: str | None = None
     on: str | None = None
     pin: bool = False
-    probe: bytes | None = None  # a file that exists in the working folder, for a host to show that it shares the folder
+    # The name of a file in the working folder. A host that sees the file shares the folder.
+    probe: bytes | None = None
     memory_limit_bytes: Annotated[int, Meta(ge=LEAST_MEMORY_BYTES)] | None = None
-    staged: bool = False  # its pod is built, and its command waits for `BeginStaged`
+    staged: bool = False  # Build the tasks' pods, but run their commands only after `BeginStaged`.
     count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
     kill_signal: Annotated[int, Meta(ge=1, le=64)] = 15
     checkpoint_seconds: Annotated[float, Meta(ge=LEAST_CHECKPOINT_SECONDS)] | None = None
-    parent: TaskId | None = None  # that the caller is a process of; the migrator fills it in
-    attached: bool = False
-    rsh_slots: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = field(
-        default=0, name="berths"
-    )  # pods that wait beside it for its `rsh`
-    is_rank: bool = False  # of its own berths' program, or else of its parent's
-    shown: tuple[bytes, ...] = ()  # the user's own command, if a launcher stands in front of it
+    parent: TaskId | None = None  # The task in which the caller runs, if any. The local migrator fills this in.
+    attached: bool = False  # The caller stays to relay the tasks' streams.
+    # The number of extra pods that wait for the task to give them a command through `rsh`.
+    rsh_slots: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = field(default=0, name="berths")
+    # The task is a rank of a parallel program: of its own if it has rsh slots, and otherwise of its parent's.
+    is_rank: bool = False
+    # The user's own command, for listings, if `launch` wraps that command in a launcher.
+    shown: tuple[bytes, ...] = ()
     cpus: Annotated[float, Meta(ge=LEAST_CPUS, le=MAX_CPUS)] = 1.0
     gpus: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
     hosts: Annotated[tuple[Annotated[str, Meta(max_length=MAX_GLOB_LENGTH)], ...], Meta(max_length=MAX_GLOBS)] = ()
@@ -63,11 +71,15 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
 
     @property
     def seconds(self) -> float:
+        """Return how long the balancer may take to reply."""
         return 2 * START_SECONDS + SECONDS_PER_TASK * (self.count + self.rsh_slots)
 
 
 class BeginStaged(Call[None], frozen=True):
-    """Runs the commands of staged tasks, or with `withdraw` forgets them. If one cannot run, all are withdrawn."""
+    """`run` asks the balancer to run the commands of staged tasks, or with `withdraw` to remove the tasks.
+
+    An empty reply means success. If one command cannot run, all the tasks are withdrawn. The request can be repeated.
+    """
 
     wire_name = "Begin"
 
@@ -76,7 +88,7 @@ class BeginStaged(Call[None], frozen=True):
 
 
 class AwaitStart(Call[bool], frozen=True):
-    """True once a task that was queued has a pod, or has ended."""
+    """`run` polls the balancer about a queued task. The reply is true once the task has a pod, or has ended."""
 
     wire_name = "AwaitTurn"
 
@@ -84,118 +96,160 @@ class AwaitStart(Call[bool], frozen=True):
 
 
 class Vacate(Call[bool], frozen=True):
-    """Or with `undo`, lets the tasks back in. The answer says whether any was being kept out."""
+    """`vacate` asks the balancer to evict a task or job from its hosts. With `undo`, `resume` lets it return.
 
-    reference: str
+    The reply says whether any of the tasks was being kept off a host before this request.
+    """
+
+    reference: str  # The id, prefix or name of a task or job.
     undo: bool = False
 
 
 class TaskOutlook(Record, frozen=True):
+    """What will happen to one task of a host, as the replies to `Explain` and `Forget` describe it."""
+
     task: str
-    sentence: str
-    stranded: bool = False  # it has to leave, and cannot
+    sentence: str  # This is empty if the task may stay.
+    stranded: bool = False  # The task has to leave the host, and cannot.
 
 
 class Explanation(Record, frozen=True):
+    """The reply to `Explain`, which `sojourn why` prints."""
+
     subject: str
     state: str
     sentences: tuple[str, ...]
-    candidates: tuple[Candidate, ...] = ()
-    due_at: float | None = None  # of a guarantee
-    tasks: tuple[TaskOutlook, ...] = ()  # on a host
-    stalled: str | None = None  # why none of them will leave, whatever is asked
+    candidates: tuple[Candidate, ...] = ()  # For a task: how the policy rates each host.
+    due_at: float | None = None  # The Unix time by which a job with guaranteed access must start.
+    tasks: tuple[TaskOutlook, ...] = ()  # For a host: what will happen to each of its tasks.
+    stalled: str | None = None  # For a host: why no task will leave it at present, even if the host is drained.
 
 
 class Explain(Call[Explanation], frozen=True):
+    """`why`, `drain` or `vacate` asks the balancer why a host or task is in its state. The reply explains."""
+
     wire_name = "Why"
-    subject: str  # a host, or else a task or job
+    subject: str  # The name of a host, or else a reference to a task or job.
 
 
 class Allocation(Record, frozen=True):
+    """The reply to `Allocate`. The new id and address are in `spec`."""
+
     spec: TaskSpec
-    best_host: str | None
+    best_host: str | None  # The best destination for the plain process, if there is one.
 
 
 class Allocate(Call[Allocation], frozen=True):
-    """An id and an address for a plain process, in case it moves, or for a `forward`."""
+    """A migrator asks the balancer for a task id and an address, which the reply contains.
+
+    They are for a plain process that may become a task by moving, or for a forwarder or a segment listener.
+    """
 
     wire_name = "Allot"
 
     user: User
-    arguments: tuple[bytes, ...]
+    arguments: tuple[bytes, ...]  # The plain process's command line. It is empty if only an address is needed.
 
 
 class TaskList(Record, frozen=True):
+    """The reply to `ListTasks`."""
+
     tasks: tuple[TaskInfo, ...]
-    caveat: str | None = None
+    caveat: str | None = None  # A warning that the list is incomplete or out of date.
 
 
 class ListTasks(Call[TaskList], frozen=True):
-    ended: bool = False
+    """A command asks the balancer for all users' tasks. The reply lists the newest `MAX_LISTED` of them.
+
+    While the balancer is down, the local migrator sends this request to every host, and merges the replies.
+    """
+
+    ended: bool = False  # Also list the tasks that have ended.
 
 
 class HostList(Record, frozen=True):
+    """The reply to `ListHosts`."""
+
     hosts: tuple[HostInfo, ...]
-    caveat: str | None = None
-    complaint: str | None = None  # about a configuration file
+    caveat: str | None = None  # A warning that the list was made without the balancer.
+    # A problem with the configuration of the balancer or of a host.
+    complaint: str | None = None
 
 
 class ListHosts(Call[HostList], frozen=True):
-    pass
+    """A command asks the balancer for the pool's hosts. The reply has each host's state and load."""
 
 
 class ClusterStatus(Record, frozen=True):
-    balancer: str | None = None  # the host of the one that leads, if it answers
-    term: int | None = None
-    store: str | None = None
-    standbys: tuple[str, ...] = ()
+    """The reply to `GetStatus`, which `sojourn status` prints."""
+
+    balancer: str | None = None  # The host of the leading balancer, or None if no balancer answers.
+    term: int | None = None  # The leadership term, which rises whenever a balancer begins to lead.
+    store: str | None = None  # Either "sqlite" or "etcd".
+    standbys: tuple[str, ...] = ()  # The hosts of the other balancers.
     waits: tuple[PendingWait, ...] = ()
 
 
 class FeedBatch(Record, frozen=True):
+    """The reply to `ReadFeed`: feed messages as JSON, and the term and position to send in the next request."""
+
     term: int
     position: int
     messages: tuple[bytes, ...]
 
 
 class ReadFeed(Call[FeedBatch], frozen=True):
-    """Waits a while for what follows an earlier answer. After none, or another term's, a snapshot comes."""
+    """`feed` or `top` asks the balancer for the feed messages that follow an earlier `FeedBatch`.
+
+    The balancer waits up to `POLL_SECONDS` for a new message. It replies with a snapshot to a reader's first request,
+    and to a request that names another term.
+    """
 
     term: int = 0
     position: int = 0
 
 
 class ReadLoads(Call[bytes], frozen=True):
-    """The whole pool's recent load, as the JSON of `feeds.history.Loads`."""
+    """`top` asks the balancer for the pool's load in the last `seconds`. The reply is `feeds.history.Loads` as JSON."""
 
     seconds: float
 
 
 class GetStatus(Call[ClusterStatus], frozen=True):
-    pass
+    """`status` asks the balancer about the daemons. The reply says which balancer leads, and who waits for whom."""
 
 
 class ForgetResult(Record, frozen=True):
-    settled: bool
+    """The reply to `Forget`, which says what happens to each of the forgotten host's tasks."""
+
+    settled: bool  # Every host that answers knows of the change, and every task's outcome is decided.
     tasks: tuple[TaskOutlook, ...]
 
 
 class Forget(Call[ForgetResult], frozen=True):
-    """It can be repeated, to see what has become of the host's tasks."""
+    """`forget` or `leave` asks the balancer to revoke a host's keys and to give up the host's tasks.
+
+    The command repeats the request until the reply is `settled`. Only root may send it.
+    """
 
     host: str
-    leaving: bool = False  # it is the asker's own, and has no pod
+    leaving: bool = False  # The host is the sender's own, and has no pod left.
 
 
 class TokenDetails(Record, frozen=True):
-    host: str  # the balancer's, with
+    """The reply to `CreateToken`: the balancer's host, address and public key, and the token's expiry time."""
+
+    host: str
     address: str
     key: PublicKey
     expires_at: float
 
 
 class CreateToken(Call[TokenDetails], frozen=True):
-    """Whoever has the secret half of this key may join for so long."""
+    """`token` asks the balancer to let any host that has the secret half of `key` join within `seconds`.
+
+    The reply has the other parts of the token. Only root may send the request.
+    """
 
     wire_name = "Invite"
 
@@ -204,23 +258,29 @@ class CreateToken(Call[TokenDetails], frozen=True):
 
 
 class RevokeTokens(Call[int], frozen=True):
-    """Withdraws every token. The answer is how many had not expired."""
+    """`token --revoke` asks the balancer to withdraw every token. The reply counts those that had not expired."""
 
     wire_name = "Uninvite"
 
 
 class ListMoves(Call[tuple[MoveInfo, ...]], frozen=True):
+    """A command asks the balancer for the history of moves, of one task or of all. The reply is oldest first."""
+
     task: str | None = None
 
 
 class Find(Call[tuple[TaskInfo, ...]], frozen=True):
-    """The caller's own task or job, by id, prefix or name, as far as anybody knows."""
+    """A command asks the balancer for the task or job that an id, prefix or name refers to.
+
+    The reply lists that task, or all of that job's tasks. While the balancer is down, the local migrator searches the
+    hosts instead. The local migrator refuses another user's job, unless the caller is root.
+    """
 
     reference: str
 
 
 class ChooseHost(Call[str], frozen=True):
-    """The best other host for a task."""
+    """A migrator asks the balancer where to move a task if `migrate` names no host. The reply is the best host."""
 
     wire_name = "Choose"
 
@@ -228,23 +288,35 @@ class ChooseHost(Call[str], frozen=True):
 
 
 class PlaceRestores(Call[tuple[str, ...]], frozen=True):
-    """Hosts for tasks that are to be restored, each by its id and its last host."""
+    """A migrator asks the balancer where to restore tasks if `restore` names no host.
+
+    The reply has one host for each task, in the same order.
+    """
 
     wire_name = "Place"
 
-    tasks: tuple[tuple[TaskId, str], ...]
+    tasks: tuple[tuple[TaskId, str], ...]  # Each task's id and last host.
 
 
 class Delivery(Record, frozen=True):
-    waiting: int = 0  # tasks that are busy moving, so ask again
-    silent_hosts: tuple[str, ...] = ()
-    kept: bool = True  # for those hosts, by the balancer
-    dormant: bool = False  # none of the tasks had a process
-    unstored: bool = False  # the balancer keeps it only in memory, until it can write to its store again
+    """The reply to `SignalJob`, which says how far the signal request has got."""
+
+    # The number of tasks that are too busy moving to accept it. Repeat the request until this is 0.
+    waiting: int = 0
+    silent_hosts: tuple[str, ...] = ()  # The hosts that may have a task of the job, and do not answer.
+    kept: bool = True  # The balancer keeps the signal request until the silent hosts return.
+    # All the tasks were inactive, so there was no process to signal.
+    dormant: bool = False
+    # The balancer keeps the signal request only in memory, until it can write to its store again.
+    unstored: bool = False
 
 
 class SignalJob(Call[Delivery], frozen=True):
-    """Tells the live tasks of a job, or with `only` some of them. It can be repeated."""
+    """A command asks the balancer to deliver a signal request to a job's live tasks, or to those in `only`.
+
+    The reply says which tasks are still waiting, and the request can be repeated. While the balancer is down, the local
+    migrator delivers directly to the tasks' hosts.
+    """
 
     wire_name = "Notify"
 
@@ -253,28 +325,34 @@ class SignalJob(Call[Delivery], frozen=True):
     only: tuple[TaskId, ...] = ()
 
 
-# From a command to the migrator on its host, which sees it through. The answer None means "ask again".
-
-
 class Forwarder(Record, frozen=True):
+    """The reply to `Forward`: the local port that was opened, and the PID of the process that relays it."""
+
     port: int
     pid: int
 
 
 class Forward(Call[Forwarder], frozen=True):
-    """The local port stays open for as long as the caller lives."""
+    """`forward` asks the local migrator to relay a local port to a task's port. The reply names the forwarder.
+
+    The local port stays open for as long as the caller lives.
+    """
 
     task: TaskId
     port: Annotated[int, Meta(ge=1, le=65535)]
-    local_port: Annotated[int, Meta(ge=0, le=65535)]
+    local_port: Annotated[int, Meta(ge=0, le=65535)]  # With 0, the kernel picks a port.
 
 
 class ListenOnSegment(Call[int], frozen=True):
-    """A listening socket on the caller's segment, which the answer names. It is passed through the caller's hatch."""
+    """A packet pool asks the local migrator for a listening socket on its user's network segment.
+
+    The migrator passes the descriptor to `callback_socket`, an abstract Unix socket on which the caller listens. The
+    reply is the segment's number.
+    """
 
     wire_name = "Moor"
 
-    token: Annotated[int, Meta(ge=0)]
+    token: Annotated[int, Meta(ge=0)]  # A random number that makes the callback socket's name unique.
 
     @property
     def callback_socket(self) -> str:
@@ -282,40 +360,45 @@ class ListenOnSegment(Call[int], frozen=True):
 
 
 class OperationToken(Record, frozen=True):
+    """Identifies a checkpoint or restore of a job, so that repeating the request polls the same operation."""
+
     token: int
+    # The request was sent before. A migrator that does not know the token has restarted, and reports that instead of
+    # beginning the operation anew.
     again: bool = False
 
 
 class CheckpointJob(Call[dict[str, Checkpoint] | None], frozen=True):
+    """`checkpoint` asks the local migrator to checkpoint a task or job, and with `stop` also to stop it.
+
+    The reply has each task's new checkpoint, by task id. None means that the work goes on: repeat the request.
+    """
+
     operation: OperationToken = field(name="errand")
     reference: str
     stop: bool = False
 
 
 class RestoreJob(Call[tuple[MoveInfo, ...] | None], frozen=True):
+    """`restore` asks the local migrator to restore a task or job from a checkpoint.
+
+    The reply has a move record for each restore. None means that the work goes on: repeat the request.
+    """
+
     operation: OperationToken = field(name="errand")
     reference: str
     on: str | None = None
-    number: int | None = None
-    truncate: bool = False
-
-
-# From a command to the migrator on its host, and from there to the host that it is about.
+    number: int | None = None  # The checkpoint's number. By default, the newest complete checkpoint is used.
+    truncate: bool = False  # Cut files that have only grown back to their length at the checkpoint.
 
 
 class SetAvailability(Call[str], frozen=True):
-    """The answer is what now holds of the host, in a sentence."""
+    """`drain`, `undrain`, `take` or `give-back` asks a host's migrator to change whose tasks the host accepts.
+
+    The reply is a sentence that describes the host's new state.
+    """
 
     wire_name = "Mark"
 
-    host: str | None  # by default, the caller's
+    host: str | None  # None means the caller's own host.
     action: Literal["drain", "undrain", "take", "give-back"] = field(name="mark")
-
-
-# From a command to the migrator on its host, and from there to the one that holds the task.
-
-
-# From a monitor or a migrator to the balancer.
-
-
-# From the balancer to a migrator.

@@ -1,4 +1,4 @@
-"""What a host that has only a token may ask of the balancer. As in `messages`, the names are the wire protocol."""
+"""The requests that `sojourn join` sends to the balancer, from a host that has a token and is not a member yet."""
 
 from sojourn.membership.members import Member
 from sojourn.messages.commands import Offset
@@ -7,30 +7,38 @@ from sojourn.rpc.envelope import Call
 
 
 class JoinTerms(Record, frozen=True):
+    """The reply to `GetJoinTerms`: what a new host needs to know in order to set itself up."""
+
     balancer: HostName
-    listed: tuple[Member, ...]  # in the balancer's file
+    listed: tuple[Member, ...]  # The entries of the balancer's members file, without revoked keys.
     # The keys of [network] that all hosts must agree on.
     range: str
     port: int
     mtu: int
-    bundle_digest: str | None = None  # SHA-256, if the balancer's host has a bundle of its CRIU
+    bundle_digest: str | None = None  # The SHA-256 of the CRIU bundle, if the balancer's host has one.
 
 
 class Apply(Call[JoinTerms], frozen=True):
-    """Changes nothing. It is refused if a member with another key has the name."""
+    """A joining host asks the balancer for the cluster's settings, which the reply contains.
+
+    The request changes nothing. It is refused if a member with another key already has the host's name.
+    """
 
     host: HostName
-    migrator: PublicKey | None  # if the host has one yet
+    migrator: PublicKey | None  # The key of the host's migrator, if the host has made one yet.
 
 
 class Fetch(Call[bytes], frozen=True):
-    """A part of the bundle; empty at its end."""
+    """A joining host asks the balancer for a part of the CRIU bundle. The reply is empty at the bundle's end."""
 
     offset: Offset
 
 
 class Enrol(Call[bool], frozen=True):
-    """It can be repeated. False means that the keys are revoked, so the host needs new ones."""
+    """A joining host asks the balancer to add its daemons' keys to the roster. The request can be repeated.
+
+    The reply is true if the host has joined. False means that the keys are revoked, so the host needs new ones.
+    """
 
     host: HostName
     migrator: PublicKey

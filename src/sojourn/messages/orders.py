@@ -1,4 +1,8 @@
-"""The requests that the balancer sends to a migrator."""
+"""The requests that the balancer sends to a migrator.
+
+`term` is the balancer's leadership term. A migrator refuses an order once it has heard of a later term. An order about
+a running task also carries the task's `epoch`, and is refused if the host's copy has another epoch.
+"""
 
 from msgspec import field
 
@@ -12,20 +16,24 @@ from sojourn.rpc.envelope import Call
 
 
 class StartTask(Call[TaskInfo], frozen=True):
+    """The balancer orders a migrator to build a task's pod and start the task. The reply describes the new task."""
+
     wire_name = "Start"
     term: int
     epoch: int
     spec: TaskSpec
     launch: Launch
-    probe: bytes | None = None
-    at_home: bool = True  # where it was submitted, so the probe proves nothing
-    staged: bool = False
-    names: SegmentNames | None = None
-    rewind: StreamPosition = StreamPosition()  # of a task that starts again
+    probe: bytes | None = None  # The name of a file by which the host checks that it shares the working folder.
+    # The job was submitted on this very host, so the probe need not be found.
+    at_home: bool = True
+    staged: bool = False  # Run the command only after `ReleaseStaged`.
+    names: SegmentNames | None = None  # The host names in the task's segment.
+    # For a task that starts again: tells readers that its streams have started over.
+    rewind: StreamPosition = StreamPosition()
 
 
 class CheckAccess(Call[Reason | None], frozen=True):
-    """The answer is why the host would turn the user away."""
+    """The balancer asks a migrator whether its host admits a user. The reply is the reason if not, or else None."""
 
     wire_name = "Admits"
 
@@ -33,13 +41,18 @@ class CheckAccess(Call[Reason | None], frozen=True):
 
 
 class UpdateNames(Call[None], frozen=True):
+    """The balancer sends a segment's host names to a migrator, for the pods' /etc/hosts. The reply is empty."""
+
     wire_name = "Learn"
     names: SegmentNames
     term: int = 0
 
 
 class AnnounceLeader(Call[None], frozen=True):
-    """Shows a host that is not heard from which balancer leads, and at what address."""
+    """The balancer calls a migrator that is silent, or whose address seems to have changed.
+
+    The migrator learns which balancer leads, and at what address. The empty reply shows that the host can be reached.
+    """
 
     wire_name = "Hail"
 
@@ -47,16 +60,22 @@ class AnnounceLeader(Call[None], frozen=True):
 
 
 class EndAllPods(Call[bool], frozen=True):
-    """The host has been forgotten. The answer says whether all its pods have ended."""
+    """The balancer tells a migrator that its host has been forgotten, and must end all its pods.
+
+    The reply says whether all the pods have ended. The balancer repeats the order until they have.
+    """
 
     wire_name = "Dismiss"
 
     term: int
-    revoked: frozenset[str]
+    revoked: frozenset[str]  # The host's keys, which are no longer valid.
 
 
 class ReleaseStaged(Call[None], frozen=True):
-    """Runs a staged task's command, or with `withdraw` removes the task whether or not that has begun."""
+    """The balancer orders a migrator to run a staged task's command. An empty reply means success.
+
+    With `withdraw`, the migrator removes the task instead, whether or not the command has begun.
+    """
 
     wire_name = "Release"
 
@@ -66,17 +85,23 @@ class ReleaseStaged(Call[None], frozen=True):
 
 
 class MoveTask(Call[MoveInfo], frozen=True):
+    """The balancer orders a task's migrator to move the task. The reply describes the move, which has only begun."""
+
     wire_name = "Order"
     term: int
     epoch: int
     task: TaskId
     destination: str
-    why: str
-    must_leave: bool = False  # so no budget for its freeze holds it back
+    why: str  # The policy's reason, for the history of moves.
+    must_leave: bool = False  # The task has to leave its host, so no freeze budget may prevent the move.
 
 
 class Preempt(Call[bool], frozen=True):
-    """Checkpoints and stops a task, with all that stop only with it. False means "ask again"."""
+    """The balancer orders a task's migrator to checkpoint and stop the task, in order to make room.
+
+    Tasks that must stop together with the task are preempted too. The reply is true once they have stopped. False means
+    that the work goes on: repeat the order.
+    """
 
     wire_name = "Displace"
 
@@ -88,18 +113,24 @@ class Preempt(Call[bool], frozen=True):
 
 
 class RestorePreempted(Call[tuple[MoveInfo, ...] | None], frozen=True):
-    """Restores what was displaced. None means "ask again"."""
+    """The balancer orders a migrator to restore a preempted task or job.
+
+    The reply has a move record for each restore. None means that the work goes on: repeat the order.
+    """
 
     wire_name = "Recall"
 
     term: int
     operation: OperationToken = field(name="errand")
     reference: str
-    hosts: dict[TaskId, str]
+    hosts: dict[TaskId, str]  # The destination of each task.
 
 
 class RemoveProbe(Call[None], frozen=True):
-    """Removes the probe that a `run` left in its folder for a later start."""
+    """The balancer orders a migrator to remove a probe file, as the job's user. The reply is empty.
+
+    `run` leaves the probe in its working folder if the job is queued or may restart, because a later start needs it.
+    """
 
     wire_name = "Sweep"
 

@@ -10,58 +10,84 @@ from sojourn.rpc.envelope import Call
 
 
 class ReportSample(Call[None], frozen=True):
+    """A monitor sends its host's latest load sample to the balancer. The reply is empty."""
+
     wire_name = "Observe"
     sample: Sample
 
 
 class HeartbeatReply(Record, frozen=True):
+    """The reply to `Heartbeat`: the settings, leases and fencing decisions that the balancer has for the host."""
+
     term: int
-    superseded: tuple[tuple[TaskId, int], ...] = ()  # dormant here, and restored since under this epoch
-    names: tuple[SegmentNames, ...] = ()  # that the host does not have yet
-    rules: HostSettings = HostSettings()  # for the host, in the balancer's configuration
-    signal_in_seconds: float | None = None  # by when a guarantee needs its guests to be free for their kill signal
-    roster: Roster | None = None  # if the host does not have this version
+    # The tasks that are inactive on the host and have since been restored, each with its new epoch.
+    superseded: tuple[tuple[TaskId, int], ...] = ()
+    names: tuple[SegmentNames, ...] = ()  # The segments' host names of which the host lacks the latest version.
+    # What the balancer's configuration sets for the host.
+    rules: HostSettings = HostSettings()
+    # The vacate deadline. Guaranteed access needs the host's guests to get their kill signal by then, so moves and
+    # checkpoints that still keep a guest busy are ended.
+    signal_in_seconds: float | None = None
+    roster: Roster | None = None  # This is sent only if the host does not have `roster_version` yet.
     roster_version: int = 0
-    leases: tuple[tuple[TaskId, int], ...] = ()  # for these epochs, from when the report was sent
-    # Each of these has the task's epoch now. A copy under a lower one is to be ended, or to become a checkpoint.
+    # The tasks and epochs whose leases are renewed. The host counts each lease from when it sent the heartbeat.
+    leases: tuple[tuple[TaskId, int], ...] = ()
+    # Fencing. Each entry is a task and its current epoch, and applies to the host's copy if that has a lower epoch. A
+    # `void` copy must be ended, because the task has gone on without it.
     void: tuple[tuple[TaskId, int], ...] = ()
+    # A `stale` copy was left frozen by a move whose destination fell silent. The destination may have run the task for
+    # a while, so this copy may be out of date. It is the only copy left, so the host turns it into a checkpoint.
     stale: tuple[tuple[TaskId, int], ...] = ()
 
 
 class RestoreClaim(Call[None], frozen=True):
-    """For a restore, the next epoch of a dormant task. Only one restore at a time gets it."""
+    """The source of a restore asks the balancer for the next epoch of an inactive task.
+
+    An empty reply grants the epoch. Only one restore at a time gets it, and the others are refused. The balancer stores
+    the claim until the restore has an outcome.
+    """
 
     wire_name = "Claim"
 
     move: MoveId
     task: TaskId
-    epoch: int
+    epoch: int  # The task's epoch before the restore.
     destination: str
 
 
 class FindObsoleteCheckpoints(Call[tuple[bool, ...]], frozen=True):
-    """Which of a host's checkpoint files nobody can ask for any more."""
+    """A migrator asks the balancer which of its checkpoint files no restore can need any more.
+
+    The reply has one flag for each file, which is true if the file may be deleted.
+    """
 
     wire_name = "Obsolete"
 
-    files: tuple[tuple[TaskId, str, float], ...]  # task, digest, age in seconds
+    files: tuple[tuple[TaskId, str, float], ...]  # Each file's task, digest and age in seconds.
 
 
 class Heartbeat(Call[HeartbeatReply], frozen=True):
-    """All of a host's live tasks, and those ended tasks and moves that the balancer has not had."""
+    """A migrator reports its host's state to the balancer, every second and after each change.
+
+    The heartbeat has all the host's live tasks, and those ended tasks and finished moves that the balancer has not
+    acknowledged. The reply acknowledges them.
+    """
 
     wire_name = "Report"
 
     tasks: tuple[TaskInfo, ...]
     moves: tuple[MoveInfo, ...] = ()
-    complete: bool = True  # no task was left for the next report
-    reserved: tuple[TaskId, ...] = ()  # starting, arriving or leaving
-    names: dict[int, int] = field(default_factory=dict)  # the version that it has, by segment
-    forwarders: tuple[str, ...] = field(default=(), name="docks")  # the addresses of its `forward`s
-    availability: HostAvailability | None = field(
-        default=None, name="standing"
-    )  # none until it has had the balancer's rules
-    term: int = 0  # the highest that it has heard of
+    complete: bool = True  # No ended task or move had to be left for the next heartbeat.
+    # Tasks that are starting, arriving or leaving, and so must not count as missing from the host.
+    reserved: tuple[TaskId, ...] = ()
+    # The version of each segment's host names that the host has.
+    names: dict[int, int] = field(default_factory=dict)
+    # The addresses of the host's forwarders and segment listeners, which no task may be given.
+    forwarders: tuple[str, ...] = field(default=(), name="docks")
+    # This is None until the host has received its settings from the balancer.
+    availability: HostAvailability | None = field(default=None, name="standing")
+    term: int = 0  # The highest leadership term that the host has heard of.
     roster_version: int = 0
-    leases: tuple[tuple[TaskId, int], ...] = ()  # that it asks for, each with its copy's epoch
-    waits: tuple[PendingWait, ...] = ()
+    # The tasks whose leases the host asks to renew, each with the epoch of the host's copy.
+    leases: tuple[tuple[TaskId, int], ...] = ()
+    waits: tuple[PendingWait, ...] = ()  # The migrator's long waits for its peers, for `sojourn status`.

@@ -1,4 +1,4 @@
-"""The records that describe hosts: their state, their rules, their load and their membership."""
+"""The records that describe hosts: their state, settings, load and membership, and the names in their segments."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -6,35 +6,32 @@ from typing import Annotated
 from msgspec import Meta, field
 from msgspec.structs import asdict, replace
 
-from sojourn.model.record import (
-    Address,
-    HostName,
-    PublicKey,
-    Record,
-    Segment,
-)
+from sojourn.model.record import Address, HostName, PublicKey, Record, Segment
 
 
 class HostState(StrEnum):
+    """Says whether a host accepts tasks, and if not, why."""
+
     UP = "up"
-    OWNED = "owned"
-    CLOSED = "closed"
+    OWNED = "owned"  # An owner is using the host or has taken it, so other users' tasks give way.
+    CLOSED = "closed"  # The host is within its closed hours.
     DRAINING = "draining"
-    UNKNOWN = "unknown"
+    UNKNOWN = "unknown"  # The host's migrator or monitor is silent.
 
 
 class SegmentNames(Record, frozen=True):
-    """Of the tasks in one segment of the network."""
+    """The host names of the tasks in one network segment, which the balancer sends to hosts for /etc/hosts."""
 
     segment: Segment
     version: int
+    # Each task's IP address, by the task's host name.
     addresses: dict[
         Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,23}\Z")], Annotated[str, Meta(pattern=r"\A[0-9.]{7,15}\Z")]
     ]
 
 
 class HostInfo(Record, frozen=True):
-    """A row of `sojourn hosts`. A figure is None until somebody has measured it."""
+    """A host as the balancer describes it to `sojourn hosts` and the feeds. A figure is None until it is measured."""
 
     host: str
     state: HostState
@@ -50,13 +47,15 @@ class HostInfo(Record, frozen=True):
     speed: float | None = None
     gpus: int | None = None
     gpus_free: int | None = None
-    cause: str | None = None  # of its state
-    present: tuple[int, ...] = ()  # the users who have made it `owned`, and whose tasks it still takes
-    silent_seconds: float | None = None  # of an unknown host, whose figures are at least that old
+    cause: str | None = None  # A sentence that explains the state.
+    # The uids of the users who have made the host `owned`, and whose tasks it still accepts.
+    present: tuple[int, ...] = ()
+    # How long an `unknown` host has been silent. Its figures are at least that old.
+    silent_seconds: float | None = None
 
 
 class PendingWait(Record, frozen=True):
-    """A row of `sojourn status`."""
+    """Says that one daemon has been waiting long for something. It is a row of `sojourn status`."""
 
     waiter: str
     awaited: str
@@ -65,7 +64,7 @@ class PendingWait(Record, frozen=True):
 
 
 class JoinedHost(Record, frozen=True):
-    """A host that a token has let in: its daemons' keys, and where it asked from."""
+    """The roster's entry for a host that joined with a token: its daemons' keys, and the address it joined from."""
 
     migrator: PublicKey
     monitor: PublicKey
@@ -73,16 +72,20 @@ class JoinedHost(Record, frozen=True):
 
 
 class Roster(Record, frozen=True):
-    """What the balancer knows of the members beyond their list."""
+    """What the balancer knows about the members beyond the members file. Hosts get it in a `HeartbeatReply`."""
 
-    addresses: dict[HostName, Address] = field(default_factory=dict)
-    revoked: frozenset[str] = frozenset()  # keys
-    barred: frozenset[str] = frozenset()  # hosts that are forgotten, and have yet to end their pods
+    addresses: dict[HostName, Address] = field(default_factory=dict)  # The hosts' learned addresses.
+    revoked: frozenset[str] = frozenset()  # The keys of forgotten hosts.
+    # Forgotten hosts that have yet to end their pods, and until then are not admitted even with new keys.
+    barred: frozenset[str] = frozenset()
     joined: dict[HostName, JoinedHost] = field(default_factory=dict)
 
 
 class HostSettings(Record, frozen=True, omit_defaults=True):
-    """What the [hosts] tables of one file set for one host."""
+    """What the [hosts] tables of one configuration file set for one host. None means that a key is not set.
+
+    The balancer sends each host the settings from its own file, in a `HeartbeatReply`.
+    """
 
     closed: tuple[str, ...] | None = None
     timezone: str | None = None
@@ -96,40 +99,47 @@ class HostSettings(Record, frozen=True, omit_defaults=True):
     allowed_groups: tuple[str, ...] | None = None
 
     def over(self, base: "HostSettings") -> "HostSettings":
+        """Return these settings, with each unset key taken from `base`."""
         return replace(base, **{key: value for key, value in asdict(self).items() if value is not None})
 
 
 class HostAvailability(Record, frozen=True):
-    """Whom a host is open to, and on what terms, by its migrator's word."""
+    """Says whose tasks a host accepts, and what it offers them. The host's migrator sends it in each `Heartbeat`."""
 
     state: HostState = HostState.UP
-    cause: str | None = None
-    present: tuple[int, ...] = ()  # the users who have made it `owned`
-    closes_in_seconds: float | None = None
-    going_down: bool = False
+    cause: str | None = None  # A sentence that explains the state.
+    present: tuple[int, ...] = ()  # The uids of the users who have made the host `owned`.
+    closes_in_seconds: float | None = None  # The time until the host's next closed hours, if it has any.
+    going_down: bool = False  # The host is about to sleep or shut down.
     speed: Annotated[float, Meta(gt=0)] = 1.0
-    instructions: str = ""  # of its processor, with spaces between
+    instructions: str = ""  # The processor's features, separated by spaces.
     gpus: int = 0
-    lingering_gpus: int = 0  # whose task has ended, though not every process of it has gone
-    priority_group: str | None = None
+    lingering_gpus: int = 0  # GPUs whose task has ended, but still has processes that have not exited.
+    priority_group: str | None = None  # The group that has guaranteed access to the host.
     priority_gid: int | None = None
-    access_seconds: float | None = None
-    vacate_seconds: float = 0.0
-    complaint: str | None = None  # about its configuration
+    access_seconds: float | None = None  # The longest that a job of the priority group may have to wait.
+    vacate_seconds: float = 0.0  # The time between a task's kill signal and SIGKILL.
+    # A problem with the host's configuration.
+    complaint: str | None = None
 
 
 class TaskSample(Record, frozen=True):
+    """One task's share of a `Sample`."""
+
     task: str
-    cpu: float  # cores used
-    load: float  # threads that ran or wanted to
+    cpu: float  # The number of cores that the task used.
+    load: float  # The mean number of its threads that were running or waiting to run.
     memory_bytes: int
 
 
 class Sample(Record, frozen=True):
-    """One look at a host. Loads count runnable threads; pressures are the share of time that something stalled."""
+    """One measurement of a host, which the host's monitor sends to the balancer.
+
+    A load is a number of runnable threads. A pressure is the share of time in which something waited for a resource.
+    """
 
     cpus: float
-    owner_load: float
+    owner_load: float  # The load of everything that is not a task.
     memory_bytes: int
     memory_free_bytes: int
     cpu_pressure: float | None = None
@@ -139,9 +149,9 @@ class Sample(Record, frozen=True):
 
 
 class Candidate(Record, frozen=True):
-    """A host as the policy sees it for one task."""
+    """The policy's rating of one host for one task. It is a row of `sojourn why`."""
 
     host: str
     cost: float
-    terms: dict[str, float]
-    obstacle: str | None = None
+    terms: dict[str, float]  # The named parts that add up to the cost.
+    obstacle: str | None = None  # Why the task cannot go to the host.

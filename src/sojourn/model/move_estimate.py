@@ -1,4 +1,4 @@
-"""How long a move and its freeze will take, and when copying ahead has stopped helping. Pure."""
+"""Predicts how long a move and its freeze will take, and decides when pre-copy stops. This module does no I/O."""
 
 from math import inf
 
@@ -7,71 +7,81 @@ from sojourn.model.record import Record
 from sojourn.text import GIB, MIB
 
 MOST_ROUNDS = 12
-GOAL_SECONDS = 0.3  # with no budget, a task is slowed only if its last round would take longer
-_TRIFLE_SECONDS, _PROGRESS = 0.005, 0.75
+# Without a freeze budget, a task is throttled only if sending its remaining pages would take longer than this.
+GOAL_SECONDS = 0.3
+_NEGLIGIBLE_SECONDS = 0.005  # Pages that can be sent this quickly are not worth another round.
+_CONVERGING_SHARE = 0.75  # Pre-copy converges while a round leaves at most this share of what it sent.
 _HASHED_BYTES_PER_SECOND = 4 * GIB
-_WATCHING_SECONDS = 0.05
-_WORTH_IT = 0.9  # of the freeze without
+_TRACKING_SECONDS = 0.05  # The time to set up dirty tracking, in the first round.
+_WORTHWHILE_SHARE = 0.9  # Pre-copy is chosen if it cuts the freeze to less than this share of the freeze without it.
 
 
 class TaskProfile(Record, frozen=True):
-    """Of a task, as far as they bear on moving it."""
+    """Describes how much memory a task has and how fast it dirties that memory, for predicting a move."""
 
-    ahead_bytes: float  # that can be sent while it runs
-    late_bytes: float = 0.0  # that cannot
-    hashed_bytes: float = 0.0  # that are read again in the freeze, to find what has changed
-    # In `hot_seconds` it writes to `hot_bytes`, and from then on reaches more at this rate.
+    ahead_bytes: float  # The bytes that can be sent while the task runs.
+    late_bytes: float = 0.0  # The bytes that can be sent only during the freeze.
+    hashed_bytes: float = 0.0  # The bytes that are hashed again during the freeze, to find the changed pages.
+    # The task dirties `hot_bytes` within `hot_seconds`, and after that dirties further memory at the spread rate.
     hot_bytes: float = 0.0
     hot_seconds: float = 0.05
     spread_bytes_per_second: float = 0.0
 
     def written_bytes(self, seconds: float) -> float:
+        """Return how many pre-copied bytes the task dirties by running for `seconds`."""
         later = self.spread_bytes_per_second * max(0.0, seconds - self.hot_seconds)
         return min(self.ahead_bytes, self.hot_bytes * min(1.0, seconds / self.hot_seconds) + later)
 
 
 class MoveParameters(Record, frozen=True):
+    """The inputs of a prediction that do not depend on the task: the link's speed, fixed costs and limits."""
+
     bytes_per_second: float = 100 * MIB
-    base_freeze_seconds: float = 0.06  # with nothing to send
-    base_seconds: float = 0.5  # likewise, of the whole move
-    least_speed: float = 0.25
-    budget_seconds: float = inf
+    base_freeze_seconds: float = 0.06  # The freeze of a move that has nothing to send.
+    base_seconds: float = 0.5  # The whole duration of such a move.
+    least_speed: float = 0.25  # The lowest share of its normal speed to which the task may be throttled.
+    budget_seconds: float = inf  # The longest acceptable freeze.
 
 
 class Estimate(Record, frozen=True):
+    """The predicted freeze, duration and traffic of a move in one mode."""
+
     mode: MoveMode
     freeze_seconds: float
     total_seconds: float
     sent_bytes: float
 
 
-def next_speed(terms: MoveParameters, number: int, sent_bytes: float, left_bytes: float, speed: float) -> float | None:
-    """The task's, during another round after round `number`; or None, if it is time to freeze."""
-    left_seconds = left_bytes / terms.bytes_per_second
-    if number >= MOST_ROUNDS or left_seconds <= _TRIFLE_SECONDS:
+def next_speed(params: MoveParameters, number: int, sent_bytes: float, left_bytes: float, speed: float) -> float | None:
+    """Decide what follows pre-copy round `number`, which sent `sent_bytes` and left `left_bytes` dirty.
+
+    Return the share of its normal speed at which the task runs in the next round, or None if it is time to freeze.
+    """
+    left_seconds = left_bytes / params.bytes_per_second
+    if number >= MOST_ROUNDS or left_seconds <= _NEGLIGIBLE_SECONDS:
         return None
-    if left_bytes <= _PROGRESS * sent_bytes:
+    if left_bytes <= _CONVERGING_SHARE * sent_bytes:
         return speed
-    goal_seconds = GOAL_SECONDS if terms.budget_seconds == inf else terms.budget_seconds - terms.base_freeze_seconds
-    return max(terms.least_speed, speed / 2) if left_seconds > goal_seconds and speed > terms.least_speed else None
+    goal_seconds = GOAL_SECONDS if params.budget_seconds == inf else params.budget_seconds - params.base_freeze_seconds
+    return max(params.least_speed, speed / 2) if left_seconds > goal_seconds and speed > params.least_speed else None
 
 
-def freeze_seconds(terms: MoveParameters, left_bytes: float, hashed_bytes: float) -> float:
-    return terms.base_freeze_seconds + left_bytes / terms.bytes_per_second + hashed_bytes / _HASHED_BYTES_PER_SECOND
+def freeze_seconds(params: MoveParameters, left_bytes: float, hashed_bytes: float) -> float:
+    return params.base_freeze_seconds + left_bytes / params.bytes_per_second + hashed_bytes / _HASHED_BYTES_PER_SECOND
 
 
-def predict(task: TaskProfile, terms: MoveParameters, mode: MoveMode = MoveMode.AUTO) -> Estimate:
-    """It plays the rounds that a move would make."""
+def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode.AUTO) -> Estimate:
+    """Predict a move by simulating its pre-copy rounds. In the mode `auto`, also choose whether to pre-copy."""
     if mode is MoveMode.AUTO:
-        stop, ahead = predict(task, terms, MoveMode.STOP), predict(task, terms, MoveMode.PRE_COPY)
-        helps = ahead.freeze_seconds < _WORTH_IT * stop.freeze_seconds
-        return ahead if helps or ahead.freeze_seconds <= terms.budget_seconds < stop.freeze_seconds else stop
+        stop, precopy = predict(task, params, MoveMode.STOP), predict(task, params, MoveMode.PRE_COPY)
+        helps = precopy.freeze_seconds < _WORTHWHILE_SHARE * stop.freeze_seconds
+        return precopy if helps or precopy.freeze_seconds <= params.budget_seconds < stop.freeze_seconds else stop
     left, rounds_seconds, hashed = task.ahead_bytes, 0.0, task.hashed_bytes * (mode is MoveMode.PRE_COPY)
     speed, number, all_sent = 1.0 if mode is MoveMode.PRE_COPY else None, 0, task.ahead_bytes + task.late_bytes
     while speed is not None:
-        seconds = left / terms.bytes_per_second + hashed / _HASHED_BYTES_PER_SECOND
-        rounds_seconds, number = rounds_seconds + seconds + _WATCHING_SECONDS * (number == 0), number + 1
+        seconds = left / params.bytes_per_second + hashed / _HASHED_BYTES_PER_SECOND
+        rounds_seconds, number = rounds_seconds + seconds + _TRACKING_SECONDS * (number == 0), number + 1
         sent, left = left, task.written_bytes(seconds * speed)
-        speed, all_sent = next_speed(terms, number, sent, left, speed), all_sent + left
-    freeze = freeze_seconds(terms, left + task.late_bytes, hashed)
-    return Estimate(mode, freeze, terms.base_seconds - terms.base_freeze_seconds + rounds_seconds + freeze, all_sent)
+        speed, all_sent = next_speed(params, number, sent, left, speed), all_sent + left
+    freeze = freeze_seconds(params, left + task.late_bytes, hashed)
+    return Estimate(mode, freeze, params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze, all_sent)

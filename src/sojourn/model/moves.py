@@ -6,49 +6,49 @@ from typing import Annotated
 from msgspec import Meta
 
 from sojourn.model.reasons import Reason
-from sojourn.model.record import (
-    MoveId,
-    Record,
-    TaskId,
-)
+from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.text import format_duration, format_size
 
-RESTORE = "restore"  # the mode of a move whose source is a checkpoint
+RESTORE = "restore"  # The `mode` of a move whose source is a checkpoint.
 
 
 class MoveOutcome(StrEnum):
+    """Says how a move ended."""
+
     MOVED = "moved"
-    MOVABLE = "movable"
+    MOVABLE = "movable"  # Only the pre-flight check was asked for, and it passed.
     REFUSED = "refused"
     ROLLED_BACK = "rolled-back"
-    UNKNOWN = "unknown"
+    UNKNOWN = "unknown"  # The move is still under way, or is in doubt.
 
 
 class MoveMode(StrEnum):
-    AUTO = "auto"
-    STOP = "stop"
+    """Says whether a move sends memory while the task still runs."""
+
+    AUTO = "auto"  # Choose by the predicted freeze.
+    STOP = "stop"  # Freeze the task for all of the copying.
     PRE_COPY = "pre-copy"
 
 
 class MoveOptions(Record, frozen=True):
-    """How somebody wants a move made. What is None is as the source is configured."""
+    """The options with which `migrate` tells the source how to make a move. None means the configured default."""
 
     mode: MoveMode | None = None
     max_freeze_seconds: Annotated[float, Meta(gt=0)] | None = None
-    audit: bool = False
+    audit: bool = False  # Compare every copied page with the frozen task before the handover.
 
 
 class MovePhase(Record, frozen=True):
-    """One phase of a move."""
+    """The duration and traffic of one phase of a move."""
 
     name: str
     seconds: float
     bytes_sent: int = 0
-    frozen: bool = False
+    frozen: bool = False  # The task was frozen during the phase.
 
 
 class MoveInfo(Record, frozen=True):
-    """A row of `sojourn moves`."""
+    """The record of one move or restore, which its source sends to the balancer. It is a row of `sojourn moves`."""
 
     move: MoveId
     task: TaskId
@@ -56,23 +56,24 @@ class MoveInfo(Record, frozen=True):
     destination: str
     outcome: MoveOutcome
     started_at: float
-    epoch: int  # the task's, once the move was over
-    why: str = ""
+    epoch: int  # The task's epoch after the move.
+    why: str = ""  # Who asked for the move, or the policy's reason for it.
+    # Why the move was refused or rolled back, or warnings about a move that was made.
     reasons: tuple[Reason, ...] = ()
     mode: str = "stop"
     freeze_seconds: float | None = None
     total_seconds: float | None = None
     bytes_sent: int = 0
     uid: int = 0
-    pid: int | None = None  # of a plain process, which becomes the task only if it moves
+    pid: int | None = None  # The PID of a plain process, which becomes the task only if it moves.
     phases: tuple[MovePhase, ...] = ()
     predicted_freeze_seconds: float | None = None
     predicted_total_seconds: float | None = None
-    predicted_bytes: int | None = None  # before compression
+    predicted_bytes: int | None = None  # The predicted traffic, before compression.
 
     @property
     def sentence(self) -> str:
-        """The outcome in words. For a move that was made, it ends with the freeze."""
+        """Describe the outcome in words. For a move that was made, the sentence ends with the freeze."""
         causes = "".join(f" {reason.message}" for reason in self.reasons)
         if self.mode == RESTORE:
             outcomes = {

@@ -13,7 +13,10 @@ Row = TypeVar("Row", TaskInfo, MoveInfo)
 
 
 def as_seen_by(user: User, row: Row) -> Row:
-    """A reason's message names files and peers, which are nobody's business but the task's user's."""
+    """Return the row without its reasons' messages, unless `user` is the task's user or root.
+
+    Those messages name the task's files and network peers.
+    """
     if user.may_control(row.uid) or not row.reasons:
         return row
     return replace(row, reasons=tuple(Reason(reason.code, f"({reason.code})") for reason in row.reasons))

@@ -9,19 +9,20 @@ HostName = Annotated[str, Meta(pattern=HOST_PATTERN)]
 KEY_PATTERN = r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z"
 PublicKey = Annotated[str, Meta(pattern=KEY_PATTERN)]
 Address = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.:_-]+\Z")]
-# These two become parts of file names, so nothing else may pass the edge.
+# Task and move ids become parts of file names, so decoding a message rejects anything but these patterns.
 TaskId = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9]{1,15}\.[0-9]{1,6}\Z")]
 MoveId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")]
-SEGMENT_BASE, SEGMENTS = 0xD00000, (1 << 20) - 2  # VXLAN numbers; two more after them are for `doctor`
+# The segments' VXLAN numbers. The two numbers that follow them are reserved for `sojourn doctor`.
+SEGMENT_BASE, SEGMENTS = 0xD00000, (1 << 20) - 2
 Segment = Annotated[int, Meta(ge=0, lt=SEGMENT_BASE + SEGMENTS)]
 
 
 class Record(Struct, frozen=True):
-    pass
+    """The base class of the immutable, typed records that are stored, sent or passed between modules."""
 
 
 class User(Record, frozen=True):
-    """Who a caller is, as the kernel told the migrator on their host."""
+    """A caller's identity, which the migrator on the caller's host learns from the kernel and vouches for to peers."""
 
     uid: int
     gid: int

@@ -1,4 +1,4 @@
-"""Finding the tasks, hosts or signal that somebody means, and which of a job's tasks a notice is for. Pure."""
+"""Finds the tasks, hosts or signal that a user means, and checks the user's right to them. This module does no I/O."""
 
 import re
 import signal
@@ -25,9 +25,10 @@ def check_job_name(name: str) -> None:
 
 
 def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[TaskInfo, ...]:
-    """One task by its id, or else all of one job's, in order.
+    """Return the task whose id is `reference`, or else all tasks of the job that it refers to, in order.
 
-    An id wins over a name, and a name over a prefix. A name means the caller's own job, and a live one first.
+    An id takes precedence over a name, and a name over a prefix of an id. Among jobs of the same name, the caller's own
+    are preferred, and then a live job, and then the newest.
     """
     if exact := [task for task in tasks if task.task == reference]:
         return (exact[0],)
@@ -50,7 +51,7 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
 
 
 def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
-    """For a command that takes a task, and was given a job."""
+    """Return a job's only live task, or its first task if all have ended, for a command that needs a single task."""
     live = [task for task in tasks if not task.ended] or tasks[:1]
     if len(live) > 1:
         message = f"{live[0].job} has {len(live)} tasks. Name one, like {live[0].task}."
@@ -59,7 +60,10 @@ def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
 
 
 def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]:
-    """With `only`, also the tasks that a `run` inside those is attached to, since that passes on none of Sojourn's."""
+    """Return the tasks that a signal request is for: the whole job, or the tasks in `only` and their inner tasks.
+
+    Inner tasks are included because the `run` that is attached to them does not relay signals that come from Sojourn.
+    """
     wanted = set(only)
     for task in sorted(job, key=lambda task: task.index):
         if task.inner and not task.is_rsh_slot and task.parent in wanted:
@@ -67,41 +71,48 @@ def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]
     return [task for task in job if not only or task.task in wanted]
 
 
-def aimed(notice: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]) -> SignalRequest:
-    """A launcher and its helpers would pass a signal on a second time, or die of it. So once every rank is there to
-    get its own, they are left out."""
+def aimed(request: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]) -> SignalRequest:
+    """Return the signal request with `to_launchers` set as the job's state requires.
+
+    A launcher and its helpers would forward a signal a second time, or die of it. They therefore get the signal only
+    while some rank has yet to start, or if `only` names a launcher without all of its ranks.
+    """
     launching = any(task.is_rsh_slot and task.state is TaskState.QUEUED for task in job)
     names_launcher = any(task.leader in only and task.leader != task.task and task.task not in only for task in job)
-    return replace(notice, to_launchers=launching or names_launcher)
+    return replace(request, to_launchers=launching or names_launcher)
 
 
 def stop_together(job: Iterable[TaskInfo]) -> bool:
-    """Ranks, and tasks that have started one another, make no sense in part. Those of a plain `-n` do."""
+    """Return whether the tasks can be stopped and restored only as a whole.
+
+    That is so for ranks, and for tasks that have started one another. The tasks of a plain `run -n` are independent.
+    """
     return any(task.leader or task.parent for task in job)
 
 
 def split_globs(text: str) -> list[str]:
-    """At commas and spaces, apart from those within brackets."""
+    """Split a list of globs at commas and spaces, except for those within brackets."""
     return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
 
 
 def matches(host: str, globs: Collection[str]) -> bool:
-    """With no glob, every host does."""
+    """Return whether the host matches one of the globs. Every host matches an empty list."""
     return not globs or any(fnmatchcase(host, glob) for glob in globs)
 
 
 def check_owner(user: User, subject: str, owner_uid: int, owner: str) -> None:
+    """Raise an error unless `user` is root or the user to whom `subject` belongs."""
     if not user.may_control(owner_uid):
         raise SojournError(f"{subject} belongs to {owner}. Only they and root may do that.", ErrorKind.REFUSED)
 
 
-def check_root(user: User, deed: str) -> None:
+def check_root(user: User, action: str) -> None:
     if user.uid != 0:
-        raise SojournError(f"Only root may {deed}. Run it with sudo.", ErrorKind.REFUSED)
+        raise SojournError(f"Only root may {action}. Run it with sudo.", ErrorKind.REFUSED)
 
 
 def parse_signal(text: str) -> int:
-    """`HUP`, `SIGHUP`, `hup`, `-HUP`, `1` or `RTMIN+2`."""
+    """Return the number of a signal that is written like `HUP`, `SIGHUP`, `hup`, `-HUP`, `1` or `RTMIN+2`."""
     name = text.strip().upper().removeprefix("-").removeprefix("SIG")
     number = getattr(signal.Signals, f"SIG{name}", 0)
     if re.fullmatch(r"[0-9]{1,2}", name):

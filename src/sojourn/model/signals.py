@@ -5,36 +5,40 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from sojourn.model.record import (
-    Record,
-)
+from sojourn.model.record import Record
 
-OWNER_HOLD = "owner"  # its host is wanted for something else, and it has nowhere to go
-SUSPEND_HOLD = "suspend"
+OWNER_HOLD = "owner"  # The task's host is owned or closed, and the task has nowhere to go.
+SUSPEND_HOLD = "suspend"  # The task's user has suspended it.
 
 
 class SignalAction(StrEnum):
+    """Says what a `SignalRequest` does to its task."""
+
     SIGNAL = "signal"
     SUSPEND = "suspend"
     RESUME = "resume"
-    CANCEL = "cancel"
-    RELEASE = "release"  # all of its job has been restored
-    # These two are the daemons' own, for the hold of an owner or the hours.
+    CANCEL = "cancel"  # Send a signal now, and SIGKILL after the vacate time.
+    RELEASE = "release"  # Let a restored task run, now that its whole job has been restored.
+    # Only the daemons may send these two actions, which place and lift `OWNER_HOLD`.
     YIELD = "yield"
     RETURN = "return"
 
 
 class SignalRequest(Record, frozen=True):
-    """Something that a task must be told once. It remembers the token, so it may be sent any number of times."""
+    """A signal, suspension, resumption or cancellation on its way from a command or a daemon to a task's keeper.
+
+    The keeper remembers the random `token`, so the request takes effect once however often it is sent.
+    """
 
     token: Annotated[int, Meta(ge=0)]
     action: SignalAction = field(name="verb")
-    signal: Annotated[int, Meta(ge=0, le=64)] = 0  # for a cancel, 0 is the job's own
-    first_only: bool | None = None  # by default, as the holder is configured
-    to_launchers: bool = True  # or, in a parallel job, only to the program itself
-    stored_at: float | None = field(
-        default=None, name="kept_since"
-    )  # when the balancer took it, by the clock of whoever has it
-    preemption_reason: str | None = field(
-        default=None, name="vacates"
-    )  # of a cancel that only makes room: why. A task with `restart` is then queued again
+    signal: Annotated[int, Meta(ge=0, le=64)] = 0  # In a cancellation, 0 means the job's own kill signal.
+    # Signal only the task's first process. With None, the configuration of the task's host decides.
+    first_only: bool | None = None
+    # If this is false, only the ranks of a parallel job get the signal, and its launchers do not.
+    to_launchers: bool = True
+    # When the balancer received the request, converted to the clock of whichever host has it now. This is None for a
+    # request that was delivered directly, while the balancer was down.
+    stored_at: float | None = field(default=None, name="kept_since")
+    # Set in a cancellation that only makes room, to say why. A task with `restart` is then queued again.
+    preemption_reason: str | None = field(default=None, name="vacates")

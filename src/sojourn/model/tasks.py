@@ -1,4 +1,4 @@
-"""The records that every part shares. They are stored and sent: add fields with defaults, and never rename one."""
+"""The records that describe a task: how it is started, what stays fixed, its present state and its checkpoints."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -6,39 +6,39 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from sojourn.model.reasons import Reason
-from sojourn.model.record import (
-    Record,
-    Segment,
-    TaskId,
-    User,
-)
+from sojourn.model.record import Record, Segment, TaskId, User
 from sojourn.text import format_size
 
-# Inside a pod these are the task's own, and they travel with it.
+# Each pod has its own instance of these folders, which moves with the task.
 PRIVATE_FOLDERS = (b"/tmp", b"/var/tmp", b"/dev/shm")
 
 
 def within(path: bytes, folders: tuple[bytes, ...]) -> bool:
+    """Return whether the path is one of the folders, or lies below one."""
     return any(path == folder or path.startswith(folder + b"/") for folder in folders)
 
 
 class TaskState(StrEnum):
-    QUEUED = "queued"
+    """The state of a task, as `sojourn ps` shows it."""
+
+    QUEUED = "queued"  # The task waits for room, or its command has not begun yet.
     RUNNING = "running"
     SUSPENDED = "suspended"
     MOVING = "moving"
-    CHECKPOINTED = "checkpointed"
+    CHECKPOINTED = "checkpointed"  # The task has no process, and can continue from a checkpoint.
     EXITED = "exited"
-    LOST = "lost"
-    UNKNOWN = "unknown"
+    LOST = "lost"  # The task is gone, and left no exit status.
+    UNKNOWN = "unknown"  # The task's host is silent, or its move is in doubt.
 
 
 class Checkpoint(Record, frozen=True):
-    number: int  # the same for all that were taken together
+    """Describes one checkpoint file of a task. A task's record lists its checkpoints."""
+
+    number: int  # The checkpoints that were taken together of a job's tasks have the same number.
     taken_at: float
     size_bytes: int
     digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    hosts: tuple[str, ...]  # that have a copy
+    hosts: tuple[str, ...]  # The hosts that have a copy of the file.
 
     @property
     def summary(self) -> str:
@@ -46,67 +46,80 @@ class Checkpoint(Record, frozen=True):
 
 
 class StreamPosition(Record, frozen=True):
-    """Where the last restore took a task's streams back to."""
+    """The point to which the last restore or restart rewound a task's streams. Readers get it with the output."""
 
-    count: int = 0
-    cursor: int = 0
-    input_offset: int = 0
+    count: int = 0  # The number of rewinds so far.
+    cursor: int = 0  # The position in the task's output.
+    input_offset: int = 0  # The number of input bytes that the task had been given.
 
 
 class TerminalSize(Record, frozen=True):
+    """The window size of a task's terminal, which an attached command sends to the task's keeper."""
+
     rows: Annotated[int, Meta(ge=0, le=65535)] = 24
     columns: Annotated[int, Meta(ge=0, le=65535)] = 80
 
 
 class Launch(Record, frozen=True):
-    """What a command inherits from the shell that ran it. It holds secrets: it is sent, but never stored or logged."""
+    """The command to run, and what it inherits from the user's shell. `run` sends it with `Submit`.
+
+    The environment may contain secrets, so a launch is never logged. The balancer stores it only while the job is
+    queued, or if the job may restart.
+    """
 
     arguments: Annotated[tuple[bytes, ...], Meta(min_length=1)]
     environment: tuple[bytes, ...]
     folder: bytes
     umask: int = 0o022
     nice: int = 0
-    limits: tuple[tuple[int, int, int], ...] = ()  # resource, soft, hard
+    limits: tuple[tuple[int, int, int], ...] = ()  # Each resource with its soft and hard limit.
     has_input: bool = False
-    one_stream: bool = False  # as after 2>&1, which only one pipe keeps in order
-    copies_in: bool = False
-    needs: tuple[bytes, ...] = ()  # commands that its host must have
-    window: TerminalSize | None = None  # with one, its streams are a terminal
-    terminal_modes: Annotated[bytes, Meta(max_length=64)] = b""  # as TCGETS gives them
+    one_stream: bool = False  # Output and errors share one pipe, as after 2>&1, which keeps them in order.
+    copies_in: bool = False  # Files are copied into the pod before the command runs.
+    # The commands that a launcher will run, and that the host must therefore have.
+    needs: tuple[bytes, ...] = ()
+    window: TerminalSize | None = None  # If this is set, the task's streams are a terminal of this size.
+    terminal_modes: Annotated[bytes, Meta(max_length=64)] = b""  # The result of the TCGETS ioctl.
     no_new_privileges: bool = False
-    bounding_set: int | None = None  # of capabilities, a bit for each
+    bounding_set: int | None = None  # The capability bounding set, with one bit for each capability.
 
 
 class TaskSpec(Record, frozen=True):
-    """What stays the same for the whole life of a task."""
+    """The facts that stay the same for a task's whole life. The balancer makes them, and they move with the task."""
 
     task: TaskId
     name: str | None
     user: User
-    command: tuple[str, ...]  # for display: decoded, and cut short
-    address: str  # with its prefix length
+    command: tuple[str, ...]  # The command line for display: decoded, and cut short.
+    address: str  # The IP address, with its prefix length.
     started_at: float
-    pinned: bool = False
-    attached: bool = False
+    pinned: bool = False  # The balancer may not move the task.
+    attached: bool = False  # The `run` that started the task stayed to relay its streams.
     memory_limit_bytes: int | None = None
-    bound_folder: bytes | None = None  # a folder in the first host's /tmp, which the task can never leave
-    first_hostname: str | None = None  # that an adopted process goes on seeing
-    batch: int = 1  # how many tasks were started with it, itself included
-    inner: bool = False  # its output and status belong to a `run` inside its job
+    # The working folder, if it lies in one of the first host's `PRIVATE_FOLDERS`. The folder is bind-mounted into the
+    # pod, so the task can never leave that host.
+    bound_folder: bytes | None = None
+    # The host name that a plain process goes on seeing after it has become a task.
+    first_hostname: str | None = None
+    batch: int = 1  # The number of tasks that were started together, including this one.
+    inner: bool = False  # The task's output and exit status go to a `run` or `rsh` inside its job.
     tty: bool = False
     kill_signal: int = 15
     checkpoint_seconds: float | None = None
-    segment: Segment = 0  # of the network; pods reach those in their own
-    leader: str | None = None  # of a rank: the task that launches it, and that it ends with
-    is_rsh_slot: bool = field(default=False, name="berth")  # its command comes from its leader, through `rsh`
-    launches: bool = False  # its command is a launcher of Sojourn's choosing
-    parent: str | None = None  # the task whose `run` started it
-    batch_of: str | None = None  # the first of the tasks that were started with it
-    cpus: float = 1.0  # that it is expected to keep busy, until it has been measured
+    segment: Segment = 0  # The network segment. A pod reaches only the pods in its own segment.
+    leader: str | None = None  # For a rank: the task that launches it. The rank is cancelled when that task ends.
+    # The task waits for its leader to give it a command through `rsh`. The manual calls such a task a berth.
+    is_rsh_slot: bool = field(default=False, name="berth")
+    # Sojourn has wrapped the command in a launcher, such as mpirun.
+    launches: bool = False
+    parent: str | None = None  # The task in which the `run` that started this task ran.
+    batch_of: str | None = None  # The first of the tasks that were started together with this one.
+    cpus: float = 1.0  # The cores that the task is expected to keep busy, until it has been measured.
     gpus: int = 0
-    hosts: tuple[str, ...] = ()  # globs, if it is limited to some
-    restart: bool = False
-    lease_seconds: float | None = None  # if it runs only under a lease from the balancer
+    hosts: tuple[str, ...] = ()  # Globs of the hosts that the task may use. Empty means all hosts.
+    restart: bool = False  # The task continues elsewhere if its host is lost, or if it is killed to make room.
+    # If this is set, the task runs only while the balancer renews a lease of this length.
+    lease_seconds: float | None = None
 
     @property
     def job(self) -> str:
@@ -118,7 +131,10 @@ class TaskSpec(Record, frozen=True):
 
 
 class TaskInfo(Record, frozen=True):
-    """A row of `sojourn ps`."""
+    """A task's present state, which its host reports and the balancer stores. It is a row of `sojourn ps`.
+
+    `TaskSpec` explains the fields that are copied from it.
+    """
 
     task: TaskId
     job: str
@@ -129,20 +145,21 @@ class TaskInfo(Record, frozen=True):
     state: TaskState
     command: tuple[str, ...]
     address: str
-    epoch: int
+    epoch: int  # This rises whenever the task changes hands. The copy with the higher epoch is the valid one.
     started_at: float
     pinned: bool = False
-    cpu: float = 0.0  # cores, over the last sample
+    cpu: float = 0.0  # The cores that the task used in the last sample.
     cpu_seconds: float = 0.0
     memory_bytes: int = 0
     moves: int = 0
     exit_code: int | None = None
     ended_at: float | None = None
-    left_in: str | None = None  # where, on its last host, the files that it left in its /tmp are
-    destination: str | None = None  # of a move under way
-    step: str | None = None  # that the move is at
-    holds: tuple[str, ...] = ()
-    reasons: tuple[Reason, ...] = ()  # why it was last kept from moving, why it waits, or why it is lost
+    # The folder on the task's last host that has the files that the task left in its /tmp.
+    left_in: str | None = None
+    destination: str | None = None  # The destination of a move that is under way.
+    step: str | None = None  # The current step of that move.
+    holds: tuple[str, ...] = ()  # The reasons for which the task is kept frozen.
+    reasons: tuple[Reason, ...] = ()  # Why the task was last kept from moving, why it waits, or why it is lost.
     inner: bool = False
     tty: bool = False
     checkpoints: tuple[Checkpoint, ...] = ()
@@ -152,7 +169,7 @@ class TaskInfo(Record, frozen=True):
     parent: str | None = None
     batch_of: str | None = None
     checkpoint_seconds: float | None = None
-    restores: int = 0
+    restores: int = 0  # How often the task has been restored or started again.
     groups: tuple[int, ...] = ()
     cpus: float = 1.0
     gpus: int = 0
@@ -160,12 +177,17 @@ class TaskInfo(Record, frozen=True):
     memory_limit_bytes: int | None = None
     hosts: tuple[str, ...] = ()
     restart: bool = False
-    in_queue: bool = False  # it waits for room. Until it first has some, its host is ""
-    displaced: bool = False  # it was checkpointed to make room, and goes on by itself once there is some
-    leaving: bool = False  # it has had its kill signal, or is being displaced
-    saved_bytes: int = 0  # the memory that it had when it was stopped
+    in_queue: bool = False  # The task waits for room to start. Its `host` is "" until it is first given one.
+    # The task is checkpointed and waits for room, and the balancer restores it without being asked. It was preempted,
+    # or it has `restart` and lost its running copy.
+    displaced: bool = False
+    # The task is about to free its host: it has had its kill signal, or is being checkpointed for preemption.
+    leaving: bool = False
+    saved_bytes: int = 0  # The memory that the task had when it was stopped, and so needs for a restore.
     lease_seconds: float | None = None
-    restarting: bool = False  # its copy went with its host, and it goes on because of `restart`
+    # The task's running copy was lost with its host or its pod. Because the task has `restart`, it will continue
+    # elsewhere, from a checkpoint or from its beginning.
+    restarting: bool = False
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -205,7 +227,7 @@ class TaskInfo(Record, frozen=True):
 
     @property
     def is_inactive(self) -> bool:
-        """No copy of it runs or can, so a restore may start one."""
+        """Return whether no copy of the task runs or can resume, so that a restore may start one."""
         return self.ended or self.in_queue or self.state is TaskState.CHECKPOINTED
 
     @property

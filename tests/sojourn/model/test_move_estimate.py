@@ -1,3 +1,5 @@
+"""Predicting a move, and deciding when pre-copy stops."""
+
 import pytest
 
 from sojourn.model.move_estimate import MOST_ROUNDS, MoveParameters, TaskProfile, next_speed, predict
@@ -9,16 +11,16 @@ GIGABIT = MoveParameters(bytes_per_second=128 * MIB, base_freeze_seconds=0.05, b
 
 def test_a_large_task_freezes_for_its_hot_set_alone():
     task = TaskProfile(GIB, hot_bytes=16 * MIB)
-    ahead, stop = predict(task, GIGABIT), predict(task, GIGABIT, MoveMode.STOP)
-    assert (ahead.mode, ahead.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125))
+    precopy, stop = predict(task, GIGABIT), predict(task, GIGABIT, MoveMode.STOP)
+    assert (precopy.mode, precopy.freeze_seconds) == (MoveMode.PRE_COPY, pytest.approx(0.05 + 0.125))
     assert (stop.freeze_seconds, stop.total_seconds) == (pytest.approx(8.05), pytest.approx(8.5))
-    assert ahead.total_seconds == pytest.approx(8.8)
+    assert precopy.total_seconds == pytest.approx(8.8)
 
 
 @pytest.mark.parametrize(
     "task", [TaskProfile(MIB / 4), TaskProfile(0, late_bytes=GIB), TaskProfile(GIB, hot_bytes=GIB)]
 )
-def test_copying_ahead_is_not_chosen_where_it_would_not_help(task):
+def test_precopy_is_not_chosen_where_it_would_not_help(task):
     assert predict(task, GIGABIT).mode is MoveMode.STOP
 
 
@@ -33,7 +35,7 @@ def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slo
 
 
 @pytest.mark.parametrize(
-    ("number", "sent", "left", "speed", "then"),
+    ("number", "sent", "left", "speed", "expected"),
     [
         (1, GIB, 100 * MIB, 1.0, 1.0),
         (2, 16 * MIB, 16 * MIB, 1.0, None),
@@ -44,5 +46,5 @@ def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slo
         (MOST_ROUNDS, GIB, 100 * MIB, 1.0, None),
     ],
 )
-def test_rounds_go_on_while_they_help(number, sent, left, speed, then):
-    assert next_speed(GIGABIT, number, sent, left, speed) == then
+def test_rounds_go_on_while_they_help(number, sent, left, speed, expected):
+    assert next_speed(GIGABIT, number, sent, left, speed) == expected

@@ -1,4 +1,4 @@
-"""Which task or host somebody means."""
+"""Finding the task, host or signal that a user means."""
 
 import pytest
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ def find_task(reference, tasks, uid):
 
 
 @pytest.mark.parametrize("reference", ["k3f9.0", "k3f9", "k3", "train"])
-def test_an_id_a_prefix_or_a_name(reference):
+def test_a_job_is_found_by_id_prefix_or_name(reference):
     assert find_task(reference, [task("k4aa"), task("k3f9", "train")], ME).job == "k3f9"
 
 
@@ -71,7 +71,7 @@ def test_an_unknown_host_comes_with_a_hint(name, hint):
         check_host(name, ["lab-1"])
 
 
-def test_a_job_is_all_its_tasks_in_order_and_a_tasks_id_is_that_one():
+def test_a_job_finds_all_its_tasks_in_order_and_a_task_id_finds_one():
     tasks = [replace(task("k3f9", "train"), task=f"k3f9.{index}") for index in (10, 2, 1)]
     for reference in ("k3f9", "k3", "train"):
         assert [found.index for found in find_tasks(reference, tasks, ME)] == [1, 2, 10]
@@ -84,17 +84,17 @@ def test_a_job_is_all_its_tasks_in_order_and_a_tasks_id_is_that_one():
     ("text", "number"),
     [*((text, 1) for text in ("HUP", "SIGHUP", "hup", "SigHup", "1", "-1", "-HUP")), ("rtmin+2", 36), ("RTMAX-1", 63)],
 )
-def test_a_signal_in_any_usual_spelling(text, number):
+def test_a_signal_is_parsed_in_any_usual_spelling(text, number):
     assert parse_signal(text) == number
 
 
 @pytest.mark.parametrize("text", ["", "0", "65", "HUPP", "_IGN", "RTMAX-40", "RTMIN+31", "\N{SUPERSCRIPT TWO}"])
-def test_what_is_no_signal(text):
+def test_an_invalid_signal_is_refused(text):
     with pytest.raises(ValueError, match="there is no signal"):
         parse_signal(text)
 
 
-def test_a_comma_within_brackets_parts_no_globs():
+def test_a_comma_within_brackets_does_not_split_a_glob():
     globs = split_globs("lab-*, gpu-[1,3] big")
     assert globs == ["lab-*", "gpu-[1,3]", "big"]
     assert [matches(f"gpu-{number}", globs) for number in (1, 2, 3)] == [True, False, True]
