@@ -1,4 +1,4 @@
-"""The list of keys: which daemon, on which host, each CURVE key belongs to."""
+"""The cluster's members: which daemon, on which host, each CURVE key belongs to."""
 
 import logging
 import re
@@ -21,27 +21,34 @@ from sojourn.system import atomic_file
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-MANY_HOSTS = 100  # from which on a balancer's time is worth more than a quick answer
+MANY_HOSTS = 100  # From this many hosts on, saving the balancer's CPU time matters more than a quick reply.
 LOOPBACK = "127.0.0.1"
 
 
 class Role(StrEnum):
+    """Says which daemon a key belongs to, and so which requests the key may send."""
+
     BALANCER = "balancer"
     MIGRATOR = "migrator"
     MONITOR = "monitor"
 
 
 class Member(Record, frozen=True, omit_defaults=True):
+    """One daemon of the cluster with its public key. It is a [[member]] table of the members file."""
+
     host: HostName
     role: Role
     key: PublicKey
-    address: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.:_-]*\Z")] = ""  # the host's name, when empty
+    # If this is empty, the host's name is used as its address.
+    address: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.:_-]*\Z")] = ""
 
     def __str__(self) -> str:
         return f"the {self.role} on {self.host}"
 
 
 class MembersFile(Record, frozen=True):
+    """The contents of members.toml, the list of members that the administrator can edit."""
+
     version: int = FORMAT_VERSION
     member: tuple[Member, ...] = ()
 
@@ -54,7 +61,7 @@ class MembersFile(Record, frozen=True):
 
 
 class Identity(Record, frozen=True):
-    """A daemon's own key pair."""
+    """A daemon's own CURVE key pair."""
 
     public: str
     secret: str
@@ -65,7 +72,7 @@ class Identity(Record, frozen=True):
             if not path.exists():
                 atomic_file.put(path, zmq.curve_keypair()[1] + b"\n", 0o600)
             secret = path.read_bytes().strip()
-            if not re.match(KEY_PATTERN.encode(), secret):  # libzmq would take one that a NUL cuts short
+            if not re.match(KEY_PATTERN.encode(), secret):  # libzmq would accept a key that a NUL cuts short.
                 raise ValueError("it is not 40 characters of Z85")
             return cls(zmq.curve_public(secret).decode(), secret.decode())
         except (OSError, ValueError, zmq.ZMQError) as error:
@@ -73,23 +80,24 @@ class Identity(Record, frozen=True):
 
 
 class Members:
-    """The list as it is on disk now and the hosts that have joined, less what is forgotten, at their present addresses.
+    """Looks up the current members: those in the members file and those that have joined, less the forgotten ones.
 
-    A list that turns wrong is reported, and the last right one stays.
+    Each member is returned with its latest known address. The members file is read again whenever it changes. If it has
+    become invalid, the error is logged and the last valid list stays in force.
     """
 
-    def __init__(self, path: Path, lore_path: Path | None = None, *, keeps_lore: bool = True) -> None:
-        """Unless it `keeps_lore`, another daemon writes that file."""
-        self.path, self._lore_path, self._keeps_lore = path, lore_path, keeps_lore
-        self.home: str | None = None  # this daemon's host
-        self._lore = roster_file.load(lore_path) if lore_path else RosterFile()
-        self._stamp, self._lore_stamp = atomic_file.stamp(path), atomic_file.stamp(lore_path)
+    def __init__(self, path: Path, roster_path: Path | None = None, *, keeps_lore: bool = True) -> None:
+        """If `keeps_lore` is false, another daemon writes the roster file, and this object only reads it."""
+        self.path, self._roster_path, self._writes_roster = path, roster_path, keeps_lore
+        self.home: str | None = None  # This daemon's host, which is known after `require`.
+        self._roster = roster_file.load(roster_path) if roster_path else RosterFile()
+        self._stamp, self._roster_stamp = atomic_file.stamp(path), atomic_file.stamp(roster_path)
         self._load()
 
     @property
     def term(self) -> int:
-        """The highest that a balancer has been heard to have."""
-        return self._lore.term
+        """Return the highest leadership term that this host has heard of."""
+        return self._roster.term
 
     def by_key(self, key: str) -> Member | None:
         self._refresh()
@@ -97,12 +105,11 @@ class Members:
 
     def find(self, host: str, role: Role) -> Member:
         self._refresh()
-        if member := self._by_place.get((host, role)):
+        if member := self._by_daemon.get((host, role)):
             return member
-        problem = (
-            f"{host} has been forgotten." if self.is_forgotten(host) else f"{self.path} lists no {role} on {host}."
-        )
-        raise SojournError(problem, ErrorKind.UNREACHABLE)
+        if self.is_forgotten(host):
+            raise SojournError(f"{host} has been forgotten.", ErrorKind.UNREACHABLE)
+        raise SojournError(f"{self.path} lists no {role} on {host}.", ErrorKind.UNREACHABLE)
 
     def balancers(self) -> list[Member]:
         self._refresh()
@@ -112,35 +119,38 @@ class Members:
 
     def hosts(self) -> list[str]:
         self._refresh()
-        return [host for host, role in self._by_place if role is Role.MIGRATOR]
+        return [host for host, role in self._by_daemon if role is Role.MIGRATOR]
 
     def are_many(self) -> bool:
-        return self._hosts >= MANY_HOSTS
+        return self._host_count >= MANY_HOSTS
 
     def listed(self, host: str) -> list[Member]:
-        """Even if it is forgotten."""
+        """Return the host's members, even if the host is forgotten."""
         self._refresh()
-        return [self._now(member) for member in self._listed if member.host == host]
+        return [self._located(member) for member in self._listed if member.host == host]
 
     def in_file(self) -> tuple[Member, ...]:
+        """Return the entries of the members file, as they are written there."""
         self._refresh()
         return self._in_file
 
     def has_listed(self, key: str) -> bool:
-        """Even if it is revoked."""
+        """Return whether the key is a member's, or has been revoked."""
         self._refresh()
         return key in self._addresses or self.is_revoked(key)
 
     def listed_address(self, member: Member) -> str:
+        """Return the address under which the member was listed or joined, and not one that was learned since."""
         return self._addresses.get(member.key) or member.address or member.host
 
     def is_forgotten(self, host: str) -> bool:
         return host in self._forgotten
 
     def is_revoked(self, key: str) -> bool:
-        return key in self._lore.revoked
+        return key in self._roster.revoked
 
     def require(self, me: Member, key_path: Path) -> None:
+        """Raise an error unless this daemon is a member, and record its host as the local host."""
         if self.is_revoked(me.key):
             problem = f"The key of {me} was revoked by `sojourn forget`."
             raise SojournError(f"{problem} Run `sojourn join`, or remove {key_path} for a new one.", ErrorKind.REFUSED)
@@ -154,49 +164,51 @@ class Members:
     def roster(self) -> Roster:
         self._refresh()
         listed = {(member.host, member.address or member.host) for member in self._listed}
-        addresses = {host: one.address for host, one in self._lore.moved.items() if (host, one.listed) in listed}
-        return Roster(addresses, self._lore.revoked, self._lore.barred, self._lore.joined)
+        addresses = {host: one.address for host, one in self._roster.moved.items() if (host, one.listed) in listed}
+        return Roster(addresses, self._roster.revoked, self._roster.barred, self._roster.joined)
 
     def learn(self, roster: Roster) -> None:
-        """A host stays joined, and a key revoked, even if the balancer has lost its store."""
-        self._amend(joined=self._lore.joined | roster.joined)
-        moved = self._lore.moved | {
+        """Merge a roster into what is known.
+
+        Joined hosts and revoked keys are only ever added, so that they survive if the balancer loses its store.
+        """
+        self._update(replace(self._roster, joined=self._roster.joined | roster.joined))
+        learned = self._roster.moved | {
             member.host: Moved(member.address or member.host, roster.addresses[member.host])
             for member in self._listed
             if member.role is Role.MIGRATOR and member.host in roster.addresses
         }
-        self._amend(moved=moved, revoked=self._lore.revoked | roster.revoked, barred=roster.barred)
+        revoked = self._roster.revoked | roster.revoked
+        self._update(replace(self._roster, moved=learned, revoked=revoked, barred=roster.barred))
 
     def learn_address(self, member: Member, address: str) -> None:
-        self._amend(moved=self._lore.moved | {member.host: Moved(self.listed_address(member), address)})
+        learned = {member.host: Moved(self.listed_address(member), address)}
+        self._update(replace(self._roster, moved=self._roster.moved | learned))
 
     def learn_term(self, term: int) -> None:
         if term > self.term:
-            self._amend(term=term)
+            self._update(replace(self._roster, term=term))
 
-    def _amend(self, **changes: object) -> None:
-        if (changed := replace(self._lore, **changes)) == self._lore:
+    def _update(self, changed: RosterFile) -> None:
+        if changed == self._roster:
             return
         for host, one in changed.moved.items():
-            if one != self._lore.moved.get(host):
+            if one != self._roster.moved.get(host):
                 log.info("%s is now at %s.", host, one.address)
-        self._lore = changed
+        self._roster = changed
         self._index()
-        if self._lore_path and self._keeps_lore:
-            roster_file.save(self._lore_path, changed)
+        if self._roster_path and self._writes_roster:
+            roster_file.save(self._roster_path, changed)
 
     def _refresh(self) -> None:
         try:
             if (stamp := atomic_file.stamp(self.path)) != self._stamp:
                 self._stamp = stamp
                 self._load()
-            if (
-                self._lore_path
-                and not self._keeps_lore
-                and (stamp := atomic_file.stamp(self._lore_path)) != self._lore_stamp
-            ):
-                self._lore_stamp = stamp
-                self._lore = roster_file.load(self._lore_path)
+            path = None if self._writes_roster else self._roster_path
+            if path and (stamp := atomic_file.stamp(path)) != self._roster_stamp:
+                self._roster_stamp = stamp
+                self._roster = roster_file.load(path)
                 self._index()
         except SojournError as error:
             log.error("%s The earlier list stays in force.", error)
@@ -208,30 +220,30 @@ class Members:
         self._index()
 
     def _index(self) -> None:
-        revoked, barred = self._lore.revoked, self._lore.barred
+        revoked, blocked = self._roster.revoked, self._roster.barred
         self._listed = self._with_joined()
-        self._forgotten = barred | {
-            one.host for one in self._listed if one.role is Role.MIGRATOR and one.key in revoked
-        }
-        admitted = [self._now(one) for one in self._listed if one.key not in revoked and one.host not in barred]
+        migrators = (one for one in self._listed if one.role is Role.MIGRATOR)
+        self._forgotten = blocked | {one.host for one in migrators if one.key in revoked}
+        admitted = [self._located(one) for one in self._listed if one.key not in revoked and one.host not in blocked]
         self._addresses = {member.key: member.address or member.host for member in self._listed}
         self._by_key = {member.key: member for member in admitted}
-        self._by_place = {(member.host, member.role): member for member in admitted}
-        self._hosts = sum(member.role is Role.MIGRATOR for member in admitted)
+        self._by_daemon = {(member.host, member.role): member for member in admitted}
+        self._host_count = sum(member.role is Role.MIGRATOR for member in admitted)
         self._balancers = [member for member in admitted if member.role is Role.BALANCER]
 
     def _with_joined(self) -> list[Member]:
-        """The file has the last word, unless its key for that daemon is revoked."""
+        """Return the file's members and the joined hosts' daemons. The file's entry wins, unless its key is revoked."""
         listed, keys = {(one.host, one.role): one for one in self._in_file}, {one.key for one in self._in_file}
-        for host, joined in self._lore.joined.items():
+        for host, joined in self._roster.joined.items():
             for role, key in ((Role.MIGRATOR, joined.migrator), (Role.MONITOR, joined.monitor)):
-                if key not in keys and ((host, role) not in listed or listed[host, role].key in self._lore.revoked):
+                if key not in keys and ((host, role) not in listed or listed[host, role].key in self._roster.revoked):
                     listed[host, role] = Member(host, role, key, joined.address)
         return list(listed.values())
 
-    def _now(self, member: Member) -> Member:
+    def _located(self, member: Member) -> Member:
+        """Return the member with its current address. A learned address counts until the listed address changes."""
         if member.host == self.home:
             return replace(member, address=LOOPBACK)
-        moved = self._lore.moved.get(member.host)
-        is_news = moved and moved.listed == (member.address or member.host)
-        return replace(member, address=moved.address) if moved and is_news else member
+        learned = self._roster.moved.get(member.host)
+        applies = learned and learned.listed == (member.address or member.host)
+        return replace(member, address=learned.address) if learned and applies else member

@@ -1,9 +1,10 @@
-"""What a daemon has learned of the members beyond their list, and must still know after a restart."""
+"""Reads and writes roster.json, which keeps what a daemon has learned about the members across restarts."""
 
 import logging
 from pathlib import Path
 
 import msgspec
+from msgspec import field
 from msgspec.structs import replace
 
 from sojourn.errors import SojournError, explain, too_new
@@ -16,35 +17,39 @@ FORMAT_VERSION = 1
 
 
 class Moved(Record, frozen=True):
-    listed: str  # the address that this one replaces. Once the list gives another, the list is right again
+    """The address at which a host was found, in place of the address under which it is listed."""
+
+    listed: str  # The listed address. Once the host is listed under another, the learned address is ignored.
     address: str
 
 
 class RosterFile(Record, frozen=True):
+    """The contents of roster.json: the balancer's `Roster`, and the highest leadership term that was heard of."""
+
     format: int = FORMAT_VERSION
     term: int = 0
-    moved: dict[str, Moved] = msgspec.field(default_factory=dict)  # by host
+    # The learned addresses, by host.
+    moved: dict[str, Moved] = field(default_factory=dict)
     revoked: frozenset[str] = frozenset()
     barred: frozenset[str] = frozenset()
-    joined: dict[HostName, JoinedHost] = msgspec.field(default_factory=dict)
+    joined: dict[HostName, JoinedHost] = field(default_factory=dict)
 
 
 def load(path: Path) -> RosterFile:
     try:
-        lore = msgspec.json.decode(path.read_bytes(), type=RosterFile)
+        roster = msgspec.json.decode(path.read_bytes(), type=RosterFile)
     except FileNotFoundError:
         return RosterFile()
     except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise SojournError(
-            f"{path} cannot be read: {explain(error)}. Remove it; the balancer tells it all again."
-        ) from None
-    if lore.format > FORMAT_VERSION:
-        raise too_new(path, lore.format, FORMAT_VERSION)
-    return lore
+        advice = "Remove it; the balancer will send the roster again."
+        raise SojournError(f"{path} cannot be read: {explain(error)}. {advice}") from None
+    if roster.format > FORMAT_VERSION:
+        raise too_new(path, roster.format, FORMAT_VERSION)
+    return roster
 
 
-def save(path: Path, lore: RosterFile) -> None:
+def save(path: Path, roster: RosterFile) -> None:
     try:
-        atomic_file.put(path, msgspec.json.encode(replace(lore, format=FORMAT_VERSION), order="deterministic"))
+        atomic_file.put(path, msgspec.json.encode(replace(roster, format=FORMAT_VERSION), order="deterministic"))
     except OSError as error:
-        log.error("What has been learned of the members holds only until a restart: %s.", explain(error))
+        log.error("The roster cannot be saved, so its changes last only until a restart: %s.", explain(error))

@@ -1,4 +1,4 @@
-"""The token that lets a host join: where the balancer is, its key, and a secret key that it lets in for a while."""
+"""Encodes and parses the tokens with which hosts join the cluster."""
 
 import base64
 import binascii
@@ -19,10 +19,12 @@ _FIXED, _CHECKSUM = struct.Struct("!32s32sQ"), struct.Struct("!I")
 
 
 class Token(Record, frozen=True):
+    """Lets a host join. It has the balancer's address and key, and a secret key that is accepted for a while."""
+
     address: str
     balancer_key: str
     secret: str
-    expires_at: int  # only for messages: it is the balancer's clock that counts
+    expires_at: int  # This is only for messages. The balancer decides by its own clock when the token expires.
 
     @property
     def identity(self) -> Identity:
@@ -30,11 +32,11 @@ class Token(Record, frozen=True):
 
     @property
     def text(self) -> str:
-        """Letters and digits, so that no shell and no double click takes it apart."""
+        """Encode the token in letters and digits alone, so that neither a shell nor a double click splits it."""
         body = _FIXED.pack(z85.decode(self.balancer_key), z85.decode(self.secret), self.expires_at)
         body += self.address.encode()
-        sealed = base64.b32encode(body + _CHECKSUM.pack(zlib.crc32(body))).decode()
-        return f"sojourn{FORMAT_VERSION}x{sealed.rstrip('=').lower()}"
+        encoded = base64.b32encode(body + _CHECKSUM.pack(zlib.crc32(body))).decode()
+        return f"sojourn{FORMAT_VERSION}x{encoded.rstrip('=').lower()}"
 
 
 def check_address(address: str) -> None:
@@ -43,17 +45,20 @@ def check_address(address: str) -> None:
 
 
 def parse(text: str) -> Token:
-    """As it was pasted: in quotes, broken over lines, or with the command before it. No message repeats it."""
-    squeezed = re.sub(r"[\s\\'\"\ufeff]", "", text[:MAX_CHARACTERS]).lower()
-    if not (match := re.search(r"sojourn([0-9]{1,4})x(.*)", squeezed)):
+    """Decode a token as it was pasted, even in quotes, broken over lines, or with the command in front of it.
+
+    The token is a secret, so no error message repeats it.
+    """
+    compact = re.sub(r"[\s\\'\"\ufeff]", "", text[:MAX_CHARACTERS]).lower()
+    if not (match := re.search(r"sojourn([0-9]{1,4})x(.*)", compact)):
         raise SojournError("That is not a token. `sojourn token`, as root on a member, makes one.", ErrorKind.USAGE)
     if int(match[1]) != FORMAT_VERSION:
         problem = f"The token is of format {match[1]}, from another Sojourn; this one reads {FORMAT_VERSION}."
         raise SojournError(problem, ErrorKind.USAGE)
     try:
-        sealed = base64.b32decode(match[2] + "=" * (-len(match[2]) % 8), casefold=True)
-        body = sealed[: -_CHECKSUM.size]
-        if sealed[len(body) :] != _CHECKSUM.pack(zlib.crc32(body)):
+        decoded = base64.b32decode(match[2] + "=" * (-len(match[2]) % 8), casefold=True)
+        body = decoded[: -_CHECKSUM.size]
+        if decoded[len(body) :] != _CHECKSUM.pack(zlib.crc32(body)):
             raise ValueError
         balancer_key, secret, expires_at = _FIXED.unpack_from(body)
         address = body[_FIXED.size :].decode()

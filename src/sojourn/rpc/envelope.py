@@ -1,6 +1,6 @@
-"""Typed requests and replies in versioned envelopes, whatever carries them. No I/O.
+"""Wraps typed requests and replies in versioned envelopes, and routes requests to their handlers.
 
-A request's type argument is the type of its reply.
+This module does no I/O, and serves every transport. A request's type argument is the type of its reply.
 """
 
 import struct
@@ -17,11 +17,11 @@ from sojourn.rpc import versions
 from sojourn.text import MIB
 
 MAX_MESSAGE_BYTES = 16 * MIB
-LENGTH = struct.Struct("!I")  # before each message on a stream socket
-NOTHING = Raw(b"\xc0")
+LENGTH = struct.Struct("!I")  # On a stream socket, this prefix gives the length of each message.
+NOTHING = Raw(b"\xc0")  # MessagePack's nil.
 
 R = TypeVar("R")
-Who = TypeVar("Who")
+Sender = TypeVar("Sender")
 
 
 class Call(Struct, Generic[R], frozen=True):
@@ -38,27 +38,33 @@ A = TypeVar("A", bound=Call[Any])
 
 
 class Request(Struct, frozen=True):
+    """Carries one encoded request from a command or daemon to its peer, which replies with the same `id`."""
+
     version: int
     id: int
-    kind: str
+    kind: str  # The `wire_name` of the request in `body`.
     body: Raw
-    user: User | None = None  # on whose behalf a migrator asks
-    # The deadline, by the receiver's own clock, since no two hosts agree on the time.
+    user: User | None = None  # The user on whose behalf a migrator sends the request.
+    # `expires` is the deadline on the receiver's own clock, since hosts do not agree on the time. `clock_id` names that
+    # clock, and changes whenever the receiver restarts.
     clock_id: str = ""
     expires: float = 0.0
 
 
 class Response(Struct, frozen=True):
-    version: int  # the newest that the answering end speaks; the transport fills it in
+    """Carries the encoded reply to a request, or an error, back to the request's sender."""
+
+    version: int  # The newest version that the replying end speaks. The transport fills this in.
     id: int
     body: Raw = NOTHING
     error: str | None = None
     error_kind: str = ErrorKind.FAILED
+    # The name and the present time of the replying end's clock, from which the sender computes later deadlines.
     clock_id: str = ""
     clock: float = 0.0
-    resend: bool = False  # nothing was done: the deadline was by another clock
-    next_host: str | None = None  # where to ask for a task that is elsewhere
-    handled: bool = False  # the error is not an `UnhandledRequest`
+    resend: bool = False  # The request's deadline was for another clock, so nothing was done. Send it again.
+    next_host: str | None = None  # The host to ask next for a task that is elsewhere.
+    handled: bool = False  # The error is not an `UnhandledRequest`.
 
 
 def encode(message: object) -> bytes:
@@ -72,6 +78,7 @@ def encode(message: object) -> bytes:
 
 
 def frame(message: Request | Response) -> bytes:
+    """Encode an envelope for a stream socket, with its length in front."""
     data = encode(message)
     return LENGTH.pack(len(data)) + data
 
@@ -83,17 +90,20 @@ def decode(data: bytes | memoryview | Raw, into: type[R]) -> R:
         raise SojournError(f"A message is malformed: {explain(error)}.") from None
 
 
-def request(request_id: int, ask: Call[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
-    return Request(version, request_id, ask.wire_name, Raw(encode(ask)), user)
+def request(request_id: int, call: Call[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
+    """Put a request into an envelope."""
+    return Request(version, request_id, call.wire_name, Raw(encode(call)), user)
 
 
 def failure(request_id: int, error: SojournError) -> Response:
+    """Return the response that reports an error to a request's sender."""
     next_host = error.host if isinstance(error, TaskElsewhere) else None
     handled = not isinstance(error, UnhandledRequest)
     return Response(versions.FIRST, request_id, NOTHING, str(error), error.kind, next_host=next_host, handled=handled)
 
 
-def result(ask: Call[R], response: Response) -> R:
+def result(call: Call[R], response: Response) -> R:
+    """Return the decoded reply to `call`, or raise the error that the response reports."""
     if response.error is not None:
         kind = next((kind for kind in ErrorKind if kind == response.error_kind), ErrorKind.FAILED)
         if response.next_host:
@@ -101,7 +111,7 @@ def result(ask: Call[R], response: Response) -> R:
         if kind is ErrorKind.REFUSED and not response.handled:
             raise UnhandledRequest(response.error)
         raise SojournError(response.error, kind)
-    return cast(R, decode(response.body, _reply_type(type(ask))))
+    return cast(R, decode(response.body, _reply_type(type(call))))
 
 
 @cache
@@ -109,31 +119,36 @@ def _reply_type(kind: Any) -> Any:
     return get_args(kind.__orig_bases__[0])[0]
 
 
-class Router(Generic[Who]):
-    """Hands each request to its handler, and turns whatever comes of it into a response."""
+class Router(Generic[Sender]):
+    """Passes each request to its handler, and turns the handler's result or exception into a response.
+
+    A handler gets two arguments: the sender, as the transport identifies it, and the decoded request.
+    """
 
     def __init__(self) -> None:
-        self._handlers: dict[str, tuple[type, Callable[[Who, Any], Awaitable[object]]]] = {}
+        self._handlers: dict[str, tuple[type, Callable[[Sender, Any], Awaitable[object]]]] = {}
 
-    def add(self, kind: type[A], handler: Callable[[Who, A], Awaitable[object]]) -> None:
+    def add(self, kind: type[A], handler: Callable[[Sender, A], Awaitable[object]]) -> None:
         self._handlers[kind.wire_name] = (kind, handler)
 
     @property
     def kinds(self) -> set[str]:
         return set(self._handlers)
 
-    async def answer(self, who: Who, asked: Request) -> Response:
+    async def answer(self, sender: Sender, incoming: Request) -> Response:
         try:
-            if asked.kind not in self._handlers:
-                raise UnhandledRequest(f"A {asked.kind[:40]!r} request is not taken from this caller.")
-            kind, handler = self._handlers[asked.kind]
-            return Response(asked.version, asked.id, Raw(encode(await handler(who, decode(asked.body, kind)))))
+            if incoming.kind not in self._handlers:
+                raise UnhandledRequest(f"A {incoming.kind[:40]!r} request is not taken from this caller.")
+            kind, handler = self._handlers[incoming.kind]
+            reply = await handler(sender, decode(incoming.body, kind))
+            return Response(incoming.version, incoming.id, Raw(encode(reply)))
         except SojournError as error:
-            return failure(asked.id, error)
+            return failure(incoming.id, error)
         except OSError as error:
-            return failure(asked.id, SojournError(f"{explain(error)}."))
+            return failure(incoming.id, SojournError(f"{explain(error)}."))
         except Exception as error:
-            import logging  # here, because commands load this module and must start quickly
+            import logging  # This is imported late, because commands load this module and must start quickly.
 
-            logging.getLogger(__name__).exception("A %s request met a bug.", asked.kind)
-            return failure(asked.id, SojournError(f"Sojourn met a bug ({error!r}); the daemon's log has the details."))
+            logging.getLogger(__name__).exception("A %s request met a bug.", incoming.kind)
+            bug = SojournError(f"Sojourn met a bug ({error!r}); the daemon's log has the details.")
+            return failure(incoming.id, bug)

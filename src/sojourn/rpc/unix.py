@@ -1,4 +1,4 @@
-"""Requests over a Unix stream socket, for asyncio: between a command, the migrator, a keeper and a deputy."""
+"""Carries requests over a Unix stream socket with asyncio, between commands, the migrator, keepers and user helpers."""
 
 import asyncio
 import itertools
@@ -16,51 +16,52 @@ from sojourn.rpc import envelope, pending_calls
 from sojourn.rpc.versions import COMMANDS, Versions
 
 R = TypeVar("R")
-Who = TypeVar("Who")
+Sender = TypeVar("Sender")
 MAX_OPEN_REQUESTS = 64
 _BROKEN = (OSError, asyncio.IncompleteReadError, SojournError)
 
 
 def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int, int]:
-    """PID, uid and gid of the other end."""
+    """Return the PID, uid and gid of the process at the other end."""
     layout = struct.Struct("iII")
     connection = writer.get_extra_info("socket")
     pid, uid, gid = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
     return pid, uid, gid
 
 
-async def _receive(reader: asyncio.StreamReader, into: type[R], announce: Callable[[int], None] = lambda _: None) -> R:
+async def _receive(reader: asyncio.StreamReader, into: type[R], on_length: Callable[[int], None] | None = None) -> R:
     (length,) = envelope.LENGTH.unpack(await reader.readexactly(envelope.LENGTH.size))
     if length > envelope.MAX_MESSAGE_BYTES:
         raise SojournError(f"A message exceeds the limit of {envelope.MAX_MESSAGE_BYTES >> 20} MiB.", ErrorKind.REFUSED)
-    announce(length)
+    if on_length:
+        on_length(length)
     return envelope.decode(await reader.readexactly(length), into)
 
 
 async def serve(
-    router: envelope.Router[Who],
-    who: Who,
+    router: envelope.Router[Sender],
+    sender: Sender,
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
-    at_once: int = MAX_OPEN_REQUESTS,
-    owed: Container[str] = (),
-    announce: Callable[[int], None] = lambda _: None,
+    max_concurrent: int = MAX_OPEN_REQUESTS,
+    always_answered: Container[str] = (),
+    on_length: Callable[[int], None] | None = None,
     *,
     speaks: Versions = COMMANDS,
 ) -> None:
-    """Answers until the other end leaves. A request under way then still runs to its end.
+    """Answer requests until the other end closes the connection. A request that is under way then still finishes.
 
-    If its kind is `owed` it is answered too, since the other end may only have finished sending. `announce`
-    learns each request's length before it is read, and may refuse it.
+    If that request's kind is in `always_answered`, its reply is still sent, since the other end may have closed only
+    its sending side. `on_length` gets each request's length before the request is read, and may raise to refuse it.
     """
-    slots, debts = asyncio.Semaphore(at_once), set[asyncio.Task[None]]()
+    slots, unanswered = asyncio.Semaphore(max_concurrent), set[asyncio.Task[None]]()
 
     async def answer(request: envelope.Request) -> None:
         try:
-            if objection := speaks.objection(request.version):
-                response = envelope.failure(request.id, SojournError(objection))
+            if problem := speaks.objection(request.version):
+                response = envelope.failure(request.id, SojournError(problem))
             else:
-                response = await router.answer(who, request)
+                response = await router.answer(sender, request)
             if not writer.is_closing():
                 writer.write(envelope.frame(replace(response, version=speaks.newest)))
                 with suppress(OSError):
@@ -72,23 +73,23 @@ async def serve(
         with suppress(*_BROKEN):
             while True:
                 try:
-                    request = await _receive(reader, envelope.Request, announce)
+                    request = await _receive(reader, envelope.Request, on_length)
                 except SojournError as error:
                     writer.write(envelope.frame(envelope.failure(0, error)))
                     raise
                 await slots.acquire()
                 answering = spawn(answer(request))
-                if request.kind in owed:
-                    debts.add(answering)
-                    answering.add_done_callback(debts.discard)
-        if debts:
-            await asyncio.wait(debts)
+                if request.kind in always_answered:
+                    unanswered.add(answering)
+                    answering.add_done_callback(unanswered.discard)
+        if unanswered:
+            await asyncio.wait(unanswered)
     finally:
         writer.close()
 
 
 class UnixChannel:
-    """The asking end. Replies are matched by id, so a late one is dropped."""
+    """The calling end of a Unix socket connection. Replies are matched by id, so a late reply is dropped."""
 
     def __init__(
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, speaks: Versions = COMMANDS
@@ -102,10 +103,10 @@ class UnixChannel:
         self._waiting: dict[int, asyncio.Future[envelope.Response | None]] = {}
         spawn(self._read(reader))
 
-    async def call(self, ask: envelope.Call[R], timeout_seconds: float) -> R:
+    async def call(self, call: envelope.Call[R], timeout_seconds: float) -> R:
         if self.closed.is_set():
             raise SojournError(f"{self.name} has ended.", ErrorKind.UNREACHABLE)
-        request = envelope.request(next(self._ids), ask, version=self._version)
+        request = envelope.request(next(self._ids), call, version=self._version)
         self._waiting[request.id] = reply = asyncio.get_running_loop().create_future()
         try:
             self._writer.write(envelope.frame(request))
@@ -120,9 +121,10 @@ class UnixChannel:
         if response is None:
             raise SojournError(f"{self.name} has ended.", ErrorKind.UNANSWERED)
         self._version = self._speaks.common(response.version)
-        if self._version < request.version:  # the other end is older, and has done nothing but refuse the version
-            return await self.call(ask, timeout_seconds)
-        return envelope.result(ask, response)
+        # The other end is older, and has only refused the version, so the request can safely be repeated.
+        if self._version < request.version:
+            return await self.call(call, timeout_seconds)
+        return envelope.result(call, response)
 
     def close(self) -> None:
         self._writer.close()

@@ -21,7 +21,7 @@ class Versions(NamedTuple):
         return max(self.oldest, min(self.newest, peers_newest))
 
     def objection(self, version: int) -> str | None:
-        """Return why a peer's message of this version is not taken, or None if it is."""
+        """Return why a peer's message of this version is rejected, or None if it is accepted."""
         if self.oldest <= version <= self.newest:
             return None
         spoken = f"{self.newest}" if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
@@ -33,7 +33,8 @@ class Versions(NamedTuple):
 WIRE = Versions("wire protocol", 1, 1)
 # Between a command and the migrator on its host. A command such as `sojourn run` can outlive an upgrade.
 COMMANDS = Versions("command protocol", 1, 1)
-# Between a migrator and a keeper, which is as old as its task's stay on the host. Version 2 lists its features.
+# Between a migrator and a keeper, which runs the Sojourn that was installed when its task came to the host. In version
+# 2, the keeper lists its features.
 KEEPER = Versions("keeper protocol", 1, 2)
 # Between the source and the destination of a move, or of a checkpoint's copy.
 PAGE_STREAM = Versions("page stream", 1, 1)

@@ -1,6 +1,6 @@
-"""Requests between daemons: ZeroMQ with CURVE, a ROUTER to answer and a DEALER for each peer.
+"""Carries requests between daemons over ZeroMQ with CURVE: one ROUTER socket to answer, and a DEALER for each peer.
 
-Every message is authorised by the key that it came with, against the members and tokens of that moment.
+Every message is authorised by the key that it came with, against the members and tokens that are valid at that moment.
 """
 
 import asyncio
@@ -27,18 +27,18 @@ from sojourn.rpc.zmq_router import RouterSocket
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
-Who = TypeVar("Who")
+Sender = TypeVar("Sender")
 
 BALANCER_PORT, MIGRATOR_PORT = 7422, 7423
 _QUEUED_MESSAGES = 256
-_MOST_SOCKETS = 16384
+_MAX_SOCKETS = 16384
 _UNUSED_SECONDS = 60.0
-_COMPLAINT_SECONDS = 60.0
+_WARNING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a request came from."""
+    """Tells a handler which member sent a request, and for which user if that member is a migrator."""
 
     member: Member
     user: User | None
@@ -52,40 +52,48 @@ class Origin:
 
 @dataclass(frozen=True)
 class Newcomer:
-    """Not a member: it has a token."""
+    """Tells a handler that a request came from a host that has a valid token, and is not a member yet."""
 
     address: str
 
     def __str__(self) -> str:
-        return f"a newcomer at {self.address}"
+        return f"a joining host at {self.address}"
 
 
 class Reception(Protocol):
+    """The balancer's service for hosts that join with a token."""
+
     router: envelope.Router[Newcomer]
 
-    def expects(self, key: str) -> bool: ...
+    def expects(self, key: str) -> bool:
+        """Return whether the key belongs to a token that is still valid."""
 
 
 class Transport:
-    """A daemon's end of all its conversations with other daemons."""
+    """Sends a daemon's requests to other daemons, and passes their requests to this daemon's handlers."""
 
     def __init__(self, identity: Identity, members: Members) -> None:
         self.members = members
         self._identity = identity
         self._context = zmq.asyncio.Context()
-        self._context.max_sockets = _MOST_SOCKETS
+        self._context.max_sockets = _MAX_SOCKETS
         self._clock_id = secrets.token_hex(8)
         self._peers: dict[tuple[str, int], Peer] = {}
-        self.sightings: dict[str, Sighting] = {}  # by host
-        self.leader: str | None = None  # the host of the balancer to ask first
+        self.sightings: dict[str, Sighting] = {}  # The keys are host names.
+        self.leader: str | None = None  # The host of the balancer to ask first.
+        # This is awaited before each outgoing request. A balancer that uses etcd waits here until its changes are
+        # stored.
         self.before_call: Callable[[], Awaitable[None]] | None = None
-        self.reception: Reception | None = None
+        self.reception: Reception | None = None  # Without this, only members' keys are accepted.
         self._authenticator: AsyncioAuthenticator | None = None
-        self._switchboard: RouterSocket | None = None
-        self._complained_at = -_COMPLAINT_SECONDS
+        self._router_socket: RouterSocket | None = None
+        self._warned_at = -_WARNING_SECONDS
 
     def listen(self, port: int, routers: Mapping[Role, envelope.Router[Origin]], interface: str = "*") -> int:
-        """Once for each Wire. Returns the port, which the kernel picks if it is 0."""
+        """Begin answering requests, with a router for each sender's role. Call this at most once.
+
+        Return the port, which the kernel picks if `port` is 0.
+        """
         # Without a ZAP handler CURVE admits any key.
         self._authenticator = AsyncioAuthenticator(self._context)
         self._authenticator.configure_curve_callback(credentials_provider=self)
@@ -97,19 +105,19 @@ class Transport:
             socket.bind(f"tcp://{interface}:{port or '*'}")
         except zmq.ZMQError as error:
             raise SojournError(f"Cannot listen on port {port}: {zmq.strerror(error.errno or 0)}.") from None
-        self._switchboard = RouterSocket(socket, partial(self._take, routers))
+        self._router_socket = RouterSocket(socket, partial(self._on_message, routers))
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def gather(self, wanted: bool) -> None:
-        """For a daemon that gets many requests: each waits a few milliseconds for others, which saves CPU time."""
-        if self._switchboard:
-            self._switchboard.gather(wanted)
+    def gather(self, enabled: bool) -> None:
+        """Turn batching on or off. Batching delays requests by a few milliseconds, and saves a busy daemon CPU time."""
+        if self._router_socket:
+            self._router_socket.gather(enabled)
 
     def callback(self, _domain: str, key: bytes) -> bool:
-        """The authenticator's question, at each handshake."""
-        known = self.members.by_key(key.decode()) is not None or self._reception_for(key.decode()) is not None
-        if not known and now() - self._complained_at > _COMPLAINT_SECONDS:
-            self._complained_at = now()
+        """Return whether a key may connect. pyzmq's authenticator calls this method, by name, at each handshake."""
+        known = self.members.by_key(key.decode()) is not None or self._join_handler_for(key.decode()) is not None
+        if not known and now() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = now()
             log.warning("Turned away the key %s, which is not a member's, nor that of a valid token.", key.decode())
         return known
 
@@ -124,28 +132,30 @@ class Transport:
         return socket
 
     async def call(
-        self,
-        member: Member,
-        port: int,
-        ask: envelope.Call[R],
-        timeout_seconds: float,
-        user: User | None = None,
+        self, member: Member, port: int, call: envelope.Call[R], timeout_seconds: float, user: User | None = None
     ) -> R:
-        """Raises UNREACHABLE if nothing was sent, and UNANSWERED if the peer may have acted."""
+        """Send a request to a member, and return its reply.
+
+        After a time-out, the error is UNREACHABLE if nothing was sent, and UNANSWERED if the peer may have acted.
+        """
         if self.before_call:
             await self.before_call()
-        if (place := (member.key, port)) not in self._peers:
-            self._peers[place] = Peer(member, port, self.members, lambda: self.socket(zmq.DEALER), self.sightings)
-            self._expire(place)
-        return await self._peers[place].call(member, ask, timeout_seconds, user)
+        if (peer_id := (member.key, port)) not in self._peers:
+            self._peers[peer_id] = Peer(member, port, self.members, lambda: self.socket(zmq.DEALER), self.sightings)
+            self._expire(peer_id)
+        return await self._peers[peer_id].call(member, call, timeout_seconds, user)
 
-    async def ask_balancer(self, ask: envelope.Call[R], timeout_seconds: float, user: User | None = None) -> R:
-        """Finds the leader: a standby passes a request on to the next, and a silent one passes the next request on."""
+    async def ask_balancer(self, call: envelope.Call[R], timeout_seconds: float, user: User | None = None) -> R:
+        """Send a request to the leading balancer, and return its reply.
+
+        If a standby replies, the request goes to the next balancer. If a balancer is silent, this request fails, and
+        the next request goes to the next balancer.
+        """
         deadline = now() + timeout_seconds
         for _ in self.members.balancers():
             balancer = self.balancer()
             try:
-                return await self.call(balancer, BALANCER_PORT, ask, deadline - now(), user)
+                return await self.call(balancer, BALANCER_PORT, call, deadline - now(), user)
             except SojournError as error:
                 peer = self._peers.get((balancer.key, BALANCER_PORT))
                 gone = error.is_unanswered and peer is not None and now() - peer.answered_at > STALLED_SECONDS / 2
@@ -158,53 +168,57 @@ class Transport:
         raise SojournError(f"No balancer leads. {standby}", ErrorKind.UNREACHABLE)
 
     def balancer(self) -> Member:
-        """The one that is thought to lead."""
+        """Return the balancer that is believed to lead."""
         balancers = self.members.balancers()
         return next((one for one in balancers if one.host == self.leader), balancers[0])
 
-    def _expire(self, place: tuple[str, int]) -> None:
-        if place not in self._peers:  # the wire is closed
+    def _expire(self, peer_id: tuple[str, int]) -> None:
+        """Close the connection to a peer if it has long been unused, and otherwise check again later."""
+        if peer_id not in self._peers:  # The transport has been closed.
             return
-        if now() - self._peers[place].used_at > _UNUSED_SECONDS:
-            self._peers.pop(place).close()
+        if now() - self._peers[peer_id].used_at > _UNUSED_SECONDS:
+            self._peers.pop(peer_id).close()
         else:
-            asyncio.get_running_loop().call_later(_UNUSED_SECONDS / 2, self._expire, place)
+            asyncio.get_running_loop().call_later(_UNUSED_SECONDS / 2, self._expire, peer_id)
 
     async def ask_migrator(
-        self, host: str, ask: envelope.Call[R], timeout_seconds: float, user: User | None = None
+        self, host: str, call: envelope.Call[R], timeout_seconds: float, user: User | None = None
     ) -> R:
-        return await self.call(self.members.find(host, Role.MIGRATOR), MIGRATOR_PORT, ask, timeout_seconds, user)
+        return await self.call(self.members.find(host, Role.MIGRATOR), MIGRATOR_PORT, call, timeout_seconds, user)
 
     def close(self) -> None:
         while self._peers:
             self._peers.popitem()[1].close()
-        if self._switchboard:
-            self._switchboard.close()
+        if self._router_socket:
+            self._router_socket.close()
         if self._authenticator:
             self._authenticator.stop()
         self._context.destroy()
 
-    def _reception_for(self, key: str) -> Reception | None:
+    def _join_handler_for(self, key: str) -> Reception | None:
         return self.reception if self.reception and self.reception.expects(key) else None
 
-    def _take(self, routers: Mapping[Role, envelope.Router[Origin]], connection: bytes, message: zmq.Frame) -> None:
+    def _on_message(
+        self, routers: Mapping[Role, envelope.Router[Origin]], connection: bytes, message: zmq.Frame
+    ) -> None:
         key = str(message.get("User-Id"))
         if member := self.members.by_key(key):
             if member.role is not Role.MONITOR and member.host != self.members.home:
                 self.sightings[member.host] = Sighting(str(message.get("Peer-Address")), now())
-            if request := self._request_in(message, connection, member):
-                user = request.user if member.role is Role.MIGRATOR else None  # only a migrator vouches for people
-                spawn(
-                    self._answer(
-                        routers.get(member.role) or envelope.Router(), Origin(member, user), connection, request
-                    )
-                )
-        elif reception := self._reception_for(key):
-            newcomer = Newcomer(str(message.get("Peer-Address")))
-            if request := self._request_in(message, connection, newcomer):
-                spawn(self._answer(reception.router, newcomer, connection, request))
+            if request := self._decode_request(message, connection, member):
+                # Only a migrator may vouch for a user.
+                user = request.user if member.role is Role.MIGRATOR else None
+                router = routers.get(member.role) or envelope.Router()
+                spawn(self._answer(router, Origin(member, user), connection, request))
+        elif handler := self._join_handler_for(key):
+            joiner = Newcomer(str(message.get("Peer-Address")))
+            if request := self._decode_request(message, connection, joiner):
+                spawn(self._answer(handler.router, joiner, connection, request))
 
-    def _request_in(self, message: zmq.Frame, connection: bytes, sender: Member | Newcomer) -> envelope.Request | None:
+    def _decode_request(
+        self, message: zmq.Frame, connection: bytes, sender: Member | Newcomer
+    ) -> envelope.Request | None:
+        """Decode a request. Return None if it is malformed, or must be sent again with a deadline on this clock."""
         try:
             request = envelope.decode(message.buffer, envelope.Request)
         except SojournError as error:
@@ -216,19 +230,18 @@ class Transport:
         return request
 
     async def _answer(
-        self, router: envelope.Router[Who], who: Who, connection: bytes, request: envelope.Request
+        self, router: envelope.Router[Sender], sender: Sender, connection: bytes, request: envelope.Request
     ) -> None:
         if now() > request.expires:
-            response = envelope.failure(
-                request.id, SojournError("The request arrived too late.", ErrorKind.UNREACHABLE)
-            )
-        elif objection := WIRE.objection(request.version):
-            response = envelope.failure(request.id, SojournError(objection))
+            too_late = SojournError("The request arrived too late.", ErrorKind.UNREACHABLE)
+            response = envelope.failure(request.id, too_late)
+        elif problem := WIRE.objection(request.version):
+            response = envelope.failure(request.id, SojournError(problem))
         else:
-            response = await router.answer(who, request)
+            response = await router.answer(sender, request)
         self._reply(connection, response)
 
     def _reply(self, connection: bytes, response: envelope.Response) -> None:
-        if self._switchboard:
+        if self._router_socket:
             stamped = replace(response, version=WIRE.newest, clock_id=self._clock_id, clock=now())
-            self._switchboard.reply(connection, envelope.encode(stamped))
+            self._router_socket.reply(connection, envelope.encode(stamped))

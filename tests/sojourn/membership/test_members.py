@@ -1,4 +1,4 @@
-"""The list of keys, and a daemon's own key."""
+"""The members file, the roster file, and a daemon's own key."""
 
 import msgspec
 import pytest
@@ -20,7 +20,7 @@ def path(tmp_path):
     return path
 
 
-def test_members_are_found_by_key_and_by_place(path):
+def test_members_are_found_by_key_and_by_host_and_role(path):
     members = Members(path)
     assert (members.by_key(MONITOR.key), members.by_key("x" * 40)) == (MONITOR, None)
     assert (members.find("h2", Role.MIGRATOR), members.balancers(), members.hosts()) == (MIGRATOR, [BALANCER], ["h2"])
@@ -37,7 +37,7 @@ def test_a_change_takes_effect_at_once(path):
         members.balancers()
 
 
-def test_a_list_that_turns_wrong_leaves_the_last_right_one(path, caplog):
+def test_the_last_valid_list_stays_when_the_file_becomes_invalid(path, caplog):
     members = Members(path)
     path.write_text("[[member")
     assert members.hosts() == members.hosts() == ["h2"]
@@ -93,8 +93,8 @@ def test_a_damaged_key_is_reported_and_not_replaced(tmp_path, content):
 
 
 def test_a_forgotten_host_stays_out_until_it_is_let_back_under_new_keys(path, tmp_path):
-    Members(path, tmp_path / "lore").learn(Roster(revoked=frozenset([MIGRATOR.key]), barred=frozenset(["h2"])))
-    members, renewed = Members(path, tmp_path / "lore"), Member("h2", Role.MIGRATOR, "n" * 40)
+    Members(path, tmp_path / "roster.json").learn(Roster(revoked=frozenset([MIGRATOR.key]), barred=frozenset(["h2"])))
+    members, renewed = Members(path, tmp_path / "roster.json"), Member("h2", Role.MIGRATOR, "n" * 40)
     assert (members.by_key(MIGRATOR.key), members.hosts()) == (None, [])
     with pytest.raises(SojournError, match="revoked by `sojourn forget`"):
         members.require(MIGRATOR, path)
@@ -106,8 +106,8 @@ def test_a_forgotten_host_stays_out_until_it_is_let_back_under_new_keys(path, tm
 
 
 def test_a_learned_address_holds_until_the_list_gives_another(path, tmp_path):
-    reader = Members(path, tmp_path / "lore", keeps_lore=False)
-    Members(path, tmp_path / "lore").learn(Roster({"h2": "192.0.2.7"}))
+    reader = Members(path, tmp_path / "roster.json", keeps_lore=False)
+    Members(path, tmp_path / "roster.json").learn(Roster({"h2": "192.0.2.7"}))
     assert reader.find("h2", Role.MIGRATOR).address == "192.0.2.7"
     path.write_bytes(msgspec.toml.encode(MembersFile(member=(replace(MIGRATOR, address="192.0.2.88"),))))
     assert reader.find("h2", Role.MIGRATOR).address == "192.0.2.88"
@@ -115,17 +115,17 @@ def test_a_learned_address_holds_until_the_list_gives_another(path, tmp_path):
 
 
 @pytest.mark.parametrize(("text", "words"), [("{", "Remove it"), ('{"format": 2}', "from a later Sojourn")])
-def test_what_was_learned_and_cannot_be_read_is_named(path, tmp_path, text, words):
-    (tmp_path / "lore").write_text(text)
+def test_an_unreadable_roster_file_is_reported(path, tmp_path, text, words):
+    (tmp_path / "roster.json").write_text(text)
     with pytest.raises(SojournError, match=words):
-        Members(path, tmp_path / "lore")
+        Members(path, tmp_path / "roster.json")
 
 
-def test_a_host_that_has_joined_is_remembered_and_cannot_displace_a_listed_one(path, tmp_path):
+def test_a_host_that_has_joined_is_remembered_and_cannot_replace_a_listed_one(path, tmp_path):
     joined = {"h2": JoinedHost("a" * 40, "c" * 40, "192.0.2.2"), "h4": JoinedHost("d" * 40, "e" * 40, "192.0.2.4")}
     Members(path, tmp_path / "roster.json").learn(Roster(joined=joined))
     members = Members(path, tmp_path / "roster.json")
-    members.learn(Roster())  # from a balancer that has lost its store
+    members.learn(Roster())  # This roster comes from a balancer that has lost its store.
     assert members.find("h4", Role.MIGRATOR) == Member("h4", Role.MIGRATOR, "d" * 40, "192.0.2.4")
     assert (members.find("h2", Role.MIGRATOR), members.by_key("a" * 40)) == (MIGRATOR, None)
     members.learn(Roster(revoked=frozenset({MIGRATOR.key, "d" * 40})))

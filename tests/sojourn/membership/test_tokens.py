@@ -1,4 +1,4 @@
-"""A token, as people copy it about."""
+"""Parsing join tokens, as people copy and paste them."""
 
 import textwrap
 
@@ -23,34 +23,34 @@ TOKEN = tokens.Token("lab-01.example.org", BALANCER, SECRET, 1_800_000_000)
         " \\\n    ".join(textwrap.wrap(TOKEN.text, 60)),
     ],
 )
-def test_it_is_read_however_it_was_pasted(pasted):
+def test_a_token_is_read_however_it_was_pasted(pasted):
     assert tokens.parse(pasted) == TOKEN
     assert TOKEN.text.isalnum()
 
 
-def test_its_secret_is_a_curve_key():
+def test_the_secret_of_a_token_is_a_curve_key():
     assert TOKEN.identity.public == zmq.curve_public(SECRET.encode()).decode()
 
 
 def test_every_cut_and_every_wrong_letter_is_noticed_and_not_repeated():
     text, start = TOKEN.text, len("sojourn1x")
     cuts = [text[:end] for end in range(start, len(text))]
-    slips = [text[:at] + "ab"[text[at] == "a"] + text[at + 1 :] for at in range(start, len(text) - 1)]
-    for spoiled in (*cuts, *slips, f"{text}é"):
+    typos = [text[:at] + "ab"[text[at] == "a"] + text[at + 1 :] for at in range(start, len(text) - 1)]
+    for damaged in (*cuts, *typos, f"{text}é"):
         with pytest.raises(SojournError, match=r"^The token is cut short or mistyped\. Copy all of it\.$") as caught:
-            tokens.parse(spoiled)
+            tokens.parse(damaged)
         assert caught.value.kind is ErrorKind.USAGE
 
 
 @pytest.mark.parametrize(
     ("text", "words"), [("", "not a token"), ("lab-01", "not a token"), ("sojourn2xaa", "format 2")]
 )
-def test_what_is_no_token_of_ours_is_named(text, words):
+def test_other_text_and_other_token_formats_are_refused(text, words):
     with pytest.raises(SojournError, match=words):
         tokens.parse(text)
 
 
 @pytest.mark.parametrize("address", ["", "lab-01:7422", "-x", "a b", "a" * 254])
-def test_an_address_is_a_host_alone(address):
+def test_an_address_must_be_a_host_without_a_port(address):
     with pytest.raises(SojournError, match="no port"):
         tokens.check_address(address)

@@ -1,4 +1,4 @@
-"""Envelopes, and what becomes of a handler's result."""
+"""Envelopes, and how a handler's result or error reaches the caller."""
 
 import asyncio
 import errno
@@ -17,27 +17,28 @@ class Cancel(envelope.Call[float], frozen=True):
     task: TaskId
 
 
-ASK = Cancel("k3f9.0")
+CANCEL = Cancel("k3f9.0")
 
 
 def answer(outcome, **changes):
-    async def handler(_who, _ask):
+    async def handler(_sender, _request):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     router = envelope.Router()
     router.add(Cancel, handler)
-    request = envelope.decode(envelope.encode(replace(envelope.request(1, ASK), **changes)), envelope.Request)
+    request = envelope.decode(envelope.encode(replace(envelope.request(1, CANCEL), **changes)), envelope.Request)
     return envelope.result(
-        ASK, envelope.decode(envelope.encode(asyncio.run(router.answer(None, request))), envelope.Response)
+        CANCEL, envelope.decode(envelope.encode(asyncio.run(router.answer(None, request))), envelope.Response)
     )
 
 
-def test_a_request_that_the_peer_does_not_know_is_told_from_one_that_it_refuses():
+def test_a_request_that_the_peer_does_not_know_is_distinguished_from_one_that_it_refuses():
     with pytest.raises(SojournError) as unknown:
         answer(1.0, kind="Abort")
-    assert str(unknown.value) == "A 'Abort' request is not taken from this caller."  # as released peers say it
+    # Released peers use the same words.
+    assert str(unknown.value) == "A 'Abort' request is not taken from this caller."
     assert isinstance(unknown.value, UnhandledRequest)
 
 
@@ -66,7 +67,7 @@ def test_a_field_from_a_later_release_is_ignored():
         (1.0, {"body": Raw(envelope.encode({"task": "../k3f9.0"}))}, "malformed", ErrorKind.FAILED),
     ],
 )
-def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words, kind):
+def test_any_failure_reaches_the_caller_as_a_plain_error(outcome, changes, words, kind):
     with pytest.raises(SojournError, match=words) as caught:
         answer(outcome, **changes)
     assert caught.value.kind is kind
@@ -74,12 +75,12 @@ def test_any_failure_reaches_the_asker_as_a_plain_error(outcome, changes, words,
 
 def test_an_unknown_kind_of_error_is_a_failure():
     with pytest.raises(SojournError, match="No") as caught:
-        envelope.result(ASK, envelope.Response(1, 1, error="No.", error_kind="added-later"))
+        envelope.result(CANCEL, envelope.Response(1, 1, error="No.", error_kind="added-later"))
     assert caught.value.kind is ErrorKind.FAILED
 
 
 def test_a_message_cut_short_anywhere_is_malformed():
-    data = envelope.encode(envelope.request(1, ASK))
+    data = envelope.encode(envelope.request(1, CANCEL))
     for length in range(len(data)):
         with pytest.raises(SojournError, match="malformed"):
             envelope.decode(data[:length], envelope.Request)

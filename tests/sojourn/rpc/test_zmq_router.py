@@ -1,4 +1,4 @@
-"""The descriptor of a ZeroMQ socket signals only a change, so the risk is a message that nobody looks for."""
+"""ZeroMQ's descriptor is edge-triggered, so these tests check that no message is left waiting unnoticed."""
 
 import asyncio
 
@@ -9,21 +9,21 @@ import zmq.asyncio
 from sojourn.rpc.zmq_router import RouterSocket
 
 
-@pytest.mark.parametrize("gathering", [[False], [True], [True, False]])
-def test_every_message_of_one_part_is_taken_and_answered_in_order(gathering):
+@pytest.mark.parametrize("batching", [[False], [True], [True, False]])
+def test_every_single_part_message_is_received_and_answered_in_order(batching):
     async def scenario(context):
         router, dealer = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
         dealer.connect(f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}")
         later = asyncio.get_running_loop().call_soon
-        board = RouterSocket(router, lambda connection, message: later(board.reply, connection, message.bytes))
+        server = RouterSocket(router, lambda connection, message: later(server.reply, connection, message.bytes))
         for turn, count in enumerate((1, 200, 1, 33, 2, 1)):
-            board.gather(gathering[turn % len(gathering)])
+            server.gather(batching[turn % len(batching)])
             await dealer.send_multipart([b"in", b"three", b"parts"])
             sent = [b"%d" % number for number in range(count)]
             for message in sent:
                 await dealer.send(message)
             assert [await dealer.recv() for _ in sent] == sent
-        board.close()
+        server.close()
 
     context = zmq.asyncio.Context()
     try:

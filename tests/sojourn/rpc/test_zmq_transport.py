@@ -30,7 +30,7 @@ from sojourn.rpc.versions import Versions
 from sojourn.rpc.zmq_transport import Transport
 
 LOOPBACK = "127.0.0.1"
-PATIENT, BRIEF = 20.0, 0.3  # seconds: for an answer that must come, and for one that cannot
+LONG, BRIEF = 20.0, 0.3  # Time-outs in seconds: for a reply that must come, and for a reply that cannot come.
 ADA = User(1000, 1000, (), "ada")
 
 
@@ -39,10 +39,10 @@ class Echo(envelope.Call[str], frozen=True):
 
 
 class Site:
-    """A balancer's, a migrator's and a monitor's key, and a server that notes what it carries out."""
+    """Has the keys of a balancer, a migrator and a monitor, and a server that records the requests it carries out."""
 
     def __init__(self, folder):
-        self.folder, self.wires, self.done, self.gates = folder, [], [], {}
+        self.folder, self.transports, self.done, self.delays = folder, [], [], {}
         self.keys = {role: Identity.load_or_make(folder / role) for role in Role}
         self.members = {role: Member("h1", role, self.keys[role].public, LOOPBACK) for role in Role}
         self.list_only(*Role)
@@ -51,21 +51,21 @@ class Site:
         listed = MembersFile(member=tuple(self.members[role] for role in roles))
         (self.folder / "members.toml").write_bytes(msgspec.toml.encode(listed))
 
-    def wire(self, role):
-        self.wires.append(Transport(self.keys[role], Members(self.folder / "members.toml")))
-        return self.wires[-1]
+    def transport(self, role):
+        self.transports.append(Transport(self.keys[role], Members(self.folder / "members.toml")))
+        return self.transports[-1]
 
     def serve(self, port=0):
         router = envelope.Router()
         router.add(Echo, self.echo)
-        router.add(Swell, lambda _, ask: asyncio.sleep(0, bytes(ask.size)))
-        server = self.wire(Role.BALANCER)
+        router.add(GetBytes, lambda _, request: asyncio.sleep(0, bytes(request.size)))
+        server = self.transport(Role.BALANCER)
         self.port = server.listen(port, {Role.MIGRATOR: router, Role.MONITOR: router}, interface=LOOPBACK)
         return server
 
     @contextmanager
     def server_process(self, port=0):
-        """This file as a program, so that it can be killed as a daemon is."""
+        """Run the server in a process of its own, so that it can be killed like a daemon."""
         with subprocess.Popen([sys.executable, __file__, self.folder, str(port)], stdout=subprocess.PIPE) as process:
             try:
                 self.port = int(process.stdout.readline())
@@ -73,19 +73,19 @@ class Site:
             finally:
                 process.kill()
 
-    async def echo(self, origin, ask):
-        self.done.append(ask.text)
+    async def echo(self, origin, request):
+        self.done.append(request.text)
         self.origin = origin
-        if gate := self.gates.get(ask.text):
-            await gate.wait()
-        return ask.text
+        if delay := self.delays.get(request.text):
+            await delay.wait()
+        return request.text
 
-    async def call(self, client, ask, seconds=PATIENT, **more):
-        return await client.call(self.members[Role.BALANCER], self.port, ask, seconds, **more)
+    async def call(self, client, request, seconds=LONG, **more):
+        return await client.call(self.members[Role.BALANCER], self.port, request, seconds, **more)
 
-    async def failure(self, client, ask, seconds=PATIENT):
+    async def failure(self, client, request, seconds=LONG):
         with pytest.raises(SojournError) as caught:
-            await self.call(client, ask, seconds)
+            await self.call(client, request, seconds)
         return caught.value
 
 
@@ -93,8 +93,8 @@ class Site:
 def site(tmp_path):
     site = Site(tmp_path)
     yield site
-    for wire in site.wires:
-        wire.close()
+    for transport in site.transports:
+        transport.close()
 
 
 def in_a_loop(test):
@@ -104,7 +104,7 @@ def in_a_loop(test):
 @in_a_loop
 async def test_a_request_arrives_once_with_its_sender_and_user(site):
     site.serve()
-    assert await site.call(site.wire(Role.MIGRATOR), Echo("hello"), user=ADA) == "hello"
+    assert await site.call(site.transport(Role.MIGRATOR), Echo("hello"), user=ADA) == "hello"
     assert site.done == ["hello"]
     assert (site.origin.member, site.origin.caller) == (site.members[Role.MIGRATOR], ADA)
 
@@ -113,21 +113,21 @@ async def test_a_request_arrives_once_with_its_sender_and_user(site):
 async def test_an_unlisted_key_gets_nothing(site, caplog):
     site.list_only(Role.BALANCER, Role.MONITOR)
     site.serve()
-    stranger = asyncio.create_task(site.failure(site.wire(Role.MIGRATOR), Echo("stranger"), 1.0))
-    async with asyncio.timeout(PATIENT):
+    stranger = asyncio.create_task(site.failure(site.transport(Role.MIGRATOR), Echo("stranger"), 1.0))
+    async with asyncio.timeout(LONG):
         while "Turned away the key" not in caplog.text:
             await asyncio.sleep(0.01)
-    assert await site.call(site.wire(Role.MONITOR), Echo("member")) == "member"
+    assert await site.call(site.transport(Role.MONITOR), Echo("member")) == "member"
     assert (await stranger).kind is ErrorKind.UNREACHABLE
     assert site.done == ["member"]
 
 
 @in_a_loop
 async def test_a_key_that_was_turned_away_is_let_in_at_its_first_call_once_it_is_listed(site, caplog, monkeypatch):
-    monkeypatch.setattr(zmq_peer, "_REDIAL_SECONDS", 0.0)
+    monkeypatch.setattr(zmq_peer, "_RECONNECT_SECONDS", 0.0)
     site.list_only(Role.BALANCER)
     site.serve()
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     while "Turned away the key" not in caplog.text:
         await site.failure(client, Echo("early"), BRIEF)
     site.list_only(*Role)
@@ -135,10 +135,10 @@ async def test_a_key_that_was_turned_away_is_let_in_at_its_first_call_once_it_is
 
 
 @in_a_loop
-async def test_closing_just_after_a_silence_leaves_no_job_to_fail(site, caplog, monkeypatch):
+async def test_closing_just_after_a_silence_leaves_no_background_task_to_fail(site, caplog, monkeypatch):
     monkeypatch.setattr(zmq_peer, "STALLED_SECONDS", 0.0)
     site.serve().close()
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     await site.failure(client, Echo("unheard"), BRIEF)
     client.close()
     await asyncio.sleep(0.05)
@@ -148,7 +148,7 @@ async def test_closing_just_after_a_silence_leaves_no_job_to_fail(site, caplog, 
 @in_a_loop
 async def test_a_removed_key_is_refused_on_a_connection_that_it_already_has(site):
     site.serve()
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     await site.call(client, Echo("before"))
     site.list_only(Role.BALANCER)
     assert (await site.failure(client, Echo("after"), BRIEF)).is_unanswered
@@ -159,33 +159,33 @@ async def test_a_removed_key_is_refused_on_a_connection_that_it_already_has(site
 async def test_a_server_with_another_key_is_told_nothing(site):
     site.keys[Role.BALANCER] = Identity.load_or_make(site.folder / "other")
     site.serve()
-    assert (await site.failure(site.wire(Role.MIGRATOR), Echo("secret"), BRIEF)).kind is ErrorKind.UNREACHABLE
+    assert (await site.failure(site.transport(Role.MIGRATOR), Echo("secret"), BRIEF)).kind is ErrorKind.UNREACHABLE
     assert site.done == []
 
 
 @in_a_loop
 async def test_the_balancer_takes_only_samples_from_a_monitor(site):
-    server = site.wire(Role.BALANCER)
+    server = site.transport(Role.BALANCER)
     (settings := site.folder / "sojourn.toml").write_text("version = 1\n")
     routers = Balancer(Reloader(settings), Store(site.folder / "registry.db"), server).routers()
     site.port = server.listen(0, routers, interface=LOOPBACK)
     monitor, migrator, sample = (
-        site.wire(Role.MONITOR),
-        site.wire(Role.MIGRATOR),
+        site.transport(Role.MONITOR),
+        site.transport(Role.MIGRATOR),
         reports.ReportSample(Sample(1, 0, 1, 1)),
     )
     assert await site.call(monitor, sample) is None
-    for ask in (reports.Heartbeat(()), commands.ListTasks(), commands.ListHosts()):
-        assert (await site.failure(monitor, ask)).kind is ErrorKind.REFUSED
-        assert await site.call(migrator, ask) is not None
+    for request in (reports.Heartbeat(()), commands.ListTasks(), commands.ListHosts()):
+        assert (await site.failure(monitor, request)).kind is ErrorKind.REFUSED
+        assert await site.call(migrator, request) is not None
     assert (await site.failure(migrator, sample)).kind is ErrorKind.REFUSED
-    assert (await site.failure(site.wire(Role.BALANCER), sample)).kind is ErrorKind.REFUSED
+    assert (await site.failure(site.transport(Role.BALANCER), sample)).kind is ErrorKind.REFUSED
 
 
 @in_a_loop
 async def test_only_a_migrator_vouches_for_a_user(site):
     site.serve()
-    await site.call(site.wire(Role.MONITOR), Echo(""), user=ADA)
+    await site.call(site.transport(Role.MONITOR), Echo(""), user=ADA)
     with pytest.raises(SojournError, match="names no user"):
         _ = site.origin.caller
 
@@ -193,22 +193,22 @@ async def test_only_a_migrator_vouches_for_a_user(site):
 @in_a_loop
 async def test_a_slow_request_holds_up_no_other_and_its_late_reply_is_dropped(site):
     site.serve()
-    site.gates = {"late": asyncio.Event(), "next": asyncio.Event()}
-    client = site.wire(Role.MIGRATOR)
+    site.delays = {"late": asyncio.Event(), "next": asyncio.Event()}
+    client = site.transport(Role.MIGRATOR)
     await site.call(client, Echo("first"))
     assert (await site.failure(client, Echo("late"), 1.0)).kind is ErrorKind.UNANSWERED
     following = asyncio.create_task(site.call(client, Echo("next")))
     await site.call(client, Echo("quick"))
-    site.gates["late"].set()
+    site.delays["late"].set()
     await site.call(client, Echo("behind the late reply"))
     assert "late" in site.done
     assert not following.done()
-    site.gates["next"].set()
+    site.delays["next"].set()
     assert await following == "next"
 
 
 async def trickling_relay(port):
-    """Passes requests on at once, and replies a byte at a time from when its event is cleared until it is set."""
+    """Start a TCP relay, and return its port and an event. While the event is clear, replies pass a byte at a time."""
     flowing = asyncio.Event()
     flowing.set()
 
@@ -231,11 +231,11 @@ async def trickling_relay(port):
 @in_a_loop
 async def test_a_peer_that_trickles_meets_the_deadline_and_holds_up_no_other(site, caplog):
     site.serve()
-    client, balancer = site.wire(Role.MIGRATOR), site.members[Role.BALANCER]
+    client, balancer = site.transport(Role.MIGRATOR), site.members[Role.BALANCER]
     port, flowing = await trickling_relay(site.port)
     _, stranger = await asyncio.open_connection(LOOPBACK, site.port)
-    stranger.write(b"\xff")  # the first byte of a greeting
-    await client.call(balancer, port, Echo("first"), PATIENT)
+    stranger.write(b"\xff")  # This is only the first byte of a ZeroMQ greeting.
+    await client.call(balancer, port, Echo("first"), LONG)
     flowing.clear()
     trickled = asyncio.create_task(client.call(balancer, port, Echo("slow" * 100), 1.0))
     assert await site.call(client, Echo("quick")) == "quick"
@@ -243,47 +243,47 @@ async def test_a_peer_that_trickles_meets_the_deadline_and_holds_up_no_other(sit
         await trickled
     assert "in vain for the balancer on h1 to answer a Echo request" in caplog.text
     flowing.set()
-    assert await client.call(balancer, port, Echo("next"), PATIENT) == "next"
+    assert await client.call(balancer, port, Echo("next"), LONG) == "next"
 
 
-class Swell(envelope.Call[bytes], frozen=True):
+class GetBytes(envelope.Call[bytes], frozen=True):
     size: int
 
 
 @in_a_loop
 async def test_a_huge_reply_is_refused_by_its_sender_or_else_dropped_unread(site, monkeypatch):
     site.serve()
-    client = site.wire(Role.MIGRATOR)
-    assert len(await site.call(client, Swell(15 << 20))) == 15 << 20
-    assert "limit of 16 MiB" in str(await site.failure(client, Swell(17 << 20)))
-    monkeypatch.setattr(envelope, "encode", msgspec.msgpack.encode)  # a peer that keeps to no limit
-    assert (await site.failure(client, Swell(17 << 20), 2.5)).is_unanswered
+    client = site.transport(Role.MIGRATOR)
+    assert len(await site.call(client, GetBytes(15 << 20))) == 15 << 20
+    assert "limit of 16 MiB" in str(await site.failure(client, GetBytes(17 << 20)))
+    monkeypatch.setattr(envelope, "encode", msgspec.msgpack.encode)  # Now the peer ignores the size limit.
+    assert (await site.failure(client, GetBytes(17 << 20), 2.5)).is_unanswered
     assert await site.call(client, Echo("next")) == "next"
 
 
 @in_a_loop
 async def test_a_peer_that_never_reads_holds_up_no_other(site):
     server = site.serve()
-    deaf = site.wire(Role.MIGRATOR).socket(zmq.DEALER)
-    deaf.curve_serverkey, deaf.rcvhwm, deaf.rcvbuf = site.members[Role.BALANCER].key.encode(), 1, 4096
-    deaf.connect(f"tcp://{LOOPBACK}:{site.port}")
+    non_reader = site.transport(Role.MIGRATOR).socket(zmq.DEALER)
+    non_reader.curve_serverkey, non_reader.rcvhwm, non_reader.rcvbuf = site.members[Role.BALANCER].key.encode(), 1, 4096
+    non_reader.connect(f"tcp://{LOOPBACK}:{site.port}")
     for number in range(1000):
         request = replace(envelope.request(number, Echo("x" * 32768)), clock_id=server._clock_id, expires=math.inf)
-        await deaf.send(envelope.encode(request))
-    async with asyncio.timeout(PATIENT):
+        await non_reader.send(envelope.encode(request))
+    async with asyncio.timeout(LONG):
         while len(site.done) < 1000:
             await asyncio.sleep(0.01)
-    assert await site.call(site.wire(Role.MONITOR), Echo("heard")) == "heard"
+    assert await site.call(site.transport(Role.MONITOR), Echo("heard")) == "heard"
 
 
 @in_a_loop
 async def test_a_name_server_that_hangs_holds_up_no_other_peer(site, monkeypatch):
     site.serve()
-    client, answered = site.wire(Role.MIGRATOR), threading.Event()
-    monkeypatch.setattr(socket, "gethostbyname", lambda _: answered.wait(PATIENT) and LOOPBACK)
+    client, answered = site.transport(Role.MIGRATOR), threading.Event()
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: answered.wait(LONG) and LOOPBACK)
     port, _ = await trickling_relay(site.port)
     named = asyncio.create_task(
-        client.call(replace(site.members[Role.BALANCER], address="far"), port, Echo("named"), PATIENT)
+        client.call(replace(site.members[Role.BALANCER], address="far"), port, Echo("named"), LONG)
     )
     assert await site.call(client, Echo("quick")) == "quick"
     assert not named.done()
@@ -294,11 +294,11 @@ async def test_a_name_server_that_hangs_holds_up_no_other_peer(site, monkeypatch
 @in_a_loop
 async def test_a_request_that_expired_on_the_way_is_not_carried_out(site):
     site.serve()
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     await site.call(client, Echo("before"))
     stale = asyncio.create_task(site.failure(client, Echo("stale"), BRIEF))
-    await asyncio.sleep(0)  # it is sent
-    time.sleep(BRIEF + 0.01)  # the server, which shares this loop, stalls past the deadline
+    await asyncio.sleep(0)  # This lets the request be sent.
+    time.sleep(BRIEF + 0.01)  # The server shares this event loop, and so stalls past the deadline.
     assert (await stale).is_unanswered
     await site.call(client, Echo("after"))
     assert site.done == ["before", "after"]
@@ -306,7 +306,7 @@ async def test_a_request_that_expired_on_the_way_is_not_carried_out(site):
 
 @in_a_loop
 async def test_a_restarted_server_is_reached_again(site):
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     with site.server_process():
         assert await site.call(client, Echo("before")) == "before"
     assert str(await site.failure(client, Echo("between"), BRIEF)) == "The balancer on h1 does not answer."
@@ -318,12 +318,12 @@ async def test_a_restarted_server_is_reached_again(site):
 async def test_daemons_settle_on_a_common_version_or_say_that_there_is_none(site, monkeypatch):
     site.serve()
     monkeypatch.setattr("sojourn.rpc.zmq_peer.WIRE", Versions("wire protocol", 98, 99))
-    client = site.wire(Role.MIGRATOR)
+    client = site.transport(Role.MIGRATOR)
     error = await site.failure(client, Echo("too new"))
     assert str(error).startswith("Version 98 of the wire protocol was sent to a Sojourn that speaks version 1.")
     assert site.done == []
     monkeypatch.setattr("sojourn.rpc.zmq_transport.WIRE", Versions("wire protocol", 99, 100))
-    assert await site.call(site.wire(Role.MONITOR), Echo("hello")) == "hello"
+    assert await site.call(site.transport(Role.MONITOR), Echo("hello")) == "hello"
 
 
 @in_a_loop
@@ -333,21 +333,21 @@ async def test_a_port_in_use_is_named(site):
         site.serve(site.port)
 
 
-@pytest.mark.parametrize(("hosts", "knocks"), [(1, 1), (MANY_HOSTS, 0)])
+@pytest.mark.parametrize(("hosts", "pings"), [(1, 1), (MANY_HOSTS, 0)])
 @in_a_loop
-async def test_only_in_a_small_pool_does_a_knock_come_before_each_report(site, monkeypatch, hosts, knocks):
+async def test_only_in_a_small_pool_does_a_ping_come_before_each_report(site, monkeypatch, hosts, pings):
     others = (Member(f"w{number}", Role.MIGRATOR, f"{number:040}") for number in range(1, hosts))
     listed = MembersFile(member=(*site.members.values(), *others))
     (site.folder / "members.toml").write_bytes(msgspec.toml.encode(listed))
     site.serve().gather(hosts > 1)
-    client, clock, knocked = site.wire(Role.MIGRATOR), [zmq_peer.now()], []
+    client, clock, pinged = site.transport(Role.MIGRATOR), [zmq_peer.now()], []
     monkeypatch.setattr(zmq_peer, "now", lambda: clock[0])
-    monkeypatch.setattr(zmq_peer.Peer, "_knock", lambda _: asyncio.sleep(0, knocked.append(True)))
+    monkeypatch.setattr(zmq_peer.Peer, "_ping", lambda _: asyncio.sleep(0, pinged.append(True)))
     await site.call(client, Echo("first"))
     clock[0] += 1.1
-    assert (await site.call(client, Echo("a second later")), len(knocked)) == ("a second later", knocks)
+    assert (await site.call(client, Echo("a second later")), len(pinged)) == ("a second later", pings)
     clock[0] += 2
-    assert (await site.call(client, Echo("after a silence")), len(knocked)) == ("after a silence", knocks + 1)
+    assert (await site.call(client, Echo("after a silence")), len(pinged)) == ("after a silence", pings + 1)
 
 
 async def serve_until_killed(folder, port):
