@@ -14,22 +14,29 @@ from sojourn.text import printable
 
 
 def say(message: str) -> None:
-    """On standard error, which leaves standard output to results."""
+    """Print a message on standard error, so that standard output carries only results."""
     click.echo(printable(message), err=True)
 
 
 def _fill_closed_streams() -> None:
-    """Or the next socket would take a closed stream's number, and be read as input or written to as output."""
+    """Open /dev/null on each standard stream that is closed.
+
+    Otherwise the next socket would get that stream's descriptor, and be read as input or written to as output.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
         setattr(sys, ("stdin", "stdout", "stderr")[fd], os.fdopen(fd, "w" if fd else "r", closefd=False))
     os.close(fd)
 
 
-def run_command(command: click.Command, *, speaks_for_job: bool = False) -> NoReturn:
-    """With `speaks_for_job`, the low exit codes belong to the job, and any failure of Sojourn's is 125."""
+def run_command(command: click.Command, *, exits_as_job: bool = False) -> NoReturn:
+    """Run a Click command and exit.
+
+    With `exits_as_job`, the low exit codes are reserved for the job's status, and Sojourn's own failures exit 125.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    atexit.register(gc.freeze)  # or collecting the loaded modules would take a sixth of a short command's time
+    # Otherwise, collecting the loaded modules at exit would take a sixth of a short command's time.
+    atexit.register(gc.freeze)
     gc.freeze()
     _fill_closed_streams()
     name = os.path.basename(sys.argv[0])
@@ -38,25 +45,25 @@ def run_command(command: click.Command, *, speaks_for_job: bool = False) -> NoRe
             command.invoke(context)
         sys.stdout.flush()
         code = 0
-    except click.exceptions.Exit as leaving:
-        code = leaving.exit_code
+    except click.exceptions.Exit as early_exit:
+        code = early_exit.exit_code
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         code = 2
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
         problem = error.format_message()
-        stop = "" if problem.endswith((".", "?", "?)")) else "."
-        say(f"{name}: {problem}{stop} See `{path} --help`.")
-        code = OWN_FAILURE if speaks_for_job else 2
+        full_stop = "" if problem.endswith((".", "?", "?)")) else "."
+        say(f"{name}: {problem}{full_stop} See `{path} --help`.")
+        code = OWN_FAILURE if exits_as_job else 2
     except SojournError as error:
         say(f"{name}: {error}")
-        code = error.job_exit_code if speaks_for_job else error.exit_code
-    except BrokenPipeError:  # as in `sojourn logs JOB | head`
+        code = error.job_exit_code if exits_as_job else error.exit_code
+    except BrokenPipeError:  # The reader has gone, as in `sojourn logs JOB | head`.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
         code = 128 + signal.SIGPIPE
     except OSError as error:
         say(f"{name}: {explain(error)}.")
-        code = OWN_FAILURE if speaks_for_job else 1
+        code = OWN_FAILURE if exits_as_job else 1
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""Durations, sizes and untrusted text, to and from what people type and read."""
+"""Parses and formats durations and sizes, and makes untrusted text safe to show."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,9})?)"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90s`, `10 min` or `1h30m`. A bare number is seconds."""
+    """Return the seconds in a duration like `90s`, `10 min` or `1h30m`. A bare number means seconds."""
     cleaned = text.strip().lower()
     if re.fullmatch(_NUMBER, cleaned):
         return float(cleaned)
@@ -35,7 +35,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `512M` or `2GiB`. Every unit is a power of 1024, however it is spelled."""
+    """Return the bytes in a size like `512M` or `2GiB`. Every unit is a power of 1024, however it is spelled."""
     match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", text.strip().lower())
     if not match:
         raise ValueError(f"{quoted(text)} is not a size; write it like 512M or 2GiB")
@@ -59,19 +59,19 @@ def format_duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal or forge a log line: control characters become escapes."""
+    """Replace control characters with escapes, so that the text cannot control a terminal or forge a log line."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quoted(text: str) -> str:
-    """What somebody typed, for a message: no more of it than fits a line."""
+    """Quote a user's input for a message, and cut it short if it would not fit on a line."""
     return repr(text[:_QUOTED_CHARACTERS]) + "…" * (len(text) > _QUOTED_CHARACTERS)
 
 
 def suggestion(wrong: str, right: Iterable[str]) -> str:
-    """' Did you mean …?', or nothing when no choice is near."""
-    from difflib import get_close_matches  # slow to load, and commands must start quickly
+    """Return ' Did you mean …?' with the nearest right choice, or '' if no choice is near."""
+    from difflib import get_close_matches  # This is slow to import, and commands must start quickly.
 
     return "".join(f" Did you mean {near}?" for near in get_close_matches(wrong[:_QUOTED_CHARACTERS], list(right), n=1))

@@ -5,6 +5,7 @@ from pathlib import Path
 CONFIG_FILE = Path("/etc/sojourn/sojourn.toml")
 MEMBERS_FILE = Path("/etc/sojourn/members.toml")
 STATE_FOLDER = Path("/var/lib/sojourn")
-ROSTER_FILE = STATE_FOLDER / "roster.json"  # the migrator keeps it, and the monitor reads it
+ROSTER_FILE = STATE_FOLDER / "roster.json"  # The migrator writes this file, and the monitor reads it.
 CRIU_FOLDER = STATE_FOLDER / "criu"
-BUNDLE_FILE = CRIU_FOLDER / "bundle.zip"  # `setup` keeps it, and the balancer hands it to hosts that join
+# `sojourn setup` writes this file, and the balancer sends it to hosts that join.
+BUNDLE_FILE = CRIU_FOLDER / "bundle.zip"

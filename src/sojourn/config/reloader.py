@@ -1,4 +1,4 @@
-"""The configuration as a running daemon has it. A file that turns wrong is reported, and the last right one stays."""
+"""Reloads the configuration file while a daemon runs."""
 
 import logging
 from pathlib import Path
@@ -13,36 +13,41 @@ log = logging.getLogger(__name__)
 
 
 class Reloader:
-    def __init__(self, path: Path | None, *, is_balancers: bool = True) -> None:
-        self._is_balancers = is_balancers
+    """Holds a daemon's current configuration. If the file becomes invalid, the last valid configuration stays."""
+
+    def __init__(self, path: Path | None, *, for_balancer: bool = True) -> None:
+        self._for_balancer = for_balancer
         self._path = path or paths.CONFIG_FILE
         self._loaded = self._seen = atomic_file.stamp(self._path)
         self.config = schema.load(path)
-        self.complaint: str | None = None
+        self.complaint: str | None = None  # Why the file on disk is not fully in force, for `sojourn hosts`.
 
     def refresh(self) -> bool:
-        """Says whether it has changed. A file is read once two calls have found it the same, so never half saved."""
+        """Reload the file if it has changed, and return whether it was reloaded.
+
+        The file is read only once two calls in a row have found it the same, so a half-saved file is never read.
+        """
         earlier, self._seen = self._seen, atomic_file.stamp(self._path)
         if self._seen != earlier or self._seen == self._loaded:
             return False
         self._loaded, old = self._seen, self.config
         try:
-            if self._seen and not self._seen[1]:  # as a full disk leaves it
+            if self._seen and not self._seen[1]:  # Saving to a full disk leaves an empty file.
                 raise SojournError(f"{self._path} is empty; if that is meant, put a comment in it.")
             new = schema.load(self._path)
         except SojournError as error:
             self.complaint = f"{error} The earlier configuration stays in force."
             log.error("%s", self.complaint)
             return False
-        network = replace(old.network, together=new.network.together)  # pods have been built with the rest
+        # Existing pods were built with the other keys of [network], so those keys need a restart.
+        network = replace(old.network, together=new.network.together)
         self.config = replace(new, local=old.local, network=network)
-        if self._is_balancers:  # no other daemon uses these
+        if self._for_balancer:  # Only the balancer uses these tables, and it reads them only when it starts.
             self.config = replace(self.config, balancer=old.balancer, feeds=old.feeds)
         self.complaint = None
         log.info("%s has been read again.", self._path)
         if self.config != new:
-            self.complaint = (
-                f"What {self._path} changes in [local], [network], [balancer] or [feeds] waits for a restart."
-            )
+            tables = "[local], [network], [balancer] or [feeds]"
+            self.complaint = f"A change to {tables} in {self._path} waits for a restart."
             log.warning("%s", self.complaint)
         return True

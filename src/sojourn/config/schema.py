@@ -1,4 +1,4 @@
-"""The configuration file, and where things live on a host. docs/configuration.md describes each key."""
+"""The tables and keys of the configuration file, and their validation. docs/configuration.md describes each key."""
 
 import ipaddress
 import os
@@ -12,8 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from sojourn.config import hours, tomlfile
-from sojourn.config.paths import CONFIG_FILE
+from sojourn.config import hours, paths, tomlfile
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.hosts import HostSettings
 from sojourn.model.limits import MAX_GPUS
@@ -26,22 +25,25 @@ FORMAT_VERSION = 1
 DEFAULT_MEMORY_RESERVE_BYTES = 128 * MIB
 MAX_MOVES = 16
 HTTP_PORT, FEED_PORT = 7420, 7421
-ACCESS_MARGIN_SECONDS = START_SECONDS + TRYING_SECONDS  # that a guarantee needs beyond the vacate time
+# The time that guaranteed access needs in addition to the vacate time.
+ACCESS_MARGIN_SECONDS = START_SECONDS + TRYING_SECONDS
 
 
 class Duration(float):
-    """Seconds, written as `10m`."""
+    """A number of seconds, which the file gives like `10m`."""
 
 
 class Size(int):
-    """Bytes, written as `2GiB`."""
+    """A number of bytes, which the file gives like `2GiB`."""
 
 
 class Section(Struct, frozen=True):
-    pass
+    """The base class of the file's tables. A field's name is its key in the file."""
 
 
 class Balance(Section, frozen=True):
+    """The [balance] table, which says whether the balancer moves tasks, and how many at once."""
+
     automatic: bool = True
     dry_run: bool = False
     moves_per_host: int = 2
@@ -53,6 +55,8 @@ class Balance(Section, frozen=True):
 
 
 class Etcd(Section, frozen=True):
+    """The [balancer.etcd] table, which says how balancers reach the etcd servers that hold their store."""
+
     endpoints: str | tuple[str, ...] = "http://127.0.0.1:2379"
     prefix: str = "/sojourn"
     secret_file: str = "/etc/sojourn/store.secret"
@@ -62,16 +66,15 @@ class Etcd(Section, frozen=True):
 
     @property
     def servers(self) -> list[tuple[str, str, int]]:
-        """Scheme, host and port."""
+        """Return the scheme, host and port of each endpoint."""
         given = self.endpoints.replace(",", " ").split() if isinstance(self.endpoints, str) else self.endpoints
         found = []
         for url in given:
             match = re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?", url.strip().lower())
             if not match or not 0 < int(match[3] or 1) < 65536:
                 raise ValueError(f"endpoints has {url!r}, which is not like https://lab-01:2379")
-            found.append(
-                (match[1] or ("https" if self.ca_file else "http"), match[2].strip("[]"), int(match[3] or 2379))
-            )
+            scheme = match[1] or ("https" if self.ca_file else "http")
+            found.append((scheme, match[2].strip("[]"), int(match[3] or 2379)))
         return found
 
     def __post_init__(self) -> None:
@@ -84,11 +87,15 @@ class Etcd(Section, frozen=True):
 
 
 class Balancer(Section, frozen=True):
+    """The [balancer] table, which says where the balancer stores its state."""
+
     store: Literal["sqlite", "etcd"] = "sqlite"
     etcd: Etcd = Etcd()
 
 
 class Feeds(Section, frozen=True):
+    """The [feeds] table, which says where the feeds listen and who may read them."""
+
     http: str | int | bool = f"127.0.0.1:{HTTP_PORT}"
     zeromq: str | int | bool = f"127.0.0.1:{FEED_PORT}"
     token_file: str | None = None
@@ -96,35 +103,37 @@ class Feeds(Section, frozen=True):
 
     @property
     def http_place(self) -> tuple[str, int] | None:
-        return _place("http", self.http, HTTP_PORT)
+        return _listen_address("http", self.http, HTTP_PORT)
 
     @property
     def zeromq_place(self) -> tuple[str, int] | None:
-        return _place("zeromq", self.zeromq, FEED_PORT)
+        return _listen_address("zeromq", self.zeromq, FEED_PORT)
 
     def __post_init__(self) -> None:
-        for name, place, guard in ("http", self.http_place, "token_file"), ("zeromq", self.zeromq_place, "keys"):
-            if place and not ipaddress.ip_address(place[0]).is_loopback and not getattr(self, guard):
-                raise ValueError(f"{name} is open to other hosts, so it needs feeds.{guard}")
+        for name, address, access_key in ("http", self.http_place, "token_file"), ("zeromq", self.zeromq_place, "keys"):
+            if address and not ipaddress.ip_address(address[0]).is_loopback and not getattr(self, access_key):
+                raise ValueError(f"{name} is open to other hosts, so it needs feeds.{access_key}")
         for key in self.keys:
             if not re.match(KEY_PATTERN, key):
                 raise ValueError(f"keys has {key!r}, which is not a public CURVE key of 40 characters")
 
 
-def _place(name: str, value: str | int | bool, usual_port: int) -> tuple[str, int] | None:
-    """An address and a port, either of which may be left out."""
+def _listen_address(name: str, value: str | int | bool, default_port: int) -> tuple[str, int] | None:
+    """Parse a feed's IP address and port, either of which may be left out. Return None if the feed is off."""
     if (text := str(value).strip().lower()) in ("false", "off"):
         return None
     text = "" if text == "true" else f":{text}" if text.isdigit() else text.removesuffix("/")
     match = re.fullmatch(r"(?:http://|tcp://)?(?:\[(.+)\]|([^:]*))(?::([0-9]{1,5}))?", text)
     with suppress(ValueError):
-        if match and 0 < (port := int(match[3] or usual_port)) < 65536:
+        if match and 0 < (port := int(match[3] or default_port)) < 65536:
             address = match[1] or {"": "127.0.0.1", "localhost": "127.0.0.1", "*": "0.0.0.0"}.get(match[2], match[2])
             return str(ipaddress.ip_address(address)), port
-    raise ValueError(f'{name} is {value!r}, which is not like "127.0.0.1:{usual_port}", "0.0.0.0" or false')
+    raise ValueError(f'{name} is {value!r}, which is not like "127.0.0.1:{default_port}", "0.0.0.0" or false')
 
 
 class Jobs(Section, frozen=True):
+    """The [jobs] table, which sets the limits and grace times of jobs."""
+
     vacate_time: Duration = Duration(30)
     keep_time: Duration = Duration(7 * 86400)
     output_limit: Size = Size(GIB)
@@ -147,11 +156,14 @@ class Jobs(Section, frozen=True):
 
 
 class Moves(Section, frozen=True):
+    """The [moves] table, which says how tasks are moved from this host."""
+
     mode: MoveMode = MoveMode.AUTO
     max_freeze: Duration | None = None
-    bandwidth: Size | None = None  # a second, for all the pages that leave a host
+    bandwidth: Size | None = None  # Bytes per second, for all the pages that leave the host.
     tracker: Literal["auto", "hashes"] = "auto"
-    least_speed: float = 0.25  # of its own, to which a task may be slowed so that its move converges
+    # The lowest share of its normal speed to which a task is throttled so that pre-copy converges.
+    least_speed: float = 0.25
     audit: bool = False
 
     def __post_init__(self) -> None:
@@ -164,36 +176,33 @@ class Moves(Section, frozen=True):
 
 
 class Network(Section, frozen=True):
+    """The [network] table, which defines the overlay network of the tasks."""
+
     range: str = "10.201.0.0/16"
     port: int = 4789
     mtu: int = 1450
-    together: tuple[tuple[str, ...], ...] = ()  # of users whose tasks reach each other
+    together: tuple[tuple[str, ...], ...] = ()  # Groups of users whose tasks can reach each other.
 
     def __post_init__(self) -> None:
-        if not 8 <= self.addresses.prefixlen <= 29:
+        if not 8 <= (network := self.addresses).prefixlen <= 29:
             raise ValueError("range must be between a /8 and a /29")
-        if (
-            self.addresses.is_loopback
-            or self.addresses.is_multicast
-            or self.addresses.is_link_local
-            or not self.addresses[0].packed[0]
-        ):
+        if network.is_loopback or network.is_multicast or network.is_link_local or not network[0].packed[0]:
             raise ValueError(f"range {self.range} is reserved for another use")
         if not 1 <= self.port <= 65535:
             raise ValueError("port must be from 1 to 65535")
         if not 576 <= self.mtu <= 65000:
             raise ValueError("mtu must be from 576 to 65000")
-        if twice := [
-            user for user, count in Counter(user for users in self.together for user in {*users}).items() if count > 1
-        ]:
+        counts = Counter(user for users in self.together for user in {*users})
+        if twice := [user for user, count in counts.items() if count > 1]:
             raise ValueError(f"together lists {twice[0]} in two groups")
 
     @property
     def summary(self) -> str:
-        """What all hosts must agree on."""
+        """Describe the settings that all hosts must agree on."""
         return f"{self.addresses} with port {self.port} and MTU {self.mtu}"
 
     def fellows(self, user: str) -> tuple[str, ...]:
+        """Return the users whose tasks share a segment with this user's tasks, including the user."""
         return next((users for users in self.together if user in users), (user,))
 
     @property
@@ -205,6 +214,8 @@ class Network(Section, frozen=True):
 
 
 class HostRules(Section, frozen=True):
+    """One [hosts."GLOB"] table, which applies to the matching hosts. None means that a key is not set."""
+
     memory_reserve: Size | None = None
     closed: str | tuple[str, ...] | None = None
     timezone: str | None = None
@@ -219,6 +230,7 @@ class HostRules(Section, frozen=True):
 
     @property
     def rules(self) -> HostSettings:
+        """Return the table's keys in the normalised form that is sent to hosts."""
         closed, owners = (
             tuple(filter(None, [value])) if isinstance(value, str) else value for value in (self.closed, self.owners)
         )
@@ -247,11 +259,14 @@ class HostRules(Section, frozen=True):
             raise ValueError(f"gpus must be from 0 to {MAX_GPUS}")
         if self.speed is not None and not 0.001 <= self.speed <= 1e6:
             raise ValueError("speed must be from 0.001 to 1000000")
-        if self.memory_reserve and self.memory_reserve < MIB:  # whoever writes 512 means megabytes
+        # Somebody who writes a bare 512 surely means megabytes.
+        if self.memory_reserve and self.memory_reserve < MIB:
             raise ValueError(f'memory_reserve is only {self.memory_reserve} bytes; give it a unit, like "512M"')
 
 
 class Local(Section, frozen=True):
+    """The [local] table, which gives this host's name and its cgroups."""
+
     name: str = field(default_factory=lambda: socket.gethostname().partition(".")[0])
     cgroup: str = "sojourn"
     keeper_cgroup: str = "sojourn-keepers"
@@ -267,6 +282,8 @@ class Local(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
+    """The whole configuration file."""
+
     version: int = FORMAT_VERSION
     balance: Balance = Balance()
     balancer: Balancer = Balancer()
@@ -288,25 +305,25 @@ class Config(Section, frozen=True):
                 )
 
     def rules(self, host: str) -> HostSettings:
-        """For each key, the last matching [hosts] table that sets it wins."""
-        rules = HostSettings()
+        """Return the host's settings. For each key, the last matching [hosts] table that sets the key wins."""
+        settings = HostSettings()
         for glob, table in self.hosts.items():
-            rules = table.rules.over(rules) if fnmatchcase(host, glob) else rules
-        return rules
+            settings = table.rules.over(settings) if fnmatchcase(host, glob) else settings
+        return settings
 
     def memory_reserve_bytes(self, host: str) -> int:
-        values = [rules.memory_reserve for glob, rules in self.hosts.items() if fnmatchcase(host, glob)]
+        values = [table.memory_reserve for glob, table in self.hosts.items() if fnmatchcase(host, glob)]
         return next((int(value) for value in reversed(values) if value is not None), DEFAULT_MEMORY_RESERVE_BYTES)
 
 
 def load(path: Path | None = None) -> Config:
-    """The default file may be missing; one that was asked for may not."""
-    if path is None and not os.path.lexists(CONFIG_FILE):
+    """Read a configuration file. The default file may be missing, but a file that is named explicitly must exist."""
+    is_default, path = path is None, path or paths.CONFIG_FILE
+    if is_default and not os.path.lexists(path):
         try:
             return Config()
         except ValueError as error:
-            raise SojournError(f"This host's {error}. Set local.name in {CONFIG_FILE}.", ErrorKind.USAGE) from None
-    path = path or CONFIG_FILE
+            raise SojournError(f"This host's {error}. Set local.name in {path}.", ErrorKind.USAGE) from None
     return parse(tomlfile.read_table(path), path)
 
 

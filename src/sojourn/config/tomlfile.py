@@ -16,7 +16,7 @@ from sojourn.text import MIB, printable
 
 T = TypeVar("T")
 MAX_FILE_BYTES = 4 * MIB
-_NEAR = 0.6  # difflib's own cut-off
+_NEAR = 0.6  # The least similarity at which a key is suggested. This is difflib's own cut-off.
 _SHOWN_CHARACTERS = 80
 _TYPE_WORDS = {
     "bool": "true or false",
@@ -49,6 +49,7 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[type, Any], Any] | None = None) -> T:
+    """Check a table against a struct type and convert it. `hook` converts the types that msgspec does not know."""
     schema = inspect.type_info(into)
     for wrong, siblings in _unknown_keys(table, schema, ()):
         if nearest := _nearest(wrong, [*siblings, *_all_keys(schema, ())]):
@@ -59,27 +60,28 @@ def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[ty
     try:
         return msgspec.convert(table, into, dec_hook=hook)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
+        problem, _, location = str(error).partition(" - at `$.")
         problem = re.sub(r"`(\w+(?: \| \w+)*)`", lambda match: _in_words(match[1]), problem)
-        place = place.rstrip("`")
-        if "[...]" in place and (key := next(_wrong_entries(table, into, (), hook), None)):
-            place = _dotted(key) + place.partition("[...]")[2]
-        if problem.startswith("Invalid enum value ") and (words := _choices(schema, place)):
+        location = location.rstrip("`")
+        if "[...]" in location and (key := next(_wrong_entries(table, into, (), hook), None)):
+            location = _dotted(key) + location.partition("[...]")[2]
+        if problem.startswith("Invalid enum value ") and (words := _choices(schema, location)):
             problem = f"{problem.removeprefix('Invalid enum value ')} is not {' or '.join(map(repr, words))}"
-        where = f"{place}: " if place else ""
+        where = f"{location}: " if location else ""
         raise SojournError(f"{path}: {where}{problem[0].lower()}{problem[1:]}.", ErrorKind.USAGE) from None
 
 
 def check_version(table: dict[str, Any], supported: int, path: Path) -> None:
-    """Comes before `convert`, which would take a later format's keys for misspellings."""
+    """Refuse a file of another version. Call this before `convert`, which would take new keys for misspellings."""
     if (version := table.get("version", supported)) != supported:
         raise SojournError(
             f"{path}: version is {version!r}, and this Sojourn reads version {supported}.", ErrorKind.USAGE
         )
 
 
-def _choices(schema: inspect.Type, place: str) -> list[object]:
-    for name in re.sub(r"\[\d+\]", "", place).split("."):
+def _choices(schema: inspect.Type, location: str) -> list[object]:
+    """Return the allowed values of the key at the dotted path `location`."""
+    for name in re.sub(r"\[\d+\]", "", location).split("."):
         if isinstance(schema, inspect.StructType):
             schema = next((field.type for field in schema.fields if field.encode_name == name), schema)
         schema = schema.item_type if isinstance(schema, inspect.VarTupleType) else schema
@@ -98,7 +100,7 @@ def _parse(text: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         if not (match := re.search(r"at line (\d+)", str(error))):
             raise
-        # Quoted with escapes, since the culprit is often invisible: a no-break space pasted from a web page.
+        # The line is quoted with escapes, because the fault is often invisible, like a no-break space from a web page.
         line = text.split("\n")[int(match[1]) - 1]
         raise ValueError(f"{error}. The line reads {line[:_SHOWN_CHARACTERS]!r}") from None
 
@@ -107,6 +109,7 @@ Key = tuple[str, ...]
 
 
 def _unknown_keys(value: object, schema: inspect.Type, at: Key) -> Iterator[tuple[Key, list[Key]]]:
+    """Yield each key that the schema lacks, together with the valid keys of the same table."""
     if isinstance(schema, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in schema.fields}
         for key, item in value.items():
@@ -123,7 +126,7 @@ def _unknown_keys(value: object, schema: inspect.Type, at: Key) -> Iterator[tupl
 
 
 def _wrong_entries(value: object, kind: Any, at: Key, hook: Callable[[type, Any], Any] | None) -> Iterator[Key]:
-    """msgspec writes `[...]` for a key that the person chose, so the entry is found by trying each."""
+    """Yield the keys of invalid dict entries. msgspec writes `[...]` for such a key, so each entry is tried in turn."""
     if not isinstance(value, dict):
         return
     if get_origin(kind) is dict:
@@ -147,13 +150,17 @@ def _all_keys(schema: inspect.Type, at: Key) -> Iterator[Key]:
 
 
 def _nearest(wrong: Key, keys: list[Key]) -> Key | None:
-    """By the last part, so that a right key in the wrong table is found. Its own table breaks a near tie."""
+    """Return the valid key that is most like the wrong key, or None if no key is near.
 
-    def likeness(key: Key) -> float:
+    Only the last parts are compared, so that a valid key in the wrong table is found. In a near tie, a key of the same
+    table wins.
+    """
+
+    def similarity(key: Key) -> float:
         return SequenceMatcher(None, wrong[-1].lower(), key[-1]).ratio()
 
-    near = [key for key in keys if likeness(key) >= _NEAR]
-    return max(near, key=lambda key: likeness(key) + (0.2 if key[:-1] == wrong[:-1] else 0), default=None)
+    near = [key for key in keys if similarity(key) >= _NEAR]
+    return max(near, key=lambda key: similarity(key) + (0.2 if key[:-1] == wrong[:-1] else 0), default=None)
 
 
 def _dotted(key: Key) -> str:

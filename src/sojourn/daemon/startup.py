@@ -1,4 +1,4 @@
-"""What the three daemons have in common: the command line, the log, the key, and stopping."""
+"""Starts and stops a daemon: its command line, log, state folder, key and membership."""
 
 import asyncio
 import fcntl
@@ -27,7 +27,7 @@ from sojourn.text import printable
 
 @dataclass(frozen=True)
 class DaemonContext:
-    """All that a daemon is given to start with."""
+    """The configuration, state folder, key and members that a daemon's `serve` function starts with."""
 
     role: Role
     reloader: Reloader
@@ -48,11 +48,15 @@ class DaemonContext:
 
 
 class _OneLine(logging.Formatter):
+    """Escapes control characters, so that text from a user or a peer cannot forge a log line."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
 
 
 def run(role: Role, summary: str, serve: Callable[[DaemonContext], Coroutine[Any, Any, None]]) -> None:
+    """Run a daemon as a command. `summary` begins its `--help`, and `serve` does its work."""
+
     @click.command(help=f"{summary} It runs in the foreground and logs to standard error.")
     @click.option("--config", "path", type=Path, metavar="FILE", help=f"Read this instead of {paths.CONFIG_FILE}.")
     @click.version_option(__version__)
@@ -62,7 +66,7 @@ def run(role: Role, summary: str, serve: Callable[[DaemonContext], Coroutine[Any
         logging.basicConfig(level=logging.INFO, handlers=[handler])
         logging.getLogger("pyroute2").setLevel(logging.ERROR)
         systemd.take_variables()
-        asyncio.run(_until_stopped(serve(_prepare(role, Reloader(path, is_balancers=role is Role.BALANCER)))))
+        asyncio.run(_until_stopped(serve(_prepare(role, Reloader(path, for_balancer=role is Role.BALANCER)))))
 
     run_command(command)
 
@@ -71,24 +75,25 @@ def _prepare(role: Role, reloader: Reloader) -> DaemonContext:
     folder = paths.STATE_FOLDER / role
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)  # whoever made it: it holds keys, environments and images
+        # The folder holds keys, environments and images, so it must be private whoever created it.
+        folder.chmod(0o700)
         fcntl.flock(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SojournError(f"A {role} is already running on this host.") from None
     except PermissionError:
-        raise SojournError(
-            f"The {role} must own {folder}. Make that folder, or run it as the user who has it."
-        ) from None
+        advice = f"Create that folder, or run the {role} as the folder's owner."
+        raise SojournError(f"The {role} must own {folder}. {advice}") from None
     identity = Identity.load_or_make(folder / "key")
-    lore_path = folder / paths.ROSTER_FILE.name if role is Role.BALANCER else paths.ROSTER_FILE
-    members = Members(paths.MEMBERS_FILE, lore_path, keeps_lore=role is not Role.MONITOR)
-    setting = DaemonContext(role, reloader, folder, identity, members)
-    setting.require_membership()
-    return setting
+    roster_path = folder / paths.ROSTER_FILE.name if role is Role.BALANCER else paths.ROSTER_FILE
+    members = Members(paths.MEMBERS_FILE, roster_path, keeps_lore=role is not Role.MONITOR)
+    context = DaemonContext(role, reloader, folder, identity, members)
+    context.require_membership()
+    return context
 
 
 async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
-    # Stopping is crashing: all that matters is already on disk, so there is one way back up, and it is well trodden.
+    # A daemon stops as abruptly as it would crash. All that matters is already on disk, so there is only one recovery
+    # path, and every restart exercises it.
     def stop() -> None:
         logging.info("Stopping; tasks go on.")
         os._exit(0)
@@ -101,6 +106,6 @@ async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
 
 
 def start_over(why: str) -> NoReturn:
-    """As a new daemon would start, but as the same process, so that it needs no service manager."""
+    """Re-execute the daemon. It starts afresh but keeps its PID, so the restart needs no service manager."""
     logging.warning("%s Starting over.", why)
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | systemd.given)

@@ -1,4 +1,4 @@
-"""What a daemon tells systemd, if that has started it, as sd_notify(3) does. The unit files are in `units/`."""
+"""Sends readiness and watchdog messages to systemd, as sd_notify(3) does. The unit files are in `units/`."""
 
 import asyncio
 import faulthandler
@@ -9,29 +9,32 @@ from contextlib import suppress
 
 _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 _PINGS_PER_PERIOD = 4
-given: dict[str, str] = {}
+given: dict[str, str] = {}  # systemd's variables, which are empty unless systemd started the daemon.
 
 
 def take_variables() -> None:
-    """Out of the environment, since the daemon's children are not the service."""
+    """Move systemd's variables out of the environment, so that the daemon's children do not pose as the service."""
     given.update({name: os.environ.pop(name) for name in _VARIABLES if name in os.environ})
 
 
 def report_ready() -> None:
-    _tell(b"READY=1")
+    _notify(b"READY=1")
 
 
 async def keep_watchdog_quiet() -> None:
-    """For as long as the event loop turns. If it hangs, the watchdog's signal logs where, and ends the daemon."""
+    """Ping systemd's watchdog for as long as the event loop runs.
+
+    If the loop hangs, systemd sends SIGUSR2, which logs the daemon's stack and ends the daemon.
+    """
     if (microseconds := given.get("WATCHDOG_USEC", "")).isdigit():
         faulthandler.register(signal.SIGUSR2, chain=True)
         while True:
-            _tell(b"WATCHDOG=1")
+            _notify(b"WATCHDOG=1")
             await asyncio.sleep(int(microseconds) / 1e6 / _PINGS_PER_PERIOD)
 
 
-def _tell(news: bytes) -> None:
+def _notify(message: bytes) -> None:
     if address := given.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             manager.settimeout(5)
-            manager.sendto(news, f"\0{address[1:]}" if address.startswith("@") else address)
+            manager.sendto(message, f"\0{address[1:]}" if address.startswith("@") else address)

@@ -1,22 +1,22 @@
-"""Small files that one process replaces while others read them."""
+"""Replaces small files atomically, and lets their readers notice a change."""
 
 import os
 from pathlib import Path
 
 
 def put(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Whole or not at all, even after a power cut."""
-    draft = path.with_name(f".{path.name}.new")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+    """Replace the file atomically, so that it has either its old or its new content, even after a power cut."""
+    temporary = path.with_name(f".{path.name}.new")
+    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         os.fchmod(file.fileno(), mode)
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.rename(path)
+    temporary.rename(path)
 
 
 def stamp(path: Path | None) -> tuple[int, int, int] | None:
-    """It differs after any change to the file, and is None if there is none."""
+    """Return the file's inode, size and change time, which differ after any change, or None if it is missing."""
     try:
         status = os.stat(path) if path else None
     except OSError:

@@ -1,4 +1,7 @@
-"""Cgroups, on pure v2 hosts and on hybrid ones, whose controllers are on v1. Reading needs no privilege."""
+"""Reads and changes cgroups, on pure v2 hosts and on hybrid hosts, whose controllers are on v1.
+
+Reading needs no privilege.
+"""
 
 import math
 import os
@@ -11,16 +14,18 @@ from pathlib import Path
 from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 
-UNIFIED = ""
-# A process that leaves a daemon's cgroup must leave it in these too, or it is limited and killed with the daemon.
+UNIFIED = ""  # The name that stands for the v2 hierarchy wherever a controller is expected.
+# A process that leaves a daemon's cgroup must also leave it in these v1 hierarchies. Otherwise the process stays under
+# the daemon's limits, and is killed with the daemon.
 _V1_HIERARCHIES = ("memory", "cpu", "cpuset", "pids", "name=systemd")
 
 
 @cache
 def mounts() -> dict[str, str]:
-    """Where the v2 hierarchy and each v1 controller are mounted."""
+    """Return the mount points of the v2 hierarchy and of each v1 controller."""
     found: dict[str, str] = {}
-    for line in read("/proc/self/mounts").split("\n")[:-1]:  # a name may hold any other kind of line end
+    # Not splitlines(): a mount point may contain any other kind of line end.
+    for line in read("/proc/self/mounts").split("\n")[:-1]:
         _, point, kind, options, *_ = line.split(" ")
         if kind == "cgroup2":
             found.setdefault(UNIFIED, point)
@@ -32,14 +37,16 @@ def mounts() -> dict[str, str]:
 
 
 def counter(text: str, name: str) -> int:
-    """The number after a name, in a file of `name number` lines."""
+    """Return the number after `name` in a text of `name number` lines, or 0 if the name is missing."""
     match = re.search(rf"^{name} (\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
 
 
 @dataclass(frozen=True)
 class Cgroup:
-    path: str  # below the root, which is ''
+    """One cgroup, which has the same path in the v2 hierarchy and in each v1 hierarchy."""
+
+    path: str  # The path below the root cgroup, whose own path is ''.
 
     def __truediv__(self, name: str) -> "Cgroup":
         return Cgroup(f"{self.path}/{name}".lstrip("/"))
@@ -53,7 +60,7 @@ class Cgroup:
         return Cgroup(self.path.rpartition("/")[0])
 
     def lineage(self) -> list["Cgroup"]:
-        """Itself first, the root last."""
+        """Return this cgroup and its ancestors, with the root last."""
         return [self, *self.parent.lineage()] if self.path else [self]
 
     def folder(self, controller: str = UNIFIED) -> str:
@@ -73,7 +80,8 @@ class Cgroup:
             return []
 
     def processes(self) -> list[int]:
-        return [pid for pid in map(int, self.read("cgroup.procs").split()) if pid]  # 0: in another PID namespace
+        # The kernel shows 0 for a process that is outside the reader's PID namespace.
+        return [pid for pid in map(int, self.read("cgroup.procs").split()) if pid]
 
     def populated(self) -> bool:
         return bool(counter(self.read("cgroup.events"), "populated"))
@@ -85,13 +93,13 @@ class Cgroup:
         return sum(self.memory_use())
 
     def memory_use(self) -> tuple[int, int]:
-        """Private and shared memory: what cannot be dropped like a cache, and so must travel in a move."""
+        """Return the bytes of private and of shared memory. Unlike the page cache, a move has to transfer both."""
         stat = self.read("memory.stat", "memory")
         private, shared = ("total_rss", "total_shmem") if "memory" in mounts() else ("anon", "shmem")
         return counter(stat, private), counter(stat, shared)
 
     def cpu_capacity(self) -> float:
-        """Cores that processes in here can use together, under every cap and cpuset above them."""
+        """Return how many cores this cgroup can use, under its own and its ancestors' quotas and cpusets."""
         capacity = float(os.cpu_count() or 1)
         for group in self.lineage():
             if "cpu" in mounts():
@@ -106,7 +114,10 @@ class Cgroup:
         return capacity
 
     def memory_room(self) -> tuple[float, float]:
-        """The tightest limit above processes in here, and the least that is left under any; infinite with none."""
+        """Return the lowest memory limit of this cgroup and its ancestors, and the least that is free under any limit.
+
+        Both are infinite if there is no limit.
+        """
         limit = free = math.inf
         for group in self.lineage()[:-1]:
             text = group.read("memory.limit_in_bytes" if "memory" in mounts() else "memory.max", "memory").strip()
@@ -124,20 +135,27 @@ class Cgroup:
                     continue
                 os.makedirs(group.folder(controller), 0o755, exist_ok=True)
                 for file in ("cpuset.cpus", "cpuset.mems") if controller == "cpuset" else ():
-                    if not group.read(file, controller).strip():  # a new v1 cpuset is empty, and takes no process
+                    # A new v1 cpuset has no CPUs or memory nodes, and accepts no process until it does.
+                    if not group.read(file, controller).strip():
                         group.write(file, group.parent.read(file, controller), controller)
 
     def limit_memory(self, limit_bytes: int) -> None:
         v1 = "memory" in mounts()
-        swap, most = ("memory.memsw.limit_in_bytes", limit_bytes) if v1 else ("memory.swap.max", 0)
-        with suppress(OSError):  # under v1 this one goes up first, and down last
-            self.write(swap, most, "memory")
+        swap, swap_limit = ("memory.memsw.limit_in_bytes", limit_bytes) if v1 else ("memory.swap.max", 0)
+        # Under v1 the memory-plus-swap limit may never be below the memory limit. It must be set first when the limits
+        # rise and last when they fall, so it is written both before and after.
+        with suppress(OSError):
+            self.write(swap, swap_limit, "memory")
         self.write("memory.limit_in_bytes" if v1 else "memory.max", limit_bytes, "memory")
-        if self.read(swap, "memory"):  # or swap would let it have more
-            self.write(swap, most, "memory")
+        # Without a swap limit, the cgroup could exceed its memory limit by swapping.
+        if self.read(swap, "memory"):
+            self.write(swap, swap_limit, "memory")
 
     def entrances(self) -> list[str]:
-        """The files to write a PID to. In a v1 hierarchy that lacks this cgroup, its nearest ancestor serves."""
+        """Return the cgroup.procs files to which a PID must be written to move a process into this cgroup.
+
+        In a v1 hierarchy that lacks this cgroup, the nearest ancestor is used.
+        """
         folders = [self.folder()] + [
             next(folder for group in self.lineage() if os.path.isdir(folder := group.folder(controller)))
             for controller in mounts()
@@ -146,11 +164,12 @@ class Cgroup:
         return [f"{folder}/cgroup.procs" for folder in dict.fromkeys(folders)]
 
     def enter(self) -> None:
-        for entrance in self.entrances():
-            Path(entrance).write_text("0")
+        """Move the calling process into this cgroup."""
+        for file in self.entrances():
+            Path(file).write_text("0")
 
     def kill(self) -> None:
-        """Ends every process in here and below, frozen or not. They take a moment to go."""
+        """Kill every process in this cgroup and below it, frozen or not. The processes take a moment to exit."""
         with suppress(FileNotFoundError):
             self.write("cgroup.kill", 1)
 

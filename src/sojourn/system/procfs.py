@@ -4,7 +4,10 @@ import os
 
 
 def read(path: str) -> str:
-    """A kernel file, or '' if it has gone or never was. The monitor's budget has no room for pathlib or open()."""
+    """Return the text of a kernel file, or '' if it cannot be read.
+
+    This uses plain system calls, because pathlib and open() would exceed the monitor's CPU budget.
+    """
     try:
         fd = os.open(path, os.O_RDONLY)
         try:

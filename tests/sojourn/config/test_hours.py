@@ -17,7 +17,7 @@ def windows(text):
 
 
 def closure(texts, now, zone="UTC"):
-    """From and to moments in UTC."""
+    """Return the start and end of the current or next closure. All times are in UTC."""
     moment = datetime.fromisoformat(now).replace(tzinfo=UTC).timestamp()
     return tuple(
         "never" if end == inf else datetime.fromtimestamp(end, UTC).strftime("%Y-%m-%d %H:%M")
@@ -124,13 +124,13 @@ def test_a_mistake_is_named_with_its_entry(text, words):
 
 
 @pytest.mark.parametrize("texts", [["Mon"] * (hours.MAX_WINDOWS + 1), ["Mon," * hours.MAX_LENGTH]], ids=len)
-def test_too_much_is_refused(texts):
+def test_too_many_or_too_long_entries_are_refused(texts):
     with pytest.raises(ValueError, match="closed takes at most"):
         hours.parse(texts)
 
 
 @pytest.mark.parametrize("name", ["Mars/Olympus", "Europe", "", "../etc/passwd", "/etc/localtime", "a\0b"])
-def test_what_is_no_time_zone_is_refused(name):
+def test_an_invalid_time_zone_is_refused(name):
     with pytest.raises(ValueError, match="there is no time zone"):
         hours.zone_of(name)
 
@@ -154,7 +154,7 @@ def test_what_is_no_time_zone_is_refused(name):
         (["Mon 18:00 - Mon 08:00"], "06-01 19:00", "06-01 18:00", "06-08 08:00"),
     ],
 )
-def test_the_closure_that_is_on_or_comes_next(texts, now, start, end):
+def test_the_current_or_next_closure_is_found(texts, now, start, end):
     assert closure(texts, f"2026-{now}") == (f"2026-{start}", f"2026-{end}")
 
 
@@ -174,11 +174,11 @@ def test_a_host_may_never_close_or_never_open():
         ("Mon 8-18 utc", "Europe/Berlin", "2026-06-01 08:00"),
     ],
 )
-def test_a_zone_in_the_entry_comes_before_the_tables(text, zone, start):
+def test_a_zone_in_the_entry_overrides_the_zone_of_the_table(text, zone, start):
     assert closure([text], "2026-05-31 12:00", zone)[0] == start
 
 
-def test_with_no_zone_the_hosts_own_is_taken(monkeypatch):
+def test_the_default_zone_is_that_of_the_host(monkeypatch):
     try:
         with monkeypatch.context() as patch:
             patch.setenv("TZ", "Asia/Tokyo")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sojourn.config import schema
+from sojourn.config import paths, schema
 from sojourn.config.reloader import Reloader
 
 FIRST = '[jobs]\nvacate_time = "10s"\n\n[hosts."lab-*"]\ngpus = 2\n'
@@ -15,17 +15,18 @@ def path(tmp_path):
     return path
 
 
-@pytest.fixture(params=["asked for", "default"])
+@pytest.fixture(params=["named", "default"])
 def reloader(request, path, monkeypatch):
-    monkeypatch.setattr(schema, "CONFIG_FILE", path)
-    return Reloader(path if request.param == "asked for" else None)
+    monkeypatch.setattr(paths, "CONFIG_FILE", path)
+    return Reloader(path if request.param == "named" else None)
 
 
 def changes(reloader, rounds=4):
+    """Refresh several times, and return how often the configuration was reloaded."""
     return sum(reloader.refresh() for _ in range(rounds))
 
 
-def test_an_edit_is_taken_up_once(path, reloader):
+def test_an_edit_is_reloaded_once(path, reloader):
     assert changes(reloader) == 0
     path.write_text(SECOND)
     assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.complaint) == (1, 200, None)
@@ -39,7 +40,7 @@ def test_an_edit_is_taken_up_once(path, reloader):
         (SECOND + 'access_within = "1m"', "cannot be kept"),
     ],
 )
-def test_a_wrong_file_is_reported_once_and_the_old_one_stays_until_it_is_mended(path, reloader, caplog, wrong, words):
+def test_a_wrong_file_is_reported_once_and_the_old_one_stays_until_it_is_fixed(path, reloader, caplog, wrong, words):
     before = reloader.config
     path.write_text(wrong)
     assert (changes(reloader), reloader.config) == (0, before)
@@ -79,7 +80,7 @@ def test_losing_the_file_takes_no_rule_away(path, reloader, mishap, words):
 
 
 def test_a_default_file_may_appear_later(path, monkeypatch):
-    monkeypatch.setattr(schema, "CONFIG_FILE", later := path.with_name("later.toml"))
+    monkeypatch.setattr(paths, "CONFIG_FILE", later := path.with_name("later.toml"))
     reloader = Reloader(None)
     assert (changes(reloader), reloader.complaint) == (0, None)
     path.rename(later)
@@ -95,7 +96,7 @@ def test_a_link_that_is_pointed_elsewhere_is_followed(path):
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 200)
 
 
-def test_what_pods_were_built_with_waits_for_a_restart_and_the_rest_does_not(path, reloader):
+def test_only_settings_that_pods_were_built_with_wait_for_a_restart(path, reloader):
     before = reloader.config
     path.write_text(SECOND + '[local]\ncgroup = "other"\n[network]\nport = 4790\ntogether = [["ada", "bob"]]\n')
     assert changes(reloader) == 1
@@ -105,8 +106,8 @@ def test_what_pods_were_built_with_waits_for_a_restart_and_the_rest_does_not(pat
     assert "waits for a restart" in reloader.complaint
 
 
-@pytest.mark.parametrize("is_balancers", [True, False])
-def test_only_the_balancer_waits_for_a_restart_for_its_own_tables(path, is_balancers):
-    reloader = Reloader(path, is_balancers=is_balancers)
+@pytest.mark.parametrize("for_balancer", [True, False])
+def test_only_the_balancer_waits_for_a_restart_for_its_own_tables(path, for_balancer):
+    reloader = Reloader(path, for_balancer=for_balancer)
     path.write_text(f"{FIRST}[feeds]\nhttp = 7430\n")
-    assert (changes(reloader), reloader.complaint is not None) == (1, is_balancers)
+    assert (changes(reloader), reloader.complaint is not None) == (1, for_balancer)

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import astuple, replace
 
-from sojourn.config import schema
+from sojourn.config import paths, schema
 from sojourn.errors import SojournError
 from sojourn.model.hosts import HostSettings
 from sojourn.model.moves import MoveMode
@@ -34,7 +34,8 @@ def path(tmp_path):
     return tmp_path / "sojourn.toml"
 
 
-def complaint(path):
+def load_error(path):
+    """Return the message with which loading the file fails."""
     with pytest.raises(SojournError) as caught:
         schema.load(path)
     assert caught.value.exit_code == 2
@@ -61,9 +62,9 @@ def test_the_last_matching_table_that_sets_a_key_wins(path):
 
 
 def test_only_the_default_file_may_be_missing(path, monkeypatch):
-    monkeypatch.setattr(schema, "CONFIG_FILE", path)
+    monkeypatch.setattr(paths, "CONFIG_FILE", path)
     assert schema.load() == schema.Config()
-    assert "No such file" in complaint(path)
+    assert "No such file" in load_error(path)
 
 
 @pytest.mark.parametrize(
@@ -102,18 +103,18 @@ def test_only_the_default_file_may_be_missing(path, monkeypatch):
 )
 def test_a_mistake_is_named_with_its_file_and_key(path, text, words):
     path.write_text(text)
-    assert words in complaint(path)
+    assert words in load_error(path)
 
 
 def test_another_encoding_is_not_guessed(path):
     path.write_bytes("[jobs]\n# Café\n".encode("latin-1"))
-    assert "line 2 is not UTF-8" in complaint(path)
+    assert "line 2 is not UTF-8" in load_error(path)
 
 
 @pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16-le", b"\0\xdc")])
 def test_damage_after_a_bom_is_named_with_its_line(path, encoding, damage):
     path.write_bytes("\ufeff[jobs]\n".encode(encoding) + damage)
-    assert f"line 2 is not {encoding.upper()}" in complaint(path)
+    assert f"line 2 is not {encoding.upper()}" in load_error(path)
 
 
 def test_the_keys_for_moves_are_read(path):
@@ -140,7 +141,7 @@ def test_the_keys_for_moves_are_read(path):
 )
 def test_a_mistake_in_the_keys_for_moves_is_named(path, line, words):
     path.write_text(f"[moves]\n{line}\n")
-    assert words in complaint(path)
+    assert words in load_error(path)
 
 
 SHARING = """\
@@ -223,7 +224,7 @@ def test_a_later_table_replaces_or_switches_off_single_keys(path):
 )
 def test_a_mistake_in_the_keys_for_sharing_is_named(path, line, words):
     path.write_text(f'[hosts."lab-*"]\n{line}\n')
-    assert words in complaint(path)
+    assert words in load_error(path)
 
 
 @pytest.mark.parametrize(
@@ -254,10 +255,10 @@ def test_a_guarantee_that_leaves_no_room_for_the_vacate_time_is_refused(path, ta
     path.write_text('[jobs]\nvacate_time = "10m"\n' + tables.format(least))
     assert schema.load(path).rules("lab-1").access_within == least
     path.write_text('[jobs]\nvacate_time = "10m"\n' + tables.format(least - 1))
-    assert "access_within of hosts.'lab-*' cannot be kept" in complaint(path)
-    assert f"Give it at least {least:g}s, or shorten the vacate time" in complaint(path)
+    assert "access_within of hosts.'lab-*' cannot be kept" in load_error(path)
+    assert f"Give it at least {least:g}s, or shorten the vacate time" in load_error(path)
 
 
 def test_a_guarantee_is_also_held_against_the_default_vacate_time(path):
     path.write_text('[hosts.a]\npriority_group = "vision"\naccess_within = "30s"\n')
-    assert "jobs.vacate_time, 30s" in complaint(path)
+    assert "jobs.vacate_time, 30s" in load_error(path)
