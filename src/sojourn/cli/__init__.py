@@ -1,1 +1,1 @@
-"""The commands that people type."""
+"""The `sojourn`, `migrate` and `sojourn-rsh` commands. `main` lists the module of each subcommand."""

@@ -18,25 +18,26 @@ from sojourn.rpc import envelope
 R = TypeVar("R")
 
 
-def _see_through(ask: Callable[[commands.OperationToken], envelope.Call[R | None]]) -> R:
+def _run_operation(build: Callable[[commands.OperationToken], envelope.Call[R | None]]) -> R:
+    """Begin a checkpoint or restore on the local migrator, and poll until the operation has a result."""
     client, token = Client(), int.from_bytes(os.urandom(7))
-    answer = client.call(ask(commands.OperationToken(token)), TASK_SECONDS)
-    while answer is None:
-        answer = client.insist(ask(commands.OperationToken(token, again=True)), say, 10.0, (ErrorKind.UNANSWERED,))
-    return answer
+    reply = client.call(build(commands.OperationToken(token)), TASK_SECONDS)
+    while reply is None:
+        reply = client.insist(build(commands.OperationToken(token, again=True)), say, 10.0, (ErrorKind.UNANSWERED,))
+    return reply
 
 
 @click.command()
-@click.option("--stop", is_flag=True, help="Then free its hosts; `restore` goes on from here.")
+@click.option("--stop", is_flag=True, help="Also stop the job, to free its hosts until `restore`.")
 @json_option
 @click.argument("job")
 def checkpoint(job: str, stop: bool, as_json: bool) -> None:
-    """Save a job as it is now, and let it go on.
+    """Save a job's state in a checkpoint. The job keeps running.
 
     \b
         sojourn checkpoint --stop solve
     """
-    taken = _see_through(lambda errand: commands.CheckpointJob(errand, job, stop))
+    taken = _run_operation(lambda operation: commands.CheckpointJob(operation, job, stop))
     if as_json:
         print_json([{"task": task, **asdict(saved)} for task, saved in taken.items()])
     for task, saved in taken.items():
@@ -47,22 +48,20 @@ def checkpoint(job: str, stop: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--on", metavar="HOST", help="There, and not where the balancer would.")
-@click.option(
-    "--checkpoint", "number", metavar="N", type=click.IntRange(1, 10**9), help="That one, and not the newest."
-)
-@click.option("--truncate", is_flag=True, help="Cut files that it has only appended to since back to what they were.")
+@click.option("--on", metavar="HOST", help="Restore on this host, instead of letting the balancer choose.")
+@click.option("--checkpoint", "number", metavar="N", type=click.IntRange(1, 10**9), help="Use N, not the newest.")
+@click.option("--truncate", is_flag=True, help="Cut files that the job has appended to back to their saved length.")
 @json_option
 @click.argument("job")
 def restore(job: str, on: str | None, number: int | None, truncate: bool, as_json: bool) -> None:
-    """Go on from a checkpoint. The job must have stopped, ended or been lost.
+    """Continue a job from a checkpoint. The job must have stopped, ended or been lost.
 
     \b
         sojourn restore solve --on lab-07
     """
-    moves = _see_through(lambda errand: commands.RestoreJob(errand, job, on, number, truncate))
+    moves = _run_operation(lambda operation: commands.RestoreJob(operation, job, on, number, truncate))
     if as_json:
         print_json(moves)
     for move in moves:
-        report(move, "sojourn", quietly=as_json)
+        report(move, "sojourn", quiet=as_json)
     raise click.exceptions.Exit(max(map(exit_code_of, moves)))

@@ -1,4 +1,4 @@
-"""Answers a shell that asks how a command line could go on. It offers the pool's jobs and hosts too."""
+"""Shell completion for the commands. Besides options, it offers the names of jobs, hosts and signals."""
 
 import os
 import re
@@ -13,16 +13,16 @@ from sojourn.client.connection import Client
 from sojourn.errors import SojournError
 from sojourn.messages import commands
 
-_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 
 
 def _jobs() -> Iterable[str]:
-    tasks = Client().call(commands.ListTasks(), _SECONDS).tasks
+    tasks = Client().call(commands.ListTasks(), _TIMEOUT_SECONDS).tasks
     return (word for task in tasks if os.getuid() in (0, task.uid) for word in (task.job, task.name or ""))
 
 
 def _hosts() -> Iterable[str]:
-    return (host.host for host in Client().call(commands.ListHosts(), _SECONDS).hosts)
+    return (host.host for host in Client().call(commands.ListHosts(), _TIMEOUT_SECONDS).hosts)
 
 
 _SOURCES: dict[str, tuple[Callable[[], Iterable[str]], ...]] = {
@@ -34,7 +34,7 @@ _SOURCES: dict[str, tuple[Callable[[], Iterable[str]], ...]] = {
 
 class _Name(click.types.StringParamType):
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
-        """A shell puts an offer on the line as it is, so a name that would need quotes is left out."""
+        """Offer the matching names, except those that need quotes, because a shell inserts a name as it is."""
         words = set[str]()
         with suppress(SojournError):
             words = {word for source in _SOURCES[param.name or ""] for word in source()}
@@ -49,11 +49,12 @@ class _Signal(click.types.StringParamType):
 
 
 def complete(command: click.Command, name: str, variable: str) -> int:
-    commands: list[click.Command | None] = [command]
+    """Answer the shell's completion request, which is in the environment `variable`, and return the exit code."""
+    all_commands: list[click.Command | None] = [command]
     if isinstance(command, click.Group):
         context = click.Context(command)
-        commands += (command.get_command(context, one) for one in command.list_commands(context))
-    for parameter in (parameter for one in commands if one for parameter in one.params):
+        all_commands += (command.get_command(context, one) for one in command.list_commands(context))
+    for parameter in (parameter for one in all_commands if one for parameter in one.params):
         if parameter.name in _SOURCES and parameter.type is click.STRING:
             parameter.type = _Name()
         elif parameter.metavar == "SIG":

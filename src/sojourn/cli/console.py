@@ -24,11 +24,11 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
-def run_or_complete(command: click.Command, *, speaks_for_job: bool = False) -> NoReturn:
-    """Run the command, unless a shell has only asked how its command line could go on."""
+def run_or_complete(command: click.Command, *, exits_as_job: bool = False) -> NoReturn:
+    """Run the command, unless a shell is only asking for completions."""
     name = os.path.basename(sys.argv[0])
     if os.environ.get(variable := f"_{name.upper().replace('-', '_')}_COMPLETE"):
         from sojourn.cli.completion import complete
 
         sys.exit(complete(command, name, variable))
-    run_command(command, speaks_for_job=speaks_for_job)
+    run_command(command, exits_as_job=exits_as_job)

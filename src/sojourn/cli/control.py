@@ -29,51 +29,49 @@ _NOUNS = {
 def notify(
     client: Client,
     job: str,
-    verb: SignalAction,
+    action: SignalAction,
     number: int = 0,
     first_only: bool | None = None,
     only: tuple[str, ...] = (),
 ) -> bool:
-    """Returns once every task has had it, a moving one when it has arrived. False if none had a process."""
-    ask = commands.SignalJob(job, SignalRequest(int.from_bytes(os.urandom(7)), verb, number, first_only), only)
-    deadline = time.monotonic() + _MOVE_WAIT_SECONDS
-    while (delivery := client.insist(ask, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
+    """Send a signal request to a job, or to its tasks in `only`, and return whether any task had a process.
+
+    This waits until every task has accepted the request, which a moving task may do only once it has arrived.
+    """
+    request = commands.SignalJob(job, SignalRequest(int.from_bytes(os.urandom(7)), action, number, first_only), only)
+    deadline, noun = time.monotonic() + _MOVE_WAIT_SECONDS, _NOUNS[action]
+    while (delivery := client.insist(request, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
         time.sleep(0.05)
     if hosts := ", ".join(delivery.silent_hosts):
-        fate = (
-            f"gets the {_NOUNS[verb]} when its host returns"
-            if delivery.kept
-            else "has missed it, with the balancer down"
-        )
+        outcome = f"gets the {noun} when its host returns" if delivery.kept else "has missed it, with the balancer down"
         if delivery.unstored:
-            fate += ", unless the balancer restarts first: it cannot write to its store, as `sojourn status` shows"
-        raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {fate}.", ErrorKind.UNKNOWN)
+            outcome += ", unless the balancer restarts first: it cannot write to its store, as `sojourn status` shows"
+        raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {outcome}.", ErrorKind.UNKNOWN)
     if delivery.waiting:
-        raise SojournError(
-            f"A task of {job} is still moving, and gets the {_NOUNS[verb]} after that.", ErrorKind.UNKNOWN
-        )
+        raise SojournError(f"A task of {job} is still moving, and gets the {noun} after that.", ErrorKind.UNKNOWN)
     return not delivery.dormant
 
 
-def _tell(reference: str, verb: SignalAction, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
+def _send(reference: str, action: SignalAction, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
+    """Send a signal request to the task or job that the user named, and return its tasks that had not ended."""
     client = Client()
     tasks = client.call(commands.Find(reference))
     live = [task for task in tasks if not task.ended]
-    if not live and verb is SignalAction.CANCEL:
+    if not live and action is SignalAction.CANCEL:
         say(f"{reference} had already ended.")
-    elif not live or (verb is not SignalAction.CANCEL and all(task.is_inactive for task in live)):
+    elif not live or (action is not SignalAction.CANCEL and all(task.is_inactive for task in live)):
         state = "is checkpointed; `sojourn restore` it first" if live else "has ended"
         if any(task.in_queue or task.displaced for task in live):
             state = "waits for room, and has no process; `sojourn why` says more"
         raise SojournError(f"{reference} {state}.", ErrorKind.REFUSED)
     else:
-        notify(client, tasks[0].job, verb, number, first_only, (reference,) if reference == tasks[0].task else ())
+        notify(client, tasks[0].job, action, number, first_only, (reference,) if reference == tasks[0].task else ())
     return live
 
 
-# So that `-HUP` and `-9` are arguments, as they are for kill.
+# Unknown options are passed through, so that `-HUP` and `-9` are arguments, as they are for kill(1).
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.option("--first/--all", "first_only", default=None, help="Each task's first process alone, or every process.")
+@click.option("--first/--all", "first_only", default=None, help="Signal each task's first process, or all processes.")
 @click.argument("number", metavar="SIG", type=parse_signal)
 @click.argument("job")
 def signal(number: int, job: str, first_only: bool | None) -> None:
@@ -82,7 +80,7 @@ def signal(number: int, job: str, first_only: bool | None) -> None:
     \b
         sojourn signal USR1 solve
     """
-    _tell(job, SignalAction.SIGNAL, number, first_only)
+    _send(job, SignalAction.SIGNAL, number, first_only)
 
 
 @click.command()
@@ -93,13 +91,13 @@ def suspend(job: str) -> None:
     \b
         sojourn suspend solve
     """
-    _tell(job, SignalAction.SUSPEND)
+    _send(job, SignalAction.SUSPEND)
 
 
 @click.command()
 @click.argument("job")
 def resume(job: str) -> None:
-    """Let a suspended or vacated job go on.
+    """Let a suspended or vacated job continue.
 
     \b
         sojourn resume solve
@@ -109,21 +107,22 @@ def resume(job: str) -> None:
     try:
         was_vacated = client.call(commands.Vacate(job, undo=True), TASK_SECONDS)
     except SojournError as error:
-        if not error.is_unanswered:  # or the rest can be done without the balancer
+        if not error.is_unanswered:  # If the balancer is down, a suspension can still be lifted.
             raise
     if not (was_vacated and all(task.is_inactive for task in tasks)):
-        _tell(job, SignalAction.RESUME)
+        _send(job, SignalAction.RESUME)
     if held := [task for task in client.call(commands.Find(job)) if OWNER_HOLD in task.holds]:
         say(f"{held[0].task} stays suspended for as long as {held[0].host} is owned or closed.")
 
 
 @click.command()
-@click.option("--no-wait", is_flag=True, help="Return at once.")
+@click.option("--no-wait", is_flag=True, help="Do not wait for the job to leave.")
 @click.argument("job")
 def vacate(job: str, no_wait: bool) -> None:
-    """Get a job off its hosts, and keep it out until `resume`.
+    """Evict a job from its hosts until `resume`.
 
-    It is moved alive, or else checkpointed, or else sent its kill signal and killed once the vacate time is over.
+    Each task is moved if possible, or else checkpointed. Failing both, it gets its kill signal, and SIGKILL once the
+    vacate time is over.
 
     \b
         sojourn vacate solve
@@ -137,14 +136,15 @@ def vacate(job: str, no_wait: bool) -> None:
 
 
 def _await_leaving(client: Client, task: TaskInfo) -> str:
+    """Wait for a vacated task to leave its host, and return the end of a sentence that says how it left."""
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while time.monotonic() < deadline:
-        (now,) = client.insist(commands.Find(task.task), say, _OUTAGE_SECONDS)
-        if now.is_inactive:
-            return f"is {now.state}" + ("" if now.ended else ", until `sojourn resume`")
-        if now.host != task.host:
-            return f"has moved to {now.host}, and stays off {task.host} until `sojourn resume`"
-        if any(reason.code == ReasonCode.VACATED for reason in now.reasons):
+        (latest,) = client.insist(commands.Find(task.task), say, _OUTAGE_SECONDS)
+        if latest.is_inactive:
+            return f"is {latest.state}" + ("" if latest.ended else ", until `sojourn resume`")
+        if latest.host != task.host:
+            return f"has moved to {latest.host}, and stays off {task.host} until `sojourn resume`"
+        if any(reason.code == ReasonCode.VACATED for reason in latest.reasons):
             return "cannot leave alive. It has had its kill signal, and is killed when jobs.vacate_time is over"
         if stalled := client.insist(commands.Explain(task.host), say, _OUTAGE_SECONDS).stalled:
             raise SojournError(f"{task.task} is still on {task.host}. {stalled}", ErrorKind.UNKNOWN)
@@ -153,7 +153,7 @@ def _await_leaving(client: Client, task: TaskInfo) -> str:
 
 
 @click.command()
-@click.option("--now", is_flag=True, help="Kill it at once.")
+@click.option("--now", is_flag=True, help="Send SIGKILL at once.")
 @click.argument("job")
 def cancel(job: str, now: bool) -> None:
     """End a job. It gets its kill signal now, and SIGKILL once the vacate time is over.
@@ -161,10 +161,10 @@ def cancel(job: str, now: bool) -> None:
     \b
         sojourn cancel --now solve
     """
-    tasks, client = _tell(job, SignalAction.CANCEL, signals.SIGKILL if now else 0), Client()
-    patience = time.monotonic() + _CANCEL_WAIT_SECONDS
+    tasks, client = _send(job, SignalAction.CANCEL, signals.SIGKILL if now else 0), Client()
+    deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
     for task in tasks:
         while not client.call(task_requests.WaitForTask(task.task), TASK_SECONDS).ended:
-            if time.monotonic() > patience:
+            if time.monotonic() > deadline:
                 say(f"{job} has been told to end, and will be killed when jobs.vacate_time is over.")
                 return

@@ -1,4 +1,7 @@
-"""What `run --copy-in` sends: found and measured before the job exists, and read with the caller's own rights."""
+"""Collects and sends the files of `run --copy-in`.
+
+The files are found and measured before the job exists, and are read with the caller's own permissions.
+"""
 
 import os
 import stat
@@ -17,19 +20,24 @@ _MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Item:
-    source: bytes | None  # none for a folder that only leads to something
-    path: bytes  # in the pod
+    """One file, folder or symbolic link that is to be copied into a pod."""
+
+    source: bytes | None  # The path on this host, or None for a parent folder that is only created.
+    path: bytes  # The path in the pod.
     mode: int
     modified_ns: int
     size_bytes: int = 0
 
 
 def gather(names: Sequence[str]) -> dict[bytes, Item]:
-    """By path in the pod. What lies in the host's /tmp keeps its path, and anything else goes into /tmp."""
+    """Return everything to copy in, by its path in the pod.
+
+    What lies in the host's /tmp, /var/tmp or /dev/shm keeps its path, and anything else goes into /tmp.
+    """
     items: dict[bytes, Item] = {}
     total_bytes = 0
     try:
-        for item in (item for name in names for item in _named(os.fsencode(name))):
+        for item in (item for name in names for item in _items_for(os.fsencode(name))):
             if (earlier := items.get(item.path)) and earlier.source not in (None, item.source) and item.source:
                 problem = f"Two things to copy in would both be {os.fsdecode(item.path)}."
                 raise SojournError(f"{problem} Rename one, or copy in the folder that it is in.", ErrorKind.USAGE)
@@ -38,28 +46,28 @@ def gather(names: Sequence[str]) -> dict[bytes, Item]:
             if earlier is None or earlier.source is None:
                 items[item.path], total_bytes = item, total_bytes + item.size_bytes
             if total_bytes > MAX_COPIED_BYTES or len(items) > MAX_COPIED_FILES:
-                limits = f"{format_size(MAX_COPIED_BYTES)} and {MAX_COPIED_FILES} files"
-                raise SojournError(
-                    f"--copy-in takes at most {limits}. Put the rest in a shared folder.", ErrorKind.USAGE
-                )
+                problem = f"--copy-in takes at most {format_size(MAX_COPIED_BYTES)} and {MAX_COPIED_FILES} files."
+                raise SojournError(f"{problem} Put the rest in a shared folder.", ErrorKind.USAGE)
     except OSError as error:
         raise SojournError(f"Cannot copy in {explain(error)}.", ErrorKind.USAGE) from None
     return items
 
 
-def _named(name: bytes) -> Iterator[Item]:
+def _items_for(name: bytes) -> Iterator[Item]:
+    """Yield the items for one argument of --copy-in: its parent folders in the pod, and then its whole tree."""
     folder, last = os.path.split(name.rstrip(b"/") or name)
     status = os.stat(name)
     source = os.path.realpath(name) if last in (b".", b"..") else os.path.join(os.path.realpath(folder or b"."), last)
     if within(os.path.abspath(name), PRIVATE_FOLDERS) and b".." not in name.split(b"/") and not name.startswith(b"//"):
-        source = os.path.abspath(name)  # as the command's arguments have it, links and all
+        # Leave links unresolved, so that the path matches the command's arguments.
+        source = os.path.abspath(name)
     if source in (b"/", *PRIVATE_FOLDERS):
         raise SojournError(f"Name what to copy in from {os.fsdecode(source)}, and not all of it.", ErrorKind.USAGE)
     path = source if within(source, PRIVATE_FOLDERS) else b"/tmp/" + os.path.basename(source)
-    above = [folder := os.path.dirname(path)]
+    parents = [folder := os.path.dirname(path)]
     while folder not in PRIVATE_FOLDERS:
-        above.append(folder := os.path.dirname(folder))
-    for folder in reversed(above[:-1]):
+        parents.append(folder := os.path.dirname(folder))
+    for folder in reversed(parents[:-1]):
         yield Item(None, folder, stat.S_IFDIR | 0o700, status.st_mtime_ns)
     yield from _walk(source, path, status)
 
@@ -73,9 +81,8 @@ def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[Item]:
     if kind == stat.S_IFREG:
         with open(source, "rb") as file:
             if not status.st_size and file.read(1):
-                raise SojournError(
-                    f"Cannot copy in {os.fsdecode(source)}: it has no size. Copy it first.", ErrorKind.USAGE
-                )
+                problem = f"Cannot copy in {os.fsdecode(source)}: it has no size."
+                raise SojournError(f"{problem} Copy it to an ordinary file first.", ErrorKind.USAGE)
     yield Item(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
     for name in sorted(os.listdir(source)) if kind == stat.S_IFDIR else ():
         yield from _walk(inner := os.path.join(source, name), os.path.join(path, name), os.lstat(inner))
@@ -85,11 +92,12 @@ def send(client: Client, tasks: Sequence[str], items: dict[bytes, Item]) -> None
     for item in items.values():
         for offset, data in _parts(item):
             for task in tasks:
-                ask = task_requests.CopyIn(task, item.path, item.mode, item.modified_ns, item.size_bytes, offset, data)
-                client.call(ask, TASK_SECONDS)
+                part = task_requests.CopyIn(task, item.path, item.mode, item.modified_ns, item.size_bytes, offset, data)
+                client.call(part, TASK_SECONDS)
 
 
 def _parts(item: Item) -> Iterator[tuple[int, bytes]]:
+    """Yield the offset and data of each request that an item needs."""
     if item.source is None or not item.size_bytes:
         yield 0, os.readlink(item.source) if item.source and stat.S_ISLNK(item.mode) else b""
         return
@@ -98,5 +106,5 @@ def _parts(item: Item) -> Iterator[tuple[int, bytes]]:
             if len(data := file.read(wanted := min(MIB, item.size_bytes - offset))) < wanted:
                 problem = f"{os.fsdecode(item.source)} shrank while it was being copied in."
                 raise SojournError(f"{problem} Try again once nothing writes to it.")
-            if offset == 0 or data.strip(b"\0"):  # the rest stays a hole
+            if offset == 0 or data.strip(b"\0"):  # A later part that has only zeros is skipped, and stays a hole.
                 yield offset, data

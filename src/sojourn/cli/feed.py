@@ -1,4 +1,4 @@
-"""`sojourn feed`, and the way that `top` reads the same."""
+"""`sojourn feed`, and the reader of the balancer's feed that `sojourn top` also uses."""
 
 import sys
 import time
@@ -17,7 +17,10 @@ _PAUSE_SECONDS = 1.0
 
 
 def editions() -> Iterator[tuple[bytes, ...] | SojournError]:
-    """The first is a snapshot, or raises. After that, an outage is yielded, and outwaited."""
+    """Yield the feed's messages in batches, for ever. The first batch is a snapshot.
+
+    An error in the first request is raised. A later error is yielded, and the request is tried again.
+    """
     client = Client()
     last = client.call(commands.ReadFeed(), TASK_SECONDS)
     yield last.messages
@@ -32,7 +35,7 @@ def editions() -> Iterator[tuple[bytes, ...] | SojournError]:
 
 
 @click.command()
-@click.option("--once", is_flag=True, help="Print the snapshot, and end.")
+@click.option("--once", is_flag=True, help="Print only the snapshot, and exit.")
 @click.argument("topics", nargs=-1, type=click.Choice(TOPICS), metavar=f"[{'|'.join(TOPICS)}]...")
 def feed(topics: tuple[str, ...], once: bool) -> None:
     """Print the balancer's feed as JSON lines. A whole snapshot comes first, and then each change in those topics.
@@ -40,15 +43,15 @@ def feed(topics: tuple[str, ...], once: bool) -> None:
     \b
         sojourn feed moves | jq -c '.records[]? | [.task, .freeze_seconds]'
     """
-    wanted, silent = {SNAPSHOT, *(topics or TOPICS)}, False
-    for edition in editions():
-        if isinstance(edition, SojournError):
-            if not silent:
-                say(f"sojourn: still waiting. {edition}")
+    wanted, in_outage = {SNAPSHOT, *(topics or TOPICS)}, False
+    for batch in editions():
+        if isinstance(batch, SojournError):
+            if not in_outage:
+                say(f"sojourn: still waiting. {batch}")
         else:
-            lines = (data + b"\n" for data in edition if msgspec.json.decode(data, type=Message).topic in wanted)
+            lines = (data + b"\n" for data in batch if msgspec.json.decode(data, type=Message).topic in wanted)
             sys.stdout.buffer.writelines(lines)
             sys.stdout.buffer.flush()
-        silent = isinstance(edition, SojournError)
+        in_outage = isinstance(batch, SojournError)
         if once:
             return

@@ -13,13 +13,14 @@ from sojourn.messages import commands, task_requests
 
 
 @click.command()
-@click.option("--local", metavar="PORT", type=click.IntRange(0, 65535), help="Another than the task's; 0 for any.")
+@click.option("--local", metavar="PORT", type=click.IntRange(0, 65535), help="The local port to use; 0 for any.")
 @click.argument("job")
 @click.argument("port", type=click.IntRange(1, 65535))
 def forward(job: str, port: int, local: int | None) -> None:
-    """Lead a local port to a job's first task, through its moves.
+    """Forward a local port to a job's first task, wherever it moves.
 
-    It prints the local address, lets only you in, and stays until the task and its connections end or you interrupt it.
+    The command prints the local address, to which only you can connect. It runs until the task and its connections
+    have ended, or until you interrupt it.
 
     \b
         sojourn forward --local 8888 notebook 8888
@@ -27,15 +28,16 @@ def forward(job: str, port: int, local: int | None) -> None:
     client = Client()
     task = client.call(commands.Find(job))[0]
     try:
-        opened = client.call(commands.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
+        forwarder = client.call(commands.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
     except SojournError as error:
         if local is not None or error.kind is not ErrorKind.FAILED:
             raise
-        opened = client.call(commands.Forward(task.task, port, 0), TASK_SECONDS)  # that port is taken here
-    relay = os.pidfd_open(opened.pid)
-    click.echo(f"127.0.0.1:{opened.port}")
+        # The task's port number is in use on this host, so take any free port.
+        forwarder = client.call(commands.Forward(task.task, port, 0), TASK_SECONDS)
+    pidfd = os.pidfd_open(forwarder.pid)
+    click.echo(f"127.0.0.1:{forwarder.port}")
     while not client.insist(task_requests.WaitForTask(task.task), say).ended:
         pass
     say(f"{task.task} has ended. Connections that are still open may finish.")
-    signal.pidfd_send_signal(relay, signal.SIGUSR1)
-    select.select([relay], [], [])
+    signal.pidfd_send_signal(pidfd, signal.SIGUSR1)  # The forwarder exits after its last connection.
+    select.select([pidfd], [], [])

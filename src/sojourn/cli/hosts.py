@@ -11,18 +11,18 @@ from sojourn.messages import commands
 from sojourn.model.hosts import HostState
 from sojourn.text import printable
 
-_LOOK_SECONDS = 0.3
+_POLL_SECONDS = 0.3
 _OUTAGE_SECONDS = 10.0
 
 
 @click.command()
-@click.option("--no-wait", is_flag=True, help="Return at once.")
+@click.option("--no-wait", is_flag=True, help="Do not wait for the host to be empty.")
 @click.argument("host")
 def drain(host: str, no_wait: bool) -> None:
-    """Empty a host, and keep it so until `undrain`. For root.
+    """Empty a host, and keep it empty until `undrain`. For root.
 
-    Tasks move off alive, or are checkpointed and go on once there is room. One that can do neither stays and is
-    named, and the command exits 3.
+    Each task is moved, or is checkpointed and continues once there is room. If neither is possible, the task stays,
+    and the command names it and exits 3.
 
     \b
         sojourn drain lab-07
@@ -34,39 +34,42 @@ def drain(host: str, no_wait: bool) -> None:
 
 
 def watch_drain(client: Client, host: str) -> None:
+    """Report each task as it leaves a draining host. Return once the host is empty, or raise if it cannot be."""
     seen: dict[str, str] = {}
     while True:
         try:
             state = client.insist(commands.Explain(host), say, _OUTAGE_SECONDS)
         except SojournError as error:
-            raise SojournError(
-                f"{error} {host} takes no task, and its own leave once that answers.", ErrorKind.UNKNOWN
-            ) from None
+            effect = f"{host} takes no task, and its tasks will leave once that daemon answers."
+            raise SojournError(f"{error} {effect}", ErrorKind.UNKNOWN) from None
         if state.state in (HostState.UP, HostState.OWNED, HostState.CLOSED) and seen:
             raise SojournError(f"{host} is no longer being drained.")
-        here = {fate.task for fate in state.tasks}
+        here = {plan.task for plan in state.tasks}
         for task in sorted(seen.keys() - here):
-            (now,) = client.insist(commands.Find(task), say, _OUTAGE_SECONDS)
-            went = f"is {now.state}" if now.is_inactive else f"has moved to {now.host}"
-            say(f"{task} {went}; {len(here)} left.")
+            (latest,) = client.insist(commands.Find(task), say, _OUTAGE_SECONDS)
+            change = f"is {latest.state}" if latest.is_inactive else f"has moved to {latest.host}"
+            say(f"{task} {change}; {len(here)} left.")
             del seen[task]
-        for fate in state.tasks:
-            if fate.sentence and not fate.stranded and not seen.get(fate.task):
-                say(f"{fate.task}: {fate.sentence}")
-            seen[fate.task] = seen.get(fate.task) or fate.sentence
+        for plan in state.tasks:
+            if plan.sentence and not plan.stranded and not seen.get(plan.task):
+                say(f"{plan.task}: {plan.sentence}")
+            seen[plan.task] = seen.get(plan.task) or plan.sentence
         if not state.tasks:
             click.echo(f"{host} is empty.")
             return
         if state.stalled:
             raise SojournError(f"{state.stalled} {host} still has {len(here)} tasks.", ErrorKind.UNKNOWN)
-        if all(fate.stranded for fate in state.tasks):
-            for fate in state.tasks:
-                (now,) = client.insist(commands.Find(fate.task), say, _OUTAGE_SECONDS)
-                say(" ".join([f"{fate.task} of {now.user}: {fate.sentence}", *(one.message for one in now.reasons)]))
-            raise SojournError(
-                f"{', '.join(sorted(here))} cannot leave {host}. Wait for it, or vacate it.", ErrorKind.REFUSED
-            )
-        time.sleep(_LOOK_SECONDS)
+        if all(plan.stranded for plan in state.tasks):
+            for plan in state.tasks:
+                (latest,) = client.insist(commands.Find(plan.task), say, _OUTAGE_SECONDS)
+                say(
+                    " ".join(
+                        [f"{plan.task} of {latest.user}: {plan.sentence}", *(one.message for one in latest.reasons)]
+                    )
+                )
+            problem = f"{', '.join(sorted(here))} cannot leave {host}."
+            raise SojournError(f"{problem} Wait for the job to end, or vacate it.", ErrorKind.REFUSED)
+        time.sleep(_POLL_SECONDS)
 
 
 @click.command()
@@ -83,9 +86,9 @@ def undrain(host: str) -> None:
 @click.command()
 @click.argument("host", required=False)
 def take(host: str | None) -> None:
-    """Have a host to yourself until `give-back`. For its owners.
+    """Reserve a host for yourself until `give-back`. For its owners.
 
-    HOST is by default this one. Others' tasks move off it, or are suspended.
+    HOST defaults to this host. Other users' tasks move off it, or are suspended.
 
     \b
         sojourn take lab-07
@@ -96,7 +99,9 @@ def take(host: str | None) -> None:
 @click.command("give-back")
 @click.argument("host", required=False)
 def give_back(host: str | None) -> None:
-    """Open a host to guests at once, by default this one. For its owners.
+    """Open a host to other users' tasks at once. For its owners.
+
+    HOST defaults to this host.
 
     \b
         sojourn give-back
@@ -109,19 +114,17 @@ def give_back(host: str | None) -> None:
 def forget(host: str) -> None:
     """Declare that a host is gone. For root.
 
-    Its keys are revoked. Its tasks with --restart go on elsewhere, and the others are lost. Be sure that it is off:
-    if it is only cut off, its tasks run on until the balancer reaches it.
+    The host's keys are revoked. Its tasks with --restart continue elsewhere, and its other tasks are lost. Make sure
+    that the host is off: if it is only disconnected, its tasks keep running until the balancer reaches it.
 
     \b
         sojourn forget lab-07
     """
     client, deadline = Client(), time.monotonic() + 2 * _OUTAGE_SECONDS
-    while not (farewell := client.call(commands.Forget(host), TASK_SECONDS)).settled and time.monotonic() < deadline:
+    while not (result := client.call(commands.Forget(host), TASK_SECONDS)).settled and time.monotonic() < deadline:
         pass
     click.echo(f"{printable(host)} is forgotten, and its keys are revoked.")
-    for fate in farewell.tasks:
-        click.echo(f"{fate.task} {fate.sentence}.")
-    if not farewell.settled:
-        raise SojournError(
-            "Not every host has been heard on it yet. `sojourn status` names those awaited.", ErrorKind.UNKNOWN
-        )
+    for plan in result.tasks:
+        click.echo(f"{plan.task} {plan.sentence}.")
+    if not result.settled:
+        raise SojournError("Not every host has confirmed this yet. `sojourn status` says which.", ErrorKind.UNKNOWN)

@@ -16,35 +16,39 @@ escape_option = click.option(
     default="^]",
     show_default=True,
     type=keyboard.parse_key,
-    help="The key that detaches, or none.",
+    help="The key that detaches from the job, or none.",
 )
 
 
-def _speakers(reference: str) -> tuple[list[TaskInfo], bool]:
-    """The tasks whose output it is, and whether the reference means a whole job."""
+def _output_tasks(reference: str) -> tuple[list[TaskInfo], bool]:
+    """Return the tasks whose output the user wants, and whether the reference names a whole job.
+
+    A whole job's inner tasks are left out, because their output is relayed by a command inside the job.
+    """
     tasks = Client().call(commands.Find(reference))
     whole_job = reference != tasks[0].task
     return [task for task in tasks if not (whole_job and task.inner)] or list(tasks), whole_job
 
 
 def stand_for(session: Session) -> None:
+    """Run an attached session, and exit with the job's status, or with the status of detaching."""
     try:
         raise click.exceptions.Exit(status_of(session.run()))
-    except Detached as leaving:
-        raise click.exceptions.Exit(leaving.args[0]) from None
+    except Detached as detached:
+        raise click.exceptions.Exit(detached.args[0]) from None
 
 
 @click.command()
-@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
 @label_option
 @click.argument("job")
 def logs(job: str, follow: bool, label: bool) -> None:
-    """Write a job's output and errors to this command's own.
+    """Print a job's standard output and standard error.
 
     \b
         sojourn logs --follow solve
     """
-    tasks, whole_job = _speakers(job)
+    tasks, whole_job = _output_tasks(job)
     if follow:
         Follower(tasks, whole_job=whole_job, label=label).run()
         return
@@ -59,36 +63,37 @@ def logs(job: str, follow: bool, label: bool) -> None:
 @escape_option
 @click.argument("job")
 def attach(job: str, label: bool, escape: bytes) -> None:
-    """Return to a job, from any host. Its output goes on where the last `run` or `attach` left off.
+    """Reconnect to a job, from any host. Its output continues where the last `run` or `attach` left off.
 
     \b
         sojourn attach solve
     """
-    tasks, whole_job = _speakers(job)
+    tasks, whole_job = _output_tasks(job)
     stand_for(Session(tasks, block_signals(), fresh=False, whole_job=whole_job, label=label, escape=escape))
 
 
 @click.command()
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 def wait(jobs: tuple[str, ...]) -> None:
-    """Wait for jobs to end. The status is that of the first listed that failed.
+    """Wait for jobs to end. Exit with the status of the first listed job that failed.
 
     \b
         sojourn wait solve && echo done
     """
     client = Client()
     found = [(job, client.call(commands.Find(job))) for job in jobs]
-    ended = [_await(client, tasks, whole_job=job != tasks[0].task) for job, tasks in found]
+    ended = [_await_end(client, tasks, whole_job=job != tasks[0].task) for job, tasks in found]
     raise click.exceptions.Exit(next(filter(None, map(status_of, ended)), 0))
 
 
-def _await(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> list[TaskInfo]:
+def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> list[TaskInfo]:
+    """Wait until the tasks have ended, and return the final records of those whose exit status counts."""
     ended: dict[str, TaskInfo] = {}
     while waiting := [task for task in tasks if task.task not in ended]:
         for task in waiting:
             ended[task.task] = task
             while not ended[task.task].ended:
                 ended[task.task] = client.insist(task_requests.WaitForTask(task.task), say)
-        if whole_job:  # tasks may have joined it
+        if whole_job:  # Tasks may have joined the job meanwhile.
             tasks = client.insist(commands.Find(tasks[0].job), say)
     return [task for task in ended.values() if not (whole_job and task.inner)]

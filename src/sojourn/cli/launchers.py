@@ -1,4 +1,4 @@
-"""What `run --mpi` and `run --pvm` put in front of a command, so that it needs no host file and no variables."""
+"""Wraps the command of `run --mpi` or `run --pvm` in a launcher, so that the user needs no host file or variables."""
 
 import os
 import re
@@ -14,12 +14,16 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.tasks import Launch
 from sojourn.text import MIB
 
-_MARKS = (b"PMI_RANK=", b"OMPI_COMM_WORLD_RANK=", b"PVMEPID=", b"SOJOURN_PVM_MASTER=")
+# The variables that mark a process as a rank.
+_RANK_VARIABLES = (b"PMI_RANK=", b"OMPI_COMM_WORLD_RANK=", b"PVMEPID=", b"SOJOURN_PVM_MASTER=")
 _MPIRUN = re.compile(r"(mpirun|mpiexec|orterun)(\.\w+)?")
-_OURS = {"-n", "--n", "-np", "--np", "-H", "-host", "--host", "-hosts", "-f", "-hostfile", "--hostfile", "-machinefile"}
+# The options of mpirun that Sojourn sets itself.
+_RESERVED_OPTIONS = {"-n", "--n", "-np", "--np", "-H", "-host", "--host", "-hosts", "-f"}
+_RESERVED_OPTIONS |= {"-hostfile", "--hostfile", "-machinefile"}
 _LIBRARIES = {"mpich": rb"libmpich\.so|libmpi\.so\.12\0", "openmpi": rb"libmpi\.so\.[2-9]0\0"}
 _PACKAGES = {"mpich": "mpich", "openmpi": "openmpi-bin", None: "mpich or openmpi-bin"}
-# Ranks talk TCP, since shared memory cannot follow one of two that move apart. Nor can a binding to a core.
+# For each MPI: mpirun's options, and the variables to set. Ranks use TCP and are not bound to cores, because neither
+# shared memory nor a binding can follow a rank to another host.
 _MPI = {
     "mpich": (
         '-launcher rsh -launcher-exec "$rsh" -hosts',
@@ -38,13 +42,14 @@ _MPI = {
         },
     ),
 }
-# Every pod has the usher, without which MPICH may hang in MPI_Finalize: usher.c says why. AddressSanitizer would refuse
-# to start behind it.
+# Every pod has the usher library, without which MPICH may hang in MPI_Finalize: usher.c says why. By default,
+# AddressSanitizer refuses to start after another preloaded library.
 _USHER = """
 export LD_PRELOAD="${LD_PRELOAD:+$LD_PRELOAD:}/run/sojourn/pod/usher.so"
 export ASAN_OPTIONS="verify_asan_link_order=0${ASAN_OPTIONS:+:$ASAN_OPTIONS}"
 """
-# Workers' output goes to the first daemon's log, each line after the daemon's id, the time and the worker's id.
+# PVM writes the workers' output to the first daemon's log. The script follows that log, and strips the daemon's id, the
+# time and the worker's id from each line.
 _PVM = r"""
 trap : HUP INT QUIT TERM USR1 USR2
 printf '* ep=$SOJOURN_PVM_PATH wd=$SOJOURN_PVM_FOLDER\n' >/tmp/pvm.hosts
@@ -65,55 +70,59 @@ exit $status
 
 
 def for_mpi(launch: Launch, ranks: int) -> Launch:
+    """Return the launch wrapped in the mpirun of the MPI that the program is linked with."""
     command, *rest = map(os.fsdecode, launch.arguments)
-    if _MPIRUN.fullmatch(os.path.basename(command)):  # named by the user, with options of its own
+    if _MPIRUN.fullmatch(os.path.basename(command)):  # The user has named mpirun, perhaps with options.
         program, arguments, wanted = shutil.which(command), rest, None
         options = list(takewhile(lambda word: not shutil.which(word), rest))
-        for option in _OURS & {*options}:
-            raise SojournError(
-                f"Leave out {command}'s {option}: Sojourn gives it its ranks and hosts.", ErrorKind.USAGE
-            )
+        for option in _RESERVED_OPTIONS & {*options}:
+            raise SojournError(f"Leave out {command}'s {option}: Sojourn sets the ranks and hosts.", ErrorKind.USAGE)
     else:
         wanted, arguments = _linked_mpi(command), [command, *rest]
         program = (wanted and shutil.which(f"mpirun.{wanted}")) or shutil.which("mpirun")
     if program is None or (kind := _kind_of(program)) is None or wanted not in (None, kind):
-        found = f"{program} is not of it" if program else "there is no mpirun on PATH"
+        found = f"{program} belongs to another MPI" if program else "there is no mpirun on PATH"
         raise SojournError(f"{command} needs {_PACKAGES[wanted]}, and {found}. Install that on every host.")
-    ours, variables = _MPI[kind]
-    script = f'program=$1 rsh=$2 n=$3; shift 3; exec "$program" {ours} "$SOJOURN_BERTHS" -n "$n" "$@"'
+    mpirun_options, variables = _MPI[kind]
+    script = f'program=$1 rsh=$2 n=$3; shift 3; exec "$program" {mpirun_options} "$SOJOURN_BERTHS" -n "$n" "$@"'
     script = _USHER + script if kind == "mpich" else script
-    needs = (program, *([] if arguments is rest else [command]))
-    return _through(launch, script, (program, _rsh(), str(ranks), *arguments), variables, needs)
+    required = (program, *([] if arguments is rest else [command]))
+    return _wrap(launch, script, (program, _rsh(), str(ranks), *arguments), variables, required)
 
 
 def for_pvm(launch: Launch, hosts: int) -> Launch:
+    """Return the launch wrapped in a script that starts PVM, runs the command as its master, and halts PVM."""
     if not shutil.which("pvm"):
         raise SojournError("There is no `pvm` on PATH. Install the package pvm on every host.")
     command, folder = os.fsdecode(launch.arguments[0]), os.fsdecode(launch.folder)
-    beside = os.path.dirname(os.path.abspath(shutil.which(command) or command))
+    program_folder = os.path.dirname(os.path.abspath(shutil.which(command) or command))
     variables = {
         "PVM_RSH": _rsh(),
         "PVM_ALLOW_ROOT": "1",
         "PVMDLOGMAX": str((1 << 31) - 1),
         "SOJOURN_PVM_HOSTS": str(hosts),
         "SOJOURN_PVM_FOLDER": folder,
-        "SOJOURN_PVM_PATH": f"{beside}:{folder}:{os.environ.get('PATH', '')}",
+        "SOJOURN_PVM_PATH": f"{program_folder}:{folder}:{os.environ.get('PATH', '')}",
     }
-    return _through(launch, _PVM, tuple(map(os.fsdecode, launch.arguments)), variables, ("pvm", command))
+    return _wrap(launch, _PVM, tuple(map(os.fsdecode, launch.arguments)), variables, ("pvm", command))
 
 
-def _through(
-    launch: Launch, script: str, arguments: tuple[str, ...], variables: dict[str, str], needs: tuple[str, ...]
+def _wrap(
+    launch: Launch, script: str, arguments: tuple[str, ...], variables: dict[str, str], required: tuple[str, ...]
 ) -> Launch:
-    """The user's own variables come later, and so win. A rank's marks must not come from the job around it."""
-    inherited = (entry for entry in launch.environment if not entry.startswith(_MARKS))
-    if not (launch.copies_in or shutil.which(needs[-1])):
-        raise SojournError(f"{needs[-1]}: command not found.", ErrorKind.NO_SUCH_COMMAND)
+    """Return a launch that runs the shell script with the given arguments and variables.
+
+    The user's own variables come later, and so take precedence. Variables that mark a rank are removed, because they
+    would come from an enclosing job.
+    """
+    inherited = (entry for entry in launch.environment if not entry.startswith(_RANK_VARIABLES))
+    if not (launch.copies_in or shutil.which(required[-1])):
+        raise SojournError(f"{required[-1]}: command not found.", ErrorKind.NO_SUCH_COMMAND)
     return replace(
         launch,
         arguments=tuple(map(os.fsencode, ("/bin/sh", "-c", script, "sojourn", *arguments))),
         environment=(*(os.fsencode(f"{name}={value}") for name, value in variables.items()), *inherited),
-        needs=tuple(map(os.fsencode, needs)),
+        needs=tuple(map(os.fsencode, required)),
     )
 
 
@@ -122,6 +131,7 @@ def _rsh() -> str:
 
 
 def _linked_mpi(command: str) -> str | None:
+    """Return which MPI the program is linked with, judging by the library names near the start of its file."""
     with suppress(OSError), open(shutil.which(command) or command, "rb") as program:
         head = program.read(4 * MIB)
         return next((kind for kind, library in _LIBRARIES.items() if re.search(library, head)), None)
@@ -129,9 +139,10 @@ def _linked_mpi(command: str) -> str | None:
 
 
 def _kind_of(mpirun: str) -> str | None:
+    """Return which MPI an mpirun belongs to, judging by its --version."""
     with suppress(OSError, subprocess.SubprocessError):
-        said = subprocess.run(
+        version = subprocess.run(
             [mpirun, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=20, check=False
         ).stdout
-        return "mpich" if b"HYDRA" in said else "openmpi" if re.search(rb"Open ?(MPI|RTE)", said) else None
+        return "mpich" if b"HYDRA" in version else "openmpi" if re.search(rb"Open ?(MPI|RTE)", version) else None
     return None

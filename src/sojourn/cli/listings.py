@@ -19,7 +19,7 @@ from sojourn.text import format_duration, format_size, printable
 
 
 @click.command()
-@click.option("--all", "-a", "ended", is_flag=True, help="Also those that have ended.")
+@click.option("--all", "-a", "ended", is_flag=True, help="Also list the tasks that have ended.")
 @json_option
 def ps(ended: bool, as_json: bool) -> None:
     """List tasks.
@@ -27,7 +27,7 @@ def ps(ended: bool, as_json: bool) -> None:
     \b
         sojourn ps --all
     """
-    gc.disable()  # 10,000 rows would set it off again and again
+    gc.disable()  # Decoding 10,000 rows would trigger the garbage collector again and again.
     listing = Client().call(commands.ListTasks(ended))
     if listing.caveat:
         say(f"sojourn: {listing.caveat}")
@@ -40,7 +40,7 @@ def ps(ended: bool, as_json: bool) -> None:
             t.name,
             t.user,
             t.host or None,
-            _state(t) + _mark(t),
+            _state(t) + _reasons_mark(t),
             f"{t.cpu:.0%}",
             format_size(t.memory_bytes),
             t.moves,
@@ -63,7 +63,7 @@ def show(job: str, as_json: bool) -> None:
     client = Client()
     tasks = client.call(commands.Find(job))
     histories: dict[str, tuple[MoveInfo, ...]] = {task.task: () for task in tasks}
-    with suppress(SojournError):  # without a balancer there is no history, and the rest is still worth showing
+    with suppress(SojournError):  # Without a balancer there is no history, but the rest is still worth showing.
         for task in (task for task in tasks if task.moves or task.reasons or len(tasks) == 1):
             histories[task.task] = client.call(commands.ListMoves(task.task))
     if as_json:
@@ -159,7 +159,7 @@ def moves(as_json: bool) -> None:
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say which balancer leads, and who is waiting for whom.
+    """Show which balancer leads, and who is waiting for whom.
 
     \b
         sojourn status --json | jq .waits
@@ -184,8 +184,8 @@ def _state(task: TaskInfo) -> str:
     return task.state if task.exit_code is None else f"{task.state} {task.exit_code}"
 
 
-def _mark(task: TaskInfo) -> str:
-    """`show` has the reasons."""
+def _reasons_mark(task: TaskInfo) -> str:
+    """Return an asterisk for a live task that has reasons, which `sojourn show` prints."""
     return "*" if task.reasons and not task.ended else ""
 
 

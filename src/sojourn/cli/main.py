@@ -8,6 +8,7 @@ import click
 from sojourn import __version__
 from sojourn.cli.console import run_or_complete
 
+# The subcommands in each module, in the order in which `--help` lists them.
 _MODULES = {
     "run": ("run",),
     "listings": ("ps", "show", "hosts", "moves", "status"),
@@ -24,30 +25,33 @@ _MODULES = {
     "rsh": ("rsh",),
     "simulate": ("simulate",),
 }
-_HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
+_MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
 
 
-class _Lazy(click.Group):
-    """Loads only the command that is run. Those that prepare a host live with the migrator, and are entry points."""
+class _LazyGroup(click.Group):
+    """Imports only the subcommand that is run.
+
+    The subcommands that set up a host are in the migrator's package, and are found through entry points.
+    """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         from importlib.metadata import entry_points
 
-        return [*_HOMES, *sorted(entry_points(group="sojourn.commands").names)]
+        return [*_MODULE_OF, *sorted(entry_points(group="sojourn.commands").names)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _HOMES:
-            names = vars(import_module(f"sojourn.cli.{_HOMES[cmd_name]}")).values()
+        if cmd_name in _MODULE_OF:
+            names = vars(import_module(f"sojourn.cli.{_MODULE_OF[cmd_name]}")).values()
             return next(one for one in names if isinstance(one, click.Command) and one.name == cmd_name)
-        from importlib.metadata import entry_points  # slow to load
+        from importlib.metadata import entry_points  # This is slow to import.
 
         return next((point.load() for point in entry_points(group="sojourn.commands", name=cmd_name)), None)
 
 
-@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def sojourn() -> None:
-    """Run programs on a pool of workstations, which moves them from busy hosts to idle ones.
+    """Run programs on a pool of workstations. Sojourn moves them from busy hosts to idle ones.
 
     A JOB is an id, a unique prefix of one, or a name. To move a task by hand, use `migrate`.
 
@@ -59,4 +63,4 @@ def sojourn() -> None:
 
 
 def main() -> None:
-    run_or_complete(sojourn, speaks_for_job=sys.argv[1:2] in (["run"], ["rsh"], ["attach"], ["wait"]))
+    run_or_complete(sojourn, exits_as_job=sys.argv[1:2] in (["run"], ["rsh"], ["attach"], ["wait"]))

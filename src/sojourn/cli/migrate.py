@@ -25,7 +25,7 @@ from sojourn.text import format_duration, format_size, parse_duration, printable
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_DOUBT_SECONDS = 10.0
+_DOUBT_SECONDS = 10.0  # How long the command waits for an uncertain outcome before it reports the uncertainty.
 _BAR_AFTER_SECONDS = 0.7
 _EXIT_CODES = {
     MoveOutcome.MOVED: 0,
@@ -37,6 +37,8 @@ _EXIT_CODES = {
 
 
 class _Command(click.Command):
+    """Prints a move record for `--json` even if the command line is wrong."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         record = MoveJson(wanted="--json" in args)
         try:
@@ -49,16 +51,16 @@ class _Command(click.Command):
 @click.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("task", metavar="TASK-OR-PID")
 @click.argument("host", required=False)
-@click.option("--check", is_flag=True, help="Only say whether it could move.")
-@click.option("--abort", is_flag=True, help="End its move, if that has not been handed over, and leave it where it is.")
-@click.option("--move-locks", is_flag=True, help="Accept that its locks on shared files are free for an instant.")
+@click.option("--check", is_flag=True, help="Only check whether the task could move.")
+@click.option("--abort", is_flag=True, help="Abort the task's move, unless the task has been handed over.")
+@click.option("--move-locks", is_flag=True, help="Accept that locks on shared files are released for an instant.")
 @click.option(
     "--mode",
     type=click.Choice([mode.value for mode in MoveMode], case_sensitive=False),
-    help="Copy ahead while it runs, or stop it for all of the copying. By default, whichever suits it.",
+    help="Pre-copy memory while the task runs, or stop it for all of the copying. By default, Sojourn chooses.",
 )
-@click.option("--max-freeze", metavar="DURATION", help="Do not move it if its freeze should be longer, like 200ms.")
-@click.option("--audit", is_flag=True, help="Compare every page before the handover. That lengthens the freeze.")
+@click.option("--max-freeze", metavar="DURATION", help="Refuse the move if the predicted freeze is longer, like 200ms.")
+@click.option("--audit", is_flag=True, help="Compare every page before the handover. This lengthens the freeze.")
 @json_option
 @click.version_option(__version__)
 def migrate(
@@ -72,7 +74,7 @@ def migrate(
     audit: bool,
     as_json: bool,
 ) -> None:
-    """Move a running task to HOST, or to the best other host. A plain process of this host becomes a task by it.
+    """Move a running task to HOST, or to the best other host. A plain process of this host becomes a task by moving.
 
     A move that fails leaves the task running where it was, and interrupting this command does not stop the move.
 
@@ -86,25 +88,24 @@ def migrate(
     with record.whatever_happens():
         if abort and (host or check or move_locks or mode or max_freeze or audit):
             raise SojournError("--abort takes no host, and no option but --json.", ErrorKind.USAGE)
-        manner = MoveOptions(MoveMode(mode) if mode else None, _budget(max_freeze), audit)
+        options = MoveOptions(MoveMode(mode) if mode else None, _parse_max_freeze(max_freeze), audit)
         subject = _identify(client, task, record)
         if abort:
-            raise click.exceptions.Exit(_abort(client, subject, record, quietly=as_json))
+            raise click.exceptions.Exit(_abort(client, subject, record, quiet=as_json))
         if isinstance(subject, int):
-            record.move = client.call(
-                task_requests.MigrateProcess(subject, host, check, move_locks, manner), TASK_SECONDS
-            )
+            request = task_requests.MigrateProcess(subject, host, check, move_locks, options)
+            record.move = client.call(request, TASK_SECONDS)
         else:
-            record.move = client.call(task_requests.Migrate(subject, host, check, move_locks, manner), TASK_SECONDS)
+            record.move = client.call(task_requests.Migrate(subject, host, check, move_locks, options), TASK_SECONDS)
         record.move = move = _follow(client, record.move)
-        troubles = _lock_troubles(client, move.task) if move_locks and move.outcome is MoveOutcome.MOVED else ()
-        record.print(move := replace(move, reasons=move.reasons + troubles))
+        lock_reasons = _lock_reasons(client, move.task) if move_locks and move.outcome is MoveOutcome.MOVED else ()
+        record.print(move := replace(move, reasons=move.reasons + lock_reasons))
     if move.outcome is MoveOutcome.MOVED and not as_json:
         for phase in move.phases:
             size, state = format_size(phase.bytes_sent) if phase.bytes_sent else "", "frozen" if phase.frozen else ""
             click.echo(f"  {printable(phase.name):<22}{format_duration(phase.seconds):>9}{size:>12}  {state}".rstrip())
-    report(move, "migrate", quietly=as_json)
-    raise click.exceptions.Exit(1 if troubles else exit_code_of(move))
+    report(move, "migrate", quiet=as_json)
+    raise click.exceptions.Exit(1 if lock_reasons else exit_code_of(move))
 
 
 def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
@@ -119,14 +120,12 @@ def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
     return record.pid
 
 
-def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: bool) -> int:
-    """Return the exit code. The move's own outcome tells whether the abort came in time."""
-    ask = task_requests.AbortProcessMove(subject) if isinstance(subject, int) else task_requests.Abort(subject)
+def _abort(client: Client, subject: str | int, record: MoveJson, *, quiet: bool) -> int:
+    """Abort a move and return the exit code. The move's own outcome shows whether the abort came in time."""
+    request = task_requests.AbortProcessMove(subject) if isinstance(subject, int) else task_requests.Abort(subject)
     try:
-        record.move = client.call(ask, TASK_SECONDS)
-    except SojournError as error:
-        if not isinstance(error, UnhandledRequest):
-            raise
+        record.move = client.call(request, TASK_SECONDS)
+    except UnhandledRequest:
         problem = "The migrator on this host is too old to abort a move."
         raise SojournError(f"{problem} Restart it, so that it runs the installed Sojourn.", ErrorKind.REFUSED) from None
     if record.move is None:
@@ -137,12 +136,12 @@ def _abort(client: Client, subject: str | int, record: MoveJson, *, quietly: boo
         late = "It is too late to abort: the task has been handed over. " if move.outcome is MoveOutcome.MOVED else ""
         say(f"migrate: {late}{move.sentence}")
         return 1 if late else _EXIT_CODES[MoveOutcome.UNKNOWN]
-    if not quietly:
+    if not quiet:
         click.echo(printable(move.sentence))
     return 0
 
 
-def _budget(text: str | None) -> float | None:
+def _parse_max_freeze(text: str | None) -> float | None:
     try:
         if text is not None and (seconds := parse_duration(text)) <= 0:
             raise ValueError("it must be more than 0")
@@ -155,8 +154,11 @@ def exit_code_of(move: MoveInfo) -> int:
     return 4 if any(reason.code == ReasonCode.UNREACHABLE for reason in move.reasons) else _EXIT_CODES[move.outcome]
 
 
-def report(move: MoveInfo, command: str, *, quietly: bool) -> None:
-    """The last line of a move that was made gives its freeze."""
+def report(move: MoveInfo, command: str, *, quiet: bool) -> None:
+    """Print a move's outcome and reasons. With `quiet`, nothing goes to standard output.
+
+    After a successful move, the last line is the sentence that gives the freeze.
+    """
     if exit_code_of(move):
         say(f"{command}: {replace(move, reasons=move.reasons[:1]).sentence}")
         for reason in move.reasons[1:]:
@@ -164,48 +166,42 @@ def report(move: MoveInfo, command: str, *, quietly: bool) -> None:
         return
     for reason in move.reasons:
         say(f"{command}: {reason.message}")
-    if not quietly:
+    if not quiet:
         click.echo(printable(replace(move, reasons=()).sentence))
 
 
 def _follow(client: Client, move: MoveInfo) -> MoveInfo:
+    """Poll a move until it is over or has long been in doubt, and return its record."""
     with _progress_bar(move) as show:
+        request = task_requests.FollowMove(move.task, move.move, move.source)
         while True:
             try:
-                progress = client.insist(
-                    task_requests.FollowMove(move.task, move.move, move.source), say, _DOUBT_SECONDS
-                )
+                progress = client.insist(request, say, _DOUBT_SECONDS)
             except SojournError as error:
-                return replace(
-                    move, reasons=(Reason(ReasonCode.IN_DOUBT, f"{error} `sojourn ps` will show where it runs."),)
-                )
+                message = f"{error} `sojourn ps` will show where it runs."
+                return replace(move, reasons=(Reason(ReasonCode.IN_DOUBT, message),))
             if progress.over:
                 return progress.info
             if progress.doubt_seconds > _DOUBT_SECONDS:
-                held = Reason(
-                    ReasonCode.IN_DOUBT, f"It is held still on {move.source} until {move.destination} answers."
-                )
-                return replace(progress.info, reasons=(held,))
+                message = f"It is kept frozen on {move.source} until {move.destination} answers."
+                return replace(progress.info, reasons=(Reason(ReasonCode.IN_DOUBT, message),))
             show(progress)
 
 
-def _lock_troubles(client: Client, task: str) -> tuple[Reason, ...]:
-    deadline = time.monotonic() + _DOUBT_SECONDS
-    while (
-        LOCK_HOLD in (info := client.insist(task_requests.WaitForTask(task, at_once=True), say, _DOUBT_SECONDS)).holds
-        and not info.reasons
-    ):
+def _lock_reasons(client: Client, task: str) -> tuple[Reason, ...]:
+    """Wait for a moved task to retake its locks, and return the reasons if it has not."""
+    request, deadline = task_requests.WaitForTask(task, at_once=True), time.monotonic() + _DOUBT_SECONDS
+    while LOCK_HOLD in (info := client.insist(request, say, _DOUBT_SECONDS)).holds and not info.reasons:
         if time.monotonic() > deadline:
-            return (
-                Reason(ReasonCode.LOCK_PENDING, "It is held until it has its locks again; `sojourn show` will say."),
-            )
+            message = "It is kept frozen until it has its locks again; see `sojourn show`."
+            return (Reason(ReasonCode.LOCK_PENDING, message),)
         time.sleep(0.05)
     return info.reasons
 
 
 @contextmanager
 def _progress_bar(move: MoveInfo) -> Iterator[Callable[[task_requests.MoveProgress], None]]:
-    """Only on a terminal, and only once the move has proved long."""
+    """Yield a function that shows a move's progress. The bar appears only on a terminal, and only for a long move."""
     began = time.monotonic()
     with ExitStack() as stack:
         bars: list[Progress] = []

@@ -13,13 +13,11 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.text import printable
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_INTERRUPTED = Reason(
-    ReasonCode.INTERRUPTED, "The command was interrupted, which stops no move. `sojourn moves` will say."
-)
+_INTERRUPTED = Reason(ReasonCode.INTERRUPTED, "The command was interrupted, but any move goes on. See `sojourn moves`.")
 
 
 class MoveJson:
-    """Keeps what is known of the move so far. It prints at most once, and only if JSON is `wanted`."""
+    """Collects what is known about the move so far. It prints one record at most, and only if JSON is `wanted`."""
 
     def __init__(self, *, wanted: bool, destination: str | None = None) -> None:
         self._wanted, self._destination = wanted, destination
@@ -42,8 +40,10 @@ class MoveJson:
 
     @contextmanager
     def whatever_happens(self) -> Iterator[None]:
+        """Print a record even if the block fails, or if a signal interrupts the command."""
         for number in _INTERRUPTS if self._wanted else ():
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            # A signal that is ignored, as under nohup, stays ignored.
+            if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._interrupted)
         try:
             yield
@@ -55,7 +55,7 @@ class MoveJson:
             raise
 
     def _interrupted(self, number: int, _: object) -> None:
-        if not self._wanted:  # the record is being printed, and the command ends after that
+        if not self._wanted:  # The record is already being printed, and the command ends after that.
             return
         try:
             self._print_reason(MoveOutcome.UNKNOWN, _INTERRUPTED)
@@ -64,6 +64,7 @@ class MoveJson:
             signal.raise_signal(number)
 
     def _print_reason(self, outcome: MoveOutcome, reason: Reason) -> None:
+        """Print the move with one more reason. If no move began, print a record whose unknown fields are null."""
         if self.move:
             self.print(replace(self.move, reasons=(*self.move.reasons, reason)))
             return

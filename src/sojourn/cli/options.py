@@ -1,4 +1,4 @@
-"""What a task may ask of its hosts, from the way that `run`, `map` and `packets` have it typed."""
+"""Parses the options --cpus, --hosts and --memory, which `run`, `map` and `packets` share."""
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.limits import LEAST_CPUS, LEAST_MEMORY_BYTES, MAX_CPUS, MAX_GLOB_LENGTH, MAX_GLOBS

@@ -1,31 +1,37 @@
-"""Copies tasks' output to this command's own two streams: byte for byte of one task, and by whole lines of several."""
+"""Copies tasks' output to this command's standard output and standard error."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
+from sojourn.cli.stdin_relay import StdinRelay
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import SojournError
 from sojourn.messages import task_requests
-from sojourn.model.tasks import StreamPosition, TaskInfo
+from sojourn.model.tasks import TaskInfo
 from sojourn.system import descriptors
 from sojourn.text import MIB
 
-MAX_LINE_BYTES = MIB  # a longer one is broken
+MAX_LINE_BYTES = MIB  # A longer line is split.
 
 
 class Merger:
-    """For any number of threads."""
+    """Writes the output of several tasks, from any number of threads.
+
+    Output is passed on byte for byte, or with `by_lines` in whole lines, so that tasks do not garble each other's
+    lines.
+    """
 
     def __init__(self, *, label: bool) -> None:
         self._label, self.by_lines = label, label
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._unfinished: dict[tuple[int, int], bytes] = defaultdict(bytes)
 
     def take(self, rank: int, fd: int, data: bytes) -> None:
         if not self.by_lines:
-            with self._turn:
+            with self._lock:
                 descriptors.write(fd, data)
             return
         lines, newline, rest = (self._unfinished[rank, fd] + data).rpartition(b"\n")
@@ -37,36 +43,41 @@ class Merger:
         self._unfinished[rank, fd] = rest
 
     def finish(self, rank: int) -> None:
+        """Write a task's unfinished last lines."""
         for fd in (1, 2):
             if rest := self._unfinished.pop((rank, fd), b""):
                 self._write_lines(rank, fd, rest)
 
     def _write_lines(self, rank: int, fd: int, lines: bytes) -> None:
         label = b"%d: " % rank if self._label else b""
-        with self._turn:
+        with self._lock:
             descriptors.write(fd, label + lines.replace(b"\n", b"\n" + label) + b"\n")
 
 
-def copy(
-    task: TaskInfo,
-    merger: Merger,
-    *,
-    follow: bool,
-    attachment: task_requests.Attachment | None = None,
-    on_stop: Callable[[], None] = lambda: None,
-    on_rewind: Callable[[StreamPosition], None] = lambda _: None,
-) -> TaskInfo | None:
-    """Returns the task if it has ended and all its output has been copied."""
+class AttachedReader(NamedTuple):
+    """The parts of an attached command that take part in reading one task's output."""
+
+    attachment: task_requests.Attachment
+    on_stop: Callable[[], None]  # This is called when ^Z on the task's terminal has stopped the task.
+    relay: StdinRelay | None  # Only the task that gets the command's input has a relay.
+
+
+def copy(task: TaskInfo, merger: Merger, *, follow: bool, reader: AttachedReader | None = None) -> TaskInfo | None:
+    """Copy a task's output so far, or with `follow` until the task ends.
+
+    Return the task's final record if the task has ended and all its output has been copied.
+    """
     client, end, rewinds = Client(), None, None
-    cursor, ticket = (attachment.cursor, attachment.ticket) if attachment else (0, None)
+    cursor, ticket = (reader.attachment.cursor, reader.attachment.ticket) if reader else (0, None)
     while True:
-        ask = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
-        output = client.insist(ask, say) if follow else client.call(ask, TASK_SECONDS)
+        request = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
+        output = client.insist(request, say) if follow else client.call(request, TASK_SECONDS)
         if rewinds not in (None, output.rewind.count):
             if output.cursor < cursor:
                 point = "a checkpoint" if output.cursor or not task.restart else "its beginning"
                 say(f"sojourn: {task.task} has gone back to {point}, and its output goes on from there.")
-            on_rewind(output.rewind)
+            if reader and reader.relay:
+                reader.relay.rewind(output.rewind)
         rewinds = output.rewind.count
         if output.dropped and ticket == 0 and not task.ended:
             raise SojournError("Some output is gone: it was read elsewhere, and passed jobs.output_limit.")
@@ -74,8 +85,8 @@ def copy(
             say(f"sojourn: some output of {task.task} is gone: it had been read before, and passed jobs.output_limit.")
         for fd, data in output.pieces:
             merger.take(task.index, fd, data)
-        if output.stopped:
-            on_stop()
+        if output.stopped and reader:
+            reader.on_stop()
         cursor, end = output.cursor, output.end if end is None or not output.pieces else end
         if output.ended or (not follow and cursor >= end):
             merger.finish(task.index)

@@ -1,4 +1,4 @@
-"""`sojourn map` and `sojourn packets`. What does their work is loaded only when they run."""
+"""`sojourn map` and `sojourn packets`. The packet scheduler is imported only when one of them runs."""
 
 import io
 import os
@@ -26,7 +26,7 @@ _SETTINGS = {"allow_interspersed_args": False}
 
 
 class _PoolOptions(Record, frozen=True):
-    """What `_pool_options` takes from the command line."""
+    """The options that `map` and `packets` share, as `_pool_options` declares them."""
 
     command: tuple[str, ...]
     jobs: int | None
@@ -55,22 +55,22 @@ def _pool_options(command: F) -> F:
             "--jobs",
             metavar="N",
             type=click.IntRange(0, 1000),
-            help="At most that many workers; by default, or with 0, all that fit.",
+            help="Use at most N workers; by default, or with 0, as many as fit.",
         ),
         click.option(
-            "--retries", metavar="N", default=0, type=click.IntRange(0, 1000), help="After each failure, up to N times."
+            "--retries", metavar="N", default=0, type=click.IntRange(0, 1000), help="Retry a failure up to N times."
         ),
         click.option(
-            "--timeout", "timeout_seconds", metavar="DURATION", type=_time_limit, help="For each run, like 90s."
+            "--timeout", "timeout_seconds", metavar="DURATION", type=_time_limit, help="Limit each run, like 90s."
         ),
-        click.option("--ledger", metavar="FILE", help="Keep the work there, and redo only what is unfinished."),
-        click.option("--retry-failed", is_flag=True, help="Also redo what the ledger has as failed."),
+        click.option("--ledger", metavar="FILE", help="Record the work in FILE, and redo only what is unfinished."),
+        click.option("--retry-failed", is_flag=True, help="Also redo what the ledger records as failed."),
         click.option(
             "--tries",
             metavar="N",
             default=3,
             type=click.IntRange(1, 1000),
-            help="Workers that one packet may kill; by default 3.",
+            help="Give up on a packet after N workers have died running it; by default 3.",
         ),
         click.option(
             "--cpus", metavar="N", default="1", type=parse_cores, help="The cores that each worker keeps busy."
@@ -80,10 +80,10 @@ def _pool_options(command: F) -> F:
             "memory_bytes",
             metavar="SIZE",
             type=parse_memory_limit,
-            help="Set aside for each worker, and its limit.",
+            help="Reserve this much memory for each worker, and limit the worker to it.",
         ),
-        click.option("--hosts", metavar="GLOB", multiple=True, help="Keep to these hosts, like 'lab-*,big-1'."),
-        click.option("--name", metavar="NAME", help="Of the workers, in `sojourn ps`."),
+        click.option("--hosts", metavar="GLOB", multiple=True, help="Use only these hosts, like 'lab-*,big-1'."),
+        click.option("--name", metavar="NAME", help="The workers' name in `sojourn ps`."),
         click.argument("command", nargs=-1, required=True),
     )
     for option in reversed(options):
@@ -93,13 +93,13 @@ def _pool_options(command: F) -> F:
 
 @click.command("map", context_settings=_SETTINGS)
 @click.option("-0", "--null", "nul", is_flag=True, help="NULs separate the items, as from `find -print0`.")
-@click.option("-a", "--arg-file", metavar="FILE", help="Read that, and not standard input.")
-@click.option("-I", "--replace", "placeholder", metavar="TEXT", help="Stands for the line, instead of {}.")
+@click.option("-a", "--arg-file", metavar="FILE", help="Read FILE instead of standard input.")
+@click.option("-I", "--replace", "placeholder", metavar="TEXT", help="The placeholder for the line, instead of {}.")
 @click.option("-k", "--keep-order", is_flag=True, help="Print the output in the order of the input.")
 @click.option(
-    "--progress/--no-progress", "--bar", "bar", default=None, help="By default, if standard error is a terminal."
+    "--progress/--no-progress", "--bar", "bar", default=None, help="Show progress; by default, on a terminal."
 )
-@click.option("--barrier", is_flag=True, help="At the end, free workers run copies of what is late.")
+@click.option("--barrier", is_flag=True, help="Near the end, let idle workers run copies of slow commands.")
 @_pool_options
 def map_lines(
     nul: bool,
@@ -129,10 +129,9 @@ def map_lines(
     bar = os.isatty(2) and not file.isatty() if bar is None else bar
     with _pool("map", "arguments", options) as pool:
         keyed = options.ledger is not None
-        is_good = ShellMap(pool, template, keyed=keyed, in_order=keep_order, barrier=barrier, bar=bar).run(
-            file, nul=nul
-        )
-    raise click.exceptions.Exit(0 if is_good else 1)
+        shell_map = ShellMap(pool, template, keyed=keyed, in_order=keep_order, barrier=barrier, bar=bar)
+        succeeded = shell_map.run(file, nul=nul)
+    raise click.exceptions.Exit(0 if succeeded else 1)
 
 
 @click.command(context_settings=_SETTINGS)
@@ -141,8 +140,8 @@ def map_lines(
 def packets(main: str | None, **given: Any) -> None:
     """Run packets for a main program in any language.
 
-    It speaks a line protocol on standard input and output. COMMAND runs on the pool once for each packet, which is its
-    input. Its output is the packet's result.
+    A packet is an independent piece of work. The main program submits packets in the line protocol below, on standard
+    input and output. COMMAND runs on the pool once for each packet: it reads the packet, and prints the result.
 
     \b
         submit NAME TEXT    gives    result NAME TEXT, or failed NAME STATUS WHY
@@ -170,24 +169,27 @@ def packets(main: str | None, **given: Any) -> None:
             requests = _standard_input()
             raise click.exceptions.Exit(0 if LineServer(pool.dispatcher, command, requests, 1).run() else 1)
         (stdin, replies), (requests_fd, stdout) = os.pipe(), os.pipe()
-        program, is_sound = subprocess.Popen(words, stdin=stdin, stdout=stdout), True
+        program, succeeded = subprocess.Popen(words, stdin=stdin, stdout=stdout), True
         os.close(stdin)
         os.close(stdout)
-        with suppress(BrokenPipeError):  # it has gone, and its own status says how
-            is_sound = LineServer(pool.dispatcher, command, open(requests_fd, "rb"), replies).run()  # noqa: SIM115
+        with suppress(BrokenPipeError):  # The main program has exited, and its own status says how.
+            succeeded = LineServer(pool.dispatcher, command, open(requests_fd, "rb"), replies).run()  # noqa: SIM115
         os.close(replies)
     status = program.wait()
-    raise click.exceptions.Exit(128 - status if status < 0 else status or int(not is_sound))
+    raise click.exceptions.Exit(128 - status if status < 0 else status or int(not succeeded))
 
 
 def _standard_input() -> io.BufferedReader:
-    os.set_blocking(0, True)  # or a pause in it would look like its end
+    os.set_blocking(0, True)  # Otherwise a pause in the input would look like its end.
     return open(0, "rb", closefd=False)
 
 
 @contextmanager
-def _pool(verb: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
-    """A signal closes it before it takes its course, so that no worker that is still starting is left behind."""
+def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
+    """Yield a pool of workers, and close it afterwards.
+
+    A fatal signal takes effect only once the pool is closed, so that no worker that is still starting is left behind.
+    """
     import shlex
 
     from sojourn.packets.commands import given_environment
@@ -199,28 +201,27 @@ def _pool(verb: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
     if options.name is not None:
         check_job_name(options.name)
     command, folder = options.command, os.fsdecode(workdir.folder())
-    identity = encode([os.fsencode(word) for word in (verb, folder, *command)])
-    title = f"`sojourn {verb} -- {shlex.join(command)[:200]}` in {folder}"
+    identity = encode([os.fsencode(word) for word in (subcommand, folder, *command)])
+    title = f"`sojourn {subcommand} -- {shlex.join(command)[:200]}` in {folder}"
     work = Work(identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), given_environment())
-    terms = WorkerLimits(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
+    limits = WorkerLimits(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
     handling = Handling(options.tries, options.retries, options.retry_failed)
-    pool, received = Pool(work, Options(options.ledger, options.name, terms, handling)), []
+    pool, received = Pool(work, Options(options.ledger, options.name, limits, handling)), []
 
     def interrupt(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         received.append(number)
         sys.exit(128 + number)
 
-    heeded: list[int] = [
-        one for one in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) != signal.SIG_IGN
-    ]
+    fatal: tuple[int, ...] = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    caught = [number for number in fatal if signal.getsignal(number) != signal.SIG_IGN]
     try:
-        for number in heeded:
+        for number in caught:
             signal.signal(number, interrupt)
         yield pool
     finally:
         pool.close()
-        for number in heeded:
+        for number in caught:
             signal.signal(number, signal.SIG_DFL)
         for number in received:
             signal.raise_signal(number)

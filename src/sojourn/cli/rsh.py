@@ -1,10 +1,9 @@
-"""`sojourn rsh`, and the same as `sojourn-rsh` for launchers that take only a program's name."""
+"""`sojourn rsh`. It is also installed as `sojourn-rsh`, for launchers that accept only a program's name."""
 
 import os
 from contextlib import suppress
 
 import click
-from msgspec.structs import replace
 
 from sojourn.cli import run
 from sojourn.cli.jobs import stand_for
@@ -17,35 +16,37 @@ from sojourn.model.tasks import TaskInfo, TaskState
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-n", "no_input", is_flag=True, help="Give it no input.")
+@click.option("-n", "no_input", is_flag=True, help="Give the command no input.")
 @click.option("-x", hidden=True, is_flag=True, expose_value=False)
 @click.argument("host")
 @click.argument("command", nargs=-1, required=True)
 def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
     """Run a shell command on HOST, as a task of the caller's job.
 
-    HOST is a host, or a name from $SOJOURN_BERTHS. The words are joined and given to sh, as by ssh. Outside a job,
-    it starts one.
+    HOST is a host, or a name from $SOJOURN_BERTHS. As with ssh, the words are joined and given to sh. Outside a job,
+    the command starts a new job.
 
     \b
         sojourn rsh lab-07 'make -j4 >build.log'
     """
-    if command[0] == "-n" and command[1:]:  # where rsh has it
+    if command[0] == "-n" and command[1:]:  # The original rsh takes -n after the host.
         command, no_input = command[1:], True
-    heeded, words = block_signals(), ("/bin/sh", "-c", " ".join(command))
+    signals, words = block_signals(), ("/bin/sh", "-c", " ".join(command))
     if no_input:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    named = _named(host)
+    named = _task_named(host)
     if named and named.is_rsh_slot and named.state is TaskState.QUEUED:
         Client().call(task_requests.RunInRshSlot(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
         task = named
     else:
-        ask = commands.Submit(run.launch_of(words, has_input=True), on=None if named else host, attached=True)
-        (task,) = run.start(replace(ask, is_rank=True, shown=tuple(map(os.fsencode, command))), {}, heeded)
-    stand_for(Session([task], heeded, fresh=True, whole_job=False, label=False, escape=b""))
+        launch, shown = run.launch_of(words, has_input=True), tuple(map(os.fsencode, command))
+        request = commands.Submit(launch, on=None if named else host, attached=True, is_rank=True, shown=shown)
+        (task,) = run.start(request, {}, signals)
+    stand_for(Session([task], signals, fresh=True, whole_job=False, label=False, escape=b""))
 
 
-def _named(host: str) -> TaskInfo | None:
+def _task_named(host: str) -> TaskInfo | None:
+    """Return the task of the caller's job that has this host name, if there is one."""
     job, _, index = host.rpartition("-")
     if job != os.environ.get("SOJOURN_JOB"):
         return None
@@ -55,4 +56,4 @@ def _named(host: str) -> TaskInfo | None:
 
 
 def main() -> None:
-    run_command(rsh, speaks_for_job=True)
+    run_command(rsh, exits_as_job=True)

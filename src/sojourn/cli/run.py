@@ -24,7 +24,7 @@ from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
 from sojourn.text import parse_duration
 
-_PATIENCE_SECONDS = 10.0  # beyond the daemons' own
+_GRACE_SECONDS = 10.0  # How long the command waits beyond the daemons' own time-outs.
 
 
 def _interval(text: str) -> float:
@@ -35,19 +35,17 @@ def _interval(text: str) -> float:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and return.")
-@click.option("--on", metavar="HOST", help="Start there, and not where the balancer would.")
-@click.option("--pin", is_flag=True, help="Keep the balancer from moving it.")
+@click.option("--on", metavar="HOST", help="Start on this host, instead of letting the balancer choose.")
+@click.option("--pin", is_flag=True, help="Keep the balancer from moving the job.")
 @click.option("--name", metavar="NAME", help="A name that works wherever the id does.")
-@click.option(
-    "--memory", metavar="SIZE", type=parse_memory_limit, help="Set aside for each task, and its limit, like 2GiB."
-)
+@click.option("--memory", metavar="SIZE", type=parse_memory_limit, help="Each task's reservation and limit, like 2GiB.")
 @click.option(
     "--cpus", metavar="N", default="1", type=parse_cores, help="The cores that each task is expected to keep busy."
 )
 @click.option("--gpus", metavar="N", default=0, type=click.IntRange(0, limits.MAX_GPUS), help="GPUs for each task.")
-@click.option("--hosts", metavar="GLOB", multiple=True, help="Keep it to these hosts, like 'lab-*,big-1'.")
-@click.option("--restart", is_flag=True, help="Let it go on elsewhere if its host goes, or it is killed to make room.")
-@click.option("--copy-in", metavar="PATH", multiple=True, help="Put this file or folder in its /tmp first.")
+@click.option("--hosts", metavar="GLOB", multiple=True, help="Use only these hosts, like 'lab-*,big-1'.")
+@click.option("--restart", is_flag=True, help="Continue elsewhere if the host is lost, or preemption kills the job.")
+@click.option("--copy-in", metavar="PATH", multiple=True, help="Copy this file or folder into the job's /tmp first.")
 @click.option(
     "-n",
     "--tasks",
@@ -55,15 +53,15 @@ def _interval(text: str) -> float:
     metavar="N",
     default=1,
     type=click.IntRange(1, limits.MAX_BATCH),
-    help="Start that many tasks.",
+    help="Start N tasks.",
 )
 @click.option(
-    "--tty/--no-tty", "-t/-T", default=None, help="Give it a terminal; by default, if all your streams are one."
+    "--tty/--no-tty", "-t/-T", default=None, help="Give the job a terminal; by default, if you are using one."
 )
-@click.option("--kill-signal", metavar="SIG", default="TERM", type=parse_signal, help="What `cancel` sends first.")
-@click.option("--checkpoint-every", "interval", metavar="DURATION", type=_interval, help="Like 30m.")
-@click.option("--mpi", is_flag=True, help="Run it under MPICH or Open MPI, with N ranks.")
-@click.option("--pvm", is_flag=True, help="Run it as the master of a PVM with N hosts.")
+@click.option("--kill-signal", metavar="SIG", default="TERM", type=parse_signal, help="The first signal of `cancel`.")
+@click.option("--checkpoint-every", "interval", metavar="DURATION", type=_interval, help="The interval, like 30m.")
+@click.option("--mpi", is_flag=True, help="Run the command under MPICH or Open MPI, with N ranks.")
+@click.option("--pvm", is_flag=True, help="Run the command as the master of a PVM with N hosts.")
 @label_option
 @escape_option
 @click.argument("command", nargs=-1, required=True)
@@ -90,8 +88,8 @@ def run(
 ) -> None:
     """Run a command as a job that can move.
 
-    It has your user, folder, environment, umask, limits and streams, and `run` exits with its status. Its /tmp,
-    /var/tmp and /dev/shm are its own. Inside a job, it adds tasks to that job.
+    The command has your user, folder, environment, umask, limits and streams, and `run` exits with its status. It has
+    its own /tmp, /var/tmp and /dev/shm. Inside a job, `run` adds tasks to that job.
 
     \b
         sojourn run -- xz -9 < data > data.xz
@@ -106,13 +104,13 @@ def run(
     if tty and count > 1:
         raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", ErrorKind.USAGE)
     items = gather(copy_in)
-    heeded = set() if detach else block_signals()
+    signals = set() if detach else block_signals()
     launch = replace(launch_of(command, has_input=not detach), copies_in=bool(items))
     if tty or (tty is None and count == 1 and not (detach or label or mpi or pvm) and all(map(os.isatty, (0, 1, 2)))):
         launch = replace(launch, window=keyboard.window(), terminal_modes=b"" if detach else keyboard.modes())
-    _mention_private_folders(launch, tuple(items))
+    _warn_of_private_folders(launch, tuple(items))
     staged = bool(items) or count > 1 or mpi or pvm or restart
-    ask = commands.Submit(
+    request = commands.Submit(
         launch,
         name=name,
         on=on,
@@ -128,45 +126,50 @@ def run(
         hosts=parse_globs(hosts),
         restart=restart,
     )
+    if mpi or pvm:
+        request = replace(request, count=1, shown=launch.arguments)
     if mpi:
-        ask = replace(ask, launch=launchers.for_mpi(launch, count), count=1, rsh_slots=count, shown=launch.arguments)
-    elif pvm:  # its first host is the master's own
-        ask = replace(
-            ask, launch=launchers.for_pvm(launch, count), count=1, rsh_slots=count - 1, shown=launch.arguments
-        )
-        ask = replace(ask, is_rank=count > 1)
-    tasks = tuple(task for task in start(ask, items, heeded) if not task.is_rsh_slot)
-    joins = tasks[0].index > 0
+        request = replace(request, launch=launchers.for_mpi(launch, count), rsh_slots=count)
+    elif pvm:  # The master's own pod is the first PVM host.
+        request = replace(request, launch=launchers.for_pvm(launch, count), rsh_slots=count - 1, is_rank=count > 1)
+    tasks = tuple(task for task in start(request, items, signals) if not task.is_rsh_slot)
+    joins = tasks[0].index > 0  # The tasks have joined the job in which this command runs.
     if detach:
         click.echo("\n".join(task.task for task in tasks) if joins else tasks[0].job)
     else:
-        stand_for(Session(tasks, heeded, fresh=True, whole_job=not joins, label=label, escape=b"" if joins else escape))
+        escape = b"" if joins else escape
+        stand_for(Session(tasks, signals, fresh=True, whole_job=not joins, label=label, escape=escape))
 
 
-def start(ask: commands.Submit, items: dict[bytes, Item], heeded: set[int]) -> tuple[TaskInfo, ...]:
-    client, seconds = Client(), ask.seconds + _PATIENCE_SECONDS
+def start(request: commands.Submit, items: dict[bytes, Item], signals: set[int]) -> tuple[TaskInfo, ...]:
+    """Submit the tasks, copy in their files, let them begin, and return them.
+
+    `signals` has the signals that `block_signals` returned, and is empty for a detached job.
+    """
+    client, seconds = Client(), request.seconds + _GRACE_SECONDS
     client.call(commands.Ping())
-    probe = workdir.plant_probe(ask.launch.folder) if ask.on is None else None
+    probe = workdir.plant_probe(request.launch.folder) if request.on is None else None
     tasks: tuple[TaskInfo, ...] = ()
     try:
-        tasks = client.call(replace(ask, probe=probe), seconds)
-    finally:  # For a later start it stays, and the balancer has it removed.
-        if probe and not (tasks and (ask.restart or tasks[0].in_queue)):
-            workdir.remove_probe(ask.launch.folder, probe)
+        tasks = client.call(replace(request, probe=probe), seconds)
+    # A queued or restartable job needs the probe for a later start. The balancer has it removed after that.
+    finally:
+        if probe and not (tasks and (request.restart or tasks[0].in_queue)):
+            workdir.remove_probe(request.launch.folder, probe)
     if queued := tasks[0].in_queue:
         say(f"sojourn: {tasks[0].job} waits for room. `sojourn why {tasks[0].task}` says for what.")
         if items:
-            _await_turn(client, tasks[0], heeded)
-    if ask.staged and (items or not queued):
+            _await_pod(client, tasks[0], signals)
+    if request.staged and (items or not queued):
         ids = tuple(task.task for task in tasks)
         try:
             send(client, ids, items)
         except (SojournError, OSError):
-            with suppress(SojournError):  # or they expire
+            with suppress(SojournError):  # If this fails too, the staged tasks expire by themselves.
                 client.call(commands.BeginStaged(ids, withdraw=True), seconds)
             raise
         try:
-            client.insist(commands.BeginStaged(ids), say, _PATIENCE_SECONDS)
+            client.insist(commands.BeginStaged(ids), say, _GRACE_SECONDS)
         except SojournError as error:
             if error.is_unanswered:
                 raise SojournError(f"{error} Unless all of {tasks[0].job} has begun, none of it will go on.") from None
@@ -174,12 +177,15 @@ def start(ask: commands.Submit, items: dict[bytes, Item], heeded: set[int]) -> t
     return tasks
 
 
-def _await_turn(client: Client, task: TaskInfo, heeded: set[int]) -> None:
-    """What is copied in goes straight to the pods, so the command has to stay until there are some."""
+def _await_pod(client: Client, task: TaskInfo, signals: set[int]) -> None:
+    """Wait until a queued task has a pod, and cancel the task if a fatal signal comes first.
+
+    The files of --copy-in go straight to the pods, so the command has to stay until the pods exist.
+    """
     fatal = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, fatal)
     while not client.insist(commands.AwaitStart(task.task), say):
-        if received := signal.sigtimedwait(fatal & heeded if heeded else fatal, 0.3):
+        if received := signal.sigtimedwait(fatal & signals if signals else fatal, 0.3):
             notify(client, task.job, SignalAction.CANCEL, received.si_signo, only=(task.task,))
             raise click.exceptions.Exit(128 + received.si_signo)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -188,8 +194,10 @@ def _await_turn(client: Client, task: TaskInfo, heeded: set[int]) -> None:
 
 
 def launch_of(command: tuple[str, ...], has_input: bool) -> Launch:
+    """Describe the command with this process's folder, environment and umask. The migrator adds the limits."""
     folder = workdir.folder()
-    with open("/proc/self/environ", "rb") as file:  # as the shell gave it: Python adds LC_CTYPE to os.environ
+    # Read the environment as the shell gave it, because Python adds LC_CTYPE to os.environ.
+    with open("/proc/self/environ", "rb") as file:
         environment = tuple(entry for entry in file.read().split(b"\0") if entry)
     umask = os.umask(0o077)
     one_stream = has_input and not os.isatty(1) and os.path.sameopenfile(1, 2)
@@ -198,7 +206,8 @@ def launch_of(command: tuple[str, ...], has_input: bool) -> Launch:
     )
 
 
-def _mention_private_folders(launch: Launch, visible: tuple[bytes, ...]) -> None:
+def _warn_of_private_folders(launch: Launch, visible: tuple[bytes, ...]) -> None:
+    """Warn if the working folder or an argument is in a folder of which the job has its own instance."""
     if within(launch.folder, PRIVATE_FOLDERS):
         visible += (launch.folder,)
         say(f"sojourn: {os.fsdecode(launch.folder)} is on this host alone, so the job will stay here.")

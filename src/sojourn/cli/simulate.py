@@ -1,4 +1,4 @@
-"""`sojourn simulate`. The simulator is loaded only when it runs, since `sojourn --help` loads this file."""
+"""`sojourn simulate`. The simulator is imported only when it runs, because `sojourn --help` imports this module."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,19 +22,19 @@ _HEADINGS = ("POLICY", "MEAN SLOWDOWN", "MEDIAN", "95TH PERCENTILE", "MEAN RESPO
     "--hosts",
     metavar="N[,cores=N][,speed=X][,memory=SIZE]",
     multiple=True,
-    help="Repeat it for unlike hosts. By default, as many as the trace has, with one core and ample memory.",
+    help="Repeat this for each kind of host. By default, as many as the trace has, with one core and ample memory.",
 )
 @click.option(
-    "--policy", "policies", metavar="NAME", multiple=True, help="Run only these, like none,sojourn; can be repeated."
+    "--policy", "policies", metavar="NAME", multiple=True, help="Policies to run, like none,sojourn; can be repeated."
 )
-@click.option("--first", metavar="N", type=click.IntRange(1), help="Read no more than that many jobs.")
+@click.option("--first", metavar="N", type=click.IntRange(1), help="Read only the first N jobs.")
 @click.option(
     "--short",
     metavar="DURATION",
     default="1s",
     type=parse_duration,
     show_default=True,
-    help="Under every policy, a job that needs less CPU time runs at home, outside Sojourn.",
+    help="Under every policy, a job that needs less CPU time runs where it was submitted, outside Sojourn.",
 )
 @click.option(
     "--task-memory",
@@ -42,16 +42,16 @@ _HEADINGS = ("POLICY", "MEAN SLOWDOWN", "MEDIAN", "95TH PERCENTILE", "MEAN RESPO
     default="16MiB",
     type=parse_size,
     show_default=True,
-    help="Of each task, where the trace does not say.",
+    help="The memory of each task, where the trace does not give it.",
 )
 @click.option(
     "--cost",
     "prices",
     metavar="NAME=DURATION",
     multiple=True,
-    help="In place of the measured one: submit, start, source, destination or freeze, or the last three with -per-mib.",
+    help="Replace a measured cost: submit, start, source, destination or freeze, or the last three with -per-mib.",
 )
-@click.option("--free", is_flag=True, help="Starts and moves cost nothing, but for any --cost.")
+@click.option("--free", is_flag=True, help="Make starts and moves cost nothing, except as --cost says.")
 @click.option("--plot", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path), help="Also draw a chart.")
 @json_option
 def simulate(
@@ -68,7 +68,7 @@ def simulate(
 ) -> None:
     """Replay a trace under the balancer's policy, and under others.
 
-    TRACE is in the Standard Workload Format, or is CSV under a header like submit,cpu_seconds,host. It may be
+    TRACE is in the Standard Workload Format, or is CSV with a header like submit,cpu_seconds,host. It may be
     compressed. This needs neither root nor a daemon.
 
     \b
@@ -78,12 +78,11 @@ def simulate(
     from sojourn.simulator.plot import draw
     from sojourn.simulator.pool import Setting
 
-    names = _known(policies, list(comparison.POLICIES))
+    names = _parse_policies(policies, list(comparison.POLICIES))
     machines, costs = options.machines(hosts), options.costs(prices, free=free)
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
-        raise SojournError(
-            f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}.", ErrorKind.USAGE
-        )
+        problem = f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}."
+        raise SojournError(problem, ErrorKind.USAGE)
     trace = traces.read(path, first)
     setting = Setting(machines or options.machines_of(trace, path), costs, short, task_memory)
     if trace.skipped:
@@ -105,7 +104,7 @@ def simulate(
         plot.write_bytes(draw(path.name, summary, scores))
 
 
-def _known(texts: tuple[str, ...], policies: list[str]) -> list[str]:
+def _parse_policies(texts: tuple[str, ...], policies: list[str]) -> list[str]:
     names = list(dict.fromkeys(name.strip().lower() for text in texts for name in text.split(",")))
     for name in names:
         if name not in policies:

@@ -19,6 +19,8 @@ DEFAULT_SECONDS = 3600.0
 
 
 class Issued(Record, frozen=True):
+    """A new join token with its details, as `sojourn token --json` prints it."""
+
     token: str
     balancer: str
     address: str
@@ -34,17 +36,17 @@ class Issued(Record, frozen=True):
 
 
 def issue(seconds: float = DEFAULT_SECONDS, address: str | None = None) -> Issued:
-    """Its secret never leaves this process."""
+    """Make a token. Only the public half of its key is sent to the balancer."""
     public, secret = (key.decode() for key in zmq.curve_keypair())
-    given = Client().call(commands.CreateToken(public, seconds), TASK_SECONDS)
-    made = tokens.Token(address or given.address, given.key, secret, int(given.expires_at))
-    return Issued(made.text, given.host, made.address, given.expires_at)
+    details = Client().call(commands.CreateToken(public, seconds), TASK_SECONDS)
+    token = tokens.Token(address or details.address, details.key, secret, int(details.expires_at))
+    return Issued(token.text, details.host, token.address, details.expires_at)
 
 
 @click.command()
-@click.option("--valid", default="1h", metavar="DURATION", show_default=True, help="From 1s to 30d.")
+@click.option("--valid", default="1h", metavar="DURATION", show_default=True, help="Its lifetime, from 1s to 30d.")
 @click.option("--address", metavar="HOST", help="The name or address at which new hosts reach the balancer.")
-@click.option("--revoke", is_flag=True, help="Instead, withdraw every token. Hosts that have joined stay.")
+@click.option("--revoke", is_flag=True, help="Withdraw every token instead. Hosts that have joined stay members.")
 @json_option
 def token(valid: str, address: str | None, revoke: bool, as_json: bool) -> None:
     """Make a token with which other hosts can join. For root, on any member.

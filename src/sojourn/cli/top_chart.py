@@ -16,7 +16,7 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def timeline(loads: Loads, moves: Iterable[Move], width: int) -> list[Text]:
-    """A column for each step of the history, the newest on the right."""
+    """Return the chart's lines. Each column is one step of the history, with the newest on the right."""
     if not loads.times or (columns := width - _MARGIN) < 1:
         return []
     began, pool = loads.times[-1] - (columns - 1) * STEP_SECONDS, loads.pool

@@ -1,4 +1,4 @@
-"""The picture of the pool that `sojourn top` draws. Every cell is a Text, so no name is read as markup."""
+"""Draws the view of the pool for `sojourn top`. Every cell is a `Text`, so that no name is read as rich's markup."""
 
 import time
 from collections import Counter
@@ -19,19 +19,19 @@ from sojourn.text import format_duration, format_size, printable
 Row = Sequence[Text | str | None]
 _STYLES = {"unknown": "bold red", "lost": "bold red", "owned": OWNER, "closed": "magenta", "draining": "magenta"}
 _STYLES |= {"rolled-back": "red", "refused": "red", "moving": "bold cyan", "exited": "dim"}
-_LEAST_HEIGHT_FOR_CHART = 24
-_RECENT = 10  # moves and decisions, where there is no screen to fill
+_MIN_HEIGHT_FOR_CHART = 24
+_RECENT = 10  # The most moves, and the most decisions, that are shown.
 
 
 def overview(
-    picture: ClientState, width: int, height: int | None, stale_seconds: int | None, loads: Loads | None = None
+    state: ClientState, width: int, height: int | None, stale_seconds: int | None, loads: Loads | None = None
 ) -> RenderableType:
-    """With a height, the rows that matter most come first, and the rest are counted."""
-    hosts, tasks = sorted(picture.hosts.values(), key=lambda host: host.host), list(picture.tasks.values())
-    moves, decisions = list(reversed(picture.moves)), list(reversed(picture.decisions))
+    """Return the whole view. If not all rows fit into `height`, show the most important ones and count the rest."""
+    hosts, tasks = sorted(state.hosts.values(), key=lambda host: host.host), list(state.tasks.values())
+    moves, decisions = list(reversed(state.moves)), list(reversed(state.decisions))
     counts = [len(hosts), len(tasks), min(len(moves), _RECENT), min(len(decisions), _RECENT)]
-    chart = timeline(loads, moves, width) if loads and (height is None or height >= _LEAST_HEIGHT_FOR_CHART) else []
-    shares = counts if height is None else _shared(counts, height - 9 - len(chart))
+    chart = timeline(loads, moves, width) if loads and (height is None or height >= _MIN_HEIGHT_FOR_CHART) else []
+    shares = counts if height is None else _share_rows(counts, height - 9 - len(chart))
     for_hosts, for_tasks, for_moves, for_decisions = shares
     if for_hosts < len(hosts):
         hosts.sort(key=lambda host: (host.state is not HostState.UNKNOWN, -(host.load or 0) / (host.cpus or 1)))
@@ -53,8 +53,8 @@ def overview(
     )
 
 
-def _shared(wanted: list[int], rows: int) -> list[int]:
-    """A row to each in turn."""
+def _share_rows(wanted: list[int], rows: int) -> list[int]:
+    """Divide the screen's rows among the four tables in turn. Hosts and tasks get two turns for each of the others'."""
     given = [0] * len(wanted)
     while rows > 0 and given != wanted:
         for part in (0, 1, 0, 1, 2, 3):
@@ -83,7 +83,7 @@ def _headline(hosts: list[Host], tasks: list[Task], stale_seconds: int | None) -
 
 
 def _table(headings: Sequence[str], rows: Sequence[Row]) -> tuple[RenderableType, ...]:
-    """Its last column gives way on a narrow screen."""
+    """Return a blank line and a table, or nothing without rows. On a narrow screen, the last column shrinks."""
     table = Table(box=None, header_style="dim", pad_edge=False, expand=True, collapse_padding=True)
     for index, heading in enumerate(headings, 1):
         table.add_column(Text(heading), no_wrap=True, ratio=1 if index == len(headings) else None)

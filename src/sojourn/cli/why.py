@@ -14,7 +14,7 @@ from sojourn.text import printable
 @click.argument("subject", metavar="TASK-OR-HOST")
 @json_option
 def why(subject: str, as_json: bool) -> None:
-    """Explain a task or a host. It says why a task waits, stays or has moved, or why a host is as it is.
+    """Explain a task or a host. Show why a task waits, stays or has moved, or why a host is in its state.
 
     \b
         sojourn why solve
@@ -37,4 +37,4 @@ def why(subject: str, as_json: bool) -> None:
         )
     if answer.tasks:
         click.echo()
-        print_table(("TASK", "PLAN"), [(fate.task, fate.sentence or "It may stay.") for fate in answer.tasks])
+        print_table(("TASK", "PLAN"), [(plan.task, plan.sentence or "It may stay.") for plan in answer.tasks])

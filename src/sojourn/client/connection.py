@@ -1,4 +1,4 @@
-"""A command's connection to the migrator on its own host. It blocks and loads little, so commands start quickly."""
+"""A command's connection to the local migrator. It blocks and imports little, so that commands start quickly."""
 
 import itertools
 import socket
@@ -13,14 +13,15 @@ from sojourn.rpc import envelope
 from sojourn.rpc.versions import COMMANDS
 
 R = TypeVar("R")
-QUESTION_SECONDS = 5.0
-TASK_SECONDS = 40.0  # the migrator may have to follow a task through a move
-OUTAGE_SECONDS = 3600.0
-_MENTION_SECONDS = 30.0
+QUESTION_SECONDS = 5.0  # The default time-out, for requests that are answered at once.
+# The time-out for slow requests, for which the migrator may have to follow a task through a move.
+TASK_SECONDS = 40.0
+OUTAGE_SECONDS = 3600.0  # The default time for which a request is retried while a daemon is down.
+_WARN_SECONDS = 30.0
 
 
 class Client:
-    """For one thread."""
+    """Sends requests to the local migrator, and connects whenever necessary. Each thread needs its own client."""
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
@@ -38,49 +39,57 @@ class Client:
             self._socket.close()
             self._socket = None
 
-    def call(self, ask: envelope.Call[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
+    def call(self, call: envelope.Call[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
+        """Send a request and return its reply. A request that could not be sent is tried once more if `may_repeat`."""
         connection = self._connect()
-        request = envelope.request(next(self._ids), ask, version=self._version)
+        request = envelope.request(next(self._ids), call, version=self._version)
         deadline, unsent = time.monotonic() + timeout_seconds, True
         try:
             connection.settimeout(timeout_seconds)
-            with suppress(BrokenPipeError):  # a refusal may be waiting to be read
+            # The migrator may have sent a refusal before it closed the connection.
+            with suppress(BrokenPipeError):
                 connection.sendall(envelope.frame(request))
                 unsent = False
             (length,) = envelope.LENGTH.unpack(_receive(connection, envelope.LENGTH.size, deadline))
             data = _receive(connection, length, deadline)
         except OSError as error:
-            connection.close()  # so a late reply is never taken for the next request's
+            connection.close()  # Otherwise a late reply could be mistaken for the next request's reply.
             self._socket = None
             if unsent and not isinstance(error, TimeoutError) and may_repeat:
-                return self.call(ask, timeout_seconds, may_repeat=False)  # the migrator restarted, or this task moved
+                # The migrator has restarted, or this command runs in a task that has moved.
+                return self.call(call, timeout_seconds, may_repeat=False)
             what = f"did not answer within {timeout_seconds:g} s" if isinstance(error, TimeoutError) else "went away"
             raise SojournError(f"The migrator on this host {what}.", ErrorKind.UNANSWERED) from None
         response = envelope.decode(data, envelope.Response)
         self._version = COMMANDS.common(response.version)
-        if self._version < request.version:  # the migrator is older, and has done nothing but refuse the version
-            return self.call(ask, timeout_seconds, may_repeat=may_repeat)
-        return envelope.result(ask, response)
+        # The migrator is older, and has only refused the version, so the request can safely be repeated.
+        if self._version < request.version:
+            return self.call(call, timeout_seconds, may_repeat=may_repeat)
+        return envelope.result(call, response)
 
     def insist(
         self,
-        ask: envelope.Call[R],
-        mention: Callable[[str], None],
+        call: envelope.Call[R],
+        warn: Callable[[str], None],
         for_seconds: float = OUTAGE_SECONDS,
-        despite: tuple[ErrorKind, ...] = (ErrorKind.UNREACHABLE, ErrorKind.UNANSWERED, ErrorKind.UNKNOWN),
+        retry_on: tuple[ErrorKind, ...] = (ErrorKind.UNREACHABLE, ErrorKind.UNANSWERED, ErrorKind.UNKNOWN),
     ) -> R:
-        """For a request that can be repeated. Tasks outlive the daemons, so whoever waits for one outwaits them too."""
-        began, mentioned = time.monotonic(), False
+        """Send a request that is safe to repeat, and retry it for up to `for_seconds` after errors in `retry_on`.
+
+        Tasks outlive the daemons, so a command that waits for a task must survive a daemon's outage too. If the wait is
+        long, `warn` is called once with a message for the user.
+        """
+        began, warned = time.monotonic(), False
         while True:
             try:
-                return self.call(ask, TASK_SECONDS)
+                return self.call(call, TASK_SECONDS)
             except SojournError as error:
                 waited = time.monotonic() - began
-                if error.kind not in despite or waited > for_seconds:
+                if error.kind not in retry_on or waited > for_seconds:
                     raise
-                if waited > _MENTION_SECONDS and not mentioned:
-                    mentioned = True
-                    mention(f"sojourn: still waiting. {error}")
+                if waited > _WARN_SECONDS and not warned:
+                    warned = True
+                    warn(f"sojourn: still waiting. {error}")
                 time.sleep(0.2)
 
     def _connect(self) -> socket.socket:
@@ -91,7 +100,7 @@ class Client:
                 connection.connect(commands.LOCAL_SOCKET)
             except OSError as error:
                 connection.close()
-                if isinstance(error, BlockingIOError | TimeoutError):  # its backlog is full
+                if isinstance(error, BlockingIOError | TimeoutError):  # The migrator's listen backlog is full.
                     problem = "The migrator on this host takes no connection."
                     raise SojournError(f"{problem} See its log, or restart it.", ErrorKind.UNREACHABLE) from None
                 message = f"The migrator on this host is not running ({commands.LOCAL_SOCKET}: {error.strerror})."

@@ -1,4 +1,4 @@
-"""The working folder of whoever submits a task, and the probe by which a host shows that it shares that folder."""
+"""The submitter's working folder, and the probe file by which another host checks that it shares that folder."""
 
 import os
 from contextlib import suppress
@@ -25,15 +25,19 @@ def create_probe(path: bytes) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 
 
-def plant_probe(place: bytes) -> bytes | None:
-    """A host that the balancer picks must see this file, or results would land on a disk where nobody looks."""
-    if place != b"/" and not within(place, PRIVATE_FOLDERS):
-        with suppress(OSError):  # where we cannot write, the task cannot either
-            create_probe(os.path.join(place, name := probe_name()))
+def plant_probe(workdir: bytes) -> bytes | None:
+    """Create a probe in the folder and return its name, or return None if the folder needs no probe.
+
+    The host that the balancer picks must see the probe. Otherwise the task would write its results to that host's own
+    disk, where the user would not look for them.
+    """
+    if workdir != b"/" and not within(workdir, PRIVATE_FOLDERS):
+        with suppress(OSError):  # If the user cannot write to the folder, the task cannot either.
+            create_probe(os.path.join(workdir, name := probe_name()))
             return name
     return None
 
 
-def remove_probe(place: bytes, name: bytes) -> None:
+def remove_probe(workdir: bytes, name: bytes) -> None:
     with suppress(OSError):
-        os.unlink(os.path.join(place, name))
+        os.unlink(os.path.join(workdir, name))

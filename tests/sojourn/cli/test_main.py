@@ -1,4 +1,4 @@
-"""What `sojourn` does with no cluster."""
+"""The behaviour of the `sojourn` command that needs no cluster."""
 
 import os
 import re
@@ -15,16 +15,6 @@ from click.testing import CliRunner
 from sojourn.cli.main import sojourn
 
 ROOT = Path(__file__).parents[3]
-TOP_OF_ONE_BUSY_HOST = """
-from sojourn.cli import top
-from sojourn.feeds.gazette import Gazette
-from tests.sojourn.feeds.pools import host
-
-gazette = Gazette(1, ())
-gazette.publish([host("h1", 3.0, 1.0)], [], 0.0)
-top.editions = lambda: iter([(gazette.snapshot().data,)])
-top.top([])
-"""
 COLOUR = re.compile(rb"\x1b\[(?:\d+;)*[349]\d[;m]")
 
 
@@ -41,7 +31,7 @@ def test_the_help_of_every_command_has_an_example():
 
 
 @pytest.mark.parametrize("program", ["sojourn", "migrate"])
-def test_the_version_is_the_packages(program):
+def test_version_prints_the_version_of_the_package(program):
     printed = subprocess.check_output([Path(sys.executable).with_name(program), "--version"], text=True)
     assert printed.split()[-1] == version("sojourn")
 
@@ -53,10 +43,14 @@ def test_ps_loads_no_other_command_and_no_large_library():
     assert not {"sojourn.cli.run", "asyncio", "zmq", "rich", "aiohttp"} & set(loaded)
 
 
-def top_on_a_terminal(*, quits=True, **environment):
-    terminal = pexpect.spawn(
-        sys.executable, ["-c", TOP_OF_ONE_BUSY_HOST], cwd=ROOT, env={"LC_ALL": "C.UTF-8", **environment}
-    )
+@pytest.fixture
+def top(tmp_path):
+    """Return the command line of a `top` that shows a made-up pool."""
+    return [sys.executable, "-m", "tests.sojourn.cli.top_of_one_host", str(tmp_path / "no-migrator.sock")]
+
+
+def on_a_terminal(command, *, quits=True, **environment):
+    terminal = pexpect.spawn(command[0], command[1:], cwd=ROOT, env={"LC_ALL": "C.UTF-8", **environment})
     terminal.expect("h1")
     shown = terminal.before
     if quits:
@@ -67,17 +61,17 @@ def top_on_a_terminal(*, quits=True, **environment):
     return shown
 
 
-def test_top_has_colour_only_on_a_terminal_and_without_no_color():
-    assert COLOUR.search(top_on_a_terminal(TERM="xterm"))
-    assert not COLOUR.search(top_on_a_terminal(TERM="xterm", NO_COLOR="1"))
+def test_top_has_colour_only_on_a_terminal_and_without_no_color(top):
+    assert COLOUR.search(on_a_terminal(top, TERM="xterm"))
+    assert not COLOUR.search(on_a_terminal(top, TERM="xterm", NO_COLOR="1"))
     environment = os.environ | {"TERM": "xterm", "FORCE_COLOR": "1"}
-    piped = subprocess.check_output([sys.executable, "-c", TOP_OF_ONE_BUSY_HOST], cwd=ROOT, env=environment)
+    piped = subprocess.check_output(top, cwd=ROOT, env=environment)
     assert b"h1" in piped
     assert b"\x1b" not in piped
 
 
-def test_top_prints_one_picture_on_a_dumb_terminal():
-    assert b"\x1b" not in top_on_a_terminal(quits=False, TERM="dumb")
+def test_top_prints_its_view_once_on_a_dumb_terminal(top):
+    assert b"\x1b" not in on_a_terminal(top, quits=False, TERM="dumb")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +81,7 @@ def test_top_prints_one_picture_on_a_dumb_terminal():
         ("signal HUPP solve", "Did you mean HUP? See `"),
     ],
 )
-def test_a_wrong_value_is_told_in_whole_sentences(arguments, words):
+def test_a_wrong_value_is_reported_in_whole_sentences(arguments, words):
     command = [Path(sys.executable).with_name("sojourn"), *arguments.split()]
     done = subprocess.run(command, capture_output=True, check=False, text=True)
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr

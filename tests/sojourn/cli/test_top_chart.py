@@ -10,12 +10,12 @@ POOL = Series(cpus=[3, 3, None, 3], owner_load=[0, 1, None, 0], load=[0.5, 3, No
 LOADS = Loads(1, [100.0, 102.0, 104.0, 106.0], POOL, {})
 
 
-def test_each_column_has_its_load_and_each_move_that_was_made_its_mark():
+def test_each_column_shows_its_load_and_marks_successful_moves():
     moves = move(10, "a", "b"), move(102, "a", "b"), move(104, "a", "b", MoveOutcome.REFUSED), move(109, "b", "a")
     lines = timeline(LOADS, map(Move.of, moves), width=12)
     assert [line.plain for line in lines[2:]] == ["     3   █  ", "         █  ", "     0  ▄█ █", "       ──▲─▲"]
     assert [[span.style for span in line.spans if span.start == 9] for line in lines[3:5]] == [[TASKS], [OWNER]]
 
 
-def test_there_is_none_without_history_or_room():
+def test_there_is_no_chart_without_history_or_enough_width():
     assert timeline(Loads(1, [], Series([], [], []), {}), (), 80) == timeline(LOADS, (), 5) == []
