@@ -26,7 +26,7 @@ def changes(reloader, rounds=4):
     return sum(reloader.refresh() for _ in range(rounds))
 
 
-def test_an_edit_is_reloaded_once(path, reloader):
+def test_an_edit_is_reloaded_once(path, reloader: Reloader):
     assert changes(reloader) == 0
     path.write_text(SECOND)
     assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.complaint) == (1, 200, None)
@@ -40,7 +40,7 @@ def test_an_edit_is_reloaded_once(path, reloader):
         (SECOND + 'access_within = "1m"', "cannot be kept"),
     ],
 )
-def test_a_wrong_file_is_reported_once_and_the_old_one_stays_until_it_is_fixed(path, reloader, caplog, wrong, words):
+def test_a_wrong_file_is_reported_once_and_ignored_until_it_is_fixed(path, reloader: Reloader, caplog, wrong, words):
     before = reloader.config
     path.write_text(wrong)
     assert (changes(reloader), reloader.config) == (0, before)
@@ -50,20 +50,20 @@ def test_a_wrong_file_is_reported_once_and_the_old_one_stays_until_it_is_fixed(p
     assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.complaint) == (1, 200, None)
 
 
-def test_a_file_of_the_same_size_renamed_into_place_is_noticed(path, reloader):
+def test_a_file_of_the_same_size_renamed_into_place_is_noticed(path, reloader: Reloader):
     (new := path.with_suffix(".new")).write_text(FIRST.replace("10s", "20s"))
     new.replace(path)
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 20)
 
 
-def test_the_moment_in_which_an_editor_has_moved_the_file_aside_goes_unnoticed(path, reloader):
+def test_the_moment_in_which_an_editor_has_moved_the_file_aside_goes_unnoticed(path, reloader: Reloader):
     path.rename(path.with_suffix(".toml~"))
     assert (changes(reloader, 1), reloader.complaint) == (0, None)
     path.write_text(SECOND)
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 200)
 
 
-def test_a_file_is_not_read_while_it_grows(path, reloader):
+def test_a_file_is_not_read_while_it_grows(path, reloader: Reloader):
     for length in (0, 10, SECOND.index("[hosts"), len(SECOND)):
         path.write_text(SECOND[:length])
         assert (changes(reloader, 1), reloader.complaint) == (0, None)
@@ -71,7 +71,7 @@ def test_a_file_is_not_read_while_it_grows(path, reloader):
 
 
 @pytest.mark.parametrize(("mishap", "words"), [("removed", "No such file"), ("emptied", "is empty")])
-def test_losing_the_file_takes_no_rule_away(path, reloader, mishap, words):
+def test_losing_the_file_takes_no_rule_away(path, reloader: Reloader, mishap, words):
     path.unlink() if mishap == "removed" else path.write_text("")
     assert (changes(reloader), reloader.config.rules("lab-1").gpus) == (0, 2)
     assert words in reloader.complaint
@@ -96,7 +96,7 @@ def test_a_link_that_is_pointed_elsewhere_is_followed(path):
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 200)
 
 
-def test_only_settings_that_pods_were_built_with_wait_for_a_restart(path, reloader):
+def test_only_settings_that_pods_were_built_with_wait_for_a_restart(path, reloader: Reloader):
     before = reloader.config
     path.write_text(SECOND + '[local]\ncgroup = "other"\n[network]\nport = 4790\ntogether = [["ada", "bob"]]\n')
     assert changes(reloader) == 1
