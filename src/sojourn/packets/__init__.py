@@ -1,4 +1,4 @@
-"""Hands pieces of work to the pool, and gets every result once. docs/packets.md is the manual."""
+"""Runs independent pieces of work (packets) on the cluster, and delivers each result once. See docs/packets.md."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ __all__ = ["Executor", "LedgerError", "PacketError", "PoolError"]
 
 
 def __getattr__(name: str) -> object:
-    """Workers and commands are in this package too, and start sooner without the executor."""
+    """Import `Executor` on first use, so that the workers and commands in this package start faster."""
     if name != "Executor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from sojourn.packets.executor import Executor

@@ -1,4 +1,4 @@
-"""The shell around `staffing`: keeps a dispatcher in workers as hosts come and go, close and open."""
+"""Starts and retires a dispatcher's workers as demand and hosts change. `scaling_policy` makes the decisions."""
 
 import os
 import queue
@@ -24,73 +24,82 @@ from sojourn.packets.events import Note
 from sojourn.packets.failures import PoolError
 from sojourn.packets.listen_address import moor
 from sojourn.packets.scaling_policy import WorkerInfo, WorkerLimits
+from sojourn.packets.worker_launcher import WorkerLauncher
 
-IDLE_SECONDS = 60.0  # that a worker is kept with nothing to do
-JOIN_SECONDS = 60.0  # that one which runs has to call in
-ATTEMPTS = 3  # on every open host, before a pool that has never had a worker gives up
-_ROUND_SECONDS, _LEAST_ROUND_SECONDS = 1.0, 0.05
-_PARTING_SECONDS = 3.0  # that a worker has to end by itself
-_MENTION_SECONDS = 10.0
-_MOST_BAR_SECONDS = 60.0
-_ERRAND_THREADS = 16
+IDLE_SECONDS = 60.0  # how long a worker is kept without work
+JOIN_SECONDS = 60.0  # how long a running worker may take to connect
+ATTEMPTS = 3  # failed starts on every open host, after which a pool that has never had a worker gives up
+_ROUND_SECONDS, _MIN_ROUND_SECONDS = 1.0, 0.05
+_EXIT_SECONDS = 3.0  # how long a disconnected worker may take to exit before it is killed
+_WARN_AFTER_SECONDS = 10.0  # how long packets wait without any worker before the user is told
+_MAX_BACKOFF_SECONDS = 60.0
+_CALL_THREADS = 16
 
 
 @dataclass
-class _Member:
+class _Worker:
     host: str
-    since: float  # when it was last seen to be unable to call in
-    task: str | None = None  # until its start has been answered
+    since: float  # when the worker was requested, started, or last seen in a state other than running
+    task: str | None = None  # None until the start request has been answered
     joined: bool = False
 
 
 @dataclass
-class _Bar:
+class _Backoff:
     failures: int = 0
     until: float = 0.0
     cause: str = ""
 
 
 class Autoscaler:
-    def __init__(self, dispatcher: Dispatcher, hirer: worker_launcher.WorkerLauncher, terms: WorkerLimits) -> None:
-        self._dispatcher, self._hiring, self._terms, self._client = dispatcher, hirer, terms, Client()
-        self._moor()
+    """Keeps a dispatcher supplied with workers, from a background thread that polls the cluster's state."""
+
+    def __init__(self, dispatcher: Dispatcher, launcher: WorkerLauncher, worker_limits: WorkerLimits) -> None:
+        self._dispatcher, self._launcher, self._limits, self._client = dispatcher, launcher, worker_limits, Client()
+        self._listen()
         self._check_hosts()
-        self.workers: dict[str, str] = {}  # the hosts of those that answer
-        self._members: dict[str, _Member] = {}  # by task, or by a stand-in for one
-        self._parting: dict[str, float] = {}
-        self._stand_ins = count()
-        self._bars: dict[str, _Bar] = {}
-        self._demands: deque[tuple[float, int]] = deque()  # falling, so the first is the recent peak
-        self._said: set[str] = set()
-        self._content_at = time.monotonic()
-        self._ever_joined = self._closing = self._knows_home = False
-        self._answers: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._errands: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        # All are made now, since an interpreter that is exiting starts no thread, and may still wait for packets.
-        self._threads = [threading.Thread(target=self._run_errands, daemon=True) for _ in range(_ERRAND_THREADS)]
-        self._threads.append(threading.Thread(target=self._run, name="sojourn-crew", daemon=True))
+        self.workers: dict[str, str] = {}  # the host of each responsive worker, by task
+        self._tracked: dict[str, _Worker] = {}  # by task, or by a placeholder while the start is pending
+        self._exiting: dict[str, float] = {}  # when each worker disconnected
+        self._placeholders = count()
+        self._backoffs: dict[str, _Backoff] = {}
+        # Times and demands, in falling order of demand, so the first entry is the recent peak.
+        self._demand_peaks: deque[tuple[float, int]] = deque()
+        self._warnings: set[str] = set()  # already shown during the current wait for workers
+        self._reported_hosts: set[str] = set()  # hosts whose failed starts the user has been told of
+        self._satisfied_at = time.monotonic()
+        self._ever_joined = self._closing = False
+        self._pinned = False  # whether a private working folder has tied the workers to one host
+        self._start_results: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        # Start all threads now: an exiting interpreter cannot start one, but may still be waiting for packets.
+        self._threads = [threading.Thread(target=self._make_calls, daemon=True) for _ in range(_CALL_THREADS)]
+        self._threads.append(threading.Thread(target=self._run, name="sojourn-autoscaler", daemon=True))
         for thread in self._threads:
             thread.start()
 
     def close(self) -> None:
-        """Comes before the dispatcher's, which ends the workers that answer. This ends the others."""
+        """Stop scaling, and kill the workers that are not responsive.
+
+        Call this before closing the dispatcher, which ends the responsive workers.
+        """
         self._closing = True
         self._dispatcher.staff_wanted.set()
-        deadline = time.monotonic() + _PARTING_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         for thread in reversed(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _moor(self) -> None:
-        listener, self._mooring = moor(self._client)
+    def _listen(self) -> None:
+        listener, self._address = moor(self._client)
         self._dispatcher.listen(listener)
 
     def _check_hosts(self) -> None:
-        if self._mooring.segment is None and not self._terms.hosts:  # its workers are kept to its job's hosts
+        if self._address.segment is None and not self._limits.hosts:  # In a task, workers stay on the hosts of its job.
             tasks = self._client.call(commands.ListTasks()).tasks
-            own = next((task.hosts for task in tasks if task.address == self._mooring.address), ())
-            self._terms = replace(self._terms, hosts=own)
-        hosts = self._client.call(commands.ListHosts()).hosts if self._terms.hosts else ()
-        for glob in (glob for glob in self._terms.hosts if not any(matches(host.host, [glob]) for host in hosts)):
+            own = next((task.hosts for task in tasks if task.address == self._address.address), ())
+            self._limits = replace(self._limits, hosts=own)
+        hosts = self._client.call(commands.ListHosts()).hosts if self._limits.hosts else ()
+        for glob in (glob for glob in self._limits.hosts if not any(matches(host.host, [glob]) for host in hosts)):
             raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
 
     def _run(self) -> None:
@@ -100,174 +109,177 @@ class Autoscaler:
                 began = time.monotonic()
                 try:
                     self._round()
-                except SojournError as error:  # tasks outlive the daemons, and those that there are go on working
-                    self._complain(f"No worker can be started for now. {error}")
+                except SojournError as error:  # Tasks outlive the daemons, so the existing workers keep working.
+                    self._warn_of_no_workers(f"No worker can be started for now. {error}")
                 self._dispatcher.staff_wanted.wait(_ROUND_SECONDS)
-                time.sleep(0 if self._closing else max(began + _LEAST_ROUND_SECONDS - time.monotonic(), 0))
-        except BaseException as error:  # nobody must be left waiting
-            self._dispatcher.fail(PoolError(f"Workers cannot be found: {explain(error)}."))
+                time.sleep(0 if self._closing else max(began + _MIN_ROUND_SECONDS - time.monotonic(), 0))
+        except BaseException as error:  # Fail the pool, so that no caller waits for ever.
+            self._dispatcher.fail(PoolError(f"Workers can no longer be started: {explain(error)}."))
             raise
         finally:
-            self._disband()
+            self._shut_down()
 
-    def _disband(self) -> None:
+    def _shut_down(self) -> None:
         self._closing = True
-        self._take_answers()
+        self._apply_start_results()
         present = self._dispatcher.census(0, ()).present
-        for task in [*self._parting, *(one.task for one in self._members.values())]:
+        for task in [*self._exiting, *(worker.task for worker in self._tracked.values())]:
             if task and task not in present:
-                self._errands.put(partial(worker_launcher.kill, task))
-        for _ in range(_ERRAND_THREADS):
-            self._errands.put(None)
+                self._calls.put(partial(worker_launcher.kill, task))
+        for _ in range(_CALL_THREADS):
+            self._calls.put(None)
         self._client.close()
 
-    def _run_errands(self) -> None:
-        while errand := self._errands.get():
-            errand()
+    def _make_calls(self) -> None:
+        while call := self._calls.get():
+            call()
 
-    def _take_answers(self) -> None:
+    def _apply_start_results(self) -> None:
         with suppress(queue.Empty):
             while True:
-                self._answers.get_nowait()()
+                self._start_results.get_nowait()()
 
     def _round(self) -> None:
-        self._take_answers()  # before the listing, which then has every task that is known here
+        self._apply_start_results()  # Do this first, so that the listing includes every task that is tracked here.
         listing, hosts = self._client.call(commands.ListTasks()), self._client.call(commands.ListHosts())
         tasks, now = {task.task: task for task in listing.tasks}, time.monotonic()
         moving = {task.task for task in tasks.values() if task.state is TaskState.MOVING}
-        census = self._dispatcher.census(self._demands[0][1] if self._demands else 0, moving)
-        demand, whole = self._recent_peak(census.demand, now), not (listing.caveat or hosts.caveat)
-        self._review(census, tasks, now, whole=whole and len(listing.tasks) < limits.MAX_LISTED)
-        self.workers = {task: one.host for task, one in self._members.items() if task in census.present}
-        if census.present or not census.demand:
-            self._content_at = now
-            self._said = {sentence for sentence in self._said if not sentence.startswith("No ")}
-        if not whole:
+        status = self._dispatcher.census(self._demand_peaks[0][1] if self._demand_peaks else 0, moving)
+        demand, complete = self._recent_peak(status.demand, now), not (listing.caveat or hosts.caveat)
+        self._update_workers(status, tasks, now, complete=complete and len(listing.tasks) < limits.MAX_LISTED)
+        self.workers = {task: worker.host for task, worker in self._tracked.items() if task in status.present}
+        if status.present or not status.demand:
+            self._satisfied_at = now
+            self._warnings.clear()
+        if not complete:
             raise SojournError("The balancer does not answer.")
-        self._staff(hosts.hosts, census, demand, now)
+        self._scale(hosts.hosts, status, demand, now)
 
     def _recent_peak(self, demand: int, now: float) -> int:
-        while self._demands and self._demands[-1][1] <= demand:
-            self._demands.pop()
-        self._demands.append((now, demand))
-        while self._demands[0][0] < now - IDLE_SECONDS:
-            self._demands.popleft()
-        return self._demands[0][1]
+        while self._demand_peaks and self._demand_peaks[-1][1] <= demand:
+            self._demand_peaks.pop()
+        self._demand_peaks.append((now, demand))
+        while self._demand_peaks[0][0] < now - IDLE_SECONDS:
+            self._demand_peaks.popleft()
+        return self._demand_peaks[0][1]
 
-    def _review(self, census: Census, tasks: dict[str, TaskInfo], now: float, *, whole: bool) -> None:
-        """Unless the listing is `whole`, a task that it lacks may yet be running."""
-        self._ever_joined |= bool(census.present or census.gone)
-        for task in census.gone:
-            self._members.pop(task, None)
-            self._parting[task] = now
-        if all(member.task for member in self._members.values()):  # then the answer to these ones' start was lost
-            for task in (census.present.keys() - self._members.keys()) & tasks.keys():
-                self._members[task] = _Member(tasks[task].host, now, task)
-        for task, member in [(task, member) for task, member in self._members.items() if member.task]:
-            if task in census.present and not member.joined:
-                self._bars.pop(member.host, None)
-            member.joined |= task in census.present or task in census.absent
+    def _update_workers(self, status: Census, tasks: dict[str, TaskInfo], now: float, *, complete: bool) -> None:
+        """Reconcile the tracked workers with the dispatcher's connections and the cluster's task listing.
+
+        Unless the listing is `complete`, a task that is missing from it may still be running.
+        """
+        self._ever_joined |= bool(status.present or status.gone)
+        for task in status.gone:
+            self._tracked.pop(task, None)
+            self._exiting[task] = now
+        # With no start pending, a connected worker that is not tracked is one whose start reply was lost.
+        if all(worker.task for worker in self._tracked.values()):
+            for task in (status.present.keys() - self._tracked.keys()) & tasks.keys():
+                self._tracked[task] = _Worker(tasks[task].host, now, task)
+        for task, worker in [(task, worker) for task, worker in self._tracked.items() if worker.task]:
+            if task in status.present and not worker.joined:
+                self._backoffs.pop(worker.host, None)
+            worker.joined |= task in status.present or task in status.absent
             if info := tasks.get(task):
-                member.host = info.host or member.host
-                member.since = member.since if info.state is TaskState.RUNNING else now
-            if whole and not info and member.joined:
+                worker.host = info.host or worker.host
+                worker.since = worker.since if info.state is TaskState.RUNNING else now
+            if complete and not info and worker.joined:
                 self._dispatcher.give_up_on(task)
-            elif not member.joined and ((whole and not info) or now - member.since > JOIN_SECONDS):
-                self._let_go(task)
-                said = worker_launcher.last_words(task) or "It said nothing."
-                self._bar(member.host, SojournError(f"{task} {'did not call in' if info else 'ended'}. {said}"))
-        for task in [task for task, since in self._parting.items() if now - since > _PARTING_SECONDS]:
-            del self._parting[task]
-            self._members.pop(task, None)  # it may have come and gone before its start was answered
-            if task in tasks or not whole:
-                self._errands.put(partial(worker_launcher.kill, task))
+            elif not worker.joined and ((complete and not info) or now - worker.since > JOIN_SECONDS):
+                self._kill(task)
+                output = worker_launcher.last_words(task) or "It printed nothing."
+                self._back_off(worker.host, SojournError(f"{task} {'did not connect' if info else 'ended'}. {output}"))
+        for task in [task for task, since in self._exiting.items() if now - since > _EXIT_SECONDS]:
+            del self._exiting[task]
+            self._tracked.pop(task, None)  # The worker may have connected and left before its start was answered.
+            if task in tasks or not complete:
+                self._calls.put(partial(worker_launcher.kill, task))
 
-    def _staff(self, hosts: Sequence[HostInfo], census: Census, demand: int, now: float) -> None:
-        uid, hands = os.geteuid(), []
-        open_hosts = {host.host for host in hosts if scaling_policy.places(host, self._terms, uid)}
-        for name, member in list(self._members.items()):
-            if name in census.present or (not member.joined and member.host in open_hosts):
-                hands.append(WorkerInfo(name, member.host, member.joined, census.present.get(name, False)))
-            elif member.task and not member.joined:
-                self._let_go(name)
-        if self._hiring.private_folder and not self._knows_home:  # where the first worker lands, all must
+    def _scale(self, hosts: Sequence[HostInfo], status: Census, demand: int, now: float) -> None:
+        uid, workers = os.geteuid(), []
+        open_hosts = {host.host for host in hosts if scaling_policy.places(host, self._limits, uid)}
+        for name, worker in list(self._tracked.items()):
+            if name in status.present or (not worker.joined and worker.host in open_hosts):
+                workers.append(WorkerInfo(name, worker.host, worker.joined, status.present.get(name, False)))
+            elif worker.task and not worker.joined:
+                self._kill(name)
+        # Start only one worker until its host is known, because all the others must run on that host too.
+        if self._launcher.private_folder and not self._pinned:
             demand = min(demand, 1)
-        barred = {host for host, bar in self._bars.items() if bar.until > now}
-        changes = scaling_policy.plan(hosts, hands, self._terms, uid, demand, barred)
+        avoided = {host for host, backoff in self._backoffs.items() if backoff.until > now}
+        changes = scaling_policy.plan(hosts, workers, self._limits, uid, demand, avoided)
         for name in changes.retire:
-            if self._members[name].joined:
+            if self._tracked[name].joined:
                 self._dispatcher.retire(name)
-            elif self._members[name].task:
-                self._let_go(name)
+            elif self._tracked[name].task:
+                self._kill(name)
         for turn in range(max(changes.hire.values(), default=0)):
             for host in (host for host, number in changes.hire.items() if number > turn):
-                self._members[name := f"#{next(self._stand_ins)}"] = _Member(host, now)
-                self._errands.put(partial(self._hire, name, host))
-        bars = [self._bars.get(host, _Bar()) for host in sorted(open_hosts)]
-        if bars and not self._ever_joined and all(bar.failures >= ATTEMPTS for bar in bars):
-            self._dispatcher.fail(PoolError(f"No worker can be started. {bars[0].cause}"))
+                self._tracked[name := f"#{next(self._placeholders)}"] = _Worker(host, now)
+                self._calls.put(partial(self._start_worker, name, host))
+        backoffs = [self._backoffs.get(host, _Backoff()) for host in sorted(open_hosts)]
+        if backoffs and not self._ever_joined and all(backoff.failures >= ATTEMPTS for backoff in backoffs):
+            self._dispatcher.fail(PoolError(f"No worker can be started. {backoffs[0].cause}"))
         elif not open_hosts:
-            self._complain("No host is open, so the packets wait for one. `sojourn hosts` shows them.")
-        elif waiting := [member.task for member in self._members.values() if member.task and not member.joined]:
-            self._complain(f"No worker has begun yet. `sojourn why {waiting[0]}` says what it waits for.")
+            self._warn_of_no_workers("No host is open, so the packets are waiting. `sojourn hosts` lists the hosts.")
+        elif waiting := [worker.task for worker in self._tracked.values() if worker.task and not worker.joined]:
+            self._warn_of_no_workers(f"No worker is running yet. `sojourn why {waiting[0]}` shows the reason.")
 
-    def _let_go(self, task: str) -> None:
-        del self._members[task]
-        self._errands.put(partial(worker_launcher.kill, task))
+    def _kill(self, task: str) -> None:
+        del self._tracked[task]
+        self._calls.put(partial(worker_launcher.kill, task))
 
-    def _hire(self, name: str, host: str) -> None:
-        """An errand."""
+    def _start_worker(self, name: str, host: str) -> None:
+        """Start one worker, and queue the result for the autoscaler's thread. This runs in a call thread."""
         if self._closing:
             return
-        mooring, answer = self._mooring, self._answers.put
+        address, report = self._address, self._start_results.put
         try:
-            on = None if self._hiring.private_folder else host
-            task = self._hiring.start(on, self._terms, mooring, self._dispatcher.secret)
+            on = None if self._launcher.private_folder else host
+            task = self._launcher.start(on, self._limits, address, self._dispatcher.secret)
         except SojournError as error:
-            answer(partial(self._not_hired, name, error))
+            report(partial(self._on_start_failed, name, error))
         except OSError as error:
-            answer(partial(self._not_hired, name, SojournError(f"{explain(error)}.")))
+            report(partial(self._on_start_failed, name, SojournError(f"{explain(error)}.")))
         else:
-            answer(partial(self._hired, name, task, mooring.segment))
+            report(partial(self._on_started, name, task, address.segment))
             if self._closing:
                 worker_launcher.kill(task.task)
         self._dispatcher.staff_wanted.set()
 
-    def _hired(self, name: str, task: TaskInfo, segment: int | None) -> None:
-        member = self._members.pop(name)
-        self._members[task.task] = replace(
-            member, task=task.task, since=time.monotonic(), joined=task.task in self._parting
-        )
-        if (folder := self._hiring.private_folder) and task.host and not self._knows_home:
-            self._terms, self._knows_home = replace(self._terms, hosts=(task.host,)), True
-            self._members[task.task].host = task.host
-            self._say(f"{folder} is on this host alone, so the workers will stay here.")
-        # A user who has no task loses their segment when the balancer restarts, and then this one cannot call in.
+    def _on_started(self, name: str, task: TaskInfo, segment: int | None) -> None:
+        worker, joined = self._tracked.pop(name), task.task in self._exiting
+        self._tracked[task.task] = replace(worker, task=task.task, since=time.monotonic(), joined=joined)
+        if (folder := self._launcher.private_folder) and task.host and not self._pinned:
+            self._limits, self._pinned = replace(self._limits, hosts=(task.host,)), True
+            self._tracked[task.task].host = task.host
+            self._dispatcher.events.put(Note(f"{folder} is on this host alone, so the workers will stay here."))
+        # A user without tasks loses their segment when the balancer restarts. A worker in the user's new segment cannot
+        # reach the old address, so listen again and replace the worker.
         if segment not in (None, task.segment):
             try:
-                if self._mooring.segment != task.segment and not self._closing:
-                    self._moor()
+                if self._address.segment != task.segment and not self._closing:
+                    self._listen()
             finally:
-                self._let_go(task.task)
+                self._kill(task.task)
 
-    def _not_hired(self, name: str, error: SojournError) -> None:
-        self._bar(self._members.pop(name).host, error)
+    def _on_start_failed(self, name: str, error: SojournError) -> None:
+        self._back_off(self._tracked.pop(name).host, error)
 
-    def _bar(self, host: str, error: SojournError) -> None:
-        bar, now = self._bars.setdefault(host, _Bar()), time.monotonic()
+    def _back_off(self, host: str, error: SojournError) -> None:
+        backoff, now = self._backoffs.setdefault(host, _Backoff()), time.monotonic()
         if error.is_unanswered or error.kind is ErrorKind.UNKNOWN:
-            bar.until = now + 2 * _ROUND_SECONDS
-        elif bar.until <= now:  # several that fail together are one attempt
-            bar.failures, bar.cause = bar.failures + 1, f"On {host}: {error}"
-            bar.until = now + min(0.25 * 2 ** min(bar.failures, 10), _MOST_BAR_SECONDS)
-            if bar.failures >= ATTEMPTS and self._ever_joined:
-                self._say(f"{host} takes no worker. {error}", about=host)
+            backoff.until = now + 2 * _ROUND_SECONDS
+        elif backoff.until <= now:  # Starts that fail together count as one attempt.
+            backoff.failures, backoff.cause = backoff.failures + 1, f"On {host}: {error}"
+            backoff.until = now + min(0.25 * 2 ** min(backoff.failures, 10), _MAX_BACKOFF_SECONDS)
+            if backoff.failures >= ATTEMPTS and self._ever_joined and host not in self._reported_hosts:
+                self._reported_hosts.add(host)
+                self._dispatcher.events.put(Note(f"Workers cannot be started on {host}. {error}"))
 
-    def _complain(self, sentence: str) -> None:
-        if time.monotonic() - self._content_at > _MENTION_SECONDS and not self.workers:
-            self._say(sentence)
-
-    def _say(self, sentence: str, about: str | None = None) -> None:
-        if (about or sentence) not in self._said:
-            self._said.add(about or sentence)
-            self._dispatcher.events.put(Note(sentence))
+    def _warn_of_no_workers(self, text: str) -> None:
+        """Tell the user why packets have been waiting without a worker, giving each explanation once per wait."""
+        is_overdue = time.monotonic() - self._satisfied_at > _WARN_AFTER_SECONDS
+        if is_overdue and not self.workers and text not in self._warnings:
+            self._warnings.add(text)
+            self._dispatcher.events.put(Note(text))

@@ -1,4 +1,7 @@
-"""A packet that is a Python call, as its worker runs it."""
+"""Runs a packet that is a Python call, on its worker.
+
+Results in ledgers refer to `main_class` and `rebuild` by module path, so those two names must not change.
+"""
 
 import io
 import os
@@ -18,6 +21,8 @@ _MAX_TRACEBACK = 1 << 16
 
 
 class Caller:
+    """Calls one pickled function with each packet's pickled arguments, and pickles the value or the exception."""
+
     def __init__(self, body: bytes) -> None:
         self._body = body
         self._function: FunctionType | None = None
@@ -25,7 +30,8 @@ class Caller:
     def __call__(self, payload: bytes) -> Outcome:
         try:
             function = self._function or pickle.loads(self._body)
-            # A plain function keeps its globals, as in any process. An object must not remember its last call.
+            # Cache a plain function, so that it keeps its globals as in any process. Unpickle a callable object for
+            # each packet, so that it keeps no state from the previous call.
             self._function = function if isinstance(function, FunctionType) else None
             arguments, keywords = pickle.loads(payload)
         except BaseException as error:
@@ -41,7 +47,8 @@ class Caller:
             data = _dumps(value)
         except Exception as error:
             return _problem(f"The result, a {type(value).__name__}, cannot be pickled: {describe(error)}.", error)
-        return Outcome(problem=problem) if (problem := oversize("The result", len(data))) else Outcome(data)
+        problem = oversize("The result", len(data))
+        return Outcome(problem=problem) if problem else Outcome(data)
 
 
 def describe(error: BaseException) -> str:
@@ -49,7 +56,10 @@ def describe(error: BaseException) -> str:
 
 
 def main_class(name: str, copy: bytes) -> type:
-    """In the main program, its own class of that name. A copy would not do for `except`, or for `==`."""
+    """Return the class `name` of `__main__`, or the pickled `copy` if there is no such class.
+
+    The main program needs its own class, because a copy would not match in `except` or `==`.
+    """
     with suppress(AttributeError):
         if isinstance(found := reduce(getattr, name.split("."), sys.modules["__main__"]), type):
             return found
@@ -58,6 +68,7 @@ def main_class(name: str, copy: bytes) -> type:
 
 
 def rebuild(kind: type[BaseException], arguments: tuple[object, ...], state: dict[str, object]) -> BaseException:
+    """Recreate an exception without calling its constructor."""
     error = kind.__new__(kind)
     error.args = arguments
     vars(error).update(state)
@@ -65,7 +76,7 @@ def rebuild(kind: type[BaseException], arguments: tuple[object, ...], state: dic
 
 
 class _Rebuilt:
-    """Stands for an exception whose constructor does not take its own `args`, which pickle assumes that it does."""
+    """Pickles an exception whose constructor does not accept the exception's `args`, as pickle assumes it does."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -92,20 +103,20 @@ def _dumps(value: object) -> bytes:
 
 
 def _trace(error: BaseException) -> bytes:
-    frames = error.__traceback__ and error.__traceback__.tb_next  # without this module's own
+    frames = error.__traceback__ and error.__traceback__.tb_next  # Leave out this module's frame.
     text = "".join(traceback.format_exception(type(error), error, frames))[-_MAX_TRACEBACK:]
     return f"in the worker {os.environ.get('SOJOURN_TASK', '')}\n{text.rstrip()}".encode(errors="backslashreplace")
 
 
-def _problem(sentence: str, error: BaseException) -> Outcome:
-    return Outcome(errors=_trace(error), problem=sentence.encode(errors="backslashreplace").decode())
+def _problem(problem: str, error: BaseException) -> Outcome:
+    return Outcome(errors=_trace(error), problem=problem.encode(errors="backslashreplace").decode())
 
 
 def _raised(error: BaseException) -> Outcome:
-    for form in (error, _Rebuilt(error)):
+    for candidate in (error, _Rebuilt(error)):
         with suppress(Exception):
-            if problem := oversize("The packet's exception", len(data := _dumps(form))):
+            if problem := oversize("The packet's exception", len(data := _dumps(candidate))):
                 return _problem(problem, error)
-            if str(pickle.loads(data)) == str(error) or form is not error:
+            if str(pickle.loads(data)) == str(error) or candidate is not error:
                 return Outcome(data, _trace(error), status=1)
     return _problem(f"The packet raised an exception that cannot be pickled: {describe(error)}.", error)

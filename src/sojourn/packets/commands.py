@@ -1,4 +1,4 @@
-"""A packet that is a command, as its worker runs it. No shell is involved."""
+"""Runs a packet that is a command, on its worker. No shell is involved."""
 
 import errno
 import os
@@ -10,18 +10,22 @@ from sojourn.packets.frames import MAX_BYTES, SECRET_VARIABLE, Outcome
 from sojourn.text import MIB
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_TOO_MUCH_OUTPUT = f"Its output is over the limit of {MAX_BYTES // MIB} MiB. Write it to a shared file."
 
 
 def given_environment() -> dict[bytes, bytes]:
-    """As this process was started: Python adds LC_CTYPE to `os.environ`."""
+    """Return the environment that this process was started with, without the pool's secret.
+
+    `os.environ` would not do, because Python adds LC_CTYPE to it.
+    """
     with open("/proc/self/environ", "rb") as file:
         pairs = (entry.partition(b"=") for entry in file.read().split(b"\0"))
     return {name: value for name, _, value in pairs if name and name != SECRET_VARIABLE.encode()}
 
 
-def run(arguments: list[bytes], given: bytes, environment: dict[bytes, bytes]) -> Outcome:
-    (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
-    ours = {feed, out, err}
+def run(arguments: list[bytes], input_data: bytes, environment: dict[bytes, bytes]) -> Outcome:
+    (stdin, input_fd), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+    ours = {input_fd, out, err}
     try:
         try:
             actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((stdin, stdout, stderr))]
@@ -32,7 +36,7 @@ def run(arguments: list[bytes], given: bytes, environment: dict[bytes, bytes]) -
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)
-        outputs = _converse(feed, given, (out, err), ours)
+        outputs = _communicate(input_fd, input_data, (out, err), ours)
     finally:
         for fd in ours:
             os.close(fd)
@@ -40,7 +44,7 @@ def run(arguments: list[bytes], given: bytes, environment: dict[bytes, bytes]) -
         os.kill(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if outputs is None:
-        return Outcome(problem=f"Its output is over the limit of {MAX_BYTES // MIB} MiB. Write it to a shared file.")
+        return Outcome(problem=_TOO_MUCH_OUTPUT)
     return Outcome(*outputs, status=status if status >= 0 else 128 - status)
 
 
@@ -51,29 +55,31 @@ def _spawn(arguments: list[bytes], environment: dict[bytes, bytes], actions: lis
         return os.posix_spawnp(arguments[0], arguments, environment, file_actions=actions, setsigdef=_IGNORED_BY_PYTHON)
     except OSError as error:
         if error.errno == errno.ENOEXEC:
-            error.strerror = "it is no program for this host, and has no #! line"
+            error.strerror = "it is not an executable for this host, and has no #! line"
         raise
 
 
-def _converse(feed: int, given: bytes, outputs: tuple[int, int], still_open: set[int]) -> tuple[bytes, bytes] | None:
-    """None if there is too much output."""
+def _communicate(
+    input_fd: int, input_data: bytes, outputs: tuple[int, int], open_fds: set[int]
+) -> tuple[bytes, bytes] | None:
+    """Write the command's input, and return its output and errors, or None if they exceed the size limit."""
     parts: dict[int, list[bytes]] = {fd: [] for fd in outputs}
-    watch, rest, room = select.poll(), memoryview(given), MAX_BYTES
-    os.set_blocking(feed, False)
-    for fd in still_open:
-        watch.register(fd, select.POLLOUT if fd == feed else select.POLLIN)
-    while still_open:
-        for fd, _ in watch.poll():
+    poller, rest, bytes_left = select.poll(), memoryview(input_data), MAX_BYTES
+    os.set_blocking(input_fd, False)
+    for fd in open_fds:
+        poller.register(fd, select.POLLOUT if fd == input_fd else select.POLLIN)
+    while open_fds:
+        for fd, _ in poller.poll():
             more = False
-            if fd == feed:
-                with suppress(BrokenPipeError):  # it need not read its input
+            if fd == input_fd:
+                with suppress(BrokenPipeError):  # The command need not read its input.
                     more = bool(rest := rest[os.write(fd, rest) :])
             elif more := bool(data := os.read(fd, 1 << 16)):
                 parts[fd].append(data)
-                if (room := room - len(data)) < 0:
+                if (bytes_left := bytes_left - len(data)) < 0:
                     return None
             if not more:
-                watch.unregister(fd)
-                still_open.remove(fd)
+                poller.unregister(fd)
+                open_fds.remove(fd)
                 os.close(fd)
     return b"".join(parts[outputs[0]]), b"".join(parts[outputs[1]])

@@ -1,6 +1,7 @@
-"""The shell around the schedule: one thread that joins it to the ledger and to the workers' sockets.
+"""Connects the pure schedule to the ledger and to the workers' sockets, in one background thread.
 
-Its methods are for any thread. It calls none of the main program's code, which hears from it through `events`.
+Any thread may call the dispatcher's methods. The dispatcher never calls the main program's code, and reports to the
+main program only through the `events` queue.
 """
 
 import queue
@@ -27,56 +28,67 @@ MAX_BARRIERS = 10_000
 
 
 class Packet(NamedTuple):
+    """Holds a piece of work as the main program submits it."""
+
     function: bytes
     payload: bytes | None = None
-    receipt: bytes | None = None  # instead of the payload
-    key: bytes | None = None  # what a later run knows it by
-    digest: bytes | None = None  # of its content, if the key is a name that the main program chose
+    receipt: bytes | None = None  # stored instead of the payload, which is requested when a worker needs it
+    key: bytes | None = None  # identifies the packet in a later run
+    digest: bytes | None = None  # the digest of the content, if the key is a name that the main program chose
 
 
 @dataclass(frozen=True)
 class Handling:
+    """Says how often a packet is run again after it has killed its worker (`tries`) or failed (`retries`)."""
+
     tries: int = TRIES
     retries: int = 0
-    retry_failed: bool = False  # of what failed in an earlier run
+    retry_failed: bool = False  # whether to run the packets again that failed in an earlier run
 
 
 @dataclass(frozen=True)
 class Census:
-    demand: int  # the highest since the last census
+    """Tells the autoscaler how many workers the packets could use, and which workers there are."""
+
+    demand: int  # the peak since the previous status
     absent: frozenset[str]
-    present: dict[str, bool]  # whether each is retiring
-    gone: tuple[str, ...]  # since the last census
+    present: dict[str, bool]  # whether each responsive worker is retiring, by task
+    gone: tuple[str, ...]  # the workers that have disconnected since the previous status
 
 
 class Dispatcher:
-    def __init__(self, ledger: Ledger, setup: frames.Setup, handling: Handling) -> None:
+    """Sends submitted packets to workers, and commits each result to the ledger before announcing it."""
+
+    def __init__(self, ledger: Ledger, setup: frames.Setup, retry_policy: Handling) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.staff_wanted = threading.Event()
-        self._ledger, self._handling = ledger, handling
-        self._schedule, self._board = schedule.Schedule(handling.tries, handling.retries), WorkerServer(setup)
-        self.secret = self._board.secret
-        self._lock, self._guard = threading.Lock(), _Guard(ledger, self.fail)
-        self._results: list[tuple[bytes, bool, int]] = []  # not yet in the ledger
-        self._stirred: set[WorkerConnection] = set()  # that may have something to be sent
-        self._asked: dict[int, set[WorkerConnection]] = {}  # by the packet whose payload they wait for
+        self._ledger, self._retry_policy = ledger, retry_policy
+        self._schedule, self._server = schedule.Schedule(retry_policy.tries, retry_policy.retries), WorkerServer(setup)
+        self.secret = self._server.secret
+        self._lock, self._guard = threading.Lock(), _LedgerGuard(ledger, self.fail)
+        self._results: list[tuple[bytes, bool, int]] = []  # results that are not yet in the ledger
+        self._to_flush: set[WorkerConnection] = set()  # workers that may have data to be sent to them
+        self._awaiting_payload: dict[int, set[WorkerConnection]] = {}  # the waiting workers, by packet
         self._moving: Collection[str] = ()
-        self._gone: list[str] = []
+        self._lost: list[str] = []
         self._peak_demand = self._known_demand = 0
         self._has_begun = self._closing = False
         self.error: SojournError | None = None
         self._thread = threading.Thread(target=self._run, name="sojourn-dispatcher", daemon=True)
         self._thread.start()
 
-    # For the main program's side.
+    # The main program calls these methods.
 
     def submit(self, packet: Packet) -> int:
-        """Returns its number, which rises. If an earlier run has its result, it is finished at once."""
+        """Add a packet, and return its number, which is higher than all earlier ones.
+
+        If the ledger has the packet's result from an earlier run, the packet finishes at once.
+        """
         with self._lock, self._guard:
-            self._check()
+            self._require_open()
             ledger, key = self._ledger, packet.key
             if self._schedule.unfinished >= MAX_UNFINISHED:
-                raise PacketError(f"{MAX_UNFINISHED} packets are unfinished already.", ErrorKind.REFUSED)
+                raise PacketError(f"At most {MAX_UNFINISHED} packets can be unfinished at once.", ErrorKind.REFUSED)
             if key and packet.digest and ledger.in_this_run(key):
                 raise PacketError("This run has a packet of that name already.", ErrorKind.USAGE)
             if key and not packet.digest and not self._has_begun:
@@ -85,47 +97,51 @@ class Dispatcher:
             if key and (entry := ledger.earlier(key)):
                 if entry.digest != packet.digest:
                     raise ledger.refusal(f"it has another packet named {key.decode(errors='replace')}")
-                if entry.finished and not (entry.failed and self._handling.retry_failed):
-                    return self._take_up(entry)
+                if entry.finished and not (entry.failed and self._retry_policy.retry_failed):
+                    return self._carry_over(entry)
                 ledger.remove(entry.number)
             function = ledger.add_function(packet.function)
             return self._add(ledger.add(function, packet.payload, packet.receipt, key, packet.digest))
 
     def resume_one(self) -> int | None:
-        """Submits the first packet of an earlier run that this one has not."""
+        """Submit the first packet of an earlier run that this run has not submitted, and return its number."""
         with self._lock, self._guard:
-            self._check()
+            self._require_open()
             if not (entry := self._ledger.earlier()):
                 return None
             if not self._has_begun:
                 self._ledger.check_maker()
             self._has_begun = True
-            return self._take_up(entry)
+            return self._carry_over(entry)
 
     def supply(self, packet: int, payload: bytes) -> None:
+        """Provide the payload that a `PayloadWanted` event asked for."""
         with self._lock, self._guard:
-            for link in self._asked.pop(packet, ()):
-                if packet in link.backlog:
-                    link.backlog[packet] = payload
-                    self._stirred.add(link)
-            self._board.wake()
+            for worker in self._awaiting_payload.pop(packet, ()):
+                if packet in worker.backlog:
+                    worker.backlog[packet] = payload
+                    self._to_flush.add(worker)
+            self._server.wake()
 
     def ask_again(self) -> None:
-        """For every payload that a worker still waits for."""
+        """Emit `PayloadWanted` again for every payload that a worker is still waiting for."""
         with self._lock:
-            self._stirred.update(*self._asked.values())
-            self._asked.clear()
-            self._board.wake()
+            self._to_flush.update(*self._awaiting_payload.values())
+            self._awaiting_payload.clear()
+            self._server.wake()
 
     def withdraw(self, packet: int, *, unless_running: bool = False, then: Event | None = None) -> bool:
-        """True if it is hereby ended with no result. `then` comes before any barrier that this lets pass."""
+        """End a packet without a result, and return whether this call ended it.
+
+        If it did, the event `then` is emitted before any barrier that was waiting for the packet passes.
+        """
         with self._lock, self._guard:
             if self.error or (unless_running and self._schedule.is_running(packet)):
                 return False
             if withdrawn := self._schedule.withdraw(packet, time.monotonic()):
                 self._ledger.remove(packet)
-                self._asked.pop(packet, None)
-                self._board.wake()
+                self._awaiting_payload.pop(packet, None)
+                self._server.wake()
                 if then:
                     self.events.put(then)
             return withdrawn
@@ -141,14 +157,14 @@ class Dispatcher:
 
     def add_barrier(self) -> None:
         with self._lock, self._guard:
-            self._check()
+            self._require_open()
             if self._schedule.barriers >= MAX_BARRIERS:
-                raise PacketError(f"{MAX_BARRIERS} barriers are waiting already.", ErrorKind.REFUSED)
+                raise PacketError(f"At most {MAX_BARRIERS} barriers can wait at once.", ErrorKind.REFUSED)
             self._schedule.add_barrier()
-            self._note_demand()
+            self._update_demand()
 
     def take(self, packets: list[int]) -> list[tuple[bytes | None, Outcome]]:
-        """The keys and results of finished packets. Each can be taken once."""
+        """Return the keys and results of finished packets. Each result can be taken only once."""
         with self._lock, self._guard:
             rows = [self._ledger.take(packet) for packet in packets]
         return [(key, frames.decode_outcome(result)) for key, result in rows]
@@ -157,54 +173,61 @@ class Dispatcher:
         if self.error is None:
             self.error = error
             self.events.put(Broken(error))
-            self._board.wake()
+            self._server.wake()
 
     def close(self) -> None:
-        """The workers end with their connections. What is unfinished stays in the ledger."""
+        """Close the connections, which ends the workers. Unfinished packets stay in the ledger."""
         self._closing = True
-        self._board.wake()
+        self._server.wake()
         self._thread.join()
         with self._lock, self._guard:
             self._ledger.close()
 
-    # For whoever finds the workers.
+    # The autoscaler calls these methods.
 
     def listen(self, listener: socket.socket) -> None:
         with self._lock, self._guard:
-            self._check()
-            self._board.listen(listener)
+            self._require_open()
+            self._server.listen(listener)
 
     def census(self, known_demand: int, moving: Collection[str]) -> Census:
-        """`staff_wanted` is set when a worker goes, or the demand grows well beyond what is known."""
+        """Return the demand and the workers' states, and record which workers are `moving`.
+
+        Afterwards, `scaling_needed` is set when a worker is lost or falls silent, or when the demand grows well beyond
+        `known_demand`.
+        """
         with self._lock, self._guard:
-            links, demand = self._board.links.values(), max(self._peak_demand, self._schedule.demand)
-            gone, self._gone, self._peak_demand = tuple(self._gone), [], 0
+            workers, demand = self._server.links.values(), max(self._peak_demand, self._schedule.demand)
+            lost, self._lost, self._peak_demand = tuple(self._lost), [], 0
             self._moving, self._known_demand = moving, max(known_demand, demand)
-            absent = frozenset(link.task for link in links if link.absent)
-            return Census(demand, absent, {link.task: link.retiring for link in links if not link.absent}, gone)
+            silent = frozenset(worker.task for worker in workers if worker.absent)
+            return Census(demand, silent, {one.task: one.retiring for one in workers if not one.absent}, lost)
 
     def retire(self, task: str) -> None:
         with self._lock, self._guard:
-            if link := self._board.links.get(task):
-                link.retiring = True
+            if worker := self._server.links.get(task):
+                worker.retiring = True
                 self._schedule.retire(task)
-                self._board.wake()
+                self._server.wake()
 
     def give_up_on(self, task: str) -> None:
-        """Its task has ended, so it is not waited for. What it had still sent is read as ever."""
+        """Stop waiting for a silent worker whose task has ended.
+
+        A worker that is not silent keeps its connection, so that the results it has sent are still read.
+        """
         with self._lock, self._guard:
-            if (link := self._board.links.get(task)) and link.absent:
-                self._board.hang_up(link)
-                self._lose(link, time.monotonic())
-                self._board.wake()
+            if (worker := self._server.links.get(task)) and worker.absent:
+                self._server.hang_up(worker)
+                self._lose(worker, time.monotonic())
+                self._server.wake()
 
-    # The rest is under the lock.
+    # The remaining methods run under the lock, which `_run` takes for each round.
 
-    def _check(self) -> None:
+    def _require_open(self) -> None:
         if self.error or self._closing:
             raise self.error or PoolError("The pool has been shut down.")
 
-    def _take_up(self, entry: Entry) -> int:
+    def _carry_over(self, entry: Entry) -> int:
         packet = self._ledger.take_up(entry)
         if not entry.finished:
             return self._add(packet)
@@ -213,122 +236,122 @@ class Dispatcher:
 
     def _add(self, packet: int) -> int:
         self._schedule.add(packet)
-        self._note_demand()
+        self._update_demand()
         return packet
 
-    def _note_demand(self) -> None:
+    def _update_demand(self) -> None:
         self._peak_demand = demand = max(self._peak_demand, self._schedule.demand)
         if demand > 1.5 * self._known_demand:
             self._known_demand = demand
             self.staff_wanted.set()
-        self._board.wake()
+        self._server.wake()
 
     def _run(self) -> None:
         try:
             while not (self._closing or self.error):
-                ready = self._board.wait()
+                ready = self._server.wait()
                 with self._lock, self._guard:
                     self._round(ready, time.monotonic())
         except SojournError as error:
             self.fail(error)
         except OSError as error:
-            self.fail(PoolError(f"The workers cannot be served: {explain(error)}."))
-        except BaseException as error:  # nobody must be left waiting
+            self.fail(PoolError(f"The connections to the workers failed: {explain(error)}."))
+        except BaseException as error:  # Fail the pool, so that no caller waits for ever.
             self.fail(PoolError(f"Sojourn met a bug ({error!r})."))
             raise
         finally:
             with self._lock, self._guard:
-                self._board.close()
+                self._server.close()
 
     def _round(self, ready: Any, now: float) -> None:
-        for link, message in self._board.hear(ready, now):
-            self._heed(link, message, now)
-        for link in self._board.fallen_silent(self._moving, now):
-            link.absent = True
-            self._schedule.absent(link.task, now)
+        for worker, message in self._server.hear(ready, now):
+            self._handle(worker, message, now)
+        for worker in self._server.fallen_silent(self._moving, now):
+            worker.absent = True
+            self._schedule.absent(worker.task, now)
             self.staff_wanted.set()
         for order in self._schedule.plan(now):
-            if link_to := self._board.links.get(order.worker):
-                self._carry_out(link_to, order, now)
-        while self._stirred:
-            if (link := self._stirred.pop()).task in self._board.links:
-                self._send_backlog(link)
-                self._board.flush(link)
+            if target := self._server.links.get(order.worker):
+                self._execute(target, order, now)
+        while self._to_flush:
+            if (worker := self._to_flush.pop()).task in self._server.links:
+                self._send_backlog(worker)
+                self._server.flush(worker)
         results, self._results = self._results, []
         self._ledger.finish(results)
-        self._ledger.commit()  # before anybody hears of them
+        self._ledger.commit()  # Results must be in the ledger before they are announced.
         if results:
             self.events.put(Finished([packet for _, _, packet in results]))
         while self._schedule.pass_barrier():
             self.events.put(Passed())
-            self._board.wake()
+            self._server.wake()
 
-    def _heed(self, link: WorkerConnection, message: object, now: float) -> None:
+    def _handle(self, worker: WorkerConnection, message: object, now: float) -> None:
         if message is LOST:
-            self._lose(link, now)
+            self._lose(worker, now)
             return
-        self._stirred.add(link)
-        if link.absent:
-            link.absent = False
-            self._schedule.present(link.task)
+        self._to_flush.add(worker)
+        if worker.absent:
+            worker.absent = False
+            self._schedule.present(worker.task)
         match message:
             case frames.Done(packet, seconds, failed, outcome):
-                link.forget(packet)
-                if self._schedule.finished(link.task, packet, seconds, now, failed=failed):
-                    self._settle(packet, outcome, failed)
-            case frames.Died(packet, how):
-                link.forget(packet)
-                if self._schedule.killed(link.task, packet, now):
-                    self._condemn(packet, f"its process {how}")
+                worker.forget(packet)
+                if self._schedule.finished(worker.task, packet, seconds, now, failed=failed):
+                    self._add_result(packet, outcome, failed)
+            case frames.Died(packet, cause):
+                worker.forget(packet)
+                if self._schedule.killed(worker.task, packet, now):
+                    self._fail_fatal_packet(packet, f"its process {cause}")
             case frames.Returned(packets):
-                self._schedule.returned(link.task, link.returned(packets), now)
+                self._schedule.returned(worker.task, worker.returned(packets), now)
             case _ if message is JOINED:
-                self._schedule.join(link.task)
+                self._schedule.join(worker.task)
 
-    def _lose(self, link: WorkerConnection, now: float) -> None:
-        self._gone.append(link.task)
+    def _lose(self, worker: WorkerConnection, now: float) -> None:
+        self._lost.append(worker.task)
         self.staff_wanted.set()
-        if packet := self._schedule.lost(link.task, now):
-            self._condemn(packet, f"the whole task {link.task} ended")
+        if packet := self._schedule.lost(worker.task, now):
+            self._fail_fatal_packet(packet, f"the whole task {worker.task} ended")
 
-    def _settle(self, packet: int, outcome: bytes, failed: bool) -> None:
+    def _add_result(self, packet: int, outcome: bytes, failed: bool) -> None:
         self._results.append((outcome, failed, packet))
-        self._asked.pop(packet, None)
+        self._awaiting_payload.pop(packet, None)
 
-    def _condemn(self, packet: int, how: str) -> None:
-        tries = self._handling.tries
-        problem = f"The packet killed its worker {f'{tries} times' if tries > 1 else 'once'}. The last time, {how}."
-        self._settle(packet, frames.encode(Outcome(problem=problem)), True)
+    def _fail_fatal_packet(self, packet: int, cause: str) -> None:
+        tries = self._retry_policy.tries
+        problem = f"The packet killed its worker {f'{tries} times' if tries > 1 else 'once'}. The last time, {cause}."
+        self._add_result(packet, frames.encode(Outcome(problem=problem)), True)
 
-    def _carry_out(self, link: WorkerConnection, order: schedule.Order, now: float) -> None:
-        self._stirred.add(link)
+    def _execute(self, worker: WorkerConnection, order: schedule.Order, now: float) -> None:
+        self._to_flush.add(worker)
         match order:
             case schedule.Give(_, packets):
-                link.backlog |= dict.fromkeys(packets)
+                worker.backlog |= dict.fromkeys(packets)
             case schedule.Stop(_, packets):
-                link.stop(packets)
+                worker.stop(packets)
             case schedule.Recall(_, packets):
-                link.recall(packets)
+                worker.recall(packets)
             case schedule.Dismiss():
-                self._board.hang_up(link)
-                self._lose(link, now)
+                self._server.hang_up(worker)
+                self._lose(worker, now)
 
-    def _send_backlog(self, link: WorkerConnection) -> None:
-        while link.backlog and link.has_room:
-            packet, supplied = next(iter(link.backlog.items()))
+    def _send_backlog(self, worker: WorkerConnection) -> None:
+        while worker.backlog and worker.has_room:
+            packet, supplied = next(iter(worker.backlog.items()))
             stored = self._ledger.packet(packet)
             if (payload := stored.payload if supplied is None else supplied) is None:
-                if packet not in self._asked:
+                if packet not in self._awaiting_payload:
                     self.events.put(Wanted(packet, stored.key, stored.receipt or b""))
-                self._asked.setdefault(packet, set()).add(link)
+                self._awaiting_payload.setdefault(packet, set()).add(worker)
                 return
-            if stored.function != link.function:
-                link.define(stored.function, self._ledger.function(stored.function), packet)
-            link.send(packet, payload)
+            if stored.function != worker.function:
+                worker.define(stored.function, self._ledger.function(stored.function), packet)
+            worker.send(packet, payload)
 
 
-class _Guard:
-    """A ledger that fails breaks the pool, since it may have lost what it had not committed."""
+class _LedgerGuard:
+    """Fails the whole pool on an SQLite error, because the ledger may have lost its uncommitted changes."""
 
     def __init__(self, ledger: Ledger, fail: Callable[[SojournError], None]) -> None:
         self._ledger, self._fail = ledger, fail
@@ -338,5 +361,5 @@ class _Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, sqlite3.Error):
-            self._fail(trouble := self._ledger.trouble(error))
-            raise trouble from None
+            self._fail(translated := self._ledger.trouble(error))
+            raise translated from None

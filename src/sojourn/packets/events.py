@@ -1,4 +1,4 @@
-"""What a dispatcher tells the main program's side, in order, through one queue."""
+"""The events that a dispatcher sends to the main program, in order, through one queue."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from sojourn.errors import SojournError
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """Their results are safe in the ledger, and can be taken."""
+    """Reports that these packets' results are committed to the ledger, and can be taken."""
 
     packets: list[int]
-    replayed: bool = False  # an earlier run left them
+    replayed: bool = False  # whether the results come from an earlier run
 
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """A worker waits for the payload that this receipt stands for."""
+    """Reports that a worker is waiting for the payload that this receipt stands for."""
 
     packet: int
     key: bytes | None
@@ -25,24 +25,26 @@ class Wanted:
 
 @dataclass(frozen=True, slots=True)
 class Passed:
-    """The oldest barrier."""
+    """Reports that every packet before the oldest barrier has ended."""
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
+    """Carries a message to show to the user."""
+
     sentence: str
 
 
 @dataclass(frozen=True, slots=True)
 class Broken:
-    """Nothing more will finish."""
+    """Reports that the pool has failed, so no more packets will finish."""
 
     error: SojournError
 
 
 @dataclass(frozen=True, slots=True)
 class Chore:
-    """From another thread of the main program's own side, for the one that reads these to do in its turn."""
+    """Lets another thread of the main program run a function in the event-reading thread, in order with the events."""
 
     do: Callable[[], object]
 

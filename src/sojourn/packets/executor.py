@@ -1,4 +1,4 @@
-"""The way in from Python: a `concurrent.futures.Executor` whose workers are tasks."""
+"""The Python interface: a `concurrent.futures.Executor` whose workers are tasks."""
 
 import atexit
 import logging
@@ -32,15 +32,15 @@ from sojourn.text import parse_duration, parse_size
 log = logging.getLogger("sojourn.packets")
 P = ParamSpec("P")
 T = TypeVar("T")
-Pickled = tuple[bytes, bytes] | PacketError  # a function and its fingerprint, or why there is none
+Pickled = tuple[bytes, bytes] | PacketError  # a pickled function and its fingerprint, or why it cannot be pickled
 
 
 class RemoteTraceback(Exception):
-    """The `__cause__` of a packet's exception."""
+    """Carries the worker's traceback, as the `__cause__` of a packet's exception."""
 
 
 class _Future(futures.Future[T]):
-    """It stays pending until it has its result, and asks the schedule whether a worker has begun it."""
+    """Stays pending until its result arrives, and asks the dispatcher whether a worker has begun the packet."""
 
     def __init__(self, dispatcher: Dispatcher, claim: Callable[[int], object]) -> None:
         super().__init__()
@@ -53,12 +53,12 @@ class _Future(futures.Future[T]):
     def cancel(self) -> bool:
         if not self.done() and self._dispatcher.withdraw(self.packet, unless_running=True) and self._claim(self.packet):
             super().cancel()
-            self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would not hear of it
+            self.set_running_or_notify_cancel()  # Without this, `wait` and `as_completed` miss the cancellation.
         return self.cancelled()
 
 
 class Executor(futures.Executor):
-    """Runs calls on the pool. Each may run more than once, and has exactly one result. See docs/packets.md."""
+    """Runs calls on the cluster. A call may run more than once, but has exactly one result. See docs/packets.md."""
 
     def __init__(
         self,
@@ -78,43 +78,45 @@ class Executor(futures.Executor):
         seconds = parse_duration(time_limit) if isinstance(time_limit, str) else time_limit
         memory_bytes = parse_size(memory) if isinstance(memory, str) else memory
         globs = tuple(split_globs(hosts) if isinstance(hosts, str) else hosts)
-        _require("max_workers", max_workers, 1, MAX_WORKERS)
-        _require("tries", tries, 1, 1000)
-        _require("retries", retries, 0, 1000)
-        _require("time_limit", seconds, 0.001, math.inf)
-        _require("cpus", cpus, limits.LEAST_CPUS, limits.MAX_CPUS)
-        _require("memory", memory_bytes, limits.LEAST_MEMORY_BYTES, 1 << 62)
+        _check_range("max_workers", max_workers, 1, MAX_WORKERS)
+        _check_range("tries", tries, 1, 1000)
+        _check_range("retries", retries, 0, 1000)
+        _check_range("time_limit", seconds, 0.001, math.inf)
+        _check_range("cpus", cpus, limits.LEAST_CPUS, limits.MAX_CPUS)
+        _check_range("memory", memory_bytes, limits.LEAST_MEMORY_BYTES, 1 << 62)
         if name is not None:
             check_job_name(name)
-        terms = WorkerLimits(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes and int(memory_bytes), globs)
+        memory_bytes = memory_bytes and int(memory_bytes)
+        bounds = WorkerLimits(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes, globs)
         path = tuple(os.fsencode(os.path.abspath(folder)) for folder in sys.path)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        setup = frames.Setup("call", seconds, path)
-        work = Work(
-            b"python", f"the Python program {program}", ("worker", "of", program or "python"), setup, os.environb
-        )
-        self._pool = Pool(work, Options(ledger, name, terms, Handling(tries, retries, retry_failed)))
+        setup, shown = frames.Setup("call", seconds, path), ("worker", "of", program or "python")
+        work = Work(b"python", f"the Python program {program}", shown, setup, os.environb)
+        self._pool = Pool(work, Options(ledger, name, bounds, Handling(tries, retries, retry_failed)))
         self._dispatcher, self._fetch = self._pool.dispatcher, fetch
         self._keyed, self._pid = ledger is not None, os.getpid()
         self._lock = threading.Lock()
         self._futures: dict[int, _Future[Any]] = {}
         self._barriers: deque[futures.Future[None]] = deque()
-        self._feeds: set[MapWindow] = set()
-        self._shut = False
+        self._windows: set[MapWindow] = set()
+        self._is_shut_down = False
         self._thread = threading.Thread(target=self._deliver, name="sojourn-results", daemon=True)
         self._thread.start()
         atexit.register(self._at_exit)
 
     @property
     def workers(self) -> dict[str, str]:
-        """The host of each worker that answers, by task, as of the last second."""
+        """Return the host of each responsive worker, by task. The answer may be a second old."""
         return dict(self._pool.crew.workers)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
         return self._submit(self._pickle(fn), (args, kwargs))
 
     def submit_receipt(self, fn: Callable[[Any], T], receipt: object) -> futures.Future[T]:
-        """Runs `fn(fetch(receipt))`. Only the receipt is kept; `fetch` is called here when a worker needs it."""
+        """Run `fn(fetch(receipt))`.
+
+        Only the receipt is stored, and `fetch` is called in this process when a worker needs the data.
+        """
         self._require_fetch()
         return self._submit(self._pickle(fn), receipt, is_receipt=True)
 
@@ -127,10 +129,13 @@ class Executor(futures.Executor):
         buffersize: int | None = None,
         ordered: bool = True,
     ) -> Iterator[T]:
-        """Reads its input only `buffersize` ahead of the results that have been taken. `chunksize` is not needed."""
+        """Return the results of `fn` over the input, reading at most `buffersize` items ahead of the results taken.
+
+        `chunksize` is ignored.
+        """
         function = self._pickle(fn)
         packets = (self._submit(function, (arguments, {})) for arguments in zip(*iterables, strict=False))
-        return self._feed(packets, timeout, buffersize, ordered)
+        return self._map_results(packets, timeout, buffersize, ordered)
 
     def map_receipts(
         self,
@@ -144,20 +149,20 @@ class Executor(futures.Executor):
         self._require_fetch()
         function = self._pickle(fn)
         packets = (self._submit(function, receipt, is_receipt=True) for receipt in receipts)
-        return self._feed(packets, timeout, buffersize, ordered)
+        return self._map_results(packets, timeout, buffersize, ordered)
 
     def resume(self) -> list[futures.Future[Any]]:
-        """Submits every packet in the ledger that this run has not, finished or not, in their old order."""
+        """Submit every packet in the ledger that this run has not submitted, finished or not, in the original order."""
         resumed: list[futures.Future[Any]] = []
-        while (future := self._enter(self._dispatcher.resume_one)).packet:
+        while (future := self._new_future(self._dispatcher.resume_one)).packet:
             resumed.append(future)
         return resumed
 
     def barrier(self, timeout: float | None = None) -> None:
-        """Returns once everything that has been submitted has its result. Free workers run copies of what is late."""
+        """Wait until every submitted packet has its result. Meanwhile, idle workers run copies of late packets."""
         if threading.current_thread() is self._thread:
             raise RuntimeError("A callback cannot wait at a barrier, since no result is delivered until it returns.")
-        self._exhaust_feeds()
+        self._submit_remaining()
         passed: futures.Future[None] = futures.Future()
         with self._lock:
             self._dispatcher.add_barrier()
@@ -166,12 +171,12 @@ class Executor(futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         try:
-            if not (cancel_futures or self._shut):
-                self._exhaust_feeds()
-            self._shut = True
+            if not (cancel_futures or self._is_shut_down):
+                self._submit_remaining()
+            self._is_shut_down = True
             if cancel_futures:
                 _cancel(self._futures.copy().values())
-            self._in_turn(lambda: None)
+            self._call_soon(lambda: None)
             if wait and threading.current_thread() is not self._thread:
                 self._thread.join()
         except (KeyboardInterrupt, SystemExit):
@@ -181,10 +186,13 @@ class Executor(futures.Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> Literal[False]:
-        """After an exception it finishes what has been submitted but reads no more input, and after ^C it stops."""
+        """Shut down.
+
+        After an exception, finish the submitted packets but read no more input. After ^C, stop at once.
+        """
         if kind and not issubclass(kind, Exception):
             self._abort()
-        self._shut |= kind is not None
+        self._is_shut_down |= kind is not None
         self.shutdown()
         return False
 
@@ -193,13 +201,13 @@ class Executor(futures.Executor):
             self.__exit__(getattr(sys, "last_type", None), None, None)
 
     def _abort(self) -> None:
-        """What is unfinished stays in the ledger."""
-        self._shut = True
+        """Fail the pool at once. Unfinished packets stay in the ledger."""
+        self._is_shut_down = True
         self._dispatcher.fail(PoolError("The main program was interrupted."))
 
     def _require_fetch(self) -> None:
         if self._fetch is None:
-            raise TypeError("Receipts need an Executor(fetch=...) that turns one into its packet.")
+            raise TypeError("Receipts need an Executor(fetch=...) that turns a receipt into its data.")
 
     def _pickle(self, fn: object) -> Pickled:
         try:
@@ -211,7 +219,7 @@ class Executor(futures.Executor):
         try:
             return fingerprint(value) if self._keyed else b""
         except Exception as error:
-            raise PacketError(f"The packet cannot be told from others in the ledger: {describe(error)}.") from error
+            raise PacketError(f"The packet's key for the ledger cannot be computed: {describe(error)}.") from error
 
     def _submit(self, function: Pickled, content: object, *, is_receipt: bool = False) -> futures.Future[Any]:
         try:
@@ -220,95 +228,95 @@ class Executor(futures.Executor):
             data = _dumps("The receipt" if is_receipt else "The packet", content)
             key = function[1][:8] + self._key((is_receipt, content)) or None
             packet = Packet(function[0], None, data, key) if is_receipt else Packet(function[0], data, None, key)
-            return self._enter(lambda: self._dispatcher.submit(packet))
+            return self._new_future(lambda: self._dispatcher.submit(packet))
         except PacketError as error:
-            (failed := self._enter(lambda: None)).set_exception(error)
+            (failed := self._new_future(lambda: None)).set_exception(error)
             return failed
 
-    def _enter(self, submit: Callable[[], int | None]) -> _Future[Any]:
-        future: _Future[Any] = _Future(self._dispatcher, self._forget)
+    def _new_future(self, submit: Callable[[], int | None]) -> _Future[Any]:
+        future: _Future[Any] = _Future(self._dispatcher, self._claim_future)
         with self._lock:
-            if self._shut:
+            if self._is_shut_down:
                 raise self._dispatcher.error or RuntimeError("cannot schedule new futures after shutdown")
             if packet := submit():
                 future.packet, self._futures[packet] = packet, future
         return future
 
-    def _forget(self, packet: int) -> _Future[Any] | None:
-        """Whoever gets the future is the one to settle it."""
+    def _claim_future(self, packet: int) -> _Future[Any] | None:
+        """Remove and return a packet's future. Only the caller that gets the future may resolve it."""
         with self._lock:
             future = self._futures.pop(packet, None)
-            if self._shut and not self._futures:
-                self._in_turn(lambda: None)
+            if self._is_shut_down and not self._futures:
+                self._call_soon(lambda: None)
         return future
 
-    def _in_turn(self, do: Callable[[], object]) -> None:
-        """After each, the results' thread sees whether it may end."""
-        self._dispatcher.events.put(events.Chore(do))
+    def _call_soon(self, function: Callable[[], object]) -> None:
+        """Run a function in the results thread, which then checks whether it may exit."""
+        self._dispatcher.events.put(events.Chore(function))
 
-    def _feed(
+    def _map_results(
         self, packets: Iterator[futures.Future[T]], timeout: float | None, size: int | None, ordered: bool
     ) -> Iterator[T]:
-        _require("buffersize", size, 1, math.inf)
-        feed = MapWindow(
-            packets, lambda: size or max(1024, 32 * len(self._pool.crew.workers)), timeout, ordered=ordered
-        )
-        self._feeds.add(feed)
+        _check_range("buffersize", size, 1, math.inf)
+        scaler = self._pool.crew
+        window = MapWindow(packets, lambda: size or max(1024, 32 * len(scaler.workers)), timeout, ordered=ordered)
+        self._windows.add(window)
 
         def on_end(unwanted: set[futures.Future[T]]) -> None:
-            self._feeds.discard(feed)
-            self._in_turn(lambda: _cancel(unwanted.copy()))
+            self._windows.discard(window)
+            self._call_soon(lambda: _cancel(unwanted.copy()))
 
-        return feed.results(on_end)
+        return window.results(on_end)
 
-    def _exhaust_feeds(self) -> None:
-        for feed in list(self._feeds):
-            feed.exhaust()
+    def _submit_remaining(self) -> None:
+        for window in list(self._windows):
+            window.exhaust()
 
     def _deliver(self) -> None:
-        """The thread in which callbacks and `fetch` run."""
+        """Resolve futures until the pool shuts down or fails. Callbacks and `fetch` run in this thread."""
         error: SojournError = PoolError("The pool has been shut down.")
         try:
-            while self._serve_one():
+            while self._handle_event():
                 pass
-        except SojournError as trouble:
-            error = trouble
-        except BaseException as trouble:  # nobody must be left waiting
-            error = PoolError(f"Results cannot be delivered: {describe(trouble)}.")
+        except SojournError as raised:
+            error = raised
+        except BaseException as raised:  # Fail the futures, so that no caller waits for ever.
+            error = PoolError(f"Results cannot be delivered: {describe(raised)}.")
         with self._lock:
-            if self._futures or not self._shut:
+            if self._futures or not self._is_shut_down:
                 self._dispatcher.fail(error)
-            orphans, self._futures = self._futures, {}
+            unfinished, self._futures = self._futures, {}
         self._pool.close()
-        for future in orphans.values():
+        for future in unfinished.values():
             future.set_exception(error)
         for barrier in self._barriers:
-            if orphans:
+            if unfinished:
                 barrier.set_exception(error)
             else:
                 barrier.set_result(None)
         atexit.unregister(self._at_exit)
 
-    def _serve_one(self) -> bool:
+    def _handle_event(self) -> bool:
+        """Handle the dispatcher's next event, and return whether the results thread must keep running."""
         match self._dispatcher.events.get():
             case events.Finished(packets):
                 for packet, (_, outcome) in zip(packets, self._dispatcher.take(packets), strict=True):
-                    if future := self._forget(packet):
-                        _settle(future, outcome)
+                    if future := self._claim_future(packet):
+                        _resolve(future, outcome)
             case events.Wanted(packet, _, receipt):
                 self._supply(packet, receipt)
             case events.Passed():
                 with self._lock:
                     passed = self._barriers.popleft()
                 passed.set_result(None)
-            case events.Note(sentence):
-                log.warning("sojourn: %s", sentence)
+            case events.Note(text):
+                log.warning("sojourn: %s", text)
             case events.Broken(error):
                 raise error
-            case events.Chore(do):
-                do()
+            case events.Chore(function):
+                function()
                 with self._lock:
-                    return bool(self._futures) or not self._shut
+                    return bool(self._futures) or not self._is_shut_down
         return True
 
     def _supply(self, packet: int, receipt: bytes) -> None:
@@ -317,19 +325,19 @@ class Executor(futures.Executor):
             assert self._fetch
             payload = _dumps("The packet", ((self._fetch(pickle.loads(receipt)),), {}))
         except Exception as error:
-            if self._dispatcher.withdraw(packet) and (future := self._forget(packet)):
+            if self._dispatcher.withdraw(packet) and (future := self._claim_future(packet)):
                 future.set_exception(error)
         else:
             self._dispatcher.supply(packet, payload)
 
 
-def _require(name: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not least <= value <= most:
-        raise ValueError(f"{name} must be {f'at least {least}' if most == math.inf else f'from {least} to {most}'}")
+def _check_range(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:
+        raise ValueError(f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}")
 
 
 def _cancel(unwanted: Iterable[Any]) -> None:
-    """The last first, so that none moves up and begins meanwhile."""
+    """Cancel futures from last to first, so that no later packet moves up the queue and begins meanwhile."""
     for future in sorted(unwanted, key=lambda future: -future.packet):
         future.cancel()
 
@@ -344,7 +352,7 @@ def _dumps(what: str, value: object) -> bytes:
     return data
 
 
-def _settle(future: futures.Future[Any], outcome: frames.Outcome) -> None:
+def _resolve(future: futures.Future[Any], outcome: frames.Outcome) -> None:
     value: Any = PacketError(outcome.problem) if outcome.problem else None
     failed = outcome.failed
     try:
@@ -352,6 +360,6 @@ def _settle(future: futures.Future[Any], outcome: frames.Outcome) -> None:
     except Exception as error:
         value, failed = PacketError(f"The result cannot be unpickled here: {describe(error)}."), True
     if failed and outcome.errors:
-        with suppress(AttributeError):  # an exception can be frozen
+        with suppress(AttributeError):  # An exception can be a frozen object.
             value.__cause__ = RemoteTraceback(outcome.errors.decode())
     (future.set_exception if failed else future.set_result)(value)

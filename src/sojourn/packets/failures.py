@@ -1,4 +1,4 @@
-"""What can go wrong with one packet, with a ledger, and with a whole pool."""
+"""The public exceptions, for failures of one packet, of a ledger and of a whole pool."""
 
 from concurrent.futures import BrokenExecutor
 
@@ -6,11 +6,11 @@ from sojourn.errors import ErrorKind, SojournError
 
 
 class PacketError(SojournError):
-    """This packet has no result, for a cause other than an exception of its own. The others go on."""
+    """One packet has no result, for a reason other than an exception that it raised. The other packets continue."""
 
 
 class LedgerError(SojournError):
-    """The ledger is in use, of other work, or cannot be read or written."""
+    """The ledger is in use, belongs to other work, or cannot be read or written."""
 
     def __init__(self, message: str, kind: ErrorKind = ErrorKind.REFUSED) -> None:
         super().__init__(message, kind)

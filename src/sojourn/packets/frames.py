@@ -1,7 +1,7 @@
-"""What a main program and its workers say to each other, and the buffered socket that carries it.
+"""The messages between a main program and its workers, and the buffered socket that carries them.
 
-Packets and results are opaque bytes here. Nothing is unpickled, and until both ends have proved that they know the
-pool's secret, nothing longer than a greeting is read.
+Packets and results are opaque bytes here, and nothing is unpickled. Until both ends have proved that they know the
+pool's secret, no frame longer than a handshake message is read. Tags and the order of fields are on the wire.
 """
 
 import hmac
@@ -16,7 +16,7 @@ from msgspec import Struct
 from sojourn.text import MIB, format_size
 
 VERSION = 1
-MAX_BYTES = 64 * MIB  # of a function, a packet or a result
+MAX_BYTES = 64 * MIB  # the largest function, packet or result
 BEAT_SECONDS = 1.0
 SECRET_VARIABLE = "SOJOURN_PACKETS_SECRET"
 GREETING_BYTES, FRAME_BYTES = 1 << 10, MAX_BYTES + MIB
@@ -28,76 +28,96 @@ Style = Literal["call", "arguments", "input"]
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    pass
+    """Serves as the base of all messages between a main program and a worker."""
 
 
 class Challenge(Message, frozen=True):
+    """Opens the handshake: the main program asks the worker to prove that it knows the pool's secret."""
+
     version: int
     nonce: bytes
 
 
-class Answer(Message, frozen=True):
+class Answer(Message, frozen=True, tag="Answer"):
+    """Gives the worker's task and proof, and a nonce for the main program's own proof."""
+
     task: str
     nonce: bytes
     proof: bytes
 
 
 class Welcome(Message, frozen=True):
+    """Completes the handshake with the main program's proof."""
+
     proof: bytes
 
 
 class Setup(Message, frozen=True):
+    """Tells a worker that has just joined how to run packets."""
+
     style: Style
     time_limit_seconds: float | None = None
     module_path: tuple[bytes, ...] = ()
 
 
-class Define(Message, frozen=True):
-    """The function of the packets that follow."""
+class Define(Message, frozen=True, tag="Define"):
+    """Sets the function for the packets that follow."""
 
     body: bytes
 
 
-class Run(Message, frozen=True):
+class Run(Message, frozen=True, tag="Run"):
+    """Adds a packet to the worker's queue."""
+
     packet: int
     payload: bytes
 
 
-class Stop(Message, frozen=True):
+class Stop(Message, frozen=True, tag="Stop"):
+    """Tells the worker to drop these packets, and to kill the one that is running if it is among them."""
+
     packets: tuple[int, ...]
 
 
-class Recall(Message, frozen=True):
+class Recall(Message, frozen=True, tag="Recall"):
+    """Asks the worker to give back those of these packets that it has not begun."""
+
     packets: tuple[int, ...]
 
 
-class Done(Message, frozen=True):
+class Done(Message, frozen=True, tag="Done"):
+    """Reports a packet's result, as an encoded `PacketResult`."""
+
     packet: int
     seconds: float
     failed: bool
     outcome: bytes
 
 
-class Died(Message, frozen=True):
+class Died(Message, frozen=True, tag="Died"):
+    """Reports that the process that was running a packet died, and how."""
+
     packet: int
     how: str
 
 
-class Returned(Message, frozen=True):
+class Returned(Message, frozen=True, tag="Returned"):
+    """Answers `RecallPackets` with the packets that the worker gave back."""
+
     packets: tuple[int, ...]
 
 
-class Beat(Message, frozen=True):
-    pass
+class Beat(Message, frozen=True, tag="Beat"):
+    """Tells the main program that the worker is still alive."""
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):
-    """A result, as the ledger stores it."""
+    """Holds the result of a packet, in the form that the ledger stores."""
 
     data: bytes = b""  # standard output, or a pickled value or exception
     errors: bytes = b""  # standard error, or a traceback
     status: int = 0
-    problem: str | None = None  # in a sentence, why it has no result of its own
+    problem: str | None = None  # a sentence that says why the packet has no result of its own
 
     @property
     def failed(self) -> bool:
@@ -105,19 +125,20 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def cause(self) -> str:
-        """Of its failure, in a sentence."""
+        """Return a sentence that says why the packet failed."""
         name = next((known.name for known in signal.Signals if known == self.status - 128), None)
         return self.problem or f"Its status was {self.status}{f', as from {name}' if name else ''}."
 
 
 encode = msgspec.msgpack.Encoder().encode
 decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
-_decode = msgspec.msgpack.Decoder(
-    Challenge | Answer | Welcome | Setup | Define | Run | Stop | Recall | Done | Died | Returned | Beat
-).decode
+_ToWorker = Challenge | Welcome | Setup | Define | Run | Stop | Recall
+_ToMain = Answer | Done | Died | Returned | Beat
+_decode = msgspec.msgpack.Decoder(_ToWorker | _ToMain).decode
 
 
 def oversize(what: str, size_bytes: int) -> str | None:
+    """Return an error message if `size_bytes` is over the limit, and otherwise None."""
     if size_bytes <= MAX_BYTES:
         return None
     return f"{what} has {format_size(size_bytes)}, and the limit is {MAX_BYTES // MIB} MiB. Pass it in a shared file."
@@ -128,7 +149,7 @@ def proof(secret: bytes, role: Literal["main", "worker"], challenge: bytes, task
 
 
 class Channel:
-    """Any trouble with the socket or with what comes over it is an OSError."""
+    """Sends and receives length-prefixed messages. Socket errors and invalid data both raise OSError."""
 
     def __init__(self, connection: socket.socket, limit_bytes: int) -> None:
         self.socket, self.limit_bytes = connection, limit_bytes
@@ -141,7 +162,7 @@ class Channel:
         self.unsent += data
 
     def flush(self) -> None:
-        """On a socket that does not block, as much as it takes."""
+        """Send the buffered data. On a non-blocking socket, send only as much as the socket accepts."""
         try:
             while self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
@@ -149,7 +170,7 @@ class Channel:
             pass
 
     def fill(self) -> bool:
-        """Reads once, and says whether anything came."""
+        """Read from the socket once, and return whether any data arrived."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except BlockingIOError:
@@ -160,7 +181,7 @@ class Channel:
         return True
 
     def take(self) -> Any:
-        """The next whole message of those that have been read, or None."""
+        """Return the next complete message from the read buffer, or None."""
         if len(self._unread) < _LENGTH.size:
             return None
         (length,) = _LENGTH.unpack_from(self._unread)
@@ -176,7 +197,7 @@ class Channel:
         return message
 
     def receive(self) -> Any:
-        """On a socket that blocks."""
+        """Wait for the next message. The socket must be blocking."""
         while (message := self.take()) is None:
             self.fill()
         return message

@@ -1,4 +1,4 @@
-"""The input of `sojourn map` as people and programs write it, and the command line that each item makes."""
+"""Reads the input of `sojourn map`, and builds the command line for each item."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from sojourn.errors import ErrorKind, SojournError
 
 MAX_ITEM_BYTES = (128 << 10) - 1  # the longest argument that Linux takes
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"}
-_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
+_PATH_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
     b"{.}": lambda item: os.path.splitext(item)[0],
     b"{/}": os.path.basename,
     b"{//}": lambda item: os.path.dirname(item) or b".",
@@ -21,7 +21,9 @@ _PARTS: dict[bytes, Callable[[bytes], bytes]] = {
 
 
 class Item(NamedTuple):
-    line: int  # from 1, with blank lines counted
+    """Holds one line or NUL-separated item of the input, with the reason if it cannot be run."""
+
+    line: int  # the line number, from 1, counting blank lines
     text: bytes
     problem: str | None = None
 
@@ -38,12 +40,12 @@ def read(file: io.BufferedReader, *, nul: bool) -> Iterator[Item]:
 
 
 def _lines(file: io.BufferedReader) -> Iterator[bytes]:
-    """What is not UTF-8 passes through as it is, since a file's name need not be."""
-    # The library's own stream decoder waits for three bytes, so it would hold back a short first line in a pipe.
+    """Yield each line as UTF-8. Bytes that are not valid UTF-8 pass through, because file names may contain them."""
+    # The stream decoder of webencodings waits for three bytes, so it would hold back a short first line in a pipe.
     _, encoding = webencodings.decode(file.peek(), "utf-8")
     lines = io.TextIOWrapper(file, encoding.name, "surrogateescape" if encoding is webencodings.UTF8 else "replace")
     while line := lines.readline(MAX_ITEM_BYTES + 2):
-        # Files that have been joined have a BOM at the start of any line.
+        # Concatenated files can have a BOM at the start of any line.
         yield line.removeprefix("\ufeff").removesuffix("\n").encode(errors="surrogateescape")
         while line and not line.endswith("\n"):
             line = lines.readline(MAX_ITEM_BYTES) if len(line) >= MAX_ITEM_BYTES else ""
@@ -60,42 +62,44 @@ def _between_nuls(file: io.BufferedReader) -> Iterator[bytes]:
 
 
 class Template:
+    """Builds a command line by putting an item in the place of the command's placeholders."""
+
     def __init__(self, command: Sequence[str], placeholder: str | None) -> None:
-        """With a placeholder of the user's own, no other counts."""
+        """Parse the command. A custom `placeholder` disables all the standard ones."""
         if placeholder == "":
             raise SojournError("-I needs some text to replace.", ErrorKind.USAGE)
-        self._words, self._own = [os.fsencode(word) for word in command], placeholder is not None
-        marks = [os.fsencode(placeholder)] if placeholder else [b"{}", b"{#}", *_PARTS]
-        self._marks = re.compile(b"|".join(map(re.escape, marks)))
-        if not any(map(self._marks.search, self._words)):
-            self._words.append(marks[0])
-        self._check(marks[0].decode(errors="replace"))
+        self._words, self._is_custom = [os.fsencode(word) for word in command], placeholder is not None
+        placeholders = [os.fsencode(placeholder)] if placeholder else [b"{}", b"{#}", *_PATH_PARTS]
+        self._pattern = re.compile(b"|".join(map(re.escape, placeholders)))
+        if not any(map(self._pattern.search, self._words)):
+            self._words.append(placeholders[0])
+        self._check(placeholders[0].decode(errors="replace"))
 
     def fill(self, item: Item) -> bytes:
-        """The words, with NULs between them."""
+        """Return the command line for an item, with NULs between its words."""
 
         def replacement(match: re.Match[bytes]) -> bytes:
-            if self._own or match[0] == b"{}":
+            if self._is_custom or match[0] == b"{}":
                 return item.text
-            return b"%d" % item.line if match[0] == b"{#}" else _PARTS[match[0]](item.text)
+            return b"%d" % item.line if match[0] == b"{#}" else _PATH_PARTS[match[0]](item.text)
 
-        return b"\0".join(self._marks.sub(replacement, word) for word in self._words)
+        return b"\0".join(self._pattern.sub(replacement, word) for word in self._words)
 
-    def _check(self, mark: str) -> None:
-        safe = f"""sh -c '… "$1" …' sh {mark}"""
+    def _check(self, shown: str) -> None:
+        """Refuse a command that is given as one string, or that has a placeholder inside a shell's script."""
+        safe = f"""sh -c '… "$1" …' sh {shown}"""
         if b" " in self._words[0] and not os.path.exists(self._words[0]) and b"/" not in self._words[0].split(b" ")[0]:
-            raise SojournError(
-                f"No shell splits the command, so give it as separate words, or as {safe}.", ErrorKind.USAGE
-            )
-        for at, word in enumerate(self._words):
-            script = _script(self._words[at + 1 :]) if os.fsdecode(os.path.basename(word)) in _SHELLS else b""
-            if any(mark != b"{#}" for mark in self._marks.findall(script)):
-                problem = f"{mark} stands in a shell's script, which would run whatever a line holds."
+            problem = "No shell splits the command into words."
+            raise SojournError(f"{problem} Give it as separate arguments, or as {safe}.", ErrorKind.USAGE)
+        for index, word in enumerate(self._words):
+            is_shell = os.fsdecode(os.path.basename(word)) in _SHELLS
+            if is_shell and set(self._pattern.findall(_shell_script(self._words[index + 1 :]))) - {b"{#}"}:
+                problem = f"{shown} is inside a shell script, so the shell would run whatever a line holds."
                 raise SojournError(f"{problem} Pass it as an argument: {safe}.", ErrorKind.USAGE)
 
 
-def _script(arguments: list[bytes]) -> bytes:
-    """What a shell with these arguments takes as its `-c` script."""
+def _shell_script(arguments: list[bytes]) -> bytes:
+    """Return the `-c` script of a shell that has these arguments, or b"" if it has none."""
     has_script = is_value = False
     for argument in arguments:
         if not is_value and not argument.startswith((b"-", b"+")):

@@ -1,6 +1,7 @@
-"""The ledger: an SQLite file with every packet that has no result yet, and the results that a later run may ask for.
+"""The ledger: an SQLite file with every unfinished packet, and the results that a later run may ask for.
 
-A packet's number is its place in this run, and its key is what it is known by in any run. For one thread at a time.
+A packet's number is its position in this run, and its key identifies it across runs. Only one thread at a time may use
+a ledger.
 """
 
 import ctypes
@@ -17,9 +18,11 @@ from sojourn.packets.failures import LedgerError
 from sojourn.text import printable
 
 FORMAT_VERSION = 1
-BUSY_SECONDS = 2.0  # `sojourn packets` outlives a killed main program by a moment, and has the ledger until then
+# How long to wait for a ledger that is in use. `sojourn packets` outlives a killed main program by a moment, and holds
+# the ledger until then.
+BUSY_SECONDS = 2.0
 _APPLICATION_ID = int.from_bytes(b"SjPk")
-_SWEEP_BYTES = 64 << 20  # of functions, after which those that no packet needs are dropped
+_CLEANUP_BYTES = 64 << 20  # Unneeded functions are deleted each time this many bytes of functions have been added.
 _TABLES = (
     "CREATE TABLE work (identity BLOB NOT NULL, title TEXT NOT NULL, first_key BLOB)",
     "CREATE TABLE functions (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
@@ -31,6 +34,8 @@ _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
+    """Describes a packet that an earlier run left in the ledger."""
+
     number: int
     key: bytes
     digest: bytes | None
@@ -39,6 +44,8 @@ class Entry(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """Holds the stored data that is needed to send a packet to a worker."""
+
     function: int
     payload: bytes | None
     receipt: bytes | None
@@ -46,12 +53,14 @@ class Stored(NamedTuple):
 
 
 class Ledger:
+    """Stores packets and results, so that they need no memory and can outlast the main program."""
+
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        """With no path it is a nameless file, which keeps no result that has been taken."""
+        """Open or create a ledger. Without a path, use a temporary file, and delete each result once it is taken."""
         self.lasting = path is not None
         self.name = "The temporary ledger" if path is None else f"The ledger {os.fspath(path)}"
-        self._function, self._body = 0, b""  # the latest, which is nearly always the next
-        self._unswept_bytes = 0
+        self._function, self._body = 0, b""  # the latest function, which the next packet nearly always uses too
+        self._bytes_since_cleanup = 0
         self._title = ""
         with self.guarded():
             if path is not None:
@@ -60,19 +69,25 @@ class Ledger:
         _ledgers.add(self)
 
     def _make_private(self, path: str | os.PathLike[str]) -> None:
-        """Others must not read packets, nor plant results, which are unpickled."""
+        """Create the file with mode 0600, or check that the existing file is this user's.
+
+        Other users must not read packets, or insert results, which are unpickled.
+        """
         if not os.path.exists(path):
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-        elif not os.path.isfile(path) or os.path.getsize(path) == 1:  # SQLite takes one byte for none
+        elif not os.path.isfile(path) or os.path.getsize(path) == 1:  # SQLite treats a one-byte file as empty.
             raise LedgerError(f"{self.name} is some other kind of file. Name another.")
         elif os.stat(path).st_uid != os.geteuid():
             raise LedgerError(f"{self.name} belongs to another user. Name another file.")
 
-    def _connect(self, place: str) -> None:
-        """Each attempt has its own connection: two programs that waited with their shared locks would both lose."""
+    def _connect(self, filename: str) -> None:
+        """Open the database, and retry while it is busy.
+
+        Each attempt uses a new connection, because two programs that waited while holding shared locks would both fail.
+        """
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
-            self._db = sqlite3.connect(place, timeout=0, check_same_thread=False)
+            self._db = sqlite3.connect(filename, timeout=0, check_same_thread=False)
             try:
                 return self._open()
             except BaseException as error:
@@ -83,12 +98,11 @@ class Ledger:
 
     def _open(self) -> None:
         db = self._db
-        # The lock is never given up, which keeps a second program out, and lets WAL do without shared memory.
+        # The lock is never released, which keeps a second program out, and lets WAL work without shared memory.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE")
-        application, version = (
-            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-        )
+        application = db.execute("PRAGMA application_id").fetchone()[0]
+        version = db.execute("PRAGMA user_version").fetchone()[0]
         if not (application or version or db.execute("SELECT 1 FROM sqlite_master").fetchone()):
             for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION_ID}"):
                 db.execute(statement)
@@ -101,8 +115,8 @@ class Ledger:
         db.execute(f"PRAGMA journal_mode = {'WAL' if self.lasting else 'OFF'}")
         db.execute(f"PRAGMA synchronous = {'NORMAL' if self.lasting else 'OFF'}")
         db.execute("PRAGMA secure_delete = OFF")
-        self._inherited: int = db.execute("SELECT coalesce(max(number), 0) FROM packets").fetchone()[0]
-        self._last: int = self._inherited
+        self._last_earlier: int = db.execute("SELECT coalesce(max(number), 0) FROM packets").fetchone()[0]
+        self._last: int = self._last_earlier
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -114,29 +128,30 @@ class Ledger:
     def trouble(self, error: Exception) -> LedgerError:
         match getattr(error, "sqlite_errorname", ""):
             case "SQLITE_BUSY":
-                return LedgerError(f"{self.name} is in use by another program. Wait for that, or name another.")
+                return LedgerError(f"{self.name} is in use by another program. Wait, or name another file.")
             case "SQLITE_NOTADB":
                 return LedgerError(f"{self.name} is some other kind of file. Name another.")
         return LedgerError(f"{self.name} cannot be used: {explain(error)}.", ErrorKind.FAILED)
 
     def claim(self, identity: bytes, title: str) -> None:
-        """Says what work it is for. One that has no packet can be for any."""
+        """Record which work the ledger is for, or refuse a ledger that has packets of other work."""
         self._title = printable(title)
-        if not self._inherited:
+        if not self._last_earlier:
             self._db.execute("DELETE FROM work")
             self._db.execute("INSERT INTO work VALUES (?, ?, NULL)", (identity, self._title))
         elif (known := self._db.execute("SELECT identity, title FROM work").fetchone())[0] != identity:
             raise self.refusal(f"it was made by {known[1]}")
 
     def check_first(self, key: bytes) -> None:
-        """Of a run's first packet."""
-        if not self._inherited:
+        """Record the key of the first packet in a new ledger, or refuse an old ledger that does not know the key."""
+        query = "SELECT 1 FROM work WHERE first_key = ?"
+        if not self._last_earlier:
             self._db.execute("UPDATE work SET first_key = ?", (key,))
-        elif not (self.earlier(key) or self._db.execute("SELECT 1 FROM work WHERE first_key = ?", (key,)).fetchone()):
+        elif not (self.earlier(key) or self._db.execute(query, (key,)).fetchone()):
             raise self.refusal("it does not have this run's first packet")
 
     def check_maker(self) -> None:
-        """Of a run that begins by resuming, and so has no packet to be known by."""
+        """Refuse a ledger with another title. This checks a run that begins by resuming, and so has no first packet."""
         if (title := self._db.execute("SELECT title FROM work").fetchone()[0]) != self._title:
             raise self.refusal(f"it was made by {title}")
 
@@ -144,22 +159,23 @@ class Ledger:
         return LedgerError(f"{self.name} is of other work: {cause}. Remove it, or name another.")
 
     def earlier(self, key: bytes | None = None) -> Entry | None:
-        """A packet of an earlier run that this one has not taken up: one with that key, or else the first."""
-        if not self._inherited:
+        """Return the first packet of an earlier run that is not yet carried over, and has `key` if one is given."""
+        if not self._last_earlier:
             return None
         row = self._db.execute(
             "SELECT number, key, digest, failed IS NOT NULL, coalesce(failed, 0) FROM packets"
             f" WHERE number <= ? {'AND key = ?' if key else ''} ORDER BY number LIMIT 1",
-            (self._inherited, key) if key else (self._inherited,),
+            (self._last_earlier, key) if key else (self._last_earlier,),
         ).fetchone()
         return row and Entry(*row)
 
     def in_this_run(self, key: bytes) -> int | None:
         query = "SELECT min(number) FROM packets WHERE key = ? AND number > ?"
-        number: int | None = self._db.execute(query, (key, self._inherited)).fetchone()[0]
+        number: int | None = self._db.execute(query, (key, self._last_earlier)).fetchone()[0]
         return number
 
     def take_up(self, entry: Entry) -> int:
+        """Make an earlier run's packet part of this run, and return its new number."""
         self._last += 1
         self._db.execute("UPDATE packets SET number = ? WHERE number = ?", (self._last, entry.number))
         return self._last
@@ -177,10 +193,10 @@ class Ledger:
 
     def add_function(self, body: bytes) -> int:
         if body != self._body:
-            self._unswept_bytes += len(body)
-            if self._unswept_bytes > _SWEEP_BYTES:
-                self._unswept_bytes, needed = 0, "SELECT function FROM packets WHERE failed IS NULL"
-                # The newest stays, so that no id is used twice.
+            self._bytes_since_cleanup += len(body)
+            if self._bytes_since_cleanup > _CLEANUP_BYTES:
+                self._bytes_since_cleanup, needed = 0, "SELECT function FROM packets WHERE failed IS NULL"
+                # Keep the newest function, so that SQLite never reuses an id.
                 self._db.execute(f"DELETE FROM functions WHERE id < ? AND id NOT IN ({needed})", (self._function,))
             cursor = self._db.execute("INSERT INTO functions VALUES (NULL, ?)", (body,))
             self._function, self._body = cursor.lastrowid or 0, body
@@ -194,11 +210,11 @@ class Ledger:
         return Stored(*self._db.execute(query, (number,)).fetchone())
 
     def finish(self, results: list[tuple[bytes, bool, int]]) -> None:
-        """Each is a result, whether it tells of a failure, and its packet's number."""
+        """Store results. Each tuple has the encoded result, whether the packet failed, and the packet's number."""
         self._db.executemany("UPDATE packets SET result = ?, failed = ?, payload = NULL WHERE number = ?", results)
 
     def take(self, number: int) -> tuple[bytes | None, bytes]:
-        """A finished packet's key and result."""
+        """Return a finished packet's key and result. A temporary ledger then deletes the packet."""
         key, result = self._db.execute("SELECT key, result FROM packets WHERE number = ?", (number,)).fetchone()
         if not self.lasting:
             self.remove(number)
@@ -209,18 +225,18 @@ class Ledger:
             self._db.commit()
 
     def close(self) -> None:
-        with suppress(sqlite3.Error):  # what is not in it yet has not been delivered, and will be run again
+        with suppress(sqlite3.Error):  # An uncommitted result has not been delivered, so its packet can run again.
             self.commit()
         self._db.close()
 
     def disown(self) -> None:
-        """In a forked child, whose exit would otherwise close the connection, and remove the parent's WAL."""
+        """Keep a forked child from closing the connection when it exits, which would remove the parent's WAL."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._db))
 
 
-def _disown_all() -> None:
+def _leak_connections() -> None:
     for ledger in _ledgers:
         ledger.disown()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_leak_connections)

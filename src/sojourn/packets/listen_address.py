@@ -1,4 +1,7 @@
-"""Where workers call their main program: an address on the pods' network, so that the call pins neither of them."""
+"""Opens the socket that workers connect to.
+
+Its address is on the pods' network, so that the connection does not keep either end from moving.
+"""
 
 import fcntl
 import os
@@ -16,41 +19,46 @@ _CREDENTIALS = struct.Struct("iII")
 
 @dataclass(frozen=True)
 class ListenAddress:
+    """Says where a main program listens for its workers."""
+
     address: str
     port: int
-    segment: int | None  # None in a task, whose workers join its job and so its segment
+    segment: int | None  # None in a task, whose workers join its job and therefore its segment
 
 
 def moor(client: Client) -> tuple[socket.socket, ListenAddress]:
-    """A task listens on its own address. A plain process is given a socket by the migrator."""
-    ask, segment = commands.ListenOnSegment(int.from_bytes(os.urandom(7))), None
-    with socket.socket(socket.AF_UNIX) as hatch:
-        hatch.bind(ask.callback_socket)
-        hatch.listen()
+    """Return a listening socket and its address.
+
+    A task listens on its own address. A plain process gets a socket from the migrator.
+    """
+    request, segment = commands.ListenOnSegment(int.from_bytes(os.urandom(7))), None
+    with socket.socket(socket.AF_UNIX) as callback:
+        callback.bind(request.callback_socket)
+        callback.listen()
         try:
-            segment = client.call(ask, TASK_SECONDS)
+            segment = client.call(request, TASK_SECONDS)
         except SojournError as error:
             if error.kind is not ErrorKind.USAGE:
                 raise
-        listener = _in_pod() if segment is None else _from_migrator(hatch)
+        listener = _listen_in_pod() if segment is None else _receive_listener(callback)
     address, port = listener.getsockname()
     return listener, ListenAddress(address, port, segment)
 
 
-def _from_migrator(hatch: socket.socket) -> socket.socket:
-    hatch.setblocking(False)  # it has called before it answered
+def _receive_listener(callback: socket.socket) -> socket.socket:
+    callback.setblocking(False)  # The migrator connected before it replied, so `accept` need not wait.
     while True:
-        with hatch.accept()[0] as caller:
-            credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        with callback.accept()[0] as peer:
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             if _CREDENTIALS.unpack(credentials)[1] == 0:
-                if not (fds := socket.recv_fds(caller, 1, 1)[1]):
+                if not (fds := socket.recv_fds(peer, 1, 1)[1]):
                     problem = "This program has too many open files to take a socket for its workers."
                     raise SojournError(f"{problem} Close some, or raise `ulimit -n`.")
                 os.set_inheritable(fds[0], False)
                 return socket.socket(fileno=fds[0])
 
 
-def _in_pod() -> socket.socket:
+def _listen_in_pod() -> socket.socket:
     with socket.socket() as handle:
         address = socket.inet_ntoa(fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", b"eth0"))[20:24])
     return socket.create_server((address, 0), backlog=socket.SOMAXCONN)

@@ -1,4 +1,4 @@
-"""A ledger, a dispatcher and a crew, opened and closed together. Each way in has one."""
+"""The worker pool that each interface (Python, `sojourn map` and `sojourn packets`) runs its packets on."""
 
 import os
 import resource
@@ -13,20 +13,24 @@ from sojourn.packets.ledger import Ledger
 from sojourn.packets.scaling_policy import WorkerLimits
 from sojourn.packets.worker_launcher import WorkerLauncher
 
-_SPARE_FILES = 128  # that workers' sockets leave to the rest of the main program
+_SPARE_FILES = 128  # file descriptors that the workers' sockets leave for the rest of the main program
 
 
 @dataclass(frozen=True)
 class Work:
-    identity: bytes  # a ledger that was made with another is refused
+    """Describes what a pool's workers run, and identifies that work in the ledger."""
+
+    identity: bytes  # A ledger that was made with another identity is refused.
     title: str
-    shown: tuple[str, ...]  # as each worker's command, in `sojourn ps`
+    shown: tuple[str, ...]  # what `sojourn ps` shows as each worker's command
     setup: Setup
     environment: Mapping[bytes, bytes]
 
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the user's options for a pool."""
+
     ledger: str | os.PathLike[str] | None
     name: str | None
     terms: WorkerLimits
@@ -34,11 +38,13 @@ class Options:
 
 
 class Pool:
+    """Opens and closes a ledger, a dispatcher and an autoscaler together."""
+
     def __init__(self, work: Work, options: Options) -> None:
         name = options.name or f"packets-{os.getpid()}"
-        hiring = WorkerLauncher(name, work.shown, work.environment, isolated=work.setup.style != "call")
+        launcher = WorkerLauncher(name, work.shown, work.environment, isolated=work.setup.style != "call")
         sockets = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES, 1)
-        terms = replace(options.terms, max_workers=min(options.terms.max_workers, sockets))
+        limits = replace(options.terms, max_workers=min(options.terms.max_workers, sockets))
         with ExitStack() as stack:
             ledger = Ledger(options.ledger)
             stack.callback(ledger.close)
@@ -46,6 +52,6 @@ class Pool:
                 ledger.claim(work.identity, work.title)
             self.dispatcher = Dispatcher(ledger, work.setup, options.handling)
             stack.callback(self.dispatcher.close)
-            self.crew = Autoscaler(self.dispatcher, hiring, terms)
+            self.crew = Autoscaler(self.dispatcher, launcher, limits)
             stack.callback(self.crew.close)
             self.close = stack.pop_all().close

@@ -6,33 +6,35 @@ from collections import deque
 
 from sojourn.text import format_duration
 
-_REDRAW_SECONDS, _REPORT_SECONDS = 0.1, 5.0  # on a terminal, and in a file
-_WINDOW_SECONDS, _WINDOW_PACKETS = 30.0, 50  # the estimate looks back at least as far as both
+_REDRAW_SECONDS, _REPORT_SECONDS = 0.1, 5.0  # the interval between updates on a terminal, and in a file
+_WINDOW_SECONDS, _WINDOW_PACKETS = 30.0, 50  # The estimate looks back at least as far as both of these.
 _BAR_COLUMNS, _FILE_COLUMNS = 20, 200
 
 
 class Estimate:
-    """From the recent rate, since a pool grows and shrinks."""
+    """Estimates the remaining time from the recent rate only, because a pool grows and shrinks."""
 
     def __init__(self, now: float) -> None:
-        self._marks = deque([(now, 0)])
+        self._points = deque([(now, 0)])
 
     def note(self, done: int, now: float) -> None:
-        marks = self._marks
-        if done > marks[-1][1]:
-            marks.append((now, done))
-        while len(marks) > 2 and now - marks[1][0] > _WINDOW_SECONDS and done - marks[1][1] > _WINDOW_PACKETS:
-            marks.popleft()
+        points = self._points
+        if done > points[-1][1]:
+            points.append((now, done))
+        while len(points) > 2 and now - points[1][0] > _WINDOW_SECONDS and done - points[1][1] > _WINDOW_PACKETS:
+            points.popleft()
 
     def seconds_for(self, left: int, now: float) -> float | None:
-        (began, before), (last, done) = self._marks[0], self._marks[-1]
+        (began, before), (last, done) = self._points[0], self._points[-1]
         if done == before:
             return None
-        each = (last - began) / (done - before)
-        return max(left * each - (now - last), (left - 1) * (now - began) / (done - before), 0.0)
+        seconds_each = (last - began) / (done - before)
+        return max(left * seconds_each - (now - last), (left - 1) * (now - began) / (done - before), 0.0)
 
 
 class Bar:
+    """Draws the progress bar below the output on a terminal, or writes it as whole lines to a file."""
+
     def __init__(self) -> None:
         from rich import console, live
 
@@ -48,7 +50,7 @@ class Bar:
     def show(
         self, done: int, replayed: int, failed: int, total: int | None, workers: int, *, last: bool = False
     ) -> None:
-        """Results that an earlier run has left say nothing of the rate."""
+        """Update the bar. The `replayed` results, which come from an earlier run, do not count towards the rate."""
         from rich import progress_bar, table
 
         now, console = time.monotonic(), self._live.console

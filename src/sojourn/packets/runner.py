@@ -1,4 +1,7 @@
-"""The child of a worker in which packets run, one at a time. To stop a packet is to kill it, with its process group."""
+"""The runner: the child of a worker in which packets run, one at a time.
+
+To stop a packet, the worker kills the runner's process group.
+"""
 
 import os
 import signal
@@ -21,7 +24,10 @@ def adopt_orphans() -> None:
 
 
 def interpreter(setup: frames.Setup) -> Callable[[bytes], Function]:
-    """What makes a function of a `Define`. All that it needs is loaded here, before any fork."""
+    """Return a loader that turns the body of a `DefineFunction` into a function.
+
+    Everything that the loader needs is imported here, before any fork.
+    """
     if setup.style == "call":
         from sojourn.packets.calls import Caller
 
@@ -34,53 +40,54 @@ def interpreter(setup: frames.Setup) -> Callable[[bytes], Function]:
 
 
 class Runner:
-    """As its worker sees it."""
+    """Forks a runner process, and gives the worker a channel to it."""
 
-    def __init__(self, setup: frames.Setup, define: Callable[[bytes], Function], private: list[socket.socket]) -> None:
-        """The child does not get the `private` sockets."""
+    def __init__(self, setup: frames.Setup, load: Callable[[bytes], Function], private: list[socket.socket]) -> None:
+        """Fork the child, which closes its copies of the `private` sockets."""
         ours, theirs = socket.socketpair()
         parent, self.pid = os.getpid(), os.fork()
         if not self.pid:
             try:
-                _part_from(parent, [ours, *private])
-                if setup.style != "call":  # at the time limit it outlives the command, to hand in the output so far
+                _set_up_child(parent, [ours, *private])
+                # Survive the time limit's SIGTERM, in order to report the command's output so far.
+                if setup.style != "call":
                     signal.signal(signal.SIGTERM, lambda *_: None)
-                _serve(Channel(theirs, frames.FRAME_BYTES), define)
+                _serve(Channel(theirs, frames.FRAME_BYTES), load)
             finally:
                 os._exit(1)
-        with suppress(OSError):  # whichever of the two comes first
+        with suppress(OSError):  # Parent and child both set the process group, because either may run first.
             os.setpgid(self.pid, self.pid)
         theirs.close()
         ours.setblocking(False)
         self.channel = Channel(ours, frames.FRAME_BYTES)
-        self.body: bytes | None = None  # of the function that it has
+        self.body: bytes | None = None  # the body of the function that the child has loaded
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
 
-def _part_from(parent: int, private: list[socket.socket]) -> None:
+def _set_up_child(parent: int, private: list[socket.socket]) -> None:
     os.setpgid(0, 0)
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for one in private:
-        one.close()
+    for sock in private:
+        sock.close()
 
 
-def _serve(channel: Channel, define: Callable[[bytes], Function]) -> None:
-    pid, function = os.getpid(), define(b"")
+def _serve(channel: Channel, load: Callable[[bytes], Function]) -> None:
+    pid, function = os.getpid(), load(b"")
     while True:
         message = channel.receive()
         if isinstance(message, frames.Define):
-            function = define(message.body)
+            function = load(message.body)
             continue
         began = time.monotonic()
         outcome = function(message.payload)
-        if os.getpid() != pid:  # the packet has forked, and both have returned
+        if os.getpid() != pid:  # The packet forked, and its child has returned here too.
             os._exit(0)
         channel.put(frames.Done(message.packet, time.monotonic() - began, outcome.failed, frames.encode(outcome)))
         del outcome, message

@@ -1,4 +1,4 @@
-"""How many workers each host should gain, and which workers should go. Pure."""
+"""Decides how many workers to start on each host, and which workers to retire. This module is pure."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ MAX_WORKERS = 1000
 
 @dataclass(frozen=True)
 class WorkerLimits:
-    """What the user asks of a pool."""
+    """Holds the user's limits on the number, size and hosts of a pool's workers."""
 
     max_workers: int = MAX_WORKERS
     cpus: float = 1.0
@@ -22,7 +22,7 @@ class WorkerLimits:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker that answers, or is on its way."""
+    """Describes a worker that is responsive or is still starting."""
 
     task: str
     host: str
@@ -32,51 +32,57 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class Changes:
-    hire: dict[str, int]  # by host
+    """Lists the workers to start and the workers to retire."""
+
+    hire: dict[str, int]  # the number of new workers, by host
     retire: tuple[str, ...]
 
 
-def places(host: HostInfo, terms: WorkerLimits, uid: int) -> int:
-    """How many of this user's workers it has room for."""
+def places(host: HostInfo, limits: WorkerLimits, uid: int) -> int:
+    """Return how many of this user's workers fit on the host."""
     is_open = host.state is HostState.UP or (host.state is HostState.OWNED and uid in host.present)
-    if not (is_open and host.cpus and matches(host.host, terms.hosts)):
+    if not (is_open and host.cpus and matches(host.host, limits.hosts)):
         return 0
-    count = max(1, int(host.cpus / terms.cpus + 1e-6))
-    if terms.memory_bytes and host.memory_bytes:
-        return min(count, max(1, host.memory_bytes // terms.memory_bytes))
+    count = max(1, int(host.cpus / limits.cpus + 1e-6))
+    if limits.memory_bytes and host.memory_bytes:
+        return min(count, max(1, host.memory_bytes // limits.memory_bytes))
     return count
 
 
 def plan(
     hosts: Sequence[HostInfo],
-    hands: Sequence[WorkerInfo],
-    terms: WorkerLimits,
+    workers: Sequence[WorkerInfo],
+    limits: WorkerLimits,
     uid: int,
     demand: int,
-    barred: Collection[str],
+    avoided: Collection[str],
 ) -> Changes:
-    """Only the total is kept to. Where a worker runs, once it has started, is the balancer's business."""
-    staying = [hand for hand in hands if not hand.retiring]
-    present = Counter(hand.host for hand in staying)
-    # A worker that answers is of use, though its host's daemons are silent or it takes no more.
+    """Return the changes that bring the number of workers to the demand, within the limits.
+
+    Only the total is corrected, because the balancer decides where a worker runs once it has started. No worker is
+    started on an `avoided` host.
+    """
+    staying = [worker for worker in workers if not worker.retiring]
+    counts = Counter(worker.host for worker in staying)
+    # A responsive worker stays useful even if its host's daemons are silent, or its host is avoided.
     room = {
-        host.host: present[host.host] if host.state is HostState.UNKNOWN else places(host, terms, uid) for host in hosts
+        host.host: counts[host.host] if host.state is HostState.UNKNOWN else places(host, limits, uid) for host in hosts
     }
-    room |= {host: min(room.get(host, 0), present[host]) for host in barred}
-    wanted = min(sum(room.values()), terms.max_workers, demand)
+    room |= {host: min(room.get(host, 0), counts[host]) for host in avoided}
+    wanted = min(sum(room.values()), limits.max_workers, demand)
 
     retire = []
     for _ in range(len(staying) - wanted):
-        leaver = max(staying, key=lambda hand: (present[hand.host] - room.get(hand.host, 0), not hand.joined))
-        staying.remove(leaver)
-        present[leaver.host] -= 1
-        retire.append(leaver.task)
+        surplus = max(staying, key=lambda one: (counts[one.host] - room.get(one.host, 0), not one.joined))
+        staying.remove(surplus)
+        counts[surplus.host] -= 1
+        retire.append(surplus.task)
 
-    hire: Counter[str] = Counter()
+    starts: Counter[str] = Counter()
     busy = {host.host: (host.load or 0.0) / (host.cpus or 1.0) for host in hosts}
-    for _ in range(min(wanted - len(staying), terms.max_workers - len(hands))):
-        free = (host for host in room if present[host] < room[host])
-        best = min(free, key=lambda host: (busy[host] + hire[host] / room[host], present[host] / room[host], host))
-        present[best] += 1
-        hire[best] += 1
-    return Changes(dict(hire), tuple(retire))
+    for _ in range(min(wanted - len(staying), limits.max_workers - len(workers))):
+        free = (host for host in room if counts[host] < room[host])
+        best = min(free, key=lambda host: (busy[host] + starts[host] / room[host], counts[host] / room[host], host))
+        counts[best] += 1
+        starts[best] += 1
+    return Changes(dict(starts), tuple(retire))

@@ -1,4 +1,4 @@
-"""The way in from the shell: one thread submits the input's items, and the caller's prints their results."""
+"""The interface for the shell, which implements `sojourn map`."""
 
 import hashlib
 import io
@@ -21,40 +21,43 @@ from sojourn.packets.progress import Bar
 from sojourn.system import descriptors
 from sojourn.text import printable
 
-WINDOW = 50_000  # items that have been read and not printed
+WINDOW = 50_000  # the most items that may be read but not yet printed
 _SHOWN_BYTES = 80
 
 
 class ShellMap:
+    """Runs a command for each input item. One thread submits the items, and the calling thread prints the results."""
+
     def __init__(
         self, pool: Pool, template: Template, *, keyed: bool, in_order: bool, barrier: bool, bar: bool
     ) -> None:
         self._pool, self._dispatcher, self._template = pool, pool.dispatcher, template
-        self._keyed, self._in_order, self._barrier, self._bar = keyed, in_order, barrier, Bar() if bar else None
-        self._lock, self._room = threading.Lock(), threading.Semaphore(WINDOW)
-        self._items: dict[int, Item] = {}  # by packet, until it has been printed
+        self._keyed, self._in_order, self._barrier = keyed, in_order, barrier
+        self._bar = Bar() if bar else None
+        self._lock, self._window = threading.Lock(), threading.Semaphore(WINDOW)
+        self._items: dict[int, Item] = {}  # by packet, until the result has been printed
         self._order: deque[int] = deque()
-        self._held: set[int] = set()  # finished out of turn; their output waits in the ledger
-        self._read = self._done = self._failed = self._replayed = 0
-        self._total: int | None = None  # a guess, until the input has ended
+        self._held_back: set[int] = set()  # packets that finished out of order, whose output waits in the ledger
+        self._read_count = self._done = self._failed = self._replayed = 0
+        self._total: int | None = None  # an estimate, until the input has ended
         self._input_ended = False
-        self._streams_shown = [fd for fd in (1, 2) if os.isatty(fd)]
+        self._terminal_fds = [fd for fd in (1, 2) if os.isatty(fd)]
 
     def run(self, file: io.BufferedReader, *, nul: bool) -> bool:
-        """Says whether every item succeeded."""
+        """Run all items, and return whether every one succeeded."""
         threading.Thread(target=self._submit_all, args=(file, nul), daemon=True).start()
         while not self._input_ended or self._items:
             with suppress(queue.Empty):
-                self._heed(self._dispatcher.events.get(timeout=0.5))
-            self._show()
-        self._show(last=True)
+                self._handle_event(self._dispatcher.events.get(timeout=0.5))
+            self._show_progress()
+        self._show_progress(last=True)
         if self._failed:
-            self._say(f"{self._failed} of {self._read} failed.")
+            self._say(f"{self._failed} of {self._read_count} failed.")
         return not self._failed
 
     def _submit_all(self, file: io.BufferedReader, nul: bool) -> None:
         try:
-            for item in self._counted(file, nul):
+            for item in self._read_items(file, nul):
                 if item.problem:
                     self._dispatcher.events.put(events.Chore(partial(self._refuse, item)))
                     continue
@@ -73,53 +76,54 @@ class ShellMap:
         except Exception as error:
             self._dispatcher.fail(SojournError(f"The input cannot be read: {explain(error)}."))
 
-    def _counted(self, file: io.BufferedReader, nul: bool) -> Iterator[Item]:
+    def _read_items(self, file: io.BufferedReader, nul: bool) -> Iterator[Item]:
+        """Yield the items, waiting while the window is full, and estimate their total from the file position."""
         status, fd = os.fstat(file.fileno()), file.fileno()
         start = file.tell() if stat.S_ISREG(status.st_mode) else None
         for item in items.read(file, nul=nul):
-            self._room.acquire()
-            self._read += 1
-            if start is not None and self._read % (WINDOW // 50) == 0:
+            self._window.acquire()
+            self._read_count += 1
+            if start is not None and self._read_count % (WINDOW // 50) == 0:
                 share = (os.lseek(fd, 0, os.SEEK_CUR) - start) / max(status.st_size - start, 1)
-                self._total = int(self._read / min(share, 1))
+                self._total = int(self._read_count / min(share, 1))
             yield item._replace(text=item.text[: _SHOWN_BYTES + 1]) if item.problem else item
 
     def _end_input(self) -> None:
-        self._input_ended, self._total = True, self._read
+        self._input_ended, self._total = True, self._read_count
 
     def _refuse(self, item: Item) -> None:
         self._done += 1
         self._print(item, Outcome(problem=item.problem))
 
-    def _heed(self, event: events.Event) -> None:
+    def _handle_event(self, event: events.Event) -> None:
         match event:
             case events.Finished(packets, replayed):
                 self._done += len(packets)
                 self._replayed += replayed * len(packets)
-                for packet in self._due(packets):
+                for packet in self._ready_to_print(packets):
                     ((_, outcome),) = self._dispatcher.take([packet])
                     self._print(self._items.pop(packet), outcome)
-            case events.Note(sentence):
-                self._say(sentence)
+            case events.Note(text):
+                self._say(text)
             case events.Broken(error):
                 self._write(2, b"")
                 raise error
             case events.Chore(do):
                 do()
 
-    def _due(self, finished: list[int]) -> list[int]:
-        with self._lock:  # also so that their items have been noted
+    def _ready_to_print(self, finished: list[int]) -> list[int]:
+        with self._lock:  # The lock also ensures that the submitting thread has recorded these packets' items.
             if not self._in_order:
                 return finished
-            self._held.update(finished)
-            due = []
-            while self._order and self._order[0] in self._held:
-                due.append(self._order.popleft())
-            self._held.difference_update(due)
-            return due
+            self._held_back.update(finished)
+            ready = []
+            while self._order and self._order[0] in self._held_back:
+                ready.append(self._order.popleft())
+            self._held_back.difference_update(ready)
+            return ready
 
     def _print(self, item: Item, outcome: Outcome) -> None:
-        self._room.release()
+        self._window.release()
         for fd, data in ((1, outcome.data), (2, outcome.errors)):
             if data:
                 self._write(fd, data)
@@ -129,15 +133,15 @@ class ShellMap:
             self._write(2, b"\n" if outcome.errors[-1:] not in b"\n" else b"")
             self._say(f"line {item.line} ({shown}) failed. {outcome.cause}")
 
-    def _say(self, sentence: str) -> None:
-        self._write(2, f"sojourn: {printable(sentence)}\n".encode())
+    def _say(self, text: str) -> None:
+        self._write(2, f"sojourn: {printable(text)}\n".encode())
 
     def _write(self, fd: int, data: bytes) -> None:
-        if self._bar and fd in self._streams_shown:
+        if self._bar and fd in self._terminal_fds:
             self._bar.make_way(data or b"\n")
         descriptors.write(fd, data)
 
-    def _show(self, *, last: bool = False) -> None:
+    def _show_progress(self, *, last: bool = False) -> None:
         if self._bar:
-            total, workers = self._total and max(self._total, self._read), len(self._pool.crew.workers)
+            total, workers = self._total and max(self._total, self._read_count), len(self._pool.crew.workers)
             self._bar.show(self._done, self._replayed, self._failed, total, workers, last=last)

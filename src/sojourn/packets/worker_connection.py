@@ -9,52 +9,55 @@ from sojourn.packets import frames
 from sojourn.packets.frames import Channel
 from sojourn.text import MIB
 
-_AHEAD_BYTES = 16 * MIB  # of packets that a worker has not begun
+_MAX_QUEUED_BYTES = 16 * MIB  # how much data may be sent to a worker ahead of its results
 
 
 class WorkerConnection:
+    """Holds one worker's socket and state, and the packets that were assigned or sent to the worker."""
+
     def __init__(self, connection: socket.socket, now: float) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.channel = Channel(connection, frames.GREETING_BYTES)
-        self.task = ""  # until it has proved itself
+        self.task = ""  # empty until the worker has authenticated
         self.heard_at = now
-        self.moving_at = -math.inf  # when it was last known to be moving
+        self.moving_at = -math.inf  # when the worker was last known to be moving
         self.absent = self.retiring = self.blocked = False
-        self.function = 0  # that the worker has
-        # What it has been given and not been sent, in order, with the payload if that has been supplied for a receipt.
+        self.function = 0  # the id of the function that the worker has
+        # The packets that are assigned but not yet sent, in order, each with its payload if that was supplied for a
+        # receipt.
         self.backlog: dict[int, bytes | None] = {}
-        self._sent: dict[int, int] = {}  # sizes
+        self._sent: dict[int, int] = {}  # the bytes sent for each unfinished packet
         self._sent_bytes = 0
-        self._recalled: list[int] = []  # out of the backlog
+        self._recalled: list[int] = []  # packets that the pending recall took out of the backlog
         self._nonce = os.urandom(16)
         self.channel.put(frames.Challenge(frames.VERSION, self._nonce))
 
     def admit(self, answer: object, secret: bytes, setup: frames.Setup) -> str:
-        """Returns the worker's task."""
+        """Check the worker's proof, queue the main program's own proof and the setup, and return the worker's task."""
         if not isinstance(answer, frames.Answer) or not answer.task:
             raise ConnectionAbortedError
-        terms = self._nonce, answer.task, answer.nonce
-        if not hmac.compare_digest(answer.proof, frames.proof(secret, "worker", *terms)):
+        proof_inputs = self._nonce, answer.task, answer.nonce
+        if not hmac.compare_digest(answer.proof, frames.proof(secret, "worker", *proof_inputs)):
             raise ConnectionAbortedError
         self.channel.limit_bytes = frames.FRAME_BYTES
-        self.channel.put(frames.Welcome(frames.proof(secret, "main", *terms)))
+        self.channel.put(frames.Welcome(frames.proof(secret, "main", *proof_inputs)))
         self.channel.put(setup)
         return answer.task
 
     @property
     def has_room(self) -> bool:
-        return self._sent_bytes < _AHEAD_BYTES or len(self._sent) < 2
+        return self._sent_bytes < _MAX_QUEUED_BYTES or len(self._sent) < 2
 
     def define(self, function: int, body: bytes, packet: int) -> None:
         self.function = function
         self.channel.put(frames.Define(body))
-        self._count(packet, len(body))
+        self._count_sent(packet, len(body))
 
     def send(self, packet: int, payload: bytes) -> None:
         del self.backlog[packet]
         self.channel.put(frames.Run(packet, payload))
-        self._count(packet, len(payload))
+        self._count_sent(packet, len(payload))
 
     def forget(self, packet: int) -> None:
         self.backlog.pop(packet, None)
@@ -72,12 +75,12 @@ class WorkerConnection:
             self.forget(packet)
 
     def returned(self, packets: tuple[int, ...]) -> list[int]:
-        """All that the last recall has brought back."""
-        for packet in (every := [*packets, *self._recalled]):
+        """Return all packets of the last recall: those that the worker gave back, and those that were never sent."""
+        for packet in (returned := [*packets, *self._recalled]):
             self.forget(packet)
         self._recalled = []
-        return every
+        return returned
 
-    def _count(self, packet: int, size_bytes: int) -> None:
+    def _count_sent(self, packet: int, size_bytes: int) -> None:
         self._sent[packet] = self._sent.get(packet, 0) + size_bytes
         self._sent_bytes += size_bytes

@@ -1,4 +1,4 @@
-"""Starts and ends single workers, through the migrator on this host. Each call blocks."""
+"""Starts and kills single workers through the migrator on this host. Every call blocks."""
 
 import os
 import re
@@ -19,16 +19,19 @@ from sojourn.packets.listen_address import ListenAddress
 from sojourn.packets.scaling_policy import WorkerLimits
 
 _PROGRAM = "from sojourn.packets.worker import main; main()"
-_PATIENCE_SECONDS = 10.0  # beyond the daemons' own
+_EXTRA_SECONDS = 10.0  # added to the daemons' own timeout
 
 
 class WorkerLauncher:
-    """Workers get the folder, environment and umask that the main program had when this was made."""
+    """Starts workers with the folder, environment and umask that the main program had when the launcher was made."""
 
     def __init__(
         self, name: str | None, shown: tuple[str, ...], environment: Mapping[bytes, bytes], *, isolated: bool
     ) -> None:
-        """An `isolated` worker's Python heeds none of the user's settings, which are meant for its commands."""
+        """Capture the settings.
+
+        An `isolated` worker's Python ignores the user's Python settings, which are meant for the packets' commands.
+        """
         self._folder = workdir.folder()
         self._name, self._shown, self._environment = name, tuple(map(os.fsencode, shown)), dict(environment)
         self._command = (sys.executable, "-I" if isolated else "-P", "-c", _PROGRAM)
@@ -36,40 +39,40 @@ class WorkerLauncher:
 
     @property
     def private_folder(self) -> str | None:
-        """The working folder, if no other host has it."""
+        """Return the working folder if it is private to this host, and otherwise None."""
         return os.fsdecode(self._folder) if within(self._folder, PRIVATE_FOLDERS) else None
 
-    def start(self, host: str | None, terms: WorkerLimits, mooring: ListenAddress, secret: bytes) -> TaskInfo:
+    def start(self, host: str | None, limits: WorkerLimits, address: ListenAddress, secret: bytes) -> TaskInfo:
         environment = {**self._environment, SECRET_VARIABLE.encode(): secret}
-        arguments = tuple(map(os.fsencode, (*self._command, mooring.address, str(mooring.port))))
+        arguments = tuple(map(os.fsencode, (*self._command, address.address, str(address.port))))
         launch = Launch(arguments, tuple(map(b"=".join, environment.items())), self._folder, self._umask)
-        in_task, probe, task = mooring.segment is None, workdir.plant_probe(self._folder), None
-        ask = commands.Submit(
+        in_task, probe, task = address.segment is None, workdir.plant_probe(self._folder), None
+        request = commands.Submit(
             launch,
             None if in_task else self._name,
             host,
             probe=probe,
-            memory_limit_bytes=terms.memory_bytes,
-            attached=in_task,  # so the job's output and status stay the main program's own
+            memory_limit_bytes=limits.memory_bytes,
+            attached=in_task,  # The job's output and exit status remain those of the main program.
             shown=self._shown,
-            cpus=terms.cpus,
-            hosts=terms.hosts,
+            cpus=limits.cpus,
+            hosts=limits.hosts,
         )
         try:
             with Client() as client:
-                (task,) = client.call(ask, ask.seconds + _PATIENCE_SECONDS)
-        finally:  # For a later start it stays, and the balancer has it removed.
+                (task,) = client.call(request, request.seconds + _EXTRA_SECONDS)
+        finally:  # A queued task still needs the probe file, and the balancer has it removed later.
             if probe and not (task and task.in_queue):
                 workdir.remove_probe(self._folder, probe)
         return task
 
 
 def kill(task: str) -> None:
-    """The balancer keeps the order for a host that is silent."""
-    notice = SignalRequest(int.from_bytes(os.urandom(7)), SignalAction.CANCEL, signal.SIGKILL, first_only=False)
-    # It ends by itself too, once it finds its connection gone.
+    """Kill a worker. If its host is silent, the balancer delivers the signal later."""
+    request = SignalRequest(int.from_bytes(os.urandom(7)), SignalAction.CANCEL, signal.SIGKILL, first_only=False)
+    # A failure is harmless, because a worker also exits when its connection closes.
     with suppress(SojournError, OSError), Client() as client:
-        client.call(commands.SignalJob(task.partition(".")[0], notice, (task,)), TASK_SECONDS)
+        client.call(commands.SignalJob(task.partition(".")[0], request, (task,)), TASK_SECONDS)
 
 
 def last_words(task: str) -> str:

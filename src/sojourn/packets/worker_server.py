@@ -1,4 +1,4 @@
-"""The sockets of a main program: it lets its own workers in, carries their messages, and notices their silence."""
+"""The main program's sockets for its workers."""
 
 import os
 import selectors
@@ -11,30 +11,33 @@ from typing import Any
 from sojourn.packets import frames
 from sojourn.packets.worker_connection import WorkerConnection
 
-SILENCE_SECONDS = 5.0  # after which a worker's packets go to others
-MOVE_SECONDS = 120.0  # the same, of one that is moving, or has only just arrived
-MAX_STRANGERS = 128  # connections that have not proved themselves; the oldest makes way
+SILENCE_SECONDS = 5.0  # After this much silence, a worker's packets go to other workers.
+MOVE_SECONDS = 120.0  # the same limit for a worker that is moving or has just arrived
+MAX_STRANGERS = 128  # At this many unauthenticated connections, the oldest is closed.
 TICK_SECONDS = 0.5
-_GREETING_SECONDS = 10.0
+_HANDSHAKE_SECONDS = 10.0
 JOINED, LOST = object(), object()
-_boards: "weakref.WeakSet[WorkerServer]" = weakref.WeakSet()
+_servers: "weakref.WeakSet[WorkerServer]" = weakref.WeakSet()
 
 
 class WorkerServer:
-    """`wait` and `wake` are for any thread, and the rest for one at a time."""
+    """Authenticates workers, carries their messages, and detects silent workers.
+
+    Any thread may call `wait` and `wake`. Only one thread at a time may call the other methods.
+    """
 
     def __init__(self, setup: frames.Setup) -> None:
         self.secret = os.urandom(32).hex().encode()
         self.links: dict[str, WorkerConnection] = {}
         self._setup = setup
-        self._strangers: list[WorkerConnection] = []
+        self._pending: list[WorkerConnection] = []  # connections that have not authenticated yet
         self._listeners: list[socket.socket] = []
         self._selector = selectors.DefaultSelector()
-        self._bell, self._rope = socket.socketpair()
-        self._selector.register(self._bell, selectors.EVENT_READ)
-        self._rung = False
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
+        self._is_woken = False
         self._checked_at = 0.0
-        _boards.add(self)
+        _servers.add(self)
 
     def listen(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -42,10 +45,10 @@ class WorkerServer:
         self._selector.register(listener, selectors.EVENT_READ)
 
     def wake(self) -> None:
-        if not self._rung:
-            self._rung = True
-            with suppress(OSError):  # it has been closed
-                self._rope.send(b".", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        if not self._is_woken:
+            self._is_woken = True
+            with suppress(OSError):  # The server has been closed.
+                self._wakeup_writer.send(b".", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def wait(self) -> list[tuple[selectors.SelectorKey, int]]:
         return self._selector.select(TICK_SECONDS)
@@ -53,93 +56,94 @@ class WorkerServer:
     def hear(
         self, ready: list[tuple[selectors.SelectorKey, int]], now: float
     ) -> Iterator[tuple[WorkerConnection, Any]]:
-        """Workers' messages, with JOINED before each one's first and LOST after its last."""
+        """Yield the workers' messages, with JOINED before each worker's first message and LOST after its last."""
         for key, _ in ready:
-            if key.fileobj is self._bell:
-                self._bell.recv(1 << 10)
-                self._rung = False
+            if key.fileobj is self._wakeup_reader:
+                self._wakeup_reader.recv(1 << 10)
+                self._is_woken = False
             elif isinstance(key.fileobj, socket.socket) and key.data is None:
                 self._accept(key.fileobj, now)
             elif key.data.channel.socket.fileno() >= 0:
                 yield from self._read(key.data, now)
 
-    def flush(self, link: WorkerConnection) -> None:
+    def flush(self, worker: WorkerConnection) -> None:
         try:
-            link.channel.flush()
-        except OSError:  # the next read will fail too, after whatever the worker had still said
-            link.channel.unsent.clear()
-        if link.blocked != bool(link.channel.unsent):
-            link.blocked = not link.blocked
-            self._selector.modify(
-                link.channel.socket, selectors.EVENT_READ | link.blocked * selectors.EVENT_WRITE, link
-            )
+            worker.channel.flush()
+        except OSError:  # The next read fails too, after it has returned whatever the worker had sent.
+            worker.channel.unsent.clear()
+        if worker.blocked != bool(worker.channel.unsent):
+            worker.blocked = not worker.blocked
+            events = selectors.EVENT_READ | worker.blocked * selectors.EVENT_WRITE
+            self._selector.modify(worker.channel.socket, events, worker)
 
     def fallen_silent(self, moving: Collection[str], now: float) -> list[WorkerConnection]:
+        """Return the workers that have just become silent, and close connections whose handshake has timed out."""
         if (gap := now - self._checked_at) < TICK_SECONDS:
             return []
         self._checked_at = now
-        if gap > 4 * TICK_SECONDS:  # it is this program that has stood still
-            for link in (*self.links.values(), *self._strangers):
-                link.heard_at = min(link.heard_at + gap, now)
-        for link in [link for link in self._strangers if now - link.heard_at > _GREETING_SECONDS]:
-            self.hang_up(link)
+        # This program was itself suspended, so the gap does not count as the workers' silence.
+        if gap > 4 * TICK_SECONDS:
+            for worker in (*self.links.values(), *self._pending):
+                worker.heard_at = min(worker.heard_at + gap, now)
+        for worker in [worker for worker in self._pending if now - worker.heard_at > _HANDSHAKE_SECONDS]:
+            self.hang_up(worker)
         silent = []
-        for link in self.links.values():
-            link.moving_at = now if link.task in moving else link.moving_at
-            patience = MOVE_SECONDS if now - link.moving_at < SILENCE_SECONDS else SILENCE_SECONDS
-            if not link.absent and now - link.heard_at > patience:
-                silent.append(link)
+        for worker in self.links.values():
+            worker.moving_at = now if worker.task in moving else worker.moving_at
+            timeout = MOVE_SECONDS if now - worker.moving_at < SILENCE_SECONDS else SILENCE_SECONDS
+            if not worker.absent and now - worker.heard_at > timeout:
+                silent.append(worker)
         return silent
 
-    def hang_up(self, link: WorkerConnection) -> None:
-        self._selector.unregister(link.channel.socket)
-        link.channel.socket.close()
-        if link.task:
-            del self.links[link.task]
+    def hang_up(self, worker: WorkerConnection) -> None:
+        self._selector.unregister(worker.channel.socket)
+        worker.channel.socket.close()
+        if worker.task:
+            del self.links[worker.task]
         else:
-            self._strangers.remove(link)
+            self._pending.remove(worker)
 
     def close(self) -> None:
-        links = (link.channel.socket for link in (*self.links.values(), *self._strangers))
-        for one in (*links, *self._listeners, self._bell, self._rope):
-            one.close()
+        sockets = (worker.channel.socket for worker in (*self.links.values(), *self._pending))
+        for sock in (*sockets, *self._listeners, self._wakeup_reader, self._wakeup_writer):
+            sock.close()
         self._selector.close()
         self.links.clear()
 
     def _accept(self, listener: socket.socket, now: float) -> None:
         try:
-            link = WorkerConnection(listener.accept()[0], now)
+            worker = WorkerConnection(listener.accept()[0], now)
         except (BlockingIOError, ConnectionError):
             return
-        if len(self._strangers) >= MAX_STRANGERS:
-            self.hang_up(self._strangers[0])
-        self._strangers.append(link)
-        self._selector.register(link.channel.socket, selectors.EVENT_READ, link)
-        self.flush(link)
+        if len(self._pending) >= MAX_STRANGERS:
+            self.hang_up(self._pending[0])
+        self._pending.append(worker)
+        self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        self.flush(worker)
 
-    def _read(self, link: WorkerConnection, now: float) -> Iterator[tuple[WorkerConnection, Any]]:
+    def _read(self, worker: WorkerConnection, now: float) -> Iterator[tuple[WorkerConnection, Any]]:
         try:
-            if link.blocked:
-                self.flush(link)
-            if link.channel.fill() and link.task:
-                link.heard_at = now
-            while message := link.channel.take():
-                if not link.task:
-                    if (task := link.admit(message, self.secret, self._setup)) in self.links:
+            if worker.blocked:
+                self.flush(worker)
+            if worker.channel.fill() and worker.task:
+                worker.heard_at = now
+            while message := worker.channel.take():
+                if not worker.task:
+                    if (task := worker.admit(message, self.secret, self._setup)) in self.links:
                         raise ConnectionAbortedError
-                    self._strangers.remove(link)
-                    link.task, link.heard_at, self.links[task], message = task, now, link, JOINED
-                yield link, message
+                    self._pending.remove(worker)
+                    worker.task, worker.heard_at, self.links[task], message = task, now, worker, JOINED
+                yield worker, message
         except OSError:
-            self.hang_up(link)
-            if link.task:
-                yield link, LOST
+            self.hang_up(worker)
+            if worker.task:
+                yield worker, LOST
 
 
 def _close_inherited() -> None:
-    """Or a child of the main program would keep its workers alive."""
-    for board in _boards:
-        board.close()
+    """Close the sockets in a forked child of the main program, which would otherwise keep the workers alive."""
+    for server in _servers:
+        server.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)

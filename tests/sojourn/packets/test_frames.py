@@ -1,4 +1,4 @@
-"""The workers' protocol, over real sockets."""
+"""Tests the workers' protocol over real sockets."""
 
 import random
 import socket
@@ -17,16 +17,16 @@ SETUP = frames.Setup("input")
 
 
 @pytest.fixture
-def ends():
+def socket_ends():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         yield Channel(ours, 1 << 16), theirs
 
 
-def any_message(dice):
-    data, numbers = dice.randbytes(dice.choice((0, 3, 3000))), tuple(dice.sample(range(1 << 40), dice.randrange(4)))
-    return dice.choice(
-        [frames.Run(7, data), frames.Done(7, dice.random(), True, data), frames.Stop(numbers), frames.Beat(), SETUP]
+def random_message(rng):
+    data, numbers = rng.randbytes(rng.choice((0, 3, 3000))), tuple(rng.sample(range(1 << 40), rng.randrange(4)))
+    return rng.choice(
+        [frames.Run(7, data), frames.Done(7, rng.random(), True, data), frames.Stop(numbers), frames.Beat(), SETUP]
     )
 
 
@@ -37,12 +37,12 @@ def bytes_of(messages):
     return channel.unsent
 
 
-def test_messages_arrive_whole_however_the_stream_is_cut(ends):
-    (channel, theirs), dice = ends, random.Random(1)
-    sent, received = [any_message(dice) for _ in range(500)], []
+def test_messages_arrive_whole_however_the_stream_is_cut(socket_ends):
+    (channel, theirs), rng = socket_ends, random.Random(1)
+    sent, received = [random_message(rng) for _ in range(500)], []
     stream = bytes_of(sent)
     while stream:
-        del stream[: theirs.send(stream[: dice.choice((1, 2, 5, 5000))])]
+        del stream[: theirs.send(stream[: rng.choice((1, 2, 5, 5000))])]
         channel.fill()
         received += iter(channel.take, None)
     assert received == sent
@@ -51,9 +51,9 @@ def test_messages_arrive_whole_however_the_stream_is_cut(ends):
 def test_a_damaged_stream_gives_messages_or_a_broken_connection():
     broken = 0
     for seed in range(1000):
-        dice = random.Random(seed)
-        stream = bytes_of([any_message(dice)])
-        stream[dice.randrange(min(len(stream), 24))] = dice.randrange(256)
+        rng = random.Random(seed)
+        stream = bytes_of([random_message(rng)])
+        stream[rng.randrange(min(len(stream), 24))] = rng.randrange(256)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             theirs.sendall(stream)
@@ -65,98 +65,98 @@ def test_a_damaged_stream_gives_messages_or_a_broken_connection():
     assert 100 < broken < 1000
 
 
-def test_a_long_message_is_refused_by_its_length_alone(ends):
-    channel, theirs = ends
+def test_a_long_message_is_refused_by_its_length_alone(socket_ends):
+    channel, theirs = socket_ends
     theirs.sendall(struct.pack("!I", channel.limit_bytes + 1))
     with pytest.raises(ConnectionAbortedError, match="too long"):
         channel.receive()
 
 
-class Door:
-    """A main program's sockets, served by the test's own thread."""
+class MainProgram:
+    """Holds a main program's sockets, which the test's own thread serves."""
 
-    def __init__(self):
-        self.board, listener = WorkerServer(SETUP), socket.create_server(("127.0.0.1", 0))
-        self.board.listen(listener)
-        self.address, self.heard, self.callers = listener.getsockname(), [], []
+    def __init__(self) -> None:
+        self.server, listener = WorkerServer(SETUP), socket.create_server(("127.0.0.1", 0))
+        self.server.listen(listener)
+        self.address, self.received, self.clients = listener.getsockname(), [], []
 
     def serve(self):
-        for link, message in self.board.hear(self.board.wait(), time.monotonic()):
-            self.heard.append(message)
-            self.board.flush(link)
+        for connection, message in self.server.hear(self.server.wait(), time.monotonic()):
+            self.received.append(message)
+            self.server.flush(connection)
 
-    def call(self):
-        self.callers.append(channel := Channel(socket.create_connection(self.address, 30), 1 << 16))
+    def connect(self):
+        self.clients.append(channel := Channel(socket.create_connection(self.address, 30), 1 << 16))
         self.serve()
         return channel, channel.receive().nonce
 
-    def say(self, channel, message):
+    def exchange(self, channel, message):
         channel.put(message)
         channel.flush()
         self.serve()
         return channel.receive()
 
     def answer(self, nonce, task="k3f9.0", secret=None, role="worker"):
-        return frames.Answer(task, b"ours", frames.proof(secret or self.board.secret, role, nonce, task, b"ours"))
+        return frames.Answer(task, b"ours", frames.proof(secret or self.server.secret, role, nonce, task, b"ours"))
 
 
 @pytest.fixture
-def door():
-    yield (door := Door())
-    door.board.close()
-    for channel in door.callers:
+def main():
+    yield (main := MainProgram())
+    main.server.close()
+    for channel in main.clients:
         channel.socket.close()
 
 
-def test_a_worker_with_the_secret_is_let_in_once(door):
-    channel, nonce = door.call()
-    assert isinstance(door.say(channel, door.answer(nonce)), frames.Welcome)
+def test_a_worker_with_the_secret_is_accepted_once(main: MainProgram):
+    channel, nonce = main.connect()
+    assert isinstance(main.exchange(channel, main.answer(nonce)), frames.Welcome)
     assert channel.receive() == SETUP
-    twin, nonce = door.call()
+    duplicate, nonce = main.connect()
     with pytest.raises(ConnectionResetError):
-        door.say(twin, door.answer(nonce))
-    assert door.heard == [JOINED]
-    assert list(door.board.links) == ["k3f9.0"]
+        main.exchange(duplicate, main.answer(nonce))
+    assert main.received == [JOINED]
+    assert list(main.server.links) == ["k3f9.0"]
 
 
 @pytest.mark.parametrize(
-    "greeting",
+    "handshake",
     [
-        lambda door, nonce: door.answer(nonce, secret=b"of another pool"),
-        lambda door, nonce: door.answer(door.call()[1]),
-        lambda door, nonce: door.answer(nonce, role="main"),
-        lambda door, nonce: door.answer(nonce, task=""),
-        lambda door, nonce: frames.Done(1, 0.0, False, b"a result"),
-        lambda door, nonce: frames.Define(bytes(frames.GREETING_BYTES)),
+        lambda main, nonce: main.answer(nonce, secret=b"of another pool"),
+        lambda main, nonce: main.answer(main.connect()[1]),
+        lambda main, nonce: main.answer(nonce, role="main"),
+        lambda main, nonce: main.answer(nonce, task=""),
+        lambda main, nonce: frames.Done(1, 0.0, False, b"a result"),
+        lambda main, nonce: frames.Define(bytes(frames.GREETING_BYTES)),
     ],
-    ids=["wrong secret", "another call's answer", "wrong role", "no task", "no greeting", "too long"],
+    ids=["wrong secret", "replayed answer", "wrong role", "no task", "no handshake", "too long"],
 )
-def test_any_other_caller_is_hung_up_on_and_never_heard(door, greeting):
-    channel, nonce = door.call()
+def test_any_other_client_is_disconnected_and_its_messages_are_dropped(main: MainProgram, handshake):
+    channel, nonce = main.connect()
     with pytest.raises(ConnectionResetError):
-        door.say(channel, greeting(door, nonce))
-    assert (door.heard, door.board.links) == ([], {})
+        main.exchange(channel, handshake(main, nonce))
+    assert (main.received, main.server.links) == ([], {})
 
 
-def test_callers_that_say_nothing_make_way_for_a_worker(door):
-    first, _ = door.call()
+def test_silent_clients_are_disconnected_to_make_room_for_a_worker(main):
+    first, _ = main.connect()
     for _ in range(MAX_STRANGERS):
-        channel, nonce = door.call()
-    assert isinstance(door.say(channel, door.answer(nonce)), frames.Welcome)
+        channel, nonce = main.connect()
+    assert isinstance(main.exchange(channel, main.answer(nonce)), frames.Welcome)
     with pytest.raises(ConnectionResetError):
         first.receive()
 
 
 def test_a_worker_takes_no_packet_from_a_program_without_the_secret():
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
-        greeting = threads.submit(worker._greet, *listener.getsockname(), "k3f9.0", b"secret")
+        handshake = threads.submit(worker._handshake, *listener.getsockname(), "k3f9.0", b"secret")
         with listener.accept()[0] as connection:
             connection.sendall(bytes_of([frames.Challenge(frames.VERSION, b"nonce"), frames.Welcome(b"guess"), SETUP]))
             with pytest.raises(ConnectionAbortedError, match="does not know the pool's secret"):
-                greeting.result()
+                handshake.result()
 
 
-def test_only_main_programs_and_workers_have_anything_to_do_with_pickles():
+def test_only_main_programs_and_workers_import_pickle():
     graph = grimp.build_graph(
         "sojourn", "sojourn_monitor", "sojourn_migrator", include_external_packages=True, cache_dir=None
     )

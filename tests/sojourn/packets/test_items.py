@@ -1,4 +1,4 @@
-"""The input of `sojourn map`, and the command line of each item."""
+"""Tests how `sojourn map` reads its input, and the command line that it builds for each item."""
 
 import io
 import os
@@ -13,21 +13,21 @@ WORDS = ["a b", "  led and trailed ", "it's", '"so"', "$(id) `id`; *", "-n", "{}
 WORDS += ["tab\tbed", "form\ffeed", "next\x85line", "line\u2028separator"]
 
 
-class Trickle(io.RawIOBase):
-    """As a pipe gives it, in pieces of any size. The first has two bytes at least."""
+class ChunkedReader(io.RawIOBase):
+    """Returns its data in pieces of random size, as a pipe does. The first piece has at least two bytes."""
 
-    def __init__(self, data, dice):
-        self._data, self._dice = io.BytesIO(data), dice
+    def __init__(self, data, rng):
+        self._data, self._rng = io.BytesIO(data), rng
 
     def readable(self):
         return True
 
     def readinto(self, buffer):
-        return self._data.readinto(memoryview(buffer)[: self._dice.choice((1, 2, 7, 9000)) + (not self._data.tell())])
+        return self._data.readinto(memoryview(buffer)[: self._rng.choice((1, 2, 7, 9000)) + (not self._data.tell())])
 
 
 def items(data, nul=False, seed=0):
-    return list(read(io.BufferedReader(Trickle(data, random.Random(seed))), nul=nul))
+    return list(read(io.BufferedReader(ChunkedReader(data, random.Random(seed))), nul=nul))
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -36,9 +36,9 @@ def items(data, nul=False, seed=0):
 )
 def test_lines_are_the_same_however_they_were_saved(bom, encoding, ending):
     for seed in range(50):
-        dice = random.Random(seed)
-        lines = dice.choices([*WORDS, "", " \t"], k=dice.randrange(12))
-        data = (bom + ending.join(lines) + dice.choice(("", ending))).encode(encoding)
+        rng = random.Random(seed)
+        lines = rng.choices([*WORDS, "", " \t"], k=rng.randrange(12))
+        data = (bom + ending.join(lines) + rng.choice(("", ending))).encode(encoding)
         expected = [Item(number, line.encode()) for number, line in enumerate(lines, 1) if line.strip(" \t")]
         assert items(data, seed=seed) == expected, seed
 
@@ -65,11 +65,11 @@ def test_damaged_utf16_spoils_only_its_own_line():
     assert items(data) == [Item(1, "a\ufffd".encode()), Item(2, b"b")]
 
 
-def test_between_nuls_every_byte_counts():
+def test_nul_separated_items_are_taken_byte_for_byte():
     for seed in range(100):
-        dice = random.Random(seed)
-        texts = [dice.randbytes(dice.randrange(1, 40)).replace(b"\0", b"\n") for _ in range(9)] + [b" ", b"a\r\n"]
-        found = items(b"\0".join(texts) + dice.choice((b"", b"\0", b"\0\0")), nul=True, seed=seed)
+        rng = random.Random(seed)
+        texts = [rng.randbytes(rng.randrange(1, 40)).replace(b"\0", b"\n") for _ in range(9)] + [b" ", b"a\r\n"]
+        found = items(b"\0".join(texts) + rng.choice((b"", b"\0", b"\0\0")), nul=True, seed=seed)
         assert [item.text for item in found] == texts
 
 
@@ -82,7 +82,7 @@ def test_an_item_that_is_too_long_fails_alone(end, extra):
     assert "longer than the 128 KiB" in long.problem
 
 
-def test_nuls_without_the_option_name_it():
+def test_a_nul_in_a_line_suggests_the_option_for_nuls():
     assert "use -0" in items(b"a\0b\0")[0].problem
 
 
@@ -97,7 +97,7 @@ def test_nuls_without_the_option_name_it():
         ("sh script {}", None, ["sh", "script", "in/a {}.tar.gz"]),
     ],
 )
-def test_the_line_takes_the_place_of_its_marks(command, placeholder, words):
+def test_the_line_replaces_the_placeholders(command, placeholder, words):
     assert Template(command.split(), placeholder).fill(Item(7, b"in/a {}.tar.gz")).decode().split("\0") == words
 
 
@@ -111,6 +111,6 @@ def test_the_line_takes_the_place_of_its_marks(command, placeholder, words):
         ["gzip -9 {}"],
     ],
 )
-def test_a_line_is_kept_out_of_a_shells_script(command):
+def test_a_placeholder_in_a_shell_script_is_refused(command):
     with pytest.raises(SojournError, match=r"""sh -c '… "\$1" …' sh \{\}"""):
         Template(command, None)

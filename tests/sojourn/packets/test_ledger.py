@@ -1,4 +1,4 @@
-"""What a ledger keeps from one run to the next, and which it refuses."""
+"""Tests what a ledger keeps from one run to the next, and which ledgers are refused."""
 
 import os
 import sqlite3
@@ -15,7 +15,7 @@ from sojourn.packets.ledger import Ledger
 
 @pytest.fixture
 def path(tmp_path):
-    """A ledger with one finished packet, and one unfinished."""
+    """Return the path of a ledger with one finished and one unfinished packet."""
     with closing(Ledger(tmp_path / "ledger")) as first:
         first.claim(b"work", "the first program")
         first.check_first(b"done")
@@ -50,7 +50,7 @@ def test_other_work_is_refused_and_changes_nothing(path):
     assert path.read_bytes() == before
 
 
-def test_one_in_use_is_refused_and_one_that_is_about_to_be_free_is_waited_for(path, monkeypatch):
+def test_a_ledger_in_use_is_refused_unless_it_is_released_in_time(path, monkeypatch):
     first = Ledger(path)
     with monkeypatch.context() as patch:
         patch.setattr(ledger, "BUSY_SECONDS", 0)
@@ -67,7 +67,7 @@ def execute(path, statement):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("damage", "words"),
     [
         (lambda path: path.write_text("my notes\n"), "some other kind of file"),
         (lambda path: path.write_text("x"), "some other kind of file"),
@@ -77,15 +77,15 @@ def execute(path, statement):
         (lambda path: os.chown(path, 12345, 12345), "belongs to another user"),
     ],
 )
-def test_a_file_that_is_not_this_users_ledger_is_refused_and_left_alone(path, spoil, words):
-    spoil(path)
+def test_a_file_that_is_not_this_users_ledger_is_refused_and_left_alone(path, damage, words):
+    damage(path)
     before = path.read_bytes()
     with pytest.raises(LedgerError, match=words):
         Ledger(path)
     assert path.read_bytes() == before
 
 
-def test_a_place_where_no_ledger_can_be_is_named(tmp_path):
+def test_an_unusable_path_is_refused_with_the_cause(tmp_path):
     with pytest.raises(LedgerError, match="No such file or directory"):
         Ledger(tmp_path / "nowhere/ledger")
     with pytest.raises(LedgerError, match="some other kind of file"):
@@ -124,7 +124,7 @@ def keys(*programs, seed):
     return subprocess.check_output([sys.executable, "-c", each], env={"PYTHONHASHSEED": str(seed)}).split()
 
 
-def test_a_packet_is_known_in_the_next_run_unless_its_code_or_data_have_changed():
+def test_a_packet_has_the_same_key_in_the_next_run_unless_its_code_or_data_have_changed():
     found = keys(PROGRAM, *(PROGRAM.replace(str(number), "11") for number in range(10, 100, 10)), seed=1)
     assert len(set(found)) == 10
     assert keys(f"# moved down\n\n{PROGRAM}", seed=2) == found[:1]

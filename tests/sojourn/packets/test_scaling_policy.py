@@ -1,4 +1,4 @@
-"""How many workers each host gets."""
+"""Tests how many workers each host gets."""
 
 import random
 from collections import Counter
@@ -17,7 +17,7 @@ def host(name, state=HostState.UP, cpus=2.0, **more):
 
 
 @pytest.mark.parametrize(
-    ("one", "terms", "count"),
+    ("one", "limits", "count"),
     [
         (host("a", cpus=8), WorkerLimits(), 8),
         (host("a", cpus=0.5), WorkerLimits(), 1),
@@ -31,8 +31,8 @@ def host(name, state=HostState.UP, cpus=2.0, **more):
         (host("a", HostState.OWNED, present=(ME,)), WorkerLimits(), 2),
     ],
 )
-def test_a_host_has_a_place_for_each_core_while_it_is_open(one, terms, count):
-    assert places(one, terms, ME) == count
+def test_a_host_has_a_slot_for_each_core_while_it_is_open(one, limits, count):
+    assert places(one, limits, ME) == count
 
 
 def test_a_few_packets_get_as_few_workers_on_the_idlest_hosts():
@@ -41,38 +41,34 @@ def test_a_few_packets_get_as_few_workers_on_the_idlest_hosts():
 
 
 def test_a_worker_that_has_been_moved_is_not_replaced():
-    hands = [WorkerInfo("w1", "a"), WorkerInfo("w2", "a")]
-    assert plan([host("a", cpus=1), host("b", cpus=1)], hands, WorkerLimits(), ME, 99, ()) == Changes({}, ())
+    workers = [WorkerInfo("w1", "a"), WorkerInfo("w2", "a")]
+    assert plan([host("a", cpus=1), host("b", cpus=1)], workers, WorkerLimits(), ME, 99, ()) == Changes({}, ())
 
 
 def test_the_worker_on_a_closed_host_is_the_one_to_go_and_one_on_a_silent_host_stays():
     hosts = [host("a", cpus=1), host("b", HostState.CLOSED), host("c", HostState.UNKNOWN)]
-    assert plan(hosts, [WorkerInfo(f"on {name}", name) for name in "abc"], WorkerLimits(), ME, 99, ()) == Changes(
-        {}, ("on b",)
-    )
+    workers = [WorkerInfo(f"on {name}", name) for name in "abc"]
+    assert plan(hosts, workers, WorkerLimits(), ME, 99, ()) == Changes({}, ("on b",))
 
 
-def test_any_plan_keeps_to_the_terms_and_leaves_nothing_for_the_next():
+def test_any_plan_respects_the_limits_and_leaves_no_worker_for_the_next_plan_to_start():
     for seed in range(500):
-        dice = random.Random(seed)
-        hosts = [host(name, dice.choice([*HostState, *[HostState.UP] * 4]), dice.randint(1, 4)) for name in "abcde"]
-        hands = [
-            WorkerInfo(f"w{number}", dice.choice("abcde"), dice.random() < 0.8) for number in range(dice.randrange(12))
+        rng = random.Random(seed)
+        hosts = [host(name, rng.choice([*HostState, *[HostState.UP] * 4]), rng.randint(1, 4)) for name in "abcde"]
+        workers = [
+            WorkerInfo(f"w{number}", rng.choice("abcde"), rng.random() < 0.8) for number in range(rng.randrange(12))
         ]
-        terms, demand, barred = (
-            WorkerLimits(dice.randint(1, 15)),
-            dice.randrange(20),
-            dice.sample("abcde", dice.randrange(2)),
-        )
-        changes = plan(hosts, hands, terms, ME, demand, barred)
+        limits, demand = WorkerLimits(rng.randint(1, 15)), rng.randrange(20)
+        avoided = rng.sample("abcde", rng.randrange(2))
+        changes = plan(hosts, workers, limits, ME, demand, avoided)
         assert not (changes.hire and changes.retire)
-        after = [hand for hand in hands if hand.task not in changes.retire]
+        after = [worker for worker in workers if worker.task not in changes.retire]
         after += [WorkerInfo(f"new{number}", name) for number, name in enumerate(Counter(changes.hire).elements())]
-        assert len(after) <= min(terms.max_workers, demand)
+        assert len(after) <= min(limits.max_workers, demand)
         for one in (one for one in hosts if one.host in changes.hire):
             assert one.state is HostState.UP
-            assert one.host not in barred
-            assert sum(hand.host == one.host for hand in after) <= one.cpus
-        room = sum(one.cpus for one in hosts if one.state is HostState.UP and one.host not in barred)
-        assert len(after) >= min(room, terms.max_workers, demand)
-        assert plan(hosts, after, terms, ME, demand, barred).hire == {}
+            assert one.host not in avoided
+            assert sum(worker.host == one.host for worker in after) <= one.cpus
+        room = sum(one.cpus for one in hosts if one.state is HostState.UP and one.host not in avoided)
+        assert len(after) >= min(room, limits.max_workers, demand)
+        assert plan(hosts, after, limits, ME, demand, avoided).hire == {}
