@@ -1,1 +1,1 @@
-"""The monitor: unprivileged sampling of one host."""
+"""The monitor: a daemon that samples the load of one host, and needs no privileges."""

@@ -1,4 +1,4 @@
-"""The `sojourn-monitor` command: a sample a second, to the balancer."""
+"""The `sojourn-monitor` command, which sends the balancer one sample each second."""
 
 import asyncio
 import logging
@@ -16,21 +16,21 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
 
 
-async def serve(setting: startup.DaemonContext) -> None:
-    wire = Transport(setting.identity, setting.members)
-    sampler = Sampler(Cgroup(setting.config.local.cgroup))
-    log.info("Watching %s, which has %g cores for tasks.", setting.host, sampler.sample().cpus)
+async def serve(context: startup.DaemonContext) -> None:
+    transport = Transport(context.identity, context.members)
+    sampler = Sampler(Cgroup(context.config.local.cgroup))
+    log.info("Watching %s, which has %g cores for tasks.", context.host, sampler.sample().cpus)
     systemd.report_ready()
-    due, complaint = time.monotonic() + INTERVAL_SECONDS / 5, ""
+    due, last_error = time.monotonic() + INTERVAL_SECONDS / 5, ""
     while True:
         await asyncio.sleep(due - time.monotonic())
         due = time.monotonic() + INTERVAL_SECONDS
         try:
-            await wire.ask_balancer(ReportSample(sampler.sample()), INTERVAL_SECONDS)
-            complaint = ""
+            await transport.ask_balancer(ReportSample(sampler.sample()), INTERVAL_SECONDS)
+            last_error = ""
         except SojournError as error:
-            if str(error) != complaint:
-                complaint = str(error)
+            if str(error) != last_error:
+                last_error = str(error)
                 log.warning("A sample was not delivered. %s", error)
 
 

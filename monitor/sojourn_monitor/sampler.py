@@ -1,6 +1,6 @@
-"""Measures a host through psutil, cgroups and pressure files. It only reads, and needs no privilege.
+"""Measures a host through psutil, cgroups and pressure files. It only reads, and needs no privileges.
 
-The *host* is all that lies under the parent of Sojourn's cgroup: normally the root, and so the whole machine.
+The *host* is everything under the parent of Sojourn's cgroup. That is normally the root, and so the whole machine.
 """
 
 import random
@@ -15,32 +15,34 @@ from sojourn.model.hosts import Sample, TaskSample
 from sojourn.system import cgroups, procfs
 from sojourn.system.cgroups import Cgroup
 
-_SLOW_SECONDS = 10.0  # how often to look at what seldom changes
-_CONTENDED = 0.25  # of the time; below this, CPU use says enough about the run queue
-_THREADS_LOOKED_AT = 12
+_LIMITS_SECONDS = 10.0  # how often the CPU and memory limits, which seldom change, are read
+_CONTENDED = 0.25  # Below this CPU pressure, CPU use says enough about the run queue.
+_MAX_SAMPLED_THREADS = 12
 
 
-class _Use(NamedTuple):
+class _CpuUsage(NamedTuple):
     cores: float
-    load: float  # the mean number of threads that ran or waited to
+    load: float  # the mean number of threads that were running or waiting to run
 
 
 class Sampler:
+    """Samples the load, memory and pressure of a host and of each of its tasks."""
+
     def __init__(self, pods: Cgroup) -> None:
         self._pods, self._host = pods, pods.parent
         self._totals: dict[tuple[str, str], float] = {}
         self._earlier: dict[tuple[str, str], float] = {}
-        self._sampled_at = self._surveyed_at = -_SLOW_SECONDS
+        self._sampled_at = self._limits_read_at = -_LIMITS_SECONDS
         self._elapsed_seconds = 1.0
         self._cpus, self._memory_is_limited = 1.0, False
 
     def sample(self) -> Sample:
-        """Rates cover the time since the last call. A cgroup that was not there then is left out."""
+        """Return a sample whose rates cover the time since the previous call. Cgroups newer than that are left out."""
         now = time.monotonic()
         self._elapsed_seconds, self._sampled_at = now - self._sampled_at, now
         self._earlier, self._totals = self._totals, {}
-        if now - self._surveyed_at >= _SLOW_SECONDS:
-            self._surveyed_at = now
+        if now - self._limits_read_at >= _LIMITS_SECONDS:
+            self._limits_read_at = now
             self._cpus = self._pods.cpu_capacity()
             self._memory_is_limited = self._pods.memory_room()[0] < float("inf")
         tasks = tuple(self._tasks())
@@ -60,35 +62,35 @@ class Sampler:
 
     def _tasks(self) -> Iterator[TaskSample]:
         for pod in self._pods.children():
-            if (use := self._use(pod)) is not None:
+            if (usage := self._cpu_usage(pod)) is not None:
                 task = pod.name.rpartition("-")[0]
-                yield TaskSample(task, round(use.cores, 3), round(use.load, 2), pod.memory_bytes())
+                yield TaskSample(task, round(usage.cores, 3), round(usage.load, 2), pod.memory_bytes())
 
     def _owner_load(self, tasks: tuple[TaskSample, ...], cpu_pressure: float | None) -> float:
         if self._host.path:
-            uses = [self._use(group) for group in self._host.children() if group != self._pods]
-            return sum(use.load for use in uses if use)
-        # The root's processes need not be in any child cgroup, so the owner is the machine less the tasks.
+            usages = [self._cpu_usage(group) for group in self._host.children() if group != self._pods]
+            return sum(usage.load for usage in usages if usage)
+        # The root cgroup's processes need not be in any child, so the owner's load is the machine's minus the tasks'.
         times = psutil.cpu_times()
         busy = self._rate(self._host, "busy", times.user + times.nice + times.system) or 0.0
         used = max(0.0, busy - (self._rate(self._pods, "cpu", self._pods.cpu_seconds()) or 0.0))
         if cpu_pressure is not None and cpu_pressure < _CONTENDED:
             return used
-        others = cgroups.counter(procfs.read("/proc/stat"), "procs_running") - 1  # the monitor is one
+        others = cgroups.counter(procfs.read("/proc/stat"), "procs_running") - 1  # The monitor itself is one of them.
         return max(used, others - sum(task.load for task in tasks))
 
-    def _use(self, group: Cgroup) -> _Use | None:
+    def _cpu_usage(self, group: Cgroup) -> _CpuUsage | None:
         used, waited = self._rate(group, "cpu", group.cpu_seconds()), self._pressure(group, "cpu")
         if used is None:
             return None
         if waited is not None and waited < _CONTENDED:
-            return _Use(used, used + waited)
-        # Pressure says for how long some thread waited, but not how many did: those are counted.
+            return _CpuUsage(used, used + waited)
+        # Pressure tells how long some thread waited, but not how many threads did, so count the runnable threads.
         threads = list(_threads(group))
-        if waited is not None and len(threads) <= 2:  # the shepherd and one more
-            return _Use(used, min(used + waited, len(threads)))
+        if waited is not None and len(threads) <= 2:  # the shepherd and one more thread
+            return _CpuUsage(used, min(used + waited, len(threads)))
         runnable = _runnable(threads)
-        return _Use(used, max(used, runnable, 0 if waited is None else min(1.0, used + waited)))
+        return _CpuUsage(used, max(used, runnable, 0 if waited is None else min(1.0, used + waited)))
 
     def _pressure(self, group: Cgroup, resource: str) -> float | None:
         text = group.read(f"{resource}.pressure") if group.path else procfs.read(f"/proc/pressure/{resource}")
@@ -109,7 +111,7 @@ def _threads(group: Cgroup) -> Iterator[str]:
 
 
 def _runnable(threads: list[str]) -> float:
-    """From a random few, so that a task of a thousand threads costs no more to watch than one of a dozen."""
-    some = random.sample(threads, min(len(threads), _THREADS_LOOKED_AT))
-    running = sum(procfs.read(f"/proc/{one}/task/{one}/stat").rpartition(") ")[2].startswith("R") for one in some)
-    return running * len(threads) / len(some) if some else 0.0
+    """Estimate how many threads are runnable from a random subset, so that the cost does not grow with their number."""
+    chosen = random.sample(threads, min(len(threads), _MAX_SAMPLED_THREADS))
+    running = sum(procfs.read(f"/proc/{tid}/task/{tid}/stat").rpartition(") ")[2].startswith("R") for tid in chosen)
+    return running * len(threads) / len(chosen) if chosen else 0.0

@@ -1,4 +1,4 @@
-"""The sampler, on real cgroups with real load. The test's own cgroup plays the host."""
+"""Tests the sampler on real cgroups with real load. A cgroup of the test stands for the host."""
 
 import secrets
 import subprocess
@@ -36,7 +36,7 @@ class Host:
         self.processes.append(subprocess.Popen(command, preexec_fn=group.enter))  # noqa: PLW1509
 
     def sample_until(self, condition):
-        """Each sample is a mean over the pause before it."""
+        """Return the first sample that meets the condition. Each sample is a mean over the pause before it."""
         sampler, deadline = Sampler(self.pods), time.monotonic() + 30
         sampler.sample()
         while True:

@@ -1,1 +1,1 @@
-"""Replays a trace of jobs under the balancer's own policy, and under others. docs/policy.md gives the model."""
+"""Replays a trace of jobs under the balancer's policy and under other policies. docs/policy.md has the model."""

@@ -1,4 +1,4 @@
-"""Runs one trace under each policy, and sums up how its jobs fared."""
+"""Runs a trace under a named policy, and summarises the slowdowns of its jobs."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -22,6 +22,8 @@ POLICIES: dict[str, type[Strategy]] = {
 
 
 class Score(Record, frozen=True):
+    """Summarises how the jobs of a trace fared under one policy."""
+
     policy: str
     mean_slowdown: float
     median_slowdown: float
@@ -30,12 +32,12 @@ class Score(Record, frozen=True):
     moves: int
 
 
-def simulate(jobs: Sequence[Job], setting: Setting, policy: str) -> Outcome:
-    return Pool(jobs, setting, POLICIES[policy]).run()
+def simulate(jobs: Sequence[Job], settings: Setting, policy: str) -> Outcome:
+    return Pool(jobs, settings, POLICIES[policy]).run()
 
 
-def score(jobs: Sequence[Job], setting: Setting, policy: str) -> Score:
-    outcome = simulate(jobs, setting, policy)
+def score(jobs: Sequence[Job], settings: Setting, policy: str) -> Score:
+    outcome = simulate(jobs, settings, policy)
     ordered = sorted(outcome.slowdowns)
     response_seconds = fmean(slowdown * job.cpu_seconds for slowdown, job in zip(outcome.slowdowns, jobs, strict=True))
     figures = fmean(ordered), ordered[(len(ordered) - 1) // 2], ordered[len(ordered) * 95 // 100], response_seconds

@@ -1,4 +1,4 @@
-"""What starts and moves take. The defaults are what `python -m benchmarks costs` measured."""
+"""The time that starts and moves take. The defaults were measured with `python -m benchmarks costs`."""
 
 from sojourn.model.record import Record
 from sojourn.text import MIB
@@ -7,15 +7,17 @@ BASE_BYTES = 16 * MIB
 
 
 class Price(Record, frozen=True):
+    """Gives a duration that grows linearly with a task's memory."""
+
     seconds: float  # for a task of up to BASE_BYTES
-    per_mib_seconds: float = 0.0  # beyond that
+    per_mib_seconds: float = 0.0  # for each MiB above BASE_BYTES
 
     def of(self, size_bytes: int) -> float:
         return self.seconds + self.per_mib_seconds * max(0, size_bytes - BASE_BYTES) / MIB
 
 
 class Costs(Record, frozen=True):
-    """All but the freeze are CPU time."""
+    """Lists what each step of a start or a move costs. All costs but the freeze are CPU time."""
 
     submit_seconds: float = 0.11  # for each job, on its home: the command, its migrator and the balancer
     start_seconds: float = 0.19  # for each task, on its host
@@ -24,8 +26,9 @@ class Costs(Record, frozen=True):
     freeze: Price = Price(0.11, 0.00015)
 
     def move_seconds(self, size_bytes: int) -> float:
-        """From the order until the task runs again, between idle hosts."""
-        return max(self.source.of(size_bytes), self.destination.of(size_bytes)) + self.freeze.of(size_bytes)
+        """Return the time from the order to move until the task runs again, if both hosts are idle."""
+        cpu_seconds = max(self.source.of(size_bytes), self.destination.of(size_bytes))
+        return cpu_seconds + self.freeze.of(size_bytes)
 
 
 FREE = Costs(0.0, 0.0, Price(0.0), Price(0.0), Price(0.0))

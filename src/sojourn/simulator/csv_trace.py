@@ -1,4 +1,4 @@
-"""Simple CSV: a header that names the columns, and then a job a row."""
+"""Reads a trace in CSV: a header that names the columns, and then one job in each row."""
 
 import csv
 import re
@@ -22,35 +22,41 @@ _SPELLINGS = {
 _COLUMNS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _UNITS = {"memory": 1, "memory_kib": KIB, "memory_mib": MIB}
 _UNKNOWN = {"", "na", "n/a", "nan", "null", "none", "-"}
-# Harchol-Balter and Downey's trace is published under this header, which does not say what its columns hold.
+# Harchol-Balter and Downey's trace is published with this header, whose names do not match the columns' contents.
 _SIX_WORKSTATIONS = {"hour": "minute", "min": "submit", "unk": "host", "sec": "cpu_seconds"}
 
 
 class Header(NamedTuple):
+    """Describes a CSV file's delimiter and columns."""
+
     delimiter: str
-    columns: dict[str, int]  # the place of each
+    columns: dict[str, int]  # the index of each known column
     width: int
 
 
 def header_of(line: str) -> Header | None:
     for delimiter in ",;\t|":
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        words = [_word(cell) for cell in cells]
+        words = [_normalize_name(cell) for cell in cells]
         if {*words} >= {*_SIX_WORKSTATIONS}:
             return Header(delimiter, {name: words.index(word) for word, name in _SIX_WORKSTATIONS.items()}, len(cells))
         columns: dict[str, int] = {}
-        for spelling, name in _COLUMNS.items():  # of two columns that could be meant, the plainer name wins
+        # If several columns could be meant, the spelling that is listed first wins.
+        for spelling, name in _COLUMNS.items():
             if spelling in words:
                 columns.setdefault(name, words.index(spelling))
         if columns.keys() >= {"submit", "cpu_seconds"}:
-            if twice := [words[place] for place in columns.values() if words.count(words[place]) > 1]:
+            if twice := [words[index] for index in columns.values() if words.count(words[index]) > 1]:
                 raise BadLine(f"two columns are called {twice[0]}")
             return Header(delimiter, columns, len(cells))
     return None
 
 
-def _word(cell: str) -> str:
-    """`cpus` counts processors, though `cpu_s` and `CPU (s)` are seconds."""
+def _normalize_name(cell: str) -> str:
+    """Return a column's name in lower case without punctuation.
+
+    `cpus` becomes `ncpus`, because it counts processors, whereas `cpu_s` and `CPU (s)` are seconds.
+    """
     return "ncpus" if cell.strip().lower() == "cpus" else re.sub(r"[\W_]", "", cell.lower())
 
 
@@ -63,19 +69,16 @@ def read(header: Header, lines: Lines, rows: Rows) -> None:
         if len(cells) < needed or "".join(cells[header.width :]).strip():
             raise BadLine(f"it has {len(cells)} cells, and the header has {header.width}")
         padded = cells + [""] * (header.width - len(cells))
-        _add(
-            rows,
-            {name: normalize("NFKC", padded[place]).strip() for name, place in header.columns.items()},
-            header.delimiter,
-        )
+        row = {name: normalize("NFKC", padded[index]).strip() for name, index in header.columns.items()}
+        _add_row(rows, row, header.delimiter)
         if rows.full:
             break
     rows.hosts = rows.homes or None
 
 
-def _add(rows: Rows, row: dict[str, str], delimiter: str) -> None:
-    known = {name: _with_point(text, name, delimiter) for name, text in row.items() if text.lower() not in _UNKNOWN}
-    submit_seconds = _moment(known["submit"]) if "submit" in known else MISSING
+def _add_row(rows: Rows, row: dict[str, str], delimiter: str) -> None:
+    known = {name: _plain_number(text, name, delimiter) for name, text in row.items() if text.lower() not in _UNKNOWN}
+    submit_seconds = _submit_seconds(known["submit"]) if "submit" in known else MISSING
     if "minute" in known and submit_seconds != MISSING:
         submit_seconds += 60 * number(known["minute"], "the minute")
     cpu_seconds = _seconds(known["cpu_seconds"], "cpu_seconds") if "cpu_seconds" in known else MISSING
@@ -85,8 +88,11 @@ def _add(rows: Rows, row: dict[str, str], delimiter: str) -> None:
     rows.add(submit_seconds, cpu_seconds, host, 1 if tasks == MISSING else tasks, size_bytes)
 
 
-def _with_point(text: str, name: str, delimiter: str) -> str:
-    """Without a spreadsheet's thousands. Those that write a decimal comma part their cells with semicolons."""
+def _plain_number(text: str, name: str, delimiter: str) -> str:
+    """Return a number with a decimal point and no thousands separators.
+
+    Spreadsheets that write a decimal comma separate their cells with semicolons.
+    """
     if name == "host" or ("," not in text and " " not in text):
         return text
     if delimiter != ";" and re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
@@ -110,14 +116,14 @@ def _seconds(text: str, what: str) -> float:
             raise BadLine(f"{error}. Write seconds, or a time like 90s or 01:30:00") from None
 
 
-def _moment(text: str) -> float:
+def _submit_seconds(text: str) -> float:
     if not re.match(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]", text):
         return _seconds(text, "submit")
     try:
-        moment = datetime.fromisoformat(text.replace("/", "-"))
+        date = datetime.fromisoformat(text.replace("/", "-"))
     except ValueError:
         raise BadLine(f"submit is {text[:40]!r}. Write seconds, or a date like 2024-03-01 14:30:00") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
 
 
 def _bytes(text: str, unit: int) -> float:

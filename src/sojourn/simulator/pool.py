@@ -1,6 +1,6 @@
-"""Hosts that run a trace's jobs, and pay for each start and move. A strategy says where tasks go."""
+"""Simulated hosts that run a trace's jobs, and pay for each start and move. A strategy decides where tasks go."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,43 +10,52 @@ from sojourn.simulator.processor import Action, Clock, Processor, Thread
 from sojourn.simulator.workload import Job, Machine
 
 THRASHING = 10.0  # how many times slower a host is while its tasks need more memory than it has
-ARRIVALS, LOOKS = 1, 2  # the clock's ranks: what ends at an instant has ended for what arrives, or is sampled, at it
+# Ranks for the clock. At one instant, threads end first, then jobs arrive, and then hosts are sampled.
+ARRIVALS, LOOKS = 1, 2
 
 
 class Setting(Record, frozen=True):
+    """Holds the hosts, costs and defaults of a simulation."""
+
     machines: tuple[Machine, ...]
     costs: Costs = Costs()
-    short_seconds: float = 1.0  # a job that needs less is not worth a start, and runs at home as its owner's load
-    task_bytes: int = BASE_BYTES  # where the trace does not say
+    short_seconds: float = 1.0  # A shorter job is not worth a start, and runs at home as its owner's load.
+    task_bytes: int = BASE_BYTES  # a task's memory, if the trace does not give it
 
 
 class Outcome(Record, frozen=True):
-    slowdowns: list[float]  # by job: the time from its submission to its last task's end, over its CPU time
+    """Holds what one simulation measured."""
+
+    # For each job, the time from its submission to the end of its last task, divided by its CPU time.
+    slowdowns: list[float]
     moves: int
 
 
 class Host:
+    """Tracks the processor, memory and tasks of one host in the simulation."""
+
     def __init__(self, clock: Clock, number: int, machine: Machine, fastest: float) -> None:
         self.number, self.name = number, f"h{number + 1}"
         self.cores, self.speed, self.memory_bytes = machine.cores, machine.speed / fastest, machine.memory_bytes
         self.processor = Processor(clock, self.cores, self.speed)
-        self.tasks: dict[str, Task] = {}  # from the order to start until it ends, or runs elsewhere
+        # Each task is listed from the order to start it until it ends or runs elsewhere.
+        self.tasks: dict[str, Task] = {}
         self.used_bytes = 0
-        self.booked_tasks = self.booked_bytes = 0  # as it will be once the starts and moves under way are over
-        self.load = 0  # those tasks, and short jobs
-        self.outsiders = 0  # threads that are no task's: short jobs, and the daemons' work
-        self._clock, self._outside_seconds, self._counted_at = clock, 0.0, 0.0
+        self.booked_tasks = self.booked_bytes = 0  # the totals once all starts and moves under way are done
+        self.load = 0  # the planned tasks plus the threads of short jobs
+        self.outsiders = 0  # threads outside any task: short jobs, and the daemons' work
+        self._clock, self._other_seconds, self._counted_at = clock, 0.0, 0.0
 
     def outside_seconds(self) -> float:
-        """For which those threads have been runnable, in all, since the last call."""
+        """Return the total time for which threads outside tasks have been runnable since the previous call."""
         self.count_outsiders(0)
-        seconds, self._outside_seconds = self._outside_seconds, 0.0
+        seconds, self._other_seconds = self._other_seconds, 0.0
         return seconds
 
-    def count_outsiders(self, more: int) -> None:
-        self._outside_seconds += self.outsiders * (self._clock.now - self._counted_at)
+    def count_outsiders(self, change: int) -> None:
+        self._other_seconds += self.outsiders * (self._clock.now - self._counted_at)
         self._counted_at = self._clock.now
-        self.outsiders += more
+        self.outsiders += change
 
     def use_memory(self, more_bytes: int) -> None:
         self.used_bytes += more_bytes
@@ -55,7 +64,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A job as a strategy sees it: without its length."""
+    """Describes a job to a strategy, which must not know the job's length."""
 
     number: int
     home: Host
@@ -65,63 +74,71 @@ class Batch:
 
 @dataclass(eq=False, slots=True)
 class Task:
+    """Tracks where one task is, and where it is moving to."""
+
     id: str
     job: int
     memory_bytes: int
     host: Host
-    thread: Thread | None = None  # while it runs
+    thread: Thread | None = None  # None while the task is starting or frozen
     heading: Host | None = None
 
 
 class Strategy:
-    """Its hooks are called as things happen. It answers through the pool's `start` and `move`."""
+    """Serves as the base of all policies. The pool calls its hooks, and it calls the pool's `start` and `move`."""
 
-    managed = True  # or there is no Sojourn, and a start is free
+    managed = True  # If False, there is no Sojourn, and a start costs nothing.
 
     def __init__(self, pool: "Pool") -> None:
         self.pool = pool
 
-    def place(self, batch: Batch) -> None:
+    def place(self, job: Batch) -> None:
         raise NotImplementedError
 
     def born(self, host: Host) -> None:
-        """A job of any length has been typed there."""
+        """React to a job of any length being submitted on the host."""
 
     def changed(self, host: Host) -> None:
-        """A thread or a task has come or gone there."""
+        """React to a thread or a task arriving on the host or leaving it."""
 
     def moved(self, task: Task, source: Host, seconds: float) -> None:
-        """The task runs on its new host."""
+        """React to a task having resumed on its new host."""
 
 
 class Pool:
-    def __init__(self, jobs: Sequence[Job], setting: Setting, strategy: Callable[["Pool"], Strategy]) -> None:
-        self.clock, self.costs = Clock(), setting.costs
-        fastest = max(machine.speed for machine in setting.machines)
-        self.hosts = [Host(self.clock, number, machine, fastest) for number, machine in enumerate(setting.machines)]
-        self._jobs, self._setting = jobs, setting
-        self._ends, self._moves = [0.0] * len(jobs), 0
+    """Runs one simulation: it submits a trace's jobs on time, and carries out a strategy's starts and moves."""
+
+    def __init__(self, jobs: Sequence[Job], settings: Setting, strategy: type[Strategy]) -> None:
+        self.clock, self.costs = Clock(), settings.costs
+        machines, fastest = settings.machines, max(machine.speed for machine in settings.machines)
+        self.hosts = [Host(self.clock, number, machine, fastest) for number, machine in enumerate(machines)]
+        self._jobs, self._settings = jobs, settings
+        self._end_times, self._moves = [0.0] * len(jobs), 0
         self._strategy = strategy(self)
 
     def run(self) -> Outcome:
-        self._await(iter(range(len(self._jobs))))
+        self._schedule_arrival(iter(range(len(self._jobs))))
         self.clock.run()
-        pairs = zip(self._jobs, self._ends, strict=True)
+        pairs = zip(self._jobs, self._end_times, strict=True)
         return Outcome([(end - job.submit_seconds) / job.cpu_seconds for job, end in pairs], self._moves)
 
-    def start(self, batch: Batch, part: int, host: Host) -> None:
-        task = Task(f"j{batch.number}.{part}", batch.number, batch.memory_bytes, host)
+    def start(self, job: Batch, index: int, host: Host) -> None:
+        task = Task(f"j{job.number}.{index}", job.number, job.memory_bytes, host)
         host.tasks[task.id] = task
-        self._book(host, task, 1)
+        self._count_planned(host, task, 1)
         begin = partial(self._run, task, self._jobs[task.job].cpu_seconds)
         self._charge(host, self.costs.start_seconds * self._strategy.managed, begin)
 
     def move(self, task: Task, destination: Host) -> None:
-        """The task runs on while both hosts do their part, and is then frozen. If it ends first, that was in vain."""
+        """Move a task.
+
+        It keeps running while both hosts spend CPU time on the move, and is then frozen. If the task ends before the
+        freeze, that CPU time is wasted.
+        """
         source, began, parts_left = task.host, self.clock.now, 2
         task.heading = destination
-        self._book(source, task, -1)
-        self._book(destination, task, 1)
+        self._count_planned(source, task, -1)
+        self._count_planned(destination, task, 1)
         self._moves += 1
 
         def freeze() -> None:
@@ -131,7 +148,8 @@ class Pool:
                 left_seconds = source.processor.left_seconds(task.thread)
                 source.processor.remove(task.thread)
                 task.thread = None
-                self.clock.at(self.clock.now + self.costs.freeze.of(task.memory_bytes), partial(thaw, left_seconds))
+                thaw_at = self.clock.now + self.costs.freeze.of(task.memory_bytes)
+                self.clock.at(thaw_at, partial(thaw, left_seconds))
 
         def thaw(left_seconds: float) -> None:
             self._leave(task)
@@ -143,30 +161,32 @@ class Pool:
         self._charge(destination, self.costs.destination.of(task.memory_bytes), freeze)
 
     def age_seconds(self, task: Task) -> float:
-        """The CPU time that a running task has had."""
+        """Return the CPU time that a running task has used."""
         if task.thread is None:
             return 0.0
         return self._jobs[task.job].cpu_seconds - task.host.processor.left_seconds(task.thread)
 
-    def _await(self, numbers: Iterator[int]) -> None:
+    def _schedule_arrival(self, numbers: Iterator[int]) -> None:
         if (number := next(numbers, None)) is not None:
             self.clock.at(self._jobs[number].submit_seconds, partial(self._arrive, number, numbers), ARRIVALS)
 
     def _arrive(self, number: int, later: Iterator[int]) -> None:
-        self._await(later)
+        self._schedule_arrival(later)
         job = self._jobs[number]
         home = self.hosts[job.home % len(self.hosts)]
-        if job.cpu_seconds < self._setting.short_seconds:
+        if job.cpu_seconds < self._settings.short_seconds:
             home.load += job.tasks
             for _ in range(job.tasks):
                 self._charge(home, job.cpu_seconds, partial(self._end_short, number, home))
         else:
-            size_bytes = self._setting.task_bytes if job.memory_bytes is None else job.memory_bytes
+            size_bytes = self._settings.task_bytes if job.memory_bytes is None else job.memory_bytes
             place = partial(self._strategy.place, Batch(number, home, job.tasks, size_bytes))
             self._charge(home, self.costs.submit_seconds * self._strategy.managed, place)
         self._strategy.born(home)
 
     def _charge(self, host: Host, cpu_seconds: float, then: Action) -> None:
+        """Run `cpu_seconds` of work outside any task on the host, and then call `then`."""
+
         def done() -> None:
             host.count_outsiders(-1)
             self._strategy.changed(host)
@@ -179,7 +199,7 @@ class Pool:
         else:
             then()
 
-    def _book(self, host: Host, task: Task, sign: int) -> None:
+    def _count_planned(self, host: Host, task: Task, sign: int) -> None:
         host.load += sign
         host.booked_tasks += sign
         host.booked_bytes += sign * task.memory_bytes
@@ -196,11 +216,11 @@ class Pool:
         self._strategy.changed(task.host)
 
     def _end(self, task: Task) -> None:
-        task.thread, self._ends[task.job] = None, self.clock.now
-        self._book(task.heading or task.host, task, -1)
+        task.thread, self._end_times[task.job] = None, self.clock.now
+        self._count_planned(task.heading or task.host, task, -1)
         self._leave(task)
 
     def _end_short(self, number: int, home: Host) -> None:
         home.load -= 1
-        self._ends[number] = self.clock.now
+        self._end_times[number] = self.clock.now
         self._strategy.changed(home)

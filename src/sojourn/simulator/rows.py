@@ -1,4 +1,4 @@
-"""What the readers of both formats share: the numbered lines of a file, and the jobs that are found in them."""
+"""The parts that the CSV and SWF readers share: parsing numbers, and checking and collecting jobs."""
 
 from collections.abc import Iterator
 from math import isfinite
@@ -9,15 +9,15 @@ from sojourn.simulator.workload import AMPLE_BYTES, MAX_JOB_TASKS, MAX_JOBS, MAX
 
 Lines = Iterator[tuple[int, str]]
 MISSING = -1.0
-_LEAST_SECONDS = 1e-6
+_MIN_SECONDS = 1e-6
 
 
 class BadLine(Exception):
-    """The rest of a sentence that begins with the file's name and the line's number."""
+    """Reports an invalid line. Its text continues a sentence that begins with the file's name and the line number."""
 
 
 def number(text: str, what: str) -> float:
-    """Not negative, unless it is MISSING."""
+    """Parse a finite number that is either MISSING or not negative."""
     try:
         value = float(text)
     except ValueError:
@@ -28,6 +28,8 @@ def number(text: str, what: str) -> float:
 
 
 class Rows:
+    """Checks and collects the jobs that a reader finds, and builds a trace from them."""
+
     def __init__(self, first: int | None) -> None:
         self.hosts: int | None = None
         self._first = first
@@ -44,28 +46,25 @@ class Rows:
         return len(self._homes)
 
     def add(self, submit_seconds: float, cpu_seconds: float, home: str | None, tasks: float, size_bytes: float) -> None:
-        """Jobs that name no home are typed on each host in turn."""
-        if submit_seconds == MISSING or cpu_seconds < _LEAST_SECONDS or tasks <= 0:
+        """Add a job, or count it as skipped if it lacks a value. Jobs without a home are spread over the hosts."""
+        if submit_seconds == MISSING or cpu_seconds < _MIN_SECONDS or tasks <= 0:
             self._skipped += 1
             return
         if tasks != int(tasks) or tasks > MAX_JOB_TASKS:
             raise BadLine(f"the job has {tasks:g} tasks; it must be a whole number, and at most {MAX_JOB_TASKS:,}")
-        if cpu_seconds > MAX_SECONDS or (
-            self._jobs and abs(submit_seconds - self._jobs[0].submit_seconds) > MAX_SECONDS
-        ):
-            raise BadLine(
-                f"the job lasts, or is apart from the first, more than {MAX_SECONDS:,.0f} s. Times are seconds"
-            )
+        offset_seconds = abs(submit_seconds - self._jobs[0].submit_seconds) if self._jobs else 0.0
+        if max(cpu_seconds, offset_seconds) > MAX_SECONDS:
+            problem = f"the job lasts more than {MAX_SECONDS:,.0f} s, or is that far from the first job"
+            raise BadLine(f"{problem}. Times must be in seconds")
         if size_bytes > AMPLE_BYTES:
             raise BadLine("the job's memory is more than any host has")
         self._tasks += int(tasks)
         if len(self._jobs) == MAX_JOBS or self._tasks > MAX_TASKS:
             limits = f"{MAX_JOBS:,} jobs and {MAX_TASKS:,} tasks"
-            raise BadLine(f"a trace may have {limits}. Take a part, with --first {len(self._jobs)} or less")
-        where = len(self._jobs) if home is None else self._homes.setdefault(home, len(self._homes))
-        self._jobs.append(
-            Job(submit_seconds, cpu_seconds, where, int(tasks), int(size_bytes) if size_bytes > 0 else None)
-        )
+            raise BadLine(f"a trace may have {limits}. Simulate a part of it, with --first {len(self._jobs)} or less")
+        home_index = len(self._jobs) if home is None else self._homes.setdefault(home, len(self._homes))
+        memory_bytes = int(size_bytes) if size_bytes > 0 else None
+        self._jobs.append(Job(submit_seconds, cpu_seconds, home_index, int(tasks), memory_bytes))
 
     def trace(self) -> Trace:
         jobs = sorted(self._jobs, key=lambda job: job.submit_seconds)

@@ -1,4 +1,7 @@
-"""The Standard Workload Format of the Parallel Workloads Archive: a job a line, in 18 fields, or more at some sites."""
+"""Reads the Standard Workload Format of the Parallel Workloads Archive.
+
+Each line is a job with 18 fields, or more at some sites.
+"""
 
 import re
 
@@ -7,7 +10,7 @@ from sojourn.text import KIB
 
 FIELDS = 18
 _SIZE = re.compile(r"[;#\s]*Max(Procs|Nodes)\s*:\s*([1-9][0-9]{0,8})\b", re.IGNORECASE)
-_PARTS = {2.0, 3.0, 4.0}  # statuses of the lines that repeat, piece by piece, a job that was swapped out
+_PARTIAL_STATUSES = {2.0, 3.0, 4.0}  # These lines repeat, piece by piece, a job that was swapped out.
 
 
 def is_job(line: str) -> bool:
@@ -26,13 +29,14 @@ def read(lines: Lines, rows: Rows) -> None:
             continue
         if len(fields) < FIELDS:
             raise BadLine(f"it has {len(fields)} fields, and a job in the Standard Workload Format has {FIELDS}")
-        cpu_seconds, tasks = number(fields[3], "the run time"), number(fields[4], "the number of processors")
+        cpu_seconds = number(fields[3], "the run time")
+        tasks = number(fields[4], "the number of processors")
         if cpu_seconds == MISSING:
             cpu_seconds = number(fields[5], "the CPU time")
         if tasks <= 0:
             tasks = number(fields[7], "the number of processors requested")
         widest = max(widest, tasks, 1)
-        if fields[10].isalpha() or number(fields[10], "the status") not in _PARTS:
+        if fields[10].isalpha() or number(fields[10], "the status") not in _PARTIAL_STATUSES:
             user = None if fields[11] == "-1" else fields[11]
             size_bytes = number(fields[6], "the memory") * KIB
             rows.add(number(fields[1], "the submit time"), cpu_seconds, user, tasks, size_bytes)

@@ -1,4 +1,4 @@
-"""Opens a trace, whatever it is compressed with, and tells its format from what it holds and not from its name."""
+"""Reads a trace file. Its compression and its format are detected from its content, and not from its name."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ _PREAMBLE_LINES = 1000
 _FORMATS = "Give the Standard Workload Format, or CSV under a header like submit,cpu_seconds,host"
 
 
-class _Reading:
+class _LineCounter:
     def __init__(self, text: Iterator[str]) -> None:
         self._text, self.number = text, 0
 
@@ -38,15 +38,15 @@ class _Reading:
 
 
 def read(path: Path, first: int | None = None) -> Trace:
-    """With `first`, no more than that many jobs, from the top of the file."""
+    """Read a trace. With `first`, read only that many jobs from the top of the file."""
     rows = Rows(first)
     with closing(_text_lines(path)) as text:
-        reading = _Reading(text)
+        counter = _LineCounter(text)
         try:
-            known = _parse(reading.lines(), rows)
+            is_recognised = _parse(counter.lines(), rows)
         except (BadLine, csv.Error) as error:
-            raise SojournError(f"{path}, line {reading.number}: {error}.", ErrorKind.USAGE) from None
-    if not known:
+            raise SojournError(f"{path}, line {counter.number}: {error}.", ErrorKind.USAGE) from None
+    if not is_recognised:
         raise SojournError(f"{path} has neither a job nor a header near its top. {_FORMATS}.", ErrorKind.USAGE)
     if not (trace := rows.trace()).jobs:
         raise SojournError(f"{path} has no job with a submit time and a length above 0.", ErrorKind.USAGE)
@@ -67,6 +67,7 @@ def _text_lines(path: Path) -> Generator[str, None, None]:
 
 
 def _parse(lines: Lines, rows: Rows) -> bool:
+    """Detect the format and read the jobs into `rows`. Return False if the format is not recognised."""
     preamble = []
     for number, line in lines:
         preamble.append((number, line))

@@ -1,4 +1,4 @@
-"""`sojourn simulate`, as it is typed."""
+"""Tests the `sojourn simulate` command."""
 
 import json
 import subprocess

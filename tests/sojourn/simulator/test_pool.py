@@ -1,4 +1,4 @@
-"""The engine and each policy, against cases worked out by hand."""
+"""Tests the simulator and each policy against cases that were worked out by hand."""
 
 import random
 
@@ -45,7 +45,8 @@ def test_a_job_ends_with_its_last_task():
 
 def test_a_start_takes_cpu_time_from_the_home_and_the_host():
     costs = Costs(submit_seconds=1, start_seconds=2)
-    # The first has h1 from 3 s on. The second is submitted beside it, from 10 to 12 s, and begins on h2 at 14 s.
+    # The first job runs on h1 from 3 s on. Submitting the second shares h1 from 10 to 12 s, and it begins on h2 at 14
+    # s.
     assert responses([Job(0, 20), Job(10, 5)], TWO, "round-robin", costs) == [24, 9]
     assert responses([Job(0, 20)], TWO, "none", costs) == [20]
 
@@ -56,10 +57,10 @@ def test_a_short_job_runs_at_home_for_nothing_under_every_policy(name):
 
 
 class MovesTheFirstAtTen(Strategy):
-    def place(self, batch):
-        self.pool.start(batch, 0, batch.home)
-        if batch.number == 0:
-            (task,) = batch.home.tasks.values()
+    def place(self, job):
+        self.pool.start(job, 0, job.home)
+        if job.number == 0:
+            (task,) = job.home.tasks.values()
             self.pool.clock.at(10, lambda: self.pool.move(task, self.pool.hosts[1]))
 
 
@@ -69,7 +70,8 @@ MOVES = Costs(0, 0, source=Price(1), destination=Price(1, per_mib_seconds=0.1), 
 def test_a_move_takes_cpu_time_from_both_hosts_and_freezes_the_task():
     jobs = [Job(0, 20, 0, memory_bytes=26 * MIB), Job(0, 12.5, 1)]
     outcome = Pool(jobs, Setting(TWO, MOVES), MovesTheFirstAtTen).run()
-    # h2 has 2 s to do beside a task, until 14 s. The mover has then had 13 s, and goes on at 14.5 s, as that task ends.
+    # h2 does 2 s of work for the move beside its own task, which takes until 14 s. The moving task has then used 13 s,
+    # and resumes at 14.5 s, just as h2's own task ends.
     assert outcome.slowdowns == pytest.approx([21.5 / 20, 14.5 / 12.5])
     assert outcome.moves == 1
 
@@ -87,10 +89,10 @@ def test_round_robin_ignores_load_and_placement_does_not():
         assert responses(jobs, TWO, name) == [100, 2, 2]
 
 
-@pytest.mark.parametrize(("born", "moves"), [(2.9, 0), (3.1, 1)])
-def test_harchol_balter_and_downey_move_a_task_older_than_its_moves_cost(born, moves):
-    setting = Setting(TWO, Costs(0, 0, Price(0), Price(0), freeze=Price(3)))
-    assert simulate([Job(0, 50), Job(born, 50)], setting, "harchol-balter-downey").moves == moves
+@pytest.mark.parametrize(("submit_seconds", "moves"), [(2.9, 0), (3.1, 1)])
+def test_harchol_balter_and_downey_move_a_task_older_than_its_moves_cost(submit_seconds, moves):
+    settings = Setting(TWO, Costs(0, 0, Price(0), Price(0), freeze=Price(3)))
+    assert simulate([Job(0, 50), Job(submit_seconds, 50)], settings, "harchol-balter-downey").moves == moves
 
 
 def test_opportunity_cost_weighs_memory_against_load():
@@ -99,7 +101,7 @@ def test_opportunity_cost_weighs_memory_against_load():
     assert responses(jobs, machines, "opportunity-placement") == [20, 20]
 
 
-UNEVEN = [Job(0, 100), Job(0, 10), Job(0, 100)]  # the long ones start together, and have had 5 s each at 10 s
+UNEVEN = [Job(0, 100), Job(0, 10), Job(0, 100)]  # The two long jobs start on one host, and have each used 5 s at 10 s.
 
 
 def test_opportunity_cost_moves_at_the_next_second():
@@ -130,24 +132,24 @@ def test_what_the_policy_is_shown_does_not_depend_on_a_jobs_length(monkeypatch):
     assert shown(64) == shown(4096)
 
 
-def test_the_pace_is_that_of_the_daemons():
+def test_the_intervals_match_those_of_the_daemons():
     assert (SAMPLE_SECONDS, ROUND_SECONDS) == (monitor.INTERVAL_SECONDS, service.ROUND_SECONDS)
 
 
-class Tireless(Balancer):
+class NeverSkipping(Balancer):
     skips = False
 
 
 @pytest.mark.parametrize(("seed", "scale"), [*((seed, 1) for seed in range(12)), (12, 4), (13, 4), (14, 4)])
 def test_leaving_out_rounds_and_samples_changes_nothing(seed, scale):
-    draw, jobs, now = random.Random(seed), [], 0.0
+    rng, jobs, now = random.Random(seed), [], 0.0
     for _ in range(40):
-        now += draw.expovariate(0.3)
-        length, size = min(40, 0.5 * draw.paretovariate(0.5)), draw.choice((1, 1, 8, 30)) * MIB
-        jobs.append(Job(now, length, draw.randrange(2), draw.choice((1, 1, 1, 3)) * scale, size))
+        now += rng.expovariate(0.3)
+        length, size = min(40, 0.5 * rng.paretovariate(0.5)), rng.choice((1, 1, 8, 30)) * MIB
+        jobs.append(Job(now, length, rng.randrange(2), rng.choice((1, 1, 1, 3)) * scale, size))
     memory = {"memory_bytes": 100 * MIB} if seed % 2 else {}
     machines = (Machine(**memory), Machine(**memory), Machine(2, 0.7, **memory))
-    setting = Setting(machines * scale, Costs() if seed % 3 else FREE)
-    skipping, tireless = (Pool(jobs, setting, strategy).run() for strategy in (Balancer, Tireless))
-    assert skipping.moves == tireless.moves > 0
-    assert skipping.slowdowns == pytest.approx(tireless.slowdowns)
+    settings = Setting(machines * scale, Costs() if seed % 3 else FREE)
+    skipping, never_skipping = (Pool(jobs, settings, strategy).run() for strategy in (Balancer, NeverSkipping))
+    assert skipping.moves == never_skipping.moves > 0
+    assert skipping.slowdowns == pytest.approx(never_skipping.slowdowns)

@@ -1,4 +1,4 @@
-"""Traces as sites and spreadsheets write them."""
+"""Tests reading traces in the forms that sites and spreadsheets write."""
 
 import bz2
 import gzip
@@ -67,7 +67,7 @@ def test_with_no_header_there_are_hosts_for_the_widest_job(read):
     assert read(JOBS) == Trace(SWF_JOBS, hosts=4)
 
 
-def test_a_missing_value_is_taken_from_its_stand_in_or_the_job_is_left_out(read):
+def test_a_missing_value_is_taken_from_its_fallback_field_or_the_job_is_left_out(read):
     rest = "60 -1 -1 -1 1 -1 -1 -1 -1 -1\n"
     trace = read(f"1 0 -1 -1 -1 12.5 -1 3 {rest}2 5 -1 -1 2 -1 -1 2 {rest}3 6 -1 0 2 0 -1 2 {rest}")
     assert trace == Trace((Job(0, 12.5, 0, 3),), hosts=3, skipped=2)
@@ -137,7 +137,7 @@ def test_a_bad_trace_is_refused_with_the_place_and_the_cause(read, content, comp
     assert refusal.value.kind is ErrorKind.USAGE
 
 
-def test_too_many_jobs_are_refused_with_a_way_out(read, monkeypatch):
+def test_too_many_jobs_are_refused_with_advice(read, monkeypatch):
     monkeypatch.setattr(rows, "MAX_JOBS", 1)
     with pytest.raises(SojournError, match=r"line 3: .* --first 1 or less"):
         read(CSV)
