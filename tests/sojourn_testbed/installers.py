@@ -1,6 +1,7 @@
-"""The demo after each way of installing that docs/running.md gives. `make installers` runs it.
+"""Runs the demo after each way of installing that docs/running.md gives. `make installers` runs these tests.
 
-The manual's folders are put below a temporary one. The git URL is this checkout's, so it has only what is committed.
+The manual's folders are placed below a temporary folder. The git URL is this checkout's, so it contains only what is
+committed.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Sojourn as somebody without the checkout has it, and what a testbed leaves on their machine."""
+"""Helps tests to use Sojourn without the checkout, and to find what a testbed leaves behind on the machine."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The testbed as a user drives it: through its command, with real hosts."""
+"""Tests the testbed as a user drives it: through its command, with real hosts."""
 
 import json
 import os
@@ -22,14 +22,14 @@ COMMAND = str(Path(sys.executable).with_name("sojourn-testbed"))
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 
-class Bed:
+class Driver:
     def __init__(self) -> None:
         self.name = f"test-{secrets.token_hex(4)}"
         self.environment = os.environ | {"SOJOURN_TESTBED": self.name}
 
-    def run(self, *arguments: str, feed: str = "") -> subprocess.CompletedProcess[str]:
+    def run(self, *arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
         command = [COMMAND, *arguments]
-        return subprocess.run(command, env=self.environment, input=feed, capture_output=True, text=True, check=False)
+        return subprocess.run(command, env=self.environment, input=stdin, capture_output=True, text=True, check=False)
 
     def do(self, *arguments: str) -> str:
         result = self.run(*arguments)
@@ -48,8 +48,8 @@ class Bed:
 
 
 @contextmanager
-def running(*options: str) -> Iterator[Bed]:
-    bed = Bed()
+def running(*options: str) -> Iterator[Driver]:
+    bed = Driver()
     try:
         bed.do("up", *options)
         yield bed
@@ -58,25 +58,25 @@ def running(*options: str) -> Iterator[Bed]:
 
 
 @pytest.fixture(scope="module")
-def bed(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Bed]:
+def bed(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Driver]:
     config = tmp_path_factory.mktemp("testbed") / "sojourn.toml"
     config.write_text("[balance]\nautomatic = false\n")
     with running("--hosts", "2", "--cpus", "0.5", "--config", str(config)) as bed:
         yield bed
 
 
-def test_exec_passes_streams_and_status(bed: Bed) -> None:
-    result = bed.run("exec", "h2", "--", "sh", "-c", "cat; hostname >&2; exit 7", feed="hello")
+def test_exec_passes_streams_and_status(bed: Driver) -> None:
+    result = bed.run("exec", "h2", "--", "sh", "-c", "cat; hostname >&2; exit 7", stdin="hello")
     assert (result.stdout, result.stderr, result.returncode) == ("hello", "h2\n", 7)
 
 
-def test_exec_runs_as_a_user_in_the_shared_folder(bed: Bed) -> None:
+def test_exec_runs_as_a_user_in_the_shared_folder(bed: Driver) -> None:
     assert bed.sh("h1", "id -un; pwd", "user1").split() == ["user1", bed.do("path")]
     assert bed.sh("h1", "id", "user2") == bed.sh("h2", "id", "user2")
     assert "h2" in bed.sh("h1", "sojourn hosts", "nobody")
 
 
-def test_exec_passes_signals_on(bed: Bed) -> None:
+def test_exec_passes_signals_on(bed: Driver) -> None:
     with bed.start("exec", "h1", "--", "sh", "-c", "trap 'kill $!; exit 9' TERM; sleep 600 & echo; wait") as command:
         assert command.stdout
         command.stdout.readline()
@@ -84,7 +84,7 @@ def test_exec_passes_signals_on(bed: Bed) -> None:
         assert command.wait() == 9
 
 
-def test_hosts_have_their_own_disks_and_share_one_folder(bed: Bed) -> None:
+def test_hosts_have_their_own_disks_and_share_one_folder(bed: Driver) -> None:
     private = f"/etc/{bed.name}"
     bed.sh("h1", f"touch {private}")
     bed.sh("h1", "echo seen > note", "user1")
@@ -93,7 +93,7 @@ def test_hosts_have_their_own_disks_and_share_one_folder(bed: Bed) -> None:
     assert Path(bed.do("path"), "note").read_text() == "seen\n"
 
 
-def test_the_cap_and_the_configuration_reach_every_host(bed: Bed) -> None:
+def test_the_cap_and_the_configuration_reach_every_host(bed: Driver) -> None:
     hosts = json.loads(bed.sh("h2", "sojourn hosts --json"))
     assert [(host["host"], host["cpus"]) for host in hosts] == [("h1", 0.5), ("h2", 0.5)]
     assert bed.sh("h2", "nproc") == "1"
@@ -101,7 +101,7 @@ def test_the_cap_and_the_configuration_reach_every_host(bed: Bed) -> None:
     assert os.sched_getaffinity(Cluster(bed.name).daemon_pid("h2", "migrator")) >= os.sched_getaffinity(0)
 
 
-def test_a_crashed_host_boots_with_its_disk_and_a_new_boot_id(bed: Bed) -> None:
+def test_a_crashed_host_boots_with_its_disk_and_a_new_boot_id(bed: Driver) -> None:
     before = bed.sh("h2", f"touch /var/tmp/kept /run/lost; {BOOT_ID}")
     bed.do("crash", "h2")
     assert "has crashed" in bed.run("exec", "h2", "--", "true").stderr
@@ -110,7 +110,7 @@ def test_a_crashed_host_boots_with_its_disk_and_a_new_boot_id(bed: Bed) -> None:
     assert bed.reaches("h1", "h2")
 
 
-def test_a_cut_drops_traffic_but_keeps_the_carrier_and_outlasts_a_crash(bed: Bed) -> None:
+def test_a_cut_drops_traffic_but_keeps_the_carrier_and_outlasts_a_crash(bed: Driver) -> None:
     bed.do("cut", "h2")
     assert not bed.reaches("h1", "h2")
     assert bed.sh("h2", "cat /sys/class/net/eth0/carrier") == "1"
@@ -121,7 +121,7 @@ def test_a_cut_drops_traffic_but_keeps_the_carrier_and_outlasts_a_crash(bed: Bed
     wait_until(lambda: bed.reaches("h1", "h2") and bed.reaches("site", "10.77.0.2"), "h2 to be reached")
 
 
-def test_throttle_shapes_both_ways(bed: Bed) -> None:
+def test_throttle_shapes_both_ways(bed: Driver) -> None:
     def shapers() -> str:
         return bed.sh("h2", "tc qdisc show dev eth0") + bed.do("exec", "site", "tc", "qdisc", "show", "dev", "h2")
 
@@ -134,7 +134,7 @@ def test_throttle_shapes_both_ways(bed: Bed) -> None:
 
 
 @pytest.mark.parametrize("role", ["balancer", "monitor", "migrator"])
-def test_a_daemon_is_stopped_killed_and_started(bed: Bed, role: str) -> None:
+def test_a_daemon_is_stopped_killed_and_started(bed: Driver, role: str) -> None:
     first = Cluster(bed.name).daemon_pid("h1", role)
     assert (os.stat(f"/proc/{first}").st_uid == 0) == (role == "migrator")
     bed.do("daemon", "h1", role, "stop")
@@ -148,7 +148,7 @@ def test_a_daemon_is_stopped_killed_and_started(bed: Bed, role: str) -> None:
     assert Cluster(bed.name).daemon_pid("h1", role) != first
 
 
-def test_a_second_testbed_coexists_and_leaves_nothing(bed: Bed) -> None:
+def test_a_second_testbed_coexists_and_leaves_nothing(bed: Driver) -> None:
     with running("--hosts", "1") as other:
         assert other.sh("h1", BOOT_ID) != bed.sh("h1", BOOT_ID)
         other.sh("h1", "sojourn run --detach -- sleep 600", "user1")
@@ -176,7 +176,7 @@ def test_a_second_testbed_coexists_and_leaves_nothing(bed: Bed) -> None:
         ("daemon h2 balancer kill", 2, "no balancer"),
     ],
 )
-def test_bad_input_gets_one_plain_line(bed: Bed, arguments: str, code: int, words: str) -> None:
+def test_bad_input_gets_one_plain_line(bed: Driver, arguments: str, code: int, words: str) -> None:
     result = bed.run(*arguments.split())
     assert (result.returncode, result.stderr.count("\n")) == (code, 1)
     assert words in result.stderr
@@ -184,7 +184,7 @@ def test_bad_input_gets_one_plain_line(bed: Bed, arguments: str, code: int, word
 
 
 def test_a_wrong_key_starts_nothing(tmp_path: Path) -> None:
-    bed, config = Bed(), tmp_path / "sojourn.toml"
+    bed, config = Driver(), tmp_path / "sojourn.toml"
     config.write_text("[balance]\nautomatik = false\n")
     result = bed.run("up", "--config", str(config))
     assert result.returncode == 2
@@ -194,7 +194,7 @@ def test_a_wrong_key_starts_nothing(tmp_path: Path) -> None:
 
 
 def test_an_interrupted_up_leaves_nothing() -> None:
-    bed = Bed()
+    bed = Driver()
     try:
         with bed.start("up", "--hosts", "4") as command:
             wait_until((ROOT / bed.name / "logs/h1-monitor.log").exists, "h1 to boot")

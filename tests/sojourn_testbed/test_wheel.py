@@ -1,4 +1,4 @@
-"""The built wheel works by itself, installed outside the checkout with only what it declares."""
+"""Tests that the built wheel works when it is installed outside the checkout, with only its declared dependencies."""
 
 import sys
 import zipfile

@@ -1,4 +1,4 @@
-"""The `sojourn-testbed` command. `exec` must start quickly, so all that it does not need is imported on use."""
+"""The `sojourn-testbed` command. `exec` must start quickly, so modules that it does not need are imported on use."""
 
 import os
 import signal
@@ -31,11 +31,11 @@ def _cluster() -> "Cluster":
 
 
 def _unwind_on_signals() -> None:
-    """So that what was half built is taken down, and a second ^C cannot interrupt that."""
+    """Turn a signal into SystemExit, so that a half-built testbed is removed, and ignore further signals meanwhile."""
 
     def unwind(number: int, _frame: object) -> None:
-        for each in _ENDING_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
+        for ending in _ENDING_SIGNALS:
+            signal.signal(ending, signal.SIG_IGN)
         sys.exit(128 + number)
 
     for number in _ENDING_SIGNALS:
@@ -45,11 +45,11 @@ def _unwind_on_signals() -> None:
 @click.group()
 @click.version_option(__version__)
 def testbed() -> None:
-    """A Sojourn cluster on this machine. It needs root. SOJOURN_TESTBED names the cluster, so several can coexist."""
+    """Run a Sojourn cluster on this machine, as root. SOJOURN_TESTBED names the cluster, so several can coexist."""
 
 
 @testbed.command()
-@click.option("--hosts", default=3, show_default=True, metavar="N", help="From 1 to 32.")
+@click.option("--hosts", default=3, show_default=True, metavar="N", help="How many hosts, from 1 to 32.")
 @click.option("--cpus", type=float, metavar="SHARE", help="Cap each host's tasks and owner at this share of one core.")
 @click.option("--config", type=Path, metavar="FILE", help="Merge this into every host's configuration.")
 @click.option(
@@ -69,7 +69,7 @@ def up(hosts: int, cpus: float | None, config: Path | None, backend: str, bare: 
 @host_argument
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def exec_(user: str | None, host: str, command: tuple[str, ...]) -> None:
-    """Run a command on a host, as its owner's load. The host `site` is the network around the hosts."""
+    """Run a command on a host, where it counts as the owner's load. The host `site` is the hosts' gateway."""
     if command[:1] == ("--",):
         command = command[1:]
     elif command and command[0].startswith("-"):
@@ -83,7 +83,7 @@ def exec_(user: str | None, host: str, command: tuple[str, ...]) -> None:
 def path() -> None:
     """Print the folder that all hosts share."""
     layout = _layout()
-    layout.hosts()  # says so, if the testbed is not up
+    layout.hosts()  # This raises an error if the testbed is not up.
     click.echo(layout.shared)
 
 
@@ -96,13 +96,13 @@ def down() -> None:
 @testbed.command()
 @host_argument
 def crash(host: str) -> None:
-    """Cut a host's power."""
+    """Simulate a power cut on a host."""
     _cluster().crash(host)
 
 
 @testbed.command()
 @host_argument
-@click.option("--processor", metavar="MODEL", help="For a guest: as QEMU's -cpu takes it, like max,-avx2,-fma.")
+@click.option("--processor", metavar="MODEL", help="A guest's processor, as for QEMU's -cpu: max,-avx2,-fma.")
 def boot(host: str, processor: str | None) -> None:
     """Bring a crashed host back, with its disk."""
     _unwind_on_signals()
@@ -141,9 +141,9 @@ def daemon(host: str, role: str, action: str) -> None:
 
 
 @testbed.command()
-@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="By default, any that is free.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="By default, any free port.")
 def dashboard(port: int) -> None:
-    """Print an address at which this machine's browser finds the dashboard, and serve it until ^C."""
+    """Serve the dashboard to this machine's browser until ^C, and print its address."""
     from sojourn_testbed.dashboard_proxy import window
 
     with window(_layout(), port) as chosen:

@@ -1,4 +1,4 @@
-"""A testbed, as the command, the demo, the tests and the benchmarks drive it. All its state is outside this process."""
+"""The interface through which the command, the demo, the tests and the benchmarks drive a testbed."""
 
 import os
 import shutil
@@ -23,10 +23,12 @@ from sojourn_testbed.host import network, provisioning
 from sojourn_testbed.qemu import guest_disk, image, machine
 
 MOST_HOSTS = 32
-LEAST_SHARE = 0.1  # the kernel's least quota is 1 ms, and the period is 10 ms
+LEAST_SHARE = 0.1  # The kernel's smallest quota is 1 ms, and the period is 10 ms.
 
 
 class Cluster:
+    """Controls the testbed with the given name. All of the testbed's state is outside this process."""
+
     def __init__(self, name: str) -> None:
         self._layout = Layout(name)
         self.name, self.shared, self.logs = name, self._layout.shared, self._layout.logs
@@ -41,9 +43,10 @@ class Cluster:
         guests: bool = False,
         bare: bool = False,
     ) -> None:
-        """Returns once every host is up. With `cpus`, the hosts take the cores in turn, from `first_core` on.
+        """Start the testbed, and return once every host is up.
 
-        With `guests`, the hosts are QEMU guests. If `bare`, they are in no cluster, and run no daemon.
+        With `cpus`, the hosts are pinned to the cores in turn, starting at `first_core`. With `guests`, the hosts are
+        QEMU guests. With `bare`, they belong to no cluster and run no daemons.
         """
         if not 1 <= hosts <= MOST_HOSTS:
             raise SojournError(f"A testbed has from 1 to {MOST_HOSTS} hosts, not {hosts}.", ErrorKind.USAGE)
@@ -61,14 +64,9 @@ class Cluster:
         names, cores = [f"h{number}" for number in range(1, hosts + 1)], sorted(os.sched_getaffinity(0))
         self._claim_folder()
         try:
-            for folder, mode in (
-                (ROOT, 0o755),
-                (self._layout.folder, 0o755),
-                (self.shared, 0o1777),
-                (self.logs, 0o755),
-            ):
+            for folder in (ROOT, self._layout.folder, self.shared, self.logs):
                 folder.mkdir(exist_ok=True)
-                folder.chmod(mode)
+                folder.chmod(0o1777 if folder == self.shared else 0o755)
             if guests:
                 self._layout.guests_mark.touch()
             if bare:
@@ -90,16 +88,16 @@ class Cluster:
             raise
 
     def down(self) -> None:
-        """Also clears away what is left of a testbed that died. With nothing there, it does nothing."""
+        """End the testbed, or remove the remains of one that died. Do nothing if there is no testbed."""
         require_root()
         processes.end_and_remove(self._layout.cgroup)
         with suppress(FileNotFoundError):
             shutil.rmtree(self._layout.folder)
-        with suppress(OSError):  # other testbeds may be in it
+        with suppress(OSError):  # The folder may contain other testbeds.
             ROOT.rmdir()
 
     def argv(self, host: str, command: Sequence[str], user: str | None = None, *, as_owner: bool = True) -> list[str]:
-        """A command line that does as `exec`. Unless `as_owner`, the command is neither capped nor counted as load."""
+        """Return a command line that acts like `exec`. Unless `as_owner`, it is neither capped nor counted as load."""
         return entry.command_line(self._layout, host, OWNER if as_owner else PROBE, user, command)
 
     def crash(self, host: str) -> None:
@@ -107,14 +105,14 @@ class Cluster:
         power.switch_off(self._layout, host)
 
     def boot(self, host: str, processor: str | None = None) -> None:
-        """`processor` is a guest's for this boot, as QEMU's -cpu takes it."""
+        """Restart a crashed host. `processor` sets a guest's processor for this boot, in the syntax of QEMU's -cpu."""
         self._layout.require(host)
         if processor is not None and not self._layout.has_guests:
             raise SojournError("Only a host of the qemu backend can be given another processor.", ErrorKind.USAGE)
         if self._layout.running(host):
             raise SojournError(f"{host} is running already. To restart it, crash it first.")
         try:
-            power.switch_off(self._layout, host)  # its init may have died by itself
+            power.switch_off(self._layout, host)  # Clean up first, in case the host's init died by itself.
             self._start(host, processor)
         except BaseException:
             power.switch_off(self._layout, host)
@@ -134,7 +132,7 @@ class Cluster:
 
     def daemon(self, host: str, role: str, action: str) -> None:
         daemon = self._daemon(host, role)
-        self._layout.init_pid(host)  # says so, if the host has crashed
+        self._layout.init_pid(host)  # This raises an error if the host has crashed.
         match action:
             case "kill":
                 daemon.kill()
@@ -149,7 +147,7 @@ class Cluster:
                 raise SojournError(f"There is no action {action}. Use kill, stop, cont or start.", ErrorKind.USAGE)
 
     def daemon_pid(self, host: str, role: str) -> int:
-        """As the machine sees it, or in a guest, as that does."""
+        """Return a daemon's PID as the machine sees it, or for a guest, as the guest sees it."""
         return self._daemon(host, role).pid()
 
     def _cable(self, host: str) -> network.Cable:
@@ -172,7 +170,8 @@ class Cluster:
             ) from None
 
     def _start_all(self, hosts: list[str], at_once: int) -> None:
-        if self._layout.has_guests:  # they boot by themselves, and ^C would have to wait minutes for a thread
+        # Guests boot in parallel by themselves. With threads, ^C would have to wait minutes for them.
+        if self._layout.has_guests:
             for host in hosts:
                 guest_disk.make(self._layout, host)
                 power.switch_on(self._layout, host)
@@ -187,7 +186,7 @@ class Cluster:
         self._start_daemons(host)
 
     def _start_daemons(self, host: str) -> None:
-        if self._layout.is_bare:  # a guest must still be waited for
+        if self._layout.is_bare:  # There are no daemons to start, but a guest must finish booting.
             processes.check(self.argv(host, ["true"], as_owner=False), f"reach {host}", seconds=processes.GUEST_SECONDS)
             return
         daemons = [self._daemon(host, role) for role in roles_of(host)]
@@ -198,18 +197,18 @@ class Cluster:
 
     def _wait_until_up(self, hosts: list[str]) -> None:
         daemons = [self._daemon(host, role) for host in hosts for role in roles_of(host)]
-        question = self.argv(hosts[0], ["sojourn", "hosts", "--json"], as_owner=False)
+        command = self.argv(hosts[0], ["sojourn", "hosts", "--json"], as_owner=False)
 
         seconds = processes.GUEST_SECONDS if self._layout.has_guests else processes.PATIENCE_SECONDS
 
         def all_up() -> bool:
             for daemon in daemons:
                 daemon.require_alive()
-            answer = processes.capture(question, "list the hosts", seconds=seconds)
-            if answer.returncode not in (0, SojournError("", ErrorKind.UNREACHABLE).exit_code):
-                raise SojournError(f"`sojourn hosts` fails on {hosts[0]}: {processes.last_line(answer.stderr)}")
-            rows = [] if answer.returncode else msgspec.json.decode(answer.stdout, type=list[HostInfo])
-            # The configuration may keep a host closed: what counts is that the balancer hears from it.
+            listing = processes.capture(command, "list the hosts", seconds=seconds)
+            if listing.returncode not in (0, SojournError("", ErrorKind.UNREACHABLE).exit_code):
+                raise SojournError(f"`sojourn hosts` fails on {hosts[0]}: {processes.last_line(listing.stderr)}")
+            rows = [] if listing.returncode else msgspec.json.decode(listing.stdout, type=list[HostInfo])
+            # The configuration may keep a host closed, so require only that the balancer has heard from it.
             return {row.host for row in rows if row.state != HostState.UNKNOWN and row.cpus} >= set(hosts)
 
         processes.wait_until(all_up, f"the balancer to hear from {', '.join(hosts)}", seconds)

@@ -16,17 +16,17 @@ _LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def window(layout: Layout, port: int = 0, far_port: int = HTTP_PORT) -> Iterator[int]:
-    """Gives the port on this machine's loopback that leads there; with 0, the kernel picks it."""
+def window(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT) -> Iterator[int]:
+    """Forward a port on this machine's loopback to the dashboard, and yield that port. With 0, the kernel picks it."""
     layout.require(BALANCER_HOST)
     if layout.has_guests:
-        raise SojournError("The dashboard of a testbed of guests cannot be reached from outside them.", ErrorKind.USAGE)
+        raise SojournError("The dashboard cannot be reached from outside a QEMU guest.", ErrorKind.USAGE)
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self) -> None:
-            with suppress(OSError, SojournError), _connect(layout, far_port) as far:
-                (back := threading.Thread(target=_pump, args=(far, self.request), daemon=True)).start()
-                _pump(self.request, far)
+            with suppress(OSError, SojournError), _connect(layout, remote_port) as remote:
+                (back := threading.Thread(target=_copy, args=(remote, self.request), daemon=True)).start()
+                _copy(self.request, remote)
                 back.join()
 
     class Server(socketserver.ThreadingTCPServer):
@@ -46,7 +46,7 @@ def window(layout: Layout, port: int = 0, far_port: int = HTTP_PORT) -> Iterator
 
 
 def _connect(layout: Layout, port: int) -> socket.socket:
-    """It leaves the calling thread in the host's network."""
+    """Connect to a port on the balancer host's loopback. The calling thread stays in that host's network namespace."""
     namespace = os.open(f"/proc/{layout.init_pid(BALANCER_HOST)}/ns/net", os.O_RDONLY)
     try:
         linux.setns(namespace)
@@ -55,7 +55,7 @@ def _connect(layout: Layout, port: int) -> socket.socket:
     return socket.create_connection((_LOOPBACK, port))
 
 
-def _pump(source: socket.socket, sink: socket.socket) -> None:
+def _copy(source: socket.socket, sink: socket.socket) -> None:
     with suppress(OSError):
         while data := source.recv(1 << 16):
             sink.sendall(data)

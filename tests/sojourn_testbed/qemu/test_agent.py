@@ -1,4 +1,4 @@
-"""`exec` on a guest, without the guest: the relay and the agent, as processes at the two ends of a TCP connection."""
+"""Tests `exec` on a guest without a guest: the relay and the agent run at the two ends of a local TCP connection."""
 
 import os
 import signal
@@ -17,24 +17,24 @@ agent.serve(socket.socket(fileno=int(sys.argv[1])).accept()[0])
 RELAY = """
 import os, socket, sys
 from sojourn_testbed.qemu import relay
-port, power, *command = sys.argv[1:]
-relay.carry(socket.create_connection(("127.0.0.1", int(port))), os.pidfd_open(int(power)), "h1", "/", None, command)
+port, qemu, *command = sys.argv[1:]
+relay.carry(socket.create_connection(("127.0.0.1", int(port))), os.pidfd_open(int(qemu)), "h1", "/", None, command)
 """
 
 
 @pytest.fixture
-def power():
-    """Stands for QEMU."""
+def qemu():
+    """Yield a process that stands in for QEMU."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         yield process
 
 
 @pytest.fixture
-def relay(power):
+def relay(qemu):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         agent = subprocess.Popen([sys.executable, "-c", AGENT, str(listener.fileno())], pass_fds=[listener.fileno()])
         port = listener.getsockname()[1]
-    yield lambda script: [sys.executable, "-c", RELAY, str(port), str(power.pid), "sh", "-c", script]
+    yield lambda script: [sys.executable, "-c", RELAY, str(port), str(qemu.pid), "sh", "-c", script]
     try:
         assert agent.wait(60) == 0
     finally:
@@ -55,10 +55,10 @@ def test_a_signal_overtakes_unread_input(relay):
         assert command.wait() == 128 + signal.SIGTERM
 
 
-def test_a_power_cut_ends_the_wait(relay, power):
+def test_a_power_cut_ends_the_wait(relay, qemu):
     with subprocess.Popen(relay("echo; exec sleep 600"), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as command:
         command.stdout.readline()
-        power.kill()
+        qemu.kill()
         assert command.wait() == 128 + signal.SIGKILL
 
 

@@ -1,1 +1,1 @@
-"""What both kinds of testbed host need: paths, system calls, child processes and the installed Sojourn."""
+"""The parts that both backends need: paths, system calls, child processes and the installed Sojourn."""

@@ -1,6 +1,6 @@
-"""Makes this Sojourn runnable by every user of a host, even if it lies in /tmp or in a closed folder.
+"""Makes this Sojourn runnable by every user of a host, even if it is in /tmp or in a folder that they cannot read.
 
-A host gets a tiny virtual environment, whose path consists of read-only binds of the real folders.
+A host gets a tiny virtual environment, whose module path consists of read-only bind mounts of the real folders.
 """
 
 import compileall
@@ -24,13 +24,15 @@ def _package_folders() -> list[Path]:
 
 
 def precompile() -> None:
-    """A host cannot write bytecode, so without this each of its commands would compile all that it imports."""
+    """Compile the packages now. A host cannot write bytecode, so each command would compile all its imports again."""
     for folder in _package_folders():
         compileall.compile_dir(folder, quiet=2)
 
 
 @dataclass(frozen=True)
 class Installation:
+    """Describes the Python, package folders and commands of the running Sojourn, and installs them in a host."""
+
     interpreter: Path
     interpreter_prefix: Path
     folders: tuple[Path, ...]
@@ -39,30 +41,30 @@ class Installation:
     @classmethod
     def find(cls) -> "Installation":
         folders = [*(folder.parent for folder in _package_folders()), *map(Path, site.getsitepackages())]
-        points = importlib.metadata.distribution("sojourn").entry_points.select(group="console_scripts")
+        entry_points = importlib.metadata.distribution("sojourn").entry_points.select(group="console_scripts")
         return cls(
             interpreter=Path(getattr(sys, "_base_executable", sys.executable)).resolve(),
             interpreter_prefix=Path(sys.base_prefix).resolve(),
             folders=tuple(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())),
             scripts={
                 point.name: f"import sys\nfrom {point.module} import {point.attr}\nsys.exit({point.attr}())\n"
-                for point in points
+                for point in entry_points
             },
         )
 
     def mount(self, machine: Path) -> None:
-        """Called in a host, which sees the machine's root at `machine`."""
+        """Build the virtual environment. Call this inside a host that sees the machine's root at `machine`."""
         if not self.interpreter_prefix.is_relative_to("/usr"):
             linux.bind(f"{machine}{self.interpreter_prefix}", self.interpreter_prefix, read_only=True)
             for ancestor in self.interpreter_prefix.parents:
                 ancestor.chmod(ancestor.stat().st_mode | 0o011)
         linux.mount("installation", PREFIX, "tmpfs", "mode=755")
-        places = [PREFIX / "path" / str(index) for index in range(len(self.folders))]
-        for folder, place in zip(self.folders, places, strict=True):
-            linux.bind(f"{machine}{folder}", place, read_only=True)
+        mount_points = [PREFIX / "path" / str(index) for index in range(len(self.folders))]
+        for folder, mount_point in zip(self.folders, mount_points, strict=True):
+            linux.bind(f"{machine}{folder}", mount_point, read_only=True)
         packages = PREFIX / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
         packages.mkdir(parents=True)
-        (packages / "sojourn.pth").write_text("".join(f"{place}\n" for place in places))
+        (packages / "sojourn.pth").write_text("".join(f"{mount_point}\n" for mount_point in mount_points))
         (PREFIX / "pyvenv.cfg").write_text(f"home = {self.interpreter.parent}\ninclude-system-site-packages = false\n")
         (PREFIX / "bin").mkdir()
         (PREFIX / "bin/python").symlink_to(self.interpreter)

@@ -1,4 +1,4 @@
-"""The last steps of `exec`, in the process that becomes the command: on the machine, or inside a guest."""
+"""The last steps of `exec`, which run in the process that becomes the command, on the machine or in a guest."""
 
 import os
 import pwd
@@ -25,6 +25,7 @@ PASSED_ON = {
 
 
 def become(user: str, host: str) -> dict[str, str]:
+    """Switch to a user's ids and groups, and return that user's environment variables."""
     try:
         account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
     except KeyError:
@@ -37,7 +38,7 @@ def become(user: str, host: str) -> dict[str, str]:
 
 
 def execute(command: Sequence[str], environment: dict[str, str], host: str) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these signals, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], list(command), environment)
@@ -48,14 +49,15 @@ def execute(command: Sequence[str], environment: dict[str, str], host: str) -> N
 
 
 def exit_code(status: int) -> int:
-    """As a shell gives it."""
+    """Convert a wait status to an exit code, as a shell does."""
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 
 
-def reporting(work: Callable[[], NoReturn]) -> NoReturn:
+def reporting(function: Callable[[], NoReturn]) -> NoReturn:
+    """Run a function that execs or exits. If it raises instead, print the error and exit."""
     try:
-        work()
+        function()
     except SojournError as error:
         about_command = error.kind in (ErrorKind.NO_SUCH_COMMAND, ErrorKind.CANNOT_EXECUTE)
         message, code = str(error), error.job_exit_code if about_command else error.exit_code

@@ -1,4 +1,7 @@
-"""Where a testbed's folders, cgroups and addresses are. It only reads, and `exec` needs it to load quickly."""
+"""The names of a testbed's folders, cgroups and addresses.
+
+This module changes nothing, and must import quickly for `exec`.
+"""
 
 import os
 import re
@@ -15,7 +18,7 @@ BALANCER_HOST = "h1"
 ROLES = ("balancer", "monitor", "migrator")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# Cgroups below a host's. Only LOAD is capped and measured: PROBE is for looking at a host without loading it.
+# The cgroups below a host's. Only LOAD is capped and measured. PROBE is for inspecting a host without adding load.
 INIT, KEEPERS, PROBE = "init", "keepers", "probe"
 LOAD, OWNER, TASKS = "load", "load/owner", "load/sojourn"
 
@@ -43,14 +46,14 @@ def require_root() -> None:
 
 @dataclass(frozen=True)
 class Layout:
+    """Locates the folders, cgroups and init processes of the testbed with this name."""
+
     name: str
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", self.name):
-            message = (
-                f"{self.name!r} cannot name a testbed. Use up to 64 letters, digits, dots, dashes and underscores."
-            )
-            raise SojournError(message, ErrorKind.USAGE)
+            advice = "Use up to 64 letters, digits, dots, dashes and underscores."
+            raise SojournError(f"{self.name!r} cannot name a testbed. {advice}", ErrorKind.USAGE)
 
     @property
     def folder(self) -> Path:
@@ -74,7 +77,7 @@ class Layout:
 
     @property
     def has_guests(self) -> bool:
-        """Whether the hosts are QEMU guests."""
+        """Return whether the hosts are QEMU guests."""
         return self.guests_mark.exists()
 
     @property
@@ -83,15 +86,15 @@ class Layout:
 
     @property
     def is_bare(self) -> bool:
-        """Whether the hosts began in no cluster, for `sojourn init` and `join` to make one."""
+        """Return whether the hosts started outside any cluster, so that `sojourn init` and `join` can form one."""
         return self.bare_mark.exists()
 
     def record(self, host: str) -> Path:
-        """The folder of what outlasts a host's crash, apart from its disk."""
+        """Return the folder for a host's keys, settings and other state that outlasts a crash, besides its disk."""
         return self.folder / "hosts" / host
 
     def disk(self, host: str) -> Path:
-        """Mounted only in the site's namespace."""
+        """Return the mount point of a host's disk, which is mounted only in the site's namespace."""
         return self.folder / "disks" / host
 
     def hosts(self) -> list[str]:
@@ -103,18 +106,17 @@ class Layout:
     def require(self, host: str) -> None:
         require_root()
         if host not in (hosts := self.hosts()):
-            raise SojournError(
-                f"The testbed {self.name} has no host {host}. It has {', '.join(hosts)}.", ErrorKind.USAGE
-            )
+            message = f"The testbed {self.name} has no host {host}. It has {', '.join(hosts)}."
+            raise SojournError(message, ErrorKind.USAGE)
 
     def running(self, host: str) -> bool:
         return (self.cgroup / host / INIT).populated()
 
     def init_pid(self, host: str) -> int:
-        """The process that holds the namespaces of a host, or of the site. For a guest it is QEMU."""
+        """Return the PID of the process that holds the namespaces of a host or of the site. For a guest, it is QEMU."""
         for pid in (self.cgroup / host / INIT).processes():
             return pid
-        self.hosts()
+        self.hosts()  # This raises an error if the testbed is not up.
         if host == SITE or not self.running(SITE):
-            raise SojournError(f"The testbed {self.name} has died. Clear it away with `sojourn-testbed down`.")
+            raise SojournError(f"The testbed {self.name} has died. Remove it with `sojourn-testbed down`.")
         raise SojournError(f"{host} has crashed. Bring it back with `sojourn-testbed boot {host}`.")

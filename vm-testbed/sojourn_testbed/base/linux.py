@@ -29,7 +29,7 @@ def setns(fd: int) -> None:
 
 
 def mount(source: str | Path, target: str | Path, kind: str = "", options: str = "", flags: int = 0) -> None:
-    """Makes the target, as a folder, if it is missing."""
+    """Mount a file system, first creating the target folder if it is missing."""
     if not os.path.exists(target):
         os.makedirs(target)
     names = os.fsencode(source), os.fsencode(target), kind.encode()
@@ -38,7 +38,7 @@ def mount(source: str | Path, target: str | Path, kind: str = "", options: str =
 
 def bind(source: str | Path, target: str | Path, *, read_only: bool = False) -> None:
     mount(source, target, flags=MS_BIND | MS_REC)
-    if read_only:  # the first call ignores every flag but those two
+    if read_only:  # The first call ignores every flag but MS_BIND and MS_REC.
         mount("", target, flags=MS_BIND | MS_REMOUNT | MS_RDONLY)
 
 
@@ -52,5 +52,5 @@ def pivot_root(new: Path, old: Path) -> None:
 
 
 def signal_when_parent_dies(number: int) -> None:
-    """A change of user cancels it, so it must come after."""
+    """Set the parent-death signal. Call this after changing user, because that change clears the setting."""
     checked(libc.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0), "prctl")

@@ -1,4 +1,4 @@
-"""Starting, awaiting and ending the testbed's processes, each within a deadline."""
+"""Runs, waits for and kills the testbed's processes, always with a timeout."""
 
 import errno
 import subprocess
@@ -10,18 +10,22 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_testbed.base.layout import PATH
 
 PATIENCE_SECONDS = 60.0
-GUEST_SECONDS = 600.0  # for what an emulated processor must do
+GUEST_SECONDS = 600.0  # for work on a guest's emulated processor
 ENVIRONMENT = {"PATH": PATH, "LANG": "C.UTF-8"}
 
 
 def capture(
-    command: Sequence[str], what: str, feed: str = "", seconds: float = PATIENCE_SECONDS
+    command: Sequence[str], action: str, input_text: str = "", seconds: float = PATIENCE_SECONDS
 ) -> subprocess.CompletedProcess[str]:
-    """In a session of its own, so that ^C reaches only the caller, who cleans up."""
+    """Run a command and capture its output.
+
+    `action` completes the error message "Could not ...". The command gets its own session, so that ^C reaches only the
+    caller, which cleans up.
+    """
     try:
         return subprocess.run(
             command,
-            input=feed,
+            input=input_text,
             capture_output=True,
             text=True,
             errors="replace",
@@ -32,13 +36,13 @@ def capture(
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise SojournError(f"Could not {what} within {seconds:.0f} s.") from None
+        raise SojournError(f"Could not {action} within {seconds:.0f} s.") from None
 
 
-def check(command: Sequence[str], what: str, feed: str = "", seconds: float = PATIENCE_SECONDS) -> str:
-    result = capture(command, what, feed, seconds)
+def check(command: Sequence[str], action: str, input_text: str = "", seconds: float = PATIENCE_SECONDS) -> str:
+    result = capture(command, action, input_text, seconds)
     if result.returncode:
-        raise SojournError(f"Could not {what}: {' '.join(result.stderr.split()).rstrip('.')}.")
+        raise SojournError(f"Could not {action}: {' '.join(result.stderr.split()).rstrip('.')}.")
     return result.stdout
 
 
@@ -56,7 +60,7 @@ def wait_until(condition: Callable[[], bool], what: str, seconds: float = PATIEN
 
 def end(cgroup: Cgroup) -> None:
     def empty() -> bool:
-        cgroup.kill()  # each time, as an `exec` may be on its way in
+        cgroup.kill()  # Kill on every check, because an `exec` may be just entering the cgroup.
         return not cgroup.populated()
 
     wait_until(empty, f"the processes in {cgroup.path} to end")
@@ -73,4 +77,4 @@ def end_and_remove(cgroup: Cgroup) -> None:
             return False
         return True
 
-    wait_until(removed, f"the cgroup {cgroup.path} to go")
+    wait_until(removed, f"the cgroup {cgroup.path} to be removed")

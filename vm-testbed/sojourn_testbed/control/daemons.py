@@ -1,4 +1,4 @@
-"""A host's daemons. Each is known by its cgroup, so there is no PID file to go stale."""
+"""Controls the daemons of a host that is made of namespaces."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from sojourn_testbed.base import processes
 from sojourn_testbed.base.layout import Layout, user_of
 from sojourn_testbed.control import entry
 
-_START_TIME = 19  # among the fields of /proc/PID/stat that follow the name
+_START_TIME = 19  # the index among the fields of /proc/PID/stat that follow the name
 
 
 def _stat(pid: int) -> list[str]:
@@ -22,6 +22,8 @@ def _stat(pid: int) -> list[str]:
 
 
 class Daemon:
+    """Starts, stops and kills one daemon. The daemon is found through its cgroup, so no PID file can go stale."""
+
     def __init__(self, layout: Layout, host: str, role: str) -> None:
         self._layout, self._host, self._role = layout, host, role
         self._cgroup = layout.cgroup / host / role
@@ -31,21 +33,21 @@ class Daemon:
         return f"the {self._role} on {self._host}"
 
     def pid(self) -> int:
-        """The oldest process in the cgroup: any other is a child."""
-        ages = [(int(stat[_START_TIME]), pid) for pid in self._cgroup.processes() if (stat := _stat(pid))]
-        if not ages:
+        """Return the PID of the oldest process in the daemon's cgroup. Any other process there is a child."""
+        start_times = [(int(stat[_START_TIME]), pid) for pid in self._cgroup.processes() if (stat := _stat(pid))]
+        if not start_times:
             raise SojournError(f"The {self._role} on {self._host} is not running.")
-        return min(ages)[1]
+        return min(start_times)[1]
 
     def awake(self) -> bool:
+        """Return whether the daemon is running and is not stopped by a signal."""
         return self._cgroup.populated() and _stat(self.pid())[:1] != ["T"]
 
     def launch(self) -> None:
         if self._cgroup.populated():
             return
-        command = entry.command_line(
-            self._layout, self._host, self._role, user_of(self._role), [f"sojourn-{self._role}"]
-        )
+        role = self._role
+        command = entry.command_line(self._layout, self._host, role, user_of(role), [f"sojourn-{role}"])
         with self._log.open("ab") as log:
             subprocess.run(
                 command,
@@ -60,8 +62,8 @@ class Daemon:
 
     def require_alive(self) -> None:
         if not self._cgroup.populated():
-            words = processes.last_line(self._log.read_text(errors="replace"))
-            raise SojournError(f"The {self._role} on {self._host} has died. Its log ends: {words or '(empty)'}")
+            last_line = processes.last_line(self._log.read_text(errors="replace"))
+            raise SojournError(f"The {self._role} on {self._host} has died. Its log ends: {last_line or '(empty)'}")
 
     def wait_until_serving(self) -> None:
         processes.wait_until(self._serving, f"{self} to serve")
@@ -86,6 +88,7 @@ class Daemon:
         if self._role == "balancer":
             sockets = read(f"/proc/{init}/net/tcp") + read(f"/proc/{init}/net/tcp6")
             return bool(re.search(rf":{BALANCER_PORT:04X} 0+:0000 0A ", sockets))
-        # The monitor listens nowhere. Like every daemon, it catches SIGTERM once its key and configuration have passed.
+        # The monitor has no listening socket. Like every daemon, it installs a SIGTERM handler once it has accepted its
+        # key and configuration.
         statuses = "".join(read(f"/proc/{pid}/status") for pid in self._cgroup.processes())
         return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in re.findall(r"SigCgt:\s*(\w+)", statuses))

@@ -1,4 +1,4 @@
-"""Runs a command on a host, or at the site. It changes the calling process for good, so that process does nothing else.
+"""Runs a command on a host or at the site. This changes the calling process for good, so it can do nothing else.
 
 As a program: `python -m sojourn_testbed.control.entry TESTBED HOST CGROUP USER COMMAND...`, where USER may be empty.
 """
@@ -16,21 +16,12 @@ _SI_KERNEL = 0x80
 
 
 def command_line(layout: Layout, host: str, cgroup: str, user: str | None, command: Sequence[str]) -> list[str]:
-    return [
-        sys.executable,
-        "-I",
-        "-m",
-        "sojourn_testbed.control.entry",
-        layout.name,
-        host,
-        cgroup,
-        user or "",
-        *command,
-    ]
+    module = "sojourn_testbed.control.entry"
+    return [sys.executable, "-I", "-m", module, layout.name, host, cgroup, user or "", *command]
 
 
 def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Sequence[str]) -> NoReturn:
-    """Exits with the command's status. In a daemon's cgroup, it leaves the command running and exits at once."""
+    """Run the command, and exit with its status. In a daemon's cgroup, leave the command running and exit at once."""
     require_root()
     if host != SITE:
         layout.require(host)
@@ -41,7 +32,7 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
         relay.run(layout, host, user, command)
     kinds = ["net"] if host == SITE else linux.NAMESPACES
     namespaces = {kind: os.open(f"/proc/{init}/ns/{kind}", os.O_RDONLY) for kind in kinds}
-    if "pid" in namespaces:  # this moves only the children to come
+    if "pid" in namespaces:  # Entering a PID namespace affects only future children.
         linux.setns(namespaces.pop("pid"))
 
     on_terminal = any(map(os.isatty, range(3)))
@@ -56,9 +47,10 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
             environment |= launch.become(user, host)
         if cgroup not in ROLES:
             linux.signal_when_parent_dies(signal.SIGKILL)
-            if not on_terminal:  # as over ssh; CRIU cannot dump a session whose leader is outside the host
+            # Start a session, as ssh does. CRIU cannot dump a session whose leader is outside the host.
+            if not on_terminal:
                 os.setsid()
-        elif os.fork():  # the host's init adopts the daemon
+        elif os.fork():  # The host's init adopts the daemon.
             os._exit(0)
         else:
             os.setsid()
@@ -70,20 +62,20 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
     child = os.fork()
     if not child:
         launch.reporting(become_command)
-    os.closerange(0, os.sysconf("SC_OPEN_MAX"))  # or a stream that the command closes would stay open
-    os._exit(_attend(child, on_terminal))
+    os.closerange(0, os.sysconf("SC_OPEN_MAX"))  # Otherwise a stream that the command closes would stay open.
+    os._exit(_wait_and_forward_signals(child, on_terminal))
 
 
-def _attend(child: int, on_terminal: bool) -> int:
-    leads = os.getsid(0) == os.getpid()
+def _wait_and_forward_signals(child: int, on_terminal: bool) -> int:
+    is_leader = os.getsid(0) == os.getpid()
     while True:
         received = signal.sigwaitinfo({*launch.PASSED_ON, signal.SIGCHLD})
         if received.si_signo == signal.SIGCHLD:
             ended, status = os.waitpid(child, os.WNOHANG)
             if ended:
                 return launch.exit_code(status)
-        # What a terminal sends has reached its whole group, except the hang-up, which goes to the session's leader.
-        elif received.si_code != _SI_KERNEL or not on_terminal or (received.si_signo == signal.SIGHUP and leads):
+        # A terminal's signals have already reached the whole process group, except SIGHUP, which goes to the leader.
+        elif received.si_code != _SI_KERNEL or not on_terminal or (received.si_signo == signal.SIGHUP and is_leader):
             os.kill(child, received.si_signo)
 
 

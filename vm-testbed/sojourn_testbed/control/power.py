@@ -1,4 +1,4 @@
-"""Switches a host, or the site, on and off: its cgroups, its namespaces and its cable."""
+"""Switches a host or the site on and off, by creating and removing its cgroups, namespaces and network link."""
 
 import sys
 
@@ -13,11 +13,11 @@ from sojourn_testbed.host import network
 from sojourn_testbed.qemu import machine
 
 _PERIOD_MICROSECONDS = 10_000
-_WEIGHT_PER_HOST, _MOST_WEIGHT = 4, 100  # in ordinary processes
+_WEIGHT_PER_HOST, _MAX_WEIGHT = 4, 100  # in units of one ordinary process's CPU weight
 
 
 class Cap(Record, frozen=True):
-    """What a host's tasks and owner get between them."""
+    """Limits a host's tasks and owner together to a share of one core."""
 
     core: int
     share: float
@@ -37,7 +37,7 @@ def start_site(layout: Layout) -> None:
 def switch_on(layout: Layout, host: str, processor: str | None = None) -> None:
     if layout.has_guests:
         (layout.cgroup / host).create(("cpu",))
-        _weigh(layout)
+        _set_cpu_weight(layout)
         machine.start(layout, host, processor)
     else:
         _start_namespaces(layout, host)
@@ -48,13 +48,17 @@ def _start_namespaces(layout: Layout, host: str) -> None:
     for part in (INIT, KEEPERS, PROBE, OWNER, TASKS, *roles_of(host)):
         (layout.cgroup / host / part).create()
     if (cap_file := layout.record(host) / "cap.json").exists():
-        _apply(msgspec.json.decode(cap_file.read_bytes(), type=Cap), layout.cgroup / host / LOAD)
-        _weigh(layout)
+        _apply_cap(msgspec.json.decode(cap_file.read_bytes(), type=Cap), layout.cgroup / host / LOAD)
+        _set_cpu_weight(layout)
     _start_init(layout, host)
 
 
 def switch_off(layout: Layout, host: str) -> None:
-    """Frozen, the host cannot notice its cable going; unplugged, its dying sockets cannot say goodbye."""
+    """Kill a host as a power cut would.
+
+    The host is frozen first, so that it cannot notice losing its link. It is then unplugged, so that its closing
+    sockets cannot notify their peers.
+    """
     cgroup = layout.cgroup / host
     if cgroup.populated():
         cgroup.write("cgroup.freeze", 1)
@@ -62,7 +66,7 @@ def switch_off(layout: Layout, host: str) -> None:
     processes.end_and_remove(cgroup)
 
 
-def _apply(cap: Cap, load: cgroups.Cgroup) -> None:
+def _apply_cap(cap: Cap, load: cgroups.Cgroup) -> None:
     load.create(("cpu", "cpuset"))
     load.write("cpuset.cpus", cap.core, "cpuset")
     quota = round(cap.share * _PERIOD_MICROSECONDS)
@@ -73,9 +77,12 @@ def _apply(cap: Cap, load: cgroups.Cgroup) -> None:
         load.write("cpu.max", f"{quota} {_PERIOD_MICROSECONDS}")
 
 
-def _weigh(layout: Layout) -> None:
-    """By default all hosts together would weigh as much as one process, and a busy machine would starve them."""
-    weight = min(_WEIGHT_PER_HOST * len(layout.hosts()), _MOST_WEIGHT)
+def _set_cpu_weight(layout: Layout) -> None:
+    """Raise the testbed's CPU weight.
+
+    By default, all hosts together would weigh as much as one process, and a busy machine would starve them.
+    """
+    weight = min(_WEIGHT_PER_HOST * len(layout.hosts()), _MAX_WEIGHT)
     if "cpu" in cgroups.mounts():
         layout.cgroup.write("cpu.shares", 1024 * weight, "cpu")
     else:
@@ -83,8 +90,7 @@ def _weigh(layout: Layout) -> None:
 
 
 def _start_init(layout: Layout, host: str) -> None:
-    result = processes.capture(
-        [sys.executable, "-I", "-m", "sojourn_testbed.host.init", layout.name, host], f"start {host}"
-    )
+    command = [sys.executable, "-I", "-m", "sojourn_testbed.host.init", layout.name, host]
+    result = processes.capture(command, f"start {host}")
     if result.stderr or not layout.running(host):
         raise SojournError(f"Could not start {host}: {processes.last_line(result.stderr) or 'its init was killed'}.")

@@ -1,4 +1,4 @@
-"""A guest's daemons, which its systemd runs from Sojourn's own unit files."""
+"""Controls a guest's daemons, which the guest's systemd runs from Sojourn's own unit files."""
 
 from sojourn.errors import SojournError
 from sojourn_testbed.base import processes
@@ -7,6 +7,8 @@ from sojourn_testbed.control import entry
 
 
 class Service:
+    """Starts, stops and kills one daemon of a QEMU guest, with the same methods as `Daemon`."""
+
     def __init__(self, layout: Layout, host: str, role: str) -> None:
         self._layout, self._host, self._role = layout, host, role
         self._unit = f"sojourn-{role}.service"
@@ -27,15 +29,15 @@ class Service:
 
     def require_alive(self) -> None:
         if not self._main_pid():
-            raise self._death()
+            raise self._died_error()
 
     def wait_until_serving(self) -> None:
-        """The start is over when the daemon has told systemd that it is ready."""
+        """Wait for `systemctl start`, which returns once the daemon has told systemd that it is ready."""
         if self._run("start", f"systemctl start {self._unit} || echo failed"):
-            raise self._death()
+            raise self._died_error()
 
     def kill(self) -> None:
-        """systemd would start it again, so it is also told not to."""
+        """Kill the daemon, and stop its unit so that systemd does not restart it."""
         self._run("kill", f"systemctl kill --signal=KILL {self._unit}; systemctl stop {self._unit}")
 
     def stop(self) -> None:
@@ -51,10 +53,10 @@ class Service:
     def _state(self) -> str:
         return self._run("find", f"cat /proc/{self._main_pid()}/stat || true").rpartition(") ")[2][:1]
 
-    def _death(self) -> SojournError:
+    def _died_error(self) -> SojournError:
         log = self._layout.logs / f"{self._host}-{self._role}.log"
-        words = processes.last_line(log.read_text(errors="replace")) if log.exists() else ""
-        return SojournError(f"The {self._role} on {self._host} has died. Its log ends: {words or '(empty)'}")
+        last_line = processes.last_line(log.read_text(errors="replace")) if log.exists() else ""
+        return SojournError(f"The {self._role} on {self._host} has died. Its log ends: {last_line or '(empty)'}")
 
     def _run(self, verb: str, script: str) -> str:
         command = entry.command_line(self._layout, self._host, PROBE, None, ["sh", "-c", script])

@@ -1,4 +1,4 @@
-"""The six programs, and sizing them to this machine. Each one's output depends on every step that it took."""
+"""The demo's six programs, sized to this machine's speed. Each program's output depends on every step that it took."""
 
 import resource
 import shutil
@@ -39,9 +39,11 @@ done
 
 
 class Program(NamedTuple):
+    """Describes one of the demo's programs, and how much work it does."""
+
     name: str
     purpose: str
-    command: tuple[str, ...]  # SIZE stands for the amount of work
+    command: tuple[str, ...]  # SIZE stands for the amount of work.
     size: int
 
     @property
@@ -49,7 +51,7 @@ class Program(NamedTuple):
         return [word.replace("SIZE", str(self.size)) for word in self.command]
 
 
-# At sizes that take a moment on any machine.
+# These initial sizes take only a moment on any machine.
 _PROGRAMS = (
     Program("xz", "compresses numbers", ("sh", "-c", "seq 1000000000 $((1000000000 + SIZE)) | xz -2 -T1"), 200_000),
     Program("python", "estimates pi", ("python3", "-c", _PYTHON, "SIZE"), 200_000),
@@ -67,7 +69,7 @@ def missing_commands() -> list[str]:
 
 
 def calibrated(cpu_seconds: float) -> list[Program]:
-    """Each sized to need about that much CPU time."""
+    """Return the programs, each sized to need about `cpu_seconds` of CPU time."""
     return [_resized(program, cpu_seconds) for program in _PROGRAMS]
 
 

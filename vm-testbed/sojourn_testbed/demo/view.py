@@ -1,4 +1,4 @@
-"""What the demo shows: a live picture on a terminal, and plain lines anywhere else."""
+"""The demo's output."""
 
 import sys
 import time
@@ -19,12 +19,14 @@ _CELLS_PER_LOAD, _BAR_CELLS = 3, 21
 
 
 class View:
+    """Shows the demo as a live chart on a terminal, and as plain lines anywhere else."""
+
     def __init__(self) -> None:
-        # Left to itself, rich takes a pipe for a terminal wherever FORCE_COLOR is set.
+        # Unless told otherwise, rich treats a pipe as a terminal when FORCE_COLOR is set.
         self.console = Console(highlight=False, markup=False, force_terminal=sys.stdout.isatty())
         self._live = Live(console=self.console, auto_refresh=False, transient=True)
         self._began = time.monotonic()
-        self._told: set[str] = set()
+        self._announced: set[str] = set()
         self._placement = ""
 
     def __enter__(self) -> "View":
@@ -36,55 +38,55 @@ class View:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._live.stop()
 
-    def say(self, sentence: str, style: str = "") -> None:
-        self.console.print(sentence, style=style, soft_wrap=True)
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(text, style=style, soft_wrap=True)
 
-    def event(self, sentence: str, style: str = "") -> None:
-        self.say(f"{time.monotonic() - self._began:5.1f} s  {sentence}", style)
+    def event(self, text: str, style: str = "") -> None:
+        self.say(f"{time.monotonic() - self._began:5.1f} s  {text}", style)
 
-    def show(self, sight: Sight, baseline: Sight) -> None:
-        self._tell_news(sight)
+    def show(self, state: Sight, baseline: Sight) -> None:
+        self._announce_events(state)
         if self.console.is_interactive:
-            self._live.update(self._picture(sight, baseline), refresh=True)
+            self._live.update(self._render(state, baseline), refresh=True)
             return
-        placement = str([len(sight.live_on(host.host)) for host in sight.hosts])
-        if placement != self._placement and not sight.over:
+        placement = str([len(state.live_on(host.host)) for host in state.hosts])
+        if placement != self._placement and not state.over:
             self._placement = placement
-            self.event(" | ".join(_in_words(host, sight.live_on(host.host)) for host in sight.hosts))
+            self.event(" | ".join(_describe_host(host, state.live_on(host.host)) for host in state.hosts))
 
-    def _tell_news(self, sight: Sight) -> None:
-        names = {task.task: task.name for task in sight.tasks}
-        for move in sorted(sight.moves, key=lambda move: move.started_at):
-            if move.move in self._told or move.outcome == MoveOutcome.UNKNOWN:
+    def _announce_events(self, state: Sight) -> None:
+        names = {task.task: task.name for task in state.tasks}
+        for move in sorted(state.moves, key=lambda move: move.started_at):
+            if move.move in self._announced or move.outcome == MoveOutcome.UNKNOWN:
                 continue
-            self._told.add(move.move)
+            self._announced.add(move.move)
             name = names.get(move.task) or move.task
             if move.outcome == MoveOutcome.MOVED and move.freeze_seconds is not None:
                 cost = f"{format_size(move.bytes_sent)}, with a freeze of {format_duration(move.freeze_seconds)}"
                 self.event(f"{name} moved from {move.source} to {move.destination}: {cost}.", "cyan")
             else:
                 self.event(move.sentence.replace(move.task, name), "yellow")
-        for task in sight.tasks:
-            if task.ended and task.task not in self._told:
-                self._told.add(task.task)
+        for task in state.tasks:
+            if task.ended and task.task not in self._announced:
+                self._announced.add(task.task)
                 self.event(f"{task.name} {'finished' if task.exit_code == 0 else 'failed'} on {task.host}.")
 
-    def _picture(self, sight: Sight, baseline: Sight) -> Group:
+    def _render(self, state: Sight, baseline: Sight) -> Group:
         table = Table(box=None, pad_edge=False, header_style="dim")
         table.add_column("host")
         table.add_column(Text.assemble("load: ", ("█", "green"), " tasks ", ("▒", "red"), " owner"), width=_BAR_CELLS)
         table.add_column("", justify="right")
         table.add_column("tasks")
-        for host in sight.hosts:
+        for host in state.hosts:
             owner, load = host.owner_load or 0.0, host.load or 0.0
             bar = Text.assemble(
                 ("▒" * round(owner * _CELLS_PER_LOAD), "red"), ("█" * round((load - owner) * _CELLS_PER_LOAD), "green")
             )
             bar.truncate(_BAR_CELLS)
-            table.add_row(host.host, bar, f"{load:.1f}", Text(" ").join(map(_label, sight.live_on(host.host))))
+            table.add_row(host.host, bar, f"{load:.1f}", Text(" ").join(map(_label, state.live_on(host.host))))
         done, elapsed = sum(task.ended for task in baseline.tasks), time.monotonic() - self._began
         footer = f"{elapsed:.0f} s. Without balancing, {done} of {len(baseline.tasks)} programs have finished."
-        return Group(*(() if sight.over else ("", table)), "", Text(footer, "dim"))
+        return Group(*(() if state.over else ("", table)), "", Text(footer, "dim"))
 
 
 def _label(task: TaskInfo) -> Text:
@@ -93,6 +95,6 @@ def _label(task: TaskInfo) -> Text:
     return Text(task.name or task.task)
 
 
-def _in_words(host: HostInfo, tasks: list[TaskInfo]) -> str:
+def _describe_host(host: HostInfo, tasks: list[TaskInfo]) -> str:
     owner = f" (owner {host.owner_load:.1f})" if (host.owner_load or 0) >= 0.1 else ""
     return f"{host.host}: {len(tasks)} running, load {host.load or 0:.1f}{owner}"

@@ -1,4 +1,4 @@
-"""One run of the programs on one testbed: starting them, watching them, and collecting what they wrote."""
+"""Starts the demo's programs on one testbed, watches them, and collects their output."""
 
 import asyncio
 import subprocess
@@ -18,11 +18,11 @@ from sojourn_testbed.cluster import Cluster
 from sojourn_testbed.demo.programs import Program
 
 FIRST_HOST, USER = "h1", "user1"
-_ANSWER_SECONDS = 10.0
+_REPLY_SECONDS = 10.0
 
 
 class Sight(NamedTuple):
-    """What `sojourn hosts`, `ps --all` and `moves` would list."""
+    """Holds what `sojourn hosts`, `ps --all` and `moves` would list at one moment."""
 
     hosts: tuple[HostInfo, ...]
     tasks: tuple[TaskInfo, ...]
@@ -34,7 +34,7 @@ class Sight(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """From the first start to the last end."""
+        """Return the time from the first task's start to the last task's end."""
         return max(task.ended_at or 0 for task in self.tasks) - min(task.started_at for task in self.tasks)
 
     def live_on(self, host: str) -> list[TaskInfo]:
@@ -52,23 +52,26 @@ def start(cluster: Cluster, programs: list[Program], *options: str) -> None:
 
 
 def look(cluster: Cluster) -> Sight:
-    """Asks the migrator as the commands do. Starting three of those at each look would take a good part of a core."""
+    """Ask the migrator for the hosts, tasks and moves.
+
+    Running the three commands at each poll instead would use a good part of a core.
+    """
     path = Path(f"/proc/{Layout(cluster.name).init_pid(FIRST_HOST)}/root{LOCAL_SOCKET}")
 
-    async def ask() -> Sight:
+    async def query() -> Sight:
         channel = UnixChannel(f"The migrator on {FIRST_HOST}", *await asyncio.open_unix_connection(path))
         try:
-            hosts = await channel.call(ListHosts(), _ANSWER_SECONDS)
-            tasks = await channel.call(ListTasks(ended=True), _ANSWER_SECONDS)
-            return Sight(hosts.hosts, tasks.tasks, await channel.call(ListMoves(), _ANSWER_SECONDS))
+            hosts = await channel.call(ListHosts(), _REPLY_SECONDS)
+            tasks = await channel.call(ListTasks(ended=True), _REPLY_SECONDS)
+            return Sight(hosts.hosts, tasks.tasks, await channel.call(ListMoves(), _REPLY_SECONDS))
         finally:
             channel.close()
 
-    return asyncio.run(ask())
+    return asyncio.run(query())
 
 
 def result(cluster: Cluster, program: Program) -> tuple[int, bytes, bytes]:
-    """Exit status, output and errors."""
+    """Return a program's exit status, standard output and standard error."""
 
     def sojourn(verb: str) -> subprocess.CompletedProcess[bytes]:
         command = cluster.argv(FIRST_HOST, ["sojourn", verb, program.name], USER, as_owner=False)
@@ -81,7 +84,6 @@ def result(cluster: Cluster, program: Program) -> tuple[int, bytes, bytes]:
 
     logs = sojourn("logs")
     if logs.returncode:
-        raise SojournError(
-            f"Could not read the output of {program.name}: {logs.stderr.decode(errors='replace').strip()}"
-        )
+        problem = logs.stderr.decode(errors="replace").strip()
+        raise SojournError(f"Could not read the output of {program.name}: {problem}")
     return sojourn("wait").returncode, logs.stdout, logs.stderr

@@ -1,4 +1,4 @@
-"""The site's bridge and each host's cable. A cable stays cut or throttled through a crash of its host."""
+"""The site's bridge, and each host's link to it. A link stays cut or throttled when its host crashes."""
 
 import re
 
@@ -9,11 +9,11 @@ from sojourn_testbed.base.layout import SITE, SITE_ADDRESS, Layout, address_of, 
 
 _BRIDGE = "site0"
 _BITS = {"kbit": 10**3, "mbit": 10**6, "gbit": 10**9}
-_LEAST_BITS_PER_SECOND, _MOST_BITS_PER_SECOND = 8 * _BITS["kbit"], 100 * _BITS["gbit"]
+_MIN_BITS_PER_SECOND, _MAX_BITS_PER_SECOND = 8 * _BITS["kbit"], 100 * _BITS["gbit"]
 _BURST_SECONDS = 0.005
-_LEAST_BURST_BYTES = 4096
+_MIN_BURST_BYTES = 4096
 CARD_TAP, AGENT_TAP = "card", "agent"
-_AROUND_A_GUEST = (
+_QEMU_IP_COMMANDS = (
     "link add plug type bridge",
     *(f"link set {link} addrgenmode none" for link in ("plug", "eth0", CARD_TAP, AGENT_TAP)),
     *(f"link set {link} master plug up" for link in ("eth0", CARD_TAP)),
@@ -24,32 +24,31 @@ _AROUND_A_GUEST = (
 
 
 def parse_rate(text: str) -> int | None:
-    """Bits a second, or None for `off`."""
+    """Return a rate in bits per second, or None for `off`."""
     if text.lower() == "off":
         return None
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)([kmg]bit)", text.lower())
     rate = int(float(match[1]) * _BITS[match[2]]) if match else 0
-    if not _LEAST_BITS_PER_SECOND <= rate <= _MOST_BITS_PER_SECOND:
-        raise SojournError(
-            f"{text!r} is not a rate from 8kbit to 100gbit. Write it like 100mbit, or off.", ErrorKind.USAGE
-        )
+    if not _MIN_BITS_PER_SECOND <= rate <= _MAX_BITS_PER_SECOND:
+        message = f"{text!r} is not a rate from 8kbit to 100gbit. Write it like 100mbit, or off."
+        raise SojournError(message, ErrorKind.USAGE)
     return rate
 
 
 def mac_of(host: str) -> str:
-    """The same at every boot, as with a real card, so that the neighbours' ARP entries stay good."""
+    """Return a host's MAC address. It is the same at every boot, so that the neighbours' ARP entries stay valid."""
     return f"02:77:00:00:00:{number_of(host):02x}"
 
 
 def settings_of(host: str) -> tuple[str, ...]:
-    """For `ip -batch`, on the host."""
+    """Return the `ip -batch` commands that configure the network inside a host."""
     address = f"address add {address_of(host)}/24 dev eth0"
     return "link set lo up", address, "link set eth0 up", f"route add default via {SITE_ADDRESS}"
 
 
-def _batch(layout: Layout, place: str, tool: str, *lines: str) -> None:
-    command = ["nsenter", f"--net=/proc/{layout.init_pid(place)}/ns/net", tool, "-batch", "-"]
-    processes.check(command, f"change the network of {place}", "\n".join(lines) + "\n")
+def _batch(layout: Layout, host: str, tool: str, *lines: str) -> None:
+    command = ["nsenter", f"--net=/proc/{layout.init_pid(host)}/ns/net", tool, "-batch", "-"]
+    processes.check(command, f"change the network of {host}", "\n".join(lines) + "\n")
 
 
 def build_bridge(layout: Layout) -> None:
@@ -65,33 +64,36 @@ def build_bridge(layout: Layout) -> None:
 
 
 class Cable:
-    """A veth pair: eth0 in the host, and a port with the host's name at the site.
+    """Connects a host to the site with a veth pair: eth0 in the host, and a port with the host's name at the site.
 
-    For a guest, eth0 is in QEMU's network namespace, and bridged to the guest's card.
+    For a guest, eth0 is in QEMU's network namespace, and is bridged to the guest's network card.
     """
 
     def __init__(self, layout: Layout, host: str) -> None:
         self._layout, self._host = layout, host
-        self._cut_mark, self._rate_file = layout.record(host) / "cut", layout.record(host) / "rate"
+        self._cut_file, self._rate_file = layout.record(host) / "cut", layout.record(host) / "rate"
 
     @property
     def is_cut(self) -> bool:
-        return self._cut_mark.exists()
+        return self._cut_file.exists()
 
     def plug(self) -> None:
         host = self._host
         guest = self._layout.has_guests
         peer = f"name eth0 {'' if guest else f'address {mac_of(host)}'} netns {self._layout.init_pid(host)}"
-        # Off the bridge, a port would answer for the site by itself, unless it has neither ARP nor an IPv6 address.
+        # Disable ARP and IPv6 addresses on the port, or it would answer for the site while it is off the bridge.
         port = f"link add {host} type veth peer {peer}", f"link set {host} arp off addrgenmode none"
         _batch(self._layout, SITE, "ip", *port, f"link set {host} up")
-        _batch(self._layout, host, "ip", *(_AROUND_A_GUEST if guest else settings_of(host)))
+        _batch(self._layout, host, "ip", *(_QEMU_IP_COMMANDS if guest else settings_of(host)))
         self.set_cut(self.is_cut)
         if self._rate_file.exists():
             self.set_rate(int(self._rate_file.read_text()))
 
     def unplug(self) -> None:
-        """Left to the kernel, the pair would go only some time after its namespace, and be in the next boot's way."""
+        """Delete the veth pair.
+
+        The kernel would do so only some time after the namespace ends, which would block the next boot.
+        """
         site = f"--net=/proc/{self._layout.init_pid(SITE)}/ns/net"
         processes.capture(["nsenter", site, "ip", "link", "delete", self._host], f"unplug {self._host}")
 
@@ -99,19 +101,19 @@ class Cable:
         if self._layout.running(self._host):
             _batch(self._layout, SITE, "ip", f"link set {self._host} {'nomaster' if cut else f'master {_BRIDGE}'}")
         if cut:
-            self._cut_mark.touch()
+            self._cut_file.touch()
         else:
-            self._cut_mark.unlink(missing_ok=True)
+            self._cut_file.unlink(missing_ok=True)
 
     def set_rate(self, bits_per_second: int | None) -> None:
         ends = ((SITE, self._host), (self._host, "eth0")) if self._layout.running(self._host) else ()
-        for place, device in ends:
+        for host, device in ends:
             if bits_per_second:
-                burst = max(_LEAST_BURST_BYTES, int(bits_per_second / 8 * _BURST_SECONDS))
+                burst = max(_MIN_BURST_BYTES, int(bits_per_second / 8 * _BURST_SECONDS))
                 line = f"qdisc replace dev {device} root tbf rate {bits_per_second}bit burst {burst} latency 50ms"
-                _batch(self._layout, place, "tc", line)
+                _batch(self._layout, host, "tc", line)
             elif self._rate_file.exists():
-                _batch(self._layout, place, "tc", f"qdisc delete dev {device} root")
+                _batch(self._layout, host, "tc", f"qdisc delete dev {device} root")
         if bits_per_second:
             self._rate_file.write_text(str(bits_per_second))
         else:

@@ -1,4 +1,4 @@
-"""Makes each host's keys, list of members and configuration, for its first boot to install."""
+"""Creates each host's keys, members file and configuration, which the host's first boot installs."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from sojourn_testbed.base.layout import KEEPERS, TASKS, Layout, address_of, role
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
-    """Checked here, where the message can name the user's own file."""
+    """Read and validate the `--config` file now, while an error can still name the user's own file."""
     if path is None:
         return {}
     table = tomlfile.read_table(path)

@@ -1,4 +1,4 @@
-"""Runs inside a guest, as root, and starts the commands that `exec` asks for: a process for each connection."""
+"""Runs as root inside a guest, and starts the commands that `exec` asks for, with a process for each connection."""
 
 import fcntl
 import json
@@ -17,17 +17,19 @@ from sojourn_testbed.base import agent_link, launch
 from sojourn_testbed.qemu import frames
 from sojourn_testbed.qemu.frames import Frame, Line
 
-_LAST_READS = 32  # enough for all that a pipe or a terminal holds; an end, if a child of the command writes on
+# How often to read after the command has exited. This drains a pipe or a terminal, but ends even if a child of the
+# command keeps writing.
+_FINAL_READS = 32
 
 
 class _Command:
-    def __init__(self, line: Line, request: frames.Request) -> None:
-        self._line, self._input = line, queue.SimpleQueue[bytes]()
+    def __init__(self, connection: Line, request: frames.Request) -> None:
+        self._connection, self._input = connection, queue.SimpleQueue[bytes]()
         terminals = request["terminals"]
         self._master, slave = os.openpty() if terminals else (-1, -1)
         if terminals:
             self._resize(bytes.fromhex(request["size"]))
-            if 0 not in terminals:  # the caller's terminal is not made raw, so it adds the carriage returns
+            if 0 not in terminals:  # The caller's terminal is not made raw, so it adds the carriage returns itself.
                 modes = termios.tcgetattr(slave)
                 modes[1] &= ~termios.OPOST
                 termios.tcsetattr(slave, termios.TCSANOW, modes)
@@ -39,48 +41,48 @@ class _Command:
         self._pidfd = os.pidfd_open(self._pid)
         for fd in set(theirs):
             os.close(fd)
-        # Where both go to the terminal they are one stream. Where neither does, it still echoes.
+        # If output and errors both go to the terminal, they are one stream. If neither does, the terminal still echoes.
         self._outputs = {self._master: Frame.INPUT} if terminals else {}
         self._outputs |= {self._ours[frame]: frame for frame in (Frame.ERRORS, Frame.OUTPUT)}
 
-    def attend(self) -> None:
-        (listener := threading.Thread(target=self._obey, daemon=True)).start()
-        threading.Thread(target=self._feed, daemon=True).start()
+    def supervise(self) -> None:
+        (listener := threading.Thread(target=self._handle_frames, daemon=True)).start()
+        threading.Thread(target=self._write_input, daemon=True).start()
         while self._pidfd not in (ready := select.select([self._pidfd, *self._outputs], [], [])[0]):
-            self._pass_on(ready)
-        for _ in range(_LAST_READS):
-            self._pass_on(select.select(self._outputs, [], [], 0)[0])
-        self._line.send(Frame.EXIT, bytes([launch.exit_code(os.waitpid(self._pid, 0)[1])]))
-        listener.join()  # to close first, with input on its way, would reset the connection and lose output
+            self._forward_output(ready)
+        for _ in range(_FINAL_READS):
+            self._forward_output(select.select(self._outputs, [], [], 0)[0])
+        self._connection.send(Frame.EXIT, bytes([launch.exit_code(os.waitpid(self._pid, 0)[1])]))
+        listener.join()  # Closing first, with input still in flight, would reset the connection and lose output.
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, number)
 
-    def _pass_on(self, ready: list[int]) -> None:
+    def _forward_output(self, ready: list[int]) -> None:
         for fd in ready:
             if data := frames.read_some(fd):
-                self._line.send(self._outputs[fd], data)
+                self._connection.send(self._outputs[fd], data)
             else:
                 del self._outputs[fd]
 
-    def _obey(self) -> None:
+    def _handle_frames(self) -> None:
         with suppress(OSError):
             while True:
-                match self._line.receive():
+                match self._connection.receive():
                     case Frame.INPUT, data:
                         self._input.put(data)
                     case Frame.SIGNAL, data:
                         self.signal(data[0])
                     case Frame.RESIZE, data:
                         self._resize(data)
-        self.signal(signal.SIGKILL)  # `exec` was killed
+        self.signal(signal.SIGKILL)  # The connection closed, so `exec` was killed.
 
-    def _feed(self) -> None:
+    def _write_input(self) -> None:
         with suppress(OSError):
             while data := self._input.get():
                 frames.write_all(self._ours[0], data)
-                self._line.send(Frame.TAKEN)
+                self._connection.send(Frame.TAKEN)
             if self._ours[0] != self._master:
                 os.close(self._ours[0])
 
@@ -104,10 +106,10 @@ def _become_command(request: frames.Request, streams: tuple[int, ...]) -> NoRetu
 
 def serve(connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    line = Line(connection)
-    command = _Command(line, json.loads(line.receive()[1]))
+    client = Line(connection)
+    command = _Command(client, json.loads(client.receive()[1]))
     try:
-        command.attend()
+        command.supervise()
     except OSError:
         command.signal(signal.SIGKILL)
 
@@ -118,7 +120,7 @@ def main() -> None:
     while True:
         connection, (address, _) = listener.accept()
         with connection:
-            if address == agent_link.OUTER_ADDRESS and not os.fork():  # not the guest's own users
+            if address == agent_link.OUTER_ADDRESS and not os.fork():  # Refuse connections from the guest's own users.
                 listener.close()
                 with suppress(OSError):
                     serve(connection)

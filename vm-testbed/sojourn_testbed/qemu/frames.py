@@ -1,4 +1,4 @@
-"""What `exec` and a guest's agent say to each other. Both ends are the installation that ran `up`."""
+"""The protocol between `exec` and a guest's agent. Both ends come from the installation that ran `up`."""
 
 import os
 import select
@@ -14,7 +14,10 @@ _HEADER = struct.Struct("!BI")
 
 
 class Request(TypedDict):
-    """It travels by `json`, which unlike msgspec carries arguments that are not UTF-8."""
+    """Describes the command to run.
+
+    It is encoded with `json`, because msgspec cannot carry arguments that are not UTF-8.
+    """
 
     version: int
     host: str
@@ -23,11 +26,15 @@ class Request(TypedDict):
     environment: dict[str, str]
     umask: int
     terminals: list[int]
-    size: str  # of the first of those, in hex
+    size: str  # the window size of the first of those terminals, in hex
 
 
 class Frame(IntEnum):
-    INPUT = 0  # an empty one ends it. The next waits for TAKEN, so that no signal queues behind unread input
+    """Identifies what a frame carries. The first three values are the file descriptors of the standard streams."""
+
+    # An empty INPUT frame ends the input. Each INPUT frame waits for the previous one's INPUT_ACK, so that no signal
+    # queues behind unread input.
+    INPUT = 0
     OUTPUT = 1
     ERRORS = 2
     REQUEST = 3
@@ -38,6 +45,8 @@ class Frame(IntEnum):
 
 
 class Line:
+    """Sends and receives frames over the TCP connection between `exec` and an agent. Any thread may send."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection, self._reader, self._sending = connection, connection.makefile("rb"), threading.Lock()
@@ -57,7 +66,7 @@ class Line:
 
 
 def read_some(fd: int) -> bytes:
-    """Empty at the end, which for a terminal is an error."""
+    """Read one chunk, or return b"" at the end of the stream, which a terminal reports as an error."""
     while True:
         try:
             return os.read(fd, CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""Makes a guest's disk: the common system, the host's own files, and copies of this Sojourn and its CRIU.
+"""Builds a guest's disk from the base system, the host's own files, and copies of this Sojourn and its CRIU.
 
 The work is done by `python -m sojourn_testbed.qemu.guest_disk TESTBED HOST`, in a mount namespace of its own.
 """
@@ -22,7 +22,7 @@ from sojourn_testbed.qemu import image
 _SIZE = "4G"
 _MACHINE = Path("/run/machine")
 _UNITS = Path("/etc/systemd/system")
-_NEEDLESS = (
+_MASKED_UNITS = (
     "getty.target timers.target systemd-journal-catalog-update.service ldconfig.service systemd-sysusers.service "
     "nfs-blkmap.service rpcbind.service rpcbind.socket rpc-statd.service rpc-statd-notify.service"
 )
@@ -33,12 +33,12 @@ def file(layout: Layout, host: str) -> Path:
 
 
 def require_portable() -> None:
-    """A guest reaches no network, so all that it runs is copied from the machine."""
+    """Check that this Python and CRIU can be copied into a guest, which has no network to install them from."""
     if sys.version_info[:2] != image.PYTHON and Path(sys.base_prefix).resolve().is_relative_to("/usr"):
         version = ".".join(map(str, image.PYTHON))
         raise SojournError(f"Guests have Python {version}. Install Sojourn with that, or with a Python outside /usr.")
     if not Path(json.loads((CRIU_FOLDER / "choice.json").read_text())["command"][0]).is_relative_to(CRIU_FOLDER):
-        raise SojournError("Guests need the CRIU that `sojourn setup` fetches, and this machine uses its system's.")
+        raise SojournError("Guests need the CRIU that `sojourn setup` fetches, but this machine uses a system CRIU.")
 
 
 def make(layout: Layout, host: str) -> None:
@@ -48,7 +48,7 @@ def make(layout: Layout, host: str) -> None:
 
 def _make(layout: Layout, host: str) -> NoReturn:
     os.umask(0o022)
-    (layout.cgroup / SITE / OWNER).enter()  # so that `down` ends it
+    (layout.cgroup / SITE / OWNER).enter()  # Join the testbed's cgroup, so that `down` ends this process.
     linux.unshare("mnt")
     linux.mount("", "/", flags=linux.MS_PRIVATE | linux.MS_REC)
     linux.mount("draft", layout.disk(host), "tmpfs", "mode=755")
@@ -59,25 +59,25 @@ def _make(layout: Layout, host: str) -> NoReturn:
     machine = Path(f"{root}{_MACHINE}")
     linux.bind("/", machine)
     if not os.fork():
-        launch.reporting(lambda: _furnish(layout, host, root))
+        launch.reporting(lambda: _populate(layout, host, root))
     if os.wait()[1]:
         os._exit(1)
     linux.detach(machine)
     machine.rmdir()
-    # The file is sparse, and so reads as zeros without being filled with them.
+    # The file is sparse, so it reads as zeros without having to be zeroed.
     options = "lazy_itable_init=0,lazy_journal_init=1,assume_storage_prezeroed=1"
     os.execlp("mke2fs", "mke2fs", "-q", "-t", "ext4", "-E", options, "-d", root, file(layout, host), _SIZE)
 
 
-def _furnish(layout: Layout, host: str, root: Path) -> NoReturn:
+def _populate(layout: Layout, host: str, root: Path) -> NoReturn:
     installation, hosts, bare = Installation.find(), layout.hosts(), layout.is_bare
-    record, criu, units = (
+    host_folder, criu, units = (
         Path(f"{_MACHINE}{path.resolve()}")
         for path in (layout.record(host), CRIU_FOLDER, Path(str(importlib.resources.files("sojourn")), "units"))
     )
     os.chroot(root)
     os.chdir("/")
-    disk.furnish(host, hosts, record, bare=bare)
+    disk.furnish(host, hosts, host_folder, bare=bare)
     installation.mount(_MACHINE)
     if not bare:
         installation.add_commands()
@@ -92,15 +92,19 @@ def _furnish(layout: Layout, host: str, root: Path) -> NoReturn:
         (_UNITS / f"{name}.d/testbed.conf").write_text(
             f"[Unit]\nRequiresMountsFor={layout.logs}\n[Service]\nStandardError=append:{layout.logs}/{host}-{role}.log\n"
         )
-    for name in _NEEDLESS.split():
+    for name in _MASKED_UNITS.split():
         (_UNITS / name).unlink(missing_ok=True)
         (_UNITS / name).symlink_to("/dev/null")
-    (_UNITS / "multi-user.target.wants/nfs-server.service").unlink()  # it is there for whoever wants to start it
+    # The NFS server is installed, but must be started by hand.
+    (_UNITS / "multi-user.target.wants/nfs-server.service").unlink()
     os._exit(0)
 
 
 def _install_agent(layout: Layout, host: str) -> None:
-    """With no udev, which would take most of the boot, nothing finds the drivers or configures the cards."""
+    """Install the agent, and load the drivers and configure the network cards explicitly.
+
+    A guest has no udev to do that, because udev would take most of the boot time.
+    """
     Path("/etc/modules-load.d/testbed.conf").write_text("virtio_net\n9pnet_virtio\n9p\n")
     options = "trans=virtio,version=9p2000.L,msize=262144,x-systemd.after=systemd-modules-load.service"
     mounts = (f"{folder.name} {folder} 9p {options} 0 0\n" for folder in (layout.shared, layout.logs))

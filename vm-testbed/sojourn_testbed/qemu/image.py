@@ -1,4 +1,4 @@
-"""The Debian system that every guest starts from. mmdebstrap builds it once, from the mirror that the machine uses."""
+"""The Debian system that every guest starts from. mmdebstrap builds it once, from the machine's own mirror."""
 
 import fcntl
 import hashlib
@@ -13,7 +13,7 @@ from sojourn.errors import SojournError
 from sojourn_testbed.base import processes
 
 CACHE = Path("/var/cache/sojourn-testbed")
-PYTHON = (3, 11)  # the suite's
+PYTHON = (3, 11)  # the Python version of the Debian suite
 KERNEL, INITRD = "vmlinuz", "boot/initrd"
 _SUITE = "bookworm"
 _PACKAGES = (
@@ -57,12 +57,13 @@ _BUILD_SECONDS = 1800
 
 
 def folder() -> Path:
-    """Named for its recipe, so that a change to that makes a new one."""
+    """Return the image's folder. Its name contains a hash of the recipe, so a changed recipe builds a new image."""
     return CACHE / f"{_SUITE}-{hashlib.sha256(repr(_RECIPE).encode()).hexdigest()[:12]}"
 
 
 def provide() -> None:
-    CACHE.mkdir(0o700, parents=True, exist_ok=True)  # closed, for it has set-uid programs that nobody updates
+    # Keep other users out, because the image has set-uid programs that nobody updates.
+    CACHE.mkdir(0o700, parents=True, exist_ok=True)
     with open(CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder().exists():
@@ -75,12 +76,12 @@ def _build() -> None:
     draft, log = CACHE / "draft", CACHE / "build.log"
     shutil.rmtree(draft, ignore_errors=True)
     print("Building the guests' system. That takes a few minutes, once.", file=sys.stderr)
-    # However it ends, its processes and mounts go with their namespaces.
-    apart = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
+    # In their own namespaces, mmdebstrap's processes and mounts disappear however it ends.
+    unshare = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
     with log.open("w") as output:
         try:
             failed = subprocess.run(
-                [*apart, "mmdebstrap", "--mode=root", *_RECIPE, draft, *_mirror()],
+                [*unshare, "mmdebstrap", "--mode=root", *_RECIPE, draft, *_mirror()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -97,7 +98,10 @@ def _build() -> None:
 
 
 def _mirror() -> list[str]:
-    """Only a mirror has an -updates suite. If the machine uses none, mmdebstrap has a default."""
+    """Return the machine's Debian mirror, which is recognised by its -updates suite.
+
+    If there is none, return an empty list, and mmdebstrap uses its default.
+    """
     listing = processes.check(["apt-get", "update", "--print-uris"], "ask apt for its mirror")
-    found = re.search(r"^'(\S+/debian)/dists/\w+-updates/InRelease'", listing, re.MULTILINE)
-    return [found[1]] if found else []
+    match = re.search(r"^'(\S+/debian)/dists/\w+-updates/InRelease'", listing, re.MULTILINE)
+    return [match[1]] if match else []

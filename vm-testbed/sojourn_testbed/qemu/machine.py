@@ -1,6 +1,6 @@
 """Starts a guest's QEMU, in a network namespace and a cgroup of its own.
 
-As a program, `python -m sojourn_testbed.qemu.machine TESTBED HOST PROCESSOR` enters those and becomes QEMU.
+As a program, `python -m sojourn_testbed.qemu.machine TESTBED HOST PROCESSOR` enters both and then execs QEMU.
 """
 
 import os
@@ -16,11 +16,11 @@ from sojourn_testbed.qemu import guest_disk, image
 _QEMU = "qemu-system-x86_64"
 _PROCESSOR = "max"
 _MEMORY = "1G"
-# Emulated, Python is some twenty times slower, and would miss deadlines that no real host does. So QEMU is given slow
-# clocks. Its guest measures the processor by those, and finds it that much faster.
+# Emulated Python is about twenty times slower, and would miss deadlines that no real host misses. QEMU therefore gets
+# slowed clocks, by which the guest's processor appears this many times faster.
 SLOWDOWN = 8
 _FAKETIME = "/usr/lib/x86_64-linux-gnu/faketime/libfaketimeMT.so.1"
-# Emulated, a boot would spend seconds on the kernel's self-tests, and every process on its hardening.
+# Skip the kernel's self-tests and hardening, which under emulation slow down the boot and every process.
 _KERNEL_OPTIONS = (
     "root=/dev/vda rootfstype=ext4 rw console=ttyS0 panic=-1 quiet systemd.show_status=error "
     "mitigations=off no5lvl init_on_alloc=0 cryptomgr.notests tsc=reliable no_timer_check"
@@ -33,7 +33,7 @@ def require_qemu() -> None:
 
 
 def start(layout: Layout, host: str, processor: str | None) -> None:
-    """Returns when QEMU has made its links. The guest has yet to boot."""
+    """Start QEMU, and return once it has created its network links. The guest has not booted yet."""
     (layout.cgroup / host / INIT).create()
     command = [sys.executable, "-I", "-m", "sojourn_testbed.qemu.machine", layout.name, host, processor or _PROCESSOR]
     processes.check(command, f"start {host}")
@@ -50,7 +50,8 @@ def _arguments(layout: Layout, host: str, processor: str) -> list[str]:
         ("-append", _KERNEL_OPTIONS),
         ("-chardev", f"file,id=console,append=on,path={layout.logs}/{host}-console.log"),
         ("-serial", "chardev:console"),
-        # What the guest has written outlasts QEMU in the machine's cache; what is in the guest's own cache does not.
+        # Data that the guest has written to disk survives QEMU in the machine's page cache. The guest's own cache is
+        # lost.
         ("-drive", f"file={guest_disk.file(layout, host)},format=raw,if=virtio,cache=unsafe"),
     ]
     for tap, card in ((network.CARD_TAP, f",mac={network.mac_of(host)}"), (network.AGENT_TAP, "")):
@@ -64,7 +65,7 @@ def _arguments(layout: Layout, host: str, processor: str) -> list[str]:
 def _become_qemu(layout: Layout, host: str, processor: str) -> None:
     linux.unshare("net", "mnt")
     linux.mount("", "/", flags=linux.MS_SLAVE | linux.MS_REC)
-    linux.mount("shm", "/dev/shm", "tmpfs")  # libfaketime leaves files there when it is killed
+    linux.mount("shm", "/dev/shm", "tmpfs")  # libfaketime leaves files in /dev/shm when it is killed.
     (layout.cgroup / host / INIT).enter()
     os.umask(0o022)
     clocks = {"LD_PRELOAD": _FAKETIME, "FAKETIME": f"+0 x{1 / SLOWDOWN}", "NO_FAKE_STAT": "1", "FAKE_UTIME": "0"}

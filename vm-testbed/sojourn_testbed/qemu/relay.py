@@ -1,4 +1,4 @@
-"""`exec` on a guest: carries streams, signals and the exit status between this process and the guest's agent."""
+"""Implements `exec` on a guest, by relaying streams, signals and the exit status to and from the guest's agent."""
 
 import fcntl
 import json
@@ -24,16 +24,16 @@ from sojourn_testbed.qemu.frames import Frame, Line
 
 def run(layout: Layout, host: str, user: str | None, command: Sequence[str]) -> NoReturn:
     qemu = layout.init_pid(host)
-    power = os.pidfd_open(qemu)
+    qemu_pidfd = os.pidfd_open(qemu)
     linux.setns(os.open(f"/proc/{qemu}/ns/net", os.O_RDONLY))
-    carry(_connect(layout, host), power, host, str(layout.shared), user, command)
+    carry(_connect(layout, host), qemu_pidfd, host, str(layout.shared), user, command)
 
 
 def carry(
-    connection: socket.socket, power: int, host: str, folder: str, user: str | None, command: Sequence[str]
+    connection: socket.socket, qemu_pidfd: int, host: str, folder: str, user: str | None, command: Sequence[str]
 ) -> NoReturn:
-    """`power` becomes readable when the guest is gone."""
-    line, terminals = Line(connection), [fd for fd in range(3) if os.isatty(fd)]
+    """Run a command through the agent, and exit with its status. `qemu_pidfd` becomes readable when QEMU exits."""
+    agent, terminals = Line(connection), [fd for fd in range(3) if os.isatty(fd)]
     request: frames.Request = {
         "version": frames.VERSION,
         "host": host,
@@ -42,38 +42,38 @@ def carry(
         "environment": os.environ | {"PWD": folder, "PATH": PATH},
         "umask": os.umask(0),
         "terminals": terminals,
-        "size": _size(terminals[0]).hex() if terminals else "",
+        "size": _window_size(terminals[0]).hex() if terminals else "",
     }
     signal.pthread_sigmask(signal.SIG_BLOCK, launch.PASSED_ON)
-    line.send(Frame.REQUEST, json.dumps(request).encode())
-    taken = threading.Semaphore(0)
+    agent.send(Frame.REQUEST, json.dumps(request).encode())
+    input_acks = threading.Semaphore(0)
 
-    def feed() -> None:
+    def send_input() -> None:
         while data := frames.read_some(0):
-            line.send(Frame.INPUT, data)
-            taken.acquire()
-        line.send(Frame.INPUT)
+            agent.send(Frame.INPUT, data)
+            input_acks.acquire()
+        agent.send(Frame.INPUT)
 
-    def pass_signals() -> None:
+    def forward_signals() -> None:
         while number := signal.sigwait(launch.PASSED_ON):
             if number == signal.SIGWINCH and terminals:
-                line.send(Frame.RESIZE, _size(terminals[0]))
+                agent.send(Frame.RESIZE, _window_size(terminals[0]))
             else:
-                line.send(Frame.SIGNAL, bytes([number]))
+                agent.send(Frame.SIGNAL, bytes([number]))
 
-    def watch_power() -> None:
-        select.select([power], [], [])
-        connection.shutdown(socket.SHUT_RDWR)  # a guest that has lost its power closes nothing
+    def watch_qemu() -> None:
+        select.select([qemu_pidfd], [], [])
+        connection.shutdown(socket.SHUT_RDWR)  # A guest that has crashed does not close its connections.
 
-    with _raw(0 in terminals):
-        for work in (feed, pass_signals, watch_power):
-            threading.Thread(target=_quietly, args=[work], daemon=True).start()
-        code = _attend(line, taken)
+    with _raw_terminal(0 in terminals):
+        for function in (send_input, forward_signals, watch_qemu):
+            threading.Thread(target=_ignoring_os_errors, args=[function], daemon=True).start()
+        code = _receive_until_exit(agent, input_acks)
     os._exit(code)
 
 
 def _connect(layout: Layout, host: str) -> socket.socket:
-    """Waits for a guest that is booting."""
+    """Connect to the guest's agent, waiting for the guest to boot if necessary."""
     deadline = time.monotonic() + GUEST_SECONDS
     while time.monotonic() < deadline:
         layout.init_pid(host)
@@ -85,16 +85,16 @@ def _connect(layout: Layout, host: str) -> socket.socket:
     raise SojournError(f"{host} has not answered for {GUEST_SECONDS:g} s. See {layout.logs}/{host}-console.log.")
 
 
-def _attend(line: Line, taken: threading.Semaphore) -> int:
+def _receive_until_exit(agent: Line, input_acks: threading.Semaphore) -> int:
     while True:
         try:
-            frame, data = line.receive()
+            frame, data = agent.receive()
         except OSError:
-            return 128 + signal.SIGKILL  # as on any host that crashes
+            return 128 + signal.SIGKILL  # A command on any crashed host ends with this status.
         if frame == Frame.EXIT:
             return data[0]
         if frame == Frame.TAKEN:
-            taken.release()
+            input_acks.release()
             continue
         try:
             frames.write_all(frame, data)
@@ -102,18 +102,18 @@ def _attend(line: Line, taken: threading.Semaphore) -> int:
             return 128 + signal.SIGPIPE
 
 
-def _quietly(work: Callable[[], None]) -> None:
-    with suppress(OSError):  # the line is dead, which the main thread finds too
-        work()
+def _ignoring_os_errors(function: Callable[[], None]) -> None:
+    with suppress(OSError):  # The connection is dead, which the main thread notices too.
+        function()
 
 
-def _size(terminal: int) -> bytes:
+def _window_size(terminal: int) -> bytes:
     return fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8))
 
 
 @contextmanager
-def _raw(wanted: bool) -> Iterator[None]:
-    """The guest's terminal does the echoing and the editing."""
+def _raw_terminal(wanted: bool) -> Iterator[None]:
+    """Put the local terminal in raw mode if `wanted`, because the guest's terminal does the echo and line editing."""
     modes = termios.tcgetattr(0) if wanted else None
     if modes:
         tty.setraw(0, termios.TCSANOW)
@@ -121,5 +121,5 @@ def _raw(wanted: bool) -> Iterator[None]:
         yield
     finally:
         if modes:
-            with suppress(termios.error):  # it has hung up
+            with suppress(termios.error):  # The terminal has hung up.
                 termios.tcsetattr(0, termios.TCSADRAIN, modes)
