@@ -18,6 +18,7 @@ from sojourn import policy
 from sojourn.background import happens
 from sojourn.feeds import records
 from sojourn.feeds.history import History
+from sojourn.feeds.move_metrics import MoveMetrics
 from sojourn.feeds.records import SNAPSHOT, TOPICS, VERSION, Topic
 from sojourn.model.hosts import HostInfo
 from sojourn.model.moves import MoveInfo, MoveOutcome
@@ -41,12 +42,11 @@ class FeedEvent(NamedTuple):
 
 class EventLog:
     def __init__(self, term: int, earlier: Sequence[MoveInfo]) -> None:
-        self.term, self.history = term, History()
+        self.term, self.history, self.move_metrics = term, History(), MoveMetrics()
         self.hosts: dict[str, records.Host] = {}
         self.tasks: dict[str, records.Task] = {}
         self.moves = deque(map(records.Move.of, earlier[-RECENT:]), RECENT)
         self.decisions: deque[records.Decision] = deque(maxlen=RECENT)
-        self.on_move: Callable[[records.Move], None] = lambda _: None
         self.decided = Counter[str]()  # by kind
         self.position = 0  # how many messages there have been
         self.published_at, self._period_seconds = time.time(), _SHORTEST_SECONDS
@@ -64,9 +64,9 @@ class EventLog:
         """A host repeats its report of a move until it has an answer."""
         known = move.move in self._new_moves or any(one.move == move.move for one in self.moves)
         if not known and len(self._new_moves) < _MOST_WAITING:
-            self._new_moves[move.move] = record = records.Move.of(move)
+            self._new_moves[move.move] = records.Move.of(move)
             self._trace(move)
-            self.on_move(record)
+            self.move_metrics.count(move)
 
     def decide(self, kind: str, decision: policy.Decision, dry_run: bool = False) -> None:
         self.decided[kind] += not dry_run

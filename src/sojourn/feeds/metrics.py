@@ -9,9 +9,7 @@ from prometheus_client.registry import Collector
 
 from sojourn import __version__
 from sojourn.feeds.event_log import EventLog
-from sojourn.feeds.records import Move
 from sojourn.model.hosts import HostState
-from sojourn.model.moves import RESTORE, MoveOutcome
 from sojourn.model.tasks import TaskState
 
 _OF_HOSTS = {
@@ -25,35 +23,15 @@ _OF_HOSTS = {
     "tasks": "Tasks on the host.",
 }
 _KINDS = ("start", "move", "suspend", "checkpoint", "restore", "signal")
-_FREEZE_BUCKETS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
-_MOVE_BUCKETS = (0.5, 1, 2, 5, 10, 30, 60, 180, 600)
 
 
 class Metrics(Collector):
     def __init__(self, gazette: EventLog) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._gazette, self._page, self._page_position = gazette, b"", -1
-        self._registry = ours = prometheus.CollectorRegistry()
-        self._moves = prometheus.Counter("sojourn_moves", "Moves that are over.", ["outcome"], registry=ours)
-        self._sent = prometheus.Counter("sojourn_move_sent_bytes", "What moves have sent.", registry=ours)
-        self._freezes = prometheus.Histogram(
-            "sojourn_move_freeze_seconds",
-            "The freezes of moves that were made.",
-            registry=ours,
-            buckets=_FREEZE_BUCKETS,
-        )
-        self._durations = prometheus.Histogram(
-            "sojourn_move_duration_seconds", "How long those moves took in all.", registry=ours, buckets=_MOVE_BUCKETS
-        )
-        for outcome in (
-            MoveOutcome.MOVED,
-            MoveOutcome.REFUSED,
-            MoveOutcome.ROLLED_BACK,
-        ):  # or a rate would miss the first
-            self._moves.labels(outcome)
-        ours.register(self)
-        prometheus.ProcessCollector(registry=ours)
-        gazette.on_move = self._count
+        self._registry = prometheus.CollectorRegistry()
+        for collector in (gazette.move_metrics.registry, self, prometheus.ProcessCollector(registry=None)):
+            self._registry.register(collector)
 
     def page(self) -> bytes:
         """Made once for each edition, however many ask."""
@@ -89,12 +67,3 @@ class Metrics(Collector):
         for kind in _KINDS:
             decisions.add_metric([kind], gazette.decided[kind])
         yield decisions
-
-    def _count(self, move: Move) -> None:
-        if move.mode == RESTORE:
-            return
-        self._moves.labels(move.outcome).inc()
-        self._sent.inc(move.bytes_sent)
-        if move.outcome is MoveOutcome.MOVED and move.freeze_seconds is not None and move.total_seconds is not None:
-            self._freezes.observe(move.freeze_seconds)
-            self._durations.observe(move.total_seconds)

@@ -1,0 +1,38 @@
+"""Prometheus counters and histograms of finished moves."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
+
+_FREEZE_BUCKETS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_MOVE_BUCKETS = (0.5, 1, 2, 5, 10, 30, 60, 180, 600)
+
+
+class MoveMetrics:
+    """Counts the moves that have finished since this balancer began to lead. Restores are not counted."""
+
+    def __init__(self) -> None:
+        self.registry = ours = CollectorRegistry()
+        self._moves = Counter("sojourn_moves", "Moves that are over.", ["outcome"], registry=ours)
+        self._sent = Counter("sojourn_move_sent_bytes", "What moves have sent.", registry=ours)
+        self._freezes = Histogram(
+            "sojourn_move_freeze_seconds",
+            "The freezes of moves that were made.",
+            registry=ours,
+            buckets=_FREEZE_BUCKETS,
+        )
+        self._durations = Histogram(
+            "sojourn_move_duration_seconds", "How long those moves took in all.", registry=ours, buckets=_MOVE_BUCKETS
+        )
+        # Export each outcome from zero, or Prometheus's `rate` would miss its first move.
+        for outcome in (MoveOutcome.MOVED, MoveOutcome.REFUSED, MoveOutcome.ROLLED_BACK):
+            self._moves.labels(outcome)
+
+    def count(self, move: MoveInfo) -> None:
+        if move.mode == RESTORE:
+            return
+        self._moves.labels(move.outcome).inc()
+        self._sent.inc(move.bytes_sent)
+        if move.outcome is MoveOutcome.MOVED and move.freeze_seconds is not None and move.total_seconds is not None:
+            self._freezes.observe(move.freeze_seconds)
+            self._durations.observe(move.total_seconds)
