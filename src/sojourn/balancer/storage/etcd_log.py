@@ -59,14 +59,31 @@ def read_secret(path: Path) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
+class _ObservedStore(Store):
+    """A store in memory that passes each write on to the etcd log, and has room for as long as etcd has."""
+
+    def __init__(self, replica: "Replica") -> None:
+        super().__init__(None)
+        self._replica = replica
+
+    def write(self, *changes: Change) -> list[Change]:
+        if written := super().write(*changes):
+            self._replica.enqueue(written)
+        return written
+
+    def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
+        if (since := self._replica.full_since) is None:
+            return ()
+        return (PendingWait(waiter, "the full database of etcd", "room", round(time.monotonic() - since, 1)),)
+
+
 class Replica:
     def __init__(self, settings: schema.Etcd, election: Election) -> None:
         self._etcd, self._election = Etcd(settings, _REQUEST_SECONDS), election
         self._secret_file = Path(settings.secret_file)
         self._cipher = AESGCM(read_secret(self._secret_file))
-        self.store = Store(None)
-        self.store.replicas_shortage = self._shortage
-        self._full_since: float | None = None
+        self.store: Store = _ObservedStore(self)
+        self.full_since: float | None = None
         self._number = self._entries = 0  # of the last entry; how many follow the whole one
         self._pending: list[Change] = []
         self._stirred = asyncio.Event()
@@ -85,29 +102,22 @@ class Replica:
         if moves_in := (not ends and earlier.exists()):
             self.store.write(*(old := Store(earlier)).contents())
             old.close()
+        # The full copy below includes the changes that loading has queued.
+        self._pending.clear()
+        self._stirred.clear()
         await self._append(self.store.contents(), whole=True)
         if moves_in:
             earlier.unlink()
             log.info("What %s held is now in etcd.", earlier)
-        self.store.on_change = self._note
 
     async def settled(self) -> None:
         """Returns once all changes so far are in etcd, if this balancer still leads."""
         awaited, deadline = self._next if self._pending else self._writing, time.monotonic() + SETTLE_SECONDS
-        while not awaited.is_set() and self._full_since is None and time.monotonic() < deadline:
+        while not awaited.is_set() and self.full_since is None and time.monotonic() < deadline:
             await happens(awaited, _RETRY_SECONDS)
         if not awaited.is_set() or not self._election.leads:
-            cause = (
-                "" if self._full_since is None else ", whose database is full. Make room there, and disarm its alarm"
-            )
+            cause = ", whose database is full. Make room there, and disarm its alarm" if self.full_since else ""
             raise SojournError(f"The balancer cannot write to etcd{cause}.", ErrorKind.UNREACHABLE)
-
-    def _shortage(self, waiter: str) -> tuple[PendingWait, ...]:
-        if self._full_since is None:
-            return ()
-        return (
-            PendingWait(waiter, "the full database of etcd", "room", round(time.monotonic() - self._full_since, 1)),
-        )
 
     async def run(self) -> None:
         """Ends only with an error, once another balancer leads."""
@@ -119,7 +129,7 @@ class Replica:
             await self._append(self.store.contents() if whole else changes, whole=whole)
             self._writing.set()
 
-    def _note(self, changes: list[Change]) -> None:
+    def enqueue(self, changes: list[Change]) -> None:
         self._pending += changes
         self._stirred.set()
 
@@ -140,14 +150,14 @@ class Replica:
         while self._election.leads:
             try:
                 if await write():
-                    self._full_since = None
+                    self.full_since = None
                     return
                 break
             except SojournError as error:
                 if complaint != (complaint := str(error)):
                     log.warning("Waiting to write to the store. %s", error)
                 if _NO_SPACE in complaint:
-                    self._full_since = self._full_since or time.monotonic()
+                    self.full_since = self.full_since or time.monotonic()
                 await asyncio.sleep(_RETRY_SECONDS)
         raise SojournError("This balancer no longer leads.", ErrorKind.STANDBY)
 

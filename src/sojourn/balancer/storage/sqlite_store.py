@@ -7,7 +7,7 @@ import errno
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -118,8 +118,6 @@ class Store:
         """With no path, it is in memory."""
         self._path = path
         self._full_since: float | None = None
-        self.replicas_shortage: Callable[[str], tuple[PendingWait, ...]] = lambda _: ()
-        self.on_change: Callable[[list[Change]], None] = lambda _: None
         try:
             if path:
                 path.touch()
@@ -141,12 +139,10 @@ class Store:
 
     def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
         """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
-        if self._path is None:
-            return self.replicas_shortage(waiter)
         if self._full_since is not None:  # a quota does not show in the disk's figures, so try a write
             with suppress(Unwritable):
                 self.write(Put("counters", [("probe", time.time_ns())]))
-        if self._full_since is None and _has_room(self._path):
+        if self._path is None or (self._full_since is None and _has_room(self._path)):
             return ()
         return (waiting_for_room(waiter, self._path, self._full_since or time.monotonic()),)
 
@@ -236,11 +232,11 @@ class Store:
         with self._reading():
             return [Put(table, self._db.execute(f"SELECT * FROM {table}").fetchall()) for table in get_args(Table)]
 
-    def write(self, *changes: Change) -> None:
+    def write(self, *changes: Change) -> list[Change]:
         """All or none."""
         statements = [(change, *_statement(change)) for change in changes]
         if not (statements := [(change, text, rows) for change, text, rows in statements if rows]):
-            return
+            return []
         try:
             with self._db:
                 for _, text, rows in statements:
@@ -251,7 +247,7 @@ class Store:
                 raise DiskFull(self._path) from None
             raise Unwritable(f"The balancer cannot write to {self._path or 'its store'}: {error}.") from None
         self._full_since = None
-        self.on_change([change for change, _, _ in statements])
+        return [change for change, _, _ in statements]
 
     def _records(self, table: Table, kind: type[R]) -> list[R]:
         return [record for _, record in self._read(f"SELECT '', record FROM {table}", kind)]
