@@ -62,15 +62,15 @@ class Balancer:
         self.gazette = EventLog(self._term, history)
         self._segments = Segments(registry, wire, self._term)
         self._post = post = SignalOutbox(registry, store, wire, self._term)
-        self._naming, self._queue = SpecBuilder(registry, self._segments), Queue(registry, store)
+        self._naming, self._queue = SpecBuilder(registry, self._segments, reloader), Queue(registry, store)
         self._staging = GangStart(registry, store, wire, post, self._segments, self._term)
-        self._deeds = PlanExecutor(registry, self._queue, wire, post, self.gazette)
+        self._deeds = PlanExecutor(registry, self._queue, wire, post, self.gazette, reloader)
         self._vetting = UserAccessCache(registry, wire)
         parts = self._naming, self._queue, self._staging, self._vetting
         self._starts = JobStarter(registry, store, wire, post, parts, self._deeds)
         self._why = Why(registry, self._queue, self._deeds, store)
         self._absences = SilentHosts(registry, store, wire, self._term)
-        self._reception = wire.reception = JoinService(registry, store, wire, self._absences)
+        self._reception = wire.reception = JoinService(registry, store, wire, self._absences, reloader)
         self._comebacks = Restarts(registry, store, self._queue, post)
         registry.began_at = time.monotonic()
 
@@ -112,7 +112,7 @@ class Balancer:
             began = time.thread_time()
             self._wire.gather(self._wire.members.are_many())
             if self._reloader.refresh():
-                self._registry.config = self._reloader.config
+                self._registry.reserves = self._reloader.config
             try:
                 self._round()
             except SojournError as error:  # its disk is full; what was not done is decided again
@@ -135,7 +135,7 @@ class Balancer:
         self._absences.round()
         self._comebacks.round(self._absences.gone())
         snapshot = self._deeds.snapshot()
-        self._why.plan = plan = policy.plan(snapshot)
+        plan = policy.plan(snapshot)
         for newly in sorted(plan.promises.keys() - self._queue.promises.keys()):
             log.info("%s is of a priority group. %s", newly, plan.waiting[newly])
         self._queue.promises = {request: promise.hosts for request, promise in plan.promises.items()}
@@ -163,7 +163,7 @@ class Balancer:
                 log.info("%s", f"{host} is {state}. {standing.cause or ''}".strip())
 
     def _prune(self) -> None:
-        before = time.time() - self._registry.config.jobs.keep_time
+        before = time.time() - self._reloader.config.jobs.keep_time
         tasks = self._registry.tasks.values()
         kept = {task.job for task in tasks if not task.ended or (task.ended_at or 0) >= before}
         kept |= self._absences.unsettled_jobs()
@@ -209,8 +209,8 @@ class Balancer:
             self._comebacks.note(move)
         if moves:
             self._registry.prices = learning.learn(self._registry.prices, moves)
-        rules = self._registry.config.rules(host)
-        names, due_seconds = self._segments.news_for(ask), self._why.plan.signals_due.get(host)
+        rules = self._reloader.config.rules(host)
+        names, due_seconds = self._segments.news_for(ask), self._deeds.plan.signals_due.get(host)
         absences = self._absences
         void, stale = self._registry.fenced_copies(ask)
         return reports.HeartbeatReply(
@@ -297,6 +297,6 @@ class Balancer:
         if ask.subject in self._wire.members.hosts():
             return self._why.of_host(ask.subject)
         tasks = await self._listings.own(origin, ask.subject)
-        task = next((task for task in tasks if task.task in self._why.plan.ousted or task.in_queue), None)
+        task = next((task for task in tasks if task.task in self._deeds.plan.ousted or task.in_queue), None)
         task = task or next((task for task in tasks if not task.ended), tasks[0])
         return self._why.of_task(self._registry.tasks[task.task])

@@ -14,6 +14,7 @@ from sojourn.balancer.hosts.silent_hosts import SilentHosts
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.paths import BUNDLE_FILE
+from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import LOOPBACK, Role
 from sojourn.messages import commands, joining
@@ -32,9 +33,11 @@ _FAR_AWAY = "203.0.113.1"  # nothing is sent there
 
 
 class JoinService:
-    def __init__(self, registry: Registry, store: Store, wire: Transport, absences: SilentHosts) -> None:
+    def __init__(
+        self, registry: Registry, store: Store, wire: Transport, absences: SilentHosts, reloader: Reloader
+    ) -> None:
         self._registry, self._store, self._wire, self._absences = registry, store, wire, absences
-        self._members, self._expiries = wire.members, store.invitations()
+        self._reloader, self._members, self._expiries = reloader, wire.members, store.invitations()
         self.router = envelope.Router[Newcomer]()
         self.router.add(joining.Apply, self._apply)
         self.router.add(joining.Fetch, lambda _, ask: asyncio.to_thread(_bundle_part, ask.offset))
@@ -68,7 +71,7 @@ class JoinService:
 
     async def _apply(self, newcomer: Newcomer, ask: joining.Apply) -> joining.JoinTerms:
         self._check_room(newcomer, ask.host, ask.migrator)
-        members, network = self._members, self._registry.config.network
+        members, network = self._members, self._reloader.config.network
         listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
         digest = await asyncio.to_thread(_bundle_digest)
         return joining.JoinTerms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from sojourn.background import quietly
 from sojourn.balancer.state.registry import Registry
@@ -24,9 +24,9 @@ class Segments:
         self.docks: dict[str, tuple[str, ...]] = {}  # addresses, by host
         self._names: dict[int, SegmentNames] = {}
 
-    def choose(self, user: User, promised: Iterable[TaskSpec]) -> int:
+    def choose(self, user: User, fellows: Container[str], promised: Iterable[TaskSpec]) -> int:
         """The one that the user's fellows are in already, unless somebody who is no longer one is in it too."""
-        fellows, friendly = self._registry.config.network.fellows(user.name), dict[int, bool]()
+        friendly: dict[int, bool] = {}
         specs = (TaskInfo.of(spec, "", TaskState.QUEUED, 1) for spec in promised)
         for task in (*self._registry.tasks.values(), *specs):
             if not task.ended or task.checkpoints:

@@ -14,6 +14,7 @@ from sojourn.background import spawn
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state.registry import ORDER_SECONDS, Registry
+from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.feeds.event_log import EventLog
 from sojourn.messages import commands, orders
@@ -33,15 +34,25 @@ _REPEAT_SECONDS = 60.0  # that a dry run keeps from saying the same again
 
 class PlanExecutor:
     def __init__(
-        self, registry: Registry, queue: Queue, wire: Transport, post: SignalOutbox, gazette: EventLog
+        self,
+        registry: Registry,
+        queue: Queue,
+        wire: Transport,
+        post: SignalOutbox,
+        gazette: EventLog,
+        reloader: Reloader,
     ) -> None:
         self._registry, self._queue, self._wire, self._post = registry, queue, wire, post
-        self._gazette, self._term = gazette, gazette.term
+        self._gazette, self._reloader, self._term = gazette, reloader, gazette.term
         self._displacing: set[str] = set()
         self._arriving: dict[str, policy.Task] = {}  # from checkpoints
-        self._plan = policy.Plan()
+        self.plan = policy.Plan()
         self._said: dict[tuple[str, str, str], float] = {}
         self.setbacks: dict[str, str] = {}  # of the last restore of a task that is still displaced
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._reloader.config.balance.dry_run
 
     def snapshot(self) -> policy.Snapshot:
         """The registry's, with what has been ordered and has not been reported yet."""
@@ -58,12 +69,14 @@ class PlanExecutor:
         tasks = [amended(task) if task.id in changed else task for task in snapshot.tasks]
         known = self._registry.tasks
         tasks += [task for task in self._arriving.values() if task.id in known and known[task.id].is_inactive]
-        return replace(snapshot, tasks=tuple(tasks), requests=tuple(self._queue.requests(cancelled)))
+        requests, balance = tuple(self._queue.requests(cancelled)), self._reloader.config.balance
+        move_limits = balance.moves_per_host, balance.moves_per_link
+        return policy.Snapshot(snapshot.hosts, tuple(tasks), requests, balance.automatic, snapshot.prices, *move_limits)
 
     def carry_out(self, plan: policy.Plan) -> None:
         now = time.monotonic()
         self._registry.ousted(plan.ousted, now)
-        self._plan = plan
+        self.plan = plan
         self._said = {key: when for key, when in self._said.items() if now - when < _REPEAT_SECONDS}
         self.setbacks = {task: text for task, text in self.setbacks.items() if task in self._registry.waiting}
         deeds: dict[str, tuple[Callable[[TaskInfo, policy.Decision], None], list[policy.Decision]]] = {
@@ -76,7 +89,7 @@ class PlanExecutor:
             for decision in decisions:
                 if (task := self._registry.tasks[decision.task]).is_inactive:  # its restore is under way
                     continue
-                if not self._registry.config.balance.dry_run:
+                if not self.is_dry_run:
                     act(task, decision)
                 elif (key := (kind, task.task, decision.host)) not in self._said:
                     self._said[key] = now
@@ -111,7 +124,7 @@ class PlanExecutor:
 
     async def _order(self, task: TaskInfo, decision: policy.Decision) -> None:
         order = orders.MoveTask(self._term, task.epoch, task.task, decision.host, decision.sentence)
-        order = replace(order, must_leave=task.task in self._plan.ousted)
+        order = replace(order, must_leave=task.task in self.plan.ousted)
         try:
             await self._wire.ask_migrator(task.host, order, ORDER_SECONDS - 1)
         except SojournError as error:

@@ -198,7 +198,7 @@ class JobStarter:
 
     def _might_take(self, ask: commands.Submit, host: str) -> bool:
         info = self._registry.host_info(host, time.monotonic())
-        most_bytes = (info.memory_bytes or math.inf) - self._registry.config.memory_reserve_bytes(host)
+        most_bytes = (info.memory_bytes or math.inf) - self._registry.reserves.memory_reserve_bytes(host)
         fits = most_bytes >= (ask.memory_limit_bytes or 0) and (info.gpus is None or info.gpus >= ask.gpus)
         return fits and matches(host, ask.hosts)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sojourn.balancer.hosts.segments import Segments
 from sojourn.balancer.state import submission
 from sojourn.balancer.state.registry import Registry
+from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model import limits
@@ -22,8 +23,8 @@ _RETIREMENTS = 10  # of a minute each
 
 
 class SpecBuilder:
-    def __init__(self, registry: Registry, segments: Segments) -> None:
-        self._registry, self._segments = registry, segments
+    def __init__(self, registry: Registry, segments: Segments, reloader: Reloader) -> None:
+        self._registry, self._segments, self._reloader = registry, segments, reloader
         self._allotted: deque[TaskSpec] = deque(maxlen=_ALLOTMENTS)  # to adoptions that may yet succeed
         self._retired: deque[set[str]] = deque(maxlen=_RETIREMENTS)
 
@@ -71,7 +72,7 @@ class SpecBuilder:
 
     def _check_size(self, ask: commands.Submit, hosts: list[str], where: str) -> None:
         """What could not start even on empty hosts is refused, and not queued for ever."""
-        registry, now = self._registry, time.monotonic()
+        registry, config, now = self._registry, self._reloader.config, time.monotonic()
         count = ask.rsh_slots + ask.is_rank if ask.rsh_slots else ask.count
         infos = [registry.host_info(host, now) for host in hosts if ask.rsh_slots or ask.gpus or ask.memory_limit_bytes]
         if ask.rsh_slots:
@@ -81,8 +82,8 @@ class SpecBuilder:
                 raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
         places = 0.0
         for info in infos:
-            gpus = registry.config.rules(info.host).gpus or 0 if info.gpus is None else info.gpus
-            memory = info.memory_bytes and info.memory_bytes - registry.config.memory_reserve_bytes(info.host)
+            gpus = config.rules(info.host).gpus or 0 if info.gpus is None else info.gpus
+            memory = info.memory_bytes and info.memory_bytes - config.memory_reserve_bytes(info.host)
             by_memory = memory // ask.memory_limit_bytes if memory and ask.memory_limit_bytes else math.inf
             places += max(0, min(gpus // ask.gpus if ask.gpus else math.inf, by_memory))
         if infos and places < count:
@@ -99,7 +100,7 @@ class SpecBuilder:
             self._check_room_for_job(user)
         specs = self._new_specs(user, ask.shown or ask.launch.arguments, count, parent.job if parent else None)
         bound = within(ask.launch.folder, PRIVATE_FOLDERS)
-        lease = self._registry.config.jobs.restart_after
+        lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(ask.rsh_slots) and not ask.is_rank
         leader = specs[0].task if ask.rsh_slots else ask.parent
         return [
@@ -130,7 +131,7 @@ class SpecBuilder:
         ]
 
     def _check_room_for_job(self, user: User) -> None:
-        most, tasks = self._registry.config.jobs.per_user, self._registry.tasks
+        most, tasks = self._reloader.config.jobs.per_user, self._registry.tasks
         if (
             len(tasks) >= most
             and len({task.job for task in tasks.values() if task.uid == user.uid and not task.ended}) >= most
@@ -139,14 +140,13 @@ class SpecBuilder:
             raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
     def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
-        network, known = self._registry.config.network.addresses, self._registry.tasks
+        network, known = self._reloader.config.network.addresses, self._registry.tasks
         promised = [spec for spec in self._allotted if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
         taken |= {spec.address.partition("/")[0] for spec in promised}
         taken |= {str(network[-2]), *(address for docks in self._segments.docks.values() for address in docks)}
-        segment = next((task.segment for task in self._registry.job(job or "")), None) or self._segments.choose(
-            user, promised
-        )
+        segment = next((task.segment for task in self._registry.job(job or "")), None)
+        segment = segment or self._segments.choose(user, self._reloader.config.network.fellows(user.name), promised)
         ids = known.keys() | {spec.task for spec in promised}
         job = job or submission.new_job_id({task.partition(".")[0] for task in ids}.union(*self._retired))
         first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)

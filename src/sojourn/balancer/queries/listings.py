@@ -25,7 +25,7 @@ class Listings:
     async def obsolete(self, _: Origin, ask: reports.FindObsoleteCheckpoints) -> list[bool]:
         """A file that is not on record may be a new one, or the store may have been lost. Its age tells."""
         return [
-            age_seconds > (_UNRECORDED_SECONDS if known else self._registry.config.jobs.keep_time)
+            age_seconds > (_UNRECORDED_SECONDS if known else self._reloader.config.jobs.keep_time)
             and not (known and any(checkpoint.digest == digest for checkpoint in known.checkpoints))
             for task, digest, age_seconds in ask.files
             for known in [self._registry.tasks.get(task)]
@@ -70,7 +70,7 @@ class Listings:
         own = pending_calls.current(me, leave_out=implied)
         standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
         rows = (*self._store.shortage(me), *own, *delays)
-        return commands.ClusterStatus(members.home, self._term, self._registry.config.balancer.store, standbys, rows)
+        return commands.ClusterStatus(members.home, self._term, self._reloader.config.balancer.store, standbys, rows)
 
     async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
         tasks = await self.find(origin, commands.Find(reference))

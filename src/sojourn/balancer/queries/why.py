@@ -20,7 +20,6 @@ _DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed 
 class Why:
     def __init__(self, registry: Registry, queue: Queue, deeds: PlanExecutor, store: Store) -> None:
         self._registry, self._queue, self._deeds, self._store = registry, queue, deeds, store
-        self.plan = policy.Plan()  # the last round's
 
     def of_task(self, task: TaskInfo) -> commands.Explanation:
         snapshot, state, due_at = self._deeds.snapshot(), self._registry.task_info(task, time.monotonic()).state, None
@@ -58,7 +57,7 @@ class Why:
         return "It is checkpointed and stopped, until `sojourn restore`."
 
     def of_host(self, host: str) -> commands.Explanation:
-        registry, now, plan = self._registry, time.monotonic(), self.plan
+        registry, now, plan = self._registry, time.monotonic(), self._deeds.plan
         info, standing = registry.host_info(host, now), registry.standing(host)
         if info.state is HostState.UNKNOWN:
             sentences = [f"Its {'monitor' if registry.answers(host, now) else 'migrator'} is silent."]
@@ -88,8 +87,8 @@ class Why:
             for task in registry.tasks_on(host)
         )
         due_at = time.time() + min(due_in) if due_in else None
-        stalled = _DRY_RUN if registry.config.balance.dry_run else None if registry.answers(host, now) else sentences[0]
+        stalled = _DRY_RUN if self._deeds.is_dry_run else None if registry.answers(host, now) else sentences[0]
         return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, fates, stalled)
 
     def _with_caveat(self, sentences: list[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._registry.config.balance.dry_run]))
+        return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._deeds.is_dry_run]))

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from math import inf
 from statistics import median_low
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.observations import Backoff, HostNotes, TaskNotes
-from sojourn.config.schema import Config
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
@@ -44,9 +44,17 @@ def _has_only_run(known: TaskInfo, told: TaskInfo) -> bool:
     return same and told.state is TaskState.RUNNING and not told.restarting
 
 
+class MemoryReserves(Protocol):
+    """The part of the configuration that the registry needs: how much memory each host keeps back from tasks."""
+
+    def memory_reserve_bytes(self, host: str) -> int: ...
+
+
 class Registry:
-    def __init__(self, config: Config, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()) -> None:
-        self.config = config
+    def __init__(
+        self, reserves: MemoryReserves, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()
+    ) -> None:
+        self.reserves = reserves
         self.began_at = 0.0  # when the balancer could first hear from hosts
         self.prices = policy.Prices()
         self.tasks: dict[str, TaskInfo] = {}
@@ -381,7 +389,7 @@ class Registry:
             notes.view(
                 name,
                 (self._notes[task] for task in self._live[name]),
-                self.config.memory_reserve_bytes(name),
+                self.reserves.memory_reserve_bytes(name),
                 self.is_up(name, now) and notes.standing is not None,
                 now,
             )
@@ -389,10 +397,7 @@ class Registry:
             if self.answers(name, now)
         )
         tasks = tuple(self.view(self.tasks[task], now) for host in hosts for task in self._live[host.name])
-        balance = self.config.balance
-        return policy.Snapshot(
-            hosts, tasks, (), balance.automatic, self.prices, balance.moves_per_host, balance.moves_per_link
-        )
+        return policy.Snapshot(hosts, tasks, prices=self.prices)
 
     def view(self, task: TaskInfo, now: float) -> policy.Task:
         notes = self._notes.get(task.task) or TaskNotes.of(task)
