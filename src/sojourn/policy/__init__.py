@@ -1,4 +1,7 @@
-"""Where tasks start, when they move and who gives way: `plan(snapshot)`, pure. docs/policy.md explains it."""
+"""The scheduling policy: `plan(snapshot)` decides where tasks start, when they move and which are evicted.
+
+The policy is pure: it has no clock, socket or file. docs/policy.md explains it.
+"""
 
 from sojourn.policy import balancing, eviction, queueing
 from sojourn.policy.decisions import Decision, Plan
@@ -14,16 +17,19 @@ def plan(snapshot: Snapshot) -> Plan:
 
 
 def play(snapshot: Snapshot) -> ProjectedState:
-    """What has a deadline chooses first, and balance takes what is left."""
-    board = ProjectedState(snapshot)
-    guarantees = Guarantees(board)
+    """Make the plan, and return it as part of the state that it leads to.
+
+    Work that has a deadline chooses its hosts first, and load balancing gets the room that is left.
+    """
+    state = ProjectedState(snapshot)
+    guarantees = Guarantees(state)
     guarantees.honour(snapshot.requests)
-    eviction.vacate(board)
+    eviction.vacate(state)
     guarantees.make_room()
-    eviction.clear_hosts(board)
-    settled = board.plan.starts.keys() | board.plan.promises.keys()
-    if waiting := [request for request in snapshot.requests if request.id not in settled]:
-        queueing.admit(board, waiting, guarantees.kept)
+    eviction.clear_hosts(state)
+    served = state.plan.starts.keys() | state.plan.promises.keys()
+    if waiting := [request for request in snapshot.requests if request.id not in served]:
+        queueing.admit(state, waiting, guarantees.kept)
     if snapshot.automatic:
-        balancing.balance(board)
-    return board
+        balancing.balance(state)
+    return state

@@ -1,4 +1,4 @@
-"""The few hosts that are worth pricing for a move, found once for all tasks that are about alike."""
+"""Finds the few destinations that are worth pricing for a move, once for each class of similar tasks."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -11,10 +11,12 @@ _ROOMY_HOSTS, _MOST_HOSTS = 8, 64
 
 
 class Entry(NamedTuple):
-    price: float  # for each unit of a task's load
-    sure_price: float  # with the host at its heaviest
+    """A possible destination, with the cost that a class of similar tasks would have there."""
+
+    price: float  # the cost for each unit of the task's load
+    sure_price: float  # the same, with the host at its highest recent load
     name: str
-    busy: bool  # with moves
+    busy: bool  # the host already takes part in as many moves as it may
 
 
 def rough_load(task: Task) -> float:
@@ -22,46 +24,44 @@ def rough_load(task: Task) -> float:
 
 
 class Shortlists:
-    def __init__(self, board: ProjectedState) -> None:
-        self._board = board
+    """Caches the best destinations for tasks of similar load, size and constraints, so a large pool plans quickly."""
+
+    def __init__(self, state: ProjectedState) -> None:
+        self._state = state
         self._lists: dict[Hashable, list[Entry]] = {}
 
     def of(self, task: Task) -> list[Entry]:
-        """The cheapest first. Any of them may still have an obstacle."""
-        board, load, size_bytes = self._board, rough_load(task), 1 << task.memory_bytes.bit_length() >> 1
-        who = task.uid if board.is_present(task.uid) else None
-        kind = board.hosts[task.host].instructions
-        key = (
-            load,
-            size_bytes,
-            task.claim_bytes,
-            who,
-            kind,
-            task.hosts,
-            task.barred,
-            task.gang and (task.gang, task.host),
-        )
-        if (found := self._lists.get(key)) is None:
-            found = self._lists[key] = sorted(
+        """Return the task's possible destinations, the cheapest first. Any of them may still have an obstacle."""
+        state, load, size_bytes = self._state, rough_load(task), 1 << task.memory_bytes.bit_length() >> 1
+        owner_uid = task.uid if state.is_present(task.uid) else None
+        kind = state.hosts[task.host].instructions
+        gang = task.gang and (task.gang, task.host)
+        key = load, size_bytes, task.claim_bytes, owner_uid, kind, task.hosts, task.barred, gang
+        if (hosts := self._lists.get(key)) is None:
+            hosts = self._lists[key] = sorted(
                 self._entry(name, load, size_bytes) for name in self._names(task, size_bytes)
             )
-        return found
+        return hosts
 
     def forget(self) -> None:
-        """After a move. That frees no room at once, so an empty list stays empty."""
-        self._lists = {key: found for key, found in self._lists.items() if not found}
+        """Drop the cached lists after a move. Empty lists stay valid, because a move frees no memory at once."""
+        self._lists = {key: hosts for key, hosts in self._lists.items() if not hosts}
 
     def _names(self, task: Task, size_bytes: int) -> list[str]:
-        """Tasks of one list differ in size by up to twice, and each needs room for up to twice its own."""
-        board, names, roomy, has_busy = self._board, [], 0, False
-        least_bytes, kind = max(size_bytes, task.claim_bytes), board.hosts[task.host].instructions
-        for name in board.open_hosts(task.uid, task.hosts) if least_bytes <= board.most_room else ():
-            busy = board.moving[name] >= board.snapshot.moves_per_host
-            if (busy and has_busy) or (room := board.room[name] - board.promised_bytes[name]) < least_bytes:
+        """Return hosts that may fit the task, stopping once enough of them would fit any task of its class.
+
+        The tasks of a class are up to twice `size_bytes`, and a move needs up to twice a task's size. A host with four
+        times `size_bytes` free therefore fits them all.
+        """
+        state, names, roomy, has_busy = self._state, [], 0, False
+        least_bytes, kind = max(size_bytes, task.claim_bytes), state.hosts[task.host].instructions
+        for name in state.open_hosts(task.uid, task.hosts) if least_bytes <= state.most_room else ():
+            busy = state.moving[name] >= state.snapshot.moves_per_host
+            if (busy and has_busy) or (room := state.room[name] - state.promised_bytes[name]) < least_bytes:
                 continue
-            if name in task.barred or not kind <= board.hosts[name].instructions:
+            if name in task.barred or not kind <= state.hosts[name].instructions:
                 continue
-            if board.is_closing(name, CLOSING_SECONDS) or (task.gang and board.stacks(task, name)):
+            if state.is_closing(name, CLOSING_SECONDS) or (task.gang and state.stacks(task, name)):
                 continue
             names.append(name)
             if room >= 4 * size_bytes:
@@ -71,7 +71,7 @@ class Shortlists:
         return names
 
     def _entry(self, name: str, load: float, size_bytes: int) -> Entry:
-        board = self._board
-        heaviest = board.terms(name, load, size_bytes, board.hosts[name].load_peak + LOAD_MARGIN)
-        busy = board.moving[name] >= board.snapshot.moves_per_host
-        return Entry(sum(board.terms(name, load, size_bytes)) / load, sum(heaviest) / load, name, busy)
+        state = self._state
+        heaviest = state.terms(name, load, size_bytes, state.hosts[name].load_peak + LOAD_MARGIN)
+        busy = state.moving[name] >= state.snapshot.moves_per_host
+        return Entry(sum(state.terms(name, load, size_bytes)) / load, sum(heaviest) / load, name, busy)

@@ -1,8 +1,8 @@
-"""The cost of having a task on a host, as a sum of named terms. docs/policy.md explains each.
+"""The cost of having a task on a host, as a sum of named terms. docs/policy.md explains each term.
 
-The unit is the second that all on the host together spend for each second's worth of work on the fastest core. The
-first four terms are differences of one figure for the whole host, so a move that lowers them for its task lowers
-them for the pool.
+The unit is the time that all threads on the host together spend for each second of work on the fastest core. Each of
+the first four terms is the change that the task makes to a total for the whole host. A move that lowers these terms for
+its task therefore also lowers the cost of the whole pool.
 """
 
 from math import log
@@ -10,42 +10,47 @@ from typing import NamedTuple
 
 from sojourn.policy.snapshot import Host
 
-TIGHT = 0.1  # of a host's memory: with less room than this, the memory term sets in
-MEMORY_WEIGHT = 4.0  # what a host costs once it has no room at all
-SWAPPING = 4.0  # and how many times its usual cost it is taken to lose to swapping then
-OWNER_WEIGHT = 4.0  # how many tasks an owner who is typing commands all the time counts for
+TIGHT = 0.1  # the memory term starts when less than this share of a host's memory is free
+MEMORY_WEIGHT = 4.0  # the memory term of a host with no free memory
+SWAPPING = 4.0  # such a host also loses this many times its usual cost to swapping
+OWNER_WEIGHT = 4.0  # an owner who runs short commands all the time counts as this many tasks
 EXIT_WEIGHT = 0.3
 CLOSING_WEIGHT, CLOSING_SECONDS = 0.5, 600.0
 LOAD_MARGIN = 0.25  # added to a destination's load, so that noise in the samples never looks like a gain
 
-# The parts of `company`. The first four are shares of a new task's `cpu` term.
-AWAY = 0.12  # from the host that it was submitted on
-SIBLING = 0.15  # for each task of its job that is there
-HEADROOM = 0.3  # with all of the host's cores in use
-FOREIGN = 0.5  # off its priority group's hosts
-YOUTH = 0.2  # of its `crowding` term, beside a task that has only just begun
+# The weights in the `company` term. The first four are shares of the new task's `cpu` term.
+AWAY = 0.12  # on any host but the one that the task was submitted on
+SIBLING = 0.15  # for each task of the same job on the host
+HEADROOM = 0.3  # when all of the host's cores are in use
+FOREIGN = 0.5  # on a host that does not belong to the job's priority group
+YOUTH = 0.2  # a share of the `crowding` term, on a host with a task that has just begun
 STACKED = 1000.0  # for a rank on another rank's core
 
 
 class CostTerms(NamedTuple):
-    cpu: float  # the task's own pace
-    crowding: float  # what the others there lose by it
+    """The terms whose sum is a task's cost on a host. `sojourn why` shows them under these field names."""
+
+    cpu: float  # how slowly the task itself runs
+    crowding: float  # what the other work on the host loses
     memory: float
-    owner: float  # what its owner's next short commands lose by it
-    exit: float  # its processor has instructions that other hosts lack, so the task could not go on to those
+    owner: float  # what the owner's next short commands lose
+    exit: float  # the task could not move on to hosts that lack this host's CPU instructions
     closing: float
-    company: float = 0.0  # of a start: near home, in its group's own hosts, and apart from the rest of its job
-    move: float = 0.0  # of a move: what that takes, spread over the time that the task is expected to stay
+    company: float = 0.0  # for a start: prefers the job's home, its group's hosts, and hosts without its other tasks
+    move: float = 0.0  # for a move: its duration, divided by the time that the task is expected to stay
 
 
 def stretch(host: Host, load: float) -> float:
-    """How many times longer than on an idle core of the fastest kind each thread takes."""
-    crowding = (load if load > 1.0 else 1.0) / host.cpus  # without `max`, which is slow
+    """Return how many times longer a thread takes at this load than on an idle core of the fastest kind."""
+    crowding = (load if load > 1.0 else 1.0) / host.cpus  # avoids `max`, which is slow
     return (crowding if crowding > 1.0 else 1.0) / host.speed
 
 
 def slope(host: Host, load: float) -> float:
-    """What a sliver more of load costs: no task costs less to add, for its load, and none saves more by leaving."""
+    """Return the marginal cost of load on the host.
+
+    For each unit of its load, no task costs less than this to add, and no task saves more than this by leaving.
+    """
     return stretch(host, load) * (2 if load > max(host.cpus, 1.0) else 1)
 
 
@@ -55,12 +60,19 @@ def shortage(host: Host, spare_bytes: float) -> float:
 
 
 def youth(cpu_seconds: float) -> float:
-    """A delay means more to a short task than to a long one, and a young task is the likelier to be short."""
+    """Return 1 for a task that has just begun, and less the longer the task has run.
+
+    A delay matters more to a short task than to a long one, and a young task is more likely to be short.
+    """
     return 1 / (1 + log(1 + cpu_seconds) / 4)
 
 
-def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes: int, shut_out: float) -> CostTerms:
-    """`others` and `spare_bytes` are the host's load and room without the task. `shut_out` is a share of all hosts."""
+def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes: int, no_exit: float) -> CostTerms:
+    """Return the cost of adding a task with this `load` and `size_bytes` to the host.
+
+    `others` and `spare_bytes` are the host's load and free memory without the task. `no_exit` is the share of all hosts
+    that lack some of this host's CPU instructions.
+    """
     with_it, without = stretch(host, others + load), stretch(host, others)
     memory = owner = 0.0
     if spare_bytes - size_bytes < TIGHT * host.memory_bytes > 0:
@@ -75,7 +87,7 @@ def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes
         others * (with_it - without),
         memory,
         owner,
-        load * EXIT_WEIGHT * shut_out,
+        load * EXIT_WEIGHT * no_exit,
         load * CLOSING_WEIGHT * (host.closes_in_seconds < CLOSING_SECONDS),
     )
 
@@ -83,6 +95,9 @@ def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes
 def company(
     host: Host, others: float, base: float, *, at_home: bool, foreign: bool, siblings: int, stacked: int
 ) -> float:
-    """Small beside a real difference in load, and large beside noise in the samples."""
+    """Return the term that breaks ties between similar hosts when a task starts.
+
+    The term is small compared with a real difference in load, and large compared with noise in the samples.
+    """
     shares = AWAY * (not at_home) + FOREIGN * foreign + SIBLING * siblings + HEADROOM * min(1.0, others / host.cpus)
     return base * shares + STACKED * stacked

@@ -1,4 +1,4 @@
-"""What the policy answers."""
+"""The output of the policy."""
 
 from dataclasses import dataclass, field
 
@@ -6,13 +6,15 @@ from sojourn.model.record import Record
 
 
 class Decision(Record, frozen=True):
+    """One action on one task, with a sentence that explains it to users."""
+
     task: str
-    host: str  # where it starts or goes; of any other deed, where it is
+    host: str  # for a start or a move, the destination; for any other action, the task's present host
     sentence: str
 
 
 class Promise(Record, frozen=True):
-    """Room is being made for a job of a priority group."""
+    """The hosts on which room is being made for a priority group's job, and when the job is due to start."""
 
     hosts: tuple[str, ...]
     due_in_seconds: float
@@ -20,14 +22,17 @@ class Promise(Record, frozen=True):
 
 @dataclass
 class Plan:
+    """Everything that the policy has decided in one round, and its explanations for `sojourn why`."""
+
     starts: dict[str, list[Decision]] = field(default_factory=dict)  # by request
     moves: list[Decision] = field(default_factory=list)
     suspensions: list[Decision] = field(default_factory=list)
     checkpoints: list[Decision] = field(default_factory=list)
-    signals: list[Decision] = field(default_factory=list)  # each begins a vacate time
+    signals: list[Decision] = field(default_factory=list)  # kill signals, each of which starts a vacate time
     promises: dict[str, Promise] = field(default_factory=dict)  # by request
-    waiting: dict[str, str] = field(default_factory=dict)  # why, by request
-    ousted: dict[str, str] = field(default_factory=dict)  # what becomes of each task that has to leave
-    stranded: set[str] = field(default_factory=set)  # those of them that have no way out
-    signals_due: dict[str, float] = field(default_factory=dict)  # seconds until a host's guests must have left alive
+    waiting: dict[str, str] = field(default_factory=dict)  # why each request is still waiting
+    ousted: dict[str, str] = field(default_factory=dict)  # what will happen to each task that must leave its host
+    stranded: set[str] = field(default_factory=set)  # the tasks that must leave their host, but cannot
+    # By host: the seconds until its kill signals are due. Moves and checkpoints of its guests must be over by then.
+    signals_due: dict[str, float] = field(default_factory=dict)
     out_of_reach: set[str] = field(default_factory=set)  # requests that the open hosts could not hold even if empty

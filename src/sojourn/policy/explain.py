@@ -1,4 +1,4 @@
-"""The planner's own reasons, for `sojourn why` and for a `migrate` that names no host."""
+"""The policy's explanations for `sojourn why`, and its choice for a `migrate` that names no host."""
 
 from collections.abc import Iterable
 
@@ -13,22 +13,22 @@ MAX_CANDIDATES = 50
 
 
 def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
-    """Why it stays or goes, and every host with its terms: its own first, and then the cheapest."""
-    played, board = play(snapshot), ProjectedState(snapshot)
-    plan, board.guaranteed = played.plan, played.guaranteed
-    task = next(task for tasks in board.residents.values() for task in tasks if task.id == task_id)
+    """Return why the task stays or leaves, and its cost on each host: its own host first, then the cheapest."""
+    projected, state = play(snapshot), ProjectedState(snapshot)
+    plan, state.guaranteed = projected.plan, projected.guaranteed
+    task = next(task for tasks in state.residents.values() for task in tasks if task.id == task_id)
     urgent = task.id in plan.ousted
     others = []
-    for name in board.hosts.keys() - {task.host}:
-        terms, _, objection = balancing.offer(board, task, name)
-        others.append(_row(name, terms, board.obstacle(task, name, urgent=urgent) or (None if urgent else objection)))
-    rows = (_row(task.host, board.terms_at_home(task), "the task is there"), *_best(others))
+    for name in state.hosts.keys() - {task.host}:
+        terms, _, objection = balancing.offer(state, task, name)
+        others.append(_row(name, terms, state.obstacle(task, name, urgent=urgent) or (None if urgent else objection)))
+    rows = (_row(task.host, state.terms_at_home(task), "the task is there"), *_best(others))
     if decided := plan.ousted.get(task.id) or next((one.sentence for one in plan.moves if one.task == task.id), None):
         return decided, rows
     if task.heading:
         return f"It is moving to {task.heading}.", rows
     cause = None if snapshot.automatic else "balance.automatic is off"
-    if not (cause := cause or balancing.restraint(board, task)):
+    if not (cause := cause or balancing.restraint(state, task)):
         if len(rows) == 1:
             cause = "no other host answers"
         elif rows[1].obstacle:
@@ -39,31 +39,34 @@ def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...
 
 
 def of_request(snapshot: Snapshot, request: Request, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
-    board = play(snapshot)
-    plan, own = board.plan, Guarantees(board).hosts_of(request)
-    newcomer = next(one for one in request.newcomers if one.id == task_id)
-    placing = Placing(board, request, (), own)
-    rows = _best(_row(name, placing.terms(newcomer, name), placing.obstacle(newcomer, name)) for name in board.hosts)
+    """Return where a waiting task starts, or else why it waits and what it would cost on each host."""
+    state = play(snapshot)
+    plan, own = state.plan, Guarantees(state).hosts_of(request)
+    task = next(one for one in request.newcomers if one.id == task_id)
+    placement = Placing(state, request, (), own)
+    rows = _best(_row(name, placement.terms(task, name), placement.obstacle(task, name)) for name in state.hosts)
     if request.id in plan.starts:
         return next(one.sentence for one in plan.starts[request.id] if one.task == task_id), ()
     sentence = plan.waiting[request.id]
     if own and request.id not in plan.promises:
-        sentence += (
-            " Its group's hosts cannot be cleared for it: they are not open to it, or guests do not hold enough."
-        )
+        cause = "they are not open to it, or evicting their guests would not free enough"
+        sentence += f" Its group's hosts cannot be cleared for it: {cause}."
     return sentence, rows
 
 
 def best_destination(snapshot: Snapshot, task: Task) -> str | None:
-    """For somebody who wants the task moved. With no host that fits it still names one, whose refusal says why."""
-    board = ProjectedState(snapshot)
+    """Return the best host for a move that a user has asked for.
+
+    If no host fits, one is returned all the same, so that its refusal tells the user what is wrong.
+    """
+    state = ProjectedState(snapshot)
 
     def rank(name: str) -> tuple[bool, bool, float, float, str]:
-        unfit, unwise = (bool(board.obstacle(task, name, urgent=urgent)) for urgent in (True, False))
-        price = sum(board.terms(name, task.load, task.memory_bytes))
-        return unfit, unwise, price, board.load[name] - board.hosts[name].cpus, name
+        unfit, discouraged = (bool(state.obstacle(task, name, urgent=urgent)) for urgent in (True, False))
+        price = sum(state.terms(name, task.load, task.memory_bytes))
+        return unfit, discouraged, price, state.load[name] - state.hosts[name].cpus, name
 
-    return min((name for name, host in board.hosts.items() if host.fresh and name != task.host), key=rank, default=None)
+    return min((name for name, host in state.hosts.items() if host.fresh and name != task.host), key=rank, default=None)
 
 
 def _row(name: str, terms: cost.CostTerms, obstacle: str | None) -> Candidate:

@@ -14,12 +14,15 @@ from sojourn.policy.snapshot import Host, Snapshot, Task
 from sojourn.text import format_size
 
 LEAST_LEAD_SECONDS = 15.0
-CAUTION = 3.0  # how many times its estimate a way out may take
+CAUTION = 3.0  # a move or a checkpoint may take this many times its estimate
 _FEW_HOSTS = 64
 
 
-def _as_in_step(tasks: tuple[Task, ...]) -> Iterable[Task]:
-    """A rank that waits for another looks idle, but needs its core as soon as that one is faster."""
+def _with_ranks_equalised(tasks: tuple[Task, ...]) -> Iterable[Task]:
+    """Give each rank of a parallel job the load of the busiest rank, up to one core, and the age of the oldest.
+
+    A rank that waits for another rank looks idle, but needs its core as soon as the other rank runs faster.
+    """
     busiest: dict[str, float] = defaultdict(float)
     oldest: dict[str, float] = defaultdict(float)
     for task in tasks:
@@ -34,14 +37,16 @@ def _as_in_step(tasks: tuple[Task, ...]) -> Iterable[Task]:
     ]
 
 
-def _shut_out(hosts: Iterable[Host]) -> dict[frozenset[str], float]:
-    """For each kind of processor, the share of hosts that a task which has run on it cannot go to."""
+def _incompatible_shares(hosts: Iterable[Host]) -> dict[frozenset[str], float]:
+    """Return, for each instruction set, the share of hosts that a task cannot move to once it has run on that set."""
     kinds = Counter(host.instructions for host in hosts)
     total = kinds.total()
     return {kind: sum(count for other, count in kinds.items() if not kind <= other) / total for kind in kinds}
 
 
 class ProjectedState:
+    """Tracks each host's load, memory, GPUs and moves while a plan is made, so each decision sees the earlier ones."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.prices, self.plan = snapshot, snapshot.prices, Plan()
         fastest = max((host.speed for host in snapshot.hosts), default=1.0)
@@ -49,40 +54,42 @@ class ProjectedState:
             host.name: host if fastest == 1 else replace(host, speed=host.speed / fastest) for host in snapshot.hosts
         }
         self.load = defaultdict(float, {host.name: host.owner_load for host in snapshot.hosts})
-        # What will be in use, and what can be given away now. A claim lowers only the second, and so does a task
-        # that is on its way out.
+        # `spare` is the memory that will be free once all moves are over, and `room` is the memory that can be given to
+        # a task now. Memory that is requested but unused, or that a leaving task still holds, is missing only from
+        # `room`.
         self.spare = defaultdict(int, {host.name: host.memory_room_bytes for host in snapshot.hosts})
         self.room = self.spare.copy()
         self.gpus = defaultdict(int, {host.name: host.gpus for host in snapshot.hosts})
         self.freeing_bytes: dict[str, int] = defaultdict(int)
         self.freeing_gpus: dict[str, int] = defaultdict(int)
-        self.promised_bytes: dict[str, int] = defaultdict(int)  # to jobs that wait
+        self.promised_bytes: dict[str, int] = defaultdict(int)  # reserved for jobs that are waiting
         self.promised_gpus: dict[str, int] = defaultdict(int)
         self.moving: dict[str, int] = defaultdict(int)
         self.links: dict[frozenset[str], int] = defaultdict(int)
         self.residents: dict[str, list[Task]] = defaultdict(list)
-        self.ranks: dict[str, Counter[str]] = defaultdict(Counter)  # of each gang, by host
-        self.going: set[str] = set()  # tasks that are on their way out
+        self.ranks: dict[str, Counter[str]] = defaultdict(Counter)  # the number of each gang's ranks on each host
+        self.going: set[str] = set()  # tasks that are moving away or being stopped
         self.units: dict[str, list[Task]] = defaultdict(list)
-        self.guaranteed: dict[str, list[float]] = {}  # hosts promised to priority jobs, and when signals are due there
-        self._shut_out = _shut_out(snapshot.hosts)
+        # For each host that is reserved for priority jobs: the seconds until each job's kill signals are due.
+        self.guaranteed: dict[str, list[float]] = {}
+        self._incompatible = _incompatible_shares(snapshot.hosts)
         self._youths: dict[str, float] = {}
-        self._leads: dict[str, float] = {}
-        self._empty: dict[str, int] = {}
-        self._keys: dict[str, tuple[float, float, str]] = {}
-        for task in _as_in_step(snapshot.tasks):
-            self._take_in(task)
+        self._lead_seconds: dict[str, float] = {}
+        self._empty_bytes: dict[str, int] = {}
+        self._sort_keys: dict[str, tuple[float, float, str]] = {}
+        for task in _with_ranks_equalised(snapshot.tasks):
+            self._add_task(task)
         self._owned: dict[int, list[str]] = defaultdict(list)
         for host in snapshot.hosts:
             if host.fresh and host.state is HostState.UP:
-                self._keys[host.name] = self._key(host.name)
+                self._sort_keys[host.name] = self._sort_key(host.name)
             elif host.fresh and host.state is HostState.OWNED:
                 for uid in host.present:
                     insort(self._owned[uid], host.name)
-        self._ranking = sorted(self._keys.values())
-        self.most_room = max((self.room[name] for name in chain(self._keys, *self._owned.values())), default=0)
+        self._ranking = sorted(self._sort_keys.values())
+        self.most_room = max((self.room[name] for name in chain(self._sort_keys, *self._owned.values())), default=0)
 
-    def _take_in(self, task: Task) -> None:
+    def _add_task(self, task: Task) -> None:
         host = task.host
         self.residents[host].append(task)
         if not task.held:
@@ -98,11 +105,11 @@ class ProjectedState:
         if task.unit:
             self.units[task.unit].append(task)
         if task.heading:
-            self._shift(task, task.heading)
+            self._count_move(task, task.heading)
         elif task.leaving:
             self.write_off(task)
 
-    def _key(self, name: str) -> tuple[float, float, str]:
+    def _sort_key(self, name: str) -> tuple[float, float, str]:
         terms = self.terms(name, 1.0, 0)
         return (
             sum(terms) + (terms.crowding and cost.YOUTH * self.youth(name) * terms.crowding),
@@ -112,83 +119,86 @@ class ProjectedState:
 
     def add_load(self, name: str, load: float) -> None:
         self.load[name] += load
-        if name in self._keys:
-            del self._ranking[bisect_left(self._ranking, self._keys[name])]
-            self._keys[name] = self._key(name)
-            insort(self._ranking, self._keys[name])
+        if name in self._sort_keys:
+            del self._ranking[bisect_left(self._ranking, self._sort_keys[name])]
+            self._sort_keys[name] = self._sort_key(name)
+            insort(self._ranking, self._sort_keys[name])
 
     def terms(self, name: str, load: float, size_bytes: int, extra_load: float = 0.0) -> cost.CostTerms:
-        """Of a task that is not there yet."""
+        """Return the cost of adding a task to the host."""
         host = self.hosts[name]
         others = self.load[name] + extra_load
-        return cost.terms(host, others, self.spare[name], load, size_bytes, self._shut_out[host.instructions])
+        return cost.terms(host, others, self.spare[name], load, size_bytes, self._incompatible[host.instructions])
 
     def terms_at_home(self, task: Task, extra_load: float = 0.0) -> cost.CostTerms:
+        """Return the cost of the task on the host where it is now."""
         host = self.hosts[task.host]
         others = max(0.0, self.load[task.host] + extra_load - (0 if task.held else task.load))
         spare = self.spare[task.host] + task.memory_bytes
-        return cost.terms(host, others, spare, task.load, task.memory_bytes, self._shut_out[host.instructions])
+        return cost.terms(host, others, spare, task.load, task.memory_bytes, self._incompatible[host.instructions])
 
     def share(self, name: str, extra_load: float = 0.0) -> float:
-        """The part of a core of the fastest kind that each runnable thread gets."""
+        """Return the share of a core that each runnable thread gets on the host, in cores of the fastest kind."""
         return 1 / cost.stretch(self.hosts[name], self.load[name] + extra_load)
 
     def cores(self, name: str) -> int:
         return max(1, int(self.hosts[name].cpus))
 
     def youth(self, name: str) -> float:
-        """Of its youngest task: 1 for one that has just begun, and towards 0 the longer all have run."""
+        """Return `cost.youth` of the youngest task that stays on the host, or 0 if no task stays."""
         if name not in self._youths:
             ages = [task.cpu_seconds for task in self.residents.get(name, ()) if not task.heading]
             self._youths[name] = cost.youth(min(ages)) if ages else 0.0
         return self._youths[name]
 
     def is_present(self, uid: int) -> bool:
-        """At some host, which is then open to that user alone."""
+        """Return whether the user is using some host as its owner. Such a host is open only to those who use it."""
         return uid in self._owned
 
     def open_hosts(self, uid: int, only: frozenset[str] | None = None) -> Iterator[str]:
-        """Those that the user is welcome on and whose figures can be trusted, roughly the cheapest first."""
+        """Return the hosts that are open to the user and have fresh samples, roughly the cheapest first."""
         owned = [name for name in self._owned.get(uid, ()) if only is None or name in only]
+        keys = self._ranking
         if only is not None and len(only) <= _FEW_HOSTS:
-            keys: Iterable[tuple[float, float, str]] = sorted(self._keys[name] for name in only if name in self._keys)
-        else:
-            keys = self._ranking
+            keys = sorted(self._sort_keys[name] for name in only if name in self._sort_keys)
         return chain(owned, (key[2] for key in keys if only is None or key[2] in only))
 
     def empty_bytes(self, name: str) -> int:
-        """The room that it would have without any task."""
-        if name not in self._empty:
+        """Return the free memory that the host would have without any task."""
+        if name not in self._empty_bytes:
             sampled = (
                 one.memory_bytes if one.sampled_bytes is None else one.sampled_bytes for one in self.residents[name]
             )
-            self._empty[name] = self.hosts[name].memory_room_bytes + sum(sampled)
-        return self._empty[name]
+            self._empty_bytes[name] = self.hosts[name].memory_room_bytes + sum(sampled)
+        return self._empty_bytes[name]
 
     def lead_seconds(self, name: str) -> float:
-        """How long before it closes a host's tasks must begin to leave."""
-        if name not in self._leads:
-            ways_out = sum(self.prices.seconds(task.traffic_bytes) for task in self.residents[name])
-            self._leads[name] = LEAST_LEAD_SECONDS + CAUTION * ways_out
-        return self._leads[name]
+        """Return how long before the host closes its tasks must begin to leave."""
+        if name not in self._lead_seconds:
+            moves_seconds = sum(self.prices.seconds(task.traffic_bytes) for task in self.residents[name])
+            self._lead_seconds[name] = LEAST_LEAD_SECONDS + CAUTION * moves_seconds
+        return self._lead_seconds[name]
 
     def is_closing(self, name: str, ahead_seconds: float = 0.0) -> bool:
         left = self.hosts[name].closes_in_seconds
         return left < float("inf") and left <= self.lead_seconds(name) + ahead_seconds
 
     def door(self, name: str, uid: int, stay_seconds: float) -> str | None:
-        """Why the host takes no task of that user's."""
+        """Return why the host takes no task from the user for a stay of this length, or None if it takes one."""
         host = self.hosts[name]
         if host.state is not HostState.UP and not (host.state is HostState.OWNED and uid in host.present):
             return f"it is {host.state}"
         return "it closes soon" if self.is_closing(name, stay_seconds) else None
 
     def need_bytes(self, task: Task) -> int:
-        """The room that it takes to move in."""
+        """Return the free memory that a destination needs to receive the task."""
         return max(task.claim_bytes, task.memory_bytes + min(task.memory_bytes, self.prices.overlap_bytes))
 
     def obstacle(self, task: Task, name: str, *, urgent: bool) -> str | None:
-        """Why the task cannot move there. One that has to leave is `urgent`, and takes what balance would not."""
+        """Return why the task cannot move to the host, or None if it can.
+
+        An eviction is `urgent`, and accepts hosts that load balancing would not.
+        """
         size = self.need_bytes(task)
         stay_seconds = CAUTION * self.prices.seconds(task.traffic_bytes) if urgent else cost.CLOSING_SECONDS
         host = self.hosts[name]
@@ -199,7 +209,7 @@ class ProjectedState:
         if not host.fresh:
             return "its monitor is silent"
         if name in (task.refused if urgent else task.barred):
-            return "it lately refused the task"
+            return "it recently refused the task"
         if task.host in self.hosts and not self.hosts[task.host].instructions <= host.instructions:
             return "its processor lacks instructions that the task may be using, or has other registers"
         if size > self.room[name]:
@@ -211,23 +221,27 @@ class ProjectedState:
         return None
 
     def stacks(self, task: Task, name: str) -> bool:
-        """Two ranks on one core take turns at every step. That is only accepted to relieve a host that has more."""
+        """Return whether moving the rank to the host would make it share a core with another rank for no gain.
+
+        Two ranks on one core take turns at every step. That is accepted only if the source has more ranks for each core
+        than the destination would have.
+        """
         ranks = self.ranks[task.gang or ""]
         crowding = (ranks[name] + 1) / self.cores(name)
         return crowding > 1 and (task.host not in self.hosts or crowding >= ranks[task.host] / self.cores(task.host))
 
     def is_free(self, source: str, destination: str) -> bool:
-        """For one more move."""
+        """Return whether both hosts, and the link between them, can take part in one more move."""
         return (
             max(self.moving[source], self.moving[destination]) < self.snapshot.moves_per_host
             and self.links.get(frozenset((source, destination)), 0) < self.snapshot.moves_per_link
         )
 
     def move(self, task: Task, destination: str, sentence: str) -> None:
-        self._shift(task, destination)
+        self._count_move(task, destination)
         self.plan.moves.append(Decision(task.id, destination, sentence))
 
-    def _shift(self, task: Task, destination: str) -> None:
+    def _count_move(self, task: Task, destination: str) -> None:
         self.write_off(task)
         self.room[destination] -= task.size_bytes
         self.spare[destination] -= task.memory_bytes
@@ -240,7 +254,7 @@ class ProjectedState:
             self.ranks[task.gang].update({task.host: -1, destination: 1})
 
     def call_off(self, task: Task, destination: str) -> None:
-        """Of a move in this plan. The task still leaves, by another way."""
+        """Take a move out of this plan. The task still counts as leaving, because it is stopped instead."""
         self.plan.moves.remove(next(move for move in self.plan.moves if move.task == task.id))
         self.room[destination] += task.size_bytes
         self.spare[destination] += task.memory_bytes
@@ -250,7 +264,7 @@ class ProjectedState:
         self.links[frozenset((task.host, destination))] -= 1
 
     def write_off(self, task: Task) -> None:
-        """What it has will be free, though it cannot be given away until the task has gone."""
+        """Count the task's memory and GPUs as soon to be free. No other task gets them until the task has gone."""
         if task.id not in self.going:
             self.going.add(task.id)
             self.spare[task.host] += task.memory_bytes

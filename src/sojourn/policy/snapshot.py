@@ -1,4 +1,7 @@
-"""All that the policy is told. Times count from now, so it needs no clock, and no job's length is among the facts."""
+"""The input of the policy.
+
+Times are relative to now, so the policy needs no clock. The policy is never told how long a job will run.
+"""
 
 from math import inf
 
@@ -12,58 +15,61 @@ NEW_TASK_LOAD = 1.0
 
 
 class Host(Record, frozen=True):
-    """One whose migrator answers. Any other is left out of the snapshot, and so are its tasks."""
+    """A host as the policy sees it. A host whose migrator is silent is left out of the snapshot, with its tasks."""
 
     name: str
     cpus: float
     owner_load: float
-    memory_room_bytes: int  # free, less its reserve
-    # How far its load has lately been below and above what is given for it and its tasks.
+    memory_room_bytes: int  # free memory, less the host's reserve
+    # How far the host's total load has recently been below and above the loads that this snapshot gives.
     load_dip: float = 0.0
     load_peak: float = 0.0
     memory_bytes: int = 0
-    speed: float = 1.0  # of one core, beside those of other hosts
+    speed: float = 1.0  # the speed of one core, relative to the cores of other hosts
     instructions: frozenset[str] = frozenset()
-    fresh: bool = True  # or its monitor is silent, and the figures above are old
+    fresh: bool = True  # false if the monitor is silent, so that the figures above are old
     state: HostState = HostState.UP
-    present: frozenset[int] = frozenset()  # the users who have made it `owned`
+    present: frozenset[int] = frozenset()  # the uids of the users whose activity has made the host `owned`
     closes_in_seconds: float = inf
     going_down: bool = False
     gpus: int = 0
     priority_gid: int | None = None
     access_seconds: float = inf
     vacate_seconds: float = 0.0
-    bustle: float = 0.0  # from 0 to 1: how much its owner has lately been running short commands
+    bustle: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
 
 
 class Task(Record, frozen=True):
+    """A task that is on a host, as the policy sees it."""
+
     id: str
     host: str
     load: float
     cpu_seconds: float
     memory_bytes: int
-    movable: bool = True  # for the sake of balance: it runs, and has been measured
+    movable: bool = True  # whether load balancing may move the task: it is running, and has been measured
     heading: str | None = None  # the destination of a move under way
-    barred: frozenset[str] = frozenset()  # hosts that lately refused it
-    gang: str | None = None  # the same for ranks that wait for each other
+    barred: frozenset[str] = frozenset()  # hosts that recently refused the task, or that it is kept off
+    gang: str | None = None  # an id shared by the ranks of a parallel job, which wait for each other
     came_from: str | None = None
-    rested_seconds: float = inf  # since its last move
+    rested_seconds: float = inf
     uid: int = 0
     groups: frozenset[int] = frozenset()
-    claim_bytes: int = 0  # set aside for it, whatever it uses
-    sampled_bytes: int | None = None  # what its host's room already allows for, if that is not `memory_bytes`
+    claim_bytes: int = 0  # the memory that is set aside for the task, however little it uses
+    # The task's memory as the host's last sample counted it. None means the same as `memory_bytes`.
+    sampled_bytes: int | None = None
     gpus: int = 0
-    hosts: frozenset[str] | None = None  # that it is limited to
+    hosts: frozenset[str] | None = None  # the hosts that the task is limited to, or None for any host
     pinned: bool = False
-    unit: str | None = None  # the same for tasks that stop only together
-    # The rest matters only once it has to leave.
-    unwelcome: bool = False  # its user has vacated it from this host
-    refused: frozenset[str] = frozenset()  # like `barred`, but only since it had to leave
-    stuck: bool = False  # so many have refused it that the cause is its own
+    unit: str | None = None  # an id shared by tasks that can only be stopped and restored together
+    # The fields below matter mainly when the task is evicted.
+    unwelcome: bool = False  # the task's user has run `sojourn vacate` to get it off this host
+    refused: frozenset[str] = frozenset()  # like `avoided_hosts`, but without refusals from before the eviction began
+    stuck: bool = False  # the task has been refused so often that the cause must lie in the task
     savable: bool = True
-    held: bool = False  # for an owner, or the hours
-    leaving: bool = False  # it is being checkpointed to stop, or has had its kill signal
-    traffic: float = 1.0  # what a move sends for each byte of its memory, by its source's last estimate
+    held: bool = False  # the task is frozen because the host's owner is present or the host is closed
+    leaving: bool = False  # the task is being checkpointed and stopped, or has been sent its kill signal
+    traffic: float = 1.0  # bytes that a move sends for each byte of memory, by the source's last estimate
 
     @property
     def traffic_bytes(self) -> int:
@@ -75,49 +81,54 @@ class Task(Record, frozen=True):
 
 
 class Newcomer(Record, frozen=True):
+    """A task that needs a host to start or be restored on."""
+
     id: str
     load: float = NEW_TASK_LOAD
-    memory_bytes: int = 0  # that it is expected to use
-    claim_bytes: int = 0  # without which it does not start
+    memory_bytes: int = 0  # the memory that the task is expected to use
+    claim_bytes: int = 0  # the memory that must be free for the task to start
     gpus: int = 0
     hosts: frozenset[str] | None = None
     origin: str = ""
     is_rank: bool = False
-    computes: bool = True  # a launcher does not, and stays at home
+    computes: bool = True  # false for a parallel job's launcher, which stays on the host that it was submitted on
 
 
 class Request(Record, frozen=True):
-    """Tasks that start together or not at all."""
+    """A request to start a group of tasks, either all together or not at all."""
 
     id: str
     newcomers: tuple[Newcomer, ...]
     uid: int = 0
     groups: frozenset[int] = frozenset()
     waited_seconds: float = 0.0
-    first_seconds: float = 0.0  # for which it has been the oldest of its user's
+    first_seconds: float = 0.0  # how long the request has been at the head of its user's queue
     barred: frozenset[str] = frozenset()
-    joins: bool = False  # a job that runs, and may be waiting for it
-    restores: bool = False  # from checkpoints, so that it is worth only a stay of some length
-    promised: tuple[str, ...] = ()  # hosts, as the last plan gave them
+    joins: bool = False  # the tasks join a running job, which may be waiting for them
+    restores: bool = False  # the tasks are restored from checkpoints, which is not worth doing for a short stay
+    promised: tuple[str, ...] = ()  # the host that the last plan reserved for each task
 
 
 class Prices(Record, frozen=True):
-    """What moves take. The defaults stand until `learning` has seen real ones."""
+    """Predicts how long a move takes. The defaults apply until `learning` has seen real moves."""
 
+    # The fixed time that every move takes, whatever its size.
     move_seconds: float = 0.5
     bytes_per_second: float = 100 * MIB
-    links: dict[tuple[str, str], float] = field(default_factory=dict)  # bytes a second, where that is known
-    overlap_bytes: int = 256 * MIB  # at most this much of a task is on the destination twice for a moment
+    links: dict[tuple[str, str], float] = field(default_factory=dict)  # bytes a second, for each link that was measured
+    overlap_bytes: int = 256 * MIB  # the most of a task's memory that the destination briefly holds twice
 
     def seconds(self, size_bytes: int, source: str = "", destination: str = "") -> float:
         return self.move_seconds + size_bytes / self.links.get((source, destination), self.bytes_per_second)
 
 
 class Snapshot(Record, frozen=True):
+    """Everything that the policy knows in one round: hosts, tasks, waiting requests and the limits on moves."""
+
     hosts: tuple[Host, ...]
     tasks: tuple[Task, ...] = ()
     requests: tuple[Request, ...] = ()
-    automatic: bool = True  # tasks move for the sake of balance
+    automatic: bool = True  # whether tasks are moved to balance the load
     prices: Prices = Prices()
     moves_per_host: int = 2
     moves_per_link: int = 1

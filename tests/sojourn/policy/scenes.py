@@ -1,18 +1,19 @@
-"""Short ways to write a snapshot. Sizes are in GiB, and a way out of 1 GiB is expected to take a second."""
+"""Short ways to write a snapshot. Sizes are in GiB, and moving or checkpointing 1 GiB is expected to take a second."""
 
-from sojourn.policy import Host, Newcomer, Request, Snapshot, Task, plan
+from sojourn.policy import plan
+from sojourn.policy.snapshot import Host, Newcomer, Request, Snapshot, Task
 from sojourn.text import GIB
 from tests.sojourn.policy.worlds import GROUPS, PRICES, VISION
 
 MEMBER, GUEST = 1, 4
-SIGNAL_AT = 65  # seconds after its submission, for a job on `theirs`
+SIGNAL_AT = 65  # kill signals are due this many seconds after a job for a `group_host` is submitted
 
 
 def host(name, room=0, **facts):
     return Host(name, 4, 0.0, int(room * GIB), **facts)
 
 
-def theirs(name, room=0, **facts):
+def group_host(name, room=0, **facts):
     return host(name, room, **{"priority_gid": VISION, "access_seconds": 100, "vacate_seconds": 30} | facts)
 
 
@@ -30,8 +31,8 @@ def scene(*things, **facts):
     return Snapshot(*parts, **{"automatic": False, "prices": PRICES} | facts)
 
 
-def deeds(*things, **facts):
-    """What is done to each task or request."""
+def actions(*things, **facts):
+    """Return what the plan does to each task or request."""
     made = plan(scene(*things, **facts))
     done = [(request, f"starts on {decisions[0].host}") for request, decisions in made.starts.items()]
     done += [(move.task, f"moves to {move.host}") for move in made.moves]

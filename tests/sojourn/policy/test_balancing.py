@@ -10,29 +10,30 @@ from msgspec.structs import replace
 
 from sojourn.balancer.state.observations import HostNotes
 from sojourn.model.hosts import Sample
-from sojourn.policy import Host, Newcomer, Prices, Request, Snapshot, Task, balancing, plan
+from sojourn.policy import balancing, plan
 from sojourn.policy.explain import best_destination
+from sojourn.policy.snapshot import Host, Newcomer, Prices, Request, Snapshot, Task
 from sojourn.text import GIB, MIB
 
 repeatable = settings(derandomize=True, deadline=None, max_examples=100)
 
 
-def host(name, cpus=1.0, owner_load=0.0, room=GIB, **traits):
-    return Host(name, cpus, owner_load, room, **traits)
+def host(name, cpus=1.0, owner_load=0.0, room=GIB, **fields):
+    return Host(name, cpus, owner_load, room, **fields)
 
 
-def newcomer(name="n", origin="h1", **traits):
-    return Newcomer(name, origin=origin, **traits)
+def new_task(name="n", origin="h1", **fields):
+    return Newcomer(name, origin=origin, **fields)
 
 
-def starts(hosts, tasks, *newcomers):
-    """The host of each task of one job."""
-    made = plan(Snapshot(hosts, tasks, (Request("job", newcomers),)))
+def starts(hosts, tasks, *new_tasks):
+    """Return the host of each task of one job."""
+    made = plan(Snapshot(hosts, tasks, (Request("job", new_tasks),)))
     return [decision.host for decision in made.starts.get("job", ())]
 
 
-def routes(*parts, **traits):
-    return [(move.task, move.host) for move in plan(Snapshot(*parts, **traits)).moves]
+def routes(*parts, **fields):
+    return [(move.task, move.host) for move in plan(Snapshot(*parts, **fields)).moves]
 
 
 def spinners(count, on="h1", **changes):
@@ -52,7 +53,7 @@ def carried_out(snapshot, moves):
 
 
 def settle(snapshot):
-    """Where the tasks end up, and after how many moves."""
+    """Return how many tasks each host ends up with, and the number of moves that it took."""
     seen, count = set(), 0
     while moves := plan(snapshot).moves:
         assert snapshot.tasks not in seen, "the plans go round in a circle"
@@ -82,7 +83,7 @@ def test_the_odd_task_is_not_passed_to_and_fro():
 
 
 @pytest.mark.parametrize(
-    "trait",
+    "field",
     [
         pytest.param({"cpu_seconds": 0.1}, id="young"),
         pytest.param({"movable": False}, id="unmeasured"),
@@ -93,13 +94,13 @@ def test_the_odd_task_is_not_passed_to_and_fro():
         pytest.param({"load": 0.01}, id="idle"),
         pytest.param({"barred": frozenset({"h2"})}, id="barred"),
         pytest.param({"memory_bytes": GIB + 1}, id="too-big"),
-        pytest.param({"memory_bytes": 700 * MIB, "cpu_seconds": 1.0}, id="dearer-than-its-gain"),
+        pytest.param({"memory_bytes": 700 * MIB, "cpu_seconds": 1.0}, id="costs-more-than-it-gains"),
     ],
 )
-def test_a_task_stays_where_an_ordinary_one_would_move(trait):
+def test_a_task_stays_where_an_ordinary_one_would_move(field):
     hosts = (host("h1", owner_load=3), host("h2"))
     assert len(plan(Snapshot(hosts, spinners(1))).moves) == 1
-    assert plan(Snapshot(hosts, spinners(1, **trait))).moves == []
+    assert plan(Snapshot(hosts, spinners(1, **field))).moves == []
 
 
 def test_the_oldest_task_moves_and_the_sentence_says_why():
@@ -127,13 +128,13 @@ def test_a_move_to_a_host_that_fell_silent_does_not_stop_the_rest():
 
 
 def test_with_balancing_off_tasks_are_placed_but_not_moved():
-    result = plan(Snapshot(PAIR, spinners(4), (Request("job", (newcomer(),)),), automatic=False))
+    result = plan(Snapshot(PAIR, spinners(4), (Request("job", (new_task(),)),), automatic=False))
     assert result.moves == []
     assert [one.sentence for one in result.starts["job"]] == ["Starting n on h2, where it should get 1.00 of a core."]
 
 
-def test_a_burst_of_newcomers_is_spread():
-    burst, even = [newcomer(f"n{n}") for n in range(6)], {"h1": 2, "h2": 2, "h3": 2}
+def test_a_burst_of_new_tasks_is_spread():
+    burst, even = [new_task(f"n{n}") for n in range(6)], {"h1": 2, "h2": 2, "h3": 2}
     assert Counter(starts(HALF_CORES, (), *burst)) == even
     made = plan(Snapshot(HALF_CORES, (), tuple(Request(one.id, (one,)) for one in burst)))
     assert Counter(decision.host for (decision,) in made.starts.values()) == even
@@ -143,12 +144,12 @@ def test_a_burst_of_newcomers_is_spread():
     ("origin", "chosen"),
     [(host("h2", owner_load=0.03), "h2"), (host("h2", owner_load=1), "h1"), (host("h2", room=0), "h1")],
 )
-def test_a_newcomer_stays_at_its_origin_unless_that_is_worse(origin, chosen):
-    assert starts((host("h1"), origin), (), newcomer(origin="h2")) == [chosen]
+def test_a_new_task_stays_at_its_origin_unless_that_is_worse(origin, chosen):
+    assert starts((host("h1"), origin), (), new_task(origin="h2")) == [chosen]
 
 
 def test_with_no_host_nothing_is_placed():
-    assert starts((), (), newcomer()) == []
+    assert starts((), (), new_task()) == []
 
 
 def test_the_best_destination_is_another_host_and_one_that_fits():
@@ -189,7 +190,7 @@ def test_balancing_comes_to_an_end(snapshot):
 
 @repeatable
 @given(clusters())
-def test_a_plan_keeps_to_room_pins_bars_and_the_limit_on_moves(snapshot):
+def test_a_plan_keeps_to_room_pins_backoffs_and_the_limit_on_moves(snapshot):
     moves, tasks = plan(snapshot).moves, {task.id: task for task in snapshot.tasks}
     assert len({move.task for move in moves}) == len(moves)
     for one in snapshot.hosts:
@@ -251,14 +252,14 @@ def test_a_rank_gains_nothing_while_a_slower_one_cannot_move():
     assert len(plan(Snapshot(hosts, (replace(stuck, movable=False, gang=None), other))).moves) == 1
 
 
-def test_a_waiting_ranks_core_is_not_given_to_a_newcomer():
+def test_a_waiting_ranks_core_is_not_given_to_a_new_task():
     hosts = (host("h1"), host("h2"), host("h3", owner_load=0.4))
-    assert starts(hosts, ranks(h1=1.0, h2=0.05), newcomer(origin="h2")) == ["h3"]
+    assert starts(hosts, ranks(h1=1.0, h2=0.05), new_task(origin="h2")) == ["h3"]
 
 
 def test_ranks_start_on_cores_of_their_own_and_their_launcher_at_home():
-    newcomers = (newcomer("l", "h2", computes=False), *(newcomer(f"r{n}", "h2", is_rank=True) for n in range(2)))
-    assert starts((host("h1"), host("h2", owner_load=4)), (), *newcomers) == ["h2", "h1", "h2"]
+    new_tasks = (new_task("l", "h2", computes=False), *(new_task(f"r{n}", "h2", is_rank=True) for n in range(2)))
+    assert starts((host("h1"), host("h2", owner_load=4)), (), *new_tasks) == ["h2", "h1", "h2"]
 
 
 def sized(name, room):
@@ -281,14 +282,14 @@ def test_a_shortage_of_memory_is_not_passed_on():
 
 
 def test_a_start_keeps_off_a_host_that_it_would_leave_short_of_memory():
-    assert starts((sized("h1", 2100 * MIB), sized("h2", 8 * GIB)), (), newcomer(claim_bytes=2 * GIB)) == ["h2"]
+    assert starts((sized("h1", 2100 * MIB), sized("h2", 8 * GIB)), (), new_task(claim_bytes=2 * GIB)) == ["h2"]
 
 
 def test_a_job_of_unknown_size_that_could_fill_the_pool_leaves_the_roomier_half_alone():
     hosts = tuple(host(f"h{n}", room=n * 16 * MIB) for n in range(1, 5))
-    assert Counter(starts(hosts, (), *(newcomer(f"n{n}") for n in range(4)))) == {"h1": 2, "h2": 2}
-    assert len({*starts(hosts, (), *(newcomer(f"n{n}", claim_bytes=MIB) for n in range(4)))}) == 4
-    assert len({*starts(hosts, (), *(newcomer(f"n{n}", is_rank=True) for n in range(4)))}) == 4
+    assert Counter(starts(hosts, (), *(new_task(f"n{n}") for n in range(4)))) == {"h1": 2, "h2": 2}
+    assert len({*starts(hosts, (), *(new_task(f"n{n}", claim_bytes=MIB) for n in range(4)))}) == 4
+    assert len({*starts(hosts, (), *(new_task(f"n{n}", is_rank=True) for n in range(4)))}) == 4
 
 
 OLD, NEW = frozenset({"sse2"}), frozenset({"sse2", "avx2"})
@@ -296,8 +297,8 @@ OLD, NEW = frozenset({"sse2"}), frozenset({"sse2", "avx2"})
 
 def test_a_task_starts_where_it_can_leave_again_unless_that_is_crowded():
     hosts = (host("h1", instructions=NEW), host("h2", instructions=OLD), host("h3", instructions=OLD))
-    assert starts(hosts, (), newcomer()) == ["h2"]
-    assert starts(hosts, spinners(1, "h2") + spinners(1, "h3"), newcomer()) == ["h1"]
+    assert starts(hosts, (), new_task()) == ["h2"]
+    assert starts(hosts, spinners(1, "h2") + spinners(1, "h3"), new_task()) == ["h1"]
 
 
 def test_a_task_moves_only_to_a_processor_with_all_the_instructions_of_its_own():
@@ -313,18 +314,18 @@ def test_a_lone_task_moves_to_a_much_faster_host(speed, moves):
 
 def test_starts_follow_speed():
     hosts = (host("h1"), host("h2", speed=3))
-    assert Counter(starts(hosts, (), *(newcomer(f"n{n}") for n in range(8)))) == {"h1": 2, "h2": 6}
+    assert Counter(starts(hosts, (), *(new_task(f"n{n}") for n in range(8)))) == {"h1": 2, "h2": 6}
 
 
 def test_tasks_keep_off_the_only_core_of_an_owner_who_is_typing_commands():
-    assert starts((host("h1", bustle=0.8), host("h2")), (), newcomer()) == ["h2"]
+    assert starts((host("h1", bustle=0.8), host("h2")), (), new_task()) == ["h2"]
     assert routes((host("h1", bustle=0.8), host("h2")), spinners(1)) == [("h1t0", "h2")]
-    assert starts((host("h1", 4, bustle=0.8), host("h2", 4)), (), newcomer()) == ["h1"]
+    assert starts((host("h1", 4, bustle=0.8), host("h2", 4)), (), new_task()) == ["h1"]
 
 
-def test_a_newcomer_crowds_an_old_task_and_a_young_one_is_relieved_first():
+def test_a_new_task_crowds_an_old_task_and_a_young_one_is_relieved_first():
     tasks = spinners(1, cpu_seconds=5.0) + spinners(1, "h2", cpu_seconds=5000.0)
-    assert starts(PAIR, tasks, newcomer(origin="")) == ["h2"]
+    assert starts(PAIR, tasks, new_task(origin="")) == ["h2"]
     tasks = spinners(2, cpu_seconds=5000.0) + spinners(2, "h2", cpu_seconds=5.0)
     assert routes((*PAIR, host("h3")), tasks) == [("h2t0", "h3")]
 
@@ -375,9 +376,9 @@ def test_a_task_goes_back_soon_only_for_a_large_gain(rested, others, moves):
 
 @repeatable
 @given(st.lists(st.tuples(st.sampled_from([1, 2]), st.floats(0, 2), st.floats(0, 1), st.integers(0, 4)), min_size=2))
-def test_nothing_moves_where_the_bounds_say_so(traits):
-    hosts = tuple(host(f"h{n}", cpus, load, bustle=bustle) for n, (cpus, load, bustle, _) in enumerate(traits))
-    counts = [count for *_, count in traits]
+def test_nothing_moves_where_the_bounds_say_so(fields):
+    hosts = tuple(host(f"h{n}", cpus, load, bustle=activity) for n, (cpus, load, activity, _) in enumerate(fields))
+    counts = [count for *_, count in fields]
     tasks = tuple(task for one, count in zip(hosts, counts, strict=True) for task in spinners(count, one.name))
     bounds = [balancing.bounds(one, one.owner_load + count, GIB, 1.0) for one, count in zip(hosts, counts, strict=True)]
     assert max(most for most, _ in bounds) > min(least for _, least in bounds) or routes(hosts, tasks) == []

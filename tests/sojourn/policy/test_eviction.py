@@ -1,25 +1,25 @@
-"""Tasks that have to leave for an owner, the hours, a drain or their user's word."""
+"""The eviction of tasks for an owner, closing hours, a drain or `sojourn vacate`."""
 
 import pytest
 
 from sojourn.model.hosts import HostState
 from sojourn.policy import plan
 from sojourn.text import GIB
-from tests.sojourn.policy.scenes import MEMBER, SIGNAL_AT, deeds, host, job, scene, task, theirs
+from tests.sojourn.policy.scenes import MEMBER, SIGNAL_AT, actions, group_host, host, job, scene, task
 
 OWNED = {"state": HostState.OWNED, "present": frozenset({MEMBER})}
 
 
-@pytest.mark.parametrize(("room", "fate"), [(4, "moves to h2"), (0, "held")])
-def test_a_guest_gives_way_to_an_owner_whose_own_task_stays(room, fate):
-    assert deeds(host("h1", 4, **OWNED), host("h2", room), task("a", "h1"), task("own", "h1", uid=MEMBER)) == {
-        "a": fate
+@pytest.mark.parametrize(("room", "expected"), [(4, "moves to h2"), (0, "held")])
+def test_a_guest_gives_way_to_an_owner_whose_own_task_stays(room, expected):
+    assert actions(host("h1", 4, **OWNED), host("h2", room), task("a", "h1"), task("own", "h1", uid=MEMBER)) == {
+        "a": expected
     }
 
 
 def test_suspended_guests_are_checkpointed_only_until_the_owner_has_memory():
     guests = task("a", "h1", 1, held=True), task("b", "h1", 2, held=True)
-    assert deeds(host("h1", 0, memory_bytes=8 * GIB, **OWNED), *guests) == {"b": "saved"}
+    assert actions(host("h1", 0, memory_bytes=8 * GIB, **OWNED), *guests) == {"b": "saved"}
 
 
 @pytest.mark.parametrize(
@@ -27,36 +27,39 @@ def test_suspended_guests_are_checkpointed_only_until_the_owner_has_memory():
 )
 def test_neither_a_drain_nor_the_hours_end_a_task(facts):
     lab = host("h1", gpus=1, **facts), task("a", "h1"), task("gpu", "h1", gpus=1)
-    assert (deeds(*lab), plan(scene(*lab)).stranded) == ({"a": "saved"}, {"gpu"})
+    assert (actions(*lab), plan(scene(*lab)).stranded) == ({"a": "saved"}, {"gpu"})
 
 
 def test_a_unit_is_checkpointed_once_and_the_room_that_it_would_have_moved_to_goes_to_another():
     tasks = task("u.0", "h1", unit="u"), task("u.1", "h1", unit="u"), task("v", "h1")
-    assert deeds(host("h1", state=HostState.DRAINING), host("h2", 1.5), *tasks) == {"u.1": "saved", "v": "moves to h2"}
+    assert actions(host("h1", state=HostState.DRAINING), host("h2", 1.5), *tasks) == {
+        "u.1": "saved",
+        "v": "moves to h2",
+    }
 
 
 def test_a_unit_is_not_checkpointed_while_part_of_it_moves_or_has_gpus():
     lab = host("h1", state=HostState.DRAINING), host("h2", gpus=1), host("h3"), task("u.0", "h1", unit="u")
-    assert deeds(*lab, task("u.1", "h2", unit="u")) == {"u.0": "saved"}
-    assert deeds(*lab, task("u.1", "h2", unit="u", heading="h3")) == {}
-    assert deeds(*lab, task("u.1", "h2", unit="u", gpus=1)) == {}
+    assert actions(*lab, task("u.1", "h2", unit="u")) == {"u.0": "saved"}
+    assert actions(*lab, task("u.1", "h2", unit="u", heading="h3")) == {}
+    assert actions(*lab, task("u.1", "h2", unit="u", gpus=1)) == {}
 
 
 def test_a_vacated_task_does_not_wait_for_a_guarantee_that_wants_it_out_too():
     guest = task("a", "h1", gpus=1, unwelcome=True)
-    assert deeds(theirs("h1", 4, gpus=1), guest, job("p", gpus=1)) == {"a": "signalled"}
+    assert actions(group_host("h1", 4, gpus=1), guest, job("p", gpus=1)) == {"a": "signalled"}
 
 
 def test_no_other_guest_goes_if_a_vacated_one_makes_the_room():
     guests = task("a", "h1"), task("b", "h1", savable=False, unwelcome=True)
-    assert deeds(theirs("h1"), *guests, job("p", 1)) == {"b": "signalled"}
+    assert actions(group_host("h1"), *guests, job("p", 1)) == {"b": "signalled"}
 
 
 def test_a_guest_that_awaits_its_signal_still_gives_way_to_the_owner():
-    assert deeds(theirs("h1", 4, gpus=1, **OWNED), task("a", "h1", gpus=1), job("p", gpus=1)) == {"a": "held"}
+    assert actions(group_host("h1", 4, gpus=1, **OWNED), task("a", "h1", gpus=1), job("p", gpus=1)) == {"a": "held"}
 
 
-def test_no_guest_sets_out_just_before_a_signal_is_due_on_its_host():
-    lab = theirs("h1", 4, gpus=1, **OWNED), host("h2", 4), task("a", "h1", gpus=1, held=True), task("b", "h1")
-    assert deeds(*lab, job("p", gpus=1)) == {"b": "moves to h2"}
-    assert deeds(*lab, job("p", gpus=1, waited=SIGNAL_AT - 1)) == {}
+def test_no_guest_starts_to_move_just_before_a_signal_is_due_on_its_host():
+    lab = group_host("h1", 4, gpus=1, **OWNED), host("h2", 4), task("a", "h1", gpus=1, held=True), task("b", "h1")
+    assert actions(*lab, job("p", gpus=1)) == {"b": "moves to h2"}
+    assert actions(*lab, job("p", gpus=1, waited=SIGNAL_AT - 1)) == {}

@@ -1,28 +1,29 @@
-"""A small cluster that does as each plan says, round after round, and keeps its own books of what came of it."""
+"""A small simulated cluster that carries out each plan, round after round, and records the results."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
 from sojourn.model.hosts import HostState
-from sojourn.policy import Host, Newcomer, Plan, Prices, Request, Snapshot, Task, plan
+from sojourn.policy import Plan, plan
+from sojourn.policy.snapshot import Host, Newcomer, Prices, Request, Snapshot, Task
 from sojourn.text import GIB
 
 PRICES = Prices(move_seconds=0.5, bytes_per_second=2 * GIB)
 VISION, ROBOTS = 500, 501
 GROUPS = defaultdict(frozenset, {1: frozenset({VISION}), 2: frozenset({VISION}), 3: frozenset({ROBOTS})})
-BAR_SECONDS = 15
+BACKOFF_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Spell:
-    """In which a host is not open to all."""
+class Restriction:
+    """A period in which a host is not open to all users."""
 
     start: int
     seconds: int
     state: HostState
-    uid: int = 0  # of the owner
-    memory_gib: int = 0  # that the owner uses
+    uid: int = 0  # the owner's uid
+    memory_gib: int = 0  # the memory that the owner uses
 
     def overlaps(self, start, end):
         return self.start <= end and start < self.start + self.seconds
@@ -37,7 +38,7 @@ class Machine:
     owner_load: float = 0.0
     gid: int | None = None
     access_seconds: float = inf
-    spell: Spell | None = None
+    restriction: Restriction | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Job:
     gpus: int = 0
     count: int = 1
     load: float = 1.0
-    found_on: str | None = None  # it already runs there, if it fits
+    found_on: str | None = None  # the host on which the job already runs at the start, if it fits
     claims: bool = True
     linked: bool = False
     hosts: frozenset[str] | None = None
@@ -58,13 +59,13 @@ class Job:
     restart: bool = False
     moves: bool = True
     saves: bool = True
-    heeds_signal: bool = False
-    slowness: int = 1  # how many times the estimate its moves and checkpoints take, even to fail
+    exits_on_signal: bool = False
+    slowness: int = 1  # its moves and checkpoints take this many times the estimate, even when they fail
     vacated_at: float = inf
 
 
 @dataclass(frozen=True)
-class Story:
+class Scenario:
     machines: tuple[Machine, ...]
     jobs: tuple[Job, ...]
     seconds: int = 150
@@ -79,28 +80,28 @@ class Pod:
     id: str
     job: Job
     size_bytes: int
-    fellows: list["Pod"] = field(repr=False)  # that start with it
+    siblings: list["Pod"] = field(repr=False)  # the pods that start together with this one
     waits_since: float | None = None
     host: str | None = None
     saved: bool = False
     ended: bool = False
     worked_seconds: float = 0.0
-    started_at: float = inf  # for the first time
+    started_at: float = inf  # when the pod first started
     heading: str | None = None
     saving: bool = False
     busy_until: float = -inf
-    condemned: bool = False  # its signal has been ordered, and reaches it once it is not busy
+    signal_ordered: bool = False  # the kill signal has been ordered, and arrives once the pod is not busy
     signalled_at: float = inf
     held: bool = False
     came_from: str | None = None
     moved_at: float = -inf
-    off: frozenset[str] = frozenset()
-    refusals: list[tuple[str, float]] = field(default_factory=list)  # by which host, and until when
+    kept_off: frozenset[str] = frozenset()
+    refusals: list[tuple[str, float]] = field(default_factory=list)  # each refusing host, and when its backoff ends
     failed_saves: list[float] = field(default_factory=list)
 
     @property
     def unit(self):
-        return [pod for pod in self.fellows if pod.host] if self.job.linked else [self]
+        return [pod for pod in self.siblings if pod.host] if self.job.linked else [self]
 
 
 @dataclass(frozen=True)
@@ -111,26 +112,26 @@ class Round:
     hosts: dict[str, Host]
     tasks: dict[str, Task]
     requests: dict[str, Request]
-    # Once the plan has been acted on. A task that moves counts on both hosts.
+    # The fields below are measured after the plan was carried out. A moving task counts on both hosts.
     free_bytes: dict[str, int]
     free_gpus: dict[str, int]
     moving: list[tuple[str, str]]
 
 
 class World:
-    def __init__(self, story):
-        self.story, self.now, self.rounds = story, 0, []
-        self.machines = {machine.name: machine for machine in story.machines}
+    def __init__(self, scenario):
+        self.scenario, self.now, self.rounds = scenario, 0, []
+        self.machines = {machine.name: machine for machine in scenario.machines}
         self.pods, self._last, self._first_since = {}, Plan(), {}
-        for number, job in enumerate(story.jobs):
-            fellows = []
-            fellows += [Pod(f"j{number}.{n}", job, job.size_gib * GIB, fellows, job.at) for n in range(job.count)]
-            self.pods |= {pod.id: pod for pod in fellows}
-            self._settle(job, fellows)
-        while self.now < story.seconds:
+        for number, job in enumerate(scenario.jobs):
+            siblings = []
+            siblings += [Pod(f"j{number}.{n}", job, job.size_gib * GIB, siblings, job.at) for n in range(job.count)]
+            self.pods |= {pod.id: pod for pod in siblings}
+            self._place_initially(job, siblings)
+        while self.now < scenario.seconds:
             self._play()
 
-    def _settle(self, job, pods):
+    def _place_initially(self, job, pods):
         name = job.found_on
         if (
             name
@@ -139,19 +140,19 @@ class World:
         ):
             for pod in pods:
                 pod.host, pod.waits_since, pod.started_at = name, None, -inf
-        elif not job.claims:  # of its memory the policy could know nothing
+        elif not job.claims:  # The policy cannot know the memory of a job that requests none.
             for pod in pods:
                 pod.size_bytes = 0
 
-    def _spell(self, name):
-        spell = self.machines[name].spell
-        return spell if spell and spell.overlaps(self.now, self.now) else None
+    def _restriction(self, name):
+        restriction = self.machines[name].restriction
+        return restriction if restriction and restriction.overlaps(self.now, self.now) else None
 
     def _free(self, *, arrivals=True):
         free_bytes, free_gpus = Counter(), Counter()
         for name, machine in self.machines.items():
-            spell = self._spell(name)
-            free_bytes[name] = (machine.memory_gib - (spell.memory_gib if spell else 0)) * GIB
+            restriction = self._restriction(name)
+            free_bytes[name] = (machine.memory_gib - (restriction.memory_gib if restriction else 0)) * GIB
             free_gpus[name] = machine.gpus
         for pod in self.pods.values():
             if pod.host:
@@ -163,55 +164,55 @@ class World:
     def _play(self):
         for pod in self.pods.values():
             if pod.host:
-                self._live(pod)
+                self._advance(pod)
         room = self._free(arrivals=False)[0]
         hosts = {name: self._host(machine, room[name]) for name, machine in self.machines.items()}
         tasks = {pod.id: self._task(pod) for pod in self.pods.values() if pod.host}
         requests = {request.id: request for request in self._requests()}
         views = (tuple(view.values()) for view in (hosts, tasks, requests))
-        snapshot = Snapshot(*views, True, PRICES, self.story.moves_per_host, self.story.moves_per_link)
+        snapshot = Snapshot(*views, True, PRICES, self.scenario.moves_per_host, self.scenario.moves_per_link)
         self._last = plan(snapshot)
         self._carry_out(self._last)
         moving = [(pod.host, pod.heading) for pod in self.pods.values() if pod.heading]
         self.rounds.append(Round(self.now, snapshot, self._last, hosts, tasks, requests, *self._free(), moving))
-        self.now += self.story.round_seconds
+        self.now += self.scenario.round_seconds
 
-    def _live(self, pod):
+    def _advance(self, pod):
         job = pod.job
-        pod.worked_seconds += self.story.round_seconds * (not pod.held)
-        if job.vacated_at <= self.now and not pod.off:
-            pod.off = frozenset({pod.host})
+        pod.worked_seconds += self.scenario.round_seconds * (not pod.held)
+        if job.vacated_at <= self.now and not pod.kept_off:
+            pod.kept_off = frozenset({pod.host})
         if self.now < pod.busy_until:
             return
         if pod.heading and job.moves:
             pod.came_from, pod.host, pod.moved_at, pod.refusals = pod.host, pod.heading, self.now, []
         elif pod.heading:
-            pod.refusals.append((pod.heading, self.now + BAR_SECONDS * 2 ** len(pod.refusals)))
+            pod.refusals.append((pod.heading, self.now + BACKOFF_SECONDS * 2 ** len(pod.refusals)))
         elif pod.saving and job.saves and not job.gpus:
             self._stop(pod, again=True, saved=True)
             return
         elif pod.saving:
-            pod.failed_saves.append(self.now + BAR_SECONDS * 2 ** len(pod.failed_saves))
-        pod.heading, pod.saving, spell = None, False, self._spell(pod.host)
-        if pod.condemned:
+            pod.failed_saves.append(self.now + BACKOFF_SECONDS * 2 ** len(pod.failed_saves))
+        pod.heading, pod.saving, restriction = None, False, self._restriction(pod.host)
+        if pod.signal_ordered:
             pod.signalled_at, pod.held = min(pod.signalled_at, self.now), False
-            if job.heeds_signal or self.now >= pod.signalled_at + self.story.vacate_seconds:
+            if job.exits_on_signal or self.now >= pod.signalled_at + self.scenario.vacate_seconds:
                 self._stop(pod, again=job.restart, saved=False)
         elif pod.worked_seconds >= job.seconds:
             self._stop(pod, again=False, saved=False)
-        elif not spell or (spell.state is HostState.OWNED and spell.uid == job.uid):
+        elif not restriction or (restriction.state is HostState.OWNED and restriction.uid == job.uid):
             pod.held = False
-        elif spell.state is HostState.CLOSED:
+        elif restriction.state is HostState.CLOSED:
             pod.held = True
 
     def _stop(self, pod, *, again, saved):
-        pod.host, pod.saving, pod.condemned, pod.signalled_at, pod.held = None, False, False, inf, False
+        pod.host, pod.saving, pod.signal_ordered, pod.signalled_at, pod.held = None, False, False, inf, False
         pod.saved, pod.ended, pod.came_from = saved, not again, None
-        pod.waits_since = self.now if again and not pod.off else None
+        pod.waits_since = self.now if again and not pod.kept_off else None
         pod.size_bytes *= saved or pod.job.claims
 
     def _host(self, machine, room_bytes):
-        spell, coming = self._spell(machine.name), machine.spell
+        restriction, coming = self._restriction(machine.name), machine.restriction
         closes = coming and coming.state is HostState.CLOSED and coming.overlaps(self.now, inf)
         return Host(
             machine.name,
@@ -219,13 +220,13 @@ class World:
             machine.owner_load,
             room_bytes,
             memory_bytes=machine.memory_gib * GIB,
-            state=spell.state if spell else HostState.UP,
-            present=frozenset({spell.uid} if spell and spell.state is HostState.OWNED else ()),
+            state=restriction.state if restriction else HostState.UP,
+            present=frozenset({restriction.uid} if restriction and restriction.state is HostState.OWNED else ()),
             closes_in_seconds=max(0, coming.start - self.now) if closes else inf,
             gpus=machine.gpus,
             priority_gid=machine.gid,
             access_seconds=machine.access_seconds,
-            vacate_seconds=self.story.vacate_seconds,
+            vacate_seconds=self.scenario.vacate_seconds,
         )
 
     def _task(self, pod):
@@ -239,7 +240,7 @@ class World:
             pod.size_bytes,
             movable=not (pod.held or pod.heading or pod.saving),
             heading=pod.heading,
-            barred=refused | pod.off,
+            barred=refused | pod.kept_off,
             came_from=pod.came_from,
             rested_seconds=self.now - pod.moved_at,
             uid=job.uid,
@@ -248,41 +249,41 @@ class World:
             gpus=job.gpus,
             hosts=job.hosts,
             pinned=job.pinned,
-            unit=pod.fellows[0].id if job.linked else None,
-            unwelcome=pod.host in pod.off,
-            refused=refused | pod.off,
+            unit=pod.siblings[0].id if job.linked else None,
+            unwelcome=pod.host in pod.kept_off,
+            refused=refused | pod.kept_off,
             stuck=bool(refused) and len(pod.refusals) > 1,
             savable=self.now >= max(pod.failed_saves, default=0),
             held=pod.held,
-            leaving=pod.saving or pod.condemned,
+            leaving=pod.saving or pod.signal_ordered,
         )
 
     def _requests(self):
         groups = defaultdict(list)
         for pod in self.pods.values():
             if pod.waits_since is not None and pod.waits_since <= self.now and not (pod.job.linked and pod.unit):
-                groups[pod.fellows[0] if pod.job.linked or pod.started_at == inf else pod].append(pod)
+                groups[pod.siblings[0] if pod.job.linked or pod.started_at == inf else pod].append(pod)
         first_since, served = {}, set()
         for pods in sorted(groups.values(), key=lambda pods: pods[0].waits_since):
             first, job = pods[0], pods[0].job
             if job.uid not in served:
                 first_since[first.id] = self._first_since.get(first.id, self.now)
                 served.update(() if first.id in self._last.out_of_reach else [job.uid])
-            promise = self._last.promises.get(first.id)
+            reservation = self._last.promises.get(first.id)
             yield Request(
                 first.id,
-                tuple(map(self._newcomer, pods)),
+                tuple(map(self._pending_task, pods)),
                 job.uid,
                 GROUPS[job.uid],
                 waited_seconds=self.now - first.waits_since,
                 first_seconds=self.now - first_since.get(first.id, self.now),
                 joins=job.joins,
                 restores=first.saved,
-                promised=promise.hosts if promise else (),
+                promised=reservation.hosts if reservation else (),
             )
         self._first_since = first_since
 
-    def _newcomer(self, pod):
+    def _pending_task(self, pod):
         size, job = pod.size_bytes, pod.job
         return Newcomer(pod.id, job.load, size * pod.saved, size, job.gpus, job.hosts)
 
@@ -292,7 +293,7 @@ class World:
             pod.host, pod.waits_since, pod.started_at = decision.host, None, min(pod.started_at, self.now)
         for decision in plan.signals:
             for pod in self.pods[decision.task].unit:
-                pod.condemned = True
+                pod.signal_ordered = True
         for decision in plan.moves:
             pod = self.pods[decision.task]
             pod.heading, pod.busy_until = decision.host, self._done_at(pod)
