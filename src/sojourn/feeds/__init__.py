@@ -1,1 +1,1 @@
-"""What the balancer tells dashboards and monitoring systems. docs/feeds.md describes it for readers."""
+"""The feeds that the balancer publishes for dashboards and monitoring systems. docs/feeds.md describes them."""

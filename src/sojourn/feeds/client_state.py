@@ -1,4 +1,4 @@
-"""A reader's copy of the balancer's picture, kept up to date from the messages of a feed."""
+"""A reader's copy of the pool's state, kept up to date from the messages of a feed."""
 
 from collections import deque
 
@@ -11,6 +11,8 @@ _decode = msgspec.json.decode
 
 
 class ClientState:
+    """Rebuilds the hosts, tasks, recent moves and recent decisions from a snapshot and the updates after it."""
+
     def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
         self.tasks: dict[str, Task] = {}
@@ -19,20 +21,21 @@ class ClientState:
 
     def take(self, data: bytes) -> None:
         if (topic := _decode(data, type=Message).topic) == SNAPSHOT:
-            whole = _decode(data, type=Snapshot)
-            self.hosts, self.tasks = {one.host: one for one in whole.hosts}, {one.task: one for one in whole.tasks}
-            self.moves, self.decisions = deque(whole.moves, _KEPT), deque(whole.decisions, _KEPT)
+            snapshot = _decode(data, type=Snapshot)
+            self.hosts = {host.host: host for host in snapshot.hosts}
+            self.tasks = {task.task: task for task in snapshot.tasks}
+            self.moves, self.decisions = deque(snapshot.moves, _KEPT), deque(snapshot.decisions, _KEPT)
             return
-        news = _decode(data, type=News)
+        update = _decode(data, type=News)
         if topic == "hosts":
-            self.hosts |= {one.host: one for one in _decode(news.records, type=list[Host])}
-            for name in news.removed:
+            self.hosts |= {one.host: one for one in _decode(update.records, type=list[Host])}
+            for name in update.removed:
                 del self.hosts[name]
         elif topic == "tasks":
-            self.tasks |= {one.task: one for one in _decode(news.records, type=list[Task])}
-            for name in news.removed:
+            self.tasks |= {one.task: one for one in _decode(update.records, type=list[Task])}
+            for name in update.removed:
                 del self.tasks[name]
         elif topic == "moves":
-            self.moves += _decode(news.records, type=list[Move])
+            self.moves += _decode(update.records, type=list[Move])
         elif topic == "decisions":
-            self.decisions += _decode(news.records, type=list[Decision])
+            self.decisions += _decode(update.records, type=list[Decision])

@@ -1,7 +1,7 @@
-"""Turns the balancer's picture into numbered messages, an edition at a time. Every feed reads from here.
+"""Publishes the balancer's state at intervals, as numbered messages. Every feed reads from this log.
 
-A reader is only a position in the one list of recent messages. So it costs nothing while it does not read, and one
-that has fallen behind gets a snapshot.
+A reader is only a position in the shared list of recent messages. A reader that does not read therefore costs nothing,
+and a reader that has fallen too far behind gets a snapshot.
 """
 
 import asyncio
@@ -28,27 +28,31 @@ from sojourn.text import MIB
 log = logging.getLogger(__name__)
 R = TypeVar("R", records.Host, records.Task)
 RECENT, LONGEST_PATH = 200, 8
-# In a large pool editions come less often, so that they take about this share of a core.
+# In a large pool, updates are spaced out so that they use about this share of a core.
 _SHARE, _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0, 10.0
 _KEPT_MESSAGES, _KEPT_BYTES = 256, 8 * MIB
-_MOST_WAITING = 10_000  # moves or decisions between two editions
+_MOST_WAITING = 10_000  # the most moves, and the most decisions, that are kept between two updates
 _encode = msgspec.json.encode
 
 
 class FeedEvent(NamedTuple):
+    """One encoded message of a feed, with its topic."""
+
     topic: str
     data: bytes  # JSON, on one line
 
 
 class EventLog:
+    """Holds the last published state and the recent messages, and wakes the readers when there are new ones."""
+
     def __init__(self, term: int, earlier: Sequence[MoveInfo]) -> None:
         self.term, self.history, self.move_metrics = term, History(), MoveMetrics()
         self.hosts: dict[str, records.Host] = {}
         self.tasks: dict[str, records.Task] = {}
         self.moves = deque(map(records.Move.of, earlier[-RECENT:]), RECENT)
         self.decisions: deque[records.Decision] = deque(maxlen=RECENT)
-        self.decided = Counter[str]()  # by kind
-        self.position = 0  # how many messages there have been
+        self.decided = Counter[str]()  # the number of decisions of each kind
+        self.position = 0  # the number of messages so far
         self.published_at, self._period_seconds = time.time(), _SHORTEST_SECONDS
         self._sequences = dict.fromkeys(TOPICS, 0)
         self._new_moves: dict[str, records.Move] = {}
@@ -56,88 +60,91 @@ class EventLog:
         self._paths: dict[str, tuple[str, ...]] = {}
         self._recent: deque[FeedEvent] = deque()
         self._snapshot: FeedEvent | None = None
-        self._next_edition = asyncio.Event()
+        self._published = asyncio.Event()
         for move in earlier:
-            self._trace(move)
+            self._extend_path(move)
 
     def moved(self, move: MoveInfo) -> None:
-        """A host repeats its report of a move until it has an answer."""
+        """Record a finished move, unless it is known already. A host repeats its report until it gets an answer."""
         known = move.move in self._new_moves or any(one.move == move.move for one in self.moves)
         if not known and len(self._new_moves) < _MOST_WAITING:
             self._new_moves[move.move] = records.Move.of(move)
-            self._trace(move)
+            self._extend_path(move)
             self.move_metrics.count(move)
 
     def decide(self, kind: str, decision: policy.Decision, dry_run: bool = False) -> None:
         self.decided[kind] += not dry_run
-        told = decision.task, decision.host, decision.sentence
-        self._new_decisions.append(records.Decision(round(time.time(), 3), kind, *told, dry_run))
+        fields = decision.task, decision.host, decision.sentence
+        self._new_decisions.append(records.Decision(round(time.time(), 3), kind, *fields, dry_run))
 
-    async def run(self, look: Callable[[], tuple[Iterable[HostInfo], Iterable[TaskInfo]]]) -> None:
+    async def run(self, read_state: Callable[[], tuple[Iterable[HostInfo], Iterable[TaskInfo]]]) -> None:
         while True:
             began = time.thread_time()
             try:
-                self.publish(*look(), time.time())
+                self.publish(*read_state(), time.time())
             except Exception:
                 log.exception("The feeds met a bug.")
-            promised_seconds, cost_seconds = self._period_seconds, time.thread_time() - began
+            announced_seconds, cost_seconds = self._period_seconds, time.thread_time() - began
             self._period_seconds = round(min(max(_SHORTEST_SECONDS, cost_seconds / _SHARE), _LONGEST_SECONDS), 1)
-            await asyncio.sleep(promised_seconds)
+            await asyncio.sleep(announced_seconds)
 
     def publish(self, hosts: Iterable[HostInfo], tasks: Iterable[TaskInfo], now: float) -> None:
+        """Append messages for all that has changed since the last call, and wake the readers."""
         self.published_at, self._snapshot, paths = now, None, self._paths
         old_hosts, self.hosts = self.hosts, {host.host: records.Host.of(host) for host in hosts}
         old_tasks, self.tasks = self.tasks, {t.task: records.Task.of(t, paths.get(t.task, ())) for t in tasks}
         self._paths = {task: path for task, path in paths.items() if task in self.tasks}
         self.history.note(self.hosts.values(), now)
-        self._tell("hosts", *_changes(old_hosts, self.hosts))  # even with nothing in it, as a sign of life
+        # This message is sent even if it is empty, to show that the balancer is alive.
+        self._append("hosts", *_changes(old_hosts, self.hosts))
         if any(changes := _changes(old_tasks, self.tasks)):
-            self._tell("tasks", *changes)
+            self._append("tasks", *changes)
         if moves := list(self._new_moves.values()):
             self.moves += moves
-            self._tell("moves", moves)
+            self._append("moves", moves)
         if decisions := list(self._new_decisions):
             self.decisions += decisions
-            self._tell("decisions", decisions)
+            self._append("decisions", decisions)
         self._new_moves.clear()
         self._new_decisions.clear()
         recent = self._recent
         while len(recent) > _KEPT_MESSAGES or sum(len(one.data) for one in recent) > _KEPT_BYTES:
             recent.popleft()
-        self._next_edition.set()
-        self._next_edition = asyncio.Event()
+        self._published.set()
+        self._published = asyncio.Event()
 
     def snapshot(self) -> FeedEvent:
         if self._snapshot is None:
-            whole = records.Snapshot(
-                *self._heading(SNAPSHOT),
+            snapshot = records.Snapshot(
+                *self._header(SNAPSHOT),
                 {str(topic): number for topic, number in self._sequences.items()},
                 *(tuple(self.hosts.values()), tuple(self.tasks.values()), tuple(self.moves), tuple(self.decisions)),
             )
-            self._snapshot = FeedEvent(SNAPSHOT, _encode(whole))
+            self._snapshot = FeedEvent(SNAPSHOT, _encode(snapshot))
         return self._snapshot
 
     async def after(self, position: int | None, within_seconds: float) -> tuple[int, list[FeedEvent]]:
-        """What a reader at that position lacks, and its position once it has that."""
+        """Return a reader's new position and the messages that it lacks. Wait for some if it is up to date."""
         if position == self.position:
-            await happens(self._next_edition, within_seconds)
+            await happens(self._published, within_seconds)
         if position is None or not 0 <= (behind := self.position - position) <= len(self._recent):
             return self.position, [self.snapshot()]
         return self.position, list(islice(self._recent, len(self._recent) - behind, None))
 
-    def _trace(self, move: MoveInfo) -> None:
+    def _extend_path(self, move: MoveInfo) -> None:
+        """Extend the list of hosts that the task has run on."""
         if move.outcome is MoveOutcome.MOVED:
             path = self._paths.get(move.task, ())
             hops = (move.destination,) if path[-1:] == (move.source,) else (move.source, move.destination)
             self._paths[move.task] = (*path, *hops)[-LONGEST_PATH:]
 
-    def _heading(self, topic: str) -> tuple[int, str, int, float, float]:
+    def _header(self, topic: str) -> tuple[int, str, int, float, float]:
         return VERSION, topic, self.term, round(self.published_at, 3), self._period_seconds
 
-    def _tell(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
+    def _append(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
         self._sequences[topic] += 1
-        news = records.News(*self._heading(topic), self._sequences[topic], msgspec.Raw(_encode(changed)), removed)
-        self._recent.append(FeedEvent(topic, _encode(news)))
+        update = records.News(*self._header(topic), self._sequences[topic], msgspec.Raw(_encode(changed)), removed)
+        self._recent.append(FeedEvent(topic, _encode(update)))
         self.position += 1
 
 

@@ -14,7 +14,7 @@ STEP_SECONDS, KEPT_SECONDS = 2.0, 1800.0
 
 
 class Series(Record, frozen=True):
-    """With None where nothing was known."""
+    """The figures of one host or of the pool over time, with None where nothing was known."""
 
     cpus: list[float | None]
     owner_load: list[float | None]
@@ -22,6 +22,8 @@ class Series(Record, frozen=True):
 
 
 class Loads(Record, frozen=True):
+    """The answer to a request for load history: the sample times, and a series for the pool and for each host."""
+
     version: int
     times: list[float]
     pool: Series
@@ -30,17 +32,19 @@ class Loads(Record, frozen=True):
 
 class _Point(NamedTuple):
     time: float
-    figures: "array[float]"  # three for each slot
+    figures: "array[float]"  # the cores, owner's load and total load for each slot
 
 
 class History:
+    """Records the hosts' loads at fixed steps, compactly enough for a large pool."""
+
     def __init__(self) -> None:
         self._points: deque[_Point] = deque()
-        self._slots = {"": 0}  # the pool's comes first
+        self._slots = {"": 0}  # each host's index in a point; slot 0 is the whole pool
 
     def note(self, hosts: Iterable[Host], now: float) -> None:
         points = self._points
-        while points and points[-1].time > now:  # the clock has been set back
+        while points and points[-1].time > now:  # The clock has been set back.
             points.pop()
         if points and now - points[-1].time < 0.9 * STEP_SECONDS:
             return
@@ -57,6 +61,7 @@ class History:
             points.popleft()
 
     def of(self, hosts: Sequence[str], since: float) -> Loads:
+        """Return the history of the pool and of the given hosts, from the time `since` on."""
         points = [point for point in self._points if point.time >= since]
 
         def series(host: str) -> Series:

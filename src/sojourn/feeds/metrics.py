@@ -1,4 +1,4 @@
-"""The gazette's picture as Prometheus metrics. No label holds a task, or any text of a user's."""
+"""The event log's state as Prometheus metrics. No label holds a task's id or any text from a user."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from sojourn.feeds.event_log import EventLog
 from sojourn.model.hosts import HostState
 from sojourn.model.tasks import TaskState
 
-_OF_HOSTS = {
+_HOST_GAUGES = {
     "cpus": "Cores that the host has for its owner and its tasks.",
-    "load": "Threads that ran or wanted to, the owner's and the tasks'.",
+    "load": "Runnable threads of the owner and of the tasks.",
     "owner_load": "The part of the load that is the owner's.",
     "memory_bytes": "The host's memory.",
     "memory_free_bytes": "Memory that is available.",
@@ -26,44 +26,45 @@ _KINDS = ("start", "move", "suspend", "checkpoint", "restore", "signal")
 
 
 class Metrics(Collector):
-    def __init__(self, gazette: EventLog) -> None:
+    """Collects the balancer's metrics, and renders the page that Prometheus scrapes."""
+
+    def __init__(self, events: EventLog) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._gazette, self._page, self._page_position = gazette, b"", -1
+        self._events, self._page, self._page_position = events, b"", -1
         self._registry = prometheus.CollectorRegistry()
-        for collector in (gazette.move_metrics.registry, self, prometheus.ProcessCollector(registry=None)):
+        for collector in (events.move_metrics.registry, self, prometheus.ProcessCollector(registry=None)):
             self._registry.register(collector)
 
     def page(self) -> bytes:
-        """Made once for each edition, however many ask."""
-        if self._page_position != self._gazette.position:
-            self._page, self._page_position = prometheus.generate_latest(self._registry), self._gazette.position
+        """Return the metrics page. It is rendered once for each update, however many readers ask."""
+        if self._page_position != self._events.position:
+            self._page, self._page_position = prometheus.generate_latest(self._registry), self._events.position
         return self._page
 
     def collect(self) -> Iterator[Metric]:
-        gazette, hosts = self._gazette, self._gazette.hosts.values()
+        events, hosts = self._events, self._events.hosts.values()
         build = GaugeMetricFamily("sojourn_build_info", "The balancer's version.", labels=["version"])
         build.add_metric([__version__], 1)
         yield build
-        yield GaugeMetricFamily("sojourn_balancer_term", "Rises when a balancer starts to lead.", gazette.term)
-        states = GaugeMetricFamily("sojourn_host_state", "1 for the state that it is in.", labels=["host", "state"])
+        yield GaugeMetricFamily("sojourn_balancer_term", "Rises when a balancer starts to lead.", events.term)
+        states = GaugeMetricFamily("sojourn_host_state", "1 for the host's current state.", labels=["host", "state"])
         for host in hosts:
             for state in HostState:
                 states.add_metric([host.host, state], host.state is state)
         yield states
-        for name, meaning in _OF_HOSTS.items():
+        for name, meaning in _HOST_GAUGES.items():
             family = GaugeMetricFamily(f"sojourn_host_{name}", meaning, labels=["host"])
-            for host in hosts:  # an unknown host's figures are old
-                if (value := getattr(host, name)) is not None and (
-                    host.state is not HostState.UNKNOWN or name == "tasks"
-                ):
+            for host in hosts:
+                is_current = host.state is not HostState.UNKNOWN or name == "tasks"  # A silent host's figures are old.
+                if is_current and (value := getattr(host, name)) is not None:
                     family.add_metric([host.host], value)
             yield family
-        counts = Counter(task.state for task in gazette.tasks.values())
+        counts = Counter(task.state for task in events.tasks.values())
         tasks = GaugeMetricFamily("sojourn_tasks", "Tasks. An ended one counts for five minutes.", labels=["state"])
         for task_state in TaskState:
             tasks.add_metric([task_state], counts[task_state])
         yield tasks
         decisions = CounterMetricFamily("sojourn_decisions", "What the balancer has decided.", labels=["kind"])
         for kind in _KINDS:
-            decisions.add_metric([kind], gazette.decided[kind])
+            decisions.add_metric([kind], events.decided[kind])
         yield decisions

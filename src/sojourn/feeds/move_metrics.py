@@ -13,16 +13,13 @@ class MoveMetrics:
 
     def __init__(self) -> None:
         self.registry = ours = CollectorRegistry()
-        self._moves = Counter("sojourn_moves", "Moves that are over.", ["outcome"], registry=ours)
-        self._sent = Counter("sojourn_move_sent_bytes", "What moves have sent.", registry=ours)
+        self._moves = Counter("sojourn_moves", "Finished moves.", ["outcome"], registry=ours)
+        self._sent = Counter("sojourn_move_sent_bytes", "Bytes sent by moves.", registry=ours)
         self._freezes = Histogram(
-            "sojourn_move_freeze_seconds",
-            "The freezes of moves that were made.",
-            registry=ours,
-            buckets=_FREEZE_BUCKETS,
+            "sojourn_move_freeze_seconds", "Freezes of successful moves.", registry=ours, buckets=_FREEZE_BUCKETS
         )
         self._durations = Histogram(
-            "sojourn_move_duration_seconds", "How long those moves took in all.", registry=ours, buckets=_MOVE_BUCKETS
+            "sojourn_move_duration_seconds", "Durations of successful moves.", registry=ours, buckets=_MOVE_BUCKETS
         )
         # Export each outcome from zero, or Prometheus's `rate` would miss its first move.
         for outcome in (MoveOutcome.MOVED, MoveOutcome.REFUSED, MoveOutcome.ROLLED_BACK):

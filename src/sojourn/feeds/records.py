@@ -1,4 +1,7 @@
-"""All that a feed can say. Each field is copied by name, so that nothing private gets in by being added elsewhere."""
+"""The records that the feeds publish.
+
+Each field is copied by name, so that a private field that is added to an internal record is never published.
+"""
 
 from typing import Literal, get_args
 
@@ -16,6 +19,8 @@ SNAPSHOT = "snapshot"
 
 
 class Host(Record, frozen=True):
+    """A host's state and load, as the feeds publish them."""
+
     host: str
     state: HostState
     cause: str | None
@@ -35,6 +40,8 @@ class Host(Record, frozen=True):
 
 
 class Task(Record, frozen=True):
+    """A task as the feeds publish it, without its command line."""
+
     task: str
     job: str
     name: str | None
@@ -51,15 +58,17 @@ class Task(Record, frozen=True):
 
     @classmethod
     def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "Task":
-        """`path` is what its moves tell. A restart puts it on a host without one."""
+        """Build the record. `path` lists the hosts of the task's moves, so it lacks a host reached by a restart."""
         if info.host and path[-1:] != (info.host,):
             path = (*path, info.host)
         who = info.task, info.job, info.name, info.user, info.host, info.state
-        use = round(info.cpu, 2), info.memory_bytes, info.moves
-        return cls(*who, *use, info.exit_code, info.started_at, info.destination, path)
+        usage = round(info.cpu, 2), info.memory_bytes, info.moves
+        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path)
 
 
 class Move(Record, frozen=True):
+    """A finished move, as the feeds publish it."""
+
     move: str
     task: str
     source: str
@@ -72,7 +81,7 @@ class Move(Record, frozen=True):
     bytes_sent: int
     why: str
     phases: tuple[MovePhase, ...]
-    reasons: tuple[str, ...]  # their codes; the words name files and peers
+    reasons: tuple[str, ...]  # only the codes, because the messages name files and peers
 
     @classmethod
     def of(cls, info: MoveInfo) -> "Move":
@@ -82,6 +91,8 @@ class Move(Record, frozen=True):
 
 
 class Decision(Record, frozen=True):
+    """A decision of the balancer, with the sentence that explains it."""
+
     time: float
     kind: str
     task: str
@@ -91,6 +102,8 @@ class Decision(Record, frozen=True):
 
 
 class Message(Record, frozen=True):
+    """The header that every message of a feed has."""
+
     version: int
     topic: str
     term: int
@@ -99,12 +112,16 @@ class Message(Record, frozen=True):
 
 
 class News(Message, frozen=True):
+    """A message with the new or changed records of one topic, and the keys of those that were removed."""
+
     sequence: int
     records: msgspec.Raw
     removed: tuple[str, ...]
 
 
 class Snapshot(Message, frozen=True):
+    """A message with the whole state, and the sequence number that each topic has reached."""
+
     sequences: dict[str, int]
     hosts: tuple[Host, ...]
     tasks: tuple[Task, ...]

@@ -1,4 +1,4 @@
-"""Opens the feeds that the configuration asks for. A port that is taken keeps only its own feed waiting."""
+"""Starts the feeds that the configuration enables. If a port is taken, only that feed waits for it."""
 
 import asyncio
 import logging
@@ -20,17 +20,19 @@ _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 1024
 
 
 class FeedServers:
+    """Starts the HTTP server and the ZeroMQ feed once the balancer leads."""
+
     def __init__(self, config: Feeds, identity: Identity) -> None:
-        """So that a standby finds a fault in its files as it starts, and not as it takes over."""
+        """Read the token now, so that a standby finds a bad token file when it starts and not when it takes over."""
         self._config, self._identity = config, identity
         self._token = _read_token(Path(config.token_file)) if config.token_file else None
 
-    def open(self, gazette: EventLog) -> None:
-        logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # it logs a traceback for each malformed request
-        if place := self._config.http_place:
-            spawn(_listen("dashboard", Website(gazette, self._token).listen, *place))
-        if place := self._config.zeromq_place:
-            spawn(_listen("ZeroMQ feed", Publisher(gazette, self._identity, self._config.keys).listen, *place))
+    def open(self, events: EventLog) -> None:
+        logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # aiohttp logs a traceback for each malformed request.
+        if endpoint := self._config.http_place:
+            spawn(_listen("dashboard", Website(events, self._token).listen, *endpoint))
+        if endpoint := self._config.zeromq_place:
+            spawn(_listen("ZeroMQ feed", Publisher(events, self._identity, self._config.keys).listen, *endpoint))
 
 
 async def _listen(name: str, listen: Callable[[str, int], Awaitable[int]], address: str, port: int) -> None:
@@ -41,7 +43,7 @@ async def _listen(name: str, listen: Callable[[str, int], Awaitable[int]], addre
         except OSError as error:
             if not complained:
                 cause = os.strerror(error.errno) if error.errno else error
-                log.error("The %s cannot listen on port %d of %s, and waits to: %s.", name, port, address, cause)
+                log.error("The %s cannot listen on port %d of %s, and keeps trying: %s.", name, port, address, cause)
             complained = True
             await asyncio.sleep(_RETRY_SECONDS)
         else:

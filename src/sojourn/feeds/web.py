@@ -1,4 +1,4 @@
-"""The feeds over HTTP, and the dashboard's files. Nothing here changes anything."""
+"""Serves the feeds and the dashboard's files over HTTP. Every request is read-only."""
 
 import asyncio
 import hmac
@@ -17,7 +17,7 @@ from sojourn.feeds.metrics import Metrics
 from sojourn.feeds.records import TOPICS, VERSION
 
 MAX_ANSWERS, MAX_HOSTS_ASKED = 64, 16
-_SPARE_ANSWERS = 4  # so that open dashboards cannot shut Prometheus out
+_SPARE_ANSWERS = 4  # extra capacity for /metrics, so that open dashboards cannot shut Prometheus out
 STALL_SECONDS = 10.0
 _PIECE_BYTES = 64 << 10
 _PAGES = Path(__file__).parent.with_name("dashboard")
@@ -32,11 +32,13 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Website:
-    def __init__(self, gazette: EventLog, token: bytes | None) -> None:
-        self._gazette, self._metrics, self._token = gazette, Metrics(gazette), token
+    """The HTTP server for the JSON API, the event stream, the metrics and the dashboard."""
+
+    def __init__(self, events: EventLog, token: bytes | None) -> None:
+        self._log, self._metrics, self._token = events, Metrics(events), token
         self.answering = 0
         self._files = {file.name: file.read_bytes() for file in _PAGES.iterdir() if file.suffix in _TYPES}
-        app = web.Application(middlewares=[self._guard], client_max_size=1024)
+        app = web.Application(middlewares=[self._check_access], client_max_size=1024)
         app.router.add_get("/metrics", self._scrape)
         app.router.add_get(f"{_API}/snapshot", self._snapshot)
         app.router.add_get(f"{_API}/history", self._history)
@@ -48,7 +50,7 @@ class Website:
         )
 
     async def listen(self, address: str, port: int) -> int:
-        """Returns the port, which the kernel picks if it is 0."""
+        """Start listening, and return the port. The kernel picks the port if `port` is 0."""
         if self._runner.server is None:
             await self._runner.setup()
         site = web.TCPSite(self._runner, address, port)
@@ -63,8 +65,9 @@ class Website:
         await self._runner.cleanup()
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._token is None and not _names_loopback(request):  # or any page could point a name of its own here
+    async def _check_access(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Check the Host header against DNS rebinding: any web page could point a name of its own at loopback.
+        if self._token is None and not _names_loopback(request):
             raise web.HTTPForbidden(
                 text="Without feeds.token_file, only localhost and loopback addresses are served.\n"
             )
@@ -88,10 +91,10 @@ class Website:
         return await _send(request, "text/plain; version=0.0.4", self._metrics.page())
 
     async def _snapshot(self, request: web.Request) -> web.StreamResponse:
-        return await _send(request, _JSON, self._gazette.snapshot().data)
+        return await _send(request, _JSON, self._log.snapshot().data)
 
     async def _topic(self, request: web.Request) -> web.StreamResponse:
-        parts = msgspec.json.decode(self._gazette.snapshot().data, type=dict[str, msgspec.Raw])
+        parts = msgspec.json.decode(self._log.snapshot().data, type=dict[str, msgspec.Raw])
         return await _send(request, _JSON, memoryview(parts[request.match_info["topic"]]))
 
     async def _history(self, request: web.Request) -> web.StreamResponse:
@@ -100,9 +103,9 @@ class Website:
             raise web.HTTPBadRequest(text=f"Ask for at most {MAX_HOSTS_ASKED} hosts at once.\n")
         if not (seconds.isascii() and seconds.isdigit() and len(seconds) < 10):
             raise web.HTTPBadRequest(text="seconds must be a whole number, like 300.\n")
-        if unknown := [host for host in hosts if host not in self._gazette.hosts]:
+        if unknown := [host for host in hosts if host not in self._log.hosts]:
             raise web.HTTPNotFound(text=f"There is no host {unknown[0]!r}.\n")
-        loads = self._gazette.history.of(hosts, time.time() - int(seconds))
+        loads = self._log.history.of(hosts, time.time() - int(seconds))
         return await _send(request, _JSON, msgspec.json.encode(loads))
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
@@ -110,10 +113,10 @@ class Website:
         with suppress(OSError):
             await response.prepare(request)
             while True:
-                position, dispatches = await self._gazette.after(position, 60)
-                for topic, data in dispatches:
+                position, batch = await self._log.after(position, 60)
+                for topic, data in batch:
                     await _write(response, b"event: %s\ndata: " % topic.encode(), data, b"\n\n")
-        return _dropped(request, response)
+        return _abort(request, response)
 
 
 def _response(kind: str) -> web.StreamResponse:
@@ -127,19 +130,22 @@ async def _send(request: web.Request, kind: str, body: bytes | memoryview) -> we
         await response.prepare(request)
         await _write(response, b"" if request.method == "HEAD" else body)
     except OSError:
-        return _dropped(request, response)
+        return _abort(request, response)
     return response
 
 
 async def _write(response: web.StreamResponse, *parts: bytes | memoryview) -> None:
-    """In pieces, so that no reader gets a copy of its own to sit on. One that has stalled raises TimeoutError."""
+    """Write in small pieces, so that a slow reader does not hold its own copy of a large message.
+
+    Raise TimeoutError if the reader has stalled.
+    """
     for part in parts:
         for start in range(0, len(part), _PIECE_BYTES):
             async with asyncio.timeout(STALL_SECONDS):
                 await response.write(bytes(part[start : start + _PIECE_BYTES]))
 
 
-def _dropped(request: web.Request, response: web.StreamResponse) -> web.StreamResponse:
+def _abort(request: web.Request, response: web.StreamResponse) -> web.StreamResponse:
     if request.transport:
         request.transport.abort()
     return response

@@ -1,4 +1,4 @@
-"""Made-up pools, for a gazette to tell of."""
+"""Made-up hosts, tasks and moves for tests of the feeds."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""The real feeds on loopback, in a thread of their own, with a gazette that the test publishes in."""
+"""The real feed servers on loopback, in a thread of their own, with an event log that the test publishes to."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ from sojourn.membership.members import Identity
 
 class Site:
     def __init__(self, folder, token=None, keys=()):
-        self.gazette, self.identity = EventLog(7, ()), Identity.load_or_make(folder / "key")
+        self.events, self.identity = EventLog(7, ()), Identity.load_or_make(folder / "key")
         self._loop, self._over = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -25,7 +25,7 @@ class Site:
         self._publisher.close()
 
     async def _open(self, token, keys):
-        self.website, self._publisher = Website(self.gazette, token), Publisher(self.gazette, self.identity, keys)
+        self.website, self._publisher = Website(self.events, token), Publisher(self.events, self.identity, keys)
         self.port = await self.website.listen("127.0.0.1", 0)
         self.feed_port = await self._publisher.listen("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{self.port}"
@@ -35,7 +35,7 @@ class Site:
 
     def publish(self, hosts, tasks=(), at=None):
         async def publish():
-            self.gazette.publish(hosts, tasks, at or time.time())
+            self.events.publish(hosts, tasks, at or time.time())
 
         self.call(publish())
 

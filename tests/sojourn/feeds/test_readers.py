@@ -1,4 +1,4 @@
-"""Who may read the feeds, and what becomes of a reader that does not. On real sockets."""
+"""Who may read the feeds, and what happens to a reader that stops reading. These tests use real sockets."""
 
 import asyncio
 import json
@@ -97,24 +97,24 @@ def test_readers_past_the_limit_are_refused_until_one_goes(site):
 
 
 def test_readers_that_never_read_hold_up_nobody(site, subscribe, monkeypatch):
-    """The editions come to far more than the kernel's buffers and ZeroMQ's queue hold."""
+    """The updates add up to far more than the kernel's buffers and ZeroMQ's queue hold."""
     monkeypatch.setattr(web, "STALL_SECONDS", 0.2)
-    deaf, keen = subscribe(site, "tasks", "snapshot a", rcvhwm=1, rcvbuf=4096), subscribe(site, "tasks", "snapshot b")
-    assert [reader.recv_multipart()[0] for reader in (deaf, keen)] == [b"snapshot a", b"snapshot b"]
+    idle, active = subscribe(site, "tasks", "snapshot a", rcvhwm=1, rcvbuf=4096), subscribe(site, "tasks", "snapshot b")
+    assert [reader.recv_multipart()[0] for reader in (idle, active)] == [b"snapshot a", b"snapshot b"]
     with follower(site) as stalled:
         for turn in range(1, 151):
             site.publish([], [task(number, moves=turn, name="n" * 2000) for number in range(100)])
-            assert json.loads(keen.recv_multipart()[1])["sequence"] == turn
+            assert json.loads(active.recv_multipart()[1])["sequence"] == turn
         until(lambda: site.website.answering == 0, "the follower to be dropped")
         while stalled.recv(1 << 20):
             pass
-    heard = []
-    while not heard or heard[-1] <= 150:
-        if not deaf.poll(50):
-            site.publish([], [task(len(heard))])
+    sequences = []
+    while not sequences or sequences[-1] <= 150:
+        if not idle.poll(50):
+            site.publish([], [task(len(sequences))])
         else:
-            heard.append(json.loads(deaf.recv_multipart()[1])["sequence"])
-    assert len(heard) < 150
+            sequences.append(json.loads(idle.recv_multipart()[1])["sequence"])
+    assert len(sequences) < 150
 
 
 def test_with_keys_only_those_get_the_zeromq_feed(tmp_path, subscribe):
@@ -175,7 +175,7 @@ def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkey
         with socket.create_server(("127.0.0.1", 0)) as other:
             feeds = schema.Feeds(http=(port := other.getsockname()[1]), zeromq=False)
             servers.FeedServers(feeds, Identity.load_or_make(tmp_path / "key")).open(EventLog(7, ()))
-            await soon(f"cannot listen on port {port} of 127.0.0.1, and waits to: Address already in use")
+            await soon(f"cannot listen on port {port} of 127.0.0.1, and keeps trying: Address already in use")
         await soon(f"The dashboard is on port {port}")
 
     monkeypatch.setattr(servers, "_RETRY_SECONDS", 0.05)
