@@ -1,1 +1,1 @@
-"""The balancer: the registry of hosts and tasks, its store, and the orders that come of the policy."""
+"""The balancer daemon: keeps the registry of hosts and tasks, runs the policy, and sends the resulting orders."""

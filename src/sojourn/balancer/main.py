@@ -20,9 +20,10 @@ from sojourn.rpc.zmq_transport import BALANCER_PORT, Origin, Transport
 
 log = logging.getLogger(__name__)
 _ROOM_SECONDS = 0.5
-_YOUNG_OBJECTS = 30_000  # or each snapshot of a large pool would set off a collection of everything
-# They change nothing, so they need not wait for the store.
-_QUESTIONS = frozenset(
+# The garbage collector's threshold. With the default, each snapshot of a large pool would cause a full collection.
+_YOUNG_OBJECTS = 30_000
+# These requests change nothing, so their answers need not wait for etcd.
+_READ_ONLY_REQUESTS = frozenset(
     kind.wire_name
     for kind in (
         *(reports.ReportSample, commands.Ping, commands.GetStatus, commands.Explain, commands.AwaitStart),
@@ -31,52 +32,55 @@ _QUESTIONS = frozenset(
 )
 
 
-async def serve(setting: startup.DaemonContext) -> None:
+async def serve(context: startup.DaemonContext) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.set_threshold(_YOUNG_OBJECTS)
-    wire, path = Transport(setting.identity, setting.members), setting.folder / "registry.sqlite"
-    outlets = FeedServers(setting.config.feeds, setting.identity)
-    if setting.config.balancer.store == "etcd":
-        startup.start_over(await _stand_by(setting, wire, path, outlets))
-    if len(setting.members.balancers()) > 1:
-        problem = f"{setting.members.path} lists more than one balancer."
+    transport, path = Transport(context.identity, context.members), context.folder / "registry.sqlite"
+    feeds = FeedServers(context.config.feeds, context.identity)
+    if context.config.balancer.store == "etcd":
+        startup.start_over(await _stand_by(context, transport, path, feeds))
+    if len(context.members.balancers()) > 1:
+        problem = f"{context.members.path} lists more than one balancer."
         raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', ErrorKind.USAGE)
     try:
-        balancer = _open(setting, wire, path)
+        balancer = _open(context, transport, path)
     except DiskFull as error:
-        await _await_room(setting, wire, path, error)
+        await _await_room(context, transport, path, error)
         startup.start_over("The disk has room again.")
-    wire.listen(BALANCER_PORT, balancer.routers())
-    outlets.open(balancer.gazette)
+    transport.listen(BALANCER_PORT, balancer.routers())
+    feeds.open(balancer.gazette)
     systemd.report_ready()
     startup.start_over(await balancer.run())
 
 
-def _open(setting: startup.DaemonContext, wire: Transport, path: Path) -> Balancer:
+def _open(context: startup.DaemonContext, transport: Transport, path: Path) -> Balancer:
     store = Store(path)
     try:
-        return Balancer(setting.reloader, store, wire)
+        return Balancer(context.reloader, store, transport)
     except DiskFull:
         store.close()
         raise
 
 
-async def _await_room(setting: startup.DaemonContext, wire: Transport, path: Path, error: DiskFull) -> None:
-    """Until a new term can be stored, the cluster is as without a balancer, except that `status` names the disk."""
+async def _await_room(context: startup.DaemonContext, transport: Transport, path: Path, error: DiskFull) -> None:
+    """Wait until the disk has room to store a new term.
+
+    Until then the cluster behaves as if it had no balancer, except that `sojourn status` names the full disk.
+    """
     log.error("%s The balancer begins as soon as there is room.", error)
-    since, me = time.monotonic(), f"the balancer on {setting.host}"
+    since, me = time.monotonic(), f"the balancer on {context.host}"
 
     async def status(*_: object) -> commands.ClusterStatus:
         return commands.ClusterStatus(waits=(waiting_for_room(me, path, since),))
 
-    class Front(envelope.Router[Origin]):
-        async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
-            if asked.kind in self.kinds:
-                return await super().answer(who, asked)
-            return envelope.failure(asked.id, SojournError(str(error), ErrorKind.UNREACHABLE))
+    class _Router(envelope.Router[Origin]):
+        async def answer(self, origin: Origin, request: envelope.Request) -> envelope.Response:
+            if request.kind in self.kinds:
+                return await super().answer(origin, request)
+            return envelope.failure(request.id, SojournError(str(error), ErrorKind.UNREACHABLE))
 
-    (front := Front()).add(commands.GetStatus, status)
-    wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), front))
+    (router := _Router()).add(commands.GetStatus, status)
+    transport.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), router))
     systemd.report_ready()
     while True:
         await asyncio.sleep(_ROOM_SECONDS)
@@ -85,40 +89,41 @@ async def _await_room(setting: startup.DaemonContext, wire: Transport, path: Pat
             return
 
 
-async def _stand_by(setting: startup.DaemonContext, wire: Transport, earlier: Path, outlets: FeedServers) -> str:
-    """Leads when its turn comes, and returns why that has ended."""
-    from sojourn.balancer.storage.election import Election  # with its HTTP client, which a lone balancer has no use for
+async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite_path: Path, feeds: FeedServers) -> str:
+    """Stand by until this balancer is elected, lead for as long as it can, and return why it stopped."""
+    # These imports load an HTTP client, which a balancer without etcd does not need.
+    from sojourn.balancer.storage.election import Election
     from sojourn.balancer.storage.etcd_log import Replica
 
-    election = Election(setting.config.balancer.etcd, setting.host)
-    replica, routers = Replica(setting.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
+    election = Election(context.config.balancer.etcd, context.host)
+    replica, routers = Replica(context.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
 
-    class Front(envelope.Router[Origin]):
-        async def answer(self, who: Origin, asked: envelope.Request) -> envelope.Response:
+    class _Router(envelope.Router[Origin]):
+        async def answer(self, origin: Origin, request: envelope.Request) -> envelope.Response:
             if not (routers and election.leads):
-                error = SojournError(f"The one on {setting.host} stands by. {election.news}", ErrorKind.STANDBY)
-                return envelope.failure(asked.id, error)
-            response = await routers.get(who.member.role, envelope.Router()).answer(who, asked)
+                error = SojournError(f"The balancer on {context.host} is a standby. {election.news}", ErrorKind.STANDBY)
+                return envelope.failure(request.id, error)
+            response = await routers.get(origin.member.role, envelope.Router()).answer(origin, request)
             try:
-                if asked.kind not in _QUESTIONS:
+                if request.kind not in _READ_ONLY_REQUESTS:
                     await replica.settled()
             except SojournError as error:
-                return envelope.failure(asked.id, SojournError(str(error), ErrorKind.UNANSWERED))
+                return envelope.failure(request.id, SojournError(str(error), ErrorKind.UNANSWERED))
             return response
 
-    wire.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), Front()))
+    transport.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), _Router()))
     systemd.report_ready()
     await election.win()
-    holding = asyncio.create_task(election.hold())
+    renewing = asyncio.create_task(election.hold())
     try:
-        await replica.load(earlier)
-        wire.before_call = replica.settled
-        balancer = Balancer(setting.reloader, replica.store, wire)
-        setting.require_membership()  # its host may have been forgotten while it stood by
+        await replica.load(sqlite_path)
+        transport.before_call = replica.settled
+        balancer = Balancer(context.reloader, replica.store, transport)
+        context.require_membership()  # This host may have been forgotten while it stood by.
         routers |= balancer.routers()
-        outlets.open(balancer.gazette)
+        feeds.open(balancer.gazette)
         done, _ = await asyncio.wait(
-            [holding, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())],
+            [renewing, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())],
             return_when=asyncio.FIRST_COMPLETED,
         )
         return str(done.pop().result())

@@ -28,29 +28,29 @@ def store():
 
 
 @pytest.fixture
-def ask(tmp_path, store):
+def call(tmp_path, store):
     (settings := tmp_path / "sojourn.toml").write_text("version = 1\n")
-    wire = Transport(Identity.load_or_make(tmp_path / "key"), Members(tmp_path / "members.toml"))
-    router = Balancer(Reloader(settings), store, wire).routers()[Role.MIGRATOR]
-    yield lambda what: envelope.result(what, asyncio.run(router.answer(FROM_H1, envelope.request(0, what))))
-    wire.close()
+    transport = Transport(Identity.load_or_make(tmp_path / "key"), Members(tmp_path / "members.toml"))
+    router = Balancer(Reloader(settings), store, transport).routers()[Role.MIGRATOR]
+    yield lambda request: envelope.result(request, asyncio.run(router.answer(FROM_H1, envelope.request(0, request))))
+    transport.close()
 
 
-def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(ask, store):
+def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(call, store):
     rank = replace(TASK, task="k3f9.1", leader=TASK.task)
-    ask(reports.Heartbeat((TASK, rank)))
+    call(reports.Heartbeat((TASK, rank)))
     report = reports.Heartbeat((replace(TASK, state=TaskState.EXITED, exit_code=1), rank))
     with patch.object(store, "write", side_effect=Unwritable("Full.")), pytest.raises(SojournError, match="Full"):
-        ask(report)
-    ask(report)
-    ask(report)
-    ask(commands.SignalJob(rank.job, SignalRequest(1, SignalAction.RESUME)))  # which stores all that is due
-    assert [notice.action for notice in store.notices().get(rank.task, ())] == [
+        call(report)
+    call(report)
+    call(report)
+    call(commands.SignalJob(rank.job, SignalRequest(1, SignalAction.RESUME)))  # This stores all undelivered requests.
+    assert [request.action for request in store.notices().get(rank.task, ())] == [
         SignalAction.CANCEL,
         SignalAction.RESUME,
     ]
 
 
-def test_a_vacate_says_whether_the_job_was_kept_out_before(ask):
-    ask(reports.Heartbeat((TASK,)))
-    assert [ask(commands.Vacate(TASK.job, undo)) for undo in (False, False, True, True)] == [False, True, True, False]
+def test_a_vacate_says_whether_the_job_was_kept_out_before(call):
+    call(reports.Heartbeat((TASK,)))
+    assert [call(commands.Vacate(TASK.job, undo)) for undo in (False, False, True, True)] == [False, True, True, False]

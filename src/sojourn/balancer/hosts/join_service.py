@@ -1,4 +1,4 @@
-"""Gives out tokens, and lets in the hosts that come with one."""
+"""Issues join tokens, and admits the hosts that present one."""
 
 import asyncio
 import hashlib
@@ -28,73 +28,77 @@ from sojourn.text import MIB, format_duration
 log = logging.getLogger(__name__)
 MAX_TOKENS, MAX_HOSTS = 100, 2000
 _PART_BYTES = MIB
-_NEWS_SECONDS = 5.0
-_FAR_AWAY = "203.0.113.1"  # nothing is sent there
+_ROSTER_SECONDS = 5.0
+_OUTSIDE_ADDRESS = "203.0.113.1"  # used only to look up a route; nothing is sent there
 
 
 class JoinService:
+    """Answers `sojourn token`, and the requests that a new host makes during `sojourn join`."""
+
     def __init__(
-        self, registry: Registry, store: Store, wire: Transport, absences: SilentHosts, reloader: Reloader
+        self, registry: Registry, store: Store, transport: Transport, silent_hosts: SilentHosts, reloader: Reloader
     ) -> None:
-        self._registry, self._store, self._wire, self._absences = registry, store, wire, absences
-        self._reloader, self._members, self._expiries = reloader, wire.members, store.invitations()
+        self._registry, self._store, self._transport, self._reloader = registry, store, transport, reloader
+        self._silent_hosts, self._members, self._expiries = silent_hosts, transport.members, store.invitations()
         self.router = envelope.Router[Newcomer]()
         self.router.add(joining.Apply, self._apply)
-        self.router.add(joining.Fetch, lambda _, ask: asyncio.to_thread(_bundle_part, ask.offset))
+        self.router.add(joining.Fetch, lambda _, request: asyncio.to_thread(_bundle_part, request.offset))
         self.router.add(joining.Enrol, self._enrol)
 
     def expects(self, key: str) -> bool:
+        """Return whether the key belongs to a token that has not expired."""
         return time.time() < self._expiries.get(key, 0.0)
 
-    async def invite(self, origin: Origin, ask: commands.CreateToken) -> commands.TokenDetails:
+    async def invite(self, origin: Origin, request: commands.CreateToken) -> commands.TokenDetails:
         check_root(origin.caller, "make a token")
         live = {key: expiry for key, expiry in self._expiries.items() if self.expects(key)}
         if len(live) >= MAX_TOKENS:
             problem = f"{MAX_TOKENS} tokens have yet to expire, and each serves any number of hosts."
             raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", ErrorKind.REFUSED)
-        self._keep(live | {ask.key: time.time() + ask.seconds})
-        log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(ask.seconds))
+        self._save_tokens(live | {request.key: time.time() + request.seconds})
+        log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(request.seconds))
         me = self._members.find(self._members.home or "", Role.BALANCER)
         address = next((one.address for one in self._members.in_file() if one.key == me.key), "") or _own_address()
-        return commands.TokenDetails(me.host, address, me.key, self._expiries[ask.key])
+        return commands.TokenDetails(me.host, address, me.key, self._expiries[request.key])
 
     async def uninvite(self, origin: Origin, _: commands.RevokeTokens) -> int:
         check_root(origin.caller, "withdraw tokens")
         count = sum(map(self.expects, self._expiries))
-        self._keep({})
+        self._save_tokens({})
         log.info("Root on %s has withdrawn all tokens.", origin.member.host)
         return count
 
-    def _keep(self, expiries: dict[str, float]) -> None:
+    def _save_tokens(self, expiries: dict[str, float]) -> None:
         self._store.save_invitations(expiries)
         self._expiries = expiries
 
-    async def _apply(self, newcomer: Newcomer, ask: joining.Apply) -> joining.JoinTerms:
-        self._check_room(newcomer, ask.host, ask.migrator)
+    async def _apply(self, applicant: Newcomer, request: joining.Apply) -> joining.JoinTerms:
+        self._check_may_join(applicant, request.host, request.migrator)
         members, network = self._members, self._reloader.config.network
         listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
         digest = await asyncio.to_thread(_bundle_digest)
         return joining.JoinTerms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)
 
-    async def _enrol(self, newcomer: Newcomer, ask: joining.Enrol) -> bool:
-        members, keys = self._members, {Role.MIGRATOR: ask.migrator, Role.MONITOR: ask.monitor}
-        self._check_room(newcomer, ask.host, ask.migrator)
+    async def _enrol(self, applicant: Newcomer, request: joining.Enrol) -> bool:
+        members, keys = self._members, {Role.MIGRATOR: request.migrator, Role.MONITOR: request.monitor}
+        self._check_may_join(applicant, request.host, request.migrator)
         if any(map(members.is_revoked, keys.values())):
             return False
-        own = {member.role: member.key for member in members.listed(ask.host)}
-        if ask.migrator == ask.monitor or any(members.has_listed(k) and k != own.get(role) for role, k in keys.items()):
-            problem = f"{ask.host} has the keys of another member, as after a disk was cloned or a host renamed."
+        own = {member.role: member.key for member in members.listed(request.host)}
+        has_foreign_key = any(members.has_listed(key) and key != own.get(role) for role, key in keys.items())
+        if request.migrator == request.monitor or has_foreign_key:
+            problem = f"{request.host} has the keys of another member, as after a disk was cloned or a host renamed."
             raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", ErrorKind.REFUSED)
-        self._absences.admit(ask.host, JoinedHost(ask.migrator, ask.monitor, newcomer.address))
-        log.info("%s has joined, from %s.", ask.host, newcomer.address)
-        if self._wire.before_call:  # or a standby that took over might not know of it
-            await self._wire.before_call()
-        deadline = time.monotonic() + _NEWS_SECONDS
-        while not self._absences.is_known_everywhere() and time.monotonic() < deadline:
+        self._silent_hosts.admit(request.host, JoinedHost(request.migrator, request.monitor, applicant.address))
+        log.info("%s has joined, from %s.", request.host, applicant.address)
+        if self._transport.before_call:  # Wait for etcd, or a standby that took over might not know the new host.
+            await self._transport.before_call()
+        deadline = time.monotonic() + _ROSTER_SECONDS
+        while not self._silent_hosts.is_known_everywhere() and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         return True
 
-    def _check_room(self, newcomer: Newcomer, host: str, migrator: str | None) -> None:
+    def _check_may_join(self, applicant: Newcomer, host: str, migrator: str | None) -> None:
         members = self._members
         holder = next((one for one in members.listed(host) if one.role is Role.MIGRATOR), None)
         if holder and holder.key != migrator and not members.is_revoked(holder.key):
@@ -103,21 +107,21 @@ class JoinService:
                 f"`sojourn forget {host}` on a member first; if not, give this one another local.name.",
                 ErrorKind.REFUSED,
             )
-        seen = self._wire.sightings.get(host)
-        if holder and seen and seen.address != newcomer.address and self._registry.answers(host, time.monotonic()):
+        seen = self._transport.sightings.get(host)
+        if holder and seen and seen.address != applicant.address and self._registry.answers(host, time.monotonic()):
             problem = f"{host} is running at {seen.address}, so this is a copy of it."
-            raise SojournError(
-                f"{problem} Run `sojourn leave --force` here, and join by another name.", ErrorKind.REFUSED
-            )
+            advice = "Run `sojourn leave --force` here, and join by another name."
+            raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
         if len(hosts := members.hosts()) >= MAX_HOSTS and host not in hosts:
             raise SojournError(f"The cluster has {MAX_HOSTS:,} hosts, which is the limit.", ErrorKind.REFUSED)
 
 
 def _own_address() -> str:
-    """The one on the way to the gateway; with none, the first card's."""
-    cards = (card for name, cards in psutil.net_if_addrs().items() if not name.startswith("sj") for card in cards)
-    addresses = (card.address for card in cards if card.family == socket.AF_INET)
-    return source_for(_FAR_AWAY) or next((a for a in addresses if not ipaddress.ip_address(a).is_loopback), LOOPBACK)
+    """Return this host's address on the default route, or else that of its first network interface."""
+    nics = (nic for name, nics in psutil.net_if_addrs().items() if not name.startswith("sj") for nic in nics)
+    addresses = (nic.address for nic in nics if nic.family == socket.AF_INET)
+    external = (address for address in addresses if not ipaddress.ip_address(address).is_loopback)
+    return source_for(_OUTSIDE_ADDRESS) or next(external, LOOPBACK)
 
 
 def _bundle_digest() -> str | None:

@@ -1,4 +1,4 @@
-"""Which part of the pods' network each user's tasks are in, and the names in each part."""
+"""The network segment that each user's tasks are in, and the host names in each segment."""
 
 import asyncio
 import secrets
@@ -19,51 +19,60 @@ _PUSH_SECONDS = 1.0
 
 
 class Segments:
-    def __init__(self, registry: Registry, wire: Transport, term: int) -> None:
-        self._registry, self._wire, self._term = registry, wire, term
-        self.docks: dict[str, tuple[str, ...]] = {}  # addresses, by host
+    """Assigns tasks to network segments, and keeps the hosts' copies of each segment's names up to date."""
+
+    def __init__(self, registry: Registry, transport: Transport, term: int) -> None:
+        self._registry, self._transport, self._term = registry, transport, term
+        self.docks: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
         self._names: dict[int, SegmentNames] = {}
 
-    def choose(self, user: User, fellows: Container[str], promised: Iterable[TaskSpec]) -> int:
-        """The one that the user's fellows are in already, unless somebody who is no longer one is in it too."""
-        friendly: dict[int, bool] = {}
-        specs = (TaskInfo.of(spec, "", TaskState.QUEUED, 1) for spec in promised)
+    def choose(self, user: User, peers: Container[str], pending: Iterable[TaskSpec]) -> int:
+        """Return a segment that holds only tasks of the user and of `peers`, or else an unused segment.
+
+        `peers` are the users that `network.together` groups with this user. `pending` are the tasks that have an id but
+        are not in the registry yet.
+        """
+        shareable: dict[int, bool] = {}
+        specs = (TaskInfo.of(spec, "", TaskState.QUEUED, 1) for spec in pending)
         for task in (*self._registry.tasks.values(), *specs):
             if not task.ended or task.checkpoints:
-                fellow = task.uid == user.uid or (task.user in fellows and task.user != user.name)
-                friendly[task.segment] = friendly.get(task.segment, True) and fellow
-        while (fresh := SEGMENT_BASE + secrets.randbelow(SEGMENTS)) in friendly:
+                is_peer = task.uid == user.uid or (task.user in peers and task.user != user.name)
+                shareable[task.segment] = shareable.get(task.segment, True) and is_peer
+        while (fresh := SEGMENT_BASE + secrets.randbelow(SEGMENTS)) in shareable:
             pass
-        return next((segment for segment, only_fellows in friendly.items() if only_fellows), fresh)
+        return next((segment for segment, only_peers in shareable.items() if only_peers), fresh)
 
     def names(self, segment: int) -> SegmentNames:
         return self._names.get(segment) or SegmentNames(segment, 0, {})
 
     def refresh(self) -> None:
-        found: dict[int, dict[str, str]] = defaultdict(dict)
+        by_segment: dict[int, dict[str, str]] = defaultdict(dict)
         for task in self._registry.tasks.values():
             if not task.ended or task.checkpoints:
-                found[task.segment][task.hostname] = task.address
+                by_segment[task.segment][task.hostname] = task.address
         self._names = {
             segment: known
             if (known := self.names(segment)).addresses == addresses
             else SegmentNames(segment, max(known.version + 1, time.time_ns()), addresses)
-            for segment, addresses in found.items()
+            for segment, addresses in by_segment.items()
         }
 
     def news_for(self, report: reports.Heartbeat) -> tuple[SegmentNames, ...]:
+        """Return the names of each segment for which the heartbeat shows an old version."""
         return tuple(
             self.names(segment) for segment, version in report.names.items() if self.names(segment).version > version
         )
 
     async def publish(self, segment: int) -> None:
-        """Before a task begins, so that whoever hears from it knows its name. A host that misses it gets it later."""
+        """Send the segment's names to its hosts. A host that misses them gets them with a later heartbeat reply.
+
+        This is done before a task begins, so that any task that hears from the new task can resolve its name.
+        """
         self.refresh()
-        now, learn = time.monotonic(), orders.UpdateNames(self.names(segment), self._term)
+        now, update = time.monotonic(), orders.UpdateNames(self.names(segment), self._term)
         hosts = {
             task.host for task in self._registry.tasks.values() if task.segment == segment and not task.is_inactive
         }
-        asking = (
-            self._wire.ask_migrator(host, learn, _PUSH_SECONDS) for host in hosts if self._registry.answers(host, now)
-        )
-        await asyncio.gather(*(quietly(one, SojournError) for one in asking))
+        answering = (host for host in hosts if self._registry.answers(host, now))
+        calls = (self._transport.ask_migrator(host, update, _PUSH_SECONDS) for host in answering)
+        await asyncio.gather(*(quietly(one, SojournError) for one in calls))

@@ -1,4 +1,4 @@
-"""Builds the pods of tasks on the hosts that were chosen for them, and lets their commands begin: all or none."""
+"""Starts a group of tasks in two steps, so that either all of their commands begin or none does."""
 
 import asyncio
 import logging
@@ -24,15 +24,23 @@ _AT_ONCE_PER_HOST = 4
 
 
 class GangStart:
+    """Builds the tasks' pods on their hosts, and then either releases all their commands or removes the pods."""
+
     def __init__(
-        self, registry: Registry, store: Store, wire: Transport, post: SignalOutbox, segments: Segments, term: int
+        self,
+        registry: Registry,
+        store: Store,
+        transport: Transport,
+        outbox: SignalOutbox,
+        segments: Segments,
+        term: int,
     ) -> None:
-        self._registry, self._store, self._wire, self._post = registry, store, wire, post
+        self._registry, self._store, self._transport, self._outbox = registry, store, transport, outbox
         self._segments, self.term = segments, term
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE_PER_HOST))
 
     def claim(self, submission: Submission, hosts: dict[str, str]) -> list[TaskInfo]:
-        """At once, so that the next plan counts them, and each under its next epoch."""
+        """Assign each task to its host under its next epoch. This happens at once, so the next plan counts them."""
         known = self._registry.tasks
         claims = [
             replace(
@@ -51,9 +59,13 @@ class GangStart:
     async def build(
         self, submission: Submission, launch: Launch, claims: Sequence[TaskInfo], *, staged: bool
     ) -> list[TaskInfo | SojournError]:
+        """Have the hosts build the pods, and return a record or an error for each task.
+
+        With `staged`, the commands wait for `begin`.
+        """
         specs = {spec.task: (rank, spec) for rank, spec in enumerate(submission.specs)}
 
-        async def one(claim: TaskInfo) -> TaskInfo | SojournError:
+        async def start(claim: TaskInfo) -> TaskInfo | SojournError:
             rank, spec = specs[claim.task]
             order = orders.StartTask(
                 self.term,
@@ -68,7 +80,7 @@ class GangStart:
             )
             try:
                 async with self._slots[claim.host]:
-                    return await self._wire.ask_migrator(claim.host, order, limits.START_SECONDS)
+                    return await self._transport.ask_migrator(claim.host, order, limits.START_SECONDS)
             except SojournError as error:
                 outcome = "may or may not have started" if error.kind is ErrorKind.UNANSWERED else "did not start"
                 log.info("%s %s on %s. %s", claim.task, outcome, claim.host, error)
@@ -76,12 +88,15 @@ class GangStart:
 
         try:
             await self._segments.publish(claims[0].segment)
-            return await asyncio.gather(*map(one, claims))
+            return await asyncio.gather(*map(start, claims))
         finally:
             self._registry.starting.difference_update(claim.task for claim in claims)
 
     async def begin(self, ids: Sequence[str], tasks: Sequence[TaskInfo]) -> None:
-        """`tasks` is what is known of `ids`. It can be repeated. If it fails, the caller withdraws them."""
+        """Let the commands of staged tasks begin. The call can be repeated.
+
+        `tasks` are the registry's records for `ids`. If the call fails, the caller must withdraw the tasks.
+        """
         if len(tasks) < len(ids) or any(task.state is TaskState.LOST or task.in_queue for task in tasks):
             raise SojournError("One of the job's tasks was lost before it could begin.")
         staged = [task for task in tasks if task.state is TaskState.QUEUED and not task.is_rsh_slot]
@@ -89,14 +104,16 @@ class GangStart:
             raise failure
 
     async def withdraw(self, tasks: Sequence[TaskInfo]) -> list[str]:
-        """Returns those whose hosts did not say that they have gone."""
-        held = [task for task in tasks if task.host]
-        return [task.task for task, error in zip(held, await self._release(held, withdraw=True), strict=True) if error]
+        """Have the hosts remove the tasks' pods, and return the tasks whose removal was not confirmed."""
+        placed = [task for task in tasks if task.host]
+        errors = await self._release(placed, withdraw=True)
+        return [task.task for task, error in zip(placed, errors, strict=True) if error]
 
     async def abandon(self, tasks: Sequence[TaskInfo]) -> None:
+        """Withdraw and forget the tasks. A task whose host does not confirm its removal is cancelled instead."""
         silent = await self.withdraw(tasks)
         self.forget([task.task for task in tasks if task.task not in silent])
-        self._post.cancel(silent, signal.SIGKILL)  # its command may have begun
+        self._outbox.cancel(silent, signal.SIGKILL)  # The commands of these tasks may have begun.
 
     def forget(self, tasks: Sequence[str]) -> None:
         for task in tasks:
@@ -104,7 +121,7 @@ class GangStart:
         self._store.forget(tasks)
 
     def put_back(self, submission: Submission, ids: Sequence[str]) -> None:
-        """Of tasks whose commands have not begun. The epoch rises again, so that a pod left over is void."""
+        """Return tasks whose commands have not begun to the queue. Their epochs rise, to fence any leftover pod."""
         known = self._registry.tasks
         tasks = [
             replace(
@@ -121,21 +138,21 @@ class GangStart:
         self._store.save(tasks)
 
     async def _release(self, tasks: Sequence[TaskInfo], *, withdraw: bool) -> list[SojournError | None]:
-        async def one(task: TaskInfo) -> SojournError | None:
+        async def release(task: TaskInfo) -> SojournError | None:
             try:
                 order = orders.ReleaseStaged(self.term, task.task, withdraw)
-                await self._wire.ask_migrator(task.host, order, limits.START_SECONDS)
+                await self._transport.ask_migrator(task.host, order, limits.START_SECONDS)
             except SojournError as error:
                 return error
             return None
 
-        return await asyncio.gather(*map(one, tasks))
+        return await asyncio.gather(*map(release, tasks))
 
 
 def _launch_of(submission: Submission, launch: Launch, spec: TaskSpec, rank: int) -> Launch:
     names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": submission.ask.count}
-    if berths := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
-        names["BERTHS"] = berths
+    if rsh_slots := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
+        names["BERTHS"] = rsh_slots
     environment = (*launch.environment, *(f"SOJOURN_{name}={value}".encode() for name, value in names.items()))
     launch = replace(launch, environment=environment, has_input=launch.has_input and rank == 0)
     return replace(launch, window=None, one_stream=False) if spec.is_rsh_slot else launch

@@ -1,4 +1,4 @@
-"""Carries out what a plan has decided for tasks that have already run: moves, evictions and restores."""
+"""Carries out a plan's decisions for tasks that have already run: moves, evictions and restores."""
 
 import asyncio
 import logging
@@ -28,43 +28,47 @@ from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
-_ERRAND_SECONDS = 3 * limits.POLL_SECONDS
-_REPEAT_SECONDS = 60.0  # that a dry run keeps from saying the same again
+_OPERATION_SECONDS = 3 * limits.POLL_SECONDS
+_REPEAT_SECONDS = 60.0  # a dry run does not log the same decision again for this long
 
 
 class PlanExecutor:
+    """Sends the orders that a plan calls for, and includes the orders under way in the next snapshot."""
+
     def __init__(
         self,
         registry: Registry,
         queue: Queue,
-        wire: Transport,
-        post: SignalOutbox,
-        gazette: EventLog,
+        transport: Transport,
+        outbox: SignalOutbox,
+        events: EventLog,
         reloader: Reloader,
     ) -> None:
-        self._registry, self._queue, self._wire, self._post = registry, queue, wire, post
-        self._gazette, self._reloader, self._term = gazette, reloader, gazette.term
-        self._displacing: set[str] = set()
-        self._arriving: dict[str, policy.Task] = {}  # from checkpoints
+        self._registry, self._queue, self._transport, self._outbox = registry, queue, transport, outbox
+        self._events, self._reloader, self._term = events, reloader, events.term
+        self._preempting: set[str] = set()
+        self._arriving: dict[str, policy.Task] = {}  # tasks that are being restored from checkpoints
+        # The plan of the last round.
         self.plan = policy.Plan()
-        self._said: dict[tuple[str, str, str], float] = {}
-        self.setbacks: dict[str, str] = {}  # of the last restore of a task that is still displaced
+        self._logged: dict[tuple[str, str, str], float] = {}
+        self.setbacks: dict[str, str] = {}  # why the last restore failed, for each task that is still preempted
 
     @property
     def is_dry_run(self) -> bool:
         return self._reloader.config.balance.dry_run
 
     def snapshot(self) -> policy.Snapshot:
-        """The registry's, with what has been ordered and has not been reported yet."""
+        """Return the policy's input: the registry's snapshot, the queue, and orders that are not yet reported."""
         snapshot, vacated = self._registry.snapshot(time.monotonic()), self._queue.vacated
-        cancelled, held = self._post.awaiting(SignalAction.CANCEL), self._post.awaiting(SignalAction.YIELD)
-        leaving = cancelled | self._displacing
+        cancelled, held = self._outbox.awaiting(SignalAction.CANCEL), self._outbox.awaiting(SignalAction.YIELD)
+        leaving = cancelled | self._preempting
         changed = leaving | held | vacated.keys()
 
         def amended(task: policy.Task) -> policy.Task:
-            off = vacated.get(task.id, frozenset())
+            kept_off = vacated.get(task.id, frozenset())
             task = replace(task, leaving=task.leaving or task.id in leaving, held=task.held or task.id in held)
-            return replace(task, unwelcome=task.host in off, barred=task.barred | off, refused=task.refused | off)
+            task = replace(task, barred=task.barred | kept_off, refused=task.refused | kept_off)
+            return replace(task, unwelcome=task.host in kept_off)
 
         tasks = [amended(task) if task.id in changed else task for task in snapshot.tasks]
         known = self._registry.tasks
@@ -77,117 +81,107 @@ class PlanExecutor:
         now = time.monotonic()
         self._registry.ousted(plan.ousted, now)
         self.plan = plan
-        self._said = {key: when for key, when in self._said.items() if now - when < _REPEAT_SECONDS}
+        self._logged = {key: when for key, when in self._logged.items() if now - when < _REPEAT_SECONDS}
         self.setbacks = {task: text for task, text in self.setbacks.items() if task in self._registry.waiting}
-        deeds: dict[str, tuple[Callable[[TaskInfo, policy.Decision], None], list[policy.Decision]]] = {
+        actions: dict[str, tuple[Callable[[TaskInfo, policy.Decision], None], list[policy.Decision]]] = {
             "signal": (self._signal, plan.signals),
             "move": (self._move, plan.moves),
-            "checkpoint": (self._displace, plan.checkpoints),
+            "checkpoint": (self._preempt, plan.checkpoints),
             "suspend": (self._suspend, plan.suspensions),
         }
-        for kind, (act, decisions) in deeds.items():
+        for kind, (act, decisions) in actions.items():
             for decision in decisions:
-                if (task := self._registry.tasks[decision.task]).is_inactive:  # its restore is under way
+                if (task := self._registry.tasks[decision.task]).is_inactive:  # The task's restore is under way.
                     continue
                 if not self.is_dry_run:
                     act(task, decision)
-                elif (key := (kind, task.task, decision.host)) not in self._said:
-                    self._said[key] = now
+                elif (key := (kind, task.task, decision.host)) not in self._logged:
+                    self._logged[key] = now
                     log.info("Dry run, so not done: %s", decision.sentence)
-                    self._gazette.decide(kind, decision, dry_run=True)
+                    self._events.decide(kind, decision, dry_run=True)
 
     def announce(self, kind: str, decision: policy.Decision) -> None:
+        """Write the decision to the log and to the feeds."""
         log.info("%s", decision.sentence)
-        self._gazette.decide(kind, decision)
+        self._events.decide(kind, decision)
 
     def restore(self, request: policy.Request, decisions: Sequence[policy.Decision]) -> None:
-        for newcomer, decision in zip(request.newcomers, decisions, strict=True):
+        for task, decision in zip(request.newcomers, decisions, strict=True):
             self.announce("restore", decision)
-            self._arriving[newcomer.id] = policy.Task(
-                newcomer.id,
-                decision.host,
-                newcomer.load,
-                0.0,
-                0,
-                movable=False,
-                uid=request.uid,
-                groups=request.groups,
-                claim_bytes=newcomer.claim_bytes,
-            )
-            self._queue.busy.add(newcomer.id)
-        spawn(self._recall(request.id, {decision.task: decision.host for decision in decisions}))
+            view = policy.Task(task.id, decision.host, task.load, 0.0, 0, movable=False, uid=request.uid)
+            self._arriving[task.id] = replace(view, groups=request.groups, claim_bytes=task.claim_bytes)
+            self._queue.busy.add(task.id)
+        spawn(self._order_restore(request.id, {decision.task: decision.host for decision in decisions}))
 
     def _move(self, task: TaskInfo, decision: policy.Decision) -> None:
         self.announce("move", decision)
         self._registry.ordered(task.task, decision.host, time.monotonic())
-        spawn(self._order(task, decision))
+        spawn(self._order_move(task, decision))
 
-    async def _order(self, task: TaskInfo, decision: policy.Decision) -> None:
+    async def _order_move(self, task: TaskInfo, decision: policy.Decision) -> None:
         order = orders.MoveTask(self._term, task.epoch, task.task, decision.host, decision.sentence)
         order = replace(order, must_leave=task.task in self.plan.ousted)
         try:
-            await self._wire.ask_migrator(task.host, order, ORDER_SECONDS - 1)
+            await self._transport.ask_migrator(task.host, order, ORDER_SECONDS - 1)
         except SojournError as error:
-            if error.kind is ErrorKind.ELSEWHERE:  # it is busy for a moment, which says nothing of whether it can move
+            # The task is busy for a moment, which says nothing about whether it can move.
+            if error.kind is ErrorKind.ELSEWHERE:
                 await asyncio.sleep(1)
                 self._registry.unordered(task.task)
                 return
-            log.warning("The order to move %s came to nothing. %s", task.task, error)
+            log.warning("The order to move %s failed. %s", task.task, error)
             self._registry.failed(task.task, decision.host, time.monotonic())
 
     def _suspend(self, task: TaskInfo, decision: policy.Decision) -> None:
         self.announce("suspend", decision)
-        self._post.send([task.task], SignalRequest(secrets.randbits(63), SignalAction.YIELD))
+        self._outbox.send([task.task], SignalRequest(secrets.randbits(63), SignalAction.YIELD))
 
     def _signal(self, task: TaskInfo, decision: policy.Decision) -> None:
-        if task.task not in self._post.awaiting(SignalAction.CANCEL):
+        if task.task not in self._outbox.awaiting(SignalAction.CANCEL):
             self.announce("signal", decision)
             unit = self._registry.unit(task)
-            notice = aimed(
-                SignalRequest(secrets.randbits(63), SignalAction.CANCEL, preemption_reason=decision.sentence), unit, ()
-            )
-            self._post.send([one.task for one in unit if not one.is_inactive], notice)
+            cancel = SignalRequest(secrets.randbits(63), SignalAction.CANCEL, preemption_reason=decision.sentence)
+            self._outbox.send([one.task for one in unit if not one.is_inactive], aimed(cancel, unit, ()))
 
-    def _displace(self, task: TaskInfo, decision: policy.Decision) -> None:
+    def _preempt(self, task: TaskInfo, decision: policy.Decision) -> None:
         unit = [one for one in self._registry.unit(task) if not one.is_inactive]
-        if task.task not in self._displacing:
+        if task.task not in self._preempting:
             self.announce("checkpoint", decision)
-            self._displacing.update(one.task for one in unit)
-            spawn(self._stow(task, [one.task for one in unit], decision.sentence))
+            self._preempting.update(one.task for one in unit)
+            spawn(self._order_preemption(task, [one.task for one in unit], decision.sentence))
 
-    async def _stow(self, task: TaskInfo, unit: list[str], why: str) -> None:
+    async def _order_preemption(self, task: TaskInfo, unit: list[str], why: str) -> None:
         try:
-            await self._errand(task.host, lambda errand: orders.Preempt(self._term, errand, task.task, task.epoch, why))
+            await self._operate(task.host, lambda token: orders.Preempt(self._term, token, task.task, task.epoch, why))
         except SojournError as error:
             log.warning("%s", error)
             for one in unit if error.kind is not ErrorKind.ELSEWHERE else ():
                 self._registry.unsaved(one, time.monotonic())
         finally:
-            self._displacing.difference_update(unit)
+            self._preempting.difference_update(unit)
 
-    async def _recall(self, request: str, hosts: dict[str, str]) -> None:
+    async def _order_restore(self, request: str, hosts: dict[str, str]) -> None:
         first = self._registry.tasks[request]
         reference = first.job if len(self._registry.unit(first)) > 1 else request
         try:
-            moves = await self._errand(
-                hosts[request], lambda errand: orders.RestorePreempted(self._term, errand, reference, hosts)
+            moves = await self._operate(
+                hosts[request], lambda token: orders.RestorePreempted(self._term, token, reference, hosts)
             )
-            setbacks = {
-                move.destination: move.sentence for move in moves or () if move.outcome is not MoveOutcome.MOVED
-            }
+            failures = {one.destination: one.sentence for one in moves or () if one.outcome is not MoveOutcome.MOVED}
         except SojournError as error:
-            setbacks = {hosts[request]: f"{request} was not restored on {hosts[request]}. {error}"}
+            failures = {hosts[request]: f"{request} was not restored on {hosts[request]}. {error}"}
         finally:
             self._queue.busy.difference_update(hosts)
             for task in hosts:
                 del self._arriving[task]
-        for host, sentence in setbacks.items():
+        for host, sentence in failures.items():
             log.warning("%s", sentence)
             self._queue.bars[request].add(host, time.monotonic())
             self.setbacks |= dict.fromkeys(hosts, sentence)
 
-    async def _errand(self, host: str, ask: Callable[[commands.OperationToken], envelope.Call[R]]) -> R:
-        errand = commands.OperationToken(secrets.randbits(63))
-        while not (answer := await self._wire.ask_migrator(host, ask(errand), _ERRAND_SECONDS)):
-            errand = replace(errand, again=True)
+    async def _operate(self, host: str, make_order: Callable[[commands.OperationToken], envelope.Call[R]]) -> R:
+        """Start a long operation on the host, and poll with the same token until it has a result."""
+        token = commands.OperationToken(secrets.randbits(63))
+        while not (answer := await self._transport.ask_migrator(host, make_order(token), _OPERATION_SECONDS)):
+            token = replace(token, again=True)
         return answer

@@ -1,4 +1,4 @@
-"""What waits for room: jobs that have not started, tasks that are to start again, and checkpoints of displaced ones."""
+"""The queue: jobs that have not started, tasks that must start again, and preempted tasks awaiting a restore."""
 
 import time
 from collections import Counter, defaultdict
@@ -18,23 +18,26 @@ from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.text import MIB
 
 MAX_QUEUED_PER_USER = 2000  # tasks
-MAX_KEPT_BYTES_PER_USER = 256 * MIB  # of command lines and environments
+MAX_KEPT_BYTES_PER_USER = 256 * MIB  # for command lines and environments
 
 
 class Queue:
+    """Stores the submissions that wait for room, and turns waiting tasks into requests for the policy."""
+
     def __init__(self, registry: Registry, store: Store) -> None:
         self._registry, self._store = registry, store
         self.submissions = {submission.id: submission for submission in store.submissions()}
         self.vacated, self._vacated_unsaved = store.vacated(), False
         self.busy: set[str] = set()  # tasks that are being started or restored
-        # The rest is by request, and only a matter of order and pace: a new balancer starts it afresh.
+        # The attributes below are by request. They affect only order and timing, so they are not stored.
         self.bars: dict[str, Backoff] = defaultdict(Backoff)
         self.promises: dict[str, tuple[str, ...]] = {}
-        self.out_of_reach: set[str] = set()  # so they do not hold up their users' next
+        self.out_of_reach: set[str] = set()  # requests that no host could hold; they do not delay their users' next
         self._since: dict[str, float] = {}
-        self._first_since: dict[str, float] = {}
+        self._head_since: dict[str, float] = {}
 
     def keep(self, submission: Submission, launch: Launch) -> None:
+        """Store the submission and its launch, unless that would exceed the user's limits."""
         uid, size_bytes = submission.specs[0].user.uid, len(msgspec.msgpack.encode(launch))
         tasks = [self._registry.tasks[spec.task] for spec in submission.specs]
         queued = Counter(self._registry.tasks[task].uid for task in self._registry.waiting)[uid]
@@ -42,8 +45,8 @@ class Queue:
         if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
             raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
-        outline = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
-        submission = replace(submission, ask=replace(submission.ask, launch=outline, shown=()), launch_bytes=size_bytes)
+        stub = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
+        submission = replace(submission, ask=replace(submission.ask, launch=stub, shown=()), launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
 
@@ -57,7 +60,7 @@ class Queue:
         self.submissions.pop(submission.id, None)
 
     def spent(self) -> list[Submission]:
-        """Those that no task will start from again."""
+        """Return the submissions from which no task will start again."""
         tasks = self._registry.tasks
         return [
             submission
@@ -70,11 +73,14 @@ class Queue:
         ]
 
     def vacate(self, tasks: Sequence[TaskInfo], *, undo: bool) -> bool:
-        """All of them stay off every host that any of them is on, or they would merely swap."""
+        """Keep the tasks off their present hosts, or undo that. Return whether any was vacated before.
+
+        Each task is kept off the hosts of all the tasks, or the tasks would merely swap hosts.
+        """
         hosts = frozenset(task.host for task in tasks if not task.is_inactive)
         known = self._registry.tasks
-        vacated = {task: off for task, off in self.vacated.items() if task in known and not known[task].ended}
-        any_was = any(task.task in vacated for task in tasks)
+        vacated = {task: kept_off for task, kept_off in self.vacated.items() if task in known and not known[task].ended}
+        was_vacated = any(task.task in vacated for task in tasks)
         for task in tasks:
             if undo:
                 vacated.pop(task.task, None)
@@ -85,16 +91,17 @@ class Queue:
                 self._store.save_vacated(vacated)
             self.vacated, self._vacated_unsaved = vacated, undo
             self.save_vacated()
-        return any_was
+        return was_vacated
 
     def save_vacated(self) -> None:
-        """Store what `vacate` could not."""
+        """Store a change to the vacated tasks that could not be written earlier."""
         if self._vacated_unsaved:
             with suppress(Unwritable):
                 self._store.save_vacated(self.vacated)
                 self._vacated_unsaved = False
 
     def requests(self, cancelled: Collection[str]) -> list[policy.Request]:
+        """Return a request for each group of waiting tasks that may start now, the oldest first."""
         now, requests = time.time(), []
         for tasks, submission in self._groups():
             ids = [task.task for task in tasks]
@@ -106,19 +113,20 @@ class Queue:
                 since = tasks[0].started_at if fresh else self._since.setdefault(ids[0], now)
                 requests.append(replace(self.request(tasks, submission), waited_seconds=max(0.0, now - since)))
         requests.sort(key=lambda request: -request.waited_seconds)
-        firsts, served = [], set[int]()
+        heads, served = [], set[int]()
         for request in (request for request in requests if request.uid not in served):
-            firsts.append(request.id)
+            heads.append(request.id)
             served.update(() if request.id in self.out_of_reach else [request.uid])
-        self._first_since = {first: self._first_since.get(first, now) for first in firsts}
+        self._head_since = {first: self._head_since.get(first, now) for first in heads}
         return [
-            replace(request, first_seconds=now - self._first_since[request.id])
-            if request.id in self._first_since
+            replace(request, first_seconds=now - self._head_since[request.id])
+            if request.id in self._head_since
             else request
             for request in requests
         ]
 
     def tidy(self) -> None:
+        """Forget the backoffs and waiting times of requests that no longer wait."""
         current = self._registry.waiting | self.busy
         jobs = {task.partition(".")[0] for task in current}
         for request in [request for request in self.bars if request.partition(".")[0] not in jobs]:
@@ -131,12 +139,12 @@ class Queue:
         }
 
     def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.Request:
-        """With no submission, it is for a restore."""
+        """Return the policy's request for the tasks. Without a submission, the request is for a restore."""
         first = tasks[0]
         launchers = {task.leader for task in tasks if task.leader != task.task} - {
             task.task for task in tasks if task.leader == task.task
         }
-        newcomers = []
+        pending = []
         for task in tasks:
             only, origin = task.host if task.pinned and not task.restarting else None, task.host
             claim_bytes = task.memory_limit_bytes or 0
@@ -146,7 +154,7 @@ class Queue:
             else:
                 overlap_bytes = min(task.saved_bytes, self._registry.prices.overlap_bytes)
                 claim_bytes = max(claim_bytes, task.saved_bytes + overlap_bytes)
-            newcomers.append(
+            pending.append(
                 policy.Newcomer(
                     task.task,
                     load=task.cpus,
@@ -159,19 +167,20 @@ class Queue:
                     computes=task.task not in launchers,
                 )
             )
-        barred = self.bars[first.task].at(time.monotonic()) if first.task in self.bars else frozenset()
+        avoided = self.bars[first.task].at(time.monotonic()) if first.task in self.bars else frozenset()
         return policy.Request(
             first.task,
-            tuple(newcomers),
+            tuple(pending),
             first.uid,
             frozenset(first.groups),
-            barred=barred | self._registry.turned_away.get(first.uid, frozenset()),
+            barred=avoided | self._registry.turned_away.get(first.uid, frozenset()),
             joins=first.parent is not None,
             restores=submission is None,
             promised=self.promises.get(first.task, ()),
         )
 
     def _groups(self) -> Iterator[tuple[list[TaskInfo], Submission | None]]:
+        """Yield each group of waiting tasks that must start together, with its submission unless it is a restore."""
         registry, seen = self._registry, set[str]()
         for task in (registry.tasks[task] for task in sorted(registry.waiting) if task not in seen):
             submission, tasks = self.submissions.get(task.batch_of or "") if task.in_queue else None, [task]
@@ -181,7 +190,7 @@ class Queue:
                 seen.update(one.task for one in unit if one.restores or one.host or one.restarting)
                 if not all(one.is_inactive for one in unit):
                     continue
-                if task.in_queue:  # the job begins again with its first `run`
+                if task.in_queue:  # The job restarts from its first `run`.
                     submission = self.submissions.get(unit[0].task)
                     tasks = [one for one in unit if one.batch_of == unit[0].task]
                 else:

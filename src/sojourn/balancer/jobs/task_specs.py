@@ -1,4 +1,4 @@
-"""Checks a `run`, and gives ids and addresses to its tasks and to adopted processes."""
+"""Validates a `run`, and gives ids and addresses to its tasks and to plain processes that are migrated."""
 
 import math
 import time
@@ -18,146 +18,151 @@ from sojourn.model.selectors import check_host, check_job_name, matches
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
 from sojourn.text import format_size
 
-_ALLOTMENTS = 256
-_RETIREMENTS = 10  # of a minute each
+_MAX_ALLOCATED = 256
+_RETIRED_BATCHES = 10  # the balancer retires one batch of job ids a minute
 
 
 class SpecBuilder:
+    """Checks submissions against the pool's limits, and builds the `TaskSpec` of each new task."""
+
     def __init__(self, registry: Registry, segments: Segments, reloader: Reloader) -> None:
         self._registry, self._segments, self._reloader = registry, segments, reloader
-        self._allotted: deque[TaskSpec] = deque(maxlen=_ALLOTMENTS)  # to adoptions that may yet succeed
-        self._retired: deque[set[str]] = deque(maxlen=_RETIREMENTS)
+        # for plain processes whose move may yet succeed
+        self._allocated: deque[TaskSpec] = deque(maxlen=_MAX_ALLOCATED)
+        self._retired: deque[set[str]] = deque(maxlen=_RETIRED_BATCHES)
 
     def retire(self, jobs: set[str]) -> None:
-        """The registry has dropped them. Hosts do so in their own time, and until then would answer for a namesake."""
+        """Keep the ids of jobs that the registry has dropped out of use for a while.
+
+        Hosts drop a job in their own time, and until then would mistake a new job with the same id for the old one.
+        """
         self._retired.append(jobs)
 
     def allot(self, user: User, arguments: tuple[bytes, ...]) -> TaskSpec:
+        """Return the spec for a plain process that is about to move, and set its id and address aside."""
         if arguments:
-            self._check_room_for_job(user)
+            self._check_job_limit(user)
         (spec,) = self._new_specs(user, arguments, 1, None)
-        self._allotted.append(spec)
+        self._allocated.append(spec)
         return spec
 
-    def inherited(self, ask: commands.Submit) -> commands.Submit:
-        """What joins a job keeps to that job's hosts, unless it names its own."""
-        parent = self._registry.tasks.get(ask.parent or "")
-        return replace(ask, hosts=parent.hosts) if parent and not ask.hosts else ask
+    def inherited(self, request: commands.Submit) -> commands.Submit:
+        """Limit a task that joins a job to its parent's hosts, unless the request names its own."""
+        parent = self._registry.tasks.get(request.parent or "")
+        return replace(request, hosts=parent.hosts) if parent and not request.hosts else request
 
-    def check(self, ask: commands.Submit, home: str, members: list[str]) -> None:
-        if ask.name is not None:
-            check_job_name(ask.name)
-        if ask.on is not None:
-            check_host(ask.on, members)
-        if ask.count + ask.rsh_slots > 1 and not ask.staged:
-            raise SojournError("Several tasks start only staged.", ErrorKind.USAGE)
-        if ask.restart and (ask.launch.copies_in or not ask.staged):
-            raise SojournError(
-                "What --copy-in sends is not kept, so such a job cannot have --restart.", ErrorKind.USAGE
-            )
-        if ask.gpus and ask.checkpoint_seconds:
+    def check(self, request: commands.Submit, home: str, members: list[str]) -> None:
+        if request.name is not None:
+            check_job_name(request.name)
+        if request.on is not None:
+            check_host(request.on, members)
+        if request.count + request.rsh_slots > 1 and not request.staged:
+            raise SojournError("A request for several tasks must be staged.", ErrorKind.USAGE)
+        if request.restart and (request.launch.copies_in or not request.staged):
+            problem = "What --copy-in sends is not kept, so such a job cannot have --restart."
+            raise SojournError(problem, ErrorKind.USAGE)
+        if request.gpus and request.checkpoint_seconds:
             problem = "A task that is given GPUs cannot be checkpointed."
             raise SojournError(f"{problem} Leave out --gpus or --checkpoint-every.", ErrorKind.USAGE)
-        folder, bound = ask.launch.folder.decode(errors="replace"), within(ask.launch.folder, PRIVATE_FOLDERS)
-        if bound and ask.parent:
-            raise SojournError(f"{folder} is {ask.parent}'s own, so no other task can work there. Use a shared folder.")
-        if bound and ask.on not in (None, home):
-            raise SojournError(f"{folder} is on {home} alone, so a task that works there cannot start on {ask.on}.")
-        for glob in (glob for glob in ask.hosts if not any(matches(host, [glob]) for host in members)):
+        folder, bound = request.launch.folder.decode(errors="replace"), within(request.launch.folder, PRIVATE_FOLDERS)
+        if bound and request.parent:
+            problem = f"{folder} is {request.parent}'s own, so no other task can work there."
+            raise SojournError(f"{problem} Use a shared folder.")
+        if bound and request.on not in (None, home):
+            raise SojournError(f"{folder} is on {home} alone, so a task that works there cannot start on {request.on}.")
+        for glob in (glob for glob in request.hosts if not any(matches(host, [glob]) for host in members)):
             raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
-        only = home if bound else ask.on
-        if not (hosts := [host for host in members if only in (None, host) and matches(host, ask.hosts)]):
+        only = home if bound else request.on
+        if not (hosts := [host for host in members if only in (None, host) and matches(host, request.hosts)]):
             raise SojournError(f"It has to start on {only}, which --hosts leaves out. Add it there.", ErrorKind.USAGE)
-        self._check_size(ask, hosts, only or ("those hosts" if ask.hosts else "the pool"))
+        self._check_size(request, hosts, only or ("those hosts" if request.hosts else "the pool"))
 
-    def _check_size(self, ask: commands.Submit, hosts: list[str], where: str) -> None:
-        """What could not start even on empty hosts is refused, and not queued for ever."""
+    def _check_size(self, request: commands.Submit, hosts: list[str], where: str) -> None:
+        """Refuse a job that could not start even on empty hosts, so that it is not queued for ever."""
         registry, config, now = self._registry, self._reloader.config, time.monotonic()
-        count = ask.rsh_slots + ask.is_rank if ask.rsh_slots else ask.count
-        infos = [registry.host_info(host, now) for host in hosts if ask.rsh_slots or ask.gpus or ask.memory_limit_bytes]
-        if ask.rsh_slots:
+        count = request.rsh_slots + request.is_rank if request.rsh_slots else request.count
+        has_needs = request.rsh_slots or request.gpus or request.memory_limit_bytes
+        infos = [registry.host_info(host, now) for host in hosts if has_needs]
+        if request.rsh_slots:
             cores = sum(math.ceil(info.cpus) for info in infos if info.cpus and registry.is_up(info.host, now))
             if count > (most := limits.MAX_RANKS_PER_CORE * cores):
                 problem = f"{count} ranks are more than {where} can hold: {most}, on the {cores} cores that are up."
                 raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
-        places = 0.0
+        capacity = 0.0
         for info in infos:
             gpus = config.rules(info.host).gpus or 0 if info.gpus is None else info.gpus
             memory = info.memory_bytes and info.memory_bytes - config.memory_reserve_bytes(info.host)
-            by_memory = memory // ask.memory_limit_bytes if memory and ask.memory_limit_bytes else math.inf
-            places += max(0, min(gpus // ask.gpus if ask.gpus else math.inf, by_memory))
-        if infos and places < count:
-            needs = [f"{ask.gpus} GPU{'s' * (ask.gpus > 1)}"] * bool(ask.gpus)
-            needs += [f"{format_size(ask.memory_limit_bytes)} of memory"] if ask.memory_limit_bytes else []
-            problem = f"Even with nothing else running, {where} would hold {places:.0f} of its {count} tasks"
+            by_memory = memory // request.memory_limit_bytes if memory and request.memory_limit_bytes else math.inf
+            capacity += max(0, min(gpus // request.gpus if request.gpus else math.inf, by_memory))
+        if infos and capacity < count:
+            needs = [f"{request.gpus} GPU{'s' * (request.gpus > 1)}"] * bool(request.gpus)
+            needs += [f"{format_size(request.memory_limit_bytes)} of memory"] if request.memory_limit_bytes else []
+            problem = f"Even with nothing else running, {where} would hold {capacity:.0f} of its {count} tasks"
             problem = problem if count > 1 else f"Even with nothing else running, {where} would not hold a task"
             raise SojournError(f"{problem} with {' and '.join(needs)}. See `sojourn hosts`.", ErrorKind.REFUSED)
 
-    def specs_for(self, ask: commands.Submit, user: User) -> list[TaskSpec]:
-        """Its berths come last."""
-        parent, count = self._registry.tasks.get(ask.parent or ""), ask.count + ask.rsh_slots
+    def specs_for(self, request: commands.Submit, user: User) -> list[TaskSpec]:
+        """Return the specs of the request's tasks, with those of its rsh slots last."""
+        parent, count = self._registry.tasks.get(request.parent or ""), request.count + request.rsh_slots
         if parent is None:
-            self._check_room_for_job(user)
-        specs = self._new_specs(user, ask.shown or ask.launch.arguments, count, parent.job if parent else None)
-        bound = within(ask.launch.folder, PRIVATE_FOLDERS)
+            self._check_job_limit(user)
+        specs = self._new_specs(user, request.shown or request.launch.arguments, count, parent.job if parent else None)
+        bound = within(request.launch.folder, PRIVATE_FOLDERS)
         lease = self._reloader.config.jobs.restart_after
-        launcher_only = bool(ask.rsh_slots) and not ask.is_rank
-        leader = specs[0].task if ask.rsh_slots else ask.parent
+        launcher_only = bool(request.rsh_slots) and not request.is_rank
+        leader = specs[0].task if request.rsh_slots else request.parent
         return [
             replace(
                 spec,
-                name=ask.name or (parent.name if parent else None),
-                pinned=ask.pin or bound,
-                memory_limit_bytes=ask.memory_limit_bytes,
-                attached=ask.attached,
-                bound_folder=ask.launch.folder if bound else None,
+                name=request.name or (parent.name if parent else None),
+                pinned=request.pin or bound,
+                memory_limit_bytes=request.memory_limit_bytes,
+                attached=request.attached,
+                bound_folder=request.launch.folder if bound else None,
                 batch=count,
                 batch_of=specs[0].task,
-                parent=ask.parent,
-                launches=bool(ask.launch.needs),
-                is_rsh_slot=(berth := index >= ask.count),
-                inner=berth or (parent is not None and ask.attached),
-                leader=leader if berth or ask.is_rank else None,
-                tty=ask.launch.window is not None and not berth,
-                kill_signal=ask.kill_signal,
-                checkpoint_seconds=ask.checkpoint_seconds,
-                cpus=ask.cpus,
-                gpus=0 if launcher_only and not berth else ask.gpus,
-                hosts=ask.hosts,
-                restart=ask.restart,
-                lease_seconds=float(lease) if lease and ask.restart else None,
+                parent=request.parent,
+                launches=bool(request.launch.needs),
+                is_rsh_slot=(is_slot := index >= request.count),
+                inner=is_slot or (parent is not None and request.attached),
+                leader=leader if is_slot or request.is_rank else None,
+                tty=request.launch.window is not None and not is_slot,
+                kill_signal=request.kill_signal,
+                checkpoint_seconds=request.checkpoint_seconds,
+                cpus=request.cpus,
+                gpus=0 if launcher_only and not is_slot else request.gpus,
+                hosts=request.hosts,
+                restart=request.restart,
+                lease_seconds=float(lease) if lease and request.restart else None,
             )
             for index, spec in enumerate(specs)
         ]
 
-    def _check_room_for_job(self, user: User) -> None:
+    def _check_job_limit(self, user: User) -> None:
         most, tasks = self._reloader.config.jobs.per_user, self._registry.tasks
-        if (
-            len(tasks) >= most
-            and len({task.job for task in tasks.values() if task.uid == user.uid and not task.ended}) >= most
-        ):
+        live_jobs = (task.job for task in tasks.values() if task.uid == user.uid and not task.ended)
+        if len(tasks) >= most and len(set(live_jobs)) >= most:
             problem = f"{user.name} has {most} jobs that have not ended, which is the limit of jobs.per_user."
             raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
     def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
         network, known = self._reloader.config.network.addresses, self._registry.tasks
-        promised = [spec for spec in self._allotted if spec.task not in known][-(network.num_addresses // 4) :]
+        pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
-        taken |= {spec.address.partition("/")[0] for spec in promised}
-        taken |= {str(network[-2]), *(address for docks in self._segments.docks.values() for address in docks)}
+        taken |= {spec.address.partition("/")[0] for spec in pending}
+        taken |= {str(network[-2]), *(address for addresses in self._segments.docks.values() for address in addresses)}
         segment = next((task.segment for task in self._registry.job(job or "")), None)
-        segment = segment or self._segments.choose(user, self._reloader.config.network.fellows(user.name), promised)
-        ids = known.keys() | {spec.task for spec in promised}
+        segment = segment or self._segments.choose(user, self._reloader.config.network.fellows(user.name), pending)
+        ids = known.keys() | {spec.task for spec in pending}
         job = job or submission.new_job_id({task.partition(".")[0] for task in ids}.union(*self._retired))
         first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)
         if first + count > limits.MAX_JOB_TASKS:
-            problem = f"{job} would pass the {limits.MAX_JOB_TASKS} tasks that a job can have in all its life."
+            problem = f"{job} would pass the {limits.MAX_JOB_TASKS} tasks that a job can have in total."
             raise SojournError(f"{problem} Start the rest as another job.", ErrorKind.REFUSED)
         specs, command = [], submission.shown_command(arguments)
-        fading = {
-            task.address for task in known.values() if (task.ended_at or 0) > time.time() - 4 * limits.AFTERLIFE_SECONDS
-        }
-        taken |= fading if len(taken | fading) + count <= network.num_addresses - 3 else set()
+        since = time.time() - 4 * limits.AFTERLIFE_SECONDS
+        just_freed = {task.address for task in known.values() if (task.ended_at or 0) > since}
+        taken |= just_freed if len(taken | just_freed) + count <= network.num_addresses - 3 else set()
         for index in range(first, first + count):
             address = submission.new_address(network, taken)
             taken.add(address.partition("/")[0])

@@ -1,4 +1,4 @@
-"""What the balancer gives the feeds to tell, and how commands on any host read them."""
+"""Gives the feeds the hosts and tasks to publish, and answers the commands that read the feeds from any host."""
 
 import time
 from collections.abc import Iterator
@@ -13,10 +13,11 @@ from sojourn.model import limits
 from sojourn.model.hosts import HostInfo
 from sojourn.model.tasks import TaskInfo
 
-ENDED_SECONDS = 300.0  # for which an ended task is still told of
+ENDED_SECONDS = 300.0  # how long an ended task stays in the feeds
 
 
 def look(registry: Registry, members: Members) -> tuple[Iterator[HostInfo], Iterator[TaskInfo]]:
+    """Return the hosts and tasks to publish. If there are too many tasks, the newest active ones are preferred."""
     now, since = time.monotonic(), time.time() - ENDED_SECONDS
     tasks = [task for task in registry.tasks.values() if task.ended_at is None or task.ended_at > since]
     if len(tasks) > limits.MAX_LISTED:
@@ -27,10 +28,10 @@ def look(registry: Registry, members: Members) -> tuple[Iterator[HostInfo], Iter
     )
 
 
-async def read(gazette: EventLog, ask: commands.ReadFeed) -> commands.FeedBatch:
-    position, dispatches = await gazette.after(ask.position if ask.term == gazette.term else None, limits.POLL_SECONDS)
-    return commands.FeedBatch(gazette.term, position, tuple(dispatch.data for dispatch in dispatches))
+async def read(events: EventLog, request: commands.ReadFeed) -> commands.FeedBatch:
+    position, batch = await events.after(request.position if request.term == events.term else None, limits.POLL_SECONDS)
+    return commands.FeedBatch(events.term, position, tuple(event.data for event in batch))
 
 
-async def loads(gazette: EventLog, ask: commands.ReadLoads) -> bytes:
-    return msgspec.json.encode(gazette.history.of((), time.time() - ask.seconds))
+async def loads(events: EventLog, request: commands.ReadLoads) -> bytes:
+    return msgspec.json.encode(events.history.of((), time.time() - request.seconds))

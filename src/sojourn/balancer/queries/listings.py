@@ -1,4 +1,4 @@
-"""The balancer's answers to questions that change nothing: `ps`, `hosts`, `moves`, `status`, and look-ups."""
+"""The balancer's answers to `ps`, `hosts`, `moves` and `status`, and to look-ups of tasks."""
 
 import time
 
@@ -18,22 +18,27 @@ _UNRECORDED_SECONDS = 86400.0
 
 
 class Listings:
+    """Answers the requests that only list or look up what the registry and the store hold."""
+
     def __init__(self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int) -> None:
         self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
         self._term = term
 
-    async def obsolete(self, _: Origin, ask: reports.FindObsoleteCheckpoints) -> list[bool]:
-        """A file that is not on record may be a new one, or the store may have been lost. Its age tells."""
+    async def obsolete(self, _: Origin, request: reports.FindObsoleteCheckpoints) -> list[bool]:
+        """Return, for each checkpoint file on a host, whether the host may delete it.
+
+        A file that is not on record may be new, or the store may have been lost, so it is kept until it is old enough.
+        """
         return [
             age_seconds > (_UNRECORDED_SECONDS if known else self._reloader.config.jobs.keep_time)
             and not (known and any(checkpoint.digest == digest for checkpoint in known.checkpoints))
-            for task, digest, age_seconds in ask.files
+            for task, digest, age_seconds in request.files
             for known in [self._registry.tasks.get(task)]
         ]
 
-    async def tasks(self, _: Origin, ask: commands.ListTasks) -> commands.TaskList:
+    async def tasks(self, _: Origin, request: commands.ListTasks) -> commands.TaskList:
         now = time.monotonic()
-        tasks = self._registry.tasks.values() if ask.ended else self._registry.live_tasks()
+        tasks = self._registry.tasks.values() if request.ended else self._registry.live_tasks()
         newest = sorted(tasks, key=lambda task: task.started_at)[-limits.MAX_LISTED :]
         caveat = (
             f"Only the newest {len(newest)} of {len(tasks)} tasks are listed." if len(newest) < len(tasks) else None
@@ -42,37 +47,38 @@ class Listings:
         hosts = {row.host for row in rows if row.state is TaskState.UNKNOWN}
         if silent := sorted(host for host in hosts if not self._registry.answers(host, now)):
             named = ", ".join(silent[:10]) + (" and others" if len(silent) > 10 else "")
-            caveat = f"{caveat or ''} No word comes from {named}, so those rows are old; see `sojourn status`.".strip()
+            caveat = f"{caveat or ''} No heartbeat from {named}, so those rows are old; see `sojourn status`.".strip()
         return commands.TaskList(rows, caveat)
 
     async def hosts(self, _: Origin, __: commands.ListHosts) -> commands.HostList:
         now, hosts = time.monotonic(), self._members.hosts()
-        standings = ((host, self._registry.standing(host)) for host in hosts)
-        complaints = (f"On {host}: {one.complaint}" for host, one in standings if one and one.complaint)
+        availabilities = ((host, self._registry.standing(host)) for host in hosts)
+        complaints = (f"On {host}: {one.complaint}" for host, one in availabilities if one and one.complaint)
         complaint = self._reloader.complaint or next(complaints, None)
         return commands.HostList(tuple(self._registry.host_info(host, now) for host in hosts), complaint=complaint)
 
-    async def moves(self, _: Origin, ask: commands.ListMoves) -> tuple[MoveInfo, ...]:
-        return self._store.moves(ask.task)
+    async def moves(self, _: Origin, request: commands.ListMoves) -> tuple[MoveInfo, ...]:
+        return self._store.moves(request.task)
 
-    async def find(self, origin: Origin, ask: commands.Find) -> list[TaskInfo]:
+    async def find(self, origin: Origin, request: commands.Find) -> list[TaskInfo]:
         registry, now = self._registry, time.monotonic()
-        candidates = registry.job(ask.reference.partition(".")[0])
-        if not any(ask.reference in (task.task, task.job) for task in candidates):
+        candidates = registry.job(request.reference.partition(".")[0])
+        if not any(request.reference in (task.task, task.job) for task in candidates):
             candidates = list(registry.tasks.values())
-        return [registry.task_info(task, now) for task in find_tasks(ask.reference, candidates, origin.caller.uid)]
+        return [registry.task_info(task, now) for task in find_tasks(request.reference, candidates, origin.caller.uid)]
 
     async def status(self, _: Origin, __: commands.GetStatus) -> commands.ClusterStatus:
         members, me = self._members, f"the balancer on {self._members.home}"
-        delays = self._registry.delays(members.hosts(), me, time.monotonic())
-        # Of a host whose word it awaits, it need not also say that it calls it back.
-        implied = {(delay.awaited, orders.AnnounceLeader.wire_name) for delay in delays if delay.waiter == me}
+        waits = self._registry.delays(members.hosts(), me, time.monotonic())
+        # A silent host already has a row, so leave out the balancer's attempts to reach it.
+        implied = {(wait.awaited, orders.AnnounceLeader.wire_name) for wait in waits if wait.waiter == me}
         own = pending_calls.current(me, leave_out=implied)
         standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
-        rows = (*self._store.shortage(me), *own, *delays)
+        rows = (*self._store.shortage(me), *own, *waits)
         return commands.ClusterStatus(members.home, self._term, self._reloader.config.balancer.store, standbys, rows)
 
     async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
+        """Return the tasks that the reference names, and refuse a caller who may not control them."""
         tasks = await self.find(origin, commands.Find(reference))
         check_owner(origin.caller, tasks[0].job, tasks[0].uid, tasks[0].user)
         return tasks

@@ -1,4 +1,4 @@
-"""Answers `sojourn why`, from the policy's own reasons and what the registry remembers."""
+"""Answers `sojourn why`, from the policy's explanations and the registry's records."""
 
 import time
 
@@ -18,30 +18,34 @@ _DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed 
 
 
 class Why:
-    def __init__(self, registry: Registry, queue: Queue, deeds: PlanExecutor, store: Store) -> None:
-        self._registry, self._queue, self._deeds, self._store = registry, queue, deeds, store
+    """Builds the explanation that `sojourn why` prints for a task or a host."""
+
+    def __init__(self, registry: Registry, queue: Queue, executor: PlanExecutor, store: Store) -> None:
+        self._registry, self._queue, self._executor, self._store = registry, queue, executor, store
 
     def of_task(self, task: TaskInfo) -> commands.Explanation:
-        snapshot, state, due_at = self._deeds.snapshot(), self._registry.task_info(task, time.monotonic()).state, None
+        snapshot, due_at = self._executor.snapshot(), None
+        state = self._registry.task_info(task, time.monotonic()).state
         request = next((one for one in snapshot.requests if any(n.id == task.task for n in one.newcomers)), None)
         if request:
             sentence, candidates = explain.of_request(snapshot, request, task.task)
-            if promise := policy.plan(snapshot).promises.get(request.id):
-                due_at = time.time() + promise.due_in_seconds
+            if reservation := policy.plan(snapshot).promises.get(request.id):
+                due_at = time.time() + reservation.due_in_seconds
         elif not task.is_inactive and any(one.id == task.task for one in snapshot.tasks):
             sentence, candidates = explain.of_task(snapshot, task.task)
         else:
             sentence, candidates = self._out_of_plan(task), ()
         sentences = [sentence, *(reason.message for reason in task.reasons)]
-        if (off := self._queue.vacated.get(task.task)) and not task.is_inactive:
-            sentences.append(f"It is kept off {', '.join(sorted(off))} until `sojourn resume`.")
-        sentences += filter(None, [self._deeds.setbacks.get(task.task)])
+        if (kept_off := self._queue.vacated.get(task.task)) and not task.is_inactive:
+            sentences.append(f"It is kept off {', '.join(sorted(kept_off))} until `sojourn resume`.")
+        sentences += filter(None, [self._executor.setbacks.get(task.task)])
         for move in [move for move in self._store.moves(task.task) if move.outcome is MoveOutcome.MOVED][-1:]:
             ago = format_duration(max(1.0, time.time() - move.started_at))
             sentences.append(f"It came to {move.destination} {ago} ago. {move.why}")
         return commands.Explanation(task.task, state, self._with_caveat(sentences), candidates, due_at)
 
     def _out_of_plan(self, task: TaskInfo) -> str:
+        """Return the explanation for a task that the policy does not see."""
         if task.ended:
             return "It has ended."
         if not task.is_inactive:
@@ -53,12 +57,12 @@ class Why:
         if any(one.task in self._registry.waiting for one in self._registry.unit(task)):
             if all(one.is_inactive for one in self._registry.unit(task)) and task.state is TaskState.QUEUED:
                 return "The balancer's store no longer has its command. Cancel it, and run it again."
-            return "It goes on with the rest of its job, once all of that has stopped."
+            return "It will start again with the rest of its job, once the whole job has stopped."
         return "It is checkpointed and stopped, until `sojourn restore`."
 
     def of_host(self, host: str) -> commands.Explanation:
-        registry, now, plan = self._registry, time.monotonic(), self._deeds.plan
-        info, standing = registry.host_info(host, now), registry.standing(host)
+        registry, now, plan = self._registry, time.monotonic(), self._executor.plan
+        info, availability = registry.host_info(host, now), registry.standing(host)
         if info.state is HostState.UNKNOWN:
             sentences = [f"Its {'monitor' if registry.answers(host, now) else 'migrator'} is silent."]
         else:
@@ -67,18 +71,18 @@ class Why:
                 f"Its load is {info.load:g} on {info.cpus:g} cores, and {info.owner_load:g} of that is its owner's."
             )
         due_in = []
-        if standing:
-            if standing.gpus:
-                sentences.append(f"{info.gpus_free} of its {standing.gpus} GPUs are free.")
-            if standing.priority_gid is not None and standing.access_seconds:
-                within = format_duration(standing.access_seconds)
-                sentences.append(f"A job of the group {standing.priority_group} starts there within {within}.")
-            sentences += filter(None, [standing.complaint])
-        for request, promise in sorted(plan.promises.items()):
-            if host in promise.hosts:
+        if availability:
+            if availability.gpus:
+                sentences.append(f"{info.gpus_free} of its {availability.gpus} GPUs are free.")
+            if availability.priority_gid is not None and availability.access_seconds:
+                within = format_duration(availability.access_seconds)
+                sentences.append(f"A job of the group {availability.priority_group} starts there within {within}.")
+            sentences += filter(None, [availability.complaint])
+        for request, reservation in sorted(plan.promises.items()):
+            if host in reservation.hosts:
                 sentences.append(f"{request} waits for it. {plan.waiting[request]}")
-                due_in.append(promise.due_in_seconds)
-        fates = tuple(
+                due_in.append(reservation.due_in_seconds)
+        outlooks = tuple(
             commands.TaskOutlook(
                 task.task,
                 plan.ousted.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
@@ -87,8 +91,8 @@ class Why:
             for task in registry.tasks_on(host)
         )
         due_at = time.time() + min(due_in) if due_in else None
-        stalled = _DRY_RUN if self._deeds.is_dry_run else None if registry.answers(host, now) else sentences[0]
-        return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, fates, stalled)
+        stalled = _DRY_RUN if self._executor.is_dry_run else None if registry.answers(host, now) else sentences[0]
+        return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, outlooks, stalled)
 
     def _with_caveat(self, sentences: list[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._deeds.is_dry_run]))
+        return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._executor.is_dry_run]))

@@ -1,4 +1,7 @@
-"""What the balancer knows of hosts and tasks, and how reports change it. No clock and no I/O: `now` is passed in."""
+"""What the balancer knows of hosts and tasks, and how heartbeats and load samples change it.
+
+This module has no clock and does no I/O: the caller passes `now`.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -27,55 +30,60 @@ ORDER_SECONDS = 5.0
 MISSING_SECONDS = START_SECONDS + 5
 
 
-def _essence(task: TaskInfo) -> object:
+def _durable_fields(task: TaskInfo) -> object:
+    """Return the fields whose change must be written to the store."""
     return task.host, task.epoch, task.state, task.checkpoints, task.in_queue, task.displaced, task.restart
 
 
 def _may_follow(known: TaskInfo, told: TaskInfo) -> bool:
-    """An epoch is one host's, and a task one user's. A report can be overtaken, and a host tells of an exit once."""
+    """Return whether a record that a host has reported may replace the known one.
+
+    A task never changes its user, and each epoch belongs to one host. Heartbeats can arrive out of order, and a host
+    reports an exit only once, so a late heartbeat must not undo an exit.
+    """
     if told.uid != known.uid or told.epoch != known.epoch:
         return told.uid == known.uid and told.epoch > known.epoch
     return known.host in (told.host, "") and (told.ended or known.state is not TaskState.EXITED)
 
 
 def _has_only_run(known: TaskInfo, told: TaskInfo) -> bool:
-    """As nearly every task has between two reports."""
+    """Return whether only the CPU time and memory of a running task have changed, which is the usual case."""
     same = replace(known, cpu_seconds=told.cpu_seconds, memory_bytes=told.memory_bytes) == told
     return same and told.state is TaskState.RUNNING and not told.restarting
 
 
-class MemoryReserves(Protocol):
+class ReserveConfig(Protocol):
     """The part of the configuration that the registry needs: how much memory each host keeps back from tasks."""
 
     def memory_reserve_bytes(self, host: str) -> int: ...
 
 
 class Registry:
-    def __init__(
-        self, reserves: MemoryReserves, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()
-    ) -> None:
-        self.reserves = reserves
+    """Holds the balancer's view of every host and task, and builds the policy's snapshots from it."""
+
+    def __init__(self, config: ReserveConfig, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()) -> None:
+        self.config = config
         self.began_at = 0.0  # when the balancer could first hear from hosts
         self.prices = policy.Prices()
         self.tasks: dict[str, TaskInfo] = {}
-        self.claims = {claim.task: claim for claim in claims}  # by restores under way
-        self.waiting: set[str] = set()  # for room: in the queue, or displaced
-        self.starting: set[str] = set()  # claimed for a host that has not been told yet
+        self.claims = {claim.task: claim for claim in claims}  # the claims of restores under way
+        self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
+        self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
         self.turned_away: dict[int, frozenset[str]] = {}  # by uid: the hosts that do not admit the user
         self.leased: set[str] = set()
-        self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its copies that wait for a destination's word
+        self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its frozen copies whose moves are in doubt
         self._claims_missing_since: dict[str, float] = {}
         self._jobs: dict[str, set[str]] = defaultdict(set)
         self._live: dict[str, set[str]] = defaultdict(set)
         self._hosts: dict[str, HostNotes] = defaultdict(HostNotes)
-        self._notes: dict[str, TaskNotes] = {}  # of tasks that are not dormant
-        self._linked: set[str] = set()  # jobs whose tasks stop only together
+        self._notes: dict[str, TaskNotes] = {}  # only for tasks that are active
+        self._linked_jobs: set[str] = set()  # jobs whose tasks can only be stopped together
         self._matching: dict[tuple[str, ...], frozenset[str]] = {}
         for task in tasks:
             self.put(task)
 
     def put(self, task: TaskInfo) -> bool:
-        """Says whether the change is worth storing."""
+        """Add or replace the task's record, and return whether the change must be written to the store."""
         old = self.tasks.get(task.task)
         if old:
             self._live[old.host].discard(task.task)
@@ -91,7 +99,7 @@ class Registry:
         self.tasks[task.task] = task
         self._jobs[task.job].add(task.task)
         if stop_together([task]):
-            self._linked.add(task.job)
+            self._linked_jobs.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
         (self.leased.add if task.lease_seconds and not task.ended else self.leased.discard)(task.task)
         if task.is_inactive:
@@ -102,7 +110,7 @@ class Registry:
             self._live[task.host].add(task.task)
             if task.host in self._hosts:
                 self._hosts[task.host].freed.pop(task.task, None)
-        return old is None or _essence(old) != _essence(task)
+        return old is None or _durable_fields(old) != _durable_fields(task)
 
     def drop(self, task_id: str) -> None:
         if task := self.tasks.pop(task_id, None):
@@ -114,7 +122,7 @@ class Registry:
             self._jobs[task.job].discard(task_id)
             if not self._jobs[task.job]:
                 del self._jobs[task.job]
-                self._linked.discard(task.job)
+                self._linked_jobs.discard(task.job)
 
     def live_tasks(self) -> list[TaskInfo]:
         return [task for task in self.tasks.values() if not task.ended]
@@ -123,8 +131,8 @@ class Registry:
         return sorted((self.tasks[task] for task in self._jobs.get(job, ())), key=lambda task: task.index)
 
     def unit(self, task: TaskInfo) -> list[TaskInfo]:
-        """The task, with any that stop and start only with it."""
-        return self.job(task.job) if task.job in self._linked else [task]
+        """Return the task, together with any tasks that can only be stopped and started with it."""
+        return self.job(task.job) if task.job in self._linked_jobs else [task]
 
     def tasks_on(self, host: str) -> list[TaskInfo]:
         return [self.tasks[task] for task in sorted(self._live[host])]
@@ -133,7 +141,10 @@ class Registry:
         return {task.task for task in self.tasks.values() if task.host == host and not task.ended}
 
     def doubts(self) -> dict[str, TaskInfo]:
-        """The copies that are held still on a source, where nothing later is known than that their move was made."""
+        """Return the copies that are frozen on a source that does not know whether the destination took over.
+
+        A copy is left out if its task is known to have stopped or moved again since, or if the copy is fenced.
+        """
         return {
             copy.task: copy
             for copies in self._doubts.values()
@@ -145,13 +156,16 @@ class Registry:
         }
 
     def may_be_elsewhere(self, task: TaskInfo, gone: Container[str], now: float) -> bool:
-        """A host that is not gone was last heard to be taking it over, or has not been heard on that."""
+        """Return whether a host outside `gone` was last heard to be taking the task, or is its silent destination."""
         if any(task.task in notes.reserved for host, notes in self._hosts.items() if host not in gone):
             return True
         return task.destination is not None and task.destination not in gone and not self.answers(task.destination, now)
 
     def fenced_copies(self, report: Heartbeat) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
-        """The copies that are to end, and those that are to become checkpoints, each with its task's epoch now."""
+        """Return the host's copies that must end, and those that must become checkpoints.
+
+        Each copy is given as its task's id and the task's present epoch.
+        """
         void, stale = list[tuple[str, int]](), list[tuple[str, int]]()
         for copy in report.tasks:
             known = self.tasks.get(copy.task)
@@ -162,49 +176,53 @@ class Registry:
                 kept = known.host == copy.host and known.epoch % lost_tasks.EPOCH_STRIDE == 0 and not known.is_inactive
                 (stale if kept else void).append((copy.task, known.epoch))
             elif in_doubt and known.host != copy.host and known.epoch > copy.epoch + (not known.is_inactive):
-                void.append((copy.task, known.epoch))  # it has run on the destination, and gone on or stopped since
+                # The task ran on the destination, and has moved on or stopped since.
+                void.append((copy.task, known.epoch))
         return tuple(void), tuple(stale)
 
     def hosts_matching(self, globs: tuple[str, ...]) -> frozenset[str] | None:
-        """None for any host."""
+        """Return the hosts that match the globs. With no globs, return None, which stands for any host."""
         if globs and globs not in self._matching:
             self._matching[globs] = frozenset(host for host in self._hosts if matches(host, globs))
         return self._matching[globs] if globs else None
 
     def claim(self, claim: RestoreClaim) -> None:
+        """Grant an inactive task's next epoch to one restore, and refuse it to every other."""
         task = self.tasks.get(claim.task)
-        if (
-            self.claims.get(claim.task, claim) != claim
-            or task is None
-            or not task.is_inactive
-            or task.epoch != claim.epoch
-        ):
+        is_taken = self.claims.get(claim.task, claim) != claim
+        if is_taken or task is None or not task.is_inactive or task.epoch != claim.epoch:
             raise SojournError(f"Another restore of {claim.task} came first.", ErrorKind.REFUSED)
         self.claims[claim.task] = claim
 
     def settle_claims(self, host: str, report: Heartbeat, now: float) -> bool:
-        """One ends with its restore, or once its destination keeps showing that no copy can start there."""
-        before, over = len(self.claims), {move.move for move in report.moves}
+        """Drop the claims that are over, and return whether there were any.
+
+        A claim ends with its restore, or once its destination has kept reporting that no such task is arriving.
+        """
+        before, finished = len(self.claims), {move.move for move in report.moves}
         for claim in list(self.claims.values()):
             task = self.tasks.get(claim.task)
             if host == claim.destination and (claim.task in report.reserved or not report.complete):
                 self._claims_missing_since.pop(claim.move, None)
             elif host == claim.destination:
                 self._claims_missing_since.setdefault(claim.move, now)
-            missing = (
-                host == claim.destination and now - self._claims_missing_since.get(claim.move, now) > MISSING_SECONDS
-            )
-            if missing or claim.move in over or task is None or task.epoch > claim.epoch:
+            missing_seconds = now - self._claims_missing_since.get(claim.move, now)
+            missing = host == claim.destination and missing_seconds > MISSING_SECONDS
+            if missing or claim.move in finished or task is None or task.epoch > claim.epoch:
                 del self.claims[claim.task]
                 self._claims_missing_since.pop(claim.move, None)
         return len(self.claims) < before
 
     def speaks_for(self, task: TaskInfo) -> bool:
-        """Whether this record's host can take a notice for the task. A restored copy may be running unreported."""
+        """Return whether the host in this record may still accept a signal request for the task.
+
+        It may not once a restore has claimed the task, because the restored copy may be running before it is reported.
+        """
         known = self.tasks.get(task.task)
         return task.task not in self.claims and (known is None or known.epoch == task.epoch)
 
     def superseded(self, report: Heartbeat) -> tuple[tuple[str, int], ...]:
+        """Return the host's inactive tasks that have since reached a higher epoch, each with that epoch."""
         return tuple(
             (task.task, epoch)
             for task in report.tasks
@@ -214,51 +232,52 @@ class Registry:
     def observe(self, host: str, sample: Sample, now: float) -> None:
         notes = self._hosts[host]
         notes.sample, notes.sampled_at = replace(sample, tasks=()), now
-        # The pod of one that has just gone may still be in it.
-        notes.freed = {use.task: use.memory_bytes for use in sample.tasks if use.task in notes.freed}
+        # The sample may still include the pod of a task that has just gone.
+        notes.freed = {usage.task: usage.memory_bytes for usage in sample.tasks if usage.task in notes.freed}
         notes.note_load(sample.owner_load, amid_own_work=len(sample.tasks) < len(self._live[host]))
-        for use in sample.tasks:
-            if use.task in self._live[host]:
-                task, task_notes = self.tasks[use.task], self._notes[use.task]
-                task_notes.sample, task_notes.sampled_on = use, host
-                # One that is frozen for a move or an owner looks idle, but will not be when it arrives.
+        for usage in sample.tasks:
+            if usage.task in self._live[host]:
+                task, task_notes = self.tasks[usage.task], self._notes[usage.task]
+                task_notes.sample, task_notes.sampled_on = usage, host
+                # A task that is frozen for a move or an owner looks idle, but will not be idle once it runs again.
                 if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and OWNER_HOLD not in task.holds:
-                    task_notes.loads.append(use.load)
+                    task_notes.loads.append(usage.load)
 
-    def report(self, host: str, report: Heartbeat, now: float, wall_time: float) -> list[TaskInfo]:
-        """Returns the tasks that must be stored again."""
+    def report(self, host: str, heartbeat: Heartbeat, now: float, wall_time: float) -> list[TaskInfo]:
+        """Apply a host's heartbeat, and return the tasks that must be written to the store."""
         notes = self._hosts[host]
         if notes.reported_at == -inf:
             self._matching.clear()
-        notes.reported_at, notes.reserved, notes.roster_version = now, report.reserved, report.roster_version
-        notes.waits = report.waits
-        self._doubts[host] = tuple(
-            task for task in report.tasks if task.state is TaskState.UNKNOWN and task.host == host
-        )
-        if not self._doubts[host]:
-            del self._doubts[host]
-        if report.availability:
-            notes.standing, notes.standing_at = report.availability, now
-        news = [task for move in report.moves if move.source == host and (task := self._after(move, now))]
-        changed = [task for task in news if self.put(task)]
-        for task in report.tasks:
+        notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
+        notes.waits = heartbeat.waits
+        if doubts := tuple(task for task in heartbeat.tasks if task.state is TaskState.UNKNOWN and task.host == host):
+            self._doubts[host] = doubts
+        else:
+            self._doubts.pop(host, None)
+        if heartbeat.availability:
+            notes.standing, notes.standing_at = heartbeat.availability, now
+        moved = [task for move in heartbeat.moves if move.source == host and (task := self._apply_move(move, now))]
+        changed = [task for task in moved if self.put(task)]
+        for task in heartbeat.tasks:
             known = self.tasks.get(task.task)
             if task.host == host and known and _has_only_run(known, task):
                 self.tasks[task.task] = task
             elif task.host == host and (known is None or _may_follow(known, task)):
-                suspended = known and task.restarting and SUSPEND_HOLD in known.holds  # which went with its pod
+                # The suspend hold was lost with the task's pod, so the record must keep it.
+                suspended = known and task.restarting and SUSPEND_HOLD in known.holds
                 if self.put(replace(task, holds=(SUSPEND_HOLD,)) if suspended else task):
                     changed.append(self.tasks[task.task])
-        if report.complete:
-            changed += self._mourn(
-                host, {*report.reserved, *self.starting, *(task.task for task in report.tasks)}, now, wall_time
-            )
+        if heartbeat.complete:
+            present = {*heartbeat.reserved, *self.starting, *(task.task for task in heartbeat.tasks)}
+            changed += self._mark_lost(host, present, now, wall_time)
         return changed
 
     def ordered(self, task: str, destination: str, now: float) -> None:
+        """Count the task as moving until its host has had time to report the move."""
         self._notes[task].ordered_to, self._notes[task].ordered_until = destination, now + ORDER_SECONDS
 
     def failed(self, task: str, destination: str, now: float) -> None:
+        """Record that a move failed, so that the task avoids the destination for a while."""
         if notes := self._notes.get(task):
             notes.bars.add(destination, now)
             notes.refusals.add(destination, now)
@@ -277,17 +296,20 @@ class Registry:
         if notes := self._notes.get(task):
             notes.failed_saves.add("", now)
 
-    def _after(self, move: MoveInfo, now: float) -> TaskInfo | None:
+    def _apply_move(self, move: MoveInfo, now: float) -> TaskInfo | None:
+        """Record a move's outcome, and return the task's new record if the move has changed it."""
         known = self.tasks.get(move.task)
         if known is None or move.epoch < known.epoch or (known.is_inactive and move.epoch == known.epoch):
             return None
         if move.predicted_bytes and known.memory_bytes > SMALL_BYTES and move.task in self._notes:
             self._notes[move.task].traffic = move.predicted_bytes / known.memory_bytes
-        if any(reason.code in ACCESS_CODES for reason in move.reasons):  # no fault of the task's
+        # A host that denies access to the user says nothing about the task.
+        if any(reason.code in ACCESS_CODES for reason in move.reasons):
             self.unordered(move.task)
             return None
-        if any(reason.code == ReasonCode.ABORTED for reason in move.reasons):  # nor of the destination's
-            if notes := self._notes.get(move.task):  # the task stays for as long as after a move
+        # An abort says nothing about the destination.
+        if any(reason.code == ReasonCode.ABORTED for reason in move.reasons):
+            if notes := self._notes.get(move.task):  # The task gets the same cooldown as after a move.
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
         if move.outcome is not MoveOutcome.MOVED:
@@ -299,12 +321,15 @@ class Registry:
         if move.epoch == known.epoch:
             return None
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
-        # A restore is a move too, of a task that had ended or was waiting.
+        # A restore is also reported as a move, of a task that had ended or was waiting.
         arrived = replace(arrived, exit_code=None, ended_at=None, displaced=False, in_queue=False, restarting=False)
         return replace(arrived, state=TaskState.RUNNING, destination=None, holds=(), reasons=())
 
-    def _mourn(self, host: str, present: set[str], now: float, wall_time: float) -> list[TaskInfo]:
-        """A host is the authority on its tasks. One that it keeps not naming, while it names the rest, is lost."""
+    def _mark_lost(self, host: str, present: set[str], now: float, wall_time: float) -> list[TaskInfo]:
+        """Mark as lost, and return, the tasks that the host's complete heartbeats have kept leaving out.
+
+        A host is the authority on which tasks it has.
+        """
         lost = []
         for task_id in list(self._live[host]):
             notes = self._notes[task_id]
@@ -319,24 +344,26 @@ class Registry:
         return lost
 
     def answers(self, host: str, now: float) -> bool:
+        """Return whether the host's migrator has sent a heartbeat recently."""
         return now - self._hosts[host].reported_at < SILENCE_SECONDS
 
     def is_new(self, now: float) -> bool:
-        """A host may be up, and not heard from yet."""
+        """Return whether the balancer has started so recently that a working host may not have reported yet."""
         return now - self.began_at < SILENCE_SECONDS
 
     def is_up(self, host: str, now: float) -> bool:
+        """Return whether both the host's migrator and its monitor have reported recently."""
         return self.answers(host, now) and now - self._hosts[host].sampled_at < SILENCE_SECONDS
 
     def silent_seconds(self, host: str, now: float) -> float:
-        """Of its migrator."""
+        """Return the time since the last heartbeat from the host's migrator."""
         return now - self._hosts[host].reported_at
 
     def roster_version(self, host: str) -> int:
         return self._hosts[host].roster_version
 
     def delays(self, hosts: Iterable[str], waiter: str, now: float) -> list[PendingWait]:
-        """The balancer's for each host's word, and those that the hosts have reported."""
+        """Return the rows for `sojourn status`: the balancer's waits for silent daemons, and the hosts' own waits."""
         found: list[PendingWait] = []
         for host, notes in ((host, self._hosts[host]) for host in hosts):
             for role, what, heard_at in (
@@ -356,19 +383,20 @@ class Registry:
             return task
         if not self.answers(task.host, now):
             return replace(task, state=TaskState.UNKNOWN)
-        use = self._notes[task.task].sample if task.task in self._notes else None
-        return replace(task, cpu=use.cpu) if use else task
+        usage = self._notes[task.task].sample if task.task in self._notes else None
+        return replace(task, cpu=usage.cpu) if usage else task
 
     def host_info(self, host: str, now: float) -> HostInfo:
         notes, tasks = self._hosts[host], self._live[host]
         info = HostInfo(host, HostState.UP if self.is_up(host, now) else HostState.UNKNOWN, len(tasks))
         if info.state is HostState.UNKNOWN and (heard_at := min(notes.reported_at, notes.sampled_at)) > -inf:
             info = replace(info, silent_seconds=round(now - heard_at, 1))
-        if standing := notes.standing:
-            taken = standing.lingering_gpus + sum(self.tasks[task].gpus for task in tasks)
-            info = replace(info, speed=standing.speed, gpus=standing.gpus, gpus_free=max(0, standing.gpus - taken))
-            info = replace(info, state=standing.state, cause=standing.cause) if info.state is HostState.UP else info
-            info = replace(info, present=standing.present) if info.state is HostState.OWNED else info
+        if availability := notes.standing:
+            gpus_free = availability.gpus - availability.lingering_gpus - sum(self.tasks[task].gpus for task in tasks)
+            info = replace(info, speed=availability.speed, gpus=availability.gpus, gpus_free=max(0, gpus_free))
+            if info.state is HostState.UP:
+                info = replace(info, state=availability.state, cause=availability.cause)
+            info = replace(info, present=availability.present) if info.state is HostState.OWNED else info
         if (sample := notes.sample) is None:
             return info
         owner_load = median_low(notes.owner_loads)
@@ -385,11 +413,12 @@ class Registry:
         )
 
     def snapshot(self, now: float) -> policy.Snapshot:
+        """Return the hosts that answer and their tasks. The caller adds the requests and the configured limits."""
         hosts = tuple(
             notes.view(
                 name,
                 (self._notes[task] for task in self._live[name]),
-                self.reserves.memory_reserve_bytes(name),
+                self.config.memory_reserve_bytes(name),
                 self.is_up(name, now) and notes.standing is not None,
                 now,
             )
@@ -401,6 +430,7 @@ class Registry:
 
     def view(self, task: TaskInfo, now: float) -> policy.Task:
         notes = self._notes.get(task.task) or TaskNotes.of(task)
-        view = notes.view(task, self.hosts_matching(task.hosts), task.job if task.job in self._linked else None, now)
-        off = self.turned_away.get(task.uid)
-        return replace(view, barred=view.barred | off, refused=view.refused | off) if off else view
+        unit = task.job if task.job in self._linked_jobs else None
+        view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
+        denied = self.turned_away.get(task.uid)
+        return replace(view, barred=view.barred | denied, refused=view.refused | denied) if denied else view

@@ -1,4 +1,4 @@
-"""Turns a submitted command into a task: its id, its address, and what others may see of it."""
+"""The record of a submitted command, and the choice of a new task's id, address and displayed command."""
 
 import secrets
 import string
@@ -11,19 +11,19 @@ from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
 
 MAX_SHOWN_COMMAND = 512
-_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # none that is mistaken for a digit
+_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # without the letters that look like digits
 
 
 class Submission(Record, frozen=True):
-    """A `run` whose tasks are still to start, or may have to start again."""
+    """The stored record of a `run` whose tasks have yet to start, or may have to start again."""
 
-    ask: Submit  # its launch is only an outline: the whole one stays on disk until it is needed
+    ask: Submit  # its `launch` is a stub: the full launch stays in the store until it is needed
     specs: tuple[TaskSpec, ...]
     home: str
     launch_bytes: int = 0
     begun: bool = False
-    staging: tuple[str, ...] = ()  # tasks whose pods are being built
-    releasing: bool = False  # their commands may have begun
+    staging: tuple[str, ...] = ()  # the tasks whose pods are being built
+    releasing: bool = False  # the commands of those tasks may have begun
 
     @property
     def id(self) -> str:
@@ -42,7 +42,10 @@ def new_job_id(taken: Container[str]) -> str:
 
 
 def new_address(network: IPv4Network, taken: Container[str]) -> str:
-    """The first address is the gateway's. The search starts anywhere, so that an address is seldom reused soon."""
+    """Return a free address, with its prefix length. The network's first address belongs to the gateway.
+
+    The search starts at a random address, so that an address is seldom reused soon.
+    """
     count = network.num_addresses - 3
     start = secrets.randbelow(count)
     for step in range(count):

@@ -1,4 +1,4 @@
-"""The few requests that balancers make of etcd, each in a thread, to whichever of its servers answers."""
+"""A client for the few etcd requests that balancers make. Each runs in a thread, on whichever server answers."""
 
 import asyncio
 import base64
@@ -17,24 +17,26 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.rpc import pending_calls
 
 _NAME = "etcd"
-_PAGE = 16  # values at once
+_PAGE = 16  # the number of values that one request reads
 
 
-def _encoded(data: str | bytes) -> str:
+def _base64(data: str | bytes) -> str:
     return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
 
 
 class Leader(NamedTuple):
+    """The value of the leader key: the leading balancer's host, and the lease that holds the key."""
+
     host: str
     lease: int
 
 
 class Etcd:
-    """One request at a time. `put` and `delete` hold only while the writer's lease has the leader's key."""
+    """Sends requests to etcd, one at a time. `put` and `delete` succeed only if their lease holds the leader key."""
 
     def __init__(self, settings: schema.Etcd, timeout_seconds: float) -> None:
         self.prefix = f"{settings.prefix.rstrip('/')}/"
-        self._leader = _encoded(f"{self.prefix}leader")
+        self._leader = _base64(f"{self.prefix}leader")
         self._thread = ThreadPoolExecutor(1)
         files = settings.ca_file, settings.key_file, settings.cert_file
         self._clients = [
@@ -42,20 +44,20 @@ class Etcd:
             for scheme, host, port in settings.servers
         ]
         for client in self._clients:
-            client.session.trust_env = False  # a proxy is for the web
+            client.session.trust_env = False  # Ignore the environment's proxy settings, which are meant for the web.
 
     async def grant(self, seconds: int) -> int:
         return int((await self._post("lease/grant", {"TTL": seconds}))["ID"])
 
     async def keep_alive(self, lease: int) -> int:
-        """Its seconds from now, or 0 if it has ended."""
+        """Renew the lease, and return its remaining seconds, or 0 if it has ended."""
         answer = await self._post("lease/keepalive", {"ID": lease})
-        if "result" not in answer:  # a stream's errors come with the status 200
+        if "result" not in answer:  # This is a streaming call, whose errors come with HTTP status 200.
             raise SojournError(f"etcd says: {str(answer)[:200]}.", ErrorKind.UNANSWERED)
         return max(0, int(answer["result"].get("TTL", 0)))
 
     async def revoke(self, lease: int) -> None:
-        with suppress(SojournError):  # it ends by itself
+        with suppress(SojournError):  # The lease will expire by itself.
             await self._post("lease/revoke", {"ID": lease})
 
     async def leader(self) -> Leader | None:
@@ -66,13 +68,13 @@ class Etcd:
 
     async def create_leader(self, host: str, lease: int) -> None:
         vacant = {"key": self._leader, "target": "CREATE", "result": "EQUAL", "create_revision": 0}
-        put = {"request_put": {"key": self._leader, "value": _encoded(host), "lease": lease}}
+        put = {"request_put": {"key": self._leader, "value": _base64(host), "lease": lease}}
         await self._post("kv/txn", {"compare": [vacant], "success": [put]})
 
     async def read(self, start: str, end: str) -> dict[str, bytes]:
         found, key = dict[str, bytes](), (self.prefix + start).encode()
         while True:
-            page = await self._post("kv/range", {"key": _encoded(key), "range_end": self._key(end), "limit": _PAGE})
+            page = await self._post("kv/range", {"key": _base64(key), "range_end": self._key(end), "limit": _PAGE})
             for one in page.get("kvs", []):
                 key = base64.b64decode(one["key"])
                 found[key.decode(errors="replace").removeprefix(self.prefix)] = base64.b64decode(one.get("value", ""))
@@ -81,7 +83,7 @@ class Etcd:
             key += b"\0"
 
     async def put(self, lease: int, key: str, value: bytes) -> bool:
-        return await self._as_leader(lease, {"request_put": {"key": self._key(key), "value": _encoded(value)}})
+        return await self._as_leader(lease, {"request_put": {"key": self._key(key), "value": _base64(value)}})
 
     async def delete(self, lease: int, start: str, end: str) -> bool:
         return await self._as_leader(
@@ -89,15 +91,15 @@ class Etcd:
         )
 
     def _key(self, name: str) -> str:
-        return _encoded(self.prefix + name)
+        return _base64(self.prefix + name)
 
     async def _as_leader(self, lease: int, operation: dict[str, Any]) -> bool:
         leads = {"key": self._leader, "target": "LEASE", "result": "EQUAL", "lease": lease}
         return bool((await self._post("kv/txn", {"compare": [leads], "success": [operation]})).get("succeeded"))
 
     async def _post(self, path: str, body: dict[str, Any]) -> Any:
-        """Every request may be repeated, so each server gets a try."""
-        began, troubles = time.monotonic(), []
+        """Send the request to each server in turn until one answers. Every request is safe to repeat."""
+        began, failures = time.monotonic(), []
         with pending_calls.on(_NAME, path):
             for client in self._clients:
                 try:
@@ -105,16 +107,16 @@ class Etcd:
                     answer = await asyncio.get_running_loop().run_in_executor(self._thread, post)
                 except (Etcd3Exception, requests.RequestException, OSError) as error:
                     self._clients = [*(other for other in self._clients if other is not client), client]
-                    troubles.append(f"etcd at {client.base_url} fails: {_cause(error)}.")
+                    failures.append(f"etcd at {client.base_url} fails: {_cause(error)}.")
                 else:
                     pending_calls.ended(_NAME)
                     return answer
         pending_calls.in_vain(_NAME, path, time.monotonic() - began)
-        raise SojournError(" ".join(sorted(troubles)), ErrorKind.UNANSWERED)
+        raise SojournError(" ".join(sorted(failures)), ErrorKind.UNANSWERED)
 
 
 def _cause(error: BaseException) -> str:
-    """The innermost, since each layer of the HTTP client wraps it in more words."""
+    """Return the innermost error's message, because each layer of the HTTP client wraps it in more text."""
     if isinstance(error, Etcd3Exception) and error.__context__ is None:
         return str(error.detail_text).strip()[:200]
     while error.__context__:

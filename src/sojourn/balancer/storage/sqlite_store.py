@@ -1,6 +1,6 @@
-"""The registry in SQLite. Each row keeps its record as JSON, so that a new field needs no new schema.
+"""The balancer's store in SQLite. Each row holds its record as JSON, so that a new field needs no new schema.
 
-Every write is a list of changes, so that a replica can make the same ones.
+Every write is a list of changes, so that the etcd log can record and replay it.
 """
 
 import errno
@@ -48,17 +48,19 @@ COMMIT;
 Table = Literal[
     "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations"
 ]
-_REBUILD = "If it cannot be mended, remove it: the hosts' reports rebuild all but the history and the queue."
-_OUTSIDE = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
+_REBUILD = "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history and the queue."
+_EXTERNAL_ERRORS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
 _LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
 _encode = msgspec.json.encode
 
 
 class Unwritable(SojournError):
-    """The store is as it was before, and the same write may succeed later."""
+    """A write has failed. The store is unchanged, and the same write may succeed later."""
 
 
 class DiskFull(Unwritable):
+    """The store cannot be opened or written because its disk is full."""
+
     def __init__(self, path: Path) -> None:
         problem = f"The balancer cannot write to {path}: the disk at {disk_of(path)} is full."
         super().__init__(f"{problem} Free some room there. The store is unharmed.")
@@ -82,7 +84,10 @@ def _code_of(error: Exception) -> int:
 
 
 def _lacks_room(path: Path, error: Exception) -> bool:
-    """SQLite reports a full disk as such only for some of its files. For the others it gives an I/O error."""
+    """Return whether the error means that the disk is full.
+
+    SQLite reports a full disk as such only for some of its files. For the others it gives an I/O error.
+    """
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
     unsure = _code_of(error) in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
@@ -90,21 +95,27 @@ def _lacks_room(path: Path, error: Exception) -> bool:
 
 
 class Put(Record, frozen=True, tag=True, array_like=True):
+    """A change that inserts or replaces rows. The etcd log stores each change under its class name."""
+
     table: Table
     rows: list[tuple[Any, ...]]
 
 
 class Remove(Record, frozen=True, tag=True, array_like=True):
+    """A change that deletes the rows with the given keys."""
+
     table: Literal["tasks", "moves", "notices", "submissions"]
-    keys: list[str]  # tasks, or the ids of submissions
+    keys: list[str]  # the ids of tasks or submissions
 
 
 class Clear(Record, frozen=True, tag=True, array_like=True):
+    """A change that deletes all rows of a table."""
+
     table: Table
 
 
 class Amend(Record, frozen=True, tag=True, array_like=True):
-    """A submission, and not its launch."""
+    """A change that replaces a submission's record and keeps its launch."""
 
     id: str
     record: bytes
@@ -114,21 +125,23 @@ Change = Put | Remove | Clear | Amend
 
 
 class Store:
+    """Reads and writes everything that the balancer must remember across a restart."""
+
     def __init__(self, path: Path | None) -> None:
-        """With no path, it is in memory."""
+        """Open or create the store. Without a path, the store is in memory."""
         self._path = path
         self._full_since: float | None = None
         try:
             if path:
                 path.touch()
-                path.chmod(0o600)  # it holds the environments of queued jobs
+                path.chmod(0o600)  # The file holds the environments of queued jobs.
             self._db = sqlite3.connect(path or ":memory:")
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version <= FORMAT_VERSION:
                 self._db.executescript(_SCHEMA)
         except (sqlite3.Error, OSError, UnicodeError) as error:
-            with suppress(AttributeError):  # it never connected
+            with suppress(AttributeError):  # There is no `_db` if connecting failed.
                 self.close()
             raise self._failure(error, f"Cannot open {path}") from None
         if version > FORMAT_VERSION:
@@ -139,7 +152,7 @@ class Store:
 
     def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
         """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
-        if self._full_since is not None:  # a quota does not show in the disk's figures, so try a write
+        if self._full_since is not None:  # A quota does not show in the disk's figures, so try a write.
             with suppress(Unwritable):
                 self.write(Put("counters", [("probe", time.time_ns())]))
         if self._path is None or (self._full_since is None and _has_room(self._path)):
@@ -157,7 +170,7 @@ class Store:
         return self._records("tasks", TaskInfo)
 
     def moves(self, task: str | None) -> tuple[MoveInfo, ...]:
-        """The newest, oldest first."""
+        """Return the most recent moves of one task, or of all tasks, the oldest first."""
         query = (
             f"SELECT move, record FROM moves {'' if task is None else 'WHERE task = :task'} ORDER BY started_at DESC"
         )
@@ -168,12 +181,12 @@ class Store:
         self.write(_put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]))
 
     def notices(self) -> dict[str, list[SignalRequest]]:
-        """Those that each task has yet to get, oldest first."""
+        """Return each task's undelivered signal requests, the oldest first."""
         return dict(self._read("SELECT task, record FROM notices", list[SignalRequest]))
 
-    def save_notices(self, notices: Mapping[str, list[SignalRequest]]) -> None:
-        rows = [(task, _encode(due)) for task, due in notices.items() if due]
-        self.write(Remove("notices", list(notices)), Put("notices", rows))
+    def save_notices(self, requests: Mapping[str, list[SignalRequest]]) -> None:
+        rows = [(task, _encode(due)) for task, due in requests.items() if due]
+        self.write(Remove("notices", list(requests)), Put("notices", rows))
 
     def claims(self) -> list[RestoreClaim]:
         return self._records("claims", RestoreClaim)
@@ -195,11 +208,11 @@ class Store:
 
     def drop_submission(self, submission: str) -> None:
         self.write(Remove("submissions", [submission]))
-        with suppress(sqlite3.Error):  # its environment is in the log too
+        with suppress(sqlite3.Error):  # The job's environment is also in the write-ahead log.
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def vacated(self) -> dict[str, frozenset[str]]:
-        """The hosts that each task is kept out of."""
+        """Return the hosts that each vacated task is kept off."""
         return dict(self._read("SELECT task, record FROM vacated", frozenset[str]))
 
     def save_vacated(self, vacated: Mapping[str, frozenset[str]]) -> None:
@@ -218,7 +231,7 @@ class Store:
         self.write(Put("joined", [(host, _encode(joined))]))
 
     def invitations(self) -> dict[str, float]:
-        """When each token expires, by its public key."""
+        """Return when each join token expires, by the token's public key."""
         return dict(self._read("SELECT key, record FROM invitations", float))
 
     def save_invitations(self, expiries: Mapping[str, float]) -> None:
@@ -228,12 +241,12 @@ class Store:
         self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids))
 
     def contents(self) -> list[Change]:
-        """The changes that make an empty store into this one."""
+        """Return the changes that turn an empty store into a copy of this one."""
         with self._reading():
             return [Put(table, self._db.execute(f"SELECT * FROM {table}").fetchall()) for table in get_args(Table)]
 
     def write(self, *changes: Change) -> list[Change]:
-        """All or none."""
+        """Apply the changes in one transaction, and return those that were not empty."""
         statements = [(change, *_statement(change)) for change in changes]
         if not (statements := [(change, text, rows) for change, text, rows in statements if rows]):
             return []
@@ -264,10 +277,13 @@ class Store:
             raise self._failure(error, f"{self._path or 'The store'} is damaged") from None
 
     def _failure(self, error: Exception, problem: str) -> SojournError:
-        """Removing the store loses its queue, so that is advised only if the fault lies in the store itself."""
+        """Return the error to raise.
+
+        Removing the store loses its queue, so that is advised only if the fault lies in the store itself.
+        """
         if self._path and _lacks_room(self._path, error):
             return DiskFull(self._path)
-        if isinstance(error, OSError) or _code_of(error) in _OUTSIDE:
+        if isinstance(error, OSError) or _code_of(error) in _EXTERNAL_ERRORS:
             return SojournError(f"Cannot open {self._path}: {explain(error)}. Check its folder and its disk.")
         return SojournError(f"{problem}: {error}. {_REBUILD}")
 

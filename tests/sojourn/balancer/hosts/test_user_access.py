@@ -17,13 +17,13 @@ def test_a_new_balancer_chooses_once_all_hosts_have_reported_or_have_had_time_to
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr("sojourn.balancer.hosts.user_access.time", clock)
     registry = Registry(Config(), [])
-    vetting = UserAccessCache(registry, SimpleNamespace(members=SimpleNamespace(hosts=lambda: ["h1", "h2"])))
+    access = UserAccessCache(registry, SimpleNamespace(members=SimpleNamespace(hosts=lambda: ["h1", "h2"])))
 
     def up():
         return [host for host in ("h1", "h2") if registry.is_up(host, clock.monotonic())]
 
     async def choose():
-        choice = asyncio.create_task(vetting.best_hosts(User(0, 0, (), "root"), up))
+        choice = asyncio.create_task(access.best_hosts(User(0, 0, (), "root"), up))
         await asyncio.sleep(0)
         clock.monotonic = lambda: later_seconds
         for host in reporting:

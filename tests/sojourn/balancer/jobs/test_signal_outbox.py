@@ -1,4 +1,4 @@
-"""Notices on their way to tasks."""
+"""The delivery of signal requests to tasks."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from sojourn.model.signals import SignalAction, SignalRequest
 from tests.sojourn.feeds.pools import TASK
 
 
-def test_a_task_that_is_withdrawn_while_its_notice_is_on_the_way_is_not_waited_for():
+def test_a_task_that_is_withdrawn_during_a_delivery_is_not_waited_for():
     registry = Registry(Config(), [])
     registry.report("h1", Heartbeat((TASK,)), time.monotonic(), time.time())
 
@@ -23,16 +23,16 @@ def test_a_task_that_is_withdrawn_while_its_notice_is_on_the_way_is_not_waited_f
         registry.drop(TASK.task)
         raise SojournError("", ErrorKind.ELSEWHERE)
 
-    post = SignalOutbox(registry, Store(None), SimpleNamespace(ask_migrator=ask_migrator), 1)
-    assert asyncio.run(post.notify([TASK], SignalRequest(1, SignalAction.CANCEL), whole_job=True)) == Delivery()
+    outbox = SignalOutbox(registry, Store(None), SimpleNamespace(ask_migrator=ask_migrator), 1)
+    assert asyncio.run(outbox.notify([TASK], SignalRequest(1, SignalAction.CANCEL), whole_job=True)) == Delivery()
 
 
 def test_a_new_balancer_gives_a_host_time_to_report_before_it_calls_it_silent(monkeypatch):
     clock, registry = SimpleNamespace(time=time.time), Registry(Config(), [TASK])
     registry.began_at = 100.0
     monkeypatch.setattr("sojourn.balancer.jobs.signal_outbox.time", clock)
-    post, notice = SignalOutbox(registry, Store(None), None, 1), SignalRequest(1, SignalAction.CANCEL)
+    outbox, request = SignalOutbox(registry, Store(None), None, 1), SignalRequest(1, SignalAction.CANCEL)
     clock.monotonic = lambda: 100.0 + SILENCE_SECONDS - 0.1
-    assert asyncio.run(post.notify([TASK], notice, whole_job=True)) == Delivery(waiting=1)
+    assert asyncio.run(outbox.notify([TASK], request, whole_job=True)) == Delivery(waiting=1)
     clock.monotonic = lambda: 100.0 + SILENCE_SECONDS
-    assert asyncio.run(post.notify([TASK], notice, whole_job=True)) == Delivery(silent_hosts=("h1",))
+    assert asyncio.run(outbox.notify([TASK], request, whole_job=True)) == Delivery(silent_hosts=("h1",))

@@ -1,4 +1,4 @@
-"""What the balancer believes, report by report."""
+"""How heartbeats and load samples change the registry."""
 
 import pytest
 from msgspec.structs import replace
@@ -27,8 +27,8 @@ def sample(owner_load=0.0, load=1.0):
     return Sample(2.0, owner_load, 4 * GIB, GIB, tasks=(TaskSample(ID, load, load, 0),))
 
 
-def report(registry, host, *tasks, now=0.0, moves=(), complete=True, standing=OPEN):
-    return registry.report(host, Heartbeat(tasks, moves, complete, availability=standing), now, now)
+def report(registry, host, *tasks, now=0.0, moves=(), complete=True, availability=OPEN):
+    return registry.report(host, Heartbeat(tasks, moves, complete, availability=availability), now, now)
 
 
 def view(registry, now):
@@ -69,7 +69,7 @@ def test_a_host_takes_a_task_neither_at_anothers_epoch_nor_for_another_user(regi
     assert registry.tasks[ID] == TASK
 
 
-def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
+def test_hosts_that_deny_a_user_access_do_not_make_the_task_look_stuck(registry):
     registry.ousted([ID], 0)
     for host in ("h2", "h3", "h4"):
         refused = replace(MOVED, destination=host, outcome=MoveOutcome.REFUSED, epoch=1)
@@ -78,7 +78,7 @@ def test_hosts_that_turn_a_user_away_do_not_make_the_task_look_stuck(registry):
     assert (view(registry, 0).stuck, view(registry, 0).refused) == (False, {"h2", "h3", "h4"})
 
 
-def test_an_aborted_move_bars_no_destination_and_lets_the_task_rest(registry):
+def test_an_aborted_move_causes_no_backoff_and_starts_a_cooldown(registry):
     registry.ousted([ID], 0)
     registry.ordered(ID, "h2", 0)
     aborted = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
@@ -92,7 +92,7 @@ def test_new_figures_alone_are_not_worth_storing(registry):
     assert registry.tasks[ID].cpu_seconds == 5
 
 
-def test_a_move_reported_twice_counts_once_and_the_task_then_rests(registry):
+def test_a_move_reported_twice_counts_once_and_starts_a_cooldown(registry):
     for _ in range(2):
         report(registry, "h1", moves=(MOVED,))
     task = registry.tasks[ID]
@@ -119,14 +119,14 @@ def test_a_silent_monitor_makes_its_hosts_figures_stale_but_the_tasks_still_run(
     assert registry.task_info(TASK, 100).state is TaskState.RUNNING
 
 
-def test_a_task_that_its_host_keeps_not_naming_is_lost(registry):
+def test_a_task_that_its_host_keeps_leaving_out_is_lost(registry):
     assert report(registry, "h1", now=0) == report(registry, "h1", now=MISSING_SECONDS) == []
     assert report(registry, "h1", now=MISSING_SECONDS + 1, complete=False) == []
     (lost,) = report(registry, "h1", now=MISSING_SECONDS + 1)
     assert (lost.state, lost.reasons[0].code, registry.live_tasks()) == (TaskState.LOST, "not-on-host", [])
 
 
-def test_being_named_again_starts_the_count_afresh(registry):
+def test_being_reported_again_starts_the_count_afresh(registry):
     report(registry, "h1", now=0)
     report(registry, "h1", TASK, now=1)
     assert report(registry, "h1", now=MISSING_SECONDS + 1) == []
@@ -135,10 +135,10 @@ def test_being_named_again_starts_the_count_afresh(registry):
 def test_absence_from_the_host_that_it_left_is_not_held_against_a_task(registry):
     report(registry, "h1", now=0)
     report(registry, "h1", now=100, moves=(MOVED,))
-    assert report(registry, "h2", now=100) == []  # written just before the task arrived
+    assert report(registry, "h2", now=100) == []  # This heartbeat was built just before the task arrived.
 
 
-def test_each_failure_bars_the_destination_for_twice_as_long_up_to_a_limit(registry):
+def test_each_failure_doubles_the_backoff_up_to_a_limit(registry):
     failure, now = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1), 0.0
     for count in range(12):
         report(registry, "h1", TASK, now=now, moves=(replace(failure, move=f"{count:012x}"),))
@@ -153,26 +153,26 @@ def test_an_order_counts_as_a_move_until_it_lapses_or_fails(registry):
     assert view(registry, 1).heading is None
 
 
-def test_a_host_is_not_fresh_until_it_has_said_whom_it_is_open_to():
+def test_a_host_is_not_fresh_until_it_has_reported_its_availability():
     registry, fresh = Registry(Config(), []), []
     registry.observe("h1", sample(), 0)
-    for standing in (None, OPEN, None):
-        report(registry, "h1", standing=standing)
+    for availability in (None, OPEN, None):
+        report(registry, "h1", availability=availability)
         fresh += [host.fresh for host in registry.snapshot(0).hosts]
     assert fresh == [False, True, True]
 
 
 def test_a_closing_draws_nearer_between_reports(registry):
-    report(registry, "h1", TASK, standing=HostAvailability(closes_in_seconds=2))
+    report(registry, "h1", TASK, availability=HostAvailability(closes_in_seconds=2))
     assert [registry.snapshot(now).hosts[0].closes_in_seconds for now in (0, 1, 3)] == [2, 1, 0]
 
 
 def test_a_gpu_that_is_still_in_use_by_an_ended_task_is_not_offered(registry):
-    report(registry, "h1", replace(TASK, gpus=1), standing=HostAvailability(gpus=3, lingering_gpus=1))
+    report(registry, "h1", replace(TASK, gpus=1), availability=HostAvailability(gpus=3, lingering_gpus=1))
     assert (registry.snapshot(0).hosts[0].gpus, registry.host_info("h1", 0).gpus_free) == (2, 1)
 
 
-def test_only_refusals_since_it_had_to_leave_count_against_an_ousted_task(registry):
+def test_only_refusals_since_it_had_to_leave_count_against_an_evicted_task(registry):
     registry.failed(ID, "h2", 0)
     registry.ousted([ID], 1)
     assert (view(registry, 1).barred, view(registry, 1).refused) == ({"h2"}, set())
@@ -241,11 +241,8 @@ def test_a_claim_stands_while_its_destination_has_the_arrival_or_is_silent(claim
 
 
 def test_a_claim_ends_once_its_destination_keeps_having_no_arrival(claimed):
-    assert [claimed.settle_claims("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)] == [
-        False,
-        False,
-        True,
-    ]
+    dropped = [claimed.settle_claims("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)]
+    assert dropped == [False, False, True]
     assert is_granted(claimed, SECOND)
 
 

@@ -46,12 +46,12 @@ def settings(server):
 
 
 @asynccontextmanager
-async def leading(settings, earlier, host="h1"):
+async def leading(settings, sqlite_path, host="h1"):
     election = Election(settings, host)
     await asyncio.wait_for(election.win(), 60)
     work = [asyncio.create_task(election.hold())]
     try:
-        await (replica := Replica(settings, election)).load(earlier)
+        await (replica := Replica(settings, election)).load(sqlite_path)
         work.append(asyncio.create_task(replica.run()))
         yield replica, election
     finally:
@@ -61,15 +61,15 @@ async def leading(settings, earlier, host="h1"):
 
 
 @pytest.fixture
-def earlier(tmp_path):
+def sqlite_path(tmp_path):
     return tmp_path / "registry.sqlite"
 
 
 @in_a_loop
-async def test_the_next_leader_has_all_that_was_settled(settings, earlier, monkeypatch):
+async def test_the_next_leader_has_all_that_was_flushed(settings, sqlite_path, monkeypatch):
     monkeypatch.setattr(etcd_log, "_MOST_ENTRIES", 4)
     launch = replace(LAUNCH, environment=(secrets.token_bytes(3 << 20),))
-    async with leading(settings, earlier) as (first, *_):
+    async with leading(settings, sqlite_path) as (first, *_):
         for epoch in range(10):
             first.store.save([replace(FIRST, epoch=epoch), SECOND], [EARLY])
             await first.settled()
@@ -80,59 +80,59 @@ async def test_the_next_leader_has_all_that_was_settled(settings, earlier, monke
         await first.settled()
         entries = {name[:20] for name in await Etcd(settings, 10).read("log/", "log0")}
     assert len(entries) <= 5
-    async with leading(settings, earlier, "h2") as (second, *_):
+    async with leading(settings, sqlite_path, "h2") as (second, *_):
         assert second.store.contents() == first.store.contents()
         assert second.store.tasks() == [replace(FIRST, epoch=9)]
         assert (second.store.submissions(), second.store.launch(SUBMISSION.id)) == ([begun], launch)
 
 
 @in_a_loop
-async def test_a_write_whose_last_part_is_missing_never_happened(settings, earlier):
-    async with leading(settings, earlier) as (first, election):
+async def test_a_write_whose_last_part_is_missing_never_happened(settings, sqlite_path):
+    async with leading(settings, sqlite_path) as (first, election):
         first.store.add_submission(SUBMISSION, replace(LAUNCH, folder=secrets.token_bytes(1 << 20)), [FIRST])
         await first.settled()
         client = Etcd(settings, 10)
         *_, last = names = sorted(await client.read("log/", "log0"))
         assert len(names) > 2
         await client.delete(election.lease, last, "log0")
-    async with leading(settings, earlier) as (second, *_):
+    async with leading(settings, sqlite_path) as (second, *_):
         assert (second.store.tasks(), second.store.submissions()) == ([], [])
 
 
 @in_a_loop
-async def test_a_deposed_leader_writes_nothing_though_it_does_not_know_yet(settings, earlier):
+async def test_a_deposed_leader_writes_nothing_though_it_does_not_know_yet(settings, sqlite_path):
     election = Election(settings, "h1")
     await asyncio.wait_for(election.win(), 60)
     election._until += 600
-    await (first := Replica(settings, election)).load(earlier)
+    await (first := Replica(settings, election)).load(sqlite_path)
     await Etcd(settings, 10).revoke(election.lease)
-    async with leading(settings, earlier, "h2"):
+    async with leading(settings, sqlite_path, "h2"):
         first.store.save([FIRST])
         with pytest.raises(SojournError, match="no longer leads"):
             await first.run()
-    async with leading(settings, earlier, "h2") as (third, *_):
+    async with leading(settings, sqlite_path, "h2") as (third, *_):
         assert third.store.tasks() == []
 
 
 @in_a_loop
-async def test_a_sqlite_store_moves_in_once(settings, earlier):
-    Store(earlier).save([FIRST], [EARLY])
-    async with leading(settings, earlier):
-        assert not earlier.exists()
-    Store(earlier).save([SECOND])
-    async with leading(settings, earlier) as (replica, *_):
+async def test_a_sqlite_store_is_imported_once(settings, sqlite_path):
+    Store(sqlite_path).save([FIRST], [EARLY])
+    async with leading(settings, sqlite_path):
+        assert not sqlite_path.exists()
+    Store(sqlite_path).save([SECOND])
+    async with leading(settings, sqlite_path) as (replica, *_):
         assert (replica.store.tasks(), replica.store.moves(None)) == ([FIRST], (EARLY,))
 
 
 @in_a_loop
-async def test_another_secret_opens_nothing_and_spoils_nothing(settings, earlier, tmp_path):
-    async with leading(settings, earlier) as (first, *_):
+async def test_a_wrong_secret_is_refused_and_damages_nothing(settings, sqlite_path, tmp_path):
+    async with leading(settings, sqlite_path) as (first, *_):
         first.store.save([FIRST])
         await first.settled()
-    with pytest.raises(SojournError, match="was not sealed with"):
-        async with leading(replace(settings, secret_file=secret_file(tmp_path)), earlier):
+    with pytest.raises(SojournError, match="was not encrypted with"):
+        async with leading(replace(settings, secret_file=secret_file(tmp_path)), sqlite_path):
             pass
-    async with leading(settings, earlier) as (second, *_):
+    async with leading(settings, sqlite_path) as (second, *_):
         assert second.store.tasks() == [FIRST]
 
 
@@ -153,7 +153,7 @@ async def test_what_is_wrong_with_etcd_is_named(settings):
 @pytest.mark.parametrize(
     ("text", "mode", "words"), [("short", 0o600, "fewer than 32"), ("x" * 64, 0o644, "every user")]
 )
-def test_a_poor_secret_is_refused(tmp_path, text, mode, words):
+def test_a_weak_secret_is_refused(tmp_path, text, mode, words):
     (path := tmp_path / "secret").write_text(text)
     path.chmod(mode)
     with pytest.raises(SojournError, match=words) as caught:

@@ -1,4 +1,4 @@
-"""The registry on disk."""
+"""The balancer's store in SQLite."""
 
 import sqlite3
 from contextlib import closing
@@ -107,28 +107,28 @@ def test_nobody_else_can_read_the_environment_of_a_queued_job(path):
 
 
 @pytest.fixture
-def earlier(path):
+def old_store(path):
     with closing(sqlite3.connect(path)) as database:
         database.executescript(BEFORE_THE_QUEUE)
     path.chmod(0o644)
     return path
 
 
-def test_a_store_from_before_the_queue_keeps_its_tasks_and_its_term(earlier):
-    store = Store(earlier)
+def test_a_store_from_before_the_queue_keeps_its_tasks_and_its_term(old_store):
+    store = Store(old_store)
     assert (store.tasks(), store.next_term(0)) == ([FIRST], 8)
 
 
-def test_a_store_from_before_the_queue_gains_its_tables(earlier):
-    store = Store(earlier)
+def test_a_store_from_before_the_queue_gains_its_tables(old_store):
+    store = Store(old_store)
     assert (store.submissions(), store.vacated()) == ([], {})
     store.add_submission(SUBMISSION, LAUNCH, [QUEUED])
-    assert Store(earlier).submissions() == [SUBMISSION]
+    assert Store(old_store).submissions() == [SUBMISSION]
 
 
-def test_a_store_from_before_the_queue_becomes_private(earlier):
-    Store(earlier)
-    assert earlier.stat().st_mode & 0o077 == 0
+def test_a_store_from_before_the_queue_becomes_private(old_store):
+    Store(old_store)
+    assert old_store.stat().st_mode & 0o077 == 0
 
 
 def test_an_environment_is_in_no_file_once_its_job_has_started(tmp_path):
