@@ -1,4 +1,5 @@
-// Load over time: a lane for each host of a small pool, or else for the pool or the chosen host. Moves cross the lanes.
+// The chart of load over time. A small pool gets a lane for each host. Otherwise there is one lane, for the whole pool
+// or for the selected host. Each move is an arrow from its source's lane to its destination's.
 
 import { byId, choices, svg } from "./dom.js";
 import { history } from "./feed.js";
@@ -9,8 +10,8 @@ const SPANS = [120, 600, 1800];
 const [LEFT, RIGHT, LABEL, BOTTOM, GAP] = [0, 8, 18, 22, 6];
 const LONGEST_STEP_SECONDS = 25;
 
-// The unbroken runs of indices at which something is known.
-function stretches(times, values) {
+// Return the unbroken runs of indices that have a value.
+function knownRuns(times, values) {
   const found = [];
   values.forEach((value, index) => {
     if (value === null) return;
@@ -24,7 +25,7 @@ function stretches(times, values) {
 function lane(name, series, times, x, top, height, width, most) {
   const floor = top + height;
   const y = (value) => (floor - ((height - LABEL) * value) / most).toFixed(1);
-  const runs = stretches(times, series.load);
+  const runs = knownRuns(times, series.load);
   const line = (values, run) => run.map((index) => `${x(times[index]).toFixed(1)} ${y(values[index])}`).join("L");
   const area = (values) =>
     runs.map((run) => `M${x(times[run[0]])} ${floor}L${line(values, run)}L${x(times[run.at(-1)])} ${floor}z`).join("");
@@ -44,7 +45,7 @@ function mark(move, x, middleOf, [top, bottom]) {
   const [from, to] = [middleOf(move.source), middleOf(move.destination)];
   const freeze = move.freeze_seconds === null ? "" : `, frozen for ${duration(move.freeze_seconds)}`;
   const title = svg("title", {}, `${clock(move.started_at)} ${move.task}: ${move.source} to ${move.destination}${freeze}`);
-  // In a lone lane, an arrival points down into it and a departure up out of it.
+  // With only one lane, an arrow points down for a task that arrives, and up for a task that leaves.
   const [start, end] = from === null || to === null || from === to ? (to === null ? [bottom, top] : [top, bottom]) : [from, to];
   const back = end > start ? -7 : 7;
   return svg(
@@ -87,11 +88,11 @@ function draw(chart, loads, names, moves, until, span) {
 }
 
 export function chartPanel(pool, view, redraw) {
-  let [span, asked, busy, got] = [SPANS[0], null, false, null];
+  let [span, lastQuery, busy, latest] = [SPANS[0], null, false, null];
 
-  async function ask(names, question) {
-    [asked, busy] = [question, true];
-    got = await history(names, span).then((loads) => ({ loads, names, span }), () => got);
+  async function fetchHistory(names, query) {
+    [lastQuery, busy] = [query, true];
+    latest = await history(names, span).then((loads) => ({ loads, names, span }), () => latest);
     busy = false;
     redraw();
   }
@@ -102,8 +103,8 @@ export function chartPanel(pool, view, redraw) {
       redraw();
     });
     const names = view.host ? [view.host] : pool.hosts.size > MOST_LANES ? [] : [...pool.hosts.keys()].sort(inOrder);
-    const question = JSON.stringify([names, span, Math.floor(pool.time / 2)]);
-    if (question !== asked && !busy) ask(names, question);
-    if (got) draw(byId("chart"), got.loads, got.names, pool.moves.filter(view.touches), got.loads.times.at(-1) ?? pool.time, got.span);
+    const query = JSON.stringify([names, span, Math.floor(pool.time / 2)]);
+    if (query !== lastQuery && !busy) fetchHistory(names, query);
+    if (latest) draw(byId("chart"), latest.loads, latest.names, pool.moves.filter(view.touches), latest.loads.times.at(-1) ?? pool.time, latest.span);
   };
 }

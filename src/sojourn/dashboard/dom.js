@@ -1,4 +1,4 @@
-// Builds the page's parts. Every string becomes a text node or an attribute's value, and none is ever parsed as HTML.
+// Builds DOM elements. Every string becomes a text node or an attribute's value, and none is ever parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -18,7 +18,7 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const badge = (state) => html("span", { class: "badge", "data-state": state }, state);
 
-// Only a change touches it, so that a screen reader hears no repeats and a selection stays.
+// Write the text only if it has changed, so that a screen reader does not repeat it and a selection is kept.
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
@@ -28,7 +28,7 @@ export function setChildren(element, ...children) {
   if (!fresh.isEqualNode(element)) element.replaceChildren(...fresh.childNodes);
 }
 
-// Keeps each item's element from one drawing to the next, and with it the focus and whatever has been opened.
+// Reuse each item's element from one redraw to the next, so that it keeps its focus and stays expanded.
 export function setList(parent, items, keyOf, make, update = () => {}) {
   const keys = new Set(items.map(keyOf));
   const kept = new Map();
@@ -44,7 +44,7 @@ export function setList(parent, items, keyOf, make, update = () => {}) {
   });
 }
 
-// A long list shows so many at first, and its button adds as many again.
+// Return a function that cuts a list to `step` items. Each click on the button shows `step` more.
 export function pager(button, step, redraw) {
   let most = step;
   button.addEventListener("click", () => {

@@ -1,4 +1,4 @@
-// A tile for each host, and for a large pool a map with a cell for each. Choosing a host narrows the whole page to it.
+// Shows a tile for each host, and for a large pool also a map with a cell for each. Selecting a host filters the page.
 
 import { badge, byId, choices, html, pager, setChildren, setList, setText, svg } from "./dom.js";
 import { counted, duration, figure, inOrder, size } from "./words.js";
@@ -14,7 +14,8 @@ const KINDS = {
   ),
 };
 
-// The owner's and the tasks' shares of a bar that is as long as the cores, or as the load if that is more.
+// Return the owner's load, the tasks' load and the cores as shares of a bar. The whole bar stands for the cores, or for
+// the load if that is larger.
 function shares(host) {
   const whole = Math.max(host.cpus, host.load) || 1;
   return [host.owner_load / whole, (host.load - host.owner_load) / whole, host.cpus / whole];
@@ -54,7 +55,7 @@ function tile(host) {
   ];
 }
 
-// One path for each colour, however many hosts there are. Returns the number of columns.
+// Draw the map with one SVG path for each colour, however many hosts there are. Return the number of columns.
 function drawMap(map, hosts, chosen) {
   const columns = Math.max(1, Math.floor(map.parentNode.querySelector("#host-tiles").clientWidth / CELL));
   const paths = { ground: "", owner: "", tasks: "", unknown: "", shut: "", over: "", chosen: "" };

@@ -1,4 +1,4 @@
-// The tasks with their paths, the moves with their phases, and the decisions with their reasons.
+// The three lists: the tasks with their paths, the moves with their phases, and the decisions with their reasons.
 
 import { badge, byId, html, pager, setChildren, setList, setText } from "./dom.js";
 import { clock, duration, inOrder, size } from "./words.js";

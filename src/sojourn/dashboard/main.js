@@ -1,4 +1,4 @@
-// Puts the panels together, and says whether what they show is still true.
+// Assembles the panels, and shows whether their data is live or stale.
 
 import { chartPanel } from "./chart.js";
 import { byId, html, setChildren, setText } from "./dom.js";
@@ -9,13 +9,13 @@ import { clock, figure } from "./words.js";
 
 const view = { host: null, touches: (move) => !view.host || move.source === view.host || move.destination === view.host };
 const panels = [hostsPanel, chartPanel, tasksPanel, movesPanel, decisionsPanel].map((panel) => panel(pool, view, redraw));
-let isDue = false;
+let isRedrawPending = false;
 
 function redraw() {
-  if (isDue) return;
-  isDue = true;
+  if (isRedrawPending) return;
+  isRedrawPending = true;
   requestAnimationFrame(() => {
-    isDue = false;
+    isRedrawPending = false;
     if (staleSeconds() === null) return;
     if (!pool.hosts.has(view.host)) view.host = null;
     drawSummary();

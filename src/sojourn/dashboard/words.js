@@ -1,4 +1,4 @@
-// Figures as the commands write them.
+// Formats sizes, durations and numbers as the commands do.
 
 export function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
