@@ -13,7 +13,7 @@ from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.model.hosts import HostState
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import Reason
-from sojourn.policy import Decision
+from sojourn.policy.decisions import Decision
 from tests.sojourn.feeds.pools import TASK, host, move, task
 
 
