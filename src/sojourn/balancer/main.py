@@ -101,8 +101,8 @@ async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite
     class _Router(envelope.Router[Origin]):
         async def answer(self, origin: Origin, request: envelope.Request) -> envelope.Response:
             if not (routers and election.leads):
-                error = SojournError(f"The balancer on {context.host} is a standby. {election.news}", ErrorKind.STANDBY)
-                return envelope.failure(request.id, error)
+                problem = f"The balancer on {context.host} is a standby. {election.news}"
+                return envelope.failure(request.id, SojournError(problem, ErrorKind.STANDBY))
             response = await routers.get(origin.member.role, envelope.Router()).answer(origin, request)
             try:
                 if request.kind not in _READ_ONLY_REQUESTS:

@@ -65,7 +65,7 @@ class Balancer:
         self._segments = Segments(registry, transport, self._term)
         self._outbox = outbox = SignalOutbox(registry, store, transport, self._term)
         self._specs, self._queue = SpecBuilder(registry, self._segments, reloader), Queue(registry, store)
-        self._gang = GangStart(registry, store, transport, outbox, self._segments, self._term)
+        self._gang = GangStart(registry, store, transport, outbox, self._segments)
         self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.gazette, reloader)
         self._access = UserAccessCache(registry, transport)
         parts = self._specs, self._queue, self._gang, self._access
@@ -273,7 +273,8 @@ class Balancer:
 
         def best() -> str | None:
             denied = self._registry.turned_away.get(request.user.uid, frozenset())
-            return explain.best_destination(self._executor.snapshot(), replace(process, barred=denied, refused=denied))
+            view = replace(process, barred=denied, refused=denied)
+            return explain.best_destination(self._executor.snapshot(), view)
 
         destination = await self._access.best_host(request.user, best) if request.arguments else None
         return commands.Allocation(spec, destination)

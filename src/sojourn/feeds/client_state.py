@@ -4,7 +4,7 @@ from collections import deque
 
 import msgspec
 
-from sojourn.feeds.records import SNAPSHOT, Decision, Host, Message, Move, News, Snapshot, Task
+from sojourn.feeds import records
 
 _KEPT = 200
 _decode = msgspec.json.decode
@@ -14,28 +14,28 @@ class ClientState:
     """Rebuilds the hosts, tasks, recent moves and recent decisions from a snapshot and the updates after it."""
 
     def __init__(self) -> None:
-        self.hosts: dict[str, Host] = {}
-        self.tasks: dict[str, Task] = {}
-        self.moves: deque[Move] = deque(maxlen=_KEPT)
-        self.decisions: deque[Decision] = deque(maxlen=_KEPT)
+        self.hosts: dict[str, records.Host] = {}
+        self.tasks: dict[str, records.Task] = {}
+        self.moves: deque[records.Move] = deque(maxlen=_KEPT)
+        self.decisions: deque[records.Decision] = deque(maxlen=_KEPT)
 
     def take(self, data: bytes) -> None:
-        if (topic := _decode(data, type=Message).topic) == SNAPSHOT:
-            snapshot = _decode(data, type=Snapshot)
+        if (topic := _decode(data, type=records.Message).topic) == records.SNAPSHOT:
+            snapshot = _decode(data, type=records.Snapshot)
             self.hosts = {host.host: host for host in snapshot.hosts}
             self.tasks = {task.task: task for task in snapshot.tasks}
             self.moves, self.decisions = deque(snapshot.moves, _KEPT), deque(snapshot.decisions, _KEPT)
             return
-        update = _decode(data, type=News)
+        update = _decode(data, type=records.News)
         if topic == "hosts":
-            self.hosts |= {one.host: one for one in _decode(update.records, type=list[Host])}
+            self.hosts |= {one.host: one for one in _decode(update.records, type=list[records.Host])}
             for name in update.removed:
                 del self.hosts[name]
         elif topic == "tasks":
-            self.tasks |= {one.task: one for one in _decode(update.records, type=list[Task])}
+            self.tasks |= {one.task: one for one in _decode(update.records, type=list[records.Task])}
             for name in update.removed:
                 del self.tasks[name]
         elif topic == "moves":
-            self.moves += _decode(update.records, type=list[Move])
+            self.moves += _decode(update.records, type=list[records.Move])
         elif topic == "decisions":
-            self.decisions += _decode(update.records, type=list[Decision])
+            self.decisions += _decode(update.records, type=list[records.Decision])

@@ -143,7 +143,8 @@ class EventLog:
 
     def _append(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
         self._sequences[topic] += 1
-        update = records.News(*self._header(topic), self._sequences[topic], msgspec.Raw(_encode(changed)), removed)
+        body = msgspec.Raw(_encode(changed))
+        update = records.News(*self._header(topic), self._sequences[topic], body, removed)
         self._recent.append(FeedEvent(topic, _encode(update)))
         self.position += 1
 

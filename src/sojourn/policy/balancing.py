@@ -59,12 +59,12 @@ def offer(state: ProjectedState, task: Task, destination: str) -> Offer:
     saved_seconds = (sum(now) - sum(then)) * stay_seconds * (beneficiaries or now.memory > then.memory)
     least_now = sum(state.terms_at_home(task, -source.load_dip))
     most_then = sum(state.terms(destination, task.load, task.memory_bytes, there.load_peak + LOAD_MARGIN))
-    objection = None
+    objection, goes_back = None, destination == task.came_from and task.rested_seconds < RETURN_SECONDS
     if least_now <= most_then * MIN_GAIN:
         objection = "the gain is too small to be sure of" if sum(now) > sum(then) else "it is no better"
     elif task.rested_seconds < max(REST_SECONDS, REST_MOVES * state.prices.seconds(task.traffic_bytes)):
         objection = "the task rests after its last move"
-    elif destination == task.came_from and task.rested_seconds < RETURN_SECONDS and least_now < most_then * RETURN_GAIN:
+    elif goes_back and least_now < most_then * RETURN_GAIN:
         objection = "the task has just come from there"
     elif not saved_seconds and not beneficiaries:
         objection = "a slower rank holds its job back"

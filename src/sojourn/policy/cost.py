@@ -99,5 +99,6 @@ def company(
 
     The term is small compared with a real difference in load, and large compared with noise in the samples.
     """
-    shares = AWAY * (not at_home) + FOREIGN * foreign + SIBLING * siblings + HEADROOM * min(1.0, others / host.cpus)
+    shares = AWAY * (not at_home) + FOREIGN * foreign + SIBLING * siblings
+    shares += HEADROOM * min(1.0, others / host.cpus)
     return base * shares + STACKED * stacked

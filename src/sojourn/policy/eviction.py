@@ -59,31 +59,31 @@ def way_out(state: ProjectedState, task: Task, seconds_left: float = inf) -> Way
     """
     if refuges(state, task, seconds_left):
         return Way.MOVE
-    return Way.CHECKPOINT if is_savable(state, task) and _busy_seconds(state, task) < seconds_left else Way.SIGNAL
+    in_time = is_savable(state, task) and _busy_seconds(state, task) < seconds_left
+    return Way.CHECKPOINT if in_time else Way.SIGNAL
 
 
 def turn_out(
-    state: ProjectedState, task: Task, method: Way, cause: str, signal_in_seconds: float = 0.0, *, hurry: bool = False
+    state: ProjectedState, task: Task, method: Way, cause: str, due_seconds: float = 0.0, *, hurry: bool = False
 ) -> None:
     """Plan the task's eviction by the given method, or by a harsher one if that method is not possible.
 
-    The kill signal is sent as late as `signal_in_seconds` allows. With `hurry`, the task is checkpointed if it would
+    The kill signal is sent as late as `due_seconds` allows. With `hurry`, the task is checkpointed if it would
     have to wait for its turn to move.
     """
-    seconds_left = signal_in_seconds if signal_in_seconds > 0 else inf
-    savable = is_savable(state, task) and _busy_seconds(state, task) < seconds_left
+    seconds_left = due_seconds if due_seconds > 0 else inf
+    can_save = is_savable(state, task) and _busy_seconds(state, task) < seconds_left
     hosts = refuges(state, task, seconds_left) if method is Way.MOVE else []
     if hurry:
-        hosts = [name for name in hosts if state.is_free(task.host, name)] or ([] if savable else hosts)
+        hosts = [name for name in hosts if state.is_free(task.host, name)] or ([] if can_save else hosts)
     if hosts:
         _move(state, task, hosts[0], cause)
-    elif method is not Way.SIGNAL and savable:
+    elif method is not Way.SIGNAL and can_save:
         _checkpoint(state, task, cause)
-    elif signal_in_seconds > 0:
-        when = format_duration(signal_in_seconds)
-        state.plan.ousted[task.id] = (
-            f"{_why_no_escape(state, task)}, and {cause}. It runs on for {when}, and then gets its kill signal."
-        )
+    elif due_seconds > 0:
+        when = format_duration(due_seconds)
+        outlook = f"It runs on for {when}, and then gets its kill signal."
+        state.plan.ousted[task.id] = f"{_why_no_escape(state, task)}, and {cause}. {outlook}"
     else:
         vacate = format_duration(state.hosts[task.host].vacate_seconds)
         sentence = f"Sending {task.id} its kill signal, with {vacate} to end: {cause}. {_why_no_escape(state, task)}."
@@ -99,15 +99,14 @@ def vacate(state: ProjectedState) -> None:
 
 def clear_hosts(state: ProjectedState) -> None:
     """Evict the guests of hosts that are owned, closed, draining or about to close."""
-    for name in sorted(
-        name for name, host in state.hosts.items() if host.state is not HostState.UP or state.is_closing(name)
-    ):
+    names = (name for name, host in state.hosts.items() if host.state is not HostState.UP or state.is_closing(name))
+    for name in sorted(names):
         _clear(state, state.hosts[name])
 
 
 def _clear(state: ProjectedState, host: Host) -> None:
     for_owner = host.state is HostState.OWNED and not state.is_closing(host.name)
-    cause = _cause(host, for_owner)
+    cause, pins_hold = _cause(host, for_owner), host.state is HostState.DRAINING and not host.going_down
     guests = [task for task in state.residents[host.name] if not (for_owner and task.uid in host.present)]
     # Take the busiest guests first, because only a few can move at once.
     for task in sorted(guests, key=lambda task: (task.held, -task.load, task.id)):
@@ -123,7 +122,7 @@ def _clear(state: ProjectedState, host: Host) -> None:
             _move(state, task, hosts[0], cause)
         elif for_owner:
             _suspend(state, task, cause)
-        elif is_savable(state, task) and not (task.pinned and host.state is HostState.DRAINING and not host.going_down):
+        elif is_savable(state, task) and not (task.pinned and pins_hold):
             _checkpoint(state, task, cause)
         else:  # Only a guarantee, or the task's own user, may end a task.
             state.plan.stranded.add(task.id)
@@ -226,4 +225,6 @@ def _why_no_move(task: Task) -> str:
 def _why_no_escape(state: ProjectedState, task: Task) -> str:
     if task.gpus:
         return "It was given GPUs, so it is neither moved nor checkpointed"
-    return "It cannot leave alive in the time" if is_savable(state, task) else "It can neither move nor be checkpointed"
+    if is_savable(state, task):
+        return "It cannot leave alive in the time"
+    return "It can neither move nor be checkpointed"

@@ -23,7 +23,8 @@ def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...
         terms, _, objection = balancing.offer(state, task, name)
         others.append(_row(name, terms, state.obstacle(task, name, urgent=urgent) or (None if urgent else objection)))
     rows = (_row(task.host, state.terms_at_home(task), "the task is there"), *_best(others))
-    if decided := plan.ousted.get(task.id) or next((one.sentence for one in plan.moves if one.task == task.id), None):
+    moves = (one.sentence for one in plan.moves if one.task == task.id)
+    if decided := plan.ousted.get(task.id) or next(moves, None):
         return decided, rows
     if task.heading:
         return f"It is moving to {task.heading}.", rows

@@ -34,8 +34,8 @@ def door(state: ProjectedState, request: Request, task: Newcomer, name: str) -> 
         return "the job is limited to other hosts"
     if name in request.barred:
         return "it recently refused the job, or the job was vacated from it"
-    stay_seconds = cost.CLOSING_SECONDS if request.restores else CAUTION * state.prices.seconds(task.claim_bytes)
-    return state.door(name, request.uid, stay_seconds)
+    exit_seconds = CAUTION * state.prices.seconds(task.claim_bytes)
+    return state.door(name, request.uid, cost.CLOSING_SECONDS if request.restores else exit_seconds)
 
 
 class Placing:

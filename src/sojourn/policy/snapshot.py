@@ -64,7 +64,8 @@ class Task(Record, frozen=True):
     unit: str | None = None  # an id shared by tasks that can only be stopped and restored together
     # The fields below matter mainly when the task is evicted.
     unwelcome: bool = False  # the task's user has run `sojourn vacate` to get it off this host
-    refused: frozenset[str] = frozenset()  # like `avoided_hosts`, but without refusals from before the eviction began
+    # Like `avoided_hosts`, but without the refusals that came before the task's present eviction began.
+    refused: frozenset[str] = frozenset()
     stuck: bool = False  # the task has been refused so often that the cause must lie in the task
     savable: bool = True
     held: bool = False  # the task is frozen because the host's owner is present or the host is closed

@@ -22,7 +22,7 @@ class Segments:
     """Assigns tasks to network segments, and keeps the hosts' copies of each segment's names up to date."""
 
     def __init__(self, registry: Registry, transport: Transport, term: int) -> None:
-        self._registry, self._transport, self._term = registry, transport, term
+        self._registry, self._transport, self.term = registry, transport, term
         self.docks: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
         self._names: dict[int, SegmentNames] = {}
 
@@ -69,7 +69,7 @@ class Segments:
         This is done before a task begins, so that any task that hears from the new task can resolve its name.
         """
         self.refresh()
-        now, update = time.monotonic(), orders.UpdateNames(self.names(segment), self._term)
+        now, update = time.monotonic(), orders.UpdateNames(self.names(segment), self.term)
         hosts = {
             task.host for task in self._registry.tasks.values() if task.segment == segment and not task.is_inactive
         }

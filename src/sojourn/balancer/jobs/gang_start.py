@@ -27,16 +27,10 @@ class GangStart:
     """Builds the tasks' pods on their hosts, and then either releases all their commands or removes the pods."""
 
     def __init__(
-        self,
-        registry: Registry,
-        store: Store,
-        transport: Transport,
-        outbox: SignalOutbox,
-        segments: Segments,
-        term: int,
+        self, registry: Registry, store: Store, transport: Transport, outbox: SignalOutbox, segments: Segments
     ) -> None:
         self._registry, self._store, self._transport, self._outbox = registry, store, transport, outbox
-        self._segments, self.term = segments, term
+        self._segments, self.term = segments, segments.term
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE_PER_HOST))
 
     def claim(self, submission: Submission, hosts: dict[str, str]) -> list[TaskInfo]:
@@ -150,7 +144,8 @@ class GangStart:
 
 
 def _launch_of(submission: Submission, launch: Launch, spec: TaskSpec, rank: int) -> Launch:
-    names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": submission.ask.count}
+    size = submission.ask.count
+    names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": size}
     if rsh_slots := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
         names["BERTHS"] = rsh_slots
     environment = (*launch.environment, *(f"SOJOURN_{name}={value}".encode() for name, value in names.items()))

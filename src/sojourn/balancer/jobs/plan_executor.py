@@ -73,16 +73,17 @@ class PlanExecutor:
         tasks = [amended(task) if task.id in changed else task for task in snapshot.tasks]
         known = self._registry.tasks
         tasks += [task for task in self._arriving.values() if task.id in known and known[task.id].is_inactive]
-        requests, balance = tuple(self._queue.requests(cancelled)), self._reloader.config.balance
-        move_limits = balance.moves_per_host, balance.moves_per_link
-        return policy.Snapshot(snapshot.hosts, tuple(tasks), requests, balance.automatic, snapshot.prices, *move_limits)
+        balance = self._reloader.config.balance
+        snapshot = replace(snapshot, moves_per_host=balance.moves_per_host, moves_per_link=balance.moves_per_link)
+        requests = tuple(self._queue.requests(cancelled))
+        return replace(snapshot, tasks=tuple(tasks), requests=requests, automatic=balance.automatic)
 
     def carry_out(self, plan: policy.Plan) -> None:
         now = time.monotonic()
         self._registry.ousted(plan.ousted, now)
         self.plan = plan
         self._logged = {key: when for key, when in self._logged.items() if now - when < _REPEAT_SECONDS}
-        self.setbacks = {task: text for task, text in self.setbacks.items() if task in self._registry.waiting}
+        self.setbacks = {one: why for one, why in self.setbacks.items() if one in self._registry.waiting}
         actions: dict[str, tuple[Callable[[TaskInfo, policy.Decision], None], list[policy.Decision]]] = {
             "signal": (self._signal, plan.signals),
             "move": (self._move, plan.moves),

@@ -45,8 +45,8 @@ class Queue:
         if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
             raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
-        stub = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
-        submission = replace(submission, ask=replace(submission.ask, launch=stub, shown=()), launch_bytes=size_bytes)
+        stub = replace(submission.ask, launch=Launch((b"",), (), launch.folder, copies_in=launch.copies_in), shown=())
+        submission = replace(submission, ask=stub, launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
 
@@ -102,13 +102,10 @@ class Queue:
 
     def requests(self, cancelled: Collection[str]) -> list[policy.Request]:
         """Return a request for each group of waiting tasks that may start now, the oldest first."""
-        now, requests = time.time(), []
+        now, requests, claims = time.time(), [], self._registry.claims
         for tasks, submission in self._groups():
             ids = [task.task for task in tasks]
-            if not any(
-                task in self.busy or task in cancelled or task in self.vacated or task in self._registry.claims
-                for task in ids
-            ):
+            if not any(task in held for task in ids for held in (self.busy, cancelled, self.vacated, claims)):
                 fresh = submission is not None and not submission.begun
                 since = tasks[0].started_at if fresh else self._since.setdefault(ids[0], now)
                 requests.append(replace(self.request(tasks, submission), waited_seconds=max(0.0, now - since)))
@@ -118,12 +115,7 @@ class Queue:
             heads.append(request.id)
             served.update(() if request.id in self.out_of_reach else [request.uid])
         self._head_since = {first: self._head_since.get(first, now) for first in heads}
-        return [
-            replace(request, first_seconds=now - self._head_since[request.id])
-            if request.id in self._head_since
-            else request
-            for request in requests
-        ]
+        return [replace(one, first_seconds=now - self._head_since.get(one.id, now)) for one in requests]
 
     def tidy(self) -> None:
         """Forget the backoffs and waiting times of requests that no longer wait."""
@@ -132,34 +124,29 @@ class Queue:
         for request in [request for request in self.bars if request.partition(".")[0] not in jobs]:
             del self.bars[request]
         known = self._registry.tasks
-        self._since = {
-            one: since
-            for one, since in self._since.items()
-            if one in known and (one in current or known[one].is_inactive)
-        }
+        waiting = (one for one in self._since if one in known and (one in current or known[one].is_inactive))
+        self._since = {one: self._since[one] for one in waiting}
 
     def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.Request:
         """Return the policy's request for the tasks. Without a submission, the request is for a restore."""
         first = tasks[0]
-        launchers = {task.leader for task in tasks if task.leader != task.task} - {
-            task.task for task in tasks if task.leader == task.task
-        }
+        launchers = {task.leader for task in tasks} - {task.task for task in tasks if task.leader == task.task}
         pending = []
         for task in tasks:
             only, origin = task.host if task.pinned and not task.restarting else None, task.host
-            claim_bytes = task.memory_limit_bytes or 0
+            requested_bytes = task.memory_limit_bytes or 0
             if submission:
-                origin = submission.home
-                only = origin if submission.specs[0].bound_folder else None if task.restarting else submission.ask.on
+                origin, named = submission.home, None if task.restarting else submission.ask.on
+                only = origin if submission.specs[0].bound_folder else named
             else:
                 overlap_bytes = min(task.saved_bytes, self._registry.prices.overlap_bytes)
-                claim_bytes = max(claim_bytes, task.saved_bytes + overlap_bytes)
+                requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
             pending.append(
                 policy.Newcomer(
                     task.task,
                     load=task.cpus,
                     memory_bytes=task.saved_bytes,
-                    claim_bytes=claim_bytes,
+                    claim_bytes=requested_bytes,
                     gpus=task.gpus,
                     hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
                     origin=origin,

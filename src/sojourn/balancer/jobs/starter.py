@@ -151,7 +151,7 @@ class JobStarter:
     def _place(self, submission: Submission, only: frozenset[str] | None) -> dict[str, str]:
         """Return a host for each task, or nothing. Requests that are already in the queue are served first."""
         tasks = [self._registry.tasks[spec.task] for spec in submission.specs]
-        request, snapshot, submit = self._queue.request(tasks, submission), self._executor.snapshot(), submission.ask
+        request, snapshot = self._queue.request(tasks, submission), self._executor.snapshot()
         if only:
             limited = (replace(one, hosts=only if one.hosts is None else one.hosts & only) for one in request.newcomers)
             request = replace(request, newcomers=tuple(limited))
@@ -161,7 +161,7 @@ class JobStarter:
         if request.id in plan.starts:
             return {decision.task: decision.host for decision in plan.starts[request.id]}
         # Nothing is known about a host that has not reported, so send it the start and let it decide.
-        host = submit.on or submission.home
+        submit, host = submission.ask, submission.ask.on or submission.home
         unheard = not self._registry.answers(host, time.monotonic()) and host not in request.barred
         if unheard and not (submit.gpus or submit.memory_limit_bytes) and matches(host, submit.hosts):
             log.info("Starting %s on %s, which has not been heard from.", request.id, host)
@@ -269,5 +269,5 @@ class JobStarter:
         if probe := submission.ask.probe:
             first, now = self._registry.tasks.get(submission.id), time.monotonic()
             host = first.host if first and first.host and self._registry.answers(first.host, now) else submission.home
-            request = orders.RemoveProbe(submission.specs[0].user, submission.ask.launch.folder, probe, self._gang.term)
-            await quietly(self._transport.ask_migrator(host, request, _REMOVE_PROBE_SECONDS), SojournError)
+            order = orders.RemoveProbe(submission.specs[0].user, submission.ask.launch.folder, probe, self._gang.term)
+            await quietly(self._transport.ask_migrator(host, order, _REMOVE_PROBE_SECONDS), SojournError)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -150,7 +151,7 @@ class SpecBuilder:
         pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
         taken |= {spec.address.partition("/")[0] for spec in pending}
-        taken |= {str(network[-2]), *(address for addresses in self._segments.docks.values() for address in addresses)}
+        taken |= {str(network[-2]), *chain.from_iterable(self._segments.docks.values())}
         segment = next((task.segment for task in self._registry.job(job or "")), None)
         segment = segment or self._segments.choose(user, self._reloader.config.network.fellows(user.name), pending)
         ids = known.keys() | {spec.task for spec in pending}

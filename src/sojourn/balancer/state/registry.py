@@ -432,5 +432,6 @@ class Registry:
         notes = self._notes.get(task.task) or TaskNotes.of(task)
         unit = task.job if task.job in self._linked_jobs else None
         view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
-        denied = self.turned_away.get(task.uid)
-        return replace(view, barred=view.barred | denied, refused=view.refused | denied) if denied else view
+        if denied := self.turned_away.get(task.uid):
+            return replace(view, barred=view.barred | denied, refused=view.refused | denied)
+        return view
