@@ -1,4 +1,4 @@
-"""Build hook: compiles the C parts into the wheel, or beside their source for an editable install."""
+"""A build hook that compiles the C programs into the wheel, or beside their source for an editable install."""
 
 import os
 import shlex
@@ -12,15 +12,20 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = "migrator/sojourn_migrator/native"
 LIBRARY = ["-shared", "-fPIC"]
 STATIC = ["-static", "-Wl,--gc-sections"]
+PRELOAD_JOBS = ("user_ids", "process_tree", "descriptors", "open_files", "lazy_pages", "ptrace")
+PRELOAD_SOURCES = ["criu_preload.c", *(f"preload_{job}.c" for job in PRELOAD_JOBS), "reservations.c", "tracer.c"]
+# The flags and the source files of each program.
 PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
     "seize": ([], ["seize.c", "tracer.c"]),
-    "criu_preload.so": (LIBRARY, ["criu_preload.c", "reservations.c", "tracer.c"]),
+    "criu_preload.so": (LIBRARY, PRELOAD_SOURCES),
     "usher.so": (LIBRARY, ["usher.c"]),
 }
 
 
 class CompilerHook(BuildHookInterface):
+    """Compiles the C programs when Hatch builds the package, and marks the wheel as specific to this platform."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         package = Path(self.root, PACKAGE)
         compiler = shlex.split(os.environ.get("CC", "cc"))
