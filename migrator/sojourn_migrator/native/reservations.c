@@ -1,6 +1,6 @@
 /*
- * The part of the preload library for address space that a task has reserved and not used. V8 and GHC reserve a terabyte, and
- * CRIU would treat that as memory in two places.
+ * Keeps CRIU from spending memory on address space that a task has reserved and not used. V8 and GHC reserve a
+ * terabyte, and CRIU would treat that as memory in two places. This file is a part of the CRIU preload library.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -13,12 +13,13 @@
 
 #define LONG_LIST_BYTES (1 << 20)
 
-/* The latest area that CRIU shares with its own code in a process that it dumps. */
+/* The latest area that CRIU shares with its parasite, the code that it injects into a process that it dumps. */
 static const char *parasite_start, *parasite_end;
 
 /*
- * A restore maps each private area as writable at first. The kernel refuses that for one that is larger than its memory,
- * unless it is told that the area need not be backed.
+ * Retry a private mapping with MAP_NORESERVE after ENOMEM. A restore at first maps each private area as writable, and
+ * without that flag the kernel refuses an area that is larger than the host's memory. During a dump, also remember the
+ * area that CRIU shares with its parasite.
  */
 void *mmap64(void *address, size_t size, int protection, int flags, int fd, off64_t offset)
 {
@@ -41,8 +42,9 @@ int munmap(void *address, size_t size)
 }
 
 /*
- * A lazy dump makes a list with room for every page of the address space, and copies all of it into the shared area.
- * That takes 4 GiB of the host's memory for each terabyte. The entries in use come first, and none of them is empty.
+ * Copy only the entries in use when CRIU copies a long list to its parasite. A lazy dump makes a list with room for
+ * every page of the address space, and copying all of it would take 4 GiB of the host's memory for each terabyte. The
+ * entries in use come first, and none of them is empty.
  */
 void *memcpy(void *target, const void *source, size_t size)
 {

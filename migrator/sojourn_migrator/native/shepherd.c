@@ -1,20 +1,22 @@
 /*
- * The shepherd: the root of the tree that CRIU dumps. It is static so that it maps no file of the host's.
+ * The shepherd is the root of the process tree that CRIU dumps. It is linked statically, so that it maps none of the
+ * host's files. The name that it is run under selects one of three modes.
  *
  *     shepherd COMMAND [ARGUMENT...]
  *
- * It leads the task's session, adopts its orphans, and exits when its last descendant has, with the
- * status of COMMAND as a shell would give it. If COMMAND cannot be started, the errno goes to
+ * The shepherd leads the task's session, adopts the task's orphans, and exits when its last descendant has exited, with
+ * the status of COMMAND as a shell would report it. If COMMAND cannot be started, the shepherd writes the errno to
  * descriptor 3 as text.
  *
  *     shepherd-wrapping WRAPPER COMMAND [ARGUMENT...]
  *
- * The wrapper is kept from its first instruction until the keeper is ready to see it execute the command.
- * The keeper then names that process in a signal, and its status counts if the wrapper leaves it behind.
+ * The shepherd also stops WRAPPER before its first instruction, until the keeper is ready to see it execute COMMAND.
+ * The keeper then sends the PID of that process with NAMING_SIGNAL. The status of that process counts if the wrapper
+ * exits without waiting for it.
  *
  *     shepherd-of PID
  *
- * It already leads a session, in which CRIU is about to give it an adopted process as a child.
+ * The shepherd already leads a session, and CRIU is about to restore the plain process PID as its child.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -30,27 +32,27 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { REPORT_FD = 3, OWN_FAILURE = 125, CANNOT_RUN = 126, NOT_FOUND = 127, NAMING_SIGNAL = 64, ORPHANS = 256 };
+enum { REPORT_FD = 3, OWN_FAILURE = 125, CANNOT_RUN = 126, NOT_FOUND = 127, NAMING_SIGNAL = 64, MAX_ORPHANS = 256 };
 
 static volatile int traced;
-static int wrapping, command_status, orphans;
-static pid_t command = -1; /* until it is named */
+static int wrapping, command_status, orphan_count;
+static pid_t command = -1; /* The command's PID, or -1 until the keeper has sent it. */
 static struct {
 	pid_t pid;
 	int status;
-} failed[ORPHANS];
+} failed_orphans[MAX_ORPHANS];
 
-static _Noreturn void give_up(int status)
+static _Noreturn void fail(int status)
 {
 	dprintf(REPORT_FD, "%d", errno);
 	_exit(status);
 }
 
-static _Noreturn void become(char **arguments)
+static _Noreturn void exec_command(char **arguments)
 {
 	sigset_t none;
 
-	/* Its own group, as under a shell: `kill 0` then spares the shepherd. */
+	/* Give the command its own process group, as a shell does, so that `kill 0` spares the shepherd. */
 	setpgid(0, 0);
 	tcsetpgrp(0, getpid());
 	traced = wrapping && !ptrace(PTRACE_TRACEME, 0, 0, 0);
@@ -58,44 +60,50 @@ static _Noreturn void become(char **arguments)
 	sigprocmask(SIG_SETMASK, &none, NULL);
 	execvp(arguments[0], arguments);
 	traced = 0;
-	give_up(errno == ENOENT ? NOT_FOUND : CANNOT_RUN);
+	fail(errno == ENOENT ? NOT_FOUND : CANNOT_RUN);
 }
 
 static pid_t start(char **arguments)
 {
-	static const long by_default[4];
-	char word = 'w';
+	static const long default_action[4];
+	char byte = 'w';
 	pid_t first;
 
-	/* An ignored signal stays ignored across exec. libc will not touch its own two, which posix_spawn leaves so. */
+	/*
+	 * Reset every signal, since an ignored one stays ignored across exec. This needs the raw system call, because
+	 * libc refuses to change its own two signals, and posix_spawn leaves those two ignored.
+	 */
 	for (int number = 1; number < NSIG; number++)
-		syscall(SYS_rt_sigaction, number, by_default, NULL, NSIG / 8);
+		syscall(SYS_rt_sigaction, number, default_action, NULL, NSIG / 8);
 	if (setsid() < 0 || fcntl(REPORT_FD, F_SETFD, FD_CLOEXEC) || (isatty(0) && ioctl(0, TIOCSCTTY, 0)))
-		give_up(OWN_FAILURE);
+		fail(OWN_FAILURE);
 	if ((first = vfork()) == 0)
-		become(arguments);
+		exec_command(arguments);
 	if (first < 0)
-		give_up(OWN_FAILURE);
-	if (traced && (waitpid(first, NULL, 0) < 0 || write(REPORT_FD, &word, 1) < 0 || read(REPORT_FD, &word, 1) < 0 ||
+		fail(OWN_FAILURE);
+	if (traced && (waitpid(first, NULL, 0) < 0 || write(REPORT_FD, &byte, 1) < 0 || read(REPORT_FD, &byte, 1) < 0 ||
 		       ptrace(PTRACE_DETACH, first, 0, 0)))
-		give_up(OWN_FAILURE);
+		fail(OWN_FAILURE);
 	return first;
 }
 
-/* A quick command may have ended before the keeper could name it. */
-static void learn_command(time_t patience)
+/*
+ * Receive the command's PID from the keeper, and look it up among the orphans that have failed. A quick command may
+ * have exited before the keeper could send its PID.
+ */
+static void receive_command_pid(time_t wait_seconds)
 {
-	struct timespec timeout = { patience, 0 };
-	siginfo_t word;
-	sigset_t naming;
+	struct timespec timeout = { wait_seconds, 0 };
+	siginfo_t info;
+	sigset_t wanted;
 
-	sigemptyset(&naming);
-	sigaddset(&naming, NAMING_SIGNAL);
-	if (command < 0 && sigtimedwait(&naming, &word, &timeout) > 0)
-		command = word.si_value.sival_int;
-	for (; command >= 0 && orphans; orphans--)
-		if (failed[orphans - 1].pid == command && !command_status)
-			command_status = failed[orphans - 1].status;
+	sigemptyset(&wanted);
+	sigaddset(&wanted, NAMING_SIGNAL);
+	if (command < 0 && sigtimedwait(&wanted, &info, &timeout) > 0)
+		command = info.si_value.sival_int;
+	for (; command >= 0 && orphan_count; orphan_count--)
+		if (failed_orphans[orphan_count - 1].pid == command && !command_status)
+			command_status = failed_orphans[orphan_count - 1].status;
 }
 
 int main(int argc, char **argv)
@@ -107,12 +115,15 @@ int main(int argc, char **argv)
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	if (argc < 2 || prctl(PR_SET_CHILD_SUBREAPER, 1))
-		give_up(OWN_FAILURE);
+		fail(OWN_FAILURE);
 	wrapping = !strcmp(argv[0], "shepherd-wrapping");
 	first = strcmp(argv[0], "shepherd-of") ? start(argv + 1) : atoi(argv[1]);
 
-	/* Hold nothing: a stream ends when the task closes it, and a folder that it has left cannot pin it. */
-	/* But CRIU gives a session its terminal back only through a descriptor of its leader's. */
+	/*
+	 * Close the streams, so that each ends when the task closes it, and leave the working folder, so that a folder
+	 * which the task has left cannot prevent a move. Keep a terminal open, because CRIU restores a session's
+	 * terminal only through a descriptor of the session's leader.
+	 */
 	for (int fd = isatty(0); fd <= REPORT_FD; fd++)
 		close(fd);
 	if (chdir("/"))
@@ -122,16 +133,16 @@ int main(int argc, char **argv)
 		status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 		if (pid == first) {
 			result = status;
-			first = 0; /* the number may be used again */
-		} else if (wrapping && pid > 0 && status && orphans < ORPHANS) {
-			failed[orphans].pid = pid;
-			failed[orphans++].status = status;
-			learn_command(0);
+			first = 0; /* Another process may get the same PID. */
+		} else if (wrapping && pid > 0 && status && orphan_count < MAX_ORPHANS) {
+			failed_orphans[orphan_count].pid = pid;
+			failed_orphans[orphan_count++].status = status;
+			receive_command_pid(0);
 		}
 	}
-	if (orphans && !result)
-		learn_command(1);
-	if (command < 0 && orphans) /* no file was executed for it, as for one of the shell's own commands */
-		command_status = failed[0].status;
+	if (orphan_count && !result)
+		receive_command_pid(1);
+	if (command < 0 && orphan_count) /* No file was executed, as for a shell's built-in command. */
+		command_status = failed_orphans[0].status;
 	return result ? result : command_status;
 }

@@ -2,8 +2,8 @@
 #pragma GCC visibility push(hidden)
 
 /*
- * Answers one message on the socket. Returns 1 if more may follow, and 0 if the other end has sent an empty message
- * or has closed the socket.
+ * Answer one message on the socket. Return 1 if more may follow, and 0 if the other end has sent an empty message or
+ * has closed the socket.
  */
 int answer_requests(int socket);
 

@@ -1,9 +1,10 @@
 /*
- * The usher: preloaded into MPICH's ranks, so that all of them get out of MPI_Finalize.
+ * The usher is a library that is preloaded into MPICH's ranks, so that all of them return from MPI_Finalize.
  *
- * There MPICH 4.0 closes its UCX endpoints, and then waits at the launcher's barrier in a plain read(). Over TCP an
- * endpoint closes only once the peer has answered, which a peer in that read() never does. So a rank that closes a moment
- * after another spins for ever. The usher keeps UCX answering during that wait, and does nothing at any other time.
+ * In MPI_Finalize, MPICH 4.0 closes its UCX endpoints, and then waits at the launcher's barrier in a plain read(). Over
+ * TCP an endpoint closes only once the peer has answered, which a peer in that read() never does. A rank that closes
+ * its endpoints a moment after another rank therefore spins for ever. The usher keeps UCX answering during that read(),
+ * and does nothing at any other time.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,40 +13,44 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MOST_WORKERS 64 /* MPICH has one for each of its channels */
+#define MAX_WORKERS 64 /* MPICH has one UCX worker for each of its channels. */
 
-static void *workers[MOST_WORKERS];
+static void *workers[MAX_WORKERS];
 static unsigned count;
 static unsigned (*progress)(void *);
 static ssize_t (*real_read)(int, void *, size_t);
-static int launcher = -1; /* its socket, from the first endpoint's closing until the first worker's end */
+/* The socket to the launcher. It is set when the first endpoint closes, until the first worker is destroyed. */
+static int launcher_socket = -1;
 
-/* Where MPI came by dlopen(), as in Python, UCX is not among the next objects but only among the caller's own. */
-static void *real(const char *name, void *caller)
+/*
+ * Look up the function that this library replaces. If MPI was loaded by dlopen(), as in Python, RTLD_NEXT does not find
+ * UCX, which is then only among the dependencies of the calling library.
+ */
+static void *find_real(const char *name, void *caller)
 {
 	void *found = dlsym(RTLD_NEXT, name), *library;
-	Dl_info place;
+	Dl_info info;
 
-	if (!found && dladdr(caller, &place) && (library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD))) {
+	if (!found && dladdr(caller, &info) && (library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD))) {
 		found = dlsym(library, name);
 		dlclose(library);
 	}
 	return found;
 }
 
-#define REAL(function) ((__typeof__(&function))real(#function, __builtin_return_address(0)))
+#define REAL(function) ((__typeof__(&function))find_real(#function, __builtin_return_address(0)))
 
-/* UCX's status is a packed enumeration. */
+/* Remember each worker that MPI creates. UCX's status type is a packed enumeration, and so is one byte. */
 signed char ucp_worker_create(void *context, const void *parameters, void **worker)
 {
 	signed char status = REAL(ucp_worker_create)(context, parameters, worker);
 	Dl_info caller;
 
-	/* A worker of another library's may be in use by another thread. */
-	if (!status && count < MOST_WORKERS && dladdr(__builtin_return_address(0), &caller) &&
+	/* Skip the workers of other libraries, which another thread may be using. */
+	if (!status && count < MAX_WORKERS && dladdr(__builtin_return_address(0), &caller) &&
 	    strstr(caller.dli_fname, "/libmpi")) {
 		workers[count++] = *worker;
-		progress = real("ucp_worker_progress", __builtin_return_address(0));
+		progress = find_real("ucp_worker_progress", __builtin_return_address(0));
 	}
 	return status;
 }
@@ -55,7 +60,7 @@ void *ucp_disconnect_nb(void *endpoint)
 	const char *fd = getenv("PMI_FD");
 
 	if (fd && count)
-		launcher = atoi(fd);
+		launcher_socket = atoi(fd);
 	return REAL(ucp_disconnect_nb)(endpoint);
 }
 
@@ -64,12 +69,12 @@ void ucp_worker_destroy(void *worker)
 	for (unsigned index = 0; index < count; index++)
 		if (workers[index] == worker) {
 			workers[index] = workers[--count];
-			launcher = -1;
+			launcher_socket = -1;
 		}
 	REAL(ucp_worker_destroy)(worker);
 }
 
-/* At the start, since read() may be called in a signal handler, and dlsym() may not. */
+/* Look up read() at start-up, because read() may be called in a signal handler, and dlsym() may not. */
 __attribute__((constructor)) static void find_read(void)
 {
 	real_read = dlsym(RTLD_NEXT, "read");
@@ -79,9 +84,9 @@ ssize_t read(int fd, void *buffer, size_t size)
 {
 	struct pollfd reply = { .fd = fd, .events = POLLIN };
 
-	if (!real_read) /* in another library's constructor */
+	if (!real_read) /* Another library's constructor has called read() before ours has run. */
 		find_read();
-	if (fd >= 0 && fd == launcher)
+	if (fd >= 0 && fd == launcher_socket)
 		for (unsigned events = 1; poll(&reply, 1, events ? 0 : 5) <= 0;) {
 			events = 0;
 			for (unsigned index = 0; index < count; index++)
