@@ -1,7 +1,7 @@
-"""Named places in a move, at which root can have it wait. That is how a test strikes at the very step that it means.
+"""Failpoints are named places where root can pause a move, so that a test can inject a fault at an exact step.
 
-While a Unix socket with a failpoint's name listens in FOLDER, whoever comes there connects, and goes on once the other
-end hangs up. Nothing in Sojourn makes that folder, and only root can.
+While a Unix socket with a failpoint's name listens in FOLDER, code that reaches the failpoint connects to it, and
+continues once the other end hangs up. Nothing in Sojourn creates that folder, and only root can.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 FOLDER = "/run/sojourn/failpoints"
-_LONGEST_SECONDS = 60.0
+_MAX_WAIT_SECONDS = 60.0
 
 
 async def reach(name: str) -> None:
@@ -21,15 +21,15 @@ async def reach(name: str) -> None:
         with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             connection.connect(f"{FOLDER}/{name}")
-            await asyncio.wait_for(asyncio.get_running_loop().sock_recv(connection, 1), _LONGEST_SECONDS)
+            await asyncio.wait_for(asyncio.get_running_loop().sock_recv(connection, 1), _MAX_WAIT_SECONDS)
 
 
 def amid(name: str, items: Iterator[T]) -> Iterator[T]:
-    """For a thread. The failpoint comes after the first item."""
+    """Yield the items, and pause at the failpoint after the first one. This blocks, so use it in a thread."""
     for item in items:
         yield item
         with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_LONGEST_SECONDS)
+            connection.settimeout(_MAX_WAIT_SECONDS)
             connection.connect(f"{FOLDER}/{name}")
             connection.recv(1)
         yield from items

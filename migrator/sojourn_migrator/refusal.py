@@ -1,26 +1,27 @@
-"""Reasons against a move, in a form that fits the journal."""
+"""Reasons for refusing a move, kept few and short enough to fit in the journal."""
 
 from collections.abc import Iterable
 
 from sojourn.model.reasons import Reason, ReasonCode
 
 MAX_REASONS = 20
-TRANSIENT = ReasonCode.CONNECTION_BUSY  # the code of an obstacle that should be gone in a moment
+TRANSIENT = ReasonCode.CONNECTION_BUSY  # The code of an obstacle that should be gone in a moment.
 ONCE_CLOSED = "The task can move once that is closed."
 ONCE_ENDED = "The task can move once that process has ended."
 
 
 class Refusal(Exception):
-    """A check has found these, as opposed to a failure that nothing foresaw."""
+    """A check has found reasons against a move. Unlike other errors, this is an expected outcome."""
 
     def __init__(self, reasons: Iterable[Reason]) -> None:
         self.reasons = bounded(reasons)
 
 
 def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
-    """Few and short enough for the space that the journal has reserved. Each code comes before any comes again.
+    """Return the reasons without duplicates, limited in number and length to fit the journal's reserved space.
 
-    A list is bounded again by each part that it passes through, so an earlier count of the rest is added to.
+    If some must be left out, one reason of each code is kept before a second of any code, and a last reason counts the
+    rest. A list may be bounded several times on its way, so an earlier count is added to the new one.
     """
     unique, left_out = [], 0
     for reason in dict.fromkeys(reasons):
@@ -30,8 +31,8 @@ def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
             message = reason.message.encode(errors="replace")[:1000].decode(errors="ignore")
             unique.append(Reason(ReasonCode(reason.code[:40]), message))
     if len(unique) > MAX_REASONS:
-        firsts = {reason.code: reason for reason in reversed(unique)}
-        unique.sort(key=lambda reason: reason is not firsts[reason.code])
+        first_of_code = {reason.code: reason for reason in reversed(unique)}
+        unique.sort(key=lambda reason: reason is not first_of_code[reason.code])
         left_out += len(unique) - MAX_REASONS
         del unique[MAX_REASONS:]
     if left_out:
@@ -41,5 +42,6 @@ def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
 
 
 def shown(path: bytes) -> str:
+    """Return a path as text for a message, without its middle if it is long."""
     text = path.decode(errors="replace")
     return text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}"

@@ -1,6 +1,7 @@
-"""Names of users and ids of groups, for a migrator whose directory server may hang.
+"""Looks up user names and group ids without blocking the migrator when a directory server hangs.
 
-A look-up cannot be interrupted. So they have a few threads of their own, and those that the journal needs stay free.
+A look-up cannot be interrupted. Look-ups therefore have a few threads of their own, so that the threads which write the
+journal stay free.
 """
 
 import asyncio
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 R = TypeVar("R")
 LOOKUP_SECONDS = 1.0
 _THREADS = ThreadPoolExecutor(4, "accounts")
-_MOST_WAITING = 256
+_MAX_PENDING = 256
 _names: dict[int, str] = {}
-_waiting: dict[object, tuple[asyncio.Future[Any], float]] = {}  # each with its deadline
+_pending: dict[object, tuple[asyncio.Future[Any], float]] = {}  # Each look-up and its deadline.
 
 
 async def name_of(uid: int) -> str | None:
@@ -30,22 +31,25 @@ async def gid_of(name: str) -> int | None:
     return group.gr_gid if (group := await _look_up(grp.getgrnam, name)) else None
 
 
-async def _look_up(how: Callable[[Any], R], key: str | int) -> R | None:
-    """One that is overdue is not begun again, and nobody waits for it any longer."""
+async def _look_up(function: Callable[[Any], R], key: str | int) -> R | None:
+    """Return the entry for a key, or None if it is unknown or the look-up is overdue.
+
+    A look-up that is overdue is not started again, and later callers do not wait for it.
+    """
 
     def work() -> R | None:
         try:
-            return how(key)
+            return function(key)
         except KeyError:
             return None
 
     loop = asyncio.get_running_loop()
-    if key not in _waiting:
-        if len(_waiting) >= _MOST_WAITING:
+    if key not in _pending:
+        if len(_pending) >= _MAX_PENDING:
             return None
-        _waiting[key] = loop.run_in_executor(_THREADS, work), loop.time() + LOOKUP_SECONDS
-        _waiting[key][0].add_done_callback(lambda _: _waiting.pop(key))
-    answer, deadline = _waiting[key]
-    await asyncio.wait([answer], timeout=max(0.0, deadline - loop.time()))
-    found: R | None = answer.result() if answer.done() else None
+        _pending[key] = loop.run_in_executor(_THREADS, work), loop.time() + LOOKUP_SECONDS
+        _pending[key][0].add_done_callback(lambda _: _pending.pop(key))
+    future, deadline = _pending[key]
+    await asyncio.wait([future], timeout=max(0.0, deadline - loop.time()))
+    found: R | None = future.result() if future.done() else None
     return found

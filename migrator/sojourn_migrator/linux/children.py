@@ -1,4 +1,4 @@
-"""Reaps every process that ends in the pod, as PID 1 must, and lets the keeper wait for its own."""
+"""Starts the keeper's children and waits for them, and reaps every other process that ends, as PID 1 must."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ _TOOL_SECONDS = 30.0
 
 
 def execute(arguments: list[str], fds: set[int], environment: dict[str, str]) -> None:
+    """Replace this process with a program that runs in `/`, and inherits only the standard streams and `fds`."""
     for fd in fds:
         os.set_inheritable(fd, True)
     syscalls.close_all_but({0, 1, 2, *fds})
@@ -27,17 +28,22 @@ def execute(arguments: list[str], fds: set[int], environment: dict[str, str]) ->
 
 
 class Children:
+    """Forks child processes, reaps them on SIGCHLD, and delivers their exit statuses as futures."""
+
     def __init__(self) -> None:
         self._watched: dict[int, asyncio.Future[int]] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def watch(self, pid: int) -> asyncio.Future[int]:
-        """Its status, as a shell gives it. Call this before anything is awaited, or the status may be missed."""
+        """Return a future of the child's exit status, as a shell would report it.
+
+        Call this before awaiting anything, or the child may be reaped first and its status lost.
+        """
         self._watched[pid] = asyncio.get_running_loop().create_future()
         return self._watched[pid]
 
     def fork(self, work: Callable[[], object]) -> tuple[int, asyncio.Future[int]]:
-        """Its status is 0 if the work returns, and 127 if it raises."""
+        """Run `work` in a child. Return its PID and its future status: 0 if `work` returns, and 127 if it raises."""
         pid = os.fork()
         if pid == 0:
             status = 127
@@ -52,22 +58,27 @@ class Children:
         return pid, self.watch(pid)
 
     async def run(self, arguments: list[str], prepare: Callable[[], None] = lambda: None) -> int:
+        """Run a system tool and return its exit status. The child calls `prepare` before it executes the tool."""
+
         def child() -> None:
             prepare()
             execute(arguments, set(), TOOL_ENVIRONMENT)
 
-        return await self._awaited(self.fork(child)[1], arguments[0])
+        return await self._wait_for(self.fork(child)[1], arguments[0])
 
     async def ask(self, work: Callable[[], T], kind: type[T], what: str) -> T:
-        """What the work returns. In a child it may change its ids, trace, or hang on a share."""
+        """Run `work` in a child and return its result, which has the type `kind`. An error names it as `what`.
+
+        In a child, the work may change its ids, trace a process, or hang on a shared file system.
+        """
         with open(os.memfd_create("answer"), "w+b", buffering=0) as answer:
-            if await self._awaited(self.fork(lambda: answer.write(envelope.encode(work())))[1], what):
+            if await self._wait_for(self.fork(lambda: answer.write(envelope.encode(work())))[1], what):
                 raise SojournError(f"{what} failed; the keeper's log has the cause.")
             answer.seek(0)
             return envelope.decode(answer.read(), kind)
 
     @staticmethod
-    async def _awaited(status: asyncio.Future[int], what: str) -> int:
+    async def _wait_for(status: asyncio.Future[int], what: str) -> int:
         try:
             return await asyncio.wait_for(status, _TOOL_SECONDS)
         except TimeoutError:
@@ -75,7 +86,7 @@ class Children:
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if (status := self._watched.pop(found[0], None)) and not status.done():
-                    code = os.waitstatus_to_exitcode(found[1])
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if (status := self._watched.pop(child[0], None)) and not status.done():
+                    code = os.waitstatus_to_exitcode(child[1])
                     status.set_result(code if code >= 0 else 128 - code)

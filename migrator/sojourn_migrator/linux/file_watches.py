@@ -1,4 +1,4 @@
-"""What a task would be told of if Sojourn opened its files: its watches, and its leases."""
+"""Finds a task's file watches and leases, through which it would notice that Sojourn opens its files."""
 
 import fcntl
 import os
@@ -24,7 +24,7 @@ _LEASE = re.compile(r"^lock:.* (?:LEASE|DELEG) +(?:BREAKING|\w+ +WRITE)", re.MUL
 
 
 class In:
-    """The bits of inotify's masks, as plain numbers: an enum would be most of the cost of putting events back."""
+    """The bits of inotify's masks. They are plain numbers, because an enum would dominate the time to replay events."""
 
     ACCESS, MODIFY, ATTRIB, CLOSE_WRITE, CLOSE_NOWRITE, OPEN = 0x1, 0x2, 0x4, 0x8, 0x10, 0x20
     MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF, MOVE_SELF = 0x40, 0x80, 0x100, 0x200, 0x400, 0x800
@@ -33,26 +33,30 @@ class In:
 
 
 class Watch(NamedTuple):
+    """One watch of an inotify descriptor, as /proc/PID/fdinfo describes it."""
+
     wd: int
     mask: int
-    device: int  # as mountinfo has it
+    device: int  # The device number, as mountinfo shows it.
     inode: int
-    handle: bytes  # a struct file_handle, or empty
+    handle: bytes  # A struct file_handle, or empty if the kernel shows none.
 
 
 @dataclass
 class Watching:
-    """Of a whole task."""
+    """The inodes that a whole task watches, through inotify, fanotify, dnotify or a lease."""
 
-    inodes: set[int] = field(default_factory=set)  # of all that it watches
-    heard: set[int] = field(default_factory=set)  # of those whose reading it is told of
+    inodes: set[int] = field(default_factory=set)  # Every inode that the task watches.
+    heard: set[int] = field(default_factory=set)  # The inodes whose reading the task would notice.
 
     def add(self, pid: int, fd: int, target: bytes) -> None:
+        """Add what one descriptor watches. `target` is the text of the descriptor's link in /proc."""
         if target == INOTIFY:
             for watch in of_descriptor(pid, fd):
                 self.inodes.add(watch.inode)
                 self.heard.update([watch.inode] if watch.mask & In.READING else [])
-        elif target == b"anon_inode:[fanotify]":  # which keeps the task here. A mark on a mount has no inode.
+        elif target == b"anon_inode:[fanotify]":
+            # A task that uses fanotify cannot move. Inode 0 stands for its marks on mounts, which have no inode.
             marks = re.findall(r"^fanotify ino:(\w+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
             self.heard |= {0, *(int(inode, 16) for inode in marks)}
         elif target.startswith(b"/"):
@@ -63,26 +67,30 @@ class Watching:
 
 
 def of_task(pids: Iterable[int]) -> Watching:
-    found = Watching()
+    watches = Watching()
     for pid in pids:
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
-                    found.add(pid, int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}")))
-    return found
+                    watches.add(pid, int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}")))
+    return watches
 
 
-def walk(top: Path | str, heard: set[int], outer: int | None = None) -> Iterator[tuple[int, str, os.stat_result]]:
-    """All below a folder that a running task is changing, each with its own folder. No watch reports the walk."""
+def walk(top: Path | str, skipped: set[int], parent: int | None = None) -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yield the parent's descriptor, the name and the status of everything below a folder.
+
+    A running task may be changing the folder. The caller lists the inodes that the task watches in `skipped`, and the
+    walk does not enter those, so that no watch reports it.
+    """
     with suppress(OSError, RecursionError):
-        if os.stat(top, dir_fd=outer, follow_symlinks=False).st_ino in heard:
+        if os.stat(top, dir_fd=parent, follow_symlinks=False).st_ino in skipped:
             return
-        with syscalls.listed(top, outer) as (folder, entries):
+        with syscalls.listed(top, parent) as (folder, entries):
             for entry in entries:
                 with suppress(FileNotFoundError):
                     yield folder, entry.name, (status := entry.stat(follow_symlinks=False))
                     if stat.S_ISDIR(status.st_mode):
-                        yield from walk(entry.name, heard, folder)
+                        yield from walk(entry.name, skipped, folder)
 
 
 def of_descriptor(pid: int, fd: int) -> Iterator[Watch]:
@@ -92,12 +100,15 @@ def of_descriptor(pid: int, fd: int) -> Iterator[Watch]:
 
 
 def is_leased(fdinfo: str) -> bool:
-    """Whether the descriptor has a lease that opening its file to read would break, or one that is being broken."""
+    """Return whether a descriptor has a lease that is being broken, or that opening the file to read would break."""
     return "lock:" in fdinfo and bool(_LEASE.search(fdinfo))
 
 
 def has_dnotify(pid: int, fd: int) -> bool:
-    """The kernel does not show such a watch. But F_NOTIFY gives the folder's descriptor an owner, for its signals."""
+    """Return whether a folder's descriptor has a dnotify watch.
+
+    The kernel does not show such a watch, but F_NOTIFY gives the descriptor an owner, who receives the signals.
+    """
     with suppress(OSError), syscalls.borrowed(pid, fd) as ours:
         return bool(struct.unpack("ii", fcntl.fcntl(ours, _F_GETOWN_EX, bytes(8)))[1])
     return False

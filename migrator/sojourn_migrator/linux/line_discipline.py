@@ -1,6 +1,7 @@
-"""Takes out what waits in a pseudo-terminal, and puts it back as it was. The descriptors must not block.
+"""Takes the unread input and output out of a pseudo-terminal, and puts them back unchanged.
 
-Each direction has two stages: a queue of bytes as they were written, and the line discipline's buffer of 4 KiB.
+The descriptors must be non-blocking. Each direction has two stages: a queue of bytes as they were written, and the line
+discipline's buffer of 4 KiB.
 """
 
 import errno
@@ -11,15 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_INPUT, _OUTPUT, LOCAL, KEYS = 0, 1, 3, 6
-_QUOTE, _END = b"\x16", b"\x04"
-_ROOM_BYTES = 4095  # in the line discipline
-_SMALL_BYTES, _LARGE_BYTES = 256, 1792  # the least and the greatest size of a block of the queue
+_INPUT, _OUTPUT, LOCAL, KEYS = 0, 1, 3, 6  # Indexes into the list that termios.tcgetattr returns.
+_QUOTE, _EOF = b"\x16", b"\x04"
+_BUFFER_BYTES = 4095  # The capacity of the line discipline's buffer.
+_SMALL_BYTES, _LARGE_BYTES = 256, 1792  # The smallest and the largest size of a block of the queue.
 
 
 @contextmanager
 def _modes(slave: int) -> Iterator[list[Any]]:
-    """Yield the terminal's modes for changing, and set the present ones again afterwards."""
+    """Yield the terminal's modes for the caller to change, and restore the original modes afterwards."""
     before = fcntl.ioctl(slave, termios.TCGETS, bytes(64))
     try:
         yield termios.tcgetattr(slave)
@@ -28,7 +29,7 @@ def _modes(slave: int) -> Iterator[list[Any]]:
 
 
 def _read_all(fd: int, *, until_empty: bool = True) -> list[bytes]:
-    """In canonical mode each part is a line, and an empty part is a typed end of file."""
+    """Return the result of each read. In canonical mode each is a line, and an empty one is a typed end of file."""
     parts = []
     with suppress(BlockingIOError):
         while (part := os.read(fd, 4096)) or not until_empty:
@@ -37,38 +38,39 @@ def _read_all(fd: int, *, until_empty: bool = True) -> list[bytes]:
 
 
 def take_input(slave: int) -> tuple[tuple[bytes, ...], bytes]:
-    """Return the whole lines, and what no line end has followed."""
-    with _modes(slave) as quiet:
-        quiet[LOCAL] &= ~(termios.ECHO | termios.ECHONL)
-        termios.tcsetattr(slave, termios.TCSANOW, quiet)
-        lines = _read_all(slave, until_empty=False) if quiet[LOCAL] & termios.ICANON else []
-        quiet[LOCAL] &= ~termios.ICANON
-        quiet[KEYS][termios.VMIN] = quiet[KEYS][termios.VTIME] = 0
-        termios.tcsetattr(slave, termios.TCSANOW, quiet)
+    """Remove the unread input. Return its complete lines, and the rest that no line end has followed."""
+    with _modes(slave) as modes:
+        modes[LOCAL] &= ~(termios.ECHO | termios.ECHONL)
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
+        lines = _read_all(slave, until_empty=False) if modes[LOCAL] & termios.ICANON else []
+        modes[LOCAL] &= ~termios.ICANON
+        modes[KEYS][termios.VMIN] = modes[KEYS][termios.VTIME] = 0
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
         return tuple(lines), b"".join(_read_all(slave))
 
 
 def put_input(slave: int, lines: tuple[bytes, ...], rest: bytes) -> bytes:
-    """No key is echoed or acted on a second time, and a half-typed line can still be edited.
+    """Put input back, so that no key is echoed or acted on again and a half-typed line can still be edited.
 
-    Return the excess, which came out of the queue and must be written to the master.
+    Return the input that does not fit in the line discipline. It came from the queue, and the caller must write it to
+    the master.
     """
-    room, excess = _ROOM_BYTES, b""
+    room, excess = _BUFFER_BYTES, b""
     if not lines and not rest:
         return excess
-    with _modes(slave) as plain:
-        by_lines = plain[LOCAL] & termios.ICANON
-        plain[_INPUT], plain[LOCAL] = 0, by_lines | termios.IEXTEN
-        if by_lines:
-            plain[KEYS][termios.VLNEXT], plain[KEYS][termios.VEOF] = _QUOTE, _END
-        termios.tcsetattr(slave, termios.TCSANOW, plain)
-        ends = [(line[:-1], b"\n") if line.endswith(b"\n") else (line, _END) for line in lines]
+    with _modes(slave) as modes:
+        is_canonical = modes[LOCAL] & termios.ICANON
+        modes[_INPUT], modes[LOCAL] = 0, is_canonical | termios.IEXTEN
+        if is_canonical:
+            modes[KEYS][termios.VLNEXT], modes[KEYS][termios.VEOF] = _QUOTE, _EOF
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
+        ends = [(line[:-1], b"\n") if line.endswith(b"\n") else (line, _EOF) for line in lines]
         for text, end in (*ends, (rest, b"")):
             fits = text[: max(room, 0)]
-            keys = b"".join(_QUOTE * bool(by_lines) + bytes([key]) for key in fits)
+            keys = b"".join(_QUOTE * bool(is_canonical) + bytes([key]) for key in fits)
             room -= len(text) + 1
             for key in keys + end * (room >= 0):
-                fcntl.ioctl(slave, termios.TIOCSTI, bytes([key]))  # unlike a write, it is done when it returns
+                fcntl.ioctl(slave, termios.TIOCSTI, bytes([key]))  # Unlike a write, TIOCSTI is synchronous.
             excess += text[len(fits) :] + end * (room < 0)
     return excess
 
@@ -83,25 +85,26 @@ def take_output(master: int) -> bytes:
 
 
 def put_output(slave: int, output: bytes) -> None:
-    """The output has been processed once, and a second time would turn each "\\r\\n" into "\\r\\r\\n"."""
+    """Put output back with output processing off, which would turn each "\\r\\n" into "\\r\\r\\n"."""
     if not output:
         return
-    with _modes(slave) as plain:
-        plain[_OUTPUT] &= ~termios.OPOST
-        termios.tcsetattr(slave, termios.TCSANOW, plain)
+    with _modes(slave) as modes:
+        modes[_OUTPUT] &= ~termios.OPOST
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
         queue(slave, output)
 
 
 def make_room(master: int, slave: int, size: int) -> None:
-    """Prepare an empty terminal to take `size` bytes in one direction, however they had been packed into its queue.
+    """Prepare an empty terminal to take `size` bytes in one direction, however tightly its queue had held them.
 
-    The kernel keeps the small blocks of a queue that was full, and hands them out again beyond the queue's limit.
+    This fills the queues and flushes them. The kernel keeps the small blocks of a queue that was full, and hands them
+    out again beyond the queue's limit.
     """
-    if size <= _ROOM_BYTES:
+    if size <= _BUFFER_BYTES:
         return
-    with _modes(slave) as plain:
-        plain[_OUTPUT] = plain[LOCAL] = 0
-        termios.tcsetattr(slave, termios.TCSANOW, plain)
+    with _modes(slave) as modes:
+        modes[_OUTPUT] = modes[LOCAL] = 0
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
         for writer, reader in ((master, slave), (slave, master)):
             with suppress(BlockingIOError):
                 while True:
@@ -110,7 +113,7 @@ def make_room(master: int, slave: int, size: int) -> None:
 
 
 def queue(fd: int, data: bytes) -> None:
-    """Write to either end. What the queue holds depends on the sizes of the writes, and these make it the most."""
+    """Write data to either end. A queue's capacity depends on the sizes of the writes, and these maximise it."""
     for size in (_LARGE_BYTES, _SMALL_BYTES):
         with suppress(BlockingIOError):
             while data:

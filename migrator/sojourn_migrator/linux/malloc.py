@@ -1,4 +1,4 @@
-"""Keeps the migrator's memory at what it uses, where it would stay at the most that it ever used."""
+"""Returns the migrator's freed memory to the kernel. Otherwise its size would stay at its peak."""
 
 import ctypes
 import gc
@@ -10,15 +10,19 @@ _IS_GLIBC = hasattr(libc, "gnu_get_libc_version")
 
 
 def share_among_threads() -> None:
-    """Before any thread starts. Or glibc makes up to eight heaps a core, and each keeps some MiB that are free."""
+    """Make all threads share one malloc arena. Call this before any thread starts.
+
+    By default glibc makes up to eight arenas for each core, and each arena keeps a few MiB of free memory.
+    """
     if _IS_GLIBC:
         libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def give_back() -> None:
-    """It stops every thread for up to some tens of milliseconds, so not while a task may be frozen.
+    """Collect garbage, and return the free memory to the kernel.
 
-    Netlink messages and ended tasks are cyclic, and Python only collects old cycles when more is being allocated.
+    This stops every thread for up to tens of milliseconds, so do not call it while a task may be frozen. Netlink
+    messages and ended tasks are reference cycles, and Python collects old cycles only when more is being allocated.
     """
     gc.collect()
     if _IS_GLIBC:

@@ -12,18 +12,22 @@ LAST_PID_FILE = Path("/proc/sys/kernel/ns_last_pid")
 
 @contextmanager
 def in_network(fd: int) -> Iterator[None]:
-    home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    """Run the block with the calling thread in the network namespace that `fd` refers to."""
+    original = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     try:
         syscalls.setns(fd, syscalls.CLONE_NEWNET)
         yield
     finally:
-        syscalls.setns(home, syscalls.CLONE_NEWNET)
-        os.close(home)
+        syscalls.setns(original, syscalls.CLONE_NEWNET)
+        os.close(original)
 
 
 @contextmanager
 def next_pid(pid: int) -> Iterator[None]:
-    """Give a free PID to the next process or thread in the pod, unless it is 0. The task must be stopped meanwhile."""
+    """Give a free PID to the next process or thread that the block creates in the pod. A PID of 0 chooses none.
+
+    The task must be stopped meanwhile.
+    """
     last = LAST_PID_FILE.read_text()
     try:
         if pid:

@@ -1,7 +1,7 @@
-"""Whether this host's own accounts, groups and PAM let a user in.
+"""Checks whether this host's accounts, groups and PAM rules let a user run tasks.
 
-It runs in a deputy that is still root, since any of these calls may hang on a directory server, and PAM loads a site's
-modules into whoever calls it.
+The check runs in a user helper that is still root, because any of these calls may hang on a directory server, and PAM
+loads a site's modules into the calling process.
 """
 
 import ctypes
@@ -15,16 +15,16 @@ from sojourn.system.libc import libc
 
 EVERYBODY = "*"
 SERVICE = "sojourn"
-_SERVICES = (SERVICE, "sshd")  # a host with no rules for Sojourn admits those whom it would let log in from afar
+_SERVICES = (SERVICE, "sshd")  # A host with no PAM rules for Sojourn admits the users who may log in over SSH.
 _SERVICE_FOLDERS = ("/etc/pam.d", "/usr/lib/pam.d", "/usr/etc/pam.d")
-_SUCCESS, _NO_ANSWER, _TTY, _ERROR_TEXT, _INFO_TEXT = 0, 19, 3, 3, 4
-_OUTAGES = (4, 5, 9, 24)  # system error, no memory, information unavailable, try again
-_MOST_CHARACTERS = 200
+_SUCCESS, _CONVERSATION_ERROR, _TTY, _ERROR_TEXT, _INFO_TEXT = 0, 19, 3, 3, 4
+_CHECK_FAILURES = (4, 5, 9, 24)  # System error, no memory, information unavailable, and try again.
+_MAX_CHARACTERS = 200
 _REPLY_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
 
 
 class Undecided(Exception):
-    """The check itself has failed, which says nothing of the user."""
+    """The check itself has failed, so it is unknown whether the user is allowed."""
 
 
 class _Message(ctypes.Structure):
@@ -45,17 +45,20 @@ class _Conversation(ctypes.Structure):
 
 
 def objection(user: User, allowed_groups: tuple[str, ...] | None) -> str | None:
-    """As the end of a sentence. The account is found by its id: a name is only what another host calls it."""
+    """Return why this host denies the user, as the end of a sentence, or None if it allows them.
+
+    The account is looked up by uid, because the user's name is only what another host calls that uid.
+    """
     try:
         account = pwd.getpwuid(user.uid)
     except KeyError:
         return f"it knows no account with the uid {user.uid}"
-    if allowed_groups is not None and (cause := _by_groups(user, account, allowed_groups)):
+    if allowed_groups is not None and (cause := _check_groups(user, account, allowed_groups)):
         return cause
-    return _by_pam(account.pw_name)
+    return _check_pam(account.pw_name)
 
 
-def _by_groups(user: User, account: pwd.struct_passwd, allowed: tuple[str, ...]) -> str | None:
+def _check_groups(user: User, account: pwd.struct_passwd, allowed: tuple[str, ...]) -> str | None:
     if EVERYBODY in allowed:
         return None
     gids, unknown = set(), []
@@ -68,40 +71,41 @@ def _by_groups(user: User, account: pwd.struct_passwd, allowed: tuple[str, ...])
         return None
     if not allowed:
         return "its allowed_groups are empty"
-    cause = f"they are in none of its allowed_groups, {', '.join(allowed)[:_MOST_CHARACTERS]}"
+    cause = f"they are in none of its allowed_groups, {', '.join(allowed)[:_MAX_CHARACTERS]}"
     return f"{cause} (it knows no group {unknown[0]})" if unknown else cause
 
 
-def _by_pam(name: str) -> str | None:
+def _check_pam(name: str) -> str | None:
     try:
         pam = ctypes.CDLL("libpam.so.0")
-    except OSError:  # a system without PAM has no such check
+    except OSError:  # A system without PAM has no such check.
         return None
     pam.pam_strerror.restype = ctypes.c_char_p
-    service, said = _service(), list[str]()
+    service, texts = _service(), list[str]()
 
     def converse(count: int, messages: Any, replies: Any, _: object) -> int:
-        told = [messages[index].contents for index in range(count)]
-        if any(message.style not in (_ERROR_TEXT, _INFO_TEXT) for message in told):
-            return _NO_ANSWER  # nobody is there to type a password
-        said.extend((message.text or b"").decode(errors="replace") for message in told)
+        received = [messages[index].contents for index in range(count)]
+        if any(message.style not in (_ERROR_TEXT, _INFO_TEXT) for message in received):
+            return _CONVERSATION_ERROR  # Nobody is there to type a password.
+        texts.extend((message.text or b"").decode(errors="replace") for message in received)
         if replies:
-            replies[0] = libc.calloc(count, _REPLY_BYTES)  # empty ones, which the module frees
+            replies[0] = libc.calloc(count, _REPLY_BYTES)  # The replies are empty, and the PAM module frees them.
         return _SUCCESS
 
     handle, conversation = ctypes.c_void_p(), _Conversation(_Converse(converse), None)
     if status := pam.pam_start(service.encode(), os.fsencode(name), ctypes.byref(conversation), ctypes.byref(handle)):
         raise Undecided(f"PAM cannot start the service {service}: {pam.pam_strerror(None, status).decode()}")
-    pam.pam_set_item(handle, _TTY, SERVICE.encode())  # pam_access and pam_time go by it, as by `cron` or `ssh`
+    # The rules of pam_access and pam_time can match this terminal name, as they match `cron` or `ssh`.
+    pam.pam_set_item(handle, _TTY, SERVICE.encode())
     status = pam.pam_acct_mgmt(handle, 0)
-    words = " ".join(" ".join(said).split())[:_MOST_CHARACTERS].rstrip(".") or pam.pam_strerror(handle, status).decode()
+    text = " ".join(" ".join(texts).split())[:_MAX_CHARACTERS].rstrip(".") or pam.pam_strerror(handle, status).decode()
     pam.pam_end(handle, status)
-    if status in _OUTAGES:
-        raise Undecided(f'its PAM account check, for the service {service}, failed with "{words}"')
-    return f'its PAM account check, for the service {service}, says "{words}"' if status else None
+    if status in _CHECK_FAILURES:
+        raise Undecided(f'its PAM account check, for the service {service}, failed with "{text}"')
+    return f'its PAM account check, for the service {service}, says "{text}"' if status else None
 
 
 def _service() -> str:
-    """With neither, PAM itself falls back on `other`."""
+    """Return the first service that has PAM rules. If neither has, PAM itself falls back on the service `other`."""
     known = (name for name in _SERVICES for folder in _SERVICE_FOLDERS if os.path.exists(f"{folder}/{name}"))
     return next(known, SERVICE)

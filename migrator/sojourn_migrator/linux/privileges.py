@@ -1,4 +1,4 @@
-"""What a task would get from the daemon above it, and must not."""
+"""Drops the privileges that a task would otherwise inherit from the daemon that starts it."""
 
 from contextlib import suppress
 
@@ -10,13 +10,16 @@ _READ_BOUND, _DROP_BOUND, _SET_NO_NEW_PRIVS = 23, 24, 38
 
 
 def leave_keyring() -> None:
-    """Whoever inherits a session keyring may use its keys: root's, and those that other users' tasks put there."""
-    with suppress(OSError):  # a kernel without keyrings, or a container that bars them
+    """Join a new session keyring. The inherited one has root's keys, and any that other users' tasks have added."""
+    with suppress(OSError):  # The kernel may lack keyrings, or a container may forbid them.
         syscall("keyctl", _JOIN_SESSION_KEYRING, 0)
 
 
 def limit(bounding_set: int | None, *, no_new: bool) -> None:
-    """As the caller was limited. Neither takes anything from this process before it executes another program."""
+    """Apply the capability bounding set and the no_new_privs flag of the command that submitted the task.
+
+    Neither takes a privilege from this process until it executes another program.
+    """
     for capability in range(64) if bounding_set is not None else ():
         if not (bounding_set or 0) >> capability & 1 and libc.prctl(_READ_BOUND, capability, 0, 0, 0) > 0:
             syscalls.prctl(_DROP_BOUND, capability)

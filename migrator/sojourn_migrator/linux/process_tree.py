@@ -1,4 +1,4 @@
-"""A plain process tree, outside any pod: finding it, and holding it still in a cgroup below its own."""
+"""Reads processes from /proc, identifies them, and gathers a plain process tree in a cgroup that can be frozen."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 
 
 def stat_fields(pid: int) -> list[str]:
-    """From the state on, which is the third. Empty if the process has gone."""
+    """Return the fields of /proc/PID/stat from the third, the state, onwards, or none if the process has gone."""
     return read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
 
 
@@ -33,12 +33,12 @@ def link_target(pid: int, name: str) -> bytes:
     """Return what a link in a process's folder in /proc says, or nothing if the link or the process has gone."""
     try:
         return os.readlink(os.fsencode(f"/proc/{pid}/{name}"))
-    except (FileNotFoundError, ProcessLookupError, PermissionError):  # even root gets EACCES if it is reaped just then
-        return b""
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""  # Even root gets EACCES if the process is being reaped at that moment.
 
 
 def has_memory(thread: int) -> bool:
-    """A thread that is ending gives up its memory first, and then its descriptors and all the rest."""
+    """Return whether a thread still has its memory. An exiting thread releases that before its other resources."""
     return bool(link_target(thread, "exe"))
 
 
@@ -48,24 +48,26 @@ def cgroup_of(pid: int) -> str | None:
 
 
 def find(pid: int) -> ProcessIdentity | None:
+    """Return the identity of the process that has this PID now, or None if it has ended or has no cgroup v2 path."""
     fields, cgroup = stat_fields(pid), cgroup_of(pid)
     alive = fields and (fields[0] not in "ZX" or len(threads(pid)) > 1)
     return ProcessIdentity(pid, int(fields[19]), cgroup) if alive and cgroup is not None else None
 
 
-def is_alive(stray: ProcessIdentity) -> bool:
-    found = find(stray.pid)
-    return found is not None and found.start_ticks == stray.start_ticks
+def is_alive(process: ProcessIdentity) -> bool:
+    current = find(process.pid)
+    return current is not None and current.start_ticks == process.start_ticks
 
 
-def kill(stray: ProcessIdentity) -> None:
+def kill(process: ProcessIdentity) -> None:
+    """Send SIGKILL to the process, unless it has ended. The pidfd ensures that a reused PID is not hit."""
     with suppress(ProcessLookupError):
-        pinned = os.pidfd_open(stray.pid)
+        pidfd = os.pidfd_open(process.pid)
         try:
-            if is_alive(stray):
-                signal.pidfd_send_signal(pinned, signal.SIGKILL)
+            if is_alive(process):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
         finally:
-            os.close(pinned)
+            os.close(pidfd)
 
 
 def threads(pid: int) -> list[int]:
@@ -84,19 +86,24 @@ def children_of_thread(pid: int, thread: int) -> list[int]:
 
 
 def tree(root: int) -> list[int]:
-    """Exact only while they are all stopped."""
-    found = [root]
-    for pid in found:
-        found += children(pid)
-    return found
+    """Return a process and its descendants, parents first. The list is exact only while all of them are stopped."""
+    pids = [root]
+    for pid in pids:
+        pids += children(pid)
+    return pids
 
 
-def pen(stray: ProcessIdentity, pod: str) -> Cgroup:
-    """Below its own, so that its limits still hold and its service manager does not take that one for empty."""
-    return Cgroup(stray.cgroup) / f"{PEN_PREFIX}{pod}"
+def pen(process: ProcessIdentity, pod: str) -> Cgroup:
+    """Return the cgroup in which a plain process is frozen during its move.
+
+    That cgroup is below the process's own, so that the process's limits still apply, and its service manager does not
+    take its own cgroup for empty.
+    """
+    return Cgroup(process.cgroup) / f"{PEN_PREFIX}{pod}"
 
 
 def gather(cgroup: Cgroup, pids: list[int]) -> None:
+    """Create the cgroup, and move these processes into it."""
     Path(cgroup.folder()).mkdir(0o755, exist_ok=True)
     for pid in pids:
         with suppress(ProcessLookupError):
@@ -104,7 +111,7 @@ def gather(cgroup: Cgroup, pids: list[int]) -> None:
 
 
 def release(cgroup: Cgroup) -> None:
-    """Can be repeated. Each process thaws as it leaves."""
+    """Move the cgroup's processes back to its parent, which thaws them, and remove it. This can be repeated."""
     for pid in cgroup.processes():
         with suppress(ProcessLookupError):
             cgroup.parent.write("cgroup.procs", pid)

@@ -1,14 +1,16 @@
-"""A set of addresses."""
+"""Sets of addresses or file offsets, stored as ranges."""
 
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
-Range = tuple[int, int]  # from the first, and short of the second
+Range = tuple[int, int]  # The start is included, and the end is not.
 EVERYWHERE = 0, 1 << 56
 
 
 class Ranges:
+    """A set of addresses, stored as the sorted starts and ends of the fewest ranges that cover it."""
+
     def __init__(self, ranges: Iterable[Range] = ()) -> None:
         self._edges: list[int] = []
         self.update(ranges)
@@ -20,12 +22,12 @@ class Ranges:
         return ranges
 
     def copy(self) -> "Ranges":
-        twin = Ranges()
-        twin._edges = self._edges.copy()
-        return twin
+        result = Ranges()
+        result._edges = self._edges.copy()
+        return result
 
     def dump(self) -> bytes:
-        """criu_preload.c reads this too."""
+        """Return the starts and ends as 64-bit words. native/preload_lazy_pages.c reads this format too."""
         return array("Q", self._edges).tobytes()
 
     def __iter__(self) -> Iterator[Range]:
@@ -38,16 +40,16 @@ class Ranges:
         if self._edges == other._edges:
             return self.copy()
         few, many = sorted((self, other), key=lambda ranges: len(ranges._edges))
-        both = Ranges()
+        result = Ranges()
         for start, end in few:
-            both._edges += many._clipped(start, end)
-        return both
+            result._edges += many._clipped(start, end)
+        return result
 
     def __or__(self, other: "Ranges") -> "Ranges":
         few, many = sorted((self, other), key=lambda ranges: len(ranges._edges))
-        either = many.copy()
-        either.update(few)
-        return either
+        result = many.copy()
+        result.update(few)
+        return result
 
     def __sub__(self, other: "Ranges") -> "Ranges":
         if self._edges == other._edges:
@@ -69,19 +71,21 @@ class Ranges:
     def update(self, ranges: Iterable[Range]) -> None:
         edges = self._edges
         for start, end in ranges:
-            if edges and edges[-1] < start < end:  # as they mostly come, by the ten thousand and in a freeze
+            # This is the fast path. Ranges mostly come in ascending order, by the ten thousand and during a freeze.
+            if edges and edges[-1] < start < end:
                 edges += start, end
             else:
                 self._set(start, end, 1)
 
-    def within(self, start: int, end: int, most: int | None = None) -> list[Range]:
-        edges = self._clipped(start, end, most)
+    def within(self, start: int, end: int, limit: int | None = None) -> list[Range]:
+        """Return the parts of the set between `start` and `end`, or only the first `limit` of them."""
+        edges = self._clipped(start, end, limit)
         return list(zip(edges[::2], edges[1::2], strict=True))
 
-    def _clipped(self, start: int, end: int, most: int | None = None) -> list[int]:
+    def _clipped(self, start: int, end: int, limit: int | None = None) -> list[int]:
         low, high = bisect_right(self._edges, start), bisect_left(self._edges, end)
-        if most is not None:
-            high = min(high, low - low % 2 + 2 * most)
+        if limit is not None:
+            high = min(high, low - low % 2 + 2 * limit)
         return [start] * (low % 2) + self._edges[low:high] + [end] * (high % 2) if start < end else []
 
     def _set(self, start: int, end: int, inside: int) -> None:
@@ -91,7 +95,7 @@ class Ranges:
 
 
 def cut(ranges: Iterable[Range], step: int) -> Iterator[Range]:
-    """At every multiple of the step."""
+    """Yield the ranges, split at every multiple of `step`."""
     for start, end in ranges:
         at = start
         while at < end:

@@ -1,4 +1,4 @@
-"""The system calls that Python 3.11 lacks, and those that a process makes before it turns into another."""
+"""Wraps the system calls that Python 3.11 lacks, and those that prepare a process to run as a user."""
 
 import ctypes
 import errno
@@ -41,7 +41,7 @@ _CAPABILITY_VERSION = 0x20080522
 
 
 def compare(one: int, other: int, kind: int) -> int:
-    """Order two threads by a kernel object. The result is 0 if they share it, which they do not if one has gone."""
+    """Order two threads by a kernel object with kcmp. Return 0 only if both exist and share the object."""
     try:
         return (0, -1, 1)[syscall("kcmp", one, other, kind, 0, 0)]
     except ProcessLookupError:
@@ -68,6 +68,7 @@ def set_link(name: str, *, up: bool) -> None:
 
 
 def is_running(link: str) -> bool:
+    """Return whether a network interface is up and has a carrier."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         return bool(_IFREQ.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, _IFREQ.pack(link.encode(), 0)))[1] & _IFF_RUNNING)
 
@@ -77,13 +78,14 @@ def punch(fd: int, offset: int, length: int) -> None:
 
 
 def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each part of a file that is not a hole."""
     end = 0
     while end < size:
         try:
             start = os.lseek(fd, end, os.SEEK_DATA)
             end = os.lseek(fd, start, os.SEEK_HOLE)
         except OSError as error:
-            if error.errno == errno.ENXIO:  # a hole to the end
+            if error.errno == errno.ENXIO:  # The rest of the file is a hole.
                 return
             raise
         yield start, end
@@ -98,7 +100,10 @@ def watch(fd: int, path: str | bytes, mask: int) -> int:
 
 
 def events(fd: int) -> set[tuple[int, int]]:
-    """Some of those that wait, each a watch and a mask. Only of files: a folder's come with names."""
+    """Read a batch of pending inotify events, and return the watch descriptor and mask of each.
+
+    This works only for watches on files, because the events of a folder also carry names.
+    """
     try:
         return {event[:2] for event in INOTIFY_EVENT.iter_unpack(os.read(fd, 256 * INOTIFY_EVENT.size))}
     except BlockingIOError:
@@ -106,10 +111,10 @@ def events(fd: int) -> set[tuple[int, int]]:
 
 
 def poll(fd: int, wanted: int, seconds: float = 0) -> int:
-    """Return the events of one descriptor. An error and a hang-up are reported whatever is wanted."""
-    watch = select.poll()
-    watch.register(fd, wanted)
-    return sum(mask for _, mask in watch.poll(1000 * seconds))
+    """Return the events of one descriptor. An error or a hang-up is reported even if it is not in `wanted`."""
+    poller = select.poll()
+    poller.register(fd, wanted)
+    return sum(mask for _, mask in poller.poll(1000 * seconds))
 
 
 def prctl(option: int, *arguments: int) -> int:
@@ -122,7 +127,7 @@ def forgo_huge_pages() -> None:
 
 @contextmanager
 def borrowed(pid: int, fd: int) -> Iterator[int]:
-    """Another process's descriptor: the same open file, with its offset, flags and locks."""
+    """Yield a duplicate of another process's descriptor. It shares the open file's offset, flags and locks."""
     process = os.pidfd_open(pid)
     try:
         ours = syscall("pidfd_getfd", process, fd, 0)
@@ -141,13 +146,13 @@ def _statx(fd: int, flags: int, mask: int) -> bytes:
 
 
 def fresh_status(fd: int) -> os.stat_result:
-    """From the share's server, and not from what this host remembers."""
+    """Return a file's status from the server of its shared file system, and not from this host's cache."""
     _statx(fd, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS)
     return os.fstat(fd)
 
 
 def identity(link: str) -> tuple[int, int]:
-    """Device and inode of what a link in /proc leads to, even on a user's FUSE mount, which tells root nothing."""
+    """Return the device and inode that a link in /proc leads to, even on a user's FUSE mount, which denies root."""
     try:
         status = os.stat(link)
     except PermissionError:
@@ -155,30 +160,34 @@ def identity(link: str) -> tuple[int, int]:
         try:
             with open(f"/proc/self/fdinfo/{fd}") as info:
                 inode = next(int(line[4:]) for line in info if line.startswith("ino:"))
-            return os.makedev(*_STATX_DEVICE.unpack(_statx(fd, 0, 0))), inode  # asked for nothing, it gives the device
+            # statx reports the device even when no field is requested.
+            return os.makedev(*_STATX_DEVICE.unpack(_statx(fd, 0, 0))), inode
         finally:
             os.close(fd)
     return status.st_dev, status.st_ino
 
 
 def file_type(link: str | bytes) -> int:
-    """Of what a link in /proc leads to, as `stat.S_IFMT` gives it. A share is not asked, so it cannot hang or deny."""
+    """Return the type of the file that a link in /proc leads to, as `stat.S_IFMT` gives it.
+
+    The server of a shared file system is not asked, so it cannot hang the call or deny access.
+    """
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
     result = libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_TYPE, buffer)
-    if result < 0 and ctypes.get_errno() != errno.ENOENT:  # a user's FUSE mount tells root nothing
+    if result < 0 and ctypes.get_errno() != errno.ENOENT:  # A user's FUSE mount denies root.
         return stat.S_IFREG
     checked(result, link)
     return stat.S_IFMT(_STATX_MODE.unpack_from(buffer)[0])
 
 
 def file_system(link: str) -> int:
-    """The magic number of the file system that a file is on, or 0 if that is not told."""
+    """Return the magic number of the file system that a file is on, or 0 if statfs fails."""
     buffer = (ctypes.c_long * 32)()
     return 0 if libc.statfs(os.fsencode(link), buffer) else int(buffer[0])
 
 
 def birth_ns(link: bytes) -> int:
-    """It is 0 where the file system does not record it."""
+    """Return a file's creation time, or 0 if its file system does not record that."""
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
     checked(libc.statx(AT_FDCWD, link, 0, _STATX_BTIME, buffer), link)
     seconds, nanoseconds = _STATX_BIRTH.unpack_from(buffer)
@@ -186,7 +195,7 @@ def birth_ns(link: bytes) -> int:
 
 
 def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
-    """Reading through this descriptor leaves the access time alone, if the caller owns the file or is root."""
+    """Open a file so that reading leaves its access time unchanged, if the caller owns the file or is root."""
     try:
         return os.open(path, flags | os.O_NOATIME, dir_fd=folder)
     except PermissionError:
@@ -195,7 +204,7 @@ def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None)
 
 @contextmanager
 def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
-    """A descriptor of a folder, and its entries. No link is followed, and no access time changes."""
+    """Yield a folder's descriptor and its entries, without following a link or changing the access time."""
     fd = open_unseen(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
     try:
         with os.scandir(fd) as entries:
@@ -206,7 +215,7 @@ def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tupl
 
 @contextmanager
 def without_capabilities() -> Iterator[None]:
-    """For a thread that has a user's ids and has kept root's capabilities."""
+    """Run the block with no effective capabilities, in a thread that has a user's ids and root's capabilities."""
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     checked(libc.capget(header, sets), "capget")
     checked(libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])), "capset")
@@ -231,7 +240,7 @@ def become(user: User) -> None:
 
 @contextmanager
 def opening_as(uid: int) -> Iterator[None]:
-    """Files are opened under this uid meanwhile, by the calling thread alone."""
+    """Run the block with this file system uid, which affects only the calling thread."""
     former = libc.setfsuid(uid)
     try:
         yield
@@ -241,7 +250,10 @@ def opening_as(uid: int) -> Iterator[None]:
 
 @contextmanager
 def acting_as(user: User) -> Iterator[None]:
-    """For a process with one thread. The saved ids stay root's, so a user's FUSE mount stays closed."""
+    """Run the block with a user's effective ids and groups. The process must have only one thread.
+
+    The saved ids stay root's, so a user's FUSE mount still denies access.
+    """
     groups = os.getgroups()
     os.setgroups(user.groups)
     os.setegid(user.gid)

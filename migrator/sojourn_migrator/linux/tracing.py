@@ -1,6 +1,7 @@
 """Makes system calls inside a task's stopped threads, through the process that traces them.
 
-That is CRIU during a dump or a restore, and otherwise the program `seize`. tracer.c has their side.
+That process is CRIU during a dump or a restore, and otherwise the program `seize`. native/tracer.c implements their end
+of the protocol.
 """
 
 import asyncio
@@ -20,8 +21,8 @@ from sojourn.system.libc import X86_64
 
 SUPPORTED = platform.machine() == "x86_64"
 SYSCALL_INSTRUCTION = b"\x0f\x05"
-CODE_OF_64_BITS = 0x33  # the register cs of a thread that runs 64-bit code
-MAX_DATA_BYTES = 100 << 10  # for one call
+CODE_OF_64_BITS = 0x33  # The value of the register cs in a thread that runs 64-bit code.
+MAX_DATA_BYTES = 100 << 10  # The limit for the arguments of one call.
 _MESSAGE_BYTES = 128 << 10
 _ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
 _REQUEST = struct.Struct("14q")
@@ -34,7 +35,7 @@ class _Kind(IntEnum):
 
 
 class Registers(NamedTuple):
-    """The kernel's `user_regs_struct`, as signed numbers."""
+    """A thread's general registers: the kernel's `user_regs_struct`, as signed numbers."""
 
     r15: int
     r14: int
@@ -70,14 +71,17 @@ class Registers(NamedTuple):
 
 
 class Extended(NamedTuple):
-    """What a thread's XSAVE area says."""
+    """The facts that Sojourn needs from a thread's XSAVE area."""
 
-    in_use: int  # a bit for each part that is not in its initial state
-    pkru: int  # its rights to protection keys
+    in_use: int  # A bit for each XSAVE component that is not in its initial state.
+    pkru: int  # The thread's rights to protection keys.
 
 
 class Call(NamedTuple):
-    """An argument that is bytes is passed by address. A bytearray also receives what the kernel has written there."""
+    """A system call to make in one thread of a process.
+
+    An argument that is bytes is passed by address. A bytearray also receives what the kernel has written there.
+    """
 
     pid: int
     thread: int
@@ -91,7 +95,10 @@ class _Request(NamedTuple):
 
 
 class Tracer:
-    """Each method takes many threads or calls at once, since a round trip costs more than a call."""
+    """Sends requests to the process that traces a task.
+
+    Most methods take many threads or calls at once, because a round trip costs more than a call.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -101,93 +108,101 @@ class Tracer:
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
-            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may have the descriptor too
+            self._socket.shutdown(socket.SHUT_RDWR)  # A forked child may have the descriptor too.
             self._socket.close()
 
     async def announcement(self) -> bool:
-        """Waits until the tracer says that it takes requests. False if it has ended instead."""
+        """Wait until the tracing process says that it accepts requests. Return False if it has ended instead."""
         try:
             return bool(await asyncio.get_running_loop().sock_recv(self._socket, 1))
         except ConnectionResetError:
             return False
 
     async def call(self, pid: int, name: str, *arguments: int | bytes | bytearray) -> int:
-        """Makes one call, in the first thread of a process."""
+        """Make one call in the first thread of a process, and return its result."""
         return (await self.calls([Call(pid, pid, name, arguments)]))[0]
 
     async def calls(self, calls: Iterable[Call]) -> list[int]:
-        """Makes them in order. Each result is the kernel's: minus an errno for a failure."""
-        return await self._ask(_Request(_Kind.CALL, call) for call in calls)
+        """Make the calls in order. Return the kernel's result for each, which is minus an errno for a failure."""
+        return await self._execute(_Request(_Kind.CALL, call) for call in calls)
 
     async def require(self, calls: Iterable[Call], what: str) -> None:
-        """Makes calls that must all succeed. The error names `what` they were for."""
+        """Make calls that must all succeed. Otherwise raise an OSError that names `what` they were for."""
         for result in await self.calls(calls):
             if result < 0:
                 raise OSError(-result, os.strerror(-result), what)
 
     async def reenter(self, calls: Iterable[Call]) -> list[int]:
-        """Each call is interrupted at once, and its result becomes that of the call that its thread is stopped in."""
-        return await self._ask(_Request(_Kind.REENTER, call) for call in calls)
+        """Make each call and interrupt it at once. Its result becomes that of the call its thread is stopped in."""
+        return await self._execute(_Request(_Kind.REENTER, call) for call in calls)
 
     @asynccontextmanager
     async def inside(self, calls: list[Call], results: dict[int, int]) -> AsyncIterator[None]:
-        """The threads are in these calls meanwhile. Their results, by thread, then count as with `reenter`."""
+        """Keep the threads inside these calls while the block runs, and then interrupt them as `reenter` does.
+
+        Each call's result is stored in `results`, by thread.
+        """
         try:
-            await self._ask(_Request(_Kind.ENTER, call) for call in calls)
+            await self._execute(_Request(_Kind.ENTER, call) for call in calls)
             yield
         finally:
-            left = await self._ask(_Request(_Kind.LEAVE, call) for call in reversed(calls))
-            results.update(zip((call.thread for call in reversed(calls)), left, strict=True))
+            returned = await self._execute(_Request(_Kind.LEAVE, call) for call in reversed(calls))
+            results.update(zip((call.thread for call in reversed(calls)), returned, strict=True))
 
     async def registers(self, threads: Iterable[int]) -> dict[int, Registers]:
-        found = {thread: bytearray(_REGISTERS.size) for thread in threads}
-        await self._ask(_Request(_Kind.GET, Call(0, thread, 0, (data,))) for thread, data in found.items())
-        return {thread: Registers(*_REGISTERS.unpack(data)) for thread, data in found.items()}
+        buffers = {thread: bytearray(_REGISTERS.size) for thread in threads}
+        await self._execute(_Request(_Kind.GET, Call(0, thread, 0, (data,))) for thread, data in buffers.items())
+        return {thread: Registers(*_REGISTERS.unpack(data)) for thread, data in buffers.items()}
 
     async def set_registers(self, registers: dict[int, Registers]) -> None:
-        await self._ask(
+        await self._execute(
             _Request(_Kind.SET, Call(0, thread, 0, (_REGISTERS.pack(*values),))) for thread, values in registers.items()
         )
 
     async def extended(self, threads: list[int]) -> dict[int, Extended]:
-        results = await self._ask(_Request(_Kind.GET_EXTENDED, Call(0, thread, 0)) for thread in threads)
+        results = await self._execute(_Request(_Kind.GET_EXTENDED, Call(0, thread, 0)) for thread in threads)
         return {thread: Extended(*divmod(result, 1 << 32)) for thread, result in zip(threads, results, strict=True)}
 
     async def set_pkru(self, rights: dict[int, int]) -> None:
-        await self._ask(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
+        await self._execute(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
 
     async def stop_signals(self, pids: list[int]) -> dict[int, int]:
-        """Returns the processes that a signal has stopped, each with that signal."""
-        numbers = await self._ask(_Request(_Kind.STOPPED_BY, Call(0, pid, 0)) for pid in pids)
+        """Return the stop signal of each of these processes that a signal has stopped."""
+        numbers = await self._execute(_Request(_Kind.STOPPED_BY, Call(0, pid, 0)) for pid in pids)
         return {pid: number for pid, number in zip(pids, numbers, strict=True) if number}
 
     async def stop(self, threads: list[int], number: int) -> None:
-        """Stops the process of these threads with a signal now, and not only once it is let go. List every thread."""
-        await self._ask(_Request(_Kind.STOP, Call(0, one, number if one == threads[0] else 0)) for one in threads)
+        """Stop a process with a signal now, and not only when the tracer detaches. List all of its threads."""
+        await self._execute(_Request(_Kind.STOP, Call(0, tid, number if tid == threads[0] else 0)) for tid in threads)
 
     async def dispatching(self, threads: list[int]) -> list[int]:
-        """Returns the threads that use syscall user dispatch, in which a call of ours would raise a signal."""
-        modes = await self._ask(_Request(_Kind.DISPATCHES, Call(0, thread, 0)) for thread in threads)
+        """Return the threads that use syscall user dispatch, in which an injected call would raise a signal."""
+        modes = await self._execute(_Request(_Kind.DISPATCHES, Call(0, thread, 0)) for thread in threads)
         return [thread for thread, mode in zip(threads, modes, strict=True) if mode]
 
     async def can_call(self, thread: int) -> bool:
+        """Return whether calls can be made in a thread: it runs 64-bit code, without syscall user dispatch."""
         return (await self.registers([thread]))[thread].cs == CODE_OF_64_BITS and not await self.dispatching([thread])
 
-    async def _ask(self, requests: Iterable[_Request]) -> list[int]:
+    async def _execute(self, requests: Iterable[_Request]) -> list[int]:
         results: list[int] = []
         for batch, message in self._messages(requests):
             try:
                 answer = await self._exchange(message)
-            except OSError:  # this includes a timeout
+            except OSError:  # This includes a timeout.
                 answer = b""
             if len(answer) != len(message):
-                self._socket.shutdown(socket.SHUT_RDWR)  # a late answer must not pass for the next
+                self._socket.shutdown(socket.SHUT_RDWR)  # A late answer must not be taken for the next one.
                 raise SojournError("The process that traces the task has stopped answering.")
             results += _results(batch, answer)
         return results
 
     async def _exchange(self, message: bytearray) -> bytes:
-        """Polls for an instant, which is faster than the event loop. A slow call may need that loop to load a page."""
+        """Send a message and return its answer.
+
+        A short blocking poll comes first, because it is faster than the event loop. After that the loop must run,
+        because a slow call may be waiting for it to load a lazy page.
+        """
         self._socket.send(message)
         if self._answers.poll(_QUICK_ANSWER_MS):
             return self._socket.recv(len(message))
@@ -219,7 +234,7 @@ class Tracer:
         return _REQUEST.pack(request.kind, call.thread, instruction, number, *numbers, pointers, len(data), 0, 0) + data
 
     def _instruction(self, pid: int) -> int:
-        """Returns the address of a `syscall` instruction, so that no code need be written. The vDSO has one."""
+        """Return the address of an existing `syscall` instruction, so that no code is written. The vDSO has one."""
         if pid not in self._instructions:
             with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 for start, end, _ in sorted(_CODE.findall(maps.read()), key=lambda code: b"[vdso]" not in code[2]):
@@ -248,17 +263,18 @@ def _results(batch: list[_Request], answer: bytes) -> Iterator[int]:
 
 
 def pair() -> tuple[Tracer, socket.socket]:
-    """Returns a new tracer, and the socket for the process that will answer it."""
+    """Return a new `Tracer`, and the socket for the process that will answer its requests."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return Tracer(ours), theirs
 
 
-Start = Callable[[list[str], int], "asyncio.Future[int]"]  # runs `seize` with these arguments and this standard input
+# A function that runs `seize` with these arguments and this standard input, and returns its future exit status.
+Start = Callable[[list[str], int], "asyncio.Future[int]"]
 
 
 @asynccontextmanager
 async def seized(start: Start, pid: int | list[int], thread: int | None = None) -> AsyncIterator[Tracer]:
-    """Stops one or more processes, or one thread, outside a dump."""
+    """Stop one or more processes, or one thread, outside a dump, and yield their tracer."""
     tracer, theirs = pair()
     with theirs:
         pids = ",".join(map(str, pid if isinstance(pid, list) else [pid]))

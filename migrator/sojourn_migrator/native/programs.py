@@ -1,5 +1,7 @@
-"""Sojourn's compiled parts that a keeper runs. It copies them at its start, since the installation may later be
-hidden, or upgraded."""
+"""Runs the compiled programs that a keeper needs.
+
+The keeper copies them into memory when it starts, because the installation may later be hidden or upgraded.
+"""
 
 import asyncio
 import fcntl
@@ -17,15 +19,17 @@ CRIU_PRELOAD, SEIZE = "criu_preload.so", "seize"
 
 @cache
 def copy_of(name: str) -> int:
+    """Return the descriptor of a read-only copy of a program in memory. The first call makes the copy."""
     fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.write(fd, (FOLDER / name).read_bytes())
-    # A path that is swapped for a link into /proc could have CRIU open it for the task.
+    # Make the copy immutable. A task could swap one of its paths for a link into /proc, and so have CRIU open the copy
+    # for it.
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
     return fd
 
 
 def seized(children: Children, pid: int | list[int]) -> AbstractAsyncContextManager[tracing.Tracer]:
-    """Stops every thread of one or more processes, outside a dump."""
+    """Return a context that stops every thread of one or more processes outside a dump, and gives their tracer."""
 
     def start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
         def child() -> None:

@@ -5,20 +5,20 @@ from sojourn.text import KIB, MIB
 
 PREAMBLE = """
 import gc, threading
-from sojourn_migrator import heap
+from sojourn_migrator.linux import malloc
 
 def kib():
     return int(open("/proc/self/status").read().partition("RssAnon:")[2].split()[0])
 """
 
 
-def figures(program):
+def printed_sizes(program):
     done = subprocess.run([sys.executable, "-c", PREAMBLE + program], capture_output=True, text=True, check=True)
     return [int(figure) * KIB for figure in done.stdout.split()]
 
 
 def test_cycles_that_lie_below_live_memory_go_back_to_the_kernel():
-    start, full, after = figures("""
+    start, full, after = printed_sizes("""
 print(kib())
 cycles = [[b"x" * 20_000] for _ in range(2000)]
 for cycle in cycles:
@@ -27,25 +27,25 @@ on_top = [b"x" * 20_000 for _ in range(20)]
 gc.collect()
 del cycles, cycle
 print(kib())
-heap.give_back()
+malloc.give_back()
 print(kib())
 """)
     assert full - start > 35 * MIB
     assert after - start < 3 * MIB
 
 
-def test_what_one_thread_has_freed_another_uses():
-    start, after = figures("""
-heap.share_among_threads()
+def test_a_thread_reuses_the_memory_that_another_has_freed():
+    start, after = printed_sizes("""
+malloc.share_among_threads()
 print(kib())
-kept, turn, everybody = [], threading.Lock(), threading.Barrier(6)
+kept, lock, barrier = [], threading.Lock(), threading.Barrier(6)
 
 def work():
-    with turn:
+    with lock:
         blocks = [b"x" * 20_000 for _ in range(500)]
         kept.append(blocks.pop())
         del blocks
-    everybody.wait()
+    barrier.wait()
 
 threads = [threading.Thread(target=work) for _ in range(6)]
 [thread.start() for thread in threads]

@@ -8,7 +8,7 @@ TABLE = (
 )
 
 
-def test_only_the_shares_that_a_task_uses_are_chosen():
+def test_only_the_mounts_that_a_task_uses_are_chosen():
     assert shares_of([b"/usr/bin/python3", b"/homely", b"/proc/fs/nfsd/x"], TABLE) == set()
     assert shares_of([b"/home"], TABLE) == {b"/home"}
     assert shares_of([b"/home/ada/x", b"/srv/our projects/y"], TABLE) == {b"/home", b"/srv/our projects"}

@@ -7,7 +7,7 @@ POINTS = st.integers(0, 40)
 STEPS = st.lists(st.tuples(st.booleans(), POINTS, POINTS), max_size=12)
 
 
-def both(steps):
+def ranges_and_set(steps):
     ranges, points = Ranges(), set()
     for adds, start, end in steps:
         (ranges.add if adds else ranges.remove)(start, end)
@@ -22,8 +22,8 @@ def runs(points):
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None, suppress_health_check=list(HealthCheck))
 @given(STEPS, STEPS, POINTS, POINTS)
-def test_it_is_a_set_of_points_in_the_fewest_runs(first, second, start, end):
-    (one, these), (other, those) = both(first), both(second)
+def test_ranges_behave_as_a_set_of_points_and_use_the_fewest_runs(first, second, start, end):
+    (one, these), (other, those) = ranges_and_set(first), ranges_and_set(second)
     assert (list(Ranges.load(one.dump())), one.size_bytes, bool(one)) == (runs(these), len(these), bool(these))
     assert list(one & other) == runs(these & those)
     assert list(one - other) == runs(these - those)
@@ -32,5 +32,5 @@ def test_it_is_a_set_of_points_in_the_fewest_runs(first, second, start, end):
     assert one.within(start, end, 2) == one.within(start, end)[:2]
 
 
-def test_a_cut_falls_at_every_multiple():
+def test_ranges_are_split_at_every_multiple_of_the_step():
     assert list(cut([(3, 17), (24, 32)], 8)) == [(3, 8), (8, 16), (16, 17), (24, 32)]
