@@ -1,1 +1,1 @@
-"""Finding, fetching and driving CRIU, and reading its images."""
+"""Finds the installed CRIU, drives it, and reads its images."""

@@ -1,4 +1,4 @@
-"""The container of CRIU's images: two magic numbers, and then protobuf records, each after its length."""
+"""Reads and writes CRIU's image format: two magic numbers, and then protobuf records, each after its length."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -16,11 +16,11 @@ def records(image: bytes) -> Iterator[bytes]:
 
 
 def first_record(image: bytes) -> tuple[bytes, memoryview]:
-    """And the raw data that follows it."""
+    """Return an image's first record, and the raw data that follows it."""
     record = next(records(image))
     return record, memoryview(image)[_MAGIC_BYTES + _SIZE.size + len(record) :]
 
 
 def refilled(image: bytes, bodies: Iterable[bytes]) -> bytes:
-    """An image of the same kind with other records."""
+    """Return an image with the same magic numbers and these records."""
     return image[:_MAGIC_BYTES] + b"".join(_SIZE.pack(len(body)) + body for body in bodies)

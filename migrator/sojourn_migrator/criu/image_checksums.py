@@ -1,6 +1,6 @@
-"""What should be in a folder of images. It blocks.
+"""Detects damage to a folder of CRIU's images. All of its functions block.
 
-CRIU's images have no checksums, and it restores a wrong register or page as readily as a right one.
+CRIU's images have no checksums, and CRIU restores a wrong register or page without noticing.
 """
 
 import os
@@ -13,30 +13,35 @@ from sojourn.text import MIB
 
 
 class ImageChecksums:
+    """Records the size and checksums of each image in a folder, and later verifies the files against them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._parts: dict[str, list[tuple[int, int, int]]] = {}  # by image: offset, length and digest
+        # The offset, length and digest of each part of each image.
+        self._parts: dict[str, list[tuple[int, int, int]]] = {}
         self._sizes: dict[str, int] = {}
 
     @classmethod
     def of(cls, folder: Path) -> "ImageChecksums":
-        """As they are now."""
-        ledger = cls(folder)
+        """Return the checksums of the images that are in the folder now."""
+        checksums = cls(folder)
         for path in folder.glob("*.img"):
             with open(path, "rb", buffering=0) as image:
-                ledger.begin(path.name, size := os.fstat(image.fileno()).st_size)
+                checksums.begin(path.name, size := os.fstat(image.fileno()).st_size)
                 for offset in range(0, size, MIB):
-                    ledger.note(path.name, offset, image.read(MIB))
-        return ledger
+                    checksums.note(path.name, offset, image.read(MIB))
+        return checksums
 
     def begin(self, name: str, size: int) -> None:
-        """In the place of any earlier image of that name."""
+        """Start the record of an image, replacing any earlier record of that name."""
         self._parts[name], self._sizes[name] = [], size
 
     def note(self, name: str, offset: int, data: bytes | memoryview) -> None:
+        """Record the checksum of one part of an image."""
         self._parts[name].append((offset, len(data), xxh3_64_intdigest(data)))
 
     def check(self, *only: str, missing_ok: bool = False) -> None:
+        """Raise an error if an image differs from its record. Check only the named images, if any are named."""
         for name in self._parts.keys() & (only or self._parts):
             try:
                 with open(self._folder / name, "rb", buffering=0) as image:

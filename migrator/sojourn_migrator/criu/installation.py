@@ -1,4 +1,4 @@
-"""Which CRIU this host uses, as `sojourn setup` recorded it, and the pycriu that belongs to it."""
+"""Records which CRIU `sojourn setup` chose for this host, and loads the pycriu that belongs to it."""
 
 import importlib
 import importlib.util
@@ -18,21 +18,27 @@ FORMAT_VERSION = 1
 
 
 class CriuInstallation(Record, frozen=True):
+    """Says how to run one installed CRIU, and where its Python bindings (pycriu) are."""
+
     command: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
-    pycriu: str  # the package's folder
+    pycriu: str  # The folder of the pycriu package.
     version: str
     format: int = FORMAT_VERSION
 
     def module(self, name: str) -> Any:
-        """A module of pycriu's. It is not on PyPI, and the folder around it may hold another Python's packages."""
+        """Import a module of pycriu by its location.
+
+        pycriu is not on PyPI. Its parent folder stays off `sys.path`, because it may hold another Python's packages.
+        """
         if "pycriu" not in sys.modules:
-            # Empty packages stand in for pycriu's own, which load every image format: a tenth of a second for each pod.
+            # Empty packages stand in for pycriu's own, which load every image format and would add a tenth of a second
+            # to the start of each pod.
             for package, folder in (("pycriu", self.pycriu), ("pycriu.images", f"{self.pycriu}/images")):
                 spec = importlib.util.spec_from_loader(package, None, is_package=True)
                 assert spec is not None
                 spec.submodule_search_locations = [folder]
                 sys.modules[package] = importlib.util.module_from_spec(spec)
-            sys.path.append(f"{self.pycriu}/images")  # its generated modules import each other by bare names
+            sys.path.append(f"{self.pycriu}/images")  # Its generated modules import each other by bare names.
         try:
             return importlib.import_module(f"pycriu.{name}")
         except (ImportError, TypeError) as error:
@@ -40,25 +46,28 @@ class CriuInstallation(Record, frozen=True):
 
 
 def chosen() -> CriuInstallation:
+    """Return the CRIU that `sojourn setup` chose, or raise an error that says how to set one up."""
     try:
-        build = msgspec.json.decode(CHOICE_FILE.read_bytes(), type=CriuInstallation)
+        criu = msgspec.json.decode(CHOICE_FILE.read_bytes(), type=CriuInstallation)
     except FileNotFoundError:
         raise SojournError("No CRIU has been set up on this host. Run `sojourn setup` as root.") from None
     except (OSError, msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise SojournError(f"Cannot read {CHOICE_FILE}: {explain(error)}. Run `sojourn setup` as root.") from None
-    if build.format > FORMAT_VERSION:
-        problem = f"{CHOICE_FILE} is of format {build.format}, from a later Sojourn; this one reads {FORMAT_VERSION}."
+    if criu.format > FORMAT_VERSION:
+        problem = f"{CHOICE_FILE} is of format {criu.format}, from a later Sojourn; this one reads {FORMAT_VERSION}."
         raise SojournError(f"{problem} Run `sojourn setup` as root.")
-    if not os.path.exists(build.command[0]):
-        raise SojournError(f"{build.command[0]} has gone. Run `sojourn setup` as root.")
-    return build
+    if not os.path.exists(criu.command[0]):
+        raise SojournError(f"{criu.command[0]} is missing. Run `sojourn setup` as root.")
+    return criu
 
 
-def choose(build: CriuInstallation) -> None:
+def choose(criu: CriuInstallation) -> None:
+    """Record this CRIU as the one that the host uses."""
     CRIU_FOLDER.mkdir(parents=True, exist_ok=True)
     draft = CHOICE_FILE.with_suffix(".new")
-    draft.write_bytes(msgspec.json.encode(build))
+    draft.write_bytes(msgspec.json.encode(criu))
     draft.chmod(0o644)
-    # With the CRIU that it names: after a power cut, new files may be empty, and no migrator would start.
+    # Sync the whole file system, so that CRIU's own files are on disk too. After a power cut, new files may otherwise
+    # be empty, and no migrator would start.
     subprocess.run(["sync", "--file-system", draft], check=False)
     draft.rename(CHOICE_FILE)

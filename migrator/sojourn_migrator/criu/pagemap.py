@@ -1,4 +1,4 @@
-"""CRIU's pagemap images, which say what memory a process has and in which order its pages are stored."""
+"""Reads and rewrites CRIU's pagemap images, which list a process's memory in the order of its stored pages."""
 
 import re
 from dataclasses import dataclass
@@ -15,11 +15,15 @@ _PRESENT = 0x4
 
 @dataclass(frozen=True)
 class Span:
+    """One entry of a pagemap: a run of consecutive pages."""
+
     address: int
     length: int
-    stored: bool  # in CRIU's own pages file; a lazy dump leaves all plain private memory in the process
+    # Whether the pages are in CRIU's pages file. A lazy dump leaves private anonymous memory in the process.
+    stored: bool
 
     def outside(self, ranges: Ranges) -> list[Range]:
+        """Return the parts of this span that are not in `ranges`."""
         whole = self.address, self.address + self.length
         return list(Ranges([whole]) - Ranges(inside)) if (inside := ranges.within(*whole)) else [whole]
 
@@ -30,8 +34,10 @@ def pid_of(image_name: str) -> int | None:
 
 
 class Pagemap:
-    def __init__(self, build: CriuInstallation, data: bytes) -> None:
-        formats = build.module("images.pagemap_pb2")
+    """The parsed pagemap image of one process."""
+
+    def __init__(self, criu: CriuInstallation, data: bytes) -> None:
+        formats = criu.module("images.pagemap_pb2")
         self._data = data
         try:
             self._head, *entries = image.records(data)
@@ -39,7 +45,7 @@ class Pagemap:
             self._entries: list[Any] = [formats.pagemap_entry.FromString(entry) for entry in entries]
             if not all(entry.IsInitialized() for entry in self._entries):
                 raise ValueError("an entry lacks a field")
-        except Exception as error:  # protobuf's errors share no narrower base
+        except Exception as error:  # The errors of protobuf share no narrower base class.
             raise SojournError(f"A pagemap image is damaged: {error}.") from None
 
     def spans(self) -> list[Span]:
@@ -49,7 +55,7 @@ class Pagemap:
         ]
 
     def without(self, ranges: Ranges) -> bytes | None:
-        """None if it has nothing in them."""
+        """Return the image without the pages in `ranges`, or None if it lists none of those pages."""
         spans = self.spans() if ranges else []
         if not any(ranges.within(span.address, span.address + span.length, 1) for span in spans):
             return None
@@ -62,7 +68,7 @@ class Pagemap:
         return image.refilled(self._data, (self._head, *(one.SerializeToString() for one in rest)))
 
     def with_all_stored(self) -> bytes:
-        """The image as it would be had CRIU written every page itself."""
+        """Return the image as it would be if CRIU had written every page to its pages file."""
         for entry in self._entries:
             entry.flags = _PRESENT
         return image.refilled(self._data, (self._head, *(entry.SerializeToString() for entry in self._entries)))

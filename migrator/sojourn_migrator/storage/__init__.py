@@ -1,1 +1,1 @@
-"""What a migrator keeps on disk: its journal, and each task's output."""
+"""Stores the migrator's journal and each task's output on disk."""

@@ -1,7 +1,8 @@
-"""The migrator's memory on disk: one file for each task or move.
+"""The journal keeps the migrator's state on disk, in one file for each task or move.
 
-A file has two slots of a fixed size, written in turn, each with a serial number and a checksum. So its space is
-taken when it is made, a later write cannot find the disk full, and a torn write leaves the record before it.
+A file has two slots of a fixed size, which are written in turn, each with a serial number and a checksum. The file's
+disk space is therefore reserved when it is created, a later write cannot find the disk full, and a torn write leaves
+the previous record intact.
 """
 
 import asyncio
@@ -21,22 +22,29 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 FORMAT_VERSION = 1
 _MAGIC = b"SJRN"
-_HEADER = struct.Struct("!4sHQI")  # magic, format, serial, length; the record and a CRC-32 of both follow
+# The magic, format, serial number and length. The record follows, and then a CRC-32 of the header and the record.
+_HEADER = struct.Struct("!4sHQI")
 _CHECKSUM = struct.Struct("!I")
 _BLOCK = 4096
-_GROWTH_BYTES = 32 * 1024  # a record gains no more than a bounded list of reasons after it is first written
+_GROWTH_BYTES = 32 * 1024  # After its first write, a record grows by no more than a bounded list of reasons.
 
 
 class Entry(Generic[T]):
+    """One file of the journal, which holds the latest record of one task or move."""
+
     def __init__(self, path: Path, serial: int = 0, slot_bytes: int = 0) -> None:
         self._path, self._serial, self._slot_bytes = path, serial, slot_bytes
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._dropped = False
 
     async def write(self, record: T) -> None:
-        """Returns once the record is on disk. Only the first write fails: a later one is a promise, and insists."""
+        """Write a record, and return once it is on disk.
+
+        Only the first write can fail with an I/O error. The migrator relies on every later write, so those are retried
+        until they succeed or the entry is dropped.
+        """
         body = msgspec.msgpack.encode(record)
-        async with self._turn:
+        async with self._lock:
             if not self._slot_bytes:
                 await asyncio.to_thread(self._create, body)
                 return
@@ -45,11 +53,12 @@ class Entry(Generic[T]):
                     await asyncio.to_thread(self._store, self._path, body)
                     return
                 except OSError as error:
-                    log.error("Waiting to write to the journal: %s.", explain(error))
+                    log.error("Cannot write to the journal, and will retry: %s.", explain(error))
                     await asyncio.sleep(1)
 
     async def drop(self) -> None:
-        async with self._turn:
+        """Delete the file, and ignore any later write to it."""
+        async with self._lock:
             self._dropped = True
             self._path.unlink(missing_ok=True)
             await asyncio.to_thread(sync_folder, self._path.parent)
@@ -82,7 +91,7 @@ class Entry(Generic[T]):
 
 
 class Journal(Generic[T]):
-    """A folder of entries of one type."""
+    """A folder of journal entries whose records have one type."""
 
     def __init__(self, folder: Path, kind: type[T]) -> None:
         self._folder, self._kind = folder, kind
@@ -92,24 +101,26 @@ class Journal(Generic[T]):
         return Entry(self._folder / name)
 
     def recover(self) -> list[tuple[Entry[T], T]]:
-        found = []
+        """Return each entry on disk with its latest intact record. Raise an error if an entry has no such record."""
+        entries = []
         for path in sorted(self._folder.iterdir()):
             if path.name.startswith("."):
-                path.unlink()  # it was never complete, so nothing was done on its word
+                path.unlink()  # This draft was never completed, so nothing has relied on it.
                 continue
             data = path.read_bytes()
             half = len(data) // 2
             slots = [slot for part in (data[:half], data[half:]) if (slot := _parse(part, path))]
             try:
                 serial, body = max(slots)
-                found.append((Entry[T](path, serial, half), msgspec.msgpack.decode(body, type=self._kind)))
+                entries.append((Entry[T](path, serial, half), msgspec.msgpack.decode(body, type=self._kind)))
             except (ValueError, msgspec.DecodeError, RecursionError):
-                # Going on without it could run a task twice.
+                # Continuing without this record could run a task twice.
                 raise SojournError(f"{path} is damaged. docs/running.md says how to go on from here.") from None
-        return found
+        return entries
 
 
 def _parse(slot: bytes, path: Path) -> tuple[int, bytes] | None:
+    """Return a slot's serial number and encoded record, or None if the slot is unused or torn."""
     with suppress(struct.error):
         magic, version, serial, length = _HEADER.unpack_from(slot)
         end = _HEADER.size + length

@@ -1,6 +1,7 @@
-"""A task's output on disk: numbered segments of frames (descriptor, length, data), only ever appended to.
+"""The spool keeps a task's output on disk, in numbered segment files that are only ever appended to.
 
-The keeper writes it and the migrator reads it. It travels with the task, so a cursor is good on any host.
+A segment is a series of frames, each with a descriptor number, a length and data. The keeper writes the spool, and the
+migrator reads it. The spool travels with the task, so a cursor is valid on any host.
 """
 
 import os
@@ -13,7 +14,7 @@ from sojourn.text import MIB
 FOLDER = "output"
 SEGMENT_BYTES = MIB
 _HEADER = struct.Struct("!BI")
-_SHIFT = 32  # a cursor is a segment's number above an offset in it
+_SHIFT = 32  # A cursor has a segment's number in its upper bits, and an offset in that segment in its lower 32 bits.
 
 
 def segments(folder: Path) -> list[int]:
@@ -25,14 +26,18 @@ def is_full(folder: Path, limit_bytes: int) -> bool:
 
 
 def end(folder: Path) -> int:
+    """Return the cursor after the last byte of the spool."""
     return max(
         (number << _SHIFT | (folder / str(number)).stat().st_size for number in segments(folder)[-1:]), default=0
     )
 
 
 def read(folder: Path, cursor: int) -> tuple[list[tuple[int, bytes]], int, bool]:
-    """Up to a segment of output, the cursor after it, and whether output before it was dropped."""
-    pieces: list[tuple[int, bytes]] = []
+    """Return up to one segment's frames from a cursor on, the cursor after them, and whether output was skipped.
+
+    Output is skipped if its segment has been dropped.
+    """
+    frames: list[tuple[int, bytes]] = []
     dropped = False
     for number in segments(folder):
         if number < cursor >> _SHIFT:
@@ -47,17 +52,17 @@ def read(folder: Path, cursor: int) -> tuple[list[tuple[int, bytes]], int, bool]
         while at + _HEADER.size <= len(data):
             fd, length = _HEADER.unpack_from(data, at)
             if at + _HEADER.size + length > len(data) or fd not in (1, 2):
-                break  # still being written, or what a power cut has left
+                break  # The frame is still being written, or a power cut has damaged it.
             at += _HEADER.size + length
-            pieces.append((fd, data[at - length : at]))
+            frames.append((fd, data[at - length : at]))
         cursor += at
-        if pieces:
+        if frames:
             break
-    return pieces, cursor, dropped
+    return frames, cursor, dropped
 
 
 def make_room(folder: Path, cursor: int, limit_bytes: int) -> None:
-    """At the limit, drops the oldest segments that lie wholly before a reader's cursor."""
+    """If the spool is at its limit, drop the oldest segments that lie wholly before a reader's cursor."""
     numbers = segments(folder)
     excess = len(numbers) - limit_bytes // SEGMENT_BYTES + 1
     for number in numbers[: max(excess, 0)]:
@@ -67,13 +72,15 @@ def make_room(folder: Path, cursor: int, limit_bytes: int) -> None:
 
 
 class Writer:
+    """Appends a task's output to its spool, up to a size limit."""
+
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
         self.cursor = end(folder)
         self._fd = self._open(self.cursor >> _SHIFT)
 
     def append(self, fd: int, data: bytes, *, past_limit: bool = False) -> bool:
-        """All of it or nothing: False means that the spool or the disk is full, for now."""
+        """Append all of the data or none of it. Return False if the spool or the disk is full for now."""
         number, size = divmod(self.cursor, 1 << _SHIFT)
         try:
             if size >= SEGMENT_BYTES:

@@ -1,4 +1,4 @@
-"""Real CRIU judges this machine's processor against altered descriptions of it."""
+"""The real CRIU compares this machine's processor with altered descriptions of it."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.tasks.pod import Yard
 
 SPEC = TaskSpec("k3f9.0", None, User(1000, 1000, (), "ada"), ("spin",), "10.201.0.2/16", 0.0)
-LEAF_7, HLE_AND_AVX512_PF = 9, 1 << 4 | 1 << 26  # no processor has both
+LEAF_7, HLE_AND_AVX512_PF = 9, 1 << 4 | 1 << 26  # No processor has both of these features.
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +61,14 @@ def test_what_criu_would_not_restore_is_refused_beforehand(yard, changes, words)
     assert "h2" in reason.message
 
 
-def test_the_balancer_is_told_of_registers_of_another_size(yard):
+def test_another_xsave_size_gives_the_balancer_other_flags(yard):
     ours, theirs = (cpuinfo.kind(yard.criu, one) for one in (yard.processor, altered(yard, more_bytes=-64)))
     assert not ours <= theirs
     assert not theirs <= ours
 
 
 @pytest.mark.parametrize("description", [b"", b"nonsense", bytes(1 << 20)], ids=len)
-def test_with_no_sound_description_it_is_left_to_the_restore(yard, description):
+def test_without_a_valid_description_the_check_is_left_to_the_restore(yard, description):
     assert reasons_against(yard, description) == []
 
 

@@ -1,4 +1,4 @@
-"""What the journal gives back after a crash."""
+"""Tests of what the journal recovers after a crash."""
 
 import asyncio
 
@@ -37,7 +37,7 @@ def test_the_last_record_is_recovered_and_writing_goes_on_from_it(tmp_path):
     assert (record, recovered(tmp_path)) == ("third", ["fourth"])
 
 
-def test_a_torn_write_leaves_the_record_before_it_even_twice_running(tmp_path):
+def test_a_torn_write_leaves_the_previous_record_even_twice_in_a_row(tmp_path):
     write(tmp_path, "first", "second", "third")
     tear(tmp_path, "third")
     ((entry, record),) = Journal(tmp_path, str).recover()
@@ -52,7 +52,7 @@ def test_a_torn_write_leaves_the_record_before_it_even_twice_running(tmp_path):
         pytest.param(lambda folder: tear(folder, "first", "second"), id="both-slots"),
         pytest.param(lambda folder: (folder / "move").write_bytes(b""), id="empty"),
         pytest.param(lambda folder: write(folder, 42), id="another-type"),
-        pytest.param(lambda folder: (folder / "move").write_bytes((folder / "move").read_bytes()[:10]), id="stump"),
+        pytest.param(lambda folder: (folder / "move").write_bytes((folder / "move").read_bytes()[:10]), id="truncated"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, damage):

@@ -1,4 +1,4 @@
-"""A task's output on disk."""
+"""Tests of the spool, which keeps a task's output on disk."""
 
 import pytest
 
@@ -9,21 +9,21 @@ LIMIT = 4 * SEGMENT_BYTES
 
 
 def fill(writer):
-    pieces = []
+    frames = []
     for number in range(100):
-        piece = 1 + number % 2, bytes([number]) * (SEGMENT_BYTES // 4)
-        if not writer.append(*piece):
-            return pieces
-        pieces.append(piece)
+        frame = 1 + number % 2, bytes([number]) * (SEGMENT_BYTES // 4)
+        if not writer.append(*frame):
+            return frames
+        frames.append(frame)
     return pytest.fail("the spool never filled")
 
 
 def read_all(folder, cursor=0):
     everything, any_dropped = [], False
     while True:
-        pieces, cursor, dropped = spool.read(folder, cursor)
-        everything, any_dropped = everything + pieces, any_dropped or dropped
-        if not pieces:
+        frames, cursor, dropped = spool.read(folder, cursor)
+        everything, any_dropped = everything + frames, any_dropped or dropped
+        if not frames:
             return everything, cursor, any_dropped
 
 
@@ -39,7 +39,7 @@ def test_both_streams_come_back_in_order_across_segments(tmp_path):
     assert spool.end(tmp_path) == writer.cursor
 
 
-def test_a_new_writer_goes_on_where_the_last_stopped_and_cursors_stay_good(tmp_path):
+def test_a_new_writer_goes_on_where_the_last_stopped_and_cursors_stay_valid(tmp_path):
     Writer(tmp_path, LIMIT).append(1, b"before")
     cursor = read_all(tmp_path)[1]
     Writer(tmp_path, LIMIT).append(2, b"\x00after\xff")
@@ -57,7 +57,7 @@ def test_a_frame_that_is_half_written_is_not_read_yet(tmp_path):
         assert spool.read(tmp_path, 0) == ([(1, b"whole")], cursor, False)
 
 
-def test_at_the_limit_only_a_tasks_last_words_are_taken(tmp_path):
+def test_at_the_limit_only_a_tasks_final_output_is_accepted(tmp_path):
     writer = Writer(tmp_path, LIMIT)
     assert LIMIT <= sum(len(data) for _, data in fill(writer)) <= LIMIT + SEGMENT_BYTES
     assert spool.is_full(tmp_path, LIMIT)
@@ -78,6 +78,6 @@ def test_reading_makes_room_and_a_later_reader_is_told_of_the_gap(tmp_path):
     spool.make_room(tmp_path, cursor, LIMIT)
     assert writer.append(1, b"more")
     assert read_all(tmp_path, cursor) == ([(1, b"more")], writer.cursor, False)
-    pieces, _, dropped = read_all(tmp_path)
+    frames, _, dropped = read_all(tmp_path)
     assert dropped
-    assert pieces == [*written, (1, b"more")][-len(pieces) :]
+    assert frames == [*written, (1, b"more")][-len(frames) :]
