@@ -1,1 +1,1 @@
-"""A task's private memory: where it is, what has changed in it, and putting it back. docs/moving.md explains."""
+"""Finds a task's private memory, tracks changes to it, and supports lazy pages. See docs/moving.md."""

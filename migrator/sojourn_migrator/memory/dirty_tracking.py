@@ -1,4 +1,4 @@
-"""Two ways to know which pages of a running process differ from what has been sent of them. Both block."""
+"""Two ways to find the pages of a running process that have changed since they were sent. Both block."""
 
 import errno
 import os
@@ -16,28 +16,33 @@ from sojourn_migrator.linux.ranges import Range, Ranges, cut
 from sojourn_migrator.memory import layout, reading, userfaultfd
 
 BLOCK_BYTES = 64 << 10
-_FEW = 64
-_HASHERS = min(4, len(os.sched_getaffinity(0)))
+_MAX_SCANS = 64
+_HASH_THREADS = min(4, len(os.sched_getaffinity(0)))
 
 
 class Tracker(ABC):
+    """Tracks which pages of one process are dirty, which means that they still have to be sent."""
+
     def __init__(self, host_pid: int) -> None:
         self.host_pid = host_pid
-        self.owed = Ranges()  # whoever takes a part out reads it after that, and puts back what could not be read
+        # A caller removes a range from this set before reading it, and adds back whatever it could not read.
+        self.owed = Ranges()
 
     @abstractmethod
     def look(self, areas: Ranges, *, running: bool) -> Ranges:
-        """Brings `owed` up to date, and returns the pages that exist."""
+        """Update `dirty` for these memory areas, and return the pages that exist in them."""
 
     @abstractmethod
     def note(self, address: int, data: memoryview) -> None:
-        """Of what is being sent."""
+        """Record the content of memory that is being sent."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class HashTracker(Tracker):
+    """Finds dirty memory by reading all of it, and comparing each block's hash with that of the block as sent."""
+
     def __init__(self, host_pid: int) -> None:
         super().__init__(host_pid)
         self._seed = secrets.randbits(64)
@@ -46,8 +51,8 @@ class HashTracker(Tracker):
     def look(self, areas: Ranges, *, running: bool) -> Ranges:
         present, sent = layout.present(self.host_pid, areas), self._sent
         known = [block for block in cut(present, BLOCK_BYTES) if block in sent]
-        share = -(-len(known) // _HASHERS) or 1
-        with ThreadPoolExecutor(_HASHERS) as threads:
+        share = -(-len(known) // _HASH_THREADS) or 1
+        with ThreadPoolExecutor(_HASH_THREADS) as threads:
             parts = threads.map(self._unchanged, (known[at : at + share] for at in range(0, len(known), share)))
             self._sent = {block: sent[block] for part in parts for block in part}
         self.owed = present - Ranges(self._sent)
@@ -71,27 +76,31 @@ class HashTracker(Tracker):
 
 
 class Pinned(Exception):
-    """A device or another process may be writing to its pages, which their protection does not show."""
+    """The process may have pinned pages. A device or another process can write to those despite write-protection."""
 
 
 class WriteProtectTracker(Tracker):
-    """A page is as it was sent only if it is watched, by this tracker, and has not been written since."""
+    """Finds dirty pages with the asynchronous write-protection of a userfaultfd.
+
+    A page is clean only if this tracker has registered its mapping, and the page has not been written since it was
+    sent.
+    """
 
     def __init__(self, host_pid: int, fd: int) -> None:
         super().__init__(host_pid)
         userfaultfd.begin_watching(fd)
-        self._fd, self._trusted = os.dup(fd), Ranges()
+        self._fd, self._registered = os.dup(fd), Ranges()
 
     def look(self, areas: Ranges, *, running: bool) -> Ranges:
         kinds = layout.known_kinds() & ~layout.HUGE
-        found = [run for run in layout.scan(self.host_pid, areas, kinds) if not run[2] & layout.GUARD]
-        present = Ranges((start, end) for start, end, _ in found)
-        written = Ranges((start, end) for start, end, kind in found if kind & layout.WRITTEN)
-        unwatched = Ranges((start, end) for start, end, kind in found if not kind & layout.WATCHED)
-        self.owed = (self.owed & present) | unwatched | (present - self._trusted)
-        # It is quicker to go over only what was found, unless that is scattered.
-        where = written if len(runs := list(written)) <= _FEW else areas & Ranges([(runs[0][0], runs[-1][1])])
-        for start, end, _ in layout.scan(self.host_pid, where & self._trusted, layout.WRITTEN, protect=True):
+        scanned = [run for run in layout.scan(self.host_pid, areas, kinds) if not run[2] & layout.GUARD]
+        present = Ranges((start, end) for start, end, _ in scanned)
+        written = Ranges((start, end) for start, end, kind in scanned if kind & layout.WRITTEN)
+        untracked = Ranges((start, end) for start, end, kind in scanned if not kind & layout.WATCHED)
+        self.owed = (self.owed & present) | untracked | (present - self._registered)
+        # Scanning only the written ranges is quicker, unless there are many of them.
+        where = written if len(runs := list(written)) <= _MAX_SCANS else areas & Ranges([(runs[0][0], runs[-1][1])])
+        for start, end, _ in layout.scan(self.host_pid, where & self._registered, layout.WRITTEN, protect=True):
             self.owed.add(start, end)
             present.add(start, end)
         if running and has_pinned_pages(self.host_pid):
@@ -99,45 +108,53 @@ class WriteProtectTracker(Tracker):
         return present
 
     def unwatched(self) -> Ranges:
+        """Return the memory areas that this tracker has not registered, or that have lost their registration."""
         areas = layout.areas(self.host_pid)
-        return layout.unwatched(self.host_pid, areas) | (areas - self._trusted)
+        return layout.unwatched(self.host_pid, areas) | (areas - self._registered)
 
     def watch(self) -> None:
-        """Best while it is held. A mapping that grew just now would be split, and could then not be remapped whole."""
+        """Register the areas that are not tracked yet. The process should be frozen meanwhile.
+
+        A mapping that grew during this call would be split, and the process could then not remap it as a whole.
+        """
         for start, end in self.unwatched():
-            if not self._watch(start, end):  # for one mapping among them, such as the vDSO's for random numbers
+            # One mapping, such as the vDSO's for random numbers, can fail the whole range. Then try each mapping.
+            if not self._register(start, end):
                 for low, high in layout.mappings(self.host_pid):
                     if start <= low < end:
-                        self._watch(low, min(high, end))
+                        self._register(low, min(high, end))
 
     @property
     def has_departed(self) -> bool:
-        """It has ended, or become another program."""
+        """Return whether the process has exited or executed another program."""
         return userfaultfd.probe(self._fd) == errno.ESRCH
 
-    def _watch(self, start: int, end: int) -> bool:
-        self._trusted.remove(start, end)
+    def _register(self, start: int, end: int) -> bool:
+        self._registered.remove(start, end)
         try:
             userfaultfd.watch(self._fd, start, end)
         except OSError:
             return False
-        self._trusted.add(start, end)
+        self._registered.add(start, end)
         return True
 
     def note(self, address: int, data: memoryview) -> None:
-        """The kernel keeps these accounts."""
+        """Do nothing, because the kernel records which pages are written."""
 
     def close(self) -> None:
         os.close(self._fd)
 
 
 def has_pinned_pages(pid: int) -> bool:
-    """Asynchronous and direct reads, which FUSE may make of any, write through a pin and not through the mapping."""
+    """Return whether the process has pinned pages, or may get some for an asynchronous or direct read.
+
+    Such reads write through the pin and not through the mapping. FUSE may turn any read into a direct one.
+    """
     if layout.sizes(pid).get("VmPin") or " /[aio]" in read(f"/proc/{pid}/maps"):
         return True
     fuse = re.findall(r"^(\d+) .* - fuse", read(f"/proc/{pid}/mountinfo"), re.MULTILINE)
     for fd in os.listdir(f"/proc/{pid}/fdinfo"):
-        found = re.search(r"flags:\t(\d+)\nmnt_id:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"))
-        if found and int(found[1], 8) & 3 != os.O_WRONLY and (int(found[1], 8) & os.O_DIRECT or found[2] in fuse):
+        match = re.search(r"flags:\t(\d+)\nmnt_id:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"))
+        if match and int(match[1], 8) & 3 != os.O_WRONLY and (int(match[1], 8) & os.O_DIRECT or match[2] in fuse):
             return True
     return False

@@ -1,4 +1,4 @@
-"""Asks /proc where a process has plain private memory, and which pages of that exist."""
+"""Finds a process's private anonymous memory in /proc, and which of its pages exist or are huge."""
 
 import ctypes
 import fcntl
@@ -17,34 +17,42 @@ from sojourn.text import MIB
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.linux.ranges import Range, Ranges, cut
 
-LEAST_BYTES = 2 * MIB  # a process with less is left to CRIU
-# Of a page, as PAGEMAP_SCAN tells them.
+LEAST_BYTES = 2 * MIB  # CRIU itself dumps and restores the memory of a smaller process.
+# The categories of a page, as PAGEMAP_SCAN reports them.
 WATCHED, WRITTEN, PRESENT, SWAPPED, HUGE, GUARD = 1, 2, 8, 16, 64, 256
 HUGE_BYTES = 2 * MIB
 _PAGEMAP_SCAN, _PROTECT_MATCHING = 0xC0606610, 1
 _SCAN, _REGIONS = struct.Struct("12Q"), 4096
-_PLAIN = re.compile(rb"^(\w+)-(\w+) ...p \w+ 00:00 0 *(\[heap\]|\[stack\]|\[anon:.*)?$", re.MULTILINE)
+_PRIVATE_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) ...p \w+ 00:00 0 *(\[heap\]|\[stack\]|\[anon:.*)?$", re.MULTILINE)
 _WIPED = re.compile(rb"^(\w+)-(\w+) .*\n(?:[A-Z]\w+: .*\n)+?VmFlags:.* wf ", re.MULTILINE)
 _SMALL_STACK_BYTES = 8 * MIB
-_EXISTS = bytes(byte & 0xC0 != 0 and not byte & 4 for byte in range(256))  # by the top byte of a pagemap's entry
+# Maps the top byte of a pagemap entry to 1 if the page is present or swapped, and is not a guard page.
+_EXISTS = bytes(byte & 0xC0 != 0 and not byte & 4 for byte in range(256))
 _MADV_COLLAPSE = 25
 _BUSY_PAUSES_SECONDS = (0.01, 0.05, 0.25)
 
 
 def sizes(pid: int, file: str = "status") -> dict[str, int]:
+    """Return the sizes that a file in /proc/PID lists in kB, by name and in bytes."""
     lines = re.findall(r"^(\w+):\s+(\d+) kB", read(f"/proc/{pid}/{file}"), re.MULTILINE)
     return {name: int(kib) << 10 for name, kib in lines}
 
 
 def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
-    """CRIU fills locked memory and shadow stacks at once, and nothing short of smaps says which those are."""
-    found = sizes(pid)
-    large = "RssAnon" in found and found["RssAnon"] + found["VmSwap"] >= least_bytes
-    return large and not found["VmLck"] and "\tshstk" not in read(f"/proc/{pid}/status")
+    """Return whether a process is large enough for lazy pages, and has no memory that rules them out.
+
+    CRIU fills locked memory and shadow stacks during the restore, and only the slow smaps says which areas those are.
+    """
+    size = sizes(pid)
+    large = "RssAnon" in size and size["RssAnon"] + size["VmSwap"] >= least_bytes
+    return large and not size["VmLck"] and "\tshstk" not in read(f"/proc/{pid}/status")
 
 
 def is_borrowed(pid: int) -> bool:
-    """Whether its memory is its parent's, as after vfork. Two trackers would each take the other's news."""
+    """Return whether a process may share its parent's address space, as after vfork.
+
+    With a tracker for each of the two processes, each tracker would clear the writes that the other has to see.
+    """
     with suppress(OSError, IndexError):
         return syscall("kcmp", pid, int(process_tree.stat_fields(pid)[1]), syscalls.KCMP_VM, 0, 0) == 0
     return True
@@ -55,13 +63,17 @@ def areas(pid: int) -> Ranges:
 
 
 def mappings(pid: int) -> list[Range]:
-    """Private and anonymous. A small first stack is left out, since `ps` reads it and would not wait for a page."""
+    """Return a process's private anonymous mappings.
+
+    A small main stack is left out, because `ps` reads that stack and would not wait for a lazy page.
+    """
     with open(f"/proc/{pid}/maps", "rb") as maps:
-        found = ((int(start, 16), int(end, 16), name) for start, end, name in _PLAIN.findall(maps.read()))
-    return [(start, end) for start, end, name in found if name != b"[stack]" or end - start > _SMALL_STACK_BYTES]
+        parsed = ((int(start, 16), int(end, 16), name) for start, end, name in _PRIVATE_ANONYMOUS.findall(maps.read()))
+    return [(start, end) for start, end, name in parsed if name != b"[stack]" or end - start > _SMALL_STACK_BYTES]
 
 
 def wiped_on_fork(pid: int) -> Ranges:
+    """Return the areas with MADV_WIPEONFORK, which a child gets as zeros."""
     with suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as file:
         if b" wf " in (text := file.read()):
             return Ranges((int(start, 16), int(end, 16)) for start, end in _WIPED.findall(text))
@@ -70,7 +82,7 @@ def wiped_on_fork(pid: int) -> Ranges:
 
 @cache
 def known_kinds() -> int:
-    """None before Linux 6.7, and guard pages only from 6.14."""
+    """Return the page categories that PAGEMAP_SCAN supports: none before Linux 6.7, and GUARD only from 6.14."""
     for kinds in (WATCHED | WRITTEN | HUGE | GUARD, WATCHED | WRITTEN | HUGE):
         with suppress(OSError):
             list(scan(os.getpid(), Ranges([(MIB, 2 * MIB)]), kinds))
@@ -79,45 +91,54 @@ def known_kinds() -> int:
 
 
 def scan(pid: int, where: Ranges, kinds: int, *, protect: bool = False) -> Iterator[tuple[int, int, int]]:
-    """Runs of pages that exist, each with which of the kinds it is. Or it lists and protects the written ones."""
+    """Yield the start and end of each run of existing pages, and which of the categories in `kinds` it has.
+
+    With `protect`, yield only the written pages, and write-protect them again.
+    """
     return _scan(pid, where, _PROTECT_MATCHING * protect, (0, WRITTEN * protect, PRESENT | SWAPPED, kinds))
 
 
 def unwatched(pid: int, where: Ranges) -> Ranges:
-    """Whole mappings, with their holes."""
-    return Ranges(found[:2] for found in _scan(pid, where, 0, (WATCHED, WATCHED, 0, WATCHED)))
+    """Return the mappings that are not registered for write-protection, including their holes."""
+    return Ranges(run[:2] for run in _scan(pid, where, 0, (WATCHED, WATCHED, 0, WATCHED)))
 
 
 def _scan(pid: int, where: Ranges, flags: int, masks: tuple[int, int, int, int]) -> Iterator[tuple[int, int, int]]:
-    """The masks are of the kinds to invert, that all must apply, that any must, and to report."""
+    """Yield the runs of pages that PAGEMAP_SCAN finds.
+
+    The four masks are the categories to invert, those that must all apply, those of which one must apply, and those to
+    report.
+    """
     regions = (ctypes.c_uint64 * (3 * _REGIONS))()
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for start, end in where:
             at = start
             while at < end:
-                ask = bytearray(
+                request = bytearray(
                     _SCAN.pack(_SCAN.size, flags, at, end, 0, ctypes.addressof(regions), _REGIONS, 0, *masks)
                 )
-                words = regions[: 3 * fcntl.ioctl(pagemap, _PAGEMAP_SCAN, ask)]
+                words = regions[: 3 * fcntl.ioctl(pagemap, _PAGEMAP_SCAN, request)]
                 yield from zip(words[::3], words[1::3], words[2::3], strict=True)
-                at = _SCAN.unpack(ask)[4]
+                at = _SCAN.unpack(request)[4]
 
 
 def present(pid: int, where: Ranges) -> Ranges:
+    """Return the pages in `where` that exist, in memory or in swap."""
     if not known_kinds():
         return present_by_entries(pid, where)
-    found = scan(pid, where, PRESENT | known_kinds() & GUARD)
-    return Ranges((start, end) for start, end, kind in found if not kind & GUARD)
+    runs = scan(pid, where, PRESENT | known_kinds() & GUARD)
+    return Ranges((start, end) for start, end, kind in runs if not kind & GUARD)
 
 
 def present_by_entries(pid: int, where: Ranges) -> Ranges:
-    found = Ranges()
+    """Find the existing pages by reading each page's pagemap entry, for kernels without PAGEMAP_SCAN."""
+    pages = Ranges()
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for start, end in cut(where, 512 * MIB):
             entries = os.pread(pagemap.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
             for run in re.finditer(b"\1+", entries[7::8].translate(_EXISTS)):
-                found.add(start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
-    return found
+                pages.add(start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
+    return pages
 
 
 def huge(pid: int, where: Ranges) -> Ranges:
@@ -125,16 +146,22 @@ def huge(pid: int, where: Ranges) -> Ranges:
 
 
 def make_huge(pidfd: int, where: Ranges) -> None:
-    """One at a time, since the process waits meanwhile. Where it fails, the kernel may still do it later."""
-    busy = [part for part in cut(where, HUGE_BYTES) if _is_too_busy_to_collapse(pidfd, *part)]
+    """Collapse these ranges into huge pages, one at a time because the process waits meanwhile.
+
+    Where that fails, the kernel may still collapse the pages later.
+    """
+    busy = [part for part in cut(where, HUGE_BYTES) if _collapse_is_busy(pidfd, *part)]
     for seconds in _BUSY_PAUSES_SECONDS:
         if busy:
             time.sleep(seconds)
-            busy = [part for part in busy if _is_too_busy_to_collapse(pidfd, *part)]
+            busy = [part for part in busy if _collapse_is_busy(pidfd, *part)]
 
 
-def _is_too_busy_to_collapse(pidfd: int, start: int, end: int) -> bool:
-    """Tries it. The kernel says EAGAIN while it holds one of the small pages for something else, however briefly."""
+def _collapse_is_busy(pidfd: int, start: int, end: int) -> bool:
+    """Try to collapse a range, and return whether that is worth another try.
+
+    The kernel returns EAGAIN while it holds one of the small pages for something else, however briefly.
+    """
     vector = (ctypes.c_size_t * 2)(start, end - start)
     try:
         syscall("process_madvise", pidfd, ctypes.addressof(vector), 1, _MADV_COLLAPSE, 0)

@@ -1,4 +1,7 @@
-"""What one address space is still to get from the store, as its process maps, unmaps and forks. Pure."""
+"""Tracks the lazy pages that an address space still lacks, as its process remaps, unmaps and forks.
+
+This module does no I/O.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,22 +15,27 @@ MOST_PARTS = 64
 
 
 class Part(NamedTuple):
+    """A run of pages to load: where it belongs in the address space, and where it is in the page store."""
+
     address: int
-    offset: int  # in the store
+    offset: int  # The position in the page store.
     length: int
 
 
 class PendingPages:
+    """The pages that one address space has still to get from the page store."""
+
     def __init__(self, parts: Iterable[Part] = ()) -> None:
-        self._ranges: dict[int, Ranges] = defaultdict(Ranges)  # by how far they are from their place in the store
+        # The pending addresses, grouped by the difference between their offset in the store and their address.
+        self._ranges: dict[int, Ranges] = defaultdict(Ranges)
         self._add(parts)
 
     @classmethod
-    def of(cls, held: Ranges) -> "PendingPages":
-        """Of a process that has just been restored."""
-        debt = cls()
-        debt._ranges.update({0: held.copy()} if held else {})
-        return debt
+    def of(cls, stored: Ranges) -> "PendingPages":
+        """Return the pending pages of a process that has just been restored, given what the store holds for it."""
+        pending = cls()
+        pending._ranges.update({0: stored.copy()} if stored else {})
+        return pending
 
     def __bool__(self) -> bool:
         return bool(self._ranges)
@@ -36,20 +44,20 @@ class PendingPages:
     def size_bytes(self) -> int:
         return sum(ranges.size_bytes for ranges in self._ranges.values())
 
-    def within(self, start: int, end: int, most: int | None = None) -> list[Part]:
+    def within(self, start: int, end: int, limit: int | None = None) -> list[Part]:
         return sorted(
             Part(low, low + shift, high - low)
             for shift, ranges in self._ranges.items()
-            for low, high in ranges.within(start, end, most)
-        )[:most]
+            for low, high in ranges.within(start, end, limit)
+        )[:limit]
 
-    def next_parts(self, start: int, most_bytes: int) -> list[Part]:
-        """From that address on, or else from the beginning."""
+    def next_parts(self, start: int, max_bytes: int) -> list[Part]:
+        """Return the next parts to load: those from `start` on, or from the lowest address if there are none."""
         parts = []
         for part in self.within(start, 1 << 64, MOST_PARTS) or self.within(0, start, MOST_PARTS):
-            if most_bytes > 0:
-                parts.append(part._replace(length=min(part.length, most_bytes)))
-                most_bytes -= part.length
+            if max_bytes > 0:
+                parts.append(part._replace(length=min(part.length, max_bytes)))
+                max_bytes -= part.length
         return parts
 
     def remove(self, start: int, end: int) -> None:
@@ -59,10 +67,11 @@ class PendingPages:
                 del self._ranges[shift]
 
     def follow(self, events: Sequence[Message]) -> list[tuple[int, "PendingPages"]]:
-        """Of calls that were all under way at once. Returns the descriptor and debt of each child.
+        """Apply the events of calls that were all under way at once. Return each child's userfaultfd and pages.
 
-        Their order tells nothing, since the kernel reports a call only after it has let the next one in. But none can
-        have used what another made, while it may well have reused an address that another gave up.
+        The order of the events means nothing, because the kernel reports a call only after it has let the next one
+        start. However, no call can have used a mapping that another created, whereas it may have reused an address that
+        another released.
         """
         remaps = [event[1:] for event in events if event.kind == userfaultfd.REMAP]
         moved = [

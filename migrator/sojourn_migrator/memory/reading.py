@@ -1,4 +1,4 @@
-"""Reads many pieces of another process's memory at once."""
+"""Reads many ranges of another process's memory at once."""
 
 import ctypes
 import os
@@ -10,17 +10,18 @@ from mmap import PAGESIZE
 from sojourn.system.libc import libc
 from sojourn_migrator.linux.ranges import Range
 
-_MOST_PIECES = 1024  # IOV_MAX
-_HULL_BYTES = 4 << 20
-_SHARED = bytes(byte & 0x81 == 0x80 for byte in range(256))  # by an entry's top byte: present, and not exclusive
+_IOV_MAX = 1024
+_MAX_SPAN_BYTES = 4 << 20
+# Maps the top byte of a pagemap entry to 1 if the page is present and not mapped exclusively.
+_SHARED = bytes(byte & 0x81 == 0x80 for byte in range(256))
 
 
-def batches(ranges: Iterable[Range], most_bytes: int) -> Iterator[list[Range]]:
-    """None of the ranges may be longer than a batch."""
+def batches(ranges: Iterable[Range], max_bytes: int) -> Iterator[list[Range]]:
+    """Group ranges into batches that `read_into` can read at once. No range may be longer than `max_bytes`."""
     batch: list[Range] = []
     size = 0
     for start, end in ranges:
-        if size + end - start > most_bytes or len(batch) == _MOST_PIECES:
+        if size + end - start > max_bytes or len(batch) == _IOV_MAX:
             yield batch
             batch, size = [], 0
         batch.append((start, end))
@@ -30,32 +31,40 @@ def batches(ranges: Iterable[Range], most_bytes: int) -> Iterator[list[Range]]:
 
 
 def gather(pid: int, batch: Sequence[Range], buffer: memoryview) -> list[Range]:
-    """Returns those that could be read whole, which then follow each other in the buffer. They must be in order."""
-    found, at = [], 0
+    """Read ranges, which must be in ascending order, into a buffer. Return those that could be read whole.
+
+    The returned ranges follow each other in the buffer, without gaps.
+    """
+    read_ranges, at = [], 0
     with suppress(OSError):
-        if not _are_shared(pid, batch) and _quickly(pid, batch, buffer):
+        if not _any_shared(pid, batch) and _read_vectored(pid, batch, buffer):
             return list(batch)
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:  # which also reads what the process itself may not
+        # This file is slower, but can also read pages that the process itself may not read.
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
             for start, end in batch:
                 with suppress(OSError):
                     if os.preadv(memory.fileno(), [buffer[at : at + end - start]], start) == end - start:
-                        found.append((start, end))
+                        read_ranges.append((start, end))
                         at += end - start
-    return found
+    return read_ranges
 
 
-def _are_shared(pid: int, batch: Sequence[Range]) -> bool:
-    """The quick way pins pages, and so would give the process a copy of each that it has shared since a fork."""
-    hull = batch[0][0], batch[-1][1]
+def _any_shared(pid: int, batch: Sequence[Range]) -> bool:
+    """Return whether any page in or near these ranges is shared with another process.
+
+    process_vm_readv pins pages, and so would give the process its own copy of each page that it has shared since a
+    fork.
+    """
+    span = batch[0][0], batch[-1][1]
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         return any(
             1
             in os.pread(pagemap.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)[7::8].translate(_SHARED)
-            for start, end in ([hull] if hull[1] - hull[0] <= _HULL_BYTES else batch)
+            for start, end in ([span] if span[1] - span[0] <= _MAX_SPAN_BYTES else batch)
         )
 
 
-def _quickly(pid: int, batch: Sequence[Range], buffer: memoryview) -> bool:
+def _read_vectored(pid: int, batch: Sequence[Range], buffer: memoryview) -> bool:
     remote = array("L", [word for start, end in batch for word in (start, end - start)])
     local = array("L", [ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer)])
     read_bytes = libc.process_vm_readv(pid, local.buffer_info()[0], 1, remote.buffer_info()[0], len(batch), 0)

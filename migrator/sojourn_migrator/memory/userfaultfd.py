@@ -1,4 +1,4 @@
-"""The kernel's userfaultfd, used from outside the process that it belongs to."""
+"""Operates a userfaultfd from outside the process that it belongs to."""
 
 import errno
 import fcntl
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 
-FOR_ANYBODY = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY needs no privilege
+FOR_ANYBODY = os.O_CLOEXEC | os.O_NONBLOCK | 1  # 1 is UFFD_USER_MODE_ONLY, which needs no privilege.
 FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 _API, _REGISTER, _WAKE, _COPY = 0xC018AA3F, 0xC020AA00, 0x8010AA02, 0xC028AA03
 _ZEROPAGE, _WRITEPROTECT, _CONTINUE = 0xC020AA04, 0xC018AA06, 0xC020AA07
@@ -20,7 +20,11 @@ _MESSAGE = struct.Struct("B7x3Q")
 
 
 class Message(NamedTuple):
-    """A fault has its address second; a fork its descriptor first; a remap from, to and length; the rest a range."""
+    """An event that was read from a userfaultfd. The meaning of its three words depends on its kind.
+
+    FAULT has the address in `second`. FORK has the child's descriptor in `first`. REMAP has the old address, the new
+    address and the length. REMOVE and UNMAP have a start and an end.
+    """
 
     kind: int
     first: int
@@ -29,22 +33,23 @@ class Message(NamedTuple):
 
 
 def _ioctl(fd: int, request: int, *words: int) -> int:
-    """Returns the last word, as the kernel left it."""
+    """Make an ioctl whose argument consists of these words, and return the last word as the kernel left it."""
     data = bytearray(struct.pack(f"{len(words)}Q", *words))
     try:
         fcntl.ioctl(fd, request, data)
     except BlockingIOError:
-        if request not in (_COPY, _ZEROPAGE) or struct.unpack("q", data[-8:])[0] <= 0:  # or it has done a part
+        # A copy or a zeroing that was done in part also fails with EAGAIN, and leaves its count in the last word.
+        if request not in (_COPY, _ZEROPAGE) or struct.unpack("q", data[-8:])[0] <= 0:
             raise
     return int(struct.unpack("q", data[-8:])[0])
 
 
 def is_unfiltered(pid: int) -> bool:
-    """A seccomp filter might kill a process for making a userfaultfd."""
+    """Return whether a process has no seccomp filter. A filter might kill it for creating a userfaultfd."""
     return "\nSeccomp:\t0" in read(f"/proc/{pid}/status")
 
 
-def _offers(features: int) -> bool:
+def _supports(features: int) -> bool:
     with suppress(OSError), open(syscall("userfaultfd", os.O_CLOEXEC), "rb", buffering=0) as file:
         _ioctl(file.fileno(), _API, 0xAA, features, 0)
         return True
@@ -53,12 +58,14 @@ def _offers(features: int) -> bool:
 
 @cache
 def can_fill() -> bool:
-    return _offers(_EVENTS)
+    """Return whether this kernel reports the events that lazy pages need."""
+    return _supports(_EVENTS)
 
 
 @cache
 def can_watch() -> bool:
-    return _offers(_WP_ASYNC | _WP_UNPOPULATED)
+    """Return whether this kernel has the asynchronous write-protection that dirty tracking needs."""
+    return _supports(_WP_ASYNC | _WP_UNPOPULATED)
 
 
 def begin_watching(fd: int) -> None:
@@ -66,7 +73,10 @@ def begin_watching(fd: int) -> None:
 
 
 def watch(fd: int, start: int, end: int) -> None:
-    """Every page then counts as written. An mremap can leave protection behind that later writes would not clear."""
+    """Register a range for write-protection, and mark all of its pages as written.
+
+    The marking is needed because mremap can leave protection behind that later writes would not clear.
+    """
     _ioctl(fd, _REGISTER, start, end - start, _MODE_WP, 0)
     _ioctl(fd, _WRITEPROTECT, start, end - start, 0)
 
@@ -84,9 +94,10 @@ def wake(fd: int, start: int, end: int) -> None:
 
 
 def probe(fd: int) -> int:
-    """EAGAIN while a change of the mappings has not been read in full, and ESRCH once they are gone."""
+    """Return EAGAIN while a change of the mappings has unread events, ESRCH once the mappings are gone, or else 0."""
     try:
-        _ioctl(fd, _CONTINUE, 1 << 31, 1 << 16, 0, 0)  # which is for other kinds of memory, and so does nothing
+        # UFFDIO_CONTINUE is for other kinds of memory, and so changes nothing here.
+        _ioctl(fd, _CONTINUE, 1 << 31, 1 << 16, 0, 0)
     except OSError as error:
         return error.errno if error.errno in (errno.EAGAIN, errno.ESRCH) else 0
     return 0

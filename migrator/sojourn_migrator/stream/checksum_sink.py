@@ -1,4 +1,4 @@
-"""Enters each arriving image in the ledger, on its way to the unpacker."""
+"""Records the checksums of CRIU's images as they arrive."""
 
 import os
 
@@ -8,9 +8,11 @@ from sojourn_migrator.stream.unpacker import Unpacker
 
 
 class ChecksumSink:
+    """Passes chunks on to an unpacker, and records the checksums of the images in them."""
+
     def __init__(self, unpacker: Unpacker) -> None:
-        self._unpacker, self._ledger = unpacker, unpacker.pages.ledger
-        self._image: str | None = None  # that data belongs to
+        self._unpacker, self._checksums = unpacker, unpacker.pages.ledger
+        self._image: str | None = None  # The name of the image that the next Data pieces belong to, if any.
 
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
         at = 0
@@ -19,9 +21,9 @@ class ChecksumSink:
                 name = os.fsdecode(piece.place[0]) if piece.area == IMAGES and len(piece.place) == 1 else ""
                 self._image = name if name.endswith(".img") else None
                 if self._image:
-                    self._ledger.begin(self._image, piece.size)
+                    self._checksums.begin(self._image, piece.size)
             elif isinstance(piece, Data) and self._image:
-                self._ledger.note(self._image, piece.offset, payload[at : at + piece.length])
+                self._checksums.note(self._image, piece.offset, payload[at : at + piece.length])
             at += piece.length if isinstance(piece, Data | Pages | Mirrored) else 0
         self._unpacker.take(pieces, payload)
 

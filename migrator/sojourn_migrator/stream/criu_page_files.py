@@ -1,4 +1,4 @@
-"""Where arriving pages wait for the restore: CRIU's own pages files, each page at the place that its pagemap gives."""
+"""Writes arriving pages into CRIU's own pages files, each page at the offset that its process's pagemap gives."""
 
 import os
 from bisect import bisect_right
@@ -11,10 +11,12 @@ from sojourn_migrator.criu.image_checksums import ImageChecksums
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 
-_SPARE = "spare"
+_RESERVE_FILE = "spare"
 
 
 class _Layout:
+    """Where each span of one process's memory belongs in its pages file."""
+
     def __init__(self, images: Path, criu: CriuInstallation, pid: int) -> None:
         self.path = images / f"pagemap-{pid}.img"
         self.pagemap = Pagemap(criu, self.path.read_bytes())
@@ -27,64 +29,68 @@ class _Layout:
 
 
 class CriuPageFiles:
+    """Builds the pages files that CRIU restores from, for the memory that is not loaded as lazy pages."""
+
     def __init__(self, images: Path, criu: CriuInstallation) -> None:
         self._images, self._criu = images, criu
         self.ledger = ImageChecksums(images)
-        self._spare_bytes = 0
+        self._reserved_bytes = 0
         self._layouts: dict[int, _Layout] = {}
-        self._open: tuple[int, int] | None = None  # one file at a time: a task can have more processes than we have fds
+        # The PID and descriptor of the only open file. A task can have more processes than the migrator may open files.
+        self._open_file: tuple[int, int] | None = None
 
     def reserve(self, size_bytes: int) -> None:
-        """Takes the memory before the freeze: getting fresh pages from the kernel costs more than filling them."""
+        """Allocate memory before the freeze, because getting fresh pages costs more than filling them."""
         zeros = memoryview(bytes(MIB))
-        with open(self._images / _SPARE, "wb", buffering=0) as spare:
+        with open(self._images / _RESERVE_FILE, "wb", buffering=0) as file:
             for offset in range(0, size_bytes, MIB):
-                write_all(spare.fileno(), zeros, offset)
-        self._spare_bytes = size_bytes
+                write_all(file.fileno(), zeros, offset)
+        self._reserved_bytes = size_bytes
 
     def put(self, pid: int, address: int, data: memoryview) -> None:
         layout = self._layout(pid)
         index = bisect_right(layout.addresses, address) - 1
         if index < 0 or address + len(data) > layout.spans[index].address + layout.spans[index].length:
             raise SojournError(f"The page stream holds memory at {address:#x} that process {pid} does not have.")
-        if self._open is None or self._open[0] != pid:
+        if self._open_file is None or self._open_file[0] != pid:
             self.close()
-            self._open = pid, os.open(layout.pages_path, os.O_WRONLY)
-        write_all(self._open[1], data, offset := layout.offsets[index] + address - layout.addresses[index])
+            self._open_file = pid, os.open(layout.pages_path, os.O_WRONLY)
+        write_all(self._open_file[1], data, offset := layout.offsets[index] + address - layout.addresses[index])
         self.ledger.note(layout.pages_path.name, offset, data)
         layout.stored_bytes += len(data)
 
     def finish(self) -> None:
-        """Makes the images fit for a plain restore. A missing page would be restored as zeros, so it is an error."""
+        """Prepare the images for an ordinary restore. A missing page is an error, as it would become zeros."""
         self.close()
-        (self._images / _SPARE).unlink(missing_ok=True)
-        self._spare_bytes = 0
+        (self._images / _RESERVE_FILE).unlink(missing_ok=True)
+        self._reserved_bytes = 0
         for pid in filter(None, map(pid_of, os.listdir(self._images))):
             layout = self._layout(pid)
             if layout.stored_bytes != layout.offsets[-1]:
                 raise SojournError(
-                    f"Of process {pid}, {layout.stored_bytes} bytes came and {layout.offsets[-1]} were due."
+                    f"{layout.stored_bytes} bytes of the memory of process {pid} arrived, and not {layout.offsets[-1]}."
                 )
             layout.path.write_bytes(pagemap := layout.pagemap.with_all_stored())
             self.ledger.begin(layout.path.name, len(pagemap))
             self.ledger.note(layout.path.name, 0, pagemap)
 
     def close(self) -> None:
-        if self._open:
-            os.close(self._open[1])
-            self._open = None
+        if self._open_file:
+            os.close(self._open_file[1])
+            self._open_file = None
 
     def _layout(self, pid: int) -> _Layout:
         if pid not in self._layouts:
             self.ledger.check(f"pagemap-{pid}.img")
             self._layouts[pid] = layout = _Layout(self._images, self._criu, pid)
             self.ledger.begin(layout.pages_path.name, layout.offsets[-1])
-            if self._spare_bytes and layout.offsets[-1] > self._spare_bytes / 2:
-                os.truncate((self._images / _SPARE).rename(layout.pages_path), layout.offsets[-1])
-                self._spare_bytes = 0
-            elif self._spare_bytes > layout.offsets[-1] > MIB:  # no process is most of the task: just make way for it
-                self._spare_bytes -= layout.offsets[-1]
-                os.truncate(self._images / _SPARE, self._spare_bytes)
+            if self._reserved_bytes and layout.offsets[-1] > self._reserved_bytes / 2:
+                os.truncate((self._images / _RESERVE_FILE).rename(layout.pages_path), layout.offsets[-1])
+                self._reserved_bytes = 0
+            elif self._reserved_bytes > layout.offsets[-1] > MIB:
+                # This process is too small to take over the reserve, so only free as much memory as it needs.
+                self._reserved_bytes -= layout.offsets[-1]
+                os.truncate(self._images / _RESERVE_FILE, self._reserved_bytes)
         return self._layouts[pid]
 
 

@@ -1,4 +1,8 @@
-"""Large files of the task's own, sent while it runs. In the freeze each takes its place, with what has changed."""
+"""Pre-copies the large files in a task's private folders while the task runs.
+
+Each copy has a temporary name on the destination. During the freeze it gets its real name, and the blocks that have
+changed.
+"""
 
 import os
 import re
@@ -27,68 +31,80 @@ AREAS = tuple(area for area in keeper.AREAS if area != "own")
 
 @dataclass
 class _File:
+    """A file that is being pre-copied."""
+
     area: str
-    file: FileIO  # open, so that its inode's number means no other
-    watch: int
+    file: FileIO  # The file stays open, so that its inode number cannot be reused.
+    watch: int  # The inotify watch descriptor, or -1.
     name: bytes = field(default_factory=lambda: b".ahead-" + secrets.token_hex(8).encode())
-    digests: dict[int, int] = field(default_factory=dict)  # of the blocks that the far end has
-    stamp: tuple[int, int] | None = None
-    # Times alone miss writes through a mapping. So it is quiet only if nobody could write, and nobody has opened it.
-    quiet: bool = False
+    # The digest of each block that the destination has, by offset.
+    digests: dict[int, int] = field(default_factory=dict)
+    sent: tuple[int, int] | None = None  # The size and modification time when the file was last sent.
+    # Timestamps miss writes through a mapping. A file is therefore clean only if no process could write to it when it
+    # was sent, and none has opened it since.
+    is_clean: bool = False
 
 
-def regular_files(inside: Path, area: str, heard: set[int]) -> Iterator[tuple[int, str, os.stat_result]]:
-    """Each with its folder. The task is changing them meanwhile."""
-    return (entry for entry in file_watches.walk(inside / area, heard) if stat.S_ISREG(entry[2].st_mode))
+def regular_files(inside: Path, area: str, read_watched: set[int]) -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yield the parent's descriptor, name and status of each regular file in an area that may be changing."""
+    return (entry for entry in file_watches.walk(inside / area, read_watched) if stat.S_ISREG(entry[2].st_mode))
 
 
 class FilePreCopy:
+    """Sends a task's large private files in rounds, and tracks which of their blocks the destination has."""
+
     def __init__(self, inside: Path) -> None:
         self._inside = inside
         self._files: dict[tuple[int, int], _File] = {}
-        self._events: FileIO | None = None
+        self._inotify: FileIO | None = None
         self._buffer = bytearray(CHUNK_BYTES)
 
     @property
     def doubted_bytes(self) -> int:
-        """That are to be read again in the freeze."""
-        return sum(len(file.digests) * BLOCK_BYTES for file in self._files.values() if not file.quiet)
+        """Return the size of the files that may have changed, and so must be read again during the freeze."""
+        return sum(len(file.digests) * BLOCK_BYTES for file in self._files.values() if not file.is_clean)
 
     def doubt(self) -> None:
+        """Treat every file as changed, so that all of them are read again."""
         for file in self._files.values():
-            file.quiet = False
+            file.is_clean = False
 
     def round(self, host_pids: Callable[[], Iterable[int]]) -> Chunks:
+        """Yield one pre-copy round: the new large files, and the changed blocks of the known ones."""
         self._discover(file_watches.of_task(host_pids()).heard)
-        self._hear()
+        self._read_events()
         written = open_for_writing(host_pids()) if self._files else set()
         for (_, inode), file in list(self._files.items()):
-            if not self._is_as_sent(file, status := os.fstat(file.file.fileno())):
-                node = Node(file.area, (file.name,), stat.S_IFREG | 0o600, size=status.st_size, keep=bool(file.stamp))
+            if not self._is_unchanged(file, status := os.fstat(file.file.fileno())):
+                node = Node(file.area, (file.name,), stat.S_IFREG | 0o600, size=status.st_size, keep=bool(file.sent))
                 yield (node,), memoryview(b"")
-                file.quiet = file.watch >= 0 and inode not in written
+                file.is_clean = file.watch >= 0 and inode not in written
                 yield from self._changes(file, status)
 
     def claim(self, area: str, status: os.stat_result) -> tuple[bytes, Chunks] | None:
-        """In the freeze, before the file is opened again: the name of its copy, and what that still lacks."""
+        """Return the temporary name of a file's copy and the chunks that it lacks, or None if it has no copy.
+
+        Call this during the freeze, before opening the file again, because an open counts as a possible change.
+        """
         if (file := self._files.get(key := (status.st_dev, status.st_ino))) is None or file.area != area:
             return None
-        self._hear()
+        self._read_events()
         del self._files[key]
-        return file.name, iter(()) if self._is_as_sent(file, status) else self._changes(file, status)
+        return file.name, iter(()) if self._is_unchanged(file, status) else self._changes(file, status)
 
     def leftovers(self) -> Iterator[Piece]:
+        """Return pieces that delete the copies which were never taken, because their files have gone."""
         return (Dropped(file.area, (file.name,)) for file in self._files.values())
 
     def close(self) -> None:
-        """Each descriptor goes with its object, once no thread can be using it."""
-        self._files, self._events = {}, None
+        """Forget the files. Each descriptor is closed with its object, once no thread can be using it."""
+        self._files, self._inotify = {}, None
 
-    def _discover(self, heard: set[int]) -> None:
+    def _discover(self, read_watched: set[int]) -> None:
         for area in AREAS:
-            for folder, name, status in regular_files(self._inside, area, heard):
-                new = (status.st_dev, status.st_ino) not in self._files and len(self._files) < MOST_FILES
-                if new and status.st_ino not in heard and status.st_blocks * 512 >= LEAST_BYTES:
+            for folder, name, status in regular_files(self._inside, area, read_watched):
+                is_new = (status.st_dev, status.st_ino) not in self._files and len(self._files) < MOST_FILES
+                if is_new and status.st_ino not in read_watched and status.st_blocks * 512 >= LEAST_BYTES:
                     with suppress(OSError):
                         self._open(area, folder, name)
 
@@ -99,26 +115,26 @@ class FilePreCopy:
                 path = f"/proc/self/fd/{handle}"
                 file = _File(area, FileIO(os.open(path, os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK)), -1)
                 self._files.setdefault((status.st_dev, status.st_ino), file)
-                self._events = self._events or FileIO(syscalls.inotify())
-                file.watch = syscalls.watch(self._events.fileno(), path, _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED)
+                self._inotify = self._inotify or FileIO(syscalls.inotify())
+                file.watch = syscalls.watch(self._inotify.fileno(), path, _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED)
         finally:
             os.close(handle)
 
-    def _hear(self) -> None:
-        while self._events and (events := syscalls.events(self._events.fileno())):
-            touched, lost = {watch for watch, _ in events}, any(mask & _OVERFLOWED for _, mask in events)
+    def _read_events(self) -> None:
+        while self._inotify and (events := syscalls.events(self._inotify.fileno())):
+            triggered, lost = {watch for watch, _ in events}, any(mask & _OVERFLOWED for _, mask in events)
             for file in self._files.values():
-                file.quiet &= not lost and file.watch not in touched
+                file.is_clean &= not lost and file.watch not in triggered
 
     @staticmethod
-    def _is_as_sent(file: _File, status: os.stat_result) -> bool:
-        return file.quiet and file.stamp == (status.st_size, status.st_mtime_ns)
+    def _is_unchanged(file: _File, status: os.stat_result) -> bool:
+        return file.is_clean and file.sent == (status.st_size, status.st_mtime_ns)
 
     def _changes(self, file: _File, status: os.stat_result) -> Chunks:
         fd, size, view = file.file.fileno(), status.st_size, memoryview(self._buffer)
-        file.stamp = size, status.st_mtime_ns
-        # The far end has just cut its copy to this size, and so has changed the block that the cut falls in.
-        file.digests = {at: one if at + BLOCK_BYTES <= size else -1 for at, one in file.digests.items() if at < size}
+        file.sent = size, status.st_mtime_ns
+        # The destination has just truncated its copy to this size, which invalidates the block that holds the end.
+        file.digests = {at: old if at + BLOCK_BYTES <= size else -1 for at, old in file.digests.items() if at < size}
         blocks = Ranges((at, at + BLOCK_BYTES) for at in sorted(file.digests))
         blocks.update(
             (start - start % BLOCK_BYTES, end + -end % BLOCK_BYTES) for start, end in syscalls.extents(fd, size)
@@ -139,7 +155,10 @@ class FilePreCopy:
 
 
 def open_for_writing(host_pids: Iterable[int]) -> set[int]:
-    """Of the task's own folders. No other file is asked about, since its share may hang."""
+    """Return the inodes that these processes could write through a descriptor or a shared mapping.
+
+    Only descriptors of files in the task's private folders are examined, because a shared file system may hang.
+    """
     inodes = set[int]()
     for pid in host_pids:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Where the memory of large processes waits for the filler: a sparse file each, with every page at its address."""
+"""The page store holds the memory of large processes on the destination, until the page loader copies it in."""
 
 import os
 from collections import defaultdict
@@ -14,30 +14,32 @@ from sojourn_migrator.messages.keeper import HELD_SUFFIX, HUGE_SUFFIX
 from sojourn_migrator.stream.criu_page_files import write_all
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Audited, Cleared, Expected, Huge, Mirrored
 
-_WEIGHED_BYTES = 32 * MIB
+_CHECK_INTERVAL_BYTES = 32 * MIB
 
 
 class LazyPageStore:
-    def __init__(self, folder: Path, most_bytes: float) -> None:
-        self._folder, self._most_bytes, self._unweighed_bytes = folder, most_bytes, 0
-        self._held: dict[int, Ranges] = defaultdict(Ranges)
+    """Writes arriving lazy pages into one sparse file for each process, with a page's address as its offset."""
+
+    def __init__(self, folder: Path, max_bytes: float) -> None:
+        self._folder, self._max_bytes, self._unchecked_bytes = folder, max_bytes, 0
+        self._stored: dict[int, Ranges] = defaultdict(Ranges)
         self._huge: dict[int, Ranges] = defaultdict(Ranges)
         self._audited: dict[int, Ranges] = defaultdict(Ranges)
-        self._open: tuple[int, int] | None = None
+        self._open_file: tuple[int, int] | None = None
 
     def take(self, piece: Mirrored | Cleared | Huge | Audited | Expected, data: memoryview) -> None:
-        start, end, held = piece.address, piece.address + piece.length, self._held[piece.pid]
+        start, end, stored = piece.address, piece.address + piece.length, self._stored[piece.pid]
         if end > EVERYWHERE[1]:
             raise SojournError(f"The page stream holds memory at {start:#x}, which no process has.")
         if isinstance(piece, Mirrored):
             write_all(self._fd(piece.pid), data, start)
-            held.add(start, end)
-            self._weigh(piece.length)
-        elif isinstance(piece, Expected) and piece.length > self._most_bytes:
-            raise self._outgrown()
+            stored.add(start, end)
+            self._check_size(piece.length)
+        elif isinstance(piece, Expected) and piece.length > self._max_bytes:
+            raise self._too_large()
         elif isinstance(piece, Expected):
             zeros = memoryview(bytes(min(piece.length, CHUNK_BYTES)))
-            for low, high in cut(Ranges([(start, end)]) - held, CHUNK_BYTES):
+            for low, high in cut(Ranges([(start, end)]) - stored, CHUNK_BYTES):
                 write_all(self._fd(piece.pid), zeros[: high - low], low)
         elif isinstance(piece, Huge):
             self._huge[piece.pid].add(start, end)
@@ -46,37 +48,38 @@ class LazyPageStore:
             if xxh3_64_intdigest(os.pread(self._fd(piece.pid), length, start).ljust(length, b"\0")) != piece.digest:
                 raise SojournError(f"The audit found that process {piece.pid} differs in {start:#x}-{end:#x}.")
             self._audited[piece.pid].add(start, end)
-        elif held.within(start, end, 1):
+        elif stored.within(start, end, 1):
             syscalls.punch(self._fd(piece.pid), start, piece.length)
-            held.remove(start, end)
+            stored.remove(start, end)
 
     def finish(self) -> None:
+        """Complete the audit, if there was one, and write the lists of stored and huge pages for the keeper."""
         self.close()
-        for pid, held in self._held.items():
-            for start, _ in held - self._audited[pid] if self._audited else ():
+        for pid, stored in self._stored.items():
+            for start, _ in stored - self._audited[pid] if self._audited else ():
                 raise SojournError(f"The audit found memory at {start:#x} that process {pid} no longer has.")
-            if held:
-                (self._folder / f"{pid}{HELD_SUFFIX}").write_bytes(held.dump())
+            if stored:
+                (self._folder / f"{pid}{HELD_SUFFIX}").write_bytes(stored.dump())
                 (self._folder / f"{pid}{HUGE_SUFFIX}").write_bytes(self._huge[pid].dump())
 
     def close(self) -> None:
-        if self._open:
-            os.close(self._open[1])
-            self._open = None
+        if self._open_file:
+            os.close(self._open_file[1])
+            self._open_file = None
 
-    def _weigh(self, more_bytes: int) -> None:
-        """A task can grow while it is copied."""
-        self._unweighed_bytes += more_bytes
-        if self._unweighed_bytes > _WEIGHED_BYTES:
-            self._unweighed_bytes = 0
-            if sum(held.size_bytes for held in self._held.values()) > self._most_bytes:
-                raise self._outgrown()
+    def _check_size(self, more_bytes: int) -> None:
+        """Check now and then that the store is within its limit, because a task can grow while it is copied."""
+        self._unchecked_bytes += more_bytes
+        if self._unchecked_bytes > _CHECK_INTERVAL_BYTES:
+            self._unchecked_bytes = 0
+            if sum(stored.size_bytes for stored in self._stored.values()) > self._max_bytes:
+                raise self._too_large()
 
-    def _outgrown(self) -> SojournError:
-        return SojournError(f"It has grown beyond the {format_size(self._most_bytes)} that there is room for.")
+    def _too_large(self) -> SojournError:
+        return SojournError(f"The task has outgrown the {format_size(self._max_bytes)} of memory available to it.")
 
     def _fd(self, pid: int) -> int:
-        if self._open is None or self._open[0] != pid:
+        if self._open_file is None or self._open_file[0] != pid:
             self.close()
-            self._open = pid, os.open(self._folder / str(pid), os.O_RDWR | os.O_CREAT, 0o600)
-        return self._open[1]
+            self._open_file = pid, os.open(self._folder / str(pid), os.O_RDWR | os.O_CREAT, 0o600)
+        return self._open_file[1]

@@ -1,4 +1,4 @@
-"""Keeps the store at the far end the same as the private memory of a task's large processes. It blocks."""
+"""Sends the private memory of a task's large processes to the destination's page store. Every call blocks."""
 
 import os
 import threading
@@ -16,24 +16,28 @@ from sojourn_migrator.memory.dirty_tracking import HashTracker, Pinned, Tracker,
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Audited, Chunks, Cleared, Huge, Mirrored, Piece
 
 _ZEROS = bytes(PAGESIZE)
-_TWICE_BYTES = 64 << 20  # below which hashing again costs less than sending beside the dump saves
-_NOTHING = memoryview(b"")
+# A smaller process that is tracked by hashes is also sent while CRIU dumps it. That saves more time than hashing the
+# process a second time costs.
+_MAX_HASHED_TWICE_BYTES = 64 << 20
+_EMPTY = memoryview(b"")
 
 
 @dataclass
 class _Process:
     tracker: Tracker
     pidfd: int
-    huge: Ranges  # before any was split for being written while it was watched
+    huge: Ranges  # The huge pages before tracking began. A write to a write-protected huge page splits it.
     present: Ranges = field(default_factory=Ranges)
 
 
 class MemorySender:
+    """Keeps the destination's page store equal to the memory of the tracked processes, by sending what is dirty."""
+
     def __init__(self) -> None:
-        self._processes: dict[int, _Process] = {}  # by the PID that the task sees
-        self._clearances: list[Piece] = []
+        self._processes: dict[int, _Process] = {}  # The key is the PID that the task sees.
+        self._cleared: list[Piece] = []
         self._buffer = bytearray(CHUNK_BYTES)
-        self._turn, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.Lock(), False
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -45,9 +49,11 @@ class MemorySender:
 
     @property
     def hashed_bytes(self) -> int:
+        """Return the size of the memory that is tracked by hashes, all of which is read again during the freeze."""
         return sum(one.present.size_bytes for one in self._processes.values() if isinstance(one.tracker, HashTracker))
 
     def follow(self, pid: int, tracker: Tracker) -> None:
+        """Start to track a process, unless it has ended."""
         try:
             huge = layout.huge(tracker.host_pid, layout.areas(tracker.host_pid))
             self._processes[pid] = _Process(tracker, os.pidfd_open(tracker.host_pid), huge)
@@ -55,84 +61,91 @@ class MemorySender:
             tracker.close()
 
     def drop_departed(self) -> None:
-        with self._turn:
+        """Stop tracking the write-protected processes that have exited or executed another program."""
+        with self._lock:
             for pid, process in list(self._processes.items()):
                 if isinstance(process.tracker, WriteProtectTracker) and process.tracker.has_departed:
                     self._forget(pid)
 
     def has_unwatched(self) -> bool:
-        with self._turn:
-            for tracker in self._protections():
+        with self._lock:
+            for tracker in self._write_protect_trackers():
                 with suppress(FileNotFoundError, ProcessLookupError):
                     if tracker.unwatched():
                         return True
         return False
 
     def watch(self) -> None:
-        with self._turn:
-            for tracker in self._protections():
+        with self._lock:
+            for tracker in self._write_protect_trackers():
                 with suppress(FileNotFoundError, ProcessLookupError):
                     tracker.watch()
 
     def look(self) -> None:
-        """At a task that runs."""
-        with self._turn:
+        """Find the dirty pages of a task that is running."""
+        with self._lock:
             for pid in self.pids:
-                self._glance(pid, None)
+                self._scan_running(pid, None)
 
     def changes(self, *, whole: bool = False) -> Chunks:
-        """What the last look has found. Unless it must be `whole`, what cannot be read is left for the next."""
-        clearances, self._clearances = self._clearances, []
-        yield from _bare(clearances)
+        """Yield the changes that the last scan found.
+
+        Memory that cannot be read stays dirty for the next round, or is an error if `whole` is set.
+        """
+        cleared, self._cleared = self._cleared, []
+        yield from _no_payload(cleared)
         for pid, process in list(self._processes.items()):
             tracker = process.tracker
-            owed, tracker.owed = tracker.owed, Ranges()
-            for batch in reading.batches(cut(owed, CHUNK_BYTES), CHUNK_BYTES):
-                found = reading.gather(tracker.host_pid, batch, memoryview(self._buffer))
-                tracker.owed.update(set(batch).difference(found))
+            dirty, tracker.owed = tracker.owed, Ranges()
+            for batch in reading.batches(cut(dirty, CHUNK_BYTES), CHUNK_BYTES):
+                read_ranges = reading.gather(tracker.host_pid, batch, memoryview(self._buffer))
+                tracker.owed.update(set(batch).difference(read_ranges))
                 if whole and tracker.owed:
                     raise SojournError(f"The memory of process {pid} could not be read at {min(tracker.owed)[0]:#x}.")
-                if found:
-                    yield self._packed(pid, tracker, found)
+                if read_ranges:
+                    yield self._pack(pid, tracker, read_ranges)
 
-    def stopped(self, hidden: Mapping[int, Ranges], host_pids: Mapping[int, int], *, last: bool) -> Chunks:
-        """Of the areas that CRIU has been kept from. Before the `last` round CRIU is still at work in the task."""
-        with self._turn:
+    def stopped(self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int], *, last: bool) -> Chunks:
+        """Yield the changes of a task that CRIU has stopped, within the areas that are hidden from CRIU.
+
+        Unless this is the `last` round, CRIU is still working in the task, and may change its memory.
+        """
+        with self._lock:
             if self._closed:
                 raise SojournError("The move was given up.")
             for pid, process in list(self._processes.items()):
-                if pid not in hidden or host_pids.get(pid) != process.tracker.host_pid:
+                if pid not in lazy_areas or host_pids.get(pid) != process.tracker.host_pid:
                     self._forget(pid)
-            for pid in (hidden.keys() & host_pids.keys()) - self._processes.keys():
+            for pid in (lazy_areas.keys() & host_pids.keys()) - self._processes.keys():
                 self.follow(pid, HashTracker(host_pids[pid]))
-            if last and hidden.keys() != self._processes.keys():
-                raise SojournError("One of its processes was killed in the freeze.")
+            if last and lazy_areas.keys() != self._processes.keys():
+                raise SojournError("One of the task's processes was killed during the freeze.")
             for pid, process in list(self._processes.items()):
                 if last:
-                    self._look(pid, hidden[pid], running=False)
+                    self._scan(pid, lazy_areas[pid], running=False)
                 elif (
                     isinstance(process.tracker, WriteProtectTracker)
-                    or layout.sizes(process.tracker.host_pid).get("RssAnon", 0) < _TWICE_BYTES
+                    or layout.sizes(process.tracker.host_pid).get("RssAnon", 0) < _MAX_HASHED_TWICE_BYTES
                 ):
-                    self._glance(pid, hidden[pid])
+                    self._scan_running(pid, lazy_areas[pid])
         yield from self.changes(whole=last)
         for pid, process in self._processes.items() if last else ():
-            yield from _bare([Huge(pid, start, end - start) for start, end in process.huge & hidden[pid]])
+            yield from _no_payload(Huge(pid, start, end - start) for start, end in process.huge & lazy_areas[pid])
 
-    def audit(self, hidden: Mapping[int, Ranges], host_pids: Mapping[int, int]) -> Chunks:
-        """It relies on nothing that the trackers know."""
+    def audit(self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int]) -> Chunks:
+        """Yield a digest of all memory in these areas, for the destination to compare. This uses no tracker."""
         buffer = memoryview(self._buffer)
-        for pid, areas in hidden.items():
+        for pid, areas in lazy_areas.items():
             for batch in reading.batches(cut(layout.present(host_pids[pid], areas), CHUNK_BYTES), CHUNK_BYTES):
                 at, pieces = 0, list[Piece]()
                 for start, end in reading.gather(host_pids[pid], batch, buffer):
                     digest = xxh3_64_intdigest(buffer[at : (at := at + end - start)])
                     pieces.append(Audited(pid, start, end - start, digest))
-                yield from _bare(pieces)
+                yield from _no_payload(pieces)
 
     def close(self) -> None:
-        """Leaves a task that goes on here as it was found."""
-        with self._turn:
+        """Stop tracking, and collapse the huge pages that tracking split, in case the task stays on this host."""
+        with self._lock:
             processes, self._processes, self._closed = self._processes.values(), {}, True
             for process in processes:
                 process.tracker.close()
@@ -140,14 +153,14 @@ class MemorySender:
                 layout.make_huge(process.pidfd, process.huge)
                 os.close(process.pidfd)
 
-    def _protections(self) -> list[WriteProtectTracker]:
+    def _write_protect_trackers(self) -> list[WriteProtectTracker]:
         return [one.tracker for one in self._processes.values() if isinstance(one.tracker, WriteProtectTracker)]
 
-    def _glance(self, pid: int, areas: Ranges | None) -> None:
-        """At a process that may change or end meanwhile."""
+    def _scan_running(self, pid: int, areas: Ranges | None) -> None:
+        """Scan a process that may change or end meanwhile. Switch to hashes if it has pinned pages."""
         process = self._processes[pid]
         try:
-            self._look(pid, layout.areas(process.tracker.host_pid) if areas is None else areas, running=True)
+            self._scan(pid, layout.areas(process.tracker.host_pid) if areas is None else areas, running=True)
         except Pinned:
             process.tracker.close()
             process.tracker = HashTracker(process.tracker.host_pid)
@@ -155,27 +168,27 @@ class MemorySender:
         except (FileNotFoundError, ProcessLookupError):
             self._forget(pid)
 
-    def _look(self, pid: int, areas: Ranges, *, running: bool) -> None:
+    def _scan(self, pid: int, areas: Ranges, *, running: bool) -> None:
         process = self._processes[pid]
         present = process.tracker.look(areas, running=running)
-        self._clearances += [Cleared(pid, start, end - start) for start, end in process.present - present]
+        self._cleared += [Cleared(pid, start, end - start) for start, end in process.present - present]
         process.present = present
 
     def _forget(self, pid: int) -> None:
         process = self._processes.pop(pid)
-        self._clearances.append(Cleared(pid, *EVERYWHERE))
+        self._cleared.append(Cleared(pid, *EVERYWHERE))
         with suppress(OSError):
             process.tracker.close()
         os.close(process.pidfd)
 
-    def _packed(self, pid: int, tracker: Tracker, found: list[Range]) -> tuple[tuple[Piece, ...], memoryview]:
-        """Pages of zeros are left out."""
+    def _pack(self, pid: int, tracker: Tracker, read_ranges: list[Range]) -> tuple[tuple[Piece, ...], memoryview]:
+        """Return a chunk for the ranges that are in the buffer. Pages of zeros are described, but not sent."""
         view, pieces, at, kept = memoryview(self._buffer), list[Piece](), 0, 0
-        for start, end in found:
+        for start, end in read_ranges:
             data, zeros = view[at : at + end - start], Ranges()
             tracker.note(start, data)
-            if 0 in (firsts := data.cast("Q")[:: PAGESIZE // 8].tolist()):
-                for offset in (index * PAGESIZE for index, word in enumerate(firsts) if not word):
+            if 0 in (first_words := data.cast("Q")[:: PAGESIZE // 8].tolist()):
+                for offset in (index * PAGESIZE for index, word in enumerate(first_words) if not word):
                     if self._buffer.startswith(_ZEROS, at + offset):
                         zeros.add(offset, offset + PAGESIZE)
             pieces += [Cleared(pid, start + low, high - low) for low, high in zeros]
@@ -188,7 +201,7 @@ class MemorySender:
         return tuple(pieces), view[:kept]
 
 
-def _bare(pieces: Iterable[Piece]) -> Chunks:
+def _no_payload(pieces: Iterable[Piece]) -> Chunks:
     rest = tuple(pieces)
     for at in range(0, len(rest), MAX_PIECES):
-        yield rest[at : at + MAX_PIECES], _NOTHING
+        yield rest[at : at + MAX_PIECES], _EMPTY

@@ -1,4 +1,4 @@
-"""Turns a pod's files, images and memory into chunks. Each is good until the next is asked for."""
+"""Turns a pod's files, images and memory into chunks. A chunk is valid only until the next one is requested."""
 
 import os
 import stat
@@ -29,47 +29,54 @@ from sojourn_migrator.stream.pieces import (
 )
 
 _NO_FOLLOW = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
-_ATTRIBUTE_BYTES = 4 * CHUNK_BYTES
+_MAX_METADATA_BYTES = 4 * CHUNK_BYTES
 
 
 class Packer:
-    """Blocks, so it is driven from a thread. It reads a user's files as root, and so never follows a link."""
+    """Reads a pod and yields its content as chunks. It blocks, so it is driven from a thread.
+
+    The packer reads a user's files as root, and so never follows a symbolic link.
+    """
 
     def __init__(self, inside: Path, criu: CriuInstallation) -> None:
         self._inside, self.criu = inside, criu
         self.stash = FilePreCopy(inside)
-        self._output_sent: dict[int, int] = {}
-        self._first_names: dict[tuple[int, int], tuple[str, tuple[bytes, ...]]] = {}
+        self._sent_output_bytes: dict[int, int] = {}
+        self._first_links: dict[tuple[int, int], tuple[str, tuple[bytes, ...]]] = {}
         self._pieces: list[Piece] = []
         self._buffer = memoryview(bytearray(CHUNK_BYTES))
-        self._used = self._described_bytes = 0
+        self._used = self._metadata_bytes = 0
 
     def ahead(self) -> Chunks:
-        """What can be sent while the task runs, because it never changes or only grows."""
+        """Yield what can be sent while the task runs: the pod's own files, which never change, and the output."""
         yield from self._area("own")
         yield from self._output()
         yield from self._flush()
 
     def frozen(self, host_pids: Mapping[int, int], hidden: Mapping[int, Ranges] | None = None) -> Chunks:
-        """All the rest, but for the `hidden` memory. `host_pids` maps the task's PIDs to the host's."""
+        """Yield everything else once the task is dumped, except the `hidden` memory, which goes to the page store.
+
+        `host_pids` maps the PIDs that the task sees to the host's PIDs.
+        """
         images = self._inside / keeper.IMAGES
         names = sorted(os.listdir(images))
         pagemaps = {pid: Pagemap(self.criu, (images / name).read_bytes()) for name in names if (pid := pid_of(name))}
-        withheld = {LOG_FILE, *(pagemap.pages_name for pagemap in pagemaps.values())}
-        withheld |= {name for name in names if name.startswith(keeper.HIDDEN_PREFIX)}
+        skipped = {LOG_FILE, *(pagemap.pages_name for pagemap in pagemaps.values())}
+        skipped |= {name for name in names if name.startswith(keeper.HIDDEN_PREFIX)}
         folder = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
-                if name not in withheld:
+                if name not in skipped:
                     yield from self._node(keeper.IMAGES, folder, (os.fsencode(name),))
         finally:
             os.close(folder)
         for pid, pagemap in pagemaps.items():
-            elsewhere = (hidden or {}).get(pid, Ranges())
-            if image := pagemap.without(elsewhere):  # before Linux 6.7, CRIU cannot be kept from listing it
+            lazy_areas = (hidden or {}).get(pid, Ranges())
+            # Before Linux 6.7, CRIU cannot be kept from listing the hidden memory.
+            if image := pagemap.without(lazy_areas):
                 yield from self._flush()
                 yield from mended({f"pagemap-{pid}.img": image})
-            yield from self._memory(pid, host_pids[pid], pagemap, elsewhere)
+            yield from self._memory(pid, host_pids[pid], pagemap, lazy_areas)
         for area in keeper.AREAS:
             if area != "own":
                 yield from self._area(area)
@@ -79,27 +86,29 @@ class Packer:
         yield from self._flush()
 
     def carried(self, fd: int, node: Node) -> Chunks:
-        """A file of the host's, into a new folder among the pod's own."""
+        """Yield a copy of one of the host's files, in a new folder among the pod's own files."""
         yield from self._add(Node(node.area, node.place[:1], stat.S_IFDIR | 0o755))
         yield from self._add(node)
         for start, end in syscalls.extents(fd, node.size):
             yield from self._data(fd, start, end)
         yield from self._flush()
 
-    def _memory(self, pid: int, host_pid: int, pagemap: Pagemap, elsewhere: Ranges) -> Chunks:
+    def _memory(self, pid: int, host_pid: int, pagemap: Pagemap, lazy_areas: Ranges) -> Chunks:
         with open(self._inside / keeper.IMAGES / pagemap.pages_name, "rb", buffering=0) as stored:
             offset = 0
             for span in pagemap.spans():
-                for start, end in span.outside(elsewhere):
+                for start, end in span.outside(lazy_areas):
                     address = start
                     while address < end:
                         if CHUNK_BYTES - self._used < PAGESIZE:
                             yield from self._flush()
-                        room = self._room(min(end - address, (CHUNK_BYTES - self._used) // PAGESIZE * PAGESIZE))
+                        space = self._free_space(min(end - address, (CHUNK_BYTES - self._used) // PAGESIZE * PAGESIZE))
                         if span.stored:
-                            length = os.preadv(stored.fileno(), [room], offset + address - span.address)
+                            length = os.preadv(stored.fileno(), [space], offset + address - span.address)
                         else:
-                            length = len(room) * len(reading.gather(host_pid, [(address, address + len(room))], room))
+                            length = len(space) * len(
+                                reading.gather(host_pid, [(address, address + len(space))], space)
+                            )
                         if not length:
                             raise SojournError(f"The memory of process {pid} could not be read at {address:#x}.")
                         yield from self._add(Pages(pid, address, length), length)
@@ -108,15 +117,15 @@ class Packer:
 
     def _output(self) -> Chunks:
         folder = self._inside / spool.FOLDER
-        newest_sent = max(self._output_sent, default=0)
-        for number in spool.segments(folder):  # any but the last in this list is complete
+        newest_sent = max(self._sent_output_bytes, default=0)
+        for number in spool.segments(folder):  # Every segment but the last in this list is complete.
             if number >= newest_sent:
                 with open(folder / str(number), "rb") as file:
-                    size, sent = os.fstat(file.fileno()).st_size, self._output_sent.get(number)
+                    size, sent = os.fstat(file.fileno()).st_size, self._sent_output_bytes.get(number)
                     name, mode = (str(number).encode(),), stat.S_IFREG | 0o600
                     yield from self._add(Node(spool.FOLDER, name, mode, size=size, keep=sent is not None))
                     yield from self._data(file.fileno(), sent or 0, size)
-                self._output_sent = {number: size}
+                self._sent_output_bytes = {number: size}
 
     def _area(self, area: str) -> Chunks:
         folder = os.open(self._inside / area, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)
@@ -125,40 +134,34 @@ class Packer:
         finally:
             os.close(folder)
 
-    def _children(self, area: str, folder: int, place: tuple[bytes, ...]) -> Chunks:
+    def _children(self, area: str, folder: int, path: tuple[bytes, ...]) -> Chunks:
         for name in os.listdir(folder):
-            if len(place) == MAX_DEPTH:
+            if len(path) == MAX_DEPTH:
                 problem = f"Folders in the task's {keeper.AREAS[area]} are nested more than {MAX_DEPTH} deep."
                 raise SojournError(f"{problem} The task can move once they are gone.")
-            yield from self._node(area, folder, (*place, os.fsencode(name)))
+            yield from self._node(area, folder, (*path, os.fsencode(name)))
 
-    def _node(self, area: str, folder: int, place: tuple[bytes, ...]) -> Chunks:
-        status = os.stat(place[-1], dir_fd=folder, follow_symlinks=False)
+    def _node(self, area: str, folder: int, path: tuple[bytes, ...]) -> Chunks:
+        status = os.stat(path[-1], dir_fd=folder, follow_symlinks=False)
         mode = status.st_mode
         if status.st_nlink > 1 and not stat.S_ISDIR(mode):
-            first = self._first_names.setdefault((status.st_dev, status.st_ino), (area, place))
-            if first != (area, place):
-                yield from self._add(HardLink(area, place, *first))
+            first = self._first_links.setdefault((status.st_dev, status.st_ino), (area, path))
+            if first != (area, path):
+                yield from self._add(HardLink(area, path, *first))
                 return
-        times = status.st_atime_ns, status.st_mtime_ns
+        owner, times = (status.st_uid, status.st_gid), (status.st_atime_ns, status.st_mtime_ns)
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
-            target = os.readlink(place[-1], dir_fd=folder) if stat.S_ISLNK(mode) else b""
-            yield from self._add(
-                Node(area, place, mode, status.st_uid, status.st_gid, times, 0, target, status.st_rdev)
-            )
+            target = os.readlink(path[-1], dir_fd=folder) if stat.S_ISLNK(mode) else b""
+            yield from self._add(Node(area, path, mode, *owner, times, 0, target, status.st_rdev))
             return
         name, changes = self.stash.claim(area, status) or (b"", None)
-        fd = os.open(place[-1], _NO_FOLLOW, dir_fd=folder)
+        fd = os.open(path[-1], _NO_FOLLOW, dir_fd=folder)
         try:
             size, attributes = status.st_size if stat.S_ISREG(mode) else 0, _attributes(fd)
-            self._described_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, place))
-            yield from self._add(
-                Node(
-                    area, place, mode, status.st_uid, status.st_gid, times, size, attributes=attributes, stashed_as=name
-                )
-            )
+            self._metadata_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, path))
+            yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes, stashed_as=name))
             if stat.S_ISDIR(mode):
-                yield from self._children(area, fd, place)
+                yield from self._children(area, fd, path)
             elif changes is not None:
                 yield from self._flush()
                 yield from changes
@@ -170,31 +173,31 @@ class Packer:
 
     def _data(self, fd: int, offset: int, end: int) -> Chunks:
         while offset < end:
-            length = os.preadv(fd, [self._room(end - offset)], offset)
+            length = os.preadv(fd, [self._free_space(end - offset)], offset)
             if not length:
                 raise SojournError("One of the task's files shrank while it was being sent.")
             yield from self._add(Data(offset, length), length)
             offset += length
 
-    def _room(self, most: int) -> memoryview:
-        return self._buffer[self._used : self._used + most]
+    def _free_space(self, max_bytes: int) -> memoryview:
+        return self._buffer[self._used : self._used + max_bytes]
 
     def _add(self, piece: Piece, length: int = 0) -> Chunks:
         self._pieces.append(piece)
         self._used += length
-        if self._used == CHUNK_BYTES or len(self._pieces) == MAX_PIECES or self._described_bytes > _ATTRIBUTE_BYTES:
+        if self._used == CHUNK_BYTES or len(self._pieces) == MAX_PIECES or self._metadata_bytes > _MAX_METADATA_BYTES:
             yield from self._flush()
 
     def _flush(self) -> Chunks:
         if self._pieces:
             packed = tuple(self._pieces), self._buffer[: self._used]
             self._pieces = []
-            self._used = self._described_bytes = 0
+            self._used = self._metadata_bytes = 0
             yield packed
 
 
 def _attributes(fd: int) -> tuple[tuple[bytes, bytes], ...]:
-    """The user's own extended attributes and ACLs. The other kinds belong to a host, or grant privilege."""
+    """Return a file's user attributes and ACLs. Other extended attributes belong to a host, or grant privileges."""
     try:
         names = [name for name in os.listxattr(fd) if name.startswith(("user.", "system.posix_acl_"))]
     except OSError:
@@ -203,7 +206,7 @@ def _attributes(fd: int) -> tuple[tuple[bytes, bytes], ...]:
 
 
 def mended(images: dict[str, bytes]) -> Chunks:
-    """Images that take the place of those that were sent."""
+    """Yield patched images, which replace the images of the same names that were sent before."""
     for name, data in images.items():
         yield (Node(keeper.IMAGES, (name.encode(),), stat.S_IFREG | 0o600, size=len(data)),), memoryview(b"")
         for offset in range(0, len(data), CHUNK_BYTES):

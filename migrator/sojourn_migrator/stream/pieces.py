@@ -1,4 +1,4 @@
-"""What the stream carries."""
+"""Defines the pieces that describe the content of the page stream's chunks. Checkpoints store them too."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -10,16 +10,17 @@ from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
 
 CHUNK_BYTES = MIB
-MAX_PIECES = 1024  # in a chunk
+MAX_PIECES = 1024  # The limit for one chunk.
 MAX_DEPTH = 128
-AREAS = (spool.FOLDER, keeper.IMAGES, *keeper.AREAS)  # the only folders of a pod that the stream may write to
+# An area is a top-level folder of a pod. The stream may write only to these.
+AREAS = (spool.FOLDER, keeper.IMAGES, *keeper.AREAS)
 
 Count = Annotated[int, Meta(ge=0)]
-Place = Annotated[tuple[bytes, ...], Meta(max_length=MAX_DEPTH)]
+Place = Annotated[tuple[bytes, ...], Meta(max_length=MAX_DEPTH)]  # The components of a path below an area.
 
 
 class Node(Struct, frozen=True, array_like=True, tag=0):
-    """A file of any type, after the folder that holds it. Sending it again replaces it."""
+    """Creates a file of any type, or replaces one that was sent before. Its folder must have been sent first."""
 
     area: str
     place: Place
@@ -28,14 +29,16 @@ class Node(Struct, frozen=True, array_like=True, tag=0):
     gid: int = 0
     times_ns: tuple[int, int] = (0, 0)
     size: Count = 0
-    target: bytes = b""  # of a symbolic link
+    target: bytes = b""  # The target of a symbolic link.
     device: int = 0
     attributes: tuple[tuple[bytes, bytes], ...] = ()
-    keep: bool = False  # the file is there already, and only grows
-    stashed_as: bytes = b""  # or it was sent ahead under this name, at the top of its area
+    keep: bool = False  # The destination already has the file, and keeps its content.
+    stashed_as: bytes = b""  # The temporary name of the file's pre-copied content, at the top of its area.
 
 
 class HardLink(Struct, frozen=True, array_like=True, tag=1):
+    """Gives another name to a file that was sent before."""
+
     area: str
     place: Place
     first_area: str
@@ -43,22 +46,22 @@ class HardLink(Struct, frozen=True, array_like=True, tag=1):
 
 
 class Data(Struct, frozen=True, array_like=True, tag=2):
-    """Bytes of the last regular file. What is never sent is a hole."""
+    """Carries bytes of the regular file that the last `Node` created. Whatever is never sent is a hole."""
 
     offset: Count
     length: Count
 
 
 class Pages(Struct, frozen=True, array_like=True, tag=3):
-    """Of CRIU's own image."""
+    """Carries memory that belongs in CRIU's own pages file."""
 
-    pid: Count  # as the task sees it
+    pid: Count  # The PID that the task sees.
     address: Count
     length: Count
 
 
 class _Memory(Struct, frozen=True, array_like=True):
-    """Of a process that is loaded after it has resumed."""
+    """A range of memory that is loaded as lazy pages, after its process has resumed."""
 
     pid: Count
     address: Count
@@ -66,27 +69,32 @@ class _Memory(Struct, frozen=True, array_like=True):
 
 
 class Mirrored(_Memory, frozen=True, tag=4):
-    """Its bytes replace any that came before."""
+    """Carries memory for the page store, which replaces whatever was sent for those addresses before."""
 
 
 class Cleared(_Memory, frozen=True, tag=5):
-    """It is zeros now, or gone."""
+    """Says that a range of memory is now zeros, or no longer exists."""
 
 
 class Huge(_Memory, frozen=True, tag=6):
-    """It was in huge pages."""
+    """Says that a range of memory was in huge pages."""
 
 
 class Audited(_Memory, frozen=True, tag=7):
+    """Gives the digest of a range of memory, which the destination compares with its page store."""
+
     digest: int
 
 
 class Expected(_Memory, frozen=True, tag=9):
-    """It will come in the freeze, when getting fresh pages from the kernel would cost more than filling them."""
+    """Has the destination allocate memory for a range that will be sent during the freeze.
+
+    Getting fresh pages from the kernel costs more than filling them.
+    """
 
 
 class Dropped(Struct, frozen=True, array_like=True, tag=8):
-    """A file that was sent ahead, and is gone."""
+    """Deletes the copy of a pre-copied file that no longer exists on the source."""
 
     area: str
     place: Place
@@ -94,13 +102,13 @@ class Dropped(Struct, frozen=True, array_like=True, tag=8):
 
 Piece = Node | HardLink | Data | Pages | Mirrored | Cleared | Huge | Audited | Expected | Dropped
 Packed = tuple[tuple[Piece, ...], memoryview]
-Chunks = Iterator[Packed]  # each is good until the next is asked for
+Chunks = Iterator[Packed]  # A chunk is valid only until the next one is requested.
 
 
 class Header(Struct, frozen=True):
-    """Comes before a chunk's bytes. With no pieces, it asks to be told that all so far is stored."""
+    """Precedes a chunk's payload. A header with no pieces requests confirmation that everything so far is stored."""
 
     pieces: tuple[Piece, ...]
     last: bool = False
     compressed: bool = False
-    trial: bool = False  # its bytes only time the link
+    trial: bool = False  # The payload only measures the link's speed, and is discarded.

@@ -1,4 +1,4 @@
-"""Writes chunks into a pod that nothing runs in yet. No path that it receives can lead out of the pod's areas."""
+"""Writes chunks into a pod in which nothing runs yet. No path in a chunk can lead out of the pod's areas."""
 
 import os
 import stat
@@ -16,15 +16,18 @@ from sojourn_migrator.stream.lazy_page_store import LazyPageStore
 from sojourn_migrator.stream.pieces import AREAS, Data, Dropped, HardLink, Mirrored, Node, Pages, Piece
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-# Root opens what is in these by path, so a link there could lead anywhere, and a FIFO would hold it for ever.
+# Root opens the files in these areas by path. A link there could lead anywhere, and a FIFO would block root for ever.
 _OPENED_BY_ROOT = (keeper.IMAGES, spool.FOLDER)
-_HARMLESS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFSOCK)
-_MISPLACED = "The page stream holds a link or a special file among the task's images or output."
+_SAFE_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFSOCK)
+_SPECIAL_FILE_ERROR = "The page stream holds a link or a special file among the task's images or output."
 
 
 @contextmanager
-def _checked() -> Iterator[None]:
-    """Python itself refuses a number that fits no system call, and a name with a NUL in it."""
+def _rejecting_bad_values() -> Iterator[None]:
+    """Report a number that fits no system call, or a name with a NUL in it, as an error in the stream.
+
+    Python itself refuses both, with OverflowError and ValueError.
+    """
     try:
         yield
     except (OverflowError, ValueError) as error:
@@ -32,17 +35,17 @@ def _checked() -> Iterator[None]:
 
 
 class Unpacker:
-    """Blocks, so it is driven from one thread."""
+    """Writes the files, images and memory that a `Packer` has read. It blocks, so it is driven from one thread."""
 
-    def __init__(self, inside: Path, criu: CriuInstallation, most_bytes: float = inf) -> None:
+    def __init__(self, inside: Path, criu: CriuInstallation, max_bytes: float = inf) -> None:
         self._inside = inside
         self.pages = CriuPageFiles(inside / keeper.IMAGES, criu)
-        self._store = LazyPageStore(inside / keeper.STORE, most_bytes)
+        self._store = LazyPageStore(inside / keeper.STORE, max_bytes)
         self._file: tuple[int, Node] | None = None
         self._folders: list[Node] = []
         self.bytes_received = self.image_bytes = 0
 
-    @_checked()
+    @_rejecting_bad_values()
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
         if sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | Mirrored)) != len(payload):
             raise SojournError("A chunk of the page stream is not as long as its pieces.")
@@ -70,14 +73,15 @@ class Unpacker:
                 self._store.take(piece, payload[:length])
                 payload = payload[length:]
 
-    @_checked()
+    @_rejecting_bad_values()
     def finish(self) -> None:
         self.finish_file()
         self.pages.finish()
         self._store.finish()
-        for node in reversed(self._folders):  # last, since filling a folder changes its time and inherits its ACL
+        # Folders come last, because creating a file changes its folder's time, and the file would inherit the ACL.
+        for node in reversed(self._folders):
             with self._parent(node.area, node.place) as parent:
-                self._settle(os.open(node.place[-1], _FOLDER, dir_fd=parent), node)
+                self._set_metadata(os.open(node.place[-1], _FOLDER, dir_fd=parent), node)
 
     def close(self) -> None:
         self.pages.close()
@@ -87,8 +91,8 @@ class Unpacker:
             self._file = None
 
     def _node(self, node: Node) -> None:
-        if node.area in _OPENED_BY_ROOT and stat.S_IFMT(node.mode) not in _HARMLESS:
-            raise SojournError(_MISPLACED)
+        if node.area in _OPENED_BY_ROOT and stat.S_IFMT(node.mode) not in _SAFE_TYPES:
+            raise SojournError(_SPECIAL_FILE_ERROR)
         with self._parent(node.area, node.place) as parent:
             name = node.place[-1]
             if stat.S_ISDIR(node.mode):
@@ -117,20 +121,21 @@ class Unpacker:
 
     def _link(self, link: HardLink) -> None:
         if link.area in _OPENED_BY_ROOT and link.first_area not in _OPENED_BY_ROOT:
-            raise SojournError(_MISPLACED)
+            raise SojournError(_SPECIAL_FILE_ERROR)
         with self._parent(link.first_area, link.first_place) as old, self._parent(link.area, link.place) as new:
             os.link(link.first_place[-1], link.place[-1], src_dir_fd=old, dst_dir_fd=new, follow_symlinks=False)
 
     def finish_file(self) -> None:
         if self._file:
             (fd, node), self._file = self._file, None
-            self._settle(fd, node)
+            self._set_metadata(fd, node)
 
     @staticmethod
-    @_checked()
-    def _settle(fd: int, node: Node) -> None:
+    @_rejecting_bad_values()
+    def _set_metadata(fd: int, node: Node) -> None:
+        """Set a file's owner, extended attributes, mode and times, and close its descriptor."""
         try:
-            os.fchown(fd, node.uid, node.gid)  # before the mode: it clears set-id bits
+            os.fchown(fd, node.uid, node.gid)  # This clears the set-id bits, so it comes before the mode.
             for name, value in node.attributes:
                 os.setxattr(fd, name, value)
             os.fchmod(fd, stat.S_IMODE(node.mode))
@@ -139,12 +144,13 @@ class Unpacker:
             os.close(fd)
 
     @contextmanager
-    def _parent(self, area: str, place: tuple[bytes, ...]) -> Iterator[int]:
-        if area not in AREAS or not place or any(part in (b"", b".", b"..") or {0, 47} & set(part) for part in place):
+    def _parent(self, area: str, path: tuple[bytes, ...]) -> Iterator[int]:
+        """Yield a descriptor of the folder that holds a path. Follow no link, and reject a path out of the area."""
+        if area not in AREAS or not path or any(part in (b"", b".", b"..") or {0, 47} & set(part) for part in path):
             raise SojournError("The page stream names a path outside the pod.")
         fd = os.open(self._inside / area, _FOLDER)
         try:
-            for part in place[:-1]:
+            for part in path[:-1]:
                 fd, outer = os.open(part, _FOLDER, dir_fd=fd), fd
                 os.close(outer)
             yield fd

@@ -1,4 +1,4 @@
-"""On real memory."""
+"""Tests of finding and reading pages, on the memory of real processes."""
 
 import ctypes
 import mmap
@@ -25,7 +25,7 @@ def memory():
     return memory, lambda first, end: (start + first * PAGESIZE, start + end * PAGESIZE)
 
 
-def let_go(pipe, seconds):
+def release_page_and_sleep(pipe, seconds):
     with suppress(BlockingIOError):
         os.read(pipe, PAGESIZE)
     time.sleep(seconds)
@@ -46,7 +46,7 @@ def test_memory_that_a_child_gets_as_zeros_is_known(memory):
     assert layout.wiped_on_fork(os.getpid()).within(*pages(0, 64)) == [pages(8, 10)]
 
 
-def test_a_page_that_the_kernel_holds_for_a_moment_still_joins_a_huge_one(monkeypatch):
+def test_a_page_that_the_kernel_holds_for_a_moment_is_still_collapsed(monkeypatch):
     memory = mmap.mmap(-1, 2 * layout.HUGE_BYTES, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
     memory.write(b"x" * len(memory))
@@ -55,12 +55,12 @@ def test_a_page_that_the_kernel_holds_for_a_moment_still_joins_a_huge_one(monkey
     where, (out, into), pidfd = Ranges([(start, start + layout.HUGE_BYTES)]), os.pipe(), os.pidfd_open(os.getpid())
     held = (ctypes.c_size_t * 2)(start, PAGESIZE)
     assert ctypes.CDLL(None).vmsplice(into, held, ctypes.c_size_t(1), 0) == PAGESIZE
-    memory.madvise(mmap.MADV_HUGEPAGE)  # only now, as it wakes khugepaged
+    memory.madvise(mmap.MADV_HUGEPAGE)  # This comes only now, because it wakes khugepaged.
     layout.make_huge(pidfd, where)
-    assert not layout.huge(os.getpid(), where)  # it gives up on one that stays held
+    assert not layout.huge(os.getpid(), where)  # The collapse gives up on a page that stays held.
 
     os.set_blocking(out, False)
-    monkeypatch.setattr(layout, "time", SimpleNamespace(sleep=partial(let_go, out)))
+    monkeypatch.setattr(layout, "time", SimpleNamespace(sleep=partial(release_page_and_sleep, out)))
     layout.make_huge(pidfd, where)
     assert list(layout.huge(os.getpid(), where)) == list(where)
     for fd in (out, into, pidfd):
@@ -76,7 +76,7 @@ def test_reading_leaves_shared_pages_shared():
         assert layout.sizes(pair.pid, "smaps_rollup")["Shared_Dirty"] > 16 << 20
 
 
-def test_a_direct_read_could_pass_the_protection_by():
+def test_a_file_open_for_direct_reads_counts_as_pinned_pages():
     assert not has_pinned_pages(os.getpid())
     fd = os.open(__file__, os.O_RDONLY | os.O_DIRECT)
     try:

@@ -1,4 +1,4 @@
-"""From a packer, through the wire's encoding, to an unpacker, on real folders."""
+"""Tests that send real folders from a packer, through the stream's encoding, to an unpacker."""
 
 import mmap
 import os
@@ -38,20 +38,21 @@ FILE, FOLDER, LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK | 
 
 class Stream:
     def __init__(self, folder):
-        self.here, self.there, self.criu, self.chunks = folder / "here", folder / "there", installation.chosen(), 0
-        for pod in (self.here, self.there):
+        self.source, self.target = folder / "source", folder / "target"
+        self.criu, self.chunks = installation.chosen(), 0
+        for pod in (self.source, self.target):
             for area in AREAS:
                 (pod / area).mkdir(parents=True)
-        self.packer, self.unpacker = Packer(self.here, self.criu), Unpacker(self.there, self.criu)
+        self.packer, self.unpacker = Packer(self.source, self.criu), Unpacker(self.target, self.criu)
 
-    def give(self, pieces, payload=b""):
+    def unpack(self, pieces, payload=b""):
         header = envelope.decode(envelope.encode(Header(tuple(pieces))), Header)
         self.unpacker.take(header.pieces, memoryview(payload))
         self.chunks += 1
 
     def send(self, chunks):
         for pieces, payload in chunks:
-            self.give(pieces, payload)
+            self.unpack(pieces, payload)
 
     def finish(self, host_pids=None):
         self.send(self.packer.frozen(host_pids or {}))
@@ -63,7 +64,7 @@ class Stream:
         records += [formats.pagemap_entry(vaddr=at, compat_nr_pages=pages, flags=flags) for at, pages, flags in spans]
         bodies = [record.SerializeToString() for record in records]
         image = bytes(8) + b"".join(struct.pack("<I", len(body)) + body for body in bodies)
-        (self.here / IMAGES / f"pagemap-{pid}.img").write_bytes(image)
+        (self.source / IMAGES / f"pagemap-{pid}.img").write_bytes(image)
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def stream(tmp_path):
 
 @pytest.fixture
 def outside(tmp_path):
-    """A folder beside the pods, which must come through untouched."""
+    """Yield a folder beside the pods, and check afterwards that the test has not changed it."""
     folder = tmp_path / "outside"
     folder.mkdir()
     (folder / "file").write_text("precious")
@@ -97,7 +98,7 @@ def described(folder):
 
 
 def test_files_of_every_kind_arrive_as_they_were(stream, outside):
-    tmp = stream.here / "tmp"
+    tmp = stream.source / "tmp"
     (tmp / "closed/empty").mkdir(parents=True)
     (tmp / "closed/large").write_bytes(random.Random(0).randbytes(2 * CHUNK_BYTES + 17))
     (tmp / "nothing").touch()
@@ -115,25 +116,25 @@ def test_files_of_every_kind_arrive_as_they_were(stream, outside):
     for name, mode in (("closed", 0o1500), ("closed/large", 0o6755), ("fifo", 0o666), ("nothing", 0)):
         (tmp / name).chmod(mode)
     stream.finish()
-    assert described(stream.there / "tmp") == described(tmp)
+    assert described(stream.target / "tmp") == described(tmp)
 
 
 def test_hard_links_stay_one_file_even_across_areas(stream):
-    (stream.here / "tmp/a").write_text("once")
+    (stream.source / "tmp/a").write_text("once")
     names = ["tmp/b", "var-tmp/c"]
     for name in names:
-        (stream.here / name).hardlink_to(stream.here / "tmp/a")
+        (stream.source / name).hardlink_to(stream.source / "tmp/a")
     stream.finish()
-    assert all((stream.there / name).samefile(stream.there / "tmp/a") for name in names)
+    assert all((stream.target / name).samefile(stream.target / "tmp/a") for name in names)
     assert stream.unpacker.bytes_received == len("once")
 
 
 def test_holes_are_neither_sent_nor_filled(stream):
-    with (stream.here / "tmp/sparse").open("wb") as file:
+    with (stream.source / "tmp/sparse").open("wb") as file:
         file.truncate(GIB)
         os.pwrite(file.fileno(), b"island", 500 * MIB)
     stream.finish()
-    with (stream.there / "tmp/sparse").open("rb") as file:
+    with (stream.target / "tmp/sparse").open("rb") as file:
         status = os.fstat(file.fileno())
         assert (status.st_size, os.pread(file.fileno(), 8, 500 * MIB - 1)) == (GIB, b"\0island\0")
     assert max(status.st_blocks * 512, stream.unpacker.bytes_received) <= 4 * MIB
@@ -141,23 +142,23 @@ def test_holes_are_neither_sent_nor_filled(stream):
 
 def test_more_files_than_a_chunk_holds(stream):
     for number in range(MAX_PIECES):
-        (stream.here / "tmp" / str(number)).write_text(str(number))
+        (stream.source / "tmp" / str(number)).write_text(str(number))
     stream.finish()
     assert stream.chunks > 1
-    assert described(stream.there / "tmp") == described(stream.here / "tmp")
+    assert described(stream.target / "tmp") == described(stream.source / "tmp")
 
 
-def test_output_sent_ahead_is_completed_in_the_freeze_and_not_sent_twice(stream):
-    here, there = stream.here / spool.FOLDER, stream.there / spool.FOLDER
-    writer = spool.Writer(here, GIB)
+def test_precopied_output_is_completed_in_the_freeze_and_not_sent_twice(stream):
+    source, target = stream.source / spool.FOLDER, stream.target / spool.FOLDER
+    writer = spool.Writer(source, GIB)
     for _ in range(3):
         writer.append(1, b"a" * 600_000)
     stream.send(stream.packer.ahead())
     for _ in range(2):
         writer.append(2, b"b" * 600_000)
     stream.finish()
-    segments = {path.name: path.read_bytes() for path in here.iterdir()}
-    assert {path.name: path.read_bytes() for path in there.iterdir()} == segments
+    segments = {path.name: path.read_bytes() for path in source.iterdir()}
+    assert {path.name: path.read_bytes() for path in target.iterdir()} == segments
     assert stream.unpacker.bytes_received == sum(map(len, segments.values()))
 
 
@@ -166,24 +167,24 @@ def test_stored_pages_arrive_in_their_places(stream, reserved_mib):
     stream.unpacker.pages.reserve(reserved_mib * MIB)
     memory = random.Random(0).randbytes(303 * PAGESIZE)
     stream.write_pagemap(9, (0x100000, 3, 0x4), (0x8000000, 300, 0x4))
-    (stream.here / IMAGES / "pages-1.img").write_bytes(memory)
+    (stream.source / IMAGES / "pages-1.img").write_bytes(memory)
     stream.finish({9: os.getpid()})
-    assert (stream.there / IMAGES / "pages-1.img").read_bytes() == memory
-    assert sorted(os.listdir(stream.there / IMAGES)) == ["pagemap-9.img", "pages-1.img"]
+    assert (stream.target / IMAGES / "pages-1.img").read_bytes() == memory
+    assert sorted(os.listdir(stream.target / IMAGES)) == ["pagemap-9.img", "pages-1.img"]
 
 
-def test_missing_or_stray_pages_are_refused(stream):
+def test_missing_or_unexpected_pages_are_refused(stream):
     stream.write_pagemap(9, (0x100000, 2, 0x2))
-    (stream.here / IMAGES / "pagemap-9.img").rename(stream.there / IMAGES / "pagemap-9.img")
-    stream.give([Pages(9, 0x100000, PAGESIZE)], bytes(PAGESIZE))
-    with pytest.raises(SojournError, match=f"{PAGESIZE} bytes came and {2 * PAGESIZE} were due"):
+    (stream.source / IMAGES / "pagemap-9.img").rename(stream.target / IMAGES / "pagemap-9.img")
+    stream.unpack([Pages(9, 0x100000, PAGESIZE)], bytes(PAGESIZE))
+    with pytest.raises(SojournError, match=f"{PAGESIZE} bytes of .* process 9 arrived, and not {2 * PAGESIZE}"):
         stream.unpacker.finish()
     with pytest.raises(SojournError, match="that process 9 does not have"):
-        stream.give([Pages(9, 0x100000 + 2 * PAGESIZE, PAGESIZE)], bytes(PAGESIZE))
+        stream.unpack([Pages(9, 0x100000 + 2 * PAGESIZE, PAGESIZE)], bytes(PAGESIZE))
 
 
 def test_folders_nested_too_deeply_are_refused(stream):
-    stream.here.joinpath("tmp", *["d"] * (MAX_DEPTH + 1)).mkdir(parents=True)
+    stream.source.joinpath("tmp", *["d"] * (MAX_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(SojournError, match="nested more than"):
         stream.finish()
 
@@ -203,7 +204,7 @@ def test_folders_nested_too_deeply_are_refused(stream):
 @pytest.mark.usefixtures("outside")
 def test_a_path_out_of_the_pod_is_refused(stream, piece):
     with pytest.raises(SojournError, match="outside the pod"):
-        stream.give([piece])
+        stream.unpack([piece])
 
 
 @pytest.mark.parametrize(
@@ -217,10 +218,10 @@ def test_a_path_out_of_the_pod_is_refused(stream, piece):
 )
 def test_a_symbolic_link_is_never_followed(stream, outside, piece):
     targets = {b"folder": outside, b"file": outside / "file"}
-    stream.give(Node("tmp", (name,), LINK, target=bytes(target)) for name, target in targets.items())
+    stream.unpack(Node("tmp", (name,), LINK, target=bytes(target)) for name, target in targets.items())
 
     def unpack():
-        stream.give([piece])
+        stream.unpack([piece])
         stream.unpacker.finish()
 
     with pytest.raises(OSError, match=r"Not a directory|symbolic links"):
@@ -236,28 +237,28 @@ def test_a_symbolic_link_is_never_followed(stream, outside, piece):
     ],
 )
 def test_what_root_opens_by_path_is_never_a_link_or_a_fifo(stream, piece):
-    stream.give([Node("tmp", (b"link",), LINK, target=b"../../outside/file")])
+    stream.unpack([Node("tmp", (b"link",), LINK, target=b"../../outside/file")])
     with pytest.raises(SojournError, match="a link or a special file"):
-        stream.give([piece])
-    assert not os.listdir(stream.there / piece.area)
+        stream.unpack([piece])
+    assert not os.listdir(stream.target / piece.area)
 
 
 @pytest.mark.parametrize(("payload", "words"), [(b"abc", "not as long as its pieces"), (b"abcd", "belongs to no file")])
 def test_data_that_does_not_add_up_is_refused(stream, payload, words):
     with pytest.raises(SojournError, match=words):
-        stream.give([Data(0, 4)], payload)
+        stream.unpack([Data(0, 4)], payload)
 
 
-def test_what_an_old_kernels_criu_lists_of_hidden_memory_is_taken_out_of_its_image(stream):
+def test_hidden_memory_that_criu_lists_on_an_old_kernel_is_removed_from_the_pagemap(stream):
     stream.write_pagemap(300, (PAGESIZE, 3, 4), (8 * PAGESIZE, 2, 2), (16 * PAGESIZE, 1, 4))
     pages = [bytes([number]) * PAGESIZE for number in range(4)]
-    (stream.here / IMAGES / "pages-1.img").write_bytes(b"".join(pages))
+    (stream.source / IMAGES / "pages-1.img").write_bytes(b"".join(pages))
     hidden = Ranges([(2 * PAGESIZE, 3 * PAGESIZE), (8 * PAGESIZE, 16 * PAGESIZE)])
     stream.send(stream.packer.frozen({300: 0}, {300: hidden}))
     stream.unpacker.finish()
-    spans = Pagemap(stream.criu, (stream.there / IMAGES / "pagemap-300.img").read_bytes()).spans()
+    spans = Pagemap(stream.criu, (stream.target / IMAGES / "pagemap-300.img").read_bytes()).spans()
     assert [(span.address // PAGESIZE, span.length) for span in spans] == [(1, PAGESIZE), (3, PAGESIZE), (16, PAGESIZE)]
-    assert (stream.there / IMAGES / "pages-1.img").read_bytes() == pages[0] + pages[2] + pages[3]
+    assert (stream.target / IMAGES / "pages-1.img").read_bytes() == pages[0] + pages[2] + pages[3]
 
 
 def shrink_and_grow(path):
@@ -285,25 +286,25 @@ def write_through_a_mapping_and_hide_it(path):
         (write_through_a_mapping_and_hide_it, 64 << 10),
     ],
 )
-def test_a_file_that_went_ahead_is_brought_up_to_date(stream, change, most_bytes):
-    (path := stream.here / "tmp/large").write_bytes(random.Random(0).randbytes(2 * MIB))
+def test_a_precopied_file_is_brought_up_to_date(stream, change, most_bytes):
+    (path := stream.source / "tmp/large").write_bytes(random.Random(0).randbytes(2 * MIB))
     stream.send(stream.packer.stash.round(list))
     assert stream.unpacker.bytes_received == 2 * MIB
     change(path)
     stream.finish()
     assert stream.unpacker.bytes_received - 2 * MIB <= most_bytes
     for area in ("tmp", "var-tmp"):
-        assert described(stream.there / area) == described(stream.here / area)
+        assert described(stream.target / area) == described(stream.source / area)
 
 
-def test_a_block_that_was_cut_short_at_the_far_end_is_sent_again(stream):
-    (path := stream.here / "tmp/large").write_bytes(content := random.Random(0).randbytes(MIB))
+def test_a_block_that_the_destination_truncated_is_sent_again(stream):
+    (path := stream.source / "tmp/large").write_bytes(content := random.Random(0).randbytes(MIB))
     stream.send(stream.packer.stash.round(list))
     os.truncate(path, MIB - 1000)
     second = stream.packer.stash.round(list)
-    stream.give(*next(second))
+    stream.unpack(*next(second))
     os.truncate(path, 0)
     stream.send(second)
     path.write_bytes(content)
     stream.finish()
-    assert (stream.there / "tmp/large").read_bytes() == content
+    assert (stream.target / "tmp/large").read_bytes() == content

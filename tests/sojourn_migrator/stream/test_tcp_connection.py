@@ -1,4 +1,4 @@
-"""The sealed connection, on loopback, with a relay in between that sees and may alter what passes."""
+"""Tests of the encrypted connection on loopback, through a relay that records the traffic and may alter it."""
 
 import asyncio
 import os
@@ -17,7 +17,8 @@ from sojourn_migrator.stream.pieces import AREAS
 from sojourn_migrator.stream.unpacker import Unpacker
 
 MOVE, KEY = "0123456789ab", secrets.token_bytes(tcp_connection.KEY_BYTES)
-SECRET = b"".join(b"secret" + secrets.token_bytes(4090) for _ in range(1000))  # which compression leaves as it is
+# The data is random, so that compression leaves it as it is.
+SECRET = b"".join(b"secret" + secrets.token_bytes(4090) for _ in range(1000))
 
 
 def relay(port, seen, flip_at):
@@ -44,7 +45,7 @@ def relay(port, seen, flip_at):
     return listener.getsockname()
 
 
-def transfer(folder, seen, key=KEY, flip_at=-1, idlers=0):
+def transfer(folder, seen, key=KEY, flip_at=-1, idle_count=0):
     for area in AREAS:
         for pod in ("here", "there"):
             (folder / pod / area).mkdir(parents=True)
@@ -57,7 +58,7 @@ def transfer(folder, seen, key=KEY, flip_at=-1, idlers=0):
         return admitted
 
     def send(port):
-        idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(idlers)]
+        idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(idle_count)]
         sender = tcp_connection.Sender("h2", relay(port, seen, flip_at), MOVE, key)
         try:
             sender.send(Packer(folder / "here", installation.chosen()).frozen({}), last=True)
@@ -72,10 +73,10 @@ def transfer(folder, seen, key=KEY, flip_at=-1, idlers=0):
     return receiver
 
 
-@pytest.mark.parametrize("idlers", [0, 100])
-def test_a_file_arrives_and_cannot_be_read_on_the_way(tmp_path, idlers):
+@pytest.mark.parametrize("idle_count", [0, 100])
+def test_a_file_arrives_and_cannot_be_read_on_the_way(tmp_path, idle_count):
     seen = bytearray()
-    receiver = transfer(tmp_path, seen, idlers=idlers)
+    receiver = transfer(tmp_path, seen, idle_count=idle_count)
     assert receiver.complete
     assert (tmp_path / "there/tmp/file").read_bytes() == SECRET
     assert len(seen) > len(SECRET)
