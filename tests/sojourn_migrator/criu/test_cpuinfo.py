@@ -61,7 +61,7 @@ def test_what_criu_would_not_restore_is_refused_beforehand(checks, changes, word
     assert "h2" in reason.message
 
 
-def test_the_balancer_is_told_of_registers_of_another_size(checks):
+def test_another_xsave_size_gives_the_balancer_other_flags(checks):
     ours, theirs = (
         cpuinfo.kind(installation.chosen(), one)
         for one in (checks.properties.processor, altered(checks, more_bytes=-64))
@@ -71,7 +71,7 @@ def test_the_balancer_is_told_of_registers_of_another_size(checks):
 
 
 @pytest.mark.parametrize("description", [b"", b"nonsense", bytes(1 << 20)], ids=len)
-def test_with_no_sound_description_it_is_left_to_the_restore(checks, description):
+def test_without_a_valid_description_the_check_is_left_to_the_restore(checks, description):
     assert reasons_against(checks, description) == []
 
 
