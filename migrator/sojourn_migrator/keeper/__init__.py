@@ -1,5 +1,6 @@
-"""The keeper: PID 1 of one pod, outside the tree that is dumped and outside the migrator's cgroup.
+"""The keeper, which is PID 1 of one pod and runs outside both the dumped tree and the migrator's cgroup.
 
-It holds the namespaces, the streams, the exit status and the freezer, and CRIU runs under it. It outlives
-migrators and their upgrades, so it loads all its code at the start and knows as little as it can.
+The keeper holds the pod's namespaces, the task's standard streams, its exit status and its cgroup freezer, and CRIU
+runs under it. A keeper outlives its migrator, even through an upgrade, so it imports all its code when it starts and
+knows as little as possible. A plain process gets a keeper without a pod, which lasts for one move.
 """

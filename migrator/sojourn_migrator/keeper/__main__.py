@@ -1,7 +1,12 @@
-"""Starts a keeper from the charter on standard input. Standard output closes when it is ready, or says what failed."""
+"""Starts a keeper from the `KeeperConfig` on standard input.
+
+The keeper writes "ready" or an error message to standard output, and then closes it.
+"""
 
 import asyncio
-import encodings.idna  # noqa: F401  (the socket module would load it late, perhaps from a folder that is hidden by then)
+
+# The socket module would import this codec late, when a mount of the pod may hide its folder.
+import encodings.idna  # noqa: F401
 import gc
 import logging
 import os
@@ -22,25 +27,26 @@ from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.native import programs
 
 
-async def _keep_pod(charter: KeeperConfig) -> None:
-    custody = KeptTask(charter)
-    dns_relay.relay(charter.network_fd)
-    await _serve(custody, Service(custody, Dump))
+async def _keep_pod(config: KeeperConfig) -> None:
+    task = KeptTask(config)
+    dns_relay.relay(config.network_fd)
+    await _serve(task, Service(task, Dump))
 
 
-async def _keep_plain_process(charter: KeeperConfig, process: PlainProcessHandle) -> None:
-    custody = KeptTask(charter)
+async def _keep_plain_process(config: KeeperConfig, process: PlainProcessHandle) -> None:
+    task = KeptTask(config)
     # The exit status never arrives, because only the process's own parent can wait for it.
-    custody.begin(process.pid, process.pid, asyncio.get_running_loop().create_future())
-    await _serve(custody, Service(custody, partial(StrayDump, process=process)))
+    task.begin(process.pid, process.pid, asyncio.get_running_loop().create_future())
+    await _serve(task, Service(task, partial(StrayDump, process=process)))
 
 
-async def _serve(custody: KeptTask, service: Service) -> None:
+async def _serve(task: KeptTask, service: Service) -> None:
+    """Answer the migrator's requests until the task has ended, and then exit."""
     await asyncio.start_unix_server(service.connected, SOCKET)
     os.write(1, b"ready")
     os.dup2(2, 1)
-    await custody.see_out()
-    await asyncio.sleep(0.005)  # for the answer to a start that is already over
+    await task.see_out()
+    await asyncio.sleep(0.005)  # If the command ended at once, the reply to `Start` has yet to be sent.
     os._exit(0)
 
 
@@ -58,21 +64,21 @@ def _detach(folder: str, namespaces: int) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    charter = envelope.decode(sys.stdin.buffer.read(), KeeperConfig)
-    Cgroup(charter.keeper_cgroup).enter()
-    charter.criu.module("rpc_pb2")
+    config = envelope.decode(sys.stdin.buffer.read(), KeeperConfig)
+    Cgroup(config.keeper_cgroup).enter()
+    config.criu.module("rpc_pb2")
     for name in (programs.CRIU_PRELOAD, programs.SEIZE):
         programs.copy_of(name)
     gc.freeze()
-    if charter.plain_process:
-        process = PlainProcessHandle(charter.plain_process)
-        _detach(charter.folder, syscalls.CLONE_NEWNS)
-        asyncio.run(_keep_plain_process(charter, process))
+    if config.plain_process:
+        process = PlainProcessHandle(config.plain_process)
+        _detach(config.folder, syscalls.CLONE_NEWNS)
+        asyncio.run(_keep_plain_process(config, process))
     else:
-        _detach(charter.folder, syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID)
-        mounts.build(charter.spec, charter.network_fd, charter.names_file)
-        mounts.bar(charter.barred_devices)
-        asyncio.run(_keep_pod(charter))
+        _detach(config.folder, syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID)
+        mounts.build(config.spec, config.network_fd, config.names_file)
+        mounts.bar(config.barred_devices)
+        asyncio.run(_keep_pod(config))
 
 
 if __name__ == "__main__":

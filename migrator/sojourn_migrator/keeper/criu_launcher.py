@@ -1,4 +1,4 @@
-"""Starts CRIU for a keeper, under the ids of the task's user. criu_preload.c says why."""
+"""Starts CRIU for a keeper, under the ids of the task's user. criu_preload.c explains why."""
 
 import asyncio
 import os
@@ -16,17 +16,20 @@ from sojourn_migrator.native import programs
 
 
 class Command(NamedTuple):
+    """Describes how to run CRIU for one dump or restore."""
+
     arguments: list[str]
     fds: set[int]
-    tracer_fd: int  # the socket on which it takes requests for calls in the task
+    tracer_fd: int  # the socket on which CRIU takes requests to make system calls in the task
     spec: TaskSpec
     restores: bool = False
 
 
 def become(command: Command) -> None:
-    """In a child. It does not return."""
+    """Replace the calling process, which must be a child of the keeper, with CRIU."""
     os.setgroups((user := command.spec.user).groups)
-    # A huge page could reach from memory that CRIU fills into what must stay missing. It undoes this in the end.
+    # A huge page could extend from memory that CRIU fills into lazy pages, which must stay missing. CRIU allows huge
+    # pages again at the end of the restore.
     syscalls.forgo_huge_pages()
     preload_fd = programs.copy_of(programs.CRIU_PRELOAD)
     preload = {"LD_PRELOAD": f"/proc/self/fd/{preload_fd}", "SOJOURN_IDS": f"{user.uid}:{user.gid}"}
@@ -37,7 +40,7 @@ def become(command: Command) -> None:
 
 
 def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> tuple[int, asyncio.Future[int]]:
-    """Returns the PID of CRIU, and the future of its exit status."""
+    """Start CRIU in a child that first calls `prepare`. Return its PID and a future of its exit status."""
 
     def child() -> None:
         prepare()
@@ -47,9 +50,13 @@ def spawn(children: Children, command: Command, prepare: Callable[[], None]) -> 
 
 
 def fail_writes(children: Children, pid: int, user: User) -> None:
-    """Ends a dump early. CRIU fails at its next write, as on a full disk, and takes its code out of the task again."""
+    """End a dump early by setting CRIU's file size limit to zero.
 
-    # Unlike the CPU limit's supplement, this need not wait for the result, so it forks and the keeper keeps root's ids.
+    CRIU fails at its next write, as it would on a full disk, and removes its parasite code from the task.
+    """
+
+    # Nothing waits for the result, unlike in the CPU limit's supplement. So a child changes its ids, and not the
+    # keeper.
     def child() -> None:
         syscalls.become(user)  # without CAP_SYS_RESOURCE, only a process with the same ids may set a limit
         with suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The source keeper's part in one move: dump, hold the copy still, and resume it if the move comes to nothing."""
+"""The source keeper's part in a move or a checkpoint: it dumps the task, keeps it frozen, and can roll it back."""
 
 import asyncio
 import logging
@@ -41,147 +41,161 @@ from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements.base import Supplement
 
 log = logging.getLogger(__name__)
-_TURNS_TO_ANSWER = 2  # of the event loop, after which the migrator has been told that it may read pages
-_PACE_HOLD, _PACE_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
+# After this many iterations of the event loop, the migrator has been told that it may read the task's pages.
+_LOOP_ITERATIONS_TO_REPLY = 2
+_THROTTLE_HOLD, _PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
 
 
 class Dump:
+    """Carries out one dump of a task in a pod, from the start of CRIU to the commit or the rollback.
+
+    Until the dump is committed, the task resumes by itself if the migrator's connection closes or falls silent.
+    `PlainProcessDump` overrides the steps that differ for a plain process.
+    """
+
     _isolation = POD
 
-    def __init__(self, custody: KeptTask, connection: object) -> None:
-        self._custody = custody
+    def __init__(self, task: KeptTask, connection: object) -> None:
+        self._task = task
         self.connection = connection
-        self.sealed = self.over = self.ended = False  # it is over once it is given up, and has ended once that is done
-        self.begun = False  # until then the task runs, and takes input
+        self.sealed = False  # Once the dump is committed, only a `RollBack` request resumes the task.
+        self.over = self.ended = False  # whether the rollback has been decided, and whether it is complete
+        self.begun = False  # Until the dump begins, the task runs and accepts input.
         self.stopped = asyncio.Event()
         self.obstacles: tuple[Reason, ...] = ()
-        self._at_gate = False
+        self._at_post_dump = False
         self._saved: run_supplements.Saved | None = None
         self._releasing: asyncio.Task[None] | None = None
-        self._watches: list[int] = []
-        self._pacing: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()
+        self._userfaultfds: list[int] = []
+        self._throttling: asyncio.Task[None] | None = None
+        self._lock = asyncio.Lock()
         shutil.rmtree(IMAGES)
         os.mkdir(IMAGES, 0o700)
-        self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._criu = CriuProcess(task.charter.criu, Path(IMAGES), self._spawn)
         self._prefaulting = prefault.soon()
-        self._lease = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
+        self._silence_timer = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
-        # A lazy dump ends by serving pages, on 0.0.0.0 unless it is given a socket. It gets one that has no peer.
+        # A lazy dump ends by serving pages, on 0.0.0.0 unless CRIU is given a socket. Give it one that has no peer.
         ours, theirs = socket.socketpair()
         self._tracer, tracer_end = tracing.pair()
         with ours, theirs, tracer_end:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
-            fds, spec = {rpc_fd, theirs.fileno()}, self._custody.charter.spec
+            fds, spec = {rpc_fd, theirs.fileno()}, self._task.charter.spec
             command = criu_launcher.Command(arguments, fds, tracer_end.fileno(), spec)
-            self._criu_pid, exited = criu_launcher.spawn(self._custody.children, command, self._prepare_criu)
+            self._criu_pid, exited = criu_launcher.spawn(self._task.children, command, self._prepare_criu)
             return exited
 
     def _prepare_criu(self) -> None:
-        # From inside, CRIU leaves the pod's network alone, which saves a quarter of a small task's dump.
-        syscalls.setns(self._custody.charter.network_fd, syscalls.CLONE_NEWNET)
+        # From inside the pod's network namespace, CRIU does not dump that namespace. This saves a quarter of the time
+        # of a small task's dump.
+        syscalls.setns(self._task.charter.network_fd, syscalls.CLONE_NEWNET)
 
     def keep_log(self) -> None:
         self._criu.keep_log()
 
     def renew(self) -> None:
-        self._lease.cancel()
-        self._lease = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
+        self._silence_timer.cancel()
+        self._silence_timer = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
 
     def abandon(self) -> None:
-        """The migrator has gone or fallen silent. Before the seal, it cannot have handed the task over."""
+        """Roll back because the migrator is gone or silent. That is safe only before the commit and the handover."""
         if not self.sealed and not self.over:
             self.over = True
             log.warning("The migrator fell silent during a move, so the task resumes here.")
             spawn(self.roll_back())
 
     def seal(self) -> None:
-        if self.over or not self._at_gate:
+        if self.over or not self._at_post_dump:
             raise SojournError("The task has already resumed on the source, whose migrator was silent for too long.")
         self.sealed = True
 
     async def watch(self, pids: tuple[int, ...]) -> dict[int, int]:
-        async with self._turn:
-            self._unwatch()
-            self._stop_pacing()
-            custody, found = self._custody, dict[int, int]()
-            for pid in () if self.over or custody.holds.names else pids:
-                if (fd := await remote_userfaultfd.descriptor_of(pid, custody.children)) is not None:
-                    self._watches.append(found.setdefault(pid, fd))
+        """Close the earlier userfaultfds, and create one in each process that allows it. Return them by PID."""
+        async with self._lock:
+            self._close_userfaultfds()
+            self._stop_throttling()
+            task, fds = self._task, dict[int, int]()
+            for pid in () if self.over or task.holds.names else pids:
+                if (fd := await remote_userfaultfd.descriptor_of(pid, task.children)) is not None:
+                    self._userfaultfds.append(fds.setdefault(pid, fd))
                     self._prefaulting.cancel()
                     self._prefaulting = prefault.soon()
-            return found
+            return fds
 
     async def slow(self, speed: float) -> None:
-        holds = self._custody.holds
+        """Let the task run only for the fraction `speed` of the time. A speed of 0 pauses it once, briefly."""
+        holds = self._task.holds
 
-        async def pace() -> None:
+        async def throttle() -> None:
             while speed:
-                await asyncio.sleep(_PACE_SECONDS * speed)
-                holds.place(_PACE_HOLD)
-                await asyncio.sleep(_PACE_SECONDS * (1 - speed))
-                holds.lift(_PACE_HOLD)
+                await asyncio.sleep(_PERIOD_SECONDS * speed)
+                holds.place(_THROTTLE_HOLD)
+                await asyncio.sleep(_PERIOD_SECONDS * (1 - speed))
+                holds.lift(_THROTTLE_HOLD)
             await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
-            holds.lift(_PACE_HOLD)
+            holds.lift(_THROTTLE_HOLD)
 
-        self._stop_pacing()
+        self._stop_throttling()
         if speed < 1 and not (self.over or self.begun):
-            self._pacing = spawn(pace())
+            self._throttling = spawn(throttle())
             if not speed:
-                holds.place(_PACE_HOLD)
-                deadline = time.monotonic() + _PACE_SECONDS
-                while "frozen 0" in self._custody.cgroup.read("cgroup.events") and time.monotonic() < deadline:
+                holds.place(_THROTTLE_HOLD)
+                deadline = time.monotonic() + _PERIOD_SECONDS
+                while "frozen 0" in self._task.cgroup.read("cgroup.events") and time.monotonic() < deadline:
                     await asyncio.sleep(0.0005)
 
-    def _stop_pacing(self) -> None:
-        if self._pacing:
-            self._pacing.cancel()
-        self._custody.holds.lift(_PACE_HOLD)
+    def _stop_throttling(self) -> None:
+        if self._throttling:
+            self._throttling.cancel()
+        self._task.holds.lift(_THROTTLE_HOLD)
 
-    def _unwatch(self) -> None:
-        while self._watches:
-            os.close(self._watches.pop())
+    def _close_userfaultfds(self) -> None:
+        while self._userfaultfds:
+            os.close(self._userfaultfds.pop())
 
-    def _hide(self, followed: tuple[int, ...]) -> None:
-        for pid in process_tree.tree(self._custody.shepherd_pid):
-            if layout.can_load_later(pid, 0 if pid in followed else layout.LEAST_BYTES):
+    def _hide_lazy_pages(self, tracked_pids: tuple[int, ...]) -> None:
+        """List the memory areas of large and of tracked processes, for the preload library to hide from CRIU."""
+        for pid in process_tree.tree(self._task.shepherd_pid):
+            if layout.can_load_later(pid, 0 if pid in tracked_pids else layout.LEAST_BYTES):
                 Path(IMAGES, f"{keeper.HIDDEN_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 
-    async def run(self, ask: keeper.Dump) -> DumpResult:
-        async with self._turn:
+    async def run(self, request: keeper.Dump) -> DumpResult:
+        """Dump the task, and leave it frozen with CRIU paused at `post-dump`."""
+        async with self._lock:
             if self.over:
                 raise SojournError("The move was given up before the freeze.")
-            custody, criu, self.begun = self._custody, self._criu, True
+            task, criu, self.begun = self._task, self._criu, True
             self._prefaulting.cancel()
-            self._stop_pacing()
-            if ask.quiet_seconds:
-                await self._run_with_link_down(ask.quiet_seconds)
+            self._stop_throttling()
+            if request.quiet_seconds:
+                await self._run_with_link_down(request.quiet_seconds)
             try:
-                with custody.in_the_hands_of(criu):
-                    frozen_at, has_connections = await self._to_gate(ask)
-                self._at_gate = True
+                with task.in_the_hands_of(criu):
+                    frozen_at, has_connections = await self._run_to_post_dump(request)
+                self._at_post_dump = True
                 assert self._saved is not None
-                baggage = replace(self._baggage(has_connections), supplements=self._saved.write())
+                runtime = replace(self._runtime_state(has_connections), supplements=self._saved.write())
             except Refusal as refusal:
                 self.obstacles = refusal.reasons
                 raise SojournError(refusal.reasons[0].message, ErrorKind.REFUSED) from None
             except SojournError:
                 if criu.vanished:
-                    self._limit_harm()
+                    self._handle_criu_death()
                 raise
-            if not custody.streams.drain():
+            if not task.streams.drain():
                 raise SojournError(
                     "The source's disk has no room for the task's last output. Free some, and try again."
                 )
-            return DumpResult(replace(baggage, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
+            return DumpResult(replace(runtime, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
 
     async def _run_with_link_down(self, seconds: float) -> None:
-        await self._custody.link.close(loopback=False, hold_frames=True)
+        """Let the task finish the connections that it is making, while no new client can reach it."""
+        await self._task.link.close(loopback=False, capture_frames=True)
         await asyncio.sleep(seconds)
 
-    async def _to_gate(self, ask: keeper.Dump) -> tuple[float, bool]:
-        """Returns when the task was stopped, and whether it has connections within itself."""
+    async def _run_to_post_dump(self, request: keeper.Dump) -> tuple[float, bool]:
+        """Run CRIU up to `post-dump`. Return when the task stopped, and whether it has internal connections."""
         criu = self._criu
         criu.ask("DUMP", self._options())
         frozen_at, has_connections = time.monotonic(), None
@@ -190,32 +204,32 @@ class Dump:
                 raise SojournError("CRIU finished the dump without pausing at post-dump.", ErrorKind.CRIU)
             if notification == "pre-dump":
                 frozen_at = time.monotonic()
-            elif notification == "query-ext-files":  # every process has stopped
-                has_connections = await self._while_stopped(ask)
+            elif notification == "query-ext-files":  # CRIU has stopped every process.
+                has_connections = await self._while_stopped(request)
             criu.answer(external=self._saved.external if self._saved else ())
         if has_connections is None:
             raise SojournError(
-                "CRIU did not pause after stopping the task. `sojourn setup` gets a later one.", ErrorKind.CRIU
+                "CRIU did not pause after stopping the task. `sojourn setup` gets a newer CRIU.", ErrorKind.CRIU
             )
         await failpoints.reach("written")
-        # Now the task stays frozen whatever becomes of CRIU, which its own freeze_cgroup option does not ensure.
-        self._hold()
-        criu.require_alive()  # or the task has run on, and its copy would do that again
+        # From here the task stays frozen even if CRIU dies, which CRIU's freeze_cgroup option does not ensure.
+        self._freeze()
+        criu.require_alive()  # If CRIU died earlier, the task has run on, and its copy would repeat that work.
         return frozen_at, has_connections
 
-    async def _while_stopped(self, ask: keeper.Dump) -> bool:
-        """Does what must come before CRIU reads the task. Says whether the task has connections within itself."""
-        custody = self._custody
-        task = run_supplements.stopped(custody, custody.shepherd_pid, self._tracer, self._isolation)
-        self._saved = saved = run_supplements.Saved(task)
+    async def _while_stopped(self, request: keeper.Dump) -> bool:
+        """Do what must precede CRIU's reading of the task. Return whether the task has internal connections."""
+        task = self._task
+        stopped = run_supplements.stopped(task, task.shepherd_pid, self._tracer, self._isolation)
+        self._saved = saved = run_supplements.Saved(stopped)
         try:
             await self._save(saved, supplements.FIRST)
-            if ask.lazy_pages:
-                self._hide(ask.tracked_pids)
+            if request.lazy_pages:
+                self._hide_lazy_pages(request.tracked_pids)
             self.stopped.set()
-            for _ in range(_TURNS_TO_ANSWER):
+            for _ in range(_LOOP_ITERATIONS_TO_REPLY):
                 await asyncio.sleep(0)
-            has_connections = await self._fence()
+            has_connections = await self._disconnect()
             await self._save(saved, supplements.REST)
         finally:
             self._releasing = spawn(self._await_release(saved))
@@ -224,77 +238,86 @@ class Dump:
     async def _save(self, saved: run_supplements.Saved, chosen: Iterable[Supplement[Any]]) -> None:
         for supplement in chosen:
             if self.over:
-                raise SojournError("The move was given up in the freeze.")
+                raise SojournError("The move was given up during the freeze.")
             await saved.add(supplement)
 
     async def _await_release(self, saved: run_supplements.Saved) -> None:
-        """CRIU announces when it is about to let the task go on here, and waits until the tracer is closed."""
+        """Roll the supplements back when CRIU announces that it will release the task on this host.
+
+        CRIU waits until the tracer is closed.
+        """
         try:
             if await self._tracer.announcement():
-                with self._custody.holds.suspended():  # a frozen thread makes no call, and a traced one runs no code
+                # A frozen thread cannot make system calls. Thawing is safe, because a traced thread runs no code.
+                with self._task.holds.suspended():
                     await saved.roll_back()
         finally:
             self._tracer.close()
 
-    def _limit_harm(self) -> None:
-        """CRIU's death has let the task go. A connection in repair mode drops what it is sent, without a word."""
-        custody = self._custody
-        if custody.holds.names:  # CRIU had thawed it
-            custody.holds.apply()
-        if tcp_repair.any_in_repair(custody.cgroup.processes()):
-            custody.cgroup.kill()
+    def _handle_criu_death(self) -> None:
+        """Limit the harm after CRIU's death has released the task in the middle of the dump.
+
+        A connection that is left in TCP repair mode silently drops what it is sent, so a task that has one is killed.
+        """
+        task = self._task
+        if task.holds.names:  # CRIU had thawed the cgroup.
+            task.holds.apply()
+        if tcp_repair.any_in_repair(task.cgroup.processes()):
+            task.cgroup.kill()
             raise SojournError(
-                "CRIU was killed while it had the task's connections, so the task is lost.", ErrorKind.CRIU
+                "CRIU was killed while it was dumping the task's connections, so the task is lost.", ErrorKind.CRIU
             )
 
     def _options(self) -> Any:
         options = self._criu.options()
-        options.pid = self._custody.shepherd_pid
-        options.lazy_pages = True  # CRIU leaves the pages where they are, and the page stream takes them from there
-        options.link_remap = True  # for an open file that has lost the name it was opened by, but has another
-        options.irmap_scan_paths.extend(AREAS.values())  # where inotify's file handles cannot be opened
+        options.pid = self._task.shepherd_pid
+        options.lazy_pages = True  # CRIU leaves the pages in the task, and the page stream reads them there.
+        options.link_remap = True  # for an open file whose original name is gone, but that has another link
+        # CRIU searches these folders when it cannot open the file handle of an inotify watch.
+        options.irmap_scan_paths.extend(AREAS.values())
         options.config_file = f"/proc/{os.getpid()}/cwd/{IMAGES}/criu.conf"
-        if terminal := self._custody.streams.terminal:
+        if terminal := self._task.streams.terminal:
             options.external.append(terminal.name)
-        if self._custody.holds.names:  # CRIU thaws it once all is traced, and freezes it again before it lets go
-            options.freeze_cgroup = self._custody.cgroup.folder()
+        # CRIU thaws the cgroup once it traces every thread, and freezes it again before it detaches.
+        if self._task.holds.names:
+            options.freeze_cgroup = self._task.cgroup.folder()
         return options
 
-    async def _fence(self) -> bool:
-        """Says whether the task has connections within itself."""
-        sockets.hang_up(self._custody.cgroup.processes())
-        has_connections = sockets.has_inner_connections(self._custody.shepherd_pid, self._custody.charter.spec.address)
-        await self._custody.link.close(loopback=has_connections, hold_frames=True)
-        if sockets.has_just_connected(self._custody.cgroup.processes()):
-            raise SojournError("A connection is not accepted yet.", ErrorKind.CONNECTION_IN_FLIGHT)
+    async def _disconnect(self) -> bool:
+        """Cut the stopped task off from the network. Return whether it has internal connections."""
+        sockets.hang_up(self._task.cgroup.processes())
+        has_connections = sockets.has_inner_connections(self._task.shepherd_pid, self._task.charter.spec.address)
+        await self._task.link.close(loopback=has_connections, capture_frames=True)
+        if sockets.has_just_connected(self._task.cgroup.processes()):
+            raise SojournError("The task has a connection that is not accepted yet.", ErrorKind.CONNECTION_IN_FLIGHT)
         return has_connections
 
-    def _hold(self) -> None:
-        self._custody.holds.place(MOVE_HOLD)
+    def _freeze(self) -> None:
+        self._task.holds.place(MOVE_HOLD)
 
-    async def _let_go(self) -> None:
+    async def _resume(self) -> None:
         try:
-            await self._custody.link.open()
+            await self._task.link.open()
         finally:
-            self._custody.holds.lift(MOVE_HOLD)
-        await self._custody.link.announce()
-        self._custody.link.replay()
+            self._task.holds.lift(MOVE_HOLD)
+        await self._task.link.announce()
+        self._task.link.replay()
 
-    def _baggage(self, has_connections: bool) -> RuntimeState:
-        streams = self._custody.streams
+    def _runtime_state(self, has_connections: bool) -> RuntimeState:
+        streams = self._task.streams
         return RuntimeState(
-            shepherd_pid=self._custody.shepherd_pid,
+            shepherd_pid=self._task.shepherd_pid,
             last_pid=int(LAST_PID_FILE.read_text()),
             pipe_inodes=streams.inodes,
             pipe_sizes=streams.sizes(),
             unread_input=streams.unread_input(),
             input_offset=streams.input_offset,
             input_ended=streams.input_ended,
-            cpu_seconds=self._custody.cpu_seconds(),
+            cpu_seconds=self._task.cpu_seconds(),
             has_connections=has_connections,
-            first_pid=self._custody.first_pid,
-            holds=tuple(self._custody.holds.names - {MOVE_HOLD}),
-            tokens=tuple(self._custody.tokens),
+            first_pid=self._task.first_pid,
+            holds=tuple(self._task.holds.names - {MOVE_HOLD}),
+            tokens=tuple(self._task.tokens),
             ticket=streams.ticket,
             seen_cursor=streams.seen_cursor,
             terminal_input=streams.terminal.typed() if streams.terminal else TerminalInput(),
@@ -302,31 +325,32 @@ class Dump:
         )
 
     async def roll_back(self) -> None:
+        """End CRIU, undo what the dump has changed, and let the task continue on this host. This can be repeated."""
         self.over = True
-        self._lease.cancel()
-        self._stop_pacing()
+        self._silence_timer.cancel()
+        self._stop_throttling()
         self.stopped.set()
-        if self.begun and self._turn.locked() and not self._at_gate and not self._criu.exited.done():
-            criu_launcher.fail_writes(self._custody.children, self._criu_pid, self._custody.charter.spec.user)
-        async with self._turn:
-            self._unwatch()
+        if self.begun and self._lock.locked() and not self._at_post_dump and not self._criu.exited.done():
+            criu_launcher.fail_writes(self._task.children, self._criu_pid, self._task.charter.spec.user)
+        async with self._lock:
+            self._close_userfaultfds()
             if self.ended:
                 return
-            if was_at_gate := self._at_gate:
-                self._at_gate = False
+            if was_paused := self._at_post_dump:
+                self._at_post_dump = False
                 self._criu.answer(proceed=False)
-                with suppress(SojournError):  # a refused dump ends as a failure
+                with suppress(SojournError):  # CRIU reports a dump that is refused at `post-dump` as a failure.
                     while await self._criu.notification(CRIU_SECONDS):
                         self._criu.answer()
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
-                tcp_repair.end_repair(self._custody.cgroup.processes(), self._custody.charter.criu, Path(IMAGES))
+                tcp_repair.end_repair(self._task.cgroup.processes(), self._task.charter.criu, Path(IMAGES))
                 if (saved := self._saved) and self._releasing:
                     await self._releasing
-                    await (saved.roll_back_without_criu(self._custody.holds) if was_at_gate else saved.roll_back_late())
+                    await (saved.roll_back_without_criu(self._task.holds) if was_paused else saved.roll_back_late())
             if self._releasing is None:
                 self._tracer.close()
-            await self._let_go()
+            await self._resume()
             self.ended = True
             for image in Path(IMAGES).iterdir():
                 image.unlink()

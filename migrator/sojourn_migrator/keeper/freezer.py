@@ -1,4 +1,4 @@
-"""What holds a copy still: the freezer."""
+"""Freezes a task's cgroup for as long as the task has a hold."""
 
 import threading
 from collections.abc import Iterator
@@ -9,28 +9,31 @@ from sojourn.system.cgroups import Cgroup
 
 
 class Holds:
-    """A task runs only while this is empty, so lifting one reason never wakes a task that has another."""
+    """Keeps the named reasons for which a task is frozen.
+
+    The task runs only while it has no holds, so lifting one hold never wakes a task that has another.
+    """
 
     def __init__(self, cgroup: Cgroup) -> None:
         self._cgroup = cgroup
-        self._turn = threading.RLock()  # a lease has a thread of its own
+        self._lock = threading.RLock()  # The lease places its hold from another thread.
         self.names: set[str] = set()
-        self.reasons: tuple[Reason, ...] = ()  # for those that the user did not ask for
+        self.reasons: tuple[Reason, ...] = ()  # the explanations of holds that the user did not ask for
 
     def place(self, name: str) -> None:
-        with self._turn:
+        with self._lock:
             self._cgroup.write("cgroup.freeze", 1)
             self.names.add(name)
 
     def lift(self, name: str) -> None:
-        with self._turn:
+        with self._lock:
             if name in self.names:
                 self.names.remove(name)
                 self.apply()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Thaws a task that tracing keeps still meanwhile."""
+        """Thaw the cgroup for the duration of the block. The caller must keep the task stopped by tracing."""
         try:
             if self.names:
                 self._cgroup.write("cgroup.freeze", 0)
@@ -40,5 +43,6 @@ class Holds:
                 self.apply()
 
     def apply(self) -> None:
-        with self._turn:
+        """Freeze the cgroup if there is a hold, and thaw it otherwise."""
+        with self._lock:
             self._cgroup.write("cgroup.freeze", int(bool(self.names)))

@@ -1,4 +1,4 @@
-"""The task that a keeper has in its care: its processes, streams and holds, and how it ends."""
+"""The task that a keeper holds: its processes, streams and holds, and the record of its exit."""
 
 import asyncio
 import os
@@ -24,46 +24,52 @@ from sojourn_migrator.messages.keeper_config import KeeperConfig
 
 _EXIT_FILE_BYTES = 8192
 _REMEMBERED_TOKENS = 1024
-_LOOKS_FOR_STOP = 10
-_AFTERMATH_SECONDS = 10.0  # for which a failure of the task is put down to CRIU's death
-_CRIU_KILLED = Reason(ReasonCode.CRIU_KILLED, "CRIU was killed while it was at work in the task.")
+_STOP_POLLS = 10
+_BLAME_CRIU_SECONDS = 10.0  # A failure of the task this soon after CRIU's death is attributed to that death.
+_CRIU_KILLED = Reason(ReasonCode.CRIU_KILLED, "CRIU was killed while it was dumping or restoring the task.")
 
 
 class KeptTask:
-    def __init__(self, charter: KeeperConfig) -> None:
-        self.charter = charter
-        self.cgroup = Cgroup(charter.cgroup)
+    """Holds the state of the keeper's one task, which the start, the dump and the restore all work on."""
+
+    def __init__(self, config: KeeperConfig) -> None:
+        self.charter = config
+        self.cgroup = Cgroup(config.cgroup)
         self.children = Children()
-        self.streams = Streams(charter.spec.user, charter.output_limit_bytes, charter.spec.tty)
+        self.streams = Streams(config.spec.user, config.output_limit_bytes, config.spec.tty)
         self.holds = Holds(self.cgroup)
-        self.link = Link(charter, self.children)
-        self.shepherd_pid = self.first_pid = 0  # until the task has been let run here
+        self.link = Link(config, self.children)
+        self.shepherd_pid = self.first_pid = 0  # Both are 0 until the task runs on this host.
         self.cpu_offset_seconds = 0.0
-        self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)
-        self.told_directly_at = 0.0
+        self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)  # the ids of the latest signal requests
+        self.told_directly_at = 0.0  # when a suspend or resume last arrived without passing through the balancer
         self.wrapping: Wrapping | None = None
         self._status: asyncio.Future[asyncio.Future[int]] = asyncio.get_running_loop().create_future()
-        self._left_alone, self._aftermath_until = asyncio.Event(), 0.0
-        self._left_alone.set()
-        # Written now, so that a full disk cannot cost the exit status later.
+        self._untraced, self._blame_criu_until = asyncio.Event(), 0.0
+        self._untraced.set()
+        # Allocate the file now, so that a full disk cannot lose the exit status later.
         self._exit_fd = os.open(EXIT_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
         os.write(self._exit_fd, b" " * _EXIT_FILE_BYTES)
 
     def begin(self, shepherd_pid: int, first_pid: int, status: asyncio.Future[int]) -> None:
+        """Record that the task runs on this host, and start to collect its output."""
         self.shepherd_pid, self.first_pid = shepherd_pid, first_pid
         self.streams.open()
         self._status.set_result(status)
 
     @contextmanager
     def in_the_hands_of(self, criu: CriuProcess) -> Iterator[None]:
-        """If that dies meanwhile, the task may crash, with a status that is not its own."""
-        self._left_alone.clear()
+        """Mark a block in which CRIU traces the task.
+
+        If CRIU dies in the block, the task may crash, and its exit status is then not its own.
+        """
+        self._untraced.clear()
         try:
             yield
         finally:
             if criu.vanished:
-                self._aftermath_until = time.monotonic() + _AFTERMATH_SECONDS
-            self._left_alone.set()
+                self._blame_criu_until = time.monotonic() + _BLAME_CRIU_SECONDS
+            self._untraced.set()
 
     def cpu_seconds(self) -> float:
         return self.cpu_offset_seconds + self.cgroup.cpu_seconds()
@@ -73,13 +79,16 @@ class KeptTask:
             self.wrapping.stop()
 
     async def notice_suspend(self, typed: bool) -> None:
-        """After input to the terminal. The command gets a moment to tidy the screen, but cannot ignore a ^Z."""
+        """Tell the attached command if the latest terminal input has suspended the task.
+
+        `typed` says that the input contained ^Z. The task gets a moment to tidy the screen, but cannot ignore the ^Z.
+        """
         terminal = self.streams.terminal
         assert terminal is not None
         wanted = ["T", str(self.shepherd_pid), str(self.first_pid)]
-        for _ in range(_LOOKS_FOR_STOP):
+        for _ in range(_STOP_POLLS):
             await asyncio.sleep(0.03)
-            # The first process, or one of its group that it has left to the shepherd.
+            # Look for a stopped child of the shepherd in the first process's group: that process, or an orphan.
             if stopped := any(
                 process_tree.stat_fields(pid)[:3] == wanted for pid in process_tree.children(self.shepherd_pid)
             ):
@@ -89,16 +98,16 @@ class KeptTask:
             self.streams.announce_suspend()
 
     async def see_out(self) -> None:
-        """Waits for the task's end, and puts the last of its output and then its status on disk."""
+        """Wait for the task to end. Then write the rest of its output to disk, followed by its exit status."""
         exit_code = await (await self._status)
         reasons = self.wrapping.blame(exit_code) if self.wrapping else ()
-        await happens(self._left_alone, _AFTERMATH_SECONDS if exit_code else 0)
-        if lost := bool(exit_code) and time.monotonic() < self._aftermath_until:
+        await happens(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
+        if lost := bool(exit_code) and time.monotonic() < self._blame_criu_until:
             reasons = (_CRIU_KILLED,)
-        ending = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
-        self.cgroup.kill()  # anything is left only if somebody killed the shepherd
+        record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
+        self.cgroup.kill()  # Processes remain only if somebody killed the shepherd.
         while not self.streams.drain():
             await asyncio.sleep(1)
         self.streams.sync()
-        os.pwrite(self._exit_fd, msgspec.json.encode(ending), 0)
+        os.pwrite(self._exit_fd, msgspec.json.encode(record), 0)
         os.fsync(self._exit_fd)

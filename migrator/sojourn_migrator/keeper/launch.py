@@ -1,4 +1,4 @@
-"""Starts the shepherd, and under it the user's command, with all that it would inherit from the user's shell."""
+"""Starts the shepherd, and under it the user's command, with everything that a shell's child would inherit."""
 
 import asyncio
 import errno
@@ -31,9 +31,9 @@ _SHEPHERD = f"{OWN_FOLDER}/shepherd"
 _CLOCKS = (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)
 
 
-async def start(custody: KeptTask, ask: Start) -> None:
-    """Returns once the command, or its wrapper, has been executed."""
-    charter, streams, launch, loop = custody.charter, custody.streams, ask.launch, asyncio.get_running_loop()
+async def start(task: KeptTask, request: Start) -> None:
+    """Start the task, and return once its command or the site's wrapper has been executed."""
+    config, streams, launch, loop = task.charter, task.streams, request.launch, asyncio.get_running_loop()
     ends = streams.task_ends
     if (terminal := streams.terminal) and launch.window:
         terminal.resize(launch.window)
@@ -42,100 +42,101 @@ async def start(custody: KeptTask, ask: Start) -> None:
         ends = terminal.task_end, terminal.task_end, terminal.task_end
     ours, theirs = socket.socketpair()
     LAST_PID_FILE.write_text(str(FIRST_TASK_PID - 1))
-    pid, status = custody.children.fork(lambda: _child(charter, ask, (*ends, theirs.fileno())))
+    pid, status = task.children.fork(lambda: _exec_shepherd(config, request, (*ends, theirs.fileno())))
     theirs.close()
-    custody.wrapping = Wrapping(ask.wrapper, launch.arguments[0], pid) if ask.wrapper else None
+    task.wrapping = Wrapping(request.wrapper, launch.arguments[0], pid) if request.wrapper else None
     with ours:
         ours.setblocking(False)
         if (report := await loop.sock_recv(ours, 8192)) == _WRAPPER_WAITS:
-            await _watch_wrapper(custody, ask)
+            await _watch_wrapper(task, request)
             ours.send(_WRAPPER_WAITS)
             report = await loop.sock_recv(ours, 8192)
     if report:
-        raise _not_executed(ask, int(report)) if report.isdigit() else SojournError(report.decode(errors="replace"))
-    custody.begin(pid, pid + 1, status)
+        raise _exec_error(request, int(report)) if report.isdigit() else SojournError(report.decode(errors="replace"))
+    task.begin(pid, pid + 1, status)
     if not launch.has_input and not launch.window:
         streams.end_input()
 
 
-async def rehearse(custody: KeptTask, ask: Start) -> None:
-    """Fails as `start` would, as far as can be known without running anything."""
+async def rehearse(task: KeptTask, request: Start) -> None:
+    """Raise the error that `start` would raise, as far as that can be known without running anything."""
+    launch = request.launch
 
     def attempt() -> str | int:
-        syscalls.become(custody.charter.spec.user)
+        syscalls.become(task.charter.spec.user)
         try:
-            _enter_folder(ask)
+            _enter_folder(request)
         except SojournError as error:
             return str(error)
-        for name in () if ask.launch.copies_in else ask.launch.needs:
-            if number := _find(name, ask.launch)[1]:
-                return str(
-                    _not_executed(replace(ask, wrapper="", launch=replace(ask.launch, arguments=(name,))), number)
-                )
-        return 0 if ask.launch.copies_in and not ask.wrapper else _find(_arguments(ask)[0], ask.launch)[1]
+        for name in () if launch.copies_in else launch.needs:
+            if number := _find_program(name, launch)[1]:
+                return str(_exec_error(Start(replace(launch, arguments=(name,))), number))
+        return 0 if launch.copies_in and not request.wrapper else _find_program(_arguments(request)[0], launch)[1]
 
-    if failure := await custody.children.ask(attempt, cast(type[str | int], str | int), "The look at the folder"):
-        raise SojournError(failure) if isinstance(failure, str) else _not_executed(ask, failure)
+    if failure := await task.children.ask(attempt, cast(type[str | int], str | int), "The check of the working folder"):
+        raise SojournError(failure) if isinstance(failure, str) else _exec_error(request, failure)
 
 
-async def _watch_wrapper(custody: KeptTask, ask: Start) -> None:
-    wrapping = custody.wrapping
-    assert wrapping is not None
+async def _watch_wrapper(task: KeptTask, request: Start) -> None:
+    """Start to watch for the wrapper's exec of the command, or give that up if the mounts cannot be marked."""
+    watch = task.wrapping
+    assert watch is not None
 
-    def mark() -> bytes | None:
-        all_marked, path = wrapping.mark_mounts(), b""
-        with suppress(OSError), syscalls.acting_as(custody.charter.spec.user):
-            os.chdir(ask.launch.folder)
-            path = (found := _find(ask.launch.arguments[0], ask.launch)[0]) and os.path.realpath(found)
-        return path if (wrapping.mark(path) if path else all_marked) else None
+    def mark_in_child() -> bytes | None:
+        all_marked, path = watch.mark_mounts(), b""
+        with suppress(OSError), syscalls.acting_as(task.charter.spec.user):
+            os.chdir(request.launch.folder)
+            path = (found := _find_program(request.launch.arguments[0], request.launch)[0]) and os.path.realpath(found)
+        return path if (watch.mark(path) if path else all_marked) else None
 
     try:
         found = await asyncio.wait_for(
-            custody.children.ask(mark, cast(type[bytes | None], bytes | None), "A look"), 2.0
+            task.children.ask(mark_in_child, cast(type[bytes | None], bytes | None), "The search for the command"), 2.0
         )
     except (TimeoutError, SojournError):
         found = None
-    wrapping.stop() if found is None else wrapping.watch(found)
+    watch.stop() if found is None else watch.watch(found)
 
 
-def _arguments(ask: Start) -> tuple[bytes, ...]:
-    return (os.fsencode(ask.wrapper), *ask.launch.arguments) if ask.wrapper else ask.launch.arguments
+def _arguments(request: Start) -> tuple[bytes, ...]:
+    return (os.fsencode(request.wrapper), *request.launch.arguments) if request.wrapper else request.launch.arguments
 
 
 def for_adoption(
-    charter: KeeperConfig, baggage: RuntimeState, become_criu: Callable[[], None], children: Children
+    config: KeeperConfig, runtime: RuntimeState, exec_criu: Callable[[], None], children: Children
 ) -> asyncio.Future[int]:
-    """Starts a shepherd for a tree that has none, with CRIU as its child."""
+    """Start a shepherd for a plain process, with CRIU as its child. Return a future of the shepherd's status."""
 
     def shepherd() -> None:
-        _enter_pod(charter, baggage.clocks_ns)
+        _enter_pod(config, runtime.clocks_ns)
         os.setsid()
         LAST_PID_FILE.write_text(str(FIRST_TASK_PID // 2))
         if os.fork() == 0:
-            become_criu()
+            exec_criu()
         syscalls.close_all_but(set())
-        syscalls.become(charter.spec.user)
-        os.execve(_SHEPHERD, ["shepherd-of", str(baggage.first_pid)], {})
+        syscalls.become(config.spec.user)
+        os.execve(_SHEPHERD, ["shepherd-of", str(runtime.first_pid)], {})
 
-    LAST_PID_FILE.write_text(str(baggage.shepherd_pid - 1))
+    LAST_PID_FILE.write_text(str(runtime.shepherd_pid - 1))
     return children.fork(shepherd)[1]
 
 
-def _not_executed(ask: Start, number: int) -> SojournError:
-    if ask.wrapper:
-        return SojournError(f"The wrapper {ask.wrapper}, set as jobs.wrapper, cannot be run: {os.strerror(number)}.")
-    command = ask.launch.arguments[0].decode(errors="replace")
+def _exec_error(request: Start, number: int) -> SojournError:
+    cause = os.strerror(number)
+    if request.wrapper:
+        return SojournError(f"The wrapper {request.wrapper}, set as jobs.wrapper, cannot be run: {cause}.")
+    command = request.launch.arguments[0].decode(errors="replace")
     if number == errno.ENOENT:
         return SojournError(f"{command}: command not found.", ErrorKind.NO_SUCH_COMMAND)
-    return SojournError(f"{command}: {os.strerror(number)}.", ErrorKind.CANNOT_EXECUTE)
+    return SojournError(f"{command}: {cause}.", ErrorKind.CANNOT_EXECUTE)
 
 
 def _environment(launch: Launch) -> dict[bytes, bytes]:
     return dict(entry.split(b"=", 1) for entry in launch.environment if b"=" in entry[1:])
 
 
-def _find(name: bytes, launch: Launch) -> tuple[bytes, int]:
-    """The file that execvp would run, or the errno that it would give."""
+def _find_program(name: bytes, launch: Launch) -> tuple[bytes, int]:
+    """Return the file that execvp would run and 0, or else an empty path and the errno that execvp would give."""
     number = errno.ENOENT
     folders = [b""] if b"/" in name else _environment(launch).get(b"PATH", b"/bin:/usr/bin").split(b":")
     for path in (os.path.join(folder, name) for folder in folders if name):
@@ -145,37 +146,37 @@ def _find(name: bytes, launch: Launch) -> tuple[bytes, int]:
     return b"", number
 
 
-def _enter_pod(charter: KeeperConfig, clocks_ns: tuple[int, int] | None = None) -> None:
-    Cgroup(charter.cgroup).enter()
-    syscalls.setns(charter.network_fd, syscalls.CLONE_NEWNET)
+def _enter_pod(config: KeeperConfig, clocks_ns: tuple[int, int] | None = None) -> None:
+    """Enter the pod's cgroup and network, and create its other namespaces. Set its clocks to `clocks_ns`, if given."""
+    Cgroup(config.cgroup).enter()
+    syscalls.setns(config.network_fd, syscalls.CLONE_NEWNET)
     syscalls.unshare(syscalls.CLONE_NEWUTS | syscalls.CLONE_NEWIPC | syscalls.CLONE_NEWTIME)
     offsets = Path("/proc/self/timens_offsets")
     for clock, wanted, line in zip(_CLOCKS, clocks_ns or (), offsets.read_text().splitlines(), strict=False):
-        seconds, nanoseconds = map(int, line.split()[1:])  # this host's own, since offsets count from the machine's
+        # Start from this host's own offset: a host may be a container, and offsets count from the machine's clock.
+        seconds, nanoseconds = map(int, line.split()[1:])
         offset = seconds * 10**9 + nanoseconds + wanted - time.clock_gettime_ns(clock)
         offsets.write_text(f"{clock} {offset // 10**9} {offset % 10**9}\n")
     syscalls.setns(os.open("/proc/self/ns/time_for_children", os.O_RDONLY), syscalls.CLONE_NEWTIME)
-    socket.sethostname(charter.spec.hostname)
+    socket.sethostname(config.spec.hostname)
 
 
-def _child(charter: KeeperConfig, ask: Start, fds: tuple[int, int, int, int]) -> NoReturn:
+def _exec_shepherd(config: KeeperConfig, request: Start, fds: tuple[int, int, int, int]) -> NoReturn:
+    """Set up the task's streams, limits, ids and folder, and execute the shepherd. Report a failure on `fds[3]`."""
     report = fds[_REPORT_FD]
     try:
-        _enter_pod(charter)
-        if ask.launch.one_stream:
+        _enter_pod(config)
+        if request.launch.one_stream:
             fds = fds[0], fds[1], fds[1], report
         for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, _REPORT_FD + 1) for fd in fds]):
             os.dup2(fd, number)
         report = _REPORT_FD
         syscalls.close_all_but({0, 1, 2, _REPORT_FD})
-        _inherit(ask.launch)
-        syscalls.become(charter.spec.user)
-        _enter_folder(ask)
-        os.execve(
-            _SHEPHERD,
-            [b"shepherd-wrapping" if ask.wrapper else b"shepherd", *_arguments(ask)],
-            _environment(ask.launch),
-        )
+        _inherit(request.launch)
+        syscalls.become(config.spec.user)
+        _enter_folder(request)
+        name = b"shepherd-wrapping" if request.wrapper else b"shepherd"
+        os.execve(_SHEPHERD, [name, *_arguments(request)], _environment(request.launch))
     except SojournError as error:
         os.write(report, str(error).encode(errors="replace"))
     except Exception as error:
@@ -187,25 +188,28 @@ def _child(charter: KeeperConfig, ask: Start, fds: tuple[int, int, int, int]) ->
 def _inherit(launch: Launch) -> None:
     os.umask(launch.umask)
     os.setpriority(os.PRIO_PROCESS, 0, launch.nice)
-    with suppress(OSError):  # a service manager may shield the migrator from the OOM killer; tasks get no such favour
+    # A service manager may shield the migrator from the OOM killer. A task must not inherit that.
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("0")
     privileges.limit(launch.bounding_set, no_new=launch.no_new_privileges)
     for kind, soft, hard in launch.limits:
         try:
             resource.setrlimit(kind, (soft, hard))
-        except ValueError:  # more than this host lets even root have
-            most = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (most if soft == resource.RLIM_INFINITY else min(soft, most), most))
+        except ValueError:  # The limit is higher than this host allows even for root.
+            ceiling = resource.getrlimit(kind)[1]
+            resource.setrlimit(kind, (ceiling if soft == resource.RLIM_INFINITY else min(soft, ceiling), ceiling))
 
 
-def _enter_folder(ask: Start) -> None:
+def _enter_folder(request: Start) -> None:
+    """Change to the working folder, and use the probe file to check that the folder is shared."""
     try:
-        os.chdir(ask.launch.folder)
+        os.chdir(request.launch.folder)
     except OSError as error:
         raise SojournError(f"The working folder cannot be used: {explain(error)}.") from None
     try:
-        if ask.probe:  # it goes before the command can see it; of a staged start, by the hand that made it
-            os.lstat(ask.probe) if ask.staged else os.unlink(ask.probe)
+        # Remove the probe before the command can see it. In a staged start, the probe's creator removes it.
+        if request.probe:
+            os.lstat(request.probe) if request.staged else os.unlink(request.probe)
     except OSError:
-        if not ask.at_home:
+        if not request.at_home:
             raise SojournError("The working folder is not shared with the host where the command was typed.") from None

@@ -1,4 +1,4 @@
-"""Holds a task that has `restart` before its lease from the balancer ends, whatever has become of the migrator."""
+"""Freezes a task that has `--restart` when its lease from the balancer expires, even if the migrator is dead."""
 
 import asyncio
 import ctypes
@@ -14,7 +14,7 @@ from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages.keeper import LEASE_HOLD
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 def _now() -> float:
@@ -22,19 +22,19 @@ def _now() -> float:
 
 
 def _sleep_until(moment: float) -> None:
-    """By the clock that runs while the host sleeps, so that this ends as the host wakes."""
+    """Sleep by CLOCK_BOOTTIME, which runs during a suspend, so that an overdue sleep ends as the host wakes."""
     libc.clock_nanosleep(
         time.CLOCK_BOOTTIME, syscalls.TIMER_ABSTIME, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None
     )
 
 
 class Lease:
-    """It has a thread of its own, so that nothing else that the keeper does can make it late."""
+    """Enforces a task's lease from a thread of its own, so that no other work of the keeper's can delay the freeze."""
 
     def __init__(self, holds: Holds, has_begun: Callable[[], bool], is_dumped: Callable[[], bool]) -> None:
         self._holds, self._has_begun, self._is_dumped = holds, has_begun, is_dumped
         self._until = 0.0
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
@@ -52,24 +52,28 @@ class Lease:
         return self.holds_good
 
     def _enforce(self) -> None:
-        """CRIU thaws a held task once it has it traced, and needs it to stay so."""
-        with self._turn:
-            holds, good = self._holds, self.holds_good
+        """Place or lift the lease's hold.
+
+        While a held task is being dumped, the hold is only recorded: CRIU has thawed the cgroup, and needs it to stay
+        thawed.
+        """
+        with self._lock:
+            holds, is_valid = self._holds, self.holds_good
             if not self._has_begun():
                 return
             if self._is_dumped() and holds.names:
-                holds.names.update(() if good else [LEASE_HOLD])
-            elif good:
+                holds.names.update(() if is_valid else [LEASE_HOLD])
+            elif is_valid:
                 holds.lift(LEASE_HOLD)
             else:
                 holds.place(LEASE_HOLD)
 
     def _watch(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        with suppress(OSError):  # after a sleep, it is a race with the task
+        with suppress(OSError):  # When the host wakes from a suspend, this thread must run before the task does.
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -20)
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         while True:
-            _sleep_until(min(self._until, _now() + _LOOK_SECONDS) if self.holds_good else _now() + _LOOK_SECONDS)
-            with suppress(OSError):  # the task has ended, and its cgroup is going
+            _sleep_until(min(self._until, _now() + _POLL_SECONDS) if self.holds_good else _now() + _POLL_SECONDS)
+            with suppress(OSError):  # The task has ended, and its cgroup is being removed.
                 self._enforce()

@@ -1,4 +1,4 @@
-"""Takes a task's locks on shared files again, after a move for which its user accepted that they lapse."""
+"""Takes a task's locks on shared files again, after a move for which the user gave `--move-locks`."""
 
 import fcntl
 import os
@@ -11,54 +11,60 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages.keeper import FileLock
 from sojourn_migrator.native import programs
 
-Stamps = list[tuple[int, int]]
-_REMEDY = "It is held: `sojourn resume` lets it go on all the same, and `sojourn cancel` ends it."
+Stamps = list[tuple[int, int]]  # the size and change time of each locked file
+_REMEDY = "The task is held: `sojourn resume` lets it continue anyway, and `sojourn cancel` ends it."
 
 
 class Locks:
-    def __init__(self, custody: KeptTask, locks: tuple[FileLock, ...]) -> None:
-        self._custody, self._locks = custody, locks
+    """Takes the file locks of a restored task again, and detects whether a file changed while it was unlocked."""
+
+    def __init__(self, task: KeptTask, locks: tuple[FileLock, ...]) -> None:
+        self._task, self._locks = task, locks
         self._stamps: Stamps = []
 
     async def note_files(self) -> None:
-        """While the source's copy still has the locks."""
-        self._stamps = await self._custody.children.ask(self._read_stamps, Stamps, "The look at the locked files")
+        """Record the size and change time of each file. Call this while the source's copy still has the locks."""
+        self._stamps = await self._task.children.ask(self._read_stamps, Stamps, "The check of the locked files")
 
     async def take(self) -> tuple[Reason, ...]:
-        children = self._custody.children
-        # A POSIX lock belongs to the process, and the others to the open file.
+        """Take every lock. Return a reason for each lock that is lost, or whose file has changed."""
+        children = self._task.children
+        # A POSIX lock belongs to the process. The other kinds belong to the open file, which the keeper can borrow.
         of_files = [lock for lock in self._locks if lock.kind != "POSIX"]
         outcomes = await children.ask(lambda: list(map(_take_for_file, of_files)), list[bool], "Locking")
         taken = dict(zip(of_files, outcomes, strict=True))
         taken |= {lock: await self._take_in_process(lock) for lock in self._locks if lock.kind == "POSIX"}
-        stamps = await children.ask(self._read_stamps, Stamps, "The look at the locked files")
+        stamps = await children.ask(self._read_stamps, Stamps, "The check of the locked files")
         reasons = []
-        for lock, then, now in zip(self._locks, self._stamps, stamps, strict=True):
+        for lock, before, after in zip(self._locks, self._stamps, stamps, strict=True):
             if not taken[lock]:
                 reasons.append(
                     Reason(ReasonCode.LOCK_LOST, f"{lock.holder} lost its lock on {lock.path} in a move. {_REMEDY}")
                 )
-            elif then != now:
-                problem = f"{lock.holder} has its lock on {lock.path} again, but the file changed while it was free."
+            elif before != after:
+                problem = f"{lock.holder} has its lock on {lock.path} again, but the file changed while unlocked."
                 reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} {_REMEDY}"))
         return tuple(dict.fromkeys(reasons))
 
     def _read_stamps(self) -> Stamps:
         with ExitStack() as stack:
             fds = [stack.enter_context(syscalls.borrowed(lock.pid, lock.fd)) for lock in self._locks]
-            syscalls.become(self._custody.charter.spec.user)
+            syscalls.become(self._task.charter.spec.user)
             return [(status.st_size, status.st_ctime_ns) for status in map(syscalls.fresh_status, fds)]
 
     async def _take_in_process(self, lock: FileLock) -> bool:
-        """Every thread is stopped by tracing before the process leaves the frozen cgroup, and until it is back."""
-        custody = self._custody
+        """Make the process itself take a POSIX lock, and return whether it succeeded.
+
+        The process must leave the frozen cgroup for that. Tracing keeps all its threads stopped until it is back.
+        """
+        task = self._task
         try:
-            async with programs.seized(custody.children, lock.pid) as tracer:
-                Cgroup(custody.charter.keeper_cgroup).write("cgroup.procs", lock.pid)
+            async with programs.seized(task.children, lock.pid) as tracer:
+                Cgroup(task.charter.keeper_cgroup).write("cgroup.procs", lock.pid)
                 try:
                     return await tracer.call(lock.pid, "fcntl", lock.fd, fcntl.F_SETLK, _range_of(lock)) == 0
                 finally:
-                    custody.cgroup.write("cgroup.procs", lock.pid)
+                    task.cgroup.write("cgroup.procs", lock.pid)
         except OSError:
             return False
 

@@ -1,4 +1,4 @@
-"""Builds the pod's view of the file system, in the keeper's own mount namespace. Nothing shows on the host."""
+"""Builds the pod's view of the file system in the keeper's own mount namespace. The host sees none of the mounts."""
 
 import ctypes
 import os
@@ -13,16 +13,19 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.messages import keeper
 
-_PLAIN = syscalls.MS_NOSUID | syscalls.MS_NODEV
+_NO_SUID_OR_DEV = syscalls.MS_NOSUID | syscalls.MS_NODEV
 _RECURSIVE_BIND = syscalls.MS_BIND | syscalls.MS_REC
 _AT_RECURSIVE, _NOSYMFOLLOW = 0x8000, 0x200000
 
 
 def make_areas() -> None:
-    """The working folder must be the pod's: paths from it stay good whatever gets mounted over."""
+    """Create the scratch tmpfs and the folders that travel with the task.
+
+    The working folder must be the pod's folder. Paths relative to it stay valid whatever is mounted later.
+    """
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
     os.mkdir(keeper.SCRATCH, 0o700)
-    syscalls.mount("sojourn", keeper.SCRATCH, "tmpfs", _PLAIN, "mode=700,size=100%")
+    syscalls.mount("sojourn", keeper.SCRATCH, "tmpfs", _NO_SUID_OR_DEV, "mode=700,size=100%")
     os.mkdir(keeper.IMAGES, 0o700)
     os.mkdir(keeper.STORE, 0o700)
     for area, place in keeper.AREAS.items():
@@ -31,29 +34,32 @@ def make_areas() -> None:
 
 
 def build(spec: TaskSpec, network_fd: int, names_file: str) -> None:
+    """Mount the pod's own /proc, /sys, terminals, temporary folders and /etc/hosts."""
     names = os.open(names_file, os.O_PATH)
-    syscalls.mount("proc", "/proc", "proc", _PLAIN | syscalls.MS_NOEXEC)
-    # Terminals of its own, so that their numbers are free on every host.
+    syscalls.mount("proc", "/proc", "proc", _NO_SUID_OR_DEV | syscalls.MS_NOEXEC)
+    # The pod has its own devpts, so that the numbers of its terminals are free on every host.
     syscalls.mount("devpts", "/dev/pts", "devpts", syscalls.MS_NOSUID | syscalls.MS_NOEXEC, "ptmxmode=666,mode=600")
     for folder in filter(os.path.isdir, keeper.HIDDEN_FOLDERS):
-        syscalls.mount("hidden", folder, "tmpfs", _PLAIN, "mode=755,size=4k")
+        syscalls.mount("hidden", folder, "tmpfs", _NO_SUID_OR_DEV, "mode=755,size=4k")
     bound = _open_as(spec.user, spec.bound_folder) if spec.bound_folder else None
     os.makedirs(keeper.OWN_FOLDER, exist_ok=True)
     for area, place in keeper.AREAS.items():
-        if os.fsencode(place) != spec.bound_folder:  # or binding that would bring the empty one along
+        # Otherwise the recursive bind below would bring the pod's empty folder along.
+        if os.fsencode(place) != spec.bound_folder:
             syscalls.mount(area, place, flags=syscalls.MS_BIND)
     if bound is not None and spec.bound_folder:
-        # The path is the caller's, and root is about to make it: with a link or .. in it, that could be anywhere.
+        # The caller chose this path, and root is about to create it. A symbolic link or ".." could lead anywhere.
         if os.readlink(b"/proc/self/fd/%d" % bound) != spec.bound_folder:
             raise SojournError("The working folder's path is not its real one.")
         os.makedirs(spec.bound_folder, exist_ok=True)
         syscalls.mount(f"/proc/self/fd/{bound}", spec.bound_folder, flags=_RECURSIVE_BIND)
         os.close(bound)
 
-    # A sysfs shows the network of whoever mounts it. The cgroups go back on top: runtimes size themselves by them.
+    # A sysfs shows the network namespace of whoever mounts it. The cgroup mount goes back on top, because language
+    # runtimes read their limits from it.
     cgroups = os.open("/sys/fs/cgroup", os.O_PATH)
     with in_network(network_fd):
-        syscalls.mount("sysfs", "/sys", "sysfs", _PLAIN | syscalls.MS_NOEXEC)
+        syscalls.mount("sysfs", "/sys", "sysfs", _NO_SUID_OR_DEV | syscalls.MS_NOEXEC)
     syscalls.mount(f"/proc/self/fd/{cgroups}", "/sys/fs/cgroup", flags=_RECURSIVE_BIND)
     os.close(cgroups)
 
@@ -64,8 +70,11 @@ def build(spec: TaskSpec, network_fd: int, names_file: str) -> None:
 
 @contextmanager
 def links_barred() -> Iterator[None]:
-    """For a restore. CRIU makes deleted files and sockets again by path, with root's rights, and a folder on such a
-    path may since have become a link to anywhere."""
+    """Stop symbolic links from being followed in the pod's temporary folders, during a restore.
+
+    CRIU creates deleted files and sockets again by path, with root's rights. The task may have replaced a folder on
+    such a path with a link to anywhere.
+    """
     _change_private_mounts(on=_NOSYMFOLLOW)
     try:
         yield
@@ -81,7 +90,7 @@ def _change_private_mounts(on: int = 0, off: int = 0) -> None:
 
 
 def bar(devices: tuple[str, ...]) -> None:
-    """Puts a file that nobody may open over each. Nor can a user namespace of the task's take it away."""
+    """Mount a file that nobody may open over each device. Not even a user namespace lets the task unmount it."""
     cover = f"{keeper.SCRATCH}/barred"
     for device in filter(os.path.exists, devices):
         os.close(os.open(cover, os.O_CREAT | os.O_RDONLY, 0))
@@ -89,7 +98,7 @@ def bar(devices: tuple[str, ...]) -> None:
 
 
 def _open_as(user: User, folder: bytes) -> int:
-    """With the user's rights, or binding it would let them into any folder whose path they know."""
+    """Open a folder with the user's rights, or the bind mount would let users into any folder that they can name."""
     try:
         with syscalls.acting_as(user):
             return os.open(folder, os.O_PATH | os.O_DIRECTORY)

@@ -1,4 +1,4 @@
-"""The process that copies pages from the store into the task. It knows nothing that its keeper does not."""
+"""The page loader: a process that copies lazy pages from the store into the task. The keeper has all of its state."""
 
 import asyncio
 import ctypes
@@ -20,13 +20,17 @@ from sojourn_migrator.memory import userfaultfd
 from sojourn_migrator.memory.pending_pages import Part
 
 log = logging.getLogger(__name__)
-MOST_BYTES = 2 * MIB  # in one order
-_HOLD, _FORGET, _COPY, _MOVE = range(4)
+MOST_BYTES = 2 * MIB  # in one command
+_REGISTER, _UNREGISTER, _COPY, _MOVE = range(4)
 _SILENCE_SECONDS, _PAUSE_SECONDS = 10.0, 0.05
 
 
 class PageLoader:
-    """Both have every descriptor: when the last closes, the task reads zeros where it would have waited."""
+    """Runs the page loader process for the keeper, and replaces the process if it dies or hangs.
+
+    Both processes keep every userfaultfd open. If the last descriptor were closed, the task would read zeros instead of
+    waiting for its pages.
+    """
 
     def __init__(self, children: Children) -> None:
         self._children = children
@@ -35,20 +39,23 @@ class PageLoader:
 
     def hold(self, fd: int, store: int) -> None:
         self._stores[fd] = store
-        self._tell((_HOLD, fd), (fd, store))
+        self._send((_REGISTER, fd), (fd, store))
 
     def forget(self, fd: int) -> None:
         del self._stores[fd]
-        self._tell((_FORGET, fd))
+        self._send((_UNREGISTER, fd))
 
     async def copy(self, fd: int, parts: Sequence[Part], *, free: bool) -> int:
-        """Returns how many of the bytes need no more doing. An order can be repeated: no page is ever replaced."""
-        self._tell((_MOVE if free else _COPY, fd, *(word for part in parts for word in part)))
+        """Copy parts of the store into the task, and return how many of their first bytes are no longer pending.
+
+        A command can safely be repeated, because no page is ever replaced. With `free`, the store gives up the parts.
+        """
+        self._send((_MOVE if free else _COPY, fd, *(number for part in parts for number in part)))
         with suppress(OSError):
             async with asyncio.timeout(_SILENCE_SECONDS):
                 if answer := await asyncio.get_running_loop().sock_recv(self._socket, 8):
                     return int.from_bytes(answer)
-        log.warning("The filler has ended or fallen silent. The task waits for another.")
+        log.warning("The page loader has ended or does not answer. The task waits while a new one starts.")
         await self.close()
         await asyncio.sleep(_PAUSE_SECONDS)
         with suppress(OSError):
@@ -67,13 +74,13 @@ class PageLoader:
         self._socket = ours
         ours.settimeout(_SILENCE_SECONDS)
         for fd, store in self._stores.items():
-            self._tell((_HOLD, fd), (fd, store))
+            self._send((_REGISTER, fd), (fd, store))
         ours.setblocking(False)
 
-    def _tell(self, words: Sequence[int], fds: Sequence[int] = ()) -> None:
+    def _send(self, numbers: Sequence[int], fds: Sequence[int] = ()) -> None:
         try:
-            socket.send_fds(self._socket, [array("Q", words)], fds)
-        except OSError:  # the next copy finds it gone
+            socket.send_fds(self._socket, [array("Q", numbers)], fds)
+        except OSError:  # The next `copy` finds the process gone, and starts another.
             self._kill()
 
     def _kill(self) -> None:
@@ -84,24 +91,24 @@ class PageLoader:
 def _serve(keeper: socket.socket) -> None:
     syscalls.close_all_but({0, 1, 2, keeper.fileno()})
     Path("/proc/self/comm").write_text("sojourn-filler")
-    held: dict[int, list[int]] = {}
+    registered: dict[int, list[int]] = {}
     buffer = memoryview(bytearray(MOST_BYTES))
     with suppress(ConnectionError):
         while (message := socket.recv_fds(keeper, 4096, 2))[0]:
-            order, key, *words = array("Q", message[0])
-            if order == _HOLD:
-                held[key] = message[1]
-            elif order == _FORGET:
-                for fd in held.pop(key):
+            command, key, *numbers = array("Q", message[0])
+            if command == _REGISTER:
+                registered[key] = message[1]
+            elif command == _UNREGISTER:
+                for fd in registered.pop(key):
                     os.close(fd)
             else:
-                parts = map(Part, words[::3], words[1::3], words[2::3])
-                fd, store = held[key]
-                keeper.send(_fill(fd, store, list(parts), buffer, free=order == _MOVE).to_bytes(8))
-    signal.pause()  # the keeper has died, and the task is about to
+                parts = map(Part, numbers[::3], numbers[1::3], numbers[2::3])
+                fd, store = registered[key]
+                keeper.send(_load_parts(fd, store, list(parts), buffer, free=command == _MOVE).to_bytes(8))
+    signal.pause()  # The keeper has died, so the kernel is about to kill the task.
 
 
-def _fill(fd: int, store: int, parts: list[Part], buffer: memoryview, *, free: bool) -> int:
+def _load_parts(fd: int, store: int, parts: list[Part], buffer: memoryview, *, free: bool) -> int:
     total, source = 0, ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     for part in parts:
         if os.preadv(store, [buffer[: part.length]], part.offset) != part.length:
@@ -115,6 +122,7 @@ def _fill(fd: int, store: int, parts: list[Part], buffer: memoryview, *, free: b
 
 
 def _copy(fd: int, address: int, source: int, length: int) -> int:
+    """Copy a range with UFFDIO_COPY, skipping present and unmapped pages. Return the number of bytes handled."""
     done, step = 0, length
     while done < length:
         try:
@@ -122,8 +130,8 @@ def _copy(fd: int, address: int, source: int, length: int) -> int:
             step *= 2
         except FileExistsError:
             done += PAGESIZE
-        except FileNotFoundError:  # it reaches over the end of a mapping, or a child was not given that one
-            if userfaultfd.probe(fd):  # or the mapping has just been moved, and the page is still owed
+        except FileNotFoundError:  # The range passes the end of a mapping, or a child did not inherit the mapping.
+            if userfaultfd.probe(fd):  # The mapping may instead have just been moved, so the page is still pending.
                 break
             done += PAGESIZE * (step == PAGESIZE)
             step = max(1, step // PAGESIZE // 2) * PAGESIZE

@@ -1,4 +1,4 @@
-"""The dump of a plain process, by a keeper that has no pod. The process is left as it was unless it moves."""
+"""Dumps a plain process, from a keeper that has no pod. Unless the process moves, it is left as it was."""
 
 import itertools
 import os
@@ -22,34 +22,37 @@ from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, MOVE_HOLD, PLAIN_PROCESSES_FILE, RuntimeState
 
-_BY_ITSELF = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGCHLD, signal.SIGTRAP)  # its copy gets its own
-_SENT_BY_PEOPLE = sum(1 << number - 1 for number in range(1, 32) if number not in _BY_ITSELF)
+# A process causes these signals itself, so its copy will get them too.
+_SELF_INFLICTED = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGCHLD, signal.SIGTRAP)
+_EXTERNAL_MASK = sum(1 << number - 1 for number in range(1, 32) if number not in _SELF_INFLICTED)
 
 
 class PlainProcessHandle:
-    """Made before the keeper leaves the host's mount namespace."""
+    """Refers to a plain process and to its host's mounts. Create it before the keeper leaves that mount namespace."""
 
-    def __init__(self, stray: ProcessIdentity) -> None:
-        self.pid = stray.pid
+    def __init__(self, process: ProcessIdentity) -> None:
+        self.pid = process.pid
         self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-        self._pinned = os.pidfd_open(stray.pid)
-        if not process_tree.is_alive(stray):
-            raise SojournError(f"Process {stray.pid} has ended.")
+        self._pidfd = os.pidfd_open(process.pid)
+        if not process_tree.is_alive(process):
+            raise SojournError(f"Process {process.pid} has ended.")
 
     def require_alive(self) -> None:
-        """While it lives, its PID means no other process."""
-        if select.select([self._pinned], [], [], 0)[0]:
+        """Raise an error if the process has ended, since its PID could then name another process."""
+        if select.select([self._pidfd], [], [], 0)[0]:
             raise SojournError(f"Process {self.pid} has ended.")
 
 
 class StrayDump(Dump):
+    """Carries out one dump of a plain process, which has no link, no shepherd and no cgroup of its own."""
+
     _isolation = HOST
 
-    def __init__(self, custody: KeptTask, connection: object, process: PlainProcessHandle) -> None:
+    def __init__(self, task: KeptTask, connection: object, process: PlainProcessHandle) -> None:
         self._process = process
         self._members: list[ProcessIdentity] = []
         self._signals: list[int] = []
-        super().__init__(custody, connection)
+        super().__init__(task, connection)
 
     async def watch(self, pids: tuple[int, ...]) -> dict[int, int]:
         """Create no userfaultfd. The migrator finds the changed pages of a plain process by hashing."""
@@ -67,15 +70,16 @@ class StrayDump(Dump):
     def _options(self) -> Any:
         self._process.require_alive()
         options = super()._options()
-        options.shell_job = True  # its session's leader stays behind
+        options.shell_job = True  # The leader of the process's session stays behind.
         del options.irmap_scan_paths[:]
         return options
 
-    async def _fence(self) -> bool:
+    async def _disconnect(self) -> bool:
+        """Record the tree's processes and their pending signals, and close the connections that it will make again."""
         self._process.require_alive()
         pids = process_tree.tree(self._process.pid)
         self._members = [member for member in map(process_tree.find, pids) if member]
-        if any(member.cgroup != self._custody.cgroup.parent.path for member in self._members):
+        if any(member.cgroup != self._task.cgroup.parent.path for member in self._members):
             raise SojournError("One of its processes changed its cgroup during the move.")
         Path(PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(self._members))
         self._signals = self._pending_signals()
@@ -83,33 +87,37 @@ class StrayDump(Dump):
         return False
 
     def seal(self) -> None:
-        """Anybody can still reach a plain process. What they have done to it since the dump, its copy would miss."""
-        penned = self._custody.cgroup.path
-        if any(process_tree.find(one.pid) != replace(one, cgroup=penned) for one in self._members):
+        """Commit the dump, unless somebody has signalled a process of the tree or changed its cgroup since the dump.
+
+        Anybody can still reach a plain process while it is frozen, and its copy would miss what they did.
+        """
+        frozen_cgroup = self._task.cgroup.path
+        if any(process_tree.find(one.pid) != replace(one, cgroup=frozen_cgroup) for one in self._members):
             raise SojournError("One of its processes was killed, or taken out of its cgroup, during the move.")
         if self._pending_signals() != self._signals:
-            raise SojournError("It was sent a signal during the move, and gets it here.")
+            raise SojournError("It was sent a signal during the move, so it stays here to receive the signal.")
         super().seal()
 
     def _pending_signals(self) -> list[int]:
         statuses = "".join(read(f"/proc/{member.pid}/status") for member in self._members)
-        return [int(mask, 16) & _SENT_BY_PEOPLE for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
+        return [int(mask, 16) & _EXTERNAL_MASK for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
 
-    def _hold(self) -> None:
-        process_tree.gather(self._custody.cgroup, process_tree.tree(self._process.pid))
-        super()._hold()
+    def _freeze(self) -> None:
+        process_tree.gather(self._task.cgroup, process_tree.tree(self._process.pid))
+        super()._freeze()
 
-    async def _let_go(self) -> None:
-        process_tree.release(self._custody.cgroup)
-        self._custody.holds.names.discard(MOVE_HOLD)
+    async def _resume(self) -> None:
+        process_tree.release(self._task.cgroup)
+        self._task.holds.names.discard(MOVE_HOLD)
 
-    def _baggage(self, has_connections: bool) -> RuntimeState:
+    def _runtime_state(self, has_connections: bool) -> RuntimeState:
+        """Add what the destination needs to build a pod: a free PID for the shepherd, and the host's clocks."""
         pids = process_tree.tree(self._process.pid)
         threads = {thread for pid in pids for thread in process_tree.threads(pid)}
         taken = threads | {int(leader) for pid in pids for leader in process_tree.stat_fields(pid)[2:4]}
         ticks = sum(int(field) for pid in pids for field in process_tree.stat_fields(pid)[11:15])
         return replace(
-            super()._baggage(has_connections),
+            super()._runtime_state(has_connections),
             shepherd_pid=next(pid for pid in itertools.count(FIRST_TASK_PID) if pid not in taken),
             last_pid=max(threads),
             input_ended=True,

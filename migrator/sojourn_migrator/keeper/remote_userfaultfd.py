@@ -1,4 +1,4 @@
-"""Gets a userfaultfd for a running process of the task, which only that process can make."""
+"""Gets a userfaultfd for a running process of the task. Only the process itself can create one for its memory."""
 
 import os
 from contextlib import suppress
@@ -10,16 +10,20 @@ from sojourn_migrator.native import programs
 
 
 async def descriptor_of(pid: int, children: Children) -> int | None:
-    """No thread runs while the process has the descriptor, so none can see it, or fork with it."""
-    if tracing.SUPPORTED and _is_free(pid):
+    """Make a process create a userfaultfd, and return the keeper's copy of it, or None if that is not possible.
+
+    No thread runs while the process has the descriptor, so none can see it or fork with it.
+    """
+    if tracing.SUPPORTED and _is_safe(pid):
         with suppress(OSError):
             async with programs.seized(children, pid) as tracer:
-                if _is_free(pid) and await tracer.can_call(pid):
+                if _is_safe(pid) and await tracer.can_call(pid):
                     return await _fetch(pid, tracer)
     return None
 
 
-def _is_free(pid: int) -> bool:
+def _is_safe(pid: int) -> bool:
+    """Return whether the process has no seccomp filter, is not stopped, and does not share its parent's memory."""
     return userfaultfd.is_unfiltered(pid) and process_tree.stat_fields(pid)[:1] != ["T"] and not layout.is_borrowed(pid)
 
 

@@ -1,4 +1,4 @@
-"""The destination keeper's part in a move: restore as far as the gate, and open it when told to."""
+"""The destination keeper's part in a move: it restores the task up to CRIU's `post-restore` pause, and resumes it."""
 
 import asyncio
 from contextlib import suppress
@@ -23,154 +23,167 @@ from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGE
 
 
 class Restore:
-    def __init__(self, custody: KeptTask) -> None:
-        self._custody = custody
-        self._baggage: RuntimeState | None = None
+    """Carries out the one restore of a keeper, from the start of CRIU until the task has its memory and its locks."""
+
+    def __init__(self, task: KeptTask) -> None:
+        self._task = task
+        self._runtime: RuntimeState | None = None
         self._locks: Locks | None = None
-        self.error_kind = ErrorKind.FAILED  # of a resume that has failed
+        self.error_kind = ErrorKind.FAILED  # the kind of error, if `resume` has failed
         self._resuming: asyncio.Task[str | None] | None = None
-        self._tidying: asyncio.Task[None] | None = None
+        self._cleaning_up: asyncio.Task[None] | None = None
         self._relocking, self._has_run = asyncio.Lock(), asyncio.Event()
-        self._fill = LazyPages(custody)
-        self._criu = CriuProcess(custody.charter.criu, Path(IMAGES), self._spawn)
+        self._lazy_pages = LazyPages(task)
+        self._criu = CriuProcess(task.charter.criu, Path(IMAGES), self._spawn)
         self._prefaulting = prefault.soon()
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
-        custody, fds = self._custody, {rpc_fd, *self._custody.streams.task_ends}
-        fds |= {custody.streams.terminal.task_end} if custody.streams.terminal else set()
+        task, fds = self._task, {rpc_fd, *self._task.streams.task_ends}
+        fds |= {task.streams.terminal.task_end} if task.streams.terminal else set()
         self._tracer, theirs = tracing.pair()
         with theirs:
-            command = criu_launcher.Command(arguments, fds, theirs.fileno(), custody.charter.spec, restores=True)
-            return criu_launcher.spawn(custody.children, command, self._prepare_criu)[1]
+            command = criu_launcher.Command(arguments, fds, theirs.fileno(), task.charter.spec, restores=True)
+            return criu_launcher.spawn(task.children, command, self._prepare_criu)[1]
 
     def _prepare_criu(self) -> None:
-        """The task is born where CRIU is. Moving it to its cgroup later would add an RCU grace period to the freeze."""
-        self._custody.cgroup.enter()
-        syscalls.setns(self._custody.charter.network_fd, syscalls.CLONE_NEWNET)
+        """Put CRIU into the pod's cgroup and network, so that the task is created there.
 
-    def _spawn_under_shepherd(self, baggage: RuntimeState, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
-        charter = self._custody.charter
+        Moving the task to its cgroup later would add an RCU grace period to the freeze.
+        """
+        self._task.cgroup.enter()
+        syscalls.setns(self._task.charter.network_fd, syscalls.CLONE_NEWNET)
+
+    def _spawn_under_shepherd(self, runtime: RuntimeState, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
+        config = self._task.charter
         self._tracer.close()
         self._tracer, theirs = tracing.pair()
         with theirs:
-            command = criu_launcher.Command(arguments, {rpc_fd}, theirs.fileno(), charter.spec, restores=True)
-            return launch.for_adoption(charter, baggage, partial(criu_launcher.become, command), self._custody.children)
+            command = criu_launcher.Command(arguments, {rpc_fd}, theirs.fileno(), config.spec, restores=True)
+            return launch.for_adoption(config, runtime, partial(criu_launcher.become, command), self._task.children)
 
-    async def to_gate(self, baggage: RuntimeState, image_bytes: int) -> None:
-        """`post-restore` fails safe: refused there, or with CRIU dead, the copy never runs an instruction."""
-        custody = self._custody
+    async def to_gate(self, runtime: RuntimeState, image_bytes: int) -> None:
+        """Restore the task up to CRIU's `post-restore` pause.
+
+        That pause fails safe: if the restore is refused there, or CRIU dies, the copy never runs an instruction.
+        """
+        task = self._task
         self._prefaulting.cancel()
-        custody.streams.unpack(baggage)
-        await custody.link.close(loopback=baggage.has_connections)
-        empty_pod = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, POD)
-        await run_supplements.restore(empty_pod, baggage.supplements, "precede")
+        task.streams.unpack(runtime)
+        await task.link.close(loopback=runtime.has_connections)
+        empty_pod = run_supplements.stopped(task, runtime.shepherd_pid, self._tracer, POD)
+        await run_supplements.restore(empty_pod, runtime.supplements, "precede")
         # Only the dump of a plain process records the clocks. A pod's clocks are in CRIU's images.
-        begin = self._begin_plain_process if baggage.clocks_ns else self._begin_pod
+        begin = self._begin_plain_process if runtime.clocks_ns else self._begin_pod
         try:
             with mounts.links_barred():
-                await begin(baggage, image_bytes)
+                await begin(runtime, image_bytes)
                 await self._advance_to("post-restore")
         except SojournError:
             self._criu.keep_log()
             raise
-        if terminal := custody.streams.terminal:
-            terminal.type(baggage.terminal_input)
-        custody.tokens.extend(baggage.tokens)
-        if baggage.locks:
-            self._locks = Locks(custody, baggage.locks)
+        if terminal := task.streams.terminal:
+            terminal.type(runtime.terminal_input)
+        task.tokens.extend(runtime.tokens)
+        if runtime.locks:
+            self._locks = Locks(task, runtime.locks)
             await self._locks.note_files()
-        LAST_PID_FILE.write_text(str(baggage.last_pid))
-        self._baggage = baggage
+        LAST_PID_FILE.write_text(str(runtime.last_pid))
+        self._runtime = runtime
 
-    async def _begin_pod(self, baggage: RuntimeState, image_bytes: int) -> None:
+    async def _begin_pod(self, runtime: RuntimeState, image_bytes: int) -> None:
         """Start to restore the images of a pod, whose root is the shepherd and whose streams lead to the keeper."""
-        options = self._options(baggage, image_bytes)
-        for inode, fd in zip(baggage.pipe_inodes, self._custody.streams.task_ends, strict=True):
+        options = self._options(runtime, image_bytes)
+        for inode, fd in zip(runtime.pipe_inodes, self._task.streams.task_ends, strict=True):
             options.inherit_fd.add(key=f"pipe:[{inode}]", fd=fd)
         self._criu.ask("RESTORE", options)
-        if baggage.supplements:
+        if runtime.supplements:
             await self._advance_to("post-setup-namespaces")
-            root = run_supplements.stopped(self._custody, baggage.shepherd_pid, self._tracer, POD)
-            await run_supplements.restore(root, baggage.supplements, "prepare")
+            root = run_supplements.stopped(self._task, runtime.shepherd_pid, self._tracer, POD)
+            await run_supplements.restore(root, runtime.supplements, "prepare")
             self._criu.answer()
 
-    async def _begin_plain_process(self, baggage: RuntimeState, image_bytes: int) -> None:
+    async def _begin_plain_process(self, runtime: RuntimeState, image_bytes: int) -> None:
         """Start to restore the images of a plain process, with another CRIU that runs under a new shepherd."""
         self._criu.close()
-        # With this image, the tree would get clocks apart from its shepherd's.
+        # With this image, the tree would get a time namespace apart from its shepherd's.
         Path(IMAGES, "timens-0.img").unlink(missing_ok=True)
-        self._criu = CriuProcess(self._custody.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, baggage))
-        options = self._options(baggage, image_bytes)
-        options.shell_job = options.rst_sibling = True  # it joins CRIU's session, as a child of CRIU's parent
+        self._criu = CriuProcess(self._task.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, runtime))
+        options = self._options(runtime, image_bytes)
+        options.shell_job = options.rst_sibling = True  # The process joins CRIU's session, as a child of the shepherd.
         self._criu.ask("RESTORE", options)
 
-    def _options(self, baggage: RuntimeState, image_bytes: int) -> Any:
+    def _options(self, runtime: RuntimeState, image_bytes: int) -> Any:
         options = self._criu.options()
         options.auto_dedup = image_bytes > SHRINK_ABOVE_BYTES
-        options.lazy_pages = self._fill.begin()
-        if terminal := self._custody.streams.terminal:
-            options.inherit_fd.add(key=baggage.terminal_name, fd=terminal.task_end)
+        options.lazy_pages = self._lazy_pages.begin()
+        if terminal := self._task.streams.terminal:
+            options.inherit_fd.add(key=runtime.terminal_name, fd=terminal.task_end)
         return options
 
     async def relock(self) -> None:
-        holds = self._custody.holds
+        """Take the task's file locks again. Lift the lock hold, or else record why the hold stays."""
+        holds = self._task.holds
         async with self._relocking:
             if self._locks and LOCK_HOLD in holds.names and not holds.reasons:
                 await self.filled()
                 try:
                     holds.reasons = await self._locks.take()
                 except SojournError as error:
-                    holds.reasons = (
-                        Reason(ReasonCode.LOCK_LOST, f"Its locks were not taken again after a move. {error}"),
-                    )
+                    problem = f"Its locks were not taken again after a move. {error}"
+                    holds.reasons = (Reason(ReasonCode.LOCK_LOST, problem),)
                 if not holds.reasons:
                     holds.lift(LOCK_HOLD)
 
     async def resume(self) -> str | None:
+        """Resume the copy, once. Return None if it has run or may have run, and otherwise why it never will."""
         if self._resuming is None:
-            self._resuming = spawn(self._open_gate())
+            self._resuming = spawn(self._resume_copy())
         return await asyncio.shield(self._resuming)
 
-    async def _open_gate(self) -> str | None:
-        """Past the gate only CRIU's tracing holds the copy, so the preload library has the copy die with CRIU."""
-        custody, criu, baggage = self._custody, self._criu, self._baggage
+    async def _resume_copy(self) -> str | None:
+        """Let CRIU continue from `post-restore`, restore the supplements, and bring the link up.
+
+        After `post-restore`, only CRIU's tracing keeps the copy stopped, so the preload library makes the copy die with
+        CRIU.
+        """
+        task, criu, runtime = self._task, self._criu, self._runtime
         try:
-            if baggage is None:
+            if runtime is None:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
-            copy = run_supplements.stopped(custody, baggage.shepherd_pid, self._tracer, POD)
-            await run_supplements.restore(copy, baggage.supplements)
+            copy = run_supplements.stopped(task, runtime.shepherd_pid, self._tracer, POD)
+            await run_supplements.restore(copy, runtime.supplements)
             await failpoints.reach("resuming")
             criu.require_alive()
-            # Only now: a copy that acknowledged TCP data and was then destroyed would have lost that data.
-            await custody.link.open()
-            custody.cpu_offset_seconds = baggage.cpu_seconds - custody.cgroup.cpu_seconds()
-            for hold in (*baggage.holds, *([LOCK_HOLD] if baggage.locks else [])):
-                for pid in self._own_processes():  # or CRIU would freeze too
-                    Cgroup(custody.charter.keeper_cgroup).write("cgroup.procs", pid)
-                custody.holds.place(hold)
-            status = spawn(self._status(custody.children.watch(baggage.shepherd_pid)))
-            custody.begin(baggage.shepherd_pid, baggage.first_pid, status)
+            # Bring the link up only now. A copy that acknowledged TCP data and was then destroyed would lose that data.
+            await task.link.open()
+            task.cpu_offset_seconds = runtime.cpu_seconds - task.cgroup.cpu_seconds()
+            for hold in (*runtime.holds, *([LOCK_HOLD] if runtime.locks else [])):
+                for pid in self._criu_processes():  # Move CRIU out of the cgroup, or it would freeze too.
+                    Cgroup(task.charter.keeper_cgroup).write("cgroup.procs", pid)
+                task.holds.place(hold)
+            status = spawn(self._exit_status(task.children.watch(runtime.shepherd_pid)))
+            task.begin(runtime.shepherd_pid, runtime.first_pid, status)
         except (SojournError, OSError) as error:
-            custody.cgroup.kill()  # a refusal at pre-resume would be ignored
+            task.cgroup.kill()  # CRIU would ignore a refusal at `pre-resume`.
             criu.keep_log()
             self.error_kind = error.kind if isinstance(error, SojournError) else ErrorKind.FAILED
             return f"{explain(error)}."
         criu.answer()
-        await custody.link.announce()
+        await task.link.announce()
         if not await criu.has_heard():
-            custody.cgroup.kill()
+            task.cgroup.kill()
             self.error_kind = ErrorKind.CRIU
             return "CRIU ended unexpectedly."
-        self._tidying = spawn(self._tidy())
+        self._cleaning_up = spawn(self._clean_up())
         self._has_run.set()
         return None
 
-    async def _status(self, of_shepherd: asyncio.Future[int]) -> int:
-        """A copy that never ran has none."""
+    async def _exit_status(self, shepherd_status: asyncio.Future[int]) -> int:
+        """Wait for the shepherd's exit status. A copy that never ran has none, so this then waits for ever."""
         await self._has_run.wait()
-        return await of_shepherd
+        return await shepherd_status
 
     async def _advance_to(self, wanted: str) -> None:
         while (notification := await self._criu.notification(CRIU_SECONDS)) != wanted:
@@ -178,9 +191,9 @@ class Restore:
                 raise SojournError(f"CRIU finished the restore without pausing at {wanted}.", ErrorKind.CRIU)
             self._criu.answer()
 
-    async def _tidy(self) -> None:
-        with suppress(SojournError):  # the task's own end tells what has come of that
-            with self._custody.in_the_hands_of(self._criu):
+    async def _clean_up(self) -> None:
+        with suppress(SojournError):  # If CRIU fails now, the task's exit record reports the consequence.
+            with self._task.in_the_hands_of(self._criu):
                 await self._advance_to("post-resume")
             self._criu.answer()
             while await self._criu.notification(CRIU_SECONDS):
@@ -190,18 +203,18 @@ class Restore:
         for image in Path(IMAGES).iterdir():
             image.unlink()
 
-    def _own_processes(self) -> list[int]:
-        return [pid for pid in self._custody.cgroup.processes() if pid < FIRST_TASK_PID]
+    def _criu_processes(self) -> list[int]:
+        return [pid for pid in self._task.cgroup.processes() if pid < FIRST_TASK_PID]
 
     async def filled(self) -> None:
         await self.finished()
-        await self._fill.finished()
+        await self._lazy_pages.finished()
 
     async def finished(self) -> None:
-        """CRIU shares the task's cgroup and traces it, so it must have gone before the task is touched."""
-        if self._tidying:
-            await asyncio.wait([self._tidying], timeout=CRIU_SECONDS)
+        """Wait until CRIU has exited. CRIU traces the task and shares its cgroup, so the task is not touched before."""
+        if self._cleaning_up:
+            await asyncio.wait([self._cleaning_up], timeout=CRIU_SECONDS)
             for _ in range(1000):
-                if not self._own_processes():
+                if not self._criu_processes():
                     break
                 await asyncio.sleep(0.001)

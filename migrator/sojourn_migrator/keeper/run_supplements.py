@@ -1,4 +1,4 @@
-"""Runs the supplements at their places in a dump and in a restore."""
+"""Runs the steps of the supplements during a dump, a rollback and a restore."""
 
 import logging
 import os
@@ -19,17 +19,18 @@ from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 log = logging.getLogger(__name__)
-# Making a decoder takes longer than most supplements do, so it is done before any freeze.
+# Creating a decoder takes longer than most supplements do, so the decoders are created before any freeze.
 _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
-def stopped(custody: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
-    charter = custody.charter
-    # A shepherd that has adopted a plain process is also the parent of CRIU, whose PIDs are the lowest.
+def stopped(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
+    """Describe the stopped process tree under `root` for the supplements."""
+    config = kept.charter
+    # When a plain process is restored, CRIU is a child of the shepherd too, and has the lowest PIDs.
     tree = (pid for pid in process_tree.tree(root) if pid >= isolation.lowest_pid)
     living = [pid for pid in tree if process_tree.stat_fields(pid)[:1] != ["Z"]]
     return Stopped(
-        living, charter.spec, root, isolation, tracer, custody.children, charter.criu, Path(IMAGES), charter.network_fd
+        living, config.spec, root, isolation, tracer, kept.children, config.criu, Path(IMAGES), config.network_fd
     )
 
 
@@ -42,7 +43,7 @@ def _image(name: str) -> Path:
 
 
 class Saved:
-    """What the supplements have saved of one dump."""
+    """Collects the state that the supplements have saved in one dump, to write it to images or to roll it back."""
 
     def __init__(self, task: Stopped) -> None:
         self._task = task
@@ -54,14 +55,14 @@ class Saved:
             self._states[supplement] = state
 
     def write(self) -> tuple[str, ...]:
-        """Returns the names of the supplements that a restore will need."""
+        """Patch CRIU's images and write the supplements' own. Return the names of those that a restore needs."""
         for supplement, state in self._states.items():
             supplement.mend(self._task, state)
             _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
         return tuple(supplement.name for supplement, state in self._states.items() if supplement.is_needed(state))
 
     async def roll_back_without_criu(self, holds: Holds) -> None:
-        """CRIU was killed while the freezer held the task, so the task has run no instruction since the dump."""
+        """Roll back after CRIU was killed with the task frozen, so that the task has not run since the dump."""
         if self._states:
             try:
                 async with programs.seized(self._task.children, self._task.pids) as self._task.tracer:
@@ -71,7 +72,7 @@ class Saved:
                 log.exception("The task could not be stopped for its rollback.")
 
     async def roll_back_late(self) -> None:
-        """CRIU was killed before the freezer held the task, so the task has run on."""
+        """Roll back what still can be, after CRIU was killed before the freeze and the task has run on."""
         self._states = {supplement: state for supplement, state in self._states.items() if supplement.rolls_back_late}
         await self.roll_back()
 
@@ -80,13 +81,14 @@ class Saved:
             supplement, state = self._states.popitem()
             try:
                 await supplement.roll_back(self._task, state)
-            except Exception:  # the task must go on, with all else that can be put back
+            except Exception:  # The task must continue, with all the other state that can be put back.
                 log.exception("The rollback of the task's state (%s) failed.", supplement.name)
 
 
 async def restore(
     task: Stopped, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
 ) -> None:
+    """Run one step of the restore for each supplement that has an image, in the reverse order of saving."""
     present = set(os.listdir(IMAGES))
     for supplement in reversed(supplements.ALL):
         takes_part = getattr(type(supplement), step) is not getattr(Supplement, step)

@@ -1,4 +1,4 @@
-"""Carries out signals, suspensions and cancellations, each once."""
+"""Delivers signals, suspensions and cancellations to a task, each exactly once."""
 
 import asyncio
 import os
@@ -15,64 +15,66 @@ from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree
 
 _SIGNAL_HOLD = "signal"
-_FOR_ALL = (signal.SIGSTOP, signal.SIGCONT)
-_RANK_MARK = re.compile("\0(PMI_RANK|OMPI_COMM_WORLD_RANK|PVMEPID|SOJOURN_PVM_MASTER)=")
-_FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel runs nothing either
+_FOR_LAUNCHERS_TOO = (signal.SIGSTOP, signal.SIGCONT)
+_RANK_VARIABLE = re.compile("\0(PMI_RANK|OMPI_COMM_WORLD_RANK|PVMEPID|SOJOURN_PVM_MASTER)=")
+_FREEZING_SECONDS = 1.0  # the longest wait for a freeze; a process that is stuck in the kernel runs no code either
 
 
-async def carry_out(custody: KeptTask, notice: SignalRequest) -> None:
-    if not accept(custody, notice, time.time()):
+async def carry_out(task: KeptTask, request: SignalRequest) -> None:
+    if not accept(task, request, time.time()):
         return
-    if notice.action in (SignalAction.SIGNAL, SignalAction.CANCEL):
-        await _signal(custody, notice)
+    if request.action in (SignalAction.SIGNAL, SignalAction.CANCEL):
+        await _signal(task, request)
         return
-    holds = custody.holds
-    if notice.action is SignalAction.RESUME:
-        if custody.streams.terminal:
-            custody.streams.terminal.continue_foreground()
-        if holds.reasons:  # or its locks are still to be taken
+    holds = task.holds
+    if request.action is SignalAction.RESUME:
+        if task.streams.terminal:
+            task.streams.terminal.continue_foreground()
+        if holds.reasons:  # A lock hold without reasons must stay, because the locks are still to be taken.
             holds.reasons = ()
             holds.lift(LOCK_HOLD)
-    for hold in HOLDS_LIFTED_BY.get(notice.action, ()):
+    for hold in HOLDS_LIFTED_BY.get(request.action, ()):
         holds.lift(hold)
-    if notice.action in HOLD_PLACED_BY:
-        holds.place(HOLD_PLACED_BY[notice.action])
-    if notice.action is SignalAction.SUSPEND:
-        await _frozen(custody)
+    if request.action in HOLD_PLACED_BY:
+        holds.place(HOLD_PLACED_BY[request.action])
+    if request.action is SignalAction.SUSPEND:
+        await _await_frozen(task)
 
 
-async def _signal(custody: KeptTask, notice: SignalRequest) -> None:
-    holds, cancels = custody.holds, notice.action is SignalAction.CANCEL
-    custody.stop_wrapping()
-    if kills_all(notice):
-        custody.cgroup.kill()
+async def _signal(task: KeptTask, request: SignalRequest) -> None:
+    holds, cancels = task.holds, request.action is SignalAction.CANCEL
+    task.stop_wrapping()
+    if kills_all(request):
+        task.cgroup.kill()
         return
-    holds.place(_SIGNAL_HOLD)  # so that no fork can slip between the list and the signals
+    holds.place(_SIGNAL_HOLD)  # Freeze the task, so that no process is forked between the listing and the signals.
     try:
-        await _frozen(custody)
-        everybody = [pid for pid in custody.cgroup.processes() if pid != custody.shepherd_pid]
-        spared = custody.charter.spec.launches and not notice.to_launchers and notice.signal not in _FOR_ALL
-        firsts = _ranks(everybody) if spared else _firsts(custody, everybody)
-        meant = [pid for first in firsts for pid in process_tree.tree(first)] if spared else everybody
-        for pid in firsts if notice.first_only else set(meant):
-            _send(pid, notice.signal)
-        for pid in everybody if cancels else ():
+        await _await_frozen(task)
+        pids = [pid for pid in task.cgroup.processes() if pid != task.shepherd_pid]
+        ranks_only = (
+            task.charter.spec.launches and not request.to_launchers and request.signal not in _FOR_LAUNCHERS_TOO
+        )
+        firsts = _ranks(pids) if ranks_only else _first_processes(task, pids)
+        targets = [pid for first in firsts for pid in process_tree.tree(first)] if ranks_only else pids
+        for pid in firsts if request.first_only else set(targets):
+            _send(pid, request.signal)
+        for pid in pids if cancels else ():
             if process_tree.stat_fields(pid)[:1] == ["T"]:
                 _send(pid, signal.SIGCONT)
     finally:
-        for hold in (_SIGNAL_HOLD, *HOLDS_LIFTED_BY.get(notice.action, ())):
+        for hold in (_SIGNAL_HOLD, *HOLDS_LIFTED_BY.get(request.action, ())):
             holds.lift(hold)
 
 
-def _firsts(custody: KeptTask, pids: list[int]) -> list[int]:
-    """If the first process has ended, those that it left behind take its place."""
-    orphans = [pid for pid in pids if process_tree.stat_fields(pid)[1:2] == [str(custody.shepherd_pid)]]
-    return [custody.first_pid] if custody.first_pid in orphans else orphans
+def _first_processes(task: KeptTask, pids: list[int]) -> list[int]:
+    """Return the task's first process or, if that has ended, the orphans that it left to the shepherd."""
+    orphans = [pid for pid in pids if process_tree.stat_fields(pid)[1:2] == [str(task.shepherd_pid)]]
+    return [task.first_pid] if task.first_pid in orphans else orphans
 
 
 def _ranks(pids: list[int]) -> list[int]:
-    """The first processes of the program itself, which its launcher has marked."""
-    marked = [pid for pid in pids if _RANK_MARK.search("\0" + read(f"/proc/{pid}/environ"))]
+    """Return the topmost processes of an MPI or PVM program, known by the variables that its launcher sets."""
+    marked = [pid for pid in pids if _RANK_VARIABLE.search("\0" + read(f"/proc/{pid}/environ"))]
     return [pid for pid in marked if int(process_tree.stat_fields(pid)[1]) not in marked]
 
 
@@ -81,7 +83,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-async def _frozen(custody: KeptTask) -> None:
+async def _await_frozen(task: KeptTask) -> None:
     deadline = asyncio.get_running_loop().time() + _FREEZING_SECONDS
-    while not counter(custody.cgroup.read("cgroup.events"), "frozen") and asyncio.get_running_loop().time() < deadline:
+    while not counter(task.cgroup.read("cgroup.events"), "frozen") and asyncio.get_running_loop().time() < deadline:
         await asyncio.sleep(0.001)

@@ -1,4 +1,4 @@
-"""The far ends of a task's pipes or terminal: output goes to the spool, and input comes from whoever is attached."""
+"""The keeper's ends of a task's pipes or terminal. Output goes to the spool; input comes from the attached command."""
 
 import asyncio
 import fcntl
@@ -15,35 +15,37 @@ from sojourn_migrator.keeper.terminal import RETRY_SECONDS, Terminal
 from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.storage import spool
 
-_FULL_SPOOL_SECONDS = 0.1  # between tries
+_FULL_SPOOL_SECONDS = 0.1  # between attempts to write to a full spool
 _READ_BYTES = 1 << 16
 Triple = tuple[int, int, int]
 
 
 class Streams:
+    """Connects a task's standard streams to the spool and to the one command that is attached to the task."""
+
     def __init__(self, user: User, limit_bytes: int, tty: bool) -> None:
         self._limit_bytes = limit_bytes
         self._loop = asyncio.get_running_loop()
         stdin, self._input = os.pipe()
         (out, stdout), (err, stderr) = os.pipe(), os.pipe()
         self.task_ends: Triple = stdin, stdout, stderr
-        # A reading end of our own, to see what the task has not read yet.
-        self._peek = os.open(f"/proc/self/fd/{stdin}", os.O_RDONLY | os.O_NONBLOCK)
-        self._outputs, self._pipes = {1: out, 2: err}, (self._peek, out, err)
+        # The keeper has its own reading end of the input pipe, to see what the task has not read yet.
+        self._input_reader = os.open(f"/proc/self/fd/{stdin}", os.O_RDONLY | os.O_NONBLOCK)
+        self._outputs, self._pipes = {1: out, 2: err}, (self._input_reader, out, err)
         for fd in (self._input, out, err):
-            os.fchown(fd, user.uid, user.gid)  # or the task could not open /dev/stdout
+            os.fchown(fd, user.uid, user.gid)  # Otherwise the task could not open /dev/stdout.
             os.set_blocking(fd, False)
         self.inodes: Triple = os.fstat(stdin).st_ino, os.fstat(out).st_ino, os.fstat(err).st_ino
         self.input_offset, self.input_ended = 0, False
         self._backlog: list[tuple[int, bytes]] = []
         self.terminal = Terminal(user) if tty else None
-        self.ticket = self.seen_cursor = 0  # of the attached command
+        self.ticket = self.seen_cursor = 0  # the number of the latest attachment, and how far it has read the output
         self._suspend_typed = False
-        self._grew = asyncio.Event()
-        self._spool: spool.Writer | None = None  # until the task runs here
+        self._changed = asyncio.Event()
+        self._spool: spool.Writer | None = None  # None until the task runs on this host
 
     def open(self) -> None:
-        """Once the task has its ends, and its earlier output is in the spool."""
+        """Start to spool the output. Call this once the task has its ends and its earlier output is in the spool."""
         for fd in self.task_ends:
             os.close(fd)
         if self.terminal:
@@ -54,46 +56,48 @@ class Streams:
         self._listen()
 
     def attach(self) -> Attachment:
+        """Give a new command the next ticket, which detaches the command that had the last one."""
         self.ticket += 1
-        self._grew.set()
+        self._changed.set()
         return Attachment(self.ticket, self.seen_cursor, self.input_offset)
 
     def check_ticket(self, ticket: int) -> None:
-        # A restore takes a task back to an earlier ticket, so only a later one displaces.
+        # A restore takes the task back to an earlier ticket, so a higher ticket than the task's is accepted too.
         if ticket < self.ticket:
             raise SojournError("The job has been attached elsewhere.", ErrorKind.REFUSED)
 
     def announce_suspend(self) -> None:
         self._suspend_typed = True
-        self._grew.set()
+        self._changed.set()
 
     def sizes(self) -> Triple:
         stdin, stdout, stderr = (fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) for fd in self._pipes)
         return stdin, stdout, stderr
 
-    def unpack(self, baggage: RuntimeState) -> None:
-        for fd, size in zip(self._pipes, baggage.pipe_sizes, strict=True):
+    def unpack(self, runtime: RuntimeState) -> None:
+        """Restore the sizes of the pipes, the unread input and the attachment that came with the task."""
+        for fd, size in zip(self._pipes, runtime.pipe_sizes, strict=True):
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
-        os.write(self._input, baggage.unread_input)
-        self.input_offset, self.ticket, self.seen_cursor = baggage.input_offset, baggage.ticket, baggage.seen_cursor
-        if baggage.input_ended:
+        os.write(self._input, runtime.unread_input)
+        self.input_offset, self.ticket, self.seen_cursor = runtime.input_offset, runtime.ticket, runtime.seen_cursor
+        if runtime.input_ended:
             self.end_input()
 
     def unread_input(self) -> bytes:
-        """Only while the task is frozen: the pipe is emptied and filled again."""
+        """Return the input that the task has not read. The task must be frozen, as the pipe is emptied and refilled."""
         try:
-            data = os.read(self._peek, self.sizes()[0])
+            data = os.read(self._input_reader, self.sizes()[0])
         except BlockingIOError:
             return b""
         if data:
-            Path(f"/proc/self/fd/{self._peek}").write_bytes(data)
+            Path(f"/proc/self/fd/{self._input_reader}").write_bytes(data)
         return data
 
     def feed(self, offset: int, data: bytes) -> None:
-        """Takes what fits of the bytes that it has not had. No data means the end."""
+        """Write as much as fits of the input that has not been written before. Empty `data` means end of file."""
         if self.input_ended or offset > self.input_offset or (self.terminal and self.terminal.backlog):
             return
-        if not data and self.terminal:  # which can be typed at again
+        if not data and self.terminal:  # A terminal gets the EOF key, and stays open for more input.
             with suppress(BlockingIOError):
                 os.write(self._input, self.terminal.key(termios.VEOF))
         elif not data:
@@ -119,13 +123,13 @@ class Streams:
                 self._loop.remove_writer(self._input)
 
     async def await_output(self, cursor: int, within_seconds: float, ticket: int | None) -> bool:
-        """Tells an attached command, once, that ^Z was typed."""
+        """Wait for output after `cursor`. Return True, once, to tell the attached command that ^Z was typed."""
         if ticket is not None:
             self.check_ticket(ticket)
             self.seen_cursor = cursor
         if (self._spool is None or self._spool.cursor <= cursor) and not (self._suspend_typed and ticket is not None):
-            self._grew.clear()
-            await happens(self._grew, within_seconds)
+            self._changed.clear()
+            await happens(self._changed, within_seconds)
         if ticket is None:
             return False
         self.check_ticket(ticket)
@@ -133,7 +137,7 @@ class Streams:
         return typed
 
     def drain(self) -> bool:
-        """Empties the pipes of a task that is frozen or gone. False if the disk has no room for it."""
+        """Spool all the output of a task that is frozen or has ended. Return False if the disk has no room for it."""
         for number, fd in self._outputs.items():
             with suppress(BlockingIOError):
                 while data := os.read(fd, _READ_BYTES):
@@ -158,7 +162,10 @@ class Streams:
                 self._loop.remove_reader(self._outputs[number])
 
     def _flush(self, past_limit: bool = False) -> bool:
-        """With no room, the pipes are left to fill, and the task waits as it would for any slow reader."""
+        """Write the backlog to the spool, and return whether all of it fitted.
+
+        While the spool is full, the pipes are not read, and the task blocks as it would for any slow reader.
+        """
         while self._backlog:
             if self._spool is None or not self._spool.append(*self._backlog[0], past_limit=past_limit):
                 for fd in self._outputs.values():
@@ -166,5 +173,5 @@ class Streams:
                 self._loop.call_later(_FULL_SPOOL_SECONDS, self._listen)
                 return False
             del self._backlog[0]
-            self._grew.set()
+            self._changed.set()
         return True

@@ -1,4 +1,4 @@
-"""CRIU puts a task's TCP connections into the kernel's repair mode to dump them. If it is killed, they stay in it."""
+"""Finds and releases the TCP connections that CRIU left in the kernel's repair mode when it was killed in a dump."""
 
 import os
 import socket
@@ -17,9 +17,12 @@ def any_in_repair(pids: list[int]) -> bool:
 
 
 def end_repair(pids: list[int], criu: CriuInstallation, images: Path) -> None:
-    """Repair mode overwrites SO_REUSEADDR, so that option is taken from CRIU's image, if it had been written."""
+    """Take the connections out of repair mode.
+
+    Repair mode overwrites SO_REUSEADDR, so that option is set from CRIU's image, if the image had been written.
+    """
     reusing = set[int]()
-    with suppress(Exception):  # a killed CRIU may have left any part of the image
+    with suppress(Exception):  # A killed CRIU may have written any part of the image.
         records = image.records((images / FILES_IMAGE).read_bytes())
         files = map(criu.module(FILES_FORMAT).file_entry.FromString, records)
         reusing.update(file.isk.ino for file in files if file.isk.opts.reuseaddr)
@@ -29,11 +32,11 @@ def end_repair(pids: list[int], criu: CriuInstallation, images: Path) -> None:
 
 
 def _in_repair(pids: list[int]) -> Iterator[socket.socket]:
-    """Each is good until the next."""
+    """Yield each socket that is in repair mode. A socket is valid only until the next one is yielded."""
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):  # it is no TCP socket, or has been closed
+                with suppress(OSError):  # The descriptor is not a TCP socket, or has been closed.
                     if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
                         with syscalls.borrowed(pid, int(fd)) as ours, socket.socket(fileno=os.dup(ours)) as handle:
                             if handle.getsockopt(socket.IPPROTO_TCP, syscalls.TCP_REPAIR):

@@ -1,4 +1,4 @@
-"""Watches a site's wrapper until it executes the job's command, to tell its failure from the command's."""
+"""Watches a site's wrapper until it executes the job's command, to tell the wrapper's failure from the command's."""
 
 import asyncio
 import ctypes
@@ -12,14 +12,18 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 
 _NONBLOCK_CLOEXEC, _MARK_MOUNT, _OPEN_EXEC = 0x3, 0x11, 0x1000
-_EVENT = struct.Struct("16xii")  # a descriptor of the file, and the PID
-_NOT_FOUND = 127  # its shell has said so, of the command
+_EVENT = struct.Struct("16xii")  # a fanotify event: a descriptor of the executed file, and the PID
+_NOT_FOUND = 127  # With this status, the wrapper's shell has already reported that the command was not found.
 _NAMING_SIGNAL = 64  # as in shepherd.c
-_BUILT_IN = (b"false", b"test", b"[", b"kill", b"printf")  # a wrapper's shell lets these fail without executing a file
+# A shell has these commands built in, so they can fail without any file being executed.
+_BUILT_IN = (b"false", b"test", b"[", b"kill", b"printf")
 
 
 class Wrapping:
-    """The command is known by its name, since the wrapper may change PATH. In doubt, the wrapper is not blamed."""
+    """Uses fanotify to find out whether a wrapper has executed the command.
+
+    The command is recognised by its base name, since the wrapper may change PATH. In doubt, the wrapper is not blamed.
+    """
 
     def __init__(self, wrapper: str, command: bytes, shepherd_pid: int) -> None:
         self._wrapper, self._command, self._shepherd_pid = wrapper, command, shepherd_pid
@@ -27,7 +31,10 @@ class Wrapping:
         self._names: tuple[bytes, ...] = ()
 
     def mark_mounts(self) -> bool:
-        """They are the pod's own, so no other process's execs are seen. From a child, since a share may hang."""
+        """Watch for execs on every mount, and return whether all could be marked.
+
+        The mounts are the pod's own, so no exec outside the pod is seen. Call this in a child, since a share may hang.
+        """
         points = re.findall(r"^\S+ (\S+) (?!autofs|proc|sysfs|cgroup|devpts)", read("/proc/self/mounts"), re.MULTILINE)
         paths = (re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point).encode() for point in points)
         return False not in [self.mark(path) for path in paths]
@@ -42,7 +49,10 @@ class Wrapping:
         asyncio.get_running_loop().add_reader(self._fd, self._read)
 
     def stop(self, command_pid: int = 0) -> None:
-        """The shepherd learns whose status counts, should the wrapper leave the command to it."""
+        """Stop watching, and tell the shepherd the command's PID.
+
+        The shepherd needs the PID to know whose exit status counts, if the wrapper exits before the command.
+        """
         if self._names:
             asyncio.get_running_loop().remove_reader(self._fd)
         if self._fd >= 0:
@@ -52,6 +62,7 @@ class Wrapping:
         self._names, self._fd, self._shepherd_pid = (), -1, 0
 
     def blame(self, exit_code: int) -> tuple[Reason, ...]:
+        """Return a reason if the wrapper failed before it executed the command."""
         self._read()
         if not (self._names and exit_code) or self._command in _BUILT_IN or exit_code == _NOT_FOUND:
             return ()
@@ -66,9 +77,9 @@ class Wrapping:
                 os.close(fd)
             except BlockingIOError:
                 return
-            except OSError:  # a share that denies root, or too many events
+            except OSError:  # A share denies access to root, or there were too many events.
                 self.stop()
             else:
-                # python3 may be a link to python3.12, and a wrapper that execs anything has done its part.
+                # Compare prefixes, as python3 may link to python3.12. Any exec by the wrapper's own process counts too.
                 if name.startswith(self._names) or pid == self._shepherd_pid + 1:
                     self.stop(pid)

@@ -1,4 +1,4 @@
-"""Keepers, their fillers and docks outlive an upgrade, so they must never load a part of Sojourn after their start."""
+"""Keepers, page loaders and forwarders outlive an upgrade, so they must import no part of Sojourn after they start."""
 
 import ast
 import subprocess
@@ -12,6 +12,7 @@ LIST_FILES = """if True:
 
 
 def late_imports(path):
+    """Yield the name of each module that a file imports inside a function."""
     tree = ast.parse(Path(path).read_text())
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
     for node in (node for function in functions for node in ast.walk(function)):
@@ -21,7 +22,7 @@ def late_imports(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_they_import_nothing_late_that_an_upgrade_replaces():
+def test_functions_import_only_from_the_standard_library():
     paths = subprocess.check_output([sys.executable, "-c", LIST_FILES], text=True).splitlines()
     late = [(path, name) for path in paths for name in late_imports(path)]
     assert [(path, name) for path, name in late if name.partition(".")[0] not in sys.stdlib_module_names] == []
