@@ -1,4 +1,4 @@
-"""What this kernel offers that a running program may have come to rely on, found by trying."""
+"""Finds out, by trying them, which features this kernel has that a running program may rely on."""
 
 import ctypes
 import errno
@@ -15,7 +15,7 @@ from sojourn.system.procfs import read
 from sojourn_migrator.memory import userfaultfd
 
 USERFAULTFD = "userfaultfd"
-# Each call has a wrong argument, so it makes nothing: it fails one way if the kernel has it, and another if not.
+# Each call has an invalid argument, so it creates nothing. Its errno shows whether the kernel has the call.
 _CALLS: dict[str, Callable[[], int]] = {
     "eventfd": lambda: libc.eventfd(0, -1),
     "eventpoll": lambda: libc.epoll_create1(-1),
@@ -27,33 +27,35 @@ _CALLS: dict[str, Callable[[], int]] = {
 }
 
 
-def _answers(result: int) -> bool:
+def _is_supported(result: int) -> bool:
     return result >= 0 or ctypes.get_errno() not in (errno.ENOSYS, errno.EPERM)
 
 
 @cache
 def of_every_task() -> frozenset[str]:
-    """libc finds these at a program's start, and never looks again."""
-    found = {f"pages of {mmap.PAGESIZE} bytes"}
-    if (number := NATIVE.get("rseq")) and _answers(libc.syscall(number, None, 0, -1, 0)):
-        found.add("rseq")
+    """Return the features that every task relies on, because libc detects them once, when a program starts."""
+    names = {f"pages of {mmap.PAGESIZE} bytes"}
+    if (number := NATIVE.get("rseq")) and _is_supported(libc.syscall(number, None, 0, -1, 0)):
+        names.add("rseq")
     if vdso := re.search(r"^(\w+)-(\w+) .*\[vdso\]", read("/proc/self/maps"), re.MULTILINE):
         start, end = int(vdso[1], 16), int(vdso[2], 16)
         if re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(start, end - start)):
-            found.add("getrandom in the vDSO")  # from Linux 6.11; CRIU would send the call to nowhere
-    return frozenset(found)
+            # Linux 6.11 added this function. On a kernel without it, CRIU would leave the call pointing at nothing.
+            names.add("getrandom in the vDSO")
+    return frozenset(names)
 
 
 @cache
 def features() -> frozenset[str]:
-    found = {name for name, call in _CALLS.items() if _answers(call())}
+    """Return the names of all the features that this kernel has."""
+    names = {name for name, call in _CALLS.items() if _is_supported(call())}
     if "\nSeccomp_filters:" in read("/proc/self/status"):
-        found.add("seccomp")
+        names.add("seccomp")
     with suppress(OSError):
         os.close(os.pidfd_open(os.getpid()))
-        found.add("pidfd")
+        names.add("pidfd")
     if userfaultfd.can_fill():
-        found.add(USERFAULTFD)
+        names.add(USERFAULTFD)
     with suppress(OSError), socket.socket(socket.AF_INET6):
-        found.add("IPv6")
-    return of_every_task() | found
+        names.add("IPv6")
+    return of_every_task() | names

@@ -1,4 +1,4 @@
-"""Whose a plain process is, and what ties it to this host beyond what would tie a task. It only looks."""
+"""Identifies a plain process, and finds what ties it to this host beyond what would tie a task. Nothing is changed."""
 
 import os
 import re
@@ -24,94 +24,100 @@ from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 from sojourn_migrator.refusal import shown
 
 _KERNEL_THREAD = 0x200000
-_MOST_ENTRIES = 10_000
-_DUMP = 0x301
-_HEADER, _QUESTION, _ANSWER, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIII8x", "4xI8x", "HH"))
-_SHARED_AND_NAMELESS = re.compile(r"^\S+ \S{3}s \S+ (\S+ \d+) +/.* \(deleted\)$", re.MULTILINE)
+_MAX_ENTRIES = 10_000
+_DUMP_REQUEST_FLAGS = 0x301
+_HEADER, _REQUEST, _REPLY, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIII8x", "4xI8x", "HH"))
+_SHARED_ANONYMOUS = re.compile(r"^\S+ \S{3}s \S+ (\S+ \d+) +/.* \(deleted\)$", re.MULTILINE)
 
 
 def identify(pid: int) -> tuple[ProcessIdentity, int, int, tuple[int, ...], tuple[bytes, ...]]:
-    """The process, its real uid and gid, its groups and its command, all of one and the same process."""
+    """Return a process's identity, real uid, real gid, groups and command line.
+
+    A pidfd proves that all of these describe the same process, and that its PID was not reused meanwhile.
+    """
     try:
-        pinned = os.pidfd_open(pid)
+        pidfd = os.pidfd_open(pid)
     except OSError:
         raise SojournError(f"There is no process {pid} on this host.", ErrorKind.USAGE) from None
     try:
-        stray, status = process_tree.find(pid), dict(re.findall(r"^(\w+):\t(.*)", read(f"/proc/{pid}/status"), re.M))
-        fields, command = (
-            process_tree.stat_fields(pid),
-            read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0"),
-        )
-        if stray is None or not read(f"/proc/self/fdinfo/{pinned}").count(f"Pid:\t{pid}\n"):
+        process, status = process_tree.find(pid), process_tree.status_fields(pid)
+        fields = process_tree.stat_fields(pid)
+        command = read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0")
+        if process is None or not read(f"/proc/self/fdinfo/{pidfd}").count(f"Pid:\t{pid}\n"):
             raise SojournError(f"Process {pid} has ended.", ErrorKind.USAGE)
     finally:
-        os.close(pinned)
+        os.close(pidfd)
     if pid == 1 or int(fields[6]) & _KERNEL_THREAD:
         raise SojournError(f"Process {pid} is a part of this host, and cannot leave it.", ErrorKind.REFUSED)
     uid, gid = (int(status[name].split()[0]) for name in ("Uid", "Gid"))
-    return stray, uid, gid, tuple(map(int, status["Groups"].split())), tuple(command)
+    return process, uid, gid, tuple(map(int, status["Groups"].split())), tuple(command)
 
 
 def check_groups(caller: User, owner: User, pid: int) -> None:
-    """Its groups become the task's. A set-gid program can have left it with one that its user was never given."""
+    """Refuse a process that is in a group which the caller lacks, unless the caller is root.
+
+    The process's groups become the task's, and a set-gid program may have left it a group that its user never had.
+    """
     if caller.uid and (lacked := {owner.gid, *owner.groups} - {caller.gid, *caller.groups}):
         problem = f"Process {pid} is in the group {min(lacked)}, and {caller.name} is not."
         raise SojournError(f"{problem} Only root may move it.", ErrorKind.REFUSED)
 
 
-def take(stray: ProcessIdentity, spec: TaskSpec, pen: str, frozen: bool) -> open_files.OpenResources:
-    pids = process_tree.tree(stray.pid)
-    found = open_files.take(pids, spec, HOST, frozen=frozen)
-    if not process_tree.is_alive(stray):
-        raise SojournError(f"Process {stray.pid} has ended.")
-    found.obstacles += [*_placement(stray, pids, pen), *_sockets(found), *_shared_with_others(pids)]
-    for use in found.kernel_uses:
-        if (watched := re.match(rb"/proc/(\d+)", use.path)) and int(watched[1]) not in pids:
-            problem = f"It has {shown(use.path)} open, of a process that stays here."
-            found.obstacles.append(Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that is closed."))
-    found.notes += () if frozen else _notes(stray, spec.user.uid, found.watching.heard)
-    return found
+def take(process: ProcessIdentity, spec: TaskSpec, freezer_cgroup: str, frozen: bool) -> open_files.OpenResources:
+    """Inspect a plain process and its descendants. `freezer_cgroup` is the cgroup in which the move freezes them."""
+    pids = process_tree.tree(process.pid)
+    resources = open_files.take(pids, spec, HOST, frozen=frozen)
+    if not process_tree.is_alive(process):
+        raise SojournError(f"Process {process.pid} has ended.")
+    resources.obstacles += _placement_obstacles(process, pids, freezer_cgroup)
+    resources.obstacles += [*_socket_obstacles(resources), *_shared_with_others(pids)]
+    for file in resources.kernel_uses:
+        if (watched := re.match(rb"/proc/(\d+)", file.path)) and int(watched[1]) not in pids:
+            problem = f"It has {shown(file.path)} open, of a process that stays here."
+            resources.obstacles.append(Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that is closed."))
+    resources.notes += () if frozen else _notes(process, spec.user.uid, resources.watching.heard)
+    return resources
 
 
 def _holder(pid: int) -> str:
+    """Return the phrase that names a process as the subject of a message."""
     return f"Its process {pid} ({read(f'/proc/{pid}/comm').strip()})"
 
 
-def _placement(stray: ProcessIdentity, pids: list[int], pen: str) -> Iterator[Reason]:
-    if process_tree.PEN_PREFIX in stray.cgroup:
-        yield Reason(ReasonCode.BUSY, "It is being adopted already. Wait for that move.")
-    if process_tree.stat_fields(stray.pid)[3:4] == ["0"]:
-        problem = f"{_holder(stray.pid)} is in a session that is led from outside this container."
+def _placement_obstacles(process: ProcessIdentity, pids: list[int], freezer_cgroup: str) -> Iterator[Reason]:
+    """Yield the obstacles that come from the tree's cgroups, session and PIDs."""
+    if process_tree.PEN_PREFIX in process.cgroup:
+        yield Reason(ReasonCode.BUSY, "It is already being moved. Wait for that move to end.")
+    if process_tree.stat_fields(process.pid)[3:4] == ["0"]:
+        problem = f"{_holder(process.pid)} is in a session that is led from outside this container."
         yield Reason(ReasonCode.CONFINED, f"{problem} Start it with setsid.")
     for pid in pids:
         if min(process_tree.threads(pid), default=FIRST_TASK_PID) < FIRST_TASK_PID:
-            yield Reason(ReasonCode.LOW_PID, f"{_holder(pid)} has a PID that a pod keeps for itself. Start it again.")
-        if process_tree.cgroup_of(pid) not in (None, stray.cgroup, pen) and process_tree.find(pid):
-            yield Reason(ReasonCode.CONFINED, f"{_holder(pid)} is in a cgroup apart from the rest. Move it by itself.")
+            yield Reason(ReasonCode.LOW_PID, f"{_holder(pid)} has a low PID, which a pod reserves. Start it again.")
+        if process_tree.cgroup_of(pid) not in (None, process.cgroup, freezer_cgroup) and process_tree.find(pid):
+            yield Reason(ReasonCode.CONFINED, f"{_holder(pid)} is in a different cgroup. Move it separately.")
 
 
-def _sockets(found: open_files.OpenResources) -> Iterator[Reason]:
-    peers = _unix_peers() if found.open_sockets else {}
-    for inode, held in found.open_sockets.items():
-        if held.family != socket.AF_UNIX:
-            problem = f"{held.holder} has a network socket, whose address stays with this host."
-            yield Reason(
-                ReasonCode.OUTSIDE_CONNECTION, f"{problem} Start it with `sojourn run`, which gives it its own."
-            )
+def _socket_obstacles(resources: open_files.OpenResources) -> Iterator[Reason]:
+    peers = _unix_peers() if resources.open_sockets else {}
+    for inode, opened in resources.open_sockets.items():
+        if opened.family != socket.AF_UNIX:
+            problem = f"{opened.holder} has a network socket, whose address stays with this host."
+            yield Reason(ReasonCode.OUTSIDE_CONNECTION, f"{problem} Start it with `sojourn run` to give it an address.")
         else:
-            paired = not held.name and peers.get(inode, inode) in found.open_sockets
-            if reason := sockets.unix_obstacle(held, travels=paired):
+            paired = not opened.name and peers.get(inode, inode) in resources.open_sockets
+            if reason := sockets.unix_obstacle(opened, travels=paired):
                 yield reason
 
 
 def _unix_peers() -> dict[str, str]:
-    """By inode. Only the kernel's diagnostics say which two sockets are a pair."""
+    """Return the inode of each Unix socket's peer, by the socket's inode. Only sock_diag reports the pairs."""
     peers: dict[str, str] = {}
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, syscalls.NETLINK_SOCK_DIAG) as diagnostics:
         diagnostics.settimeout(5.0)
-        question = _QUESTION.pack(socket.AF_UNIX, 0xFFFFFFFF, 0, syscalls.UDIAG_SHOW_PEER)
+        request = _REQUEST.pack(socket.AF_UNIX, 0xFFFFFFFF, 0, syscalls.UDIAG_SHOW_PEER)
         diagnostics.send(
-            _HEADER.pack(_HEADER.size + len(question), syscalls.SOCK_DIAG_BY_FAMILY, _DUMP, 0, 0) + question
+            _HEADER.pack(_HEADER.size + len(request), syscalls.SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST_FLAGS, 0, 0) + request
         )
         while True:
             data = memoryview(diagnostics.recv(1 << 20))
@@ -119,44 +125,44 @@ def _unix_peers() -> dict[str, str]:
                 length, kind, *_ = _HEADER.unpack_from(data)
                 if kind != syscalls.SOCK_DIAG_BY_FAMILY:
                     return peers
-                first = _HEADER.size + _ANSWER.size  # the peer is the first attribute, where there is one
+                first = _HEADER.size + _REPLY.size  # If the socket has a peer, that is the first attribute.
                 if length > first and _ATTRIBUTE.unpack_from(data, first)[1] == syscalls.UNIX_DIAG_PEER:
                     (peer,) = struct.unpack_from("I", data, first + _ATTRIBUTE.size)
                     if peer:
-                        peers[str(_ANSWER.unpack_from(data, _HEADER.size)[0])] = str(peer)
+                        peers[str(_REPLY.unpack_from(data, _HEADER.size)[0])] = str(peer)
                 data = data[length:]
 
 
 def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
-    """CRIU would give the tree a pipe, a file position or memory of its own, and the rest would silently be cut off."""
-    ours = {(pid, fd): target for pid in pids for fd, target in _descriptors(pid) if _tie(pid, fd, target)}
-    memory = {file: pid for pid in pids for file in _SHARED_AND_NAMELESS.findall(read(f"/proc/{pid}/maps"))}
-    by_target, said = defaultdict(list), set[object]()
+    """Yield an obstacle for everything that the tree shares with a process that stays on this host.
+
+    CRIU would give the tree its own pipe, file position or memory, and silently cut the other process off.
+    """
+    ours = {(pid, fd): target for pid in pids for fd, target in _descriptors(pid) if _sharing_obstacle(pid, fd, target)}
+    memory = {file: pid for pid in pids for file in _SHARED_ANONYMOUS.findall(read(f"/proc/{pid}/maps"))}
+    by_target, reported = defaultdict(list), set[object]()
     for place, target in ours.items():
         by_target[target].append(place)
-    everybody = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-    for other in sorted(everybody - {*pids, *process_tree.tree(pids[0]), os.getpid()}):  # it may have forked meanwhile
+    all_pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    # List the tree again, because it may have forked meanwhile.
+    for other in sorted(all_pids - {*pids, *process_tree.tree(pids[0]), os.getpid()}):
         sharer = f"process {other} ({read(f'/proc/{other}/comm').strip()}), which stays here"
         remedy = "Move a process that both descend from."
         for theirs, target in _descriptors(other) if ours else ():
             for pid, fd in by_target.get(target, ()):
-                code, what = _tie(pid, fd, target) or (None, "")
-                if code and (target, fd) not in said and _same_thing(target, (pid, fd), (other, theirs)):
-                    said |= {(target, fd) for _, fd in by_target[target]}
+                code, what = _sharing_obstacle(pid, fd, target) or (None, "")
+                if code and (target, fd) not in reported and _is_same_object(target, (pid, fd), (other, theirs)):
+                    reported |= {(target, fd) for _, fd in by_target[target]}
                     yield Reason(code, f"{_holder(pid)} shares {what}, its descriptor {fd}, with {sharer}. {remedy}")
-        for file in (
-            memory.keys() & set(_SHARED_AND_NAMELESS.findall(read(f"/proc/{other}/maps") if memory else "")) - said
-        ):
-            said.add(file)
+        mapped = _SHARED_ANONYMOUS.findall(read(f"/proc/{other}/maps")) if memory else []
+        for file in memory.keys() & set(mapped) - reported:
+            reported.add(file)
             yield Reason(ReasonCode.SHARED_MEMORY, f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
-        for leader in (
-            {*map(int, process_tree.stat_fields(other)[2:4])} & {*pids} - said if process_tree.find(other) else ()
-        ):
-            said.add(leader)
-            yield Reason(
-                ReasonCode.LEFT_BEHIND,
-                f"{_holder(leader)} leads the group of {sharer}. It can move once that has ended.",
-            )
+        leaders = process_tree.stat_fields(other)[2:4] if process_tree.find(other) else []  # of its group and session
+        for leader in {*map(int, leaders)} & {*pids} - reported:
+            reported.add(leader)
+            problem = f"{_holder(leader)} leads the group of {sharer}."
+            yield Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that has ended.")
 
 
 def _descriptors(pid: int) -> Iterator[tuple[int, bytes]]:
@@ -166,8 +172,8 @@ def _descriptors(pid: int) -> Iterator[tuple[int, bytes]]:
                 yield int(fd), os.readlink(os.fsencode(f"/proc/{pid}/fd/{fd}"))
 
 
-def _tie(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str] | None:
-    """The code and the words for it, if sharing it would matter."""
+def _sharing_obstacle(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str] | None:
+    """Return a reason code and a phrase for a descriptor, or None if sharing the descriptor does no harm."""
     if target.startswith((b"pipe:", b"socket:")):
         return (ReasonCode.PIPE, "a pipe") if target.startswith(b"pipe:") else (ReasonCode.HOST_SOCKET, "a socket")
     if target.startswith(b"anon_inode:") or target.endswith(syscalls.DELETED):
@@ -183,29 +189,32 @@ def _tie(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str] | None:
     return None
 
 
-def _same_thing(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -> bool:
+def _is_same_object(target: bytes, ours: tuple[int, int], theirs: tuple[int, int]) -> bool:
     try:
         if target.startswith((b"pipe:", b"socket:")):
             return True
         if target.endswith(syscalls.DELETED):
             return len({syscalls.identity(f"/proc/{pid}/fd/{fd}") for pid, fd in (ours, theirs)}) == 1
         return syscall("kcmp", ours[0], theirs[0], 0, ours[1], theirs[1]) == 0
-    except OSError:  # one of them has been closed
+    except OSError:  # One of the descriptors has been closed.
         return False
 
 
-def _notes(stray: ProcessIdentity, uid: int, heard: set[int]) -> Iterator[Reason]:
-    """What it may go on to need, and no descriptor shows."""
-    began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + stray.start_ticks / os.sysconf("SC_CLK_TCK")
+def _notes(process: ProcessIdentity, uid: int, watched_inodes: set[int]) -> Iterator[Reason]:
+    """Yield warnings about what the process may need later, although no descriptor shows it.
+
+    The temporary folders are not listed if the process watches for reads, since it might notice the listing.
+    """
+    began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks / os.sysconf("SC_CLK_TCK")
     newer = []
-    for folder in () if heard else PRIVATE_FOLDERS:
+    for folder in () if watched_inodes else PRIVATE_FOLDERS:
         with suppress(OSError), syscalls.listed(folder + b"/.") as (_, entries):
-            for entry in islice(entries, _MOST_ENTRIES):
+            for entry in islice(entries, _MAX_ENTRIES):
                 if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
                     newer.append(shown(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
     yield Reason(
         ReasonCode.OWN_FOLDERS, f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}"
     )
-    if process_tree.stat_fields(stray.pid)[:1] == ["T"]:
+    if process_tree.stat_fields(process.pid)[:1] == ["T"]:
         yield Reason(ReasonCode.STOPPED, "It is stopped, and stays so until `sojourn signal CONT`.")

@@ -1,4 +1,4 @@
-"""Which of a task's sockets stand in the way of a move, and how some are got out of it."""
+"""Finds the sockets that keep a task from moving, and closes the connections that the task will make again."""
 
 import fcntl
 import os
@@ -20,28 +20,28 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import interface_names
 from sojourn_migrator.refusal import ONCE_CLOSED, TRANSIENT, shown
 
-# Clients keep these open, and connect again when they find one closed.
+# Clients keep their connections to these services open, and connect again when they find one closed.
 RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
-# These answer one question on each connection.
-_BRIEF = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var/run/nslcd", b"/var/run/nscd")
+# These services answer one query on each connection, so a connection to them is soon gone.
+_ONE_SHOT = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var/run/nslcd", b"/var/run/nscd")
 SIOCUNIXFILE = 0x89E0
 _HANG_UP_SECONDS = 0.5
 _CONNECT = str(NATIVE.get("connect", GENERIC["connect"]))
-_HALF_OPEN, _TIME_WAIT = "03", " 06 00000000:00000000 "
+_HALF_OPEN, _TIME_WAIT = "03", " 06 00000000:00000000 "  # as /proc/net/tcp shows SYN_RECV and TIME_WAIT
 
 
 @dataclass(frozen=True)
 class OpenSocket:
-    """One socket, and the process that it was first seen in."""
+    """Describes one socket that a task has open."""
 
-    holder: str
+    holder: str  # the phrase that names the first process in which the socket was seen
     family: int
-    name: bytes = b""  # of a Unix socket: its own, or else its peer's
+    name: bytes = b""  # a Unix socket's own name, or else its peer's
     hung_up: bool = False
-    udp_port: int = 0  # of one that can take datagrams from anywhere
+    udp_port: int = 0  # the local port of a UDP socket that is not connected
     peer: bytes = b""  # the name of a Unix socket's peer
     path: bytes = b""  # where the file of a Unix socket is now, as /proc shows it
-    bound: bool = False  # a restore binds it to its name, which it does not do for a connection
+    bound: bool = False  # whether a restore binds the socket to its name, which it does not do for a connection
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def _name(handle: socket.socket) -> bytes:
     return b""
 
 
-def _hangs_up(handle: socket.socket, within_seconds: float) -> bool:
+def _wait_for_hangup(handle: socket.socket, within_seconds: float) -> bool:
     return bool(syscalls.poll(handle.fileno(), select.POLLHUP, max(within_seconds, 0)))
 
 
@@ -80,7 +80,7 @@ def describe(pid: int, fd: int, holder: str) -> OpenSocket:
         own, peer, bound = handle.getsockname(), b"", True
         with suppress(OSError):
             peer, bound = os.fsencode(handle.getpeername()), handle.type == socket.SOCK_DGRAM
-        hung_up = not own and _hangs_up(handle, 0)
+        hung_up = not own and _wait_for_hangup(handle, 0)
         return OpenSocket(holder, handle.family, _name(handle), hung_up, peer=peer, path=_path(handle), bound=bound)
 
 
@@ -96,12 +96,15 @@ def _path(handle: socket.socket) -> bytes:
 
 
 def has_descriptors_waiting(pid: int, fd: int) -> bool:
-    """Says whether a Unix socket has been sent descriptors that nobody has taken yet."""
+    """Return whether a Unix socket has been sent descriptors that nobody has received yet."""
     return bool(re.search(r"^scm_fds: [1-9]", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE))
 
 
 def hang_up(pids: list[int]) -> None:
-    """Ends the connections of stopped processes that will be made again, on whichever host they go on."""
+    """Shut down the stopped processes' connections to the services in `RECONNECTING_SERVICES`.
+
+    The processes connect again on whichever host they continue.
+    """
     table = os.fsencode(read(f"/proc/{pids[0]}/net/unix")) if pids else b""
     if not any(name in table for name in RECONNECTING):
         return
@@ -111,13 +114,16 @@ def hang_up(pids: list[int]) -> None:
             if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
                 with _borrowed(pid, int(fd)) as handle:
                     if handle.family == socket.AF_UNIX and not handle.getsockname() and _name(handle) in RECONNECTING:
-                        handle.shutdown(socket.SHUT_WR)  # an answer that is on its way still arrives
-                        _hangs_up(handle, deadline - time.monotonic())
+                        handle.shutdown(socket.SHUT_WR)  # A reply that is on its way still arrives.
+                        _wait_for_hangup(handle, deadline - time.monotonic())
 
 
 def has_just_connected(pids: list[int]) -> bool:
-    """Of stopped processes. A connect() that has succeeded and not returned would be made again, and fail."""
-    for pid in pids if pids and re.search(r"^TCP6?: inuse [1-9]", _counts(pids[0]), re.MULTILINE) else ():
+    """Return whether a stopped thread is in a connect() that has succeeded but not yet returned.
+
+    The restored thread would repeat the call, which would then fail.
+    """
+    for pid in pids if pids and re.search(r"^TCP6?: inuse [1-9]", _sockstat(pids[0]), re.MULTILINE) else ():
         for thread in os.listdir(f"/proc/{pid}/task"):
             if (call := read(f"/proc/{pid}/task/{thread}/syscall").split())[:1] == [_CONNECT]:
                 with suppress(OSError), _borrowed(pid, int(call[1], 16)) as handle:
@@ -126,104 +132,113 @@ def has_just_connected(pids: list[int]) -> bool:
     return False
 
 
-def _counts(host_pid: int) -> str:
+def _sockstat(host_pid: int) -> str:
     return read(f"/proc/{host_pid}/net/sockstat") + read(f"/proc/{host_pid}/net/sockstat6")
 
 
-def unix_obstacle(held: OpenSocket, *, travels: bool) -> Reason | None:
-    """`travels` says whether its name, if that is no service's, is the task's own."""
-    name = shown(held.name.replace(b"\0", b"@"))
-    if held.hung_up:
+def unix_obstacle(opened: OpenSocket, *, travels: bool) -> Reason | None:
+    """Return the obstacle that a Unix socket is to a move, if it is one.
+
+    `travels` says whether the socket's other end moves with the task. It is ignored for the known services.
+    """
+    name = shown(opened.name.replace(b"\0", b"@"))
+    if opened.hung_up:
         return None
-    if held.name in RECONNECTING or within(held.name, _BRIEF):
-        return Reason(TRANSIENT, f"{held.holder} is in the middle of a question to {name}. Try again soon.")
+    if opened.name in RECONNECTING or within(opened.name, _ONE_SHOT):
+        return Reason(TRANSIENT, f"{opened.holder} is in the middle of a query to {name}. Try again soon.")
     if travels:
         return None
     what = f"the socket {name}, which belongs to this host" if name else "a socket whose other end stays here"
-    return Reason(ReasonCode.HOST_SOCKET, f"{held.holder} uses {what}. The task can move once that is closed.")
+    return Reason(ReasonCode.HOST_SOCKET, f"{opened.holder} uses {what}. {ONCE_CLOSED}")
 
 
 def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> Iterator[Reason]:
-    """Of a task in a pod. `sockets` is by inode."""
-    counts = _counts(host_pid)
+    """Yield the obstacles among the sockets of a pod. `host_pid` is any of its processes; `sockets` is by inode."""
+    counts = _sockstat(host_pid)
     for protocol in ("tcp", "udp"):
-        # Reading a table walks the whole machine's, which takes milliseconds even when the pod has no socket.
+        # Reading a socket table walks that of the whole machine, which takes milliseconds even for an empty pod.
         if re.search(rf"^{protocol.upper()}6?: inuse [1-9]", counts, re.MULTILINE):
             for row in _rows(host_pid, protocol):
-                yield from _internet(protocol, row, sockets, IPv4Interface(spec.address).network)
-    own_names = {held.name for held in sockets.values() if held.path}
-    for held in sockets.values():
-        if held.path and (reason := _file_obstacle(held)):
+                yield from _ip_obstacles(protocol, row, sockets, IPv4Interface(spec.address).network)
+    own_names = {opened.name for opened in sockets.values() if opened.path}
+    for opened in sockets.values():
+        if opened.path and (reason := _file_obstacle(opened)):
             yield reason
-        if held.peer[:1] not in (b"", b"\0") and held.peer not in own_names:
-            travels = within(held.peer, PRIVATE_FOLDERS)
-            if reason := unix_obstacle(replace(held, name=held.peer), travels=travels):
+        if opened.peer[:1] not in (b"", b"\0") and opened.peer not in own_names:
+            travels = within(opened.peer, PRIVATE_FOLDERS)
+            if reason := unix_obstacle(replace(opened, name=opened.peer), travels=travels):
                 yield reason
 
 
-def _file_obstacle(held: OpenSocket) -> Reason | None:
-    """CRIU binds a socket by the name that it was given, and a relative name in the folder where its file is."""
-    path, is_absolute = held.path.removesuffix(syscalls.DELETED), held.name.startswith(b"/")
-    if not held.bound and path != held.path:  # only the name is left, as of every connection that has been restored
-        path = os.path.normpath(os.path.join(PRIVATE_FOLDERS[0], held.name))
+def _file_obstacle(opened: OpenSocket) -> Reason | None:
+    """Return an obstacle if a Unix socket's file could not be created again in the same place.
+
+    CRIU binds a socket by its original name, and resolves a relative name in the folder where the file is now.
+    """
+    path, is_absolute = opened.path.removesuffix(syscalls.DELETED), opened.name.startswith(b"/")
+    # The file is gone and only the name is left, as for every connection that has been restored before.
+    if not opened.bound and path != opened.path:
+        path = os.path.normpath(os.path.join(PRIVATE_FOLDERS[0], opened.name))
     if not within(path, PRIVATE_FOLDERS):
-        return unix_obstacle(replace(held, name=path), travels=False)
+        return unix_obstacle(replace(opened, name=path), travels=False)
     if is_absolute:
-        is_in_place = not held.bound or path != held.path or path == os.path.normpath(held.name)
+        is_in_place = not opened.bound or path != opened.path or path == os.path.normpath(opened.name)
     else:
-        is_in_place = path.endswith(b"/" + held.name.removeprefix(b"./"))
-    if b".." in held.name.split(b"/") or (is_absolute and not within(held.name, PRIVATE_FOLDERS)):
-        problem = f"has a socket named {shown(held.name)}, which could lead out of the task's own folders."
+        is_in_place = path.endswith(b"/" + opened.name.removeprefix(b"./"))
+    if b".." in opened.name.split(b"/") or (is_absolute and not within(opened.name, PRIVATE_FOLDERS)):
+        problem = f"has a socket named {shown(opened.name)}, which could lead out of the task's own folders."
     elif is_in_place:
         return None
     else:
-        problem = f"has a socket that was bound as {shown(held.name)} and is now at {shown(path)}."
-    return Reason(ReasonCode.HOST_SOCKET, f"{held.holder} {problem} {ONCE_CLOSED}")
+        problem = f"has a socket that was bound as {shown(opened.name)} and is now at {shown(path)}."
+    return Reason(ReasonCode.HOST_SOCKET, f"{opened.holder} {problem} {ONCE_CLOSED}")
 
 
 def has_inner_connections(host_pid: int, address: str) -> bool:
-    if sum(map(int, re.findall(r"^TCP6?: inuse (\d+)", _counts(host_pid), re.MULTILINE))) < 2:  # one has two ends
+    """Return whether the pod has a TCP connection to itself."""
+    # Such a connection has two sockets in the pod.
+    if sum(map(int, re.findall(r"^TCP6?: inuse (\d+)", _sockstat(host_pid), re.MULTILINE))) < 2:
         return False
     peers = (_address(row[2].partition(":")[0]) for row in _rows(host_pid, "tcp") if row[9] != "0")
     return any(peer.is_loopback or peer == IPv4Interface(address).ip for peer in peers)
 
 
 def unsettled(host_pid: int) -> set[tuple[str, str]]:
-    """The two ends of each connection that is half made, or closed with something still to send."""
-    return {(row[1], row[2]) for row in _rows(host_pid, "tcp") if row[3] == _HALF_OPEN or _lingers(row)}
+    """Return the two addresses of each TCP connection that is half open, or closed with data still to send."""
+    return {(row[1], row[2]) for row in _rows(host_pid, "tcp") if row[3] == _HALF_OPEN or _is_closed_with_data(row)}
 
 
-def _lingers(row: list[str]) -> bool:
+def _is_closed_with_data(row: list[str]) -> bool:
     return row[9] == "0" and int(row[4].partition(":")[0], 16) > 0
 
 
 def _rows(host_pid: int, protocol: str) -> Iterator[list[str]]:
+    """Yield the fields of each socket in /proc/net.
+
+    Field 1 is the local address, 2 the peer's, 3 the state, 9 the inode.
+    """
     for table in (protocol, f"{protocol}6"):
         lines = read(f"/proc/{host_pid}/net/{table}").splitlines()[1:]
-        yield from (line.split() for line in lines if _TIME_WAIT not in line)  # a server can have thousands of those
+        # Skip TIME_WAIT, since a server can have thousands of such sockets.
+        yield from (line.split() for line in lines if _TIME_WAIT not in line)
 
 
-def _internet(protocol: str, row: list[str], sockets: dict[str, OpenSocket], pods: IPv4Network) -> Iterator[Reason]:
-    words, _, digits = row[2].partition(":")
-    peer, port = _address(words), int(digits, 16)
+def _ip_obstacles(protocol: str, row: list[str], sockets: dict[str, OpenSocket], pods: IPv4Network) -> Iterator[Reason]:
+    hex_ip, _, digits = row[2].partition(":")
+    peer, port = _address(hex_ip), int(digits, 16)
     inside = peer.is_loopback or peer.is_unspecified or (peer in pods and peer != pods[1])
-    # These two belong to no process, so CRIU would not see them: data would be lost, or the caller be reset.
+    # The first two kinds belong to no process, so CRIU would miss them: the client would be reset, or data be lost.
     if protocol == "tcp" and row[3] == _HALF_OPEN:
-        yield Reason(TRANSIENT, f"A connection from {peer} is half made. Try again soon.")
-    elif protocol == "tcp" and _lingers(row):
-        yield Reason(
-            TRANSIENT, f"A connection that it has closed still has data for {peer} port {port}. Try again soon."
-        )
+        yield Reason(TRANSIENT, f"A connection from {peer} is not fully established yet. Try again soon.")
+    elif protocol == "tcp" and _is_closed_with_data(row):
+        yield Reason(TRANSIENT, f"A closed connection still has data to send to {peer} port {port}. Try again soon.")
     elif row[9] in sockets and not inside:
-        # The far end knows the task by its host's address, which will not follow it.
-        problem = (
-            f"{sockets[row[9]].holder} has a {protocol.upper()} connection to {peer} port {port}, which would break."
-        )
-        yield Reason(
-            TRANSIENT if port == interface_names.DNS_PORT else ReasonCode.OUTSIDE_CONNECTION, f"{problem} {ONCE_CLOSED}"
-        )
+        # The peer knows the task by its host's address, which does not follow the task.
+        problem = f"has a {protocol.upper()} connection to {peer} port {port}, which would break."
+        code = TRANSIENT if port == interface_names.DNS_PORT else ReasonCode.OUTSIDE_CONNECTION
+        yield Reason(code, f"{sockets[row[9]].holder} {problem} {ONCE_CLOSED}")
 
 
-def _address(words: str) -> IPv4Address | IPv6Address:
-    address = ip_address(b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8)))
+def _address(hex_ip: str) -> IPv4Address | IPv6Address:
+    address = ip_address(b"".join(bytes.fromhex(hex_ip[at : at + 8])[::-1] for at in range(0, len(hex_ip), 8)))
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

@@ -1,4 +1,4 @@
-"""UDP exchanges with the site on sockets that are not connected. Only the host's masquerading knows of them."""
+"""Finds a task's UDP exchanges with the site on unconnected sockets, which only the host's conntrack table shows."""
 
 import socket
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,15 @@ _SEEN_REPLY = 0x2
 
 
 def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
-    """`holders` is by local port. It blocks."""
+    """Yield an obstacle for each UDP flow to the site that has had a reply. This function blocks.
+
+    `holders` has the phrase that names the process of each unconnected socket, by local port.
+    """
     own = IPv4Interface(address)
 
     def answered() -> list[tuple[int, str, int]]:
         with Conntrack() as table:
-            # The kernel picks them out: decoding all of a busy host's would take seconds of the freeze.
+            # Let the kernel filter the entries. Decoding all those of a busy host would add seconds to the freeze.
             entries = table.dump_entries(tuple_orig=NFCTAttrTuple(saddr=str(own.ip), proto=socket.IPPROTO_UDP))
             flows = (entry.tuple_orig for entry in entries if entry.status & _SEEN_REPLY)
             return [

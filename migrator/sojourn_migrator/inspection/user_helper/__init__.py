@@ -1,7 +1,7 @@
-"""The deputy: a process that looks at files as a task's user, for the length of one move.
+"""The user helper: a process that examines files as a task's user, for the duration of one move.
 
-Root must not do it: a share may deny root, and root would see what the user may not. And if a share hangs, it is
-the deputy that waits, while the migrator gives up at its deadline.
+Root must not examine them, because a share may deny access to root, and root would see what the user may not. Also, if
+a share hangs, only the helper blocks, and the migrator gives up at its deadline.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ DEPUTY_SECONDS = 20.0
 
 
 class UserHelper:
-    """The migrator's end. The process ends when this is closed."""
+    """Starts one user helper and sends it the migrator's requests. The helper exits when this object is closed."""
 
     def __init__(self, user: User, host: str) -> None:
         self._user, self._name = user, f"The look at {user.name}'s files on {host}"
@@ -37,21 +37,23 @@ class UserHelper:
         self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=nursery.fork()))
         self._pid = await self.call(BecomeUser(self._user))
 
-    async def call(self, ask: envelope.Call[R]) -> R:
+    async def call(self, request: envelope.Call[R]) -> R:
         assert self._channel is not None
-        return await self._channel.call(ask, DEPUTY_SECONDS)
+        return await self._channel.call(request, DEPUTY_SECONDS)
 
     @contextmanager
-    def opened(self, path: bytes, look: FileInfo) -> Iterator[int | None]:
-        """For a thread."""
-        if (
-            theirs := asyncio.run_coroutine_threadsafe(self.call(OpenForReading(path, look)), self._loop).result()
-        ) is None:
+    def opened(self, path: bytes, info: FileInfo) -> Iterator[int | None]:
+        """Yield a descriptor of a file that the helper has opened, or None if the file is unreadable or has changed.
+
+        This blocks, so call it from a thread other than the event loop's.
+        """
+        theirs = asyncio.run_coroutine_threadsafe(self.call(OpenForReading(path, info)), self._loop).result()
+        if theirs is None:
             yield None
         else:
             with syscalls.borrowed(self._pid, theirs) as fd:
-                # The deputy lets go now. If it did so after a rollback, a watch of the task's could report that.
-                asyncio.run_coroutine_threadsafe(self.call(OpenForReading(b"", look)), self._loop).result()
+                # Have the helper close the file now. After a rollback, the task's inotify watches could report that.
+                asyncio.run_coroutine_threadsafe(self.call(OpenForReading(b"", info)), self._loop).result()
                 yield fd
 
     def close(self) -> None:
@@ -59,39 +61,41 @@ class UserHelper:
             self._channel.close()
 
 
-async def vet(ask: CheckAccess) -> AccessDenial | None:
-    deputy = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=nursery.fork()))
+async def vet(request: CheckAccess) -> AccessDenial | None:
+    """Check in a new helper whether a user may use this host. Return the denial, or None if the user may."""
+    helper = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=nursery.fork()))
     try:
-        return await deputy.call(ask, ask.seconds)
+        return await helper.call(request, request.seconds)
     finally:
-        deputy.close()
+        helper.close()
 
 
-class _Nursery:
-    """A process that only forks deputies, since starting Python takes longer than all the checks of a move."""
+class _ForkServer:
+    """Runs a process that only forks helpers, because starting Python takes longer than all the checks of a move."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._orders: socket.socket | None = None
+        self._requests: socket.socket | None = None
 
     def open(self) -> socket.socket:
-        if self._orders is None or self._process is None or self._process.poll() is not None:
-            if self._orders:
-                self._orders.close()
-            self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            self._orders.setblocking(False)
+        """Start the fork server unless it is running, and return the socket on which it takes requests."""
+        if self._requests is None or self._process is None or self._process.poll() is not None:
+            if self._requests:
+                self._requests.close()
+            self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._requests.setblocking(False)
             with theirs:
                 command = [sys.executable, "-I", "-m", __name__]
                 self._process = subprocess.Popen(command, stdin=theirs.fileno(), env={}, cwd="/")
-        return self._orders
+        return self._requests
 
     def fork(self) -> socket.socket:
-        """A connection to a new deputy."""
-        orders = self.open()
+        """Return a connection to a new helper."""
+        requests = self.open()
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(orders, [b"+"], [theirs.fileno()])
+            socket.send_fds(requests, [b"+"], [theirs.fileno()])
         return ours
 
 
-nursery = _Nursery()
+nursery = _ForkServer()

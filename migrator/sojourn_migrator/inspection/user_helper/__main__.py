@@ -1,4 +1,4 @@
-"""The nursery, and the deputies that it forks. Each answers on its standard input, a socket."""
+"""The fork server, and the user helpers that it forks. Each reads requests from its standard input, a socket."""
 
 import asyncio
 import fcntl
@@ -36,43 +36,44 @@ from sojourn_migrator.messages.user_helper import (
     StatFiles,
 )
 
-_MOST_ENTRIES = 10_000
+_MAX_ENTRIES = 10_000
 
 
-def _look(use: OpenFile, ask: StatFiles) -> FileInfo:
+def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
     try:
-        status = os.stat(use.path)
+        status = os.stat(file.path)
         digest = None
-        if use.access is Access.WORK:
-            os.stat(use.path + b"/.")
-            return replace(_look_of(status), writable=os.access(use.path, os.W_OK))
+        if file.access is Access.WORK:
+            os.stat(file.path + b"/.")
+            return replace(_file_info(status), writable=os.access(file.path, os.W_OK))
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-            # Opening the file would break a lease on it, and an inotify watch would report that.
-            writes = use.access is Access.WRITE
-            checked(libc.access(use.path, os.W_OK * writes | os.R_OK * (use.also_reads or not writes)), use.path)
-            flushes = ask.flush and writes
-            mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(use.path, os.R_OK) else os.O_WRONLY
-            fd = os.open(use.path, mode | os.O_NONBLOCK)
+            # Avoid really opening the file: that would break a lease on it, and an inotify watch would report it.
+            writes = file.access is Access.WRITE
+            checked(libc.access(file.path, os.W_OK * writes | os.R_OK * (file.also_reads or not writes)), file.path)
+            flushes = request.flush and writes
+            mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(file.path, os.R_OK) else os.O_WRONLY
+            fd = os.open(file.path, mode | os.O_NONBLOCK)
             try:
                 if flushes:
                     os.fdatasync(fd)
                 status = syscalls.fresh_status(fd)
             finally:
                 os.close(fd)
-            if use.path in ask.digests and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES:
-                digest = _digest(use.path, status.st_size, status.st_ino, status.st_ctime_ns)
+            if file.path in request.digests and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES:
+                digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         return FileInfo(error.strerror)
-    return _look_of(status, digest)
+    return _file_info(status, digest)
 
 
-def _look_of(status: os.stat_result, digest: bytes | None = None) -> FileInfo:
+def _file_info(status: os.stat_result, digest: bytes | None = None) -> FileInfo:
     identity = status.st_dev, status.st_ino
     return FileInfo(None, status.st_mode, *identity, status.st_size, status.st_ctime_ns, digest, status.st_mtime_ns)
 
 
 @lru_cache(maxsize=4096)
 def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
+    """Return the hash of a file's first `size` bytes. The other arguments serve only as the cache's key."""
     digest = xxhash.xxh3_128()
     with open(path, "rb", buffering=0, opener=syscalls.open_unseen) as file:
         while block := file.read(min(MIB, size)):
@@ -81,131 +82,131 @@ def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     return digest.digest()
 
 
-def _begins(ask: CheckPrefix) -> bool:
+def _has_prefix(request: CheckPrefix) -> bool:
     with suppress(OSError):
-        status, size = os.stat(ask.path), ask.look.size
-        if status.st_size >= size and _digest(ask.path, size, status.st_ino, status.st_ctime_ns) == ask.look.digest:
-            if ask.cut:
-                os.truncate(ask.path, size)
+        path, size, status = request.path, request.look.size, os.stat(request.path)
+        if status.st_size >= size and _digest(path, size, status.st_ino, status.st_ctime_ns) == request.look.digest:
+            if request.cut:
+                os.truncate(path, size)
             return True
     return False
 
 
-def _newer(ask: FindNewerFiles) -> Iterator[bytes]:
-    folders, seen = deque(ask.folders), 0
-    while folders and seen < _MOST_ENTRIES:
+def _newer_files(request: FindNewerFiles) -> Iterator[bytes]:
+    """Yield the folders and the user's files that have changed since the request's time, breadth first."""
+    folders, seen = deque(request.folders), 0
+    while folders and seen < _MAX_ENTRIES:
         with suppress(OSError), os.scandir(folder := folders.popleft()) as entries:
-            if os.stat(folder).st_mtime > ask.since:  # something in it may have gone
+            if os.stat(folder).st_mtime > request.since:  # An entry of the folder may have been removed.
                 yield folder + b"/"
-            for entry in islice(entries, _MOST_ENTRIES - seen):
+            for entry in islice(entries, _MAX_ENTRIES - seen):
                 seen, status = seen + 1, entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
                     folders.append(entry.path)
-                elif status.st_uid == os.getuid() and status.st_mtime > ask.since:
+                elif status.st_uid == os.getuid() and status.st_mtime > request.since:
                     yield entry.path
 
 
-def _plant(sign: SharingProbe, planted: ExitStack) -> int | None:
+def _create_probe(probe: SharingProbe, probes: ExitStack) -> int | None:
+    """Create a probe file, or lock a byte of a folder. Return the probe's device, or None on failure."""
     try:
-        if sign.lock is None:
-            workdir.create_probe(sign.path)
-            planted.callback(os.unlink, sign.path)
+        if probe.lock is None:
+            workdir.create_probe(probe.path)
+            probes.callback(os.unlink, probe.path)
         else:
-            fd = os.open(sign.path, os.O_RDONLY | os.O_DIRECTORY)
-            planted.callback(os.close, fd)
-            with suppress(OSError):  # it will not be seen, and a file is tried next
-                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, syscalls.FLOCK.pack(fcntl.F_RDLCK, 0, sign.lock, 1, 0))
-        return os.stat(sign.path).st_dev
+            fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
+            probes.callback(os.close, fd)
+            with suppress(OSError):  # If locking fails, the other host sees no probe, and a probe file is tried next.
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, syscalls.FLOCK.pack(fcntl.F_RDLCK, 0, probe.lock, 1, 0))
+        return os.stat(probe.path).st_dev
     except OSError:
         return None
 
 
-def _seen(sign: SharingProbe) -> bool:
-    if sign.lock is None:
-        return os.path.lexists(sign.path)
+def _sees_probe(probe: SharingProbe) -> bool:
+    if probe.lock is None:
+        return os.path.lexists(probe.path)
     with suppress(OSError), ExitStack() as stack:
-        fd = os.open(sign.path, os.O_RDONLY | os.O_DIRECTORY)
+        fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, fd)
-        found = syscalls.FLOCK.unpack(
-            fcntl.fcntl(fd, fcntl.F_OFD_GETLK, syscalls.FLOCK.pack(fcntl.F_WRLCK, 0, sign.lock, 1, 0))
-        )
-        return found[:4] == (fcntl.F_RDLCK, 0, sign.lock, 1)
+        conflict = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, syscalls.FLOCK.pack(fcntl.F_WRLCK, 0, probe.lock, 1, 0))
+        return syscalls.FLOCK.unpack(conflict)[:4] == (fcntl.F_RDLCK, 0, probe.lock, 1)
     return False
 
 
-async def _vet(_: None, ask: CheckAccess) -> AccessDenial | None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM's modules wait for helpers of their own
-    signal.setitimer(signal.ITIMER_REAL, ask.seconds + 1)
+async def _check_access(_: None, request: CheckAccess) -> AccessDenial | None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM modules wait for children of their own.
+    signal.setitimer(signal.ITIMER_REAL, request.seconds + 1)
     try:
-        cause = pam.objection(ask.user, ask.allowed_groups)
+        cause = pam.objection(request.user, request.allowed_groups)
     except pam.Undecided as failure:
         return AccessDenial(str(failure), certain=False)
     return AccessDenial(cause) if cause else None
 
 
 async def _serve() -> None:
-    planted, lent = ExitStack(), ExitStack()
+    probes, opened = ExitStack(), ExitStack()
 
-    async def become(_: None, ask: BecomeUser) -> int:
-        syscalls.become(ask.user)
+    async def become_user(_: None, request: BecomeUser) -> int:
+        syscalls.become(request.user)
         return os.getpid()
 
-    async def describe(_: None, ask: StatFiles) -> list[FileInfo]:
-        return [_look(use, ask) for use in ask.uses]
+    async def stat_files(_: None, request: StatFiles) -> list[FileInfo]:
+        return [_stat_file(file, request) for file in request.uses]
 
-    async def lend(_: None, ask: OpenForReading) -> int | None:
-        lent.close()
+    async def open_for_reading(_: None, request: OpenForReading) -> int | None:
+        opened.close()
         with suppress(OSError):
-            lent.callback(os.close, fd := syscalls.open_unseen(ask.path, os.O_RDONLY | os.O_NONBLOCK))
-            return fd if _look_of(os.fstat(fd)).is_unchanged_since(ask.look) else None
+            opened.callback(os.close, fd := syscalls.open_unseen(request.path, os.O_RDONLY | os.O_NONBLOCK))
+            return fd if _file_info(os.fstat(fd)).is_unchanged_since(request.look) else None
         return None
 
-    async def begins(_: None, ask: CheckPrefix) -> bool:
-        return _begins(ask)
+    async def check_prefix(_: None, request: CheckPrefix) -> bool:
+        return _has_prefix(request)
 
-    async def newer(_: None, ask: FindNewerFiles) -> list[bytes]:
-        return list(islice(_newer(ask), 100))
+    async def find_newer_files(_: None, request: FindNewerFiles) -> list[bytes]:
+        return list(islice(_newer_files(request), 100))
 
-    async def plant(_: None, ask: CreateProbes) -> list[int | None]:
-        return [_plant(sign, planted) for sign in ask.signs]
+    async def create_probes(_: None, request: CreateProbes) -> list[int | None]:
+        return [_create_probe(probe, probes) for probe in request.signs]
 
-    async def uproot(_: None, __: RemoveProbes) -> None:
+    async def remove_probes(_: None, __: RemoveProbes) -> None:
         with suppress(OSError):
-            planted.close()
+            probes.close()
 
-    async def seek(_: None, ask: LookForProbes) -> list[bool]:
-        return [_seen(sign) for sign in ask.signs]
+    async def look_for_probes(_: None, request: LookForProbes) -> list[bool]:
+        return [_sees_probe(probe) for probe in request.signs]
 
     router = envelope.Router[None]()
-    router.add(BecomeUser, become)
-    router.add(CheckAccess, _vet)
-    router.add(StatFiles, describe)
-    router.add(OpenForReading, lend)
-    router.add(CheckPrefix, begins)
-    router.add(FindNewerFiles, newer)
-    router.add(CreateProbes, plant)
-    router.add(RemoveProbes, uproot)
-    router.add(LookForProbes, seek)
+    router.add(BecomeUser, become_user)
+    router.add(CheckAccess, _check_access)
+    router.add(StatFiles, stat_files)
+    router.add(OpenForReading, open_for_reading)
+    router.add(CheckPrefix, check_prefix)
+    router.add(FindNewerFiles, find_newer_files)
+    router.add(CreateProbes, create_probes)
+    router.add(RemoveProbes, remove_probes)
+    router.add(LookForProbes, look_for_probes)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
-    await uproot(None, RemoveProbes())
+    await remove_probes(None, RemoveProbes())
 
 
-def _fork_for_each_order() -> bool:
-    """True in a new deputy, and false in the nursery once the migrator has gone."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # has the kernel reap them
+def _fork_for_each_request() -> bool:
+    """Fork a helper for each request. Return True in a helper, and False in the server once the migrator is gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the helpers.
     gc.freeze()
-    with socket.socket(fileno=os.dup(0)) as orders:
-        while fds := socket.recv_fds(orders, 1, 1)[1]:
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while fds := socket.recv_fds(requests, 1, 1)[1]:
             try:
                 if os.fork() == 0:
                     os.dup2(fds[0], 0)
                     return True
             except OSError:
-                pass  # the migrator sees the connection close
+                pass  # The migrator sees the connection close.
             finally:
                 os.close(fds[0])
     return False
 
 
-if __name__ == "__main__" and _fork_for_each_order():
+if __name__ == "__main__" and _fork_for_each_request():
     asyncio.run(_serve())
