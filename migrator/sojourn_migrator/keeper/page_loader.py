@@ -55,7 +55,7 @@ class PageLoader:
             async with asyncio.timeout(_SILENCE_SECONDS):
                 if answer := await asyncio.get_running_loop().sock_recv(self._socket, 8):
                     return int.from_bytes(answer)
-        log.warning("The page loader has ended or does not answer. The task waits while a new one starts.")
+        log.warning("The page loader has ended or does not answer. The task waits for another loader.")
         await self.close()
         await asyncio.sleep(_PAUSE_SECONDS)
         with suppress(OSError):
