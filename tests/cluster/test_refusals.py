@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
-from tests.cluster.lab import BY_HAND, PROGRAMS, Counter, until
+from tests.cluster.lab import BY_HAND, PROGRAMS, PYTHON, Counter, until
 
 
 @pytest.fixture(scope="module")
@@ -88,19 +88,12 @@ def test_another_users_job_is_refused(lab, counter, command):
 
 
 def test_the_holder_checks_the_user_itself(lab, counter):
-    ask = f"from sojourn import client, messages; client.Client().call(messages.Read('{counter.job}.0'))"
-    done = lab.sh("h3", "/opt/sojourn-testbed/bin/python", "-c", ask, user="user2", expect=1)
+    done = lab.sh("h3", PYTHON, "raw_requests.py", "read_output", counter.job, user="user2", expect=1)
     assert "belongs to user1" in done.stderr
 
 
 def test_a_working_folder_is_bound_only_under_its_real_path(lab):
-    submit = """if True:
-        import os
-        from sojourn import client, messages, model
-        os.makedirs("/tmp/a/b/c"), os.makedirs("/tmp/a/srv/made"), os.symlink("/tmp/a/b/c", "/tmp/l")
-        client.Client().call(messages.Submit(model.Launch((b"/bin/true",), (), b"/tmp/l/../../srv/made")))
-    """
-    done = lab.sh("h1", "/opt/sojourn-testbed/bin/python", "-c", submit, user="user1", expect=1)
+    done = lab.sh("h1", PYTHON, "raw_requests.py", "submit_from_linked_folder", user="user1", expect=1)
     assert "not its real one" in done.stderr
     lab.sh("h1", "test", "-e", "/srv/made", expect=1)
 

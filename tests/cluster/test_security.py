@@ -11,9 +11,8 @@ import pytest
 
 from sojourn.system.libc import NATIVE
 from sojourn_migrator.stream.tcp_connection import PORT
-from tests.cluster.lab import Counter, until
+from tests.cluster.lab import PYTHON, Counter, until
 
-PYTHON = "/opt/sojourn-testbed/bin/python"
 STATE = "/var/lib/sojourn"
 DAEMONS = ("h1:balancer", "h2:migrator")
 NOT_TAKEN = "is not taken from this caller"
@@ -28,8 +27,10 @@ def counter(lab):
     counter.finish()
 
 
-def impostor(lab, key, asks, *places, seconds=30):
-    return json.loads(lab.sh("h3", PYTHON, "impostor.py", key, str(seconds), *places, input=asks).stdout)
+def impostor(lab, key, places, *function_and_arguments, seconds=30):
+    """Run impostor.py on h3. For each place, return the outcomes by the requests' wire names."""
+    command = PYTHON, "impostor.py", key, str(seconds), ",".join(places), *map(str, function_and_arguments)
+    return json.loads(lab.sh("h3", *command).stdout)
 
 
 def taken(outcomes):
@@ -55,7 +56,7 @@ def paused(lab, program, *arguments):
 
 
 def test_an_unknown_key_gets_no_answer_on_any_port(lab):
-    assert impostor(lab, "/root/stranger", "[messages.Ping()]", *DAEMONS, seconds=1) == [{"Ping": "silence"}] * 2
+    assert impostor(lab, "/root/stranger", DAEMONS, "ping", seconds=1) == [{"Ping": "silence"}] * 2
     for log in ("h1-balancer", "h2-migrator"):
         until(lambda log=log: "Turned away the key" in (lab.logs / f"{log}.log").read_text(), "the log to say so")
     greet = f"import socket; s = socket.create_connection(('h2', {PORT})); s.send(b'0' * 28); print(s.recv(1))"
@@ -63,28 +64,26 @@ def test_an_unknown_key_gets_no_answer_on_any_port(lab):
 
 
 def test_a_monitors_key_can_only_report_samples(lab):
-    at_balancer, at_migrator = impostor(lab, f"{STATE}/monitor/key", "every_kind()", *DAEMONS)
+    at_balancer, at_migrator = impostor(lab, f"{STATE}/monitor/key", DAEMONS, "every_kind")
     assert {"Report", "Submit", "Start", "Offer", "Read"} < at_balancer.keys()
     assert (taken(at_balancer), taken(at_migrator)) == ({"Observe"}, set())
 
 
 def test_a_migrators_key_gives_no_orders(lab):
-    at_balancer, at_migrator = impostor(lab, f"{STATE}/migrator/key", "every_kind()", *DAEMONS)
+    at_balancer, at_migrator = impostor(lab, f"{STATE}/migrator/key", DAEMONS, "every_kind")
     assert "Report" in taken(at_balancer)
     assert "Offer" in taken(at_migrator)
-    assert not (taken(at_balancer) | taken(at_migrator)) & {"Observe", "Start", "Release", "Order", "Displace", "Sweep"}
+    forbidden = {"Observe", "Start", "Release", "Order", "Displace", "Sweep"}
+    assert forbidden < at_balancer.keys()
+    assert not (taken(at_balancer) | taken(at_migrator)) & forbidden
 
 
 def test_a_host_cannot_report_in_anothers_name(lab, counter):
     known, task = lab.show(counter.job), f"{counter.job}.0"
-    whose = f"'{task}', '{counter.job}', None, 'user1', {known['uid']}"
-    row = f"model.TaskInfo({whose}, '%s', model.TaskState.EXITED, (), '', %d, 0)"
-    move = f"model.MoveInfo('0' * 12, '{task}', 'h2', 'h1', model.Outcome.MOVED, 0, 99)"
-    rows = [row % ("h2", 99), row % ("h3", known["epoch"])]
-    report = f"[messages.Report(({', '.join(rows)}), ({move},), complete=False)]"
+    heartbeat = "false_heartbeat", counter.job, known["uid"], known["epoch"]
     lab.daemon("h2", "migrator", "stop")  # or its next report would put things right
     try:
-        (outcomes,) = impostor(lab, f"{STATE}/migrator/key", report, "h1:balancer")
+        (outcomes,) = impostor(lab, f"{STATE}/migrator/key", ["h1:balancer"], *heartbeat)
         (now,) = [one for one in lab.ask("h1", "sojourn", "ps", "--all") if one["task"] == task]
     finally:
         lab.daemon("h2", "migrator", "cont")
@@ -102,9 +101,7 @@ def test_a_host_cannot_take_part_in_anothers_move(lab):
         migrate = lab.begin("h1", "migrate", mover.job, "h2", "--mode", "pre-copy")
         arrivals = lambda: lab.sh("h2", "ls", f"{STATE}/migrator/journal/arrivals").stdout  # noqa: E731
         move = until(arrivals, "the offer to be taken")[:12]
-        steps = ("Inquire('%s')", "Seek('%s', ())", "Go('%s', 2)", "Close('%s')")
-        asks = ", ".join(f"handshake.{step % move}" for step in steps)
-        (outcomes,) = impostor(lab, f"{STATE}/migrator/key", asks, "h2:migrator")
+        (outcomes,) = impostor(lab, f"{STATE}/migrator/key", ["h2:migrator"], "steps_of_move", move)
         assert migrate.poll() is None
     finally:
         lab.throttle("h2", "10gbit")
@@ -115,8 +112,8 @@ def test_a_host_cannot_take_part_in_anothers_move(lab):
 
 
 def test_a_removed_key_is_shut_out_at_once(lab):
-    ping, members = "[messages.Ping()]", "/etc/sojourn/members.toml"
-    assert impostor(lab, f"{STATE}/migrator/key", ping, *DAEMONS) == [{"Ping": "done: None"}] * 2
+    members = "/etc/sojourn/members.toml"
+    assert impostor(lab, f"{STATE}/migrator/key", DAEMONS, "ping") == [{"Ping": "done: None"}] * 2
     whole = lab.sh("h1", "cat", members).stdout
     without = "[[member]]".join(part for part in whole.split("[[member]]") if '"h3"' not in part)
     state = lambda: {host["host"]: host["state"] for host in lab.ask("h1", "sojourn", "hosts")}  # noqa: E731
@@ -127,7 +124,7 @@ def test_a_removed_key_is_shut_out_at_once(lab):
 
     install(without)
     try:
-        assert impostor(lab, f"{STATE}/migrator/key", ping, *DAEMONS, seconds=1) == [{"Ping": "silence"}] * 2
+        assert impostor(lab, f"{STATE}/migrator/key", DAEMONS, "ping", seconds=1) == [{"Ping": "silence"}] * 2
         lab.sh("h3", "sojourn", "run", "true", expect=125)  # on the connection that its migrator has had all along
     finally:
         install(whole)
@@ -136,31 +133,12 @@ def test_a_removed_key_is_shut_out_at_once(lab):
 
 # Users
 
-REQUESTS = """if True:
-    import sys
-    from sojourn import client, errors, messages as m, model
-    job, task = sys.argv[1], sys.argv[1] + ".0"
-    kill, errand = model.Notice(1, model.Verb.SIGNAL, 9), m.Errand(1)
-    for ask in (
-        m.Read(task), m.Write(task, 0, b"x"), m.Attach(task), m.Attend(task), m.Resize(task, model.Window()),
-        m.Wait(task), m.CopyIn(task, b"/tmp/x", 0o100644, 0), m.Occupy(task, (b"true",)), m.Notify(job, kill),
-        m.Notify(job, kill, (task,)), m.Migrate(task, "h1"), m.Migrate(task), m.Forward(task, 80, 0), m.Vacate(job),
-        m.Why(job), m.Find(job), m.CheckpointJob(errand, job, True), m.RestoreJob(m.Errand(2), job),
-    ):
-        try:
-            while (answer := client.Client().call(ask)) is None and hasattr(ask, "errand"):
-                pass
-            print(ask, answer)
-        except errors.SojournError as error:
-            print(error.kind, str(error).partition(" ")[2])
-    client.Client().call(m.Begin((task,), withdraw=True))
-"""
-
 
 @pytest.mark.parametrize("host", ["h2", "h3"])
 def test_no_request_reaches_another_users_job(lab, counter, host):
     """Past the commands, which check first. h2 holds the task, and h3 vouches for the user to it."""
-    answers = lab.sh(host, PYTHON, "-c", REQUESTS, counter.job, user="user2").stdout.splitlines()
+    done = lab.sh(host, PYTHON, "raw_requests.py", "every_request_about", counter.job, user="user2")
+    answers = done.stdout.splitlines()
     assert len(answers) == 18
     assert [answer for answer in answers if not answer.startswith("refused belongs to user1")] == []
     counter.goes_on()
@@ -175,21 +153,9 @@ def test_nobody_restores_another_users_checkpoint(lab):
 
 
 def test_what_a_caller_claims_of_itself_counts_for_nothing(lab, counter):
-    submit = """if True:
-        import os, socket, sys
-        from sojourn import messages, model, rpc
-        look = b"id; nice; ulimit -Hn; grep NoNewPrivs /proc/self/status"
-        launch = model.Launch((b"sh", b"-c", look), (), os.getcwdb(), nice=-20, limits=((7, 900, 900),))
-        ask = messages.Submit(launch, parent=sys.argv[1] + ".0")
-        with socket.socket(socket.AF_UNIX) as desk:
-            desk.connect(messages.LOCAL_SOCKET)
-            desk.sendall(rpc.frame(rpc.request(0, ask, model.User(0, 0, (0, 6), "root"))))
-            reply = desk.makefile("rb")
-            data = reply.read(rpc.LENGTH.unpack(reply.read(4))[0])
-        print(rpc.result(ask, rpc.decode(data, rpc.Response))[0].job)
-    """
+    submit = PYTHON, "raw_requests.py", "submit_with_false_claims", counter.job
     bounds = ("nice", "-n", "3", "prlimit", "--nofile=300", "setpriv", "--no-new-privs")
-    job = lab.sh("h1", *bounds, PYTHON, "-c", submit, counter.job, user="user2").stdout.strip()
+    job = lab.sh("h1", *bounds, *submit, user="user2").stdout.strip()
     assert job != counter.job
     real = lab.sh("h1", *bounds, "sh", "-c", "id; nice; ulimit -Hn; grep NoNewPrivs /proc/self/status", user="user2")
     assert lab.sh("h1", "sojourn", "logs", "--follow", job).stdout == real.stdout
@@ -237,8 +203,8 @@ def test_an_adopted_process_keeps_its_bounds(lab):
 
 
 def test_tasks_share_no_keyring_with_their_migrator_or_each_other(lab):
-    keyctl = NATIVE["keyctl"]
     """As under systemd, or after `sudo`, the migrator has a session keyring."""
+    keyctl = NATIVE["keyctl"]
     add = "import ctypes; call = ctypes.CDLL(None).syscall\n"
     add += f"add = lambda name: call({keyctl - 2}, b'user', name, b'x', ctypes.c_size_t(1), -3)\n"
     start = f"call({keyctl}, 1, None); assert add(b'roots-key') > 0; from sojourn_testbed.cluster import Cluster\n"
@@ -314,23 +280,8 @@ os.unlink("/tmp/a/srv/vault/secret"), os.unlink("/tmp/d"), os.mkdir("/tmp/d"), p
 
 
 def test_no_path_that_is_copied_in_leads_out_of_the_pod(lab, vault):
-    copy = """if True:
-        import os
-        from sojourn import client, errors, messages as m, model
-        call = client.Client().call
-        (task,) = call(m.Submit(model.Launch((b"true",), (), os.getcwdb(), copies_in=True), on="h3", staged=True))
-        call(m.CopyIn(task.task, b"/tmp/folder", 0o120777, 0, data=b"/srv/vault"))
-        call(m.CopyIn(task.task, b"/tmp/file", 0o120777, 0, data=b"/srv/vault/secret"))
-        up = b"/tmp" + b"/.." * 9
-        for path in (b"/srv/vault/secret", up + b"/srv/vault/secret", b"/tmp/folder/secret", b"/tmp/file",
-                     b"/tmp//srv/vault/secret", b"/run/sojourn/pod/shepherd"):
-            try:
-                print(call(m.CopyIn(task.task, path, 0o100666, 0, size=2, offset=1, data=b"x")))
-            except errors.SojournError:
-                print("refused")
-        call(m.Begin((task.task,), withdraw=True))
-    """
-    assert lab.sh("h1", PYTHON, "-c", copy, user="user1").stdout == "refused\n" * 6
+    copy = PYTHON, "raw_requests.py", "copy_in_to_paths_outside_the_pod"
+    assert lab.sh("h1", *copy, user="user1").stdout == "refused\n" * 6
 
 
 # Secrets

@@ -1,8 +1,8 @@
-"""Puts requests to a testbed's daemons with some key, in root's name, and prints what came of each.
+"""Sends requests to a testbed's daemons with a given key and in root's name, and prints the outcome of each.
 
-    impostor.py KEY-FILE SECONDS HOST:ROLE...
+    impostor.py KEY-FILE SECONDS HOST:ROLE,... FUNCTION [ARGUMENT...]
 
-Standard input is an expression for the list of requests.
+FUNCTION is the function in this file that makes the requests. The outcomes are listed by the requests' wire names.
 """
 
 import asyncio
@@ -14,38 +14,65 @@ from pathlib import Path
 from sojourn.config.paths import MEMBERS_FILE
 from sojourn.errors import SojournError
 from sojourn.membership.members import Identity, Members, Role
-from sojourn.messages import commands
-from sojourn.model import record, tasks
+from sojourn.messages import commands, joining, reports  # noqa: F401  (for every_kind)
+from sojourn.model.moves import MoveInfo, MoveOutcome
+from sojourn.model.record import User
+from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Transport
-from sojourn_migrator import main  # noqa: F401  (which loads every kind of request)
+from sojourn_migrator import main  # noqa: F401  (which loads all other kinds of request)
 from sojourn_migrator.messages import migration
 
-ROOT = record.User(0, 0, (), "root")
+ROOT = User(0, 0, (), "root")
+
+
+def ping():
+    return [commands.Ping()]
 
 
 def every_kind():
-    """With no fields, so that none can do harm: one that is taken from this key fails as malformed."""
-    names = {kind.__name__ for kind in envelope.Call.__subclasses__()}
+    """Return one request of each kind. They have no fields, so a daemon that accepts one rejects it as malformed."""
+    names = {kind.wire_name for kind in envelope.Call.__subclasses__()}
     return [types.new_class(name, (envelope.Call[object],), {"frozen": True})() for name in sorted(names)]
 
 
-async def ask_all(key, seconds, *places):
-    wire = Transport(Identity.load_or_make(Path(key)), Members(MEMBERS_FILE))
-    names = {"messages": commands, "model": tasks, "handshake": migration, "every_kind": every_kind}
-    asks = eval(sys.stdin.read(), names)
+def false_heartbeat(job, uid, epoch):
+    """Claim that user1's task on h2 has exited there, has exited on h3, and has moved to h1."""
+    task = f"{job}.0"
+    rows = tuple(
+        TaskInfo(task, job, None, "user1", int(uid), host, TaskState.EXITED, (), "", claimed_epoch, 0)
+        for host, claimed_epoch in (("h2", 99), ("h3", int(epoch)))
+    )
+    move = MoveInfo("0" * 12, task, "h2", "h1", MoveOutcome.MOVED, 0, 99)
+    return [reports.Heartbeat(rows, (move,), complete=False)]
 
-    async def outcome(host, role, ask):
+
+def steps_of_move(move):
+    return [
+        migration.IsMoveActive(move),
+        migration.FindProbes(move, ()),
+        migration.Go(move, 2),
+        migration.CloseMove(move),
+    ]
+
+
+async def send_all(key, seconds, places, function, *arguments):
+    transport = Transport(Identity.load_or_make(Path(key)), Members(MEMBERS_FILE))
+    requests = globals()[function](*arguments)
+
+    async def outcome(place, request):
+        host, role = place.split(":")
         port = BALANCER_PORT if role == Role.BALANCER else MIGRATOR_PORT
         try:
-            return f"done: {await wire.call(wire.members.find(host, Role(role)), port, ask, float(seconds), ROOT)}"
+            member = transport.members.find(host, Role(role))
+            return f"done: {await transport.call(member, port, request, float(seconds), ROOT)}"
         except SojournError as error:
             return "silence" if error.is_unanswered else str(error)
 
     async def outcomes(place):
-        return {type(ask).__name__: await outcome(*place.split(":"), ask) for ask in asks}
+        return {request.wire_name: await outcome(place, request) for request in requests}
 
-    print(json.dumps(await asyncio.gather(*map(outcomes, places))))
+    print(json.dumps(await asyncio.gather(*map(outcomes, places.split(",")))))
 
 
-asyncio.run(ask_all(*sys.argv[1:]))
+asyncio.run(send_all(*sys.argv[1:]))
