@@ -2,8 +2,7 @@
 
 Each host has a migrator's and a monitor's CURVE connection, under their own keys. Each second the one reports its
 tasks and the other sends a sample, as `HeartbeatSender` and the monitor do. The hosts take their turns
-evenly over the second,
-which wakes the balancer most often. A line on standard input gets the counts so far.
+evenly over the second, which wakes the balancer most often. A line on standard input gets the counts so far.
 """
 
 import itertools
@@ -57,8 +56,8 @@ class Line:
         except zmq.Again:
             counts["failed"] += 1
 
-    def answers(self) -> list:
-        """Those that have come. The balancer's clock in each says whether it was in time."""
+    def answers(self) -> list[reports.HeartbeatReply]:
+        """Return the replies that have come in time, by the balancer's clock. A monitor's replies are all None."""
         found = []
         while self._open:
             try:

@@ -242,7 +242,7 @@ def test_a_long_freeze_that_meets_a_passing_obstacle_is_not_repeated(lab):
 
 def record_of(lab, *arguments, expect, host="h1", user=None):
     record = json.loads(lab.sh(host, "migrate", "--json", *arguments, user=user, expect=expect).stdout)
-    assert set(record) == set(MoveInfo.__struct_fields__)
+    assert set(record) == set(MoveInfo.__struct_encode_fields__)
     return record["outcome"], record["reasons"][-1]["code"]
 
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from sojourn_migrator.inspection import user_helper
 from tests.cluster.conftest import _run
-from tests.cluster.lab import BY_HAND, PROGRAMS, Counter, Lab, until
+from tests.cluster.lab import BY_HAND, PROGRAMS, PYTHON, Counter, Lab, until
 
-PYTHON = "/opt/sojourn-testbed/bin/python"
 GROUPS = [f"club{number}" for number in range(300)]
 RULES = f'[hosts."h[2-4]"]\nallowed_groups = ["@{GROUPS[-1]}", "user2", "visitors"]\n'
 DETACH = "nohup sleep 600 </dev/null >/dev/null 2>&1 & echo $!"
@@ -168,9 +168,9 @@ def test_a_directory_server_that_hangs_holds_up_only_those_that_it_is_asked_abou
             assert words in command.communicate(timeout=60)[1]
             assert command.returncode == status
         until(lambda: "refused" in (obstacles().get("h3") or ""), "the balancer to keep it off h3")
-        deputies = lambda: set(lab.sh("h3", "pgrep", "-f", "sojourn_migrator[.]deputy").stdout.split())  # noqa: E731
-        earlier = deputies()
-        until(lambda: len(deputies() & earlier) == 1, "all but the nursery to end")
+        helpers = lambda: set(lab.sh("h3", "pgrep", "-f", user_helper.__name__).stdout.split())  # noqa: E731
+        earlier = helpers()
+        until(lambda: len(helpers() & earlier) == 1, "all user helpers but the fork server to end")
         server.communicate()
     until(lambda: "refused" not in (obstacles().get("h3") or ""), "the balancer to ask h3 again")
     lab.move(guest, "h3")

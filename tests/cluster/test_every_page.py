@@ -13,7 +13,7 @@ from sojourn_migrator.keeper import criu_launcher
 from sojourn_migrator.memory import layout
 from sojourn_migrator.stream import memory_sender
 from tests.cluster.churning import TRACKERS, Churn, frozen_bytes, set_moves
-from tests.cluster.lab import Counter, bytes_in, until
+from tests.cluster.lab import PYTHON, Counter, bytes_in, until
 
 INTACT = (0, "intact\n")
 STILL_MIB = 72  # the most that the churning part can grow to, all of which may change in the last moment
@@ -67,11 +67,11 @@ def test_a_task_waits_for_a_filler_that_has_died_and_so_does_its_next_move(lab, 
 
 
 def alter(lab, host, module, old, new):
-    """On that host alone."""
+    """Replace text in a module's source on one host, and restart that host's migrator."""
     source, name = Path(module.__file__).read_text(), module.__name__
     assert source.count(old) == 1
     (lab.shared / name).write_text(source.replace(old, new))
-    path = lab.sh(host, "/opt/sojourn-testbed/bin/python", "-c", f"import {name} as it; print(it.__file__)").stdout
+    path = lab.sh(host, PYTHON, "-c", f"import {name} as it; print(it.__file__)").stdout
     lab.sh(host, "mount", "--bind", name, path.strip())
     for action in ("kill", "start"):
         lab.daemon(host, "migrator", action)

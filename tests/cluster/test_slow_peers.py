@@ -1,6 +1,6 @@
 """A slow peer delays only what needs it, and is named. How quick the rest stays is in benchmarks/.
 
-test_wire.py has the peer that trickles, the huge reply and the late reply, on real sockets.
+tests/sojourn/rpc/test_zmq_transport.py tests a peer that trickles, a huge reply and a late reply, on real sockets.
 """
 
 import json

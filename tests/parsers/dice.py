@@ -145,12 +145,14 @@ def seeded(examples):
 REFUSED = object()
 
 
-def outcome(parse, given_input, words, error=SojournError):
-    """What the parser makes of it, or REFUSED if it raises that error in those words. Anything else fails the test."""
+def outcome(parse, given_input, words, errors=SojournError):
+    """Return the parser's result, or REFUSED if it raises exactly one of `errors` with a message that matches."""
     try:
         return parse(given_input)
     except Exception as raised:
-        if type(raised) is error and re.search(words, str(raised), re.DOTALL):
+        if type(raised) in (errors if isinstance(errors, tuple) else (errors,)) and re.search(
+            words, str(raised), re.DOTALL
+        ):
             return REFUSED
         note(f"The input was {given_input!a:.3000}")
         raise

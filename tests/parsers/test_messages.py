@@ -1,4 +1,4 @@
-"""Envelopes, and every request and reply of the daemons, the commands, the keeper and the deputy."""
+"""Envelopes, and every request and reply of the daemons, the commands, the keeper and the user helper."""
 
 import asyncio
 import socket
@@ -9,8 +9,9 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-import sojourn_migrator.main  # noqa: F401  (it loads every module that has a request)
+import sojourn_migrator.main  # noqa: F401  (the two daemons load every module that has a request)
 from sojourn.client.connection import Client
+from sojourn.errors import SojournError, UnhandledRequest
 from sojourn.messages import commands
 from sojourn.model.record import User
 from sojourn.rpc import envelope, unix
@@ -18,7 +19,7 @@ from sojourn_migrator.messages.keeper_config import KeeperConfig
 from tests.parsers.dice import REFUSED, outcome, seeded
 from tests.released.shapes import REQUESTS
 
-ASKS = sorted(
+KINDS = sorted(
     (kind for kind in envelope.Call.__subclasses__() if kind.__module__.startswith("sojourn")),
     key=lambda kind: (kind.__module__, kind.__name__),
 )
@@ -45,13 +46,13 @@ def router_for(kind, reply, heard):
 
 
 def test_no_protocol_is_left_out():
-    assert sorted({kind.__module__ for kind in ASKS}) == PROTOCOLS
+    assert sorted({kind.__module__ for kind in KINDS}) == PROTOCOLS
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @seeded(12)
 def test_each_request_and_reply_arrives_whole_or_is_malformed(protocol, dice):
-    for kind in (kind for kind in ASKS if kind.__module__ == protocol):
+    for kind in (kind for kind in KINDS if kind.__module__ == protocol):
         ask, reply, heard = dice.value(kind), dice.value(envelope._reply_type(kind)), []
         router, request = router_for(kind, reply, heard), envelope.request(7, ask, dice.value(User | None))
         response = answered(router, envelope.decode(envelope.encode(request), envelope.Request))
@@ -78,13 +79,14 @@ def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
         if request is not REFUSED:
             response = envelope.decode(envelope.encode(answered(router, request)), envelope.Response)
             assert response.id == request.id
-            outcome(lambda one: envelope.result(ask, one), response, "malformed|is not taken")
+            errors = SojournError, UnhandledRequest
+            outcome(lambda one: envelope.result(ask, one), response, "malformed|is not taken", errors)
 
 
 @seeded(30)
-def test_a_keepers_charter_arrives_whole_or_is_malformed(dice):
-    data = envelope.encode(charter := dice.value(KeeperConfig))
-    assert envelope.decode(data, KeeperConfig) == charter
+def test_a_keepers_configuration_arrives_whole_or_is_malformed(dice):
+    data = envelope.encode(config := dice.value(KeeperConfig))
+    assert envelope.decode(data, KeeperConfig) == config
     for _ in range(10):
         outcome(lambda one: envelope.decode(one, KeeperConfig), dice.spoiled(data, msgspec.msgpack), MALFORMED)
 

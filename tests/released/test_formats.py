@@ -33,7 +33,7 @@ from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream.pieces import Piece
 from sojourn_migrator.tasks.pod import Pod, Yard
 from tests.released.values import plain, without_additions
-from tests.released.write_samples import JOURNALS
+from tests.released.write_samples import JOURNALS, POD_LAYOUT
 from tests.sojourn.balancer.storage.test_etcd_log import (
     leading,
     server,  # noqa: F401  (a fixture)
@@ -78,7 +78,7 @@ def test_a_live_pods_files_and_its_spool(samples, written):
         "output": first + second,
         "end": cursor,
     }
-    assert_same(found | {name: getattr(keeper, name) for name in written["pod"] if name.isupper()}, written["pod"])
+    assert_same(found | POD_LAYOUT, written["pod"])
 
 
 def test_the_names_that_live_pods_have_mounted(samples, written):
@@ -103,17 +103,28 @@ def test_a_new_checkpoint_is_closed_to_the_first_release_only_if_it_has_suppleme
 ):
     manifest, chunks = read_checkpoint(samples / "checkpoint", written["checkpoint"]["digest"])
     with closing(archive.Writer(path := samples / "new")) as writer:
-        baggage = replace(manifest.runtime, supplements=supplements)
-        manifest = replace(manifest, runtime=baggage, spans=(writer.add(iter(chunks)),))
+        runtime = replace(manifest.runtime, supplements=supplements)
+        manifest = replace(manifest, runtime=runtime, spans=(writer.add(iter(chunks)),))
         assert read_checkpoint(path, writer.finish(manifest)) == (manifest, chunks)
         assert path.read_bytes().startswith(head)
 
 
-def everything_in(store):
-    tables = ("tasks", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations")
-    found = {table: getattr(store, table)() for table in tables}
-    launch = store.launch(found["submissions"][0].id)
-    return found | {"moves": store.moves(None), "launch": launch, "term": store.next_term(0) - 1}
+def everything_in(store: Store):
+    """The keys are those of values.json."""
+    submissions = store.submissions()
+    return {
+        "tasks": store.tasks(),
+        "notices": store.notices(),
+        "claims": store.claims(),
+        "submissions": submissions,
+        "vacated": store.vacated(),
+        "forgotten": store.forgotten(),
+        "joined": store.joined(),
+        "invitations": store.invitations(),
+        "moves": store.moves(None),
+        "launch": store.launch(submissions[0].id),
+        "term": store.next_term(0) - 1,
+    }
 
 
 def test_the_balancers_store_in_sqlite(samples, written):

@@ -56,6 +56,14 @@ from tests.released import shapes
 from tests.released.examples import example, key
 from tests.released.values import plain
 
+POD_LAYOUT = {
+    "SOCKET": keeper.SOCKET,
+    "LOG_FILE": keeper.LOG_FILE,
+    "SCRATCH": keeper.SCRATCH,
+    "IMAGES": keeper.IMAGES,
+    "AREAS": keeper.AREAS,
+    "FIRST_TASK_PID": keeper.FIRST_TASK_PID,
+}
 JOURNALS = {
     "tasks": TaskRecord,
     "departures": OutgoingMoveRecord,
@@ -137,9 +145,8 @@ async def pod(folder):
     with mock.patch.object(spool, "SEGMENT_BYTES", 32):
         for frame in frames:
             writer.append(*frame)
-    names = ("SOCKET", "LOG_FILE", "SCRATCH", "IMAGES", "AREAS", "FIRST_TASK_PID")
-    layout = {name: getattr(keeper, name) for name in names}
-    return {"ending": ending, "strays": strays, "hidden": hidden, "output": frames, "end": writer.cursor, **layout}
+    found = {"ending": ending, "strays": strays, "hidden": hidden, "output": frames, "end": writer.cursor}
+    return found | POD_LAYOUT
 
 
 async def names(folder):
@@ -162,7 +169,7 @@ async def checkpoint(folder):
     return {"digest": digest, "manifest": manifest, "chunks": chunks}
 
 
-def fill(store):
+def fill(store: Store):
     """Makes every kind of change, and leaves a row in every table."""
     task, dropped, move, launch = example(TaskInfo), example(TaskInfo), example(MoveInfo), example(Launch)
     submission = replace(example(Submission), begun=False)
