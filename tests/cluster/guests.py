@@ -40,9 +40,9 @@ class Guests(Lab):
         return self.script(host, f"{moves} || true; find /sys/fs/cgroup -type d -path '*/cgroup/sojourn*/*'").split()
 
     def caught_at(self, failpoint, job, destination):
-        """A move that is copied ahead, and waits at that place in its destination's side."""
+        """A move that is pre-copied, and waits at that place in its destination's side."""
         sign = self.shared / f"{job}-{failpoint}"
-        trap = self.begin(destination, "python3", "trap.py", f"{failpoints.FOLDER}/{failpoint}", sign.name)
+        trap = self.begin(destination, "python3", "pause_move.py", f"{failpoints.FOLDER}/{failpoint}", sign.name)
         until(sign.with_suffix(".set").exists, "the trap to be set")
         migrate = self.begin("h1", "migrate", "--mode", "pre-copy", job, destination, user="user1")
         until(lambda: migrate.poll() is not None or sign.with_suffix(".sprung").exists(), f"the failpoint {failpoint}")

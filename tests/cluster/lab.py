@@ -99,7 +99,7 @@ class Lab(Cluster):
         return self.ask(host, "sojourn", "show", job)
 
     def move(self, job, *route, user=None, via="h1"):
-        """Every second hop is copied ahead, however small the task."""
+        """Every second hop is pre-copied, however small the task."""
         modes = cycle(("auto", "pre-copy"))
         return [self.ask(via, "migrate", job, host, "--mode", next(modes), user=user) for host in route]
 

@@ -27,7 +27,7 @@ def guests(tmp_path_factory):
     config.write_text(BY_HAND)
     try:
         guests.up(len(HOSTS), config=config, guests=True)
-        for program in ("counter.py", "locker.py", "returner.py", "trap.py"):
+        for program in ("counter.py", "locker.py", "returner.py", "pause_move.py"):
             shutil.copyfile(PROGRAMS / program, guests.shared / program).chmod(0o644)
         yield guests
         assert guests.complaints() == []

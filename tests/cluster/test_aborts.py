@@ -17,8 +17,8 @@ import pytest
 from sojourn.model.moves import MoveInfo
 from sojourn.system.procfs import read
 from sojourn_migrator import failpoints
-from tests.cluster.faults.ambush import ambush, is_wanted, leased
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import is_wanted, leased, paused_at
 from tests.cluster.lab import Counter, Witnesses, until
 
 BEFORE_THE_HANDOVER = ("begun", "built", "prepared", "copying", "dumped", "sending", "sent", "restoring", "ready")
@@ -41,7 +41,7 @@ def begin_move(lab, job, *options, user="user1"):
 
 def caught_at(lab, step, job, mode="pre-copy"):
     sides = {"source": PythonHost(lab, "h1", 0), "destination": PythonHost(lab, "h2", 0)}
-    return ambush(step, sides, job, lambda: begin_move(lab, job, "--mode", mode))
+    return paused_at(step, sides, job, lambda: begin_move(lab, job, "--mode", mode))
 
 
 def ending_of(migrate):
@@ -190,13 +190,13 @@ def test_a_suspension_and_a_cancel_end_a_checkpoint(lab):
     def checkpoint():
         return lab.begin("h2", "sojourn", "checkpoint", counter.job, text=True)
 
-    with ambush("sending", sides, counter.job, checkpoint) as saving:
+    with paused_at("sending", sides, counter.job, checkpoint) as saving:
         lab.sh("h3", "sojourn", "suspend", counter.job, timeout=40)
         assert lab.show(counter.job)["holds"] == ["suspend"]
     assert "was not checkpointed. The task was suspended meanwhile." in saving.communicate(timeout=60)[1]
     lab.sh("h3", "sojourn", "resume", counter.job)
     counter.goes_on()
-    with ambush("sending", sides, counter.job, checkpoint) as saving:
+    with paused_at("sending", sides, counter.job, checkpoint) as saving:
         lab.sh("h3", "sojourn", "cancel", counter.job, timeout=40)
         lab.sh("h1", "sojourn", "wait", counter.job, expect=143, timeout=40)
     assert (saving.wait(60), lab.show(counter.job)["checkpoints"]) == (1, [])
@@ -215,7 +215,7 @@ def test_a_cancel_waits_neither_for_a_checkpoints_second_copy_nor_for_a_restore(
     job = lab.start("sleep", "600")
     lab.sh("h1", "sojourn", "checkpoint", "--stop", job)
     sides = {"source": PythonHost(lab, "h2", 0)}  # which has the second copy
-    with ambush("sent", sides, job, lambda: lab.begin("h1", "sojourn", "restore", "--on", "h2", job)) as restore:
+    with paused_at("sent", sides, job, lambda: lab.begin("h1", "sojourn", "restore", "--on", "h2", job)) as restore:
         lab.sh("h3", "sojourn", "cancel", job, timeout=40)
         assert restore.wait(40) == 1
     lab.sh("h1", "sojourn", "wait", job, expect=143)

@@ -5,11 +5,11 @@ import pytest
 from tests.cluster.churning import set_moves
 from tests.cluster.lab import Counter, until
 
-VAULT = "/var/lib/sojourn/migrator/checkpoints"
+CHECKPOINTS = "/var/lib/sojourn/migrator/checkpoints"
 
 
 def files(lab, host, job):
-    return [name for name in lab.sh(host, "ls", "-A", VAULT).stdout.split() if name.startswith((job, "."))]
+    return [name for name in lab.sh(host, "ls", "-A", CHECKPOINTS).stdout.split() if name.startswith((job, "."))]
 
 
 def checkpoint(lab, job, *options):
@@ -44,7 +44,7 @@ def test_it_is_compressed_closed_to_users_and_pruned(lab):
     kept = lab.show(job)["checkpoints"]
     assert [(saved["number"], saved["size_bytes"] < 30 << 20) for saved in kept] == [(2, True), (3, True)]
     until(lambda: [len(files(lab, host, job)) for host in ("h1", "h2", "h3")] == [2, 2, 0], "the oldest to go")
-    assert set(lab.sh("h2", "sh", "-c", f"stat -c '%U %a' {VAULT}/{job}*").stdout.splitlines()) == {"root 600"}
+    assert set(lab.sh("h2", "sh", "-c", f"stat -c '%U %a' {CHECKPOINTS}/{job}*").stdout.splitlines()) == {"root 600"}
     lab.sh("h1", "sojourn", "cancel", job)
 
 
@@ -130,7 +130,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_by_name_and_a_whole_copy_is_
     counter, other = Counter(lab), lab.start("sleep", "600", user="user1")
     for job in (counter.job, other):
         checkpoint(lab, job, "--stop")
-    path, foreign = (f"{VAULT}/{files(lab, 'h1', job)[0]}" for job in (counter.job, other))
+    path, foreign = (f"{CHECKPOINTS}/{files(lab, 'h1', job)[0]}" for job in (counter.job, other))
     lab.sh("h2", "cp", path, "/srv/whole")
     for host in ("h1", "h2"):
         lab.sh(host, "sh", "-c", HARMS[words], "-", path, foreign)
@@ -142,7 +142,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_by_name_and_a_whole_copy_is_
 
 
 def test_a_full_disk_leaves_the_task_running_and_the_last_checkpoint_whole(fresh):
-    fresh.sh("h1", "mount", "-t", "tmpfs", "-o", "size=60m", "small", VAULT)
+    fresh.sh("h1", "mount", "-t", "tmpfs", "-o", "size=60m", "small", CHECKPOINTS)
     counter = Counter(fresh, 32)
     first = checkpoint(fresh, counter.job)
     assert "No space left" in fresh.sh("h1", "sojourn", "checkpoint", "--stop", counter.job, expect=1).stderr

@@ -1,4 +1,4 @@
-"""No page is ever wrong, whatever a task does to its memory and whatever happens to its filler."""
+"""No page is ever wrong, whatever a task does to its memory and whatever happens to its page loader."""
 
 import os
 import signal
@@ -33,34 +33,34 @@ def test_a_task_that_never_leaves_its_memory_alone_is_moved_and_checkpointed(lab
     assert churn.finish() == INTACT
 
 
-def stop_the_filler(lab, host, job):
+def stop_the_page_loader(lab, host, job):
     """Once it has begun on the bulk. It runs only when this thread does not."""
     os.setpriority(os.PRIO_PROCESS, 0, -20)
-    filler = until(lambda: lab.process_of(host, job, "sojourn-filler"), "the filler to start")
-    os.sched_setscheduler(filler, os.SCHED_IDLE, os.sched_param(0))
+    loader = until(lambda: lab.process_of(host, job, "sojourn-filler"), "the page loader to start")
+    os.sched_setscheduler(loader, os.SCHED_IDLE, os.sched_param(0))
     store = Path(f"/proc/{lab.keeper_pid(host, job)}/cwd/scratch/store")
     while not list(store.glob("*.held")):
         time.sleep(0.001)
     most = bytes_in(store)
     while bytes_in(store) > most - 16 * MIB:
         time.sleep(0.001)
-    os.kill(filler, signal.SIGSTOP)
-    return filler
+    os.kill(loader, signal.SIGSTOP)
+    return loader
 
 
 @pytest.mark.parametrize("then", [("migrate", "h3"), ("sojourn", "checkpoint")])
-def test_a_task_waits_for_a_filler_that_has_died_and_so_does_its_next_move(lab, then):
+def test_a_task_waits_for_a_page_loader_that_has_died_and_so_does_its_next_move(lab, then):
     churn = Churn(lab, seed=5, mib=256)
     with ThreadPoolExecutor(1) as thread:
-        stopping = thread.submit(stop_the_filler, lab, "h2", churn.job)
+        stopping = thread.submit(stop_the_page_loader, lab, "h2", churn.job)
         churn.move("h2")
-        filler = stopping.result(60)
+        loader = stopping.result(60)
     assert lab.stored_bytes("h2", churn.job) > 0
     command = (then[0], churn.job, then[1]) if then[0] == "migrate" else (*then, churn.job)
     second = lab.begin("h1", *command)
     until(lambda: lab.show(churn.job)["state"] == "moving" or then[0] != "migrate", "the second move to begin")
     with Path(f"/proc/{lab.keeper_pid('h2', churn.job)}/cwd/keeper.log").open() as log:
-        os.kill(filler, signal.SIGKILL)
+        os.kill(loader, signal.SIGKILL)
         assert second.wait(120) == 0, second.stderr.read()
         assert "The task waits for another" in log.read()
     assert churn.finish() == INTACT
@@ -87,7 +87,7 @@ def test_a_source_whose_kernel_cannot_scan_pages_as_before_linux_6_7(fresh):
     assert churn.finish() == INTACT
 
 
-def test_a_child_that_is_forked_in_the_fill_gets_its_memory_and_breaks_no_limit(lab):
+def test_a_child_that_is_forked_during_lazy_loading_gets_its_memory_and_breaks_no_limit(lab):
     script = """if True:
         import os, time, zlib
         memory = os.urandom(192 << 20)

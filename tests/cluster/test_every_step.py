@@ -9,8 +9,8 @@ import pytest
 
 from sojourn.system.cgroups import counter
 from tests.cluster.churning import set_moves
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.cases import FAULTS, MODES, STEPS, Case
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.faults.trial import Tally, Trial
 from tests.cluster.lab import until
 
@@ -82,17 +82,17 @@ class Bystander:
     """A task of its own on h2, for a story with more to it than one fault."""
 
     def __init__(self, lab, trial, *options):
-        self._clerk, self.source, self.destination = trial.clerk, trial.hosts["h2"], trial.hosts["h3"]
-        self.tally = Tally(lab, trial.clerk, "h2", *options)
+        self._commands, self.source, self.destination = trial.commands, trial.hosts["h2"], trial.hosts["h3"]
+        self.tally = Tally(lab, trial.commands, "h2", *options)
         self.job = self.tally.job
 
     def caught_at(self, step):
-        begin = partial(self._clerk.begin, "migrate", "--json", self.job, "h3")
-        return ambush(step, {"source": self.source, "destination": self.destination}, self.job, begin)
+        begin = partial(self._commands.begin, "migrate", "--json", self.job, "h3")
+        return paused_at(step, {"source": self.source, "destination": self.destination}, self.job, begin)
 
     def moves_and_ends_well(self):
         until(self.tally.has_gone_on(), "it to go on")
-        until(lambda: self._clerk.begin("migrate", self.job, "h3").result()[0] == 0, "it to move")
+        until(lambda: self._commands.begin("migrate", self.job, "h3").result()[0] == 0, "it to move")
         until(self.tally.has_gone_on(), "it to go on there")
         self.tally.finish()
 
@@ -127,7 +127,7 @@ def test_a_move_counts_as_made_when_its_source_hears_of_the_tasks_end_from_the_b
         task.source.deafen(task.destination)
     try:
         task.tally.finish()
-        (move,) = until(lambda: trial.clerk.ask("sojourn", "show", task.job)["history"], "the move's outcome")
+        (move,) = until(lambda: trial.commands.ask("sojourn", "show", task.job)["history"], "the move's outcome")
     finally:
         task.source.hear()
     assert move["outcome"] == "moved"
@@ -145,13 +145,13 @@ def test_a_task_with_no_connection_outlives_a_criu_that_is_killed_in_the_dump(la
 
 def test_a_suspended_task_stays_so_when_criu_is_killed_in_the_dump(lab, trial):
     task = Bystander(lab, trial, "unconnected")
-    trial.clerk.run("sojourn", "suspend", task.job)
+    trial.commands.run("sojourn", "suspend", task.job)
     with task.caught_at("dumping") as migrate:
         task.source.kill_criu(task.job)
     assert outcome(migrate) == "rolled-back"
     (pod,) = (pod for pod in lab.pods("h2") if pod.name.startswith(task.job))
     until(lambda: counter(pod.read("cgroup.events"), "frozen"), "it to be frozen")
-    trial.clerk.run("sojourn", "resume", task.job)
+    trial.commands.run("sojourn", "resume", task.job)
     task.moves_and_ends_well()
 
 
@@ -161,8 +161,8 @@ def test_a_task_that_crashes_of_crius_death_is_lost_and_has_no_status(lab, trial
     with task.caught_at("written"):
         task.source.kill_criu(task.job)
         os.kill(task.source.tally_pid(task.job), signal.SIGTRAP)
-    trial.clerk.run("sojourn", "wait", task.job, expect=125)
-    shown = trial.clerk.ask("sojourn", "show", task.job)
+    trial.commands.run("sojourn", "wait", task.job, expect=125)
+    shown = trial.commands.ask("sojourn", "show", task.job)
     assert (shown["state"], shown["exit_code"], shown["reasons"][0]["code"]) == ("lost", None, "criu-killed")
 
 
@@ -172,8 +172,8 @@ def test_the_budget_is_checked_again_after_the_rounds(lab, trial):
     job = lab.start("python3", "-c", RESTLESS, alive.name, on="h2", user="user1")
     until(alive.exists, "it to begin")
     set_moves(lab, 'max_freeze = "2s"\nleast_speed = 1', ["h2"])
-    begin = partial(trial.clerk.begin, "migrate", "--json", "--mode", "pre-copy", job, "h3")
-    with ambush("prepared", {"source": trial.hosts["h2"]}, job, begin) as migrate:
+    begin = partial(trial.commands.begin, "migrate", "--json", "--mode", "pre-copy", job, "h3")
+    with paused_at("prepared", {"source": trial.hosts["h2"]}, job, begin) as migrate:
         lab.throttle("h3", "40mbit")
     status, stdout, stderr = migrate.result()
     lab.throttle("h3", "off")

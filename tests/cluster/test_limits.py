@@ -5,8 +5,8 @@ from tests.cluster.sharing import await_host, configure
 
 
 def test_requests_past_the_rate_size_and_buffer_limits(lab):
-    pest = lab.begin("h2", PYTHON, "pest.py", user="user2", text=True)
-    rate, size, buffers = (pest.stdout.readline() for _ in range(3))
+    greedy = lab.begin("h2", PYTHON, "exceed_limits.py", user="user2", text=True)
+    rate, size, buffers = (greedy.stdout.readline() for _ in range(3))
     assert "100 requests a second" in rate
     assert "16 MiB" in size
     assert "256 MiB of requests" in buffers

@@ -166,14 +166,14 @@ def test_with_no_host_named_the_least_loaded_is_taken(fresh):
     counter.finish()
 
 
-def test_deputies_end_with_their_move_and_their_nursery_is_replaced(lab):
+def test_user_helpers_end_with_their_move_and_their_fork_server_is_replaced(lab):
     def helpers():
         return set(lab.cgroup("h2", "migrator").processes()) - {lab.daemon_pid("h2", "migrator")}
 
     counter = Counter(lab)
     for route in (("h2", "h1"), ("h2",)):
         lab.move(counter.job, *route)
-        (nursery,) = until(lambda: len(pids := helpers()) == 1 and pids, "the nursery alone to be left")
-        os.kill(nursery, signal.SIGKILL)
-        until(lambda: not helpers(), "the nursery to end")
+        (fork_server,) = until(lambda: len(pids := helpers()) == 1 and pids, "the fork server alone to be left")
+        os.kill(fork_server, signal.SIGKILL)
+        until(lambda: not helpers(), "the fork server to end")
     counter.finish()

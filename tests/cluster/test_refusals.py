@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import BY_HAND, PROGRAMS, PYTHON, Counter, until
 
 
@@ -228,7 +228,7 @@ def test_what_criu_cannot_dump_is_rolled_back_with_its_own_error(lab):
     job = lab.start("python3", "-c", program, user="user1")
     lab.await_output(job, "begun")
     sides = {"source": Host(lab, "h1", disk_mib=None)}
-    with ambush("prepared", sides, job, lambda: lab.begin("h1", "migrate", "--json", job, "h2")) as migrate:
+    with paused_at("prepared", sides, job, lambda: lab.begin("h1", "migrate", "--json", job, "h2")) as migrate:
         (lab.shared / "undumped.set").touch()
         lab.await_output(job, "set")
     (reason,) = json.loads(migrate.communicate(timeout=60)[0])["reasons"]

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from sojourn.system.procfs import read
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import PYTHON, Counter, until
 from tests.cluster.release import build_release, found_cluster, upgrade
 
@@ -76,7 +76,7 @@ def refusal_of_a_late_nap(lab, napper, source, destination):
     host = Host(lab, source, disk_mib=None)
     with ThreadPoolExecutor() as pool:
         begin = partial(pool.submit, lab.ask, "h1", "migrate", napper, destination, expect=3)
-        with ambush("prepared", {"source": host}, napper, begin) as moving:
+        with paused_at("prepared", {"source": host}, napper, begin) as moving:
             pids = host.processes(napper, ["load/sojourn"])
             os.kill(next(pid for pid in pids if read(f"/proc/{pid}/comm") == "python3\n"), signal.SIGUSR1)
             await_wait(lab, napper, source, "second nap")
@@ -114,7 +114,7 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     assert (attached.stdout.read(), attached.wait(timeout=60)) == (b"after\n", 0)
     assert "Upgrade Sojourn on h3" in lab.sh("h2", "migrate", "--abort", saved.job, expect=3).stderr
     begin_move = partial(lab.begin, "h1", "migrate", resident.job, "h3")
-    with ambush("prepared", {"source": Host(lab, "h2", disk_mib=None)}, resident.job, begin_move) as moving:
+    with paused_at("prepared", {"source": Host(lab, "h2", disk_mib=None)}, resident.job, begin_move) as moving:
         lab.sh("h1", "sojourn", "suspend", resident.job)
         assert "The task was suspended meanwhile." in moving.communicate(timeout=60)[1].decode()
     assert resident.stands_still()

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-MODES = ("stop", "protection", "hashes")  # the last two copy ahead, with that tracker
+MODES = ("stop", "protection", "hashes")  # the last two use pre-copy, with that tracker
 # In their order, each with the side that comes to it. docs/faults.md says what has happened by then.
 STEPS = {
     "begun": "source",

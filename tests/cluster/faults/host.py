@@ -68,7 +68,7 @@ class Host:
         folder = self.images(job)
         images = until(lambda: sorted(path for path in folder.glob("*.img") if path.stat().st_size), "an image")
         for image in dice.sample(images, len(images)):
-            with suppress(BlockingIOError):  # the ambush has a lease on it
+            with suppress(BlockingIOError):  # `paused_at` has a lease on it
                 fd = os.open(image, os.O_RDWR | os.O_NONBLOCK)
                 break
         offset = dice.randrange(os.fstat(fd).st_size)
@@ -109,7 +109,7 @@ class Host:
         links = re.findall(rf"\b{interface_names.PORT_PREFIX}(\w+):", read(f"{self._proc}/net/dev"))
         found += [f"link {link}" for link in links if not any(pod and pod.endswith(link) for pod in kept)]
         found += [f"mount {point}" for point in self._mount_points() - self._mounts]
-        if len(helpers := self._lab.cgroup(self.name, "migrator").processes()) > 2:  # itself and its nursery
+        if len(helpers := self._lab.cgroup(self.name, "migrator").processes()) > 2:  # itself and its fork server
             found += [f"processes of the migrator's: {helpers}"]
         return [f"{self.name}: {what}" for what in found + (self._in_pod(job) if job else [])]
 

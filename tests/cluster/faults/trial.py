@@ -17,9 +17,9 @@ from sojourn.system.procfs import read
 from sojourn_migrator.dump.precopy import can_protect
 from sojourn_migrator.move.incoming import PATIENCE_SECONDS
 from tests.cluster.churning import set_moves
-from tests.cluster.faults.ambush import ambush
-from tests.cluster.faults.clerk import Clerk
+from tests.cluster.faults.fork_server import ForkServer
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import PROGRAMS, until
 
 _STATUSES = {"moved": {0}, "rolled-back": {1, 4}, "refused": {3}, "unknown": {5}}
@@ -28,9 +28,9 @@ _STATUSES = {"moved": {0}, "rolled-back": {1, 4}, "refused": {3}, "unknown": {5}
 class Tally:
     """The task. Its record is the judge: a gap would be lost work, and a repeat a second copy."""
 
-    def __init__(self, lab, clerk, host, *options):
-        self._clerk, self.file = clerk, lab.shared / f"tally-{secrets.token_hex(4)}"
-        self.job = clerk.run("sojourn", "run", "--detach", "--on", host, "./tally", self.file.name, *options).strip()
+    def __init__(self, lab, commands, host, *options):
+        self._commands, self.file = commands, lab.shared / f"tally-{secrets.token_hex(4)}"
+        self.job = commands.run("sojourn", "run", "--detach", "--on", host, "./tally", self.file.name, *options).strip()
         self.last_words = ""  # that it may note if it is lost
         until(lambda: self.file.exists() and self.record(), "the task to begin")
 
@@ -49,8 +49,8 @@ class Tally:
 
     def finish(self):
         self.file.with_suffix(".stop").touch()
-        self._clerk.run("sojourn", "wait", self.job, expect=7)
-        assert self._clerk.run("sojourn", "logs", self.job) == self.record()
+        self._commands.run("sojourn", "wait", self.job, expect=7)
+        assert self._commands.run("sojourn", "logs", self.job) == self.record()
 
     def has_gone_on(self):
         """A condition: that from now it has counted for long enough to check all its memory."""
@@ -60,7 +60,7 @@ class Tally:
 
 class Trial:
     def __init__(self, lab):
-        self._lab, self.clerk, self._tracker = lab, Clerk(lab, "h1", "user1"), "auto"
+        self._lab, self.commands, self._tracker = lab, ForkServer(lab, "h1", "user1"), "auto"
         self.hosts = {name: Host(lab, name) for name in ("h2", "h3")}
         self._ended = defaultdict(list)  # jobs, by their last host
         lab.compile(PROGRAMS / "tally.c")
@@ -84,7 +84,7 @@ class Trial:
         self._start(self.holder)
 
     def _start(self, host):
-        self.tally, self.holder = Tally(self._lab, self.clerk, host), host
+        self.tally, self.holder = Tally(self._lab, self.commands, host), host
 
     def _play(self, case):
         if case.mode != "stop" and (tracker := "hashes" if case.mode == "hashes" else "auto") != self._tracker:
@@ -93,8 +93,8 @@ class Trial:
         job, (other,) = self.tally.job, set(self.hosts) - {self.holder}
         sides = {"source": self.hosts[self.holder], "destination": self.hosts[other]}
         mode, began_at = "stop" if case.mode == "stop" else "pre-copy", time.time()
-        begin = partial(self.clerk.begin, "migrate", "--json", "--mode", mode, job, other)
-        with ambush(case.step, sides, job, begin) as migrate:
+        begin = partial(self.commands.begin, "migrate", "--json", "--mode", mode, job, other)
+        with paused_at(case.step, sides, job, begin) as migrate:
             if case.step == "copying":
                 watched = " uw " in read(f"/proc/{sides['source'].tally_pid(job)}/smaps")
                 assert watched == (case.mode == "protection" and can_protect()), "another tracker is at work"
@@ -157,7 +157,7 @@ class Trial:
         print(f"migrate exited {status}. {stderr}")
 
         def history():
-            moves = self.clerk.begin("sojourn", "moves", "--json").result()[1]
+            moves = self.commands.begin("sojourn", "moves", "--json").result()[1]
             return [move for move in json.loads(moves or "[]") if move["started_at"] >= began_at]
 
         (move,) = until(history, "the move's outcome")
@@ -189,7 +189,7 @@ class Trial:
         return "lost" if lost else "moved" if arrived else "stayed"
 
     def _shown(self):
-        status, stdout, _ = self.clerk.begin("sojourn", "show", "--json", self.tally.job).result()
+        status, stdout, _ = self.commands.begin("sojourn", "show", "--json", self.tally.job).result()
         return json.loads(stdout) if status == 0 else {"state": None, "host": None}
 
     def _check_output(self, lost):
@@ -197,7 +197,7 @@ class Trial:
         due = "" if lost else self.tally.record().rstrip("\n").rpartition("\n")[0]
 
         def is_whole():
-            output = self.clerk.begin("sojourn", "logs", self.tally.job).result()
+            output = self.commands.begin("sojourn", "logs", self.tally.job).result()
             assert self.tally.record().startswith(output[1]), "its output is not its record"
             return output[0] == 0 and output[1].startswith(due)
 

@@ -11,8 +11,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import until
 
 CASES = Path(__file__).with_name("cases")
@@ -91,7 +91,7 @@ def rollbacks(task):
     source, destination = (Host(task.lab, name, disk_mib=None) for name in ("h1", "h2"))
     with ThreadPoolExecutor() as pool:
         for victims in ([destination], [source, destination]):
-            with ambush(
+            with paused_at(
                 "ready", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)
             ) as move:
                 for victim in victims:

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from sojourn_migrator.supplements.descriptors import eventfds
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, programs
 from tests.cluster.test_plain_processes import Plain
 
@@ -53,7 +53,9 @@ def test_what_was_taken_out_comes_back_when_criu_is_killed_in_the_dump(lab):
     task = Task(lab, [CASES / folder / name for folder, names in cases.items() for name in names])
     source = Host(lab, "h1", disk_mib=None)
     with ThreadPoolExecutor() as pool:
-        with ambush("written", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)) as move:
+        with paused_at(
+            "written", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=1)
+        ) as move:
             source.kill_criu(task.job)
         move.result()
     task.finish()
@@ -71,7 +73,7 @@ def change(folder):
 def test_a_watch_reports_what_others_do_in_the_freeze(lab, outcome):
     task, source = Task(lab, [WATCHING]), Host(lab, "h1", disk_mib=None)
     with ThreadPoolExecutor() as pool:
-        with ambush(
+        with paused_at(
             "ready", {"source": source}, task.job, lambda: pool.submit(task.migrate, "h2", expect=None)
         ) as move:
             change(task.folders[0] / "watched")

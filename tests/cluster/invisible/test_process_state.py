@@ -3,8 +3,8 @@
 import pytest
 
 from sojourn_migrator.linux import process_tree
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, moves, programs
 
 REFUSED = CASES / "process_refused"
@@ -24,7 +24,9 @@ def test_an_endless_sleep_moves_while_another_task_has_one_too(lab):
 
 def test_a_dump_spends_no_memory_on_a_reservation(lab):
     task, source = Task(lab, [CASES / "process" / "reservation.c"]), Host(lab, "h1", disk_mib=None)
-    with ambush("dumped", {"source": source}, task.job, lambda: lab.begin("h1", "migrate", task.job, "h2")) as migrate:
+    with paused_at(
+        "dumped", {"source": source}, task.job, lambda: lab.begin("h1", "migrate", task.job, "h2")
+    ) as migrate:
         peaks_kib = [int(process_tree.status_fields(pid)["VmHWM"].split()[0]) for pid in source.processes(task.job)]
     assert migrate.wait(60) == 0
     assert max(peaks_kib) < 256 << 10  # CRIU's list of every page would take 4 GiB

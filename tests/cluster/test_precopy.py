@@ -56,7 +56,7 @@ def outcome(moving):
 
 
 @pytest.mark.parametrize("kind", ["plain", "seccomp"])
-def test_a_large_task_is_copied_ahead_and_takes_input_meanwhile(lab, slow_link, kind):
+def test_a_large_task_is_precopied_and_takes_input_meanwhile(lab, slow_link, kind):
     task = Hoarder(lab, kind, 64)
     foreseen = lab.ask("h1", "migrate", "--check", task.job, "h2")
     assert foreseen["mode"] == "pre-copy"
@@ -78,7 +78,7 @@ def test_a_large_task_is_copied_ahead_and_takes_input_meanwhile(lab, slow_link, 
     task.finish()
 
 
-def test_private_files_go_ahead_too_and_may_change_meanwhile(lab, slow_link):
+def test_private_files_are_precopied_too_and_may_change_meanwhile(lab, slow_link):
     task = Hoarder(lab, "files", 24)
     slow_link("20mbit")
     moving = begin_move(lab, task, "--mode", "pre-copy")
@@ -114,7 +114,7 @@ def test_other_traffic_does_not_queue_behind_pages(lab, slow_link):
     task.finish()
 
 
-def test_a_plain_process_is_copied_ahead(lab):
+def test_a_plain_process_is_precopied(lab):
     start = "nohup python3 counter.py plain 48 >plain.out 2>&1 </dev/null & echo $!"
     pid = lab.sh("h1", "sh", "-c", start, user="user1").stdout.strip()
     until((lab.shared / "plain").exists, "it to begin")

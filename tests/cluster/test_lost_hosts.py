@@ -6,8 +6,8 @@ from functools import partial
 from ipaddress import IPv4Address
 
 from sojourn_migrator.network.interface_names import mac_of
-from tests.cluster.faults.ambush import ambush
 from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.handover import leave_in_doubt
 from tests.cluster.lab import Counter, until
 from tests.cluster.sharing import await_host, await_task
@@ -46,7 +46,7 @@ def test_after_a_reboot_each_task_is_accounted_for(fresh):
     assert unsaved.stands_still()
     fresh.boot("h2")
     await_task(fresh, plain.job, state="lost")
-    await_task(fresh, unsaved.job, state="suspended")  # the notice was kept for its next copy
+    await_task(fresh, unsaved.job, state="suspended")  # the signal was kept for its next copy
     fresh.sh("h1", "sojourn", "resume", unsaved.job)
     for counter in (saved, unsaved):
         counter.stop()
@@ -119,7 +119,7 @@ def test_a_plain_process_in_doubt_is_left_stopped_when_its_destination_is_forgot
     until(record.exists, "it to begin")
     with ThreadPoolExecutor() as threads:
         begin = partial(threads.submit, fresh.sh, "h3", "migrate", pid, "h2", expect=None)
-        with ambush("handed-over", {"source": Host(fresh, "h3")}, None, begin) as migrate:
+        with paused_at("handed-over", {"source": Host(fresh, "h3")}, None, begin) as migrate:
             fresh.crash("h2")
         await_host(fresh, "h2", state="unknown")
         fresh.sh("h1", "sojourn", "forget", "h2")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-class Clerk:
+class ForkServer:
     def __init__(self, lab, host, user):
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:

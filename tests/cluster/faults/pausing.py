@@ -33,7 +33,7 @@ def is_wanted(lease):
 
 
 @contextmanager
-def ambush(step, sides, job, begin):
+def paused_at(step, sides, job, begin):
     """Calls `begin`, and gives what that returns once the move is at the step. It waits there until the block ends."""
     failpoint, image = _WITHIN_CRIU.get(step, (step, None))
     path = sides[STEPS[failpoint]].path(f"{failpoints.FOLDER}/{failpoint}")

@@ -1,4 +1,4 @@
-"""trap.py SOCKET SIGN: keeps the first move that comes to a failpoint there, until it is killed."""
+"""pause_move.py SOCKET SIGN: keeps the first move that comes to a failpoint there, until it is killed."""
 
 import signal
 import socket
