@@ -9,7 +9,8 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-import sojourn_migrator.main  # noqa: F401  (the two daemons load every module that has a request)
+import sojourn.balancer.service  # noqa: F401  (the two daemons load every module that has a request)
+import sojourn_migrator.main  # noqa: F401
 from sojourn.client.connection import Client
 from sojourn.errors import SojournError, UnhandledRequest
 from sojourn.messages import commands
