@@ -1,4 +1,4 @@
-# Everything here needs root, as pods and CRIU do.
+# `check`, `lint`, `simulate` and `lock` work for any user. The other targets need root, as pods and CRIU do.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 BIN := .venv/bin
 PACKAGES := gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils
@@ -8,11 +8,11 @@ TEST_PACKAGES := git make perl python3-numpy $(if $(shell command -v javac),,def
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
 
-install = if command -v apt-get >/dev/null && \
+install = if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
     [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" -lt $(words $(1)) ]; then \
     apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1); fi
 
-.PHONY: setup demo test soak faults simulate qemu installers lint programs benchmarks lock
+.PHONY: setup demo check test soak faults simulate qemu installers lint programs benchmarks lock
 
 setup: .venv/installed
 	$(BIN)/sojourn setup
@@ -49,6 +49,10 @@ lint: .venv/installed
 
 programs: .venv/debs .venv/servers
 	@$(call install,$(TEST_PACKAGES))
+
+check: lint
+	$(BIN)/pytest -q -n logical --maxprocesses 8 --dist worksteal --ignore tests/cluster -m "not root and not servers"
+	@echo 'This left out tests/cluster, and the tests marked "root" or "servers". `make test` runs them too.'
 
 test: setup lint programs
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "not alone"
