@@ -8,8 +8,8 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from sojourn.cli.control import notify
-from sojourn.cli.run import launch_of, start
+from sojourn.cli.control import signal_job
+from sojourn.cli.run import build_launch, start
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.messages import commands, task_requests
@@ -29,17 +29,17 @@ def job(number: int) -> bool:
     if os.path.exists("stop"):
         return False
     rest, status, options = _KINDS.get(number % 20, (":", 0, {}))
-    launch = launch_of(("sh", "-c", f"echo {number}; {rest}"), has_input=False)
+    launch = build_launch(("sh", "-c", f"echo {number}; {rest}"), has_input=False)
     (task,) = start(commands.Submit(launch, **options), {}, set())
     text, cursor = b"", 0
     with Client() as client:
         while True:
-            output = client.insist(task_requests.ReadOutput(task.task, cursor, wait=True), say, 60)
+            output = client.call_retrying(task_requests.ReadOutput(task.task, cursor, wait=True), say, 60)
             text, cursor = text + b"".join(data for _, data in output.pieces), output.cursor
             if output.ended:
                 break
             if output.pieces and options.get("name") == "cancelled":
-                notify(client, task.job, SignalAction.CANCEL)
+                signal_job(client, task.job, SignalAction.CANCEL)
     assert (text, output.ended.exit_code) == (b"%d\n" % number, status), (text, output.ended)
     return True
 

@@ -77,4 +77,6 @@ def run() -> Iterator[Result]:
         for mib in (SMALL_MIB, LARGE_MIB):
             moves = [_move(lab, mib) for _ in range(MOVES)]
             for part, price in (("source", costs.source), ("destination", costs.destination), ("freeze", costs.freeze)):
-                yield _compared(f"{part}, moving {mib} MiB", [move[part] for move in moves], price.of(mib * MIB))
+                yield _compared(
+                    f"{part}, moving {mib} MiB", [move[part] for move in moves], price.seconds_for(mib * MIB)
+                )

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from benchmarks.harness import Result
 from benchmarks.replay import Replay
 from sojourn.simulator.costs import FREE
-from sojourn.simulator.pool import Setting
+from sojourn.simulator.pool import SimulationSettings
 from sojourn.simulator.workload import Job, Machine
 from sojourn.text import MIB
 
 KINDS = ((3, 200, 64), (2, 133, 32), (1, 90, 24))  # hosts, MHz, MiB
-SETTING = Setting(tuple(Machine(1, mhz, mib * MIB) for count, mhz, mib in KINDS for _ in range(count)), FREE)
+SETTING = SimulationSettings(tuple(Machine(1, mhz, mib * MIB) for count, mhz, mib in KINDS for _ in range(count)), FREE)
 ARRIVALS_SECONDS, GAP_SECONDS = 1000.0, 10.0
 LEAST = 0.001  # of r and m
 TUNING, HELD_OUT = range(100), range(1000, 1400)  # seeds

@@ -10,28 +10,28 @@ from msgspec.structs import replace
 
 from benchmarks.harness import Result
 from sojourn.model.hosts import HostState
-from sojourn.policy import Host, Newcomer, Request, Snapshot, Task, plan
+from sojourn.policy import HostView, NewTask, PoolSnapshot, StartRequest, TaskView, plan
 from sojourn.text import GIB, MIB
 
 HOSTS, TASKS_PER_HOST, USERS = 5000, 10, 50
 RUNS = 7
 
 
-def _pool(count: int, where: Callable[[random.Random, int], int]) -> Snapshot:
+def _pool(count: int, where: Callable[[random.Random, int], int]) -> PoolSnapshot:
     draw = random.Random(count)
     hosts = tuple(
-        Host(
+        HostView(
             f"h{number}",
             cpus=8,
             owner_load=draw.uniform(0, 0.1),
             memory_room_bytes=draw.randint(4, 24) * GIB,
             memory_bytes=32 * GIB,
-            bustle=draw.choice((0, 0, 0, draw.random())),
+            owner_activity=draw.choice((0, 0, 0, draw.random())),
         )
         for number in range(count)
     )
     tasks = tuple(
-        Task(
+        TaskView(
             f"t{number}.0",
             f"h{where(draw, number)}",
             load=draw.uniform(0.95, 1.05),
@@ -41,35 +41,35 @@ def _pool(count: int, where: Callable[[random.Random, int], int]) -> Snapshot:
         )
         for number in range(count * TASKS_PER_HOST)
     )
-    return Snapshot(hosts, tasks)
+    return PoolSnapshot(hosts, tasks)
 
 
-def even(count: int) -> Snapshot:
+def even(count: int) -> PoolSnapshot:
     return _pool(count, lambda _, number: number % count)
 
 
-def uneven(count: int) -> Snapshot:
+def uneven(count: int) -> PoolSnapshot:
     """Tasks lie at random on unlike hosts, so that thousands of them should move."""
     snapshot, draw = _pool(count, lambda draw, _: draw.randrange(count)), random.Random(0)
     hosts = (replace(host, cpus=draw.choice((4, 8, 16)), speed=draw.choice((1, 1.5))) for host in snapshot.hosts)
     return replace(snapshot, hosts=tuple(hosts))
 
 
-def young(count: int) -> Snapshot:
+def young(count: int) -> PoolSnapshot:
     """Uneven, but no task has run long enough to repay a move, so that every one is looked at."""
     snapshot = uneven(count)
     return replace(snapshot, tasks=tuple(replace(task, cpu_seconds=0.02) for task in snapshot.tasks))
 
 
-def shared(count: int) -> Snapshot:
+def shared(count: int) -> PoolSnapshot:
     """Uneven, with an owner at every tenth host, and a job queued for every fifth. A quarter of those do not fit."""
     snapshot, draw = uneven(count), random.Random(1)
     owned = {"state": HostState.OWNED, "present": frozenset({USERS}), "owner_load": 1.0}
     hosts = (replace(host, **owned) if number % 10 == 0 else host for number, host in enumerate(snapshot.hosts))
     requests = (
-        Request(
+        StartRequest(
             f"q{number}.0",
-            (Newcomer(f"q{number}.0", claim_bytes=draw.choice((0, 1, 8, 26)) * GIB, origin=f"h{number}"),),
+            (NewTask(f"q{number}.0", requested_bytes=draw.choice((0, 1, 8, 26)) * GIB, origin=f"h{number}"),),
             uid=draw.randrange(USERS),
             waited_seconds=draw.uniform(0, 300),
         )
@@ -78,7 +78,7 @@ def shared(count: int) -> Snapshot:
     return replace(snapshot, hosts=tuple(hosts), requests=tuple(requests))
 
 
-def _seconds(snapshot: Snapshot) -> float:
+def _seconds(snapshot: PoolSnapshot) -> float:
     gc.collect()
     began = time.process_time()
     plan(snapshot)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.simulator import comparison, traces
-from sojourn.simulator.pool import Setting
+from sojourn.simulator.pool import SimulationSettings
 from sojourn.simulator.workload import Job, Trace
 
 RESAMPLES = 2000
@@ -38,7 +38,7 @@ class Replay:
     def __init__(
         self,
         runs: Sequence[Sequence[Job]],
-        setting: Setting,
+        setting: SimulationSettings,
         block_seconds: float,
         policies: Iterable[str] = comparison.POLICIES,
     ) -> None:

@@ -61,7 +61,7 @@ class Line:
         found = []
         while self._open:
             try:
-                response = envelope.decode(self._socket.recv(zmq.DONTWAIT), envelope.Response)
+                response = envelope.decode(self._socket.recv(zmq.DONTWAIT), envelope.ResponseEnvelope)
             except zmq.Again:
                 break
             (ask, sent_at, expires), self._clock_id = self._open.pop(response.id), response.clock_id

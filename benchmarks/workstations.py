@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from benchmarks.harness import Result
 from benchmarks.replay import Estimate, Replay, public_trace
-from sojourn.simulator.pool import Batch, Pool, Setting, Strategy
+from sojourn.simulator.pool import SimulatedPool, SimulationSettings, Strategy, SubmittedJob
 from sojourn.simulator.workload import Job, Machine
 
 TUNING, HELD_OUT = (0, 2, 4, 6), (1, 3, 5, 7)  # hours
-SETTING = Setting((Machine(),) * 6)
+SETTING = SimulationSettings((Machine(),) * 6)
 BLOCK_SECONDS = 600
 OTHERS_PLACEMENT = ("round-robin", "least-loaded", "opportunity-placement")
 OTHER_SHORT_SECONDS = (0.25, 4.0)
@@ -21,13 +21,13 @@ _SPARE_HOSTS = 60
 class _OnSpareHosts(Strategy):
     """Every task has an idle host that is none of the six, which shows how much delay no policy can remove."""
 
-    def place(self, batch: Batch) -> None:
+    def place(self, batch: SubmittedJob) -> None:
         self.pool.start(batch, 0, min(self.pool.hosts[len(SETTING.machines) :], key=lambda host: host.load))
 
 
 def _least_slowdown(hours: Sequence[Sequence[Job]]) -> float:
     setting = replace(SETTING, machines=SETTING.machines + (Machine(),) * _SPARE_HOSTS)
-    return fmean(slowdown for jobs in hours for slowdown in Pool(jobs, setting, _OnSpareHosts).run().slowdowns)
+    return fmean(slowdown for jobs in hours for slowdown in SimulatedPool(jobs, setting, _OnSpareHosts).run().slowdowns)
 
 
 def _percent_below(replay: Replay, rivals: Sequence[str]) -> Estimate:

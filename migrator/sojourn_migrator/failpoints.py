@@ -24,7 +24,7 @@ async def reach(name: str) -> None:
             await asyncio.wait_for(asyncio.get_running_loop().sock_recv(connection, 1), _MAX_WAIT_SECONDS)
 
 
-def amid(name: str, items: Iterator[T]) -> Iterator[T]:
+def after_first_item(name: str, items: Iterator[T]) -> Iterator[T]:
     """Yield the items, and pause at the failpoint after the first one. This blocks, so use it in a thread."""
     for item in items:
         yield item

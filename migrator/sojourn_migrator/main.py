@@ -67,7 +67,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     if os.geteuid() != 0:
         raise SojournError("The migrator must run as root.")
     os.umask(0o022)
-    malloc.share_among_threads()
+    malloc.use_one_arena()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     config, journals, criu = daemon.config, daemon.folder / "journal", installation.chosen()
@@ -135,8 +135,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
     orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
     orders.add(CheckAccess, lambda _, question: admission.access.refusal(question.user))  # A question has no term.
     peers = _peer_router(for_users, outgoing, incoming)
-    peers.add(network_check.Echo, network.echo)
-    peers.add(network_check.Knock, network.knock)
+    peers.add(network_check.CountProbes, network.count_probes)
+    peers.add(network_check.TryPorts, network.try_caller_ports)
     peers.add(checkpoints.StoreReplica, store.deposit)
     peers.add(checkpoints.DiscardReplica, store.discard)
     transport.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
@@ -151,7 +151,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     local.chmod(0o666)
 
     systemd.report_ready()
-    user_helper.nursery.open()
+    user_helper.fork_server.ensure_running()
     gc.freeze()  # or a full collection could fall into a freeze
     log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.held))
     spawn(HeartbeatSender(outgoing, availability, owner_policy, fencing).run())
@@ -165,7 +165,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
         await tasks.prune()
         await store.prune()
         if not (outgoing.under_way or incoming.under_way or writers.under_way):
-            malloc.give_back()
+            malloc.trim()
 
 
 def _peer_router(
@@ -175,7 +175,7 @@ def _peer_router(
         return await for_users[type(request)](origin.caller, request)
 
     async def inquire(origin: Origin, request: migration.IsMoveActive) -> bool:
-        return request.move in outgoing.under_way if request.of_source else incoming.is_on(origin, request.move)
+        return request.move in outgoing.under_way if request.to_source else incoming.is_on(origin, request.move)
 
     router = envelope.Router[Origin]()
     for kind in for_users:

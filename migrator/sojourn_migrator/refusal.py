@@ -6,8 +6,8 @@ from sojourn.model.reasons import Reason, ReasonCode
 
 MAX_REASONS = 20
 TRANSIENT = ReasonCode.CONNECTION_BUSY  # The code of an obstacle that should be gone in a moment.
-ONCE_CLOSED = "The task can move once that is closed."
-ONCE_ENDED = "The task can move once that process has ended."
+REMEDY_CLOSE = "The task can move once that is closed."
+REMEDY_END = "The task can move once that process has ended."
 
 
 class Refusal(Exception):
@@ -41,7 +41,7 @@ def bounded(reasons: Iterable[Reason]) -> tuple[Reason, ...]:
     return tuple(unique)
 
 
-def shown(path: bytes) -> str:
+def display_path(path: bytes) -> str:
     """Return a path as text for a message, without its middle if it is long."""
     text = path.decode(errors="replace")
     return text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}"

@@ -44,10 +44,12 @@ class Sampler:
         if now - self._limits_read_at >= _LIMITS_SECONDS:
             self._limits_read_at = now
             self._cpus = self._pods.cpu_capacity()
-            self._memory_is_limited = self._pods.memory_room()[0] < float("inf")
+            self._memory_is_limited = self._pods.memory_limit_and_free()[0] < float("inf")
         tasks = tuple(self._tasks())
         memory = psutil.virtual_memory()
-        limit, free = self._pods.memory_room() if self._memory_is_limited else (memory.total, memory.available)
+        limit, free = (
+            self._pods.memory_limit_and_free() if self._memory_is_limited else (memory.total, memory.available)
+        )
         cpu_pressure = self._pressure(self._host, "cpu")
         return Sample(
             cpus=self._cpus,
@@ -76,7 +78,9 @@ class Sampler:
         used = max(0.0, busy - (self._rate(self._pods, "cpu", self._pods.cpu_seconds()) or 0.0))
         if cpu_pressure is not None and cpu_pressure < _CONTENDED:
             return used
-        others = cgroups.counter(procfs.read("/proc/stat"), "procs_running") - 1  # The monitor itself is one of them.
+        others = (
+            cgroups.stat_value(procfs.read("/proc/stat"), "procs_running") - 1
+        )  # The monitor itself is one of them.
         return max(used, others - sum(task.load for task in tasks))
 
     def _cpu_usage(self, group: Cgroup) -> _CpuUsage | None:

@@ -27,7 +27,7 @@ def _on_done(task: asyncio.Task[Any]) -> None:
         logging.getLogger(__name__).error("A background job met a bug.", exc_info=error)
 
 
-async def happens(event: asyncio.Event, within_seconds: float) -> bool:
+async def wait_event(event: asyncio.Event, within_seconds: float) -> bool:
     """Wait up to `within_seconds` for the event, and return whether it is set."""
     with suppress(TimeoutError):
         async with asyncio.timeout(within_seconds):
@@ -35,7 +35,7 @@ async def happens(event: asyncio.Event, within_seconds: float) -> bool:
     return event.is_set()
 
 
-async def quietly(coroutine: Coroutine[Any, Any, object], *expected: type[Exception]) -> None:
+async def best_effort(coroutine: Coroutine[Any, Any, object], *expected: type[Exception]) -> None:
     """Await a coroutine whose failure does no harm, and ignore the `expected` exceptions."""
     with suppress(*expected):
         await coroutine

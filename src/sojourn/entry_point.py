@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from sojourn.errors import OWN_FAILURE, SojournError, explain
+from sojourn.errors import OWN_FAILURE_CODE, SojournError, explain
 from sojourn.text import printable
 
 
@@ -55,7 +55,7 @@ def run_command(command: click.Command, *, exits_as_job: bool = False) -> NoRetu
         problem = error.format_message()
         full_stop = "" if problem.endswith((".", "?", "?)")) else "."
         say(f"{name}: {problem}{full_stop} See `{path} --help`.")
-        code = OWN_FAILURE if exits_as_job else 2
+        code = OWN_FAILURE_CODE if exits_as_job else 2
     except SojournError as error:
         say(f"{name}: {error}")
         code = error.job_exit_code if exits_as_job else error.exit_code
@@ -65,5 +65,5 @@ def run_command(command: click.Command, *, exits_as_job: bool = False) -> NoRetu
         code = 128 + signal.SIGPIPE
     except OSError as error:
         say(f"{name}: {explain(error)}.")
-        code = OWN_FAILURE if exits_as_job else 1
+        code = OWN_FAILURE_CODE if exits_as_job else 1
     sys.exit(code)

@@ -33,7 +33,7 @@ _EXIT_CODES = {
 }
 _JOB_EXIT_CODES = {ErrorKind.CANNOT_EXECUTE: 126, ErrorKind.NO_SUCH_COMMAND: 127}
 # The exit code for Sojourn's own failures, in commands that otherwise exit with a job's status.
-OWN_FAILURE = 125
+OWN_FAILURE_CODE = 125
 
 
 class SojournError(Exception):
@@ -55,7 +55,7 @@ class SojournError(Exception):
     @property
     def job_exit_code(self) -> int:
         """Return the exit code for commands like `run` and `wait`, whose low codes are the job's own."""
-        return _JOB_EXIT_CODES.get(self.kind, OWN_FAILURE)
+        return _JOB_EXIT_CODES.get(self.kind, OWN_FAILURE_CODE)
 
 
 class TaskElsewhere(SojournError):
@@ -73,7 +73,7 @@ class UnhandledRequest(SojournError):
         super().__init__(message, ErrorKind.REFUSED)
 
 
-def too_new(what: object, found: int, known: int, kind: ErrorKind = ErrorKind.FAILED) -> SojournError:
+def format_too_new(what: object, found: int, known: int, kind: ErrorKind = ErrorKind.FAILED) -> SojournError:
     """Return the error for a file or record whose format is later than this Sojourn can read."""
     problem = f"{what} is of format {found}, from a later Sojourn; this one reads {known}."
     return SojournError(f"{problem} Upgrade Sojourn on this host.", kind)

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from sojourn.system.cgroups import counter
+from sojourn.system.cgroups import stat_value
 from tests.cluster.churning import set_moves
 from tests.cluster.faults.cases import FAULTS, MODES, STEPS, Case
 from tests.cluster.faults.pausing import paused_at
@@ -150,7 +150,7 @@ def test_a_suspended_task_stays_so_when_criu_is_killed_in_the_dump(lab, trial):
         task.source.kill_criu(task.job)
     assert outcome(migrate) == "rolled-back"
     (pod,) = (pod for pod in lab.pods("h2") if pod.name.startswith(task.job))
-    until(lambda: counter(pod.read("cgroup.events"), "frozen"), "it to be frozen")
+    until(lambda: stat_value(pod.read("cgroup.events"), "frozen"), "it to be frozen")
     trial.commands.run("sojourn", "resume", task.job)
     task.moves_and_ends_well()
 

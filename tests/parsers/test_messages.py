@@ -56,9 +56,9 @@ def test_each_request_and_reply_arrives_whole_or_is_malformed(protocol, dice):
     for kind in (kind for kind in KINDS if kind.__module__ == protocol):
         ask, reply, heard = dice.value(kind), dice.value(envelope._reply_type(kind)), []
         router, request = router_for(kind, reply, heard), envelope.request(7, ask, dice.value(User | None))
-        response = answered(router, envelope.decode(envelope.encode(request), envelope.Request))
+        response = answered(router, envelope.decode(envelope.encode(request), envelope.RequestEnvelope))
         assert heard == [ask]
-        assert envelope.result(ask, envelope.decode(envelope.encode(response), envelope.Response)) == reply
+        assert envelope.result(ask, envelope.decode(envelope.encode(response), envelope.ResponseEnvelope)) == reply
         for _ in range(4):
             heard.clear()
             refusal = answered(router, replace(request, body=Raw(dice.spoiled(bytes(request.body), msgspec.msgpack))))
@@ -75,10 +75,10 @@ def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
     router, data = router_for(commands.Find, (), []), envelope.encode(envelope.request(7, ask, dice.value(User)))
     for _ in range(20):
         request = outcome(
-            lambda one: envelope.decode(one, envelope.Request), dice.spoiled(data, msgspec.msgpack), MALFORMED
+            lambda one: envelope.decode(one, envelope.RequestEnvelope), dice.spoiled(data, msgspec.msgpack), MALFORMED
         )
         if request is not REFUSED:
-            response = envelope.decode(envelope.encode(answered(router, request)), envelope.Response)
+            response = envelope.decode(envelope.encode(answered(router, request)), envelope.ResponseEnvelope)
             assert response.id == request.id
             errors = SojournError, UnhandledRequest
             outcome(lambda one: envelope.result(ask, one), response, "malformed|is not taken", errors)
@@ -108,7 +108,7 @@ async def converse(stream):
                 data += part
     while data:
         end = envelope.LENGTH.size + envelope.LENGTH.unpack_from(data)[0]
-        replies.append(envelope.decode(data[envelope.LENGTH.size : end], envelope.Response))
+        replies.append(envelope.decode(data[envelope.LENGTH.size : end], envelope.ResponseEnvelope))
         data = data[end:]
     return heard, replies
 
@@ -140,7 +140,7 @@ def test_a_command_reads_a_reply_or_says_what_is_wrong_with_it(dice):
             return client.call(commands.ListHosts(), 120)
 
     hosts = dice.value(commands.HostList)
-    reply = envelope.frame(envelope.Response(1, 0, Raw(envelope.encode(hosts))))
+    reply = envelope.frame(envelope.ResponseEnvelope(1, 0, Raw(envelope.encode(hosts))))
     assert call(reply) == hosts
     for _ in range(10):
         outcome(call, dice.damaged(reply), f"{MALFORMED}|went away")

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 from zmq.utils import z85
 
-from sojourn.balancer.storage.etcd_log import Replica
+from sojourn.balancer.storage.etcd_log import EtcdLog
 from sojourn.balancer.storage.sqlite_store import Amend, Clear, Put, Remove, Store, Unwritable
 from sojourn.config import schema
 from sojourn.errors import SojournError
@@ -24,7 +24,7 @@ from sojourn_migrator.criu import installation
 from sojourn_migrator.host.availability import Overrides
 from sojourn_migrator.move.incoming import IncomingMoveRecord
 from sojourn_migrator.move.outgoing import OutgoingMoveRecord
-from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.tasks.task import TaskRecord
 from tests.parsers.dice import ODD_VALUES, REFUSED, outcome, seeded
 
@@ -91,7 +91,7 @@ def test_a_journal_gives_a_record_that_was_written_or_none(folder, kind, dice):
     earlier, last = dice.value(kind), dice.value(kind)
 
     def written(*records):
-        entry = Entry(path)
+        entry = JournalEntry(path)
         with asyncio.Runner() as runner:
             for record in records:
                 runner.run(entry.write(record))
@@ -119,7 +119,7 @@ def test_a_journal_gives_a_record_that_was_written_or_none(folder, kind, dice):
 def everything_in(path):
     store = Store(path)
     try:
-        found = store.tasks(), store.moves(None), store.notices(), store.claims()
+        found = store.tasks(), store.moves(None), store.signal_requests(), store.claims()
         store.submissions(), store.vacated(), store.forgotten(), store.contents(), store.next_term(1)
         return found
     except Unwritable as error:  # the balancer tells this kind apart, and goes on without the store
@@ -135,7 +135,7 @@ def test_the_balancers_store(folder, dice):
     path.unlink(missing_ok=True)
     store = Store(path)
     store.save([task], [move])
-    store.save_notices({task.task: [notice]})
+    store.save_signal_requests({task.task: [notice]})
     store.save_claims([claim])
     store.close()
     assert everything_in(path) == ([task], (move,), {task.task: [notice]}, [claim])
@@ -157,7 +157,7 @@ def replica(folder):
     """It connects to nothing until it is loaded."""
     (secret := folder / "secret").write_text("0123456789abcdef" * 4)
     secret.chmod(0o600)
-    return Replica(schema.Etcd(secret_file=str(secret)), None)
+    return EtcdLog(schema.EtcdSection(secret_file=str(secret)), None)
 
 
 @seeded(40)
@@ -166,11 +166,11 @@ def test_an_entry_in_etcd_is_what_was_sealed_or_is_refused(replica, dice):
     changes, number = [put, *dice.some(lambda: dice.value(Remove | Clear | Amend))], dice.randrange(10**16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(secrets, "token_bytes", dice.randbytes)
-        sealed = replica._sealed(changes, number)
-        unknown = replica._sealed([dice.choice(ODD_VALUES)], number)
-    assert replica._opened(sealed, number) == changes
-    assert outcome(lambda other: replica._opened(sealed, other), number + 1, "is damaged") is REFUSED
+        sealed = replica._encrypt(changes, number)
+        unknown = replica._encrypt([dice.choice(ODD_VALUES)], number)
+    assert replica._decrypt(sealed, number) == changes
+    assert outcome(lambda other: replica._decrypt(sealed, other), number + 1, "is damaged") is REFUSED
     for _ in range(15):
-        found = outcome(lambda one: replica._opened(one, number), dice.damaged(sealed), "is damaged|a later Sojourn")
+        found = outcome(lambda one: replica._decrypt(one, number), dice.damaged(sealed), "is damaged|a later Sojourn")
         assert found in (REFUSED, changes)
-    assert outcome(lambda one: replica._opened(one, number), unknown, "is damaged") is REFUSED
+    assert outcome(lambda one: replica._decrypt(one, number), unknown, "is damaged") is REFUSED

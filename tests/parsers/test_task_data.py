@@ -19,12 +19,12 @@ from sojourn.text import MIB
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.criu import image, installation
 from sojourn_migrator.criu.pagemap import Pagemap, Span
-from sojourn_migrator.messages.keeper import IMAGES, STORE
+from sojourn_migrator.messages.keeper import IMAGES, LAZY_PAGE_STORE
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream import tcp_connection
 from sojourn_migrator.stream.checksum_sink import ChecksumSink
-from sojourn_migrator.stream.pieces import AREAS, Data, Header, Mirrored, Node, Pages, Piece
+from sojourn_migrator.stream.pieces import AREAS, ChunkHeader, Data, LazyData, Node, Pages, Piece
 from sojourn_migrator.stream.unpacker import Unpacker
 from tests.parsers.dice import REFUSED, outcome, seeded
 
@@ -52,10 +52,10 @@ def some_chunks(dice):
 
 @seeded(40)
 def test_a_chunks_header_arrives_whole_or_is_malformed(dice):
-    data = envelope.encode(header := dice.value(Header))
-    assert envelope.decode(data, Header) == header
+    data = envelope.encode(header := dice.value(ChunkHeader))
+    assert envelope.decode(data, ChunkHeader) == header
     for _ in range(15):
-        outcome(lambda one: envelope.decode(one, Header), dice.spoiled(data, msgspec.msgpack), "is malformed")
+        outcome(lambda one: envelope.decode(one, ChunkHeader), dice.spoiled(data, msgspec.msgpack), "is malformed")
 
 
 class Shelf:
@@ -79,8 +79,8 @@ def connected():
 def received(stream):
     near, far = connected()
     with near, far:
-        receiver = tcp_connection.Receiver(KEY, shelf := Shelf())
-        assert receiver.admits(
+        receiver = tcp_connection.StreamReceiver(KEY, shelf := Shelf())
+        assert receiver.accept(
             far, tcp_connection.AESGCM(KEY).encrypt(tcp_connection._nonce(tcp_connection._GREETING, 0), b"", None)
         )
         near.sendall(stream)
@@ -93,11 +93,11 @@ def received(stream):
 def test_the_sealed_stream_gives_what_was_sent_as_far_as_any_damage(dice):
     chunks, (near, far) = some_chunks(dice), connected()
     with near, far, far.makefile("rb") as file:
-        sealed = tcp_connection._Sealed(near, KEY, tcp_connection._OUTWARD, tcp_connection._BACK)
+        sealed = tcp_connection._EncryptedChannel(near, KEY, tcp_connection._OUTWARD, tcp_connection._BACK)
         for pieces, payload in chunks:
-            sealed.send(envelope.encode(Header(pieces)))
+            sealed.send(envelope.encode(ChunkHeader(pieces)))
             sealed.send(payload)
-        sealed.send(envelope.encode(Header((), last=True)))
+        sealed.send(envelope.encode(ChunkHeader((), last=True)))
         sealed.close()
         stream = file.read()
     assert received(stream) == (chunks, True)
@@ -113,7 +113,7 @@ def some_piece(dice):
     area = lambda: dice.choice((*AREAS, "tmp", "tmp", "tmp", "tmp", IMAGES, "../outside"))  # noqa: E731
     always = {"area": area(), "place": place(), "first_area": area(), "first_place": place()}
     always |= {"mode": dice.choice(MODES), "target": dice.choice(TARGETS)}
-    always |= {"length": dice.choice((0, 1, PAGESIZE))} if isinstance(piece, Data | Pages | Mirrored) else {}
+    always |= {"length": dice.choice((0, 1, PAGESIZE))} if isinstance(piece, Data | Pages | LazyData) else {}
     usual = {"uid": 7, "gid": 7, "times_ns": (1, 1), "size": 9, "device": 0, "attributes": (), "keep": False}
     usual |= {"stashed_as": dice.choice((b"", b"", b"a")), "offset": 0, "pid": 1, "address": 0, "length": PAGESIZE}
     changes = {name: value for name, value in usual.items() if dice.random() < 0.85} | always
@@ -123,7 +123,7 @@ def some_piece(dice):
 @seeded(50)
 def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folder, dice):
     pod, victim = emptied(folder / "deep/er/pod"), emptied(folder / "deep/er/outside") / "victim"
-    for area in (*AREAS, STORE):
+    for area in (*AREAS, LAZY_PAGE_STORE):
         (pod / area).mkdir(parents=True, exist_ok=True)
     victim.write_bytes(b"mine")
 
@@ -135,11 +135,12 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
 
     def give(pieces, payload=None):
         """The receiver tells the source of these two kinds of error, and of no other."""
-        size = sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | Mirrored))
+        size = sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | LazyData))
         with closing(ChecksumSink(Unpacker(pod, installation.chosen(), MIB))) as intake:
             try:
                 intake.take(
-                    envelope.decode(envelope.encode(Header(pieces)), Header).pieces, memoryview(payload or bytes(size))
+                    envelope.decode(envelope.encode(ChunkHeader(pieces)), ChunkHeader).pieces,
+                    memoryview(payload or bytes(size)),
                 )
                 intake.finish()
             except (SojournError, OSError) as error:
@@ -193,7 +194,9 @@ def test_a_pagemap(dice):
         formats.pagemap_entry(vaddr=span.address, compat_nr_pages=span.length // PAGESIZE, flags=4 * span.stored)
         for span in spans
     )
-    data = image.refilled(bytes(8), (one.SerializeToString() for one in (formats.pagemap_head(pages_id=1), *entries)))
+    data = image.with_records(
+        bytes(8), (one.SerializeToString() for one in (formats.pagemap_head(pages_id=1), *entries))
+    )
     assert Pagemap(criu, data).spans() == spans
     for _ in range(15):
         if (found := outcome(lambda one: Pagemap(criu, one), dice.damaged(data), "is damaged")) is not REFUSED:
@@ -203,7 +206,7 @@ def test_a_pagemap(dice):
 @seeded(40)
 def test_a_spool_gives_all_the_output_before_any_damage(folder, dice):
     frames = dice.some(lambda: (dice.choice((1, 2)), dice.randbytes(dice.randrange(30))), 6, 1)
-    writer, ends = spool.Writer(output := emptied(folder / spool.FOLDER), 4 * MIB), [0]
+    writer, ends = spool.SpoolWriter(output := emptied(folder / spool.FOLDER), 4 * MIB), [0]
     for frame in frames:
         assert writer.append(*frame)
         ends.append(writer.cursor)

@@ -80,7 +80,7 @@ def some_hours(dice):
     clocks = [f"{(at // 60 - 1) % 12 + 1}:{at % 60:02}{'ap'[at >= 720]}m" for at in (start, end)]
     clocks = dice.choice((clocks, [f"{at // 60:02}{at % 60:02}" for at in (start, end)]))
     span = 60 * start, 60 * end + 86400 * (end < start)
-    windows = {hours.Window((first + step) % 7, *span, zone and hours.zone_of(zone)) for step in range(count)}
+    windows = {hours.ClosedWindow((first + step) % 7, *span, zone and hours.parse_zone(zone)) for step in range(count)}
     return f"{days} {dash.join(clocks)} {zone or ''}", windows
 
 
@@ -127,7 +127,10 @@ def test_the_configuration(file, dice):
     load, table = reading(file, schema.load), some_settings(dice)
     data = msgspec.toml.encode(table)
     found = load(dice.choice((data, data.decode().replace("\n", "\r\n").encode("utf-16"))))
-    assert (found.balance, found.local) == (schema.Balance(**table["balance"]), schema.Local(**table["local"]))
+    assert (found.balance, found.local) == (
+        schema.BalanceSection(**table["balance"]),
+        schema.LocalSection(**table["local"]),
+    )
     assert (found.jobs.vacate_time, found.network.range) == (table["jobs"]["vacate_time"], table["network"]["range"])
     assert found.rules("lab-7").gpus == table["hosts"]["lab-*"].get("gpus")
     for _ in range(8):

@@ -29,12 +29,12 @@ REQUESTS = {
     "sojourn_migrator.network.probe": ["sojourn_migrator.host.network_check"],
 }
 OTHERS = {
-    "sojourn.feeds.records.News": feed_records.News,
-    "sojourn.feeds.records.Snapshot": feed_records.Snapshot,
-    "sojourn.packets.frames.Outcome": frames.Outcome,
-    "sojourn.rpc.Request": envelope.Request,
-    "sojourn.rpc.Response": envelope.Response,
-    "sojourn_migrator.stream.pieces.Header": pieces.Header,
+    "sojourn.feeds.records.News": feed_records.FeedUpdate,
+    "sojourn.feeds.records.Snapshot": feed_records.FeedSnapshot,
+    "sojourn.packets.frames.Outcome": frames.PacketResult,
+    "sojourn.rpc.Request": envelope.RequestEnvelope,
+    "sojourn.rpc.Response": envelope.ResponseEnvelope,
+    "sojourn_migrator.stream.pieces.Header": pieces.ChunkHeader,
 }
 _RECORD = re.compile(r"<([\w.]+)>")
 _LIMITS = ("gt", "ge", "lt", "le", "pattern", "min_length", "max_length")
@@ -47,7 +47,7 @@ def present():
         for kind in (kind for module in modules for kind in _subclasses(module, envelope.Call)):
             reply = typing.get_args(kind.__orig_bases__[0])[0]
             messages[f"{label}.{kind.wire_name}"] = f"{describe(kind, records)} -> {describe(reply, records)}"
-    for kind in _subclasses(frames.__name__, frames.Message):
+    for kind in _subclasses(frames.__name__, frames.WorkerMessage):
         messages[f"sojourn.packets.frames.{kind.__struct_config__.tag}"] = describe(kind, records)
     messages |= {label: describe(kind, records) for label, kind in OTHERS.items()}
     return {"messages": dict(sorted(messages.items())), "records": dict(sorted(records.items()))}

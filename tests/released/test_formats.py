@@ -12,14 +12,14 @@ import pytest
 from msgspec.structs import replace
 
 from sojourn.balancer.storage.election import Election
-from sojourn.balancer.storage.etcd_client import Etcd
+from sojourn.balancer.storage.etcd_client import EtcdClient
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config import schema
 from sojourn.feeds import records
 from sojourn.membership import roster_file, tokens
 from sojourn.membership.members import Identity, Members
 from sojourn.packets.fingerprint import fingerprint
-from sojourn.packets.frames import Outcome
+from sojourn.packets.frames import PacketResult
 from sojourn.packets.ledger import Ledger
 from sojourn_migrator.admin import criu_bundle, installed_files
 from sojourn_migrator.checkpoint import archive
@@ -74,7 +74,7 @@ def test_a_live_pods_files_and_its_spool(samples, written):
         "strays": msgspec.json.decode(
             (pod.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes(), type=list[process_identity.ProcessIdentity]
         ),
-        "hidden": list(Ranges.load((pod.folder / f"{keeper.HIDDEN_PREFIX}301").read_bytes())),
+        "hidden": list(Ranges.load((pod.folder / f"{keeper.LAZY_AREAS_PREFIX}301").read_bytes())),
         "output": first + second,
         "end": cursor,
     }
@@ -114,13 +114,13 @@ def everything_in(store: Store):
     submissions = store.submissions()
     return {
         "tasks": store.tasks(),
-        "notices": store.notices(),
+        "notices": store.signal_requests(),
         "claims": store.claims(),
         "submissions": submissions,
         "vacated": store.vacated(),
         "forgotten": store.forgotten(),
         "joined": store.joined(),
-        "invitations": store.invitations(),
+        "invitations": store.tokens(),
         "moves": store.moves(None),
         "launch": store.launch(submissions[0].id),
         "term": store.next_term(0) - 1,
@@ -140,7 +140,7 @@ async def test_the_balancers_store_in_etcd(samples, written, server):  # noqa: F
     await (election := Election(settings, "h2")).win()
     for path in (samples / "etcd").glob("log/*/*"):
         name = str(path.relative_to(samples / "etcd"))
-        assert await Etcd(settings, 10.0).put(election.lease, name, path.read_bytes())
+        assert await EtcdClient(settings, 10.0).put(election.lease, name, path.read_bytes())
     await election.resign()
     async with leading(settings, samples / "none") as (replica, _):
         assert_same(everything_in(replica.store), written["store_in_etcd"]["store"])
@@ -150,15 +150,15 @@ def test_a_ledger(samples, written):
     keys = [fingerprint(("packet", number, {2.5, b"bytes"})) for number in range(3)]
     with closing(Ledger(samples / "ledger")) as ledger:
         ledger.claim(b"identity", "a program")
-        ledger.check_maker()
-        ledger.check_first(keys[0])
-        entries = [ledger.earlier(key) for key in keys]
+        ledger.check_title()
+        ledger.check_first_packet(keys[0])
+        entries = [ledger.find_earlier(key) for key in keys]
         assert [(one.digest, one.finished, one.failed) for one in entries] == [
             (b"digest", True, False),
             (b"digest", True, True),
             (b"digest", False, False),
         ]
-        outcomes = [msgspec.msgpack.decode(ledger.take(one.number)[1], type=Outcome) for one in entries[:2]]
+        outcomes = [msgspec.msgpack.decode(ledger.take(one.number)[1], type=PacketResult) for one in entries[:2]]
         assert_same(outcomes, written["ledger"])
         waiting = ledger.packet(entries[2].number)
         assert (ledger.function(waiting.function), *waiting[1:]) == (b"function", b"payload", b"receipt", keys[2])
@@ -172,7 +172,7 @@ def test_a_ledger(samples, written):
         ("roster", "roster.json", roster_file.load),
         ("daemons_key", "key", Identity.load_or_make),
         ("token", "token", lambda path: tokens.parse(path.read_text())),
-        ("feed", "snapshot.json", lambda path: msgspec.json.decode(path.read_bytes(), type=records.Snapshot)),
+        ("feed", "snapshot.json", lambda path: msgspec.json.decode(path.read_bytes(), type=records.FeedSnapshot)),
     ],
 )
 def test_a_file_of_one_record(samples, written, name, file, load):
@@ -196,4 +196,4 @@ def test_a_bundle_of_criu(samples, written, monkeypatch):
 def test_what_joining_has_added(samples, written, monkeypatch):
     monkeypatch.setattr(installed_files, "STATE_FOLDER", samples)
     monkeypatch.setattr(installed_files, "FILE", samples / "installed.json")
-    assert_same(installed_files.Inventory().added, written["installed"])
+    assert_same(installed_files.HostInventory().added, written["installed"])

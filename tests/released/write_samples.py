@@ -22,8 +22,8 @@ from msgspec.structs import replace
 from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.election import Election
-from sojourn.balancer.storage.etcd_client import Etcd
-from sojourn.balancer.storage.etcd_log import Replica
+from sojourn.balancer.storage.etcd_client import EtcdClient
+from sojourn.balancer.storage.etcd_log import EtcdLog
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config import schema
 from sojourn.feeds import records
@@ -35,7 +35,7 @@ from sojourn.model.moves import MoveInfo
 from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.packets.fingerprint import fingerprint
-from sojourn.packets.frames import Outcome
+from sojourn.packets.frames import PacketResult
 from sojourn.packets.ledger import Ledger
 from sojourn_migrator.admin import criu_bundle, installed_files
 from sojourn_migrator.checkpoint import archive
@@ -140,8 +140,11 @@ async def pod(folder):
     (output := folder / "pod" / spool.FOLDER).mkdir(parents=True)
     (folder / "pod" / keeper.EXIT_FILE).write_bytes(msgspec.json.encode(ending))
     (folder / "pod" / keeper.PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(strays))
-    (folder / "pod" / f"{keeper.HIDDEN_PREFIX}301").write_bytes(Ranges(hidden).dump())
-    writer, frames = spool.Writer(output, 1 << 30), [(1, b"to the output\n"), (2, b"an error\n"), (1, b"\xff\0 later")]
+    (folder / "pod" / f"{keeper.LAZY_AREAS_PREFIX}301").write_bytes(Ranges(hidden).dump())
+    writer, frames = (
+        spool.SpoolWriter(output, 1 << 30),
+        [(1, b"to the output\n"), (2, b"an error\n"), (1, b"\xff\0 later")],
+    )
     with mock.patch.object(spool, "SEGMENT_BYTES", 32):
         for frame in frames:
             writer.append(*frame)
@@ -152,7 +155,7 @@ async def pod(folder):
 async def names(folder):
     known = SegmentNames(7, 0, {"k3f9-0": "10.201.0.2", "k3f9-1": "10.201.0.3"})
     with mock.patch.object(hosts_file, "read", return_value="127.0.0.1 localhost\n"):
-        hosts_file.HostsFiles(folder / "names").learn(known)
+        hosts_file.HostsFiles(folder / "names").update(known)
     return known
 
 
@@ -190,12 +193,12 @@ def fill(store: Store):
     store.add_submission(submission, launch, [task])
     store.save_submission(held["submissions"][0])
     store.forget([dropped.task])
-    store.save_notices(held["notices"])
+    store.save_signal_requests(held["notices"])
     store.save_claims(held["claims"])
     store.save_vacated(held["vacated"])
     store.save_forgotten(held["forgotten"][0])
     store.save_joined("h3", held["joined"]["h3"])
-    store.save_invitations(held["invitations"])
+    store.save_tokens(held["invitations"])
     return held
 
 
@@ -214,16 +217,16 @@ async def store_in_etcd(folder):
         try:
             (secret_file := Path(scratch, "secret")).write_text(secret)
             secret_file.chmod(0o600)
-            settings = schema.Etcd(address, secret_file=str(secret_file))
+            settings = schema.EtcdSection(address, secret_file=str(secret_file))
             await (election := Election(settings, "h1")).win()
             async with asyncio.TaskGroup() as group:
                 holding = group.create_task(election.hold())
-                await (replica := Replica(settings, election)).load(Path(scratch, "none"))
+                await (replica := EtcdLog(settings, election)).load(Path(scratch, "none"))
                 writing, held = group.create_task(replica.run()), fill(replica.store)
-                await replica.settled()
+                await replica.flush()
                 holding.cancel()
                 writing.cancel()
-            for name, value in (await Etcd(settings, 10.0).read("log/", "log0")).items():
+            for name, value in (await EtcdClient(settings, 10.0).read("log/", "log0")).items():
                 (folder / "etcd" / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "etcd" / name).write_bytes(value)
         finally:
@@ -233,11 +236,11 @@ async def store_in_etcd(folder):
 
 async def ledger(folder):
     """Of three packets, one has succeeded, one has failed, and one has no result yet."""
-    outcomes = [Outcome(b"result"), Outcome(b"half", b"traceback", 3, "It ran out of time.")]
+    outcomes = [PacketResult(b"result"), PacketResult(b"half", b"traceback", 3, "It ran out of time.")]
     keys = [fingerprint(("packet", number, {2.5, b"bytes"})) for number in range(3)]
     with closing(Ledger(folder / "ledger")) as book:
         book.claim(b"identity", "a program")
-        book.check_first(keys[0])
+        book.check_first_packet(keys[0])
         function = book.add_function(b"function")
         numbers = [book.add(function, b"payload", b"receipt", one, b"digest") for one in keys]
         book.finish([(msgspec.msgpack.encode(one), one.failed, numbers[at]) for at, one in enumerate(outcomes)])
@@ -291,9 +294,9 @@ async def bundle_of_criu(folder):
 
 
 async def installed(folder):
-    added = replace(example(installed_files.Added), format=installed_files.FORMAT_VERSION)
+    added = replace(example(installed_files.InstalledItems), format=installed_files.FORMAT_VERSION)
     with mock.patch.multiple(installed_files, STATE_FOLDER=folder, FILE=folder / "installed.json"):
-        installed_files.Inventory().note(**msgspec.structs.asdict(added))
+        installed_files.HostInventory().record(**msgspec.structs.asdict(added))
     return added
 
 
@@ -303,7 +306,7 @@ async def token(folder):
 
 
 async def feed(folder):
-    snapshot = replace(example(records.Snapshot), version=records.VERSION, topic=records.SNAPSHOT)
+    snapshot = replace(example(records.FeedSnapshot), version=records.VERSION, topic=records.SNAPSHOT)
     (folder / "snapshot.json").write_bytes(msgspec.json.encode(snapshot))
     return snapshot
 

@@ -144,9 +144,9 @@ def daemon(host: str, role: str, action: str) -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="By default, any free port.")
 def dashboard(port: int) -> None:
     """Serve the dashboard to this machine's browser until ^C, and print its address."""
-    from sojourn_testbed.dashboard_proxy import window
+    from sojourn_testbed.dashboard_proxy import proxy_dashboard
 
-    with window(_layout(), port) as chosen:
+    with proxy_dashboard(_layout(), port) as chosen:
         click.echo(f"http://127.0.0.1:{chosen}/")
         signal.pause()
 
@@ -154,10 +154,10 @@ def dashboard(port: int) -> None:
 @testbed.command()
 def demo() -> None:
     """Watch six programs being balanced, on a testbed of their own. It takes about a minute."""
-    from sojourn_testbed.demo.scenario import play
+    from sojourn_testbed.demo.scenario import run_demo
 
     _unwind_on_signals()
-    play()
+    run_demo()
 
 
 def main() -> None:

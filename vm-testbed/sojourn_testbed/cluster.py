@@ -18,12 +18,12 @@ from sojourn_testbed.base import installation, processes
 from sojourn_testbed.base.layout import BALANCER_HOST, OWNER, PROBE, ROOT, Layout, require_root, roles_of
 from sojourn_testbed.control import entry, power
 from sojourn_testbed.control.daemons import Daemon
-from sojourn_testbed.control.systemd_services import Service
+from sojourn_testbed.control.systemd_services import SystemdDaemon
 from sojourn_testbed.host import network, provisioning
 from sojourn_testbed.qemu import guest_disk, image, machine
 
-MOST_HOSTS = 32
-LEAST_SHARE = 0.1  # The kernel's smallest quota is 1 ms, and the period is 10 ms.
+MAX_HOSTS = 32
+MIN_SHARE = 0.1  # The kernel's smallest quota is 1 ms, and the period is 10 ms.
 
 
 class Cluster:
@@ -48,10 +48,10 @@ class Cluster:
         With `cpus`, the hosts are pinned to the cores in turn, starting at `first_core`. With `guests`, the hosts are
         QEMU guests. With `bare`, they belong to no cluster and run no daemons.
         """
-        if not 1 <= hosts <= MOST_HOSTS:
-            raise SojournError(f"A testbed has from 1 to {MOST_HOSTS} hosts, not {hosts}.", ErrorKind.USAGE)
-        if cpus is not None and not LEAST_SHARE <= cpus <= 1:
-            raise SojournError(f"A host's share of a core is from {LEAST_SHARE} to 1, not {cpus:g}.", ErrorKind.USAGE)
+        if not 1 <= hosts <= MAX_HOSTS:
+            raise SojournError(f"A testbed has from 1 to {MAX_HOSTS} hosts, not {hosts}.", ErrorKind.USAGE)
+        if cpus is not None and not MIN_SHARE <= cpus <= 1:
+            raise SojournError(f"A host's share of a core is from {MIN_SHARE} to 1, not {cpus:g}.", ErrorKind.USAGE)
         if guests and cpus is not None:
             raise SojournError("A guest has one emulated core, which --cpus cannot cap.", ErrorKind.USAGE)
         settings = provisioning.read_settings(config)
@@ -60,7 +60,7 @@ class Cluster:
         if guests:
             machine.require_qemu()
             guest_disk.require_portable()
-            image.provide()
+            image.ensure_built()
         names, cores = [f"h{number}" for number in range(1, hosts + 1)], sorted(os.sched_getaffinity(0))
         self._claim_folder()
         try:
@@ -74,10 +74,10 @@ class Cluster:
             for index, host in enumerate(names, first_core):
                 self._layout.record(host).mkdir(0o700, parents=True)
                 if cpus is not None:
-                    power.fit(self._layout, host, power.Cap(cores[index % len(cores)], cpus))
+                    power.save_cap(self._layout, host, power.CpuCap(cores[index % len(cores)], cpus))
             provisioning.configure(self._layout, settings)
             if not bare:
-                provisioning.enrol(self._layout)
+                provisioning.create_members(self._layout)
             installation.precompile()
             power.start_site(self._layout)
             self._start_all(names, 4 * len(cores))
@@ -90,7 +90,7 @@ class Cluster:
     def down(self) -> None:
         """End the testbed, or remove the remains of one that died. Do nothing if there is no testbed."""
         require_root()
-        processes.end_and_remove(self._layout.cgroup)
+        processes.kill_and_remove(self._layout.cgroup)
         with suppress(FileNotFoundError):
             shutil.rmtree(self._layout.folder)
         with suppress(OSError):  # The folder may contain other testbeds.
@@ -154,11 +154,11 @@ class Cluster:
         self._layout.require(host)
         return network.Cable(self._layout, host)
 
-    def _daemon(self, host: str, role: str) -> Daemon | Service:
+    def _daemon(self, host: str, role: str) -> Daemon | SystemdDaemon:
         self._layout.require(host)
         if role not in roles_of(host):
             raise SojournError(f"{host} has no {role}. It has: {', '.join(roles_of(host))}.", ErrorKind.USAGE)
-        return (Service if self._layout.has_guests else Daemon)(self._layout, host, role)
+        return (SystemdDaemon if self._layout.has_guests else Daemon)(self._layout, host, role)
 
     def _claim_folder(self) -> None:
         try:
@@ -199,7 +199,7 @@ class Cluster:
         daemons = [self._daemon(host, role) for host in hosts for role in roles_of(host)]
         command = self.argv(hosts[0], ["sojourn", "hosts", "--json"], as_owner=False)
 
-        seconds = processes.GUEST_SECONDS if self._layout.has_guests else processes.PATIENCE_SECONDS
+        seconds = processes.GUEST_SECONDS if self._layout.has_guests else processes.TIMEOUT_SECONDS
 
         def all_up() -> bool:
             for daemon in daemons:

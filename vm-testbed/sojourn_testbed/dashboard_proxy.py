@@ -16,7 +16,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def window(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT) -> Iterator[int]:
+def proxy_dashboard(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT) -> Iterator[int]:
     """Forward a port on this machine's loopback to the dashboard, and yield that port. With 0, the kernel picks it."""
     layout.require(BALANCER_HOST)
     if layout.has_guests:

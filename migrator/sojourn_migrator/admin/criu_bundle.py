@@ -17,9 +17,9 @@ from pathlib import Path
 import msgspec
 
 from sojourn.config.paths import BUNDLE_FILE, CRIU_FOLDER
-from sojourn.errors import ErrorKind, SojournError, explain, too_new
+from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
 from sojourn.model.record import Record
-from sojourn.system.atomic_file import put
+from sojourn.system.atomic_file import write
 from sojourn.text import MIB, quoted
 from sojourn_migrator.criu.installation import CriuInstallation
 
@@ -39,7 +39,7 @@ _DAMAGE_ERRORS = (
 )
 
 
-class Manifest(Record, frozen=True):
+class BundleManifest(Record, frozen=True):
     """A bundle's manifest.json, which says what CRIU the bundle contains and on which architecture it runs."""
 
     format: int
@@ -48,7 +48,7 @@ class Manifest(Record, frozen=True):
     digest: str  # the SHA-256 of the criu executable
 
 
-def digest() -> str | None:
+def own_digest() -> str | None:
     """Return the SHA-256 of this host's own bundle, or None if it has no bundle."""
     return _digest(BUNDLE_FILE.read_bytes()) if BUNDLE_FILE.exists() else None
 
@@ -59,21 +59,21 @@ def read(path: Path) -> bytes:
         return file.read(MAX_BYTES + 1)
 
 
-def keep(criu: CriuInstallation, data: bytes | None = None) -> None:
+def save_own(criu: CriuInstallation, data: bytes | None = None) -> None:
     """Make this host's bundle contain `criu`. Pass `data` if `criu` came from a bundle, to save that very bundle."""
     if data is None:
         with suppress(*_DAMAGE_ERRORS), zipfile.ZipFile(BUNDLE_FILE) as archive:
             if _manifest(archive).digest == _digest(Path(criu.command[-1]).read_bytes()):
                 return
         data = pack(criu)
-    put(BUNDLE_FILE, data)
+    write(BUNDLE_FILE, data)
 
 
 def pack(criu: CriuInstallation) -> bytes:
     program, pycriu = Path(criu.command[-1]), Path(criu.pycriu)
     files = {_PROGRAM: program, **_libraries(criu)}
     files |= {f"pycriu/{path.relative_to(pycriu)}": path for path in sorted(pycriu.rglob("*.py"))}
-    manifest = Manifest(FORMAT_VERSION, criu.version, platform.machine(), _digest(program.read_bytes()))
+    manifest = BundleManifest(FORMAT_VERSION, criu.version, platform.machine(), _digest(program.read_bytes()))
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), msgspec.json.encode(manifest))
         for name, path in files.items():
@@ -100,7 +100,7 @@ def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> CriuInstalla
     return CriuInstallation((*loader, str(root / _PROGRAM)), str(root / "pycriu"), manifest.version)
 
 
-def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
+def _contents(data: bytes, origin: str) -> tuple[BundleManifest, dict[str, bytes]]:
     """Return a bundle's manifest and its files by name. Refuse a bundle that is damaged or does not suit this host."""
     too_large = SojournError(
         f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files.", ErrorKind.REFUSED
@@ -116,7 +116,7 @@ def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
                 raise ValueError(f"it lacks {_MANIFEST} or {_PROGRAM}")
             manifest = _manifest(archive)
             if manifest.format != FORMAT_VERSION:
-                raise too_new(origin, manifest.format, FORMAT_VERSION, ErrorKind.USAGE)
+                raise format_too_new(origin, manifest.format, FORMAT_VERSION, ErrorKind.USAGE)
             if manifest.machine != platform.machine():
                 problem = f"{origin} is for {quoted(manifest.machine)}, and this host is {platform.machine()}."
                 raise SojournError(f"{problem} Tasks cannot move between the two.", ErrorKind.REFUSED)
@@ -129,8 +129,8 @@ def _contents(data: bytes, origin: str) -> tuple[Manifest, dict[str, bytes]]:
         raise SojournError(f"{problem} Copy {BUNDLE_FILE} from a host that is set up.", ErrorKind.USAGE) from None
 
 
-def _manifest(archive: zipfile.ZipFile) -> Manifest:
-    return msgspec.json.decode(archive.read(_MANIFEST), type=Manifest)
+def _manifest(archive: zipfile.ZipFile) -> BundleManifest:
+    return msgspec.json.decode(archive.read(_MANIFEST), type=BundleManifest)
 
 
 def _libraries(criu: CriuInstallation) -> dict[str, Path]:

@@ -16,7 +16,7 @@ _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _STEP_SECONDS = 600
 
 
-def system_build() -> CriuInstallation | None:
+def system_installation() -> CriuInstallation | None:
     criu = shutil.which("criu", path=f"{os.environ.get('PATH', '')}:/usr/local/sbin:/usr/sbin:/sbin")
     patterns = ("usr/lib*/python3*/*-packages/pycriu", "usr/local/lib*/python3*/*-packages/pycriu")
     pycriu = next((path for pattern in patterns for path in Path("/").glob(pattern)), None)

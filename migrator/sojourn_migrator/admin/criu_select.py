@@ -16,11 +16,11 @@ from sojourn_migrator.criu import installation
 _DOCTOR_ADVICE = "`sojourn doctor` says what is missing."
 
 
-def search(mirror: str | None) -> None:
+def select_first_working(mirror: str | None) -> None:
     """Select the first CRIU that passes the self-test: the previous choice, the system's, or Debian's."""
     candidates: dict[str, Callable[[], installation.CriuInstallation | None]] = {
         "The CRIU that was set up before": lambda: installation.chosen() if installation.CHOICE_FILE.exists() else None,
-        "The system's CRIU": criu_debian.system_build,
+        "The system's CRIU": criu_debian.system_installation,
         f"The CRIU of Debian {criu_debian.SUITE}": lambda: criu_debian.fetch(mirror),
     }
     with _folder_lock():
@@ -35,7 +35,7 @@ def search(mirror: str | None) -> None:
     raise SojournError(f"No CRIU works on this host. {_DOCTOR_ADVICE}")
 
 
-def take_bundle(data: bytes, origin: str) -> None:
+def select_bundle(data: bytes, origin: str) -> None:
     """Select the CRIU in a bundle if it passes the self-test. `origin` names the host or file that it came from."""
     with _folder_lock():
         if not _select_if_working(f"The CRIU of {origin}", criu_bundle.unpack(data, f"The bundle of {origin}"), data):
@@ -48,7 +48,7 @@ def _select_if_working(name: str, candidate: installation.CriuInstallation, bund
         click.echo(printable(f"{name} ({candidate.version}) does not work here. {failure}"))
         return False
     installation.choose(candidate)
-    criu_bundle.keep(candidate, bundle)
+    criu_bundle.save_own(candidate, bundle)
     click.echo(printable(f"{name} ({candidate.version}) moved a task with a live TCP connection, and will be used."))
     return True
 

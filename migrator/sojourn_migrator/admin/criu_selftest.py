@@ -15,7 +15,7 @@ from subprocess import DEVNULL, PIPE
 import msgspec
 
 from sojourn.config.paths import STATE_FOLDER
-from sojourn.config.schema import Config, Local
+from sojourn.config.schema import Config, LocalSection
 from sojourn.errors import SojournError, explain
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch, TaskSpec
@@ -66,18 +66,21 @@ async def _try(environment: PodEnvironment) -> None:
     try:
         async with asyncio.timeout(_SECONDS):
             await first.build(spec, first=True, barred_devices=())
-            await first.call(keeper.Start(launch))
+            await first.call(keeper.StartCommand(launch))
             await first.call(keeper.AwaitOutput(0, _SECONDS), _SECONDS)
             await second.build(spec, first=False, barred_devices=())
             await second.call(keeper.PrepareRestore(), _SECONDS)
             await first.call(keeper.PrepareDump())
-            dumped = await first.call(keeper.Dump(), _SECONDS)
+            dumped = await first.call(keeper.DumpTask(), _SECONDS)
             packer, unpacker = Packer(first.inside, environment.criu), Unpacker(second.inside, environment.criu)
-            for part in (packer.ahead(), packer.frozen(open_files.take(first.cgroup.processes(), spec, POD).host_pids)):
+            for part in (
+                packer.before_freeze(),
+                packer.after_dump(open_files.inspect(first.cgroup.processes(), spec, POD).host_pids),
+            ):
                 for pieces, payload in part:
                     unpacker.take(pieces, payload)
             unpacker.finish()
-            await second.call(keeper.Restore(dumped.runtime, unpacker.image_bytes), _SECONDS)
+            await second.call(keeper.RestoreTask(dumped.runtime, unpacker.image_bytes), _SECONDS)
             await first.call(keeper.Commit())
             if never := await second.call(keeper.Resume()):
                 raise SojournError(never)
@@ -98,7 +101,7 @@ def main() -> None:
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
     syscalls.mount("trial", "/run", "tmpfs")  # what this CRIU learns of the kernel must not mislead another
     root = Cgroup(f"sojourn-trial-{secrets.token_hex(4)}")
-    config = Config(local=Local("trial", (root / "pods").path, (root / "keepers").path))
+    config = Config(local=LocalSection("trial", (root / "pods").path, (root / "keepers").path))
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:

@@ -37,7 +37,7 @@ from sojourn_migrator.service import sleep_guard
 from sojourn_migrator.stream import tcp_connection
 
 OLDEST_KERNEL = (5, 14)  # the first with cgroup.kill
-LEAST_DELAY_SECONDS = 60.0
+MIN_SHUTDOWN_DELAY_SECONDS = 60.0
 _CAP_SYS_RESOURCE = 24
 
 
@@ -110,7 +110,7 @@ def _limits() -> str:
 def _memory() -> str:
     if os.geteuid() != 0:
         raise _Note("Not checked. Run `sojourn doctor` as root.")
-    if not userfaultfd.can_fill():
+    if not userfaultfd.supports_lazy_pages():
         raise _Note("The kernel lacks userfaultfd, so all memory travels in the freeze. Use the distribution's kernel.")
     if not precopy.can_protect():
         raise _Note("Changed pages are found by hashes, which lengthens a freeze. Linux 6.7 on x86-64 avoids that.")
@@ -141,7 +141,7 @@ def _configuration() -> str:
 def _shutdown() -> str:
     if (seconds := asyncio.run(sleep_guard.delay_seconds())) is None:
         raise _Note("systemd-logind does not answer, so a shutdown kills the tasks here. Run `sojourn drain` first.")
-    if seconds < LEAST_DELAY_SECONDS:
+    if seconds < MIN_SHUTDOWN_DELAY_SECONDS:
         raise _Note(
             f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to move away. "
             "Set InhibitDelayMaxSec=300 in /etc/systemd/logind.conf."
@@ -162,12 +162,12 @@ def _daemons() -> str:
 
 
 @cache
-def _network_findings() -> tuple[network_check.Findings, schema.Config]:
+def _network_findings() -> tuple[network_check.NetworkFindings, schema.Config]:
     """Have the migrator test the network. The checks of the ports and of the overlay share the result."""
     if os.geteuid() != 0:
         raise _Note("Not checked. Run `sojourn doctor` as root.")
     try:
-        return Client().call(network_check.Examine(), 90.0), schema.load()
+        return Client().call(network_check.CheckNetwork(), 90.0), schema.load()
     except SojournError as error:
         raise _Note(f"Not checked. {error}") from None
 
@@ -175,20 +175,20 @@ def _network_findings() -> tuple[network_check.Findings, schema.Config]:
 def _ports() -> str:
     findings, settings = _network_findings()
     live = {host.host for host in Client().call(commands.ListHosts()).hosts if host.state is not HostState.UNKNOWN}
-    problems, balancers = [], [one for one in findings.outward if BALANCER_PORT in one.tried]
+    problems, balancers = [], [one for one in findings.outbound if BALANCER_PORT in one.tried]
     if all(BALANCER_PORT in one.closed for one in balancers):
         hosts = " or ".join(one.host for one in balancers)
         advice = "Start the balancer; if it will not run, its log says why"
         problems.append(f"TCP port {BALANCER_PORT} of {hosts} does not open. {advice}.")
-    blocked = [one for one in findings.outward if one.host in live and set(one.closed) - {BALANCER_PORT}]
+    blocked = [one for one in findings.outbound if one.host in live and set(one.closed) - {BALANCER_PORT}]
     problems += [f"{_port_list(one.closed)} of {one.host} cannot be reached. Run doctor there." for one in blocked[:10]]
-    if blocked_from := [one for one in findings.inward if one.closed]:
+    if blocked_from := [one for one in findings.inbound if one.closed]:
         hosts, ports = ", ".join(one.host for one in blocked_from[:10]), _port_list(blocked_from[0].closed)
-        fix = network_check.remedy(settings.network, forwarding=False)
+        fix = network_check.firewall_advice(settings.network, forwarding=False)
         problems.append(f"{ports} of this host cannot be reached from {hosts}. {fix}")
     if problems:
         raise SojournError("\n".join(problems))
-    if others := len(findings.inward):
+    if others := len(findings.inbound):
         ports = f"{BALANCER_PORT} to {tcp_connection.PORT}"
         return f"TCP ports {ports} open both ways with each other host that answers ({others})."
     return "This host's ports open from here. No other host answers, so none tested them from outside."
@@ -205,7 +205,7 @@ def _feeds() -> str:
         raise _Note(f"Not checked. {error}") from None
     if leader != settings.local.name:
         return "The balancer's host serves the feeds. Run doctor there to check them."
-    endpoints = [endpoint for endpoint in (settings.feeds.http_place, settings.feeds.zeromq_place) if endpoint]
+    endpoints = [endpoint for endpoint in (settings.feeds.http_address, settings.feeds.zeromq_address) if endpoint]
     balancer_uid = Path(paths.STATE_FOLDER, Role.BALANCER).stat().st_uid
     for address, port in endpoints:
         if balancer_uid not in _listening_uids(port):
@@ -227,10 +227,12 @@ def _overlay() -> str:
     findings, config = _network_findings()
     settings, problems = config.network, []
     if not findings.forwarded:
-        problems.append(f"Pods' traffic is not forwarded. {network_check.remedy(settings, forwarding=True)}")
+        problems.append(f"Pods' traffic is not forwarded. {network_check.firewall_advice(settings, forwarding=True)}")
     if findings.unheard:
         hosts = ", ".join(findings.unheard[:10])
-        problems.append(f"No tunnel packet from {hosts} gets here. {network_check.remedy(settings, forwarding=False)}")
+        problems.append(
+            f"No tunnel packet from {hosts} gets here. {network_check.firewall_advice(settings, forwarding=False)}"
+        )
     if unreached := [host for host in findings.unreached if host not in findings.unheard]:
         problems.append(
             f"No tunnel packet gets to UDP port {settings.port} of {', '.join(unreached[:10])}. Run doctor there."
@@ -268,7 +270,7 @@ def _run_check(name: str) -> Finding:
         return Finding(name, "failed", str(error) if isinstance(error, SojournError) else f"{explain(error)}.")
 
 
-def require_fit_system() -> None:
+def require_supported_system() -> None:
     """Raise an error if the system lacks something that no CRIU and no configuration could make up for."""
     for check in (_kernel, _namespaces, _cgroups, _firewall):
         with suppress(_Note):

@@ -22,10 +22,10 @@ from sojourn.membership import tokens
 from sojourn.membership.members import Member, Members, MembersFile, Role
 from sojourn.messages import commands, joining
 from sojourn.model.hosts import HostState
-from sojourn.system.atomic_file import put
+from sojourn.system.atomic_file import write
 from sojourn.text import printable
 from sojourn_migrator.admin import criu_bundle, criu_select, doctor, join_client, keys, programs, services, setup
-from sojourn_migrator.admin.installed_files import Inventory, Stage
+from sojourn_migrator.admin.installed_files import HostInventory, MembershipStage
 from sojourn_migrator.criu import installation
 
 _HOST_ROLES = (Role.MIGRATOR, Role.MONITOR)
@@ -49,9 +49,9 @@ def init(mirror: str | None, bundle_file: Path | None) -> None:
     if (balancers := _balancers(Members(paths.MEMBERS_FILE).in_file())) and host not in balancers:
         problem = f"This host is in the cluster of {balancers[0]}."
         raise SojournError(f"{problem} To start another, run `sojourn leave` first.", ErrorKind.REFUSED)
-    inventory.note()
-    setup.provide(mirror, bundle_file)
-    _add_members([Member(host, role, keys.provide(role, inventory)) for role in Role])
+    inventory.record()
+    setup.install_criu(mirror, bundle_file)
+    _add_members([Member(host, role, keys.ensure_key(role, inventory)) for role in Role])
     status, is_up = _start_and_check(host, inventory)
     if is_up:
         issued = issue()
@@ -79,31 +79,31 @@ def join(token: str | None) -> None:
     parsed = tokens.parse(token) if token not in (None, "-") else None
     inventory, host = _prepare("Joining a cluster")
     members = _members()
-    is_member = all(members.by_key(keys.existing(role) or "") for role in _HOST_ROLES) and bool(members.listed(host))
+    is_member = all(members.by_key(keys.public_key(role) or "") for role in _HOST_ROLES) and bool(members.listed(host))
     if token or not is_member:
         parsed = parsed or tokens.parse(_read_token())
-        if (balancers := _balancers(members.in_file())) and not members.has_listed(parsed.balancer_key):
+        if (balancers := _balancers(members.in_file())) and not members.knows_key(parsed.balancer_key):
             problem = f"This host is in the cluster of {balancers[0]}, and the token is for another cluster."
             raise SojournError(f"{problem} Run `sojourn leave` first.", ErrorKind.REFUSED)
         try:
             _enrol(parsed, host, inventory)
-        except join_client.NotLetIn as error:
+        except join_client.TokenRejected as error:
             if not is_member:
                 raise
             click.echo(printable(f"{host} is a member already, and keeps its CRIU. {error}"))
     raise click.exceptions.Exit(_start_and_check(host, inventory)[0])
 
 
-def _prepare(action: str) -> tuple[Inventory, str]:
+def _prepare(action: str) -> tuple[HostInventory, str]:
     """Make every check that is possible before anything is changed. Return the inventory and this host's name."""
     setup.require_root(action)
     host = schema.load().local.name
     if host == "localhost":
         raise SojournError(f"This host is named localhost. Rename it, or set local.name in {paths.CONFIG_FILE}.")
-    doctor.require_fit_system()
-    programs.require_public()
-    keys.require_own_name(host)
-    if (inventory := Inventory()).added.stage in (Stage.LEAVING, Stage.LET_GO):
+    doctor.require_supported_system()
+    programs.require_usable_by_all()
+    keys.require_matching_name(host)
+    if (inventory := HostInventory()).added.stage in (MembershipStage.LEAVING, MembershipStage.REVOKED):
         raise SojournError("`sojourn leave` was interrupted here. Run it again first.", ErrorKind.REFUSED)
     return inventory, host
 
@@ -120,33 +120,33 @@ def _read_token() -> str:
     return ""
 
 
-def _enrol(token: tokens.Token, host: str, inventory: Inventory) -> None:
+def _enrol(token: tokens.Token, host: str, inventory: HostInventory) -> None:
     """Get the cluster's CRIU and network settings, create this host's keys, and register them with the balancer.
 
     The balancer learns of the host last, so that a host that cannot run tasks is not left among its members.
     """
-    terms = join_client.ask(token, joining.Apply(host, keys.existing(Role.MIGRATOR)))
+    terms = join_client.call(token, joining.GetJoinTerms(host, keys.public_key(Role.MIGRATOR)))
     settings = _missing_settings(terms)
-    inventory.note()
+    inventory.record()
     _get_criu(token, terms)
     if settings:
-        inventory.note(settings=settings)
+        inventory.record(settings=settings)
         paths.CONFIG_FILE.parent.mkdir(exist_ok=True)
         with paths.CONFIG_FILE.open("a") as file:
             file.write(settings)
-    public_keys = [keys.provide(role, inventory) for role in _HOST_ROLES]
-    inventory.note(stage=Stage.ENROLLING)
-    if not join_client.ask(token, joining.Enrol(host, *public_keys)):
+    public_keys = [keys.ensure_key(role, inventory) for role in _HOST_ROLES]
+    inventory.record(stage=MembershipStage.ENROLLING)
+    if not join_client.call(token, joining.Enrol(host, *public_keys)):
         click.echo(f"{host} had been forgotten, so it gets new keys.")
         services.stop(_HOST_ROLES)
         for role in _HOST_ROLES:
-            keys.discard(role)
-        public_keys = [keys.provide(role, inventory) for role in _HOST_ROLES]
-        join_client.ask(token, joining.Enrol(host, *public_keys))
+            keys.delete_key(role)
+        public_keys = [keys.ensure_key(role, inventory) for role in _HOST_ROLES]
+        join_client.call(token, joining.Enrol(host, *public_keys))
     # List the balancer under the address that has just worked. Its name may resolve only on its own host.
     known = [replace(one, address=token.address) if one.host == terms.balancer != host else one for one in terms.listed]
     _add_members([*known, *(Member(host, role, key) for role, key in zip(_HOST_ROLES, public_keys, strict=True))])
-    inventory.note(stage=Stage.SETTLED)
+    inventory.record(stage=MembershipStage.SETTLED)
     click.echo(f"{host} is a member of the cluster of {terms.balancer}.")
 
 
@@ -156,14 +156,14 @@ def _get_criu(token: tokens.Token, terms: joining.JoinTerms) -> None:
         problem = f"{terms.balancer} has no bundle of its CRIU."
         raise SojournError(f"{problem} Run `sojourn setup` there, and this command again.")
     with suppress(SojournError):
-        if criu_bundle.digest() == terms.bundle_digest and installation.chosen():
+        if criu_bundle.own_digest() == terms.bundle_digest and installation.chosen():
             return
-    criu_select.take_bundle(join_client.fetch_bundle(token, terms.bundle_digest), terms.balancer)
+    criu_select.select_bundle(join_client.fetch_bundle(token, terms.bundle_digest), terms.balancer)
 
 
 def _missing_settings(terms: joining.JoinTerms) -> str:
     """Return the text to add to the configuration so that this host's pods share the cluster's network."""
-    network = schema.Network(terms.range, terms.port, terms.mtu)
+    network = schema.NetworkSection(terms.range, terms.port, terms.mtu)
     if schema.load().network.summary == network.summary:
         return ""
     if paths.CONFIG_FILE.exists() and "network" in tomlfile.read_table(paths.CONFIG_FILE):
@@ -188,16 +188,16 @@ def _add_members(members: Sequence[Member]) -> None:
         wanted[member.host, member.role] = replace(member, address=member.address or earlier.address)
     if (after := tuple(wanted.values())) != before:
         paths.MEMBERS_FILE.parent.mkdir(exist_ok=True)
-        put(paths.MEMBERS_FILE, msgspec.toml.encode(MembersFile(member=after)))
+        write(paths.MEMBERS_FILE, msgspec.toml.encode(MembersFile(member=after)))
 
 
-def _start_and_check(host: str, inventory: Inventory) -> tuple[int, bool]:
+def _start_and_check(host: str, inventory: HostInventory) -> tuple[int, bool]:
     """Start this host's daemons and run doctor. Return doctor's exit code, and whether the host is up."""
     own_roles = {member.role for member in Members(paths.MEMBERS_FILE).listed(host)}
     roles = [role for role in Role if role in own_roles]
     for role in roles:
-        keys.provide(role, inventory)
-    programs.link(inventory)
+        keys.ensure_key(role, inventory)
+    programs.create_links(inventory)
     is_started = services.start(roles, inventory)
     is_up = is_started and _await_up(host)
     status = doctor.report()
@@ -208,7 +208,7 @@ def _start_and_check(host: str, inventory: Inventory) -> tuple[int, bool]:
 
 def _await_up(host: str) -> bool:
     """Wait until the balancer hears from the host. Return False if it does not in time."""
-    deadline, key = time.monotonic() + _UP_SECONDS, keys.existing(Role.MIGRATOR) or ""
+    deadline, key = time.monotonic() + _UP_SECONDS, keys.public_key(Role.MIGRATOR) or ""
     while time.monotonic() < deadline:
         if _members().is_revoked(key):  # A host that was forgotten while it was off learns of that only now.
             problem = f"{host} has been forgotten."

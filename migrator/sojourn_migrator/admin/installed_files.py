@@ -8,32 +8,35 @@ import os
 from enum import StrEnum
 
 import msgspec
+from msgspec import field
 from msgspec.structs import replace
 
 from sojourn.config.paths import CRIU_FOLDER, STATE_FOLDER
-from sojourn.errors import ErrorKind, SojournError, explain, too_new
+from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
 from sojourn.model.record import Record
-from sojourn.system.atomic_file import put
+from sojourn.system.atomic_file import write
 
 FILE = STATE_FOLDER / "installed.json"
 FORMAT_VERSION = 1
 
 
-class Stage(StrEnum):
+class MembershipStage(StrEnum):
     """How far a `join` or `leave` has got with the balancer, so that an interrupted one can be continued."""
 
     SETTLED = "settled"  # No change of membership is under way.
     ENROLLING = "enrolling"  # The balancer may have listed this host.
     LEAVING = "leaving"  # The balancer may have revoked this host's keys.
-    LET_GO = "let-go"  # The balancer has revoked this host's keys.
+    REVOKED = "let-go"  # The balancer has revoked this host's keys.
 
 
-class Added(Record, frozen=True):
+class InstalledItems(Record, frozen=True):
     """The content of installed.json, which lists all that `init` and `join` have added to this host."""
 
     format: int = FORMAT_VERSION
-    stage: Stage = Stage.SETTLED
-    criu: bool = False  # CRIU's folder did not exist before, so `leave` removes it.
+    stage: MembershipStage = MembershipStage.SETTLED
+    created_criu_folder: bool = field(
+        default=False, name="criu"
+    )  # CRIU's folder did not exist before, so `leave` removes it.
     users: frozenset[str] = frozenset()
     links: dict[str, str] = msgspec.field(default_factory=dict)  # each symlink's target, by its path
     units: frozenset[str] = frozenset()
@@ -42,7 +45,7 @@ class Added(Record, frozen=True):
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
 
 
-class Inventory:
+class HostInventory:
     """Reads and updates installed.json.
 
     Creating one takes a lock until the process exits, so only one `init`, `join` or `leave` runs on a host at a time.
@@ -58,16 +61,16 @@ class Inventory:
                 "Another `sojourn init`, `join` or `leave` is running here.", ErrorKind.REFUSED
             ) from None
         try:
-            self.added = msgspec.json.decode(FILE.read_bytes(), type=Added)
+            self.added = msgspec.json.decode(FILE.read_bytes(), type=InstalledItems)
         except FileNotFoundError:
-            self.added = Added(criu=not CRIU_FOLDER.exists())
+            self.added = InstalledItems(created_criu_folder=not CRIU_FOLDER.exists())
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             problem = f"{FILE} is damaged: {explain(error)}."
             raise SojournError(f"{problem} Remove it; `sojourn leave` will then keep the users and links.") from None
         if self.added.format > FORMAT_VERSION:
-            raise too_new(FILE, self.added.format, FORMAT_VERSION)
+            raise format_too_new(FILE, self.added.format, FORMAT_VERSION)
 
-    def note(self, **changes: object) -> None:
+    def record(self, **changes: object) -> None:
         """Change these fields of the record, and write the file. With no changes, only write the file."""
         self.added = replace(self.added, **changes)
-        put(FILE, msgspec.json.encode(self.added, order="deterministic"))
+        write(FILE, msgspec.json.encode(self.added, order="deterministic"))

@@ -23,18 +23,18 @@ _ANSWER_SECONDS, _GREETING_SECONDS = 30.0, 3.0
 pending_calls.log.addHandler(logging.NullHandler())
 
 
-class NotLetIn(SojournError):
+class TokenRejected(SojournError):
     """The balancer did not accept the token, because it has expired, was withdrawn, or is for another balancer."""
 
 
-def ask(token: Token, request: envelope.Call[R]) -> R:
+def call(token: Token, request: envelope.Call[R]) -> R:
     """Send one request to the balancer that the token names, and return the reply."""
     return asyncio.run(_call(token, request))
 
 
 def fetch_bundle(token: Token, digest: str) -> bytes:
     data = bytearray()
-    while len(data) <= criu_bundle.MAX_BYTES and (part := ask(token, joining.Fetch(len(data)))):
+    while len(data) <= criu_bundle.MAX_BYTES and (part := call(token, joining.FetchBundle(len(data)))):
         data += part
     if hashlib.sha256(data).hexdigest() != digest:
         raise SojournError("The cluster's CRIU was replaced while it was being fetched. Run the command again.")
@@ -67,7 +67,7 @@ async def _diagnose(token: Token, error: SojournError) -> SojournError:
             "or make a token for another address with `sojourn token --address`.",
             ErrorKind.UNREACHABLE,
         )
-    return NotLetIn(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
+    return TokenRejected(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
 
 
 async def _sends_greeting(address: str) -> bool:

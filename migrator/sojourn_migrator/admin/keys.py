@@ -10,7 +10,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Identity, Members, Role
 from sojourn.model.record import User
 from sojourn_migrator.admin import programs
-from sojourn_migrator.admin.installed_files import Inventory
+from sojourn_migrator.admin.installed_files import HostInventory
 from sojourn_migrator.linux import syscalls
 
 
@@ -18,7 +18,7 @@ def user_of(role: Role) -> str:
     return "root" if role is Role.MIGRATOR else f"sojourn-{role}"
 
 
-def existing(role: Role) -> str | None:
+def public_key(role: Role) -> str | None:
     """Return a daemon's public key, or None if the daemon has no key yet."""
     if not (STATE_FOLDER / role / "key").exists():
         return None
@@ -26,18 +26,18 @@ def existing(role: Role) -> str | None:
         return Identity.load_or_make(STATE_FOLDER / role / "key").public
 
 
-def require_own_name(host: str) -> None:
+def require_matching_name(host: str) -> None:
     """Refuse to go on if this host's key is listed under another name, as on a renamed or cloned host."""
-    if (member := Members(MEMBERS_FILE).by_key(existing(Role.MIGRATOR) or "")) and member.host != host:
+    if (member := Members(MEMBERS_FILE).by_key(public_key(Role.MIGRATOR) or "")) and member.host != host:
         problem = f"This host has the keys of {member.host}, and is named {host}."
         advice = f"Set local.name in {CONFIG_FILE}, or if it is a copy, run `sojourn leave --force`."
         raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
 
 
-def provide(role: Role, inventory: Inventory) -> str:
+def ensure_key(role: Role, inventory: HostInventory) -> str:
     """Create whichever of a daemon's user, folder and key is missing, and return the public key."""
     if not _exists(name := user_of(role)):
-        inventory.note(users=inventory.added.users | {name})
+        inventory.record(users=inventory.added.users | {name})
         # userdel may have left the group behind.
         group = f"--gid={name}" if _exists(name, grp.getgrnam) else "--user-group"
         options = ("--system", group, "--no-create-home", "--home-dir=/nonexistent", "--shell=/bin/false")
@@ -50,11 +50,11 @@ def provide(role: Role, inventory: Inventory) -> str:
         return Identity.load_or_make(folder / "key").public
 
 
-def discard(role: Role) -> None:
+def delete_key(role: Role) -> None:
     (STATE_FOLDER / role / "key").unlink(missing_ok=True)
 
 
-def remove_users(inventory: Inventory) -> None:
+def remove_users(inventory: HostInventory) -> None:
     for name in filter(_exists, inventory.added.users):
         programs.run("userdel", name)
 

@@ -14,7 +14,7 @@ from sojourn.membership.members import Members, Role
 from sojourn.messages import commands
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.admin import criu_selftest, installed_files, keys, programs, services, setup
-from sojourn_migrator.admin.installed_files import Stage
+from sojourn_migrator.admin.installed_files import MembershipStage
 from sojourn_migrator.network import overlay
 from sojourn_migrator.service.port_forward import DOCKS
 
@@ -38,32 +38,32 @@ def leave(discard: bool, force: bool) -> None:
     if not (installed_files.FILE.exists() or paths.MEMBERS_FILE.exists()):
         click.echo("This host is in no cluster.")
         return
-    local, inventory = schema.load().local, installed_files.Inventory()
+    local, inventory = schema.load().local, installed_files.HostInventory()
     stage, me, others, balancers = inventory.added.stage, None, [], []
     # With --force, a damaged members file or roster does not matter, since both are about to be deleted.
     with suppress(SojournError) if force else nullcontext():
         members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
-        me = members.by_key(keys.existing(Role.MIGRATOR) or "")
+        me = members.by_key(keys.public_key(Role.MIGRATOR) or "")
         others = [host for host in members.hosts() if host != (me.host if me else local.name)]
         balancers = [one.host for one in members.in_file() if one.role is Role.BALANCER]
-    is_known = me is not None and bool(others) and stage is not Stage.LET_GO
+    is_known = me is not None and bool(others) and stage is not MembershipStage.REVOKED
     if is_known and not force:
-        keys.require_own_name(local.name)
+        keys.require_matching_name(local.name)
         if balancers == [local.name]:
             problem = f"The balancer runs here, and other hosts need it: {', '.join(others[:10])}."
             raise SojournError(f"{problem} Have them leave first, or forget them.", ErrorKind.REFUSED)
-        if stage is not Stage.LEAVING or _balancer_answers():
+        if stage is not MembershipStage.LEAVING or _balancer_answers():
             _drain_and_deregister(local, discard, inventory)
     _require_empty(local, discard)
     services.stop(list(Role))
     _require_empty(local, discard)  # A task may have started meanwhile.
     _uninstall(local, inventory)
     click.echo(f"{local.name} has left the cluster, and what joining added is gone.")
-    may_be_listed = is_known or stage is Stage.ENROLLING or (force and not balancers)
+    may_be_listed = is_known or stage is MembershipStage.ENROLLING or (force and not balancers)
     name = me.host if me else local.name
     if is_known and balancers == [name]:
         click.echo("The other hosts have no balancer now. `sojourn leave --force` takes each of them out.")
-    elif inventory.added.stage is not Stage.LET_GO and may_be_listed:
+    elif inventory.added.stage is not MembershipStage.REVOKED and may_be_listed:
         click.echo(f"The balancer may still list it. Unless it is a copy, run `sojourn forget {name}` on a member.")
 
 
@@ -73,7 +73,7 @@ def _balancer_answers() -> bool:
     return False
 
 
-def _drain_and_deregister(local: schema.Local, discard: bool, inventory: installed_files.Inventory) -> None:
+def _drain_and_deregister(local: schema.LocalSection, discard: bool, inventory: installed_files.HostInventory) -> None:
     """Drain this host, and then have the balancer forget it, which revokes its keys."""
     client, host = Client(), local.name
     try:
@@ -90,34 +90,34 @@ def _drain_and_deregister(local: schema.Local, discard: bool, inventory: install
             watch_drain(client, host)
         _await_cleanup(local)
         _require_empty(local, discard)
-        inventory.note(stage=Stage.LEAVING)
+        inventory.record(stage=MembershipStage.LEAVING)
         deadline = time.monotonic() + _CLEANUP_SECONDS
         # A balancer that has just started waits a few seconds to hear from every host.
         while not client.call(commands.Forget(host, leaving=True), TASK_SECONDS).settled:
             if time.monotonic() > deadline:
                 raise SojournError("The balancer has not finished yet. Run the command again.", ErrorKind.UNKNOWN)
     except SojournError as error:
-        if error.is_unanswered and inventory.added.stage is Stage.LEAVING:
+        if error.is_unanswered and inventory.added.stage is MembershipStage.LEAVING:
             raise SojournError(f"{error} Run the command again.", error.kind) from None
-        inventory.note(stage=Stage.SETTLED)
+        inventory.record(stage=MembershipStage.SETTLED)
         raise SojournError(f"{error} {host} stays drained until `sojourn undrain {host}`.", error.kind) from None
-    inventory.note(stage=Stage.LET_GO)
+    inventory.record(stage=MembershipStage.REVOKED)
 
 
-def _live_pods(local: schema.Local) -> list[str]:
+def _live_pods(local: schema.LocalSection) -> list[str]:
     """Return the names of the pods that still have a process. A pod's cgroups and folder have the same name."""
     groups = (*Cgroup(local.cgroup).children(), *Cgroup(local.keeper_cgroup).children())
     return sorted({group.name for group in groups if group.name != DOCKS and group.populated()})
 
 
-def _await_cleanup(local: schema.Local) -> None:
+def _await_cleanup(local: schema.LocalSection) -> None:
     """Wait for finished moves to be cleaned up. The old copy of a task that has moved takes a moment to go."""
     deadline = time.monotonic() + _CLEANUP_SECONDS
     while time.monotonic() < deadline and (_live_pods(local) or _names_in(_STATE / "migrator/journal/departures")):
         time.sleep(0.1)
 
 
-def _require_empty(local: schema.Local, discard: bool) -> None:
+def _require_empty(local: schema.LocalSection, discard: bool) -> None:
     if pods := _live_pods(local):
         tasks = ", ".join(name.rpartition("-")[0] for name in pods[:10])
         raise SojournError(f"{local.name} still has tasks: {tasks}. Let them end, or cancel them.", ErrorKind.REFUSED)
@@ -125,13 +125,13 @@ def _require_empty(local: schema.Local, discard: bool) -> None:
     _require_no_job_data(local, discard)
 
 
-def _require_no_forwarder(local: schema.Local) -> None:
-    if overlay.docked_addresses():
+def _require_no_forwarder(local: schema.LocalSection) -> None:
+    if overlay.forwarder_addresses():
         problem = f"A `sojourn forward`, or the main program of a pool of packet workers, runs on {local.name}."
         raise SojournError(f"{problem} Let it end first.", ErrorKind.REFUSED)
 
 
-def _require_no_job_data(local: schema.Local, discard: bool) -> None:
+def _require_no_job_data(local: schema.LocalSection, discard: bool) -> None:
     """Refuse to leave, unless `discard` is set, while this host stores the output or checkpoints of jobs."""
     ended = set(_names_in(_STATE / "migrator/pods")) - set(_live_pods(local))
     checkpoints = _names_in(_STATE / "migrator/checkpoints")
@@ -145,7 +145,7 @@ def _names_in(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("[!.]*")]
 
 
-def _uninstall(local: schema.Local, inventory: installed_files.Inventory) -> None:
+def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInventory) -> None:
     """Remove all that Sojourn has added to this host.
 
     installed.json is deleted last, so that `leave` can be run again after an interruption.
@@ -156,12 +156,15 @@ def _uninstall(local: schema.Local, inventory: installed_files.Inventory) -> Non
         Cgroup(group).remove()
     paths.MEMBERS_FILE.unlink(missing_ok=True)
     folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
-    folders += [*_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"), *[paths.CRIU_FOLDER] * inventory.added.criu]
+    folders += [
+        *_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"),
+        *[paths.CRIU_FOLDER] * inventory.added.created_criu_folder,
+    ]
     # A task can nest folders deeper than shutil.rmtree can recurse.
     programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))
     paths.ROSTER_FILE.unlink(missing_ok=True)
     keys.remove_users(inventory)
-    programs.unlink(inventory)
+    programs.remove_links(inventory)
     _remove_settings(inventory.added.settings.encode())
     installed_files.FILE.unlink(missing_ok=True)
     for folder in (_STATE, paths.CONFIG_FILE.parent):

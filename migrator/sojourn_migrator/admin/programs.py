@@ -14,9 +14,9 @@ import sojourn
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import printable
 from sojourn_migrator.admin import run_program
-from sojourn_migrator.admin.installed_files import Inventory
+from sojourn_migrator.admin.installed_files import HostInventory
 
-LINKS = Path("/usr/local/bin")
+LINK_FOLDER = Path("/usr/local/bin")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HIDDEN_FROM_DAEMONS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by their units' sandboxes
 _NOBODY = 65534
@@ -33,7 +33,7 @@ def run(*command: str) -> str:
     return run_program.run(command, _SECONDS, environment={"PATH": _PATH})
 
 
-def require_public() -> None:
+def require_usable_by_all() -> None:
     """Refuse an installation that only root can use. The monitor, the balancer and users' commands are not root."""
     advice = "Install it where every user can read it, such as /opt/sojourn, under `umask 022`."
     for path in (folder(), Path(sojourn.__file__).resolve().parent, Path(sys.executable).resolve()):
@@ -46,26 +46,26 @@ def require_public() -> None:
     raise SojournError(f"Only root can run {folder() / 'sojourn'}. {advice}", ErrorKind.REFUSED)
 
 
-def link(inventory: Inventory) -> None:
+def create_links(inventory: HostInventory) -> None:
     """Link each of Sojourn's commands into /usr/local/bin, but never replace another program there."""
     for name in sorted(distribution("sojourn").entry_points.select(group="console_scripts").names):
-        symlink, target = LINKS / name, folder() / name
+        symlink, target = LINK_FOLDER / name, folder() / name
         if symlink.resolve() == target:
             continue
         if os.path.lexists(symlink) and not _is_ours(symlink, inventory):
             click.echo(printable(f"{symlink} is another program, so it was kept. Sojourn's is {target}."))
             continue
         symlink.unlink(missing_ok=True)
-        inventory.note(links=inventory.added.links | {str(symlink): str(target)})
-        LINKS.mkdir(parents=True, exist_ok=True)
+        inventory.record(links=inventory.added.links | {str(symlink): str(target)})
+        LINK_FOLDER.mkdir(parents=True, exist_ok=True)
         symlink.symlink_to(target)
 
 
-def unlink(inventory: Inventory) -> None:
+def remove_links(inventory: HostInventory) -> None:
     for symlink in map(Path, inventory.added.links):
         if _is_ours(symlink, inventory):
             symlink.unlink()
 
 
-def _is_ours(symlink: Path, inventory: Inventory) -> bool:
+def _is_ours(symlink: Path, inventory: HostInventory) -> bool:
     return symlink.is_symlink() and os.readlink(symlink) == inventory.added.links.get(str(symlink))

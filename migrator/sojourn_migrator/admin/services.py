@@ -16,13 +16,13 @@ import click
 from sojourn.config.paths import STATE_FOLDER
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
-from sojourn.system.atomic_file import put
+from sojourn.system.atomic_file import write
 from sojourn.text import printable
 from sojourn_migrator.admin import keys, programs
-from sojourn_migrator.admin.installed_files import Inventory
+from sojourn_migrator.admin.installed_files import HostInventory
 from sojourn_migrator.criu import installation
 
-UNITS = Path("/etc/systemd/system")
+UNIT_FOLDER = Path("/etc/systemd/system")
 _STOP_SECONDS = 15.0
 
 
@@ -30,7 +30,7 @@ def has_systemd() -> bool:
     return Path("/run/systemd/system").is_dir()  # the same test as sd_booted(3)
 
 
-def start(roles: Sequence[Role], inventory: Inventory) -> bool:
+def start(roles: Sequence[Role], inventory: HostInventory) -> bool:
     """Start the daemons, and return whether all of them are running now.
 
     A running daemon is restarted only if its unit, Sojourn, CRIU or the appended settings have changed.
@@ -43,25 +43,27 @@ def start(roles: Sequence[Role], inventory: Inventory) -> bool:
     if not has_systemd():
         pids = {role: frozenset(_daemon_pids(role)) for role in roles}
         outdated = frozenset(pid for own in pids.values() for pid in own if changed or pid in inventory.added.outdated)
-        inventory.note(running=fingerprint, outdated=outdated)
+        inventory.record(running=fingerprint, outdated=outdated)
         return _print_start_commands([role for role in roles if not pids[role] - outdated], restart=bool(outdated))
-    inventory.note(units=inventory.added.units | set(units))
+    inventory.record(units=inventory.added.units | set(units))
     for name, text in units.items():
-        put(UNITS / name, text.encode())
+        write(UNIT_FOLDER / name, text.encode())
     programs.run("systemctl", "enable", *units)  # This also makes systemd reload the unit files.
     for name in units:
         try:
             programs.run("systemctl", "restart" if changed else "start", name)
         except SojournError:
             raise SojournError(f"{name} does not start. {_last_log_line(name)}") from None
-    inventory.note(running=fingerprint)
+    inventory.record(running=fingerprint)
     click.echo(f"systemd runs {', '.join(f'sojourn-{role}' for role in roles)}, and starts them at each boot.")
     return True
 
 
 def stop(roles: Sequence[Role]) -> None:
     """Stop the daemons, whether systemd or the administrator started them."""
-    if has_systemd() and (units := [name for role in roles if (UNITS / (name := f"sojourn-{role}.service")).exists()]):
+    if has_systemd() and (
+        units := [name for role in roles if (UNIT_FOLDER / (name := f"sojourn-{role}.service")).exists()]
+    ):
         programs.run("systemctl", "stop", *units)
     began = time.monotonic()
     while pids := [pid for role in roles for pid in _daemon_pids(role)]:
@@ -73,11 +75,11 @@ def stop(roles: Sequence[Role]) -> None:
         time.sleep(0.1)
 
 
-def remove_units(inventory: Inventory) -> None:
-    if units := [name for name in sorted(inventory.added.units) if (UNITS / name).exists()]:
+def remove_units(inventory: HostInventory) -> None:
+    if units := [name for name in sorted(inventory.added.units) if (UNIT_FOLDER / name).exists()]:
         programs.run("systemctl", "disable", "--no-reload", *units)
         for name in units:
-            (UNITS / name).unlink()
+            (UNIT_FOLDER / name).unlink()
         if has_systemd():
             programs.run("systemctl", "daemon-reload")
 

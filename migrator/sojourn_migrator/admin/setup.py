@@ -40,7 +40,7 @@ def setup(mirror: str | None, bundle_file: Path | None, remove: bool) -> None:
     if remove:
         _remove_network()
     else:
-        provide(mirror, bundle_file)
+        install_criu(mirror, bundle_file)
 
 
 def require_root(action: str) -> None:
@@ -48,16 +48,16 @@ def require_root(action: str) -> None:
         raise SojournError(f"{action} needs root. Run it with sudo.")
 
 
-def provide(mirror: str | None, bundle_file: Path | None) -> None:
+def install_criu(mirror: str | None, bundle_file: Path | None) -> None:
     """Select a working CRIU: the one in `bundle_file` if that is given, and otherwise the first that can be found."""
     if mirror is not None and not re.fullmatch(r"[a-z+]+:[!-~]+", mirror):
         raise SojournError(f"{mirror!r} is not the URL of a mirror.", ErrorKind.USAGE)
     if mirror is not None and bundle_file is not None:
         raise SojournError("Give --mirror or --bundle, not both.", ErrorKind.USAGE)
     if bundle_file is None:
-        criu_select.search(mirror)
+        criu_select.select_first_working(mirror)
     else:
-        criu_select.take_bundle(criu_bundle.read(bundle_file), str(bundle_file))
+        criu_select.select_bundle(criu_bundle.read(bundle_file), str(bundle_file))
 
 
 def _remove_network() -> None:

@@ -27,7 +27,7 @@ from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.messages.migration import ExpectedProcessState, HostProperties, RequiredFile
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage.journal import sync_folder
-from sojourn_migrator.stream.pieces import Chunks, Header
+from sojourn_migrator.stream.pieces import ChunkHeader, Chunks
 
 FORMAT_VERSION, _WITHOUT_SUPPLEMENTS = 2, 1
 _MAGIC = b"SJCK"
@@ -109,7 +109,7 @@ class Writer(Draft):
         start = self.size_bytes
         for pieces, payload in chunks:
             header, body = (
-                self._compressor.compress(envelope.encode(Header(pieces))),
+                self._compressor.compress(envelope.encode(ChunkHeader(pieces))),
                 self._compressor.compress(payload),
             )
             self.write(_CHUNK.pack(len(header), len(body)) + header + body)
@@ -158,7 +158,7 @@ class Reader:
                 header, body = (self._decompressor.decompress(self._file.read(size)) for size in sizes)
             except (struct.error, zstandard.ZstdError, MemoryError, OverflowError) as error:
                 raise SojournError(f"{self._name} changed while it was being read: {explain(error)}.") from None
-            yield envelope.decode(header, Header).pieces, memoryview(body)
+            yield envelope.decode(header, ChunkHeader).pieces, memoryview(body)
 
     def close(self) -> None:
         self._file.close()

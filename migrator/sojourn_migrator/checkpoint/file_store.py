@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import reports
 from sojourn.model.tasks import Checkpoint
@@ -33,7 +33,7 @@ _HOSTS_TRIED = 8
 class CheckpointStore:
     def __init__(self, folder: Path, host: str, transport: Transport) -> None:
         self._folder, self._host, self._transport = folder, host, transport
-        self._expected: dict[str, tuple[tcp_connection.Receiver, _Copy]] = {}
+        self._expected: dict[str, tuple[tcp_connection.StreamReceiver, _Copy]] = {}
         folder.mkdir(0o700, exist_ok=True)
         for draft in folder.glob(".*"):
             draft.unlink()
@@ -90,22 +90,22 @@ class CheckpointStore:
         """A host that misses it finds out from the balancer."""
         for host in checkpoint.hosts:
             asking = self._transport.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
-            spawn(quietly(asking, SojournError))
+            spawn(best_effort(asking, SojournError))
 
     async def discard(self, _: object, request: checkpoints.DiscardReplica) -> None:
         await asyncio.to_thread(self.path(request.task, request.checkpoint).unlink, missing_ok=True)
 
     async def deposit(self, _: object, request: checkpoints.StoreReplica) -> None:
-        if objection := PAGE_STREAM.objection(request.stream_version):
+        if objection := PAGE_STREAM.rejection(request.stream_version):
             raise SojournError(objection, ErrorKind.REFUSED)
         if (free := shutil.disk_usage(self._folder).free) < request.checkpoint.size_bytes + SPARE_DISK_BYTES:
             raise SojournError(f"It has only {format_size(free)} free.", ErrorKind.REFUSED)
         copy = _Copy(self.draft_path(), self.path(request.task, request.checkpoint), request.checkpoint)
-        self._expected[request.transfer] = tcp_connection.Receiver(request.stream_key, copy), copy
+        self._expected[request.transfer] = tcp_connection.StreamReceiver(request.stream_key, copy), copy
         asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, request.transfer)
 
     def admit_stream(self, transfer: str, connection: socket.socket, proof: bytes) -> bool:
-        if transfer not in self._expected or not self._expected[transfer][0].admits(connection, proof):
+        if transfer not in self._expected or not self._expected[transfer][0].accept(connection, proof):
             return False
         spawn(asyncio.to_thread(self._expected.pop(transfer)[0].run))
         return True

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from sojourn.background import happens, quietly, spawn
+from sojourn.background import best_effort, spawn, wait_event
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, orders, task_requests
 from sojourn.model import limits
-from sojourn.model.checkpoint_sets import newest_whole
+from sojourn.model.checkpoint_sets import newest_complete_set
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import BAD_CHECKPOINT_CODES
 from sojourn.model.record import User
-from sojourn.model.selectors import check_host, stop_together
+from sojourn.model.selectors import check_host, must_stop_together
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator
@@ -66,7 +66,7 @@ class JobCheckpointer:
     async def stow(self, task: Task, why: str) -> None:
         """Checkpoints and stops it, marked so that it goes on by itself once there is room."""
         job = await self._locator.find(task.spec.job, BALANCER)
-        if (reference := task.spec.job if stop_together(job) else task.id) in self._stowing:
+        if (reference := task.spec.job if must_stop_together(job) else task.id) in self._stowing:
             raise SojournError(f"{reference} is being checkpointed already.", ErrorKind.ELSEWHERE)
         self._stowing.add(reference)
         try:
@@ -81,7 +81,7 @@ class JobCheckpointer:
                         raise
         finally:
             self._stowing.discard(reference)
-            await happens(task.idle, _DOUBT_SECONDS)
+            await wait_event(task.idle, _DOUBT_SECONDS)
             await self._tasks.apply(task, lifecycle.PreemptionEnded())
             self._tasks.changed.set()
 
@@ -91,7 +91,7 @@ class JobCheckpointer:
         try:
             await self._checkpoint(BALANCER, task.id, stop=True)
         finally:
-            await happens(task.idle, _DOUBT_SECONDS)
+            await wait_event(task.idle, _DOUBT_SECONDS)
             await self._tasks.apply(task, lifecycle.StaleCopySaved())
             self._tasks.changed.set()
 
@@ -125,7 +125,7 @@ class JobCheckpointer:
     ) -> R | None:
         """It goes on if the command is interrupted."""
         if (key := (user.uid, errand.token)) not in self._running:
-            if errand.again:
+            if errand.is_repeat:
                 raise SojournError(
                     "The migrator on this host restarted. `sojourn show` has the outcome.", ErrorKind.UNKNOWN
                 )
@@ -181,7 +181,7 @@ class JobCheckpointer:
             check_host(request.on, self._locator.hosts())
         await self._locator.require_balancer(commands.Ping(), user, "Nothing can be restored without it.")
         tasks = await self._locator.find(request.reference, user)
-        plans = newest_whole(tasks, request.number)
+        plans = newest_complete_set(tasks, request.number)
         if chosen is None:
             hosts = (
                 [request.on] * len(plans)
@@ -195,7 +195,7 @@ class JobCheckpointer:
         unplugging = (
             self._locator.at(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task, _ in plans if task.ended
         )
-        await asyncio.gather(*(quietly(one, SojournError) for one in unplugging))
+        await asyncio.gather(*(best_effort(one, SojournError) for one in unplugging))
         slots = asyncio.Semaphore(_RESTORES_AT_ONCE)
 
         async def one(task: TaskInfo, checkpoint: Checkpoint, host: str, check: bool) -> MoveInfo:
@@ -207,7 +207,7 @@ class JobCheckpointer:
                     ),
                 )
             if move.outcome is MoveOutcome.MOVED:  # the balancer sees to it too, if this does not arrive
-                await quietly(
+                await best_effort(
                     self._locator.at(task.host, checkpoints.Supersede(task.task, move.epoch), user, 0.5), SojournError
                 )
             return move
@@ -222,7 +222,7 @@ class JobCheckpointer:
             forgetting = self._locator.require_balancer(
                 commands.BeginStaged(later, withdraw=True), user, "", HOLDER_SECONDS
             )
-            await quietly(forgetting, SojournError)
+            await best_effort(forgetting, SojournError)
         if len(plans) > 1:
             await self._release(user, moves)
         return moves

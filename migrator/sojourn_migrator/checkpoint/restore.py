@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import reports
-from sojourn.model.moves import RESTORE, MoveInfo
+from sojourn.model.moves import RESTORE_MODE, MoveInfo
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
-from sojourn.model.selectors import check_owner
+from sojourn.model.selectors import check_control
 from sojourn.model.tasks import StreamPosition
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.checkpoint import archive
@@ -21,8 +21,8 @@ from sojourn_migrator.messages import checkpoints, migration
 from sojourn_migrator.messages.keeper import RESTORE_HOLD
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
-from sojourn_migrator.refusal import Refusal, shown
-from sojourn_migrator.stream.packer import mended
+from sojourn_migrator.refusal import Refusal, display_path
+from sojourn_migrator.stream.packer import patched_images
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
@@ -32,9 +32,9 @@ async def begin(
     outgoing: OutgoingMoves, store: CheckpointStore, user: User, request: checkpoints.RestoreCheckpoint
 ) -> MoveInfo:
     task = request.task
-    check_owner(user, task.task, task.uid, task.user)
+    check_control(user, task.task, task.uid, task.user)
     why = f"{user.name} asked for checkpoint {request.checkpoint.number}."
-    info = replace(outgoing.new_move(task.task, task.uid, task.epoch, request.destination, why), mode=RESTORE)
+    info = replace(outgoing.new_move(task.task, task.uid, task.epoch, request.destination, why), mode=RESTORE_MODE)
     revival = CheckpointTransfer(
         info,
         outgoing.context.transport,
@@ -42,7 +42,7 @@ async def begin(
         store.path(task.task, request.checkpoint),
         outgoing.context.tasks.environment.criu,
     )
-    return outgoing.launch(info, revival, None, request.check)
+    return outgoing.launch(info, revival, None, request.check_only)
 
 
 class CheckpointTransfer(Transfer):
@@ -84,7 +84,7 @@ class CheckpointTransfer(Transfer):
             stream_key=self._stream_key,
             check_only=check_only,
             checkpoints=request.task.checkpoints,
-            restores=True,
+            is_restore=True,
             lazy_pages=manifest.lazy_pages,
             rewind=StreamPosition(
                 request.task.restores + 1, manifest.runtime.output_cursor, manifest.runtime.input_offset
@@ -118,14 +118,14 @@ class CheckpointTransfer(Transfer):
     async def _compare_files(self, *, now: bool) -> frozenset[bytes]:
         manifest = self._manifest
         since = migration.SinceCheckpoint(
-            manifest.host, manifest.taken_at, self._request.truncate, now, self._request.displaced
+            manifest.host, manifest.taken_at, self._request.truncate, now, self._request.preempted
         )
         request = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
         comparison = await self._while_alive(self._compare(request))
-        reasons, wanted = list(comparison.reasons), comparison.wanted | comparison.undecided
+        reasons, wanted = list(comparison.reasons), comparison.to_copy | comparison.undecided
         for need in manifest.files:
             if need.file.path in wanted and need.file.path not in manifest.stored:
-                problem = f"{need.holder} reads {shown(need.file.path)}, which is not as it was, nor in the checkpoint."
+                problem = f"{need.process_label} reads {display_path(need.file.path)}, which is not as it was, nor in the checkpoint."
                 reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was."))
         if reasons:
             raise Refusal(reasons)
@@ -138,4 +138,4 @@ class CheckpointTransfer(Transfer):
         for span in (*manifest.spans, *(file.span for file in stored.values())):
             yield from self._reader.chunks(span)
         replacements = {path: (file.path, file.mode) for path, file in stored.items()}
-        yield from mended(patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime))
+        yield from patched_images(patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime))

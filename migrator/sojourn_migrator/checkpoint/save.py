@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from sojourn.background import happens, quietly, spawn
+from sojourn.background import best_effort, spawn, wait_event
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model import move_estimate
 from sojourn.model.limits import POLL_SECONDS
@@ -34,7 +34,7 @@ from sojourn_migrator.messages import checkpoints, keeper, user_helper
 from sojourn_migrator.messages.files import Access
 from sojourn_migrator.messages.migration import RequiredFile
 from sojourn_migrator.move.context import MoveContext
-from sojourn_migrator.refusal import Refusal, bounded, shown
+from sojourn_migrator.refusal import Refusal, bounded, display_path
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.tasks.manager import ENDED
@@ -55,18 +55,18 @@ class CheckpointWriters:
         self.under_way: dict[tuple[str, int], CheckpointWriter] = {}
 
     async def save(self, user: User, request: checkpoints.SaveCheckpoint) -> bool:
-        if not request.again and (request.task, request.token) not in self.under_way:
+        if not request.is_repeat and (request.task, request.token) not in self.under_way:
             task = await self._tasks.own_when_idle(request.task, user)
             if hindrance := task.hindrance:
                 raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
             self.under_way[request.task, request.token] = CheckpointWriter(
-                self._context, self._store, task, request.number, request.unasked
+                self._context, self._store, task, request.number, request.involuntary
             )
             spawn(self._see_through(request))
         saving = self._asked(user, request.task, request.token)
         saving.may_freeze |= not request.precopy_only
         saving.may_write |= request.write
-        reached = await happens(
+        reached = await wait_event(
             saving.written if request.write else saving.ready if request.precopy_only else saving.frozen, POLL_SECONDS
         )
         if saving.failure:
@@ -78,7 +78,7 @@ class CheckpointWriters:
         saving.verdict = saving.verdict or request
         if not saving.verdict.keep:
             saving.operation.abort(_GIVEN_UP)
-        if await happens(saving.over, POLL_SECONDS):
+        if await wait_event(saving.over, POLL_SECONDS):
             await self._context.heartbeat.flush()
             if saving.failure and request.keep:
                 raise saving.failure
@@ -184,7 +184,7 @@ class CheckpointWriter:
         packer = Packer(task.handle.inside, environment.criu)
         self._copier = FileCopier(packer, self._helper, task.spec.user)
         self._precopy = precopy = PreCopy(task, self._dumper, packer, self._add, environment.config.moves)
-        await self._add(packer.ahead())
+        await self._add(packer.before_freeze())
         await self._store_files(found, frozen=False)
         await self._copy_ahead(precopy, sum(sizes))
 
@@ -251,18 +251,20 @@ class CheckpointWriter:
 
     async def _store_files(self, found: OpenResources, *, frozen: bool) -> tuple[RequiredFile, ...]:
         """All that the task only reads, smallest first: by the time of a restore any of it may have been upgraded."""
-        if found.watching.heard:  # they are read in the freeze, since a running task would be told
+        if found.watches.read_watched:  # they are read in the freeze, since a running task would be told
             return ()
-        uses = tuple(use for use in found.uses if frozen or use.access is Access.READ)
+        uses = tuple(use for use in found.files if frozen or use.access is Access.READ)
         request = user_helper.StatFiles(uses, frozenset(use.path for use in uses), flush=frozen)
         needs = tuple(
-            RequiredFile(use, look, holder=found.uses[use], locked=use.path in found.locked)
+            RequiredFile(use, look, process_label=found.files[use], locked=use.path in found.locked_paths)
             for use, look in zip(uses, await self._helper.call(request), strict=True)
         )
         for need in (need for need in needs if frozen and need.info.error):
-            problem = f"{need.holder} has {shown(need.file.path)} open, which its user can no longer open."
+            problem = (
+                f"{need.process_label} has {display_path(need.file.path)} open, which its user can no longer open."
+            )
             raise Refusal([Reason(ReasonCode.FILE_CLOSED, f"{problem} Open it up.")])
-        written, room = {use.path for use in found.uses if use.access is not Access.READ}, MAX_CARRIED_BYTES
+        written, room = {use.path for use in found.files if use.access is not Access.READ}, MAX_CARRIED_BYTES
         stored = {}
         for need in sorted(needs, key=lambda need: need.info.size):
             path, one = need.file.path, {need.file.path: need.info}
@@ -305,7 +307,7 @@ class CheckpointWriter:
         if self._precopy:
             self._precopy.close()
         if not task.state.is_inactive:
-            await quietly(task.handle.resume(), SojournError)
+            await best_effort(task.handle.resume(), SojournError)
         task.end_operation()
 
     async def _fail(self, error: Exception) -> steps.Failed:

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from contextlib import suppress
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.model.moves import MoveInfo
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.tasks.manager import TaskManager
@@ -37,4 +37,4 @@ class HeartbeatQueue:
         """So that the next `ps` shows what a command has just been told. It is not worth a long wait."""
         self._tasks.changed.set()
         if not self.balancer_silent:
-            await happens(self.next_sent, _FLUSH_SECONDS)
+            await wait_event(self.next_sent, _FLUSH_SECONDS)

@@ -11,7 +11,7 @@ from sojourn.errors import ErrorKind, SojournError, TaskElsewhere
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
-from sojourn.model.selectors import check_owner, find_tasks
+from sojourn.model.selectors import check_control, find_tasks
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
@@ -44,7 +44,7 @@ class TaskLocator:
     async def find(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
         """The user's own."""
         tasks = await self._locate(reference, user)
-        check_owner(user, tasks[0].task if len(tasks) == 1 else tasks[0].job, tasks[0].uid, tasks[0].user)
+        check_control(user, tasks[0].task if len(tasks) == 1 else tasks[0].job, tasks[0].uid, tasks[0].user)
         return tasks
 
     async def spread(self, tasks: list[TaskInfo], user: User) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ class TaskLocator:
             host = located.host if located else host or ""
             try:
                 if located and (not host or (located.ended and host not in self.hosts())):
-                    check_owner(user, task, located.uid, located.user)
+                    check_control(user, task, located.uid, located.user)
                     return cast(R, await unplaced_tasks.answer(located, request, locate))
                 return await self.at(host, request, user, HOLDER_SECONDS)
             except SojournError as error:

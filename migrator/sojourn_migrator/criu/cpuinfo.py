@@ -39,7 +39,7 @@ def describe(criu: CriuInstallation) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def kind(criu: CriuInstallation, description: bytes) -> frozenset[str]:
+def xsave_flags(criu: CriuInstallation, description: bytes) -> frozenset[str]:
     """Return the processor's XSAVE sizes as flags to list among its instruction sets.
 
     The balancer then does not try a host whose saved registers have another size.
@@ -48,7 +48,7 @@ def kind(criu: CriuInstallation, description: bytes) -> frozenset[str]:
     return frozenset(f"xsave:{x86.xsave_size}:{x86.xsave_size_max}" for entry in entries for x86 in entry.x86_entry)
 
 
-def objection(criu: CriuInstallation, description: bytes) -> str | None:
+def incompatibility(criu: CriuInstallation, description: bytes) -> str | None:
     """Return why CRIU would not restore a task from the described processor here, or None if no reason is known.
 
     This blocks while CRIU runs, which is once for each description.

@@ -21,6 +21,6 @@ def first_record(image: bytes) -> tuple[bytes, memoryview]:
     return record, memoryview(image)[_MAGIC_BYTES + _SIZE.size + len(record) :]
 
 
-def refilled(image: bytes, bodies: Iterable[bytes]) -> bytes:
+def with_records(image: bytes, bodies: Iterable[bytes]) -> bytes:
     """Return an image with the same magic numbers and these records."""
     return image[:_MAGIC_BYTES] + b"".join(_SIZE.pack(len(body)) + body for body in bodies)

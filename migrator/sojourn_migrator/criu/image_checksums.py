@@ -29,14 +29,14 @@ class ImageChecksums:
             with open(path, "rb", buffering=0) as image:
                 checksums.begin(path.name, size := os.fstat(image.fileno()).st_size)
                 for offset in range(0, size, MIB):
-                    checksums.note(path.name, offset, image.read(MIB))
+                    checksums.record_part(path.name, offset, image.read(MIB))
         return checksums
 
     def begin(self, name: str, size: int) -> None:
         """Start the record of an image, replacing any earlier record of that name."""
         self._parts[name], self._sizes[name] = [], size
 
-    def note(self, name: str, offset: int, data: bytes | memoryview) -> None:
+    def record_part(self, name: str, offset: int, data: bytes | memoryview) -> None:
         """Record the checksum of one part of an image."""
         self._parts[name].append((offset, len(data), xxh3_64_intdigest(data)))
 

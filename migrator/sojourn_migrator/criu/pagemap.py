@@ -65,10 +65,10 @@ class Pagemap:
             for span in spans
             for start, end in span.outside(ranges)
         )
-        return image.refilled(self._data, (self._head, *(one.SerializeToString() for one in rest)))
+        return image.with_records(self._data, (self._head, *(one.SerializeToString() for one in rest)))
 
     def with_all_stored(self) -> bytes:
         """Return the image as it would be if CRIU had written every page to its pages file."""
         for entry in self._entries:
             entry.flags = _PRESENT
-        return image.refilled(self._data, (self._head, *(entry.SerializeToString() for entry in self._entries)))
+        return image.with_records(self._data, (self._head, *(entry.SerializeToString() for entry in self._entries)))

@@ -45,7 +45,7 @@ class CriuProcess:
             arguments = [*criu.command, "--no-default-config", "swrk", str(theirs.fileno())]
             self.exited = spawn(arguments, theirs.fileno())
         self.exited.add_done_callback(self._stop_listening)
-        self.vanished = False  # Whether CRIU has died without a response, and so without undoing anything.
+        self.has_crashed = False  # Whether CRIU has died without a response, and so without undoing anything.
         self._send_failed = False
 
     def options(self) -> Any:
@@ -64,7 +64,7 @@ class CriuProcess:
             network_lock=self._rpc.SKIP,  # Taking the pod's link down already blocks traffic.
         )
 
-    def ask(self, kind: str, options: Any) -> None:
+    def send_request(self, kind: str, options: Any) -> None:
         self._send(self._rpc.criu_req(type=getattr(self._rpc, kind), opts=options))
 
     async def notification(self, timeout_seconds: float) -> str | None:
@@ -80,7 +80,7 @@ class CriuProcess:
         except OSError:
             data = b""
         if not data:
-            self.vanished = True
+            self.has_crashed = True
             raise SojournError(f"CRIU ended unexpectedly{self._errors()}.", ErrorKind.CRIU)
         response = self._rpc.criu_resp.FromString(data)
         if response.type == self._rpc.NOTIFY:
@@ -104,10 +104,10 @@ class CriuProcess:
         task has therefore been stopped until now.
         """
         if syscalls.poll(self._socket.fileno(), select.POLLRDHUP):
-            self.vanished = True
+            self.has_crashed = True
             raise SojournError("CRIU ended unexpectedly.", ErrorKind.CRIU)
 
-    async def has_heard(self) -> bool:
+    async def has_read_answer(self) -> bool:
         """Wait until CRIU has read the last answer. Return False if it died first, which resets the connection."""
         while any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))) and not self.exited.done():
             await asyncio.sleep(0.0005)
@@ -116,7 +116,7 @@ class CriuProcess:
     def log(self) -> str:
         return read(str(self._images / LOG_FILE))
 
-    def keep_log(self) -> None:
+    def save_log(self) -> None:
         """Copy CRIU's log into the working folder, because the folder of images is about to be emptied."""
         with suppress(OSError):
             if text := self.log():

@@ -10,7 +10,7 @@ from typing import Any
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
-from sojourn_migrator.refusal import Refusal, shown
+from sojourn_migrator.refusal import Refusal, display_path
 
 
 def check(files: Iterable[Any], deleted: set[int]) -> None:
@@ -22,11 +22,11 @@ def check(files: Iterable[Any], deleted: set[int]) -> None:
 def _obstacles(files: Iterable[Any], deleted: set[int]) -> Iterator[Reason]:
     for file in files:
         if file.id in deleted and stat.S_IFMT(file.reg.mode) in (stat.S_IFCHR, stat.S_IFBLK):
-            problem = f"It has the deleted device {shown(os.fsencode(file.reg.name))} open."
+            problem = f"It has the deleted device {display_path(os.fsencode(file.reg.name))} open."
             yield Reason(ReasonCode.DEVICE, f"{problem} The task can move once that is closed.")
         if file.HasField("usk") and (name := file.usk.name.partition(b"\0")[0]):
             # CRIU moves away whatever has the name, and binds the socket there.
             path = os.path.join(b"/", os.fsencode(file.usk.name_dir), name)
             if b".." in path.split(b"/") or not within(path, PRIVATE_FOLDERS):
-                problem = f"Its socket is named {shown(path)}, which could lead out of the task's own folders."
+                problem = f"Its socket is named {display_path(path)}, which could lead out of the task's own folders."
                 yield Reason(ReasonCode.HOST_SOCKET, f"{problem} The task can move once that is closed.")

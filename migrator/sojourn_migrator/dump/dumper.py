@@ -17,7 +17,7 @@ from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import file_watches, process_tree, tracing
 from sojourn_migrator.messages import files, keeper
-from sojourn_migrator.refusal import TRANSIENT, Refusal, shown
+from sojourn_migrator.refusal import TRANSIENT, Refusal, display_path
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements import features
 from sojourn_migrator.supplements.base import Processes
@@ -83,7 +83,7 @@ class Dumper:
             except (FileNotFoundError, ProcessLookupError):  # a process has ended, and the keeper will look again
                 pass
         for folder, pid in task.needed_folders.items():
-            found.uses.setdefault(files.OpenFile(folder, files.Access.READ), task.holder(pid))
+            found.files.setdefault(files.OpenFile(folder, files.Access.READ), task.holder(pid))
 
     async def sizes(self, found: OpenResources) -> tuple[int, int]:
         """Of its memory, and of its files on disk."""
@@ -108,7 +108,7 @@ class Dumper:
             began_at = time.monotonic()
             try:
                 self.dumped = await task.handle.call(
-                    keeper.Dump(quiet_seconds, self.lazy_pages, followed), keeper.CRIU_SECONDS
+                    keeper.DumpTask(quiet_seconds, self.lazy_pages, followed), keeper.CRIU_SECONDS
                 )
                 task.frozen, quiet_seconds = True, 0.0
                 found = await self._survey()  # again, since it may have opened something meanwhile
@@ -165,12 +165,12 @@ class Dumper:
 
     def _ties(self, found: OpenResources) -> Iterator[Reason]:
         if folder := self._task.spec.bound_folder:
-            problem = f"It works in {shown(folder)}, which only {self._host} has."
+            problem = f"It works in {display_path(folder)}, which only {self._host} has."
             yield Reason(ReasonCode.FOLDER_NOT_SHARED, f"{problem} Start it from a shared folder.")
         for lock in found.locks:
             can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and tracing.SUPPORTED)
             if not (can_move and self._move_locks):
-                problem = f"{lock.holder} holds a lock on {lock.path}, which a move would drop for an instant."
+                problem = f"{lock.process_label} holds a lock on {lock.path}, which a move would drop for an instant."
                 remedy = "Move it once it lets go" + (", or accept that with --move-locks." if can_move else ".")
                 yield Reason(ReasonCode.SHARED_LOCK, f"{problem} {remedy}")
 
@@ -183,4 +183,6 @@ class Dumper:
 
 def _disk_use(task: Task, found: OpenResources) -> int:
     folders = (task.handle.folder / area for area in (spool.FOLDER, *keeper.AREAS))
-    return sum(status.st_blocks * 512 for top in folders for *_, status in file_watches.walk(top, found.watching.heard))
+    return sum(
+        status.st_blocks * 512 for top in folders for *_, status in file_watches.walk(top, found.watches.read_watched)
+    )

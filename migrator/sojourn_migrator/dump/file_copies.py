@@ -14,9 +14,9 @@ from sojourn.model.record import User
 from sojourn.text import GIB
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages.files import FileInfo
-from sojourn_migrator.messages.keeper import OWN_FOLDER
+from sojourn_migrator.messages.keeper import SUPPORT_FOLDER
 from sojourn_migrator.stream.packer import Packer
-from sojourn_migrator.stream.pieces import Chunks, Data, Node, Packed
+from sojourn_migrator.stream.pieces import Chunk, Chunks, Data, Node
 
 MAX_CARRIED_BYTES = GIB  # in one move
 _NSCD_SIGNS_OF_LIFE = 12, 12  # offset and length of nscd_certainly_running and timestamp, in glibc's nscd-client.h
@@ -29,7 +29,7 @@ class Copy:
 
     @property
     def path(self) -> str:
-        return os.fsdecode(os.path.join(OWN_FOLDER.encode(), *self.place))
+        return os.fsdecode(os.path.join(SUPPORT_FOLDER.encode(), *self.place))
 
     @property
     def mode(self) -> int:
@@ -48,7 +48,7 @@ class FileCopier:
                 if fd is not None:
                     self._sent[path] = yield from self._pack(path, fd, look)
 
-    def pack_name_caches(self, caches: dict[bytes, str]) -> Generator[Packed, None, dict[bytes, Copy]]:
+    def pack_name_caches(self, caches: dict[bytes, str]) -> Generator[Chunk, None, dict[bytes, Copy]]:
         """nscd lends these to every process, and only root can open them. libc drops a copy that is marked as old."""
         copies = {}
         for path, link in caches.items():
@@ -58,11 +58,11 @@ class FileCopier:
             yield (Data(*_NSCD_SIGNS_OF_LIFE),), memoryview(bytes(_NSCD_SIGNS_OF_LIFE[1]))
         return copies
 
-    def _pack(self, path: bytes, fd: int, look: FileInfo) -> Generator[Packed, None, Copy]:
+    def _pack(self, path: bytes, fd: int, look: FileInfo) -> Generator[Chunk, None, Copy]:
         name = os.path.basename(path).decode(errors="ignore").encode() or b"file"  # images hold UTF-8
         copy = Copy(look, (b"carried-" + secrets.token_hex(6).encode(), name))
         owner, times = (self._user.uid, self._user.gid), (look.modified_ns, look.modified_ns)
-        yield from self._packer.carried(fd, Node("own", copy.place, copy.mode, *owner, times, look.size))
+        yield from self._packer.host_file(fd, Node("own", copy.place, copy.mode, *owner, times, look.size))
         return copy
 
     def copies(self, wanted: dict[bytes, FileInfo]) -> dict[bytes, Copy]:

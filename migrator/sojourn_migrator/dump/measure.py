@@ -17,7 +17,7 @@ from sojourn.model import move_estimate
 from sojourn.system.procfs import read
 from sojourn.text import GIB, MIB
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.file_watches import of_task
+from sojourn_migrator.linux.file_watches import watched_by
 from sojourn_migrator.linux.ranges import Range
 from sojourn_migrator.memory import layout, reading, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
@@ -42,9 +42,9 @@ class Measures:
 
 def can_hide(host_pids: Sequence[int], limit_bytes: int | None) -> bool:
     """The filler gives each process its own pages, and only CRIU makes them share again."""
-    if not userfaultfd.can_fill():
+    if not userfaultfd.supports_lazy_pages():
         return False
-    large = [pid for pid in host_pids if layout.can_load_later(pid)]
+    large = [pid for pid in host_pids if layout.can_use_lazy_pages(pid)]
     if len(large) < 2:
         return True
     rollups = [layout.sizes(pid, "smaps_rollup") for pid in large]
@@ -63,18 +63,18 @@ def measure(
         with suppress(OSError):
             seconds += _PROCESS_SECONDS + _THREAD_SECONDS * len(process_tree.threads(pid))
             seconds += _MAPPING_SECONDS * read(f"/proc/{pid}/maps").count("\n")
-            if hides and layout.can_load_later(pid):
+            if hides and layout.can_use_lazy_pages(pid):
                 present = layout.present(pid, layout.areas(pid))
                 pages += [(pid, one) for one in present]
-                is_watched = watches and userfaultfd.is_unfiltered(pid) and not has_pinned_pages(pid)
+                is_watched = watches and userfaultfd.has_no_seccomp(pid) and not has_pinned_pages(pid)
                 hashed += 0 if is_watched else present.size_bytes
     private = sum(end - start for _, (start, end) in pages)
     large_files = late = 0
-    written, heard = file_precopy.open_for_writing(host_pids), of_task(host_pids).heard
+    written, heard = file_precopy.writable_inodes(host_pids), watched_by(host_pids).read_watched
     for area in file_precopy.AREAS if inside else ():
         for _, _, status in file_precopy.regular_files(inside or Path(), area, heard):
             size = status.st_blocks * 512
-            large_files += size * (is_large := size >= file_precopy.LEAST_BYTES)
+            large_files += size * (is_large := size >= file_precopy.MIN_FILE_BYTES)
             hashed += size * (is_large and status.st_ino in written)
             late += _FILE_BYTES + size * (not is_large)
             memory_bytes -= size * area.endswith("shm")
@@ -100,7 +100,7 @@ def _sample(pages: Sequence[tuple[int, Range]]) -> tuple[float, float, float, fl
         began, digests = time.monotonic(), {}
         for pid, ranges in chosen.items():
             for batch in reading.batches(ranges, len(buffer)):
-                for number, one in enumerate(reading.gather(pid, batch, buffer)):
+                for number, one in enumerate(reading.read_into(pid, batch, buffer)):
                     digests[pid, one] = digest = xxh3_64_intdigest(page := buffer[number * PAGESIZE :][:PAGESIZE])
                     taste.extend(page if not after_seconds and number % 16 == 0 and digest != zeros else b"")
         return began, digests

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from sojourn.background import spawn
 from sojourn.errors import SojournError
-from sojourn.system.cgroups import counter
+from sojourn.system.cgroups import stat_value
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.refusal import Refusal
@@ -20,7 +20,7 @@ from sojourn_migrator.tasks.handle import TaskHandle
 
 _FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel begins no wait either
 # It runs beside the keeper, and thaws the task when it gets a line, or when the migrator dies or stalls.
-_GUARD = f'timeout {keeper.LEASE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
+_GUARD = f'timeout {keeper.KEEPALIVE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
 
 
 async def check_and_hold(pod: TaskHandle, look: Callable[[], Awaitable[OpenResources]]) -> None:
@@ -36,7 +36,7 @@ async def check_and_hold(pod: TaskHandle, look: Callable[[], Awaitable[OpenResou
         pod.keeper_cgroup.write("cgroup.procs", guard.pid)
         pod.cgroup.write("cgroup.freeze", 1)
         deadline = time.monotonic() + _FREEZING_SECONDS
-        while not counter(pod.cgroup.read("cgroup.events"), "frozen") and time.monotonic() < deadline:
+        while not stat_value(pod.cgroup.read("cgroup.events"), "frozen") and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
         if obstacles := (await look()).obstacles:
             raise Refusal(obstacles)
@@ -49,7 +49,7 @@ async def check_and_hold(pod: TaskHandle, look: Callable[[], Awaitable[OpenResou
 async def _thaw_once_stopped(pod: TaskHandle, guard: asyncio.subprocess.Process) -> None:
     """CRIU can stop a frozen task, but then needs it thawed, to run its own code in it."""
     with suppress(SojournError):
-        await pod.call(keeper.AwaitStop(), keeper.LEASE_SECONDS)
+        await pod.call(keeper.AwaitStop(), keeper.KEEPALIVE_SECONDS)
     await guard.communicate(b"\n")
 
 

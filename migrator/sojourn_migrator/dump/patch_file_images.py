@@ -19,7 +19,7 @@ from sojourn_migrator.criu.image_names import (
 )
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.dump import check_images
-from sojourn_migrator.messages.keeper import OWN_FOLDER, TRAVELLING_FOLDERS, RuntimeState
+from sojourn_migrator.messages.keeper import SUPPORT_FOLDER, TRAVELLING_FOLDERS, RuntimeState
 from sojourn_migrator.refusal import Refusal
 
 _LONGEST_DELETED_NAME = 255 - len(".cr.ffffffff.ghost")
@@ -55,11 +55,11 @@ def patch(
     changes += [_unsize(file.reg) for file in files if file.HasField("reg") and file.id not in kinds]
     mended = {}
     if any(changes):
-        mended[FILES_IMAGE] = image.refilled(images[FILES_IMAGE], (file.SerializeToString() for file in files))
+        mended[FILES_IMAGE] = image.with_records(images[FILES_IMAGE], (file.SerializeToString() for file in files))
     if later := {(lock.pid, lock.fd) for lock in runtime.locks}:  # CRIU would wait for the source's copy to let go
         locks = map(criu.module(LOCKS_FORMAT).file_lock_entry.FromString, image.records(images[LOCKS_IMAGE]))
         rest = (lock.SerializeToString() for lock in locks if (lock.pid, lock.fd) not in later)
-        mended[LOCKS_IMAGE] = image.refilled(images[LOCKS_IMAGE], rest)
+        mended[LOCKS_IMAGE] = image.with_records(images[LOCKS_IMAGE], rest)
     return mended
 
 
@@ -90,5 +90,5 @@ def _rehome(file: Any, private: tuple[bytes, ...]) -> bool:
     name, for which a long name has no room."""
     path = os.fsencode(file.name)
     if unfit := not within(path, private) or len(os.path.basename(path)) > _LONGEST_DELETED_NAME:
-        file.name = f"{OWN_FOLDER}/deleted-{file.id}"
+        file.name = f"{SUPPORT_FOLDER}/deleted-{file.id}"
     return unfit

@@ -26,7 +26,7 @@ def patch(folder: Path, criu: CriuInstallation) -> None:
             _keep_window_open(stream)
         _let_segments_grow(stream)
         with open(path, "r+b") as file:
-            file.writelines((image.refilled(saved, [stream.SerializeToString()]), queues))
+            file.writelines((image.with_records(saved, [stream.SerializeToString()]), queues))
             file.truncate()
 
 

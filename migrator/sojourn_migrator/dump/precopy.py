@@ -10,7 +10,7 @@ from itertools import chain, count
 from msgspec.structs import replace
 
 from sojourn.background import spawn
-from sojourn.config.schema import Moves
+from sojourn.config.schema import MovesSection
 from sojourn.model import move_estimate
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.image_checksums import ImageChecksums
@@ -19,13 +19,13 @@ from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux import syscalls, tracing
-from sojourn_migrator.linux.ranges import Ranges, cut
+from sojourn_migrator.linux.ranges import Ranges, split_aligned
 from sojourn_migrator.memory import layout, reading, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import HashTracker, WriteProtectTracker
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.stream.memory_sender import MemorySender
 from sojourn_migrator.stream.packer import Packer
-from sojourn_migrator.stream.pieces import Chunks, Expected
+from sojourn_migrator.stream.pieces import Chunks, Reservation
 from sojourn_migrator.tasks.task import Task
 
 Send = Callable[[Chunks], Awaitable[object]]
@@ -34,23 +34,23 @@ _TIMED_BYTES, _RESERVED_BYTES = 8 << 20, 256 << 20
 
 
 def can_protect() -> bool:
-    return tracing.SUPPORTED and userfaultfd.can_watch() and bool(layout.known_kinds())
+    return tracing.SUPPORTED and userfaultfd.supports_write_protect() and bool(layout.supported_categories())
 
 
-def watches(task: Task, settings: Moves) -> bool:
+def watches(task: Task, settings: MovesSection) -> bool:
     """Otherwise changes are found by hashes."""
     return settings.tracker == "auto" and can_protect() and task.handle.may_be_paced and not task.status.holds
 
 
 def _present(host_pid: int) -> Ranges:
     with suppress(OSError):
-        if layout.can_load_later(host_pid, _TIMED_BYTES):
+        if layout.can_use_lazy_pages(host_pid, _TIMED_BYTES):
             return layout.present(host_pid, layout.areas(host_pid))
     return Ranges()
 
 
 class PreCopy:
-    def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: Moves) -> None:
+    def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: MovesSection) -> None:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._mirror, self._speed, self._passed_bytes = MemorySender(), 1.0, 0
         self._hidden: dict[int, Ranges] = {}
@@ -59,8 +59,8 @@ class PreCopy:
     @property
     def freeze_seconds(self) -> float:
         """If it came now."""
-        hashed_bytes = self._mirror.hashed_bytes + self._packer.stash.doubted_bytes
-        return move_estimate.freeze_seconds(self.terms, self._mirror.owed_bytes, hashed_bytes)
+        hashed_bytes = self._mirror.hashed_bytes + self._packer.file_precopy.dirty_bytes
+        return move_estimate.freeze_seconds(self.terms, self._mirror.dirty_bytes, hashed_bytes)
 
     async def rounds(self, terms: move_estimate.MoveParameters, done: Callable[[str], None]) -> None:
         self.terms, seconds = terms, _FILES_AGAIN_SECONDS
@@ -69,7 +69,7 @@ class PreCopy:
             owed_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
             await self._look()
             done(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
-            speed = move_estimate.next_speed(self.terms, number, owed_bytes, self._mirror.owed_bytes, self._speed)
+            speed = move_estimate.next_speed(self.terms, number, owed_bytes, self._mirror.dirty_bytes, self._speed)
             if speed is None:
                 return
             if speed != self._speed:
@@ -80,10 +80,10 @@ class PreCopy:
         """Instead of any round."""
         for pid, host_pid in self._host_pids().items() if self._dumper.lazy_pages else ():
             for batch in reading.batches(
-                cut(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
+                split_aligned(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
             ):
                 if (most_bytes := most_bytes - sum(end - start for start, end in batch)) >= 0:
-                    pieces = tuple(Expected(pid, start, end - start) for start, end in batch)
+                    pieces = tuple(Reservation(pid, start, end - start) for start, end in batch)
                     await self._send(iter([(pieces, memoryview(b""))]))
 
     async def catch_up(self) -> None:
@@ -97,7 +97,7 @@ class PreCopy:
         async def meanwhile() -> None:
             await self._task.handle.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
             if self._mirror.pids:
-                await self._send(self._mirror.stopped(self._read_hidden(), self._host_pids(), last=False))
+                await self._send(self._mirror.changes_while_stopped(self._read_hidden(), self._host_pids(), last=False))
 
         found, runtime = await self._dumper.dump(self._mirror.pids, meanwhile)
         self._ledger = await asyncio.to_thread(self._settle_images)
@@ -106,25 +106,25 @@ class PreCopy:
 
     def rest(self, found: OpenResources, *, audit: bool) -> Chunks:
         """Its end vouches for every image that has been read since the dump."""
-        yield from self._mirror.stopped(self._hidden, found.host_pids, last=True)
+        yield from self._mirror.changes_while_stopped(self._hidden, found.host_pids, last=True)
         if audit or self._settings.audit:
-            self._packer.stash.doubt()
+            self._packer.file_precopy.mark_all_dirty()
             yield from self._mirror.audit(self._hidden, found.host_pids)
         try:
-            yield from failpoints.amid("sending", self._packer.frozen(found.host_pids, self._hidden))
+            yield from failpoints.after_first_item("sending", self._packer.after_dump(found.host_pids, self._hidden))
         except Exception:
             self._ledger.check()  # which may well be the cause
             raise
         self._ledger.check()
 
     def close(self) -> None:
-        self._packer.stash.close()
+        self._packer.file_precopy.close()
         spawn(asyncio.to_thread(self._mirror.close))
 
     async def _round(self, *, files: bool) -> tuple[int, float]:
-        began, owed_bytes, self._passed_bytes = time.monotonic(), self._mirror.owed_bytes, 0
-        stashed = self._packer.stash.round(self._task.handle.processes) if files else iter(())
-        await self._send(self._counted(chain(stashed, failpoints.amid("copying", self._mirror.changes()))))
+        began, owed_bytes, self._passed_bytes = time.monotonic(), self._mirror.dirty_bytes, 0
+        stashed = self._packer.file_precopy.round(self._task.handle.processes) if files else iter(())
+        await self._send(self._counted(chain(stashed, failpoints.after_first_item("copying", self._mirror.changes()))))
         seconds = time.monotonic() - began
         if (passed_bytes := max(self._passed_bytes, owed_bytes)) >= _TIMED_BYTES:
             self.terms = replace(self.terms, bytes_per_second=passed_bytes / seconds)
@@ -138,26 +138,28 @@ class PreCopy:
     async def _look(self) -> None:
         pod, mirror = self._task.handle, self._mirror
         if self._dumper.lazy_pages:
-            await asyncio.to_thread(mirror.drop_departed)
+            await asyncio.to_thread(mirror.drop_exited_or_execed)
             await self._follow_new()
-        if await asyncio.to_thread(mirror.has_unwatched):
+        if await asyncio.to_thread(mirror.has_unregistered_areas):
             await pod.call(keeper.Throttle(0.0))
-            await asyncio.to_thread(mirror.watch)
+            await asyncio.to_thread(mirror.register_new_areas)
             await pod.call(keeper.Throttle(self._speed))
-        await asyncio.to_thread(mirror.look)
+        await asyncio.to_thread(mirror.scan)
 
     async def _follow_new(self) -> None:
         pod, known = self._task.handle, self._mirror.pids
-        new = {pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_load_later(host)}
+        new = {
+            pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_use_lazy_pages(host)
+        }
         if not new:
             return
         fds = await pod.call(keeper.CreateUserfaultfds(tuple(new)), 60.0) if watches(self._task, self._settings) else {}
         for pid, host_pid in new.items():
             tracker = None
             if pid in fds:
-                with suppress(OSError), syscalls.borrowed(pod.keeper_pid, fds[pid]) as fd:
+                with suppress(OSError), syscalls.borrowed_fd(pod.keeper_pid, fds[pid]) as fd:
                     tracker = WriteProtectTracker(host_pid, fd)
-            await asyncio.to_thread(self._mirror.follow, pid, tracker or HashTracker(host_pid))
+            await asyncio.to_thread(self._mirror.track, pid, tracker or HashTracker(host_pid))
         await pod.call(keeper.CreateUserfaultfds())
         await pod.call(keeper.Throttle(self._speed))
 
@@ -171,7 +173,8 @@ class PreCopy:
 
     def _read_hidden(self) -> dict[int, Ranges]:
         images = self._task.handle.inside / keeper.IMAGES
-        names = (name for name in os.listdir(images) if name.startswith(keeper.HIDDEN_PREFIX))
+        names = (name for name in os.listdir(images) if name.startswith(keeper.LAZY_AREAS_PREFIX))
         return {
-            int(name.removeprefix(keeper.HIDDEN_PREFIX)): Ranges.load((images / name).read_bytes()) for name in names
+            int(name.removeprefix(keeper.LAZY_AREAS_PREFIX)): Ranges.load((images / name).read_bytes())
+            for name in names
         }

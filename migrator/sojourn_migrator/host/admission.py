@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.selectors import matches
+from sojourn.model.selectors import host_matches
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.host.user_access import UserAccess
@@ -18,12 +18,12 @@ class Admission:
 
     @property
     def gpu_count(self) -> int:
-        return self._availability.standing.gpus
+        return self._availability.current.gpus
 
     def refusals(self, spec: TaskSpec) -> Iterator[Reason]:
         """Yield the refusals that are known at once. `access.refusal` is separate, since it can take seconds."""
-        standing = self._availability.standing
-        if not self._availability.welcomes(spec.user.uid):
+        standing = self._availability.current
+        if not self._availability.is_open_to(spec.user.uid):
             yield Reason(ReasonCode.HOST_CLOSED, f"{self._host} is {standing.state}. {standing.cause}")
-        if not matches(self._host, spec.hosts):
+        if not host_matches(self._host, spec.hosts):
             yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {self._host}.")

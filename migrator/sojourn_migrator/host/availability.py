@@ -23,8 +23,8 @@ from sojourn_migrator.storage.journal import Journal
 log = logging.getLogger(__name__)
 IDLE_SECONDS = 600.0  # the default of idle_time
 # Input is ignored for this long after `give-back`, so that typing that command does not take the host again.
-LEAVING_SECONDS = 5.0
-ACCESS_SECONDS = 60.0  # The default of access_within is the vacate time plus this.
+GIVE_BACK_GRACE_SECONDS = 5.0
+EXTRA_ACCESS_SECONDS = 60.0  # The default of access_within is the vacate time plus this.
 _CACHE_SECONDS = 60.0
 
 
@@ -34,7 +34,9 @@ class Overrides(Record, frozen=True):
     drained_by: str | None = None  # the name of the user who ran `sojourn drain`
     taken_by: tuple[int, ...] = ()  # the uids of the users who ran `sojourn take`
     active_at: dict[int, float] = field(default_factory=dict)  # the time of each user's last input, by uid
-    rules: HostSettings | None = None  # the settings that the balancer last sent for this host
+    settings: HostSettings | None = field(
+        default=None, name="rules"
+    )  # the settings that the balancer last sent for this host
 
 
 class Availability:
@@ -53,31 +55,31 @@ class Availability:
         self._group_cache: tuple[str | None, int | None, float] = None, None, -inf
         self._user_names: dict[int, str] = {}
         self.going_down = False  # The host is shutting down, or going to sleep.
-        self.standing = HostAvailability()
+        self.current = HostAvailability()
 
     @property
-    def rules(self) -> HostSettings:
+    def settings(self) -> HostSettings:
         """Return this host's settings. A key that the balancer's file sets wins, so that one edit there is enough."""
-        return (self._overrides.rules or HostSettings()).over(self._reloader.config.rules(self._host))
+        return (self._overrides.settings or HostSettings()).merged_over(self._reloader.config.host_settings(self._host))
 
     @property
-    def informed(self) -> bool:
+    def has_settings(self) -> bool:
         """Return whether this host has ever received its settings from the balancer."""
-        return self._overrides.rules is not None
+        return self._overrides.settings is not None
 
-    def welcomes(self, uid: int) -> bool:
+    def is_open_to(self, uid: int) -> bool:
         """Return whether a user's tasks may run here now. An owned host is open only to the users who occupy it."""
-        state = self.standing.state
-        return state is HostState.UP or (state is HostState.OWNED and uid in self.standing.present)
+        state = self.current.state
+        return state is HostState.UP or (state is HostState.OWNED and uid in self.current.present)
 
-    async def learn(self, settings: HostSettings) -> bool:
+    async def update_settings(self, settings: HostSettings) -> bool:
         """Store the settings that the balancer has sent for this host, and return whether they have changed."""
-        if changed := settings != self._overrides.rules:
-            await self._save(replace(self._overrides, rules=settings))
+        if changed := settings != self._overrides.settings:
+            await self._save(replace(self._overrides, settings=settings))
             await self.refresh()
         return changed
 
-    async def mark(self, user: User, request: commands.SetAvailability) -> str:
+    async def set_override(self, user: User, request: commands.SetAvailability) -> str:
         """Carry out `drain`, `undrain`, `take` or `give-back`, and return a description of the host's new state."""
         if request.action in ("drain", "undrain") and user.uid != 0:
             raise SojournError(f"Only root may {request.action} a host.", ErrorKind.REFUSED)
@@ -87,24 +89,24 @@ class Availability:
         if request.action == "take":
             await self._save(replace(self._overrides, taken_by=tuple({*self._overrides.taken_by, user.uid})))
         elif request.action == "give-back":
-            self._ignore_input_until = time.time() + LEAVING_SECONDS
+            self._ignore_input_until = time.time() + GIVE_BACK_GRACE_SECONDS
             self._activity.active_at.clear()
             await self._save(replace(self._overrides, taken_by=(), active_at={}))
         else:
             await self._save(replace(self._overrides, drained_by=user.name if request.action == "drain" else None))
         log.info("%s has run `sojourn %s` for this host.", user.name, request.action)
         await self.refresh()
-        return f"{self._host} is {self.standing.state}. {self.standing.cause or ''}".strip()
+        return f"{self._host} is {self.current.state}. {self.current.cause or ''}".strip()
 
     async def refresh(self) -> bool:
         """Work out the availability again. Return True if it has changed, so that the balancer must be told at once."""
-        settings, vacate = self.rules, float(self._reloader.config.jobs.vacate_time)
+        settings, vacate = self.settings, float(self._reloader.config.jobs.vacate_time)
         active, gid = await self._active_users(settings), await self._priority_gid(settings.priority_group)
         present = tuple(sorted({*self._overrides.taken_by, *active}))
         for uid in set(present) - self._user_names.keys():
-            name = await accounts.name_of(uid) if uid != owner_activity.NOBODY else None
+            name = await accounts.user_name(uid) if uid != owner_activity.UNKNOWN_USER else None
             self._user_names[uid] = name or "somebody"
-        now, problem = time.time(), self._reloader.complaint
+        now, problem = time.time(), self._reloader.warning
         closes_at, opens_at = self._next_closure(settings, now)
         if settings.priority_group and gid is None:
             problem = problem or f"It knows no group {settings.priority_group}, so nobody has priority there."
@@ -113,9 +115,9 @@ class Availability:
         state, cause = self._state(settings, active, opens_at if closes_at <= now else None)
         if cause is None and closes_at < inf:
             cause = f"It closes {_format_time(closes_at)}."
-        access = max(settings.access_within or vacate + ACCESS_SECONDS, vacate + ACCESS_MARGIN_SECONDS)
-        earlier = self.standing
-        self.standing = HostAvailability(
+        access = max(settings.access_within or vacate + EXTRA_ACCESS_SECONDS, vacate + ACCESS_MARGIN_SECONDS)
+        earlier = self.current
+        self.current = HostAvailability(
             state,
             cause,
             present,
@@ -127,11 +129,11 @@ class Availability:
             priority_gid=gid,
             access_seconds=access if gid is not None else None,
             vacate_seconds=vacate,
-            complaint=problem,
+            config_warning=problem,
         )
         if state is not earlier.state:
             log.info("%s", f"{self._host} is {state}. {cause or ''}".strip())
-        return replace(earlier, closes_in_seconds=self.standing.closes_in_seconds) != self.standing
+        return replace(earlier, closes_in_seconds=self.current.closes_in_seconds) != self.current
 
     def _state(self, settings: HostSettings, active: list[int], opens_at: float | None) -> tuple[HostState, str | None]:
         """Return the host's state and a sentence that explains it. `opens_at` is None unless the host is closed."""
@@ -156,8 +158,8 @@ class Availability:
     async def _active_users(self, settings: HostSettings) -> list[int]:
         """Return the uids of the users who have used this host's keyboard, mouse or terminals within the idle time."""
         now, active_at = time.time(), self._activity.active_at
-        if owner_activity.has_seat() if settings.yield_to_owner is None else settings.yield_to_owner:
-            self._activity.look()
+        if owner_activity.has_keyboard() if settings.yield_to_owner is None else settings.yield_to_owner:
+            self._activity.scan()
         else:
             self._activity.close()
             active_at.clear()
@@ -193,7 +195,7 @@ class Availability:
         return gid
 
     async def _is_owner(self, user: User) -> bool:
-        for owner in self.rules.owners or ():
+        for owner in self.settings.owners or ():
             if (
                 await accounts.gid_of(owner[1:]) in (user.gid, *user.groups)
                 if owner[0] == "@"

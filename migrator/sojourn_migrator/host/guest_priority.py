@@ -47,10 +47,10 @@ def is_lowered(pod: Cgroup) -> bool:
 
 def restore(pod: Cgroup) -> None:
     set_weight(pod, FULL)
-    _change_io_priority(pod, io_priority.raised)
+    _change_io_priority(pod, io_priority.restored)
 
 
-def dissolve(pods: Cgroup) -> None:
+def restore_parent(pods: Cgroup) -> None:
     """Undo the lowering of the cgroup that contains all pods.
 
     Under cgroup v1, the pods' cpu cgroups are also removed, so that tasks share the processor by thread again, as the
@@ -78,5 +78,5 @@ def _move_into(pids: Iterable[int], group: Cgroup) -> None:
 def _change_io_priority(pod: Cgroup, change: Callable[[int], int]) -> None:
     for thread in filter(None, map(int, pod.read("cgroup.threads").split())):
         with suppress(OSError):  # The thread has ended, or is no longer allowed its real-time class.
-            if (wanted := change(current := io_priority.of(thread))) != current:
-                io_priority.give(thread, wanted)
+            if (wanted := change(current := io_priority.get(thread))) != current:
+                io_priority.set_for(thread, wanted)

@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from msgspec import field
 from msgspec.structs import replace
 
-from sojourn.config.schema import Network
+from sojourn.config.schema import NetworkSection
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.model.record import Record
@@ -21,7 +22,7 @@ from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Origin, Tran
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.network.overlay import Overlay, apart, routes
+from sojourn_migrator.network.overlay import Overlay, in_new_thread, netlink
 from sojourn_migrator.stream import tcp_connection
 
 MAX_PEERS = 64
@@ -32,7 +33,7 @@ _CONNECT_SECONDS = 2.5  # long enough for a lost SYN to be sent again, which hap
 _PORTS = {Role.BALANCER: (BALANCER_PORT,), Role.MIGRATOR: (MIGRATOR_PORT, tcp_connection.PORT)}
 
 
-class Knocks(Record, frozen=True):
+class PortResults(Record, frozen=True):
     """The result of connecting to each TCP port of one host's daemons."""
 
     host: str  # the other host of the test, whichever side made the connections
@@ -40,31 +41,39 @@ class Knocks(Record, frozen=True):
     closed: tuple[int, ...]
 
 
-class Findings(Record, frozen=True):
+class NetworkFindings(Record, frozen=True):
     """The migrator's reply to `CheckNetwork`, which tells doctor what traffic gets through."""
 
     forwarded: bool  # whether this host forwards traffic between a pod and the outside
     unreached: tuple[str, ...]  # the hosts that this host's tunnel packets do not reach
     unheard: tuple[str, ...]  # the hosts whose tunnel packets do not reach this host
-    outward: tuple[Knocks, ...] = ()  # each host's ports, as this host finds them
-    inward: tuple[Knocks, ...] = ()  # this host's ports, as each other host finds them
+    outbound: tuple[PortResults, ...] = field(default=(), name="outward")  # each host's ports, as this host finds them
+    inbound: tuple[PortResults, ...] = field(
+        default=(), name="inward"
+    )  # this host's ports, as each other host finds them
 
 
-class Examine(envelope.Call[Findings], frozen=True):
+class CheckNetwork(envelope.Call[NetworkFindings], frozen=True):
     """`sojourn doctor`, run by root, asks its host's migrator to test the network. The reply has the findings."""
 
+    wire_name = "Examine"
 
-class Echo(envelope.Call[int], frozen=True):
+
+class CountProbes(envelope.Call[int], frozen=True):
     """A migrator asks another how many test packets its probe tunnel has received so far. The reply is that count.
 
     With `send`, the other migrator first sends some test packets to the caller.
     """
 
+    wire_name = "Echo"
+
     send: bool
 
 
-class Knock(envelope.Call[Knocks], frozen=True):
+class TryPorts(envelope.Call[PortResults], frozen=True):
     """A migrator asks another to connect to the caller's TCP ports. The reply says which ports did not open."""
+
+    wire_name = "Knock"
 
 
 class NetworkCheck:
@@ -77,7 +86,7 @@ class NetworkCheck:
         self._overlay, self._transport, self._host, self._sync_peers = overlay, transport, host, sync_peers
         self._lock = asyncio.Lock()
 
-    async def examine(self) -> Findings:
+    async def check(self) -> NetworkFindings:
         """Test the TCP ports and the tunnels in both directions, and whether this host forwards its pods' traffic."""
         hosts, unreached, unheard = self._transport.members.hosts(), [], []
         others = [host for host in hosts if host != self._host][:MAX_PEERS]
@@ -98,25 +107,27 @@ class NetworkCheck:
                     unreached += [host] * (await self._remote_count(host, send=False) == their_count)
                     unheard += [host] * (_received_count() == our_count)
             forwarded = await asyncio.to_thread(self._forwards)
-        return Findings(forwarded, tuple(unreached), tuple(unheard), tuple(outbound), tuple(filter(None, inbound)))
+        return NetworkFindings(
+            forwarded, tuple(unreached), tuple(unheard), tuple(outbound), tuple(filter(None, inbound))
+        )
 
-    async def knock(self, origin: Origin, _: Knock) -> Knocks:
+    async def try_caller_ports(self, origin: Origin, _: TryPorts) -> PortResults:
         await self._sync_peers()
         return replace(await self._try_ports(origin.member.host), host=self._host)
 
-    async def _try_ports(self, host: str) -> Knocks:
+    async def _try_ports(self, host: str) -> PortResults:
         endpoints = [(one, port) for one in self._transport.members.listed(host) for port in _PORTS.get(one.role, ())]
         results = await asyncio.gather(*(is_open(one.address or host, port) for one, port in endpoints))
         ports = [port for _, port in endpoints]
-        return Knocks(host, tuple(ports), tuple(port for port, ok in zip(ports, results, strict=True) if not ok))
+        return PortResults(host, tuple(ports), tuple(port for port, ok in zip(ports, results, strict=True) if not ok))
 
-    async def _request_port_test(self, host: str) -> Knocks | None:
+    async def _request_port_test(self, host: str) -> PortResults | None:
         """Ask another host to try this host's ports. Return None if it does not answer."""
         with suppress(SojournError):
-            return await self._transport.ask_migrator(host, Knock(), 2 * _CONNECT_SECONDS)
+            return await self._transport.ask_migrator(host, TryPorts(), 2 * _CONNECT_SECONDS)
         return None
 
-    async def echo(self, origin: Origin, request: Echo) -> int:
+    async def count_probes(self, origin: Origin, request: CountProbes) -> int:
         if request.send:
             await self._send_probes(origin.member.host)
         return _received_count()
@@ -124,7 +135,7 @@ class NetworkCheck:
     async def _remote_count(self, host: str, *, send: bool) -> int | None:
         """Return how many test packets another host has received, or None if it does not answer."""
         with suppress(SojournError):  # Another of doctor's checks reports silent hosts.
-            return await self._transport.ask_migrator(host, Echo(send), 1.0)
+            return await self._transport.ask_migrator(host, CountProbes(send), 1.0)
         return None
 
     async def _send_probes(self, host: str) -> None:
@@ -151,7 +162,7 @@ class NetworkCheck:
             stack.callback(self._overlay.remove_link, link)
             syscalls.set_link(link, up=True)
             stack.callback(self._overlay.remove_link, outer)
-            server = stack.enter_context(apart(lambda: _outside_socket(outer)))
+            server = stack.enter_context(in_new_thread(lambda: _outside_socket(outer)))
             with in_network(pod):
                 client = stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
             for end in (client, server):
@@ -174,12 +185,12 @@ async def is_open(address: str, port: int) -> bool:
 
 def _outside_socket(link: str) -> socket.socket:
     """Move this thread to a new network namespace, linked to the host by `link`. Return a UDP socket bound there."""
-    with routes() as host:
+    with netlink() as host:
         host.link_lookup(ifname="lo")
         syscalls.unshare(syscalls.CLONE_NEWNET)
         with open("/proc/thread-self/ns/net") as namespace:
             host.link("add", ifname=link, kind="veth", peer={"ifname": "far", "net_ns_fd": namespace.fileno()})
-        with routes() as outside:
+        with netlink() as outside:
             for handle, name, own in ((outside, "far", _OUTSIDE_ADDRESS), (host, link, _HOST_ADDRESS)):
                 handle.addr("add", index=(index := handle.link_lookup(ifname=name)[0]), address=own, prefixlen=30)
                 handle.link("set", index=index, state="up")
@@ -192,7 +203,7 @@ def _received_count() -> int:
     return int(Path(f"/sys/class/net/{interface_names.PROBE_TUNNEL}/statistics/rx_packets").read_text())
 
 
-def remedy(settings: Network, *, forwarding: bool) -> str:
+def firewall_advice(settings: NetworkSection, *, forwarding: bool) -> str:
     """Return advice for this host's firewall, with the exact commands if the firewall is ufw or Docker's.
 
     With `forwarding`, the advice lets the pods' traffic be forwarded. Otherwise it lets the other hosts' traffic in.

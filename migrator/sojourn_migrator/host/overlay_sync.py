@@ -43,9 +43,9 @@ class OverlaySync:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:
-                self._environment.hosts_files.forget_all_but(tasks.segments())
+                self._environment.hosts_files.remove_all_but(tasks.segments())
                 await self.meet_peers()
-                await asyncio.to_thread(self._environment.overlay.sweep)
+                await asyncio.to_thread(self._environment.overlay.remove_unused)
             except (SojournError, OSError) as error:
                 log.error("The pods' network is not up to date. %s", error)
                 await asyncio.sleep(_RESOLVE_SECONDS)

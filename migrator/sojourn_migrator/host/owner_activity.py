@@ -11,13 +11,13 @@ from contextlib import suppress
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 
-NOBODY = -1  # stands for a user at the keyboard whose uid is not known
+UNKNOWN_USER = -1  # stands for a user at the keyboard whose uid is not known
 _EVENT = struct.Struct("llHHi")  # the kernel's input_event
 _HUMAN_EVENT_TYPES = (1, 2)  # EV_KEY and EV_REL: keys, buttons and mouse movement, but not a lid switch or a sensor.
 _IN_ACCESS, _IN_IGNORED = 0x1, 0x8000
 
 
-def has_seat() -> bool:
+def has_keyboard() -> bool:
     """Return whether udev lists a keyboard."""
     return bool(glob.glob("/dev/input/by-path/*-event-kbd"))
 
@@ -35,12 +35,12 @@ class OwnerActivity:
         self._access_times: dict[str, float] = {}  # by terminal
         self._inotify: int | None = None
 
-    def look(self) -> None:
+    def scan(self) -> None:
         """Start to watch any new input devices and terminals, and check every terminal's access time."""
         loop = asyncio.get_running_loop()
         if self._inotify is None:
             with suppress(OSError):
-                self._inotify = fd = syscalls.inotify()
+                self._inotify = fd = syscalls.inotify_init()
                 loop.add_reader(fd, self._on_terminal_read, fd)
         for path in set(glob.glob("/dev/input/event*")) - self._devices.keys():
             with suppress(OSError):
@@ -72,12 +72,12 @@ class OwnerActivity:
             self._record_input(status.st_uid, min(status.st_atime, time.time()))
         if path not in self._watches and self._inotify is not None:
             with suppress(OSError):
-                self._watches[path] = syscalls.watch(self._inotify, path, _IN_ACCESS)
+                self._watches[path] = syscalls.inotify_add_watch(self._inotify, path, _IN_ACCESS)
         return status.st_atime
 
     def _on_terminal_read(self, fd: int) -> None:
         paths = {watch: path for path, watch in self._watches.items()}
-        for watch, mask in syscalls.events(fd):
+        for watch, mask in syscalls.read_inotify_events(fd):
             with suppress(OSError, KeyError):
                 if mask & _IN_IGNORED:
                     del self._watches[paths[watch]]
@@ -113,4 +113,4 @@ def _seat_uid() -> int:
     with suppress(OSError):  # Without logind, take the owner of the active virtual console.
         if console := read("/sys/class/tty/tty0/active").strip():
             return os.stat(f"/dev/{console}").st_uid
-    return NOBODY
+    return UNKNOWN_USER

@@ -41,24 +41,24 @@ class OwnerPolicy:
         self._complaint = ""
 
     def standing(self) -> HostAvailability | None:
-        if not self._availability.informed:
+        if not self._availability.has_settings:
             return None
         instructions = " ".join(
-            sorted(host_checks.instructions() | cpuinfo.kind(self._tasks.environment.criu, self._processor))
+            sorted(host_checks.instructions() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor))
         )
         return replace(
-            self._availability.standing, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus()
+            self._availability.current, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus()
         )
 
     async def mark(self, user: User, request: commands.SetAvailability) -> str:
-        answer = await self._availability.mark(user, request)
+        answer = await self._availability.set_override(user, request)
         self.apply()
         return answer
 
     async def run(self) -> None:
         while True:
             self._reloader.refresh()
-            throttle.CAP.bytes_per_second = self._reloader.config.moves.bandwidth
+            throttle.BANDWIDTH_LIMIT.bytes_per_second = self._reloader.config.moves.bandwidth
             try:
                 if await self._availability.refresh():
                     self._tasks.changed.set()
@@ -70,9 +70,9 @@ class OwnerPolicy:
             await asyncio.sleep(ROUND_SECONDS)
 
     def apply(self) -> None:
-        state = self._availability.standing.state
+        state = self._availability.current.state
         live = [task for task in self._tasks.held.values() if lifecycle.has_processes(task.state)]
-        unwelcome = [task for task in live if not self._availability.welcomes(task.spec.user.uid)]
+        unwelcome = [task for task in live if not self._availability.is_open_to(task.spec.user.uid)]
         dry_run = self._reloader.config.balance.dry_run
         for task in live:
             held = OWNER_HOLD in task.status.holds
@@ -93,7 +93,7 @@ class OwnerPolicy:
         self._lowered = set(shares)
         # A weight counts only among siblings, and the owner's programs are siblings of all the pods together.
         if (share := max(shares.values(), default=guest_priority.FULL)) != self._share:
-            guest_priority.set_weight(self._pods, share) if shares else guest_priority.dissolve(self._pods)
+            guest_priority.set_weight(self._pods, share) if shares else guest_priority.restore_parent(self._pods)
             self._share = share
 
     def _tell(self, task: Task, verb: SignalAction, words: str) -> None:

@@ -9,7 +9,7 @@ from sojourn.errors import SojournError, explain
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn_migrator.host.availability import Availability
-from sojourn_migrator.inspection.user_helper import vet
+from sojourn_migrator.inspection.user_helper import check_access
 from sojourn_migrator.messages import user_helper
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,14 @@ class UserAccess:
 
     async def _find_denial(self, user: User) -> user_helper.AccessDenial | None:
         began = time.monotonic()
-        while not self._availability.informed:  # A host that has only just joined has no settings yet.
+        while not self._availability.has_settings:  # A host that has only just joined has no settings yet.
             if time.monotonic() - began > _SETTINGS_WAIT_SECONDS:
                 return user_helper.AccessDenial("the balancer has not sent its settings yet", certain=False)
             await asyncio.sleep(0.05)
         try:
-            return await vet(user_helper.CheckAccess(user, self._availability.rules.allowed_groups, CHECK_SECONDS))
+            return await check_access(
+                user_helper.CheckAccess(user, self._availability.settings.allowed_groups, CHECK_SECONDS)
+            )
         except (SojournError, OSError) as error:
             no_answer = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
             cause = no_answer if time.monotonic() - began >= CHECK_SECONDS else f"the check failed ({explain(error)})"

@@ -32,7 +32,7 @@ def _is_supported(result: int) -> bool:
 
 
 @cache
-def of_every_task() -> frozenset[str]:
+def needed_by_every_task() -> frozenset[str]:
     """Return the features that every task relies on, because libc detects them once, when a program starts."""
     names = {f"pages of {mmap.PAGESIZE} bytes"}
     if (number := NATIVE.get("rseq")) and _is_supported(libc.syscall(number, None, 0, -1, 0)):
@@ -46,7 +46,7 @@ def of_every_task() -> frozenset[str]:
 
 
 @cache
-def features() -> frozenset[str]:
+def available() -> frozenset[str]:
     """Return the names of all the features that this kernel has."""
     names = {name for name, call in _CALLS.items() if _is_supported(call())}
     if "\nSeccomp_filters:" in read("/proc/self/status"):
@@ -54,8 +54,8 @@ def features() -> frozenset[str]:
     with suppress(OSError):
         os.close(os.pidfd_open(os.getpid()))
         names.add("pidfd")
-    if userfaultfd.can_fill():
+    if userfaultfd.supports_lazy_pages():
         names.add(USERFAULTFD)
     with suppress(OSError), socket.socket(socket.AF_INET6):
         names.add("IPv6")
-    return of_every_task() | names
+    return needed_by_every_task() | names

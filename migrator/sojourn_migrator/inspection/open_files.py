@@ -19,7 +19,7 @@ from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
 from sojourn_migrator.messages.keeper import FileLock
 from sojourn_migrator.messages.migration import ExpectedProcessState
-from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, TRANSIENT, shown
+from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, display_path
 
 # The kernel provides these files on every host.
 _STANDARD = (b"/proc", b"/sys", b"/dev/null", b"/dev/zero", b"/dev/full", b"/dev/random", b"/dev/urandom")
@@ -43,33 +43,35 @@ class OpenResources:
     # Each process's parent, by PIDs in the task; the root has none.
     parents: dict[int, int] = field(default_factory=dict)
     # Each file, with the phrase that names a process that has it.
-    uses: dict[OpenFile, str] = field(default_factory=dict)
-    kernel_uses: set[OpenFile] = field(default_factory=set)  # files in /proc, /sys and /dev, which every host has
-    kernel_features: set[str] = field(default_factory=lambda: set(kernel_features.of_every_task()))
+    files: dict[OpenFile, str] = field(default_factory=dict)
+    kernel_files: set[OpenFile] = field(default_factory=set)  # files in /proc, /sys and /dev, which every host has
+    kernel_features: set[str] = field(default_factory=lambda: set(kernel_features.needed_by_every_task()))
     # Anonymous memory, counted as in an image: a page that processes share since a fork counts for each of them.
     private_bytes: int = 0
     obstacles: list[Reason] = field(default_factory=list)
     notes: list[Reason] = field(default_factory=list)  # remarks that do not keep the task from moving
-    links: list[tuple[OpenFile, str]] = field(default_factory=list)  # each file, with a link in /proc that leads to it
+    proc_links: list[tuple[OpenFile, str]] = field(
+        default_factory=list
+    )  # each file, with a link in /proc that leads to it
     # The same for the host's files that have been deleted.
     deleted: list[tuple[OpenFile, str]] = field(default_factory=list)
     # Those obstacles that concern files which the user helper does not check. A restored copy must have none.
-    unvouched: list[Reason] = field(default_factory=list)
+    unchecked_file_obstacles: list[Reason] = field(default_factory=list)
     locks: list[FileLock] = field(default_factory=list)  # the locks on files outside the pod
-    locked: set[bytes] = field(default_factory=set)  # the paths of the locked files
+    locked_paths: set[bytes] = field(default_factory=set)  # the paths of the locked files
     # The mapped files that may hold a lock without having a descriptor, by inode.
-    mapped: dict[str, OpenFile] = field(default_factory=dict)
+    mapped_files: dict[str, OpenFile] = field(default_factory=dict)
     name_caches: dict[bytes, str] = field(default_factory=dict)  # nscd's cache files, each with its link in /proc
     open_sockets: dict[str, sockets.OpenSocket] = field(default_factory=dict)  # by inode
     # What the task watches for file events. This is filled in only for a running task.
-    watching: file_watches.Watching = field(default_factory=file_watches.Watching)
+    watches: file_watches.WatchedInodes = field(default_factory=file_watches.WatchedInodes)
     supplements: dict[str, str] = field(default_factory=dict)  # why the running task needs each supplement, by name
 
     def expected_state(self) -> ExpectedProcessState:
-        return ExpectedProcessState(frozenset(self.kernel_uses), self.parents)
+        return ExpectedProcessState(frozenset(self.kernel_files), self.parents)
 
 
-def take(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: bool = True) -> OpenResources:
+def inspect(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: bool = True) -> OpenResources:
     """Inspect a task's processes. `frozen` says that CRIU has stopped them, so that they cannot change meanwhile."""
     resources, processes = OpenResources(), []
     for host_pid in host_pids:
@@ -83,14 +85,14 @@ def take(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, frozen: 
     roots = [process for process in processes if process.parent not in members]
     shepherd = isolation.shepherd(roots[0].host_pid) if roots else None
     for other in roots[1:] if frozen and shepherd else ():  # CRIU would silently leave such a process out.
-        other.refuse(ReasonCode.OUTSIDER, f"does not descend from the task's first process. {ONCE_ENDED}")
+        other.refuse(ReasonCode.OUTSIDER, f"does not descend from the task's first process. {REMEDY_END}")
     with suppress(FileNotFoundError, ProcessLookupError):
         usual = _confinement(f"/proc/{shepherd or 'self'}")
         for process in processes:
             with suppress(FileNotFoundError, ProcessLookupError):
                 process.inspect(spec, usual, frozen)
     if not frozen:
-        resources.watching = file_watches.of_task(resources.host_pids.values())
+        resources.watches = file_watches.watched_by(resources.host_pids.values())
     resources.obstacles += _locks_of_mappings(resources)
     if resources.host_pids and isolation.has_own_network:
         resources.obstacles += sockets.obstacles(shepherd or processes[0].host_pid, resources.open_sockets, spec)
@@ -112,10 +114,10 @@ def _locks_of_mappings(resources: OpenResources) -> Iterator[Reason]:
 
     /proc/locks is slow to read, so it is read only if a mapping could hold a lock.
     """
-    locks = _FLOCK.findall(read("/proc/locks")) if resources.mapped else []
-    for file in (resources.mapped.get(inode) for pid, inode in locks if int(pid) in resources.host_pids.values()):
-        if file and file.path not in resources.locked:
-            problem = f"{resources.uses[file]} holds a lock on {shown(file.path)} through a mapping"
+    locks = _FLOCK.findall(read("/proc/locks")) if resources.mapped_files else []
+    for file in (resources.mapped_files.get(inode) for pid, inode in locks if int(pid) in resources.host_pids.values()):
+        if file and file.path not in resources.locked_paths:
+            problem = f"{resources.files[file]} holds a lock on {display_path(file.path)} through a mapping"
             yield Reason(ReasonCode.SHARED_LOCK, f"{problem}, which a move would drop. Move it once it lets go.")
 
 
@@ -148,7 +150,7 @@ def _permits(status: os.stat_result, user: User, file: OpenFile) -> bool:
     These files have no ACLs, and their owners differ from host to host.
     """
     shift = 6 if status.st_uid == user.uid else 3 if status.st_gid in (user.gid, *user.groups) else 0
-    needed = {Access.READ: 4, Access.WRITE: 6 if file.also_reads else 2, Access.WORK: 1}[file.access]
+    needed = {Access.READ: 4, Access.WRITE: 6 if file.also_reads else 2, Access.CWD: 1}[file.access]
     return user.uid == 0 or status.st_mode >> shift & needed == needed
 
 
@@ -177,8 +179,8 @@ class _Process:
                 ReasonCode.MAIN_THREAD_GONE, "has ended its first thread and not the rest, which CRIU cannot save."
             )
         for words in [words for words, value in _confinement(self.folder).items() if value != usual[words]][:1]:
-            self.refuse(ReasonCode.CONFINED, f"{words}, which cannot follow it. {ONCE_ENDED}")
-        self._inspect_path(f"{self.folder}/cwd", Access.WORK)
+            self.refuse(ReasonCode.CONFINED, f"{words}, which cannot follow it. {REMEDY_END}")
+        self._inspect_path(f"{self.folder}/cwd", Access.CWD)
         for fd in os.listdir(f"{self.folder}/fd"):
             with suppress(FileNotFoundError):
                 self._inspect_descriptor(fd)
@@ -191,7 +193,7 @@ class _Process:
             with suppress(FileNotFoundError):
                 writable = sharing == b"s" and os.lstat(link).st_mode & 0o200
                 if self._inspect_path(link, Access.WRITE if writable else Access.READ) and (writable or not frozen):
-                    self._resources.mapped[file.split()[1].decode()] = self._resources.links[-1][0]
+                    self._resources.mapped_files[file.split()[1].decode()] = self._resources.proc_links[-1][0]
 
     def _check_credentials(self, spec: TaskSpec, frozen: bool) -> None:
         user, status, remedy = spec.user, self._status, "The task can move once that program has ended."
@@ -216,10 +218,12 @@ class _Process:
             pass
         elif self._inspect_path(link, Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ):
             for kind, mode, start, end in _LOCK.findall(read(f"{self.folder}/fdinfo/{fd}")):
-                self._resources.locked.add(target)
+                self._resources.locked_paths.add(target)
                 length = int(end) - int(start) + 1 if end.isdigit() else 0
                 self._resources.locks.append(
-                    FileLock(self.pid, int(fd), kind, mode == "WRITE", int(start), length, shown(target), self._holder)
+                    FileLock(
+                        self.pid, int(fd), kind, mode == "WRITE", int(start), length, display_path(target), self._holder
+                    )
                 )
 
     def _inspect_socket(self, inode: str, fd: int) -> None:
@@ -240,29 +244,30 @@ class _Process:
         if path.startswith(b"anon_inode:"):
             self.refuse(
                 ReasonCode.KERNEL_OBJECT,
-                f"holds an object of type {shown(path[11:].strip(b'[]'))}, which cannot be saved. {stays}",
+                f"holds an object of type {display_path(path[11:].strip(b'[]'))}, which cannot be saved. {stays}",
             )
         elif _TERMINAL.fullmatch(path):
             if not self._isolation.has_own_terminals:
                 self.refuse(
-                    ReasonCode.TERMINAL, f"has the terminal {shown(path)} open. Start it with nohup, or `sojourn run`."
+                    ReasonCode.TERMINAL,
+                    f"has the terminal {display_path(path)} open. Start it with nohup, or `sojourn run`.",
                 )
             elif not path.startswith((b"/dev/pts/", b"/dev/ptmx")) and path != b"/dev/tty":
-                self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {stays}")
+                self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {stays}")
         elif not path.startswith(b"/") or within(path, self._isolation.own_folders):
             pass
         elif path in self._isolation.replaced_files:
-            self._refuse_file(TRANSIENT, f"is reading {shown(path)}. Try again soon.")
+            self._refuse_file(TRANSIENT, f"is reading {display_path(path)}. Try again soon.")
         # CRIU puts a deleted file's content into its images.
         elif _is_deleted(path, link) and not _OF_A_PROCESS.match(path):
             self._inspect_deleted(path, link, access)
         elif access is Access.READ and os.path.dirname(path) in self._isolation.name_cache_folders:
             self._resources.name_caches[path] = link
         elif _SILLY_RENAMED.search(path):
-            problem = f"has a deleted file open, which the share keeps as {shown(path)} only for this host."
+            problem = f"has a deleted file open, which the share keeps as {display_path(path)} only for this host."
             self._refuse_file(ReasonCode.FILE_UNLINKED, f"{problem} Keep such files in the task's own /tmp.")
-        elif path.startswith(b"/dev/") and not within(path, (*_STANDARD, b"/dev/shm")) and access is not Access.WORK:
-            self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {stays}")
+        elif path.startswith(b"/dev/") and not within(path, (*_STANDARD, b"/dev/shm")) and access is not Access.CWD:
+            self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {stays}")
         else:
             return self._add_file(path, link, access)
         return False
@@ -273,7 +278,7 @@ class _Process:
             with suppress(PermissionError):  # The file is on a user's FUSE mount, which has no devices.
                 # On another host, the device's number may mean another device.
                 if stat.S_IFMT(os.stat(link).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
-                    self._refuse_file(ReasonCode.DEVICE, f"has {shown(path)} open. {ONCE_CLOSED}")
+                    self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {REMEDY_CLOSE}")
         if path.startswith(b"/secretmem "):
             self.refuse(
                 ReasonCode.KERNEL_OBJECT, "has secret memory, which cannot be saved. A task that needs it stays."
@@ -289,19 +294,21 @@ class _Process:
         """Record an open file. Return False if it is one of the kernel's files, which every host has."""
         file = _open_file(path, link, access)
         if within(path, _STANDARD):
-            self._resources.kernel_uses.add(file)
+            self._resources.kernel_files.add(file)
             if not _OF_A_PROCESS.match(path) and not _permits(os.stat(link), self._user, file):
-                problem = f"has {shown(path)} open, which {self._user.name} may not open on {socket.gethostname()}."
-                self._refuse_file(ReasonCode.FILE_CLOSED, f"{problem} {ONCE_CLOSED}")
+                problem = (
+                    f"has {display_path(path)} open, which {self._user.name} may not open on {socket.gethostname()}."
+                )
+                self._refuse_file(ReasonCode.FILE_CLOSED, f"{problem} {REMEDY_CLOSE}")
             return False
-        self._resources.uses.setdefault(file, self._holder)
-        self._resources.links.append((file, link))
+        self._resources.files.setdefault(file, self._holder)
+        self._resources.proc_links.append((file, link))
         return True
 
     def _refuse_file(self, code: ReasonCode, predicate: str) -> None:
         """Add an obstacle that also counts against a restored copy, because the user helper does not check the file."""
         self.refuse(code, predicate)
-        self._resources.unvouched.append(self._resources.obstacles[-1])
+        self._resources.unchecked_file_obstacles.append(self._resources.obstacles[-1])
 
     def refuse(self, code: ReasonCode, predicate: str) -> None:
         """Add an obstacle. `predicate` completes a sentence whose subject is this process."""

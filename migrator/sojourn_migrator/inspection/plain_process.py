@@ -21,7 +21,7 @@ from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
-from sojourn_migrator.refusal import shown
+from sojourn_migrator.refusal import display_path
 
 _KERNEL_THREAD = 0x200000
 _MAX_ENTRIES = 10_000
@@ -40,7 +40,7 @@ def identify(pid: int) -> tuple[ProcessIdentity, int, int, tuple[int, ...], tupl
     except OSError:
         raise SojournError(f"There is no process {pid} on this host.", ErrorKind.USAGE) from None
     try:
-        process, status = process_tree.find(pid), process_tree.status_fields(pid)
+        process, status = process_tree.identify(pid), process_tree.status_fields(pid)
         fields = process_tree.stat_fields(pid)
         command = read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0")
         if process is None or not read(f"/proc/self/fdinfo/{pidfd}").count(f"Pid:\t{pid}\n"):
@@ -63,19 +63,19 @@ def check_groups(caller: User, owner: User, pid: int) -> None:
         raise SojournError(f"{problem} Only root may move it.", ErrorKind.REFUSED)
 
 
-def take(process: ProcessIdentity, spec: TaskSpec, freezer_cgroup: str, frozen: bool) -> open_files.OpenResources:
+def inspect(process: ProcessIdentity, spec: TaskSpec, freezer_cgroup: str, frozen: bool) -> open_files.OpenResources:
     """Inspect a plain process and its descendants. `freezer_cgroup` is the cgroup in which the move freezes them."""
     pids = process_tree.tree(process.pid)
-    resources = open_files.take(pids, spec, HOST, frozen=frozen)
+    resources = open_files.inspect(pids, spec, HOST, frozen=frozen)
     if not process_tree.is_alive(process):
         raise SojournError(f"Process {process.pid} has ended.")
     resources.obstacles += _placement_obstacles(process, pids, freezer_cgroup)
     resources.obstacles += [*_socket_obstacles(resources), *_shared_with_others(pids)]
-    for file in resources.kernel_uses:
+    for file in resources.kernel_files:
         if (watched := re.match(rb"/proc/(\d+)", file.path)) and int(watched[1]) not in pids:
-            problem = f"It has {shown(file.path)} open, of a process that stays here."
+            problem = f"It has {display_path(file.path)} open, of a process that stays here."
             resources.obstacles.append(Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that is closed."))
-    resources.notes += () if frozen else _notes(process, spec.user.uid, resources.watching.heard)
+    resources.notes += () if frozen else _notes(process, spec.user.uid, resources.watches.read_watched)
     return resources
 
 
@@ -86,7 +86,7 @@ def _holder(pid: int) -> str:
 
 def _placement_obstacles(process: ProcessIdentity, pids: list[int], freezer_cgroup: str) -> Iterator[Reason]:
     """Yield the obstacles that come from the tree's cgroups, session and PIDs."""
-    if process_tree.PEN_PREFIX in process.cgroup:
+    if process_tree.FREEZER_CGROUP_PREFIX in process.cgroup:
         yield Reason(ReasonCode.BUSY, "It is already being moved. Wait for that move to end.")
     if process_tree.stat_fields(process.pid)[3:4] == ["0"]:
         problem = f"{_holder(process.pid)} is in a session that is led from outside this container."
@@ -94,7 +94,7 @@ def _placement_obstacles(process: ProcessIdentity, pids: list[int], freezer_cgro
     for pid in pids:
         if min(process_tree.threads(pid), default=FIRST_TASK_PID) < FIRST_TASK_PID:
             yield Reason(ReasonCode.LOW_PID, f"{_holder(pid)} has a low PID, which a pod reserves. Start it again.")
-        if process_tree.cgroup_of(pid) not in (None, process.cgroup, freezer_cgroup) and process_tree.find(pid):
+        if process_tree.cgroup_of(pid) not in (None, process.cgroup, freezer_cgroup) and process_tree.identify(pid):
             yield Reason(ReasonCode.CONFINED, f"{_holder(pid)} is in a different cgroup. Move it separately.")
 
 
@@ -102,7 +102,7 @@ def _socket_obstacles(resources: open_files.OpenResources) -> Iterator[Reason]:
     peers = _unix_peers() if resources.open_sockets else {}
     for inode, opened in resources.open_sockets.items():
         if opened.family != socket.AF_UNIX:
-            problem = f"{opened.holder} has a network socket, whose address stays with this host."
+            problem = f"{opened.process_label} has a network socket, whose address stays with this host."
             yield Reason(ReasonCode.OUTSIDE_CONNECTION, f"{problem} Start it with `sojourn run` to give it an address.")
         else:
             paired = not opened.name and peers.get(inode, inode) in resources.open_sockets
@@ -158,7 +158,9 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
         for file in memory.keys() & set(mapped) - reported:
             reported.add(file)
             yield Reason(ReasonCode.SHARED_MEMORY, f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
-        leaders = process_tree.stat_fields(other)[2:4] if process_tree.find(other) else []  # of its group and session
+        leaders = (
+            process_tree.stat_fields(other)[2:4] if process_tree.identify(other) else []
+        )  # of its group and session
         for leader in {*map(int, leaders)} & {*pids} - reported:
             reported.add(leader)
             problem = f"{_holder(leader)} leads the group of {sharer}."
@@ -177,7 +179,7 @@ def _sharing_obstacle(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str
     if target.startswith((b"pipe:", b"socket:")):
         return (ReasonCode.PIPE, "a pipe") if target.startswith(b"pipe:") else (ReasonCode.HOST_SOCKET, "a socket")
     if target.startswith(b"anon_inode:") or target.endswith(syscalls.DELETED):
-        return ReasonCode.SHARED_DESCRIPTOR, shown(target)
+        return ReasonCode.SHARED_DESCRIPTOR, display_path(target)
     flags = re.search(r"^flags:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
     if (
         flags
@@ -185,7 +187,7 @@ def _sharing_obstacle(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str
         and not int(flags[1], 8) & os.O_APPEND
         and not target.startswith(b"/dev/")
     ):
-        return ReasonCode.SHARED_DESCRIPTOR, f"its place in {shown(target)} (which >> would avoid)"
+        return ReasonCode.SHARED_DESCRIPTOR, f"its place in {display_path(target)} (which >> would avoid)"
     return None
 
 
@@ -194,7 +196,7 @@ def _is_same_object(target: bytes, ours: tuple[int, int], theirs: tuple[int, int
         if target.startswith((b"pipe:", b"socket:")):
             return True
         if target.endswith(syscalls.DELETED):
-            return len({syscalls.identity(f"/proc/{pid}/fd/{fd}") for pid, fd in (ours, theirs)}) == 1
+            return len({syscalls.device_and_inode(f"/proc/{pid}/fd/{fd}") for pid, fd in (ours, theirs)}) == 1
         return syscall("kcmp", ours[0], theirs[0], 0, ours[1], theirs[1]) == 0
     except OSError:  # One of the descriptors has been closed.
         return False
@@ -208,10 +210,10 @@ def _notes(process: ProcessIdentity, uid: int, watched_inodes: set[int]) -> Iter
     began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks / os.sysconf("SC_CLK_TCK")
     newer = []
     for folder in () if watched_inodes else PRIVATE_FOLDERS:
-        with suppress(OSError), syscalls.listed(folder + b"/.") as (_, entries):
+        with suppress(OSError), syscalls.scan_folder(folder + b"/.") as (_, entries):
             for entry in islice(entries, _MAX_ENTRIES):
                 if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
-                    newer.append(shown(os.path.join(folder, os.fsencode(entry.name))))
+                    newer.append(display_path(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
     yield Reason(
         ReasonCode.OWN_FOLDERS, f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}"

@@ -18,10 +18,10 @@ from sojourn.system.libc import GENERIC, NATIVE
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.refusal import ONCE_CLOSED, TRANSIENT, shown
+from sojourn_migrator.refusal import REMEDY_CLOSE, TRANSIENT, display_path
 
 # Clients keep their connections to these services open, and connect again when they find one closed.
-RECONNECTING = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
+RECONNECTING_SERVICES = (b"/var/lib/sss/pipes/nss", LOCAL_SOCKET.encode())
 # These services answer one query on each connection, so a connection to them is soon gone.
 _ONE_SHOT = (b"/run/systemd/userdb", b"/run/systemd/resolve", b"/run/nslcd", b"/var/run/nslcd", b"/var/run/nscd")
 SIOCUNIXFILE = 0x89E0
@@ -34,7 +34,7 @@ _HALF_OPEN, _TIME_WAIT = "03", " 06 00000000:00000000 "  # as /proc/net/tcp show
 class OpenSocket:
     """Describes one socket that a task has open."""
 
-    holder: str  # the phrase that names the first process in which the socket was seen
+    process_label: str  # the phrase that names the first process in which the socket was seen
     family: int
     name: bytes = b""  # a Unix socket's own name, or else its peer's
     hung_up: bool = False
@@ -46,7 +46,7 @@ class OpenSocket:
 
 @contextmanager
 def _borrowed(pid: int, fd: int) -> Iterator[socket.socket]:
-    with syscalls.borrowed(pid, fd) as ours:
+    with syscalls.borrowed_fd(pid, fd) as ours:
         handle = socket.socket(fileno=ours)
         try:
             yield handle
@@ -106,14 +106,18 @@ def hang_up(pids: list[int]) -> None:
     The processes connect again on whichever host they continue.
     """
     table = os.fsencode(read(f"/proc/{pids[0]}/net/unix")) if pids else b""
-    if not any(name in table for name in RECONNECTING):
+    if not any(name in table for name in RECONNECTING_SERVICES):
         return
     deadline = time.monotonic() + _HANG_UP_SECONDS
     for pid in pids:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
                 with _borrowed(pid, int(fd)) as handle:
-                    if handle.family == socket.AF_UNIX and not handle.getsockname() and _name(handle) in RECONNECTING:
+                    if (
+                        handle.family == socket.AF_UNIX
+                        and not handle.getsockname()
+                        and _name(handle) in RECONNECTING_SERVICES
+                    ):
                         handle.shutdown(socket.SHUT_WR)  # A reply that is on its way still arrives.
                         _wait_for_hangup(handle, deadline - time.monotonic())
 
@@ -141,15 +145,15 @@ def unix_obstacle(opened: OpenSocket, *, travels: bool) -> Reason | None:
 
     `travels` says whether the socket's other end moves with the task. It is ignored for the known services.
     """
-    name = shown(opened.name.replace(b"\0", b"@"))
+    name = display_path(opened.name.replace(b"\0", b"@"))
     if opened.hung_up:
         return None
-    if opened.name in RECONNECTING or within(opened.name, _ONE_SHOT):
-        return Reason(TRANSIENT, f"{opened.holder} is in the middle of a query to {name}. Try again soon.")
+    if opened.name in RECONNECTING_SERVICES or within(opened.name, _ONE_SHOT):
+        return Reason(TRANSIENT, f"{opened.process_label} is in the middle of a query to {name}. Try again soon.")
     if travels:
         return None
     what = f"the socket {name}, which belongs to this host" if name else "a socket whose other end stays here"
-    return Reason(ReasonCode.HOST_SOCKET, f"{opened.holder} uses {what}. {ONCE_CLOSED}")
+    return Reason(ReasonCode.HOST_SOCKET, f"{opened.process_label} uses {what}. {REMEDY_CLOSE}")
 
 
 def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> Iterator[Reason]:
@@ -186,12 +190,12 @@ def _file_obstacle(opened: OpenSocket) -> Reason | None:
     else:
         is_in_place = path.endswith(b"/" + opened.name.removeprefix(b"./"))
     if b".." in opened.name.split(b"/") or (is_absolute and not within(opened.name, PRIVATE_FOLDERS)):
-        problem = f"has a socket named {shown(opened.name)}, which could lead out of the task's own folders."
+        problem = f"has a socket named {display_path(opened.name)}, which could lead out of the task's own folders."
     elif is_in_place:
         return None
     else:
-        problem = f"has a socket that was bound as {shown(opened.name)} and is now at {shown(path)}."
-    return Reason(ReasonCode.HOST_SOCKET, f"{opened.holder} {problem} {ONCE_CLOSED}")
+        problem = f"has a socket that was bound as {display_path(opened.name)} and is now at {display_path(path)}."
+    return Reason(ReasonCode.HOST_SOCKET, f"{opened.process_label} {problem} {REMEDY_CLOSE}")
 
 
 def has_inner_connections(host_pid: int, address: str) -> bool:
@@ -203,7 +207,7 @@ def has_inner_connections(host_pid: int, address: str) -> bool:
     return any(peer.is_loopback or peer == IPv4Interface(address).ip for peer in peers)
 
 
-def unsettled(host_pid: int) -> set[tuple[str, str]]:
+def unsettled_connections(host_pid: int) -> set[tuple[str, str]]:
     """Return the two addresses of each TCP connection that is half open, or closed with data still to send."""
     return {(row[1], row[2]) for row in _rows(host_pid, "tcp") if row[3] == _HALF_OPEN or _is_closed_with_data(row)}
 
@@ -236,7 +240,7 @@ def _ip_obstacles(protocol: str, row: list[str], sockets: dict[str, OpenSocket],
         # The peer knows the task by its host's address, which does not follow the task.
         problem = f"has a {protocol.upper()} connection to {peer} port {port}, which would break."
         code = TRANSIENT if port == interface_names.DNS_PORT else ReasonCode.OUTSIDE_CONNECTION
-        yield Reason(code, f"{sockets[row[9]].holder} {problem} {ONCE_CLOSED}")
+        yield Reason(code, f"{sockets[row[9]].process_label} {problem} {REMEDY_CLOSE}")
 
 
 def _address(hex_ip: str) -> IPv4Address | IPv6Address:

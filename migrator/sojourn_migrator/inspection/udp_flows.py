@@ -9,7 +9,7 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.network.overlay import apart
+from sojourn_migrator.network.overlay import in_new_thread
 
 _SEEN_REPLY = 0x2
 
@@ -32,7 +32,7 @@ def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
                 if (flow.proto, flow.saddr) == (socket.IPPROTO_UDP, str(own.ip))
             ]
 
-    for port, peer, peer_port in apart(answered) if holders else ():
+    for port, peer, peer_port in in_new_thread(answered) if holders else ():
         if port in holders and peer_port != interface_names.DNS_PORT and IPv4Address(peer) not in own.network:
             problem = f"{holders[port]} has a UDP exchange with {peer} port {peer_port}, which would break."
             yield Reason(

@@ -17,10 +17,10 @@ from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper import dns_relay, mounts
-from sojourn_migrator.keeper.dump import Dump
+from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.keeper.plain_process import PlainProcessHandle, StrayDump
-from sojourn_migrator.keeper.service import Service
+from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
+from sojourn_migrator.keeper.service import KeeperService
 from sojourn_migrator.linux import privileges, syscalls
 from sojourn_migrator.messages.keeper import SOCKET
 from sojourn_migrator.messages.keeper_config import KeeperConfig
@@ -29,23 +29,23 @@ from sojourn_migrator.native import programs
 
 async def _keep_pod(config: KeeperConfig) -> None:
     task = KeptTask(config)
-    dns_relay.relay(config.network_fd)
-    await _serve(task, Service(task, Dump))
+    dns_relay.start(config.network_fd)
+    await _serve(task, KeeperService(task, TaskDump))
 
 
 async def _keep_plain_process(config: KeeperConfig, process: PlainProcessHandle) -> None:
     task = KeptTask(config)
     # The exit status never arrives, because only the process's own parent can wait for it.
     task.begin(process.pid, process.pid, asyncio.get_running_loop().create_future())
-    await _serve(task, Service(task, partial(StrayDump, process=process)))
+    await _serve(task, KeeperService(task, partial(PlainProcessDump, process=process)))
 
 
-async def _serve(task: KeptTask, service: Service) -> None:
+async def _serve(task: KeptTask, service: KeeperService) -> None:
     """Answer the migrator's requests until the task has ended, and then exit."""
-    await asyncio.start_unix_server(service.connected, SOCKET)
+    await asyncio.start_unix_server(service.serve_connection, SOCKET)
     os.write(1, b"ready")
     os.dup2(2, 1)
-    await task.see_out()
+    await task.wait_and_record_exit()
     await asyncio.sleep(0.005)  # If the command ended at once, the reply to `Start` has yet to be sent.
     os._exit(0)
 
@@ -57,9 +57,9 @@ def _detach(folder: str, namespaces: int) -> None:
         os._exit(0)
     os.setsid()
     os.umask(0o022)
-    privileges.leave_keyring()
+    privileges.join_new_keyring()
     os.chdir(folder)
-    mounts.make_areas()
+    mounts.create_folders()
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def main() -> None:
     Cgroup(config.keeper_cgroup).enter()
     config.criu.module("rpc_pb2")
     for name in (programs.CRIU_PRELOAD, programs.SEIZE):
-        programs.copy_of(name)
+        programs.memfd_of(name)
     gc.freeze()
     if config.plain_process:
         process = PlainProcessHandle(config.plain_process)
@@ -76,8 +76,8 @@ def main() -> None:
         asyncio.run(_keep_plain_process(config, process))
     else:
         _detach(config.folder, syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID)
-        mounts.build(config.spec, config.network_fd, config.names_file)
-        mounts.bar(config.barred_devices)
+        mounts.mount_pod(config.spec, config.network_fd, config.hosts_file)
+        mounts.hide_devices(config.blocked_devices)
         asyncio.run(_keep_pod(config))
 
 

@@ -18,7 +18,7 @@ _MAX_CONCURRENT_QUERIES = 64
 _MAX_BYTES = 65535
 
 
-def relay(network_fd: int) -> None:
+def start(network_fd: int) -> None:
     """Listen in the pod on each loopback address in the host's resolv.conf, and forward the queries to the host."""
     for address in set(re.findall(r"^nameserver\s+(127(?:\.\d+){3}|::1)\s*$", read("/etc/resolv.conf"), re.M)):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -30,7 +30,7 @@ from sojourn_migrator.messages.keeper import (
     AREAS,
     CRIU_SECONDS,
     IMAGES,
-    LEASE_SECONDS,
+    KEEPALIVE_SECONDS,
     MOVE_HOLD,
     DumpResult,
     RuntimeState,
@@ -46,7 +46,7 @@ _LOOP_ITERATIONS_TO_REPLY = 2
 _THROTTLE_HOLD, _PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
 
 
-class Dump:
+class TaskDump:
     """Carries out one dump of a task in a pod, from the start of CRIU to the commit or the rollback.
 
     Until the dump is committed, the task resumes by itself if the migrator's connection closes or falls silent.
@@ -58,72 +58,72 @@ class Dump:
     def __init__(self, task: KeptTask, connection: object) -> None:
         self._task = task
         self.connection = connection
-        self.sealed = False  # Once the dump is committed, only a `RollBack` request resumes the task.
-        self.over = self.ended = False  # whether the rollback has been decided, and whether it is complete
+        self.committed = False  # Once the dump is committed, only a `RollBack` request resumes the task.
+        self.given_up = self.rolled_back = False  # whether the rollback has been decided, and whether it is complete
         self.begun = False  # Until the dump begins, the task runs and accepts input.
         self.stopped = asyncio.Event()
         self.obstacles: tuple[Reason, ...] = ()
         self._at_post_dump = False
-        self._saved: run_supplements.Saved | None = None
+        self._saved: run_supplements.SavedSupplements | None = None
         self._releasing: asyncio.Task[None] | None = None
         self._userfaultfds: list[int] = []
         self._throttling: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
         shutil.rmtree(IMAGES)
         os.mkdir(IMAGES, 0o700)
-        self._criu = CriuProcess(task.charter.criu, Path(IMAGES), self._spawn)
-        self._prefaulting = prefault.soon()
-        self._silence_timer = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
+        self._criu = CriuProcess(task.config.criu, Path(IMAGES), self._spawn)
+        self._prefaulting = prefault.schedule()
+        self._silence_timer = asyncio.get_running_loop().call_later(KEEPALIVE_SECONDS, self.abandon)
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         # A lazy dump ends by serving pages, on 0.0.0.0 unless CRIU is given a socket. Give it one that has no peer.
         ours, theirs = socket.socketpair()
-        self._tracer, tracer_end = tracing.pair()
+        self._tracer, tracer_end = tracing.new_tracer()
         with ours, theirs, tracer_end:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
-            fds, spec = {rpc_fd, theirs.fileno()}, self._task.charter.spec
-            command = criu_launcher.Command(arguments, fds, tracer_end.fileno(), spec)
+            fds, spec = {rpc_fd, theirs.fileno()}, self._task.config.spec
+            command = criu_launcher.CriuCommand(arguments, fds, tracer_end.fileno(), spec)
             self._criu_pid, exited = criu_launcher.spawn(self._task.children, command, self._prepare_criu)
             return exited
 
     def _prepare_criu(self) -> None:
         # From inside the pod's network namespace, CRIU does not dump that namespace. This saves a quarter of the time
         # of a small task's dump.
-        syscalls.setns(self._task.charter.network_fd, syscalls.CLONE_NEWNET)
+        syscalls.setns(self._task.config.network_fd, syscalls.CLONE_NEWNET)
 
     def keep_log(self) -> None:
-        self._criu.keep_log()
+        self._criu.save_log()
 
-    def renew(self) -> None:
+    def keep_alive(self) -> None:
         self._silence_timer.cancel()
-        self._silence_timer = asyncio.get_running_loop().call_later(LEASE_SECONDS, self.abandon)
+        self._silence_timer = asyncio.get_running_loop().call_later(KEEPALIVE_SECONDS, self.abandon)
 
     def abandon(self) -> None:
         """Roll back because the migrator is gone or silent. That is safe only before the commit and the handover."""
-        if not self.sealed and not self.over:
-            self.over = True
+        if not self.committed and not self.given_up:
+            self.given_up = True
             log.warning("The migrator fell silent during a move, so the task resumes here.")
             spawn(self.roll_back())
 
-    def seal(self) -> None:
-        if self.over or not self._at_post_dump:
+    def commit(self) -> None:
+        if self.given_up or not self._at_post_dump:
             raise SojournError("The task has already resumed on the source, whose migrator was silent for too long.")
-        self.sealed = True
+        self.committed = True
 
-    async def watch(self, pids: tuple[int, ...]) -> dict[int, int]:
+    async def create_userfaultfds(self, pids: tuple[int, ...]) -> dict[int, int]:
         """Close the earlier userfaultfds, and create one in each process that allows it. Return them by PID."""
         async with self._lock:
             self._close_userfaultfds()
             self._stop_throttling()
             task, fds = self._task, dict[int, int]()
-            for pid in () if self.over or task.holds.names else pids:
-                if (fd := await remote_userfaultfd.descriptor_of(pid, task.children)) is not None:
+            for pid in () if self.given_up or task.holds.names else pids:
+                if (fd := await remote_userfaultfd.create_in(pid, task.children)) is not None:
                     self._userfaultfds.append(fds.setdefault(pid, fd))
                     self._prefaulting.cancel()
-                    self._prefaulting = prefault.soon()
+                    self._prefaulting = prefault.schedule()
             return fds
 
-    async def slow(self, speed: float) -> None:
+    async def throttle(self, speed: float) -> None:
         """Let the task run only for the fraction `speed` of the time. A speed of 0 pauses it once, briefly."""
         holds = self._task.holds
 
@@ -137,7 +137,7 @@ class Dump:
             holds.lift(_THROTTLE_HOLD)
 
         self._stop_throttling()
-        if speed < 1 and not (self.over or self.begun):
+        if speed < 1 and not (self.given_up or self.begun):
             self._throttling = spawn(throttle())
             if not speed:
                 holds.place(_THROTTLE_HOLD)
@@ -157,13 +157,13 @@ class Dump:
     def _hide_lazy_pages(self, tracked_pids: tuple[int, ...]) -> None:
         """List the memory areas of large and of tracked processes, for the preload library to hide from CRIU."""
         for pid in process_tree.tree(self._task.shepherd_pid):
-            if layout.can_load_later(pid, 0 if pid in tracked_pids else layout.LEAST_BYTES):
-                Path(IMAGES, f"{keeper.HIDDEN_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
+            if layout.can_use_lazy_pages(pid, 0 if pid in tracked_pids else layout.MIN_LAZY_BYTES):
+                Path(IMAGES, f"{keeper.LAZY_AREAS_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 
-    async def run(self, request: keeper.Dump) -> DumpResult:
+    async def run(self, request: keeper.DumpTask) -> DumpResult:
         """Dump the task, and leave it frozen with CRIU paused at `post-dump`."""
         async with self._lock:
-            if self.over:
+            if self.given_up:
                 raise SojournError("The move was given up before the freeze.")
             task, criu, self.begun = self._task, self._criu, True
             self._prefaulting.cancel()
@@ -171,7 +171,7 @@ class Dump:
             if request.quiet_seconds:
                 await self._run_with_link_down(request.quiet_seconds)
             try:
-                with task.in_the_hands_of(criu):
+                with task.traced_by(criu):
                     frozen_at, has_connections = await self._run_to_post_dump(request)
                 self._at_post_dump = True
                 assert self._saved is not None
@@ -180,7 +180,7 @@ class Dump:
                 self.obstacles = refusal.reasons
                 raise SojournError(refusal.reasons[0].message, ErrorKind.REFUSED) from None
             except SojournError:
-                if criu.vanished:
+                if criu.has_crashed:
                     self._handle_criu_death()
                 raise
             if not task.streams.drain():
@@ -194,10 +194,10 @@ class Dump:
         await self._task.link.close(loopback=False, capture_frames=True)
         await asyncio.sleep(seconds)
 
-    async def _run_to_post_dump(self, request: keeper.Dump) -> tuple[float, bool]:
+    async def _run_to_post_dump(self, request: keeper.DumpTask) -> tuple[float, bool]:
         """Run CRIU up to `post-dump`. Return when the task stopped, and whether it has internal connections."""
         criu = self._criu
-        criu.ask("DUMP", self._options())
+        criu.send_request("DUMP", self._options())
         frozen_at, has_connections = time.monotonic(), None
         while (notification := await criu.notification(CRIU_SECONDS)) != "post-dump":
             if notification is None:
@@ -217,11 +217,11 @@ class Dump:
         criu.require_alive()  # If CRIU died earlier, the task has run on, and its copy would repeat that work.
         return frozen_at, has_connections
 
-    async def _while_stopped(self, request: keeper.Dump) -> bool:
+    async def _while_stopped(self, request: keeper.DumpTask) -> bool:
         """Do what must precede CRIU's reading of the task. Return whether the task has internal connections."""
         task = self._task
-        stopped = run_supplements.stopped(task, task.shepherd_pid, self._tracer, self._isolation)
-        self._saved = saved = run_supplements.Saved(stopped)
+        stopped = run_supplements.stopped_task(task, task.shepherd_pid, self._tracer, self._isolation)
+        self._saved = saved = run_supplements.SavedSupplements(stopped)
         try:
             await self._save(saved, supplements.FIRST)
             if request.lazy_pages:
@@ -235,21 +235,21 @@ class Dump:
             self._releasing = spawn(self._await_release(saved))
         return has_connections
 
-    async def _save(self, saved: run_supplements.Saved, chosen: Iterable[Supplement[Any]]) -> None:
+    async def _save(self, saved: run_supplements.SavedSupplements, chosen: Iterable[Supplement[Any]]) -> None:
         for supplement in chosen:
-            if self.over:
+            if self.given_up:
                 raise SojournError("The move was given up during the freeze.")
             await saved.add(supplement)
 
-    async def _await_release(self, saved: run_supplements.Saved) -> None:
+    async def _await_release(self, saved: run_supplements.SavedSupplements) -> None:
         """Roll the supplements back when CRIU announces that it will release the task on this host.
 
         CRIU waits until the tracer is closed.
         """
         try:
-            if await self._tracer.announcement():
+            if await self._tracer.wait_until_ready():
                 # A frozen thread cannot make system calls. Thawing is safe, because a traced thread runs no code.
-                with self._task.holds.suspended():
+                with self._task.holds.thawed():
                     await saved.roll_back()
         finally:
             self._tracer.close()
@@ -286,7 +286,7 @@ class Dump:
     async def _disconnect(self) -> bool:
         """Cut the stopped task off from the network. Return whether it has internal connections."""
         sockets.hang_up(self._task.cgroup.processes())
-        has_connections = sockets.has_inner_connections(self._task.shepherd_pid, self._task.charter.spec.address)
+        has_connections = sockets.has_inner_connections(self._task.shepherd_pid, self._task.config.spec.address)
         await self._task.link.close(loopback=has_connections, capture_frames=True)
         if sockets.has_just_connected(self._task.cgroup.processes()):
             raise SojournError("The task has a connection that is not accepted yet.", ErrorKind.CONNECTION_IN_FLIGHT)
@@ -314,27 +314,27 @@ class Dump:
             input_offset=streams.input_offset,
             input_ended=streams.input_ended,
             cpu_seconds=self._task.cpu_seconds(),
-            has_connections=has_connections,
+            has_inner_connections=has_connections,
             first_pid=self._task.first_pid,
             holds=tuple(self._task.holds.names - {MOVE_HOLD}),
-            tokens=tuple(self._task.tokens),
+            signal_ids=tuple(self._task.tokens),
             ticket=streams.ticket,
             seen_cursor=streams.seen_cursor,
-            terminal_input=streams.terminal.typed() if streams.terminal else TerminalInput(),
+            terminal_input=streams.terminal.unread_input() if streams.terminal else TerminalInput(),
             terminal_name=streams.terminal.name if streams.terminal else "",
         )
 
     async def roll_back(self) -> None:
         """End CRIU, undo what the dump has changed, and let the task continue on this host. This can be repeated."""
-        self.over = True
+        self.given_up = True
         self._silence_timer.cancel()
         self._stop_throttling()
         self.stopped.set()
         if self.begun and self._lock.locked() and not self._at_post_dump and not self._criu.exited.done():
-            criu_launcher.fail_writes(self._task.children, self._criu_pid, self._task.charter.spec.user)
+            criu_launcher.fail_writes(self._task.children, self._criu_pid, self._task.config.spec.user)
         async with self._lock:
             self._close_userfaultfds()
-            if self.ended:
+            if self.rolled_back:
                 return
             if was_paused := self._at_post_dump:
                 self._at_post_dump = False
@@ -344,13 +344,13 @@ class Dump:
                         self._criu.answer()
             self._criu.close()
             if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
-                tcp_repair.end_repair(self._task.cgroup.processes(), self._task.charter.criu, Path(IMAGES))
+                tcp_repair.end_repair(self._task.cgroup.processes(), self._task.config.criu, Path(IMAGES))
                 if (saved := self._saved) and self._releasing:
                     await self._releasing
                     await (saved.roll_back_without_criu(self._task.holds) if was_paused else saved.roll_back_late())
             if self._releasing is None:
                 self._tracer.close()
             await self._resume()
-            self.ended = True
+            self.rolled_back = True
             for image in Path(IMAGES).iterdir():
                 image.unlink()

@@ -32,7 +32,7 @@ class Holds:
                 self.apply()
 
     @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def thawed(self) -> Iterator[None]:
         """Thaw the cgroup for the duration of the block. The caller must keep the task stopped by tracing."""
         try:
             if self.names:

@@ -9,16 +9,16 @@ from contextlib import contextmanager
 
 import msgspec
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.keeper.freezer import Holds
-from sojourn_migrator.keeper.link import Link
+from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.streams import Streams
-from sojourn_migrator.keeper.wrapper import Wrapping
+from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.messages.keeper import EXIT_FILE, ExitRecord
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 
@@ -33,17 +33,17 @@ class KeptTask:
     """Holds the state of the keeper's one task, which the start, the dump and the restore all work on."""
 
     def __init__(self, config: KeeperConfig) -> None:
-        self.charter = config
+        self.config = config
         self.cgroup = Cgroup(config.cgroup)
-        self.children = Children()
+        self.children = ChildProcesses()
         self.streams = Streams(config.spec.user, config.output_limit_bytes, config.spec.tty)
         self.holds = Holds(self.cgroup)
-        self.link = Link(config, self.children)
+        self.link = PodLink(config, self.children)
         self.shepherd_pid = self.first_pid = 0  # Both are 0 until the task runs on this host.
         self.cpu_offset_seconds = 0.0
         self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)  # the ids of the latest signal requests
         self.told_directly_at = 0.0  # when a suspend or resume last arrived without passing through the balancer
-        self.wrapping: Wrapping | None = None
+        self.wrapper_watch: WrapperWatch | None = None
         self._status: asyncio.Future[asyncio.Future[int]] = asyncio.get_running_loop().create_future()
         self._untraced, self._blame_criu_until = asyncio.Event(), 0.0
         self._untraced.set()
@@ -58,7 +58,7 @@ class KeptTask:
         self._status.set_result(status)
 
     @contextmanager
-    def in_the_hands_of(self, criu: CriuProcess) -> Iterator[None]:
+    def traced_by(self, criu: CriuProcess) -> Iterator[None]:
         """Mark a block in which CRIU traces the task.
 
         If CRIU dies in the block, the task may crash, and its exit status is then not its own.
@@ -67,18 +67,18 @@ class KeptTask:
         try:
             yield
         finally:
-            if criu.vanished:
+            if criu.has_crashed:
                 self._blame_criu_until = time.monotonic() + _BLAME_CRIU_SECONDS
             self._untraced.set()
 
     def cpu_seconds(self) -> float:
         return self.cpu_offset_seconds + self.cgroup.cpu_seconds()
 
-    def stop_wrapping(self) -> None:
-        if self.wrapping:
-            self.wrapping.stop()
+    def stop_wrapper_watch(self) -> None:
+        if self.wrapper_watch:
+            self.wrapper_watch.stop()
 
-    async def notice_suspend(self, typed: bool) -> None:
+    async def detect_suspend(self, typed: bool) -> None:
         """Tell the attached command if the latest terminal input has suspended the task.
 
         `typed` says that the input contained ^Z. The task gets a moment to tidy the screen, but cannot ignore the ^Z.
@@ -97,11 +97,11 @@ class KeptTask:
             terminal.stopped = True
             self.streams.announce_suspend()
 
-    async def see_out(self) -> None:
+    async def wait_and_record_exit(self) -> None:
         """Wait for the task to end. Then write the rest of its output to disk, followed by its exit status."""
         exit_code = await (await self._status)
-        reasons = self.wrapping.blame(exit_code) if self.wrapping else ()
-        await happens(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
+        reasons = self.wrapper_watch.failure_reasons(exit_code) if self.wrapper_watch else ()
+        await wait_event(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
         if lost := bool(exit_code) and time.monotonic() < self._blame_criu_until:
             reasons = (_CRIU_KILLED,)
         record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)

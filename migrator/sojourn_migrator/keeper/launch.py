@@ -18,22 +18,22 @@ from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.tasks import Launch
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.keeper.wrapper import Wrapping
+from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import privileges, syscalls
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, OWN_FOLDER, RuntimeState, Start
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, SUPPORT_FOLDER, RuntimeState, StartCommand
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 
 _REPORT_FD = 3
 _WRAPPER_WAITS = b"w"
-_SHEPHERD = f"{OWN_FOLDER}/shepherd"
+_SHEPHERD = f"{SUPPORT_FOLDER}/shepherd"
 _CLOCKS = (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)
 
 
-async def start(task: KeptTask, request: Start) -> None:
+async def start(task: KeptTask, request: StartCommand) -> None:
     """Start the task, and return once its command or the site's wrapper has been executed."""
-    config, streams, launch, loop = task.charter, task.streams, request.launch, asyncio.get_running_loop()
+    config, streams, launch, loop = task.config, task.streams, request.launch, asyncio.get_running_loop()
     ends = streams.task_ends
     if (terminal := streams.terminal) and launch.window:
         terminal.resize(launch.window)
@@ -44,7 +44,7 @@ async def start(task: KeptTask, request: Start) -> None:
     LAST_PID_FILE.write_text(str(FIRST_TASK_PID - 1))
     pid, status = task.children.fork(lambda: _exec_shepherd(config, request, (*ends, theirs.fileno())))
     theirs.close()
-    task.wrapping = Wrapping(request.wrapper, launch.arguments[0], pid) if request.wrapper else None
+    task.wrapper_watch = WrapperWatch(request.wrapper, launch.arguments[0], pid) if request.wrapper else None
     with ours:
         ours.setblocking(False)
         if (report := await loop.sock_recv(ours, 8192)) == _WRAPPER_WAITS:
@@ -58,52 +58,55 @@ async def start(task: KeptTask, request: Start) -> None:
         streams.end_input()
 
 
-async def rehearse(task: KeptTask, request: Start) -> None:
+async def dry_run(task: KeptTask, request: StartCommand) -> None:
     """Raise the error that `start` would raise, as far as that can be known without running anything."""
     launch = request.launch
 
     def attempt() -> str | int:
-        syscalls.become(task.charter.spec.user)
+        syscalls.become_user(task.config.spec.user)
         try:
             _enter_folder(request)
         except SojournError as error:
             return str(error)
-        for name in () if launch.copies_in else launch.needs:
+        for name in () if launch.copies_in else launch.required_commands:
             if number := _find_program(name, launch)[1]:
-                return str(_exec_error(Start(replace(launch, arguments=(name,))), number))
+                return str(_exec_error(StartCommand(replace(launch, arguments=(name,))), number))
         return 0 if launch.copies_in and not request.wrapper else _find_program(_arguments(request)[0], launch)[1]
 
-    if failure := await task.children.ask(attempt, cast(type[str | int], str | int), "The check of the working folder"):
+    if failure := await task.children.evaluate(
+        attempt, cast(type[str | int], str | int), "The check of the working folder"
+    ):
         raise SojournError(failure) if isinstance(failure, str) else _exec_error(request, failure)
 
 
-async def _watch_wrapper(task: KeptTask, request: Start) -> None:
+async def _watch_wrapper(task: KeptTask, request: StartCommand) -> None:
     """Start to watch for the wrapper's exec of the command, or give that up if the mounts cannot be marked."""
-    watch = task.wrapping
+    watch = task.wrapper_watch
     assert watch is not None
 
     def mark_in_child() -> bytes | None:
         all_marked, path = watch.mark_mounts(), b""
-        with suppress(OSError), syscalls.acting_as(task.charter.spec.user):
+        with suppress(OSError), syscalls.acting_as(task.config.spec.user):
             os.chdir(request.launch.folder)
             path = (found := _find_program(request.launch.arguments[0], request.launch)[0]) and os.path.realpath(found)
         return path if (watch.mark(path) if path else all_marked) else None
 
     try:
         found = await asyncio.wait_for(
-            task.children.ask(mark_in_child, cast(type[bytes | None], bytes | None), "The search for the command"), 2.0
+            task.children.evaluate(mark_in_child, cast(type[bytes | None], bytes | None), "The search for the command"),
+            2.0,
         )
     except (TimeoutError, SojournError):
         found = None
     watch.stop() if found is None else watch.watch(found)
 
 
-def _arguments(request: Start) -> tuple[bytes, ...]:
+def _arguments(request: StartCommand) -> tuple[bytes, ...]:
     return (os.fsencode(request.wrapper), *request.launch.arguments) if request.wrapper else request.launch.arguments
 
 
-def for_adoption(
-    config: KeeperConfig, runtime: RuntimeState, exec_criu: Callable[[], None], children: Children
+def start_shepherd_with_criu(
+    config: KeeperConfig, runtime: RuntimeState, exec_criu: Callable[[], None], children: ChildProcesses
 ) -> asyncio.Future[int]:
     """Start a shepherd for a plain process, with CRIU as its child. Return a future of the shepherd's status."""
 
@@ -114,14 +117,14 @@ def for_adoption(
         if os.fork() == 0:
             exec_criu()
         syscalls.close_all_but(set())
-        syscalls.become(config.spec.user)
+        syscalls.become_user(config.spec.user)
         os.execve(_SHEPHERD, ["shepherd-of", str(runtime.first_pid)], {})
 
     LAST_PID_FILE.write_text(str(runtime.shepherd_pid - 1))
     return children.fork(shepherd)[1]
 
 
-def _exec_error(request: Start, number: int) -> SojournError:
+def _exec_error(request: StartCommand, number: int) -> SojournError:
     cause = os.strerror(number)
     if request.wrapper:
         return SojournError(f"The wrapper {request.wrapper}, set as jobs.wrapper, cannot be run: {cause}.")
@@ -161,7 +164,7 @@ def _enter_pod(config: KeeperConfig, clocks_ns: tuple[int, int] | None = None) -
     socket.sethostname(config.spec.hostname)
 
 
-def _exec_shepherd(config: KeeperConfig, request: Start, fds: tuple[int, int, int, int]) -> NoReturn:
+def _exec_shepherd(config: KeeperConfig, request: StartCommand, fds: tuple[int, int, int, int]) -> NoReturn:
     """Set up the task's streams, limits, ids and folder, and execute the shepherd. Report a failure on `fds[3]`."""
     report = fds[_REPORT_FD]
     try:
@@ -173,7 +176,7 @@ def _exec_shepherd(config: KeeperConfig, request: Start, fds: tuple[int, int, in
         report = _REPORT_FD
         syscalls.close_all_but({0, 1, 2, _REPORT_FD})
         _inherit(request.launch)
-        syscalls.become(config.spec.user)
+        syscalls.become_user(config.spec.user)
         _enter_folder(request)
         name = b"shepherd-wrapping" if request.wrapper else b"shepherd"
         os.execve(_SHEPHERD, [name, *_arguments(request)], _environment(request.launch))
@@ -191,7 +194,7 @@ def _inherit(launch: Launch) -> None:
     # A service manager may shield the migrator from the OOM killer. A task must not inherit that.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("0")
-    privileges.limit(launch.bounding_set, no_new=launch.no_new_privileges)
+    privileges.restrict(launch.bounding_set, no_new=launch.no_new_privileges)
     for kind, soft, hard in launch.limits:
         try:
             resource.setrlimit(kind, (soft, hard))
@@ -200,7 +203,7 @@ def _inherit(launch: Launch) -> None:
             resource.setrlimit(kind, (ceiling if soft == resource.RLIM_INFINITY else min(soft, ceiling), ceiling))
 
 
-def _enter_folder(request: Start) -> None:
+def _enter_folder(request: StartCommand) -> None:
     """Change to the working folder, and use the probe file to check that the folder is shared."""
     try:
         os.chdir(request.launch.folder)
@@ -211,5 +214,5 @@ def _enter_folder(request: Start) -> None:
         if request.probe:
             os.lstat(request.probe) if request.staged else os.unlink(request.probe)
     except OSError:
-        if not request.at_home:
+        if not request.on_submit_host:
             raise SojournError("The working folder is not shared with the host where the command was typed.") from None

@@ -20,17 +20,17 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import GIB, format_size
 from sojourn_migrator import failpoints
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.keeper.page_loader import MOST_BYTES, PageLoader
+from sojourn_migrator.keeper.page_loader import MAX_COPY_BYTES, PageLoader
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import layout, userfaultfd
-from sojourn_migrator.memory.pending_pages import Part, PendingPages
+from sojourn_migrator.memory.pending_pages import PageRun, PendingPages
 from sojourn_migrator.messages import keeper
 
 log = logging.getLogger(__name__)
-AROUND_BYTES = 256 << 10  # the size of the block that is loaded around a faulting page
+FAULT_AROUND_BYTES = 256 << 10  # the size of the block that is loaded around a faulting page
 # A forked child gets its own copy of the pending pages that it would have shared. Beyond this, the task waits instead.
-MOST_DOUBLED_BYTES = GIB
+MAX_DUPLICATED_BYTES = GIB
 # The socket that CRIU connects to, and the number that it sends in place of a PID when the restore is complete.
 _SOCKET, _RESTORED = f"{keeper.IMAGES}/lazy-pages.socket", 0x52535446
 _EVENT_HOLD, _FORK_HOLD = "fill", "fill-first"
@@ -46,7 +46,7 @@ class _AddressSpace:
     duplicated_bytes: int = 0  # for a forked child, how much was pending at the fork
     cursor: int = 0  # the address from which loading in the background continues
     faults: dict[int, None] = field(default_factory=dict)  # the addresses that threads wait for, oldest first
-    copied: list[Part] = field(default_factory=list)  # parts of the store that a related process may still need
+    copied: list[PageRun] = field(default_factory=list)  # parts of the store that a related process may still need
 
 
 class LazyPages:
@@ -63,7 +63,8 @@ class LazyPages:
     def begin(self) -> bool:
         """Start to serve pages in the background. Return whether the restore has any lazy pages."""
         stored = {
-            int(path.stem): Ranges.load(path.read_bytes()) for path in Path(keeper.STORE).glob(f"*{keeper.HELD_SUFFIX}")
+            int(path.stem): Ranges.load(path.read_bytes())
+            for path in Path(keeper.LAZY_PAGE_STORE).glob(f"*{keeper.STORED_SUFFIX}")
         }
         if stored:
             listener = socket.create_server(_SOCKET, family=socket.AF_UNIX)
@@ -90,14 +91,14 @@ class LazyPages:
         size = format_size(sum(ranges.size_bytes for ranges in stored.values()))
         log.info("Loaded all %s of lazy pages, %.3f s after the task resumed.", size, time.monotonic() - began)
         for pid, pidfd in self._pidfds.items():
-            if huge := Ranges.load(Path(keeper.STORE, f"{pid}{keeper.HUGE_SUFFIX}").read_bytes()):
-                await self._task.children.fork(lambda: layout.make_huge(pidfd, huge))[1]  # noqa: B023
+            if huge := Ranges.load(Path(keeper.LAZY_PAGE_STORE, f"{pid}{keeper.HUGE_SUFFIX}").read_bytes()):
+                await self._task.children.fork(lambda: layout.collapse_huge_pages(pidfd, huge))[1]  # noqa: B023
             os.close(pidfd)
         await self._clean_up()
 
     async def _clean_up(self) -> None:
         await self._loader.close()
-        for path in Path(keeper.STORE).iterdir():
+        for path in Path(keeper.LAZY_PAGE_STORE).iterdir():
             path.unlink()
 
     async def _serve_restore(self, criu: socket.socket, stored: dict[int, Ranges]) -> None:
@@ -132,25 +133,25 @@ class LazyPages:
                 continue
             # Load the restored processes before their new children, because a child may be about to exec.
             for space in list(self._spaces.values())[:1]:
-                await self._copy(space, space.pending.next_parts(space.cursor, MOST_BYTES))
+                await self._copy(space, space.pending.next_parts(space.cursor, MAX_COPY_BYTES))
                 await failpoints.reach("filling")
         self._task.holds.lift(_FORK_HOLD)
 
     def _add(self, space: _AddressSpace) -> None:
         if space.pid not in self._stores:
-            self._stores[space.pid] = os.open(f"{keeper.STORE}/{space.pid}", os.O_RDWR | os.O_CREAT, 0o600)
+            self._stores[space.pid] = os.open(f"{keeper.LAZY_PAGE_STORE}/{space.pid}", os.O_RDWR | os.O_CREAT, 0o600)
         self._spaces[space.fd] = space
         self._epoll.register(space.fd, select.EPOLLIN)
-        self._loader.hold(space.fd, self._stores[space.pid])
+        self._loader.register(space.fd, self._stores[space.pid])
 
     def _remove(self, space: _AddressSpace) -> None:
         del self._spaces[space.fd]
         self._epoll.unregister(space.fd)
-        self._loader.forget(space.fd)
+        self._loader.unregister(space.fd)
         os.close(space.fd)
         if not any(other.pid == space.pid for other in self._spaces.values()):
             os.close(self._stores.pop(space.pid))
-            os.unlink(f"{keeper.STORE}/{space.pid}")
+            os.unlink(f"{keeper.LAZY_PAGE_STORE}/{space.pid}")
 
     async def _serve_faults(self) -> list[int]:
         """Read the waiting messages, and serve the faults. Return the descriptors that were readable."""
@@ -170,7 +171,7 @@ class LazyPages:
         events = []
         # If no event is under way, the message is a fault. The kernel delivers faults first.
         if userfaultfd.probe(space.fd) != errno.EAGAIN:
-            if (message := userfaultfd.next_message(space.fd)) is None:
+            if (message := userfaultfd.read_event(space.fd)) is None:
                 return
             if message.kind == userfaultfd.FAULT:
                 space.faults[message.second] = None
@@ -178,7 +179,7 @@ class LazyPages:
             self._apply_events(space, [message])
         self._task.holds.place(_EVENT_HOLD)
         try:
-            while (message := userfaultfd.next_message(space.fd)) or userfaultfd.probe(space.fd) == errno.EAGAIN:
+            while (message := userfaultfd.read_event(space.fd)) or userfaultfd.probe(space.fd) == errno.EAGAIN:
                 if message is None:
                     os.sched_yield()
                     await asyncio.sleep(0)
@@ -189,12 +190,12 @@ class LazyPages:
             self._apply_events(space, events)
             for address in list(space.faults):  # With the task frozen, no new event can make these copies fail.
                 await self._serve_fault(space, address)
-            await self._copy(space, space.pending.next_parts(space.cursor, AROUND_BYTES))
+            await self._copy(space, space.pending.next_parts(space.cursor, FAULT_AROUND_BYTES))
         finally:
             self._task.holds.lift(_EVENT_HOLD)
 
-    def _apply_events(self, space: _AddressSpace, events: list[userfaultfd.Message]) -> None:
-        for fd, pending in space.pending.follow(events):
+    def _apply_events(self, space: _AddressSpace, events: list[userfaultfd.UffdEvent]) -> None:
+        for fd, pending in space.pending.apply_events(events):
             for start, end in layout.wiped_on_fork(space.pid) if pending else ():
                 pending.remove(start, end)
             self._add(_AddressSpace(fd, space.pid, pending, pending.size_bytes))
@@ -214,27 +215,27 @@ class LazyPages:
             children.remove(child)
         task = self._task
         parent_waits = any(space.pending and not space.duplicated_bytes for space in self._spaces.values())
-        if parent_waits and len(children) > 1 and self._duplicated_bytes > MOST_DOUBLED_BYTES:
+        if parent_waits and len(children) > 1 and self._duplicated_bytes > MAX_DUPLICATED_BYTES:
             task.holds.place(_FORK_HOLD)
         else:
             task.holds.lift(_FORK_HOLD)
-        if (limit_bytes := task.charter.spec.memory_limit_bytes) and self._extra_limit_bytes != self._duplicated_bytes:
+        if (limit_bytes := task.config.spec.memory_limit_bytes) and self._extra_limit_bytes != self._duplicated_bytes:
             self._extra_limit_bytes = self._duplicated_bytes
             with suppress(OSError):
                 task.cgroup.limit_memory(limit_bytes + self._duplicated_bytes)
 
     async def _serve_fault(self, space: _AddressSpace, address: int) -> None:
         """Load the faulting page and its block, or map zero pages if it is not pending. Then wake the thread."""
-        page, start = address - address % PAGESIZE, address - address % AROUND_BYTES
+        page, start = address - address % PAGESIZE, address - address % FAULT_AROUND_BYTES
         if space.pending.within(page, page + PAGESIZE):
-            parts = space.pending.within(page, start + AROUND_BYTES) + space.pending.within(start, page)
+            parts = space.pending.within(page, start + FAULT_AROUND_BYTES) + space.pending.within(start, page)
             await self._copy(space, parts)
             space.cursor = page
             if space.pending.within(page, page + PAGESIZE):
                 return
         else:
-            following = space.pending.within(page, page + AROUND_BYTES, 1)
-            for end in (following[0].address if following else page + AROUND_BYTES, page + PAGESIZE):
+            following = space.pending.within(page, page + FAULT_AROUND_BYTES, 1)
+            for end in (following[0].address if following else page + FAULT_AROUND_BYTES, page + PAGESIZE):
                 try:
                     userfaultfd.zero(space.fd, page, end)
                     break
@@ -246,7 +247,7 @@ class LazyPages:
         with suppress(OSError):
             userfaultfd.wake(space.fd, page, page + PAGESIZE)
 
-    async def _copy(self, space: _AddressSpace, parts: list[Part]) -> None:
+    async def _copy(self, space: _AddressSpace, parts: list[PageRun]) -> None:
         """Have the page loader copy these parts, and free them in the store unless a related process needs them."""
         if not parts:
             return
@@ -262,7 +263,7 @@ class LazyPages:
                 space.copied += [] if alone else [part._replace(length=length)]
             done -= part.length
         while alone and space.copied:
-            syscalls.punch(self._stores[space.pid], *space.copied.pop()[1:])
+            syscalls.punch_hole(self._stores[space.pid], *space.copied.pop()[1:])
 
 
 async def _readable(fd: int) -> None:

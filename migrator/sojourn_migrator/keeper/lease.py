@@ -38,18 +38,18 @@ class Lease:
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
-    def holds_good(self) -> bool:
+    def is_valid(self) -> bool:
         return _now() < self._until
 
     def extend(self, until: float) -> None:
         self._until = until
         self._enforce()
 
-    async def comes(self, within_seconds: float) -> bool:
+    async def wait_until_valid(self, within_seconds: float) -> bool:
         deadline = _now() + within_seconds
-        while not self.holds_good and _now() < deadline:
+        while not self.is_valid and _now() < deadline:
             await asyncio.sleep(0.002)
-        return self.holds_good
+        return self.is_valid
 
     def _enforce(self) -> None:
         """Place or lift the lease's hold.
@@ -58,7 +58,7 @@ class Lease:
         thawed.
         """
         with self._lock:
-            holds, is_valid = self._holds, self.holds_good
+            holds, is_valid = self._holds, self.is_valid
             if not self._has_begun():
                 return
             if self._is_dumped() and holds.names:
@@ -74,6 +74,6 @@ class Lease:
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -20)
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
         while True:
-            _sleep_until(min(self._until, _now() + _POLL_SECONDS) if self.holds_good else _now() + _POLL_SECONDS)
+            _sleep_until(min(self._until, _now() + _POLL_SECONDS) if self.is_valid else _now() + _POLL_SECONDS)
             with suppress(OSError):  # The task has ended, and its cgroup is being removed.
                 self._enforce()

@@ -12,12 +12,12 @@ from sojourn.background import spawn
 from sojourn.errors import SojournError
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.network import interface_names
 
-HELD_BYTES = 32 * MIB  # Further frames are dropped, and TCP retransmits them.
+MAX_CAPTURED_BYTES = 32 * MIB  # Further frames are dropped, and TCP retransmits them.
 _DROP_INPUT = (
     "table inet sojourn { chain input { type filter hook input priority 0; policy drop; "
     f"meta mark {interface_names.RESTORE_MARK} accept; }}; }}"
@@ -29,13 +29,13 @@ _UNUSED_MAC = interface_names.mac_of(IPv4Address(0))
 _ANNOUNCE_AGAIN_SECONDS = (0.05, 0.25, 1.0, 4.0)
 
 
-class Link:
+class PodLink:
     """Keeps a frozen copy of a task off the network, and spares the task's peers a wait for retransmissions.
 
     Only the host's end of the veth pair goes down, so the pod keeps its address and routes.
     """
 
-    def __init__(self, config: KeeperConfig, children: Children) -> None:
+    def __init__(self, config: KeeperConfig, children: ChildProcesses) -> None:
         self._name, self._network_fd, self._children = config.link, config.network_fd, children
         self._segment, self._address = config.spec.segment, IPv4Interface(config.spec.address).ip
         self._drops_input = False
@@ -65,8 +65,8 @@ class Link:
         """Tell every host where the pod is now, and release the packets that wait in the pod's ARP queue."""
         for _ in range(200):  # The kernel activates a link a moment after the link has come up.
             with in_network(self._network_fd):
-                inside = syscalls.is_running(interface_names.POD_LINK)
-            if inside and syscalls.is_running(self._name):
+                inside = syscalls.is_link_running(interface_names.POD_LINK)
+            if inside and syscalls.is_link_running(self._name):
                 break
             await asyncio.sleep(0.001)
         with suppress(OSError):
@@ -118,7 +118,7 @@ class Link:
         capture.setsockopt(
             socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
         )
-        capture.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, HELD_BYTES // 2)  # the kernel doubles it
+        capture.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, MAX_CAPTURED_BYTES // 2)  # the kernel doubles it
         capture.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
         capture.bind((interface_names.tunnel_of(self._segment), _ALL_PROTOCOLS))
         return capture

@@ -11,45 +11,51 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages.keeper import FileLock
 from sojourn_migrator.native import programs
 
-Stamps = list[tuple[int, int]]  # the size and change time of each locked file
+FileStamps = list[tuple[int, int]]  # the size and change time of each locked file
 _REMEDY = "The task is held: `sojourn resume` lets it continue anyway, and `sojourn cancel` ends it."
 
 
-class Locks:
+class SharedFileLocks:
     """Takes the file locks of a restored task again, and detects whether a file changed while it was unlocked."""
 
     def __init__(self, task: KeptTask, locks: tuple[FileLock, ...]) -> None:
         self._task, self._locks = task, locks
-        self._stamps: Stamps = []
+        self._stamps: FileStamps = []
 
-    async def note_files(self) -> None:
+    async def record_stamps(self) -> None:
         """Record the size and change time of each file. Call this while the source's copy still has the locks."""
-        self._stamps = await self._task.children.ask(self._read_stamps, Stamps, "The check of the locked files")
+        self._stamps = await self._task.children.evaluate(
+            self._read_stamps, FileStamps, "The check of the locked files"
+        )
 
-    async def take(self) -> tuple[Reason, ...]:
+    async def retake(self) -> tuple[Reason, ...]:
         """Take every lock. Return a reason for each lock that is lost, or whose file has changed."""
         children = self._task.children
         # A POSIX lock belongs to the process. The other kinds belong to the open file, which the keeper can borrow.
         of_files = [lock for lock in self._locks if lock.kind != "POSIX"]
-        outcomes = await children.ask(lambda: list(map(_take_for_file, of_files)), list[bool], "Locking")
+        outcomes = await children.evaluate(lambda: list(map(_take_for_file, of_files)), list[bool], "Locking")
         taken = dict(zip(of_files, outcomes, strict=True))
         taken |= {lock: await self._take_in_process(lock) for lock in self._locks if lock.kind == "POSIX"}
-        stamps = await children.ask(self._read_stamps, Stamps, "The check of the locked files")
+        stamps = await children.evaluate(self._read_stamps, FileStamps, "The check of the locked files")
         reasons = []
         for lock, before, after in zip(self._locks, self._stamps, stamps, strict=True):
             if not taken[lock]:
                 reasons.append(
-                    Reason(ReasonCode.LOCK_LOST, f"{lock.holder} lost its lock on {lock.path} in a move. {_REMEDY}")
+                    Reason(
+                        ReasonCode.LOCK_LOST, f"{lock.process_label} lost its lock on {lock.path} in a move. {_REMEDY}"
+                    )
                 )
             elif before != after:
-                problem = f"{lock.holder} has its lock on {lock.path} again, but the file changed while unlocked."
+                problem = (
+                    f"{lock.process_label} has its lock on {lock.path} again, but the file changed while unlocked."
+                )
                 reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} {_REMEDY}"))
         return tuple(dict.fromkeys(reasons))
 
-    def _read_stamps(self) -> Stamps:
+    def _read_stamps(self) -> FileStamps:
         with ExitStack() as stack:
-            fds = [stack.enter_context(syscalls.borrowed(lock.pid, lock.fd)) for lock in self._locks]
-            syscalls.become(self._task.charter.spec.user)
+            fds = [stack.enter_context(syscalls.borrowed_fd(lock.pid, lock.fd)) for lock in self._locks]
+            syscalls.become_user(self._task.config.spec.user)
             return [(status.st_size, status.st_ctime_ns) for status in map(syscalls.fresh_status, fds)]
 
     async def _take_in_process(self, lock: FileLock) -> bool:
@@ -60,7 +66,7 @@ class Locks:
         task = self._task
         try:
             async with programs.seized(task.children, lock.pid) as tracer:
-                Cgroup(task.charter.keeper_cgroup).write("cgroup.procs", lock.pid)
+                Cgroup(task.config.keeper_cgroup).write("cgroup.procs", lock.pid)
                 try:
                     return await tracer.call(lock.pid, "fcntl", lock.fd, fcntl.F_SETLK, _range_of(lock)) == 0
                 finally:
@@ -76,7 +82,7 @@ def _range_of(lock: FileLock) -> bytes:
 
 
 def _take_for_file(lock: FileLock) -> bool:
-    with syscalls.borrowed(lock.pid, lock.fd) as fd:
+    with syscalls.borrowed_fd(lock.pid, lock.fd) as fd:
         try:
             if lock.kind == "FLOCK":
                 fcntl.flock(fd, (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)

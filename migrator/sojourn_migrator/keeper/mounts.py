@@ -18,7 +18,7 @@ _RECURSIVE_BIND = syscalls.MS_BIND | syscalls.MS_REC
 _AT_RECURSIVE, _NOSYMFOLLOW = 0x8000, 0x200000
 
 
-def make_areas() -> None:
+def create_folders() -> None:
     """Create the scratch tmpfs and the folders that travel with the task.
 
     The working folder must be the pod's folder. Paths relative to it stay valid whatever is mounted later.
@@ -27,13 +27,13 @@ def make_areas() -> None:
     os.mkdir(keeper.SCRATCH, 0o700)
     syscalls.mount("sojourn", keeper.SCRATCH, "tmpfs", _NO_SUID_OR_DEV, "mode=700,size=100%")
     os.mkdir(keeper.IMAGES, 0o700)
-    os.mkdir(keeper.STORE, 0o700)
+    os.mkdir(keeper.LAZY_PAGE_STORE, 0o700)
     for area, place in keeper.AREAS.items():
         os.makedirs(area, exist_ok=True)
-        os.chmod(area, 0o755 if place == keeper.OWN_FOLDER else 0o1777)
+        os.chmod(area, 0o755 if place == keeper.SUPPORT_FOLDER else 0o1777)
 
 
-def build(spec: TaskSpec, network_fd: int, names_file: str) -> None:
+def mount_pod(spec: TaskSpec, network_fd: int, names_file: str) -> None:
     """Mount the pod's own /proc, /sys, terminals, temporary folders and /etc/hosts."""
     names = os.open(names_file, os.O_PATH)
     syscalls.mount("proc", "/proc", "proc", _NO_SUID_OR_DEV | syscalls.MS_NOEXEC)
@@ -42,7 +42,7 @@ def build(spec: TaskSpec, network_fd: int, names_file: str) -> None:
     for folder in filter(os.path.isdir, keeper.HIDDEN_FOLDERS):
         syscalls.mount("hidden", folder, "tmpfs", _NO_SUID_OR_DEV, "mode=755,size=4k")
     bound = _open_as(spec.user, spec.bound_folder) if spec.bound_folder else None
-    os.makedirs(keeper.OWN_FOLDER, exist_ok=True)
+    os.makedirs(keeper.SUPPORT_FOLDER, exist_ok=True)
     for area, place in keeper.AREAS.items():
         # Otherwise the recursive bind below would bring the pod's empty folder along.
         if os.fsencode(place) != spec.bound_folder:
@@ -69,7 +69,7 @@ def build(spec: TaskSpec, network_fd: int, names_file: str) -> None:
 
 
 @contextmanager
-def links_barred() -> Iterator[None]:
+def symlinks_disabled() -> Iterator[None]:
     """Stop symbolic links from being followed in the pod's temporary folders, during a restore.
 
     CRIU creates deleted files and sockets again by path, with root's rights. The task may have replaced a folder on
@@ -89,7 +89,7 @@ def _change_private_mounts(on: int = 0, off: int = 0) -> None:
         syscall("mount_setattr", syscalls.AT_FDCWD, *addresses, ctypes.sizeof(change))
 
 
-def bar(devices: tuple[str, ...]) -> None:
+def hide_devices(devices: tuple[str, ...]) -> None:
     """Mount a file that nobody may open over each device. Not even a user namespace lets the task unmount it."""
     cover = f"{keeper.SCRATCH}/barred"
     for device in filter(os.path.exists, devices):

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.memory import userfaultfd
-from sojourn_migrator.memory.pending_pages import Part
+from sojourn_migrator.memory.pending_pages import PageRun
 
 log = logging.getLogger(__name__)
-MOST_BYTES = 2 * MIB  # in one command
+MAX_COPY_BYTES = 2 * MIB  # in one command
 _REGISTER, _UNREGISTER, _COPY, _MOVE = range(4)
 _SILENCE_SECONDS, _PAUSE_SECONDS = 10.0, 0.05
 
@@ -32,20 +32,20 @@ class PageLoader:
     waiting for its pages.
     """
 
-    def __init__(self, children: Children) -> None:
+    def __init__(self, children: ChildProcesses) -> None:
         self._children = children
         self._stores: dict[int, int] = {}  # by userfaultfd
         self._start()
 
-    def hold(self, fd: int, store: int) -> None:
+    def register(self, fd: int, store: int) -> None:
         self._stores[fd] = store
         self._send((_REGISTER, fd), (fd, store))
 
-    def forget(self, fd: int) -> None:
+    def unregister(self, fd: int) -> None:
         del self._stores[fd]
         self._send((_UNREGISTER, fd))
 
-    async def copy(self, fd: int, parts: Sequence[Part], *, free: bool) -> int:
+    async def copy(self, fd: int, parts: Sequence[PageRun], *, free: bool) -> int:
         """Copy parts of the store into the task, and return how many of their first bytes are no longer pending.
 
         A command can safely be repeated, because no page is ever replaced. With `free`, the store gives up the parts.
@@ -92,7 +92,7 @@ def _serve(keeper: socket.socket) -> None:
     syscalls.close_all_but({0, 1, 2, keeper.fileno()})
     Path("/proc/self/comm").write_text("sojourn-filler")
     registered: dict[int, list[int]] = {}
-    buffer = memoryview(bytearray(MOST_BYTES))
+    buffer = memoryview(bytearray(MAX_COPY_BYTES))
     with suppress(ConnectionError):
         while (message := socket.recv_fds(keeper, 4096, 2))[0]:
             command, key, *numbers = array("Q", message[0])
@@ -102,20 +102,20 @@ def _serve(keeper: socket.socket) -> None:
                 for fd in registered.pop(key):
                     os.close(fd)
             else:
-                parts = map(Part, numbers[::3], numbers[1::3], numbers[2::3])
+                parts = map(PageRun, numbers[::3], numbers[1::3], numbers[2::3])
                 fd, store = registered[key]
                 keeper.send(_load_parts(fd, store, list(parts), buffer, free=command == _MOVE).to_bytes(8))
     signal.pause()  # The keeper has died, so the kernel is about to kill the task.
 
 
-def _load_parts(fd: int, store: int, parts: list[Part], buffer: memoryview, *, free: bool) -> int:
+def _load_parts(fd: int, store: int, parts: list[PageRun], buffer: memoryview, *, free: bool) -> int:
     total, source = 0, ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     for part in parts:
         if os.preadv(store, [buffer[: part.length]], part.offset) != part.length:
             raise OSError("the store is shorter than it should be")
         total += (done := _copy(fd, part.address, source, part.length))
         if free and done:
-            syscalls.punch(store, part.offset, done)
+            syscalls.punch_hole(store, part.offset, done)
         if done < part.length:
             break
     return total

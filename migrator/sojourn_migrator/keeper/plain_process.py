@@ -16,7 +16,7 @@ from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import sockets
 from sojourn_migrator.inspection.isolation import HOST
-from sojourn_migrator.keeper.dump import Dump
+from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
@@ -32,7 +32,7 @@ class PlainProcessHandle:
 
     def __init__(self, process: ProcessIdentity) -> None:
         self.pid = process.pid
-        self.host_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self.mount_namespace_fd = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         self._pidfd = os.pidfd_open(process.pid)
         if not process_tree.is_alive(process):
             raise SojournError(f"Process {process.pid} has ended.")
@@ -43,7 +43,7 @@ class PlainProcessHandle:
             raise SojournError(f"Process {self.pid} has ended.")
 
 
-class StrayDump(Dump):
+class PlainProcessDump(TaskDump):
     """Carries out one dump of a plain process, which has no link, no shepherd and no cgroup of its own."""
 
     _isolation = HOST
@@ -54,18 +54,18 @@ class StrayDump(Dump):
         self._signals: list[int] = []
         super().__init__(task, connection)
 
-    async def watch(self, pids: tuple[int, ...]) -> dict[int, int]:
+    async def create_userfaultfds(self, pids: tuple[int, ...]) -> dict[int, int]:
         """Create no userfaultfd. The migrator finds the changed pages of a plain process by hashing."""
         return {}
 
-    async def slow(self, speed: float) -> None:
+    async def throttle(self, speed: float) -> None:
         """Do nothing, because a plain process is in no cgroup of the keeper's until it has been dumped."""
 
     async def _run_with_link_down(self, seconds: float) -> None:
         """Do nothing, because a plain process has no link."""
 
     def _prepare_criu(self) -> None:
-        syscalls.setns(self._process.host_mounts, syscalls.CLONE_NEWNS)
+        syscalls.setns(self._process.mount_namespace_fd, syscalls.CLONE_NEWNS)
 
     def _options(self) -> Any:
         self._process.require_alive()
@@ -78,7 +78,7 @@ class StrayDump(Dump):
         """Record the tree's processes and their pending signals, and close the connections that it will make again."""
         self._process.require_alive()
         pids = process_tree.tree(self._process.pid)
-        self._members = [member for member in map(process_tree.find, pids) if member]
+        self._members = [member for member in map(process_tree.identify, pids) if member]
         if any(member.cgroup != self._task.cgroup.parent.path for member in self._members):
             raise SojournError("One of its processes changed its cgroup during the move.")
         Path(PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(self._members))
@@ -86,28 +86,28 @@ class StrayDump(Dump):
         sockets.hang_up(pids)
         return False
 
-    def seal(self) -> None:
+    def commit(self) -> None:
         """Commit the dump, unless somebody has signalled a process of the tree or changed its cgroup since the dump.
 
         Anybody can still reach a plain process while it is frozen, and its copy would miss what they did.
         """
         frozen_cgroup = self._task.cgroup.path
-        if any(process_tree.find(one.pid) != replace(one, cgroup=frozen_cgroup) for one in self._members):
+        if any(process_tree.identify(one.pid) != replace(one, cgroup=frozen_cgroup) for one in self._members):
             raise SojournError("One of its processes was killed, or taken out of its cgroup, during the move.")
         if self._pending_signals() != self._signals:
             raise SojournError("It was sent a signal during the move, so it stays here to receive the signal.")
-        super().seal()
+        super().commit()
 
     def _pending_signals(self) -> list[int]:
         statuses = "".join(read(f"/proc/{member.pid}/status") for member in self._members)
         return [int(mask, 16) & _EXTERNAL_MASK for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
 
     def _freeze(self) -> None:
-        process_tree.gather(self._task.cgroup, process_tree.tree(self._process.pid))
+        process_tree.move_into_cgroup(self._task.cgroup, process_tree.tree(self._process.pid))
         super()._freeze()
 
     async def _resume(self) -> None:
-        process_tree.release(self._task.cgroup)
+        process_tree.dissolve_cgroup(self._task.cgroup)
         self._task.holds.names.discard(MOVE_HOLD)
 
     def _runtime_state(self, has_connections: bool) -> RuntimeState:

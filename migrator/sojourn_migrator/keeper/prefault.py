@@ -17,7 +17,7 @@ _WRITABLE = re.compile(r"^(\w+)-(\w+) rw-p (?!.*\[stack\])", re.MULTILINE)
 _GUARD = re.compile(r"^\w+-(\w+) ---p ", re.MULTILINE)
 
 
-def soon() -> asyncio.TimerHandle:
+def schedule() -> asyncio.TimerHandle:
     """Schedule the prefaulting. Call this after a fork, and cancel the result when the freeze begins."""
     return asyncio.get_running_loop().call_later(_EXEC_SECONDS, _prefault_own_memory)
 

@@ -4,12 +4,12 @@ import os
 from contextlib import suppress
 
 from sojourn_migrator.linux import process_tree, syscalls, tracing
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.memory import layout, userfaultfd
 from sojourn_migrator.native import programs
 
 
-async def descriptor_of(pid: int, children: Children) -> int | None:
+async def create_in(pid: int, children: ChildProcesses) -> int | None:
     """Make a process create a userfaultfd, and return the keeper's copy of it, or None if that is not possible.
 
     No thread runs while the process has the descriptor, so none can see it or fork with it.
@@ -24,14 +24,18 @@ async def descriptor_of(pid: int, children: Children) -> int | None:
 
 def _is_safe(pid: int) -> bool:
     """Return whether the process has no seccomp filter, is not stopped, and does not share its parent's memory."""
-    return userfaultfd.is_unfiltered(pid) and process_tree.stat_fields(pid)[:1] != ["T"] and not layout.is_borrowed(pid)
+    return (
+        userfaultfd.has_no_seccomp(pid)
+        and process_tree.stat_fields(pid)[:1] != ["T"]
+        and not layout.shares_parent_memory(pid)
+    )
 
 
 async def _fetch(pid: int, tracer: tracing.Tracer) -> int | None:
-    if (fd := await tracer.call(pid, "userfaultfd", userfaultfd.FOR_ANYBODY)) < 0:
+    if (fd := await tracer.call(pid, "userfaultfd", userfaultfd.UNPRIVILEGED_FLAGS)) < 0:
         return None
     try:
-        with syscalls.borrowed(pid, fd) as ours:
+        with syscalls.borrowed_fd(pid, fd) as ours:
             return os.dup(ours)
     finally:
         await tracer.call(pid, "close", fd)

@@ -16,33 +16,33 @@ from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run_supplements
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lazy_pages import LazyPages
-from sojourn_migrator.keeper.locks import Locks
+from sojourn_migrator.keeper.locks import SharedFileLocks
 from sojourn_migrator.linux import syscalls, tracing
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, RuntimeState
 
 
-class Restore:
+class TaskRestore:
     """Carries out the one restore of a keeper, from the start of CRIU until the task has its memory and its locks."""
 
     def __init__(self, task: KeptTask) -> None:
         self._task = task
         self._runtime: RuntimeState | None = None
-        self._locks: Locks | None = None
+        self._locks: SharedFileLocks | None = None
         self.error_kind = ErrorKind.FAILED  # the kind of error, if `resume` has failed
         self._resuming: asyncio.Task[str | None] | None = None
         self._cleaning_up: asyncio.Task[None] | None = None
         self._relocking, self._has_run = asyncio.Lock(), asyncio.Event()
         self._lazy_pages = LazyPages(task)
-        self._criu = CriuProcess(task.charter.criu, Path(IMAGES), self._spawn)
-        self._prefaulting = prefault.soon()
+        self._criu = CriuProcess(task.config.criu, Path(IMAGES), self._spawn)
+        self._prefaulting = prefault.schedule()
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         task, fds = self._task, {rpc_fd, *self._task.streams.task_ends}
         fds |= {task.streams.terminal.task_end} if task.streams.terminal else set()
-        self._tracer, theirs = tracing.pair()
+        self._tracer, theirs = tracing.new_tracer()
         with theirs:
-            command = criu_launcher.Command(arguments, fds, theirs.fileno(), task.charter.spec, restores=True)
+            command = criu_launcher.CriuCommand(arguments, fds, theirs.fileno(), task.config.spec, is_restore=True)
             return criu_launcher.spawn(task.children, command, self._prepare_criu)[1]
 
     def _prepare_criu(self) -> None:
@@ -51,17 +51,19 @@ class Restore:
         Moving the task to its cgroup later would add an RCU grace period to the freeze.
         """
         self._task.cgroup.enter()
-        syscalls.setns(self._task.charter.network_fd, syscalls.CLONE_NEWNET)
+        syscalls.setns(self._task.config.network_fd, syscalls.CLONE_NEWNET)
 
     def _spawn_under_shepherd(self, runtime: RuntimeState, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
-        config = self._task.charter
+        config = self._task.config
         self._tracer.close()
-        self._tracer, theirs = tracing.pair()
+        self._tracer, theirs = tracing.new_tracer()
         with theirs:
-            command = criu_launcher.Command(arguments, {rpc_fd}, theirs.fileno(), config.spec, restores=True)
-            return launch.for_adoption(config, runtime, partial(criu_launcher.become, command), self._task.children)
+            command = criu_launcher.CriuCommand(arguments, {rpc_fd}, theirs.fileno(), config.spec, is_restore=True)
+            return launch.start_shepherd_with_criu(
+                config, runtime, partial(criu_launcher.exec_criu, command), self._task.children
+            )
 
-    async def to_gate(self, runtime: RuntimeState, image_bytes: int) -> None:
+    async def run_to_post_restore(self, runtime: RuntimeState, image_bytes: int) -> None:
         """Restore the task up to CRIU's `post-restore` pause.
 
         That pause fails safe: if the restore is refused there, or CRIU dies, the copy never runs an instruction.
@@ -69,24 +71,24 @@ class Restore:
         task = self._task
         self._prefaulting.cancel()
         task.streams.unpack(runtime)
-        await task.link.close(loopback=runtime.has_connections)
-        empty_pod = run_supplements.stopped(task, runtime.shepherd_pid, self._tracer, POD)
+        await task.link.close(loopback=runtime.has_inner_connections)
+        empty_pod = run_supplements.stopped_task(task, runtime.shepherd_pid, self._tracer, POD)
         await run_supplements.restore(empty_pod, runtime.supplements, "precede")
         # Only the dump of a plain process records the clocks. A pod's clocks are in CRIU's images.
         begin = self._begin_plain_process if runtime.clocks_ns else self._begin_pod
         try:
-            with mounts.links_barred():
+            with mounts.symlinks_disabled():
                 await begin(runtime, image_bytes)
                 await self._advance_to("post-restore")
         except SojournError:
-            self._criu.keep_log()
+            self._criu.save_log()
             raise
         if terminal := task.streams.terminal:
             terminal.type(runtime.terminal_input)
-        task.tokens.extend(runtime.tokens)
+        task.tokens.extend(runtime.signal_ids)
         if runtime.locks:
-            self._locks = Locks(task, runtime.locks)
-            await self._locks.note_files()
+            self._locks = SharedFileLocks(task, runtime.locks)
+            await self._locks.record_stamps()
         LAST_PID_FILE.write_text(str(runtime.last_pid))
         self._runtime = runtime
 
@@ -95,10 +97,10 @@ class Restore:
         options = self._options(runtime, image_bytes)
         for inode, fd in zip(runtime.pipe_inodes, self._task.streams.task_ends, strict=True):
             options.inherit_fd.add(key=f"pipe:[{inode}]", fd=fd)
-        self._criu.ask("RESTORE", options)
+        self._criu.send_request("RESTORE", options)
         if runtime.supplements:
             await self._advance_to("post-setup-namespaces")
-            root = run_supplements.stopped(self._task, runtime.shepherd_pid, self._tracer, POD)
+            root = run_supplements.stopped_task(self._task, runtime.shepherd_pid, self._tracer, POD)
             await run_supplements.restore(root, runtime.supplements, "prepare")
             self._criu.answer()
 
@@ -107,10 +109,10 @@ class Restore:
         self._criu.close()
         # With this image, the tree would get a time namespace apart from its shepherd's.
         Path(IMAGES, "timens-0.img").unlink(missing_ok=True)
-        self._criu = CriuProcess(self._task.charter.criu, Path(IMAGES), partial(self._spawn_under_shepherd, runtime))
+        self._criu = CriuProcess(self._task.config.criu, Path(IMAGES), partial(self._spawn_under_shepherd, runtime))
         options = self._options(runtime, image_bytes)
         options.shell_job = options.rst_sibling = True  # The process joins CRIU's session, as a child of the shepherd.
-        self._criu.ask("RESTORE", options)
+        self._criu.send_request("RESTORE", options)
 
     def _options(self, runtime: RuntimeState, image_bytes: int) -> Any:
         options = self._criu.options()
@@ -120,14 +122,14 @@ class Restore:
             options.inherit_fd.add(key=runtime.terminal_name, fd=terminal.task_end)
         return options
 
-    async def relock(self) -> None:
+    async def retake_locks(self) -> None:
         """Take the task's file locks again. Lift the lock hold, or else record why the hold stays."""
         holds = self._task.holds
         async with self._relocking:
             if self._locks and LOCK_HOLD in holds.names and not holds.reasons:
-                await self.filled()
+                await self.await_lazy_pages()
                 try:
-                    holds.reasons = await self._locks.take()
+                    holds.reasons = await self._locks.retake()
                 except SojournError as error:
                     problem = f"Its locks were not taken again after a move. {error}"
                     holds.reasons = (Reason(ReasonCode.LOCK_LOST, problem),)
@@ -152,7 +154,7 @@ class Restore:
                 raise SojournError("The copy was never restored.")
             criu.answer()
             await self._advance_to("pre-resume")
-            copy = run_supplements.stopped(task, runtime.shepherd_pid, self._tracer, POD)
+            copy = run_supplements.stopped_task(task, runtime.shepherd_pid, self._tracer, POD)
             await run_supplements.restore(copy, runtime.supplements)
             await failpoints.reach("resuming")
             criu.require_alive()
@@ -161,18 +163,18 @@ class Restore:
             task.cpu_offset_seconds = runtime.cpu_seconds - task.cgroup.cpu_seconds()
             for hold in (*runtime.holds, *([LOCK_HOLD] if runtime.locks else [])):
                 for pid in self._criu_processes():  # Move CRIU out of the cgroup, or it would freeze too.
-                    Cgroup(task.charter.keeper_cgroup).write("cgroup.procs", pid)
+                    Cgroup(task.config.keeper_cgroup).write("cgroup.procs", pid)
                 task.holds.place(hold)
             status = spawn(self._exit_status(task.children.watch(runtime.shepherd_pid)))
             task.begin(runtime.shepherd_pid, runtime.first_pid, status)
         except (SojournError, OSError) as error:
             task.cgroup.kill()  # CRIU would ignore a refusal at `pre-resume`.
-            criu.keep_log()
+            criu.save_log()
             self.error_kind = error.kind if isinstance(error, SojournError) else ErrorKind.FAILED
             return f"{explain(error)}."
         criu.answer()
         await task.link.announce()
-        if not await criu.has_heard():
+        if not await criu.has_read_answer():
             task.cgroup.kill()
             self.error_kind = ErrorKind.CRIU
             return "CRIU ended unexpectedly."
@@ -193,7 +195,7 @@ class Restore:
 
     async def _clean_up(self) -> None:
         with suppress(SojournError):  # If CRIU fails now, the task's exit record reports the consequence.
-            with self._task.in_the_hands_of(self._criu):
+            with self._task.traced_by(self._criu):
                 await self._advance_to("post-resume")
             self._criu.answer()
             while await self._criu.notification(CRIU_SECONDS):
@@ -206,11 +208,11 @@ class Restore:
     def _criu_processes(self) -> list[int]:
         return [pid for pid in self._task.cgroup.processes() if pid < FIRST_TASK_PID]
 
-    async def filled(self) -> None:
-        await self.finished()
+    async def await_lazy_pages(self) -> None:
+        await self.await_criu_exit()
         await self._lazy_pages.finished()
 
-    async def finished(self) -> None:
+    async def await_criu_exit(self) -> None:
         """Wait until CRIU has exited. CRIU traces the task and shares its cgroup, so the task is not touched before."""
         if self._cleaning_up:
             await asyncio.wait([self._cleaning_up], timeout=CRIU_SECONDS)

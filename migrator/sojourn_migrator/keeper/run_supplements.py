@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
-def stopped(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
+def stopped_task(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
     """Describe the stopped process tree under `root` for the supplements."""
-    config = kept.charter
+    config = kept.config
     # When a plain process is restored, CRIU is a child of the shepherd too, and has the lowest PIDs.
     tree = (pid for pid in process_tree.tree(root) if pid >= isolation.lowest_pid)
     living = [pid for pid in tree if process_tree.stat_fields(pid)[:1] != ["Z"]]
@@ -42,7 +42,7 @@ def _image(name: str) -> Path:
     return Path(IMAGES, _image_name(name))
 
 
-class Saved:
+class SavedSupplements:
     """Collects the state that the supplements have saved in one dump, to write it to images or to roll it back."""
 
     def __init__(self, task: Stopped) -> None:
@@ -66,7 +66,7 @@ class Saved:
         if self._states:
             try:
                 async with programs.seized(self._task.children, self._task.pids) as self._task.tracer:
-                    with holds.suspended():
+                    with holds.thawed():
                         await self.roll_back()
             except ProcessLookupError:
                 log.exception("The task could not be stopped for its rollback.")

@@ -11,10 +11,10 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
 from sojourn.rpc import envelope, unix, versions
 from sojourn_migrator.keeper import launch, signals
-from sojourn_migrator.keeper.dump import Dump
+from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lease import Lease
-from sojourn_migrator.keeper.restore import Restore
+from sojourn_migrator.keeper.restore import TaskRestore
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.supplements import features
 
@@ -24,18 +24,18 @@ _NO_LEASE = "The task may run only under a lease, and the balancer has granted n
 _MAX_CONCURRENT_REQUESTS = 4096  # Many readers of output may be waiting, and must never crowd out a move's requests.
 
 
-class Service:
+class KeeperService:
     """Handles each request of `messages.keeper`, and keeps the requests that conflict from overlapping."""
 
-    def __init__(self, task: KeptTask, new_dump: Callable[[KeptTask, object], Dump]) -> None:
+    def __init__(self, task: KeptTask, new_dump: Callable[[KeptTask, object], TaskDump]) -> None:
         self._task, self._new_dump = task, new_dump
-        self._staged: keeper.Start | None = None
-        self._dump: Dump | None = None
-        self._restore: Restore | None = None
+        self._staged: keeper.StartCommand | None = None
+        self._dump: TaskDump | None = None
+        self._restore: TaskRestore | None = None
         self._starting, self._writing_input, self._signalling = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._preparing = asyncio.Lock()  # A rollback must not overtake the preparation that it is meant to undo.
         self._lease: Lease | None = None
-        if task.charter.spec.lease_seconds:
+        if task.config.spec.lease_seconds:
             self._lease = Lease(task.holds, lambda: bool(task.shepherd_pid), self._is_dumped)
         self._may_resume: asyncio.Task[bool] | None = None  # whether a restored copy has a lease; the answer is final
         self._router = router = envelope.Router[object]()
@@ -43,8 +43,8 @@ class Service:
         router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
         router.add(keeper.SetLease, self._set_lease)
         router.add(keeper.HoldAsStale, self._hold_as_stale)
-        router.add(keeper.Start, self._start)
-        router.add(keeper.Begin, self._begin)
+        router.add(keeper.StartCommand, self._start)
+        router.add(keeper.StartStaged, self._begin)
         router.add(keeper.ReplayFrames, self._replay_frames)
         router.add(keeper.RetakeLocks, self._retake_locks)
         router.add(keeper.DeliverSignals, self._deliver_signals)
@@ -54,7 +54,7 @@ class Service:
         router.add(keeper.AwaitOutput, self._await_output)
         router.add(keeper.PrepareDump, self._prepare_dump)
         router.add(keeper.KeepAlive, self._keep_alive)
-        router.add(keeper.Dump, self._run_dump)
+        router.add(keeper.DumpTask, self._run_dump)
         router.add(keeper.GetResumeErrorKind, self._resume_error_kind)
         router.add(keeper.GetObstacles, lambda _, __: asyncio.sleep(0, self._current_dump().obstacles))
         router.add(keeper.CreateUserfaultfds, self._create_userfaultfds)
@@ -64,10 +64,10 @@ class Service:
         router.add(keeper.Commit, self._commit)
         router.add(keeper.RollBack, self._roll_back)
         router.add(keeper.PrepareRestore, self._prepare_restore)
-        router.add(keeper.Restore, self._run_restore)
+        router.add(keeper.RestoreTask, self._run_restore)
         router.add(keeper.Resume, self._resume)
 
-    async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection. When it closes, abandon the dump that was prepared through it."""
         await unix.serve(self._router, writer, reader, writer, _MAX_CONCURRENT_REQUESTS, speaks=versions.KEEPER)
         if self._dump and self._dump.connection is writer:
@@ -92,25 +92,25 @@ class Service:
         return self._current_status()
 
     async def _has_lease(self) -> bool:
-        return self._lease is None or await self._lease.comes(_FIRST_LEASE_SECONDS)
+        return self._lease is None or await self._lease.wait_until_valid(_FIRST_LEASE_SECONDS)
 
     def _is_dumped(self) -> bool:
-        return self._dump is not None and self._dump.begun and not self._dump.ended
+        return self._dump is not None and self._dump.begun and not self._dump.rolled_back
 
-    async def _start(self, _: object, request: keeper.Start) -> None:
+    async def _start(self, _: object, request: keeper.StartCommand) -> None:
         async with self._starting:
             # The link comes up even in a staged start, so that a peer that connects before the task listens is refused.
             await self._task.link.open()
             await self._task.link.announce()
             if request.staged:
-                await launch.rehearse(self._task, request)
+                await launch.dry_run(self._task, request)
                 self._staged = replace(request, staged=False, probe=None)
             elif not await self._has_lease():
                 raise SojournError(_NO_LEASE)
             else:
                 await launch.start(self._task, request)
 
-    async def _begin(self, _: object, request: keeper.Begin) -> None:
+    async def _begin(self, _: object, request: keeper.StartStaged) -> None:
         if self._staged and not await self._has_lease():
             raise SojournError(_NO_LEASE, ErrorKind.UNKNOWN)  # The task stays staged, so the request can be repeated.
         if start := self._staged:
@@ -124,7 +124,7 @@ class Service:
 
     async def _retake_locks(self, _: object, __: keeper.RetakeLocks) -> keeper.KeeperStatus:
         if self._restore:
-            await self._restore.relock()
+            await self._restore.retake_locks()
         return await self._status(None, keeper.GetStatus())
 
     async def _deliver_signals(self, _: object, request: keeper.DeliverSignals) -> keeper.KeeperStatus | None:
@@ -133,7 +133,7 @@ class Service:
             if self._is_dumped():
                 return None
             for signal_request in request.requests:
-                await signals.carry_out(self._task, signal_request)
+                await signals.deliver(self._task, signal_request)
             return await self._status(None, keeper.GetStatus())
 
     async def _attach(self, _: object, __: keeper.Attach) -> Attachment:
@@ -158,20 +158,20 @@ class Service:
                 # shell in the task. Check before writing, because that shell then returns to the foreground.
                 is_first = streams.terminal is not None and streams.terminal.foreground() == self._task.first_pid
                 offset = streams.input_offset
-                streams.feed(request.offset, request.data)
+                streams.write_input(request.offset, request.data)
                 if terminal := streams.terminal:
                     taken = request.data[offset - request.offset : streams.input_offset - request.offset]
-                    spawn(self._task.notice_suspend(is_first and terminal.suspends(taken)))
+                    spawn(self._task.detect_suspend(is_first and terminal.has_suspend_key(taken)))
             return None if streams.input_ended else streams.input_offset
 
     async def _await_output(self, _: object, request: keeper.AwaitOutput) -> bool:
         return await self._task.streams.await_output(request.cursor, request.wait_seconds, request.ticket)
 
     async def _prepare_dump(self, connection: object, _: keeper.PrepareDump) -> None:
-        self._task.stop_wrapping()
+        self._task.stop_wrapper_watch()
         if keeper.LOCK_HOLD in self._task.holds.names:
             raise SojournError("The task does not have its locks back from its last move. `sojourn show` says why.")
-        if self._dump and self._dump.sealed and not self._dump.over:
+        if self._dump and self._dump.committed and not self._dump.given_up:
             raise SojournError("The task's last move is still in doubt.")
         await self._await_lazy_pages(None, keeper.AwaitLazyPages())
         async with self._preparing:
@@ -181,9 +181,9 @@ class Service:
             self._dump = self._new_dump(self._task, connection)
 
     async def _keep_alive(self, _: object, __: keeper.KeepAlive) -> None:
-        self._current_dump().renew()
+        self._current_dump().keep_alive()
 
-    async def _run_dump(self, _: object, request: keeper.Dump) -> keeper.DumpResult:
+    async def _run_dump(self, _: object, request: keeper.DumpTask) -> keeper.DumpResult:
         # With this lock, each signal is either both in the images and among the remembered ids, or in neither.
         async with self._signalling:
             self._current_dump().begun = True
@@ -198,34 +198,34 @@ class Service:
 
     async def _create_userfaultfds(self, _: object, request: keeper.CreateUserfaultfds) -> dict[int, int]:
         async with self._signalling:  # Sending a signal freezes the task, and a frozen process makes no system call.
-            return await self._current_dump().watch(request.pids)
+            return await self._current_dump().create_userfaultfds(request.pids)
 
     async def _throttle(self, _: object, request: keeper.Throttle) -> None:
-        await self._current_dump().slow(request.speed)
+        await self._current_dump().throttle(request.speed)
 
     async def _await_stop(self, _: object, __: keeper.AwaitStop) -> None:
         await self._current_dump().stopped.wait()
 
     async def _await_lazy_pages(self, _: object, __: keeper.AwaitLazyPages) -> None:
         if self._restore:
-            await self._restore.filled()
+            await self._restore.await_lazy_pages()
 
     async def _commit(self, _: object, __: keeper.Commit) -> None:
-        self._current_dump().seal()
+        self._current_dump().commit()
 
     async def _roll_back(self, _: object, request: keeper.RollBack) -> None:
         async with self._preparing:
-            if self._dump and (self._dump.sealed or not request.only_committed):
+            if self._dump and (self._dump.committed or not request.only_committed):
                 await self._dump.roll_back()
 
     async def _prepare_restore(self, _: object, __: keeper.PrepareRestore) -> None:
         await self._probe_kernel()
-        self._restore = Restore(self._task)
+        self._restore = TaskRestore(self._task)
 
-    async def _run_restore(self, _: object, request: keeper.Restore) -> None:
+    async def _run_restore(self, _: object, request: keeper.RestoreTask) -> None:
         if self._restore is None:
             raise SojournError("No restore was prepared.")
-        await self._restore.to_gate(request.runtime, request.image_bytes)
+        await self._restore.run_to_post_restore(request.runtime, request.image_bytes)
 
     async def _resume(self, _: object, __: keeper.Resume) -> str | None:
         if self._lease:
@@ -237,7 +237,7 @@ class Service:
     async def _resume_error_kind(self, _: object, __: keeper.GetResumeErrorKind) -> str:
         return self._restore.error_kind if self._restore else ErrorKind.FAILED
 
-    def _current_dump(self) -> Dump:
+    def _current_dump(self) -> TaskDump:
         if self._dump is None:
             raise SojournError("No dump was prepared.")
         return self._dump
@@ -248,8 +248,8 @@ class Service:
         The probe is too slow for a freeze, and fails under the preload library.
         """
         if not any(map(os.path.exists, _CRIU_KERNEL_CACHES)):
-            await self._task.children.run([*self._task.charter.criu.command, "--no-default-config", "check"])
+            await self._task.children.run([*self._task.config.criu.command, "--no-default-config", "check"])
 
     async def _await_criu_exit(self) -> None:
         if self._restore:
-            await self._restore.finished()
+            await self._restore.await_criu_exit()

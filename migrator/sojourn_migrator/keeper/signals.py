@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.protocol.signals import HOLD_PLACED_BY, HOLDS_LIFTED_BY, LOCK_HOLD, accept, kills_all
-from sojourn.system.cgroups import counter
+from sojourn.system.cgroups import stat_value
 from sojourn.system.procfs import read
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.linux import process_tree
@@ -20,7 +20,7 @@ _RANK_VARIABLE = re.compile("\0(PMI_RANK|OMPI_COMM_WORLD_RANK|PVMEPID|SOJOURN_PV
 _FREEZING_SECONDS = 1.0  # the longest wait for a freeze; a process that is stuck in the kernel runs no code either
 
 
-async def carry_out(task: KeptTask, request: SignalRequest) -> None:
+async def deliver(task: KeptTask, request: SignalRequest) -> None:
     if not accept(task, request, time.time()):
         return
     if request.action in (SignalAction.SIGNAL, SignalAction.CANCEL):
@@ -43,7 +43,7 @@ async def carry_out(task: KeptTask, request: SignalRequest) -> None:
 
 async def _signal(task: KeptTask, request: SignalRequest) -> None:
     holds, cancels = task.holds, request.action is SignalAction.CANCEL
-    task.stop_wrapping()
+    task.stop_wrapper_watch()
     if kills_all(request):
         task.cgroup.kill()
         return
@@ -52,7 +52,7 @@ async def _signal(task: KeptTask, request: SignalRequest) -> None:
         await _await_frozen(task)
         pids = [pid for pid in task.cgroup.processes() if pid != task.shepherd_pid]
         ranks_only = (
-            task.charter.spec.launches and not request.to_launchers and request.signal not in _FOR_LAUNCHERS_TOO
+            task.config.spec.has_launcher and not request.to_launchers and request.signal not in _FOR_LAUNCHERS_TOO
         )
         firsts = _ranks(pids) if ranks_only else _first_processes(task, pids)
         targets = [pid for first in firsts for pid in process_tree.tree(first)] if ranks_only else pids
@@ -85,5 +85,5 @@ def _send(pid: int, number: int) -> None:
 
 async def _await_frozen(task: KeptTask) -> None:
     deadline = asyncio.get_running_loop().time() + _FREEZING_SECONDS
-    while not counter(task.cgroup.read("cgroup.events"), "frozen") and asyncio.get_running_loop().time() < deadline:
+    while not stat_value(task.cgroup.read("cgroup.events"), "frozen") and asyncio.get_running_loop().time() < deadline:
         await asyncio.sleep(0.001)

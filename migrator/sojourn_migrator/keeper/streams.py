@@ -7,11 +7,11 @@ import termios
 from contextlib import suppress
 from pathlib import Path
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.record import User
-from sojourn_migrator.keeper.terminal import RETRY_SECONDS, Terminal
+from sojourn_migrator.keeper.terminal import RETRY_SECONDS, TaskTerminal
 from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.storage import spool
 
@@ -38,11 +38,11 @@ class Streams:
         self.inodes: Triple = os.fstat(stdin).st_ino, os.fstat(out).st_ino, os.fstat(err).st_ino
         self.input_offset, self.input_ended = 0, False
         self._backlog: list[tuple[int, bytes]] = []
-        self.terminal = Terminal(user) if tty else None
+        self.terminal = TaskTerminal(user) if tty else None
         self.ticket = self.seen_cursor = 0  # the number of the latest attachment, and how far it has read the output
         self._suspend_typed = False
         self._changed = asyncio.Event()
-        self._spool: spool.Writer | None = None  # None until the task runs on this host
+        self._spool: spool.SpoolWriter | None = None  # None until the task runs on this host
 
     def open(self) -> None:
         """Start to spool the output. Call this once the task has its ends and its earlier output is in the spool."""
@@ -52,7 +52,7 @@ class Streams:
             os.close(self.terminal.task_end)
             self._input = self.terminal.master
             self._outputs = {1: self.terminal.master}
-        self._spool = spool.Writer(Path(spool.FOLDER), self._limit_bytes)
+        self._spool = spool.SpoolWriter(Path(spool.FOLDER), self._limit_bytes)
         self._listen()
 
     def attach(self) -> Attachment:
@@ -93,13 +93,13 @@ class Streams:
             Path(f"/proc/self/fd/{self._input_reader}").write_bytes(data)
         return data
 
-    def feed(self, offset: int, data: bytes) -> None:
+    def write_input(self, offset: int, data: bytes) -> None:
         """Write as much as fits of the input that has not been written before. Empty `data` means end of file."""
         if self.input_ended or offset > self.input_offset or (self.terminal and self.terminal.backlog):
             return
         if not data and self.terminal:  # A terminal gets the EOF key, and stays open for more input.
             with suppress(BlockingIOError):
-                os.write(self._input, self.terminal.key(termios.VEOF))
+                os.write(self._input, self.terminal.control_character(termios.VEOF))
         elif not data:
             self.end_input()
         elif fresh := data[self.input_offset - offset :]:
@@ -118,7 +118,7 @@ class Streams:
         elif not self.input_ended:
             room = asyncio.Event()
             self._loop.add_writer(self._input, room.set)
-            await happens(room, within_seconds)
+            await wait_event(room, within_seconds)
             if not self.input_ended:
                 self._loop.remove_writer(self._input)
 
@@ -129,7 +129,7 @@ class Streams:
             self.seen_cursor = cursor
         if (self._spool is None or self._spool.cursor <= cursor) and not (self._suspend_typed and ticket is not None):
             self._changed.clear()
-            await happens(self._changed, within_seconds)
+            await wait_event(self._changed, within_seconds)
         if ticket is None:
             return False
         self.check_ticket(ticket)

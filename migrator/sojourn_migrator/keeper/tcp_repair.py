@@ -38,6 +38,6 @@ def _in_repair(pids: list[int]) -> Iterator[socket.socket]:
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):  # The descriptor is not a TCP socket, or has been closed.
                     if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
-                        with syscalls.borrowed(pid, int(fd)) as ours, socket.socket(fileno=os.dup(ours)) as handle:
+                        with syscalls.borrowed_fd(pid, int(fd)) as ours, socket.socket(fileno=os.dup(ours)) as handle:
                             if handle.getsockopt(socket.IPPROTO_TCP, syscalls.TCP_REPAIR):
                                 yield handle

@@ -19,7 +19,7 @@ RETRY_SECONDS = 0.02
 _OPEN = os.O_RDWR | os.O_NOCTTY
 
 
-class Terminal:
+class TaskTerminal:
     """Holds the master of the task's pseudo-terminal, and carries its unread input through a move."""
 
     def __init__(self, user: User) -> None:
@@ -43,15 +43,17 @@ class Terminal:
             return os.tcgetpgrp(self.master)
         return 0
 
-    def key(self, index: int) -> bytes:
-        key: bytes = termios.tcgetattr(self.master)[line_discipline.KEYS][index]
+    def control_character(self, index: int) -> bytes:
+        key: bytes = termios.tcgetattr(self.master)[line_discipline.CONTROL_CHARACTERS][index]
         return key
 
-    def suspends(self, data: bytes) -> bool:
+    def has_suspend_key(self, data: bytes) -> bool:
         """Return whether this input makes the terminal send SIGTSTP."""
-        key = self.key(termios.VSUSP)
+        key = self.control_character(termios.VSUSP)
         return (
-            bool(termios.tcgetattr(self.master)[line_discipline.LOCAL] & termios.ISIG) and key != b"\0" and key in data
+            bool(termios.tcgetattr(self.master)[line_discipline.LOCAL_MODES] & termios.ISIG)
+            and key != b"\0"
+            and key in data
         )
 
     def continue_foreground(self) -> None:
@@ -60,7 +62,7 @@ class Terminal:
                 os.killpg(group, signal.SIGCONT)
         self.stopped = False
 
-    def typed(self) -> TerminalInput:
+    def unread_input(self) -> TerminalInput:
         """Return the input that the task has not read. The task must be frozen, as the input is read and put back."""
         unread = TerminalInput(*line_discipline.take_input(self._slave), self.backlog, self.stopped)
         self.type(unread)
@@ -68,7 +70,7 @@ class Terminal:
 
     def type(self, unread: TerminalInput) -> None:
         self.stopped = unread.stopped
-        self.backlog = line_discipline.put_input(self._slave, unread.lines, unread.rest) + unread.backlog
+        self.backlog = line_discipline.put_input(self._slave, unread.lines, unread.partial_line) + unread.backlog
         self._write_backlog()
 
     def _write_backlog(self) -> None:

@@ -19,7 +19,7 @@ _NAMING_SIGNAL = 64  # as in shepherd.c
 _BUILT_IN = (b"false", b"test", b"[", b"kill", b"printf")
 
 
-class Wrapping:
+class WrapperWatch:
     """Uses fanotify to find out whether a wrapper has executed the command.
 
     The command is recognised by its base name, since the wrapper may change PATH. In doubt, the wrapper is not blamed.
@@ -61,7 +61,7 @@ class Wrapping:
             libc.sigqueue(self._shepherd_pid, _NAMING_SIGNAL, ctypes.c_long(command_pid))
         self._names, self._fd, self._shepherd_pid = (), -1, 0
 
-    def blame(self, exit_code: int) -> tuple[Reason, ...]:
+    def failure_reasons(self, exit_code: int) -> tuple[Reason, ...]:
         """Return a reason if the wrapper failed before it executed the command."""
         self._read()
         if not (self._names and exit_code) or self._command in _BUILT_IN or exit_code == _NOT_FOUND:

@@ -19,7 +19,7 @@ _names: dict[int, str] = {}
 _pending: dict[object, tuple[asyncio.Future[Any], float]] = {}  # Each look-up and its deadline.
 
 
-async def name_of(uid: int) -> str | None:
+async def user_name(uid: int) -> str | None:
     if uid not in _names and (entry := await _look_up(pwd.getpwuid, uid)):
         _names[uid] = entry.pw_name
     return _names.get(uid)

@@ -27,7 +27,7 @@ def execute(arguments: list[str], fds: set[int], environment: dict[str, str]) ->
     os.execvpe(arguments[0], arguments, environment)
 
 
-class Children:
+class ChildProcesses:
     """Forks child processes, reaps them on SIGCHLD, and delivers their exit statuses as futures."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Children:
 
         return await self._wait_for(self.fork(child)[1], arguments[0])
 
-    async def ask(self, work: Callable[[], T], kind: type[T], what: str) -> T:
+    async def evaluate(self, work: Callable[[], T], kind: type[T], what: str) -> T:
         """Run `work` in a child and return its result, which has the type `kind`. An error names it as `what`.
 
         In a child, the work may change its ids, trace a process, or hang on a shared file system.

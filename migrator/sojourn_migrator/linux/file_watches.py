@@ -23,7 +23,7 @@ _WATCH = re.compile(
 _LEASE = re.compile(r"^lock:.* (?:LEASE|DELEG) +(?:BREAKING|\w+ +WRITE)", re.MULTILINE)
 
 
-class In:
+class InotifyMask:
     """The bits of inotify's masks. They are plain numbers, because an enum would dominate the time to replay events."""
 
     ACCESS, MODIFY, ATTRIB, CLOSE_WRITE, CLOSE_NOWRITE, OPEN = 0x1, 0x2, 0x4, 0x8, 0x10, 0x20
@@ -32,7 +32,7 @@ class In:
     READING = ACCESS | CLOSE_NOWRITE | OPEN
 
 
-class Watch(NamedTuple):
+class InotifyWatch(NamedTuple):
     """One watch of an inotify descriptor, as /proc/PID/fdinfo describes it."""
 
     wd: int
@@ -43,31 +43,31 @@ class Watch(NamedTuple):
 
 
 @dataclass
-class Watching:
+class WatchedInodes:
     """The inodes that a whole task watches, through inotify, fanotify, dnotify or a lease."""
 
     inodes: set[int] = field(default_factory=set)  # Every inode that the task watches.
-    heard: set[int] = field(default_factory=set)  # The inodes whose reading the task would notice.
+    read_watched: set[int] = field(default_factory=set)  # The inodes whose reading the task would notice.
 
     def add(self, pid: int, fd: int, target: bytes) -> None:
         """Add what one descriptor watches. `target` is the text of the descriptor's link in /proc."""
         if target == INOTIFY:
-            for watch in of_descriptor(pid, fd):
+            for watch in inotify_watches(pid, fd):
                 self.inodes.add(watch.inode)
-                self.heard.update([watch.inode] if watch.mask & In.READING else [])
+                self.read_watched.update([watch.inode] if watch.mask & InotifyMask.READING else [])
         elif target == b"anon_inode:[fanotify]":
             # A task that uses fanotify cannot move. Inode 0 stands for its marks on mounts, which have no inode.
             marks = re.findall(r"^fanotify ino:(\w+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
-            self.heard |= {0, *(int(inode, 16) for inode in marks)}
+            self.read_watched |= {0, *(int(inode, 16) for inode in marks)}
         elif target.startswith(b"/"):
             kind = syscalls.file_type(link := f"/proc/{pid}/fd/{fd}")
             if has_dnotify(pid, fd) if kind == stat.S_IFDIR else is_leased(read(f"/proc/{pid}/fdinfo/{fd}")):
-                self.inodes.add(inode := syscalls.identity(link)[1])
-                self.heard.add(inode)
+                self.inodes.add(inode := syscalls.device_and_inode(link)[1])
+                self.read_watched.add(inode)
 
 
-def of_task(pids: Iterable[int]) -> Watching:
-    watches = Watching()
+def watched_by(pids: Iterable[int]) -> WatchedInodes:
+    watches = WatchedInodes()
     for pid in pids:
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
@@ -85,7 +85,7 @@ def walk(top: Path | str, skipped: set[int], parent: int | None = None) -> Itera
     with suppress(OSError, RecursionError):
         if os.stat(top, dir_fd=parent, follow_symlinks=False).st_ino in skipped:
             return
-        with syscalls.listed(top, parent) as (folder, entries):
+        with syscalls.scan_folder(top, parent) as (folder, entries):
             for entry in entries:
                 with suppress(FileNotFoundError):
                     yield folder, entry.name, (status := entry.stat(follow_symlinks=False))
@@ -93,10 +93,12 @@ def walk(top: Path | str, skipped: set[int], parent: int | None = None) -> Itera
                         yield from walk(entry.name, skipped, folder)
 
 
-def of_descriptor(pid: int, fd: int) -> Iterator[Watch]:
+def inotify_watches(pid: int, fd: int) -> Iterator[InotifyWatch]:
     for wd, inode, device, mask, size, kind, handle in _WATCH.findall(read(f"/proc/{pid}/fdinfo/{fd}")):
         packed = struct.pack("II", int(size, 16), int(kind, 16)) + bytes.fromhex(handle) if handle else b""
-        yield Watch(int(wd, 16), int(mask, 16), os.makedev(*divmod(int(device, 16), 1 << 20)), int(inode, 16), packed)
+        yield InotifyWatch(
+            int(wd, 16), int(mask, 16), os.makedev(*divmod(int(device, 16), 1 << 20)), int(inode, 16), packed
+        )
 
 
 def is_leased(fdinfo: str) -> bool:
@@ -109,6 +111,6 @@ def has_dnotify(pid: int, fd: int) -> bool:
 
     The kernel does not show such a watch, but F_NOTIFY gives the descriptor an owner, who receives the signals.
     """
-    with suppress(OSError), syscalls.borrowed(pid, fd) as ours:
+    with suppress(OSError), syscalls.borrowed_fd(pid, fd) as ours:
         return bool(struct.unpack("ii", fcntl.fcntl(ours, _F_GETOWN_EX, bytes(8)))[1])
     return False

@@ -11,13 +11,13 @@ _CLASS_SHIFT, _SAVED_SHIFT = 13, 11
 _LEVEL_AND_HINTS = (1 << _SAVED_SHIFT) - 1
 
 
-def of(thread: int) -> int:
+def get(thread: int) -> int:
     """Return a thread's I/O priority, or 0 if the priority follows its nice value."""
     value = syscall("ioprio_get", _OF_ONE_THREAD, thread)
     return value if value >> _CLASS_SHIFT else 0
 
 
-def give(thread: int, value: int) -> None:
+def set_for(thread: int, value: int) -> None:
     syscall("ioprio_set", _OF_ONE_THREAD, thread, value)
 
 
@@ -30,7 +30,7 @@ def lowered(value: int) -> int:
     return _IDLE << _CLASS_SHIFT | value >> _CLASS_SHIFT << _SAVED_SHIFT | value & _LEVEL_AND_HINTS
 
 
-def raised(value: int) -> int:
+def restored(value: int) -> int:
     """Undo `lowered`. A thread that has left the idle class meanwhile keeps the priority that it has chosen."""
     if not is_idle(value):
         return value

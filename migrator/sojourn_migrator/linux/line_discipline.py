@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_INPUT, _OUTPUT, LOCAL, KEYS = 0, 1, 3, 6  # Indexes into the list that termios.tcgetattr returns.
+_INPUT, _OUTPUT, LOCAL_MODES, CONTROL_CHARACTERS = 0, 1, 3, 6  # Indexes into the list that termios.tcgetattr returns.
 _QUOTE, _EOF = b"\x16", b"\x04"
 _BUFFER_BYTES = 4095  # The capacity of the line discipline's buffer.
 _SMALL_BYTES, _LARGE_BYTES = 256, 1792  # The smallest and the largest size of a block of the queue.
@@ -40,11 +40,11 @@ def _read_all(fd: int, *, until_empty: bool = True) -> list[bytes]:
 def take_input(slave: int) -> tuple[tuple[bytes, ...], bytes]:
     """Remove the unread input. Return its complete lines, and the rest that no line end has followed."""
     with _modes(slave) as modes:
-        modes[LOCAL] &= ~(termios.ECHO | termios.ECHONL)
+        modes[LOCAL_MODES] &= ~(termios.ECHO | termios.ECHONL)
         termios.tcsetattr(slave, termios.TCSANOW, modes)
-        lines = _read_all(slave, until_empty=False) if modes[LOCAL] & termios.ICANON else []
-        modes[LOCAL] &= ~termios.ICANON
-        modes[KEYS][termios.VMIN] = modes[KEYS][termios.VTIME] = 0
+        lines = _read_all(slave, until_empty=False) if modes[LOCAL_MODES] & termios.ICANON else []
+        modes[LOCAL_MODES] &= ~termios.ICANON
+        modes[CONTROL_CHARACTERS][termios.VMIN] = modes[CONTROL_CHARACTERS][termios.VTIME] = 0
         termios.tcsetattr(slave, termios.TCSANOW, modes)
         return tuple(lines), b"".join(_read_all(slave))
 
@@ -59,10 +59,10 @@ def put_input(slave: int, lines: tuple[bytes, ...], rest: bytes) -> bytes:
     if not lines and not rest:
         return excess
     with _modes(slave) as modes:
-        is_canonical = modes[LOCAL] & termios.ICANON
-        modes[_INPUT], modes[LOCAL] = 0, is_canonical | termios.IEXTEN
+        is_canonical = modes[LOCAL_MODES] & termios.ICANON
+        modes[_INPUT], modes[LOCAL_MODES] = 0, is_canonical | termios.IEXTEN
         if is_canonical:
-            modes[KEYS][termios.VLNEXT], modes[KEYS][termios.VEOF] = _QUOTE, _EOF
+            modes[CONTROL_CHARACTERS][termios.VLNEXT], modes[CONTROL_CHARACTERS][termios.VEOF] = _QUOTE, _EOF
         termios.tcsetattr(slave, termios.TCSANOW, modes)
         ends = [(line[:-1], b"\n") if line.endswith(b"\n") else (line, _EOF) for line in lines]
         for text, end in (*ends, (rest, b"")):
@@ -75,9 +75,9 @@ def put_input(slave: int, lines: tuple[bytes, ...], rest: bytes) -> bytes:
     return excess
 
 
-def press(slave: int, index: int) -> None:
+def press_key(slave: int, index: int) -> None:
     """Type one of the terminal's special keys, such as VSTOP."""
-    fcntl.ioctl(slave, termios.TIOCSTI, termios.tcgetattr(slave)[KEYS][index])
+    fcntl.ioctl(slave, termios.TIOCSTI, termios.tcgetattr(slave)[CONTROL_CHARACTERS][index])
 
 
 def take_output(master: int) -> bytes:
@@ -91,7 +91,7 @@ def put_output(slave: int, output: bytes) -> None:
     with _modes(slave) as modes:
         modes[_OUTPUT] &= ~termios.OPOST
         termios.tcsetattr(slave, termios.TCSANOW, modes)
-        queue(slave, output)
+        write_queued(slave, output)
 
 
 def make_room(master: int, slave: int, size: int) -> None:
@@ -103,7 +103,7 @@ def make_room(master: int, slave: int, size: int) -> None:
     if size <= _BUFFER_BYTES:
         return
     with _modes(slave) as modes:
-        modes[_OUTPUT] = modes[LOCAL] = 0
+        modes[_OUTPUT] = modes[LOCAL_MODES] = 0
         termios.tcsetattr(slave, termios.TCSANOW, modes)
         for writer, reader in ((master, slave), (slave, master)):
             with suppress(BlockingIOError):
@@ -112,7 +112,7 @@ def make_room(master: int, slave: int, size: int) -> None:
             termios.tcflush(reader, termios.TCIFLUSH)
 
 
-def queue(fd: int, data: bytes) -> None:
+def write_queued(fd: int, data: bytes) -> None:
     """Write data to either end. A queue's capacity depends on the sizes of the writes, and these maximise it."""
     for size in (_LARGE_BYTES, _SMALL_BYTES):
         with suppress(BlockingIOError):

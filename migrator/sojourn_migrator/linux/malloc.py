@@ -9,7 +9,7 @@ _M_ARENA_MAX = -8
 _IS_GLIBC = hasattr(libc, "gnu_get_libc_version")
 
 
-def share_among_threads() -> None:
+def use_one_arena() -> None:
     """Make all threads share one malloc arena. Call this before any thread starts.
 
     By default glibc makes up to eight arenas for each core, and each arena keeps a few MiB of free memory.
@@ -18,7 +18,7 @@ def share_among_threads() -> None:
         libc.mallopt(_M_ARENA_MAX, 1)
 
 
-def give_back() -> None:
+def trim() -> None:
     """Collect garbage, and return the free memory to the kernel.
 
     This stops every thread for up to tens of milliseconds, so do not call it while a task may be frozen. Netlink

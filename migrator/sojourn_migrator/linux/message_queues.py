@@ -2,7 +2,7 @@
 
 from sojourn_migrator.linux import syscalls
 
-QUEUES_FILE_SYSTEM = 0x19800202
+MQUEUE_MAGIC = 0x19800202
 
 
 def is_queue(link: str, target: bytes) -> bool:
@@ -10,4 +10,4 @@ def is_queue(link: str, target: bytes) -> bool:
 
     The text for a queue looks like the path of a file in the root folder.
     """
-    return target.rfind(b"/") == 0 and target != b"/" and syscalls.file_system(link) == QUEUES_FILE_SYSTEM
+    return target.rfind(b"/") == 0 and target != b"/" and syscalls.file_system(link) == MQUEUE_MAGIC

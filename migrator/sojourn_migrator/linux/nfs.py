@@ -21,17 +21,17 @@ _FSPICK_CLOEXEC, _FSPICK_NO_AUTOMOUNT, _FSCONFIG_CMD_RECONFIGURE = 1, 4, 7
 _remounts: dict[bytes, asyncio.Task[None]] = {}
 
 
-async def forget_names(paths: Collection[bytes]) -> None:
+async def drop_cached_names(paths: Collection[bytes]) -> None:
     """Drop the cached names of the NFS mounts that hold these paths. Stop waiting for a mount that is slow."""
     with open("/proc/self/mounts", "rb") as table:
-        points = shares_of(paths, table.read())
+        points = mounts_holding(paths, table.read())
     for point in points - _remounts.keys():
         _remounts[point] = asyncio.create_task(_drop_cache(point))
     if points and (await asyncio.wait([_remounts[point] for point in points], timeout=_TIMEOUT_SECONDS))[1]:
         log.warning("NFS did not drop its cached names within %g s.", _TIMEOUT_SECONDS)
 
 
-def shares_of(paths: Collection[bytes], mount_table: bytes) -> set[bytes]:
+def mounts_holding(paths: Collection[bytes], mount_table: bytes) -> set[bytes]:
     """Return the mount points of the NFS mounts that hold these paths."""
     escaped = re.findall(rb"^\S+ (\S+) nfs4? ", mount_table, re.MULTILINE)
     points = (re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), point) for point in escaped)

@@ -23,7 +23,7 @@ _MAX_CHARACTERS = 200
 _REPLY_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
 
 
-class Undecided(Exception):
+class AccountCheckError(Exception):
     """The check itself has failed, so it is unknown whether the user is allowed."""
 
 
@@ -44,7 +44,7 @@ class _Conversation(ctypes.Structure):
     _fields_ = (("converse", _Converse), ("data", ctypes.c_void_p))
 
 
-def objection(user: User, allowed_groups: tuple[str, ...] | None) -> str | None:
+def denial_reason(user: User, allowed_groups: tuple[str, ...] | None) -> str | None:
     """Return why this host denies the user, as the end of a sentence, or None if it allows them.
 
     The account is looked up by uid, because the user's name is only what another host calls that uid.
@@ -94,14 +94,14 @@ def _check_pam(name: str) -> str | None:
 
     handle, conversation = ctypes.c_void_p(), _Conversation(_Converse(converse), None)
     if status := pam.pam_start(service.encode(), os.fsencode(name), ctypes.byref(conversation), ctypes.byref(handle)):
-        raise Undecided(f"PAM cannot start the service {service}: {pam.pam_strerror(None, status).decode()}")
+        raise AccountCheckError(f"PAM cannot start the service {service}: {pam.pam_strerror(None, status).decode()}")
     # The rules of pam_access and pam_time can match this terminal name, as they match `cron` or `ssh`.
     pam.pam_set_item(handle, _TTY, SERVICE.encode())
     status = pam.pam_acct_mgmt(handle, 0)
     text = " ".join(" ".join(texts).split())[:_MAX_CHARACTERS].rstrip(".") or pam.pam_strerror(handle, status).decode()
     pam.pam_end(handle, status)
     if status in _CHECK_FAILURES:
-        raise Undecided(f'its PAM account check, for the service {service}, failed with "{text}"')
+        raise AccountCheckError(f'its PAM account check, for the service {service}, failed with "{text}"')
     return f'its PAM account check, for the service {service}, says "{text}"' if status else None
 
 

@@ -9,13 +9,13 @@ _JOIN_SESSION_KEYRING = 1
 _READ_BOUND, _DROP_BOUND, _SET_NO_NEW_PRIVS = 23, 24, 38
 
 
-def leave_keyring() -> None:
+def join_new_keyring() -> None:
     """Join a new session keyring. The inherited one has root's keys, and any that other users' tasks have added."""
     with suppress(OSError):  # The kernel may lack keyrings, or a container may forbid them.
         syscall("keyctl", _JOIN_SESSION_KEYRING, 0)
 
 
-def limit(bounding_set: int | None, *, no_new: bool) -> None:
+def restrict(bounding_set: int | None, *, no_new: bool) -> None:
     """Apply the capability bounding set and the no_new_privs flag of the command that submitted the task.
 
     Neither takes a privilege from this process until it executes another program.

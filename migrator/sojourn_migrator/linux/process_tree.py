@@ -10,7 +10,7 @@ from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 
-PEN_PREFIX = "sojourn-adopting-"
+FREEZER_CGROUP_PREFIX = "sojourn-adopting-"
 _STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 
 
@@ -47,7 +47,7 @@ def cgroup_of(pid: int) -> str | None:
     return match[1] if match else None
 
 
-def find(pid: int) -> ProcessIdentity | None:
+def identify(pid: int) -> ProcessIdentity | None:
     """Return the identity of the process that has this PID now, or None if it has ended or has no cgroup v2 path."""
     fields, cgroup = stat_fields(pid), cgroup_of(pid)
     alive = fields and (fields[0] not in "ZX" or len(threads(pid)) > 1)
@@ -55,7 +55,7 @@ def find(pid: int) -> ProcessIdentity | None:
 
 
 def is_alive(process: ProcessIdentity) -> bool:
-    current = find(process.pid)
+    current = identify(process.pid)
     return current is not None and current.start_ticks == process.start_ticks
 
 
@@ -93,16 +93,16 @@ def tree(root: int) -> list[int]:
     return pids
 
 
-def pen(process: ProcessIdentity, pod: str) -> Cgroup:
+def freezer_cgroup(process: ProcessIdentity, pod: str) -> Cgroup:
     """Return the cgroup in which a plain process is frozen during its move.
 
     That cgroup is below the process's own, so that the process's limits still apply, and its service manager does not
     take its own cgroup for empty.
     """
-    return Cgroup(process.cgroup) / f"{PEN_PREFIX}{pod}"
+    return Cgroup(process.cgroup) / f"{FREEZER_CGROUP_PREFIX}{pod}"
 
 
-def gather(cgroup: Cgroup, pids: list[int]) -> None:
+def move_into_cgroup(cgroup: Cgroup, pids: list[int]) -> None:
     """Create the cgroup, and move these processes into it."""
     Path(cgroup.folder()).mkdir(0o755, exist_ok=True)
     for pid in pids:
@@ -110,7 +110,7 @@ def gather(cgroup: Cgroup, pids: list[int]) -> None:
             cgroup.write("cgroup.procs", pid)
 
 
-def release(cgroup: Cgroup) -> None:
+def dissolve_cgroup(cgroup: Cgroup) -> None:
     """Move the cgroup's processes back to its parent, which thaws them, and remove it. This can be repeated."""
     for pid in cgroup.processes():
         with suppress(ProcessLookupError):

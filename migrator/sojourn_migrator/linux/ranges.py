@@ -94,7 +94,7 @@ class Ranges:
             self._edges[low:high] = [start] * (low % 2 != inside) + [end] * (high % 2 != inside)
 
 
-def cut(ranges: Iterable[Range], step: int) -> Iterator[Range]:
+def split_aligned(ranges: Iterable[Range], step: int) -> Iterator[Range]:
     """Yield the ranges, split at every multiple of `step`."""
     for start, end in ranges:
         at = start

@@ -40,7 +40,7 @@ _STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28
 _CAPABILITY_VERSION = 0x20080522
 
 
-def compare(one: int, other: int, kind: int) -> int:
+def kcmp(one: int, other: int, kind: int) -> int:
     """Order two threads by a kernel object with kcmp. Return 0 only if both exist and share the object."""
     try:
         return (0, -1, 1)[syscall("kcmp", one, other, kind, 0, 0)]
@@ -67,13 +67,13 @@ def set_link(name: str, *, up: bool) -> None:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, _IFREQ.pack(name.encode(), flags | _IFF_UP if up else flags & ~_IFF_UP))
 
 
-def is_running(link: str) -> bool:
+def is_link_running(link: str) -> bool:
     """Return whether a network interface is up and has a carrier."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         return bool(_IFREQ.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, _IFREQ.pack(link.encode(), 0)))[1] & _IFF_RUNNING)
 
 
-def punch(fd: int, offset: int, length: int) -> None:
+def punch_hole(fd: int, offset: int, length: int) -> None:
     checked(libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
 
 
@@ -91,15 +91,15 @@ def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def inotify() -> int:
+def inotify_init() -> int:
     return checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "inotify")
 
 
-def watch(fd: int, path: str | bytes, mask: int) -> int:
+def inotify_add_watch(fd: int, path: str | bytes, mask: int) -> int:
     return checked(libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)), path)
 
 
-def events(fd: int) -> set[tuple[int, int]]:
+def read_inotify_events(fd: int) -> set[tuple[int, int]]:
     """Read a batch of pending inotify events, and return the watch descriptor and mask of each.
 
     This works only for watches on files, because the events of a folder also carry names.
@@ -121,12 +121,12 @@ def prctl(option: int, *arguments: int) -> int:
     return checked(libc.prctl(option, *(*arguments, 0, 0, 0, 0)[:4]), "prctl")
 
 
-def forgo_huge_pages() -> None:
+def disable_huge_pages() -> None:
     prctl(PR_SET_THP_DISABLE, 1)
 
 
 @contextmanager
-def borrowed(pid: int, fd: int) -> Iterator[int]:
+def borrowed_fd(pid: int, fd: int) -> Iterator[int]:
     """Yield a duplicate of another process's descriptor. It shares the open file's offset, flags and locks."""
     process = os.pidfd_open(pid)
     try:
@@ -151,7 +151,7 @@ def fresh_status(fd: int) -> os.stat_result:
     return os.fstat(fd)
 
 
-def identity(link: str) -> tuple[int, int]:
+def device_and_inode(link: str) -> tuple[int, int]:
     """Return the device and inode that a link in /proc leads to, even on a user's FUSE mount, which denies root."""
     try:
         status = os.stat(link)
@@ -194,7 +194,7 @@ def birth_ns(link: bytes) -> int:
     return int(seconds * 10**9 + nanoseconds)
 
 
-def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
+def open_noatime(path: str | bytes | Path, flags: int, folder: int | None = None) -> int:
     """Open a file so that reading leaves its access time unchanged, if the caller owns the file or is root."""
     try:
         return os.open(path, flags | os.O_NOATIME, dir_fd=folder)
@@ -203,9 +203,11 @@ def open_unseen(path: str | bytes | Path, flags: int, folder: int | None = None)
 
 
 @contextmanager
-def listed(path: str | bytes | Path, folder: int | None = None) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
+def scan_folder(
+    path: str | bytes | Path, folder: int | None = None
+) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
     """Yield a folder's descriptor and its entries, without following a link or changing the access time."""
-    fd = open_unseen(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
+    fd = open_noatime(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
     try:
         with os.scandir(fd) as entries:
             yield fd, entries
@@ -232,14 +234,14 @@ def close_all_but(keep: set[int]) -> None:
             os.closerange(low + 1, high)
 
 
-def become(user: User) -> None:
+def become_user(user: User) -> None:
     os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
     os.setresuid(user.uid, user.uid, user.uid)
 
 
 @contextmanager
-def opening_as(uid: int) -> Iterator[None]:
+def with_fsuid(uid: int) -> Iterator[None]:
     """Run the block with this file system uid, which affects only the calling thread."""
     former = libc.setfsuid(uid)
     try:

@@ -21,7 +21,7 @@ from sojourn.system.libc import X86_64
 
 SUPPORTED = platform.machine() == "x86_64"
 SYSCALL_INSTRUCTION = b"\x0f\x05"
-CODE_OF_64_BITS = 0x33  # The value of the register cs in a thread that runs 64-bit code.
+CS_64_BIT = 0x33  # The value of the register cs in a thread that runs 64-bit code.
 MAX_DATA_BYTES = 100 << 10  # The limit for the arguments of one call.
 _MESSAGE_BYTES = 128 << 10
 _ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
@@ -70,14 +70,14 @@ class Registers(NamedTuple):
         return self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9
 
 
-class Extended(NamedTuple):
+class XsaveState(NamedTuple):
     """The facts that Sojourn needs from a thread's XSAVE area."""
 
     in_use: int  # A bit for each XSAVE component that is not in its initial state.
     pkru: int  # The thread's rights to protection keys.
 
 
-class Call(NamedTuple):
+class Syscall(NamedTuple):
     """A system call to make in one thread of a process.
 
     An argument that is bytes is passed by address. A bytearray also receives what the kernel has written there.
@@ -91,7 +91,7 @@ class Call(NamedTuple):
 
 class _Request(NamedTuple):
     kind: _Kind
-    call: Call
+    call: Syscall
 
 
 class Tracer:
@@ -111,7 +111,7 @@ class Tracer:
             self._socket.shutdown(socket.SHUT_RDWR)  # A forked child may have the descriptor too.
             self._socket.close()
 
-    async def announcement(self) -> bool:
+    async def wait_until_ready(self) -> bool:
         """Wait until the tracing process says that it accepts requests. Return False if it has ended instead."""
         try:
             return bool(await asyncio.get_running_loop().sock_recv(self._socket, 1))
@@ -120,24 +120,24 @@ class Tracer:
 
     async def call(self, pid: int, name: str, *arguments: int | bytes | bytearray) -> int:
         """Make one call in the first thread of a process, and return its result."""
-        return (await self.calls([Call(pid, pid, name, arguments)]))[0]
+        return (await self.calls([Syscall(pid, pid, name, arguments)]))[0]
 
-    async def calls(self, calls: Iterable[Call]) -> list[int]:
+    async def calls(self, calls: Iterable[Syscall]) -> list[int]:
         """Make the calls in order. Return the kernel's result for each, which is minus an errno for a failure."""
         return await self._execute(_Request(_Kind.CALL, call) for call in calls)
 
-    async def require(self, calls: Iterable[Call], what: str) -> None:
+    async def require(self, calls: Iterable[Syscall], what: str) -> None:
         """Make calls that must all succeed. Otherwise raise an OSError that names `what` they were for."""
         for result in await self.calls(calls):
             if result < 0:
                 raise OSError(-result, os.strerror(-result), what)
 
-    async def reenter(self, calls: Iterable[Call]) -> list[int]:
+    async def reenter(self, calls: Iterable[Syscall]) -> list[int]:
         """Make each call and interrupt it at once. Its result becomes that of the call its thread is stopped in."""
         return await self._execute(_Request(_Kind.REENTER, call) for call in calls)
 
     @asynccontextmanager
-    async def inside(self, calls: list[Call], results: dict[int, int]) -> AsyncIterator[None]:
+    async def inside_calls(self, calls: list[Syscall], results: dict[int, int]) -> AsyncIterator[None]:
         """Keep the threads inside these calls while the block runs, and then interrupt them as `reenter` does.
 
         Each call's result is stored in `results`, by thread.
@@ -151,38 +151,41 @@ class Tracer:
 
     async def registers(self, threads: Iterable[int]) -> dict[int, Registers]:
         buffers = {thread: bytearray(_REGISTERS.size) for thread in threads}
-        await self._execute(_Request(_Kind.GET, Call(0, thread, 0, (data,))) for thread, data in buffers.items())
+        await self._execute(_Request(_Kind.GET, Syscall(0, thread, 0, (data,))) for thread, data in buffers.items())
         return {thread: Registers(*_REGISTERS.unpack(data)) for thread, data in buffers.items()}
 
     async def set_registers(self, registers: dict[int, Registers]) -> None:
         await self._execute(
-            _Request(_Kind.SET, Call(0, thread, 0, (_REGISTERS.pack(*values),))) for thread, values in registers.items()
+            _Request(_Kind.SET, Syscall(0, thread, 0, (_REGISTERS.pack(*values),)))
+            for thread, values in registers.items()
         )
 
-    async def extended(self, threads: list[int]) -> dict[int, Extended]:
-        results = await self._execute(_Request(_Kind.GET_EXTENDED, Call(0, thread, 0)) for thread in threads)
-        return {thread: Extended(*divmod(result, 1 << 32)) for thread, result in zip(threads, results, strict=True)}
+    async def xsave_states(self, threads: list[int]) -> dict[int, XsaveState]:
+        results = await self._execute(_Request(_Kind.GET_EXTENDED, Syscall(0, thread, 0)) for thread in threads)
+        return {thread: XsaveState(*divmod(result, 1 << 32)) for thread, result in zip(threads, results, strict=True)}
 
     async def set_pkru(self, rights: dict[int, int]) -> None:
-        await self._execute(_Request(_Kind.SET_PKRU, Call(0, thread, pkru)) for thread, pkru in rights.items())
+        await self._execute(_Request(_Kind.SET_PKRU, Syscall(0, thread, pkru)) for thread, pkru in rights.items())
 
     async def stop_signals(self, pids: list[int]) -> dict[int, int]:
         """Return the stop signal of each of these processes that a signal has stopped."""
-        numbers = await self._execute(_Request(_Kind.STOPPED_BY, Call(0, pid, 0)) for pid in pids)
+        numbers = await self._execute(_Request(_Kind.STOPPED_BY, Syscall(0, pid, 0)) for pid in pids)
         return {pid: number for pid, number in zip(pids, numbers, strict=True) if number}
 
     async def stop(self, threads: list[int], number: int) -> None:
         """Stop a process with a signal now, and not only when the tracer detaches. List all of its threads."""
-        await self._execute(_Request(_Kind.STOP, Call(0, tid, number if tid == threads[0] else 0)) for tid in threads)
+        await self._execute(
+            _Request(_Kind.STOP, Syscall(0, tid, number if tid == threads[0] else 0)) for tid in threads
+        )
 
-    async def dispatching(self, threads: list[int]) -> list[int]:
+    async def using_user_dispatch(self, threads: list[int]) -> list[int]:
         """Return the threads that use syscall user dispatch, in which an injected call would raise a signal."""
-        modes = await self._execute(_Request(_Kind.DISPATCHES, Call(0, thread, 0)) for thread in threads)
+        modes = await self._execute(_Request(_Kind.DISPATCHES, Syscall(0, thread, 0)) for thread in threads)
         return [thread for thread, mode in zip(threads, modes, strict=True) if mode]
 
     async def can_call(self, thread: int) -> bool:
         """Return whether calls can be made in a thread: it runs 64-bit code, without syscall user dispatch."""
-        return (await self.registers([thread]))[thread].cs == CODE_OF_64_BITS and not await self.dispatching([thread])
+        return (await self.registers([thread]))[thread].cs == CS_64_BIT and not await self.using_user_dispatch([thread])
 
     async def _execute(self, requests: Iterable[_Request]) -> list[int]:
         results: list[int] = []
@@ -262,25 +265,25 @@ def _results(batch: list[_Request], answer: bytes) -> Iterator[int]:
         yield result
 
 
-def pair() -> tuple[Tracer, socket.socket]:
+def new_tracer() -> tuple[Tracer, socket.socket]:
     """Return a new `Tracer`, and the socket for the process that will answer its requests."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return Tracer(ours), theirs
 
 
 # A function that runs `seize` with these arguments and this standard input, and returns its future exit status.
-Start = Callable[[list[str], int], "asyncio.Future[int]"]
+StartSeize = Callable[[list[str], int], "asyncio.Future[int]"]
 
 
 @asynccontextmanager
-async def seized(start: Start, pid: int | list[int], thread: int | None = None) -> AsyncIterator[Tracer]:
+async def seized(start: StartSeize, pid: int | list[int], thread: int | None = None) -> AsyncIterator[Tracer]:
     """Stop one or more processes, or one thread, outside a dump, and yield their tracer."""
-    tracer, theirs = pair()
+    tracer, theirs = new_tracer()
     with theirs:
         pids = ",".join(map(str, pid if isinstance(pid, list) else [pid]))
         ended = start([pids, *([str(thread)] if thread else [])], theirs.fileno())
     try:
-        if not await tracer.announcement():
+        if not await tracer.wait_until_ready():
             raise ProcessLookupError(f"process {pids} does not stop")
         yield tracer
     finally:

@@ -15,11 +15,11 @@ from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn.text import MIB
 from sojourn_migrator.linux import process_tree, syscalls
-from sojourn_migrator.linux.ranges import Range, Ranges, cut
+from sojourn_migrator.linux.ranges import Range, Ranges, split_aligned
 
-LEAST_BYTES = 2 * MIB  # CRIU itself dumps and restores the memory of a smaller process.
+MIN_LAZY_BYTES = 2 * MIB  # CRIU itself dumps and restores the memory of a smaller process.
 # The categories of a page, as PAGEMAP_SCAN reports them.
-WATCHED, WRITTEN, PRESENT, SWAPPED, HUGE, GUARD = 1, 2, 8, 16, 64, 256
+WP_ALLOWED, WRITTEN, PRESENT, SWAPPED, HUGE, GUARD = 1, 2, 8, 16, 64, 256
 HUGE_BYTES = 2 * MIB
 _PAGEMAP_SCAN, _PROTECT_MATCHING = 0xC0606610, 1
 _SCAN, _REGIONS = struct.Struct("12Q"), 4096
@@ -38,7 +38,7 @@ def sizes(pid: int, file: str = "status") -> dict[str, int]:
     return {name: int(kib) << 10 for name, kib in lines}
 
 
-def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
+def can_use_lazy_pages(pid: int, least_bytes: int = MIN_LAZY_BYTES) -> bool:
     """Return whether a process is large enough for lazy pages, and has no memory that rules them out.
 
     CRIU fills locked memory and shadow stacks during the restore, and only the slow smaps says which areas those are.
@@ -48,7 +48,7 @@ def can_load_later(pid: int, least_bytes: int = LEAST_BYTES) -> bool:
     return large and not size["VmLck"] and "\tshstk" not in read(f"/proc/{pid}/status")
 
 
-def is_borrowed(pid: int) -> bool:
+def shares_parent_memory(pid: int) -> bool:
     """Return whether a process may share its parent's address space, as after vfork.
 
     With a tracker for each of the two processes, each tracker would clear the writes that the other has to see.
@@ -81,9 +81,9 @@ def wiped_on_fork(pid: int) -> Ranges:
 
 
 @cache
-def known_kinds() -> int:
+def supported_categories() -> int:
     """Return the page categories that PAGEMAP_SCAN supports: none before Linux 6.7, and GUARD only from 6.14."""
-    for kinds in (WATCHED | WRITTEN | HUGE | GUARD, WATCHED | WRITTEN | HUGE):
+    for kinds in (WP_ALLOWED | WRITTEN | HUGE | GUARD, WP_ALLOWED | WRITTEN | HUGE):
         with suppress(OSError):
             list(scan(os.getpid(), Ranges([(MIB, 2 * MIB)]), kinds))
             return kinds
@@ -98,9 +98,9 @@ def scan(pid: int, where: Ranges, kinds: int, *, protect: bool = False) -> Itera
     return _scan(pid, where, _PROTECT_MATCHING * protect, (0, WRITTEN * protect, PRESENT | SWAPPED, kinds))
 
 
-def unwatched(pid: int, where: Ranges) -> Ranges:
+def unregistered(pid: int, where: Ranges) -> Ranges:
     """Return the mappings that are not registered for write-protection, including their holes."""
-    return Ranges(run[:2] for run in _scan(pid, where, 0, (WATCHED, WATCHED, 0, WATCHED)))
+    return Ranges(run[:2] for run in _scan(pid, where, 0, (WP_ALLOWED, WP_ALLOWED, 0, WP_ALLOWED)))
 
 
 def _scan(pid: int, where: Ranges, flags: int, masks: tuple[int, int, int, int]) -> Iterator[tuple[int, int, int]]:
@@ -124,9 +124,9 @@ def _scan(pid: int, where: Ranges, flags: int, masks: tuple[int, int, int, int])
 
 def present(pid: int, where: Ranges) -> Ranges:
     """Return the pages in `where` that exist, in memory or in swap."""
-    if not known_kinds():
+    if not supported_categories():
         return present_by_entries(pid, where)
-    runs = scan(pid, where, PRESENT | known_kinds() & GUARD)
+    runs = scan(pid, where, PRESENT | supported_categories() & GUARD)
     return Ranges((start, end) for start, end, kind in runs if not kind & GUARD)
 
 
@@ -134,7 +134,7 @@ def present_by_entries(pid: int, where: Ranges) -> Ranges:
     """Find the existing pages by reading each page's pagemap entry, for kernels without PAGEMAP_SCAN."""
     pages = Ranges()
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
-        for start, end in cut(where, 512 * MIB):
+        for start, end in split_aligned(where, 512 * MIB):
             entries = os.pread(pagemap.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
             for run in re.finditer(b"\1+", entries[7::8].translate(_EXISTS)):
                 pages.add(start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
@@ -142,15 +142,17 @@ def present_by_entries(pid: int, where: Ranges) -> Ranges:
 
 
 def huge(pid: int, where: Ranges) -> Ranges:
-    return Ranges((start, end) for start, end, kind in (scan(pid, where, HUGE) if known_kinds() else ()) if kind)
+    return Ranges(
+        (start, end) for start, end, kind in (scan(pid, where, HUGE) if supported_categories() else ()) if kind
+    )
 
 
-def make_huge(pidfd: int, where: Ranges) -> None:
+def collapse_huge_pages(pidfd: int, where: Ranges) -> None:
     """Collapse these ranges into huge pages, one at a time because the process waits meanwhile.
 
     Where that fails, the kernel may still collapse the pages later.
     """
-    busy = [part for part in cut(where, HUGE_BYTES) if _collapse_is_busy(pidfd, *part)]
+    busy = [part for part in split_aligned(where, HUGE_BYTES) if _collapse_is_busy(pidfd, *part)]
     for seconds in _BUSY_PAUSES_SECONDS:
         if busy:
             time.sleep(seconds)

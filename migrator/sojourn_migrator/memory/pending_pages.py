@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import userfaultfd
-from sojourn_migrator.memory.userfaultfd import Message
+from sojourn_migrator.memory.userfaultfd import UffdEvent
 
-MOST_PARTS = 64
+MAX_PARTS = 64
 
 
-class Part(NamedTuple):
+class PageRun(NamedTuple):
     """A run of pages to load: where it belongs in the address space, and where it is in the page store."""
 
     address: int
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 class PendingPages:
     """The pages that one address space has still to get from the page store."""
 
-    def __init__(self, parts: Iterable[Part] = ()) -> None:
+    def __init__(self, parts: Iterable[PageRun] = ()) -> None:
         # The pending addresses, grouped by the difference between their offset in the store and their address.
         self._ranges: dict[int, Ranges] = defaultdict(Ranges)
         self._add(parts)
@@ -44,17 +44,17 @@ class PendingPages:
     def size_bytes(self) -> int:
         return sum(ranges.size_bytes for ranges in self._ranges.values())
 
-    def within(self, start: int, end: int, limit: int | None = None) -> list[Part]:
+    def within(self, start: int, end: int, limit: int | None = None) -> list[PageRun]:
         return sorted(
-            Part(low, low + shift, high - low)
+            PageRun(low, low + shift, high - low)
             for shift, ranges in self._ranges.items()
             for low, high in ranges.within(start, end, limit)
         )[:limit]
 
-    def next_parts(self, start: int, max_bytes: int) -> list[Part]:
+    def next_parts(self, start: int, max_bytes: int) -> list[PageRun]:
         """Return the next parts to load: those from `start` on, or from the lowest address if there are none."""
         parts = []
-        for part in self.within(start, 1 << 64, MOST_PARTS) or self.within(0, start, MOST_PARTS):
+        for part in self.within(start, 1 << 64, MAX_PARTS) or self.within(0, start, MAX_PARTS):
             if max_bytes > 0:
                 parts.append(part._replace(length=min(part.length, max_bytes)))
                 max_bytes -= part.length
@@ -66,7 +66,7 @@ class PendingPages:
             if not ranges:
                 del self._ranges[shift]
 
-    def follow(self, events: Sequence[Message]) -> list[tuple[int, "PendingPages"]]:
+    def apply_events(self, events: Sequence[UffdEvent]) -> list[tuple[int, "PendingPages"]]:
         """Apply the events of calls that were all under way at once. Return each child's userfaultfd and pages.
 
         The order of the events means nothing, because the kernel reports a call only after it has let the next one
@@ -90,6 +90,6 @@ class PendingPages:
         self._add(moved)
         return children
 
-    def _add(self, parts: Iterable[Part]) -> None:
+    def _add(self, parts: Iterable[PageRun]) -> None:
         for address, offset, length in parts:
             self._ranges[offset - address].add(address, address + length)

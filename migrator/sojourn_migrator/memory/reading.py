@@ -30,7 +30,7 @@ def batches(ranges: Iterable[Range], max_bytes: int) -> Iterator[list[Range]]:
         yield batch
 
 
-def gather(pid: int, batch: Sequence[Range], buffer: memoryview) -> list[Range]:
+def read_into(pid: int, batch: Sequence[Range], buffer: memoryview) -> list[Range]:
     """Read ranges, which must be in ascending order, into a buffer. Return those that could be read whole.
 
     The returned ranges follow each other in the buffer, without gaps.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 
-FOR_ANYBODY = os.O_CLOEXEC | os.O_NONBLOCK | 1  # 1 is UFFD_USER_MODE_ONLY, which needs no privilege.
+UNPRIVILEGED_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK | 1  # 1 is UFFD_USER_MODE_ONLY, which needs no privilege.
 FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 _API, _REGISTER, _WAKE, _COPY = 0xC018AA3F, 0xC020AA00, 0x8010AA02, 0xC028AA03
 _ZEROPAGE, _WRITEPROTECT, _CONTINUE = 0xC020AA04, 0xC018AA06, 0xC020AA07
@@ -19,7 +19,7 @@ _EVENTS, _WP_UNPOPULATED, _WP_ASYNC, _MODE_WP = 2 | 4 | 8 | 64, 1 << 13, 1 << 15
 _MESSAGE = struct.Struct("B7x3Q")
 
 
-class Message(NamedTuple):
+class UffdEvent(NamedTuple):
     """An event that was read from a userfaultfd. The meaning of its three words depends on its kind.
 
     FAULT has the address in `second`. FORK has the child's descriptor in `first`. REMAP has the old address, the new
@@ -44,7 +44,7 @@ def _ioctl(fd: int, request: int, *words: int) -> int:
     return int(struct.unpack("q", data[-8:])[0])
 
 
-def is_unfiltered(pid: int) -> bool:
+def has_no_seccomp(pid: int) -> bool:
     """Return whether a process has no seccomp filter. A filter might kill it for creating a userfaultfd."""
     return "\nSeccomp:\t0" in read(f"/proc/{pid}/status")
 
@@ -57,22 +57,22 @@ def _supports(features: int) -> bool:
 
 
 @cache
-def can_fill() -> bool:
+def supports_lazy_pages() -> bool:
     """Return whether this kernel reports the events that lazy pages need."""
     return _supports(_EVENTS)
 
 
 @cache
-def can_watch() -> bool:
+def supports_write_protect() -> bool:
     """Return whether this kernel has the asynchronous write-protection that dirty tracking needs."""
     return _supports(_WP_ASYNC | _WP_UNPOPULATED)
 
 
-def begin_watching(fd: int) -> None:
+def enable_write_protect(fd: int) -> None:
     _ioctl(fd, _API, 0xAA, _WP_ASYNC | _WP_UNPOPULATED, 0)
 
 
-def watch(fd: int, start: int, end: int) -> None:
+def register_write_protect(fd: int, start: int, end: int) -> None:
     """Register a range for write-protection, and mark all of its pages as written.
 
     The marking is needed because mremap can leave protection behind that later writes would not clear.
@@ -103,8 +103,8 @@ def probe(fd: int) -> int:
     return 0
 
 
-def next_message(fd: int) -> Message | None:
+def read_event(fd: int) -> UffdEvent | None:
     try:
-        return Message(*_MESSAGE.unpack(os.read(fd, _MESSAGE.size)))
+        return UffdEvent(*_MESSAGE.unpack(os.read(fd, _MESSAGE.size)))
     except BlockingIOError:
         return None

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from msgspec import field
+
 from sojourn.model.record import Record
 
 
@@ -10,7 +12,7 @@ class Access(StrEnum):
 
     READ = "read"
     WRITE = "write"
-    WORK = "work"  # the working folder
+    CWD = "work"  # the working folder
 
 
 class OpenFile(Record, frozen=True):
@@ -51,7 +53,9 @@ class SharingProbe(Record, frozen=True):
     """
 
     path: bytes
-    lock: int | None = None  # the offset of the locked byte, or None if the marker is a file
+    lock_offset: int | None = field(
+        default=None, name="lock"
+    )  # the offset of the locked byte, or None if the marker is a file
 
 
 class Sharing(StrEnum):
@@ -59,5 +63,5 @@ class Sharing(StrEnum):
 
     SHARED = "shared"
     UNSHARED = "unshared"
-    ALIKE = "alike"  # The file system counts as shared, so a path is shared if its inode numbers match.
+    BY_INODE = "alike"  # The file system counts as shared, so a path is shared if its inode numbers match.
     UNTESTED = "untested"  # No probe was needed, or the user cannot create one there.

@@ -26,14 +26,14 @@ SCRATCH = "scratch"
 IMAGES = f"{SCRATCH}/images"
 # Among the images, a file with this prefix and a PID lists the memory areas of that process that CRIU must skip,
 # because they travel as lazy pages.
-HIDDEN_PREFIX = "hidden-"
+LAZY_AREAS_PREFIX = "hidden-"
 # On the destination, this folder has the lazy pages of each process, in a file named after the PID. Two more files,
 # with the suffixes below, list the address ranges that are stored and those that had huge pages.
-STORE = f"{SCRATCH}/store"
-HELD_SUFFIX, HUGE_SUFFIX = ".held", ".huge"
+LAZY_PAGE_STORE = f"{SCRATCH}/store"
+STORED_SUFFIX, HUGE_SUFFIX = ".held", ".huge"
 # The folders that travel with a task. AREAS maps each one's place in the pod's folder to the path that the task sees.
-OWN_FOLDER = "/run/sojourn/pod"  # holds the shepherd, the usher, and the copies of files that came with the task
-AREAS = {"own": OWN_FOLDER, "tmp": "/tmp", "var-tmp": "/var/tmp", f"{SCRATCH}/shm": "/dev/shm"}
+SUPPORT_FOLDER = "/run/sojourn/pod"  # holds the shepherd, the usher, and the copies of files that came with the task
+AREAS = {"own": SUPPORT_FOLDER, "tmp": "/tmp", "var-tmp": "/var/tmp", f"{SCRATCH}/shm": "/dev/shm"}
 TRAVELLING_FOLDERS = tuple(folder.encode() for folder in AREAS.values())
 # A pod sees these folders empty. Otherwise libc would map the name service caches in them, and after a move would go on
 # trusting a copy that nobody updates.
@@ -46,7 +46,7 @@ MOVE_HOLD, LOCK_HOLD, RESTORE_HOLD = "move", signals.LOCK_HOLD, signals.RESTORE_
 LEASE_HOLD, DOUBT_HOLD = "lease", signals.DOUBT_HOLD  # These two holds apply to one copy, and do not travel.
 # The holds that `KeeperStatus` reports, besides LEASE_HOLD.
 SHOWN_HOLDS = frozenset({LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD})
-LEASE_SECONDS = 10.0  # how long a keeper waits for the next `KeepAlive` before it rolls back
+KEEPALIVE_SECONDS = 10.0  # how long a keeper waits for the next `KeepAlive` before it rolls back
 CRIU_SECONDS = 600.0  # the time limit for one step of CRIU's
 
 
@@ -63,7 +63,7 @@ class FileLock(Record, frozen=True):
     start: int
     length: int  # 0 means up to the end of the file
     path: str  # for messages only, and possibly shortened
-    holder: str  # the words with which a message names the process
+    process_label: str = field(name="holder")  # the words with which a message names the process
 
 
 class TerminalInput(Record, frozen=True):
@@ -73,7 +73,7 @@ class TerminalInput(Record, frozen=True):
     """
 
     lines: tuple[bytes, ...] = ()  # the complete lines
-    rest: bytes = b""  # the input after the last line end
+    partial_line: bytes = field(default=b"", name="rest")  # the input after the last line end
     backlog: bytes = b""  # input for which the terminal has had no room yet
     stopped: bool = False  # The terminal's foreground process group was stopped by ^Z.
 
@@ -93,13 +93,15 @@ class RuntimeState(Record, frozen=True):
     input_offset: int  # how many bytes of input the task has been given
     input_ended: bool
     cpu_seconds: float
-    has_connections: bool  # whether the task has connections to itself
+    has_inner_connections: bool = field(name="has_connections")  # whether the task has connections to itself
     first_pid: int  # the PID of the user's command
     holds: tuple[str, ...] = ()
     locks: tuple[FileLock, ...] = ()  # These are taken again once the source's copy has gone.
     # The monotonic and boot time clocks of a plain process, which has no shepherd yet. None for a task in a pod.
     clocks_ns: tuple[int, int] | None = None
-    tokens: tuple[int, ...] = ()  # the ids of the latest signal requests, so that none is carried out twice
+    signal_ids: tuple[int, ...] = field(
+        default=(), name="tokens"
+    )  # the ids of the latest signal requests, so that none is carried out twice
     ticket: int = 0  # the number of the latest `Attach`
     seen_cursor: int = 0  # how far the attached command has read the output
     output_cursor: int = 0  # the end of the output at the time of the dump
@@ -159,24 +161,30 @@ class HoldAsStale(Call[KeeperStatus], frozen=True):
     wire_name = "Doubt"
 
 
-class Start(Call[None], frozen=True):
+class StartCommand(Call[None], frozen=True):
     """The migrator asks the keeper of a new pod to start the task's command.
 
     The reply comes once the command or its wrapper has been executed, or with `staged` once the checks have passed.
     """
 
+    wire_name = "Start"
+
     launch: Launch
     probe: bytes | None = None  # a file created in the working folder, to test that this host shares the folder
-    at_home: bool = True  # The command was typed on this host, so a missing probe is no error.
+    on_submit_host: bool = field(
+        default=True, name="at_home"
+    )  # The command was typed on this host, so a missing probe is no error.
     staged: bool = False  # Only check the working folder and the command, and wait for `StartStaged`.
     wrapper: str = ""  # the program that jobs.wrapper names, which is run with the command as its arguments
 
 
-class Begin(Call[None], frozen=True):
+class StartStaged(Call[None], frozen=True):
     """The migrator asks the keeper to run the command of a staged `StartCommand`.
 
     The reply comes once the command has been executed. The request does nothing if no start is staged.
     """
+
+    wire_name = "Begin"
 
     arguments: tuple[bytes, ...] = ()  # the command for an rsh slot, which is not known until now
 
@@ -270,11 +278,13 @@ class DumpResult(Record, frozen=True):
     frozen_at: float  # on the host's monotonic clock
 
 
-class Dump(Call[DumpResult], frozen=True):
+class DumpTask(Call[DumpResult], frozen=True):
     """The source asks its keeper to dump the task with CRIU, after `PrepareDump`.
 
     The reply means that the images are written, and that the task is frozen under `MOVE_HOLD` with its link down.
     """
+
+    wire_name = "Dump"
 
     quiet_seconds: float = 0.0  # The task first runs this long with its link down, so that no new connection arrives.
     # Keep CRIU from reading the memory of large processes, which travels as lazy pages instead.
@@ -343,11 +353,13 @@ class PrepareRestore(Call[None], frozen=True):
     """The destination asks the keeper of a new pod to start CRIU ahead of the freeze, ready for `RestoreTask`."""
 
 
-class Restore(Call[None], frozen=True):
+class RestoreTask(Call[None], frozen=True):
     """The destination asks its keeper to restore the task from the images that have arrived.
 
     The reply means that CRIU waits at its post-restore pause, where the copy has not run a single instruction.
     """
+
+    wire_name = "Restore"
 
     runtime: RuntimeState = field(name="baggage")
     image_bytes: int  # The size of the images. CRIU frees large images while it reads them.

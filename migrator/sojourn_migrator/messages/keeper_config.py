@@ -20,6 +20,6 @@ class KeeperConfig(Record, frozen=True):
     link: str  # the name of the host's end of the pod's veth pair
     criu: CriuInstallation
     output_limit_bytes: int
-    names_file: str  # the file that the pod sees as /etc/hosts
+    hosts_file: str  # the file that the pod sees as /etc/hosts
     plain_process: ProcessIdentity | None = None  # set if the keeper holds a plain process, and so builds no pod
-    barred_devices: tuple[str, ...] = ()  # the device files of the GPUs that were not given to the task
+    blocked_devices: tuple[str, ...] = ()  # the device files of the GPUs that were not given to the task

@@ -29,14 +29,14 @@ class CheckAccess(envelope.Call[AccessDenial | None], frozen=True):
 
     user: User
     allowed_groups: tuple[str, ...] | None
-    seconds: float
+    timeout_seconds: float
 
 
 class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
     """A migrator asks its helper to examine files. The reply has one `FileInfo` for each file, in the same order."""
 
-    uses: tuple[OpenFile, ...]
-    digests: frozenset[bytes] = frozenset()  # the paths whose content is to be hashed too
+    files: tuple[OpenFile, ...]
+    digest_paths: frozenset[bytes] = frozenset()  # the paths whose content is to be hashed too
     flush: bool = False  # Flush written files first, so that other clients of a shared file system see all their data.
 
 
@@ -48,7 +48,7 @@ class OpenForReading(envelope.Call[int | None], frozen=True):
     """
 
     path: bytes
-    look: FileInfo
+    info: FileInfo
 
 
 class CheckPrefix(envelope.Call[bool], frozen=True):
@@ -58,8 +58,8 @@ class CheckPrefix(envelope.Call[bool], frozen=True):
     """
 
     path: bytes
-    look: FileInfo
-    cut: bool = False  # If the beginning matches, truncate the file to the size in `info`.
+    info: FileInfo
+    truncate: bool = False  # If the beginning matches, truncate the file to the size in `info`.
 
 
 class FindNewerFiles(envelope.Call[tuple[bytes, ...]], frozen=True):
@@ -78,7 +78,7 @@ class CreateProbes(envelope.Call[tuple[int | None, ...]], frozen=True):
     The reply has the device number of each probe's file system, or None for a probe that could not be created.
     """
 
-    signs: tuple[SharingProbe, ...]
+    probes: tuple[SharingProbe, ...]
 
 
 class RemoveProbes(envelope.Call[None], frozen=True):
@@ -91,4 +91,4 @@ class LookForProbes(envelope.Call[tuple[bool, ...]], frozen=True):
     The reply says for each probe whether it is visible on this host.
     """
 
-    signs: tuple[SharingProbe, ...]
+    probes: tuple[SharingProbe, ...]

@@ -27,9 +27,9 @@ from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.refusal import bounded
-from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.stream.checksum_sink import ChecksumSink
-from sojourn_migrator.stream.tcp_connection import Receiver
+from sojourn_migrator.stream.tcp_connection import StreamReceiver
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks import gpus
@@ -76,7 +76,7 @@ class IncomingMoves:
         active = [arrival for arrival in self.under_way.values() if arrival.state.undecided]
         for stale in active:  # a newer offer of the same task shows that the older one was given up
             # The balancer decides between two restores of one epoch.
-            rival = request.restores and stale.offer and stale.offer.epoch == request.epoch
+            rival = request.is_restore and stale.offer and stale.offer.epoch == request.epoch
             if (
                 stale.offer
                 and stale.offer.spec.task == request.spec.task
@@ -107,7 +107,7 @@ class IncomingMoves:
         return await self._receiving(origin, request.move).files.compare(request)
 
     async def seek(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
-        return await self._receiving(origin, request.move).files.seek(request)
+        return await self._receiving(origin, request.move).files.find_probes(request)
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
         return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
@@ -135,14 +135,18 @@ class IncomingMoves:
 
 class IncomingMove:
     def __init__(
-        self, all_: IncomingMoves, entry: Entry[IncomingMoveRecord], record: IncomingMoveRecord, task: Task | None
+        self,
+        all_: IncomingMoves,
+        entry: JournalEntry[IncomingMoveRecord],
+        record: IncomingMoveRecord,
+        task: Task | None,
     ) -> None:
         self._all, self._entry, self._task, self._move = all_, entry, task, record.move
         self.source, self.state = record.source, record.state
         self.offer: migration.Offer | None = None
         self._turn = asyncio.Lock()  # one step at a time, with its instructions
         self._helper: UserHelper | None = None
-        self._receiver: Receiver | None = None
+        self._receiver: StreamReceiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
         all_.under_way[record.move] = self
@@ -170,7 +174,7 @@ class IncomingMove:
                     await failpoints.reach("reserved")
                     await self._journal()
                     if offer.names:
-                        tasks.environment.hosts_files.learn(offer.names)
+                        tasks.environment.hosts_files.update(offer.names)
                     barred = gpus.barred(self._all.admission.gpu_count, ())
                     await self._task.handle.build(offer.spec, first=False, barred_devices=barred)
                     await self._task.handle.call(keeper.PrepareRestore(), 40.0)
@@ -180,14 +184,16 @@ class IncomingMove:
                     self._unpacker = Unpacker(self._task.handle.inside, tasks.environment.criu, most_bytes)
                     if not offer.lazy_pages:
                         await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
-                self._receiver = Receiver(offer.stream_key, None if offer.check_only else ChecksumSink(self._unpacker))
+                self._receiver = StreamReceiver(
+                    offer.stream_key, None if offer.check_only else ChecksumSink(self._unpacker)
+                )
         except (SojournError, OSError) as error:
             await self.feed(destination.SourceFinished())  # it cannot get past an offer that failed
             raise SojournError(f"{tasks.host} could not prepare for the task: {explain(error)}.") from None
         return ()
 
     def admit_stream(self, connection: socket.socket, proof: bytes) -> bool:
-        if self._receiver is None or not self._receiver.admits(connection, proof):
+        if self._receiver is None or not self._receiver.accept(connection, proof):
             return False
         self._receiving = spawn(asyncio.to_thread(self._receiver.run))
         return True
@@ -208,18 +214,18 @@ class IncomingMove:
     async def _restore(self, request: migration.RestoreCopy) -> migration.Reasons:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
-        pod, ledger, image_bytes = self._task.handle, self._unpacker.pages.ledger, self._unpacker.image_bytes
+        pod, ledger, image_bytes = self._task.handle, self._unpacker.pages.checksums, self._unpacker.image_bytes
         needs = features.of_images(request.runtime.supplements)
         if unmet := features.against_host(needs, await pod.features(), self._all.context.tasks.host):
             return tuple(unmet)
         await asyncio.to_thread(ledger.check)
-        await pod.call(keeper.Restore(request.runtime, image_bytes), keeper.CRIU_SECONDS)
+        await pod.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
             if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
                 await asyncio.to_thread(ledger.check, missing_ok=True)  # an adopted process's clocks are taken away
 
-        looking = asyncio.to_thread(open_files.take, pod.cgroup.processes(), self._task.spec, POD)
+        looking = asyncio.to_thread(open_files.inspect, pod.cgroup.processes(), self._task.spec, POD)
         _, restored = await asyncio.gather(check_images(), looking)
         for pid, _ in sorted(request.expected.parents.items() - restored.parents.items())[:1]:
             problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
@@ -260,7 +266,7 @@ class IncomingMove:
                 return
             try:
                 if not await transport.ask_migrator(
-                    self.source, migration.IsMoveActive(self._move, of_source=True), _INQUIRY_SECONDS
+                    self.source, migration.IsMoveActive(self._move, to_source=True), _INQUIRY_SECONDS
                 ):
                     await self.feed(destination.SourceFinished())
                 heard_at = time.monotonic()

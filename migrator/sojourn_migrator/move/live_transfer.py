@@ -4,7 +4,7 @@ import asyncio
 from itertools import chain
 from math import inf
 
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.errors import SojournError
 from sojourn.model import move_estimate
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
@@ -16,7 +16,7 @@ from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import FileCopier
 from sojourn_migrator.dump.precopy import PreCopy, watches
 from sojourn_migrator.inspection.open_files import OpenResources
-from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS, UserHelper
+from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.messages.files import SharingProbe
 from sojourn_migrator.move.context import MoveContext
@@ -24,8 +24,8 @@ from sojourn_migrator.move.move_stats import MoveStats
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.preflight.file_checks import SourceFiles
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
-from sojourn_migrator.refusal import Refusal, shown
-from sojourn_migrator.stream.packer import Packer, mended
+from sojourn_migrator.refusal import Refusal, display_path
+from sojourn_migrator.stream.packer import Packer, patched_images
 from sojourn_migrator.stream.pieces import Chunks
 from sojourn_migrator.stream.throttle import COMPRESSED_BYTES_PER_SECOND
 from sojourn_migrator.supplements import features
@@ -93,7 +93,7 @@ class LiveTransfer(Transfer):
             lazy_pages=self._dumper.lazy_pages,
         )
         measuring = spawn(self._measure(found, memory_bytes))
-        starting = spawn(quietly(self._helper.start(), SojournError))  # a failure shows at its next use
+        starting = spawn(best_effort(self._helper.start(), SojournError))  # a failure shows at its next use
         try:
             refusals = await self._offer(offer)
         finally:
@@ -115,8 +115,8 @@ class LiveTransfer(Transfer):
         await self._connect()
         self._packer = Packer(pod.inside, self._environment.criu)
         self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
-        carried = self._copier.pack(self._files.wanted)
-        await self._send_more(chain(self._packer.ahead(), carried))
+        carried = self._copier.pack(self._files.to_copy)
+        await self._send_more(chain(self._packer.before_freeze(), carried))
         self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
         if not (ahead := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
             await precopy.reserve(self.bytes_expected)
@@ -163,10 +163,10 @@ class LiveTransfer(Transfer):
 
     async def _predict(self, measures: measure.Measures) -> None:
         destination, traits = self._info.destination, measures.traits
-        if traits.ahead_bytes + traits.late_bytes > measure.SMALL_BYTES:
+        if traits.precopy_bytes + traits.freeze_only_bytes > measure.SMALL_BYTES:
             await self._connect()
             assert self._sender is not None
-            self._stats.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.time_link)))
+            self._stats.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.measure_link)))
         rate = self._stats.bytes_per_second(destination)
         self._terms = move_estimate.MoveParameters(
             max(rate, min(rate / measures.packed, COMPRESSED_BYTES_PER_SECOND)),
@@ -175,7 +175,7 @@ class LiveTransfer(Transfer):
             budget_seconds=self._budget_seconds,
         )
         self.estimate = move_estimate.predict(traits, self._terms, self._options.mode or self._settings.mode)
-        self._expected_seconds, self._late_bytes = self.estimate.freeze_seconds, traits.late_bytes
+        self._expected_seconds, self._late_bytes = self.estimate.freeze_seconds, traits.freeze_only_bytes
         self._keep_budget(self._expected_seconds, "Its")
 
     def _keep_budget(self, seconds: float, subject: str) -> None:
@@ -190,14 +190,14 @@ class LiveTransfer(Transfer):
 
     def _last_chunks(self, found: OpenResources, images: patch_file_images.Images) -> Chunks:
         """What the comparison of the frozen task's files has shown to be needed."""
-        wanted = self._files.wanted
+        wanted = self._files.to_copy
         yield from self._copier.pack(wanted)
         copies = self._copier.copies(wanted)
         if changed := wanted.keys() - copies.keys():
-            raise SojournError(f"{shown(min(changed))} changed while it was being sent. Try again.")
+            raise SojournError(f"{display_path(min(changed))} changed while it was being sent. Try again.")
         copies |= yield from self._copier.pack_name_caches(found.name_caches)
         replacements = {path: (copy.path, copy.mode) for path, copy in copies.items()}
-        yield from mended(patch_file_images.patch(images, self._environment.criu, replacements, self._runtime))
+        yield from patched_images(patch_file_images.patch(images, self._environment.criu, replacements, self._runtime))
 
     async def _seek(self, signs: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
-        return await self._ask(migration.FindProbes(self._info.move, signs), DEPUTY_SECONDS + ANSWER_SECONDS)
+        return await self._ask(migration.FindProbes(self._info.move, signs), HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)

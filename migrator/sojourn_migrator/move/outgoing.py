@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
 from sojourn.model.moves import MoveInfo, MoveOptions, MoveOutcome
@@ -29,7 +29,7 @@ from sojourn_migrator.move.live_transfer import LiveTransfer
 from sojourn_migrator.move.move_stats import MoveStats
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.refusal import Refusal, bounded
-from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.tasks.manager import ENDED
 from sojourn_migrator.tasks.operation import Aborted, Operation
 from sojourn_migrator.tasks.task import Task
@@ -114,7 +114,7 @@ class OutgoingMove:
     def __init__(
         self,
         all_: OutgoingMoves,
-        entry: Entry[OutgoingMoveRecord],
+        entry: JournalEntry[OutgoingMoveRecord],
         record: OutgoingMoveRecord,
         task: Task | None,
         transfer: Transfer | None = None,
@@ -278,7 +278,7 @@ class OutgoingMove:
     async def _kill_copy(self) -> None:
         self._all.context.tasks.remember(self._info.task, self._info.destination)
         if self._found:
-            await quietly(self._found.handle.call(keeper.ReplayFrames(), 1.0), SojournError)
+            await best_effort(self._found.handle.call(keeper.ReplayFrames(), 1.0), SojournError)
             self._found.handle.kill_dumped()
             await self._all.context.tasks.discard(self._found)
 
@@ -297,7 +297,7 @@ class OutgoingMove:
             self._transfer.close()
         await self._all.context.heartbeat.record(info, for_history=not state.check_only)
         await self._entry.drop()
-        closing = spawn(quietly(self._ask(migration.CloseMove(info.move), ANSWER_SECONDS), SojournError))
+        closing = spawn(best_effort(self._ask(migration.CloseMove(info.move), ANSWER_SECONDS), SojournError))
         if self._offered:  # so that the same move can be tried again at once
             await asyncio.wait([closing], timeout=0.5)
         if task := self._found:

@@ -16,7 +16,7 @@ from sojourn.model.reasons import Reason
 from sojourn.rpc import envelope
 from sojourn.rpc.versions import PAGE_STREAM
 from sojourn.rpc.zmq_transport import Transport
-from sojourn_migrator.inspection.user_helper import DEPUTY_SECONDS
+from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.stream import tcp_connection
@@ -37,11 +37,11 @@ class Transfer(ABC):
     def __init__(self, info: MoveInfo, transport: Transport, deadline: VacateDeadline) -> None:
         self._info, self._transport = info, transport
         self._stream_key = secrets.token_bytes(tcp_connection.KEY_BYTES)
-        self._sender: tcp_connection.Sender | None = None
+        self._sender: tcp_connection.StreamSender | None = None
         self.offered, self.bytes_expected = False, 0
         self._deadline, self._began_at = deadline, time.monotonic()
         self.notes: tuple[Reason, ...] = ()  # for the user, if the move is made
-        self.estimate: move_estimate.Estimate | None = None
+        self.estimate: move_estimate.MoveEstimate | None = None
         self.phases: list[MovePhase] = []
         self._marked_at, self._marked_bytes = time.monotonic(), 0
 
@@ -104,7 +104,7 @@ class Transfer(ABC):
         )
 
     async def _compare(self, request: migration.CompareFiles) -> migration.FileComparison:
-        return await self._ask(request, 3 * DEPUTY_SECONDS + ANSWER_SECONDS)
+        return await self._ask(request, 3 * HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)
 
     async def _while_alive(self, work: Awaitable[R]) -> R:
         """A step may take long, but the task is not kept waiting for a destination that has died in it."""

@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 
 from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.children import Children, execute
+from sojourn_migrator.linux.children import ChildProcesses, execute
 
 FOLDER = Path(__file__).parent
 CRIU_PRELOAD, SEIZE = "criu_preload.so", "seize"
 
 
 @cache
-def copy_of(name: str) -> int:
+def memfd_of(name: str) -> int:
     """Return the descriptor of a read-only copy of a program in memory. The first call makes the copy."""
     fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.write(fd, (FOLDER / name).read_bytes())
@@ -28,13 +28,13 @@ def copy_of(name: str) -> int:
     return fd
 
 
-def seized(children: Children, pid: int | list[int]) -> AbstractAsyncContextManager[tracing.Tracer]:
+def seized(children: ChildProcesses, pid: int | list[int]) -> AbstractAsyncContextManager[tracing.Tracer]:
     """Return a context that stops every thread of one or more processes outside a dump, and gives their tracer."""
 
     def start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
         def child() -> None:
             os.dup2(socket_fd, 0)
-            execute([f"/proc/self/fd/{copy_of(SEIZE)}", *arguments], {copy_of(SEIZE)}, {})
+            execute([f"/proc/self/fd/{memfd_of(SEIZE)}", *arguments], {memfd_of(SEIZE)}, {})
 
         return children.fork(child)[1]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 
-from sojourn.config.schema import Network
+from sojourn.config.schema import NetworkSection
 from sojourn.errors import SojournError, explain
 from sojourn.model.record import SEGMENT_BASE
 from sojourn_migrator.network.interface_names import BRIDGE_PREFIX, PORT_PREFIX, TUNNEL_PREFIX, mac_of, tunnel_of
@@ -66,7 +66,9 @@ table ip sojourn {{
 _NO_TRANSIT = 'meta iifkind "bridge" accept; meta oifkind "bridge" accept; drop'
 
 
-def install(settings: Network, members: Iterable[str], pods: Mapping[str, IPv4Address], no_transit: bool) -> None:
+def install(
+    settings: NetworkSection, members: Iterable[str], pods: Mapping[str, IPv4Address], no_transit: bool
+) -> None:
     """Replace the ip and bridge tables in one transaction, so that no traffic is disturbed.
 
     `members` are the other hosts' addresses, and `pods` has each pod's address by the name of its link. With
@@ -88,12 +90,12 @@ def install(settings: Network, members: Iterable[str], pods: Mapping[str, IPv4Ad
     _nft("".join([_REMOVE, rules, *peers, *(_allow_command(*pod) for pod in pods.items())]))
 
 
-def permit(link: str, address: IPv4Address) -> None:
+def allow_pod(link: str, address: IPv4Address) -> None:
     """Let a pod's link send frames, but only with the pod's own MAC and IP address, or with 127.0.0.1."""
     _nft(_allow_command(link, address))
 
 
-def cut_short(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
+def install_fast_path(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
     """Install rules that pass frames directly between each pod's link and its tunnel, bypassing the bridge.
 
     The bridge and its hooks would add a fifth to a round trip. A frame that these rules miss still takes the bridge.
@@ -113,14 +115,14 @@ def cut_short(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]])
     _nft(f"{_REMOVE_FAST_PATH}table netdev sojourn {{\n{local_set}\n{chains}}}")
 
 
-def remove_short_cuts() -> None:
+def remove_fast_path() -> None:
     with suppress(SojournError):  # A kernel without nftables' netdev family has no such rules.
         _nft(_REMOVE_FAST_PATH)
 
 
 def remove() -> None:
     _nft(_REMOVE)
-    remove_short_cuts()
+    remove_fast_path()
 
 
 def _allow_command(link: str, address: IPv4Address) -> str:

@@ -25,7 +25,7 @@ _CONNECT_SECONDS = 120.0
 _LOOPBACK = "127.0.0.1"
 
 
-class Orders(Record, frozen=True):
+class ForwarderConfig(Record, frozen=True):
     """The configuration that a migrator passes to a new forwarder on its standard input."""
 
     user: User
@@ -58,7 +58,7 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
     writer.write_eof()
 
 
-async def _serve(config: Orders, listener: socket.socket, table: IO[str]) -> None:
+async def _serve(config: ForwarderConfig, listener: socket.socket, table: IO[str]) -> None:
     loop, relays = asyncio.get_running_loop(), set[asyncio.Task[None] | None]()
 
     async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -108,14 +108,14 @@ def main() -> None:
 
     Standard output tells the migrator either the port and the PID, or why the forwarder could not start.
     """
-    config = envelope.decode(sys.stdin.buffer.read(), Orders)
+    config = envelope.decode(sys.stdin.buffer.read(), ForwarderConfig)
     Cgroup(config.cgroup).enter()
     table = open("/proc/self/net/tcp")  # noqa: SIM115 (it still shows the host's sockets after setns)
     with syscalls.acting_as(config.user):
         listener = _listen(config.local_port)
     syscalls.setns(config.network_fd, syscalls.CLONE_NEWNET)
     os.close(config.network_fd)
-    syscalls.become(config.user)
+    syscalls.become_user(config.user)
     if os.fork():
         os._exit(0)
     os.write(1, f"{listener.getsockname()[1]} {os.getpid()}".encode())

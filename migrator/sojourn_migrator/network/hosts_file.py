@@ -38,7 +38,7 @@ class HostsFiles:
         lines = (line.split() for line in self._lines(segment)[1])
         return SegmentNames(segment, self.version(segment), {words[1]: words[0] for words in lines if words})
 
-    def learn(self, names: SegmentNames) -> None:
+    def update(self, names: SegmentNames) -> None:
         """Write these names to their segment's file. A list that is not newer than the last one only adds names."""
         newer = names.version > self.version(names.segment)
         start, lines = self._lines(names.segment)
@@ -51,7 +51,7 @@ class HostsFiles:
                     os.pwrite(file.fileno(), (missing.pop() if missing else _BLANK).encode(), start + row * _LINE_BYTES)
         self._versions[names.segment] = max(names.version, self.version(names.segment))
 
-    def forget_all_but(self, segments: set[int]) -> None:
+    def remove_all_but(self, segments: set[int]) -> None:
         for path in self._folder.glob("*"):
             if int(path.name) not in segments:
                 path.unlink()

@@ -7,7 +7,7 @@ from sojourn.model.record import SEGMENT_BASE, SEGMENTS
 DNS_PORT = 53
 POD_LINK = "eth0"  # the name of a pod's link inside the pod
 # These begin the name of the host's end of a link: a pod's link, and that of a forwarder or a segment listener.
-PORT_PREFIX, DOCK_PREFIX = "sjp", "sjp-"
+PORT_PREFIX, FORWARDER_PREFIX = "sjp", "sjp-"
 BRIDGE_PREFIX, TUNNEL_PREFIX = "sjb", "sjv"
 # The firewall mark of the TCP segments with which CRIU restores a half-closed connection, and of the datagrams that the
 # keeper puts back into a restored socket.
@@ -28,5 +28,5 @@ def tunnel_of(segment: int) -> str:
     return f"{TUNNEL_PREFIX}{segment:06x}"
 
 
-def dock_of(address: IPv4Address) -> str:
-    return DOCK_PREFIX + address.packed.hex()
+def forwarder_link_of(address: IPv4Address) -> str:
+    return FORWARDER_PREFIX + address.packed.hex()

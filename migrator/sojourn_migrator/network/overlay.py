@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
-from sojourn.config.schema import Network
+from sojourn.config.schema import NetworkSection
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
@@ -46,7 +46,7 @@ _POD_SETTINGS = {
 
 
 @contextmanager
-def routes() -> Iterator[Any]:
+def netlink() -> Iterator[Any]:
     """Open a netlink socket in this thread's network namespace, and turn its errors into `SojournError`."""
     try:
         with IPRoute(groups=0) as handle:
@@ -55,19 +55,19 @@ def routes() -> Iterator[Any]:
         raise SojournError(f"The kernel refused a change to the pods' network: {os.strerror(error.code)}.") from None
 
 
-def whole_list(dump: Callable[[Any], Iterable[Any]]) -> list[Any]:
+def complete_dump(dump: Callable[[Any], Iterable[Any]]) -> list[Any]:
     """Return the complete result of a netlink dump, repeating the dump until it is not interrupted.
 
     The kernel marks a dump as interrupted if the list changes meanwhile, as it does whenever a pod comes or goes.
     """
     deadline = time.monotonic() + _LISTING_SECONDS
     while time.monotonic() < deadline:
-        with routes() as host, suppress(NetlinkDumpInterrupted):
+        with netlink() as host, suppress(NetlinkDumpInterrupted):
             return list(dump(host))
     raise SojournError(f"The host's links kept changing for {_LISTING_SECONDS:g} s, so they could not be listed.")
 
 
-def apart(work: Callable[[], T]) -> T:
+def in_new_thread(work: Callable[[], T]) -> T:
     """Run `work` in a new thread that ends with it, and return the result.
 
     pyroute2 needs a thread without an event loop, and a thread that has entered a namespace must not be reused.
@@ -81,16 +81,16 @@ def _links(prefix: str) -> dict[str, int]:
     return {name: index for index, name in socket.if_nameindex() if name.startswith(prefix)}
 
 
-def docked_addresses() -> tuple[str, ...]:
+def forwarder_addresses() -> tuple[str, ...]:
     """Return the addresses of this host's forwarders and segment listeners, which their links' names encode."""
-    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(interface_names.DOCK_PREFIX))
+    return tuple(str(IPv4Address(int(name[-8:], 16))) for name in _links(interface_names.FORWARDER_PREFIX))
 
 
 def remove_all() -> None:
     """Remove Sojourn's links and firewall rules, and restore IP forwarding. Refuse if the host still has a pod."""
 
     def remove() -> None:
-        with routes() as host:
+        with netlink() as host:
             for prefix in (interface_names.TUNNEL_PREFIX, interface_names.BRIDGE_PREFIX, interface_names.PROBE_TUNNEL):
                 for name, index in _links(prefix).items():
                     if name == interface_names.PROBE_TUNNEL or re.fullmatch("sj[bv][0-9a-f]{6}", name):
@@ -98,7 +98,7 @@ def remove_all() -> None:
 
     if _links(interface_names.PORT_PREFIX):
         raise SojournError("Tasks still use this host's network. Move or cancel them first.", ErrorKind.REFUSED)
-    apart(remove)
+    in_new_thread(remove)
     if _FORWARDING_WAS_OFF.exists():
         _FORWARDING.write_text("0")
         _FORWARDING_WAS_OFF.unlink()
@@ -108,7 +108,7 @@ def remove_all() -> None:
 class Overlay:
     """Creates and removes the bridges, tunnels, links and firewall rules that connect this host's pods."""
 
-    def __init__(self, settings: Network, *, connected: bool = True) -> None:
+    def __init__(self, settings: NetworkSection, *, connected: bool = True) -> None:
         """With `connected=False`, pods' links are attached to no bridge, as CRIU's self-test needs."""
         self.settings, self._connected = settings, connected
         self._peers: frozenset[str] = frozenset()
@@ -123,7 +123,7 @@ class Overlay:
         """
 
         def work() -> None:
-            with routes() as host:
+            with netlink() as host:
                 self._check_range(peers)
                 self._peers = peers
                 if interface_names.PROBE_TUNNEL not in _links(interface_names.PROBE_TUNNEL):
@@ -136,7 +136,7 @@ class Overlay:
             _FORWARDING_WAS_OFF.parent.mkdir(exist_ok=True)
             _FORWARDING_WAS_OFF.touch()
         with self._lock:
-            apart(work)
+            in_new_thread(work)
         _FORWARDING.write_text("1")
 
     def make_namespace(self, link: str, address: str, segment: int) -> int:
@@ -144,11 +144,11 @@ class Overlay:
         interface = IPv4Interface(address)
 
         def make() -> int:
-            with routes() as host:
+            with netlink() as host:
                 # This opens the netlink socket, which then stays in the host's namespace.
                 host.link_lookup(ifname="lo")
                 bridge = self._ensure_segment(host, segment) if self._connected else 0
-                fd = apart(_new_namespace)
+                fd = in_new_thread(_new_namespace)
                 try:
                     mac, mtu = interface_names.mac_of(interface.ip).hex(":"), self.settings.mtu
                     peer = {"ifname": interface_names.POD_LINK, "net_ns_fd": fd, "address": mac, "mtu": mtu}
@@ -157,33 +157,33 @@ class Overlay:
                     _disable_ipv6(link)
                     if self._connected:
                         host.route("replace", dst=f"{interface.ip}/32", oif=bridge, scope=_LINK_SCOPE)
-                        firewall.permit(link, interface.ip)
+                        firewall.allow_pod(link, interface.ip)
                         self._addresses[link], self._segments[link] = interface.ip, segment
                         self._update_fast_path()
-                    apart(lambda: _configure_pod(fd, interface))
+                    in_new_thread(lambda: _configure_pod(fd, interface))
                 except BaseException:
                     os.close(fd)
                     raise
             return fd
 
         with self._lock:
-            return apart(make)
+            return in_new_thread(make)
 
     def remove_link(self, link: str) -> None:
         """Remove a link now. It would go with its namespace, but only after the last socket there has timed out."""
 
         def remove() -> None:
-            with routes() as host, suppress(NetlinkError):
+            with netlink() as host, suppress(NetlinkError):
                 host.link("del", ifname=link)
 
         if link in _links(link):
-            apart(remove)
+            in_new_thread(remove)
 
-    def sweep(self) -> None:
+    def remove_unused(self) -> None:
         """Remove the routes, rules and segments of pods that have gone."""
 
         def work() -> None:
-            with routes() as host:
+            with netlink() as host:
                 before = set(self._addresses.values())
                 ports = self._install_rules()
                 for address in before - set(self._addresses.values()):
@@ -198,11 +198,11 @@ class Overlay:
         with self._lock:
             present = _links(interface_names.PORT_PREFIX)
             if self._addresses.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
-                apart(work)
+                in_new_thread(work)
 
     def _install_rules(self) -> list[Any]:
         """Rebuild the firewall rules from the kernel's list of links, and return the pods' links."""
-        links = whole_list(lambda host: host.get_links())
+        links = complete_dump(lambda host: host.get_links())
         ports = [link for link in links if link.get("ifname").startswith(interface_names.PORT_PREFIX)]
         self._addresses = {
             port.get("ifname"): IPv4Address(port.get("ifalias")) for port in ports if port.get("ifalias")
@@ -220,14 +220,14 @@ class Overlay:
         links = sorted(present.keys() & self._addresses.keys() & self._segments.keys(), key=lambda link: present[link])
         pods = {link: (self._addresses[link], self._segments[link]) for link in links}
         try:
-            firewall.cut_short(self.settings.addresses[1], pods)
+            firewall.install_fast_path(self.settings.addresses[1], pods)
         except SojournError as error:
             # A link can vanish with its namespace at any moment. If one just has, try again without it.
             if pods.keys() - _links(interface_names.PORT_PREFIX).keys():
                 self._update_fast_path()
             else:
                 log.warning("Pods' frames go through the bridge for now, which is slower. %s", error)
-                firewall.remove_short_cuts()
+                firewall.remove_fast_path()
 
     def _ensure_segment(self, host: Any, segment: int) -> int:
         """Create a segment's bridge and tunnel if they are missing, and return the bridge's index."""
@@ -264,7 +264,7 @@ class Overlay:
         Also delete the learned entries that point at a host which is no longer a peer. A pod that only listens sends no
         frame that would correct such an entry.
         """
-        entries = whole_list(lambda host: host.fdb("dump"))
+        entries = complete_dump(lambda host: host.fdb("dump"))
         targets = {(one.get("lladdr"), one.get("dst")) for one in entries if one["ifindex"] == index and one.get("dst")}
         for peer in self._peers - {target for mac, target in targets if mac == _FLOOD_MAC}:
             host.fdb("append", ifindex=index, lladdr=_FLOOD_MAC, dst=peer)
@@ -282,7 +282,7 @@ class Overlay:
         clashes = {f"the host {peer}": IPv4Network(peer) for peer in peers}
         for server in re.findall(r"^nameserver\s+(\d+(?:\.\d+){3})\s*$", read("/etc/resolv.conf"), re.MULTILINE):
             clashes[f"the name server {server}"] = IPv4Network(server)
-        for route in whole_list(lambda host: host.get_routes(family=socket.AF_INET)):
+        for route in complete_dump(lambda host: host.get_routes(family=socket.AF_INET)):
             # A wider route through a gateway, such as one to 10.0.0.0/8, does not show that this range is in use.
             if (
                 route.get("oif") not in our_bridges
@@ -314,7 +314,7 @@ def _configure_pod(fd: int, interface: IPv4Interface) -> None:
     for name, value in _POD_SETTINGS.items():
         with suppress(FileNotFoundError):  # The kernel may lack IPv6 or MPTCP.
             Path("/proc/sys/net", name).write_text(str(value))
-    with routes() as pod:
+    with netlink() as pod:
         pod.link("set", index=1, state="up")
         index = socket.if_nametoindex(interface_names.POD_LINK)
         pod.addr("add", index=index, address=str(interface.ip), prefixlen=interface.network.prefixlen)

@@ -9,12 +9,12 @@ from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import Access, FileInfo, Sharing
 from sojourn_migrator.messages.migration import RequiredFile, SinceCheckpoint
-from sojourn_migrator.refusal import shown
+from sojourn_migrator.refusal import display_path
 
 _MAX_SHOWN = 5
 
 
-async def account(
+async def check(
     helper: UserHelper, host: str, files: tuple[RequiredFile, ...], since: SinceCheckpoint
 ) -> tuple[tuple[RequiredFile, ...], list[Reason], list[Reason]]:
     """Check the files that the task writes, and truncate those that have grown if `since` says so.
@@ -28,32 +28,32 @@ async def account(
     for path, item in written.items():
         if infos[path].error or _unchanged(item.info, infos[path]):
             continue
-        what = f"{item.holder} writes {shown(path)}, which"
+        what = f"{item.process_label} writes {display_path(path)}, which"
         if infos[path].inode != item.info.inode or not await helper.call(user_helper.CheckPrefix(path, item.info)):
             problem = f"{what} on {host} is not as it was at the checkpoint."
             reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was, or run the job anew."))
-        elif since.stood_still:  # Others have appended to the file, as they also may during a move.
+        elif since.not_run_since:  # Others have appended to the file, as they also may during a move.
             continue
         elif not since.truncate:
             problem = f"{what} has grown from {item.info.size} to {infos[path].size} bytes since the checkpoint."
             advice = "--truncate cuts it back, and the job writes the rest again."
             reasons.append(Reason(ReasonCode.FILE_GROWN, f"{problem} {advice}"))
-        elif since.now:
-            await helper.call(user_helper.CheckPrefix(path, item.info, cut=True))
+        elif since.truncate_now:
+            await helper.call(user_helper.CheckPrefix(path, item.info, truncate=True))
     infos = dict(zip(written, await helper.call(request), strict=True))
 
     def updated(item: RequiredFile) -> RequiredFile:
         # A folder in which the task cannot write holds none of its work, and so need not be shared.
-        if item.file.access is Access.WORK:
+        if item.file.access is Access.CWD:
             must_be_shared = item.info.writable and host != since.host
-            return replace(item, sharing=Sharing.ALIKE if must_be_shared else Sharing.UNTESTED)
+            return replace(item, sharing=Sharing.BY_INODE if must_be_shared else Sharing.UNTESTED)
         info = infos.get(item.file.path)
         return replace(item, info=item.info if info is None or info.error else info, sharing=Sharing.SHARED)
 
-    folders = tuple(item.file.path for item in files if item.file.access is Access.WORK and item.info.writable)
+    folders = tuple(item.file.path for item in files if item.file.access is Access.CWD and item.info.writable)
     modified = await helper.call(user_helper.FindNewerFiles(folders, since.taken_at))
     newer = [path for path in modified if path not in written]
-    names = ", ".join(map(shown, sorted(newer)[:_MAX_SHOWN])) + (" and more" if len(newer) > _MAX_SHOWN else "")
+    names = ", ".join(map(display_path, sorted(newer)[:_MAX_SHOWN])) + (" and more" if len(newer) > _MAX_SHOWN else "")
     note = f"These files have changed since the checkpoint, and the task will see the changes: {names}."
     return tuple(map(updated, files)), reasons, [Reason(ReasonCode.FILES_NEWER, note)] if newer else []
 

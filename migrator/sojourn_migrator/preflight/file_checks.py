@@ -20,12 +20,12 @@ from sojourn_migrator.messages.keeper import HIDDEN_FOLDERS
 from sojourn_migrator.messages.migration import CompareFiles, FileComparison, FindProbes, Reasons, RequiredFile
 from sojourn_migrator.preflight import changed_files
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
-from sojourn_migrator.refusal import bounded, shown
+from sojourn_migrator.refusal import bounded, display_path
 
 _MISSING = FileInfo(os.strerror(errno.ENOENT))
 # A pod has its own version of these folders, so only a plain process can have the host's files in them open.
 _NOT_IN_PODS = (*PRIVATE_FOLDERS, *map(os.fsencode, HIDDEN_FOLDERS))
-_VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.WORK: "works in"}
+_VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.CWD: "works in"}
 
 
 class SourceFiles:
@@ -41,62 +41,62 @@ class SourceFiles:
         self._move, self._helper, self._probe, self._send = move, helper, probe, send
         self._digests: frozenset[bytes] = frozenset()
         self._infos: dict[OpenFile, FileInfo] = {}
-        self.wanted: dict[bytes, FileInfo] = {}  # the files that the destination lacked at the last comparison
+        self.to_copy: dict[bytes, FileInfo] = {}  # the files that the destination lacked at the last comparison
 
     async def compare(self, resources: OpenResources, *, frozen: bool) -> Reasons:
         """Compare the task's files with the destination's, set `to_copy`, and return the reasons against the move."""
-        folders = {_folder(file) for file in resources.uses if _must_be_shared(file, resources)}
-        await self._probe.probe(folders, resources.watching)
+        folders = {_folder(file) for file in resources.files if _must_be_shared(file, resources)}
+        await self._probe.probe(folders, resources.watches)
         comparison = await self._compare_once(resources, frozen)
         # The task would be notified if its files were read, so none is read before the freeze.
-        if resources.watching.heard:
+        if resources.watches.read_watched:
             return comparison.reasons
         if comparison.undecided - self._digests:
             self._digests |= comparison.undecided
             comparison = await self._compare_once(resources, frozen)
         # Examine the differing files again. One that has changed on the source meanwhile may be a shared file, and a
         # copy of it would silently go stale.
-        differing = tuple(OpenFile(path, Access.READ) for path in comparison.wanted | comparison.undecided)
+        differing = tuple(OpenFile(path, Access.READ) for path in comparison.to_copy | comparison.undecided)
         latest = await self._helper.call(user_helper.StatFiles(differing)) if differing else ()
-        self.wanted = {
+        self.to_copy = {
             file.path: info
             for file, info in zip(differing, latest, strict=True)
-            if file.path in comparison.wanted and info.is_unchanged_since(self._infos[file])
+            if file.path in comparison.to_copy and info.is_unchanged_since(self._infos[file])
         }
         reasons = list(comparison.reasons)
-        for file in (file for file in differing if frozen and file.path not in self.wanted):
-            problem = f"{resources.uses[file]} reads {shown(file.path)}, which something else is writing."
+        for file in (file for file in differing if frozen and file.path not in self.to_copy):
+            problem = f"{resources.files[file]} reads {display_path(file.path)}, which something else is writing."
             reasons.append(Reason(ReasonCode.FILE_CHANGING, f"{problem} Try again."))
-        if sum(info.size for info in self.wanted.values()) > MAX_CARRIED_BYTES:
-            largest = OpenFile(max(self.wanted, key=lambda path: self.wanted[path].size), Access.READ)
-            what = f"{resources.uses[largest]} reads {shown(largest.path)}"
+        if sum(info.size for info in self.to_copy.values()) > MAX_CARRIED_BYTES:
+            largest = OpenFile(max(self.to_copy, key=lambda path: self.to_copy[path].size), Access.READ)
+            what = f"{resources.files[largest]} reads {display_path(largest.path)}"
             problem = f"the largest of over {format_size(MAX_CARRIED_BYTES)} of files that the destination lacks"
             reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them in a shared folder."))
         return tuple(reasons)
 
     async def _compare_once(self, resources: OpenResources, frozen: bool) -> FileComparison:
         """Examine the task's files on this host, and have the destination compare them with its own."""
-        files = tuple(sorted(resources.uses, key=lambda file: (file.path, file.access)))
+        files = tuple(sorted(resources.files, key=lambda file: (file.path, file.access)))
         infos = await self._helper.call(user_helper.StatFiles(files, self._digests, flush=frozen))
         self._infos = dict(zip(files, infos, strict=True))
         required = tuple(
-            RequiredFile(f, info, self._sharing(f, resources), resources.uses[f], f.path in resources.locked)
+            RequiredFile(f, info, self._sharing(f, resources), resources.files[f], f.path in resources.locked_paths)
             for f, info in zip(files, infos, strict=True)
             if frozen or info.error is None  # A running task may have removed the file meanwhile.
         )
         return await self._send(CompareFiles(self._move, required, frozen, frozenset(resources.kernel_features)))
 
     def _sharing(self, file: OpenFile, resources: OpenResources) -> Sharing:
-        return self._probe.found[_folder(file)] if _must_be_shared(file, resources) else Sharing.UNTESTED
+        return self._probe.results[_folder(file)] if _must_be_shared(file, resources) else Sharing.UNTESTED
 
 
 def _must_be_shared(file: OpenFile, resources: OpenResources) -> bool:
-    return file.access is not Access.READ or file.path in resources.locked
+    return file.access is not Access.READ or file.path in resources.locked_paths
 
 
 def _folder(file: OpenFile) -> bytes:
     """Return the folder whose sharing matters: a working folder itself, or else the folder that a file is in."""
-    return file.path if file.access is Access.WORK else os.path.dirname(file.path)
+    return file.path if file.access is Access.CWD else os.path.dirname(file.path)
 
 
 class DestinationFiles:
@@ -109,18 +109,18 @@ class DestinationFiles:
         self._helper, self._host, self._user = helper, host, user
         self._approved: set[tuple[int, int, Access]] = set()
 
-    async def seek(self, request: FindProbes) -> tuple[bool, ...]:
+    async def find_probes(self, request: FindProbes) -> tuple[bool, ...]:
         return await self._helper.call(user_helper.LookForProbes(request.probes))
 
     async def compare(self, request: CompareFiles) -> FileComparison:
         required, notes, reasons = request.files, list[Reason](), list[Reason]()
-        await nfs.forget_names([item.file.path for item in required])
+        await nfs.drop_cached_names([item.file.path for item in required])
         if request.since:
-            required, reasons, notes = await changed_files.account(self._helper, self._host, required, request.since)
+            required, reasons, notes = await changed_files.check(self._helper, self._host, required, request.since)
         digests = frozenset(item.file.path for item in required if item.info.digest)
         infos = await self._helper.call(user_helper.StatFiles(tuple(item.file for item in required), digests))
         undecided, to_copy, approved = set(), set(), set()
-        if missing := request.kernel_features - kernel_features.features():
+        if missing := request.kernel_features - kernel_features.available():
             problem = f"{self._host}'s kernel lacks {', '.join(sorted(missing))}, which the task relies on."
             reasons.append(Reason(ReasonCode.KERNEL, f"{problem} Choose a host with a kernel like the source's."))
         for item, actual in zip(required, infos, strict=True):
@@ -138,16 +138,16 @@ class DestinationFiles:
 
     def _obstacle(self, item: RequiredFile, here: FileInfo, frozen: bool) -> Reason | None:
         """Return the reason why one file prevents the move, or None. `here` describes the file on this host."""
-        there, path, host, access = item.info, shown(item.file.path), self._host, item.file.access
-        what = f"{item.holder} {'locks' if item.locked else _VERBS[access]} {path}"
+        there, path, host, access = item.info, display_path(item.file.path), self._host, item.file.access
+        what = f"{item.process_label} {'locks' if item.locked else _VERBS[access]} {path}"
         unshared = Reason(
-            ReasonCode.FOLDER_NOT_SHARED if access is Access.WORK else ReasonCode.FILE_NOT_SHARED,
+            ReasonCode.FOLDER_NOT_SHARED if access is Access.CWD else ReasonCode.FILE_NOT_SHARED,
             f"{what}, which is not shared with {host}. Use a shared folder, or the task's own /tmp.",
         )
         if there.error:
             problem = f"{what}, which {self._user} can no longer open ({there.error})."
             return Reason(ReasonCode.FILE_CLOSED, f"{problem} Allow access.")
-        if item.sharing is Sharing.UNSHARED or (item.sharing is Sharing.ALIKE and there.inode != here.inode):
+        if item.sharing is Sharing.UNSHARED or (item.sharing is Sharing.BY_INODE and there.inode != here.inode):
             return unshared
         if within(item.file.path, (b"/dev/shm",) if access is Access.READ else _NOT_IN_PODS):
             return unshared
@@ -177,18 +177,21 @@ class DestinationFiles:
         """
 
         def unapproved() -> Iterator[OpenFile]:
-            yield from restored.kernel_uses - kernel_files - {OpenFile(b"/proc", Access.READ)}
-            for file, link in restored.links + restored.deleted:
+            yield from restored.kernel_files - kernel_files - {OpenFile(b"/proc", Access.READ)}
+            for file, link in restored.proc_links + restored.deleted:
                 # During CRIU's post-restore pause, each process still has CRIU's log open, and also CRIU's /proc, whose
                 # path may read as "/".
-                if file.path not in (b"/", criu_log) and _grants(file, *syscalls.identity(link)) - self._approved:
+                if (
+                    file.path not in (b"/", criu_log)
+                    and _grants(file, *syscalls.device_and_inode(link)) - self._approved
+                ):
                     yield file
 
-        changed = [shown(file.path) for file in await asyncio.to_thread(list, unapproved())]
+        changed = [display_path(file.path) for file in await asyncio.to_thread(list, unapproved())]
         reasons = [
             Reason(ReasonCode.FILE_DIFFERS, f"{path} is not what was checked on {self._host}.") for path in changed
         ]
-        return bounded(reasons + restored.unvouched)
+        return bounded(reasons + restored.unchecked_file_obstacles)
 
 
 def _grants(file: OpenFile, device: int, inode: int) -> set[tuple[int, int, Access]]:

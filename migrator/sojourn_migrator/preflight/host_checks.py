@@ -45,14 +45,14 @@ class HostChecks:
 
     def spare_memory_bytes(self) -> float:
         config = self._environment.config
-        free = min(psutil.virtual_memory().available, Cgroup(config.local.cgroup).memory_room()[1])
+        free = min(psutil.virtual_memory().available, Cgroup(config.local.cgroup).memory_limit_and_free()[1])
         return free - self._claimed_bytes() - config.memory_reserve_bytes(self._host)
 
     async def criu_objection(self, offer: Offer) -> str | None:
         """Ask CRIU whether it would restore on this processor. Between like hosts that takes no time."""
-        if offer.source_host.processor == self.properties.processor:
+        if offer.source_host.criu_cpuinfo == self.properties.criu_cpuinfo:
             return None
-        return await asyncio.to_thread(cpuinfo.objection, self._environment.criu, offer.source_host.processor)
+        return await asyncio.to_thread(cpuinfo.incompatibility, self._environment.criu, offer.source_host.criu_cpuinfo)
 
     def refusals(
         self, offer: Offer, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None
@@ -72,7 +72,7 @@ class HostChecks:
         if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
             versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
             yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
-        if unspoken := PAGE_STREAM.objection(offer.stream_version):
+        if unspoken := PAGE_STREAM.rejection(offer.stream_version):
             yield Reason(ReasonCode.STREAM_VERSION, unspoken)
         if here.network != there.network:
             networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."

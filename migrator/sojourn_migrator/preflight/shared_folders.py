@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 
 from sojourn.client import workdir
 from sojourn_migrator.inspection.user_helper import UserHelper
-from sojourn_migrator.linux.file_watches import Watching
+from sojourn_migrator.linux.file_watches import WatchedInodes
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import Access, OpenFile, Sharing, SharingProbe
 
@@ -34,32 +34,32 @@ class SharedFolderProbe:
         set, which outlives the move.
         """
         self._helper, self._find_probes, self._shared_devices = helper, find_probes, shared_devices
-        self.found: dict[bytes, Sharing] = {}
+        self.results: dict[bytes, Sharing] = {}
         self._postponed = set[bytes]()  # Until they are probed, these folders are compared by inode number.
 
-    async def probe(self, folders: set[bytes], watching: Watching) -> None:
+    async def probe(self, folders: set[bytes], watching: WatchedInodes) -> None:
         """Test the folders that have no final result yet, and record in `results` whether each is shared."""
-        self._postponed = folders - (self.found.keys() - self._postponed)
-        self.found |= dict.fromkeys(self._postponed, Sharing.ALIKE)
-        if watching.heard:
+        self._postponed = folders - (self.results.keys() - self._postponed)
+        self.results |= dict.fromkeys(self._postponed, Sharing.BY_INODE)
+        if watching.read_watched:
             return
-        locks = [SharingProbe(folder, lock=secrets.randbits(62)) for folder in sorted(self._postponed)]
+        locks = [SharingProbe(folder, lock_offset=secrets.randbits(62)) for folder in sorted(self._postponed)]
         files, self._postponed = [], set()
         for probe, device, seen in await self._run(locks):
             if seen or device in self._shared_devices:
-                self.found[probe.path] = Sharing.SHARED if seen else Sharing.ALIKE
+                self.results[probe.path] = Sharing.SHARED if seen else Sharing.BY_INODE
             elif watching.inodes and await self._inode(probe.path) in watching.inodes:
                 self._postponed.add(probe.path)
             else:
                 files.append(SharingProbe(os.path.join(probe.path, workdir.probe_name())))
         for probe, device, seen in await self._run(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
-            self.found[os.path.dirname(probe.path)] = verdict
+            self.results[os.path.dirname(probe.path)] = verdict
             if seen and device is not None:
                 self._shared_devices.add(device)
 
     async def _inode(self, folder: bytes) -> int:
-        return (await self._helper.call(user_helper.StatFiles((OpenFile(folder, Access.WORK),))))[0].inode
+        return (await self._helper.call(user_helper.StatFiles((OpenFile(folder, Access.CWD),))))[0].inode
 
     async def _run(self, probes: list[SharingProbe]) -> list[tuple[SharingProbe, int | None, bool]]:
         """Create and remove the probes. Return each one with its device, and whether the destination saw it."""

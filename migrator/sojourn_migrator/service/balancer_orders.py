@@ -64,7 +64,7 @@ class BalancerOrders:
         return taken
 
     async def _update_names(self, _: Origin, order: orders.UpdateNames) -> None:
-        self._context.tasks.environment.hosts_files.learn(order.names)
+        self._context.tasks.environment.hosts_files.update(order.names)
 
     async def _follow_leader(self, origin: Origin, _: orders.AnnounceLeader) -> None:
         self._context.transport.leader = origin.member.host

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
 from sojourn.model import limits
@@ -17,7 +17,7 @@ from sojourn.model.hosts import HostInfo, HostState
 from sojourn.model.moves import MoveInfo
 from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
-from sojourn.model.selectors import addressees, aimed, check_host, check_owner, check_root
+from sojourn.model.selectors import check_control, check_host, check_root, signal_targets, with_launcher_flag
 from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import TaskInfo, TaskSpec
 from sojourn.rpc import envelope, pending_calls, unix
@@ -106,7 +106,7 @@ class _Metered(envelope.Router[Caller]):
     def __init__(self, router: envelope.Router[Caller], allowance: UserLimits, writer: asyncio.StreamWriter) -> None:
         self._router, self._allowance, self._writer = router, allowance, writer
 
-    async def answer(self, who: Caller, asked: envelope.Request) -> envelope.Response:
+    async def answer(self, who: Caller, asked: envelope.RequestEnvelope) -> envelope.ResponseEnvelope:
         try:
             if asked.kind in _COUNTED:
                 self._allowance.count_request()
@@ -158,12 +158,12 @@ class CommandServer:
         router.add(commands.RestoreJob, lambda caller, request: checkpointer.restore(caller.user, request))
         router.add(commands.Forward, self._open_dock)
         router.add(commands.ListenOnSegment, self._moor)
-        router.add(network_check.Examine, self._examine)
+        router.add(network_check.CheckNetwork, self._examine)
         for kind in _TO_HOLDER:
             router.add(kind, self._forward)
 
     async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        allowance, owed = self._allowances[unix.peer_of(writer)[1]], self._router.kinds - _REPEATED
+        allowance, owed = self._allowances[unix.peer_ids(writer)[1]], self._router.kinds - _REPEATED
         try:
             with allowance.connection(writer):
                 caller, announce = await identify(writer), partial(allowance.announce, writer)
@@ -241,8 +241,8 @@ class CommandServer:
                 census = await locator.census(commands.ListTasks(), user)  # its token keeps it from counting twice
             else:
                 if request.request.action is SignalAction.CANCEL and delivery.waiting:
-                    for task in (task for task in addressees(census, request.only) if task.is_inactive):
-                        spawn(quietly(self._abort_restore(task, user), SojournError))
+                    for task in (task for task in signal_targets(census, request.only) if task.is_inactive):
+                        spawn(best_effort(self._abort_restore(task, user), SojournError))
                 return delivery
         silent = set(locator.silent)  # any of them may have a task of the job
 
@@ -261,8 +261,8 @@ class CommandServer:
                 return error.is_unanswered
 
         job = [task for task in newest(census) if task.job == request.job]
-        request = replace(request, request=aimed(request.request, job, request.only))
-        tasks = addressees(job, request.only)
+        request = replace(request, request=with_launcher_flag(request.request, job, request.only))
+        tasks = signal_targets(job, request.only)
         waiting = (await asyncio.gather(*map(deliver, tasks))).count(False)
         return commands.Delivery(waiting, tuple(sorted(silent)), False, all(task.is_inactive for task in tasks))
 
@@ -310,11 +310,11 @@ class CommandServer:
             None,
         )
         if task := task or self._task_of(process_tree.cgroup_of(request.pid)):
-            check_owner(caller.user, f"Process {request.pid}", task.spec.user.uid, task.spec.user.name)
+            check_control(caller.user, f"Process {request.pid}", task.spec.user.uid, task.spec.user.name)
             return await self._locator.at(
                 self._tasks.host, task_requests.Abort(task.id, True), caller.user, HOLDER_SECONDS
             )
-        if process_tree.find(request.pid) is None:
+        if process_tree.identify(request.pid) is None:
             raise SojournError(f"There is no process {request.pid} on this host.", ErrorKind.USAGE)
         return None
 
@@ -322,7 +322,7 @@ class CommandServer:
         _require_hosts_pids(caller)
         stray, uid, gid, groups, arguments = plain_process.identify(request.pid)
         user = await user_of(uid, gid, groups)
-        check_owner(caller.user, f"Process {request.pid}", uid, user.name)
+        check_control(caller.user, f"Process {request.pid}", uid, user.name)
         if task := self._task_of(stray.cgroup):
             return await self._migrate(
                 caller,
@@ -374,18 +374,18 @@ class CommandServer:
             raise SojournError("A task needs no mooring: it has an address of its own.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A pool of workers")
         return await asyncio.to_thread(
-            segment_listener.moor, self._tasks.environment.overlay, caller.pid, allotted, request
+            segment_listener.create_listener, self._tasks.environment.overlay, caller.pid, allotted, request
         )
 
     async def _allot_dock(self, caller: Caller, what: str) -> TaskSpec:
-        if len(overlay.docked_addresses()) >= MAX_DOCKS:
+        if len(overlay.forwarder_addresses()) >= MAX_DOCKS:
             raise SojournError(f"{MAX_DOCKS} forwards and pools are open on this host already.", ErrorKind.REFUSED)
         request = commands.Allocate(caller.user, ())
         return (await self._locator.require_balancer(request, caller.user, f"{what} needs an address.")).spec
 
-    async def _examine(self, caller: Caller, _: network_check.Examine) -> network_check.Findings:
+    async def _examine(self, caller: Caller, _: network_check.CheckNetwork) -> network_check.NetworkFindings:
         check_root(caller.user, "try the network")
-        return await self._prober.examine()
+        return await self._prober.check()
 
     async def _follow(self, caller: Caller, request: task_requests.FollowMove) -> task_requests.MoveProgress:
         progress = await self._locator.at(request.source, request, caller.user, HOLDER_SECONDS)

@@ -9,7 +9,7 @@ from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from sojourn.model.tasks import within
 from sojourn.text import format_size
 from sojourn_migrator.messages.keeper import AREAS
-from sojourn_migrator.refusal import shown
+from sojourn_migrator.refusal import display_path
 from sojourn_migrator.stream.pieces import Data, Node
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.tasks.environment import PodEnvironment
@@ -30,7 +30,8 @@ class CopyInWriter:
         kind = stat.S_IFMT(request.mode)
         if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             raise SojournError(
-                f"{shown(request.path)} is not a file, folder or link in the task's own folders.", ErrorKind.USAGE
+                f"{display_path(request.path)} is not a file, folder or link in the task's own folders.",
+                ErrorKind.USAGE,
             )
         self._files, self._bytes = self._files + (request.offset == 0), self._bytes + len(request.data)
         if self._files > MAX_COPIED_FILES or self._bytes > MAX_COPIED_BYTES:

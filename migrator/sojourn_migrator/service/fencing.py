@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
 from sojourn.model.hosts import Roster
@@ -61,10 +61,10 @@ class Fencing:
         self._asleep = asleep
         for task in self._leased() if asleep else ():
             self._leases.pop(task, None)
-            await quietly(task.handle.call(keeper.SetLease(0.0), 1.0), SojournError)
+            await best_effort(task.handle.call(keeper.SetLease(0.0), 1.0), SojournError)
 
     async def end_all_pods(self, _: object, order: orders.EndAllPods) -> bool:
-        self._members.learn(Roster({}, order.revoked, self._members.roster().barred))
+        self._members.learn_roster(Roster({}, order.revoked, self._members.roster().blocked))
         if self._ending_all is None or self._ending_all.done():
             if not (self._tasks.active() or self._outgoing.under_way or self._incoming.under_way):
                 return True
@@ -99,7 +99,7 @@ class Fencing:
 
     def _feed(self, task: Task, event: fencing.Event, epoch: int = 0) -> asyncio.Task[None] | None:
         self._phases[task], instructions = fencing.step(self._phases.get(task, Phase.IDLE), event)
-        return spawn(quietly(self._carry_out(task, instructions, epoch), SojournError)) if instructions else None
+        return spawn(best_effort(self._carry_out(task, instructions, epoch), SojournError)) if instructions else None
 
     async def _carry_out(self, task: Task, instructions: tuple[Do, ...], epoch: int) -> None:
         try:

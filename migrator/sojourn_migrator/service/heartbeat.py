@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership.members import Members
 from sojourn.messages import reports
@@ -69,7 +69,7 @@ class HeartbeatSender:
                     complaint = explain(error)
                     log.warning("A report was not delivered. %s.", complaint)
             this_report.set()
-            await happens(self._tasks.changed, INTERVAL_SECONDS / 5 if complaint else INTERVAL_SECONDS)
+            await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if complaint else INTERVAL_SECONDS)
 
     async def _report(self) -> None:
         held, directory = self._tasks.held, self._tasks.environment.hosts_files
@@ -93,7 +93,7 @@ class HeartbeatSender:
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: directory.version(segment) for segment in self._tasks.segments()},
-            forwarders=overlay.docked_addresses(),
+            forwarders=overlay.forwarder_addresses(),
             availability=self._owner_policy.standing(),
             term=self._transport.members.term,
             roster_version=self._roster_version,
@@ -104,16 +104,16 @@ class HeartbeatSender:
         receipt = await self._transport.ask_balancer(report, REPORT_SECONDS)
         check_term(self._transport.members, receipt.term)
         if receipt.roster:
-            self._transport.members.learn(receipt.roster)
+            self._transport.members.learn_roster(receipt.roster)
         self._roster_version = receipt.roster_version
         self._fencing.learn(receipt, asked_at)
         with suppress(OSError):  # with a full disk they hold all the same, until a restart
-            if await self._availability.learn(receipt.rules):
+            if await self._availability.update_settings(receipt.settings):
                 self._owner_policy.apply()
                 self._tasks.changed.set()
         self._outgoing.context.vacate_deadline.learn(receipt.signal_in_seconds)
         for names in receipt.names:
-            directory.learn(names)
+            directory.update(names)
         for task_id, epoch in receipt.superseded:
             self._tasks.supersede(task_id, epoch)
         if receipt.term > self._term:  # a new balancer, which may have lost its store

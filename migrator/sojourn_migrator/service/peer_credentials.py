@@ -53,7 +53,7 @@ class Caller:
 
 
 async def identify(writer: asyncio.StreamWriter) -> Caller:
-    pid, uid, gid = unix.peer_of(writer)
+    pid, uid, gid = unix.peer_ids(writer)
     # Python's getsockopt stops at 256 groups.
     groups, size = (ctypes.c_uint32 * _MAX_GROUPS)(), ctypes.c_uint32(4 * _MAX_GROUPS)
     fd = writer.get_extra_info("socket").fileno()
@@ -62,4 +62,4 @@ async def identify(writer: asyncio.StreamWriter) -> Caller:
 
 
 async def user_of(uid: int, gid: int, groups: tuple[int, ...]) -> User:
-    return User(uid, gid, groups, await accounts.name_of(uid) or str(uid))
+    return User(uid, gid, groups, await accounts.user_name(uid) or str(uid))

@@ -15,7 +15,7 @@ from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.network import forwarder, interface_names
-from sojourn_migrator.network.overlay import apart, routes
+from sojourn_migrator.network.overlay import in_new_thread, netlink
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.handle import KEEPER_SECONDS
 
@@ -27,16 +27,18 @@ def start_forwarder(
 ) -> commands.Forwarder:
     """Blocks."""
     link, cgroup = (
-        interface_names.dock_of(IPv4Interface(address).ip),
+        interface_names.forwarder_link_of(IPv4Interface(address).ip),
         Cgroup(environment.config.local.keeper_cgroup) / DOCKS,
     )
     cgroup.create()
     with ExitStack() as stack:
         stack.callback(os.close, command := os.pidfd_open(command_pid))
         stack.callback(os.close, network := environment.overlay.make_namespace(link, address, task.segment))
-        apart(lambda: _lead_loopback_to(network, IPv4Address(task.address)))
+        in_new_thread(lambda: _lead_loopback_to(network, IPv4Address(task.address)))
         syscalls.set_link(link, up=True)
-        orders = forwarder.Orders(user, command, network, cgroup.path, task.address, request.port, request.local_port)
+        orders = forwarder.ForwarderConfig(
+            user, command, network, cgroup.path, task.address, request.port, request.local_port
+        )
         said = subprocess.run(
             [sys.executable, "-I", "-m", forwarder.__name__],
             input=envelope.encode(orders),
@@ -55,6 +57,6 @@ def start_forwarder(
 def _lead_loopback_to(network_fd: int, task: IPv4Address) -> None:
     """Most servers listen on the loopback alone. With no translation there is no state that a move could lose."""
     syscalls.setns(network_fd, syscalls.CLONE_NEWNET)
-    with routes() as handle:
+    with netlink() as handle:
         handle.addr("del", index=1, address="127.0.0.1", prefixlen=8)
         handle.route("add", dst="127.0.0.1/32", gateway=str(task), oif=socket.if_nametoindex(interface_names.POD_LINK))

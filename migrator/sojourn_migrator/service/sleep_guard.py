@@ -13,7 +13,7 @@ from typing import Any
 from dbus_fast import BusType, DBusError, Message, MessageType
 from dbus_fast.aio import MessageBus
 
-from sojourn.background import happens, quietly, spawn
+from sojourn.background import best_effort, spawn, wait_event
 from sojourn.errors import SojournError, explain
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
@@ -123,7 +123,7 @@ class SleepGuard:
                     await self._fencing.sleep(going)
                 await self._lock(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
                 await self._lock(logind, "idle", "Tasks are running", "block", bool(self._live()))
-                await happens(logind.stirred, _LOOK_SECONDS)
+                await wait_event(logind.stirred, _LOOK_SECONDS)
         finally:
             while self._locks:
                 os.close(self._locks.popitem()[1])
@@ -154,7 +154,7 @@ class SleepGuard:
                 hopeless = task.spec.gpus or task.state.command_pending
                 due = alone or hopeless or elapsed > _BALANCERS_SHARE * seconds
                 if due and task not in saves and task.idle.is_set() and task.id in self._tasks.held:
-                    saves[task] = spawn(quietly(self._checkpointer.stow(task, why), SojournError))
+                    saves[task] = spawn(best_effort(self._checkpointer.stow(task, why), SojournError))
             await asyncio.sleep(0.05)
         await self._heartbeat.flush()
         for task in self._live():

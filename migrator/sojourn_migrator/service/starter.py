@@ -46,12 +46,14 @@ class TaskStarter:
         access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
         try:
             if order.names:
-                tasks.environment.hosts_files.learn(order.names)
+                tasks.environment.hosts_files.update(order.names)
             await task.handle.build(spec, first=True, barred_devices=gpus.barred(gpu_count, given))
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
             wrapper = tasks.environment.config.jobs.wrapper
-            await task.handle.call(keeper.Start(launch, order.probe, order.at_home, order.staged, wrapper))
+            await task.handle.call(
+                keeper.StartCommand(launch, order.probe, order.on_submit_host, order.staged, wrapper)
+            )
         except (SojournError, OSError) as error:
             if failure := self._failure(
                 task, error if isinstance(error, SojournError) else SojournError(explain(error))
@@ -96,7 +98,7 @@ class TaskStarter:
                 task.attended_at = time.monotonic()
                 await asyncio.to_thread(writer.finish)
                 try:
-                    await task.handle.call(keeper.Begin(arguments))
+                    await task.handle.call(keeper.StartStaged(arguments))
                 except SojournError as error:
                     if failure := self._failure(task, error):
                         raise failure from None

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model import limits
@@ -15,7 +15,7 @@ from sojourn.model.limits import POLL_SECONDS
 from sojourn.model.moves import MoveInfo
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
-from sojourn.model.selectors import check_owner
+from sojourn.model.selectors import check_control
 from sojourn.model.tasks import TaskInfo
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import checkpoints, keeper
@@ -47,7 +47,7 @@ class TaskRequests:
             except SojournError as error:  # the keeper ends with the task, and with its stay here
                 if not error.is_unanswered:
                     raise
-                await happens(task.over, POLL_SECONDS / 2)
+                await wait_event(task.over, POLL_SECONDS / 2)
             task = self._tasks.own(request.task, user)
         if request.rewinds not in (None, (rewind := task.state.rewind).count):
             return task_requests.Output(
@@ -89,11 +89,11 @@ class TaskRequests:
         except SojournError as error:
             if not error.is_unanswered:
                 raise
-            await happens(task.over, POLL_SECONDS / 2)
+            await wait_event(task.over, POLL_SECONDS / 2)
             return None if self._tasks.own(request.task, user).over.is_set() else request.offset
 
     async def wait(self, user: User, request: task_requests.WaitForTask) -> TaskInfo:
-        if await happens(self._tasks.own(request.task, user).over, 0 if request.at_once else POLL_SECONDS):
+        if await wait_event(self._tasks.own(request.task, user).over, 0 if request.at_once else POLL_SECONDS):
             await self._heartbeat.flush()
         return self._tasks.info(self._tasks.own(request.task, user))
 
@@ -135,7 +135,7 @@ class TaskRequests:
         move = None
         for departure in self._outgoing.under_way.values():
             if (info := departure.progress().info).task == request.task:
-                check_owner(user, request.task, info.uid, "another user")
+                check_control(user, request.task, info.uid, "another user")
                 if not departure.operation.abort(Reason(ReasonCode.ABORTED, f"It was aborted by {user.name}.")):
                     log.info("%s is too late to abort the move of %s.", user.name, request.task)
                 move = info
@@ -151,7 +151,7 @@ class TaskRequests:
         self._tasks.supersede(self._tasks.own(request.task, user).id, request.epoch)
 
     async def follow(self, _: User, request: task_requests.FollowMove) -> task_requests.MoveProgress:
-        if (departure := self._outgoing.under_way.get(request.move)) and not await happens(
+        if (departure := self._outgoing.under_way.get(request.move)) and not await wait_event(
             departure.over, _PROGRESS_SECONDS
         ):
             return departure.progress()

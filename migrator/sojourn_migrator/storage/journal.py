@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from sojourn.errors import SojournError, explain, too_new
+from sojourn.errors import SojournError, explain, format_too_new
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _BLOCK = 4096
 _GROWTH_BYTES = 32 * 1024  # After its first write, a record grows by no more than a bounded list of reasons.
 
 
-class Entry(Generic[T]):
+class JournalEntry(Generic[T]):
     """One file of the journal, which holds the latest record of one task or move."""
 
     def __init__(self, path: Path, serial: int = 0, slot_bytes: int = 0) -> None:
@@ -97,10 +97,10 @@ class Journal(Generic[T]):
         self._folder, self._kind = folder, kind
         folder.mkdir(0o700, parents=True, exist_ok=True)
 
-    def entry(self, name: str) -> Entry[T]:
-        return Entry(self._folder / name)
+    def entry(self, name: str) -> JournalEntry[T]:
+        return JournalEntry(self._folder / name)
 
-    def recover(self) -> list[tuple[Entry[T], T]]:
+    def recover(self) -> list[tuple[JournalEntry[T], T]]:
         """Return each entry on disk with its latest intact record. Raise an error if an entry has no such record."""
         entries = []
         for path in sorted(self._folder.iterdir()):
@@ -112,7 +112,7 @@ class Journal(Generic[T]):
             slots = [slot for part in (data[:half], data[half:]) if (slot := _parse(part, path))]
             try:
                 serial, body = max(slots)
-                entries.append((Entry[T](path, serial, half), msgspec.msgpack.decode(body, type=self._kind)))
+                entries.append((JournalEntry[T](path, serial, half), msgspec.msgpack.decode(body, type=self._kind)))
             except (ValueError, msgspec.DecodeError, RecursionError):
                 # Continuing without this record could run a task twice.
                 raise SojournError(f"{path} is damaged. docs/running.md says how to go on from here.") from None
@@ -126,7 +126,7 @@ def _parse(slot: bytes, path: Path) -> tuple[int, bytes] | None:
         end = _HEADER.size + length
         if magic == _MAGIC and _CHECKSUM.unpack_from(slot, end) == (zlib.crc32(slot[:end]),):
             if version > FORMAT_VERSION:
-                raise too_new(path, version, FORMAT_VERSION)
+                raise format_too_new(path, version, FORMAT_VERSION)
             return serial, slot[_HEADER.size : end]
     return None
 

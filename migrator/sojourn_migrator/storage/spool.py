@@ -71,7 +71,7 @@ def make_room(folder: Path, cursor: int, limit_bytes: int) -> None:
                 (folder / str(number)).unlink()
 
 
-class Writer:
+class SpoolWriter:
     """Appends a task's output to its spool, up to a size limit."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:

@@ -3,7 +3,7 @@
 import os
 
 from sojourn_migrator.messages.keeper import IMAGES
-from sojourn_migrator.stream.pieces import Data, Mirrored, Node, Pages, Piece
+from sojourn_migrator.stream.pieces import Data, LazyData, Node, Pages, Piece
 from sojourn_migrator.stream.unpacker import Unpacker
 
 
@@ -11,7 +11,7 @@ class ChecksumSink:
     """Passes chunks on to an unpacker, and records the checksums of the images in them."""
 
     def __init__(self, unpacker: Unpacker) -> None:
-        self._unpacker, self._checksums = unpacker, unpacker.pages.ledger
+        self._unpacker, self._checksums = unpacker, unpacker.pages.checksums
         self._image: str | None = None  # The name of the image that the next Data pieces belong to, if any.
 
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
@@ -23,8 +23,8 @@ class ChecksumSink:
                 if self._image:
                     self._checksums.begin(self._image, piece.size)
             elif isinstance(piece, Data) and self._image:
-                self._checksums.note(self._image, piece.offset, payload[at : at + piece.length])
-            at += piece.length if isinstance(piece, Data | Pages | Mirrored) else 0
+                self._checksums.record_part(self._image, piece.offset, payload[at : at + piece.length])
+            at += piece.length if isinstance(piece, Data | Pages | LazyData) else 0
         self._unpacker.take(pieces, payload)
 
     def finish(self) -> None:

@@ -33,7 +33,7 @@ class CriuPageFiles:
 
     def __init__(self, images: Path, criu: CriuInstallation) -> None:
         self._images, self._criu = images, criu
-        self.ledger = ImageChecksums(images)
+        self.checksums = ImageChecksums(images)
         self._reserved_bytes = 0
         self._layouts: dict[int, _Layout] = {}
         # The PID and descriptor of the only open file. A task can have more processes than the migrator may open files.
@@ -44,7 +44,7 @@ class CriuPageFiles:
         zeros = memoryview(bytes(MIB))
         with open(self._images / _RESERVE_FILE, "wb", buffering=0) as file:
             for offset in range(0, size_bytes, MIB):
-                write_all(file.fileno(), zeros, offset)
+                pwrite_all(file.fileno(), zeros, offset)
         self._reserved_bytes = size_bytes
 
     def put(self, pid: int, address: int, data: memoryview) -> None:
@@ -55,8 +55,8 @@ class CriuPageFiles:
         if self._open_file is None or self._open_file[0] != pid:
             self.close()
             self._open_file = pid, os.open(layout.pages_path, os.O_WRONLY)
-        write_all(self._open_file[1], data, offset := layout.offsets[index] + address - layout.addresses[index])
-        self.ledger.note(layout.pages_path.name, offset, data)
+        pwrite_all(self._open_file[1], data, offset := layout.offsets[index] + address - layout.addresses[index])
+        self.checksums.record_part(layout.pages_path.name, offset, data)
         layout.stored_bytes += len(data)
 
     def finish(self) -> None:
@@ -71,8 +71,8 @@ class CriuPageFiles:
                     f"{layout.stored_bytes} bytes of the memory of process {pid} arrived, and not {layout.offsets[-1]}."
                 )
             layout.path.write_bytes(pagemap := layout.pagemap.with_all_stored())
-            self.ledger.begin(layout.path.name, len(pagemap))
-            self.ledger.note(layout.path.name, 0, pagemap)
+            self.checksums.begin(layout.path.name, len(pagemap))
+            self.checksums.record_part(layout.path.name, 0, pagemap)
 
     def close(self) -> None:
         if self._open_file:
@@ -81,9 +81,9 @@ class CriuPageFiles:
 
     def _layout(self, pid: int) -> _Layout:
         if pid not in self._layouts:
-            self.ledger.check(f"pagemap-{pid}.img")
+            self.checksums.check(f"pagemap-{pid}.img")
             self._layouts[pid] = layout = _Layout(self._images, self._criu, pid)
-            self.ledger.begin(layout.pages_path.name, layout.offsets[-1])
+            self.checksums.begin(layout.pages_path.name, layout.offsets[-1])
             if self._reserved_bytes and layout.offsets[-1] > self._reserved_bytes / 2:
                 os.truncate((self._images / _RESERVE_FILE).rename(layout.pages_path), layout.offsets[-1])
                 self._reserved_bytes = 0
@@ -94,7 +94,7 @@ class CriuPageFiles:
         return self._layouts[pid]
 
 
-def write_all(fd: int, data: memoryview, offset: int) -> None:
+def pwrite_all(fd: int, data: memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(fd, data, offset)
         data, offset = data[written:], offset + written

@@ -19,12 +19,12 @@ from xxhash import xxh3_64_intdigest
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, syscalls
-from sojourn_migrator.linux.ranges import Ranges, cut
+from sojourn_migrator.linux.ranges import Ranges, split_aligned
 from sojourn_migrator.memory.dirty_tracking import BLOCK_BYTES
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, Dropped, Node, Piece
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, Deletion, Node, Piece
 
-LEAST_BYTES, MOST_FILES = 256 << 10, 1024
+MIN_FILE_BYTES, MAX_FILES = 256 << 10, 1024
 _MODIFIED, _CLOSED_AFTER_WRITING, _OPENED, _OVERFLOWED = 0x2, 0x8, 0x20, 0x4000
 AREAS = tuple(area for area in keeper.AREAS if area != "own")
 
@@ -60,20 +60,20 @@ class FilePreCopy:
         self._buffer = bytearray(CHUNK_BYTES)
 
     @property
-    def doubted_bytes(self) -> int:
+    def dirty_bytes(self) -> int:
         """Return the size of the files that may have changed, and so must be read again during the freeze."""
         return sum(len(file.digests) * BLOCK_BYTES for file in self._files.values() if not file.is_clean)
 
-    def doubt(self) -> None:
+    def mark_all_dirty(self) -> None:
         """Treat every file as changed, so that all of them are read again."""
         for file in self._files.values():
             file.is_clean = False
 
     def round(self, host_pids: Callable[[], Iterable[int]]) -> Chunks:
         """Yield one pre-copy round: the new large files, and the changed blocks of the known ones."""
-        self._discover(file_watches.of_task(host_pids()).heard)
+        self._discover(file_watches.watched_by(host_pids()).read_watched)
         self._read_events()
-        written = open_for_writing(host_pids()) if self._files else set()
+        written = writable_inodes(host_pids()) if self._files else set()
         for (_, inode), file in list(self._files.items()):
             if not self._is_unchanged(file, status := os.fstat(file.file.fileno())):
                 node = Node(file.area, (file.name,), stat.S_IFREG | 0o600, size=status.st_size, keep=bool(file.sent))
@@ -81,7 +81,7 @@ class FilePreCopy:
                 file.is_clean = file.watch >= 0 and inode not in written
                 yield from self._changes(file, status)
 
-    def claim(self, area: str, status: os.stat_result) -> tuple[bytes, Chunks] | None:
+    def take_copy(self, area: str, status: os.stat_result) -> tuple[bytes, Chunks] | None:
         """Return the temporary name of a file's copy and the chunks that it lacks, or None if it has no copy.
 
         Call this during the freeze, before opening the file again, because an open counts as a possible change.
@@ -92,9 +92,9 @@ class FilePreCopy:
         del self._files[key]
         return file.name, iter(()) if self._is_unchanged(file, status) else self._changes(file, status)
 
-    def leftovers(self) -> Iterator[Piece]:
+    def unused_copies(self) -> Iterator[Piece]:
         """Return pieces that delete the copies which were never taken, because their files have gone."""
-        return (Dropped(file.area, (file.name,)) for file in self._files.values())
+        return (Deletion(file.area, (file.name,)) for file in self._files.values())
 
     def close(self) -> None:
         """Forget the files. Each descriptor is closed with its object, once no thread can be using it."""
@@ -103,8 +103,8 @@ class FilePreCopy:
     def _discover(self, read_watched: set[int]) -> None:
         for area in AREAS:
             for folder, name, status in regular_files(self._inside, area, read_watched):
-                is_new = (status.st_dev, status.st_ino) not in self._files and len(self._files) < MOST_FILES
-                if is_new and status.st_ino not in read_watched and status.st_blocks * 512 >= LEAST_BYTES:
+                is_new = (status.st_dev, status.st_ino) not in self._files and len(self._files) < MAX_FILES
+                if is_new and status.st_ino not in read_watched and status.st_blocks * 512 >= MIN_FILE_BYTES:
                     with suppress(OSError):
                         self._open(area, folder, name)
 
@@ -115,13 +115,15 @@ class FilePreCopy:
                 path = f"/proc/self/fd/{handle}"
                 file = _File(area, FileIO(os.open(path, os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK)), -1)
                 self._files.setdefault((status.st_dev, status.st_ino), file)
-                self._inotify = self._inotify or FileIO(syscalls.inotify())
-                file.watch = syscalls.watch(self._inotify.fileno(), path, _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED)
+                self._inotify = self._inotify or FileIO(syscalls.inotify_init())
+                file.watch = syscalls.inotify_add_watch(
+                    self._inotify.fileno(), path, _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED
+                )
         finally:
             os.close(handle)
 
     def _read_events(self) -> None:
-        while self._inotify and (events := syscalls.events(self._inotify.fileno())):
+        while self._inotify and (events := syscalls.read_inotify_events(self._inotify.fileno())):
             triggered, lost = {watch for watch, _ in events}, any(mask & _OVERFLOWED for _, mask in events)
             for file in self._files.values():
                 file.is_clean &= not lost and file.watch not in triggered
@@ -139,7 +141,7 @@ class FilePreCopy:
         blocks.update(
             (start - start % BLOCK_BYTES, end + -end % BLOCK_BYTES) for start, end in syscalls.extents(fd, size)
         )
-        for start, end in cut(blocks.within(0, size), CHUNK_BYTES):
+        for start, end in split_aligned(blocks.within(0, size), CHUNK_BYTES):
             length, pieces, kept = os.preadv(fd, [view[: end - start]], start), list[Piece](), 0
             for at in range(0, length, BLOCK_BYTES):
                 block = view[at : min(length, at + BLOCK_BYTES)]
@@ -154,7 +156,7 @@ class FilePreCopy:
                 yield tuple(pieces), view[:kept]
 
 
-def open_for_writing(host_pids: Iterable[int]) -> set[int]:
+def writable_inodes(host_pids: Iterable[int]) -> set[int]:
     """Return the inodes that these processes could write through a descriptor or a shared mapping.
 
     Only descriptors of files in the task's private folders are examined, because a shared file system may hang.
@@ -165,6 +167,6 @@ def open_for_writing(host_pids: Iterable[int]) -> set[int]:
             for link in (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
                 with suppress(OSError):
                     if os.lstat(link).st_mode & 0o200 and within(os.readlink(os.fsencode(link)), PRIVATE_FOLDERS):
-                        inodes.add(syscalls.identity(link)[1])
+                        inodes.add(syscalls.device_and_inode(link)[1])
         inodes.update(map(int, re.findall(r"^\S+ ...s \S+ \S+ (\d+)", read(f"/proc/{pid}/maps"), re.MULTILINE)))
     return inodes

@@ -9,10 +9,10 @@ from xxhash import xxh3_64_intdigest
 from sojourn.errors import SojournError
 from sojourn.text import MIB, format_size
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.ranges import EVERYWHERE, Ranges, cut
-from sojourn_migrator.messages.keeper import HELD_SUFFIX, HUGE_SUFFIX
-from sojourn_migrator.stream.criu_page_files import write_all
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, Audited, Cleared, Expected, Huge, Mirrored
+from sojourn_migrator.linux.ranges import EVERYWHERE, Ranges, split_aligned
+from sojourn_migrator.messages.keeper import HUGE_SUFFIX, STORED_SUFFIX
+from sojourn_migrator.stream.criu_page_files import pwrite_all
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, Cleared, Digest, HugeRange, LazyData, Reservation
 
 _CHECK_INTERVAL_BYTES = 32 * MIB
 
@@ -27,29 +27,29 @@ class LazyPageStore:
         self._audited: dict[int, Ranges] = defaultdict(Ranges)
         self._open_file: tuple[int, int] | None = None
 
-    def take(self, piece: Mirrored | Cleared | Huge | Audited | Expected, data: memoryview) -> None:
+    def take(self, piece: LazyData | Cleared | HugeRange | Digest | Reservation, data: memoryview) -> None:
         start, end, stored = piece.address, piece.address + piece.length, self._stored[piece.pid]
         if end > EVERYWHERE[1]:
             raise SojournError(f"The page stream holds memory at {start:#x}, which no process has.")
-        if isinstance(piece, Mirrored):
-            write_all(self._fd(piece.pid), data, start)
+        if isinstance(piece, LazyData):
+            pwrite_all(self._fd(piece.pid), data, start)
             stored.add(start, end)
             self._check_size(piece.length)
-        elif isinstance(piece, Expected) and piece.length > self._max_bytes:
+        elif isinstance(piece, Reservation) and piece.length > self._max_bytes:
             raise self._too_large()
-        elif isinstance(piece, Expected):
+        elif isinstance(piece, Reservation):
             zeros = memoryview(bytes(min(piece.length, CHUNK_BYTES)))
-            for low, high in cut(Ranges([(start, end)]) - stored, CHUNK_BYTES):
-                write_all(self._fd(piece.pid), zeros[: high - low], low)
-        elif isinstance(piece, Huge):
+            for low, high in split_aligned(Ranges([(start, end)]) - stored, CHUNK_BYTES):
+                pwrite_all(self._fd(piece.pid), zeros[: high - low], low)
+        elif isinstance(piece, HugeRange):
             self._huge[piece.pid].add(start, end)
-        elif isinstance(piece, Audited):
+        elif isinstance(piece, Digest):
             length = min(piece.length, CHUNK_BYTES)
             if xxh3_64_intdigest(os.pread(self._fd(piece.pid), length, start).ljust(length, b"\0")) != piece.digest:
                 raise SojournError(f"The audit found that process {piece.pid} differs in {start:#x}-{end:#x}.")
             self._audited[piece.pid].add(start, end)
         elif stored.within(start, end, 1):
-            syscalls.punch(self._fd(piece.pid), start, piece.length)
+            syscalls.punch_hole(self._fd(piece.pid), start, piece.length)
             stored.remove(start, end)
 
     def finish(self) -> None:
@@ -59,7 +59,7 @@ class LazyPageStore:
             for start, _ in stored - self._audited[pid] if self._audited else ():
                 raise SojournError(f"The audit found memory at {start:#x} that process {pid} no longer has.")
             if stored:
-                (self._folder / f"{pid}{HELD_SUFFIX}").write_bytes(stored.dump())
+                (self._folder / f"{pid}{STORED_SUFFIX}").write_bytes(stored.dump())
                 (self._folder / f"{pid}{HUGE_SUFFIX}").write_bytes(self._huge[pid].dump())
 
     def close(self) -> None:

@@ -10,10 +10,10 @@ from mmap import PAGESIZE
 from xxhash import xxh3_64_intdigest
 
 from sojourn.errors import SojournError
-from sojourn_migrator.linux.ranges import EVERYWHERE, Range, Ranges, cut
+from sojourn_migrator.linux.ranges import EVERYWHERE, Range, Ranges, split_aligned
 from sojourn_migrator.memory import layout, reading
-from sojourn_migrator.memory.dirty_tracking import HashTracker, Pinned, Tracker, WriteProtectTracker
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Audited, Chunks, Cleared, Huge, Mirrored, Piece
+from sojourn_migrator.memory.dirty_tracking import DirtyTracker, HashTracker, PinnedPagesError, WriteProtectTracker
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Chunks, Cleared, Digest, HugeRange, LazyData, Piece
 
 _ZEROS = bytes(PAGESIZE)
 # A smaller process that is tracked by hashes is also sent while CRIU dumps it. That saves more time than hashing the
@@ -24,7 +24,7 @@ _EMPTY = memoryview(b"")
 
 @dataclass
 class _Process:
-    tracker: Tracker
+    tracker: DirtyTracker
     pidfd: int
     huge: Ranges  # The huge pages before tracking began. A write to a write-protected huge page splits it.
     present: Ranges = field(default_factory=Ranges)
@@ -44,15 +44,15 @@ class MemorySender:
         return tuple(self._processes)
 
     @property
-    def owed_bytes(self) -> int:
-        return sum(process.tracker.owed.size_bytes for process in self._processes.values())
+    def dirty_bytes(self) -> int:
+        return sum(process.tracker.dirty.size_bytes for process in self._processes.values())
 
     @property
     def hashed_bytes(self) -> int:
         """Return the size of the memory that is tracked by hashes, all of which is read again during the freeze."""
         return sum(one.present.size_bytes for one in self._processes.values() if isinstance(one.tracker, HashTracker))
 
-    def follow(self, pid: int, tracker: Tracker) -> None:
+    def track(self, pid: int, tracker: DirtyTracker) -> None:
         """Start to track a process, unless it has ended."""
         try:
             huge = layout.huge(tracker.host_pid, layout.areas(tracker.host_pid))
@@ -60,28 +60,28 @@ class MemorySender:
         except (FileNotFoundError, ProcessLookupError):
             tracker.close()
 
-    def drop_departed(self) -> None:
+    def drop_exited_or_execed(self) -> None:
         """Stop tracking the write-protected processes that have exited or executed another program."""
         with self._lock:
             for pid, process in list(self._processes.items()):
-                if isinstance(process.tracker, WriteProtectTracker) and process.tracker.has_departed:
+                if isinstance(process.tracker, WriteProtectTracker) and process.tracker.has_exited_or_execed:
                     self._forget(pid)
 
-    def has_unwatched(self) -> bool:
+    def has_unregistered_areas(self) -> bool:
         with self._lock:
             for tracker in self._write_protect_trackers():
                 with suppress(FileNotFoundError, ProcessLookupError):
-                    if tracker.unwatched():
+                    if tracker.unregistered():
                         return True
         return False
 
-    def watch(self) -> None:
+    def register_new_areas(self) -> None:
         with self._lock:
             for tracker in self._write_protect_trackers():
                 with suppress(FileNotFoundError, ProcessLookupError):
-                    tracker.watch()
+                    tracker.register_new_areas()
 
-    def look(self) -> None:
+    def scan(self) -> None:
         """Find the dirty pages of a task that is running."""
         with self._lock:
             for pid in self.pids:
@@ -96,16 +96,18 @@ class MemorySender:
         yield from _no_payload(cleared)
         for pid, process in list(self._processes.items()):
             tracker = process.tracker
-            dirty, tracker.owed = tracker.owed, Ranges()
-            for batch in reading.batches(cut(dirty, CHUNK_BYTES), CHUNK_BYTES):
-                read_ranges = reading.gather(tracker.host_pid, batch, memoryview(self._buffer))
-                tracker.owed.update(set(batch).difference(read_ranges))
-                if whole and tracker.owed:
-                    raise SojournError(f"The memory of process {pid} could not be read at {min(tracker.owed)[0]:#x}.")
+            dirty, tracker.dirty = tracker.dirty, Ranges()
+            for batch in reading.batches(split_aligned(dirty, CHUNK_BYTES), CHUNK_BYTES):
+                read_ranges = reading.read_into(tracker.host_pid, batch, memoryview(self._buffer))
+                tracker.dirty.update(set(batch).difference(read_ranges))
+                if whole and tracker.dirty:
+                    raise SojournError(f"The memory of process {pid} could not be read at {min(tracker.dirty)[0]:#x}.")
                 if read_ranges:
                     yield self._pack(pid, tracker, read_ranges)
 
-    def stopped(self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int], *, last: bool) -> Chunks:
+    def changes_while_stopped(
+        self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int], *, last: bool
+    ) -> Chunks:
         """Yield the changes of a task that CRIU has stopped, within the areas that are hidden from CRIU.
 
         Unless this is the `last` round, CRIU is still working in the task, and may change its memory.
@@ -117,7 +119,7 @@ class MemorySender:
                 if pid not in lazy_areas or host_pids.get(pid) != process.tracker.host_pid:
                     self._forget(pid)
             for pid in (lazy_areas.keys() & host_pids.keys()) - self._processes.keys():
-                self.follow(pid, HashTracker(host_pids[pid]))
+                self.track(pid, HashTracker(host_pids[pid]))
             if last and lazy_areas.keys() != self._processes.keys():
                 raise SojournError("One of the task's processes was killed during the freeze.")
             for pid, process in list(self._processes.items()):
@@ -130,17 +132,19 @@ class MemorySender:
                     self._scan_running(pid, lazy_areas[pid])
         yield from self.changes(whole=last)
         for pid, process in self._processes.items() if last else ():
-            yield from _no_payload(Huge(pid, start, end - start) for start, end in process.huge & lazy_areas[pid])
+            yield from _no_payload(HugeRange(pid, start, end - start) for start, end in process.huge & lazy_areas[pid])
 
     def audit(self, lazy_areas: Mapping[int, Ranges], host_pids: Mapping[int, int]) -> Chunks:
         """Yield a digest of all memory in these areas, for the destination to compare. This uses no tracker."""
         buffer = memoryview(self._buffer)
         for pid, areas in lazy_areas.items():
-            for batch in reading.batches(cut(layout.present(host_pids[pid], areas), CHUNK_BYTES), CHUNK_BYTES):
+            for batch in reading.batches(
+                split_aligned(layout.present(host_pids[pid], areas), CHUNK_BYTES), CHUNK_BYTES
+            ):
                 at, pieces = 0, list[Piece]()
-                for start, end in reading.gather(host_pids[pid], batch, buffer):
+                for start, end in reading.read_into(host_pids[pid], batch, buffer):
                     digest = xxh3_64_intdigest(buffer[at : (at := at + end - start)])
-                    pieces.append(Audited(pid, start, end - start, digest))
+                    pieces.append(Digest(pid, start, end - start, digest))
                 yield from _no_payload(pieces)
 
     def close(self) -> None:
@@ -150,7 +154,7 @@ class MemorySender:
             for process in processes:
                 process.tracker.close()
             for process in processes:
-                layout.make_huge(process.pidfd, process.huge)
+                layout.collapse_huge_pages(process.pidfd, process.huge)
                 os.close(process.pidfd)
 
     def _write_protect_trackers(self) -> list[WriteProtectTracker]:
@@ -161,16 +165,16 @@ class MemorySender:
         process = self._processes[pid]
         try:
             self._scan(pid, layout.areas(process.tracker.host_pid) if areas is None else areas, running=True)
-        except Pinned:
+        except PinnedPagesError:
             process.tracker.close()
             process.tracker = HashTracker(process.tracker.host_pid)
-            process.tracker.owed = Ranges(process.present)
+            process.tracker.dirty = Ranges(process.present)
         except (FileNotFoundError, ProcessLookupError):
             self._forget(pid)
 
     def _scan(self, pid: int, areas: Ranges, *, running: bool) -> None:
         process = self._processes[pid]
-        present = process.tracker.look(areas, running=running)
+        present = process.tracker.scan(areas, running=running)
         self._cleared += [Cleared(pid, start, end - start) for start, end in process.present - present]
         process.present = present
 
@@ -181,12 +185,12 @@ class MemorySender:
             process.tracker.close()
         os.close(process.pidfd)
 
-    def _pack(self, pid: int, tracker: Tracker, read_ranges: list[Range]) -> tuple[tuple[Piece, ...], memoryview]:
+    def _pack(self, pid: int, tracker: DirtyTracker, read_ranges: list[Range]) -> tuple[tuple[Piece, ...], memoryview]:
         """Return a chunk for the ranges that are in the buffer. Pages of zeros are described, but not sent."""
         view, pieces, at, kept = memoryview(self._buffer), list[Piece](), 0, 0
         for start, end in read_ranges:
             data, zeros = view[at : at + end - start], Ranges()
-            tracker.note(start, data)
+            tracker.record_sent(start, data)
             if 0 in (first_words := data.cast("Q")[:: PAGESIZE // 8].tolist()):
                 for offset in (index * PAGESIZE for index, word in enumerate(first_words) if not word):
                     if self._buffer.startswith(_ZEROS, at + offset):
@@ -195,7 +199,7 @@ class MemorySender:
             for low, high in Ranges([(0, len(data))]) - zeros if zeros else [(0, len(data))]:
                 if kept != at + low:
                     view[kept : kept + high - low] = data[low:high]
-                pieces.append(Mirrored(pid, start + low, high - low))
+                pieces.append(LazyData(pid, start + low, high - low))
                 kept += high - low
             at += end - start
         return tuple(pieces), view[:kept]

@@ -40,20 +40,20 @@ class Packer:
 
     def __init__(self, inside: Path, criu: CriuInstallation) -> None:
         self._inside, self.criu = inside, criu
-        self.stash = FilePreCopy(inside)
+        self.file_precopy = FilePreCopy(inside)
         self._sent_output_bytes: dict[int, int] = {}
         self._first_links: dict[tuple[int, int], tuple[str, tuple[bytes, ...]]] = {}
         self._pieces: list[Piece] = []
         self._buffer = memoryview(bytearray(CHUNK_BYTES))
         self._used = self._metadata_bytes = 0
 
-    def ahead(self) -> Chunks:
+    def before_freeze(self) -> Chunks:
         """Yield what can be sent while the task runs: the pod's own files, which never change, and the output."""
         yield from self._area("own")
         yield from self._output()
         yield from self._flush()
 
-    def frozen(self, host_pids: Mapping[int, int], hidden: Mapping[int, Ranges] | None = None) -> Chunks:
+    def after_dump(self, host_pids: Mapping[int, int], hidden: Mapping[int, Ranges] | None = None) -> Chunks:
         """Yield everything else once the task is dumped, except the `hidden` memory, which goes to the page store.
 
         `host_pids` maps the PIDs that the task sees to the host's PIDs.
@@ -62,7 +62,7 @@ class Packer:
         names = sorted(os.listdir(images))
         pagemaps = {pid: Pagemap(self.criu, (images / name).read_bytes()) for name in names if (pid := pid_of(name))}
         skipped = {LOG_FILE, *(pagemap.pages_name for pagemap in pagemaps.values())}
-        skipped |= {name for name in names if name.startswith(keeper.HIDDEN_PREFIX)}
+        skipped |= {name for name in names if name.startswith(keeper.LAZY_AREAS_PREFIX)}
         folder = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in names:
@@ -75,17 +75,17 @@ class Packer:
             # Before Linux 6.7, CRIU cannot be kept from listing the hidden memory.
             if image := pagemap.without(lazy_areas):
                 yield from self._flush()
-                yield from mended({f"pagemap-{pid}.img": image})
+                yield from patched_images({f"pagemap-{pid}.img": image})
             yield from self._memory(pid, host_pids[pid], pagemap, lazy_areas)
         for area in keeper.AREAS:
             if area != "own":
                 yield from self._area(area)
-        for piece in self.stash.leftovers():
+        for piece in self.file_precopy.unused_copies():
             yield from self._add(piece)
         yield from self._output()
         yield from self._flush()
 
-    def carried(self, fd: int, node: Node) -> Chunks:
+    def host_file(self, fd: int, node: Node) -> Chunks:
         """Yield a copy of one of the host's files, in a new folder among the pod's own files."""
         yield from self._add(Node(node.area, node.place[:1], stat.S_IFDIR | 0o755))
         yield from self._add(node)
@@ -107,7 +107,7 @@ class Packer:
                             length = os.preadv(stored.fileno(), [space], offset + address - span.address)
                         else:
                             length = len(space) * len(
-                                reading.gather(host_pid, [(address, address + len(space))], space)
+                                reading.read_into(host_pid, [(address, address + len(space))], space)
                             )
                         if not length:
                             raise SojournError(f"The memory of process {pid} could not be read at {address:#x}.")
@@ -154,12 +154,12 @@ class Packer:
             target = os.readlink(path[-1], dir_fd=folder) if stat.S_ISLNK(mode) else b""
             yield from self._add(Node(area, path, mode, *owner, times, 0, target, status.st_rdev))
             return
-        name, changes = self.stash.claim(area, status) or (b"", None)
+        name, changes = self.file_precopy.take_copy(area, status) or (b"", None)
         fd = os.open(path[-1], _NO_FOLLOW, dir_fd=folder)
         try:
             size, attributes = status.st_size if stat.S_ISREG(mode) else 0, _attributes(fd)
             self._metadata_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, path))
-            yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes, stashed_as=name))
+            yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes, precopied_as=name))
             if stat.S_ISDIR(mode):
                 yield from self._children(area, fd, path)
             elif changes is not None:
@@ -205,7 +205,7 @@ def _attributes(fd: int) -> tuple[tuple[bytes, bytes], ...]:
     return tuple((os.fsencode(name), os.getxattr(fd, name)) for name in names)
 
 
-def mended(images: dict[str, bytes]) -> Chunks:
+def patched_images(images: dict[str, bytes]) -> Chunks:
     """Yield patched images, which replace the images of the same names that were sent before."""
     for name, data in images.items():
         yield (Node(keeper.IMAGES, (name.encode(),), stat.S_IFREG | 0o600, size=len(data)),), memoryview(b"")

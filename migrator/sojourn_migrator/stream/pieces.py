@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from sojourn.text import MIB
 from sojourn_migrator.messages import keeper
@@ -33,7 +33,9 @@ class Node(Struct, frozen=True, array_like=True, tag=0):
     device: int = 0
     attributes: tuple[tuple[bytes, bytes], ...] = ()
     keep: bool = False  # The destination already has the file, and keeps its content.
-    stashed_as: bytes = b""  # The temporary name of the file's pre-copied content, at the top of its area.
+    precopied_as: bytes = field(
+        default=b"", name="stashed_as"
+    )  # The temporary name of the file's pre-copied content, at the top of its area.
 
 
 class HardLink(Struct, frozen=True, array_like=True, tag=1):
@@ -68,7 +70,7 @@ class _Memory(Struct, frozen=True, array_like=True):
     length: Count
 
 
-class Mirrored(_Memory, frozen=True, tag=4):
+class LazyData(_Memory, frozen=True, tag=4):
     """Carries memory for the page store, which replaces whatever was sent for those addresses before."""
 
 
@@ -76,39 +78,41 @@ class Cleared(_Memory, frozen=True, tag=5):
     """Says that a range of memory is now zeros, or no longer exists."""
 
 
-class Huge(_Memory, frozen=True, tag=6):
+class HugeRange(_Memory, frozen=True, tag=6):
     """Says that a range of memory was in huge pages."""
 
 
-class Audited(_Memory, frozen=True, tag=7):
+class Digest(_Memory, frozen=True, tag=7):
     """Gives the digest of a range of memory, which the destination compares with its page store."""
 
     digest: int
 
 
-class Expected(_Memory, frozen=True, tag=9):
+class Reservation(_Memory, frozen=True, tag=9):
     """Has the destination allocate memory for a range that will be sent during the freeze.
 
     Getting fresh pages from the kernel costs more than filling them.
     """
 
 
-class Dropped(Struct, frozen=True, array_like=True, tag=8):
+class Deletion(Struct, frozen=True, array_like=True, tag=8):
     """Deletes the copy of a pre-copied file that no longer exists on the source."""
 
     area: str
     place: Place
 
 
-Piece = Node | HardLink | Data | Pages | Mirrored | Cleared | Huge | Audited | Expected | Dropped
-Packed = tuple[tuple[Piece, ...], memoryview]
-Chunks = Iterator[Packed]  # A chunk is valid only until the next one is requested.
+Piece = Node | HardLink | Data | Pages | LazyData | Cleared | HugeRange | Digest | Reservation | Deletion
+Chunk = tuple[tuple[Piece, ...], memoryview]
+Chunks = Iterator[Chunk]  # A chunk is valid only until the next one is requested.
 
 
-class Header(Struct, frozen=True):
+class ChunkHeader(Struct, frozen=True):
     """Precedes a chunk's payload. A header with no pieces requests confirmation that everything so far is stored."""
 
     pieces: tuple[Piece, ...]
     last: bool = False
     compressed: bool = False
-    trial: bool = False  # The payload only measures the link's speed, and is discarded.
+    is_speed_test: bool = field(
+        default=False, name="trial"
+    )  # The payload only measures the link's speed, and is discarded.

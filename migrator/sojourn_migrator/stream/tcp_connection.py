@@ -28,12 +28,12 @@ from sojourn.membership.members import Role
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.stream import throttle
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Header, Packed, Piece
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunk, ChunkHeader, Chunks, Piece
 
 PORT = 7424
 KEY_BYTES = 32
 GREETING_SECONDS = 2.0
-SILENCE_SECONDS = 120.0  # This is only a last resort. Each end watches the other's migrator, and gives up far sooner.
+TIMEOUT_SECONDS = 120.0  # This is only a last resort. Each end watches the other's migrator, and gives up far sooner.
 _ID_BYTES, _TAG_BYTES = 12, 16
 _GREETING_BYTES = _ID_BYTES + _TAG_BYTES
 _MAX_UNVERIFIED = 64
@@ -46,7 +46,7 @@ def _nonce(direction: int, number: int) -> bytes:
     return bytes([direction]) + number.to_bytes(11)
 
 
-class _Sealed:
+class _EncryptedChannel:
     """Sends and receives encrypted messages on a TCP connection, each after its length."""
 
     def __init__(self, connection: socket.socket, key: bytes, send_direction: int, receive_direction: int) -> None:
@@ -54,7 +54,7 @@ class _Sealed:
         self._send_nonces = (_nonce(send_direction, number) for number in itertools.count())
         self._receive_nonces = (_nonce(receive_direction, number) for number in itertools.count())
         self._ciphertext, self._plaintext = (memoryview(bytearray(CHUNK_BYTES + 64)) for _ in range(2))
-        connection.settimeout(SILENCE_SECONDS)
+        connection.settimeout(TIMEOUT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, data: bytes | memoryview) -> None:
@@ -63,8 +63,10 @@ class _Sealed:
         envelope.LENGTH.pack_into(message, 0, size)
         self._cipher.encrypt_into(next(self._send_nonces), data, None, message[envelope.LENGTH.size :])
         while message:
-            sent = self.connection.send(message[:_SLICE_BYTES] if throttle.CAP.bytes_per_second else message)
-            throttle.CAP.pay(sent)
+            sent = self.connection.send(
+                message[:_SLICE_BYTES] if throttle.BANDWIDTH_LIMIT.bytes_per_second else message
+            )
+            throttle.BANDWIDTH_LIMIT.consume(sent)
             message = message[sent:]
 
     def receive(self) -> memoryview:
@@ -100,7 +102,7 @@ def _at_least(buffer: memoryview, size: int) -> memoryview:
     return buffer[:size] if size <= len(buffer) else memoryview(bytearray(size))
 
 
-class Sender:
+class StreamSender:
     """The source's end of a page stream. It connects, proves that it has the key, and sends chunks."""
 
     def __init__(self, host: str, address: tuple[str, int], move: str, key: bytes) -> None:
@@ -111,15 +113,15 @@ class Sender:
         except OSError as error:
             problem = f"{host} does not accept the page stream on port {address[1]}: {explain(error)}."
             raise SojournError(f"{problem} See that its firewall lets that TCP port through.") from None
-        throttle.give_way(connection)
-        self._channel, self._compressor = _Sealed(connection, key, _OUTWARD, _BACK), throttle.Compressor()
+        throttle.mark_lower_effort(connection)
+        self._channel, self._compressor = _EncryptedChannel(connection, key, _OUTWARD, _BACK), throttle.Compressor()
 
-    def time_link(self) -> float:
+    def measure_link(self) -> float:
         """Measure the link's speed in bytes a second, with ever larger batches. The first only fills the buffers."""
         noise, count = os.urandom(_TEST_BYTES), 1
         while True:
             began = time.monotonic()
-            self._transmit(itertools.repeat((Header((), trial=True), noise), count), last=False)
+            self._transmit(itertools.repeat((ChunkHeader((), is_speed_test=True), noise), count), last=False)
             if (seconds := time.monotonic() - began) > _TEST_SECONDS or count >= _TEST_CHUNKS:
                 return count * len(noise) / seconds
             count *= 4
@@ -128,11 +130,11 @@ class Sender:
         """Send the chunks, and return once the destination has stored them all."""
         self._transmit(map(self._compress, chunks), last=last)
 
-    def _compress(self, chunk: Packed) -> tuple[Header, bytes | memoryview]:
-        compressed = self._compressor.squeeze(chunk[1])
-        return Header(chunk[0], compressed=compressed is not None), compressed or chunk[1]
+    def _compress(self, chunk: Chunk) -> tuple[ChunkHeader, bytes | memoryview]:
+        compressed = self._compressor.compress(chunk[1])
+        return ChunkHeader(chunk[0], compressed=compressed is not None), compressed or chunk[1]
 
-    def _transmit(self, chunks: Iterable[tuple[Header, bytes | memoryview]], *, last: bool) -> None:
+    def _transmit(self, chunks: Iterable[tuple[ChunkHeader, bytes | memoryview]], *, last: bool) -> None:
         poller = select.poll()
         poller.register(self._channel.connection, select.POLLIN)
         try:
@@ -140,12 +142,12 @@ class Sender:
                 began = time.monotonic()
                 self._channel.send(envelope.encode(header))
                 self._channel.send(payload)
-                self._compressor.sent(len(payload), time.monotonic() - began)
-                self.bytes_sent += 0 if header.trial else len(payload)
+                self._compressor.record_send(len(payload), time.monotonic() - began)
+                self.bytes_sent += 0 if header.is_speed_test else len(payload)
                 if poller.poll(0):
                     break
             else:
-                self._channel.send(envelope.encode(Header((), last)))
+                self._channel.send(envelope.encode(ChunkHeader((), last)))
             if failure := bytes(self._channel.receive()):
                 raise SojournError(f"{self._host} could not store the task: {failure.decode(errors='replace')}.")
         except (ConnectionError, TimeoutError) as error:
@@ -157,12 +159,12 @@ class Sender:
         self._channel.close()
 
 
-async def connect(transport: Transport, host: str, move: str, key: bytes) -> Sender:
+async def connect(transport: Transport, host: str, move: str, key: bytes) -> StreamSender:
     peer = transport.members.find(host, Role.MIGRATOR)
-    return await asyncio.to_thread(Sender, host, (peer.address or host, PORT), move, key)
+    return await asyncio.to_thread(StreamSender, host, (peer.address or host, PORT), move, key)
 
 
-class Sink(Protocol):
+class ChunkSink(Protocol):
     """Stores the chunks that a `StreamReceiver` receives."""
 
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None: ...
@@ -172,16 +174,16 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Receiver:
+class StreamReceiver:
     """The destination's end of a page stream. It passes the chunks to a sink, and reports failures to the source."""
 
-    def __init__(self, key: bytes, sink: Sink | None) -> None:
+    def __init__(self, key: bytes, sink: ChunkSink | None) -> None:
         """Without a sink, the stream can only measure the link's speed."""
         self._key, self._sink, self._decompressor = key, sink, zstandard.ZstdDecompressor()
-        self._channel: _Sealed | None = None
+        self._channel: _EncryptedChannel | None = None
         self._closed = self.complete = False
 
-    def admits(self, connection: socket.socket, proof: bytes) -> bool:
+    def accept(self, connection: socket.socket, proof: bytes) -> bool:
         """Accept the first connection that proves that it has the key. Return False for every other connection."""
         if self._channel or self._closed:
             return False
@@ -189,7 +191,7 @@ class Receiver:
             AESGCM(self._key).decrypt(_nonce(_GREETING, 0), proof, None)
         except InvalidTag:
             return False
-        self._channel = _Sealed(connection, self._key, _BACK, _OUTWARD)
+        self._channel = _EncryptedChannel(connection, self._key, _BACK, _OUTWARD)
         return True
 
     def run(self) -> None:
@@ -197,8 +199,8 @@ class Receiver:
         assert channel is not None
         try:
             while not self.complete:
-                header = envelope.decode(channel.receive(), Header)
-                if header.pieces or header.trial:
+                header = envelope.decode(channel.receive(), ChunkHeader)
+                if header.pieces or header.is_speed_test:
                     self._take(channel, header)
                     continue
                 if header.last and self._sink:
@@ -215,7 +217,7 @@ class Receiver:
             if self._sink:
                 self._sink.close()
 
-    def _take(self, channel: _Sealed, header: Header) -> None:
+    def _take(self, channel: _EncryptedChannel, header: ChunkHeader) -> None:
         began, payload = time.monotonic(), channel.receive()
         if len(payload) >= _SLICE_BYTES:
             throttle.keep_queue_short(channel.connection, len(payload), time.monotonic() - began)

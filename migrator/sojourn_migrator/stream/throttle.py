@@ -17,14 +17,14 @@ _LOWER_EFFORT = 0x04  # The lower-effort DSCP of RFC 8622.
 _ROUND_TRIP = struct.Struct("148xI")  # The field tcpi_min_rtt of struct tcp_info.
 
 
-class Cap:
+class BandwidthLimit:
     """Limits the total rate of all the page streams that leave a host."""
 
     def __init__(self) -> None:
         self.bytes_per_second: float | None = None
         self._free_at, self._lock = 0.0, threading.Lock()
 
-    def pay(self, size_bytes: int) -> None:
+    def consume(self, size_bytes: int) -> None:
         """Count bytes that were just sent, and sleep for as long as the limit requires."""
         if rate := self.bytes_per_second:
             with self._lock:
@@ -32,10 +32,10 @@ class Cap:
             time.sleep(max(0.0, due - time.monotonic()))
 
 
-CAP = Cap()
+BANDWIDTH_LIMIT = BandwidthLimit()
 
 
-def give_way(connection: socket.socket) -> None:
+def mark_lower_effort(connection: socket.socket) -> None:
     """Mark the connection's IP packets as lower effort, so that queues with traffic classes serve others first."""
     connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, _LOWER_EFFORT)
 
@@ -63,7 +63,7 @@ class Compressor:
         self._link_seconds = 0.0  # This and the next are moving averages of the time for one byte.
         self._zstd_seconds = 1 / COMPRESSED_BYTES_PER_SECOND
 
-    def squeeze(self, payload: memoryview) -> bytes | None:
+    def compress(self, payload: memoryview) -> bytes | None:
         """Return the compressed payload, or None if compressing it is not worth the time."""
         if len(payload) < 4 * _SAMPLE_BYTES or self._link_seconds < self._zstd_seconds:
             return None
@@ -75,7 +75,7 @@ class Compressor:
         self._zstd_seconds += _SMOOTHING * ((time.thread_time() - began) / len(payload) - self._zstd_seconds)
         return compressed if len(compressed) < len(payload) else None
 
-    def sent(self, size_bytes: int, seconds: float) -> None:
+    def record_send(self, size_bytes: int, seconds: float) -> None:
         """Update the estimate of the link's speed with a chunk that was just sent."""
         if size_bytes >= _SAMPLE_BYTES:
             self._link_seconds += _SMOOTHING * (seconds / size_bytes - self._link_seconds)

@@ -11,9 +11,9 @@ from sojourn.errors import SojournError
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
-from sojourn_migrator.stream.criu_page_files import CriuPageFiles, write_all
+from sojourn_migrator.stream.criu_page_files import CriuPageFiles, pwrite_all
 from sojourn_migrator.stream.lazy_page_store import LazyPageStore
-from sojourn_migrator.stream.pieces import AREAS, Data, Dropped, HardLink, Mirrored, Node, Pages, Piece
+from sojourn_migrator.stream.pieces import AREAS, Data, Deletion, HardLink, LazyData, Node, Pages, Piece
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Root opens the files in these areas by path. A link there could lead anywhere, and a FIFO would block root for ever.
@@ -40,21 +40,21 @@ class Unpacker:
     def __init__(self, inside: Path, criu: CriuInstallation, max_bytes: float = inf) -> None:
         self._inside = inside
         self.pages = CriuPageFiles(inside / keeper.IMAGES, criu)
-        self._store = LazyPageStore(inside / keeper.STORE, max_bytes)
+        self._store = LazyPageStore(inside / keeper.LAZY_PAGE_STORE, max_bytes)
         self._file: tuple[int, Node] | None = None
         self._folders: list[Node] = []
         self.bytes_received = self.image_bytes = 0
 
     @_rejecting_bad_values()
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
-        if sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | Mirrored)) != len(payload):
+        if sum(piece.length for piece in pieces if isinstance(piece, Data | Pages | LazyData)) != len(payload):
             raise SojournError("A chunk of the page stream is not as long as its pieces.")
         self.bytes_received += len(payload)
         for piece in pieces:
             if isinstance(piece, Data):
                 if self._file is None:
                     raise SojournError("The page stream holds data that belongs to no file.")
-                write_all(self._file[0], payload[: piece.length], piece.offset)
+                pwrite_all(self._file[0], payload[: piece.length], piece.offset)
                 payload = payload[piece.length :]
                 continue
             self.finish_file()
@@ -65,11 +65,11 @@ class Unpacker:
                 self._node(piece)
             elif isinstance(piece, HardLink):
                 self._link(piece)
-            elif isinstance(piece, Dropped):
+            elif isinstance(piece, Deletion):
                 with self._parent(piece.area, piece.place) as parent, suppress(FileNotFoundError):
                     os.unlink(piece.place[-1], dir_fd=parent)
             else:
-                length = piece.length if isinstance(piece, Mirrored) else 0
+                length = piece.length if isinstance(piece, LazyData) else 0
                 self._store.take(piece, payload[:length])
                 payload = payload[length:]
 
@@ -100,10 +100,10 @@ class Unpacker:
                     os.mkdir(name, 0o700, dir_fd=parent)
                 self._folders.append(node)
                 return
-            if node.stashed_as:
-                with self._parent(node.area, (node.stashed_as,)) as top:
-                    os.rename(node.stashed_as, name, src_dir_fd=top, dst_dir_fd=parent)
-            if not (keep := node.keep or node.stashed_as):
+            if node.precopied_as:
+                with self._parent(node.area, (node.precopied_as,)) as top:
+                    os.rename(node.precopied_as, name, src_dir_fd=top, dst_dir_fd=parent)
+            if not (keep := node.keep or node.precopied_as):
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=parent)
             if stat.S_ISREG(node.mode):

@@ -15,7 +15,7 @@ from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.children import Children
+from sojourn_migrator.linux.children import ChildProcesses
 from sojourn_migrator.linux.tracing import Tracer
 from sojourn_migrator.refusal import Refusal
 
@@ -99,7 +99,7 @@ class Stopped(Processes):
     """A task that CRIU has stopped, as its keeper sees it. Its PIDs are the same on every host."""
 
     tracer: Tracer  # it can make calls only where `tracing.SUPPORTED`
-    children: Children
+    children: ChildProcesses
     criu: CriuInstallation
     images: Path
     network_fd: int

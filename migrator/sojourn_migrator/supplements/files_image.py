@@ -27,7 +27,7 @@ def edited(task: Stopped, into: str = FILES_IMAGE) -> Iterator[list[Any]]:
     saved = (path if path.exists() else task.images / FILES_IMAGE).read_bytes()
     files = _parsed(task, saved)
     yield files
-    path.write_bytes(image.refilled(saved, (file.SerializeToString() for file in files)))
+    path.write_bytes(image.with_records(saved, (file.SerializeToString() for file in files)))
 
 
 def unix_sockets(files: list[Any]) -> dict[int, Any]:

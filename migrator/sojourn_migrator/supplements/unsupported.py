@@ -17,7 +17,7 @@ from itertools import groupby
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_tree, syscalls
-from sojourn_migrator.refusal import ONCE_CLOSED, ONCE_ENDED, TRANSIENT, Refusal, shown
+from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 LASTING_SECONDS = 2.0
@@ -52,7 +52,7 @@ def _of_running(task: Processes) -> Iterator[_Obstacle]:
         if one.target.startswith(b"/") and not within(one.target, (b"/proc", b"/dev/pts")):
             with suppress(OSError):  # it has been closed, or is on a user's FUSE mount, which tells root nothing
                 if obstacle := _odd_file(one, task.isolation.own_folders):
-                    yield obstacle[0], one.pid, f"has {shown(one.target)} open, {obstacle[1]}. {ONCE_CLOSED}"
+                    yield obstacle[0], one.pid, f"has {display_path(one.target)} open, {obstacle[1]}. {REMEDY_CLOSE}"
 
 
 def _odd_file(one: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCode, str] | None:
@@ -68,7 +68,7 @@ def _odd_file(one: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCo
                 if not stat.S_ISDIR(os.lstat(root + folder).st_mode):
                     return (
                         ReasonCode.FILE_UNLINKED,
-                        f"whose folder {shown(folder)} has been replaced by a file or a link",
+                        f"whose folder {display_path(folder)} has been replaced by a file or a link",
                     )
     return None
 
@@ -83,10 +83,10 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
             yield (
                 ReasonCode.FAMILY,
                 pid,
-                f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {ONCE_ENDED}",
+                f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {REMEDY_END}",
             )
         if process_tree.link_target(pid, "exe").startswith(b"/memfd:"):
-            yield ReasonCode.KERNEL_OBJECT, pid, f"was started from a memfd, which CRIU cannot restore. {ONCE_ENDED}"
+            yield ReasonCode.KERNEL_OBJECT, pid, f"was started from a memfd, which CRIU cannot restore. {REMEDY_END}"
     yield from _files_in_proc(task)
 
 
@@ -104,12 +104,12 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
     for group in _groups(list(parents), syscalls.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."
-            yield ReasonCode.FAMILY, max(eldest), f"{problem} {ONCE_ENDED}"
+            yield ReasonCode.FAMILY, max(eldest), f"{problem} {REMEDY_END}"
 
 
 def _groups(pids: list[int], kind: int) -> list[set[int]]:
     """Return each set of two or more processes that have the same kernel object of this kind."""
-    key = cmp_to_key(partial(syscalls.compare, kind=kind))
+    key = cmp_to_key(partial(syscalls.kcmp, kind=kind))
     return [group for _, alike in groupby(sorted(pids, key=key), key) if len(group := set(alike)) > 1]
 
 
@@ -126,8 +126,8 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
         else:
             whose = None if task.isolation.has_own_pids or _is_inside(task, int(match[1])) else "a process that stays"
         if whose:
-            problem = f"has {shown(one.target)} open, which describes {whose}."
-            yield ReasonCode.KERNEL_OBJECT, one.pid, f"{problem} {ONCE_CLOSED}"
+            problem = f"has {display_path(one.target)} open, which describes {whose}."
+            yield ReasonCode.KERNEL_OBJECT, one.pid, f"{problem} {REMEDY_CLOSE}"
 
 
 def _is_inside(task: Processes, pid: int) -> bool:

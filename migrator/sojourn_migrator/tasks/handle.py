@@ -18,7 +18,7 @@ import msgspec
 from sojourn.config.paths import STATE_FOLDER
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.hosts import SegmentNames
-from sojourn.model.limits import AFTERLIFE_SECONDS
+from sojourn.model.limits import ADDRESS_LINGER_SECONDS
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope, versions
 from sojourn.rpc.unix import UnixChannel
@@ -121,7 +121,7 @@ class TaskHandle(ABC):
 
     async def build(self, spec: TaskSpec, *, first: bool, barred_devices: tuple[str, ...]) -> None:
         try:
-            self._environment.hosts_files.learn(
+            self._environment.hosts_files.update(
                 SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
             )
             await asyncio.to_thread(self._build, spec, first, barred_devices)
@@ -148,9 +148,9 @@ class TaskHandle(ABC):
             link=self._link,
             criu=self._environment.criu,
             output_limit_bytes=int(self._environment.config.jobs.output_limit),
-            names_file=str(self._environment.hosts_files.path(spec.segment)),
+            hosts_file=str(self._environment.hosts_files.path(spec.segment)),
             plain_process=self._root,
-            barred_devices=barred_devices,
+            blocked_devices=barred_devices,
         )
         try:
             with open(self.folder / keeper.LOG_FILE, "ab") as errors:
@@ -262,7 +262,7 @@ class TaskHandle(ABC):
             with suppress(OSError):
                 group.remove()
         # For a while its address still answers, so that peers are reset and do not wait.
-        asyncio.get_running_loop().call_later(AFTERLIFE_SECONDS, self._let_network_go)
+        asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._let_network_go)
 
     async def unplug(self) -> None:
         await asyncio.to_thread(self._environment.overlay.remove_link, self._link)

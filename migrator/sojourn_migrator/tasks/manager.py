@@ -8,19 +8,19 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.background import happens, spawn
+from sojourn.background import spawn, wait_event
 from sojourn.errors import SojournError, TaskElsewhere
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
-from sojourn.model.selectors import check_owner
+from sojourn.model.selectors import check_control
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.task import Do, Phase, State
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
-from sojourn_migrator.storage.journal import Entry, Journal
+from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.handle import KEEPER_SECONDS
 from sojourn_migrator.tasks.plain_process import PlainProcess
@@ -118,7 +118,7 @@ class TaskManager:
             raise
         return task
 
-    def _new_task(self, entry: Entry[TaskRecord], state: State) -> Task:
+    def _new_task(self, entry: JournalEntry[TaskRecord], state: State) -> Task:
         root, environment = state.plain_process, self.environment
         return Task(entry, state, PlainProcess(environment, state.pod, root) if root else Pod(environment, state.pod))
 
@@ -174,12 +174,12 @@ class TaskManager:
         """Return the task for a request of this user's, or raise where else to ask."""
         if (task := self.held.get(task_id)) is None:
             raise TaskElsewhere(self.location_hints.get(task_id))
-        check_owner(user, task.id, task.spec.user.uid, task.spec.user.name)
+        check_control(user, task.id, task.spec.user.uid, task.spec.user.name)
         return task
 
     async def own_when_idle(self, task_id: str, user: User) -> Task:
         """The same, after a short wait for the end of a move, which could leave the request's effect behind."""
-        await happens(self.own(task_id, user).idle, limits.POLL_SECONDS)
+        await wait_event(self.own(task_id, user).idle, limits.POLL_SECONDS)
         if not (task := self.own(task_id, user)).idle.is_set():
             raise TaskElsewhere(self.host)
         return task
@@ -269,7 +269,7 @@ class TaskManager:
         if task.status.started:  # The last migrator died just after the command began.
             await self.apply(task, lifecycle.CommandBegan())
         seconds = limits.STAGED_SECONDS + limits.SECONDS_PER_TASK * task.spec.batch
-        while task.state.command_pending and not task.spec.is_rsh_slot and not await happens(task.over, 1.0):
+        while task.state.command_pending and not task.spec.is_rsh_slot and not await wait_event(task.over, 1.0):
             if task.state.command_pending and time.monotonic() - task.attended_at > seconds:
                 await task.handle.stop()
 
@@ -279,4 +279,4 @@ class TaskManager:
                 log.info("Killing %s, whose vacate time is over.", task.id)
                 task.handle.cgroup.kill()
                 return
-            await happens(task.over, min(seconds, 0.5))
+            await wait_event(task.over, min(seconds, 0.5))

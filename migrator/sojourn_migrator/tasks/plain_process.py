@@ -28,7 +28,7 @@ class PlainProcess(TaskHandle):
     _root: ProcessIdentity
 
     def __init__(self, environment: PodEnvironment, name: str, root: ProcessIdentity) -> None:
-        super().__init__(environment, name, process_tree.pen(root, name), root)
+        super().__init__(environment, name, process_tree.freezer_cgroup(root, name), root)
 
     def _isolate(self, spec: TaskSpec) -> int:
         return os.open("/proc/self/ns/net", os.O_RDONLY)
@@ -40,7 +40,7 @@ class PlainProcess(TaskHandle):
         return process_tree.tree(self._root.pid)
 
     def inspect(self, spec: TaskSpec, *, frozen: bool) -> OpenResources:
-        return plain_process.take(self._root, spec, self.cgroup.path, frozen)
+        return plain_process.inspect(self._root, spec, self.cgroup.path, frozen)
 
     async def features(self) -> frozenset[str]:
         return features.OWN
@@ -70,7 +70,7 @@ class PlainProcess(TaskHandle):
                 if not self.keeper_cgroup.populated():
                     break
                 await asyncio.sleep(0.1)
-        process_tree.release(self.cgroup)
+        process_tree.dissolve_cgroup(self.cgroup)
         if self.cgroup.populated():
             raise SojournError(f"Processes cannot be let out of the cgroup {self.cgroup.path}.")
 

@@ -37,8 +37,8 @@ class Pod(TaskHandle):
         return self.cgroup.processes()
 
     def inspect(self, spec: TaskSpec, *, frozen: bool) -> OpenResources:
-        found = open_files.take(self.processes(), spec, POD, frozen=frozen)
-        ports = {held.udp_port: held.holder for held in found.open_sockets.values() if held.udp_port}
+        found = open_files.inspect(self.processes(), spec, POD, frozen=frozen)
+        ports = {held.udp_port: held.process_label for held in found.open_sockets.values() if held.udp_port}
         found.obstacles += udp_flows.obstacles(spec.address, ports)
         return found
 
@@ -54,7 +54,9 @@ class Pod(TaskHandle):
         await self.call(keeper.AwaitLazyPages(), keeper.CRIU_SECONDS + 1)
 
     async def unsettled_connections(self) -> set[tuple[str, str]]:
-        return await asyncio.to_thread(sockets.unsettled, min(pids)) if (pids := self.processes()) else set()
+        return (
+            await asyncio.to_thread(sockets.unsettled_connections, min(pids)) if (pids := self.processes()) else set()
+        )
 
     def own_folders(self) -> Path | None:
         return self.inside

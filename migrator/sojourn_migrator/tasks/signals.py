@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.errors import SojournError
 from sojourn.model.limits import POLL_SECONDS
 from sojourn.model.record import User
@@ -28,11 +28,11 @@ async def deliver(tasks: TaskManager, task_id: str, user: User, requests: Reques
     stays = cause is not None and operation.abort(cause)
     if await tell(tasks, task, requests):
         return True
-    if not await happens(operation.ended, _BUSY_SECONDS):
+    if not await wait_event(operation.ended, _BUSY_SECONDS):
         return stays and await _kill_in_operation(tasks, task, requests)
     taken = await tell(tasks, tasks.own(task_id, user), requests)
     if stays and task.state.cancellation is None:  # The user's next command should find the task no longer moving.
-        await happens(task.idle, POLL_SECONDS / 2)
+        await wait_event(task.idle, POLL_SECONDS / 2)
     return taken
 
 

@@ -7,7 +7,7 @@ import time
 from sojourn.model.tasks import TaskState
 from sojourn_migrator.lifecycle.task import State
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.storage.journal import Entry
+from sojourn_migrator.storage.journal import JournalEntry
 from sojourn_migrator.tasks.handle import TaskHandle
 from sojourn_migrator.tasks.operation import Operation
 from sojourn_migrator.tasks.record import TaskRecord
@@ -18,7 +18,7 @@ DOUBT_SECONDS = 3.0  # A task whose handover is unanswered for longer than this 
 class Task:
     """A task as the migrator has it in memory. Only `TaskManager.apply` changes its `state`."""
 
-    def __init__(self, entry: Entry[TaskRecord], state: State, handle: TaskHandle) -> None:
+    def __init__(self, entry: JournalEntry[TaskRecord], state: State, handle: TaskHandle) -> None:
         self.entry, self.state, self.journalled, self.handle = entry, state, state, handle
         self.id, self.spec = state.spec.task, state.spec
         self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.

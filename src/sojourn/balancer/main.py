@@ -8,7 +8,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from sojourn.balancer.service import Balancer
+from sojourn.balancer.service import BalancerService
 from sojourn.balancer.storage.sqlite_store import DiskFull, Store, waiting_for_room
 from sojourn.daemon import startup, systemd
 from sojourn.errors import ErrorKind, SojournError
@@ -38,7 +38,7 @@ async def serve(context: startup.DaemonContext) -> None:
     transport, path = Transport(context.identity, context.members), context.folder / "registry.sqlite"
     feeds = FeedServers(context.config.feeds, context.identity)
     if context.config.balancer.store == "etcd":
-        startup.start_over(await _stand_by(context, transport, path, feeds))
+        startup.reexec(await _stand_by(context, transport, path, feeds))
     if len(context.members.balancers()) > 1:
         problem = f"{context.members.path} lists more than one balancer."
         raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', ErrorKind.USAGE)
@@ -46,17 +46,17 @@ async def serve(context: startup.DaemonContext) -> None:
         balancer = _open(context, transport, path)
     except DiskFull as error:
         await _await_room(context, transport, path, error)
-        startup.start_over("The disk has room again.")
+        startup.reexec("The disk has room again.")
     transport.listen(BALANCER_PORT, balancer.routers())
-    feeds.open(balancer.gazette)
+    feeds.open(balancer.events)
     systemd.report_ready()
-    startup.start_over(await balancer.run())
+    startup.reexec(await balancer.run())
 
 
-def _open(context: startup.DaemonContext, transport: Transport, path: Path) -> Balancer:
+def _open(context: startup.DaemonContext, transport: Transport, path: Path) -> BalancerService:
     store = Store(path)
     try:
-        return Balancer(context.reloader, store, transport)
+        return BalancerService(context.reloader, store, transport)
     except DiskFull:
         store.close()
         raise
@@ -74,7 +74,7 @@ async def _await_room(context: startup.DaemonContext, transport: Transport, path
         return commands.ClusterStatus(waits=(waiting_for_room(me, path, since),))
 
     class _Router(envelope.Router[Origin]):
-        async def answer(self, origin: Origin, request: envelope.Request) -> envelope.Response:
+        async def answer(self, origin: Origin, request: envelope.RequestEnvelope) -> envelope.ResponseEnvelope:
             if request.kind in self.kinds:
                 return await super().answer(origin, request)
             return envelope.failure(request.id, SojournError(str(error), ErrorKind.UNREACHABLE))
@@ -93,20 +93,20 @@ async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite
     """Stand by until this balancer is elected, lead for as long as it can, and return why it stopped."""
     # These imports load an HTTP client, which a balancer without etcd does not need.
     from sojourn.balancer.storage.election import Election
-    from sojourn.balancer.storage.etcd_log import Replica
+    from sojourn.balancer.storage.etcd_log import EtcdLog
 
     election = Election(context.config.balancer.etcd, context.host)
-    replica, routers = Replica(context.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
+    replica, routers = EtcdLog(context.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
 
     class _Router(envelope.Router[Origin]):
-        async def answer(self, origin: Origin, request: envelope.Request) -> envelope.Response:
+        async def answer(self, origin: Origin, request: envelope.RequestEnvelope) -> envelope.ResponseEnvelope:
             if not (routers and election.leads):
-                problem = f"The balancer on {context.host} is a standby. {election.news}"
+                problem = f"The balancer on {context.host} is a standby. {election.status}"
                 return envelope.failure(request.id, SojournError(problem, ErrorKind.STANDBY))
             response = await routers.get(origin.member.role, envelope.Router()).answer(origin, request)
             try:
                 if request.kind not in _READ_ONLY_REQUESTS:
-                    await replica.settled()
+                    await replica.flush()
             except SojournError as error:
                 return envelope.failure(request.id, SojournError(str(error), ErrorKind.UNANSWERED))
             return response
@@ -117,11 +117,11 @@ async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite
     renewing = asyncio.create_task(election.hold())
     try:
         await replica.load(sqlite_path)
-        transport.before_call = replica.settled
-        balancer = Balancer(context.reloader, replica.store, transport)
+        transport.before_call = replica.flush
+        balancer = BalancerService(context.reloader, replica.store, transport)
         context.require_membership()  # This host may have been forgotten while it stood by.
         routers |= balancer.routers()
-        feeds.open(balancer.gazette)
+        feeds.open(balancer.events)
         done, _ = await asyncio.wait(
             [renewing, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())],
             return_when=asyncio.FIRST_COMPLETED,

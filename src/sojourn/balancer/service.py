@@ -24,7 +24,7 @@ from sojourn.balancer.jobs.starter import JobStarter
 from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.queries import feed_source
 from sojourn.balancer.queries.listings import Listings
-from sojourn.balancer.queries.why import Why
+from sojourn.balancer.queries.why import Explainer
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
@@ -35,7 +35,7 @@ from sojourn.messages import commands, reports
 from sojourn.model.hosts import HostAvailability, HostState
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import ReasonCode
-from sojourn.model.selectors import addressees, aimed, check_owner
+from sojourn.model.selectors import check_control, signal_targets, with_launcher_flag
 from sojourn.model.tasks import TaskInfo
 from sojourn.policy import explain, learning
 from sojourn.rpc import envelope
@@ -48,31 +48,31 @@ _ROUND_SHARE, _LONGEST_PAUSE_SECONDS = 0.08, 1.5
 PRUNE_SECONDS = 60.0
 
 
-class Balancer:
+class BalancerService:
     """Connects the parts of the leading balancer, routes requests to them, and runs the planning rounds."""
 
     def __init__(self, reloader: Reloader, store: Store, transport: Transport) -> None:
         self._reloader, self._store, self._transport = reloader, store, transport
         self._registry = registry = Registry(reloader.config, store.tasks(), store.claims())
-        registry.prices = learning.learn(registry.prices, history := store.moves(None))
+        registry.timing = learning.learn(registry.timing, history := store.moves(None))
         self._unsaved: set[str] = set()
         self._states: dict[str, HostState] = {}
         # The term is at least the Unix time, so that it still rises if the store has been lost.
         self._term = store.next_term(at_least=max(int(time.time()), transport.members.term + 1))
         self._superseded = False
         self._listings = Listings(registry, store, transport.members, reloader, self._term)
-        self.gazette = EventLog(self._term, history)
+        self.events = EventLog(self._term, history)
         self._segments = Segments(registry, transport, self._term)
         self._outbox = outbox = SignalOutbox(registry, store, transport, self._term)
         self._specs, self._queue = SpecBuilder(registry, self._segments, reloader), Queue(registry, store)
         self._gang = GangStart(registry, store, transport, outbox, self._segments)
-        self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.gazette, reloader)
+        self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.events, reloader)
         self._access = UserAccessCache(registry, transport)
         parts = self._specs, self._queue, self._gang, self._access
         self._starter = JobStarter(registry, store, transport, outbox, parts, self._executor)
-        self._why = Why(registry, self._queue, self._executor, store)
+        self._why = Explainer(registry, self._queue, self._executor, store)
         self._silent_hosts = SilentHosts(registry, store, transport, self._term)
-        self._joins = transport.reception = JoinService(registry, store, transport, self._silent_hosts, reloader)
+        self._joins = transport.join_handler = JoinService(registry, store, transport, self._silent_hosts, reloader)
         self._restarts = Restarts(registry, store, self._queue, outbox)
         registry.began_at = time.monotonic()
 
@@ -83,7 +83,7 @@ class Balancer:
         migrators.add(commands.Ping, lambda *_: asyncio.sleep(0))
         migrators.add(commands.Submit, self._starter.submit)
         migrators.add(commands.BeginStaged, self._starter.begin)
-        migrators.add(commands.AwaitStart, self._starter.await_turn)
+        migrators.add(commands.AwaitStart, self._starter.await_start)
         migrators.add(commands.Allocate, self._allocate)
         migrators.add(commands.Vacate, self._vacate)
         migrators.add(commands.Explain, self._explain)
@@ -98,10 +98,10 @@ class Balancer:
         migrators.add(commands.ChooseHost, self._choose_host)
         migrators.add(commands.GetStatus, self._listings.status)
         migrators.add(commands.Forget, self._silent_hosts.forget)
-        migrators.add(commands.CreateToken, self._joins.invite)
-        migrators.add(commands.RevokeTokens, self._joins.uninvite)
-        migrators.add(commands.ReadFeed, lambda _, request: feed_source.read(self.gazette, request))
-        migrators.add(commands.ReadLoads, lambda _, request: feed_source.loads(self.gazette, request))
+        migrators.add(commands.CreateToken, self._joins.create_token)
+        migrators.add(commands.RevokeTokens, self._joins.revoke_tokens)
+        migrators.add(commands.ReadFeed, lambda _, request: feed_source.read(self.events, request))
+        migrators.add(commands.ReadLoads, lambda _, request: feed_source.loads(self.events, request))
         return {Role.MONITOR: monitors, Role.MIGRATOR: migrators}
 
     async def run(self) -> str:
@@ -110,12 +110,12 @@ class Balancer:
         A host can know of a later term if, for example, an earlier balancer's clock was wrong.
         """
         log.info("Balancing in term %d, with %d live tasks on record.", self._term, len(self._registry.live_tasks()))
-        spawn(self.gazette.run(lambda: feed_source.look(self._registry, self._transport.members)))
+        spawn(self.events.run(lambda: feed_source.current_state(self._registry, self._transport.members)))
         pruned_at, cost_seconds = time.monotonic(), 0.0
         while not self._superseded:
             await asyncio.sleep(min(max(ROUND_SECONDS, cost_seconds / _ROUND_SHARE), _LONGEST_PAUSE_SECONDS))
             began = time.thread_time()
-            self._transport.gather(self._transport.members.are_many())
+            self._transport.gather(self._transport.members.is_large_pool())
             if self._reloader.refresh():
                 self._registry.config = self._reloader.config
             try:
@@ -141,13 +141,13 @@ class Balancer:
         self._restarts.round(self._silent_hosts.gone())
         snapshot = self._executor.snapshot()
         plan = policy.plan(snapshot)
-        for request_id in sorted(plan.promises.keys() - self._queue.promises.keys()):
+        for request_id in sorted(plan.reservations.keys() - self._queue.reservations.keys()):
             log.info("%s belongs to a priority group. %s", request_id, plan.waiting[request_id])
-        self._queue.promises = {request: reservation.hosts for request, reservation in plan.promises.items()}
-        self._queue.out_of_reach = plan.out_of_reach
+        self._queue.reservations = {request: reservation.hosts for request, reservation in plan.reservations.items()}
+        self._queue.unsatisfiable = plan.unsatisfiable
         self._executor.carry_out(plan)
         for request in snapshot.requests:
-            if request.id in plan.starts and request.restores:
+            if request.id in plan.starts and request.is_restore:
                 self._executor.restore(request, plan.starts[request.id])
             elif request.id in plan.starts:
                 self._starter.start_queued(plan.starts[request.id])
@@ -157,7 +157,7 @@ class Balancer:
         """Log each host whose state has changed since the last round."""
         registry, now = self._registry, time.monotonic()
         for host in self._transport.members.hosts():
-            availability = registry.standing(host) or HostAvailability()
+            availability = registry.availability(host) or HostAvailability()
             state = availability.state if registry.is_up(host, now) else HostState.UNKNOWN
             if state is self._states.get(host, HostState.UNKNOWN):
                 continue
@@ -196,7 +196,7 @@ class Balancer:
             raise SojournError("A host knows of a balancer with a later term.", ErrorKind.STANDBY)
         changed = self._registry.report(host, heartbeat, time.monotonic(), time.time())
         self._unsaved |= {task.task for task in changed}
-        self._segments.docks[host] = heartbeat.forwarders
+        self._segments.forwarders[host] = heartbeat.forwarders
         for task in (task for task in changed if task.ended):
             # Only a task whose signal queue already holds a cancel can be too full for this one.
             with suppress(SojournError):
@@ -212,19 +212,19 @@ class Balancer:
             self._store.save_claims(self._registry.claims.values())
         for move in moves:
             log.info("%s", move.sentence)
-            self.gazette.moved(move)
-            self._access.note(move)
-            self._restarts.note(move)
+            self.events.record_move(move)
+            self._access.record_move(move)
+            self._restarts.record_move(move)
         if moves:
-            self._registry.prices = learning.learn(self._registry.prices, moves)
-        rules = self._reloader.config.rules(host)
-        names, due_seconds = self._segments.news_for(heartbeat), self._executor.plan.signals_due.get(host)
+            self._registry.timing = learning.learn(self._registry.timing, moves)
+        rules = self._reloader.config.host_settings(host)
+        names, due_seconds = self._segments.updates_for(heartbeat), self._executor.plan.signals_due.get(host)
         silent_hosts, (void, stale) = self._silent_hosts, self._registry.fenced_copies(heartbeat)
         return reports.HeartbeatReply(
             term=self._term,
             superseded=self._registry.superseded(heartbeat),
             names=names,
-            rules=rules,
+            settings=rules,
             signal_in_seconds=due_seconds,
             roster=None if heartbeat.roster_version == silent_hosts.roster_version else silent_hosts.roster,
             roster_version=silent_hosts.roster_version,
@@ -243,12 +243,12 @@ class Balancer:
             self._outbox.cancel(siblings, signal.SIGKILL)
 
     async def _signal_job(self, origin: Origin, request: commands.SignalJob) -> commands.Delivery:
-        tasks = addressees(self._registry.job(request.job), request.only)
+        tasks = signal_targets(self._registry.job(request.job), request.only)
         if not tasks:
             raise SojournError(f"There is no job {request.job!r}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
-        check_owner(origin.caller, request.job, tasks[0].uid, tasks[0].user)
-        signal_request = aimed(request.request, self._registry.job(request.job), request.only)
-        return await self._outbox.notify(tasks, signal_request, whole_job=not request.only)
+        check_control(origin.caller, request.job, tasks[0].uid, tasks[0].user)
+        signal_request = with_launcher_flag(request.request, self._registry.job(request.job), request.only)
+        return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
         self._registry.claim(claim)
@@ -268,12 +268,12 @@ class Balancer:
         return destination
 
     async def _allocate(self, origin: Origin, request: commands.Allocate) -> commands.Allocation:
-        spec = self._specs.allot(request.user, request.arguments)
-        process = policy.Task(spec.task, origin.member.host, policy.NEW_TASK_LOAD, 0.0, 0, uid=request.user.uid)
+        spec = self._specs.allocate(request.user, request.arguments)
+        process = policy.TaskView(spec.task, origin.member.host, policy.NEW_TASK_LOAD, 0.0, 0, uid=request.user.uid)
 
         def best() -> str | None:
-            denied = self._registry.turned_away.get(request.user.uid, frozenset())
-            view = replace(process, barred=denied, refused=denied)
+            denied = self._registry.denied_hosts.get(request.user.uid, frozenset())
+            view = replace(process, avoided_hosts=denied, refused_by=denied)
             return explain.best_destination(self._executor.snapshot(), view)
 
         destination = await self._access.best_host(request.user, best) if request.arguments else None
@@ -287,8 +287,8 @@ class Balancer:
         tasks = [task for one, _ in request.tasks if (task := self._registry.tasks.get(one))]
 
         def best() -> list[str]:
-            denied = self._registry.turned_away.get(tasks[0].uid, frozenset())
-            restore = replace(self._queue.request(tasks, None), restores=False, barred=denied)
+            denied = self._registry.denied_hosts.get(tasks[0].uid, frozenset())
+            restore = replace(self._queue.request(tasks, None), is_restore=False, avoided_hosts=denied)
             plan = policy.plan(replace(self._executor.snapshot(), requests=(restore,), automatic=False))
             return [decision.host for decision in plan.starts.get(restore.id, [])]
 
@@ -296,7 +296,7 @@ class Balancer:
         return hosts if len(hosts) == len(request.tasks) else [origin.member.host] * len(request.tasks)
 
     async def _vacate(self, origin: Origin, request: commands.Vacate) -> bool:
-        tasks = await self._listings.own(origin, request.reference)
+        tasks = await self._listings.find_own(origin, request.reference)
         was_vacated = self._queue.vacate([task for task in tasks if not task.ended], undo=request.undo)
         if was_vacated or not request.undo:
             log.info("%s has %s %s.", origin.caller.name, "resumed" if request.undo else "vacated", tasks[0].job)
@@ -308,7 +308,7 @@ class Balancer:
     async def _explain(self, origin: Origin, request: commands.Explain) -> commands.Explanation:
         if request.subject in self._transport.members.hosts():
             return self._why.of_host(request.subject)
-        tasks = await self._listings.own(origin, request.subject)
-        task = next((task for task in tasks if task.task in self._executor.plan.ousted or task.in_queue), None)
+        tasks = await self._listings.find_own(origin, request.subject)
+        task = next((task for task in tasks if task.task in self._executor.plan.evictions or task.in_queue), None)
         task = task or next((task for task in tasks if not task.ended), tasks[0])
         return self._why.of_task(self._registry.tasks[task.task])

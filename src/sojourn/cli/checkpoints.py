@@ -8,7 +8,7 @@ import click
 from msgspec.structs import asdict
 
 from sojourn.cli.console import json_option, print_json
-from sojourn.cli.migrate import exit_code_of, report
+from sojourn.cli.migrate import exit_code_of, print_outcome
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind
@@ -23,7 +23,9 @@ def _run_operation(build: Callable[[commands.OperationToken], envelope.Call[R | 
     client, token = Client(), int.from_bytes(os.urandom(7))
     reply = client.call(build(commands.OperationToken(token)), TASK_SECONDS)
     while reply is None:
-        reply = client.insist(build(commands.OperationToken(token, again=True)), say, 10.0, (ErrorKind.UNANSWERED,))
+        reply = client.call_retrying(
+            build(commands.OperationToken(token, is_repeat=True)), say, 10.0, (ErrorKind.UNANSWERED,)
+        )
     return reply
 
 
@@ -63,5 +65,5 @@ def restore(job: str, on: str | None, number: int | None, truncate: bool, as_jso
     if as_json:
         print_json(moves)
     for move in moves:
-        report(move, "sojourn", quiet=as_json)
+        print_outcome(move, "sojourn", quiet=as_json)
     raise click.exceptions.Exit(max(map(exit_code_of, moves)))

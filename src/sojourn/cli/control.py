@@ -26,7 +26,7 @@ _NOUNS = {
 }
 
 
-def notify(
+def signal_job(
     client: Client,
     job: str,
     action: SignalAction,
@@ -40,7 +40,7 @@ def notify(
     """
     request = commands.SignalJob(job, SignalRequest(int.from_bytes(os.urandom(7)), action, number, first_only), only)
     deadline, noun = time.monotonic() + _MOVE_WAIT_SECONDS, _NOUNS[action]
-    while (delivery := client.insist(request, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
+    while (delivery := client.call_retrying(request, say, _OUTAGE_SECONDS)).waiting and time.monotonic() < deadline:
         time.sleep(0.05)
     if hosts := ", ".join(delivery.silent_hosts):
         outcome = f"gets the {noun} when its host returns" if delivery.kept else "has missed it, with the balancer down"
@@ -49,7 +49,7 @@ def notify(
         raise SojournError(f"No answer comes from {hosts}. Any task of {job} there {outcome}.", ErrorKind.UNKNOWN)
     if delivery.waiting:
         raise SojournError(f"A task of {job} is still moving, and gets the {noun} after that.", ErrorKind.UNKNOWN)
-    return not delivery.dormant
+    return not delivery.all_inactive
 
 
 def _send(reference: str, action: SignalAction, number: int = 0, first_only: bool | None = None) -> list[TaskInfo]:
@@ -65,7 +65,7 @@ def _send(reference: str, action: SignalAction, number: int = 0, first_only: boo
             state = "waits for room, and has no process; `sojourn why` says more"
         raise SojournError(f"{reference} {state}.", ErrorKind.REFUSED)
     else:
-        notify(client, tasks[0].job, action, number, first_only, (reference,) if reference == tasks[0].task else ())
+        signal_job(client, tasks[0].job, action, number, first_only, (reference,) if reference == tasks[0].task else ())
     return live
 
 
@@ -139,14 +139,14 @@ def _await_leaving(client: Client, task: TaskInfo) -> str:
     """Wait for a vacated task to leave its host, and return the end of a sentence that says how it left."""
     deadline = time.monotonic() + _MOVE_WAIT_SECONDS
     while time.monotonic() < deadline:
-        (latest,) = client.insist(commands.Find(task.task), say, _OUTAGE_SECONDS)
+        (latest,) = client.call_retrying(commands.Find(task.task), say, _OUTAGE_SECONDS)
         if latest.is_inactive:
             return f"is {latest.state}" + ("" if latest.ended else ", until `sojourn resume`")
         if latest.host != task.host:
             return f"has moved to {latest.host}, and stays off {task.host} until `sojourn resume`"
         if any(reason.code == ReasonCode.VACATED for reason in latest.reasons):
             return "cannot leave alive. It has had its kill signal, and is killed when jobs.vacate_time is over"
-        if stalled := client.insist(commands.Explain(task.host), say, _OUTAGE_SECONDS).stalled:
+        if stalled := client.call_retrying(commands.Explain(task.host), say, _OUTAGE_SECONDS).stalled:
             raise SojournError(f"{task.task} is still on {task.host}. {stalled}", ErrorKind.UNKNOWN)
         time.sleep(0.2)
     raise SojournError(f"{task.task} is still on {task.host}. `sojourn why` says more.", ErrorKind.UNKNOWN)

@@ -19,7 +19,7 @@ _MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
-class Item:
+class CopyInItem:
     """One file, folder or symbolic link that is to be copied into a pod."""
 
     source: bytes | None  # The path on this host, or None for a parent folder that is only created.
@@ -29,12 +29,12 @@ class Item:
     size_bytes: int = 0
 
 
-def gather(names: Sequence[str]) -> dict[bytes, Item]:
+def collect_items(names: Sequence[str]) -> dict[bytes, CopyInItem]:
     """Return everything to copy in, by its path in the pod.
 
     What lies in the host's /tmp, /var/tmp or /dev/shm keeps its path, and anything else goes into /tmp.
     """
-    items: dict[bytes, Item] = {}
+    items: dict[bytes, CopyInItem] = {}
     total_bytes = 0
     try:
         for item in (item for name in names for item in _items_for(os.fsencode(name))):
@@ -53,7 +53,7 @@ def gather(names: Sequence[str]) -> dict[bytes, Item]:
     return items
 
 
-def _items_for(name: bytes) -> Iterator[Item]:
+def _items_for(name: bytes) -> Iterator[CopyInItem]:
     """Yield the items for one argument of --copy-in: its parent folders in the pod, and then its whole tree."""
     folder, last = os.path.split(name.rstrip(b"/") or name)
     status = os.stat(name)
@@ -68,11 +68,11 @@ def _items_for(name: bytes) -> Iterator[Item]:
     while folder not in PRIVATE_FOLDERS:
         parents.append(folder := os.path.dirname(folder))
     for folder in reversed(parents[:-1]):
-        yield Item(None, folder, stat.S_IFDIR | 0o700, status.st_mtime_ns)
+        yield CopyInItem(None, folder, stat.S_IFDIR | 0o700, status.st_mtime_ns)
     yield from _walk(source, path, status)
 
 
-def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[Item]:
+def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[CopyInItem]:
     kind = stat.S_IFMT(status.st_mode)
     if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
         raise SojournError(f"Cannot copy in {os.fsdecode(source)}: it is no file, folder or link.", ErrorKind.USAGE)
@@ -83,12 +83,12 @@ def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[Item]:
             if not status.st_size and file.read(1):
                 problem = f"Cannot copy in {os.fsdecode(source)}: it has no size."
                 raise SojournError(f"{problem} Copy it to an ordinary file first.", ErrorKind.USAGE)
-    yield Item(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
+    yield CopyInItem(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
     for name in sorted(os.listdir(source)) if kind == stat.S_IFDIR else ():
         yield from _walk(inner := os.path.join(source, name), os.path.join(path, name), os.lstat(inner))
 
 
-def send(client: Client, tasks: Sequence[str], items: dict[bytes, Item]) -> None:
+def send_items(client: Client, tasks: Sequence[str], items: dict[bytes, CopyInItem]) -> None:
     for item in items.values():
         for offset, data in _parts(item):
             for task in tasks:
@@ -96,7 +96,7 @@ def send(client: Client, tasks: Sequence[str], items: dict[bytes, Item]) -> None
                 client.call(part, TASK_SECONDS)
 
 
-def _parts(item: Item) -> Iterator[tuple[int, bytes]]:
+def _parts(item: CopyInItem) -> Iterator[tuple[int, bytes]]:
     """Yield the offset and data of each request that an item needs."""
     if item.source is None or not item.size_bytes:
         yield 0, os.readlink(item.source) if item.source and stat.S_ISLNK(item.mode) else b""

@@ -10,13 +10,13 @@ import msgspec
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import SojournError
-from sojourn.feeds.records import SNAPSHOT, TOPICS, Message
+from sojourn.feeds.records import SNAPSHOT, TOPICS, FeedMessage
 from sojourn.messages import commands
 
 _PAUSE_SECONDS = 1.0
 
 
-def editions() -> Iterator[tuple[bytes, ...] | SojournError]:
+def read_batches() -> Iterator[tuple[bytes, ...] | SojournError]:
     """Yield the feed's messages in batches, for ever. The first batch is a snapshot.
 
     An error in the first request is raised. A later error is yielded, and the request is tried again.
@@ -44,12 +44,12 @@ def feed(topics: tuple[str, ...], once: bool) -> None:
         sojourn feed moves | jq -c '.records[]? | [.task, .freeze_seconds]'
     """
     wanted, in_outage = {SNAPSHOT, *(topics or TOPICS)}, False
-    for batch in editions():
+    for batch in read_batches():
         if isinstance(batch, SojournError):
             if not in_outage:
                 say(f"sojourn: still waiting. {batch}")
         else:
-            lines = (data + b"\n" for data in batch if msgspec.json.decode(data, type=Message).topic in wanted)
+            lines = (data + b"\n" for data in batch if msgspec.json.decode(data, type=FeedMessage).topic in wanted)
             sys.stdout.buffer.writelines(lines)
             sys.stdout.buffer.flush()
         in_outage = isinstance(batch, SojournError)

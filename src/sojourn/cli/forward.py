@@ -36,7 +36,7 @@ def forward(job: str, port: int, local: int | None) -> None:
         forwarder = client.call(commands.Forward(task.task, port, 0), TASK_SECONDS)
     pidfd = os.pidfd_open(forwarder.pid)
     click.echo(f"127.0.0.1:{forwarder.port}")
-    while not client.insist(task_requests.WaitForTask(task.task), say).ended:
+    while not client.call_retrying(task_requests.WaitForTask(task.task), say).ended:
         pass
     say(f"{task.task} has ended. Connections that are still open may finish.")
     signal.pidfd_send_signal(pidfd, signal.SIGUSR1)  # The forwarder exits after its last connection.

@@ -38,7 +38,7 @@ def watch_drain(client: Client, host: str) -> None:
     seen: dict[str, str] = {}
     while True:
         try:
-            state = client.insist(commands.Explain(host), say, _OUTAGE_SECONDS)
+            state = client.call_retrying(commands.Explain(host), say, _OUTAGE_SECONDS)
         except SojournError as error:
             effect = f"{host} takes no task, and its tasks will leave once that daemon answers."
             raise SojournError(f"{error} {effect}", ErrorKind.UNKNOWN) from None
@@ -46,7 +46,7 @@ def watch_drain(client: Client, host: str) -> None:
             raise SojournError(f"{host} is no longer being drained.")
         here = {plan.task for plan in state.tasks}
         for task in sorted(seen.keys() - here):
-            (latest,) = client.insist(commands.Find(task), say, _OUTAGE_SECONDS)
+            (latest,) = client.call_retrying(commands.Find(task), say, _OUTAGE_SECONDS)
             change = f"is {latest.state}" if latest.is_inactive else f"has moved to {latest.host}"
             say(f"{task} {change}; {len(here)} left.")
             del seen[task]
@@ -61,7 +61,7 @@ def watch_drain(client: Client, host: str) -> None:
             raise SojournError(f"{state.stalled} {host} still has {len(here)} tasks.", ErrorKind.UNKNOWN)
         if all(plan.stranded for plan in state.tasks):
             for plan in state.tasks:
-                (latest,) = client.insist(commands.Find(plan.task), say, _OUTAGE_SECONDS)
+                (latest,) = client.call_retrying(commands.Find(plan.task), say, _OUTAGE_SECONDS)
                 say(
                     " ".join(
                         [f"{plan.task} of {latest.user}: {plan.sentence}", *(one.message for one in latest.reasons)]

@@ -3,7 +3,7 @@
 import click
 
 from sojourn.cli import keyboard, output
-from sojourn.cli.session import Detached, Follower, Session, block_signals, status_of
+from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.messages import commands, task_requests
@@ -30,10 +30,10 @@ def _output_tasks(reference: str) -> tuple[list[TaskInfo], bool]:
     return [task for task in tasks if not (whole_job and task.inner)] or list(tasks), whole_job
 
 
-def stand_for(session: Session) -> None:
+def run_and_exit(session: Session) -> None:
     """Run an attached session, and exit with the job's status, or with the status of detaching."""
     try:
-        raise click.exceptions.Exit(status_of(session.run()))
+        raise click.exceptions.Exit(exit_status_of(session.run()))
     except Detached as detached:
         raise click.exceptions.Exit(detached.args[0]) from None
 
@@ -50,9 +50,9 @@ def logs(job: str, follow: bool, label: bool) -> None:
     """
     tasks, whole_job = _output_tasks(job)
     if follow:
-        Follower(tasks, whole_job=whole_job, label=label).run()
+        OutputFollower(tasks, whole_job=whole_job, label=label).run()
         return
-    merger = output.Merger(label=label)
+    merger = output.OutputMerger(label=label)
     merger.by_lines |= len(tasks) > 1
     for task in tasks:
         output.copy(task, merger, follow=False)
@@ -69,7 +69,7 @@ def attach(job: str, label: bool, escape: bytes) -> None:
         sojourn attach solve
     """
     tasks, whole_job = _output_tasks(job)
-    stand_for(Session(tasks, block_signals(), fresh=False, whole_job=whole_job, label=label, escape=escape))
+    run_and_exit(Session(tasks, block_signals(), fresh=False, whole_job=whole_job, label=label, escape=escape))
 
 
 @click.command()
@@ -83,7 +83,7 @@ def wait(jobs: tuple[str, ...]) -> None:
     client = Client()
     found = [(job, client.call(commands.Find(job))) for job in jobs]
     ended = [_await_end(client, tasks, whole_job=job != tasks[0].task) for job, tasks in found]
-    raise click.exceptions.Exit(next(filter(None, map(status_of, ended)), 0))
+    raise click.exceptions.Exit(next(filter(None, map(exit_status_of, ended)), 0))
 
 
 def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> list[TaskInfo]:
@@ -93,7 +93,7 @@ def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) 
         for task in waiting:
             ended[task.task] = task
             while not ended[task.task].ended:
-                ended[task.task] = client.insist(task_requests.WaitForTask(task.task), say)
+                ended[task.task] = client.call_retrying(task_requests.WaitForTask(task.task), say)
         if whole_job:  # Tasks may have joined the job meanwhile.
-            tasks = client.insist(commands.Find(tasks[0].job), say)
+            tasks = client.call_retrying(commands.Find(tasks[0].job), say)
     return [task for task in ended.values() if not (whole_job and task.inner)]

@@ -27,7 +27,7 @@ def parse_key(text: str) -> bytes:
     return bytes([ord(name) ^ 0x40])
 
 
-def window() -> TerminalSize:
+def window_size() -> TerminalSize:
     """Return the size of the first standard stream that is a terminal, or else the default size."""
     for fd in (0, 1, 2):
         with suppress(OSError):

@@ -122,7 +122,7 @@ def _wrap(
         launch,
         arguments=tuple(map(os.fsencode, ("/bin/sh", "-c", script, "sojourn", *arguments))),
         environment=(*(os.fsencode(f"{name}={value}") for name, value in variables.items()), *inherited),
-        needs=tuple(map(os.fsencode, required)),
+        required_commands=tuple(map(os.fsencode, required)),
     )
 
 

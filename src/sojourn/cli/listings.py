@@ -109,7 +109,7 @@ def hosts(as_json: bool) -> None:
         sojourn hosts --json | jq -r '.[] | select(.state == "up").host'
     """
     listing = Client().call(commands.ListHosts())
-    for warning in filter(None, (listing.caveat, listing.complaint)):
+    for warning in filter(None, (listing.caveat, listing.config_warning)):
         say(f"sojourn: {warning}")
     if as_json:
         print_json(listing.hosts)

@@ -18,7 +18,7 @@ from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions, MoveOutcome
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.selectors import only_task
+from sojourn.model.selectors import single_task
 from sojourn.protocol.signals import LOCK_HOLD
 from sojourn.text import format_duration, format_size, parse_duration, printable
 
@@ -85,7 +85,7 @@ def migrate(
         migrate --abort solve
     """
     client, record = Client(), MoveJson(wanted=as_json, destination=host and printable(host))
-    with record.whatever_happens():
+    with record.printing_on_failure():
         if abort and (host or check or move_locks or mode or max_freeze or audit):
             raise SojournError("--abort takes no host, and no option but --json.", ErrorKind.USAGE)
         options = MoveOptions(MoveMode(mode) if mode else None, _parse_max_freeze(max_freeze), audit)
@@ -104,14 +104,14 @@ def migrate(
         for phase in move.phases:
             size, state = format_size(phase.bytes_sent) if phase.bytes_sent else "", "frozen" if phase.frozen else ""
             click.echo(f"  {printable(phase.name):<22}{format_duration(phase.seconds):>9}{size:>12}  {state}".rstrip())
-    report(move, "migrate", quiet=as_json)
+    print_outcome(move, "migrate", quiet=as_json)
     raise click.exceptions.Exit(1 if lock_reasons else exit_code_of(move))
 
 
 def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
     """Return the task's id, or the PID of a process."""
     if not (reference.isascii() and reference.isdigit()):
-        task = only_task(client.call(commands.Find(reference)))
+        task = single_task(client.call(commands.Find(reference)))
         record.task, record.source = task.task, task.host or None
         return task.task
     if len(reference) >= 10:
@@ -154,7 +154,7 @@ def exit_code_of(move: MoveInfo) -> int:
     return 4 if any(reason.code == ReasonCode.UNREACHABLE for reason in move.reasons) else _EXIT_CODES[move.outcome]
 
 
-def report(move: MoveInfo, command: str, *, quiet: bool) -> None:
+def print_outcome(move: MoveInfo, command: str, *, quiet: bool) -> None:
     """Print a move's outcome and reasons. With `quiet`, nothing goes to standard output.
 
     After a successful move, the last line is the sentence that gives the freeze.
@@ -176,7 +176,7 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
         request = task_requests.FollowMove(move.task, move.move, move.source)
         while True:
             try:
-                progress = client.insist(request, say, _DOUBT_SECONDS)
+                progress = client.call_retrying(request, say, _DOUBT_SECONDS)
             except SojournError as error:
                 message = f"{error} `sojourn ps` will show where it runs."
                 return replace(move, reasons=(Reason(ReasonCode.IN_DOUBT, message),))
@@ -191,7 +191,7 @@ def _follow(client: Client, move: MoveInfo) -> MoveInfo:
 def _lock_reasons(client: Client, task: str) -> tuple[Reason, ...]:
     """Wait for a moved task to retake its locks, and return the reasons if it has not."""
     request, deadline = task_requests.WaitForTask(task, at_once=True), time.monotonic() + _DOUBT_SECONDS
-    while LOCK_HOLD in (info := client.insist(request, say, _DOUBT_SECONDS)).holds and not info.reasons:
+    while LOCK_HOLD in (info := client.call_retrying(request, say, _DOUBT_SECONDS)).holds and not info.reasons:
         if time.monotonic() > deadline:
             message = "It is kept frozen until it has its locks again; see `sojourn show`."
             return (Reason(ReasonCode.LOCK_PENDING, message),)

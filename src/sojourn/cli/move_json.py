@@ -39,7 +39,7 @@ class MoveJson:
         )
 
     @contextmanager
-    def whatever_happens(self) -> Iterator[None]:
+    def printing_on_failure(self) -> Iterator[None]:
         """Print a record even if the block fails, or if a signal interrupts the command."""
         for number in _INTERRUPTS if self._wanted else ():
             # A signal that is ignored, as under nohup, stays ignored.

@@ -1,7 +1,7 @@
 """Parses the options --cpus, --hosts and --memory, which `run`, `map` and `packets` share."""
 
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.limits import LEAST_CPUS, LEAST_MEMORY_BYTES, MAX_CPUS, MAX_GLOB_LENGTH, MAX_GLOBS
+from sojourn.model.limits import MAX_CPUS, MAX_GLOB_LENGTH, MAX_GLOBS, MIN_CPUS, MIN_MEMORY_BYTES
 from sojourn.model.selectors import split_globs
 from sojourn.text import format_size, parse_size, quoted
 
@@ -11,8 +11,8 @@ def parse_cores(text: str) -> float:
         cores = float(text)
     except ValueError:
         raise ValueError(f"{quoted(text)} is not a number; write it like 2 or 0.5") from None
-    if not LEAST_CPUS <= cores <= MAX_CPUS:
-        raise ValueError(f"it must be from {LEAST_CPUS} to {MAX_CPUS}.")
+    if not MIN_CPUS <= cores <= MAX_CPUS:
+        raise ValueError(f"it must be from {MIN_CPUS} to {MAX_CPUS}.")
     return cores
 
 
@@ -25,6 +25,6 @@ def parse_globs(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def parse_memory_limit(text: str) -> int:
-    if not LEAST_MEMORY_BYTES <= (size := parse_size(text)) < 1 << 62:
-        raise ValueError(f"it must be at least {format_size(LEAST_MEMORY_BYTES)}, and no more than exists.")
+    if not MIN_MEMORY_BYTES <= (size := parse_size(text)) < 1 << 62:
+        raise ValueError(f"it must be at least {format_size(MIN_MEMORY_BYTES)}, and no more than exists.")
     return size

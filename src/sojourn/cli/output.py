@@ -17,7 +17,7 @@ from sojourn.text import MIB
 MAX_LINE_BYTES = MIB  # A longer line is split.
 
 
-class Merger:
+class OutputMerger:
     """Writes the output of several tasks, from any number of threads.
 
     Output is passed on byte for byte, or with `by_lines` in whole lines, so that tasks do not garble each other's
@@ -29,7 +29,7 @@ class Merger:
         self._lock = threading.Lock()
         self._unfinished: dict[tuple[int, int], bytes] = defaultdict(bytes)
 
-    def take(self, rank: int, fd: int, data: bytes) -> None:
+    def write(self, rank: int, fd: int, data: bytes) -> None:
         if not self.by_lines:
             with self._lock:
                 descriptors.write(fd, data)
@@ -62,7 +62,9 @@ class AttachedReader(NamedTuple):
     relay: StdinRelay | None  # Only the task that gets the command's input has a relay.
 
 
-def copy(task: TaskInfo, merger: Merger, *, follow: bool, reader: AttachedReader | None = None) -> TaskInfo | None:
+def copy(
+    task: TaskInfo, merger: OutputMerger, *, follow: bool, reader: AttachedReader | None = None
+) -> TaskInfo | None:
     """Copy a task's output so far, or with `follow` until the task ends.
 
     Return the task's final record if the task has ended and all its output has been copied.
@@ -71,7 +73,7 @@ def copy(task: TaskInfo, merger: Merger, *, follow: bool, reader: AttachedReader
     cursor, ticket = (reader.attachment.cursor, reader.attachment.ticket) if reader else (0, None)
     while True:
         request = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
-        output = client.insist(request, say) if follow else client.call(request, TASK_SECONDS)
+        output = client.call_retrying(request, say) if follow else client.call(request, TASK_SECONDS)
         if rewinds not in (None, output.rewind.count):
             if output.cursor < cursor:
                 point = "a checkpoint" if output.cursor or not task.restart else "its beginning"
@@ -84,7 +86,7 @@ def copy(task: TaskInfo, merger: Merger, *, follow: bool, reader: AttachedReader
         if output.dropped:
             say(f"sojourn: some output of {task.task} is gone: it had been read before, and passed jobs.output_limit.")
         for fd, data in output.pieces:
-            merger.take(task.index, fd, data)
+            merger.write(task.index, fd, data)
         if output.stopped and reader:
             reader.on_stop()
         cursor, end = output.cursor, output.end if end is None or not output.pieces else end

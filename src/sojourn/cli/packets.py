@@ -19,7 +19,7 @@ from sojourn.text import parse_duration
 
 if TYPE_CHECKING:
     from sojourn.packets.frames import Style
-    from sojourn.packets.pool import Pool
+    from sojourn.packets.pool import WorkerPool
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SETTINGS = {"allow_interspersed_args": False}
@@ -120,11 +120,11 @@ def map_lines(
         ls *.wav | sojourn map -- flac {} -o {.}.flac
         sojourn map -k --ledger sweep.ledger -- ./solve {} <cases >results
     """
-    from sojourn.packets.items import Template
+    from sojourn.packets.items import CommandTemplate
     from sojourn.packets.shell_map import ShellMap
 
     options = _PoolOptions(**given)
-    template = Template(options.command, placeholder)
+    template = CommandTemplate(options.command, placeholder)
     file = _standard_input() if arg_file in (None, "-") else open(arg_file or "", "rb")  # noqa: SIM115
     bar = os.isatty(2) and not file.isatty() if bar is None else bar
     with _pool("map", "arguments", options) as pool:
@@ -185,17 +185,17 @@ def _standard_input() -> io.BufferedReader:
 
 
 @contextmanager
-def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["Pool"]:
+def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["WorkerPool"]:
     """Yield a pool of workers, and close it afterwards.
 
     A fatal signal takes effect only once the pool is closed, so that no worker that is still starting is left behind.
     """
     import shlex
 
-    from sojourn.packets.commands import given_environment
-    from sojourn.packets.dispatcher import Handling
+    from sojourn.packets.commands import initial_environment
+    from sojourn.packets.dispatcher import RetryPolicy
     from sojourn.packets.frames import Setup, encode
-    from sojourn.packets.pool import Options, Pool, Work
+    from sojourn.packets.pool import PoolSettings, WorkerPool, WorkSpec
     from sojourn.packets.scaling_policy import MAX_WORKERS, WorkerLimits
 
     if options.name is not None:
@@ -203,10 +203,12 @@ def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["P
     command, folder = options.command, os.fsdecode(workdir.folder())
     identity = encode([os.fsencode(word) for word in (subcommand, folder, *command)])
     title = f"`sojourn {subcommand} -- {shlex.join(command)[:200]}` in {folder}"
-    work = Work(identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), given_environment())
+    work = WorkSpec(
+        identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), initial_environment()
+    )
     limits = WorkerLimits(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
-    handling = Handling(options.tries, options.retries, options.retry_failed)
-    pool, received = Pool(work, Options(options.ledger, options.name, limits, handling)), []
+    handling = RetryPolicy(options.tries, options.retries, options.retry_failed)
+    pool, received = WorkerPool(work, PoolSettings(options.ledger, options.name, limits, handling)), []
 
     def interrupt(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)

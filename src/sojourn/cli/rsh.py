@@ -6,7 +6,7 @@ from contextlib import suppress
 import click
 
 from sojourn.cli import run
-from sojourn.cli.jobs import stand_for
+from sojourn.cli.jobs import run_and_exit
 from sojourn.cli.session import Session, block_signals
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import run_command
@@ -39,10 +39,10 @@ def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
         Client().call(task_requests.RunInRshSlot(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
         task = named
     else:
-        launch, shown = run.launch_of(words, has_input=True), tuple(map(os.fsencode, command))
-        request = commands.Submit(launch, on=None if named else host, attached=True, is_rank=True, shown=shown)
+        launch, shown = run.build_launch(words, has_input=True), tuple(map(os.fsencode, command))
+        request = commands.Submit(launch, on=None if named else host, attached=True, is_rank=True, shown_command=shown)
         (task,) = run.start(request, {}, signals)
-    stand_for(Session([task], signals, fresh=True, whole_job=False, label=False, escape=b""))
+    run_and_exit(Session([task], signals, fresh=True, whole_job=False, label=False, escape=b""))
 
 
 def _task_named(host: str) -> TaskInfo | None:
@@ -51,7 +51,7 @@ def _task_named(host: str) -> TaskInfo | None:
     if job != os.environ.get("SOJOURN_JOB"):
         return None
     with suppress(SojournError):
-        return Client().insist(commands.Find(f"{job}.{index}"), lambda _: None, 10.0, (ErrorKind.UNANSWERED,))[0]
+        return Client().call_retrying(commands.Find(f"{job}.{index}"), lambda _: None, 10.0, (ErrorKind.UNANSWERED,))[0]
     return None
 
 

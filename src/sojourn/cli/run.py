@@ -8,11 +8,11 @@ import click
 from msgspec.structs import replace
 
 from sojourn.cli import keyboard, launchers
-from sojourn.cli.control import notify
-from sojourn.cli.copy_in import Item, gather, send
-from sojourn.cli.jobs import escape_option, label_option, stand_for
+from sojourn.cli.control import signal_job
+from sojourn.cli.copy_in import CopyInItem, collect_items, send_items
+from sojourn.cli.jobs import escape_option, label_option, run_and_exit
 from sojourn.cli.options import parse_cores, parse_globs, parse_memory_limit
-from sojourn.cli.session import Session, block_signals, status_of
+from sojourn.cli.session import Session, block_signals, exit_status_of
 from sojourn.client import workdir
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
@@ -28,8 +28,8 @@ _GRACE_SECONDS = 10.0  # How long the command waits beyond the daemons' own time
 
 
 def _interval(text: str) -> float:
-    if (seconds := parse_duration(text)) < limits.LEAST_CHECKPOINT_SECONDS:
-        raise ValueError(f"it must be at least {limits.LEAST_CHECKPOINT_SECONDS:g}s.")
+    if (seconds := parse_duration(text)) < limits.MIN_CHECKPOINT_SECONDS:
+        raise ValueError(f"it must be at least {limits.MIN_CHECKPOINT_SECONDS:g}s.")
     return seconds
 
 
@@ -103,11 +103,11 @@ def run(
         raise SojournError("Choose one of --mpi and --pvm.", ErrorKind.USAGE)
     if tty and count > 1:
         raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", ErrorKind.USAGE)
-    items = gather(copy_in)
+    items = collect_items(copy_in)
     signals = set() if detach else block_signals()
-    launch = replace(launch_of(command, has_input=not detach), copies_in=bool(items))
+    launch = replace(build_launch(command, has_input=not detach), copies_in=bool(items))
     if tty or (tty is None and count == 1 and not (detach or label or mpi or pvm) and all(map(os.isatty, (0, 1, 2)))):
-        launch = replace(launch, window=keyboard.window(), terminal_modes=b"" if detach else keyboard.modes())
+        launch = replace(launch, window=keyboard.window_size(), terminal_modes=b"" if detach else keyboard.modes())
     _warn_of_private_folders(launch, tuple(items))
     staged = bool(items) or count > 1 or mpi or pvm or restart
     request = commands.Submit(
@@ -127,7 +127,7 @@ def run(
         restart=restart,
     )
     if mpi or pvm:
-        request = replace(request, count=1, shown=launch.arguments)
+        request = replace(request, count=1, shown_command=launch.arguments)
     if mpi:
         request = replace(request, launch=launchers.for_mpi(launch, count), rsh_slots=count)
     elif pvm:  # The master's own pod is the first PVM host.
@@ -138,17 +138,17 @@ def run(
         click.echo("\n".join(task.task for task in tasks) if joins else tasks[0].job)
     else:
         escape = b"" if joins else escape
-        stand_for(Session(tasks, signals, fresh=True, whole_job=not joins, label=label, escape=escape))
+        run_and_exit(Session(tasks, signals, fresh=True, whole_job=not joins, label=label, escape=escape))
 
 
-def start(request: commands.Submit, items: dict[bytes, Item], signals: set[int]) -> tuple[TaskInfo, ...]:
+def start(request: commands.Submit, items: dict[bytes, CopyInItem], signals: set[int]) -> tuple[TaskInfo, ...]:
     """Submit the tasks, copy in their files, let them begin, and return them.
 
     `signals` has the signals that `block_signals` returned, and is empty for a detached job.
     """
     client, seconds = Client(), request.seconds + _GRACE_SECONDS
     client.call(commands.Ping())
-    probe = workdir.plant_probe(request.launch.folder) if request.on is None else None
+    probe = workdir.try_create_probe(request.launch.folder) if request.on is None else None
     tasks: tuple[TaskInfo, ...] = ()
     try:
         tasks = client.call(replace(request, probe=probe), seconds)
@@ -163,13 +163,13 @@ def start(request: commands.Submit, items: dict[bytes, Item], signals: set[int])
     if request.staged and (items or not queued):
         ids = tuple(task.task for task in tasks)
         try:
-            send(client, ids, items)
+            send_items(client, ids, items)
         except (SojournError, OSError):
             with suppress(SojournError):  # If this fails too, the staged tasks expire by themselves.
                 client.call(commands.BeginStaged(ids, withdraw=True), seconds)
             raise
         try:
-            client.insist(commands.BeginStaged(ids), say, _GRACE_SECONDS)
+            client.call_retrying(commands.BeginStaged(ids), say, _GRACE_SECONDS)
         except SojournError as error:
             if error.is_unanswered:
                 raise SojournError(f"{error} Unless all of {tasks[0].job} has begun, none of it will go on.") from None
@@ -184,16 +184,16 @@ def _await_pod(client: Client, task: TaskInfo, signals: set[int]) -> None:
     """
     fatal = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, fatal)
-    while not client.insist(commands.AwaitStart(task.task), say):
+    while not client.call_retrying(commands.AwaitStart(task.task), say):
         if received := signal.sigtimedwait(fatal & signals if signals else fatal, 0.3):
-            notify(client, task.job, SignalAction.CANCEL, received.si_signo, only=(task.task,))
+            signal_job(client, task.job, SignalAction.CANCEL, received.si_signo, only=(task.task,))
             raise click.exceptions.Exit(128 + received.si_signo)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if (tasks := client.call(commands.Find(task.task)))[0].ended:
-        raise click.exceptions.Exit(status_of(tasks))
+        raise click.exceptions.Exit(exit_status_of(tasks))
 
 
-def launch_of(command: tuple[str, ...], has_input: bool) -> Launch:
+def build_launch(command: tuple[str, ...], has_input: bool) -> Launch:
     """Describe the command with this process's folder, environment and umask. The migrator adds the limits."""
     folder = workdir.folder()
     # Read the environment as the shell gave it, because Python adds LC_CTYPE to os.environ.

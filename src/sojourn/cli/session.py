@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from sojourn.cli import keyboard, output
-from sojourn.cli.control import notify
+from sojourn.cli.control import signal_job
 from sojourn.cli.stdin_relay import StdinRelay
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
@@ -43,7 +43,7 @@ def block_signals() -> set[int]:
     return {*signals, signal.SIGWINCH}
 
 
-def status_of(tasks: Sequence[TaskInfo]) -> int:
+def exit_status_of(tasks: Sequence[TaskInfo]) -> int:
     """Return the exit status of the first task that failed, or 0. Raise an error for a lost task or failed wrapper."""
     for task in sorted(tasks, key=lambda task: task.ended_at or 0):
         wrapper = [reason for reason in task.reasons if reason.code == ReasonCode.WRAPPER]
@@ -59,7 +59,7 @@ def status_of(tasks: Sequence[TaskInfo]) -> int:
     return 0
 
 
-class Follower:
+class OutputFollower:
     """Copies the output of some tasks until all have ended. With `whole_job`, it includes tasks that join the job.
 
     Each task is read in its own thread. Threads hand their results and errors to the main thread as functions in a
@@ -68,7 +68,7 @@ class Follower:
 
     def __init__(self, tasks: Sequence[TaskInfo], *, whole_job: bool, label: bool) -> None:
         self._initial, self._job, self._whole_job = tasks, tasks[0].job, whole_job
-        self._client, self._merger = Client(), output.Merger(label=label)
+        self._client, self._merger = Client(), output.OutputMerger(label=label)
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tasks: dict[str, TaskInfo | None] = {}  # Each task's final record, or None while it has not ended.
 
@@ -107,7 +107,7 @@ class Follower:
         threading.Thread(target=guarded, daemon=True).start()
 
 
-class Session(Follower):
+class Session(OutputFollower):
     """Makes an attached command behave like its job, by relaying input, signals and window sizes as well as output."""
 
     def __init__(
@@ -134,9 +134,9 @@ class Session(Follower):
             # Run directly, the job's program would have met this write error itself. Send it SIGPIPE, as a closed pipe
             # would, and cancel the job in case it survives that.
             with suppress(SojournError):
-                notify(self._client, self._job, SignalAction.SIGNAL, signal.SIGPIPE, only=self._only)
+                signal_job(self._client, self._job, SignalAction.SIGNAL, signal.SIGPIPE, only=self._only)
                 self._client.call(task_requests.WaitForTask(self._main_task.task))
-                notify(self._client, self._job, SignalAction.CANCEL, only=self._only)
+                signal_job(self._client, self._job, SignalAction.CANCEL, only=self._only)
             raise
         except SojournError as error:
             if error.kind is ErrorKind.REFUSED:
@@ -148,7 +148,7 @@ class Session(Follower):
     def _copy(self, task: TaskInfo) -> None:
         attachment = _FRESH
         if not self._fresh:
-            attachment = Client().insist(task_requests.Attach(task.task), say, 60.0, (ErrorKind.UNKNOWN,))
+            attachment = Client().call_retrying(task_requests.Attach(task.task), say, 60.0, (ErrorKind.UNKNOWN,))
         relay = StdinRelay(task, attachment) if task is self._main_task else None
         if relay:
             self._in_thread(relay.run)
@@ -163,8 +163,8 @@ class Session(Follower):
                 self._keyboard.release()
                 say(f"sojourn: {self._job} goes on. `sojourn attach {self._job}` returns to it.")
                 raise Detached(0)
-            relay.give(data)
-        relay.give(b"")
+            relay.put(data)
+        relay.put(b"")
 
     def _keep_attached(self) -> None:
         """Keep telling the tasks' hosts that this command is still there, so that they drop no unread output."""
@@ -226,8 +226,8 @@ class Session(Follower):
         def resize(redraw: bool) -> None:
             # Sizes are sent one at a time, so that the last size wins.
             with self._resizing, suppress(SojournError):
-                request = task_requests.Resize(self._main_task.task, keyboard.window(), redraw)
-                Client().insist(request, lambda _: None, 60.0)
+                request = task_requests.Resize(self._main_task.task, keyboard.window_size(), redraw)
+                Client().call_retrying(request, lambda _: None, 60.0)
 
         if self._main_task.tty and any(map(os.isatty, (0, 1, 2))):
             self._in_thread(resize, self._redraw)
@@ -236,7 +236,10 @@ class Session(Follower):
     def _send(self, action: SignalAction, number: int = 0) -> bool:
         """Send a signal request to the job. If that fails, print why and return False."""
         try:
-            if not notify(self._client, self._job, action, number, only=self._only) and action is SignalAction.SIGNAL:
+            if (
+                not signal_job(self._client, self._job, action, number, only=self._only)
+                and action is SignalAction.SIGNAL
+            ):
                 raise SojournError(f"{self._job} has no process to signal: it has ended, or is checkpointed.")
         except SojournError as error:
             self._keyboard.release()

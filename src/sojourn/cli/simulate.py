@@ -76,15 +76,15 @@ def simulate(
     """
     from sojourn.simulator import comparison, options, traces
     from sojourn.simulator.plot import draw
-    from sojourn.simulator.pool import Setting
+    from sojourn.simulator.pool import SimulationSettings
 
     names = _parse_policies(policies, list(comparison.POLICIES))
-    machines, costs = options.machines(hosts), options.costs(prices, free=free)
+    machines, costs = options.parse_hosts(hosts), options.parse_costs(prices, free=free)
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
         problem = f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}."
         raise SojournError(problem, ErrorKind.USAGE)
     trace = traces.read(path, first)
-    setting = Setting(machines or options.machines_of(trace, path), costs, short, task_memory)
+    setting = SimulationSettings(machines or options.hosts_for_trace(trace, path), costs, short, task_memory)
     if trace.skipped:
         say(f"Left out for lack of a submit time, a length or a processor: {trace.skipped:,} of the jobs in {path}.")
     scores = [comparison.score(trace.jobs, setting, name) for name in names]

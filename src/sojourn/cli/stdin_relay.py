@@ -30,7 +30,7 @@ class StdinRelay:
         self._rewinds = 0
         self._changed = threading.Condition()
 
-    def give(self, data: bytes) -> None:
+    def put(self, data: bytes) -> None:
         """Add input, and wait first if too much is still unsent. Empty data marks the end of the input."""
         with self._changed:
             max_unsent = MIB if self._is_terminal else _PIECE_BYTES
@@ -58,7 +58,7 @@ class StdinRelay:
                     self._changed.wait_for(lambda: not self._closed and (self._ended or self._unsent()))
                     piece, rewinds = bytes(self._unsent()[:_PIECE_BYTES]), self._rewinds
                     request = task_requests.WriteInput(self._task.task, self._sent, piece, self._ticket)
-                taken = client.insist(request, lambda _: None)
+                taken = client.call_retrying(request, lambda _: None)
                 with self._changed:
                     if rewinds == self._rewinds:
                         self._acknowledge(taken, ending=not piece)

@@ -18,7 +18,7 @@ from sojourn.text import parse_duration
 DEFAULT_SECONDS = 3600.0
 
 
-class Issued(Record, frozen=True):
+class IssuedToken(Record, frozen=True):
     """A new join token with its details, as `sojourn token --json` prints it."""
 
     token: str
@@ -35,12 +35,12 @@ class Issued(Record, frozen=True):
         )
 
 
-def issue(seconds: float = DEFAULT_SECONDS, address: str | None = None) -> Issued:
+def issue(seconds: float = DEFAULT_SECONDS, address: str | None = None) -> IssuedToken:
     """Make a token. Only the public half of its key is sent to the balancer."""
     public, secret = (key.decode() for key in zmq.curve_keypair())
     details = Client().call(commands.CreateToken(public, seconds), TASK_SECONDS)
     token = tokens.Token(address or details.address, details.key, secret, int(details.expires_at))
-    return Issued(token.text, details.host, token.address, details.expires_at)
+    return IssuedToken(token.text, details.host, token.address, details.expires_at)
 
 
 @click.command()

@@ -38,7 +38,7 @@ def top() -> None:
 
     from sojourn.cli.top_view import overview
 
-    batches, state, lock = feed.editions(), ClientState(), threading.Lock()
+    batches, state, lock = feed.read_batches(), ClientState(), threading.Lock()
     heard_at, changed, client, loads = 0.0, True, Client(), None
 
     def apply(batch: tuple[bytes, ...] | SojournError) -> None:
@@ -48,7 +48,7 @@ def top() -> None:
                 loads = msgspec.json.decode(client.call(commands.ReadLoads(_CHART_SECONDS)), type=Loads)
             with lock:
                 for data in batch:
-                    state.take(data)
+                    state.apply(data)
                 heard_at, changed = time.monotonic(), True
 
     def follow() -> None:

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from sojourn.feeds.history import STEP_SECONDS, Loads
-from sojourn.feeds.records import Move
+from sojourn.feeds.records import FeedMove
 from sojourn.model.moves import MoveOutcome
 from sojourn.text import format_duration
 
-OWNER, TASKS = "yellow", "cyan"
+OWNER_COLOUR, TASKS_COLOUR = "yellow", "cyan"
 _ROWS, _MARGIN = 3, 7
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
-def timeline(loads: Loads, moves: Iterable[Move], width: int) -> list[Text]:
+def load_chart(loads: Loads, moves: Iterable[FeedMove], width: int) -> list[Text]:
     """Return the chart's lines. Each column is one step of the history, with the newest on the right."""
     if not loads.times or (columns := width - _MARGIN) < 1:
         return []
@@ -29,7 +29,7 @@ def timeline(loads: Loads, moves: Iterable[Move], width: int) -> list[Text]:
         line.append((f"{top:.4g}" if row == _ROWS - 1 else "" if row else "0").rjust(_MARGIN - 1) + " ", "dim")
         for load, owner_load in figures:
             filled, owned = (min(max(figure / top * _ROWS - row, 0), 1) for figure in (load, owner_load))
-            line.append(_EIGHTHS[round(8 * filled)], OWNER if owned > filled / 2 else TASKS)
+            line.append(_EIGHTHS[round(8 * filled)], OWNER_COLOUR if owned > filled / 2 else TASKS_COLOUR)
     made = (move for move in moves if move.outcome is MoveOutcome.MOVED)
     marked = {min(round((move.started_at - began) / STEP_SECONDS), columns - 1) for move in made}
     lines.append(Text(" " * _MARGIN + "".join("▲" if column in marked else "─" for column in range(columns))))

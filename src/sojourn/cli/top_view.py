@@ -8,16 +8,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from sojourn.cli.top_chart import OWNER, TASKS, timeline
+from sojourn.cli.top_chart import OWNER_COLOUR, TASKS_COLOUR, load_chart
 from sojourn.feeds.client_state import ClientState
 from sojourn.feeds.history import Loads
-from sojourn.feeds.records import Decision, Host, Move, Task
+from sojourn.feeds.records import FeedDecision, FeedHost, FeedMove, FeedTask
 from sojourn.model.hosts import HostState
 from sojourn.model.tasks import TaskState
 from sojourn.text import format_duration, format_size, printable
 
 Row = Sequence[Text | str | None]
-_STYLES = {"unknown": "bold red", "lost": "bold red", "owned": OWNER, "closed": "magenta", "draining": "magenta"}
+_STYLES = {"unknown": "bold red", "lost": "bold red", "owned": OWNER_COLOUR, "closed": "magenta", "draining": "magenta"}
 _STYLES |= {"rolled-back": "red", "refused": "red", "moving": "bold cyan", "exited": "dim"}
 _MIN_HEIGHT_FOR_CHART = 24
 _RECENT = 10  # The most moves, and the most decisions, that are shown.
@@ -30,7 +30,7 @@ def overview(
     hosts, tasks = sorted(state.hosts.values(), key=lambda host: host.host), list(state.tasks.values())
     moves, decisions = list(reversed(state.moves)), list(reversed(state.decisions))
     counts = [len(hosts), len(tasks), min(len(moves), _RECENT), min(len(decisions), _RECENT)]
-    chart = timeline(loads, moves, width) if loads and (height is None or height >= _MIN_HEIGHT_FOR_CHART) else []
+    chart = load_chart(loads, moves, width) if loads and (height is None or height >= _MIN_HEIGHT_FOR_CHART) else []
     shares = counts if height is None else _share_rows(counts, height - 9 - len(chart))
     for_hosts, for_tasks, for_moves, for_decisions = shares
     if for_hosts < len(hosts):
@@ -67,7 +67,7 @@ def _counted(heading: str, shown: int, everything: Sequence[object]) -> str:
     return heading if shown >= len(everything) else f"{heading} {shown}/{len(everything)}"
 
 
-def _headline(hosts: list[Host], tasks: list[Task], stale_seconds: int | None) -> Text:
+def _headline(hosts: list[FeedHost], tasks: list[FeedTask], stale_seconds: int | None) -> Text:
     if stale_seconds is not None:
         text = Text(f"STALE: no word from the balancer for {format_duration(stale_seconds)}.", "bold reverse red")
     else:
@@ -96,24 +96,26 @@ def _state(word: str) -> Text:
     return Text(word, _STYLES.get(word, ""))
 
 
-def _host(host: Host, width: int) -> Row:
+def _host(host: FeedHost, width: int) -> Row:
     if host.state is HostState.UNKNOWN or host.load is None or not host.cpus:
         silence = f"Silent for {format_duration(host.silent_seconds)}." if host.silent_seconds else "Not heard from."
         return host.host, _state(host.state), Text("?" * width, "dim"), None, None, None, str(host.tasks), silence
     owner, total = (round(width * load / max(host.cpus, host.load)) for load in (host.owner_load or 0, host.load))
-    bar = Text.assemble(("█" * owner, OWNER), ("▒" * (total - owner), TASKS), ("·" * (width - total), "dim"))
+    bar = Text.assemble(
+        ("█" * owner, OWNER_COLOUR), ("▒" * (total - owner), TASKS_COLOUR), ("·" * (width - total), "dim")
+    )
     load = Text(f"{host.load:.2f}", "bold red" if host.load > 1.1 * host.cpus else "")
     free = format_size(host.memory_free_bytes or 0)
     return host.host, _state(host.state), bar, load, f"{host.cpus:g}", free, str(host.tasks), host.cause or " "
 
 
-def _task(task: Task) -> Row:
+def _task(task: FeedTask) -> Row:
     path = " > ".join((*task.path, *([f"{task.destination}?"] if task.destination else ())))
     name = task.name if len(task.name or "") <= 20 else f"{(task.name or '')[:19]}…"
     return task.task, name, task.user, _state(task.state), f"{task.cpu:.0%}", format_size(task.memory_bytes), path
 
 
-def _move(move: Move) -> Row:
+def _move(move: FeedMove) -> Row:
     phases = Text(", ").join(
         Text(printable(f"{phase.name} {format_duration(phase.seconds)}"), "bold" if phase.frozen else "dim")
         for phase in move.phases
@@ -123,7 +125,7 @@ def _move(move: Move) -> Row:
     return _when(move.started_at), move.task, route, _state(move.outcome), freeze, ", ".join(move.reasons) or phases
 
 
-def _decision(decision: Decision) -> Row:
+def _decision(decision: FeedDecision) -> Row:
     return _when(decision.time), "Dry run: " * decision.dry_run + decision.sentence
 
 

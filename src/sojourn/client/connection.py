@@ -13,7 +13,7 @@ from sojourn.rpc import envelope
 from sojourn.rpc.versions import COMMANDS
 
 R = TypeVar("R")
-QUESTION_SECONDS = 5.0  # The default time-out, for requests that are answered at once.
+QUERY_SECONDS = 5.0  # The default time-out, for requests that are answered at once.
 # The time-out for slow requests, for which the migrator may have to follow a task through a move.
 TASK_SECONDS = 40.0
 OUTAGE_SECONDS = 3600.0  # The default time for which a request is retried while a daemon is down.
@@ -39,7 +39,7 @@ class Client:
             self._socket.close()
             self._socket = None
 
-    def call(self, call: envelope.Call[R], timeout_seconds: float = QUESTION_SECONDS, *, may_repeat: bool = True) -> R:
+    def call(self, call: envelope.Call[R], timeout_seconds: float = QUERY_SECONDS, *, may_repeat: bool = True) -> R:
         """Send a request and return its reply. A request that could not be sent is tried once more if `may_repeat`."""
         connection = self._connect()
         request = envelope.request(next(self._ids), call, version=self._version)
@@ -60,14 +60,14 @@ class Client:
                 return self.call(call, timeout_seconds, may_repeat=False)
             what = f"did not answer within {timeout_seconds:g} s" if isinstance(error, TimeoutError) else "went away"
             raise SojournError(f"The migrator on this host {what}.", ErrorKind.UNANSWERED) from None
-        response = envelope.decode(data, envelope.Response)
+        response = envelope.decode(data, envelope.ResponseEnvelope)
         self._version = COMMANDS.common(response.version)
         # The migrator is older, and has only refused the version, so the request can safely be repeated.
         if self._version < request.version:
             return self.call(call, timeout_seconds, may_repeat=may_repeat)
         return envelope.result(call, response)
 
-    def insist(
+    def call_retrying(
         self,
         call: envelope.Call[R],
         warn: Callable[[str], None],
@@ -95,7 +95,7 @@ class Client:
     def _connect(self) -> socket.socket:
         if self._socket is None:
             connection = socket.socket(socket.AF_UNIX)
-            connection.settimeout(QUESTION_SECONDS)
+            connection.settimeout(QUERY_SECONDS)
             try:
                 connection.connect(commands.LOCAL_SOCKET)
             except OSError as error:

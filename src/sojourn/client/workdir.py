@@ -25,7 +25,7 @@ def create_probe(path: bytes) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 
 
-def plant_probe(workdir: bytes) -> bytes | None:
+def try_create_probe(workdir: bytes) -> bytes | None:
     """Create a probe in the folder and return its name, or return None if the folder needs no probe.
 
     The host that the balancer picks must see the probe. Otherwise the task would write its results to that host's own

@@ -22,7 +22,7 @@ _CLOCK = r"(?:noon|midnight|\d{4}|\d{1,2}(?:[:.h]\d\d(?::\d\d)?|h)?(?: ?[ap]m)?)
 _EXAMPLE = 'write it like "Mon-Fri 08:00-18:00"'
 
 
-class Window(NamedTuple):
+class ClosedWindow(NamedTuple):
     """One weekly period in which a host is closed. Its times are wall-clock times, and follow daylight saving."""
 
     weekday: int  # Monday is 0.
@@ -31,16 +31,16 @@ class Window(NamedTuple):
     zone: ZoneInfo | None
 
 
-def zone_of(name: str) -> ZoneInfo:
+def parse_zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo("UTC" if name.strip().upper() in ("UTC", "GMT") else name.strip())
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise ValueError(f"there is no time zone {name!r}; write it like Europe/Berlin") from None
 
 
-def parse(texts: Iterable[str], zone: str | None = None) -> list[Window]:
+def parse(texts: Iterable[str], zone: str | None = None) -> list[ClosedWindow]:
     """Parse the entries of `closed`. An entry's own time zone comes first, then `zone`, and then the host's zone."""
-    windows: list[Window] = []
+    windows: list[ClosedWindow] = []
     for count, text in enumerate(texts):
         if count >= MAX_WINDOWS or len(text) > MAX_LENGTH:
             raise ValueError(f"closed takes at most {MAX_WINDOWS} entries of {MAX_LENGTH} characters")
@@ -52,7 +52,7 @@ def parse(texts: Iterable[str], zone: str | None = None) -> list[Window]:
     return windows
 
 
-def next_closing(windows: Iterable[Window], now: float) -> tuple[float, float]:
+def next_closing(windows: Iterable[ClosedWindow], now: float) -> tuple[float, float]:
     """Return the Unix times at which the current closure, or else the next one, begins and ends.
 
     Windows that touch or overlap form one closure. Infinity means never.
@@ -64,7 +64,7 @@ def next_closing(windows: Iterable[Window], now: float) -> tuple[float, float]:
     return start, inf if end - now > 8 * _DAY and start <= now else end
 
 
-def _spans(window: Window, now: float) -> Iterator[tuple[float, float]]:
+def _spans(window: ClosedWindow, now: float) -> Iterator[tuple[float, float]]:
     """Yield the start and end of the window's occurrences in the weeks around `now`."""
     today = datetime.fromtimestamp(now, window.zone).date()
     for week in range(-2, 3):
@@ -79,12 +79,12 @@ def _timestamps(day: date, seconds: int, zone: ZoneInfo | None) -> list[float]:
     return [wall.replace(fold=fold).timestamp() for fold in (0, 1)]
 
 
-def _parse_windows(text: str, zone_name: str | None) -> list[Window]:
+def _parse_windows(text: str, zone_name: str | None) -> list[ClosedWindow]:
     """Parse one part of an entry: take off its time zone, normalise its spelling, and split it into windows."""
     named = re.search(r"(?<!\S)\(?((?i:UTC|GMT)|[A-Z][A-Za-z_]+(?:/[A-Za-z][\w+-]*)+)\)?\s*\Z", text)
     if named and _day(named[1].partition("/")[0].lower()) is None:  # "Sat/Sun" is not a zone.
         text, zone_name = text[: named.start()], named[1]
-    zone = zone_of(zone_name) if zone_name else None
+    zone = parse_zone(zone_name) if zone_name else None
     text = re.sub(r"\b([ap])\.m\.?", r"\1m", " ".join(text.lower().split()))
     text = re.sub(r"every ?day|\A24[/x]7\Z", "daily", text)
     text = re.sub(r" ?(?:[-\u2010-\u2015\u2212]+|\.\.|\b(?:to|until|till|through|thru)\b) ?", "-", text)
@@ -99,19 +99,19 @@ def _parse_windows(text: str, zone_name: str | None) -> list[Window]:
     return [window for part in parts for window in _parse_window(" ".join(part.strip(" ,").split()), zone)]
 
 
-def _parse_window(text: str, zone: ZoneInfo | None) -> list[Window]:
+def _parse_window(text: str, zone: ZoneInfo | None) -> list[ClosedWindow]:
     """Parse either days with their ranges of times, or one span across days like "fri 18:00-mon 08:00"."""
     if across := re.fullmatch(rf"([a-z]+)\.? ({_CLOCK})-([a-z]+)\.? ({_CLOCK})", text):
         first, last = _day(across[1]), _day(across[3])
         if first is None or last is None:
             raise ValueError(f"{across[1] if first is None else across[3]!r} is not a single day; {_EXAMPLE}")
         start, end = _clock(across[2]), (last - first) % 7 * _DAY + _clock(across[4], ends=True)
-        return [Window(first, start, end if end > start else end + 7 * _DAY, zone)]
+        return [ClosedWindow(first, start, end if end > start else end + 7 * _DAY, zone)]
     days, times = re.split(r"(?=\d|noon|midnight|\Z)", text, maxsplit=1)
     if not (days := days.strip(" ,:")) and not times:
         raise ValueError(f"there is neither a day nor a time; {_EXAMPLE}")
     ranges = [_parse_range(part.strip()) for part in times.split(",")] if times else [(0, _DAY)]
-    return [Window(day, start, end, zone) for day in _weekdays(days or "daily") for start, end in ranges]
+    return [ClosedWindow(day, start, end, zone) for day in _weekdays(days or "daily") for start, end in ranges]
 
 
 def _day(word: str) -> int | None:

@@ -18,7 +18,7 @@ from sojourn.model.hosts import HostSettings
 from sojourn.model.limits import MAX_GPUS
 from sojourn.model.moves import MoveMode
 from sojourn.model.record import HOST_PATTERN, KEY_PATTERN
-from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
+from sojourn.policy.eviction import ATTEMPT_SECONDS, START_SECONDS
 from sojourn.text import GIB, MIB, parse_duration, parse_size
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ DEFAULT_MEMORY_RESERVE_BYTES = 128 * MIB
 MAX_MOVES = 16
 HTTP_PORT, FEED_PORT = 7420, 7421
 # The time that guaranteed access needs in addition to the vacate time.
-ACCESS_MARGIN_SECONDS = START_SECONDS + TRYING_SECONDS
+ACCESS_MARGIN_SECONDS = START_SECONDS + ATTEMPT_SECONDS
 
 
 class Duration(float):
@@ -41,7 +41,7 @@ class Section(Struct, frozen=True):
     """The base class of the file's tables. A field's name is its key in the file."""
 
 
-class Balance(Section, frozen=True):
+class BalanceSection(Section, frozen=True):
     """The [balance] table, which says whether the balancer moves tasks, and how many at once."""
 
     automatic: bool = True
@@ -54,7 +54,7 @@ class Balance(Section, frozen=True):
             raise ValueError(f"moves_per_host and moves_per_link must be from 1 to {MAX_MOVES}")
 
 
-class Etcd(Section, frozen=True):
+class EtcdSection(Section, frozen=True):
     """The [balancer.etcd] table, which says how balancers reach the etcd servers that hold their store."""
 
     endpoints: str | tuple[str, ...] = "http://127.0.0.1:2379"
@@ -86,14 +86,14 @@ class Etcd(Section, frozen=True):
             raise ValueError("cert_file and key_file go together")
 
 
-class Balancer(Section, frozen=True):
+class BalancerSection(Section, frozen=True):
     """The [balancer] table, which says where the balancer stores its state."""
 
     store: Literal["sqlite", "etcd"] = "sqlite"
-    etcd: Etcd = Etcd()
+    etcd: EtcdSection = EtcdSection()
 
 
-class Feeds(Section, frozen=True):
+class FeedsSection(Section, frozen=True):
     """The [feeds] table, which says where the feeds listen and who may read them."""
 
     http: str | int | bool = f"127.0.0.1:{HTTP_PORT}"
@@ -102,15 +102,18 @@ class Feeds(Section, frozen=True):
     keys: tuple[str, ...] = ()
 
     @property
-    def http_place(self) -> tuple[str, int] | None:
+    def http_address(self) -> tuple[str, int] | None:
         return _listen_address("http", self.http, HTTP_PORT)
 
     @property
-    def zeromq_place(self) -> tuple[str, int] | None:
+    def zeromq_address(self) -> tuple[str, int] | None:
         return _listen_address("zeromq", self.zeromq, FEED_PORT)
 
     def __post_init__(self) -> None:
-        for name, address, access_key in ("http", self.http_place, "token_file"), ("zeromq", self.zeromq_place, "keys"):
+        for name, address, access_key in (
+            ("http", self.http_address, "token_file"),
+            ("zeromq", self.zeromq_address, "keys"),
+        ):
             if address and not ipaddress.ip_address(address[0]).is_loopback and not getattr(self, access_key):
                 raise ValueError(f"{name} is open to other hosts, so it needs feeds.{access_key}")
         for key in self.keys:
@@ -131,7 +134,7 @@ def _listen_address(name: str, value: str | int | bool, default_port: int) -> tu
     raise ValueError(f'{name} is {value!r}, which is not like "127.0.0.1:{default_port}", "0.0.0.0" or false')
 
 
-class Jobs(Section, frozen=True):
+class JobsSection(Section, frozen=True):
     """The [jobs] table, which sets the limits and grace times of jobs."""
 
     vacate_time: Duration = Duration(30)
@@ -155,7 +158,7 @@ class Jobs(Section, frozen=True):
             raise ValueError("keep_time must be at least 1m")
 
 
-class Moves(Section, frozen=True):
+class MovesSection(Section, frozen=True):
     """The [moves] table, which says how tasks are moved from this host."""
 
     mode: MoveMode = MoveMode.AUTO
@@ -175,7 +178,7 @@ class Moves(Section, frozen=True):
             raise ValueError("least_speed must be from 0.05 to 1")
 
 
-class Network(Section, frozen=True):
+class NetworkSection(Section, frozen=True):
     """The [network] table, which defines the overlay network of the tasks."""
 
     range: str = "10.201.0.0/16"
@@ -201,7 +204,7 @@ class Network(Section, frozen=True):
         """Describe the settings that all hosts must agree on."""
         return f"{self.addresses} with port {self.port} and MTU {self.mtu}"
 
-    def fellows(self, user: str) -> tuple[str, ...]:
+    def segment_users(self, user: str) -> tuple[str, ...]:
         """Return the users whose tasks share a segment with this user's tasks, including the user."""
         return next((users for users in self.together if user in users), (user,))
 
@@ -213,7 +216,7 @@ class Network(Section, frozen=True):
             raise ValueError(f"range {self.range!r} is not an IPv4 network like 10.201.0.0/16") from None
 
 
-class HostRules(Section, frozen=True):
+class HostSection(Section, frozen=True):
     """One [hosts."GLOB"] table, which applies to the matching hosts. None means that a key is not set."""
 
     memory_reserve: Size | None = None
@@ -229,7 +232,7 @@ class HostRules(Section, frozen=True):
     allowed_groups: str | int | tuple[str | int, ...] | None = None
 
     @property
-    def rules(self) -> HostSettings:
+    def settings(self) -> HostSettings:
         """Return the table's keys in the normalised form that is sent to hosts."""
         closed, owners = (
             tuple(filter(None, [value])) if isinstance(value, str) else value for value in (self.closed, self.owners)
@@ -244,11 +247,11 @@ class HostRules(Section, frozen=True):
 
     def __post_init__(self) -> None:
         if self.timezone is not None:
-            hours.zone_of(self.timezone)
-        hours.parse(self.rules.closed or ())
+            hours.parse_zone(self.timezone)
+        hours.parse(self.settings.closed or ())
         for name in (
-            *(self.rules.owners or ()),
-            *(self.rules.allowed_groups or ()),
+            *(self.settings.owners or ()),
+            *(self.settings.allowed_groups or ()),
             *filter(None, [self.priority_group]),
         ):
             if not name.isprintable() or name != name.strip() or re.search(r"[,:]|\A@?\Z", name):
@@ -264,7 +267,7 @@ class HostRules(Section, frozen=True):
             raise ValueError(f'memory_reserve is only {self.memory_reserve} bytes; give it a unit, like "512M"')
 
 
-class Local(Section, frozen=True):
+class LocalSection(Section, frozen=True):
     """The [local] table, which gives this host's name and its cgroups."""
 
     name: str = field(default_factory=lambda: socket.gethostname().partition(".")[0])
@@ -285,14 +288,14 @@ class Config(Section, frozen=True):
     """The whole configuration file."""
 
     version: int = FORMAT_VERSION
-    balance: Balance = Balance()
-    balancer: Balancer = Balancer()
-    feeds: Feeds = field(default_factory=Feeds)
-    jobs: Jobs = Jobs()
-    moves: Moves = Moves()
-    network: Network = Network()
-    hosts: dict[str, HostRules] = field(default_factory=dict)
-    local: Local = field(default_factory=Local)
+    balance: BalanceSection = BalanceSection()
+    balancer: BalancerSection = BalancerSection()
+    feeds: FeedsSection = field(default_factory=FeedsSection)
+    jobs: JobsSection = JobsSection()
+    moves: MovesSection = MovesSection()
+    network: NetworkSection = NetworkSection()
+    hosts: dict[str, HostSection] = field(default_factory=dict)
+    local: LocalSection = field(default_factory=LocalSection)
 
     def __post_init__(self) -> None:
         least = self.jobs.vacate_time + ACCESS_MARGIN_SECONDS
@@ -304,11 +307,11 @@ class Config(Section, frozen=True):
                     f"Give it at least {least:g}s, or shorten the vacate time"
                 )
 
-    def rules(self, host: str) -> HostSettings:
+    def host_settings(self, host: str) -> HostSettings:
         """Return the host's settings. For each key, the last matching [hosts] table that sets the key wins."""
         settings = HostSettings()
         for glob, table in self.hosts.items():
-            settings = table.rules.over(settings) if fnmatchcase(host, glob) else settings
+            settings = table.settings.merged_over(settings) if fnmatchcase(host, glob) else settings
         return settings
 
     def memory_reserve_bytes(self, host: str) -> int:

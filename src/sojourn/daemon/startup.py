@@ -100,12 +100,12 @@ async def _until_stopped(work: Coroutine[Any, Any, None]) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    spawn(pending_calls.log_long_ones())
-    spawn(systemd.keep_watchdog_quiet())
+    spawn(pending_calls.log_long_waits())
+    spawn(systemd.ping_watchdog())
     await work
 
 
-def start_over(why: str) -> NoReturn:
+def reexec(why: str) -> NoReturn:
     """Re-execute the daemon. It starts afresh but keeps its PID, so the restart needs no service manager."""
     logging.warning("%s Starting over.", why)
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | systemd.given)
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | systemd.saved_variables)

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from sojourn import policy
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.feeds import records
-from sojourn.feeds.history import History
+from sojourn.feeds.history import LoadHistory
 from sojourn.feeds.move_metrics import MoveMetrics
 from sojourn.feeds.records import SNAPSHOT, TOPICS, VERSION, Topic
 from sojourn.model.hosts import HostInfo
@@ -26,7 +26,7 @@ from sojourn.model.tasks import TaskInfo
 from sojourn.text import MIB
 
 log = logging.getLogger(__name__)
-R = TypeVar("R", records.Host, records.Task)
+R = TypeVar("R", records.FeedHost, records.FeedTask)
 RECENT, LONGEST_PATH = 200, 8
 # In a large pool, updates are spaced out so that they use about this share of a core.
 _SHARE, _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0, 10.0
@@ -46,17 +46,17 @@ class EventLog:
     """Holds the last published state and the recent messages, and wakes the readers when there are new ones."""
 
     def __init__(self, term: int, earlier: Sequence[MoveInfo]) -> None:
-        self.term, self.history, self.move_metrics = term, History(), MoveMetrics()
-        self.hosts: dict[str, records.Host] = {}
-        self.tasks: dict[str, records.Task] = {}
-        self.moves = deque(map(records.Move.of, earlier[-RECENT:]), RECENT)
-        self.decisions: deque[records.Decision] = deque(maxlen=RECENT)
-        self.decided = Counter[str]()  # the number of decisions of each kind
+        self.term, self.history, self.move_metrics = term, LoadHistory(), MoveMetrics()
+        self.hosts: dict[str, records.FeedHost] = {}
+        self.tasks: dict[str, records.FeedTask] = {}
+        self.moves = deque(map(records.FeedMove.of, earlier[-RECENT:]), RECENT)
+        self.decisions: deque[records.FeedDecision] = deque(maxlen=RECENT)
+        self.decision_counts = Counter[str]()  # the number of decisions of each kind
         self.position = 0  # the number of messages so far
         self.published_at, self._period_seconds = time.time(), _SHORTEST_SECONDS
         self._sequences = dict.fromkeys(TOPICS, 0)
-        self._new_moves: dict[str, records.Move] = {}
-        self._new_decisions: deque[records.Decision] = deque(maxlen=_MOST_WAITING)
+        self._new_moves: dict[str, records.FeedMove] = {}
+        self._new_decisions: deque[records.FeedDecision] = deque(maxlen=_MOST_WAITING)
         self._paths: dict[str, tuple[str, ...]] = {}
         self._recent: deque[FeedEvent] = deque()
         self._snapshot: FeedEvent | None = None
@@ -64,18 +64,18 @@ class EventLog:
         for move in earlier:
             self._extend_path(move)
 
-    def moved(self, move: MoveInfo) -> None:
+    def record_move(self, move: MoveInfo) -> None:
         """Record a finished move, unless it is known already. A host repeats its report until it gets an answer."""
         known = move.move in self._new_moves or any(one.move == move.move for one in self.moves)
         if not known and len(self._new_moves) < _MOST_WAITING:
-            self._new_moves[move.move] = records.Move.of(move)
+            self._new_moves[move.move] = records.FeedMove.of(move)
             self._extend_path(move)
             self.move_metrics.count(move)
 
-    def decide(self, kind: str, decision: policy.Decision, dry_run: bool = False) -> None:
-        self.decided[kind] += not dry_run
+    def record_decision(self, kind: str, decision: policy.PlanDecision, dry_run: bool = False) -> None:
+        self.decision_counts[kind] += not dry_run
         fields = decision.task, decision.host, decision.sentence
-        self._new_decisions.append(records.Decision(round(time.time(), 3), kind, *fields, dry_run))
+        self._new_decisions.append(records.FeedDecision(round(time.time(), 3), kind, *fields, dry_run))
 
     async def run(self, read_state: Callable[[], tuple[Iterable[HostInfo], Iterable[TaskInfo]]]) -> None:
         while True:
@@ -91,10 +91,10 @@ class EventLog:
     def publish(self, hosts: Iterable[HostInfo], tasks: Iterable[TaskInfo], now: float) -> None:
         """Append messages for all that has changed since the last call, and wake the readers."""
         self.published_at, self._snapshot, paths = now, None, self._paths
-        old_hosts, self.hosts = self.hosts, {host.host: records.Host.of(host) for host in hosts}
-        old_tasks, self.tasks = self.tasks, {t.task: records.Task.of(t, paths.get(t.task, ())) for t in tasks}
+        old_hosts, self.hosts = self.hosts, {host.host: records.FeedHost.of(host) for host in hosts}
+        old_tasks, self.tasks = self.tasks, {t.task: records.FeedTask.of(t, paths.get(t.task, ())) for t in tasks}
         self._paths = {task: path for task, path in paths.items() if task in self.tasks}
-        self.history.note(self.hosts.values(), now)
+        self.history.record(self.hosts.values(), now)
         # This message is sent even if it is empty, to show that the balancer is alive.
         self._append("hosts", *_changes(old_hosts, self.hosts))
         if any(changes := _changes(old_tasks, self.tasks)):
@@ -115,7 +115,7 @@ class EventLog:
 
     def snapshot(self) -> FeedEvent:
         if self._snapshot is None:
-            snapshot = records.Snapshot(
+            snapshot = records.FeedSnapshot(
                 *self._header(SNAPSHOT),
                 {str(topic): number for topic, number in self._sequences.items()},
                 *(tuple(self.hosts.values()), tuple(self.tasks.values()), tuple(self.moves), tuple(self.decisions)),
@@ -126,7 +126,7 @@ class EventLog:
     async def after(self, position: int | None, within_seconds: float) -> tuple[int, list[FeedEvent]]:
         """Return a reader's new position and the messages that it lacks. Wait for some if it is up to date."""
         if position == self.position:
-            await happens(self._published, within_seconds)
+            await wait_event(self._published, within_seconds)
         if position is None or not 0 <= (behind := self.position - position) <= len(self._recent):
             return self.position, [self.snapshot()]
         return self.position, list(islice(self._recent, len(self._recent) - behind, None))
@@ -144,7 +144,7 @@ class EventLog:
     def _append(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
         self._sequences[topic] += 1
         body = msgspec.Raw(_encode(changed))
-        update = records.News(*self._header(topic), self._sequences[topic], body, removed)
+        update = records.FeedUpdate(*self._header(topic), self._sequences[topic], body, removed)
         self._recent.append(FeedEvent(topic, _encode(update)))
         self.position += 1
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sojourn.feeds.records import VERSION, Host
+from sojourn.feeds.records import VERSION, FeedHost
 from sojourn.model.hosts import HostState
 from sojourn.model.record import Record
 
@@ -35,14 +35,14 @@ class _Point(NamedTuple):
     figures: "array[float]"  # the cores, owner's load and total load for each slot
 
 
-class History:
+class LoadHistory:
     """Records the hosts' loads at fixed steps, compactly enough for a large pool."""
 
     def __init__(self) -> None:
         self._points: deque[_Point] = deque()
         self._slots = {"": 0}  # each host's index in a point; slot 0 is the whole pool
 
-    def note(self, hosts: Iterable[Host], now: float) -> None:
+    def record(self, hosts: Iterable[FeedHost], now: float) -> None:
         points = self._points
         while points and points[-1].time > now:  # The clock has been set back.
             points.pop()

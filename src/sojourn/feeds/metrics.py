@@ -66,5 +66,5 @@ class Metrics(Collector):
         yield tasks
         decisions = CounterMetricFamily("sojourn_decisions", "What the balancer has decided.", labels=["kind"])
         for kind in _KINDS:
-            decisions.add_metric([kind], events.decided[kind])
+            decisions.add_metric([kind], events.decision_counts[kind])
         yield decisions

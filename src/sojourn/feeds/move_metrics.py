@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
+from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 
 _FREEZE_BUCKETS = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 _MOVE_BUCKETS = (0.5, 1, 2, 5, 10, 30, 60, 180, 600)
@@ -26,7 +26,7 @@ class MoveMetrics:
             self._moves.labels(outcome)
 
     def count(self, move: MoveInfo) -> None:
-        if move.mode == RESTORE:
+        if move.mode == RESTORE_MODE:
             return
         self._moves.labels(move.outcome).inc()
         self._sent.inc(move.bytes_sent)

@@ -18,7 +18,7 @@ TOPICS: tuple[Topic, ...] = get_args(Topic)
 SNAPSHOT = "snapshot"
 
 
-class Host(Record, frozen=True):
+class FeedHost(Record, frozen=True):
     """A host's state and load, as the feeds publish them."""
 
     host: str
@@ -35,11 +35,11 @@ class Host(Record, frozen=True):
     silent_seconds: float | None
 
     @classmethod
-    def of(cls, info: HostInfo) -> "Host":
+    def of(cls, info: HostInfo) -> "FeedHost":
         return cls(*(getattr(info, name) for name in cls.__struct_fields__))
 
 
-class Task(Record, frozen=True):
+class FeedTask(Record, frozen=True):
     """A task as the feeds publish it, without its command line."""
 
     task: str
@@ -57,7 +57,7 @@ class Task(Record, frozen=True):
     path: tuple[str, ...]
 
     @classmethod
-    def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "Task":
+    def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "FeedTask":
         """Build the record. `path` lists the hosts of the task's moves, so it lacks a host reached by a restart."""
         if info.host and path[-1:] != (info.host,):
             path = (*path, info.host)
@@ -66,7 +66,7 @@ class Task(Record, frozen=True):
         return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path)
 
 
-class Move(Record, frozen=True):
+class FeedMove(Record, frozen=True):
     """A finished move, as the feeds publish it."""
 
     move: str
@@ -84,13 +84,13 @@ class Move(Record, frozen=True):
     reasons: tuple[str, ...]  # only the codes, because the messages name files and peers
 
     @classmethod
-    def of(cls, info: MoveInfo) -> "Move":
+    def of(cls, info: MoveInfo) -> "FeedMove":
         what = info.move, info.task, info.source, info.destination, info.outcome, info.mode, info.started_at
         cost = info.freeze_seconds, info.total_seconds, info.bytes_sent
         return cls(*what, *cost, info.why, info.phases, tuple(reason.code for reason in info.reasons))
 
 
-class Decision(Record, frozen=True):
+class FeedDecision(Record, frozen=True):
     """A decision of the balancer, with the sentence that explains it."""
 
     time: float
@@ -101,7 +101,7 @@ class Decision(Record, frozen=True):
     dry_run: bool = False
 
 
-class Message(Record, frozen=True):
+class FeedMessage(Record, frozen=True):
     """The header that every message of a feed has."""
 
     version: int
@@ -111,7 +111,7 @@ class Message(Record, frozen=True):
     period_seconds: float
 
 
-class News(Message, frozen=True):
+class FeedUpdate(FeedMessage, frozen=True):
     """A message with the new or changed records of one topic, and the keys of those that were removed."""
 
     sequence: int
@@ -119,11 +119,11 @@ class News(Message, frozen=True):
     removed: tuple[str, ...]
 
 
-class Snapshot(Message, frozen=True):
+class FeedSnapshot(FeedMessage, frozen=True):
     """A message with the whole state, and the sequence number that each topic has reached."""
 
     sequences: dict[str, int]
-    hosts: tuple[Host, ...]
-    tasks: tuple[Task, ...]
-    moves: tuple[Move, ...]
-    decisions: tuple[Decision, ...]
+    hosts: tuple[FeedHost, ...]
+    tasks: tuple[FeedTask, ...]
+    moves: tuple[FeedMove, ...]
+    decisions: tuple[FeedDecision, ...]

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sojourn.background import spawn
-from sojourn.config.schema import Feeds
+from sojourn.config.schema import FeedsSection
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.feeds.event_log import EventLog
-from sojourn.feeds.web import Website
+from sojourn.feeds.web import WebServer
 from sojourn.feeds.zeromq_feed import Publisher
 from sojourn.membership.members import Identity
 
@@ -22,16 +22,16 @@ _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 1024
 class FeedServers:
     """Starts the HTTP server and the ZeroMQ feed once the balancer leads."""
 
-    def __init__(self, config: Feeds, identity: Identity) -> None:
+    def __init__(self, config: FeedsSection, identity: Identity) -> None:
         """Read the token now, so that a standby finds a bad token file when it starts and not when it takes over."""
         self._config, self._identity = config, identity
         self._token = _read_token(Path(config.token_file)) if config.token_file else None
 
     def open(self, events: EventLog) -> None:
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # aiohttp logs a traceback for each malformed request.
-        if endpoint := self._config.http_place:
-            spawn(_listen("dashboard", Website(events, self._token).listen, *endpoint))
-        if endpoint := self._config.zeromq_place:
+        if endpoint := self._config.http_address:
+            spawn(_listen("dashboard", WebServer(events, self._token).listen, *endpoint))
+        if endpoint := self._config.zeromq_address:
             spawn(_listen("ZeroMQ feed", Publisher(events, self._identity, self._config.keys).listen, *endpoint))
 
 

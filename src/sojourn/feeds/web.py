@@ -16,7 +16,7 @@ from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.feeds.metrics import Metrics
 from sojourn.feeds.records import TOPICS, VERSION
 
-MAX_ANSWERS, MAX_HOSTS_ASKED = 64, 16
+MAX_REQUESTS, MAX_HOSTS_ASKED = 64, 16
 _SPARE_ANSWERS = 4  # extra capacity for /metrics, so that open dashboards cannot shut Prometheus out
 STALL_SECONDS = 10.0
 _PIECE_BYTES = 64 << 10
@@ -31,12 +31,12 @@ _JSON, _API = "application/json", f"/api/v{VERSION}"
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-class Website:
+class WebServer:
     """The HTTP server for the JSON API, the event stream, the metrics and the dashboard."""
 
     def __init__(self, events: EventLog, token: bytes | None) -> None:
         self._log, self._metrics, self._token = events, Metrics(events), token
-        self.answering = 0
+        self.open_requests = 0
         self._files = {file.name: file.read_bytes() for file in _PAGES.iterdir() if file.suffix in _TYPES}
         app = web.Application(middlewares=[self._check_access], client_max_size=1024)
         app.router.add_get("/metrics", self._scrape)
@@ -74,13 +74,13 @@ class Website:
         if self._token is not None and not hmac.compare_digest(_token_of(request), self._token):
             challenge = {"WWW-Authenticate": 'Basic realm="Sojourn", charset="UTF-8"'}
             raise web.HTTPUnauthorized(text="Give the token, as a bearer token or a password.\n", headers=challenge)
-        if self.answering >= MAX_ANSWERS + _SPARE_ANSWERS * (request.path == "/metrics"):
-            raise web.HTTPServiceUnavailable(text=f"{MAX_ANSWERS} readers are being served already.\n")
-        self.answering += 1
+        if self.open_requests >= MAX_REQUESTS + _SPARE_ANSWERS * (request.path == "/metrics"):
+            raise web.HTTPServiceUnavailable(text=f"{MAX_REQUESTS} readers are being served already.\n")
+        self.open_requests += 1
         try:
             return await handler(request)
         finally:
-            self.answering -= 1
+            self.open_requests -= 1
 
     async def _file(self, request: web.Request) -> web.StreamResponse:
         if (name := request.match_info["name"] or "index.html") not in self._files:

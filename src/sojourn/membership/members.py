@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from sojourn.config import tomlfile
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership import roster_file
-from sojourn.membership.roster_file import Moved, RosterFile
+from sojourn.membership.roster_file import LearnedAddress, RosterFile
 from sojourn.model.hosts import Roster
 from sojourn.model.record import KEY_PATTERN, HostName, PublicKey, Record
 from sojourn.system import atomic_file
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-MANY_HOSTS = 100  # From this many hosts on, saving the balancer's CPU time matters more than a quick reply.
+LARGE_POOL_HOSTS = 100  # From this many hosts on, saving the balancer's CPU time matters more than a quick reply.
 LOOPBACK = "127.0.0.1"
 
 
@@ -70,7 +70,7 @@ class Identity(Record, frozen=True):
     def load_or_make(cls, path: Path) -> "Identity":
         try:
             if not path.exists():
-                atomic_file.put(path, zmq.curve_keypair()[1] + b"\n", 0o600)
+                atomic_file.write(path, zmq.curve_keypair()[1] + b"\n", 0o600)
             secret = path.read_bytes().strip()
             if not re.match(KEY_PATTERN.encode(), secret):  # libzmq would accept a key that a NUL cuts short.
                 raise ValueError("it is not 40 characters of Z85")
@@ -89,9 +89,9 @@ class Members:
     def __init__(self, path: Path, roster_path: Path | None = None, *, keeps_lore: bool = True) -> None:
         """If `keeps_lore` is false, another daemon writes the roster file, and this object only reads it."""
         self.path, self._roster_path, self._writes_roster = path, roster_path, keeps_lore
-        self.home: str | None = None  # This daemon's host, which is known after `require`.
+        self.own_host: str | None = None  # This daemon's host, which is known after `require`.
         self._roster = roster_file.load(roster_path) if roster_path else RosterFile()
-        self._stamp, self._roster_stamp = atomic_file.stamp(path), atomic_file.stamp(roster_path)
+        self._stamp, self._roster_stamp = atomic_file.change_stamp(path), atomic_file.change_stamp(roster_path)
         self._load()
 
     @property
@@ -121,8 +121,8 @@ class Members:
         self._refresh()
         return [host for host, role in self._by_daemon if role is Role.MIGRATOR]
 
-    def are_many(self) -> bool:
-        return self._host_count >= MANY_HOSTS
+    def is_large_pool(self) -> bool:
+        return self._host_count >= LARGE_POOL_HOSTS
 
     def listed(self, host: str) -> list[Member]:
         """Return the host's members, even if the host is forgotten."""
@@ -134,7 +134,7 @@ class Members:
         self._refresh()
         return self._in_file
 
-    def has_listed(self, key: str) -> bool:
+    def knows_key(self, key: str) -> bool:
         """Return whether the key is a member's, or has been revoked."""
         self._refresh()
         return key in self._addresses or self.is_revoked(key)
@@ -158,32 +158,32 @@ class Members:
             entry = msgspec.toml.encode(me).decode().strip().replace("\n", ", ")
             advice = f"Run `sojourn init` or `sojourn join`, or on every host add a [[member]] table with {entry}"
             raise SojournError(f"{self.path} does not list {me}. {advice}", ErrorKind.USAGE)
-        self.home = me.host
+        self.own_host = me.host
         self._index()
 
     def roster(self) -> Roster:
         self._refresh()
         listed = {(member.host, member.address or member.host) for member in self._listed}
-        addresses = {host: one.address for host, one in self._roster.moved.items() if (host, one.listed) in listed}
-        return Roster(addresses, self._roster.revoked, self._roster.barred, self._roster.joined)
+        addresses = {host: one.address for host, one in self._roster.addresses.items() if (host, one.listed) in listed}
+        return Roster(addresses, self._roster.revoked, self._roster.blocked, self._roster.joined)
 
-    def learn(self, roster: Roster) -> None:
+    def learn_roster(self, roster: Roster) -> None:
         """Merge a roster into what is known.
 
         Joined hosts and revoked keys are only ever added, so that they survive if the balancer loses its store.
         """
         self._update(replace(self._roster, joined=self._roster.joined | roster.joined))
-        learned = self._roster.moved | {
-            member.host: Moved(member.address or member.host, roster.addresses[member.host])
+        learned = self._roster.addresses | {
+            member.host: LearnedAddress(member.address or member.host, roster.addresses[member.host])
             for member in self._listed
             if member.role is Role.MIGRATOR and member.host in roster.addresses
         }
         revoked = self._roster.revoked | roster.revoked
-        self._update(replace(self._roster, moved=learned, revoked=revoked, barred=roster.barred))
+        self._update(replace(self._roster, addresses=learned, revoked=revoked, blocked=roster.blocked))
 
     def learn_address(self, member: Member, address: str) -> None:
-        learned = {member.host: Moved(self.listed_address(member), address)}
-        self._update(replace(self._roster, moved=self._roster.moved | learned))
+        learned = {member.host: LearnedAddress(self.listed_address(member), address)}
+        self._update(replace(self._roster, addresses=self._roster.addresses | learned))
 
     def learn_term(self, term: int) -> None:
         if term > self.term:
@@ -192,8 +192,8 @@ class Members:
     def _update(self, changed: RosterFile) -> None:
         if changed == self._roster:
             return
-        for host, one in changed.moved.items():
-            if one != self._roster.moved.get(host):
+        for host, one in changed.addresses.items():
+            if one != self._roster.addresses.get(host):
                 log.info("%s is now at %s.", host, one.address)
         self._roster = changed
         self._index()
@@ -202,11 +202,11 @@ class Members:
 
     def _refresh(self) -> None:
         try:
-            if (stamp := atomic_file.stamp(self.path)) != self._stamp:
+            if (stamp := atomic_file.change_stamp(self.path)) != self._stamp:
                 self._stamp = stamp
                 self._load()
             path = None if self._writes_roster else self._roster_path
-            if path and (stamp := atomic_file.stamp(path)) != self._roster_stamp:
+            if path and (stamp := atomic_file.change_stamp(path)) != self._roster_stamp:
                 self._roster_stamp = stamp
                 self._roster = roster_file.load(path)
                 self._index()
@@ -220,7 +220,7 @@ class Members:
         self._index()
 
     def _index(self) -> None:
-        revoked, blocked = self._roster.revoked, self._roster.barred
+        revoked, blocked = self._roster.revoked, self._roster.blocked
         self._listed = self._with_joined()
         migrators = (one for one in self._listed if one.role is Role.MIGRATOR)
         self._forgotten = blocked | {one.host for one in migrators if one.key in revoked}
@@ -242,8 +242,8 @@ class Members:
 
     def _located(self, member: Member) -> Member:
         """Return the member with its current address. A learned address counts until the listed address changes."""
-        if member.host == self.home:
+        if member.host == self.own_host:
             return replace(member, address=LOOPBACK)
-        learned = self._roster.moved.get(member.host)
+        learned = self._roster.addresses.get(member.host)
         applies = learned and learned.listed == (member.address or member.host)
         return replace(member, address=learned.address) if learned and applies else member

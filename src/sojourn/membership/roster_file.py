@@ -7,7 +7,7 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn.errors import SojournError, explain, too_new
+from sojourn.errors import SojournError, explain, format_too_new
 from sojourn.model.hosts import JoinedHost
 from sojourn.model.record import HostName, Record
 from sojourn.system import atomic_file
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-class Moved(Record, frozen=True):
+class LearnedAddress(Record, frozen=True):
     """The address at which a host was found, in place of the address under which it is listed."""
 
     listed: str  # The listed address. Once the host is listed under another, the learned address is ignored.
@@ -29,9 +29,9 @@ class RosterFile(Record, frozen=True):
     format: int = FORMAT_VERSION
     term: int = 0
     # The learned addresses, by host.
-    moved: dict[str, Moved] = field(default_factory=dict)
+    addresses: dict[str, LearnedAddress] = field(default_factory=dict, name="moved")
     revoked: frozenset[str] = frozenset()
-    barred: frozenset[str] = frozenset()
+    blocked: frozenset[str] = field(default=frozenset(), name="barred")
     joined: dict[HostName, JoinedHost] = field(default_factory=dict)
 
 
@@ -44,12 +44,12 @@ def load(path: Path) -> RosterFile:
         advice = "Remove it; the balancer will send the roster again."
         raise SojournError(f"{path} cannot be read: {explain(error)}. {advice}") from None
     if roster.format > FORMAT_VERSION:
-        raise too_new(path, roster.format, FORMAT_VERSION)
+        raise format_too_new(path, roster.format, FORMAT_VERSION)
     return roster
 
 
 def save(path: Path, roster: RosterFile) -> None:
     try:
-        atomic_file.put(path, msgspec.json.encode(replace(roster, format=FORMAT_VERSION), order="deterministic"))
+        atomic_file.write(path, msgspec.json.encode(replace(roster, format=FORMAT_VERSION), order="deterministic"))
     except OSError as error:
         log.error("The roster cannot be saved, so its changes last only until a restart: %s.", explain(error))

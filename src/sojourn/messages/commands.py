@@ -10,15 +10,15 @@ from msgspec import Meta, field
 
 from sojourn.model.hosts import Candidate, HostInfo, PendingWait
 from sojourn.model.limits import (
-    LEAST_CHECKPOINT_SECONDS,
-    LEAST_CPUS,
-    LEAST_MEMORY_BYTES,
     MAX_BATCH,
     MAX_CPUS,
     MAX_GLOB_LENGTH,
     MAX_GLOBS,
     MAX_GPUS,
     MAX_TOKEN_SECONDS,
+    MIN_CHECKPOINT_SECONDS,
+    MIN_CPUS,
+    MIN_MEMORY_BYTES,
     SECONDS_PER_TASK,
     START_SECONDS,
 )
@@ -51,11 +51,11 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     pin: bool = False
     # The name of a file in the working folder. A host that sees the file shares the folder.
     probe: bytes | None = None
-    memory_limit_bytes: Annotated[int, Meta(ge=LEAST_MEMORY_BYTES)] | None = None
+    memory_limit_bytes: Annotated[int, Meta(ge=MIN_MEMORY_BYTES)] | None = None
     staged: bool = False  # Build the tasks' pods, but run their commands only after `BeginStaged`.
     count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
     kill_signal: Annotated[int, Meta(ge=1, le=64)] = 15
-    checkpoint_seconds: Annotated[float, Meta(ge=LEAST_CHECKPOINT_SECONDS)] | None = None
+    checkpoint_seconds: Annotated[float, Meta(ge=MIN_CHECKPOINT_SECONDS)] | None = None
     parent: TaskId | None = None  # The task in which the caller runs, if any. The local migrator fills this in.
     attached: bool = False  # The caller stays to relay the tasks' streams.
     # The number of extra pods that wait for the task to give them a command through `rsh`.
@@ -63,8 +63,8 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     # The task is a rank of a parallel program: of its own if it has rsh slots, and otherwise of its parent's.
     is_rank: bool = False
     # The user's own command, for listings, if `launch` wraps that command in a launcher.
-    shown: tuple[bytes, ...] = ()
-    cpus: Annotated[float, Meta(ge=LEAST_CPUS, le=MAX_CPUS)] = 1.0
+    shown_command: tuple[bytes, ...] = field(default=(), name="shown")
+    cpus: Annotated[float, Meta(ge=MIN_CPUS, le=MAX_CPUS)] = 1.0
     gpus: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
     hosts: Annotated[tuple[Annotated[str, Meta(max_length=MAX_GLOB_LENGTH)], ...], Meta(max_length=MAX_GLOBS)] = ()
     restart: bool = False
@@ -173,7 +173,7 @@ class HostList(Record, frozen=True):
     hosts: tuple[HostInfo, ...]
     caveat: str | None = None  # A warning that the list was made without the balancer.
     # A problem with the configuration of the balancer or of a host.
-    complaint: str | None = None
+    config_warning: str | None = field(default=None, name="complaint")
 
 
 class ListHosts(Call[HostList], frozen=True):
@@ -306,7 +306,7 @@ class Delivery(Record, frozen=True):
     silent_hosts: tuple[str, ...] = ()  # The hosts that may have a task of the job, and do not answer.
     kept: bool = True  # The balancer keeps the signal request until the silent hosts return.
     # All the tasks were inactive, so there was no process to signal.
-    dormant: bool = False
+    all_inactive: bool = field(default=False, name="dormant")
     # The balancer keeps the signal request only in memory, until it can write to its store again.
     unstored: bool = False
 
@@ -365,7 +365,7 @@ class OperationToken(Record, frozen=True):
     token: int
     # The request was sent before. A migrator that does not know the token has restarted, and reports that instead of
     # beginning the operation anew.
-    again: bool = False
+    is_repeat: bool = field(default=False, name="again")
 
 
 class CheckpointJob(Call[dict[str, Checkpoint] | None], frozen=True):

@@ -18,18 +18,22 @@ class JoinTerms(Record, frozen=True):
     bundle_digest: str | None = None  # The SHA-256 of the CRIU bundle, if the balancer's host has one.
 
 
-class Apply(Call[JoinTerms], frozen=True):
+class GetJoinTerms(Call[JoinTerms], frozen=True):
     """A joining host asks the balancer for the cluster's settings, which the reply contains.
 
     The request changes nothing. It is refused if a member with another key already has the host's name.
     """
 
+    wire_name = "Apply"
+
     host: HostName
     migrator: PublicKey | None  # The key of the host's migrator, if the host has made one yet.
 
 
-class Fetch(Call[bytes], frozen=True):
+class FetchBundle(Call[bytes], frozen=True):
     """A joining host asks the balancer for a part of the CRIU bundle. The reply is empty at the bundle's end."""
+
+    wire_name = "Fetch"
 
     offset: Offset
 

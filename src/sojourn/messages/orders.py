@@ -25,7 +25,7 @@ class StartTask(Call[TaskInfo], frozen=True):
     launch: Launch
     probe: bytes | None = None  # The name of a file by which the host checks that it shares the working folder.
     # The job was submitted on this very host, so the probe need not be found.
-    at_home: bool = True
+    on_submit_host: bool = field(default=True, name="at_home")
     staged: bool = False  # Run the command only after `ReleaseStaged`.
     names: SegmentNames | None = None  # The host names in the task's segment.
     # For a task that starts again: tells readers that its streams have started over.

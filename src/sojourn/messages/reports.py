@@ -24,7 +24,7 @@ class HeartbeatReply(Record, frozen=True):
     superseded: tuple[tuple[TaskId, int], ...] = ()
     names: tuple[SegmentNames, ...] = ()  # The segments' host names of which the host lacks the latest version.
     # What the balancer's configuration sets for the host.
-    rules: HostSettings = HostSettings()
+    settings: HostSettings = field(default=HostSettings(), name="rules")
     # The vacate deadline. Guaranteed access needs the host's guests to get their kill signal by then, so moves and
     # checkpoints that still keep a guest busy are ended.
     signal_in_seconds: float | None = None

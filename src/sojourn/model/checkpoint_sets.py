@@ -6,7 +6,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 
 
-def newest_whole(tasks: Sequence[TaskInfo], number: int | None) -> list[tuple[TaskInfo, Checkpoint]]:
+def newest_complete_set(tasks: Sequence[TaskInfo], number: int | None) -> list[tuple[TaskInfo, Checkpoint]]:
     """Return the tasks to restore, each with its checkpoint of the given number or from the newest complete set.
 
     A set is complete if it includes every task that had started, and had not exited, when the set was taken.

@@ -77,7 +77,7 @@ class Roster(Record, frozen=True):
     addresses: dict[HostName, Address] = field(default_factory=dict)  # The hosts' learned addresses.
     revoked: frozenset[str] = frozenset()  # The keys of forgotten hosts.
     # Forgotten hosts that have yet to end their pods, and until then are not admitted even with new keys.
-    barred: frozenset[str] = frozenset()
+    blocked: frozenset[str] = field(default=frozenset(), name="barred")
     joined: dict[HostName, JoinedHost] = field(default_factory=dict)
 
 
@@ -98,7 +98,7 @@ class HostSettings(Record, frozen=True, omit_defaults=True):
     speed: float | None = None
     allowed_groups: tuple[str, ...] | None = None
 
-    def over(self, base: "HostSettings") -> "HostSettings":
+    def merged_over(self, base: "HostSettings") -> "HostSettings":
         """Return these settings, with each unset key taken from `base`."""
         return replace(base, **{key: value for key, value in asdict(self).items() if value is not None})
 
@@ -120,7 +120,7 @@ class HostAvailability(Record, frozen=True):
     access_seconds: float | None = None  # The longest that a job of the priority group may have to wait.
     vacate_seconds: float = 0.0  # The time between a task's kill signal and SIGKILL.
     # A problem with the host's configuration.
-    complaint: str | None = None
+    config_warning: str | None = field(default=None, name="complaint")
 
 
 class TaskSample(Record, frozen=True):

@@ -6,9 +6,9 @@ from sojourn.model.moves import MoveMode
 from sojourn.model.record import Record
 from sojourn.text import GIB, MIB
 
-MOST_ROUNDS = 12
+MAX_ROUNDS = 12
 # Without a freeze budget, a task is throttled only if sending its remaining pages would take longer than this.
-GOAL_SECONDS = 0.3
+LAST_ROUND_GOAL_SECONDS = 0.3
 _NEGLIGIBLE_SECONDS = 0.005  # Pages that can be sent this quickly are not worth another round.
 _CONVERGING_SHARE = 0.75  # Pre-copy converges while a round leaves at most this share of what it sent.
 _HASHED_BYTES_PER_SECOND = 4 * GIB
@@ -19,8 +19,8 @@ _WORTHWHILE_SHARE = 0.9  # Pre-copy is chosen if it cuts the freeze to less than
 class TaskProfile(Record, frozen=True):
     """Describes how much memory a task has and how fast it dirties that memory, for predicting a move."""
 
-    ahead_bytes: float  # The bytes that can be sent while the task runs.
-    late_bytes: float = 0.0  # The bytes that can be sent only during the freeze.
+    precopy_bytes: float  # The bytes that can be sent while the task runs.
+    freeze_only_bytes: float = 0.0  # The bytes that can be sent only during the freeze.
     hashed_bytes: float = 0.0  # The bytes that are hashed again during the freeze, to find the changed pages.
     # The task dirties `hot_bytes` within `hot_seconds`, and after that dirties further memory at the spread rate.
     hot_bytes: float = 0.0
@@ -30,7 +30,7 @@ class TaskProfile(Record, frozen=True):
     def written_bytes(self, seconds: float) -> float:
         """Return how many pre-copied bytes the task dirties by running for `seconds`."""
         later = self.spread_bytes_per_second * max(0.0, seconds - self.hot_seconds)
-        return min(self.ahead_bytes, self.hot_bytes * min(1.0, seconds / self.hot_seconds) + later)
+        return min(self.precopy_bytes, self.hot_bytes * min(1.0, seconds / self.hot_seconds) + later)
 
 
 class MoveParameters(Record, frozen=True):
@@ -43,7 +43,7 @@ class MoveParameters(Record, frozen=True):
     budget_seconds: float = inf  # The longest acceptable freeze.
 
 
-class Estimate(Record, frozen=True):
+class MoveEstimate(Record, frozen=True):
     """The predicted freeze, duration and traffic of a move in one mode."""
 
     mode: MoveMode
@@ -58,11 +58,13 @@ def next_speed(params: MoveParameters, number: int, sent_bytes: float, left_byte
     Return the share of its normal speed at which the task runs in the next round, or None if it is time to freeze.
     """
     left_seconds = left_bytes / params.bytes_per_second
-    if number >= MOST_ROUNDS or left_seconds <= _NEGLIGIBLE_SECONDS:
+    if number >= MAX_ROUNDS or left_seconds <= _NEGLIGIBLE_SECONDS:
         return None
     if left_bytes <= _CONVERGING_SHARE * sent_bytes:
         return speed
-    goal_seconds = GOAL_SECONDS if params.budget_seconds == inf else params.budget_seconds - params.base_freeze_seconds
+    goal_seconds = (
+        LAST_ROUND_GOAL_SECONDS if params.budget_seconds == inf else params.budget_seconds - params.base_freeze_seconds
+    )
     return max(params.least_speed, speed / 2) if left_seconds > goal_seconds and speed > params.least_speed else None
 
 
@@ -70,18 +72,20 @@ def freeze_seconds(params: MoveParameters, left_bytes: float, hashed_bytes: floa
     return params.base_freeze_seconds + left_bytes / params.bytes_per_second + hashed_bytes / _HASHED_BYTES_PER_SECOND
 
 
-def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode.AUTO) -> Estimate:
+def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode.AUTO) -> MoveEstimate:
     """Predict a move by simulating its pre-copy rounds. In the mode `auto`, also choose whether to pre-copy."""
     if mode is MoveMode.AUTO:
         stop, precopy = predict(task, params, MoveMode.STOP), predict(task, params, MoveMode.PRE_COPY)
         helps = precopy.freeze_seconds < _WORTHWHILE_SHARE * stop.freeze_seconds
         return precopy if helps or precopy.freeze_seconds <= params.budget_seconds < stop.freeze_seconds else stop
-    left, rounds_seconds, hashed = task.ahead_bytes, 0.0, task.hashed_bytes * (mode is MoveMode.PRE_COPY)
-    speed, number, all_sent = 1.0 if mode is MoveMode.PRE_COPY else None, 0, task.ahead_bytes + task.late_bytes
+    left, rounds_seconds, hashed = task.precopy_bytes, 0.0, task.hashed_bytes * (mode is MoveMode.PRE_COPY)
+    speed, number, all_sent = 1.0 if mode is MoveMode.PRE_COPY else None, 0, task.precopy_bytes + task.freeze_only_bytes
     while speed is not None:
         seconds = left / params.bytes_per_second + hashed / _HASHED_BYTES_PER_SECOND
         rounds_seconds, number = rounds_seconds + seconds + _TRACKING_SECONDS * (number == 0), number + 1
         sent, left = left, task.written_bytes(seconds * speed)
         speed, all_sent = next_speed(params, number, sent, left, speed), all_sent + left
-    freeze = freeze_seconds(params, left + task.late_bytes, hashed)
-    return Estimate(mode, freeze, params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze, all_sent)
+    freeze = freeze_seconds(params, left + task.freeze_only_bytes, hashed)
+    return MoveEstimate(
+        mode, freeze, params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze, all_sent
+    )

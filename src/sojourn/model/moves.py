@@ -9,7 +9,7 @@ from sojourn.model.reasons import Reason
 from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.text import format_duration, format_size
 
-RESTORE = "restore"  # The `mode` of a move whose source is a checkpoint.
+RESTORE_MODE = "restore"  # The `mode` of a move whose source is a checkpoint.
 
 
 class MoveOutcome(StrEnum):
@@ -75,7 +75,7 @@ class MoveInfo(Record, frozen=True):
     def sentence(self) -> str:
         """Describe the outcome in words. For a move that was made, the sentence ends with the freeze."""
         causes = "".join(f" {reason.message}" for reason in self.reasons)
-        if self.mode == RESTORE:
+        if self.mode == RESTORE_MODE:
             outcomes = {
                 MoveOutcome.MOVED: "goes on from its checkpoint on",
                 MoveOutcome.UNKNOWN: "may have been restored on",

@@ -50,7 +50,7 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
     return tuple(sorted((task for task in tasks if task.job == jobs[0]), key=lambda task: task.index))
 
 
-def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
+def single_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
     """Return a job's only live task, or its first task if all have ended, for a command that needs a single task."""
     live = [task for task in tasks if not task.ended] or tasks[:1]
     if len(live) > 1:
@@ -59,7 +59,7 @@ def only_task(tasks: Sequence[TaskInfo]) -> TaskInfo:
     return live[0]
 
 
-def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]:
+def signal_targets(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]:
     """Return the tasks that a signal request is for: the whole job, or the tasks in `only` and their inner tasks.
 
     Inner tasks are included because the `run` that is attached to them does not relay signals that come from Sojourn.
@@ -71,7 +71,7 @@ def addressees(job: Sequence[TaskInfo], only: Collection[str]) -> list[TaskInfo]
     return [task for task in job if not only or task.task in wanted]
 
 
-def aimed(request: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]) -> SignalRequest:
+def with_launcher_flag(request: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]) -> SignalRequest:
     """Return the signal request with `to_launchers` set as the job's state requires.
 
     A launcher and its helpers would forward a signal a second time, or die of it. They therefore get the signal only
@@ -82,7 +82,7 @@ def aimed(request: SignalRequest, job: Sequence[TaskInfo], only: Collection[str]
     return replace(request, to_launchers=launching or names_launcher)
 
 
-def stop_together(job: Iterable[TaskInfo]) -> bool:
+def must_stop_together(job: Iterable[TaskInfo]) -> bool:
     """Return whether the tasks can be stopped and restored only as a whole.
 
     That is so for ranks, and for tasks that have started one another. The tasks of a plain `run -n` are independent.
@@ -95,12 +95,12 @@ def split_globs(text: str) -> list[str]:
     return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
 
 
-def matches(host: str, globs: Collection[str]) -> bool:
+def host_matches(host: str, globs: Collection[str]) -> bool:
     """Return whether the host matches one of the globs. Every host matches an empty list."""
     return not globs or any(fnmatchcase(host, glob) for glob in globs)
 
 
-def check_owner(user: User, subject: str, owner_uid: int, owner: str) -> None:
+def check_control(user: User, subject: str, owner_uid: int, owner: str) -> None:
     """Raise an error unless `user` is root or the user to whom `subject` belongs."""
     if not user.may_control(owner_uid):
         raise SojournError(f"{subject} belongs to {owner}. Only they and root may do that.", ErrorKind.REFUSED)

@@ -77,7 +77,7 @@ class Launch(Record, frozen=True):
     one_stream: bool = False  # Output and errors share one pipe, as after 2>&1, which keeps them in order.
     copies_in: bool = False  # Files are copied into the pod before the command runs.
     # The commands that a launcher will run, and that the host must therefore have.
-    needs: tuple[bytes, ...] = ()
+    required_commands: tuple[bytes, ...] = field(default=(), name="needs")
     window: TerminalSize | None = None  # If this is set, the task's streams are a terminal of this size.
     terminal_modes: Annotated[bytes, Meta(max_length=64)] = b""  # The result of the TCGETS ioctl.
     no_new_privileges: bool = False
@@ -111,7 +111,7 @@ class TaskSpec(Record, frozen=True):
     # The task waits for its leader to give it a command through `rsh`. The manual calls such a task a berth.
     is_rsh_slot: bool = field(default=False, name="berth")
     # Sojourn has wrapped the command in a launcher, such as mpirun.
-    launches: bool = False
+    has_launcher: bool = field(default=False, name="launches")
     parent: str | None = None  # The task in which the `run` that started this task ran.
     batch_of: str | None = None  # The first of the tasks that were started together with this one.
     cpus: float = 1.0  # The cores that the task is expected to keep busy, until it has been measured.

@@ -16,19 +16,19 @@ from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.hosts import HostInfo
-from sojourn.model.selectors import matches
+from sojourn.model.selectors import host_matches
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.packets import scaling_policy, worker_launcher
-from sojourn.packets.dispatcher import Census, Dispatcher
-from sojourn.packets.events import Note
+from sojourn.packets.dispatcher import Dispatcher, PoolStatus
+from sojourn.packets.events import UserMessage
 from sojourn.packets.failures import PoolError
-from sojourn.packets.listen_address import moor
+from sojourn.packets.listen_address import open_listener
 from sojourn.packets.scaling_policy import WorkerInfo, WorkerLimits
 from sojourn.packets.worker_launcher import WorkerLauncher
 
 IDLE_SECONDS = 60.0  # how long a worker is kept without work
 JOIN_SECONDS = 60.0  # how long a running worker may take to connect
-ATTEMPTS = 3  # failed starts on every open host, after which a pool that has never had a worker gives up
+START_ATTEMPTS = 3  # failed starts on every open host, after which a pool that has never had a worker gives up
 _ROUND_SECONDS, _MIN_ROUND_SECONDS = 1.0, 0.05
 _EXIT_SECONDS = 3.0  # how long a disconnected worker may take to exit before it is killed
 _WARN_AFTER_SECONDS = 10.0  # how long packets wait without any worker before the user is told
@@ -84,13 +84,13 @@ class Autoscaler:
         Call this before closing the dispatcher, which ends the responsive workers.
         """
         self._closing = True
-        self._dispatcher.staff_wanted.set()
+        self._dispatcher.scaling_needed.set()
         deadline = time.monotonic() + _EXIT_SECONDS
         for thread in reversed(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _listen(self) -> None:
-        listener, self._address = moor(self._client)
+        listener, self._address = open_listener(self._client)
         self._dispatcher.listen(listener)
 
     def _check_hosts(self) -> None:
@@ -99,19 +99,19 @@ class Autoscaler:
             own = next((task.hosts for task in tasks if task.address == self._address.address), ())
             self._limits = replace(self._limits, hosts=own)
         hosts = self._client.call(commands.ListHosts()).hosts if self._limits.hosts else ()
-        for glob in (glob for glob in self._limits.hosts if not any(matches(host.host, [glob]) for host in hosts)):
+        for glob in (glob for glob in self._limits.hosts if not any(host_matches(host.host, [glob]) for host in hosts)):
             raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
 
     def _run(self) -> None:
         try:
             while not (self._closing or self._dispatcher.error):
-                self._dispatcher.staff_wanted.clear()
+                self._dispatcher.scaling_needed.clear()
                 began = time.monotonic()
                 try:
                     self._round()
                 except SojournError as error:  # Tasks outlive the daemons, so the existing workers keep working.
                     self._warn_of_no_workers(f"No worker can be started for now. {error}")
-                self._dispatcher.staff_wanted.wait(_ROUND_SECONDS)
+                self._dispatcher.scaling_needed.wait(_ROUND_SECONDS)
                 time.sleep(0 if self._closing else max(began + _MIN_ROUND_SECONDS - time.monotonic(), 0))
         except BaseException as error:  # Fail the pool, so that no caller waits for ever.
             self._dispatcher.fail(PoolError(f"Workers can no longer be started: {explain(error)}."))
@@ -122,7 +122,7 @@ class Autoscaler:
     def _shut_down(self) -> None:
         self._closing = True
         self._apply_start_results()
-        present = self._dispatcher.census(0, ()).present
+        present = self._dispatcher.take_status(0, ()).responsive
         for task in [*self._exiting, *(worker.task for worker in self._tracked.values())]:
             if task and task not in present:
                 self._calls.put(partial(worker_launcher.kill, task))
@@ -144,11 +144,11 @@ class Autoscaler:
         listing, hosts = self._client.call(commands.ListTasks()), self._client.call(commands.ListHosts())
         tasks, now = {task.task: task for task in listing.tasks}, time.monotonic()
         moving = {task.task for task in tasks.values() if task.state is TaskState.MOVING}
-        status = self._dispatcher.census(self._demand_peaks[0][1] if self._demand_peaks else 0, moving)
+        status = self._dispatcher.take_status(self._demand_peaks[0][1] if self._demand_peaks else 0, moving)
         demand, complete = self._recent_peak(status.demand, now), not (listing.caveat or hosts.caveat)
         self._update_workers(status, tasks, now, complete=complete and len(listing.tasks) < limits.MAX_LISTED)
-        self.workers = {task: worker.host for task, worker in self._tracked.items() if task in status.present}
-        if status.present or not status.demand:
+        self.workers = {task: worker.host for task, worker in self._tracked.items() if task in status.responsive}
+        if status.responsive or not status.demand:
             self._satisfied_at = now
             self._warnings.clear()
         if not complete:
@@ -163,31 +163,31 @@ class Autoscaler:
             self._demand_peaks.popleft()
         return self._demand_peaks[0][1]
 
-    def _update_workers(self, status: Census, tasks: dict[str, TaskInfo], now: float, *, complete: bool) -> None:
+    def _update_workers(self, status: PoolStatus, tasks: dict[str, TaskInfo], now: float, *, complete: bool) -> None:
         """Reconcile the tracked workers with the dispatcher's connections and the cluster's task listing.
 
         Unless the listing is `complete`, a task that is missing from it may still be running.
         """
-        self._ever_joined |= bool(status.present or status.gone)
-        for task in status.gone:
+        self._ever_joined |= bool(status.responsive or status.lost)
+        for task in status.lost:
             self._tracked.pop(task, None)
             self._exiting[task] = now
         # With no start pending, a connected worker that is not tracked is one whose start reply was lost.
         if all(worker.task for worker in self._tracked.values()):
-            for task in (status.present.keys() - self._tracked.keys()) & tasks.keys():
+            for task in (status.responsive.keys() - self._tracked.keys()) & tasks.keys():
                 self._tracked[task] = _Worker(tasks[task].host, now, task)
         for task, worker in [(task, worker) for task, worker in self._tracked.items() if worker.task]:
-            if task in status.present and not worker.joined:
+            if task in status.responsive and not worker.joined:
                 self._backoffs.pop(worker.host, None)
-            worker.joined |= task in status.present or task in status.absent
+            worker.joined |= task in status.responsive or task in status.silent
             if info := tasks.get(task):
                 worker.host = info.host or worker.host
                 worker.since = worker.since if info.state is TaskState.RUNNING else now
             if complete and not info and worker.joined:
-                self._dispatcher.give_up_on(task)
+                self._dispatcher.drop_if_silent(task)
             elif not worker.joined and ((complete and not info) or now - worker.since > JOIN_SECONDS):
                 self._kill(task)
-                output = worker_launcher.last_words(task) or "It printed nothing."
+                output = worker_launcher.last_output_line(task) or "It printed nothing."
                 self._back_off(worker.host, SojournError(f"{task} {'did not connect' if info else 'ended'}. {output}"))
         for task in [task for task, since in self._exiting.items() if now - since > _EXIT_SECONDS]:
             del self._exiting[task]
@@ -195,12 +195,12 @@ class Autoscaler:
             if task in tasks or not complete:
                 self._calls.put(partial(worker_launcher.kill, task))
 
-    def _scale(self, hosts: Sequence[HostInfo], status: Census, demand: int, now: float) -> None:
+    def _scale(self, hosts: Sequence[HostInfo], status: PoolStatus, demand: int, now: float) -> None:
         uid, workers = os.geteuid(), []
-        open_hosts = {host.host for host in hosts if scaling_policy.places(host, self._limits, uid)}
+        open_hosts = {host.host for host in hosts if scaling_policy.worker_slots(host, self._limits, uid)}
         for name, worker in list(self._tracked.items()):
-            if name in status.present or (not worker.joined and worker.host in open_hosts):
-                workers.append(WorkerInfo(name, worker.host, worker.joined, status.present.get(name, False)))
+            if name in status.responsive or (not worker.joined and worker.host in open_hosts):
+                workers.append(WorkerInfo(name, worker.host, worker.joined, status.responsive.get(name, False)))
             elif worker.task and not worker.joined:
                 self._kill(name)
         # Start only one worker until its host is known, because all the others must run on that host too.
@@ -213,12 +213,12 @@ class Autoscaler:
                 self._dispatcher.retire(name)
             elif self._tracked[name].task:
                 self._kill(name)
-        for turn in range(max(changes.hire.values(), default=0)):
-            for host in (host for host, number in changes.hire.items() if number > turn):
+        for turn in range(max(changes.start.values(), default=0)):
+            for host in (host for host, number in changes.start.items() if number > turn):
                 self._tracked[name := f"#{next(self._placeholders)}"] = _Worker(host, now)
                 self._calls.put(partial(self._start_worker, name, host))
         backoffs = [self._backoffs.get(host, _Backoff()) for host in sorted(open_hosts)]
-        if backoffs and not self._ever_joined and all(backoff.failures >= ATTEMPTS for backoff in backoffs):
+        if backoffs and not self._ever_joined and all(backoff.failures >= START_ATTEMPTS for backoff in backoffs):
             self._dispatcher.fail(PoolError(f"No worker can be started. {backoffs[0].cause}"))
         elif not open_hosts:
             self._warn_of_no_workers("No host is open, so the packets are waiting. `sojourn hosts` lists the hosts.")
@@ -245,7 +245,7 @@ class Autoscaler:
             report(partial(self._on_started, name, task, address.segment))
             if self._closing:
                 worker_launcher.kill(task.task)
-        self._dispatcher.staff_wanted.set()
+        self._dispatcher.scaling_needed.set()
 
     def _on_started(self, name: str, task: TaskInfo, segment: int | None) -> None:
         worker, joined = self._tracked.pop(name), task.task in self._exiting
@@ -253,7 +253,7 @@ class Autoscaler:
         if (folder := self._launcher.private_folder) and task.host and not self._pinned:
             self._limits, self._pinned = replace(self._limits, hosts=(task.host,)), True
             self._tracked[task.task].host = task.host
-            self._dispatcher.events.put(Note(f"{folder} is on this host alone, so the workers will stay here."))
+            self._dispatcher.events.put(UserMessage(f"{folder} is on this host alone, so the workers will stay here."))
         # A user without tasks loses their segment when the balancer restarts. A worker in the user's new segment cannot
         # reach the old address, so listen again and replace the worker.
         if segment not in (None, task.segment):
@@ -273,13 +273,13 @@ class Autoscaler:
         elif backoff.until <= now:  # Starts that fail together count as one attempt.
             backoff.failures, backoff.cause = backoff.failures + 1, f"On {host}: {error}"
             backoff.until = now + min(0.25 * 2 ** min(backoff.failures, 10), _MAX_BACKOFF_SECONDS)
-            if backoff.failures >= ATTEMPTS and self._ever_joined and host not in self._reported_hosts:
+            if backoff.failures >= START_ATTEMPTS and self._ever_joined and host not in self._reported_hosts:
                 self._reported_hosts.add(host)
-                self._dispatcher.events.put(Note(f"Workers cannot be started on {host}. {error}"))
+                self._dispatcher.events.put(UserMessage(f"Workers cannot be started on {host}. {error}"))
 
     def _warn_of_no_workers(self, text: str) -> None:
         """Tell the user why packets have been waiting without a worker, giving each explanation once per wait."""
         is_overdue = time.monotonic() - self._satisfied_at > _WARN_AFTER_SECONDS
         if is_overdue and not self.workers and text not in self._warnings:
             self._warnings.add(text)
-            self._dispatcher.events.put(Note(text))
+            self._dispatcher.events.put(UserMessage(text))

@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from sojourn.packets.frames import Outcome, oversize
+from sojourn.packets.frames import PacketResult, size_problem
 
 _MAX_TRACEBACK = 1 << 16
 
@@ -27,7 +27,7 @@ class Caller:
         self._body = body
         self._function: FunctionType | None = None
 
-    def __call__(self, payload: bytes) -> Outcome:
+    def __call__(self, payload: bytes) -> PacketResult:
         try:
             function = self._function or pickle.loads(self._body)
             # Cache a plain function, so that it keeps its globals as in any process. Unpickle a callable object for
@@ -47,8 +47,8 @@ class Caller:
             data = _dumps(value)
         except Exception as error:
             return _problem(f"The result, a {type(value).__name__}, cannot be pickled: {describe(error)}.", error)
-        problem = oversize("The result", len(data))
-        return Outcome(problem=problem) if problem else Outcome(data)
+        problem = size_problem("The result", len(data))
+        return PacketResult(problem=problem) if problem else PacketResult(data)
 
 
 def describe(error: BaseException) -> str:
@@ -108,15 +108,15 @@ def _trace(error: BaseException) -> bytes:
     return f"in the worker {os.environ.get('SOJOURN_TASK', '')}\n{text.rstrip()}".encode(errors="backslashreplace")
 
 
-def _problem(problem: str, error: BaseException) -> Outcome:
-    return Outcome(errors=_trace(error), problem=problem.encode(errors="backslashreplace").decode())
+def _problem(problem: str, error: BaseException) -> PacketResult:
+    return PacketResult(errors=_trace(error), problem=problem.encode(errors="backslashreplace").decode())
 
 
-def _raised(error: BaseException) -> Outcome:
+def _raised(error: BaseException) -> PacketResult:
     for candidate in (error, _Rebuilt(error)):
         with suppress(Exception):
-            if problem := oversize("The packet's exception", len(data := _dumps(candidate))):
+            if problem := size_problem("The packet's exception", len(data := _dumps(candidate))):
                 return _problem(problem, error)
             if str(pickle.loads(data)) == str(error) or candidate is not error:
-                return Outcome(data, _trace(error), status=1)
+                return PacketResult(data, _trace(error), status=1)
     return _problem(f"The packet raised an exception that cannot be pickled: {describe(error)}.", error)

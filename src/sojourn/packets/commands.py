@@ -6,14 +6,14 @@ import select
 import signal
 from contextlib import suppress
 
-from sojourn.packets.frames import MAX_BYTES, SECRET_VARIABLE, Outcome
+from sojourn.packets.frames import MAX_BYTES, SECRET_VARIABLE, PacketResult
 from sojourn.text import MIB
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _TOO_MUCH_OUTPUT = f"Its output is over the limit of {MAX_BYTES // MIB} MiB. Write it to a shared file."
 
 
-def given_environment() -> dict[bytes, bytes]:
+def initial_environment() -> dict[bytes, bytes]:
     """Return the environment that this process was started with, without the pool's secret.
 
     `os.environ` would not do, because Python adds LC_CTYPE to it.
@@ -23,7 +23,7 @@ def given_environment() -> dict[bytes, bytes]:
     return {name: value for name, _, value in pairs if name and name != SECRET_VARIABLE.encode()}
 
 
-def run(arguments: list[bytes], input_data: bytes, environment: dict[bytes, bytes]) -> Outcome:
+def run(arguments: list[bytes], input_data: bytes, environment: dict[bytes, bytes]) -> PacketResult:
     (stdin, input_fd), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
     ours = {input_fd, out, err}
     try:
@@ -32,7 +32,7 @@ def run(arguments: list[bytes], input_data: bytes, environment: dict[bytes, byte
             pid = _spawn(arguments, environment, actions)
         except OSError as error:
             problem = f"{arguments[0].decode(errors='replace')[:200]} cannot be run: {error.strerror}."
-            return Outcome(status=127 if error.errno == errno.ENOENT else 126, problem=problem)
+            return PacketResult(status=127 if error.errno == errno.ENOENT else 126, problem=problem)
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)
@@ -44,8 +44,8 @@ def run(arguments: list[bytes], input_data: bytes, environment: dict[bytes, byte
         os.kill(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if outputs is None:
-        return Outcome(problem=_TOO_MUCH_OUTPUT)
-    return Outcome(*outputs, status=status if status >= 0 else 128 - status)
+        return PacketResult(problem=_TOO_MUCH_OUTPUT)
+    return PacketResult(*outputs, status=status if status >= 0 else 128 - status)
 
 
 def _spawn(arguments: list[bytes], environment: dict[bytes, bytes], actions: list[tuple[int, int, int]]) -> int:

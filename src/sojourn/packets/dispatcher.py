@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.packets import frames, schedule
-from sojourn.packets.events import Broken, Event, Finished, Passed, Wanted
+from sojourn.packets.events import BarrierPassed, Event, PacketsFinished, PayloadWanted, PoolFailed
 from sojourn.packets.failures import PacketError, PoolError
-from sojourn.packets.frames import Outcome
-from sojourn.packets.ledger import Entry, Ledger
+from sojourn.packets.frames import PacketResult
+from sojourn.packets.ledger import Ledger, LedgerEntry
 from sojourn.packets.worker_connection import WorkerConnection
 from sojourn.packets.worker_server import JOINED, LOST, WorkerServer
 
@@ -38,7 +38,7 @@ class Packet(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Handling:
+class RetryPolicy:
     """Says how often a packet is run again after it has killed its worker (`tries`) or failed (`retries`)."""
 
     tries: int = TRIES
@@ -47,21 +47,21 @@ class Handling:
 
 
 @dataclass(frozen=True)
-class Census:
+class PoolStatus:
     """Tells the autoscaler how many workers the packets could use, and which workers there are."""
 
     demand: int  # the peak since the previous status
-    absent: frozenset[str]
-    present: dict[str, bool]  # whether each responsive worker is retiring, by task
-    gone: tuple[str, ...]  # the workers that have disconnected since the previous status
+    silent: frozenset[str]
+    responsive: dict[str, bool]  # whether each responsive worker is retiring, by task
+    lost: tuple[str, ...]  # the workers that have disconnected since the previous status
 
 
 class Dispatcher:
     """Sends submitted packets to workers, and commits each result to the ledger before announcing it."""
 
-    def __init__(self, ledger: Ledger, setup: frames.Setup, retry_policy: Handling) -> None:
+    def __init__(self, ledger: Ledger, setup: frames.Setup, retry_policy: RetryPolicy) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.staff_wanted = threading.Event()
+        self.scaling_needed = threading.Event()
         self._ledger, self._retry_policy = ledger, retry_policy
         self._schedule, self._server = schedule.Schedule(retry_policy.tries, retry_policy.retries), WorkerServer(setup)
         self.secret = self._server.secret
@@ -89,14 +89,14 @@ class Dispatcher:
             ledger, key = self._ledger, packet.key
             if self._schedule.unfinished >= MAX_UNFINISHED:
                 raise PacketError(f"At most {MAX_UNFINISHED} packets can be unfinished at once.", ErrorKind.REFUSED)
-            if key and packet.digest and ledger.in_this_run(key):
+            if key and packet.digest and ledger.find_in_this_run(key):
                 raise PacketError("This run has a packet of that name already.", ErrorKind.USAGE)
             if key and not packet.digest and not self._has_begun:
-                ledger.check_first(key)
+                ledger.check_first_packet(key)
             self._has_begun = True
-            if key and (entry := ledger.earlier(key)):
+            if key and (entry := ledger.find_earlier(key)):
                 if entry.digest != packet.digest:
-                    raise ledger.refusal(f"it has another packet named {key.decode(errors='replace')}")
+                    raise ledger.other_work_error(f"it has another packet named {key.decode(errors='replace')}")
                 if entry.finished and not (entry.failed and self._retry_policy.retry_failed):
                     return self._carry_over(entry)
                 ledger.remove(entry.number)
@@ -107,10 +107,10 @@ class Dispatcher:
         """Submit the first packet of an earlier run that this run has not submitted, and return its number."""
         with self._lock, self._guard:
             self._require_open()
-            if not (entry := self._ledger.earlier()):
+            if not (entry := self._ledger.find_earlier()):
                 return None
             if not self._has_begun:
-                self._ledger.check_maker()
+                self._ledger.check_title()
             self._has_begun = True
             return self._carry_over(entry)
 
@@ -123,7 +123,7 @@ class Dispatcher:
                     self._to_flush.add(worker)
             self._server.wake()
 
-    def ask_again(self) -> None:
+    def repeat_payload_requests(self) -> None:
         """Emit `PayloadWanted` again for every payload that a worker is still waiting for."""
         with self._lock:
             self._to_flush.update(*self._awaiting_payload.values())
@@ -150,9 +150,9 @@ class Dispatcher:
         with self._lock, self._guard:
             return self._schedule.is_running(packet)
 
-    def unfinished_named(self, key: bytes) -> int | None:
+    def find_unfinished(self, key: bytes) -> int | None:
         with self._lock, self._guard:
-            packet = self._ledger.in_this_run(key)
+            packet = self._ledger.find_in_this_run(key)
             return packet if packet and packet in self._schedule else None
 
     def add_barrier(self) -> None:
@@ -163,16 +163,16 @@ class Dispatcher:
             self._schedule.add_barrier()
             self._update_demand()
 
-    def take(self, packets: list[int]) -> list[tuple[bytes | None, Outcome]]:
+    def take(self, packets: list[int]) -> list[tuple[bytes | None, PacketResult]]:
         """Return the keys and results of finished packets. Each result can be taken only once."""
         with self._lock, self._guard:
             rows = [self._ledger.take(packet) for packet in packets]
-        return [(key, frames.decode_outcome(result)) for key, result in rows]
+        return [(key, frames.decode_result(result)) for key, result in rows]
 
     def fail(self, error: SojournError) -> None:
         if self.error is None:
             self.error = error
-            self.events.put(Broken(error))
+            self.events.put(PoolFailed(error))
             self._server.wake()
 
     def close(self) -> None:
@@ -190,34 +190,34 @@ class Dispatcher:
             self._require_open()
             self._server.listen(listener)
 
-    def census(self, known_demand: int, moving: Collection[str]) -> Census:
+    def take_status(self, known_demand: int, moving: Collection[str]) -> PoolStatus:
         """Return the demand and the workers' states, and record which workers are `moving`.
 
         Afterwards, `scaling_needed` is set when a worker is lost or falls silent, or when the demand grows well beyond
         `known_demand`.
         """
         with self._lock, self._guard:
-            workers, demand = self._server.links.values(), max(self._peak_demand, self._schedule.demand)
+            workers, demand = self._server.workers.values(), max(self._peak_demand, self._schedule.demand)
             lost, self._lost, self._peak_demand = tuple(self._lost), [], 0
             self._moving, self._known_demand = moving, max(known_demand, demand)
-            silent = frozenset(worker.task for worker in workers if worker.absent)
-            return Census(demand, silent, {one.task: one.retiring for one in workers if not one.absent}, lost)
+            silent = frozenset(worker.task for worker in workers if worker.silent)
+            return PoolStatus(demand, silent, {one.task: one.retiring for one in workers if not one.silent}, lost)
 
     def retire(self, task: str) -> None:
         with self._lock, self._guard:
-            if worker := self._server.links.get(task):
+            if worker := self._server.workers.get(task):
                 worker.retiring = True
                 self._schedule.retire(task)
                 self._server.wake()
 
-    def give_up_on(self, task: str) -> None:
+    def drop_if_silent(self, task: str) -> None:
         """Stop waiting for a silent worker whose task has ended.
 
         A worker that is not silent keeps its connection, so that the results it has sent are still read.
         """
         with self._lock, self._guard:
-            if (worker := self._server.links.get(task)) and worker.absent:
-                self._server.hang_up(worker)
+            if (worker := self._server.workers.get(task)) and worker.silent:
+                self._server.disconnect(worker)
                 self._lose(worker, time.monotonic())
                 self._server.wake()
 
@@ -227,11 +227,11 @@ class Dispatcher:
         if self.error or self._closing:
             raise self.error or PoolError("The pool has been shut down.")
 
-    def _carry_over(self, entry: Entry) -> int:
-        packet = self._ledger.take_up(entry)
+    def _carry_over(self, entry: LedgerEntry) -> int:
+        packet = self._ledger.carry_over(entry)
         if not entry.finished:
             return self._add(packet)
-        self.events.put(Finished([packet], replayed=True))
+        self.events.put(PacketsFinished([packet], replayed=True))
         return packet
 
     def _add(self, packet: int) -> int:
@@ -243,7 +243,7 @@ class Dispatcher:
         self._peak_demand = demand = max(self._peak_demand, self._schedule.demand)
         if demand > 1.5 * self._known_demand:
             self._known_demand = demand
-            self.staff_wanted.set()
+            self.scaling_needed.set()
         self._server.wake()
 
     def _run(self) -> None:
@@ -264,26 +264,26 @@ class Dispatcher:
                 self._server.close()
 
     def _round(self, ready: Any, now: float) -> None:
-        for worker, message in self._server.hear(ready, now):
+        for worker, message in self._server.receive(ready, now):
             self._handle(worker, message, now)
-        for worker in self._server.fallen_silent(self._moving, now):
-            worker.absent = True
-            self._schedule.absent(worker.task, now)
-            self.staff_wanted.set()
+        for worker in self._server.find_silent(self._moving, now):
+            worker.silent = True
+            self._schedule.mark_silent(worker.task, now)
+            self.scaling_needed.set()
         for order in self._schedule.plan(now):
-            if target := self._server.links.get(order.worker):
+            if target := self._server.workers.get(order.worker):
                 self._execute(target, order, now)
         while self._to_flush:
-            if (worker := self._to_flush.pop()).task in self._server.links:
+            if (worker := self._to_flush.pop()).task in self._server.workers:
                 self._send_backlog(worker)
                 self._server.flush(worker)
         results, self._results = self._results, []
         self._ledger.finish(results)
         self._ledger.commit()  # Results must be in the ledger before they are announced.
         if results:
-            self.events.put(Finished([packet for _, _, packet in results]))
+            self.events.put(PacketsFinished([packet for _, _, packet in results]))
         while self._schedule.pass_barrier():
-            self.events.put(Passed())
+            self.events.put(BarrierPassed())
             self._server.wake()
 
     def _handle(self, worker: WorkerConnection, message: object, now: float) -> None:
@@ -291,26 +291,26 @@ class Dispatcher:
             self._lose(worker, now)
             return
         self._to_flush.add(worker)
-        if worker.absent:
-            worker.absent = False
-            self._schedule.present(worker.task)
+        if worker.silent:
+            worker.silent = False
+            self._schedule.mark_responsive(worker.task)
         match message:
-            case frames.Done(packet, seconds, failed, outcome):
+            case frames.PacketDone(packet, seconds, failed, outcome):
                 worker.forget(packet)
                 if self._schedule.finished(worker.task, packet, seconds, now, failed=failed):
                     self._add_result(packet, outcome, failed)
-            case frames.Died(packet, cause):
+            case frames.RunnerDied(packet, cause):
                 worker.forget(packet)
-                if self._schedule.killed(worker.task, packet, now):
+                if self._schedule.runner_died(worker.task, packet, now):
                     self._fail_fatal_packet(packet, f"its process {cause}")
-            case frames.Returned(packets):
-                self._schedule.returned(worker.task, worker.returned(packets), now)
+            case frames.PacketsReturned(packets):
+                self._schedule.returned(worker.task, worker.finish_recall(packets), now)
             case _ if message is JOINED:
                 self._schedule.join(worker.task)
 
     def _lose(self, worker: WorkerConnection, now: float) -> None:
         self._lost.append(worker.task)
-        self.staff_wanted.set()
+        self.scaling_needed.set()
         if packet := self._schedule.lost(worker.task, now):
             self._fail_fatal_packet(packet, f"the whole task {worker.task} ended")
 
@@ -321,19 +321,19 @@ class Dispatcher:
     def _fail_fatal_packet(self, packet: int, cause: str) -> None:
         tries = self._retry_policy.tries
         problem = f"The packet killed its worker {f'{tries} times' if tries > 1 else 'once'}. The last time, {cause}."
-        self._add_result(packet, frames.encode(Outcome(problem=problem)), True)
+        self._add_result(packet, frames.encode(PacketResult(problem=problem)), True)
 
     def _execute(self, worker: WorkerConnection, order: schedule.Order, now: float) -> None:
         self._to_flush.add(worker)
         match order:
-            case schedule.Give(_, packets):
+            case schedule.AssignOrder(_, packets):
                 worker.backlog |= dict.fromkeys(packets)
-            case schedule.Stop(_, packets):
+            case schedule.StopOrder(_, packets):
                 worker.stop(packets)
-            case schedule.Recall(_, packets):
+            case schedule.RecallOrder(_, packets):
                 worker.recall(packets)
-            case schedule.Dismiss():
-                self._server.hang_up(worker)
+            case schedule.DismissOrder():
+                self._server.disconnect(worker)
                 self._lose(worker, now)
 
     def _send_backlog(self, worker: WorkerConnection) -> None:
@@ -342,10 +342,10 @@ class Dispatcher:
             stored = self._ledger.packet(packet)
             if (payload := stored.payload if supplied is None else supplied) is None:
                 if packet not in self._awaiting_payload:
-                    self.events.put(Wanted(packet, stored.key, stored.receipt or b""))
+                    self.events.put(PayloadWanted(packet, stored.key, stored.receipt or b""))
                 self._awaiting_payload.setdefault(packet, set()).add(worker)
                 return
-            if stored.function != worker.function:
+            if stored.function != worker.function_id:
                 worker.define(stored.function, self._ledger.function(stored.function), packet)
             worker.send(packet, payload)
 
@@ -361,5 +361,5 @@ class _LedgerGuard:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, sqlite3.Error):
-            self._fail(translated := self._ledger.trouble(error))
+            self._fail(translated := self._ledger.translate_error(error))
             raise translated from None

@@ -7,7 +7,7 @@ from sojourn.errors import SojournError
 
 
 @dataclass(frozen=True, slots=True)
-class Finished:
+class PacketsFinished:
     """Reports that these packets' results are committed to the ledger, and can be taken."""
 
     packets: list[int]
@@ -15,7 +15,7 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class PayloadWanted:
     """Reports that a worker is waiting for the payload that this receipt stands for."""
 
     packet: int
@@ -24,29 +24,29 @@ class Wanted:
 
 
 @dataclass(frozen=True, slots=True)
-class Passed:
+class BarrierPassed:
     """Reports that every packet before the oldest barrier has ended."""
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class UserMessage:
     """Carries a message to show to the user."""
 
-    sentence: str
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Broken:
+class PoolFailed:
     """Reports that the pool has failed, so no more packets will finish."""
 
     error: SojournError
 
 
 @dataclass(frozen=True, slots=True)
-class Chore:
+class Callback:
     """Lets another thread of the main program run a function in the event-reading thread, in order with the events."""
 
-    do: Callable[[], object]
+    function: Callable[[], object]
 
 
-Event = Finished | Wanted | Passed | Note | Broken | Chore
+Event = PacketsFinished | PayloadWanted | BarrierPassed | UserMessage | PoolFailed | Callback

@@ -21,11 +21,11 @@ from sojourn.model import limits
 from sojourn.model.selectors import check_job_name, split_globs
 from sojourn.packets import events, frames
 from sojourn.packets.calls import describe
-from sojourn.packets.dispatcher import TRIES, Dispatcher, Handling, Packet
+from sojourn.packets.dispatcher import TRIES, Dispatcher, Packet, RetryPolicy
 from sojourn.packets.failures import PacketError, PoolError
 from sojourn.packets.fingerprint import fingerprint
 from sojourn.packets.map_window import MapWindow
-from sojourn.packets.pool import Options, Pool, Work
+from sojourn.packets.pool import PoolSettings, WorkerPool, WorkSpec
 from sojourn.packets.scaling_policy import MAX_WORKERS, WorkerLimits
 from sojourn.text import parse_duration, parse_size
 
@@ -82,8 +82,8 @@ class Executor(futures.Executor):
         _check_range("tries", tries, 1, 1000)
         _check_range("retries", retries, 0, 1000)
         _check_range("time_limit", seconds, 0.001, math.inf)
-        _check_range("cpus", cpus, limits.LEAST_CPUS, limits.MAX_CPUS)
-        _check_range("memory", memory_bytes, limits.LEAST_MEMORY_BYTES, 1 << 62)
+        _check_range("cpus", cpus, limits.MIN_CPUS, limits.MAX_CPUS)
+        _check_range("memory", memory_bytes, limits.MIN_MEMORY_BYTES, 1 << 62)
         if name is not None:
             check_job_name(name)
         memory_bytes = memory_bytes and int(memory_bytes)
@@ -91,8 +91,8 @@ class Executor(futures.Executor):
         path = tuple(os.fsencode(os.path.abspath(folder)) for folder in sys.path)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         setup, shown = frames.Setup("call", seconds, path), ("worker", "of", program or "python")
-        work = Work(b"python", f"the Python program {program}", shown, setup, os.environb)
-        self._pool = Pool(work, Options(ledger, name, bounds, Handling(tries, retries, retry_failed)))
+        work = WorkSpec(b"python", f"the Python program {program}", shown, setup, os.environb)
+        self._pool = WorkerPool(work, PoolSettings(ledger, name, bounds, RetryPolicy(tries, retries, retry_failed)))
         self._dispatcher, self._fetch = self._pool.dispatcher, fetch
         self._keyed, self._pid = ledger is not None, os.getpid()
         self._lock = threading.Lock()
@@ -107,7 +107,7 @@ class Executor(futures.Executor):
     @property
     def workers(self) -> dict[str, str]:
         """Return the host of each responsive worker, by task. The answer may be a second old."""
-        return dict(self._pool.crew.workers)
+        return dict(self._pool.autoscaler.workers)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
         return self._submit(self._pickle(fn), (args, kwargs))
@@ -252,13 +252,13 @@ class Executor(futures.Executor):
 
     def _call_soon(self, function: Callable[[], object]) -> None:
         """Run a function in the results thread, which then checks whether it may exit."""
-        self._dispatcher.events.put(events.Chore(function))
+        self._dispatcher.events.put(events.Callback(function))
 
     def _map_results(
         self, packets: Iterator[futures.Future[T]], timeout: float | None, size: int | None, ordered: bool
     ) -> Iterator[T]:
         _check_range("buffersize", size, 1, math.inf)
-        scaler = self._pool.crew
+        scaler = self._pool.autoscaler
         window = MapWindow(packets, lambda: size or max(1024, 32 * len(scaler.workers)), timeout, ordered=ordered)
         self._windows.add(window)
 
@@ -299,21 +299,21 @@ class Executor(futures.Executor):
     def _handle_event(self) -> bool:
         """Handle the dispatcher's next event, and return whether the results thread must keep running."""
         match self._dispatcher.events.get():
-            case events.Finished(packets):
+            case events.PacketsFinished(packets):
                 for packet, (_, outcome) in zip(packets, self._dispatcher.take(packets), strict=True):
                     if future := self._claim_future(packet):
                         _resolve(future, outcome)
-            case events.Wanted(packet, _, receipt):
+            case events.PayloadWanted(packet, _, receipt):
                 self._supply(packet, receipt)
-            case events.Passed():
+            case events.BarrierPassed():
                 with self._lock:
                     passed = self._barriers.popleft()
                 passed.set_result(None)
-            case events.Note(text):
+            case events.UserMessage(text):
                 log.warning("sojourn: %s", text)
-            case events.Broken(error):
+            case events.PoolFailed(error):
                 raise error
-            case events.Chore(function):
+            case events.Callback(function):
                 function()
                 with self._lock:
                     return bool(self._futures) or not self._is_shut_down
@@ -347,12 +347,12 @@ def _dumps(what: str, value: object) -> bytes:
         data: bytes = cloudpickle.dumps(value)
     except Exception as error:
         raise PacketError(f"{what} cannot be pickled: {describe(error)}.") from error
-    if problem := frames.oversize(what, len(data)):
+    if problem := frames.size_problem(what, len(data)):
         raise PacketError(problem)
     return data
 
 
-def _resolve(future: futures.Future[Any], outcome: frames.Outcome) -> None:
+def _resolve(future: futures.Future[Any], outcome: frames.PacketResult) -> None:
     value: Any = PacketError(outcome.problem) if outcome.problem else None
     failed = outcome.failed
     try:

@@ -17,9 +17,9 @@ from sojourn.text import MIB, format_size
 
 VERSION = 1
 MAX_BYTES = 64 * MIB  # the largest function, packet or result
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 SECRET_VARIABLE = "SOJOURN_PACKETS_SECRET"
-GREETING_BYTES, FRAME_BYTES = 1 << 10, MAX_BYTES + MIB
+HANDSHAKE_BYTES, FRAME_BYTES = 1 << 10, MAX_BYTES + MIB
 _LENGTH = struct.Struct("!I")
 _READ_BYTES = 1 << 17
 
@@ -27,18 +27,18 @@ _READ_BYTES = 1 << 17
 Style = Literal["call", "arguments", "input"]
 
 
-class Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
+class WorkerMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """Serves as the base of all messages between a main program and a worker."""
 
 
-class Challenge(Message, frozen=True):
+class Challenge(WorkerMessage, frozen=True):
     """Opens the handshake: the main program asks the worker to prove that it knows the pool's secret."""
 
     version: int
     nonce: bytes
 
 
-class Answer(Message, frozen=True, tag="Answer"):
+class ChallengeResponse(WorkerMessage, frozen=True, tag="Answer"):
     """Gives the worker's task and proof, and a nonce for the main program's own proof."""
 
     task: str
@@ -46,13 +46,13 @@ class Answer(Message, frozen=True, tag="Answer"):
     proof: bytes
 
 
-class Welcome(Message, frozen=True):
+class Welcome(WorkerMessage, frozen=True):
     """Completes the handshake with the main program's proof."""
 
     proof: bytes
 
 
-class Setup(Message, frozen=True):
+class Setup(WorkerMessage, frozen=True):
     """Tells a worker that has just joined how to run packets."""
 
     style: Style
@@ -60,32 +60,32 @@ class Setup(Message, frozen=True):
     module_path: tuple[bytes, ...] = ()
 
 
-class Define(Message, frozen=True, tag="Define"):
+class DefineFunction(WorkerMessage, frozen=True, tag="Define"):
     """Sets the function for the packets that follow."""
 
     body: bytes
 
 
-class Run(Message, frozen=True, tag="Run"):
+class RunPacket(WorkerMessage, frozen=True, tag="Run"):
     """Adds a packet to the worker's queue."""
 
     packet: int
     payload: bytes
 
 
-class Stop(Message, frozen=True, tag="Stop"):
+class StopPackets(WorkerMessage, frozen=True, tag="Stop"):
     """Tells the worker to drop these packets, and to kill the one that is running if it is among them."""
 
     packets: tuple[int, ...]
 
 
-class Recall(Message, frozen=True, tag="Recall"):
+class RecallPackets(WorkerMessage, frozen=True, tag="Recall"):
     """Asks the worker to give back those of these packets that it has not begun."""
 
     packets: tuple[int, ...]
 
 
-class Done(Message, frozen=True, tag="Done"):
+class PacketDone(WorkerMessage, frozen=True, tag="Done"):
     """Reports a packet's result, as an encoded `PacketResult`."""
 
     packet: int
@@ -94,24 +94,24 @@ class Done(Message, frozen=True, tag="Done"):
     outcome: bytes
 
 
-class Died(Message, frozen=True, tag="Died"):
+class RunnerDied(WorkerMessage, frozen=True, tag="Died"):
     """Reports that the process that was running a packet died, and how."""
 
     packet: int
     how: str
 
 
-class Returned(Message, frozen=True, tag="Returned"):
+class PacketsReturned(WorkerMessage, frozen=True, tag="Returned"):
     """Answers `RecallPackets` with the packets that the worker gave back."""
 
     packets: tuple[int, ...]
 
 
-class Beat(Message, frozen=True, tag="Beat"):
+class WorkerHeartbeat(WorkerMessage, frozen=True, tag="Beat"):
     """Tells the main program that the worker is still alive."""
 
 
-class Outcome(Struct, frozen=True, array_like=True, gc=False):
+class PacketResult(Struct, frozen=True, array_like=True, gc=False):
     """Holds the result of a packet, in the form that the ledger stores."""
 
     data: bytes = b""  # standard output, or a pickled value or exception
@@ -124,20 +124,20 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
         return bool(self.status or self.problem)
 
     @property
-    def cause(self) -> str:
+    def failure_reason(self) -> str:
         """Return a sentence that says why the packet failed."""
         name = next((known.name for known in signal.Signals if known == self.status - 128), None)
         return self.problem or f"Its status was {self.status}{f', as from {name}' if name else ''}."
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
-_ToWorker = Challenge | Welcome | Setup | Define | Run | Stop | Recall
-_ToMain = Answer | Done | Died | Returned | Beat
+decode_result = msgspec.msgpack.Decoder(PacketResult).decode
+_ToWorker = Challenge | Welcome | Setup | DefineFunction | RunPacket | StopPackets | RecallPackets
+_ToMain = ChallengeResponse | PacketDone | RunnerDied | PacketsReturned | WorkerHeartbeat
 _decode = msgspec.msgpack.Decoder(_ToWorker | _ToMain).decode
 
 
-def oversize(what: str, size_bytes: int) -> str | None:
+def size_problem(what: str, size_bytes: int) -> str | None:
     """Return an error message if `size_bytes` is over the limit, and otherwise None."""
     if size_bytes <= MAX_BYTES:
         return None
@@ -156,7 +156,7 @@ class Channel:
         self.unsent = bytearray()
         self._unread = bytearray()
 
-    def put(self, message: Message) -> None:
+    def put(self, message: WorkerMessage) -> None:
         data = encode(message)
         self.unsent += _LENGTH.pack(len(data))
         self.unsent += data

@@ -20,7 +20,7 @@ _PATH_PARTS: dict[bytes, Callable[[bytes], bytes]] = {
 }
 
 
-class Item(NamedTuple):
+class InputItem(NamedTuple):
     """Holds one line or NUL-separated item of the input, with the reason if it cannot be run."""
 
     line: int  # the line number, from 1, counting blank lines
@@ -28,15 +28,15 @@ class Item(NamedTuple):
     problem: str | None = None
 
 
-def read(file: io.BufferedReader, *, nul: bool) -> Iterator[Item]:
+def read(file: io.BufferedReader, *, nul: bool) -> Iterator[InputItem]:
     for line, text in enumerate(_between_nuls(file) if nul else _lines(file), 1):
         if len(text) > MAX_ITEM_BYTES:
             hint = " If NULs separate the items, use -0." if b"\0" in text else ""
-            yield Item(line, text, f"It is longer than the 128 KiB that an argument can be.{hint}")
+            yield InputItem(line, text, f"It is longer than the 128 KiB that an argument can be.{hint}")
         elif b"\0" in text:
-            yield Item(line, text, "It has a NUL, which no argument can. If NULs separate the items, use -0.")
+            yield InputItem(line, text, "It has a NUL, which no argument can. If NULs separate the items, use -0.")
         elif text if nul else text.strip():
-            yield Item(line, text)
+            yield InputItem(line, text)
 
 
 def _lines(file: io.BufferedReader) -> Iterator[bytes]:
@@ -61,7 +61,7 @@ def _between_nuls(file: io.BufferedReader) -> Iterator[bytes]:
         yield rest
 
 
-class Template:
+class CommandTemplate:
     """Builds a command line by putting an item in the place of the command's placeholders."""
 
     def __init__(self, command: Sequence[str], placeholder: str | None) -> None:
@@ -75,7 +75,7 @@ class Template:
             self._words.append(placeholders[0])
         self._check(placeholders[0].decode(errors="replace"))
 
-    def fill(self, item: Item) -> bytes:
+    def fill(self, item: InputItem) -> bytes:
         """Return the command line for an item, with NULs between its words."""
 
         def replacement(match: re.Match[bytes]) -> bytes:

@@ -33,7 +33,7 @@ _TABLES = (
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     """Describes a packet that an earlier run left in the ledger."""
 
     number: int
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
     failed: bool
 
 
-class Stored(NamedTuple):
+class StoredPacket(NamedTuple):
     """Holds the stored data that is needed to send a packet to a worker."""
 
     function: int
@@ -57,12 +57,12 @@ class Ledger:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         """Open or create a ledger. Without a path, use a temporary file, and delete each result once it is taken."""
-        self.lasting = path is not None
+        self.is_persistent = path is not None
         self.name = "The temporary ledger" if path is None else f"The ledger {os.fspath(path)}"
         self._function, self._body = 0, b""  # the latest function, which the next packet nearly always uses too
         self._bytes_since_cleanup = 0
         self._title = ""
-        with self.guarded():
+        with self.translating_errors():
             if path is not None:
                 self._make_private(path)
             self._connect("" if path is None else os.path.abspath(path))
@@ -112,20 +112,20 @@ class Ledger:
         elif version != FORMAT_VERSION:
             raise LedgerError(f"{self.name} is of format {version}, and this Sojourn reads {FORMAT_VERSION}.")
         db.commit()
-        db.execute(f"PRAGMA journal_mode = {'WAL' if self.lasting else 'OFF'}")
-        db.execute(f"PRAGMA synchronous = {'NORMAL' if self.lasting else 'OFF'}")
+        db.execute(f"PRAGMA journal_mode = {'WAL' if self.is_persistent else 'OFF'}")
+        db.execute(f"PRAGMA synchronous = {'NORMAL' if self.is_persistent else 'OFF'}")
         db.execute("PRAGMA secure_delete = OFF")
         self._last_earlier: int = db.execute("SELECT coalesce(max(number), 0) FROM packets").fetchone()[0]
         self._last: int = self._last_earlier
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            raise self.trouble(error) from None
+            raise self.translate_error(error) from None
 
-    def trouble(self, error: Exception) -> LedgerError:
+    def translate_error(self, error: Exception) -> LedgerError:
         match getattr(error, "sqlite_errorname", ""):
             case "SQLITE_BUSY":
                 return LedgerError(f"{self.name} is in use by another program. Wait, or name another file.")
@@ -140,25 +140,25 @@ class Ledger:
             self._db.execute("DELETE FROM work")
             self._db.execute("INSERT INTO work VALUES (?, ?, NULL)", (identity, self._title))
         elif (known := self._db.execute("SELECT identity, title FROM work").fetchone())[0] != identity:
-            raise self.refusal(f"it was made by {known[1]}")
+            raise self.other_work_error(f"it was made by {known[1]}")
 
-    def check_first(self, key: bytes) -> None:
+    def check_first_packet(self, key: bytes) -> None:
         """Record the key of the first packet in a new ledger, or refuse an old ledger that does not know the key."""
         query = "SELECT 1 FROM work WHERE first_key = ?"
         if not self._last_earlier:
             self._db.execute("UPDATE work SET first_key = ?", (key,))
-        elif not (self.earlier(key) or self._db.execute(query, (key,)).fetchone()):
-            raise self.refusal("it does not have this run's first packet")
+        elif not (self.find_earlier(key) or self._db.execute(query, (key,)).fetchone()):
+            raise self.other_work_error("it does not have this run's first packet")
 
-    def check_maker(self) -> None:
+    def check_title(self) -> None:
         """Refuse a ledger with another title. This checks a run that begins by resuming, and so has no first packet."""
         if (title := self._db.execute("SELECT title FROM work").fetchone()[0]) != self._title:
-            raise self.refusal(f"it was made by {title}")
+            raise self.other_work_error(f"it was made by {title}")
 
-    def refusal(self, cause: str) -> LedgerError:
+    def other_work_error(self, cause: str) -> LedgerError:
         return LedgerError(f"{self.name} is of other work: {cause}. Remove it, or name another.")
 
-    def earlier(self, key: bytes | None = None) -> Entry | None:
+    def find_earlier(self, key: bytes | None = None) -> LedgerEntry | None:
         """Return the first packet of an earlier run that is not yet carried over, and has `key` if one is given."""
         if not self._last_earlier:
             return None
@@ -167,14 +167,14 @@ class Ledger:
             f" WHERE number <= ? {'AND key = ?' if key else ''} ORDER BY number LIMIT 1",
             (self._last_earlier, key) if key else (self._last_earlier,),
         ).fetchone()
-        return row and Entry(*row)
+        return row and LedgerEntry(*row)
 
-    def in_this_run(self, key: bytes) -> int | None:
+    def find_in_this_run(self, key: bytes) -> int | None:
         query = "SELECT min(number) FROM packets WHERE key = ? AND number > ?"
         number: int | None = self._db.execute(query, (key, self._last_earlier)).fetchone()[0]
         return number
 
-    def take_up(self, entry: Entry) -> int:
+    def carry_over(self, entry: LedgerEntry) -> int:
         """Make an earlier run's packet part of this run, and return its new number."""
         self._last += 1
         self._db.execute("UPDATE packets SET number = ? WHERE number = ?", (self._last, entry.number))
@@ -205,9 +205,9 @@ class Ledger:
     def function(self, function: int) -> bytes:
         return bytes(self._db.execute("SELECT body FROM functions WHERE id = ?", (function,)).fetchone()[0])
 
-    def packet(self, number: int) -> Stored:
+    def packet(self, number: int) -> StoredPacket:
         query = "SELECT function, payload, receipt, key FROM packets WHERE number = ?"
-        return Stored(*self._db.execute(query, (number,)).fetchone())
+        return StoredPacket(*self._db.execute(query, (number,)).fetchone())
 
     def finish(self, results: list[tuple[bytes, bool, int]]) -> None:
         """Store results. Each tuple has the encoded result, whether the packet failed, and the packet's number."""
@@ -216,7 +216,7 @@ class Ledger:
     def take(self, number: int) -> tuple[bytes | None, bytes]:
         """Return a finished packet's key and result. A temporary ledger then deletes the packet."""
         key, result = self._db.execute("SELECT key, result FROM packets WHERE number = ?", (number,)).fetchone()
-        if not self.lasting:
+        if not self.is_persistent:
             self.remove(number)
         return key, result
 
@@ -229,14 +229,14 @@ class Ledger:
             self.commit()
         self._db.close()
 
-    def disown(self) -> None:
+    def leak_connection(self) -> None:
         """Keep a forked child from closing the connection when it exits, which would remove the parent's WAL."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._db))
 
 
 def _leak_connections() -> None:
     for ledger in _ledgers:
-        ledger.disown()
+        ledger.leak_connection()
 
 
 os.register_at_fork(after_in_child=_leak_connections)

@@ -12,11 +12,11 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from sojourn.errors import OWN_FAILURE, SojournError, explain
+from sojourn.errors import OWN_FAILURE_CODE, SojournError, explain
 from sojourn.packets import events, frames
 from sojourn.packets.dispatcher import Dispatcher, Packet
 from sojourn.packets.failures import PacketError
-from sojourn.packets.frames import Outcome
+from sojourn.packets.frames import PacketResult
 from sojourn.system import descriptors
 from sojourn.text import printable
 
@@ -41,7 +41,7 @@ def unescape(text: bytes) -> bytes:
         return _ESCAPES[match[1]]
 
     data = re.sub(rb"\\(x[0-9a-fA-F]{2}|.?)", decode, text, flags=re.DOTALL)
-    if problem := frames.oversize("The packet", len(data)):
+    if problem := frames.size_problem("The packet", len(data)):
         raise PacketError(problem)
     return data
 
@@ -75,7 +75,7 @@ class LineServer:
             return (self._input_ended or self._reader_gone) and not self._pending_replies
 
     def _call_soon(self, function: Callable[..., object], *arguments: object) -> None:
-        self._dispatcher.events.put(events.Chore(partial(function, *arguments)))
+        self._dispatcher.events.put(events.Callback(partial(function, *arguments)))
 
     def _watch_reader(self) -> None:
         """Detect that the reply pipe has lost its reader, so that work for a killed main program stops at once.
@@ -138,7 +138,7 @@ class LineServer:
             case b"supply":
                 self._supply(name, text)
             case b"cancel":
-                if packet := self._dispatcher.unfinished_named(name):
+                if packet := self._dispatcher.find_unfinished(name):
                     self._withdraw(packet, b"cancelled %s" % name)
             case b"barrier":
                 with self._lock:
@@ -157,30 +157,30 @@ class LineServer:
         try:
             payload = unescape(text)
         except PacketError as error:
-            self._call_soon(self._reply, _failure(name, Outcome(problem=str(error))))
+            self._call_soon(self._reply, _failure(name, PacketResult(problem=str(error))))
             return
         digest = hashlib.blake2b(payload, digest_size=16).digest()
         self._expect_reply(partial(self._dispatcher.submit, Packet(self._command, payload, None, name, digest)))
 
     def _supply(self, name: bytes, text: bytes) -> None:
         """Supply a packet's text. A late `supply` is not an error, because a copy may have finished meanwhile."""
-        if packet := self._dispatcher.unfinished_named(name):
+        if packet := self._dispatcher.find_unfinished(name):
             try:
                 self._dispatcher.supply(packet, unescape(text))
             except PacketError as error:
                 self._fail_packet(packet, name, str(error))
 
     def _fail_packet(self, packet: int, name: bytes, problem: str) -> None:
-        self._withdraw(packet, _failure(name, Outcome(problem=problem)))
+        self._withdraw(packet, _failure(name, PacketResult(problem=problem)))
 
     def _withdraw(self, packet: int, reply: bytes) -> None:
-        self._dispatcher.withdraw(packet, then=events.Chore(partial(self._send_pending, reply)))
+        self._dispatcher.withdraw(packet, then=events.Callback(partial(self._send_pending, reply)))
 
     # The thread that writes replies runs these methods.
 
     def _handle_event(self, event: events.Event) -> None:
         match event:
-            case events.Finished(packets):
+            case events.PacketsFinished(packets):
                 replies = []
                 for name, outcome in self._dispatcher.take(packets):
                     assert name
@@ -188,22 +188,22 @@ class LineServer:
                     success = b"result %s %s" % (name, escape(outcome.data))
                     replies.append(_failure(name, outcome) if outcome.failed else success)
                 self._send_pending(*replies)
-            case events.Wanted(packet, name) if name and self._input_ended:
+            case events.PayloadWanted(packet, name) if name and self._input_ended:
                 self._fail_packet(packet, name, "The input ended before the packet's text was supplied.")
-            case events.Wanted(_, name) if name:
+            case events.PayloadWanted(_, name) if name:
                 self._reply(b"want %s" % name)
-            case events.Passed():
+            case events.BarrierPassed():
                 self._send_pending(b"barrier")
-            case events.Note(text):
+            case events.UserMessage(text):
                 descriptors.write(2, f"sojourn: {printable(text)}\n".encode())
-            case events.Broken(error):
+            case events.PoolFailed(error):
                 raise error
-            case events.Chore(function):
+            case events.Callback(function):
                 function()
 
     def _end_input(self) -> None:
         self._input_ended = True
-        self._dispatcher.ask_again()
+        self._dispatcher.repeat_payload_requests()
 
     def _reply_error(self, text: str) -> None:
         self._all_valid = False
@@ -218,5 +218,5 @@ class LineServer:
         descriptors.write(self._replies_fd, line + b"\n")
 
 
-def _failure(name: bytes, outcome: Outcome) -> bytes:
-    return b"failed %s %d %s" % (name, outcome.status or OWN_FAILURE, escape(outcome.cause.encode()))
+def _failure(name: bytes, outcome: PacketResult) -> bytes:
+    return b"failed %s %d %s" % (name, outcome.status or OWN_FAILURE_CODE, escape(outcome.failure_reason.encode()))

@@ -26,7 +26,7 @@ class ListenAddress:
     segment: int | None  # None in a task, whose workers join its job and therefore its segment
 
 
-def moor(client: Client) -> tuple[socket.socket, ListenAddress]:
+def open_listener(client: Client) -> tuple[socket.socket, ListenAddress]:
     """Return a listening socket and its address.
 
     A task listens on its own address. A plain process gets a socket from the migrator.

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from sojourn.packets.autoscaler import Autoscaler
-from sojourn.packets.dispatcher import Dispatcher, Handling
+from sojourn.packets.dispatcher import Dispatcher, RetryPolicy
 from sojourn.packets.frames import Setup
 from sojourn.packets.ledger import Ledger
 from sojourn.packets.scaling_policy import WorkerLimits
@@ -17,41 +17,41 @@ _SPARE_FILES = 128  # file descriptors that the workers' sockets leave for the r
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkSpec:
     """Describes what a pool's workers run, and identifies that work in the ledger."""
 
     identity: bytes  # A ledger that was made with another identity is refused.
     title: str
-    shown: tuple[str, ...]  # what `sojourn ps` shows as each worker's command
+    shown_command: tuple[str, ...]  # what `sojourn ps` shows as each worker's command
     setup: Setup
     environment: Mapping[bytes, bytes]
 
 
 @dataclass(frozen=True)
-class Options:
+class PoolSettings:
     """Holds the user's options for a pool."""
 
     ledger: str | os.PathLike[str] | None
     name: str | None
-    terms: WorkerLimits
-    handling: Handling
+    limits: WorkerLimits
+    retry_policy: RetryPolicy
 
 
-class Pool:
+class WorkerPool:
     """Opens and closes a ledger, a dispatcher and an autoscaler together."""
 
-    def __init__(self, work: Work, options: Options) -> None:
+    def __init__(self, work: WorkSpec, options: PoolSettings) -> None:
         name = options.name or f"packets-{os.getpid()}"
-        launcher = WorkerLauncher(name, work.shown, work.environment, isolated=work.setup.style != "call")
+        launcher = WorkerLauncher(name, work.shown_command, work.environment, isolated=work.setup.style != "call")
         sockets = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES, 1)
-        limits = replace(options.terms, max_workers=min(options.terms.max_workers, sockets))
+        limits = replace(options.limits, max_workers=min(options.limits.max_workers, sockets))
         with ExitStack() as stack:
             ledger = Ledger(options.ledger)
             stack.callback(ledger.close)
-            with ledger.guarded():
+            with ledger.translating_errors():
                 ledger.claim(work.identity, work.title)
-            self.dispatcher = Dispatcher(ledger, work.setup, options.handling)
+            self.dispatcher = Dispatcher(ledger, work.setup, options.retry_policy)
             stack.callback(self.dispatcher.close)
-            self.crew = Autoscaler(self.dispatcher, launcher, limits)
-            stack.callback(self.crew.close)
+            self.autoscaler = Autoscaler(self.dispatcher, launcher, limits)
+            stack.callback(self.autoscaler.close)
             self.close = stack.pop_all().close

@@ -11,13 +11,13 @@ _WINDOW_SECONDS, _WINDOW_PACKETS = 30.0, 50  # The estimate looks back at least 
 _BAR_COLUMNS, _FILE_COLUMNS = 20, 200
 
 
-class Estimate:
+class RemainingTime:
     """Estimates the remaining time from the recent rate only, because a pool grows and shrinks."""
 
     def __init__(self, now: float) -> None:
         self._points = deque([(now, 0)])
 
-    def note(self, done: int, now: float) -> None:
+    def record(self, done: int, now: float) -> None:
         points = self._points
         if done > points[-1][1]:
             points.append((now, done))
@@ -32,7 +32,7 @@ class Estimate:
         return max(left * seconds_each - (now - last), (left - 1) * (now - began) / (done - before), 0.0)
 
 
-class Bar:
+class ProgressLine:
     """Draws the progress bar below the output on a terminal, or writes it as whole lines to a file."""
 
     def __init__(self) -> None:
@@ -40,9 +40,9 @@ class Bar:
 
         out = console.Console(stderr=True, force_terminal=os.isatty(2), width=None if os.isatty(2) else _FILE_COLUMNS)
         self._live = live.Live(console=out, auto_refresh=False, transient=True, redirect_stderr=False)
-        self._estimate, self._drawn_at, self._is_midline = Estimate(time.monotonic()), 0.0, False
+        self._estimate, self._drawn_at, self._is_midline = RemainingTime(time.monotonic()), 0.0, False
 
-    def make_way(self, data: bytes) -> None:
+    def erase_before(self, data: bytes) -> None:
         """Erase the bar before `data` is written to the terminal."""
         self._live.stop()
         self._is_midline = not data.endswith(b"\n")
@@ -57,7 +57,7 @@ class Bar:
         if not last and now - self._drawn_at < (_REDRAW_SECONDS if console.is_interactive else _REPORT_SECONDS):
             return
         self._drawn_at = now
-        self._estimate.note(done - replayed, now)
+        self._estimate.record(done - replayed, now)
         words = [f"{done} done" if total is None else f"{done}/{total}", *[f"{failed} failed"] * bool(failed)]
         words += [] if last else [f"{workers} worker{'s' * (workers != 1)}"]
         if total and done < total and (seconds := self._estimate.seconds_for(total - done, now)) is not None:

@@ -12,18 +12,18 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sojourn.packets import commands, frames
-from sojourn.packets.frames import Channel, Outcome
+from sojourn.packets.frames import Channel, PacketResult
 from sojourn.system.libc import libc
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-Function = Callable[[bytes], Outcome]
+Function = Callable[[bytes], PacketResult]
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def interpreter(setup: frames.Setup) -> Callable[[bytes], Function]:
+def function_loader(setup: frames.Setup) -> Callable[[bytes], Function]:
     """Return a loader that turns the body of a `DefineFunction` into a function.
 
     Everything that the loader needs is imported here, before any fork.
@@ -33,7 +33,7 @@ def interpreter(setup: frames.Setup) -> Callable[[bytes], Function]:
 
         sys.path[:] = dict.fromkeys([*map(os.fsdecode, setup.module_path), *sys.path])
         return Caller
-    environment = commands.given_environment()
+    environment = commands.initial_environment()
     if setup.style == "arguments":
         return lambda _: lambda payload: commands.run(payload.split(b"\0"), b"", environment)
     return lambda body: lambda payload: commands.run(body.split(b"\0"), payload, environment)
@@ -82,13 +82,13 @@ def _serve(channel: Channel, load: Callable[[bytes], Function]) -> None:
     pid, function = os.getpid(), load(b"")
     while True:
         message = channel.receive()
-        if isinstance(message, frames.Define):
+        if isinstance(message, frames.DefineFunction):
             function = load(message.body)
             continue
         began = time.monotonic()
         outcome = function(message.payload)
         if os.getpid() != pid:  # The packet forked, and its child has returned here too.
             os._exit(0)
-        channel.put(frames.Done(message.packet, time.monotonic() - began, outcome.failed, frames.encode(outcome)))
+        channel.put(frames.PacketDone(message.packet, time.monotonic() - began, outcome.failed, frames.encode(outcome)))
         del outcome, message
         channel.flush()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sojourn.model.hosts import HostInfo, HostState
-from sojourn.model.selectors import matches
+from sojourn.model.selectors import host_matches
 
 MAX_WORKERS = 1000
 
@@ -31,17 +31,17 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Changes:
+class ScalingPlan:
     """Lists the workers to start and the workers to retire."""
 
-    hire: dict[str, int]  # the number of new workers, by host
+    start: dict[str, int]  # the number of new workers, by host
     retire: tuple[str, ...]
 
 
-def places(host: HostInfo, limits: WorkerLimits, uid: int) -> int:
+def worker_slots(host: HostInfo, limits: WorkerLimits, uid: int) -> int:
     """Return how many of this user's workers fit on the host."""
     is_open = host.state is HostState.UP or (host.state is HostState.OWNED and uid in host.present)
-    if not (is_open and host.cpus and matches(host.host, limits.hosts)):
+    if not (is_open and host.cpus and host_matches(host.host, limits.hosts)):
         return 0
     count = max(1, int(host.cpus / limits.cpus + 1e-6))
     if limits.memory_bytes and host.memory_bytes:
@@ -56,7 +56,7 @@ def plan(
     uid: int,
     demand: int,
     avoided: Collection[str],
-) -> Changes:
+) -> ScalingPlan:
     """Return the changes that bring the number of workers to the demand, within the limits.
 
     Only the total is corrected, because the balancer decides where a worker runs once it has started. No worker is
@@ -66,7 +66,8 @@ def plan(
     counts = Counter(worker.host for worker in staying)
     # A responsive worker stays useful even if its host's daemons are silent, or its host is avoided.
     room = {
-        host.host: counts[host.host] if host.state is HostState.UNKNOWN else places(host, limits, uid) for host in hosts
+        host.host: counts[host.host] if host.state is HostState.UNKNOWN else worker_slots(host, limits, uid)
+        for host in hosts
     }
     room |= {host: min(room.get(host, 0), counts[host]) for host in avoided}
     wanted = min(sum(room.values()), limits.max_workers, demand)
@@ -85,4 +86,4 @@ def plan(
         best = min(free, key=lambda host: (busy[host] + starts[host] / room[host], counts[host] / room[host], host))
         counts[best] += 1
         starts[best] += 1
-    return Changes(dict(starts), tuple(retire))
+    return ScalingPlan(dict(starts), tuple(retire))

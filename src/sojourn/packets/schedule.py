@@ -10,14 +10,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import ceil
 
-AHEAD_SECONDS = 0.05  # how much work is queued at a worker, so that the worker never idles for a round trip
-LONG_SECONDS = 2.0  # For packets longer than this, a round trip is negligible, so none is queued ahead.
-MOST_AHEAD = 256
+PREFETCH_SECONDS = 0.05  # how much work is queued at a worker, so that the worker never idles for a round trip
+LONG_PACKET_SECONDS = 2.0  # For packets longer than this, a round trip is negligible, so none is queued ahead.
+MAX_PREFETCH = 256
 _NEWEST_WEIGHT = 0.25  # the weight of the newest packet in a worker's moving average
 
 
 @dataclass(frozen=True, slots=True)
-class Give:
+class AssignOrder:
     """Orders that these packets be added to a worker's queue."""
 
     worker: str
@@ -25,7 +25,7 @@ class Give:
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class StopOrder:
     """Orders a worker to drop these packets, whether or not they have begun. The worker does not answer."""
 
     worker: str
@@ -33,7 +33,7 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
-class Recall:
+class RecallOrder:
     """Orders a worker to give back those of these packets that it has not begun."""
 
     worker: str
@@ -41,13 +41,13 @@ class Recall:
 
 
 @dataclass(frozen=True, slots=True)
-class Dismiss:
+class DismissOrder:
     """Orders that a retiring worker, which holds no more packets, be disconnected."""
 
     worker: str
 
 
-Order = Give | Stop | Recall | Dismiss
+Order = AssignOrder | StopOrder | RecallOrder | DismissOrder
 
 
 @dataclass(slots=True)
@@ -143,8 +143,8 @@ class Schedule:
         worker = self._workers[name]
         held = self._release(worker, packet, now)
         worker.mean_seconds += (seconds - worker.mean_seconds) * (_NEWEST_WEIGHT if worker.mean_seconds else 1)
-        fitting = 1 + ceil(AHEAD_SECONDS / max(worker.mean_seconds, AHEAD_SECONDS / MOST_AHEAD))
-        worker.depth = 1 if worker.mean_seconds > LONG_SECONDS else min(fitting, worker.depth + 1, MOST_AHEAD)
+        fitting = 1 + ceil(PREFETCH_SECONDS / max(worker.mean_seconds, PREFETCH_SECONDS / MAX_PREFETCH))
+        worker.depth = 1 if worker.mean_seconds > LONG_PACKET_SECONDS else min(fitting, worker.depth + 1, MAX_PREFETCH)
         if failed and not held:
             return False
         if failed and self._failures.get(packet, 0) < self._retries:
@@ -153,7 +153,7 @@ class Schedule:
             return False
         return self.withdraw(packet, now)
 
-    def killed(self, name: str, packet: int, now: float) -> bool:
+    def runner_died(self, name: str, packet: int, now: float) -> bool:
         """Record that the process running a packet died, and return whether that ended the packet's last try."""
         if not self._release(self._workers[name], packet, now):
             return False
@@ -178,7 +178,7 @@ class Schedule:
         worker = self._workers[name]
         held, blamed = list(worker.held), None
         if len(held) == 1 and not worker.silent:
-            blamed = held[0] if self.killed(name, held[0], now) else None
+            blamed = held[0] if self.runner_died(name, held[0], now) else None
         else:
             self.returned(name, held, now)
             for packet in () if worker.silent else held:
@@ -186,14 +186,14 @@ class Schedule:
         del self._workers[name]
         return blamed
 
-    def absent(self, name: str, now: float) -> None:
+    def mark_silent(self, name: str, now: float) -> None:
         """Requeue a silent worker's packets. The worker keeps the one that it has begun, and may still finish first."""
         worker = self._workers[name]
         worker.silent, held = True, list(worker.held)
         self._stop(worker, held[1:], now)
         self._requeue(held)
 
-    def present(self, name: str) -> None:
+    def mark_responsive(self, name: str) -> None:
         self._workers[name].silent = False
 
     def retire(self, name: str) -> None:
@@ -211,7 +211,7 @@ class Schedule:
                 available.append(worker)
             elif worker.retiring and not worker.held and not worker.dismissed:
                 worker.dismissed = True
-                self._orders.append(Dismiss(worker.name))
+                self._orders.append(DismissOrder(worker.name))
         idle = sorted((worker for worker in available if not worker.held), key=lambda worker: -worker.mean_seconds)
         barrier_end = self._barrier_ends[-1] if self._barrier_ends else 0
         self._assign_idle(idle, barrier_end or self._last, now)
@@ -279,16 +279,16 @@ class Schedule:
         for packet in packets:
             worker.held[packet] = now
             self._holders[packet] += (worker.name,)
-        self._orders.append(Give(worker.name, tuple(packets)))
+        self._orders.append(AssignOrder(worker.name, tuple(packets)))
 
     def _stop(self, worker: _Worker, packets: Iterable[int], now: float) -> None:
         if stopped := tuple(packet for packet in packets if self._release(worker, packet, now)):
-            self._orders.append(Stop(worker.name, stopped))
+            self._orders.append(StopOrder(worker.name, stopped))
 
     def _recall(self, worker: _Worker, packets: list[int]) -> None:
         if packets and not worker.recalling:
             worker.recalling = True
-            self._orders.append(Recall(worker.name, tuple(packets)))
+            self._orders.append(RecallOrder(worker.name, tuple(packets)))
 
     def _release(self, worker: _Worker, packet: int, now: float) -> bool:
         if packet not in worker.held:

@@ -14,10 +14,10 @@ from functools import partial
 from sojourn.errors import SojournError, explain
 from sojourn.packets import events, items
 from sojourn.packets.dispatcher import Packet
-from sojourn.packets.frames import Outcome
-from sojourn.packets.items import Item, Template
-from sojourn.packets.pool import Pool
-from sojourn.packets.progress import Bar
+from sojourn.packets.frames import PacketResult
+from sojourn.packets.items import CommandTemplate, InputItem
+from sojourn.packets.pool import WorkerPool
+from sojourn.packets.progress import ProgressLine
 from sojourn.system import descriptors
 from sojourn.text import printable
 
@@ -29,13 +29,13 @@ class ShellMap:
     """Runs a command for each input item. One thread submits the items, and the calling thread prints the results."""
 
     def __init__(
-        self, pool: Pool, template: Template, *, keyed: bool, in_order: bool, barrier: bool, bar: bool
+        self, pool: WorkerPool, template: CommandTemplate, *, keyed: bool, in_order: bool, barrier: bool, bar: bool
     ) -> None:
         self._pool, self._dispatcher, self._template = pool, pool.dispatcher, template
         self._keyed, self._in_order, self._barrier = keyed, in_order, barrier
-        self._bar = Bar() if bar else None
+        self._bar = ProgressLine() if bar else None
         self._lock, self._window = threading.Lock(), threading.Semaphore(WINDOW)
-        self._items: dict[int, Item] = {}  # by packet, until the result has been printed
+        self._items: dict[int, InputItem] = {}  # by packet, until the result has been printed
         self._order: deque[int] = deque()
         self._held_back: set[int] = set()  # packets that finished out of order, whose output waits in the ledger
         self._read_count = self._done = self._failed = self._replayed = 0
@@ -59,24 +59,24 @@ class ShellMap:
         try:
             for item in self._read_items(file, nul):
                 if item.problem:
-                    self._dispatcher.events.put(events.Chore(partial(self._refuse, item)))
+                    self._dispatcher.events.put(events.Callback(partial(self._refuse, item)))
                     continue
                 payload = self._template.fill(item)
                 key = hashlib.blake2b(payload, digest_size=16).digest() if self._keyed else None
                 with self._lock:
                     packet = self._dispatcher.submit(Packet(b"", payload, key=key))
-                    self._items[packet] = Item(item.line, item.text[: _SHOWN_BYTES + 1])
+                    self._items[packet] = InputItem(item.line, item.text[: _SHOWN_BYTES + 1])
                     if self._in_order:
                         self._order.append(packet)
             if self._barrier:
                 self._dispatcher.add_barrier()
-            self._dispatcher.events.put(events.Chore(self._end_input))
+            self._dispatcher.events.put(events.Callback(self._end_input))
         except SojournError as error:
             self._dispatcher.fail(error)
         except Exception as error:
             self._dispatcher.fail(SojournError(f"The input cannot be read: {explain(error)}."))
 
-    def _read_items(self, file: io.BufferedReader, nul: bool) -> Iterator[Item]:
+    def _read_items(self, file: io.BufferedReader, nul: bool) -> Iterator[InputItem]:
         """Yield the items, waiting while the window is full, and estimate their total from the file position."""
         status, fd = os.fstat(file.fileno()), file.fileno()
         start = file.tell() if stat.S_ISREG(status.st_mode) else None
@@ -91,24 +91,24 @@ class ShellMap:
     def _end_input(self) -> None:
         self._input_ended, self._total = True, self._read_count
 
-    def _refuse(self, item: Item) -> None:
+    def _refuse(self, item: InputItem) -> None:
         self._done += 1
-        self._print(item, Outcome(problem=item.problem))
+        self._print(item, PacketResult(problem=item.problem))
 
     def _handle_event(self, event: events.Event) -> None:
         match event:
-            case events.Finished(packets, replayed):
+            case events.PacketsFinished(packets, replayed):
                 self._done += len(packets)
                 self._replayed += replayed * len(packets)
                 for packet in self._ready_to_print(packets):
                     ((_, outcome),) = self._dispatcher.take([packet])
                     self._print(self._items.pop(packet), outcome)
-            case events.Note(text):
+            case events.UserMessage(text):
                 self._say(text)
-            case events.Broken(error):
+            case events.PoolFailed(error):
                 self._write(2, b"")
                 raise error
-            case events.Chore(do):
+            case events.Callback(do):
                 do()
 
     def _ready_to_print(self, finished: list[int]) -> list[int]:
@@ -122,7 +122,7 @@ class ShellMap:
             self._held_back.difference_update(ready)
             return ready
 
-    def _print(self, item: Item, outcome: Outcome) -> None:
+    def _print(self, item: InputItem, outcome: PacketResult) -> None:
         self._window.release()
         for fd, data in ((1, outcome.data), (2, outcome.errors)):
             if data:
@@ -131,17 +131,17 @@ class ShellMap:
             self._failed += 1
             shown = item.text[:_SHOWN_BYTES].decode(errors="replace") + "…" * (len(item.text) > _SHOWN_BYTES)
             self._write(2, b"\n" if outcome.errors[-1:] not in b"\n" else b"")
-            self._say(f"line {item.line} ({shown}) failed. {outcome.cause}")
+            self._say(f"line {item.line} ({shown}) failed. {outcome.failure_reason}")
 
     def _say(self, text: str) -> None:
         self._write(2, f"sojourn: {printable(text)}\n".encode())
 
     def _write(self, fd: int, data: bytes) -> None:
         if self._bar and fd in self._terminal_fds:
-            self._bar.make_way(data or b"\n")
+            self._bar.erase_before(data or b"\n")
         descriptors.write(fd, data)
 
     def _show_progress(self, *, last: bool = False) -> None:
         if self._bar:
-            total, workers = self._total and max(self._total, self._read_count), len(self._pool.crew.workers)
+            total, workers = self._total and max(self._total, self._read_count), len(self._pool.autoscaler.workers)
             self._bar.show(self._done, self._replayed, self._failed, total, workers, last=last)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from sojourn.errors import explain
 from sojourn.packets import frames, runner
-from sojourn.packets.frames import BEAT_SECONDS, Channel, Outcome
+from sojourn.packets.frames import HEARTBEAT_SECONDS, Channel, PacketResult
 from sojourn.text import format_duration
 
 _CONNECT_SECONDS = 10.0
@@ -43,7 +43,7 @@ class Worker:
     """Queues the main program's packets, passes them to a runner one at a time, and sends back the results."""
 
     def __init__(self, main: Channel, setup: frames.Setup) -> None:
-        self._main, self._setup, self._load = main, setup, runner.interpreter(setup)
+        self._main, self._setup, self._load = main, setup, runner.function_loader(setup)
         self._queue: dict[int, tuple[bytes, bytes]] = {}  # each packet's function and payload, in order
         self._body = b""
         self._runner: runner.Runner | None = None
@@ -63,7 +63,7 @@ class Worker:
             before, readable = now, self._wait(now)
             now = time.monotonic()
             # The worker was suspended, and that time does not count against the packet's limit.
-            if self._current and now - before > 2 * BEAT_SECONDS:
+            if self._current and now - before > 2 * HEARTBEAT_SECONDS:
                 self._current.deadline += now - before
             if self._main.socket in readable:
                 self._main.fill()
@@ -106,13 +106,13 @@ class Worker:
 
     def _handle(self, message: object) -> None:
         match message:
-            case frames.Run(packet, payload):
+            case frames.RunPacket(packet, payload):
                 self._queue[packet] = self._body, payload
-            case frames.Define(body):
+            case frames.DefineFunction(body):
                 self._body = body
-            case frames.Recall(packets):
-                self._main.put(frames.Returned(tuple(one for one in packets if self._queue.pop(one, None))))
-            case frames.Stop(packets):
+            case frames.RecallPackets(packets):
+                self._main.put(frames.PacketsReturned(tuple(one for one in packets if self._queue.pop(one, None))))
+            case frames.StopPackets(packets):
                 for packet in packets:
                     self._queue.pop(packet, None)
                 if self._current and self._current.packet in packets:
@@ -123,9 +123,9 @@ class Worker:
         child = self._runner = self._runner or runner.Runner(self._setup, self._load, private)
         body, payload = self._queue.pop(packet := next(iter(self._queue)))
         if body is not child.body:
-            child.channel.put(frames.Define(body))
+            child.channel.put(frames.DefineFunction(body))
             child.body = body
-        child.channel.put(frames.Run(packet, payload))
+        child.channel.put(frames.RunPacket(packet, payload))
         self._current = _RunningPacket(packet, now, now + (self._setup.time_limit_seconds or float("inf")))
 
     def _read_runner(self, child: runner.Runner, now: float) -> bool:
@@ -138,7 +138,7 @@ class Worker:
             time.sleep(0.001)
             return False
         if done and self._current and self._current.timed_out:
-            self._report_timeout(self._current, frames.decode_outcome(done.outcome), now)
+            self._report_timeout(self._current, frames.decode_result(done.outcome), now)
         elif done:
             self._current = None
             self._main.put(done)
@@ -160,23 +160,23 @@ class Worker:
         if (done := child.channel.take()) and self._current and not self._current.timed_out:
             self._main.put(done)
         elif self._current and self._current.timed_out:
-            self._report_timeout(self._current, Outcome(), now)
+            self._report_timeout(self._current, PacketResult(), now)
         elif self._current:
             how = f"exited with status {status}" if status >= 0 else f"died of {_signal_name(-status)}"
-            self._main.put(frames.Died(self._current.packet, how))
+            self._main.put(frames.RunnerDied(self._current.packet, how))
         self._discard_runner()
 
     def _enforce_time_limit(self, current: _RunningPacket, now: float) -> None:
         if current.timed_out or not self._runner:
-            self._report_timeout(current, Outcome(), now)
+            self._report_timeout(current, PacketResult(), now)
         else:
             current.timed_out, current.deadline = True, now + _GRACE_SECONDS
             self._runner.signal(signal.SIGTERM)
 
-    def _report_timeout(self, current: _RunningPacket, outcome: Outcome, now: float) -> None:
+    def _report_timeout(self, current: _RunningPacket, outcome: PacketResult, now: float) -> None:
         limit = format_duration(self._setup.time_limit_seconds or 0)
         outcome = replace(outcome, problem=f"It was stopped at its time limit of {limit}.")
-        self._main.put(frames.Done(current.packet, now - current.began, True, frames.encode(outcome)))
+        self._main.put(frames.PacketDone(current.packet, now - current.began, True, frames.encode(outcome)))
         self._discard_runner()
 
     def _discard_runner(self) -> None:
@@ -186,13 +186,13 @@ class Worker:
         self._runner = self._current = None
 
     def _heartbeat(self, now: float) -> None:
-        self._heartbeat_at = now + BEAT_SECONDS
+        self._heartbeat_at = now + HEARTBEAT_SECONDS
         info = self._main.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_ACK.size)
-        self._unacked = self._unacked + 1 if _LAST_ACK.unpack(info)[0] > 2500 * BEAT_SECONDS else 0
+        self._unacked = self._unacked + 1 if _LAST_ACK.unpack(info)[0] > 2500 * HEARTBEAT_SECONDS else 0
         if self._unacked > _MAX_UNACKED_HEARTBEATS:
             raise TimeoutError("the main program's host has stopped responding")
         if not self._main.unsent:
-            self._main.put(frames.Beat())
+            self._main.put(frames.WorkerHeartbeat())
 
 
 def _signal_name(number: int) -> str:
@@ -205,11 +205,11 @@ def _handshake(address: str, port: int, task: str, secret: bytes) -> tuple[Chann
     connection.connect((address, port))
     connection.settimeout(_HANDSHAKE_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    channel, nonce = Channel(connection, frames.GREETING_BYTES), os.urandom(16)
+    channel, nonce = Channel(connection, frames.HANDSHAKE_BYTES), os.urandom(16)
     challenge = channel.receive()
     if not isinstance(challenge, frames.Challenge) or challenge.version != frames.VERSION:
         raise ConnectionAbortedError(f"it does not speak version {frames.VERSION} of the workers' protocol")
-    channel.put(frames.Answer(task, nonce, frames.proof(secret, "worker", challenge.nonce, task, nonce)))
+    channel.put(frames.ChallengeResponse(task, nonce, frames.proof(secret, "worker", challenge.nonce, task, nonce)))
     channel.flush()
     welcome, expected = channel.receive(), frames.proof(secret, "main", challenge.nonce, task, nonce)
     if not (isinstance(welcome, frames.Welcome) and hmac.compare_digest(welcome.proof, expected)):
@@ -243,7 +243,7 @@ def main() -> None:
         channel, setup = _handshake(address, int(port), os.environ["SOJOURN_TASK"], secret)
     except OSError as error:
         sys.exit(f"The worker cannot join its main program at {address}: {explain(error)}.")
-    runner.adopt_orphans()
+    runner.become_subreaper()
     worker = Worker(channel, setup)  # Keep this reference to the end, because the worker owns the signal wakeup socket.
     try:
         worker.serve()

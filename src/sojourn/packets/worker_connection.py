@@ -18,12 +18,12 @@ class WorkerConnection:
     def __init__(self, connection: socket.socket, now: float) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.channel = Channel(connection, frames.GREETING_BYTES)
+        self.channel = Channel(connection, frames.HANDSHAKE_BYTES)
         self.task = ""  # empty until the worker has authenticated
-        self.heard_at = now
+        self.received_at = now
         self.moving_at = -math.inf  # when the worker was last known to be moving
-        self.absent = self.retiring = self.blocked = False
-        self.function = 0  # the id of the function that the worker has
+        self.silent = self.retiring = self.blocked = False
+        self.function_id = 0  # the id of the function that the worker has
         # The packets that are assigned but not yet sent, in order, each with its payload if that was supplied for a
         # receipt.
         self.backlog: dict[int, bytes | None] = {}
@@ -33,9 +33,9 @@ class WorkerConnection:
         self._nonce = os.urandom(16)
         self.channel.put(frames.Challenge(frames.VERSION, self._nonce))
 
-    def admit(self, answer: object, secret: bytes, setup: frames.Setup) -> str:
+    def authenticate(self, answer: object, secret: bytes, setup: frames.Setup) -> str:
         """Check the worker's proof, queue the main program's own proof and the setup, and return the worker's task."""
-        if not isinstance(answer, frames.Answer) or not answer.task:
+        if not isinstance(answer, frames.ChallengeResponse) or not answer.task:
             raise ConnectionAbortedError
         proof_inputs = self._nonce, answer.task, answer.nonce
         if not hmac.compare_digest(answer.proof, frames.proof(secret, "worker", *proof_inputs)):
@@ -50,13 +50,13 @@ class WorkerConnection:
         return self._sent_bytes < _MAX_QUEUED_BYTES or len(self._sent) < 2
 
     def define(self, function: int, body: bytes, packet: int) -> None:
-        self.function = function
-        self.channel.put(frames.Define(body))
+        self.function_id = function
+        self.channel.put(frames.DefineFunction(body))
         self._count_sent(packet, len(body))
 
     def send(self, packet: int, payload: bytes) -> None:
         del self.backlog[packet]
-        self.channel.put(frames.Run(packet, payload))
+        self.channel.put(frames.RunPacket(packet, payload))
         self._count_sent(packet, len(payload))
 
     def forget(self, packet: int) -> None:
@@ -64,17 +64,17 @@ class WorkerConnection:
         self._sent_bytes -= self._sent.pop(packet, 0)
 
     def stop(self, packets: tuple[int, ...]) -> None:
-        self.channel.put(frames.Stop(packets))
+        self.channel.put(frames.StopPackets(packets))
         for packet in packets:
             self.forget(packet)
 
     def recall(self, packets: tuple[int, ...]) -> None:
-        self.channel.put(frames.Recall(packets))
+        self.channel.put(frames.RecallPackets(packets))
         self._recalled = [packet for packet in packets if packet in self.backlog]
         for packet in self._recalled:
             self.forget(packet)
 
-    def returned(self, packets: tuple[int, ...]) -> list[int]:
+    def finish_recall(self, packets: tuple[int, ...]) -> list[int]:
         """Return all packets of the last recall: those that the worker gave back, and those that were never sent."""
         for packet in (returned := [*packets, *self._recalled]):
             self.forget(packet)

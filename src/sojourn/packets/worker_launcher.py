@@ -46,7 +46,7 @@ class WorkerLauncher:
         environment = {**self._environment, SECRET_VARIABLE.encode(): secret}
         arguments = tuple(map(os.fsencode, (*self._command, address.address, str(address.port))))
         launch = Launch(arguments, tuple(map(b"=".join, environment.items())), self._folder, self._umask)
-        in_task, probe, task = address.segment is None, workdir.plant_probe(self._folder), None
+        in_task, probe, task = address.segment is None, workdir.try_create_probe(self._folder), None
         request = commands.Submit(
             launch,
             None if in_task else self._name,
@@ -54,7 +54,7 @@ class WorkerLauncher:
             probe=probe,
             memory_limit_bytes=limits.memory_bytes,
             attached=in_task,  # The job's output and exit status remain those of the main program.
-            shown=self._shown,
+            shown_command=self._shown,
             cpus=limits.cpus,
             hosts=limits.hosts,
         )
@@ -75,7 +75,7 @@ def kill(task: str) -> None:
         client.call(commands.SignalJob(task.partition(".")[0], request, (task,)), TASK_SECONDS)
 
 
-def last_words(task: str) -> str:
+def last_output_line(task: str) -> str:
     with suppress(SojournError), Client() as client:
         lines = b"".join(data for _, data in client.call(task_requests.ReadOutput(task)).pieces).strip().splitlines()
         return lines[-1].decode(errors="replace")[:500] if lines else ""

@@ -13,7 +13,7 @@ from sojourn.packets.worker_connection import WorkerConnection
 
 SILENCE_SECONDS = 5.0  # After this much silence, a worker's packets go to other workers.
 MOVE_SECONDS = 120.0  # the same limit for a worker that is moving or has just arrived
-MAX_STRANGERS = 128  # At this many unauthenticated connections, the oldest is closed.
+MAX_UNAUTHENTICATED = 128  # At this many unauthenticated connections, the oldest is closed.
 TICK_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 10.0
 JOINED, LOST = object(), object()
@@ -28,7 +28,7 @@ class WorkerServer:
 
     def __init__(self, setup: frames.Setup) -> None:
         self.secret = os.urandom(32).hex().encode()
-        self.links: dict[str, WorkerConnection] = {}
+        self.workers: dict[str, WorkerConnection] = {}
         self._setup = setup
         self._pending: list[WorkerConnection] = []  # connections that have not authenticated yet
         self._listeners: list[socket.socket] = []
@@ -53,7 +53,7 @@ class WorkerServer:
     def wait(self) -> list[tuple[selectors.SelectorKey, int]]:
         return self._selector.select(TICK_SECONDS)
 
-    def hear(
+    def receive(
         self, ready: list[tuple[selectors.SelectorKey, int]], now: float
     ) -> Iterator[tuple[WorkerConnection, Any]]:
         """Yield the workers' messages, with JOINED before each worker's first message and LOST after its last."""
@@ -76,47 +76,47 @@ class WorkerServer:
             events = selectors.EVENT_READ | worker.blocked * selectors.EVENT_WRITE
             self._selector.modify(worker.channel.socket, events, worker)
 
-    def fallen_silent(self, moving: Collection[str], now: float) -> list[WorkerConnection]:
+    def find_silent(self, moving: Collection[str], now: float) -> list[WorkerConnection]:
         """Return the workers that have just become silent, and close connections whose handshake has timed out."""
         if (gap := now - self._checked_at) < TICK_SECONDS:
             return []
         self._checked_at = now
         # This program was itself suspended, so the gap does not count as the workers' silence.
         if gap > 4 * TICK_SECONDS:
-            for worker in (*self.links.values(), *self._pending):
-                worker.heard_at = min(worker.heard_at + gap, now)
-        for worker in [worker for worker in self._pending if now - worker.heard_at > _HANDSHAKE_SECONDS]:
-            self.hang_up(worker)
+            for worker in (*self.workers.values(), *self._pending):
+                worker.received_at = min(worker.received_at + gap, now)
+        for worker in [worker for worker in self._pending if now - worker.received_at > _HANDSHAKE_SECONDS]:
+            self.disconnect(worker)
         silent = []
-        for worker in self.links.values():
+        for worker in self.workers.values():
             worker.moving_at = now if worker.task in moving else worker.moving_at
             timeout = MOVE_SECONDS if now - worker.moving_at < SILENCE_SECONDS else SILENCE_SECONDS
-            if not worker.absent and now - worker.heard_at > timeout:
+            if not worker.silent and now - worker.received_at > timeout:
                 silent.append(worker)
         return silent
 
-    def hang_up(self, worker: WorkerConnection) -> None:
+    def disconnect(self, worker: WorkerConnection) -> None:
         self._selector.unregister(worker.channel.socket)
         worker.channel.socket.close()
         if worker.task:
-            del self.links[worker.task]
+            del self.workers[worker.task]
         else:
             self._pending.remove(worker)
 
     def close(self) -> None:
-        sockets = (worker.channel.socket for worker in (*self.links.values(), *self._pending))
+        sockets = (worker.channel.socket for worker in (*self.workers.values(), *self._pending))
         for sock in (*sockets, *self._listeners, self._wakeup_reader, self._wakeup_writer):
             sock.close()
         self._selector.close()
-        self.links.clear()
+        self.workers.clear()
 
     def _accept(self, listener: socket.socket, now: float) -> None:
         try:
             worker = WorkerConnection(listener.accept()[0], now)
         except (BlockingIOError, ConnectionError):
             return
-        if len(self._pending) >= MAX_STRANGERS:
-            self.hang_up(self._pending[0])
+        if len(self._pending) >= MAX_UNAUTHENTICATED:
+            self.disconnect(self._pending[0])
         self._pending.append(worker)
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
         self.flush(worker)
@@ -126,16 +126,16 @@ class WorkerServer:
             if worker.blocked:
                 self.flush(worker)
             if worker.channel.fill() and worker.task:
-                worker.heard_at = now
+                worker.received_at = now
             while message := worker.channel.take():
                 if not worker.task:
-                    if (task := worker.admit(message, self.secret, self._setup)) in self.links:
+                    if (task := worker.authenticate(message, self.secret, self._setup)) in self.workers:
                         raise ConnectionAbortedError
                     self._pending.remove(worker)
-                    worker.task, worker.heard_at, self.links[task], message = task, now, worker, JOINED
+                    worker.task, worker.received_at, self.workers[task], message = task, now, worker, JOINED
                 yield worker, message
         except OSError:
-            self.hang_up(worker)
+            self.disconnect(worker)
             if worker.task:
                 yield worker, LOST
 

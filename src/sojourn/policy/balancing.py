@@ -6,25 +6,25 @@ from math import inf
 from typing import NamedTuple
 
 from sojourn.policy import cost
-from sojourn.policy.candidates import Entry, Shortlists, rough_load
+from sojourn.policy.candidates import CandidateCache, PricedHost, rounded_load
 from sojourn.policy.cost import LOAD_MARGIN
 from sojourn.policy.projected_state import ProjectedState
-from sojourn.policy.snapshot import Host, Task
+from sojourn.policy.snapshot import HostView, TaskView
 from sojourn.text import format_duration
 
 MIN_GAIN = 1.15  # the least ratio of a task's cost on the source to that on the destination that justifies a move
 RETURN_GAIN, RETURN_SECONDS = 1.5, 60.0  # the ratio needed to return to the previous host within this time
-REPAY = 2.0  # a move must save this many times its duration, because it keeps two hosts busy
+PAYBACK_FACTOR = 2.0  # a move must save this many times its duration, because it keeps two hosts busy
 MIN_LOAD = 0.1  # a task that mostly sleeps gains nothing anywhere
-REST_SECONDS = 10.0  # a task stays this long after a move, so that the samples catch up
-REST_MOVES = 10.0  # it also stays at least this many times the duration of a move
+COOLDOWN_SECONDS = 10.0  # a task stays this long after a move, so that the samples catch up
+COOLDOWN_MOVES = 10.0  # it also stays at least this many times the duration of a move
 SHORTAGE_SECONDS = 60.0  # how long a memory shortage is expected to last
 MOVES_PER_ROUND = 200
 _TASKS_EXAMINED, _HOSTS_PRICED = 16, 6
 _SLACK = 1.03  # allows for the error in prices that comes from rounding a task's load
 
 
-class Offer(NamedTuple):
+class MoveAssessment(NamedTuple):
     """The cost and gain of moving a task to one host, with the reason against the move if there is one."""
 
     terms: cost.CostTerms
@@ -32,11 +32,11 @@ class Offer(NamedTuple):
     objection: str | None
 
 
-def restraint(state: ProjectedState, task: Task) -> str | None:
+def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
     """Return why load balancing does not consider the task at all, or None if it does."""
     if task.pinned or task.gpus:
         return "it was given GPUs" if task.gpus else "it is pinned"
-    if not task.movable or task.id in state.going or task.id in state.plan.ousted:
+    if not task.movable or task.id in state.leaving or task.id in state.plan.evictions:
         return "it is not running, or has not been measured yet"
     # The priority job would count on the room that a move frees, and be delayed if the move failed late.
     if task.host in state.guaranteed:
@@ -48,29 +48,29 @@ def restraint(state: ProjectedState, task: Task) -> str | None:
     return None
 
 
-def offer(state: ProjectedState, task: Task, destination: str) -> Offer:
+def assess_move(state: ProjectedState, task: TaskView, destination: str) -> MoveAssessment:
     """Judge a move. It must gain even with the source at its lowest recent load and the destination at its highest."""
     source, there = state.hosts[task.host], state.hosts[destination]
-    now, then = state.terms_at_home(task), state.terms(destination, task.load, task.memory_bytes)
+    now, then = state.current_terms(task), state.terms(destination, task.load, task.memory_bytes)
     # The best guess at the CPU time that a task still needs is what it has used (Harchol-Balter and Downey).
     stay_seconds = max(task.cpu_seconds / max(task.load, 1.0), SHORTAGE_SECONDS * (now.memory > then.memory), 1e-3)
-    move_seconds = state.prices.seconds(task.traffic_bytes, task.host, destination)
+    move_seconds = state.timing.seconds(task.traffic_bytes, task.host, destination)
     beneficiaries = _beneficiaries(state, task)
     saved_seconds = (sum(now) - sum(then)) * stay_seconds * (beneficiaries or now.memory > then.memory)
-    least_now = sum(state.terms_at_home(task, -source.load_dip))
+    least_now = sum(state.current_terms(task, -source.load_dip))
     most_then = sum(state.terms(destination, task.load, task.memory_bytes, there.load_peak + LOAD_MARGIN))
-    objection, goes_back = None, destination == task.came_from and task.rested_seconds < RETURN_SECONDS
+    objection, goes_back = None, destination == task.previous_host and task.since_move_seconds < RETURN_SECONDS
     if least_now <= most_then * MIN_GAIN:
         objection = "the gain is too small to be sure of" if sum(now) > sum(then) else "it is no better"
-    elif task.rested_seconds < max(REST_SECONDS, REST_MOVES * state.prices.seconds(task.traffic_bytes)):
+    elif task.since_move_seconds < max(COOLDOWN_SECONDS, COOLDOWN_MOVES * state.timing.seconds(task.traffic_bytes)):
         objection = "the task rests after its last move"
     elif goes_back and least_now < most_then * RETURN_GAIN:
         objection = "the task has just come from there"
     elif not saved_seconds and not beneficiaries:
         objection = "a slower rank holds its job back"
-    elif saved_seconds <= REPAY * move_seconds:
+    elif saved_seconds <= PAYBACK_FACTOR * move_seconds:
         objection = "the task has not run for long enough to repay the move"
-    return Offer(then._replace(move=move_seconds / stay_seconds), saved_seconds, objection)
+    return MoveAssessment(then._replace(move=move_seconds / stay_seconds), saved_seconds, objection)
 
 
 def balance(state: ProjectedState) -> None:
@@ -79,19 +79,19 @@ def balance(state: ProjectedState) -> None:
     sources = [
         (-_urgency(state, name), name)
         for name, host in state.hosts.items()
-        if host.fresh and state.residents.get(name) and _max_unit_cost(state, name) > floor * MIN_GAIN
+        if host.fresh and state.tasks_on.get(name) and _max_unit_cost(state, name) > floor * MIN_GAIN
     ]
     heapq.heapify(sources)
-    candidates, moves = Shortlists(state), 0
+    candidates, moves = CandidateCache(state), 0
     while sources and moves < MOVES_PER_ROUND:
         source = heapq.heappop(sources)[1]
         if state.moving[source] < state.snapshot.moves_per_host and _move_one_task(state, source, candidates):
             heapq.heappush(sources, (-_urgency(state, source), source))
-            candidates.forget()
+            candidates.invalidate()
             moves += 1
 
 
-def bounds(host: Host, load: float, spare_bytes: int, task_load: float) -> tuple[float, float]:
+def bounds(host: HostView, load: float, spare_bytes: int, task_load: float) -> tuple[float, float]:
     """Return the most that a task is sure to cost on the host, and what it must cost elsewhere to move here.
 
     If no host's first figure is above any host's second figure, nothing moves. That holds if all tasks have the same
@@ -103,28 +103,28 @@ def bounds(host: Host, load: float, spare_bytes: int, task_load: float) -> tuple
 
 
 def _least_slope(state: ProjectedState, name: str) -> float:
-    return cost.slope(state.hosts[name], state.load[name] + LOAD_MARGIN)
+    return cost.marginal_cost(state.hosts[name], state.load[name] + LOAD_MARGIN)
 
 
 def _max_unit_cost(state: ProjectedState, name: str) -> float:
     """Return an upper bound on the cost of any task on the host, for each unit of the task's load."""
     host = state.hosts[name]
     if _lacks_memory(state, name):
-        return cost.STACKED * (1 + cost.shortage(host, state.spare[name]))
-    owner = cost.OWNER_WEIGHT * host.bustle / (host.cpus * host.speed)
+        return cost.SHARED_CORE_COST * (1 + cost.shortage(host, state.spare[name]))
+    owner = cost.OWNER_WEIGHT * host.owner_activity / (host.cpus * host.speed)
     closing = cost.CLOSING_WEIGHT * (host.closes_in_seconds < cost.CLOSING_SECONDS)
-    return cost.slope(host, state.load[name]) + owner + closing
+    return cost.marginal_cost(host, state.load[name]) + owner + closing
 
 
 def _urgency(state: ProjectedState, name: str) -> float:
-    return _max_unit_cost(state, name) * (1 + cost.YOUTH * state.youth(name))
+    return _max_unit_cost(state, name) * (1 + cost.YOUTH_WEIGHT * state.youth(name))
 
 
 def _lacks_memory(state: ProjectedState, name: str) -> bool:
     return cost.shortage(state.hosts[name], state.spare[name]) > 0
 
 
-def _beneficiaries(state: ProjectedState, task: Task) -> int:
+def _beneficiaries(state: ProjectedState, task: TaskView) -> int:
     """Return how many tasks would run faster if this task did.
 
     That is 1 for an ordinary task. For a rank it is the whole gang if the rank is among the slowest, and otherwise 0.
@@ -133,25 +133,25 @@ def _beneficiaries(state: ProjectedState, task: Task) -> int:
         return 1
     ranks = +state.ranks[task.gang]
     # The task's own host is not in `ranks` if the task is moving away, and the other hosts may all be silent.
-    slowest = min((state.share(host) for host in ranks if host in state.hosts), default=inf)
-    return ranks.total() if state.share(task.host) < slowest * MIN_GAIN else 0
+    slowest = min((state.core_share(host) for host in ranks if host in state.hosts), default=inf)
+    return ranks.total() if state.core_share(task.host) < slowest * MIN_GAIN else 0
 
 
-def _move_one_task(state: ProjectedState, source: str, candidates: Shortlists) -> bool:
+def _move_one_task(state: ProjectedState, source: str, candidates: CandidateCache) -> bool:
     """Plan one move away from the host, and return whether one was found."""
     short = _lacks_memory(state, source)
     # Oldest first: the longer a task has run, the longer it is likely to go on.
-    tasks = sorted(state.residents[source], key=lambda one: (-one.memory_bytes * short, -one.cpu_seconds, one.id))
+    tasks = sorted(state.tasks_on[source], key=lambda one: (-one.memory_bytes * short, -one.cpu_seconds, one.id))
     costs_now: dict[float, tuple[float, float]] = {}
-    for task in islice((task for task in tasks if not restraint(state, task)), _TASKS_EXAMINED):
-        load, entries = rough_load(task), candidates.of(task)
+    for task in islice((task for task in tasks if not why_unmovable(state, task)), _TASKS_EXAMINED):
+        load, entries = rounded_load(task), candidates.of(task)
         if short or load not in costs_now:
-            now, least_now = state.terms_at_home(task), state.terms_at_home(task, -state.hosts[source].load_dip)
+            now, least_now = state.current_terms(task), state.current_terms(task, -state.hosts[source].load_dip)
             unit = load if short else task.load
             costs_now[load] = sum(now) / unit, sum(least_now) / unit
         promising = _is_promising(state, task, entries, *costs_now[load], short=short)
         if promising and (name := _choose(state, task, entries)):
-            terms, saved_seconds, objection = offer(state, task, name)
+            terms, saved_seconds, objection = assess_move(state, task, name)
             if objection is None:
                 state.move(task, name, _sentence(state, task, name, terms, saved_seconds))
                 return True
@@ -159,7 +159,7 @@ def _move_one_task(state: ProjectedState, source: str, candidates: Shortlists) -
 
 
 def _is_promising(
-    state: ProjectedState, task: Task, entries: list[Entry], now: float, least_now: float, *, short: bool
+    state: ProjectedState, task: TaskView, entries: list[PricedHost], now: float, least_now: float, *, short: bool
 ) -> bool:
     """Check cheaply whether a move might pay, to skip `_choose` and `assess_move` for most tasks.
 
@@ -174,11 +174,11 @@ def _is_promising(
             return False
         if not busy and least_now * _SLACK > sure_price * MIN_GAIN:
             saved_seconds = (now * _SLACK - price) * min(task.load, 1.0) * task.cpu_seconds
-            return short or task.gang is not None or saved_seconds > REPAY * state.prices.move_seconds
+            return short or task.gang is not None or saved_seconds > PAYBACK_FACTOR * state.timing.move_seconds
     return False
 
 
-def _choose(state: ProjectedState, task: Task, entries: list[Entry]) -> str | None:
+def _choose(state: ProjectedState, task: TaskView, entries: list[PricedHost]) -> str | None:
     """Return the cheapest destination that can take a move now, or None if the task should wait.
 
     If the best host is busy with other moves, only a host that is about as good is chosen. A task that went to a worse
@@ -187,7 +187,7 @@ def _choose(state: ProjectedState, task: Task, entries: list[Entry]) -> str | No
     best = best_free = (inf, "")
     priced = 0
     for _, _, name, _ in entries:
-        free = state.is_free(task.host, name)
+        free = state.has_move_slot(task.host, name)
         if name == task.host or (best[1] and not free) or state.obstacle(task, name, urgent=False):
             continue
         price = sum(state.terms(name, task.load, task.memory_bytes)), name
@@ -198,12 +198,14 @@ def _choose(state: ProjectedState, task: Task, entries: list[Entry]) -> str | No
     return best_free[1] if best_free[1] and best_free[0] <= best[0] * MIN_GAIN else None
 
 
-def _sentence(state: ProjectedState, task: Task, destination: str, then: cost.CostTerms, saved_seconds: float) -> str:
-    move = f"a move of about {format_duration(state.prices.seconds(task.traffic_bytes, task.host, destination))}"
-    intro, now = f"Moving {task.id} from {task.host} to {destination}", state.terms_at_home(task)
+def _sentence(
+    state: ProjectedState, task: TaskView, destination: str, then: cost.CostTerms, saved_seconds: float
+) -> str:
+    move = f"a move of about {format_duration(state.timing.seconds(task.traffic_bytes, task.host, destination))}"
+    intro, now = f"Moving {task.id} from {task.host} to {destination}", state.current_terms(task)
     if now.memory - then.memory > now.cpu + now.crowding - then.cpu - then.crowding:
         return f"{intro}: {task.host} is running out of memory, which is worth {move}."
     return (
-        f"{intro}: it should get {state.share(destination, task.load):.2f} of a core instead of "
-        f"{state.share(task.host):.2f}, and save {format_duration(saved_seconds)} for {move}."
+        f"{intro}: it should get {state.core_share(destination, task.load):.2f} of a core instead of "
+        f"{state.core_share(task.host):.2f}, and save {format_duration(saved_seconds)} for {move}."
     )

@@ -8,23 +8,23 @@ its task therefore also lowers the cost of the whole pool.
 from math import log
 from typing import NamedTuple
 
-from sojourn.policy.snapshot import Host
+from sojourn.policy.snapshot import HostView
 
-TIGHT = 0.1  # the memory term starts when less than this share of a host's memory is free
+LOW_MEMORY_SHARE = 0.1  # the memory term starts when less than this share of a host's memory is free
 MEMORY_WEIGHT = 4.0  # the memory term of a host with no free memory
-SWAPPING = 4.0  # such a host also loses this many times its usual cost to swapping
+SWAP_FACTOR = 4.0  # such a host also loses this many times its usual cost to swapping
 OWNER_WEIGHT = 4.0  # an owner who runs short commands all the time counts as this many tasks
 EXIT_WEIGHT = 0.3
 CLOSING_WEIGHT, CLOSING_SECONDS = 0.5, 600.0
 LOAD_MARGIN = 0.25  # added to a destination's load, so that noise in the samples never looks like a gain
 
 # The weights in the `company` term. The first four are shares of the new task's `cpu` term.
-AWAY = 0.12  # on any host but the one that the task was submitted on
-SIBLING = 0.15  # for each task of the same job on the host
-HEADROOM = 0.3  # when all of the host's cores are in use
-FOREIGN = 0.5  # on a host that does not belong to the job's priority group
-YOUTH = 0.2  # a share of the `crowding` term, on a host with a task that has just begun
-STACKED = 1000.0  # for a rank on another rank's core
+AWAY_WEIGHT = 0.12  # on any host but the one that the task was submitted on
+SIBLING_WEIGHT = 0.15  # for each task of the same job on the host
+BUSY_WEIGHT = 0.3  # when all of the host's cores are in use
+FOREIGN_WEIGHT = 0.5  # on a host that does not belong to the job's priority group
+YOUTH_WEIGHT = 0.2  # a share of the `crowding` term, on a host with a task that has just begun
+SHARED_CORE_COST = 1000.0  # for a rank on another rank's core
 
 
 class CostTerms(NamedTuple):
@@ -40,13 +40,13 @@ class CostTerms(NamedTuple):
     move: float = 0.0  # for a move: its duration, divided by the time that the task is expected to stay
 
 
-def stretch(host: Host, load: float) -> float:
+def stretch(host: HostView, load: float) -> float:
     """Return how many times longer a thread takes at this load than on an idle core of the fastest kind."""
     crowding = (load if load > 1.0 else 1.0) / host.cpus  # avoids `max`, which is slow
     return (crowding if crowding > 1.0 else 1.0) / host.speed
 
 
-def slope(host: Host, load: float) -> float:
+def marginal_cost(host: HostView, load: float) -> float:
     """Return the marginal cost of load on the host.
 
     For each unit of its load, no task costs less than this to add, and no task saves more than this by leaving.
@@ -54,8 +54,8 @@ def slope(host: Host, load: float) -> float:
     return stretch(host, load) * (2 if load > max(host.cpus, 1.0) else 1)
 
 
-def shortage(host: Host, spare_bytes: float) -> float:
-    tight = TIGHT * host.memory_bytes
+def shortage(host: HostView, spare_bytes: float) -> float:
+    tight = LOW_MEMORY_SHARE * host.memory_bytes
     return MEMORY_WEIGHT * ((tight - spare_bytes) / tight) ** 2 if spare_bytes < tight > 0 else 0.0
 
 
@@ -67,7 +67,7 @@ def youth(cpu_seconds: float) -> float:
     return 1 / (1 + log(1 + cpu_seconds) / 4)
 
 
-def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes: int, no_exit: float) -> CostTerms:
+def terms(host: HostView, others: float, spare_bytes: float, load: float, size_bytes: int, no_exit: float) -> CostTerms:
     """Return the cost of adding a task with this `load` and `size_bytes` to the host.
 
     `others` and `spare_bytes` are the host's load and free memory without the task. `no_exit` is the share of all hosts
@@ -75,13 +75,13 @@ def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes
     """
     with_it, without = stretch(host, others + load), stretch(host, others)
     memory = owner = 0.0
-    if spare_bytes - size_bytes < TIGHT * host.memory_bytes > 0:
+    if spare_bytes - size_bytes < LOW_MEMORY_SHARE * host.memory_bytes > 0:
         memory = shortage(host, spare_bytes - size_bytes) - shortage(host, spare_bytes)
-        memory += SWAPPING * (
+        memory += SWAP_FACTOR * (
             (others + load) * with_it * (spare_bytes <= size_bytes) - others * without * (spare_bytes <= 0)
         )
-    if host.bustle:
-        owner = OWNER_WEIGHT * host.bustle * (stretch(host, others + load + 1) - stretch(host, others + 1))
+    if host.owner_activity:
+        owner = OWNER_WEIGHT * host.owner_activity * (stretch(host, others + load + 1) - stretch(host, others + 1))
     return CostTerms(
         load * with_it,
         others * (with_it - without),
@@ -93,12 +93,12 @@ def terms(host: Host, others: float, spare_bytes: float, load: float, size_bytes
 
 
 def company(
-    host: Host, others: float, base: float, *, at_home: bool, foreign: bool, siblings: int, stacked: int
+    host: HostView, others: float, base: float, *, at_home: bool, foreign: bool, siblings: int, stacked: int
 ) -> float:
     """Return the term that breaks ties between similar hosts when a task starts.
 
     The term is small compared with a real difference in load, and large compared with noise in the samples.
     """
-    shares = AWAY * (not at_home) + FOREIGN * foreign + SIBLING * siblings
-    shares += HEADROOM * min(1.0, others / host.cpus)
-    return base * shares + STACKED * stacked
+    shares = AWAY_WEIGHT * (not at_home) + FOREIGN_WEIGHT * foreign + SIBLING_WEIGHT * siblings
+    shares += BUSY_WEIGHT * min(1.0, others / host.cpus)
+    return base * shares + SHARED_CORE_COST * stacked

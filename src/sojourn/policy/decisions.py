@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from sojourn.model.record import Record
 
 
-class Decision(Record, frozen=True):
+class PlanDecision(Record, frozen=True):
     """One action on one task, with a sentence that explains it to users."""
 
     task: str
@@ -13,7 +13,7 @@ class Decision(Record, frozen=True):
     sentence: str
 
 
-class Promise(Record, frozen=True):
+class Reservation(Record, frozen=True):
     """The hosts on which room is being made for a priority group's job, and when the job is due to start."""
 
     hosts: tuple[str, ...]
@@ -24,15 +24,15 @@ class Promise(Record, frozen=True):
 class Plan:
     """Everything that the policy has decided in one round, and its explanations for `sojourn why`."""
 
-    starts: dict[str, list[Decision]] = field(default_factory=dict)  # by request
-    moves: list[Decision] = field(default_factory=list)
-    suspensions: list[Decision] = field(default_factory=list)
-    checkpoints: list[Decision] = field(default_factory=list)
-    signals: list[Decision] = field(default_factory=list)  # kill signals, each of which starts a vacate time
-    promises: dict[str, Promise] = field(default_factory=dict)  # by request
+    starts: dict[str, list[PlanDecision]] = field(default_factory=dict)  # by request
+    moves: list[PlanDecision] = field(default_factory=list)
+    suspensions: list[PlanDecision] = field(default_factory=list)
+    checkpoints: list[PlanDecision] = field(default_factory=list)
+    signals: list[PlanDecision] = field(default_factory=list)  # kill signals, each of which starts a vacate time
+    reservations: dict[str, Reservation] = field(default_factory=dict)  # by request
     waiting: dict[str, str] = field(default_factory=dict)  # why each request is still waiting
-    ousted: dict[str, str] = field(default_factory=dict)  # what will happen to each task that must leave its host
+    evictions: dict[str, str] = field(default_factory=dict)  # what will happen to each task that must leave its host
     stranded: set[str] = field(default_factory=set)  # the tasks that must leave their host, but cannot
     # By host: the seconds until its kill signals are due. Moves and checkpoints of its guests must be over by then.
     signals_due: dict[str, float] = field(default_factory=dict)
-    out_of_reach: set[str] = field(default_factory=set)  # requests that the open hosts could not hold even if empty
+    unsatisfiable: set[str] = field(default_factory=set)  # requests that the open hosts could not hold even if empty

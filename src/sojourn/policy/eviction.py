@@ -5,20 +5,20 @@ from itertools import islice
 from math import inf
 
 from sojourn.model.hosts import HostState
-from sojourn.policy.decisions import Decision
-from sojourn.policy.projected_state import CAUTION, ProjectedState
-from sojourn.policy.snapshot import Host, Task
+from sojourn.policy.decisions import PlanDecision
+from sojourn.policy.projected_state import SAFETY_FACTOR, ProjectedState
+from sojourn.policy.snapshot import HostView, TaskView
 from sojourn.text import format_duration
 
 # The time from a guest's SIGKILL until the priority job has begun, including the round that orders the signal.
 START_SECONDS = 5.0
-TRYING_SECONDS = 10.0  # the least time that a guarantee must leave for moves and checkpoints
+ATTEMPT_SECONDS = 10.0  # the least time that a guarantee must leave for moves and checkpoints
 # With less than this share of a host's memory free, the owner needs the memory of suspended guests.
-OWNERS_SHARE = 0.05
+OWNER_MEMORY_SHARE = 0.05
 _HOSTS_PRICED = 8
 
 
-class Way(IntEnum):
+class Eviction(IntEnum):
     """The ways to get a task off its host, from the gentlest to the harshest."""
 
     MOVE = 0
@@ -26,7 +26,7 @@ class Way(IntEnum):
     SIGNAL = 2
 
 
-def refuges(state: ProjectedState, task: Task, seconds_left: float = inf) -> list[str]:
+def destinations(state: ProjectedState, task: TaskView, seconds_left: float = inf) -> list[str]:
     """Return the best few hosts that the task could move to within `seconds_left`, the cheapest first."""
     if task.pinned or task.gpus or task.stuck or task.size_bytes > state.most_room:
         return []
@@ -36,7 +36,7 @@ def refuges(state: ProjectedState, task: Task, seconds_left: float = inf) -> lis
         for name in hosts
         if name != task.host
         and not state.obstacle(task, name, urgent=True)
-        and CAUTION * state.prices.seconds(task.traffic_bytes, task.host, name) < seconds_left
+        and SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
     )
     ranks = state.ranks[task.gang] if task.gang else {}
     return sorted(
@@ -48,23 +48,29 @@ def refuges(state: ProjectedState, task: Task, seconds_left: float = inf) -> lis
     )
 
 
-def is_savable(state: ProjectedState, task: Task) -> bool:
-    return all(one.savable and not one.gpus for one in _unit(state, task))
+def can_checkpoint(state: ProjectedState, task: TaskView) -> bool:
+    return all(one.can_checkpoint and not one.gpus for one in _unit(state, task))
 
 
-def way_out(state: ProjectedState, task: Task, seconds_left: float = inf) -> Way:
+def gentlest_method(state: ProjectedState, task: TaskView, seconds_left: float = inf) -> Eviction:
     """Return the gentlest way to evict the task within `seconds_left`.
 
     No signal reaches a task during a move or a checkpoint, so neither is chosen if it might take too long.
     """
-    if refuges(state, task, seconds_left):
-        return Way.MOVE
-    in_time = is_savable(state, task) and _busy_seconds(state, task) < seconds_left
-    return Way.CHECKPOINT if in_time else Way.SIGNAL
+    if destinations(state, task, seconds_left):
+        return Eviction.MOVE
+    in_time = can_checkpoint(state, task) and _busy_seconds(state, task) < seconds_left
+    return Eviction.CHECKPOINT if in_time else Eviction.SIGNAL
 
 
-def turn_out(
-    state: ProjectedState, task: Task, method: Way, cause: str, due_seconds: float = 0.0, *, hurry: bool = False
+def evict(
+    state: ProjectedState,
+    task: TaskView,
+    method: Eviction,
+    cause: str,
+    due_seconds: float = 0.0,
+    *,
+    hurry: bool = False,
 ) -> None:
     """Plan the task's eviction by the given method, or by a harsher one if that method is not possible.
 
@@ -72,18 +78,18 @@ def turn_out(
     have to wait for its turn to move.
     """
     seconds_left = due_seconds if due_seconds > 0 else inf
-    can_save = is_savable(state, task) and _busy_seconds(state, task) < seconds_left
-    hosts = refuges(state, task, seconds_left) if method is Way.MOVE else []
+    can_save = can_checkpoint(state, task) and _busy_seconds(state, task) < seconds_left
+    hosts = destinations(state, task, seconds_left) if method is Eviction.MOVE else []
     if hurry:
-        hosts = [name for name in hosts if state.is_free(task.host, name)] or ([] if can_save else hosts)
+        hosts = [name for name in hosts if state.has_move_slot(task.host, name)] or ([] if can_save else hosts)
     if hosts:
         _move(state, task, hosts[0], cause)
-    elif method is not Way.SIGNAL and can_save:
+    elif method is not Eviction.SIGNAL and can_save:
         _checkpoint(state, task, cause)
     elif due_seconds > 0:
         when = format_duration(due_seconds)
         outlook = f"It runs on for {when}, and then gets its kill signal."
-        state.plan.ousted[task.id] = f"{_why_no_escape(state, task)}, and {cause}. {outlook}"
+        state.plan.evictions[task.id] = f"{_why_no_escape(state, task)}, and {cause}. {outlook}"
     else:
         vacate = format_duration(state.hosts[task.host].vacate_seconds)
         sentence = f"Sending {task.id} its kill signal, with {vacate} to end: {cause}. {_why_no_escape(state, task)}."
@@ -92,9 +98,9 @@ def turn_out(
 
 def vacate(state: ProjectedState) -> None:
     """Evict the tasks that their users have vacated."""
-    for task in sorted((task for task in state.snapshot.tasks if task.unwelcome), key=lambda task: task.id):
-        if task.id not in state.going and not _might_delay_a_signal(state, task):
-            turn_out(state, task, way_out(state, task), "its user has vacated it")
+    for task in sorted((task for task in state.snapshot.tasks if task.vacated), key=lambda task: task.id):
+        if task.id not in state.leaving and not _might_delay_a_signal(state, task):
+            evict(state, task, gentlest_method(state, task), "its user has vacated it")
 
 
 def clear_hosts(state: ProjectedState) -> None:
@@ -104,36 +110,36 @@ def clear_hosts(state: ProjectedState) -> None:
         _clear(state, state.hosts[name])
 
 
-def _clear(state: ProjectedState, host: Host) -> None:
+def _clear(state: ProjectedState, host: HostView) -> None:
     for_owner = host.state is HostState.OWNED and not state.is_closing(host.name)
     cause, pins_hold = _cause(host, for_owner), host.state is HostState.DRAINING and not host.going_down
-    guests = [task for task in state.residents[host.name] if not (for_owner and task.uid in host.present)]
+    guests = [task for task in state.tasks_on[host.name] if not (for_owner and task.uid in host.present)]
     # Take the busiest guests first, because only a few can move at once.
     for task in sorted(guests, key=lambda task: (task.held, -task.load, task.id)):
-        if task.id in state.going:
-            state.plan.ousted.setdefault(task.id, f"It is leaving, as {cause}.")
+        if task.id in state.leaving:
+            state.plan.evictions.setdefault(task.id, f"It is leaving, as {cause}.")
             continue
-        hosts = refuges(state, task)
-        if task.id in state.plan.ousted or _might_delay_a_signal(state, task):
-            state.plan.ousted.setdefault(task.id, f"It is to leave, as {cause}, once a priority job has its room.")
+        hosts = destinations(state, task)
+        if task.id in state.plan.evictions or _might_delay_a_signal(state, task):
+            state.plan.evictions.setdefault(task.id, f"It is to leave, as {cause}, once a priority job has its room.")
             if for_owner and not hosts and not task.held:
                 state.plan.suspensions.append(_suspension(task, cause))
         elif hosts:
             _move(state, task, hosts[0], cause)
         elif for_owner:
             _suspend(state, task, cause)
-        elif is_savable(state, task) and not (task.pinned and pins_hold):
+        elif can_checkpoint(state, task) and not (task.pinned and pins_hold):
             _checkpoint(state, task, cause)
         else:  # Only a guarantee, or the task's own user, may end a task.
             state.plan.stranded.add(task.id)
             outcome = "It stays" if host.state is HostState.DRAINING else "It is suspended while the host is closed"
-            unable = "It is pinned" if is_savable(state, task) else _why_no_escape(state, task)
-            state.plan.ousted[task.id] = f"{unable}, though {cause}. {outcome}."
+            unable = "It is pinned" if can_checkpoint(state, task) else _why_no_escape(state, task)
+            state.plan.evictions[task.id] = f"{unable}, though {cause}. {outcome}."
     if for_owner:
         _free_memory(state, host, guests)
 
 
-def _might_delay_a_signal(state: ProjectedState, task: Task) -> bool:
+def _might_delay_a_signal(state: ProjectedState, task: TaskView) -> bool:
     """Return whether a move or a checkpoint of the task might still be under way when a guarantee's signals are due.
 
     The plan would count on the task's room. If the task then failed to leave, no guest would have been signalled in
@@ -143,7 +149,7 @@ def _might_delay_a_signal(state: ProjectedState, task: Task) -> bool:
     return any(-START_SECONDS < seconds <= _busy_seconds(state, task) for seconds in dues)
 
 
-def _cause(host: Host, for_owner: bool) -> str:
+def _cause(host: HostView, for_owner: bool) -> str:
     if for_owner:
         return f"the owner of {host.name} is using it"
     if host.going_down:
@@ -153,78 +159,78 @@ def _cause(host: Host, for_owner: bool) -> str:
     return f"{host.name} closes in {format_duration(host.closes_in_seconds)}"
 
 
-def _move(state: ProjectedState, task: Task, destination: str, cause: str) -> None:
+def _move(state: ProjectedState, task: TaskView, destination: str, cause: str) -> None:
     """Plan the move, or let the task wait for its turn if the hosts or their link are busy with other moves."""
-    if state.is_free(task.host, destination):
+    if state.has_move_slot(task.host, destination):
         state.move(task, destination, f"Moving {task.id} from {task.host} to {destination}: {cause}.")
-    state.plan.ousted[task.id] = f"It is to move to {destination}, as {cause}."
+    state.plan.evictions[task.id] = f"It is to move to {destination}, as {cause}."
 
 
-def _suspend(state: ProjectedState, task: Task, cause: str) -> None:
+def _suspend(state: ProjectedState, task: TaskView, cause: str) -> None:
     state.plan.stranded.add(task.id)
     if task.held:
-        state.plan.ousted[task.id] = f"It is suspended until there is room: {cause}, and {_why_no_move(task)}."
+        state.plan.evictions[task.id] = f"It is suspended until there is room: {cause}, and {_why_no_move(task)}."
     else:
         state.plan.suspensions.append(decision := _suspension(task, cause))
-        state.plan.ousted[task.id] = decision.sentence
+        state.plan.evictions[task.id] = decision.sentence
 
 
-def _suspension(task: Task, cause: str) -> Decision:
-    return Decision(task.id, task.host, f"Suspending {task.id}: {cause}, and {_why_no_move(task)}.")
+def _suspension(task: TaskView, cause: str) -> PlanDecision:
+    return PlanDecision(task.id, task.host, f"Suspending {task.id}: {cause}, and {_why_no_move(task)}.")
 
 
-def _free_memory(state: ProjectedState, host: Host, guests: list[Task]) -> None:
+def _free_memory(state: ProjectedState, host: HostView, guests: list[TaskView]) -> None:
     """Checkpoint suspended guests, the largest first, until the owner has enough memory."""
     for task in sorted(guests, key=lambda task: (-task.memory_bytes, task.id)):
-        short = host.fresh and state.spare[host.name] < OWNERS_SHARE * host.memory_bytes
-        if short and task.held and task.id in state.plan.stranded and is_savable(state, task):
+        short = host.fresh and state.spare[host.name] < OWNER_MEMORY_SHARE * host.memory_bytes
+        if short and task.held and task.id in state.plan.stranded and can_checkpoint(state, task):
             state.plan.stranded.remove(task.id)
             _checkpoint(state, task, f"the owner of {host.name} needs its memory")
 
 
-def _checkpoint(state: ProjectedState, task: Task, cause: str) -> None:
+def _checkpoint(state: ProjectedState, task: TaskView, cause: str) -> None:
     unit = _unit(state, task)
-    if moving := next((one for one in unit if one.heading), None):
+    if moving := next((one for one in unit if one.destination), None):
         for one in unit:
-            state.plan.ousted[one.id] = f"Its job is to be checkpointed once {moving.id} has moved, as {cause}."
+            state.plan.evictions[one.id] = f"Its job is to be checkpointed once {moving.id} has moved, as {cause}."
     else:
         sentence = f"Checkpointing and stopping {task.unit or task.id}: {cause}, and {_why_no_move(task)}."
         _stop(state, state.plan.checkpoints, task, sentence)
 
 
-def _stop(state: ProjectedState, decisions: list[Decision], task: Task, sentence: str) -> None:
+def _stop(state: ProjectedState, decisions: list[PlanDecision], task: TaskView, sentence: str) -> None:
     """Add a decision that stops the task's whole unit, and withdraw this plan's other decisions for that unit."""
     plan, unit = state.plan, _unit(state, task)
-    if decided := {one.id: one for one in unit if one.id in plan.ousted}:
+    if decided := {one.id: one for one in unit if one.id in plan.evictions}:
         for move in [move for move in plan.moves if move.task in decided]:
-            state.call_off(decided[move.task], move.host)
+            state.cancel_move(decided[move.task], move.host)
         for others in (plan.suspensions, plan.checkpoints):
             others[:] = [decision for decision in others if decision.task not in decided]
-    decisions.append(Decision(task.id, task.host, sentence))
+    decisions.append(PlanDecision(task.id, task.host, sentence))
     for one in unit:
-        plan.ousted[one.id] = sentence
+        plan.evictions[one.id] = sentence
         plan.stranded.discard(one.id)
-        state.write_off(one)
+        state.mark_leaving(one)
 
 
-def _unit(state: ProjectedState, task: Task) -> list[Task]:
+def _unit(state: ProjectedState, task: TaskView) -> list[TaskView]:
     return state.units[task.unit] if task.unit else [task]
 
 
-def _busy_seconds(state: ProjectedState, task: Task) -> float:
+def _busy_seconds(state: ProjectedState, task: TaskView) -> float:
     """Return the longest that a move or a checkpoint of the task's unit is expected to take."""
-    return CAUTION * max(state.prices.seconds(one.traffic_bytes) for one in _unit(state, task))
+    return SAFETY_FACTOR * max(state.timing.seconds(one.traffic_bytes) for one in _unit(state, task))
 
 
-def _why_no_move(task: Task) -> str:
+def _why_no_move(task: TaskView) -> str:
     if task.gpus or task.pinned:
         return "it was given GPUs" if task.gpus else "it is pinned"
-    return "its moves are refused" if task.stuck or task.refused else "no other host can take it"
+    return "its moves are refused" if task.stuck or task.refused_by else "no other host can take it"
 
 
-def _why_no_escape(state: ProjectedState, task: Task) -> str:
+def _why_no_escape(state: ProjectedState, task: TaskView) -> str:
     if task.gpus:
         return "It was given GPUs, so it is neither moved nor checkpointed"
-    if is_savable(state, task):
+    if can_checkpoint(state, task):
         return "It cannot leave alive in the time"
     return "It can neither move nor be checkpointed"

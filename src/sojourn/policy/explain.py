@@ -3,33 +3,33 @@
 from collections.abc import Iterable
 
 from sojourn.model.hosts import Candidate
-from sojourn.policy import balancing, cost, play
+from sojourn.policy import balancing, cost, project
 from sojourn.policy.guarantees import Guarantees
-from sojourn.policy.placement import Placing
+from sojourn.policy.placement import Placement
 from sojourn.policy.projected_state import ProjectedState
-from sojourn.policy.snapshot import Request, Snapshot, Task
+from sojourn.policy.snapshot import PoolSnapshot, StartRequest, TaskView
 
 MAX_CANDIDATES = 50
 
 
-def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
+def of_task(snapshot: PoolSnapshot, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
     """Return why the task stays or leaves, and its cost on each host: its own host first, then the cheapest."""
-    projected, state = play(snapshot), ProjectedState(snapshot)
+    projected, state = project(snapshot), ProjectedState(snapshot)
     plan, state.guaranteed = projected.plan, projected.guaranteed
-    task = next(task for tasks in state.residents.values() for task in tasks if task.id == task_id)
-    urgent = task.id in plan.ousted
+    task = next(task for tasks in state.tasks_on.values() for task in tasks if task.id == task_id)
+    urgent = task.id in plan.evictions
     others = []
     for name in state.hosts.keys() - {task.host}:
-        terms, _, objection = balancing.offer(state, task, name)
+        terms, _, objection = balancing.assess_move(state, task, name)
         others.append(_row(name, terms, state.obstacle(task, name, urgent=urgent) or (None if urgent else objection)))
-    rows = (_row(task.host, state.terms_at_home(task), "the task is there"), *_best(others))
+    rows = (_row(task.host, state.current_terms(task), "the task is there"), *_best(others))
     moves = (one.sentence for one in plan.moves if one.task == task.id)
-    if decided := plan.ousted.get(task.id) or next(moves, None):
+    if decided := plan.evictions.get(task.id) or next(moves, None):
         return decided, rows
-    if task.heading:
-        return f"It is moving to {task.heading}.", rows
+    if task.destination:
+        return f"It is moving to {task.destination}.", rows
     cause = None if snapshot.automatic else "balance.automatic is off"
-    if not (cause := cause or balancing.restraint(state, task)):
+    if not (cause := cause or balancing.why_unmovable(state, task)):
         if len(rows) == 1:
             cause = "no other host answers"
         elif rows[1].obstacle:
@@ -39,23 +39,23 @@ def of_task(snapshot: Snapshot, task_id: str) -> tuple[str, tuple[Candidate, ...
     return f"It stays on {task.host}: {cause}.", rows
 
 
-def of_request(snapshot: Snapshot, request: Request, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
+def of_request(snapshot: PoolSnapshot, request: StartRequest, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
     """Return where a waiting task starts, or else why it waits and what it would cost on each host."""
-    state = play(snapshot)
+    state = project(snapshot)
     plan, own = state.plan, Guarantees(state).hosts_of(request)
-    task = next(one for one in request.newcomers if one.id == task_id)
-    placement = Placing(state, request, (), own)
+    task = next(one for one in request.tasks if one.id == task_id)
+    placement = Placement(state, request, (), own)
     rows = _best(_row(name, placement.terms(task, name), placement.obstacle(task, name)) for name in state.hosts)
     if request.id in plan.starts:
         return next(one.sentence for one in plan.starts[request.id] if one.task == task_id), ()
     sentence = plan.waiting[request.id]
-    if own and request.id not in plan.promises:
+    if own and request.id not in plan.reservations:
         cause = "they are not open to it, or evicting their guests would not free enough"
         sentence += f" Its group's hosts cannot be cleared for it: {cause}."
     return sentence, rows
 
 
-def best_destination(snapshot: Snapshot, task: Task) -> str | None:
+def best_destination(snapshot: PoolSnapshot, task: TaskView) -> str | None:
     """Return the best host for a move that a user has asked for.
 
     If no host fits, one is returned all the same, so that its refusal tells the user what is wrong.

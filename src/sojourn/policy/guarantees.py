@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from sojourn.policy import queueing
-from sojourn.policy.decisions import Promise
-from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS
-from sojourn.policy.placement import Placing, door, need_bytes, promise
+from sojourn.policy.decisions import Reservation
+from sojourn.policy.eviction import ATTEMPT_SECONDS, START_SECONDS
+from sojourn.policy.placement import Placement, need_bytes, reserve, why_excluded
 from sojourn.policy.preemption import Demand, Harm, Preemption
 from sojourn.policy.projected_state import ProjectedState
-from sojourn.policy.queueing import Pairs
-from sojourn.policy.snapshot import Newcomer, Request, Task
+from sojourn.policy.queueing import Assignments
+from sojourn.policy.snapshot import NewTask, StartRequest, TaskView
 from sojourn.text import format_duration
 
 
@@ -33,24 +33,24 @@ class Guarantees:
 
     def __init__(self, state: ProjectedState) -> None:
         self._state = state
-        self.kept: set[str] = set()  # hosts where room is being made
+        self.reserved_hosts: set[str] = set()  # hosts where room is being made
         self._demands: dict[str, list[Demand]] = defaultdict(list)
         self._by_group: dict[int, list[str]] = defaultdict(list)
         for name in sorted(name for name, host in state.hosts.items() if host.priority_gid is not None):
             self._by_group[state.hosts[name].priority_gid or 0].append(name)
-        arriving: dict[str, list[Task]] = defaultdict(list)
+        arriving: dict[str, list[TaskView]] = defaultdict(list)
         for task in state.snapshot.tasks if self._by_group else ():
-            if task.heading:
-                arriving[task.heading].append(task)
+            if task.destination:
+                arriving[task.destination].append(task)
         self._preemptions = {
             name: Preemption(state, name, arriving[name]) for names in self._by_group.values() for name in names
         }
 
-    def hosts_of(self, request: Request) -> list[str]:
+    def hosts_of(self, request: StartRequest) -> list[str]:
         """Return the hosts that belong to the priority groups of the request's user."""
         return sorted(name for gid in request.groups & self._by_group.keys() for name in self._by_group[gid])
 
-    def honour(self, requests: Sequence[Request]) -> None:
+    def start_or_reserve(self, requests: Sequence[StartRequest]) -> None:
         """Start each priority request or reserve hosts for it, the oldest first.
 
         A request that evicting guests would not help is left to the ordinary queue.
@@ -72,42 +72,44 @@ class Guarantees:
             earlier = [name for _, name in mine]
             behind = [pair for pairs in later.values() for pair in pairs if pair[1] in earlier] if mine else []
             behind += self._overridden(request, earlier, overdue.values())
-            promise(state, mine + behind, -1)
+            reserve(state, mine + behind, -1)
             if served := self._serve(request, earlier):
                 failed_shapes.clear()
             elif not mine and request.id not in overdue:
                 failed_shapes.add(queueing.shape(request))
-            promise(state, behind, 1)
+            reserve(state, behind, 1)
             if served and request.id in overdue:
-                promise(state, overdue.pop(request.id)[1], -1)
+                reserve(state, overdue.pop(request.id)[1], -1)
         for _, pairs in overdue.values():
-            promise(state, pairs, -1)
+            reserve(state, pairs, -1)
 
     def make_room(self) -> None:
         """Evict guests from the reserved hosts. The host that is due first has the first choice of destinations."""
         for name in sorted(self._demands, key=lambda name: (min(self._state.guaranteed[name]), name)):
-            self._preemptions[name].clear(self._demands[name])
+            self._preemptions[name].make_room(self._demands[name])
             if (seconds := min(self._state.guaranteed[name])) > 0:
                 self._state.plan.signals_due[name] = seconds
 
-    def _reserve_overdue(self, requests: Iterable[Request]) -> dict[str, tuple[Request, Pairs]]:
+    def _reserve_overdue(self, requests: Iterable[StartRequest]) -> dict[str, tuple[StartRequest, Assignments]]:
         """Reserve room for each overdue request as if it were the only one.
 
         The reservations must not depend on each other, because a priority job overrides only some of them.
         """
         kept = {}
         for request in requests:
-            kept[request.id] = request, (pairs := queueing.keep_room(self._state, request))
-            promise(self._state, pairs, -1)
-        promise(self._state, (pair for _, pairs in kept.values() for pair in pairs), 1)
+            kept[request.id] = request, (pairs := queueing.reserve_room(self._state, request))
+            reserve(self._state, pairs, -1)
+        reserve(self._state, (pair for _, pairs in kept.values() for pair in pairs), 1)
         return kept
 
-    def _earlier_reservation(self, request: Request) -> Pairs:
+    def _earlier_reservation(self, request: StartRequest) -> Assignments:
         """Return the hosts that the last plan reserved for the request, if all of them are still usable."""
-        pairs, own = list(zip(request.newcomers, request.promised, strict=False)), self.hosts_of(request)
+        pairs, own = list(zip(request.tasks, request.reserved_hosts, strict=False)), self.hosts_of(request)
         return pairs if all(name in own and self._is_open(request, one, name) for one, name in pairs) else []
 
-    def _overridden(self, request: Request, earlier: Sequence[str], overdue: Iterable[tuple[Request, Pairs]]) -> Pairs:
+    def _overridden(
+        self, request: StartRequest, earlier: Sequence[str], overdue: Iterable[tuple[StartRequest, Assignments]]
+    ) -> Assignments:
         """Return the reservations of overdue requests that this request may override.
 
         Those are its own, those on the hosts in `earlier`, and those on its group's hosts that are not for an older job
@@ -129,51 +131,51 @@ class Guarantees:
             )
         ]
 
-    def _is_open(self, request: Request, task: Newcomer, name: str) -> bool:
+    def _is_open(self, request: StartRequest, task: NewTask, name: str) -> bool:
         """Return whether the task could start on the host. No guest is evicted from a host where it could not."""
         is_named = task.hosts == frozenset([name]) or task.origin == name
-        trusted = self._state.hosts[name].fresh or (is_named and not task.claim_bytes)
-        return trusted and not door(self._state, request, task, name)
+        trusted = self._state.hosts[name].fresh or (is_named and not task.requested_bytes)
+        return trusted and not why_excluded(self._state, request, task, name)
 
-    def _reserve(self, pairs: Pairs) -> None:
-        promise(self._state, pairs, 1)
+    def _reserve(self, pairs: Assignments) -> None:
+        reserve(self._state, pairs, 1)
         for _, name in pairs:
             self._state.guaranteed.setdefault(name, [])
 
-    def _serve(self, request: Request, earlier: Sequence[str]) -> bool:
+    def _serve(self, request: StartRequest, earlier: Sequence[str]) -> bool:
         """Start the request or reserve hosts for it, and return whether either was possible."""
         state = self._state
         if not (pairs := self._choose(request, earlier)):
             return False
-        if decisions := Placing(state, request, self.kept, self.hosts_of(request)).place():
+        if decisions := Placement(state, request, self.reserved_hosts, self.hosts_of(request)).place():
             state.plan.starts[request.id] = decisions
             return True
         self._reserve(pairs)
         names = tuple(name for _, name in pairs)
         due_in = self._due_in_seconds(request, names)
-        state.plan.promises[request.id] = Promise(names, due_in)
+        state.plan.reservations[request.id] = Reservation(names, due_in)
         when = f"in {format_duration(due_in)}" if due_in > 0 else "now"
         state.plan.waiting[request.id] = f"Room is being made on {', '.join(sorted({*names}))}; it is due {when}."
-        self.kept.update(names)
+        self.reserved_hosts.update(names)
         for name in {*names}:
             self._demands[name].append(demand := self._demand(request, name, due_in))
             state.guaranteed[name].append(demand.signal_in_seconds)
         return True
 
-    def _due_in_seconds(self, request: Request, names: Sequence[str]) -> float:
+    def _due_in_seconds(self, request: StartRequest, names: Sequence[str]) -> float:
         hosts = [self._state.hosts[name] for name in names]
         soonest = max(host.vacate_seconds for host in hosts) + START_SECONDS
         return max(soonest, min(host.access_seconds for host in hosts)) - request.waited_seconds
 
-    def _demand(self, request: Request, name: str, due_in: float) -> Demand:
+    def _demand(self, request: StartRequest, name: str, due_in: float) -> Demand:
         state = self._state
         signal_in = due_in - state.hosts[name].vacate_seconds - START_SECONDS
-        return Demand(request, state.promised_bytes[name], state.promised_gpus[name], signal_in)
+        return Demand(request, state.reserved_bytes[name], state.reserved_gpus[name], signal_in)
 
-    def _choose(self, request: Request, earlier: Sequence[str]) -> Pairs:
+    def _choose(self, request: StartRequest, earlier: Sequence[str]) -> Assignments:
         """Return a host for each task, or nothing if the group's hosts are closed or filled by the group's own jobs."""
-        pairs: Pairs = []
-        for index, task in enumerate(request.newcomers):
+        pairs: Assignments = []
+        for index, task in enumerate(request.tasks):
             options = self._options(request, task, earlier[index : index + 1])
             # A reservation changes hosts only to spare a guest its kill signal, and only while there is time left.
             if not options or (options[0].kills and not task.gpus and self._has_time(request, earlier)):
@@ -182,15 +184,15 @@ class Guarantees:
             if not options:
                 break
             pairs.append((task, min(options).host))
-            promise(self._state, pairs[-1:], 1)
-        promise(self._state, pairs, -1)
-        return pairs if len(pairs) == len(request.newcomers) else []
+            reserve(self._state, pairs[-1:], 1)
+        reserve(self._state, pairs, -1)
+        return pairs if len(pairs) == len(request.tasks) else []
 
-    def _has_time(self, request: Request, names: Sequence[str]) -> bool:
-        return self._demand(request, names[0], self._due_in_seconds(request, names)).signal_in_seconds > TRYING_SECONDS
+    def _has_time(self, request: StartRequest, names: Sequence[str]) -> bool:
+        return self._demand(request, names[0], self._due_in_seconds(request, names)).signal_in_seconds > ATTEMPT_SECONDS
 
     def _options(
-        self, request: Request, task: Newcomer, names: Sequence[str], *, is_new: bool = False
+        self, request: StartRequest, task: NewTask, names: Sequence[str], *, is_new: bool = False
     ) -> list[_Option]:
         state, options = self._state, []
         for name in (name for name in names if self._is_open(request, task, name)):

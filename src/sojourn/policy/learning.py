@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
-from sojourn.policy.snapshot import Prices
+from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
+from sojourn.policy.snapshot import MoveTiming
 from sojourn.text import MIB
 
-SMALL_BYTES = 32 * MIB  # a smaller move measures the fixed time of a move, and a larger one the link's rate
+SMALL_MOVE_BYTES = 32 * MIB  # a smaller move measures the fixed time of a move, and a larger one the link's rate
 _WEIGHT = 0.3  # the weight of the newest move in the running average
 _MAX_RATIO = 4.0  # a move counts as at most this many times faster or slower than expected, to limit outliers
 _MAX_LINKS = 10_000
@@ -17,14 +17,14 @@ _JITTER, _FULL_CHANGE, _STEADY = 0.01, 0.05, 0.5
 _MIN_ACTIVITY = 0.02
 
 
-def learn(timing: Prices, moves: Iterable[MoveInfo]) -> Prices:
+def learn(timing: MoveTiming, moves: Iterable[MoveInfo]) -> MoveTiming:
     """Return the timing, corrected by those of the moves that succeeded."""
     base, rate, links = timing.move_seconds, timing.bytes_per_second, dict(timing.links)
     for move in moves:
-        if move.outcome is not MoveOutcome.MOVED or move.mode == RESTORE or move.total_seconds is None:
+        if move.outcome is not MoveOutcome.MOVED or move.mode == RESTORE_MODE or move.total_seconds is None:
             continue
         link = move.source, move.destination
-        if move.bytes_sent < SMALL_BYTES:
+        if move.bytes_sent < SMALL_MOVE_BYTES:
             base = _blend(base, move.total_seconds - move.bytes_sent / links.get(link, rate))
         else:
             seen = move.bytes_sent / max(move.total_seconds - base, move.total_seconds / _MAX_RATIO, 1e-6)
@@ -32,10 +32,10 @@ def learn(timing: Prices, moves: Iterable[MoveInfo]) -> Prices:
             rate = _blend(rate, seen)
             if len(links) > _MAX_LINKS:
                 del links[next(iter(links))]
-    return Prices(base, rate, links, timing.overlap_bytes)
+    return MoveTiming(base, rate, links, timing.overlap_bytes)
 
 
-def bustle(earlier: float, last_load: float, load: float) -> float:
+def owner_activity(earlier: float, last_load: float, load: float) -> float:
     """Update the owner activity: the share of recent samples in which the owner's load was light and had changed.
 
     That pattern indicates a shell or a build, and not a long program. Each such command is over before the load shows

@@ -6,9 +6,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from sojourn.policy import eviction
-from sojourn.policy.eviction import START_SECONDS, TRYING_SECONDS, Way
-from sojourn.policy.projected_state import CAUTION, ProjectedState
-from sojourn.policy.snapshot import Request, Task
+from sojourn.policy.eviction import ATTEMPT_SECONDS, START_SECONDS, Eviction
+from sojourn.policy.projected_state import SAFETY_FACTOR, ProjectedState
+from sojourn.policy.snapshot import StartRequest, TaskView
 
 _LONG_SECONDS = 3600.0
 
@@ -16,7 +16,7 @@ _LONG_SECONDS = 3600.0
 class Demand(NamedTuple):
     """The memory and GPUs that must be free on a host for a priority job and for the jobs ahead of it there."""
 
-    request: Request
+    request: StartRequest
     size_bytes: int
     gpus: int
     signal_in_seconds: float
@@ -34,14 +34,14 @@ class Harm(NamedTuple):
 class _Victim(NamedTuple):
     """One task, or all the tasks on the host that can only be stopped together, and how to evict them."""
 
-    method: Way
-    tasks: tuple[Task, ...]
+    method: Eviction
+    tasks: tuple[TaskView, ...]
 
 
 class Preemption:
     """Chooses and evicts the guests of one host that belongs to a priority group."""
 
-    def __init__(self, state: ProjectedState, name: str, arriving: Sequence[Task]) -> None:
+    def __init__(self, state: ProjectedState, name: str, arriving: Sequence[TaskView]) -> None:
         self._state, self._name, self._arriving = state, name, arriving
         self._harms: dict[Hashable, Harm | None] = {}
 
@@ -62,9 +62,9 @@ class Preemption:
         less, more = (_harm(_fewest(victims, self._lack(demand))) for demand in (before, after))
         return Harm(*(one - other for one, other in zip(more, less, strict=True)))
 
-    def clear(self, demands: Sequence[Demand]) -> None:
+    def make_room(self, demands: Sequence[Demand]) -> None:
         """Evict enough guests to meet each demand in turn."""
-        chosen: list[Task] = []
+        chosen: list[TaskView] = []
         for index, demand in enumerate(demands):
             # A job cannot start before the jobs ahead of it, so those must meet its deadline too.
             seconds = min(one.signal_in_seconds for one in demands[index:])
@@ -72,19 +72,19 @@ class Preemption:
             self._evict(victims, demand.request, seconds)
             chosen += _tasks(victims)
 
-    def _lack(self, demand: Demand, chosen: Sequence[Task] = ()) -> tuple[int, int]:
+    def _lack(self, demand: Demand, chosen: Sequence[TaskView] = ()) -> tuple[int, int]:
         """Return the bytes and GPUs that will still be lacking once the leaving and the `chosen` tasks are gone."""
         state, name = self._state, self._name
-        staying = [task for task in chosen if task.id not in state.going or task.host != name]
+        staying = [task for task in chosen if task.id not in state.leaving or task.host != name]
         free_bytes = state.room[name] + state.freeing_bytes[name] + sum(task.size_bytes for task in staying)
         free_gpus = state.gpus[name] + state.freeing_gpus[name] + sum(task.gpus for task in staying)
         # A silent monitor would never show the memory that a guest has given up.
         return (demand.size_bytes - free_bytes) * state.hosts[name].fresh, demand.gpus and demand.gpus - free_gpus
 
-    def _guests(self, request: Request) -> list[Task]:
+    def _guests(self, request: StartRequest) -> list[TaskView]:
         """Return the guests that may be evicted for the request, including those that are moving to the host."""
         state, name, host = self._state, self._name, self._state.hosts[self._name]
-        tasks = chain((task for task in state.residents[name] if task.id not in state.going), self._arriving)
+        tasks = chain((task for task in state.tasks_on[name] if task.id not in state.leaving), self._arriving)
         return [
             task
             for task in tasks
@@ -99,26 +99,26 @@ class Preemption:
         """
         if signal_in_seconds > -START_SECONDS:
             return signal_in_seconds
-        return CAUTION * max(self._state.hosts[self._name].vacate_seconds, TRYING_SECONDS)
+        return SAFETY_FACTOR * max(self._state.hosts[self._name].vacate_seconds, ATTEMPT_SECONDS)
 
-    def _victims(self, demand: Demand, chosen: Sequence[Task] = ()) -> list[_Victim]:
+    def _victims(self, demand: Demand, chosen: Sequence[TaskView] = ()) -> list[_Victim]:
         """Return all possible victims, the cheapest first. A task that can move alone is also part of its unit's."""
         seconds, chosen_ids = self._attempt_seconds(demand.signal_in_seconds), {task.id for task in chosen}
-        units: dict[str, list[Task]] = defaultdict(list)
+        units: dict[str, list[TaskView]] = defaultdict(list)
         for task in sorted(self._guests(demand.request), key=lambda task: task.id):
             units[task.unit or task.id] += [] if task.id in chosen_ids else [task]
         victims = []
         for tasks in units.values():
-            methods = [eviction.way_out(self._state, task, seconds) for task in tasks]
+            methods = [eviction.gentlest_method(self._state, task, seconds) for task in tasks]
             pairs = zip(methods, tasks, strict=True)
-            victims += [_Victim(method, (task,)) for method, task in pairs if method is Way.MOVE]
+            victims += [_Victim(method, (task,)) for method, task in pairs if method is Eviction.MOVE]
             victims += [_Victim(max(methods), tuple(tasks))] if any(methods) else []
         return sorted(
             victims,
             key=lambda one: (one.method, _harm([one]).lost_seconds, -sum(task.size_bytes for task in one.tasks)),
         )
 
-    def _victims_for(self, demand: Demand, last: Demand, chosen: Sequence[Task]) -> list[_Victim]:
+    def _victims_for(self, demand: Demand, last: Demand, chosen: Sequence[TaskView]) -> list[_Victim]:
         """Return the victims for one demand.
 
         They are taken from the victims that all the host's demands together require, unless this demand's earlier
@@ -134,24 +134,24 @@ class Preemption:
             victims = among if _suffice(_tasks(among), lack) else victims
         return _fewest(victims, lack)
 
-    def _evict(self, victims: Sequence[_Victim], request: Request, signal_in_seconds: float) -> None:
+    def _evict(self, victims: Sequence[_Victim], request: StartRequest, signal_in_seconds: float) -> None:
         state, name = self._state, self._name
         cause = f"{request.id} of the priority group needs room on {name}"
         tasks = [(task, victim.method) for victim in victims for task in victim.tasks if task.host == name]
         turns_seconds = 0.0
         # Moves happen one after another, so the tasks that cannot be checkpointed go first.
-        for task, method in sorted(tasks, key=lambda pair: eviction.is_savable(state, pair[0])):
-            turns_seconds += CAUTION * state.prices.seconds(task.traffic_bytes) * (method is Way.MOVE)
-            hurry = turns_seconds + TRYING_SECONDS > signal_in_seconds
-            if task.id not in state.going:
-                eviction.turn_out(state, task, method, cause, signal_in_seconds, hurry=hurry)
+        for task, method in sorted(tasks, key=lambda pair: eviction.can_checkpoint(state, pair[0])):
+            turns_seconds += SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes) * (method is Eviction.MOVE)
+            hurry = turns_seconds + ATTEMPT_SECONDS > signal_in_seconds
+            if task.id not in state.leaving:
+                eviction.evict(state, task, method, cause, signal_in_seconds, hurry=hurry)
 
 
-def _tasks(victims: Iterable[_Victim]) -> list[Task]:
+def _tasks(victims: Iterable[_Victim]) -> list[TaskView]:
     return list({task.id: task for victim in victims for task in victim.tasks}.values())
 
 
-def _suffice(tasks: Sequence[Task], lack: tuple[int, int]) -> bool:
+def _suffice(tasks: Sequence[TaskView], lack: tuple[int, int]) -> bool:
     return sum(task.size_bytes for task in tasks) >= lack[0] and sum(task.gpus for task in tasks) >= lack[1]
 
 
@@ -169,5 +169,7 @@ def _fewest(victims: Sequence[_Victim], lack: tuple[int, int]) -> list[_Victim]:
 
 def _harm(victims: Sequence[_Victim]) -> Harm:
     counts = Counter(victim.method for victim in victims for _ in victim.tasks)
-    lost_seconds = sum(task.cpu_seconds for victim in victims if victim.method is Way.SIGNAL for task in victim.tasks)
-    return Harm(counts[Way.SIGNAL], lost_seconds, counts[Way.CHECKPOINT], counts[Way.MOVE])
+    lost_seconds = sum(
+        task.cpu_seconds for victim in victims if victim.method is Eviction.SIGNAL for task in victim.tasks
+    )
+    return Harm(counts[Eviction.SIGNAL], lost_seconds, counts[Eviction.CHECKPOINT], counts[Eviction.MOVE])

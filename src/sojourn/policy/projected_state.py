@@ -9,16 +9,16 @@ from msgspec.structs import replace
 
 from sojourn.model.hosts import HostState
 from sojourn.policy import cost
-from sojourn.policy.decisions import Decision, Plan
-from sojourn.policy.snapshot import Host, Snapshot, Task
+from sojourn.policy.decisions import Plan, PlanDecision
+from sojourn.policy.snapshot import HostView, PoolSnapshot, TaskView
 from sojourn.text import format_size
 
-LEAST_LEAD_SECONDS = 15.0
-CAUTION = 3.0  # a move or a checkpoint may take this many times its estimate
+MIN_LEAD_SECONDS = 15.0
+SAFETY_FACTOR = 3.0  # a move or a checkpoint may take this many times its estimate
 _FEW_HOSTS = 64
 
 
-def _with_ranks_equalised(tasks: tuple[Task, ...]) -> Iterable[Task]:
+def _with_ranks_equalised(tasks: tuple[TaskView, ...]) -> Iterable[TaskView]:
     """Give each rank of a parallel job the load of the busiest rank, up to one core, and the age of the oldest.
 
     A rank that waits for another rank looks idle, but needs its core as soon as the other rank runs faster.
@@ -37,7 +37,7 @@ def _with_ranks_equalised(tasks: tuple[Task, ...]) -> Iterable[Task]:
     ]
 
 
-def _incompatible_shares(hosts: Iterable[Host]) -> dict[frozenset[str], float]:
+def _incompatible_shares(hosts: Iterable[HostView]) -> dict[frozenset[str], float]:
     """Return, for each instruction set, the share of hosts that a task cannot move to once it has run on that set."""
     kinds = Counter(host.instructions for host in hosts)
     total = kinds.total()
@@ -47,8 +47,8 @@ def _incompatible_shares(hosts: Iterable[Host]) -> dict[frozenset[str], float]:
 class ProjectedState:
     """Tracks each host's load, memory, GPUs and moves while a plan is made, so each decision sees the earlier ones."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self.prices, self.plan = snapshot, snapshot.prices, Plan()
+    def __init__(self, snapshot: PoolSnapshot) -> None:
+        self.snapshot, self.timing, self.plan = snapshot, snapshot.timing, Plan()
         fastest = max((host.speed for host in snapshot.hosts), default=1.0)
         self.hosts = {
             host.name: host if fastest == 1 else replace(host, speed=host.speed / fastest) for host in snapshot.hosts
@@ -62,14 +62,14 @@ class ProjectedState:
         self.gpus = defaultdict(int, {host.name: host.gpus for host in snapshot.hosts})
         self.freeing_bytes: dict[str, int] = defaultdict(int)
         self.freeing_gpus: dict[str, int] = defaultdict(int)
-        self.promised_bytes: dict[str, int] = defaultdict(int)  # reserved for jobs that are waiting
-        self.promised_gpus: dict[str, int] = defaultdict(int)
+        self.reserved_bytes: dict[str, int] = defaultdict(int)  # reserved for jobs that are waiting
+        self.reserved_gpus: dict[str, int] = defaultdict(int)
         self.moving: dict[str, int] = defaultdict(int)
         self.links: dict[frozenset[str], int] = defaultdict(int)
-        self.residents: dict[str, list[Task]] = defaultdict(list)
+        self.tasks_on: dict[str, list[TaskView]] = defaultdict(list)
         self.ranks: dict[str, Counter[str]] = defaultdict(Counter)  # the number of each gang's ranks on each host
-        self.going: set[str] = set()  # tasks that are moving away or being stopped
-        self.units: dict[str, list[Task]] = defaultdict(list)
+        self.leaving: set[str] = set()  # tasks that are moving away or being stopped
+        self.units: dict[str, list[TaskView]] = defaultdict(list)
         # For each host that is reserved for priority jobs: the seconds until each job's kill signals are due.
         self.guaranteed: dict[str, list[float]] = {}
         self._incompatible = _incompatible_shares(snapshot.hosts)
@@ -89,12 +89,12 @@ class ProjectedState:
         self._ranking = sorted(self._sort_keys.values())
         self.most_room = max((self.room[name] for name in chain(self._sort_keys, *self._owned.values())), default=0)
 
-    def _add_task(self, task: Task) -> None:
+    def _add_task(self, task: TaskView) -> None:
         host = task.host
-        self.residents[host].append(task)
+        self.tasks_on[host].append(task)
         if not task.held:
             self.load[host] += task.load
-        if task.claim_bytes or task.sampled_bytes is not None:
+        if task.requested_bytes or task.sampled_bytes is not None:
             sampled = task.memory_bytes if task.sampled_bytes is None else task.sampled_bytes
             self.room[host] -= max(0, task.size_bytes - sampled)
             self.spare[host] -= max(0, task.memory_bytes - sampled)
@@ -104,15 +104,15 @@ class ProjectedState:
             self.ranks[task.gang][host] += 1
         if task.unit:
             self.units[task.unit].append(task)
-        if task.heading:
-            self._count_move(task, task.heading)
+        if task.destination:
+            self._count_move(task, task.destination)
         elif task.leaving:
-            self.write_off(task)
+            self.mark_leaving(task)
 
     def _sort_key(self, name: str) -> tuple[float, float, str]:
         terms = self.terms(name, 1.0, 0)
         return (
-            sum(terms) + (terms.crowding and cost.YOUTH * self.youth(name) * terms.crowding),
+            sum(terms) + (terms.crowding and cost.YOUTH_WEIGHT * self.youth(name) * terms.crowding),
             self.load[name] - self.hosts[name].cpus,
             name,
         )
@@ -130,14 +130,14 @@ class ProjectedState:
         others = self.load[name] + extra_load
         return cost.terms(host, others, self.spare[name], load, size_bytes, self._incompatible[host.instructions])
 
-    def terms_at_home(self, task: Task, extra_load: float = 0.0) -> cost.CostTerms:
+    def current_terms(self, task: TaskView, extra_load: float = 0.0) -> cost.CostTerms:
         """Return the cost of the task on the host where it is now."""
         host = self.hosts[task.host]
         others = max(0.0, self.load[task.host] + extra_load - (0 if task.held else task.load))
         spare = self.spare[task.host] + task.memory_bytes
         return cost.terms(host, others, spare, task.load, task.memory_bytes, self._incompatible[host.instructions])
 
-    def share(self, name: str, extra_load: float = 0.0) -> float:
+    def core_share(self, name: str, extra_load: float = 0.0) -> float:
         """Return the share of a core that each runnable thread gets on the host, in cores of the fastest kind."""
         return 1 / cost.stretch(self.hosts[name], self.load[name] + extra_load)
 
@@ -147,7 +147,7 @@ class ProjectedState:
     def youth(self, name: str) -> float:
         """Return `cost.youth` of the youngest task that stays on the host, or 0 if no task stays."""
         if name not in self._youths:
-            ages = [task.cpu_seconds for task in self.residents.get(name, ()) if not task.heading]
+            ages = [task.cpu_seconds for task in self.tasks_on.get(name, ()) if not task.destination]
             self._youths[name] = cost.youth(min(ages)) if ages else 0.0
         return self._youths[name]
 
@@ -167,7 +167,7 @@ class ProjectedState:
         """Return the free memory that the host would have without any task."""
         if name not in self._empty_bytes:
             sampled = (
-                one.memory_bytes if one.sampled_bytes is None else one.sampled_bytes for one in self.residents[name]
+                one.memory_bytes if one.sampled_bytes is None else one.sampled_bytes for one in self.tasks_on[name]
             )
             self._empty_bytes[name] = self.hosts[name].memory_room_bytes + sum(sampled)
         return self._empty_bytes[name]
@@ -175,52 +175,52 @@ class ProjectedState:
     def lead_seconds(self, name: str) -> float:
         """Return how long before the host closes its tasks must begin to leave."""
         if name not in self._lead_seconds:
-            moves_seconds = sum(self.prices.seconds(task.traffic_bytes) for task in self.residents[name])
-            self._lead_seconds[name] = LEAST_LEAD_SECONDS + CAUTION * moves_seconds
+            moves_seconds = sum(self.timing.seconds(task.traffic_bytes) for task in self.tasks_on[name])
+            self._lead_seconds[name] = MIN_LEAD_SECONDS + SAFETY_FACTOR * moves_seconds
         return self._lead_seconds[name]
 
     def is_closing(self, name: str, ahead_seconds: float = 0.0) -> bool:
         left = self.hosts[name].closes_in_seconds
         return left < float("inf") and left <= self.lead_seconds(name) + ahead_seconds
 
-    def door(self, name: str, uid: int, stay_seconds: float) -> str | None:
+    def why_closed(self, name: str, uid: int, stay_seconds: float) -> str | None:
         """Return why the host takes no task from the user for a stay of this length, or None if it takes one."""
         host = self.hosts[name]
         if host.state is not HostState.UP and not (host.state is HostState.OWNED and uid in host.present):
             return f"it is {host.state}"
         return "it closes soon" if self.is_closing(name, stay_seconds) else None
 
-    def need_bytes(self, task: Task) -> int:
+    def need_bytes(self, task: TaskView) -> int:
         """Return the free memory that a destination needs to receive the task."""
-        return max(task.claim_bytes, task.memory_bytes + min(task.memory_bytes, self.prices.overlap_bytes))
+        return max(task.requested_bytes, task.memory_bytes + min(task.memory_bytes, self.timing.overlap_bytes))
 
-    def obstacle(self, task: Task, name: str, *, urgent: bool) -> str | None:
+    def obstacle(self, task: TaskView, name: str, *, urgent: bool) -> str | None:
         """Return why the task cannot move to the host, or None if it can.
 
         An eviction is `urgent`, and accepts hosts that load balancing would not.
         """
         size = self.need_bytes(task)
-        stay_seconds = CAUTION * self.prices.seconds(task.traffic_bytes) if urgent else cost.CLOSING_SECONDS
+        stay_seconds = SAFETY_FACTOR * self.timing.seconds(task.traffic_bytes) if urgent else cost.CLOSING_SECONDS
         host = self.hosts[name]
         if task.hosts is not None and name not in task.hosts:
             return "the job is limited to other hosts"
-        if closed := self.door(name, task.uid, stay_seconds):
+        if closed := self.why_closed(name, task.uid, stay_seconds):
             return closed
         if not host.fresh:
             return "its monitor is silent"
-        if name in (task.refused if urgent else task.barred):
+        if name in (task.refused_by if urgent else task.avoided_hosts):
             return "it recently refused the task"
         if task.host in self.hosts and not self.hosts[task.host].instructions <= host.instructions:
             return "its processor lacks instructions that the task may be using, or has other registers"
         if size > self.room[name]:
             return f"it has {format_size(max(0, self.room[name]))} of memory to spare, of {format_size(size)} needed"
-        if size > self.room[name] - self.promised_bytes[name]:
+        if size > self.room[name] - self.reserved_bytes[name]:
             return "its memory is kept for a job that waits"
-        if task.gang and not urgent and self.stacks(task, name):
+        if task.gang and not urgent and self.would_share_core(task, name):
             return "the task would share a core with another rank"
         return None
 
-    def stacks(self, task: Task, name: str) -> bool:
+    def would_share_core(self, task: TaskView, name: str) -> bool:
         """Return whether moving the rank to the host would make it share a core with another rank for no gain.
 
         Two ranks on one core take turns at every step. That is accepted only if the source has more ranks for each core
@@ -230,19 +230,19 @@ class ProjectedState:
         crowding = (ranks[name] + 1) / self.cores(name)
         return crowding > 1 and (task.host not in self.hosts or crowding >= ranks[task.host] / self.cores(task.host))
 
-    def is_free(self, source: str, destination: str) -> bool:
+    def has_move_slot(self, source: str, destination: str) -> bool:
         """Return whether both hosts, and the link between them, can take part in one more move."""
         return (
             max(self.moving[source], self.moving[destination]) < self.snapshot.moves_per_host
             and self.links.get(frozenset((source, destination)), 0) < self.snapshot.moves_per_link
         )
 
-    def move(self, task: Task, destination: str, sentence: str) -> None:
+    def move(self, task: TaskView, destination: str, sentence: str) -> None:
         self._count_move(task, destination)
-        self.plan.moves.append(Decision(task.id, destination, sentence))
+        self.plan.moves.append(PlanDecision(task.id, destination, sentence))
 
-    def _count_move(self, task: Task, destination: str) -> None:
-        self.write_off(task)
+    def _count_move(self, task: TaskView, destination: str) -> None:
+        self.mark_leaving(task)
         self.room[destination] -= task.size_bytes
         self.spare[destination] -= task.memory_bytes
         self.add_load(task.host, 0 if task.held else -task.load)
@@ -253,7 +253,7 @@ class ProjectedState:
         if task.gang:
             self.ranks[task.gang].update({task.host: -1, destination: 1})
 
-    def call_off(self, task: Task, destination: str) -> None:
+    def cancel_move(self, task: TaskView, destination: str) -> None:
         """Take a move out of this plan. The task still counts as leaving, because it is stopped instead."""
         self.plan.moves.remove(next(move for move in self.plan.moves if move.task == task.id))
         self.room[destination] += task.size_bytes
@@ -263,10 +263,10 @@ class ProjectedState:
         self.moving[destination] -= 1
         self.links[frozenset((task.host, destination))] -= 1
 
-    def write_off(self, task: Task) -> None:
+    def mark_leaving(self, task: TaskView) -> None:
         """Count the task's memory and GPUs as soon to be free. No other task gets them until the task has gone."""
-        if task.id not in self.going:
-            self.going.add(task.id)
+        if task.id not in self.leaving:
+            self.leaving.add(task.id)
             self.spare[task.host] += task.memory_bytes
             self.freeing_bytes[task.host] += task.size_bytes
             self.freeing_gpus[task.host] += task.gpus

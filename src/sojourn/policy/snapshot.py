@@ -14,7 +14,7 @@ from sojourn.text import MIB
 NEW_TASK_LOAD = 1.0
 
 
-class Host(Record, frozen=True):
+class HostView(Record, frozen=True):
     """A host as the policy sees it. A host whose migrator is silent is left out of the snapshot, with its tasks."""
 
     name: str
@@ -36,10 +36,10 @@ class Host(Record, frozen=True):
     priority_gid: int | None = None
     access_seconds: float = inf
     vacate_seconds: float = 0.0
-    bustle: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
+    owner_activity: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
 
 
-class Task(Record, frozen=True):
+class TaskView(Record, frozen=True):
     """A task that is on a host, as the policy sees it."""
 
     id: str
@@ -48,14 +48,14 @@ class Task(Record, frozen=True):
     cpu_seconds: float
     memory_bytes: int
     movable: bool = True  # whether load balancing may move the task: it is running, and has been measured
-    heading: str | None = None  # the destination of a move under way
-    barred: frozenset[str] = frozenset()  # hosts that recently refused the task, or that it is kept off
+    destination: str | None = None  # the destination of a move under way
+    avoided_hosts: frozenset[str] = frozenset()  # hosts that recently refused the task, or that it is kept off
     gang: str | None = None  # an id shared by the ranks of a parallel job, which wait for each other
-    came_from: str | None = None
-    rested_seconds: float = inf
+    previous_host: str | None = None
+    since_move_seconds: float = inf
     uid: int = 0
     groups: frozenset[int] = frozenset()
-    claim_bytes: int = 0  # the memory that is set aside for the task, however little it uses
+    requested_bytes: int = 0  # the memory that is set aside for the task, however little it uses
     # The task's memory as the host's last sample counted it. None means the same as `memory_bytes`.
     sampled_bytes: int | None = None
     gpus: int = 0
@@ -63,31 +63,31 @@ class Task(Record, frozen=True):
     pinned: bool = False
     unit: str | None = None  # an id shared by tasks that can only be stopped and restored together
     # The fields below matter mainly when the task is evicted.
-    unwelcome: bool = False  # the task's user has run `sojourn vacate` to get it off this host
+    vacated: bool = False  # the task's user has run `sojourn vacate` to get it off this host
     # Like `avoided_hosts`, but without the refusals that came before the task's present eviction began.
-    refused: frozenset[str] = frozenset()
+    refused_by: frozenset[str] = frozenset()
     stuck: bool = False  # the task has been refused so often that the cause must lie in the task
-    savable: bool = True
+    can_checkpoint: bool = True
     held: bool = False  # the task is frozen because the host's owner is present or the host is closed
     leaving: bool = False  # the task is being checkpointed and stopped, or has been sent its kill signal
-    traffic: float = 1.0  # bytes that a move sends for each byte of memory, by the source's last estimate
+    traffic_ratio: float = 1.0  # bytes that a move sends for each byte of memory, by the source's last estimate
 
     @property
     def traffic_bytes(self) -> int:
-        return int(self.memory_bytes * self.traffic)
+        return int(self.memory_bytes * self.traffic_ratio)
 
     @property
     def size_bytes(self) -> int:
-        return max(self.memory_bytes, self.claim_bytes)
+        return max(self.memory_bytes, self.requested_bytes)
 
 
-class Newcomer(Record, frozen=True):
+class NewTask(Record, frozen=True):
     """A task that needs a host to start or be restored on."""
 
     id: str
     load: float = NEW_TASK_LOAD
     memory_bytes: int = 0  # the memory that the task is expected to use
-    claim_bytes: int = 0  # the memory that must be free for the task to start
+    requested_bytes: int = 0  # the memory that must be free for the task to start
     gpus: int = 0
     hosts: frozenset[str] | None = None
     origin: str = ""
@@ -95,22 +95,22 @@ class Newcomer(Record, frozen=True):
     computes: bool = True  # false for a parallel job's launcher, which stays on the host that it was submitted on
 
 
-class Request(Record, frozen=True):
+class StartRequest(Record, frozen=True):
     """A request to start a group of tasks, either all together or not at all."""
 
     id: str
-    newcomers: tuple[Newcomer, ...]
+    tasks: tuple[NewTask, ...]
     uid: int = 0
     groups: frozenset[int] = frozenset()
     waited_seconds: float = 0.0
-    first_seconds: float = 0.0  # how long the request has been at the head of its user's queue
-    barred: frozenset[str] = frozenset()
-    joins: bool = False  # the tasks join a running job, which may be waiting for them
-    restores: bool = False  # the tasks are restored from checkpoints, which is not worth doing for a short stay
-    promised: tuple[str, ...] = ()  # the host that the last plan reserved for each task
+    head_seconds: float = 0.0  # how long the request has been at the head of its user's queue
+    avoided_hosts: frozenset[str] = frozenset()
+    joins_job: bool = False  # the tasks join a running job, which may be waiting for them
+    is_restore: bool = False  # the tasks are restored from checkpoints, which is not worth doing for a short stay
+    reserved_hosts: tuple[str, ...] = ()  # the host that the last plan reserved for each task
 
 
-class Prices(Record, frozen=True):
+class MoveTiming(Record, frozen=True):
     """Predicts how long a move takes. The defaults apply until `learning` has seen real moves."""
 
     # The fixed time that every move takes, whatever its size.
@@ -123,13 +123,13 @@ class Prices(Record, frozen=True):
         return self.move_seconds + size_bytes / self.links.get((source, destination), self.bytes_per_second)
 
 
-class Snapshot(Record, frozen=True):
+class PoolSnapshot(Record, frozen=True):
     """Everything that the policy knows in one round: hosts, tasks, waiting requests and the limits on moves."""
 
-    hosts: tuple[Host, ...]
-    tasks: tuple[Task, ...] = ()
-    requests: tuple[Request, ...] = ()
+    hosts: tuple[HostView, ...]
+    tasks: tuple[TaskView, ...] = ()
+    requests: tuple[StartRequest, ...] = ()
     automatic: bool = True  # whether tasks are moved to balance the load
-    prices: Prices = Prices()
+    timing: MoveTiming = MoveTiming()
     moves_per_host: int = 2
     moves_per_link: int = 1

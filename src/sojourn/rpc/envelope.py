@@ -18,7 +18,7 @@ from sojourn.text import MIB
 
 MAX_MESSAGE_BYTES = 16 * MIB
 LENGTH = struct.Struct("!I")  # On a stream socket, this prefix gives the length of each message.
-NOTHING = Raw(b"\xc0")  # MessagePack's nil.
+EMPTY_BODY = Raw(b"\xc0")  # MessagePack's nil.
 
 R = TypeVar("R")
 Sender = TypeVar("Sender")
@@ -37,7 +37,7 @@ class Call(Struct, Generic[R], frozen=True):
 A = TypeVar("A", bound=Call[Any])
 
 
-class Request(Struct, frozen=True):
+class RequestEnvelope(Struct, frozen=True):
     """Carries one encoded request from a command or daemon to its peer, which replies with the same `id`."""
 
     version: int
@@ -51,12 +51,12 @@ class Request(Struct, frozen=True):
     expires: float = 0.0
 
 
-class Response(Struct, frozen=True):
+class ResponseEnvelope(Struct, frozen=True):
     """Carries the encoded reply to a request, or an error, back to the request's sender."""
 
     version: int  # The newest version that the replying end speaks. The transport fills this in.
     id: int
-    body: Raw = NOTHING
+    body: Raw = EMPTY_BODY
     error: str | None = None
     error_kind: str = ErrorKind.FAILED
     # The name and the present time of the replying end's clock, from which the sender computes later deadlines.
@@ -77,7 +77,7 @@ def encode(message: object) -> bytes:
     return data
 
 
-def frame(message: Request | Response) -> bytes:
+def frame(message: RequestEnvelope | ResponseEnvelope) -> bytes:
     """Encode an envelope for a stream socket, with its length in front."""
     data = encode(message)
     return LENGTH.pack(len(data)) + data
@@ -90,19 +90,23 @@ def decode(data: bytes | memoryview | Raw, into: type[R]) -> R:
         raise SojournError(f"A message is malformed: {explain(error)}.") from None
 
 
-def request(request_id: int, call: Call[Any], user: User | None = None, version: int = versions.FIRST) -> Request:
+def request(
+    request_id: int, call: Call[Any], user: User | None = None, version: int = versions.FIRST
+) -> RequestEnvelope:
     """Put a request into an envelope."""
-    return Request(version, request_id, call.wire_name, Raw(encode(call)), user)
+    return RequestEnvelope(version, request_id, call.wire_name, Raw(encode(call)), user)
 
 
-def failure(request_id: int, error: SojournError) -> Response:
+def failure(request_id: int, error: SojournError) -> ResponseEnvelope:
     """Return the response that reports an error to a request's sender."""
     next_host = error.host if isinstance(error, TaskElsewhere) else None
     handled = not isinstance(error, UnhandledRequest)
-    return Response(versions.FIRST, request_id, NOTHING, str(error), error.kind, next_host=next_host, handled=handled)
+    return ResponseEnvelope(
+        versions.FIRST, request_id, EMPTY_BODY, str(error), error.kind, next_host=next_host, handled=handled
+    )
 
 
-def result(call: Call[R], response: Response) -> R:
+def result(call: Call[R], response: ResponseEnvelope) -> R:
     """Return the decoded reply to `call`, or raise the error that the response reports."""
     if response.error is not None:
         kind = next((kind for kind in ErrorKind if kind == response.error_kind), ErrorKind.FAILED)
@@ -135,13 +139,13 @@ class Router(Generic[Sender]):
     def kinds(self) -> set[str]:
         return set(self._handlers)
 
-    async def answer(self, sender: Sender, incoming: Request) -> Response:
+    async def answer(self, sender: Sender, incoming: RequestEnvelope) -> ResponseEnvelope:
         try:
             if incoming.kind not in self._handlers:
                 raise UnhandledRequest(f"A {incoming.kind[:40]!r} request is not taken from this caller.")
             kind, handler = self._handlers[incoming.kind]
             reply = await handler(sender, decode(incoming.body, kind))
-            return Response(incoming.version, incoming.id, Raw(encode(reply)))
+            return ResponseEnvelope(incoming.version, incoming.id, Raw(encode(reply)))
         except SojournError as error:
             return failure(incoming.id, error)
         except OSError as error:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
-LONG_SECONDS = 3.0  # This is longer than any peer delays a reply on purpose.
-MOST_LISTED = 100
+LONG_WAIT_SECONDS = 3.0  # This is longer than any peer delays a reply on purpose.
+MAX_LISTED_WAITS = 100
 _GIVEN_UP_SECONDS = 5.0  # A silent peer that has not been called again for this long is no longer listed.
 
 
@@ -29,7 +29,7 @@ _silent: dict[str, _Wait] = {}  # By peer: the first request that the peer left 
 
 
 @contextmanager
-def on(awaited: str, kind: str) -> Iterator[None]:
+def waiting_for(awaited: str, kind: str) -> Iterator[None]:
     """Track a request for as long as the caller waits for its reply."""
     _pending.add(wait := _Wait(awaited, kind, time.monotonic()))
     try:
@@ -38,7 +38,7 @@ def on(awaited: str, kind: str) -> Iterator[None]:
         _pending.discard(wait)
 
 
-def in_vain(awaited: str, kind: str, seconds: float) -> None:
+def record_timeout(awaited: str, kind: str, seconds: float) -> None:
     """Record that a request timed out after `seconds`. Only the first time-out of a silence is logged."""
     if awaited not in _silent:
         _silent[awaited] = _Wait(awaited, kind, time.monotonic() - seconds)
@@ -46,7 +46,7 @@ def in_vain(awaited: str, kind: str, seconds: float) -> None:
     _silent[awaited].failed_at = time.monotonic()
 
 
-def ended(awaited: str) -> float | None:
+def end_silence(awaited: str) -> float | None:
     """Stop tracking a peer's silence, because the peer has answered or is no longer called.
 
     Return how long the peer was silent, or None if it was not.
@@ -61,17 +61,17 @@ def current(waiter: str, leave_out: Container[tuple[str, str]] = ()) -> tuple[Pe
     called = {wait.awaited for wait in _pending}
     silent = (one for one in _silent.values() if one.awaited in called or now - one.failed_at < _GIVEN_UP_SECONDS)
     for wait in sorted((*silent, *_pending), key=lambda wait: wait.since):
-        if now - wait.since > LONG_SECONDS or _silent.get(wait.awaited) is wait:
+        if now - wait.since > LONG_WAIT_SECONDS or _silent.get(wait.awaited) is wait:
             row = PendingWait(waiter, wait.awaited, f"an answer to {wait.kind}", round(now - wait.since, 1))
             found.setdefault((wait.awaited, wait.kind), row)
-    return tuple(wait for key, wait in found.items() if key not in leave_out)[:MOST_LISTED]
+    return tuple(wait for key, wait in found.items() if key not in leave_out)[:MAX_LISTED_WAITS]
 
 
-async def log_long_ones() -> None:
+async def log_long_waits() -> None:
     """Run for ever, and log each wait once when it has become long."""
     while True:
         await asyncio.sleep(1)
         for wait in _pending:
-            if (seconds := time.monotonic() - wait.since) > LONG_SECONDS and not wait.logged:
+            if (seconds := time.monotonic() - wait.since) > LONG_WAIT_SECONDS and not wait.logged:
                 wait.logged = True
                 log.info("Waiting for %s to answer a %s request, for %.0f s so far.", wait.awaited, wait.kind, seconds)

@@ -21,7 +21,7 @@ MAX_OPEN_REQUESTS = 64
 _BROKEN = (OSError, asyncio.IncompleteReadError, SojournError)
 
 
-def peer_of(writer: asyncio.StreamWriter) -> tuple[int, int, int]:
+def peer_ids(writer: asyncio.StreamWriter) -> tuple[int, int, int]:
     """Return the PID, uid and gid of the process at the other end."""
     layout = struct.Struct("iII")
     connection = writer.get_extra_info("socket")
@@ -56,9 +56,9 @@ async def serve(
     """
     slots, unanswered = asyncio.Semaphore(max_concurrent), set[asyncio.Task[None]]()
 
-    async def answer(request: envelope.Request) -> None:
+    async def answer(request: envelope.RequestEnvelope) -> None:
         try:
-            if problem := speaks.objection(request.version):
+            if problem := speaks.rejection(request.version):
                 response = envelope.failure(request.id, SojournError(problem))
             else:
                 response = await router.answer(sender, request)
@@ -73,7 +73,7 @@ async def serve(
         with suppress(*_BROKEN):
             while True:
                 try:
-                    request = await _receive(reader, envelope.Request, on_length)
+                    request = await _receive(reader, envelope.RequestEnvelope, on_length)
                 except SojournError as error:
                     writer.write(envelope.frame(envelope.failure(0, error)))
                     raise
@@ -96,11 +96,11 @@ class UnixChannel:
     ) -> None:
         self.name = name
         self._speaks, self._version = speaks, speaks.newest
-        self.peer_pid = peer_of(writer)[0]
+        self.peer_pid = peer_ids(writer)[0]
         self.closed = asyncio.Event()
         self._writer = writer
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[envelope.Response | None]] = {}
+        self._waiting: dict[int, asyncio.Future[envelope.ResponseEnvelope | None]] = {}
         spawn(self._read(reader))
 
     async def call(self, call: envelope.Call[R], timeout_seconds: float) -> R:
@@ -110,7 +110,7 @@ class UnixChannel:
         self._waiting[request.id] = reply = asyncio.get_running_loop().create_future()
         try:
             self._writer.write(envelope.frame(request))
-            with pending_calls.on(self.name[:1].lower() + self.name[1:], request.kind):
+            with pending_calls.waiting_for(self.name[:1].lower() + self.name[1:], request.kind):
                 async with asyncio.timeout(timeout_seconds):
                     response = await reply
         except TimeoutError:
@@ -132,7 +132,7 @@ class UnixChannel:
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with suppress(*_BROKEN):
             while True:
-                response = await _receive(reader, envelope.Response)
+                response = await _receive(reader, envelope.ResponseEnvelope)
                 if (reply := self._waiting.get(response.id)) and not reply.done():
                     reply.set_result(response)
         self._writer.close()

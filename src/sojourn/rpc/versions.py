@@ -20,7 +20,7 @@ class Versions(NamedTuple):
         """Return the newest version that both ends speak. If there is none, the peer will refuse the one returned."""
         return max(self.oldest, min(self.newest, peers_newest))
 
-    def objection(self, version: int) -> str | None:
+    def rejection(self, version: int) -> str | None:
         """Return why a peer's message of this version is rejected, or None if it is accepted."""
         if self.oldest <= version <= self.newest:
             return None

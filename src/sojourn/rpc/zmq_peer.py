@@ -37,7 +37,7 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Sighting(NamedTuple):
+class LastSeen(NamedTuple):
     """Records the address from which a host's last request came, and when."""
 
     address: str
@@ -53,12 +53,12 @@ class Peer:
         port: int,
         members: Members,
         new_socket: Callable[[], zmq.asyncio.Socket],
-        last_seen: dict[str, Sighting],
+        last_seen: dict[str, LastSeen],
     ) -> None:
         self._member, self._port, self._members = member, port, members
         self._new_socket, self._last_seen = new_socket, last_seen
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[envelope.Response]] = {}
+        self._waiting: dict[int, asyncio.Future[envelope.ResponseEnvelope]] = {}
         self._clock_id, self._clock_offset = "", 0.0
         # The peer's version is learned together with its clock, before the peer carries out any request.
         self._version = WIRE.oldest
@@ -71,7 +71,7 @@ class Peer:
 
     def close(self) -> None:
         self._disconnect()
-        pending_calls.ended(str(self._member))
+        pending_calls.end_silence(str(self._member))
 
     async def call(self, member: Member, call: envelope.Call[R], timeout_seconds: float, user: User | None) -> R:
         """Send a request and return its reply. `member` has the peer's latest known address."""
@@ -81,16 +81,16 @@ class Peer:
                 self._disconnect()
                 self._connect(self._known_address)
         is_idle = now() - self._heard_at > _IDLE_SECONDS
-        if is_idle and self._local_ip and self._local_ip != source_for(self._peer_ip):
+        if is_idle and self._local_ip and self._local_ip != local_address_for(self._peer_ip):
             self._disconnect()  # This host has a new address, and TCP would keep retrying from the old one.
             self._connect(self._address)
         self._reconnect_if_unconnected()
         request = envelope.request(next(self._ids), call, user)
         started, sent = now(), False
-        busy = member.role is Role.BALANCER and self._members.are_many()
+        busy = member.role is Role.BALANCER and self._members.is_large_pool()
         self.used_at = max(self.used_at, started + timeout_seconds)
         try:
-            with pending_calls.on(str(member), request.kind):
+            with pending_calls.waiting_for(str(member), request.kind):
                 async with asyncio.timeout(timeout_seconds):
                     if timeout_seconds > 1 and now() - self._heard_at > (_BUSY_IDLE_SECONDS if busy else _IDLE_SECONDS):
                         await self._ping()
@@ -150,7 +150,7 @@ class Peer:
         seen, listed = self._recent_address(), self._members.listed_address(self._member)
         if seen and self._was_seen and seen != self._peer_ip:
             return seen
-        is_remote = self._member.host != self._members.home
+        is_remote = self._member.host != self._members.own_host
         return listed if is_remote and self._address == self._known_address else self._known_address
 
     async def _ping(self) -> None:
@@ -160,7 +160,7 @@ class Peer:
         """
         async with asyncio.timeout(CONNECT_SECONDS):
             while now() - self._heard_at > _IDLE_SECONDS:
-                ping = envelope.Request(self._version, next(self._ids), "", envelope.NOTHING)
+                ping = envelope.RequestEnvelope(self._version, next(self._ids), "", envelope.EMPTY_BODY)
                 self._waiting[ping.id] = reply = asyncio.get_running_loop().create_future()
                 try:
                     with suppress(zmq.Again):
@@ -170,7 +170,7 @@ class Peer:
                 finally:
                     del self._waiting[ping.id]
 
-    async def _send(self, request: envelope.Request, deadline: float) -> None:
+    async def _send(self, request: envelope.RequestEnvelope, deadline: float) -> None:
         pause_seconds = 0.005
         async with asyncio.timeout(CONNECT_SECONDS):
             while True:
@@ -183,7 +183,7 @@ class Peer:
                 await asyncio.sleep(pause_seconds := min(1.2 * pause_seconds, _RETRY_SECONDS))
 
     def _no_answer(self, kind: str, waited_seconds: float, sent: bool) -> SojournError:
-        pending_calls.in_vain(str(self._member), kind, waited_seconds)
+        pending_calls.record_timeout(str(self._member), kind, waited_seconds)
         if now() - self._heard_at > STALLED_SECONDS and (len(self._waiting) <= 1 or waited_seconds > STALLED_SECONDS):
             # A new connection discards the queued messages, and escapes the old connection's retransmission back-off.
             self._disconnect()
@@ -193,19 +193,19 @@ class Peer:
 
     async def _read(self, dealer: zmq.asyncio.Socket) -> None:
         self._peer_ip = await _resolve(self._address)
-        self._local_ip = source_for(self._peer_ip)
+        self._local_ip = local_address_for(self._peer_ip)
         dealer.connect(f"tcp://{self._peer_ip}:{self._port}")
         while True:
             frames = await dealer.recv_multipart()
             try:
-                response = envelope.decode(frames[0], envelope.Response)
+                response = envelope.decode(frames[0], envelope.ResponseEnvelope)
             except SojournError as error:
                 log.warning("Dropped a reply from %s. %s", self._member, error)
                 continue
             self._heard_at = self.answered_at = now()
             self._clock_id, self._clock_offset = response.clock_id, response.clock - self._heard_at
             self._version = WIRE.common(response.version)
-            if (seconds := pending_calls.ended(str(self._member))) is not None:
+            if (seconds := pending_calls.end_silence(str(self._member))) is not None:
                 log.info("The %s on %s answers again, after %.0f s.", self._member.role, self._member.host, seconds)
             if self._address != self._known_address:
                 self._members.learn_address(self._member, self._address)
@@ -213,7 +213,7 @@ class Peer:
                 reply.set_result(response)
 
 
-def source_for(address: str) -> str | None:
+def local_address_for(address: str) -> str | None:
     """Return the local address that this host would use to reach `address`. No packet is sent."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))

@@ -22,7 +22,7 @@ from sojourn.membership.members import Identity, Member, Members, Role
 from sojourn.model.record import User
 from sojourn.rpc import envelope
 from sojourn.rpc.versions import WIRE
-from sojourn.rpc.zmq_peer import STALLED_SECONDS, Peer, Sighting, now
+from sojourn.rpc.zmq_peer import STALLED_SECONDS, LastSeen, Peer, now
 from sojourn.rpc.zmq_router import RouterSocket
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Newcomer:
+class JoiningHost:
     """Tells a handler that a request came from a host that has a valid token, and is not a member yet."""
 
     address: str
@@ -60,10 +60,10 @@ class Newcomer:
         return f"a joining host at {self.address}"
 
 
-class Reception(Protocol):
+class JoinHandler(Protocol):
     """The balancer's service for hosts that join with a token."""
 
-    router: envelope.Router[Newcomer]
+    router: envelope.Router[JoiningHost]
 
     def expects(self, key: str) -> bool:
         """Return whether the key belongs to a token that is still valid."""
@@ -79,12 +79,12 @@ class Transport:
         self._context.max_sockets = _MAX_SOCKETS
         self._clock_id = secrets.token_hex(8)
         self._peers: dict[tuple[str, int], Peer] = {}
-        self.sightings: dict[str, Sighting] = {}  # The keys are host names.
+        self.last_seen: dict[str, LastSeen] = {}  # The keys are host names.
         self.leader: str | None = None  # The host of the balancer to ask first.
         # This is awaited before each outgoing request. A balancer that uses etcd waits here until its changes are
         # stored.
         self.before_call: Callable[[], Awaitable[None]] | None = None
-        self.reception: Reception | None = None  # Without this, only members' keys are accepted.
+        self.join_handler: JoinHandler | None = None  # Without this, only members' keys are accepted.
         self._authenticator: AsyncioAuthenticator | None = None
         self._router_socket: RouterSocket | None = None
         self._warned_at = -_WARNING_SECONDS
@@ -141,7 +141,7 @@ class Transport:
         if self.before_call:
             await self.before_call()
         if (peer_id := (member.key, port)) not in self._peers:
-            self._peers[peer_id] = Peer(member, port, self.members, lambda: self.socket(zmq.DEALER), self.sightings)
+            self._peers[peer_id] = Peer(member, port, self.members, lambda: self.socket(zmq.DEALER), self.last_seen)
             self._expire(peer_id)
         return await self._peers[peer_id].call(member, call, timeout_seconds, user)
 
@@ -195,53 +195,53 @@ class Transport:
             self._authenticator.stop()
         self._context.destroy()
 
-    def _join_handler_for(self, key: str) -> Reception | None:
-        return self.reception if self.reception and self.reception.expects(key) else None
+    def _join_handler_for(self, key: str) -> JoinHandler | None:
+        return self.join_handler if self.join_handler and self.join_handler.expects(key) else None
 
     def _on_message(
         self, routers: Mapping[Role, envelope.Router[Origin]], connection: bytes, message: zmq.Frame
     ) -> None:
         key = str(message.get("User-Id"))
         if member := self.members.by_key(key):
-            if member.role is not Role.MONITOR and member.host != self.members.home:
-                self.sightings[member.host] = Sighting(str(message.get("Peer-Address")), now())
+            if member.role is not Role.MONITOR and member.host != self.members.own_host:
+                self.last_seen[member.host] = LastSeen(str(message.get("Peer-Address")), now())
             if request := self._decode_request(message, connection, member):
                 # Only a migrator may vouch for a user.
                 user = request.user if member.role is Role.MIGRATOR else None
                 router = routers.get(member.role) or envelope.Router()
                 spawn(self._answer(router, Origin(member, user), connection, request))
         elif handler := self._join_handler_for(key):
-            joiner = Newcomer(str(message.get("Peer-Address")))
+            joiner = JoiningHost(str(message.get("Peer-Address")))
             if request := self._decode_request(message, connection, joiner):
                 spawn(self._answer(handler.router, joiner, connection, request))
 
     def _decode_request(
-        self, message: zmq.Frame, connection: bytes, sender: Member | Newcomer
-    ) -> envelope.Request | None:
+        self, message: zmq.Frame, connection: bytes, sender: Member | JoiningHost
+    ) -> envelope.RequestEnvelope | None:
         """Decode a request. Return None if it is malformed, or must be sent again with a deadline on this clock."""
         try:
-            request = envelope.decode(message.buffer, envelope.Request)
+            request = envelope.decode(message.buffer, envelope.RequestEnvelope)
         except SojournError as error:
             log.warning("Dropped a message from %s. %s", sender, error)
             return None
         if request.clock_id != self._clock_id:
-            self._reply(connection, envelope.Response(WIRE.newest, request.id, resend=True))
+            self._reply(connection, envelope.ResponseEnvelope(WIRE.newest, request.id, resend=True))
             return None
         return request
 
     async def _answer(
-        self, router: envelope.Router[Sender], sender: Sender, connection: bytes, request: envelope.Request
+        self, router: envelope.Router[Sender], sender: Sender, connection: bytes, request: envelope.RequestEnvelope
     ) -> None:
         if now() > request.expires:
             too_late = SojournError("The request arrived too late.", ErrorKind.UNREACHABLE)
             response = envelope.failure(request.id, too_late)
-        elif problem := WIRE.objection(request.version):
+        elif problem := WIRE.rejection(request.version):
             response = envelope.failure(request.id, SojournError(problem))
         else:
             response = await router.answer(sender, request)
         self._reply(connection, response)
 
-    def _reply(self, connection: bytes, response: envelope.Response) -> None:
+    def _reply(self, connection: bytes, response: envelope.ResponseEnvelope) -> None:
         if self._router_socket:
             stamped = replace(response, version=WIRE.newest, clock_id=self._clock_id, clock=now())
             self._router_socket.reply(connection, envelope.encode(stamped))

@@ -10,11 +10,11 @@ from math import floor, inf
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.balancer.state.observations import HostNotes
+from sojourn.balancer.state.observations import HostTracker
 from sojourn.model.hosts import HostAvailability, Sample
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.policy import balancing, learning
-from sojourn.simulator.pool import LOOKS, Batch, Host, Pool, Strategy, Task
+from sojourn.simulator.pool import SAMPLING_RANK, SimulatedHost, SimulatedPool, SimulatedTask, Strategy, SubmittedJob
 from sojourn.text import GIB
 
 SAMPLE_SECONDS, ROUND_SECONDS = 1.0, 0.5
@@ -33,54 +33,54 @@ class _Observed:
     came_from: str | None = None
 
 
-class Balancer(Strategy):
+class SimulatedBalancer(Strategy):
     """Places and moves tasks with the real policy, which sees only what monitors and migrators would report."""
 
     automatic = True
-    skips = True
+    skips_idle_rounds = True
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: SimulatedPool) -> None:
         super().__init__(pool)
         self._hosts = {host.name: host for host in pool.hosts}
-        self._notes = {host: HostNotes(standing=HostAvailability(speed=host.speed)) for host in pool.hosts}
-        self._observed: dict[Host, dict[str, _Observed]] = {host: {} for host in pool.hosts}
-        self._queue: deque[tuple[Batch, policy.Request, float]] = deque()
+        self._notes = {host: HostTracker(availability=HostAvailability(speed=host.speed)) for host in pool.hosts}
+        self._observed: dict[SimulatedHost, dict[str, _Observed]] = {host: {} for host in pool.hosts}
+        self._queue: deque[tuple[SubmittedJob, policy.StartRequest, float]] = deque()
         self._first_since = 0.0
         # A real balancer keeps what it has learned, so start with the cost of a move between idle hosts.
         least_seconds = pool.costs.move_seconds(0)
         rate = GIB / max(pool.costs.move_seconds(GIB) - least_seconds, 1e-6)
-        self._prices = policy.Prices(least_seconds, rate)
-        self._views: dict[Host, policy.Host] = {}
+        self._prices = policy.MoveTiming(least_seconds, rate)
+        self._views: dict[SimulatedHost, policy.HostView] = {}
         # Each host's tasks, as if all were very old and had not moved lately.
-        self._aged: dict[Host, list[policy.Task]] = {}
+        self._aged: dict[SimulatedHost, list[policy.TaskView]] = {}
         # These hold the two figures of `balancing.bounds` for each host.
-        self._stay_costs: dict[Host, float] = {}
-        self._move_costs: dict[Host, float] = {}
+        self._stay_costs: dict[SimulatedHost, float] = {}
+        self._move_costs: dict[SimulatedHost, float] = {}
         # Hosts whose next sample may differ from their last.
-        self._unsettled: dict[Host, None] = dict.fromkeys(pool.hosts)
-        self._stale: dict[Host, None] = {}  # hosts whose views must be rebuilt
+        self._unsettled: dict[SimulatedHost, None] = dict.fromkeys(pool.hosts)
+        self._stale: dict[SimulatedHost, None] = {}  # hosts whose views must be rebuilt
         # Whether the policy would act on the current views once enough time had passed, or None if not yet computed.
         self._could_act: bool | None = None
         self._sampling = self._planning = False
         self._sample()
 
-    def place(self, job: Batch) -> None:
-        new_tasks = tuple(policy.Newcomer(str(index), origin=job.home.name) for index in range(job.tasks))
+    def place(self, job: SubmittedJob) -> None:
+        new_tasks = tuple(policy.NewTask(str(index), origin=job.home.name) for index in range(job.tasks))
         if not self._queue:
             self._first_since = self.pool.clock.now
-        self._queue.append((job, policy.Request(f"j{job.number}", new_tasks), self.pool.clock.now))
+        self._queue.append((job, policy.StartRequest(f"j{job.number}", new_tasks), self.pool.clock.now))
         self._refresh()
         plan = policy.plan(self._snapshot(automatic=False, aged=False))
         self._start(plan, only=job)
         self._could_act = None
         self._schedule_round()
 
-    def changed(self, host: Host) -> None:
+    def changed(self, host: SimulatedHost) -> None:
         self._unsettled[host] = self._stale[host] = None
         self._schedule_sample()
         self._schedule_round()
 
-    def moved(self, task: Task, source: Host, seconds: float) -> None:
+    def moved(self, task: SimulatedTask, source: SimulatedHost, seconds: float) -> None:
         observed = self._observed[source].pop(task.id, None) or _Observed(task.memory_bytes)
         observed.samples, observed.moved_at, observed.came_from = 0, self.pool.clock.now, source.name
         self._observed[task.host][task.id] = observed
@@ -91,16 +91,16 @@ class Balancer(Strategy):
     def _schedule_sample(self) -> None:
         if not self._sampling:
             self._sampling, clock = True, self.pool.clock
-            clock.at((floor(clock.now / SAMPLE_SECONDS) + 1) * SAMPLE_SECONDS, self._sample, LOOKS)
+            clock.at((floor(clock.now / SAMPLE_SECONDS) + 1) * SAMPLE_SECONDS, self._sample, SAMPLING_RANK)
 
     def _schedule_round(self) -> None:
         if not self._planning and (self.automatic or self._queue):
             self._planning, clock = True, self.pool.clock
             rounds = floor((clock.now - _ROUND_OFFSET_SECONDS) / ROUND_SECONDS) + 1
-            clock.at(rounds * ROUND_SECONDS + _ROUND_OFFSET_SECONDS, self._round, LOOKS)
+            clock.at(rounds * ROUND_SECONDS + _ROUND_OFFSET_SECONDS, self._round, SAMPLING_RANK)
 
     def _sample(self) -> None:
-        self._sampling, hosts = False, self._unsettled if self.skips else self.pool.hosts
+        self._sampling, hosts = False, self._unsettled if self.skips_idle_rounds else self.pool.hosts
         self._stale.update(dict.fromkeys(hosts))
         self._unsettled = {host: None for host in hosts if not self._observe(host)}
         if self._unsettled or self._must_keep_polling():
@@ -108,11 +108,11 @@ class Balancer(Strategy):
         self._schedule_round()
 
     def _must_keep_polling(self) -> bool:
-        return not self.skips and any(host.tasks for host in self.pool.hosts)
+        return not self.skips_idle_rounds and any(host.tasks for host in self.pool.hosts)
 
-    def _observe(self, host: Host) -> bool:
+    def _observe(self, host: SimulatedHost) -> bool:
         """Sample a host, and return whether further samples would be the same until something changes on the host."""
-        notes, load = self._notes[host], round(host.outside_seconds() / SAMPLE_SECONDS, 2)
+        notes, load = self._notes[host], round(host.take_other_seconds() / SAMPLE_SECONDS, 2)
         notes.sample = Sample(host.cores, load, host.memory_bytes, max(0, host.memory_bytes - host.used_bytes))
         earlier, measured = self._observed[host], True
         self._observed[host] = {}
@@ -122,59 +122,59 @@ class Balancer(Strategy):
                 observed.memory_bytes, observed.samples = task.memory_bytes, observed.samples + 1
                 observed.measured |= observed.samples > 1
             measured &= observed.samples > 1
-        notes.note_load(load, amid_own_work=not measured)
-        return measured and not (host.outsiders or notes.bustle or any(notes.owner_loads))
+        notes.record_owner_load(load, amid_own_work=not measured)
+        return measured and not (host.other_threads or notes.owner_activity or any(notes.owner_loads))
 
     def _refresh(self) -> None:
         for host in self._stale:
             view = self._views[host] = self._notes[host].view(host.name, (), 0, True, 0.0)
             self._aged[host], self._could_act = self._tasks(host, _FOREVER_SECONDS), None
-            load = view.owner_load + host.booked_tasks * policy.NEW_TASK_LOAD
-            least_spare_bytes = view.memory_room_bytes - host.booked_bytes
+            load = view.owner_load + host.planned_tasks * policy.NEW_TASK_LOAD
+            least_spare_bytes = view.memory_room_bytes - host.planned_bytes
             stay_cost, self._move_costs[host] = balancing.bounds(view, load, least_spare_bytes, policy.NEW_TASK_LOAD)
             self._stay_costs[host] = stay_cost if host.tasks else 0.0
         self._stale.clear()
 
-    def _tasks(self, host: Host, ahead_seconds: float) -> list[policy.Task]:
+    def _tasks(self, host: SimulatedHost, ahead_seconds: float) -> list[policy.TaskView]:
         now, unobserved, views = self.pool.clock.now, _Observed(), []
         since_report = now % SAMPLE_SECONDS * host.speed * min(1.0, host.cores / max(1, len(host.tasks)))
         for task in host.tasks.values():
             observed = self._observed[host].get(task.id, unobserved)
             views.append(
-                policy.Task(
+                policy.TaskView(
                     task.id,
                     host.name,
                     policy.NEW_TASK_LOAD,
                     max(0.0, self.pool.age_seconds(task) - since_report) + ahead_seconds,
                     observed.memory_bytes,
-                    movable=observed.measured and not task.heading,
-                    heading=task.heading.name if task.heading else None,
-                    came_from=observed.came_from,
-                    rested_seconds=now - observed.moved_at + ahead_seconds,
+                    movable=observed.measured and not task.destination,
+                    destination=task.destination.name if task.destination else None,
+                    previous_host=observed.came_from,
+                    since_move_seconds=now - observed.moved_at + ahead_seconds,
                     sampled_bytes=None if observed.samples > 1 else 0,
                 )
             )
         return views
 
-    def _snapshot(self, *, automatic: bool, aged: bool) -> policy.Snapshot:
+    def _snapshot(self, *, automatic: bool, aged: bool) -> policy.PoolSnapshot:
         now = self.pool.clock.now
         by_host = self._aged.values() if aged else (self._tasks(host, 0.0) for host in self.pool.hosts if host.tasks)
         requests = [replace(request, waited_seconds=now - since) for _, request, since in self._queue]
         if requests:
-            requests[0] = replace(requests[0], first_seconds=now - self._first_since)
+            requests[0] = replace(requests[0], head_seconds=now - self._first_since)
         tasks = tuple(task for tasks in by_host for task in tasks)
-        return policy.Snapshot(tuple(self._views.values()), tasks, tuple(requests), automatic, self._prices)
+        return policy.PoolSnapshot(tuple(self._views.values()), tasks, tuple(requests), automatic, self._prices)
 
     def _round(self) -> None:
         self._planning = False
         self._refresh()
-        if not self.skips or self._might_act():
+        if not self.skips_idle_rounds or self._might_act():
             plan = policy.plan(self._snapshot(automatic=self.automatic, aged=False))
             self._start(plan)
             tasks = {task.id: task for host in self.pool.hosts for task in host.tasks.values()} if plan.moves else {}
             for decision in plan.moves:
                 self.pool.move(tasks[decision.task], self._hosts[decision.host])
-            if self.skips or self._queue or self._must_keep_polling():
+            if self.skips_idle_rounds or self._queue or self._must_keep_polling():
                 self._schedule_round()
 
     def _might_act(self) -> bool:
@@ -190,7 +190,7 @@ class Balancer(Strategy):
                 self._could_act = bool(plan.moves or plan.starts)
         return self._could_act
 
-    def _start(self, plan: policy.Plan, only: Batch | None = None) -> None:
+    def _start(self, plan: policy.Plan, only: SubmittedJob | None = None) -> None:
         for entry in list(self._queue):
             job, request, _ = entry
             if request.id in plan.starts and only in (None, job):
@@ -201,7 +201,7 @@ class Balancer(Strategy):
                     self.pool.start(job, int(decision.task), self._hosts[decision.host])
 
 
-class BalancerWithoutMoves(Balancer):
+class BalancerWithoutMoves(SimulatedBalancer):
     """Places tasks but never moves them, like a balancer with `balance.automatic = false`."""
 
     automatic = False

@@ -3,22 +3,22 @@
 from heapq import heapify, heapreplace
 from math import floor, inf, log
 
-from sojourn.simulator.pool import LOOKS, Batch, Host, Pool, Strategy, Task
+from sojourn.simulator.pool import SAMPLING_RANK, SimulatedHost, SimulatedPool, SimulatedTask, Strategy, SubmittedJob
 
 _LARGEST_LOG = 600.0  # caps a cost's logarithm, so that a task far larger than a host's memory cannot overflow a float
 _MIN_GAIN = 1 + 1e-9  # A smaller ratio is a rounding error.
 
 
-def _relative_load(host: Host, load: int) -> float:
+def _relative_load(host: SimulatedHost, load: int) -> float:
     return load / (host.cores * host.speed)
 
 
 class NoBalancing(Strategy):
     """Runs every task on the host where it was submitted, as if there were no Sojourn."""
 
-    managed = False
+    uses_sojourn = False
 
-    def place(self, job: Batch) -> None:
+    def place(self, job: SubmittedJob) -> None:
         for index in range(job.tasks):
             self.pool.start(job, index, job.home)
 
@@ -28,7 +28,7 @@ class RoundRobin(Strategy):
 
     _turn = 0
 
-    def place(self, job: Batch) -> None:
+    def place(self, job: SubmittedJob) -> None:
         for index in range(job.tasks):
             self.pool.start(job, index, self.pool.hosts[self._turn % len(self.pool.hosts)])
             self._turn += 1
@@ -37,8 +37,8 @@ class RoundRobin(Strategy):
 class LeastLoaded(Strategy):
     """Starts each task where it will run fastest, preferring its home in a tie, and never moves it."""
 
-    def place(self, job: Batch) -> None:
-        def rank(host: Host) -> tuple[float, float, bool, int]:
+    def place(self, job: SubmittedJob) -> None:
+        def rank(host: SimulatedHost) -> tuple[float, float, bool, int]:
             relative_load = _relative_load(host, host.load + 1)
             return max(relative_load, 1 / host.speed), relative_load, host is not job.home, host.number
 
@@ -56,16 +56,16 @@ class HarcholBalterDowney(Strategy):
     is the load of the destination including the task.
     """
 
-    def place(self, job: Batch) -> None:
+    def place(self, job: SubmittedJob) -> None:
         for index in range(job.tasks):
             self.pool.start(job, index, job.home)
-        self.born(job.home)
+        self.submitted(job.home)
 
-    def born(self, host: Host) -> None:
+    def submitted(self, host: SimulatedHost) -> None:
         pool = self.pool
         if host.load <= host.cores:
             return
-        running = [task for task in host.tasks.values() if task.thread and not task.heading]
+        running = [task for task in host.tasks.values() if task.thread and not task.destination]
         for task in sorted(running, key=pool.age_seconds, reverse=True):
             target = min(pool.hosts, key=lambda other: _relative_load(other, other.load + 1))
             gap = _relative_load(host, host.load) - max(_relative_load(target, target.load + 1), 1 / target.speed)
@@ -82,12 +82,12 @@ class OpportunityPlacement(Strategy):
     it. As in the published policy, a task's memory is known before the task starts.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: SimulatedPool) -> None:
         super().__init__(pool)
         self._base, self._bound = len(pool.hosts), 1.0
         self._largest_power = _LARGEST_LOG / log(self._base + 1)
 
-    def place(self, job: Batch) -> None:
+    def place(self, job: SubmittedJob) -> None:
         ranking = self._ranking(job.memory_bytes)
         for index in range(job.tasks):
             self.pool.start(job, index, host := self.pool.hosts[ranking[0][1]])
@@ -99,15 +99,15 @@ class OpportunityPlacement(Strategy):
     def _ranking(self, size_bytes: int) -> list[tuple[float, int]]:
         return sorted((self._added_cost(host, size_bytes, 1), host.number) for host in self.pool.hosts)
 
-    def _raise_bound(self, host: Host) -> bool:
+    def _raise_bound(self, host: SimulatedHost) -> bool:
         before = self._bound
         while _relative_load(host, host.load) > self._bound:
             self._bound *= 2
         return self._bound > before
 
-    def _added_cost(self, host: Host, size_bytes: int, sign: int) -> float:
+    def _added_cost(self, host: SimulatedHost, size_bytes: int, sign: int) -> float:
         """Return the cost that one more task would add to the host, or with `sign` -1, that an existing task adds."""
-        memory = self._cost_step(host.booked_bytes / host.memory_bytes, sign * size_bytes / host.memory_bytes)
+        memory = self._cost_step(host.planned_bytes / host.memory_bytes, sign * size_bytes / host.memory_bytes)
         load, step = _relative_load(host, host.load), _relative_load(host, sign)
         return memory + self._cost_step(load / self._bound, step / self._bound)
 
@@ -122,21 +122,21 @@ class OpportunityCost(OpportunityPlacement):
 
     _rebalance_at = inf
 
-    def changed(self, host: Host) -> None:
+    def changed(self, host: SimulatedHost) -> None:
         if self._rebalance_at == inf:
             self._rebalance_at = floor(self.pool.clock.now) + 1
-            self.pool.clock.at(self._rebalance_at, self._rebalance, LOOKS)
+            self.pool.clock.at(self._rebalance_at, self._rebalance, SAMPLING_RANK)
 
     def _rebalance(self) -> None:
         self._rebalance_at = inf
         threshold = min(self._added_cost(host, 0, 1) for host in self.pool.hosts) * _MIN_GAIN
         rankings: dict[int, list[tuple[float, int]]] = {}
         for host in self.pool.hosts:
-            for task in [task for task in host.tasks.values() if task.thread and not task.heading]:
+            for task in [task for task in host.tasks.values() if task.thread and not task.destination]:
                 if self._added_cost(host, task.memory_bytes, -1) > threshold and self._reassign(task, rankings):
                     rankings.clear()
 
-    def _reassign(self, task: Task, rankings: dict[int, list[tuple[float, int]]]) -> bool:
+    def _reassign(self, task: SimulatedTask, rankings: dict[int, list[tuple[float, int]]]) -> bool:
         if task.memory_bytes not in rankings:
             rankings[task.memory_bytes] = self._ranking(task.memory_bytes)
         cost, number = rankings[task.memory_bytes][0]

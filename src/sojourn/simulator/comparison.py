@@ -5,8 +5,8 @@ from statistics import fmean
 
 from sojourn.model.record import Record
 from sojourn.simulator import baselines
-from sojourn.simulator.balancer import Balancer, BalancerWithoutMoves
-from sojourn.simulator.pool import Outcome, Pool, Setting, Strategy
+from sojourn.simulator.balancer import BalancerWithoutMoves, SimulatedBalancer
+from sojourn.simulator.pool import SimulatedPool, SimulationResult, SimulationSettings, Strategy
 from sojourn.simulator.workload import Job
 
 POLICIES: dict[str, type[Strategy]] = {
@@ -17,7 +17,7 @@ POLICIES: dict[str, type[Strategy]] = {
     "sojourn-placement": BalancerWithoutMoves,
     "harchol-balter-downey": baselines.HarcholBalterDowney,
     "opportunity-cost": baselines.OpportunityCost,
-    "sojourn": Balancer,
+    "sojourn": SimulatedBalancer,
 }
 
 
@@ -32,11 +32,11 @@ class Score(Record, frozen=True):
     moves: int
 
 
-def simulate(jobs: Sequence[Job], settings: Setting, policy: str) -> Outcome:
-    return Pool(jobs, settings, POLICIES[policy]).run()
+def simulate(jobs: Sequence[Job], settings: SimulationSettings, policy: str) -> SimulationResult:
+    return SimulatedPool(jobs, settings, POLICIES[policy]).run()
 
 
-def score(jobs: Sequence[Job], settings: Setting, policy: str) -> Score:
+def score(jobs: Sequence[Job], settings: SimulationSettings, policy: str) -> Score:
     outcome = simulate(jobs, settings, policy)
     ordered = sorted(outcome.slowdowns)
     response_seconds = fmean(slowdown * job.cpu_seconds for slowdown, job in zip(outcome.slowdowns, jobs, strict=True))

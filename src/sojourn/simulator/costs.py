@@ -6,13 +6,13 @@ from sojourn.text import MIB
 BASE_BYTES = 16 * MIB
 
 
-class Price(Record, frozen=True):
+class LinearCost(Record, frozen=True):
     """Gives a duration that grows linearly with a task's memory."""
 
     seconds: float  # for a task of up to BASE_BYTES
     per_mib_seconds: float = 0.0  # for each MiB above BASE_BYTES
 
-    def of(self, size_bytes: int) -> float:
+    def seconds_for(self, size_bytes: int) -> float:
         return self.seconds + self.per_mib_seconds * max(0, size_bytes - BASE_BYTES) / MIB
 
 
@@ -21,14 +21,14 @@ class Costs(Record, frozen=True):
 
     submit_seconds: float = 0.11  # for each job, on its home: the command, its migrator and the balancer
     start_seconds: float = 0.19  # for each task, on its host
-    source: Price = Price(0.23, 0.0017)
-    destination: Price = Price(0.39, 0.002)
-    freeze: Price = Price(0.11, 0.00015)
+    source: LinearCost = LinearCost(0.23, 0.0017)
+    destination: LinearCost = LinearCost(0.39, 0.002)
+    freeze: LinearCost = LinearCost(0.11, 0.00015)
 
     def move_seconds(self, size_bytes: int) -> float:
         """Return the time from the order to move until the task runs again, if both hosts are idle."""
-        cpu_seconds = max(self.source.of(size_bytes), self.destination.of(size_bytes))
-        return cpu_seconds + self.freeze.of(size_bytes)
+        cpu_seconds = max(self.source.seconds_for(size_bytes), self.destination.seconds_for(size_bytes))
+        return cpu_seconds + self.freeze.seconds_for(size_bytes)
 
 
-FREE = Costs(0.0, 0.0, Price(0.0), Price(0.0), Price(0.0))
+FREE = Costs(0.0, 0.0, LinearCost(0.0), LinearCost(0.0), LinearCost(0.0))

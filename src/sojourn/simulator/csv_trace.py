@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from unicodedata import normalize
 
-from sojourn.simulator.rows import MISSING, BadLine, Lines, Rows, number
+from sojourn.simulator.rows import MISSING, BadLine, Lines, TraceBuilder, parse_number
 from sojourn.text import KIB, MIB, parse_duration, parse_size
 
 _SPELLINGS = {
@@ -34,7 +34,7 @@ class Header(NamedTuple):
     width: int
 
 
-def header_of(line: str) -> Header | None:
+def parse_header(line: str) -> Header | None:
     for delimiter in ",;\t|":
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         words = [_normalize_name(cell) for cell in cells]
@@ -60,7 +60,7 @@ def _normalize_name(cell: str) -> str:
     return "ncpus" if cell.strip().lower() == "cpus" else re.sub(r"[\W_]", "", cell.lower())
 
 
-def read(header: Header, lines: Lines, rows: Rows) -> None:
+def read(header: Header, lines: Lines, rows: TraceBuilder) -> None:
     texts: Iterable[str] = (line for _, line in lines if not line.startswith("#"))
     needed = max(header.columns["submit"], header.columns["cpu_seconds"]) + 1
     for cells in csv.reader(texts, delimiter=header.delimiter, skipinitialspace=True, strict=True):
@@ -71,18 +71,18 @@ def read(header: Header, lines: Lines, rows: Rows) -> None:
         padded = cells + [""] * (header.width - len(cells))
         row = {name: normalize("NFKC", padded[index]).strip() for name, index in header.columns.items()}
         _add_row(rows, row, header.delimiter)
-        if rows.full:
+        if rows.is_full:
             break
-    rows.hosts = rows.homes or None
+    rows.hosts = rows.home_count or None
 
 
-def _add_row(rows: Rows, row: dict[str, str], delimiter: str) -> None:
+def _add_row(rows: TraceBuilder, row: dict[str, str], delimiter: str) -> None:
     known = {name: _plain_number(text, name, delimiter) for name, text in row.items() if text.lower() not in _UNKNOWN}
     submit_seconds = _submit_seconds(known["submit"]) if "submit" in known else MISSING
     if "minute" in known and submit_seconds != MISSING:
-        submit_seconds += 60 * number(known["minute"], "the minute")
+        submit_seconds += 60 * parse_number(known["minute"], "the minute")
     cpu_seconds = _seconds(known["cpu_seconds"], "cpu_seconds") if "cpu_seconds" in known else MISSING
-    tasks = number(known.get("tasks", "1"), "tasks")
+    tasks = parse_number(known.get("tasks", "1"), "tasks")
     size_bytes = next((_bytes(known[name], unit) for name, unit in _UNITS.items() if name in known), MISSING)
     host = known["host"].casefold().rstrip(".") if "host" in known else None
     rows.add(submit_seconds, cpu_seconds, host, 1 if tasks == MISSING else tasks, size_bytes)
@@ -106,7 +106,7 @@ def _plain_number(text: str, name: str, delimiter: str) -> str:
 
 def _seconds(text: str, what: str) -> float:
     try:
-        return number(text, what)
+        return parse_number(text, what)
     except BadLine as error:
         if clock := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)", text):
             return sum(float(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
@@ -128,7 +128,7 @@ def _submit_seconds(text: str) -> float:
 
 def _bytes(text: str, unit: int) -> float:
     try:
-        return number(text, "memory") * unit
+        return parse_number(text, "memory") * unit
     except BadLine as error:
         try:
             return parse_size(text)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.simulator.costs import FREE, Costs
-from sojourn.simulator.workload import AMPLE_BYTES, MAX_HOSTS, Machine, Trace
+from sojourn.simulator.workload import MAX_HOSTS, UNLIMITED_BYTES, Machine, Trace
 from sojourn.text import MIB, parse_duration, parse_size
 
 _MAX_CORES, _SLOWEST, _FASTEST = 4096, 0.01, 10_000.0
@@ -15,7 +15,7 @@ _MAX_COST_SECONDS = 3600.0
 _START_COSTS, _MOVE_COSTS = ("submit", "start"), ("source", "destination", "freeze")
 
 
-def machines(texts: Iterable[str]) -> tuple[Machine, ...]:
+def parse_hosts(texts: Iterable[str]) -> tuple[Machine, ...]:
     parsed: list[Machine] = []
     for text in texts:
         try:
@@ -30,7 +30,7 @@ def machines(texts: Iterable[str]) -> tuple[Machine, ...]:
     return tuple(parsed)
 
 
-def machines_of(trace: Trace, path: Path) -> tuple[Machine, ...]:
+def hosts_for_trace(trace: Trace, path: Path) -> tuple[Machine, ...]:
     if trace.hosts is None:
         raise SojournError(f"{path} does not say how many hosts there are. Give --hosts.", ErrorKind.USAGE)
     if trace.hosts > MAX_HOSTS:
@@ -43,14 +43,14 @@ def _parse_host_group(text: str) -> tuple[int, Machine]:
     count, *parts = text.lower().replace(" ", "").split(",")
     fields = dict(part.split("=") for part in parts)
     cores, speed = int(fields.pop("cores", "1")), float(fields.pop("speed", "1"))
-    memory_bytes = min(AMPLE_BYTES, parse_size(fields.pop("memory"))) if "memory" in fields else AMPLE_BYTES
+    memory_bytes = min(UNLIMITED_BYTES, parse_size(fields.pop("memory"))) if "memory" in fields else UNLIMITED_BYTES
     is_in_range = 1 <= cores <= _MAX_CORES and _SLOWEST <= speed <= _FASTEST and memory_bytes >= MIB
     if fields or int(count) < 1 or not is_in_range:
         raise ValueError(text)
     return int(count), Machine(cores, speed, memory_bytes)
 
 
-def costs(texts: Iterable[str], *, free: bool) -> Costs:
+def parse_costs(texts: Iterable[str], *, free: bool) -> Costs:
     chosen = FREE if free else Costs()
     for text in texts:
         name, _, duration = text.lower().partition("=")

@@ -9,12 +9,12 @@ from sojourn.simulator.costs import BASE_BYTES, Costs
 from sojourn.simulator.processor import Action, Clock, Processor, Thread
 from sojourn.simulator.workload import Job, Machine
 
-THRASHING = 10.0  # how many times slower a host is while its tasks need more memory than it has
+THRASHING_SLOWDOWN = 10.0  # how many times slower a host is while its tasks need more memory than it has
 # Ranks for the clock. At one instant, threads end first, then jobs arrive, and then hosts are sampled.
-ARRIVALS, LOOKS = 1, 2
+ARRIVAL_RANK, SAMPLING_RANK = 1, 2
 
 
-class Setting(Record, frozen=True):
+class SimulationSettings(Record, frozen=True):
     """Holds the hosts, costs and defaults of a simulation."""
 
     machines: tuple[Machine, ...]
@@ -23,7 +23,7 @@ class Setting(Record, frozen=True):
     task_bytes: int = BASE_BYTES  # a task's memory, if the trace does not give it
 
 
-class Outcome(Record, frozen=True):
+class SimulationResult(Record, frozen=True):
     """Holds what one simulation measured."""
 
     # For each job, the time from its submission to the end of its last task, divided by its CPU time.
@@ -31,7 +31,7 @@ class Outcome(Record, frozen=True):
     moves: int
 
 
-class Host:
+class SimulatedHost:
     """Tracks the processor, memory and tasks of one host in the simulation."""
 
     def __init__(self, clock: Clock, number: int, machine: Machine, fastest: float) -> None:
@@ -39,104 +39,104 @@ class Host:
         self.cores, self.speed, self.memory_bytes = machine.cores, machine.speed / fastest, machine.memory_bytes
         self.processor = Processor(clock, self.cores, self.speed)
         # Each task is listed from the order to start it until it ends or runs elsewhere.
-        self.tasks: dict[str, Task] = {}
+        self.tasks: dict[str, SimulatedTask] = {}
         self.used_bytes = 0
-        self.booked_tasks = self.booked_bytes = 0  # the totals once all starts and moves under way are done
+        self.planned_tasks = self.planned_bytes = 0  # the totals once all starts and moves under way are done
         self.load = 0  # the planned tasks plus the threads of short jobs
-        self.outsiders = 0  # threads outside any task: short jobs, and the daemons' work
+        self.other_threads = 0  # threads outside any task: short jobs, and the daemons' work
         self._clock, self._other_seconds, self._counted_at = clock, 0.0, 0.0
 
-    def outside_seconds(self) -> float:
+    def take_other_seconds(self) -> float:
         """Return the total time for which threads outside tasks have been runnable since the previous call."""
-        self.count_outsiders(0)
+        self.add_other_threads(0)
         seconds, self._other_seconds = self._other_seconds, 0.0
         return seconds
 
-    def count_outsiders(self, change: int) -> None:
-        self._other_seconds += self.outsiders * (self._clock.now - self._counted_at)
+    def add_other_threads(self, change: int) -> None:
+        self._other_seconds += self.other_threads * (self._clock.now - self._counted_at)
         self._counted_at = self._clock.now
-        self.outsiders += change
+        self.other_threads += change
 
     def use_memory(self, more_bytes: int) -> None:
         self.used_bytes += more_bytes
-        self.processor.set_speed(self.speed / THRASHING if self.used_bytes > self.memory_bytes else self.speed)
+        self.processor.set_speed(self.speed / THRASHING_SLOWDOWN if self.used_bytes > self.memory_bytes else self.speed)
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class SubmittedJob:
     """Describes a job to a strategy, which must not know the job's length."""
 
     number: int
-    home: Host
+    home: SimulatedHost
     tasks: int
     memory_bytes: int
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class SimulatedTask:
     """Tracks where one task is, and where it is moving to."""
 
     id: str
     job: int
     memory_bytes: int
-    host: Host
+    host: SimulatedHost
     thread: Thread | None = None  # None while the task is starting or frozen
-    heading: Host | None = None
+    destination: SimulatedHost | None = None
 
 
 class Strategy:
     """Serves as the base of all policies. The pool calls its hooks, and it calls the pool's `start` and `move`."""
 
-    managed = True  # If False, there is no Sojourn, and a start costs nothing.
+    uses_sojourn = True  # If False, there is no Sojourn, and a start costs nothing.
 
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: "SimulatedPool") -> None:
         self.pool = pool
 
-    def place(self, job: Batch) -> None:
+    def place(self, job: SubmittedJob) -> None:
         raise NotImplementedError
 
-    def born(self, host: Host) -> None:
+    def submitted(self, host: SimulatedHost) -> None:
         """React to a job of any length being submitted on the host."""
 
-    def changed(self, host: Host) -> None:
+    def changed(self, host: SimulatedHost) -> None:
         """React to a thread or a task arriving on the host or leaving it."""
 
-    def moved(self, task: Task, source: Host, seconds: float) -> None:
+    def moved(self, task: SimulatedTask, source: SimulatedHost, seconds: float) -> None:
         """React to a task having resumed on its new host."""
 
 
-class Pool:
+class SimulatedPool:
     """Runs one simulation: it submits a trace's jobs on time, and carries out a strategy's starts and moves."""
 
-    def __init__(self, jobs: Sequence[Job], settings: Setting, strategy: type[Strategy]) -> None:
+    def __init__(self, jobs: Sequence[Job], settings: SimulationSettings, strategy: type[Strategy]) -> None:
         self.clock, self.costs = Clock(), settings.costs
         machines, fastest = settings.machines, max(machine.speed for machine in settings.machines)
-        self.hosts = [Host(self.clock, number, machine, fastest) for number, machine in enumerate(machines)]
+        self.hosts = [SimulatedHost(self.clock, number, machine, fastest) for number, machine in enumerate(machines)]
         self._jobs, self._settings = jobs, settings
         self._end_times, self._moves = [0.0] * len(jobs), 0
         self._strategy = strategy(self)
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationResult:
         self._schedule_arrival(iter(range(len(self._jobs))))
         self.clock.run()
         pairs = zip(self._jobs, self._end_times, strict=True)
-        return Outcome([(end - job.submit_seconds) / job.cpu_seconds for job, end in pairs], self._moves)
+        return SimulationResult([(end - job.submit_seconds) / job.cpu_seconds for job, end in pairs], self._moves)
 
-    def start(self, job: Batch, index: int, host: Host) -> None:
-        task = Task(f"j{job.number}.{index}", job.number, job.memory_bytes, host)
+    def start(self, job: SubmittedJob, index: int, host: SimulatedHost) -> None:
+        task = SimulatedTask(f"j{job.number}.{index}", job.number, job.memory_bytes, host)
         host.tasks[task.id] = task
         self._count_planned(host, task, 1)
         begin = partial(self._run, task, self._jobs[task.job].cpu_seconds)
-        self._charge(host, self.costs.start_seconds * self._strategy.managed, begin)
+        self._charge(host, self.costs.start_seconds * self._strategy.uses_sojourn, begin)
 
-    def move(self, task: Task, destination: Host) -> None:
+    def move(self, task: SimulatedTask, destination: SimulatedHost) -> None:
         """Move a task.
 
         It keeps running while both hosts spend CPU time on the move, and is then frozen. If the task ends before the
         freeze, that CPU time is wasted.
         """
         source, began, parts_left = task.host, self.clock.now, 2
-        task.heading = destination
+        task.destination = destination
         self._count_planned(source, task, -1)
         self._count_planned(destination, task, 1)
         self._moves += 1
@@ -148,19 +148,19 @@ class Pool:
                 left_seconds = source.processor.left_seconds(task.thread)
                 source.processor.remove(task.thread)
                 task.thread = None
-                thaw_at = self.clock.now + self.costs.freeze.of(task.memory_bytes)
+                thaw_at = self.clock.now + self.costs.freeze.seconds_for(task.memory_bytes)
                 self.clock.at(thaw_at, partial(thaw, left_seconds))
 
         def thaw(left_seconds: float) -> None:
             self._leave(task)
-            task.host, task.heading, destination.tasks[task.id] = destination, None, task
+            task.host, task.destination, destination.tasks[task.id] = destination, None, task
             self._run(task, left_seconds)
             self._strategy.moved(task, source, self.clock.now - began)
 
-        self._charge(source, self.costs.source.of(task.memory_bytes), freeze)
-        self._charge(destination, self.costs.destination.of(task.memory_bytes), freeze)
+        self._charge(source, self.costs.source.seconds_for(task.memory_bytes), freeze)
+        self._charge(destination, self.costs.destination.seconds_for(task.memory_bytes), freeze)
 
-    def age_seconds(self, task: Task) -> float:
+    def age_seconds(self, task: SimulatedTask) -> float:
         """Return the CPU time that a running task has used."""
         if task.thread is None:
             return 0.0
@@ -168,7 +168,7 @@ class Pool:
 
     def _schedule_arrival(self, numbers: Iterator[int]) -> None:
         if (number := next(numbers, None)) is not None:
-            self.clock.at(self._jobs[number].submit_seconds, partial(self._arrive, number, numbers), ARRIVALS)
+            self.clock.at(self._jobs[number].submit_seconds, partial(self._arrive, number, numbers), ARRIVAL_RANK)
 
     def _arrive(self, number: int, later: Iterator[int]) -> None:
         self._schedule_arrival(later)
@@ -180,47 +180,47 @@ class Pool:
                 self._charge(home, job.cpu_seconds, partial(self._end_short, number, home))
         else:
             size_bytes = self._settings.task_bytes if job.memory_bytes is None else job.memory_bytes
-            place = partial(self._strategy.place, Batch(number, home, job.tasks, size_bytes))
-            self._charge(home, self.costs.submit_seconds * self._strategy.managed, place)
-        self._strategy.born(home)
+            place = partial(self._strategy.place, SubmittedJob(number, home, job.tasks, size_bytes))
+            self._charge(home, self.costs.submit_seconds * self._strategy.uses_sojourn, place)
+        self._strategy.submitted(home)
 
-    def _charge(self, host: Host, cpu_seconds: float, then: Action) -> None:
+    def _charge(self, host: SimulatedHost, cpu_seconds: float, then: Action) -> None:
         """Run `cpu_seconds` of work outside any task on the host, and then call `then`."""
 
         def done() -> None:
-            host.count_outsiders(-1)
+            host.add_other_threads(-1)
             self._strategy.changed(host)
             then()
 
         if cpu_seconds:
-            host.count_outsiders(1)
+            host.add_other_threads(1)
             host.processor.add(cpu_seconds, done)
             self._strategy.changed(host)
         else:
             then()
 
-    def _count_planned(self, host: Host, task: Task, sign: int) -> None:
+    def _count_planned(self, host: SimulatedHost, task: SimulatedTask, sign: int) -> None:
         host.load += sign
-        host.booked_tasks += sign
-        host.booked_bytes += sign * task.memory_bytes
+        host.planned_tasks += sign
+        host.planned_bytes += sign * task.memory_bytes
         self._strategy.changed(host)
 
-    def _run(self, task: Task, left_seconds: float) -> None:
+    def _run(self, task: SimulatedTask, left_seconds: float) -> None:
         task.host.use_memory(task.memory_bytes)
         task.thread = task.host.processor.add(left_seconds, partial(self._end, task))
         self._strategy.changed(task.host)
 
-    def _leave(self, task: Task) -> None:
+    def _leave(self, task: SimulatedTask) -> None:
         del task.host.tasks[task.id]
         task.host.use_memory(-task.memory_bytes)
         self._strategy.changed(task.host)
 
-    def _end(self, task: Task) -> None:
+    def _end(self, task: SimulatedTask) -> None:
         task.thread, self._end_times[task.job] = None, self.clock.now
-        self._count_planned(task.heading or task.host, task, -1)
+        self._count_planned(task.destination or task.host, task, -1)
         self._leave(task)
 
-    def _end_short(self, number: int, home: Host) -> None:
+    def _end_short(self, number: int, home: SimulatedHost) -> None:
         home.load -= 1
         self._end_times[number] = self.clock.now
         self._strategy.changed(home)

@@ -5,7 +5,7 @@ from math import isfinite
 
 from msgspec.structs import replace
 
-from sojourn.simulator.workload import AMPLE_BYTES, MAX_JOB_TASKS, MAX_JOBS, MAX_SECONDS, MAX_TASKS, Job, Trace
+from sojourn.simulator.workload import MAX_JOB_TASKS, MAX_JOBS, MAX_SECONDS, MAX_TASKS, UNLIMITED_BYTES, Job, Trace
 
 Lines = Iterator[tuple[int, str]]
 MISSING = -1.0
@@ -16,7 +16,7 @@ class BadLine(Exception):
     """Reports an invalid line. Its text continues a sentence that begins with the file's name and the line number."""
 
 
-def number(text: str, what: str) -> float:
+def parse_number(text: str, what: str) -> float:
     """Parse a finite number that is either MISSING or not negative."""
     try:
         value = float(text)
@@ -27,7 +27,7 @@ def number(text: str, what: str) -> float:
     return value
 
 
-class Rows:
+class TraceBuilder:
     """Checks and collects the jobs that a reader finds, and builds a trace from them."""
 
     def __init__(self, first: int | None) -> None:
@@ -38,11 +38,11 @@ class Rows:
         self._tasks = self._skipped = 0
 
     @property
-    def full(self) -> bool:
+    def is_full(self) -> bool:
         return len(self._jobs) == self._first
 
     @property
-    def homes(self) -> int:
+    def home_count(self) -> int:
         return len(self._homes)
 
     def add(self, submit_seconds: float, cpu_seconds: float, home: str | None, tasks: float, size_bytes: float) -> None:
@@ -56,7 +56,7 @@ class Rows:
         if max(cpu_seconds, offset_seconds) > MAX_SECONDS:
             problem = f"the job lasts more than {MAX_SECONDS:,.0f} s, or is that far from the first job"
             raise BadLine(f"{problem}. Times must be in seconds")
-        if size_bytes > AMPLE_BYTES:
+        if size_bytes > UNLIMITED_BYTES:
             raise BadLine("the job's memory is more than any host has")
         self._tasks += int(tasks)
         if len(self._jobs) == MAX_JOBS or self._tasks > MAX_TASKS:

@@ -5,7 +5,7 @@ Each line is a job with 18 fields, or more at some sites.
 
 import re
 
-from sojourn.simulator.rows import MISSING, BadLine, Lines, Rows, number
+from sojourn.simulator.rows import MISSING, BadLine, Lines, TraceBuilder, parse_number
 from sojourn.text import KIB
 
 FIELDS = 18
@@ -18,7 +18,7 @@ def is_job(line: str) -> bool:
     return len(fields) > 4 and all(re.fullmatch(r"[-+.0-9eE]+", field) for field in fields[1:5])
 
 
-def read(lines: Lines, rows: Rows) -> None:
+def read(lines: Lines, rows: TraceBuilder) -> None:
     sizes: dict[str, int] = {}
     widest = 0.0
     for _, line in lines:
@@ -29,17 +29,17 @@ def read(lines: Lines, rows: Rows) -> None:
             continue
         if len(fields) < FIELDS:
             raise BadLine(f"it has {len(fields)} fields, and a job in the Standard Workload Format has {FIELDS}")
-        cpu_seconds = number(fields[3], "the run time")
-        tasks = number(fields[4], "the number of processors")
+        cpu_seconds = parse_number(fields[3], "the run time")
+        tasks = parse_number(fields[4], "the number of processors")
         if cpu_seconds == MISSING:
-            cpu_seconds = number(fields[5], "the CPU time")
+            cpu_seconds = parse_number(fields[5], "the CPU time")
         if tasks <= 0:
-            tasks = number(fields[7], "the number of processors requested")
+            tasks = parse_number(fields[7], "the number of processors requested")
         widest = max(widest, tasks, 1)
-        if fields[10].isalpha() or number(fields[10], "the status") not in _PARTIAL_STATUSES:
+        if fields[10].isalpha() or parse_number(fields[10], "the status") not in _PARTIAL_STATUSES:
             user = None if fields[11] == "-1" else fields[11]
-            size_bytes = number(fields[6], "the memory") * KIB
-            rows.add(number(fields[1], "the submit time"), cpu_seconds, user, tasks, size_bytes)
-        if rows.full:
+            size_bytes = parse_number(fields[6], "the memory") * KIB
+            rows.add(parse_number(fields[1], "the submit time"), cpu_seconds, user, tasks, size_bytes)
+        if rows.is_full:
             break
     rows.hosts = sizes.get("procs") or max(sizes.get("nodes", 0), int(widest))

@@ -12,7 +12,7 @@ from xopen import xopen
 
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.simulator import csv_trace, swf
-from sojourn.simulator.rows import BadLine, Lines, Rows
+from sojourn.simulator.rows import BadLine, Lines, TraceBuilder
 from sojourn.simulator.workload import Trace
 
 MAX_LINES, MAX_LINE_LENGTH, MAX_CHARACTERS = 2_000_000, 65_536, 256_000_000
@@ -39,7 +39,7 @@ class _LineCounter:
 
 def read(path: Path, first: int | None = None) -> Trace:
     """Read a trace. With `first`, read only that many jobs from the top of the file."""
-    rows = Rows(first)
+    rows = TraceBuilder(first)
     with closing(_text_lines(path)) as text:
         counter = _LineCounter(text)
         try:
@@ -66,12 +66,12 @@ def _text_lines(path: Path) -> Generator[str, None, None]:
         raise SojournError(f"{path} cannot be read: {cause}.", ErrorKind.USAGE) from None
 
 
-def _parse(lines: Lines, rows: Rows) -> bool:
+def _parse(lines: Lines, rows: TraceBuilder) -> bool:
     """Detect the format and read the jobs into `rows`. Return False if the format is not recognised."""
     preamble = []
     for number, line in lines:
         preamble.append((number, line))
-        if header := csv_trace.header_of(line):
+        if header := csv_trace.parse_header(line):
             csv_trace.read(header, lines, rows)
             return True
         if not line.lstrip().startswith((";", "#")) and swf.is_job(line):

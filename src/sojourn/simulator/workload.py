@@ -6,7 +6,7 @@ from sojourn.text import TIB
 MAX_JOBS, MAX_TASKS, MAX_HOSTS = 500_000, 2_000_000, 5_000
 MAX_JOB_TASKS = 10_000
 MAX_SECONDS = 1e9  # the limit on a job's length, and on the time between it and the first job
-AMPLE_BYTES = 1024 * TIB
+UNLIMITED_BYTES = 1024 * TIB
 
 
 class Job(Record, frozen=True):
@@ -32,4 +32,4 @@ class Machine(Record, frozen=True):
 
     cores: int = 1
     speed: float = 1.0
-    memory_bytes: int = AMPLE_BYTES  # the memory that is available to tasks
+    memory_bytes: int = UNLIMITED_BYTES  # the memory that is available to tasks

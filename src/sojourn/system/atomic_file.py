@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def put(path: Path, content: bytes, mode: int = 0o644) -> None:
+def write(path: Path, content: bytes, mode: int = 0o644) -> None:
     """Replace the file atomically, so that it has either its old or its new content, even after a power cut."""
     temporary = path.with_name(f".{path.name}.new")
     with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -15,7 +15,7 @@ def put(path: Path, content: bytes, mode: int = 0o644) -> None:
     temporary.rename(path)
 
 
-def stamp(path: Path | None) -> tuple[int, int, int] | None:
+def change_stamp(path: Path | None) -> tuple[int, int, int] | None:
     """Return the file's inode, size and change time, which differ after any change, or None if it is missing."""
     try:
         status = os.stat(path) if path else None

@@ -36,7 +36,7 @@ def mounts() -> dict[str, str]:
     return found
 
 
-def counter(text: str, name: str) -> int:
+def stat_value(text: str, name: str) -> int:
     """Return the number after `name` in a text of `name number` lines, or 0 if the name is missing."""
     match = re.search(rf"^{name} (\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
@@ -59,9 +59,9 @@ class Cgroup:
     def parent(self) -> "Cgroup":
         return Cgroup(self.path.rpartition("/")[0])
 
-    def lineage(self) -> list["Cgroup"]:
+    def with_ancestors(self) -> list["Cgroup"]:
         """Return this cgroup and its ancestors, with the root last."""
-        return [self, *self.parent.lineage()] if self.path else [self]
+        return [self, *self.parent.with_ancestors()] if self.path else [self]
 
     def folder(self, controller: str = UNIFIED) -> str:
         return f"{mounts().get(controller, mounts()[UNIFIED])}/{self.path}"
@@ -84,10 +84,10 @@ class Cgroup:
         return [pid for pid in map(int, self.read("cgroup.procs").split()) if pid]
 
     def populated(self) -> bool:
-        return bool(counter(self.read("cgroup.events"), "populated"))
+        return bool(stat_value(self.read("cgroup.events"), "populated"))
 
     def cpu_seconds(self) -> float:
-        return counter(self.read("cpu.stat"), "usage_usec") / 1e6
+        return stat_value(self.read("cpu.stat"), "usage_usec") / 1e6
 
     def memory_bytes(self) -> int:
         return sum(self.memory_use())
@@ -96,12 +96,12 @@ class Cgroup:
         """Return the bytes of private and of shared memory. Unlike the page cache, a move has to transfer both."""
         stat = self.read("memory.stat", "memory")
         private, shared = ("total_rss", "total_shmem") if "memory" in mounts() else ("anon", "shmem")
-        return counter(stat, private), counter(stat, shared)
+        return stat_value(stat, private), stat_value(stat, shared)
 
     def cpu_capacity(self) -> float:
         """Return how many cores this cgroup can use, under its own and its ancestors' quotas and cpusets."""
         capacity = float(os.cpu_count() or 1)
-        for group in self.lineage():
+        for group in self.with_ancestors():
             if "cpu" in mounts():
                 quota = group.read("cpu.cfs_quota_us", "cpu").split() + group.read("cpu.cfs_period_us", "cpu").split()
             else:
@@ -113,20 +113,20 @@ class Cgroup:
                 capacity = min(capacity, sum(int(last or first) - int(first) + 1 for first, last in spans))
         return capacity
 
-    def memory_room(self) -> tuple[float, float]:
+    def memory_limit_and_free(self) -> tuple[float, float]:
         """Return the lowest memory limit of this cgroup and its ancestors, and the least that is free under any limit.
 
         Both are infinite if there is no limit.
         """
         limit = free = math.inf
-        for group in self.lineage()[:-1]:
+        for group in self.with_ancestors()[:-1]:
             text = group.read("memory.limit_in_bytes" if "memory" in mounts() else "memory.max", "memory").strip()
             if text.isdigit() and int(text) < 1 << 62:
                 limit, free = min(limit, int(text)), min(free, max(0, int(text) - group.memory_bytes()))
         return limit, free
 
     def create(self, controllers: tuple[str, ...] = ("memory",)) -> None:
-        for group in reversed(self.lineage()[:-1]):
+        for group in reversed(self.with_ancestors()[:-1]):
             os.makedirs(group.folder(), 0o755, exist_ok=True)
             for controller in controllers:
                 if controller not in mounts():
@@ -151,13 +151,13 @@ class Cgroup:
         if self.read(swap, "memory"):
             self.write(swap, swap_limit, "memory")
 
-    def entrances(self) -> list[str]:
+    def procs_files(self) -> list[str]:
         """Return the cgroup.procs files to which a PID must be written to move a process into this cgroup.
 
         In a v1 hierarchy that lacks this cgroup, the nearest ancestor is used.
         """
         folders = [self.folder()] + [
-            next(folder for group in self.lineage() if os.path.isdir(folder := group.folder(controller)))
+            next(folder for group in self.with_ancestors() if os.path.isdir(folder := group.folder(controller)))
             for controller in mounts()
             if controller != UNIFIED
         ]
@@ -165,7 +165,7 @@ class Cgroup:
 
     def enter(self) -> None:
         """Move the calling process into this cgroup."""
-        for file in self.entrances():
+        for file in self.procs_files():
             Path(file).write_text("0")
 
     def kill(self) -> None:

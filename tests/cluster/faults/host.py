@@ -12,7 +12,7 @@ import pytest
 from sojourn.system.cgroups import mounts
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.messages.keeper import IMAGES, STORE
+from sojourn_migrator.messages.keeper import IMAGES, LAZY_PAGE_STORE
 from sojourn_migrator.network import interface_names
 from sojourn_testbed.base.layout import SITE, Layout, address_of
 from tests.cluster.lab import until
@@ -117,7 +117,7 @@ class Host:
         keeper, tally = self._lab.keeper_pid(self.name, job), self.tally_pid(job)
         found = [
             f"{area}/{name}"
-            for area in (IMAGES, STORE, "tmp")
+            for area in (IMAGES, LAZY_PAGE_STORE, "tmp")
             for name in _listed(f"/proc/{keeper}/cwd/{area}")
             if (area, name) != ("tmp", "own")
         ]

@@ -20,7 +20,7 @@ def announce(length):
 
 def refusal(connections):
     (connection, *_), _, _ = select.select(connections, [], [], 60)
-    return envelope.decode(connection.recv(4096)[envelope.LENGTH.size :], envelope.Response).error
+    return envelope.decode(connection.recv(4096)[envelope.LENGTH.size :], envelope.ResponseEnvelope).error
 
 
 client, kept = Client(), []

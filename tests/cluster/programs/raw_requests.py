@@ -65,7 +65,7 @@ def submit_with_false_claims(job):
         migrator.sendall(envelope.frame(envelope.request(0, request, User(0, 0, (0, 6), "root"))))
         reply = migrator.makefile("rb")
         data = reply.read(envelope.LENGTH.unpack(reply.read(envelope.LENGTH.size))[0])
-    print(envelope.result(request, envelope.decode(data, envelope.Response))[0].job)
+    print(envelope.result(request, envelope.decode(data, envelope.ResponseEnvelope))[0].job)
 
 
 def submit_from_linked_folder():

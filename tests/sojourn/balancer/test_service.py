@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 from msgspec.structs import replace
 
-from sojourn.balancer.service import Balancer
+from sojourn.balancer.service import BalancerService
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
 from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError
@@ -31,7 +31,7 @@ def store():
 def call(tmp_path, store):
     (settings := tmp_path / "sojourn.toml").write_text("version = 1\n")
     transport = Transport(Identity.load_or_make(tmp_path / "key"), Members(tmp_path / "members.toml"))
-    router = Balancer(Reloader(settings), store, transport).routers()[Role.MIGRATOR]
+    router = BalancerService(Reloader(settings), store, transport).routers()[Role.MIGRATOR]
     yield lambda request: envelope.result(request, asyncio.run(router.answer(FROM_H1, envelope.request(0, request))))
     transport.close()
 
@@ -45,7 +45,7 @@ def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(call, store)
     call(report)
     call(report)
     call(commands.SignalJob(rank.job, SignalRequest(1, SignalAction.RESUME)))  # This stores all undelivered requests.
-    assert [request.action for request in store.notices().get(rank.task, ())] == [
+    assert [request.action for request in store.signal_requests().get(rank.task, ())] == [
         SignalAction.CANCEL,
         SignalAction.RESUME,
     ]

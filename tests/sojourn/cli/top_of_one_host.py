@@ -10,5 +10,5 @@ from tests.sojourn.feeds.pools import host
 commands.LOCAL_SOCKET = sys.argv[1]
 event_log = EventLog(1, ())
 event_log.publish([host("h1", 3.0, 1.0)], [], 0.0)
-feed.editions = lambda: iter([(event_log.snapshot().data,)])
+feed.read_batches = lambda: iter([(event_log.snapshot().data,)])
 top.top([])

@@ -132,7 +132,7 @@ def test_too_many_or_too_long_entries_are_refused(texts):
 @pytest.mark.parametrize("name", ["Mars/Olympus", "Europe", "", "../etc/passwd", "/etc/localtime", "a\0b"])
 def test_an_invalid_time_zone_is_refused(name):
     with pytest.raises(ValueError, match="there is no time zone"):
-        hours.zone_of(name)
+        hours.parse_zone(name)
 
 
 # 2026-06-01 is a Monday.

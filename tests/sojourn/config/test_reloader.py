@@ -29,7 +29,7 @@ def changes(reloader, rounds=4):
 def test_an_edit_is_reloaded_once(path, reloader: Reloader):
     assert changes(reloader) == 0
     path.write_text(SECOND)
-    assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.complaint) == (1, 200, None)
+    assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.warning) == (1, 200, None)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,10 @@ def test_a_wrong_file_is_reported_once_and_ignored_until_it_is_fixed(path, reloa
     before = reloader.config
     path.write_text(wrong)
     assert (changes(reloader), reloader.config) == (0, before)
-    assert caplog.messages == [reloader.complaint]
-    assert all(part in reloader.complaint for part in (str(path), words, "The earlier configuration stays"))
+    assert caplog.messages == [reloader.warning]
+    assert all(part in reloader.warning for part in (str(path), words, "The earlier configuration stays"))
     path.write_text(SECOND)
-    assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.complaint) == (1, 200, None)
+    assert (changes(reloader), reloader.config.jobs.vacate_time, reloader.warning) == (1, 200, None)
 
 
 def test_a_file_of_the_same_size_renamed_into_place_is_noticed(path, reloader: Reloader):
@@ -58,7 +58,7 @@ def test_a_file_of_the_same_size_renamed_into_place_is_noticed(path, reloader: R
 
 def test_the_moment_in_which_an_editor_has_moved_the_file_aside_goes_unnoticed(path, reloader: Reloader):
     path.rename(path.with_suffix(".toml~"))
-    assert (changes(reloader, 1), reloader.complaint) == (0, None)
+    assert (changes(reloader, 1), reloader.warning) == (0, None)
     path.write_text(SECOND)
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 200)
 
@@ -66,23 +66,23 @@ def test_the_moment_in_which_an_editor_has_moved_the_file_aside_goes_unnoticed(p
 def test_a_file_is_not_read_while_it_grows(path, reloader: Reloader):
     for length in (0, 10, SECOND.index("[hosts"), len(SECOND)):
         path.write_text(SECOND[:length])
-        assert (changes(reloader, 1), reloader.complaint) == (0, None)
-    assert (changes(reloader), reloader.config.rules("lab-1").gpus) == (1, 2)
+        assert (changes(reloader, 1), reloader.warning) == (0, None)
+    assert (changes(reloader), reloader.config.host_settings("lab-1").gpus) == (1, 2)
 
 
 @pytest.mark.parametrize(("mishap", "words"), [("removed", "No such file"), ("emptied", "is empty")])
 def test_losing_the_file_takes_no_rule_away(path, reloader: Reloader, mishap, words):
     path.unlink() if mishap == "removed" else path.write_text("")
-    assert (changes(reloader), reloader.config.rules("lab-1").gpus) == (0, 2)
-    assert words in reloader.complaint
+    assert (changes(reloader), reloader.config.host_settings("lab-1").gpus) == (0, 2)
+    assert words in reloader.warning
     path.write_text("# All as by default.\n")
-    assert (changes(reloader), reloader.config, reloader.complaint) == (1, schema.Config(), None)
+    assert (changes(reloader), reloader.config, reloader.warning) == (1, schema.Config(), None)
 
 
 def test_a_default_file_may_appear_later(path, monkeypatch):
     monkeypatch.setattr(paths, "CONFIG_FILE", later := path.with_name("later.toml"))
     reloader = Reloader(None)
-    assert (changes(reloader), reloader.complaint) == (0, None)
+    assert (changes(reloader), reloader.warning) == (0, None)
     path.rename(later)
     assert (changes(reloader), reloader.config.jobs.vacate_time) == (1, 10)
 
@@ -103,11 +103,11 @@ def test_only_settings_that_pods_were_built_with_wait_for_a_restart(path, reload
     now = reloader.config
     assert (now.local, now.network.port) == (before.local, before.network.port)
     assert (now.jobs.vacate_time, now.network.together) == (200, (("ada", "bob"),))
-    assert "waits for a restart" in reloader.complaint
+    assert "waits for a restart" in reloader.warning
 
 
 @pytest.mark.parametrize("for_balancer", [True, False])
 def test_only_the_balancer_waits_for_a_restart_for_its_own_tables(path, for_balancer):
     reloader = Reloader(path, for_balancer=for_balancer)
     path.write_text(f"{FIRST}[feeds]\nhttp = 7430\n")
-    assert (changes(reloader), reloader.complaint is not None) == (1, for_balancer)
+    assert (changes(reloader), reloader.warning is not None) == (1, for_balancer)

@@ -184,13 +184,13 @@ LAB = HostSettings(
 def test_the_keys_for_sharing_a_host_are_read(path):
     path.write_text(SHARING)
     loaded = schema.load(path)
-    assert loaded.balance == schema.Balance(automatic=True, dry_run=True, moves_per_host=4, moves_per_link=3)
-    assert (loaded.rules("lab-1"), loaded.rules("office")) == (LAB, HostSettings())
+    assert loaded.balance == schema.BalanceSection(automatic=True, dry_run=True, moves_per_host=4, moves_per_link=3)
+    assert (loaded.host_settings("lab-1"), loaded.host_settings("office")) == (LAB, HostSettings())
 
 
 def test_a_later_table_replaces_or_switches_off_single_keys(path):
     path.write_text(SHARING)
-    rules = schema.load(path).rules
+    rules = schema.load(path).host_settings
     assert rules("lab-8") == replace(LAB, closed=("Sun",), owners=("bob",), speed=2)
     assert rules("lab-9") == replace(LAB, closed=(), yield_to_owner=False, owners=(), priority_group="", gpus=0)
 
@@ -233,12 +233,12 @@ def test_a_mistake_in_the_keys_for_sharing_is_named(path, line, words):
 )
 def test_allowed_groups_may_be_written_in_any_usual_way(path, value, groups):
     path.write_text(f'[hosts."*"]\nallowed_groups = "staff"\n[hosts.a]\nallowed_groups = {value}\n')
-    assert [schema.load(path).rules(host).allowed_groups for host in "ab"] == [groups, ("staff",)]
+    assert [schema.load(path).host_settings(host).allowed_groups for host in "ab"] == [groups, ("staff",)]
 
 
 def test_a_priority_group_may_be_written_as_in_owners(path):
     path.write_text('[hosts.a]\npriority_group = "@vision"\n')
-    assert schema.load(path).rules("a").priority_group == "vision"
+    assert schema.load(path).host_settings("a").priority_group == "vision"
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_priority_group_may_be_written_as_in_owners(path):
 def test_a_guarantee_that_leaves_no_room_for_the_vacate_time_is_refused(path, tables):
     least = 600 + schema.ACCESS_MARGIN_SECONDS
     path.write_text('[jobs]\nvacate_time = "10m"\n' + tables.format(least))
-    assert schema.load(path).rules("lab-1").access_within == least
+    assert schema.load(path).host_settings("lab-1").access_within == least
     path.write_text('[jobs]\nvacate_time = "10m"\n' + tables.format(least - 1))
     assert "access_within of hosts.'lab-*' cannot be kept" in load_error(path)
     assert f"Give it at least {least:g}s, or shorten the vacate time" in load_error(path)

@@ -14,7 +14,7 @@ async def hang_when_told():
     """Act as a daemon whose event loop hangs after the first line of input."""
     systemd.take_variables()
     systemd.report_ready()
-    watchdog = asyncio.create_task(systemd.keep_watchdog_quiet())
+    watchdog = asyncio.create_task(systemd.ping_watchdog())
     await asyncio.to_thread(input)
     print("NOTIFY_SOCKET" in os.environ, flush=True)
     input()

@@ -5,7 +5,7 @@ import threading
 import time
 
 from sojourn.feeds.event_log import EventLog
-from sojourn.feeds.web import Website
+from sojourn.feeds.web import WebServer
 from sojourn.feeds.zeromq_feed import Publisher
 from sojourn.membership.members import Identity
 
@@ -25,7 +25,7 @@ class Site:
         self._publisher.close()
 
     async def _open(self, token, keys):
-        self.website, self._publisher = Website(self.events, token), Publisher(self.events, self.identity, keys)
+        self.website, self._publisher = WebServer(self.events, token), Publisher(self.events, self.identity, keys)
         self.port = await self.website.listen("127.0.0.1", 0)
         self.feed_port = await self._publisher.listen("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{self.port}"

@@ -13,7 +13,7 @@ from sojourn.feeds.history import KEPT_SECONDS
 from sojourn.model.hosts import HostState
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import Reason
-from sojourn.policy.decisions import Decision
+from sojourn.policy.decisions import PlanDecision
 from tests.sojourn.feeds.pools import TASK, host, move, task
 
 
@@ -26,8 +26,8 @@ def test_readers_that_join_late_or_fall_behind_all_get_the_same_state():
     rng, events, snapshots = random.Random(1), EventLog(7, ()), defaultdict(int)
     readers = {every: (None, ClientState(), {}) for every in (1, 3, 150)}
     for turn in range(1, 451):
-        events.moved(move(turn, "h1", "h2")) if rng.random() < 0.6 else None
-        events.decide("move", Decision(TASK.task, "h2", "Why not.")) if rng.random() < 0.6 else None
+        events.record_move(move(turn, "h1", "h2")) if rng.random() < 0.6 else None
+        events.record_decision("move", PlanDecision(TASK.task, "h2", "Why not.")) if rng.random() < 0.6 else None
         hosts = [host(f"h{number}", rng.choice((1, 2))) for number in rng.sample(range(6), 5)]
         events.publish(hosts, [task(number, cpu=rng.choice((0, 1))) for number in rng.sample(range(9), 6)], turn)
         for every, (position, state, sequences) in readers.items():
@@ -35,7 +35,7 @@ def test_readers_that_join_late_or_fall_behind_all_get_the_same_state():
                 reached, messages = read(events, position)
                 readers[every] = reached, state, sequences
                 for data in messages:
-                    state.take(data)
+                    state.apply(data)
                     if (message := json.loads(data))["topic"] == "snapshot":
                         sequences.update(message["sequences"])
                         snapshots[every] += 1
@@ -63,18 +63,18 @@ def test_an_update_has_only_what_has_changed_and_always_a_hosts_message():
 def test_a_path_has_the_moves_that_were_made_each_once():
     events = EventLog(7, [move(1, "h1", "h2"), move(2, "h2", "h4", MoveOutcome.ROLLED_BACK)])
     for _ in range(2):
-        events.moved(move(3, "h2", "h3"))
+        events.record_move(move(3, "h2", "h3"))
         events.publish([], [replace(TASK, host="h3")], 1)
     assert (events.tasks[TASK.task].path, len(events.moves)) == (("h1", "h2", "h3"), 3)
     for number in range(4, 30):
-        events.moved(move(number, f"h{number - 1}", f"h{number}"))
+        events.record_move(move(number, f"h{number - 1}", f"h{number}"))
     events.publish([], [replace(TASK, host="h29")], 2)
     assert events.tasks[TASK.task].path == tuple(f"h{number}" for number in range(30 - LONGEST_PATH, 30))
 
 
 def test_no_command_and_no_message_of_a_reason_is_published():
     events, reasons = EventLog(7, ()), (Reason("device", "It has /home/ada/private open."),)
-    events.moved(replace(move(1, "h1", "h2", MoveOutcome.REFUSED), reasons=reasons))
+    events.record_move(replace(move(1, "h1", "h2", MoveOutcome.REFUSED), reasons=reasons))
     events.publish([], [replace(TASK, command=("private",), reasons=reasons, left_in="/private")], 1)
     published = b"".join(read(events, 0)[1] + read(events, None)[1])
     assert b'"reasons":["device"]' in published

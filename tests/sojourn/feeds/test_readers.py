@@ -90,7 +90,7 @@ def test_nothing_can_be_written_and_bad_requests_are_named(site):
 
 def test_readers_past_the_limit_are_refused_until_one_goes(site):
     with ExitStack() as stack:
-        followers = [stack.enter_context(follower(site)) for _ in range(web.MAX_ANSWERS)]
+        followers = [stack.enter_context(follower(site)) for _ in range(web.MAX_REQUESTS)]
         assert (status(site, "/api/v1/hosts"), status(site, "/metrics")) == (503, 200)
         followers[0].close()
         until(lambda: status(site, "/api/v1/hosts") == 200, "room for another")
@@ -105,7 +105,7 @@ def test_readers_that_never_read_hold_up_nobody(site, subscribe, monkeypatch):
         for turn in range(1, 151):
             site.publish([], [task(number, moves=turn, name="n" * 2000) for number in range(100)])
             assert json.loads(active.recv_multipart()[1])["sequence"] == turn
-        until(lambda: site.website.answering == 0, "the follower to be dropped")
+        until(lambda: site.website.open_requests == 0, "the follower to be dropped")
         while stalled.recv(1 << 20):
             pass
     sequences = []
@@ -138,7 +138,7 @@ def test_with_keys_only_those_get_the_zeromq_feed(tmp_path, subscribe):
     ],
 )
 def test_an_address_as_people_type_it(typed, place):
-    assert schema.parse({"feeds": {"http": typed}}, Path("sojourn.toml")).feeds.http_place == place
+    assert schema.parse({"feeds": {"http": typed}}, Path("sojourn.toml")).feeds.http_address == place
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_feed_that_would_be_open_or_is_misspelt_is_refused(table, words):
 
 
 def test_a_token_file_that_is_missing_or_weak_is_named(tmp_path):
-    feeds, identity = schema.Feeds(token_file=str(tmp_path / "token")), Identity.load_or_make(tmp_path / "key")
+    feeds, identity = schema.FeedsSection(token_file=str(tmp_path / "token")), Identity.load_or_make(tmp_path / "key")
     with pytest.raises(SojournError, match="cannot be read"):
         servers.FeedServers(feeds, identity)
     (tmp_path / "token").write_text("secret\n")
@@ -173,7 +173,7 @@ def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(tmp_path, monkey
 
     async def story():
         with socket.create_server(("127.0.0.1", 0)) as other:
-            feeds = schema.Feeds(http=(port := other.getsockname()[1]), zeromq=False)
+            feeds = schema.FeedsSection(http=(port := other.getsockname()[1]), zeromq=False)
             servers.FeedServers(feeds, Identity.load_or_make(tmp_path / "key")).open(EventLog(7, ()))
             await soon(f"cannot listen on port {port} of 127.0.0.1, and keeps trying: Address already in use")
         await soon(f"The dashboard is on port {port}")

@@ -93,21 +93,23 @@ def test_a_damaged_key_is_reported_and_not_replaced(tmp_path, content):
 
 
 def test_a_forgotten_host_stays_out_until_it_is_let_back_under_new_keys(path, tmp_path):
-    Members(path, tmp_path / "roster.json").learn(Roster(revoked=frozenset([MIGRATOR.key]), barred=frozenset(["h2"])))
+    Members(path, tmp_path / "roster.json").learn_roster(
+        Roster(revoked=frozenset([MIGRATOR.key]), blocked=frozenset(["h2"]))
+    )
     members, renewed = Members(path, tmp_path / "roster.json"), Member("h2", Role.MIGRATOR, "n" * 40)
     assert (members.by_key(MIGRATOR.key), members.hosts()) == (None, [])
     with pytest.raises(SojournError, match="revoked by `sojourn forget`"):
         members.require(MIGRATOR, path)
     path.write_bytes(msgspec.toml.encode(MembersFile(member=(renewed,))))
     assert members.by_key(renewed.key) is None
-    members.learn(Roster())
+    members.learn_roster(Roster())
     assert members.by_key(renewed.key) == renewed
     assert members.is_revoked(MIGRATOR.key)
 
 
 def test_a_learned_address_holds_until_the_list_gives_another(path, tmp_path):
     reader = Members(path, tmp_path / "roster.json", keeps_lore=False)
-    Members(path, tmp_path / "roster.json").learn(Roster({"h2": "192.0.2.7"}))
+    Members(path, tmp_path / "roster.json").learn_roster(Roster({"h2": "192.0.2.7"}))
     assert reader.find("h2", Role.MIGRATOR).address == "192.0.2.7"
     path.write_bytes(msgspec.toml.encode(MembersFile(member=(replace(MIGRATOR, address="192.0.2.88"),))))
     assert reader.find("h2", Role.MIGRATOR).address == "192.0.2.88"
@@ -123,10 +125,10 @@ def test_an_unreadable_roster_file_is_reported(path, tmp_path, text, words):
 
 def test_a_host_that_has_joined_is_remembered_and_cannot_replace_a_listed_one(path, tmp_path):
     joined = {"h2": JoinedHost("a" * 40, "c" * 40, "192.0.2.2"), "h4": JoinedHost("d" * 40, "e" * 40, "192.0.2.4")}
-    Members(path, tmp_path / "roster.json").learn(Roster(joined=joined))
+    Members(path, tmp_path / "roster.json").learn_roster(Roster(joined=joined))
     members = Members(path, tmp_path / "roster.json")
-    members.learn(Roster())  # This roster comes from a balancer that has lost its store.
+    members.learn_roster(Roster())  # This roster comes from a balancer that has lost its store.
     assert members.find("h4", Role.MIGRATOR) == Member("h4", Role.MIGRATOR, "d" * 40, "192.0.2.4")
     assert (members.find("h2", Role.MIGRATOR), members.by_key("a" * 40)) == (MIGRATOR, None)
-    members.learn(Roster(revoked=frozenset({MIGRATOR.key, "d" * 40})))
+    members.learn_roster(Roster(revoked=frozenset({MIGRATOR.key, "d" * 40})))
     assert (members.find("h2", Role.MIGRATOR).key, members.hosts()) == ("a" * 40, ["h2"])

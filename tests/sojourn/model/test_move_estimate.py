@@ -2,7 +2,7 @@
 
 import pytest
 
-from sojourn.model.move_estimate import MOST_ROUNDS, MoveParameters, TaskProfile, next_speed, predict
+from sojourn.model.move_estimate import MAX_ROUNDS, MoveParameters, TaskProfile, next_speed, predict
 from sojourn.model.moves import MoveMode
 from sojourn.text import GIB, MIB
 
@@ -18,7 +18,7 @@ def test_a_large_task_freezes_for_its_hot_set_alone():
 
 
 @pytest.mark.parametrize(
-    "task", [TaskProfile(MIB / 4), TaskProfile(0, late_bytes=GIB), TaskProfile(GIB, hot_bytes=GIB)]
+    "task", [TaskProfile(MIB / 4), TaskProfile(0, freeze_only_bytes=GIB), TaskProfile(GIB, hot_bytes=GIB)]
 )
 def test_precopy_is_not_chosen_where_it_would_not_help(task):
     assert predict(task, GIGABIT).mode is MoveMode.STOP
@@ -43,7 +43,7 @@ def test_a_task_that_writes_faster_than_the_link_converges_only_if_it_may_be_slo
         (3, GIB, GIB, 0.4, 0.25),
         (4, GIB, GIB, 0.25, None),
         (1, GIB, MIB / 2, 1.0, None),
-        (MOST_ROUNDS, GIB, 100 * MIB, 1.0, None),
+        (MAX_ROUNDS, GIB, 100 * MIB, 1.0, None),
     ],
 )
 def test_rounds_go_on_while_they_help(number, sent, left, speed, expected):

@@ -8,9 +8,9 @@ from sojourn.model.selectors import (
     check_host,
     check_job_name,
     find_tasks,
-    matches,
-    only_task,
+    host_matches,
     parse_signal,
+    single_task,
     split_globs,
 )
 from sojourn.model.tasks import TaskInfo, TaskState
@@ -23,7 +23,7 @@ def task(job, name=None, uid=ME, state=TaskState.RUNNING, started_at=0.0):
 
 
 def find_task(reference, tasks, uid):
-    return only_task(find_tasks(reference, tasks, uid))
+    return single_task(find_tasks(reference, tasks, uid))
 
 
 @pytest.mark.parametrize("reference", ["k3f9.0", "k3f9", "k3", "train"])
@@ -97,4 +97,4 @@ def test_an_invalid_signal_is_refused(text):
 def test_a_comma_within_brackets_does_not_split_a_glob():
     globs = split_globs("lab-*, gpu-[1,3] big")
     assert globs == ["lab-*", "gpu-[1,3]", "big"]
-    assert [matches(f"gpu-{number}", globs) for number in (1, 2, 3)] == [True, False, True]
+    assert [host_matches(f"gpu-{number}", globs) for number in (1, 2, 3)] == [True, False, True]

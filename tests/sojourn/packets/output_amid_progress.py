@@ -5,10 +5,10 @@ import os
 from sojourn.packets import progress
 
 progress._REDRAW_SECONDS = 0
-bar = progress.Bar()
+bar = progress.ProgressLine()
 for done, data in enumerate([b"one\n", b"tw", b"o\n"]):
     bar.show(done, 0, 0, 4, 1)
-    bar.make_way(data)
+    bar.erase_before(data)
     os.write(1, data)
 bar.show(3, 0, 0, 4, 1)
 os._exit(0)

@@ -11,7 +11,7 @@ import pytest
 
 from sojourn.packets import frames, worker
 from sojourn.packets.frames import Channel
-from sojourn.packets.worker_server import JOINED, MAX_STRANGERS, WorkerServer
+from sojourn.packets.worker_server import JOINED, MAX_UNAUTHENTICATED, WorkerServer
 
 SETUP = frames.Setup("input")
 
@@ -26,7 +26,13 @@ def socket_ends():
 def random_message(rng):
     data, numbers = rng.randbytes(rng.choice((0, 3, 3000))), tuple(rng.sample(range(1 << 40), rng.randrange(4)))
     return rng.choice(
-        [frames.Run(7, data), frames.Done(7, rng.random(), True, data), frames.Stop(numbers), frames.Beat(), SETUP]
+        [
+            frames.RunPacket(7, data),
+            frames.PacketDone(7, rng.random(), True, data),
+            frames.StopPackets(numbers),
+            frames.WorkerHeartbeat(),
+            SETUP,
+        ]
     )
 
 
@@ -59,7 +65,7 @@ def test_a_damaged_stream_gives_messages_or_a_broken_connection():
             theirs.sendall(stream)
             (channel := Channel(ours, 1 << 16)).fill()
             try:
-                assert isinstance(channel.take(), frames.Message | None)
+                assert isinstance(channel.take(), frames.WorkerMessage | None)
             except ConnectionAbortedError:
                 broken += 1
     assert 100 < broken < 1000
@@ -81,7 +87,7 @@ class MainProgram:
         self.address, self.received, self.clients = listener.getsockname(), [], []
 
     def serve(self):
-        for connection, message in self.server.hear(self.server.wait(), time.monotonic()):
+        for connection, message in self.server.receive(self.server.wait(), time.monotonic()):
             self.received.append(message)
             self.server.flush(connection)
 
@@ -97,7 +103,9 @@ class MainProgram:
         return channel.receive()
 
     def answer(self, nonce, task="k3f9.0", secret=None, role="worker"):
-        return frames.Answer(task, b"ours", frames.proof(secret or self.server.secret, role, nonce, task, b"ours"))
+        return frames.ChallengeResponse(
+            task, b"ours", frames.proof(secret or self.server.secret, role, nonce, task, b"ours")
+        )
 
 
 @pytest.fixture
@@ -116,7 +124,7 @@ def test_a_worker_with_the_secret_is_accepted_once(main: MainProgram):
     with pytest.raises(ConnectionResetError):
         main.exchange(duplicate, main.answer(nonce))
     assert main.received == [JOINED]
-    assert list(main.server.links) == ["k3f9.0"]
+    assert list(main.server.workers) == ["k3f9.0"]
 
 
 @pytest.mark.parametrize(
@@ -126,8 +134,8 @@ def test_a_worker_with_the_secret_is_accepted_once(main: MainProgram):
         lambda main, nonce: main.answer(main.connect()[1]),
         lambda main, nonce: main.answer(nonce, role="main"),
         lambda main, nonce: main.answer(nonce, task=""),
-        lambda main, nonce: frames.Done(1, 0.0, False, b"a result"),
-        lambda main, nonce: frames.Define(bytes(frames.GREETING_BYTES)),
+        lambda main, nonce: frames.PacketDone(1, 0.0, False, b"a result"),
+        lambda main, nonce: frames.DefineFunction(bytes(frames.HANDSHAKE_BYTES)),
     ],
     ids=["wrong secret", "replayed answer", "wrong role", "no task", "no handshake", "too long"],
 )
@@ -135,12 +143,12 @@ def test_any_other_client_is_disconnected_and_its_messages_are_dropped(main: Mai
     channel, nonce = main.connect()
     with pytest.raises(ConnectionResetError):
         main.exchange(channel, handshake(main, nonce))
-    assert (main.received, main.server.links) == ([], {})
+    assert (main.received, main.server.workers) == ([], {})
 
 
 def test_silent_clients_are_disconnected_to_make_room_for_a_worker(main):
     first, _ = main.connect()
-    for _ in range(MAX_STRANGERS):
+    for _ in range(MAX_UNAUTHENTICATED):
         channel, nonce = main.connect()
     assert isinstance(main.exchange(channel, main.answer(nonce)), frames.Welcome)
     with pytest.raises(ConnectionResetError):

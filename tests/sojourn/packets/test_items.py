@@ -7,7 +7,7 @@ import random
 import pytest
 
 from sojourn.errors import SojournError
-from sojourn.packets.items import MAX_ITEM_BYTES, Item, Template, read
+from sojourn.packets.items import MAX_ITEM_BYTES, CommandTemplate, InputItem, read
 
 WORDS = ["a b", "  led and trailed ", "it's", '"so"', "$(id) `id`; *", "-n", "{}", "\\n", "größe", "東京", "שלום", "😀"]
 WORDS += ["tab\tbed", "form\ffeed", "next\x85line", "line\u2028separator"]
@@ -39,17 +39,17 @@ def test_lines_are_the_same_however_they_were_saved(bom, encoding, ending):
         rng = random.Random(seed)
         lines = rng.choices([*WORDS, "", " \t"], k=rng.randrange(12))
         data = (bom + ending.join(lines) + rng.choice(("", ending))).encode(encoding)
-        expected = [Item(number, line.encode()) for number, line in enumerate(lines, 1) if line.strip(" \t")]
+        expected = [InputItem(number, line.encode()) for number, line in enumerate(lines, 1) if line.strip(" \t")]
         assert items(data, seed=seed) == expected, seed
 
 
 def test_a_name_that_is_not_utf8_passes_through_and_joined_files_lose_each_bom():
     assert items(b"\xef\xbb\xbfa\n\xef\xbb\xbfcaf\xe9\n\xff\n") == [
-        Item(1, b"a"),
-        Item(2, b"caf\xe9"),
-        Item(3, b"\xff"),
+        InputItem(1, b"a"),
+        InputItem(2, b"caf\xe9"),
+        InputItem(3, b"\xff"),
     ]
-    assert items(b"\xff\n") == [Item(1, b"\xff")]
+    assert items(b"\xff\n") == [InputItem(1, b"\xff")]
 
 
 @pytest.mark.timeout(10)
@@ -57,12 +57,12 @@ def test_a_short_first_line_is_read_while_the_pipe_is_still_open():
     reader, writer = os.pipe()
     with open(reader, "rb") as file, open(writer, "wb", buffering=0) as pipe:
         pipe.write(b"1\n")
-        assert next(read(file, nul=False)) == Item(1, b"1")
+        assert next(read(file, nul=False)) == InputItem(1, b"1")
 
 
 def test_damaged_utf16_spoils_only_its_own_line():
     data = "\ufeffa\ud800\nb\n".encode("utf-16-le", "surrogatepass")
-    assert items(data) == [Item(1, "a\ufffd".encode()), Item(2, b"b")]
+    assert items(data) == [InputItem(1, "a\ufffd".encode()), InputItem(2, b"b")]
 
 
 def test_nul_separated_items_are_taken_byte_for_byte():
@@ -78,7 +78,7 @@ def test_nul_separated_items_are_taken_byte_for_byte():
 def test_an_item_that_is_too_long_fails_alone(end, extra):
     longest = b"x" * MAX_ITEM_BYTES
     first, long, last = items(end.join([longest, longest + b"y" * extra, b"z"]), nul=end == b"\0")
-    assert (first, last) == (Item(1, longest), Item(3, b"z"))
+    assert (first, last) == (InputItem(1, longest), InputItem(3, b"z"))
     assert "longer than the 128 KiB" in long.problem
 
 
@@ -98,7 +98,10 @@ def test_a_nul_in_a_line_suggests_the_option_for_nuls():
     ],
 )
 def test_the_line_replaces_the_placeholders(command, placeholder, words):
-    assert Template(command.split(), placeholder).fill(Item(7, b"in/a {}.tar.gz")).decode().split("\0") == words
+    assert (
+        CommandTemplate(command.split(), placeholder).fill(InputItem(7, b"in/a {}.tar.gz")).decode().split("\0")
+        == words
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,4 +116,4 @@ def test_the_line_replaces_the_placeholders(command, placeholder, words):
 )
 def test_a_placeholder_in_a_shell_script_is_refused(command):
     with pytest.raises(SojournError, match=r"""sh -c '… "\$1" …' sh \{\}"""):
-        Template(command, None)
+        CommandTemplate(command, None)

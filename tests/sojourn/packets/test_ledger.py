@@ -18,7 +18,7 @@ def path(tmp_path):
     """Return the path of a ledger with one finished and one unfinished packet."""
     with closing(Ledger(tmp_path / "ledger")) as first:
         first.claim(b"work", "the first program")
-        first.check_first(b"done")
+        first.check_first_packet(b"done")
         done, _ = (first.add(first.add_function(b"f"), b"payload", None, key, None) for key in (b"done", b"open"))
         first.finish([(b"result", False, done)])
     return tmp_path / "ledger"
@@ -27,12 +27,12 @@ def path(tmp_path):
 def test_the_next_run_finds_results_without_their_payloads_and_each_packet_once(path):
     with closing(Ledger(path)) as second:
         second.claim(b"work", "the first program")
-        done, unfinished = second.earlier(b"done"), second.earlier(b"open")
-        assert (done.finished, unfinished.finished, second.earlier(b"new")) == (True, False, None)
-        assert second.packet(second.take_up(unfinished)).payload == b"payload"
-        assert second.packet(number := second.take_up(done)).payload is None
+        done, unfinished = second.find_earlier(b"done"), second.find_earlier(b"open")
+        assert (done.finished, unfinished.finished, second.find_earlier(b"new")) == (True, False, None)
+        assert second.packet(second.carry_over(unfinished)).payload == b"payload"
+        assert second.packet(number := second.carry_over(done)).payload is None
         assert second.take(number) == (b"done", b"result")
-        assert second.earlier() is None
+        assert second.find_earlier() is None
     assert path.stat().st_mode & 0o077 == 0
     assert os.listdir(path.parent) == ["ledger"]
 
@@ -44,9 +44,9 @@ def test_other_work_is_refused_and_changes_nothing(path):
             second.claim(b"other", "another program")
         second.claim(b"work", "another program")
         with pytest.raises(LedgerError, match="does not have this run's first packet"):
-            second.check_first(b"other")
+            second.check_first_packet(b"other")
         with pytest.raises(LedgerError, match="it was made by the first program"):
-            second.check_maker()
+            second.check_title()
     assert path.read_bytes() == before
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from sojourn.packets import LedgerError, frames, line_protocol
-from sojourn.packets.dispatcher import Dispatcher, Handling
+from sojourn.packets.dispatcher import Dispatcher, RetryPolicy
 from sojourn.packets.ledger import Ledger
 from sojourn.packets.line_protocol import LineServer, escape, unescape
 
@@ -44,7 +44,7 @@ def serving(*command, ledger=None, workers=1, seconds=None, **retry_options):
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor())
         (opened := Ledger(ledger)).claim(b"work", "a test")
-        dispatcher = Dispatcher(opened, frames.Setup("input", seconds), Handling(**retry_options))
+        dispatcher = Dispatcher(opened, frames.Setup("input", seconds), RetryPolicy(**retry_options))
         dispatcher.listen(listener := socket.create_server(("127.0.0.1", 0)))
         for number in range(workers):
             environment = os.environ | {frames.SECRET_VARIABLE: dispatcher.secret, "SOJOURN_TASK": f"w{number}.0"}

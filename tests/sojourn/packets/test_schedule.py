@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
-from sojourn.packets.schedule import MOST_AHEAD, Dismiss, Give, Recall, Schedule, Stop
+from sojourn.packets.schedule import MAX_PREFETCH, AssignOrder, DismissOrder, RecallOrder, Schedule, StopOrder
 
 
 def started(workers, packets, tries=3, retries=0) -> Schedule:
@@ -15,7 +15,7 @@ def started(workers, packets, tries=3, retries=0) -> Schedule:
         schedule.add(packet)
     for now, name in enumerate(workers):
         schedule.join(name)
-        assert schedule.plan(now) == [Give(name, (now + 1,))]
+        assert schedule.plan(now) == [AssignOrder(name, (now + 1,))]
     return schedule
 
 
@@ -29,15 +29,15 @@ def test_at_a_barrier_the_most_overdue_is_copied_first_and_the_first_result_stop
     schedule = started("abcd", 4)
     schedule.add_barrier()
     assert schedule.finished("d", 4, 5, 8)
-    assert schedule.plan(8) == [Give("d", (1,))]
+    assert schedule.plan(8) == [AssignOrder("d", (1,))]
     assert schedule.finished("c", 3, 7, 9)
-    assert schedule.plan(9) == [Give("c", (2,))]
+    assert schedule.plan(9) == [AssignOrder("c", (2,))]
     assert schedule.finished("d", 1, 5, 13)
-    assert schedule.plan(13)[0] == Stop("a", (1,))
+    assert schedule.plan(13)[0] == StopOrder("a", (1,))
     assert not schedule.finished("a", 1, 13, 13)
     assert not schedule.pass_barrier()
     assert schedule.finished("b", 2, 13, 14)
-    assert sorted(schedule.plan(14), key=repr) == [Stop(name, (2,)) for name in "acd"]
+    assert sorted(schedule.plan(14), key=repr) == [StopOrder(name, (2,)) for name in "acd"]
     assert [schedule.pass_barrier(), schedule.pass_barrier()] == [True, False]
 
 
@@ -46,7 +46,7 @@ def test_what_comes_after_a_barrier_does_not_hold_it_up():
     schedule.add_barrier()
     schedule.add(2)
     schedule.join("b")
-    assert schedule.plan(1) == [Give("b", (1,))]
+    assert schedule.plan(1) == [AssignOrder("b", (1,))]
     schedule.finished("b", 1, 5, 6)
     assert schedule.pass_barrier()
     assert 2 in schedule
@@ -55,17 +55,17 @@ def test_what_comes_after_a_barrier_does_not_hold_it_up():
 def test_a_silent_worker_keeps_its_packet_and_may_still_win():
     schedule = started("a", 1)
     schedule.join("b")
-    schedule.absent("a", 5)
-    assert schedule.plan(5) == [Give("b", (1,))]
-    schedule.present("a")
+    schedule.mark_silent("a", 5)
+    assert schedule.plan(5) == [AssignOrder("b", (1,))]
+    schedule.mark_responsive("a")
     assert schedule.finished("a", 1, 6, 6)
-    assert schedule.plan(6) == [Stop("b", (1,))]
+    assert schedule.plan(6) == [StopOrder("b", (1,))]
     assert not schedule.finished("b", 1, 1, 6)
 
 
 def test_a_host_that_falls_silent_is_not_the_fault_of_its_packet():
     schedule = started("a", 1, tries=1)
-    schedule.absent("a", 5)
+    schedule.mark_silent("a", 5)
     assert schedule.lost("a", 6) is None
     assert 1 in schedule
 
@@ -73,16 +73,16 @@ def test_a_host_that_falls_silent_is_not_the_fault_of_its_packet():
 def test_a_retiring_worker_finishes_what_it_has_begun_and_gives_back_the_rest():
     schedule = started("a", 5)
     schedule.finished("a", 1, 0.1, 1)
-    assert schedule.plan(1) == [Give("a", (2,)), Give("a", (3,))]
+    assert schedule.plan(1) == [AssignOrder("a", (2,)), AssignOrder("a", (3,))]
     schedule.retire("a")
-    assert schedule.plan(1) == [Recall("a", (3,))]
+    assert schedule.plan(1) == [RecallOrder("a", (3,))]
     schedule.returned("a", [3], 1)
     assert schedule.plan(1) == []
     assert schedule.finished("a", 2, 0.1, 2)
-    assert schedule.plan(2) == [Dismiss("a")]
+    assert schedule.plan(2) == [DismissOrder("a")]
 
 
-@pytest.mark.parametrize(("seconds", "most"), [(1e-5, MOST_AHEAD), (0.01, 6), (0.1, 2), (3, 1)])
+@pytest.mark.parametrize(("seconds", "most"), [(1e-5, MAX_PREFETCH), (0.01, 6), (0.1, 2), (3, 1)])
 def test_enough_packets_are_prefetched_to_hide_a_round_trip(seconds, most):
     schedule, held = started("a", 2000), deque([1])
     for _ in range(600):
@@ -100,12 +100,12 @@ class Worker:
 
     def handle_order(self):
         match self.inbox.popleft():
-            case Give(_, packets):
+            case AssignOrder(_, packets):
                 self.queue += packets
-            case Stop(_, packets):
+            case StopOrder(_, packets):
                 self.queue = deque(packet for packet in self.queue if packet not in packets)
                 self.current = None if self.current in packets else self.current
-            case Recall(_, packets):
+            case RecallOrder(_, packets):
                 self.outbox.append(("returned", [packet for packet in self.queue if packet in packets]))
                 self.queue = deque(packet for packet in self.queue if packet not in packets)
         self.begin()
@@ -160,12 +160,12 @@ class World:
             self.lose(name)
         elif worker.silent:
             worker.silent = False
-            self.schedule.present(name)
+            self.schedule.mark_responsive(name)
         elif self.rng.random() < 0.3:
             self.schedule.retire(name)
         else:
             worker.silent = True
-            self.schedule.absent(name, self.now)
+            self.schedule.mark_silent(name, self.now)
 
     def work(self):
         if not (responsive := [name for name, worker in self.workers.items() if not worker.silent]):
@@ -190,7 +190,7 @@ class World:
         elif what == "kills all":
             self.lose(name)
         elif what == "kills":
-            if self.schedule.killed(name, packet, self.now):
+            if self.schedule.runner_died(name, packet, self.now):
                 self.end(packet, "gave up")
         elif self.schedule.finished(name, packet, self.seconds, self.now, failed=what == "fails"):
             self.end(packet, what)
@@ -199,10 +199,10 @@ class World:
         self.now += 0.01
         act()
         for order in self.schedule.plan(self.now):
-            if isinstance(order, Dismiss):
+            if isinstance(order, DismissOrder):
                 self.lose(order.worker)
             elif worker := self.workers.get(order.worker):
-                assert not (isinstance(order, Give) and (worker.silent or set(order.packets) & self.ends.keys()))
+                assert not (isinstance(order, AssignOrder) and (worker.silent or set(order.packets) & self.ends.keys()))
                 worker.inbox.append(order)
         while self.schedule.pass_barrier():
             assert self.ends.keys() >= set(range(1, self.barriers.popleft() + 1))

@@ -1,7 +1,7 @@
 """Short ways to write a snapshot. Sizes are in GiB, and moving or checkpointing 1 GiB is expected to take a second."""
 
 from sojourn.policy import plan
-from sojourn.policy.snapshot import Host, Newcomer, Request, Snapshot, Task
+from sojourn.policy.snapshot import HostView, NewTask, PoolSnapshot, StartRequest, TaskView
 from sojourn.text import GIB
 from tests.sojourn.policy.worlds import GROUPS, PRICES, VISION
 
@@ -10,7 +10,7 @@ SIGNAL_AT = 65  # kill signals are due this many seconds after a job for a `grou
 
 
 def host(name, room=0, **facts):
-    return Host(name, 4, 0.0, int(room * GIB), **facts)
+    return HostView(name, 4, 0.0, int(room * GIB), **facts)
 
 
 def group_host(name, room=0, **facts):
@@ -18,17 +18,17 @@ def group_host(name, room=0, **facts):
 
 
 def task(name, on, size=1, uid=GUEST, cpu_seconds=10, **facts):
-    return Task(name, on, 1.0, cpu_seconds, size * GIB, uid=uid, groups=GROUPS[uid], **facts)
+    return TaskView(name, on, 1.0, cpu_seconds, size * GIB, uid=uid, groups=GROUPS[uid], **facts)
 
 
 def job(name, size=0, uid=MEMBER, waited=0, gpus=0, on=None, **facts):
-    newcomer = Newcomer(name, claim_bytes=size * GIB, gpus=gpus, hosts=on and frozenset([on]))
-    return Request(name, (newcomer,), uid, GROUPS[uid], waited, **facts)
+    newcomer = NewTask(name, requested_bytes=size * GIB, gpus=gpus, hosts=on and frozenset([on]))
+    return StartRequest(name, (newcomer,), uid, GROUPS[uid], waited, **facts)
 
 
 def scene(*things, **facts):
-    parts = (tuple(thing for thing in things if isinstance(thing, kind)) for kind in (Host, Task, Request))
-    return Snapshot(*parts, **{"automatic": False, "prices": PRICES} | facts)
+    parts = (tuple(thing for thing in things if isinstance(thing, kind)) for kind in (HostView, TaskView, StartRequest))
+    return PoolSnapshot(*parts, **{"automatic": False, "timing": PRICES} | facts)
 
 
 def actions(*things, **facts):

@@ -8,36 +8,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sojourn.balancer.state.observations import HostNotes
+from sojourn.balancer.state.observations import HostTracker
 from sojourn.model.hosts import Sample
 from sojourn.policy import balancing, plan
 from sojourn.policy.explain import best_destination
-from sojourn.policy.snapshot import Host, Newcomer, Prices, Request, Snapshot, Task
+from sojourn.policy.snapshot import HostView, MoveTiming, NewTask, PoolSnapshot, StartRequest, TaskView
 from sojourn.text import GIB, MIB
 
 repeatable = settings(derandomize=True, deadline=None, max_examples=100)
 
 
 def host(name, cpus=1.0, owner_load=0.0, room=GIB, **fields):
-    return Host(name, cpus, owner_load, room, **fields)
+    return HostView(name, cpus, owner_load, room, **fields)
 
 
 def new_task(name="n", origin="h1", **fields):
-    return Newcomer(name, origin=origin, **fields)
+    return NewTask(name, origin=origin, **fields)
 
 
 def starts(hosts, tasks, *new_tasks):
     """Return the host of each task of one job."""
-    made = plan(Snapshot(hosts, tasks, (Request("job", new_tasks),)))
+    made = plan(PoolSnapshot(hosts, tasks, (StartRequest("job", new_tasks),)))
     return [decision.host for decision in made.starts.get("job", ())]
 
 
 def routes(*parts, **fields):
-    return [(move.task, move.host) for move in plan(Snapshot(*parts, **fields)).moves]
+    return [(move.task, move.host) for move in plan(PoolSnapshot(*parts, **fields)).moves]
 
 
 def spinners(count, on="h1", **changes):
-    return tuple(replace(Task(f"{on}t{n}", on, 1.0, 60.0, 10 * MIB), **changes) for n in range(count))
+    return tuple(replace(TaskView(f"{on}t{n}", on, 1.0, 60.0, 10 * MIB), **changes) for n in range(count))
 
 
 def carried_out(snapshot, moves):
@@ -46,7 +46,7 @@ def carried_out(snapshot, moves):
     for task in snapshot.tasks:
         room[task.host] += task.memory_bytes
         room[going.get(task.id, task.host)] -= task.memory_bytes
-    return Snapshot(
+    return PoolSnapshot(
         tuple(replace(one, memory_room_bytes=room[one.name]) for one in snapshot.hosts),
         tuple(replace(task, host=going.get(task.id, task.host)) for task in snapshot.tasks),
     )
@@ -67,19 +67,19 @@ HALF_CORES = tuple(host(name, 0.5) for name in ("h1", "h2", "h3"))
 
 
 def test_six_tasks_on_one_host_spread_over_three_in_the_fewest_moves():
-    assert settle(Snapshot(HALF_CORES, spinners(6))) == ({"h1": 2, "h2": 2, "h3": 2}, 4)
+    assert settle(PoolSnapshot(HALF_CORES, spinners(6))) == ({"h1": 2, "h2": 2, "h3": 2}, 4)
 
 
 def test_a_larger_host_takes_more():
-    assert settle(Snapshot((host("h1"), host("h2", 4)), spinners(5)))[0] == {"h1": 1, "h2": 4}
+    assert settle(PoolSnapshot((host("h1"), host("h2", 4)), spinners(5)))[0] == {"h1": 1, "h2": 4}
 
 
 def test_an_owner_drives_tasks_off():
-    assert settle(Snapshot((host("h1", owner_load=3), host("h2")), spinners(2))) == ({"h2": 2}, 2)
+    assert settle(PoolSnapshot((host("h1", owner_load=3), host("h2")), spinners(2))) == ({"h2": 2}, 2)
 
 
 def test_the_odd_task_is_not_passed_to_and_fro():
-    assert plan(Snapshot(PAIR, spinners(2) + spinners(1, "h2"))).moves == []
+    assert plan(PoolSnapshot(PAIR, spinners(2) + spinners(1, "h2"))).moves == []
 
 
 @pytest.mark.parametrize(
@@ -90,22 +90,22 @@ def test_the_odd_task_is_not_passed_to_and_fro():
         pytest.param({"pinned": True}, id="pinned"),
         pytest.param({"gpus": 1}, id="with-a-gpu"),
         pytest.param({"hosts": frozenset({"h1"})}, id="limited"),
-        pytest.param({"rested_seconds": 1.0}, id="just-moved"),
+        pytest.param({"since_move_seconds": 1.0}, id="just-moved"),
         pytest.param({"load": 0.01}, id="idle"),
-        pytest.param({"barred": frozenset({"h2"})}, id="barred"),
+        pytest.param({"avoided_hosts": frozenset({"h2"})}, id="avoided_hosts"),
         pytest.param({"memory_bytes": GIB + 1}, id="too-big"),
         pytest.param({"memory_bytes": 700 * MIB, "cpu_seconds": 1.0}, id="costs-more-than-it-gains"),
     ],
 )
 def test_a_task_stays_where_an_ordinary_one_would_move(field):
     hosts = (host("h1", owner_load=3), host("h2"))
-    assert len(plan(Snapshot(hosts, spinners(1))).moves) == 1
-    assert plan(Snapshot(hosts, spinners(1, **field))).moves == []
+    assert len(plan(PoolSnapshot(hosts, spinners(1))).moves) == 1
+    assert plan(PoolSnapshot(hosts, spinners(1, **field))).moves == []
 
 
 def test_the_oldest_task_moves_and_the_sentence_says_why():
     young, old = spinners(2)
-    (move,) = plan(Snapshot(PAIR, (young, replace(old, cpu_seconds=600)))).moves
+    (move,) = plan(PoolSnapshot(PAIR, (young, replace(old, cpu_seconds=600)))).moves
     assert move.sentence == (
         "Moving h1t1 from h1 to h2: it should get 1.00 of a core instead of 0.50, "
         "and save 20 min for a move of about 600 ms."
@@ -114,21 +114,21 @@ def test_the_oldest_task_moves_and_the_sentence_says_why():
 
 def test_a_move_under_way_counts_as_made():
     first, second = spinners(2)
-    assert plan(Snapshot(PAIR, (replace(first, heading="h2"), second))).moves == []
+    assert plan(PoolSnapshot(PAIR, (replace(first, destination="h2"), second))).moves == []
 
 
 def test_a_move_under_way_has_its_room_set_aside():
     first, *rest = spinners(6, memory_bytes=600 * MIB)
-    assert plan(Snapshot(PAIR, (replace(first, heading="h2"), *rest))).moves == []
+    assert plan(PoolSnapshot(PAIR, (replace(first, destination="h2"), *rest))).moves == []
 
 
 def test_a_move_to_a_host_that_fell_silent_does_not_stop_the_rest():
     first, *rest = spinners(3)
-    assert [move.host for move in plan(Snapshot(PAIR, (replace(first, heading="gone"), *rest))).moves] == ["h2"]
+    assert [move.host for move in plan(PoolSnapshot(PAIR, (replace(first, destination="gone"), *rest))).moves] == ["h2"]
 
 
 def test_with_balancing_off_tasks_are_placed_but_not_moved():
-    result = plan(Snapshot(PAIR, spinners(4), (Request("job", (new_task(),)),), automatic=False))
+    result = plan(PoolSnapshot(PAIR, spinners(4), (StartRequest("job", (new_task(),)),), automatic=False))
     assert result.moves == []
     assert [one.sentence for one in result.starts["job"]] == ["Starting n on h2, where it should get 1.00 of a core."]
 
@@ -136,7 +136,7 @@ def test_with_balancing_off_tasks_are_placed_but_not_moved():
 def test_a_burst_of_new_tasks_is_spread():
     burst, even = [new_task(f"n{n}") for n in range(6)], {"h1": 2, "h2": 2, "h3": 2}
     assert Counter(starts(HALF_CORES, (), *burst)) == even
-    made = plan(Snapshot(HALF_CORES, (), tuple(Request(one.id, (one,)) for one in burst)))
+    made = plan(PoolSnapshot(HALF_CORES, (), tuple(StartRequest(one.id, (one,)) for one in burst)))
     assert Counter(decision.host for (decision,) in made.starts.values()) == even
 
 
@@ -155,9 +155,9 @@ def test_with_no_host_nothing_is_placed():
 def test_the_best_destination_is_another_host_and_one_that_fits():
     (task,) = tasks = spinners(1)
     full, busy = host("full", room=0), host("busy", owner_load=5)
-    assert best_destination(Snapshot((host("h1"), full, busy), tasks), task) == "busy"
-    assert best_destination(Snapshot((host("h1"), full), tasks), task) == "full"
-    assert best_destination(Snapshot((host("h1"),), tasks), task) is None
+    assert best_destination(PoolSnapshot((host("h1"), full, busy), tasks), task) == "busy"
+    assert best_destination(PoolSnapshot((host("h1"), full), tasks), task) == "full"
+    assert best_destination(PoolSnapshot((host("h1"),), tasks), task) is None
 
 
 @st.composite
@@ -168,18 +168,18 @@ def clusters(draw):
     names = [f"h{n}" for n in range(draw(st.integers(2, 5)))]
     hosts = [host(name, one_of(0.5, 1, 2, 8), one_of(0, 0.3, 1, 4), one_of(4 * GIB, GIB, 0, -MIB)) for name in names]
     tasks = [
-        Task(
+        TaskView(
             f"t{n}",
             one_of(*names),
             one_of(1, 0, 0.2, 0.7, 2, 6),
             one_of(5000, 30, 0.1),
             one_of(MIB, 300 * MIB, 900 * MIB),
             movable=one_of(True, True, True, False),
-            barred=frozenset({one_of("none", *names)}),
+            avoided_hosts=frozenset({one_of("none", *names)}),
         )
         for n in range(draw(st.integers(1, 16)))
     ]
-    return Snapshot(tuple(hosts), tuple(tasks))
+    return PoolSnapshot(tuple(hosts), tuple(tasks))
 
 
 @repeatable
@@ -197,59 +197,61 @@ def test_a_plan_keeps_to_room_pins_backoffs_and_the_limit_on_moves(snapshot):
         arriving = [tasks[move.task] for move in moves if move.host == one.name]
         leaving = [move for move in moves if tasks[move.task].host == one.name]
         assert sum(task.memory_bytes for task in arriving) <= max(0, one.memory_room_bytes)
-        assert all(task.movable and one.name not in (task.host, *task.barred) for task in arriving)
+        assert all(task.movable and one.name not in (task.host, *task.avoided_hosts) for task in arriving)
         assert len(arriving) + len(leaving) <= snapshot.moves_per_host
 
 
 @repeatable
 @given(clusters())
 def test_the_order_of_a_snapshot_does_not_matter(snapshot):
-    assert plan(snapshot) == plan(Snapshot(snapshot.hosts[::-1], snapshot.tasks[::-1]))
+    assert plan(snapshot) == plan(PoolSnapshot(snapshot.hosts[::-1], snapshot.tasks[::-1]))
 
 
 @repeatable
 @given(st.integers(2, 5), st.integers(1, 20), st.sampled_from([0.5, 1, 4]), st.data())
 def test_noise_on_a_balanced_cluster_moves_nothing(host_count, task_count, cpus, data):
     hosts = [host(f"h{n}", cpus, data.draw(st.floats(0, 0.1))) for n in range(host_count)]
-    tasks = [Task(f"t{n}", f"h{n % host_count}", data.draw(st.floats(0.95, 1.05)), 1e6, MIB) for n in range(task_count)]
-    assert plan(Snapshot(tuple(hosts), tuple(tasks))).moves == []
+    tasks = [
+        TaskView(f"t{n}", f"h{n % host_count}", data.draw(st.floats(0.95, 1.05)), 1e6, MIB) for n in range(task_count)
+    ]
+    assert plan(PoolSnapshot(tuple(hosts), tuple(tasks))).moves == []
 
 
 @pytest.mark.parametrize("task_count", [2, 3, 4, 5])
 def test_noise_in_one_hosts_samples_is_not_taken_for_an_owner_at_work(task_count):
-    notes, draw = HostNotes(sample=Sample(1.0, 0.0, GIB, GIB)), random.Random(task_count)
-    tasks = tuple(Task(f"t{n}", f"h{2 - n % 2}", 1.0, 1e6, MIB) for n in range(task_count))
+    notes, draw = HostTracker(sample=Sample(1.0, 0.0, GIB, GIB)), random.Random(task_count)
+    tasks = tuple(TaskView(f"t{n}", f"h{2 - n % 2}", 1.0, 1e6, MIB) for n in range(task_count))
     for _ in range(300):
-        notes.note_load(draw.uniform(0, 0.1), amid_own_work=False)
+        notes.record_owner_load(draw.uniform(0, 0.1), amid_own_work=False)
         assert routes((notes.view("h1", (), 0, True, 0.0), host("h2")), tasks) == []
 
 
 @pytest.mark.parametrize(("dip", "peak", "moves"), [(0, 0, 1), (1, 0, 0), (0, 1, 0)])
 def test_a_gain_that_recent_samples_do_not_all_show_moves_nothing(dip, peak, moves):
     hosts = replace(host("h1"), load_dip=dip), replace(host("h2"), load_peak=peak)
-    assert len(plan(Snapshot(hosts, spinners(3) + spinners(1, on="h2"))).moves) == moves
+    assert len(plan(PoolSnapshot(hosts, spinners(3) + spinners(1, on="h2"))).moves) == moves
 
 
 def ranks(**loads):
-    return tuple(Task(f"rank-{on}", on, load, 60.0 * load, 10 * MIB, gang="job") for on, load in loads.items())
+    return tuple(TaskView(f"rank-{on}", on, load, 60.0 * load, 10 * MIB, gang="job") for on, load in loads.items())
 
 
 def test_the_rank_that_holds_its_job_back_moves_and_not_to_a_rank_that_only_waits():
     hosts = (host("h1", owner_load=3), host("h2"), host("h3", owner_load=0.3))
-    (move,) = plan(Snapshot(hosts, ranks(h1=1.0, h2=0.05))).moves
+    (move,) = plan(PoolSnapshot(hosts, ranks(h1=1.0, h2=0.05))).moves
     assert (move.task, move.host) == ("rank-h1", "h3")
 
 
 def test_a_rank_is_not_stacked_on_anothers_core_but_may_have_a_second():
-    assert plan(Snapshot((host("h1", owner_load=5), host("h2")), ranks(h1=1.0, h2=1.0))).moves == []
-    assert len(plan(Snapshot((host("h1", owner_load=5), host("h2", 2)), ranks(h1=1.0, h2=1.0))).moves) == 1
+    assert plan(PoolSnapshot((host("h1", owner_load=5), host("h2")), ranks(h1=1.0, h2=1.0))).moves == []
+    assert len(plan(PoolSnapshot((host("h1", owner_load=5), host("h2", 2)), ranks(h1=1.0, h2=1.0))).moves) == 1
 
 
 def test_a_rank_gains_nothing_while_a_slower_one_cannot_move():
     hosts = (host("h1", owner_load=5), host("h2", owner_load=1), host("h3"))
     stuck, other = ranks(h1=1.0, h2=1.0)
-    assert plan(Snapshot(hosts, (replace(stuck, movable=False), other))).moves == []
-    assert len(plan(Snapshot(hosts, (replace(stuck, movable=False, gang=None), other))).moves) == 1
+    assert plan(PoolSnapshot(hosts, (replace(stuck, movable=False), other))).moves == []
+    assert len(plan(PoolSnapshot(hosts, (replace(stuck, movable=False, gang=None), other))).moves) == 1
 
 
 def test_a_waiting_ranks_core_is_not_given_to_a_new_task():
@@ -268,12 +270,12 @@ def sized(name, room):
 
 @pytest.mark.parametrize(("room", "moves"), [(2 * GIB, 0), (100 * MIB, 1)])
 def test_even_a_sleeping_task_leaves_before_its_host_runs_out_of_memory(room, moves):
-    made = plan(Snapshot((sized("h1", room), sized("h2", 8 * GIB)), spinners(1, load=0.0, memory_bytes=2 * GIB)))
+    made = plan(PoolSnapshot((sized("h1", room), sized("h2", 8 * GIB)), spinners(1, load=0.0, memory_bytes=2 * GIB)))
     assert ["h1 is running out of memory" in move.sentence for move in made.moves] == [True] * moves
 
 
 def test_the_largest_task_that_fits_relieves_memory_and_no_more_follow():
-    tasks = tuple(Task(f"t{size}", "h1", 1.0, 60.0, size * GIB) for size in (1, 2, 6))
+    tasks = tuple(TaskView(f"t{size}", "h1", 1.0, 60.0, size * GIB) for size in (1, 2, 6))
     assert routes((sized("h1", 0), sized("h2", 5 * GIB), sized("h3", 4 * GIB)), tasks) == [("t2", "h2")]
 
 
@@ -282,13 +284,13 @@ def test_a_shortage_of_memory_is_not_passed_on():
 
 
 def test_a_start_keeps_off_a_host_that_it_would_leave_short_of_memory():
-    assert starts((sized("h1", 2100 * MIB), sized("h2", 8 * GIB)), (), new_task(claim_bytes=2 * GIB)) == ["h2"]
+    assert starts((sized("h1", 2100 * MIB), sized("h2", 8 * GIB)), (), new_task(requested_bytes=2 * GIB)) == ["h2"]
 
 
 def test_a_job_of_unknown_size_that_could_fill_the_pool_leaves_the_roomier_half_alone():
     hosts = tuple(host(f"h{n}", room=n * 16 * MIB) for n in range(1, 5))
     assert Counter(starts(hosts, (), *(new_task(f"n{n}") for n in range(4)))) == {"h1": 2, "h2": 2}
-    assert len({*starts(hosts, (), *(new_task(f"n{n}", claim_bytes=MIB) for n in range(4)))}) == 4
+    assert len({*starts(hosts, (), *(new_task(f"n{n}", requested_bytes=MIB) for n in range(4)))}) == 4
     assert len({*starts(hosts, (), *(new_task(f"n{n}", is_rank=True) for n in range(4)))}) == 4
 
 
@@ -318,9 +320,9 @@ def test_starts_follow_speed():
 
 
 def test_tasks_keep_off_the_only_core_of_an_owner_who_is_typing_commands():
-    assert starts((host("h1", bustle=0.8), host("h2")), (), new_task()) == ["h2"]
-    assert routes((host("h1", bustle=0.8), host("h2")), spinners(1)) == [("h1t0", "h2")]
-    assert starts((host("h1", 4, bustle=0.8), host("h2", 4)), (), new_task()) == ["h1"]
+    assert starts((host("h1", owner_activity=0.8), host("h2")), (), new_task()) == ["h2"]
+    assert routes((host("h1", owner_activity=0.8), host("h2")), spinners(1)) == [("h1t0", "h2")]
+    assert starts((host("h1", 4, owner_activity=0.8), host("h2", 4)), (), new_task()) == ["h1"]
 
 
 def test_a_new_task_crowds_an_old_task_and_a_young_one_is_relieved_first():
@@ -333,7 +335,7 @@ def test_a_new_task_crowds_an_old_task_and_a_young_one_is_relieved_first():
 def test_a_slow_link_makes_a_move_not_worth_it():
     tasks = spinners(2, memory_bytes=200 * MIB)
     assert len(routes(PAIR, tasks)) == 1
-    assert routes(PAIR, tasks, prices=Prices(links={("h1", "h2"): MIB})) == []
+    assert routes(PAIR, tasks, timing=MoveTiming(links={("h1", "h2"): MIB})) == []
 
 
 @pytest.mark.parametrize(("per_host", "per_link", "hosts"), [(2, 1, 2), (3, 1, 3), (1, 4, 1), (8, 1, 4)])
@@ -346,8 +348,8 @@ def test_a_host_takes_part_in_only_so_many_moves(per_host, per_link, hosts):
 def test_moves_under_way_count_against_the_limits_of_host_and_link():
     first, second, *rest = spinners(20)
     pool = (host("h1"), host("h2", 8), host("h3", 8), host("h4", 8))
-    assert [to for _, to in routes(pool, (replace(first, heading="h2"), second, *rest))] == ["h3"]
-    assert routes(pool, (replace(first, heading="h2"), replace(second, heading="h3"), *rest)) == []
+    assert [to for _, to in routes(pool, (replace(first, destination="h2"), second, *rest))] == ["h3"]
+    assert routes(pool, (replace(first, destination="h2"), replace(second, destination="h3"), *rest)) == []
     assert len(routes(pool[:2], spinners(20), moves_per_host=8, moves_per_link=3)) == 3
 
 
@@ -370,14 +372,16 @@ def test_nothing_moves_from_or_to_a_host_whose_samples_are_stale(silent):
 
 @pytest.mark.parametrize(("rested", "others", "moves"), [(30, 3, 0), (90, 3, 1), (30, 8, 1)])
 def test_a_task_goes_back_soon_only_for_a_large_gain(rested, others, moves):
-    tasks = spinners(1, came_from="h2", rested_seconds=rested)
+    tasks = spinners(1, previous_host="h2", since_move_seconds=rested)
     assert len(routes((host("h1", owner_load=others), host("h2", owner_load=1.8)), tasks)) == moves
 
 
 @repeatable
 @given(st.lists(st.tuples(st.sampled_from([1, 2]), st.floats(0, 2), st.floats(0, 1), st.integers(0, 4)), min_size=2))
 def test_nothing_moves_where_the_bounds_say_so(fields):
-    hosts = tuple(host(f"h{n}", cpus, load, bustle=activity) for n, (cpus, load, activity, _) in enumerate(fields))
+    hosts = tuple(
+        host(f"h{n}", cpus, load, owner_activity=activity) for n, (cpus, load, activity, _) in enumerate(fields)
+    )
     counts = [count for *_, count in fields]
     tasks = tuple(task for one, count in zip(hosts, counts, strict=True) for task in spinners(count, one.name))
     bounds = [balancing.bounds(one, one.owner_load + count, GIB, 1.0) for one, count in zip(hosts, counts, strict=True)]

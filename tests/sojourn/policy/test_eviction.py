@@ -41,17 +41,17 @@ def test_a_unit_is_checkpointed_once_and_the_room_that_it_would_have_moved_to_go
 def test_a_unit_is_not_checkpointed_while_part_of_it_moves_or_has_gpus():
     lab = host("h1", state=HostState.DRAINING), host("h2", gpus=1), host("h3"), task("u.0", "h1", unit="u")
     assert actions(*lab, task("u.1", "h2", unit="u")) == {"u.0": "saved"}
-    assert actions(*lab, task("u.1", "h2", unit="u", heading="h3")) == {}
+    assert actions(*lab, task("u.1", "h2", unit="u", destination="h3")) == {}
     assert actions(*lab, task("u.1", "h2", unit="u", gpus=1)) == {}
 
 
 def test_a_vacated_task_does_not_wait_for_a_guarantee_that_wants_it_out_too():
-    guest = task("a", "h1", gpus=1, unwelcome=True)
+    guest = task("a", "h1", gpus=1, vacated=True)
     assert actions(group_host("h1", 4, gpus=1), guest, job("p", gpus=1)) == {"a": "signalled"}
 
 
 def test_no_other_guest_goes_if_a_vacated_one_makes_the_room():
-    guests = task("a", "h1"), task("b", "h1", savable=False, unwelcome=True)
+    guests = task("a", "h1"), task("b", "h1", can_checkpoint=False, vacated=True)
     assert actions(group_host("h1"), *guests, job("p", 1)) == {"b": "signalled"}
 
 

@@ -45,5 +45,5 @@ def test_a_move_by_hand_goes_to_a_host_that_fits_or_else_to_one_that_can_say_why
 
 
 def test_a_rank_that_is_moving_to_a_host_that_has_fallen_silent_is_told_where_it_is_going():
-    lab = host("h1", 4), host("h3", 4), task("a", "h1", gang="job", heading="h2")
+    lab = host("h1", 4), host("h3", 4), task("a", "h1", gang="job", destination="h2")
     assert explain.of_task(scene(*lab), "a")[0] == "It is moving to h2."

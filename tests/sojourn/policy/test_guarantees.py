@@ -8,7 +8,7 @@ from tests.sojourn.policy.scenes import GUEST, MEMBER, SIGNAL_AT, actions, group
 
 
 @pytest.mark.parametrize(
-    ("room", "savable", "waited", "expected"),
+    ("room", "can_checkpoint", "waited", "expected"),
     [
         (4, True, 0, {"a": "moves to h2"}),
         (0, True, 0, {"a": "saved"}),
@@ -16,8 +16,10 @@ from tests.sojourn.policy.scenes import GUEST, MEMBER, SIGNAL_AT, actions, group
         (0, False, SIGNAL_AT, {"a": "signalled"}),
     ],
 )
-def test_a_guest_leaves_by_the_gentlest_way_and_is_signalled_only_when_it_must_be(room, savable, waited, expected):
-    guest = task("a", "h1", savable=savable)
+def test_a_guest_leaves_by_the_gentlest_way_and_is_signalled_only_when_it_must_be(
+    room, can_checkpoint, waited, expected
+):
+    guest = task("a", "h1", can_checkpoint=can_checkpoint)
     assert actions(group_host("h1"), host("h2", room), guest, job("p", 1, waited=waited, on="h1")) == expected
 
 
@@ -30,13 +32,13 @@ def test_no_move_or_checkpoint_is_begun_that_could_fail_after_the_signal_is_due(
 
 
 def test_a_guest_that_cannot_wait_for_its_turn_to_move_is_checkpointed():
-    busy = group_host("h1"), host("h2", 8), task("a", "h1"), task("mine", "h1", 0, MEMBER, heading="h2")
+    busy = group_host("h1"), host("h2", 8), task("a", "h1"), task("mine", "h1", 0, MEMBER, destination="h2")
     assert actions(*busy, job("p", 1, on="h1")) == {}
     assert actions(*busy, job("p", 1, on="h1", waited=SIGNAL_AT - 5)) == {"a": "saved"}
 
 
 def test_the_only_destination_goes_to_the_guest_that_cannot_be_checkpointed():
-    guests = task("a", "h1"), task("b", "h1", savable=False)
+    guests = task("a", "h1"), task("b", "h1", can_checkpoint=False)
     assert actions(group_host("h1"), host("h2", 1.5), *guests, job("p", 2)) == {"a": "saved", "b": "moves to h2"}
 
 
@@ -50,19 +52,19 @@ def test_all_that_a_unit_gives_up_is_counted():
     guests = (
         task("u.0", "h1", unit="u", pinned=True),
         task("u.1", "h1", unit="u"),
-        task("a", "h1", savable=False, pinned=True),
+        task("a", "h1", can_checkpoint=False, pinned=True),
     )
     assert actions(group_host("h1"), host("h2", 1.5), *guests, job("p", 2)) == {"u.0": "saved"}
 
 
 def test_what_joins_a_guests_job_does_not_take_the_room_that_is_being_made():
     lab = group_host("h1", 4, gpus=2), task("a", "h1", gpus=1), job("p", gpus=2)
-    assert actions(*lab, job("inner", uid=GUEST, gpus=1, joins=True)) == {}
+    assert actions(*lab, job("inner", uid=GUEST, gpus=1, joins_job=True)) == {}
 
 
 def test_a_guest_that_is_still_arriving_does_not_cancel_the_reservation():
-    made = plan(scene(group_host("h1", 2), host("h2"), task("a", "h2", heading="h1"), job("p", 2)))
-    assert made.promises["p"].hosts == ("h1",)
+    made = plan(scene(group_host("h1", 2), host("h2"), task("a", "h2", destination="h1"), job("p", 2)))
+    assert made.reservations["p"].hosts == ("h1",)
 
 
 def test_nobody_is_evicted_from_a_host_whose_monitor_is_silent():
@@ -81,14 +83,14 @@ def test_the_tasks_of_somebody_who_is_at_the_host_are_no_guests():
 
 def test_the_shortest_guarantee_is_the_one_that_is_kept():
     hosts = group_host("h1", access_seconds=3600), group_host("h2")
-    made = plan(scene(*hosts, task("a", "h1"), task("b", "h2", savable=False), job("p", 1)))
-    assert (made.promises["p"].hosts, made.promises["p"].due_in_seconds) == (("h2",), 100)
+    made = plan(scene(*hosts, task("a", "h1"), task("b", "h2", can_checkpoint=False), job("p", 1)))
+    assert (made.reservations["p"].hosts, made.reservations["p"].due_in_seconds) == (("h2",), 100)
 
 
 @pytest.mark.parametrize(("waited", "expected"), [(5, {"b": "saved"}), (SIGNAL_AT - 5, {})])
 def test_while_there_is_time_another_host_is_cleared_rather_than_a_guest_killed(waited, expected):
-    lab = group_host("h1"), group_host("h2"), task("a", "h1", savable=False), task("b", "h2")
-    assert actions(*lab, job("p", 1, waited=waited, promised=("h1",))) == expected
+    lab = group_host("h1"), group_host("h2"), task("a", "h1", can_checkpoint=False), task("b", "h2")
+    assert actions(*lab, job("p", 1, waited=waited, reserved_hosts=("h1",))) == expected
 
 
 def test_balance_leaves_a_host_alone_while_room_is_made_there():

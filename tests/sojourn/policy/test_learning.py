@@ -2,10 +2,10 @@
 
 import pytest
 
-from sojourn.balancer.state.observations import HostNotes
-from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
+from sojourn.balancer.state.observations import HostTracker
+from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.policy.learning import learn
-from sojourn.policy.snapshot import Prices
+from sojourn.policy.snapshot import MoveTiming
 from sojourn.text import GIB, MIB
 
 
@@ -14,31 +14,33 @@ def move(size_bytes, seconds, destination="h2", outcome=MoveOutcome.MOVED, mode=
 
 
 def test_estimates_come_to_match_the_moves():
-    timing = learn(Prices(), [move(MIB, 2.1), move(1000 * MIB, 102.0)] * 30)
+    timing = learn(MoveTiming(), [move(MIB, 2.1), move(1000 * MIB, 102.0)] * 30)
     assert timing.seconds(500 * MIB, "h1", "h2") == pytest.approx(52, rel=0.01)
 
 
 def test_each_link_has_its_own_rate_and_an_untried_one_lies_between():
-    timing = learn(Prices(), [move(GIB, 100.0, "far"), move(GIB, 2.0, "near")] * 5)
+    timing = learn(MoveTiming(), [move(GIB, 100.0, "far"), move(GIB, 2.0, "near")] * 5)
     far, untried, near = (timing.seconds(GIB, "h1", host) for host in ("far", "untried", "near"))
     assert (far, near) == pytest.approx((100, 2))
     assert near < untried < far
 
 
 def test_one_stalled_move_changes_the_estimate_little():
-    assert Prices().move_seconds < learn(Prices(), [move(MIB, 600.0)]).move_seconds < 2 * Prices().move_seconds
+    assert (
+        MoveTiming().move_seconds < learn(MoveTiming(), [move(MIB, 600.0)]).move_seconds < 2 * MoveTiming().move_seconds
+    )
 
 
 def test_only_successful_timed_moves_count():
-    moves = [move(GIB, 90.0, outcome=MoveOutcome.ROLLED_BACK), move(GIB, 90.0, mode=RESTORE), move(GIB, None)]
-    assert learn(Prices(), moves) == Prices()
+    moves = [move(GIB, 90.0, outcome=MoveOutcome.ROLLED_BACK), move(GIB, 90.0, mode=RESTORE_MODE), move(GIB, None)]
+    assert learn(MoveTiming(), moves) == MoveTiming()
 
 
 def activity(loads, own_load=None):
-    notes = HostNotes()
+    notes = HostTracker()
     for load in loads:
-        notes.note_load(load, amid_own_work=load == own_load)
-    return notes.view("h1", (), 0, True, 0.0).bustle
+        notes.record_owner_load(load, amid_own_work=load == own_load)
+    return notes.view("h1", (), 0, True, 0.0).owner_activity
 
 
 def test_short_commands_count_as_activity_until_they_have_stopped_for_a_while():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sojourn.config.schema import ACCESS_MARGIN_SECONDS
 from sojourn.model.hosts import HostState
 from sojourn.policy.eviction import START_SECONDS
-from sojourn.policy.queueing import PATIENCE_SECONDS
+from sojourn.policy.queueing import STARVATION_SECONDS
 from sojourn.text import GIB
 from tests.sojourn.policy.worlds import GROUPS, PRICES, ROBOTS, VISION, Job, Machine, Restriction, Scenario, World
 
@@ -85,7 +85,7 @@ def lab(rng):
         for _ in range(rng.randint(1, 3))
     ]
     jobs += [
-        some_job(rng, names, uid=rng.choice(GUESTS), at=rng.randint(0, 70), joins=rng.random() < 0.3)
+        some_job(rng, names, uid=rng.choice(GUESTS), at=rng.randint(0, 70), joins_job=rng.random() < 0.3)
         for _ in range(rng.randint(0, 4))
     ]
     # Moving or checkpointing more than 4 GiB slowly could outlast the margin of the shortest guarantee.
@@ -116,14 +116,16 @@ def is_open(host):
 
 
 def reservations_on(moment, name):
-    return {request: reservation for request, reservation in moment.plan.promises.items() if name in reservation.hosts}
+    return {
+        request: reservation for request, reservation in moment.plan.reservations.items() if name in reservation.hosts
+    }
 
 
 def reserved_tasks(moment, name):
     return [
         task
         for request, reservation in reservations_on(moment, name).items()
-        for task, host in zip(moment.requests[request].newcomers, reservation.hosts, strict=True)
+        for task, host in zip(moment.requests[request].tasks, reservation.hosts, strict=True)
         if host == name
     ]
 
@@ -146,10 +148,10 @@ def no_guarantee_is_missed(scenario, world):
             due, rivals = job.at + machine.access_seconds, {}
             for moment in world.rounds[job.at : int(due)]:
                 for task in moment.tasks.values():
-                    if machine.gid in task.groups and machine.name in (task.host, task.heading):
+                    if machine.gid in task.groups and machine.name in (task.host, task.destination):
                         rivals[task.id] = max(1, task.size_bytes), task.gpus
                 for request in (request for request in moment.requests.values() if machine.gid in request.groups):
-                    rivals |= {one.id: (max(1, one.claim_bytes), one.gpus) for one in request.newcomers}
+                    rivals |= {one.id: (max(1, one.requested_bytes), one.gpus) for one in request.tasks}
             size_bytes, gpus = map(sum, zip(*rivals.values(), strict=True)) if rivals else (0, 0)
             fits = size_bytes <= machine.memory_gib * GIB and gpus <= machine.gpus
             if fits and due < scenario.seconds and is_calm(world, [one.name for one in own], job.uid, job.at, due):
@@ -159,7 +161,7 @@ def no_guarantee_is_missed(scenario, world):
 @holds_in_every_lab
 def a_reservation_made_at_submission_is_kept(scenario, world):
     for moment in world.rounds:
-        for request, reservation in moment.plan.promises.items():
+        for request, reservation in moment.plan.reservations.items():
             pod, due = world.pods[request], moment.now + reservation.due_in_seconds
             own = [machine.name for machine in scenario.machines if machine.gid in GROUPS[pod.job.uid]]
             if (
@@ -177,7 +179,7 @@ def nothing_is_done_to_a_task_in_its_vacate_time_or_on_its_way(scenario, world):
         affected = [
             tasks[decision.task] for decision in plan.signals + plan.moves + plan.checkpoints + plan.suspensions
         ]
-        assert not [task for task in affected if task.leaving or task.heading], moment
+        assert not [task for task in affected if task.leaving or task.destination], moment
         assert len({task.id for task in affected}) == len(affected), moment
         for stop in (tasks[decision.task] for decision in plan.signals + plan.checkpoints):
             assert [task for task in affected if (task.unit or task.id) == (stop.unit or stop.id)] == [stop], moment
@@ -191,7 +193,7 @@ def only_a_vacate_or_a_guarantee_at_its_last_moment_signals(scenario, world):
                 (reservation.due_in_seconds for reservation in reservations_on(moment, decision.host).values()),
                 default=inf,
             )
-            assert moment.tasks[decision.task].unwelcome or due_in <= scenario.vacate_seconds + START_SECONDS, moment
+            assert moment.tasks[decision.task].vacated or due_in <= scenario.vacate_seconds + START_SECONDS, moment
 
 
 @holds_in_every_lab
@@ -200,19 +202,23 @@ def no_guest_is_evicted_that_could_be_spared(scenario, world):
         plan, tasks = moment.plan, moment.tasks
         for decision in plan.signals + plan.checkpoints + plan.moves:
             task, moves = tasks[decision.task], decision in plan.moves
-            if task.id not in plan.ousted or task.unwelcome or not is_open(moment.hosts[task.host]):
+            if task.id not in plan.evictions or task.vacated or not is_open(moment.hosts[task.host]):
                 continue
             # The task may have taken the room that part of a unit was to move to, so that the whole unit now stops.
             if moves and any(one.host == task.host and tasks[one.task].unit for one in plan.checkpoints):
                 continue
             here = [one for one in tasks.values() if one.host == task.host]
             spared = [one for one in here if one is task or (task.unit and one.unit == task.unit and not moves)]
-            gone = [one for one in here if one.leaving or one.heading or (one.id in plan.ousted and one not in spared)]
+            gone = [
+                one
+                for one in here
+                if one.leaving or one.destination or (one.id in plan.evictions and one not in spared)
+            ]
             wanted = reserved_tasks(moment, task.host)
             free_bytes = moment.free_bytes[task.host] + sum(one.size_bytes for one in gone)
             free_gpus = moment.free_gpus[task.host] + sum(one.gpus for one in gone)
             assert wanted, moment
-            assert free_bytes < sum(max(1, one.claim_bytes) for one in wanted) or free_gpus < sum(
+            assert free_bytes < sum(max(1, one.requested_bytes) for one in wanted) or free_gpus < sum(
                 one.gpus for one in wanted
             ), moment
 
@@ -238,9 +244,9 @@ def given_time_no_task_that_another_host_would_take_is_stopped(scenario, world):
             )
             if task.pinned or task.gpus or task.stuck or task.unit or due_in < scenario.vacate_seconds + AMPLE_SECONDS:
                 continue
-            for name in (task.hosts or moment.hosts.keys()) - task.refused - {task.host}:
+            for name in (task.hosts or moment.hosts.keys()) - task.refused_by - {task.host}:
                 room_bytes = moment.free_bytes[name] - sum(
-                    max(1, one.claim_bytes) for one in reserved_tasks(moment, name)
+                    max(1, one.requested_bytes) for one in reserved_tasks(moment, name)
                 )
                 assert not is_open(moment.hosts[name]) or room_bytes < task.size_bytes + PRICES.overlap_bytes, moment
 
@@ -255,10 +261,10 @@ def moves_under_way_stay_within_their_limits(scenario, world):
 @holds_in_every_lab
 def an_owner_keeps_their_own_tasks_and_gets_no_new_guest(scenario, world):
     for moment in world.rounds:
-        uids = {one.id: request.uid for request in moment.requests.values() for one in request.newcomers}
+        uids = {one.id: request.uid for request in moment.requests.values() for one in request.tasks}
         uids |= {task.id: task.uid for task in moment.tasks.values()}
-        for task in (moment.tasks[task] for task in moment.plan.ousted):
-            assert task.uid not in moment.hosts[task.host].present or task.unwelcome or task.unit, moment
+        for task in (moment.tasks[task] for task in moment.plan.evictions):
+            assert task.uid not in moment.hosts[task.host].present or task.vacated or task.unit, moment
         for decision in starts(moment.plan) + moment.plan.moves:
             host = moment.hosts[decision.host]
             assert host.state is HostState.UP or uids[decision.task] in host.present, moment
@@ -315,7 +321,7 @@ def stream_of_small_jobs(rng):
 @for_all(drawn(stream_of_small_jobs), 25)
 def test_a_large_job_is_not_starved_by_small_ones(scenario):
     large, longest = World(scenario).pods["j0.0"], max(job.seconds for job in scenario.jobs if job.seconds < inf)
-    assert large.started_at <= large.job.at + PATIENCE_SECONDS + longest + 5 * scenario.round_seconds
+    assert large.started_at <= large.job.at + STARVATION_SECONDS + longest + 5 * scenario.round_seconds
 
 
 def competing_users(rng):

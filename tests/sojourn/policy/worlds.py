@@ -6,10 +6,10 @@ from math import inf
 
 from sojourn.model.hosts import HostState
 from sojourn.policy import Plan, plan
-from sojourn.policy.snapshot import Host, Newcomer, Prices, Request, Snapshot, Task
+from sojourn.policy.snapshot import HostView, MoveTiming, NewTask, PoolSnapshot, StartRequest, TaskView
 from sojourn.text import GIB
 
-PRICES = Prices(move_seconds=0.5, bytes_per_second=2 * GIB)
+PRICES = MoveTiming(move_seconds=0.5, bytes_per_second=2 * GIB)
 VISION, ROBOTS = 500, 501
 GROUPS = defaultdict(frozenset, {1: frozenset({VISION}), 2: frozenset({VISION}), 3: frozenset({ROBOTS})})
 BACKOFF_SECONDS = 15
@@ -55,7 +55,7 @@ class Job:
     linked: bool = False
     hosts: frozenset[str] | None = None
     pinned: bool = False
-    joins: bool = False
+    joins_job: bool = False
     restart: bool = False
     moves: bool = True
     saves: bool = True
@@ -87,17 +87,17 @@ class Pod:
     ended: bool = False
     worked_seconds: float = 0.0
     started_at: float = inf  # when the pod first started
-    heading: str | None = None
+    destination: str | None = None
     saving: bool = False
     busy_until: float = -inf
     signal_ordered: bool = False  # the kill signal has been ordered, and arrives once the pod is not busy
     signalled_at: float = inf
     held: bool = False
-    came_from: str | None = None
+    previous_host: str | None = None
     moved_at: float = -inf
     kept_off: frozenset[str] = frozenset()
     refusals: list[tuple[str, float]] = field(default_factory=list)  # each refusing host, and when its backoff ends
-    failed_saves: list[float] = field(default_factory=list)
+    failed_checkpoints: list[float] = field(default_factory=list)
 
     @property
     def unit(self):
@@ -107,11 +107,11 @@ class Pod:
 @dataclass(frozen=True)
 class Round:
     now: int
-    snapshot: Snapshot
+    snapshot: PoolSnapshot
     plan: Plan
-    hosts: dict[str, Host]
-    tasks: dict[str, Task]
-    requests: dict[str, Request]
+    hosts: dict[str, HostView]
+    tasks: dict[str, TaskView]
+    requests: dict[str, StartRequest]
     # The fields below are measured after the plan was carried out. A moving task counts on both hosts.
     free_bytes: dict[str, int]
     free_gpus: dict[str, int]
@@ -156,7 +156,7 @@ class World:
             free_gpus[name] = machine.gpus
         for pod in self.pods.values():
             if pod.host:
-                for name in filter(None, (pod.host, arrivals and pod.heading)):
+                for name in filter(None, (pod.host, arrivals and pod.destination)):
                     free_bytes[name] -= pod.size_bytes
                     free_gpus[name] -= pod.job.gpus
         return free_bytes, free_gpus
@@ -170,10 +170,10 @@ class World:
         tasks = {pod.id: self._task(pod) for pod in self.pods.values() if pod.host}
         requests = {request.id: request for request in self._requests()}
         views = (tuple(view.values()) for view in (hosts, tasks, requests))
-        snapshot = Snapshot(*views, True, PRICES, self.scenario.moves_per_host, self.scenario.moves_per_link)
+        snapshot = PoolSnapshot(*views, True, PRICES, self.scenario.moves_per_host, self.scenario.moves_per_link)
         self._last = plan(snapshot)
         self._carry_out(self._last)
-        moving = [(pod.host, pod.heading) for pod in self.pods.values() if pod.heading]
+        moving = [(pod.host, pod.destination) for pod in self.pods.values() if pod.destination]
         self.rounds.append(Round(self.now, snapshot, self._last, hosts, tasks, requests, *self._free(), moving))
         self.now += self.scenario.round_seconds
 
@@ -184,16 +184,16 @@ class World:
             pod.kept_off = frozenset({pod.host})
         if self.now < pod.busy_until:
             return
-        if pod.heading and job.moves:
-            pod.came_from, pod.host, pod.moved_at, pod.refusals = pod.host, pod.heading, self.now, []
-        elif pod.heading:
-            pod.refusals.append((pod.heading, self.now + BACKOFF_SECONDS * 2 ** len(pod.refusals)))
+        if pod.destination and job.moves:
+            pod.previous_host, pod.host, pod.moved_at, pod.refusals = pod.host, pod.destination, self.now, []
+        elif pod.destination:
+            pod.refusals.append((pod.destination, self.now + BACKOFF_SECONDS * 2 ** len(pod.refusals)))
         elif pod.saving and job.saves and not job.gpus:
             self._stop(pod, again=True, saved=True)
             return
         elif pod.saving:
-            pod.failed_saves.append(self.now + BACKOFF_SECONDS * 2 ** len(pod.failed_saves))
-        pod.heading, pod.saving, restriction = None, False, self._restriction(pod.host)
+            pod.failed_checkpoints.append(self.now + BACKOFF_SECONDS * 2 ** len(pod.failed_checkpoints))
+        pod.destination, pod.saving, restriction = None, False, self._restriction(pod.host)
         if pod.signal_ordered:
             pod.signalled_at, pod.held = min(pod.signalled_at, self.now), False
             if job.exits_on_signal or self.now >= pod.signalled_at + self.scenario.vacate_seconds:
@@ -207,14 +207,14 @@ class World:
 
     def _stop(self, pod, *, again, saved):
         pod.host, pod.saving, pod.signal_ordered, pod.signalled_at, pod.held = None, False, False, inf, False
-        pod.saved, pod.ended, pod.came_from = saved, not again, None
+        pod.saved, pod.ended, pod.previous_host = saved, not again, None
         pod.waits_since = self.now if again and not pod.kept_off else None
         pod.size_bytes *= saved or pod.job.claims
 
     def _host(self, machine, room_bytes):
         restriction, coming = self._restriction(machine.name), machine.restriction
         closes = coming and coming.state is HostState.CLOSED and coming.overlaps(self.now, inf)
-        return Host(
+        return HostView(
             machine.name,
             machine.cpus,
             machine.owner_load,
@@ -232,28 +232,28 @@ class World:
     def _task(self, pod):
         job = pod.job
         refused = frozenset(name for name, until in pod.refusals if self.now < until)
-        return Task(
+        return TaskView(
             pod.id,
             pod.host,
             job.load,
             job.load * (pod.worked_seconds + 10_000 * (pod.started_at < 0)),
             pod.size_bytes,
-            movable=not (pod.held or pod.heading or pod.saving),
-            heading=pod.heading,
-            barred=refused | pod.kept_off,
-            came_from=pod.came_from,
-            rested_seconds=self.now - pod.moved_at,
+            movable=not (pod.held or pod.destination or pod.saving),
+            destination=pod.destination,
+            avoided_hosts=refused | pod.kept_off,
+            previous_host=pod.previous_host,
+            since_move_seconds=self.now - pod.moved_at,
             uid=job.uid,
             groups=GROUPS[job.uid],
-            claim_bytes=pod.size_bytes * job.claims,
+            requested_bytes=pod.size_bytes * job.claims,
             gpus=job.gpus,
             hosts=job.hosts,
             pinned=job.pinned,
             unit=pod.siblings[0].id if job.linked else None,
-            unwelcome=pod.host in pod.kept_off,
-            refused=refused | pod.kept_off,
+            vacated=pod.host in pod.kept_off,
+            refused_by=refused | pod.kept_off,
             stuck=bool(refused) and len(pod.refusals) > 1,
-            savable=self.now >= max(pod.failed_saves, default=0),
+            can_checkpoint=self.now >= max(pod.failed_checkpoints, default=0),
             held=pod.held,
             leaving=pod.saving or pod.signal_ordered,
         )
@@ -268,24 +268,24 @@ class World:
             first, job = pods[0], pods[0].job
             if job.uid not in served:
                 first_since[first.id] = self._first_since.get(first.id, self.now)
-                served.update(() if first.id in self._last.out_of_reach else [job.uid])
-            reservation = self._last.promises.get(first.id)
-            yield Request(
+                served.update(() if first.id in self._last.unsatisfiable else [job.uid])
+            reservation = self._last.reservations.get(first.id)
+            yield StartRequest(
                 first.id,
                 tuple(map(self._pending_task, pods)),
                 job.uid,
                 GROUPS[job.uid],
                 waited_seconds=self.now - first.waits_since,
-                first_seconds=self.now - first_since.get(first.id, self.now),
-                joins=job.joins,
-                restores=first.saved,
-                promised=reservation.hosts if reservation else (),
+                head_seconds=self.now - first_since.get(first.id, self.now),
+                joins_job=job.joins_job,
+                is_restore=first.saved,
+                reserved_hosts=reservation.hosts if reservation else (),
             )
         self._first_since = first_since
 
     def _pending_task(self, pod):
         size, job = pod.size_bytes, pod.job
-        return Newcomer(pod.id, job.load, size * pod.saved, size, job.gpus, job.hosts)
+        return NewTask(pod.id, job.load, size * pod.saved, size, job.gpus, job.hosts)
 
     def _carry_out(self, plan):
         for decision in (decision for decisions in plan.starts.values() for decision in decisions):
@@ -296,10 +296,10 @@ class World:
                 pod.signal_ordered = True
         for decision in plan.moves:
             pod = self.pods[decision.task]
-            pod.heading, pod.busy_until = decision.host, self._done_at(pod)
+            pod.destination, pod.busy_until = decision.host, self._done_at(pod)
         for decision in plan.checkpoints:
             unit = self.pods[decision.task].unit
-            if not any(pod.heading or pod.saving for pod in unit):
+            if not any(pod.destination or pod.saving for pod in unit):
                 for pod in unit:
                     pod.saving, pod.busy_until = True, self._done_at(pod)
         for decision in plan.suspensions:

@@ -13,7 +13,7 @@ import pytest
 
 from sojourn.balancer.state import giving_up, lost_tasks, registry
 from sojourn.balancer.state.leases import Leases
-from sojourn.model.moves import RESTORE, MoveOutcome
+from sojourn.model.moves import RESTORE_MODE, MoveOutcome
 from sojourn.protocol import destination, signals, source
 from sojourn_migrator.lifecycle import checkpoint, fencing, task
 from tests.sojourn.protocol.simulation.judge import Violation
@@ -98,7 +98,7 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
         (MoveOutcome.ROLLED_BACK, 0),
         (MoveOutcome.ROLLED_BACK, 2),
     )
-    wanted |= {("outcome", mode, *ending) for mode in ("stop", RESTORE) for ending in endings}
+    wanted |= {("outcome", mode, *ending) for mode in ("stop", RESTORE_MODE) for ending in endings}
     wanted |= {
         ("notice", verb, way) for verb in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")
     }

@@ -28,9 +28,11 @@ def answer(outcome, **changes):
 
     router = envelope.Router()
     router.add(Cancel, handler)
-    request = envelope.decode(envelope.encode(replace(envelope.request(1, CANCEL), **changes)), envelope.Request)
+    request = envelope.decode(
+        envelope.encode(replace(envelope.request(1, CANCEL), **changes)), envelope.RequestEnvelope
+    )
     return envelope.result(
-        CANCEL, envelope.decode(envelope.encode(asyncio.run(router.answer(None, request))), envelope.Response)
+        CANCEL, envelope.decode(envelope.encode(asyncio.run(router.answer(None, request))), envelope.ResponseEnvelope)
     )
 
 
@@ -46,7 +48,7 @@ def test_a_request_that_the_peer_does_not_know_is_distinguished_from_one_that_it
     "error", [SojournError("k3f9.0 belongs to ada.", ErrorKind.REFUSED), UnhandledRequest("No."), TaskElsewhere("h2")]
 )
 def test_an_error_arrives_with_its_type_and_fields(error):
-    response = envelope.decode(envelope.encode(envelope.failure(1, error)), envelope.Response)
+    response = envelope.decode(envelope.encode(envelope.failure(1, error)), envelope.ResponseEnvelope)
     with pytest.raises(SojournError) as raised:
         envelope.result(commands.Ping(), response)
     assert (type(raised.value), str(raised.value), vars(raised.value)) == (type(error), str(error), vars(error))
@@ -75,7 +77,7 @@ def test_any_failure_reaches_the_caller_as_a_plain_error(outcome, changes, words
 
 def test_an_unknown_kind_of_error_is_a_failure():
     with pytest.raises(SojournError, match="No") as caught:
-        envelope.result(CANCEL, envelope.Response(1, 1, error="No.", error_kind="added-later"))
+        envelope.result(CANCEL, envelope.ResponseEnvelope(1, 1, error="No.", error_kind="added-later"))
     assert caught.value.kind is ErrorKind.FAILED
 
 
@@ -83,7 +85,7 @@ def test_a_message_cut_short_anywhere_is_malformed():
     data = envelope.encode(envelope.request(1, CANCEL))
     for length in range(len(data)):
         with pytest.raises(SojournError, match="malformed"):
-            envelope.decode(data[:length], envelope.Request)
+            envelope.decode(data[:length], envelope.RequestEnvelope)
 
 
 def test_too_large_a_message_is_never_sent():

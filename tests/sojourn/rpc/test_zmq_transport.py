@@ -16,12 +16,12 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
-from sojourn.background import happens
-from sojourn.balancer.service import Balancer
+from sojourn.background import wait_event
+from sojourn.balancer.service import BalancerService
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.membership.members import MANY_HOSTS, Identity, Member, Members, MembersFile, Role
+from sojourn.membership.members import LARGE_POOL_HOSTS, Identity, Member, Members, MembersFile, Role
 from sojourn.messages import commands, reports
 from sojourn.model.hosts import Sample
 from sojourn.model.record import User
@@ -167,7 +167,7 @@ async def test_a_server_with_another_key_is_told_nothing(site):
 async def test_the_balancer_takes_only_samples_from_a_monitor(site):
     server = site.transport(Role.BALANCER)
     (settings := site.folder / "sojourn.toml").write_text("version = 1\n")
-    routers = Balancer(Reloader(settings), Store(site.folder / "registry.db"), server).routers()
+    routers = BalancerService(Reloader(settings), Store(site.folder / "registry.db"), server).routers()
     site.port = server.listen(0, routers, interface=LOOPBACK)
     monitor, migrator, sample = (
         site.transport(Role.MONITOR),
@@ -217,7 +217,7 @@ async def trickling_relay(port):
             while data := await reader.read(1 if slow and not flowing.is_set() else 65536):
                 for part in [data] if not slow or flowing.is_set() else (bytes([byte]) for byte in data):
                     writer.write(part)
-                    await happens(flowing, 0.05)
+                    await wait_event(flowing, 0.05)
         writer.close()
 
     async def relay(reader, writer):
@@ -333,7 +333,7 @@ async def test_a_port_in_use_is_named(site):
         site.serve(site.port)
 
 
-@pytest.mark.parametrize(("hosts", "pings"), [(1, 1), (MANY_HOSTS, 0)])
+@pytest.mark.parametrize(("hosts", "pings"), [(1, 1), (LARGE_POOL_HOSTS, 0)])
 @in_a_loop
 async def test_only_in_a_small_pool_does_a_ping_come_before_each_report(site, monkeypatch, hosts, pings):
     others = (Member(f"w{number}", Role.MIGRATOR, f"{number:040}") for number in range(1, hosts))

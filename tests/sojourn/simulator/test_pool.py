@@ -6,10 +6,10 @@ import pytest
 
 from sojourn import policy
 from sojourn.balancer import service
-from sojourn.simulator.balancer import ROUND_SECONDS, SAMPLE_SECONDS, Balancer
+from sojourn.simulator.balancer import ROUND_SECONDS, SAMPLE_SECONDS, SimulatedBalancer
 from sojourn.simulator.comparison import POLICIES, simulate
-from sojourn.simulator.costs import FREE, Costs, Price
-from sojourn.simulator.pool import Pool, Setting, Strategy
+from sojourn.simulator.costs import FREE, Costs, LinearCost
+from sojourn.simulator.pool import SimulatedPool, SimulationSettings, Strategy
 from sojourn.simulator.workload import Job, Machine
 from sojourn.text import MIB
 from sojourn_monitor import main as monitor
@@ -18,7 +18,7 @@ ONE, TWO = (Machine(),), (Machine(), Machine())
 
 
 def responses(jobs, machines, name, costs=FREE):
-    slowdowns = simulate(jobs, Setting(machines, costs), name).slowdowns
+    slowdowns = simulate(jobs, SimulationSettings(machines, costs), name).slowdowns
     return pytest.approx([slowdown * job.cpu_seconds for slowdown, job in zip(slowdowns, jobs, strict=True)])
 
 
@@ -64,12 +64,12 @@ class MovesTheFirstAtTen(Strategy):
             self.pool.clock.at(10, lambda: self.pool.move(task, self.pool.hosts[1]))
 
 
-MOVES = Costs(0, 0, source=Price(1), destination=Price(1, per_mib_seconds=0.1), freeze=Price(0.5))
+MOVES = Costs(0, 0, source=LinearCost(1), destination=LinearCost(1, per_mib_seconds=0.1), freeze=LinearCost(0.5))
 
 
 def test_a_move_takes_cpu_time_from_both_hosts_and_freezes_the_task():
     jobs = [Job(0, 20, 0, memory_bytes=26 * MIB), Job(0, 12.5, 1)]
-    outcome = Pool(jobs, Setting(TWO, MOVES), MovesTheFirstAtTen).run()
+    outcome = SimulatedPool(jobs, SimulationSettings(TWO, MOVES), MovesTheFirstAtTen).run()
     # h2 does 2 s of work for the move beside its own task, which takes until 14 s. The moving task has then used 13 s,
     # and resumes at 14.5 s, just as h2's own task ends.
     assert outcome.slowdowns == pytest.approx([21.5 / 20, 14.5 / 12.5])
@@ -77,9 +77,9 @@ def test_a_move_takes_cpu_time_from_both_hosts_and_freezes_the_task():
 
 
 def test_a_task_that_ends_during_its_move_has_still_paid_for_it():
-    pool = Pool([Job(0, 10.25)], Setting(TWO, MOVES), MovesTheFirstAtTen)
+    pool = SimulatedPool([Job(0, 10.25)], SimulationSettings(TWO, MOVES), MovesTheFirstAtTen)
     assert pool.run().slowdowns == pytest.approx([10.5 / 10.25])
-    assert [(host.load, host.booked_bytes, host.used_bytes) for host in pool.hosts] == [(0, 0, 0)] * 2
+    assert [(host.load, host.planned_bytes, host.used_bytes) for host in pool.hosts] == [(0, 0, 0)] * 2
 
 
 def test_round_robin_ignores_load_and_placement_does_not():
@@ -91,7 +91,7 @@ def test_round_robin_ignores_load_and_placement_does_not():
 
 @pytest.mark.parametrize(("submit_seconds", "moves"), [(2.9, 0), (3.1, 1)])
 def test_harchol_balter_and_downey_move_a_task_older_than_its_moves_cost(submit_seconds, moves):
-    settings = Setting(TWO, Costs(0, 0, Price(0), Price(0), freeze=Price(3)))
+    settings = SimulationSettings(TWO, Costs(0, 0, LinearCost(0), LinearCost(0), freeze=LinearCost(3)))
     assert simulate([Job(0, 50), Job(submit_seconds, 50)], settings, "harchol-balter-downey").moves == moves
 
 
@@ -122,7 +122,7 @@ def test_what_the_policy_is_shown_does_not_depend_on_a_jobs_length(monkeypatch):
     def shown(length):
         snapshots, plan = [], policy.plan
         jobs = [Job(0, length), Job(0, 10), Job(3, 2 * length), Job(20, length)]
-        pool = Pool(jobs, Setting(TWO), Balancer)
+        pool = SimulatedPool(jobs, SimulationSettings(TWO), SimulatedBalancer)
         with monkeypatch.context() as patch:
             patch.setattr(policy, "plan", lambda one: snapshots.append((pool.clock.now, one)) or plan(one))
             pool.run()
@@ -136,8 +136,8 @@ def test_the_intervals_match_those_of_the_daemons():
     assert (SAMPLE_SECONDS, ROUND_SECONDS) == (monitor.INTERVAL_SECONDS, service.ROUND_SECONDS)
 
 
-class NeverSkipping(Balancer):
-    skips = False
+class NeverSkipping(SimulatedBalancer):
+    skips_idle_rounds = False
 
 
 @pytest.mark.parametrize(("seed", "scale"), [*((seed, 1) for seed in range(12)), (12, 4), (13, 4), (14, 4)])
@@ -149,7 +149,9 @@ def test_leaving_out_rounds_and_samples_changes_nothing(seed, scale):
         jobs.append(Job(now, length, rng.randrange(2), rng.choice((1, 1, 1, 3)) * scale, size))
     memory = {"memory_bytes": 100 * MIB} if seed % 2 else {}
     machines = (Machine(**memory), Machine(**memory), Machine(2, 0.7, **memory))
-    settings = Setting(machines * scale, Costs() if seed % 3 else FREE)
-    skipping, never_skipping = (Pool(jobs, settings, strategy).run() for strategy in (Balancer, NeverSkipping))
+    settings = SimulationSettings(machines * scale, Costs() if seed % 3 else FREE)
+    skipping, never_skipping = (
+        SimulatedPool(jobs, settings, strategy).run() for strategy in (SimulatedBalancer, NeverSkipping)
+    )
     assert skipping.moves == never_skipping.moves > 0
     assert skipping.slowdowns == pytest.approx(never_skipping.slowdowns)

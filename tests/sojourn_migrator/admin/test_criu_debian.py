@@ -19,4 +19,4 @@ def test_the_named_mirror_is_used_and_is_refused_without_debians_signature(tmp_p
 @pytest.mark.parametrize("mirror", ["mirror.example/debian", "[trusted=yes] file:/debian", "file:/debian\ndeb"])
 def test_a_mirror_that_is_not_a_url_is_refused_before_apt_runs(mirror):
     with pytest.raises(SojournError, match="is not the URL of a mirror"):
-        setup.provide(mirror, None)
+        setup.install_criu(mirror, None)

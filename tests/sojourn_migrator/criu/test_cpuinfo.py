@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from sojourn.config.schema import Config, HostRules, Local, Size
+from sojourn.config.schema import Config, HostSection, LocalSection, Size
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.criu import cpuinfo, image, installation
@@ -19,7 +19,7 @@ LEAF_7, HLE_AND_AVX512_PF = 9, 1 << 4 | 1 << 26  # no processor has both
 
 @pytest.fixture(scope="module")
 def checks(tmp_path_factory):
-    config = Config(local=Local("h2"), hosts={"h2": HostRules(Size(0))})
+    config = Config(local=LocalSection("h2"), hosts={"h2": HostSection(Size(0))})
     environment = PodEnvironment(tmp_path_factory.mktemp("pods"), lambda: config, installation.chosen(), None, None)
     return host_checks.HostChecks(environment, cpuinfo.describe(environment.criu), lambda: 0)
 
@@ -34,7 +34,7 @@ def altered(checks, **changes):
     x86.model_id = "another"
     x86.xsave_size += changes.get("more_bytes", 0)
     x86.capability[LEAF_7] = changes.get("leaf_7", x86.capability[LEAF_7])
-    return image.refilled(checks.properties.processor, [entry.SerializeToString()])
+    return image.with_records(checks.properties.processor, [entry.SerializeToString()])
 
 
 def reasons_against(checks, description):
@@ -45,7 +45,7 @@ def reasons_against(checks, description):
 @pytest.mark.parametrize("changes", [{}, {"leaf_7": 0}])
 def test_a_task_may_come_from_another_model_or_from_fewer_instructions(checks, changes):
     assert reasons_against(checks, altered(checks, **changes)) == []
-    assert cpuinfo.kind(installation.chosen(), altered(checks, **changes)) == cpuinfo.kind(
+    assert cpuinfo.xsave_flags(installation.chosen(), altered(checks, **changes)) == cpuinfo.xsave_flags(
         installation.chosen(), checks.properties.processor
     )
 
@@ -63,7 +63,7 @@ def test_what_criu_would_not_restore_is_refused_beforehand(checks, changes, word
 
 def test_another_xsave_size_gives_the_balancer_other_flags(checks):
     ours, theirs = (
-        cpuinfo.kind(installation.chosen(), one)
+        cpuinfo.xsave_flags(installation.chosen(), one)
         for one in (checks.properties.processor, altered(checks, more_bytes=-64))
     )
     assert not ours <= theirs
@@ -78,4 +78,4 @@ def test_without_a_valid_description_the_check_is_left_to_the_restore(checks, de
 def test_a_criu_that_fails_describes_nothing(checks, caplog):
     assert cpuinfo.describe(replace(installation.chosen(), command=("false",))) == b""
     assert "cannot describe" in caplog.text
-    assert cpuinfo.kind(installation.chosen(), b"") == frozenset()
+    assert cpuinfo.xsave_flags(installation.chosen(), b"") == frozenset()

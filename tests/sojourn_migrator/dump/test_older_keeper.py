@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from sojourn.model.reasons import Reason
-from sojourn.system.cgroups import Cgroup, counter
+from sojourn.system.cgroups import Cgroup, stat_value
 from sojourn_migrator.dump import older_keeper
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.messages import keeper
@@ -43,7 +43,7 @@ def pod():
 
 
 def is_frozen(pod):
-    return bool(counter(pod.cgroup.read("cgroup.events"), "frozen"))
+    return bool(stat_value(pod.cgroup.read("cgroup.events"), "frozen"))
 
 
 @in_a_loop

@@ -1,4 +1,4 @@
-from sojourn_migrator.linux.nfs import shares_of
+from sojourn_migrator.linux.nfs import mounts_holding
 
 TABLE = (
     b"/dev/vda / ext4 rw 0 0\n"
@@ -9,10 +9,10 @@ TABLE = (
 
 
 def test_only_the_mounts_that_a_task_uses_are_chosen():
-    assert shares_of([b"/usr/bin/python3", b"/homely", b"/proc/fs/nfsd/x"], TABLE) == set()
-    assert shares_of([b"/home"], TABLE) == {b"/home"}
-    assert shares_of([b"/home/ada/x", b"/srv/our projects/y"], TABLE) == {b"/home", b"/srv/our projects"}
+    assert mounts_holding([b"/usr/bin/python3", b"/homely", b"/proc/fs/nfsd/x"], TABLE) == set()
+    assert mounts_holding([b"/home"], TABLE) == {b"/home"}
+    assert mounts_holding([b"/home/ada/x", b"/srv/our projects/y"], TABLE) == {b"/home", b"/srv/our projects"}
 
 
 def test_a_root_on_nfs_holds_every_path():
-    assert shares_of([b"/usr/bin/python3"], b"files:/root / nfs rw 0 0\n") == {b"/"}
+    assert mounts_holding([b"/usr/bin/python3"], b"files:/root / nfs rw 0 0\n") == {b"/"}

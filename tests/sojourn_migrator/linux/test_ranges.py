@@ -1,7 +1,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sojourn_migrator.linux.ranges import Ranges, cut
+from sojourn_migrator.linux.ranges import Ranges, split_aligned
 
 POINTS = st.integers(0, 40)
 STEPS = st.lists(st.tuples(st.booleans(), POINTS, POINTS), max_size=12)
@@ -33,4 +33,4 @@ def test_ranges_behave_as_a_set_of_points_and_use_the_fewest_runs(first, second,
 
 
 def test_ranges_are_split_at_every_multiple_of_the_step():
-    assert list(cut([(3, 17), (24, 32)], 8)) == [(3, 8), (8, 16), (16, 17), (24, 32)]
+    assert list(split_aligned([(3, 17), (24, 32)], 8)) == [(3, 8), (8, 16), (16, 17), (24, 32)]

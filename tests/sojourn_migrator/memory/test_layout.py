@@ -56,12 +56,12 @@ def test_a_page_that_the_kernel_holds_for_a_moment_is_still_collapsed(monkeypatc
     held = (ctypes.c_size_t * 2)(start, PAGESIZE)
     assert ctypes.CDLL(None).vmsplice(into, held, ctypes.c_size_t(1), 0) == PAGESIZE
     memory.madvise(mmap.MADV_HUGEPAGE)  # This comes only now, because it wakes khugepaged.
-    layout.make_huge(pidfd, where)
+    layout.collapse_huge_pages(pidfd, where)
     assert not layout.huge(os.getpid(), where)  # The collapse gives up on a page that stays held.
 
     os.set_blocking(out, False)
     monkeypatch.setattr(layout, "time", SimpleNamespace(sleep=partial(release_page_and_sleep, out)))
-    layout.make_huge(pidfd, where)
+    layout.collapse_huge_pages(pidfd, where)
     assert list(layout.huge(os.getpid(), where)) == list(where)
     for fd in (out, into, pidfd):
         os.close(fd)
@@ -72,7 +72,7 @@ def test_reading_leaves_shared_pages_shared():
     with subprocess.Popen(["/usr/bin/python3", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as pair:
         start = int(pair.stdout.readline()) // PAGESIZE * PAGESIZE
         whole = start, start + (16 << 20)
-        assert reading.gather(pair.pid, [whole], memoryview(bytearray(16 << 20))) == [whole]
+        assert reading.read_into(pair.pid, [whole], memoryview(bytearray(16 << 20))) == [whole]
         assert layout.sizes(pair.pid, "smaps_rollup")["Shared_Dirty"] > 16 << 20
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from ipaddress import IPv4Address
 
-from sojourn.config.schema import Network
+from sojourn.config.schema import NetworkSection
 from sojourn_migrator.network import firewall
 from sojourn_migrator.network.overlay import Overlay
 
@@ -15,10 +15,10 @@ def ip_link(*arguments):
 
 def scenario(lost_link):
     """Delete a link just before the rules for two pods are installed again, and print the resulting rules."""
-    overlay, install = Overlay(Network()), firewall.cut_short
+    overlay, install = Overlay(NetworkSection()), firewall.install_fast_path
 
     def delete_link_and_install(*arguments):
-        firewall.cut_short = install
+        firewall.install_fast_path = install
         ip_link("del", lost_link)
         install(*arguments)
 
@@ -27,7 +27,7 @@ def scenario(lost_link):
         ip_link("add", link, "type", "bridge")
         overlay._addresses[link], overlay._segments[link] = IPv4Address(f"10.201.0.{number}"), 1
     overlay._update_fast_path()
-    firewall.cut_short = delete_link_and_install
+    firewall.install_fast_path = delete_link_and_install
     overlay._update_fast_path()
     subprocess.run(["nft", "list", "ruleset"], check=True)
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from sojourn_migrator.network.overlay import whole_list
+from sojourn_migrator.network.overlay import complete_dump
 
 
 def add_links(*names):
@@ -28,7 +28,7 @@ def scenario():
         return host.get_links()
 
     add_links(*(f"b{number}" for number in range(100)))
-    print(len(whole_list(dump)), len(tries))
+    print(len(complete_dump(dump)), len(tries))
 
 
 def test_an_interrupted_dump_is_repeated():

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sojourn.config.schema import Config, HostRules, Local, Size
+from sojourn.config.schema import Config, HostSection, LocalSection, Size
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
@@ -21,7 +21,7 @@ HUGE = 1_000_000 * TIB
 @pytest.fixture
 def check(tmp_path):
     def check(traits=(), reserved=(0, 0), reserve=0, **changes):
-        config = Config(local=Local("h2"), hosts={"h2": HostRules(Size(reserve))})
+        config = Config(local=LocalSection("h2"), hosts={"h2": HostSection(Size(reserve))})
         criu = CriuInstallation(("criu",), "", "4.1.1")
         checks = host_checks.HostChecks(PodEnvironment(tmp_path, lambda: config, criu, None, None), b"", lambda: 0)
         offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, **dict(traits)), MIB, MIB, b"")

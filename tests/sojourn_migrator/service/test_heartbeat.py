@@ -4,7 +4,7 @@ import asyncio
 import errno
 from types import SimpleNamespace
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.model.moves import MoveInfo
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.service.heartbeat import HeartbeatSender
@@ -26,7 +26,7 @@ def test_reports_go_on_after_a_failure_on_this_host(tmp_path, caplog):
 
         sender._report = report
         running = asyncio.create_task(sender.run())
-        assert await happens(delivered, 5)
+        assert await wait_event(delivered, 5)
         running.cancel()
 
     asyncio.run(scenario())

@@ -3,7 +3,7 @@
 import pytest
 
 from sojourn_migrator.storage import spool
-from sojourn_migrator.storage.spool import SEGMENT_BYTES, Writer
+from sojourn_migrator.storage.spool import SEGMENT_BYTES, SpoolWriter
 
 LIMIT = 4 * SEGMENT_BYTES
 
@@ -32,7 +32,7 @@ def test_an_empty_spool_reads_as_nothing(tmp_path):
 
 
 def test_both_streams_come_back_in_order_across_segments(tmp_path):
-    writer = Writer(tmp_path, LIMIT)
+    writer = SpoolWriter(tmp_path, LIMIT)
     written = fill(writer)
     assert len(spool.segments(tmp_path)) > 1
     assert read_all(tmp_path) == (written, writer.cursor, False)
@@ -40,14 +40,14 @@ def test_both_streams_come_back_in_order_across_segments(tmp_path):
 
 
 def test_a_new_writer_goes_on_where_the_last_stopped_and_cursors_stay_valid(tmp_path):
-    Writer(tmp_path, LIMIT).append(1, b"before")
+    SpoolWriter(tmp_path, LIMIT).append(1, b"before")
     cursor = read_all(tmp_path)[1]
-    Writer(tmp_path, LIMIT).append(2, b"\x00after\xff")
+    SpoolWriter(tmp_path, LIMIT).append(2, b"\x00after\xff")
     assert read_all(tmp_path, cursor)[0] == [(2, b"\x00after\xff")]
 
 
 def test_a_frame_that_is_half_written_is_not_read_yet(tmp_path):
-    writer, segment = Writer(tmp_path, LIMIT), tmp_path / "0"
+    writer, segment = SpoolWriter(tmp_path, LIMIT), tmp_path / "0"
     writer.append(1, b"whole")
     cursor = writer.cursor
     writer.append(1, b"half")
@@ -58,7 +58,7 @@ def test_a_frame_that_is_half_written_is_not_read_yet(tmp_path):
 
 
 def test_at_the_limit_only_a_tasks_final_output_is_accepted(tmp_path):
-    writer = Writer(tmp_path, LIMIT)
+    writer = SpoolWriter(tmp_path, LIMIT)
     assert LIMIT <= sum(len(data) for _, data in fill(writer)) <= LIMIT + SEGMENT_BYTES
     assert spool.is_full(tmp_path, LIMIT)
     assert not writer.append(1, b"more")
@@ -66,13 +66,13 @@ def test_at_the_limit_only_a_tasks_final_output_is_accepted(tmp_path):
 
 
 def test_unread_output_is_never_dropped(tmp_path):
-    written = fill(Writer(tmp_path, LIMIT))
+    written = fill(SpoolWriter(tmp_path, LIMIT))
     spool.make_room(tmp_path, 0, LIMIT)
     assert read_all(tmp_path)[0] == written
 
 
 def test_reading_makes_room_and_a_later_reader_is_told_of_the_gap(tmp_path):
-    writer = Writer(tmp_path, LIMIT)
+    writer = SpoolWriter(tmp_path, LIMIT)
     written = fill(writer)
     cursor = writer.cursor
     spool.make_room(tmp_path, cursor, LIMIT)

@@ -25,9 +25,9 @@ from sojourn_migrator.stream.pieces import (
     CHUNK_BYTES,
     MAX_DEPTH,
     MAX_PIECES,
+    ChunkHeader,
     Data,
     HardLink,
-    Header,
     Node,
     Pages,
 )
@@ -46,7 +46,7 @@ class Stream:
         self.packer, self.unpacker = Packer(self.source, self.criu), Unpacker(self.target, self.criu)
 
     def unpack(self, pieces, payload=b""):
-        header = envelope.decode(envelope.encode(Header(tuple(pieces))), Header)
+        header = envelope.decode(envelope.encode(ChunkHeader(tuple(pieces))), ChunkHeader)
         self.unpacker.take(header.pieces, memoryview(payload))
         self.chunks += 1
 
@@ -55,7 +55,7 @@ class Stream:
             self.unpack(pieces, payload)
 
     def finish(self, host_pids=None):
-        self.send(self.packer.frozen(host_pids or {}))
+        self.send(self.packer.after_dump(host_pids or {}))
         self.unpacker.finish()
 
     def write_pagemap(self, pid, *spans):
@@ -150,10 +150,10 @@ def test_more_files_than_a_chunk_holds(stream):
 
 def test_precopied_output_is_completed_in_the_freeze_and_not_sent_twice(stream):
     source, target = stream.source / spool.FOLDER, stream.target / spool.FOLDER
-    writer = spool.Writer(source, GIB)
+    writer = spool.SpoolWriter(source, GIB)
     for _ in range(3):
         writer.append(1, b"a" * 600_000)
-    stream.send(stream.packer.ahead())
+    stream.send(stream.packer.before_freeze())
     for _ in range(2):
         writer.append(2, b"b" * 600_000)
     stream.finish()
@@ -288,7 +288,7 @@ def write_through_a_mapping_and_hide_it(path):
 )
 def test_a_precopied_file_is_brought_up_to_date(stream, change, most_bytes):
     (path := stream.source / "tmp/large").write_bytes(random.Random(0).randbytes(2 * MIB))
-    stream.send(stream.packer.stash.round(list))
+    stream.send(stream.packer.file_precopy.round(list))
     assert stream.unpacker.bytes_received == 2 * MIB
     change(path)
     stream.finish()
@@ -299,9 +299,9 @@ def test_a_precopied_file_is_brought_up_to_date(stream, change, most_bytes):
 
 def test_a_block_that_the_destination_truncated_is_sent_again(stream):
     (path := stream.source / "tmp/large").write_bytes(content := random.Random(0).randbytes(MIB))
-    stream.send(stream.packer.stash.round(list))
+    stream.send(stream.packer.file_precopy.round(list))
     os.truncate(path, MIB - 1000)
-    second = stream.packer.stash.round(list)
+    second = stream.packer.file_precopy.round(list)
     stream.unpack(*next(second))
     os.truncate(path, 0)
     stream.send(second)

@@ -50,18 +50,18 @@ def transfer(folder, seen, key=KEY, flip_at=-1, idle_count=0):
         for pod in ("here", "there"):
             (folder / pod / area).mkdir(parents=True)
     (folder / "here/tmp/file").write_bytes(SECRET)
-    receiver = tcp_connection.Receiver(KEY, Unpacker(folder / "there", installation.chosen()))
+    receiver = tcp_connection.StreamReceiver(KEY, Unpacker(folder / "there", installation.chosen()))
 
     def admit(move, connection, proof):
-        if admitted := move == MOVE and receiver.admits(connection, proof):
+        if admitted := move == MOVE and receiver.accept(connection, proof):
             threading.Thread(target=receiver.run, daemon=True).start()
         return admitted
 
     def send(port):
         idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(idle_count)]
-        sender = tcp_connection.Sender("h2", relay(port, seen, flip_at), MOVE, key)
+        sender = tcp_connection.StreamSender("h2", relay(port, seen, flip_at), MOVE, key)
         try:
-            sender.send(Packer(folder / "here", installation.chosen()).frozen({}), last=True)
+            sender.send(Packer(folder / "here", installation.chosen()).after_dump({}), last=True)
         finally:
             for each in (sender, *idle):
                 each.close()
@@ -82,7 +82,7 @@ def test_a_file_arrives_and_cannot_be_read_on_the_way(tmp_path, idle_count):
     assert len(seen) > len(SECRET)
     assert b"secret" not in seen
     with socket.socket() as replay:
-        assert not receiver.admits(replay, bytes(seen[len(MOVE) : len(MOVE) + 16]))
+        assert not receiver.accept(replay, bytes(seen[len(MOVE) : len(MOVE) + 16]))
 
 
 def test_without_the_key_nothing_is_stored(tmp_path):

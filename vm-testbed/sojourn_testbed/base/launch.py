@@ -11,7 +11,7 @@ from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.text import printable
 from sojourn_testbed.base.layout import SITE
 
-PASSED_ON = {
+FORWARDED_SIGNALS = {
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -24,7 +24,7 @@ PASSED_ON = {
 }
 
 
-def become(user: str, host: str) -> dict[str, str]:
+def become_user(user: str, host: str) -> dict[str, str]:
     """Switch to a user's ids and groups, and return that user's environment variables."""
     try:
         account = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
@@ -54,7 +54,7 @@ def exit_code(status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def reporting(function: Callable[[], NoReturn]) -> NoReturn:
+def exit_on_error(function: Callable[[], NoReturn]) -> NoReturn:
     """Run a function that execs or exits. If it raises instead, print the error and exit."""
     try:
         function()

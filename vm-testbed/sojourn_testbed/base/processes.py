@@ -9,13 +9,13 @@ from sojourn.errors import SojournError
 from sojourn.system.cgroups import Cgroup
 from sojourn_testbed.base.layout import PATH
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 GUEST_SECONDS = 600.0  # for work on a guest's emulated processor
 ENVIRONMENT = {"PATH": PATH, "LANG": "C.UTF-8"}
 
 
 def capture(
-    command: Sequence[str], action: str, input_text: str = "", seconds: float = PATIENCE_SECONDS
+    command: Sequence[str], action: str, input_text: str = "", seconds: float = TIMEOUT_SECONDS
 ) -> subprocess.CompletedProcess[str]:
     """Run a command and capture its output.
 
@@ -39,7 +39,7 @@ def capture(
         raise SojournError(f"Could not {action} within {seconds:.0f} s.") from None
 
 
-def check(command: Sequence[str], action: str, input_text: str = "", seconds: float = PATIENCE_SECONDS) -> str:
+def check(command: Sequence[str], action: str, input_text: str = "", seconds: float = TIMEOUT_SECONDS) -> str:
     result = capture(command, action, input_text, seconds)
     if result.returncode:
         raise SojournError(f"Could not {action}: {' '.join(result.stderr.split()).rstrip('.')}.")
@@ -50,7 +50,7 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def wait_until(condition: Callable[[], bool], what: str, seconds: float = PATIENCE_SECONDS) -> None:
+def wait_until(condition: Callable[[], bool], what: str, seconds: float = TIMEOUT_SECONDS) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -58,7 +58,7 @@ def wait_until(condition: Callable[[], bool], what: str, seconds: float = PATIEN
         time.sleep(0.02)
 
 
-def end(cgroup: Cgroup) -> None:
+def kill_all(cgroup: Cgroup) -> None:
     def empty() -> bool:
         cgroup.kill()  # Kill on every check, because an `exec` may be just entering the cgroup.
         return not cgroup.populated()
@@ -66,9 +66,9 @@ def end(cgroup: Cgroup) -> None:
     wait_until(empty, f"the processes in {cgroup.path} to end")
 
 
-def end_and_remove(cgroup: Cgroup) -> None:
+def kill_and_remove(cgroup: Cgroup) -> None:
     def removed() -> bool:
-        end(cgroup)
+        kill_all(cgroup)
         try:
             cgroup.remove()
         except OSError as error:

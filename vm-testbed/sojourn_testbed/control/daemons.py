@@ -69,7 +69,7 @@ class Daemon:
         processes.wait_until(self._serving, f"{self} to serve")
 
     def kill(self) -> None:
-        processes.end(self._cgroup)
+        processes.kill_all(self._cgroup)
 
     def stop(self) -> None:
         os.kill(self.pid(), signal.SIGSTOP)

@@ -44,7 +44,7 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
         os.chdir("/" if cgroup in ROLES else layout.shared)
         environment = os.environ | {"PWD": os.getcwd()} | ({} if host == SITE else {"PATH": PATH})
         if user:
-            environment |= launch.become(user, host)
+            environment |= launch.become_user(user, host)
         if cgroup not in ROLES:
             linux.signal_when_parent_dies(signal.SIGKILL)
             # Start a session, as ssh does. CRIU cannot dump a session whose leader is outside the host.
@@ -58,10 +58,10 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
         launch.execute(command, environment, host)
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*launch.PASSED_ON, signal.SIGCHLD})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*launch.FORWARDED_SIGNALS, signal.SIGCHLD})
     child = os.fork()
     if not child:
-        launch.reporting(become_command)
+        launch.exit_on_error(become_command)
     os.closerange(0, os.sysconf("SC_OPEN_MAX"))  # Otherwise a stream that the command closes would stay open.
     os._exit(_wait_and_forward_signals(child, on_terminal))
 
@@ -69,7 +69,7 @@ def run(layout: Layout, host: str, cgroup: str, user: str | None, command: Seque
 def _wait_and_forward_signals(child: int, on_terminal: bool) -> int:
     is_leader = os.getsid(0) == os.getpid()
     while True:
-        received = signal.sigwaitinfo({*launch.PASSED_ON, signal.SIGCHLD})
+        received = signal.sigwaitinfo({*launch.FORWARDED_SIGNALS, signal.SIGCHLD})
         if received.si_signo == signal.SIGCHLD:
             ended, status = os.waitpid(child, os.WNOHANG)
             if ended:
@@ -80,4 +80,4 @@ def _wait_and_forward_signals(child: int, on_terminal: bool) -> int:
 
 
 if __name__ == "__main__":
-    launch.reporting(lambda: run(Layout(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4], sys.argv[5:]))
+    launch.exit_on_error(lambda: run(Layout(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4], sys.argv[5:]))

@@ -16,14 +16,14 @@ _PERIOD_MICROSECONDS = 10_000
 _WEIGHT_PER_HOST, _MAX_WEIGHT = 4, 100  # in units of one ordinary process's CPU weight
 
 
-class Cap(Record, frozen=True):
+class CpuCap(Record, frozen=True):
     """Limits a host's tasks and owner together to a share of one core."""
 
     core: int
     share: float
 
 
-def fit(layout: Layout, host: str, cap: Cap) -> None:
+def save_cap(layout: Layout, host: str, cap: CpuCap) -> None:
     (layout.record(host) / "cap.json").write_bytes(msgspec.json.encode(cap))
 
 
@@ -48,7 +48,7 @@ def _start_namespaces(layout: Layout, host: str) -> None:
     for part in (INIT, KEEPERS, PROBE, OWNER, TASKS, *roles_of(host)):
         (layout.cgroup / host / part).create()
     if (cap_file := layout.record(host) / "cap.json").exists():
-        _apply_cap(msgspec.json.decode(cap_file.read_bytes(), type=Cap), layout.cgroup / host / LOAD)
+        _apply_cap(msgspec.json.decode(cap_file.read_bytes(), type=CpuCap), layout.cgroup / host / LOAD)
         _set_cpu_weight(layout)
     _start_init(layout, host)
 
@@ -63,10 +63,10 @@ def switch_off(layout: Layout, host: str) -> None:
     if cgroup.populated():
         cgroup.write("cgroup.freeze", 1)
     network.Cable(layout, host).unplug()
-    processes.end_and_remove(cgroup)
+    processes.kill_and_remove(cgroup)
 
 
-def _apply_cap(cap: Cap, load: cgroups.Cgroup) -> None:
+def _apply_cap(cap: CpuCap, load: cgroups.Cgroup) -> None:
     load.create(("cpu", "cpuset"))
     load.write("cpuset.cpus", cap.core, "cpuset")
     quota = round(cap.share * _PERIOD_MICROSECONDS)

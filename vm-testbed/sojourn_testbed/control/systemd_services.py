@@ -6,7 +6,7 @@ from sojourn_testbed.base.layout import PROBE, Layout
 from sojourn_testbed.control import entry
 
 
-class Service:
+class SystemdDaemon:
     """Starts, stops and kills one daemon of a QEMU guest, with the same methods as `Daemon`."""
 
     def __init__(self, layout: Layout, host: str, role: str) -> None:

@@ -14,11 +14,11 @@ from sojourn.model.moves import MoveOutcome
 from sojourn.text import format_size
 from sojourn_testbed.base.layout import Layout, require_root
 from sojourn_testbed.cluster import Cluster
-from sojourn_testbed.dashboard_proxy import window
+from sojourn_testbed.dashboard_proxy import proxy_dashboard
 from sojourn_testbed.demo import programs, workload_run
 from sojourn_testbed.demo.programs import Program
 from sojourn_testbed.demo.view import View
-from sojourn_testbed.demo.workload_run import FIRST_HOST, USER, Sight
+from sojourn_testbed.demo.workload_run import FIRST_HOST, USER, ClusterState
 
 _HOSTS, _SHARE = 3, 0.5
 _CPU_SECONDS = 5.5  # for each program, so that six of them take about a minute on half a core
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 600.0
 
 
-def play() -> None:
+def run_demo() -> None:
     require_root()
     if missing := programs.missing_commands():
         raise SojournError(f"The demo runs {', '.join(missing)}, which this machine lacks. Install that first.")
@@ -41,7 +41,7 @@ def play() -> None:
         pool.up(_HOSTS, _SHARE)
         # Take the next core in turn, so that two cores hold the four half-core hosts.
         unbalanced.up(1, _SHARE, first_core=_HOSTS)
-        address = f"http://127.0.0.1:{cleanup.enter_context(window(Layout(name)))}/"
+        address = f"http://127.0.0.1:{cleanup.enter_context(proxy_dashboard(Layout(name)))}/"
         view.say(f"The dashboard is at {address}", "bold")
         work = programs.calibrated(_CPU_SECONDS)
         size = f"about {_CPU_SECONDS:g} CPU seconds each"
@@ -68,12 +68,12 @@ def play() -> None:
             sys.stdin.readline()
 
 
-def _watch(pool: Cluster, unbalanced: Cluster, view: View, cleanup: ExitStack) -> tuple[Sight, Sight]:
+def _watch(pool: Cluster, unbalanced: Cluster, view: View, cleanup: ExitStack) -> tuple[ClusterState, ClusterState]:
     deadline, owner_due = time.monotonic() + _TIMEOUT_SECONDS, None
     owner: subprocess.Popen[bytes] | None = None
-    state = workload_run.look(pool)
-    while not state.over:
-        view.show(state, workload_run.look(unbalanced))
+    state = workload_run.read_state(pool)
+    while not state.all_ended:
+        view.show(state, workload_run.read_state(unbalanced))
         # Do not wait for equal counts. A pipeline weighs more than one process, so the counts may become equal only as
         # the programs end.
         if owner_due is None and all(state.live_on(host.host) for host in state.hosts):
@@ -84,16 +84,16 @@ def _watch(pool: Cluster, unbalanced: Cluster, view: View, cleanup: ExitStack) -
             owner = _start_owner(pool)
             cleanup.callback(_stop_owner, owner)
         _pause(deadline)
-        state = workload_run.look(pool)
+        state = workload_run.read_state(pool)
     if owner:
         _stop_owner(owner)
 
-    view.show(state, baseline := workload_run.look(unbalanced))
-    if not baseline.over:
+    view.show(state, baseline := workload_run.read_state(unbalanced))
+    if not baseline.all_ended:
         view.event("All programs have ended. The unbalanced run, which began at the same time, has not.", "bold")
-    while not baseline.over:
+    while not baseline.all_ended:
         _pause(deadline)
-        view.show(state, baseline := workload_run.look(unbalanced))
+        view.show(state, baseline := workload_run.read_state(unbalanced))
     return state, baseline
 
 
@@ -114,7 +114,7 @@ def _stop_owner(owner: "subprocess.Popen[bytes]") -> None:
     owner.wait()
 
 
-def _compare(pool: Cluster, unbalanced: Cluster, work: list[Program], state: Sight, view: View) -> None:
+def _compare(pool: Cluster, unbalanced: Cluster, work: list[Program], state: ClusterState, view: View) -> None:
     with ThreadPoolExecutor(len(work)) as threads:
         results = list(threads.map(lambda one: [workload_run.result(run, one) for run in (pool, unbalanced)], work))
     tasks = {task.name: task.task for task in state.tasks}

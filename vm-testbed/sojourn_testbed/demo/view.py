@@ -13,7 +13,7 @@ from sojourn.model.hosts import HostInfo
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import format_duration, format_size
-from sojourn_testbed.demo.workload_run import Sight
+from sojourn_testbed.demo.workload_run import ClusterState
 
 _CELLS_PER_LOAD, _BAR_CELLS = 3, 21
 
@@ -44,17 +44,17 @@ class View:
     def event(self, text: str, style: str = "") -> None:
         self.say(f"{time.monotonic() - self._began:5.1f} s  {text}", style)
 
-    def show(self, state: Sight, baseline: Sight) -> None:
+    def show(self, state: ClusterState, baseline: ClusterState) -> None:
         self._announce_events(state)
         if self.console.is_interactive:
             self._live.update(self._render(state, baseline), refresh=True)
             return
         placement = str([len(state.live_on(host.host)) for host in state.hosts])
-        if placement != self._placement and not state.over:
+        if placement != self._placement and not state.all_ended:
             self._placement = placement
             self.event(" | ".join(_describe_host(host, state.live_on(host.host)) for host in state.hosts))
 
-    def _announce_events(self, state: Sight) -> None:
+    def _announce_events(self, state: ClusterState) -> None:
         names = {task.task: task.name for task in state.tasks}
         for move in sorted(state.moves, key=lambda move: move.started_at):
             if move.move in self._announced or move.outcome == MoveOutcome.UNKNOWN:
@@ -71,7 +71,7 @@ class View:
                 self._announced.add(task.task)
                 self.event(f"{task.name} {'finished' if task.exit_code == 0 else 'failed'} on {task.host}.")
 
-    def _render(self, state: Sight, baseline: Sight) -> Group:
+    def _render(self, state: ClusterState, baseline: ClusterState) -> Group:
         table = Table(box=None, pad_edge=False, header_style="dim")
         table.add_column("host")
         table.add_column(Text.assemble("load: ", ("█", "green"), " tasks ", ("▒", "red"), " owner"), width=_BAR_CELLS)
@@ -86,7 +86,7 @@ class View:
             table.add_row(host.host, bar, f"{load:.1f}", Text(" ").join(map(_label, state.live_on(host.host))))
         done, elapsed = sum(task.ended for task in baseline.tasks), time.monotonic() - self._began
         footer = f"{elapsed:.0f} s. Without balancing, {done} of {len(baseline.tasks)} programs have finished."
-        return Group(*(() if state.over else ("", table)), "", Text(footer, "dim"))
+        return Group(*(() if state.all_ended else ("", table)), "", Text(footer, "dim"))
 
 
 def _label(task: TaskInfo) -> Text:

@@ -21,7 +21,7 @@ FIRST_HOST, USER = "h1", "user1"
 _REPLY_SECONDS = 10.0
 
 
-class Sight(NamedTuple):
+class ClusterState(NamedTuple):
     """Holds what `sojourn hosts`, `ps --all` and `moves` would list at one moment."""
 
     hosts: tuple[HostInfo, ...]
@@ -29,7 +29,7 @@ class Sight(NamedTuple):
     moves: tuple[MoveInfo, ...]
 
     @property
-    def over(self) -> bool:
+    def all_ended(self) -> bool:
         return bool(self.tasks) and all(task.ended for task in self.tasks)
 
     @property
@@ -51,19 +51,19 @@ def start(cluster: Cluster, programs: list[Program], *options: str) -> None:
         list(threads.map(start_one, programs))
 
 
-def look(cluster: Cluster) -> Sight:
+def read_state(cluster: Cluster) -> ClusterState:
     """Ask the migrator for the hosts, tasks and moves.
 
     Running the three commands at each poll instead would use a good part of a core.
     """
     path = Path(f"/proc/{Layout(cluster.name).init_pid(FIRST_HOST)}/root{LOCAL_SOCKET}")
 
-    async def query() -> Sight:
+    async def query() -> ClusterState:
         channel = UnixChannel(f"The migrator on {FIRST_HOST}", *await asyncio.open_unix_connection(path))
         try:
             hosts = await channel.call(ListHosts(), _REPLY_SECONDS)
             tasks = await channel.call(ListTasks(ended=True), _REPLY_SECONDS)
-            return Sight(hosts.hosts, tasks.tasks, await channel.call(ListMoves(), _REPLY_SECONDS))
+            return ClusterState(hosts.hosts, tasks.tasks, await channel.call(ListMoves(), _REPLY_SECONDS))
         finally:
             channel.close()
 
@@ -77,7 +77,7 @@ def result(cluster: Cluster, program: Program) -> tuple[int, bytes, bytes]:
         command = cluster.argv(FIRST_HOST, ["sojourn", verb, program.name], USER, as_owner=False)
         try:
             return subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=processes.PATIENCE_SECONDS, check=False
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=processes.TIMEOUT_SECONDS, check=False
             )
         except subprocess.TimeoutExpired:
             raise SojournError(f"`sojourn {verb} {program.name}` did not finish.") from None

@@ -16,7 +16,7 @@ _USERS = (*_LOGIN_USERS, user_of("monitor"), user_of("balancer"))
 _FIRST_ID = 60600  # in a range that neither Debian nor systemd hands out
 
 
-def furnish(host: str, hosts: list[str], host_folder: Path, *, bare: bool) -> None:
+def populate(host: str, hosts: list[str], host_folder: Path, *, bare: bool) -> None:
     # Remove the machine's own Sojourn files. On the host's overlay, this only hides them.
     for path in (CONFIG_FILE.parent, *STATE_FOLDER.glob("*")):
         if path.is_file():

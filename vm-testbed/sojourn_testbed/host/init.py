@@ -58,7 +58,7 @@ def _build_host(layout: Layout, host: str) -> None:
     _mount_kernel_folders()
     _mount_devices()
     if first_boot:
-        disk.furnish(host, hosts, host_folder, bare=bare)
+        disk.populate(host, hosts, host_folder, bare=bare)
     installation.mount(_MACHINE)
     installation.add_commands()
     if criu.is_dir() and not bare:

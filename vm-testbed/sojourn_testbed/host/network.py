@@ -40,7 +40,7 @@ def mac_of(host: str) -> str:
     return f"02:77:00:00:00:{number_of(host):02x}"
 
 
-def settings_of(host: str) -> tuple[str, ...]:
+def ip_commands(host: str) -> tuple[str, ...]:
     """Return the `ip -batch` commands that configure the network inside a host."""
     address = f"address add {address_of(host)}/24 dev eth0"
     return "link set lo up", address, "link set eth0 up", f"route add default via {SITE_ADDRESS}"
@@ -84,7 +84,7 @@ class Cable:
         # Disable ARP and IPv6 addresses on the port, or it would answer for the site while it is off the bridge.
         port = f"link add {host} type veth peer {peer}", f"link set {host} arp off addrgenmode none"
         _batch(self._layout, SITE, "ip", *port, f"link set {host} up")
-        _batch(self._layout, host, "ip", *(_QEMU_IP_COMMANDS if guest else settings_of(host)))
+        _batch(self._layout, host, "ip", *(_QEMU_IP_COMMANDS if guest else ip_commands(host)))
         self.set_cut(self.is_cut)
         if self._rate_file.exists():
             self.set_rate(int(self._rate_file.read_text()))

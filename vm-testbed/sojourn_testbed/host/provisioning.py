@@ -30,7 +30,7 @@ def configure(layout: Layout, settings: dict[str, Any]) -> None:
         (layout.record(host) / paths.CONFIG_FILE.name).write_bytes(msgspec.toml.encode(merged))
 
 
-def enrol(layout: Layout) -> None:
+def create_members(layout: Layout) -> None:
     members = tuple(
         Member(host, Role(role), Identity.load_or_make(layout.record(host) / f"{role}.key").public, address_of(host))
         for host in layout.hosts()

@@ -15,7 +15,7 @@ from typing import NoReturn
 from sojourn.errors import SojournError
 from sojourn_testbed.base import agent_link, launch
 from sojourn_testbed.qemu import frames
-from sojourn_testbed.qemu.frames import Frame, Line
+from sojourn_testbed.qemu.frames import AgentConnection, FrameType
 
 # How often to read after the command has exited. This drains a pipe or a terminal, but ends even if a child of the
 # command keeps writing.
@@ -23,7 +23,7 @@ _FINAL_READS = 32
 
 
 class _Command:
-    def __init__(self, connection: Line, request: frames.Request) -> None:
+    def __init__(self, connection: AgentConnection, request: frames.ExecRequest) -> None:
         self._connection, self._input = connection, queue.SimpleQueue[bytes]()
         terminals = request["terminals"]
         self._master, slave = os.openpty() if terminals else (-1, -1)
@@ -37,13 +37,13 @@ class _Command:
         self._ours, theirs = zip(*ends, strict=True)
         self._pid = os.fork()
         if not self._pid:
-            launch.reporting(lambda: _become_command(request, theirs))
+            launch.exit_on_error(lambda: _become_command(request, theirs))
         self._pidfd = os.pidfd_open(self._pid)
         for fd in set(theirs):
             os.close(fd)
         # If output and errors both go to the terminal, they are one stream. If neither does, the terminal still echoes.
-        self._outputs = {self._master: Frame.INPUT} if terminals else {}
-        self._outputs |= {self._ours[frame]: frame for frame in (Frame.ERRORS, Frame.OUTPUT)}
+        self._outputs = {self._master: FrameType.INPUT} if terminals else {}
+        self._outputs |= {self._ours[frame]: frame for frame in (FrameType.ERRORS, FrameType.OUTPUT)}
 
     def supervise(self) -> None:
         (listener := threading.Thread(target=self._handle_frames, daemon=True)).start()
@@ -52,7 +52,7 @@ class _Command:
             self._forward_output(ready)
         for _ in range(_FINAL_READS):
             self._forward_output(select.select(self._outputs, [], [], 0)[0])
-        self._connection.send(Frame.EXIT, bytes([launch.exit_code(os.waitpid(self._pid, 0)[1])]))
+        self._connection.send(FrameType.EXIT, bytes([launch.exit_code(os.waitpid(self._pid, 0)[1])]))
         listener.join()  # Closing first, with input still in flight, would reset the connection and lose output.
 
     def signal(self, number: int) -> None:
@@ -70,11 +70,11 @@ class _Command:
         with suppress(OSError):
             while True:
                 match self._connection.receive():
-                    case Frame.INPUT, data:
+                    case FrameType.INPUT, data:
                         self._input.put(data)
-                    case Frame.SIGNAL, data:
+                    case FrameType.SIGNAL, data:
                         self.signal(data[0])
-                    case Frame.RESIZE, data:
+                    case FrameType.RESIZE, data:
                         self._resize(data)
         self.signal(signal.SIGKILL)  # The connection closed, so `exec` was killed.
 
@@ -82,7 +82,7 @@ class _Command:
         with suppress(OSError):
             while data := self._input.get():
                 frames.write_all(self._ours[0], data)
-                self._connection.send(Frame.TAKEN)
+                self._connection.send(FrameType.INPUT_ACK)
             if self._ours[0] != self._master:
                 os.close(self._ours[0])
 
@@ -90,7 +90,7 @@ class _Command:
         fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
 
 
-def _become_command(request: frames.Request, streams: tuple[int, ...]) -> NoReturn:
+def _become_command(request: frames.ExecRequest, streams: tuple[int, ...]) -> NoReturn:
     os.setsid()
     for fd, stream in enumerate(streams):
         os.dup2(stream, fd)
@@ -100,13 +100,13 @@ def _become_command(request: frames.Request, streams: tuple[int, ...]) -> NoRetu
         fcntl.ioctl(fd, termios.TIOCSCTTY, 0)
     os.chdir(request["environment"]["PWD"])
     os.umask(request["umask"])
-    account = launch.become(request["user"], request["host"]) if request["user"] else {}
+    account = launch.become_user(request["user"], request["host"]) if request["user"] else {}
     launch.execute(request["command"], request["environment"] | account, request["host"])
 
 
 def serve(connection: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    client = Line(connection)
+    client = AgentConnection(connection)
     command = _Command(client, json.loads(client.receive()[1]))
     try:
         command.supervise()

@@ -13,7 +13,7 @@ CHUNK_BYTES = 65536
 _HEADER = struct.Struct("!BI")
 
 
-class Request(TypedDict):
+class ExecRequest(TypedDict):
     """Describes the command to run.
 
     It is encoded with `json`, because msgspec cannot carry arguments that are not UTF-8.
@@ -29,7 +29,7 @@ class Request(TypedDict):
     size: str  # the window size of the first of those terminals, in hex
 
 
-class Frame(IntEnum):
+class FrameType(IntEnum):
     """Identifies what a frame carries. The first three values are the file descriptors of the standard streams."""
 
     # An empty INPUT frame ends the input. Each INPUT frame waits for the previous one's INPUT_ACK, so that no signal
@@ -38,26 +38,26 @@ class Frame(IntEnum):
     OUTPUT = 1
     ERRORS = 2
     REQUEST = 3
-    TAKEN = 4
+    INPUT_ACK = 4
     SIGNAL = 5
     RESIZE = 6
     EXIT = 7
 
 
-class Line:
+class AgentConnection:
     """Sends and receives frames over the TCP connection between `exec` and an agent. Any thread may send."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection, self._reader, self._sending = connection, connection.makefile("rb"), threading.Lock()
 
-    def send(self, frame: Frame, data: bytes = b"") -> None:
+    def send(self, frame: FrameType, data: bytes = b"") -> None:
         with self._sending:
             self._connection.sendall(_HEADER.pack(frame, len(data)) + data)
 
-    def receive(self) -> tuple[Frame, bytes]:
+    def receive(self) -> tuple[FrameType, bytes]:
         frame, size = _HEADER.unpack(self._read(_HEADER.size))
-        return Frame(frame), self._read(size)
+        return FrameType(frame), self._read(size)
 
     def _read(self, size: int) -> bytes:
         if len(data := self._reader.read(size)) < size:

@@ -59,7 +59,7 @@ def _make(layout: Layout, host: str) -> NoReturn:
     machine = Path(f"{root}{_MACHINE}")
     linux.bind("/", machine)
     if not os.fork():
-        launch.reporting(lambda: _populate(layout, host, root))
+        launch.exit_on_error(lambda: _populate(layout, host, root))
     if os.wait()[1]:
         os._exit(1)
     linux.detach(machine)
@@ -77,7 +77,7 @@ def _populate(layout: Layout, host: str, root: Path) -> NoReturn:
     )
     os.chroot(root)
     os.chdir("/")
-    disk.furnish(host, hosts, host_folder, bare=bare)
+    disk.populate(host, hosts, host_folder, bare=bare)
     installation.mount(_MACHINE)
     if not bare:
         installation.add_commands()
@@ -109,7 +109,7 @@ def _install_agent(layout: Layout, host: str) -> None:
     options = "trans=virtio,version=9p2000.L,msize=262144,x-systemd.after=systemd-modules-load.service"
     mounts = (f"{folder.name} {folder} 9p {options} 0 0\n" for folder in (layout.shared, layout.logs))
     Path("/etc/fstab").write_text("".join(mounts))
-    links = (*network.settings_of(host), f"address add {agent_link.INNER_ADDRESS}/30 dev eth1", "link set eth1 up")
+    links = (*network.ip_commands(host), f"address add {agent_link.INNER_ADDRESS}/30 dev eth1", "link set eth1 up")
     Path("/etc/testbed-links").write_text("".join(f"{line}\n" for line in links))
     (_UNITS / "testbed-links.service").write_text(
         "[Unit]\nBefore=network.target network-online.target\n"
@@ -128,4 +128,4 @@ def _enable(name: str) -> None:
 
 
 if __name__ == "__main__":
-    launch.reporting(lambda: _make(Layout(sys.argv[1]), sys.argv[2]))
+    launch.exit_on_error(lambda: _make(Layout(sys.argv[1]), sys.argv[2]))

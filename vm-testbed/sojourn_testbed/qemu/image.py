@@ -61,7 +61,7 @@ def folder() -> Path:
     return CACHE / f"{_SUITE}-{hashlib.sha256(repr(_RECIPE).encode()).hexdigest()[:12]}"
 
 
-def provide() -> None:
+def ensure_built() -> None:
     # Keep other users out, because the image has set-uid programs that nobody updates.
     CACHE.mkdir(0o700, parents=True, exist_ok=True)
     with open(CACHE / "lock", "w") as lock:

@@ -19,7 +19,7 @@ from sojourn_testbed.base import agent_link, launch, linux
 from sojourn_testbed.base.layout import PATH, Layout
 from sojourn_testbed.base.processes import GUEST_SECONDS
 from sojourn_testbed.qemu import frames
-from sojourn_testbed.qemu.frames import Frame, Line
+from sojourn_testbed.qemu.frames import AgentConnection, FrameType
 
 
 def run(layout: Layout, host: str, user: str | None, command: Sequence[str]) -> NoReturn:
@@ -33,8 +33,8 @@ def carry(
     connection: socket.socket, qemu_pidfd: int, host: str, folder: str, user: str | None, command: Sequence[str]
 ) -> NoReturn:
     """Run a command through the agent, and exit with its status. `qemu_pidfd` becomes readable when QEMU exits."""
-    agent, terminals = Line(connection), [fd for fd in range(3) if os.isatty(fd)]
-    request: frames.Request = {
+    agent, terminals = AgentConnection(connection), [fd for fd in range(3) if os.isatty(fd)]
+    request: frames.ExecRequest = {
         "version": frames.VERSION,
         "host": host,
         "user": user,
@@ -44,22 +44,22 @@ def carry(
         "terminals": terminals,
         "size": _window_size(terminals[0]).hex() if terminals else "",
     }
-    signal.pthread_sigmask(signal.SIG_BLOCK, launch.PASSED_ON)
-    agent.send(Frame.REQUEST, json.dumps(request).encode())
+    signal.pthread_sigmask(signal.SIG_BLOCK, launch.FORWARDED_SIGNALS)
+    agent.send(FrameType.REQUEST, json.dumps(request).encode())
     input_acks = threading.Semaphore(0)
 
     def send_input() -> None:
         while data := frames.read_some(0):
-            agent.send(Frame.INPUT, data)
+            agent.send(FrameType.INPUT, data)
             input_acks.acquire()
-        agent.send(Frame.INPUT)
+        agent.send(FrameType.INPUT)
 
     def forward_signals() -> None:
-        while number := signal.sigwait(launch.PASSED_ON):
+        while number := signal.sigwait(launch.FORWARDED_SIGNALS):
             if number == signal.SIGWINCH and terminals:
-                agent.send(Frame.RESIZE, _window_size(terminals[0]))
+                agent.send(FrameType.RESIZE, _window_size(terminals[0]))
             else:
-                agent.send(Frame.SIGNAL, bytes([number]))
+                agent.send(FrameType.SIGNAL, bytes([number]))
 
     def watch_qemu() -> None:
         select.select([qemu_pidfd], [], [])
@@ -85,15 +85,15 @@ def _connect(layout: Layout, host: str) -> socket.socket:
     raise SojournError(f"{host} has not answered for {GUEST_SECONDS:g} s. See {layout.logs}/{host}-console.log.")
 
 
-def _receive_until_exit(agent: Line, input_acks: threading.Semaphore) -> int:
+def _receive_until_exit(agent: AgentConnection, input_acks: threading.Semaphore) -> int:
     while True:
         try:
             frame, data = agent.receive()
         except OSError:
             return 128 + signal.SIGKILL  # A command on any crashed host ends with this status.
-        if frame == Frame.EXIT:
+        if frame == FrameType.EXIT:
             return data[0]
-        if frame == Frame.TAKEN:
+        if frame == FrameType.INPUT_ACK:
             input_acks.release()
             continue
         try:

@@ -21,7 +21,7 @@ from sojourn_migrator.messages.user_helper import AccessDenial, BecomeUser, Chec
 
 R = TypeVar("R")
 MAX_COMPARED_BYTES = GIB
-DEPUTY_SECONDS = 20.0
+HELPER_TIMEOUT_SECONDS = 20.0
 
 
 class UserHelper:
@@ -34,12 +34,12 @@ class UserHelper:
         self._loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
-        self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=nursery.fork()))
+        self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=fork_server.fork()))
         self._pid = await self.call(BecomeUser(self._user))
 
     async def call(self, request: envelope.Call[R]) -> R:
         assert self._channel is not None
-        return await self._channel.call(request, DEPUTY_SECONDS)
+        return await self._channel.call(request, HELPER_TIMEOUT_SECONDS)
 
     @contextmanager
     def opened(self, path: bytes, info: FileInfo) -> Iterator[int | None]:
@@ -51,7 +51,7 @@ class UserHelper:
         if theirs is None:
             yield None
         else:
-            with syscalls.borrowed(self._pid, theirs) as fd:
+            with syscalls.borrowed_fd(self._pid, theirs) as fd:
                 # Have the helper close the file now. After a rollback, the task's inotify watches could report that.
                 asyncio.run_coroutine_threadsafe(self.call(OpenForReading(b"", info)), self._loop).result()
                 yield fd
@@ -61,11 +61,11 @@ class UserHelper:
             self._channel.close()
 
 
-async def vet(request: CheckAccess) -> AccessDenial | None:
+async def check_access(request: CheckAccess) -> AccessDenial | None:
     """Check in a new helper whether a user may use this host. Return the denial, or None if the user may."""
-    helper = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=nursery.fork()))
+    helper = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=fork_server.fork()))
     try:
-        return await helper.call(request, request.seconds)
+        return await helper.call(request, request.timeout_seconds)
     finally:
         helper.close()
 
@@ -77,7 +77,7 @@ class _ForkServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
 
-    def open(self) -> socket.socket:
+    def ensure_running(self) -> socket.socket:
         """Start the fork server unless it is running, and return the socket on which it takes requests."""
         if self._requests is None or self._process is None or self._process.poll() is not None:
             if self._requests:
@@ -91,11 +91,11 @@ class _ForkServer:
 
     def fork(self) -> socket.socket:
         """Return a connection to a new helper."""
-        requests = self.open()
+        requests = self.ensure_running()
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(requests, [b"+"], [theirs.fileno()])
         return ours
 
 
-nursery = _ForkServer()
+fork_server = _ForkServer()

@@ -43,7 +43,7 @@ def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
     try:
         status = os.stat(file.path)
         digest = None
-        if file.access is Access.WORK:
+        if file.access is Access.CWD:
             os.stat(file.path + b"/.")
             return replace(_file_info(status), writable=os.access(file.path, os.W_OK))
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
@@ -59,7 +59,11 @@ def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
                 status = syscalls.fresh_status(fd)
             finally:
                 os.close(fd)
-            if file.path in request.digests and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES:
+            if (
+                file.path in request.digest_paths
+                and stat.S_ISREG(status.st_mode)
+                and status.st_size <= MAX_COMPARED_BYTES
+            ):
                 digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         return FileInfo(error.strerror)
@@ -75,7 +79,7 @@ def _file_info(status: os.stat_result, digest: bytes | None = None) -> FileInfo:
 def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     """Return the hash of a file's first `size` bytes. The other arguments serve only as the cache's key."""
     digest = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0, opener=syscalls.open_unseen) as file:
+    with open(path, "rb", buffering=0, opener=syscalls.open_noatime) as file:
         while block := file.read(min(MIB, size)):
             digest.update(block)
             size -= len(block)
@@ -84,9 +88,9 @@ def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
 
 def _has_prefix(request: CheckPrefix) -> bool:
     with suppress(OSError):
-        path, size, status = request.path, request.look.size, os.stat(request.path)
-        if status.st_size >= size and _digest(path, size, status.st_ino, status.st_ctime_ns) == request.look.digest:
-            if request.cut:
+        path, size, status = request.path, request.info.size, os.stat(request.path)
+        if status.st_size >= size and _digest(path, size, status.st_ino, status.st_ctime_ns) == request.info.digest:
+            if request.truncate:
                 os.truncate(path, size)
             return True
     return False
@@ -110,36 +114,36 @@ def _newer_files(request: FindNewerFiles) -> Iterator[bytes]:
 def _create_probe(probe: SharingProbe, probes: ExitStack) -> int | None:
     """Create a probe file, or lock a byte of a folder. Return the probe's device, or None on failure."""
     try:
-        if probe.lock is None:
+        if probe.lock_offset is None:
             workdir.create_probe(probe.path)
             probes.callback(os.unlink, probe.path)
         else:
             fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
             probes.callback(os.close, fd)
             with suppress(OSError):  # If locking fails, the other host sees no probe, and a probe file is tried next.
-                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, syscalls.FLOCK.pack(fcntl.F_RDLCK, 0, probe.lock, 1, 0))
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, syscalls.FLOCK.pack(fcntl.F_RDLCK, 0, probe.lock_offset, 1, 0))
         return os.stat(probe.path).st_dev
     except OSError:
         return None
 
 
 def _sees_probe(probe: SharingProbe) -> bool:
-    if probe.lock is None:
+    if probe.lock_offset is None:
         return os.path.lexists(probe.path)
     with suppress(OSError), ExitStack() as stack:
         fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, fd)
-        conflict = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, syscalls.FLOCK.pack(fcntl.F_WRLCK, 0, probe.lock, 1, 0))
-        return syscalls.FLOCK.unpack(conflict)[:4] == (fcntl.F_RDLCK, 0, probe.lock, 1)
+        conflict = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, syscalls.FLOCK.pack(fcntl.F_WRLCK, 0, probe.lock_offset, 1, 0))
+        return syscalls.FLOCK.unpack(conflict)[:4] == (fcntl.F_RDLCK, 0, probe.lock_offset, 1)
     return False
 
 
 async def _check_access(_: None, request: CheckAccess) -> AccessDenial | None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM modules wait for children of their own.
-    signal.setitimer(signal.ITIMER_REAL, request.seconds + 1)
+    signal.setitimer(signal.ITIMER_REAL, request.timeout_seconds + 1)
     try:
-        cause = pam.objection(request.user, request.allowed_groups)
-    except pam.Undecided as failure:
+        cause = pam.denial_reason(request.user, request.allowed_groups)
+    except pam.AccountCheckError as failure:
         return AccessDenial(str(failure), certain=False)
     return AccessDenial(cause) if cause else None
 
@@ -148,17 +152,17 @@ async def _serve() -> None:
     probes, opened = ExitStack(), ExitStack()
 
     async def become_user(_: None, request: BecomeUser) -> int:
-        syscalls.become(request.user)
+        syscalls.become_user(request.user)
         return os.getpid()
 
     async def stat_files(_: None, request: StatFiles) -> list[FileInfo]:
-        return [_stat_file(file, request) for file in request.uses]
+        return [_stat_file(file, request) for file in request.files]
 
     async def open_for_reading(_: None, request: OpenForReading) -> int | None:
         opened.close()
         with suppress(OSError):
-            opened.callback(os.close, fd := syscalls.open_unseen(request.path, os.O_RDONLY | os.O_NONBLOCK))
-            return fd if _file_info(os.fstat(fd)).is_unchanged_since(request.look) else None
+            opened.callback(os.close, fd := syscalls.open_noatime(request.path, os.O_RDONLY | os.O_NONBLOCK))
+            return fd if _file_info(os.fstat(fd)).is_unchanged_since(request.info) else None
         return None
 
     async def check_prefix(_: None, request: CheckPrefix) -> bool:
@@ -168,14 +172,14 @@ async def _serve() -> None:
         return list(islice(_newer_files(request), 100))
 
     async def create_probes(_: None, request: CreateProbes) -> list[int | None]:
-        return [_create_probe(probe, probes) for probe in request.signs]
+        return [_create_probe(probe, probes) for probe in request.probes]
 
     async def remove_probes(_: None, __: RemoveProbes) -> None:
         with suppress(OSError):
             probes.close()
 
     async def look_for_probes(_: None, request: LookForProbes) -> list[bool]:
-        return [_sees_probe(probe) for probe in request.signs]
+        return [_sees_probe(probe) for probe in request.probes]
 
     router = envelope.Router[None]()
     router.add(BecomeUser, become_user)

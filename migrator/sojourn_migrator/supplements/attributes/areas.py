@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sojourn.model.record import Record
 from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.memory import layout
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
@@ -91,11 +91,11 @@ def _locked_bytes(areas: list[Area], pid: int) -> int:
     return sum(area.size_bytes for area in areas if area.is_locked and area.pid == pid)
 
 
-def _call(area: Area, name: str, *arguments: int | bytes) -> Call:
-    return Call(area.pid, area.pid, name, arguments)
+def _call(area: Area, name: str, *arguments: int | bytes) -> Syscall:
+    return Syscall(area.pid, area.pid, name, arguments)
 
 
-def _required_calls(area: Area) -> Iterator[Call]:
+def _required_calls(area: Area) -> Iterator[Syscall]:
     if area.key:
         yield _call(area, "pkey_mprotect", area.start, area.size_bytes, area.protection, area.key)
     if area.is_locked_on_fault:

@@ -8,7 +8,7 @@ import struct
 
 from sojourn.system.procfs import read
 from sojourn_migrator.criu import image
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
@@ -42,7 +42,7 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
             for timer in core.tc.timers.posix:
                 if timer.it_id in owners:
                     timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF
-            path.write_bytes(image.refilled(data, [core.SerializeToString()]))
+            path.write_bytes(image.with_records(data, [core.SerializeToString()]))
 
     def is_needed(self, saved: dict[int, dict[int, int]]) -> bool:
         return False  # CRIU's own images have all of it
@@ -53,18 +53,18 @@ async def _owner(task: Stopped, pid: int, threads: list[int], timer: int) -> int
     if not threads:
         return None
     setting = bytearray(_SETTING.size)
-    await task.tracer.calls([Call(pid, threads[0], "timer_gettime", (timer, setting))])
+    await task.tracer.calls([Syscall(pid, threads[0], "timer_gettime", (timer, setting))])
     if is_idle := not any(_SETTING.unpack(setting)[2:]):
         await task.tracer.calls(
-            [Call(pid, threads[0], "timer_settime", (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))]
+            [Syscall(pid, threads[0], "timer_settime", (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))]
         )
     try:
         for thread in threads:
             before, after = bytearray(_SETTING.size), bytearray(_SETTING.size)
-            await task.tracer.calls(Call(pid, thread, "timer_gettime", (timer, data)) for data in (before, after))
+            await task.tracer.calls(Syscall(pid, thread, "timer_gettime", (timer, data)) for data in (before, after))
             if before != after:
                 return thread
         return None
     finally:
         if is_idle:
-            await task.tracer.calls([Call(pid, threads[0], "timer_settime", (timer, 0, bytes(setting), 0))])
+            await task.tracer.calls([Syscall(pid, threads[0], "timer_settime", (timer, 0, bytes(setting), 0))])

@@ -8,7 +8,7 @@ import re
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.tracing import Call, Tracer
+from sojourn_migrator.linux.tracing import Syscall, Tracer
 from sojourn_migrator.supplements.attributes import calls, probing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
@@ -38,7 +38,7 @@ def _keys(task: Processes) -> set[int]:
     """Return the keys of the task's users, which any of their processes may hold. Most users have none."""
     found = set()
     for uid in {fields["Uid"].split()[3] for fields in task.statuses.values()}:
-        with syscalls.opening_as(int(uid)):  # the list has what its reader may view
+        with syscalls.with_fsuid(int(uid)):  # the list has what its reader may view
             listed = _KEY.findall(read("/proc/keys"))
         found |= {
             int(key, 16) for key, owner, kind, name in listed if owner == uid and not _USUAL.match(f"{kind} {name}")
@@ -48,8 +48,8 @@ def _keys(task: Processes) -> set[int]:
 
 async def _examine(task: Processes, keys: set[int], tracer: Tracer, pid: int, thread: int) -> None:
     links = bytearray(4 * _MOST_LINKS)
-    asked = [Call(pid, thread, "keyctl", (_GET_ID, ring, 0)) for ring in (_OF_THREAD, _OF_PROCESS, _OF_SESSION)]
-    *rings, size = await tracer.calls([*asked, Call(pid, thread, "keyctl", (_READ, _OF_SESSION, links, len(links)))])
+    asked = [Syscall(pid, thread, "keyctl", (_GET_ID, ring, 0)) for ring in (_OF_THREAD, _OF_PROCESS, _OF_SESSION)]
+    *rings, size = await tracer.calls([*asked, Syscall(pid, thread, "keyctl", (_READ, _OF_SESSION, links, len(links)))])
     if max(rings[:2]) > 0 or size > len(links) or keys & {rings[2], *array.array("i", links)}:
         problem = "holds keys in a kernel keyring, which cannot be saved."
         raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has none.")

@@ -20,8 +20,8 @@ from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import privileges, process_tree, syscalls, tracing
 from sojourn_migrator.linux.children import TOOL_ENVIRONMENT
-from sojourn_migrator.linux.tracing import Call
-from sojourn_migrator.refusal import ONCE_ENDED, Refusal
+from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.refusal import REMEDY_END, Refusal
 from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
@@ -81,19 +81,19 @@ class _Targets:
         self._made: dict[tuple[int, int], int] = {}
         self._shepherd = task.shepherd and int(process_tree.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
 
-    def usual(self, thread: int) -> Call:
+    def usual(self, thread: int) -> Syscall:
         """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""
         return self._call(thread, self._shepherd) if self._shepherd else self.made_for(thread)
 
-    def made_for(self, thread: int) -> Call:
+    def made_for(self, thread: int) -> Syscall:
         uid, gid = (int(self._task.statuses[thread][name].split()[0]) for name in ("Uid", "Gid"))
         if (uid, gid) not in self._made:
             self._made[uid, gid] = self._stack.enter_context(_target(uid, gid))
         return self._call(thread, self._made[uid, gid])
 
-    def _call(self, thread: int, target: int) -> Call:
+    def _call(self, thread: int, target: int) -> Syscall:
         # With no place for its answer, the call fails with EFAULT where it is permitted.
-        return Call(self._task.threads[thread], thread, "get_robust_list", (target, 0, 0))
+        return Syscall(self._task.threads[thread], thread, "get_robust_list", (target, 0, 0))
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def _target(uid: int, gid: int) -> Iterator[int]:
     """
 
     def start() -> subprocess.Popen[bytes]:
-        privileges.leave_keyring()
+        privileges.join_new_keyring()
         syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_ROOT)
         silent = subprocess.DEVNULL
         return subprocess.Popen(
@@ -149,9 +149,9 @@ def _rights(fields: dict[str, str]) -> list[str | None]:
 
 
 def _sandboxed(task: Processes, pid: int) -> Refusal:
-    return task.refusal(ReasonCode.CONFINED, pid, f"is in a Landlock sandbox, which a move would lift. {ONCE_ENDED}")
+    return task.refusal(ReasonCode.CONFINED, pid, f"is in a Landlock sandbox, which a move would lift. {REMEDY_END}")
 
 
 def _unknown(task: Processes, pid: int) -> Refusal:
     problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
-    return task.refusal(ReasonCode.CONFINED, pid, f"{problem} {ONCE_ENDED}")
+    return task.refusal(ReasonCode.CONFINED, pid, f"{problem} {REMEDY_END}")

@@ -4,7 +4,7 @@ import re
 
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -40,7 +40,7 @@ class Placement(Supplement[list[Policy]]):
 
     async def restore(self, task: Stopped, saved: list[Policy]) -> None:
         await task.tracer.calls(
-            Call(one.pid, one.pid, "mbind", (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
+            Syscall(one.pid, one.pid, "mbind", (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
             for one in saved
         )
 
@@ -53,7 +53,8 @@ async def _policies(task: Stopped, pid: int) -> list[Policy]:
     # numa_maps shows the thread's policy for an area that has none of its own, and get_mempolicy does not.
     answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
     await task.tracer.calls(
-        Call(pid, pid, "get_mempolicy", (*places, NODE_BITS, start, _OF_ADDRESS)) for start, places in answers.items()
+        Syscall(pid, pid, "get_mempolicy", (*places, NODE_BITS, start, _OF_ADDRESS))
+        for start, places in answers.items()
     )
     return [
         Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))

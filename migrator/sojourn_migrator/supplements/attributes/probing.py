@@ -92,7 +92,7 @@ def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
         if not target.startswith("socket:"):
             return target.startswith(("pipe:", "anon_inode:"))
         flags = {"recvfrom": arguments[3], "recvmsg": arguments[2]}.get(call, 0)
-        with syscalls.borrowed(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
+        with syscalls.borrowed_fd(pid, arguments[0] & 0xFFFFFFFF) as fd, socket.socket(fileno=os.dup(fd)) as held:
             has_timeout = any(held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
             wants_more = held.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1 or flags & socket.MSG_WAITALL
         return not (has_timeout or wants_more)
@@ -114,7 +114,7 @@ async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
         async with tracing.seized(_start, pid, thread) as tracer:
             registers = (await tracer.registers([thread]))[thread]
             repeatable = _NAMES.get(registers.orig_rax) in {*_EPOLL_WAITS, *_FAILING_WITH_EINTR}
-            if repeatable and registers.cs == tracing.CODE_OF_64_BITS and registers.rax == -errno.EINTR:
+            if repeatable and registers.cs == tracing.CS_64_BIT and registers.rax == -errno.EINTR:
                 await tracer.set_registers({thread: registers._replace(rax=ERESTARTNOHAND)})
             if await tracer.can_call(thread):
                 await probe(tracer, pid, thread)

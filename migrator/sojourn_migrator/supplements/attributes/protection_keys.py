@@ -3,7 +3,7 @@
 import errno
 
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -26,7 +26,7 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
         if "ospke" not in PROCESSOR_FLAGS:
             return None
         reachable = calls.reachable(task)
-        firsts = await task.tracer.extended([thread for thread, pid in reachable.items() if thread == pid])
+        firsts = await task.tracer.xsave_states([thread for thread, pid in reachable.items() if thread == pid])
         # The kernel gives out the lowest free key, so asking for all is worth its time only after a sign of one.
         lowest = await task.tracer.calls(_test(pid, key) for pid in firsts for key in _KEYS[:2])
         saved = {}
@@ -34,7 +34,9 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
             if first.pkru != _FIRST_RIGHTS or -errno.ENOMEM in lowest[2 * place : 2 * place + 2]:
                 results = await task.tracer.calls(_test(pid, key) for key in _KEYS)
                 if allocated := [key for key, result in zip(_KEYS, results, strict=True) if result == -errno.ENOMEM]:
-                    threads = await task.tracer.extended([thread for thread in reachable if reachable[thread] == pid])
+                    threads = await task.tracer.xsave_states(
+                        [thread for thread in reachable if reachable[thread] == pid]
+                    )
                     saved[pid] = Keys(allocated, {thread: extended.pkru for thread, extended in threads.items()})
         # CRIU has the first thread hand over the memory of its process, which that must be allowed to read.
         await task.tracer.set_pkru(dict.fromkeys(saved, 0))
@@ -45,13 +47,13 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
 
     async def restore(self, task: Stopped, saved: dict[int, Keys]) -> None:
         for pid, keys in saved.items():
-            taken = await task.tracer.calls(Call(pid, pid, "pkey_alloc", (0, 0)) for _ in _KEYS)
+            taken = await task.tracer.calls(Syscall(pid, pid, "pkey_alloc", (0, 0)) for _ in _KEYS)
             if not set(keys.allocated) <= set(taken):
                 raise OSError(errno.ENOSPC, "the destination does not grant the same keys")
             spare = (key for key in taken if key > 0 and key not in keys.allocated)
-            await task.tracer.require((Call(pid, pid, "pkey_free", (key,)) for key in spare), "pkey_free")
+            await task.tracer.require((Syscall(pid, pid, "pkey_free", (key,)) for key in spare), "pkey_free")
         await self.roll_back(task, saved)
 
 
-def _test(pid: int, key: int) -> Call:
-    return Call(pid, pid, "pkey_mprotect", (_NO_AREA, 1, 0, key))
+def _test(pid: int, key: int) -> Syscall:
+    return Syscall(pid, pid, "pkey_mprotect", (_NO_AREA, 1, 0, key))

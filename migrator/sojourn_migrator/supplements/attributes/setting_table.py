@@ -71,9 +71,9 @@ def _into(file: str) -> Callable[[int, Value], object]:
 def _io_priority(task: Processes, thread: int) -> int | None:
     """A host that gives way to its owner makes the whole pod idle, the shepherd too. That stays with the host."""
     with suppress(OSError):
-        own, usual = io_priority.of(thread), io_priority.of(task.shepherd or 0)
+        own, usual = io_priority.get(thread), io_priority.get(task.shepherd or 0)
         if own != usual:
-            return (io_priority.raised(own) if io_priority.is_idle(usual) else own) or None
+            return (io_priority.restored(own) if io_priority.is_idle(usual) else own) or None
     return None
 
 
@@ -171,7 +171,7 @@ TABLE = (
         "I/O priority",
         of_thread=True,
         shown=_io_priority,
-        write=lambda thread, value: io_priority.give(thread, int(value)),
+        write=lambda thread, value: io_priority.set_for(thread, int(value)),
     ),
     Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
     Setting(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.attributes import calls, setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
@@ -88,9 +88,9 @@ def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
         yield from ((setting, thread) for setting in setting_table.TABLE if setting.of_thread or is_first)
 
 
-def _call(pid: int, thread: int, words: Words) -> Call:
+def _call(pid: int, thread: int, words: Words) -> Syscall:
     arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words[1:])
-    return Call(pid, thread, words[0], tuple(arguments))
+    return Syscall(pid, thread, words[0], tuple(arguments))
 
 
 def _check_policies(task: Processes) -> None:
@@ -106,7 +106,7 @@ def _check_policies(task: Processes) -> None:
 
 async def _check_tiles(task: Stopped, pid: int) -> None:
     threads = [thread for thread, process in task.threads.items() if process == pid]
-    if any(extended.in_use & _TILES for extended in (await task.tracer.extended(threads)).values()):
+    if any(extended.in_use & _TILES for extended in (await task.tracer.xsave_states(threads)).values()):
         raise task.refusal(
             TRANSIENT, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
         )

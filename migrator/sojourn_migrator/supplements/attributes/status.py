@@ -65,7 +65,7 @@ def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
     with suppress(OSError):
         for kind, words in _SHARED_BY_THREADS.items():
             # A thread that is ending has given up both, but its memory before them.
-            if syscalls.compare(pid, thread, kind) and process_tree.has_memory(pid) and process_tree.has_memory(thread):
+            if syscalls.kcmp(pid, thread, kind) and process_tree.has_memory(pid) and process_tree.has_memory(thread):
                 return words
         for name in _NAMESPACES if privileged else ():
             if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):

@@ -3,7 +3,7 @@
 from signal import SIGTRAP
 
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
@@ -20,12 +20,14 @@ class Traps(Supplement[dict[int, bytes]]):
     async def save(self, task: Stopped) -> dict[int, bytes] | None:
         if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
             return None
-        asked = (Call(pid, pid, "rt_sigaction", (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items())
+        asked = (
+            Syscall(pid, pid, "rt_sigaction", (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items()
+        )
         await task.tracer.require(asked, "the action for SIGTRAP")
         return {pid: bytes(action) for pid, action in actions.items()}
 
     async def restore(self, task: Stopped, saved: dict[int, bytes]) -> None:
-        asked = (Call(pid, pid, "rt_sigaction", (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
+        asked = (Syscall(pid, pid, "rt_sigaction", (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
         await task.tracer.require(asked, "the action for SIGTRAP")
 
     roll_back = restore

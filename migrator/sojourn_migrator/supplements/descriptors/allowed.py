@@ -14,8 +14,8 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import within
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, process_tree, syscalls
-from sojourn_migrator.linux.message_queues import QUEUES_FILE_SYSTEM
-from sojourn_migrator.refusal import ONCE_CLOSED, Refusal, shown
+from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC
+from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
 MOST_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which holds for pipes and for FIFOs apart
@@ -91,23 +91,27 @@ class _Check:
             return
         flags = int(fields["flags"], 8)
         if self._running and self._has_lost_its_name(one):  # in the freeze, the images are checked for it
-            problem = f"has {shown(one.target)} open, which is deleted under that name and lives on under another."
-            yield ReasonCode.FILE_UNLINKED, f"{problem} {ONCE_CLOSED}"
+            problem = (
+                f"has {display_path(one.target)} open, which is deleted under that name and lives on under another."
+            )
+            yield ReasonCode.FILE_UNLINKED, f"{problem} {REMEDY_CLOSE}"
         if file_watches.is_leased(info):
             yield (
                 ReasonCode.LEASE,
-                f"holds a lease on {shown(one.target)}, which a move would break. Move it once it lets go.",
+                f"holds a lease on {display_path(one.target)}, which a move would break. Move it once it lets go.",
             )
         unknown = fields.keys() - _OF_EVERY_KIND - _FIELDS.get(one.target, set())
         if what := self._kind(one, flags, fields):
             yield (
                 ReasonCode.KERNEL_OBJECT,
-                f"has {what} open as descriptor {one.fd}, which cannot be saved. {ONCE_CLOSED}",
+                f"has {what} open as descriptor {one.fd}, which cannot be saved. {REMEDY_CLOSE}",
             )
         elif unknown or flags & ~_FLAGS:
             state = ", ".join(sorted(unknown)) or f"the flag {flags & ~_FLAGS:#o}"
-            problem = f"has {shown(one.target)} open with state that Sojourn does not know how to save ({state})."
-            yield ReasonCode.KERNEL_OBJECT, f"{problem} {ONCE_CLOSED}"
+            problem = (
+                f"has {display_path(one.target)} open with state that Sojourn does not know how to save ({state})."
+            )
+            yield ReasonCode.KERNEL_OBJECT, f"{problem} {REMEDY_CLOSE}"
 
     def _has_lost_its_name(self, one: Descriptor) -> bool:
         """CRIU would give such a file a link beside its old name. It may do that only in the task's own folders."""
@@ -116,7 +120,7 @@ class _Check:
         root = b"/proc/%d/root" % one.pid
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
-            if os.stat(one.link).st_nlink and syscalls.file_system(one.link) not in (_OVERLAY, QUEUES_FILE_SYSTEM):
+            if os.stat(one.link).st_nlink and syscalls.file_system(one.link) not in (_OVERLAY, MQUEUE_MAGIC):
                 is_own = within(one.target, self._task.isolation.temporary_folders)
                 is_reused = os.path.lexists(root + one.target.removesuffix(syscalls.DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + one.target)
@@ -127,7 +131,7 @@ class _Check:
         if one.target.startswith(b"/"):
             return self._file(one, flags, fields["mnt_id"])
         if flags & os.O_PATH:
-            return f"an O_PATH reference to {shown(one.target)}"
+            return f"an O_PATH reference to {display_path(one.target)}"
         if one.target.startswith(b"pipe:"):
             return _pipe(one, flags, self._pipes)
         if one.target == b"anon_inode:[pidfd]":
@@ -135,25 +139,25 @@ class _Check:
         if namespace := _NAMESPACE.fullmatch(one.target):
             own = self._task.isolation.owns_namespace(one.pid, namespace[1], one.target)
             return None if own else f"a {namespace[1].decode()} namespace of this host's"
-        return None if one.target in _FIELDS else shown(one.target)
+        return None if one.target in _FIELDS else display_path(one.target)
 
     def _file(self, one: Descriptor, flags: int, mount: str) -> str | None:
         kind = syscalls.file_type(one.link)
         if flags & os.O_PATH:
             has_a_path = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-            return None if has_a_path else f"an O_PATH reference to the special file {shown(one.target)}"
+            return None if has_a_path else f"an O_PATH reference to the special file {display_path(one.target)}"
         # The kernel does not show whether such a file may get a name. One that is only written has no other use.
         if flags & (os.O_TMPFILE | os.O_ACCMODE) == os.O_TMPFILE | os.O_WRONLY:
             return "a file that waits for its name (O_TMPFILE)"
         if kind == stat.S_IFIFO:
             return _pipe(one, flags, self._fifos)
         if kind == stat.S_IFDIR and file_watches.has_dnotify(one.pid, one.fd):
-            return f"the folder {shown(one.target)} with a dnotify watch (F_NOTIFY)"
+            return f"the folder {display_path(one.target)} with a dnotify watch (F_NOTIFY)"
         # In the freeze, CRIU itself fails on such a file and does no harm, so the mounts are not read then.
         if self._running and kind != stat.S_IFCHR and not one.target.startswith(b"/memfd:"):
             self._mounts = self._mounts or set(re.findall(r"^\d+", read(f"/proc/{one.pid}/mountinfo"), re.MULTILINE))
-            if self._mounts and mount not in self._mounts and syscalls.file_system(one.link) != QUEUES_FILE_SYSTEM:
-                return f"{shown(one.target)}, on a file system that is not mounted,"
+            if self._mounts and mount not in self._mounts and syscalls.file_system(one.link) != MQUEUE_MAGIC:
+                return f"{display_path(one.target)}, on a file system that is not mounted,"
         return None
 
     def _pidfd(self, flags: int, pid: int) -> str | None:

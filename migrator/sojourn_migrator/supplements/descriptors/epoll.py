@@ -68,7 +68,9 @@ class Epoll(Supplement[list[Set]]):
     async def save(self, task: Stopped) -> list[Set] | None:
         if not (sets := _sets(task, running=False)):
             return None
-        return await task.children.ask(lambda: [_take(one) for one in sets], list[Set], "Saving the task's epoll sets")
+        return await task.children.evaluate(
+            lambda: [_take(one) for one in sets], list[Set], "Saving the task's epoll sets"
+        )
 
     async def roll_back(self, task: Stopped, saved: list[Set]) -> None:
         if any(member.detached for one in saved for member in one.members):
@@ -79,7 +81,7 @@ class Epoll(Supplement[list[Set]]):
 
     @staticmethod
     async def _put_back(task: Stopped, sets: list[Set]) -> None:
-        await task.children.ask(lambda: _put_all(sets), type(None), "Restoring the task's epoll sets")
+        await task.children.evaluate(lambda: _put_all(sets), type(None), "Restoring the task's epoll sets")
 
 
 def _sets(task: Processes, *, running: bool) -> list[Set]:
@@ -187,7 +189,7 @@ def _put(one: Set) -> None:
 
 
 def _state(member: Member) -> tuple[int, int]:
-    with syscalls.borrowed(member.pid, member.fd) as fd:
+    with syscalls.borrowed_fd(member.pid, member.fd) as fd:
         poll, unread = select.poll(), 0
         poll.register(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP)
         with suppress(OSError):
@@ -199,7 +201,7 @@ def _wait(one: Set) -> set[int]:
     """Takes every event that waits, and returns their data. A level-triggered member stays ready."""
     room = len(_MEMBER.findall(Descriptor(one.pid, one.fd, _TARGET).info()))
     events = ctypes.create_string_buffer(_EVENT.size * room)
-    with syscalls.borrowed(one.pid, one.fd) as fd:
+    with syscalls.borrowed_fd(one.pid, one.fd) as fd:
         count = checked(libc.epoll_wait(fd, events, room, 0), "epoll_wait")
     return {data for _, data in _EVENT.iter_unpack(events.raw[: count * _EVENT.size])}
 
@@ -212,5 +214,5 @@ def _arm(one: Set, member: Member) -> None:
 
 
 def _control(one: Set, operation: int, member: Member, events: int) -> None:
-    with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed(one.pid, one.fd) as fd:
+    with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed_fd(one.pid, one.fd) as fd:
         checked(libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")

@@ -48,7 +48,7 @@ class Eventfds(Supplement[list[Counter]]):
     async def restore(self, task: Stopped, saved: list[Counter]) -> None:
         for counter in saved:
             if counter.count:
-                with syscalls.borrowed(counter.pid, counter.fd) as fd:
+                with syscalls.borrowed_fd(counter.pid, counter.fd) as fd:
                     os.eventfd_write(fd, counter.count)
 
 
@@ -58,7 +58,7 @@ def _counter(one: Descriptor) -> Counter:
     count = int(state[1], 16)
     if state[2]:
         return Counter(one.pid, one.fd, count, state[2] == "1")
-    with syscalls.borrowed(one.pid, one.fd) as fd:
+    with syscalls.borrowed_fd(one.pid, one.fd) as fd:
         return Counter(one.pid, one.fd, count, is_semaphore(fd, count))
 
 

@@ -36,7 +36,7 @@ def borrowed_as(pid: int, fd: int, number: int) -> Iterator[None]:
             former = os.dup(number)
             stack.callback(os.close, former)
             stack.callback(os.dup2, former, number)
-        if (ours := stack.enter_context(syscalls.borrowed(pid, fd))) != number:
+        if (ours := stack.enter_context(syscalls.borrowed_fd(pid, fd))) != number:
             os.dup2(ours, number)
             if not is_taken:
                 stack.callback(os.close, number)

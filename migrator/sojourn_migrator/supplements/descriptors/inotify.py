@@ -29,9 +29,9 @@ from sojourn.model.tasks import within
 from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
 from sojourn_migrator.linux import file_watches, syscalls
-from sojourn_migrator.linux.file_watches import In, Watch
+from sojourn_migrator.linux.file_watches import InotifyMask, InotifyWatch
 from sojourn_migrator.messages.keeper import SCRATCH, TRAVELLING_FOLDERS
-from sojourn_migrator.refusal import Refusal, shown
+from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors import missed, replay
 from sojourn_migrator.supplements.descriptors.files import by_open_file
@@ -47,7 +47,7 @@ _NO_SETUID_FIXUP = 4
 
 
 class Watched(Record, frozen=True):
-    watch: Watch
+    watch: InotifyWatch
     path: bytes
     is_own: bool  # only the task can change it
     stays: bool  # in the dump
@@ -96,7 +96,7 @@ class Inotify(Supplement[list[Queue]]):
             return None
         _check_size(task, descriptors)
         self._close_observers()
-        self._observers = [syscalls.inotify() for _ in descriptors]
+        self._observers = [syscalls.inotify_init() for _ in descriptors]
 
         def take() -> _Taken:
             _take_ids(task.spec.user)
@@ -108,7 +108,7 @@ class Inotify(Supplement[list[Queue]]):
             queues = list(map(partial(_take_out, finder), (queue for queue, _ in found), self._observers))
             return _Taken(list(map(partial(_with_snapshots, finder), queues, self._observers)))
 
-        queues, unfound = await task.children.ask(take, _Taken, "Saving the task's inotify events")
+        queues, unfound = await task.children.evaluate(take, _Taken, "Saving the task's inotify events")
         if unfound:
             raise _unfound(task, *unfound)
         return queues
@@ -120,7 +120,7 @@ class Inotify(Supplement[list[Queue]]):
                 _put_back(task, queue, observer)
 
         try:
-            await task.children.ask(put_back, type(None), "Putting the task's inotify events back")
+            await task.children.evaluate(put_back, type(None), "Putting the task's inotify events back")
         finally:
             self._close_observers()
 
@@ -136,9 +136,9 @@ class Inotify(Supplement[list[Queue]]):
                 return str(error)
             return ""
 
-        self._observers = [syscalls.inotify() for _ in saved]
+        self._observers = [syscalls.inotify_init() for _ in saved]
         try:
-            if problem := await task.children.ask(restore, str, "Restoring the task's inotify events"):
+            if problem := await task.children.evaluate(restore, str, "Restoring the task's inotify events"):
                 raise SojournError(problem)
         finally:
             self._close_observers()
@@ -158,7 +158,7 @@ def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
     is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED
     unread_bytes = 0
     for one in descriptors:
-        with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as fd:
+        with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as fd:
             unread_bytes += replay.waiting_bytes(fd)
         if unread_bytes and is_long:
             problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
@@ -176,35 +176,35 @@ def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
 def _take_ids(user: User) -> None:
     """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
     syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
-    syscalls.become(user)
+    syscalls.become_user(user)
 
 
-def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[Watch]]:
+def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[InotifyWatch]]:
     """Also returns the watches whose files were not found."""
-    wanted = set(file_watches.of_descriptor(one.pid, one.fd))
+    wanted = set(file_watches.inotify_watches(one.pid, one.fd))
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
         is_own = is_held(path) or within(path, task.isolation.own_folders)
-        stays = watch in by_handle and not is_own and not watch.mask & (In.READING | In.ONESHOT)
+        stays = watch in by_handle and not is_own and not watch.mask & (InotifyMask.READING | InotifyMask.ONESHOT)
         watched.append(Watched(watch, path, is_own, stays and finder.kind(path) != stat.S_IFLNK))
     return Queue(one.pid, one.fd, watched), wanted - paths.keys()
 
 
-def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) -> list[tuple[Queue, set[Watch]]]:
+def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) -> list[tuple[Queue, set[InotifyWatch]]]:
     """In the freeze. The search may list a watched folder once the watches that would report that have been muted."""
     muted = dict[tuple[int, int, int], Watched]()
 
     def set_mask(pid: int, fd: int, one: Watched, mask: int) -> None:
-        with syscalls.borrowed(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
-            syscalls.watch(ours, link, mask)
+        with syscalls.borrowed_fd(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
+            syscalls.inotify_add_watch(ours, link, mask)
 
     with ExitStack() as stack:
         while True:
             found, known = [_find(task, finder, one) for one in descriptors], len(muted)
             for queue, _ in found if any(lost for _, lost in found) else ():
-                for one in (one for one in queue.watched if one.watch.mask & In.READING):
-                    set_mask(queue.pid, queue.fd, one, one.watch.mask & ~In.READING | In.UNMOUNT)
+                for one in (one for one in queue.watched if one.watch.mask & InotifyMask.READING):
+                    set_mask(queue.pid, queue.fd, one, one.watch.mask & ~InotifyMask.READING | InotifyMask.UNMOUNT)
                     stack.callback(set_mask, queue.pid, queue.fd, one, one.watch.mask)
                     muted[queue.pid, queue.fd, one.watch.wd] = one
             if len(muted) == known:
@@ -216,7 +216,7 @@ def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) ->
 
 
 def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
-    with syscalls.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
         for one in queue.watched:
             with suppress(OSError):  # another process has just removed the file
                 if not one.is_own:
@@ -235,8 +235,8 @@ def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
     return replace(queue, events=events, next_wd=next_wd, is_intact=is_intact)
 
 
-def _observed_mask(watch: Watch) -> int:
-    return watch.mask & ~(In.READING | In.ONESHOT) | In.UNMOUNT  # a mask may not be empty
+def _observed_mask(watch: InotifyWatch) -> int:
+    return watch.mask & ~(InotifyMask.READING | InotifyMask.ONESHOT) | InotifyMask.UNMOUNT  # a mask may not be empty
 
 
 def _with_snapshots(finder: Finder, queue: Queue, observer: int) -> Queue:
@@ -261,14 +261,16 @@ def _put_back(task: Processes, queue: Queue, observer: int) -> None:
 
     def is_real(event: Event) -> bool:
         """A destination that shares this kernel closes the files of the copy that it destroys."""
-        return not (event.name.startswith(_NAMES_OF_A_MOVE) or (event.mask & In.CLOSE_WRITE and event.name in written))
+        return not (
+            event.name.startswith(_NAMES_OF_A_MOVE) or (event.mask & InotifyMask.CLOSE_WRITE and event.name in written)
+        )
 
-    def add(fd: int, watch: Watch) -> None:
+    def add(fd: int, watch: InotifyWatch) -> None:
         if finder.is_at(watch, paths[watch]):  # or it has been removed, which the observer reports
             with suppress(FileNotFoundError), finder.file_of(watch, paths[watch]) as link:
-                replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
+                replay.add_watch(fd, watch.wd, link, watch.mask or InotifyMask.UNMOUNT)
 
-    with syscalls.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
         late, staying = replay.drain(observer), {one.watch.wd for one in queue.watched if one.stays}
         if queue.is_intact and not queue.events and all(event.wd in staying and is_real(event) for event in late):
             for one in queue.watched:
@@ -290,7 +292,9 @@ def _missed(task: Processes, queue: Queue, observer: int) -> list[Event]:
                 if one.snapshot:
                     late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
         except OSError as error:
-            raise SojournError(f"The task's watch on {shown(one.path)} cannot be set here: {error.strerror}.") from None
+            raise SojournError(
+                f"The task's watch on {display_path(one.path)} cannot be set here: {error.strerror}."
+            ) from None
     seen = {(event.wd, event.mask, event.name) for event in late}
     return late + [event for event in replay.drain(observer) if (event.wd, event.mask, event.name) not in seen]
 
@@ -298,11 +302,11 @@ def _missed(task: Processes, queue: Queue, observer: int) -> list[Event]:
 def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) -> None:
     paths = {one.watch: one.path for one in queue.watched}
 
-    def add(fd: int, watch: Watch) -> None:
+    def add(fd: int, watch: InotifyWatch) -> None:
         with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the observer reports its removal
-            replay.add_watch(fd, watch.wd, link, watch.mask or In.UNMOUNT)
+            replay.add_watch(fd, watch.wd, link, watch.mask or InotifyMask.UNMOUNT)
 
-    with syscalls.borrowed(queue.pid, queue.fd) as fd:
+    with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
         _refill(fd, queue, late, lambda: replay.drain(observer), add)
 
 
@@ -320,25 +324,25 @@ def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
 
 
 def _refill(
-    fd: int, queue: Queue, late: list[Event], later: Callable[[], list[Event]], add: Callable[[int, Watch], None]
+    fd: int, queue: Queue, late: list[Event], later: Callable[[], list[Event]], add: Callable[[int, InotifyWatch], None]
 ) -> None:
     """Gives the descriptor its events and its watches. `later` returns what the observer collects meanwhile."""
-    one_shots = {one.watch.wd for one in queue.watched if one.watch.mask & In.ONESHOT}
+    one_shots = {one.watch.wd for one in queue.watched if one.watch.mask & InotifyMask.ONESHOT}
     events = list(queue.events)
 
     def extended(more: list[Event]) -> list[Event]:
         for event in more:
-            events.extend([event, Event(event.wd, In.IGNORED)] if event.wd in one_shots else [event])
+            events.extend([event, Event(event.wd, InotifyMask.IGNORED)] if event.wd in one_shots else [event])
         return events
 
     for rounds_left in reversed(range(_ROUNDS)):
-        for watch in list(file_watches.of_descriptor(os.getpid(), fd)):
+        for watch in list(file_watches.inotify_watches(os.getpid(), fd)):
             replay.remove_watch(fd, watch.wd)
         replay.drain(fd)
         if extended(late):
             lost = [] if rounds_left else [OVERFLOW]
             replay.replay(fd, lambda: extended(later()) + lost, SCRATCH)  # noqa: B023
-        ended = {event.wd for event in events if event.mask & In.IGNORED}
+        ended = {event.wd for event in events if event.mask & InotifyMask.IGNORED}
         for one in queue.watched:
             if one.watch.wd not in ended:
                 add(fd, one.watch)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.file_watches import In
+from sojourn_migrator.linux.file_watches import InotifyMask
 from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
 
 MOST_ENTRIES = 4096  # for one descriptor. Of further folders, a change of their names is reported as an overflow.
@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
 def snapshot(link: bytes, room: int) -> Snapshot:
     own, entries = _stamp(os.stat(link)), None
     if stat.S_ISDIR(own.mode):
-        with syscalls.listed(link + b"/.") as (_, listing):
+        with syscalls.scan_folder(link + b"/.") as (_, listing):
             if len(found := [entry for entry, _ in zip(listing, range(room + 1), strict=False)]) <= room:
                 entries = dict(_stamps(found))
     return Snapshot(own, syscalls.birth_ns(link), entries)
@@ -47,7 +47,7 @@ def events(wd: int, mask: int, then: Snapshot, link: bytes) -> Iterator[Event]:
         found = [OVERFLOW] if now.own != then.own else []
     else:
         found = list(_differences(wd, then.entries, now.entries))
-    yield from (event for event in found if event.mask & (mask | In.Q_OVERFLOW) & ~In.ISDIR)
+    yield from (event for event in found if event.mask & (mask | InotifyMask.Q_OVERFLOW) & ~InotifyMask.ISDIR)
 
 
 def _differences(wd: int, then: dict[bytes, Stamp], now: dict[bytes, Stamp]) -> Iterator[Event]:
@@ -55,29 +55,29 @@ def _differences(wd: int, then: dict[bytes, Stamp], now: dict[bytes, Stamp]) -> 
     former = {stamp: name for name, stamp in gone.items()}
     renamed = {name: former.pop(stamp) for name, stamp in now.items() if stamp in former and then.get(name) != stamp}
     for name in gone.keys() - renamed.values() - renamed.keys():
-        yield Event(wd, In.DELETE | _folder_bit(gone[name]), 0, name)
+        yield Event(wd, InotifyMask.DELETE | _folder_bit(gone[name]), 0, name)
     for cookie, (name, stamp) in enumerate(sorted(now.items(), key=lambda entry: (entry[1].modified_ns, entry[0])), 1):
         if name in renamed:
-            yield Event(wd, In.MOVED_FROM | _folder_bit(stamp), -cookie, renamed[name])
-            yield Event(wd, In.MOVED_TO | _folder_bit(stamp), -cookie, name)
+            yield Event(wd, InotifyMask.MOVED_FROM | _folder_bit(stamp), -cookie, renamed[name])
+            yield Event(wd, InotifyMask.MOVED_TO | _folder_bit(stamp), -cookie, name)
         elif name in then and name not in gone:
             yield from _changes(wd, name, then[name], stamp)
         else:
-            yield Event(wd, In.CREATE | _folder_bit(stamp), 0, name)
+            yield Event(wd, InotifyMask.CREATE | _folder_bit(stamp), 0, name)
             if stat.S_ISREG(stamp.mode):
-                yield from [Event(wd, In.MODIFY, 0, name)] if stamp.size else []
-                yield Event(wd, In.CLOSE_WRITE, 0, name)
+                yield from [Event(wd, InotifyMask.MODIFY, 0, name)] if stamp.size else []
+                yield Event(wd, InotifyMask.CLOSE_WRITE, 0, name)
 
 
 def _changes(wd: int, name: bytes, then: Stamp, now: Stamp) -> Iterator[Event]:
     if stat.S_ISREG(now.mode) and (now.size, now.modified_ns) != (then.size, then.modified_ns):
-        yield from (Event(wd, kind, 0, name) for kind in (In.MODIFY, In.CLOSE_WRITE))
+        yield from (Event(wd, kind, 0, name) for kind in (InotifyMask.MODIFY, InotifyMask.CLOSE_WRITE))
     if now.mode != then.mode:
-        yield Event(wd, In.ATTRIB | _folder_bit(now), 0, name)
+        yield Event(wd, InotifyMask.ATTRIB | _folder_bit(now), 0, name)
 
 
 def _folder_bit(stamp: Stamp) -> int:
-    return In.ISDIR if stat.S_ISDIR(stamp.mode) else 0
+    return InotifyMask.ISDIR if stat.S_ISDIR(stamp.mode) else 0
 
 
 def _stamp(status: os.stat_result) -> Stamp:

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from sojourn.system.libc import checked, libc
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.file_watches import In
+from sojourn_migrator.linux.file_watches import InotifyMask
 
 _SET_NEXT_WD = 0x40044900
 _PADDING_WD = 0x7FFFFFF0
 _UTIME_OMIT, _MNT_DETACH = (1 << 30) - 2, 2
-_ENDINGS = In.DELETE_SELF | In.UNMOUNT  # which IN_IGNORED follows
-_NOTHING = In.UNMOUNT  # a mask may not be empty, and every watch has this bit anyway
+_ENDINGS = InotifyMask.DELETE_SELF | InotifyMask.UNMOUNT  # which IN_IGNORED follows
+_NOTHING = InotifyMask.UNMOUNT  # a mask may not be empty, and every watch has this bit anyway
 
 
 class Event(NamedTuple):
@@ -34,7 +34,7 @@ class Event(NamedTuple):
     name: bytes = b""
 
 
-OVERFLOW = Event(-1, In.Q_OVERFLOW)
+OVERFLOW = Event(-1, InotifyMask.Q_OVERFLOW)
 
 
 def waiting_bytes(fd: int) -> int:
@@ -56,14 +56,14 @@ def set_next_wd(fd: int, wd: int) -> None:
 
 def next_wd(fd: int, scratch: str) -> int:
     """Only a new watch shows it. This queues an IN_IGNORED."""
-    remove_watch(fd, wd := syscalls.watch(fd, scratch, _NOTHING))
+    remove_watch(fd, wd := syscalls.inotify_add_watch(fd, scratch, _NOTHING))
     set_next_wd(fd, wd)
     return wd
 
 
 def add_watch(fd: int, wd: int, path: bytes, mask: int) -> None:
     set_next_wd(fd, wd)
-    syscalls.watch(fd, path, mask)
+    syscalls.inotify_add_watch(fd, path, mask)
 
 
 def remove_watch(fd: int, wd: int) -> None:
@@ -77,7 +77,7 @@ def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
         os.mkdir(top := b"%s/replay-%d" % (scratch.encode(), os.getpid()))
         stack.callback(shutil.rmtree, top)
         stack.callback(os.close, padding := os.open(top + b"/padding", os.O_RDWR | os.O_CREAT))
-        add_watch(fd, _PADDING_WD, top + b"/padding", In.MODIFY | In.ACCESS)
+        add_watch(fd, _PADDING_WD, top + b"/padding", InotifyMask.MODIFY | InotifyMask.ACCESS)
         room = _fill(fd, padding)
         events = _normalized(wanted())
         maker = _Maker(fd, top, events, stack)
@@ -124,18 +124,18 @@ def _discard(fd: int, events: int) -> int:
 
 def _normalized(events: list[Event]) -> list[Event]:
     """Gives each event one cause, and keeps together the events that one cause makes."""
-    arrivals = {event.cookie: event for event in events if event.mask & In.MOVED_TO}
-    paired = arrivals.keys() & {event.cookie for event in events if event.mask & In.MOVED_FROM}
+    arrivals = {event.cookie: event for event in events if event.mask & InotifyMask.MOVED_TO}
+    paired = arrivals.keys() & {event.cookie for event in events if event.mask & InotifyMask.MOVED_FROM}
     ended, result = set[int](), list[Event]()
     for event in events:
-        if event.wd in ended or (event.mask & In.MOVED_TO and event.cookie in paired):
+        if event.wd in ended or (event.mask & InotifyMask.MOVED_TO and event.cookie in paired):
             continue
-        result += [event._replace(mask=bit | event.mask & In.ISDIR) for bit in _bits(event.mask)]
-        if event.mask & In.MOVED_FROM and event.cookie in paired and arrivals[event.cookie].wd not in ended:
+        result += [event._replace(mask=bit | event.mask & InotifyMask.ISDIR) for bit in _bits(event.mask)]
+        if event.mask & InotifyMask.MOVED_FROM and event.cookie in paired and arrivals[event.cookie].wd not in ended:
             result.append(arrivals[event.cookie])
         if event.mask & _ENDINGS:
-            result.append(Event(event.wd, In.IGNORED))
-        if event.mask & (_ENDINGS | In.IGNORED | In.Q_OVERFLOW):
+            result.append(Event(event.wd, InotifyMask.IGNORED))
+        if event.mask & (_ENDINGS | InotifyMask.IGNORED | InotifyMask.Q_OVERFLOW):
             ended.add(event.wd)
     return [next(equal) for _, equal in groupby(result, lambda event: (event.wd, event.mask, event.name))]
 
@@ -150,15 +150,15 @@ class _Maker:
     def __init__(self, fd: int, top: bytes, events: list[Event], stack: ExitStack) -> None:
         self._fd, self._stack = fd, stack
         self._names = (b"%s/%d" % (top, number) for number in count())
-        self._folders = {event.wd for event in events if event.name or event.mask & In.ISDIR}
-        self._mounted = {event.wd for event in events if event.mask & In.UNMOUNT}
+        self._folders = {event.wd for event in events if event.name or event.mask & InotifyMask.ISDIR}
+        self._mounted = {event.wd for event in events if event.mask & InotifyMask.UNMOUNT}
         self.watched: dict[int, bytes] = {}
 
     def make(self, events: list[Event]) -> None:
         left = deque(events)
         while left:
             caused = [event := left.popleft()]
-            if left and left[0].mask & In.MOVED_TO and left[0].cookie == event.cookie:
+            if left and left[0].mask & InotifyMask.MOVED_TO and left[0].cookie == event.cookie:
                 caused.append(left.popleft())
             elif left and event.mask & _ENDINGS:
                 left.popleft()  # the kernel adds IN_IGNORED itself
@@ -166,18 +166,18 @@ class _Maker:
 
     def _make(self, caused: list[Event]) -> None:
         """One event, or both of a rename."""
-        event, kind = caused[0], caused[0].mask & ~In.ISDIR
+        event, kind = caused[0], caused[0].mask & ~InotifyMask.ISDIR
         path, other, *_ = *map(self._path, caused), next(self._names)
-        if event.name and kind != In.CREATE:
-            _create(other if kind == In.MOVED_TO else path, bool(event.mask & In.ISDIR))
+        if event.name and kind != InotifyMask.CREATE:
+            _create(other if kind == InotifyMask.MOVED_TO else path, bool(event.mask & InotifyMask.ISDIR))
         for one in caused:
-            syscalls.watch(self._fd, self.watched[one.wd], kind | caused[-1].mask & In.MOVED_TO)
+            syscalls.inotify_add_watch(self._fd, self.watched[one.wd], kind | caused[-1].mask & InotifyMask.MOVED_TO)
         self._cause(event, kind, path, other)
         for one in caused:
             if one.wd in self.watched:
-                syscalls.watch(self._fd, self.watched[one.wd], _NOTHING)
-        if event.name and kind != In.DELETE:
-            _remove(other if kind == In.MOVED_FROM else path)
+                syscalls.inotify_add_watch(self._fd, self.watched[one.wd], _NOTHING)
+        if event.name and kind != InotifyMask.DELETE:
+            _remove(other if kind == InotifyMask.MOVED_FROM else path)
 
     def _path(self, event: Event) -> bytes:
         """The scratch file or folder for the event's wd, or else the name in it."""
@@ -193,29 +193,29 @@ class _Maker:
 
     def _cause(self, event: Event, kind: int, path: bytes, other: bytes) -> None:
         match kind:
-            case In.ACCESS | In.MODIFY:  # setting one of the times alone counts as that
-                times = (1, 0, 0, _UTIME_OMIT) if kind == In.ACCESS else (0, _UTIME_OMIT, 1, 0)
+            case InotifyMask.ACCESS | InotifyMask.MODIFY:  # setting one of the times alone counts as that
+                times = (1, 0, 0, _UTIME_OMIT) if kind == InotifyMask.ACCESS else (0, _UTIME_OMIT, 1, 0)
                 checked(libc.utimensat(syscalls.AT_FDCWD, path, struct.pack("4l", *times), 0), path)
-            case In.ATTRIB:
+            case InotifyMask.ATTRIB:
                 os.chmod(path, 0o700)
-            case In.OPEN | In.CLOSE_NOWRITE | In.CLOSE_WRITE:
-                os.close(os.open(path, os.O_WRONLY if kind == In.CLOSE_WRITE else os.O_RDONLY))
-            case In.CREATE:
-                _create(path, bool(event.mask & In.ISDIR))
-            case In.MOVED_FROM:
+            case InotifyMask.OPEN | InotifyMask.CLOSE_NOWRITE | InotifyMask.CLOSE_WRITE:
+                os.close(os.open(path, os.O_WRONLY if kind == InotifyMask.CLOSE_WRITE else os.O_RDONLY))
+            case InotifyMask.CREATE:
+                _create(path, bool(event.mask & InotifyMask.ISDIR))
+            case InotifyMask.MOVED_FROM:
                 os.rename(path, other)
-            case In.MOVED_TO:
+            case InotifyMask.MOVED_TO:
                 os.rename(other, path)
-            case In.MOVE_SELF:
+            case InotifyMask.MOVE_SELF:
                 os.rename(path, moved := path[:-1] + (b"a" if path.endswith(b"b") else b"b"))
                 self.watched[event.wd] = moved
-            case In.DELETE | In.DELETE_SELF:
+            case InotifyMask.DELETE | InotifyMask.DELETE_SELF:
                 _remove(path)
-            case In.UNMOUNT:
+            case InotifyMask.UNMOUNT:
                 checked(libc.umount2(os.path.dirname(path), 0), path)
-            case In.IGNORED:
+            case InotifyMask.IGNORED:
                 remove_watch(self._fd, event.wd)
-        if kind & (_ENDINGS | In.IGNORED):
+        if kind & (_ENDINGS | InotifyMask.IGNORED):
             del self.watched[event.wd]
 
 

@@ -26,7 +26,7 @@ class Sigio(Supplement[Places]):
     async def save(self, task: Stopped) -> Places | None:
         places = []
         for one in filter(_signals, task.descriptors):
-            with syscalls.borrowed(one.pid, one.fd) as fd:
+            with syscalls.borrowed_fd(one.pid, one.fd) as fd:
                 if (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_ASYNC:  # or a duplicate has come before it
                     fcntl.fcntl(fd, fcntl.F_SETFL, flags & ~os.O_ASYNC)
                     places.append((one.pid, one.fd))
@@ -38,7 +38,7 @@ class Sigio(Supplement[Places]):
                 with borrowed_as(pid, fd, fd):
                     fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
 
-        await task.children.ask(turn_on, type(None), "Setting O_ASYNC on the task's descriptors")
+        await task.children.evaluate(turn_on, type(None), "Setting O_ASYNC on the task's descriptors")
 
     roll_back = restore
 

@@ -79,7 +79,7 @@ class UnnamedFiles(Supplement[list[File]]):
                 file.reg.name = f"/proc/1/cwd/{task.images}/{kind}-{ours[file.id]}"
                 file.reg.flags &= ~os.O_NOFOLLOW
         rest = (remap.SerializeToString() for remap in _remaps(task) if remap.orig_id not in ours)
-        (task.images / _AMENDED_REMAPS).write_bytes(image.refilled((task.images / REMAPS_IMAGE).read_bytes(), rest))
+        (task.images / _AMENDED_REMAPS).write_bytes(image.with_records((task.images / REMAPS_IMAGE).read_bytes(), rest))
 
     async def restore(self, task: Stopped, saved: list[File]) -> None:
         self._made.close()
@@ -90,7 +90,7 @@ class UnnamedFiles(Supplement[list[File]]):
 
         def make() -> list[int]:
             contents = [_content_image(task, file).open("rb", buffering=0) for file in saved]
-            syscalls.become(task.spec.user)
+            syscalls.become_user(task.spec.user)
             fds = {}
             for file, content in zip(saved, contents, strict=True):
                 with suppress(OSError):
@@ -100,7 +100,7 @@ class UnnamedFiles(Supplement[list[File]]):
 
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
-            numbers = await task.children.ask(make, list[int], "Restoring the task's unnamed files")
+            numbers = await task.children.evaluate(make, list[int], "Restoring the task's unnamed files")
             fds = socket.recv_fds(ours, 1, MOST_FILES)[1]
         for fd in fds:
             self._made.callback(os.close, fd)

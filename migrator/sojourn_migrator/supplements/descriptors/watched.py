@@ -14,7 +14,7 @@ from sojourn.model.tasks import within
 from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.file_watches import Watch, of_task
+from sojourn_migrator.linux.file_watches import InotifyWatch, watched_by
 from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
 from sojourn_migrator.supplements.base import Processes
 
@@ -66,14 +66,14 @@ class Finder:
         # The task's own folders can also be reached through the host's, by paths that mean nothing on another host.
         self._mounts.sort(key=lambda mount: not within(mount[0], TRAVELLING_FOLDERS))
 
-    def by_handle(self, watches: Iterable[Watch]) -> dict[Watch, bytes]:
+    def by_handle(self, watches: Iterable[InotifyWatch]) -> dict[InotifyWatch, bytes]:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._by_handle, [watch for watch in watches if watch.handle]).result()
 
-    def _by_handle(self, watches: list[Watch]) -> dict[Watch, bytes]:
+    def _by_handle(self, watches: list[InotifyWatch]) -> dict[InotifyWatch, bytes]:
         """The mount is given as this thread's working folder, since a watch could report that it was opened."""
         syscalls.unshare(syscalls.CLONE_FS)
-        found = dict[Watch, bytes]()
+        found = dict[InotifyWatch, bytes]()
         for mount, device in self._mounts:
             if here := [watch for watch in watches if watch.device == device and watch not in found]:
                 with self._trying():
@@ -87,8 +87,8 @@ class Finder:
                                 os.close(fd)
         return found
 
-    def by_search(self, watches: Iterable[Watch]) -> dict[Watch, bytes]:
-        found, left = dict[Watch, bytes](), dict[int, list[Watch]]()
+    def by_search(self, watches: Iterable[InotifyWatch]) -> dict[InotifyWatch, bytes]:
+        found, left = dict[InotifyWatch, bytes](), dict[int, list[InotifyWatch]]()
         for watch in watches:
             left.setdefault(watch.inode, []).append(watch)
         devices = {watch.device for alike in left.values() for watch in alike}
@@ -102,13 +102,13 @@ class Finder:
                 break
         return found
 
-    def is_at(self, watch: Watch, path: bytes) -> bool:
+    def is_at(self, watch: InotifyWatch, path: bytes) -> bool:
         with self._trying(), self.file_of(watch, path):
             return True
         return False
 
     @contextmanager
-    def file_of(self, watch: Watch, path: bytes) -> Iterator[bytes]:
+    def file_of(self, watch: InotifyWatch, path: bytes) -> Iterator[bytes]:
         """A link to the watched file and never to another, though the user may change where the path leads."""
         with reference(self._outside(path)) as link:
             device, inode = self._identity_of(link)
@@ -152,7 +152,7 @@ class Finder:
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):
             yield link, self._identity(link)[1]
-        seen, room, heard = set[bytes](), MOST_ENTRIES, of_task(self._task.pids).heard
+        seen, room, heard = set[bytes](), MOST_ENTRIES, watched_by(self._task.pids).read_watched
         for tops in (likely, mounts):
             if tops is mounts and self.is_partial:  # the file is most likely in what was skipped
                 return
@@ -160,7 +160,7 @@ class Finder:
             while folders and room > 0:
                 if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):
                     seen.add(folder)
-                    with self._trying(), syscalls.listed(self._root + folder) as (_, entries):
+                    with self._trying(), syscalls.scan_folder(self._root + folder) as (_, entries):
                         for entry in entries:
                             room, path = room - 1, os.path.join(folder, os.fsencode(entry.name))
                             if entry.is_dir(follow_symlinks=False):

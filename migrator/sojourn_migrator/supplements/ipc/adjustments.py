@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sojourn.errors import SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
 
@@ -45,12 +45,12 @@ def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
             rest -= step
 
 
-def _question(pid: int, semaphores: list[Semaphore], *amounts: int) -> Call:
+def _question(pid: int, semaphores: list[Semaphore], *amounts: int) -> Syscall:
     operations = [operation for semaphore in semaphores for operation in _shift(semaphore, *amounts)]
-    return Call(pid, pid, "semop", (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
+    return Syscall(pid, pid, "semop", (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
 
 
-async def _overflow(task: Stopped, questions: list[Call]) -> list[bool]:
+async def _overflow(task: Stopped, questions: list[Syscall]) -> list[bool]:
     results = await task.tracer.calls(questions)
     for question, result in zip(questions, results, strict=True):
         # Most of a host's semaphores are closed to a plain process, or are removed meanwhile.
@@ -90,6 +90,6 @@ async def restore(task: Stopped, adjustments: list[Adjustment]) -> None:
     calls = []
     for one in adjustments:
         operations = [*_shift(one.semaphore, one.amount), (one.semaphore.number, one.semaphore.value, 0)]
-        calls.append(Call(one.pid, one.pid, "semop", (one.semaphore.set_id, *packed(operations))))
+        calls.append(Syscall(one.pid, one.pid, "semop", (one.semaphore.set_id, *packed(operations))))
     if failure := min(await task.tracer.calls(calls), default=0):
         raise SojournError(f"The task's SEM_UNDO could not be restored: semop gave {errno.errorcode[-failure]}.")

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.refusal import TRANSIENT, shown
+from sojourn_migrator.refusal import TRANSIENT, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
 CODE = ReasonCode.MESSAGE_QUEUE
@@ -38,7 +38,7 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
         return None
     kind, number, pid = map(int, status.groups())
     own = next((one.fd for one in descriptors if one.pid == pid), None)
-    subject = f"awaits a message in {shown(descriptors[0].target)} with mq_notify"
+    subject = f"awaits a message in {display_path(descriptors[0].target)} with mq_notify"
     if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not tracing.SUPPORTED:
         problem = f"{subject}, which can be saved only on x86-64, and not with SIGEV_THREAD or a signal of job control."
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")

@@ -23,8 +23,8 @@ from sojourn.model.record import Record
 from sojourn.system.libc import checked, libc, syscall
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.message_queues import QUEUES_FILE_SYSTEM, is_queue
-from sojourn_migrator.refusal import Refusal, shown
+from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC, is_queue
+from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
@@ -117,7 +117,7 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
     held = [one for one in task.descriptors if is_queue(one.link, one.target)]
     if not task.isolation.has_own_ipc:
         for one in held:
-            problem = f"has this host's message queue {shown(one.target)} open."
+            problem = f"has this host's message queue {display_path(one.target)} open."
             raise task.refusal(CODE, one.pid, f"{problem} Start it with `sojourn run`.")
         return []
     if (folder := _mount(task.root)) is None:
@@ -138,11 +138,13 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
             opened.callback(os.close, reference := os.open(one.link, os.O_PATH))
         except FileNotFoundError:
             continue
-        if syscalls.file_system(link := f"/proc/self/fd/{reference}") != QUEUES_FILE_SYSTEM:
+        if syscalls.file_system(link := f"/proc/self/fd/{reference}") != MQUEUE_MAGIC:
             continue
         links[one] = link
         if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
-            problem = f"has the message queue {shown(one.target)} open, which is not the task's own or has a lease."
+            problem = (
+                f"has the message queue {display_path(one.target)} open, which is not the task's own or has a lease."
+            )
             raise task.refusal(CODE, one.pid, f"{problem} The task can move once that is closed.")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
         with suppress(FileNotFoundError):  # a running task changes meanwhile
@@ -229,7 +231,7 @@ def _create(queue: Queue, uid: int) -> int:
             fd: int = libc.mq_open(b"/" + queue.name, _OPEN | os.O_CREAT | os.O_EXCL, 0o600, attributes)
         if fd >= 0 or ctypes.get_errno() != errno.EMFILE:
             break
-    return checked(fd, f"the message queue /{shown(queue.name)}")
+    return checked(fd, f"the message queue /{display_path(queue.name)}")
 
 
 @contextmanager

@@ -139,6 +139,6 @@ def segment(one: Segment) -> None:
         at = os.lseek(new, start, os.SEEK_SET)
         while at < end:
             at += os.sendfile(new, old, at, min(end - at, _COPY_BYTES))
-            syscalls.punch(old, start, at - start)
+            syscalls.punch_hole(old, start, at - start)
     os.close(old)
     os.close(new)

@@ -18,7 +18,9 @@ async def run(task: Stopped, steps: Iterable[Step]) -> None:
         by_pid[pid].append(work)
     for pid, works in by_pid.items():
         with next_pid(pid):
-            await task.children.ask(partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC")
+            await task.children.evaluate(
+                partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC"
+            )
 
 
 def _work(member: int, works: list[Callable[[], object]]) -> bool:

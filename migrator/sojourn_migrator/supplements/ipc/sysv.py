@@ -225,7 +225,7 @@ def _check_plain(task: Processes, state: State) -> None:
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     for kind, one, users in uses:
         for pid in {*users} & {*task.pids}:
-            process = process_tree.find(pid)
+            process = process_tree.identify(pid)
             if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
                 raise _of_the_host(task, pid, kind)
     kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}

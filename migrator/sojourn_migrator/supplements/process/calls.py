@@ -8,7 +8,7 @@ import os
 
 from sojourn.system.libc import X86_64
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import CODE_OF_64_BITS, SYSCALL_INSTRUCTION, Call, Registers
+from sojourn_migrator.linux.tracing import CS_64_BIT, SYSCALL_INSTRUCTION, Registers, Syscall
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
@@ -30,7 +30,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
 
     async def save(self, task: Stopped) -> dict[int, Registers] | None:
         # CRIU announces the end of a dump only after a first request, so this one is made on every processor.
-        for thread in await task.tracer.dispatching(list(task.threads) or task.pids):
+        for thread in await task.tracer.using_user_dispatch(list(task.threads) or task.pids):
             problem = "has its system calls turned into signals (syscall user dispatch), as Wine does."
             raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} Start it with --pin.")
         if not tracing.SUPPORTED:
@@ -38,7 +38,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
         everyone = await task.tracer.registers(task.threads)
         for thread, found in everyone.items():
             interrupted = found.orig_rax >= 0 and -516 <= found.rax <= ERESTARTSYS
-            if found.cs != CODE_OF_64_BITS or (interrupted and code_at(thread, found.rip - 2) != SYSCALL_INSTRUCTION):
+            if found.cs != CS_64_BIT or (interrupted and code_at(thread, found.rip - 2) != SYSCALL_INSTRUCTION):
                 raise task.refusal(UNCARRIED, task.threads[thread], _IS_32_BITS)
         in_calls = ((thread, found) for thread, found in everyone.items() if found.orig_rax >= 0)
         return {thread: found for thread, found in in_calls if found.rax in (ERESTARTSYS, ERESTARTNOHAND)} or None
@@ -51,7 +51,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
         await task.tracer.set_registers(saved)
         # Only the call itself can put its mask in place, and no other call may follow in that thread.
         await task.tracer.reenter(
-            Call(task.threads[thread], thread, registers.orig_rax, registers.arguments)
+            Syscall(task.threads[thread], thread, registers.orig_rax, registers.arguments)
             for thread, registers in saved.items()
             if registers.orig_rax in _WITH_OWN_MASK
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import Clocks
@@ -54,9 +54,9 @@ class Probe:
     async def _round(
         self, threads: list[int], *, list_timers: bool = True
     ) -> tuple[dict[int, str], dict[timer_list.Timer, int]]:
-        calls = [Call(self.task.threads[thread], thread, RESTART_SYSCALL) for thread in threads]
+        calls = [Syscall(self.task.threads[thread], thread, RESTART_SYSCALL) for thread in threads]
         calls, results = [call for call in calls if call.thread not in self.ended], dict[int, int]()
-        async with self.task.tracer.inside(calls, results):
+        async with self.task.tracer.inside_calls(calls, results):
             functions = {call.thread: await _function_of(call.thread) for call in calls}
             waiting = any(function is not None for function in functions.values())
             timers = timer_list.armed(b"hrtimer_wakeup") if list_timers and waiting else {}

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from sojourn.system.libc import syscall
 from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
@@ -31,7 +31,8 @@ class RobustLists(Supplement[dict[int, int]]):
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
         await task.tracer.calls(
-            Call(task.threads[thread], thread, "set_robust_list", (head, _HEAD.size)) for thread, head in saved.items()
+            Syscall(task.threads[thread], thread, "set_robust_list", (head, _HEAD.size))
+            for thread, head in saved.items()
         )
 
     roll_back = restore

@@ -59,7 +59,7 @@ class Timerfds(Supplement[list[Timerfd]]):
             # The kernel takes an absolute time as one on the caller's clock.
             zero_ns = clocks.lead_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
             setting = pack_setting(timer.interval_ns, 0 if deadline_ns is None else deadline_ns - zero_ns)
-            with syscalls.borrowed(timer.pid, timer.fd) as fd:
+            with syscalls.borrowed_fd(timer.pid, timer.fd) as fd:
                 checked(libc.timerfd_settime(fd, timer.flags, setting, None), "timerfd")
                 if ticks:
                     fcntl.ioctl(fd, _SET_TICKS, struct.pack("Q", ticks))
@@ -77,7 +77,7 @@ def _fields(descriptor: Descriptor) -> tuple[int, int, int]:
 def _read(descriptor: Descriptor) -> Timerfd:
     """The timer runs on, so it is read until its ticks and its deadline belong together."""
     clocks, setting = Clocks(descriptor.pid), ctypes.create_string_buffer(SETTING_BYTES)
-    with syscalls.borrowed(descriptor.pid, descriptor.fd) as fd:
+    with syscalls.borrowed_fd(descriptor.pid, descriptor.fd) as fd:
         for _ in range(_MOST_READINGS):
             clock, earlier_ticks, flags = _fields(descriptor)
             # As in the kernel, a relative timer does not follow the wall clock.

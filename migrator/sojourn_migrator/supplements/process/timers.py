@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import (
@@ -99,7 +99,7 @@ def _timers(task: Processes) -> Iterator[Timer]:
 async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]:
     buffers = [bytearray(SETTING_BYTES) for _ in timers]
     await task.tracer.calls(
-        Call(timer.pid, timer.pid, "getitimer" if timer.id is None else "timer_gettime", (timer.id or 0, buffer))
+        Syscall(timer.pid, timer.pid, "getitimer" if timer.id is None else "timer_gettime", (timer.id or 0, buffer))
         for timer, buffer in zip(timers, buffers, strict=True)
     )
     return [unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
@@ -137,9 +137,9 @@ def _find_relative(timers: list[Timer], clocks: Clocks) -> None:
                     timer.clock, timer.absolute, timer.deadline_ns = MONOTONIC, False, monotonic_ns + left_ns
 
 
-def _arming(timer: Timer, deadline_ns: int, clocks: Clocks) -> Call:
+def _arming(timer: Timer, deadline_ns: int, clocks: Clocks) -> Syscall:
     value_ns = deadline_ns if timer.absolute else max(deadline_ns - clocks.now_ns(), 1)
     setting = pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
     if timer.id is None:
-        return Call(timer.pid, timer.pid, "setitimer", (0, setting, 0))
-    return Call(timer.pid, timer.pid, "timer_settime", (timer.id, timer.absolute, setting, 0))
+        return Syscall(timer.pid, timer.pid, "setitimer", (0, setting, 0))
+    return Syscall(timer.pid, timer.pid, "timer_settime", (timer.id, timer.absolute, setting, 0))

@@ -13,7 +13,7 @@ from msgspec import Struct
 from sojourn.system.libc import GENERIC, X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls, tracing
-from sojourn_migrator.linux.tracing import SYSCALL_INSTRUCTION, Call, Registers
+from sojourn_migrator.linux.tracing import SYSCALL_INSTRUCTION, Registers, Syscall
 from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
@@ -78,7 +78,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         )
         now_ns = Clocks(next(iter(saved))).now_ns()
         await task.tracer.reenter(
-            Call(task.threads[thread], thread, wait.registers.orig_rax, _arguments(wait, wait.deadline_ns - now_ns))
+            Syscall(task.threads[thread], thread, wait.registers.orig_rax, _arguments(wait, wait.deadline_ns - now_ns))
             for thread, wait in saved.items()
             if wait.deadline_ns is not None
         )

@@ -68,7 +68,7 @@ class _Handle(socket.socket):
 
 @contextmanager
 def borrowed(place: Place) -> Iterator[socket.socket]:
-    with syscalls.borrowed(*place) as ours:
+    with syscalls.borrowed_fd(*place) as ours:
         handle = _Handle(fileno=ours)
         try:
             yield handle

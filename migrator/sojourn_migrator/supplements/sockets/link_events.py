@@ -25,7 +25,7 @@ def take_back(handle: socket.socket, network_fd: int) -> None:
     """Discard the messages about the pod's link, up to the first message about anything else."""
     with in_network(network_fd):
         deadline = time.monotonic() + _DOWN_SECONDS
-        while syscalls.is_running(interface_names.POD_LINK) and time.monotonic() < deadline:
+        while syscalls.is_link_running(interface_names.POD_LINK) and time.monotonic() < deadline:
             time.sleep(0.0005)
         syscalls.set_link(
             interface_names.POD_LINK, up=True

@@ -87,7 +87,7 @@ async def _in_process(task: Stopped, credentials: Credentials, work: Callable[[]
         return True
 
     with next_pid(credentials.pid):
-        await task.children.ask(child, bool, "The restore of the task's Unix connections")
+        await task.children.evaluate(child, bool, "The restore of the task's Unix connections")
 
 
 async def listen(task: Stopped, credentials: Credentials, listener: socket.socket, backlog: int) -> None:

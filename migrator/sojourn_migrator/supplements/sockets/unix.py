@@ -152,7 +152,7 @@ def mend(task: Stopped, queues: list[Queue]) -> None:
     if (path := task.images / _QUEUES_IMAGE).exists():
         ours = {entries[queue.inode].id for queue in queues}
         saved, entry = path.read_bytes(), task.criu.module("images.sk_packet_pb2").sk_packet_entry
-        at = len(header := image.refilled(saved, ()))
+        at = len(header := image.with_records(saved, ()))
         kept = [header]
         while at < len(saved):  # each record is followed by its message
             start = at + 4 + struct.unpack_from("<I", saved, at)[0]

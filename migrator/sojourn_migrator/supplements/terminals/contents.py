@@ -59,7 +59,7 @@ class Contents(Supplement[Saved]):
 
     def look(self, task: Processes) -> str | None:
         for one in filter(is_master, task.descriptors):
-            with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as master:  # it may have been closed
+            with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as master:  # it may have been closed
                 if ask(master, termios.FIONREAD):
                     return "it has a terminal with unread output"
         return None
@@ -68,7 +68,7 @@ class Contents(Supplement[Saved]):
         saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
         for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
             with (
-                syscalls.borrowed(one.pid, one.fd) as fd,
+                syscalls.borrowed_fd(one.pid, one.fd) as fd,
                 suppress(OSError),
             ):  # a terminal that has hung up has no device
                 device = ask(fd, TIOCGDEV)
@@ -114,14 +114,14 @@ def _has_contents(terminal: Terminal) -> bool:
 
 def _set_flags(settings: list[tuple[int, int, int]]) -> None:
     for pid, fd, flags in settings:
-        with syscalls.borrowed(pid, fd) as ours:
+        with syscalls.borrowed_fd(pid, fd) as ours:
             fcntl.fcntl(ours, fcntl.F_SETFL, flags)
 
 
 @contextmanager
 def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
     """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
-    with syscalls.borrowed(pid, fd) as master:
+    with syscalls.borrowed_fd(pid, fd) as master:
         blocks, has_packets = os.get_blocking(master), ask(master, _TIOCGPKT)
         slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC)
         try:
@@ -135,7 +135,7 @@ def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
 
 
 def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | None:
-    with syscalls.borrowed(one.pid, one.fd) as master:
+    with syscalls.borrowed_fd(one.pid, one.fd) as master:
         events = syscalls.poll(master, select.POLLIN | select.POLLPRI)
     terminal = Terminal(one.pid, one.fd, is_hung_up=bool(events & select.POLLHUP))
     # To open and close a slave that the task has not opened yet would hang the terminal up.
@@ -187,7 +187,7 @@ def _fill(terminal: Terminal) -> None:
         if terminal.flow is Flow.TCFLOW:
             termios.tcflow(slave, termios.TCOOFF)
         elif terminal.flow is Flow.STOP_KEY:
-            line_discipline.press(slave, termios.VSTOP)
-        line_discipline.queue(master, excess)
+            line_discipline.press_key(slave, termios.VSTOP)
+        line_discipline.write_queued(master, excess)
         if terminal.is_exclusive:
             fcntl.ioctl(slave, termios.TIOCEXCL)

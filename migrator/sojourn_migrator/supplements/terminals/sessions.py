@@ -92,7 +92,7 @@ def _survey(task: Processes) -> Saved:
     leaders = {int(fields[_DEVICE]): int(fields[_SESSION]) for fields in early}
     masters = {}
     for one in relevant:
-        with suppress(OSError), syscalls.borrowed(one.pid, one.fd) as fd:  # a running task may have closed it
+        with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as fd:  # a running task may have closed it
             if is_master(one):
                 index, leader = ask(fd, _TIOCGPTN), leaders.get(_device(fd), 0)
                 masters[index] = Master(index, one.target, fcntl.fcntl(fd, fcntl.F_GETFL), leader)

@@ -6,7 +6,7 @@ Only the child itself can say whether it has asked for such a signal, so this is
 
 from sojourn.model.reasons import ReasonCode
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 _PR_GET_PDEATHSIG = 2
@@ -22,7 +22,7 @@ class DeathSignals(Supplement[None]):
         signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}
         await task.tracer.require(
             (
-                Call(task.threads[thread], thread, "prctl", (_PR_GET_PDEATHSIG, data))
+                Syscall(task.threads[thread], thread, "prctl", (_PR_GET_PDEATHSIG, data))
                 for thread, data in signals.items()
             ),
             "PR_GET_PDEATHSIG",

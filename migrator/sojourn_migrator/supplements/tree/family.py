@@ -7,7 +7,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.criu import image
 from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Call
+from sojourn_migrator.linux.tracing import Syscall
 from sojourn_migrator.refusal import TRANSIENT, Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
@@ -61,8 +61,10 @@ class Family(Supplement[State]):
             _rearrange(task, saved.plan)
 
     async def restore(self, task: Stopped, saved: State) -> None:
-        calls = [Call(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
-        calls += [Call(pid, pid, "wait4", (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()]
+        calls = [Syscall(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
+        calls += [
+            Syscall(pid, pid, "wait4", (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()
+        ]
         await task.tracer.require(calls, "the adoption of a daemon")
 
 
@@ -106,11 +108,11 @@ def _rearrange(task: Stopped, plan: Plan) -> None:
     for leader, parent in plan.lost_leaders.items():
         entries.append(entry(pid=leader, ppid=parent, pgid=leader, sid=leader, threads=[leader]))
         _write_zombie(task, leader, parent)
-    path.write_bytes(image.refilled(old, (one.SerializeToString() for one in entries)))
+    path.write_bytes(image.with_records(old, (one.SerializeToString() for one in entries)))
 
 
 def _write_zombie(task: Stopped, pid: int, parent: int) -> None:
     formats, model = task.criu.module("images.core_pb2"), (task.images / f"core-{parent}.img").read_bytes()
     state = formats.task_core_entry(task_state=_DEAD, exit_code=0, personality=0, flags=0, blk_sigset=0, comm="leader")
     core = formats.core_entry(mtype=formats.core_entry.FromString(next(image.records(model))).mtype, tc=state)
-    (task.images / f"core-{pid}.img").write_bytes(image.refilled(model, [core.SerializeToString()]))
+    (task.images / f"core-{pid}.img").write_bytes(image.with_records(model, [core.SerializeToString()]))

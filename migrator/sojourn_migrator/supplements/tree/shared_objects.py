@@ -13,15 +13,13 @@ from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Shape
 def obstacles(task: Processes, members: list[Member], shape: Shape) -> Iterator[Obstacle]:
     living = [member.pid for member in members if not member.is_zombie]
     for member in shape.adopted:
-        if not syscalls.compare(member.pid, member.parent, syscalls.KCMP_FILES) and process_tree.has_memory(member.pid):
+        if not syscalls.kcmp(member.pid, member.parent, syscalls.KCMP_FILES) and process_tree.has_memory(member.pid):
             yield Obstacle(member.pid, "shares its table of descriptors (CLONE_FILES) with a parent in another session")
     syscalls.unshare(syscalls.CLONE_SYSVSEM)  # which leaves this thread with no list of adjustments, to compare with
-    with_lists = [pid for pid in living if syscalls.compare(pid, threading.get_native_id(), syscalls.KCMP_SYSVSEM)]
-    for one, other in pairwise(
-        sorted(with_lists, key=cmp_to_key(partial(syscalls.compare, kind=syscalls.KCMP_SYSVSEM)))
-    ):
+    with_lists = [pid for pid in living if syscalls.kcmp(pid, threading.get_native_id(), syscalls.KCMP_SYSVSEM)]
+    for one, other in pairwise(sorted(with_lists, key=cmp_to_key(partial(syscalls.kcmp, kind=syscalls.KCMP_SYSVSEM)))):
         if (
-            not syscalls.compare(one, other, syscalls.KCMP_SYSVSEM)
+            not syscalls.kcmp(one, other, syscalls.KCMP_SYSVSEM)
             and process_tree.has_memory(one)
             and process_tree.has_memory(other)
         ):
@@ -29,7 +27,7 @@ def obstacles(task: Processes, members: list[Member], shape: Shape) -> Iterator[
     for thread, pid in task.threads.items():
         if (
             thread != pid
-            and syscalls.compare(thread, pid, syscalls.KCMP_SYSVSEM)
+            and syscalls.kcmp(thread, pid, syscalls.KCMP_SYSVSEM)
             and process_tree.has_memory(thread)
             and process_tree.has_memory(pid)
         ):

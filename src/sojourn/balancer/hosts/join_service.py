@@ -21,8 +21,8 @@ from sojourn.messages import commands, joining
 from sojourn.model.hosts import JoinedHost
 from sojourn.model.selectors import check_root
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_peer import source_for
-from sojourn.rpc.zmq_transport import Newcomer, Origin, Transport
+from sojourn.rpc.zmq_peer import local_address_for
+from sojourn.rpc.zmq_transport import JoiningHost, Origin, Transport
 from sojourn.text import MIB, format_duration
 
 log = logging.getLogger(__name__)
@@ -39,17 +39,17 @@ class JoinService:
         self, registry: Registry, store: Store, transport: Transport, silent_hosts: SilentHosts, reloader: Reloader
     ) -> None:
         self._registry, self._store, self._transport, self._reloader = registry, store, transport, reloader
-        self._silent_hosts, self._members, self._expiries = silent_hosts, transport.members, store.invitations()
-        self.router = envelope.Router[Newcomer]()
-        self.router.add(joining.Apply, self._apply)
-        self.router.add(joining.Fetch, lambda _, request: asyncio.to_thread(_bundle_part, request.offset))
+        self._silent_hosts, self._members, self._expiries = silent_hosts, transport.members, store.tokens()
+        self.router = envelope.Router[JoiningHost]()
+        self.router.add(joining.GetJoinTerms, self._apply)
+        self.router.add(joining.FetchBundle, lambda _, request: asyncio.to_thread(_bundle_part, request.offset))
         self.router.add(joining.Enrol, self._enrol)
 
     def expects(self, key: str) -> bool:
         """Return whether the key belongs to a token that has not expired."""
         return time.time() < self._expiries.get(key, 0.0)
 
-    async def invite(self, origin: Origin, request: commands.CreateToken) -> commands.TokenDetails:
+    async def create_token(self, origin: Origin, request: commands.CreateToken) -> commands.TokenDetails:
         check_root(origin.caller, "make a token")
         live = {key: expiry for key, expiry in self._expiries.items() if self.expects(key)}
         if len(live) >= MAX_TOKENS:
@@ -57,11 +57,11 @@ class JoinService:
             raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", ErrorKind.REFUSED)
         self._save_tokens(live | {request.key: time.time() + request.seconds})
         log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(request.seconds))
-        me = self._members.find(self._members.home or "", Role.BALANCER)
+        me = self._members.find(self._members.own_host or "", Role.BALANCER)
         address = next((one.address for one in self._members.in_file() if one.key == me.key), "") or _own_address()
         return commands.TokenDetails(me.host, address, me.key, self._expiries[request.key])
 
-    async def uninvite(self, origin: Origin, _: commands.RevokeTokens) -> int:
+    async def revoke_tokens(self, origin: Origin, _: commands.RevokeTokens) -> int:
         check_root(origin.caller, "withdraw tokens")
         count = sum(map(self.expects, self._expiries))
         self._save_tokens({})
@@ -69,23 +69,25 @@ class JoinService:
         return count
 
     def _save_tokens(self, expiries: dict[str, float]) -> None:
-        self._store.save_invitations(expiries)
+        self._store.save_tokens(expiries)
         self._expiries = expiries
 
-    async def _apply(self, applicant: Newcomer, request: joining.Apply) -> joining.JoinTerms:
+    async def _apply(self, applicant: JoiningHost, request: joining.GetJoinTerms) -> joining.JoinTerms:
         self._check_may_join(applicant, request.host, request.migrator)
         members, network = self._members, self._reloader.config.network
         listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
         digest = await asyncio.to_thread(_bundle_digest)
-        return joining.JoinTerms(members.home or "", listed, str(network.addresses), network.port, network.mtu, digest)
+        return joining.JoinTerms(
+            members.own_host or "", listed, str(network.addresses), network.port, network.mtu, digest
+        )
 
-    async def _enrol(self, applicant: Newcomer, request: joining.Enrol) -> bool:
+    async def _enrol(self, applicant: JoiningHost, request: joining.Enrol) -> bool:
         members, keys = self._members, {Role.MIGRATOR: request.migrator, Role.MONITOR: request.monitor}
         self._check_may_join(applicant, request.host, request.migrator)
         if any(map(members.is_revoked, keys.values())):
             return False
         own = {member.role: member.key for member in members.listed(request.host)}
-        has_foreign_key = any(members.has_listed(key) and key != own.get(role) for role, key in keys.items())
+        has_foreign_key = any(members.knows_key(key) and key != own.get(role) for role, key in keys.items())
         if request.migrator == request.monitor or has_foreign_key:
             problem = f"{request.host} has the keys of another member, as after a disk was cloned or a host renamed."
             raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", ErrorKind.REFUSED)
@@ -98,7 +100,7 @@ class JoinService:
             await asyncio.sleep(0.1)
         return True
 
-    def _check_may_join(self, applicant: Newcomer, host: str, migrator: str | None) -> None:
+    def _check_may_join(self, applicant: JoiningHost, host: str, migrator: str | None) -> None:
         members = self._members
         holder = next((one for one in members.listed(host) if one.role is Role.MIGRATOR), None)
         if holder and holder.key != migrator and not members.is_revoked(holder.key):
@@ -107,7 +109,7 @@ class JoinService:
                 f"`sojourn forget {host}` on a member first; if not, give this one another local.name.",
                 ErrorKind.REFUSED,
             )
-        seen = self._transport.sightings.get(host)
+        seen = self._transport.last_seen.get(host)
         if holder and seen and seen.address != applicant.address and self._registry.answers(host, time.monotonic()):
             problem = f"{host} is running at {seen.address}, so this is a copy of it."
             advice = "Run `sojourn leave --force` here, and join by another name."
@@ -121,7 +123,7 @@ def _own_address() -> str:
     nics = (nic for name, nics in psutil.net_if_addrs().items() if not name.startswith("sj") for nic in nics)
     addresses = (nic.address for nic in nics if nic.family == socket.AF_INET)
     external = (address for address in addresses if not ipaddress.ip_address(address).is_loopback)
-    return source_for(_OUTSIDE_ADDRESS) or next(external, LOOPBACK)
+    return local_address_for(_OUTSIDE_ADDRESS) or next(external, LOOPBACK)
 
 
 def _bundle_digest() -> str | None:

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from sojourn.background import quietly
+from sojourn.background import best_effort
 from sojourn.balancer.state.registry import Registry
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
@@ -23,7 +23,7 @@ class Segments:
 
     def __init__(self, registry: Registry, transport: Transport, term: int) -> None:
         self._registry, self._transport, self.term = registry, transport, term
-        self.docks: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
+        self.forwarders: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
         self._names: dict[int, SegmentNames] = {}
 
     def choose(self, user: User, peers: Container[str], pending: Iterable[TaskSpec]) -> int:
@@ -57,7 +57,7 @@ class Segments:
             for segment, addresses in by_segment.items()
         }
 
-    def news_for(self, report: reports.Heartbeat) -> tuple[SegmentNames, ...]:
+    def updates_for(self, report: reports.Heartbeat) -> tuple[SegmentNames, ...]:
         """Return the names of each segment for which the heartbeat shows an old version."""
         return tuple(
             self.names(segment) for segment, version in report.names.items() if self.names(segment).version > version
@@ -75,4 +75,4 @@ class Segments:
         }
         answering = (host for host in hosts if self._registry.answers(host, now))
         calls = (self._transport.ask_migrator(host, update, _PUSH_SECONDS) for host in answering)
-        await asyncio.gather(*(quietly(one, SojournError) for one in calls))
+        await asyncio.gather(*(best_effort(one, SojournError) for one in calls))

@@ -88,9 +88,9 @@ class SilentHosts:
         # One that was forgotten before may have new keys, though it has not come back yet.
         if host not in self.gone() or not all(members.is_revoked(one.key) for one in members.listed(host)):
             check_host(host, {*members.hosts(), *self.gone(), *(task.host for task in registry.live_tasks())} - {""})
-            if host == members.home:
+            if host == members.own_host:
                 raise SojournError(f"The balancer runs on {host}, so that is not gone.", ErrorKind.REFUSED)
-            if registry.is_new(time.monotonic()):
+            if registry.just_started(time.monotonic()):
                 await asyncio.sleep(0.2)
                 return commands.ForgetResult(False, ())
             if registry.answers(host, time.monotonic()) and registry.tasks_on(host):
@@ -142,13 +142,13 @@ class SilentHosts:
         members, records = self._wire.members, self._records.values()
         revoked = frozenset(key for record in records for key in record.revoked)
         barred = frozenset(record.host for record in records if not record.dismissed)
-        members.learn(Roster({}, revoked, barred, joined or {}))
+        members.learn_roster(Roster({}, revoked, barred, joined or {}))
         if (roster := members.roster()) != self.roster or not self.roster_version:
             self.roster, self.roster_version = roster, max(self.roster_version + 1, time.time_ns())
 
     def _all_have_heard(self, now: float) -> bool:
         """From then on, no host that answers can take a task from one that is forgotten."""
-        return bool(self._records) and not self._registry.is_new(now) and self.is_known_everywhere()
+        return bool(self._records) and not self._registry.just_started(now) and self.is_known_everywhere()
 
     def _give_up(self, task: TaskInfo, reason: Reason) -> None:
         registry = self._registry
@@ -163,7 +163,7 @@ class SilentHosts:
         """It may not know where the balancer is, or the balancer where it is."""
         if not self._registry.answers(host, now):
             return now - self._registry.began_at > 1
-        sighting, known = self._wire.sightings.get(host), self._wire.members.find(host, Role.MIGRATOR).address
+        sighting, known = self._wire.last_seen.get(host), self._wire.members.find(host, Role.MIGRATOR).address
         return sighting is not None and sighting.address not in (known, self._checked.get(host))
 
     async def _call(self, host: str) -> None:
@@ -173,7 +173,7 @@ class SilentHosts:
                 if record and not record.dismissed:
                     await self._dismiss(record)
                 elif self._is_due_a_call(host, time.monotonic()):  # still, after the wait for a slot
-                    sighting = self._wire.sightings.get(host)
+                    sighting = self._wire.last_seen.get(host)
                     await self._wire.ask_migrator(host, orders.AnnounceLeader(self._term), _CALL_SECONDS)
                     self._checked[host] = sighting.address if sighting else ""
         except SojournError:

@@ -21,7 +21,7 @@ from sojourn.model.tasks import TaskInfo
 from sojourn.rpc.zmq_transport import Transport
 
 # The time until a host is asked again: after it has refused, and after it was unable to tell.
-AGAIN_SECONDS, SOON_SECONDS = 60.0, 5.0
+RECHECK_SECONDS, RETRY_SECONDS = 60.0, 5.0
 _ANSWER_SECONDS = 10.0
 _WAIT_SECONDS = 1.5  # shorter than the deadline of a waiting command; late answers serve the next command
 
@@ -48,19 +48,19 @@ class UserAccessCache:
         self._registry, self._transport = registry, transport
         self._users: dict[int, _UserAccess] = {}
 
-    async def learn(self, user: User, host: str, refusal: Reason) -> None:
+    async def record_refusal(self, user: User, host: str, refusal: Reason) -> None:
         """Record a host's refusal, ask all other hosts about the user, and wait briefly for their answers."""
         self._record(access := self._access_of(user), host, refusal)
         await _wait_until(self._check_all(access), time.monotonic() + _WAIT_SECONDS)
 
-    def note(self, move: MoveInfo) -> None:
+    def record_move(self, move: MoveInfo) -> None:
         """Record the destination's refusal, if the move failed because the user was denied access."""
         refusal = next((reason for reason in move.reasons if reason.code in ACCESS_CODES), None)
         if refusal and (task := self._registry.tasks.get(move.task)):
             self._record(access := self._access_of(user_of(task)), move.destination, refusal)
             self._check_all(access)
 
-    def give_a_chance(self, uid: int, eligible: Iterable[str]) -> None:
+    def reset_if_all_deny(self, uid: int, eligible: Iterable[str]) -> None:
         """Forget the user's refusals if every eligible host that answers has refused.
 
         The new job is then tried instead of queued, so that it either starts or fails with the reason.
@@ -71,7 +71,7 @@ class UserAccessCache:
                 self._record(access, host, None)
                 access.all_checked_at = -inf
 
-    def verdict(self, user: User, eligible: Iterable[str], *, can_wait: bool) -> SojournError | None:
+    def error_if_all_deny(self, user: User, eligible: Iterable[str], *, can_wait: bool) -> SojournError | None:
         """Return an error if none of the eligible hosts admits the user.
 
         With `can_wait`, there is no error while some host has been unable to tell.
@@ -135,7 +135,7 @@ class UserAccessCache:
 
     def _check_all(self, access: _UserAccess) -> list[asyncio.Task[None]]:
         now = time.monotonic()
-        if now - access.all_checked_at > SOON_SECONDS:
+        if now - access.all_checked_at > RETRY_SECONDS:
             access.all_checked_at = now
             hosts = (host for host in self._transport.members.hosts() if self._registry.answers(host, now))
             self._check(access, [host for host in hosts if host not in access.refusals])
@@ -157,14 +157,14 @@ class UserAccessCache:
 
     def _record(self, access: _UserAccess, host: str, refusal: Reason | None) -> None:
         if refusal:
-            wait_seconds = AGAIN_SECONDS if refusal.code == ReasonCode.NOT_ADMITTED else SOON_SECONDS
+            wait_seconds = RECHECK_SECONDS if refusal.code == ReasonCode.NOT_ADMITTED else RETRY_SECONDS
             access.refusals[host] = refusal, time.monotonic() + wait_seconds
         elif access.refusals.pop(host, None) is None:
             return
         if access.refusals:
-            self._registry.turned_away[access.user.uid] = frozenset(access.refusals)
+            self._registry.denied_hosts[access.user.uid] = frozenset(access.refusals)
         else:
-            self._registry.turned_away.pop(access.user.uid, None)
+            self._registry.denied_hosts.pop(access.user.uid, None)
 
 
 async def _wait_until(checks: list[asyncio.Task[None]], deadline: float) -> None:

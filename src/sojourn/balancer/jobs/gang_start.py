@@ -66,7 +66,7 @@ class GangStart:
                 claim.epoch,
                 spec,
                 _launch_of(submission, launch, spec, rank),
-                submission.ask.probe,
+                submission.request.probe,
                 claim.host == submission.home,
                 staged,
                 self._segments.names(spec.segment),
@@ -114,7 +114,7 @@ class GangStart:
             self._registry.drop(task)
         self._store.forget(tasks)
 
-    def put_back(self, submission: Submission, ids: Sequence[str]) -> None:
+    def requeue(self, submission: Submission, ids: Sequence[str]) -> None:
         """Return tasks whose commands have not begun to the queue. Their epochs rise, to fence any leftover pod."""
         known = self._registry.tasks
         tasks = [
@@ -144,7 +144,7 @@ class GangStart:
 
 
 def _launch_of(submission: Submission, launch: Launch, spec: TaskSpec, rank: int) -> Launch:
-    size = submission.ask.count
+    size = submission.request.count
     names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": size}
     if rsh_slots := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
         names["BERTHS"] = rsh_slots

@@ -20,7 +20,7 @@ from sojourn.feeds.event_log import EventLog
 from sojourn.messages import commands, orders
 from sojourn.model import limits
 from sojourn.model.moves import MoveOutcome
-from sojourn.model.selectors import aimed
+from sojourn.model.selectors import with_launcher_flag
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
@@ -47,28 +47,28 @@ class PlanExecutor:
         self._registry, self._queue, self._transport, self._outbox = registry, queue, transport, outbox
         self._events, self._reloader, self._term = events, reloader, events.term
         self._preempting: set[str] = set()
-        self._arriving: dict[str, policy.Task] = {}  # tasks that are being restored from checkpoints
+        self._arriving: dict[str, policy.TaskView] = {}  # tasks that are being restored from checkpoints
         # The plan of the last round.
         self.plan = policy.Plan()
         self._logged: dict[tuple[str, str, str], float] = {}
-        self.setbacks: dict[str, str] = {}  # why the last restore failed, for each task that is still preempted
+        self.restore_errors: dict[str, str] = {}  # why the last restore failed, for each task that is still preempted
 
     @property
     def is_dry_run(self) -> bool:
         return self._reloader.config.balance.dry_run
 
-    def snapshot(self) -> policy.Snapshot:
+    def snapshot(self) -> policy.PoolSnapshot:
         """Return the policy's input: the registry's snapshot, the queue, and orders that are not yet reported."""
         snapshot, vacated = self._registry.snapshot(time.monotonic()), self._queue.vacated
         cancelled, held = self._outbox.awaiting(SignalAction.CANCEL), self._outbox.awaiting(SignalAction.YIELD)
         leaving = cancelled | self._preempting
         changed = leaving | held | vacated.keys()
 
-        def amended(task: policy.Task) -> policy.Task:
+        def amended(task: policy.TaskView) -> policy.TaskView:
             kept_off = vacated.get(task.id, frozenset())
             task = replace(task, leaving=task.leaving or task.id in leaving, held=task.held or task.id in held)
-            task = replace(task, barred=task.barred | kept_off, refused=task.refused | kept_off)
-            return replace(task, unwelcome=task.host in kept_off)
+            task = replace(task, avoided_hosts=task.avoided_hosts | kept_off, refused_by=task.refused_by | kept_off)
+            return replace(task, vacated=task.host in kept_off)
 
         tasks = [amended(task) if task.id in changed else task for task in snapshot.tasks]
         known = self._registry.tasks
@@ -80,11 +80,11 @@ class PlanExecutor:
 
     def carry_out(self, plan: policy.Plan) -> None:
         now = time.monotonic()
-        self._registry.ousted(plan.ousted, now)
+        self._registry.record_evictions(plan.evictions, now)
         self.plan = plan
         self._logged = {key: when for key, when in self._logged.items() if now - when < _REPEAT_SECONDS}
-        self.setbacks = {one: why for one, why in self.setbacks.items() if one in self._registry.waiting}
-        actions: dict[str, tuple[Callable[[TaskInfo, policy.Decision], None], list[policy.Decision]]] = {
+        self.restore_errors = {one: why for one, why in self.restore_errors.items() if one in self._registry.waiting}
+        actions: dict[str, tuple[Callable[[TaskInfo, policy.PlanDecision], None], list[policy.PlanDecision]]] = {
             "signal": (self._signal, plan.signals),
             "move": (self._move, plan.moves),
             "checkpoint": (self._preempt, plan.checkpoints),
@@ -99,52 +99,52 @@ class PlanExecutor:
                 elif (key := (kind, task.task, decision.host)) not in self._logged:
                     self._logged[key] = now
                     log.info("Dry run, so not done: %s", decision.sentence)
-                    self._events.decide(kind, decision, dry_run=True)
+                    self._events.record_decision(kind, decision, dry_run=True)
 
-    def announce(self, kind: str, decision: policy.Decision) -> None:
+    def announce(self, kind: str, decision: policy.PlanDecision) -> None:
         """Write the decision to the log and to the feeds."""
         log.info("%s", decision.sentence)
-        self._events.decide(kind, decision)
+        self._events.record_decision(kind, decision)
 
-    def restore(self, request: policy.Request, decisions: Sequence[policy.Decision]) -> None:
-        for task, decision in zip(request.newcomers, decisions, strict=True):
+    def restore(self, request: policy.StartRequest, decisions: Sequence[policy.PlanDecision]) -> None:
+        for task, decision in zip(request.tasks, decisions, strict=True):
             self.announce("restore", decision)
-            view = policy.Task(task.id, decision.host, task.load, 0.0, 0, movable=False, uid=request.uid)
-            self._arriving[task.id] = replace(view, groups=request.groups, claim_bytes=task.claim_bytes)
+            view = policy.TaskView(task.id, decision.host, task.load, 0.0, 0, movable=False, uid=request.uid)
+            self._arriving[task.id] = replace(view, groups=request.groups, requested_bytes=task.requested_bytes)
             self._queue.busy.add(task.id)
         spawn(self._order_restore(request.id, {decision.task: decision.host for decision in decisions}))
 
-    def _move(self, task: TaskInfo, decision: policy.Decision) -> None:
+    def _move(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         self.announce("move", decision)
-        self._registry.ordered(task.task, decision.host, time.monotonic())
+        self._registry.record_order(task.task, decision.host, time.monotonic())
         spawn(self._order_move(task, decision))
 
-    async def _order_move(self, task: TaskInfo, decision: policy.Decision) -> None:
+    async def _order_move(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         order = orders.MoveTask(self._term, task.epoch, task.task, decision.host, decision.sentence)
-        order = replace(order, must_leave=task.task in self.plan.ousted)
+        order = replace(order, must_leave=task.task in self.plan.evictions)
         try:
             await self._transport.ask_migrator(task.host, order, ORDER_SECONDS - 1)
         except SojournError as error:
             # The task is busy for a moment, which says nothing about whether it can move.
             if error.kind is ErrorKind.ELSEWHERE:
                 await asyncio.sleep(1)
-                self._registry.unordered(task.task)
+                self._registry.clear_order(task.task)
                 return
             log.warning("The order to move %s failed. %s", task.task, error)
-            self._registry.failed(task.task, decision.host, time.monotonic())
+            self._registry.record_failed_move(task.task, decision.host, time.monotonic())
 
-    def _suspend(self, task: TaskInfo, decision: policy.Decision) -> None:
+    def _suspend(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         self.announce("suspend", decision)
         self._outbox.send([task.task], SignalRequest(secrets.randbits(63), SignalAction.YIELD))
 
-    def _signal(self, task: TaskInfo, decision: policy.Decision) -> None:
+    def _signal(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         if task.task not in self._outbox.awaiting(SignalAction.CANCEL):
             self.announce("signal", decision)
             unit = self._registry.unit(task)
             cancel = SignalRequest(secrets.randbits(63), SignalAction.CANCEL, preemption_reason=decision.sentence)
-            self._outbox.send([one.task for one in unit if not one.is_inactive], aimed(cancel, unit, ()))
+            self._outbox.send([one.task for one in unit if not one.is_inactive], with_launcher_flag(cancel, unit, ()))
 
-    def _preempt(self, task: TaskInfo, decision: policy.Decision) -> None:
+    def _preempt(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         unit = [one for one in self._registry.unit(task) if not one.is_inactive]
         if task.task not in self._preempting:
             self.announce("checkpoint", decision)
@@ -157,7 +157,7 @@ class PlanExecutor:
         except SojournError as error:
             log.warning("%s", error)
             for one in unit if error.kind is not ErrorKind.ELSEWHERE else ():
-                self._registry.unsaved(one, time.monotonic())
+                self._registry.record_failed_checkpoint(one, time.monotonic())
         finally:
             self._preempting.difference_update(unit)
 
@@ -177,12 +177,12 @@ class PlanExecutor:
                 del self._arriving[task]
         for host, sentence in failures.items():
             log.warning("%s", sentence)
-            self._queue.bars[request].add(host, time.monotonic())
-            self.setbacks |= dict.fromkeys(hosts, sentence)
+            self._queue.backoffs[request].add(host, time.monotonic())
+            self.restore_errors |= dict.fromkeys(hosts, sentence)
 
     async def _operate(self, host: str, make_order: Callable[[commands.OperationToken], envelope.Call[R]]) -> R:
         """Start a long operation on the host, and poll with the same token until it has a result."""
         token = commands.OperationToken(secrets.randbits(63))
         while not (answer := await self._transport.ask_migrator(host, make_order(token), _OPERATION_SECONDS)):
-            token = replace(token, again=True)
+            token = replace(token, is_repeat=True)
         return answer

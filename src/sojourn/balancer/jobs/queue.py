@@ -30,13 +30,13 @@ class Queue:
         self.vacated, self._vacated_unsaved = store.vacated(), False
         self.busy: set[str] = set()  # tasks that are being started or restored
         # The attributes below are by request. They affect only order and timing, so they are not stored.
-        self.bars: dict[str, Backoff] = defaultdict(Backoff)
-        self.promises: dict[str, tuple[str, ...]] = {}
-        self.out_of_reach: set[str] = set()  # requests that no host could hold; they do not delay their users' next
+        self.backoffs: dict[str, Backoff] = defaultdict(Backoff)
+        self.reservations: dict[str, tuple[str, ...]] = {}
+        self.unsatisfiable: set[str] = set()  # requests that no host could hold; they do not delay their users' next
         self._since: dict[str, float] = {}
         self._head_since: dict[str, float] = {}
 
-    def keep(self, submission: Submission, launch: Launch) -> None:
+    def add(self, submission: Submission, launch: Launch) -> None:
         """Store the submission and its launch, unless that would exceed the user's limits."""
         uid, size_bytes = submission.specs[0].user.uid, len(msgspec.msgpack.encode(launch))
         tasks = [self._registry.tasks[spec.task] for spec in submission.specs]
@@ -45,12 +45,14 @@ class Queue:
         if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
             raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
-        stub = replace(submission.ask, launch=Launch((b"",), (), launch.folder, copies_in=launch.copies_in), shown=())
-        submission = replace(submission, ask=stub, launch_bytes=size_bytes)
+        stub = replace(
+            submission.request, launch=Launch((b"",), (), launch.folder, copies_in=launch.copies_in), shown_command=()
+        )
+        submission = replace(submission, request=stub, launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
 
-    def amend(self, submission_id: str, **changes: object) -> None:
+    def update(self, submission_id: str, **changes: object) -> None:
         if submission := self.submissions.get(submission_id):
             self._store.save_submission(changed := replace(submission, **changes))
             self.submissions[submission_id] = changed
@@ -59,7 +61,7 @@ class Queue:
         self._store.drop_submission(submission.id)
         self.submissions.pop(submission.id, None)
 
-    def spent(self) -> list[Submission]:
+    def finished(self) -> list[Submission]:
         """Return the submissions from which no task will start again."""
         tasks = self._registry.tasks
         return [
@@ -67,7 +69,7 @@ class Queue:
             for submission in self.submissions.values()
             if not submission.staging
             and (
-                (submission.begun and not submission.ask.restart)
+                (submission.begun and not submission.request.restart)
                 or all(spec.task not in tasks or tasks[spec.task].ended for spec in submission.specs)
             )
         ]
@@ -100,7 +102,7 @@ class Queue:
                 self._store.save_vacated(self.vacated)
                 self._vacated_unsaved = False
 
-    def requests(self, cancelled: Collection[str]) -> list[policy.Request]:
+    def requests(self, cancelled: Collection[str]) -> list[policy.StartRequest]:
         """Return a request for each group of waiting tasks that may start now, the oldest first."""
         now, requests, claims = time.time(), [], self._registry.claims
         for tasks, submission in self._groups():
@@ -113,21 +115,21 @@ class Queue:
         heads, served = [], set[int]()
         for request in (request for request in requests if request.uid not in served):
             heads.append(request.id)
-            served.update(() if request.id in self.out_of_reach else [request.uid])
+            served.update(() if request.id in self.unsatisfiable else [request.uid])
         self._head_since = {first: self._head_since.get(first, now) for first in heads}
-        return [replace(one, first_seconds=now - self._head_since.get(one.id, now)) for one in requests]
+        return [replace(one, head_seconds=now - self._head_since.get(one.id, now)) for one in requests]
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         """Forget the backoffs and waiting times of requests that no longer wait."""
         current = self._registry.waiting | self.busy
         jobs = {task.partition(".")[0] for task in current}
-        for request in [request for request in self.bars if request.partition(".")[0] not in jobs]:
-            del self.bars[request]
+        for request in [request for request in self.backoffs if request.partition(".")[0] not in jobs]:
+            del self.backoffs[request]
         known = self._registry.tasks
         waiting = (one for one in self._since if one in known and (one in current or known[one].is_inactive))
         self._since = {one: self._since[one] for one in waiting}
 
-    def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.Request:
+    def request(self, tasks: Sequence[TaskInfo], submission: Submission | None) -> policy.StartRequest:
         """Return the policy's request for the tasks. Without a submission, the request is for a restore."""
         first = tasks[0]
         launchers = {task.leader for task in tasks} - {task.task for task in tasks if task.leader == task.task}
@@ -136,17 +138,17 @@ class Queue:
             only, origin = task.host if task.pinned and not task.restarting else None, task.host
             requested_bytes = task.memory_limit_bytes or 0
             if submission:
-                origin, named = submission.home, None if task.restarting else submission.ask.on
+                origin, named = submission.home, None if task.restarting else submission.request.on
                 only = origin if submission.specs[0].bound_folder else named
             else:
-                overlap_bytes = min(task.saved_bytes, self._registry.prices.overlap_bytes)
+                overlap_bytes = min(task.saved_bytes, self._registry.timing.overlap_bytes)
                 requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
             pending.append(
-                policy.Newcomer(
+                policy.NewTask(
                     task.task,
                     load=task.cpus,
                     memory_bytes=task.saved_bytes,
-                    claim_bytes=requested_bytes,
+                    requested_bytes=requested_bytes,
                     gpus=task.gpus,
                     hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
                     origin=origin,
@@ -154,16 +156,16 @@ class Queue:
                     computes=task.task not in launchers,
                 )
             )
-        avoided = self.bars[first.task].at(time.monotonic()) if first.task in self.bars else frozenset()
-        return policy.Request(
+        avoided = self.backoffs[first.task].at(time.monotonic()) if first.task in self.backoffs else frozenset()
+        return policy.StartRequest(
             first.task,
             tuple(pending),
             first.uid,
             frozenset(first.groups),
-            barred=avoided | self._registry.turned_away.get(first.uid, frozenset()),
-            joins=first.parent is not None,
-            restores=submission is None,
-            promised=self.promises.get(first.task, ()),
+            avoided_hosts=avoided | self._registry.denied_hosts.get(first.uid, frozenset()),
+            joins_job=first.parent is not None,
+            is_restore=submission is None,
+            reserved_hosts=self.reservations.get(first.task, ()),
         )
 
     def _groups(self) -> Iterator[tuple[list[TaskInfo], Submission | None]]:

@@ -32,7 +32,7 @@ class Restarts:
         self._refusals: Counter[str] = Counter()
         self._last_refusals: dict[str, Reason] = {}
 
-    def note(self, move: MoveInfo) -> None:
+    def record_move(self, move: MoveInfo) -> None:
         """Count a restore that was refused because of a bad checkpoint or a changed file."""
         task = self._registry.tasks.get(move.task)
         if task and task.restarting and move.reasons and move.reasons[-1].code in _PERMANENT_CODES:
@@ -80,7 +80,7 @@ class Restarts:
             return
         if earlier := lost_tasks.from_an_earlier(unit, {*gone, *self._silent_holders(unit, task.lease_seconds)}):
             self._put(earlier)
-            self._queue.bars.pop(unit[0].task, None)
+            self._queue.backoffs.pop(unit[0].task, None)
             log.warning("%s will restart from an earlier checkpoint: no host that answers has its last one.", task.task)
             return
         if self._refusals[task.task] >= _MAX_REFUSALS:
@@ -93,7 +93,7 @@ class Restarts:
             ReasonCode.CHECKPOINT_UNUSABLE, f"It starts from the beginning, as its checkpoint is unusable. {cause}"
         )
         self._put([lost_tasks.from_the_start(one, reason) for one in unit if one.state is TaskState.CHECKPOINTED])
-        self._queue.bars.pop(unit[0].task, None)
+        self._queue.backoffs.pop(unit[0].task, None)
         log.warning("%s starts from the beginning, as its checkpoint is unusable.", task.task)
 
     def _silent_holders(self, unit: list[TaskInfo], lease_seconds: float | None) -> set[str]:

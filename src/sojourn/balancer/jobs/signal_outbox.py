@@ -23,7 +23,7 @@ from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
-MAX_DUE = 256  # the most requests that may wait for one task; a keeper remembers more tokens than this
+MAX_PENDING = 256  # the most requests that may wait for one task; a keeper remembers more tokens than this
 DELIVERY_SECONDS = 4.0
 _USER_ACTIONS = (SignalAction.SIGNAL, SignalAction.SUSPEND, SignalAction.RESUME)
 _FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGPIPE, signal.SIGTERM)
@@ -38,13 +38,13 @@ class SignalOutbox:
 
     def __init__(self, registry: Registry, store: Store, transport: Transport, term: int) -> None:
         self._registry, self._store, self._transport, self._term = registry, store, transport, term
-        self._due = store.notices()
+        self._due = store.signal_requests()
         self._job_requests: dict[str, SignalRequest] = {}  # by job: the request that a joining task must get too
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._unanswered: set[str] = set()
         self._unsaved: set[str] = set()  # tasks whose waiting requests differ from those in the store
 
-    async def notify(self, tasks: list[TaskInfo], request: SignalRequest, *, whole_job: bool) -> commands.Delivery:
+    async def submit(self, tasks: list[TaskInfo], request: SignalRequest, *, whole_job: bool) -> commands.Delivery:
         """Queue a user's request for the tasks, wait briefly for its delivery, and return how far it got."""
         ids = [task.task for task in tasks if not task.ended]
         inactive = all(task.is_inactive for task in tasks)
@@ -74,14 +74,14 @@ class SignalOutbox:
                 silent.add(task.destination or task.host)
             elif _is_between_copies(task) and request.action in _USER_ACTIONS:
                 continue
-            elif task.task in self._unanswered or not (registry.answers(task.host, now) or registry.is_new(now)):
+            elif task.task in self._unanswered or not (registry.answers(task.host, now) or registry.just_started(now)):
                 silent.add(task.host)
             else:
                 waiting += 1
         unstored = any(task in self._unsaved and self._is_due(task, request) for task in ids)
-        return commands.Delivery(waiting, tuple(sorted(silent)), dormant=inactive, unstored=unstored)
+        return commands.Delivery(waiting, tuple(sorted(silent)), all_inactive=inactive, unstored=unstored)
 
-    def welcome(self, job: str, tasks: list[str]) -> None:
+    def apply_job_request(self, job: str, tasks: list[str]) -> None:
         """Queue the job's suspension or cancellation, if it has one, for tasks that have just joined the job."""
         if (request := self._job_requests.get(job)) and request.action is not SignalAction.RESUME:
             self._enqueue(tasks, request)
@@ -122,7 +122,7 @@ class SignalOutbox:
 
     def _save(self) -> None:
         with suppress(Unwritable):  # The next round tries again.
-            self._store.save_notices({task: self._due.get(task, []) for task in self._unsaved})
+            self._store.save_signal_requests({task: self._due.get(task, []) for task in self._unsaved})
             self._unsaved.clear()
 
     def _is_due(self, task: str, request: SignalRequest) -> bool:
@@ -132,8 +132,8 @@ class SignalOutbox:
         request = replace(request, stored_at=time.time())
         due = {task: [*self._due.get(task, ()), request] for task in tasks if not self._is_due(task, request)}
         for task, requests in due.items():
-            if len(requests) > MAX_DUE + (request.action is SignalAction.CANCEL):
-                problem = f"{MAX_DUE} signals are waiting for {task} already, so none was sent."
+            if len(requests) > MAX_PENDING + (request.action is SignalAction.CANCEL):
+                problem = f"{MAX_PENDING} signals are waiting for {task} already, so none was sent."
                 raise SojournError(f"{problem} `sojourn why {task}` says what holds it up.", ErrorKind.REFUSED)
         self._due |= due
         self._unsaved |= due.keys()
@@ -168,7 +168,7 @@ class SignalOutbox:
                 delivery = task_requests.DeliverSignals(task.task, tuple(requests), time.time(), self._term)
                 taken = await self._transport.ask_migrator(task.host, delivery, DELIVERY_SECONDS - 1)
                 self._unanswered.discard(task.task)
-                if not self._registry.speaks_for(task):
+                if not self._registry.is_current(task):
                     break
                 if taken:
                     self._remove(task.task, requests)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.background import quietly, spawn
+from sojourn.background import best_effort, spawn
 from sojourn.balancer.hosts.user_access import UserAccessCache
 from sojourn.balancer.jobs.gang_start import GangStart
 from sojourn.balancer.jobs.plan_executor import PlanExecutor
@@ -24,7 +24,7 @@ from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
 from sojourn.messages import commands, orders
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.selectors import matches
+from sojourn.model.selectors import host_matches
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import Origin, Transport
 
@@ -50,21 +50,21 @@ class JobStarter:
         self._executor, self._specs, self._queue, self._gang, self._access = executor, *parts
 
     async def submit(self, origin: Origin, request: commands.Submit) -> tuple[TaskInfo, ...]:
-        request, home = self._specs.inherited(request), origin.member.host
+        request, home = self._specs.with_parent_hosts(request), origin.member.host
         self._specs.check(request, home, self._transport.members.hosts())
         submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller)), home)
-        self._access.give_a_chance(origin.caller.uid, self._eligible(submission))
+        self._access.reset_if_all_deny(origin.caller.uid, self._eligible(submission))
         ids = [spec.task for spec in submission.specs]
         for spec in submission.specs:
             self._registry.put(replace(TaskInfo.of(spec, "", TaskState.QUEUED, 0), in_queue=True))
         self._queue.busy.update(ids)
         try:
             if not (tasks := await self._start_now(submission)):
-                self._queue.keep(submission, request.launch)
+                self._queue.add(submission, request.launch)
                 tasks = [self._registry.tasks[task] for task in ids]
                 log.info("%s is queued.", submission.id)
             elif request.restart:
-                self._queue.keep(replace(submission, begun=True), request.launch)
+                self._queue.add(replace(submission, begun=True), request.launch)
         except SojournError as error:
             if error.kind is not ErrorKind.UNKNOWN:
                 await self._gang.abandon([task for one in ids if (task := self._registry.tasks.get(one))])
@@ -86,11 +86,11 @@ class JobStarter:
             await self._gang.abandon(tasks)
             raise SojournError(str(error)) if error.is_unanswered else error from None
 
-    async def await_turn(self, _: Origin, request: commands.AwaitStart) -> bool:
+    async def await_start(self, _: Origin, request: commands.AwaitStart) -> bool:
         """Return whether the task has left the queue and its start is over."""
         return request.task not in self._registry.waiting and request.task not in self._queue.busy
 
-    def start_queued(self, decisions: Sequence[policy.Decision]) -> None:
+    def start_queued(self, decisions: Sequence[policy.PlanDecision]) -> None:
         """Start a queued request on the hosts that the plan has just chosen."""
         hosts, first = {one.task: one.host for one in decisions}, self._registry.tasks[decisions[0].task]
         submission = self._queue.submissions[first.batch_of or ""]
@@ -102,7 +102,7 @@ class JobStarter:
         # Tasks that had joined the job are forgotten, because the restarted job will start them again.
         if submission.begun:
             self._gang.forget([task.task for task in self._registry.unit(first) if task.task not in hosts])
-        self._queue.amend(submission.id, staging=tuple(hosts))
+        self._queue.update(submission.id, staging=tuple(hosts))
         claims = self._gang.claim(submission, hosts)
         self._queue.busy.update(hosts)
         spawn(self._finish_start(submission, claims))
@@ -113,14 +113,14 @@ class JobStarter:
             if submission.staging and submission.staging[0] not in self._queue.busy:
                 self._queue.busy.update(submission.staging)
                 spawn(self._finish_start(submission, None))
-        for submission in self._queue.spent():
+        for submission in self._queue.finished():
             self._queue.drop(submission)
             spawn(self._remove_probe(submission))
-        self._queue.tidy()
+        self._queue.prune()
 
     async def _start_now(self, submission: Submission) -> list[TaskInfo]:
         """Try to start the tasks at once, and return them. Return nothing if they have to be queued."""
-        request, ids, proven = submission.ask, [spec.task for spec in submission.specs], frozenset[str]()
+        request, ids, proven = submission.request, [spec.task for spec in submission.specs], frozenset[str]()
         for _ in range(_TRIES_AT_ONCE):
             if not (hosts := (proven and self._place(submission, proven)) or self._place(submission, None)):
                 break
@@ -128,7 +128,7 @@ class JobStarter:
             results = await self._gang.build(submission, request.launch, claims, staged=request.staged)
             started = [result for result in results if isinstance(result, TaskInfo)]
             if len(started) == len(claims):
-                self._outbox.welcome(claims[0].job, ids)
+                self._outbox.apply_job_request(claims[0].job, ids)
                 return started
             outcomes = zip(claims, results, strict=True)
             failures = {claim.task: result for claim, result in outcomes if isinstance(result, SojournError)}
@@ -139,7 +139,7 @@ class JobStarter:
                 problem = f"{hosts[silent[0]]} fell silent while it was starting {claims[0].job}."
                 raise SojournError(f"{problem} {advice}", ErrorKind.UNKNOWN)
             await self._gang.withdraw(started)
-            self._gang.put_back(submission, ids)
+            self._gang.requeue(submission, ids)
             if fatal := await self._handle_failures(submission, claims, results, can_wait=False):
                 raise fatal
             if all(error.kind in ACCESS_DENIED for error in failures.values()):
@@ -153,17 +153,17 @@ class JobStarter:
         tasks = [self._registry.tasks[spec.task] for spec in submission.specs]
         request, snapshot = self._queue.request(tasks, submission), self._executor.snapshot()
         if only:
-            limited = (replace(one, hosts=only if one.hosts is None else one.hosts & only) for one in request.newcomers)
-            request = replace(request, newcomers=tuple(limited))
+            limited = (replace(one, hosts=only if one.hosts is None else one.hosts & only) for one in request.tasks)
+            request = replace(request, tasks=tuple(limited))
         plan = policy.plan(replace(snapshot, requests=(*snapshot.requests, request), automatic=False))
         for decision in plan.starts.get(request.id, ()):
             self._executor.announce("start", decision)
         if request.id in plan.starts:
             return {decision.task: decision.host for decision in plan.starts[request.id]}
         # Nothing is known about a host that has not reported, so send it the start and let it decide.
-        submit, host = submission.ask, submission.ask.on or submission.home
-        unheard = not self._registry.answers(host, time.monotonic()) and host not in request.barred
-        if unheard and not (submit.gpus or submit.memory_limit_bytes) and matches(host, submit.hosts):
+        submit, host = submission.request, submission.request.on or submission.home
+        unheard = not self._registry.answers(host, time.monotonic()) and host not in request.avoided_hosts
+        if unheard and not (submit.gpus or submit.memory_limit_bytes) and host_matches(host, submit.hosts):
             log.info("Starting %s on %s, which has not been heard from.", request.id, host)
             return {task.task: host for task in tasks}
         return {}
@@ -172,21 +172,21 @@ class JobStarter:
         self, submission: Submission, claims: Sequence[TaskInfo], results: Results, *, can_wait: bool
     ) -> SojournError | None:
         """Avoid the hosts on which a start failed. Return the error if no other host is likely to do better."""
-        backoff, request, now = self._queue.bars[claims[0].task], submission.ask, time.monotonic()
+        backoff, request, now = self._queue.backoffs[claims[0].task], submission.request, time.monotonic()
         for claim, error in zip(claims, results, strict=True):
             if not isinstance(error, SojournError):
                 continue
             if error.kind in ACCESS_DENIED:
                 user = submission.specs[0].user
-                await self._access.learn(user, claim.host, Reason(ReasonCode(error.kind), str(error)))
-                if denial := self._access.verdict(user, self._eligible(submission), can_wait=can_wait):
+                await self._access.record_refusal(user, claim.host, Reason(ReasonCode(error.kind), str(error)))
+                if denial := self._access.error_if_all_deny(user, self._eligible(submission), can_wait=can_wait):
                     return denial
                 continue
             if error.kind is ErrorKind.ELSEWHERE or (error.is_unanswered and (can_wait or not request.on)):
                 backoff.until[claim.host] = now + limits.POLL_SECONDS  # The host's next heartbeat will say why.
                 continue
             backoff.until[claim.host] = math.inf
-            denied = self._registry.turned_away.get(claim.uid, ())
+            denied = self._registry.denied_hosts.get(claim.uid, ())
             others = (host for host in self._eligible(submission) if host not in denied)
             if claim.host == submission.home or request.on or not any(others):
                 return error
@@ -194,7 +194,7 @@ class JobStarter:
 
     def _eligible(self, submission: Submission) -> Iterator[str]:
         """Yield the hosts that the submission could ever start on, ignoring whether they admit its user."""
-        request, backoff = submission.ask, self._queue.bars.get(submission.id)
+        request, backoff = submission.request, self._queue.backoffs.get(submission.id)
         only = submission.home if submission.specs[0].bound_folder else request.on
         for host in [only] if only else self._transport.members.hosts():
             if not (backoff and backoff.until.get(host) == math.inf) and self._might_take(request, host):
@@ -204,7 +204,7 @@ class JobStarter:
         info = self._registry.host_info(host, time.monotonic())
         most_bytes = (info.memory_bytes or math.inf) - self._registry.config.memory_reserve_bytes(host)
         fits = most_bytes >= (request.memory_limit_bytes or 0) and (info.gpus is None or info.gpus >= request.gpus)
-        return fits and matches(host, request.hosts)
+        return fits and host_matches(host, request.hosts)
 
     async def _finish_start(self, submission: Submission, claims: list[TaskInfo] | None) -> None:
         """Build and release the tasks of a queued submission. Without `claims`, finish or undo an interrupted start."""
@@ -215,10 +215,10 @@ class JobStarter:
                 built = await self._build(submission, launch, claims)
             elif not (built := submission.releasing):
                 await self._gang.withdraw([task for one in ids if (task := self._registry.tasks.get(one))])
-                self._gang.put_back(submission, ids)
+                self._gang.requeue(submission, ids)
             if built:
                 await self._release(submission, ids)
-            self._queue.amend(submission.id, staging=(), releasing=False, begun=submission.begun or built)
+            self._queue.update(submission.id, staging=(), releasing=False, begun=submission.begun or built)
         except SojournError as error:
             log.warning("The start of %s is not finished yet. %s", ids[0], error)
         finally:
@@ -230,19 +230,19 @@ class JobStarter:
         silent = any(not self._registry.answers(claim.host, time.monotonic()) for claim in claims)
         if not (built := len(started) == len(claims) and not silent):
             await self._gang.withdraw(started)
-            self._gang.put_back(submission, [claim.task for claim in claims])
+            self._gang.requeue(submission, [claim.task for claim in claims])
             if error := await self._handle_failures(submission, claims, results, can_wait=True):
                 self._fail([claim.task for claim in claims], error)
         return built
 
     async def _release(self, submission: Submission, ids: list[str]) -> None:
-        if not submission.ask.restart:
+        if not submission.request.restart:
             await self._remove_probe(submission)  # Remove the probe before the command can see it.
-        self._outbox.welcome(submission.specs[0].job, ids)
+        self._outbox.apply_job_request(submission.specs[0].job, ids)
         # The `run` command has been waiting. It copies the files in, and then releases the tasks itself.
-        if submission.ask.launch.copies_in:
+        if submission.request.launch.copies_in:
             return
-        self._queue.amend(submission.id, releasing=True)
+        self._queue.update(submission.id, releasing=True)
         known = self._registry.tasks
         # Tasks that are restarting get a start of their own.
         ids = [one for one in ids if not (one in known and known[one].restarting)]
@@ -266,8 +266,10 @@ class JobStarter:
 
     async def _remove_probe(self, submission: Submission) -> None:
         """Remove the probe file that `run` created to test whether a host shares its working folder."""
-        if probe := submission.ask.probe:
+        if probe := submission.request.probe:
             first, now = self._registry.tasks.get(submission.id), time.monotonic()
             host = first.host if first and first.host and self._registry.answers(first.host, now) else submission.home
-            order = orders.RemoveProbe(submission.specs[0].user, submission.ask.launch.folder, probe, self._gang.term)
-            await quietly(self._transport.ask_migrator(host, order, _REMOVE_PROBE_SECONDS), SojournError)
+            order = orders.RemoveProbe(
+                submission.specs[0].user, submission.request.launch.folder, probe, self._gang.term
+            )
+            await best_effort(self._transport.ask_migrator(host, order, _REMOVE_PROBE_SECONDS), SojournError)

@@ -15,7 +15,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
-from sojourn.model.selectors import check_host, check_job_name, matches
+from sojourn.model.selectors import check_host, check_job_name, host_matches
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
 from sojourn.text import format_size
 
@@ -39,7 +39,7 @@ class SpecBuilder:
         """
         self._retired.append(jobs)
 
-    def allot(self, user: User, arguments: tuple[bytes, ...]) -> TaskSpec:
+    def allocate(self, user: User, arguments: tuple[bytes, ...]) -> TaskSpec:
         """Return the spec for a plain process that is about to move, and set its id and address aside."""
         if arguments:
             self._check_job_limit(user)
@@ -47,7 +47,7 @@ class SpecBuilder:
         self._allocated.append(spec)
         return spec
 
-    def inherited(self, request: commands.Submit) -> commands.Submit:
+    def with_parent_hosts(self, request: commands.Submit) -> commands.Submit:
         """Limit a task that joins a job to its parent's hosts, unless the request names its own."""
         parent = self._registry.tasks.get(request.parent or "")
         return replace(request, hosts=parent.hosts) if parent and not request.hosts else request
@@ -71,10 +71,10 @@ class SpecBuilder:
             raise SojournError(f"{problem} Use a shared folder.")
         if bound and request.on not in (None, home):
             raise SojournError(f"{folder} is on {home} alone, so a task that works there cannot start on {request.on}.")
-        for glob in (glob for glob in request.hosts if not any(matches(host, [glob]) for host in members)):
+        for glob in (glob for glob in request.hosts if not any(host_matches(host, [glob]) for host in members)):
             raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
         only = home if bound else request.on
-        if not (hosts := [host for host in members if only in (None, host) and matches(host, request.hosts)]):
+        if not (hosts := [host for host in members if only in (None, host) and host_matches(host, request.hosts)]):
             raise SojournError(f"It has to start on {only}, which --hosts leaves out. Add it there.", ErrorKind.USAGE)
         self._check_size(request, hosts, only or ("those hosts" if request.hosts else "the pool"))
 
@@ -91,7 +91,7 @@ class SpecBuilder:
                 raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
         capacity = 0.0
         for info in infos:
-            gpus = config.rules(info.host).gpus or 0 if info.gpus is None else info.gpus
+            gpus = config.host_settings(info.host).gpus or 0 if info.gpus is None else info.gpus
             memory = info.memory_bytes and info.memory_bytes - config.memory_reserve_bytes(info.host)
             by_memory = memory // request.memory_limit_bytes if memory and request.memory_limit_bytes else math.inf
             capacity += max(0, min(gpus // request.gpus if request.gpus else math.inf, by_memory))
@@ -107,7 +107,9 @@ class SpecBuilder:
         parent, count = self._registry.tasks.get(request.parent or ""), request.count + request.rsh_slots
         if parent is None:
             self._check_job_limit(user)
-        specs = self._new_specs(user, request.shown or request.launch.arguments, count, parent.job if parent else None)
+        specs = self._new_specs(
+            user, request.shown_command or request.launch.arguments, count, parent.job if parent else None
+        )
         bound = within(request.launch.folder, PRIVATE_FOLDERS)
         lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(request.rsh_slots) and not request.is_rank
@@ -123,7 +125,7 @@ class SpecBuilder:
                 batch=count,
                 batch_of=specs[0].task,
                 parent=request.parent,
-                launches=bool(request.launch.needs),
+                has_launcher=bool(request.launch.required_commands),
                 is_rsh_slot=(is_slot := index >= request.count),
                 inner=is_slot or (parent is not None and request.attached),
                 leader=leader if is_slot or request.is_rank else None,
@@ -151,9 +153,11 @@ class SpecBuilder:
         pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
         taken |= {spec.address.partition("/")[0] for spec in pending}
-        taken |= {str(network[-2]), *chain.from_iterable(self._segments.docks.values())}
+        taken |= {str(network[-2]), *chain.from_iterable(self._segments.forwarders.values())}
         segment = next((task.segment for task in self._registry.job(job or "")), None)
-        segment = segment or self._segments.choose(user, self._reloader.config.network.fellows(user.name), pending)
+        segment = segment or self._segments.choose(
+            user, self._reloader.config.network.segment_users(user.name), pending
+        )
         ids = known.keys() | {spec.task for spec in pending}
         job = job or submission.new_job_id({task.partition(".")[0] for task in ids}.union(*self._retired))
         first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)
@@ -161,7 +165,7 @@ class SpecBuilder:
             problem = f"{job} would pass the {limits.MAX_JOB_TASKS} tasks that a job can have in total."
             raise SojournError(f"{problem} Start the rest as another job.", ErrorKind.REFUSED)
         specs, command = [], submission.shown_command(arguments)
-        since = time.time() - 4 * limits.AFTERLIFE_SECONDS
+        since = time.time() - 4 * limits.ADDRESS_LINGER_SECONDS
         just_freed = {task.address for task in known.values() if (task.ended_at or 0) > since}
         taken |= just_freed if len(taken | just_freed) + count <= network.num_addresses - 3 else set()
         for index in range(first, first + count):

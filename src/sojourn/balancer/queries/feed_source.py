@@ -16,7 +16,7 @@ from sojourn.model.tasks import TaskInfo
 ENDED_SECONDS = 300.0  # how long an ended task stays in the feeds
 
 
-def look(registry: Registry, members: Members) -> tuple[Iterator[HostInfo], Iterator[TaskInfo]]:
+def current_state(registry: Registry, members: Members) -> tuple[Iterator[HostInfo], Iterator[TaskInfo]]:
     """Return the hosts and tasks to publish. If there are too many tasks, the newest active ones are preferred."""
     now, since = time.monotonic(), time.time() - ENDED_SECONDS
     tasks = [task for task in registry.tasks.values() if task.ended_at is None or task.ended_at > since]

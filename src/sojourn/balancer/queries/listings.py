@@ -9,7 +9,7 @@ from sojourn.membership.members import Members
 from sojourn.messages import commands, orders, reports
 from sojourn.model import limits
 from sojourn.model.moves import MoveInfo
-from sojourn.model.selectors import check_owner, find_tasks
+from sojourn.model.selectors import check_control, find_tasks
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_transport import Origin
@@ -52,10 +52,10 @@ class Listings:
 
     async def hosts(self, _: Origin, __: commands.ListHosts) -> commands.HostList:
         now, hosts = time.monotonic(), self._members.hosts()
-        availabilities = ((host, self._registry.standing(host)) for host in hosts)
-        complaints = (f"On {host}: {one.complaint}" for host, one in availabilities if one and one.complaint)
-        complaint = self._reloader.complaint or next(complaints, None)
-        return commands.HostList(tuple(self._registry.host_info(host, now) for host in hosts), complaint=complaint)
+        availabilities = ((host, self._registry.availability(host)) for host in hosts)
+        complaints = (f"On {host}: {one.config_warning}" for host, one in availabilities if one and one.config_warning)
+        complaint = self._reloader.warning or next(complaints, None)
+        return commands.HostList(tuple(self._registry.host_info(host, now) for host in hosts), config_warning=complaint)
 
     async def moves(self, _: Origin, request: commands.ListMoves) -> tuple[MoveInfo, ...]:
         return self._store.moves(request.task)
@@ -68,17 +68,19 @@ class Listings:
         return [registry.task_info(task, now) for task in find_tasks(request.reference, candidates, origin.caller.uid)]
 
     async def status(self, _: Origin, __: commands.GetStatus) -> commands.ClusterStatus:
-        members, me = self._members, f"the balancer on {self._members.home}"
-        waits = self._registry.delays(members.hosts(), me, time.monotonic())
+        members, me = self._members, f"the balancer on {self._members.own_host}"
+        waits = self._registry.pending_waits(members.hosts(), me, time.monotonic())
         # A silent host already has a row, so leave out the balancer's attempts to reach it.
         implied = {(wait.awaited, orders.AnnounceLeader.wire_name) for wait in waits if wait.waiter == me}
         own = pending_calls.current(me, leave_out=implied)
-        standbys = tuple(member.host for member in members.balancers() if member.host != members.home)
-        rows = (*self._store.shortage(me), *own, *waits)
-        return commands.ClusterStatus(members.home, self._term, self._reloader.config.balancer.store, standbys, rows)
+        standbys = tuple(member.host for member in members.balancers() if member.host != members.own_host)
+        rows = (*self._store.space_waits(me), *own, *waits)
+        return commands.ClusterStatus(
+            members.own_host, self._term, self._reloader.config.balancer.store, standbys, rows
+        )
 
-    async def own(self, origin: Origin, reference: str) -> list[TaskInfo]:
+    async def find_own(self, origin: Origin, reference: str) -> list[TaskInfo]:
         """Return the tasks that the reference names, and refuse a caller who may not control them."""
         tasks = await self.find(origin, commands.Find(reference))
-        check_owner(origin.caller, tasks[0].job, tasks[0].uid, tasks[0].user)
+        check_control(origin.caller, tasks[0].job, tasks[0].uid, tasks[0].user)
         return tasks

@@ -17,7 +17,7 @@ from sojourn.text import format_duration
 _DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed or signalled."
 
 
-class Why:
+class Explainer:
     """Builds the explanation that `sojourn why` prints for a task or a host."""
 
     def __init__(self, registry: Registry, queue: Queue, executor: PlanExecutor, store: Store) -> None:
@@ -26,10 +26,10 @@ class Why:
     def of_task(self, task: TaskInfo) -> commands.Explanation:
         snapshot, due_at = self._executor.snapshot(), None
         state = self._registry.task_info(task, time.monotonic()).state
-        request = next((one for one in snapshot.requests if any(n.id == task.task for n in one.newcomers)), None)
+        request = next((one for one in snapshot.requests if any(n.id == task.task for n in one.tasks)), None)
         if request:
             sentence, candidates = explain.of_request(snapshot, request, task.task)
-            if reservation := policy.plan(snapshot).promises.get(request.id):
+            if reservation := policy.plan(snapshot).reservations.get(request.id):
                 due_at = time.time() + reservation.due_in_seconds
         elif not task.is_inactive and any(one.id == task.task for one in snapshot.tasks):
             sentence, candidates = explain.of_task(snapshot, task.task)
@@ -38,7 +38,7 @@ class Why:
         sentences = [sentence, *(reason.message for reason in task.reasons)]
         if (kept_off := self._queue.vacated.get(task.task)) and not task.is_inactive:
             sentences.append(f"It is kept off {', '.join(sorted(kept_off))} until `sojourn resume`.")
-        sentences += filter(None, [self._executor.setbacks.get(task.task)])
+        sentences += filter(None, [self._executor.restore_errors.get(task.task)])
         for move in [move for move in self._store.moves(task.task) if move.outcome is MoveOutcome.MOVED][-1:]:
             ago = format_duration(max(1.0, time.time() - move.started_at))
             sentences.append(f"It came to {move.destination} {ago} ago. {move.why}")
@@ -62,7 +62,7 @@ class Why:
 
     def of_host(self, host: str) -> commands.Explanation:
         registry, now, plan = self._registry, time.monotonic(), self._executor.plan
-        info, availability = registry.host_info(host, now), registry.standing(host)
+        info, availability = registry.host_info(host, now), registry.availability(host)
         if info.state is HostState.UNKNOWN:
             sentences = [f"Its {'monitor' if registry.answers(host, now) else 'migrator'} is silent."]
         else:
@@ -77,15 +77,15 @@ class Why:
             if availability.priority_gid is not None and availability.access_seconds:
                 within = format_duration(availability.access_seconds)
                 sentences.append(f"A job of the group {availability.priority_group} starts there within {within}.")
-            sentences += filter(None, [availability.complaint])
-        for request, reservation in sorted(plan.promises.items()):
+            sentences += filter(None, [availability.config_warning])
+        for request, reservation in sorted(plan.reservations.items()):
             if host in reservation.hosts:
                 sentences.append(f"{request} waits for it. {plan.waiting[request]}")
                 due_in.append(reservation.due_in_seconds)
         outlooks = tuple(
             commands.TaskOutlook(
                 task.task,
-                plan.ousted.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
+                plan.evictions.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
                 task.task in plan.stranded,
             )
             for task in registry.tasks_on(host)

@@ -17,7 +17,7 @@ def forgotten(host: str) -> Reason:
 def left_on(registry: Registry, host: str) -> list[TaskInfo]:
     """Return the tasks on this host or moving to it."""
     ids = {task for task, claim in registry.claims.items() if claim.destination == host}
-    ids |= {task for task, doubt in registry.doubts().items() if doubt.destination == host}
+    ids |= {task for task, doubt in registry.in_doubt().items() if doubt.destination == host}
     return [registry.tasks[task] for task in sorted(ids | registry.unended_on(host)) if task in registry.tasks]
 
 
@@ -29,20 +29,20 @@ def due(
     `gone` has the forgotten hosts. Until every host that answers has heard of them, a task could still arrive from one.
     """
     for task in leases.lapsed(now):
-        claim, doubt = registry.claims.get(task.task), registry.doubts().get(task.task)
+        claim, doubt = registry.claims.get(task.task), registry.in_doubt().get(task.task)
         place = claim.destination if claim else (doubt and doubt.destination) or task.host
         lease = format_duration(task.lease_seconds or 0)
         yield task, Reason(ReasonCode.LEASE_LAPSED, f"{place} had not renewed its lease for {lease}.")
     for host in sorted(gone) if all_have_heard else ():
         for task in left_on(registry, host):
-            doubt = registry.doubts().get(task.task)  # A plain process in doubt is reserved on its source.
+            doubt = registry.in_doubt().get(task.task)  # A plain process in doubt is reserved on its source.
             if not registry.may_be_elsewhere(task, gone | ({doubt.host} if doubt else set()), now):
                 yield task, forgotten(host)
 
 
 def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], wall_time: float) -> TaskInfo:
     """Return what becomes of a task that is given up."""
-    doubt = registry.doubts().get(task.task)
+    doubt = registry.in_doubt().get(task.task)
     if task.is_inactive:
         return lost_tasks.unassigned(task) if task.task in registry.leased or task.host in gone else task
     # A job that can only go on whole is better served by its last checkpoint than by one copy of unknown age.

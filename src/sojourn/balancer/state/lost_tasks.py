@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from msgspec.structs import replace
 
 from sojourn.errors import SojournError
-from sojourn.model.checkpoint_sets import newest_whole
+from sojourn.model.checkpoint_sets import newest_complete_set
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
 from sojourn.model.signals import SUSPEND_HOLD
@@ -52,7 +52,7 @@ def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[Task
         for task in unit
     ]
     try:
-        plans = newest_whole(usable, None)
+        plans = newest_complete_set(usable, None)
     except SojournError:
         return []
     saved = (replace(unassigned(task), exit_code=None, ended_at=None, in_queue=False) for task, _ in plans)

@@ -13,8 +13,8 @@ from sojourn.model.signals import OWNER_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import learning
 
-FIRST_BAR_SECONDS, LONGEST_BAR_SECONDS = 15.0, 3600.0
-OUSTED_SECONDS = 600.0  # how long a task counts as being evicted, after the last plan that evicted it
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 15.0, 3600.0
+EVICTION_SECONDS = 600.0  # how long a task counts as being evicted, after the last plan that evicted it
 STUCK_AFTER = 2  # a task counts as stuck after this many refusals, by any hosts
 _WINDOW = 3  # the number of load samples whose median is used, so that one burst is ignored
 _NONE = frozenset[str]()
@@ -28,7 +28,7 @@ class Backoff:
     failures: int = 0
 
     def add(self, key: str, now: float) -> None:
-        self.until[key] = now + min(LONGEST_BAR_SECONDS, FIRST_BAR_SECONDS * 2**self.failures)
+        self.until[key] = now + min(MAX_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2**self.failures)
         self.failures = min(self.failures + 1, 20)
 
     def at(self, now: float) -> frozenset[str]:
@@ -37,42 +37,44 @@ class Backoff:
 
 
 @dataclass
-class HostNotes:
+class HostTracker:
     """Holds a host's latest heartbeat and load samples, and turns them into the policy's view of the host."""
 
     reported_at: float = -inf
     sampled_at: float = -inf
     sample: Sample | None = None
     freed: dict[str, int] = field(default_factory=dict)  # the memory that the sample still counts for departed tasks
-    standing: HostAvailability | None = None
-    standing_at: float = 0.0
+    availability: HostAvailability | None = None
+    availability_at: float = 0.0
     owner_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
-    bustle: float = 0.0
+    owner_activity: float = 0.0
     amid_own_work: bool = False  # whether a task was starting at the last sample
     # These three are copied from the last heartbeat.
     reserved: tuple[str, ...] = ()
     roster_version: int = 0
     waits: tuple[PendingWait, ...] = ()
 
-    def note_load(self, owner_load: float, *, amid_own_work: bool) -> None:
+    def record_owner_load(self, owner_load: float, *, amid_own_work: bool) -> None:
         """Record a sample of the owner's load, and update the owner activity.
 
         `amid_own_work` says that Sojourn is starting a task on the host. That takes CPU time outside the pod, which
         would look like an owner's command, so this sample and the next do not count as activity.
         """
         if self.owner_loads and not (amid_own_work or self.amid_own_work):
-            self.bustle = learning.bustle(self.bustle, self.owner_loads[-1], owner_load)
+            self.owner_activity = learning.owner_activity(self.owner_activity, self.owner_loads[-1], owner_load)
         self.owner_loads.append(owner_load)
         self.amid_own_work = amid_own_work
 
-    def view(self, name: str, tasks: Iterable["TaskNotes"], reserve_bytes: int, fresh: bool, now: float) -> policy.Host:
-        sample, availability = self.sample or Sample(1.0, 0.0, 0, 0), self.standing or HostAvailability()
+    def view(
+        self, name: str, tasks: Iterable["TaskTracker"], reserve_bytes: int, fresh: bool, now: float
+    ) -> policy.HostView:
+        sample, availability = self.sample or Sample(1.0, 0.0, 0, 0), self.availability or HostAvailability()
         # Only the owner's last two samples count as recent, so a load that both have shown is trusted.
         owner_load, last_two = median_low(self.owner_loads or [0.0]), list(self.owner_loads)[-2:] or [0.0]
         windows = [sorted(task.loads) for task in tasks]
         median_load = sum(window[(len(window) - 1) // 2] for window in windows) + owner_load
         closes_in = inf if availability.closes_in_seconds is None else availability.closes_in_seconds
-        return policy.Host(
+        return policy.HostView(
             name,
             sample.cpus,
             owner_load,
@@ -85,18 +87,18 @@ class HostNotes:
             fresh=fresh,
             state=availability.state,
             present=frozenset(availability.present),
-            closes_in_seconds=max(0.0, closes_in - (now - self.standing_at)),
+            closes_in_seconds=max(0.0, closes_in - (now - self.availability_at)),
             going_down=availability.going_down,
             gpus=availability.gpus - availability.lingering_gpus,
             priority_gid=availability.priority_gid,
             access_seconds=availability.access_seconds or inf,
             vacate_seconds=availability.vacate_seconds,
-            bustle=self.bustle,
+            owner_activity=self.owner_activity,
         )
 
 
 @dataclass
-class TaskNotes:
+class TaskTracker:
     """Holds a task's load samples and recent moves and failures, and turns them into the policy's view of the task."""
 
     loads: deque[float]
@@ -105,32 +107,32 @@ class TaskNotes:
     ordered_to: str = ""
     ordered_until: float = -inf
     moved_at: float = -inf
-    came_from: str | None = None
-    bars: Backoff = field(default_factory=Backoff)
+    previous_host: str | None = None
+    backoff: Backoff = field(default_factory=Backoff)
     # The two backoffs below start afresh with each eviction, so that an old failure does not get the task killed.
-    ousted_at: float = -inf
+    evicted_at: float = -inf
     refusals: Backoff = field(default_factory=Backoff)
-    failed_saves: Backoff = field(default_factory=Backoff)
-    traffic: float = 1.0
+    failed_checkpoints: Backoff = field(default_factory=Backoff)
+    traffic_ratio: float = 1.0
     missing_since: float | None = None
 
     @classmethod
-    def of(cls, task: TaskInfo) -> "TaskNotes":
+    def of(cls, task: TaskInfo) -> "TaskTracker":
         return cls(deque([task.cpus] * 2, maxlen=_WINDOW))
 
     def sampled_bytes(self, host: str) -> int:
         return self.sample.memory_bytes if self.sample and self.sampled_on == host else 0
 
-    def ousted(self, now: float) -> None:
+    def record_eviction(self, now: float) -> None:
         """Record that a plan wants the task off its host. A new eviction starts with no failures on record."""
-        if now - self.ousted_at > OUSTED_SECONDS:
-            self.refusals, self.failed_saves = Backoff(), Backoff()
-        self.ousted_at = now
+        if now - self.evicted_at > EVICTION_SECONDS:
+            self.refusals, self.failed_checkpoints = Backoff(), Backoff()
+        self.evicted_at = now
 
-    def view(self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float) -> policy.Task:
-        is_evicted = now - self.ousted_at <= OUSTED_SECONDS
+    def view(self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float) -> policy.TaskView:
+        is_evicted = now - self.evicted_at <= EVICTION_SECONDS
         refused = self.refusals.at(now) if is_evicted else _NONE
-        return policy.Task(
+        return policy.TaskView(
             id=task.task,
             host=task.host,
             load=sorted(self.loads)[(len(self.loads) - 1) // 2],
@@ -138,25 +140,25 @@ class TaskNotes:
             memory_bytes=task.memory_bytes,
             # Until the task has been measured, its load is only a guess.
             movable=task.state is TaskState.RUNNING and self.sample is not None,
-            heading=task.destination or (self.ordered_to if now < self.ordered_until else None),
-            barred=self.bars.at(now),
+            destination=task.destination or (self.ordered_to if now < self.ordered_until else None),
+            avoided_hosts=self.backoff.at(now),
             gang=task.leader,
-            came_from=self.came_from,
-            rested_seconds=now - self.moved_at,
+            previous_host=self.previous_host,
+            since_move_seconds=now - self.moved_at,
             uid=task.uid,
             groups=_group_set(task.groups),
-            claim_bytes=task.memory_limit_bytes or 0,
+            requested_bytes=task.memory_limit_bytes or 0,
             sampled_bytes=self.sampled_bytes(task.host),
             gpus=task.gpus,
             hosts=hosts,
             pinned=task.pinned,
             unit=unit,
-            refused=refused,
+            refused_by=refused,
             stuck=bool(refused) and self.refusals.failures >= STUCK_AFTER,
-            savable=not (is_evicted and self.failed_saves.at(now)),
+            can_checkpoint=not (is_evicted and self.failed_checkpoints.at(now)),
             held=OWNER_HOLD in task.holds,
             leaving=task.leaving,
-            traffic=self.traffic,
+            traffic_ratio=self.traffic_ratio,
         )
 
 

@@ -13,17 +13,17 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state import lost_tasks
-from sojourn.balancer.state.observations import Backoff, HostNotes, TaskNotes
+from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
-from sojourn.model.selectors import matches, stop_together
+from sojourn.model.selectors import host_matches, must_stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
-from sojourn.policy.learning import SMALL_BYTES
+from sojourn.policy.learning import SMALL_MOVE_BYTES
 from sojourn.protocol import epochs
 
 SILENCE_SECONDS = 4.0
@@ -65,19 +65,19 @@ class Registry:
     def __init__(self, config: ReserveConfig, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()) -> None:
         self.config = config
         self.began_at = 0.0  # when the balancer could first hear from hosts
-        self.prices = policy.Prices()
+        self.timing = policy.MoveTiming()
         self.tasks: dict[str, TaskInfo] = {}
         self.claims = {claim.task: claim for claim in claims}  # the claims of restores under way
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
-        self.turned_away: dict[int, frozenset[str]] = {}  # by uid: the hosts that do not admit the user
+        self.denied_hosts: dict[int, frozenset[str]] = {}  # by uid: the hosts that do not admit the user
         self.leased: set[str] = set()
         self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its frozen copies whose moves are in doubt
         self._claims_missing_since: dict[str, float] = {}
         self._jobs: dict[str, set[str]] = defaultdict(set)
         self._live: dict[str, set[str]] = defaultdict(set)
-        self._hosts: dict[str, HostNotes] = defaultdict(HostNotes)
-        self._notes: dict[str, TaskNotes] = {}  # only for tasks that are active
+        self._hosts: dict[str, HostTracker] = defaultdict(HostTracker)
+        self._notes: dict[str, TaskTracker] = {}  # only for tasks that are active
         self._linked_jobs: set[str] = set()  # jobs whose tasks can only be stopped together
         self._matching: dict[tuple[str, ...], frozenset[str]] = {}
         for task in tasks:
@@ -99,7 +99,7 @@ class Registry:
                 )
         self.tasks[task.task] = task
         self._jobs[task.job].add(task.task)
-        if stop_together([task]):
+        if must_stop_together([task]):
             self._linked_jobs.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
         (self.leased.add if task.lease_seconds and not task.ended else self.leased.discard)(task.task)
@@ -107,7 +107,7 @@ class Registry:
             self._notes.pop(task.task, None)
         else:
             if task.task not in self._notes:
-                self._notes[task.task] = TaskNotes.of(task)
+                self._notes[task.task] = TaskTracker.of(task)
             self._live[task.host].add(task.task)
             if task.host in self._hosts:
                 self._hosts[task.host].freed.pop(task.task, None)
@@ -141,7 +141,7 @@ class Registry:
     def unended_on(self, host: str) -> set[str]:
         return {task.task for task in self.tasks.values() if task.host == host and not task.ended}
 
-    def doubts(self) -> dict[str, TaskInfo]:
+    def in_doubt(self) -> dict[str, TaskInfo]:
         """Return the copies that are frozen on a source that does not know whether the destination took over.
 
         A copy is left out if its task is known to have stopped or moved again since, or if the copy is fenced.
@@ -184,7 +184,7 @@ class Registry:
     def hosts_matching(self, globs: tuple[str, ...]) -> frozenset[str] | None:
         """Return the hosts that match the globs. With no globs, return None, which stands for any host."""
         if globs and globs not in self._matching:
-            self._matching[globs] = frozenset(host for host in self._hosts if matches(host, globs))
+            self._matching[globs] = frozenset(host for host in self._hosts if host_matches(host, globs))
         return self._matching[globs] if globs else None
 
     def claim(self, claim: RestoreClaim) -> None:
@@ -214,7 +214,7 @@ class Registry:
                 self._claims_missing_since.pop(claim.move, None)
         return len(self.claims) < before
 
-    def speaks_for(self, task: TaskInfo) -> bool:
+    def is_current(self, task: TaskInfo) -> bool:
         """Return whether the host in this record may still accept a signal request for the task.
 
         It may not once a restore has claimed the task, because the restored copy may be running before it is reported.
@@ -235,7 +235,7 @@ class Registry:
         notes.sample, notes.sampled_at = replace(sample, tasks=()), now
         # The sample may still include the pod of a task that has just gone.
         notes.freed = {usage.task: usage.memory_bytes for usage in sample.tasks if usage.task in notes.freed}
-        notes.note_load(sample.owner_load, amid_own_work=len(sample.tasks) < len(self._live[host]))
+        notes.record_owner_load(sample.owner_load, amid_own_work=len(sample.tasks) < len(self._live[host]))
         for usage in sample.tasks:
             if usage.task in self._live[host]:
                 task, task_notes = self.tasks[usage.task], self._notes[usage.task]
@@ -256,7 +256,7 @@ class Registry:
         else:
             self._doubts.pop(host, None)
         if heartbeat.availability:
-            notes.standing, notes.standing_at = heartbeat.availability, now
+            notes.availability, notes.availability_at = heartbeat.availability, now
         moved = [task for move in heartbeat.moves if move.source == host and (task := self._apply_move(move, now))]
         changed = [task for task in moved if self.put(task)]
         for task in heartbeat.tasks:
@@ -273,40 +273,40 @@ class Registry:
             changed += self._mark_lost(host, present, now, wall_time)
         return changed
 
-    def ordered(self, task: str, destination: str, now: float) -> None:
+    def record_order(self, task: str, destination: str, now: float) -> None:
         """Count the task as moving until its host has had time to report the move."""
         self._notes[task].ordered_to, self._notes[task].ordered_until = destination, now + ORDER_SECONDS
 
-    def failed(self, task: str, destination: str, now: float) -> None:
+    def record_failed_move(self, task: str, destination: str, now: float) -> None:
         """Record that a move failed, so that the task avoids the destination for a while."""
         if notes := self._notes.get(task):
-            notes.bars.add(destination, now)
+            notes.backoff.add(destination, now)
             notes.refusals.add(destination, now)
             notes.ordered_until = -inf
 
-    def unordered(self, task: str) -> None:
+    def clear_order(self, task: str) -> None:
         if notes := self._notes.get(task):
             notes.ordered_until = -inf
 
-    def ousted(self, tasks: Iterable[str], now: float) -> None:
+    def record_evictions(self, tasks: Iterable[str], now: float) -> None:
         for task in tasks:
             if notes := self._notes.get(task):
-                notes.ousted(now)
+                notes.record_eviction(now)
 
-    def unsaved(self, task: str, now: float) -> None:
+    def record_failed_checkpoint(self, task: str, now: float) -> None:
         if notes := self._notes.get(task):
-            notes.failed_saves.add("", now)
+            notes.failed_checkpoints.add("", now)
 
     def _apply_move(self, move: MoveInfo, now: float) -> TaskInfo | None:
         """Record a move's outcome, and return the task's new record if the move has changed it."""
         known = self.tasks.get(move.task)
         if known is None or move.epoch < known.epoch or (known.is_inactive and move.epoch == known.epoch):
             return None
-        if move.predicted_bytes and known.memory_bytes > SMALL_BYTES and move.task in self._notes:
-            self._notes[move.task].traffic = move.predicted_bytes / known.memory_bytes
+        if move.predicted_bytes and known.memory_bytes > SMALL_MOVE_BYTES and move.task in self._notes:
+            self._notes[move.task].traffic_ratio = move.predicted_bytes / known.memory_bytes
         # A host that denies access to the user says nothing about the task.
         if any(reason.code in ACCESS_CODES for reason in move.reasons):
-            self.unordered(move.task)
+            self.clear_order(move.task)
             return None
         # An abort says nothing about the destination.
         if any(reason.code == ReasonCode.ABORTED for reason in move.reasons):
@@ -314,11 +314,11 @@ class Registry:
                 notes.ordered_until, notes.moved_at = -inf, now
             return None
         if move.outcome is not MoveOutcome.MOVED:
-            self.failed(move.task, move.destination, now)
+            self.record_failed_move(move.task, move.destination, now)
             return None
         if notes := self._notes.get(move.task):
-            notes.ordered_until, notes.moved_at, notes.came_from = -inf, now, move.source
-            notes.bars.failures, notes.refusals = 0, Backoff()
+            notes.ordered_until, notes.moved_at, notes.previous_host = -inf, now, move.source
+            notes.backoff.failures, notes.refusals = 0, Backoff()
         if move.epoch == known.epoch:
             return None
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
@@ -348,7 +348,7 @@ class Registry:
         """Return whether the host's migrator has sent a heartbeat recently."""
         return now - self._hosts[host].reported_at < SILENCE_SECONDS
 
-    def is_new(self, now: float) -> bool:
+    def just_started(self, now: float) -> bool:
         """Return whether the balancer has started so recently that a working host may not have reported yet."""
         return now - self.began_at < SILENCE_SECONDS
 
@@ -363,7 +363,7 @@ class Registry:
     def roster_version(self, host: str) -> int:
         return self._hosts[host].roster_version
 
-    def delays(self, hosts: Iterable[str], waiter: str, now: float) -> list[PendingWait]:
+    def pending_waits(self, hosts: Iterable[str], waiter: str, now: float) -> list[PendingWait]:
         """Return the rows for `sojourn status`: the balancer's waits for silent daemons, and the hosts' own waits."""
         found: list[PendingWait] = []
         for host, notes in ((host, self._hosts[host]) for host in hosts):
@@ -376,8 +376,8 @@ class Registry:
             found += notes.waits if self.answers(host, now) else ()
         return found
 
-    def standing(self, host: str) -> HostAvailability | None:
-        return self._hosts[host].standing
+    def availability(self, host: str) -> HostAvailability | None:
+        return self._hosts[host].availability
 
     def task_info(self, task: TaskInfo, now: float) -> TaskInfo:
         if task.is_inactive:
@@ -392,7 +392,7 @@ class Registry:
         info = HostInfo(host, HostState.UP if self.is_up(host, now) else HostState.UNKNOWN, len(tasks))
         if info.state is HostState.UNKNOWN and (heard_at := min(notes.reported_at, notes.sampled_at)) > -inf:
             info = replace(info, silent_seconds=round(now - heard_at, 1))
-        if availability := notes.standing:
+        if availability := notes.availability:
             gpus_free = availability.gpus - availability.lingering_gpus - sum(self.tasks[task].gpus for task in tasks)
             info = replace(info, speed=availability.speed, gpus=availability.gpus, gpus_free=max(0, gpus_free))
             if info.state is HostState.UP:
@@ -413,26 +413,26 @@ class Registry:
             io_pressure=sample.io_pressure,
         )
 
-    def snapshot(self, now: float) -> policy.Snapshot:
+    def snapshot(self, now: float) -> policy.PoolSnapshot:
         """Return the hosts that answer and their tasks. The caller adds the requests and the configured limits."""
         hosts = tuple(
             notes.view(
                 name,
                 (self._notes[task] for task in self._live[name]),
                 self.config.memory_reserve_bytes(name),
-                self.is_up(name, now) and notes.standing is not None,
+                self.is_up(name, now) and notes.availability is not None,
                 now,
             )
             for name, notes in self._hosts.items()
             if self.answers(name, now)
         )
         tasks = tuple(self.view(self.tasks[task], now) for host in hosts for task in self._live[host.name])
-        return policy.Snapshot(hosts, tasks, prices=self.prices)
+        return policy.PoolSnapshot(hosts, tasks, timing=self.timing)
 
-    def view(self, task: TaskInfo, now: float) -> policy.Task:
-        notes = self._notes.get(task.task) or TaskNotes.of(task)
+    def view(self, task: TaskInfo, now: float) -> policy.TaskView:
+        notes = self._notes.get(task.task) or TaskTracker.of(task)
         unit = task.job if task.job in self._linked_jobs else None
         view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
-        if denied := self.turned_away.get(task.uid):
-            return replace(view, barred=view.barred | denied, refused=view.refused | denied)
+        if denied := self.denied_hosts.get(task.uid):
+            return replace(view, avoided_hosts=view.avoided_hosts | denied, refused_by=view.refused_by | denied)
         return view

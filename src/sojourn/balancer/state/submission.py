@@ -5,6 +5,8 @@ import string
 from collections.abc import Container
 from ipaddress import IPv4Network
 
+from msgspec import field
+
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.commands import Submit
 from sojourn.model.record import Record
@@ -17,7 +19,7 @@ _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz"  # without the letters that look like di
 class Submission(Record, frozen=True):
     """The stored record of a `run` whose tasks have yet to start, or may have to start again."""
 
-    ask: Submit  # its `launch` is a stub: the full launch stays in the store until it is needed
+    request: Submit = field(name="ask")  # its `launch` is a stub: the full launch stays in the store until it is needed
     specs: tuple[TaskSpec, ...]
     home: str
     launch_bytes: int = 0

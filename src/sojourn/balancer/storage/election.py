@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 
-from sojourn.balancer.storage.etcd_client import Etcd, Leader
+from sojourn.balancer.storage.etcd_client import EtcdClient, Leader
 from sojourn.config import schema
 from sojourn.errors import SojournError
 from sojourn.rpc.zmq_peer import now
@@ -18,11 +18,11 @@ _TRUSTED_SHARE = 0.95  # only this share of a lease is relied on, because clocks
 class Election:
     """Campaigns for the leadership on behalf of one balancer, and renews its etcd lease while it leads."""
 
-    def __init__(self, settings: schema.Etcd, host: str) -> None:
-        self._etcd, self._host = Etcd(settings, _REQUEST_SECONDS), host
+    def __init__(self, settings: schema.EtcdSection, host: str) -> None:
+        self._etcd, self._host = EtcdClient(settings, _REQUEST_SECONDS), host
         self._until = -math.inf
         self.lease = 0
-        self.news = "It has only just started."
+        self.status = "It has only just started."
 
     @property
     def leads(self) -> bool:
@@ -69,9 +69,9 @@ class Election:
         asked_at, self.lease = now(), await self._etcd.grant(LEASE_SECONDS)
         await self._etcd.create_leader(self._host, self.lease)
         if await self._etcd.leader() == Leader(self._host, self.lease):
-            self._until, self.news = asked_at + _TRUSTED_SHARE * LEASE_SECONDS, "It is taking over."
+            self._until, self.status = asked_at + _TRUSTED_SHARE * LEASE_SECONDS, "It is taking over."
 
     def _set_status(self, status: str) -> None:
-        if status != self.news:
-            self.news = status
+        if status != self.status:
+            self.status = status
             log.info("Standing by. %s", status)

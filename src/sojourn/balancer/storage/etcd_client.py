@@ -31,10 +31,10 @@ class Leader(NamedTuple):
     lease: int
 
 
-class Etcd:
+class EtcdClient:
     """Sends requests to etcd, one at a time. `put` and `delete` succeed only if their lease holds the leader key."""
 
-    def __init__(self, settings: schema.Etcd, timeout_seconds: float) -> None:
+    def __init__(self, settings: schema.EtcdSection, timeout_seconds: float) -> None:
         self.prefix = f"{settings.prefix.rstrip('/')}/"
         self._leader = _base64(f"{self.prefix}leader")
         self._thread = ThreadPoolExecutor(1)
@@ -100,7 +100,7 @@ class Etcd:
     async def _post(self, path: str, body: dict[str, Any]) -> Any:
         """Send the request to each server in turn until one answers. Every request is safe to repeat."""
         began, failures = time.monotonic(), []
-        with pending_calls.on(_NAME, path):
+        with pending_calls.waiting_for(_NAME, path):
             for client in self._clients:
                 try:
                     post = partial(client.post, client.get_url(path), json=body)
@@ -109,9 +109,9 @@ class Etcd:
                     self._clients = [*(other for other in self._clients if other is not client), client]
                     failures.append(f"etcd at {client.base_url} fails: {_cause(error)}.")
                 else:
-                    pending_calls.ended(_NAME)
+                    pending_calls.end_silence(_NAME)
                     return answer
-        pending_calls.in_vain(_NAME, path, time.monotonic() - began)
+        pending_calls.record_timeout(_NAME, path, time.monotonic() - began)
         raise SojournError(" ".join(sorted(failures)), ErrorKind.UNANSWERED)
 
 

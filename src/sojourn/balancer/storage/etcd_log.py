@@ -22,12 +22,12 @@ import zstandard
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from sojourn.background import happens
+from sojourn.background import wait_event
 from sojourn.balancer.storage.election import Election
-from sojourn.balancer.storage.etcd_client import Etcd
+from sojourn.balancer.storage.etcd_client import EtcdClient
 from sojourn.balancer.storage.sqlite_store import Change, Store
 from sojourn.config import schema
-from sojourn.errors import ErrorKind, SojournError, explain, too_new
+from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
 from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def read_secret(path: Path) -> bytes:
 class _ObservedStore(Store):
     """A store in memory that passes each write on to the etcd log, and has room for as long as etcd has."""
 
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: "EtcdLog") -> None:
         super().__init__(None)
         self._replica = replica
 
@@ -71,17 +71,17 @@ class _ObservedStore(Store):
             self._replica.enqueue(written)
         return written
 
-    def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
+    def space_waits(self, waiter: str) -> tuple[PendingWait, ...]:
         if (since := self._replica.full_since) is None:
             return ()
         return (PendingWait(waiter, "the full database of etcd", "room", round(time.monotonic() - since, 1)),)
 
 
-class Replica:
+class EtcdLog:
     """Loads the store from etcd, and appends each later change of `store` to the log in etcd."""
 
-    def __init__(self, settings: schema.Etcd, election: Election) -> None:
-        self._etcd, self._election = Etcd(settings, _REQUEST_SECONDS), election
+    def __init__(self, settings: schema.EtcdSection, election: Election) -> None:
+        self._etcd, self._election = EtcdClient(settings, _REQUEST_SECONDS), election
         self._secret_file = Path(settings.secret_file)
         self._cipher = AESGCM(read_secret(self._secret_file))
         self.store: Store = _ObservedStore(self)
@@ -101,7 +101,7 @@ class Replica:
         whole = max((at for at, end in enumerate(ends) if end[3] == "whole"), default=0)
         for end in ends[whole:]:
             body = [parts.get(f"{_entry_prefix(int(end[1]))}{part:06}", b"") for part in range(int(end[2]))]
-            self.store.write(*self._opened(b"".join([*body, parts[end[0]]]), int(end[1])))
+            self.store.write(*self._decrypt(b"".join([*body, parts[end[0]]]), int(end[1])))
         if imports := (not ends and sqlite_path.exists()):
             self.store.write(*(old := Store(sqlite_path)).contents())
             old.close()
@@ -113,11 +113,11 @@ class Replica:
             sqlite_path.unlink()
             log.info("What %s held is now in etcd.", sqlite_path)
 
-    async def settled(self) -> None:
+    async def flush(self) -> None:
         """Wait until all changes so far are in etcd. Raise if that takes too long, or another balancer leads."""
         awaited, deadline = self._next if self._pending else self._writing, time.monotonic() + SETTLE_SECONDS
         while not awaited.is_set() and self.full_since is None and time.monotonic() < deadline:
-            await happens(awaited, _RETRY_SECONDS)
+            await wait_event(awaited, _RETRY_SECONDS)
         if not awaited.is_set() or not self._election.leads:
             cause = ", whose database is full. Make room there, and disarm its alarm" if self.full_since else ""
             raise SojournError(f"The balancer cannot write to etcd{cause}.", ErrorKind.UNREACHABLE)
@@ -139,7 +139,7 @@ class Replica:
     async def _append(self, changes: list[Change], *, whole: bool) -> None:
         self._number, self._entries = self._number + 1, 0 if whole else self._entries + 1
         name, lease = _entry_prefix(self._number), self._election.lease
-        encrypted = await asyncio.to_thread(self._sealed, changes, self._number)
+        encrypted = await asyncio.to_thread(self._encrypt, changes, self._number)
         for part, start in zip(itertools.count(), range(0, len(encrypted), _PART_BYTES)):
             suffix = "" if start + _PART_BYTES < len(encrypted) else ".whole" if whole else ".changes"
             key, value = f"{name}{part:06}{suffix}", encrypted[start : start + _PART_BYTES]
@@ -164,14 +164,14 @@ class Replica:
                 await asyncio.sleep(_RETRY_SECONDS)
         raise SojournError("This balancer no longer leads.", ErrorKind.STANDBY)
 
-    def _sealed(self, changes: list[Change], number: int) -> bytes:
+    def _encrypt(self, changes: list[Change], number: int) -> bytes:
         nonce, plain = secrets.token_bytes(_NONCE_BYTES), zstandard.compress(msgspec.msgpack.encode(changes), 1)
         return bytes([FORMAT_VERSION]) + nonce + self._cipher.encrypt(nonce, plain, _entry_prefix(number).encode())
 
-    def _opened(self, encrypted: bytes, number: int) -> list[Change]:
+    def _decrypt(self, encrypted: bytes, number: int) -> list[Change]:
         where = f"{self._etcd.prefix}{_entry_prefix(number)} in etcd"
         if encrypted[:1] > bytes([FORMAT_VERSION]):
-            raise too_new(where, encrypted[0], FORMAT_VERSION)
+            raise format_too_new(where, encrypted[0], FORMAT_VERSION)
         try:
             nonce, rest = encrypted[1 : 1 + _NONCE_BYTES], encrypted[1 + _NONCE_BYTES :]
             plain = self._cipher.decrypt(nonce, rest, _entry_prefix(number).encode())

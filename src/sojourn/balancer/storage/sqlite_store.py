@@ -16,7 +16,7 @@ import msgspec
 
 from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.submission import Submission
-from sojourn.errors import SojournError, explain, too_new
+from sojourn.errors import SojournError, explain, format_too_new
 from sojourn.messages.reports import RestoreClaim
 from sojourn.model.hosts import JoinedHost, PendingWait
 from sojourn.model.limits import MAX_LISTED
@@ -145,12 +145,12 @@ class Store:
                 self.close()
             raise self._failure(error, f"Cannot open {path}") from None
         if version > FORMAT_VERSION:
-            raise too_new(path, version, FORMAT_VERSION)
+            raise format_too_new(path, version, FORMAT_VERSION)
 
     def close(self) -> None:
         self._db.close()
 
-    def shortage(self, waiter: str) -> tuple[PendingWait, ...]:
+    def space_waits(self, waiter: str) -> tuple[PendingWait, ...]:
         """Return the row for `sojourn status` if the disk is full, whether or not a write has failed yet."""
         if self._full_since is not None:  # A quota does not show in the disk's figures, so try a write.
             with suppress(Unwritable):
@@ -180,11 +180,11 @@ class Store:
     def save(self, tasks: Iterable[TaskInfo], moves: Iterable[MoveInfo] = ()) -> None:
         self.write(_put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]))
 
-    def notices(self) -> dict[str, list[SignalRequest]]:
+    def signal_requests(self) -> dict[str, list[SignalRequest]]:
         """Return each task's undelivered signal requests, the oldest first."""
         return dict(self._read("SELECT task, record FROM notices", list[SignalRequest]))
 
-    def save_notices(self, requests: Mapping[str, list[SignalRequest]]) -> None:
+    def save_signal_requests(self, requests: Mapping[str, list[SignalRequest]]) -> None:
         rows = [(task, _encode(due)) for task, due in requests.items() if due]
         self.write(Remove("notices", list(requests)), Put("notices", rows))
 
@@ -230,11 +230,11 @@ class Store:
     def save_joined(self, host: str, joined: JoinedHost) -> None:
         self.write(Put("joined", [(host, _encode(joined))]))
 
-    def invitations(self) -> dict[str, float]:
+    def tokens(self) -> dict[str, float]:
         """Return when each join token expires, by the token's public key."""
         return dict(self._read("SELECT key, record FROM invitations", float))
 
-    def save_invitations(self, expiries: Mapping[str, float]) -> None:
+    def save_tokens(self, expiries: Mapping[str, float]) -> None:
         self.write(Clear("invitations"), Put("invitations", [(key, _encode(at)) for key, at in expiries.items()]))
 
     def forget(self, tasks: Iterable[str]) -> None:

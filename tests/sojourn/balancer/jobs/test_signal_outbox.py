@@ -24,7 +24,7 @@ def test_a_task_that_is_withdrawn_during_a_delivery_is_not_waited_for():
         raise SojournError("", ErrorKind.ELSEWHERE)
 
     outbox = SignalOutbox(registry, Store(None), SimpleNamespace(ask_migrator=ask_migrator), 1)
-    assert asyncio.run(outbox.notify([TASK], SignalRequest(1, SignalAction.CANCEL), whole_job=True)) == Delivery()
+    assert asyncio.run(outbox.submit([TASK], SignalRequest(1, SignalAction.CANCEL), whole_job=True)) == Delivery()
 
 
 def test_a_new_balancer_gives_a_host_time_to_report_before_it_calls_it_silent(monkeypatch):
@@ -33,6 +33,6 @@ def test_a_new_balancer_gives_a_host_time_to_report_before_it_calls_it_silent(mo
     monkeypatch.setattr("sojourn.balancer.jobs.signal_outbox.time", clock)
     outbox, request = SignalOutbox(registry, Store(None), None, 1), SignalRequest(1, SignalAction.CANCEL)
     clock.monotonic = lambda: 100.0 + SILENCE_SECONDS - 0.1
-    assert asyncio.run(outbox.notify([TASK], request, whole_job=True)) == Delivery(waiting=1)
+    assert asyncio.run(outbox.submit([TASK], request, whole_job=True)) == Delivery(waiting=1)
     clock.monotonic = lambda: 100.0 + SILENCE_SECONDS
-    assert asyncio.run(outbox.notify([TASK], request, whole_job=True)) == Delivery(silent_hosts=("h1",))
+    assert asyncio.run(outbox.submit([TASK], request, whole_job=True)) == Delivery(silent_hosts=("h1",))

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sojourn.balancer.state.observations import FIRST_BAR_SECONDS, LONGEST_BAR_SECONDS, OUSTED_SECONDS
+from sojourn.balancer.state.observations import EVICTION_SECONDS, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS
 from sojourn.balancer.state.registry import MISSING_SECONDS, ORDER_SECONDS, SILENCE_SECONDS, Registry
 from sojourn.config.schema import DEFAULT_MEMORY_RESERVE_BYTES, Config
 from sojourn.errors import SojournError
@@ -13,7 +13,7 @@ from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.signals import OWNER_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
-from sojourn.policy.balancing import restraint
+from sojourn.policy.balancing import why_unmovable
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.text import GIB
 
@@ -70,21 +70,21 @@ def test_a_host_takes_a_task_neither_at_anothers_epoch_nor_for_another_user(regi
 
 
 def test_hosts_that_deny_a_user_access_do_not_make_the_task_look_stuck(registry):
-    registry.ousted([ID], 0)
+    registry.record_evictions([ID], 0)
     for host in ("h2", "h3", "h4"):
         refused = replace(MOVED, destination=host, outcome=MoveOutcome.REFUSED, epoch=1)
         report(registry, "h1", TASK, moves=(replace(refused, reasons=(Reason("not-admitted", ""),)),))
-    registry.turned_away[TASK.uid] = frozenset({"h2", "h3", "h4"})
-    assert (view(registry, 0).stuck, view(registry, 0).refused) == (False, {"h2", "h3", "h4"})
+    registry.denied_hosts[TASK.uid] = frozenset({"h2", "h3", "h4"})
+    assert (view(registry, 0).stuck, view(registry, 0).refused_by) == (False, {"h2", "h3", "h4"})
 
 
 def test_an_aborted_move_causes_no_backoff_and_starts_a_cooldown(registry):
-    registry.ousted([ID], 0)
-    registry.ordered(ID, "h2", 0)
+    registry.record_evictions([ID], 0)
+    registry.record_order(ID, "h2", 0)
     aborted = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1, reasons=(Reason("aborted", ""),))
     report(registry, "h1", TASK, now=1, moves=(aborted,))
     seen = view(registry, 2)
-    assert (seen.barred, seen.refused, seen.heading, seen.rested_seconds) == (set(), set(), None, 1)
+    assert (seen.avoided_hosts, seen.refused_by, seen.destination, seen.since_move_seconds) == (set(), set(), None, 1)
 
 
 def test_new_figures_alone_are_not_worth_storing(registry):
@@ -97,7 +97,7 @@ def test_a_move_reported_twice_counts_once_and_starts_a_cooldown(registry):
         report(registry, "h1", moves=(MOVED,))
     task = registry.tasks[ID]
     assert (task.host, task.epoch, task.moves) == ("h2", 2, 1)
-    assert (view(registry, 7).rested_seconds, view(registry, 7).came_from) == (7, "h1")
+    assert (view(registry, 7).since_move_seconds, view(registry, 7).previous_host) == (7, "h1")
 
 
 def test_silence_is_unknown_and_never_lost(registry):
@@ -142,15 +142,15 @@ def test_each_failure_doubles_the_backoff_up_to_a_limit(registry):
     failure, now = replace(MOVED, outcome=MoveOutcome.ROLLED_BACK, epoch=1), 0.0
     for count in range(12):
         report(registry, "h1", TASK, now=now, moves=(replace(failure, move=f"{count:012x}"),))
-        now += min(FIRST_BAR_SECONDS * 2**count, LONGEST_BAR_SECONDS)
-        assert (view(registry, now - 1).barred, view(registry, now).barred) == ({"h2"}, set())
+        now += min(FIRST_BACKOFF_SECONDS * 2**count, MAX_BACKOFF_SECONDS)
+        assert (view(registry, now - 1).avoided_hosts, view(registry, now).avoided_hosts) == ({"h2"}, set())
 
 
 def test_an_order_counts_as_a_move_until_it_lapses_or_fails(registry):
-    registry.ordered(ID, "h2", 0)
-    assert (view(registry, 1).heading, view(registry, ORDER_SECONDS).heading) == ("h2", None)
-    registry.failed(ID, "h2", 1)
-    assert view(registry, 1).heading is None
+    registry.record_order(ID, "h2", 0)
+    assert (view(registry, 1).destination, view(registry, ORDER_SECONDS).destination) == ("h2", None)
+    registry.record_failed_move(ID, "h2", 1)
+    assert view(registry, 1).destination is None
 
 
 def test_a_host_is_not_fresh_until_it_has_reported_its_availability():
@@ -173,25 +173,29 @@ def test_a_gpu_that_is_still_in_use_by_an_ended_task_is_not_offered(registry):
 
 
 def test_only_refusals_since_it_had_to_leave_count_against_an_evicted_task(registry):
-    registry.failed(ID, "h2", 0)
-    registry.ousted([ID], 1)
-    assert (view(registry, 1).barred, view(registry, 1).refused) == ({"h2"}, set())
-    registry.failed(ID, "h3", 2)
-    assert (view(registry, 2).refused, view(registry, 2).stuck) == ({"h3"}, False)
-    registry.failed(ID, "h4", 3)
+    registry.record_failed_move(ID, "h2", 0)
+    registry.record_evictions([ID], 1)
+    assert (view(registry, 1).avoided_hosts, view(registry, 1).refused_by) == ({"h2"}, set())
+    registry.record_failed_move(ID, "h3", 2)
+    assert (view(registry, 2).refused_by, view(registry, 2).stuck) == ({"h3"}, False)
+    registry.record_failed_move(ID, "h4", 3)
     assert view(registry, 3).stuck
 
 
 def test_a_failed_checkpoint_is_tried_again_later(registry):
-    registry.ousted([ID], 0)
-    registry.unsaved(ID, 0)
-    assert [view(registry, now).savable for now in (1, FIRST_BAR_SECONDS, OUSTED_SECONDS + 1)] == [False, True, True]
+    registry.record_evictions([ID], 0)
+    registry.record_failed_checkpoint(ID, 0)
+    assert [view(registry, now).can_checkpoint for now in (1, FIRST_BACKOFF_SECONDS, EVICTION_SECONDS + 1)] == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_a_pinned_or_unmeasured_task_is_not_moved_for_balance(registry):
     assert view(registry, 0).movable
     report(registry, "h1", replace(TASK, pinned=True))
-    assert restraint(ProjectedState(registry.snapshot(0)), view(registry, 0)) == "it is pinned"
+    assert why_unmovable(ProjectedState(registry.snapshot(0)), view(registry, 0)) == "it is pinned"
     assert not view(Registry(Config(), [TASK]), 0).movable
 
 

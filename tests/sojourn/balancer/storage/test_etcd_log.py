@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from sojourn.balancer.storage import etcd_log
 from sojourn.balancer.storage.election import Election
-from sojourn.balancer.storage.etcd_client import Etcd
-from sojourn.balancer.storage.etcd_log import Replica, read_secret
+from sojourn.balancer.storage.etcd_client import EtcdClient
+from sojourn.balancer.storage.etcd_log import EtcdLog, read_secret
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config import schema
 from sojourn.errors import ErrorKind, SojournError
@@ -36,7 +36,7 @@ def server(tmp_path_factory):
     subprocess.run([*request.split(), f"subjectAltName=IP:{address}", "-out", cert, "-keyout", key], check=True)
     tls = ["--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"]
     with etcd.start([*etcd.arguments(folder / "data", address, 2379, "https"), *tls]) as process:
-        yield schema.Etcd(address, ca_file=cert, cert_file=cert, key_file=key, secret_file=secret_file(folder))
+        yield schema.EtcdSection(address, ca_file=cert, cert_file=cert, key_file=key, secret_file=secret_file(folder))
         process.kill()
 
 
@@ -51,7 +51,7 @@ async def leading(settings, sqlite_path, host="h1"):
     await asyncio.wait_for(election.win(), 60)
     work = [asyncio.create_task(election.hold())]
     try:
-        await (replica := Replica(settings, election)).load(sqlite_path)
+        await (replica := EtcdLog(settings, election)).load(sqlite_path)
         work.append(asyncio.create_task(replica.run()))
         yield replica, election
     finally:
@@ -72,13 +72,13 @@ async def test_the_next_leader_has_all_that_was_flushed(settings, sqlite_path, m
     async with leading(settings, sqlite_path) as (first, *_):
         for epoch in range(10):
             first.store.save([replace(FIRST, epoch=epoch), SECOND], [EARLY])
-            await first.settled()
+            await first.flush()
         first.store.add_submission(SUBMISSION, launch, [])
         first.store.save_submission(begun := replace(SUBMISSION, begun=True))
-        first.store.save_notices({FIRST.task: [SignalRequest(1, SignalAction.SUSPEND)]})
+        first.store.save_signal_requests({FIRST.task: [SignalRequest(1, SignalAction.SUSPEND)]})
         first.store.forget([SECOND.task])
-        await first.settled()
-        entries = {name[:20] for name in await Etcd(settings, 10).read("log/", "log0")}
+        await first.flush()
+        entries = {name[:20] for name in await EtcdClient(settings, 10).read("log/", "log0")}
     assert len(entries) <= 5
     async with leading(settings, sqlite_path, "h2") as (second, *_):
         assert second.store.contents() == first.store.contents()
@@ -90,8 +90,8 @@ async def test_the_next_leader_has_all_that_was_flushed(settings, sqlite_path, m
 async def test_a_write_whose_last_part_is_missing_never_happened(settings, sqlite_path):
     async with leading(settings, sqlite_path) as (first, election):
         first.store.add_submission(SUBMISSION, replace(LAUNCH, folder=secrets.token_bytes(1 << 20)), [FIRST])
-        await first.settled()
-        client = Etcd(settings, 10)
+        await first.flush()
+        client = EtcdClient(settings, 10)
         *_, last = names = sorted(await client.read("log/", "log0"))
         assert len(names) > 2
         await client.delete(election.lease, last, "log0")
@@ -104,8 +104,8 @@ async def test_a_deposed_leader_writes_nothing_though_it_does_not_know_yet(setti
     election = Election(settings, "h1")
     await asyncio.wait_for(election.win(), 60)
     election._until += 600
-    await (first := Replica(settings, election)).load(sqlite_path)
-    await Etcd(settings, 10).revoke(election.lease)
+    await (first := EtcdLog(settings, election)).load(sqlite_path)
+    await EtcdClient(settings, 10).revoke(election.lease)
     async with leading(settings, sqlite_path, "h2"):
         first.store.save([FIRST])
         with pytest.raises(SojournError, match="no longer leads"):
@@ -128,7 +128,7 @@ async def test_a_sqlite_store_is_imported_once(settings, sqlite_path):
 async def test_a_wrong_secret_is_refused_and_damages_nothing(settings, sqlite_path, tmp_path):
     async with leading(settings, sqlite_path) as (first, *_):
         first.store.save([FIRST])
-        await first.settled()
+        await first.flush()
     with pytest.raises(SojournError, match="was not encrypted with"):
         async with leading(replace(settings, secret_file=secret_file(tmp_path)), sqlite_path):
             pass
@@ -142,12 +142,12 @@ async def test_what_is_wrong_with_etcd_is_named(settings):
         silent.bind(("127.0.0.1", 0))
         nobody = replace(settings, endpoints=f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(SojournError, match=f"etcd at {nobody.endpoints} fails: Connection refused."):
-            await Etcd(nobody, 10).leader()
+            await EtcdClient(nobody, 10).leader()
         silent.listen()
         with pytest.raises(SojournError, match="timed out"):
-            await Etcd(nobody, 0.2).leader()
+            await EtcdClient(nobody, 0.2).leader()
     with pytest.raises(SojournError, match="/nowhere"):
-        await Etcd(replace(settings, ca_file="/nowhere"), 10).leader()
+        await EtcdClient(replace(settings, ca_file="/nowhere"), 10).leader()
 
 
 @pytest.mark.parametrize(

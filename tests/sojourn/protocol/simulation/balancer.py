@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sojourn.balancer.state import giving_up
 from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.registry import Registry
-from sojourn.config.schema import Config, Local
+from sojourn.config.schema import Config, LocalSection
 from sojourn.errors import SojournError
 from sojourn.messages.reports import HeartbeatReply
 from sojourn.model.hosts import Roster
@@ -18,7 +18,7 @@ from tests.sojourn.protocol.simulation.machines import Program
 from tests.sojourn.protocol.simulation.restarts import Restarts
 from tests.sojourn.protocol.simulation.scheduler import Wait
 
-CONFIG = Config(local=Local("balancer"))
+CONFIG = Config(local=LocalSection("balancer"))
 DELIVERY_SECONDS = 3.0
 
 
@@ -54,7 +54,7 @@ class Balancer(Program):
             self.save("claims", dict(registry.claims))
         (void, stale), leases = registry.fenced_copies(report), self._leases.grant(report.leases, now)
         reply = HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
-        return replace(reply, roster=Roster(barred=frozenset(self.gone)), roster_version=self._roster_version)
+        return replace(reply, roster=Roster(blocked=frozenset(self.gone)), roster_version=self._roster_version)
 
     @property
     def gone(self):
@@ -65,7 +65,7 @@ class Balancer(Program):
 
     async def forget(self, host):
         now = self.machine.monotonic()
-        if not (self.registry.is_new(now) or self.registry.answers(host, now) or self.gone):
+        if not (self.registry.just_started(now) or self.registry.answers(host, now) or self.gone):
             self.world.note(self.name, "forgets", host)
             self.world.judge.forgotten(host)
             self._set_forgotten({host: True})
@@ -77,7 +77,7 @@ class Balancer(Program):
     def _all_have_heard(self, now):
         registry = self.registry
         answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.shuns(host))
-        return not registry.is_new(now) and all(
+        return not registry.just_started(now) and all(
             registry.roster_version(host) == self._roster_version for host in answering
         )
 
@@ -136,7 +136,7 @@ class Balancer(Program):
                 self._settled.clear()
 
     def _give_up(self, task, reason):
-        registry, doubt = self.registry, self.registry.doubts().get(task.task)
+        registry, doubt = self.registry, self.registry.in_doubt().get(task.task)
         self.world.seen[reason.code, "inactive" if task.is_inactive else "in doubt" if doubt else "plain"] += 1
         self.world.judge.given_up(task, reason)
         self.put(giving_up.outcome(registry, task, reason, self.gone, 0.0))
@@ -165,7 +165,7 @@ class Balancer(Program):
             while notices := self.due.get(task.task):
                 sent_at = self.machine.wall_time()
                 taken = await self.ask(task.host, DELIVERY_SECONDS, "deliver", task.task, notices, sent_at)
-                if not (taken and self.registry.speaks_for(task)):
+                if not (taken and self.registry.is_current(task)):
                     break
                 self._settle(task.task, notices)
         self._sending.remove(task.task)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sojourn.errors import SojournError
-from sojourn.model.moves import RESTORE
+from sojourn.model.moves import RESTORE_MODE
 from sojourn.protocol import Verdict, destination, source
 from sojourn_migrator.lifecycle import fencing
 from sojourn_migrator.lifecycle import task as lifecycle
@@ -65,7 +65,7 @@ class Fencing:
             await Wait(0.5)
             for move in migrator.departures.values():
                 state, there = move.task.state if move.task and not move.task.discarded else None, move.info.destination
-                answer = fencing.answer_for(state, there, move.info.mode == RESTORE, migrator.shuns(there))
+                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.shuns(there))
                 move.overruled = answer or move.overruled
             for arrival in migrator.arrivals.values():
                 if migrator.shuns(arrival.source):

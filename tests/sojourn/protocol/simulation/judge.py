@@ -76,7 +76,7 @@ class Judge:
         if reason.code is ReasonCode.HOST_FORGOTTEN and self._can_run(life.pod):
             registry = machines["balancer"].daemon.registry
             is_known = (
-                task.task in registry._hosts[life.pod.machine.name].reserved and task.task not in registry.doubts()
+                task.task in registry._hosts[life.pod.machine.name].reserved and task.task not in registry.in_doubt()
             )
             require(
                 not (is_known and task.destination == life.pod.machine.name),

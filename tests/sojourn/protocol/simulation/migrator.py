@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat
-from sojourn.model.moves import RESTORE, MoveInfo, MoveOutcome
+from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
 from sojourn.protocol.signals import cause_to_abort
@@ -53,7 +53,7 @@ class Migrator(Program):
         self.spawn(departure.run(source.begin(record.epoch, check_only)))
 
     async def revive(self, known, checkpoint, to):
-        info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE)
+        info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE_MODE)
         spec, image = self.world.specs[known.task], self.world.checkpoints[checkpoint.number]
         self.spawn(OutgoingMove(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
 
