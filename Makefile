@@ -62,7 +62,7 @@ soak: setup
 	$(BIN)/pytest tests/cluster/soak.py
 
 simulate: .venv/installed
-	$(BIN)/python -m tests.sojourn.protocol.simulation --moves 100000
+	$(BIN)/python -m tests.simulation --moves 100000
 
 faults: setup
 	$(BIN)/python -m tests.cluster.faults $(FAULTS)

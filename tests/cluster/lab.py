@@ -17,7 +17,7 @@ import msgspec
 
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
-from sojourn_migrator.linux.process_tree import stat_fields
+from sojourn_migrator.linux.process_info import stat_fields
 from sojourn_testbed.base.installation import PREFIX
 from sojourn_testbed.cluster import Cluster
 

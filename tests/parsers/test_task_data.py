@@ -115,7 +115,7 @@ def some_piece(dice):
     always |= {"mode": dice.choice(MODES), "target": dice.choice(TARGETS)}
     always |= {"length": dice.choice((0, 1, PAGESIZE))} if isinstance(piece, Data | Pages | LazyData) else {}
     usual = {"uid": 7, "gid": 7, "times_ns": (1, 1), "size": 9, "device": 0, "attributes": (), "keep": False}
-    usual |= {"stashed_as": dice.choice((b"", b"", b"a")), "offset": 0, "pid": 1, "address": 0, "length": PAGESIZE}
+    usual |= {"precopied_as": dice.choice((b"", b"", b"a")), "offset": 0, "pid": 1, "address": 0, "length": PAGESIZE}
     changes = {name: value for name, value in usual.items() if dice.random() < 0.85} | always
     return replace(piece, **{name: value for name, value in changes.items() if hasattr(piece, name)})
 

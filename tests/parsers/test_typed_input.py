@@ -132,11 +132,11 @@ def test_the_configuration(file, dice):
         schema.LocalSection(**table["local"]),
     )
     assert (found.jobs.vacate_time, found.network.range) == (table["jobs"]["vacate_time"], table["network"]["range"])
-    assert found.rules("lab-7").gpus == table["hosts"]["lab-*"].get("gpus")
+    assert found.host_settings("lab-7").gpus == table["hosts"]["lab-*"].get("gpus")
     for _ in range(8):
         spoiled = dice.spoiled(data, msgspec.toml) if dice.random() < 0.7 else dice.garbled(data.decode())
         if (found := outcome(load, spoiled, f"^{re.escape(str(file))}")) is not REFUSED:
-            rules = found.rules("lab-7")  # as the balancer sends them, and a host then uses them
+            rules = found.host_settings("lab-7")  # as the balancer sends them, and a host then uses them
             assert msgspec.msgpack.decode(msgspec.msgpack.encode(rules), type=type(rules)) == rules
             hours.next_closing(hours.parse(rules.closed or (), rules.timezone), NOW)
 

@@ -15,7 +15,7 @@ from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
-from sojourn_migrator.linux import file_watches, process_tree, tracing
+from sojourn_migrator.linux import file_watches, process_info, remote_syscalls
 from sojourn_migrator.messages import files, keeper
 from sojourn_migrator.refusal import TRANSIENT, Refusal, display_path
 from sojourn_migrator.storage import spool
@@ -71,7 +71,7 @@ class Dumper:
 
     def _look_for_supplements(self, found: OpenResources) -> None:
         roots = [host_pid for pid, host_pid in sorted(found.host_pids.items()) if pid not in found.parents]
-        living = [pid for pid in found.host_pids.values() if process_tree.stat_fields(pid)[:1] not in ([], ["Z"])]
+        living = [pid for pid in found.host_pids.values() if process_info.stat_fields(pid)[:1] not in ([], ["Z"])]
         root = next((pid for pid in roots if pid in living), 0)
         task = Processes(living, self._task.spec, root, self._task.handle.isolation)
         for supplement in supplements.ALL if living else ():
@@ -168,7 +168,7 @@ class Dumper:
             problem = f"It works in {display_path(folder)}, which only {self._host} has."
             yield Reason(ReasonCode.FOLDER_NOT_SHARED, f"{problem} Start it from a shared folder.")
         for lock in found.locks:
-            can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and tracing.SUPPORTED)
+            can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and remote_syscalls.SUPPORTED)
             if not (can_move and self._move_locks):
                 problem = f"{lock.process_label} holds a lock on {lock.path}, which a move would drop for an instant."
                 remedy = "Move it once it lets go" + (", or accept that with --move-locks." if can_move else ".")

@@ -16,13 +16,13 @@ from xxhash import xxh3_64_intdigest
 from sojourn.model import move_estimate
 from sojourn.system.procfs import read
 from sojourn.text import GIB, MIB
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.file_watches import watched_by
 from sojourn_migrator.linux.ranges import Range
-from sojourn_migrator.memory import layout, reading, userfaultfd
+from sojourn_migrator.memory import layout, remote_read, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
 from sojourn_migrator.stream import file_precopy
-from sojourn_migrator.stream.throttle import COMPRESSION_LEVEL
+from sojourn_migrator.stream.rate_control import COMPRESSION_LEVEL
 
 MOST_UNSHARED_BYTES = GIB  # that processes which share pages since a fork may come to need more
 SMALL_BYTES = 8 * MIB  # with no more than this, nothing is worth timing
@@ -61,7 +61,7 @@ def measure(
     hashed, seconds = 0, _TASK_SECONDS
     for pid in host_pids:
         with suppress(OSError):
-            seconds += _PROCESS_SECONDS + _THREAD_SECONDS * len(process_tree.threads(pid))
+            seconds += _PROCESS_SECONDS + _THREAD_SECONDS * len(process_info.threads(pid))
             seconds += _MAPPING_SECONDS * read(f"/proc/{pid}/maps").count("\n")
             if hides and layout.can_use_lazy_pages(pid):
                 present = layout.present(pid, layout.areas(pid))
@@ -99,8 +99,8 @@ def _sample(pages: Sequence[tuple[int, Range]]) -> tuple[float, float, float, fl
         time.sleep(after_seconds)
         began, digests = time.monotonic(), {}
         for pid, ranges in chosen.items():
-            for batch in reading.batches(ranges, len(buffer)):
-                for number, one in enumerate(reading.read_into(pid, batch, buffer)):
+            for batch in remote_read.batches(ranges, len(buffer)):
+                for number, one in enumerate(remote_read.read_into(pid, batch, buffer)):
                     digests[pid, one] = digest = xxh3_64_intdigest(page := buffer[number * PAGESIZE :][:PAGESIZE])
                     taste.extend(page if not after_seconds and number % 16 == 0 and digest != zeros else b"")
         return began, digests

@@ -18,9 +18,9 @@ from sojourn_migrator.dump import patch_tcp_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.open_files import OpenResources
-from sojourn_migrator.linux import syscalls, tracing
+from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.ranges import Ranges, split_aligned
-from sojourn_migrator.memory import layout, reading, userfaultfd
+from sojourn_migrator.memory import layout, remote_read, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import HashTracker, WriteProtectTracker
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.stream.memory_sender import MemorySender
@@ -34,7 +34,7 @@ _TIMED_BYTES, _RESERVED_BYTES = 8 << 20, 256 << 20
 
 
 def can_protect() -> bool:
-    return tracing.SUPPORTED and userfaultfd.supports_write_protect() and bool(layout.supported_categories())
+    return remote_syscalls.SUPPORTED and userfaultfd.supports_write_protect() and bool(layout.supported_categories())
 
 
 def watches(task: Task, settings: MovesSection) -> bool:
@@ -79,7 +79,7 @@ class PreCopy:
     async def reserve(self, most_bytes: int) -> None:
         """Instead of any round."""
         for pid, host_pid in self._host_pids().items() if self._dumper.lazy_pages else ():
-            for batch in reading.batches(
+            for batch in remote_read.batches(
                 split_aligned(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
             ):
                 if (most_bytes := most_bytes - sum(end - start for start, end in batch)) >= 0:

@@ -17,7 +17,7 @@ from sojourn.model.hosts import HostAvailability, HostSettings, HostState
 from sojourn.model.record import Record, User
 from sojourn.text import format_duration
 from sojourn_migrator.host import owner_activity
-from sojourn_migrator.linux import accounts
+from sojourn_migrator.linux import account_lookup
 from sojourn_migrator.storage.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Availability:
         active, gid = await self._active_users(settings), await self._priority_gid(settings.priority_group)
         present = tuple(sorted({*self._overrides.taken_by, *active}))
         for uid in set(present) - self._user_names.keys():
-            name = await accounts.user_name(uid) if uid != owner_activity.UNKNOWN_USER else None
+            name = await account_lookup.user_name(uid) if uid != owner_activity.UNKNOWN_USER else None
             self._user_names[uid] = name or "somebody"
         now, problem = time.time(), self._reloader.warning
         closes_at, opens_at = self._next_closure(settings, now)
@@ -188,7 +188,7 @@ class Availability:
         """Return the gid of the priority group, or None if there is no such group. It is looked up once a minute."""
         cached_name, gid, cached_at = self._group_cache
         if name != cached_name or (name and time.monotonic() - cached_at > _CACHE_SECONDS):
-            found = await accounts.gid_of(name) if name else None
+            found = await account_lookup.gid_of(name) if name else None
             # Keep the known gid if the lookup fails, so that a directory server's outage takes nobody's priority away.
             gid = gid if found is None and name == cached_name else found
             self._group_cache = name, gid, time.monotonic()
@@ -197,7 +197,7 @@ class Availability:
     async def _is_owner(self, user: User) -> bool:
         for owner in self.settings.owners or ():
             if (
-                await accounts.gid_of(owner[1:]) in (user.gid, *user.groups)
+                await account_lookup.gid_of(owner[1:]) in (user.gid, *user.groups)
                 if owner[0] == "@"
                 else owner in (user.name, str(user.uid))
             ):

@@ -19,7 +19,7 @@ from sojourn_migrator.host import guest_priority
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.preflight import host_checks
-from sojourn_migrator.stream import throttle
+from sojourn_migrator.stream import rate_control
 from sojourn_migrator.tasks import signals
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
@@ -58,7 +58,7 @@ class OwnerPolicy:
     async def run(self) -> None:
         while True:
             self._reloader.refresh()
-            throttle.BANDWIDTH_LIMIT.bytes_per_second = self._reloader.config.moves.bandwidth
+            rate_control.BANDWIDTH_LIMIT.bytes_per_second = self._reloader.config.moves.bandwidth
             try:
                 if await self._availability.refresh():
                     self._tasks.changed.set()

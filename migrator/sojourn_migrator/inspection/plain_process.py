@@ -18,7 +18,7 @@ from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import open_files, sockets
 from sojourn_migrator.inspection.isolation import HOST
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import plain_process_cgroup, process_info, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 from sojourn_migrator.refusal import display_path
@@ -40,8 +40,8 @@ def identify(pid: int) -> tuple[ProcessIdentity, int, int, tuple[int, ...], tupl
     except OSError:
         raise SojournError(f"There is no process {pid} on this host.", ErrorKind.USAGE) from None
     try:
-        process, status = process_tree.identify(pid), process_tree.status_fields(pid)
-        fields = process_tree.stat_fields(pid)
+        process, status = process_info.identify(pid), process_info.status_fields(pid)
+        fields = process_info.stat_fields(pid)
         command = read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0")
         if process is None or not read(f"/proc/self/fdinfo/{pidfd}").count(f"Pid:\t{pid}\n"):
             raise SojournError(f"Process {pid} has ended.", ErrorKind.USAGE)
@@ -65,9 +65,9 @@ def check_groups(caller: User, owner: User, pid: int) -> None:
 
 def inspect(process: ProcessIdentity, spec: TaskSpec, freezer_cgroup: str, frozen: bool) -> open_files.OpenResources:
     """Inspect a plain process and its descendants. `freezer_cgroup` is the cgroup in which the move freezes them."""
-    pids = process_tree.tree(process.pid)
+    pids = process_info.tree(process.pid)
     resources = open_files.inspect(pids, spec, HOST, frozen=frozen)
-    if not process_tree.is_alive(process):
+    if not process_info.is_alive(process):
         raise SojournError(f"Process {process.pid} has ended.")
     resources.obstacles += _placement_obstacles(process, pids, freezer_cgroup)
     resources.obstacles += [*_socket_obstacles(resources), *_shared_with_others(pids)]
@@ -86,15 +86,15 @@ def _holder(pid: int) -> str:
 
 def _placement_obstacles(process: ProcessIdentity, pids: list[int], freezer_cgroup: str) -> Iterator[Reason]:
     """Yield the obstacles that come from the tree's cgroups, session and PIDs."""
-    if process_tree.FREEZER_CGROUP_PREFIX in process.cgroup:
+    if plain_process_cgroup.FREEZER_CGROUP_PREFIX in process.cgroup:
         yield Reason(ReasonCode.BUSY, "It is already being moved. Wait for that move to end.")
-    if process_tree.stat_fields(process.pid)[3:4] == ["0"]:
+    if process_info.stat_fields(process.pid)[3:4] == ["0"]:
         problem = f"{_holder(process.pid)} is in a session that is led from outside this container."
         yield Reason(ReasonCode.CONFINED, f"{problem} Start it with setsid.")
     for pid in pids:
-        if min(process_tree.threads(pid), default=FIRST_TASK_PID) < FIRST_TASK_PID:
+        if min(process_info.threads(pid), default=FIRST_TASK_PID) < FIRST_TASK_PID:
             yield Reason(ReasonCode.LOW_PID, f"{_holder(pid)} has a low PID, which a pod reserves. Start it again.")
-        if process_tree.cgroup_of(pid) not in (None, process.cgroup, freezer_cgroup) and process_tree.identify(pid):
+        if process_info.cgroup_of(pid) not in (None, process.cgroup, freezer_cgroup) and process_info.identify(pid):
             yield Reason(ReasonCode.CONFINED, f"{_holder(pid)} is in a different cgroup. Move it separately.")
 
 
@@ -145,7 +145,7 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
         by_target[target].append(place)
     all_pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
     # List the tree again, because it may have forked meanwhile.
-    for other in sorted(all_pids - {*pids, *process_tree.tree(pids[0]), os.getpid()}):
+    for other in sorted(all_pids - {*pids, *process_info.tree(pids[0]), os.getpid()}):
         sharer = f"process {other} ({read(f'/proc/{other}/comm').strip()}), which stays here"
         remedy = "Move a process that both descend from."
         for theirs, target in _descriptors(other) if ours else ():
@@ -159,7 +159,7 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
             reported.add(file)
             yield Reason(ReasonCode.SHARED_MEMORY, f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
         leaders = (
-            process_tree.stat_fields(other)[2:4] if process_tree.identify(other) else []
+            process_info.stat_fields(other)[2:4] if process_info.identify(other) else []
         )  # of its group and session
         for leader in {*map(int, leaders)} & {*pids} - reported:
             reported.add(leader)
@@ -218,5 +218,5 @@ def _notes(process: ProcessIdentity, uid: int, watched_inodes: set[int]) -> Iter
     yield Reason(
         ReasonCode.OWN_FOLDERS, f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}"
     )
-    if process_tree.stat_fields(process.pid)[:1] == ["T"]:
+    if process_info.stat_fields(process.pid)[:1] == ["T"]:
         yield Reason(ReasonCode.STOPPED, "It is stopped, and stays so until `sojourn signal CONT`.")

@@ -11,7 +11,7 @@ from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.keeper.terminal import PATH
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.children import TOOL_ENVIRONMENT, ChildProcesses, execute
+from sojourn_migrator.linux.child_processes import TOOL_ENVIRONMENT, ChildProcesses, execute
 from sojourn_migrator.native import programs
 
 

@@ -22,7 +22,7 @@ from sojourn_migrator.inspection import sockets
 from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.keeper import criu_launcher, prefault, remote_userfaultfd, run_supplements, tcp_repair
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.memory import layout
 from sojourn_migrator.messages import keeper
@@ -78,7 +78,7 @@ class TaskDump:
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         # A lazy dump ends by serving pages, on 0.0.0.0 unless CRIU is given a socket. Give it one that has no peer.
         ours, theirs = socket.socketpair()
-        self._tracer, tracer_end = tracing.new_tracer()
+        self._tracer, tracer_end = remote_syscalls.new_tracer()
         with ours, theirs, tracer_end:
             Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
             fds, spec = {rpc_fd, theirs.fileno()}, self._task.config.spec
@@ -156,7 +156,7 @@ class TaskDump:
 
     def _hide_lazy_pages(self, tracked_pids: tuple[int, ...]) -> None:
         """List the memory areas of large and of tracked processes, for the preload library to hide from CRIU."""
-        for pid in process_tree.tree(self._task.shepherd_pid):
+        for pid in process_info.tree(self._task.shepherd_pid):
             if layout.can_use_lazy_pages(pid, 0 if pid in tracked_pids else layout.MIN_LAZY_BYTES):
                 Path(IMAGES, f"{keeper.LAZY_AREAS_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 

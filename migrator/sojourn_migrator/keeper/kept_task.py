@@ -17,8 +17,8 @@ from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch
-from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.children import ChildProcesses
+from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.messages.keeper import EXIT_FILE, ExitRecord
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 
@@ -90,7 +90,7 @@ class KeptTask:
             await asyncio.sleep(0.03)
             # Look for a stopped child of the shepherd in the first process's group: that process, or an orphan.
             if stopped := any(
-                process_tree.stat_fields(pid)[:3] == wanted for pid in process_tree.children(self.shepherd_pid)
+                process_info.stat_fields(pid)[:3] == wanted for pid in process_info.children(self.shepherd_pid)
             ):
                 break
         if (typed or stopped) and not terminal.stopped:

@@ -20,7 +20,7 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import privileges, syscalls
-from sojourn_migrator.linux.children import ChildProcesses
+from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, SUPPORT_FOLDER, RuntimeState, StartCommand
 from sojourn_migrator.messages.keeper_config import KeeperConfig

@@ -12,7 +12,7 @@ from sojourn.background import spawn
 from sojourn.errors import SojournError
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.children import ChildProcesses
+from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.network import interface_names

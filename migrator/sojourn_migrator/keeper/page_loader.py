@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.children import ChildProcesses
+from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.memory import userfaultfd
 from sojourn_migrator.memory.pending_pages import PageRun
 

@@ -18,7 +18,7 @@ from sojourn_migrator.inspection import sockets
 from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import plain_process_cgroup, process_info, syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, MOVE_HOLD, PLAIN_PROCESSES_FILE, RuntimeState
 
@@ -34,7 +34,7 @@ class PlainProcessHandle:
         self.pid = process.pid
         self.mount_namespace_fd = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         self._pidfd = os.pidfd_open(process.pid)
-        if not process_tree.is_alive(process):
+        if not process_info.is_alive(process):
             raise SojournError(f"Process {process.pid} has ended.")
 
     def require_alive(self) -> None:
@@ -77,8 +77,8 @@ class PlainProcessDump(TaskDump):
     async def _disconnect(self) -> bool:
         """Record the tree's processes and their pending signals, and close the connections that it will make again."""
         self._process.require_alive()
-        pids = process_tree.tree(self._process.pid)
-        self._members = [member for member in map(process_tree.identify, pids) if member]
+        pids = process_info.tree(self._process.pid)
+        self._members = [member for member in map(process_info.identify, pids) if member]
         if any(member.cgroup != self._task.cgroup.parent.path for member in self._members):
             raise SojournError("One of its processes changed its cgroup during the move.")
         Path(PLAIN_PROCESSES_FILE).write_bytes(msgspec.json.encode(self._members))
@@ -92,7 +92,7 @@ class PlainProcessDump(TaskDump):
         Anybody can still reach a plain process while it is frozen, and its copy would miss what they did.
         """
         frozen_cgroup = self._task.cgroup.path
-        if any(process_tree.identify(one.pid) != replace(one, cgroup=frozen_cgroup) for one in self._members):
+        if any(process_info.identify(one.pid) != replace(one, cgroup=frozen_cgroup) for one in self._members):
             raise SojournError("One of its processes was killed, or taken out of its cgroup, during the move.")
         if self._pending_signals() != self._signals:
             raise SojournError("It was sent a signal during the move, so it stays here to receive the signal.")
@@ -103,19 +103,19 @@ class PlainProcessDump(TaskDump):
         return [int(mask, 16) & _EXTERNAL_MASK for mask in re.findall(r"^ShdPnd:\t(\w+)", statuses, re.MULTILINE)]
 
     def _freeze(self) -> None:
-        process_tree.move_into_cgroup(self._task.cgroup, process_tree.tree(self._process.pid))
+        plain_process_cgroup.move_into_cgroup(self._task.cgroup, process_info.tree(self._process.pid))
         super()._freeze()
 
     async def _resume(self) -> None:
-        process_tree.dissolve_cgroup(self._task.cgroup)
+        plain_process_cgroup.dissolve_cgroup(self._task.cgroup)
         self._task.holds.names.discard(MOVE_HOLD)
 
     def _runtime_state(self, has_connections: bool) -> RuntimeState:
         """Add what the destination needs to build a pod: a free PID for the shepherd, and the host's clocks."""
-        pids = process_tree.tree(self._process.pid)
-        threads = {thread for pid in pids for thread in process_tree.threads(pid)}
-        taken = threads | {int(leader) for pid in pids for leader in process_tree.stat_fields(pid)[2:4]}
-        ticks = sum(int(field) for pid in pids for field in process_tree.stat_fields(pid)[11:15])
+        pids = process_info.tree(self._process.pid)
+        threads = {thread for pid in pids for thread in process_info.threads(pid)}
+        taken = threads | {int(leader) for pid in pids for leader in process_info.stat_fields(pid)[2:4]}
+        ticks = sum(int(field) for pid in pids for field in process_info.stat_fields(pid)[11:15])
         return replace(
             super()._runtime_state(has_connections),
             shepherd_pid=next(pid for pid in itertools.count(FIRST_TASK_PID) if pid not in taken),

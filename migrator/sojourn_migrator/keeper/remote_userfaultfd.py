@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from sojourn_migrator.linux import process_tree, syscalls, tracing
-from sojourn_migrator.linux.children import ChildProcesses
+from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
+from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.memory import layout, userfaultfd
 from sojourn_migrator.native import programs
 
@@ -14,7 +14,7 @@ async def create_in(pid: int, children: ChildProcesses) -> int | None:
 
     No thread runs while the process has the descriptor, so none can see it or fork with it.
     """
-    if tracing.SUPPORTED and _is_safe(pid):
+    if remote_syscalls.SUPPORTED and _is_safe(pid):
         with suppress(OSError):
             async with programs.seized(children, pid) as tracer:
                 if _is_safe(pid) and await tracer.can_call(pid):
@@ -26,12 +26,12 @@ def _is_safe(pid: int) -> bool:
     """Return whether the process has no seccomp filter, is not stopped, and does not share its parent's memory."""
     return (
         userfaultfd.has_no_seccomp(pid)
-        and process_tree.stat_fields(pid)[:1] != ["T"]
+        and process_info.stat_fields(pid)[:1] != ["T"]
         and not layout.shares_parent_memory(pid)
     )
 
 
-async def _fetch(pid: int, tracer: tracing.Tracer) -> int | None:
+async def _fetch(pid: int, tracer: remote_syscalls.Tracer) -> int | None:
     if (fd := await tracer.call(pid, "userfaultfd", userfaultfd.UNPRIVILEGED_FLAGS)) < 0:
         return None
     try:

@@ -17,7 +17,7 @@ from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lazy_pages import LazyPages
 from sojourn_migrator.keeper.locks import SharedFileLocks
-from sojourn_migrator.linux import syscalls, tracing
+from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, RuntimeState
 
@@ -40,7 +40,7 @@ class TaskRestore:
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         task, fds = self._task, {rpc_fd, *self._task.streams.task_ends}
         fds |= {task.streams.terminal.task_end} if task.streams.terminal else set()
-        self._tracer, theirs = tracing.new_tracer()
+        self._tracer, theirs = remote_syscalls.new_tracer()
         with theirs:
             command = criu_launcher.CriuCommand(arguments, fds, theirs.fileno(), task.config.spec, is_restore=True)
             return criu_launcher.spawn(task.children, command, self._prepare_criu)[1]
@@ -56,7 +56,7 @@ class TaskRestore:
     def _spawn_under_shepherd(self, runtime: RuntimeState, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         config = self._task.config
         self._tracer.close()
-        self._tracer, theirs = tracing.new_tracer()
+        self._tracer, theirs = remote_syscalls.new_tracer()
         with theirs:
             command = criu_launcher.CriuCommand(arguments, {rpc_fd}, theirs.fileno(), config.spec, is_restore=True)
             return launch.start_shepherd_with_criu(

@@ -12,8 +12,8 @@ from sojourn_migrator import supplements
 from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.tracing import Tracer
+from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux.remote_syscalls import Tracer
 from sojourn_migrator.messages.keeper import IMAGES
 from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -27,8 +27,8 @@ def stopped_task(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation
     """Describe the stopped process tree under `root` for the supplements."""
     config = kept.config
     # When a plain process is restored, CRIU is a child of the shepherd too, and has the lowest PIDs.
-    tree = (pid for pid in process_tree.tree(root) if pid >= isolation.lowest_pid)
-    living = [pid for pid in tree if process_tree.stat_fields(pid)[:1] != ["Z"]]
+    tree = (pid for pid in process_info.tree(root) if pid >= isolation.lowest_pid)
+    living = [pid for pid in tree if process_info.stat_fields(pid)[:1] != ["Z"]]
     return Stopped(
         living, config.spec, root, isolation, tracer, kept.children, config.criu, Path(IMAGES), config.network_fd
     )

@@ -12,7 +12,7 @@ from sojourn.protocol.signals import HOLD_PLACED_BY, HOLDS_LIFTED_BY, LOCK_HOLD,
 from sojourn.system.cgroups import stat_value
 from sojourn.system.procfs import read
 from sojourn_migrator.keeper.kept_task import KeptTask
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 
 _SIGNAL_HOLD = "signal"
 _FOR_LAUNCHERS_TOO = (signal.SIGSTOP, signal.SIGCONT)
@@ -55,11 +55,11 @@ async def _signal(task: KeptTask, request: SignalRequest) -> None:
             task.config.spec.has_launcher and not request.to_launchers and request.signal not in _FOR_LAUNCHERS_TOO
         )
         firsts = _ranks(pids) if ranks_only else _first_processes(task, pids)
-        targets = [pid for first in firsts for pid in process_tree.tree(first)] if ranks_only else pids
+        targets = [pid for first in firsts for pid in process_info.tree(first)] if ranks_only else pids
         for pid in firsts if request.first_only else set(targets):
             _send(pid, request.signal)
         for pid in pids if cancels else ():
-            if process_tree.stat_fields(pid)[:1] == ["T"]:
+            if process_info.stat_fields(pid)[:1] == ["T"]:
                 _send(pid, signal.SIGCONT)
     finally:
         for hold in (_SIGNAL_HOLD, *HOLDS_LIFTED_BY.get(request.action, ())):
@@ -68,14 +68,14 @@ async def _signal(task: KeptTask, request: SignalRequest) -> None:
 
 def _first_processes(task: KeptTask, pids: list[int]) -> list[int]:
     """Return the task's first process or, if that has ended, the orphans that it left to the shepherd."""
-    orphans = [pid for pid in pids if process_tree.stat_fields(pid)[1:2] == [str(task.shepherd_pid)]]
+    orphans = [pid for pid in pids if process_info.stat_fields(pid)[1:2] == [str(task.shepherd_pid)]]
     return [task.first_pid] if task.first_pid in orphans else orphans
 
 
 def _ranks(pids: list[int]) -> list[int]:
     """Return the topmost processes of an MPI or PVM program, known by the variables that its launcher sets."""
     marked = [pid for pid in pids if _RANK_VARIABLE.search("\0" + read(f"/proc/{pid}/environ"))]
-    return [pid for pid in marked if int(process_tree.stat_fields(pid)[1]) not in marked]
+    return [pid for pid in marked if int(process_info.stat_fields(pid)[1]) not in marked]
 
 
 def _send(pid: int, number: int) -> None:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from sojourn.system.procfs import read
 from sojourn.text import MIB
 from sojourn_migrator.linux.ranges import Range, Ranges, split_aligned
-from sojourn_migrator.memory import layout, reading, userfaultfd
+from sojourn_migrator.memory import layout, remote_read, userfaultfd
 
 BLOCK_BYTES = 64 << 10
 _MAX_SCANS = 64
@@ -67,9 +67,9 @@ class HashTracker(DirtyTracker):
 
     def _unchanged(self, blocks: Sequence[Range]) -> list[Range]:
         same, buffer = [], memoryview(bytearray(MIB))
-        for batch in reading.batches(blocks, len(buffer)):
+        for batch in remote_read.batches(blocks, len(buffer)):
             at = 0
-            for start, end in reading.read_into(self.host_pid, batch, buffer):
+            for start, end in remote_read.read_into(self.host_pid, batch, buffer):
                 if xxh3_64_intdigest(buffer[at : (at := at + end - start)], self._seed) == self._sent.get((start, end)):
                     same.append((start, end))
         return same

@@ -14,7 +14,7 @@ from mmap import PAGESIZE
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn.text import MIB
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.linux.ranges import Range, Ranges, split_aligned
 
 MIN_LAZY_BYTES = 2 * MIB  # CRIU itself dumps and restores the memory of a smaller process.
@@ -54,7 +54,7 @@ def shares_parent_memory(pid: int) -> bool:
     With a tracker for each of the two processes, each tracker would clear the writes that the other has to see.
     """
     with suppress(OSError, IndexError):
-        return syscall("kcmp", pid, int(process_tree.stat_fields(pid)[1]), syscalls.KCMP_VM, 0, 0) == 0
+        return syscall("kcmp", pid, int(process_info.stat_fields(pid)[1]), syscalls.KCMP_VM, 0, 0) == 0
     return True
 
 

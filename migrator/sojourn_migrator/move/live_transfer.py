@@ -27,7 +27,7 @@ from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.stream.packer import Packer, patched_images
 from sojourn_migrator.stream.pieces import Chunks
-from sojourn_migrator.stream.throttle import COMPRESSED_BYTES_PER_SECOND
+from sojourn_migrator.stream.rate_control import COMPRESSED_BYTES_PER_SECOND
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.task import Task
 

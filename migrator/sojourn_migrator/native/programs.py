@@ -10,8 +10,8 @@ from contextlib import AbstractAsyncContextManager
 from functools import cache
 from pathlib import Path
 
-from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.children import ChildProcesses, execute
+from sojourn_migrator.linux import remote_syscalls
+from sojourn_migrator.linux.child_processes import ChildProcesses, execute
 
 FOLDER = Path(__file__).parent
 CRIU_PRELOAD, SEIZE = "criu_preload.so", "seize"
@@ -28,7 +28,7 @@ def memfd_of(name: str) -> int:
     return fd
 
 
-def seized(children: ChildProcesses, pid: int | list[int]) -> AbstractAsyncContextManager[tracing.Tracer]:
+def seized(children: ChildProcesses, pid: int | list[int]) -> AbstractAsyncContextManager[remote_syscalls.Tracer]:
     """Return a context that stops every thread of one or more processes outside a dump, and gives their tracer."""
 
     def start(arguments: list[str], socket_fd: int) -> asyncio.Future[int]:
@@ -38,4 +38,4 @@ def seized(children: ChildProcesses, pid: int | list[int]) -> AbstractAsyncConte
 
         return children.fork(child)[1]
 
-    return tracing.seized(start, pid)
+    return remote_syscalls.seized(start, pid)

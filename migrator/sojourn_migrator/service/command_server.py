@@ -27,7 +27,7 @@ from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, n
 from sojourn_migrator.host import network_check
 from sojourn_migrator.inspection import plain_process
 from sojourn_migrator.lifecycle import task as lifecycle
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.network import overlay, segment_listener
 from sojourn_migrator.service.peer_credentials import Caller, identify, user_of
@@ -177,7 +177,7 @@ class CommandServer:
         return next((task for task in self._tasks.held.values() if task.handle.cgroup.path == cgroup), None)
 
     async def _submit(self, caller: Caller, request: commands.Submit) -> tuple[TaskInfo, ...]:
-        around = self._task_of(process_tree.cgroup_of(caller.pid))
+        around = self._task_of(process_info.cgroup_of(caller.pid))
         parent = around.id if around and around.spec.user.uid == caller.user.uid else None
         request = replace(request, launch=caller.with_own_limits(request.launch), parent=parent)
         await self._locator.require_balancer(
@@ -309,12 +309,12 @@ class CommandServer:
             (task for task in reserved if task.state.plain_process and task.state.plain_process.pid == request.pid),
             None,
         )
-        if task := task or self._task_of(process_tree.cgroup_of(request.pid)):
+        if task := task or self._task_of(process_info.cgroup_of(request.pid)):
             check_control(caller.user, f"Process {request.pid}", task.spec.user.uid, task.spec.user.name)
             return await self._locator.at(
                 self._tasks.host, task_requests.Abort(task.id, True), caller.user, HOLDER_SECONDS
             )
-        if process_tree.identify(request.pid) is None:
+        if process_info.identify(request.pid) is None:
             raise SojournError(f"There is no process {request.pid} on this host.", ErrorKind.USAGE)
         return None
 
@@ -362,7 +362,7 @@ class CommandServer:
         (task,) = await self._locator.find(request.task, caller.user)
         if task.ended:
             raise SojournError(f"{task.task} has ended.", ErrorKind.REFUSED)
-        if self._task_of(process_tree.cgroup_of(caller.pid)):
+        if self._task_of(process_info.cgroup_of(caller.pid)):
             raise SojournError(f"A task needs no forward: it can connect to {task.hostname} itself.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A forward")
         return await asyncio.to_thread(
@@ -370,7 +370,7 @@ class CommandServer:
         )
 
     async def _moor(self, caller: Caller, request: commands.ListenOnSegment) -> int:
-        if self._task_of(process_tree.cgroup_of(caller.pid)):
+        if self._task_of(process_info.cgroup_of(caller.pid)):
             raise SojournError("A task needs no mooring: it has an address of its own.", ErrorKind.USAGE)
         allotted = await self._allot_dock(caller, "A pool of workers")
         return await asyncio.to_thread(

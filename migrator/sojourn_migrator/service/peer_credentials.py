@@ -16,7 +16,7 @@ from sojourn.model.tasks import Launch
 from sojourn.rpc import unix
 from sojourn.system.libc import checked, libc
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import accounts
+from sojourn_migrator.linux import account_lookup
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 65536
@@ -62,4 +62,4 @@ async def identify(writer: asyncio.StreamWriter) -> Caller:
 
 
 async def user_of(uid: int, gid: int, groups: tuple[int, ...]) -> User:
-    return User(uid, gid, groups, await accounts.user_name(uid) or str(uid))
+    return User(uid, gid, groups, await account_lookup.user_name(uid) or str(uid))

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from sojourn.errors import SojournError
 from sojourn_migrator.linux.ranges import EVERYWHERE, Range, Ranges, split_aligned
-from sojourn_migrator.memory import layout, reading
+from sojourn_migrator.memory import layout, remote_read
 from sojourn_migrator.memory.dirty_tracking import DirtyTracker, HashTracker, PinnedPagesError, WriteProtectTracker
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, MAX_PIECES, Chunks, Cleared, Digest, HugeRange, LazyData, Piece
 
@@ -97,8 +97,8 @@ class MemorySender:
         for pid, process in list(self._processes.items()):
             tracker = process.tracker
             dirty, tracker.dirty = tracker.dirty, Ranges()
-            for batch in reading.batches(split_aligned(dirty, CHUNK_BYTES), CHUNK_BYTES):
-                read_ranges = reading.read_into(tracker.host_pid, batch, memoryview(self._buffer))
+            for batch in remote_read.batches(split_aligned(dirty, CHUNK_BYTES), CHUNK_BYTES):
+                read_ranges = remote_read.read_into(tracker.host_pid, batch, memoryview(self._buffer))
                 tracker.dirty.update(set(batch).difference(read_ranges))
                 if whole and tracker.dirty:
                     raise SojournError(f"The memory of process {pid} could not be read at {min(tracker.dirty)[0]:#x}.")
@@ -138,11 +138,11 @@ class MemorySender:
         """Yield a digest of all memory in these areas, for the destination to compare. This uses no tracker."""
         buffer = memoryview(self._buffer)
         for pid, areas in lazy_areas.items():
-            for batch in reading.batches(
+            for batch in remote_read.batches(
                 split_aligned(layout.present(host_pids[pid], areas), CHUNK_BYTES), CHUNK_BYTES
             ):
                 at, pieces = 0, list[Piece]()
-                for start, end in reading.read_into(host_pids[pid], batch, buffer):
+                for start, end in remote_read.read_into(host_pids[pid], batch, buffer):
                     digest = xxh3_64_intdigest(buffer[at : (at := at + end - start)])
                     pieces.append(Digest(pid, start, end - start, digest))
                 yield from _no_payload(pieces)

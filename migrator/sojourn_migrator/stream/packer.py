@@ -12,7 +12,7 @@ from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.ranges import Ranges
-from sojourn_migrator.memory import reading
+from sojourn_migrator.memory import remote_read
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.file_precopy import FilePreCopy
@@ -107,7 +107,7 @@ class Packer:
                             length = os.preadv(stored.fileno(), [space], offset + address - span.address)
                         else:
                             length = len(space) * len(
-                                reading.read_into(host_pid, [(address, address + len(space))], space)
+                                remote_read.read_into(host_pid, [(address, address + len(space))], space)
                             )
                         if not length:
                             raise SojournError(f"The memory of process {pid} could not be read at {address:#x}.")

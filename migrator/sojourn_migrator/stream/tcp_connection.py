@@ -27,7 +27,7 @@ from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership.members import Role
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
-from sojourn_migrator.stream import throttle
+from sojourn_migrator.stream import rate_control
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunk, ChunkHeader, Chunks, Piece
 
 PORT = 7424
@@ -64,9 +64,9 @@ class _EncryptedChannel:
         self._cipher.encrypt_into(next(self._send_nonces), data, None, message[envelope.LENGTH.size :])
         while message:
             sent = self.connection.send(
-                message[:_SLICE_BYTES] if throttle.BANDWIDTH_LIMIT.bytes_per_second else message
+                message[:_SLICE_BYTES] if rate_control.BANDWIDTH_LIMIT.bytes_per_second else message
             )
-            throttle.BANDWIDTH_LIMIT.consume(sent)
+            rate_control.BANDWIDTH_LIMIT.consume(sent)
             message = message[sent:]
 
     def receive(self) -> memoryview:
@@ -113,8 +113,8 @@ class StreamSender:
         except OSError as error:
             problem = f"{host} does not accept the page stream on port {address[1]}: {explain(error)}."
             raise SojournError(f"{problem} See that its firewall lets that TCP port through.") from None
-        throttle.mark_lower_effort(connection)
-        self._channel, self._compressor = _EncryptedChannel(connection, key, _OUTWARD, _BACK), throttle.Compressor()
+        rate_control.mark_lower_effort(connection)
+        self._channel, self._compressor = _EncryptedChannel(connection, key, _OUTWARD, _BACK), rate_control.Compressor()
 
     def measure_link(self) -> float:
         """Measure the link's speed in bytes a second, with ever larger batches. The first only fills the buffers."""
@@ -220,7 +220,7 @@ class StreamReceiver:
     def _take(self, channel: _EncryptedChannel, header: ChunkHeader) -> None:
         began, payload = time.monotonic(), channel.receive()
         if len(payload) >= _SLICE_BYTES:
-            throttle.keep_queue_short(channel.connection, len(payload), time.monotonic() - began)
+            rate_control.keep_queue_short(channel.connection, len(payload), time.monotonic() - began)
         if header.compressed:
             if not 0 <= zstandard.frame_content_size(payload) <= CHUNK_BYTES:
                 raise SojournError("A compressed chunk of the page stream is too long.")

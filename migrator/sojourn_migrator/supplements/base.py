@@ -14,9 +14,9 @@ from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.children import ChildProcesses
-from sojourn_migrator.linux.tracing import Tracer
+from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux.child_processes import ChildProcesses
+from sojourn_migrator.linux.remote_syscalls import Tracer
 from sojourn_migrator.refusal import Refusal
 
 S = TypeVar("S")
@@ -67,7 +67,7 @@ class Processes:
     @cached_property
     def threads(self) -> dict[int, int]:
         """The process of each thread, apart from the shepherd."""
-        return {thread: pid for pid in self.pids if pid != self.shepherd for thread in process_tree.threads(pid)}
+        return {thread: pid for pid in self.pids if pid != self.shepherd for thread in process_info.threads(pid)}
 
     @cached_property
     def statuses(self) -> dict[int, dict[str, str]]:
@@ -75,12 +75,12 @@ class Processes:
         return {
             thread: fields
             for thread, pid in self.threads.items()
-            if (fields := process_tree.status_fields(pid, thread))
+            if (fields := process_info.status_fields(pid, thread))
         }
 
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
-        status = process_tree.status_fields(pid)
+        status = process_info.status_fields(pid)
         return f"Its process {self.isolation.inner_pid(status.get('NSpid', str(pid)))} ({status.get('Name', 'gone')})"
 
     def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
@@ -90,7 +90,7 @@ class Processes:
         for pid in self.pids:
             with suppress(FileNotFoundError, ProcessLookupError):  # a running task changes meanwhile
                 for fd in os.listdir(f"/proc/{pid}/fd"):
-                    if target := process_tree.link_target(pid, f"fd/{fd}"):
+                    if target := process_info.link_target(pid, f"fd/{fd}"):
                         yield Descriptor(pid, int(fd), target)
 
 

@@ -16,7 +16,7 @@ from itertools import groupby
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 
@@ -74,7 +74,7 @@ def _odd_file(one: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCo
 
 
 def _obstacles(task: Processes) -> Iterator[_Obstacle]:
-    stats = {pid: process_tree.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
+    stats = {pid: process_info.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
     # Processes that are exiting have given up their memory, and kcmp would find them all alike.
     stats = {pid: fields for pid, fields in stats.items() if fields and int(fields[_VIRTUAL_SIZE])}
     yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
@@ -85,7 +85,7 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
                 pid,
                 f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {REMEDY_END}",
             )
-        if process_tree.link_target(pid, "exe").startswith(b"/memfd:"):
+        if process_info.link_target(pid, "exe").startswith(b"/memfd:"):
             yield ReasonCode.KERNEL_OBJECT, pid, f"was started from a memfd, which CRIU cannot restore. {REMEDY_END}"
     yield from _files_in_proc(task)
 
@@ -132,5 +132,5 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
 
 def _is_inside(task: Processes, pid: int) -> bool:
     """A zombie is not among the task's living processes, but its parent is."""
-    parent = process_tree.stat_fields(pid)[_PARENT : _PARENT + 1]
+    parent = process_info.stat_fields(pid)[_PARENT : _PARENT + 1]
     return pid in task.threads or any(int(number) in task.pids for number in parent)

@@ -13,7 +13,7 @@ from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.inspection import plain_process
 from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.inspection.open_files import OpenResources
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import plain_process_cgroup, process_info
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.supplements import features
@@ -28,16 +28,16 @@ class PlainProcess(TaskHandle):
     _root: ProcessIdentity
 
     def __init__(self, environment: PodEnvironment, name: str, root: ProcessIdentity) -> None:
-        super().__init__(environment, name, process_tree.freezer_cgroup(root, name), root)
+        super().__init__(environment, name, plain_process_cgroup.freezer_cgroup(root, name), root)
 
     def _isolate(self, spec: TaskSpec) -> int:
         return os.open("/proc/self/ns/net", os.O_RDONLY)
 
     def is_running(self) -> bool:
-        return process_tree.is_alive(self._root)
+        return process_info.is_alive(self._root)
 
     def processes(self) -> list[int]:
-        return process_tree.tree(self._root.pid)
+        return process_info.tree(self._root.pid)
 
     def inspect(self, spec: TaskSpec, *, frozen: bool) -> OpenResources:
         return plain_process.inspect(self._root, spec, self.cgroup.path, frozen)
@@ -70,7 +70,7 @@ class PlainProcess(TaskHandle):
                 if not self.keeper_cgroup.populated():
                     break
                 await asyncio.sleep(0.1)
-        process_tree.dissolve_cgroup(self.cgroup)
+        plain_process_cgroup.dissolve_cgroup(self.cgroup)
         if self.cgroup.populated():
             raise SojournError(f"Processes cannot be let out of the cgroup {self.cgroup.path}.")
 
@@ -85,4 +85,4 @@ class PlainProcess(TaskHandle):
         with suppress(FileNotFoundError, msgspec.DecodeError):  # a power cut spoils the list, and ends them too
             listed = (self.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes()
             for member in msgspec.json.decode(listed, type=list[ProcessIdentity]):
-                process_tree.kill(member)
+                process_info.kill(member)

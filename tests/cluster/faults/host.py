@@ -11,7 +11,7 @@ import pytest
 
 from sojourn.system.cgroups import mounts
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 from sojourn_migrator.messages.keeper import IMAGES, LAZY_PAGE_STORE
 from sojourn_migrator.network import interface_names
 from sojourn_testbed.base.layout import SITE, Layout, address_of
@@ -56,12 +56,12 @@ class Host:
     def kill_criu(self, job):
         def found():
             """The processes that it restores look like it at first, but are not the keeper's children."""
-            pids = process_tree.children(self._lab.keeper_pid(self.name, job))
+            pids = process_info.children(self._lab.keeper_pid(self.name, job))
             return [pid for pid in pids if re.search("swrk|--rpc", read(f"/proc/{pid}/cmdline"))]
 
         for pid in until(found, f"CRIU to run on {self.name}"):
             os.kill(pid, signal.SIGKILL)
-            until(lambda pid=pid: process_tree.stat_fields(pid)[:1] in ([], ["Z"]), "CRIU to die")
+            until(lambda pid=pid: process_info.stat_fields(pid)[:1] in ([], ["Z"]), "CRIU to die")
 
     def corrupt(self, job, dice):
         """One bit of one image. Returns which."""

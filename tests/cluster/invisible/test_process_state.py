@@ -2,7 +2,7 @@
 
 import pytest
 
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 from tests.cluster.faults.host import Host
 from tests.cluster.faults.pausing import paused_at
 from tests.cluster.invisible.harness import CASES, WAYS, Task, assert_refused, assert_unnoticed, moves, programs
@@ -27,7 +27,7 @@ def test_a_dump_spends_no_memory_on_a_reservation(lab):
     with paused_at(
         "dumped", {"source": source}, task.job, lambda: lab.begin("h1", "migrate", task.job, "h2")
     ) as migrate:
-        peaks_kib = [int(process_tree.status_fields(pid)["VmHWM"].split()[0]) for pid in source.processes(task.job)]
+        peaks_kib = [int(process_info.status_fields(pid)["VmHWM"].split()[0]) for pid in source.processes(task.job)]
     assert migrate.wait(60) == 0
     assert max(peaks_kib) < 256 << 10  # CRIU's list of every page would take 4 GiB
     task.finish()

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from sojourn_migrator.linux.ranges import Ranges
-from sojourn_migrator.memory import layout, reading
+from sojourn_migrator.memory import layout, remote_read
 from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
 
 
@@ -72,7 +72,7 @@ def test_reading_leaves_shared_pages_shared():
     with subprocess.Popen(["/usr/bin/python3", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as pair:
         start = int(pair.stdout.readline()) // PAGESIZE * PAGESIZE
         whole = start, start + (16 << 20)
-        assert reading.read_into(pair.pid, [whole], memoryview(bytearray(16 << 20))) == [whole]
+        assert remote_read.read_into(pair.pid, [whole], memoryview(bytearray(16 << 20))) == [whole]
         assert layout.sizes(pair.pid, "smaps_rollup")["Shared_Dirty"] > 16 << 20
 
 

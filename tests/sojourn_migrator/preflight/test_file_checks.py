@@ -71,14 +71,14 @@ async def refusal_codes(folder, statement):
         helper = UserHelper(NOBODY, "h2")
         files = DestinationFiles(helper, "h2", NOBODY.name)
         await helper.start()
-        opened = tuple(open_files.inspect([copy.pid], SPEC).files)
+        opened = tuple(open_files.inspect([copy.pid], SPEC, POD).files)
         infos = await helper.call(StatFiles(opened))
         required = tuple(RequiredFile(file, info, Sharing.SHARED) for file, info in zip(opened, infos, strict=True))
         assert (await files.compare(CompareFiles("0" * 12, required, frozen=True))).reasons == ()
         helper.close()
         os.write(copy.stdin.fileno(), b"\n")
         assert copy.stdout.readline() == b"\n"
-        restored = open_files.inspect([copy.pid], SPEC)
+        restored = open_files.inspect([copy.pid], SPEC, POD)
         return {reason.code for reason in await files.verify(restored, frozenset(restored.kernel_files), b"")}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sojourn_migrator.linux.tracing import Registers
+from sojourn_migrator.linux.remote_syscalls import Registers
 from sojourn_migrator.supplements.process.waits import number_of_restarted
 
 POLL, NANOSLEEP, FUTEX = 7, 35, 202

@@ -21,7 +21,7 @@ from sojourn.rpc import envelope, unix
 from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
-from sojourn_migrator.linux import pam, syscalls
+from sojourn_migrator.linux import account_check, syscalls
 from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, SharingProbe
 from sojourn_migrator.messages.user_helper import (
     AccessDenial,
@@ -142,8 +142,8 @@ async def _check_access(_: None, request: CheckAccess) -> AccessDenial | None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM modules wait for children of their own.
     signal.setitimer(signal.ITIMER_REAL, request.timeout_seconds + 1)
     try:
-        cause = pam.denial_reason(request.user, request.allowed_groups)
-    except pam.AccountCheckError as failure:
+        cause = account_check.denial_reason(request.user, request.allowed_groups)
+    except account_check.AccountCheckError as failure:
         return AccessDenial(str(failure), certain=False)
     return AccessDenial(cause) if cause else None
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sojourn.model.record import Record
-from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.memory import layout
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
@@ -68,7 +68,7 @@ class Areas(Supplement[list[Area]]):
         return any(area.key or area.is_sealed or area.is_locked_on_fault for area in saved)
 
     async def restore(self, task: Stopped, saved: list[Area]) -> None:
-        if not (saved and tracing.SUPPORTED):
+        if not (saved and remote_syscalls.SUPPORTED):
             return
         # CRIU locks an area itself, but not one that it shares with the parent. The kernel reports a failure even for
         # an area that it has locked, if that cannot be read.

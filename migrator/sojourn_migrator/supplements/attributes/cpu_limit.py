@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from sojourn.background import spawn
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree
+from sojourn_migrator.linux import process_info
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
@@ -125,7 +125,7 @@ def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:
     try:
         resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
     except PermissionError:  # without CAP_SYS_RESOURCE, only the same real ids may
-        uid, gid = (int(process_tree.status_fields(pid).get(name, "0").split()[0]) for name in ("Uid", "Gid"))
+        uid, gid = (int(process_info.status_fields(pid).get(name, "0").split()[0]) for name in ("Uid", "Gid"))
         with suppress(PermissionError), _real_ids(uid, gid):
             resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
 
@@ -143,8 +143,8 @@ def _real_ids(uid: int, gid: int) -> Iterator[None]:
 
 
 def _is_traced_by_keeper(pid: int) -> bool:
-    tracer = int(process_tree.status_fields(pid).get("TracerPid", 0))
-    return bool(tracer) and (tracer < FIRST_TASK_PID or process_tree.stat_fields(tracer)[1:2] == [str(os.getpid())])
+    tracer = int(process_info.status_fields(pid).get("TracerPid", 0))
+    return bool(tracer) and (tracer < FIRST_TASK_PID or process_info.stat_fields(tracer)[1:2] == [str(os.getpid())])
 
 
 def _counted_seconds(pid: int) -> float:
@@ -159,4 +159,4 @@ def _limit(pid: int) -> tuple[float, float]:
 
 
 def _started(pid: int) -> list[str]:
-    return process_tree.stat_fields(pid)[_START_TICKS : _START_TICKS + 1]
+    return process_info.stat_fields(pid)[_START_TICKS : _START_TICKS + 1]

@@ -8,7 +8,7 @@ import struct
 
 from sojourn.system.procfs import read
 from sojourn_migrator.criu import image
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Stopped, Supplement
 

@@ -3,7 +3,7 @@
 import errno
 import mmap
 
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Stopped, Supplement
 

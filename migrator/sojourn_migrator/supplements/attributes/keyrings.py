@@ -8,7 +8,7 @@ import re
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.tracing import Syscall, Tracer
+from sojourn_migrator.linux.remote_syscalls import Syscall, Tracer
 from sojourn_migrator.supplements.attributes import calls, probing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 

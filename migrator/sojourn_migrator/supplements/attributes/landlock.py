@@ -18,9 +18,9 @@ from sojourn.errors import SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import privileges, process_tree, syscalls, tracing
-from sojourn_migrator.linux.children import TOOL_ENVIRONMENT
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import privileges, process_info, remote_syscalls, syscalls
+from sojourn_migrator.linux.child_processes import TOOL_ENVIRONMENT
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import REMEDY_END, Refusal
 from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
@@ -39,17 +39,17 @@ class Landlock(Supplement[None]):
         if not _kernel_has_landlock():
             return
         candidates = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
-        if candidates and not tracing.SUPPORTED:
+        if candidates and not remote_syscalls.SUPPORTED:
             raise _unknown(task, task.threads[candidates[0]])
         if task.shepherd is not None:  # a target of the migrator's would give the task a way out of its pod
-            shepherd = process_tree.status_fields(task.shepherd)
+            shepherd = process_info.status_fields(task.shepherd)
             candidates = [thread for thread in candidates if _rights(task.statuses[thread]) == _rights(shepherd)]
         candidates.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
             targets = _Targets(task, stack)
 
-            async def probe(tracer: tracing.Tracer, pid: int, thread: int) -> None:
-                is_unchanged = _rights(process_tree.status_fields(thread)) == _rights(task.statuses[thread])
+            async def probe(tracer: remote_syscalls.Tracer, pid: int, thread: int) -> None:
+                is_unchanged = _rights(process_info.status_fields(thread)) == _rights(task.statuses[thread])
                 if is_unchanged and await tracer.calls([targets.usual(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
@@ -61,7 +61,7 @@ class Landlock(Supplement[None]):
         candidates = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
         if not candidates or not _kernel_has_landlock():
             return
-        if not tracing.SUPPORTED:
+        if not remote_syscalls.SUPPORTED:
             self.look(task)
             return
         with ExitStack() as stack:
@@ -79,7 +79,7 @@ class _Targets:
     def __init__(self, task: Processes, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
         self._made: dict[tuple[int, int], int] = {}
-        self._shepherd = task.shepherd and int(process_tree.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
+        self._shepherd = task.shepherd and int(process_info.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
 
     def usual(self, thread: int) -> Syscall:
         """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""

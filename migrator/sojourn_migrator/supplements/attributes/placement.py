@@ -4,7 +4,7 @@ import re
 
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement

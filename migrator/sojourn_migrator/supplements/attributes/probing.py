@@ -17,11 +17,11 @@ from sojourn.errors import SojournError
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
 
-Probe = Callable[[tracing.Tracer, int, int], Awaitable[None]]  # it gets the process and the thread
+Probe = Callable[[remote_syscalls.Tracer, int, int], Awaitable[None]]  # it gets the process and the thread
 
 _BUDGET_SECONDS = 1.5
 _PAUSE_SECONDS = 0.002
@@ -43,7 +43,7 @@ _FAILING_WITH_EINTR = {"semop": None, "rt_sigtimedwait": 2, "semtimedop": 3, "ep
 
 def visit(threads: dict[int, int], probe: Probe) -> None:
     """Run the probe on each thread, given with its process, that can be stopped unnoticed. This blocks."""
-    if threads and tracing.SUPPORTED:
+    if threads and remote_syscalls.SUPPORTED:
         asyncio.run(_visit(threads, probe))
 
 
@@ -101,7 +101,7 @@ def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
 
 def _is_frozen(pid: int) -> bool:
     """A frozen thread would make no call until it was thawed."""
-    path = process_tree.cgroup_of(pid)
+    path = process_info.cgroup_of(pid)
     return (
         path is None
         or Cgroup(path).read("cgroup.freeze").strip() == "1"
@@ -111,10 +111,10 @@ def _is_frozen(pid: int) -> bool:
 
 async def _stop_for(probe: Probe, pid: int, thread: int) -> None:
     with suppress(OSError, SojournError):  # it has ended, or something else traces it
-        async with tracing.seized(_start, pid, thread) as tracer:
+        async with remote_syscalls.seized(_start, pid, thread) as tracer:
             registers = (await tracer.registers([thread]))[thread]
             repeatable = _NAMES.get(registers.orig_rax) in {*_EPOLL_WAITS, *_FAILING_WITH_EINTR}
-            if repeatable and registers.cs == tracing.CS_64_BIT and registers.rax == -errno.EINTR:
+            if repeatable and registers.cs == remote_syscalls.CS_64_BIT and registers.rax == -errno.EINTR:
                 await tracer.set_registers({thread: registers._replace(rax=ERESTARTNOHAND)})
             if await tracer.can_call(thread):
                 await probe(tracer, pid, thread)

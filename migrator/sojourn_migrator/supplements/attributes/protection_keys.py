@@ -3,7 +3,7 @@
 import errno
 
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement

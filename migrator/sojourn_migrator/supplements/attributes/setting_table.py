@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import io_priority, process_tree, syscalls
+from sojourn_migrator.linux import io_priority, process_info, syscalls
 from sojourn_migrator.supplements.base import Processes
 
 Value = int | bytes
@@ -94,7 +94,7 @@ def _processor_flags() -> frozenset[str]:
 PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = (
     _processor_flags(),
     scheduling_of(0),
-    process_tree.status_fields(os.getpid()),
+    process_info.status_fields(os.getpid()),
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.attributes import calls, setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from signal import SIGTRAP
 
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
@@ -32,7 +32,7 @@ class Status(Supplement[None]):
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
-        usual = process_tree.status_fields(task.shepherd or os.getpid())
+        usual = process_info.status_fields(task.shepherd or os.getpid())
         for thread, fields in task.statuses.items():
             pid = task.threads[thread]
             if "VmSize" not in fields or "VmSize" not in usual:  # one of them is ending
@@ -41,7 +41,7 @@ class Status(Supplement[None]):
                 known_as = " (linear address masking)" if name == "untag_mask" else ""
                 problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
                 raise task.refusal(UNCARRIED, pid, f"{problem} {_STAYS}")
-            if process_tree.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
+            if process_info.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
                 problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
                 raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
             if _has_core_cookie(thread):
@@ -65,7 +65,7 @@ def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
     with suppress(OSError):
         for kind, words in _SHARED_BY_THREADS.items():
             # A thread that is ending has given up both, but its memory before them.
-            if syscalls.kcmp(pid, thread, kind) and process_tree.has_memory(pid) and process_tree.has_memory(thread):
+            if syscalls.kcmp(pid, thread, kind) and process_info.has_memory(pid) and process_info.has_memory(thread):
                 return words
         for name in _NAMESPACES if privileged else ():
             if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):

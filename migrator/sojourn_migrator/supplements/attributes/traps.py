@@ -2,8 +2,8 @@
 
 from signal import SIGTRAP
 
-from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
@@ -34,7 +34,7 @@ class Traps(Supplement[dict[int, bytes]]):
 
 
 def _ignoring(task: Processes) -> list[int]:
-    found = [pid for pid in task.pids if process_tree.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
+    found = [pid for pid in task.pids if process_info.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
     for pid in found:
         calls.require_x86(task, pid, "ignores SIGTRAP")
     return found

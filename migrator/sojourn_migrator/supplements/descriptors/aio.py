@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import tracing
+from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
@@ -34,7 +34,7 @@ class AioRequests(Supplement[None]):
     saved_as = type(None)
 
     def look(self, task: Processes) -> None:
-        for pid, _, _ in () if tracing.SUPPORTED else _rings(task):
+        for pid, _, _ in () if remote_syscalls.SUPPORTED else _rings(task):
             raise task.refusal(UNCARRIED, pid, f"uses kernel AIO, which moves only on x86-64. {_ONCE_DESTROYED}")
 
     async def save(self, task: Stopped) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import within
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import file_watches, process_tree, syscalls
+from sojourn_migrator.linux import file_watches, process_info, syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
@@ -166,7 +166,7 @@ class _Check:
         if pid == -1 or pid in self._task.pids:  # -1 is a process that has been reaped
             return None
         # Its child may be a zombie, or newer than the list.
-        parent = process_tree.stat_fields(pid)[1:2]
+        parent = process_info.stat_fields(pid)[1:2]
         is_inside = pid and (not parent or int(parent[0]) in self._task.pids)
         return None if is_inside else "a pidfd of a process outside the task"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sojourn.errors import SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
 

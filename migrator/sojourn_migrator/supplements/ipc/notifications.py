@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.refusal import TRANSIENT, display_path
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
@@ -39,12 +39,12 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
     kind, number, pid = map(int, status.groups())
     own = next((one.fd for one in descriptors if one.pid == pid), None)
     subject = f"awaits a message in {display_path(descriptors[0].target)} with mq_notify"
-    if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not tracing.SUPPORTED:
+    if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not remote_syscalls.SUPPORTED:
         problem = f"{subject}, which can be saved only on x86-64, and not with SIGEV_THREAD or a signal of job control."
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")
-    if process_tree.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
+    if process_info.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
         problem = f"{subject}, and has the same signal pending. The task can move once it has taken that."
-        raise task.refusal(CODE if process_tree.has_signal(masks, number, "SigBlk") else TRANSIENT, pid, problem)
+        raise task.refusal(CODE if process_info.has_signal(masks, number, "SigBlk") else TRANSIENT, pid, problem)
     return Request(pid, own, kind, number)
 
 

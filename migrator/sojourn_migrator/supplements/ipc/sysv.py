@@ -14,7 +14,7 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.system.libc import X86_64, checked, libc, syscall
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree, syscalls, tracing
+from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
@@ -127,7 +127,7 @@ async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None
     for segment in segments:
         if (pid := segment.last_user) and pid not in task.pids:
             gone.append((pid, partial(remaking.visit, segment)))
-        elif pid and tracing.SUPPORTED and await task.tracer.can_call(pid):
+        elif pid and remote_syscalls.SUPPORTED and await task.tracer.can_call(pid):
             address = await task.tracer.call(pid, "shmat", segment.id, 0, objects.SHM_RDONLY)
             if address > 0:
                 await task.tracer.call(pid, "shmdt", address)
@@ -177,7 +177,7 @@ def _holders(task: Processes) -> list[int]:
 
 def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int]) -> None:
     read_only = task.spec.user.uid and task.isolation.has_own_ipc and any(not about.mode & 0o200 for about in operated)
-    if holders and (read_only or not tracing.SUPPORTED):
+    if holders and (read_only or not remote_syscalls.SUPPORTED):
         raise _unreadable(task, holders[0])
     if len(holders) * sum(about.count for about in operated) > MAX_PAIRS:
         raise _too_much(f"Its processes and the SysV semaphores that they may hold make over {MAX_PAIRS} pairs.")
@@ -225,12 +225,12 @@ def _check_plain(task: Processes, state: State) -> None:
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     for kind, one, users in uses:
         for pid in {*users} & {*task.pids}:
-            process = process_tree.identify(pid)
+            process = process_info.identify(pid)
             if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
                 raise _of_the_host(task, pid, kind)
     kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}
     waits = {str(X86_64[name]): kind for name, kind in kinds.items()}
-    for thread, pid in task.threads.items() if tracing.SUPPORTED else ():
+    for thread, pid in task.threads.items() if remote_syscalls.SUPPORTED else ():
         number = read(f"/proc/{pid}/task/{thread}/syscall").partition(" ")[0]
         if number in waits:
             raise _of_the_host(task, pid, waits[number])

@@ -7,8 +7,8 @@ if nothing had happened: `alarm(1); pause();` would wait for ever. So the thread
 import os
 
 from sojourn.system.libc import X86_64
-from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import CS_64_BIT, SYSCALL_INSTRUCTION, Registers, Syscall
+from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import CS_64_BIT, SYSCALL_INSTRUCTION, Registers, Syscall
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
@@ -24,8 +24,8 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
     saved_as = dict[int, Registers]
 
     def look(self, task: Processes) -> None:
-        for pid in task.pids if tracing.SUPPORTED else ():
-            if (fields := process_tree.stat_fields(pid)) and 0 < int(fields[_STACK_FIELD]) < 1 << 32:
+        for pid in task.pids if remote_syscalls.SUPPORTED else ():
+            if (fields := process_info.stat_fields(pid)) and 0 < int(fields[_STACK_FIELD]) < 1 << 32:
                 raise task.refusal(UNCARRIED, pid, _IS_32_BITS)
 
     async def save(self, task: Stopped) -> dict[int, Registers] | None:
@@ -33,7 +33,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
         for thread in await task.tracer.using_user_dispatch(list(task.threads) or task.pids):
             problem = "has its system calls turned into signals (syscall user dispatch), as Wine does."
             raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} Start it with --pin.")
-        if not tracing.SUPPORTED:
+        if not remote_syscalls.SUPPORTED:
             return None
         everyone = await task.tracer.registers(task.threads)
         for thread, found in everyone.items():

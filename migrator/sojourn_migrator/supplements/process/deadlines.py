@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import Clocks
@@ -70,7 +70,7 @@ async def _function_of(thread: int) -> str | None:
     while time.monotonic() < limit:
         # This file is read first, since that waits until the scheduler has really put a sleeping thread aside.
         if not read(f"/proc/{thread}/syscall").startswith("running"):
-            function, state = read(f"/proc/{thread}/wchan"), process_tree.stat_fields(thread)[:1]
+            function, state = read(f"/proc/{thread}/wchan"), process_info.stat_fields(thread)[:1]
             if state == ["t"]:
                 return None
             if state == ["S"] and function != "0":

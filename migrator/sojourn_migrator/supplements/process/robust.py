@@ -10,8 +10,8 @@ import struct
 from contextlib import suppress
 
 from sojourn.system.libc import syscall
-from sojourn_migrator.linux import tracing
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
@@ -40,7 +40,7 @@ class RobustLists(Supplement[dict[int, int]]):
 
 def _heads(task: Processes) -> dict[int, int]:
     found = {}
-    for thread in task.threads if tracing.SUPPORTED else ():
+    for thread in task.threads if remote_syscalls.SUPPORTED else ():
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
         with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
             syscall("get_robust_list", thread, ctypes.addressof(head), ctypes.addressof(size))

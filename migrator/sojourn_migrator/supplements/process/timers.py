@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import (
@@ -89,7 +89,7 @@ class SignalTimers(Supplement[list[Timer]]):
 
 
 def _timers(task: Processes) -> Iterator[Timer]:
-    for pid in set(task.threads.values()) if tracing.SUPPORTED else ():
+    for pid in set(task.threads.values()) if remote_syscalls.SUPPORTED else ():
         yield Timer(pid, None, signal.SIGALRM, pid, MONOTONIC)
         for number, signal_number, receiver, clock in _TIMER.findall(read(f"/proc/{pid}/timers")):
             if not counts_cpu_time(int(clock)):
@@ -106,8 +106,8 @@ async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]
 
 
 def _is_pending(timer: Timer) -> bool:
-    status = process_tree.status_fields(timer.receiver)
-    return 0 < timer.signal <= signal.SIGRTMAX and process_tree.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
+    status = process_info.status_fields(timer.receiver)
+    return 0 < timer.signal <= signal.SIGRTMAX and process_info.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
 
 
 async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from sojourn.system.libc import GENERIC, X86_64
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import syscalls, tracing
-from sojourn_migrator.linux.tracing import SYSCALL_INSTRUCTION, Registers, Syscall
+from sojourn_migrator.linux import remote_syscalls, syscalls
+from sojourn_migrator.linux.remote_syscalls import SYSCALL_INSTRUCTION, Registers, Syscall
 from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
@@ -45,7 +45,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         for pid, number, arguments in _blocked_calls(task):
             if not _uses_restart_block(number, arguments):
                 continue
-            if not tracing.SUPPORTED:
+            if not remote_syscalls.SUPPORTED:
                 problem = f"is in a timed wait, which a move would cut short on {platform.machine()}."
                 raise task.refusal(UNCARRIED, pid, f"{problem} Move it while it computes.")
             if number == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(arguments[0]).value):
@@ -54,7 +54,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         return clause
 
     async def save(self, task: Stopped) -> dict[int, Wait] | None:
-        if not tracing.SUPPORTED or not (waiting := await _waiting(task)):
+        if not remote_syscalls.SUPPORTED or not (waiting := await _waiting(task)):
             return None
         probe = Probe(task)
         if restarted := [thread for thread, registers in waiting.items() if registers.orig_rax == RESTART_SYSCALL]:
@@ -90,7 +90,7 @@ def _blocked_calls(task: Processes) -> Iterator[tuple[int, int, list[int]]]:
     """Yield the process, number and arguments of each call that a thread sleeps in."""
     for thread, pid in task.threads.items():
         if len(words := read(f"/proc/{thread}/syscall").split()) > 6:
-            number = int(words[0]) if tracing.SUPPORTED else _GENERIC_NUMBERS.get(int(words[0]), -1)
+            number = int(words[0]) if remote_syscalls.SUPPORTED else _GENERIC_NUMBERS.get(int(words[0]), -1)
             yield pid, number, [int(word, 16) for word in words[1:7]]
 
 

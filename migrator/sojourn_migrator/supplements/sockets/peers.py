@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux import tracing
+from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
@@ -118,7 +118,7 @@ class UnixPeers(Supplement[Saved]):
     async def restore(self, task: Stopped, saved: Saved) -> None:
         self._made.close()
         for one in saved.listeners:
-            if one.credentials.pid == one.place.pid and tracing.SUPPORTED:
+            if one.credentials.pid == one.place.pid and remote_syscalls.SUPPORTED:
                 await task.tracer.call(one.place.pid, "listen", one.place.fd, one.backlog)
             elif not os.path.exists(f"/proc/{one.credentials.pid}"):
                 with handles.borrowed(one.place) as handle:

@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
@@ -85,7 +85,7 @@ def _survey(task: Processes) -> Saved:
     relevant = [one for one in task.descriptors if is_master(one) or os.fsdecode(one.target) == _OWN_TERMINAL]
     if not relevant or not task.isolation.has_own_terminals:  # a plain process with a terminal is refused for that
         return Saved([], False)
-    stats = {pid: fields for pid in task.pids if (fields := process_tree.stat_fields(pid))}
+    stats = {pid: fields for pid in task.pids if (fields := process_info.stat_fields(pid))}
     # CRIU gives a leader its terminal by itself, but too late for the leader to open /dev/tty.
     openers = {one.pid for one in relevant if not is_master(one)}
     early = (fields for pid, fields in stats.items() if int(fields[_SESSION]) != pid or pid in openers)

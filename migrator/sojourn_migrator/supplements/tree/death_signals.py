@@ -5,8 +5,8 @@ Only the child itself can say whether it has asked for such a signal, so this is
 """
 
 from sojourn.model.reasons import ReasonCode
-from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 _PR_GET_PDEATHSIG = 2
@@ -17,8 +17,10 @@ class DeathSignals(Supplement[None]):
     saved_as = type(None)
 
     async def save(self, task: Stopped) -> None:
-        later_threads = ((thread, pid) for thread, pid in task.threads.items() if thread != pid and tracing.SUPPORTED)
-        children = {child for thread, pid in later_threads for child in process_tree.children_of_thread(pid, thread)}
+        later_threads = (
+            (thread, pid) for thread, pid in task.threads.items() if thread != pid and remote_syscalls.SUPPORTED
+        )
+        children = {child for thread, pid in later_threads for child in process_info.children_of_thread(pid, thread)}
         signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}
         await task.tracer.require(
             (

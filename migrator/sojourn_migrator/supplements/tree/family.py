@@ -6,8 +6,8 @@ import time
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.criu import image
-from sojourn_migrator.linux import process_tree, tracing
-from sojourn_migrator.linux.tracing import Syscall
+from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import TRANSIENT, Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
@@ -71,8 +71,8 @@ class Family(Supplement[State]):
 def _members(task: Processes) -> list[Member]:
     """Return the task's processes, including zombies, with each parent before its children."""
     found: dict[int, Member] = {}
-    for pid in process_tree.tree(task.shepherd or task.pids[0]):
-        if (fields := process_tree.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
+    for pid in process_info.tree(task.shepherd or task.pids[0]):
+        if (fields := process_info.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
             is_zombie = fields[0] == "Z" and fields[17] == "1"  # or only its first thread has ended
             parent, group, session = map(int, fields[1:4])
             found[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))
@@ -84,7 +84,7 @@ def _members(task: Processes) -> list[Member]:
 def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
     shape = Shape(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
     obstacles = [*shape.obstacles(), *shared_objects.obstacles(task, members, shape)]
-    obstacles += () if tracing.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
+    obstacles += () if remote_syscalls.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
     obstacles += shared_objects.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer
     return shape.plan, obstacles
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cmp_to_key, partial
 from itertools import pairwise
 
-from sojourn_migrator.linux import process_tree, syscalls
+from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Shape
 
@@ -13,28 +13,28 @@ from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Shape
 def obstacles(task: Processes, members: list[Member], shape: Shape) -> Iterator[Obstacle]:
     living = [member.pid for member in members if not member.is_zombie]
     for member in shape.adopted:
-        if not syscalls.kcmp(member.pid, member.parent, syscalls.KCMP_FILES) and process_tree.has_memory(member.pid):
+        if not syscalls.kcmp(member.pid, member.parent, syscalls.KCMP_FILES) and process_info.has_memory(member.pid):
             yield Obstacle(member.pid, "shares its table of descriptors (CLONE_FILES) with a parent in another session")
     syscalls.unshare(syscalls.CLONE_SYSVSEM)  # which leaves this thread with no list of adjustments, to compare with
     with_lists = [pid for pid in living if syscalls.kcmp(pid, threading.get_native_id(), syscalls.KCMP_SYSVSEM)]
     for one, other in pairwise(sorted(with_lists, key=cmp_to_key(partial(syscalls.kcmp, kind=syscalls.KCMP_SYSVSEM)))):
         if (
             not syscalls.kcmp(one, other, syscalls.KCMP_SYSVSEM)
-            and process_tree.has_memory(one)
-            and process_tree.has_memory(other)
+            and process_info.has_memory(one)
+            and process_info.has_memory(other)
         ):
             yield Obstacle(other, "shares its SEM_UNDO with another process (CLONE_SYSVSEM)")
     for thread, pid in task.threads.items():
         if (
             thread != pid
             and syscalls.kcmp(thread, pid, syscalls.KCMP_SYSVSEM)
-            and process_tree.has_memory(thread)
-            and process_tree.has_memory(pid)
+            and process_info.has_memory(thread)
+            and process_info.has_memory(pid)
         ):
             yield Obstacle(pid, "has a thread with SEM_UNDO of its own")
     for pid, kind in ((pid, kind) for pid in living for kind in ("pid", "time") if not task.spec.user.uid):
-        own, for_children = (process_tree.link_target(pid, f"ns/{name}") for name in (kind, f"{kind}_for_children"))
-        if own != for_children and process_tree.has_memory(pid):  # a PID namespace has no link before its first process
+        own, for_children = (process_info.link_target(pid, f"ns/{name}") for name in (kind, f"{kind}_for_children"))
+        if own != for_children and process_info.has_memory(pid):  # a PID namespace has no link before its first process
             yield Obstacle(pid, f"has made a {kind} namespace for its children")
 
 
@@ -46,4 +46,4 @@ def traced_threads(task: Processes) -> Iterator[Obstacle]:
 
 
 def _is_traced(thread: int) -> bool:
-    return process_tree.status_fields(thread).get("TracerPid", "0") != "0"
+    return process_info.status_fields(thread).get("TracerPid", "0") != "0"

@@ -10,7 +10,7 @@ from signal import SIGCHLD
 
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
-from sojourn_migrator.linux import process_tree, tracing
+from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
@@ -29,8 +29,8 @@ class Stops(Supplement[list[Stop]]):
 
     def look(self, task: Processes) -> str | None:
         for pid in task.pids:
-            if (fields := process_tree.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
-                if not tracing.SUPPORTED:
+            if (fields := process_info.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
+                if not remote_syscalls.SUPPORTED:
                     problem = "is stopped, which only on x86-64 can be restored without its parent noticing."
                     raise task.refusal(
                         ReasonCode.FAMILY, pid, f"{problem} The task can move once that process goes on."
@@ -39,9 +39,9 @@ class Stops(Supplement[list[Stop]]):
         return None
 
     async def save(self, task: Stopped) -> list[Stop] | None:
-        pids, stops = [pid for pid in task.pids if pid != task.shepherd and tracing.SUPPORTED], []
+        pids, stops = [pid for pid in task.pids if pid != task.shepherd and remote_syscalls.SUPPORTED], []
         for pid, number in (await task.tracer.stop_signals(pids)).items():
-            fields = process_tree.stat_fields(pid)  # its exit code is the signal until `wait` has reported the stop
+            fields = process_info.stat_fields(pid)  # its exit code is the signal until `wait` has reported the stop
             parent = _parent(task, fields)
             if parent is None or await task.tracer.can_call(parent):
                 stops.append(Stop(pid, number, parent, reported=fields[49] == "0"))
@@ -53,7 +53,7 @@ class Stops(Supplement[list[Stop]]):
     async def restore(self, task: Stopped, saved: list[Stop]) -> None:
         unsignalled = {stop.parent for stop in saved if stop.parent and not _has_sigchld(stop.parent)}
         for stop in saved:
-            await task.tracer.stop(process_tree.threads(stop.pid), stop.signal)
+            await task.tracer.stop(process_info.threads(stop.pid), stop.signal)
             if stop.parent and stop.reported:
                 await task.tracer.call(stop.parent, "wait4", stop.pid, 0, os.WUNTRACED | os.WNOHANG)
         for parent in filter(_has_sigchld, unsignalled):
@@ -66,4 +66,4 @@ def _parent(task: Processes, fields: list[str]) -> int | None:
 
 
 def _has_sigchld(pid: int) -> bool:
-    return process_tree.has_signal(process_tree.status_fields(pid), SIGCHLD, "ShdPnd")
+    return process_info.has_signal(process_info.status_fields(pid), SIGCHLD, "ShdPnd")

@@ -14,9 +14,9 @@ from sojourn.messages.reports import HeartbeatReply
 from sojourn.model.hosts import Roster
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskState
-from tests.sojourn.protocol.simulation.machines import Program
-from tests.sojourn.protocol.simulation.restarts import Restarts
-from tests.sojourn.protocol.simulation.scheduler import Wait
+from tests.simulation.machines import Program
+from tests.simulation.restarts import Restarts
+from tests.simulation.scheduler import Wait
 
 CONFIG = Config(local=LocalSection("balancer"))
 DELIVERY_SECONDS = 3.0

@@ -8,9 +8,9 @@ from sojourn.protocol import Verdict, destination, source
 from sojourn_migrator.lifecycle import fencing
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.fencing import Do, Phase
-from tests.sojourn.protocol.simulation import checkpoints
-from tests.sojourn.protocol.simulation.keeper import Pod
-from tests.sojourn.protocol.simulation.scheduler import Wait
+from tests.simulation import checkpoints
+from tests.simulation.keeper import Pod
+from tests.simulation.scheduler import Wait
 
 
 def copy_of(task):

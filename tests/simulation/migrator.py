@@ -11,14 +11,14 @@ from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, destination, source
 from sojourn.protocol.signals import cause_to_abort
 from sojourn_migrator.lifecycle import task as lifecycle
-from tests.sojourn.protocol.simulation import checkpoints
-from tests.sojourn.protocol.simulation.fencing import Fencing
-from tests.sojourn.protocol.simulation.incoming import IncomingMove
-from tests.sojourn.protocol.simulation.keeper import Pod
-from tests.sojourn.protocol.simulation.machines import Program
-from tests.sojourn.protocol.simulation.outgoing import TROUBLE, OutgoingMove
-from tests.sojourn.protocol.simulation.scheduler import Wait
-from tests.sojourn.protocol.simulation.tasks import Entry, Tasks
+from tests.simulation import checkpoints
+from tests.simulation.fencing import Fencing
+from tests.simulation.incoming import IncomingMove
+from tests.simulation.keeper import Pod
+from tests.simulation.machines import Program
+from tests.simulation.outgoing import TROUBLE, OutgoingMove
+from tests.simulation.scheduler import Wait
+from tests.simulation.tasks import Entry, Tasks
 
 REPORT_SECONDS = 2.0
 

@@ -9,13 +9,13 @@ from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.tasks.record import TaskRecord
-from tests.sojourn.protocol.simulation import keeper
-from tests.sojourn.protocol.simulation.balancer import Balancer
-from tests.sojourn.protocol.simulation.judge import Judge, Violation, require
-from tests.sojourn.protocol.simulation.machines import Machine
-from tests.sojourn.protocol.simulation.migrator import Migrator
-from tests.sojourn.protocol.simulation.scheduler import Scheduler
-from tests.sojourn.protocol.simulation.users import Users
+from tests.simulation import keeper
+from tests.simulation.balancer import Balancer
+from tests.simulation.judge import Judge, Violation, require
+from tests.simulation.machines import Machine
+from tests.simulation.migrator import Migrator
+from tests.simulation.scheduler import Scheduler
+from tests.simulation.users import Users
 
 TROUBLED_SECONDS = 60
 HEALING_SECONDS = 180  # the longest fault takes 60, and so may a step that began in it

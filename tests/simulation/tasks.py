@@ -12,8 +12,8 @@ from sojourn_migrator.messages.keeper import ExitRecord
 from sojourn_migrator.tasks.manager import ENDED
 from sojourn_migrator.tasks.record import TaskRecord
 from sojourn_migrator.tasks.task import DOUBT_SECONDS
-from tests.sojourn.protocol.simulation.keeper import Pod
-from tests.sojourn.protocol.simulation.scheduler import Flag, Lock, Wait
+from tests.simulation.keeper import Pod
+from tests.simulation.scheduler import Flag, Lock, Wait
 
 VACATE_SECONDS, FIRST_LEASE_SECONDS, STAGED_SECONDS = 5.0, 5.0, 20.0
 

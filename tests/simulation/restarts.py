@@ -8,7 +8,7 @@ from sojourn.balancer.state import lost_tasks
 from sojourn.errors import SojournError
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.tasks import TaskInfo, TaskState
-from tests.sojourn.protocol.simulation.scheduler import Wait
+from tests.simulation.scheduler import Wait
 
 
 class Restarts:

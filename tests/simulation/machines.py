@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from sojourn.errors import ErrorKind, SojournError
-from tests.sojourn.protocol.simulation.scheduler import Crash, Daemon, Flag, Wait
+from tests.simulation.scheduler import Crash, Daemon, Flag, Wait
 
 MOST_DRIFT = 0.002  # NTP gives up at a quarter of this
 

@@ -8,7 +8,7 @@ from sojourn_migrator.lifecycle import checkpoint
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.checkpoint import Do, Phase
 from sojourn_migrator.tasks.record import TaskRecord
-from tests.sojourn.protocol.simulation.keeper import Pod
+from tests.simulation.keeper import Pod
 
 
 async def save(migrator, task, stop):

@@ -5,8 +5,8 @@ import itertools
 import sys
 from collections import Counter
 
-from tests.sojourn.protocol.simulation.judge import Violation
-from tests.sojourn.protocol.simulation.world import World
+from tests.simulation.judge import Violation
+from tests.simulation.world import World
 
 
 def main():

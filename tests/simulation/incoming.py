@@ -3,10 +3,10 @@
 from sojourn.errors import SojournError
 from sojourn.protocol import destination
 from sojourn.protocol.destination import Do, Phase
-from tests.sojourn.protocol.simulation.keeper import Pod
-from tests.sojourn.protocol.simulation.outgoing import TROUBLE
-from tests.sojourn.protocol.simulation.scheduler import Lock, Wait
-from tests.sojourn.protocol.simulation.tasks import Entry
+from tests.simulation.keeper import Pod
+from tests.simulation.outgoing import TROUBLE
+from tests.simulation.scheduler import Lock, Wait
+from tests.simulation.tasks import Entry
 
 PATIENCE_SECONDS, INQUIRY_SECONDS = 20.0, 2.0
 

@@ -10,9 +10,9 @@ from sojourn.model.reasons import Reason
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from sojourn_migrator.lifecycle import task as lifecycle
-from tests.sojourn.protocol.simulation.keeper import Pod
-from tests.sojourn.protocol.simulation.scheduler import Wait
-from tests.sojourn.protocol.simulation.tasks import Entry, Operation
+from tests.simulation.keeper import Pod
+from tests.simulation.scheduler import Wait
+from tests.simulation.tasks import Entry, Operation
 
 ANSWER_SECONDS = 5.0
 TROUBLE = (Reason("failed", "Something went wrong."),)

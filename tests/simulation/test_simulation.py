@@ -16,8 +16,8 @@ from sojourn.balancer.state.leases import Leases
 from sojourn.model.moves import RESTORE_MODE, MoveOutcome
 from sojourn.protocol import destination, signals, source
 from sojourn_migrator.lifecycle import checkpoint, fencing, task
-from tests.sojourn.protocol.simulation.judge import Violation
-from tests.sojourn.protocol.simulation.world import World
+from tests.simulation.judge import Violation
+from tests.simulation.world import World
 
 QUICK_SEEDS, SEARCHED_SEEDS = range(200), range(2000)
 ONE_COPY = "One copy runs|Silence is not death|The epoch rises|A task ends only with its host"
@@ -124,8 +124,8 @@ def test_it_is_caught_if_the_product_loses(safeguard, monkeypatch):
 def test_a_seed_tells_the_same_story_in_any_process():
     story = []
     World(5, story.append).play()
-    command = [sys.executable, "-m", "tests.sojourn.protocol.simulation", "--seed", "5"]
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "5"]
     environment = os.environ | {"PYTHONHASHSEED": "1"}
-    told = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, check=True)
+    told = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, check=True)
     assert told.stdout.decode().splitlines() == story
     assert len(story) > 100
