@@ -15,9 +15,7 @@ from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.messages import commands, task_requests
-from sojourn.messages.orders import (
-    CheckAccess,
-)
+from sojourn.messages.orders import CheckAccess
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import User
 from sojourn.rpc import envelope

@@ -125,7 +125,8 @@ class CheckpointTransfer(Transfer):
         reasons, wanted = list(comparison.reasons), comparison.to_copy | comparison.undecided
         for need in manifest.files:
             if need.file.path in wanted and need.file.path not in manifest.stored:
-                problem = f"{need.process_label} reads {display_path(need.file.path)}, which is not as it was, nor in the checkpoint."
+                what = f"{need.process_label} reads {display_path(need.file.path)}"
+                problem = f"{what}, which is not as it was, nor in the checkpoint."
                 reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was."))
         if reasons:
             raise Refusal(reasons)

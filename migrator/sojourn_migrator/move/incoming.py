@@ -328,7 +328,4 @@ class IncomingMove:
         if not (isinstance(error, SojournError) and error.kind is ErrorKind.CRIU) or self._task is None:
             return Reason(ReasonCode.FAILED, f"{text} (on {self._all.context.tasks.host}).")
         path = self._task.handle.save_criu_log(self._task.spec.user.uid)
-        return Reason(
-            ReasonCode.CRIU,
-            f"{text}. Its log is {path} on {self._all.context.tasks.host}.",
-        )
+        return Reason(ReasonCode.CRIU, f"{text}. Its log is {path} on {self._all.context.tasks.host}.")

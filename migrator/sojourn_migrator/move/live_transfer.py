@@ -34,13 +34,7 @@ from sojourn_migrator.tasks.task import Task
 
 class LiveTransfer(Transfer):
     def __init__(
-        self,
-        info: MoveInfo,
-        task: Task,
-        context: MoveContext,
-        stats: MoveStats,
-        options: MoveOptions,
-        move_locks: bool,
+        self, info: MoveInfo, task: Task, context: MoveContext, stats: MoveStats, options: MoveOptions, move_locks: bool
     ) -> None:
         super().__init__(info, context.transport, context.vacate_deadline)
         environment, self._host_properties = context.tasks.environment, context.checks.properties

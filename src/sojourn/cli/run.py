@@ -47,13 +47,7 @@ def _interval(text: str) -> float:
 @click.option("--restart", is_flag=True, help="Continue elsewhere if the host is lost, or preemption kills the job.")
 @click.option("--copy-in", metavar="PATH", multiple=True, help="Copy this file or folder into the job's /tmp first.")
 @click.option(
-    "-n",
-    "--tasks",
-    "count",
-    metavar="N",
-    default=1,
-    type=click.IntRange(1, limits.MAX_BATCH),
-    help="Start N tasks.",
+    "-n", "--tasks", "count", metavar="N", default=1, type=click.IntRange(1, limits.MAX_BATCH), help="Start N tasks."
 )
 @click.option(
     "--tty/--no-tty", "-t/-T", default=None, help="Give the job a terminal; by default, if you are using one."

@@ -12,6 +12,7 @@ import pytest
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.inspection import open_files
+from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages.files import Sharing
 from sojourn_migrator.messages.migration import CompareFiles, RequiredFile
