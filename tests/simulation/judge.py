@@ -149,6 +149,8 @@ class Judge:
                 life = self.lives[pod.task]
                 if pod.count != life.count or life.pod is not pod:
                     raise Violation(f"One copy runs: {pod.name} runs, though {life.pod.name} has")
+                if (record := pod.machine.disk["tasks"].get(pod.name)) and record.stopped:
+                    raise Violation(f"A stopped task stays so: {pod.name} runs")
                 if life.last_word and life.last_word.action is SignalAction.SUSPEND:
                     raise Violation(f"A suspended task stays so: {pod.name} runs")
                 life.count = pod.count = pod.count + 1

@@ -165,7 +165,7 @@ class Migrator(Program):
         )
         asked_at = self.machine.monotonic()
         receipt = await self.ask("balancer", REPORT_SECONDS, "report", self.name, report)
-        self.machine.disk["roster"] = {"version": receipt.roster_version, "barred": receipt.roster.barred}
+        self.machine.disk["roster"] = {"version": receipt.roster_version, "barred": receipt.roster.blocked}
         self._fencing.learn(receipt, asked_at)
         for task_id, epoch in receipt.superseded:
             tasks.supersede(task_id, epoch)
