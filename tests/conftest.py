@@ -12,7 +12,8 @@ MARKERS = {
 MARKED = {
     "root": (
         "cluster/",
-        "sojourn/packets/test_ledger.py::test_a_file_that_is_not_this_users_ledger_is_refused_and_left_alone",
+        "sojourn/packets/test_ledger.py::test_a_file_that_is_not_this_users_ledger_is_refused_and_left_alone"
+        "[<lambda>-belongs to another user]",
         "sojourn_migrator/admin/test_criu_bundle.py",
         "sojourn_migrator/admin/test_criu_selftest.py",
         "sojourn_migrator/criu/test_cpuinfo.py",
@@ -21,6 +22,9 @@ MARKED = {
         "sojourn_migrator/network/test_short_cuts.py",
         "sojourn_migrator/preflight/test_file_checks.py",
         "sojourn_migrator/stream/test_stream.py",
+        "sojourn_migrator/stream/test_tcp_connection.py::test_a_file_arrives_and_cannot_be_read_on_the_way",
+        "sojourn_migrator/stream/test_tcp_connection.py::test_one_changed_bit_ends_the_move",
+        "sojourn_migrator/stream/test_tcp_connection.py::test_without_the_key_nothing_is_stored",
         "sojourn_monitor/test_sampler.py",
         "sojourn_testbed/test_testbed.py",
         "sojourn_testbed/test_wheel.py",

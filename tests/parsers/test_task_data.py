@@ -120,6 +120,7 @@ def some_piece(dice):
     return replace(piece, **{name: value for name, value in changes.items() if hasattr(piece, name)})
 
 
+@pytest.mark.root  # It needs CRIU's protobuf modules.
 @seeded(50)
 def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folder, dice):
     pod, victim = emptied(folder / "deep/er/pod"), emptied(folder / "deep/er/outside") / "victim"
@@ -182,6 +183,7 @@ def test_a_checkpoint_is_read_whole_or_refused_by_name(folder, dice):
         outcome(read_with_a_right_digest, dice.damaged(data[: -archive.DIGEST_BYTES]), words)
 
 
+@pytest.mark.root  # It needs CRIU's protobuf modules.
 @seeded(40)
 def test_a_pagemap(dice):
     criu = installation.chosen()
