@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from ipaddress import IPv4Address
 
+import pytest
+
 from sojourn_migrator.network.interface_names import mac_of
 from tests.cluster.faults.host import Host
 from tests.cluster.faults.pausing import paused_at
@@ -113,20 +115,27 @@ def test_a_copy_in_doubt_becomes_a_checkpoint_when_its_destination_is_forgotten(
     counter.finish()
 
 
-def test_a_plain_process_in_doubt_is_left_stopped_when_its_destination_is_forgotten(fresh):
+@pytest.mark.parametrize("doubt_reported", [False, True])
+def test_a_plain_process_in_doubt_is_left_stopped_when_its_destination_is_forgotten(fresh, doubt_reported):
+    """The administrator may run `forget` before or after the source has reported the doubt to the balancer."""
     script = "nohup python3 counter.py plain 0 >/dev/null 2>&1 </dev/null & echo $!"
     pid, record = fresh.sh("h3", "sh", "-c", script, user="user1").stdout.strip(), fresh.shared / "plain"
     until(record.exists, "it to begin")
     with ThreadPoolExecutor() as threads:
         begin = partial(threads.submit, fresh.sh, "h3", "migrate", pid, "h2", expect=None)
         with paused_at("handed-over", {"source": Host(fresh, "h3")}, None, begin) as migrate:
+            before = record.read_text()
             fresh.crash("h2")
-        await_host(fresh, "h2", state="unknown")
-        fresh.sh("h1", "sojourn", "forget", "h2")
+            if not doubt_reported:
+                fresh.sh("h1", "sojourn", "forget", "h2")
+        if doubt_reported:
+            await_host(fresh, "h2", state="unknown")
+            until(lambda: [task["state"] for task in fresh.ask("h1", "sojourn", "ps")] == ["unknown"], "the doubt")
+            fresh.sh("h1", "sojourn", "forget", "h2")
     assert migrate.result().returncode != 0
     until(lambda: fresh.leftovers("h3") == [], "h3 to let it go")
     assert fresh.sh("h3", "ps", "-ostate=", pid).stdout == "T\n"
-    before = record.read_text()
+    assert record.read_text() == before
     fresh.sh("h3", "kill", "-CONT", pid)
     numbers = until(lambda: (text := record.read_text()) != before and text.split(), "it to go on")
     assert numbers == [str(number) for number in range(len(numbers))]
