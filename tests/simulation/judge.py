@@ -41,7 +41,7 @@ class Judge:
     def __init__(self, world):
         self._world, self.lives, self._copies = world, {}, []
         self._asked_to_make_room = set()
-        self._written_off = set()  # The pods of forgotten hosts.
+        self._forgotten, self._written_off = set(), set()  # Hosts, and their pods.
 
     # What the pods and the users tell it.
 
@@ -55,15 +55,20 @@ class Judge:
             require(not (afresh and self._can_run(life.pod)), "One copy runs", pod.name, "joins", life.pod.name)
         if afresh:
             life = self.lives[pod.task] = Life(pod, 0)
+        # A move that the balancer never heard of can end after its source is forgotten. That copy is ended later.
+        if pod.machine.name in self._forgotten or (not afresh and life.pod in self._written_off and life.doomed):
+            self._written_off.add(pod)
         life.pod, life.doomed = pod, False
         life.count = pod.count = 10**9 * self._world.number()
         self._copies.append(pod)
 
     def forgotten(self, host):
         """If the host is only cut off, its copies run on until they are ended. The administrator answers for that."""
+        self._forgotten.add(host)
         self._written_off |= set(self._world.machines[host].pods.values())
 
     def rejoined(self, host):
+        self._forgotten.discard(host)
         alive = [pod.name for pod in self._world.machines[host].pods.values() if pod.alive]
         require(not alive, "A forgotten host ends its pods", host, "joins again with", *alive)
 
