@@ -220,7 +220,7 @@ class Judge:
             return None
         if (known.state, known.host) != (TaskState.RUNNING, pod.machine.name):
             return f"{pod.name} is on {pod.machine.name}, and is shown as {known.state} on {known.host}"
-        for token, notice in life.owed.items():
+        for token, notice in () if pod in self._written_off else life.owed.items():
             if notice.action is SignalAction.CANCEL or (
                 notice.action is SignalAction.SIGNAL and token not in pod.heard
             ):
