@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 import psutil
@@ -44,12 +45,10 @@ class Sampler:
         if now - self._limits_read_at >= _LIMITS_SECONDS:
             self._limits_read_at = now
             self._cpus = self._pods.cpu_capacity()
-            self._memory_is_limited = self._pods.memory_limit_and_free()[0] < float("inf")
+            self._memory_is_limited = self._pods.memory_limit_and_free()[0] < inf
         tasks = tuple(self._tasks())
         memory = psutil.virtual_memory()
-        limit, free = (
-            self._pods.memory_limit_and_free() if self._memory_is_limited else (memory.total, memory.available)
-        )
+        limit, free = self._pods.memory_limit_and_free() if self._memory_is_limited else (inf, inf)
         cpu_pressure = self._pressure(self._host, "cpu")
         return Sample(
             cpus=self._cpus,
@@ -78,9 +77,8 @@ class Sampler:
         used = max(0.0, busy - (self._rate(self._pods, "cpu", self._pods.cpu_seconds()) or 0.0))
         if cpu_pressure is not None and cpu_pressure < _CONTENDED:
             return used
-        others = (
-            cgroups.stat_value(procfs.read("/proc/stat"), "procs_running") - 1
-        )  # The monitor itself is one of them.
+        # The count of running processes includes the monitor itself.
+        others = cgroups.stat_value(procfs.read("/proc/stat"), "procs_running") - 1
         return max(used, others - sum(task.load for task in tasks))
 
     def _cpu_usage(self, group: Cgroup) -> _CpuUsage | None:

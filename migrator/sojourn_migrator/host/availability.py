@@ -34,9 +34,8 @@ class Overrides(Record, frozen=True):
     drained_by: str | None = None  # the name of the user who ran `sojourn drain`
     taken_by: tuple[int, ...] = ()  # the uids of the users who ran `sojourn take`
     active_at: dict[int, float] = field(default_factory=dict)  # the time of each user's last input, by uid
-    settings: HostSettings | None = field(
-        default=None, name="rules"
-    )  # the settings that the balancer last sent for this host
+    # The settings that the balancer last sent for this host.
+    settings: HostSettings | None = field(default=None, name="rules")
 
 
 class Availability:
@@ -196,11 +195,10 @@ class Availability:
 
     async def _is_owner(self, user: User) -> bool:
         for owner in self.settings.owners or ():
-            if (
-                await account_lookup.gid_of(owner[1:]) in (user.gid, *user.groups)
-                if owner[0] == "@"
-                else owner in (user.name, str(user.uid))
-            ):
+            if owner[0] == "@":
+                if await account_lookup.gid_of(owner[1:]) in (user.gid, *user.groups):
+                    return True
+            elif owner in (user.name, str(user.uid)):
                 return True
         return False
 

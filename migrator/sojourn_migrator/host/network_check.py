@@ -48,9 +48,7 @@ class NetworkFindings(Record, frozen=True):
     unreached: tuple[str, ...]  # the hosts that this host's tunnel packets do not reach
     unheard: tuple[str, ...]  # the hosts whose tunnel packets do not reach this host
     outbound: tuple[PortResults, ...] = field(default=(), name="outward")  # each host's ports, as this host finds them
-    inbound: tuple[PortResults, ...] = field(
-        default=(), name="inward"
-    )  # this host's ports, as each other host finds them
+    inbound: tuple[PortResults, ...] = field(default=(), name="inward")  # this host's ports, as the others find them
 
 
 class CheckNetwork(envelope.Call[NetworkFindings], frozen=True):
@@ -107,9 +105,8 @@ class NetworkCheck:
                     unreached += [host] * (await self._remote_count(host, send=False) == their_count)
                     unheard += [host] * (_received_count() == our_count)
             forwarded = await asyncio.to_thread(self._forwards)
-        return NetworkFindings(
-            forwarded, tuple(unreached), tuple(unheard), tuple(outbound), tuple(filter(None, inbound))
-        )
+        answered = tuple(filter(None, inbound))
+        return NetworkFindings(forwarded, tuple(unreached), tuple(unheard), tuple(outbound), answered)
 
     async def try_caller_ports(self, origin: Origin, _: TryPorts) -> PortResults:
         await self._sync_peers()
@@ -220,12 +217,9 @@ def firewall_advice(settings: NetworkSection, *, forwarding: bool) -> str:
     if "DOCKER-USER" in rules and forwarding:
         firewalls.append("Docker")
         commands += [f"iptables -I DOCKER-USER {side} {pods} -j ACCEPT" for side in ("-s", "-d")]
-    if not commands:
-        what = (
-            f"traffic from and to {pods} be forwarded"
-            if forwarding
-            else f"TCP ports {BALANCER_PORT} to {tcp_connection.PORT} through, "
-            f"and UDP port {settings.port}, in fragments too"
-        )
-        return f"Have the firewalls let {what}."
-    return f"The rules of {' and '.join(firewalls)} drop it. Run: {'; '.join(commands)}"
+    if commands:
+        return f"The rules of {' and '.join(firewalls)} drop it. Run: {'; '.join(commands)}"
+    if forwarding:
+        return f"Have the firewalls let traffic from and to {pods} be forwarded."
+    tcp_ports = f"TCP ports {BALANCER_PORT} to {tcp_connection.PORT}"
+    return f"Have the firewalls let {tcp_ports} through, and UDP port {settings.port}, in fragments too."

@@ -58,9 +58,8 @@ class UserAccess:
                 return user_helper.AccessDenial("the balancer has not sent its settings yet", certain=False)
             await asyncio.sleep(0.05)
         try:
-            return await check_access(
-                user_helper.CheckAccess(user, self._availability.settings.allowed_groups, CHECK_SECONDS)
-            )
+            allowed_groups = self._availability.settings.allowed_groups
+            return await check_access(user_helper.CheckAccess(user, allowed_groups, CHECK_SECONDS))
         except (SojournError, OSError) as error:
             no_answer = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
             cause = no_answer if time.monotonic() - began >= CHECK_SECONDS else f"the check failed ({explain(error)})"

@@ -78,14 +78,8 @@ def install(
     our_vxlan = f"udp dport {settings.port} @th,96,4 {SEGMENT_BASE >> 20}"
     gateway = settings.addresses[1]
     prefixes = {"port": PORT_PREFIX, "bridge": BRIDGE_PREFIX, "tunnel": TUNNEL_PREFIX}
-    rules = _RULES.format(
-        network=settings.addresses,
-        gateway=gateway,
-        gateway_mac=mac_of(gateway).hex(":"),
-        ours=our_vxlan,
-        transit=_NO_TRANSIT if no_transit else "",
-        **prefixes,
-    )
+    addresses = {"network": settings.addresses, "gateway": gateway, "gateway_mac": mac_of(gateway).hex(":")}
+    rules = _RULES.format(**prefixes, **addresses, ours=our_vxlan, transit=_NO_TRANSIT if no_transit else "")
     peers = [f"add element {family} sojourn members {{ {peer} }}\n" for peer in members for family in ("ip", "bridge")]
     _nft("".join([_REMOVE, rules, *peers, *(_allow_command(*pod) for pod in pods.items())]))
 

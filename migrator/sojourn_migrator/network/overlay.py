@@ -185,12 +185,12 @@ class Overlay:
         def work() -> None:
             with netlink() as host:
                 before = set(self._addresses.values())
-                ports = self._install_rules()
+                used_bridges = self._install_rules()
                 for address in before - set(self._addresses.values()):
                     with suppress(NetlinkError):
                         host.route("del", dst=f"{address}/32", scope=_LINK_SCOPE)
                 for name, index in _links(interface_names.BRIDGE_PREFIX).items():
-                    if all(port.get("master") != index for port in ports):
+                    if index not in used_bridges:
                         for link in (interface_names.tunnel_of(int(name[-6:], 16)), name):
                             with suppress(NetlinkError):
                                 host.link("del", ifname=link)
@@ -200,20 +200,17 @@ class Overlay:
             if self._addresses.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
                 in_new_thread(work)
 
-    def _install_rules(self) -> list[Any]:
-        """Rebuild the firewall rules from the kernel's list of links, and return the pods' links."""
-        links = complete_dump(lambda host: host.get_links())
-        ports = [link for link in links if link.get("ifname").startswith(interface_names.PORT_PREFIX)]
-        self._addresses = {
-            port.get("ifname"): IPv4Address(port.get("ifalias")) for port in ports if port.get("ifalias")
-        }
+    def _install_rules(self) -> set[int | None]:
+        """Rebuild the firewall rules from the kernel's list of links, and return the indexes of the bridges in use."""
+        links = {link.get("ifname"): link for link in complete_dump(lambda host: host.get_links())}
+        ports = {name: link for name, link in links.items() if name.startswith(interface_names.PORT_PREFIX)}
+        self._addresses = {name: IPv4Address(alias) for name, port in ports.items() if (alias := port.get("ifalias"))}
         firewall.install(self.settings, self._peers, self._addresses, _FORWARDING_WAS_OFF.exists())
         bridges = {index: int(name[-6:], 16) for name, index in _links(interface_names.BRIDGE_PREFIX).items()}
-        self._segments = {
-            port.get("ifname"): bridges[port.get("master")] for port in ports if port.get("master") in bridges
-        }
+        masters = {name: port.get("master") for name, port in ports.items()}
+        self._segments = {name: bridges[master] for name, master in masters.items() if master in bridges}
         self._update_fast_path()
-        return ports
+        return set(masters.values())
 
     def _update_fast_path(self) -> None:
         present = _links(interface_names.PORT_PREFIX)
@@ -244,11 +241,10 @@ class Overlay:
         return socket.if_nametoindex(bridge)
 
     def _make_tunnel(self, host: Any, name: str, segment: int, **more: int) -> int:
-        port, mtu = self.settings.port, self.settings.mtu
+        port = self.settings.port
+        vxlan = {"vxlan_id": segment, "vxlan_port": port, "vxlan_learning": 1}
         try:
-            host.link(
-                "add", ifname=name, kind="vxlan", vxlan_id=segment, vxlan_port=port, vxlan_learning=1, mtu=mtu, **more
-            )
+            host.link("add", ifname=name, kind="vxlan", **vxlan, mtu=self.settings.mtu, **more)
             _disable_ipv6(name)
             host.link("set", index=socket.if_nametoindex(name), state="up")
         except NetlinkError as error:
@@ -284,18 +280,14 @@ class Overlay:
             clashes[f"the name server {server}"] = IPv4Network(server)
         for route in complete_dump(lambda host: host.get_routes(family=socket.AF_INET)):
             # A wider route through a gateway, such as one to 10.0.0.0/8, does not show that this range is in use.
-            if (
-                route.get("oif") not in our_bridges
-                and route["dst_len"]
-                and (route["dst_len"] >= network.prefixlen or not route.get("gateway"))
-            ):
+            is_wider_route = route["dst_len"] < network.prefixlen and route.get("gateway")
+            if route["dst_len"] and not is_wider_route and route.get("oif") not in our_bridges:
                 reached = IPv4Network(f"{route.get('dst')}/{route['dst_len']}")
                 clashes[f"{reached}, which this host reaches without it"] = reached
-        for description in (description for description, other in clashes.items() if other.overlaps(network)):
-            raise SojournError(
-                f"network.range {network} collides with {description}. Choose a range that the site does not use.",
-                ErrorKind.USAGE,
-            )
+        for description, other in clashes.items():
+            if other.overlaps(network):
+                problem = f"network.range {network} collides with {description}."
+                raise SojournError(f"{problem} Choose a range that the site does not use.", ErrorKind.USAGE)
 
 
 def _new_namespace() -> int:
