@@ -6,20 +6,19 @@ The files are found and measured before the job exists, and are read with the ca
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
+from sojourn.model.record import Record
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import MIB, format_size
 
 _MAX_DEPTH = 64
 
 
-@dataclass(frozen=True)
-class CopyInItem:
+class CopyInItem(Record, frozen=True):
     """One file, folder or symbolic link that is to be copied into a pod."""
 
     source: bytes | None  # The path on this host, or None for a parent folder that is only created.

@@ -7,9 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
+
+from msgspec.structs import replace
 
 from sojourn.client.connection import Client
 from sojourn.errors import ErrorKind, SojournError, explain
@@ -248,8 +250,8 @@ class Autoscaler:
         self._dispatcher.scaling_needed.set()
 
     def _on_started(self, name: str, task: TaskInfo, segment: int | None) -> None:
-        worker, joined = self._tracked.pop(name), task.task in self._exiting
-        self._tracked[task.task] = replace(worker, task=task.task, since=time.monotonic(), joined=joined)
+        host, joined = self._tracked.pop(name).host, task.task in self._exiting
+        self._tracked[task.task] = _Worker(host, time.monotonic(), task.task, joined)
         if (folder := self._launcher.private_folder) and task.host and not self._pinned:
             self._limits, self._pinned = replace(self._limits, hosts=(task.host,)), True
             self._tracked[task.task].host = task.host

@@ -10,17 +10,17 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sojourn.errors import ErrorKind, SojournError, explain
+from sojourn.model.record import Record
 from sojourn.packets import frames, schedule
 from sojourn.packets.events import BarrierPassed, Event, PacketsFinished, PayloadWanted, PoolFailed
 from sojourn.packets.failures import PacketError, PoolError
 from sojourn.packets.frames import PacketResult
 from sojourn.packets.ledger import Ledger, LedgerEntry
 from sojourn.packets.worker_connection import WorkerConnection
-from sojourn.packets.worker_server import JOINED, LOST, WorkerServer
+from sojourn.packets.worker_server import JOINED, LOST, Ready, WorkerServer
 
 TRIES = 3
 MAX_UNFINISHED = 10_000_000
@@ -37,8 +37,7 @@ class Packet(NamedTuple):
     digest: bytes | None = None  # the digest of the content, if the key is a name that the main program chose
 
 
-@dataclass(frozen=True)
-class RetryPolicy:
+class RetryPolicy(Record, frozen=True):
     """Says how often a packet is run again after it has killed its worker (`tries`) or failed (`retries`)."""
 
     tries: int = TRIES
@@ -46,8 +45,7 @@ class RetryPolicy:
     retry_failed: bool = False  # whether to run the packets again that failed in an earlier run
 
 
-@dataclass(frozen=True)
-class PoolStatus:
+class PoolStatus(Record, frozen=True):
     """Tells the autoscaler how many workers the packets could use, and which workers there are."""
 
     demand: int  # the peak since the previous status
@@ -263,7 +261,7 @@ class Dispatcher:
             with self._lock, self._guard:
                 self._server.close()
 
-    def _round(self, ready: Any, now: float) -> None:
+    def _round(self, ready: Ready, now: float) -> None:
         for worker, message in self._server.receive(ready, now):
             self._handle(worker, message, now)
         for worker in self._server.find_silent(self._moving, now):

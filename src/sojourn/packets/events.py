@@ -1,21 +1,19 @@
 """The events that a dispatcher sends to the main program, in order, through one queue."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from sojourn.errors import SojournError
+from sojourn.model.record import Record
 
 
-@dataclass(frozen=True, slots=True)
-class PacketsFinished:
+class PacketsFinished(Record, frozen=True):
     """Reports that these packets' results are committed to the ledger, and can be taken."""
 
     packets: list[int]
     replayed: bool = False  # whether the results come from an earlier run
 
 
-@dataclass(frozen=True, slots=True)
-class PayloadWanted:
+class PayloadWanted(Record, frozen=True):
     """Reports that a worker is waiting for the payload that this receipt stands for."""
 
     packet: int
@@ -23,27 +21,23 @@ class PayloadWanted:
     receipt: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class BarrierPassed:
+class BarrierPassed(Record, frozen=True):
     """Reports that every packet before the oldest barrier has ended."""
 
 
-@dataclass(frozen=True, slots=True)
-class UserMessage:
+class UserMessage(Record, frozen=True):
     """Carries a message to show to the user."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class PoolFailed:
+class PoolFailed(Record, frozen=True):
     """Reports that the pool has failed, so no more packets will finish."""
 
     error: SojournError
 
 
-@dataclass(frozen=True, slots=True)
-class Callback:
+class Callback(Record, frozen=True):
     """Lets another thread of the main program run a function in the event-reading thread, in order with the events."""
 
     function: Callable[[], object]

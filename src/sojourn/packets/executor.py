@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import cloudpickle
@@ -183,9 +182,7 @@ class Executor(futures.Executor):
             self._abort()
             raise
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> Literal[False]:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> Literal[False]:
         """Shut down.
 
         After an exception, finish the submitted packets but read no more input. After ^C, stop at once.

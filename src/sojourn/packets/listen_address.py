@@ -7,18 +7,17 @@ import fcntl
 import os
 import socket
 import struct
-from dataclasses import dataclass
 
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
+from sojourn.model.record import Record
 
 _SIOCGIFADDR = 0x8915
 _CREDENTIALS = struct.Struct("iII")
 
 
-@dataclass(frozen=True)
-class ListenAddress:
+class ListenAddress(Record, frozen=True):
     """Says where a main program listens for its workers."""
 
     address: str

@@ -4,8 +4,10 @@ import os
 import resource
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 
+from msgspec.structs import replace
+
+from sojourn.model.record import Record
 from sojourn.packets.autoscaler import Autoscaler
 from sojourn.packets.dispatcher import Dispatcher, RetryPolicy
 from sojourn.packets.frames import Setup
@@ -16,8 +18,7 @@ from sojourn.packets.worker_launcher import WorkerLauncher
 _SPARE_FILES = 128  # file descriptors that the workers' sockets leave for the rest of the main program
 
 
-@dataclass(frozen=True)
-class WorkSpec:
+class WorkSpec(Record, frozen=True):
     """Describes what a pool's workers run, and identifies that work in the ledger."""
 
     identity: bytes  # A ledger that was made with another identity is refused.
@@ -27,8 +28,7 @@ class WorkSpec:
     environment: Mapping[bytes, bytes]
 
 
-@dataclass(frozen=True)
-class PoolSettings:
+class PoolSettings(Record, frozen=True):
     """Holds the user's options for a pool."""
 
     ledger: str | os.PathLike[str] | None

@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from sojourn.model.hosts import HostInfo, HostState
+from sojourn.model.record import Record
 from sojourn.model.selectors import host_matches
 
 MAX_WORKERS = 1000
 
 
-@dataclass(frozen=True)
-class WorkerLimits:
+class WorkerLimits(Record, frozen=True):
     """Holds the user's limits on the number, size and hosts of a pool's workers."""
 
     max_workers: int = MAX_WORKERS
@@ -20,8 +19,7 @@ class WorkerLimits:
     hosts: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class WorkerInfo:
+class WorkerInfo(Record, frozen=True):
     """Describes a worker that is responsive or is still starting."""
 
     task: str
@@ -30,8 +28,7 @@ class WorkerInfo:
     retiring: bool = False
 
 
-@dataclass(frozen=True)
-class ScalingPlan:
+class ScalingPlan(Record, frozen=True):
     """Lists the workers to start and the workers to retire."""
 
     start: dict[str, int]  # the number of new workers, by host

@@ -10,38 +10,36 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import ceil
 
+from sojourn.model.record import Record
+
 PREFETCH_SECONDS = 0.05  # how much work is queued at a worker, so that the worker never idles for a round trip
 LONG_PACKET_SECONDS = 2.0  # For packets longer than this, a round trip is negligible, so none is queued ahead.
 MAX_PREFETCH = 256
 _NEWEST_WEIGHT = 0.25  # the weight of the newest packet in a worker's moving average
 
 
-@dataclass(frozen=True, slots=True)
-class AssignOrder:
+class AssignOrder(Record, frozen=True):
     """Orders that these packets be added to a worker's queue."""
 
     worker: str
     packets: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class StopOrder:
+class StopOrder(Record, frozen=True):
     """Orders a worker to drop these packets, whether or not they have begun. The worker does not answer."""
 
     worker: str
     packets: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class RecallOrder:
+class RecallOrder(Record, frozen=True):
     """Orders a worker to give back those of these packets that it has not begun."""
 
     worker: str
     packets: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class DismissOrder:
+class DismissOrder(Record, frozen=True):
     """Orders that a retiring worker, which holds no more packets, be disconnected."""
 
     worker: str

@@ -108,8 +108,8 @@ class ShellMap:
             case events.PoolFailed(error):
                 self._write(2, b"")
                 raise error
-            case events.Callback(do):
-                do()
+            case events.Callback(function):
+                function()
 
     def _ready_to_print(self, finished: list[int]) -> list[int]:
         with self._lock:  # The lock also ensures that the submitting thread has recorded these packets' items.

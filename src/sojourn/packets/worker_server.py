@@ -17,6 +17,7 @@ MAX_UNAUTHENTICATED = 128  # At this many unauthenticated connections, the oldes
 TICK_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 10.0
 JOINED, LOST = object(), object()
+Ready = list[tuple[selectors.SelectorKey, int]]  # the sockets that are ready, each with its events
 _servers: "weakref.WeakSet[WorkerServer]" = weakref.WeakSet()
 
 
@@ -50,12 +51,10 @@ class WorkerServer:
             with suppress(OSError):  # The server has been closed.
                 self._wakeup_writer.send(b".", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    def wait(self) -> list[tuple[selectors.SelectorKey, int]]:
+    def wait(self) -> Ready:
         return self._selector.select(TICK_SECONDS)
 
-    def receive(
-        self, ready: list[tuple[selectors.SelectorKey, int]], now: float
-    ) -> Iterator[tuple[WorkerConnection, Any]]:
+    def receive(self, ready: Ready, now: float) -> Iterator[tuple[WorkerConnection, Any]]:
         """Yield the workers' messages, with JOINED before each worker's first message and LOST after its last."""
         for key, _ in ready:
             if key.fileobj is self._wakeup_reader:
