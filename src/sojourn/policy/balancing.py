@@ -166,13 +166,13 @@ def _is_promising(
     `now`, `least_now` and the entries' prices are costs for each unit of load.
     """
     best, need_bytes = inf, state.need_bytes(task)
-    for price, sure_price, name, busy in entries:
+    for price, worst_price, name, busy in entries:
         if name == task.host or need_bytes > state.room[name]:
             continue
         best = min(best, price)
         if price > best * MIN_GAIN * _SLACK:
             return False
-        if not busy and least_now * _SLACK > sure_price * MIN_GAIN:
+        if not busy and least_now * _SLACK > worst_price * MIN_GAIN:
             saved_seconds = (now * _SLACK - price) * min(task.load, 1.0) * task.cpu_seconds
             return short or task.gang is not None or saved_seconds > PAYBACK_FACTOR * state.timing.move_seconds
     return False

@@ -38,9 +38,8 @@ class CandidateCache:
         gang = task.gang and (task.gang, task.host)
         key = load, size_bytes, task.requested_bytes, owner_uid, kind, task.hosts, task.avoided_hosts, gang
         if (hosts := self._lists.get(key)) is None:
-            hosts = self._lists[key] = sorted(
-                self._entry(name, load, size_bytes) for name in self._names(task, size_bytes)
-            )
+            names = self._names(task, size_bytes)
+            hosts = self._lists[key] = sorted(self._entry(name, load, size_bytes) for name in names)
         return hosts
 
     def invalidate(self) -> None:

@@ -77,19 +77,13 @@ def terms(host: HostView, others: float, spare_bytes: float, load: float, size_b
     memory = owner = 0.0
     if spare_bytes - size_bytes < LOW_MEMORY_SHARE * host.memory_bytes > 0:
         memory = shortage(host, spare_bytes - size_bytes) - shortage(host, spare_bytes)
-        memory += SWAP_FACTOR * (
-            (others + load) * with_it * (spare_bytes <= size_bytes) - others * without * (spare_bytes <= 0)
-        )
+        swapping = (others + load) * with_it * (spare_bytes <= size_bytes) - others * without * (spare_bytes <= 0)
+        memory += SWAP_FACTOR * swapping
     if host.owner_activity:
         owner = OWNER_WEIGHT * host.owner_activity * (stretch(host, others + load + 1) - stretch(host, others + 1))
-    return CostTerms(
-        load * with_it,
-        others * (with_it - without),
-        memory,
-        owner,
-        load * EXIT_WEIGHT * no_exit,
-        load * CLOSING_WEIGHT * (host.closes_in_seconds < CLOSING_SECONDS),
-    )
+    cpu, crowding = load * with_it, others * (with_it - without)
+    closing = load * CLOSING_WEIGHT * (host.closes_in_seconds < CLOSING_SECONDS)
+    return CostTerms(cpu, crowding, memory, owner, load * EXIT_WEIGHT * no_exit, closing)
 
 
 def company(

@@ -30,22 +30,17 @@ def destinations(state: ProjectedState, task: TaskView, seconds_left: float = in
     """Return the best few hosts that the task could move to within `seconds_left`, the cheapest first."""
     if task.pinned or task.gpus or task.stuck or task.size_bytes > state.most_room:
         return []
-    hosts = state.open_hosts(task.uid, task.hosts)
-    fitting = (
-        name
-        for name in hosts
-        if name != task.host
-        and not state.obstacle(task, name, urgent=True)
-        and SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
-    )
     ranks = state.ranks[task.gang] if task.gang else {}
-    return sorted(
-        islice(fitting, _HOSTS_PRICED),
-        key=lambda name: (
-            ranks.get(name, 0) // state.cores(name),
-            sum(state.terms(name, task.load, task.memory_bytes)),
-        ),
-    )
+
+    def fits(name: str) -> bool:
+        if name == task.host or state.obstacle(task, name, urgent=True):
+            return False
+        return SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
+
+    def price(name: str) -> tuple[int, float]:
+        return ranks.get(name, 0) // state.cores(name), sum(state.terms(name, task.load, task.memory_bytes))
+
+    return sorted(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), _HOSTS_PRICED), key=price)
 
 
 def can_checkpoint(state: ProjectedState, task: TaskView) -> bool:

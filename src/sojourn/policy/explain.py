@@ -71,9 +71,8 @@ def best_destination(snapshot: PoolSnapshot, task: TaskView) -> str | None:
 
 
 def _row(name: str, terms: cost.CostTerms, obstacle: str | None) -> Candidate:
-    return Candidate(
-        name, round(sum(terms), 3), {key: round(value, 3) for key, value in terms._asdict().items()}, obstacle
-    )
+    rounded = {key: round(value, 3) for key, value in terms._asdict().items()}
+    return Candidate(name, round(sum(terms), 3), rounded, obstacle)
 
 
 def _best(rows: Iterable[Candidate]) -> tuple[Candidate, ...]:

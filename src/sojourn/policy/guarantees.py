@@ -116,20 +116,13 @@ class Guarantees:
         of the group.
         """
         own = set(self.hosts_of(request))
-        return [
-            (task, name)
-            for other, pairs in overdue
-            for task, name in pairs
-            if other is request
-            or name in earlier
-            or (
-                name in own
-                and (
-                    self._state.hosts[name].priority_gid not in other.groups
-                    or other.waited_seconds <= request.waited_seconds
-                )
-            )
-        ]
+
+        def may_override(other: StartRequest, name: str) -> bool:
+            is_of_group = self._state.hosts[name].priority_gid in other.groups
+            comes_first = is_of_group and other.waited_seconds > request.waited_seconds
+            return other is request or name in earlier or (name in own and not comes_first)
+
+        return [(task, name) for other, pairs in overdue for task, name in pairs if may_override(other, name)]
 
     def _is_open(self, request: StartRequest, task: NewTask, name: str) -> bool:
         """Return whether the task could start on the host. No guest is evicted from a host where it could not."""

@@ -85,11 +85,8 @@ class Preemption:
         """Return the guests that may be evicted for the request, including those that are moving to the host."""
         state, name, host = self._state, self._name, self._state.hosts[self._name]
         tasks = chain((task for task in state.tasks_on[name] if task.id not in state.leaving), self._arriving)
-        return [
-            task
-            for task in tasks
-            if host.priority_gid not in task.groups and task.uid != request.uid and task.uid not in host.present
-        ]
+        spared_uids = {request.uid, *host.present}
+        return [task for task in tasks if host.priority_gid not in task.groups and task.uid not in spared_uids]
 
     def _attempt_seconds(self, signal_in_seconds: float) -> float:
         """Return how long a move or a checkpoint may take.
@@ -113,10 +110,8 @@ class Preemption:
             pairs = zip(methods, tasks, strict=True)
             victims += [_Victim(method, (task,)) for method, task in pairs if method is Eviction.MOVE]
             victims += [_Victim(max(methods), tuple(tasks))] if any(methods) else []
-        return sorted(
-            victims,
-            key=lambda one: (one.method, _harm([one]).lost_seconds, -sum(task.size_bytes for task in one.tasks)),
-        )
+        victims.sort(key=lambda one: (one.method, _harm([one]).lost_seconds, -sum(t.size_bytes for t in one.tasks)))
+        return victims
 
     def _victims_for(self, demand: Demand, last: Demand, chosen: Sequence[TaskView]) -> list[_Victim]:
         """Return the victims for one demand.
@@ -169,7 +164,6 @@ def _fewest(victims: Sequence[_Victim], lack: tuple[int, int]) -> list[_Victim]:
 
 def _harm(victims: Sequence[_Victim]) -> Harm:
     counts = Counter(victim.method for victim in victims for _ in victim.tasks)
-    lost_seconds = sum(
-        task.cpu_seconds for victim in victims if victim.method is Eviction.SIGNAL for task in victim.tasks
-    )
+    signalled = (task for victim in victims if victim.method is Eviction.SIGNAL for task in victim.tasks)
+    lost_seconds = sum(task.cpu_seconds for task in signalled)
     return Harm(counts[Eviction.SIGNAL], lost_seconds, counts[Eviction.CHECKPOINT], counts[Eviction.MOVE])

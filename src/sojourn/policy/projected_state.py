@@ -111,11 +111,8 @@ class ProjectedState:
 
     def _sort_key(self, name: str) -> tuple[float, float, str]:
         terms = self.terms(name, 1.0, 0)
-        return (
-            sum(terms) + (terms.crowding and cost.YOUTH_WEIGHT * self.youth(name) * terms.crowding),
-            self.load[name] - self.hosts[name].cpus,
-            name,
-        )
+        youth_term = terms.crowding and cost.YOUTH_WEIGHT * self.youth(name) * terms.crowding
+        return sum(terms) + youth_term, self.load[name] - self.hosts[name].cpus, name
 
     def add_load(self, name: str, load: float) -> None:
         self.load[name] += load
@@ -166,9 +163,8 @@ class ProjectedState:
     def empty_bytes(self, name: str) -> int:
         """Return the free memory that the host would have without any task."""
         if name not in self._empty_bytes:
-            sampled = (
-                one.memory_bytes if one.sampled_bytes is None else one.sampled_bytes for one in self.tasks_on[name]
-            )
+            tasks = self.tasks_on[name]
+            sampled = (task.memory_bytes if task.sampled_bytes is None else task.sampled_bytes for task in tasks)
             self._empty_bytes[name] = self.hosts[name].memory_room_bytes + sum(sampled)
         return self._empty_bytes[name]
 
@@ -232,10 +228,8 @@ class ProjectedState:
 
     def has_move_slot(self, source: str, destination: str) -> bool:
         """Return whether both hosts, and the link between them, can take part in one more move."""
-        return (
-            max(self.moving[source], self.moving[destination]) < self.snapshot.moves_per_host
-            and self.links.get(frozenset((source, destination)), 0) < self.snapshot.moves_per_link
-        )
+        hosts_free = max(self.moving[source], self.moving[destination]) < self.snapshot.moves_per_host
+        return hosts_free and self.links.get(frozenset((source, destination)), 0) < self.snapshot.moves_per_link
 
     def move(self, task: TaskView, destination: str, sentence: str) -> None:
         self._count_move(task, destination)

@@ -20,12 +20,13 @@ Assignments = list[tuple[NewTask, str]]  # each task with its host
 class _Shares:
     """Tracks each user's larger share of the pool's memory or of its GPUs (dominant resource fairness)."""
 
-    def __init__(self, state: ProjectedState, *, counts: bool) -> None:
+    def __init__(self, state: ProjectedState, *, count_running: bool) -> None:
+        """Without `count_running`, the running tasks are left out, which saves time when only one user is waiting."""
         self._all_bytes = max(1, sum(host.memory_bytes for host in state.hosts.values()))
         self._all_gpus = max(1, sum(host.gpus for host in state.hosts.values()))
         self._bytes: dict[int, int] = defaultdict(int)
         self._gpus: dict[int, int] = defaultdict(int)
-        for task in state.snapshot.tasks if counts else ():
+        for task in state.snapshot.tasks if count_running else ():
             self.add(task.uid, task.size_bytes, task.gpus)
 
     def add(self, uid: int, size_bytes: int, gpus: int) -> None:
@@ -47,7 +48,11 @@ def shape(request: StartRequest) -> Hashable:
 
 
 def admit(state: ProjectedState, requests: Iterable[StartRequest], kept: set[str]) -> None:
-    """Start the requests that fit, taking users in turn, and record why each of the others waits."""
+    """Start the requests that fit, taking users in turn, and record why each of the others waits.
+
+    On the hosts in `kept`, even a task that requests no memory may not use reserved memory. The hosts that are reserved
+    for overdue requests are added to that set.
+    """
     queues: dict[int, deque[StartRequest]] = defaultdict(deque)
     in_order = sorted(
         requests,
@@ -55,20 +60,15 @@ def admit(state: ProjectedState, requests: Iterable[StartRequest], kept: set[str
     )
     for request in in_order:
         queues[request.uid].append(request)
-    shares = _Shares(state, counts=len(queues) > 1)
+    shares = _Shares(state, count_running=len(queues) > 1)
     misses: dict[int, dict[Hashable, StartRequest]] = defaultdict(dict)
     reserving: set[int] = set()  # users who already have room reserved for one job
 
     def turn(uid: int) -> tuple[float, float, float, float, int]:
         """Return the user's sort key: overdue first, then the smallest share, then the longest without a start."""
         first = queues[uid][0]
-        return (
-            -first.head_seconds * is_overdue(first),
-            shares.of(uid),
-            -first.head_seconds,
-            -first.waited_seconds,
-            uid,
-        )
+        overdue_seconds = first.head_seconds * is_overdue(first)
+        return -overdue_seconds, shares.of(uid), -first.head_seconds, -first.waited_seconds, uid
 
     turns = sorted(map(turn, queues))
     while turns:

@@ -42,14 +42,14 @@ class SimulatedBalancer(Strategy):
     def __init__(self, pool: SimulatedPool) -> None:
         super().__init__(pool)
         self._hosts = {host.name: host for host in pool.hosts}
-        self._notes = {host: HostTracker(availability=HostAvailability(speed=host.speed)) for host in pool.hosts}
+        self._trackers = {host: HostTracker(availability=HostAvailability(speed=host.speed)) for host in pool.hosts}
         self._observed: dict[SimulatedHost, dict[str, _Observed]] = {host: {} for host in pool.hosts}
         self._queue: deque[tuple[SubmittedJob, policy.StartRequest, float]] = deque()
         self._first_since = 0.0
         # A real balancer keeps what it has learned, so start with the cost of a move between idle hosts.
         least_seconds = pool.costs.move_seconds(0)
         rate = GIB / max(pool.costs.move_seconds(GIB) - least_seconds, 1e-6)
-        self._prices = policy.MoveTiming(least_seconds, rate)
+        self._timing = policy.MoveTiming(least_seconds, rate)
         self._views: dict[SimulatedHost, policy.HostView] = {}
         # Each host's tasks, as if all were very old and had not moved lately.
         self._aged: dict[SimulatedHost, list[policy.TaskView]] = {}
@@ -86,7 +86,7 @@ class SimulatedBalancer(Strategy):
         self._observed[task.host][task.id] = observed
         move = MoveInfo("", task.id, source.name, task.host.name, MoveOutcome.MOVED, 0.0, 0)
         move = replace(move, total_seconds=seconds, bytes_sent=task.memory_bytes)
-        self._prices = learning.learn(self._prices, [move])
+        self._timing = learning.learn(self._timing, [move])
 
     def _schedule_sample(self) -> None:
         if not self._sampling:
@@ -112,8 +112,8 @@ class SimulatedBalancer(Strategy):
 
     def _observe(self, host: SimulatedHost) -> bool:
         """Sample a host, and return whether further samples would be the same until something changes on the host."""
-        notes, load = self._notes[host], round(host.take_other_seconds() / SAMPLE_SECONDS, 2)
-        notes.sample = Sample(host.cores, load, host.memory_bytes, max(0, host.memory_bytes - host.used_bytes))
+        tracker, load = self._trackers[host], round(host.take_other_seconds() / SAMPLE_SECONDS, 2)
+        tracker.sample = Sample(host.cores, load, host.memory_bytes, max(0, host.memory_bytes - host.used_bytes))
         earlier, measured = self._observed[host], True
         self._observed[host] = {}
         for task in host.tasks.values():
@@ -122,12 +122,12 @@ class SimulatedBalancer(Strategy):
                 observed.memory_bytes, observed.samples = task.memory_bytes, observed.samples + 1
                 observed.measured |= observed.samples > 1
             measured &= observed.samples > 1
-        notes.record_owner_load(load, amid_own_work=not measured)
-        return measured and not (host.other_threads or notes.owner_activity or any(notes.owner_loads))
+        tracker.record_owner_load(load, amid_own_work=not measured)
+        return measured and not (host.other_threads or tracker.owner_activity or any(tracker.owner_loads))
 
     def _refresh(self) -> None:
         for host in self._stale:
-            view = self._views[host] = self._notes[host].view(host.name, (), 0, True, 0.0)
+            view = self._views[host] = self._trackers[host].view(host.name, (), 0, True, 0.0)
             self._aged[host], self._could_act = self._tasks(host, _FOREVER_SECONDS), None
             load = view.owner_load + host.planned_tasks * policy.NEW_TASK_LOAD
             least_spare_bytes = view.memory_room_bytes - host.planned_bytes
@@ -140,20 +140,19 @@ class SimulatedBalancer(Strategy):
         since_report = now % SAMPLE_SECONDS * host.speed * min(1.0, host.cores / max(1, len(host.tasks)))
         for task in host.tasks.values():
             observed = self._observed[host].get(task.id, unobserved)
-            views.append(
-                policy.TaskView(
-                    task.id,
-                    host.name,
-                    policy.NEW_TASK_LOAD,
-                    max(0.0, self.pool.age_seconds(task) - since_report) + ahead_seconds,
-                    observed.memory_bytes,
-                    movable=observed.measured and not task.destination,
-                    destination=task.destination.name if task.destination else None,
-                    previous_host=observed.came_from,
-                    since_move_seconds=now - observed.moved_at + ahead_seconds,
-                    sampled_bytes=None if observed.samples > 1 else 0,
-                )
+            view = policy.TaskView(
+                task.id,
+                host.name,
+                policy.NEW_TASK_LOAD,
+                max(0.0, self.pool.age_seconds(task) - since_report) + ahead_seconds,
+                observed.memory_bytes,
+                movable=observed.measured and not task.destination,
+                destination=task.destination.name if task.destination else None,
+                previous_host=observed.came_from,
+                since_move_seconds=now - observed.moved_at + ahead_seconds,
+                sampled_bytes=None if observed.samples > 1 else 0,
             )
+            views.append(view)
         return views
 
     def _snapshot(self, *, automatic: bool, aged: bool) -> policy.PoolSnapshot:
@@ -163,7 +162,7 @@ class SimulatedBalancer(Strategy):
         if requests:
             requests[0] = replace(requests[0], head_seconds=now - self._first_since)
         tasks = tuple(task for tasks in by_host for task in tasks)
-        return policy.PoolSnapshot(tuple(self._views.values()), tasks, tuple(requests), automatic, self._prices)
+        return policy.PoolSnapshot(tuple(self._views.values()), tasks, tuple(requests), automatic, self._timing)
 
     def _round(self) -> None:
         self._planning = False

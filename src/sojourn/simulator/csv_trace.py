@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from unicodedata import normalize
 
-from sojourn.simulator.rows import MISSING, BadLine, Lines, TraceBuilder, parse_number
+from sojourn.simulator.rows import MISSING, BadLine, TraceBuilder, parse_number
 from sojourn.text import KIB, MIB, parse_duration, parse_size
 
 _SPELLINGS = {
@@ -60,8 +60,8 @@ def _normalize_name(cell: str) -> str:
     return "ncpus" if cell.strip().lower() == "cpus" else re.sub(r"[\W_]", "", cell.lower())
 
 
-def read(header: Header, lines: Lines, rows: TraceBuilder) -> None:
-    texts: Iterable[str] = (line for _, line in lines if not line.startswith("#"))
+def read(header: Header, lines: Iterable[str], rows: TraceBuilder) -> None:
+    texts = (line for line in lines if not line.startswith("#"))
     needed = max(header.columns["submit"], header.columns["cpu_seconds"]) + 1
     for cells in csv.reader(texts, delimiter=header.delimiter, skipinitialspace=True, strict=True):
         if not "".join(cells).strip():

@@ -13,11 +13,10 @@ _TITLE_LENGTH = 56
 
 
 def _add(svg: Element, tag: str, text: str | None = None, **attributes: object) -> None:
-    values = {
-        key.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
-        for key, value in attributes.items()
-    }
-    SubElement(svg, tag, values).text = text
+    element = SubElement(svg, tag)
+    element.text = text
+    for key, value in attributes.items():
+        element.set(key.replace("_", "-"), f"{value:.1f}" if isinstance(value, float) else str(value))
 
 
 def _ticks(largest: float) -> list[float]:

@@ -1,13 +1,11 @@
 """The parts that the CSV and SWF readers share: parsing numbers, and checking and collecting jobs."""
 
-from collections.abc import Iterator
 from math import isfinite
 
 from msgspec.structs import replace
 
 from sojourn.simulator.workload import MAX_JOB_TASKS, MAX_JOBS, MAX_SECONDS, MAX_TASKS, UNLIMITED_BYTES, Job, Trace
 
-Lines = Iterator[tuple[int, str]]
 MISSING = -1.0
 _MIN_SECONDS = 1e-6
 

@@ -4,8 +4,9 @@ Each line is a job with 18 fields, or more at some sites.
 """
 
 import re
+from collections.abc import Iterable
 
-from sojourn.simulator.rows import MISSING, BadLine, Lines, TraceBuilder, parse_number
+from sojourn.simulator.rows import MISSING, BadLine, TraceBuilder, parse_number
 from sojourn.text import KIB
 
 FIELDS = 18
@@ -18,10 +19,10 @@ def is_job(line: str) -> bool:
     return len(fields) > 4 and all(re.fullmatch(r"[-+.0-9eE]+", field) for field in fields[1:5])
 
 
-def read(lines: Lines, rows: TraceBuilder) -> None:
+def read(lines: Iterable[str], rows: TraceBuilder) -> None:
     sizes: dict[str, int] = {}
     widest = 0.0
-    for _, line in lines:
+    for line in lines:
         if size := _SIZE.match(line):
             sizes.setdefault(size[1].lower(), int(size[2]))
         fields = line.partition(";")[0].partition("#")[0].split()

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import webencodings
@@ -12,7 +12,7 @@ from xopen import xopen
 
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.simulator import csv_trace, swf
-from sojourn.simulator.rows import BadLine, Lines, TraceBuilder
+from sojourn.simulator.rows import BadLine, TraceBuilder
 from sojourn.simulator.workload import Trace
 
 MAX_LINES, MAX_LINE_LENGTH, MAX_CHARACTERS = 2_000_000, 65_536, 256_000_000
@@ -24,7 +24,7 @@ class _LineCounter:
     def __init__(self, text: Iterator[str]) -> None:
         self._text, self.number = text, 0
 
-    def lines(self) -> Lines:
+    def lines(self) -> Iterator[str]:
         characters = 0
         for line in self._text:
             self.number, characters = self.number + 1, characters + len(line)
@@ -34,7 +34,7 @@ class _LineCounter:
                 raise BadLine(f"it is longer than {MAX_LINE_LENGTH:,} characters")
             if self.number > MAX_LINES or characters > MAX_CHARACTERS:
                 raise BadLine(f"a trace may have {MAX_LINES:,} lines and {MAX_CHARACTERS:,} characters. Use --first")
-            yield self.number, line.removeprefix("\ufeff").rstrip("\x1a")
+            yield line.removeprefix("\ufeff").rstrip("\x1a")
 
 
 def read(path: Path, first: int | None = None) -> Trace:
@@ -66,17 +66,15 @@ def _text_lines(path: Path) -> Generator[str, None, None]:
         raise SojournError(f"{path} cannot be read: {cause}.", ErrorKind.USAGE) from None
 
 
-def _parse(lines: Lines, rows: TraceBuilder) -> bool:
+def _parse(lines: Iterator[str], rows: TraceBuilder) -> bool:
     """Detect the format and read the jobs into `rows`. Return False if the format is not recognised."""
     preamble = []
-    for number, line in lines:
-        preamble.append((number, line))
+    for line in islice(lines, _PREAMBLE_LINES):
+        preamble.append(line)
         if header := csv_trace.parse_header(line):
             csv_trace.read(header, lines, rows)
             return True
         if not line.lstrip().startswith((";", "#")) and swf.is_job(line):
             swf.read(chain(preamble, lines), rows)
             return True
-        if number == _PREAMBLE_LINES:
-            break
     return False
