@@ -23,9 +23,8 @@ def _run_operation(build: Callable[[commands.OperationToken], envelope.Call[R | 
     client, token = Client(), int.from_bytes(os.urandom(7))
     reply = client.call(build(commands.OperationToken(token)), TASK_SECONDS)
     while reply is None:
-        reply = client.call_retrying(
-            build(commands.OperationToken(token, is_repeat=True)), say, 10.0, (ErrorKind.UNANSWERED,)
-        )
+        poll = build(commands.OperationToken(token, is_repeat=True))
+        reply = client.call_retrying(poll, say, 10.0, (ErrorKind.UNANSWERED,))
     return reply
 
 

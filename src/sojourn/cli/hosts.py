@@ -62,11 +62,8 @@ def watch_drain(client: Client, host: str) -> None:
         if all(plan.stranded for plan in state.tasks):
             for plan in state.tasks:
                 (latest,) = client.call_retrying(commands.Find(plan.task), say, _OUTAGE_SECONDS)
-                say(
-                    " ".join(
-                        [f"{plan.task} of {latest.user}: {plan.sentence}", *(one.message for one in latest.reasons)]
-                    )
-                )
+                sentences = [plan.sentence, *(reason.message for reason in latest.reasons)]
+                say(f"{plan.task} of {latest.user}: {' '.join(sentences)}")
             problem = f"{', '.join(sorted(here))} cannot leave {host}."
             raise SojournError(f"{problem} Wait for the job to end, or vacate it.", ErrorKind.REFUSED)
         time.sleep(_POLL_SECONDS)

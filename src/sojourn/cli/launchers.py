@@ -141,8 +141,7 @@ def _linked_mpi(command: str) -> str | None:
 def _kind_of(mpirun: str) -> str | None:
     """Return which MPI an mpirun belongs to, judging by its --version."""
     with suppress(OSError, subprocess.SubprocessError):
-        version = subprocess.run(
-            [mpirun, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=20, check=False
-        ).stdout
+        command = [mpirun, "--version"]
+        version = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=20, check=False).stdout
         return "mpich" if b"HYDRA" in version else "openmpi" if re.search(rb"Open ?(MPI|RTE)", version) else None
     return None

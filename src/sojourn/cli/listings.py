@@ -34,21 +34,15 @@ def ps(ended: bool, as_json: bool) -> None:
     if as_json:
         print_json(listing.tasks)
         return
-    rows = [
-        (
-            t.task,
-            t.name,
-            t.user,
-            t.host or None,
-            _state(t) + _reasons_mark(t),
-            f"{t.cpu:.0%}",
-            format_size(t.memory_bytes),
-            t.moves,
-            _command(t),
-        )
-        for t in listing.tasks
-    ]
-    print_table(("TASK", "NAME", "USER", "HOST", "STATE", "CPU", "MEMORY", "MOVES", "COMMAND"), rows)
+    headings = "TASK", "NAME", "USER", "HOST", "STATE", "CPU", "MEMORY", "MOVES", "COMMAND"
+    print_table(headings, [_task_row(task) for task in listing.tasks])
+
+
+def _task_row(task: TaskInfo) -> tuple[object, ...]:
+    # An asterisk marks a live task that has reasons, which `sojourn show` prints.
+    state = _state(task) + ("*" if task.reasons and not task.ended else "")
+    cpu, memory = f"{task.cpu:.0%}", format_size(task.memory_bytes)
+    return task.task, task.name, task.user, task.host or None, state, cpu, memory, task.moves, _command(task)
 
 
 @click.command()
@@ -182,11 +176,6 @@ def status(as_json: bool) -> None:
 
 def _state(task: TaskInfo) -> str:
     return task.state if task.exit_code is None else f"{task.state} {task.exit_code}"
-
-
-def _reasons_mark(task: TaskInfo) -> str:
-    """Return an asterisk for a live task that has reasons, which `sojourn show` prints."""
-    return "*" if task.reasons and not task.ended else ""
 
 
 def _command(task: TaskInfo) -> str:

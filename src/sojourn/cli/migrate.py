@@ -213,17 +213,13 @@ def _progress_bar(move: MoveInfo) -> Iterator[Callable[[task_requests.MoveProgre
             from rich.console import Console
 
             if not bars:
-                columns = (
-                    rich.TextColumn("{task.description}"),
-                    rich.BarColumn(),
-                    rich.DownloadColumn(binary_units=True),
-                )
+                sizes = rich.DownloadColumn(binary_units=True)
+                columns = rich.TextColumn("{task.description}"), rich.BarColumn(), sizes
                 bars.append(stack.enter_context(rich.Progress(*columns, console=Console(stderr=True), transient=True)))
                 bars[0].add_task("")
             sent, label = progress.info.bytes_sent, f"{move.task} to {move.destination}: {progress.step}"
-            bars[0].update(
-                bars[0].task_ids[0], description=label, completed=sent, total=max(sent, progress.bytes_expected)
-            )
+            total = max(sent, progress.bytes_expected)
+            bars[0].update(bars[0].task_ids[0], description=label, completed=sent, total=total)
 
         yield show
 

@@ -33,10 +33,8 @@ class MoveJson:
 
     def print_failure(self, error: SojournError) -> None:
         may_have_begun = error.kind in (ErrorKind.UNANSWERED, ErrorKind.UNKNOWN) and (self.task or self.pid is not None)
-        self._print_reason(
-            MoveOutcome.UNKNOWN if may_have_begun else MoveOutcome.REFUSED,
-            Reason(ReasonCode(error.kind), printable(str(error))),
-        )
+        outcome = MoveOutcome.UNKNOWN if may_have_begun else MoveOutcome.REFUSED
+        self._print_reason(outcome, Reason(ReasonCode(error.kind), printable(str(error))))
 
     @contextmanager
     def printing_on_failure(self) -> Iterator[None]:

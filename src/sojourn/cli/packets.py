@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -151,7 +152,6 @@ def packets(main: str | None, **given: Any) -> None:
     \b
         echo 'submit a hello' | sojourn packets -- tr a-z A-Z
     """
-    import shlex
     import subprocess
 
     from sojourn.packets.line_protocol import LineServer
@@ -190,8 +190,6 @@ def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["W
 
     A fatal signal takes effect only once the pool is closed, so that no worker that is still starting is left behind.
     """
-    import shlex
-
     from sojourn.packets.commands import initial_environment
     from sojourn.packets.dispatcher import RetryPolicy
     from sojourn.packets.frames import Setup, encode
@@ -203,12 +201,11 @@ def _pool(subcommand: str, style: "Style", options: _PoolOptions) -> Iterator["W
     command, folder = options.command, os.fsdecode(workdir.folder())
     identity = encode([os.fsencode(word) for word in (subcommand, folder, *command)])
     title = f"`sojourn {subcommand} -- {shlex.join(command)[:200]}` in {folder}"
-    work = WorkSpec(
-        identity, title, ("worker", "of", *command), Setup(style, options.timeout_seconds), initial_environment()
-    )
+    setup = Setup(style, options.timeout_seconds)
+    work = WorkSpec(identity, title, ("worker", "of", *command), setup, initial_environment())
     limits = WorkerLimits(options.jobs or MAX_WORKERS, options.cpus, options.memory_bytes, parse_globs(options.hosts))
-    handling = RetryPolicy(options.tries, options.retries, options.retry_failed)
-    pool, received = WorkerPool(work, PoolSettings(options.ledger, options.name, limits, handling)), []
+    retry_policy = RetryPolicy(options.tries, options.retries, options.retry_failed)
+    pool, received = WorkerPool(work, PoolSettings(options.ledger, options.name, limits, retry_policy)), []
 
     def interrupt(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)

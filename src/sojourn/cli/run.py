@@ -146,8 +146,8 @@ def start(request: commands.Submit, items: dict[bytes, CopyInItem], signals: set
     tasks: tuple[TaskInfo, ...] = ()
     try:
         tasks = client.call(replace(request, probe=probe), seconds)
-    # A queued or restartable job needs the probe for a later start. The balancer has it removed after that.
     finally:
+        # A queued or restartable job needs the probe for a later start. The balancer has it removed after that.
         if probe and not (tasks and (request.restart or tasks[0].in_queue)):
             workdir.remove_probe(request.launch.folder, probe)
     if queued := tasks[0].in_queue:
@@ -195,9 +195,8 @@ def build_launch(command: tuple[str, ...], has_input: bool) -> Launch:
         environment = tuple(entry for entry in file.read().split(b"\0") if entry)
     umask = os.umask(0o077)
     one_stream = has_input and not os.isatty(1) and os.path.sameopenfile(1, 2)
-    return Launch(
-        tuple(map(os.fsencode, command)), environment, folder, umask, has_input=has_input, one_stream=one_stream
-    )
+    arguments = tuple(map(os.fsencode, command))
+    return Launch(arguments, environment, folder, umask, has_input=has_input, one_stream=one_stream)
 
 
 def _warn_of_private_folders(launch: Launch, visible: tuple[bytes, ...]) -> None:

@@ -236,10 +236,8 @@ class Session(OutputFollower):
     def _send(self, action: SignalAction, number: int = 0) -> bool:
         """Send a signal request to the job. If that fails, print why and return False."""
         try:
-            if (
-                not signal_job(self._client, self._job, action, number, only=self._only)
-                and action is SignalAction.SIGNAL
-            ):
+            had_process = signal_job(self._client, self._job, action, number, only=self._only)
+            if action is SignalAction.SIGNAL and not had_process:
                 raise SojournError(f"{self._job} has no process to signal: it has ended, or is checkpointed.")
         except SojournError as error:
             self._keyboard.release()

@@ -84,11 +84,11 @@ def simulate(
         problem = f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}."
         raise SojournError(problem, ErrorKind.USAGE)
     trace = traces.read(path, first)
-    setting = SimulationSettings(machines or options.hosts_for_trace(trace, path), costs, short, task_memory)
+    settings = SimulationSettings(machines or options.hosts_for_trace(trace, path), costs, short, task_memory)
     if trace.skipped:
         say(f"Left out for lack of a submit time, a length or a processor: {trace.skipped:,} of the jobs in {path}.")
-    scores = [comparison.score(trace.jobs, setting, name) for name in names]
-    jobs, count = len(trace.jobs), len(setting.machines)
+    scores = [comparison.score(trace.jobs, settings, name) for name in names]
+    jobs, count = len(trace.jobs), len(settings.machines)
     short_jobs = sum(job.cpu_seconds < short for job in trace.jobs)
     span = format_duration(trace.jobs[-1].submit_seconds)
     summary = f"{jobs:,} job{'s' * (jobs > 1)} in {span} on {count:,} host{'s' * (count > 1)}"

@@ -101,9 +101,8 @@ def _host(host: FeedHost, width: int) -> Row:
         silence = f"Silent for {format_duration(host.silent_seconds)}." if host.silent_seconds else "Not heard from."
         return host.host, _state(host.state), Text("?" * width, "dim"), None, None, None, str(host.tasks), silence
     owner, total = (round(width * load / max(host.cpus, host.load)) for load in (host.owner_load or 0, host.load))
-    bar = Text.assemble(
-        ("█" * owner, OWNER_COLOUR), ("▒" * (total - owner), TASKS_COLOUR), ("·" * (width - total), "dim")
-    )
+    tasks, idle = total - owner, width - total
+    bar = Text.assemble(("█" * owner, OWNER_COLOUR), ("▒" * tasks, TASKS_COLOUR), ("·" * idle, "dim"))
     load = Text(f"{host.load:.2f}", "bold red" if host.load > 1.1 * host.cpus else "")
     free = format_size(host.memory_free_bytes or 0)
     return host.host, _state(host.state), bar, load, f"{host.cpus:g}", free, str(host.tasks), host.cause or " "

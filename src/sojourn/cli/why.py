@@ -31,10 +31,8 @@ def why(subject: str, as_json: bool) -> None:
         click.echo(time.strftime("The guarantee falls due at %Y-%m-%d %H:%M:%S.", time.localtime(answer.due_at)))
     if rows := answer.candidates:
         click.echo()
-        print_table(
-            ("HOST", "COST", *(name.upper() for name in rows[0].terms), "WHY NOT"),
-            [(row.host, *(f"{value:.2f}" for value in (row.cost, *row.terms.values())), row.obstacle) for row in rows],
-        )
+        cells = [(row.host, *(f"{term:.2f}" for term in (row.cost, *row.terms.values())), row.obstacle) for row in rows]
+        print_table(("HOST", "COST", *map(str.upper, rows[0].terms), "WHY NOT"), cells)
     if answer.tasks:
         click.echo()
         print_table(("TASK", "PLAN"), [(plan.task, plan.sentence or "It may stay.") for plan in answer.tasks])

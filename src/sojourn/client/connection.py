@@ -53,8 +53,7 @@ class Client:
             (length,) = envelope.LENGTH.unpack(_receive(connection, envelope.LENGTH.size, deadline))
             data = _receive(connection, length, deadline)
         except OSError as error:
-            connection.close()  # Otherwise a late reply could be mistaken for the next request's reply.
-            self._socket = None
+            self.close()  # Otherwise a late reply could be mistaken for the next request's reply.
             if unsent and not isinstance(error, TimeoutError) and may_repeat:
                 # The migrator has restarted, or this command runs in a task that has moved.
                 return self.call(call, timeout_seconds, may_repeat=False)

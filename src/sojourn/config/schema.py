@@ -110,10 +110,8 @@ class FeedsSection(Section, frozen=True):
         return _listen_address("zeromq", self.zeromq, FEED_PORT)
 
     def __post_init__(self) -> None:
-        for name, address, access_key in (
-            ("http", self.http_address, "token_file"),
-            ("zeromq", self.zeromq_address, "keys"),
-        ):
+        feeds = ("http", self.http_address, "token_file"), ("zeromq", self.zeromq_address, "keys")
+        for name, address, access_key in feeds:
             if address and not ipaddress.ip_address(address[0]).is_loopback and not getattr(self, access_key):
                 raise ValueError(f"{name} is open to other hosts, so it needs feeds.{access_key}")
         for key in self.keys:
@@ -248,12 +246,9 @@ class HostSection(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.timezone is not None:
             hours.parse_zone(self.timezone)
-        hours.parse(self.settings.closed or ())
-        for name in (
-            *(self.settings.owners or ()),
-            *(self.settings.allowed_groups or ()),
-            *filter(None, [self.priority_group]),
-        ):
+        settings = self.settings
+        hours.parse(settings.closed or ())
+        for name in (*(settings.owners or ()), *(settings.allowed_groups or ()), *filter(None, [self.priority_group])):
             if not name.isprintable() or name != name.strip() or re.search(r"[,:]|\A@?\Z", name):
                 raise ValueError(f"{name!r} is not the name of one user or group")
         if self.idle_time is not None and self.idle_time < 1:

@@ -74,9 +74,8 @@ def convert(table: dict[str, Any], into: type[T], path: Path, hook: Callable[[ty
 def check_version(table: dict[str, Any], supported: int, path: Path) -> None:
     """Refuse a file of another version. Call this before `convert`, which would take new keys for misspellings."""
     if (version := table.get("version", supported)) != supported:
-        raise SojournError(
-            f"{path}: version is {version!r}, and this Sojourn reads version {supported}.", ErrorKind.USAGE
-        )
+        problem = f"version is {version!r}, and this Sojourn reads version {supported}"
+        raise SojournError(f"{path}: {problem}.", ErrorKind.USAGE)
 
 
 def _choices(schema: inspect.Type, location: str) -> list[object]:

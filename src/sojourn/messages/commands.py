@@ -8,20 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from sojourn.model import limits
 from sojourn.model.hosts import Candidate, HostInfo, PendingWait
-from sojourn.model.limits import (
-    MAX_BATCH,
-    MAX_CPUS,
-    MAX_GLOB_LENGTH,
-    MAX_GLOBS,
-    MAX_GPUS,
-    MAX_TOKEN_SECONDS,
-    MIN_CHECKPOINT_SECONDS,
-    MIN_CPUS,
-    MIN_MEMORY_BYTES,
-    SECONDS_PER_TASK,
-    START_SECONDS,
-)
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import PublicKey, Record, TaskId, User
 from sojourn.model.signals import SignalRequest
@@ -30,6 +18,7 @@ from sojourn.rpc.envelope import Call
 
 LOCAL_SOCKET = "/run/sojourn/migrator.sock"  # The local migrator listens here for commands.
 Offset = Annotated[int, Meta(ge=0)]
+_Glob = Annotated[str, Meta(max_length=limits.MAX_GLOB_LENGTH)]
 
 
 class Ping(Call[None], frozen=True):
@@ -51,28 +40,28 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     pin: bool = False
     # The name of a file in the working folder. A host that sees the file shares the folder.
     probe: bytes | None = None
-    memory_limit_bytes: Annotated[int, Meta(ge=MIN_MEMORY_BYTES)] | None = None
+    memory_limit_bytes: Annotated[int, Meta(ge=limits.MIN_MEMORY_BYTES)] | None = None
     staged: bool = False  # Build the tasks' pods, but run their commands only after `BeginStaged`.
-    count: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1
+    count: Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)] = 1
     kill_signal: Annotated[int, Meta(ge=1, le=64)] = 15
-    checkpoint_seconds: Annotated[float, Meta(ge=MIN_CHECKPOINT_SECONDS)] | None = None
+    checkpoint_seconds: Annotated[float, Meta(ge=limits.MIN_CHECKPOINT_SECONDS)] | None = None
     parent: TaskId | None = None  # The task in which the caller runs, if any. The local migrator fills this in.
     attached: bool = False  # The caller stays to relay the tasks' streams.
     # The number of extra pods that wait for the task to give them a command through `rsh`.
-    rsh_slots: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = field(default=0, name="berths")
+    rsh_slots: Annotated[int, Meta(ge=0, le=limits.MAX_BATCH)] = field(default=0, name="berths")
     # The task is a rank of a parallel program: of its own if it has rsh slots, and otherwise of its parent's.
     is_rank: bool = False
     # The user's own command, for listings, if `launch` wraps that command in a launcher.
     shown_command: tuple[bytes, ...] = field(default=(), name="shown")
-    cpus: Annotated[float, Meta(ge=MIN_CPUS, le=MAX_CPUS)] = 1.0
-    gpus: Annotated[int, Meta(ge=0, le=MAX_GPUS)] = 0
-    hosts: Annotated[tuple[Annotated[str, Meta(max_length=MAX_GLOB_LENGTH)], ...], Meta(max_length=MAX_GLOBS)] = ()
+    cpus: Annotated[float, Meta(ge=limits.MIN_CPUS, le=limits.MAX_CPUS)] = 1.0
+    gpus: Annotated[int, Meta(ge=0, le=limits.MAX_GPUS)] = 0
+    hosts: Annotated[tuple[_Glob, ...], Meta(max_length=limits.MAX_GLOBS)] = ()
     restart: bool = False
 
     @property
     def seconds(self) -> float:
         """Return how long the balancer may take to reply."""
-        return 2 * START_SECONDS + SECONDS_PER_TASK * (self.count + self.rsh_slots)
+        return 2 * limits.START_SECONDS + limits.SECONDS_PER_TASK * (self.count + self.rsh_slots)
 
 
 class BeginStaged(Call[None], frozen=True):
@@ -254,7 +243,7 @@ class CreateToken(Call[TokenDetails], frozen=True):
     wire_name = "Invite"
 
     key: PublicKey
-    seconds: Annotated[float, Meta(ge=1, le=MAX_TOKEN_SECONDS)]
+    seconds: Annotated[float, Meta(ge=1, le=limits.MAX_TOKEN_SECONDS)]
 
 
 class RevokeTokens(Call[int], frozen=True):
