@@ -164,10 +164,8 @@ class Cluster:
         try:
             self._layout.folder.mkdir(parents=True)
         except FileExistsError:
-            raise SojournError(
-                f"The testbed {self.name} is up already. "
-                "End it with `sojourn-testbed down`, or name another with SOJOURN_TESTBED."
-            ) from None
+            advice = "End it with `sojourn-testbed down`, or name another with SOJOURN_TESTBED."
+            raise SojournError(f"The testbed {self.name} is up already. {advice}") from None
 
     def _start_all(self, hosts: list[str], at_once: int) -> None:
         # Guests boot in parallel by themselves. With threads, ^C would have to wait minutes for them.
@@ -198,7 +196,6 @@ class Cluster:
     def _wait_until_up(self, hosts: list[str]) -> None:
         daemons = [self._daemon(host, role) for host in hosts for role in roles_of(host)]
         command = self.argv(hosts[0], ["sojourn", "hosts", "--json"], as_owner=False)
-
         seconds = processes.GUEST_SECONDS if self._layout.has_guests else processes.TIMEOUT_SECONDS
 
         def all_up() -> bool:

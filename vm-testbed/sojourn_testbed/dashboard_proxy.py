@@ -16,7 +16,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
-def proxy_dashboard(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT) -> Iterator[int]:
+def proxy_dashboard(layout: Layout, port: int = 0) -> Iterator[int]:
     """Forward a port on this machine's loopback to the dashboard, and yield that port. With 0, the kernel picks it."""
     layout.require(BALANCER_HOST)
     if layout.has_guests:
@@ -24,7 +24,7 @@ def proxy_dashboard(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT)
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self) -> None:
-            with suppress(OSError, SojournError), _connect(layout, remote_port) as remote:
+            with suppress(OSError, SojournError), _connect(layout) as remote:
                 (back := threading.Thread(target=_copy, args=(remote, self.request), daemon=True)).start()
                 _copy(self.request, remote)
                 back.join()
@@ -45,14 +45,14 @@ def proxy_dashboard(layout: Layout, port: int = 0, remote_port: int = HTTP_PORT)
             server.shutdown()
 
 
-def _connect(layout: Layout, port: int) -> socket.socket:
-    """Connect to a port on the balancer host's loopback. The calling thread stays in that host's network namespace."""
+def _connect(layout: Layout) -> socket.socket:
+    """Connect to the dashboard. The calling thread stays in the network namespace of the balancer's host."""
     namespace = os.open(f"/proc/{layout.init_pid(BALANCER_HOST)}/ns/net", os.O_RDONLY)
     try:
         linux.setns(namespace)
     finally:
         os.close(namespace)
-    return socket.create_connection((_LOOPBACK, port))
+    return socket.create_connection((_LOOPBACK, HTTP_PORT))
 
 
 def _copy(source: socket.socket, sink: socket.socket) -> None:

@@ -16,6 +16,7 @@ from sojourn_testbed.base import linux
 
 PREFIX = Path("/opt/sojourn-testbed")
 _PACKAGES = ("sojourn", "sojourn_monitor", "sojourn_migrator", "sojourn_testbed")
+_SCRIPT = "import sys\nfrom {module} import {main}\nsys.exit({main}())\n"
 
 
 def _package_folders() -> list[Path]:
@@ -46,10 +47,7 @@ class Installation:
             interpreter=Path(getattr(sys, "_base_executable", sys.executable)).resolve(),
             interpreter_prefix=Path(sys.base_prefix).resolve(),
             folders=tuple(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())),
-            scripts={
-                point.name: f"import sys\nfrom {point.module} import {point.attr}\nsys.exit({point.attr}())\n"
-                for point in entry_points
-            },
+            scripts={point.name: _SCRIPT.format(module=point.module, main=point.attr) for point in entry_points},
         )
 
     def mount(self, machine: Path) -> None:

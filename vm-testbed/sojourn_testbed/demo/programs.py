@@ -9,6 +9,7 @@ from sojourn_testbed.base.layout import PATH
 
 _TRIAL_SECONDS = 0.25
 
+_NUMBERS = "seq 1000000000 $((1000000000 + SIZE))"
 _PYTHON = """
 import random, sys
 dice, inside = random.Random(1), 0
@@ -53,12 +54,10 @@ class Program(NamedTuple):
 
 # These initial sizes take only a moment on any machine.
 _PROGRAMS = (
-    Program("xz", "compresses numbers", ("sh", "-c", "seq 1000000000 $((1000000000 + SIZE)) | xz -2 -T1"), 200_000),
+    Program("xz", "compresses numbers", ("sh", "-c", f"{_NUMBERS} | xz -2 -T1"), 200_000),
     Program("python", "estimates pi", ("python3", "-c", _PYTHON, "SIZE"), 200_000),
     Program("perl", "tallies random numbers", ("perl", "-e", _PERL, "SIZE"), 200_000),
-    Program(
-        "gzip", "feeds sha256sum", ("sh", "-c", "seq 1000000000 $((1000000000 + SIZE)) | gzip -9 | sha256sum"), 100_000
-    ),
+    Program("gzip", "feeds sha256sum", ("sh", "-c", f"{_NUMBERS} | gzip -9 | sha256sum"), 100_000),
     Program("awk", "follows Collatz chains", ("awk", "-v", "size=SIZE", _AWK), 2_000),
     Program("bash", "adds Fibonacci numbers", ("bash", "-c", _BASH, "SIZE"), 10_000),
 )

@@ -51,18 +51,14 @@ def run_demo() -> None:
         view.say("")
         with view:
             with ThreadPoolExecutor() as threads:
-                for starting in (
-                    threads.submit(workload_run.start, pool, work),
-                    threads.submit(workload_run.start, unbalanced, work, "--pin"),
-                ):
-                    starting.result()
+                starting = threads.submit(workload_run.start, pool, work)
+                starting_pinned = threads.submit(workload_run.start, unbalanced, work, "--pin")
+                starting.result()
+                starting_pinned.result()
             balanced, baseline = _watch(pool, unbalanced, view, cleanup)
         _compare(pool, unbalanced, work, balanced, view)
-        view.say(
-            f"With balancing: {balanced.seconds:.1f} s. Without: {baseline.seconds:.1f} s, "
-            f"which is {baseline.seconds / balanced.seconds:.1f} times as long.",
-            "bold",
-        )
+        times = f"With balancing: {balanced.seconds:.1f} s. Without: {baseline.seconds:.1f} s"
+        view.say(f"{times}, which is {baseline.seconds / balanced.seconds:.1f} times as long.", "bold")
         if sys.stdin.isatty() and sys.stdout.isatty():
             view.say(f"The dashboard stays at {address} until you press Enter.")
             sys.stdin.readline()

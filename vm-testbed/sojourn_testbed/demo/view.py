@@ -2,7 +2,6 @@
 
 import sys
 import time
-from types import TracebackType
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -35,7 +34,7 @@ class View:
             self._live.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._live.stop()
 
     def say(self, text: str, style: str = "") -> None:
@@ -79,9 +78,8 @@ class View:
         table.add_column("tasks")
         for host in state.hosts:
             owner, load = host.owner_load or 0.0, host.load or 0.0
-            bar = Text.assemble(
-                ("▒" * round(owner * _CELLS_PER_LOAD), "red"), ("█" * round((load - owner) * _CELLS_PER_LOAD), "green")
-            )
+            owner_cells, task_cells = round(owner * _CELLS_PER_LOAD), round((load - owner) * _CELLS_PER_LOAD)
+            bar = Text.assemble(("▒" * owner_cells, "red"), ("█" * task_cells, "green"))
             bar.truncate(_BAR_CELLS)
             table.add_row(host.host, bar, f"{load:.1f}", Text(" ").join(map(_label, state.live_on(host.host))))
         done, elapsed = sum(task.ended for task in baseline.tasks), time.monotonic() - self._began

@@ -52,15 +52,9 @@ def _batch(layout: Layout, host: str, tool: str, *lines: str) -> None:
 
 
 def build_bridge(layout: Layout) -> None:
-    _batch(
-        layout,
-        SITE,
-        "ip",
-        "link set lo up",
-        f"link add {_BRIDGE} address 02:77:00:00:00:fe type bridge",
-        f"address add {SITE_ADDRESS}/24 dev {_BRIDGE}",
-        f"link set {_BRIDGE} up",
-    )
+    bridge = f"link add {_BRIDGE} address 02:77:00:00:00:fe type bridge"
+    address = f"address add {SITE_ADDRESS}/24 dev {_BRIDGE}"
+    _batch(layout, SITE, "ip", "link set lo up", bridge, address, f"link set {_BRIDGE} up")
 
 
 class Cable:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from sojourn.errors import SojournError
+from sojourn.system import descriptors
 from sojourn_testbed.base import agent_link, launch
 from sojourn_testbed.qemu import frames
 from sojourn_testbed.qemu.frames import AgentConnection, FrameType
@@ -81,7 +82,7 @@ class _Command:
     def _write_input(self) -> None:
         with suppress(OSError):
             while data := self._input.get():
-                frames.write_all(self._ours[0], data)
+                descriptors.write(self._ours[0], data)
                 self._connection.send(FrameType.INPUT_ACK)
             if self._ours[0] != self._master:
                 os.close(self._ours[0])

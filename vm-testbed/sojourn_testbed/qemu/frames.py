@@ -74,11 +74,3 @@ def read_some(fd: int) -> bytes:
             select.select([fd], [], [])
         except OSError:
             return b""
-
-
-def write_all(fd: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(fd, data) :]
-        except BlockingIOError:
-            select.select([], [fd], [])

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from sojourn.errors import SojournError
+from sojourn.system import descriptors
 from sojourn_testbed.base import agent_link, launch, linux
 from sojourn_testbed.base.layout import PATH, Layout
 from sojourn_testbed.base.processes import GUEST_SECONDS
@@ -97,7 +98,7 @@ def _receive_until_exit(agent: AgentConnection, input_acks: threading.Semaphore)
             input_acks.release()
             continue
         try:
-            frames.write_all(frame, data)
+            descriptors.write(frame, data)
         except OSError:
             return 128 + signal.SIGPIPE
 
