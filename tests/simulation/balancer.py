@@ -82,13 +82,19 @@ class Balancer(Program):
         )
 
     async def _end_pods_and_readmit(self):
-        """A forgotten host joins again once it has ended its pods."""
+        """A forgotten host joins again once it has ended its pods, and, as the manual advises, all others answer."""
         while True:
             await Wait(1)
             for host in self.gone:
                 with suppress(SojournError):
                     ended, now = await self.ask(host, 2.5, "end_all_pods"), self.machine.monotonic()
-                    if ended and self._all_have_heard(now) and not giving_up.left_on(self.registry, host):
+                    others_answer = all(self.registry.answers(one, now) for one in self.world.hosts if one != host)
+                    if (
+                        ended
+                        and others_answer
+                        and self._all_have_heard(now)
+                        and not giving_up.left_on(self.registry, host)
+                    ):
                         await Wait(10)
                         self.world.note(self.name, "lets", host, "join again")
                         self.world.judge.rejoined(host)

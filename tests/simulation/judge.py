@@ -41,7 +41,7 @@ class Judge:
     def __init__(self, world):
         self._world, self.lives, self._copies = world, {}, []
         self._asked_to_make_room = set()
-        self._forgotten, self._written_off = set(), set()  # Hosts, and their pods.
+        self._forgotten, self._written_off = {}, set()  # Hosts with the pods that they had, and all such pods.
 
     # What the pods and the users tell it.
 
@@ -64,12 +64,11 @@ class Judge:
 
     def forgotten(self, host):
         """If the host is only cut off, its copies run on until they are ended. The administrator answers for that."""
-        self._forgotten.add(host)
-        self._written_off |= set(self._world.machines[host].pods.values())
+        self._forgotten[host] = list(self._world.machines[host].pods.values())
+        self._written_off.update(self._forgotten[host])
 
     def rejoined(self, host):
-        self._forgotten.discard(host)
-        alive = [pod.name for pod in self._world.machines[host].pods.values() if pod.alive]
+        alive = [pod.name for pod in self._forgotten.pop(host, ()) if pod.alive]
         require(not alive, "A forgotten host ends its pods", host, "joins again with", *alive)
 
     def given_up(self, task, reason):
