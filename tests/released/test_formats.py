@@ -31,7 +31,8 @@ from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.storage import spool
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream.pieces import Piece
-from sojourn_migrator.tasks.pod import Pod, Yard
+from sojourn_migrator.tasks.environment import PodEnvironment
+from sojourn_migrator.tasks.pod import Pod
 from tests.released.values import plain, without_additions
 from tests.released.write_samples import JOURNALS, POD_LAYOUT
 from tests.sojourn.balancer.storage.test_etcd_log import (
@@ -65,7 +66,7 @@ def test_the_journal(samples, written, name):
 
 
 def test_a_live_pods_files_and_its_spool(samples, written):
-    pod = Pod(Yard(samples, schema.Config(), None, None, None), "pod")
+    pod = Pod(PodEnvironment(samples, schema.Config, None, None, None), "pod")
     first, cursor, dropped_first = spool.read(pod.folder / spool.FOLDER, 0)
     second, cursor, dropped_second = spool.read(pod.folder / spool.FOLDER, cursor)
     assert (dropped_first, dropped_second, cursor) == (False, False, spool.end(pod.folder / spool.FOLDER))

@@ -28,17 +28,17 @@ def altered(checks, **changes):
     entry = (
         installation.chosen()
         .module("images.cpuinfo_pb2")
-        .cpuinfo_entry.FromString(next(image.records(checks.properties.processor)))
+        .cpuinfo_entry.FromString(next(image.records(checks.properties.criu_cpuinfo)))
     )
     (x86,) = entry.x86_entry
     x86.model_id = "another"
     x86.xsave_size += changes.get("more_bytes", 0)
     x86.capability[LEAF_7] = changes.get("leaf_7", x86.capability[LEAF_7])
-    return image.with_records(checks.properties.processor, [entry.SerializeToString()])
+    return image.with_records(checks.properties.criu_cpuinfo, [entry.SerializeToString()])
 
 
 def reasons_against(checks, description):
-    offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, processor=description), 1, 1, b"")
+    offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, criu_cpuinfo=description), 1, 1, b"")
     return list(checks.refusals(offer, 0, 0, asyncio.run(checks.criu_objection(offer))))
 
 
@@ -46,7 +46,7 @@ def reasons_against(checks, description):
 def test_a_task_may_come_from_another_model_or_from_fewer_instructions(checks, changes):
     assert reasons_against(checks, altered(checks, **changes)) == []
     assert cpuinfo.xsave_flags(installation.chosen(), altered(checks, **changes)) == cpuinfo.xsave_flags(
-        installation.chosen(), checks.properties.processor
+        installation.chosen(), checks.properties.criu_cpuinfo
     )
 
 
@@ -64,7 +64,7 @@ def test_what_criu_would_not_restore_is_refused_beforehand(checks, changes, word
 def test_another_xsave_size_gives_the_balancer_other_flags(checks):
     ours, theirs = (
         cpuinfo.xsave_flags(installation.chosen(), one)
-        for one in (checks.properties.processor, altered(checks, more_bytes=-64))
+        for one in (checks.properties.criu_cpuinfo, altered(checks, more_bytes=-64))
     )
     assert not ours <= theirs
     assert not theirs <= ours

@@ -27,7 +27,7 @@ on_top = [b"x" * 20_000 for _ in range(20)]
 gc.collect()
 del cycles, cycle
 print(kib())
-malloc.give_back()
+malloc.trim()
 print(kib())
 """)
     assert full - start > 35 * MIB
@@ -36,7 +36,7 @@ print(kib())
 
 def test_a_thread_reuses_the_memory_that_another_has_freed():
     start, after = printed_sizes("""
-malloc.share_among_threads()
+malloc.use_one_arena()
 print(kib())
 kept, lock, barrier = [], threading.Lock(), threading.Barrier(6)
 

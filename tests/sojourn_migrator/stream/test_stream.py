@@ -254,7 +254,7 @@ def test_hidden_memory_that_criu_lists_on_an_old_kernel_is_removed_from_the_page
     pages = [bytes([number]) * PAGESIZE for number in range(4)]
     (stream.source / IMAGES / "pages-1.img").write_bytes(b"".join(pages))
     hidden = Ranges([(2 * PAGESIZE, 3 * PAGESIZE), (8 * PAGESIZE, 16 * PAGESIZE)])
-    stream.send(stream.packer.frozen({300: 0}, {300: hidden}))
+    stream.send(stream.packer.after_dump({300: 0}, {300: hidden}))
     stream.unpacker.finish()
     spans = Pagemap(stream.criu, (stream.target / IMAGES / "pagemap-300.img").read_bytes()).spans()
     assert [(span.address // PAGESIZE, span.length) for span in spans] == [(1, PAGESIZE), (3, PAGESIZE), (16, PAGESIZE)]
