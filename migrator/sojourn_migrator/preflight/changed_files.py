@@ -29,17 +29,17 @@ async def check(
         if infos[path].error or _unchanged(item.info, infos[path]):
             continue
         what = f"{item.process_label} writes {display_path(path)}, which"
+        changed = f"{what} on {host} is not as it was at the checkpoint. Put it back as it was, or run the job anew."
         if infos[path].inode != item.info.inode or not await helper.call(user_helper.CheckPrefix(path, item.info)):
-            problem = f"{what} on {host} is not as it was at the checkpoint."
-            reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was, or run the job anew."))
+            reasons.append(Reason(ReasonCode.FILE_CHANGED, changed))
         elif since.not_run_since:  # Others have appended to the file, as they also may during a move.
             continue
         elif not since.truncate:
             problem = f"{what} has grown from {item.info.size} to {infos[path].size} bytes since the checkpoint."
             advice = "--truncate cuts it back, and the job writes the rest again."
             reasons.append(Reason(ReasonCode.FILE_GROWN, f"{problem} {advice}"))
-        elif since.truncate_now:
-            await helper.call(user_helper.CheckPrefix(path, item.info, truncate=True))
+        elif since.truncate_now and not await helper.call(user_helper.CheckPrefix(path, item.info, truncate=True)):
+            reasons.append(Reason(ReasonCode.FILE_CHANGED, changed))  # The file has changed since the check above.
     infos = dict(zip(written, await helper.call(request), strict=True))
 
     def updated(item: RequiredFile) -> RequiredFile:
