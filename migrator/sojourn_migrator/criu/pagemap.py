@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 from mmap import PAGESIZE
 from typing import Any
 
@@ -38,13 +39,16 @@ class Pagemap:
 
     def __init__(self, criu: CriuInstallation, data: bytes) -> None:
         formats = criu.module("images.pagemap_pb2")
-        self._data = data
+        self._data, records = data, image.records(data)
+        self._entries: list[Any] = []
         try:
-            self._head, *entries = image.records(data)
+            (self._head,) = islice(records, 1)
             self.pages_name = f"pages-{formats.pagemap_head.FromString(self._head).pages_id}.img"
-            self._entries: list[Any] = [formats.pagemap_entry.FromString(entry) for entry in entries]
-            if not all(entry.IsInitialized() for entry in self._entries):
-                raise ValueError("an entry lacks a field")
+            # Stop at the first bad entry, because a hole in the file reads as millions of empty entries.
+            for entry in map(formats.pagemap_entry.FromString, records):
+                if not entry.IsInitialized():
+                    raise ValueError("an entry lacks a field")
+                self._entries.append(entry)
         except Exception as error:  # The errors of protobuf share no narrower base class.
             raise SojournError(f"A pagemap image is damaged: {error}.") from None
 

@@ -6,12 +6,15 @@ from itertools import accumulate
 from pathlib import Path
 
 from sojourn.errors import SojournError
-from sojourn.text import MIB
+from sojourn.text import MIB, format_size
 from sojourn_migrator.criu.image_checksums import ImageChecksums
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.pagemap import Pagemap, pid_of
 
 _RESERVE_FILE = "spare"
+# No real pagemap is this large. An entry covers at least one page, and takes under 32 bytes for each page. All those
+# pages must fit in the pod's tmpfs, which is as large as this host's memory.
+MAX_PAGEMAP_BYTES = 32 * os.sysconf("SC_PHYS_PAGES")
 
 
 class _Layout:
@@ -19,6 +22,9 @@ class _Layout:
 
     def __init__(self, images: Path, criu: CriuInstallation, pid: int) -> None:
         self.path = images / f"pagemap-{pid}.img"
+        if self.path.stat().st_size > MAX_PAGEMAP_BYTES:
+            problem = f"The pagemap of process {pid} is larger than {format_size(MAX_PAGEMAP_BYTES)}"
+            raise SojournError(f"{problem}, so it is damaged or lists more memory than the destination has.")
         self.pagemap = Pagemap(criu, self.path.read_bytes())
         self.spans = self.pagemap.spans()
         self.addresses = [span.address for span in self.spans]

@@ -3,12 +3,14 @@
 import mmap
 import os
 import random
+import resource
 import stat
 import struct
 from contextlib import closing
 from mmap import PAGESIZE
 from pathlib import Path
 
+import psutil
 import pytest
 
 from sojourn.errors import SojournError
@@ -19,6 +21,7 @@ from sojourn_migrator.criu.pagemap import Pagemap
 from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.messages.keeper import IMAGES
 from sojourn_migrator.storage import spool
+from sojourn_migrator.stream.criu_page_files import MAX_PAGEMAP_BYTES
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import (
     AREAS,
@@ -181,6 +184,34 @@ def test_missing_or_unexpected_pages_are_refused(stream):
         stream.unpacker.finish()
     with pytest.raises(SojournError, match="that process 9 does not have"):
         stream.unpack([Pages(9, 0x100000 + 2 * PAGESIZE, PAGESIZE)], bytes(PAGESIZE))
+
+
+@pytest.fixture
+def little_memory():
+    """Turn a large allocation into a MemoryError, so that a failing test does not exhaust the machine's memory."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 64 * MIB, hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [(max(4 * GIB, psutil.virtual_memory().total // 100), "larger than"), (8 * MIB, "an entry lacks a field")],
+)
+@pytest.mark.usefixtures("little_memory")
+def test_a_sparse_pagemap_is_refused_without_using_much_memory(stream, size, words):
+    stream.unpack([Node(IMAGES, (b"pagemap-1.img",), FILE, size=size)])
+    with pytest.raises(SojournError, match=words):
+        stream.unpack([Pages(1, 0x100000, PAGESIZE)], bytes(PAGESIZE))
+    with pytest.raises(SojournError, match=words):
+        stream.unpacker.finish()
+
+
+def test_a_pagemap_with_an_entry_for_every_page_of_the_hosts_memory_is_within_the_limit(stream):
+    entry = stream.criu.module("images.pagemap_pb2").pagemap_entry
+    longest = entry(vaddr=(1 << 64) - PAGESIZE, compat_nr_pages=1, nr_pages=1, in_parent=False, flags=0x6)
+    assert (4 + longest.ByteSize()) * (psutil.virtual_memory().total // PAGESIZE) < MAX_PAGEMAP_BYTES
 
 
 def test_folders_nested_too_deeply_are_refused(stream):
