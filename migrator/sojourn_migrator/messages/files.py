@@ -41,6 +41,7 @@ class FileInfo(Record, frozen=True):
     digest: bytes | None = None  # the content's xxh3, if it was asked for and the file is not too large
     modified_ns: int = 0  # st_mtime
     writable: bool = False  # whether the user can write there; set only for a working folder
+    errno: int = 0  # the number of `error`; it is 0 in a record from an older Sojourn
 
     def is_unchanged_since(self, earlier: "FileInfo") -> bool:
         return (self.device, self.inode, self.changed_ns) == (earlier.device, earlier.inode, earlier.changed_ns)

@@ -22,7 +22,7 @@ from sojourn_migrator.preflight import changed_files
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import bounded, display_path
 
-_MISSING = FileInfo(os.strerror(errno.ENOENT))
+_MISSING = FileInfo(os.strerror(errno.ENOENT), errno=errno.ENOENT)
 # A pod has its own version of these folders, so only a plain process can have the host's files in them open.
 _NOT_IN_PODS = (*PRIVATE_FOLDERS, *map(os.fsencode, HIDDEN_FOLDERS))
 _VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.CWD: "works in"}
@@ -154,7 +154,7 @@ class DestinationFiles:
         is_another_file = here.error or (there.inode != here.inode and item.sharing is not Sharing.SHARED)
         if item.locked and access is Access.READ and is_another_file:
             return unshared
-        can_copy, missing = access is Access.READ and stat.S_ISREG(there.mode), here == _MISSING
+        can_copy, missing = access is Access.READ and stat.S_ISREG(there.mode), here.errno == errno.ENOENT
         if here.error and not (missing and can_copy):
             code, fix = (ReasonCode.FILE_MISSING, "Create it") if missing else (ReasonCode.FILE_CLOSED, "Allow access")
             return Reason(code, f"{what}, which {self._user} cannot open on {host} ({here.error}). {fix} there.")

@@ -1,20 +1,23 @@
 """A restored copy may have open only the files that its user could open. A real process stands in for the copy."""
 
 import asyncio
+import errno
 import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
-from sojourn_migrator.messages.files import Sharing
+from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, Sharing
 from sojourn_migrator.messages.migration import CompareFiles, RequiredFile
 from sojourn_migrator.messages.user_helper import StatFiles
 from sojourn_migrator.preflight.file_checks import DestinationFiles
@@ -94,3 +97,22 @@ def test_a_copy_with_only_the_checked_files_passes(folder):
 def test_a_copy_with_an_unchecked_file_is_refused(folder, extra):
     statement, code = EXTRA_FILES[extra]
     assert code in asyncio.run(refusal_codes(folder, statement))
+
+
+def test_a_missing_file_is_copied_whatever_the_words_of_its_error(folder):
+    class GermanHelper(UserHelper):
+        async def call(self, request):
+            reply = await super().call(request)
+            if isinstance(request, StatFiles):
+                assert [info.errno for info in reply] == [errno.ENOENT]
+                return [replace(info, error="Datei oder Verzeichnis nicht gefunden") for info in reply]
+            return reply
+
+    async def compare(path):
+        required = RequiredFile(OpenFile(path, Access.READ), FileInfo(mode=0o100644), Sharing.UNTESTED)
+        with closing(GermanHelper(NOBODY, "h2")) as helper:
+            await helper.start()
+            return await DestinationFiles(helper, "h2", NOBODY.name).compare(CompareFiles("0" * 12, (required,), False))
+
+    comparison = asyncio.run(compare(path := os.fsencode(folder / "missing")))
+    assert (comparison.reasons, comparison.to_copy) == ((), {path})

@@ -66,7 +66,7 @@ def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
             ):
                 digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
-        return FileInfo(error.strerror)
+        return FileInfo(error.strerror, errno=error.errno or 0)
     return _file_info(status, digest)
 
 
