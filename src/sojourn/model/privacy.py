@@ -5,7 +5,6 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from sojourn.model.moves import MoveInfo
-from sojourn.model.reasons import Reason
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
 
@@ -19,4 +18,4 @@ def as_seen_by(user: User, row: Row) -> Row:
     """
     if user.may_control(row.uid) or not row.reasons:
         return row
-    return replace(row, reasons=tuple(Reason(reason.code, f"({reason.code})") for reason in row.reasons))
+    return replace(row, reasons=tuple(replace(reason, message=f"({reason.code})") for reason in row.reasons))
