@@ -3,6 +3,9 @@
 import { badge, byId, html, pager, setChildren, setList, setText } from "./dom.js";
 import { clock, duration, inOrder, size } from "./words.js";
 
+// A decision is timed by the balancer's clock, and its move by the source's clock, which may differ.
+const MAX_SKEW_SECONDS = 60;
+
 const hasEnded = (task) => task.state === "exited";
 const nothing = (what, view) => `No ${what} ${view.host ? `on ${view.host}` : "yet"}.`;
 
@@ -78,10 +81,18 @@ export function movesPanel(pool, view, redraw) {
 const decisionRow = ({ time, kind, dry_run, sentence }) =>
   html("li", {}, html("time", {}, clock(time)), badge(dry_run ? "dry run" : kind), html("span", {}, sentence));
 
+// Return the move that a decision ordered: that of its task to its host which began closest to it in time.
+function orderedMove({ kind, dry_run, task, host, time }, moves) {
+  if (kind !== "move" || dry_run) return undefined;
+  const gap = (move) => Math.abs(move.started_at - time);
+  const candidates = moves.filter((move) => move.task === task && move.destination === host && gap(move) < MAX_SKEW_SECONDS);
+  return candidates.sort((one, other) => gap(one) - gap(other))[0];
+}
+
 export function decisionsPanel(pool, view, redraw) {
   const page = pager(byId("more-decisions"), 6, redraw);
   return () => {
-    const left = (decision) => pool.moves.some((move) => move.source === view.host && move.why === decision.sentence);
+    const left = (decision) => orderedMove(decision, pool.moves)?.source === view.host;
     const found = pool.decisions.filter((one) => !view.host || one.host === view.host || left(one)).reverse();
     setList(byId("decision-rows"), page(found), (one) => `${one.time} ${one.task} ${one.kind}`, decisionRow);
     setText(byId("decision-note"), found.length ? "" : nothing("decision", view));
