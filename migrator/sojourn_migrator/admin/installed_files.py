@@ -6,6 +6,7 @@ Each item is recorded before it is added, so that an interrupted command can be 
 import fcntl
 import os
 from enum import StrEnum
+from typing import TypedDict, Unpack
 
 import msgspec
 from msgspec import field
@@ -45,6 +46,18 @@ class InstalledItems(Record, frozen=True):
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
 
 
+class _Changes(TypedDict, total=False):
+    """The fields of `InstalledItems` that can change after the file has been created."""
+
+    stage: MembershipStage
+    users: frozenset[str]
+    links: dict[str, str]
+    units: frozenset[str]
+    settings: str
+    running: str
+    outdated: frozenset[int]
+
+
 class HostInventory:
     """Reads and updates installed.json.
 
@@ -70,7 +83,7 @@ class HostInventory:
         if self.added.format > FORMAT_VERSION:
             raise format_too_new(FILE, self.added.format, FORMAT_VERSION)
 
-    def record(self, **changes: object) -> None:
+    def record(self, **changes: Unpack[_Changes]) -> None:
         """Change these fields of the record, and write the file. With no changes, only write the file."""
         self.added = replace(self.added, **changes)
         write(FILE, msgspec.json.encode(self.added, order="deterministic"))
