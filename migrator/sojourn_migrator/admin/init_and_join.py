@@ -109,7 +109,7 @@ def _prepare(action: str) -> tuple[HostInventory, str]:
 
 
 def _members() -> Members:
-    return Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
+    return Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, writes_roster=False)
 
 
 def _read_token() -> str:

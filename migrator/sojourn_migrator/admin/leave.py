@@ -42,7 +42,7 @@ def leave(discard: bool, force: bool) -> None:
     stage, me, others, balancers = inventory.added.stage, None, [], []
     # With --force, a damaged members file or roster does not matter, since both are about to be deleted.
     with suppress(SojournError) if force else nullcontext():
-        members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
+        members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, writes_roster=False)
         me = members.by_key(keys.public_key(Role.MIGRATOR) or "")
         others = [host for host in members.hosts() if host != (me.host if me else local.name)]
         balancers = [one.host for one in members.in_file() if one.role is Role.BALANCER]

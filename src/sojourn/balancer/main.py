@@ -16,7 +16,7 @@ from sojourn.feeds.servers import FeedServers
 from sojourn.membership.members import Role
 from sojourn.messages import commands, reports
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_transport import BALANCER_PORT, Origin, Transport
+from sojourn.rpc.zmq_transport import BALANCER_PORT, JoiningHost, Origin, Transport
 
 log = logging.getLogger(__name__)
 _ROOM_SECONDS = 0.5
@@ -35,19 +35,19 @@ _READ_ONLY_REQUESTS = frozenset(
 async def serve(context: startup.DaemonContext) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.set_threshold(_YOUNG_OBJECTS)
-    transport, path = Transport(context.identity, context.members), context.folder / "registry.sqlite"
-    feeds = FeedServers(context.config.feeds, context.identity)
+    feeds, path = FeedServers(context.config.feeds, context.identity), context.folder / "registry.sqlite"
     if context.config.balancer.store == "etcd":
-        startup.reexec(await _stand_by(context, transport, path, feeds))
+        startup.reexec(await _stand_by(context, path, feeds))
     if len(context.members.balancers()) > 1:
         problem = f"{context.members.path} lists more than one balancer."
         raise SojournError(f'{problem} For standbys, set balancer.store = "etcd".', ErrorKind.USAGE)
+    transport = Transport(context.identity, context.members)
     try:
         balancer = _open(context, transport, path)
     except DiskFull as error:
         await _await_room(context, transport, path, error)
         startup.reexec("The disk has room again.")
-    transport.listen(BALANCER_PORT, balancer.routers())
+    transport.listen(BALANCER_PORT, balancer.routers(), balancer.joins.router_for)
     feeds.open(balancer.events)
     systemd.report_ready()
     startup.reexec(await balancer.run())
@@ -89,7 +89,7 @@ async def _await_room(context: startup.DaemonContext, transport: Transport, path
             return
 
 
-async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite_path: Path, feeds: FeedServers) -> str:
+async def _stand_by(context: startup.DaemonContext, sqlite_path: Path, feeds: FeedServers) -> str:
     """Stand by until this balancer is elected, lead for as long as it can, and return why it stopped."""
     # These imports load an HTTP client, which a balancer without etcd does not need.
     from sojourn.balancer.storage.election import Election
@@ -97,6 +97,11 @@ async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite
 
     election = Election(context.config.balancer.etcd, context.host)
     replica, routers = EtcdLog(context.config.balancer.etcd, election), dict[Role, envelope.Router[Origin]]()
+    transport = Transport(context.identity, context.members, before_call=replica.flush)
+    balancer: BalancerService | None = None
+
+    def join_router_for(key: str) -> envelope.Router[JoiningHost] | None:
+        return balancer.joins.router_for(key) if balancer else None  # A standby knows no tokens.
 
     class _Router(envelope.Router[Origin]):
         async def answer(self, origin: Origin, request: envelope.RequestEnvelope) -> envelope.ResponseEnvelope:
@@ -111,13 +116,12 @@ async def _stand_by(context: startup.DaemonContext, transport: Transport, sqlite
                 return envelope.failure(request.id, SojournError(str(error), ErrorKind.UNANSWERED))
             return response
 
-    transport.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), _Router()))
+    transport.listen(BALANCER_PORT, dict.fromkeys((Role.MONITOR, Role.MIGRATOR), _Router()), join_router_for)
     systemd.report_ready()
     await election.win()
     renewing = asyncio.create_task(election.hold())
     try:
         await replica.load(sqlite_path)
-        transport.before_call = replica.flush
         balancer = BalancerService(context.reloader, replica.store, transport)
         context.require_membership()  # This host may have been forgotten while it stood by.
         routers |= balancer.routers()

@@ -53,13 +53,14 @@ class BalancerService:
 
     def __init__(self, reloader: Reloader, store: Store, transport: Transport) -> None:
         self._reloader, self._store, self._transport = reloader, store, transport
-        self._registry = registry = Registry(reloader.config, store.tasks(), store.claims())
-        registry.timing = learning.learn(registry.timing, history := store.moves(None))
+        tasks, claims, history = store.tasks(), store.claims(), store.moves(None)
         self._unsaved: set[str] = set()
         self._states: dict[str, HostState] = {}
         # The term is at least the Unix time, so that it still rises if the store has been lost.
         self._term = store.next_term(at_least=max(int(time.time()), transport.members.term + 1))
         self._superseded = False
+        timing = learning.learn(policy.MoveTiming(), history)
+        self._registry = registry = Registry(reloader.config, tasks, claims, timing=timing, began_at=time.monotonic())
         self._listings = Listings(registry, store, transport.members, reloader, self._term)
         self.events = EventLog(self._term, history)
         self._segments = Segments(registry, transport, self._term)
@@ -72,9 +73,8 @@ class BalancerService:
         self._starter = JobStarter(registry, store, transport, outbox, parts, self._executor)
         self._why = Explainer(registry, self._queue, self._executor, store)
         self._silent_hosts = SilentHosts(registry, store, transport, self._term)
-        self._joins = transport.join_handler = JoinService(registry, store, transport, self._silent_hosts, reloader)
+        self.joins = JoinService(registry, store, transport, self._silent_hosts, reloader)
         self._restarts = Restarts(registry, store, self._queue, outbox)
-        registry.began_at = time.monotonic()
 
     def routers(self) -> dict[Role, envelope.Router[Origin]]:
         monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
@@ -98,8 +98,8 @@ class BalancerService:
         migrators.add(commands.ChooseHost, self._choose_host)
         migrators.add(commands.GetStatus, self._listings.status)
         migrators.add(commands.Forget, self._silent_hosts.forget)
-        migrators.add(commands.CreateToken, self._joins.create_token)
-        migrators.add(commands.RevokeTokens, self._joins.revoke_tokens)
+        migrators.add(commands.CreateToken, self.joins.create_token)
+        migrators.add(commands.RevokeTokens, self.joins.revoke_tokens)
         migrators.add(commands.ReadFeed, lambda _, request: feed_source.read(self.events, request))
         migrators.add(commands.ReadLoads, lambda _, request: feed_source.loads(self.events, request))
         return {Role.MONITOR: monitors, Role.MIGRATOR: migrators}
@@ -115,7 +115,7 @@ class BalancerService:
         while not self._superseded:
             await asyncio.sleep(min(max(ROUND_SECONDS, cost_seconds / _ROUND_SHARE), _LONGEST_PAUSE_SECONDS))
             began = time.thread_time()
-            self._transport.gather(self._transport.members.is_large_pool())
+            self._transport.set_batching(self._transport.members.is_large_pool())
             if self._reloader.refresh():
                 self._registry.config = self._reloader.config
             try:

@@ -85,7 +85,7 @@ def _prepare(role: Role, reloader: Reloader) -> DaemonContext:
         raise SojournError(f"The {role} must own {folder}. {advice}") from None
     identity = Identity.load_or_make(folder / "key")
     roster_path = folder / paths.ROSTER_FILE.name if role is Role.BALANCER else paths.ROSTER_FILE
-    members = Members(paths.MEMBERS_FILE, roster_path, keeps_lore=role is not Role.MONITOR)
+    members = Members(paths.MEMBERS_FILE, roster_path, writes_roster=role is not Role.MONITOR)
     context = DaemonContext(role, reloader, folder, identity, members)
     context.require_membership()
     return context

@@ -86,9 +86,9 @@ class Members:
     become invalid, the error is logged and the last valid list stays in force.
     """
 
-    def __init__(self, path: Path, roster_path: Path | None = None, *, keeps_lore: bool = True) -> None:
-        """If `keeps_lore` is false, another daemon writes the roster file, and this object only reads it."""
-        self.path, self._roster_path, self._writes_roster = path, roster_path, keeps_lore
+    def __init__(self, path: Path, roster_path: Path | None = None, *, writes_roster: bool = True) -> None:
+        """If `writes_roster` is false, another daemon writes the roster file, and this object only reads it."""
+        self.path, self._roster_path, self._writes_roster = path, roster_path, writes_roster
         self.own_host: str | None = None  # This daemon's host, which is known after `require`.
         self._roster = roster_file.load(roster_path) if roster_path else RosterFile()
         self._stamp, self._roster_stamp = atomic_file.change_stamp(path), atomic_file.change_stamp(roster_path)

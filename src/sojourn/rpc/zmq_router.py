@@ -33,7 +33,7 @@ class RouterSocket:
         elif len(self._replies) == 1:  # Replies that are sent together wake ZeroMQ's I/O thread only once.
             self._loop.call_soon(self._send)
 
-    def gather(self, enabled: bool) -> None:
+    def set_batching(self, enabled: bool) -> None:
         """Turn batching on or off. With batching, the socket is polled on a timer, and messages wait a moment.
 
         At a thousand messages a second, waking up for each message is most of the cost.

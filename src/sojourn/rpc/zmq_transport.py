@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Final, TypeVar
 
 import zmq
 import zmq.asyncio
@@ -60,20 +60,24 @@ class JoiningHost:
         return f"a joining host at {self.address}"
 
 
-class JoinHandler(Protocol):
-    """The balancer's service for hosts that join with a token."""
+Routers = Mapping[Role, envelope.Router[Origin]]
+# Returns the router for a joining host's key, or None unless the key belongs to a token that is still valid.
+JoinRouterFor = Callable[[str], envelope.Router[JoiningHost] | None]
 
-    router: envelope.Router[JoiningHost]
 
-    def expects(self, key: str) -> bool:
-        """Return whether the key belongs to a token that is still valid."""
+def _deny_joining(_key: str) -> None:
+    return None
 
 
 class Transport:
     """Sends a daemon's requests to other daemons, and passes their requests to this daemon's handlers."""
 
-    def __init__(self, identity: Identity, members: Members) -> None:
+    def __init__(
+        self, identity: Identity, members: Members, before_call: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """`before_call` is awaited before each outgoing request. With etcd, a balancer waits there for its writes."""
         self.members = members
+        self.before_call: Final = before_call
         self._identity = identity
         self._context = zmq.asyncio.Context()
         self._context.max_sockets = _MAX_SOCKETS
@@ -81,19 +85,19 @@ class Transport:
         self._peers: dict[tuple[str, int], Peer] = {}
         self.last_seen: dict[str, LastSeen] = {}  # The keys are host names.
         self.leader: str | None = None  # The host of the balancer to ask first.
-        # This is awaited before each outgoing request. A balancer that uses etcd waits here until its changes are
-        # stored.
-        self.before_call: Callable[[], Awaitable[None]] | None = None
-        self.join_handler: JoinHandler | None = None  # Without this, only members' keys are accepted.
+        self._join_router_for: JoinRouterFor = _deny_joining
         self._authenticator: AsyncioAuthenticator | None = None
         self._router_socket: RouterSocket | None = None
         self._warned_at = -_WARNING_SECONDS
 
-    def listen(self, port: int, routers: Mapping[Role, envelope.Router[Origin]], interface: str = "*") -> int:
+    def listen(
+        self, port: int, routers: Routers, join_router_for: JoinRouterFor = _deny_joining, interface: str = "*"
+    ) -> int:
         """Begin answering requests, with a router for each sender's role. Call this at most once.
 
-        Return the port, which the kernel picks if `port` is 0.
+        Without `join_router_for`, only members may connect. Return the port, which the kernel picks if `port` is 0.
         """
+        self._join_router_for = join_router_for
         # Without a ZAP handler CURVE admits any key.
         self._authenticator = AsyncioAuthenticator(self._context)
         self._authenticator.configure_curve_callback(credentials_provider=self)
@@ -108,14 +112,14 @@ class Transport:
         self._router_socket = RouterSocket(socket, partial(self._on_message, routers))
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def gather(self, enabled: bool) -> None:
+    def set_batching(self, enabled: bool) -> None:
         """Turn batching on or off. Batching delays requests by a few milliseconds, and saves a busy daemon CPU time."""
         if self._router_socket:
-            self._router_socket.gather(enabled)
+            self._router_socket.set_batching(enabled)
 
     def callback(self, _domain: str, key: bytes) -> bool:
         """Return whether a key may connect. pyzmq's authenticator calls this method, by name, at each handshake."""
-        known = self.members.by_key(key.decode()) is not None or self._join_handler_for(key.decode()) is not None
+        known = self.members.by_key(key.decode()) is not None or self._join_router_for(key.decode()) is not None
         if not known and now() - self._warned_at > _WARNING_SECONDS:
             self._warned_at = now()
             log.warning("Turned away the key %s, which is not a member's, nor that of a valid token.", key.decode())
@@ -195,12 +199,7 @@ class Transport:
             self._authenticator.stop()
         self._context.destroy()
 
-    def _join_handler_for(self, key: str) -> JoinHandler | None:
-        return self.join_handler if self.join_handler and self.join_handler.expects(key) else None
-
-    def _on_message(
-        self, routers: Mapping[Role, envelope.Router[Origin]], connection: bytes, message: zmq.Frame
-    ) -> None:
+    def _on_message(self, routers: Routers, connection: bytes, message: zmq.Frame) -> None:
         key = str(message.get("User-Id"))
         if member := self.members.by_key(key):
             if member.role is not Role.MONITOR and member.host != self.members.own_host:
@@ -210,10 +209,10 @@ class Transport:
                 user = request.user if member.role is Role.MIGRATOR else None
                 router = routers.get(member.role) or envelope.Router()
                 spawn(self._answer(router, Origin(member, user), connection, request))
-        elif handler := self._join_handler_for(key):
+        elif join_router := self._join_router_for(key):
             joiner = JoiningHost(str(message.get("Peer-Address")))
             if request := self._decode_request(message, connection, joiner):
-                spawn(self._answer(handler.router, joiner, connection, request))
+                spawn(self._answer(join_router, joiner, connection, request))
 
     def _decode_request(
         self, message: zmq.Frame, connection: bytes, sender: Member | JoiningHost

@@ -108,7 +108,7 @@ def test_a_forgotten_host_stays_out_until_it_is_let_back_under_new_keys(path, tm
 
 
 def test_a_learned_address_holds_until_the_list_gives_another(path, tmp_path):
-    reader = Members(path, tmp_path / "roster.json", keeps_lore=False)
+    reader = Members(path, tmp_path / "roster.json", writes_roster=False)
     Members(path, tmp_path / "roster.json").learn_roster(Roster({"h2": "192.0.2.7"}))
     assert reader.find("h2", Role.MIGRATOR).address == "192.0.2.7"
     path.write_bytes(msgspec.toml.encode(MembersFile(member=(replace(MIGRATOR, address="192.0.2.88"),))))

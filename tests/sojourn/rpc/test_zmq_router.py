@@ -17,7 +17,7 @@ def test_every_single_part_message_is_received_and_answered_in_order(batching):
         later = asyncio.get_running_loop().call_soon
         server = RouterSocket(router, lambda connection, message: later(server.reply, connection, message.bytes))
         for turn, count in enumerate((1, 200, 1, 33, 2, 1)):
-            server.gather(batching[turn % len(batching)])
+            server.set_batching(batching[turn % len(batching)])
             await dealer.send_multipart([b"in", b"three", b"parts"])
             sent = [b"%d" % number for number in range(count)]
             for message in sent:

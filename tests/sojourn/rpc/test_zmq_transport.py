@@ -156,6 +156,21 @@ async def test_a_removed_key_is_refused_on_a_connection_that_it_already_has(site
 
 
 @in_a_loop
+async def test_a_key_that_is_no_members_is_served_only_while_a_join_service_expects_it(site):
+    site.list_only(Role.BALANCER)
+    site.serve()
+    assert (await site.failure(site.transport(Role.MIGRATOR), Echo("no service"), BRIEF)).kind is ErrorKind.UNREACHABLE
+    (router := envelope.Router()).add(Echo, site.echo)
+    expected = {site.keys[Role.MIGRATOR].public: router}
+    site.port = site.transport(Role.BALANCER).listen(0, {}, expected.get, interface=LOOPBACK)
+    assert (await site.failure(site.transport(Role.MONITOR), Echo("no token"), BRIEF)).kind is ErrorKind.UNREACHABLE
+    await site.call(joiner := site.transport(Role.MIGRATOR), Echo("token"))
+    expected.clear()
+    assert (await site.failure(joiner, Echo("revoked"), BRIEF)).is_unanswered
+    assert site.done == ["token"]
+
+
+@in_a_loop
 async def test_a_server_with_another_key_is_told_nothing(site):
     site.keys[Role.BALANCER] = Identity.load_or_make(site.folder / "other")
     site.serve()
@@ -339,7 +354,7 @@ async def test_only_in_a_small_pool_does_a_ping_come_before_each_report(site, mo
     others = (Member(f"w{number}", Role.MIGRATOR, f"{number:040}") for number in range(1, hosts))
     listed = MembersFile(member=(*site.members.values(), *others))
     (site.folder / "members.toml").write_bytes(msgspec.toml.encode(listed))
-    site.serve().gather(hosts > 1)
+    site.serve().set_batching(hosts > 1)
     client, clock, pinged = site.transport(Role.MIGRATOR), [zmq_peer.now()], []
     monkeypatch.setattr(zmq_peer, "now", lambda: clock[0])
     monkeypatch.setattr(zmq_peer.Peer, "_ping", lambda _: asyncio.sleep(0, pinged.append(True)))

@@ -40,18 +40,22 @@ class JoinService:
     ) -> None:
         self._registry, self._store, self._transport, self._reloader = registry, store, transport, reloader
         self._silent_hosts, self._members, self._expiries = silent_hosts, transport.members, store.tokens()
-        self.router = envelope.Router[JoiningHost]()
-        self.router.add(joining.GetJoinTerms, self._apply)
-        self.router.add(joining.FetchBundle, lambda _, request: asyncio.to_thread(_bundle_part, request.offset))
-        self.router.add(joining.Enrol, self._enrol)
+        self._router = envelope.Router[JoiningHost]()
+        self._router.add(joining.GetJoinTerms, self._apply)
+        self._router.add(joining.FetchBundle, lambda _, request: asyncio.to_thread(_bundle_part, request.offset))
+        self._router.add(joining.Enrol, self._enrol)
 
-    def expects(self, key: str) -> bool:
+    def router_for(self, key: str) -> envelope.Router[JoiningHost] | None:
+        """Return the router for a joining host's requests, or None if its key is not that of a valid token."""
+        return self._router if self._is_valid(key) else None
+
+    def _is_valid(self, key: str) -> bool:
         """Return whether the key belongs to a token that has not expired."""
         return time.time() < self._expiries.get(key, 0.0)
 
     async def create_token(self, origin: Origin, request: commands.CreateToken) -> commands.TokenDetails:
         check_root(origin.caller, "make a token")
-        live = {key: expiry for key, expiry in self._expiries.items() if self.expects(key)}
+        live = {key: expiry for key, expiry in self._expiries.items() if self._is_valid(key)}
         if len(live) >= MAX_TOKENS:
             problem = f"{MAX_TOKENS} tokens have yet to expire, and each serves any number of hosts."
             raise SojournError(f"{problem} `sojourn token --revoke` withdraws them.", ErrorKind.REFUSED)
@@ -63,7 +67,7 @@ class JoinService:
 
     async def revoke_tokens(self, origin: Origin, _: commands.RevokeTokens) -> int:
         check_root(origin.caller, "withdraw tokens")
-        count = sum(map(self.expects, self._expiries))
+        count = sum(map(self._is_valid, self._expiries))
         self._save_tokens({})
         log.info("Root on %s has withdrawn all tokens.", origin.member.host)
         return count

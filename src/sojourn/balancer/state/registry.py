@@ -62,10 +62,17 @@ class ReserveConfig(Protocol):
 class Registry:
     """Holds the balancer's view of every host and task, and builds the policy's snapshots from it."""
 
-    def __init__(self, config: ReserveConfig, tasks: Iterable[TaskInfo], claims: Iterable[RestoreClaim] = ()) -> None:
-        self.config = config
-        self.began_at = 0.0  # when the balancer could first hear from hosts
-        self.timing = policy.MoveTiming()
+    def __init__(
+        self,
+        config: ReserveConfig,
+        tasks: Iterable[TaskInfo],
+        claims: Iterable[RestoreClaim] = (),
+        *,
+        timing: policy.MoveTiming | None = None,
+        began_at: float = 0.0,
+    ) -> None:
+        self.config, self.timing = config, timing or policy.MoveTiming()
+        self.began_at = began_at  # when the balancer could first hear from hosts
         self.tasks: dict[str, TaskInfo] = {}
         self.claims = {claim.task: claim for claim in claims}  # the claims of restores under way
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted

@@ -28,8 +28,7 @@ def test_a_task_that_is_withdrawn_during_a_delivery_is_not_waited_for():
 
 
 def test_a_new_balancer_gives_a_host_time_to_report_before_it_calls_it_silent(monkeypatch):
-    clock, registry = SimpleNamespace(time=time.time), Registry(Config(), [TASK])
-    registry.began_at = 100.0
+    clock, registry = SimpleNamespace(time=time.time), Registry(Config(), [TASK], began_at=100.0)
     monkeypatch.setattr("sojourn.balancer.jobs.signal_outbox.time", clock)
     outbox, request = SignalOutbox(registry, Store(None), None, 1), SignalRequest(1, SignalAction.CANCEL)
     clock.monotonic = lambda: 100.0 + SILENCE_SECONDS - 0.1
