@@ -27,16 +27,8 @@ FORMAT_VERSION = 1
 MAX_BYTES, MAX_FILES = 256 * MIB, 2000  # MAX_BYTES limits both the packed and the unpacked size.
 _MANIFEST, _PROGRAM, _LOADER = "manifest.json", "criu", "lib/ld.so"
 _ALLOWED_NAME = re.compile(r"criu|manifest\.json|(lib|pycriu)(/\w[\w.+-]*){1,4}")
-_DAMAGE_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    KeyError,
-    ValueError,
-    EOFError,
-    RuntimeError,
-    msgspec.DecodeError,
-    OSError,
-)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_DAMAGE_ERRORS = (*_ZIP_ERRORS, KeyError, ValueError, msgspec.DecodeError, OSError)
 
 
 class BundleManifest(Record, frozen=True):
@@ -102,9 +94,8 @@ def unpack(data: bytes, origin: str, folder: Path = CRIU_FOLDER) -> CriuInstalla
 
 def _contents(data: bytes, origin: str) -> tuple[BundleManifest, dict[str, bytes]]:
     """Return a bundle's manifest and its files by name. Refuse a bundle that is damaged or does not suit this host."""
-    too_large = SojournError(
-        f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files.", ErrorKind.REFUSED
-    )
+    problem = f"{origin} has more than {MAX_BYTES // MIB} MiB or {MAX_FILES:,} files."
+    too_large = SojournError(problem, ErrorKind.REFUSED)
     if len(data) > MAX_BYTES:
         raise too_large
     try:

@@ -29,10 +29,8 @@ def fetch(mirror: str | None) -> CriuInstallation:
     apt verifies the packages by Debian's signatures. They include their own libc, so they also run on an older system.
     """
     if not shutil.which("apt-get") or not _KEYRING.exists():
-        raise SojournError(
-            "Fetching CRIU needs apt-get and the package debian-archive-keyring. "
-            "Elsewhere, install CRIU 4.2 or later and its Python bindings, or give --bundle FILE."
-        )
+        advice = "Elsewhere, install CRIU 4.2 or later and its Python bindings, or give --bundle FILE."
+        raise SojournError(f"Fetching CRIU needs apt-get and the package debian-archive-keyring. {advice}")
     CRIU_FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CRIU_FOLDER, prefix=".fetch-") as scratch:
         work, archives = Path(scratch), Path(scratch, "cache/archives")

@@ -12,6 +12,7 @@ from sojourn.errors import SojournError
 from sojourn.text import printable
 from sojourn_migrator.admin import criu_bundle, criu_debian, criu_selftest
 from sojourn_migrator.criu import installation
+from sojourn_migrator.linux import syscalls
 
 _DOCTOR_ADVICE = "`sojourn doctor` says what is missing."
 
@@ -58,9 +59,6 @@ def _folder_lock() -> Iterator[None]:
     """Create CRIU's folder and lock it, so that only one command at a time selects a CRIU."""
     os.umask(0o022)
     CRIU_FOLDER.mkdir(parents=True, exist_ok=True)
-    folder = os.open(CRIU_FOLDER, os.O_RDONLY)
-    try:
+    with syscalls.closing_fd(os.open(CRIU_FOLDER, os.O_RDONLY)) as folder:
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(folder)

@@ -87,10 +87,8 @@ def _pressure() -> str:
 def _firewall() -> str:
     if not (nft := shutil.which("nft", path="/usr/sbin:/usr/bin:/sbin:/bin")):
         raise SojournError("There is no `nft` command. Install the package nftables.")
-    if (
-        os.geteuid() == 0
-        and subprocess.run([nft, "list", "tables"], capture_output=True, timeout=30, check=False).returncode
-    ):
+    command = [nft, "list", "tables"]
+    if os.geteuid() == 0 and subprocess.run(command, capture_output=True, timeout=30, check=False).returncode:
         raise SojournError("`nft list tables` fails. Load the module nf_tables.")
     return "nftables is installed."
 
@@ -142,10 +140,8 @@ def _shutdown() -> str:
     if (seconds := asyncio.run(sleep_guard.delay_seconds())) is None:
         raise _Note("systemd-logind does not answer, so a shutdown kills the tasks here. Run `sojourn drain` first.")
     if seconds < MIN_SHUTDOWN_DELAY_SECONDS:
-        raise _Note(
-            f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to move away. "
-            "Set InhibitDelayMaxSec=300 in /etc/systemd/logind.conf."
-        )
+        problem = f"A shutdown or sleep leaves tasks only {format_duration(seconds)} to move away."
+        raise _Note(f"{problem} Set InhibitDelayMaxSec=300 in /etc/systemd/logind.conf.")
     return f"A shutdown or sleep waits up to {format_duration(seconds)} for tasks to move away."
 
 
@@ -229,14 +225,11 @@ def _overlay() -> str:
     if not findings.forwarded:
         problems.append(f"Pods' traffic is not forwarded. {network_check.firewall_advice(settings, forwarding=True)}")
     if findings.unheard:
-        hosts = ", ".join(findings.unheard[:10])
-        problems.append(
-            f"No tunnel packet from {hosts} gets here. {network_check.firewall_advice(settings, forwarding=False)}"
-        )
+        advice = network_check.firewall_advice(settings, forwarding=False)
+        problems.append(f"No tunnel packet from {', '.join(findings.unheard[:10])} gets here. {advice}")
     if unreached := [host for host in findings.unreached if host not in findings.unheard]:
-        problems.append(
-            f"No tunnel packet gets to UDP port {settings.port} of {', '.join(unreached[:10])}. Run doctor there."
-        )
+        hosts = ", ".join(unreached[:10])
+        problems.append(f"No tunnel packet gets to UDP port {settings.port} of {hosts}. Run doctor there.")
     if problems:
         raise SojournError("\n".join(problems))
     return "Pods' traffic is forwarded, and full-size tunnel packets pass to and from every host that answers."

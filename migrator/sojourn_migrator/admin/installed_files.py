@@ -35,9 +35,8 @@ class InstalledItems(Record, frozen=True):
 
     format: int = FORMAT_VERSION
     stage: MembershipStage = MembershipStage.SETTLED
-    created_criu_folder: bool = field(
-        default=False, name="criu"
-    )  # CRIU's folder did not exist before, so `leave` removes it.
+    # CRIU's folder did not exist before, so `leave` removes it.
+    created_criu_folder: bool = field(default=False, name="criu")
     users: frozenset[str] = frozenset()
     links: dict[str, str] = msgspec.field(default_factory=dict)  # each symlink's target, by its path
     units: frozenset[str] = frozenset()
@@ -70,9 +69,8 @@ class HostInventory:
         try:
             fcntl.flock(os.open(STATE_FOLDER, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SojournError(
-                "Another `sojourn init`, `join` or `leave` is running here.", ErrorKind.REFUSED
-            ) from None
+            problem = "Another `sojourn init`, `join` or `leave` is running here."
+            raise SojournError(problem, ErrorKind.REFUSED) from None
         try:
             self.added = msgspec.json.decode(FILE.read_bytes(), type=InstalledItems)
         except FileNotFoundError:

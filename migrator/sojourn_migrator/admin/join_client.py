@@ -43,14 +43,12 @@ def fetch_bundle(token: Token, digest: str) -> bytes:
 
 async def _call(token: Token, request: envelope.Call[R]) -> R:
     """Make the call. Only the balancer whose public key is in the token can complete the CURVE handshake."""
-    transport = Transport(token.identity, Members(paths.MEMBERS_FILE))
-    try:
-        balancer = Member("balancer", Role.BALANCER, token.balancer_key, token.address)
-        return await transport.call(balancer, BALANCER_PORT, request, _ANSWER_SECONDS)
-    except SojournError as error:
-        raise await _diagnose(token, error) if error.is_unanswered else error from None
-    finally:
-        transport.close()
+    balancer = Member("balancer", Role.BALANCER, token.balancer_key, token.address)
+    with closing(Transport(token.identity, Members(paths.MEMBERS_FILE))) as transport:
+        try:
+            return await transport.call(balancer, BALANCER_PORT, request, _ANSWER_SECONDS)
+        except SojournError as error:
+            raise await _diagnose(token, error) if error.is_unanswered else error from None
 
 
 async def _diagnose(token: Token, error: SojournError) -> SojournError:
@@ -62,11 +60,10 @@ async def _diagnose(token: Token, error: SojournError) -> SojournError:
     elif await _sends_greeting(token.address):
         problem = f"{token.address} rejects the token: it was withdrawn, or another balancer is there now."
     else:
-        return SojournError(
-            f"Nothing answers on TCP port {BALANCER_PORT} of {token.address}. Check the balancer and the firewalls, "
-            "or make a token for another address with `sojourn token --address`.",
-            ErrorKind.UNREACHABLE,
-        )
+        problem = f"Nothing answers on TCP port {BALANCER_PORT} of {token.address}."
+        alternative = "make a token for another address with `sojourn token --address`"
+        advice = f"Check the balancer and the firewalls, or {alternative}."
+        return SojournError(f"{problem} {advice}", ErrorKind.UNREACHABLE)
     return TokenRejected(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
 
 

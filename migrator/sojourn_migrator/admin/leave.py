@@ -156,10 +156,8 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
         Cgroup(group).remove()
     paths.MEMBERS_FILE.unlink(missing_ok=True)
     folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
-    folders += [
-        *_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"),
-        *[paths.CRIU_FOLDER] * inventory.added.created_criu_folder,
-    ]
+    folders += _STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*")
+    folders += [paths.CRIU_FOLDER] if inventory.added.created_criu_folder else []
     # A task can nest folders deeper than shutil.rmtree can recurse.
     programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))
     paths.ROSTER_FILE.unlink(missing_ok=True)

@@ -61,9 +61,8 @@ def start(roles: Sequence[Role], inventory: HostInventory) -> bool:
 
 def stop(roles: Sequence[Role]) -> None:
     """Stop the daemons, whether systemd or the administrator started them."""
-    if has_systemd() and (
-        units := [name for role in roles if (UNIT_FOLDER / (name := f"sojourn-{role}.service")).exists()]
-    ):
+    names = (f"sojourn-{role}.service" for role in roles)
+    if has_systemd() and (units := [name for name in names if (UNIT_FOLDER / name).exists()]):
         programs.run("systemctl", "stop", *units)
     began = time.monotonic()
     while pids := [pid for role in roles for pid in _daemon_pids(role)]:

@@ -45,10 +45,9 @@ class ImageChecksums:
         for name in self._parts.keys() & (only or self._parts):
             try:
                 with open(self._folder / name, "rb", buffering=0) as image:
-                    if os.fstat(fd := image.fileno()).st_size != self._sizes[name] or any(
-                        xxh3_64_intdigest(os.pread(fd, length, offset)) != digest
-                        for offset, length, digest in self._parts[name]
-                    ):
+                    fd, parts = image.fileno(), self._parts[name]
+                    intact = (xxh3_64_intdigest(os.pread(fd, length, at)) == digest for at, length, digest in parts)
+                    if os.fstat(fd).st_size != self._sizes[name] or not all(intact):
                         raise SojournError(f"The image {name} has been damaged since it was written.")
             except FileNotFoundError:
                 if not missing_ok:

@@ -14,7 +14,7 @@ from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import kernel_features, sockets
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import file_watches, syscalls
+from sojourn_migrator.linux import file_watches, process_info, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
 from sojourn_migrator.messages.keeper import FileLock
@@ -50,9 +50,8 @@ class OpenResources:
     private_bytes: int = 0
     obstacles: list[Reason] = field(default_factory=list)
     notes: list[Reason] = field(default_factory=list)  # remarks that do not keep the task from moving
-    proc_links: list[tuple[OpenFile, str]] = field(
-        default_factory=list
-    )  # each file, with a link in /proc that leads to it
+    # Each file, with a link in /proc that leads to it.
+    proc_links: list[tuple[OpenFile, str]] = field(default_factory=list)
     # The same for the host's files that have been deleted.
     deleted: list[tuple[OpenFile, str]] = field(default_factory=list)
     # Those obstacles that concern files which the user helper does not check. A restored copy must have none.
@@ -160,7 +159,7 @@ class _Process:
     def __init__(self, resources: OpenResources, host_pid: int, isolation: Isolation) -> None:
         self._resources, self._isolation = resources, isolation
         self.host_pid, self.folder = host_pid, f"/proc/{host_pid}"
-        self._status = dict(re.findall(r"^(\w+):\t(.*)", read(f"{self.folder}/status"), re.MULTILINE))
+        self._status = process_info.status_fields(host_pid)
         if "NSpid" not in self._status:
             raise ProcessLookupError
         self.pid = isolation.inner_pid(self._status["NSpid"])
@@ -175,9 +174,8 @@ class _Process:
         self._resources.private_bytes += 1024 * sum(map(int, sizes))
         self._check_credentials(spec, frozen)
         if self.is_zombie and self._status["Threads"] != "1":
-            self.refuse(
-                ReasonCode.MAIN_THREAD_GONE, "has ended its first thread and not the rest, which CRIU cannot save."
-            )
+            problem = "has ended its first thread and not the rest, which CRIU cannot save."
+            self.refuse(ReasonCode.MAIN_THREAD_GONE, problem)
         for words in [words for words, value in _confinement(self.folder).items() if value != usual[words]][:1]:
             self.refuse(ReasonCode.CONFINED, f"{words}, which cannot follow it. {REMEDY_END}")
         self._inspect_path(f"{self.folder}/cwd", Access.CWD)
@@ -219,12 +217,9 @@ class _Process:
         elif self._inspect_path(link, Access.WRITE if os.lstat(link).st_mode & 0o200 else Access.READ):
             for kind, mode, start, end in _LOCK.findall(read(f"{self.folder}/fdinfo/{fd}")):
                 self._resources.locked_paths.add(target)
-                length = int(end) - int(start) + 1 if end.isdigit() else 0
-                self._resources.locks.append(
-                    FileLock(
-                        self.pid, int(fd), kind, mode == "WRITE", int(start), length, display_path(target), self._holder
-                    )
-                )
+                path, length = display_path(target), int(end) - int(start) + 1 if end.isdigit() else 0
+                lock = FileLock(self.pid, int(fd), kind, mode == "WRITE", int(start), length, path, self._holder)
+                self._resources.locks.append(lock)
 
     def _inspect_socket(self, inode: str, fd: int) -> None:
         if inode not in self._resources.open_sockets:
@@ -233,25 +228,20 @@ class _Process:
                 if opened.family == socket.AF_INET6:
                     self._resources.kernel_features.add("IPv6")
                 elif opened.family == socket.AF_UNIX and sockets.has_descriptors_waiting(self.host_pid, fd):
-                    self._refuse_file(
-                        TRANSIENT, "has been sent a descriptor that it has not taken yet. Try again soon."
-                    )
+                    problem = "has been sent a descriptor that it has not taken yet."
+                    self._refuse_file(TRANSIENT, f"{problem} Try again soon.")
 
     def _inspect_path(self, link: str, access: Access) -> bool:
         """Record or refuse what a link in /proc leads to. Return whether it was recorded as a file of the host's."""
         path = os.readlink(os.fsencode(link))
         stays = "A task that needs it stays where it is."
         if path.startswith(b"anon_inode:"):
-            self.refuse(
-                ReasonCode.KERNEL_OBJECT,
-                f"holds an object of type {display_path(path[11:].strip(b'[]'))}, which cannot be saved. {stays}",
-            )
+            kind = display_path(path[11:].strip(b"[]"))
+            self.refuse(ReasonCode.KERNEL_OBJECT, f"holds an object of type {kind}, which cannot be saved. {stays}")
         elif _TERMINAL.fullmatch(path):
             if not self._isolation.has_own_terminals:
-                self.refuse(
-                    ReasonCode.TERMINAL,
-                    f"has the terminal {display_path(path)} open. Start it with nohup, or `sojourn run`.",
-                )
+                remedy = "Start it with nohup, or `sojourn run`."
+                self.refuse(ReasonCode.TERMINAL, f"has the terminal {display_path(path)} open. {remedy}")
             elif not path.startswith((b"/dev/pts/", b"/dev/ptmx")) and path != b"/dev/tty":
                 self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {stays}")
         elif not path.startswith(b"/") or within(path, self._isolation.own_folders):
@@ -280,9 +270,8 @@ class _Process:
                 if stat.S_IFMT(os.stat(link).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
                     self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {REMEDY_CLOSE}")
         if path.startswith(b"/secretmem "):
-            self.refuse(
-                ReasonCode.KERNEL_OBJECT, "has secret memory, which cannot be saved. A task that needs it stays."
-            )
+            problem = "has secret memory, which cannot be saved."
+            self.refuse(ReasonCode.KERNEL_OBJECT, f"{problem} A task that needs it stays.")
         elif path.startswith(b"/memfd:"):
             self._resources.kernel_features.add("memfd")
         elif path.startswith(b"/SYSV"):
@@ -296,10 +285,8 @@ class _Process:
         if within(path, _STANDARD):
             self._resources.kernel_files.add(file)
             if not _OF_A_PROCESS.match(path) and not _permits(os.stat(link), self._user, file):
-                problem = (
-                    f"has {display_path(path)} open, which {self._user.name} may not open on {socket.gethostname()}."
-                )
-                self._refuse_file(ReasonCode.FILE_CLOSED, f"{problem} {REMEDY_CLOSE}")
+                problem = f"which {self._user.name} may not open on {socket.gethostname()}"
+                self._refuse_file(ReasonCode.FILE_CLOSED, f"has {display_path(path)} open, {problem}. {REMEDY_CLOSE}")
             return False
         self._resources.files.setdefault(file, self._holder)
         self._resources.proc_links.append((file, link))

@@ -39,14 +39,12 @@ def identify(pid: int) -> tuple[ProcessIdentity, int, int, tuple[int, ...], tupl
         pidfd = os.pidfd_open(pid)
     except OSError:
         raise SojournError(f"There is no process {pid} on this host.", ErrorKind.USAGE) from None
-    try:
+    with syscalls.closing_fd(pidfd):
         process, status = process_info.identify(pid), process_info.status_fields(pid)
         fields = process_info.stat_fields(pid)
         command = read(f"/proc/{pid}/cmdline").encode().rstrip(b"\0").split(b"\0")
         if process is None or not read(f"/proc/self/fdinfo/{pidfd}").count(f"Pid:\t{pid}\n"):
             raise SojournError(f"Process {pid} has ended.", ErrorKind.USAGE)
-    finally:
-        os.close(pidfd)
     if pid == 1 or int(fields[6]) & _KERNEL_THREAD:
         raise SojournError(f"Process {pid} is a part of this host, and cannot leave it.", ErrorKind.REFUSED)
     uid, gid = (int(status[name].split()[0]) for name in ("Uid", "Gid"))
@@ -116,9 +114,8 @@ def _unix_peers() -> dict[str, str]:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, syscalls.NETLINK_SOCK_DIAG) as diagnostics:
         diagnostics.settimeout(5.0)
         request = _REQUEST.pack(socket.AF_UNIX, 0xFFFFFFFF, 0, syscalls.UDIAG_SHOW_PEER)
-        diagnostics.send(
-            _HEADER.pack(_HEADER.size + len(request), syscalls.SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST_FLAGS, 0, 0) + request
-        )
+        header = _HEADER.pack(_HEADER.size + len(request), syscalls.SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST_FLAGS, 0, 0)
+        diagnostics.send(header + request)
         while True:
             data = memoryview(diagnostics.recv(1 << 20))
             while data:
@@ -158,9 +155,8 @@ def _shared_with_others(pids: list[int]) -> Iterator[Reason]:
         for file in memory.keys() & set(mapped) - reported:
             reported.add(file)
             yield Reason(ReasonCode.SHARED_MEMORY, f"{_holder(memory[file])} shares memory with {sharer}. {remedy}")
-        leaders = (
-            process_info.stat_fields(other)[2:4] if process_info.identify(other) else []
-        )  # of its group and session
+        # These are the leaders of the other process's group and session.
+        leaders = process_info.stat_fields(other)[2:4] if process_info.identify(other) else []
         for leader in {*map(int, leaders)} & {*pids} - reported:
             reported.add(leader)
             problem = f"{_holder(leader)} leads the group of {sharer}."
@@ -180,13 +176,9 @@ def _sharing_obstacle(pid: int, fd: int, target: bytes) -> tuple[ReasonCode, str
         return (ReasonCode.PIPE, "a pipe") if target.startswith(b"pipe:") else (ReasonCode.HOST_SOCKET, "a socket")
     if target.startswith(b"anon_inode:") or target.endswith(syscalls.DELETED):
         return ReasonCode.SHARED_DESCRIPTOR, display_path(target)
-    flags = re.search(r"^flags:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
-    if (
-        flags
-        and int(flags[1], 8) & os.O_ACCMODE
-        and not int(flags[1], 8) & os.O_APPEND
-        and not target.startswith(b"/dev/")
-    ):
+    found = re.search(r"^flags:\t(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"), re.MULTILINE)
+    flags = int(found[1], 8) if found else 0
+    if flags & os.O_ACCMODE and not flags & os.O_APPEND and not target.startswith(b"/dev/"):
         return ReasonCode.SHARED_DESCRIPTOR, f"its place in {display_path(target)} (which >> would avoid)"
     return None
 
@@ -215,8 +207,7 @@ def _notes(process: ProcessIdentity, uid: int, watched_inodes: set[int]) -> Iter
                 if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
                     newer.append(display_path(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
-    yield Reason(
-        ReasonCode.OWN_FOLDERS, f"As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own.{names}"
-    )
+    note = "As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own."
+    yield Reason(ReasonCode.OWN_FOLDERS, note + names)
     if process_info.stat_fields(process.pid)[:1] == ["T"]:
         yield Reason(ReasonCode.STOPPED, "It is stopped, and stays so until `sojourn signal CONT`.")

@@ -89,10 +89,8 @@ def _path(handle: socket.socket) -> bytes:
         file = fcntl.ioctl(handle, SIOCUNIXFILE)  # an O_PATH descriptor
     except FileNotFoundError:
         return b""
-    try:
+    with syscalls.closing_fd(file):
         return os.readlink(b"/proc/self/fd/%d" % file)
-    finally:
-        os.close(file)
 
 
 def has_descriptors_waiting(pid: int, fd: int) -> bool:
@@ -113,11 +111,8 @@ def hang_up(pids: list[int]) -> None:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
                 with _borrowed(pid, int(fd)) as handle:
-                    if (
-                        handle.family == socket.AF_UNIX
-                        and not handle.getsockname()
-                        and _name(handle) in RECONNECTING_SERVICES
-                    ):
+                    is_unix_client = handle.family == socket.AF_UNIX and not handle.getsockname()
+                    if is_unix_client and _name(handle) in RECONNECTING_SERVICES:
                         handle.shutdown(socket.SHUT_WR)  # A reply that is on its way still arrives.
                         _wait_for_hangup(handle, deadline - time.monotonic())
 

@@ -26,15 +26,11 @@ def obstacles(address: str, holders: Mapping[int, str]) -> Iterator[Reason]:
             # Let the kernel filter the entries. Decoding all those of a busy host would add seconds to the freeze.
             entries = table.dump_entries(tuple_orig=NFCTAttrTuple(saddr=str(own.ip), proto=socket.IPPROTO_UDP))
             flows = (entry.tuple_orig for entry in entries if entry.status & _SEEN_REPLY)
-            return [
-                (flow.sport, flow.daddr, flow.dport)
-                for flow in flows
-                if (flow.proto, flow.saddr) == (socket.IPPROTO_UDP, str(own.ip))
-            ]
+            ours = (flow for flow in flows if (flow.proto, flow.saddr) == (socket.IPPROTO_UDP, str(own.ip)))
+            return [(flow.sport, flow.daddr, flow.dport) for flow in ours]
 
     for port, peer, peer_port in in_new_thread(answered) if holders else ():
         if port in holders and peer_port != interface_names.DNS_PORT and IPv4Address(peer) not in own.network:
             problem = f"{holders[port]} has a UDP exchange with {peer} port {peer_port}, which would break."
-            yield Reason(
-                ReasonCode.OUTSIDE_CONNECTION, f"{problem} The task can move once that is closed, or two minutes idle."
-            )
+            remedy = "The task can move once that is closed, or two minutes idle."
+            yield Reason(ReasonCode.OUTSIDE_CONNECTION, f"{problem} {remedy}")

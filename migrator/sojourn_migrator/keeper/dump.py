@@ -26,16 +26,6 @@ from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.memory import layout
 from sojourn_migrator.messages import keeper
-from sojourn_migrator.messages.keeper import (
-    AREAS,
-    CRIU_SECONDS,
-    IMAGES,
-    KEEPALIVE_SECONDS,
-    MOVE_HOLD,
-    DumpResult,
-    RuntimeState,
-    TerminalInput,
-)
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements.base import Supplement
@@ -69,18 +59,18 @@ class TaskDump:
         self._userfaultfds: list[int] = []
         self._throttling: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
-        shutil.rmtree(IMAGES)
-        os.mkdir(IMAGES, 0o700)
-        self._criu = CriuProcess(task.config.criu, Path(IMAGES), self._spawn)
+        shutil.rmtree(keeper.IMAGES)
+        os.mkdir(keeper.IMAGES, 0o700)
+        self._criu = CriuProcess(task.config.criu, Path(keeper.IMAGES), self._spawn)
         self._prefaulting = prefault.schedule()
-        self._silence_timer = asyncio.get_running_loop().call_later(KEEPALIVE_SECONDS, self.abandon)
+        self._silence_timer = asyncio.get_running_loop().call_later(keeper.KEEPALIVE_SECONDS, self.abandon)
 
     def _spawn(self, arguments: list[str], rpc_fd: int) -> asyncio.Future[int]:
         # A lazy dump ends by serving pages, on 0.0.0.0 unless CRIU is given a socket. Give it one that has no peer.
         ours, theirs = socket.socketpair()
         self._tracer, tracer_end = remote_syscalls.new_tracer()
         with ours, theirs, tracer_end:
-            Path(IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
+            Path(keeper.IMAGES, "criu.conf").write_text(f"ps-socket {theirs.fileno()}\n")
             fds, spec = {rpc_fd, theirs.fileno()}, self._task.config.spec
             command = criu_launcher.CriuCommand(arguments, fds, tracer_end.fileno(), spec)
             self._criu_pid, exited = criu_launcher.spawn(self._task.children, command, self._prepare_criu)
@@ -96,7 +86,7 @@ class TaskDump:
 
     def keep_alive(self) -> None:
         self._silence_timer.cancel()
-        self._silence_timer = asyncio.get_running_loop().call_later(KEEPALIVE_SECONDS, self.abandon)
+        self._silence_timer = asyncio.get_running_loop().call_later(keeper.KEEPALIVE_SECONDS, self.abandon)
 
     def abandon(self) -> None:
         """Roll back because the migrator is gone or silent. That is safe only before the commit and the handover."""
@@ -158,9 +148,9 @@ class TaskDump:
         """List the memory areas of large and of tracked processes, for the preload library to hide from CRIU."""
         for pid in process_info.tree(self._task.shepherd_pid):
             if layout.can_use_lazy_pages(pid, 0 if pid in tracked_pids else layout.MIN_LAZY_BYTES):
-                Path(IMAGES, f"{keeper.LAZY_AREAS_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
+                Path(keeper.IMAGES, f"{keeper.LAZY_AREAS_PREFIX}{pid}").write_bytes(layout.areas(pid).dump())
 
-    async def run(self, request: keeper.DumpTask) -> DumpResult:
+    async def run(self, request: keeper.DumpTask) -> keeper.DumpResult:
         """Dump the task, and leave it frozen with CRIU paused at `post-dump`."""
         async with self._lock:
             if self.given_up:
@@ -184,10 +174,9 @@ class TaskDump:
                     self._handle_criu_death()
                 raise
             if not task.streams.drain():
-                raise SojournError(
-                    "The source's disk has no room for the task's last output. Free some, and try again."
-                )
-            return DumpResult(replace(runtime, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
+                problem = "The source's disk has no room for the task's last output."
+                raise SojournError(f"{problem} Free some, and try again.")
+            return keeper.DumpResult(replace(runtime, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
 
     async def _run_with_link_down(self, seconds: float) -> None:
         """Let the task finish the connections that it is making, while no new client can reach it."""
@@ -199,7 +188,7 @@ class TaskDump:
         criu = self._criu
         criu.send_request("DUMP", self._options())
         frozen_at, has_connections = time.monotonic(), None
-        while (notification := await criu.notification(CRIU_SECONDS)) != "post-dump":
+        while (notification := await criu.notification(keeper.CRIU_SECONDS)) != "post-dump":
             if notification is None:
                 raise SojournError("CRIU finished the dump without pausing at post-dump.", ErrorKind.CRIU)
             if notification == "pre-dump":
@@ -208,9 +197,8 @@ class TaskDump:
                 has_connections = await self._while_stopped(request)
             criu.answer(external=self._saved.external if self._saved else ())
         if has_connections is None:
-            raise SojournError(
-                "CRIU did not pause after stopping the task. `sojourn setup` gets a newer CRIU.", ErrorKind.CRIU
-            )
+            problem = "CRIU did not pause after stopping the task."
+            raise SojournError(f"{problem} `sojourn setup` gets a newer CRIU.", ErrorKind.CRIU)
         await failpoints.reach("written")
         # From here the task stays frozen even if CRIU dies, which CRIU's freeze_cgroup option does not ensure.
         self._freeze()
@@ -264,9 +252,8 @@ class TaskDump:
             task.holds.apply()
         if tcp_repair.any_in_repair(task.cgroup.processes()):
             task.cgroup.kill()
-            raise SojournError(
-                "CRIU was killed while it was dumping the task's connections, so the task is lost.", ErrorKind.CRIU
-            )
+            problem = "CRIU was killed while it was dumping the task's connections, so the task is lost."
+            raise SojournError(problem, ErrorKind.CRIU)
 
     def _options(self) -> Any:
         options = self._criu.options()
@@ -274,8 +261,8 @@ class TaskDump:
         options.lazy_pages = True  # CRIU leaves the pages in the task, and the page stream reads them there.
         options.link_remap = True  # for an open file whose original name is gone, but that has another link
         # CRIU searches these folders when it cannot open the file handle of an inotify watch.
-        options.irmap_scan_paths.extend(AREAS.values())
-        options.config_file = f"/proc/{os.getpid()}/cwd/{IMAGES}/criu.conf"
+        options.irmap_scan_paths.extend(keeper.AREAS.values())
+        options.config_file = f"/proc/{os.getpid()}/cwd/{keeper.IMAGES}/criu.conf"
         if terminal := self._task.streams.terminal:
             options.external.append(terminal.name)
         # CRIU thaws the cgroup once it traces every thread, and freezes it again before it detaches.
@@ -293,19 +280,19 @@ class TaskDump:
         return has_connections
 
     def _freeze(self) -> None:
-        self._task.holds.place(MOVE_HOLD)
+        self._task.holds.place(keeper.MOVE_HOLD)
 
     async def _resume(self) -> None:
         try:
             await self._task.link.open()
         finally:
-            self._task.holds.lift(MOVE_HOLD)
+            self._task.holds.lift(keeper.MOVE_HOLD)
         await self._task.link.announce()
         self._task.link.replay()
 
-    def _runtime_state(self, has_connections: bool) -> RuntimeState:
+    def _runtime_state(self, has_connections: bool) -> keeper.RuntimeState:
         streams = self._task.streams
-        return RuntimeState(
+        return keeper.RuntimeState(
             shepherd_pid=self._task.shepherd_pid,
             last_pid=int(LAST_PID_FILE.read_text()),
             pipe_inodes=streams.inodes,
@@ -316,11 +303,11 @@ class TaskDump:
             cpu_seconds=self._task.cpu_seconds(),
             has_inner_connections=has_connections,
             first_pid=self._task.first_pid,
-            holds=tuple(self._task.holds.names - {MOVE_HOLD}),
+            holds=tuple(self._task.holds.names - {keeper.MOVE_HOLD}),
             signal_ids=tuple(self._task.tokens),
             ticket=streams.ticket,
             seen_cursor=streams.seen_cursor,
-            terminal_input=streams.terminal.unread_input() if streams.terminal else TerminalInput(),
+            terminal_input=streams.terminal.unread_input() if streams.terminal else keeper.TerminalInput(),
             terminal_name=streams.terminal.name if streams.terminal else "",
         )
 
@@ -340,11 +327,12 @@ class TaskDump:
                 self._at_post_dump = False
                 self._criu.answer(proceed=False)
                 with suppress(SojournError):  # CRIU reports a dump that is refused at `post-dump` as a failure.
-                    while await self._criu.notification(CRIU_SECONDS):
+                    while await self._criu.notification(keeper.CRIU_SECONDS):
                         self._criu.answer()
             self._criu.close()
-            if (await asyncio.wait([self._criu.exited], timeout=CRIU_SECONDS))[0] and self._criu.exited.result() > 128:
-                tcp_repair.end_repair(self._task.cgroup.processes(), self._task.config.criu, Path(IMAGES))
+            has_exited, _ = await asyncio.wait([self._criu.exited], timeout=keeper.CRIU_SECONDS)
+            if has_exited and self._criu.exited.result() > 128:
+                tcp_repair.end_repair(self._task.cgroup.processes(), self._task.config.criu, Path(keeper.IMAGES))
                 if (saved := self._saved) and self._releasing:
                     await self._releasing
                     await (saved.roll_back_without_criu(self._task.holds) if was_paused else saved.roll_back_late())
@@ -352,5 +340,5 @@ class TaskDump:
                 self._tracer.close()
             await self._resume()
             self.rolled_back = True
-            for image in Path(IMAGES).iterdir():
+            for image in Path(keeper.IMAGES).iterdir():
                 image.unlink()

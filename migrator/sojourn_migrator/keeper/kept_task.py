@@ -89,9 +89,8 @@ class KeptTask:
         for _ in range(_STOP_POLLS):
             await asyncio.sleep(0.03)
             # Look for a stopped child of the shepherd in the first process's group: that process, or an orphan.
-            if stopped := any(
-                process_info.stat_fields(pid)[:3] == wanted for pid in process_info.children(self.shepherd_pid)
-            ):
+            children = process_info.children(self.shepherd_pid)
+            if stopped := any(process_info.stat_fields(pid)[:3] == wanted for pid in children):
                 break
         if (typed or stopped) and not terminal.stopped:
             terminal.stopped = True

@@ -73,9 +73,8 @@ async def dry_run(task: KeptTask, request: StartCommand) -> None:
                 return str(_exec_error(StartCommand(replace(launch, arguments=(name,))), number))
         return 0 if launch.copies_in and not request.wrapper else _find_program(_arguments(request)[0], launch)[1]
 
-    if failure := await task.children.evaluate(
-        attempt, cast(type[str | int], str | int), "The check of the working folder"
-    ):
+    reply_type = cast(type[str | int], str | int)
+    if failure := await task.children.evaluate(attempt, reply_type, "The check of the working folder"):
         raise SojournError(failure) if isinstance(failure, str) else _exec_error(request, failure)
 
 
@@ -91,11 +90,9 @@ async def _watch_wrapper(task: KeptTask, request: StartCommand) -> None:
             path = (found := _find_program(request.launch.arguments[0], request.launch)[0]) and os.path.realpath(found)
         return path if (watch.mark(path) if path else all_marked) else None
 
+    search = task.children.evaluate(mark_in_child, cast(type[bytes | None], bytes | None), "The search for the command")
     try:
-        found = await asyncio.wait_for(
-            task.children.evaluate(mark_in_child, cast(type[bytes | None], bytes | None), "The search for the command"),
-            2.0,
-        )
+        found = await asyncio.wait_for(search, 2.0)
     except (TimeoutError, SojournError):
         found = None
     watch.stop() if found is None else watch.watch(found)

@@ -62,10 +62,8 @@ class LazyPages:
 
     def begin(self) -> bool:
         """Start to serve pages in the background. Return whether the restore has any lazy pages."""
-        stored = {
-            int(path.stem): Ranges.load(path.read_bytes())
-            for path in Path(keeper.LAZY_PAGE_STORE).glob(f"*{keeper.STORED_SUFFIX}")
-        }
+        paths = Path(keeper.LAZY_PAGE_STORE).glob(f"*{keeper.STORED_SUFFIX}")
+        stored = {int(path.stem): Ranges.load(path.read_bytes()) for path in paths}
         if stored:
             listener = socket.create_server(_SOCKET, family=socket.AF_UNIX)
             listener.setblocking(False)

@@ -23,9 +23,8 @@ def _now() -> float:
 
 def _sleep_until(moment: float) -> None:
     """Sleep by CLOCK_BOOTTIME, which runs during a suspend, so that an overdue sleep ends as the host wakes."""
-    libc.clock_nanosleep(
-        time.CLOCK_BOOTTIME, syscalls.TIMER_ABSTIME, (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9)), None
-    )
+    timespec = (ctypes.c_long * 2)(*divmod(int(moment * 1e9), 10**9))
+    libc.clock_nanosleep(time.CLOCK_BOOTTIME, syscalls.TIMER_ABSTIME, timespec, None)
 
 
 class Lease:

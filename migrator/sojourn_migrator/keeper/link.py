@@ -115,9 +115,8 @@ class PodLink:
             (6, 0, 0, 0),
         ]
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-        capture.setsockopt(
-            socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
-        )
+        sock_fprog = struct.pack("HP", len(steps), ctypes.addressof(program))
+        capture.setsockopt(socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER, sock_fprog)
         capture.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, MAX_CAPTURED_BYTES // 2)  # the kernel doubles it
         capture.setsockopt(_SOL_PACKET, _PACKET_VNET_HDR, 1)
         capture.bind((interface_names.tunnel_of(self._segment), _ALL_PROTOCOLS))
@@ -151,7 +150,5 @@ def _close_soon(handle: socket.socket) -> None:
 
 def _arp_reply(sender: IPv4Address, target: IPv4Address, to: bytes) -> bytes:
     mac = interface_names.mac_of(sender)
-    body = (
-        struct.pack("!HHBBH", 1, 0x800, 6, 4, 2) + mac + sender.packed + interface_names.mac_of(target) + target.packed
-    )
-    return to + mac + b"\x08\x06" + body
+    header = struct.pack("!HHBBH", 1, 0x800, 6, 4, 2)
+    return to + mac + b"\x08\x06" + header + mac + sender.packed + interface_names.mac_of(target) + target.packed

@@ -24,9 +24,7 @@ class SharedFileLocks:
 
     async def record_stamps(self) -> None:
         """Record the size and change time of each file. Call this while the source's copy still has the locks."""
-        self._stamps = await self._task.children.evaluate(
-            self._read_stamps, FileStamps, "The check of the locked files"
-        )
+        self._stamps = await self._current_stamps()
 
     async def retake(self) -> tuple[Reason, ...]:
         """Take every lock. Return a reason for each lock that is lost, or whose file has changed."""
@@ -36,21 +34,19 @@ class SharedFileLocks:
         outcomes = await children.evaluate(lambda: list(map(_take_for_file, of_files)), list[bool], "Locking")
         taken = dict(zip(of_files, outcomes, strict=True))
         taken |= {lock: await self._take_in_process(lock) for lock in self._locks if lock.kind == "POSIX"}
-        stamps = await children.evaluate(self._read_stamps, FileStamps, "The check of the locked files")
+        stamps = await self._current_stamps()
         reasons = []
         for lock, before, after in zip(self._locks, self._stamps, stamps, strict=True):
             if not taken[lock]:
-                reasons.append(
-                    Reason(
-                        ReasonCode.LOCK_LOST, f"{lock.process_label} lost its lock on {lock.path} in a move. {_REMEDY}"
-                    )
-                )
+                problem = f"{lock.process_label} lost its lock on {lock.path} in a move."
+                reasons.append(Reason(ReasonCode.LOCK_LOST, f"{problem} {_REMEDY}"))
             elif before != after:
-                problem = (
-                    f"{lock.process_label} has its lock on {lock.path} again, but the file changed while unlocked."
-                )
-                reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} {_REMEDY}"))
+                problem = f"has its lock on {lock.path} again, but the file changed while unlocked."
+                reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{lock.process_label} {problem} {_REMEDY}"))
         return tuple(dict.fromkeys(reasons))
+
+    async def _current_stamps(self) -> FileStamps:
+        return await self._task.children.evaluate(self._read_stamps, FileStamps, "The check of the locked files")
 
     def _read_stamps(self) -> FileStamps:
         with ExitStack() as stack:
@@ -76,9 +72,8 @@ class SharedFileLocks:
 
 
 def _range_of(lock: FileLock) -> bytes:
-    return syscalls.FLOCK.pack(
-        fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, os.SEEK_SET, lock.start, lock.length, 0
-    )
+    kind = fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK
+    return syscalls.FLOCK.pack(kind, os.SEEK_SET, lock.start, lock.length, 0)
 
 
 def _take_for_file(lock: FileLock) -> bool:

@@ -24,11 +24,8 @@ async def create_in(pid: int, children: ChildProcesses) -> int | None:
 
 def _is_safe(pid: int) -> bool:
     """Return whether the process has no seccomp filter, is not stopped, and does not share its parent's memory."""
-    return (
-        userfaultfd.has_no_seccomp(pid)
-        and process_info.stat_fields(pid)[:1] != ["T"]
-        and not layout.shares_parent_memory(pid)
-    )
+    is_stopped = process_info.stat_fields(pid)[:1] == ["T"]
+    return userfaultfd.has_no_seccomp(pid) and not is_stopped and not layout.shares_parent_memory(pid)
 
 
 async def _fetch(pid: int, tracer: remote_syscalls.Tracer) -> int | None:

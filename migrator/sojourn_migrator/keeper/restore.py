@@ -59,9 +59,8 @@ class TaskRestore:
         self._tracer, theirs = remote_syscalls.new_tracer()
         with theirs:
             command = criu_launcher.CriuCommand(arguments, {rpc_fd}, theirs.fileno(), config.spec, is_restore=True)
-            return launch.start_shepherd_with_criu(
-                config, runtime, partial(criu_launcher.exec_criu, command), self._task.children
-            )
+            exec_criu = partial(criu_launcher.exec_criu, command)
+            return launch.start_shepherd_with_criu(config, runtime, exec_criu, self._task.children)
 
     async def run_to_post_restore(self, runtime: RuntimeState, image_bytes: int) -> None:
         """Restore the task up to CRIU's `post-restore` pause.

@@ -25,13 +25,11 @@ _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supple
 
 def stopped_task(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
     """Describe the stopped process tree under `root` for the supplements."""
-    config = kept.config
+    config, images = kept.config, Path(IMAGES)
     # When a plain process is restored, CRIU is a child of the shepherd too, and has the lowest PIDs.
     tree = (pid for pid in process_info.tree(root) if pid >= isolation.lowest_pid)
     living = [pid for pid in tree if process_info.stat_fields(pid)[:1] != ["Z"]]
-    return Stopped(
-        living, config.spec, root, isolation, tracer, kept.children, config.criu, Path(IMAGES), config.network_fd
-    )
+    return Stopped(living, config.spec, root, isolation, tracer, kept.children, config.criu, images, config.network_fd)
 
 
 def _image_name(name: str) -> str:
@@ -97,6 +95,5 @@ async def restore(
                 state = _DECODERS[supplement].decode(_image(supplement.name).read_bytes())
                 await getattr(supplement, step)(task, state)
             except (OSError, msgspec.DecodeError) as error:
-                raise SojournError(
-                    f"The task's state ({supplement.name}) was not restored: {explain(error)}."
-                ) from None
+                problem = f"The task's state ({supplement.name}) was not restored"
+                raise SojournError(f"{problem}: {explain(error)}.") from None

@@ -51,9 +51,8 @@ async def _signal(task: KeptTask, request: SignalRequest) -> None:
     try:
         await _await_frozen(task)
         pids = [pid for pid in task.cgroup.processes() if pid != task.shepherd_pid]
-        ranks_only = (
-            task.config.spec.has_launcher and not request.to_launchers and request.signal not in _FOR_LAUNCHERS_TOO
-        )
+        to_launchers = request.to_launchers or request.signal in _FOR_LAUNCHERS_TOO
+        ranks_only = task.config.spec.has_launcher and not to_launchers
         firsts = _ranks(pids) if ranks_only else _first_processes(task, pids)
         targets = [pid for first in firsts for pid in process_info.tree(first)] if ranks_only else pids
         for pid in firsts if request.first_only else set(targets):

@@ -50,11 +50,8 @@ class TaskTerminal:
     def has_suspend_key(self, data: bytes) -> bool:
         """Return whether this input makes the terminal send SIGTSTP."""
         key = self.control_character(termios.VSUSP)
-        return (
-            bool(termios.tcgetattr(self.master)[line_discipline.LOCAL_MODES] & termios.ISIG)
-            and key != b"\0"
-            and key in data
-        )
+        sends_signals = bool(termios.tcgetattr(self.master)[line_discipline.LOCAL_MODES] & termios.ISIG)
+        return sends_signals and key != b"\0" and key in data
 
     def continue_foreground(self) -> None:
         if self.stopped and (group := self.foreground()) > 0:

@@ -40,9 +40,7 @@ class WrapperWatch:
         return False not in [self.mark(path) for path in paths]
 
     def mark(self, path: bytes) -> bool:
-        return bool(
-            libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), syscalls.AT_FDCWD, path) == 0
-        )
+        return not libc.fanotify_mark(self._fd, _MARK_MOUNT, ctypes.c_uint64(_OPEN_EXEC), syscalls.AT_FDCWD, path)
 
     def watch(self, real_path: bytes) -> None:
         self._names = tuple({os.path.basename(path) for path in (self._command, real_path)} - {b""})

@@ -31,13 +31,8 @@ class _Message(ctypes.Structure):
     _fields_ = (("style", ctypes.c_int), ("text", ctypes.c_char_p))
 
 
-_Converse = ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.POINTER(ctypes.POINTER(_Message)),
-    ctypes.POINTER(ctypes.c_void_p),
-    ctypes.c_void_p,
-)
+_Messages, _Responses = ctypes.POINTER(ctypes.POINTER(_Message)), ctypes.POINTER(ctypes.c_void_p)
+_Converse = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, _Messages, _Responses, ctypes.c_void_p)
 
 
 class _Conversation(ctypes.Structure):

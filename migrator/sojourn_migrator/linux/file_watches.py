@@ -96,9 +96,8 @@ def walk(top: Path | str, skipped: set[int], parent: int | None = None) -> Itera
 def inotify_watches(pid: int, fd: int) -> Iterator[InotifyWatch]:
     for wd, inode, device, mask, size, kind, handle in _WATCH.findall(read(f"/proc/{pid}/fdinfo/{fd}")):
         packed = struct.pack("II", int(size, 16), int(kind, 16)) + bytes.fromhex(handle) if handle else b""
-        yield InotifyWatch(
-            int(wd, 16), int(mask, 16), os.makedev(*divmod(int(device, 16), 1 << 20)), int(inode, 16), packed
-        )
+        device_number = os.makedev(*divmod(int(device, 16), 1 << 20))
+        yield InotifyWatch(int(wd, 16), int(mask, 16), device_number, int(inode, 16), packed)
 
 
 def is_leased(fdinfo: str) -> bool:

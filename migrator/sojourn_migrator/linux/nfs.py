@@ -50,7 +50,5 @@ async def _drop_cache(point: bytes) -> None:
 def _remount(point: bytes) -> None:
     """Remount with no option changed. The kernel drops the names that nothing holds open, and keeps cached pages."""
     fd = checked(libc.syscall(NATIVE["fspick"], syscalls.AT_FDCWD, point, _FSPICK_CLOEXEC | _FSPICK_NO_AUTOMOUNT))
-    try:
+    with syscalls.closing_fd(fd):
         syscall("fsconfig", fd, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
-    finally:
-        os.close(fd)

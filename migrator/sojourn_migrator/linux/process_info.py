@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from sojourn.system.procfs import read
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 
 _STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
@@ -58,13 +59,9 @@ def is_alive(process: ProcessIdentity) -> bool:
 
 def kill(process: ProcessIdentity) -> None:
     """Send SIGKILL to the process, unless it has ended. The pidfd ensures that a reused PID is not hit."""
-    with suppress(ProcessLookupError):
-        pidfd = os.pidfd_open(process.pid)
-        try:
-            if is_alive(process):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-        finally:
-            os.close(pidfd)
+    with suppress(ProcessLookupError), syscalls.closing_fd(os.pidfd_open(process.pid)) as pidfd:
+        if is_alive(process):
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
 
 
 def threads(pid: int) -> list[int]:

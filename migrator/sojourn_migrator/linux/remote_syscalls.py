@@ -155,10 +155,8 @@ class Tracer:
         return {thread: Registers(*_REGISTERS.unpack(data)) for thread, data in buffers.items()}
 
     async def set_registers(self, registers: dict[int, Registers]) -> None:
-        await self._execute(
-            _Request(_Kind.SET, Syscall(0, thread, 0, (_REGISTERS.pack(*values),)))
-            for thread, values in registers.items()
-        )
+        buffers = {thread: _REGISTERS.pack(*values) for thread, values in registers.items()}
+        await self._execute(_Request(_Kind.SET, Syscall(0, thread, 0, (data,))) for thread, data in buffers.items())
 
     async def xsave_states(self, threads: list[int]) -> dict[int, XsaveState]:
         results = await self._execute(_Request(_Kind.GET_EXTENDED, Syscall(0, thread, 0)) for thread in threads)
@@ -174,9 +172,8 @@ class Tracer:
 
     async def stop(self, threads: list[int], number: int) -> None:
         """Stop a process with a signal now, and not only when the tracer detaches. List all of its threads."""
-        await self._execute(
-            _Request(_Kind.STOP, Syscall(0, tid, number if tid == threads[0] else 0)) for tid in threads
-        )
+        calls = (Syscall(0, tid, number if tid == threads[0] else 0) for tid in threads)
+        await self._execute(_Request(_Kind.STOP, call) for call in calls)
 
     async def using_user_dispatch(self, threads: list[int]) -> list[int]:
         """Return the threads that use syscall user dispatch, in which an injected call would raise a signal."""
@@ -255,10 +252,9 @@ def _results(batch: list[_Request], answer: bytes) -> Iterator[int]:
         *_, size, error, result = _REQUEST.unpack_from(answer, at)
         if error:
             raise OSError(error, os.strerror(error), f"a call in thread {request.call.thread}")
+        offsets = _REQUEST.unpack_from(answer, at)[4:]
         at += _REQUEST.size
-        for argument, offset in zip(
-            request.call.arguments, _REQUEST.unpack_from(answer, at - _REQUEST.size)[4:], strict=False
-        ):
+        for argument, offset in zip(request.call.arguments, offsets, strict=False):
             if isinstance(argument, bytearray):
                 argument[:] = answer[at + offset : at + offset + len(argument)]
         at += size

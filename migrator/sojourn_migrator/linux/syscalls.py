@@ -126,17 +126,21 @@ def disable_huge_pages() -> None:
 
 
 @contextmanager
+def closing_fd(fd: int) -> Iterator[int]:
+    """Yield a descriptor, and close it at the end of the block."""
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
 def borrowed_fd(pid: int, fd: int) -> Iterator[int]:
     """Yield a duplicate of another process's descriptor. It shares the open file's offset, flags and locks."""
-    process = os.pidfd_open(pid)
-    try:
+    with closing_fd(os.pidfd_open(pid)) as process:
         ours = syscall("pidfd_getfd", process, fd, 0)
-    finally:
-        os.close(process)
-    try:
+    with closing_fd(ours):
         yield ours
-    finally:
-        os.close(ours)
 
 
 def _statx(fd: int, flags: int, mask: int) -> bytes:
@@ -156,14 +160,11 @@ def device_and_inode(link: str) -> tuple[int, int]:
     try:
         status = os.stat(link)
     except PermissionError:
-        fd = os.open(link, os.O_PATH)
-        try:
+        with closing_fd(os.open(link, os.O_PATH)) as fd:
             with open(f"/proc/self/fdinfo/{fd}") as info:
                 inode = next(int(line[4:]) for line in info if line.startswith("ino:"))
             # statx reports the device even when no field is requested.
             return os.makedev(*_STATX_DEVICE.unpack(_statx(fd, 0, 0))), inode
-        finally:
-            os.close(fd)
     return status.st_dev, status.st_ino
 
 
@@ -208,11 +209,8 @@ def scan_folder(
 ) -> Iterator[tuple[int, Iterator[os.DirEntry[str]]]]:
     """Yield a folder's descriptor and its entries, without following a link or changing the access time."""
     fd = open_noatime(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, folder)
-    try:
-        with os.scandir(fd) as entries:
-            yield fd, entries
-    finally:
-        os.close(fd)
+    with closing_fd(fd), os.scandir(fd) as entries:
+        yield fd, entries
 
 
 @contextmanager

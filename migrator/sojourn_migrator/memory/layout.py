@@ -114,9 +114,8 @@ def _scan(pid: int, where: Ranges, flags: int, masks: tuple[int, int, int, int])
         for start, end in where:
             at = start
             while at < end:
-                request = bytearray(
-                    _SCAN.pack(_SCAN.size, flags, at, end, 0, ctypes.addressof(regions), _REGIONS, 0, *masks)
-                )
+                packed = _SCAN.pack(_SCAN.size, flags, at, end, 0, ctypes.addressof(regions), _REGIONS, 0, *masks)
+                request = bytearray(packed)  # The kernel writes into it where the scan stopped.
                 words = regions[: 3 * fcntl.ioctl(pagemap, _PAGEMAP_SCAN, request)]
                 yield from zip(words[::3], words[1::3], words[2::3], strict=True)
                 at = _SCAN.unpack(request)[4]
@@ -130,21 +129,24 @@ def present(pid: int, where: Ranges) -> Ranges:
     return Ranges((start, end) for start, end, kind in runs if not kind & GUARD)
 
 
+def page_flags(pagemap_fd: int, start: int, end: int) -> bytes:
+    """Return the top byte of each page's entry in /proc/PID/pagemap, which holds the page's flags."""
+    return os.pread(pagemap_fd, (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)[7::8]
+
+
 def present_by_entries(pid: int, where: Ranges) -> Ranges:
     """Find the existing pages by reading each page's pagemap entry, for kernels without PAGEMAP_SCAN."""
     pages = Ranges()
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for start, end in split_aligned(where, 512 * MIB):
-            entries = os.pread(pagemap.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
-            for run in re.finditer(b"\1+", entries[7::8].translate(_EXISTS)):
+            for run in re.finditer(b"\1+", page_flags(pagemap.fileno(), start, end).translate(_EXISTS)):
                 pages.add(start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
     return pages
 
 
 def huge(pid: int, where: Ranges) -> Ranges:
-    return Ranges(
-        (start, end) for start, end, kind in (scan(pid, where, HUGE) if supported_categories() else ()) if kind
-    )
+    runs = scan(pid, where, HUGE) if supported_categories() else ()
+    return Ranges((start, end) for start, end, kind in runs if kind)
 
 
 def collapse_huge_pages(pidfd: int, where: Ranges) -> None:

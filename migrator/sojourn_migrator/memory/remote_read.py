@@ -5,10 +5,10 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from mmap import PAGESIZE
 
 from sojourn.system.libc import libc
 from sojourn_migrator.linux.ranges import Range
+from sojourn_migrator.memory import layout
 
 _IOV_MAX = 1024
 _MAX_SPAN_BYTES = 4 << 20
@@ -56,12 +56,9 @@ def _any_shared(pid: int, batch: Sequence[Range]) -> bool:
     fork.
     """
     span = batch[0][0], batch[-1][1]
+    spans = [span] if span[1] - span[0] <= _MAX_SPAN_BYTES else batch
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
-        return any(
-            1
-            in os.pread(pagemap.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)[7::8].translate(_SHARED)
-            for start, end in ([span] if span[1] - span[0] <= _MAX_SPAN_BYTES else batch)
-        )
+        return any(1 in layout.page_flags(pagemap.fileno(), *one).translate(_SHARED) for one in spans)
 
 
 def _read_vectored(pid: int, batch: Sequence[Range], buffer: memoryview) -> bool:

@@ -29,9 +29,8 @@ class SaveCheckpoint(Call[bool], frozen=True):
     task: TaskId
     number: Annotated[int, Meta(ge=1)]  # the checkpoint's number, the same for all tasks that are saved together
     token: int  # a random id of this attempt
-    is_repeat: bool = field(
-        default=False, name="again"
-    )  # This request is not the attempt's first, so it must not begin a new checkpoint.
+    # This request is not the attempt's first, so it must not begin a new checkpoint.
+    is_repeat: bool = field(default=False, name="again")
     write: bool = False
     # The task's user did not ask for this checkpoint. Only that user may accept that the task's locks lapse.
     involuntary: bool = field(default=False, name="unasked")
@@ -69,9 +68,8 @@ class RestoreCheckpoint(Call[MoveInfo], frozen=True):
     check_only: bool = field(name="check")  # Only find out whether the restore is possible.
     truncate: bool  # Files that have only grown since the checkpoint may be truncated to their old size.
     held: bool = False  # Keep the restored task frozen until the rest of its job is restored too.
-    preempted: bool = field(
-        default=False, name="displaced"
-    )  # The task was preempted, and has not run since the checkpoint.
+    # The task was preempted, and has not run since the checkpoint.
+    preempted: bool = field(default=False, name="displaced")
 
 
 class Supersede(Call[None], frozen=True):

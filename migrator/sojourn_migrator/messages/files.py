@@ -54,9 +54,8 @@ class SharingProbe(Record, frozen=True):
     """
 
     path: bytes
-    lock_offset: int | None = field(
-        default=None, name="lock"
-    )  # the offset of the locked byte, or None if the marker is a file
+    # The offset of the locked byte, or None if the marker is a file.
+    lock_offset: int | None = field(default=None, name="lock")
 
 
 class Sharing(StrEnum):

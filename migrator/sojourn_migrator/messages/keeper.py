@@ -99,9 +99,8 @@ class RuntimeState(Record, frozen=True):
     locks: tuple[FileLock, ...] = ()  # These are taken again once the source's copy has gone.
     # The monotonic and boot time clocks of a plain process, which has no shepherd yet. None for a task in a pod.
     clocks_ns: tuple[int, int] | None = None
-    signal_ids: tuple[int, ...] = field(
-        default=(), name="tokens"
-    )  # the ids of the latest signal requests, so that none is carried out twice
+    # The ids of the latest signal requests, so that none is carried out twice.
+    signal_ids: tuple[int, ...] = field(default=(), name="tokens")
     ticket: int = 0  # the number of the latest `Attach`
     seen_cursor: int = 0  # how far the attached command has read the output
     output_cursor: int = 0  # the end of the output at the time of the dump
@@ -171,9 +170,8 @@ class StartCommand(Call[None], frozen=True):
 
     launch: Launch
     probe: bytes | None = None  # a file created in the working folder, to test that this host shares the folder
-    on_submit_host: bool = field(
-        default=True, name="at_home"
-    )  # The command was typed on this host, so a missing probe is no error.
+    # The command was typed on this host, so a missing probe is no error.
+    on_submit_host: bool = field(default=True, name="at_home")
     staged: bool = False  # Only check the working folder and the command, and wait for `StartStaged`.
     wrapper: str = ""  # the program that jobs.wrapper names, which is run with the command as its arguments
 

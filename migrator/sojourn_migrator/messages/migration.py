@@ -65,9 +65,8 @@ class Offer(Call[Reasons], frozen=True):
     stream_key: bytes  # the key that encrypts the page stream
     check_only: bool = False  # Only list the reasons against the move, and build no pod.
     checkpoints: tuple[Checkpoint, ...] = ()
-    is_restore: bool = field(
-        default=False, name="restores"
-    )  # The task comes from a checkpoint, and not from a running copy.
+    # The task comes from a checkpoint, and not from a running copy.
+    is_restore: bool = field(default=False, name="restores")
     rewind: StreamPosition = StreamPosition()  # where the latest restore set the task's input and output back to
     names: SegmentNames | None = None  # the names of the tasks in the segment, for the pod's /etc/hosts
     # Most of the task's memory goes to the lazy page store, and not into CRIU's images.
@@ -81,9 +80,8 @@ class RequiredFile(Record, frozen=True):
     file: OpenFile = field(name="use")
     info: FileInfo = field(name="look")  # as the source's user helper found the file
     sharing: Sharing = Sharing.UNTESTED  # for a working folder itself, or for a written or locked file's folder
-    process_label: str = field(
-        default="It", name="holder"
-    )  # the words with which a message names the process that uses the file
+    # The words with which a message names the process that uses the file.
+    process_label: str = field(default="It", name="holder")
     locked: bool = False  # The task has a lock on the file, so a copy of the file will not do.
 
 
@@ -103,9 +101,8 @@ class FileComparison(Record, frozen=True):
 
     reasons: Reasons  # the reasons against the move
     undecided: frozenset[bytes]  # The source must ask again, with the digests of these files.
-    to_copy: frozenset[bytes] = field(
-        default=frozenset(), name="wanted"
-    )  # These files are missing or different, so they must travel with the task.
+    # These files are missing or different, so they must travel with the task.
+    to_copy: frozenset[bytes] = field(default=frozenset(), name="wanted")
     notes: Reasons = ()  # remarks for the user that do not prevent the move
 
 
@@ -118,12 +115,10 @@ class SinceCheckpoint(Record, frozen=True):
     host: str  # where the checkpoint was taken
     taken_at: float
     truncate: bool = False  # A file that has only grown since the checkpoint may be truncated to its old size.
-    truncate_now: bool = field(
-        default=False, name="now"
-    )  # Truncate such files during this comparison, instead of only checking them.
-    not_run_since: bool = field(
-        default=False, name="stood_still"
-    )  # The task has not run since the checkpoint, so any growth is another writer's.
+    # Truncate such files during this comparison, instead of only checking them.
+    truncate_now: bool = field(default=False, name="now")
+    # The task has not run since the checkpoint, so any growth is another writer's.
+    not_run_since: bool = field(default=False, name="stood_still")
 
 
 class CompareFiles(Call[FileComparison], frozen=True):
@@ -202,6 +197,5 @@ class IsMoveActive(Call[bool], frozen=True):
     wire_name = "Inquire"
 
     move: MoveId
-    to_source: bool = field(
-        default=False, name="of_source"
-    )  # The question is for the source. Both sides of a restore can be on one host.
+    # The question is for the source. Both sides of a restore can be on one host.
+    to_source: bool = field(default=False, name="of_source")

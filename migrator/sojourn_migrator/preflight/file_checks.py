@@ -140,10 +140,9 @@ class DestinationFiles:
         """Return the reason why one file prevents the move, or None. `here` describes the file on this host."""
         there, path, host, access = item.info, display_path(item.file.path), self._host, item.file.access
         what = f"{item.process_label} {'locks' if item.locked else _VERBS[access]} {path}"
-        unshared = Reason(
-            ReasonCode.FOLDER_NOT_SHARED if access is Access.CWD else ReasonCode.FILE_NOT_SHARED,
-            f"{what}, which is not shared with {host}. Use a shared folder, or the task's own /tmp.",
-        )
+        code = ReasonCode.FOLDER_NOT_SHARED if access is Access.CWD else ReasonCode.FILE_NOT_SHARED
+        remedy = "Use a shared folder, or the task's own /tmp."
+        unshared = Reason(code, f"{what}, which is not shared with {host}. {remedy}")
         if there.error:
             problem = f"{what}, which {self._user} can no longer open ({there.error})."
             return Reason(ReasonCode.FILE_CLOSED, f"{problem} Allow access.")
@@ -181,16 +180,12 @@ class DestinationFiles:
             for file, link in restored.proc_links + restored.deleted:
                 # During CRIU's post-restore pause, each process still has CRIU's log open, and also CRIU's /proc, whose
                 # path may read as "/".
-                if (
-                    file.path not in (b"/", criu_log)
-                    and _grants(file, *syscalls.device_and_inode(link)) - self._approved
-                ):
+                is_crius = file.path in (b"/", criu_log)
+                if not is_crius and _grants(file, *syscalls.device_and_inode(link)) - self._approved:
                     yield file
 
-        changed = [display_path(file.path) for file in await asyncio.to_thread(list, unapproved())]
-        reasons = [
-            Reason(ReasonCode.FILE_DIFFERS, f"{path} is not what was checked on {self._host}.") for path in changed
-        ]
+        changed, problem = await asyncio.to_thread(list, unapproved()), f"is not what was checked on {self._host}."
+        reasons = [Reason(ReasonCode.FILE_DIFFERS, f"{display_path(file.path)} {problem}") for file in changed]
         return bounded(reasons + restored.unchecked_file_obstacles)
 
 
@@ -213,6 +208,5 @@ def _same(there: FileInfo, here: FileInfo) -> bool:
         return False
     # Nobody can set a change time, so together with the inode number it identifies one file on a shared file system, or
     # in copies of one disk image.
-    return (there.inode, there.changed_ns) == (here.inode, here.changed_ns) or (
-        there.digest is not None and there.digest == here.digest
-    )
+    is_one_file = (there.inode, there.changed_ns) == (here.inode, here.changed_ns)
+    return is_one_file or (there.digest is not None and there.digest == here.digest)

@@ -27,9 +27,8 @@ def is_full(folder: Path, limit_bytes: int) -> bool:
 
 def end(folder: Path) -> int:
     """Return the cursor after the last byte of the spool."""
-    return max(
-        (number << _SHIFT | (folder / str(number)).stat().st_size for number in segments(folder)[-1:]), default=0
-    )
+    numbers = segments(folder)
+    return numbers[-1] << _SHIFT | (folder / str(numbers[-1])).stat().st_size if numbers else 0
 
 
 def read(folder: Path, cursor: int) -> tuple[list[tuple[int, bytes]], int, bool]:

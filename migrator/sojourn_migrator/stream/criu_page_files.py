@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +16,24 @@ _RESERVE_FILE = "spare"
 # No real pagemap is this large. An entry covers at least one page, and takes under 32 bytes for each page. All those
 # pages must fit in the pod's tmpfs, which is as large as this host's memory.
 MAX_PAGEMAP_BYTES = 32 * os.sysconf("SC_PHYS_PAGES")
+
+
+class OneOpenFile:
+    """Keeps one process's file open at a time. A task can have more processes than the migrator may open files."""
+
+    def __init__(self, open_for: Callable[[int], int]) -> None:
+        self._open_for = open_for
+        self._fds: dict[int, int] = {}
+
+    def fd(self, pid: int) -> int:
+        if pid not in self._fds:
+            self.close()
+            self._fds[pid] = self._open_for(pid)
+        return self._fds[pid]
+
+    def close(self) -> None:
+        if self._fds:
+            os.close(self._fds.popitem()[1])
 
 
 class _Layout:
@@ -42,8 +61,7 @@ class CriuPageFiles:
         self.checksums = ImageChecksums(images)
         self._reserved_bytes = 0
         self._layouts: dict[int, _Layout] = {}
-        # The PID and descriptor of the only open file. A task can have more processes than the migrator may open files.
-        self._open_file: tuple[int, int] | None = None
+        self._file = OneOpenFile(lambda pid: os.open(self._layouts[pid].pages_path, os.O_WRONLY))
 
     def reserve(self, size_bytes: int) -> None:
         """Allocate memory before the freeze, because getting fresh pages costs more than filling them."""
@@ -58,10 +76,7 @@ class CriuPageFiles:
         index = bisect_right(layout.addresses, address) - 1
         if index < 0 or address + len(data) > layout.spans[index].address + layout.spans[index].length:
             raise SojournError(f"The page stream holds memory at {address:#x} that process {pid} does not have.")
-        if self._open_file is None or self._open_file[0] != pid:
-            self.close()
-            self._open_file = pid, os.open(layout.pages_path, os.O_WRONLY)
-        pwrite_all(self._open_file[1], data, offset := layout.offsets[index] + address - layout.addresses[index])
+        pwrite_all(self._file.fd(pid), data, offset := layout.offsets[index] + address - layout.addresses[index])
         self.checksums.record_part(layout.pages_path.name, offset, data)
         layout.stored_bytes += len(data)
 
@@ -72,18 +87,14 @@ class CriuPageFiles:
         self._reserved_bytes = 0
         for pid in filter(None, map(pid_of, os.listdir(self._images))):
             layout = self._layout(pid)
-            if layout.stored_bytes != layout.offsets[-1]:
-                raise SojournError(
-                    f"{layout.stored_bytes} bytes of the memory of process {pid} arrived, and not {layout.offsets[-1]}."
-                )
+            if (arrived := layout.stored_bytes) != (expected := layout.offsets[-1]):
+                raise SojournError(f"{arrived} bytes of the memory of process {pid} arrived, and not {expected}.")
             layout.path.write_bytes(pagemap := layout.pagemap.with_all_stored())
             self.checksums.begin(layout.path.name, len(pagemap))
             self.checksums.record_part(layout.path.name, 0, pagemap)
 
     def close(self) -> None:
-        if self._open_file:
-            os.close(self._open_file[1])
-            self._open_file = None
+        self._file.close()
 
     def _layout(self, pid: int) -> _Layout:
         if pid not in self._layouts:

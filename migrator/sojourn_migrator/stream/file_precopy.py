@@ -109,18 +109,14 @@ class FilePreCopy:
                         self._open(area, folder, name)
 
     def _open(self, area: str, folder: int, name: str) -> None:
-        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        try:
+        with syscalls.closing_fd(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as handle:
             if stat.S_ISREG((status := os.fstat(handle)).st_mode):
                 path = f"/proc/self/fd/{handle}"
                 file = _File(area, FileIO(os.open(path, os.O_RDONLY | os.O_NOATIME | os.O_NONBLOCK)), -1)
                 self._files.setdefault((status.st_dev, status.st_ino), file)
                 self._inotify = self._inotify or FileIO(syscalls.inotify_init())
-                file.watch = syscalls.inotify_add_watch(
-                    self._inotify.fileno(), path, _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED
-                )
-        finally:
-            os.close(handle)
+                events = _MODIFIED | _CLOSED_AFTER_WRITING | _OPENED
+                file.watch = syscalls.inotify_add_watch(self._inotify.fileno(), path, events)
 
     def _read_events(self) -> None:
         while self._inotify and (events := syscalls.read_inotify_events(self._inotify.fileno())):
@@ -138,9 +134,8 @@ class FilePreCopy:
         # The destination has just truncated its copy to this size, which invalidates the block that holds the end.
         file.digests = {at: old if at + BLOCK_BYTES <= size else -1 for at, old in file.digests.items() if at < size}
         blocks = Ranges((at, at + BLOCK_BYTES) for at in sorted(file.digests))
-        blocks.update(
-            (start - start % BLOCK_BYTES, end + -end % BLOCK_BYTES) for start, end in syscalls.extents(fd, size)
-        )
+        extents = syscalls.extents(fd, size)
+        blocks.update((start - start % BLOCK_BYTES, end + -end % BLOCK_BYTES) for start, end in extents)
         for start, end in split_aligned(blocks.within(0, size), CHUNK_BYTES):
             length, pieces, kept = os.preadv(fd, [view[: end - start]], start), list[Piece](), 0
             for at in range(0, length, BLOCK_BYTES):

@@ -11,7 +11,7 @@ from sojourn.text import MIB, format_size
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.ranges import EVERYWHERE, Ranges, split_aligned
 from sojourn_migrator.messages.keeper import HUGE_SUFFIX, STORED_SUFFIX
-from sojourn_migrator.stream.criu_page_files import pwrite_all
+from sojourn_migrator.stream.criu_page_files import OneOpenFile, pwrite_all
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Cleared, Digest, HugeRange, LazyData, Reservation
 
 _CHECK_INTERVAL_BYTES = 32 * MIB
@@ -25,14 +25,14 @@ class LazyPageStore:
         self._stored: dict[int, Ranges] = defaultdict(Ranges)
         self._huge: dict[int, Ranges] = defaultdict(Ranges)
         self._audited: dict[int, Ranges] = defaultdict(Ranges)
-        self._open_file: tuple[int, int] | None = None
+        self._file = OneOpenFile(lambda pid: os.open(folder / str(pid), os.O_RDWR | os.O_CREAT, 0o600))
 
     def take(self, piece: LazyData | Cleared | HugeRange | Digest | Reservation, data: memoryview) -> None:
         start, end, stored = piece.address, piece.address + piece.length, self._stored[piece.pid]
         if end > EVERYWHERE[1]:
             raise SojournError(f"The page stream holds memory at {start:#x}, which no process has.")
         if isinstance(piece, LazyData):
-            pwrite_all(self._fd(piece.pid), data, start)
+            pwrite_all(self._file.fd(piece.pid), data, start)
             stored.add(start, end)
             self._check_size(piece.length)
         elif isinstance(piece, Reservation) and piece.length > self._max_bytes:
@@ -40,16 +40,19 @@ class LazyPageStore:
         elif isinstance(piece, Reservation):
             zeros = memoryview(bytes(min(piece.length, CHUNK_BYTES)))
             for low, high in split_aligned(Ranges([(start, end)]) - stored, CHUNK_BYTES):
-                pwrite_all(self._fd(piece.pid), zeros[: high - low], low)
+                pwrite_all(self._file.fd(piece.pid), zeros[: high - low], low)
         elif isinstance(piece, HugeRange):
             self._huge[piece.pid].add(start, end)
         elif isinstance(piece, Digest):
             length = min(piece.length, CHUNK_BYTES)
-            if xxh3_64_intdigest(os.pread(self._fd(piece.pid), length, start).ljust(length, b"\0")) != piece.digest:
+            if (
+                xxh3_64_intdigest(os.pread(self._file.fd(piece.pid), length, start).ljust(length, b"\0"))
+                != piece.digest
+            ):
                 raise SojournError(f"The audit found that process {piece.pid} differs in {start:#x}-{end:#x}.")
             self._audited[piece.pid].add(start, end)
         elif stored.within(start, end, 1):
-            syscalls.punch_hole(self._fd(piece.pid), start, piece.length)
+            syscalls.punch_hole(self._file.fd(piece.pid), start, piece.length)
             stored.remove(start, end)
 
     def finish(self) -> None:
@@ -63,9 +66,7 @@ class LazyPageStore:
                 (self._folder / f"{pid}{HUGE_SUFFIX}").write_bytes(self._huge[pid].dump())
 
     def close(self) -> None:
-        if self._open_file:
-            os.close(self._open_file[1])
-            self._open_file = None
+        self._file.close()
 
     def _check_size(self, more_bytes: int) -> None:
         """Check now and then that the store is within its limit, because a task can grow while it is copied."""
@@ -77,9 +78,3 @@ class LazyPageStore:
 
     def _too_large(self) -> SojournError:
         return SojournError(f"The task has outgrown the {format_size(self._max_bytes)} of memory available to it.")
-
-    def _fd(self, pid: int) -> int:
-        if self._open_file is None or self._open_file[0] != pid:
-            self.close()
-            self._open_file = pid, os.open(self._folder / str(pid), os.O_RDWR | os.O_CREAT, 0o600)
-        return self._open_file[1]

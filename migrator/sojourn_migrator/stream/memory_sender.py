@@ -138,9 +138,8 @@ class MemorySender:
         """Yield a digest of all memory in these areas, for the destination to compare. This uses no tracker."""
         buffer = memoryview(self._buffer)
         for pid, areas in lazy_areas.items():
-            for batch in remote_read.batches(
-                split_aligned(layout.present(host_pids[pid], areas), CHUNK_BYTES), CHUNK_BYTES
-            ):
+            present = layout.present(host_pids[pid], areas)
+            for batch in remote_read.batches(split_aligned(present, CHUNK_BYTES), CHUNK_BYTES):
                 at, pieces = 0, list[Piece]()
                 for start, end in remote_read.read_into(host_pids[pid], batch, buffer):
                     digest = xxh3_64_intdigest(buffer[at : (at := at + end - start)])

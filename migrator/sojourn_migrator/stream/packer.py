@@ -15,18 +15,9 @@ from sojourn_migrator.linux.ranges import Ranges
 from sojourn_migrator.memory import remote_read
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
+from sojourn_migrator.stream import pieces
 from sojourn_migrator.stream.file_precopy import FilePreCopy
-from sojourn_migrator.stream.pieces import (
-    CHUNK_BYTES,
-    MAX_DEPTH,
-    MAX_PIECES,
-    Chunks,
-    Data,
-    HardLink,
-    Node,
-    Pages,
-    Piece,
-)
+from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, HardLink, Node, Pages, Piece
 
 _NO_FOLLOW = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _MAX_METADATA_BYTES = 4 * CHUNK_BYTES
@@ -63,13 +54,10 @@ class Packer:
         pagemaps = {pid: Pagemap(self.criu, (images / name).read_bytes()) for name in names if (pid := pid_of(name))}
         skipped = {LOG_FILE, *(pagemap.pages_name for pagemap in pagemaps.values())}
         skipped |= {name for name in names if name.startswith(keeper.LAZY_AREAS_PREFIX)}
-        folder = os.open(images, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with syscalls.closing_fd(os.open(images, os.O_RDONLY | os.O_DIRECTORY)) as folder:
             for name in names:
                 if name not in skipped:
                     yield from self._node(keeper.IMAGES, folder, (os.fsencode(name),))
-        finally:
-            os.close(folder)
         for pid, pagemap in pagemaps.items():
             lazy_areas = (hidden or {}).get(pid, Ranges())
             # Before Linux 6.7, CRIU cannot be kept from listing the hidden memory.
@@ -106,9 +94,8 @@ class Packer:
                         if span.stored:
                             length = os.preadv(stored.fileno(), [space], offset + address - span.address)
                         else:
-                            length = len(space) * len(
-                                remote_read.read_into(host_pid, [(address, address + len(space))], space)
-                            )
+                            was_read = remote_read.read_into(host_pid, [(address, address + len(space))], space)
+                            length = len(space) if was_read else 0
                         if not length:
                             raise SojournError(f"The memory of process {pid} could not be read at {address:#x}.")
                         yield from self._add(Pages(pid, address, length), length)
@@ -128,16 +115,13 @@ class Packer:
                 self._sent_output_bytes = {number: size}
 
     def _area(self, area: str) -> Chunks:
-        folder = os.open(self._inside / area, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)
-        try:
+        with syscalls.closing_fd(os.open(self._inside / area, os.O_RDONLY | os.O_DIRECTORY | os.O_NOATIME)) as folder:
             yield from self._children(area, folder, ())
-        finally:
-            os.close(folder)
 
     def _children(self, area: str, folder: int, path: tuple[bytes, ...]) -> Chunks:
         for name in os.listdir(folder):
-            if len(path) == MAX_DEPTH:
-                problem = f"Folders in the task's {keeper.AREAS[area]} are nested more than {MAX_DEPTH} deep."
+            if len(path) == pieces.MAX_DEPTH:
+                problem = f"Folders in the task's {keeper.AREAS[area]} are nested more than {pieces.MAX_DEPTH} deep."
                 raise SojournError(f"{problem} The task can move once they are gone.")
             yield from self._node(area, folder, (*path, os.fsencode(name)))
 
@@ -155,8 +139,7 @@ class Packer:
             yield from self._add(Node(area, path, mode, *owner, times, 0, target, status.st_rdev))
             return
         name, changes = self.file_precopy.take_copy(area, status) or (b"", None)
-        fd = os.open(path[-1], _NO_FOLLOW, dir_fd=folder)
-        try:
+        with syscalls.closing_fd(os.open(path[-1], _NO_FOLLOW, dir_fd=folder)) as fd:
             size, attributes = status.st_size if stat.S_ISREG(mode) else 0, _attributes(fd)
             self._metadata_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, path))
             yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes, precopied_as=name))
@@ -168,8 +151,6 @@ class Packer:
             else:
                 for start, end in syscalls.extents(fd, size):
                     yield from self._data(fd, start, end)
-        finally:
-            os.close(fd)
 
     def _data(self, fd: int, offset: int, end: int) -> Chunks:
         while offset < end:
@@ -185,7 +166,8 @@ class Packer:
     def _add(self, piece: Piece, length: int = 0) -> Chunks:
         self._pieces.append(piece)
         self._used += length
-        if self._used == CHUNK_BYTES or len(self._pieces) == MAX_PIECES or self._metadata_bytes > _MAX_METADATA_BYTES:
+        is_full = self._used == CHUNK_BYTES or len(self._pieces) == pieces.MAX_PIECES
+        if is_full or self._metadata_bytes > _MAX_METADATA_BYTES:
             yield from self._flush()
 
     def _flush(self) -> Chunks:

@@ -33,9 +33,8 @@ class Node(Struct, frozen=True, array_like=True, tag=0):
     device: int = 0
     attributes: tuple[tuple[bytes, bytes], ...] = ()
     keep: bool = False  # The destination already has the file, and keeps its content.
-    precopied_as: bytes = field(
-        default=b"", name="stashed_as"
-    )  # The temporary name of the file's pre-copied content, at the top of its area.
+    # The temporary name of the file's pre-copied content, at the top of its area.
+    precopied_as: bytes = field(default=b"", name="stashed_as")
 
 
 class HardLink(Struct, frozen=True, array_like=True, tag=1):
@@ -113,6 +112,5 @@ class ChunkHeader(Struct, frozen=True):
     pieces: tuple[Piece, ...]
     last: bool = False
     compressed: bool = False
-    is_speed_test: bool = field(
-        default=False, name="trial"
-    )  # The payload only measures the link's speed, and is discarded.
+    # The payload only measures the link's speed, and is discarded.
+    is_speed_test: bool = field(default=False, name="trial")

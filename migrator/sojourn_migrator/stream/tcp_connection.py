@@ -63,9 +63,8 @@ class _EncryptedChannel:
         envelope.LENGTH.pack_into(message, 0, size)
         self._cipher.encrypt_into(next(self._send_nonces), data, None, message[envelope.LENGTH.size :])
         while message:
-            sent = self.connection.send(
-                message[:_SLICE_BYTES] if rate_control.BANDWIDTH_LIMIT.bytes_per_second else message
-            )
+            is_limited = rate_control.BANDWIDTH_LIMIT.bytes_per_second
+            sent = self.connection.send(message[:_SLICE_BYTES] if is_limited else message)
             rate_control.BANDWIDTH_LIMIT.consume(sent)
             message = message[sent:]
 
@@ -151,9 +150,8 @@ class StreamSender:
             if failure := bytes(self._channel.receive()):
                 raise SojournError(f"{self._host} could not store the task: {failure.decode(errors='replace')}.")
         except (ConnectionError, TimeoutError) as error:
-            raise SojournError(
-                f"The page stream to {self._host} broke: {explain(error)}.", ErrorKind.UNANSWERED
-            ) from None
+            problem = f"The page stream to {self._host} broke: {explain(error)}."
+            raise SojournError(problem, ErrorKind.UNANSWERED) from None
 
     def close(self) -> None:
         self._channel.close()

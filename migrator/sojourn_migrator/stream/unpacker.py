@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sojourn.errors import SojournError
 from sojourn_migrator.criu.installation import CriuInstallation
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.criu_page_files import CriuPageFiles, pwrite_all
@@ -134,14 +135,12 @@ class Unpacker:
     @_rejecting_bad_values()
     def _set_metadata(fd: int, node: Node) -> None:
         """Set a file's owner, extended attributes, mode and times, and close its descriptor."""
-        try:
+        with syscalls.closing_fd(fd):
             os.fchown(fd, node.uid, node.gid)  # This clears the set-id bits, so it comes before the mode.
             for name, value in node.attributes:
                 os.setxattr(fd, name, value)
             os.fchmod(fd, stat.S_IMODE(node.mode))
             os.utime(fd, ns=node.times_ns)
-        finally:
-            os.close(fd)
 
     @contextmanager
     def _parent(self, area: str, path: tuple[bytes, ...]) -> Iterator[int]:

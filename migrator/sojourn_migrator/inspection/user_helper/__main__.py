@@ -22,24 +22,13 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
 from sojourn_migrator.linux import account_check, syscalls
+from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, SharingProbe
-from sojourn_migrator.messages.user_helper import (
-    AccessDenial,
-    BecomeUser,
-    CheckAccess,
-    CheckPrefix,
-    CreateProbes,
-    FindNewerFiles,
-    LookForProbes,
-    OpenForReading,
-    RemoveProbes,
-    StatFiles,
-)
 
 _MAX_ENTRIES = 10_000
 
 
-def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
+def _stat_file(file: OpenFile, request: user_helper.StatFiles) -> FileInfo:
     try:
         status = os.stat(file.path)
         digest = None
@@ -52,18 +41,12 @@ def _stat_file(file: OpenFile, request: StatFiles) -> FileInfo:
             checked(libc.access(file.path, os.W_OK * writes | os.R_OK * (file.also_reads or not writes)), file.path)
             flushes = request.flush and writes
             mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(file.path, os.R_OK) else os.O_WRONLY
-            fd = os.open(file.path, mode | os.O_NONBLOCK)
-            try:
+            with syscalls.closing_fd(os.open(file.path, mode | os.O_NONBLOCK)) as fd:
                 if flushes:
                     os.fdatasync(fd)
                 status = syscalls.fresh_status(fd)
-            finally:
-                os.close(fd)
-            if (
-                file.path in request.digest_paths
-                and stat.S_ISREG(status.st_mode)
-                and status.st_size <= MAX_COMPARED_BYTES
-            ):
+            can_compare = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES
+            if can_compare and file.path in request.digest_paths:
                 digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         return FileInfo(error.strerror, errno=error.errno or 0)
@@ -86,7 +69,7 @@ def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     return digest.digest()
 
 
-def _has_prefix(request: CheckPrefix) -> bool:
+def _has_prefix(request: user_helper.CheckPrefix) -> bool:
     with suppress(OSError):
         path, size, status = request.path, request.info.size, os.stat(request.path)
         if status.st_size >= size and _digest(path, size, status.st_ino, status.st_ctime_ns) == request.info.digest:
@@ -96,7 +79,7 @@ def _has_prefix(request: CheckPrefix) -> bool:
     return False
 
 
-def _newer_files(request: FindNewerFiles) -> Iterator[bytes]:
+def _newer_files(request: user_helper.FindNewerFiles) -> Iterator[bytes]:
     """Yield the folders and the user's files that have changed since the request's time, breadth first."""
     folders, seen = deque(request.folders), 0
     while folders and seen < _MAX_ENTRIES:
@@ -130,69 +113,67 @@ def _create_probe(probe: SharingProbe, probes: ExitStack) -> int | None:
 def _sees_probe(probe: SharingProbe) -> bool:
     if probe.lock_offset is None:
         return os.path.lexists(probe.path)
-    with suppress(OSError), ExitStack() as stack:
-        fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, fd)
+    with suppress(OSError), syscalls.closing_fd(os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
         conflict = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, syscalls.FLOCK.pack(fcntl.F_WRLCK, 0, probe.lock_offset, 1, 0))
         return syscalls.FLOCK.unpack(conflict)[:4] == (fcntl.F_RDLCK, 0, probe.lock_offset, 1)
     return False
 
 
-async def _check_access(_: None, request: CheckAccess) -> AccessDenial | None:
+async def _check_access(_: None, request: user_helper.CheckAccess) -> user_helper.AccessDenial | None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM modules wait for children of their own.
     signal.setitimer(signal.ITIMER_REAL, request.timeout_seconds + 1)
     try:
         cause = account_check.denial_reason(request.user, request.allowed_groups)
     except account_check.AccountCheckError as failure:
-        return AccessDenial(str(failure), certain=False)
-    return AccessDenial(cause) if cause else None
+        return user_helper.AccessDenial(str(failure), certain=False)
+    return user_helper.AccessDenial(cause) if cause else None
 
 
 async def _serve() -> None:
     probes, opened = ExitStack(), ExitStack()
 
-    async def become_user(_: None, request: BecomeUser) -> int:
+    async def become_user(_: None, request: user_helper.BecomeUser) -> int:
         syscalls.become_user(request.user)
         return os.getpid()
 
-    async def stat_files(_: None, request: StatFiles) -> list[FileInfo]:
+    async def stat_files(_: None, request: user_helper.StatFiles) -> list[FileInfo]:
         return [_stat_file(file, request) for file in request.files]
 
-    async def open_for_reading(_: None, request: OpenForReading) -> int | None:
+    async def open_for_reading(_: None, request: user_helper.OpenForReading) -> int | None:
         opened.close()
         with suppress(OSError):
             opened.callback(os.close, fd := syscalls.open_noatime(request.path, os.O_RDONLY | os.O_NONBLOCK))
             return fd if _file_info(os.fstat(fd)).is_unchanged_since(request.info) else None
         return None
 
-    async def check_prefix(_: None, request: CheckPrefix) -> bool:
+    async def check_prefix(_: None, request: user_helper.CheckPrefix) -> bool:
         return _has_prefix(request)
 
-    async def find_newer_files(_: None, request: FindNewerFiles) -> list[bytes]:
+    async def find_newer_files(_: None, request: user_helper.FindNewerFiles) -> list[bytes]:
         return list(islice(_newer_files(request), 100))
 
-    async def create_probes(_: None, request: CreateProbes) -> list[int | None]:
+    async def create_probes(_: None, request: user_helper.CreateProbes) -> list[int | None]:
         return [_create_probe(probe, probes) for probe in request.probes]
 
-    async def remove_probes(_: None, __: RemoveProbes) -> None:
+    async def remove_probes(_: None, __: user_helper.RemoveProbes) -> None:
         with suppress(OSError):
             probes.close()
 
-    async def look_for_probes(_: None, request: LookForProbes) -> list[bool]:
+    async def look_for_probes(_: None, request: user_helper.LookForProbes) -> list[bool]:
         return [_sees_probe(probe) for probe in request.probes]
 
     router = envelope.Router[None]()
-    router.add(BecomeUser, become_user)
-    router.add(CheckAccess, _check_access)
-    router.add(StatFiles, stat_files)
-    router.add(OpenForReading, open_for_reading)
-    router.add(CheckPrefix, check_prefix)
-    router.add(FindNewerFiles, find_newer_files)
-    router.add(CreateProbes, create_probes)
-    router.add(RemoveProbes, remove_probes)
-    router.add(LookForProbes, look_for_probes)
+    router.add(user_helper.BecomeUser, become_user)
+    router.add(user_helper.CheckAccess, _check_access)
+    router.add(user_helper.StatFiles, stat_files)
+    router.add(user_helper.OpenForReading, open_for_reading)
+    router.add(user_helper.CheckPrefix, check_prefix)
+    router.add(user_helper.FindNewerFiles, find_newer_files)
+    router.add(user_helper.CreateProbes, create_probes)
+    router.add(user_helper.RemoveProbes, remove_probes)
+    router.add(user_helper.LookForProbes, look_for_probes)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
-    await remove_probes(None, RemoveProbes())
+    await remove_probes(None, user_helper.RemoveProbes())
 
 
 def _fork_for_each_request() -> bool:
