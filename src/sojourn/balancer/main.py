@@ -126,10 +126,8 @@ async def _stand_by(context: startup.DaemonContext, sqlite_path: Path, feeds: Fe
         context.require_membership()  # This host may have been forgotten while it stood by.
         routers |= balancer.routers()
         feeds.open(balancer.events)
-        done, _ = await asyncio.wait(
-            [renewing, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())],
-            return_when=asyncio.FIRST_COMPLETED,
-        )
+        work = [renewing, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())]
+        done, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
         return str(done.pop().result())
     except SojournError as error:
         if error.is_unanswered or error.kind is ErrorKind.STANDBY:
@@ -139,6 +137,5 @@ async def _stand_by(context: startup.DaemonContext, sqlite_path: Path, feeds: Fe
 
 
 def main() -> None:
-    startup.run(
-        Role.BALANCER, "Places new tasks and moves running ones. A cluster has one, and may have standbys.", serve
-    )
+    summary = "Places new tasks and moves running ones. A cluster has one, and may have standbys."
+    startup.run(Role.BALANCER, summary, serve)

@@ -68,9 +68,8 @@ class WebServer:
     async def _check_access(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # Check the Host header against DNS rebinding: any web page could point a name of its own at loopback.
         if self._token is None and not _names_loopback(request):
-            raise web.HTTPForbidden(
-                text="Without feeds.token_file, only localhost and loopback addresses are served.\n"
-            )
+            problem = "Without feeds.token_file, only localhost and loopback addresses are served.\n"
+            raise web.HTTPForbidden(text=problem)
         if self._token is not None and not hmac.compare_digest(_token_of(request), self._token):
             challenge = {"WWW-Authenticate": 'Basic realm="Sojourn", charset="UTF-8"'}
             raise web.HTTPUnauthorized(text="Give the token, as a bearer token or a password.\n", headers=challenge)

@@ -8,6 +8,9 @@ from msgspec.structs import asdict, replace
 
 from sojourn.model.record import Address, HostName, PublicKey, Record, Segment
 
+_TaskHostName = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,23}\Z")]
+_TaskAddress = Annotated[str, Meta(pattern=r"\A[0-9.]{7,15}\Z")]
+
 
 class HostState(StrEnum):
     """Says whether a host accepts tasks, and if not, why."""
@@ -24,10 +27,7 @@ class SegmentNames(Record, frozen=True):
 
     segment: Segment
     version: int
-    # Each task's IP address, by the task's host name.
-    addresses: dict[
-        Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,23}\Z")], Annotated[str, Meta(pattern=r"\A[0-9.]{7,15}\Z")]
-    ]
+    addresses: dict[_TaskHostName, _TaskAddress]
 
 
 class HostInfo(Record, frozen=True):

@@ -62,9 +62,8 @@ def next_speed(params: MoveParameters, number: int, sent_bytes: float, left_byte
         return None
     if left_bytes <= _CONVERGING_SHARE * sent_bytes:
         return speed
-    goal_seconds = (
-        LAST_ROUND_GOAL_SECONDS if params.budget_seconds == inf else params.budget_seconds - params.base_freeze_seconds
-    )
+    has_budget = params.budget_seconds != inf
+    goal_seconds = params.budget_seconds - params.base_freeze_seconds if has_budget else LAST_ROUND_GOAL_SECONDS
     return max(params.least_speed, speed / 2) if left_seconds > goal_seconds and speed > params.least_speed else None
 
 
@@ -86,6 +85,5 @@ def predict(task: TaskProfile, params: MoveParameters, mode: MoveMode = MoveMode
         sent, left = left, task.written_bytes(seconds * speed)
         speed, all_sent = next_speed(params, number, sent, left, speed), all_sent + left
     freeze = freeze_seconds(params, left + task.freeze_only_bytes, hashed)
-    return MoveEstimate(
-        mode, freeze, params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze, all_sent
-    )
+    total_seconds = params.base_seconds - params.base_freeze_seconds + rounds_seconds + freeze
+    return MoveEstimate(mode, freeze, total_seconds, all_sent)

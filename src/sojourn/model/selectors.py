@@ -39,14 +39,11 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
     if not found and reference:
         found = [task for task in tasks if f"{task.job}.".startswith(reference)]
     if len(jobs := sorted({task.job for task in found})) > 1:
-        some = ", ".join(jobs[:8])
-        raise SojournError(
-            f"{quoted(reference)} could mean {len(jobs)} jobs ({some}). Give one of the ids.", ErrorKind.USAGE
-        )
+        problem = f"{quoted(reference)} could mean {len(jobs)} jobs ({', '.join(jobs[:8])})."
+        raise SojournError(f"{problem} Give one of the ids.", ErrorKind.USAGE)
     if not jobs:
-        raise SojournError(
-            f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", ErrorKind.USAGE
-        )
+        problem = f"There is no task or job {quoted(reference)}."
+        raise SojournError(f"{problem} `sojourn ps --all` lists them.", ErrorKind.USAGE)
     return tuple(sorted((task for task in tasks if task.job == jobs[0]), key=lambda task: task.index))
 
 

@@ -81,9 +81,8 @@ class JoinService:
         members, network = self._members, self._reloader.config.network
         listed = tuple(member for member in members.in_file() if not members.is_revoked(member.key))
         digest = await asyncio.to_thread(_bundle_digest)
-        return joining.JoinTerms(
-            members.own_host or "", listed, str(network.addresses), network.port, network.mtu, digest
-        )
+        host = members.own_host or ""
+        return joining.JoinTerms(host, listed, str(network.addresses), network.port, network.mtu, digest)
 
     async def _enrol(self, applicant: JoiningHost, request: joining.Enrol) -> bool:
         members, keys = self._members, {Role.MIGRATOR: request.migrator, Role.MONITOR: request.monitor}
@@ -108,11 +107,9 @@ class JoinService:
         members = self._members
         holder = next((one for one in members.listed(host) if one.role is Role.MIGRATOR), None)
         if holder and holder.key != migrator and not members.is_revoked(holder.key):
-            raise SojournError(
-                f"The cluster has a {host} already, with other keys. If this host takes its place, run "
-                f"`sojourn forget {host}` on a member first; if not, give this one another local.name.",
-                ErrorKind.REFUSED,
-            )
+            problem = f"The cluster has a {host} already, with other keys."
+            advice = f"run `sojourn forget {host}` on a member first; if not, give this one another local.name."
+            raise SojournError(f"{problem} If this host takes its place, {advice}", ErrorKind.REFUSED)
         seen = self._transport.last_seen.get(host)
         if holder and seen and seen.address != applicant.address and self._registry.answers(host, time.monotonic()):
             problem = f"{host} is running at {seen.address}, so this is a copy of it."

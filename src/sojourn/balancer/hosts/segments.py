@@ -59,9 +59,8 @@ class Segments:
 
     def updates_for(self, report: reports.Heartbeat) -> tuple[SegmentNames, ...]:
         """Return the names of each segment for which the heartbeat shows an old version."""
-        return tuple(
-            self.names(segment) for segment, version in report.names.items() if self.names(segment).version > version
-        )
+        current = map(self.names, report.names)
+        return tuple(names for names in current if names.version > report.names[names.segment])
 
     async def publish(self, segment: int) -> None:
         """Send the segment's names to its hosts. A host that misses them gets them with a later heartbeat reply.
@@ -70,9 +69,8 @@ class Segments:
         """
         self.refresh()
         now, update = time.monotonic(), orders.UpdateNames(self.names(segment), self.term)
-        hosts = {
-            task.host for task in self._registry.tasks.values() if task.segment == segment and not task.is_inactive
-        }
+        tasks = self._registry.tasks.values()
+        hosts = {task.host for task in tasks if task.segment == segment and not task.is_inactive}
         answering = (host for host in hosts if self._registry.answers(host, now))
         calls = (self._transport.ask_migrator(host, update, _PUSH_SECONDS) for host in answering)
         await asyncio.gather(*(best_effort(one, SojournError) for one in calls))

@@ -35,15 +35,8 @@ class GangStart:
 
     def claim(self, submission: Submission, hosts: dict[str, str]) -> list[TaskInfo]:
         """Assign each task to its host under its next epoch. This happens at once, so the next plan counts them."""
-        known = self._registry.tasks
-        claims = [
-            replace(
-                TaskInfo.of(spec, hosts[spec.task], TaskState.QUEUED, known[spec.task].epoch + 1),
-                restores=known[spec.task].restores + submission.begun,
-            )
-            for spec in submission.specs
-            if spec.task in hosts
-        ]
+        specs = (spec for spec in submission.specs if spec.task in hosts)
+        claims = [self._next_record(spec, hosts[spec.task], is_restart=submission.begun) for spec in specs]
         self._store.save(claims)
         for claim in claims:
             self._registry.put(claim)
@@ -117,19 +110,16 @@ class GangStart:
     def requeue(self, submission: Submission, ids: Sequence[str]) -> None:
         """Return tasks whose commands have not begun to the queue. Their epochs rise, to fence any leftover pod."""
         known = self._registry.tasks
-        tasks = [
-            replace(
-                TaskInfo.of(spec, "", TaskState.QUEUED, known[spec.task].epoch + 1),
-                in_queue=True,
-                restores=known[spec.task].restores,
-                restarting=known[spec.task].restarting,
-            )
-            for spec in submission.specs
-            if spec.task in ids and spec.task in known
-        ]
+        records = (self._next_record(spec, "") for spec in submission.specs if spec.task in ids and spec.task in known)
+        tasks = [replace(task, in_queue=True, restarting=known[task.task].restarting) for task in records]
         for task in tasks:
             self._registry.put(task)
         self._store.save(tasks)
+
+    def _next_record(self, spec: TaskSpec, host: str, *, is_restart: bool = False) -> TaskInfo:
+        """Return a fresh record of a known task that has not begun, under the task's next epoch."""
+        known = self._registry.tasks[spec.task]
+        return replace(TaskInfo.of(spec, host, TaskState.QUEUED, known.epoch + 1), restores=known.restores + is_restart)
 
     async def _release(self, tasks: Sequence[TaskInfo], *, withdraw: bool) -> list[SojournError | None]:
         async def release(task: TaskInfo) -> SojournError | None:

@@ -45,9 +45,8 @@ class Queue:
         if (queued > MAX_QUEUED_PER_USER and not submission.begun) or kept_bytes + size_bytes > MAX_KEPT_BYTES_PER_USER:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
             raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
-        stub = replace(
-            submission.request, launch=Launch((b"",), (), launch.folder, copies_in=launch.copies_in), shown_command=()
-        )
+        emptied = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
+        stub = replace(submission.request, launch=emptied, shown_command=())
         submission = replace(submission, request=stub, launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
@@ -63,16 +62,13 @@ class Queue:
 
     def finished(self) -> list[Submission]:
         """Return the submissions from which no task will start again."""
+        return [one for one in self.submissions.values() if not one.staging and self._is_finished(one)]
+
+    def _is_finished(self, submission: Submission) -> bool:
+        if submission.begun and not submission.request.restart:
+            return True
         tasks = self._registry.tasks
-        return [
-            submission
-            for submission in self.submissions.values()
-            if not submission.staging
-            and (
-                (submission.begun and not submission.request.restart)
-                or all(spec.task not in tasks or tasks[spec.task].ended for spec in submission.specs)
-            )
-        ]
+        return all(spec.task not in tasks or tasks[spec.task].ended for spec in submission.specs)
 
     def vacate(self, tasks: Sequence[TaskInfo], *, undo: bool) -> bool:
         """Keep the tasks off their present hosts, or undo that. Return whether any was vacated before.
@@ -143,19 +139,18 @@ class Queue:
             else:
                 overlap_bytes = min(task.saved_bytes, self._registry.timing.overlap_bytes)
                 requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
-            pending.append(
-                policy.NewTask(
-                    task.task,
-                    load=task.cpus,
-                    memory_bytes=task.saved_bytes,
-                    requested_bytes=requested_bytes,
-                    gpus=task.gpus,
-                    hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
-                    origin=origin,
-                    is_rank=task.leader is not None,
-                    computes=task.task not in launchers,
-                )
+            new_task = policy.NewTask(
+                task.task,
+                load=task.cpus,
+                memory_bytes=task.saved_bytes,
+                requested_bytes=requested_bytes,
+                gpus=task.gpus,
+                hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
+                origin=origin,
+                is_rank=task.leader is not None,
+                computes=task.task not in launchers,
             )
+            pending.append(new_task)
         avoided = self.backoffs[first.task].at(time.monotonic()) if first.task in self.backoffs else frozenset()
         return policy.StartRequest(
             first.task,

@@ -89,9 +89,8 @@ class Restarts:
             cause = "Every host that had a copy is forgotten."
         else:
             return
-        reason = Reason(
-            ReasonCode.CHECKPOINT_UNUSABLE, f"It starts from the beginning, as its checkpoint is unusable. {cause}"
-        )
+        message = f"It starts from the beginning, as its checkpoint is unusable. {cause}"
+        reason = Reason(ReasonCode.CHECKPOINT_UNUSABLE, message)
         self._put([lost_tasks.from_the_start(one, reason) for one in unit if one.state is TaskState.CHECKPOINTED])
         self._queue.backoffs.pop(unit[0].task, None)
         log.warning("%s starts from the beginning, as its checkpoint is unusable.", task.task)

@@ -269,7 +269,6 @@ class JobStarter:
         if probe := submission.request.probe:
             first, now = self._registry.tasks.get(submission.id), time.monotonic()
             host = first.host if first and first.host and self._registry.answers(first.host, now) else submission.home
-            order = orders.RemoveProbe(
-                submission.specs[0].user, submission.request.launch.folder, probe, self._gang.term
-            )
+            user, folder = submission.specs[0].user, submission.request.launch.folder
+            order = orders.RemoveProbe(user, folder, probe, self._gang.term)
             await best_effort(self._transport.ask_migrator(host, order, _REMOVE_PROBE_SECONDS), SojournError)

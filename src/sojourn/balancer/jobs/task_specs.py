@@ -107,9 +107,8 @@ class SpecBuilder:
         parent, count = self._registry.tasks.get(request.parent or ""), request.count + request.rsh_slots
         if parent is None:
             self._check_job_limit(user)
-        specs = self._new_specs(
-            user, request.shown_command or request.launch.arguments, count, parent.job if parent else None
-        )
+        arguments = request.shown_command or request.launch.arguments
+        specs = self._new_specs(user, arguments, count, parent.job if parent else None)
         bound = within(request.launch.folder, PRIVATE_FOLDERS)
         lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(request.rsh_slots) and not request.is_rank
@@ -149,15 +148,14 @@ class SpecBuilder:
             raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
     def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
-        network, known = self._reloader.config.network.addresses, self._registry.tasks
+        settings, known = self._reloader.config.network, self._registry.tasks
+        network = settings.addresses
         pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
         taken |= {spec.address.partition("/")[0] for spec in pending}
         taken |= {str(network[-2]), *chain.from_iterable(self._segments.forwarders.values())}
         segment = next((task.segment for task in self._registry.job(job or "")), None)
-        segment = segment or self._segments.choose(
-            user, self._reloader.config.network.segment_users(user.name), pending
-        )
+        segment = segment or self._segments.choose(user, settings.segment_users(user.name), pending)
         ids = known.keys() | {spec.task for spec in pending}
         job = job or submission.new_job_id({task.partition(".")[0] for task in ids}.union(*self._retired))
         first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)

@@ -22,10 +22,8 @@ def current_state(registry: Registry, members: Members) -> tuple[Iterator[HostIn
     tasks = [task for task in registry.tasks.values() if task.ended_at is None or task.ended_at > since]
     if len(tasks) > limits.MAX_LISTED:
         tasks = sorted(tasks, key=lambda task: (not task.is_inactive, not task.ended, task.started_at))
-    return (
-        (registry.host_info(host, now) for host in members.hosts()),
-        (registry.task_info(task, now) for task in tasks[-limits.MAX_LISTED :]),
-    )
+    hosts = (registry.host_info(host, now) for host in members.hosts())
+    return hosts, (registry.task_info(task, now) for task in tasks[-limits.MAX_LISTED :])
 
 
 async def read(events: EventLog, request: commands.ReadFeed) -> commands.FeedBatch:

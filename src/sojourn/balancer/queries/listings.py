@@ -40,9 +40,8 @@ class Listings:
         now = time.monotonic()
         tasks = self._registry.tasks.values() if request.ended else self._registry.live_tasks()
         newest = sorted(tasks, key=lambda task: task.started_at)[-limits.MAX_LISTED :]
-        caveat = (
-            f"Only the newest {len(newest)} of {len(tasks)} tasks are listed." if len(newest) < len(tasks) else None
-        )
+        is_cut = len(newest) < len(tasks)
+        caveat = f"Only the newest {len(newest)} of {len(tasks)} tasks are listed." if is_cut else None
         rows = tuple(self._registry.task_info(task, now) for task in newest)
         hosts = {row.host for row in rows if row.state is TaskState.UNKNOWN}
         if silent := sorted(host for host in hosts if not self._registry.answers(host, now)):
@@ -75,9 +74,8 @@ class Listings:
         own = pending_calls.current(me, leave_out=implied)
         standbys = tuple(member.host for member in members.balancers() if member.host != members.own_host)
         rows = (*self._store.space_waits(me), *own, *waits)
-        return commands.ClusterStatus(
-            members.own_host, self._term, self._reloader.config.balancer.store, standbys, rows
-        )
+        store_kind = self._reloader.config.balancer.store
+        return commands.ClusterStatus(members.own_host, self._term, store_kind, standbys, rows)
 
     async def find_own(self, origin: Origin, reference: str) -> list[TaskInfo]:
         """Return the tasks that the reference names, and refuse a caller who may not control them."""

@@ -66,10 +66,8 @@ class Explainer:
         if info.state is HostState.UNKNOWN:
             sentences = [f"Its {'monitor' if registry.answers(host, now) else 'migrator'} is silent."]
         else:
-            sentences = [info.cause or "It is open to all."]
-            sentences.append(
-                f"Its load is {info.load:g} on {info.cpus:g} cores, and {info.owner_load:g} of that is its owner's."
-            )
+            load = f"Its load is {info.load:g} on {info.cpus:g} cores, and {info.owner_load:g} of that is its owner's."
+            sentences = [info.cause or "It is open to all.", load]
         due_in = []
         if availability:
             if availability.gpus:
@@ -82,17 +80,15 @@ class Explainer:
             if host in reservation.hosts:
                 sentences.append(f"{request} waits for it. {plan.waiting[request]}")
                 due_in.append(reservation.due_in_seconds)
-        outlooks = tuple(
-            commands.TaskOutlook(
-                task.task,
-                plan.evictions.get(task.task) or (f"It is moving to {task.destination}." if task.destination else ""),
-                task.task in plan.stranded,
-            )
-            for task in registry.tasks_on(host)
-        )
+        outlooks = tuple(_outlook(task, plan) for task in registry.tasks_on(host))
         due_at = time.time() + min(due_in) if due_in else None
         stalled = _DRY_RUN if self._executor.is_dry_run else None if registry.answers(host, now) else sentences[0]
         return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, outlooks, stalled)
 
     def _with_caveat(self, sentences: list[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._executor.is_dry_run]))
+
+
+def _outlook(task: TaskInfo, plan: policy.Plan) -> commands.TaskOutlook:
+    moving = f"It is moving to {task.destination}." if task.destination else ""
+    return commands.TaskOutlook(task.task, plan.evictions.get(task.task) or moving, task.task in plan.stranded)

@@ -101,9 +101,8 @@ class Registry:
                 self._notes[task.task].missing_since = None
             if task.state is TaskState.CHECKPOINTED or task.restarting:
                 last = self._notes[task.task].sample if task.task in self._notes else None
-                task = replace(
-                    task, saved_bytes=max(old.saved_bytes, old.memory_bytes, last.memory_bytes if last else 0)
-                )
+                saved_bytes = max(old.saved_bytes, old.memory_bytes, last.memory_bytes if last else 0)
+                task = replace(task, saved_bytes=saved_bytes)
         self.tasks[task.task] = task
         self._jobs[task.job].add(task.task)
         if must_stop_together([task]):
@@ -374,10 +373,8 @@ class Registry:
         """Return the rows for `sojourn status`: the balancer's waits for silent daemons, and the hosts' own waits."""
         found: list[PendingWait] = []
         for host, notes in ((host, self._hosts[host]) for host in hosts):
-            for role, what, heard_at in (
-                ("migrator", "a report", notes.reported_at),
-                ("monitor", "a sample", notes.sampled_at),
-            ):
+            daemons = ("migrator", "a report", notes.reported_at), ("monitor", "a sample", notes.sampled_at)
+            for role, what, heard_at in daemons:
                 if (seconds := now - max(heard_at, self.began_at)) >= SILENCE_SECONDS:
                     found.append(PendingWait(waiter, f"the {role} on {host}", what, round(seconds, 1)))
             found += notes.waits if self.answers(host, now) else ()
@@ -422,19 +419,14 @@ class Registry:
 
     def snapshot(self, now: float) -> policy.PoolSnapshot:
         """Return the hosts that answer and their tasks. The caller adds the requests and the configured limits."""
-        hosts = tuple(
-            notes.view(
-                name,
-                (self._notes[task] for task in self._live[name]),
-                self.config.memory_reserve_bytes(name),
-                self.is_up(name, now) and notes.availability is not None,
-                now,
-            )
-            for name, notes in self._hosts.items()
-            if self.answers(name, now)
-        )
+        hosts = tuple(self._host_view(host, now) for host in self._hosts if self.answers(host, now))
         tasks = tuple(self.view(self.tasks[task], now) for host in hosts for task in self._live[host.name])
         return policy.PoolSnapshot(hosts, tasks, timing=self.timing)
+
+    def _host_view(self, host: str, now: float) -> policy.HostView:
+        notes, tasks = self._hosts[host], (self._notes[task] for task in self._live[host])
+        fresh = self.is_up(host, now) and notes.availability is not None
+        return notes.view(host, tasks, self.config.memory_reserve_bytes(host), fresh, now)
 
     def view(self, task: TaskInfo, now: float) -> policy.TaskView:
         notes = self._notes.get(task.task) or TaskTracker.of(task)

@@ -86,9 +86,8 @@ class EtcdClient:
         return await self._as_leader(lease, {"request_put": {"key": self._key(key), "value": _base64(value)}})
 
     async def delete(self, lease: int, start: str, end: str) -> bool:
-        return await self._as_leader(
-            lease, {"request_delete_range": {"key": self._key(start), "range_end": self._key(end)}}
-        )
+        keys = {"key": self._key(start), "range_end": self._key(end)}
+        return await self._as_leader(lease, {"request_delete_range": keys})
 
     def _key(self, name: str) -> str:
         return _base64(self.prefix + name)

@@ -171,10 +171,8 @@ class Store:
 
     def moves(self, task: str | None) -> tuple[MoveInfo, ...]:
         """Return the most recent moves of one task, or of all tasks, the oldest first."""
-        query = (
-            f"SELECT move, record FROM moves {'' if task is None else 'WHERE task = :task'} ORDER BY started_at DESC"
-        )
-        rows = self._read(f"{query} LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
+        query = f"SELECT move, record FROM moves {'' if task is None else 'WHERE task = :task'}"
+        rows = self._read(f"{query} ORDER BY started_at DESC LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
         return tuple(move for _, move in reversed(rows))
 
     def save(self, tasks: Iterable[TaskInfo], moves: Iterable[MoveInfo] = ()) -> None:
@@ -289,9 +287,8 @@ class Store:
 
 
 def waiting_for_room(waiter: str, path: Path, since: float) -> PendingWait:
-    return PendingWait(
-        waiter, f"the full disk at {disk_of(path)}", f"room for {path}", round(time.monotonic() - since, 1)
-    )
+    seconds = round(time.monotonic() - since, 1)
+    return PendingWait(waiter, f"the full disk at {disk_of(path)}", f"room for {path}", seconds)
 
 
 def _put_tasks(tasks: Iterable[TaskInfo]) -> Put:
