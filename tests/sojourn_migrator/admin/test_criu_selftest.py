@@ -11,7 +11,11 @@ import pytest
 from sojourn.system.cgroups import UNIFIED, mounts
 from tests.cluster.lab import until
 
-CALLER = "from sojourn_migrator import trial; from sojourn_migrator.criu import build; trial.failure_of(build.chosen())"
+CALLER = """
+from sojourn_migrator.admin import criu_selftest
+from sojourn_migrator.criu import installation
+criu_selftest.failure_of(installation.chosen())
+"""
 
 
 @pytest.mark.alone
