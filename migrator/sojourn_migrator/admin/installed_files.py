@@ -6,6 +6,7 @@ Each item is recorded before it is added, so that an interrupted command can be 
 import fcntl
 import os
 from enum import StrEnum
+from typing import TypedDict, Unpack
 
 import msgspec
 from msgspec import field
@@ -34,15 +35,26 @@ class InstalledItems(Record, frozen=True):
 
     format: int = FORMAT_VERSION
     stage: MembershipStage = MembershipStage.SETTLED
-    created_criu_folder: bool = field(
-        default=False, name="criu"
-    )  # CRIU's folder did not exist before, so `leave` removes it.
+    # CRIU's folder did not exist before, so `leave` removes it.
+    created_criu_folder: bool = field(default=False, name="criu")
     users: frozenset[str] = frozenset()
     links: dict[str, str] = msgspec.field(default_factory=dict)  # each symlink's target, by its path
     units: frozenset[str] = frozenset()
     settings: str = ""  # the text that was appended to the configuration file
     running: str = ""  # a hash of the units, Sojourn, CRIU and settings that the daemons were last started with
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
+
+
+class _Changes(TypedDict, total=False):
+    """The fields of `InstalledItems` that can change after the file has been created."""
+
+    stage: MembershipStage
+    users: frozenset[str]
+    links: dict[str, str]
+    units: frozenset[str]
+    settings: str
+    running: str
+    outdated: frozenset[int]
 
 
 class HostInventory:
@@ -57,9 +69,8 @@ class HostInventory:
         try:
             fcntl.flock(os.open(STATE_FOLDER, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SojournError(
-                "Another `sojourn init`, `join` or `leave` is running here.", ErrorKind.REFUSED
-            ) from None
+            problem = "Another `sojourn init`, `join` or `leave` is running here."
+            raise SojournError(problem, ErrorKind.REFUSED) from None
         try:
             self.added = msgspec.json.decode(FILE.read_bytes(), type=InstalledItems)
         except FileNotFoundError:
@@ -70,7 +81,7 @@ class HostInventory:
         if self.added.format > FORMAT_VERSION:
             raise format_too_new(FILE, self.added.format, FORMAT_VERSION)
 
-    def record(self, **changes: object) -> None:
+    def record(self, **changes: Unpack[_Changes]) -> None:
         """Change these fields of the record, and write the file. With no changes, only write the file."""
         self.added = replace(self.added, **changes)
         write(FILE, msgspec.json.encode(self.added, order="deterministic"))

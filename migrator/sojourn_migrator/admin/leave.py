@@ -42,7 +42,7 @@ def leave(discard: bool, force: bool) -> None:
     stage, me, others, balancers = inventory.added.stage, None, [], []
     # With --force, a damaged members file or roster does not matter, since both are about to be deleted.
     with suppress(SojournError) if force else nullcontext():
-        members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, keeps_lore=False)
+        members = Members(paths.MEMBERS_FILE, paths.ROSTER_FILE, writes_roster=False)
         me = members.by_key(keys.public_key(Role.MIGRATOR) or "")
         others = [host for host in members.hosts() if host != (me.host if me else local.name)]
         balancers = [one.host for one in members.in_file() if one.role is Role.BALANCER]
@@ -156,10 +156,8 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
         Cgroup(group).remove()
     paths.MEMBERS_FILE.unlink(missing_ok=True)
     folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
-    folders += [
-        *_STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"),
-        *[paths.CRIU_FOLDER] * inventory.added.created_criu_folder,
-    ]
+    folders += _STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*")
+    folders += [paths.CRIU_FOLDER] if inventory.added.created_criu_folder else []
     # A task can nest folders deeper than shutil.rmtree can recurse.
     programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))
     paths.ROSTER_FILE.unlink(missing_ok=True)
