@@ -67,7 +67,7 @@ class TaskElsewhere(SojournError):
 
 
 class UnhandledRequest(SojournError):
-    """A peer refused a request without saying that a handler had seen it, so it may be too old to know the request."""
+    """A peer has no handler for a request, for example because it is too old to know that kind of request."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, ErrorKind.REFUSED)

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 
 from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequest, explain
 from sojourn.model.record import User
-from sojourn.rpc import versions
+from sojourn.rpc import first_release, versions
 from sojourn.text import MIB
 
 MAX_MESSAGE_BYTES = 16 * MIB
@@ -64,7 +64,7 @@ class ResponseEnvelope(Struct, frozen=True):
     clock: float = 0.0
     resend: bool = False  # The request's deadline was for another clock, so nothing was done. Send it again.
     next_host: str | None = None  # The host to ask next for a task that is elsewhere.
-    handled: bool = False  # The error is not an `UnhandledRequest`.
+    unhandled: bool | None = None  # Whether the error is an `UnhandledRequest`. Version 0.1 sends neither field.
 
 
 def encode(message: object) -> bytes:
@@ -100,9 +100,9 @@ def request(
 def failure(request_id: int, error: SojournError) -> ResponseEnvelope:
     """Return the response that reports an error to a request's sender."""
     next_host = error.host if isinstance(error, TaskElsewhere) else None
-    handled = not isinstance(error, UnhandledRequest)
+    unhandled = isinstance(error, UnhandledRequest)
     return ResponseEnvelope(
-        versions.FIRST, request_id, EMPTY_BODY, str(error), error.kind, next_host=next_host, handled=handled
+        versions.FIRST, request_id, EMPTY_BODY, str(error), error.kind, next_host=next_host, unhandled=unhandled
     )
 
 
@@ -110,11 +110,11 @@ def result(call: Call[R], response: ResponseEnvelope) -> R:
     """Return the decoded reply to `call`, or raise the error that the response reports."""
     if response.error is not None:
         kind = next((kind for kind in ErrorKind if kind == response.error_kind), ErrorKind.FAILED)
+        if response.unhandled is None:
+            raise first_release.typed_error(response.error, kind)
         if response.next_host:
             raise TaskElsewhere(response.next_host)
-        if kind is ErrorKind.REFUSED and not response.handled:
-            raise UnhandledRequest(response.error)
-        raise SojournError(response.error, kind)
+        raise UnhandledRequest(response.error) if response.unhandled else SojournError(response.error, kind)
     return cast(R, decode(response.body, _reply_type(type(call))))
 
 

@@ -91,3 +91,22 @@ def test_a_message_cut_short_anywhere_is_malformed():
 def test_too_large_a_message_is_never_sent():
     with pytest.raises(SojournError, match="exceed the limit"):
         envelope.encode(bytes(envelope.MAX_MESSAGE_BYTES))
+
+
+@pytest.mark.parametrize(
+    ("message", "sent_kind", "expected"),
+    [
+        ("h2", "elsewhere", TaskElsewhere("h2")),
+        ("h2 has only 0 GPUs free.", "elsewhere", SojournError("", ErrorKind.ELSEWHERE)),
+        ("A 'Abort' request is not taken from this caller.", "refused", UnhandledRequest("")),
+        ("k3f9.0 belongs to ada.", "refused", SojournError("", ErrorKind.REFUSED)),
+        ("In-flight connection.", "failed", SojournError("", ErrorKind.CONNECTION_IN_FLIGHT)),
+        ("CRIU failed: In-flight connection (l) for 8f1.", "failed", SojournError("", ErrorKind.CONNECTION_IN_FLIGHT)),
+        ("CRIU ended unexpectedly.", "failed", SojournError("", ErrorKind.CRIU)),
+        ("No dump was prepared.", "failed", SojournError("")),
+    ],
+)
+def test_an_error_of_the_first_release_gets_its_type(message, sent_kind, expected):
+    with pytest.raises(SojournError) as raised:
+        envelope.result(commands.Ping(), envelope.ResponseEnvelope(1, 1, error=message, error_kind=sent_kind))
+    assert (type(raised.value), str(raised.value), vars(raised.value)) == (type(expected), message, vars(expected))

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -51,9 +51,9 @@ class Queue:
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
 
-    def update(self, submission_id: str, **changes: object) -> None:
+    def update(self, submission_id: str, change: Callable[[Submission], Submission]) -> None:
         if submission := self.submissions.get(submission_id):
-            self._store.save_submission(changed := replace(submission, **changes))
+            self._store.save_submission(changed := change(submission))
             self.submissions[submission_id] = changed
 
     def drop(self, submission: Submission) -> None:

@@ -102,7 +102,7 @@ class JobStarter:
         # Tasks that had joined the job are forgotten, because the restarted job will start them again.
         if submission.begun:
             self._gang.forget([task.task for task in self._registry.unit(first) if task.task not in hosts])
-        self._queue.update(submission.id, staging=tuple(hosts))
+        self._queue.update(submission.id, lambda stored: replace(stored, staging=tuple(hosts)))
         claims = self._gang.claim(submission, hosts)
         self._queue.busy.update(hosts)
         spawn(self._finish_start(submission, claims))
@@ -218,7 +218,8 @@ class JobStarter:
                 self._gang.requeue(submission, ids)
             if built:
                 await self._release(submission, ids)
-            self._queue.update(submission.id, staging=(), releasing=False, begun=submission.begun or built)
+            begun = submission.begun or built
+            self._queue.update(submission.id, lambda stored: replace(stored, staging=(), releasing=False, begun=begun))
         except SojournError as error:
             log.warning("The start of %s is not finished yet. %s", ids[0], error)
         finally:
@@ -242,7 +243,7 @@ class JobStarter:
         # The `run` command has been waiting. It copies the files in, and then releases the tasks itself.
         if submission.request.launch.copies_in:
             return
-        self._queue.update(submission.id, releasing=True)
+        self._queue.update(submission.id, lambda stored: replace(stored, releasing=True))
         known = self._registry.tasks
         # Tasks that are restarting get a start of their own.
         ids = [one for one in ids if not (one in known and known[one].restarting)]
