@@ -1,6 +1,6 @@
 """The steps of one task's checkpoint, on the host that has the task.
 
-The host where the checkpoint was asked for coordinates the tasks of a job. Each task waits for that coordinator before
+The host where the checkpoint was requested coordinates the tasks of a job. Each task waits for that coordinator before
 it freezes, before it writes and before it keeps the file, so that all checkpoints of the job show the same moment.
 """
 

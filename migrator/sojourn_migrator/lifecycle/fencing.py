@@ -56,7 +56,7 @@ class DeclaredStale(Record, frozen=True):
 
 
 class Polled(Record, frozen=True):
-    """The host takes its regular look at the copy."""
+    """The host polls each of its copies at regular intervals."""
 
     copy: TaskCopy
 
@@ -93,13 +93,13 @@ def step(phase: Phase, event: Event) -> Step:
 
 
 def _is_behind(state: task.State, epoch: int) -> bool:
-    """A copy that is still arriving is left to its own move."""
+    """Return whether the copy's epoch is outdated. A copy that is still arriving is left to its own move."""
     return state.epoch < epoch and (state.is_admitted or state.plain_process is not None)
 
 
-def lease_end(state: task.State, asked_at: float) -> float:
+def lease_end(state: task.State, requested_at: float) -> float:
     """Return until when a copy may run under a lease. The time counts from before the host asked for the lease."""
-    return asked_at + TRUSTED_SHARE * (state.spec.lease_seconds or 0)
+    return requested_at + TRUSTED_SHARE * (state.spec.lease_seconds or 0)
 
 
 def answer_for(state: task.State | None, destination: str, is_restore: bool, forgotten: bool) -> source.Answered | None:

@@ -123,9 +123,11 @@ class State(Record, frozen=True):
         """Describe the task for the balancer and for users. `journalled` is the last state that reached the disk."""
         info = TaskInfo.of(self.spec, host, shown_as, self.epoch)
         info = replace(info, moves=self.moves, checkpoints=self.checkpoints, restores=self.rewind.count)
-        if ending := self.exit:
-            info = replace(info, exit_code=ending.exit_code, cpu_seconds=round(ending.cpu_seconds, 3))
-            return replace(info, reasons=ending.reasons + self._vacated, ended_at=ending.ended_at, left_in=self.left_in)
+        if self.exit:
+            info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=round(self.exit.cpu_seconds, 3))
+            return replace(
+                info, reasons=self.exit.reasons + self._vacated, ended_at=self.ended_at, left_in=self.left_in
+            )
         if self.phase is Phase.LOST:
             return replace(info, ended_at=self.lost_at, reasons=self.reasons)
         return replace(
@@ -198,7 +200,7 @@ class MarkedStale(Record, frozen=True):
 
 
 class PreemptionBegan(Record, frozen=True):
-    """The next checkpoint that stops the task is Sojourn's own, so the task is to be restored unasked."""
+    """The next checkpoint that stops the task is Sojourn's own, so the task will be restored automatically."""
 
 
 class PreemptionEnded(Record, frozen=True):
@@ -308,7 +310,7 @@ def settles_without_processes(state: State, requests: Requests) -> bool:
 
 
 def deliverable(state: State, requests: Requests) -> Requests:
-    """Leave out an owner's hold for a task that is cancelled, since it would take the use of the vacate time away."""
+    """Leave out an owner's hold for a cancelled task, since a frozen task could not use its vacate time."""
     return tuple(one for one in requests if not (state.cancellation and one.action is SignalAction.YIELD))
 
 
@@ -332,8 +334,8 @@ def _cancel(state: State, event: SignalsArrived) -> Step:
         if not (final or (cancels and state.spec.is_rsh_slot and state.phase is Phase.STAGED)):
             return state, ()
         # The kill comes first, or a staged command could begin while its end is being journalled.
-        ending = ExitRecord(128 + cancels[0].signal, event.wall_time, event.cpu_seconds)
-        return replace(state, phase=Phase.EXITED, exit=ending), (Do.KILL, Do.JOURNAL, Do.FINISH)
+        exit_record = ExitRecord(128 + cancels[0].signal, event.wall_time, event.cpu_seconds)
+        return replace(state, phase=Phase.EXITED, exit=exit_record), (Do.KILL, Do.JOURNAL, Do.FINISH)
     if _starts_vacate_time(state, event.requests):
         kill_at = event.now + event.longest_vacate_seconds
     elif final:
@@ -357,15 +359,15 @@ def _keep_checkpoint(state: State, checkpoint: Checkpoint, stop: bool) -> Step:
 
 
 def _end(state: State, event: PodEnded) -> Step:
-    ending, exited = event.exit, event.exit is not None and not event.exit.lost
+    exit_record, exited = event.exit, event.exit is not None and not event.exit.lost
     message = f"Its pod on {event.host} has gone: the host went down, or its keeper was killed."
-    causes = ending.reasons if ending else (Reason(ReasonCode.POD_GONE, message),)
+    causes = exit_record.reasons if exit_record else (Reason(ReasonCode.POD_GONE, message),)
     abandoned = state.command_pending and not (state.spec.is_rsh_slot or state.rewind.count)
     if state.wants_restart and (state.cancellation or not (exited or abandoned)):
         phase, reasons = (Phase.REQUEUED, state.reasons) if exited else (Phase.RESTARTING, causes)
         state = replace(state, phase=phase, reasons=reasons + state._vacated, cancellation=None)
         return state, (Do.JOURNAL, Do.REPORT, Do.CLEAR_POD, Do.REPORT)
     if exited:
-        return replace(state, phase=Phase.EXITED, exit=ending), (Do.KEEP_FILES, Do.JOURNAL, Do.FINISH)
-    reason = _NEVER_BEGAN if state.command_pending and not ending else causes[0]
+        return replace(state, phase=Phase.EXITED, exit=exit_record), (Do.KEEP_FILES, Do.JOURNAL, Do.FINISH)
+    reason = _NEVER_BEGAN if state.command_pending and not exit_record else causes[0]
     return replace(state, phase=Phase.LOST, lost_at=event.wall_time, reasons=(reason,)), (Do.JOURNAL, Do.FINISH)

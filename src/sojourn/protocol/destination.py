@@ -10,6 +10,8 @@ from sojourn.protocol import Verdict
 
 
 class Phase(StrEnum):
+    """The named states of a move on its destination."""
+
     RECEIVING = "receiving"
     RESTORING = "restoring"
     READY = "ready"
@@ -20,53 +22,59 @@ class Phase(StrEnum):
 
 
 class State(Record, frozen=True):
-    epoch: int  # the one that the task will have here
+    """All that the destination must remember of a move through a crash."""
+
+    epoch: int  # The epoch that the task will have on the destination.
     phase: Phase = Phase.RECEIVING
     reasons: tuple[Reason, ...] = ()
 
     @property
     def undecided(self) -> bool:
-        """Nothing has been promised, so the copy may be discarded at will."""
+        """Whether the destination has promised nothing yet, and so may still discard its copy."""
         return self.phase in (Phase.RECEIVING, Phase.RESTORING, Phase.READY)
 
     @property
     def verdict(self) -> Verdict:
-        """What *go* is answered with, once its step has been carried out."""
+        """The answer to *go*. It may be sent only after the instructions of the last step have been carried out."""
         return {Phase.RUNNING: Verdict.RUNNING, Phase.DECLINED: Verdict.NEVER_RAN}.get(self.phase, Verdict.UNDECIDED)
 
 
 class Do(Enum):
+    """The instructions that `IncomingMove` carries out."""
+
     JOURNAL = auto()
-    RESTORE = auto()  # brings about Restored or Failed
-    RESUME = auto()  # brings about Resumed or Stillborn; may be repeated
-    DISCARD = auto()
-    FORGET = auto()
+    RESTORE = auto()  # This brings about `Restored` or `Failed`.
+    RESUME = auto()  # This brings about `Resumed` or `ResumeFailed`, and may be repeated.
+    DISCARD = auto()  # End the copy and remove its pod.
+    FORGET = auto()  # Drop the move from the journal.
 
 
 class RestoreAsked(Record, frozen=True):
-    pass
+    """The source has sent the whole page stream, and asks for the restore."""
 
 
 class Restored(Record, frozen=True):
-    pass
+    """The copy is restored and verified, and waits at CRIU's post-restore pause."""
 
 
 class Go(Record, frozen=True):
+    """The source hands over the right to run the task, under this epoch."""
+
     epoch: int
 
 
 class Resumed(Record, frozen=True):
-    """The copy has run, or nobody can prove that it has not. It is now among the host's tasks, on disk."""
+    """The copy has run, or nobody can prove that it has not. The journal now lists it among the host's tasks."""
 
 
 class ResumeFailed(Record, frozen=True):
-    """The keeper vouches that the copy was destroyed before its first instruction."""
+    """The keeper guarantees that the copy was destroyed before it ran a single instruction."""
 
     reasons: tuple[Reason, ...]
 
 
 class Failed(Record, frozen=True):
-    """Any failure here, or the source's silence."""
+    """Something has failed on the destination, or the source has been silent for too long."""
 
     reasons: tuple[Reason, ...]
 
@@ -76,7 +84,7 @@ class SourceFinished(Record, frozen=True):
 
 
 class Restarted(Record, frozen=True):
-    pass
+    """A new migrator has read this state from the journal."""
 
 
 Event = RestoreAsked | Restored | Go | Resumed | ResumeFailed | Failed | SourceFinished | Restarted
@@ -107,7 +115,7 @@ def step(state: State, event: Event) -> Step:
             return _decline(state, reasons)
         case Phase.DECLINED, Restarted():
             return state, (Do.DISCARD,)
-        # The verdict is kept until the source has it: forgetting sooner would leave the source in doubt for good.
+        # The verdict is kept until the source has it. Forgetting it sooner would leave the source in doubt for good.
         case Phase.RUNNING | Phase.DECLINED, SourceFinished():
             return replace(state, phase=Phase.FORGOTTEN), (Do.FORGET,)
     if state.undecided:

@@ -1,7 +1,7 @@
 """A task's epoch rises whenever the task changes hands, and the copy with the higher epoch wins.
 
-When the balancer gives a copy up, it raises the epoch to the next multiple of `STRIDE`. The old copy may have moved on
-unseen, and each move raises its epoch a little. The stride leaves all such copies behind.
+When the balancer gives a copy up, it raises the epoch to the next multiple of `STRIDE`. A smaller step would not do:
+the old copy may have moved without the balancer's knowledge, and each move also raises its epoch a little.
 """
 
 STRIDE = 1_000_000

@@ -1,6 +1,6 @@
-"""Which notices a task heeds, and what each does to its holds and to a move that is under way.
+"""Decides which signal requests a task accepts, and what each does to its holds and to a move that is under way.
 
-The task's keeper sends the signals and works the freezer.
+The task's keeper sends the actual signals, and freezes and thaws the task.
 """
 
 import signal
@@ -11,66 +11,63 @@ from typing import Protocol
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, SignalAction, SignalRequest
 
-LOCK_HOLD = "lock"
-DOUBT_HOLD = "doubt"  # this copy may be stale; the hold does not travel
-RESTORE_HOLD = "restore"  # until the rest of its job is back too
+LOCK_HOLD = "lock"  # The task has moved, and does not have its file locks back yet.
+DOUBT_HOLD = "doubt"  # This copy may be stale. The hold does not travel with the task.
+RESTORE_HOLD = "restore"  # The task waits until the rest of its job has been restored too.
 
 HOLD_PLACED_BY = {SignalAction.SUSPEND: SUSPEND_HOLD, SignalAction.YIELD: OWNER_HOLD}
 HOLDS_LIFTED_BY = {
     SignalAction.RESUME: (SUSPEND_HOLD, RESTORE_HOLD, DOUBT_HOLD),
     SignalAction.RETURN: (OWNER_HOLD,),
     SignalAction.RELEASE: (RESTORE_HOLD,),
-    SignalAction.CANCEL: (
-        LOCK_HOLD,
-        SUSPEND_HOLD,
-        RESTORE_HOLD,
-        OWNER_HOLD,
-        DOUBT_HOLD,
-    ),  # so it can use its vacate time
+    # A cancelled task must run, or it could not use its vacate time.
+    SignalAction.CANCEL: (LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD),
 }
 
 
 class SignalHistory(Protocol):
-    tokens: deque[int]  # of the last notices; they travel with the task
-    told_directly_at: float
+    """What a keeper remembers of its task's signal requests, in order to drop repeated and outdated ones."""
+
+    tokens: deque[int]  # The ids of the latest requests. They travel with the task.
+    told_directly_at: float  # When a suspend or a resume last arrived without passing through the balancer.
 
 
-def cause_to_abort(notices: Iterable[SignalRequest]) -> Reason | None:
-    """Return why these notices end a move or a checkpoint, if they do.
+def cause_to_abort(requests: Iterable[SignalRequest]) -> Reason | None:
+    """Return why these requests abort a move or a checkpoint, if they do.
 
     A cancel that only makes room does not, since the move or the checkpoint makes that room and loses no work.
     """
-    for notice in notices:
-        if notice.action is SignalAction.SUSPEND:
+    for request in requests:
+        if request.action is SignalAction.SUSPEND:
             return Reason(ReasonCode.ABORTED, "The task was suspended meanwhile.")
-        if notice.action is SignalAction.CANCEL and not notice.preemption_reason:
+        if request.action is SignalAction.CANCEL and not request.preemption_reason:
             return Reason(ReasonCode.ABORTED, "The task was cancelled meanwhile.")
-        if notice.signal == signal.SIGKILL:
+        if request.signal == signal.SIGKILL:
             return Reason(ReasonCode.ABORTED, "The task was sent SIGKILL meanwhile.")
     return None
 
 
-def allowed_during_precopy(notices: Iterable[SignalRequest]) -> bool:
-    """Return whether a task may have these notices while it is being copied ahead, with its move going on."""
-    return all(
-        notice.action in (SignalAction.SIGNAL, SignalAction.RESUME) and notice.signal != signal.SIGKILL
-        for notice in notices
-    )
+def allowed_during_precopy(requests: Iterable[SignalRequest]) -> bool:
+    """Return whether these requests may be delivered during pre-copy, while the move goes on."""
+    harmless = SignalAction.SIGNAL, SignalAction.RESUME
+    return all(request.action in harmless and request.signal != signal.SIGKILL for request in requests)
 
 
-def kills_all(notice: SignalRequest) -> bool:
-    to_all = notice.action is SignalAction.CANCEL or (notice.action is SignalAction.SIGNAL and not notice.first_only)
-    return to_all and notice.signal == signal.SIGKILL
+def kills_all(request: SignalRequest) -> bool:
+    """Return whether the request sends SIGKILL to every process of the task."""
+    to_all = request.action is SignalAction.CANCEL or (request.action is SignalAction.SIGNAL and not request.first_only)
+    return to_all and request.signal == signal.SIGKILL
 
 
 def accept(memory: SignalHistory, notice: SignalRequest, wall_time: float) -> bool:
-    """Notes it down. False for one that the task has had before, or that a later word has overtaken."""
+    """Record a signal request, and return False if the task has had it before or a later request has overtaken it."""
     if notice.token in memory.tokens:
         return False
     memory.tokens.append(notice.token)
     if notice.action not in (SignalAction.SUSPEND, SignalAction.RESUME):
         return True
-    if notice.stored_at is None:  # it came directly, with the balancer down, and overtakes what that still keeps
+    # A request that came directly, while the balancer was down, overtakes those that the balancer has stored.
+    if notice.stored_at is None:
         memory.told_directly_at = wall_time
         return True
     return notice.stored_at >= memory.told_directly_at

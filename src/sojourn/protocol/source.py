@@ -11,6 +11,8 @@ from sojourn.protocol import Verdict
 
 
 class Phase(StrEnum):
+    """The named states of a move on its source. The values are stored in the journal and shown to users."""
+
     CHECKING = "checking"
     COPYING = "copying"
     FREEZING = "freezing"
@@ -21,7 +23,9 @@ class Phase(StrEnum):
 
 
 class State(Record, frozen=True):
-    epoch: int  # the task's, as far as this move has taken it
+    """All that the source must remember of a move through a crash."""
+
+    epoch: int  # The task's epoch. The handover raises it, and a rollback after the handover raises it again.
     check_only: bool = False
     phase: Phase = Phase.CHECKING
     outcome: MoveOutcome = MoveOutcome.UNKNOWN
@@ -29,48 +33,54 @@ class State(Record, frozen=True):
 
     @property
     def undecided(self) -> bool:
-        """Nothing has been promised, so the move may be aborted at will."""
+        """Whether the source has promised nothing yet, and so may still abort the move."""
         return self.phase not in (Phase.HANDED_OVER, Phase.OVER)
 
 
 class Do(Enum):
-    """The last instruction of each step brings about the next event."""
+    """The instructions that `OutgoingMove` carries out. The last one of each step brings about the next event."""
 
     JOURNAL = auto()
     CHECK = auto()
     PRECOPY = auto()
     FREEZE = auto()
     ASK_RESTORE = auto()
-    COMMIT = auto()  # until then the keeper resumes the task by itself if the migrator falls silent
+    COMMIT = auto()  # Until the commit, the keeper resumes the task by itself if the migrator falls silent.
     SEND_GO = auto()
-    PAUSE = auto()
+    PAUSE = auto()  # Wait a moment before *go* is sent again.
     RESUME = auto()
     KILL_COPY = auto()
-    FINISH = auto()  # report the outcome, drop the journal entry, and only then tell the destination
+    FINISH = auto()  # Report the outcome, drop the journal entry, and only then tell the destination.
 
 
 class Done(Record, frozen=True):
+    """The instructions of this phase have been carried out."""
+
     phase: Phase
 
 
 class Failed(Record, frozen=True):
+    """An instruction has failed."""
+
     reasons: tuple[Reason, ...]
-    foreseen: bool = False  # a check found it, which makes it a refusal
+    foreseen: bool = False  # A check found the problem, so the move counts as refused and not as rolled back.
 
 
 class Aborted(Record, frozen=True):
-    """The task's user wants it to stay. The instruction under way may have been carried out only in part."""
+    """The task's user has aborted the move. The instruction under way may have been carried out only in part."""
 
     reason: Reason
 
 
 class Answered(Record, frozen=True):
+    """The destination has answered *go*. If it gave no answer, the verdict is UNDECIDED."""
+
     verdict: Verdict
     reasons: tuple[Reason, ...] = ()
 
 
 class Restarted(Record, frozen=True):
-    pass
+    """A new migrator has read this state from the journal."""
 
 
 Event = Done | Failed | Aborted | Answered | Restarted
@@ -91,7 +101,7 @@ def begin(epoch: int, check_only: bool = False) -> Step:
 
 def step(state: State, event: Event) -> Step:
     if state.phase is Phase.OVER:
-        return (state, _ending(state)) if isinstance(event, Restarted) else (state, ())
+        return (state, _clean_up(state)) if isinstance(event, Restarted) else (state, ())
     if state.phase is Phase.HANDED_OVER:
         return _in_doubt(state, event)
     match event:
@@ -112,7 +122,7 @@ def step(state: State, event: Event) -> Step:
 
 
 def _in_doubt(state: State, event: Event) -> Step:
-    """The baton has left. Only the destination's final word brings it back; silence never does."""
+    """Take a step after the handover. Only the destination's verdict, and never silence, lets the source resume."""
     match event:
         case Answered(Verdict.RUNNING):
             return _end(state, MoveOutcome.MOVED)
@@ -125,8 +135,8 @@ def _in_doubt(state: State, event: Event) -> Step:
 
 def _end(state: State, outcome: MoveOutcome, reasons: tuple[Reason, ...] = ()) -> Step:
     state = replace(state, phase=Phase.OVER, outcome=outcome, reasons=reasons)
-    return state, (Do.JOURNAL, *_ending(state))
+    return state, (Do.JOURNAL, *_clean_up(state))
 
 
-def _ending(state: State) -> tuple[Do, ...]:
+def _clean_up(state: State) -> tuple[Do, ...]:
     return Do.KILL_COPY if state.outcome is MoveOutcome.MOVED else Do.RESUME, Do.FINISH

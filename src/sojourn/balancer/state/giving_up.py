@@ -26,7 +26,8 @@ def due(
 ) -> Iterator[tuple[TaskInfo, Reason]]:
     """Yield each task to give up, with the reason. The caller records the outcome before it asks for the next.
 
-    `gone` has the forgotten hosts. Until every host that answers has heard of them, a task could still arrive from one.
+    `gone` has the forgotten hosts. Their tasks are given up only once every host that answers knows that they are
+    forgotten (`all_have_heard`), since until then such a host could still accept a task from them.
     """
     for task in leases.lapsed(now):
         claim, doubt = registry.claims.get(task.task), registry.in_doubt().get(task.task)
@@ -45,7 +46,7 @@ def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], 
     doubt = registry.in_doubt().get(task.task)
     if task.is_inactive:
         return lost_tasks.unassigned(task) if task.task in registry.leased or task.host in gone else task
-    # A job that can only go on whole is better served by its last checkpoint than by one copy of unknown age.
+    # If a job's tasks can only restart together, its last checkpoint is of more use than one copy of unknown age.
     if doubt and doubt.host not in gone and not (task.restart and len(registry.unit(task)) > 1):
         return lost_tasks.in_doubt(task, doubt.host, reason)
     return lost_tasks.after_loss(task, reason, wall_time)

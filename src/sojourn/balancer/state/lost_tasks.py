@@ -14,21 +14,28 @@ from sojourn.protocol.epochs import STRIDE, next_stride
 
 
 class ForgottenHost(Record, frozen=True):
+    """The balancer's stored record of a host that was forgotten, or that has left the cluster."""
+
     host: str
-    revoked: frozenset[str]
-    key: str  # its migrator's last, with
-    address: str  # where that was
-    dismissed: bool = False  # it has ended its pods, so it may join again under new keys
-    back: bool = False  # it has, so only its old keys are still forgotten
+    revoked: frozenset[str]  # The host's revoked keys.
+    key: str  # The last key of the host's migrator. With `address`, it lets the balancer order the pods ended.
+    address: str
+    # The host has ended its pods, so it may join again under new keys.
+    dismissed: bool = False
+    # The host has joined again, and only its old keys stay revoked.
+    back: bool = False
 
 
 def may_have_old_copy(task: TaskInfo, silent_since: float) -> bool:
-    """On a host that has been silent since then."""
+    """Return whether a host that has been silent since this time may still have a copy that was given up."""
     return task.epoch >= STRIDE and (task.ended_at is None or task.ended_at > silent_since)
 
 
 def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
-    """One that is merely lost keeps its epoch, so that a host that knows better is still believed."""
+    """Return the task as it is once its copy has gone: queued again if it has `restart`, and otherwise lost.
+
+    A lost task keeps its epoch, so that the balancer still believes a host that turns out to have the task.
+    """
     task = replace(task, reasons=(reason,), destination=None, step=None, leaving=False, cpu=0.0, gpu_devices=())
     if not task.restart:
         return replace(task, state=TaskState.LOST, ended_at=wall_time, holds=())
@@ -37,16 +44,20 @@ def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
 
 
 def unassigned(task: TaskInfo) -> TaskInfo:
+    """Return the task without a host, and under an epoch that fences all its existing copies."""
     return replace(task, host="", epoch=next_stride(task.epoch))
 
 
 def in_doubt(task: TaskInfo, holder: str, reason: Reason) -> TaskInfo:
-    """The frozen copy that its move left on `holder` is to become a checkpoint."""
+    """Return the task under an epoch that makes `holder` turn the frozen copy from its move into a checkpoint."""
     return replace(task, host=holder, epoch=next_stride(task.epoch), state=TaskState.UNKNOWN, reasons=(reason,))
 
 
 def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[TaskInfo]:
-    """Of tasks that have all stopped, and are to start again: those that have a checkpoint to go on from instead."""
+    """Return those tasks of a stopped unit that can restart from a checkpoint, marked to be restored.
+
+    A checkpoint counts only if a host outside `gone` has its file.
+    """
     usable = [
         replace(task, checkpoints=tuple(one for one in task.checkpoints if any(h not in gone for h in one.hosts)))
         for task in unit
@@ -60,13 +71,13 @@ def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[Task
 
 
 def from_an_earlier(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> list[TaskInfo]:
-    """Of tasks that wait to be restored: the same without their newest checkpoint, if only an earlier can be had."""
+    """Return the waiting tasks without their newest checkpoint if only an earlier one is in reach, and otherwise []."""
     saved = from_checkpoint(unit, out_of_reach)
     newest = (max((one.number for task in tasks for one in task.checkpoints), default=0) for tasks in (saved, unit))
     return saved if next(newest) < next(newest) else []
 
 
 def from_the_start(task: TaskInfo, reason: Reason) -> TaskInfo:
-    """Its checkpoint will not do."""
+    """Return the task queued to run from its beginning, because its checkpoint cannot be used."""
     task = replace(unassigned(task), state=TaskState.QUEUED, displaced=False, in_queue=True, checkpoints=())
     return replace(task, reasons=(reason,), saved_bytes=0)

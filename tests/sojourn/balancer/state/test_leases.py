@@ -39,7 +39,7 @@ def test_a_task_without_a_lease_never_lapses():
     assert lapses(Leases(Registry(Config(), [replace(PLAIN, restart=True)])), 0, 100) == []
 
 
-def test_only_the_present_epoch_and_an_arrival_get_one():
+def test_only_the_present_epoch_and_an_incoming_move_get_a_lease():
     registry = Registry(Config(), [TASK])
     asked = [(ID, 4), (ID, 5), (ID, 6), ("z9zz.0", 5)]
     assert Leases(registry).grant(asked, 0) == ((ID, 5), (ID, 6))
@@ -80,14 +80,14 @@ def test_a_copy_in_doubt_is_left_to_its_move_unless_the_task_has_gone_further():
     )
 
 
-def test_it_goes_on_from_a_checkpoint_only_while_a_host_has_that():
+def test_a_task_restarts_from_a_checkpoint_only_while_a_host_has_its_file():
     saved = Checkpoint(1, 1.0, 1, "0" * 32, ("h1", "h2"))
     again = lost_tasks.after_loss(replace(TASK, checkpoints=(saved,)), GONE, 0)
     assert [task.state for task in lost_tasks.from_checkpoint([again], {"h1"})] == [TaskState.CHECKPOINTED]
     assert lost_tasks.from_checkpoint([again], {"h1", "h2"}) == []
 
 
-def test_it_falls_back_to_an_earlier_checkpoint_only_if_the_last_cannot_be_had():
+def test_a_task_falls_back_to_an_earlier_checkpoint_only_if_the_last_is_out_of_reach():
     saved = Checkpoint(1, 1.0, 1, "0" * 32, ("h1", "h3")), Checkpoint(2, 2.0, 1, "1" * 32, ("h1",))
     unit = lost_tasks.from_checkpoint([lost_tasks.after_loss(replace(TASK, checkpoints=saved), GONE, 0)], ())
     assert [task.checkpoints for task in lost_tasks.from_an_earlier(unit, {"h1"})] == [saved[:1]]
