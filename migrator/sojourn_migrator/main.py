@@ -1,4 +1,4 @@
-"""The `sojourn-migrator` command: puts the parts together, picks up where the last migrator stopped, and serves."""
+"""The `sojourn-migrator` command: puts the parts together, recovers what the last migrator left, and serves."""
 
 import asyncio
 import gc
@@ -58,7 +58,7 @@ from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 log = logging.getLogger(__name__)
 _PRUNE_SECONDS = 60.0
-_THREADS = 64  # enough that work which hangs on one share leaves threads for the journal
+_THREADS = 64  # With this many, work that hangs on one shared file system still leaves threads for the journal.
 
 
 async def serve(daemon: startup.DaemonContext) -> None:
@@ -74,12 +74,11 @@ async def serve(daemon: startup.DaemonContext) -> None:
     processor = cpuinfo.describe(criu)
 
     # The host: its network, its tasks, and whom it is open to.
-    environment = PodEnvironment(
-        daemon.folder / "pods", lambda: daemon.config, criu, Overlay(config.network), HostsFiles()
-    )
+    overlay = Overlay(config.network)
+    environment = PodEnvironment(daemon.folder / "pods", lambda: daemon.config, criu, overlay, HostsFiles())
     transport = Transport(daemon.identity, daemon.members)
     overlay_sync = OverlaySync(environment, transport)
-    network = network_check.NetworkCheck(environment.overlay, transport, daemon.host, overlay_sync.meet_peers)
+    network = network_check.NetworkCheck(overlay, transport, daemon.host, overlay_sync.meet_peers)
     await overlay_sync.meet_peers()
     tasks = TaskManager(environment, Journal(journals / "tasks", TaskRecord))
     by_pod = await tasks.recover()
@@ -131,7 +130,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     checkpointer = JobCheckpointer(tasks, locator)
     fencing = Fencing(outgoing, incoming, checkpointer)
     orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
-    orders.add(CheckAccess, lambda _, question: admission.access.refusal(question.user))  # A question has no term.
+    orders.add(CheckAccess, lambda _, request: admission.access.refusal(request.user))  # This request has no term.
     peers = _peer_router(for_users, outgoing, incoming)
     peers.add(network_check.CountProbes, network.count_probes)
     peers.add(network_check.TryPorts, network.try_caller_ports)
@@ -143,18 +142,17 @@ async def serve(daemon: startup.DaemonContext) -> None:
     )
     local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
-    await asyncio.start_unix_server(
-        CommandServer(outgoing, transport, locator, checkpointer, network).connected, local, backlog=1024
-    )
+    server = CommandServer(outgoing, locator, checkpointer, network)
+    await asyncio.start_unix_server(server.connected, local, backlog=1024)
     local.chmod(0o666)
 
     systemd.report_ready()
     user_helper.fork_server.ensure_running()
-    gc.freeze()  # or a full collection could fall into a freeze
+    gc.freeze()  # Otherwise a full garbage collection could lengthen a task's freeze.
     log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.held))
     spawn(HeartbeatSender(outgoing, availability, owner_policy, fencing).run())
     spawn(owner_policy.run())
-    spawn(SleepGuard(tasks, availability, heartbeat, checkpointer, fencing).run())
+    spawn(SleepGuard(context, availability, checkpointer, fencing).run())
     spawn(fencing.run())
     spawn(overlay_sync.run(tasks))
     spawn(checkpointer.run_timers())
@@ -169,10 +167,12 @@ async def serve(daemon: startup.DaemonContext) -> None:
 def _peer_router(
     for_users: dict[type, Handler], outgoing: OutgoingMoves, incoming: IncomingMoves
 ) -> envelope.Router[Origin]:
+    """Return the router for other migrators' requests, which are about a move or made on behalf of a user."""
+
     async def on_behalf(origin: Origin, request: Any) -> object:
         return await for_users[type(request)](origin.caller, request)
 
-    async def inquire(origin: Origin, request: migration.IsMoveActive) -> bool:
+    async def is_move_active(origin: Origin, request: migration.IsMoveActive) -> bool:
         return request.move in outgoing.under_way if request.to_source else incoming.is_on(origin, request.move)
 
     router = envelope.Router[Origin]()
@@ -185,7 +185,7 @@ def _peer_router(
     router.add(migration.RestoreCopy, incoming.restore)
     router.add(migration.Go, incoming.go)
     router.add(migration.CloseMove, incoming.close)
-    router.add(migration.IsMoveActive, inquire)
+    router.add(migration.IsMoveActive, is_move_active)
     return router
 
 

@@ -1,6 +1,6 @@
-"""Tries a CRIU for real: a task with a live TCP connection goes from one pod to another, by a move's own machinery.
+"""The self-test of a CRIU: moves a task with a live TCP connection from one pod to another, as a real move does.
 
-It runs as a process of its own, since each CRIU has its own pycriu, and in a network namespace of its own.
+The test runs in a process of its own, because each CRIU has its own pycriu, and in a network namespace of its own.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from itertools import chain
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
@@ -50,40 +51,39 @@ print(far.makefile().read())
 """
 
 
-def failure_of(build: CriuInstallation) -> str | None:
-    """What went wrong, or None if nothing did."""
+def failure_of(criu: CriuInstallation) -> str | None:
+    """Run the self-test, and return what went wrong, or None if it passed."""
     command = [sys.executable, "-I", "-m", __name__]
-    # Only the trial can end its pods, so it outlives an interrupted caller. `subprocess.run` would kill it.
-    with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, start_new_session=True) as trial:
-        errors = trial.communicate(msgspec.json.encode(build))[1].decode(errors="replace")
-    return errors.strip().rpartition("\n")[2] or "It failed." if trial.returncode else None
+    # Only the test's process can end its pods, so it must outlive an interrupted caller.
+    # `subprocess.run` would kill it.
+    with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, start_new_session=True) as process:
+        errors = process.communicate(msgspec.json.encode(criu))[1].decode(errors="replace")
+    return errors.strip().rpartition("\n")[2] or "The self-test failed." if process.returncode else None
 
 
-async def _try(environment: PodEnvironment) -> None:
+async def _move_between_pods(environment: PodEnvironment) -> None:
     spec = TaskSpec("trial.0", None, User(0, 0, (), "root"), (), "192.0.2.2/24", 0.0)
     launch = Launch((os.fsencode(os.path.realpath(sys.executable)), b"-ISc", _PROGRAM), (), b"/", has_input=True)
     first, second = Pod(environment, new_name(spec.task)), Pod(environment, new_name(spec.task))
     try:
         async with asyncio.timeout(_SECONDS):
-            await first.build(spec, first=True, barred_devices=())
+            await first.build(spec, first=True, blocked_devices=())
             await first.call(keeper.StartCommand(launch))
             await first.call(keeper.AwaitOutput(0, _SECONDS), _SECONDS)
-            await second.build(spec, first=False, barred_devices=())
+            await second.build(spec, first=False, blocked_devices=())
             await second.call(keeper.PrepareRestore(), _SECONDS)
             await first.call(keeper.PrepareDump())
             dumped = await first.call(keeper.DumpTask(), _SECONDS)
-            packer, unpacker = Packer(first.inside, environment.criu), Unpacker(second.inside, environment.criu)
-            for part in (
-                packer.before_freeze(),
-                packer.after_dump(open_files.inspect(first.cgroup.processes(), spec, POD).host_pids),
-            ):
-                for pieces, payload in part:
-                    unpacker.take(pieces, payload)
+            packer = Packer(first.inside, environment.criu)
+            unpacker = Unpacker(second.inside, environment.criu)
+            host_pids = open_files.inspect(first.cgroup.processes(), spec, POD).host_pids
+            for pieces, payload in chain(packer.before_freeze(), packer.after_dump(host_pids)):
+                unpacker.take(pieces, payload)
             unpacker.finish()
             await second.call(keeper.RestoreTask(dumped.runtime, unpacker.image_bytes), _SECONDS)
             await first.call(keeper.Commit())
-            if never := await second.call(keeper.Resume()):
-                raise SojournError(never)
+            if problem := await second.call(keeper.Resume()):
+                raise SojournError(problem)
             await second.call(keeper.WriteInput(0, b"", 0))
             await second.gone()
         output = b"".join(data for _, data in spool.read(second.folder / spool.FOLDER, 0)[0])
@@ -95,23 +95,18 @@ async def _try(environment: PodEnvironment) -> None:
 
 
 def main() -> None:
-    build = msgspec.json.decode(sys.stdin.buffer.read(), type=CriuInstallation)
+    criu = msgspec.json.decode(sys.stdin.buffer.read(), type=CriuInstallation)
     syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
-    syscalls.set_link("lo", up=True)  # CRIU probes TCP repair over its own loopback
+    syscalls.set_link("lo", up=True)  # CRIU tests for TCP repair over its own loopback.
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
-    syscalls.mount("trial", "/run", "tmpfs")  # what this CRIU learns of the kernel must not mislead another
+    syscalls.mount("trial", "/run", "tmpfs")  # CRIU caches kernel facts here, which must not mislead another CRIU.
     root = Cgroup(f"sojourn-trial-{secrets.token_hex(4)}")
     config = Config(local=LocalSection("trial", (root / "pods").path, (root / "keepers").path))
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
-            asyncio.run(
-                _try(
-                    PodEnvironment(
-                        Path(folder), lambda: config, build, Overlay(config.network, connected=False), HostsFiles()
-                    )
-                )
-            )
+            overlay = Overlay(config.network, connected=False)
+            asyncio.run(_move_between_pods(PodEnvironment(Path(folder), lambda: config, criu, overlay, HostsFiles())))
     finally:
         root.remove()
 
@@ -120,6 +115,6 @@ if __name__ == "__main__":
     try:
         main()
     except TimeoutError:
-        sys.exit(f"The trial did not finish within {_SECONDS:g} s.")
+        sys.exit(f"The self-test did not finish within {_SECONDS:g} s.")
     except (SojournError, OSError) as error:
         sys.exit(f"{explain(error)}.")

@@ -1,1 +1,1 @@
-"""Checkpoints: a move whose destination is a file, and later one whose source is."""
+"""Checkpoints. Saving one is like a move to a file, and restoring one is a move that has that file as its source."""

@@ -1,4 +1,4 @@
-"""A checkpoint's file: the chunks of the page stream, each compressed, and then a manifest. All of it blocks.
+"""A checkpoint's file: the chunks of the page stream, each compressed, and then a manifest. This module blocks.
 
 "SJCK", format | chunk… | manifest | the manifest's offset | xxh3-128 of all that came before
 
@@ -33,19 +33,23 @@ FORMAT_VERSION, _WITHOUT_SUPPLEMENTS = 2, 1
 _MAGIC = b"SJCK"
 _HEAD, _CHUNK, _OFFSET = struct.Struct("!4sH"), struct.Struct("!II"), struct.Struct("!Q")
 DIGEST_BYTES = 16
-_Place = Annotated[int, msgspec.Meta(ge=0, lt=1 << 43)]  # every file system can seek so far
-Span = tuple[_Place, _Place]
+_Offset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 43)]  # Every file system can seek this far.
+Span = tuple[_Offset, _Offset]  # The start and the end of some chunks in the file.
+# A damaged file can make the unpacking or the decompression of a chunk raise any of these.
+_PARSE_ERRORS = (struct.error, zstandard.ZstdError, MemoryError, OverflowError)
 
 
 class Stored(Record, frozen=True):
-    """A file of the host's that the task reads, in case another host's is not the same."""
+    """A host's file that the task reads. The checkpoint includes it in case it is different at the restore."""
 
     span: Span
-    path: str  # in the pod
+    path: str  # The path of the copy in the pod.
     mode: int
 
 
 class Manifest(Record, frozen=True):
+    """Describes a checkpoint's task and contents. It has what the pre-flight check of a restore needs."""
+
     spec: TaskSpec
     host: str
     taken_at: float
@@ -57,14 +61,14 @@ class Manifest(Record, frozen=True):
     files: tuple[RequiredFile, ...] = field(name="needs")
     expected: ExpectedProcessState = field(name="outline")
     kernel_features: frozenset[str]
-    images: Images  # those that are mended for each restore
-    spans: tuple[Span, ...]  # that every restore needs, in order
-    stored: dict[bytes, Stored]
+    images: Images  # The images that each restore patches anew.
+    spans: tuple[Span, ...]  # The chunks that every restore needs, in order.
+    stored: dict[bytes, Stored]  # The key is the file's path on the host.
     lazy_pages: bool = field(default=False, name="hides")
 
 
 class Draft:
-    """A file that takes its name only once it is whole and on disk."""
+    """A file that is being written, and that gets its final name only once it is complete and on disk."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._hash, self.size_bytes = path, xxhash.xxh3_128(), 0
@@ -93,10 +97,12 @@ class Draft:
 
 
 class Writer(Draft):
+    """Writes a checkpoint's file."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._compressor = zstandard.ZstdCompressor(level=1)
-        # The format is known only after the dump, when most of the file is written. So both digests are kept up.
+        # The format is known only after the dump, when most of the file is written. So both digests are computed.
         self._hash_with_supplements = xxhash.xxh3_128(_HEAD.pack(_MAGIC, FORMAT_VERSION))
 
     def write(self, data: bytes | memoryview) -> None:
@@ -108,15 +114,13 @@ class Writer(Draft):
             super().write(_HEAD.pack(_MAGIC, _WITHOUT_SUPPLEMENTS))
         start = self.size_bytes
         for pieces, payload in chunks:
-            header, body = (
-                self._compressor.compress(envelope.encode(ChunkHeader(pieces))),
-                self._compressor.compress(payload),
-            )
+            header = self._compressor.compress(envelope.encode(ChunkHeader(pieces)))
+            body = self._compressor.compress(payload)
             self.write(_CHUNK.pack(len(header), len(body)) + header + body)
         return start, self.size_bytes
 
     def finish(self, manifest: Manifest) -> str:
-        """Returns the digest."""
+        """Write the manifest and the digest, and return the digest."""
         self.write(self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self.size_bytes))
         if manifest.runtime.supplements:
             os.pwrite(self._file.fileno(), _HEAD.pack(_MAGIC, FORMAT_VERSION), 0)
@@ -125,8 +129,10 @@ class Writer(Draft):
 
 
 class Reader:
+    """Verifies a checkpoint's file, and reads its manifest and its chunks."""
+
     def __init__(self, path: Path, digest: str, host: str) -> None:
-        """Reads it through, and refuses it by name unless it is whole and the one that is on record."""
+        """Read the whole file, and raise a refusal that names it unless it is intact and has the recorded digest."""
         self._name, self._decompressor = f"The checkpoint {path} on {host}", zstandard.ZstdDecompressor()
         try:
             self._file = open(path, "rb")  # noqa: SIM115
@@ -134,16 +140,7 @@ class Reader:
             raise self._refusal(ReasonCode.CHECKPOINT_MISSING, f"cannot be opened: {error.strerror}") from None
         try:
             self.manifest = self._verify(digest)
-        except (
-            OSError,
-            struct.error,
-            zstandard.ZstdError,
-            msgspec.DecodeError,
-            ValueError,
-            MemoryError,
-            OverflowError,
-            RecursionError,
-        ) as error:
+        except (*_PARSE_ERRORS, OSError, msgspec.DecodeError, ValueError, RecursionError) as error:
             self.close()
             raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, f"is damaged: {explain(error)}") from None
         except Refusal:
@@ -156,7 +153,7 @@ class Reader:
             try:
                 sizes = _CHUNK.unpack(self._file.read(_CHUNK.size))
                 header, body = (self._decompressor.decompress(self._file.read(size)) for size in sizes)
-            except (struct.error, zstandard.ZstdError, MemoryError, OverflowError) as error:
+            except _PARSE_ERRORS as error:
                 raise SojournError(f"{self._name} changed while it was being read: {explain(error)}.") from None
             yield envelope.decode(header, ChunkHeader).pieces, memoryview(body)
 
@@ -169,24 +166,22 @@ class Reader:
         if magic != _MAGIC:
             raise self._refusal(ReasonCode.CHECKPOINT_FOREIGN, "is no checkpoint of Sojourn's")
         if version > FORMAT_VERSION:
-            raise self._refusal(
-                ReasonCode.CHECKPOINT_FOREIGN, f"is of format {version}, and this Sojourn reads {FORMAT_VERSION}"
-            )
+            problem = f"is of format {version}, and this Sojourn reads {FORMAT_VERSION}"
+            raise self._refusal(ReasonCode.CHECKPOINT_FOREIGN, problem)
         file.seek(0)
-        found = xxhash.xxh3_128()
+        checksum = xxhash.xxh3_128()
         while block := file.read(max(0, min(MIB, end - file.tell()))):
-            found.update(block)
-        if found.digest() != file.read():
+            checksum.update(block)
+        if checksum.digest() != file.read():
             raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, "is damaged: its checksum is wrong")
         file.seek(end - _OFFSET.size)
         (start,) = _OFFSET.unpack(file.read(_OFFSET.size))
         file.seek(start)
         data = self._decompressor.decompress(file.read(end - _OFFSET.size - start))
         manifest = msgspec.msgpack.decode(data, type=Manifest)
-        if found.hexdigest() != digest:
-            raise self._refusal(
-                ReasonCode.CHECKPOINT_FOREIGN, f"is not the one on record, but another, of {manifest.spec.task}"
-            )
+        if checksum.hexdigest() != digest:
+            problem = f"is not the one on record, but another, of {manifest.spec.task}"
+            raise self._refusal(ReasonCode.CHECKPOINT_FOREIGN, problem)
         return manifest
 
     def _refusal(self, code: ReasonCode, predicate: str) -> Refusal:

@@ -1,4 +1,4 @@
-"""The checkpoint files on this host: its own tasks', and the copies that it keeps for other hosts."""
+"""The checkpoint files on this host: those of its own tasks, and the replicas that it keeps for other hosts."""
 
 import asyncio
 import logging
@@ -31,9 +31,11 @@ _HOSTS_TRIED = 8
 
 
 class CheckpointStore:
+    """Names, replicates and deletes the checkpoint files in this host's folder."""
+
     def __init__(self, folder: Path, host: str, transport: Transport) -> None:
         self._folder, self._host, self._transport = folder, host, transport
-        self._expected: dict[str, tuple[tcp_connection.StreamReceiver, _Copy]] = {}
+        self._expected: dict[str, tuple[tcp_connection.StreamReceiver, _Replica]] = {}
         folder.mkdir(0o700, exist_ok=True)
         for draft in folder.glob(".*"):
             draft.unlink()
@@ -45,19 +47,21 @@ class CheckpointStore:
         return self._folder / f".{secrets.token_hex(8)}"
 
     async def copy_out(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
-        """To the next host in the list that takes it, and if possible to one that can restore it. Returns that host."""
+        """Copy a checkpoint to the next host in the list that accepts it, and return that host.
+
+        A host that has the features to restore the checkpoint is preferred.
+        """
         hosts = self._transport.members.hosts()
-        if self._host not in hosts:  # it has just been forgotten
+        if self._host not in hosts:  # This host has just been forgotten.
             return None
         at = hosts.index(self._host)
-        async for host in self._able_first((hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED], needs):
+        async for host in self._capable_first((hosts[at + 1 :] + hosts[:at])[:_HOSTS_TRIED], needs):
             transfer, key = secrets.token_hex(6), secrets.token_bytes(tcp_connection.KEY_BYTES)
-            deposit = checkpoints.StoreReplica(
-                transfer, task, checkpoint, key, PAGE_STREAM.oldest
-            )  # it carries only bytes
+            # The stream carries only plain bytes, so its oldest version will do.
+            request = checkpoints.StoreReplica(transfer, task, checkpoint, key, PAGE_STREAM.oldest)
             try:
-                await self._transport.ask_migrator(host, deposit, _ANSWER_SECONDS)
-                sender = await tcp_connection.connect(self._transport, host, deposit.transfer, deposit.stream_key)
+                await self._transport.ask_migrator(host, request, _ANSWER_SECONDS)
+                sender = await tcp_connection.connect(self._transport, host, transfer, key)
                 try:
                     await asyncio.to_thread(sender.send, _chunks_of(self.path(task, checkpoint)), last=True)
                 finally:
@@ -67,8 +71,8 @@ class CheckpointStore:
                 log.warning("%s took no copy of the checkpoint of %s: %s.", host, task, explain(error))
         return None
 
-    async def _able_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
-        """Yield the hosts that answer. Those that lack a needed feature cannot restore yet, and come last."""
+    async def _capable_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
+        """Yield the hosts. Those that lack a needed feature come last, and any that fails the query is left out."""
         older = []
         for host in hosts:
             try:
@@ -83,24 +87,25 @@ class CheckpointStore:
             yield host
 
     async def _features_of(self, host: str) -> features.Names:
-        greeting = self._transport.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
-        return (await features.listed(greeting, migration.Capabilities())).features
+        call = self._transport.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
+        return (await features.listed(call, migration.Capabilities())).features
 
     def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
-        """A host that misses it finds out from the balancer."""
+        """Ask each host that has the file to delete it. A host that misses the request deletes it in `prune`."""
         for host in checkpoint.hosts:
-            asking = self._transport.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
-            spawn(best_effort(asking, SojournError))
+            call = self._transport.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
+            spawn(best_effort(call, SojournError))
 
     async def discard(self, _: object, request: checkpoints.DiscardReplica) -> None:
         await asyncio.to_thread(self.path(request.task, request.checkpoint).unlink, missing_ok=True)
 
     async def deposit(self, _: object, request: checkpoints.StoreReplica) -> None:
-        if objection := PAGE_STREAM.rejection(request.stream_version):
-            raise SojournError(objection, ErrorKind.REFUSED)
+        """Agree to store a replica, and expect its page stream for a while."""
+        if rejection := PAGE_STREAM.rejection(request.stream_version):
+            raise SojournError(rejection, ErrorKind.REFUSED)
         if (free := shutil.disk_usage(self._folder).free) < request.checkpoint.size_bytes + SPARE_DISK_BYTES:
             raise SojournError(f"It has only {format_size(free)} free.", ErrorKind.REFUSED)
-        copy = _Copy(self.draft_path(), self.path(request.task, request.checkpoint), request.checkpoint)
+        copy = _Replica(self.draft_path(), self.path(request.task, request.checkpoint), request.checkpoint)
         self._expected[request.transfer] = tcp_connection.StreamReceiver(request.stream_key, copy), copy
         asyncio.get_running_loop().call_later(5 * tcp_connection.GREETING_SECONDS, self._give_up, request.transfer)
 
@@ -111,6 +116,7 @@ class CheckpointStore:
         return True
 
     async def prune(self) -> None:
+        """Delete the files that the balancer says no restore can need any more."""
         files = {}
         for path in self._folder.iterdir():
             if named := re.fullmatch(r"([a-z][a-z0-9]{1,15}\.[0-9]{1,6})-[0-9]+-([0-9a-f]{32})", path.name):
@@ -118,8 +124,8 @@ class CheckpointStore:
                     files[path] = named[1], named[2], time.time() - path.stat().st_mtime
         with suppress(SojournError):
             request = reports.FindObsoleteCheckpoints(tuple(files.values()))
-            verdicts = await self._transport.ask_balancer(request, 5.0) if files else ()
-            for path, obsolete in zip(files, verdicts, strict=True):
+            answers = await self._transport.ask_balancer(request, 5.0) if files else ()
+            for path, obsolete in zip(files, answers, strict=True):
                 if obsolete:
                     await asyncio.to_thread(path.unlink, missing_ok=True)
 
@@ -128,8 +134,8 @@ class CheckpointStore:
             expected[1].close()
 
 
-class _Copy(archive.Draft):
-    """It gets all but the digest, and works that out for itself."""
+class _Replica(archive.Draft):
+    """Receives another host's checkpoint. The digest is not sent: the replica computes it, and so verifies itself."""
 
     def __init__(self, draft: Path, path: Path, checkpoint: Checkpoint) -> None:
         super().__init__(draft)

@@ -1,11 +1,11 @@
-"""Checkpoints and restores whole jobs, from the host where the command was typed or the timer runs."""
+"""Coordinates the checkpoints and restores of whole jobs, from the host where the command or the timer runs."""
 
 import asyncio
 import logging
 import secrets
 import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -25,68 +25,73 @@ from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import checkpoints
+from sojourn_migrator.messages.checkpoints import RestoreCheckpoint
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
-_REMEMBERED_SECONDS = 60.0
+_RESULT_KEPT_SECONDS = 60.0
 _DOUBT_SECONDS = 10.0
 _RESTORES_AT_ONCE = 8
-_STOW_TRIES = 3
-BALANCER = User(0, 0, (), "The balancer")
+_PREEMPT_TRIES = 3
+BALANCER = User(0, 0, (), "The balancer")  # The user for requests that Sojourn makes by itself.
+Checkpoints = dict[str, Checkpoint]  # The checkpoint of each task.
 
 
 class JobCheckpointer:
+    """Checkpoints and restores the tasks of a job together, by sending requests to the hosts that have them."""
+
     def __init__(self, tasks: TaskManager, locator: TaskLocator) -> None:
         self._tasks, self._locator = tasks, locator
-        self._running: dict[tuple[int, int], asyncio.Task[Any]] = {}
-        self._stowing: set[str] = set()
-        self._timed: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[tuple[int, int], asyncio.Future[Any]] = {}
+        self._preempting: set[str] = set()
+        self._timers: dict[str, asyncio.Task[None]] = {}
 
-    async def checkpoint(self, user: User, request: commands.CheckpointJob) -> dict[str, Checkpoint] | None:
-        return await self._see_through(
-            user, request.operation, lambda: self._checkpoint(user, request.reference, request.stop)
-        )
+    async def checkpoint(self, user: User, request: commands.CheckpointJob) -> Checkpoints | None:
+        reference, stop = request.reference, request.stop
+        return await self._poll(user, request.operation, lambda: self._checkpoint(user, reference, stop))
 
     async def restore(self, user: User, request: commands.RestoreJob) -> list[MoveInfo] | None:
-        return await self._see_through(user, request.operation, lambda: self._restore(user, request))
+        return await self._poll(user, request.operation, lambda: self._restore(user, request))
 
     async def displace(self, order: orders.Preempt, task: Callable[[], Task]) -> bool:
+        """Begin or poll the preemption that the balancer has ordered, and return whether it is done."""
+
         async def work() -> bool:
             await self.stow(task(), order.why)
             return True
 
-        return bool(await self._see_through(BALANCER, order.operation, work))
+        return bool(await self._poll(BALANCER, order.operation, work))
 
     async def recall(self, order: orders.RestorePreempted) -> list[MoveInfo] | None:
         request = commands.RestoreJob(order.operation, order.reference)
-        return await self._see_through(BALANCER, order.operation, lambda: self._restore(BALANCER, request, order.hosts))
+        return await self._poll(BALANCER, order.operation, lambda: self._restore(BALANCER, request, order.hosts))
 
     async def stow(self, task: Task, why: str) -> None:
-        """Checkpoints and stops it, marked so that it goes on by itself once there is room."""
+        """Checkpoint and stop the task, with any that must stop with it, to be restored once there is room."""
         job = await self._locator.find(task.spec.job, BALANCER)
-        if (reference := task.spec.job if must_stop_together(job) else task.id) in self._stowing:
+        if (reference := task.spec.job if must_stop_together(job) else task.id) in self._preempting:
             raise SojournError(f"{reference} is being checkpointed already.", ErrorKind.ELSEWHERE)
-        self._stowing.add(reference)
+        self._preempting.add(reference)
         try:
             await self._tasks.apply(task, lifecycle.PreemptionBegan())
             log.info("%s is to be checkpointed and stopped. %s", reference, why)
-            for tries_left in reversed(range(_STOW_TRIES)):
+            for tries_left in reversed(range(_PREEMPT_TRIES)):
                 try:
-                    await self._checkpoint(BALANCER, reference, stop=True, unasked=True)
+                    await self._checkpoint(BALANCER, reference, stop=True, involuntary=True)
                     break
-                except SojournError as error:  # a job that is suspended meanwhile must not lose its checkpoint by that
+                except SojournError as error:  # A suspension aborts the checkpoint, but must not cost the job its work.
                     if error.kind is not ErrorKind.ABORTED or not tries_left:
                         raise
         finally:
-            self._stowing.discard(reference)
+            self._preempting.discard(reference)
             await wait_event(task.idle, _DOUBT_SECONDS)
             await self._tasks.apply(task, lifecycle.PreemptionEnded())
             self._tasks.changed.set()
 
     async def shelve(self, task: Task) -> None:
-        """Of a copy that may be stale. Only with `restart` does it go on unasked."""
+        """Checkpoint and stop a copy that may be stale. It is restored automatically only if it has `restart`."""
         await self._tasks.apply(task, lifecycle.PreemptionBegan())
         try:
             await self._checkpoint(BALANCER, task.id, stop=True)
@@ -99,17 +104,15 @@ class JobCheckpointer:
         while True:
             await asyncio.sleep(0.25)
             for task in self._tasks.held.values():
-                if task.spec.checkpoint_seconds and not task.state.is_inactive and task.id not in self._timed:
-                    self._timed[task.id] = spawn(self._timer(task, task.spec.checkpoint_seconds))
+                if task.spec.checkpoint_seconds and not task.state.is_inactive and task.id not in self._timers:
+                    self._timers[task.id] = spawn(self._timer(task, task.spec.checkpoint_seconds))
 
     async def _timer(self, task: Task, seconds: float) -> None:
-        """Of the job's tasks that have one, the first that lives acts."""
+        """Wait until the task's timed checkpoint is due. The job's first active task with a timer then takes it."""
         try:
             last = max([task.spec.started_at, *(checkpoint.taken_at for checkpoint in task.state.checkpoints)])
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    task.over.wait(), max(last + seconds, task.timed_checkpoint_at + seconds) - time.time()
-                )
+                await asyncio.wait_for(task.over.wait(), max(last, task.timed_checkpoint_at) + seconds - time.time())
             if self._tasks.held.get(task.id) is task and task.shown_as is TaskState.RUNNING and not task.hindrance:
                 task.timed_checkpoint_at = time.time()
                 tasks = await self._locator.find(task.spec.job, task.spec.user)
@@ -118,57 +121,58 @@ class JobCheckpointer:
         except SojournError as error:
             log.warning("The timed checkpoint of %s failed. %s", task.spec.job, error)
         finally:
-            del self._timed[task.id]
+            del self._timers[task.id]
 
-    async def _see_through(
-        self, user: User, errand: commands.OperationToken, work: Callable[[], Coroutine[Any, Any, R]]
-    ) -> R | None:
-        """It goes on if the command is interrupted."""
-        if (key := (user.uid, errand.token)) not in self._running:
-            if errand.is_repeat:
-                raise SojournError(
-                    "The migrator on this host restarted. `sojourn show` has the outcome.", ErrorKind.UNKNOWN
-                )
+    async def _poll(self, user: User, operation: commands.OperationToken, work: Callable[[], Awaitable[R]]) -> R | None:
+        """Start the work unless its token is known, and return its result, or None if it is not done in a short wait.
+
+        The work goes on even if the command that polls it is interrupted.
+        """
+        if (key := (user.uid, operation.token)) not in self._running:
+            if operation.is_repeat:
+                problem = "The migrator on this host restarted."
+                raise SojournError(f"{problem} `sojourn show` has the outcome.", ErrorKind.UNKNOWN)
             self._running[key] = running = asyncio.ensure_future(work())
             loop = asyncio.get_running_loop()
-            running.add_done_callback(lambda _: loop.call_later(_REMEMBERED_SECONDS, self._running.pop, key))
+            running.add_done_callback(lambda _: loop.call_later(_RESULT_KEPT_SECONDS, self._running.pop, key))
         done, _ = await asyncio.wait([self._running[key]], timeout=limits.POLL_SECONDS)
         result: R | None = done.pop().result() if done else None
         return result
 
-    async def _checkpoint(self, user: User, reference: str, stop: bool, unasked: bool = False) -> dict[str, Checkpoint]:
-        """No task goes on until all are written, so none can have heard what another has no memory of saying."""
+    async def _checkpoint(self, user: User, reference: str, stop: bool, involuntary: bool = False) -> Checkpoints:
+        """Take every task through each step of the checkpoint, before any task takes the next step.
+
+        No task resumes until all are written. Otherwise one task's checkpoint could contain a message that the sender's
+        checkpoint has not sent yet.
+        """
         known = await self._locator.find(reference, user)
         if not (tasks := [task.task for task in known if not task.is_inactive]):
-            raise SojournError(
-                f"{known[0].task} is {known[0].state}, so there is nothing to checkpoint.", ErrorKind.REFUSED
-            )
+            problem = f"{known[0].task} is {known[0].state}, so there is nothing to checkpoint."
+            raise SojournError(problem, ErrorKind.REFUSED)
         job = known if reference == known[0].job else await self._locator.find(known[0].job, user)
         number = 1 + max((checkpoint.number for task in job for checkpoint in task.checkpoints), default=0)
         token, failures = secrets.randbits(63), list[SojournError]()
-        steps = {step: set(tasks) for step in ("ahead", "freeze", "write")}  # and the tasks that have not done each
+        steps = {step: set(tasks) for step in ("precopy", "freeze", "write")}  # The tasks that have not done each step.
 
-        async def one(task: str) -> Checkpoint | None:
-            again = False
+        async def save(task: str) -> Checkpoint | None:
+            request = checkpoints.SaveCheckpoint(task, number, token, involuntary=involuntary)
             try:
                 for step, waiting in steps.items():
+                    request = replace(request, precopy_only=step == "precopy", write=step == "write")
                     while waiting and not failures:
-                        save = checkpoints.SaveCheckpoint(
-                            task, number, token, again, step == "write", unasked, step == "ahead"
-                        )
-                        if await self._locator.at_holder(task, save, user):
+                        if await self._locator.at_holder(task, request, user):
                             waiting.discard(task)
                             await asyncio.sleep(0.002 if waiting else 0)
-                        again = True
-                conclude = checkpoints.FinishCheckpoint(task, token, not failures, stop)
-                while (checkpoint := await self._locator.at_holder(task, conclude, user)) is None and conclude.keep:
+                        request = replace(request, is_repeat=True)
+                finish = checkpoints.FinishCheckpoint(task, token, not failures, stop)
+                while (checkpoint := await self._locator.at_holder(task, finish, user)) is None and finish.keep:
                     pass
             except SojournError as error:
                 failures.append(error)
                 return None
             return checkpoint
 
-        taken = await asyncio.gather(*map(one, tasks))
+        taken = await asyncio.gather(*map(save, tasks))
         if failures:
             raise failures[0]
         return {task: checkpoint for task, checkpoint in zip(tasks, taken, strict=True) if checkpoint}
@@ -176,82 +180,72 @@ class JobCheckpointer:
     async def _restore(
         self, user: User, request: commands.RestoreJob, chosen: dict[str, str] | None = None
     ) -> list[MoveInfo]:
-        """With `chosen` hosts, it is the balancer's restore of what was displaced."""
+        """Restore a job's tasks. For a preempted job, the balancer has `chosen` the host of each task."""
+        locator = self._locator
         if request.on is not None:
-            check_host(request.on, self._locator.hosts())
-        await self._locator.require_balancer(commands.Ping(), user, "Nothing can be restored without it.")
-        tasks = await self._locator.find(request.reference, user)
+            check_host(request.on, locator.hosts())
+        await locator.require_balancer(commands.Ping(), user, "Nothing can be restored without it.")
+        tasks = await locator.find(request.reference, user)
         plans = newest_complete_set(tasks, request.number)
+        restored, several = [task for task, _ in plans], len(plans) > 1
         if chosen is None:
-            hosts = (
-                [request.on] * len(plans)
-                if request.on
-                else await self._locator.spread([task for task, _ in plans], user)
-            )
-        elif {task.task for task, _ in plans if task.state is TaskState.CHECKPOINTED} == chosen.keys():
-            hosts = [chosen.get(task.task, task.host) for task, _ in plans]
+            hosts = [request.on] * len(plans) if request.on else await locator.spread(restored, user)
+        elif {task.task for task in restored if task.state is TaskState.CHECKPOINTED} == chosen.keys():
+            hosts = [chosen.get(task.task, task.host) for task in restored]
         else:
-            raise SojournError(f"{request.reference} is no longer as the order knew it.", ErrorKind.REFUSED)
-        unplugging = (
-            self._locator.at(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task, _ in plans if task.ended
-        )
-        await asyncio.gather(*(best_effort(one, SojournError) for one in unplugging))
+            raise SojournError(f"{request.reference} has changed since the balancer's order.", ErrorKind.REFUSED)
+        ended = (task for task in restored if task.ended)
+        calls = (locator.at(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task in ended)
+        await asyncio.gather(*(best_effort(call, SojournError) for call in calls))
         slots = asyncio.Semaphore(_RESTORES_AT_ONCE)
 
         async def one(task: TaskInfo, checkpoint: Checkpoint, host: str, check: bool) -> MoveInfo:
+            restore = RestoreCheckpoint(task, checkpoint, host, check, request.truncate, several, chosen is not None)
             async with slots:
-                move = await self._revive(
-                    user,
-                    checkpoints.RestoreCheckpoint(
-                        task, checkpoint, host, check, request.truncate, len(plans) > 1, chosen is not None
-                    ),
-                )
-            if move.outcome is MoveOutcome.MOVED:  # the balancer sees to it too, if this does not arrive
-                await best_effort(
-                    self._locator.at(task.host, checkpoints.Supersede(task.task, move.epoch), user, 0.5), SojournError
-                )
+                move = await self._restore_task(user, restore)
+            if move.outcome is MoveOutcome.MOVED:  # If this request is lost, the balancer tells the former host.
+                supersede = checkpoints.Supersede(task.task, move.epoch)
+                await best_effort(locator.at(task.host, supersede, user, 0.5), SojournError)
             return move
 
-        for check in (True, False) if len(plans) > 1 else (False,):
+        for check in (True, False) if several else (False,):  # All tasks are checked before any is restored.
             moves = await asyncio.gather(*(one(*plan, host, check) for plan, host in zip(plans, hosts, strict=True)))
             if refused := [move for move in moves if check and move.outcome is not MoveOutcome.MOVABLE]:
                 return refused
-        last = max(task.index for task, _ in plans)
+        # Withdraw the tasks that the job started after the checkpoint, since it will start them again.
+        last = max(task.index for task in restored)
         later = tuple(task.task for task in tasks if task.index > last and task.started_at > plans[0][1].taken_at)
-        if later and all(move.outcome is MoveOutcome.MOVED for move in moves):  # the job will start them again
-            forgetting = self._locator.require_balancer(
-                commands.BeginStaged(later, withdraw=True), user, "", HOLDER_SECONDS
-            )
-            await best_effort(forgetting, SojournError)
-        if len(plans) > 1:
+        if later and all(move.outcome is MoveOutcome.MOVED for move in moves):
+            withdraw = commands.BeginStaged(later, withdraw=True)
+            await best_effort(locator.require_balancer(withdraw, user, "", HOLDER_SECONDS), SojournError)
+        if several:
             await self._release(user, moves)
         return moves
 
     async def _release(self, user: User, moves: list[MoveInfo]) -> None:
-        """All go on, or none: the others' peers would be missing. A cancel lets the restore be tried again."""
-        whole = all(move.outcome is MoveOutcome.MOVED for move in moves)
-        notice = SignalRequest(
-            secrets.randbits(63), SignalAction.RELEASE if whole else SignalAction.CANCEL, signal.SIGKILL
-        )
-        if restored := tuple(move.task for move in moves if move.outcome in (MoveOutcome.MOVED, MoveOutcome.UNKNOWN)):
-            request = commands.SignalJob(restored[0].partition(".")[0], notice, restored)
-            await self._locator.require_balancer(
-                request, user, "The job is restored, and held until `sojourn resume`.", HOLDER_SECONDS
-            )
+        """Let the restored tasks run if all were restored. Otherwise cancel them, so that the restore can be retried.
 
-    async def _revive(self, user: User, request: checkpoints.RestoreCheckpoint) -> MoveInfo:
-        """From the first host whose copy is whole. The destination's own comes first."""
-        troubles, move = list[str](), None
-        for host in sorted(
-            request.checkpoint.hosts, key=lambda host: (host != request.destination, host == request.task.host)
-        ):
+        They cannot run without the others, because their peers would be missing.
+        """
+        whole = all(move.outcome is MoveOutcome.MOVED for move in moves)
+        action = SignalAction.RELEASE if whole else SignalAction.CANCEL
+        if restored := tuple(move.task for move in moves if move.outcome in (MoveOutcome.MOVED, MoveOutcome.UNKNOWN)):
+            request = SignalRequest(secrets.randbits(63), action, signal.SIGKILL)
+            call = commands.SignalJob(restored[0].partition(".")[0], request, restored)
+            otherwise = "The job is restored, and held until `sojourn resume`."
+            await self._locator.require_balancer(call, user, otherwise, HOLDER_SECONDS)
+
+    async def _restore_task(self, user: User, request: RestoreCheckpoint) -> MoveInfo:
+        """Restore one task from the first host that has an intact file, and try the destination's own file first."""
+        task, checkpoint, problems, move = request.task, request.checkpoint, list[str](), None
+        for host in sorted(checkpoint.hosts, key=lambda host: (host != request.destination, host == task.host)):
             try:
                 await self._locator.at(host, commands.Ping(), user, 2.0)
-                begun = await self._locator.at(host, request, user, HOLDER_SECONDS)
+                begun = await self._locator.at(host, request, user)
             except SojournError as error:
                 if not error.is_unanswered:
                     raise
-                troubles.append(str(error))
+                problems.append(str(error))
                 continue
             earlier, move = move, await self._follow(user, begun)
             if earlier and move.outcome is not MoveOutcome.UNKNOWN:
@@ -259,17 +253,16 @@ class JobCheckpointer:
             if move.outcome is not MoveOutcome.REFUSED or move.reasons[-1].code not in BAD_CHECKPOINT_CODES:
                 break
         if move is None:
-            troubles += [
-                f"Or try --checkpoint {one.number}." for one in request.task.checkpoints if one != request.checkpoint
-            ]
-            problem = f"No copy of checkpoint {request.checkpoint.number} of {request.task.task} can be had."
-            raise SojournError(" ".join([problem, *troubles]), ErrorKind.UNREACHABLE)
+            problem = f"No copy of checkpoint {checkpoint.number} of {task.task} can be had."
+            remedies = [f"Or try --checkpoint {one.number}." for one in task.checkpoints if one != checkpoint]
+            raise SojournError(" ".join([problem, *problems, *remedies]), ErrorKind.UNREACHABLE)
         return move
 
     async def _follow(self, user: User, move: MoveInfo) -> MoveInfo:
+        """Wait for a move's outcome. Return the move without one if it stays in doubt or its source falls silent."""
         follow = task_requests.FollowMove(move.task, move.move, move.source)
         with suppress(SojournError):
-            while not (progress := await self._locator.at(move.source, follow, user, HOLDER_SECONDS)).over:
+            while not (progress := await self._locator.at(move.source, follow, user)).over:
                 if progress.doubt_seconds > _DOUBT_SECONDS:
                     break
             return progress.info

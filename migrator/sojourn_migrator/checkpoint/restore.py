@@ -1,4 +1,4 @@
-"""Gets a copy of a task ready on a host, from a checkpoint that this one has."""
+"""The source of a restore: a move that reads the task from a checkpoint's file on this host."""
 
 import asyncio
 from pathlib import Path
@@ -12,13 +12,13 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control
 from sojourn.model.tasks import StreamPosition
-from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
-from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.dump import patch_file_images
-from sojourn_migrator.messages import checkpoints, migration
+from sojourn_migrator.messages import migration
+from sojourn_migrator.messages.checkpoints import RestoreCheckpoint
 from sojourn_migrator.messages.keeper import RESTORE_HOLD
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
 from sojourn_migrator.refusal import Refusal, display_path
@@ -28,34 +28,21 @@ from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 
-async def begin(
-    outgoing: OutgoingMoves, store: CheckpointStore, user: User, request: checkpoints.RestoreCheckpoint
-) -> MoveInfo:
+async def begin(outgoing: OutgoingMoves, store: CheckpointStore, user: User, request: RestoreCheckpoint) -> MoveInfo:
     task = request.task
     check_control(user, task.task, task.uid, task.user)
     why = f"{user.name} asked for checkpoint {request.checkpoint.number}."
     info = replace(outgoing.new_move(task.task, task.uid, task.epoch, request.destination, why), mode=RESTORE_MODE)
-    revival = CheckpointTransfer(
-        info,
-        outgoing.context.transport,
-        request,
-        store.path(task.task, request.checkpoint),
-        outgoing.context.tasks.environment.criu,
-    )
-    return outgoing.launch(info, revival, None, request.check_only)
+    transfer = CheckpointTransfer(info, outgoing.context, request, store.path(task.task, request.checkpoint))
+    return outgoing.launch(info, transfer, None, request.check_only)
 
 
 class CheckpointTransfer(Transfer):
-    def __init__(
-        self,
-        info: MoveInfo,
-        transport: Transport,
-        request: checkpoints.RestoreCheckpoint,
-        path: Path,
-        criu: CriuInstallation,
-    ) -> None:
-        super().__init__(info, transport, VacateDeadline())  # A restore keeps no guest busy, so nothing sets this.
-        self._request, self._path, self._criu = request, path, criu
+    """Sends a checkpoint to the destination, as `LiveTransfer` sends a running task."""
+
+    def __init__(self, info: MoveInfo, context: MoveContext, request: RestoreCheckpoint, path: Path) -> None:
+        super().__init__(info, context.transport, VacateDeadline())  # A restore delays no guest, so it has no deadline.
+        self._request, self._path, self._criu = request, path, context.tasks.environment.criu
         self._reader: archive.Reader | None = None
 
     def close(self) -> None:
@@ -65,14 +52,15 @@ class CheckpointTransfer(Transfer):
 
     async def check(self, check_only: bool) -> None:
         info, request = self._info, self._request
-        await self._greet()
+        await self._fetch_capabilities()
         self._reader = await asyncio.to_thread(archive.Reader, self._path, request.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
-        self._runtime, self._outline = manifest.runtime, manifest.expected
-        if unmet := self._unmet(features.of_images(manifest.runtime.supplements)):
-            raise Refusal(unmet)
+        self._runtime, self._expected_state = manifest.runtime, manifest.expected
+        if missing := self._missing_features(features.of_images(manifest.runtime.supplements)):
+            raise Refusal(missing)
         if request.held:
             self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))
+        rewind = StreamPosition(request.task.restores + 1, self._runtime.output_cursor, self._runtime.input_offset)
         offer = migration.Offer(
             move=info.move,
             spec=manifest.spec,
@@ -86,46 +74,43 @@ class CheckpointTransfer(Transfer):
             checkpoints=request.task.checkpoints,
             is_restore=True,
             lazy_pages=manifest.lazy_pages,
-            rewind=StreamPosition(
-                request.task.restores + 1, manifest.runtime.output_cursor, manifest.runtime.input_offset
-            ),
+            rewind=rewind,
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
-        await self._compare_files(now=False)
+        await self._check_files(truncate_now=False)
         self.mark("check")
 
     async def precopy(self) -> None:
-        """The claim comes before any file is cut back, which another restore's copy might be writing."""
+        """Claim the task's next epoch. No file is truncated before that, since a rival restore may be writing it."""
         info = self._info
         claim = reports.RestoreClaim(info.move, info.task, info.epoch, info.destination)
         try:
             await self._transport.ask_balancer(claim, ANSWER_SECONDS)
         except SojournError as error:
-            raise (
-                Refusal([Reason(ReasonCode.RESTORED, str(error))]) if error.kind is ErrorKind.REFUSED else error
-            ) from None
+            if error.kind is ErrorKind.REFUSED:
+                raise Refusal([Reason(ReasonCode.RESTORED, str(error))]) from None
+            raise
         await self._connect()
 
     async def freeze(self) -> None:
-        wanted = await self._compare_files(now=True)
-        await self._while_alive(self._send(self._chunks(wanted), last=True))
+        wanted = await self._check_files(truncate_now=True)
+        await self._while_active(self._send(self._chunks(wanted), last=True))
         self.mark("send")
 
     async def commit(self) -> None:
-        """The claim has seen to that."""
+        """Do nothing, since the claim already keeps any other copy from running."""
 
-    async def _compare_files(self, *, now: bool) -> frozenset[bytes]:
-        manifest = self._manifest
-        since = migration.SinceCheckpoint(
-            manifest.host, manifest.taken_at, self._request.truncate, now, self._request.preempted
-        )
+    async def _check_files(self, *, truncate_now: bool) -> frozenset[bytes]:
+        """Have the destination compare the task's files, and return those that must come from the checkpoint."""
+        manifest, truncate, preempted = self._manifest, self._request.truncate, self._request.preempted
+        since = migration.SinceCheckpoint(manifest.host, manifest.taken_at, truncate, truncate_now, preempted)
         request = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
-        comparison = await self._while_alive(self._compare(request))
+        comparison = await self._while_active(self._compare_files(request))
         reasons, wanted = list(comparison.reasons), comparison.to_copy | comparison.undecided
-        for need in manifest.files:
-            if need.file.path in wanted and need.file.path not in manifest.stored:
-                what = f"{need.process_label} reads {display_path(need.file.path)}"
+        for required in manifest.files:
+            if required.file.path in wanted and required.file.path not in manifest.stored:
+                what = f"{required.process_label} reads {display_path(required.file.path)}"
                 problem = f"{what}, which is not as it was, nor in the checkpoint."
                 reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} Put it back as it was."))
         if reasons:

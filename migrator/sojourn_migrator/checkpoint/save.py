@@ -1,4 +1,4 @@
-"""Writes the checkpoint of one task, on the host that holds it."""
+"""Writes the checkpoint of one task, on the host that has the task. It carries out `lifecycle.checkpoint`."""
 
 import asyncio
 import logging
@@ -30,7 +30,8 @@ from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle import checkpoint as steps
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.checkpoint import Do
-from sojourn_migrator.messages import checkpoints, keeper, user_helper
+from sojourn_migrator.messages import keeper, user_helper
+from sojourn_migrator.messages.checkpoints import FinishCheckpoint, SaveCheckpoint
 from sojourn_migrator.messages.files import Access
 from sojourn_migrator.messages.migration import RequiredFile
 from sojourn_migrator.move.context import MoveContext
@@ -44,65 +45,69 @@ from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_STALE_SECONDS = 0.5
-PATIENCE_SECONDS = 10.0  # with whoever asked, while the task waits frozen
-_GIVEN_UP = Reason(ReasonCode.INTERRUPTED, "Whoever asked for it gave it up, or fell silent.")
+_CATCH_UP_SECONDS = 0.5  # A task that has waited this long for the rest of its job gets another pre-copy round.
+PATIENCE_SECONDS = 10.0  # A frozen task waits this long for a silent coordinator.
+_GIVEN_UP = Reason(ReasonCode.INTERRUPTED, "The migrator that coordinates it gave it up, or fell silent.")
 
 
 class CheckpointWriters:
+    """The table of this host's checkpoints that are under way. It handles the requests of their coordinators."""
+
     def __init__(self, context: MoveContext, store: CheckpointStore) -> None:
         self._context, self._tasks, self._store = context, context.tasks, store
         self.under_way: dict[tuple[str, int], CheckpointWriter] = {}
 
-    async def save(self, user: User, request: checkpoints.SaveCheckpoint) -> bool:
-        if not request.is_repeat and (request.task, request.token) not in self.under_way:
+    async def save(self, user: User, request: SaveCheckpoint) -> bool:
+        """Begin a checkpoint or let it take its next step, and return whether that step is complete."""
+        if not request.is_repeat and (key := (request.task, request.token)) not in self.under_way:
             task = await self._tasks.own_when_idle(request.task, user)
             if hindrance := task.hindrance:
                 raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
-            self.under_way[request.task, request.token] = CheckpointWriter(
-                self._context, self._store, task, request.number, request.involuntary
-            )
-            spawn(self._see_through(request))
-        saving = self._asked(user, request.task, request.token)
-        saving.may_freeze |= not request.precopy_only
-        saving.may_write |= request.write
-        reached = await wait_event(
-            saving.written if request.write else saving.ready if request.precopy_only else saving.frozen, POLL_SECONDS
-        )
-        if saving.failure:
-            raise saving.failure
+            self.under_way[key] = CheckpointWriter(self._context, self._store, task, request)
+            spawn(self._run(key))
+        writer = self._poll(user, request.task, request.token)
+        writer.may_freeze |= not request.precopy_only
+        writer.may_write |= request.write
+        step_done = writer.written if request.write else writer.ready if request.precopy_only else writer.frozen
+        reached = await wait_event(step_done, POLL_SECONDS)
+        if writer.failure:
+            raise writer.failure
         return reached
 
-    async def conclude(self, user: User, request: checkpoints.FinishCheckpoint) -> Checkpoint | None:
-        saving = self._asked(user, request.task, request.token)
-        saving.verdict = saving.verdict or request
-        if not saving.verdict.keep:
-            saving.operation.abort(_GIVEN_UP)
-        if await wait_event(saving.over, POLL_SECONDS):
+    async def conclude(self, user: User, request: FinishCheckpoint) -> Checkpoint | None:
+        """Keep or abandon a checkpoint as the coordinator has decided, and return it once it is complete."""
+        writer = self._poll(user, request.task, request.token)
+        writer.verdict = writer.verdict or request
+        if not writer.verdict.keep:
+            writer.operation.abort(_GIVEN_UP)
+        if await wait_event(writer.over, POLL_SECONDS):
             await self._context.heartbeat.flush()
-            if saving.failure and request.keep:
-                raise saving.failure
-        return saving.checkpoint if saving.over.is_set() else None
+            if writer.failure and request.keep:
+                raise writer.failure
+        return writer.checkpoint if writer.over.is_set() else None
 
-    def _asked(self, user: User, task: str, token: int) -> "CheckpointWriter":
-        if (saving := self.under_way.get((task, token))) is None or not user.may_control(saving.uid):
+    def _poll(self, user: User, task: str, token: int) -> "CheckpointWriter":
+        """Return the writer that a request is for, and note that its coordinator is still there."""
+        if (writer := self.under_way.get((task, token))) is None or not user.may_control(writer.uid):
             problem = f"The migrator on {self._tasks.host} restarted during the checkpoint of {task}."
             raise SojournError(f"{problem} `sojourn show` says whether it was kept.")
-        saving.asked_at = time.monotonic()
-        return saving
+        writer.asked_at = time.monotonic()
+        return writer
 
-    async def _see_through(self, request: checkpoints.SaveCheckpoint) -> None:
-        await self.under_way[request.task, request.token].run()
-        await asyncio.sleep(3 * PATIENCE_SECONDS)
-        del self.under_way[request.task, request.token]
+    async def _run(self, key: tuple[str, int]) -> None:
+        await self.under_way[key].run()
+        await asyncio.sleep(3 * PATIENCE_SECONDS)  # The coordinator may still ask for the outcome.
+        del self.under_way[key]
 
 
 class CheckpointWriter:
-    def __init__(self, context: MoveContext, store: CheckpointStore, task: Task, number: int, unasked: bool) -> None:
-        self._context, self._store, self._task, self._number = context, store, task, number
+    """Writes one checkpoint of one task, and waits for the coordinator between the steps."""
+
+    def __init__(self, context: MoveContext, store: CheckpointStore, task: Task, request: SaveCheckpoint) -> None:
+        self._context, self._store, self._task, self._number = context, store, task, request.number
         self._tasks = tasks = context.tasks
-        # A restore takes the locks again.
-        self._dumper = Dumper(task, tasks.host, context.vacate_deadline, move_locks=not unasked)
+        # A restore takes the task's locks again, but only the task's user may accept that they lapse until then.
+        self._dumper = Dumper(task, tasks.host, context.vacate_deadline, move_locks=not request.involuntary)
         self._helper = UserHelper(task.spec.user, tasks.host)
         self._began_at = time.monotonic()
         self._spans: list[archive.Span] = []
@@ -112,25 +117,22 @@ class CheckpointWriter:
         self.may_freeze = self.may_write = False
         self._precopy: PreCopy | None = None
         self._writer: archive.Writer | None = None
-        self.verdict: checkpoints.FinishCheckpoint | None = None
+        self.verdict: FinishCheckpoint | None = None
         self.checkpoint: Checkpoint | None = None
         self.failure: SojournError | None = None
         self.operation = task.begin_operation()
-        self._file_turn = threading.Lock()  # after an abort, a thread may still be writing
+        self._file_lock = threading.Lock()  # After an abort, a thread may still be writing.
 
     async def run(self) -> None:
+        task, store = self._task, self._store
         actions: dict[Do, Callable[[], Awaitable[steps.Event | None]]] = {
             Do.PRECOPY: self._prepare,
             Do.FREEZE: self._freeze,
             Do.WRITE: self._write,
-            Do.COMMIT: lambda: self._task.handle.call(keeper.Commit()),
+            Do.COMMIT: lambda: task.handle.call(keeper.Commit()),
             Do.RESUME: self._resume,
-            Do.STORE: lambda: asyncio.to_thread(
-                self._file.commit, self._store.path(self._task.id, self._kept.checkpoint)
-            ),
-            Do.JOURNAL_STOP: lambda: self._task.entry.write(
-                TaskRecord.of(lifecycle.step(self._task.state, self._kept)[0])
-            ),
+            Do.STORE: lambda: asyncio.to_thread(self._file.commit, store.path(task.id, self._kept.checkpoint)),
+            Do.JOURNAL_STOP: lambda: task.entry.write(TaskRecord.of(lifecycle.step(task.state, self._kept)[0])),
             Do.RECORD: self._record,
             Do.REPLICATE: self._replicate,
         }
@@ -149,7 +151,7 @@ class CheckpointWriter:
             for instruction in instructions:
                 await actions[instruction]()
         finally:
-            self._task.idle.set()
+            task.idle.set()
             for reached in (self.ready, self.frozen, self.written, self.over):
                 reached.set()
 
@@ -158,51 +160,51 @@ class CheckpointWriter:
         self._writer = self._writer or archive.Writer(self._store.draft_path())
         return self._writer
 
-    async def _await_word(self, has_come: Callable[[], bool]) -> None:
-        while not has_come():
+    async def _await_coordinator(self, condition: Callable[[], bool]) -> None:
+        """Wait until the condition holds. Abort if the coordinator decides otherwise, or falls silent."""
+        while not condition():
             if self.verdict or time.monotonic() - self.asked_at > PATIENCE_SECONDS:
                 raise Aborted(_GIVEN_UP)
             await asyncio.sleep(0.002)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        """Do something to the checkpoint's file, once what was begun before is done."""
+        """Work on the checkpoint's file in a thread, once any earlier work on it is done."""
 
-        def in_turn() -> T:
-            with self._file_turn:
+        def locked() -> T:
+            with self._file_lock:
                 return work()
 
-        return await asyncio.to_thread(in_turn)
+        return await asyncio.to_thread(locked)
 
     async def _prepare(self) -> None:
         task, environment = self._task, self._tasks.environment
-        found = await self._dumper.begin()
-        if found.obstacles:
-            raise Refusal(found.obstacles)
-        self._sizes = sizes = await self._dumper.sizes(found)
+        resources = await self._dumper.begin()
+        if resources.obstacles:
+            raise Refusal(resources.obstacles)
+        self._sizes = sizes = await self._dumper.sizes(resources)
         await self._helper.start()
         await self._dumper.prepare()
         packer = Packer(task.handle.inside, environment.criu)
         self._copier = FileCopier(packer, self._helper, task.spec.user)
         self._precopy = precopy = PreCopy(task, self._dumper, packer, self._add, environment.config.moves)
         await self._add(packer.before_freeze())
-        await self._store_files(found, frozen=False)
-        await self._copy_ahead(precopy, sum(sizes))
+        await self._store_files(resources, frozen=False)
+        await self._run_precopy(precopy, sum(sizes))
 
     async def _freeze(self) -> None:
         assert self._precopy is not None
         self._dumped = await self._precopy.dump()
         self.frozen.set()
-        await self._await_word(lambda: self.may_write)
+        await self._await_coordinator(lambda: self.may_write)
 
     async def _write(self) -> steps.Decided:
         assert self._precopy is not None
-        task, environment, precopy, (found, runtime) = self._task, self._tasks.environment, self._precopy, self._dumped
+        task, precopy, (resources, runtime) = self._task, self._precopy, self._dumped
         taken_at, images = time.time(), patch_file_images.read(task.handle.inside / keeper.IMAGES)
-        patch_file_images.patch(
-            images, environment.criu, {}, runtime
-        )  # what it would refuse at the restore, it refuses now
-        needs = await self._store_files(found, frozen=True)
-        await self._add(precopy.rest(found, audit=False))
+        # The result is not needed. This refuses now whatever the patching would refuse at the restore.
+        patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime)
+        files = await self._store_files(resources, frozen=True)
+        await self._add(precopy.rest(resources, audit=False))
         manifest = archive.Manifest(
             task.spec,
             self._tasks.host,
@@ -211,9 +213,9 @@ class CheckpointWriter:
             self._context.checks.properties,
             *self._sizes,
             runtime,
-            needs,
-            found.expected_state(),
-            frozenset(found.kernel_features),
+            files,
+            resources.expected_state(),
+            frozenset(resources.kernel_features),
             images,
             tuple(self._spans),
             self._stored,
@@ -222,7 +224,7 @@ class CheckpointWriter:
         digest = await self._in_thread(partial(self._file.finish, manifest))
         checkpoint = Checkpoint(self._number, taken_at, self._file.size_bytes, digest, (self._tasks.host,))
         self.written.set()
-        await self._await_word(lambda: self.verdict is not None and self.verdict.keep)
+        await self._await_coordinator(lambda: self.verdict is not None and self.verdict.keep)
         self._kept = lifecycle.CheckpointKept(checkpoint, self.verdict is not None and self.verdict.stop)
         return steps.Decided(self._kept.stop)
 
@@ -238,44 +240,44 @@ class CheckpointWriter:
 
         return await self._in_thread(partial(self._file.add, while_allowed()))
 
-    async def _copy_ahead(self, precopy: PreCopy, size_bytes: int) -> None:
-        """A task is not slowed for a checkpoint. One that is ready before the rest of its job runs on meanwhile."""
+    async def _run_precopy(self, precopy: PreCopy, size_bytes: int) -> None:
+        """Pre-copy the task without throttling it, and then let it run on until the rest of its job is ready too."""
         mode = self._tasks.environment.config.moves.mode
-        if ahead := (mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > measure.SMALL_BYTES)):
+        if in_rounds := (mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > measure.SMALL_BYTES)):
             await precopy.rounds(move_estimate.MoveParameters(least_speed=1.0), lambda _: None)
         self.ready.set()
         began = time.monotonic()
-        await self._await_word(lambda: self.may_freeze)
-        if ahead and time.monotonic() - began > _STALE_SECONDS:
+        await self._await_coordinator(lambda: self.may_freeze)
+        if in_rounds and time.monotonic() - began > _CATCH_UP_SECONDS:
             await precopy.catch_up()
 
-    async def _store_files(self, found: OpenResources, *, frozen: bool) -> tuple[RequiredFile, ...]:
-        """All that the task only reads, smallest first: by the time of a restore any of it may have been upgraded."""
-        if found.watches.read_watched:  # they are read in the freeze, since a running task would be told
+    async def _store_files(self, resources: OpenResources, *, frozen: bool) -> tuple[RequiredFile, ...]:
+        """Store the files that the task only reads, and return a description of the files that were examined.
+
+        Any of them may have been upgraded by the time of a restore. The smallest come first, as far as there is room.
+        """
+        if resources.watches.read_watched:  # A running task would notice the reading, so it is left for the freeze.
             return ()
-        uses = tuple(use for use in found.files if frozen or use.access is Access.READ)
-        request = user_helper.StatFiles(uses, frozenset(use.path for use in uses), flush=frozen)
-        needs = tuple(
-            RequiredFile(use, look, process_label=found.files[use], locked=use.path in found.locked_paths)
-            for use, look in zip(uses, await self._helper.call(request), strict=True)
+        files = tuple(file for file in resources.files if frozen or file.access is Access.READ)
+        request = user_helper.StatFiles(files, frozenset(file.path for file in files), flush=frozen)
+        required = tuple(
+            RequiredFile(file, info, process_label=resources.files[file], locked=file.path in resources.locked_paths)
+            for file, info in zip(files, await self._helper.call(request), strict=True)
         )
-        for need in (need for need in needs if frozen and need.info.error):
-            problem = (
-                f"{need.process_label} has {display_path(need.file.path)} open, which its user can no longer open."
-            )
-            raise Refusal([Reason(ReasonCode.FILE_CLOSED, f"{problem} Open it up.")])
-        written, room = {use.path for use in found.files if use.access is not Access.READ}, MAX_CARRIED_BYTES
+        for one in (one for one in required if frozen and one.info.error):
+            problem = f"{one.process_label} has {display_path(one.file.path)} open, which its user can no longer open."
+            raise Refusal([Reason(ReasonCode.FILE_CLOSED, f"{problem} Allow access.")])
+        written, room = {file.path for file in resources.files if file.access is not Access.READ}, MAX_CARRIED_BYTES
         stored = {}
-        for need in sorted(needs, key=lambda need: need.info.size):
-            path, one = need.file.path, {need.file.path: need.info}
-            if stat.S_ISREG(need.info.mode) and path not in written and (room := room - need.info.size) >= 0:
-                span = await self._append(self._copier.pack(one))
-                if copy := self._copier.copies(one).get(path):
-                    stored[path] = (
-                        archive.Stored(span, copy.path, copy.mode) if span[1] > span[0] else self._stored[path]
-                    )
+        for one in sorted(required, key=lambda one: one.info.size):
+            path, info = one.file.path, one.info
+            if stat.S_ISREG(info.mode) and path not in written and (room := room - info.size) >= 0:
+                span = await self._append(self._copier.pack({path: info}))
+                if copy := self._copier.copies({path: info}).get(path):
+                    is_new = span[1] > span[0]  # An unchanged file was stored before the freeze.
+                    stored[path] = archive.Stored(span, copy.path, copy.mode) if is_new else self._stored[path]
         self._stored = stored
-        return needs
+        return required
 
     async def _record(self) -> None:
         task, earlier = self._task, self._task.state.checkpoints
@@ -298,7 +300,7 @@ class CheckpointWriter:
             await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
 
     async def _resume(self) -> None:
-        """From here the task takes every notice, however long the file takes to reach the disk and another host."""
+        """End the operation, so that the task accepts all signals while its file is being synced and replicated."""
         task = self._task
         if self.operation.ended.is_set():
             return
@@ -312,14 +314,14 @@ class CheckpointWriter:
 
     async def _fail(self, error: Exception) -> steps.Failed:
         task, kind = self._task, ErrorKind.FAILED
-        if isinstance(error, Aborted) and error.reason is not ENDED:  # That is no failure to note on the task.
+        if isinstance(error, Aborted) and error.reason is not ENDED:  # An abort is not noted on the task.
             if error.reason.code == ReasonCode.ABORTED:
                 self.failure = SojournError(f"{task.id} was not checkpointed. {error}", ErrorKind.ABORTED)
             return steps.Failed()
         if isinstance(error, Refusal):
             kind, cause = ErrorKind.REFUSED, " ".join(reason.message for reason in error.reasons[:3])
         elif not task.handle.alive:
-            cause = "It ended first."
+            cause = "It ended before the checkpoint was complete."
         else:
             cause = f"{explain(error)} (on {self._tasks.host})."
             if not isinstance(error, SojournError | OSError):

@@ -1,1 +1,1 @@
-"""This host's dealings with the rest of the cluster: the heartbeat, and finding tasks on other hosts."""
+"""This host's dealings with the rest of the cluster: what its heartbeat must report, and finding other hosts' tasks."""

@@ -24,17 +24,18 @@ class HeartbeatQueue:
         self.balancer_silent = False
 
     async def record(self, move: MoveInfo, *, for_history: bool) -> None:
+        """Keep a move's outcome for `FollowMove`, and with `for_history` also for the balancer's history."""
         self.recent[move.move] = move
         if len(self.recent) > _RECENT_MOVES:
             self.recent.popitem(last=False)
         if for_history:
             entry = self._outcomes.entry(move.move)
-            with suppress(OSError):  # with a full disk, it is still reported from memory
+            with suppress(OSError):  # If the disk is full, the outcome is still reported from memory.
                 await entry.write(move)
             self.unreported[move.move] = entry, move
 
     async def flush(self) -> None:
-        """So that the next `ps` shows what a command has just been told. It is not worth a long wait."""
+        """Send a heartbeat now and wait briefly for it, so that the next `ps` shows what a command was just told."""
         self._tasks.changed.set()
         if not self.balancer_silent:
             await wait_event(self.next_sent, _FLUSH_SECONDS)

@@ -1,4 +1,4 @@
-"""Finds a task and puts a request to its holder, with the balancer's help or without it."""
+"""Finds a task, and sends a request to the host that has it (its *holder*), with or without the balancer's help."""
 
 import asyncio
 import time
@@ -22,27 +22,30 @@ from sojourn_migrator.tasks.manager import TaskManager
 R = TypeVar("R")
 BALANCER_SECONDS = 2.0
 HOLDER_SECONDS = 3 * limits.POLL_SECONDS
-_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST = 0.2, 0.001  # a census costs a handshake for each
-_CENSUS_SECONDS, _CENSUS_AGAIN_SECONDS = 0.4, 0.1
-_CHASE_SECONDS = 20.0
+# The balancer gets this long to answer before the hosts are polled too. A poll costs a handshake with each host.
+_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST = 0.2, 0.001
+_HOST_SECONDS, _SILENT_SECONDS = 0.4, 0.1  # The shorter timeout is for a daemon that was silent the last time.
+_FOLLOW_SECONDS = 20.0
 _NO_BALANCER = "The balancer does not answer, so this is what the hosts themselves say."
-Census = dict[str, tuple[TaskInfo, ...]]  # by the hosts that answered
+Census = dict[str, tuple[TaskInfo, ...]]  # The tasks of each host that answered.
 Handler = Callable[[User, Any], Awaitable[Any]]
 
 
 class TaskLocator:
+    """Routes requests to the balancer and to tasks' hosts, and polls all hosts if the balancer does not answer."""
+
     def __init__(
         self, tasks: TaskManager, transport: Transport, heartbeat: HeartbeatQueue, handlers: dict[type, Handler]
     ) -> None:
-        """`handlers` answer for this host, as they do when another host asks."""
+        """`handlers` answer the requests that turn out to be for this host."""
         self._tasks, self._transport, self._heartbeat, self._handlers = tasks, transport, heartbeat, handlers
-        self.silent: set[str] = set()  # at the last census
+        self.silent: set[str] = set()  # The hosts that did not answer the last poll.
 
     def hosts(self) -> list[str]:
         return self._transport.members.hosts()
 
     async def find(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
-        """The user's own."""
+        """Return the tasks that the reference names, and refuse a user who may not control them."""
         tasks = await self._locate(reference, user)
         check_control(user, tasks[0].task if len(tasks) == 1 else tasks[0].job, tasks[0].uid, tasks[0].user)
         return tasks
@@ -54,16 +57,17 @@ class TaskLocator:
     async def require_balancer(
         self, request: envelope.Call[R], user: User, otherwise: str, seconds: float = BALANCER_SECONDS
     ) -> R:
+        """Call the balancer. If it does not answer, raise an error that ends with the sentence `otherwise`."""
         try:
             return await self._transport.ask_balancer(request, seconds, user)
         except SojournError as error:
-            raise (
-                SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) if error.is_unanswered else error
-            ) from None
+            if error.is_unanswered:
+                raise SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) from None
+            raise
 
     async def at_holder(self, task: str, request: envelope.Call[R], user: User) -> R:
-        """Follows the task from host to host, by each one's word on where it went."""
-        deadline, denied = time.monotonic() + _CHASE_SECONDS, 0
+        """Send the request to the task's holder. A host that the task has left names the next host to try."""
+        deadline, redirects = time.monotonic() + _FOLLOW_SECONDS, 0
 
         async def locate() -> TaskInfo:
             return (await self._locate(task, user))[0]
@@ -76,64 +80,66 @@ class TaskLocator:
                 if located and (not host or (located.ended and host not in self.hosts())):
                     check_control(user, task, located.uid, located.user)
                     return cast(R, await unplaced_tasks.answer(located, request, locate))
-                return await self.at(host, request, user, HOLDER_SECONDS)
+                return await self.at(host, request, user)
             except SojournError as error:
                 if error.is_unanswered:
                     self._tasks.location_hints.pop(task, None)
-                    # A host that the task has left may well be down. It never had the request, or had no use for it.
+                    # A host that the task has left may well be down. It cannot have carried out the request.
                     if located is None and (await locate()).host != host:
                         continue
                 if error.kind is not ErrorKind.ELSEWHERE:
                     raise
-                if isinstance(error, TaskElsewhere) and error.host and denied < 8:
+                if isinstance(error, TaskElsewhere) and error.host and redirects < 8:
                     self._tasks.remember(task, error.host)
                 elif located and located.ended:
-                    raise SojournError(f"{task} is {located.state}, and {host} has nothing of it any more.") from None
+                    raise SojournError(f"{task} is {located.state}, and {host} has no record of it any more.") from None
                 else:
                     self._tasks.location_hints.pop(task, None)
-                denied = (denied + 1) % 9  # old hints can form a ring, so ask afresh now and then
-                await asyncio.sleep(0.02 * (denied - 1 if denied else 8))
+                redirects = (redirects + 1) % 9  # Old hints can form a cycle, so locate the task anew now and then.
+                await asyncio.sleep(0.02 * (redirects - 1 if redirects else 8))
         raise SojournError(f"{task} is between two hosts, so nothing was done. Try again soon.", ErrorKind.UNKNOWN)
 
     async def _locate(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
-        found = await self.balancer_or_census(commands.Find(reference), commands.ListTasks(ended=True), user)
-        if isinstance(found, dict):
+        tasks = await self.balancer_or_census(commands.Find(reference), commands.ListTasks(ended=True), user)
+        if isinstance(tasks, dict):
             try:
-                found = find_tasks(reference, newest(found), user.uid)
-            except SojournError as error:
+                tasks = find_tasks(reference, newest(tasks), user.uid)
+            except SojournError:
                 if self.silent:
-                    raise SojournError(
-                        f"No host that answers has {reference!r}. {self.caveat()}", ErrorKind.UNREACHABLE
-                    ) from None
-                raise error from None
-        return tuple(map(self._as_known_here, found))
+                    problem = f"No host that answers has {reference!r}."
+                    raise SojournError(f"{problem} {self.caveat()}", ErrorKind.UNREACHABLE) from None
+                raise
+        return tuple(map(self._merge_local, tasks))
 
-    def _as_known_here(self, info: TaskInfo) -> TaskInfo:
+    def _merge_local(self, info: TaskInfo) -> TaskInfo:
+        """Return this host's own view of the task, unless that is older. Note where another host's task is."""
         self._tasks.supersede(info.task, info.epoch)
-        if held := self._tasks.held.get(info.task):
-            return replace(self._tasks.info(held), cpu=info.cpu) if held.state.epoch >= info.epoch else info
+        if local := self._tasks.held.get(info.task):
+            return replace(self._tasks.info(local), cpu=info.cpu) if local.state.epoch >= info.epoch else info
         self._tasks.remember(info.task, info.host)
         return info
 
-    async def balancer_or_census(
-        self, request: envelope.Call[R], instead: commands.ListTasks, user: User
-    ) -> R | Census:
-        """A balancer that is merely slow is waited for. One whose whole host is silent is not."""
-        asking = asyncio.ensure_future(self.from_balancer(request, user))
+    async def balancer_or_census(self, call: envelope.Call[R], instead: commands.ListTasks, user: User) -> R | Census:
+        """Return the balancer's answer to `call`, or else every host's answer to `instead`.
+
+        A balancer that is only slow is waited for, but not if the migrator on its host is silent too.
+        """
+        calling = asyncio.ensure_future(self.from_balancer(call, user))
         try:
-            await asyncio.wait([asking], timeout=max(_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST * len(self.hosts())))
-            if asking.done() and (answer := asking.result()) is not None:
+            await asyncio.wait([calling], timeout=max(_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST * len(self.hosts())))
+            if calling.done() and (answer := calling.result()) is not None:
                 return answer
-            census = await self.census(instead, user)
-            if asking.done() or self._transport.balancer().host not in self.silent:
-                answer = await asking
-                return census if answer is None else answer
-            return census
+            by_host = await self.census(instead, user)
+            if calling.done() or self._transport.balancer().host not in self.silent:
+                answer = await calling
+                return by_host if answer is None else answer
+            return by_host
         finally:
-            asking.cancel()
+            calling.cancel()
 
     async def from_balancer(self, request: envelope.Call[R], user: User) -> R | None:
-        seconds = _CENSUS_AGAIN_SECONDS if self._heartbeat.balancer_silent else BALANCER_SECONDS
+        """Call the balancer, and return None if it does not answer."""
+        seconds = _SILENT_SECONDS if self._heartbeat.balancer_silent else BALANCER_SECONDS
         try:
             return await self._transport.ask_balancer(request, seconds, user)
         except SojournError as error:
@@ -142,28 +148,28 @@ class TaskLocator:
             raise
 
     async def census(self, request: commands.ListTasks, user: User) -> Census:
-        """Every host at once, so that a silent one costs one short wait, and less the next time."""
-        hosts = self._transport.members.hosts()
-        asking = (
-            self.at(h, request, user, _CENSUS_AGAIN_SECONDS if h in self.silent else _CENSUS_SECONDS) for h in hosts
-        )
-        answers = zip(hosts, await asyncio.gather(*asking, return_exceptions=True), strict=True)
-        census = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.TaskList)}
-        self.silent = set(hosts) - set(census)
-        return census
+        """Ask all hosts for their tasks at once, so that silent hosts cost only one short wait."""
+        seconds = {host: _SILENT_SECONDS if host in self.silent else _HOST_SECONDS for host in self.hosts()}
+        calls = (self.at(host, request, user, seconds[host]) for host in seconds)
+        answers = zip(seconds, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+        by_host = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.TaskList)}
+        self.silent = set(seconds) - set(by_host)
+        return by_host
 
     def caveat(self) -> str:
-        return _NO_BALANCER + (f" No answer came from {', '.join(sorted(self.silent)[:10])}." if self.silent else "")
+        """Return the warning that goes with an answer from the hosts instead of the balancer."""
+        silent = ", ".join(sorted(self.silent)[:10])
+        return f"{_NO_BALANCER} No answer came from {silent}." if silent else _NO_BALANCER
 
-    async def at(self, host: str, request: envelope.Call[R], user: User, timeout_seconds: float) -> R:
+    async def at(self, host: str, request: envelope.Call[R], user: User, seconds: float = HOLDER_SECONDS) -> R:
+        """Send a user's request to a host's migrator, which may be this one."""
         if host == self._tasks.host:
-            answer: R = await self._handlers[type(request)](user, request)
-            return answer
-        return await self._transport.ask_migrator(host, request, timeout_seconds, user)
+            return cast(R, await self._handlers[type(request)](user, request))
+        return await self._transport.ask_migrator(host, request, seconds, user)
 
 
-def newest(census: Census) -> tuple[TaskInfo, ...]:
-    """Both ends of a move may name a task; the higher epoch is right."""
-    by_epoch = sorted((task for tasks in census.values() for task in tasks), key=lambda task: task.epoch)
+def newest(by_host: Census) -> tuple[TaskInfo, ...]:
+    """Return each task once. If both ends of a move list a task, the copy with the higher epoch counts."""
+    by_epoch = sorted((task for tasks in by_host.values() for task in tasks), key=lambda task: task.epoch)
     unique = {task.task: task for task in by_epoch}
     return tuple(sorted(unique.values(), key=lambda task: task.started_at)[-limits.MAX_LISTED :])

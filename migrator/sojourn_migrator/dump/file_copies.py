@@ -1,7 +1,7 @@
-"""Files of the host's that travel with a task, because the destination's are missing or different.
+"""Copies the host's files that must travel with a task, because they are missing or different on the destination.
 
-Only a file that the task reads or has mapped can. Its copy lives in the pod's own folder from then on, and the
-destination's own file is left alone, as after an upgrade under a running program.
+Only a file that the task reads or has mapped can travel. From then on the copy lives in the pod's own folder, and the
+destination's file is left alone, much as when a package is upgraded under a running program.
 """
 
 import os
@@ -18,14 +18,17 @@ from sojourn_migrator.messages.keeper import SUPPORT_FOLDER
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunk, Chunks, Data, Node
 
-MAX_CARRIED_BYTES = GIB  # in one move
-_NSCD_SIGNS_OF_LIFE = 12, 12  # offset and length of nscd_certainly_running and timestamp, in glibc's nscd-client.h
+MAX_CARRIED_BYTES = GIB  # The limit for all the files of one move or checkpoint.
+# The offset and length of nscd_certainly_running and timestamp, in glibc's nscd-client.h.
+_NSCD_LIVENESS_FIELDS = 12, 12
 
 
 @dataclass(frozen=True)
 class Copy:
-    look: FileInfo
-    place: tuple[bytes, bytes]
+    """The copy of one of the host's files in a pod."""
+
+    look: FileInfo  # The original file, as it was when it was copied.
+    place: tuple[bytes, bytes]  # The copy's folder and name, in the pod's support folder.
 
     @property
     def path(self) -> str:
@@ -33,41 +36,44 @@ class Copy:
 
     @property
     def mode(self) -> int:
-        return stat.S_IFREG | self.look.mode & 0o777  # the copy is the user's, and never set-uid
+        return stat.S_IFREG | self.look.mode & 0o777  # The copy belongs to the user, and is never set-uid.
 
 
 class FileCopier:
+    """Packs the host's files into the page stream, reading them as the task's user, and remembers what it has sent."""
+
     def __init__(self, packer: Packer, helper: UserHelper, user: User) -> None:
         self._packer, self._helper, self._user = packer, helper, user
         self._sent: dict[bytes, Copy] = {}
 
     def pack(self, wanted: dict[bytes, FileInfo]) -> Chunks:
-        """Those that have not been sent as they are now. One that has changed since the look is passed over."""
+        """Yield the files whose wanted version has not been sent. Skip a file that no longer matches its `FileInfo`."""
         for path in wanted.keys() - self.copies(wanted).keys():
-            with self._helper.opened(path, look := wanted[path]) as fd:
+            with self._helper.opened(path, info := wanted[path]) as fd:
                 if fd is not None:
-                    self._sent[path] = yield from self._pack(path, fd, look)
+                    self._sent[path] = yield from self._pack(path, fd, info)
 
     def pack_name_caches(self, caches: dict[bytes, str]) -> Generator[Chunk, None, dict[bytes, Copy]]:
-        """nscd lends these to every process, and only root can open them. libc drops a copy that is marked as old."""
+        """Yield nscd's caches, marked as outdated so that libc drops them, and return their copies.
+
+        nscd passes these files to every process, but only root can open them.
+        """
         copies = {}
         for path, link in caches.items():
             with open(link, "rb") as file:
-                look = FileInfo(mode=0o400, size=os.fstat(file.fileno()).st_size)
-                copies[path] = yield from self._pack(path, file.fileno(), look)
-            yield (Data(*_NSCD_SIGNS_OF_LIFE),), memoryview(bytes(_NSCD_SIGNS_OF_LIFE[1]))
+                info = FileInfo(mode=0o400, size=os.fstat(file.fileno()).st_size)
+                copies[path] = yield from self._pack(path, file.fileno(), info)
+            yield (Data(*_NSCD_LIVENESS_FIELDS),), memoryview(bytes(_NSCD_LIVENESS_FIELDS[1]))
         return copies
 
-    def _pack(self, path: bytes, fd: int, look: FileInfo) -> Generator[Chunk, None, Copy]:
-        name = os.path.basename(path).decode(errors="ignore").encode() or b"file"  # images hold UTF-8
-        copy = Copy(look, (b"carried-" + secrets.token_hex(6).encode(), name))
-        owner, times = (self._user.uid, self._user.gid), (look.modified_ns, look.modified_ns)
-        yield from self._packer.host_file(fd, Node("own", copy.place, copy.mode, *owner, times, look.size))
+    def _pack(self, path: bytes, fd: int, info: FileInfo) -> Generator[Chunk, None, Copy]:
+        name = os.path.basename(path).decode(errors="ignore").encode() or b"file"  # CRIU's images hold UTF-8.
+        copy = Copy(info, (b"carried-" + secrets.token_hex(6).encode(), name))
+        owner, times = (self._user.uid, self._user.gid), (info.modified_ns, info.modified_ns)
+        yield from self._packer.host_file(fd, Node("own", copy.place, copy.mode, *owner, times, info.size))
         return copy
 
     def copies(self, wanted: dict[bytes, FileInfo]) -> dict[bytes, Copy]:
-        return {
-            path: copy
-            for path, copy in self._sent.items()
-            if path in wanted and wanted[path].is_unchanged_since(copy.look)
-        }
+        """Return the copies that have been sent of the wanted files, and that are still up to date."""
+        sent = ((path, copy) for path, copy in self._sent.items() if path in wanted)
+        return {path: copy for path, copy in sent if wanted[path].is_unchanged_since(copy.look)}

@@ -1,7 +1,8 @@
-"""Keeps a task from gaining new state between the last look at it and its dump by a keeper that could not save that.
+"""Keeps a task from gaining new state between its last inspection and its dump by a keeper that cannot save that.
 
-The dump of an older keeper cuts a timed wait short even if it is rolled back, so to look afterwards is too late. Such a
-keeper has no request that holds the task until CRIU has it, and so the migrator freezes the task's cgroup itself.
+A dump by an older keeper cuts a timed wait short even if it is rolled back, so an inspection after the dump comes too
+late. Such a keeper has no request that holds the task until CRIU has stopped it, so the migrator freezes the task's
+cgroup itself.
 """
 
 import asyncio
@@ -18,47 +19,47 @@ from sojourn_migrator.messages import keeper
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.tasks.handle import TaskHandle
 
-_FREEZING_SECONDS = 1.0  # a process that is stuck in the kernel begins no wait either
-# It runs beside the keeper, and thaws the task when it gets a line, or when the migrator dies or stalls.
+_FREEZING_SECONDS = 1.0  # A process that does not freeze in this time is stuck in the kernel, and begins no wait.
+# This shell command runs beside the keeper. It thaws the task when it gets a line, or the migrator dies or stalls.
 _GUARD = f'timeout {keeper.KEEPALIVE_SECONDS:g} head -n1 >/dev/null; echo 0 >"$1/cgroup.freeze"'
 
 
-async def check_and_hold(pod: TaskHandle, look: Callable[[], Awaitable[OpenResources]]) -> None:
-    """Raise the obstacles that `look` finds. Without any, the task runs no more until the next dump has stopped it."""
-    if obstacles := (await look()).obstacles:  # a task that can be refused as it runs is not frozen at all
+async def check_and_hold(handle: TaskHandle, inspect: Callable[[], Awaitable[OpenResources]]) -> None:
+    """Raise the obstacles that `inspect` finds. If there are none, keep the task frozen until CRIU has stopped it."""
+    if obstacles := (await inspect()).obstacles:  # A task that can be refused while it runs is not frozen at all.
         raise Refusal(obstacles)
-    await pod.call(keeper.Throttle(1.0))  # or the keeper's pacing would thaw it
-    if await _has_holds(pod):
+    await handle.call(keeper.Throttle(1.0))  # Otherwise the keeper's throttling would thaw the task.
+    if await _has_holds(handle):
         return
-    command = "sh", "-c", _GUARD, "sh", pod.cgroup.folder()
+    command = "sh", "-c", _GUARD, "sh", handle.cgroup.folder()
     guard = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, start_new_session=True)
     try:
-        pod.keeper_cgroup.write("cgroup.procs", guard.pid)
-        pod.cgroup.write("cgroup.freeze", 1)
+        handle.keeper_cgroup.write("cgroup.procs", guard.pid)
+        handle.cgroup.write("cgroup.freeze", 1)
         deadline = time.monotonic() + _FREEZING_SECONDS
-        while not stat_value(pod.cgroup.read("cgroup.events"), "frozen") and time.monotonic() < deadline:
+        while not stat_value(handle.cgroup.read("cgroup.events"), "frozen") and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
-        if obstacles := (await look()).obstacles:
+        if obstacles := (await inspect()).obstacles:
             raise Refusal(obstacles)
     except BaseException:
-        await asyncio.shield(spawn(_give_up(pod, guard)))
+        await asyncio.shield(spawn(_give_up(handle, guard)))
         raise
-    spawn(_thaw_once_stopped(pod, guard))
+    spawn(_thaw_once_stopped(handle, guard))
 
 
-async def _thaw_once_stopped(pod: TaskHandle, guard: asyncio.subprocess.Process) -> None:
-    """CRIU can stop a frozen task, but then needs it thawed, to run its own code in it."""
+async def _thaw_once_stopped(handle: TaskHandle, guard: asyncio.subprocess.Process) -> None:
+    """Thaw the task once CRIU has stopped it. CRIU can stop a frozen task, but cannot run its own code in one."""
     with suppress(SojournError):
-        await pod.call(keeper.AwaitStop(), keeper.KEEPALIVE_SECONDS)
+        await handle.call(keeper.AwaitStop(), keeper.KEEPALIVE_SECONDS)
     await guard.communicate(b"\n")
 
 
-async def _give_up(pod: TaskHandle, guard: asyncio.subprocess.Process) -> None:
+async def _give_up(handle: TaskHandle, guard: asyncio.subprocess.Process) -> None:
     await guard.communicate(b"\n")
-    with suppress(SojournError, OSError):  # the task has ended
-        if await _has_holds(pod):  # the keeper may have placed one meanwhile
-            pod.cgroup.write("cgroup.freeze", 1)
+    with suppress(SojournError, OSError):  # The task has ended.
+        if await _has_holds(handle):  # The keeper may have placed a hold meanwhile.
+            handle.cgroup.write("cgroup.freeze", 1)
 
 
-async def _has_holds(pod: TaskHandle) -> bool:
-    return bool((await pod.call(keeper.GetStatus())).holds)
+async def _has_holds(handle: TaskHandle) -> bool:
+    return bool((await handle.call(keeper.GetStatus())).holds)

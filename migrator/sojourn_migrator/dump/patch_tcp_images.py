@@ -1,4 +1,4 @@
-"""Mends the windows in CRIU's images of TCP connections, which it would restore slow or stalled. It blocks."""
+"""Patches the windows in CRIU's images of TCP connections, which would be slow or stall after a restore. It blocks."""
 
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,8 @@ from sojourn_migrator.criu.installation import CriuInstallation
 
 FORMAT = "images.tcp_stream_pb2"
 _CLOSE_WAIT, _LAST_ACK, _CLOSING = 8, 9, 11
-_FIELD = 1 << 16  # a segment's window has 16 bits
-_FIRST_WINDOW_BYTES = 32 << 10  # more than a restored connection sends before its first acknowledgement
+_WINDOW_RANGE = 1 << 16  # The window field of a TCP segment has 16 bits.
+_FIRST_WINDOW_BYTES = 32 << 10  # This is more than a restored connection sends before its first acknowledgement.
 
 
 def patch(folder: Path, criu: CriuInstallation) -> None:
@@ -31,11 +31,18 @@ def patch(folder: Path, criu: CriuInstallation) -> None:
 
 
 def _keep_window_open(stream: Any) -> None:
-    """CRIU forges the peer's FIN, with the low bits of this end's window where the peer's belongs. They are often 0,
-    and then nothing is sent for seconds. This end's window has no other use once the peer has finished."""
-    stream.rcv_wnd += _FIELD - stream.rcv_wnd % _FIELD + min(stream.snd_wnd >> stream.snd_wscale, _FIELD - 1)
+    """Put the peer's window into the low bits of this end's window, for a connection that has had a FIN.
+
+    CRIU forges the peer's FIN, and puts those bits where the peer's window belongs. They are often 0, and then nothing
+    is sent for seconds. This end's window has no other use once the peer has finished sending.
+    """
+    peer_window = min(stream.snd_wnd >> stream.snd_wscale, _WINDOW_RANGE - 1)
+    stream.rcv_wnd += _WINDOW_RANGE - stream.rcv_wnd % _WINDOW_RANGE + peer_window
 
 
 def _let_segments_grow(stream: Any) -> None:
-    """A restored connection sends segments of 536 bytes until the peer offers a larger window than it ever has."""
+    """Shrink the peer's recorded window, so that its next acknowledgement offers a larger one.
+
+    A restored connection sends segments of 536 bytes until the peer offers a larger window than it ever has.
+    """
     stream.snd_wnd = stream.max_window = min(stream.snd_wnd, _FIRST_WINDOW_BYTES)

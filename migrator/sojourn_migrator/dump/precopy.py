@@ -1,4 +1,7 @@
-"""Copies a task's memory and files ahead in rounds, and then what is left: to another host, or into a checkpoint."""
+"""Pre-copy: sends a running task's memory and files in rounds, and then the rest during the freeze.
+
+The data goes to another host, or into a checkpoint. `move_estimate.next_speed` decides when the rounds stop.
+"""
 
 import asyncio
 import os
@@ -29,8 +32,9 @@ from sojourn_migrator.stream.pieces import Chunks, Reservation
 from sojourn_migrator.tasks.task import Task
 
 Send = Callable[[Chunks], Awaitable[object]]
-_FILES_AGAIN_SECONDS = 0.3  # after a round this long
-_TIMED_BYTES, _RESERVED_BYTES = 8 << 20, 256 << 20
+_FILES_AGAIN_SECONDS = 0.3  # A round sends the files again only if the previous round took this long.
+_MIN_BYTES = 8 << 20  # Less than this is not worth timing a round for, or preallocating.
+_PREALLOCATION_BYTES = 256 << 20  # The most that the destination preallocates at a time.
 
 
 def can_protect() -> bool:
@@ -38,143 +42,146 @@ def can_protect() -> bool:
 
 
 def watches(task: Task, settings: MovesSection) -> bool:
-    """Otherwise changes are found by hashes."""
+    """Return whether the task's writes are tracked by write protection. Otherwise they are found by hashes."""
     return settings.tracker == "auto" and can_protect() and task.handle.may_be_paced and not task.status.holds
 
 
 def _present(host_pid: int) -> Ranges:
     with suppress(OSError):
-        if layout.can_use_lazy_pages(host_pid, _TIMED_BYTES):
+        if layout.can_use_lazy_pages(host_pid, _MIN_BYTES):
             return layout.present(host_pid, layout.areas(host_pid))
     return Ranges()
 
 
 class PreCopy:
+    """Sends one task's memory and files, before and during its freeze, through the function `send`."""
+
     def __init__(self, task: Task, dumper: Dumper, packer: Packer, send: Send, settings: MovesSection) -> None:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
-        self._mirror, self._speed, self._passed_bytes = MemorySender(), 1.0, 0
-        self._hidden: dict[int, Ranges] = {}
+        self._memory, self._speed, self._sent_bytes = MemorySender(), 1.0, 0
+        self._lazy_areas: dict[int, Ranges] = {}
         self.terms = move_estimate.MoveParameters()
 
     @property
     def freeze_seconds(self) -> float:
-        """If it came now."""
-        hashed_bytes = self._mirror.hashed_bytes + self._packer.file_precopy.dirty_bytes
-        return move_estimate.freeze_seconds(self.terms, self._mirror.dirty_bytes, hashed_bytes)
+        """The expected length of a freeze that began now."""
+        hashed_bytes = self._memory.hashed_bytes + self._packer.file_precopy.dirty_bytes
+        return move_estimate.freeze_seconds(self.terms, self._memory.dirty_bytes, hashed_bytes)
 
-    async def rounds(self, terms: move_estimate.MoveParameters, done: Callable[[str], None]) -> None:
-        self.terms, seconds = terms, _FILES_AGAIN_SECONDS
-        await self._look()
+    async def rounds(self, parameters: move_estimate.MoveParameters, on_round: Callable[[str], None]) -> None:
+        """Send rounds until it is time to freeze, and throttle the task if needed. `on_round` gets each one's name."""
+        self.terms, seconds = parameters, _FILES_AGAIN_SECONDS
+        await self._scan()
         for number in count(1):
-            owed_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
-            await self._look()
-            done(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
-            speed = move_estimate.next_speed(self.terms, number, owed_bytes, self._mirror.dirty_bytes, self._speed)
+            due_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
+            await self._scan()
+            on_round(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
+            speed = move_estimate.next_speed(self.terms, number, due_bytes, self._memory.dirty_bytes, self._speed)
             if speed is None:
                 return
             if speed != self._speed:
                 self._speed = speed
                 await self._task.handle.call(keeper.Throttle(speed))
 
-    async def reserve(self, most_bytes: int) -> None:
-        """Instead of any round."""
+    async def reserve(self, max_bytes: int) -> None:
+        """Without pre-copy rounds, have the destination allocate the task's memory before the freeze."""
         for pid, host_pid in self._host_pids().items() if self._dumper.lazy_pages else ():
-            for batch in remote_read.batches(
-                split_aligned(await asyncio.to_thread(_present, host_pid), _RESERVED_BYTES), _RESERVED_BYTES
-            ):
-                if (most_bytes := most_bytes - sum(end - start for start, end in batch)) >= 0:
+            present = await asyncio.to_thread(_present, host_pid)
+            for batch in remote_read.batches(split_aligned(present, _PREALLOCATION_BYTES), _PREALLOCATION_BYTES):
+                if (max_bytes := max_bytes - sum(end - start for start, end in batch)) >= 0:
                     pieces = tuple(Reservation(pid, start, end - start) for start, end in batch)
                     await self._send(iter([(pieces, memoryview(b""))]))
 
     async def catch_up(self) -> None:
-        """After a wait."""
-        await self._look()
+        """Send one more round, because the task has run on since the last one."""
+        await self._scan()
         await self._round(files=True)
 
     async def dump(self) -> tuple[OpenResources, keeper.RuntimeState]:
-        """What has changed is sent while CRIU works, and `rest` then has only what CRIU itself has touched."""
+        """Dump the task, and send its changed pages meanwhile. That leaves only the pages that CRIU itself touches."""
 
         async def meanwhile() -> None:
             await self._task.handle.call(keeper.AwaitStop(), keeper.CRIU_SECONDS)
-            if self._mirror.pids:
-                await self._send(self._mirror.changes_while_stopped(self._read_hidden(), self._host_pids(), last=False))
+            if self._memory.pids:
+                lazy_areas = self._read_lazy_areas()
+                await self._send(self._memory.changes_while_stopped(lazy_areas, self._host_pids(), last=False))
 
-        found, runtime = await self._dumper.dump(self._mirror.pids, meanwhile)
-        self._ledger = await asyncio.to_thread(self._settle_images)
-        self._hidden = self._read_hidden()
-        return found, runtime
+        resources, runtime = await self._dumper.dump(self._memory.pids, meanwhile)
+        self._checksums = await asyncio.to_thread(self._patch_images)
+        self._lazy_areas = self._read_lazy_areas()
+        return resources, runtime
 
-    def rest(self, found: OpenResources, *, audit: bool) -> Chunks:
-        """Its end vouches for every image that has been read since the dump."""
-        yield from self._mirror.changes_while_stopped(self._hidden, found.host_pids, last=True)
+    def rest(self, resources: OpenResources, *, audit: bool) -> Chunks:
+        """Yield all that is left to send after the dump, and then verify that CRIU's images have not changed."""
+        yield from self._memory.changes_while_stopped(self._lazy_areas, resources.host_pids, last=True)
         if audit or self._settings.audit:
             self._packer.file_precopy.mark_all_dirty()
-            yield from self._mirror.audit(self._hidden, found.host_pids)
+            yield from self._memory.audit(self._lazy_areas, resources.host_pids)
         try:
-            yield from failpoints.after_first_item("sending", self._packer.after_dump(found.host_pids, self._hidden))
+            chunks = self._packer.after_dump(resources.host_pids, self._lazy_areas)
+            yield from failpoints.after_first_item("sending", chunks)
         except Exception:
-            self._ledger.check()  # which may well be the cause
+            self._checksums.check()  # A changed image may well be the cause, and is then the error to report.
             raise
-        self._ledger.check()
+        self._checksums.check()
 
     def close(self) -> None:
         self._packer.file_precopy.close()
-        spawn(asyncio.to_thread(self._mirror.close))
+        spawn(asyncio.to_thread(self._memory.close))
 
     async def _round(self, *, files: bool) -> tuple[int, float]:
-        began, owed_bytes, self._passed_bytes = time.monotonic(), self._mirror.dirty_bytes, 0
-        stashed = self._packer.file_precopy.round(self._task.handle.processes) if files else iter(())
-        await self._send(self._counted(chain(stashed, failpoints.after_first_item("copying", self._mirror.changes()))))
+        """Send one round, and return how many bytes of memory were dirty before it, and how long it took."""
+        began, due_bytes, self._sent_bytes = time.monotonic(), self._memory.dirty_bytes, 0
+        file_chunks = self._packer.file_precopy.round(self._task.handle.processes) if files else iter(())
+        memory_chunks = failpoints.after_first_item("copying", self._memory.changes())
+        await self._send(self._counted(chain(file_chunks, memory_chunks)))
         seconds = time.monotonic() - began
-        if (passed_bytes := max(self._passed_bytes, owed_bytes)) >= _TIMED_BYTES:
-            self.terms = replace(self.terms, bytes_per_second=passed_bytes / seconds)
-        return owed_bytes, seconds
+        if (sent_bytes := max(self._sent_bytes, due_bytes)) >= _MIN_BYTES:
+            self.terms = replace(self.terms, bytes_per_second=sent_bytes / seconds)
+        return due_bytes, seconds
 
     def _counted(self, chunks: Chunks) -> Chunks:
         for chunk in chunks:
-            self._passed_bytes += len(chunk[1])
+            self._sent_bytes += len(chunk[1])
             yield chunk
 
-    async def _look(self) -> None:
-        pod, mirror = self._task.handle, self._mirror
+    async def _scan(self) -> None:
+        """Find the dirty pages, after starting to track any new processes and memory areas."""
+        handle, memory = self._task.handle, self._memory
         if self._dumper.lazy_pages:
-            await asyncio.to_thread(mirror.drop_exited_or_execed)
-            await self._follow_new()
-        if await asyncio.to_thread(mirror.has_unregistered_areas):
-            await pod.call(keeper.Throttle(0.0))
-            await asyncio.to_thread(mirror.register_new_areas)
-            await pod.call(keeper.Throttle(self._speed))
-        await asyncio.to_thread(mirror.scan)
+            await asyncio.to_thread(memory.drop_exited_or_execed)
+            await self._track_new_processes()
+        if await asyncio.to_thread(memory.has_unregistered_areas):
+            await handle.call(keeper.Throttle(0.0))
+            await asyncio.to_thread(memory.register_new_areas)
+            await handle.call(keeper.Throttle(self._speed))
+        await asyncio.to_thread(memory.scan)
 
-    async def _follow_new(self) -> None:
-        pod, known = self._task.handle, self._mirror.pids
-        new = {
-            pid: host for pid, host in self._host_pids().items() if pid not in known and layout.can_use_lazy_pages(host)
-        }
-        if not new:
+    async def _track_new_processes(self) -> None:
+        handle, known, pids = self._task.handle, self._memory.pids, self._host_pids().items()
+        if not (new := {pid: host for pid, host in pids if pid not in known and layout.can_use_lazy_pages(host)}):
             return
-        fds = await pod.call(keeper.CreateUserfaultfds(tuple(new)), 60.0) if watches(self._task, self._settings) else {}
+        protect = watches(self._task, self._settings)
+        fds = await handle.call(keeper.CreateUserfaultfds(tuple(new)), 60.0) if protect else {}
         for pid, host_pid in new.items():
             tracker = None
             if pid in fds:
-                with suppress(OSError), syscalls.borrowed_fd(pod.keeper_pid, fds[pid]) as fd:
+                with suppress(OSError), syscalls.borrowed_fd(handle.keeper_pid, fds[pid]) as fd:
                     tracker = WriteProtectTracker(host_pid, fd)
-            await asyncio.to_thread(self._mirror.track, pid, tracker or HashTracker(host_pid))
-        await pod.call(keeper.CreateUserfaultfds())
-        await pod.call(keeper.Throttle(self._speed))
+            await asyncio.to_thread(self._memory.track, pid, tracker or HashTracker(host_pid))
+        await handle.call(keeper.CreateUserfaultfds())  # This makes the keeper close its descriptors.
+        await handle.call(keeper.Throttle(self._speed))
 
     def _host_pids(self) -> Mapping[int, int]:
         return open_files.pids_of(self._task.handle.processes(), self._task.handle.isolation)
 
-    def _settle_images(self) -> ImageChecksums:
+    def _patch_images(self) -> ImageChecksums:
         images = self._task.handle.inside / keeper.IMAGES
         patch_tcp_images.patch(images, self._packer.criu)
         return ImageChecksums.of(images)
 
-    def _read_hidden(self) -> dict[int, Ranges]:
-        images = self._task.handle.inside / keeper.IMAGES
-        names = (name for name in os.listdir(images) if name.startswith(keeper.LAZY_AREAS_PREFIX))
-        return {
-            int(name.removeprefix(keeper.LAZY_AREAS_PREFIX)): Ranges.load((images / name).read_bytes())
-            for name in names
-        }
+    def _read_lazy_areas(self) -> dict[int, Ranges]:
+        """Return the memory areas of each process that CRIU skips, because they travel as lazy pages."""
+        images, prefix = self._task.handle.inside / keeper.IMAGES, keeper.LAZY_AREAS_PREFIX
+        names = (name for name in os.listdir(images) if name.startswith(prefix))
+        return {int(name.removeprefix(prefix)): Ranges.load((images / name).read_bytes()) for name in names}

@@ -22,8 +22,8 @@ class Admission:
 
     def refusals(self, spec: TaskSpec) -> Iterator[Reason]:
         """Yield the refusals that are known at once. `access.refusal` is separate, since it can take seconds."""
-        standing = self._availability.current
+        current = self._availability.current
         if not self._availability.is_open_to(spec.user.uid):
-            yield Reason(ReasonCode.HOST_CLOSED, f"{self._host} is {standing.state}. {standing.cause}")
+            yield Reason(ReasonCode.HOST_CLOSED, f"{self._host} is {current.state}. {current.cause}")
         if not host_matches(self._host, spec.hosts):
             yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {self._host}.")

@@ -18,26 +18,26 @@ _RESOLVE_SECONDS = 60.0
 
 
 class OverlaySync:
+    """Keeps a tunnel to every other host, and removes the bridges and hosts files that no pod here needs."""
+
     def __init__(self, environment: PodEnvironment, transport: Transport) -> None:
         self._environment, self._transport = environment, transport
-        self._addresses: dict[str, str] = {}  # by the name that the list gives
+        self._addresses: dict[str, str] = {}  # The IP address of each peer's name, or "" if it has none.
         self._peers: frozenset[str] | None = None
         self._resolved_at = time.monotonic()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def meet_peers(self) -> None:
-        async with self._turn:
-            await self._meet_peers()
-
-    async def _meet_peers(self) -> None:
-        members, host = self._transport.members, self._environment.config.local.name
-        names = [members.find(other, Role.MIGRATOR).address or other for other in members.hosts() if other != host]
-        again = time.monotonic() - self._resolved_at > _RESOLVE_SECONDS
-        self._resolved_at = time.monotonic() if again else self._resolved_at
-        await asyncio.gather(*(self._resolve(name) for name in names if again or name not in self._addresses))
-        if (peers := frozenset(self._addresses[name] for name in names) - {""}) != self._peers:
-            await asyncio.to_thread(self._environment.overlay.prepare, peers)
-            self._peers = peers
+        """Resolve the other hosts' names, and update the overlay if their addresses have changed."""
+        async with self._lock:
+            members, host = self._transport.members, self._environment.config.local.name
+            names = [members.find(other, Role.MIGRATOR).address or other for other in members.hosts() if other != host]
+            if expired := time.monotonic() - self._resolved_at > _RESOLVE_SECONDS:
+                self._resolved_at = time.monotonic()
+            await asyncio.gather(*(self._resolve(name) for name in names if expired or name not in self._addresses))
+            if (peers := frozenset(self._addresses[name] for name in names) - {""}) != self._peers:
+                await asyncio.to_thread(self._environment.overlay.prepare, peers)
+                self._peers = peers
 
     async def run(self, tasks: TaskManager) -> None:
         while True:
@@ -52,5 +52,5 @@ class OverlaySync:
 
     async def _resolve(self, name: str) -> None:
         self._addresses.setdefault(name, "")
-        with suppress(OSError, UnicodeError):  # Python itself refuses a name with an empty or overlong label
+        with suppress(OSError, UnicodeError):  # Python itself refuses a name with an empty or overlong label.
             self._addresses[name] = await asyncio.wait_for(asyncio.to_thread(socket.gethostbyname, name), 2.0)

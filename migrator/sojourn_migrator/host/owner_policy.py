@@ -1,4 +1,4 @@
-"""What a host does for its owner and its hours by itself, with or without a balancer."""
+"""Makes guests give way to the host's owner and to its opening hours. This works with or without a balancer."""
 
 import asyncio
 import logging
@@ -29,26 +29,25 @@ ROUND_SECONDS = 0.5
 
 
 class OwnerPolicy:
+    """Lowers the guests' priority while the owner is active, and suspends them while the host is closed."""
+
     def __init__(self, tasks: TaskManager, availability: Availability, reloader: Reloader, processor: bytes) -> None:
         self._tasks, self._availability, self._reloader = tasks, availability, reloader
         self._processor = processor
         self._pods = Cgroup(tasks.environment.config.local.cgroup)
-        self._lowered = {
-            task.handle.cgroup for task in tasks.held.values() if guest_priority.is_lowered(task.handle.cgroup)
-        }
+        cgroups = (task.handle.cgroup for task in tasks.held.values())
+        self._lowered = set(filter(guest_priority.is_lowered, cgroups))
         self._share: float | None = None
-        self._telling: set[str] = set()
-        self._complaint = ""
+        self._signalling: set[str] = set()
+        self._last_error = ""
 
     def standing(self) -> HostAvailability | None:
+        """Return what the heartbeat says of this host's availability, or None until the host has its settings."""
         if not self._availability.has_settings:
             return None
-        instructions = " ".join(
-            sorted(host_checks.instructions() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor))
-        )
-        return replace(
-            self._availability.current, instructions=instructions, lingering_gpus=self._tasks.lingering_gpus()
-        )
+        flags = host_checks.instructions() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor)
+        current = replace(self._availability.current, instructions=" ".join(sorted(flags)))
+        return replace(current, lingering_gpus=self._tasks.lingering_gpus())
 
     async def mark(self, user: User, request: commands.SetAvailability) -> str:
         answer = await self._availability.set_override(user, request)
@@ -64,12 +63,13 @@ class OwnerPolicy:
                     self._tasks.changed.set()
                 self.apply()
             except (OSError, SojournError) as error:
-                if self._complaint != (complaint := explain(error)):
-                    log.error("Cannot give way as is configured: %s.", complaint)
-                self._complaint = complaint
+                if self._last_error != (problem := explain(error)):
+                    log.error("Cannot apply the owner policy: %s.", problem)
+                self._last_error = problem
             await asyncio.sleep(ROUND_SECONDS)
 
     def apply(self) -> None:
+        """Suspend, resume, lower and raise the tasks to match the host's present state."""
         state = self._availability.current.state
         live = [task for task in self._tasks.held.values() if lifecycle.has_processes(task.state)]
         unwelcome = [task for task in live if not self._availability.is_open_to(task.spec.user.uid)]
@@ -77,13 +77,13 @@ class OwnerPolicy:
         for task in live:
             held = OWNER_HOLD in task.status.holds
             if held and task not in unwelcome:
-                self._tell(task, SignalAction.RETURN, "goes on, since it is welcome here")
+                self._send(task, SignalAction.RETURN, "goes on, since it is welcome here")
             elif state is HostState.CLOSED and not (held or dry_run) and not task.state.cancellation:
-                self._tell(task, SignalAction.YIELD, "is suspended, since the host has closed")
-        self._give_way(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
+                self._send(task, SignalAction.YIELD, "is suspended, since the host has closed")
+        self._set_priorities(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
 
-    def _give_way(self, guests: list[Task]) -> None:
-        # CRIU needs a task to run a little, and one that is ending must have the use of its vacate time.
+    def _set_priorities(self, guests: list[Task]) -> None:
+        # A leaving task is not made idle: CRIU needs it to run a little, and a cancelled task needs its vacate time.
         shares = {task.handle.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
         for pod in self._lowered - shares.keys():
             guest_priority.restore(pod)
@@ -96,14 +96,14 @@ class OwnerPolicy:
             guest_priority.set_weight(self._pods, share) if shares else guest_priority.restore_parent(self._pods)
             self._share = share
 
-    def _tell(self, task: Task, verb: SignalAction, words: str) -> None:
-        async def tell() -> None:
+    def _send(self, task: Task, action: SignalAction, words: str) -> None:
+        async def deliver() -> None:
             try:
-                if await signals.tell(self._tasks, task, (SignalRequest(secrets.randbits(63), verb),)):
+                if await signals.tell(self._tasks, task, (SignalRequest(secrets.randbits(63), action),)):
                     log.info("%s %s.", task.id, words)
             finally:
-                self._telling.discard(task.id)
+                self._signalling.discard(task.id)
 
-        if task.id not in self._telling and task.idle.is_set() and task.handle.alive:
-            self._telling.add(task.id)
-            spawn(tell())
+        if task.id not in self._signalling and task.idle.is_set() and task.handle.alive:
+            self._signalling.add(task.id)
+            spawn(deliver())

@@ -1,4 +1,4 @@
-"""The destination's shell around `sojourn.protocol.destination`: reserve, receive, restore, and take the baton."""
+"""The destination of a move: carries out `sojourn.protocol.destination`, from the reservation to the resume."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
-from sojourn_migrator.refusal import bounded
+from sojourn_migrator.refusal import REMEDY_END, bounded
 from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.stream.checksum_sink import ChecksumSink
 from sojourn_migrator.stream.tcp_connection import StreamReceiver
@@ -38,66 +38,65 @@ from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 MAX_ARRIVALS = 16
-PATIENCE_SECONDS = 20.0  # with a silent source, while nothing has been promised
+PATIENCE_SECONDS = 20.0  # An undecided move is given up once its source has been silent for this long.
 _INQUIRY_SECONDS = 2.0
 
 
 class IncomingMoveRecord(Record, frozen=True):
+    """An incoming move's entry in the journal."""
+
     move: str
     source: str
-    pod: str | None  # none for a check
+    pod: str | None  # This is None if the move is only a check.
     state: destination.State
+
+
+def _supersedes(new: migration.Offer, old: migration.Offer) -> bool:
+    """Return whether a new offer of the same task shows that the old offer was given up."""
+    are_rivals = new.is_restore and old.epoch == new.epoch  # The balancer decides between two restores of one epoch.
+    return old.spec.task == new.spec.task and old.epoch <= new.epoch and not are_rivals
 
 
 @dataclass
 class IncomingMoves:
+    """The table of the moves that have this host as their destination. It handles their sources' requests."""
+
     context: MoveContext
     admission: Admission
     journal: Journal[IncomingMoveRecord]
     under_way: dict[str, "IncomingMove"] = field(default_factory=dict)
 
     def recover(self, by_pod: dict[str, Task]) -> set[str]:
-        """Returns the pods whose fate is a move's to decide."""
+        """Continue the moves in the journal, and return the pods that those moves will keep or discard."""
         records = self.journal.recover()
         for entry, record in records:
-            arrival = IncomingMove(self, entry, record, by_pod.get(record.pod or ""))
-            spawn(arrival.feed(destination.Restarted()))
-            spawn(arrival.watch_source())
+            move = IncomingMove(self, entry, record, by_pod.get(record.pod or ""))
+            spawn(move.feed(destination.Restarted()))
+            spawn(move.watch_source())
         return {record.pod for _, record in records if record.pod}
 
-    def is_on(self, origin: Origin, move: str) -> bool:
-        arrival = self.under_way.get(move)
-        return arrival is not None and arrival.source == origin.member.host and arrival.state.undecided
+    def is_on(self, origin: Origin, move_id: str) -> bool:
+        move = self._move_from(origin, move_id)
+        return move is not None and move.state.undecided
 
     async def offer(self, origin: Origin, request: migration.Offer) -> migration.Reasons:
-        objection = await self.context.checks.criu_objection(request)
+        """Return the reasons against a move. If there are none, reserve room for the task and build its pod."""
+        tasks, checks = self.context.tasks, self.context.checks
+        cpu_problem = await checks.criu_objection(request)
         if request.move in self.under_way:
             raise SojournError("That move has been offered before.")
-        active = [arrival for arrival in self.under_way.values() if arrival.state.undecided]
-        for stale in active:  # a newer offer of the same task shows that the older one was given up
-            # The balancer decides between two restores of one epoch.
-            rival = request.is_restore and stale.offer and stale.offer.epoch == request.epoch
-            if (
-                stale.offer
-                and stale.offer.spec.task == request.spec.task
-                and stale.offer.epoch <= request.epoch
-                and not rival
-            ):
-                await stale.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, "A newer move took its place."),)))
-        offers = [arrival.offer for arrival in active if arrival.offer and arrival.state.undecided]
-        reserved = sum(o.memory_bytes for o in offers), sum(o.disk_bytes for o in offers)
-        reasons = [*self.admission.refusals(request.spec), *self.context.checks.refusals(request, *reserved, objection)]
-        if self.context.tasks.knows(request.spec.task):
-            reasons.append(
-                Reason(ReasonCode.BUSY, f"{self.context.tasks.host} is still settling its last move. Try again soon.")
-            )
+        active = [move for move in self.under_way.values() if move.state.undecided]
+        for move in active:
+            if move.offer and _supersedes(request, move.offer):
+                await move.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, "A newer move took its place."),)))
+        offers = [move.offer for move in active if move.offer and move.state.undecided]
+        reserved = sum(one.memory_bytes for one in offers), sum(one.disk_bytes for one in offers)
+        reasons = [*self.admission.refusals(request.spec), *checks.refusals(request, *reserved, cpu_problem)]
+        if tasks.knows(request.spec.task):
+            reasons.append(Reason(ReasonCode.BUSY, f"{tasks.host} is still settling its last move. Try again soon."))
         if len(offers) >= MAX_ARRIVALS:
-            return (
-                Reason(
-                    ReasonCode.BUSY,
-                    f"{MAX_ARRIVALS} tasks are arriving at {self.context.tasks.host} already. Try again soon.",
-                ),
-            )
+            problem = f"{MAX_ARRIVALS} tasks are arriving at {tasks.host} already."
+            return (Reason(ReasonCode.BUSY, f"{problem} Try again soon."),)
         if not reasons or request.check_only:
             record = IncomingMoveRecord(request.move, origin.member.host, None, destination.begin(request.epoch)[0])
             reasons += await IncomingMove(self, self.journal.entry(request.move), record, None).prepare(request)
@@ -116,81 +115,86 @@ class IncomingMoves:
         return await self._receiving(origin, request.move).restore(request)
 
     async def go(self, origin: Origin, request: migration.Go) -> migration.GoReply:
-        arrival = self.under_way.get(request.move)
-        if arrival is None or arrival.source != origin.member.host:
-            # Never "it never ran": only a wiped journal forgets a move that its source is not finished with.
+        if (move := self._move_from(origin, request.move)) is None:
+            # The verdict must not be NEVER_RAN. Only a wiped journal forgets a move before its source has finished.
             reason = Reason(ReasonCode.IN_DOUBT, f"{self.context.tasks.host} has no record of the move.")
             return migration.GoReply(Verdict.UNDECIDED, (reason,))
-        return await arrival.go(request.epoch)
+        return await move.go(request.epoch)
 
     async def close(self, origin: Origin, request: migration.CloseMove) -> None:
-        if (arrival := self.under_way.get(request.move)) and arrival.source == origin.member.host:
-            await arrival.feed(destination.SourceFinished())
+        if move := self._move_from(origin, request.move):
+            await move.feed(destination.SourceFinished())
 
-    def _receiving(self, origin: Origin, move: str) -> "IncomingMove":
-        if not self.is_on(origin, move) or self.under_way[move].state.phase is not Phase.RECEIVING:
+    def _move_from(self, origin: Origin, move_id: str) -> "IncomingMove | None":
+        move = self.under_way.get(move_id)
+        return move if move and move.source == origin.member.host else None
+
+    def _receiving(self, origin: Origin, move_id: str) -> "IncomingMove":
+        if (move := self._move_from(origin, move_id)) is None or move.state.phase is not Phase.RECEIVING:
             raise SojournError(f"The migrator on {self.context.tasks.host} gave the move up.", ErrorKind.UNANSWERED)
-        return self.under_way[move]
+        return move
 
 
 class IncomingMove:
+    """One move on its destination. It enters itself in `moves.under_way`, and stays until it is forgotten."""
+
     def __init__(
         self,
-        all_: IncomingMoves,
+        moves: IncomingMoves,
         entry: JournalEntry[IncomingMoveRecord],
         record: IncomingMoveRecord,
         task: Task | None,
     ) -> None:
-        self._all, self._entry, self._task, self._move = all_, entry, task, record.move
-        self.source, self.state = record.source, record.state
+        self._moves, self._entry, self._task, self._move = moves, entry, task, record.move
+        self._tasks, self.source, self.state = moves.context.tasks, record.source, record.state
         self.offer: migration.Offer | None = None
-        self._turn = asyncio.Lock()  # one step at a time, with its instructions
+        self._step_lock = asyncio.Lock()  # This is held for one step and all its instructions.
         self._helper: UserHelper | None = None
         self._receiver: StreamReceiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
-        all_.under_way[record.move] = self
+        moves.under_way[record.move] = self
 
     async def prepare(self, offer: migration.Offer) -> migration.Reasons:
-        tasks, self.offer = self._all.context.tasks, offer
-        self._helper = UserHelper(offer.spec.user, tasks.host)
-        self.files = DestinationFiles(self._helper, tasks.host, offer.spec.user.name)
+        """Start the user helper, build the pod unless the offer is only a check, and expect the page stream."""
+        host, user, self.offer = self._tasks.host, offer.spec.user, offer
+        self._helper = UserHelper(user, host)
+        self.files = DestinationFiles(self._helper, host, user.name)
         spawn(self.watch_source())
-        if refusal := await self._all.admission.access.refusal(offer.spec.user):  # before anything is done as the user
+        if refusal := await self._moves.admission.access.refusal(user):  # This precedes anything done as the user.
             await self.feed(destination.SourceFinished())
             return (refusal,)
         try:
-            async with self._turn:
+            async with self._step_lock:
                 if not self.state.undecided:
                     raise SojournError("The move was given up.")
                 await self._helper.start()
                 if not offer.check_only:
-                    state = lifecycle.State(
-                        offer.spec, new_name(offer.spec.task), self.state.epoch, rewind=offer.rewind
-                    )
-                    self._task = await tasks.reserve(
-                        replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints)
-                    )
-                    await failpoints.reach("reserved")
-                    await self._journal()
-                    if offer.names:
-                        tasks.environment.hosts_files.update(offer.names)
-                    barred = gpus.barred(self._all.admission.gpu_count, ())
-                    await self._task.handle.build(offer.spec, first=False, barred_devices=barred)
-                    await self._task.handle.call(keeper.PrepareRestore(), 40.0)
-                    await self._task.handle.features()  # now, and not in the freeze
-                    await failpoints.reach("built")
-                    most_bytes = max(offer.memory_bytes, self._all.context.checks.spare_memory_bytes())
-                    self._unpacker = Unpacker(self._task.handle.inside, tasks.environment.criu, most_bytes)
-                    if not offer.lazy_pages:
-                        await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
-                self._receiver = StreamReceiver(
-                    offer.stream_key, None if offer.check_only else ChecksumSink(self._unpacker)
-                )
+                    await self._build_pod(offer)
+                sink = None if offer.check_only else ChecksumSink(self._unpacker)
+                self._receiver = StreamReceiver(offer.stream_key, sink)
         except (SojournError, OSError) as error:
-            await self.feed(destination.SourceFinished())  # it cannot get past an offer that failed
-            raise SojournError(f"{tasks.host} could not prepare for the task: {explain(error)}.") from None
+            await self.feed(destination.SourceFinished())  # The source cannot get past an offer that has failed.
+            raise SojournError(f"{host} could not prepare for the task: {explain(error)}.") from None
         return ()
+
+    async def _build_pod(self, offer: migration.Offer) -> None:
+        state = lifecycle.State(offer.spec, new_name(offer.spec.task), self.state.epoch, rewind=offer.rewind)
+        self._task = await self._tasks.reserve(replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints))
+        handle, environment = self._task.handle, self._tasks.environment
+        await failpoints.reach("reserved")
+        await self._journal()
+        if offer.names:
+            environment.hosts_files.update(offer.names)
+        blocked = gpus.barred(self._moves.admission.gpu_count, ())
+        await handle.build(offer.spec, first=False, blocked_devices=blocked)
+        await handle.call(keeper.PrepareRestore(), 40.0)
+        await handle.features()  # The answer is cached, which saves a request during the freeze.
+        await failpoints.reach("built")
+        max_bytes = max(offer.memory_bytes, self._moves.context.checks.spare_memory_bytes())
+        self._unpacker = Unpacker(handle.inside, environment.criu, max_bytes)
+        if not offer.lazy_pages:
+            await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
 
     def admit_stream(self, connection: socket.socket, proof: bytes) -> bool:
         if self._receiver is None or not self._receiver.accept(connection, proof):
@@ -205,43 +209,41 @@ class IncomingMove:
         except (SojournError, OSError) as error:
             reasons = (self._failure(error),)
         await self.feed(destination.Failed(reasons) if reasons else destination.Restored())
-        return (
-            ()
-            if self.state.phase is Phase.READY
-            else self.state.reasons or (self._failure(SojournError("The copy was discarded.")),)
-        )
+        if self.state.phase is Phase.READY:
+            return ()
+        return self.state.reasons or (self._failure(SojournError("The copy was discarded.")),)
 
     async def _restore(self, request: migration.RestoreCopy) -> migration.Reasons:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
-        pod, ledger, image_bytes = self._task.handle, self._unpacker.pages.checksums, self._unpacker.image_bytes
+        handle, checksums, image_bytes = self._task.handle, self._unpacker.pages.checksums, self._unpacker.image_bytes
         needs = features.of_images(request.runtime.supplements)
-        if unmet := features.against_host(needs, await pod.features(), self._all.context.tasks.host):
-            return tuple(unmet)
-        await asyncio.to_thread(ledger.check)
-        await pod.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
+        if missing := features.against_host(needs, await handle.features(), self._tasks.host):
+            return tuple(missing)
+        await asyncio.to_thread(checksums.check)
+        await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
-            if image_bytes <= SHRINK_ABOVE_BYTES:  # or CRIU has freed them as it read them
-                await asyncio.to_thread(ledger.check, missing_ok=True)  # an adopted process's clocks are taken away
+            if image_bytes <= SHRINK_ABOVE_BYTES:  # CRIU frees larger images while it reads them.
+                await asyncio.to_thread(checksums.check, missing_ok=True)  # A plain process's clock image is removed.
 
-        looking = asyncio.to_thread(open_files.inspect, pod.cgroup.processes(), self._task.spec, POD)
-        _, restored = await asyncio.gather(check_images(), looking)
-        for pid, _ in sorted(request.expected.parents.items() - restored.parents.items())[:1]:
-            problem = f"Its process {pid} is in a session in which CRIU cannot give it its parent back."
-            return (Reason(ReasonCode.FAMILY, f"{problem} The task can move once that process has ended."),)
-        return await self.files.verify(
-            restored, request.expected.kernel_files, bytes(pod.folder / keeper.IMAGES / LOG_FILE)
-        )
+        inspecting = asyncio.to_thread(open_files.inspect, handle.cgroup.processes(), self._task.spec, POD)
+        _, restored = await asyncio.gather(check_images(), inspecting)
+        if misplaced := request.expected.parents.items() - restored.parents.items():
+            problem = f"Its process {min(misplaced)[0]} is in a session in which CRIU cannot give it its parent back."
+            return (Reason(ReasonCode.FAMILY, f"{problem} {REMEDY_END}"),)
+        criu_log = bytes(handle.folder / keeper.IMAGES / LOG_FILE)
+        return await self.files.verify(restored, request.expected.kernel_files, criu_log)
 
     async def go(self, epoch: int) -> migration.GoReply:
         await self.feed(destination.Go(epoch))
-        async with self._turn:  # a verdict is given only once it is on disk
+        async with self._step_lock:  # A verdict is given only once it is on disk.
             running = None if self._resumed_at is None else time.monotonic() - self._resumed_at
             return migration.GoReply(self.state.verdict, self.state.reasons, running)
 
     async def feed(self, event: destination.Event | None) -> None:
-        async with self._turn:
+        """Give the state machine an event, and carry out its instructions and those of any event that they cause."""
+        async with self._step_lock:
             while event is not None:
                 self.state, instructions = destination.step(self.state, event)
                 event = None
@@ -256,67 +258,67 @@ class IncomingMove:
                         case Do.FORGET:
                             await self._forget()
                         case Do.RESTORE:
-                            pass  # `restore` goes on to it outside the turn, so that the move can end meanwhile
+                            pass  # `restore` does this without the lock, so that the move can end meanwhile.
 
     async def watch_source(self) -> None:
-        transport, heard_at = self._all.context.transport, time.monotonic()
+        """Poll the source, and end the move if the source has finished with it or stays silent."""
+        transport, heard_at = self._moves.context.transport, time.monotonic()
+        request = migration.IsMoveActive(self._move, to_source=True)
         while True:
             await asyncio.sleep(_INQUIRY_SECONDS)
             if self.state.phase is Phase.FORGOTTEN:
                 return
             try:
-                if not await transport.ask_migrator(
-                    self.source, migration.IsMoveActive(self._move, to_source=True), _INQUIRY_SECONDS
-                ):
+                if not await transport.ask_migrator(self.source, request, _INQUIRY_SECONDS):
                     await self.feed(destination.SourceFinished())
                 heard_at = time.monotonic()
             except SojournError:
                 if time.monotonic() - heard_at > PATIENCE_SECONDS:
-                    message = (
-                        f"{self._all.context.tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
-                    )
+                    message = f"{self._tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
                     await self.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, message),)))
 
     async def _journal(self) -> None:
-        if self._task:  # a check leaves no trace
+        if self._task:  # A move that is only a check is not journalled.
             await self._entry.write(IncomingMoveRecord(self._move, self.source, self._task.handle.name, self.state))
 
     async def _resume(self) -> destination.Event | None:
         if self._task is None:
-            return destination.Resumed()  # it was admitted, and has left since
+            return destination.Resumed()  # The task was admitted before the restart, and has left since.
         await failpoints.reach("accepted")
         try:
-            if never := await self._task.handle.call(keeper.Resume()):
+            if problem := await self._task.handle.call(keeper.Resume()):
                 kind = ErrorKind.FAILED
                 with suppress(SojournError):
                     kind = ErrorKind(await self._task.handle.call(keeper.GetResumeErrorKind()))
-                return destination.ResumeFailed(bounded([self._failure(SojournError(never, kind))]))
+                return destination.ResumeFailed(bounded([self._failure(SojournError(problem, kind))]))
             self._resumed_at = time.monotonic()
         except SojournError as error:
             if self._task.handle.alive:
                 log.warning("Waiting to resume %s. %s", self._task.id, error)
-                return None  # the source says go again
+                return None  # The source will send *go* again.
         await failpoints.reach("resumed")
-        await self._all.context.tasks.admit(self._task)
+        await self._tasks.admit(self._task)
         log.info("%s has arrived from %s.", self._task.id, self.source)
-        self._release()
+        self._close_transfer()
         return destination.Resumed()
 
     async def _discard(self) -> None:
-        self._release()
+        self._close_transfer()
         if self._receiving:
-            await asyncio.wait([self._receiving])  # or it could write into a pod that is being removed
+            await asyncio.wait(
+                [self._receiving]
+            )  # Otherwise the receiver could write into a pod that is being removed.
         if self._task:
-            await self._all.context.tasks.discard(self._task)
+            await self._tasks.discard(self._task)
 
     async def _forget(self) -> None:
         if self._task and self._task.state.is_admitted and self._task.handle.alive:
-            await self._all.context.tasks.refresh(self._task, keeper.RetakeLocks())
-        self._release()
+            await self._tasks.refresh(self._task, keeper.RetakeLocks())
+        self._close_transfer()
         await self._entry.drop()
-        del self._all.under_way[self._move]
+        del self._moves.under_way[self._move]
 
-    def _release(self) -> None:
+    def _close_transfer(self) -> None:
         if self._helper:
             self._helper.close()
         if self._receiver:
@@ -326,6 +328,6 @@ class IncomingMove:
     def _failure(self, error: Exception) -> Reason:
         text = explain(error)
         if not (isinstance(error, SojournError) and error.kind is ErrorKind.CRIU) or self._task is None:
-            return Reason(ReasonCode.FAILED, f"{text} (on {self._all.context.tasks.host}).")
+            return Reason(ReasonCode.FAILED, f"{text} (on {self._tasks.host}).")
         path = self._task.handle.save_criu_log(self._task.spec.user.uid)
-        return Reason(ReasonCode.CRIU, f"{text}. Its log is {path} on {self._all.context.tasks.host}.")
+        return Reason(ReasonCode.CRIU, f"{text}. Its log is {path} on {self._tasks.host}.")

@@ -1,4 +1,4 @@
-"""Gets a copy of a live task ready on another host."""
+"""Steps 1 to 4 of the move of a running task: the pre-flight check, pre-copy, the freeze and the restore."""
 
 import asyncio
 from itertools import chain
@@ -33,6 +33,8 @@ from sojourn_migrator.tasks.task import Task
 
 
 class LiveTransfer(Transfer):
+    """Checks, pre-copies and dumps a running task, and sends it to the destination."""
+
     def __init__(
         self, info: MoveInfo, task: Task, context: MoveContext, stats: MoveStats, options: MoveOptions, move_locks: bool
     ) -> None:
@@ -43,10 +45,10 @@ class LiveTransfer(Transfer):
         self._budget_seconds = options.max_freeze_seconds or self._settings.max_freeze or inf
         self._dumper = Dumper(task, info.source, context.vacate_deadline, move_locks=move_locks)
         self._helper = UserHelper(task.spec.user, info.source)
-        prober = SharedFolderProbe(self._helper, self._seek, stats.shared_devices[info.destination])
-        self._files = SourceFiles(info.move, self._helper, prober, self._compare)
+        probe = SharedFolderProbe(self._helper, self._find_probes, stats.shared_devices[info.destination])
+        self._files = SourceFiles(info.move, self._helper, probe, self._compare_files)
         self._precopy: PreCopy | None = None
-        self._expected_seconds = 0.0  # of the freeze, just before it
+        self._expected_seconds = 0.0  # The latest prediction of the freeze.
 
     @property
     def frozen_at(self) -> float | None:
@@ -61,16 +63,16 @@ class LiveTransfer(Transfer):
 
     def resumed(self, at: float) -> None:
         super().resumed(at)
-        sends_little = self._expected_seconds < 2 * self._terms.base_freeze_seconds
-        if self.frozen_at and sends_little:
+        sends_little = self._expected_seconds < 2 * self._parameters.base_freeze_seconds
+        if self.frozen_at and sends_little:  # Only then does the freeze show the host's speed, and not the link's.
             self._stats.froze(self._expected_seconds, at - self.frozen_at)
 
     async def check(self, check_only: bool) -> None:
         task = self._task
-        await self._greet()
-        found = await self._dumper.begin()
-        found.obstacles += self._unmet(found.supplements)
-        memory_bytes, disk_bytes = await self._dumper.sizes(found)
+        await self._fetch_capabilities()
+        resources = await self._dumper.begin()
+        resources.obstacles += self._missing_features(resources.supplements)
+        memory_bytes, disk_bytes = await self._dumper.sizes(resources)
         offer = migration.Offer(
             move=self._info.move,
             spec=task.spec,
@@ -80,118 +82,115 @@ class LiveTransfer(Transfer):
             memory_bytes=memory_bytes,
             disk_bytes=disk_bytes,
             stream_key=self._stream_key,
-            check_only=check_only or bool(found.obstacles),  # then nothing is built, and the rest is still listed
+            check_only=check_only or bool(resources.obstacles),  # The destination still lists its own obstacles.
             checkpoints=task.state.checkpoints,
             rewind=task.state.rewind,
             names=self._environment.hosts_files.names(task.spec.segment),
             lazy_pages=self._dumper.lazy_pages,
         )
-        measuring = spawn(self._measure(found, memory_bytes))
-        starting = spawn(best_effort(self._helper.start(), SojournError))  # a failure shows at its next use
+        measuring = spawn(self._measure(resources, memory_bytes))
+        starting = spawn(best_effort(self._helper.start(), SojournError))  # A failure shows at the helper's next use.
         try:
             refusals = await self._offer(offer)
         finally:
             await starting
             await asyncio.wait([measuring])
-        obstacles = [*refusals, *found.obstacles]
+        obstacles = [*refusals, *resources.obstacles]
         if not refusals or (offer.check_only and not any(reason.code in ACCESS_CODES for reason in refusals)):
-            obstacles += await self._while_alive(self._files.compare(found, frozen=False))
+            obstacles += await self._while_active(self._files.compare(resources, frozen=False))
         if obstacles:
             raise Refusal(obstacles)
-        self.notes = tuple(found.notes)
+        self.notes = tuple(resources.notes)
         await self._predict(measuring.result())
         self.mark("check")
 
     async def precopy(self) -> None:
-        pod = self._task.handle
-        await pod.ensure_keeper(self._task.spec)
+        await self._task.handle.ensure_keeper(self._task.spec)
         await self._dumper.prepare()
         await self._connect()
-        self._packer = Packer(pod.inside, self._environment.criu)
+        self._packer = Packer(self._task.handle.inside, self._environment.criu)
         self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
-        carried = self._copier.pack(self._files.to_copy)
-        await self._send_more(chain(self._packer.before_freeze(), carried))
+        await self._send_more(chain(self._packer.before_freeze(), self._copier.pack(self._files.to_copy)))
         self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
-        if not (ahead := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
+        if not (in_rounds := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
             await precopy.reserve(self.bytes_expected)
         self.mark("prepare")
         await failpoints.reach("prepared")
-        if ahead:
-            await precopy.rounds(self._terms, self.mark)
-            self._expected_seconds = precopy.freeze_seconds + self._late_bytes / precopy.terms.bytes_per_second
-            self._keep_budget(self._expected_seconds, "Even after copying ahead, its")
+        if in_rounds:
+            await precopy.rounds(self._parameters, self.mark)
+            freeze_only_seconds = self._freeze_only_bytes / precopy.terms.bytes_per_second
+            self._expected_seconds = precopy.freeze_seconds + freeze_only_seconds
+            self._check_budget("Even after copying ahead, its")
 
     async def freeze(self) -> None:
         assert self._precopy is not None
-        found, self._runtime = await self._precopy.dump()
+        resources, self._runtime = await self._precopy.dump()
         self.mark("stop", self.frozen_at)
         self.mark("dump")
-        if unmet := self._unmet(features.of_images(self._runtime.supplements)):  # it may be new since the check
-            raise Refusal(unmet)
+        # The task may have gained state since the check.
+        if missing := self._missing_features(features.of_images(self._runtime.supplements)):
+            raise Refusal(missing)
         await failpoints.reach("dumped")
-        self._outline, images = (
-            found.expected_state(),
-            patch_file_images.read(self._task.handle.inside / keeper.IMAGES),
-        )
-        sending = asyncio.ensure_future(self._send(self._precopy.rest(found, audit=self._options.audit), last=False))
+        self._expected_state = resources.expected_state()
+        images = patch_file_images.read(self._task.handle.inside / keeper.IMAGES)
+        chunks = self._precopy.rest(resources, audit=self._options.audit)
+        sending = asyncio.ensure_future(self._send(chunks, last=False))
         try:
-            if obstacles := await self._while_alive(self._files.compare(found, frozen=True)):
+            if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
                 raise Refusal(obstacles)
-            await self._while_alive(sending)
+            await self._while_active(sending)
         finally:
             sending.cancel()
             await asyncio.gather(sending, return_exceptions=True)
-        await self._while_alive(self._send(self._last_chunks(found, images), last=True))
+        await self._while_active(self._send(self._last_chunks(resources, images), last=True))
         self.mark("send the rest")
 
     async def commit(self) -> None:
         await self._task.handle.call(keeper.Commit())
 
-    async def _measure(self, found: OpenResources, memory_bytes: int) -> measure.Measures:
-        task = self._task
-        inside, watched = task.handle.own_folders(), watches(task, self._settings)
-        pids = list(found.host_pids.values())
-        return await asyncio.to_thread(
-            measure.measure, pids, inside, memory_bytes, hides=self._dumper.lazy_pages, watches=watched
-        )
+    async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measures:
+        pids, folders = list(resources.host_pids.values()), self._task.handle.own_folders()
+        lazy, protect = self._dumper.lazy_pages, watches(self._task, self._settings)
+        return await asyncio.to_thread(measure.measure, pids, folders, memory_bytes, lazy, protect)
 
-    async def _predict(self, measures: measure.Measures) -> None:
-        destination, traits = self._info.destination, measures.traits
-        if traits.precopy_bytes + traits.freeze_only_bytes > measure.SMALL_BYTES:
+    async def _predict(self, measured: measure.Measures) -> None:
+        """Estimate the move and choose its mode. Refuse it if the freeze would exceed the budget."""
+        destination, profile = self._info.destination, measured.traits
+        if profile.precopy_bytes + profile.freeze_only_bytes > measure.SMALL_BYTES:
             await self._connect()
             assert self._sender is not None
-            self._stats.timed(destination, await self._while_alive(asyncio.to_thread(self._sender.measure_link)))
+            link_rate = await self._while_active(asyncio.to_thread(self._sender.measure_link))
+            self._stats.timed(destination, link_rate)
         rate = self._stats.bytes_per_second(destination)
-        self._terms = move_estimate.MoveParameters(
-            max(rate, min(rate / measures.packed, COMPRESSED_BYTES_PER_SECOND)),
-            measures.freeze_seconds * self._stats.slowness,
+        self._parameters = move_estimate.MoveParameters(
+            max(rate, min(rate / measured.packed, COMPRESSED_BYTES_PER_SECOND)),
+            measured.freeze_seconds * self._stats.slowness,
             least_speed=self._settings.least_speed if self._task.handle.may_be_paced else 1.0,
             budget_seconds=self._budget_seconds,
         )
-        self.estimate = move_estimate.predict(traits, self._terms, self._options.mode or self._settings.mode)
-        self._expected_seconds, self._late_bytes = self.estimate.freeze_seconds, traits.freeze_only_bytes
-        self._keep_budget(self._expected_seconds, "Its")
+        self.estimate = move_estimate.predict(profile, self._parameters, self._options.mode or self._settings.mode)
+        self._expected_seconds, self._freeze_only_bytes = self.estimate.freeze_seconds, profile.freeze_only_bytes
+        self._check_budget("Its")
 
-    def _keep_budget(self, seconds: float, subject: str) -> None:
-        if seconds > self._budget_seconds:
-            figures = f"about {format_duration(seconds)}, and the budget is {format_duration(self._budget_seconds)}"
-            raise Refusal(
-                [Reason(ReasonCode.MAX_FREEZE, f"{subject} freeze would take {figures}. Allow more with --max-freeze.")]
-            )
+    def _check_budget(self, subject: str) -> None:
+        if self._expected_seconds > self._budget_seconds:
+            expected, budget = format_duration(self._expected_seconds), format_duration(self._budget_seconds)
+            problem = f"{subject} freeze would take about {expected}, and the budget is {budget}."
+            raise Refusal([Reason(ReasonCode.MAX_FREEZE, f"{problem} Allow more with --max-freeze.")])
 
     async def _send_more(self, chunks: Chunks) -> None:
-        await self._while_alive(self._send(chunks, last=False))
+        await self._while_active(self._send(chunks, last=False))
 
-    def _last_chunks(self, found: OpenResources, images: patch_file_images.Images) -> Chunks:
-        """What the comparison of the frozen task's files has shown to be needed."""
+    def _last_chunks(self, resources: OpenResources, images: patch_file_images.Images) -> Chunks:
+        """Yield the files that the comparison in the freeze has asked for, and then the patched images."""
         wanted = self._files.to_copy
         yield from self._copier.pack(wanted)
         copies = self._copier.copies(wanted)
         if changed := wanted.keys() - copies.keys():
             raise SojournError(f"{display_path(min(changed))} changed while it was being sent. Try again.")
-        copies |= yield from self._copier.pack_name_caches(found.name_caches)
+        copies |= yield from self._copier.pack_name_caches(resources.name_caches)
         replacements = {path: (copy.path, copy.mode) for path, copy in copies.items()}
         yield from patched_images(patch_file_images.patch(images, self._environment.criu, replacements, self._runtime))
 
-    async def _seek(self, signs: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
-        return await self._ask(migration.FindProbes(self._info.move, signs), HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)
+    async def _find_probes(self, probes: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
+        return await self._call(migration.FindProbes(self._info.move, probes), HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)

@@ -5,14 +5,17 @@ from collections import defaultdict
 from sojourn.model import move_estimate
 from sojourn.text import GIB
 
-_WEIGHT, _LEAP = 0.3, 3.0
-_STORED_BYTES_PER_SECOND = 0.7 * GIB  # about the most that is read and stored, which timing a link leaves out
+_WEIGHT, _MAX_RATIO = 0.3, 3.0  # These limit how much one freeze changes `freeze_factor`.
+# Pages cannot be read and stored much faster than this. A measurement of the link alone does not show that limit.
+_STORED_BYTES_PER_SECOND = 0.7 * GIB
 
 
 class MoveStats:
+    """Link speeds, freeze times and shared file systems seen in earlier moves. They are kept only in memory."""
+
     def __init__(self) -> None:
-        self.shared_devices: dict[str, set[int]] = defaultdict(set)  # by destination
-        self.slowness = 1.0  # of the part of a freeze that sends nothing, beside a usual host's
+        self.shared_devices: dict[str, set[int]] = defaultdict(set)  # The shared file systems, by destination.
+        self.slowness = 1.0  # The fixed part of a freeze takes this many times as long as on a typical host.
         self._links: dict[str, float] = {}
 
     def bytes_per_second(self, destination: str) -> float:
@@ -22,4 +25,4 @@ class MoveStats:
         self._links[destination] = min(bytes_per_second, _STORED_BYTES_PER_SECOND)
 
     def froze(self, expected_seconds: float, seconds: float) -> None:
-        self.slowness *= min(max(seconds / expected_seconds, 1 / _LEAP), _LEAP) ** _WEIGHT
+        self.slowness *= min(max(seconds / expected_seconds, 1 / _MAX_RATIO), _MAX_RATIO) ** _WEIGHT

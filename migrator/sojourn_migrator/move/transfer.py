@@ -1,4 +1,4 @@
-"""Steps 1 to 4 of a move, whether its source is a live task or a checkpoint. Any of them may simply fail."""
+"""Steps 1 to 4 of a move on its source, from a live task or a checkpoint. A failure in them only causes a rollback."""
 
 import asyncio
 import secrets
@@ -26,13 +26,15 @@ from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 R = TypeVar("R")
 ANSWER_SECONDS = 5.0
-_PULSE_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 class Transfer(ABC):
+    """Gets a copy of a task ready on the destination. `OutgoingMove` calls one method for each of its instructions."""
+
     _runtime: keeper.RuntimeState
-    _outline: migration.ExpectedProcessState
-    _abilities: migration.Capabilities  # of the destination
+    _expected_state: migration.ExpectedProcessState
+    _capabilities: migration.Capabilities  # These are the destination's.
 
     def __init__(self, info: MoveInfo, transport: Transport, deadline: VacateDeadline) -> None:
         self._info, self._transport = info, transport
@@ -40,10 +42,10 @@ class Transfer(ABC):
         self._sender: tcp_connection.StreamSender | None = None
         self.offered, self.bytes_expected = False, 0
         self._deadline, self._began_at = deadline, time.monotonic()
-        self.notes: tuple[Reason, ...] = ()  # for the user, if the move is made
+        self.notes: tuple[Reason, ...] = ()  # Remarks for the user, which are shown if the move succeeds.
         self.estimate: move_estimate.MoveEstimate | None = None
         self.phases: list[MovePhase] = []
-        self._marked_at, self._marked_bytes = time.monotonic(), 0
+        self._phase_began_at, self._counted_bytes = time.monotonic(), 0
 
     @abstractmethod
     async def check(self, check_only: bool) -> None: ...
@@ -56,7 +58,7 @@ class Transfer(ABC):
 
     @abstractmethod
     async def commit(self) -> None:
-        """Makes sure that no other copy can run by itself."""
+        """Make sure that no copy other than the destination's can resume by itself."""
 
     @property
     def frozen_at(self) -> float | None:
@@ -67,13 +69,14 @@ class Transfer(ABC):
         return self._sender.bytes_sent if self._sender else 0
 
     def mark(self, phase: str, at: float | None = None) -> None:
-        """It has ended."""
-        now, frozen = at or time.monotonic(), self.frozen_at is not None and self.frozen_at <= self._marked_at
-        sent = 0 if at else self.bytes_sent - self._marked_bytes
-        self.phases.append(MovePhase(phase, round(max(0.0, now - self._marked_at), 4), sent, frozen))
-        self._marked_at, self._marked_bytes = now, self._marked_bytes + sent
+        """Record the duration and bytes of the phase that just finished, or that finished at the time `at`."""
+        now, frozen = at or time.monotonic(), self.frozen_at is not None and self.frozen_at <= self._phase_began_at
+        sent = 0 if at else self.bytes_sent - self._counted_bytes
+        self.phases.append(MovePhase(phase, round(max(0.0, now - self._phase_began_at), 4), sent, frozen))
+        self._phase_began_at, self._counted_bytes = now, self._counted_bytes + sent
 
     def resumed(self, at: float) -> None:
+        """Record that the task resumed on the destination at this time."""
         self.mark("hand over", at)
 
     def close(self) -> None:
@@ -81,43 +84,42 @@ class Transfer(ABC):
             self._sender.close()
 
     async def ask_restore(self) -> None:
-        restore = migration.RestoreCopy(self._info.move, self._runtime, self._outline)
-        if reasons := await self._while_alive(self._ask(restore, keeper.CRIU_SECONDS)):
+        restore = migration.RestoreCopy(self._info.move, self._runtime, self._expected_state)
+        if reasons := await self._while_active(self._call(restore, keeper.CRIU_SECONDS)):
             raise Refusal(reasons)
         self.mark("restore")
 
-    async def _greet(self) -> None:
-        """The first word to a peer finds out quickly whether it is there at all."""
-        self._abilities = await features.listed(self._ask(migration.GetCapabilities(), 2.0), migration.Capabilities())
+    async def _fetch_capabilities(self) -> None:
+        """Fetch the destination's capabilities. This first request also shows quickly whether that host is up."""
+        reply = self._call(migration.GetCapabilities(), 2.0)
+        self._capabilities = await features.listed(reply, migration.Capabilities())
 
-    def _unmet(self, needs: features.Needs) -> list[Reason]:
-        return features.against_host(needs, self._abilities.features, self._info.destination)
+    def _missing_features(self, needs: features.Needs) -> list[Reason]:
+        return features.against_host(needs, self._capabilities.features, self._info.destination)
 
     async def _offer(self, offer: migration.Offer) -> migration.Reasons:
         self.offered, self.bytes_expected = True, offer.memory_bytes + offer.disk_bytes
-        offer = replace(offer, stream_version=PAGE_STREAM.common(self._abilities.stream_version))
-        return await self._while_alive(self._ask(offer, keeper.CRIU_SECONDS))
+        offer = replace(offer, stream_version=PAGE_STREAM.common(self._capabilities.stream_version))
+        return await self._while_active(self._call(offer, keeper.CRIU_SECONDS))
 
     async def _connect(self) -> None:
-        self._sender = self._sender or await tcp_connection.connect(
-            self._transport, self._info.destination, self._info.move, self._stream_key
-        )
+        host, move = self._info.destination, self._info.move
+        self._sender = self._sender or await tcp_connection.connect(self._transport, host, move, self._stream_key)
 
-    async def _compare(self, request: migration.CompareFiles) -> migration.FileComparison:
-        return await self._ask(request, 3 * HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)
+    async def _compare_files(self, request: migration.CompareFiles) -> migration.FileComparison:
+        return await self._call(request, 3 * HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)
 
-    async def _while_alive(self, work: Awaitable[R]) -> R:
-        """A step may take long, but the task is not kept waiting for a destination that has died in it."""
+    async def _while_active(self, work: Awaitable[R]) -> R:
+        """Await work that may take long, but fail as soon as the destination dies or gives the move up."""
         working = asyncio.ensure_future(work)
         try:
-            while not (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
+            while not (await asyncio.wait([working], timeout=_POLL_SECONDS))[0]:
                 self._deadline.check(self._began_at)
-                if not await self._ask(migration.IsMoveActive(self._info.move), ANSWER_SECONDS):
-                    if (await asyncio.wait([working], timeout=_PULSE_SECONDS))[0]:
-                        break  # its reasons were already on their way
-                    raise SojournError(
-                        f"The migrator on {self._info.destination} gave the move up.", ErrorKind.UNANSWERED
-                    )
+                if not await self._call(migration.IsMoveActive(self._info.move), ANSWER_SECONDS):
+                    if (await asyncio.wait([working], timeout=_POLL_SECONDS))[0]:
+                        break  # The destination's reasons were already on their way.
+                    problem = f"The migrator on {self._info.destination} gave the move up."
+                    raise SojournError(problem, ErrorKind.UNANSWERED)
             self._deadline.check(self._began_at)
             return working.result()
         finally:
@@ -127,5 +129,5 @@ class Transfer(ABC):
         assert self._sender is not None
         await asyncio.to_thread(self._sender.send, chunks, last=last)
 
-    async def _ask(self, request: envelope.Call[R], timeout_seconds: float) -> R:
+    async def _call(self, request: envelope.Call[R], timeout_seconds: float) -> R:
         return await self._transport.ask_migrator(self._info.destination, request, timeout_seconds)

@@ -106,7 +106,7 @@ def _listen(port: int) -> socket.socket:
 def main() -> None:
     """Listen on the host, enter the forwarder's network namespace, and go on in the background as the user.
 
-    Standard output tells the migrator either the port and the PID, or why the forwarder could not start.
+    With exit status 0, standard output has the port and the PID. Otherwise it says why the forwarder could not start.
     """
     config = envelope.decode(sys.stdin.buffer.read(), ForwarderConfig)
     Cgroup(config.cgroup).enter()
@@ -116,9 +116,9 @@ def main() -> None:
     syscalls.setns(config.network_fd, syscalls.CLONE_NEWNET)
     os.close(config.network_fd)
     syscalls.become_user(config.user)
-    if os.fork():
+    if pid := os.fork():
+        os.write(1, f"{listener.getsockname()[1]} {pid}".encode())
         os._exit(0)
-    os.write(1, f"{listener.getsockname()[1]} {os.getpid()}".encode())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     asyncio.run(_serve(config, listener, table))
     os._exit(0)
@@ -131,3 +131,4 @@ if __name__ == "__main__":
         os.write(1, str(error).encode())
     except OSError as error:
         os.write(1, f"The forwarder could not be started: {explain(error)}.".encode())
+    sys.exit(1)  # `main` never returns.

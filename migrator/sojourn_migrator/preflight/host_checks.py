@@ -1,4 +1,4 @@
-"""Decides whether a destination can take a task: its processor, its set-up and its room."""
+"""Decides whether a destination can take a task, by its processor, CRIU, network, free memory and free disk space."""
 
 import asyncio
 import platform
@@ -21,8 +21,9 @@ from sojourn_migrator.tasks.environment import PodEnvironment
 
 ABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
-_RESTORE_OVERHEAD_BYTES = 256 * MIB  # image and memory overlap by at most this, as the image is freed in steps
-# Instruction sets, which a running program has already chosen its code by. Other flags concern the kernel alone.
+# CRIU frees its image in steps while it restores, so at most this much is in both the image and the task's memory.
+_RESTORE_OVERHEAD_BYTES = 256 * MIB
+# The flags of instruction sets, by which a running program has already chosen its code. Other flags concern the kernel.
 _INSTRUCTIONS = re.compile(r"s?sse.*|pni|avx.*|amx.*|bmi.|fma.?|f16c|v?aes|v?pclmulqdq|sha.*|adx|abm|popcnt|movbe|gfni|"
                            r"rdrand|rdseed|rdtscp|cx16|xsave.*|sve.*|asimd.*|atomics|crc32|pmull")  # fmt: skip
 
@@ -34,14 +35,12 @@ def instructions() -> frozenset[str]:
 
 
 class HostChecks:
-    """Compares this host with what a task needs. `processor` is CRIU's description of this host's."""
+    """Compares this host with what a task needs. `processor` is CRIU's description of this host's processor."""
 
     def __init__(self, environment: PodEnvironment, processor: bytes, claimed_bytes: Callable[[], int]) -> None:
         self._environment, self._claimed_bytes, self._host = environment, claimed_bytes, environment.config.local.name
-        network = environment.config.network.summary
-        self.properties = HostProperties(
-            platform.machine(), instructions(), environment.criu.version, network, processor
-        )
+        criu, network = environment.criu, environment.config.network.summary
+        self.properties = HostProperties(platform.machine(), instructions(), criu.version, network, processor)
 
     def spare_memory_bytes(self) -> float:
         config = self._environment.config
@@ -49,39 +48,35 @@ class HostChecks:
         return free - self._claimed_bytes() - config.memory_reserve_bytes(self._host)
 
     async def criu_objection(self, offer: Offer) -> str | None:
-        """Ask CRIU whether it would restore on this processor. Between like hosts that takes no time."""
+        """Return why CRIU would not restore on this processor, if so. With identical processors, CRIU is not run."""
         if offer.source_host.criu_cpuinfo == self.properties.criu_cpuinfo:
             return None
         return await asyncio.to_thread(cpuinfo.incompatibility, self._environment.criu, offer.source_host.criu_cpuinfo)
 
     def refusals(
-        self, offer: Offer, reserved_memory_bytes: int, reserved_disk_bytes: int, objection: str | None
+        self, offer: Offer, reserved_memory_bytes: int, reserved_disk_bytes: int, cpu_problem: str | None
     ) -> Iterator[Reason]:
+        """Yield the reasons against the offer. The reserved bytes are those of the other incoming moves."""
         host, here, there = self._host, self.properties, offer.source_host
+        problem = cpu_problem and f"is too unlike the task's for CRIU ({cpu_problem})"
         if here.machine != there.machine:
-            problem = f"{host}'s processor is {here.machine}, and the task runs on {there.machine}."
-            yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
+            problem = f"is {here.machine}, and the task runs on {there.machine}"
         elif missing := there.cpu_features - here.cpu_features:
-            yield Reason(
-                ReasonCode.CPU,
-                f"{host}'s processor lacks {', '.join(sorted(missing))}. Choose a host of the same kind.",
-            )
-        elif objection:
-            problem = f"{host}'s processor is too unlike the task's for CRIU ({objection})."
-            yield Reason(ReasonCode.CPU, f"{problem} Choose a host of the same kind.")
+            problem = f"lacks {', '.join(sorted(missing))}"
+        if problem:
+            yield Reason(ReasonCode.CPU, f"{host}'s processor {problem}. Choose a host of the same kind.")
         if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
             versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
             yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
-        if unspoken := PAGE_STREAM.rejection(offer.stream_version):
-            yield Reason(ReasonCode.STREAM_VERSION, unspoken)
+        if rejection := PAGE_STREAM.rejection(offer.stream_version):
+            yield Reason(ReasonCode.STREAM_VERSION, rejection)
         if here.network != there.network:
             networks = f"The pods' network is {here.network} on {host}, and {there.network} on the source."
             yield Reason(ReasonCode.NETWORK_RANGE, f"{networks} Give both the same [network] in sojourn.toml.")
 
         room = max(0, self.spare_memory_bytes() - reserved_memory_bytes)
-        needed = max(
-            offer.memory_bytes + min(offer.memory_bytes, _RESTORE_OVERHEAD_BYTES), offer.spec.memory_limit_bytes or 0
-        )
+        overhead = min(offer.memory_bytes, _RESTORE_OVERHEAD_BYTES)
+        needed = max(offer.memory_bytes + overhead, offer.spec.memory_limit_bytes or 0)
         if needed >= room:
             sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
             yield Reason(ReasonCode.NO_MEMORY, f"{sizes} Free some, or choose another host.")

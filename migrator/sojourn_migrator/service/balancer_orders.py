@@ -1,4 +1,4 @@
-"""Carries out the balancer's orders, once it is known that they come from the balancer that leads."""
+"""Carries out the balancer's orders, after checking that they come from the leading balancer."""
 
 import asyncio
 import math
@@ -38,6 +38,7 @@ class BalancerOrders:
         fencing: Fencing,
     ) -> None:
         self._outgoing, self._context, self._requests = outgoing, outgoing.context, requests
+        self._tasks = outgoing.context.tasks
         self._handlers: dict[type, Callable[[Origin, Any], Awaitable[object]]] = {
             orders.StartTask: starter.start,
             orders.ReleaseStaged: starter.release,
@@ -59,31 +60,33 @@ class BalancerOrders:
         return await self._handlers[type(order)](origin, order)
 
     async def _deliver(self, _: Origin, order: task_requests.DeliverSignals) -> bool:
-        taken = await self._requests.deliver(BALANCER, order)  # The balancer has checked who sent the signals.
+        delivered = await self._requests.deliver(BALANCER, order)  # The balancer has checked who sent the signals.
         await self._context.heartbeat.flush()
-        return taken
+        return delivered
 
     async def _update_names(self, _: Origin, order: orders.UpdateNames) -> None:
-        self._context.tasks.environment.hosts_files.update(order.names)
+        self._tasks.environment.hosts_files.update(order.names)
 
     async def _follow_leader(self, origin: Origin, _: orders.AnnounceLeader) -> None:
         self._context.transport.leader = origin.member.host
-        self._context.tasks.changed.set()
+        self._tasks.changed.set()
 
     async def _move(self, _: Origin, order: orders.MoveTask) -> MoveInfo:
         if (task := self._task_of(order)).spec.pinned:
             raise SojournError(f"{task.id} is pinned.", ErrorKind.REFUSED)
         options = MoveOptions(max_freeze_seconds=math.inf if order.must_leave else None)
-        return self._outgoing.begin(task, order.destination, order.why, options=options)
+        destination, why = order.destination, order.why
+        return self._outgoing.begin(task, destination, why, check_only=False, move_locks=False, options=options)
 
     def _task_of(self, order: orders.MoveTask | orders.Preempt) -> Task:
-        task, host = self._context.tasks.held.get(order.task), self._context.tasks.host
+        """Return the task that an order names, unless the task has changed since the balancer's plan."""
+        task, host = self._tasks.held.get(order.task), self._tasks.host
         if task is None or task.state.epoch != order.epoch or task.state.command_pending or not task.idle.is_set():
-            raise SojournError(f"{host} does not have {order.task} as the order knew it.", ErrorKind.ELSEWHERE)
+            raise SojournError(f"{host} no longer has {order.task} in the expected state.", ErrorKind.ELSEWHERE)
         return task
 
     async def _remove_probe(self, _: Origin, order: orders.RemoveProbe) -> None:
-        """As the user, and in a process of its own, since the share may hang."""
+        """Remove a probe file as its user, and in a separate process, because the shared file system may hang."""
         if not re.fullmatch(re.escape(workdir.PROBE_PREFIX) + rb"[0-9a-f]+", order.probe):
             raise SojournError("That is not a probe's name.", ErrorKind.REFUSED)
         user, path = order.user, os.path.join(b"/", order.folder, order.probe)

@@ -1,4 +1,4 @@
-"""Writes what `run --copy-in` sends into a pod whose command has not begun, so that nothing can race with it."""
+"""Writes the files of `run --copy-in` into a pod. Its command has not begun, so nothing can race with the writes."""
 
 import os
 import stat
@@ -17,34 +17,27 @@ from sojourn_migrator.tasks.task import Task
 
 
 class CopyInWriter:
-    """Blocks, so it is driven from a thread."""
+    """Writes the copied files of one staged task. Its methods block, so call them from a thread."""
 
     def __init__(self, task: Task, environment: PodEnvironment) -> None:
         self._user, self._unpacker = task.spec.user, Unpacker(task.handle.inside, environment.criu)
         self._files = self._bytes = 0
 
     def take(self, request: task_requests.CopyIn) -> None:
-        area = next(
-            (area for area, at in AREAS.items() if area != "own" and within(request.path, (at.encode(),))), None
-        )
-        kind = stat.S_IFMT(request.mode)
+        areas = (area for area, path in AREAS.items() if area != "own" and within(request.path, (path.encode(),)))
+        area, kind = next(areas, None), stat.S_IFMT(request.mode)
         if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-            raise SojournError(
-                f"{display_path(request.path)} is not a file, folder or link in the task's own folders.",
-                ErrorKind.USAGE,
-            )
+            problem = f"{display_path(request.path)} is not a file, folder or link in the task's own folders."
+            raise SojournError(problem, ErrorKind.USAGE)
         self._files, self._bytes = self._files + (request.offset == 0), self._bytes + len(request.data)
         if self._files > MAX_COPIED_FILES or self._bytes > MAX_COPIED_BYTES:
-            limits = f"{MAX_COPIED_FILES} files and {format_size(MAX_COPIED_BYTES)}"
-            raise SojournError(
-                f"At most {limits} can be copied in. Put the rest in a shared folder.", ErrorKind.REFUSED
-            )
+            limit = f"At most {MAX_COPIED_FILES} files and {format_size(MAX_COPIED_BYTES)} can be copied in."
+            raise SojournError(f"{limit} Put the rest in a shared folder.", ErrorKind.REFUSED)
         place = tuple(request.path.removeprefix(os.fsencode(AREAS[area]) + b"/").split(b"/"))
         target, data = (b"", request.data) if kind == stat.S_IFREG else (request.data, b"")
         times, owner = (request.modified_ns, request.modified_ns), (self._user.uid, self._user.gid)
-        node = Node(
-            area, place, kind | request.mode & 0o777, *owner, times, request.size, target, keep=request.offset > 0
-        )
+        mode = kind | request.mode & 0o777
+        node = Node(area, place, mode, *owner, times, request.size, target, keep=request.offset > 0)
         try:
             self._unpacker.take((node, *([Data(request.offset, len(data))] if data else [])), memoryview(data))
             self._unpacker.finish_file()

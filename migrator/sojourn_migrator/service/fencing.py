@@ -30,7 +30,7 @@ def _copy_of(task: Task) -> fencing.TaskCopy:
 
 
 class Fencing:
-    """Sees to it that a copy runs on this host only while the balancer counts on it."""
+    """Makes sure that a copy runs on this host only while the balancer counts on that copy."""
 
     def __init__(self, outgoing: OutgoingMoves, incoming: IncomingMoves, checkpointer: JobCheckpointer) -> None:
         self._outgoing, self._incoming, self._checkpointer = outgoing, incoming, checkpointer
@@ -42,14 +42,15 @@ class Fencing:
         self._asleep = False
 
     def wanted_leases(self) -> tuple[tuple[str, int], ...]:
-        """A copy in doubt asks for no lease, so that the doubt ends when its destination's lease does."""
+        """Return the leases to renew. A copy in doubt asks for none, so the doubt ends with its destination's lease."""
         return tuple((task.id, task.state.epoch) for task in self._leased() if task.shown_as is not TaskState.UNKNOWN)
 
-    def learn(self, reply: reports.HeartbeatReply, asked_at: float) -> None:
+    def learn(self, reply: reports.HeartbeatReply, requested_at: float) -> None:
+        """Act on the leases and the fenced copies in the reply to a heartbeat that was sent at `requested_at`."""
         granted, void, stale = set(reply.leases), dict(reply.void), dict(reply.stale)
         for task in self._leased() if granted and not self._asleep else ():
             if (task.id, task.state.epoch) in granted:
-                self._extend_lease(task, fencing.lease_end(task.state, asked_at))
+                self._extend_lease(task, fencing.lease_end(task.state, requested_at))
         for task in self._tasks.active() if void or stale else ():
             if epoch := void.get(task.id):
                 self._feed(task, fencing.Voided(_copy_of(task), epoch))
@@ -64,6 +65,7 @@ class Fencing:
             await best_effort(task.handle.call(keeper.SetLease(0.0), 1.0), SojournError)
 
     async def end_all_pods(self, _: object, order: orders.EndAllPods) -> bool:
+        """Handle the order to a forgotten host, and return whether all its pods have ended."""
         self._members.learn_roster(Roster({}, order.revoked, self._members.roster().blocked))
         if self._ending_all is None or self._ending_all.done():
             if not (self._tasks.active() or self._outgoing.under_way or self._incoming.under_way):
@@ -79,9 +81,9 @@ class Fencing:
                 state = move.task.state if move.task and not move.task.over.is_set() else None
                 forgotten = self._members.is_forgotten(move.destination)
                 move.overrule(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
-            for arrival in self._incoming.under_way.values():
-                if self._members.is_forgotten(arrival.source):
-                    spawn(arrival.feed(destination.SourceFinished()))
+            for incoming in self._incoming.under_way.values():
+                if self._members.is_forgotten(incoming.source):
+                    spawn(incoming.feed(destination.SourceFinished()))
             for task in self._tasks.active():
                 self._feed(task, fencing.Polled(_copy_of(task)))
             for task in set(self._leased()) - self._refreshing:  # A keeper places the hold without telling anybody.
@@ -141,12 +143,12 @@ class Fencing:
         self._leases[task] = until
 
     async def _end_all(self) -> None:
-        """The tasks' output stays. `run` ends a move that was handed over once its copy is gone, and cannot wake."""
+        """End all pods, but keep their output. `run` ends a handed-over move once its copy is gone and cannot wake."""
         for move in self._outgoing.under_way.values():
             if not (move.task and move.task.handed_over_at):
                 move.overrule(fencing.answer_when_forgotten(self._tasks.host))
-        endings = (self._feed(task, fencing.HostForgotten(_copy_of(task))) for task in self._tasks.active())
-        await asyncio.gather(*filter(None, endings))
-        for arrival in list(self._incoming.under_way.values()):
-            await arrival.feed(destination.Restarted())
-            await arrival.feed(destination.SourceFinished())
+        ending = (self._feed(task, fencing.HostForgotten(_copy_of(task))) for task in self._tasks.active())
+        await asyncio.gather(*filter(None, ending))
+        for incoming in list(self._incoming.under_way.values()):
+            await incoming.feed(destination.Restarted())
+            await incoming.feed(destination.SourceFinished())

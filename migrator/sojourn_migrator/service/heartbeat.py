@@ -1,4 +1,4 @@
-"""Tells the balancer what this host holds, every second and at each change. It doubles as the heartbeat."""
+"""The heartbeat: tells the balancer what this host has, every second and after each change."""
 
 import asyncio
 import logging
@@ -22,11 +22,11 @@ from sojourn_migrator.service.fencing import Fencing
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
 REPORT_SECONDS = 2.0
-_BATCH, _WAITS = 200, 10
+_MAX_ENDED, _MAX_WAITS = 200, 10
 
 
 def check_term(members: Members, term: int) -> None:
-    """Refuse a balancer whose successor has been heard of."""
+    """Record a balancer's leadership term, and refuse the balancer if this host has heard of a later term."""
     if term < members.term:
         raise SojournError(f"That balancer's term is {term}, and {members.term} has begun.", ErrorKind.REFUSED)
     members.learn_term(term)
@@ -38,88 +38,77 @@ class HeartbeatSender:
     def __init__(
         self, outgoing: OutgoingMoves, availability: Availability, owner_policy: OwnerPolicy, fencing: Fencing
     ) -> None:
-        self._outgoing, self._availability, self._owner_policy, self._fencing = (
-            outgoing,
-            availability,
-            owner_policy,
-            fencing,
-        )
-        self._tasks, self._transport, self._queue = (
-            (context := outgoing.context).tasks,
-            context.transport,
-            context.heartbeat,
-        )
-        self._ends_reported: set[str] = set()
+        self._outgoing, self._availability, self._owner_policy = outgoing, availability, owner_policy
+        self._fencing, context = fencing, outgoing.context
+        self._tasks, self._transport, self._queue = context.tasks, context.transport, context.heartbeat
+        self._ends_reported: set[str] = set()  # The pods of the ended tasks that the balancer has acknowledged.
         self._term = self._roster_version = 0  # These come from the last reply.
 
     async def run(self) -> None:
-        complaint = ""
+        last_error = ""
         while True:
             self._tasks.changed.clear()
-            this_report, self._queue.next_sent = self._queue.next_sent, asyncio.Event()
+            sent, self._queue.next_sent = self._queue.next_sent, asyncio.Event()
             try:
                 await self._report()
-                self._queue.balancer_silent, complaint = False, ""
+                self._queue.balancer_silent, last_error = False, ""
             except (SojournError, OSError) as error:
                 self._queue.balancer_silent = isinstance(error, SojournError) and error.is_unanswered
                 for task in self._tasks.held.values():
-                    if task.state.command_pending:  # only the balancer can let it begin
+                    if task.state.command_pending:  # Only the balancer can let it begin, so it must not expire now.
                         task.attended_at = time.monotonic()
-                if explain(error) != complaint:
-                    complaint = explain(error)
-                    log.warning("A report was not delivered. %s.", complaint)
-            this_report.set()
-            await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if complaint else INTERVAL_SECONDS)
+                if explain(error) != last_error:
+                    last_error = explain(error)
+                    log.warning("A heartbeat was not delivered. %s.", last_error)
+            sent.set()
+            await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if last_error else INTERVAL_SECONDS)
 
     async def _report(self) -> None:
-        held, directory = self._tasks.held, self._tasks.environment.hosts_files
-        self._ends_reported &= {task.handle.name for task in held.values()}
-        live = [task for task in held.values() if task.state.ended_at is None]
-        # What has become of one whose keeper has gone is known in a moment. It is not running, nor missing.
-        ending = {task for task in live if not (task.handle.alive or task.state.is_inactive) and task.idle.is_set()}
+        admitted, hosts_files = self._tasks.held, self._tasks.environment.hosts_files
+        self._ends_reported &= {task.handle.name for task in admitted.values()}
+        live = [task for task in admitted.values() if task.state.ended_at is None]
+        # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
+        ending = {one for one in live if not (one.handle.alive or one.state.is_inactive) and one.idle.is_set()}
         live = [task for task in live if task not in ending]
-        # An adoption in doubt is not held here, and must be listed all the same.
+        # A plain process in doubt is only reserved here, but must be listed all the same.
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
-        ended = [
-            task
-            for task in held.values()
-            if task.state.ended_at is not None and task.handle.name not in self._ends_reported
-        ]
-        moves = list(islice(self._queue.unreported.values(), _BATCH))
-        report = reports.Heartbeat(
-            tasks=tuple(self._tasks.info(task) for task in live + ended[:_BATCH]),
+        ended = [task for task in admitted.values() if task.state.ended_at is not None]
+        ended = [task for task in ended if task.handle.name not in self._ends_reported]
+        moves = list(islice(self._queue.unreported.values(), _MAX_ENDED))
+        heartbeat = reports.Heartbeat(
+            tasks=tuple(self._tasks.info(task) for task in live + ended[:_MAX_ENDED]),
             moves=tuple(sorted((move for _, move in moves), key=lambda move: move.started_at)),
-            complete=len(ended) <= _BATCH and len(self._queue.unreported) <= _BATCH,
+            complete=len(ended) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
-            names={segment: directory.version(segment) for segment in self._tasks.segments()},
+            names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
             forwarders=overlay.forwarder_addresses(),
             availability=self._owner_policy.standing(),
             term=self._transport.members.term,
             roster_version=self._roster_version,
             leases=self._fencing.wanted_leases(),
-            waits=pending_calls.current(f"the migrator on {self._tasks.host}")[:_WAITS],
+            waits=pending_calls.current(f"the migrator on {self._tasks.host}")[:_MAX_WAITS],
         )
-        asked_at = now()
-        receipt = await self._transport.ask_balancer(report, REPORT_SECONDS)
-        check_term(self._transport.members, receipt.term)
-        if receipt.roster:
-            self._transport.members.learn_roster(receipt.roster)
-        self._roster_version = receipt.roster_version
-        self._fencing.learn(receipt, asked_at)
-        with suppress(OSError):  # with a full disk they hold all the same, until a restart
-            if await self._availability.update_settings(receipt.settings):
+        requested_at = now()
+        reply = await self._transport.ask_balancer(heartbeat, REPORT_SECONDS)
+        check_term(self._transport.members, reply.term)
+        if reply.roster:
+            self._transport.members.learn_roster(reply.roster)
+        self._roster_version = reply.roster_version
+        self._fencing.learn(reply, requested_at)
+        with suppress(OSError):  # If the disk is full, the settings still apply until a restart.
+            if await self._availability.update_settings(reply.settings):
                 self._owner_policy.apply()
                 self._tasks.changed.set()
-        self._outgoing.context.vacate_deadline.learn(receipt.signal_in_seconds)
-        for names in receipt.names:
-            directory.update(names)
-        for task_id, epoch in receipt.superseded:
+        self._outgoing.context.vacate_deadline.learn(reply.signal_in_seconds)
+        for names in reply.names:
+            hosts_files.update(names)
+        for task_id, epoch in reply.superseded:
             self._tasks.supersede(task_id, epoch)
-        if receipt.term > self._term:  # a new balancer, which may have lost its store
-            self._term = receipt.term
+        if reply.term > self._term:  # This is a new balancer, which may have lost its store.
+            self._term = reply.term
             self._ends_reported.clear()
-        self._ends_reported |= {task.handle.name for task in ended[:_BATCH]}
+        self._ends_reported |= {task.handle.name for task in ended[:_MAX_ENDED]}
         for entry, move in moves:
             del self._queue.unreported[move.move]
             await entry.drop()

@@ -1,4 +1,4 @@
-"""Who is on the other end of the local socket, and what limits they have, by the kernel's word and not theirs."""
+"""Asks the kernel who is at the other end of the local socket and what their limits are, since a caller could lie."""
 
 import asyncio
 import ctypes
@@ -24,13 +24,18 @@ _MAX_GROUPS = 65536
 
 @dataclass(frozen=True)
 class Caller:
+    """The process that has connected to the local socket, and its user."""
+
     pid: int
     user: User
 
     def with_own_limits(self, launch: Launch) -> Launch:
-        """Root sets a task's limits, priority and bars on privilege, so they must be the caller's real ones."""
-        try:
-            process = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)  # pins it against reuse of the PID
+        """Return the launch with the caller's real limits, priority and privilege restrictions.
+
+        Root applies these to the task, so the values in the request cannot be trusted.
+        """
+        try:  # The descriptor guards against a reuse of the PID.
+            process = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             raise SojournError("The calling process cannot be seen by the migrator.", ErrorKind.REFUSED) from None
         try:
@@ -39,7 +44,7 @@ class Caller:
             os.close(process)
         if not stat or not re.search(rf"^Uid:\t\d+\t{self.user.uid}\t", status, re.MULTILINE):
             raise SojournError("The calling process has gone, or changed its user.", ErrorKind.REFUSED)
-        rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # in the order of the resources' numbers
+        rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # The rows are ordered by resource number.
         values = [[int(word) if word.isdigit() else resource.RLIM_INFINITY for word in row] for row in rows]
         nice = int(stat.rpartition(") ")[2].split()[16])
         fields = dict(re.findall(r"^(CapBnd|NoNewPrivs):\t(\w+)", status, re.MULTILINE))

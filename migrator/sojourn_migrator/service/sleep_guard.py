@@ -1,6 +1,6 @@
-"""Keeps a host with tasks from idle sleep, and empties it before it sleeps or shuts down. It talks to systemd-logind.
+"""Keeps a host with tasks from idle sleep, and drains it before it sleeps or shuts down, by way of systemd-logind.
 
-Only logind's word starts that, so a daemon's restart never does.
+Only logind can start that drain, so the restart of a daemon never does.
 """
 
 import asyncio
@@ -16,39 +16,41 @@ from dbus_fast.aio import MessageBus
 from sojourn.background import best_effort, spawn, wait_event
 from sojourn.errors import SojournError, explain
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
-from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.service.fencing import Fencing
-from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _SOCKET = "/run/dbus/system_bus_socket"
 _NAME, _PATH, _MANAGER = "org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"
-_LOOK_SECONDS, _CALL_SECONDS = 2.0, 5.0
-_BALANCERS_SHARE = 0.4  # of the delay; after that, what has not left is checkpointed here
-_TROUBLES = (OSError, EOFError, DBusError, TimeoutError)
+_POLL_SECONDS, _CALL_SECONDS = 2.0, 5.0
+_BALANCER_SHARE = 0.4  # The balancer gets this share of the delay to move tasks. The rest are then checkpointed.
+_BUS_ERRORS = (OSError, EOFError, DBusError, TimeoutError)
 
 
 class Logind:
+    """A D-Bus connection to systemd-logind."""
+
     def __init__(self) -> None:
         self._bus = MessageBus(f"unix:path={_SOCKET}", BusType.SYSTEM, negotiate_unix_fd=True)
         self.stirred = asyncio.Event()
 
     async def connect(self) -> None:
         await asyncio.wait_for(self._bus.connect(), _CALL_SECONDS)
-        # Anybody can send a signal, so one is only a reason to ask.
-        self._bus.add_message_handler(
-            lambda message: self.stirred.set() if message.message_type is MessageType.SIGNAL else None
-        )
+        self._bus.add_message_handler(self._on_message)
         rule = f"type='signal',sender='{_NAME}',interface='{_MANAGER}'"
         await self._call("org.freedesktop.DBus", "/org/freedesktop/DBus", "org.freedesktop.DBus", "AddMatch", rule)
+
+    def _on_message(self, message: Message) -> None:
+        if message.message_type is MessageType.SIGNAL:  # Anybody can send a signal, so it is only a reason to ask.
+            self.stirred.set()
 
     def close(self) -> None:
         self._bus.disconnect()
 
     async def inhibit(self, what: str, why: str, mode: str) -> int:
-        """Until the descriptor is closed."""
+        """Take an inhibitor lock, and return its descriptor. The lock lasts until the descriptor is closed."""
         fd: int = (await self._call(_NAME, _PATH, _MANAGER, "Inhibit", what, "Sojourn", why, mode)).unix_fds[0]
         os.set_inheritable(fd, False)
         return fd
@@ -68,8 +70,8 @@ class Logind:
 
 
 async def delay_seconds() -> float | None:
-    """For how long logind lets this host hold up a shutdown."""
-    with suppress(*_TROUBLES):
+    """Return for how long logind lets this host delay a shutdown, or None if logind cannot be reached."""
+    with suppress(*_BUS_ERRORS):
         logind = Logind()
         await logind.connect()
         try:
@@ -80,35 +82,27 @@ async def delay_seconds() -> float | None:
 
 
 class SleepGuard:
+    """Holds logind's inhibitor locks, and uses the delay that they give to get the tasks off this host."""
+
     def __init__(
-        self,
-        tasks: TaskManager,
-        availability: Availability,
-        heartbeat: HeartbeatQueue,
-        checkpointer: JobCheckpointer,
-        fencing: Fencing,
+        self, context: MoveContext, availability: Availability, checkpointer: JobCheckpointer, fencing: Fencing
     ) -> None:
-        self._tasks, self._availability, self._heartbeat, self._checkpointer = (
-            tasks,
-            availability,
-            heartbeat,
-            checkpointer,
-        )
-        self._locks: dict[str, int] = {}
-        self._fencing = fencing
+        self._tasks, self._heartbeat = context.tasks, context.heartbeat
+        self._availability, self._checkpointer, self._fencing = availability, checkpointer, fencing
+        self._inhibitors: dict[str, int] = {}  # The descriptor of each lock, by what it inhibits.
 
     async def run(self) -> None:
-        complaint = ""
+        last_error = ""
         while True:
             if os.path.exists(_SOCKET):
                 try:
-                    await self._attend(Logind())
-                except _TROUBLES as error:
-                    if complaint != (complaint := explain(error)):
-                        log.warning("Without logind, a shutdown or sleep does not drain this host: %s.", complaint)
-            await asyncio.sleep(_LOOK_SECONDS)
+                    await self._watch(Logind())
+                except _BUS_ERRORS as error:
+                    if last_error != (last_error := explain(error)):
+                        log.warning("Without logind, a shutdown or sleep does not drain this host: %s.", last_error)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _attend(self, logind: Logind) -> None:
+    async def _watch(self, logind: Logind) -> None:
         try:
             await logind.connect()
             while True:
@@ -119,28 +113,29 @@ class SleepGuard:
                     await self._availability.refresh()
                     self._tasks.changed.set()
                     if going:
-                        await self._empty(await logind.delay_seconds())
+                        await self._drain(await logind.delay_seconds())
                     await self._fencing.sleep(going)
-                await self._lock(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
-                await self._lock(logind, "idle", "Tasks are running", "block", bool(self._live()))
-                await wait_event(logind.stirred, _LOOK_SECONDS)
+                await self._set_inhibitor(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
+                await self._set_inhibitor(logind, "idle", "Tasks are running", "block", bool(self._live()))
+                await wait_event(logind.stirred, _POLL_SECONDS)
         finally:
-            while self._locks:
-                os.close(self._locks.popitem()[1])
-            with suppress(*_TROUBLES):
+            while self._inhibitors:
+                os.close(self._inhibitors.popitem()[1])
+            with suppress(*_BUS_ERRORS):
                 logind.close()
 
-    async def _lock(self, logind: Logind, what: str, why: str, mode: str, wanted: bool) -> None:
-        if wanted and what not in self._locks:
-            self._locks[what] = await logind.inhibit(what, why, mode)
-        elif not wanted and what in self._locks:
-            os.close(self._locks.pop(what))
+    async def _set_inhibitor(self, logind: Logind, what: str, why: str, mode: str, wanted: bool) -> None:
+        if wanted and what not in self._inhibitors:
+            self._inhibitors[what] = await logind.inhibit(what, why, mode)
+        elif not wanted and what in self._inhibitors:
+            os.close(self._inhibitors.pop(what))
 
     def _live(self) -> list[Task]:
         tasks = (*self._tasks.held.values(), *self._tasks.reserved.values())
         return [task for task in tasks if not (task.state.is_inactive and task.idle.is_set())]
 
-    async def _empty(self, seconds: float) -> None:
+    async def _drain(self, seconds: float) -> None:
+        """Wait up to `seconds` for the balancer to move the tasks away, and preempt those that it does not move."""
         began = time.monotonic()
         saves: dict[Task, asyncio.Task[None]] = {}
         why = f"{self._tasks.host} is going down."
@@ -149,10 +144,10 @@ class SleepGuard:
             if not (live := [task for task in self._live() if task not in tried]):
                 break
             for task in live:
-                # Of a job that stops together, every host might try at once. The first task's has a head start.
+                # All hosts of a job that stops together might try at once, so its first task gets a head start.
                 alone = self._heartbeat.balancer_silent and (task.id.endswith(".0") or elapsed > 1)
-                hopeless = task.spec.gpus or task.state.command_pending
-                due = alone or hopeless or elapsed > _BALANCERS_SHARE * seconds
+                cannot_move = task.spec.gpus or task.state.command_pending
+                due = alone or cannot_move or elapsed > _BALANCER_SHARE * seconds
                 if due and task not in saves and task.idle.is_set() and task.id in self._tasks.held:
                     saves[task] = spawn(best_effort(self._checkpointer.stow(task, why), SojournError))
             await asyncio.sleep(0.05)

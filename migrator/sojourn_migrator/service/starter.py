@@ -47,17 +47,15 @@ class TaskStarter:
         try:
             if order.names:
                 tasks.environment.hosts_files.update(order.names)
-            await task.handle.build(spec, first=True, barred_devices=gpus.barred(gpu_count, given))
+            await task.handle.build(spec, first=True, blocked_devices=gpus.barred(gpu_count, given))
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
             wrapper = tasks.environment.config.jobs.wrapper
-            await task.handle.call(
-                keeper.StartCommand(launch, order.probe, order.on_submit_host, order.staged, wrapper)
-            )
+            command = keeper.StartCommand(launch, order.probe, order.on_submit_host, order.staged, wrapper)
+            await task.handle.call(command)
         except (SojournError, OSError) as error:
-            if failure := self._failure(
-                task, error if isinstance(error, SojournError) else SojournError(explain(error))
-            ):
+            cause = error if isinstance(error, SojournError) else SojournError(explain(error))
+            if failure := self._failure(task, cause):
                 await tasks.discard(task)
                 raise failure from None
         await tasks.admit(task)
@@ -67,14 +65,15 @@ class TaskStarter:
         return info
 
     async def copy_in(self, user: User, request: task_requests.CopyIn) -> None:
-        writer, turn = self._copy_in(task := self._tasks.own(request.task, user))
-        async with turn:
+        writer, lock = self._copy_in(task := self._tasks.own(request.task, user))
+        async with lock:
             if not task.state.command_pending or task.state.ended_at is not None:
                 raise SojournError(f"{task.id} is no longer waiting for files.", ErrorKind.REFUSED)
             task.attended_at = time.monotonic()
             await asyncio.to_thread(writer.take, request)
 
     async def release(self, _: object, order: orders.ReleaseStaged) -> None:
+        """Run the command of a staged task, or discard the task if the order withdraws it."""
         task = self._tasks.held.get(order.task)
         if order.withdraw:
             if task and task.idle.is_set():
@@ -92,8 +91,8 @@ class TaskStarter:
 
     async def _begin(self, task: Task, arguments: tuple[bytes, ...] = ()) -> bool:
         """Run a staged task's command. Return False if it has been run before."""
-        writer, turn = self._copy_in(task)
-        async with turn:
+        writer, lock = self._copy_in(task)
+        async with lock:
             if pending := task.state.command_pending:
                 task.attended_at = time.monotonic()
                 await asyncio.to_thread(writer.finish)

@@ -26,44 +26,44 @@ from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.2
-_ATTENDED_SECONDS = 60.0
+_ATTACHED_SECONDS = 60.0  # For this long after an attached command was heard from, only its reads free spool space.
 
 
 class TaskRequests:
+    """Handles the requests about one task, whether they come from this host's commands or from another migrator."""
+
     def __init__(self, outgoing: OutgoingMoves) -> None:
         self._tasks, self._outgoing, self._heartbeat = outgoing.context.tasks, outgoing, outgoing.context.heartbeat
 
     async def list_tasks(self, _: User, request: commands.ListTasks) -> commands.TaskList:
-        held = [task for task in self._tasks.held.values() if request.ended or task.state.ended_at is None]
-        return commands.TaskList(tuple(map(self._tasks.info, held[-limits.MAX_LISTED :])))
+        tasks = [task for task in self._tasks.held.values() if request.ended or task.state.ended_at is None]
+        return commands.TaskList(tuple(map(self._tasks.info, tasks[-limits.MAX_LISTED :])))
 
     async def read(self, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         task, stopped = self._tasks.own(request.task, user), False
         if request.wait and not task.over.is_set() and request.rewinds in (None, task.state.rewind.count):
+            call = keeper.AwaitOutput(request.cursor, POLL_SECONDS, request.ticket)
             try:
-                stopped = await task.handle.call(
-                    keeper.AwaitOutput(request.cursor, POLL_SECONDS, request.ticket), 2 * POLL_SECONDS
-                )
-            except SojournError as error:  # the keeper ends with the task, and with its stay here
+                stopped = await task.handle.call(call, 2 * POLL_SECONDS)
+            except SojournError as error:  # The keeper exits when the task ends or leaves this host.
                 if not error.is_unanswered:
                     raise
                 await wait_event(task.over, POLL_SECONDS / 2)
             task = self._tasks.own(request.task, user)
         if request.rewinds not in (None, (rewind := task.state.rewind).count):
-            return task_requests.Output(
-                (), min(request.cursor, rewind.cursor), request.cursor + 1, False, None, rewind=rewind
-            )
+            cursor = min(request.cursor, rewind.cursor)  # A restore has set the output back.
+            return task_requests.Output((), cursor, request.cursor + 1, False, None, rewind=rewind)
         return replace(await self._output(task, user, request), stopped=stopped, rewind=rewind)
 
     async def _output(self, task: Task, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         ended, folder = task.over.is_set(), task.handle.folder / spool.FOLDER
         try:
-            attended = time.monotonic() - task.attended_at < _ATTENDED_SECONDS
-            if task.idle.is_set() and not ended and (request.ticket is not None or not attended):
+            attached = time.monotonic() - task.attended_at < _ATTACHED_SECONDS
+            if task.idle.is_set() and not ended and (request.ticket is not None or not attached):
                 spool.make_room(folder, request.cursor, self._tasks.environment.config.jobs.output_limit)
             pieces, cursor, dropped = await asyncio.to_thread(spool.read, folder, request.cursor)
             end = spool.end(folder)
-        except FileNotFoundError:  # it left, or another reader made room, just now
+        except FileNotFoundError:  # The task has just left, or another reader has just made room in the spool.
             self._tasks.own(request.task, user)
             return task_requests.Output((), request.cursor, request.cursor + 1, False, None)
         if ended and not pieces:
@@ -75,17 +75,14 @@ class TaskRequests:
         self._tasks.own(request.task, user).attended_at = time.monotonic()
 
     async def write(self, user: User, request: task_requests.WriteInput) -> int | None:
-        if (task := self._tasks.own(request.task, user)).frozen:  # while it is copied ahead, it reads as ever
+        if (task := self._tasks.own(request.task, user)).frozen:  # During pre-copy, the task takes input as usual.
             task = await self._tasks.own_when_idle(request.task, user)
-        if (
-            task.state.command_pending and not task.over.is_set()
-        ):  # its pod may yet be withdrawn, with all that it was given
+        if task.state.command_pending and not task.over.is_set():  # A withdrawn pod would lose the input that it got.
             await asyncio.sleep(_PROGRESS_SECONDS)
             return request.offset
+        call = keeper.WriteInput(request.offset, request.data, POLL_SECONDS / 2, request.ticket)
         try:
-            return await task.handle.call(
-                keeper.WriteInput(request.offset, request.data, POLL_SECONDS / 2, request.ticket), POLL_SECONDS
-            )
+            return await task.handle.call(call, POLL_SECONDS)
         except SojournError as error:
             if not error.is_unanswered:
                 raise
@@ -98,7 +95,7 @@ class TaskRequests:
         return self._tasks.info(self._tasks.own(request.task, user))
 
     async def deliver(self, user: User, request: task_requests.DeliverSignals) -> bool:
-        skew = time.time() - request.sent_at
+        skew = time.time() - request.sent_at  # This converts the sender's times to this host's clock.
         requests = tuple(replace(one, stored_at=one.stored_at and one.stored_at + skew) for one in request.requests)
         return await signals.deliver(self._tasks, request.task, user, requests)
 
@@ -114,29 +111,24 @@ class TaskRequests:
         except SojournError:
             if task.handle.alive:
                 raise
-            return task_requests.Attachment(0, ending.seen_cursor if (ending := task.handle.ending()) else 0, 0)
+            return task_requests.Attachment(0, record.seen_cursor if (record := task.handle.ending()) else 0, 0)
 
     async def resize(self, user: User, request: task_requests.Resize) -> None:
         task = await self._tasks.own_when_idle(request.task, user)
-        with suppress(SojournError):  # it has ended
+        with suppress(SojournError):  # The task has ended.
             await task.handle.call(keeper.Resize(request.window, request.redraw))
 
     async def migrate(self, user: User, request: task_requests.Migrate) -> MoveInfo:
-        return self._outgoing.begin(
-            self._tasks.own(request.task, user),
-            request.destination or "",
-            f"{user.name} asked.",
-            request.check,
-            request.move_locks,
-            request.options,
-        )
+        task = self._tasks.own(request.task, user)
+        destination, why = request.destination or "", f"{user.name} asked."
+        return self._outgoing.begin(task, destination, why, request.check, request.move_locks, request.options)
 
     async def abort(self, user: User, request: task_requests.Abort) -> MoveInfo | None:
         move = None
-        for departure in self._outgoing.under_way.values():
-            if (info := departure.progress().info).task == request.task:
+        for outgoing in self._outgoing.under_way.values():
+            if (info := outgoing.progress().info).task == request.task:
                 check_control(user, request.task, info.uid, "another user")
-                if not departure.operation.abort(Reason(ReasonCode.ABORTED, f"It was aborted by {user.name}.")):
+                if not outgoing.operation.abort(Reason(ReasonCode.ABORTED, f"It was aborted by {user.name}.")):
                     log.info("%s is too late to abort the move of %s.", user.name, request.task)
                 move = info
         if move is None and not request.only_here:
@@ -151,12 +143,10 @@ class TaskRequests:
         self._tasks.supersede(self._tasks.own(request.task, user).id, request.epoch)
 
     async def follow(self, _: User, request: task_requests.FollowMove) -> task_requests.MoveProgress:
-        if (departure := self._outgoing.under_way.get(request.move)) and not await wait_event(
-            departure.over, _PROGRESS_SECONDS
-        ):
-            return departure.progress()
+        move = self._outgoing.under_way.get(request.move)
+        if move and not await wait_event(move.over, _PROGRESS_SECONDS):
+            return move.progress()
         if request.move not in self._heartbeat.recent:
-            raise SojournError(
-                f"{request.source} restarted during the move. `sojourn moves` has its outcome.", ErrorKind.UNKNOWN
-            )
+            problem = f"{request.source} restarted during the move."
+            raise SojournError(f"{problem} `sojourn moves` has its outcome.", ErrorKind.UNKNOWN)
         return task_requests.MoveProgress(self._heartbeat.recent[request.move], over=True)

@@ -1,4 +1,4 @@
-"""How much of a migrator one user's commands may take up: connections, memory and requests."""
+"""Limits the connections, the memory and the request rate that one user's commands may take from a migrator."""
 
 import asyncio
 import time
@@ -9,13 +9,15 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import MIB
 
 MAX_CONNECTIONS = 1024
-MAX_BUFFERED_BYTES = 256 * MIB  # of requests that are still coming, and of replies that have not been read
+MAX_BUFFERED_BYTES = 256 * MIB  # This counts requests that are arriving, and replies that have not been read.
 REQUESTS_PER_SECOND, BURST = 100, 2000
 
 
 class UserLimits:
+    """Counts what one user's commands take from the migrator, and refuses what exceeds the limits."""
+
     def __init__(self) -> None:
-        self._requests: dict[asyncio.StreamWriter, int] = {}  # the length of each connection's last
+        self._requests: dict[asyncio.StreamWriter, int] = {}  # The length of each connection's current request.
         self._credit, self._counted_at = float(BURST), time.monotonic()
 
     @contextmanager
@@ -30,13 +32,12 @@ class UserLimits:
             del self._requests[writer]
 
     def announce(self, writer: asyncio.StreamWriter, length: int) -> None:
+        """Count a request of this length that is about to be read, and refuse it if the user has too much buffered."""
         self._requests[writer] = length
         unread_bytes = sum(one.transport.get_write_buffer_size() for one in self._requests)
         if unread_bytes + sum(self._requests.values()) > MAX_BUFFERED_BYTES:
-            limit = f"{MAX_BUFFERED_BYTES // MIB} MiB of requests and unread replies"
-            raise SojournError(
-                f"A user's commands may have {limit} at a migrator. End some of them.", ErrorKind.REFUSED
-            )
+            limit = f"{MAX_BUFFERED_BYTES // MIB} MiB of requests and unread replies at a migrator"
+            raise SojournError(f"A user's commands may have {limit}. End some of them.", ErrorKind.REFUSED)
 
     def answered(self, writer: asyncio.StreamWriter) -> None:
         if writer in self._requests:

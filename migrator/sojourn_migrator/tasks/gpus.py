@@ -12,11 +12,16 @@ _VARIABLE = b"CUDA_VISIBLE_DEVICES="
 
 
 def barred(count: int, given: tuple[int, ...]) -> tuple[str, ...]:
+    """Return the devices that a task may not open, because it was not given them."""
     return tuple(f"/dev/nvidia{number}" for number in range(count) if number not in given)
 
 
 def announced(launch: Launch, given: tuple[int, ...]) -> Launch:
-    """By UUID where the driver has one: CUDA numbers only the devices that it can open, not all of the host's."""
+    """Return the launch with CUDA_VISIBLE_DEVICES set to the given GPUs.
+
+    A GPU is named by its UUID if the driver has one, because CUDA numbers only the devices that it can open, and not
+    all of the host's.
+    """
     cards = (read(path) for path in glob.glob("/proc/driver/nvidia/gpus/*/information"))
     found = (re.search(r"GPU UUID:\s*(GPU-[\w-]+).*Device Minor:\s*(\d+)", card, re.DOTALL) for card in cards)
     names = {int(match[2]): match[1] for match in found if match}

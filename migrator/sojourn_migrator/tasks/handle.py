@@ -36,8 +36,8 @@ from sojourn_migrator.tasks.environment import PodEnvironment
 log = logging.getLogger(__name__)
 R = TypeVar("R")
 KEEPER_SECONDS = 10.0
-_OWN_FILES = ("shepherd", "usher.so")
-_DYING_SECONDS = 60.0
+_PROGRAMS = ("shepherd", "usher.so")
+_KILL_SECONDS = 60.0
 
 
 def new_name(task: str) -> str:
@@ -49,13 +49,13 @@ class TaskHandle(ABC):
     """Starts a task's keeper, talks to it, and removes it. `Pod` and `PlainProcess` supply what differs."""
 
     isolation: Isolation
-    may_be_paced: bool  # Pre-copy may slow the processes, and write-protect their memory.
+    may_be_paced: bool  # Pre-copy may slow the processes down, and write-protect their memory.
 
     def __init__(self, environment: PodEnvironment, name: str, cgroup: Cgroup, root: ProcessIdentity | None) -> None:
         self._environment, self.name, self.cgroup, self._root = environment, name, cgroup, root
         self.folder = environment.folder / name
         self.keeper_cgroup = Cgroup(environment.config.local.keeper_cgroup) / name
-        self._left = STATE_FOLDER / "left" / name
+        self._left_folder = STATE_FOLDER / "left" / name
         self._link = f"{interface_names.PORT_PREFIX}{name.rpartition('-')[2]}"
         self._keeper: UnixChannel | None = None
         self._network_fd: int | None = None
@@ -119,27 +119,27 @@ class TaskHandle(ABC):
     def alive(self) -> bool:
         return self._keeper is not None and not self._keeper.closed.is_set()
 
-    async def build(self, spec: TaskSpec, *, first: bool, barred_devices: tuple[str, ...]) -> None:
+    async def build(self, spec: TaskSpec, *, first: bool, blocked_devices: tuple[str, ...]) -> None:
+        """Build the pod and start its keeper. `first` is False if the task arrives from a move or a checkpoint."""
+        own_name = SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
         try:
-            self._environment.hosts_files.update(
-                SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
-            )
-            await asyncio.to_thread(self._build, spec, first, barred_devices)
+            self._environment.hosts_files.update(own_name)
+            await asyncio.to_thread(self._build, spec, first, blocked_devices)
         except OSError as error:
             raise SojournError(f"The pod could not be built: {explain(error)}.") from None
         if not await self.attach():
             raise SojournError(f"The keeper of {spec.task} ended as soon as it had started.")
 
-    def _build(self, spec: TaskSpec, first: bool, barred_devices: tuple[str, ...]) -> None:
+    def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...]) -> None:
         self.folder.mkdir(0o700, parents=True)
         (self.folder / spool.FOLDER).mkdir()
-        if first:  # from then on its copy travels, so an upgrade of Sojourn cannot change it under the task
+        if first:  # These copies then travel with the task, so an upgrade of Sojourn cannot change them under it.
             (self.folder / "own").mkdir()
-            for name in _OWN_FILES:
+            for name in _PROGRAMS:
                 Path(shutil.copyfile(programs.FOLDER / name, self.folder / "own" / name)).chmod(0o755)
         self.keeper_cgroup.create()
         self._network_fd = network_fd = self._isolate(spec)
-        charter = keeper_config.KeeperConfig(
+        keeper_setup = keeper_config.KeeperConfig(
             spec=spec,
             folder=str(self.folder),
             cgroup=self.cgroup.path,
@@ -150,13 +150,13 @@ class TaskHandle(ABC):
             output_limit_bytes=int(self._environment.config.jobs.output_limit),
             hosts_file=str(self._environment.hosts_files.path(spec.segment)),
             plain_process=self._root,
-            blocked_devices=barred_devices,
+            blocked_devices=blocked_devices,
         )
         try:
             with open(self.folder / keeper.LOG_FILE, "ab") as errors:
-                said = subprocess.run(
+                output = subprocess.run(
                     [sys.executable, "-I", "-m", "sojourn_migrator.keeper"],
-                    input=envelope.encode(charter),
+                    input=envelope.encode(keeper_setup),
                     stdout=subprocess.PIPE,
                     stderr=errors,
                     pass_fds=[network_fd],
@@ -166,16 +166,19 @@ class TaskHandle(ABC):
                 ).stdout.decode(errors="replace")
         except subprocess.TimeoutExpired:
             raise SojournError(f"The keeper of {spec.task} did not start within {KEEPER_SECONDS:g} s.") from None
-        if said != "ready":
-            last_words = (self.folder / keeper.LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
-            raise SojournError(said or f"The keeper of {spec.task} did not start: {last_words or 'it was killed'}.")
+        if output != "ready":
+            last_line = (self.folder / keeper.LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise SojournError(output or f"The keeper of {spec.task} did not start: {last_line or 'it was killed'}.")
 
     async def attach(self) -> bool:
-        """False if there is no keeper, and so no task: the kernel ends a PID namespace with its first process."""
+        """Connect to the keeper, and return False if there is none.
+
+        A pod without a keeper has no task either, since the kernel ends a PID namespace with its first process.
+        """
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
         try:
-            folder = os.open(self.folder, os.O_PATH)  # a socket's path is limited to 107 bytes
+            folder = os.open(self.folder, os.O_PATH)  # A socket's path is limited to 107 bytes.
             try:
                 connection.connect(f"/proc/self/fd/{folder}/{keeper.SOCKET}")
             finally:
@@ -187,21 +190,26 @@ class TaskHandle(ABC):
         self._keeper = UnixChannel(name, *await asyncio.open_unix_connection(sock=connection), versions.KEEPER)
         return True
 
-    async def call(self, ask: envelope.Call[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
-        return await self._channel().call(ask, timeout_seconds)
+    async def call(self, request: envelope.Call[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
+        return await self._channel().call(request, timeout_seconds)
 
     async def gone(self) -> None:
         if self._keeper:
             await self._keeper.closed.wait()
 
     def ending(self) -> keeper.ExitRecord | None:
+        """Return how the task ended, or None if its keeper has not recorded that."""
         try:
             return msgspec.json.decode((self.folder / keeper.EXIT_FILE).read_bytes(), type=keeper.ExitRecord)
         except (OSError, msgspec.DecodeError):
             return None
 
     def memory_use(self) -> tuple[int, int]:
-        """Private and shared. What came in /dev/shm with the task was written by us, so its cgroup misses it."""
+        """Return the task's private and shared memory, in bytes.
+
+        The files that arrived in /dev/shm with the task were written by the migrator, so the task's cgroup does not
+        count them.
+        """
         private, shared = self.cgroup.memory_use()
         with suppress(OSError, SojournError):
             if self.alive and not os.listdir(self.inside / keeper.IMAGES):
@@ -209,20 +217,20 @@ class TaskHandle(ABC):
         return private, shared
 
     def give_out_files(self, uid: int) -> str | None:
-        """Puts what an ended task left in its /tmp and /var/tmp where its user, and nobody else, can get at it."""
+        """Move what an ended task left in /tmp and /var/tmp to a folder only for its user, and return that folder."""
         with suppress(OSError):
             for area in ("tmp", "var-tmp"):
                 if (self.folder / area).exists() and any((self.folder / area).iterdir()):
-                    self._left.parent.mkdir(exist_ok=True)
-                    self._left.mkdir(0o700, exist_ok=True)
-                    (self.folder / area).rename(self._left / area)
-        if not self._left.exists():
+                    self._left_folder.parent.mkdir(exist_ok=True)
+                    self._left_folder.mkdir(0o700, exist_ok=True)
+                    (self.folder / area).rename(self._left_folder / area)
+        if not self._left_folder.exists():
             return None
-        os.chown(self._left, uid, 0)
-        return str(self._left)
+        os.chown(self._left_folder, uid, 0)
+        return str(self._left_folder)
 
     def save_criu_log(self, uid: int) -> Path:
-        """Where the user can read it, and the pod's end leaves it. Each replaces the user's one before."""
+        """Copy CRIU's log to a file that the user can read and that outlasts the pod. Each user has one such file."""
         path = STATE_FOLDER / "criu-logs" / f"{uid}.log"
         with suppress(OSError, SojournError):
             path.parent.mkdir(exist_ok=True)
@@ -233,42 +241,42 @@ class TaskHandle(ABC):
         return path
 
     def drop_own_files(self) -> None:
-        """Of a task that has ended. They would be nine tenths of what a short job leaves for `jobs.keep_time`."""
-        for name in _OWN_FILES:
+        """Delete an ended task's shepherd and usher, which are most of what a short job leaves for `jobs.keep_time`."""
+        for name in _PROGRAMS:
             with suppress(OSError):
                 (self.folder / "own" / name).unlink()
 
     async def clear_files(self) -> None:
-        """Of a task that has stopped. Its output stays."""
-        await _remove(*(self.folder / area for area in keeper.AREAS))
+        """Delete the private folders of a task that has stopped, but keep its output."""
+        await _remove_folders(*(self.folder / area for area in keeper.AREAS))
 
     def kill(self) -> None:
-        """The keeper dies first, or it might record the kill as the task's own exit."""
+        """Kill the keeper and then the task. Otherwise the keeper might record the kill as the task's own exit."""
         self.keeper_cgroup.kill()
         self.cgroup.kill()
 
     async def stop(self) -> None:
-        """Ends every process, and keeps the folder."""
+        """Kill every process and wait for its end, but keep the pod's folder."""
         groups = (self.cgroup, self.keeper_cgroup)
         for group in groups:
             group.kill()
-        deadline = asyncio.get_running_loop().time() + _DYING_SECONDS
+        deadline = asyncio.get_running_loop().time() + _KILL_SECONDS
         while any(group.populated() for group in groups):
             if asyncio.get_running_loop().time() > deadline:
-                log.error("Processes of pod %s were killed but will not go; the next restart tidies up.", self.name)
+                log.error("Processes of pod %s survived SIGKILL. The migrator's next start cleans up.", self.name)
                 return
             await asyncio.sleep(0.005)
         for group in groups:
             with suppress(OSError):
                 group.remove()
-        # For a while its address still answers, so that peers are reset and do not wait.
-        asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._let_network_go)
+        # The pod's address goes on answering for a while, so that peers get a reset instead of waiting.
+        asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._close_network)
 
     async def unplug(self) -> None:
         await asyncio.to_thread(self._environment.overlay.remove_link, self._link)
-        self._let_network_go()
+        self._close_network()
 
-    def _let_network_go(self) -> None:
+    def _close_network(self) -> None:
         if self._network_fd is not None:
             os.close(self._network_fd)
             self._network_fd = None
@@ -276,7 +284,7 @@ class TaskHandle(ABC):
     async def destroy(self) -> None:
         await self.stop()
         await self.unplug()
-        await _remove(self.folder, self._left)
+        await _remove_folders(self.folder, self._left_folder)
 
     def _channel(self) -> UnixChannel:
         if self._keeper is None:
@@ -284,7 +292,7 @@ class TaskHandle(ABC):
         return self._keeper
 
 
-async def _remove(*folders: Path) -> None:
-    """A task can nest folders deeper than Python recurses."""
+async def _remove_folders(*folders: Path) -> None:
+    """Remove folders with `rm`, because a task can nest them deeper than Python can recurse."""
     remove = ["rm", "-rf", "--one-file-system", "--", *map(str, folders)]
     await asyncio.to_thread(subprocess.run, remove, check=False)

@@ -29,10 +29,14 @@ from sojourn_migrator.tasks.record import TaskRecord
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
-_MOST_HINTS = 1024
+_MAX_HINTS = 1024
 _GET_STATUS = keeper.GetStatus()
 _OUTPUT_FULL = Reason(ReasonCode.OUTPUT_FULL, "Its output has reached jobs.output_limit. Read it with `sojourn logs`.")
 ENDED = Reason(ReasonCode.ENDED, "The task ended before it could move.")
+
+
+def _occupies_gpus(task: Task) -> bool:
+    return not (task.state.is_inactive or task.over.is_set()) or task.handle.cgroup.populated()
 
 
 class TaskManager:
@@ -57,7 +61,7 @@ class TaskManager:
                     self.changed.set()
                 case Do.WATCH:
                     await self.refresh(task)
-                    self._hold(self.reserved.pop(task.handle.name))
+                    self._add_admitted(self.reserved.pop(task.handle.name))
                     self.location_hints.pop(task.id, None)
                     spawn(self._watch(task))
                 case Do.START_KILL_TIMER:
@@ -80,24 +84,25 @@ class TaskManager:
 
     async def recover(self) -> dict[str, Task]:
         """Find every pod again, and return the tasks by pod. `resume` follows once the moves have claimed theirs."""
-        found = {}
+        by_pod = {}
         for entry, record in self._journal.recover():
-            found[record.pod] = task = self._new_task(entry, record.state())
+            by_pod[record.pod] = task = self._new_task(entry, record.state())
             self._gpu_users += [task] if task.state.gpus and task.handle.cgroup.populated() else []
             if not task.state.is_inactive:
                 await task.handle.attach()
             await self.apply(task, lifecycle.Restarted())
             if task.state.is_admitted:
-                self._hold(task)
+                self._add_admitted(task)
             else:
                 self.reserved[record.pod] = task
         self.environment.folder.mkdir(0o700, exist_ok=True)
         for folder in self.environment.folder.iterdir():
-            if folder.name not in found:
+            if folder.name not in by_pod:
                 spawn(Pod(self.environment, folder.name).destroy())
-        return found
+        return by_pod
 
     def resume(self, in_moves: set[str]) -> None:
+        """Watch the recovered tasks, and settle the reserved pods other than `in_moves`, which their moves settle."""
         for task in self.held.values():
             spawn(task.handle.stop() if task.state.is_inactive else self._watch(task, roll_back=task.idle.is_set()))
         for pod, task in self.reserved.items():
@@ -126,8 +131,8 @@ class TaskManager:
         if task.handle.name in self.reserved:
             await self.apply(task, lifecycle.Admitted())
 
-    def _hold(self, task: Task) -> None:
-        """Enter a task in the table. Another one of its id is of an earlier epoch or an earlier job, and has to go."""
+    def _add_admitted(self, task: Task) -> None:
+        """Enter a task in the table. Of two copies with one id, discard that of the earlier job or the lower epoch."""
         both = {task, self.held.get(task.id, task)}
         *stale, self.held[task.id] = sorted(both, key=lambda one: (one.spec.started_at, one.state.epoch))
         for older in stale:
@@ -167,18 +172,21 @@ class TaskManager:
 
     def knows(self, task_id: str) -> bool:
         """Return whether a copy of the task is here. An inactive one makes way for a restore, and does not count."""
-        held = self.held.get(task_id)
-        return bool(held and not held.state.is_inactive) or any(task.id == task_id for task in self.reserved.values())
+        task = self.held.get(task_id)
+        return bool(task and not task.state.is_inactive) or any(one.id == task_id for one in self.reserved.values())
+
+    def in_cgroup(self, path: str | None) -> Task | None:
+        return next((task for task in self.held.values() if task.handle.cgroup.path == path), None)
 
     def own(self, task_id: str, user: User) -> Task:
-        """Return the task for a request of this user's, or raise where else to ask."""
+        """Return the task if the user may control it. If it is not here, raise `TaskElsewhere` with a hint."""
         if (task := self.held.get(task_id)) is None:
             raise TaskElsewhere(self.location_hints.get(task_id))
         check_control(user, task.id, task.spec.user.uid, task.spec.user.name)
         return task
 
     async def own_when_idle(self, task_id: str, user: User) -> Task:
-        """The same, after a short wait for the end of a move, which could leave the request's effect behind."""
+        """Like `task_for`, but wait briefly for a move or a checkpoint, which could lose the request's effect."""
         await wait_event(self.own(task_id, user).idle, limits.POLL_SECONDS)
         if not (task := self.own(task_id, user)).idle.is_set():
             raise TaskElsewhere(self.host)
@@ -187,22 +195,19 @@ class TaskManager:
     def remember(self, task_id: str, host: str) -> None:
         self.location_hints[task_id] = host
         self.location_hints.move_to_end(task_id)
-        if len(self.location_hints) > _MOST_HINTS:
+        if len(self.location_hints) > _MAX_HINTS:
             self.location_hints.popitem(last=False)
 
     def segments(self) -> set[int]:
         return {task.spec.segment for task in self.active()}
 
     def gpus_in_use(self) -> set[int]:
-        """A process that is stuck in the driver can outlast its task by far, and keeps the task's GPUs in use."""
-        self._gpu_users = [
-            task
-            for task in self._gpu_users
-            if not (task.state.is_inactive or task.over.is_set()) or task.handle.cgroup.populated()
-        ]
+        """Return the GPUs that are taken. A process that is stuck in the driver keeps them long after its task ends."""
+        self._gpu_users = [task for task in self._gpu_users if _occupies_gpus(task)]
         return {number for task in self._gpu_users for number in task.state.gpus}
 
     def lingering_gpus(self) -> int:
+        """Return how many GPUs are still in use by tasks that are no longer active."""
         return len(self.gpus_in_use() - {number for task in self.active() for number in task.state.gpus})
 
     def claimed_bytes(self) -> int:
@@ -253,9 +258,10 @@ class TaskManager:
             await task.operation.ended.wait()
         if self.held.get(task.id) is not task or task.state.is_inactive:
             return
-        if (ending := task.handle.ending()) and task.killed_in_operation:  # CRIU dies of it, and gets the blame.
-            ending = replace(ending, lost=False, reasons=())
-        await self.apply(task, lifecycle.PodEnded(ending, self.host, time.time()))
+        # A SIGKILL during a dump kills CRIU too, and the keeper then wrongly blames CRIU for the task's end.
+        if (exit_record := task.handle.ending()) and task.killed_in_operation:
+            exit_record = replace(exit_record, lost=False, reasons=())
+        await self.apply(task, lifecycle.PodEnded(exit_record, self.host, time.time()))
         if task.state.exit:
             log.info("%s exited with status %d.", task.id, task.state.exit.exit_code)
         elif task.state.phase is Phase.LOST:

@@ -10,22 +10,24 @@ T = TypeVar("T")
 
 
 class Aborted(Exception):
+    """Raised inside a move or a checkpoint once it has been aborted."""
+
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason.message)
         self.reason = reason
 
 
 class Operation:
-    """A transit can be aborted until it is committed, and a commit does not undo an abort."""
+    """A move or a checkpoint of one task. It can be aborted until it is committed, and a commit undoes no abort."""
 
     def __init__(self) -> None:
         self.aborted: Reason | None = None
-        self.ended = asyncio.Event()  # the task has gone or stopped, or is free to run here again
+        self.ended = asyncio.Event()  # This is set once the task has left or stopped, or may run here again.
         self._committed = False
         self._step: asyncio.Future[Any] | None = None
 
     def abort(self, reason: Reason) -> bool:
-        """Return whether the task is now certain to stay. The rollback follows, and `ended` tells of its end."""
+        """Abort if it is not too late, and return whether the task stays. `ended` is set after the rollback."""
         if not (self._committed or self.aborted):
             self.aborted = reason
             if self._step:
@@ -36,7 +38,7 @@ class Operation:
         self._committed = True
 
     def check(self) -> None:
-        """Raise `Aborted` if that has been asked for. A thread may call this too."""
+        """Raise `Aborted` if the operation has been aborted. A thread may call this too."""
         if self.aborted:
             raise Aborted(self.aborted)
 

@@ -46,14 +46,14 @@ class PlainProcess(TaskHandle):
         return features.OWN
 
     async def ensure_keeper(self, spec: TaskSpec) -> None:
-        building = asyncio.ensure_future(self.build(spec, first=True, barred_devices=()))
+        building = asyncio.ensure_future(self.build(spec, first=True, blocked_devices=()))
         try:
             await asyncio.shield(building)
         finally:  # After an abort, a keeper that was still starting would be left behind.
             await asyncio.wait([building])
 
     async def await_memory(self) -> None:
-        """A plain process has never moved."""
+        """Do nothing, since a plain process has never moved."""
 
     async def unsettled_connections(self) -> set[tuple[str, str]]:
         return set()
@@ -65,7 +65,7 @@ class PlainProcess(TaskHandle):
         """Put the processes back into their own cgroup, whatever has become of the keeper."""
         if self.alive:
             await self.call(keeper.RollBack(), keeper.CRIU_SECONDS)
-        else:  # CRIU may still be in it, and must not be killed there
+        else:  # CRIU may still be at work in the processes, and must not be killed during a dump.
             for _ in range(int(keeper.CRIU_SECONDS * 10)):
                 if not self.keeper_cgroup.populated():
                     break
@@ -81,8 +81,9 @@ class PlainProcess(TaskHandle):
                 os.kill(pid, signal.SIGSTOP)
 
     def kill_dumped(self) -> None:
-        """They are killed while CRIU still traces them."""
-        with suppress(FileNotFoundError, msgspec.DecodeError):  # a power cut spoils the list, and ends them too
+        """Kill the processes that the keeper listed at the dump, while CRIU still traces them."""
+        # A power cut can damage the list, but it also ends the processes.
+        with suppress(FileNotFoundError, msgspec.DecodeError):
             listed = (self.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes()
             for member in msgspec.json.decode(listed, type=list[ProcessIdentity]):
                 process_info.kill(member)

@@ -37,10 +37,10 @@ class Pod(TaskHandle):
         return self.cgroup.processes()
 
     def inspect(self, spec: TaskSpec, *, frozen: bool) -> OpenResources:
-        found = open_files.inspect(self.processes(), spec, POD, frozen=frozen)
-        ports = {held.udp_port: held.process_label for held in found.open_sockets.values() if held.udp_port}
-        found.obstacles += udp_flows.obstacles(spec.address, ports)
-        return found
+        resources = open_files.inspect(self.processes(), spec, POD, frozen=frozen)
+        ports = {one.udp_port: one.process_label for one in resources.open_sockets.values() if one.udp_port}
+        resources.obstacles += udp_flows.obstacles(spec.address, ports)
+        return resources
 
     async def features(self) -> frozenset[str]:
         if self._features is None:
@@ -48,15 +48,14 @@ class Pod(TaskHandle):
         return self._features
 
     async def ensure_keeper(self, spec: TaskSpec) -> None:
-        """A pod has its keeper from its start."""
+        """Do nothing, since a pod has its keeper from its start."""
 
     async def await_memory(self) -> None:
         await self.call(keeper.AwaitLazyPages(), keeper.CRIU_SECONDS + 1)
 
     async def unsettled_connections(self) -> set[tuple[str, str]]:
-        return (
-            await asyncio.to_thread(sockets.unsettled_connections, min(pids)) if (pids := self.processes()) else set()
-        )
+        pids = self.processes()
+        return await asyncio.to_thread(sockets.unsettled_connections, min(pids)) if pids else set()
 
     def own_folders(self) -> Path | None:
         return self.inside
@@ -73,4 +72,4 @@ class Pod(TaskHandle):
             await self.call(keeper.HoldAsStale())
 
     def kill_dumped(self) -> None:
-        """The kernel ends all processes of a pod with its keeper."""
+        """Do nothing, since the kernel ends all processes of a pod with its keeper."""

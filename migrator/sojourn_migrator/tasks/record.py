@@ -50,7 +50,7 @@ class TaskRecord(Record, frozen=True):
         )  # fmt: skip
 
     def state(self) -> State:
-        phases = {  # The first that applies is the one.
+        phases = {  # The task is in the first phase that applies.
             Phase.EXITED: self.ending is not None,
             Phase.LOST: self.lost_at is not None,
             Phase.RESTARTING if self.restarting else Phase.REQUEUED: self.requeued,

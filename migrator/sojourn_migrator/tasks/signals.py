@@ -21,7 +21,7 @@ _BUSY_SECONDS = 0.25  # Requests wait this long for a busy task. A later cancel 
 
 
 async def deliver(tasks: TaskManager, task_id: str, user: User, requests: Requests) -> bool:
-    """Deliver the requests, and abort a move or a checkpoint if one calls for that. Return as `tell` does."""
+    """Deliver the requests as `try_deliver` does, but first abort a move or a checkpoint if one calls for that."""
     if (operation := (task := tasks.own(task_id, user)).operation) is None:
         return await tell(tasks, task, requests)
     cause = cause_to_abort(requests)
@@ -30,10 +30,10 @@ async def deliver(tasks: TaskManager, task_id: str, user: User, requests: Reques
         return True
     if not await wait_event(operation.ended, _BUSY_SECONDS):
         return stays and await _kill_in_operation(tasks, task, requests)
-    taken = await tell(tasks, tasks.own(task_id, user), requests)
+    delivered = await tell(tasks, tasks.own(task_id, user), requests)
     if stays and task.state.cancellation is None:  # The user's next command should find the task no longer moving.
         await wait_event(task.idle, POLL_SECONDS / 2)
-    return taken
+    return delivered
 
 
 async def tell(tasks: TaskManager, task: Task, requests: Requests) -> bool:
@@ -46,7 +46,7 @@ async def tell(tasks: TaskManager, task: Task, requests: Requests) -> bool:
             with suppress(SojournError):
                 status = await task.handle.call(keeper.DeliverSignals(requests))
     else:
-        await _announce(tasks, task, requests, jobs.vacate_time + KEEPER_SECONDS)
+        await _note_arrival(tasks, task, requests, jobs.vacate_time + KEEPER_SECONDS)
         if not lifecycle.has_processes(state):
             return lifecycle.settles_without_processes(state, requests)
         try:
@@ -64,12 +64,12 @@ async def _kill_in_operation(tasks: TaskManager, task: Task, requests: Requests)
     """Carry out a SIGKILL among the requests, if there is one, without waiting for an aborted dump to end."""
     if kills := tuple(filter(kills_all, _with_defaults(tasks, task, requests))):
         task.killed_in_operation = True
-        await _announce(tasks, task, kills, 0.0)
+        await _note_arrival(tasks, task, kills, 0.0)
         task.handle.cgroup.kill()
     return bool(kills)
 
 
-async def _announce(tasks: TaskManager, task: Task, requests: Requests, vacate_seconds: float) -> None:
+async def _note_arrival(tasks: TaskManager, task: Task, requests: Requests, vacate_seconds: float) -> None:
     event = lifecycle.SignalsArrived(requests, time.monotonic(), vacate_seconds, time.time(), task.cpu_seconds)
     await tasks.apply(task, event)
 
@@ -77,11 +77,5 @@ async def _announce(tasks: TaskManager, task: Task, requests: Requests, vacate_s
 def _with_defaults(tasks: TaskManager, task: Task, requests: Requests) -> Requests:
     """Fill in what the requests leave to the job's and this host's settings."""
     first_only = tasks.environment.config.jobs.signal_first_only
-    return tuple(
-        replace(
-            one,
-            signal=one.signal or task.spec.kill_signal,
-            first_only=first_only if one.first_only is None else one.first_only,
-        )
-        for one in requests
-    )
+    requests = tuple(replace(one, signal=one.signal or task.spec.kill_signal) for one in requests)
+    return tuple(replace(one, first_only=first_only) if one.first_only is None else one for one in requests)

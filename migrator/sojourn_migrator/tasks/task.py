@@ -28,7 +28,7 @@ class Task:
         self.over = asyncio.Event()  # This is set once the task has ended or left.
         if state.ended_at is not None:
             self.over.set()
-        # The rest describes the move or checkpoint under way. `operation` goes first, once only clean-up is left.
+        # The rest describes the move or checkpoint under way. `operation` is cleared when only clean-up is left.
         self.operation: Operation | None = None
         self.idle = asyncio.Event()
         self.idle.set()

@@ -1,4 +1,4 @@
-"""A look at a task that hangs, as on a dead share."""
+"""The inspection of a task can hang, for example on a shared file system that is down."""
 
 import asyncio
 import threading
@@ -13,7 +13,7 @@ from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 def test_the_error_names_what_was_waited_for(monkeypatch):
     share_is_back = threading.Event()
-    monkeypatch.setattr(dumper, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(dumper, "_INSPECT_SECONDS", 0.01)
     monkeypatch.setattr(dumper, "_disk_use", lambda *_: share_is_back.wait(10))
 
     async def scenario():
@@ -22,5 +22,5 @@ def test_the_error_names_what_was_waited_for(monkeypatch):
         finally:
             share_is_back.set()
 
-    with pytest.raises(SojournError, match=r"The look at k3f9\.0's own files did not finish within 0\.01 s"):
+    with pytest.raises(SojournError, match=r"The inspection of k3f9\.0's own files did not finish within 0\.01 s"):
         asyncio.run(scenario())

@@ -21,68 +21,68 @@ from tests.sojourn.rpc.test_zmq_transport import in_a_loop
 
 
 @pytest.fixture
-def pod():
-    """Its keeper answers with `holds`, and says that CRIU has stopped the task once `stopped` is set."""
+def handle():
+    """Return a task's handle whose keeper reports `holds`, and answers `AwaitStop` once `stopped` is set."""
 
-    async def call(ask, _=None):
-        if isinstance(ask, keeper.AwaitStop):
-            await pod.stopped.wait()
-        return keeper.KeeperStatus(True, pod.holds, 0.0)
+    async def call(request, _=None):
+        if isinstance(request, keeper.AwaitStop):
+            await handle.stopped.wait()
+        return keeper.KeeperStatus(True, handle.holds, 0.0)
 
     root = Cgroup(f"sojourn-test-{secrets.token_hex(4)}")
-    pod = SimpleNamespace(cgroup=root / "task", keeper_cgroup=root / "keeper", call=call, holds=())
-    pod.stopped = asyncio.Event()
-    for group in (pod.cgroup, pod.keeper_cgroup):
+    handle = SimpleNamespace(cgroup=root / "task", keeper_cgroup=root / "keeper", call=call, holds=())
+    handle.stopped = asyncio.Event()
+    for group in (handle.cgroup, handle.keeper_cgroup):
         group.create(controllers=())
     with subprocess.Popen(["sleep", "infinity"]) as task:
-        pod.cgroup.write("cgroup.procs", task.pid)
-        yield pod
+        handle.cgroup.write("cgroup.procs", task.pid)
+        yield handle
         root.kill()
     until(lambda: not root.populated(), "the cgroups to empty")
     root.remove()
 
 
-def is_frozen(pod):
-    return bool(stat_value(pod.cgroup.read("cgroup.events"), "frozen"))
+def is_frozen(handle):
+    return bool(stat_value(handle.cgroup.read("cgroup.events"), "frozen"))
 
 
 @in_a_loop
-async def test_the_task_stands_still_from_the_last_look_until_criu_has_it(pod):
+async def test_the_task_stands_still_from_the_last_inspection_until_criu_has_it(handle):
     seen = []
 
-    async def look():
-        seen.append(is_frozen(pod))
+    async def inspect():
+        seen.append(is_frozen(handle))
         return OpenResources()
 
-    await older_keeper.check_and_hold(pod, look)
-    assert (seen, is_frozen(pod)) == ([False, True], True)
-    pod.stopped.set()
-    await asyncio.to_thread(until, lambda: not (is_frozen(pod) or pod.keeper_cgroup.populated()), "the thaw")
+    await older_keeper.check_and_hold(handle, inspect)
+    assert (seen, is_frozen(handle)) == ([False, True], True)
+    handle.stopped.set()
+    await asyncio.to_thread(until, lambda: not (is_frozen(handle) or handle.keeper_cgroup.populated()), "the thaw")
 
 
 @pytest.mark.parametrize("holds", [(), (keeper.LEASE_HOLD,)])
 @in_a_loop
-async def test_a_refused_task_runs_on_unless_its_keeper_has_held_it_meanwhile(pod, holds):
-    async def look():
-        if not is_frozen(pod):
+async def test_a_refused_task_runs_on_unless_its_keeper_has_held_it_meanwhile(handle, holds):
+    async def inspect():
+        if not is_frozen(handle):
             return OpenResources()
-        pod.holds = holds
+        handle.holds = holds
         return OpenResources(obstacles=[Reason("older-keeper", "It has begun to sleep.")])
 
     with pytest.raises(Refusal):
-        await older_keeper.check_and_hold(pod, look)
-    assert pod.cgroup.read("cgroup.freeze").strip() == ("1" if holds else "0")
+        await older_keeper.check_and_hold(handle, inspect)
+    assert handle.cgroup.read("cgroup.freeze").strip() == ("1" if holds else "0")
 
 
-def test_the_task_runs_on_if_the_migrator_dies(pod):
-    async def look():
-        if is_frozen(pod):
+def test_the_task_runs_on_if_the_migrator_dies(handle):
+    async def inspect():
+        if is_frozen(handle):
             os.kill(os.getpid(), signal.SIGKILL)
         return OpenResources()
 
     context = multiprocessing.get_context("fork")
-    migrator = context.Process(target=lambda: asyncio.run(older_keeper.check_and_hold(pod, look)))
+    migrator = context.Process(target=lambda: asyncio.run(older_keeper.check_and_hold(handle, inspect)))
     migrator.start()
     migrator.join()
     assert migrator.exitcode == -signal.SIGKILL
-    until(lambda: not is_frozen(pod), "the thaw")
+    until(lambda: not is_frozen(handle), "the thaw")

@@ -20,28 +20,28 @@ HUGE = 1_000_000 * TIB
 
 @pytest.fixture
 def check(tmp_path):
-    def check(traits=(), reserved=(0, 0), reserve=0, **changes):
+    def check(properties=(), reserved=(0, 0), reserve=0, **changes):
         config = Config(local=LocalSection("h2"), hosts={"h2": HostSection(Size(reserve))})
         criu = CriuInstallation(("criu",), "", "4.1.1")
         checks = host_checks.HostChecks(PodEnvironment(tmp_path, lambda: config, criu, None, None), b"", lambda: 0)
-        offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, **dict(traits)), MIB, MIB, b"")
+        offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, **dict(properties)), MIB, MIB, b"")
         return list(checks.refusals(replace(offer, **changes), *reserved, None))
 
     return check
 
 
-@pytest.mark.parametrize("traits", [{}, {"cpu_features": frozenset()}, {"criu_version": "4.1"}])
-def test_a_host_that_has_all_the_task_relies_on_takes_it(check, traits):
-    assert check(traits) == []
+@pytest.mark.parametrize("properties", [{}, {"cpu_features": frozenset()}, {"criu_version": "4.1"}])
+def test_a_host_that_has_all_the_task_relies_on_takes_it(check, properties):
+    assert check(properties) == []
 
 
 @pytest.mark.parametrize(
     ("case", "code", "words"),
     [
-        ({"traits": {"machine": "vax"}}, "cpu", "the task runs on vax"),
-        ({"traits": {"cpu_features": frozenset({"avx9000"})}}, "cpu", "lacks avx9000"),
-        ({"traits": {"criu_version": "3.17.1"}}, "criu-version", "CRIU 4.1.1, and the source 3.17.1"),
-        ({"traits": {"network": "10.9.0.0/16"}}, "network-range", "is 10.201.0.0/16 with port 4789"),
+        ({"properties": {"machine": "vax"}}, "cpu", "the task runs on vax"),
+        ({"properties": {"cpu_features": frozenset({"avx9000"})}}, "cpu", "lacks avx9000"),
+        ({"properties": {"criu_version": "3.17.1"}}, "criu-version", "CRIU 4.1.1, and the source 3.17.1"),
+        ({"properties": {"network": "10.9.0.0/16"}}, "network-range", "is 10.201.0.0/16 with port 4789"),
         ({"memory_bytes": HUGE}, "no-memory", "of memory to spare"),
         ({"reserved": (HUGE, 0)}, "no-memory", "0 B of memory to spare"),
         ({"reserve": HUGE}, "no-memory", "0 B of memory to spare"),

@@ -1,4 +1,4 @@
-"""A host that has been forgotten."""
+"""A host that has been forgotten ends its pods."""
 
 import asyncio
 from unittest.mock import AsyncMock, Mock

@@ -1,4 +1,4 @@
-"""The reports are the heartbeat, so nothing that passes may end them."""
+"""A passing failure must not end the heartbeats."""
 
 import asyncio
 import errno
@@ -11,7 +11,7 @@ from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.storage.journal import Journal
 
 
-def test_reports_go_on_after_a_failure_on_this_host(tmp_path, caplog):
+def test_heartbeats_go_on_after_a_failure_on_this_host(tmp_path, caplog):
     async def scenario():
         tasks, delivered = SimpleNamespace(held={}, changed=asyncio.Event()), asyncio.Event()
         queue = HeartbeatQueue(tasks, Journal(tmp_path, MoveInfo))

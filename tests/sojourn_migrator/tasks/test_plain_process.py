@@ -1,4 +1,4 @@
-"""What a pod's folder may hold after a power cut."""
+"""A power cut can damage the list of dumped processes in a pod's folder."""
 
 import pytest
 
@@ -11,9 +11,8 @@ from sojourn_migrator.tasks.plain_process import PlainProcess
 
 @pytest.mark.parametrize("left", [b"", bytes(64), b'[{"pid":'])
 def test_a_move_can_be_cleaned_up_after_without_its_list_of_processes(tmp_path, left):
-    pod = PlainProcess(
-        PodEnvironment(tmp_path, Config, None, None, None), "k3f9.0-00000000", ProcessIdentity(4321, 1, "user.slice")
-    )
-    pod.folder.mkdir()
-    (pod.folder / PLAIN_PROCESSES_FILE).write_bytes(left)
-    pod.kill_dumped()
+    environment = PodEnvironment(tmp_path, Config, None, None, None)
+    handle = PlainProcess(environment, "k3f9.0-00000000", ProcessIdentity(4321, 1, "user.slice"))
+    handle.folder.mkdir()
+    (handle.folder / PLAIN_PROCESSES_FILE).write_bytes(left)
+    handle.kill_dumped()
