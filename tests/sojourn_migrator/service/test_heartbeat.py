@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 from sojourn.background import wait_event
 from sojourn.model.moves import MoveInfo
@@ -13,7 +14,7 @@ from sojourn_migrator.storage.journal import Journal
 
 def test_heartbeats_go_on_after_a_failure_on_this_host(tmp_path, caplog):
     async def scenario():
-        tasks, delivered = SimpleNamespace(held={}, changed=asyncio.Event()), asyncio.Event()
+        tasks, delivered = MagicMock(changed=asyncio.Event()), asyncio.Event()
         queue = HeartbeatQueue(tasks, Journal(tmp_path, MoveInfo))
         outgoing = SimpleNamespace(context=SimpleNamespace(tasks=tasks, transport=None, heartbeat=queue))
         sender = HeartbeatSender(outgoing, None, None, None)
