@@ -29,11 +29,11 @@ from sojourn.rpc import envelope
 from sojourn.rpc.zmq_peer import now
 from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT
 from sojourn.text import GIB, MIB
-from sojourn_migrator.preflight.host_checks import instructions
+from sojourn_migrator.preflight.host_checks import instruction_sets
 
 TASKS_PER_HOST, CORES, USERS = 10, 8, 50
 REPORT_SECONDS, SAMPLE_SECONDS = 2.0, 1.0
-_STANDING = HostAvailability(instructions=" ".join(sorted(instructions())), vacate_seconds=30.0)
+_STANDING = HostAvailability(instructions=" ".join(sorted(instruction_sets())), vacate_seconds=30.0)
 counts = Counter()
 
 

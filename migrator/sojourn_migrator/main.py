@@ -78,8 +78,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
     environment = PodEnvironment(daemon.folder / "pods", lambda: daemon.config, criu, overlay, HostsFiles())
     transport = Transport(daemon.identity, daemon.members)
     overlay_sync = OverlaySync(environment, transport)
-    network = network_check.NetworkCheck(overlay, transport, daemon.host, overlay_sync.meet_peers)
-    await overlay_sync.meet_peers()
+    network = network_check.NetworkCheck(overlay, transport, daemon.host, overlay_sync.update_peers)
+    await overlay_sync.update_peers()
     tasks = TaskManager(environment, Journal(journals / "tasks", TaskRecord))
     by_pod = await tasks.recover()
     availability = Availability(daemon.reloader, journals / "host")
@@ -99,16 +99,16 @@ async def serve(daemon: startup.DaemonContext) -> None:
 
     # The handlers of requests.
     async def set_availability(user: User, request: commands.SetAvailability) -> str:
-        answer = await owner_policy.mark(user, request)
+        answer = await owner_policy.set_availability(user, request)
         await heartbeat.flush()
         return answer
 
     requests, starter = TaskRequests(outgoing), TaskStarter(tasks, admission, heartbeat)
     for_users: dict[type, Handler] = {
         commands.ListTasks: requests.list_tasks,
-        task_requests.ReadOutput: requests.read,
-        task_requests.WriteInput: requests.write,
-        task_requests.KeepAttached: requests.attend,
+        task_requests.ReadOutput: requests.read_output,
+        task_requests.WriteInput: requests.write_input,
+        task_requests.KeepAttached: requests.keep_attached,
         task_requests.CopyIn: starter.copy_in,
         task_requests.RunInRshSlot: starter.run_in_rsh_slot,
         task_requests.WaitForTask: requests.wait,
@@ -121,9 +121,9 @@ async def serve(daemon: startup.DaemonContext) -> None:
         commands.SetAvailability: set_availability,
         commands.Ping: lambda *_: asyncio.sleep(0),
         checkpoints.SaveCheckpoint: writers.save,
-        checkpoints.FinishCheckpoint: writers.conclude,
+        checkpoints.FinishCheckpoint: writers.finish,
         checkpoints.RestoreCheckpoint: partial(restore.begin, outgoing, store),
-        checkpoints.RemoveLink: requests.unplug,
+        checkpoints.RemoveLink: requests.remove_link,
         checkpoints.Supersede: requests.supersede,
     }
     locator = TaskLocator(tasks, transport, heartbeat, for_users)
@@ -134,8 +134,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
     peers = _peer_router(for_users, outgoing, incoming)
     peers.add(network_check.CountProbes, network.count_probes)
     peers.add(network_check.TryPorts, network.try_caller_ports)
-    peers.add(checkpoints.StoreReplica, store.deposit)
-    peers.add(checkpoints.DiscardReplica, store.discard)
+    peers.add(checkpoints.StoreReplica, store.store_replica)
+    peers.add(checkpoints.DiscardReplica, store.discard_replica)
     transport.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
     tcp_connection.listen(
         ("", tcp_connection.PORT), lambda *greeting: incoming.admit_stream(*greeting) or store.admit_stream(*greeting)
@@ -143,13 +143,13 @@ async def serve(daemon: startup.DaemonContext) -> None:
     local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
     server = CommandServer(outgoing, locator, checkpointer, network)
-    await asyncio.start_unix_server(server.connected, local, backlog=1024)
+    await asyncio.start_unix_server(server.serve_connection, local, backlog=1024)
     local.chmod(0o666)
 
     systemd.report_ready()
     user_helper.fork_server.ensure_running()
     gc.freeze()  # Otherwise a full garbage collection could lengthen a task's freeze.
-    log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.held))
+    log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.admitted))
     spawn(HeartbeatSender(outgoing, availability, owner_policy, fencing).run())
     spawn(owner_policy.run())
     spawn(SleepGuard(context, availability, checkpointer, fencing).run())
@@ -173,15 +173,15 @@ def _peer_router(
         return await for_users[type(request)](origin.caller, request)
 
     async def is_move_active(origin: Origin, request: migration.IsMoveActive) -> bool:
-        return request.move in outgoing.under_way if request.to_source else incoming.is_on(origin, request.move)
+        return request.move in outgoing.under_way if request.to_source else incoming.is_active(origin, request.move)
 
     router = envelope.Router[Origin]()
     for kind in for_users:
         router.add(kind, on_behalf)
-    router.add(migration.GetCapabilities, lambda *_: asyncio.sleep(0, host_checks.ABILITIES))
+    router.add(migration.GetCapabilities, lambda *_: asyncio.sleep(0, host_checks.CAPABILITIES))
     router.add(migration.Offer, incoming.offer)
-    router.add(migration.FindProbes, incoming.seek)
-    router.add(migration.CompareFiles, incoming.compare)
+    router.add(migration.FindProbes, incoming.find_probes)
+    router.add(migration.CompareFiles, incoming.compare_files)
     router.add(migration.RestoreCopy, incoming.restore)
     router.add(migration.Go, incoming.go)
     router.add(migration.CloseMove, incoming.close)

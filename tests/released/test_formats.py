@@ -71,7 +71,7 @@ def test_a_live_pods_files_and_its_spool(samples, written):
     second, cursor, dropped_second = spool.read(pod.folder / spool.FOLDER, cursor)
     assert (dropped_first, dropped_second, cursor) == (False, False, spool.end(pod.folder / spool.FOLDER))
     found = {
-        "ending": pod.ending(),
+        "ending": pod.exit_record(),
         "strays": msgspec.json.decode(
             (pod.folder / keeper.PLAIN_PROCESSES_FILE).read_bytes(), type=list[process_identity.ProcessIdentity]
         ),

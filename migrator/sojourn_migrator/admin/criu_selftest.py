@@ -32,7 +32,7 @@ from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.tasks.environment import PodEnvironment
-from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.pod import Pod
 
 FOLDER_PREFIX = ".trial-"
@@ -64,7 +64,7 @@ def failure_of(criu: CriuInstallation) -> str | None:
 async def _move_between_pods(environment: PodEnvironment) -> None:
     spec = TaskSpec("trial.0", None, User(0, 0, (), "root"), (), "192.0.2.2/24", 0.0)
     launch = Launch((os.fsencode(os.path.realpath(sys.executable)), b"-ISc", _PROGRAM), (), b"/", has_input=True)
-    first, second = Pod(environment, new_name(spec.task)), Pod(environment, new_name(spec.task))
+    first, second = Pod(environment, new_pod_name(spec.task)), Pod(environment, new_pod_name(spec.task))
     try:
         async with asyncio.timeout(_SECONDS):
             await first.build(spec, first=True, blocked_devices=())
@@ -74,8 +74,8 @@ async def _move_between_pods(environment: PodEnvironment) -> None:
             await second.call(keeper.PrepareRestore(), _SECONDS)
             await first.call(keeper.PrepareDump())
             dumped = await first.call(keeper.DumpTask(), _SECONDS)
-            packer = Packer(first.inside, environment.criu)
-            unpacker = Unpacker(second.inside, environment.criu)
+            packer = Packer(first.inner_folder, environment.criu)
+            unpacker = Unpacker(second.inner_folder, environment.criu)
             host_pids = open_files.inspect(first.cgroup.processes(), spec, POD).host_pids
             for pieces, payload in chain(packer.before_freeze(), packer.after_dump(host_pids)):
                 unpacker.take(pieces, payload)
@@ -85,7 +85,7 @@ async def _move_between_pods(environment: PodEnvironment) -> None:
             if problem := await second.call(keeper.Resume()):
                 raise SojournError(problem)
             await second.call(keeper.WriteInput(0, b"", 0))
-            await second.gone()
+            await second.await_keeper_exit()
         output = b"".join(data for _, data in spool.read(second.folder / spool.FOLDER, 0)[0])
         if output != b"ready\nbefore,after\n":
             raise SojournError(f"The restored program went wrong, and printed {output[-200:]!r}.")

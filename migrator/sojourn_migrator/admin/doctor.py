@@ -110,7 +110,7 @@ def _memory() -> str:
         raise _Note("Not checked. Run `sojourn doctor` as root.")
     if not userfaultfd.supports_lazy_pages():
         raise _Note("The kernel lacks userfaultfd, so all memory travels in the freeze. Use the distribution's kernel.")
-    if not precopy.can_protect():
+    if not precopy.can_write_protect():
         raise _Note("Changed pages are found by hashes, which lengthens a freeze. Linux 6.7 on x86-64 avoids that.")
     return "Memory is pre-copied under write-protection, and loaded lazily after the resume."
 

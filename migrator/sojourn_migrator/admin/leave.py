@@ -16,7 +16,7 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.admin import criu_selftest, installed_files, keys, programs, services, setup
 from sojourn_migrator.admin.installed_files import MembershipStage
 from sojourn_migrator.network import overlay
-from sojourn_migrator.service.port_forward import DOCKS
+from sojourn_migrator.service.port_forward import FORWARDERS_CGROUP
 
 _CLEANUP_SECONDS = 40.0
 _STATE = paths.STATE_FOLDER
@@ -107,7 +107,7 @@ def _drain_and_deregister(local: schema.LocalSection, discard: bool, inventory: 
 def _live_pods(local: schema.LocalSection) -> list[str]:
     """Return the names of the pods that still have a process. A pod's cgroups and folder have the same name."""
     groups = (*Cgroup(local.cgroup).children(), *Cgroup(local.keeper_cgroup).children())
-    return sorted({group.name for group in groups if group.name != DOCKS and group.populated()})
+    return sorted({group.name for group in groups if group.name != FORWARDERS_CGROUP and group.populated()})
 
 
 def _await_cleanup(local: schema.LocalSection) -> None:

@@ -39,7 +39,7 @@ Span = tuple[_Offset, _Offset]  # The start and the end of some chunks in the fi
 _PARSE_ERRORS = (struct.error, zstandard.ZstdError, MemoryError, OverflowError)
 
 
-class Stored(Record, frozen=True):
+class StoredFile(Record, frozen=True):
     """A host's file that the task reads. The checkpoint includes it in case it is different at the restore."""
 
     span: Span
@@ -63,7 +63,7 @@ class Manifest(Record, frozen=True):
     kernel_features: frozenset[str]
     images: Images  # The images that each restore patches anew.
     spans: tuple[Span, ...]  # The chunks that every restore needs, in order.
-    stored: dict[bytes, Stored]  # The key is the file's path on the host.
+    stored: dict[bytes, StoredFile]  # The key is the file's path on the host.
     lazy_pages: bool = field(default=False, name="hides")
 
 
@@ -81,7 +81,7 @@ class Draft:
             rest = rest[self._file.write(rest) :]
         self.size_bytes += len(data)
 
-    def end(self) -> str:
+    def append_digest(self) -> str:
         digest = self._hash.digest()
         self.write(digest)
         return digest.hex()
@@ -125,7 +125,7 @@ class Writer(Draft):
         if manifest.runtime.supplements:
             os.pwrite(self._file.fileno(), _HEAD.pack(_MAGIC, FORMAT_VERSION), 0)
             self._hash = self._hash_with_supplements.copy()
-        return self.end()
+        return self.append_digest()
 
 
 class Reader:

@@ -46,7 +46,7 @@ class CheckpointStore:
     def draft_path(self) -> Path:
         return self._folder / f".{secrets.token_hex(8)}"
 
-    async def copy_out(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
+    async def replicate(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
         """Copy a checkpoint to the next host in the list that accepts it, and return that host.
 
         A host that has the features to restore the checkpoint is preferred.
@@ -96,10 +96,10 @@ class CheckpointStore:
             call = self._transport.ask_migrator(host, checkpoints.DiscardReplica(task, checkpoint), _ANSWER_SECONDS)
             spawn(best_effort(call, SojournError))
 
-    async def discard(self, _: object, request: checkpoints.DiscardReplica) -> None:
+    async def discard_replica(self, _: object, request: checkpoints.DiscardReplica) -> None:
         await asyncio.to_thread(self.path(request.task, request.checkpoint).unlink, missing_ok=True)
 
-    async def deposit(self, _: object, request: checkpoints.StoreReplica) -> None:
+    async def store_replica(self, _: object, request: checkpoints.StoreReplica) -> None:
         """Agree to store a replica, and expect its page stream for a while."""
         if rejection := PAGE_STREAM.rejection(request.stream_version):
             raise SojournError(rejection, ErrorKind.REFUSED)
@@ -147,7 +147,7 @@ class _Replica(archive.Draft):
         self.write(payload)
 
     def finish(self) -> None:
-        if self.end() != self._checkpoint.digest:
+        if self.append_digest() != self._checkpoint.digest:
             raise SojournError("The copy's checksum is wrong.")
         self.commit(self._final)
 

@@ -55,20 +55,20 @@ class JobCheckpointer:
     async def restore(self, user: User, request: commands.RestoreJob) -> list[MoveInfo] | None:
         return await self._poll(user, request.operation, lambda: self._restore(user, request))
 
-    async def displace(self, order: orders.Preempt, task: Callable[[], Task]) -> bool:
+    async def poll_preemption(self, order: orders.Preempt, task: Callable[[], Task]) -> bool:
         """Begin or poll the preemption that the balancer has ordered, and return whether it is done."""
 
         async def work() -> bool:
-            await self.stow(task(), order.why)
+            await self.preempt(task(), order.why)
             return True
 
         return bool(await self._poll(BALANCER, order.operation, work))
 
-    async def recall(self, order: orders.RestorePreempted) -> list[MoveInfo] | None:
+    async def restore_preempted(self, order: orders.RestorePreempted) -> list[MoveInfo] | None:
         request = commands.RestoreJob(order.operation, order.reference)
         return await self._poll(BALANCER, order.operation, lambda: self._restore(BALANCER, request, order.hosts))
 
-    async def stow(self, task: Task, why: str) -> None:
+    async def preempt(self, task: Task, why: str) -> None:
         """Checkpoint and stop the task, with any that must stop with it, to be restored once there is room."""
         job = await self._locator.find(task.spec.job, BALANCER)
         if (reference := task.spec.job if must_stop_together(job) else task.id) in self._preempting:
@@ -90,7 +90,7 @@ class JobCheckpointer:
             await self._tasks.apply(task, lifecycle.PreemptionEnded())
             self._tasks.changed.set()
 
-    async def shelve(self, task: Task) -> None:
+    async def save_stale_copy(self, task: Task) -> None:
         """Checkpoint and stop a copy that may be stale. It is restored automatically only if it has `restart`."""
         await self._tasks.apply(task, lifecycle.PreemptionBegan())
         try:
@@ -103,7 +103,7 @@ class JobCheckpointer:
     async def run_timers(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            for task in self._tasks.held.values():
+            for task in self._tasks.admitted.values():
                 if task.spec.checkpoint_seconds and not task.state.is_inactive and task.id not in self._timers:
                     self._timers[task.id] = spawn(self._timer(task, task.spec.checkpoint_seconds))
 
@@ -113,7 +113,7 @@ class JobCheckpointer:
             last = max([task.spec.started_at, *(checkpoint.taken_at for checkpoint in task.state.checkpoints)])
             with suppress(TimeoutError):
                 await asyncio.wait_for(task.over.wait(), max(last, task.timed_checkpoint_at) + seconds - time.time())
-            if self._tasks.held.get(task.id) is task and task.shown_as is TaskState.RUNNING and not task.hindrance:
+            if self._tasks.admitted.get(task.id) is task and task.shown_as is TaskState.RUNNING and not task.hindrance:
                 task.timed_checkpoint_at = time.time()
                 tasks = await self._locator.find(task.spec.job, task.spec.user)
                 if next((one.task for one in tasks if one.checkpoint_seconds and not one.is_inactive), None) == task.id:
@@ -160,12 +160,12 @@ class JobCheckpointer:
                 for step, waiting in steps.items():
                     request = replace(request, precopy_only=step == "precopy", write=step == "write")
                     while waiting and not failures:
-                        if await self._locator.at_holder(task, request, user):
+                        if await self._locator.call_holder(task, request, user):
                             waiting.discard(task)
                             await asyncio.sleep(0.002 if waiting else 0)
                         request = replace(request, is_repeat=True)
                 finish = checkpoints.FinishCheckpoint(task, token, not failures, stop)
-                while (checkpoint := await self._locator.at_holder(task, finish, user)) is None and finish.keep:
+                while (checkpoint := await self._locator.call_holder(task, finish, user)) is None and finish.keep:
                     pass
             except SojournError as error:
                 failures.append(error)
@@ -189,13 +189,13 @@ class JobCheckpointer:
         plans = newest_complete_set(tasks, request.number)
         restored, several = [task for task, _ in plans], len(plans) > 1
         if chosen is None:
-            hosts = [request.on] * len(plans) if request.on else await locator.spread(restored, user)
+            hosts = [request.on] * len(plans) if request.on else await locator.place_restores(restored, user)
         elif {task.task for task in restored if task.state is TaskState.CHECKPOINTED} == chosen.keys():
             hosts = [chosen.get(task.task, task.host) for task in restored]
         else:
             raise SojournError(f"{request.reference} has changed since the balancer's order.", ErrorKind.REFUSED)
         ended = (task for task in restored if task.ended)
-        calls = (locator.at(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task in ended)
+        calls = (locator.call_host(task.host, checkpoints.RemoveLink(task.task), user, 2.0) for task in ended)
         await asyncio.gather(*(best_effort(call, SojournError) for call in calls))
         slots = asyncio.Semaphore(_RESTORES_AT_ONCE)
 
@@ -205,7 +205,7 @@ class JobCheckpointer:
                 move = await self._restore_task(user, restore)
             if move.outcome is MoveOutcome.MOVED:  # If this request is lost, the balancer tells the former host.
                 supersede = checkpoints.Supersede(task.task, move.epoch)
-                await best_effort(locator.at(task.host, supersede, user, 0.5), SojournError)
+                await best_effort(locator.call_host(task.host, supersede, user, 0.5), SojournError)
             return move
 
         for check in (True, False) if several else (False,):  # All tasks are checked before any is restored.
@@ -240,8 +240,8 @@ class JobCheckpointer:
         task, checkpoint, problems, move = request.task, request.checkpoint, list[str](), None
         for host in sorted(checkpoint.hosts, key=lambda host: (host != request.destination, host == task.host)):
             try:
-                await self._locator.at(host, commands.Ping(), user, 2.0)
-                begun = await self._locator.at(host, request, user)
+                await self._locator.call_host(host, commands.Ping(), user, 2.0)
+                begun = await self._locator.call_host(host, request, user)
             except SojournError as error:
                 if not error.is_unanswered:
                     raise
@@ -262,7 +262,7 @@ class JobCheckpointer:
         """Wait for a move's outcome. Return the move without one if it stays in doubt or its source falls silent."""
         follow = task_requests.FollowMove(move.task, move.move, move.source)
         with suppress(SojournError):
-            while not (progress := await self._locator.at(move.source, follow, user)).over:
+            while not (progress := await self._locator.call_host(move.source, follow, user)).over:
                 if progress.doubt_seconds > _DOUBT_SECONDS:
                     break
             return progress.info

@@ -79,7 +79,7 @@ class CheckpointTransfer(Transfer):
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
         await self._check_files(truncate_now=False)
-        self.mark("check")
+        self.end_phase("check")
 
     async def precopy(self) -> None:
         """Claim the task's next epoch. No file is truncated before that, since a rival restore may be writing it."""
@@ -96,7 +96,7 @@ class CheckpointTransfer(Transfer):
     async def freeze(self) -> None:
         wanted = await self._check_files(truncate_now=True)
         await self._while_active(self._send(self._chunks(wanted), last=True))
-        self.mark("send")
+        self.end_phase("send")
 
     async def commit(self) -> None:
         """Do nothing, since the claim already keeps any other copy from running."""

@@ -23,7 +23,7 @@ from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.dump import measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
-from sojourn_migrator.dump.file_copies import MAX_CARRIED_BYTES, FileCopier
+from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES, FileCopier
 from sojourn_migrator.dump.precopy import PreCopy
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import UserHelper
@@ -46,7 +46,7 @@ from sojourn_migrator.tasks.task import Task
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _CATCH_UP_SECONDS = 0.5  # A task that has waited this long for the rest of its job gets another pre-copy round.
-PATIENCE_SECONDS = 10.0  # A frozen task waits this long for a silent coordinator.
+COORDINATOR_SILENCE_SECONDS = 10.0  # A frozen task waits this long for a silent coordinator.
 _GIVEN_UP = Reason(ReasonCode.INTERRUPTED, "The migrator that coordinates it gave it up, or fell silent.")
 
 
@@ -60,7 +60,7 @@ class CheckpointWriters:
     async def save(self, user: User, request: SaveCheckpoint) -> bool:
         """Begin a checkpoint or let it take its next step, and return whether that step is complete."""
         if not request.is_repeat and (key := (request.task, request.token)) not in self.under_way:
-            task = await self._tasks.own_when_idle(request.task, user)
+            task = await self._tasks.idle_task_for(request.task, user)
             if hindrance := task.hindrance:
                 raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
             self.under_way[key] = CheckpointWriter(self._context, self._store, task, request)
@@ -68,17 +68,17 @@ class CheckpointWriters:
         writer = self._poll(user, request.task, request.token)
         writer.may_freeze |= not request.precopy_only
         writer.may_write |= request.write
-        step_done = writer.written if request.write else writer.ready if request.precopy_only else writer.frozen
+        step_done = writer.written if request.write else writer.precopied if request.precopy_only else writer.frozen
         reached = await wait_event(step_done, POLL_SECONDS)
         if writer.failure:
             raise writer.failure
         return reached
 
-    async def conclude(self, user: User, request: FinishCheckpoint) -> Checkpoint | None:
+    async def finish(self, user: User, request: FinishCheckpoint) -> Checkpoint | None:
         """Keep or abandon a checkpoint as the coordinator has decided, and return it once it is complete."""
         writer = self._poll(user, request.task, request.token)
-        writer.verdict = writer.verdict or request
-        if not writer.verdict.keep:
+        writer.decision = writer.decision or request
+        if not writer.decision.keep:
             writer.operation.abort(_GIVEN_UP)
         if await wait_event(writer.over, POLL_SECONDS):
             await self._context.heartbeat.flush()
@@ -91,12 +91,12 @@ class CheckpointWriters:
         if (writer := self.under_way.get((task, token))) is None or not user.may_control(writer.uid):
             problem = f"The migrator on {self._tasks.host} restarted during the checkpoint of {task}."
             raise SojournError(f"{problem} `sojourn show` says whether it was kept.")
-        writer.asked_at = time.monotonic()
+        writer.polled_at = time.monotonic()
         return writer
 
     async def _run(self, key: tuple[str, int]) -> None:
         await self.under_way[key].run()
-        await asyncio.sleep(3 * PATIENCE_SECONDS)  # The coordinator may still ask for the outcome.
+        await asyncio.sleep(3 * COORDINATOR_SILENCE_SECONDS)  # The coordinator may still ask for the outcome.
         del self.under_way[key]
 
 
@@ -111,13 +111,13 @@ class CheckpointWriter:
         self._helper = UserHelper(task.spec.user, tasks.host)
         self._began_at = time.monotonic()
         self._spans: list[archive.Span] = []
-        self._stored: dict[bytes, archive.Stored] = {}
-        self.uid, self.asked_at = task.spec.user.uid, time.monotonic()
-        self.ready, self.frozen, self.written, self.over = (asyncio.Event() for _ in range(4))
+        self._stored: dict[bytes, archive.StoredFile] = {}
+        self.uid, self.polled_at = task.spec.user.uid, time.monotonic()
+        self.precopied, self.frozen, self.written, self.over = (asyncio.Event() for _ in range(4))
         self.may_freeze = self.may_write = False
         self._precopy: PreCopy | None = None
         self._writer: archive.Writer | None = None
-        self.verdict: FinishCheckpoint | None = None
+        self.decision: FinishCheckpoint | None = None
         self.checkpoint: Checkpoint | None = None
         self.failure: SojournError | None = None
         self.operation = task.begin_operation()
@@ -152,7 +152,7 @@ class CheckpointWriter:
                 await actions[instruction]()
         finally:
             task.idle.set()
-            for reached in (self.ready, self.frozen, self.written, self.over):
+            for reached in (self.precopied, self.frozen, self.written, self.over):
                 reached.set()
 
     @property
@@ -163,7 +163,7 @@ class CheckpointWriter:
     async def _await_coordinator(self, condition: Callable[[], bool]) -> None:
         """Wait until the condition holds. Abort if the coordinator decides otherwise, or falls silent."""
         while not condition():
-            if self.verdict or time.monotonic() - self.asked_at > PATIENCE_SECONDS:
+            if self.decision or time.monotonic() - self.polled_at > COORDINATOR_SILENCE_SECONDS:
                 raise Aborted(_GIVEN_UP)
             await asyncio.sleep(0.002)
 
@@ -184,7 +184,7 @@ class CheckpointWriter:
         self._sizes = sizes = await self._dumper.sizes(resources)
         await self._helper.start()
         await self._dumper.prepare()
-        packer = Packer(task.handle.inside, environment.criu)
+        packer = Packer(task.handle.inner_folder, environment.criu)
         self._copier = FileCopier(packer, self._helper, task.spec.user)
         self._precopy = precopy = PreCopy(task, self._dumper, packer, self._add, environment.config.moves)
         await self._add(packer.before_freeze())
@@ -200,11 +200,11 @@ class CheckpointWriter:
     async def _write(self) -> steps.Decided:
         assert self._precopy is not None
         task, precopy, (resources, runtime) = self._task, self._precopy, self._dumped
-        taken_at, images = time.time(), patch_file_images.read(task.handle.inside / keeper.IMAGES)
+        taken_at, images = time.time(), patch_file_images.read(task.handle.inner_folder / keeper.IMAGES)
         # The result is not needed. This refuses now whatever the patching would refuse at the restore.
         patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime)
         files = await self._store_files(resources, frozen=True)
-        await self._add(precopy.rest(resources, audit=False))
+        await self._add(precopy.remaining_chunks(resources, audit=False))
         manifest = archive.Manifest(
             task.spec,
             self._tasks.host,
@@ -224,8 +224,8 @@ class CheckpointWriter:
         digest = await self._in_thread(partial(self._file.finish, manifest))
         checkpoint = Checkpoint(self._number, taken_at, self._file.size_bytes, digest, (self._tasks.host,))
         self.written.set()
-        await self._await_coordinator(lambda: self.verdict is not None and self.verdict.keep)
-        self._kept = lifecycle.CheckpointKept(checkpoint, self.verdict is not None and self.verdict.stop)
+        await self._await_coordinator(lambda: self.decision is not None and self.decision.keep)
+        self._kept = lifecycle.CheckpointKept(checkpoint, self.decision is not None and self.decision.stop)
         return steps.Decided(self._kept.stop)
 
     async def _add(self, chunks: Chunks) -> None:
@@ -244,8 +244,8 @@ class CheckpointWriter:
         """Pre-copy the task without throttling it, and then let it run on until the rest of its job is ready too."""
         mode = self._tasks.environment.config.moves.mode
         if in_rounds := (mode is MoveMode.PRE_COPY or (mode is MoveMode.AUTO and size_bytes > measure.SMALL_BYTES)):
-            await precopy.rounds(move_estimate.MoveParameters(least_speed=1.0), lambda _: None)
-        self.ready.set()
+            await precopy.run_rounds(move_estimate.MoveParameters(least_speed=1.0), lambda _: None)
+        self.precopied.set()
         began = time.monotonic()
         await self._await_coordinator(lambda: self.may_freeze)
         if in_rounds and time.monotonic() - began > _CATCH_UP_SECONDS:
@@ -267,7 +267,7 @@ class CheckpointWriter:
         for one in (one for one in required if frozen and one.info.error):
             problem = f"{one.process_label} has {display_path(one.file.path)} open, which its user can no longer open."
             raise Refusal([Reason(ReasonCode.FILE_CLOSED, f"{problem} Allow access.")])
-        written, room = {file.path for file in resources.files if file.access is not Access.READ}, MAX_CARRIED_BYTES
+        written, room = {file.path for file in resources.files if file.access is not Access.READ}, MAX_FILE_COPY_BYTES
         stored = {}
         for one in sorted(required, key=lambda one: one.info.size):
             path, info = one.file.path, one.info
@@ -275,7 +275,7 @@ class CheckpointWriter:
                 span = await self._append(self._copier.pack({path: info}))
                 if copy := self._copier.copies({path: info}).get(path):
                     is_new = span[1] > span[0]  # An unchanged file was stored before the freeze.
-                    stored[path] = archive.Stored(span, copy.path, copy.mode) if is_new else self._stored[path]
+                    stored[path] = archive.StoredFile(span, copy.path, copy.mode) if is_new else self._stored[path]
         self._stored = stored
         return required
 
@@ -295,7 +295,7 @@ class CheckpointWriter:
             await self._in_thread(self._writer.close)
         if checkpoint is None:
             self.failure = self.failure or SojournError(f"The checkpoint of {task.id} was given up.")
-        elif other := await self._store.copy_out(task.id, checkpoint, frozenset(self._dumped[1].supplements)):
+        elif other := await self._store.replicate(task.id, checkpoint, frozenset(self._dumped[1].supplements)):
             self.checkpoint = replace(checkpoint, hosts=(*checkpoint.hosts, other))
             await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
 
@@ -320,7 +320,7 @@ class CheckpointWriter:
             return steps.Failed()
         if isinstance(error, Refusal):
             kind, cause = ErrorKind.REFUSED, " ".join(reason.message for reason in error.reasons[:3])
-        elif not task.handle.alive:
+        elif not task.handle.has_keeper:
             cause = "It ended before the checkpoint was complete."
         else:
             cause = f"{explain(error)} (on {self._tasks.host})."

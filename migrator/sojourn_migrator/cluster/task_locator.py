@@ -27,7 +27,7 @@ _HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST = 0.2, 0.001
 _HOST_SECONDS, _SILENT_SECONDS = 0.4, 0.1  # The shorter timeout is for a daemon that was silent the last time.
 _FOLLOW_SECONDS = 20.0
 _NO_BALANCER = "The balancer does not answer, so this is what the hosts themselves say."
-Census = dict[str, tuple[TaskInfo, ...]]  # The tasks of each host that answered.
+TasksByHost = dict[str, tuple[TaskInfo, ...]]  # The tasks of each host that answered.
 Handler = Callable[[User, Any], Awaitable[Any]]
 
 
@@ -39,7 +39,7 @@ class TaskLocator:
     ) -> None:
         """`handlers` answer the requests that turn out to be for this host."""
         self._tasks, self._transport, self._heartbeat, self._handlers = tasks, transport, heartbeat, handlers
-        self.silent: set[str] = set()  # The hosts that did not answer the last poll.
+        self.silent_hosts: set[str] = set()  # The hosts that did not answer the last poll.
 
     def hosts(self) -> list[str]:
         return self._transport.members.hosts()
@@ -50,7 +50,7 @@ class TaskLocator:
         check_control(user, tasks[0].task if len(tasks) == 1 else tasks[0].job, tasks[0].uid, tasks[0].user)
         return tasks
 
-    async def spread(self, tasks: list[TaskInfo], user: User) -> tuple[str, ...]:
+    async def place_restores(self, tasks: list[TaskInfo], user: User) -> tuple[str, ...]:
         place = commands.PlaceRestores(tuple((task.task, task.host) for task in tasks))
         return await self.require_balancer(place, user, "Name the host with --on.")
 
@@ -65,7 +65,7 @@ class TaskLocator:
                 raise SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) from None
             raise
 
-    async def at_holder(self, task: str, request: envelope.Call[R], user: User) -> R:
+    async def call_holder(self, task: str, request: envelope.Call[R], user: User) -> R:
         """Send the request to the task's holder. A host that the task has left names the next host to try."""
         deadline, redirects = time.monotonic() + _FOLLOW_SECONDS, 0
 
@@ -73,14 +73,14 @@ class TaskLocator:
             return (await self._locate(task, user))[0]
 
         while time.monotonic() < deadline:
-            host = self._tasks.host if task in self._tasks.held else self._tasks.location_hints.get(task)
+            host = self._tasks.host if task in self._tasks.admitted else self._tasks.location_hints.get(task)
             located = None if host else await locate()
             host = located.host if located else host or ""
             try:
                 if located and (not host or (located.ended and host not in self.hosts())):
                     check_control(user, task, located.uid, located.user)
                     return cast(R, await unplaced_tasks.answer(located, request, locate))
-                return await self.at(host, request, user)
+                return await self.call_host(host, request, user)
             except SojournError as error:
                 if error.is_unanswered:
                     self._tasks.location_hints.pop(task, None)
@@ -90,7 +90,7 @@ class TaskLocator:
                 if error.kind is not ErrorKind.ELSEWHERE:
                     raise
                 if isinstance(error, TaskElsewhere) and error.host and redirects < 8:
-                    self._tasks.remember(task, error.host)
+                    self._tasks.remember_location(task, error.host)
                 elif located and located.ended:
                     raise SojournError(f"{task} is {located.state}, and {host} has no record of it any more.") from None
                 else:
@@ -100,12 +100,12 @@ class TaskLocator:
         raise SojournError(f"{task} is between two hosts, so nothing was done. Try again soon.", ErrorKind.UNKNOWN)
 
     async def _locate(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
-        tasks = await self.balancer_or_census(commands.Find(reference), commands.ListTasks(ended=True), user)
+        tasks = await self.from_balancer_or_hosts(commands.Find(reference), commands.ListTasks(ended=True), user)
         if isinstance(tasks, dict):
             try:
-                tasks = find_tasks(reference, newest(tasks), user.uid)
+                tasks = find_tasks(reference, newest_copies(tasks), user.uid)
             except SojournError:
-                if self.silent:
+                if self.silent_hosts:
                     problem = f"No host that answers has {reference!r}."
                     raise SojournError(f"{problem} {self.caveat()}", ErrorKind.UNREACHABLE) from None
                 raise
@@ -114,12 +114,14 @@ class TaskLocator:
     def _merge_local(self, info: TaskInfo) -> TaskInfo:
         """Return this host's own view of the task, unless that is older. Note where another host's task is."""
         self._tasks.supersede(info.task, info.epoch)
-        if local := self._tasks.held.get(info.task):
+        if local := self._tasks.admitted.get(info.task):
             return replace(self._tasks.info(local), cpu=info.cpu) if local.state.epoch >= info.epoch else info
-        self._tasks.remember(info.task, info.host)
+        self._tasks.remember_location(info.task, info.host)
         return info
 
-    async def balancer_or_census(self, call: envelope.Call[R], instead: commands.ListTasks, user: User) -> R | Census:
+    async def from_balancer_or_hosts(
+        self, call: envelope.Call[R], instead: commands.ListTasks, user: User
+    ) -> R | TasksByHost:
         """Return the balancer's answer to `call`, or else every host's answer to `instead`.
 
         A balancer that is only slow is waited for, but not if the migrator on its host is silent too.
@@ -129,8 +131,8 @@ class TaskLocator:
             await asyncio.wait([calling], timeout=max(_HEDGE_SECONDS, _HEDGE_SECONDS_PER_HOST * len(self.hosts())))
             if calling.done() and (answer := calling.result()) is not None:
                 return answer
-            by_host = await self.census(instead, user)
-            if calling.done() or self._transport.balancer().host not in self.silent:
+            by_host = await self.poll_hosts(instead, user)
+            if calling.done() or self._transport.balancer().host not in self.silent_hosts:
                 answer = await calling
                 return by_host if answer is None else answer
             return by_host
@@ -147,28 +149,28 @@ class TaskLocator:
                 return None
             raise
 
-    async def census(self, request: commands.ListTasks, user: User) -> Census:
+    async def poll_hosts(self, request: commands.ListTasks, user: User) -> TasksByHost:
         """Ask all hosts for their tasks at once, so that silent hosts cost only one short wait."""
-        seconds = {host: _SILENT_SECONDS if host in self.silent else _HOST_SECONDS for host in self.hosts()}
-        calls = (self.at(host, request, user, seconds[host]) for host in seconds)
+        seconds = {host: _SILENT_SECONDS if host in self.silent_hosts else _HOST_SECONDS for host in self.hosts()}
+        calls = (self.call_host(host, request, user, seconds[host]) for host in seconds)
         answers = zip(seconds, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         by_host = {host: answer.tasks for host, answer in answers if isinstance(answer, commands.TaskList)}
-        self.silent = set(seconds) - set(by_host)
+        self.silent_hosts = set(seconds) - set(by_host)
         return by_host
 
     def caveat(self) -> str:
         """Return the warning that goes with an answer from the hosts instead of the balancer."""
-        silent = ", ".join(sorted(self.silent)[:10])
+        silent = ", ".join(sorted(self.silent_hosts)[:10])
         return f"{_NO_BALANCER} No answer came from {silent}." if silent else _NO_BALANCER
 
-    async def at(self, host: str, request: envelope.Call[R], user: User, seconds: float = HOLDER_SECONDS) -> R:
+    async def call_host(self, host: str, request: envelope.Call[R], user: User, seconds: float = HOLDER_SECONDS) -> R:
         """Send a user's request to a host's migrator, which may be this one."""
         if host == self._tasks.host:
             return cast(R, await self._handlers[type(request)](user, request))
         return await self._transport.ask_migrator(host, request, seconds, user)
 
 
-def newest(by_host: Census) -> tuple[TaskInfo, ...]:
+def newest_copies(by_host: TasksByHost) -> tuple[TaskInfo, ...]:
     """Return each task once. If both ends of a move list a task, the copy with the higher epoch counts."""
     by_epoch = sorted((task for tasks in by_host.values() for task in tasks), key=lambda task: task.epoch)
     unique = {task.task: task for task in by_epoch}

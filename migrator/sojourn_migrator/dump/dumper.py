@@ -55,8 +55,8 @@ class Dumper:
     async def begin(self) -> OpenResources:
         """Decide whether to use lazy pages, and inspect the running task for the first time."""
         handle, limit_bytes = self._task.handle, self._task.spec.memory_limit_bytes
-        await handle.await_memory()
-        self.lazy_pages = await asyncio.to_thread(measure.can_hide, handle.processes(), limit_bytes)
+        await handle.await_lazy_pages()
+        self.lazy_pages = await asyncio.to_thread(measure.lazy_pages_allowed, handle.processes(), limit_bytes)
         return await self._inspect()
 
     async def _inspect(self) -> OpenResources:

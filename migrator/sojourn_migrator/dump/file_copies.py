@@ -18,16 +18,16 @@ from sojourn_migrator.messages.keeper import SUPPORT_FOLDER
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunk, Chunks, Data, Node
 
-MAX_CARRIED_BYTES = GIB  # The limit for all the files of one move or checkpoint.
+MAX_FILE_COPY_BYTES = GIB  # The limit for all the files of one move or checkpoint.
 # The offset and length of nscd_certainly_running and timestamp, in glibc's nscd-client.h.
 _NSCD_LIVENESS_FIELDS = 12, 12
 
 
 @dataclass(frozen=True)
-class Copy:
+class FileCopy:
     """The copy of one of the host's files in a pod."""
 
-    look: FileInfo  # The original file, as it was when it was copied.
+    info: FileInfo  # The original file, as it was when it was copied.
     place: tuple[bytes, bytes]  # The copy's folder and name, in the pod's support folder.
 
     @property
@@ -36,7 +36,7 @@ class Copy:
 
     @property
     def mode(self) -> int:
-        return stat.S_IFREG | self.look.mode & 0o777  # The copy belongs to the user, and is never set-uid.
+        return stat.S_IFREG | self.info.mode & 0o777  # The copy belongs to the user, and is never set-uid.
 
 
 class FileCopier:
@@ -44,7 +44,7 @@ class FileCopier:
 
     def __init__(self, packer: Packer, helper: UserHelper, user: User) -> None:
         self._packer, self._helper, self._user = packer, helper, user
-        self._sent: dict[bytes, Copy] = {}
+        self._sent: dict[bytes, FileCopy] = {}
 
     def pack(self, wanted: dict[bytes, FileInfo]) -> Chunks:
         """Yield the files whose wanted version has not been sent. Skip a file that no longer matches its `FileInfo`."""
@@ -53,7 +53,7 @@ class FileCopier:
                 if fd is not None:
                     self._sent[path] = yield from self._pack(path, fd, info)
 
-    def pack_name_caches(self, caches: dict[bytes, str]) -> Generator[Chunk, None, dict[bytes, Copy]]:
+    def pack_name_caches(self, caches: dict[bytes, str]) -> Generator[Chunk, None, dict[bytes, FileCopy]]:
         """Yield nscd's caches, marked as outdated so that libc drops them, and return their copies.
 
         nscd passes these files to every process, but only root can open them.
@@ -66,14 +66,14 @@ class FileCopier:
             yield (Data(*_NSCD_LIVENESS_FIELDS),), memoryview(bytes(_NSCD_LIVENESS_FIELDS[1]))
         return copies
 
-    def _pack(self, path: bytes, fd: int, info: FileInfo) -> Generator[Chunk, None, Copy]:
+    def _pack(self, path: bytes, fd: int, info: FileInfo) -> Generator[Chunk, None, FileCopy]:
         name = os.path.basename(path).decode(errors="ignore").encode() or b"file"  # CRIU's images hold UTF-8.
-        copy = Copy(info, (b"carried-" + secrets.token_hex(6).encode(), name))
+        copy = FileCopy(info, (b"carried-" + secrets.token_hex(6).encode(), name))
         owner, times = (self._user.uid, self._user.gid), (info.modified_ns, info.modified_ns)
         yield from self._packer.host_file(fd, Node("own", copy.place, copy.mode, *owner, times, info.size))
         return copy
 
-    def copies(self, wanted: dict[bytes, FileInfo]) -> dict[bytes, Copy]:
+    def copies(self, wanted: dict[bytes, FileInfo]) -> dict[bytes, FileCopy]:
         """Return the copies that have been sent of the wanted files, and that are still up to date."""
         sent = ((path, copy) for path, copy in self._sent.items() if path in wanted)
-        return {path: copy for path, copy in sent if wanted[path].is_unchanged_since(copy.look)}
+        return {path: copy for path, copy in sent if wanted[path].is_unchanged_since(copy.info)}

@@ -24,7 +24,7 @@ from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
 from sojourn_migrator.stream import file_precopy
 from sojourn_migrator.stream.rate_control import COMPRESSION_LEVEL
 
-MOST_UNSHARED_BYTES = GIB  # The most extra memory that forked processes may need once they no longer share pages.
+MAX_UNSHARED_BYTES = GIB  # The most extra memory that forked processes may need once they no longer share pages.
 SMALL_BYTES = 8 * MIB  # For a task of at most this size, neither its writes nor the link are worth measuring.
 _SAMPLES, _FIRST_SECONDS, _SECOND_SECONDS = 2048, 0.04, 0.08
 # The time that CRIU takes for each of these things, on both hosts together.
@@ -34,15 +34,15 @@ _FILE_BYTES = 32 << 10  # Handling one file takes as long as sending this many b
 
 
 @dataclass(frozen=True)
-class Measures:
+class Measurements:
     """What `measure` has found out about a task."""
 
-    traits: move_estimate.TaskProfile
+    profile: move_estimate.TaskProfile
     freeze_seconds: float  # The freeze on a typical host, if there were nothing to send.
-    packed: float = 1.0  # The compressed size of the task's memory, as a share of its full size.
+    compression_ratio: float = 1.0  # The compressed size of the task's memory, as a share of its full size.
 
 
-def can_hide(host_pids: Sequence[int], limit_bytes: int | None) -> bool:
+def lazy_pages_allowed(host_pids: Sequence[int], limit_bytes: int | None) -> bool:
     """Return whether the task's memory may travel as lazy pages.
 
     The page loader gives each process its own pages, whereas CRIU restores the sharing between forked processes. The
@@ -56,12 +56,12 @@ def can_hide(host_pids: Sequence[int], limit_bytes: int | None) -> bool:
     rollups = [layout.sizes(pid, "smaps_rollup") for pid in large]
     unshared, shared = (sum(rollup.get(name, 0) for rollup in rollups) for name in ("Anonymous", "Pss_Anon"))
     fits_limit = limit_bytes is None or unshared < 0.9 * limit_bytes or unshared - shared < MIB
-    return fits_limit and unshared - shared <= MOST_UNSHARED_BYTES
+    return fits_limit and unshared - shared <= MAX_UNSHARED_BYTES
 
 
 def measure(
     host_pids: Sequence[int], folders: Path | None, memory_bytes: int, lazy_pages: bool, write_protect: bool
-) -> Measures:
+) -> Measurements:
     """Measure the task's memory, and the files in its private `folders` if it has any."""
     pages: list[tuple[int, Range]] = []
     hashed, seconds = 0, _TASK_SECONDS
@@ -88,7 +88,7 @@ def measure(
     freeze_only += max(0, memory_bytes - private)
     precopied = private * used + large_files
     profile = move_estimate.TaskProfile(precopied, freeze_only, hashed, private * hot, _FIRST_SECONDS, private * spread)
-    return Measures(profile, seconds + _GIB_SECONDS * private / GIB + _RANGE_SECONDS * len(pages), packed)
+    return Measurements(profile, seconds + _GIB_SECONDS * private / GIB + _RANGE_SECONDS * len(pages), packed)
 
 
 def _sample(pages: Sequence[tuple[int, Range]]) -> tuple[float, float, float, float]:

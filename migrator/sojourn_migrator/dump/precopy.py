@@ -37,13 +37,13 @@ _MIN_BYTES = 8 << 20  # Less than this is not worth timing a round for, or preal
 _PREALLOCATION_BYTES = 256 << 20  # The most that the destination preallocates at a time.
 
 
-def can_protect() -> bool:
+def can_write_protect() -> bool:
     return remote_syscalls.SUPPORTED and userfaultfd.supports_write_protect() and bool(layout.supported_categories())
 
 
-def watches(task: Task, settings: MovesSection) -> bool:
+def uses_write_protection(task: Task, settings: MovesSection) -> bool:
     """Return whether the task's writes are tracked by write protection. Otherwise they are found by hashes."""
-    return settings.tracker == "auto" and can_protect() and task.handle.may_be_paced and not task.status.holds
+    return settings.tracker == "auto" and can_write_protect() and task.handle.may_be_throttled and not task.status.holds
 
 
 def _present(host_pid: int) -> Ranges:
@@ -60,30 +60,30 @@ class PreCopy:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._memory, self._speed, self._sent_bytes = MemorySender(), 1.0, 0
         self._lazy_areas: dict[int, Ranges] = {}
-        self.terms = move_estimate.MoveParameters()
+        self.parameters = move_estimate.MoveParameters()
 
     @property
     def freeze_seconds(self) -> float:
         """The expected length of a freeze that began now."""
         hashed_bytes = self._memory.hashed_bytes + self._packer.file_precopy.dirty_bytes
-        return move_estimate.freeze_seconds(self.terms, self._memory.dirty_bytes, hashed_bytes)
+        return move_estimate.freeze_seconds(self.parameters, self._memory.dirty_bytes, hashed_bytes)
 
-    async def rounds(self, parameters: move_estimate.MoveParameters, on_round: Callable[[str], None]) -> None:
+    async def run_rounds(self, parameters: move_estimate.MoveParameters, on_round: Callable[[str], None]) -> None:
         """Send rounds until it is time to freeze, and throttle the task if needed. `on_round` gets each one's name."""
-        self.terms, seconds = parameters, _FILES_AGAIN_SECONDS
+        self.parameters, seconds = parameters, _FILES_AGAIN_SECONDS
         await self._scan()
         for number in count(1):
             due_bytes, seconds = await self._round(files=seconds >= _FILES_AGAIN_SECONDS)
             await self._scan()
             on_round(f"round {number}" + (f" at {self._speed:.0%} speed" if self._speed < 1 else ""))
-            speed = move_estimate.next_speed(self.terms, number, due_bytes, self._memory.dirty_bytes, self._speed)
+            speed = move_estimate.next_speed(self.parameters, number, due_bytes, self._memory.dirty_bytes, self._speed)
             if speed is None:
                 return
             if speed != self._speed:
                 self._speed = speed
                 await self._task.handle.call(keeper.Throttle(speed))
 
-    async def reserve(self, max_bytes: int) -> None:
+    async def preallocate(self, max_bytes: int) -> None:
         """Without pre-copy rounds, have the destination allocate the task's memory before the freeze."""
         for pid, host_pid in self._host_pids().items() if self._dumper.lazy_pages else ():
             present = await asyncio.to_thread(_present, host_pid)
@@ -111,7 +111,7 @@ class PreCopy:
         self._lazy_areas = self._read_lazy_areas()
         return resources, runtime
 
-    def rest(self, resources: OpenResources, *, audit: bool) -> Chunks:
+    def remaining_chunks(self, resources: OpenResources, *, audit: bool) -> Chunks:
         """Yield all that is left to send after the dump, and then verify that CRIU's images have not changed."""
         yield from self._memory.changes_while_stopped(self._lazy_areas, resources.host_pids, last=True)
         if audit or self._settings.audit:
@@ -137,7 +137,7 @@ class PreCopy:
         await self._send(self._counted(chain(file_chunks, memory_chunks)))
         seconds = time.monotonic() - began
         if (sent_bytes := max(self._sent_bytes, due_bytes)) >= _MIN_BYTES:
-            self.terms = replace(self.terms, bytes_per_second=sent_bytes / seconds)
+            self.parameters = replace(self.parameters, bytes_per_second=sent_bytes / seconds)
         return due_bytes, seconds
 
     def _counted(self, chunks: Chunks) -> Chunks:
@@ -161,7 +161,7 @@ class PreCopy:
         handle, known, pids = self._task.handle, self._memory.pids, self._host_pids().items()
         if not (new := {pid: host for pid, host in pids if pid not in known and layout.can_use_lazy_pages(host)}):
             return
-        protect = watches(self._task, self._settings)
+        protect = uses_write_protection(self._task, self._settings)
         fds = await handle.call(keeper.CreateUserfaultfds(tuple(new)), 60.0) if protect else {}
         for pid, host_pid in new.items():
             tracker = None
@@ -176,12 +176,12 @@ class PreCopy:
         return open_files.pids_of(self._task.handle.processes(), self._task.handle.isolation)
 
     def _patch_images(self) -> ImageChecksums:
-        images = self._task.handle.inside / keeper.IMAGES
+        images = self._task.handle.inner_folder / keeper.IMAGES
         patch_tcp_images.patch(images, self._packer.criu)
         return ImageChecksums.of(images)
 
     def _read_lazy_areas(self) -> dict[int, Ranges]:
         """Return the memory areas of each process that CRIU skips, because they travel as lazy pages."""
-        images, prefix = self._task.handle.inside / keeper.IMAGES, keeper.LAZY_AREAS_PREFIX
+        images, prefix = self._task.handle.inner_folder / keeper.IMAGES, keeper.LAZY_AREAS_PREFIX
         names = (name for name in os.listdir(images) if name.startswith(prefix))
         return {int(name.removeprefix(prefix)): Ranges.load((images / name).read_bytes()) for name in names}

@@ -27,7 +27,7 @@ class OverlaySync:
         self._resolved_at = time.monotonic()
         self._lock = asyncio.Lock()
 
-    async def meet_peers(self) -> None:
+    async def update_peers(self) -> None:
         """Resolve the other hosts' names, and update the overlay if their addresses have changed."""
         async with self._lock:
             members, host = self._transport.members, self._environment.config.local.name
@@ -44,7 +44,7 @@ class OverlaySync:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:
                 self._environment.hosts_files.remove_all_but(tasks.segments())
-                await self.meet_peers()
+                await self.update_peers()
                 await asyncio.to_thread(self._environment.overlay.remove_unused)
             except (SojournError, OSError) as error:
                 log.error("The pods' network is not up to date. %s", error)

@@ -35,21 +35,21 @@ class OwnerPolicy:
         self._tasks, self._availability, self._reloader = tasks, availability, reloader
         self._processor = processor
         self._pods = Cgroup(tasks.environment.config.local.cgroup)
-        cgroups = (task.handle.cgroup for task in tasks.held.values())
+        cgroups = (task.handle.cgroup for task in tasks.admitted.values())
         self._lowered = set(filter(guest_priority.is_lowered, cgroups))
         self._share: float | None = None
         self._signalling: set[str] = set()
         self._last_error = ""
 
-    def standing(self) -> HostAvailability | None:
+    def reported_availability(self) -> HostAvailability | None:
         """Return what the heartbeat says of this host's availability, or None until the host has its settings."""
         if not self._availability.has_settings:
             return None
-        flags = host_checks.instructions() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor)
+        flags = host_checks.instruction_sets() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor)
         current = replace(self._availability.current, instructions=" ".join(sorted(flags)))
         return replace(current, lingering_gpus=self._tasks.lingering_gpus())
 
-    async def mark(self, user: User, request: commands.SetAvailability) -> str:
+    async def set_availability(self, user: User, request: commands.SetAvailability) -> str:
         answer = await self._availability.set_override(user, request)
         self.apply()
         return answer
@@ -71,7 +71,7 @@ class OwnerPolicy:
     def apply(self) -> None:
         """Suspend, resume, lower and raise the tasks to match the host's present state."""
         state = self._availability.current.state
-        live = [task for task in self._tasks.held.values() if lifecycle.has_processes(task.state)]
+        live = [task for task in self._tasks.admitted.values() if lifecycle.has_processes(task.state)]
         unwelcome = [task for task in live if not self._availability.is_open_to(task.spec.user.uid)]
         dry_run = self._reloader.config.balance.dry_run
         for task in live:
@@ -99,11 +99,11 @@ class OwnerPolicy:
     def _send(self, task: Task, action: SignalAction, words: str) -> None:
         async def deliver() -> None:
             try:
-                if await signals.tell(self._tasks, task, (SignalRequest(secrets.randbits(63), action),)):
+                if await signals.try_deliver(self._tasks, task, (SignalRequest(secrets.randbits(63), action),)):
                     log.info("%s %s.", task.id, words)
             finally:
                 self._signalling.discard(task.id)
 
-        if task.id not in self._signalling and task.idle.is_set() and task.handle.alive:
+        if task.id not in self._signalling and task.idle.is_set() and task.handle.has_keeper:
             self._signalling.add(task.id)
             spawn(deliver())

@@ -33,12 +33,12 @@ from sojourn_migrator.stream.tcp_connection import StreamReceiver
 from sojourn_migrator.stream.unpacker import Unpacker
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks import gpus
-from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
-MAX_ARRIVALS = 16
-PATIENCE_SECONDS = 20.0  # An undecided move is given up once its source has been silent for this long.
+MAX_INCOMING_MOVES = 16
+SOURCE_SILENCE_SECONDS = 20.0  # An undecided move is given up once its source has been silent for this long.
 _INQUIRY_SECONDS = 2.0
 
 
@@ -75,14 +75,14 @@ class IncomingMoves:
             spawn(move.watch_source())
         return {record.pod for _, record in records if record.pod}
 
-    def is_on(self, origin: Origin, move_id: str) -> bool:
+    def is_active(self, origin: Origin, move_id: str) -> bool:
         move = self._move_from(origin, move_id)
         return move is not None and move.state.undecided
 
     async def offer(self, origin: Origin, request: migration.Offer) -> migration.Reasons:
         """Return the reasons against a move. If there are none, reserve room for the task and build its pod."""
         tasks, checks = self.context.tasks, self.context.checks
-        cpu_problem = await checks.criu_objection(request)
+        cpu_problem = await checks.cpu_incompatibility(request)
         if request.move in self.under_way:
             raise SojournError("That move has been offered before.")
         active = [move for move in self.under_way.values() if move.state.undecided]
@@ -92,20 +92,20 @@ class IncomingMoves:
         offers = [move.offer for move in active if move.offer and move.state.undecided]
         reserved = sum(one.memory_bytes for one in offers), sum(one.disk_bytes for one in offers)
         reasons = [*self.admission.refusals(request.spec), *checks.refusals(request, *reserved, cpu_problem)]
-        if tasks.knows(request.spec.task):
+        if tasks.has_copy(request.spec.task):
             reasons.append(Reason(ReasonCode.BUSY, f"{tasks.host} is still settling its last move. Try again soon."))
-        if len(offers) >= MAX_ARRIVALS:
-            problem = f"{MAX_ARRIVALS} tasks are arriving at {tasks.host} already."
+        if len(offers) >= MAX_INCOMING_MOVES:
+            problem = f"{MAX_INCOMING_MOVES} tasks are arriving at {tasks.host} already."
             return (Reason(ReasonCode.BUSY, f"{problem} Try again soon."),)
         if not reasons or request.check_only:
             record = IncomingMoveRecord(request.move, origin.member.host, None, destination.begin(request.epoch)[0])
             reasons += await IncomingMove(self, self.journal.entry(request.move), record, None).prepare(request)
         return bounded(reasons)
 
-    async def compare(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
+    async def compare_files(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
         return await self._receiving(origin, request.move).files.compare(request)
 
-    async def seek(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
+    async def find_probes(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
         return await self._receiving(origin, request.move).files.find_probes(request)
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
@@ -179,20 +179,20 @@ class IncomingMove:
         return ()
 
     async def _build_pod(self, offer: migration.Offer) -> None:
-        state = lifecycle.State(offer.spec, new_name(offer.spec.task), self.state.epoch, rewind=offer.rewind)
+        state = lifecycle.State(offer.spec, new_pod_name(offer.spec.task), self.state.epoch, rewind=offer.rewind)
         self._task = await self._tasks.reserve(replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints))
         handle, environment = self._task.handle, self._tasks.environment
         await failpoints.reach("reserved")
         await self._journal()
         if offer.names:
             environment.hosts_files.update(offer.names)
-        blocked = gpus.barred(self._moves.admission.gpu_count, ())
+        blocked = gpus.blocked_devices(self._moves.admission.gpu_count, ())
         await handle.build(offer.spec, first=False, blocked_devices=blocked)
         await handle.call(keeper.PrepareRestore(), 40.0)
         await handle.features()  # The answer is cached, which saves a request during the freeze.
         await failpoints.reach("built")
         max_bytes = max(offer.memory_bytes, self._moves.context.checks.spare_memory_bytes())
-        self._unpacker = Unpacker(handle.inside, environment.criu, max_bytes)
+        self._unpacker = Unpacker(handle.inner_folder, environment.criu, max_bytes)
         if not offer.lazy_pages:
             await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
 
@@ -273,8 +273,8 @@ class IncomingMove:
                     await self.feed(destination.SourceFinished())
                 heard_at = time.monotonic()
             except SojournError:
-                if time.monotonic() - heard_at > PATIENCE_SECONDS:
-                    message = f"{self._tasks.host} heard nothing of {self.source} for {PATIENCE_SECONDS:g} s."
+                if time.monotonic() - heard_at > SOURCE_SILENCE_SECONDS:
+                    message = f"{self._tasks.host} heard nothing of {self.source} for {SOURCE_SILENCE_SECONDS:g} s."
                     await self.feed(destination.Failed((Reason(ReasonCode.INTERRUPTED, message),)))
 
     async def _journal(self) -> None:
@@ -293,7 +293,7 @@ class IncomingMove:
                 return destination.ResumeFailed(bounded([self._failure(SojournError(problem, kind))]))
             self._resumed_at = time.monotonic()
         except SojournError as error:
-            if self._task.handle.alive:
+            if self._task.handle.has_keeper:
                 log.warning("Waiting to resume %s. %s", self._task.id, error)
                 return None  # The source will send *go* again.
         await failpoints.reach("resumed")
@@ -312,7 +312,7 @@ class IncomingMove:
             await self._tasks.discard(self._task)
 
     async def _forget(self) -> None:
-        if self._task and self._task.state.is_admitted and self._task.handle.alive:
+        if self._task and self._task.state.is_admitted and self._task.handle.has_keeper:
             await self._tasks.refresh(self._task, keeper.RetakeLocks())
         self._close_transfer()
         await self._entry.drop()

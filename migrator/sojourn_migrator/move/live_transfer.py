@@ -14,7 +14,7 @@ from sojourn_migrator import failpoints
 from sojourn_migrator.dump import measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import FileCopier
-from sojourn_migrator.dump.precopy import PreCopy, watches
+from sojourn_migrator.dump.precopy import PreCopy, uses_write_protection
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
@@ -65,7 +65,7 @@ class LiveTransfer(Transfer):
         super().resumed(at)
         sends_little = self._expected_seconds < 2 * self._parameters.base_freeze_seconds
         if self.frozen_at and sends_little:  # Only then does the freeze show the host's speed, and not the link's.
-            self._stats.froze(self._expected_seconds, at - self.frozen_at)
+            self._stats.record_freeze(self._expected_seconds, at - self.frozen_at)
 
     async def check(self, check_only: bool) -> None:
         task = self._task
@@ -102,38 +102,38 @@ class LiveTransfer(Transfer):
             raise Refusal(obstacles)
         self.notes = tuple(resources.notes)
         await self._predict(measuring.result())
-        self.mark("check")
+        self.end_phase("check")
 
     async def precopy(self) -> None:
         await self._task.handle.ensure_keeper(self._task.spec)
         await self._dumper.prepare()
         await self._connect()
-        self._packer = Packer(self._task.handle.inside, self._environment.criu)
+        self._packer = Packer(self._task.handle.inner_folder, self._environment.criu)
         self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
         await self._send_more(chain(self._packer.before_freeze(), self._copier.pack(self._files.to_copy)))
         self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
         if not (in_rounds := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
-            await precopy.reserve(self.bytes_expected)
-        self.mark("prepare")
+            await precopy.preallocate(self.bytes_expected)
+        self.end_phase("prepare")
         await failpoints.reach("prepared")
         if in_rounds:
-            await precopy.rounds(self._parameters, self.mark)
-            freeze_only_seconds = self._freeze_only_bytes / precopy.terms.bytes_per_second
+            await precopy.run_rounds(self._parameters, self.end_phase)
+            freeze_only_seconds = self._freeze_only_bytes / precopy.parameters.bytes_per_second
             self._expected_seconds = precopy.freeze_seconds + freeze_only_seconds
             self._check_budget("Even after copying ahead, its")
 
     async def freeze(self) -> None:
         assert self._precopy is not None
         resources, self._runtime = await self._precopy.dump()
-        self.mark("stop", self.frozen_at)
-        self.mark("dump")
+        self.end_phase("stop", self.frozen_at)
+        self.end_phase("dump")
         # The task may have gained state since the check.
         if missing := self._missing_features(features.of_images(self._runtime.supplements)):
             raise Refusal(missing)
         await failpoints.reach("dumped")
         self._expected_state = resources.expected_state()
-        images = patch_file_images.read(self._task.handle.inside / keeper.IMAGES)
-        chunks = self._precopy.rest(resources, audit=self._options.audit)
+        images = patch_file_images.read(self._task.handle.inner_folder / keeper.IMAGES)
+        chunks = self._precopy.remaining_chunks(resources, audit=self._options.audit)
         sending = asyncio.ensure_future(self._send(chunks, last=False))
         try:
             if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
@@ -143,29 +143,29 @@ class LiveTransfer(Transfer):
             sending.cancel()
             await asyncio.gather(sending, return_exceptions=True)
         await self._while_active(self._send(self._last_chunks(resources, images), last=True))
-        self.mark("send the rest")
+        self.end_phase("send the rest")
 
     async def commit(self) -> None:
         await self._task.handle.call(keeper.Commit())
 
-    async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measures:
-        pids, folders = list(resources.host_pids.values()), self._task.handle.own_folders()
-        lazy, protect = self._dumper.lazy_pages, watches(self._task, self._settings)
+    async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measurements:
+        pids, folders = list(resources.host_pids.values()), self._task.handle.private_folders()
+        lazy, protect = self._dumper.lazy_pages, uses_write_protection(self._task, self._settings)
         return await asyncio.to_thread(measure.measure, pids, folders, memory_bytes, lazy, protect)
 
-    async def _predict(self, measured: measure.Measures) -> None:
+    async def _predict(self, measured: measure.Measurements) -> None:
         """Estimate the move and choose its mode. Refuse it if the freeze would exceed the budget."""
-        destination, profile = self._info.destination, measured.traits
+        destination, profile = self._info.destination, measured.profile
         if profile.precopy_bytes + profile.freeze_only_bytes > measure.SMALL_BYTES:
             await self._connect()
             assert self._sender is not None
             link_rate = await self._while_active(asyncio.to_thread(self._sender.measure_link))
-            self._stats.timed(destination, link_rate)
+            self._stats.record_link_speed(destination, link_rate)
         rate = self._stats.bytes_per_second(destination)
         self._parameters = move_estimate.MoveParameters(
-            max(rate, min(rate / measured.packed, COMPRESSED_BYTES_PER_SECOND)),
-            measured.freeze_seconds * self._stats.slowness,
-            least_speed=self._settings.least_speed if self._task.handle.may_be_paced else 1.0,
+            max(rate, min(rate / measured.compression_ratio, COMPRESSED_BYTES_PER_SECOND)),
+            measured.freeze_seconds * self._stats.freeze_factor,
+            least_speed=self._settings.least_speed if self._task.handle.may_be_throttled else 1.0,
             budget_seconds=self._budget_seconds,
         )
         self.estimate = move_estimate.predict(profile, self._parameters, self._options.mode or self._settings.mode)

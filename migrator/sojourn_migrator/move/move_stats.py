@@ -15,14 +15,14 @@ class MoveStats:
 
     def __init__(self) -> None:
         self.shared_devices: dict[str, set[int]] = defaultdict(set)  # The shared file systems, by destination.
-        self.slowness = 1.0  # The fixed part of a freeze takes this many times as long as on a typical host.
+        self.freeze_factor = 1.0  # The fixed part of a freeze takes this many times as long as on a typical host.
         self._links: dict[str, float] = {}
 
     def bytes_per_second(self, destination: str) -> float:
         return self._links.get(destination, move_estimate.MoveParameters().bytes_per_second)
 
-    def timed(self, destination: str, bytes_per_second: float) -> None:
+    def record_link_speed(self, destination: str, bytes_per_second: float) -> None:
         self._links[destination] = min(bytes_per_second, _STORED_BYTES_PER_SECOND)
 
-    def froze(self, expected_seconds: float, seconds: float) -> None:
-        self.slowness *= min(max(seconds / expected_seconds, 1 / _MAX_RATIO), _MAX_RATIO) ** _WEIGHT
+    def record_freeze(self, expected_seconds: float, seconds: float) -> None:
+        self.freeze_factor *= min(max(seconds / expected_seconds, 1 / _MAX_RATIO), _MAX_RATIO) ** _WEIGHT

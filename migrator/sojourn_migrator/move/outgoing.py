@@ -36,7 +36,7 @@ from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
-MAX_DEPARTURES = 16
+MAX_OUTGOING_MOVES = 16
 _FAILPOINTS = {  # Each failpoint is reached just before its instruction.
     (Phase.CHECKING, Do.CHECK): "begun",
     (Phase.RESTORING, Do.ASK_RESTORE): "sent",
@@ -95,8 +95,8 @@ class OutgoingMoves:
 
     def new_move(self, task: str, uid: int, epoch: int, destination: str, why: str) -> MoveInfo:
         host = self.context.tasks.host
-        if len(self.under_way) >= MAX_DEPARTURES:
-            problem = f"{MAX_DEPARTURES} tasks are leaving {host} already."
+        if len(self.under_way) >= MAX_OUTGOING_MOVES:
+            problem = f"{MAX_OUTGOING_MOVES} tasks are leaving {host} already."
             raise SojournError(f"{problem} Try again soon.", ErrorKind.REFUSED)
         return MoveInfo(
             secrets.token_hex(6), task, host, destination, MoveOutcome.UNKNOWN, time.time(), epoch, why[:500], uid=uid
@@ -143,7 +143,7 @@ class OutgoingMove:
     def _offered(self) -> bool:
         return self._transfer is None or self._transfer.offered
 
-    def overrule(self, answer: source.Answered | None) -> None:
+    def override_answer(self, answer: source.Answered | None) -> None:
         """Use this answer to *go*, if there is one, in place of the destination's."""
         self._override = answer or self._override
 
@@ -259,7 +259,7 @@ class OutgoingMove:
             self._info = replace(self._info, freeze_seconds=round(time.monotonic() - frozen_at, 4))
 
     async def _kill_copy(self) -> None:
-        self._context.tasks.remember(self._info.task, self._info.destination)
+        self._context.tasks.remember_location(self._info.task, self._info.destination)
         if self.task:
             await best_effort(self.task.handle.call(keeper.ReplayFrames(), 1.0), SojournError)
             self.task.handle.kill_dumped()

@@ -68,7 +68,7 @@ class Transfer(ABC):
     def bytes_sent(self) -> int:
         return self._sender.bytes_sent if self._sender else 0
 
-    def mark(self, phase: str, at: float | None = None) -> None:
+    def end_phase(self, phase: str, at: float | None = None) -> None:
         """Record the duration and bytes of the phase that just finished, or that finished at the time `at`."""
         now, frozen = at or time.monotonic(), self.frozen_at is not None and self.frozen_at <= self._phase_began_at
         sent = 0 if at else self.bytes_sent - self._counted_bytes
@@ -77,7 +77,7 @@ class Transfer(ABC):
 
     def resumed(self, at: float) -> None:
         """Record that the task resumed on the destination at this time."""
-        self.mark("hand over", at)
+        self.end_phase("hand over", at)
 
     def close(self) -> None:
         if self._sender:
@@ -87,7 +87,7 @@ class Transfer(ABC):
         restore = migration.RestoreCopy(self._info.move, self._runtime, self._expected_state)
         if reasons := await self._while_active(self._call(restore, keeper.CRIU_SECONDS)):
             raise Refusal(reasons)
-        self.mark("restore")
+        self.end_phase("restore")
 
     async def _fetch_capabilities(self) -> None:
         """Fetch the destination's capabilities. This first request also shows quickly whether that host is up."""

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import format_size
-from sojourn_migrator.dump.file_copies import MAX_CARRIED_BYTES
+from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES, UserHelper
@@ -67,10 +67,10 @@ class SourceFiles:
         for file in (file for file in differing if frozen and file.path not in self.to_copy):
             problem = f"{resources.files[file]} reads {display_path(file.path)}, which something else is writing."
             reasons.append(Reason(ReasonCode.FILE_CHANGING, f"{problem} Try again."))
-        if sum(info.size for info in self.to_copy.values()) > MAX_CARRIED_BYTES:
+        if sum(info.size for info in self.to_copy.values()) > MAX_FILE_COPY_BYTES:
             largest = OpenFile(max(self.to_copy, key=lambda path: self.to_copy[path].size), Access.READ)
             what = f"{resources.files[largest]} reads {display_path(largest.path)}"
-            problem = f"the largest of over {format_size(MAX_CARRIED_BYTES)} of files that the destination lacks"
+            problem = f"the largest of over {format_size(MAX_FILE_COPY_BYTES)} of files that the destination lacks"
             reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them in a shared folder."))
         return tuple(reasons)
 

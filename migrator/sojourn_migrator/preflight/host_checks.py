@@ -19,7 +19,7 @@ from sojourn_migrator.messages.migration import Capabilities, HostProperties, Of
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.environment import PodEnvironment
 
-ABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
+CAPABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
 # CRIU frees its image in steps while it restores, so at most this much is in both the image and the task's memory.
 _RESTORE_OVERHEAD_BYTES = 256 * MIB
@@ -29,7 +29,7 @@ _INSTRUCTIONS = re.compile(r"s?sse.*|pni|avx.*|amx.*|bmi.|fma.?|f16c|v?aes|v?pcl
 
 
 @cache
-def instructions() -> frozenset[str]:
+def instruction_sets() -> frozenset[str]:
     match = re.search(r"^(?:flags|Features)\s*:(.*)", read("/proc/cpuinfo"), re.MULTILINE)
     return frozenset(filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ()))
 
@@ -40,14 +40,14 @@ class HostChecks:
     def __init__(self, environment: PodEnvironment, processor: bytes, claimed_bytes: Callable[[], int]) -> None:
         self._environment, self._claimed_bytes, self._host = environment, claimed_bytes, environment.config.local.name
         criu, network = environment.criu, environment.config.network.summary
-        self.properties = HostProperties(platform.machine(), instructions(), criu.version, network, processor)
+        self.properties = HostProperties(platform.machine(), instruction_sets(), criu.version, network, processor)
 
     def spare_memory_bytes(self) -> float:
         config = self._environment.config
         free = min(psutil.virtual_memory().available, Cgroup(config.local.cgroup).memory_limit_and_free()[1])
         return free - self._claimed_bytes() - config.memory_reserve_bytes(self._host)
 
-    async def criu_objection(self, offer: Offer) -> str | None:
+    async def cpu_incompatibility(self, offer: Offer) -> str | None:
         """Return why CRIU would not restore on this processor, if so. With identical processors, CRIU is not run."""
         if offer.source_host.criu_cpuinfo == self.properties.criu_cpuinfo:
             return None

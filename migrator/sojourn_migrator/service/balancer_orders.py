@@ -46,8 +46,8 @@ class BalancerOrders:
             orders.UpdateNames: self._update_names,
             orders.MoveTask: self._move,
             orders.RemoveProbe: self._remove_probe,
-            orders.Preempt: lambda _, order: checkpointer.displace(order, partial(self._task_of, order)),
-            orders.RestorePreempted: lambda _, order: checkpointer.recall(order),
+            orders.Preempt: lambda _, order: checkpointer.poll_preemption(order, partial(self._task_of, order)),
+            orders.RestorePreempted: lambda _, order: checkpointer.restore_preempted(order),
             orders.AnnounceLeader: self._follow_leader,
             orders.EndAllPods: fencing.end_all_pods,
         }
@@ -80,7 +80,7 @@ class BalancerOrders:
 
     def _task_of(self, order: orders.MoveTask | orders.Preempt) -> Task:
         """Return the task that an order names, unless the task has changed since the balancer's plan."""
-        task, host = self._tasks.held.get(order.task), self._tasks.host
+        task, host = self._tasks.admitted.get(order.task), self._tasks.host
         if task is None or task.state.epoch != order.epoch or task.state.command_pending or not task.idle.is_set():
             raise SojournError(f"{host} no longer has {order.task} in the expected state.", ErrorKind.ELSEWHERE)
         return task

@@ -21,7 +21,7 @@ from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope, pending_calls, unix
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
-from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, Census, TaskLocator, newest
+from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, TasksByHost, newest_copies
 from sojourn_migrator.host.network_check import CheckNetwork, NetworkCheck, NetworkFindings
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.move.outgoing import OutgoingMoves
@@ -63,7 +63,7 @@ class _LimitedRouter(envelope.Router[Caller]):
         except SojournError as error:
             return envelope.failure(incoming.id, error)
         finally:
-            self._limits.answered(self._writer)
+            self._limits.release_buffer(self._writer)
 
 
 class CommandServer:
@@ -102,10 +102,10 @@ class CommandServer:
         for about_task in _TO_HOLDER:
             router.add(about_task, self._to_holder)
 
-    async def connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         user_limits, always_answered = self._limits[unix.peer_ids(writer)[1]], self._router.kinds - _REPEATED_NAMES
         router = _LimitedRouter(self._router, user_limits, writer)
-        on_length = partial(user_limits.announce, writer)
+        on_length = partial(user_limits.reserve_buffer, writer)
         try:
             with user_limits.connection(writer):
                 await unix.serve(router, await identify(writer), reader, writer, 1, always_answered, on_length)
@@ -127,20 +127,20 @@ class CommandServer:
                 raise SojournError(f"{error} `sojourn ps` will show if the job started.", ErrorKind.UNKNOWN) from None
             raise
         for task in tasks:
-            self._tasks.remember(task.task, task.host)
+            self._tasks.remember_location(task.task, task.host)
         return tasks
 
     async def _begin_staged(self, caller: Caller, request: commands.BeginStaged) -> None:
         await self._transport.ask_balancer(request, 2 * limits.START_SECONDS + 2, caller.user)
 
     async def _list_tasks(self, caller: Caller, request: commands.ListTasks) -> commands.TaskList:
-        answer = await self._locator.balancer_or_census(request, request, caller.user)
+        answer = await self._locator.from_balancer_or_hosts(request, request, caller.user)
         if isinstance(answer, dict):
-            answer = commands.TaskList(newest(answer), self._locator.caveat())
+            answer = commands.TaskList(newest_copies(answer), self._locator.caveat())
         return replace(answer, tasks=tuple(as_seen_by(caller.user, task) for task in answer.tasks))
 
     async def _list_hosts(self, caller: Caller, request: commands.ListHosts) -> commands.HostList:
-        answer = await self._locator.balancer_or_census(request, commands.ListTasks(), caller.user)
+        answer = await self._locator.from_balancer_or_hosts(request, commands.ListTasks(), caller.user)
         if not isinstance(answer, dict):
             return answer
         hosts = tuple(
@@ -166,7 +166,7 @@ class CommandServer:
         locator, user = self._locator, caller.user
         if call.request.action in (SignalAction.YIELD, SignalAction.RETURN):
             raise SojournError("Only a host's owner and its hours place and lift that hold.", ErrorKind.REFUSED)
-        tasks = await locator.balancer_or_census(commands.Find(call.job), commands.ListTasks(), user)
+        tasks = await locator.from_balancer_or_hosts(commands.Find(call.job), commands.ListTasks(), user)
         if isinstance(tasks, dict):
             return await self._signal_directly(user, call, tasks)
         try:
@@ -175,20 +175,20 @@ class CommandServer:
             if not error.is_unanswered:
                 raise
             # The balancer may have delivered the request, but its id keeps it from counting twice.
-            return await self._signal_directly(user, call, await locator.census(commands.ListTasks(), user))
+            return await self._signal_directly(user, call, await locator.poll_hosts(commands.ListTasks(), user))
         if call.request.action is SignalAction.CANCEL and delivery.waiting:
             for task in (task for task in signal_targets(tasks, call.only) if task.is_inactive):
                 spawn(best_effort(self._moves.abort_restore(task, user), SojournError))
         return delivery
 
-    async def _signal_directly(self, user: User, call: commands.SignalJob, by_host: Census) -> commands.Delivery:
-        silent = set(self._locator.silent)  # Any of these hosts may have a task of the job.
-        job = [task for task in newest(by_host) if task.job == call.job]
+    async def _signal_directly(self, user: User, call: commands.SignalJob, by_host: TasksByHost) -> commands.Delivery:
+        silent = set(self._locator.silent_hosts)  # Any of these hosts may have a task of the job.
+        job = [task for task in newest_copies(by_host) if task.job == call.job]
         requests = (replace(with_launcher_flag(call.request, job, call.only), stored_at=None),)
 
         async def deliver(task: TaskInfo) -> bool:
             try:
-                return await self._locator.at(task.host, task_requests.DeliverSignals(task.task, requests), user)
+                return await self._locator.call_host(task.host, task_requests.DeliverSignals(task.task, requests), user)
             except SojournError as error:
                 if error.kind is ErrorKind.REFUSED:
                     raise
@@ -201,11 +201,11 @@ class CommandServer:
 
     async def _set_availability(self, caller: Caller, request: commands.SetAvailability) -> str:
         check_host(host := request.host or self._tasks.host, self._locator.hosts())
-        return await self._locator.at(host, request, caller.user)
+        return await self._locator.call_host(host, request, caller.user)
 
     async def _check_network(self, caller: Caller, _: CheckNetwork) -> NetworkFindings:
         check_root(caller.user, "test the network")
         return await self._network.check()
 
     async def _to_holder(self, caller: Caller, request: Any) -> object:
-        return await self._locator.at_holder(request.task, request, caller.user)
+        return await self._locator.call_holder(request.task, request, caller.user)

@@ -20,10 +20,10 @@ class CopyInWriter:
     """Writes the copied files of one staged task. Its methods block, so call them from a thread."""
 
     def __init__(self, task: Task, environment: PodEnvironment) -> None:
-        self._user, self._unpacker = task.spec.user, Unpacker(task.handle.inside, environment.criu)
+        self._user, self._unpacker = task.spec.user, Unpacker(task.handle.inner_folder, environment.criu)
         self._files = self._bytes = 0
 
-    def take(self, request: task_requests.CopyIn) -> None:
+    def write(self, request: task_requests.CopyIn) -> None:
         areas = (area for area, path in AREAS.items() if area != "own" and within(request.path, (path.encode(),)))
         area, kind = next(areas, None), stat.S_IFMT(request.mode)
         if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):

@@ -45,7 +45,7 @@ class Fencing:
         """Return the leases to renew. A copy in doubt asks for none, so the doubt ends with its destination's lease."""
         return tuple((task.id, task.state.epoch) for task in self._leased() if task.shown_as is not TaskState.UNKNOWN)
 
-    def learn(self, reply: reports.HeartbeatReply, requested_at: float) -> None:
+    def apply_reply(self, reply: reports.HeartbeatReply, requested_at: float) -> None:
         """Act on the leases and the fenced copies in the reply to a heartbeat that was sent at `requested_at`."""
         granted, void, stale = set(reply.leases), dict(reply.void), dict(reply.stale)
         for task in self._leased() if granted and not self._asleep else ():
@@ -57,7 +57,7 @@ class Fencing:
             elif epoch := stale.get(task.id):
                 self._feed(task, fencing.DeclaredStale(_copy_of(task), epoch), epoch)
 
-    async def sleep(self, asleep: bool) -> None:
+    async def set_asleep(self, asleep: bool) -> None:
         """End the leases before the host sleeps, since a task and its keeper would wake at the same moment."""
         self._asleep = asleep
         for task in self._leased() if asleep else ():
@@ -80,7 +80,7 @@ class Fencing:
             for move in self._outgoing.under_way.values():
                 state = move.task.state if move.task and not move.task.over.is_set() else None
                 forgotten = self._members.is_forgotten(move.destination)
-                move.overrule(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
+                move.override_answer(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
             for incoming in self._incoming.under_way.values():
                 if self._members.is_forgotten(incoming.source):
                     spawn(incoming.feed(destination.SourceFinished()))
@@ -117,20 +117,20 @@ class Fencing:
                         await task.handle.stop()
                     case Do.CONCEDE:
                         for move in (move for move in self._outgoing.under_way.values() if move.task is task):
-                            move.overrule(source.Answered(Verdict.RUNNING))
+                            move.override_answer(source.Answered(Verdict.RUNNING))
                     case Do.HOLD:
                         await task.handle.hold_as_stale()
                         await self._tasks.refresh(task)
                     case Do.MARK_STALE:
                         await self._tasks.apply(task, lifecycle.MarkedStale(epoch))
                     case Do.SAVE:
-                        await self._checkpointer.shelve(task)
+                        await self._checkpointer.save_stale_copy(task)
         finally:
             self._feed(task, fencing.Finished())
 
     def _extend_lease(self, task: Task, until: float) -> None:
         async def pass_on() -> None:
-            while not (task.handle.alive or task.over.is_set() or task.state.is_admitted):
+            while not (task.handle.has_keeper or task.over.is_set() or task.state.is_admitted):
                 await asyncio.sleep(0.005)  # Its pod is being built.
             with suppress(SojournError, KeyError):
                 task.lease_until = self._leases.pop(task)
@@ -146,7 +146,7 @@ class Fencing:
         """End all pods, but keep their output. `run` ends a handed-over move once its copy is gone and cannot wake."""
         for move in self._outgoing.under_way.values():
             if not (move.task and move.task.handed_over_at):
-                move.overrule(fencing.answer_when_forgotten(self._tasks.host))
+                move.override_answer(fencing.answer_when_forgotten(self._tasks.host))
         ending = (self._feed(task, fencing.HostForgotten(_copy_of(task))) for task in self._tasks.active())
         await asyncio.gather(*filter(None, ending))
         for incoming in list(self._incoming.under_way.values()):

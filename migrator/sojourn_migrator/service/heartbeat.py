@@ -21,7 +21,7 @@ from sojourn_migrator.service.fencing import Fencing
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
-REPORT_SECONDS = 2.0
+REPLY_SECONDS = 2.0
 _MAX_ENDED, _MAX_WAITS = 200, 10
 
 
@@ -54,9 +54,9 @@ class HeartbeatSender:
                 self._queue.balancer_silent, last_error = False, ""
             except (SojournError, OSError) as error:
                 self._queue.balancer_silent = isinstance(error, SojournError) and error.is_unanswered
-                for task in self._tasks.held.values():
+                for task in self._tasks.admitted.values():
                     if task.state.command_pending:  # Only the balancer can let it begin, so it must not expire now.
-                        task.attended_at = time.monotonic()
+                        task.client_seen_at = time.monotonic()
                 if explain(error) != last_error:
                     last_error = explain(error)
                     log.warning("A heartbeat was not delivered. %s.", last_error)
@@ -64,11 +64,11 @@ class HeartbeatSender:
             await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if last_error else INTERVAL_SECONDS)
 
     async def _report(self) -> None:
-        admitted, hosts_files = self._tasks.held, self._tasks.environment.hosts_files
+        admitted, hosts_files = self._tasks.admitted, self._tasks.environment.hosts_files
         self._ends_reported &= {task.handle.name for task in admitted.values()}
         live = [task for task in admitted.values() if task.state.ended_at is None]
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
-        ending = {one for one in live if not (one.handle.alive or one.state.is_inactive) and one.idle.is_set()}
+        ending = {one for one in live if not (one.handle.has_keeper or one.state.is_inactive) and one.idle.is_set()}
         live = [task for task in live if task not in ending]
         # A plain process in doubt is only reserved here, but must be listed all the same.
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
@@ -83,24 +83,24 @@ class HeartbeatSender:
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
             forwarders=overlay.forwarder_addresses(),
-            availability=self._owner_policy.standing(),
+            availability=self._owner_policy.reported_availability(),
             term=self._transport.members.term,
             roster_version=self._roster_version,
             leases=self._fencing.wanted_leases(),
             waits=pending_calls.current(f"the migrator on {self._tasks.host}")[:_MAX_WAITS],
         )
         requested_at = now()
-        reply = await self._transport.ask_balancer(heartbeat, REPORT_SECONDS)
+        reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)
         check_term(self._transport.members, reply.term)
         if reply.roster:
             self._transport.members.learn_roster(reply.roster)
         self._roster_version = reply.roster_version
-        self._fencing.learn(reply, requested_at)
+        self._fencing.apply_reply(reply, requested_at)
         with suppress(OSError):  # If the disk is full, the settings still apply until a restart.
             if await self._availability.update_settings(reply.settings):
                 self._owner_policy.apply()
                 self._tasks.changed.set()
-        self._outgoing.context.vacate_deadline.learn(reply.signal_in_seconds)
+        self._outgoing.context.vacate_deadline.update(reply.signal_in_seconds)
         for names in reply.names:
             hosts_files.update(names)
         for task_id, epoch in reply.superseded:

@@ -21,7 +21,7 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.service.peer_credentials import Caller, user_of
-from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.task import Task
 
 
@@ -37,7 +37,7 @@ class MoveCommands:
         if destination is None:
             raise SojournError("The balancer does not answer, so name the host to move to.", ErrorKind.UNREACHABLE)
         check_host(destination, locator.hosts())
-        return await locator.at_holder(request.task, replace(request, destination=destination), user)
+        return await locator.call_holder(request.task, replace(request, destination=destination), user)
 
     async def migrate_process(self, caller: Caller, request: MigrateProcess) -> MoveInfo:
         """Move the task that a process belongs to, or else move the process as a plain process."""
@@ -60,7 +60,7 @@ class MoveCommands:
         if self._moving_process(pid):
             raise SojournError(f"Process {pid} is already moving.", ErrorKind.REFUSED)
         spec = replace(allocation.spec, first_hostname=socket.gethostname())
-        task = await self._tasks.reserve(lifecycle.State(spec, new_name(spec.task), 1, plain_process=root))
+        task = await self._tasks.reserve(lifecycle.State(spec, new_pod_name(spec.task), 1, plain_process=root))
         try:
             return self._outgoing.begin(task, destination, f"{caller.user.name} asked.", *settings)
         except SojournError:
@@ -68,7 +68,7 @@ class MoveCommands:
             raise
 
     async def follow(self, caller: Caller, request: FollowMove) -> MoveProgress:
-        progress = await self._locator.at(request.source, request, caller.user)
+        progress = await self._locator.call_host(request.source, request, caller.user)
         return replace(progress, info=as_seen_by(caller.user, progress.info))
 
     async def abort(self, caller: Caller, request: Abort) -> MoveInfo | None:
@@ -76,14 +76,14 @@ class MoveCommands:
         if task.is_inactive:
             return await self.abort_restore(task, caller.user)
         try:
-            return await self._locator.at_holder(task.task, Abort(task.task), caller.user)
+            return await self._locator.call_holder(task.task, Abort(task.task), caller.user)
         except UnhandledRequest:
             raise _too_old_to_abort(task.host) from None
 
     async def abort_restore(self, task: TaskInfo, user: User) -> MoveInfo | None:
         """Send the abort to every host that has one of the task's checkpoints, since any may be the source."""
         hosts = sorted({host for checkpoint in task.checkpoints for host in checkpoint.hosts})
-        calls = (self._locator.at(host, Abort(task.task, only_here=True), user, POLL_SECONDS) for host in hosts)
+        calls = (self._locator.call_host(host, Abort(task.task, only_here=True), user, POLL_SECONDS) for host in hosts)
         answers = await asyncio.gather(*calls, return_exceptions=True)
         if moves := [answer for answer in answers if isinstance(answer, MoveInfo)]:
             return moves[0]
@@ -96,7 +96,7 @@ class MoveCommands:
         _require_host_pids(caller)
         if task := self._moving_process(request.pid) or self._tasks.in_cgroup(process_info.cgroup_of(request.pid)):
             check_control(caller.user, f"Process {request.pid}", task.spec.user.uid, task.spec.user.name)
-            return await self._locator.at(self._tasks.host, Abort(task.id, only_here=True), caller.user)
+            return await self._locator.call_host(self._tasks.host, Abort(task.id, only_here=True), caller.user)
         if process_info.identify(request.pid) is None:
             raise SojournError(f"There is no process {request.pid} on this host.", ErrorKind.USAGE)
         return None

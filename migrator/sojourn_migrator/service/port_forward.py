@@ -21,7 +21,7 @@ from sojourn_migrator.tasks.handle import KEEPER_SECONDS
 from sojourn_migrator.tasks.manager import TaskManager
 
 MAX_FORWARDERS = 64  # Segment listeners count too.
-DOCKS = "docks"  # The name of the forwarders' cgroup, which is among those of the keepers.
+FORWARDERS_CGROUP = "docks"  # The name of the forwarders' cgroup, which is among those of the keepers.
 
 
 class ForwardCommands:
@@ -55,7 +55,7 @@ class ForwardCommands:
     def _start(self, caller: Caller, task: TaskInfo, address: str, request: commands.Forward) -> commands.Forwarder:
         """Create a forwarder's network namespace and link, and start its process. This blocks."""
         link = interface_names.forwarder_link_of(IPv4Interface(address).ip)
-        cgroup = Cgroup(self._environment.config.local.keeper_cgroup) / DOCKS
+        cgroup = Cgroup(self._environment.config.local.keeper_cgroup) / FORWARDERS_CGROUP
         cgroup.create()
         with ExitStack() as stack:
             stack.callback(os.close, command := os.pidfd_open(caller.pid))

@@ -34,7 +34,7 @@ class Logind:
 
     def __init__(self) -> None:
         self._bus = MessageBus(f"unix:path={_SOCKET}", BusType.SYSTEM, negotiate_unix_fd=True)
-        self.stirred = asyncio.Event()
+        self.signalled = asyncio.Event()
 
     async def connect(self) -> None:
         await asyncio.wait_for(self._bus.connect(), _CALL_SECONDS)
@@ -44,7 +44,7 @@ class Logind:
 
     def _on_message(self, message: Message) -> None:
         if message.message_type is MessageType.SIGNAL:  # Anybody can send a signal, so it is only a reason to ask.
-            self.stirred.set()
+            self.signalled.set()
 
     def close(self) -> None:
         self._bus.disconnect()
@@ -106,7 +106,7 @@ class SleepGuard:
         try:
             await logind.connect()
             while True:
-                logind.stirred.clear()
+                logind.signalled.clear()
                 going = await logind.get("PreparingForShutdown") or await logind.get("PreparingForSleep")
                 if going != self._availability.going_down:
                     self._availability.going_down = going
@@ -114,10 +114,10 @@ class SleepGuard:
                     self._tasks.changed.set()
                     if going:
                         await self._drain(await logind.delay_seconds())
-                    await self._fencing.sleep(going)
+                    await self._fencing.set_asleep(going)
                 await self._set_inhibitor(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
                 await self._set_inhibitor(logind, "idle", "Tasks are running", "block", bool(self._live()))
-                await wait_event(logind.stirred, _POLL_SECONDS)
+                await wait_event(logind.signalled, _POLL_SECONDS)
         finally:
             while self._inhibitors:
                 os.close(self._inhibitors.popitem()[1])
@@ -131,7 +131,7 @@ class SleepGuard:
             os.close(self._inhibitors.pop(what))
 
     def _live(self) -> list[Task]:
-        tasks = (*self._tasks.held.values(), *self._tasks.reserved.values())
+        tasks = (*self._tasks.admitted.values(), *self._tasks.reserved.values())
         return [task for task in tasks if not (task.state.is_inactive and task.idle.is_set())]
 
     async def _drain(self, seconds: float) -> None:
@@ -148,8 +148,8 @@ class SleepGuard:
                 alone = self._heartbeat.balancer_silent and (task.id.endswith(".0") or elapsed > 1)
                 cannot_move = task.spec.gpus or task.state.command_pending
                 due = alone or cannot_move or elapsed > _BALANCER_SHARE * seconds
-                if due and task not in saves and task.idle.is_set() and task.id in self._tasks.held:
-                    saves[task] = spawn(best_effort(self._checkpointer.stow(task, why), SojournError))
+                if due and task not in saves and task.idle.is_set() and task.id in self._tasks.admitted:
+                    saves[task] = spawn(best_effort(self._checkpointer.preempt(task, why), SojournError))
             await asyncio.sleep(0.05)
         await self._heartbeat.flush()
         for task in self._live():

@@ -17,7 +17,7 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.service.copy_in import CopyInWriter
 from sojourn_migrator.tasks import gpus
-from sojourn_migrator.tasks.handle import new_name
+from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
@@ -34,20 +34,20 @@ class TaskStarter:
     async def start(self, _: object, order: orders.StartTask) -> TaskInfo:
         """Start the task. An error of the kind ELSEWHERE means that the balancer's plan was out of date."""
         tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
-        if tasks.knows(spec.task):
+        if tasks.has_copy(spec.task):
             raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
         for reason in self._admission.refusals(spec):
             raise SojournError(reason.message, ErrorKind.ELSEWHERE)
         if len(given := tuple(sorted(set(range(gpu_count)) - tasks.gpus_in_use())[: spec.gpus])) < spec.gpus:
             raise SojournError(f"{self._host} has only {len(given)} GPUs free.", ErrorKind.ELSEWHERE)
-        state = lifecycle.State(spec, new_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
+        state = lifecycle.State(spec, new_pod_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
         task = await tasks.reserve(replace(state, command_pending=order.staged))
-        launch = gpus.announced(order.launch, given) if gpu_count else order.launch
+        launch = gpus.with_visible_devices(order.launch, given) if gpu_count else order.launch
         access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
         try:
             if order.names:
                 tasks.environment.hosts_files.update(order.names)
-            await task.handle.build(spec, first=True, blocked_devices=gpus.barred(gpu_count, given))
+            await task.handle.build(spec, first=True, blocked_devices=gpus.blocked_devices(gpu_count, given))
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
             wrapper = tasks.environment.config.jobs.wrapper
@@ -65,16 +65,16 @@ class TaskStarter:
         return info
 
     async def copy_in(self, user: User, request: task_requests.CopyIn) -> None:
-        writer, lock = self._copy_in(task := self._tasks.own(request.task, user))
+        writer, lock = self._copy_in(task := self._tasks.task_for(request.task, user))
         async with lock:
             if not task.state.command_pending or task.state.ended_at is not None:
                 raise SojournError(f"{task.id} is no longer waiting for files.", ErrorKind.REFUSED)
-            task.attended_at = time.monotonic()
-            await asyncio.to_thread(writer.take, request)
+            task.client_seen_at = time.monotonic()
+            await asyncio.to_thread(writer.write, request)
 
     async def release(self, _: object, order: orders.ReleaseStaged) -> None:
         """Run the command of a staged task, or discard the task if the order withdraws it."""
-        task = self._tasks.held.get(order.task)
+        task = self._tasks.admitted.get(order.task)
         if order.withdraw:
             if task and task.idle.is_set():
                 await self._tasks.discard(task)
@@ -85,7 +85,7 @@ class TaskStarter:
         await self._heartbeat.flush()
 
     async def run_in_rsh_slot(self, user: User, request: task_requests.RunInRshSlot) -> None:
-        task = self._tasks.own(request.task, user)
+        task = self._tasks.task_for(request.task, user)
         if not (task.spec.is_rsh_slot and task.state.ended_at is None and await self._begin(task, request.arguments)):
             raise SojournError(f"{task.id} is not free for a command.", ErrorKind.REFUSED)
 
@@ -94,7 +94,7 @@ class TaskStarter:
         writer, lock = self._copy_in(task)
         async with lock:
             if pending := task.state.command_pending:
-                task.attended_at = time.monotonic()
+                task.client_seen_at = time.monotonic()
                 await asyncio.to_thread(writer.finish)
                 try:
                     await task.handle.call(keeper.StartStaged(arguments))
@@ -106,7 +106,7 @@ class TaskStarter:
 
     def _failure(self, task: Task, error: SojournError) -> SojournError | None:
         """Return the error to report, or None if the command ran, and ended before its keeper could answer."""
-        if error.is_unanswered and task.handle.ending():
+        if error.is_unanswered and task.handle.exit_record():
             return None
         if error.kind in ACCESS_DENIED:  # This message names the host already.
             return error

@@ -36,11 +36,11 @@ class TaskRequests:
         self._tasks, self._outgoing, self._heartbeat = outgoing.context.tasks, outgoing, outgoing.context.heartbeat
 
     async def list_tasks(self, _: User, request: commands.ListTasks) -> commands.TaskList:
-        tasks = [task for task in self._tasks.held.values() if request.ended or task.state.ended_at is None]
+        tasks = [task for task in self._tasks.admitted.values() if request.ended or task.state.ended_at is None]
         return commands.TaskList(tuple(map(self._tasks.info, tasks[-limits.MAX_LISTED :])))
 
-    async def read(self, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
-        task, stopped = self._tasks.own(request.task, user), False
+    async def read_output(self, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
+        task, stopped = self._tasks.task_for(request.task, user), False
         if request.wait and not task.over.is_set() and request.rewinds in (None, task.state.rewind.count):
             call = keeper.AwaitOutput(request.cursor, POLL_SECONDS, request.ticket)
             try:
@@ -49,7 +49,7 @@ class TaskRequests:
                 if not error.is_unanswered:
                     raise
                 await wait_event(task.over, POLL_SECONDS / 2)
-            task = self._tasks.own(request.task, user)
+            task = self._tasks.task_for(request.task, user)
         if request.rewinds not in (None, (rewind := task.state.rewind).count):
             cursor = min(request.cursor, rewind.cursor)  # A restore has set the output back.
             return task_requests.Output((), cursor, request.cursor + 1, False, None, rewind=rewind)
@@ -58,25 +58,25 @@ class TaskRequests:
     async def _output(self, task: Task, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         ended, folder = task.over.is_set(), task.handle.folder / spool.FOLDER
         try:
-            attached = time.monotonic() - task.attended_at < _ATTACHED_SECONDS
+            attached = time.monotonic() - task.client_seen_at < _ATTACHED_SECONDS
             if task.idle.is_set() and not ended and (request.ticket is not None or not attached):
                 spool.make_room(folder, request.cursor, self._tasks.environment.config.jobs.output_limit)
             pieces, cursor, dropped = await asyncio.to_thread(spool.read, folder, request.cursor)
             end = spool.end(folder)
         except FileNotFoundError:  # The task has just left, or another reader has just made room in the spool.
-            self._tasks.own(request.task, user)
+            self._tasks.task_for(request.task, user)
             return task_requests.Output((), request.cursor, request.cursor + 1, False, None)
         if ended and not pieces:
             await self._heartbeat.flush()
             return task_requests.Output((), cursor, cursor, dropped, self._tasks.info(task))
         return task_requests.Output(tuple(pieces), cursor, end if pieces else cursor, dropped, None)
 
-    async def attend(self, user: User, request: task_requests.KeepAttached) -> None:
-        self._tasks.own(request.task, user).attended_at = time.monotonic()
+    async def keep_attached(self, user: User, request: task_requests.KeepAttached) -> None:
+        self._tasks.task_for(request.task, user).client_seen_at = time.monotonic()
 
-    async def write(self, user: User, request: task_requests.WriteInput) -> int | None:
-        if (task := self._tasks.own(request.task, user)).frozen:  # During pre-copy, the task takes input as usual.
-            task = await self._tasks.own_when_idle(request.task, user)
+    async def write_input(self, user: User, request: task_requests.WriteInput) -> int | None:
+        if (task := self._tasks.task_for(request.task, user)).frozen:  # During pre-copy, the task takes input as usual.
+            task = await self._tasks.idle_task_for(request.task, user)
         if task.state.command_pending and not task.over.is_set():  # A withdrawn pod would lose the input that it got.
             await asyncio.sleep(_PROGRESS_SECONDS)
             return request.offset
@@ -87,12 +87,12 @@ class TaskRequests:
             if not error.is_unanswered:
                 raise
             await wait_event(task.over, POLL_SECONDS / 2)
-            return None if self._tasks.own(request.task, user).over.is_set() else request.offset
+            return None if self._tasks.task_for(request.task, user).over.is_set() else request.offset
 
     async def wait(self, user: User, request: task_requests.WaitForTask) -> TaskInfo:
-        if await wait_event(self._tasks.own(request.task, user).over, 0 if request.at_once else POLL_SECONDS):
+        if await wait_event(self._tasks.task_for(request.task, user).over, 0 if request.at_once else POLL_SECONDS):
             await self._heartbeat.flush()
-        return self._tasks.info(self._tasks.own(request.task, user))
+        return self._tasks.info(self._tasks.task_for(request.task, user))
 
     async def deliver(self, user: User, request: task_requests.DeliverSignals) -> bool:
         skew = time.time() - request.sent_at  # This converts the sender's times to this host's clock.
@@ -100,8 +100,8 @@ class TaskRequests:
         return await signals.deliver(self._tasks, request.task, user, requests)
 
     async def attach(self, user: User, request: task_requests.Attach) -> task_requests.Attachment:
-        task = await self._tasks.own_when_idle(request.task, user)
-        task.attended_at = time.monotonic()
+        task = await self._tasks.idle_task_for(request.task, user)
+        task.client_seen_at = time.monotonic()
         if task.state.phase in lifecycle.QUEUED:
             return task_requests.Attachment(0, 0, 0)
         if task.state.phase in lifecycle.STOPPED:
@@ -109,17 +109,17 @@ class TaskRequests:
         try:
             return await task.handle.call(keeper.Attach())
         except SojournError:
-            if task.handle.alive:
+            if task.handle.has_keeper:
                 raise
-            return task_requests.Attachment(0, record.seen_cursor if (record := task.handle.ending()) else 0, 0)
+            return task_requests.Attachment(0, record.seen_cursor if (record := task.handle.exit_record()) else 0, 0)
 
     async def resize(self, user: User, request: task_requests.Resize) -> None:
-        task = await self._tasks.own_when_idle(request.task, user)
+        task = await self._tasks.idle_task_for(request.task, user)
         with suppress(SojournError):  # The task has ended.
             await task.handle.call(keeper.Resize(request.window, request.redraw))
 
     async def migrate(self, user: User, request: task_requests.Migrate) -> MoveInfo:
-        task = self._tasks.own(request.task, user)
+        task = self._tasks.task_for(request.task, user)
         destination, why = request.destination or "", f"{user.name} asked."
         return self._outgoing.begin(task, destination, why, request.check, request.move_locks, request.options)
 
@@ -132,15 +132,15 @@ class TaskRequests:
                     log.info("%s is too late to abort the move of %s.", user.name, request.task)
                 move = info
         if move is None and not request.only_here:
-            self._tasks.own(request.task, user)
+            self._tasks.task_for(request.task, user)
         return move
 
-    async def unplug(self, user: User, request: checkpoints.RemoveLink) -> None:
-        if (task := self._tasks.own(request.task, user)).state.is_inactive:
-            await task.handle.unplug()
+    async def remove_link(self, user: User, request: checkpoints.RemoveLink) -> None:
+        if (task := self._tasks.task_for(request.task, user)).state.is_inactive:
+            await task.handle.remove_link()
 
     async def supersede(self, user: User, request: checkpoints.Supersede) -> None:
-        self._tasks.supersede(self._tasks.own(request.task, user).id, request.epoch)
+        self._tasks.supersede(self._tasks.task_for(request.task, user).id, request.epoch)
 
     async def follow(self, _: User, request: task_requests.FollowMove) -> task_requests.MoveProgress:
         move = self._outgoing.under_way.get(request.move)

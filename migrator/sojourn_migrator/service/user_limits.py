@@ -31,7 +31,7 @@ class UserLimits:
         finally:
             del self._requests[writer]
 
-    def announce(self, writer: asyncio.StreamWriter, length: int) -> None:
+    def reserve_buffer(self, writer: asyncio.StreamWriter, length: int) -> None:
         """Count a request of this length that is about to be read, and refuse it if the user has too much buffered."""
         self._requests[writer] = length
         unread_bytes = sum(one.transport.get_write_buffer_size() for one in self._requests)
@@ -39,7 +39,7 @@ class UserLimits:
             limit = f"{MAX_BUFFERED_BYTES // MIB} MiB of requests and unread replies at a migrator"
             raise SojournError(f"A user's commands may have {limit}. End some of them.", ErrorKind.REFUSED)
 
-    def answered(self, writer: asyncio.StreamWriter) -> None:
+    def release_buffer(self, writer: asyncio.StreamWriter) -> None:
         if writer in self._requests:
             self._requests[writer] = 0
 

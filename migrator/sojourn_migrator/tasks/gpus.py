@@ -11,12 +11,12 @@ from sojourn.system.procfs import read
 _VARIABLE = b"CUDA_VISIBLE_DEVICES="
 
 
-def barred(count: int, given: tuple[int, ...]) -> tuple[str, ...]:
+def blocked_devices(count: int, given: tuple[int, ...]) -> tuple[str, ...]:
     """Return the devices that a task may not open, because it was not given them."""
     return tuple(f"/dev/nvidia{number}" for number in range(count) if number not in given)
 
 
-def announced(launch: Launch, given: tuple[int, ...]) -> Launch:
+def with_visible_devices(launch: Launch, given: tuple[int, ...]) -> Launch:
     """Return the launch with CUDA_VISIBLE_DEVICES set to the given GPUs.
 
     A GPU is named by its UUID if the driver has one, because CUDA numbers only the devices that it can open, and not

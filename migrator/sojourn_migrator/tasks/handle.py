@@ -40,7 +40,7 @@ _PROGRAMS = ("shepherd", "usher.so")
 _KILL_SECONDS = 60.0
 
 
-def new_name(task: str) -> str:
+def new_pod_name(task: str) -> str:
     """Return a name for one stay of a task on a host. The monitor reads the task's id from it."""
     return f"{task}-{secrets.token_hex(4)}"
 
@@ -49,7 +49,7 @@ class TaskHandle(ABC):
     """Starts a task's keeper, talks to it, and removes it. `Pod` and `PlainProcess` supply what differs."""
 
     isolation: Isolation
-    may_be_paced: bool  # Pre-copy may slow the processes down, and write-protect their memory.
+    may_be_throttled: bool  # Pre-copy may slow the processes down, and write-protect their memory.
 
     def __init__(self, environment: PodEnvironment, name: str, cgroup: Cgroup, root: ProcessIdentity | None) -> None:
         self._environment, self.name, self.cgroup, self._root = environment, name, cgroup, root
@@ -83,7 +83,7 @@ class TaskHandle(ABC):
         """Make sure that there is a keeper to dump the task."""
 
     @abstractmethod
-    async def await_memory(self) -> None:
+    async def await_lazy_pages(self) -> None:
         """Wait until the task has all the lazy pages of its last move."""
 
     @abstractmethod
@@ -91,7 +91,7 @@ class TaskHandle(ABC):
         """Return the TCP connections that are being opened or closed, and that a dump should wait for."""
 
     @abstractmethod
-    def own_folders(self) -> Path | None:
+    def private_folders(self) -> Path | None:
         """Return the folder that holds the task's own /tmp and its like, if it has them."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class TaskHandle(ABC):
         """Kill the dumped processes that `stop` would miss, because they may have left the task's cgroup."""
 
     @property
-    def inside(self) -> Path:
+    def inner_folder(self) -> Path:
         """The pod's folder as its keeper sees it, with the mounts that the host cannot see."""
         return Path(f"/proc/{self.keeper_pid}/cwd")
 
@@ -116,7 +116,7 @@ class TaskHandle(ABC):
         return self._channel().peer_pid
 
     @property
-    def alive(self) -> bool:
+    def has_keeper(self) -> bool:
         return self._keeper is not None and not self._keeper.closed.is_set()
 
     async def build(self, spec: TaskSpec, *, first: bool, blocked_devices: tuple[str, ...]) -> None:
@@ -127,7 +127,7 @@ class TaskHandle(ABC):
             await asyncio.to_thread(self._build, spec, first, blocked_devices)
         except OSError as error:
             raise SojournError(f"The pod could not be built: {explain(error)}.") from None
-        if not await self.attach():
+        if not await self.connect():
             raise SojournError(f"The keeper of {spec.task} ended as soon as it had started.")
 
     def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...]) -> None:
@@ -170,7 +170,7 @@ class TaskHandle(ABC):
             last_line = (self.folder / keeper.LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
             raise SojournError(output or f"The keeper of {spec.task} did not start: {last_line or 'it was killed'}.")
 
-    async def attach(self) -> bool:
+    async def connect(self) -> bool:
         """Connect to the keeper, and return False if there is none.
 
         A pod without a keeper has no task either, since the kernel ends a PID namespace with its first process.
@@ -193,11 +193,11 @@ class TaskHandle(ABC):
     async def call(self, request: envelope.Call[R], timeout_seconds: float = KEEPER_SECONDS) -> R:
         return await self._channel().call(request, timeout_seconds)
 
-    async def gone(self) -> None:
+    async def await_keeper_exit(self) -> None:
         if self._keeper:
             await self._keeper.closed.wait()
 
-    def ending(self) -> keeper.ExitRecord | None:
+    def exit_record(self) -> keeper.ExitRecord | None:
         """Return how the task ended, or None if its keeper has not recorded that."""
         try:
             return msgspec.json.decode((self.folder / keeper.EXIT_FILE).read_bytes(), type=keeper.ExitRecord)
@@ -212,11 +212,11 @@ class TaskHandle(ABC):
         """
         private, shared = self.cgroup.memory_use()
         with suppress(OSError, SojournError):
-            if self.alive and not os.listdir(self.inside / keeper.IMAGES):
-                shared = max(shared, shutil.disk_usage(self.inside / keeper.SCRATCH).used)
+            if self.has_keeper and not os.listdir(self.inner_folder / keeper.IMAGES):
+                shared = max(shared, shutil.disk_usage(self.inner_folder / keeper.SCRATCH).used)
         return private, shared
 
-    def give_out_files(self, uid: int) -> str | None:
+    def keep_tmp_files(self, uid: int) -> str | None:
         """Move what an ended task left in /tmp and /var/tmp to a folder only for its user, and return that folder."""
         with suppress(OSError):
             for area in ("tmp", "var-tmp"):
@@ -240,7 +240,7 @@ class TaskHandle(ABC):
                 copy.write((self.folder / LOG_FILE).read_bytes())
         return path
 
-    def drop_own_files(self) -> None:
+    def remove_programs(self) -> None:
         """Delete an ended task's shepherd and usher, which are most of what a short job leaves for `jobs.keep_time`."""
         for name in _PROGRAMS:
             with suppress(OSError):
@@ -272,7 +272,7 @@ class TaskHandle(ABC):
         # The pod's address goes on answering for a while, so that peers get a reset instead of waiting.
         asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._close_network)
 
-    async def unplug(self) -> None:
+    async def remove_link(self) -> None:
         await asyncio.to_thread(self._environment.overlay.remove_link, self._link)
         self._close_network()
 
@@ -283,7 +283,7 @@ class TaskHandle(ABC):
 
     async def destroy(self) -> None:
         await self.stop()
-        await self.unplug()
+        await self.remove_link()
         await _remove_folders(self.folder, self._left_folder)
 
     def _channel(self) -> UnixChannel:

@@ -44,7 +44,7 @@ class TaskManager:
 
     def __init__(self, environment: PodEnvironment, journal: Journal[TaskRecord]) -> None:
         self.environment, self._journal, self.host = environment, journal, environment.config.local.name
-        self.held: dict[str, Task] = {}  # The admitted tasks, by id.
+        self.admitted: dict[str, Task] = {}  # The admitted tasks, by id.
         self.reserved: dict[str, Task] = {}  # The other tasks, by the name of their pod.
         self.location_hints: OrderedDict[str, str] = OrderedDict()  # Where other hosts' tasks were last seen.
         self.changed = asyncio.Event()  # Setting this brings the next heartbeat forward.
@@ -69,16 +69,16 @@ class TaskManager:
                 case Do.KILL:
                     task.handle.kill()
                 case Do.KEEP_FILES:
-                    await self.apply(task, lifecycle.FilesKept(task.handle.give_out_files(task.spec.user.uid)))
+                    await self.apply(task, lifecycle.FilesKept(task.handle.keep_tmp_files(task.spec.user.uid)))
                 case Do.CLEAR_POD:
                     await task.handle.stop()
-                    await task.handle.unplug()
+                    await task.handle.remove_link()
                     await task.handle.clear_files()
                 case Do.FINISH:
                     task.over.set()
                     self.changed.set()
                     await task.handle.stop()
-                    task.handle.drop_own_files()
+                    task.handle.remove_programs()
                     if task.state.gpus:  # They are free only now.
                         self.changed.set()
 
@@ -89,7 +89,7 @@ class TaskManager:
             by_pod[record.pod] = task = self._new_task(entry, record.state())
             self._gpu_users += [task] if task.state.gpus and task.handle.cgroup.populated() else []
             if not task.state.is_inactive:
-                await task.handle.attach()
+                await task.handle.connect()
             await self.apply(task, lifecycle.Restarted())
             if task.state.is_admitted:
                 self._add_admitted(task)
@@ -103,7 +103,7 @@ class TaskManager:
 
     def resume(self, in_moves: set[str]) -> None:
         """Watch the recovered tasks, and settle the reserved pods other than `in_moves`, which their moves settle."""
-        for task in self.held.values():
+        for task in self.admitted.values():
             spawn(task.handle.stop() if task.state.is_inactive else self._watch(task, roll_back=task.idle.is_set()))
         for pod, task in self.reserved.items():
             if pod not in in_moves:
@@ -133,21 +133,21 @@ class TaskManager:
 
     def _add_admitted(self, task: Task) -> None:
         """Enter a task in the table. Of two copies with one id, discard that of the earlier job or the lower epoch."""
-        both = {task, self.held.get(task.id, task)}
-        *stale, self.held[task.id] = sorted(both, key=lambda one: (one.spec.started_at, one.state.epoch))
+        both = {task, self.admitted.get(task.id, task)}
+        *stale, self.admitted[task.id] = sorted(both, key=lambda one: (one.spec.started_at, one.state.epoch))
         for older in stale:
             spawn(self.discard(older))
 
     def supersede(self, task_id: str, epoch: int) -> None:
         """Discard an inactive task that has been restored elsewhere under this epoch."""
-        if (task := self.held.get(task_id)) and task.state.is_inactive and task.state.epoch < epoch:
-            del self.held[task_id]
+        if (task := self.admitted.get(task_id)) and task.state.is_inactive and task.state.epoch < epoch:
+            del self.admitted[task_id]
             spawn(self.discard(task))
 
     async def discard(self, task: Task) -> None:
         """End and forget a copy. It dies before its record goes, so a crash cannot leave a copy that nobody knows."""
-        if self.held.get(task.id) is task:
-            del self.held[task.id]
+        if self.admitted.get(task.id) is task:
+            del self.admitted[task.id]
         self.reserved.pop(task.handle.name, None)
         task.over.set()
         await task.handle.stop()
@@ -156,7 +156,7 @@ class TaskManager:
 
     async def prune(self) -> None:
         before = time.time() - self.environment.config.jobs.keep_time
-        for task in [task for task in self.held.values() if (task.state.ended_at or before) < before]:
+        for task in [task for task in self.admitted.values() if (task.state.ended_at or before) < before]:
             await self.discard(task)
 
     async def refresh(self, task: Task, request: envelope.Call[keeper.KeeperStatus] = _GET_STATUS) -> None:
@@ -168,31 +168,31 @@ class TaskManager:
 
     def active(self) -> list[Task]:
         """Return the tasks that have processes here, or are about to."""
-        return [task for task in (*self.held.values(), *self.reserved.values()) if not task.state.is_inactive]
+        return [task for task in (*self.admitted.values(), *self.reserved.values()) if not task.state.is_inactive]
 
-    def knows(self, task_id: str) -> bool:
+    def has_copy(self, task_id: str) -> bool:
         """Return whether a copy of the task is here. An inactive one makes way for a restore, and does not count."""
-        task = self.held.get(task_id)
+        task = self.admitted.get(task_id)
         return bool(task and not task.state.is_inactive) or any(one.id == task_id for one in self.reserved.values())
 
     def in_cgroup(self, path: str | None) -> Task | None:
-        return next((task for task in self.held.values() if task.handle.cgroup.path == path), None)
+        return next((task for task in self.admitted.values() if task.handle.cgroup.path == path), None)
 
-    def own(self, task_id: str, user: User) -> Task:
+    def task_for(self, task_id: str, user: User) -> Task:
         """Return the task if the user may control it. If it is not here, raise `TaskElsewhere` with a hint."""
-        if (task := self.held.get(task_id)) is None:
+        if (task := self.admitted.get(task_id)) is None:
             raise TaskElsewhere(self.location_hints.get(task_id))
         check_control(user, task.id, task.spec.user.uid, task.spec.user.name)
         return task
 
-    async def own_when_idle(self, task_id: str, user: User) -> Task:
+    async def idle_task_for(self, task_id: str, user: User) -> Task:
         """Like `task_for`, but wait briefly for a move or a checkpoint, which could lose the request's effect."""
-        await wait_event(self.own(task_id, user).idle, limits.POLL_SECONDS)
-        if not (task := self.own(task_id, user)).idle.is_set():
+        await wait_event(self.task_for(task_id, user).idle, limits.POLL_SECONDS)
+        if not (task := self.task_for(task_id, user)).idle.is_set():
             raise TaskElsewhere(self.host)
         return task
 
-    def remember(self, task_id: str, host: str) -> None:
+    def remember_location(self, task_id: str, host: str) -> None:
         self.location_hints[task_id] = host
         self.location_hints.move_to_end(task_id)
         if len(self.location_hints) > _MAX_HINTS:
@@ -239,12 +239,12 @@ class TaskManager:
         try:
             started = (await task.handle.call(_GET_STATUS)).started
         except SojournError:
-            started = task.handle.alive or task.handle.ending() is not None
+            started = task.handle.has_keeper or task.handle.exit_record() is not None
         return await (self.admit(task) if started else self.discard(task))
 
     async def _watch(self, task: Task, roll_back: bool = False) -> None:
         """Wait for the end of a task's keeper, and give that to its life cycle."""
-        if roll_back and task.handle.alive:  # The last migrator may have died in a checkpoint.
+        if roll_back and task.handle.has_keeper:  # The last migrator may have died in a checkpoint.
             with suppress(SojournError):
                 await task.handle.call(keeper.RollBack(only_committed=True), keeper.CRIU_SECONDS)
         if task.state.cancellation:
@@ -252,14 +252,14 @@ class TaskManager:
         await self.refresh(task)
         if task.state.command_pending:
             spawn(self._expire_staged(task))
-        await task.handle.gone()
+        await task.handle.await_keeper_exit()
         while task.operation:  # The end of a copy that has been handed over is not the end of the task.
             task.operation.abort(ENDED)
             await task.operation.ended.wait()
-        if self.held.get(task.id) is not task or task.state.is_inactive:
+        if self.admitted.get(task.id) is not task or task.state.is_inactive:
             return
         # A SIGKILL during a dump kills CRIU too, and the keeper then wrongly blames CRIU for the task's end.
-        if (exit_record := task.handle.ending()) and task.killed_in_operation:
+        if (exit_record := task.handle.exit_record()) and task.killed_in_operation:
             exit_record = replace(exit_record, lost=False, reasons=())
         await self.apply(task, lifecycle.PodEnded(exit_record, self.host, time.time()))
         if task.state.exit:
@@ -276,7 +276,7 @@ class TaskManager:
             await self.apply(task, lifecycle.CommandBegan())
         seconds = limits.STAGED_SECONDS + limits.SECONDS_PER_TASK * task.spec.batch
         while task.state.command_pending and not task.spec.is_rsh_slot and not await wait_event(task.over, 1.0):
-            if task.state.command_pending and time.monotonic() - task.attended_at > seconds:
+            if task.state.command_pending and time.monotonic() - task.client_seen_at > seconds:
                 await task.handle.stop()
 
     async def _kill_when_due(self, task: Task) -> None:

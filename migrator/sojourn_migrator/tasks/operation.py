@@ -21,26 +21,26 @@ class Operation:
     """A move or a checkpoint of one task. It can be aborted until it is committed, and a commit undoes no abort."""
 
     def __init__(self) -> None:
-        self.aborted: Reason | None = None
+        self.abort_reason: Reason | None = None
         self.ended = asyncio.Event()  # This is set once the task has left or stopped, or may run here again.
         self._committed = False
         self._step: asyncio.Future[Any] | None = None
 
     def abort(self, reason: Reason) -> bool:
         """Abort if it is not too late, and return whether the task stays. `ended` is set after the rollback."""
-        if not (self._committed or self.aborted):
-            self.aborted = reason
+        if not (self._committed or self.abort_reason):
+            self.abort_reason = reason
             if self._step:
                 self._step.cancel()
-        return self.aborted is not None
+        return self.abort_reason is not None
 
     def commit(self) -> None:
         self._committed = True
 
     def check(self) -> None:
         """Raise `Aborted` if the operation has been aborted. A thread may call this too."""
-        if self.aborted:
-            raise Aborted(self.aborted)
+        if self.abort_reason:
+            raise Aborted(self.abort_reason)
 
     async def run(self, step: Callable[[], Awaitable[T]]) -> T:
         """Run a step that an abort cancels, wherever it waits. The step's own clean-up ends before this does."""

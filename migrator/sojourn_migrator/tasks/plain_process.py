@@ -24,7 +24,7 @@ from sojourn_migrator.tasks.handle import TaskHandle
 class PlainProcess(TaskHandle):
     """A process tree that has no pod. It has a keeper and a cgroup of Sojourn's only for the length of one move."""
 
-    isolation, may_be_paced = HOST, False
+    isolation, may_be_throttled = HOST, False
     _root: ProcessIdentity
 
     def __init__(self, environment: PodEnvironment, name: str, root: ProcessIdentity) -> None:
@@ -52,18 +52,18 @@ class PlainProcess(TaskHandle):
         finally:  # After an abort, a keeper that was still starting would be left behind.
             await asyncio.wait([building])
 
-    async def await_memory(self) -> None:
+    async def await_lazy_pages(self) -> None:
         """Do nothing, since a plain process has never moved."""
 
     async def unsettled_connections(self) -> set[tuple[str, str]]:
         return set()
 
-    def own_folders(self) -> Path | None:
+    def private_folders(self) -> Path | None:
         return None
 
     async def resume(self) -> None:
         """Put the processes back into their own cgroup, whatever has become of the keeper."""
-        if self.alive:
+        if self.has_keeper:
             await self.call(keeper.RollBack(), keeper.CRIU_SECONDS)
         else:  # CRIU may still be at work in the processes, and must not be killed during a dump.
             for _ in range(int(keeper.CRIU_SECONDS * 10)):

@@ -18,7 +18,7 @@ from sojourn_migrator.tasks.handle import TaskHandle
 class Pod(TaskHandle):
     """A task that has its own namespaces, and a keeper for as long as it stays on this host."""
 
-    isolation, may_be_paced = POD, True
+    isolation, may_be_throttled = POD, True
 
     def __init__(self, environment: PodEnvironment, name: str) -> None:
         super().__init__(environment, name, Cgroup(environment.config.local.cgroup) / name, None)
@@ -31,7 +31,7 @@ class Pod(TaskHandle):
         return self._environment.overlay.make_namespace(self._link, spec.address, spec.segment)
 
     def is_running(self) -> bool:
-        return self.alive
+        return self.has_keeper
 
     def processes(self) -> list[int]:
         return self.cgroup.processes()
@@ -50,25 +50,25 @@ class Pod(TaskHandle):
     async def ensure_keeper(self, spec: TaskSpec) -> None:
         """Do nothing, since a pod has its keeper from its start."""
 
-    async def await_memory(self) -> None:
+    async def await_lazy_pages(self) -> None:
         await self.call(keeper.AwaitLazyPages(), keeper.CRIU_SECONDS + 1)
 
     async def unsettled_connections(self) -> set[tuple[str, str]]:
         pids = self.processes()
         return await asyncio.to_thread(sockets.unsettled_connections, min(pids)) if pids else set()
 
-    def own_folders(self) -> Path | None:
-        return self.inside
+    def private_folders(self) -> Path | None:
+        return self.inner_folder
 
     async def resume(self) -> None:
         try:
             await self.call(keeper.RollBack(), keeper.CRIU_SECONDS)
         except SojournError:
-            if self.alive:
+            if self.has_keeper:
                 raise
 
     async def hold_as_stale(self) -> None:
-        if self.alive:
+        if self.has_keeper:
             await self.call(keeper.HoldAsStale())
 
     def kill_dumped(self) -> None:

@@ -22,21 +22,21 @@ _BUSY_SECONDS = 0.25  # Requests wait this long for a busy task. A later cancel 
 
 async def deliver(tasks: TaskManager, task_id: str, user: User, requests: Requests) -> bool:
     """Deliver the requests as `try_deliver` does, but first abort a move or a checkpoint if one calls for that."""
-    if (operation := (task := tasks.own(task_id, user)).operation) is None:
-        return await tell(tasks, task, requests)
+    if (operation := (task := tasks.task_for(task_id, user)).operation) is None:
+        return await try_deliver(tasks, task, requests)
     cause = cause_to_abort(requests)
     stays = cause is not None and operation.abort(cause)
-    if await tell(tasks, task, requests):
+    if await try_deliver(tasks, task, requests):
         return True
     if not await wait_event(operation.ended, _BUSY_SECONDS):
         return stays and await _kill_in_operation(tasks, task, requests)
-    delivered = await tell(tasks, tasks.own(task_id, user), requests)
+    delivered = await try_deliver(tasks, tasks.task_for(task_id, user), requests)
     if stays and task.state.cancellation is None:  # The user's next command should find the task no longer moving.
         await wait_event(task.idle, POLL_SECONDS / 2)
     return delivered
 
 
-async def tell(tasks: TaskManager, task: Task, requests: Requests) -> bool:
+async def try_deliver(tasks: TaskManager, task: Task, requests: Requests) -> bool:
     """Deliver the requests. Return False if the task is busy and has had none of them, so that they are sent again."""
     state, jobs, status = task.state, tasks.environment.config.jobs, None
     requests = lifecycle.deliverable(state, _with_defaults(tasks, task, requests))
@@ -52,7 +52,7 @@ async def tell(tasks: TaskManager, task: Task, requests: Requests) -> bool:
         try:
             status = await task.handle.call(keeper.DeliverSignals(requests))
         except SojournError:
-            return not (task.handle.alive or task.state.wants_restart)
+            return not (task.handle.has_keeper or task.state.wants_restart)
         if status:  # The vacate time counts from the signal, however long its delivery took.
             await tasks.apply(task, lifecycle.SignalsDelivered(requests, time.monotonic() + jobs.vacate_time))
         tasks.changed.set()

@@ -23,7 +23,7 @@ class Task:
         self.id, self.spec = state.spec.task, state.spec
         self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.
         # When the `run` or `attach` that waits for this task was last heard from.
-        self.attended_at = time.monotonic() if self.spec.attached or state.command_pending else -math.inf
+        self.client_seen_at = time.monotonic() if self.spec.attached or state.command_pending else -math.inf
         self.timed_checkpoint_at = self.lease_until = 0.0
         self.over = asyncio.Event()  # This is set once the task has ended or left.
         if state.ended_at is not None:

@@ -14,7 +14,7 @@ class VacateDeadline:
     def __init__(self) -> None:
         self._at = inf
 
-    def learn(self, in_seconds: float | None) -> None:
+    def update(self, in_seconds: float | None) -> None:
         """Take the deadline from a heartbeat's reply. The balancer omits a deadline that is due, so that is kept."""
         now = time.monotonic()
         if in_seconds is not None or self._at > now + 2 * _CHECK_INTERVAL_SECONDS:

@@ -138,7 +138,7 @@ class BalancerService:
     def _round(self) -> None:
         self._log_host_changes()
         self._silent_hosts.round()
-        self._restarts.round(self._silent_hosts.gone())
+        self._restarts.round(self._silent_hosts.forgotten_hosts())
         snapshot = self._executor.snapshot()
         plan = policy.plan(snapshot)
         for request_id in sorted(plan.reservations.keys() - self._queue.reservations.keys()):
@@ -173,7 +173,7 @@ class BalancerService:
         before = time.time() - self._reloader.config.jobs.keep_time
         tasks = self._registry.tasks.values()
         kept = {task.job for task in tasks if not task.ended or (task.ended_at or 0) >= before}
-        kept |= self._silent_hosts.unsettled_jobs()
+        kept |= self._silent_hosts.jobs_with_old_copies()
         old = [task.task for task in tasks if task.job not in kept]
         try:
             self._store.forget(old)

@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 
 from sojourn.system.procfs import read
-from sojourn_migrator.dump.precopy import can_protect
-from sojourn_migrator.move.incoming import PATIENCE_SECONDS
+from sojourn_migrator.dump.precopy import can_write_protect
+from sojourn_migrator.move.incoming import SOURCE_SILENCE_SECONDS
 from tests.cluster.churning import set_moves
 from tests.cluster.faults.fork_server import ForkServer
 from tests.cluster.faults.host import Host
@@ -97,7 +97,7 @@ class Trial:
         with paused_at(case.step, sides, job, begin) as migrate:
             if case.step == "copying":
                 watched = " uw " in read(f"/proc/{sides['source'].tally_pid(job)}/smaps")
-                assert watched == (case.mode == "protection" and can_protect()), "another tracker is at work"
+                assert watched == (case.mode == "protection" and can_write_protect()), "another tracker is at work"
             mend = self._strike(case, sides, migrate)
         if mend:
             try:
@@ -150,7 +150,7 @@ class Trial:
         gone_on, excused = self.tally.has_gone_on(), _may_be_in_doubt(case) or _may_be_lost(case)
         until(lambda: gone_on() or (excused and self._shown()["state"] == "unknown"), "it to go on, or to be unknown")
         if case.outage == "longest" and not _spares_the_wire(case):
-            time.sleep(max(0.0, began + PATIENCE_SECONDS + 5 - time.monotonic()))
+            time.sleep(max(0.0, began + SOURCE_SILENCE_SECONDS + 5 - time.monotonic()))
 
     def _settle(self, case, sides, migrate, began_at):
         tally, (status, stdout, stderr) = self.tally, migrate.result()

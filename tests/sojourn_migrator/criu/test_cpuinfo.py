@@ -39,7 +39,7 @@ def altered(checks, **changes):
 
 def reasons_against(checks, description):
     offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, criu_cpuinfo=description), 1, 1, b"")
-    return list(checks.refusals(offer, 0, 0, asyncio.run(checks.criu_objection(offer))))
+    return list(checks.refusals(offer, 0, 0, asyncio.run(checks.cpu_incompatibility(offer))))
 
 
 @pytest.mark.parametrize("changes", [{}, {"leaf_7": 0}])

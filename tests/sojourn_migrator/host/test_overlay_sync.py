@@ -12,6 +12,6 @@ def test_a_mistyped_address_costs_only_its_own_host():
     transport.members.hosts.return_value = list(addresses)
     transport.members.find = lambda host, _: Member(host, Role.MIGRATOR, "", addresses[host])
 
-    asyncio.run(OverlaySync(environment, transport).meet_peers())
+    asyncio.run(OverlaySync(environment, transport).update_peers())
 
     environment.overlay.prepare.assert_called_once_with(frozenset({"192.0.2.3"}))

@@ -94,12 +94,12 @@ class JoinService:
         if request.migrator == request.monitor or has_foreign_key:
             problem = f"{request.host} has the keys of another member, as after a disk was cloned or a host renamed."
             raise SojournError(f"{problem} Run `sojourn leave --force` there, and join again.", ErrorKind.REFUSED)
-        self._silent_hosts.admit(request.host, JoinedHost(request.migrator, request.monitor, applicant.address))
+        self._silent_hosts.add_joined(request.host, JoinedHost(request.migrator, request.monitor, applicant.address))
         log.info("%s has joined, from %s.", request.host, applicant.address)
         if self._transport.before_call:  # Wait for etcd, or a standby that took over might not know the new host.
             await self._transport.before_call()
         deadline = time.monotonic() + _ROSTER_SECONDS
-        while not self._silent_hosts.is_known_everywhere() and time.monotonic() < deadline:
+        while not self._silent_hosts.all_have_roster() and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         return True
 

@@ -44,22 +44,22 @@ class SilentHosts:
         self.roster, self.roster_version = Roster(), 0
         self._update_roster(store.joined())
 
-    def admit(self, host: str, joined: JoinedHost) -> None:
+    def add_joined(self, host: str, joined: JoinedHost) -> None:
         self._store.save_joined(host, joined)
         self._update_roster({host: joined})
 
-    def is_known_everywhere(self) -> bool:
+    def all_have_roster(self) -> bool:
         """Return whether every host that answers has the current roster."""
         registry, now = self._registry, time.monotonic()
         answering = (host for host in self._members.hosts() if registry.answers(host, now))
         return all(registry.roster_version(host) == self.roster_version for host in answering)
 
-    def gone(self) -> set[str]:
+    def forgotten_hosts(self) -> set[str]:
         """Return the hosts that were forgotten and have not joined again."""
-        away = {record.host for record in self._forgotten.values() if not record.back}
+        away = {record.host for record in self._forgotten.values() if not record.rejoined}
         return away - set(self._members.hosts()) if away else away
 
-    def unsettled_jobs(self) -> set[str]:
+    def jobs_with_old_copies(self) -> set[str]:
         """Return the jobs that may have an old copy on a silent host.
 
         The balancer must keep their records, or it would believe the old copy and let it run on. A host that was silent
@@ -75,12 +75,12 @@ class SilentHosts:
         registry, now = self._registry, time.monotonic()
         self._update_roster()
         for record in list(self._forgotten.values()):
-            if record.dismissed and not record.back and record.host in self._members.hosts():
-                self._save(replace(record, back=True))
+            if record.pods_ended and not record.rejoined and record.host in self._members.hosts():
+                self._save(replace(record, rejoined=True))
         informed = self._all_are_informed(now)
-        for task, reason in giving_up.due(registry, self.leases, self.gone(), informed, now):
+        for task, reason in giving_up.due(registry, self.leases, self.forgotten_hosts(), informed, now):
             self._give_up(task, reason)
-        blocked = [record.host for record in self._forgotten.values() if not record.dismissed]
+        blocked = [record.host for record in self._forgotten.values() if not record.pods_ended]
         for host in (*self._members.hosts(), *blocked):
             if host not in self._contacting and (host in blocked or self._needs_contact(host, now)):
                 self._contacting[host] = spawn(self._contact(host))
@@ -93,7 +93,7 @@ class SilentHosts:
             raise SojournError(f"{origin.member.host} cannot leave in the name of {host}.", ErrorKind.REFUSED)
         if registry.tasks_on(host):
             await self._await_report_or_silence(host)
-        forgotten = self.gone()
+        forgotten = self.forgotten_hosts()
         # A host that was forgotten before may have new keys to revoke, even though it has not come back yet.
         if host not in forgotten or not all(members.is_revoked(one.key) for one in members.listed(host)):
             check_host(host, {*members.hosts(), *forgotten, *(task.host for task in registry.live_tasks())} - {""})
@@ -110,7 +110,7 @@ class SilentHosts:
             self._revoke(host)
             log.warning("%s has had %s forgotten, and its keys are revoked.", user.name, host)
         await asyncio.sleep(0.2)
-        outlook, reason = "may be on another host, which has to answer first", giving_up.forgotten(host)
+        outlook, reason = "may be on another host, which has to answer first", giving_up.forgotten_reason(host)
         waiting = [commands.TaskOutlook(task.task, outlook, True) for task in giving_up.left_on(registry, host)]
         given_up = (task for task in registry.tasks.values() if reason in task.reasons)
         decided = [commands.TaskOutlook(task.task, _describe_outcome(task)) for task in given_up]
@@ -149,18 +149,18 @@ class SilentHosts:
     def _update_roster(self, joined: dict[str, JoinedHost] | None = None) -> None:
         members, records = self._members, self._forgotten.values()
         revoked = frozenset(key for record in records for key in record.revoked)
-        blocked = frozenset(record.host for record in records if not record.dismissed)
+        blocked = frozenset(record.host for record in records if not record.pods_ended)
         members.learn_roster(Roster({}, revoked, blocked, joined or {}))
         if (roster := members.roster()) != self.roster or not self.roster_version:
             self.roster, self.roster_version = roster, max(self.roster_version + 1, time.time_ns())
 
     def _all_are_informed(self, now: float) -> bool:
         """Return whether all answering hosts know the forgotten hosts, and so can no longer take a task from them."""
-        return bool(self._forgotten) and not self._registry.just_started(now) and self.is_known_everywhere()
+        return bool(self._forgotten) and not self._registry.just_started(now) and self.all_have_roster()
 
     def _give_up(self, task: TaskInfo, reason: Reason) -> None:
         registry = self._registry
-        changed = giving_up.outcome(registry, task, reason, self.gone(), time.time())
+        changed = giving_up.outcome(registry, task, reason, self.forgotten_hosts(), time.time())
         self._store.save([changed])
         registry.put(changed)
         if registry.claims.pop(task.task, None):
@@ -178,7 +178,7 @@ class SilentHosts:
         began, record, pause_seconds = time.monotonic(), self._forgotten.get(host), 0.5
         try:
             async with self._slots:
-                if record and not record.dismissed:
+                if record and not record.pods_ended:
                     await self._end_pods(record)
                 elif self._needs_contact(host, time.monotonic()):  # This may have changed in the wait for a slot.
                     sighting = self._transport.last_seen.get(host)
@@ -199,7 +199,7 @@ class SilentHosts:
         order = orders.EndAllPods(self._term, record.revoked)
         ended = await self._transport.call(member, MIGRATOR_PORT, order, _CALL_SECONDS)
         if ended and self._all_are_informed(time.monotonic()) and not giving_up.left_on(self._registry, record.host):
-            self._save(replace(record, dismissed=True))
+            self._save(replace(record, pods_ended=True))
             log.info("%s has ended its pods, and may join again under new keys.", record.host)
 
 

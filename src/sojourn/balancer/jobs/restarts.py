@@ -78,7 +78,7 @@ class Restarts:
         """Fall back to an earlier checkpoint or to the beginning, but only for a cause that waiting cannot cure."""
         if any(one.task in self._queue.busy for one in unit):
             return
-        if earlier := lost_tasks.from_an_earlier(unit, {*gone, *self._silent_holders(unit, task.lease_seconds)}):
+        if earlier := lost_tasks.fall_back(unit, {*gone, *self._silent_holders(unit, task.lease_seconds)}):
             self._put(earlier)
             self._queue.backoffs.pop(unit[0].task, None)
             log.warning("%s will restart from an earlier checkpoint: no host that answers has its last one.", task.task)

@@ -10,7 +10,7 @@ from sojourn.model.tasks import TaskInfo
 from sojourn.text import format_duration
 
 
-def forgotten(host: str) -> Reason:
+def forgotten_reason(host: str) -> Reason:
     return Reason(ReasonCode.HOST_FORGOTTEN, f"{host} was forgotten.")
 
 
@@ -38,7 +38,7 @@ def due(
         for task in left_on(registry, host):
             doubt = registry.in_doubt().get(task.task)  # A plain process in doubt is reserved on its source.
             if not registry.may_be_elsewhere(task, gone | ({doubt.host} if doubt else set()), now):
-                yield task, forgotten(host)
+                yield task, forgotten_reason(host)
 
 
 def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], wall_time: float) -> TaskInfo:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 
+from msgspec import field
 from msgspec.structs import replace
 
 from sojourn.errors import SojournError
@@ -21,9 +22,9 @@ class ForgottenHost(Record, frozen=True):
     key: str  # The last key of the host's migrator. With `address`, it lets the balancer order the pods ended.
     address: str
     # The host has ended its pods, so it may join again under new keys.
-    dismissed: bool = False
+    pods_ended: bool = field(default=False, name="dismissed")
     # The host has joined again, and only its old keys stay revoked.
-    back: bool = False
+    rejoined: bool = field(default=False, name="back")
 
 
 def may_have_old_copy(task: TaskInfo, silent_since: float) -> bool:
@@ -70,7 +71,7 @@ def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[Task
     return [replace(task, state=TaskState.CHECKPOINTED, displaced=True, restarting=True) for task in saved]
 
 
-def from_an_earlier(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> list[TaskInfo]:
+def fall_back(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> list[TaskInfo]:
     """Return the waiting tasks without their newest checkpoint if only an earlier one is in reach, and otherwise []."""
     saved = from_checkpoint(unit, out_of_reach)
     newest = (max((one.number for task in tasks for one in task.checkpoints), default=0) for tasks in (saved, unit))

@@ -90,9 +90,9 @@ def test_a_task_restarts_from_a_checkpoint_only_while_a_host_has_its_file():
 def test_a_task_falls_back_to_an_earlier_checkpoint_only_if_the_last_is_out_of_reach():
     saved = Checkpoint(1, 1.0, 1, "0" * 32, ("h1", "h3")), Checkpoint(2, 2.0, 1, "1" * 32, ("h1",))
     unit = lost_tasks.from_checkpoint([lost_tasks.after_loss(replace(TASK, checkpoints=saved), GONE, 0)], ())
-    assert [task.checkpoints for task in lost_tasks.from_an_earlier(unit, {"h1"})] == [saved[:1]]
+    assert [task.checkpoints for task in lost_tasks.fall_back(unit, {"h1"})] == [saved[:1]]
     for out_of_reach in (set(), {"h3"}, {"h1", "h3"}):
-        assert lost_tasks.from_an_earlier(unit, out_of_reach) == []
+        assert lost_tasks.fall_back(unit, out_of_reach) == []
 
 
 def test_a_restarted_job_stays_on_record_while_a_host_that_may_have_its_old_copy_is_silent():
