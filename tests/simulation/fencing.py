@@ -51,6 +51,8 @@ class Fencing:
         for move in migrator.departures.values():
             if not (move.task and move.task.handed_over_at):
                 move.overruled = fencing.answer_when_forgotten(migrator.name)
+        for arrival in [arrival for arrival in migrator.arrivals.values() if arrival.state.undecided]:
+            migrator.spawn(arrival.feed(destination.Restarted()))
         for task in self._tasks.active():
             self._feed(task, fencing.HostForgotten(copy_of(task)))
         await Wait(0.01)

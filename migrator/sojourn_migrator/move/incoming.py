@@ -148,7 +148,7 @@ class IncomingMove:
         self._moves, self._entry, self._task, self._move = moves, entry, task, record.move
         self._tasks, self.source, self.state = moves.context.tasks, record.source, record.state
         self.offer: migration.Offer | None = None
-        self._step_lock = asyncio.Lock()  # This is held for one step and all its instructions.
+        self.step_lock = asyncio.Lock()  # This is held for one step and all its instructions.
         self._helper: UserHelper | None = None
         self._receiver: StreamReceiver | None = None
         self._receiving: asyncio.Task[None] | None = None
@@ -165,7 +165,7 @@ class IncomingMove:
             await self.feed(destination.SourceFinished())
             return (refusal,)
         try:
-            async with self._step_lock:
+            async with self.step_lock:
                 if not self.state.undecided:
                     raise SojournError("The move was given up.")
                 await self._helper.start()
@@ -237,13 +237,13 @@ class IncomingMove:
 
     async def go(self, epoch: int) -> migration.GoReply:
         await self.feed(destination.Go(epoch))
-        async with self._step_lock:  # A verdict is given only once it is on disk.
+        async with self.step_lock:  # A verdict is given only once it is on disk.
             running = None if self._resumed_at is None else time.monotonic() - self._resumed_at
             return migration.GoReply(self.state.verdict, self.state.reasons, running)
 
     async def feed(self, event: destination.Event | None) -> None:
         """Give the state machine an event, and carry out its instructions and those of any event that they cause."""
-        async with self._step_lock:
+        async with self.step_lock:
             while event is not None:
                 self.state, instructions = destination.step(self.state, event)
                 event = None

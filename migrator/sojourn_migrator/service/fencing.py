@@ -82,7 +82,7 @@ class Fencing:
                 forgotten = self._members.is_forgotten(move.destination)
                 move.override_answer(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
             for incoming in self._incoming.under_way.values():
-                if self._members.is_forgotten(incoming.source):
+                if self._members.is_forgotten(incoming.source) and not incoming.step_lock.locked():
                     spawn(incoming.feed(destination.SourceFinished()))
             for task in self._tasks.active():
                 self._feed(task, fencing.Polled(_copy_of(task)))
@@ -147,8 +147,11 @@ class Fencing:
         for move in self._outgoing.under_way.values():
             if not (move.task and move.task.handed_over_at):
                 move.override_answer(fencing.answer_when_forgotten(self._tasks.host))
+        # A copy is declined before it is killed. Otherwise it could still accept *go*, and its source would be ended.
+        undecided = [incoming for incoming in self._incoming.under_way.values() if incoming.state.undecided]
+        declining = [spawn(incoming.feed(destination.Restarted())) for incoming in undecided]
         ending = (self._feed(task, fencing.HostForgotten(_copy_of(task))) for task in self._tasks.active())
-        await asyncio.gather(*filter(None, ending))
+        await asyncio.gather(*declining, *filter(None, ending))
         for incoming in list(self._incoming.under_way.values()):
             await incoming.feed(destination.Restarted())
             await incoming.feed(destination.SourceFinished())
