@@ -2,22 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskSpec
 from sojourn.system.procfs import read
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.linux.child_processes import ChildProcesses
-from sojourn_migrator.linux.remote_syscalls import Tracer
-from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.linux.remote_syscalls import Syscall, Tracer
+from sojourn_migrator.refusal import TRANSIENT, Refusal
 
 S = TypeVar("S")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
@@ -49,6 +48,9 @@ class Processes:
     spec: TaskSpec
     root: int  # of the process tree
     isolation: Isolation
+    # `inspect` adds folders that the destination must have, though no descriptor shows them. Each is mapped to a
+    # process that needs it.
+    needed_folders: dict[bytes, int] = field(default_factory=dict, init=False)
 
     @cached_property
     def shepherd(self) -> int | None:
@@ -56,42 +58,59 @@ class Processes:
         return self.isolation.shepherd(self.root)
 
     @cached_property
-    def needed_folders(self) -> dict[bytes, int]:
-        """`look` adds folders that the destination must have though no descriptor shows it, each with a process."""
-        return {}
-
-    @cached_property
     def descriptors(self) -> list[Descriptor]:
-        return list(self._descriptors())
+        descriptors = []
+        for pid in self.pids:
+            with suppress(FileNotFoundError, ProcessLookupError):  # A running task may end a process meanwhile.
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    if target := process_info.link_target(pid, f"fd/{fd}"):
+                        descriptors.append(Descriptor(pid, int(fd), target))
+        return descriptors
 
     @cached_property
     def threads(self) -> dict[int, int]:
         """The process of each thread, apart from the shepherd."""
         return {thread: pid for pid in self.pids if pid != self.shepherd for thread in process_info.threads(pid)}
 
+    @property
+    def injectable_threads(self) -> dict[int, int]:
+        """Return the part of `threads` in which the tracer can make system calls: all on x86-64, and otherwise none.
+
+        On x86-64, `InterruptedCalls` refuses a task with any other thread before another supplement is saved.
+        """
+        return self.threads if remote_syscalls.SUPPORTED else {}
+
     @cached_property
     def statuses(self) -> dict[int, dict[str, str]]:
-        """The fields of the status file of each thread, apart from the shepherd and those that have just ended."""
-        return {
-            thread: fields
-            for thread, pid in self.threads.items()
-            if (fields := process_info.status_fields(pid, thread))
-        }
+        """Return the fields of each thread's status file, without the shepherd and threads that have just ended."""
+        statuses = {thread: process_info.status_fields(pid, thread) for thread, pid in self.threads.items()}
+        return {thread: fields for thread, fields in statuses.items() if fields}
+
+    def syscall(self, thread: int, name: str | int, *arguments: int | bytes | bytearray) -> Syscall:
+        """Return a system call for the tracer to make in one of `threads`."""
+        return Syscall(self.threads[thread], thread, name, arguments)
 
     def holder(self, pid: int) -> str:
         """The subject of a sentence about a process, with the PID that the task knows it by."""
         status = process_info.status_fields(pid)
         return f"Its process {self.isolation.inner_pid(status.get('NSpid', str(pid)))} ({status.get('Name', 'gone')})"
 
-    def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
-        return Refusal([Reason(code, f"{self.holder(pid)} {predicate}")])
+    def reason(self, code: ReasonCode, pid: int, predicate: str) -> Reason:
+        """Return a reason against the move. Its message names the process and continues with `predicate`."""
+        return Reason(code, f"{self.holder(pid)} {predicate}")
 
-    def _descriptors(self) -> Iterator[Descriptor]:
-        for pid in self.pids:
-            with suppress(FileNotFoundError, ProcessLookupError):  # a running task changes meanwhile
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    if target := process_info.link_target(pid, f"fd/{fd}"):
-                        yield Descriptor(pid, int(fd), target)
+    def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
+        return Refusal([self.reason(code, pid, predicate)])
+
+    def transient_refusal(self, pid: int, predicate: str) -> Refusal:
+        """Return the refusal for a state that the process should soon leave."""
+        return self.refusal(TRANSIENT, pid, f"{predicate}. Try again soon.")
+
+    def require_x86(self, pid: int, predicate: str) -> None:
+        """Refuse the process for the state that `predicate` describes, unless the tracer can make system calls."""
+        if not remote_syscalls.SUPPORTED:
+            problem = f"{predicate}, which Sojourn can carry only on x86-64."
+            raise self.refusal(UNCARRIED, pid, f"{problem} The task can move once that has ended.")
 
 
 @dataclass
@@ -116,6 +135,9 @@ class Supplement(Generic[S]):
     name: str  # of its image and of its feature, in lower-case words with hyphens. It is stored, so it never changes.
     saved_as: type[S]  # any type that msgspec can decode
     rolls_back_late = False  # `roll_back` is still right once the task runs, as it does if CRIU is killed in the dump
+
+    def __init_subclass__(cls) -> None:
+        (cls.saved_as,) = get_args(vars(cls)["__orig_bases__"][0])
 
     def look(self, task: Processes) -> str | None:
         """Returns "it has ..." if a running task needs this. It runs in the migrator, and touches nothing."""

@@ -1,7 +1,7 @@
 """CRIU's list of a task's open files, for supplements that change it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from sojourn_migrator.criu import image
@@ -13,21 +13,27 @@ from sojourn_migrator.supplements.base import Stopped
 AMENDED = "files-amended"
 
 
-def entries(task: Stopped) -> list[Any]:
-    return _parsed(task, (task.images / FILES_IMAGE).read_bytes())
-
-
-def _parsed(task: Stopped, saved: bytes) -> list[Any]:
-    return list(map(task.criu.module(FILES_FORMAT).file_entry.FromString, image.records(saved)))
+def read_entries(task: Stopped, name: str, message_type: Any) -> list[Any]:
+    """Return the entries of one of CRIU's images, parsed as protobuf messages of the given type."""
+    return [message_type.FromString(record) for record in image.records((task.images / name).read_bytes())]
 
 
 @contextmanager
-def edited(task: Stopped, into: str = FILES_IMAGE) -> Iterator[list[Any]]:
-    path = task.images / into
-    saved = (path if path.exists() else task.images / FILES_IMAGE).read_bytes()
-    files = _parsed(task, saved)
-    yield files
-    path.write_bytes(image.with_records(saved, (file.SerializeToString() for file in files)))
+def edited_entries(task: Stopped, name: str, message_type: Any, into: str = "") -> Iterator[list[Any]]:
+    """Yield an image's entries, and write them back when the block ends, or to the image `into` if that is given."""
+    yield (messages := read_entries(task, name, message_type))
+    records = (message.SerializeToString() for message in messages)
+    (task.images / (into or name)).write_bytes(image.with_records((task.images / name).read_bytes(), records))
+
+
+def entries(task: Stopped) -> list[Any]:
+    return read_entries(task, FILES_IMAGE, task.criu.module(FILES_FORMAT).file_entry)
+
+
+def edited(task: Stopped, into: str = FILES_IMAGE) -> AbstractContextManager[list[Any]]:
+    """Edit the image of open files. An image `into` that does not exist yet starts as a copy of CRIU's original."""
+    source = into if (task.images / into).exists() else FILES_IMAGE
+    return edited_entries(task, source, task.criu.module(FILES_FORMAT).file_entry, into)
 
 
 def unix_sockets(files: list[Any]) -> dict[int, Any]:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cmp_to_key, partial
 from itertools import groupby
 
-from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, Refusal, display_path
@@ -30,7 +30,6 @@ _Obstacle = tuple[ReasonCode, int, str]  # a code, a process, and the predicate 
 
 class Unsupported(Supplement[None]):
     name = "process-checks"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         lasting, deadline = set(_of_running(task)), time.monotonic() + LASTING_SECONDS
@@ -38,7 +37,7 @@ class Unsupported(Supplement[None]):
             time.sleep(_PAUSE_SECONDS)
             lasting &= set(_of_running(Processes(task.pids, task.spec, task.root, task.isolation)))
         if lasting:
-            raise Refusal(Reason(code, f"{task.holder(pid)} {predicate}") for code, pid, predicate in sorted(lasting))
+            raise Refusal(task.reason(*obstacle) for obstacle in sorted(lasting))
 
     async def save(self, task: Stopped) -> None:
         for _, pid, predicate in _obstacles(task):
@@ -66,10 +65,8 @@ def _odd_file(one: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCo
         while within(folder := os.path.dirname(folder), PRIVATE_FOLDERS):
             with suppress(FileNotFoundError, NotADirectoryError):
                 if not stat.S_ISDIR(os.lstat(root + folder).st_mode):
-                    return (
-                        ReasonCode.FILE_UNLINKED,
-                        f"whose folder {display_path(folder)} has been replaced by a file or a link",
-                    )
+                    clause = f"whose folder {display_path(folder)} has been replaced by a file or a link"
+                    return ReasonCode.FILE_UNLINKED, clause
     return None
 
 
@@ -80,11 +77,8 @@ def _obstacles(task: Processes) -> Iterator[_Obstacle]:
     yield from _sharing({pid: int(fields[_PARENT]) for pid, fields in stats.items()})
     for pid, fields in stats.items():
         if int(fields[_EXIT_SIGNAL]) != signal.SIGCHLD:
-            yield (
-                ReasonCode.FAMILY,
-                pid,
-                f"was cloned to end without a SIGCHLD, which CRIU cannot restore. {REMEDY_END}",
-            )
+            problem = "was cloned to end without a SIGCHLD, which CRIU cannot restore."
+            yield ReasonCode.FAMILY, pid, f"{problem} {REMEDY_END}"
         if process_info.link_target(pid, "exe").startswith(b"/memfd:"):
             yield ReasonCode.KERNEL_OBJECT, pid, f"was started from a memfd, which CRIU cannot restore. {REMEDY_END}"
     yield from _files_in_proc(task)
@@ -96,11 +90,8 @@ def _sharing(parents: dict[int, int]) -> Iterator[_Obstacle]:
         for group in _groups(list(parents), kind):
             cause = "as between vfork and exec" if kind == syscalls.KCMP_VM else "through CLONE_FS"
             problem = f"shares {what} with another process, {cause}, which CRIU cannot save."
-            yield (
-                ReasonCode.FAMILY,
-                max(group),
-                f"{problem} The task can move once one of them ends or starts a program.",
-            )
+            remedy = "The task can move once one of them ends or starts a program."
+            yield ReasonCode.FAMILY, max(group), f"{problem} {remedy}"
     for group in _groups(list(parents), syscalls.KCMP_FILES):
         if len(eldest := [pid for pid in group if parents[pid] not in group]) > 1:
             problem = "shares its table of descriptors with a process other than its parent, which CRIU cannot restore."

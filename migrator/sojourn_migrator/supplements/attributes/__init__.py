@@ -1,7 +1,5 @@
 """The attributes of processes and threads: limits, sandboxes, and what `prctl` and the scheduler keep."""
 
-from typing import Any
-
 from sojourn_migrator.supplements.attributes.areas import Areas
 from sojourn_migrator.supplements.attributes.cpu_limit import CpuLimit
 from sojourn_migrator.supplements.attributes.cpu_timers import CpuTimers
@@ -14,9 +12,8 @@ from sojourn_migrator.supplements.attributes.protection_keys import ProtectionKe
 from sojourn_migrator.supplements.attributes.settings import Settings
 from sojourn_migrator.supplements.attributes.status import Status
 from sojourn_migrator.supplements.attributes.traps import Traps
-from sojourn_migrator.supplements.base import Supplement
 
-_REFUSING: tuple[Supplement[Any], ...] = (Status(), Landlock(), Keyrings())
+_REFUSING = (Status(), Landlock(), Keyrings())
 # A restore goes backwards: keys must exist before areas get them, and a seal, a personality or MDWE bars changes.
-_OF_MEMORY: tuple[Supplement[Any], ...] = (FutureLocks(), Settings(), Areas(), Placement(), ProtectionKeys())
-ALL: tuple[Supplement[Any], ...] = (*_REFUSING, CpuLimit(), CpuTimers(), Traps(), *_OF_MEMORY, Limits())
+_OF_MEMORY = (FutureLocks(), Settings(), Areas(), Placement(), ProtectionKeys())
+ALL = (*_REFUSING, CpuLimit(), CpuTimers(), Traps(), *_OF_MEMORY, Limits())

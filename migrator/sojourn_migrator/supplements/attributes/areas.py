@@ -12,7 +12,6 @@ from sojourn.model.record import Record
 from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.memory import layout
-from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _SEALED, _LOCKED, _LOCKED_ON_FAULT = b"sl", b"lo", b"lf"
@@ -45,7 +44,6 @@ class Area(Record, frozen=True):
 
 class Areas(Supplement[list[Area]]):
     name = "memory-areas"
-    saved_as = list[Area]
 
     def look(self, task: Processes) -> str | None:
         found = []
@@ -73,17 +71,9 @@ class Areas(Supplement[list[Area]]):
         # CRIU locks an area itself, but not one that it shares with the parent. The kernel reports a failure even for
         # an area that it has locked, if that cannot be read.
         short = {pid for pid in {area.pid for area in saved} if layout.sizes(pid)["VmLck"] < _locked_bytes(saved, pid)}
-        await task.tracer.calls(
-            _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
-            for area in saved
-            if area.is_locked and area.pid in short
-        )
+        await task.tracer.calls(_lock_call(area) for area in saved if area.is_locked and area.pid in short)
         # A kernel that has no names for areas would not have let the program give them either.
-        await task.tracer.calls(
-            _call(area, "prctl", _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
-            for area in saved
-            if area.name
-        )
+        await task.tracer.calls(_name_call(area) for area in saved if area.name)
         await task.tracer.require((call for area in saved for call in _required_calls(area)), "a seal, a lock or a key")
 
 
@@ -95,11 +85,19 @@ def _call(area: Area, name: str, *arguments: int | bytes) -> Syscall:
     return Syscall(area.pid, area.pid, name, arguments)
 
 
+def _lock_call(area: Area) -> Syscall:
+    return _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
+
+
+def _name_call(area: Area) -> Syscall:
+    return _call(area, "prctl", _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
+
+
 def _required_calls(area: Area) -> Iterator[Syscall]:
     if area.key:
         yield _call(area, "pkey_mprotect", area.start, area.size_bytes, area.protection, area.key)
     if area.is_locked_on_fault:
-        yield _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT)
+        yield _lock_call(area)
     if area.is_sealed:
         yield _call(area, "mseal", area.start, area.size_bytes, 0)
 
@@ -121,7 +119,7 @@ def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
         is_sealed = _SEALED in words.split() and not path.startswith((b"[v", b"[uprobes"))
         is_locked, on_fault = _LOCKED in words.split(), _LOCKED_ON_FAULT in words.split()
         if key or is_sealed or on_fault:
-            calls.require_x86(task, pid, _HAS)
+            task.require_x86(pid, _HAS)
         if key or name or is_sealed or is_locked:
             first, last = int(start, 16), int(end, 16)
             found.append(Area(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))

@@ -82,7 +82,6 @@ class _EarlierTime:
 
 class CpuLimit(Supplement[dict[int, Used]]):
     name = "cpu-limit"
-    saved_as = dict[int, Used]
 
     def __init__(self) -> None:
         self._earlier_times: dict[int, _EarlierTime] = {}  # a keeper has only one task

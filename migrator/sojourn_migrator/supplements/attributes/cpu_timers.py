@@ -7,9 +7,7 @@ import re
 import struct
 
 from sojourn.system.procfs import read
-from sojourn_migrator.criu import image
-from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.attributes import calls
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 _ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
@@ -22,49 +20,45 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
     """It saves, for each process, the thread of each such timer."""
 
     name = "cpu-timers"
-    saved_as = dict[int, dict[int, int]]
 
     async def save(self, task: Stopped) -> dict[int, dict[int, int]] | None:
         saved: dict[int, dict[int, int]] = {}
         for pid in {pid for thread, pid in task.threads.items() if thread != pid}:
             for timer, notified in _ON_OWN_CLOCK.findall(read(f"/proc/{pid}/timers")):
-                threads = [thread for thread, process in calls.reachable(task).items() if process == pid]
+                threads = [thread for thread, process in task.injectable_threads.items() if process == pid]
                 threads.sort(key=lambda thread: thread != int(notified))  # a profiler has each thread signal itself
-                if owner := await _owner(task, pid, threads, int(timer)):
+                if owner := await _owner(task, threads, int(timer)):
                     saved.setdefault(pid, {})[int(timer)] = owner
         return saved or None
 
     def mend(self, task: Stopped, saved: dict[int, dict[int, int]]) -> None:
+        core_entry = task.criu.module("images.core_pb2").core_entry
         for pid, owners in saved.items():
-            path = task.images / f"core-{pid}.img"
-            data = path.read_bytes()
-            core = task.criu.module("images.core_pb2").core_entry.FromString(next(image.records(data)))
-            for timer in core.tc.timers.posix:
-                if timer.it_id in owners:
-                    timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF
-            path.write_bytes(image.with_records(data, [core.SerializeToString()]))
+            with files_image.edited_entries(task, f"core-{pid}.img", core_entry) as (core,):
+                for timer in core.tc.timers.posix:
+                    if timer.it_id in owners:
+                        timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF
 
     def is_needed(self, saved: dict[int, dict[int, int]]) -> bool:
         return False  # CRIU's own images have all of it
 
 
-async def _owner(task: Stopped, pid: int, threads: list[int], timer: int) -> int | None:
+async def _owner(task: Stopped, threads: list[int], timer: int) -> int | None:
     """Only a thread that makes calls uses time, so the timer runs down between two calls of its owner alone."""
     if not threads:
         return None
     setting = bytearray(_SETTING.size)
-    await task.tracer.calls([Syscall(pid, threads[0], "timer_gettime", (timer, setting))])
+    await task.tracer.calls([task.syscall(threads[0], "timer_gettime", timer, setting)])
     if is_idle := not any(_SETTING.unpack(setting)[2:]):
-        await task.tracer.calls(
-            [Syscall(pid, threads[0], "timer_settime", (timer, 0, _SETTING.pack(0, 0, _FAR_SECONDS, 0), 0))]
-        )
+        far_future = _SETTING.pack(0, 0, _FAR_SECONDS, 0)
+        await task.tracer.calls([task.syscall(threads[0], "timer_settime", timer, 0, far_future, 0)])
     try:
         for thread in threads:
             before, after = bytearray(_SETTING.size), bytearray(_SETTING.size)
-            await task.tracer.calls(Syscall(pid, thread, "timer_gettime", (timer, data)) for data in (before, after))
+            await task.tracer.calls(task.syscall(thread, "timer_gettime", timer, data) for data in (before, after))
             if before != after:
                 return thread
         return None
     finally:
         if is_idle:
-            await task.tracer.calls([Syscall(pid, threads[0], "timer_settime", (timer, 0, bytes(setting), 0))])
+            await task.tracer.calls([task.syscall(threads[0], "timer_settime", timer, 0, bytes(setting), 0)])

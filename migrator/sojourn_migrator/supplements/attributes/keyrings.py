@@ -9,7 +9,7 @@ import re
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall, Tracer
-from sojourn_migrator.supplements.attributes import calls, probing
+from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _GET_ID, _READ = 0, 11
@@ -22,7 +22,6 @@ _USUAL = re.compile(r"keyring (_ses:|_uid\.|_uid_ses\.|_persistent\.|\.)|user in
 
 class Keyrings(Supplement[None]):
     name = "keyrings"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         if keys := _keys(task):
@@ -30,7 +29,7 @@ class Keyrings(Supplement[None]):
 
     async def save(self, task: Stopped) -> None:
         if keys := _keys(task):
-            for thread, pid in calls.reachable(task).items():
+            for thread, pid in task.injectable_threads.items():
                 await _examine(task, keys, task.tracer, pid, thread)
 
 
@@ -40,9 +39,9 @@ def _keys(task: Processes) -> set[int]:
     for uid in {fields["Uid"].split()[3] for fields in task.statuses.values()}:
         with syscalls.with_fsuid(int(uid)):  # the list has what its reader may view
             listed = _KEY.findall(read("/proc/keys"))
-        found |= {
-            int(key, 16) for key, owner, kind, name in listed if owner == uid and not _USUAL.match(f"{kind} {name}")
-        }
+        for key, owner, kind, name in listed:
+            if owner == uid and not _USUAL.match(f"{kind} {name}"):
+                found.add(int(key, 16))
     return found
 
 

@@ -33,14 +33,14 @@ _START_SECONDS = 5.0
 
 class Landlock(Supplement[None]):
     name = "landlock"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         if not _kernel_has_landlock():
             return
         candidates = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
         if candidates and not remote_syscalls.SUPPORTED:
-            raise _unknown(task, task.threads[candidates[0]])
+            problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
+            raise task.refusal(ReasonCode.CONFINED, task.threads[candidates[0]], f"{problem} {REMEDY_END}")
         if task.shepherd is not None:  # a target of the migrator's would give the task a way out of its pod
             shepherd = process_info.status_fields(task.shepherd)
             candidates = [thread for thread in candidates if _rights(task.statuses[thread]) == _rights(shepherd)]
@@ -93,7 +93,7 @@ class _Targets:
 
     def _call(self, thread: int, target: int) -> Syscall:
         # With no place for its answer, the call fails with EFAULT where it is permitted.
-        return Syscall(self._task.threads[thread], thread, "get_robust_list", (target, 0, 0))
+        return self._task.syscall(thread, "get_robust_list", target, 0, 0)
 
 
 @contextmanager
@@ -150,8 +150,3 @@ def _rights(fields: dict[str, str]) -> list[str | None]:
 
 def _sandboxed(task: Processes, pid: int) -> Refusal:
     return task.refusal(ReasonCode.CONFINED, pid, f"is in a Landlock sandbox, which a move would lift. {REMEDY_END}")
-
-
-def _unknown(task: Processes, pid: int) -> Refusal:
-    problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
-    return task.refusal(ReasonCode.CONFINED, pid, f"{problem} {REMEDY_END}")

@@ -26,7 +26,6 @@ def _by_name(limits: str) -> dict[str, list[str]]:
 
 class Limits(Supplement[dict[int, ProcessLimits]]):
     name = "limits"
-    saved_as = dict[int, ProcessLimits]
 
     async def save(self, task: Stopped) -> dict[int, ProcessLimits]:
         return {pid: _of(pid) for pid in task.pids if pid != task.shepherd}

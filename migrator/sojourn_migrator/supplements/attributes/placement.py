@@ -4,8 +4,6 @@ import re
 
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
@@ -24,13 +22,12 @@ class Policy(Record, frozen=True):
 
 class Placement(Supplement[list[Policy]]):
     name = "numa-policies"
-    saved_as = list[Policy]
 
     async def save(self, task: Stopped) -> list[Policy] | None:
         saved = []
         # Reading numa_maps walks the page tables, so a large process is read only on a host with several nodes.
         has_several_nodes = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
-        for thread, pid in calls.reachable(task).items():
+        for thread, pid in task.injectable_threads.items():
             if thread == pid and (has_several_nodes or int(task.statuses[pid]["VmRSS"].split()[0]) <= _SMALL_KIB):
                 saved += await _policies(task, pid)
         return saved or None
@@ -40,8 +37,8 @@ class Placement(Supplement[list[Policy]]):
 
     async def restore(self, task: Stopped, saved: list[Policy]) -> None:
         await task.tracer.calls(
-            Syscall(one.pid, one.pid, "mbind", (one.start, one.size_bytes, one.mode, one.nodes, NODE_BITS + 1, 0))
-            for one in saved
+            task.syscall(area.pid, "mbind", area.start, area.size_bytes, area.mode, area.nodes, NODE_BITS + 1, 0)
+            for area in saved
         )
 
 
@@ -52,10 +49,8 @@ async def _policies(task: Stopped, pid: int) -> list[Policy]:
     sizes = {int(start, 16): int(end, 16) - int(start, 16) for start, end in edges}
     # numa_maps shows the thread's policy for an area that has none of its own, and get_mempolicy does not.
     answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
-    await task.tracer.calls(
-        Syscall(pid, pid, "get_mempolicy", (*places, NODE_BITS, start, _OF_ADDRESS))
-        for start, places in answers.items()
-    )
+    calls = (task.syscall(pid, "get_mempolicy", *answers[start], NODE_BITS, start, _OF_ADDRESS) for start in answers)
+    await task.tracer.calls(calls)
     return [
         Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))
         for start, (mode, nodes) in answers.items()

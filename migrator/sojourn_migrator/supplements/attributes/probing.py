@@ -101,12 +101,9 @@ def _waits_without_timeout(pid: int, call: str, arguments: list[int]) -> bool:
 
 def _is_frozen(pid: int) -> bool:
     """A frozen thread would make no call until it was thawed."""
-    path = process_info.cgroup_of(pid)
-    return (
-        path is None
-        or Cgroup(path).read("cgroup.freeze").strip() == "1"
-        or "frozen 1" in Cgroup(path).read("cgroup.events")
-    )
+    if (path := process_info.cgroup_of(pid)) is None:
+        return True
+    return Cgroup(path).read("cgroup.freeze").strip() == "1" or "frozen 1" in Cgroup(path).read("cgroup.events")
 
 
 async def _stop_for(probe: Probe, pid: int, thread: int) -> None:

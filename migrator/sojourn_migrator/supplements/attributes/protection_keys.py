@@ -4,7 +4,6 @@ import errno
 
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
@@ -20,13 +19,12 @@ class Keys(Record, frozen=True):
 
 class ProtectionKeys(Supplement[dict[int, Keys]]):
     name = "protection-keys"
-    saved_as = dict[int, Keys]
 
     async def save(self, task: Stopped) -> dict[int, Keys] | None:
         if "ospke" not in PROCESSOR_FLAGS:
             return None
-        reachable = calls.reachable(task)
-        firsts = await task.tracer.xsave_states([thread for thread, pid in reachable.items() if thread == pid])
+        threads = task.injectable_threads
+        firsts = await task.tracer.xsave_states([thread for thread, pid in threads.items() if thread == pid])
         # The kernel gives out the lowest free key, so asking for all is worth its time only after a sign of one.
         lowest = await task.tracer.calls(_test(pid, key) for pid in firsts for key in _KEYS[:2])
         saved = {}
@@ -34,10 +32,8 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
             if first.pkru != _FIRST_RIGHTS or -errno.ENOMEM in lowest[2 * place : 2 * place + 2]:
                 results = await task.tracer.calls(_test(pid, key) for key in _KEYS)
                 if allocated := [key for key, result in zip(_KEYS, results, strict=True) if result == -errno.ENOMEM]:
-                    threads = await task.tracer.xsave_states(
-                        [thread for thread in reachable if reachable[thread] == pid]
-                    )
-                    saved[pid] = Keys(allocated, {thread: extended.pkru for thread, extended in threads.items()})
+                    states = await task.tracer.xsave_states([thread for thread in threads if threads[thread] == pid])
+                    saved[pid] = Keys(allocated, {thread: state.pkru for thread, state in states.items()})
         # CRIU has the first thread hand over the memory of its process, which that must be allowed to read.
         await task.tracer.set_pkru(dict.fromkeys(saved, 0))
         return saved or None

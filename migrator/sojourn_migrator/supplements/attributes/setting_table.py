@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
@@ -35,12 +35,18 @@ class Setting:
     """
 
     name: str  # messages put it after "its own". Images store it, so it never changes.
-    of_thread: bool
+    of_thread: ClassVar[bool] = False
     shown: Callable[[Processes, int], Value | None] | None = None  # finds it from outside
     question: Question | None = None
     write: Callable[[int, Value], object] | None = None  # sets it from outside
     setter: Callable[[Value], Words] | None = None  # the call with which the thread sets it
     harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
+
+
+class ThreadSetting(Setting):
+    """Describes a setting that each thread has for itself."""
+
+    of_thread = True
 
 
 _WITH_CLAMPS = 0x60
@@ -91,11 +97,9 @@ def _processor_flags() -> frozenset[str]:
 
 
 # These are found when the daemon starts, since a freeze has no time for them.
-PROCESSOR_FLAGS, _OWN_SCHEDULING, _OWN_STATUS = (
-    _processor_flags(),
-    scheduling_of(0),
-    process_info.status_fields(os.getpid()),
-)
+PROCESSOR_FLAGS = _processor_flags()
+_OWN_SCHEDULING = scheduling_of(0)
+_OWN_STATUS = process_info.status_fields(os.getpid())
 
 
 def _scheduling(_: Processes, thread: int) -> bytes | None:
@@ -104,9 +108,8 @@ def _scheduling(_: Processes, thread: int) -> bytes | None:
     slice_ns = slice_ns if policy in FAIR_POLICIES and slice_ns != _OWN_SCHEDULING[5] else 0
     has_clamps = policy in FAIR_POLICIES and tuple(clamps) != _OWN_SCHEDULING[8:]
     if size and (slice_ns or has_clamps or policy in REAL_TIME_POLICIES):
-        return _SCHEDULING.pack(
-            size, policy, flags | _WITH_CLAMPS * has_clamps, nice, priority, slice_ns, 0, 0, *clamps
-        )
+        flags |= _WITH_CLAMPS * has_clamps
+        return _SCHEDULING.pack(size, policy, flags, nice, priority, slice_ns, 0, 0, *clamps)
     return None
 
 
@@ -125,9 +128,8 @@ def _stat_flags(pid: int, thread: int) -> int:
 
 
 def _speculation(name: str, field: str, kind: int) -> Setting:
-    return Setting(
+    return ThreadSetting(
         name,
-        of_thread=True,
         shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
         question=Question(
             ("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
@@ -164,28 +166,21 @@ def _bit(answer: bytes, number: int) -> int | None:
 _AMX_QUESTION = Question(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
 # They are restored in this order.
 TABLE = (
-    Setting("scheduling policy", of_thread=True, shown=_scheduling, write=_schedule),
+    ThreadSetting("scheduling policy", _scheduling, write=_schedule),
     # A real-time thread has no slack.
-    Setting("timer slack", True, _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
-    Setting(
-        "I/O priority",
-        of_thread=True,
-        shown=_io_priority,
-        write=lambda thread, value: io_priority.set_for(thread, int(value)),
-    ),
-    Setting("core dump filter", False, _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
-    Setting(
+    ThreadSetting("timer slack", _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
+    ThreadSetting("I/O priority", _io_priority, write=lambda thread, value: io_priority.set_for(thread, int(value))),
+    Setting("core dump filter", _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
+    ThreadSetting(
         "policy for memory errors",
-        of_thread=True,
         shown=_flags(_MCE_OWN | _MCE_EARLY),
         setter=lambda value: ("prctl", _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
     ),
-    Setting("I/O flusher flag", True, _flags(_IO_FLUSHER), setter=lambda _: ("prctl", _PR_SET_IO_FLUSHER, 1)),
+    ThreadSetting("I/O flusher flag", _flags(_IO_FLUSHER), setter=lambda _: ("prctl", _PR_SET_IO_FLUSHER, 1)),
     _speculation("protection against store bypass", "Speculation_Store_Bypass", 0),
     _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
-    Setting(
+    ThreadSetting(
         "memory policy",
-        of_thread=True,
         shown=_has_memory_policy,
         question=Question(
             ("get_mempolicy", bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
@@ -194,27 +189,23 @@ TABLE = (
         setter=_set_memory_policy,
         harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
     ),
-    Setting(
+    ThreadSetting(
         "ban on the time stamp counter",
-        of_thread=True,
         question=Question(("prctl", _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
         setter=lambda _: ("prctl", _PR_SET_TSC, _TSC_FAULTS),
     ),
-    Setting(
+    ThreadSetting(
         "ban on CPUID",
-        of_thread=True,
         question=_result_of("arch_prctl", _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
         setter=lambda _: ("arch_prctl", _SET_CPUID, 0),
     ),
     Setting(
         AMX,
-        of_thread=False,
         question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
         setter=lambda _: ("arch_prctl", _REQUEST_XCOMP_PERM, _TILE_DATA),
     ),
     Setting(
         "merging of equal pages",
-        of_thread=False,
         shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
         question=_result_of("prctl", _PR_GET_MEMORY_MERGE),
         setter=lambda _: ("prctl", _PR_SET_MEMORY_MERGE, 1),
@@ -222,22 +213,19 @@ TABLE = (
     ),
     Setting(
         "limit of huge pages to advised areas",
-        of_thread=False,
         question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
         setter=lambda value: ("prctl", syscalls.PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
     ),
-    Setting("personality", True, _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),
+    ThreadSetting("personality", _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),
     Setting(
         "ban on writable code (MDWE)",
-        of_thread=False,
         question=_result_of("prctl", _PR_GET_MDWE),
         setter=lambda value: ("prctl", _PR_SET_MDWE, value),
     ),
     # With no place for the table, the call fails only if there is one. Nothing here makes it again.
     Setting(
         "local descriptor table",
-        of_thread=False,
         question=Question(("modify_ldt", 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
     ),
 )

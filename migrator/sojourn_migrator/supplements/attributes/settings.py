@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.refusal import TRANSIENT
-from sojourn_migrator.supplements.attributes import calls, setting_table
+from sojourn_migrator.supplements.attributes import setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
@@ -23,24 +22,23 @@ class SavedSetting(Record, frozen=True):
 
 class Settings(Supplement[list[SavedSetting]]):
     name = "settings"
-    saved_as = list[SavedSetting]
 
     def look(self, task: Processes) -> str | None:
         _check_policies(task)
         for setting, thread in _settings_by_thread(task):
             if setting.shown and setting.shown(task, thread) is not None:
                 if not setting.write:
-                    calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+                    task.require_x86(task.threads[thread], f"has its own {setting.name}")
                 return f"it has its own {setting.name}"
         return None
 
     async def save(self, task: Stopped) -> list[SavedSetting] | None:
         _check_policies(task)
-        reachable, found, asked = calls.reachable(task), list[tuple[Setting, int, Value]](), []
+        reachable, found, asked = task.injectable_threads, list[tuple[Setting, int, Value]](), []
         for setting, thread in _settings_by_thread(task):
             value = setting.shown(task, thread) if setting.shown else None
             if value is not None and not setting.write:
-                calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+                task.require_x86(task.threads[thread], f"has its own {setting.name}")
             if setting.question and thread in reachable and (value is not None or not setting.shown):
                 asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
             elif value is not None:
@@ -56,9 +54,8 @@ class Settings(Supplement[list[SavedSetting]]):
                 raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
             if setting.name == setting_table.AMX:
                 await _check_tiles(task, thread)
-        return [
-            SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found
-        ] or None
+        saved = [SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found]
+        return saved or None
 
     async def restore(self, task: Stopped, saved: list[SavedSetting]) -> None:
         for name in {held.setting for held in saved} - {setting.name for setting in setting_table.TABLE}:
@@ -67,14 +64,12 @@ class Settings(Supplement[list[SavedSetting]]):
             if not (holders := [held for held in saved if held.setting == setting.name]):
                 continue
             try:
-                for held in holders if setting.write else ():
-                    assert setting.write is not None
-                    setting.write(held.thread, held.value)
-                if setter := setting.setter:
-                    results = await task.tracer.calls(
-                        _call(held.pid, held.thread, setter(held.value)) for held in holders
-                    )
-                    for result in results:
+                if setting.write:
+                    for held in holders:
+                        setting.write(held.thread, held.value)
+                if setting.setter:
+                    calls = (_call(held.pid, held.thread, setting.setter(held.value)) for held in holders)
+                    for result in await task.tracer.calls(calls):
                         if result < 0 and -result not in setting.harmless_errors:
                             raise OSError(-result, os.strerror(-result))
             except OSError as error:
@@ -95,10 +90,8 @@ def _call(pid: int, thread: int, words: Words) -> Syscall:
 
 def _check_policies(task: Processes) -> None:
     for thread, pid in task.threads.items():
-        if (policy := setting_table.scheduling_of(thread)[1]) not in (
-            *setting_table.FAIR_POLICIES,
-            *setting_table.REAL_TIME_POLICIES,
-        ):
+        policy = setting_table.scheduling_of(thread)[1]
+        if policy not in setting_table.FAIR_POLICIES + setting_table.REAL_TIME_POLICIES:
             name = {6: "SCHED_DEADLINE", 7: "SCHED_EXT"}.get(policy, f"the scheduling policy {policy}")
             problem = f"runs under {name}, which CRIU cannot restore."
             raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has another policy.")
@@ -107,6 +100,4 @@ def _check_policies(task: Processes) -> None:
 async def _check_tiles(task: Stopped, pid: int) -> None:
     threads = [thread for thread, process in task.threads.items() if process == pid]
     if any(extended.in_use & _TILES for extended in (await task.tracer.xsave_states(threads)).values()):
-        raise task.refusal(
-            TRANSIENT, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
-        )
+        raise task.transient_refusal(pid, "is computing in AMX's registers, which CRIU does not restore")

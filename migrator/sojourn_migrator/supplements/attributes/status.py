@@ -29,7 +29,6 @@ def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
 
 class Status(Supplement[None]):
     name = "status-checks"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         usual = process_info.status_fields(task.shepherd or os.getpid())

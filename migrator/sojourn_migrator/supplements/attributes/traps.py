@@ -3,8 +3,6 @@
 from signal import SIGTRAP
 
 from sojourn_migrator.linux import process_info
-from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.attributes import calls
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _ACTION_BYTES, _MASK_BYTES = 32, 8
@@ -12,7 +10,6 @@ _ACTION_BYTES, _MASK_BYTES = 32, 8
 
 class Traps(Supplement[dict[int, bytes]]):
     name = "ignored-sigtrap"
-    saved_as = dict[int, bytes]
 
     def look(self, task: Processes) -> str | None:
         return "it has a process that ignores SIGTRAP" if _ignoring(task) else None
@@ -20,15 +17,13 @@ class Traps(Supplement[dict[int, bytes]]):
     async def save(self, task: Stopped) -> dict[int, bytes] | None:
         if not (actions := {pid: bytearray(_ACTION_BYTES) for pid in _ignoring(task)}):
             return None
-        asked = (
-            Syscall(pid, pid, "rt_sigaction", (SIGTRAP, 0, action, _MASK_BYTES)) for pid, action in actions.items()
-        )
-        await task.tracer.require(asked, "the action for SIGTRAP")
+        calls = (task.syscall(pid, "rt_sigaction", SIGTRAP, 0, action, _MASK_BYTES) for pid, action in actions.items())
+        await task.tracer.require(calls, "the action for SIGTRAP")
         return {pid: bytes(action) for pid, action in actions.items()}
 
     async def restore(self, task: Stopped, saved: dict[int, bytes]) -> None:
-        asked = (Syscall(pid, pid, "rt_sigaction", (SIGTRAP, action, 0, _MASK_BYTES)) for pid, action in saved.items())
-        await task.tracer.require(asked, "the action for SIGTRAP")
+        calls = (task.syscall(pid, "rt_sigaction", SIGTRAP, action, 0, _MASK_BYTES) for pid, action in saved.items())
+        await task.tracer.require(calls, "the action for SIGTRAP")
 
     roll_back = restore
 
@@ -36,5 +31,5 @@ class Traps(Supplement[dict[int, bytes]]):
 def _ignoring(task: Processes) -> list[int]:
     found = [pid for pid in task.pids if process_info.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
     for pid in found:
-        calls.require_x86(task, pid, "ignores SIGTRAP")
+        task.require_x86(pid, "ignores SIGTRAP")
     return found

@@ -1,8 +1,5 @@
 """The state of descriptors other than sockets, and of kernel AIO."""
 
-from typing import Any
-
-from sojourn_migrator.supplements.base import Supplement
 from sojourn_migrator.supplements.descriptors.aio import AioRequests
 from sojourn_migrator.supplements.descriptors.allowed import Allowed
 from sojourn_migrator.supplements.descriptors.epoll import Epoll
@@ -11,6 +8,6 @@ from sojourn_migrator.supplements.descriptors.inotify import Inotify
 from sojourn_migrator.supplements.descriptors.sigio import Sigio
 from sojourn_migrator.supplements.descriptors.unnamed import UnnamedFiles
 
-FIRST: tuple[Supplement[Any], ...] = (AioRequests(),)  # a request that completes writes to memory
+FIRST = (AioRequests(),)  # a request that completes writes to memory
 # Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
-ALL: tuple[Supplement[Any], ...] = (Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())
+ALL = (Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())

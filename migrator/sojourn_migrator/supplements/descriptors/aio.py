@@ -16,7 +16,6 @@ from contextlib import AsyncExitStack, suppress
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import remote_syscalls
-from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)
@@ -31,7 +30,6 @@ class AioRequests(Supplement[None]):
     """This supplement only checks, and saves no state."""
 
     name = "aio-requests"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         for pid, _, _ in () if remote_syscalls.SUPPORTED else _rings(task):
@@ -46,7 +44,7 @@ class AioRequests(Supplement[None]):
                 problem = f"uses kernel AIO, and its requests cannot be counted: {error.strerror}."
                 raise task.refusal(UNCARRIED, pid, f"{problem} {_ONCE_DESTROYED}") from None
             if not is_idle:
-                raise task.refusal(TRANSIENT, pid, "has a kernel AIO request that has not completed. Try again soon.")
+                raise task.transient_refusal(pid, "has a kernel AIO request that has not completed")
 
 
 def _rings(task: Processes) -> Iterator[tuple[int, int, int]]:
@@ -124,9 +122,8 @@ async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
         stack.push_async_callback(call, "close", writable := await call("eventfd2", 0, 0))
         data_bytes = _REQUEST.size + ring.size * _POINTER.size
         # A shared mapping is never merged with one of the task's.
-        request = await call(
-            "mmap", 0, data_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON, -1
-        )
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_ANON
+        request = await call("mmap", 0, data_bytes, protection, flags, -1)
         stack.push_async_callback(call, "munmap", request, data_bytes)
         os.pwrite(memory, _REQUEST.pack(_POLL, writable, select.POLLOUT) + _POINTER.pack(request) * ring.size, request)
         batch = max(1, (ring.size - 1) // (4 * len(processors)))  # the kernel hands out only whole batches of slots

@@ -45,7 +45,6 @@ class Allowed(Supplement[None]):
     """This supplement only checks, and saves no state."""
 
     name = "descriptor-checks"
-    saved_as = type(None)
 
     def look(self, task: Processes) -> None:
         _Check(task, running=True).run()
@@ -63,13 +62,11 @@ class _Check:
     def run(self) -> None:
         reasons = []
         for one in self._task.descriptors:
-            if one.target.startswith(b"socket:") or (
-                one.target.startswith(b"anon_inode:") and one.target not in _FIELDS
-            ):
+            if one.target.startswith((b"socket:", b"anon_inode:")) and one.target not in _FIELDS:
                 continue
             with suppress(FileNotFoundError, ProcessLookupError):  # it has been closed
                 for code, predicate in self._confirmed_obstacles(one):
-                    reasons.append(Reason(code, f"{self._task.holder(one.pid)} {predicate}"))
+                    reasons.append(self._task.reason(code, one.pid, predicate))
         for kind, found in (("pipes", self._pipes), ("FIFOs", self._fifos)):
             if len(found) > MOST_PIPES:
                 problem = f"It has {len(found):,} {kind} open to read, and CRIU can save {MOST_PIPES:,}."
@@ -89,28 +86,19 @@ class _Check:
         fields = dict(_FIELD.findall(info := one.info()))
         if "flags" not in fields or (self._running and os.readlink(os.fsencode(one.link)) != one.target):
             return
-        flags = int(fields["flags"], 8)
+        flags, path = int(fields["flags"], 8), display_path(one.target)
         if self._running and self._has_lost_its_name(one):  # in the freeze, the images are checked for it
-            problem = (
-                f"has {display_path(one.target)} open, which is deleted under that name and lives on under another."
-            )
+            problem = f"has {path} open, which is deleted under that name and lives on under another."
             yield ReasonCode.FILE_UNLINKED, f"{problem} {REMEDY_CLOSE}"
         if file_watches.is_leased(info):
-            yield (
-                ReasonCode.LEASE,
-                f"holds a lease on {display_path(one.target)}, which a move would break. Move it once it lets go.",
-            )
+            yield ReasonCode.LEASE, f"holds a lease on {path}, which a move would break. Move it once it lets go."
         unknown = fields.keys() - _OF_EVERY_KIND - _FIELDS.get(one.target, set())
         if what := self._kind(one, flags, fields):
-            yield (
-                ReasonCode.KERNEL_OBJECT,
-                f"has {what} open as descriptor {one.fd}, which cannot be saved. {REMEDY_CLOSE}",
-            )
+            problem = f"has {what} open as descriptor {one.fd}, which cannot be saved."
+            yield ReasonCode.KERNEL_OBJECT, f"{problem} {REMEDY_CLOSE}"
         elif unknown or flags & ~_FLAGS:
             state = ", ".join(sorted(unknown)) or f"the flag {flags & ~_FLAGS:#o}"
-            problem = (
-                f"has {display_path(one.target)} open with state that Sojourn does not know how to save ({state})."
-            )
+            problem = f"has {path} open with state that Sojourn does not know how to save ({state})."
             yield ReasonCode.KERNEL_OBJECT, f"{problem} {REMEDY_CLOSE}"
 
     def _has_lost_its_name(self, one: Descriptor) -> bool:

@@ -24,6 +24,7 @@ from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn.system.libc import checked, libc, syscall
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.refusal import REMEDY_END
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import borrowed_as, by_open_file
 
@@ -59,7 +60,6 @@ class Set(Record, frozen=True):
 
 class Epoll(Supplement[list[Set]]):
     name = "epoll-sets"
-    saved_as = list[Set]
     rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
@@ -68,35 +68,28 @@ class Epoll(Supplement[list[Set]]):
     async def save(self, task: Stopped) -> list[Set] | None:
         if not (sets := _sets(task, running=False)):
             return None
-        return await task.children.evaluate(
-            lambda: [_take(one) for one in sets], list[Set], "Saving the task's epoll sets"
-        )
+        what = "Saving the task's epoll sets"
+        return await task.children.evaluate(lambda: [_take(one) for one in sets], list[Set], what)
 
     async def roll_back(self, task: Stopped, saved: list[Set]) -> None:
         if any(member.detached for one in saved for member in one.members):
-            await self._put_back(task, [replace(one, has_edges=False) for one in saved])
+            await self.restore(task, [replace(one, has_edges=False) for one in saved])
 
     async def restore(self, task: Stopped, saved: list[Set]) -> None:
-        await self._put_back(task, saved)
-
-    @staticmethod
-    async def _put_back(task: Stopped, sets: list[Set]) -> None:
-        await task.children.evaluate(lambda: _put_all(sets), type(None), "Restoring the task's epoll sets")
+        await task.children.evaluate(lambda: _put_all(saved), type(None), "Restoring the task's epoll sets")
 
 
 def _sets(task: Processes, *, running: bool) -> list[Set]:
     """Those that need more than CRIU does."""
     found = []
-    if groups := by_open_file(one for one in task.descriptors if one.target == _TARGET):
+    if groups := by_open_file(task, _TARGET):
         targets = {(one.pid, one.fd): one.target for one in task.descriptors}
         for holders in groups:
             members = list(_members(task, holders, running))
             kinds = [targets.get((member.pid, member.fd)) for member in members]
             if any(member.detached and kind == _SIGNALFD for member, kind in zip(members, kinds, strict=True)):
                 problem = "has an epoll set with a signalfd that it has closed, and that another process has open."
-                raise task.refusal(
-                    ReasonCode.KERNEL_OBJECT, holders[0].pid, f"{problem} The task can move once that has ended."
-                )
+                raise task.refusal(ReasonCode.KERNEL_OBJECT, holders[0].pid, f"{problem} {REMEDY_END}")
             # A signalfd is ready only for its own process, so a wait by another would drop it from the ready list.
             has_edges = any(member.events & _ONCE for member in members) and not {_SIGNALFD, _TARGET} & {*kinds}
             if has_edges or any(member.detached for member in members):
@@ -121,10 +114,8 @@ def _members(task: Processes, holders: list[Descriptor], running: bool) -> Itera
         if file := next((one for one in by_inode.get(inode, ()) if _is_member(one.pid, one.fd, epoll.pid, slot)), None):
             yield Member(number, events, data, file.pid, file.fd, detached=True)
         elif not running or _stays_lost(task, epoll, line[0], slot):
-            problem = f"has an epoll set with a member, once its descriptor {number}, that the task no longer has open."
-            raise task.refusal(
-                ReasonCode.KERNEL_OBJECT, epoll.pid, f"{problem} The task can move once that set is closed."
-            )
+            problem = f"has an epoll set that watches its former descriptor {number}, which the task has closed."
+            raise task.refusal(ReasonCode.KERNEL_OBJECT, epoll.pid, f"{problem} Move it once the set is closed.")
 
 
 def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
@@ -190,11 +181,10 @@ def _put(one: Set) -> None:
 
 def _state(member: Member) -> tuple[int, int]:
     with syscalls.borrowed_fd(member.pid, member.fd) as fd:
-        poll, unread = select.poll(), 0
-        poll.register(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP)
+        unread = 0
         with suppress(OSError):
             (unread,) = struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))
-        return sum(ready for _, ready in poll.poll(0)), unread
+        return syscalls.poll(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP), unread
 
 
 def _wait(one: Set) -> set[int]:

@@ -2,10 +2,9 @@
 
 import os
 import re
-from typing import Any
 
 from sojourn.model.record import Record
-from sojourn_migrator.criu import image, image_names
+from sojourn_migrator.criu import image_names
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
@@ -25,7 +24,6 @@ class Counter(Record, frozen=True):
 
 class Eventfds(Supplement[list[Counter]]):
     name = "eventfds"
-    saved_as = list[Counter]
 
     def look(self, task: Processes) -> str | None:
         for state in (_STATE.search(one.info()) for one in task.descriptors if one.target == _TARGET):
@@ -34,7 +32,7 @@ class Eventfds(Supplement[list[Counter]]):
         return None
 
     async def save(self, task: Stopped) -> list[Counter] | None:
-        counters = (_counter(one) for one, *_ in by_open_file(one for one in task.descriptors if one.target == _TARGET))
+        counters = (_counter(one) for one, *_ in by_open_file(task, _TARGET))
         return [counter for counter in counters if counter.semaphore or counter.count >= _SEMAPHORE] or None
 
     def mend(self, task: Stopped, saved: list[Counter]) -> None:
@@ -76,10 +74,6 @@ def is_semaphore(fd: int, count: int) -> bool:
 
 def _file_ids(task: Stopped, pid: int) -> dict[int, int]:
     """CRIU's id for the open file behind each descriptor of a process."""
-    (ids,) = _entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
-    entries = _entries(task, f"fdinfo-{ids.files_id}.img", task.criu.module(image_names.FILES_FORMAT).fdinfo_entry)
-    return {entry.fd: entry.id for entry in entries}
-
-
-def _entries(task: Stopped, name: str, kind: Any) -> list[Any]:
-    return [kind.FromString(record) for record in image.records((task.images / name).read_bytes())]
+    (ids,) = files_image.read_entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
+    fdinfo_entry = task.criu.module(image_names.FILES_FORMAT).fdinfo_entry
+    return {entry.fd: entry.id for entry in files_image.read_entries(task, f"fdinfo-{ids.files_id}.img", fdinfo_entry)}

@@ -2,18 +2,18 @@
 
 import os
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from sojourn.system.libc import syscall
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.base import Descriptor
+from sojourn_migrator.supplements.base import Descriptor, Processes
 
 
-def by_open_file(descriptors: Iterable[Descriptor]) -> list[list[Descriptor]]:
-    """Groups the descriptors that are duplicates of each other, after a dup or a fork."""
+def by_open_file(task: Processes, target: bytes) -> list[list[Descriptor]]:
+    """Return the descriptors whose link in /proc says `target`, grouped by the open file that they share."""
     groups: list[list[Descriptor]] = []
-    for one in descriptors:
+    for one in (one for one in task.descriptors if one.target == target):
         low, high = 0, len(groups)
         with suppress(OSError):  # a running task has closed one of them
             while low < high:  # kcmp orders open files: it says 0 for equal, 1 for less, and 2 for greater

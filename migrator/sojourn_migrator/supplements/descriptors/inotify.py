@@ -70,7 +70,6 @@ class _Taken(NamedTuple):
 
 class Inotify(Supplement[list[Queue]]):
     name = "inotify-events"
-    saved_as = list[Queue]
     rolls_back_late = True
 
     def __init__(self) -> None:
@@ -150,7 +149,7 @@ class Inotify(Supplement[list[Queue]]):
 
 
 def _descriptors(task: Processes) -> list[Descriptor]:
-    return [one for one, *_ in by_open_file(one for one in task.descriptors if one.target == file_watches.INOTIFY)]
+    return [one for one, *_ in by_open_file(task, file_watches.INOTIFY)]
 
 
 def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
@@ -292,9 +291,8 @@ def _missed(task: Processes, queue: Queue, observer: int) -> list[Event]:
                 if one.snapshot:
                     late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
         except OSError as error:
-            raise SojournError(
-                f"The task's watch on {display_path(one.path)} cannot be set here: {error.strerror}."
-            ) from None
+            problem = f"The task's watch on {display_path(one.path)} cannot be set here"
+            raise SojournError(f"{problem}: {error.strerror}.") from None
     seen = {(event.wd, event.mask, event.name) for event in late}
     return late + [event for event in replay.drain(observer) if (event.wd, event.mask, event.name) not in seen]
 

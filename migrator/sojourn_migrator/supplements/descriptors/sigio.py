@@ -17,7 +17,6 @@ Places = list[tuple[int, int]]  # each a PID and a descriptor
 
 class Sigio(Supplement[Places]):
     name = "async-flags"
-    saved_as = Places
     rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:

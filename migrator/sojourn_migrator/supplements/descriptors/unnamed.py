@@ -19,7 +19,6 @@ from typing import Any, BinaryIO
 from sojourn.model.record import Record
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import GIB
-from sojourn_migrator.criu import image
 from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements import files_image
@@ -40,7 +39,6 @@ class File(Record, frozen=True):
 
 class UnnamedFiles(Supplement[list[File]]):
     name = "unnamed-files"
-    saved_as = list[File]
 
     def __init__(self) -> None:
         self._made = ExitStack()
@@ -78,8 +76,9 @@ class UnnamedFiles(Supplement[list[File]]):
                 kind = "handed" if _is_unnamed(file.reg.flags) else "unnamed"
                 file.reg.name = f"/proc/1/cwd/{task.images}/{kind}-{ours[file.id]}"
                 file.reg.flags &= ~os.O_NOFOLLOW
-        rest = (remap.SerializeToString() for remap in _remaps(task) if remap.orig_id not in ours)
-        (task.images / _AMENDED_REMAPS).write_bytes(image.with_records((task.images / REMAPS_IMAGE).read_bytes(), rest))
+        remap_entry = task.criu.module(REMAPS_FORMAT).remap_file_path_entry
+        with files_image.edited_entries(task, REMAPS_IMAGE, remap_entry, _AMENDED_REMAPS) as remaps:
+            remaps[:] = [remap for remap in remaps if remap.orig_id not in ours]
 
     async def restore(self, task: Stopped, saved: list[File]) -> None:
         self._made.close()
@@ -116,15 +115,11 @@ def _content_image(task: Stopped, file: File) -> Path:
     return task.images / f"ghost-file-{file.id:x}.img"
 
 
-def _remaps(task: Stopped) -> list[Any]:
-    path, entry = task.images / REMAPS_IMAGE, task.criu.module(REMAPS_FORMAT).remap_file_path_entry
-    return [entry.FromString(record) for record in image.records(path.read_bytes())] if path.exists() else []
-
-
 def _content_ids(task: Stopped) -> dict[int, int]:
-    """By the id of each open file that has no name."""
-    deleted = task.criu.module(REMAPS_FORMAT).GHOST
-    return {remap.orig_id: remap.remap_id for remap in _remaps(task) if remap.remap_type == deleted}
+    """Return the id of the ghost image of each open file that has no name, by the id of the open file."""
+    formats, has_remaps = task.criu.module(REMAPS_FORMAT), (task.images / REMAPS_IMAGE).exists()
+    remaps = files_image.read_entries(task, REMAPS_IMAGE, formats.remap_file_path_entry) if has_remaps else []
+    return {remap.orig_id: remap.remap_id for remap in remaps if remap.remap_type == formats.GHOST}
 
 
 def _make(file: File, content: BinaryIO, formats: Any) -> int:

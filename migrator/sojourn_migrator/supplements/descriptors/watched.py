@@ -43,9 +43,8 @@ def is_held(path: bytes) -> bool:
 def _handle_of(link: bytes) -> bytes | None:
     for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
         handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        if not libc.name_to_handle_at(
-            syscalls.AT_FDCWD, link, handle, (ctypes.c_int * 1)(), flags | _AT_SYMLINK_FOLLOW
-        ):
+        mount_id = (ctypes.c_int * 1)()
+        if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, mount_id, flags | _AT_SYMLINK_FOLLOW):
             return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
     return None
 
@@ -143,11 +142,8 @@ class Finder:
             with suppress(OSError):
                 names[link] = os.readlink(link)
         mounts = [mount for mount, device in self._mounts if device in devices]
-        likely = [
-            *TRAVELLING_FOLDERS,
-            *(name for link, name in names.items() if link.endswith(b"cwd") and name != b"/"),
-            *_OFTEN_WATCHED,
-        ]
+        working_folders = (name for link, name in names.items() if link.endswith(b"cwd") and name != b"/")
+        likely = [*TRAVELLING_FOLDERS, *working_folders, *_OFTEN_WATCHED]
         for path in dict.fromkeys([*names.values(), *likely, *mounts]):
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):

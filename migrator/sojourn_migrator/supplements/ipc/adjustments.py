@@ -6,7 +6,6 @@ semop changes nothing. So a series of operations that ends in one that must fail
 
 import errno
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from sojourn.errors import SojournError
@@ -56,9 +55,8 @@ async def _overflow(task: Stopped, questions: list[Syscall]) -> list[bool]:
         # Most of a host's semaphores are closed to a plain process, or are removed meanwhile.
         if result not in (-errno.ERANGE, -errno.EAGAIN) and task.isolation.has_own_ipc:
             problem = f"may hold a SysV semaphore with SEM_UNDO, which cannot be read ({errno.errorcode[-result]})."
-            raise task.refusal(
-                ReasonCode.SYSV_IPC, question.pid, f"{problem} The task can move once that set is removed."
-            )
+            remedy = "The task can move once that set is removed."
+            raise task.refusal(ReasonCode.SYSV_IPC, question.pid, f"{problem} {remedy}")
     return [result == -errno.ERANGE for result in results]
 
 
@@ -71,10 +69,8 @@ async def find(task: Stopped, pids: list[int], sets: list[list[Semaphore]]) -> l
     return [(pid, semaphore) for pid, (semaphore,) in groups]
 
 
-def _batches(semaphores: list[Semaphore]) -> Iterator[list[Semaphore]]:
-    rest = iter(semaphores)
-    while batch := list(islice(rest, _AT_ONCE)):
-        yield batch
+def _batches(semaphores: list[Semaphore]) -> list[list[Semaphore]]:
+    return [semaphores[start : start + _AT_ONCE] for start in range(0, len(semaphores), _AT_ONCE)]
 
 
 async def measure(task: Stopped, found: list[tuple[int, Semaphore]]) -> list[Adjustment]:

@@ -8,10 +8,7 @@ from sojourn.model.record import Record
 from sojourn.system.libc import checked, libc
 from sojourn.system.procfs import read
 
-IPC_RMID, IPC_SET, IPC_STAT = range(3)
-IPC_CREAT, IPC_EXCL, IPC_NOWAIT = 0o1000, 0o2000, 0o4000
-SEM_UNDO, SHM_RDONLY = 0x1000, 0o10000
-SHM_DEST, SHM_LOCKED = 0o1000, 0o2000  # in a segment's mode
+IPC_NOWAIT, SEM_UNDO, SHM_RDONLY = 0o4000, 0x1000, 0o10000
 _GETPID, _GETALL = 11, 13
 _OPERATION = struct.Struct("Hhh")
 Operation = tuple[int, int, int]  # a semaphore's number, the change, and flags

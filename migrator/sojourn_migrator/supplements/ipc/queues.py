@@ -24,7 +24,7 @@ from sojourn.system.libc import checked, libc, syscall
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC, is_queue
-from sojourn_migrator.refusal import Refusal, display_path
+from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
 from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import namespace, notifications
@@ -59,7 +59,6 @@ class _Found(NamedTuple):
 
 class Queues(Supplement[list[Queue]]):
     name = "posix-message-queues"
-    saved_as = list[Queue]
 
     def __init__(self) -> None:
         self._made = ExitStack()  # an unlinked queue lives only while it is open
@@ -142,10 +141,8 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
             continue
         links[one] = link
         if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
-            problem = (
-                f"has the message queue {display_path(one.target)} open, which is not the task's own or has a lease."
-            )
-            raise task.refusal(CODE, one.pid, f"{problem} The task can move once that is closed.")
+            problem = f"has the message queue {display_path(one.target)} open"
+            raise task.refusal(CODE, one.pid, f"{problem}, which is not the task's own or has a lease. {REMEDY_CLOSE}")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
         with suppress(FileNotFoundError):  # a running task changes meanwhile
             add(name, name)
@@ -156,10 +153,8 @@ def _find(task: Processes, opened: ExitStack) -> list[_Found]:
 
 
 def _check_size(queues: list[tuple[int, int, int]]) -> None:
-    if (
-        sum(count for _, _, count in queues) > MAX_MESSAGES
-        or sum(size * count for _, size, count in queues) > MAX_BYTES
-    ):
+    total_bytes = sum(size * count for _, size, count in queues)
+    if sum(count for _, _, count in queues) > MAX_MESSAGES or total_bytes > MAX_BYTES:
         problem = f"Its message queues hold over {MAX_MESSAGES} messages or {MAX_BYTES // MIB} MiB."
         raise Refusal([Reason(CODE, f"{problem} The task can move once it has read some.")])
 

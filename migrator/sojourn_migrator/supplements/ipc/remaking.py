@@ -15,21 +15,11 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.ipc import objects
-from sojourn_migrator.supplements.ipc.objects import (
-    IPC_CREAT,
-    IPC_EXCL,
-    IPC_NOWAIT,
-    IPC_RMID,
-    IPC_SET,
-    IPC_STAT,
-    MessageQueue,
-    Object,
-    Segment,
-    SemaphoreSet,
-)
+from sojourn_migrator.supplements.ipc.objects import IPC_NOWAIT, MessageQueue, Object, Segment, SemaphoreSet
 
 MAX_MESSAGE_BYTES = 8192  # CRIU restores none that is larger
-_SETVAL = 16
+_IPC_RMID, _IPC_SET, _IPC_STAT, _SETVAL = 0, 1, 2, 16
+_IPC_CREAT, _IPC_EXCL = 0o1000, 0o2000
 _TYPE = struct.Struct("l")  # before the text of a message
 _OWNER, _OWNER_AT = struct.Struct("II"), 4  # in the status of every kind of object
 _LIMIT, _LIMIT_AT = struct.Struct("L"), 88  # msg_qbytes, on 64-bit systems
@@ -44,12 +34,12 @@ def _control(one: Object, command: int, status: "ctypes.Array[ctypes.c_char] | N
 
 
 def _status(one: Object) -> "ctypes.Array[ctypes.c_char]":
-    _control(one, IPC_STAT, status := ctypes.create_string_buffer(256))
+    _control(one, _IPC_STAT, status := ctypes.create_string_buffer(256))
     return status
 
 
 def remove(one: Object) -> None:
-    _control(one, IPC_RMID)
+    _control(one, _IPC_RMID)
 
 
 def _replace(one: Object, kind: str, create: Callable[[int], int]) -> None:
@@ -58,13 +48,13 @@ def _replace(one: Object, kind: str, create: Callable[[int], int]) -> None:
     os.setegid(one.creator_gid)
     os.seteuid(one.creator_uid)
     try:
-        if checked(create(one.mode & 0o777 | IPC_CREAT | IPC_EXCL), f"{kind}get") != one.id:
+        if checked(create(one.mode & 0o777 | _IPC_CREAT | _IPC_EXCL), f"{kind}get") != one.id:
             raise OSError(errno.EEXIST, f"The id {one.id} is taken")
     finally:
         os.seteuid(0)
         os.setegid(0)
     _OWNER.pack_into(status := _status(one), _OWNER_AT, one.uid, one.gid)
-    _control(one, IPC_SET, status)
+    _control(one, _IPC_SET, status)
 
 
 def semaphore_set(one: SemaphoreSet) -> None:
@@ -111,7 +101,7 @@ def limit_of(one: MessageQueue) -> int:
 
 def set_limit(one: MessageQueue, limit_bytes: int) -> None:
     _LIMIT.pack_into(status := _status(one), _LIMIT_AT, limit_bytes)
-    _control(one, IPC_SET, status)
+    _control(one, _IPC_SET, status)
 
 
 def visit(one: Segment) -> None:

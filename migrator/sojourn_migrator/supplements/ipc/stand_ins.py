@@ -16,15 +16,12 @@ async def run(task: Stopped, steps: Iterable[Step]) -> None:
     by_pid = defaultdict(list)
     for pid, work in steps:
         by_pid[pid].append(work)
+
+    def child(works: list[Callable[[], object]]) -> None:
+        with namespace.of(task.pids[0]):
+            for work in works:
+                work()
+
     for pid, works in by_pid.items():
         with next_pid(pid):
-            await task.children.evaluate(
-                partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC"
-            )
-
-
-def _work(member: int, works: list[Callable[[], object]]) -> bool:
-    with namespace.of(member):
-        for work in works:
-            work()
-    return True
+            await task.children.evaluate(partial(child, works), type(None), "The restore of the task's SysV IPC")

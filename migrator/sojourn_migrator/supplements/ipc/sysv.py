@@ -19,13 +19,14 @@ from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
 from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
-from sojourn_migrator.supplements.ipc.objects import SHM_DEST, SHM_LOCKED, MessageQueue, Object, Segment, SemaphoreSet
+from sojourn_migrator.supplements.ipc.objects import MessageQueue, Object, Segment, SemaphoreSet
 
 MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze
 MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment for it
 MAX_ADJUSTMENTS = 2048
 _CODE = ReasonCode.SYSV_IPC
 _SHM_LOCK = 11
+_SHM_DEST, _SHM_LOCKED = 0o1000, 0o2000  # flags in a segment's mode
 _NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
 _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)
 
@@ -49,7 +50,6 @@ class State(Record, frozen=True):
 
 class SysV(Supplement[State]):
     name = "sysv-ipc"
-    saved_as = State
 
     def look(self, task: Processes) -> str | None:
         return "it has SysV IPC objects" if _examine(task)[0] and task.isolation.has_own_ipc else None
@@ -99,9 +99,9 @@ class SysV(Supplement[State]):
             for queue, limit_bytes in saved.queues:
                 remaking.set_limit(queue, limit_bytes)
             for segment in saved.segments:
-                if segment.mode & SHM_LOCKED:
+                if segment.mode & _SHM_LOCKED:
                     checked(libc.shmctl(segment.id, _SHM_LOCK, None), "SHM_LOCK")
-                if segment.mode & SHM_DEST:  # only now, when it is attached again
+                if segment.mode & _SHM_DEST:  # only now, when it is attached again
                     remaking.remove(segment)
             for name, number in saved.next_ids.items():
                 Path(f"/proc/sys/kernel/{name}").write_text(str(number))
@@ -190,9 +190,8 @@ def _check_pod(task: Processes, state: State) -> None:
     if len(users) > MAX_USERS:
         raise _too_much(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
     for queue, _ in state.queues:
-        if queue.used_bytes > objects.setting("msgmnb") or (
-            min(queue.used_bytes, objects.setting("msgmax")) > remaking.MAX_MESSAGE_BYTES
-        ):
+        largest_message = min(queue.used_bytes, objects.setting("msgmax"))
+        if queue.used_bytes > objects.setting("msgmnb") or largest_message > remaking.MAX_MESSAGE_BYTES:
             problem = f"Its SysV message queue {queue.id} may hold more, or larger messages, than CRIU can restore."
             raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read them.")])
     if state.segments and objects.setting("shm_rmid_forced"):
@@ -230,7 +229,7 @@ def _check_plain(task: Processes, state: State) -> None:
                 raise _of_the_host(task, pid, kind)
     kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}
     waits = {str(X86_64[name]): kind for name, kind in kinds.items()}
-    for thread, pid in task.threads.items() if remote_syscalls.SUPPORTED else ():
+    for thread, pid in task.injectable_threads.items():
         number = read(f"/proc/{pid}/task/{thread}/syscall").partition(" ")[0]
         if number in waits:
             raise _of_the_host(task, pid, waits[number])

@@ -1,13 +1,10 @@
 """What threads are in the middle of: their waits, timers and robust mutexes."""
 
-from typing import Any
-
-from sojourn_migrator.supplements.base import Supplement
 from sojourn_migrator.supplements.process.calls import InterruptedCalls
 from sojourn_migrator.supplements.process.robust import RobustLists
 from sojourn_migrator.supplements.process.timerfds import Timerfds
 from sojourn_migrator.supplements.process.timers import SignalTimers
 from sojourn_migrator.supplements.process.waits import TimedWaits
 
-FIRST: tuple[Supplement[Any], ...] = (InterruptedCalls(), TimedWaits())
-ALL: tuple[Supplement[Any], ...] = (RobustLists(), SignalTimers(), Timerfds())
+FIRST = (InterruptedCalls(), TimedWaits())
+ALL = (RobustLists(), SignalTimers(), Timerfds())

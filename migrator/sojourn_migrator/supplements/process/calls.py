@@ -8,7 +8,7 @@ import os
 
 from sojourn.system.libc import X86_64
 from sojourn_migrator.linux import process_info, remote_syscalls
-from sojourn_migrator.linux.remote_syscalls import CS_64_BIT, SYSCALL_INSTRUCTION, Registers, Syscall
+from sojourn_migrator.linux.remote_syscalls import CS_64_BIT, SYSCALL_INSTRUCTION, Registers
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
@@ -21,7 +21,6 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
     """It is saved first, since it also refuses the threads in which no call can be made."""
 
     name = "interrupted-calls"
-    saved_as = dict[int, Registers]
 
     def look(self, task: Processes) -> None:
         for pid in task.pids if remote_syscalls.SUPPORTED else ():
@@ -50,11 +49,8 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
     async def restore(self, task: Stopped, saved: dict[int, Registers]) -> None:
         await task.tracer.set_registers(saved)
         # Only the call itself can put its mask in place, and no other call may follow in that thread.
-        await task.tracer.reenter(
-            Syscall(task.threads[thread], thread, registers.orig_rax, registers.arguments)
-            for thread, registers in saved.items()
-            if registers.orig_rax in _WITH_OWN_MASK
-        )
+        masked = {thread: call for thread, call in saved.items() if call.orig_rax in _WITH_OWN_MASK}
+        await task.tracer.reenter(task.syscall(tid, call.orig_rax, *call.arguments) for tid, call in masked.items())
 
     roll_back = restore
 

@@ -6,9 +6,10 @@ import time
 from sojourn.system.procfs import read
 
 NS = 10**9
-REALTIME, MONOTONIC = 0, 1
-_OFFSET_NAMES = {MONOTONIC: "monotonic", 7: "boottime", 9: "boottime"}  # 9 is the alarm clock that counts from the boot
-_PLAIN_CLOCKS = {8: REALTIME, 9: 7}  # an alarm clock can be read only where the host has a real-time clock
+_REALTIME_ALARM, _BOOTTIME_ALARM = 8, 9
+_OFFSET_NAMES = {time.CLOCK_MONOTONIC: "monotonic", time.CLOCK_BOOTTIME: "boottime", _BOOTTIME_ALARM: "boottime"}
+# An alarm clock can be read only on a host with a real-time clock, so its ordinary twin is read instead.
+_PLAIN_CLOCKS = {_REALTIME_ALARM: time.CLOCK_REALTIME, _BOOTTIME_ALARM: time.CLOCK_BOOTTIME}
 _TIME = struct.Struct("2q")
 SETTING_BYTES = 2 * _TIME.size
 
@@ -31,7 +32,7 @@ class Clocks:
         name = _OFFSET_NAMES.get(clock, "")
         return self._theirs.get(name, 0) - self._ours.get(name, 0)
 
-    def now_ns(self, clock: int = MONOTONIC) -> int:
+    def now_ns(self, clock: int = time.CLOCK_MONOTONIC) -> int:
         return time.clock_gettime_ns(_PLAIN_CLOCKS.get(clock, clock)) + self.lead_ns(clock)
 
 

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info
-from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Stopped
-from sojourn_migrator.supplements.process import timer_list
 from sojourn_migrator.supplements.process.clocks import Clocks
+from sojourn_migrator.supplements.process.timer_list import Timer, armed
 
 RESTART_SYSCALL, ERESTART_RESTARTBLOCK = X86_64["restart_syscall"], -516
 _ASLEEP_WITHIN_SECONDS = 5.0
@@ -36,7 +35,7 @@ class Probe:
         if not (threads := list(asleep)):
             return {}
         now_ns = Clocks(threads[0]).now_ns()
-        numbers = dict.fromkeys(first.keys() - timer_list.armed(b"hrtimer_wakeup").keys(), 0)
+        numbers = dict.fromkeys(first.keys() - armed(b"hrtimer_wakeup").keys(), 0)
         for bit in range(len(threads).bit_length()):
             _, listed = await self._round([thread for number, thread in enumerate(threads, 1) if number >> bit & 1])
             for timer in numbers.keys() & listed.keys():
@@ -51,15 +50,13 @@ class Probe:
         found = ((thread, candidates[number]) for number, thread in enumerate(threads, 1) if thread not in self.ended)
         return {thread: deadlines[0] for thread, deadlines in found if len(deadlines) == 1}
 
-    async def _round(
-        self, threads: list[int], *, list_timers: bool = True
-    ) -> tuple[dict[int, str], dict[timer_list.Timer, int]]:
-        calls = [Syscall(self.task.threads[thread], thread, RESTART_SYSCALL) for thread in threads]
-        calls, results = [call for call in calls if call.thread not in self.ended], dict[int, int]()
+    async def _round(self, threads: list[int], *, list_timers: bool = True) -> tuple[dict[int, str], dict[Timer, int]]:
+        calls = [self.task.syscall(thread, RESTART_SYSCALL) for thread in threads if thread not in self.ended]
+        results: dict[int, int] = {}
         async with self.task.tracer.inside_calls(calls, results):
             functions = {call.thread: await _function_of(call.thread) for call in calls}
             waiting = any(function is not None for function in functions.values())
-            timers = timer_list.armed(b"hrtimer_wakeup") if list_timers and waiting else {}
+            timers = armed(b"hrtimer_wakeup") if list_timers and waiting else {}
         self.ended |= {thread for thread, result in results.items() if result != ERESTART_RESTARTBLOCK}
         return {thread: function or "" for thread, function in functions.items() if thread not in self.ended}, timers
 

@@ -10,8 +10,6 @@ import struct
 from contextlib import suppress
 
 from sojourn.system.libc import syscall
-from sojourn_migrator.linux import remote_syscalls
-from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
 _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
@@ -19,7 +17,6 @@ _HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that i
 
 class RobustLists(Supplement[dict[int, int]]):
     name = "robust-mutexes"
-    saved_as = dict[int, int]  # the address of the list of each thread that holds any
 
     def look(self, task: Processes) -> str | None:
         return "it has a thread that holds a robust mutex" if _heads(task) else None
@@ -30,17 +27,15 @@ class RobustLists(Supplement[dict[int, int]]):
         return heads or None
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
-        await task.tracer.calls(
-            Syscall(task.threads[thread], thread, "set_robust_list", (head, _HEAD.size))
-            for thread, head in saved.items()
-        )
+        calls = (task.syscall(thread, "set_robust_list", head, _HEAD.size) for thread, head in saved.items())
+        await task.tracer.calls(calls)
 
     roll_back = restore
 
 
 def _heads(task: Processes) -> dict[int, int]:
     found = {}
-    for thread in task.threads if remote_syscalls.SUPPORTED else ():
+    for thread in task.injectable_threads:
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
         with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
             syscall("get_robust_list", thread, ctypes.addressof(head), ctypes.addressof(size))

@@ -7,6 +7,7 @@ import ctypes
 import fcntl
 import re
 import struct
+import time
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -14,14 +15,7 @@ from msgspec import Struct
 from sojourn.system.libc import checked, libc
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
-from sojourn_migrator.supplements.process.clocks import (
-    MONOTONIC,
-    REALTIME,
-    SETTING_BYTES,
-    Clocks,
-    pack_setting,
-    unpack_setting,
-)
+from sojourn_migrator.supplements.process.clocks import SETTING_BYTES, Clocks, pack_setting, unpack_setting
 
 _ABSOLUTE, _SET_TICKS = 1, 0x40085400
 _FIELD = re.compile(r"^(clockid|ticks|settime flags): (\d+)", re.MULTILINE)
@@ -40,7 +34,6 @@ class Timerfd(Struct, frozen=True):
 
 class Timerfds(Supplement[list[Timerfd]]):
     name = "timerfds"
-    saved_as = list[Timerfd]
 
     def look(self, task: Processes) -> str | None:
         return "it has a timerfd" if any(_timerfds(task)) else None
@@ -81,7 +74,7 @@ def _read(descriptor: Descriptor) -> Timerfd:
         for _ in range(_MOST_READINGS):
             clock, earlier_ticks, flags = _fields(descriptor)
             # As in the kernel, a relative timer does not follow the wall clock.
-            clock = MONOTONIC if clock == REALTIME and not flags & _ABSOLUTE else clock
+            clock = time.CLOCK_MONOTONIC if clock == time.CLOCK_REALTIME and not flags & _ABSOLUTE else clock
             before_ns = clocks.now_ns(clock)
             # This also counts the ticks of a periodic timer that nobody has read.
             checked(libc.timerfd_gettime(fd, setting), "timerfd")

@@ -8,23 +8,16 @@ import re
 import signal
 import struct
 from collections.abc import Iterator
+from time import CLOCK_MONOTONIC, CLOCK_REALTIME
 
 from msgspec import Struct
 
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import process_info, remote_syscalls
+from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.supplements.process import timer_list
-from sojourn_migrator.supplements.process.clocks import (
-    MONOTONIC,
-    REALTIME,
-    SETTING_BYTES,
-    Clocks,
-    counts_cpu_time,
-    pack_setting,
-    unpack_setting,
-)
+from sojourn_migrator.supplements.process import clocks, timer_list
+from sojourn_migrator.supplements.process.clocks import Clocks
 
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
@@ -49,7 +42,6 @@ class Timer(Struct):
 
 class SignalTimers(Supplement[list[Timer]]):
     name = "timers"
-    saved_as = list[Timer]
 
     def look(self, task: Processes) -> str | None:
         return "it has a POSIX timer" if any(timer.id is not None for timer in _timers(task)) else None
@@ -59,50 +51,48 @@ class SignalTimers(Supplement[list[Timer]]):
         settings = await _settings(task, timers)
         if not (armed := [timer for timer, (_, left_ns) in zip(timers, settings, strict=True) if left_ns]):
             return None
-        clocks = Clocks(armed[0].pid)
+        task_clocks = Clocks(armed[0].pid)
         for timer in armed:
-            await _measure(task, timer, clocks)
-        _find_relative(armed, clocks)
+            await _measure(task, timer, task_clocks)
+        _find_relative(armed, task_clocks)
         return armed
 
     def mend(self, task: Stopped, saved: list[Timer]) -> None:
         """A timer whose signal CRIU has saved meanwhile must not send it again."""
         for timer in saved:
+            if timer.deadline_ns is None or timer.was_pending:
+                continue
             sender = (_SI_KERNEL, 0, 0) if timer.id is None else (_SI_TIMER, 0, timer.id)
             start_of_siginfo = struct.pack("5i", timer.signal, 0, *sender)
-            if (
-                timer.deadline_ns is not None
-                and not timer.was_pending
-                and start_of_siginfo in (task.images / f"core-{timer.receiver}.img").read_bytes()
-            ):
+            if start_of_siginfo in (task.images / f"core-{timer.receiver}.img").read_bytes():
                 timer.deadline_ns = timer.deadline_ns + timer.interval_ns if timer.interval_ns else None
 
     async def restore(self, task: Stopped, saved: list[Timer]) -> None:
-        clocks = Clocks(saved[0].pid)
+        task_clocks = Clocks(saved[0].pid)
         for timer in saved:
             # A relative timer is late by the time that its call took to be made.
             for _ in range(_MOST_TRIES if timer.deadline_ns else 0):
-                began_ns = clocks.now_ns()
-                await task.tracer.calls([_arming(timer, timer.deadline_ns or 0, clocks)])
-                if timer.absolute or clocks.now_ns() - began_ns < _PRECISION_NS:
+                began_ns = task_clocks.now_ns()
+                await task.tracer.calls([_arming(timer, timer.deadline_ns or 0, task_clocks)])
+                if timer.absolute or task_clocks.now_ns() - began_ns < _PRECISION_NS:
                     break
 
 
 def _timers(task: Processes) -> Iterator[Timer]:
-    for pid in set(task.threads.values()) if remote_syscalls.SUPPORTED else ():
-        yield Timer(pid, None, signal.SIGALRM, pid, MONOTONIC)
+    for pid in set(task.injectable_threads.values()):
+        yield Timer(pid, None, signal.SIGALRM, pid, CLOCK_MONOTONIC)
         for number, signal_number, receiver, clock in _TIMER.findall(read(f"/proc/{pid}/timers")):
-            if not counts_cpu_time(int(clock)):
+            if not clocks.counts_cpu_time(int(clock)):
                 yield Timer(pid, int(number), int(signal_number), int(receiver), int(clock), absolute=True)
 
 
 async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]:
-    buffers = [bytearray(SETTING_BYTES) for _ in timers]
+    buffers = [bytearray(clocks.SETTING_BYTES) for _ in timers]
     await task.tracer.calls(
         Syscall(timer.pid, timer.pid, "getitimer" if timer.id is None else "timer_gettime", (timer.id or 0, buffer))
         for timer, buffer in zip(timers, buffers, strict=True)
     )
-    return [unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
+    return [clocks.unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
 
 
 def _is_pending(timer: Timer) -> bool:
@@ -110,36 +100,37 @@ def _is_pending(timer: Timer) -> bool:
     return 0 < timer.signal <= signal.SIGRTMAX and process_info.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
 
 
-async def _measure(task: Stopped, timer: Timer, clocks: Clocks) -> None:
+async def _measure(task: Stopped, timer: Timer, task_clocks: Clocks) -> None:
     """A reading is late by the time that it took, and never early."""
     for _ in range(_MOST_TRIES):
-        timer.was_pending, before_ns = _is_pending(timer), clocks.now_ns(timer.clock)
+        timer.was_pending, before_ns = _is_pending(timer), task_clocks.now_ns(timer.clock)
         ((timer.interval_ns, left_ns),) = await _settings(task, [timer])
-        after_ns = clocks.now_ns(timer.clock)
+        after_ns = task_clocks.now_ns(timer.clock)
         timer.deadline_ns = after_ns + left_ns + timer.unit_ns if left_ns else None
         if after_ns - before_ns < _PRECISION_NS and _is_pending(timer) == timer.was_pending:
             return
 
 
-def _find_relative(timers: list[Timer], clocks: Clocks) -> None:
+def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
     """A relative timer on the wall clock, as `timeout` has, counts monotonic time. Only timer_list shows that."""
-    unknown = [timer for timer in timers if timer.clock == REALTIME]
+    unknown = [timer for timer in timers if timer.clock == CLOCK_REALTIME]
     for _ in range(_MOST_TRIES):
         if not unknown:
             return
-        listed, wall_ns, monotonic_ns = timer_list.armed(b"posix_timer_fn"), clocks.now_ns(REALTIME), clocks.now_ns()
+        listed = timer_list.armed(b"posix_timer_fn")
+        wall_ns, monotonic_ns = task_clocks.now_ns(CLOCK_REALTIME), task_clocks.now_ns()
         for timer in list(unknown):
             left_ns = (timer.deadline_ns or 0) - wall_ns
             errors = sorted((abs(ns - left_ns), entry.base) for entry, ns in listed.items())
             if errors and errors[0][0] < 10 * _PRECISION_NS:
                 unknown.remove(timer)
                 if errors[0][1] == timer_list.MONOTONIC_BASE:
-                    timer.clock, timer.absolute, timer.deadline_ns = MONOTONIC, False, monotonic_ns + left_ns
+                    timer.clock, timer.absolute, timer.deadline_ns = CLOCK_MONOTONIC, False, monotonic_ns + left_ns
 
 
-def _arming(timer: Timer, deadline_ns: int, clocks: Clocks) -> Syscall:
-    value_ns = deadline_ns if timer.absolute else max(deadline_ns - clocks.now_ns(), 1)
-    setting = pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
+def _arming(timer: Timer, deadline_ns: int, task_clocks: Clocks) -> Syscall:
+    value_ns = deadline_ns if timer.absolute else max(deadline_ns - task_clocks.now_ns(), 1)
+    setting = clocks.pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
     if timer.id is None:
         return Syscall(timer.pid, timer.pid, "setitimer", (0, setting, 0))
     return Syscall(timer.pid, timer.pid, "timer_settime", (timer.id, timer.absolute, setting, 0))

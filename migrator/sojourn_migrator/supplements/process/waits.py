@@ -13,8 +13,7 @@ from msgspec import Struct
 from sojourn.system.libc import GENERIC, X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import remote_syscalls, syscalls
-from sojourn_migrator.linux.remote_syscalls import SYSCALL_INSTRUCTION, Registers, Syscall
-from sojourn_migrator.refusal import TRANSIENT
+from sojourn_migrator.linux.remote_syscalls import SYSCALL_INSTRUCTION, Registers
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
 from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time, timespec
@@ -38,7 +37,6 @@ class Wait(Struct, frozen=True):
 
 class TimedWaits(Supplement[dict[int, Wait]]):
     name = "timed-waits"
-    saved_as = dict[int, Wait]
 
     def look(self, task: Processes) -> str | None:
         clause = None
@@ -60,9 +58,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         if restarted := [thread for thread, registers in waiting.items() if registers.orig_rax == RESTART_SYSCALL]:
             for thread, function in (await probe.functions(restarted)).items():
                 if (number := number_of_restarted(function, waiting[thread])) is None:
-                    raise task.refusal(
-                        TRANSIENT, task.threads[thread], "is in a wait of an unknown kind. Try again soon."
-                    )
+                    raise task.transient_refusal(task.threads[thread], "is in a wait of an unknown kind")
                 waiting[thread] = waiting[thread]._replace(orig_rax=number)
         for thread, registers in waiting.items():
             if registers.orig_rax == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(registers.rdi).value):
@@ -73,12 +69,11 @@ class TimedWaits(Supplement[dict[int, Wait]]):
 
     async def restore(self, task: Stopped, saved: dict[int, Wait]) -> None:
         # Like the restart block, this result gives EINTR if a handler runs. Otherwise the call is made again.
-        await task.tracer.set_registers(
-            {thread: wait.registers._replace(rax=ERESTARTNOHAND) for thread, wait in saved.items()}
-        )
+        registers = {thread: wait.registers._replace(rax=ERESTARTNOHAND) for thread, wait in saved.items()}
+        await task.tracer.set_registers(registers)
         now_ns = Clocks(next(iter(saved))).now_ns()
         await task.tracer.reenter(
-            Syscall(task.threads[thread], thread, wait.registers.orig_rax, _arguments(wait, wait.deadline_ns - now_ns))
+            task.syscall(thread, wait.registers.orig_rax, *_arguments(wait, wait.deadline_ns - now_ns))
             for thread, wait in saved.items()
             if wait.deadline_ns is not None
         )
@@ -111,12 +106,8 @@ async def _waiting(task: Stopped) -> dict[int, Registers]:
         if registers.rax == RESTART_SYSCALL and code_at(thread, registers.rip) == SYSCALL_INSTRUCTION
     }
     await task.tracer.set_registers(about_to)
-    everyone |= about_to
-    return {
-        thread: found
-        for thread, found in everyone.items()
-        if found.orig_rax >= 0 and found.rax == ERESTART_RESTARTBLOCK
-    }
+    in_calls = {thread: registers for thread, registers in (everyone | about_to).items() if registers.orig_rax >= 0}
+    return {thread: registers for thread, registers in in_calls.items() if registers.rax == ERESTART_RESTARTBLOCK}
 
 
 def number_of_restarted(function: str, registers: Registers) -> int | None:
@@ -144,8 +135,8 @@ async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
             found |= await probe.deadlines(group)
         if not (threads := [thread for thread in threads if thread not in found and thread not in probe.ended]):
             return found
-    problem = "is in a timed wait whose end was not found in /proc/timer_list. Try again soon."
-    raise probe.task.refusal(TRANSIENT, probe.task.threads[threads[0]], problem)
+    problem = "is in a timed wait whose end was not found in /proc/timer_list"
+    raise probe.task.transient_refusal(probe.task.threads[threads[0]], problem)
 
 
 def _arguments(wait: Wait, left_ns: int) -> tuple[int | bytes, ...]:

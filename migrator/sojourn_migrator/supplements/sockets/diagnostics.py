@@ -33,12 +33,9 @@ def channel(pid: int) -> socket.socket:
 
 
 def facts(diagnostics: socket.socket, inode: int) -> Facts:
-    question = _QUESTION.pack(
-        socket.AF_UNIX, 0, inode, syscalls.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS, -1, -1
-    )
-    diagnostics.send(
-        _HEADER.pack(_HEADER.size + len(question), syscalls.SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0) + question
-    )
+    wanted = syscalls.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS
+    header = _HEADER.pack(_HEADER.size + _QUESTION.size, syscalls.SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0)
+    diagnostics.send(header + _QUESTION.pack(socket.AF_UNIX, 0, inode, wanted, -1, -1))
     answer = diagnostics.recv(1 << 16, socket.MSG_DONTWAIT)
     if _HEADER.unpack_from(answer)[1] != syscalls.SOCK_DIAG_BY_FAMILY:
         (number,) = struct.unpack_from("i", answer, _HEADER.size)
@@ -48,7 +45,6 @@ def facts(diagnostics: socket.socket, inode: int) -> Facts:
         length, kind = _ATTRIBUTE.unpack_from(answer, at)
         found[kind] = answer[at + _ATTRIBUTE.size : at + length]
         at += length + -length % 4
-    peer, clients, lengths = (
-        memoryview(found.get(kind, b"")).cast("I") for kind in (syscalls.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS)
-    )
+    kinds = syscalls.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS
+    peer, clients, lengths = (memoryview(found.get(kind, b"")).cast("I") for kind in kinds)
     return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], found[_SHUTDOWN][0])

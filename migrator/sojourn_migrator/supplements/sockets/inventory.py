@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal
 from sojourn_migrator.supplements.base import Processes
 from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Place
@@ -71,10 +71,8 @@ class Inventory:
             self._refuse(place, what)
             return None
         if _network(handle) != self._network:
-            predicate = (
-                "holds a socket that was made outside the task's network. The task can move once that is closed."
-            )
-            self._reasons += self._task.refusal(ReasonCode.HOST_SOCKET, place.pid, predicate).reasons
+            predicate = f"holds a socket that was made outside the task's network. {REMEDY_CLOSE}"
+            self._reasons.append(self._task.reason(ReasonCode.HOST_SOCKET, place.pid, predicate))
             return None
         if self._running and _has_unreachable_peer(place, inode, handle):  # in the freeze, CRIU fails and does no harm
             self._refuse(place, "one end of a Unix datagram pair whose other end has connected elsewhere")
@@ -95,5 +93,5 @@ class Inventory:
         return self._usual[kind]
 
     def _refuse(self, place: Place, what: str) -> None:
-        predicate = f"holds {what}, which cannot be saved. The task can move once that is closed."
-        self._reasons += self._task.refusal(ReasonCode.KERNEL_OBJECT, place.pid, predicate).reasons
+        predicate = f"holds {what}, which cannot be saved. {REMEDY_CLOSE}"
+        self._reasons.append(self._task.reason(ReasonCode.KERNEL_OBJECT, place.pid, predicate))

@@ -27,9 +27,8 @@ def take_back(handle: socket.socket, network_fd: int) -> None:
         deadline = time.monotonic() + _DOWN_SECONDS
         while syscalls.is_link_running(interface_names.POD_LINK) and time.monotonic() < deadline:
             time.sleep(0.0005)
-        syscalls.set_link(
-            interface_names.POD_LINK, up=True
-        )  # which changes nothing, but waits until the kernel has sent its events
+        # This changes nothing, but it returns only after the kernel has sent its events about the link.
+        syscalls.set_link(interface_names.POD_LINK, up=True)
         link = socket.if_nametoindex(interface_names.POD_LINK)
     ours = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
     with suppress(BlockingIOError):

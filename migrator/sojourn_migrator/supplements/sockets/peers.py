@@ -50,7 +50,11 @@ class Saved(Record, frozen=True):
     listeners: list[Listener]
 
 
+_Made = tuple[Connection, tuple[int, int]]  # a connection, with the keeper's descriptors of its server and client
+
+
 class _Seen(Record, frozen=True):
+    place: Place
     kind: int
     name: bytes
     peer_name: bytes | None
@@ -58,14 +62,14 @@ class _Seen(Record, frozen=True):
 
 
 class UnixPeers(Supplement[Saved]):
-    name, saved_as = "unix-peers", Saved
+    name = "unix-peers"
 
     def __init__(self) -> None:
         self._made = ExitStack()
 
     async def save(self, task: Stopped) -> Saved | None:
-        places, names = handles.places(task), Counter[bytes]()
-        seen = {inode: one for inode, place in places.items() if (one := _see(task, place, names))}
+        names = Counter[bytes]()
+        seen = {inode: one for inode, place in handles.places(task).items() if (one := _see(task, place, names))}
         if not seen:
             return None
         saved = Saved([], [], [])
@@ -73,10 +77,10 @@ class UnixPeers(Supplement[Saved]):
             for inode, one in seen.items():
                 facts, pid = diagnostics.facts(channel, inode), one.peer_credentials.pid
                 if one.peer_name is not None:
-                    _add_connection(saved, inode, facts.peer, facts.is_hung_up, seen, places)
-                elif one.kind != socket.SOCK_DGRAM and pid != places[inode].pid:
+                    _add_connection(saved, inode, facts.peer, facts.is_hung_up, seen)
+                elif one.kind != socket.SOCK_DGRAM and pid != one.place.pid:
                     own = (Place(*held[:2]) for held in task.descriptors if held.target == b"socket:[%d]" % inode)
-                    place = next((place for place in own if place.pid == pid), places[inode])
+                    place = next((place for place in own if place.pid == pid), one.place)
                     saved.listeners.append(Listener(place, one.peer_credentials, facts.sent))
         names.update(one.client.name for one in saved.connections if not one.client.inode)
         saved.connections[:] = [_oriented(one, names) for one in saved.connections]
@@ -134,18 +138,16 @@ def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
         names[name] += 1
         if not task.isolation.is_member(credentials.pid, task.pids):
             return None
-        return _Seen(handle.type, name, peer_name, credentials)
+        return _Seen(place, handle.type, name, peer_name, credentials)
 
 
-def _add_connection(
-    saved: Saved, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _Seen], places: dict[int, Place]
-) -> None:
+def _add_connection(saved: Saved, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _Seen]) -> None:
     one = seen[inode]
     if (peer not in seen or peer > inode) if peer else not is_hung_up:  # it is listed by its peer, or not accepted yet
         return
     near = End(inode, one.name, seen[peer if peer else inode].peer_credentials)
     far = End(peer, one.peer_name or b"", one.peer_credentials)
-    makers = [end.inode for end in (near, far) if end.inode and places[end.inode].pid == end.credentials.pid]
+    makers = [end.inode for end in (near, far) if end.inode and seen[end.inode].place.pid == end.credentials.pid]
     if makers and (one.kind == socket.SOCK_DGRAM or not (near.name or far.name)):
         saved.makers.extend(makers if len(makers) == 1 and peer else ())
     elif one.kind != socket.SOCK_DGRAM:
@@ -160,15 +162,13 @@ def _oriented(one: Connection, names: Counter[bytes]) -> Connection:
     return Connection(one.kind, server, client)
 
 
-async def _connect(
-    task: Stopped, connections: list[Connection], stack: ExitStack
-) -> list[tuple[Connection, tuple[int, int]]]:
+async def _connect(task: Stopped, connections: list[Connection], stack: ExitStack) -> list[_Made]:
     """Returns the descriptors of each connection's server and client. They stay open as long as the stack."""
     by_server: dict[tuple[int, bytes, Credentials], dict[Credentials, list[Connection]]] = {}
     for one in connections:
         key = one.kind, one.server.name, one.server.credentials
         by_server.setdefault(key, {}).setdefault(one.client.credentials, []).append(one)
-    made: list[tuple[Connection, tuple[int, int]]] = []
+    made: list[_Made] = []
     for (kind, name, server), by_client in by_server.items():
         with ExitStack() as while_listening:
             if name:
@@ -176,9 +176,8 @@ async def _connect(
                 await stand_ins.listen(task, server, listener, MOST_CONNECTIONS)
             for client, group in by_client.items():
                 if name:
-                    clients = [
-                        stack.enter_context(stand_ins.named(task.network_fd, o.client.name, kind)) for o in group
-                    ]
+                    sockets = (stand_ins.named(task.network_fd, one.client.name, kind) for one in group)
+                    clients = list(map(stack.enter_context, sockets))
                     await stand_ins.connect(task, client, clients, listener)
                     ends = [(stack.enter_context(listener.accept()[0]).fileno(), one.fileno()) for one in clients]
                 else:

@@ -29,9 +29,8 @@ class Credentials(NamedTuple):
 
 
 def of_peer(handle: socket.socket) -> Credentials:
-    return Credentials(
-        *syscalls.UCRED.unpack(handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, syscalls.UCRED.size))
-    )
+    ucred = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, syscalls.UCRED.size)
+    return Credentials(*syscalls.UCRED.unpack(ucred))
 
 
 @contextmanager
@@ -77,37 +76,32 @@ def in_thread(work: Callable[[], object], pid: int = 0) -> None:
         pool.submit(work).result()
 
 
-async def _in_process(task: Stopped, credentials: Credentials, work: Callable[[], object]) -> None:
-    def child() -> bool:
+async def _in_process(task: Stopped, ids: Credentials, work: Callable[[], object]) -> None:
+    def child() -> None:
         syscalls.setns(task.network_fd, syscalls.CLONE_NEWNET)
         os.setgroups(task.spec.user.groups)
-        os.setegid(credentials.gid)
-        os.seteuid(credentials.uid)
+        os.setegid(ids.gid)
+        os.seteuid(ids.uid)
         work()
-        return True
 
-    with next_pid(credentials.pid):
-        await task.children.evaluate(child, bool, "The restore of the task's Unix connections")
-
-
-async def listen(task: Stopped, credentials: Credentials, listener: socket.socket, backlog: int) -> None:
-    await _in_process(task, credentials, lambda: listener.listen(backlog))
+    with next_pid(ids.pid):
+        await task.children.evaluate(child, type(None), "The restore of the task's Unix connections")
 
 
-async def connect(
-    task: Stopped, credentials: Credentials, clients: list[socket.socket], listener: socket.socket
-) -> None:
+async def listen(task: Stopped, ids: Credentials, listener: socket.socket, backlog: int) -> None:
+    await _in_process(task, ids, lambda: listener.listen(backlog))
+
+
+async def connect(task: Stopped, ids: Credentials, clients: list[socket.socket], listener: socket.socket) -> None:
     def call() -> None:
         for client in clients:
             client.connect(address)
 
     with address_of(listener) as address:
-        await _in_process(task, credentials, call)
+        await _in_process(task, ids, call)
 
 
-async def pairs(
-    task: Stopped, credentials: Credentials, kind: int, count: int, stack: ExitStack
-) -> list[tuple[int, int]]:
+async def pairs(task: Stopped, ids: Credentials, kind: int, count: int, stack: ExitStack) -> list[tuple[int, int]]:
     """Returns the descriptors of new pairs, which stay open as long as the stack."""
 
     def make() -> None:
@@ -118,7 +112,7 @@ async def pairs(
 
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, handles.enlarged(theirs, socket.SO_SNDBUF):
-        await _in_process(task, credentials, make)
+        await _in_process(task, ids, make)
         found = []
         for _ in range(count):
             fds = socket.recv_fds(ours, 1, 2)[1]

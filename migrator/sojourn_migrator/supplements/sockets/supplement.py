@@ -5,20 +5,10 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sojourn_migrator.refusal import TRANSIENT
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
-from sojourn_migrator.supplements.sockets import (
-    diagnostics,
-    groups,
-    handles,
-    kinds,
-    link_events,
-    options,
-    peeking,
-    udp,
-    unix,
-)
+from sojourn_migrator.supplements.sockets import groups, handles, kinds, link_events, options, peeking, udp, unix
+from sojourn_migrator.supplements.sockets.diagnostics import channel
 from sojourn_migrator.supplements.sockets.handles import Busy, Place
 from sojourn_migrator.supplements.sockets.inventory import Found, Inventory
 
@@ -50,7 +40,7 @@ class _Waiting:
 
 
 class Sockets(Supplement[Saved]):
-    name, saved_as = "sockets", Saved
+    name = "sockets"
     rolls_back_late = True
 
     def __init__(self) -> None:
@@ -70,7 +60,7 @@ class Sockets(Supplement[Saved]):
         except BaseException as error:
             await self.roll_back(task, saved)
             if isinstance(error, Busy):
-                raise task.refusal(TRANSIENT, error.place.pid, f"{error.predicate}. Try again soon.") from None
+                raise task.transient_refusal(error.place.pid, error.predicate) from None
             raise
         return None if saved == Saved() else saved
 
@@ -167,7 +157,7 @@ def _save_udp(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: S
 def _save_unix(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
     if not waiting.unix_listeners and not waiting.unix_readable:
         return
-    index = unix.SocketIndex(waiting.unix, waiting.unix_names, diagnostics.channel(task.pids[0]))
+    index = unix.SocketIndex(waiting.unix, waiting.unix_names, channel(task.pids[0]))
     with index.diagnostics:
         for inode in waiting.unix_listeners:
             unix.check_listener(index, inode)

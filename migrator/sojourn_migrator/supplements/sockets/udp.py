@@ -28,10 +28,8 @@ _SHOW_IPV6 = {(_V6, kind): 1 for kind in (socket.IPV6_RECVPKTINFO, socket.IPV6_R
 _REPRODUCED = {
     *((_V4, kind) for kind in (IP_PKTINFO, socket.IP_TTL, socket.IP_TOS)),
     *((_V6, kind) for kind in (socket.IPV6_PKTINFO, socket.IPV6_HOPLIMIT, socket.IPV6_TCLASS)),
-    *(
-        NUMBERS[name]
-        for name in ("IP_RECVORIGDSTADDR", "IPV6_RECVORIGDSTADDR", "IPV6_2292PKTINFO", "IPV6_2292HOPLIMIT")
-    ),
+    *(NUMBERS[name] for name in ("IP_RECVORIGDSTADDR", "IPV6_RECVORIGDSTADDR")),
+    *(NUMBERS[name] for name in ("IPV6_2292PKTINFO", "IPV6_2292HOPLIMIT")),
 }
 _QUEUES_ERRORS = ("IP_RECVERR", "IPV6_RECVERR", "SO_TIMESTAMPING", "SO_TXTIME")
 _REUSEPORT, _INCOMING_CPU = NUMBERS["SO_REUSEPORT"], NUMBERS["SO_INCOMING_CPU"]

@@ -86,29 +86,19 @@ def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) 
     if has_descriptors_waiting(*place):  # a peek would give the keeper a copy
         raise Busy(place, "has been sent a descriptor that it has not taken yet")
     with handles.borrowed(place) as handle:
-        wants_credentials = any(handles.value(handle, option) for option in _PLAIN)
-        if handle.type == socket.SOCK_STREAM and not wants_credentials:
+        kind, wants_credentials = handle.type, any(handles.value(handle, option) for option in _PLAIN)
+        if kind == socket.SOCK_STREAM and not wants_credentials:
             return None
-        if (
-            handle.type != socket.SOCK_DGRAM and peer_name_of(handle) is None
-        ):  # it is shut down, and was never connected
+        if kind != socket.SOCK_DGRAM and peer_name_of(handle) is None:  # It is shut down, and was never connected.
             return None
         with handles.overridden(handle, _PLAIN | {NUMBERS["SO_PASSCRED"]: 1}):
             found = peeker.queue(inode, place, handle, {_CREDENTIALS})
-        kind, name, peer_name, signals = (
-            handle.type,
-            name_of(handle),
-            peer_name_of(handle),
-            handles.sends_signals(handle),
-        )
+        name, peer_name, signals = name_of(handle), peer_name_of(handle), handles.sends_signals(handle)
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
     peer = diagnostics.facts(index.diagnostics, inode).peer
     names = [os.fsencode(one.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for one in found]
-    if not found or (
-        all(one.data for one in found)
-        and not wants_credentials
-        and (kind != socket.SOCK_DGRAM or not (name or any(names)))
-    ):
+    shows_senders = wants_credentials or (kind == socket.SOCK_DGRAM and (name or any(names)))
+    if not found or (all(one.data for one in found) and not shows_senders):
         return None
     has_address = kind == socket.SOCK_DGRAM and bool(name)
     reachable = peer in index.places and set(names) == {peer_name} if peer else has_address

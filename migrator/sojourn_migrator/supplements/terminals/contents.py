@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from sojourn.model.record import Record
 from sojourn_migrator.linux import line_discipline, syscalls
 from sojourn_migrator.native import programs
-from sojourn_migrator.refusal import TRANSIENT, Refusal
+from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements import late
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
@@ -54,7 +54,6 @@ class Saved(Record, frozen=True):
 
 class Contents(Supplement[Saved]):
     name = "terminals"
-    saved_as = Saved
     rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
@@ -67,10 +66,8 @@ class Contents(Supplement[Saved]):
     async def save(self, task: Stopped) -> Saved | None:
         saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
         for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
-            with (
-                syscalls.borrowed_fd(one.pid, one.fd) as fd,
-                suppress(OSError),
-            ):  # a terminal that has hung up has no device
+            # The ioctl fails for a terminal that has hung up, which has no device.
+            with syscalls.borrowed_fd(one.pid, one.fd) as fd, suppress(OSError):
                 device = ask(fd, TIOCGDEV)
                 saved.flags.append((one.pid, one.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
                 if is_master(one):
@@ -142,7 +139,7 @@ def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | Non
     is_new = not has_slave and not terminal.is_hung_up
     if events & select.POLLPRI or (is_new and events & select.POLLIN):
         what = "that has input, and whose slave it has not opened yet" if is_new else "whose status it has not read yet"
-        raise task.refusal(TRANSIENT, one.pid, f"has a terminal {what}. Try again soon.")
+        raise task.transient_refusal(one.pid, f"has a terminal {what}")
     return None if is_new else _take(terminal)
 
 

@@ -42,7 +42,6 @@ class Saved(Record, frozen=True):
 
 class Sessions(Supplement[Saved]):
     name = "controlling-terminals"
-    saved_as = Saved
 
     def look(self, task: Processes) -> str | None:
         saved = _survey(task)

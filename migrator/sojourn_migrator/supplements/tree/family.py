@@ -9,6 +9,7 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import TRANSIENT, Refusal
+from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
@@ -26,7 +27,6 @@ class State(Record, frozen=True):
 
 class Family(Supplement[State]):
     name = "process-tree"
-    saved_as = State
 
     def look(self, task: Processes) -> str | None:
         plan, lasting = _examine(task, running=True)
@@ -62,9 +62,8 @@ class Family(Supplement[State]):
 
     async def restore(self, task: Stopped, saved: State) -> None:
         calls = [Syscall(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
-        calls += [
-            Syscall(pid, pid, "wait4", (leader, 0, os.WNOHANG)) for leader, pid in saved.plan.lost_leaders.items()
-        ]
+        for leader, parent in saved.plan.lost_leaders.items():
+            calls.append(Syscall(parent, parent, "wait4", (leader, 0, os.WNOHANG)))
         await task.tracer.require(calls, "the adoption of a daemon")
 
 
@@ -95,20 +94,18 @@ def _cannot_adopt(pid: int) -> Obstacle:
 
 def _reason(task: Processes, obstacle: Obstacle, code: ReasonCode) -> Reason:
     remedy = "its parent has waited for it" if obstacle.is_zombie else "that has ended"
-    return Reason(code, f"{task.holder(obstacle.pid)} {obstacle.predicate}. The task can move once {remedy}.")
+    return task.reason(code, obstacle.pid, f"{obstacle.predicate}. The task can move once {remedy}.")
 
 
 def _rearrange(task: Stopped, plan: Plan) -> None:
-    path, entry = task.images / "pstree.img", task.criu.module("images.pstree_pb2").pstree_entry
-    old = path.read_bytes()
-    entries = [entry.FromString(record) for record in image.records(old)]
-    for one in entries:
-        if one.pid in plan.orphans:
-            one.ppid = entries[0].pid
-    for leader, parent in plan.lost_leaders.items():
-        entries.append(entry(pid=leader, ppid=parent, pgid=leader, sid=leader, threads=[leader]))
-        _write_zombie(task, leader, parent)
-    path.write_bytes(image.with_records(old, (one.SerializeToString() for one in entries)))
+    pstree_entry = task.criu.module("images.pstree_pb2").pstree_entry
+    with files_image.edited_entries(task, "pstree.img", pstree_entry) as entries:
+        for entry in entries:
+            if entry.pid in plan.orphans:
+                entry.ppid = entries[0].pid
+        for leader, parent in plan.lost_leaders.items():
+            entries.append(pstree_entry(pid=leader, ppid=parent, pgid=leader, sid=leader, threads=[leader]))
+            _write_zombie(task, leader, parent)
 
 
 def _write_zombie(task: Stopped, pid: int, parent: int) -> None:

@@ -16,21 +16,13 @@ def obstacles(task: Processes, members: list[Member], shape: Shape) -> Iterator[
         if not syscalls.kcmp(member.pid, member.parent, syscalls.KCMP_FILES) and process_info.has_memory(member.pid):
             yield Obstacle(member.pid, "shares its table of descriptors (CLONE_FILES) with a parent in another session")
     syscalls.unshare(syscalls.CLONE_SYSVSEM)  # which leaves this thread with no list of adjustments, to compare with
-    with_lists = [pid for pid in living if syscalls.kcmp(pid, threading.get_native_id(), syscalls.KCMP_SYSVSEM)]
-    for one, other in pairwise(sorted(with_lists, key=cmp_to_key(partial(syscalls.kcmp, kind=syscalls.KCMP_SYSVSEM)))):
-        if (
-            not syscalls.kcmp(one, other, syscalls.KCMP_SYSVSEM)
-            and process_info.has_memory(one)
-            and process_info.has_memory(other)
-        ):
+    compare_undo_lists = partial(syscalls.kcmp, kind=syscalls.KCMP_SYSVSEM)
+    with_lists = [pid for pid in living if compare_undo_lists(pid, threading.get_native_id())]
+    for one, other in pairwise(sorted(with_lists, key=cmp_to_key(compare_undo_lists))):
+        if not compare_undo_lists(one, other) and all(map(process_info.has_memory, (one, other))):
             yield Obstacle(other, "shares its SEM_UNDO with another process (CLONE_SYSVSEM)")
     for thread, pid in task.threads.items():
-        if (
-            thread != pid
-            and syscalls.kcmp(thread, pid, syscalls.KCMP_SYSVSEM)
-            and process_info.has_memory(thread)
-            and process_info.has_memory(pid)
-        ):
+        if thread != pid and compare_undo_lists(thread, pid) and all(map(process_info.has_memory, (thread, pid))):
             yield Obstacle(pid, "has a thread with SEM_UNDO of its own")
     for pid, kind in ((pid, kind) for pid in living for kind in ("pid", "time") if not task.spec.user.uid):
         own, for_children = (process_info.link_target(pid, f"ns/{name}") for name in (kind, f"{kind}_for_children"))

@@ -25,16 +25,13 @@ class Stop(Record, frozen=True):
 
 class Stops(Supplement[list[Stop]]):
     name = "stopped-children"
-    saved_as = list[Stop]
 
     def look(self, task: Processes) -> str | None:
         for pid in task.pids:
             if (fields := process_info.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
                 if not remote_syscalls.SUPPORTED:
                     problem = "is stopped, which only on x86-64 can be restored without its parent noticing."
-                    raise task.refusal(
-                        ReasonCode.FAMILY, pid, f"{problem} The task can move once that process goes on."
-                    )
+                    raise task.refusal(ReasonCode.FAMILY, pid, f"{problem} The task can move once it is continued.")
                 return "it has a stopped child"
         return None
 
