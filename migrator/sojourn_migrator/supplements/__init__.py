@@ -1,6 +1,8 @@
-"""Kernel state that CRIU drops or gets wrong, which the keeper saves in images of Sojourn's own, beside CRIU's.
+"""Saves and restores the kernel state that CRIU drops or gets wrong.
 
-They are saved in the order of `ALL`, and restored or rolled back in the opposite order.
+Each supplement handles one kind of state, which the keeper saves in an image of Sojourn's own, beside CRIU's images.
+The supplements are saved in the order of `ALL`, and are restored or rolled back in the opposite order. base.py
+describes their steps.
 """
 
 from typing import Any
@@ -9,7 +11,7 @@ from sojourn_migrator.supplements import attributes, descriptors, ipc, process, 
 from sojourn_migrator.supplements.base import Supplement
 from sojourn_migrator.supplements.unsupported import Unsupported
 
-# These may write to the task's memory, so they come before the page stream reads that.
+# These supplements may write to the task's memory, so they are saved before the page stream reads that memory.
 FIRST: tuple[Supplement[Any], ...] = (*process.FIRST, *descriptors.FIRST)
 REST: tuple[Supplement[Any], ...] = (
     Unsupported(),

@@ -1,4 +1,4 @@
-"""What a supplement is, and what it is given to work with."""
+"""Defines the steps of a supplement, and the views of a task that those steps receive."""
 
 import os
 import re
@@ -20,20 +20,22 @@ from sojourn_migrator.refusal import TRANSIENT, Refusal
 
 S = TypeVar("S")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
-UNCARRIED = ReasonCode.KERNEL_STATE  # the code of a refusal of state that cannot be carried
+UNCARRIED = ReasonCode.KERNEL_STATE  # the reason code for kernel state that a move cannot carry
 
 
 class Descriptor(NamedTuple):
+    """Identifies one file descriptor of one of the task's processes."""
+
     pid: int
     fd: int
-    target: bytes  # what its link in /proc says
+    target: bytes  # the text of the descriptor's link in /proc
 
     def info(self) -> str:
         return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
 
     def flags(self) -> int:
-        found = _FLAGS.search(self.info())
-        return int(found[1], 8) if found else 0
+        match = _FLAGS.search(self.info())
+        return int(match[1], 8) if match else 0
 
     @property
     def link(self) -> str:
@@ -42,11 +44,14 @@ class Descriptor(NamedTuple):
 
 @dataclass
 class Processes:
-    """A task's living processes, by the PIDs that the caller's /proc shows. Each list is read once."""
+    """Describes a task's living processes, by the PIDs that the caller's /proc shows.
+
+    Each list is read from /proc on its first use, and is then cached.
+    """
 
     pids: list[int]
     spec: TaskSpec
-    root: int  # of the process tree
+    root: int  # the PID at the root of the process tree
     isolation: Isolation
     # `inspect` adds folders that the destination must have, though no descriptor shows them. Each is mapped to a
     # process that needs it.
@@ -54,7 +59,7 @@ class Processes:
 
     @cached_property
     def shepherd(self) -> int | None:
-        """The shepherd's PID, which is among `pids`. A plain process has no shepherd."""
+        """Return the shepherd's PID, which is among `pids`, or None for a plain process, which has no shepherd."""
         return self.isolation.shepherd(self.root)
 
     @cached_property
@@ -69,7 +74,7 @@ class Processes:
 
     @cached_property
     def threads(self) -> dict[int, int]:
-        """The process of each thread, apart from the shepherd."""
+        """Return the PID of each thread's process, by thread id. The shepherd is left out."""
         return {thread: pid for pid in self.pids if pid != self.shepherd for thread in process_info.threads(pid)}
 
     @property
@@ -86,12 +91,16 @@ class Processes:
         statuses = {thread: process_info.status_fields(pid, thread) for thread, pid in self.threads.items()}
         return {thread: fields for thread, fields in statuses.items() if fields}
 
+    def refreshed(self) -> "Processes":
+        """Return a view of the same processes that reads /proc anew."""
+        return Processes(self.pids, self.spec, self.root, self.isolation)
+
     def syscall(self, thread: int, name: str | int, *arguments: int | bytes | bytearray) -> Syscall:
         """Return a system call for the tracer to make in one of `threads`."""
         return Syscall(self.threads[thread], thread, name, arguments)
 
     def holder(self, pid: int) -> str:
-        """The subject of a sentence about a process, with the PID that the task knows it by."""
+        """Return the subject of a sentence about a process, with the PID by which the task knows the process."""
         status = process_info.status_fields(pid)
         return f"Its process {self.isolation.inner_pid(status.get('NSpid', str(pid)))} ({status.get('Name', 'gone')})"
 
@@ -115,53 +124,66 @@ class Processes:
 
 @dataclass
 class Stopped(Processes):
-    """A task that CRIU has stopped, as its keeper sees it. Its PIDs are the same on every host."""
+    """Describes a task that CRIU has stopped, as its keeper sees it. These PIDs are the same on every host."""
 
-    tracer: Tracer  # it can make calls only where `tracing.SUPPORTED`
+    tracer: Tracer  # It makes system calls only if `remote_syscalls.SUPPORTED`.
     children: ChildProcesses
     criu: CriuInstallation
     images: Path
     network_fd: int
-    external: list[str] = field(default_factory=list)  # `save` adds what CRIU is to note by this name, and not examine
+    # `save` adds the names of the resources that CRIU is to record as external, without examining them.
+    external: list[str] = field(default_factory=list)
 
 
 class Supplement(Generic[S]):
-    """One kind of kernel state that CRIU's images leave out, or get wrong.
+    """Handles one kind of kernel state that CRIU's images leave out or get wrong.
 
-    All but `look` run in the keeper during the freeze, so they must cost next to nothing for a task that has no such
-    state. `look` and `save` raise `Refusal` for what cannot be carried.
+    Every step but `inspect` runs in the keeper during the freeze, so it must cost next to nothing for a task that has
+    no such state. `inspect` and `save` raise `Refusal` for state that cannot be carried.
+
+    The type argument is what `save` returns, and may be any type that msgspec can decode. It is None for a supplement
+    that only checks. The names of the saved fields are stored in checkpoints and sent to other hosts.
     """
 
-    name: str  # of its image and of its feature, in lower-case words with hyphens. It is stored, so it never changes.
-    saved_as: type[S]  # any type that msgspec can decode
-    rolls_back_late = False  # `roll_back` is still right once the task runs, as it does if CRIU is killed in the dump
+    # The name of the supplement's image and feature, in lower-case words with hyphens. It is stored, so it never
+    # changes.
+    name: str
+    saved_as: type[S]  # the subclass's type argument
+    # Whether `roll_back` is still correct after the task has run on, which happens if CRIU is killed during the dump.
+    rolls_back_late = False
 
     def __init_subclass__(cls) -> None:
         (cls.saved_as,) = get_args(vars(cls)["__orig_bases__"][0])
 
     def look(self, task: Processes) -> str | None:
-        """Returns "it has ..." if a running task needs this. It runs in the migrator, and touches nothing."""
+        """Return a clause "it has ..." if a running task needs this supplement.
+
+        This step runs in the migrator during the pre-flight check, and must change nothing.
+        """
         return None
 
     async def save(self, task: Stopped) -> S | None:
-        """Runs before CRIU reads the task, with the pod's link down. If it fails, it must leave the task as it was."""
+        """Return the task's state, or None if it has none. A failure must leave the task as it was.
+
+        This step runs before CRIU reads the task, while the pod's link is down.
+        """
         return None
 
     def mend(self, task: Stopped, saved: S) -> None:
-        """Changes the images that CRIU has written, or completes `saved` from them. It may raise `Refusal`."""
+        """Change the images that CRIU has written, or complete `saved` from them. This may raise `Refusal`."""
 
     def is_needed(self, saved: S) -> bool:
-        """Says after `mend` whether a destination that lacks this supplement must be refused."""
+        """Return whether a destination that lacks this supplement must be refused. This is called after `patch`."""
         return True
 
     async def roll_back(self, task: Stopped, saved: S) -> None:
-        """Undoes what `save` and CRIU have changed, just before the task goes on where it is."""
+        """Undo what `save` and CRIU have changed, just before the task resumes on the source."""
 
     async def precede(self, task: Stopped, saved: S) -> None:
-        """Runs in a restore before CRIU reads the images. The task has no process yet, so its PIDs are free."""
+        """Prepare a restore before CRIU reads the images. The task has no process yet, so its PIDs are free."""
 
     async def prepare(self, task: Stopped, saved: S) -> None:
-        """Runs in a pod's restore once the shepherd has its namespaces, before any other process or descriptor."""
+        """Prepare a pod's restore once the shepherd has its namespaces, before other processes or descriptors exist."""
 
     async def restore(self, task: Stopped, saved: S) -> None:
-        """Runs just before the restored copy does, with its link still down. A failure rolls the move back."""
+        """Set the state in the restored copy just before it runs, with its link down. A failure rolls the move back."""

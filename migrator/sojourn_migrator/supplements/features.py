@@ -1,7 +1,7 @@
-"""What this Sojourn can do that its first release could not, and why a move is refused when another part cannot.
+"""Lists the features that were added after the first release, and refuses a move that needs one that a peer lacks.
 
-An older destination or keeper ignores a field that it does not know, and would drop the task's state without a word.
-So each lists its features by name, and a move that needs one is made only if all of its parts have it.
+An older destination or keeper ignores a field that it does not know, and would silently drop the task's state. Each
+therefore lists its features by name, and a move is made only if both have every feature that it needs.
 """
 
 from collections.abc import Awaitable, Mapping
@@ -13,23 +13,23 @@ from sojourn_migrator import supplements
 
 R = TypeVar("R")
 Names = frozenset[str]
-Needs = Mapping[str, str]  # by feature, a clause that says what the task has
+Needs = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
 
-OWN: Names = supplements.NAMES  # a name never changes, and is never given to anything else
+OWN: Names = supplements.NAMES  # A feature's name never changes, and is never reused.
 
 
-async def listed(asking: Awaitable[R], of_first_release: R) -> R:
-    """Return the answer to a request for features. The first release has none, and refuses the request."""
+async def listed(request: Awaitable[R], default: R) -> R:
+    """Return the reply to a request for features, or `default` from the first release, which refuses the request."""
     try:
-        return await asking
+        return await request
     except SojournError as error:
         if error.kind is not ErrorKind.REFUSED:
             raise
-        return of_first_release
+        return default
 
 
 def of_images(names: tuple[str, ...]) -> Needs:
-    """Return the needs of a dump that holds these supplements."""
+    """Return the features that are needed to restore a dump with these supplements."""
     return dict.fromkeys(names, "")
 
 

@@ -1,4 +1,4 @@
-"""CRIU's list of a task's open files, for supplements that change it."""
+"""Reads and edits CRIU's images, above all the image that lists the task's open files."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,8 +8,8 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.criu.image_names import FILES_FORMAT, FILES_IMAGE
 from sojourn_migrator.supplements.base import Stopped
 
-# The preload library has CRIU read this one instead.
-# The destination checks the original for damage, so that must not change.
+# native/preload_open_files.c makes CRIU read an image of this name in place of the image of open files.
+# The destination checks the original for damage, so the original must not change there.
 AMENDED = "files-amended"
 
 
@@ -37,5 +37,5 @@ def edited(task: Stopped, into: str = FILES_IMAGE) -> AbstractContextManager[lis
 
 
 def unix_sockets(files: list[Any]) -> dict[int, Any]:
-    """Returns their entries by inode."""
+    """Return the entries of the Unix sockets among these files, by inode."""
     return {file.usk.ino: file.usk for file in files if file.HasField("usk")}

@@ -1,4 +1,4 @@
-"""The attributes of processes and threads: limits, sandboxes, and what `prctl` and the scheduler keep."""
+"""Carries the attributes of processes and threads: limits, sandboxes, and the settings of `prctl` and the scheduler."""
 
 from sojourn_migrator.supplements.attributes.areas import Areas
 from sojourn_migrator.supplements.attributes.cpu_limit import CpuLimit
@@ -13,7 +13,8 @@ from sojourn_migrator.supplements.attributes.settings import Settings
 from sojourn_migrator.supplements.attributes.status import Status
 from sojourn_migrator.supplements.attributes.traps import Traps
 
-_REFUSING = (Status(), Landlock(), Keyrings())
-# A restore goes backwards: keys must exist before areas get them, and a seal, a personality or MDWE bars changes.
-_OF_MEMORY = (FutureLocks(), Settings(), Areas(), Placement(), ProtectionKeys())
-ALL = (*_REFUSING, CpuLimit(), CpuTimers(), Traps(), *_OF_MEMORY, Limits())
+_CHECKS = (Status(), Landlock(), Keyrings())
+# A restore runs these in reverse. Protection keys must exist before memory areas get them, and a seal, a personality or
+# MDWE forbids later changes.
+_MEMORY = (FutureLocks(), Settings(), Areas(), Placement(), ProtectionKeys())
+ALL = (*_CHECKS, CpuLimit(), CpuTimers(), Traps(), *_MEMORY, Limits())

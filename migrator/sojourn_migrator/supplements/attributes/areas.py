@@ -1,6 +1,7 @@
-"""Carries what CRIU drops of memory areas: seals, locks, protection keys and names. Unknown flags are refused.
+"""Carries the seals, locks, protection keys and names of memory areas, and refuses an area with an unknown flag.
 
-In the freeze it goes by the copy of smaps that the preload library makes as CRIU reads that file.
+Reading smaps is slow, so during the freeze this uses the copy that native/preload_open_files.c makes when CRIU reads
+that file.
 """
 
 import re
@@ -15,9 +16,9 @@ from sojourn_migrator.memory import layout
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
 _SEALED, _LOCKED, _LOCKED_ON_FAULT = b"sl", b"lo", b"lf"
-# These follow from how an area is mapped, or CRIU sets them again.
+# These flags follow from how an area is mapped, or CRIU sets them again.
 _RESTORED = b"rd wr ex sh mr mw me ms gd ac nr ht dp sr rr dc dd mg hg nh wf gu ss bt"
-# The kernel sets these on its own areas, on those of devices, which are refused as such, and to track writes.
+# The kernel sets these flags on its own areas, to track writes, and on mapped devices, which another check refuses.
 _HARMLESS = b"pf io de mm dw ar sd uw um"
 _KNOWN = frozenset((*_RESTORED.split(), *_HARMLESS.split(), _SEALED, _LOCKED, _LOCKED_ON_FAULT))
 _FLAGS = re.compile(rb"VmFlags:((?<=\nVmFlags:).*)")
@@ -27,10 +28,12 @@ _KEY = re.compile(rb"^ProtectionKey: +(\d+)", re.MULTILINE)
 _NAME = re.compile(rb"\[anon(?:_shmem)?:(.*)\]")
 _PR_SET_VMA = 0x53564D41
 _MLOCK_ONFAULT = 1
-_HAS = "has memory that is sealed, locked on fault or under a protection key"
+_SPECIAL_MEMORY = "has memory that is sealed, locked on fault or under a protection key"
 
 
 class Area(Record, frozen=True):
+    """Records the attributes of one memory area that CRIU does not restore reliably."""
+
     pid: int
     start: int
     size_bytes: int
@@ -43,14 +46,16 @@ class Area(Record, frozen=True):
 
 
 class Areas(Supplement[list[Area]]):
+    """Saves each memory area that is sealed, locked, named or under a protection key."""
+
     name = "memory-areas"
 
     def look(self, task: Processes) -> str | None:
-        found = []
+        areas = []
         for pid in set(task.threads.values()):
             with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/smaps", "rb") as smaps:
-                found += _special_areas(task, pid, smaps.read())
-        return f"it {_HAS}" if self.is_needed(found) else None
+                areas += _special_areas(task, pid, smaps.read())
+        return f"it {_SPECIAL_MEMORY}" if self.is_needed(areas) else None
 
     async def save(self, task: Stopped) -> list[Area]:
         return []
@@ -68,11 +73,13 @@ class Areas(Supplement[list[Area]]):
     async def restore(self, task: Stopped, saved: list[Area]) -> None:
         if not (saved and remote_syscalls.SUPPORTED):
             return
-        # CRIU locks an area itself, but not one that it shares with the parent. The kernel reports a failure even for
-        # an area that it has locked, if that cannot be read.
-        short = {pid for pid in {area.pid for area in saved} if layout.sizes(pid)["VmLck"] < _locked_bytes(saved, pid)}
-        await task.tracer.calls(_lock_call(area) for area in saved if area.is_locked and area.pid in short)
-        # A kernel that has no names for areas would not have let the program give them either.
+        # CRIU locks an area itself, unless the process shares it with its parent. The results are not checked, because
+        # mlock2 reports a failure for an unreadable area even though it has locked it.
+        underlocked = {
+            pid for pid in {area.pid for area in saved} if layout.sizes(pid)["VmLck"] < _locked_bytes(saved, pid)
+        }
+        await task.tracer.calls(_lock_call(area) for area in saved if area.is_locked and area.pid in underlocked)
+        # A failure is ignored: a kernel that cannot name areas would not have let the program name them either.
         await task.tracer.calls(_name_call(area) for area in saved if area.name)
         await task.tracer.require((call for area in saved for call in _required_calls(area)), "a seal, a lock or a key")
 
@@ -109,18 +116,18 @@ def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
         raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that is unmapped.")
     if not (flags & {_SEALED, _LOCKED} or b"[anon" in smaps or _ANY_KEY.search(smaps)):
         return []
-    found = []
-    for start, end, access, path, fields, words in _AREA.findall(smaps):
-        protection = sum(1 << place for place, letter in enumerate(access.decode()) if letter != "-")
-        # The kernel gives a key of its own to code that may not be read, and does so again in the copy.
+    areas = []
+    for start, end, access, path, fields, area_flags in _AREA.findall(smaps):
+        protection = sum(1 << bit for bit, letter in enumerate(access.decode()) if letter != "-")
+        # The kernel gives its own key to execute-only memory, and does so again in the copy.
         key = int(match[1]) if (match := _KEY.search(fields)) and access != b"--x" else 0
         name = match[1] if (match := _NAME.fullmatch(path)) else b""
         # Some kernels seal their own areas in every process.
-        is_sealed = _SEALED in words.split() and not path.startswith((b"[v", b"[uprobes"))
-        is_locked, on_fault = _LOCKED in words.split(), _LOCKED_ON_FAULT in words.split()
+        is_sealed = _SEALED in area_flags.split() and not path.startswith((b"[v", b"[uprobes"))
+        is_locked, on_fault = _LOCKED in area_flags.split(), _LOCKED_ON_FAULT in area_flags.split()
         if key or is_sealed or on_fault:
-            task.require_x86(pid, _HAS)
+            task.require_x86(pid, _SPECIAL_MEMORY)
         if key or name or is_sealed or is_locked:
             first, last = int(start, 16), int(end, 16)
-            found.append(Area(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))
-    return found
+            areas.append(Area(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))
+    return areas

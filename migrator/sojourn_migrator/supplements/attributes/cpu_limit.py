@@ -1,8 +1,8 @@
-"""Makes RLIMIT_CPU count the time that a process has used on earlier hosts.
+"""Makes RLIMIT_CPU count the CPU time that a process has used on earlier hosts.
 
-The kernel counts from zero in a restored process, and nobody can set its counter. So the keeper adds the earlier time,
-and does what the kernel would: at the soft limit it sends SIGXCPU and raises that limit by a second, and at the hard
-limit it sends SIGKILL.
+The kernel counts from zero in a restored process, and nobody can set its counter. The keeper therefore adds the earlier
+time itself, and does what the kernel would do: at the soft limit it sends SIGXCPU and raises that limit by a second,
+and at the hard limit it sends SIGKILL.
 """
 
 import asyncio
@@ -28,23 +28,29 @@ _LIMIT = re.compile(r"Max cpu time +(\w+) +(\w+)")
 
 
 class Used(Record, frozen=True):
-    """The CPU time that counts against each of a process's two limits."""
+    """Records the CPU time that counts against a process's soft limit and against its hard limit."""
 
     soft_seconds: float
     hard_seconds: float
 
 
-class _EarlierTime:
-    """The CPU time that one process has used on earlier hosts."""
+class _Enforcer:
+    """Enforces the limits of one process, counting the CPU time that it has used on earlier hosts."""
 
     def __init__(self, pid: int, used: Used) -> None:
         self._pid, self._started, self._limits = pid, _started(pid), _limit(pid)
-        self._counted_seconds = _counted_seconds(pid)  # the kernel's count at the last check; at first, CRIU's own work
+        # The kernel's count at the last check. The first value is CRIU's own work in the process.
+        self._counted_seconds = _counted_seconds(pid)
         self._earlier = [max(0, seconds - self._counted_seconds) for seconds in (used.soft_seconds, used.hard_seconds)]
 
     def earlier_seconds(self) -> list[float]:
-        """A program may have reckoned a new limit from its own counter, so the earlier time does not count for that."""
-        limits, is_same = _limit(self._pid), _started(self._pid) == self._started  # its PID may be another's by now
+        """Return the earlier time that still counts against the soft limit and against the hard limit.
+
+        It does not count against a limit that has changed, because the program may have computed that from its own
+        counter.
+        """
+        # Another process may have the PID by now.
+        limits, is_same = _limit(self._pid), _started(self._pid) == self._started
         self._earlier = [
             seconds if is_same and old == new < math.inf else 0
             for seconds, old, new in zip(self._earlier, self._limits, limits, strict=True)
@@ -53,7 +59,7 @@ class _EarlierTime:
         return self._earlier
 
     def enforce(self) -> float | None:
-        """Return the seconds until the next check, or None if the kernel's own count will do from now on."""
+        """Apply the limits. Return the seconds until the next check, or None if the kernel's own count now suffices."""
         pid, counted = self._pid, _counted_seconds(self._pid)
         if counted == self._counted_seconds:
             return _IDLE_PAUSE_SECONDS
@@ -72,7 +78,7 @@ class _EarlierTime:
         if hard_left <= 0:
             os.kill(pid, signal.SIGKILL)
             return None
-        if soft == hard or counted > soft - _SHORTEST_PAUSE_SECONDS:  # the kernel will send the signal itself
+        if soft == hard or counted > soft - _SHORTEST_PAUSE_SECONDS:  # The kernel will send the signal itself.
             return _IDLE_PAUSE_SECONDS
         self._limits = (soft + 1, hard)
         _raise_soft_limit(pid, int(soft) + 1, resource.RLIM_INFINITY if hard == math.inf else int(hard))
@@ -81,49 +87,51 @@ class _EarlierTime:
 
 
 class CpuLimit(Supplement[dict[int, Used]]):
+    """Saves the CPU time of each process that has a limit, and enforces the limit after a restore."""
+
     name = "cpu-limit"
 
     def __init__(self) -> None:
-        self._earlier_times: dict[int, _EarlierTime] = {}  # a keeper has only one task
+        self._enforcers: dict[int, _Enforcer] = {}  # by PID; a keeper has only one task
 
     def look(self, task: Processes) -> str | None:
-        return "it has a limit on CPU time" if _limited(task) else None
+        return "it has a limit on CPU time" if _limited_pids(task) else None
 
     async def save(self, task: Stopped) -> dict[int, Used] | None:
         saved = {}
-        for pid in _limited(task):
-            earlier = self._earlier_times[pid].earlier_seconds() if pid in self._earlier_times else [0.0, 0.0]
+        for pid in _limited_pids(task):
+            earlier = self._enforcers[pid].earlier_seconds() if pid in self._enforcers else [0.0, 0.0]
             saved[pid] = Used(*(seconds + _counted_seconds(pid) for seconds in earlier))
         return saved or None
 
     async def restore(self, task: Stopped, saved: dict[int, Used]) -> None:
-        self._earlier_times = {pid: _EarlierTime(pid, used) for pid, used in saved.items()}
+        self._enforcers = {pid: _Enforcer(pid, used) for pid, used in saved.items()}
         spawn(self._enforce())
 
     async def _enforce(self) -> None:
         pauses = [0.0]
-        while self._earlier_times:
+        while self._enforcers:
             await asyncio.sleep(max(min(_LONGEST_PAUSE_SECONDS, *pauses), _SHORTEST_PAUSE_SECONDS))
             pauses = []
-            for pid, earlier in list(self._earlier_times.items()):
+            for pid, enforcer in list(self._enforcers.items()):
                 pause = None
-                with suppress(OSError):  # it has ended
-                    pause = earlier.enforce()
+                with suppress(OSError):  # The process has ended.
+                    pause = enforcer.enforce()
                 if pause is None:
-                    del self._earlier_times[pid]
+                    del self._enforcers[pid]
                 else:
                     pauses.append(pause)
 
 
-def _limited(task: Processes) -> list[int]:
+def _limited_pids(task: Processes) -> list[int]:
     return [pid for pid in set(task.threads.values()) if _limit(pid)[0] < math.inf]
 
 
 def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:
-    """This does not fork as `keeper.criu.fail_writes` does, since the limit must be raised before SIGXCPU is sent."""
+    """Set the limits without forking, unlike `criu_launcher.fail_writes`, so that they change before SIGXCPU."""
     try:
         resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
-    except PermissionError:  # without CAP_SYS_RESOURCE, only the same real ids may
+    except PermissionError:  # Without CAP_SYS_RESOURCE, the caller must have the process's real ids.
         uid, gid = (int(process_info.status_fields(pid).get(name, "0").split()[0]) for name in ("Uid", "Gid"))
         with suppress(PermissionError), _real_ids(uid, gid):
             resource.prlimit(pid, resource.RLIMIT_CPU, (soft, hard))
@@ -131,7 +139,7 @@ def _raise_soft_limit(pid: int, soft: int, hard: int) -> None:
 
 @contextmanager
 def _real_ids(uid: int, gid: int) -> Iterator[None]:
-    """The effective ids stay root's, and with them every capability."""
+    """Run the block with these real ids. The effective ids stay root's, which keeps every capability."""
     try:
         os.setresgid(gid, -1, -1)
         os.setresuid(uid, -1, -1)

@@ -1,6 +1,7 @@
-"""Keeps a POSIX timer on the CPU clock of the thread that made it.
+"""Keeps a POSIX timer on the CPU clock of the thread that created it.
 
-The kernel shows such a timer as being on "the calling thread's clock", and CRIU makes every timer in the first thread.
+The kernel shows such a timer only as being on "the calling thread's clock", and CRIU creates every timer in the first
+thread.
 """
 
 import re
@@ -17,7 +18,7 @@ _FAR_SECONDS = 1 << 30
 
 
 class CpuTimers(Supplement[dict[int, dict[int, int]]]):
-    """It saves, for each process, the thread of each such timer."""
+    """Saves the thread that owns each such timer, by PID and timer id, and writes its clock into CRIU's image."""
 
     name = "cpu-timers"
 
@@ -26,7 +27,8 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
         for pid in {pid for thread, pid in task.threads.items() if thread != pid}:
             for timer, notified in _ON_OWN_CLOCK.findall(read(f"/proc/{pid}/timers")):
                 threads = [thread for thread, process in task.injectable_threads.items() if process == pid]
-                threads.sort(key=lambda thread: thread != int(notified))  # a profiler has each thread signal itself
+                # The signalled thread is tried first, because a profiler makes each thread signal itself.
+                threads.sort(key=lambda thread: thread != int(notified))
                 if owner := await _owner(task, threads, int(timer)):
                     saved.setdefault(pid, {})[int(timer)] = owner
         return saved or None
@@ -40,11 +42,15 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
                         timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF
 
     def is_needed(self, saved: dict[int, dict[int, int]]) -> bool:
-        return False  # CRIU's own images have all of it
+        return False  # After `patch`, CRIU's own images have all of this state.
 
 
 async def _owner(task: Stopped, threads: list[int], timer: int) -> int | None:
-    """Only a thread that makes calls uses time, so the timer runs down between two calls of its owner alone."""
+    """Return the thread on whose clock a timer runs, or None if it is none of `threads`.
+
+    A stopped thread uses CPU time only to make calls, so the timer runs down only between two calls of its owner. A
+    timer that is not armed is armed for the test.
+    """
     if not threads:
         return None
     setting = bytearray(_SETTING.size)

@@ -1,4 +1,4 @@
-"""Carries `mlockall(MCL_FUTURE)`, which shows only in the areas that a process maps next."""
+"""Carries `mlockall(MCL_FUTURE)`, which is visible only in the memory areas that a process maps afterwards."""
 
 import errno
 import mmap
@@ -9,22 +9,23 @@ _MS_INVALIDATE, _MCL_FUTURE, _MCL_ONFAULT = 2, 2, 4
 
 
 class FutureLocks(Supplement[dict[int, int]]):
-    """It saves the flags of `mlockall` for each process."""
+    """Saves the flags of `mlockall` for each process that locks its future mappings."""
 
     name = "future-locks"
 
     async def save(self, task: Stopped) -> dict[int, int] | None:
         pids = [thread for thread, pid in task.injectable_threads.items() if thread == pid]
-        # The tracer maps a new area for the data of a call, and this call fails on a locked area.
+        # The tracer maps a new area for the data of a call, and this msync fails if that area is locked.
         results = await task.tracer.calls(task.syscall(pid, "msync", b"\0", 1, _MS_INVALIDATE) for pid in pids)
         locking = [pid for pid, result in zip(pids, results, strict=True) if result == -errno.EBUSY]
-        return {pid: _MCL_FUTURE | _MCL_ONFAULT * await _waits_for_faults(task, pid) for pid in locking} or None
+        return {pid: _MCL_FUTURE | _MCL_ONFAULT * await _locks_on_fault(task, pid) for pid in locking} or None
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
         await task.tracer.require((task.syscall(pid, "mlockall", flags) for pid, flags in saved.items()), "mlockall")
 
 
-async def _waits_for_faults(task: Stopped, pid: int) -> bool:
+async def _locks_on_fault(task: Stopped, pid: int) -> bool:
+    """Return whether the process has set MCL_ONFAULT, with which a newly mapped page is not yet present."""
     flags, present = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, bytearray(1)
     if (page := await task.tracer.call(pid, "mmap", 0, 1, mmap.PROT_READ, flags, -1, 0)) < 0:
         problem = "has locked as much memory as its limit allows."

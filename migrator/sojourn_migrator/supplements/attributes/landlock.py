@@ -1,7 +1,7 @@
-"""Refuses a task that has a Landlock sandbox. The kernel does not show its rules, so a copy would be without them.
+"""Refuses a task that has a Landlock sandbox. The kernel does not show the rules, so a copy would not be sandboxed.
 
-Whatever its rules are, a sandboxed thread may not inspect a process outside its sandbox. So each thread is made to ask
-about a target: a process outside any sandbox, which it would otherwise be allowed to inspect.
+Whatever its rules are, a sandboxed thread may not inspect a process outside its sandbox. Each thread is therefore made
+to inspect a target: a process outside any sandbox, which the thread would otherwise be allowed to inspect.
 """
 
 import errno
@@ -25,13 +25,15 @@ from sojourn_migrator.refusal import REMEDY_END, Refusal
 from sojourn_migrator.supplements.attributes import probing
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
-_ASK_VERSION = 1
+_QUERY_VERSION = 1
 _CAP_SYS_ADMIN = 1 << 21
-_NO_ROOT = 1
+_SECBIT_NOROOT = 1
 _START_SECONDS = 5.0
 
 
 class Landlock(Supplement[None]):
+    """Checks that no thread is in a Landlock sandbox, and saves no state."""
+
     name = "landlock"
 
     def look(self, task: Processes) -> None:
@@ -41,24 +43,29 @@ class Landlock(Supplement[None]):
         if candidates and not remote_syscalls.SUPPORTED:
             problem = "may be in a Landlock sandbox, which Sojourn can rule out only on x86-64."
             raise task.refusal(ReasonCode.CONFINED, task.threads[candidates[0]], f"{problem} {REMEDY_END}")
-        if task.shepherd is not None:  # a target of the migrator's would give the task a way out of its pod
+        # A target that the migrator started would give the task a way out of its pod, so only the shepherd is used.
+        if task.shepherd is not None:
             shepherd = process_info.status_fields(task.shepherd)
-            candidates = [thread for thread in candidates if _rights(task.statuses[thread]) == _rights(shepherd)]
+            candidates = [
+                thread for thread in candidates if _privileges(task.statuses[thread]) == _privileges(shepherd)
+            ]
         candidates.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
             targets = _Targets(task, stack)
 
             async def probe(tracer: remote_syscalls.Tracer, pid: int, thread: int) -> None:
-                is_unchanged = _rights(process_info.status_fields(thread)) == _rights(task.statuses[thread])
-                if is_unchanged and await tracer.calls([targets.usual(thread)]) == [-errno.EPERM]:
+                is_unchanged = _privileges(process_info.status_fields(thread)) == _privileges(task.statuses[thread])
+                if is_unchanged and await tracer.calls([targets.cheapest(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
             probing.visit({thread: task.threads[thread] for thread in candidates}, probe)
 
     async def save(self, task: Stopped) -> None:
-        # A thread may have made its sandbox with capabilities that it has given up since.
-        had_rights = task.isolation.may_have_had_capabilities(task.spec.user)
-        candidates = [thread for thread, fields in task.statuses.items() if had_rights or _can_sandbox_itself(fields)]
+        # A thread may have created its sandbox with capabilities that it has since dropped.
+        was_privileged = task.isolation.may_have_had_capabilities(task.spec.user)
+        candidates = [
+            thread for thread, fields in task.statuses.items() if was_privileged or _can_sandbox_itself(fields)
+        ]
         if not candidates or not _kernel_has_landlock():
             return
         if not remote_syscalls.SUPPORTED:
@@ -66,54 +73,55 @@ class Landlock(Supplement[None]):
             return
         with ExitStack() as stack:
             targets, left = _Targets(task, stack), candidates
-            for ask in (targets.usual, targets.made_for):
-                results = await task.tracer.calls([ask(thread) for thread in left])
+            for make_call in (targets.cheapest, targets.with_same_ids):
+                results = await task.tracer.calls([make_call(thread) for thread in left])
                 left = [thread for thread, result in zip(left, results, strict=True) if result != -errno.EFAULT]
         if left:
             raise _sandboxed(task, task.threads[left[0]])
 
 
 class _Targets:
-    """Each method returns the call with which a thread asks about a target."""
+    """Provides the targets. Each method returns the system call with which a thread inspects a target."""
 
     def __init__(self, task: Processes, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
-        self._made: dict[tuple[int, int], int] = {}
+        self._started: dict[tuple[int, int], int] = {}
         self._shepherd = task.shepherd and int(process_info.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
 
-    def usual(self, thread: int) -> Syscall:
-        """The shepherd costs nothing, but a thread with other ids or fewer capabilities may not inspect it."""
-        return self._call(thread, self._shepherd) if self._shepherd else self.made_for(thread)
+    def cheapest(self, thread: int) -> Syscall:
+        """Target the shepherd if there is one. A thread with other ids or fewer capabilities may not inspect it."""
+        return self._call(thread, self._shepherd) if self._shepherd else self.with_same_ids(thread)
 
-    def made_for(self, thread: int) -> Syscall:
+    def with_same_ids(self, thread: int) -> Syscall:
+        """Target a process that is started with the thread's own ids."""
         uid, gid = (int(self._task.statuses[thread][name].split()[0]) for name in ("Uid", "Gid"))
-        if (uid, gid) not in self._made:
-            self._made[uid, gid] = self._stack.enter_context(_target(uid, gid))
-        return self._call(thread, self._made[uid, gid])
+        if (uid, gid) not in self._started:
+            self._started[uid, gid] = self._stack.enter_context(_target_process(uid, gid))
+        return self._call(thread, self._started[uid, gid])
 
     def _call(self, thread: int, target: int) -> Syscall:
-        # With no place for its answer, the call fails with EFAULT where it is permitted.
+        # The call has no buffer for its answer, so it fails with EFAULT if it is permitted.
         return self._task.syscall(thread, "get_robust_list", target, 0, 0)
 
 
 @contextmanager
-def _target(uid: int, gid: int) -> Iterator[int]:
-    """Run an idle process with these ids, no capabilities and none of the daemon's keys.
+def _target_process(uid: int, gid: int) -> Iterator[int]:
+    """Run an idle process with these ids, no capabilities and none of the daemon's keys, and yield its PID.
 
-    Its user may trace it. It cannot fork, so nothing of that user's stays behind in the daemon's cgroup.
+    The user may trace this process. It cannot fork, so none of the user's code can stay behind in the daemon's cgroup.
     """
 
     def start() -> subprocess.Popen[bytes]:
         privileges.join_new_keyring()
-        syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_ROOT)
-        silent = subprocess.DEVNULL
+        syscalls.prctl(syscalls.PR_SET_SECUREBITS, _SECBIT_NOROOT)
+        devnull = subprocess.DEVNULL
         return subprocess.Popen(
-            ["cat"], stdin=subprocess.PIPE, stdout=silent, stderr=silent, cwd="/", env=TOOL_ENVIRONMENT,
+            ["cat"], stdin=subprocess.PIPE, stdout=devnull, stderr=devnull, cwd="/", env=TOOL_ENVIRONMENT,
             user=uid, group=gid, extra_groups=(), start_new_session=True,
             preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NPROC, (0, 0)),  # noqa: PLW1509
         )  # fmt: skip
 
-    with ThreadPoolExecutor(1) as pool:  # what `start` gives up is lost only to that thread
+    with ThreadPoolExecutor(1) as pool:  # The privileges that `start` drops are lost only to this thread.
         process = pool.submit(start).result()
     with process:
         try:
@@ -124,7 +132,7 @@ def _target(uid: int, gid: int) -> Iterator[int]:
 
 
 def _await_program(pid: int, uid: int) -> None:
-    """`Popen` returns in the middle of the exec, when the process still has its former rights."""
+    """Wait until the exec is complete. `Popen` returns earlier, while the process still has its former privileges."""
     deadline = time.monotonic() + _START_SECONDS
     while not read(f"/proc/{pid}/cmdline") or os.stat(f"/proc/{pid}/status").st_uid != uid:
         if time.monotonic() > deadline:
@@ -135,8 +143,9 @@ def _await_program(pid: int, uid: int) -> None:
 @cache
 def _kernel_has_landlock() -> bool:
     try:
-        return syscall("landlock_create_ruleset", 0, 0, _ASK_VERSION) > 0
-    except OSError as error:  # any other error is that of a filter on this daemon, which a plain process need not have
+        return syscall("landlock_create_ruleset", 0, 0, _QUERY_VERSION) > 0
+    # Any other error comes from a seccomp filter on this daemon, which a plain process need not have.
+    except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -144,7 +153,7 @@ def _can_sandbox_itself(fields: dict[str, str]) -> bool:
     return fields["NoNewPrivs"] != "0" or bool(int(fields["CapPrm"], 16) & _CAP_SYS_ADMIN)
 
 
-def _rights(fields: dict[str, str]) -> list[str | None]:
+def _privileges(fields: dict[str, str]) -> list[str | None]:
     return [fields.get(name) for name in ("Uid", "Gid", "CapPrm", "CapEff")]
 
 

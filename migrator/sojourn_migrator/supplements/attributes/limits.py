@@ -1,4 +1,4 @@
-"""Makes sure of the limits and the OOM score of a copy. CRIU sets them, but ignores a failure."""
+"""Verifies a copy's resource limits and sets its OOM score. CRIU sets both, but ignores a failure."""
 
 from pathlib import Path
 
@@ -11,11 +11,14 @@ _NAME_COLUMNS = 26
 
 
 class ProcessLimits(Record, frozen=True):
-    limits: str  # as /proc shows them. Without CAP_SYS_RESOURCE, nothing else tells those of another user's process.
+    """Records the resource limits and the OOM score adjustment of one process."""
+
+    # The text of /proc/PID/limits. Without CAP_SYS_RESOURCE, nothing else shows the limits of another user's process.
+    limits: str
     oom_score_adj: str
 
 
-def _of(pid: int) -> ProcessLimits:
+def _read_limits(pid: int) -> ProcessLimits:
     return ProcessLimits(read(f"/proc/{pid}/limits"), read(f"/proc/{pid}/oom_score_adj"))
 
 
@@ -25,19 +28,21 @@ def _by_name(limits: str) -> dict[str, list[str]]:
 
 
 class Limits(Supplement[dict[int, ProcessLimits]]):
+    """Fails a restore in which the destination has not granted a process its resource limits."""
+
     name = "limits"
 
     async def save(self, task: Stopped) -> dict[int, ProcessLimits]:
-        return {pid: _of(pid) for pid in task.pids if pid != task.shepherd}
+        return {pid: _read_limits(pid) for pid in task.pids if pid != task.shepherd}
 
     def is_needed(self, saved: dict[int, ProcessLimits]) -> bool:
         return False
 
     async def restore(self, task: Stopped, saved: dict[int, ProcessLimits]) -> None:
         for pid, wanted in saved.items():
-            if (found := _of(pid)) == wanted:
+            if (actual := _read_limits(pid)) == wanted:
                 continue
-            granted = _by_name(found.limits)
+            granted = _by_name(actual.limits)
             for name, values in _by_name(wanted.limits).items():
                 if granted.get(name, values) != values:
                     problem = f"has the hard limit “{name}” at {values[1]}, and the destination grants only"

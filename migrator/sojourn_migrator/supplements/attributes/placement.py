@@ -7,12 +7,14 @@ from sojourn.system.procfs import read
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
-_OF_ADDRESS = 2
-_UNUSUAL = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
+_MPOL_F_ADDR = 2
+_NOT_DEFAULT = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
 _SMALL_KIB = 32 << 10
 
 
 class Policy(Record, frozen=True):
+    """Records the NUMA policy of one memory area."""
+
     pid: int
     start: int
     size_bytes: int
@@ -21,6 +23,8 @@ class Policy(Record, frozen=True):
 
 
 class Placement(Supplement[list[Policy]]):
+    """Saves the memory areas that have a NUMA policy of their own, and calls `mbind` for them in the copy."""
+
     name = "numa-policies"
 
     async def save(self, task: Stopped) -> list[Policy] | None:
@@ -33,7 +37,8 @@ class Placement(Supplement[list[Policy]]):
         return saved or None
 
     def is_needed(self, saved: list[Policy]) -> bool:
-        return False  # as with a destination that lacks those nodes, the memory is placed in the usual way
+        # The memory then gets the default policy, as it does on a destination that lacks those nodes.
+        return False
 
     async def restore(self, task: Stopped, saved: list[Policy]) -> None:
         await task.tracer.calls(
@@ -43,13 +48,13 @@ class Placement(Supplement[list[Policy]]):
 
 
 async def _policies(task: Stopped, pid: int) -> list[Policy]:
-    if not (starts := [int(start, 16) for start in _UNUSUAL.findall(read(f"/proc/{pid}/numa_maps"))]):
+    if not (starts := [int(start, 16) for start in _NOT_DEFAULT.findall(read(f"/proc/{pid}/numa_maps"))]):
         return []
     edges = re.findall(r"^(\w+)-(\w+)", read(f"/proc/{pid}/maps"), re.MULTILINE)
     sizes = {int(start, 16): int(end, 16) - int(start, 16) for start, end in edges}
     # numa_maps shows the thread's policy for an area that has none of its own, and get_mempolicy does not.
     answers = {start: (bytearray(4), bytearray(NODE_BITS // 8)) for start in starts}
-    calls = (task.syscall(pid, "get_mempolicy", *answers[start], NODE_BITS, start, _OF_ADDRESS) for start in answers)
+    calls = (task.syscall(pid, "get_mempolicy", *answers[start], NODE_BITS, start, _MPOL_F_ADDR) for start in answers)
     await task.tracer.calls(calls)
     return [
         Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))

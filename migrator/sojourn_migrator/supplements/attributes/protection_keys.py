@@ -1,4 +1,4 @@
-"""Carries which memory protection keys a process has allocated, and each thread's rights to them."""
+"""Carries the memory protection keys that a process has allocated, and each thread's rights to them."""
 
 import errno
 
@@ -8,16 +8,21 @@ from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAG
 from sojourn_migrator.supplements.base import Stopped, Supplement
 
 _KEYS = range(1, 16)
-_NO_AREA = 1 << 62  # the call fails there with ENOMEM, unless it has failed before for a key that is not allocated
-_FIRST_RIGHTS = 0x55555554  # of a new program: it may use key 0 alone
+# pkey_mprotect fails at this address with ENOMEM if the key is allocated, and with another error if it is not.
+_NO_AREA = 1 << 62
+_INITIAL_PKRU = 0x55555554  # the PKRU of a new program, which may use only key 0
 
 
 class Keys(Record, frozen=True):
+    """Records the protection keys of one process."""
+
     allocated: list[int]
-    rights: dict[int, int]  # the register PKRU of each thread
+    rights: dict[int, int]  # the PKRU register of each thread
 
 
 class ProtectionKeys(Supplement[dict[int, Keys]]):
+    """Allocates the same protection keys in the copy, and restores each thread's PKRU register."""
+
     name = "protection-keys"
 
     async def save(self, task: Stopped) -> dict[int, Keys] | None:
@@ -25,16 +30,17 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
             return None
         threads = task.injectable_threads
         firsts = await task.tracer.xsave_states([thread for thread, pid in threads.items() if thread == pid])
-        # The kernel gives out the lowest free key, so asking for all is worth its time only after a sign of one.
-        lowest = await task.tracer.calls(_test(pid, key) for pid in firsts for key in _KEYS[:2])
+        # The kernel allocates the lowest free key, so all keys are tested only if the first two or the PKRU show one in
+        # use.
+        lowest = await task.tracer.calls(_test_call(pid, key) for pid in firsts for key in _KEYS[:2])
         saved = {}
-        for place, (pid, first) in enumerate(firsts.items()):
-            if first.pkru != _FIRST_RIGHTS or -errno.ENOMEM in lowest[2 * place : 2 * place + 2]:
-                results = await task.tracer.calls(_test(pid, key) for key in _KEYS)
+        for index, (pid, first) in enumerate(firsts.items()):
+            if first.pkru != _INITIAL_PKRU or -errno.ENOMEM in lowest[2 * index : 2 * index + 2]:
+                results = await task.tracer.calls(_test_call(pid, key) for key in _KEYS)
                 if allocated := [key for key, result in zip(_KEYS, results, strict=True) if result == -errno.ENOMEM]:
                     states = await task.tracer.xsave_states([thread for thread in threads if threads[thread] == pid])
                     saved[pid] = Keys(allocated, {thread: state.pkru for thread, state in states.items()})
-        # CRIU has the first thread hand over the memory of its process, which that must be allowed to read.
+        # CRIU reads a process's memory through its first thread, which therefore needs the rights to every key.
         await task.tracer.set_pkru(dict.fromkeys(saved, 0))
         return saved or None
 
@@ -51,5 +57,5 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
         await self.roll_back(task, saved)
 
 
-def _test(pid: int, key: int) -> Syscall:
+def _test_call(pid: int, key: int) -> Syscall:
     return Syscall(pid, pid, "pkey_mprotect", (_NO_AREA, 1, 0, key))

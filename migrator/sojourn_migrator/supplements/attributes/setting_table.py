@@ -1,4 +1,4 @@
-"""The table of the settings of threads and processes that CRIU drops: how each is found, and how it is made again."""
+"""Lists the settings of threads and processes that CRIU drops, with the way to read and to set each of them."""
 
 import ctypes
 import errno
@@ -16,31 +16,32 @@ from sojourn_migrator.linux import io_priority, process_info, syscalls
 from sojourn_migrator.supplements.base import Processes
 
 Value = int | bytes
-Words = tuple[str, *tuple[int | bytes | bytearray, ...]]  # the name of a call, and its arguments
+Words = tuple[str, *tuple[int | bytes | bytearray, ...]]  # the name of a system call, followed by its arguments
 
 
 class Question(NamedTuple):
-    """A call with which a thread finds out a setting of its own."""
+    """Describes the system call with which a thread reads one of its own settings."""
 
-    words: Words  # each bytearray stands for a place of that size
-    value: Callable[[int, bytes], Value | None]  # from the result, and from what is in those places afterwards
+    words: Words  # Each bytearray stands for an output buffer of that size.
+    # This computes the setting from the call's result and from the contents of its output buffers.
+    value: Callable[[int, bytes], Value | None]
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A value of None is the usual one, which every copy has.
+    """Describes a setting of a whole process. A value of None stands for the default, which every copy has.
 
-    Where there are both `shown` and `question`, the first only says whether the second is worth its time. A task that
-    has a setting with neither `write` nor `setter` is refused.
+    If a setting has both `from_outside` and `query`, the first only says whether the second is worth its time. A task
+    is refused if it has a setting with neither `write` nor `setter`.
     """
 
-    name: str  # messages put it after "its own". Images store it, so it never changes.
+    name: str  # Messages put the name after "its own". Images store it, so it never changes.
     of_thread: ClassVar[bool] = False
-    shown: Callable[[Processes, int], Value | None] | None = None  # finds it from outside
+    shown: Callable[[Processes, int], Value | None] | None = None  # reads the setting from outside the task
     question: Question | None = None
-    write: Callable[[int, Value], object] | None = None  # sets it from outside
-    setter: Callable[[Value], Words] | None = None  # the call with which the thread sets it
-    harmless_errors: tuple[int, ...] = ()  # of that call, where the destination has no use for the setting
+    write: Callable[[int, Value], object] | None = None  # sets it from outside the task
+    setter: Callable[[Value], Words] | None = None  # the call with which a thread sets it
+    harmless_errors: tuple[int, ...] = ()  # errors of `setter` that mean that the destination has no use for it
 
 
 class ThreadSetting(Setting):
@@ -56,26 +57,30 @@ _PR_GET_TSC, _PR_SET_TSC, _PR_MCE_KILL, _PR_GET_THP_DISABLE = 25, 26, 33, 42
 _PR_GET_SPECULATION, _PR_SET_SPECULATION, _PR_SET_IO_FLUSHER = 52, 53, 57
 _PR_SET_MDWE, _PR_GET_MDWE, _PR_SET_MEMORY_MERGE, _PR_GET_MEMORY_MERGE = 65, 66, 67, 68
 _GET_CPUID, _SET_CPUID, _GET_XCOMP_PERM, _REQUEST_XCOMP_PERM = 0x1011, 0x1012, 0x1022, 0x1023
-_TSC_FAULTS, _SPECULATION_DISABLED, _TILE_DATA = 2, 4 | 8 | 16, 18
-_MCE_OWN, _MCE_EARLY, _IO_FLUSHER = 0x80, 0x8000000, 0x180000  # among the flags in /proc/PID/stat
+_TSC_FAULTS, _SPECULATION_OFF, _TILE_DATA = 2, 4 | 8 | 16, 18
+_MCE_OWN, _MCE_EARLY, _IO_FLUSHER = 0x80, 0x8000000, 0x180000  # bits of the flags in /proc/PID/stat
 NODE_BITS = 1024
 AMX = "permission to use AMX"
 
 
 def _number_in(file: str, base: int, usual: tuple[int, ...]) -> Callable[[Processes, int], int | None]:
-    def shown(_: Processes, thread: int) -> int | None:
+    def read_number(_: Processes, thread: int) -> int | None:
         text = read(f"/proc/{thread}/{file}")
         return int(text, base) if text and int(text, base) not in usual else None
 
-    return shown
+    return read_number
 
 
-def _into(file: str) -> Callable[[int, Value], object]:
+def _write_to(file: str) -> Callable[[int, Value], object]:
     return lambda thread, value: Path(f"/proc/{thread}/{file}").write_text(f"{value!r}")
 
 
 def _io_priority(task: Processes, thread: int) -> int | None:
-    """A host that gives way to its owner makes the whole pod idle, the shepherd too. That stays with the host."""
+    """Return a thread's I/O priority if it differs from the shepherd's.
+
+    A host that yields to its owner gives the whole pod, including the shepherd, the idle class. That class must not
+    travel with the task.
+    """
     with suppress(OSError):
         own, usual = io_priority.get(thread), io_priority.get(task.shepherd or 0)
         if own != usual:
@@ -92,18 +97,23 @@ def scheduling_of(thread: int) -> tuple[int, ...]:
 
 
 def _processor_flags() -> frozenset[str]:
-    with open("/proc/cpuinfo") as lines:  # the kernel takes its time over each processor, so only the first is read
+    # The kernel is slow to describe each processor, so only the first is read.
+    with open("/proc/cpuinfo") as lines:
         return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
 
 
-# These are found when the daemon starts, since a freeze has no time for them.
+# These are read when the daemon starts, because a freeze has no time for that.
 PROCESSOR_FLAGS = _processor_flags()
 _OWN_SCHEDULING = scheduling_of(0)
 _OWN_STATUS = process_info.status_fields(os.getpid())
 
 
 def _scheduling(_: Processes, thread: int) -> bytes | None:
-    """CRIU sets the nice value and the policy. It drops a slice and clamps, and ignores a refused real-time policy."""
+    """Return a thread's packed `sched_attr` if CRIU would not restore all of it.
+
+    CRIU sets the nice value and the policy. It drops the time slice and the utilisation clamps, and ignores a failure
+    to set a real-time policy.
+    """
     size, policy, flags, nice, priority, slice_ns, _deadline, _period, *clamps = scheduling_of(thread)
     slice_ns = slice_ns if policy in FAIR_POLICIES and slice_ns != _OWN_SCHEDULING[5] else 0
     has_clamps = policy in FAIR_POLICIES and tuple(clamps) != _OWN_SCHEDULING[8:]
@@ -113,7 +123,7 @@ def _scheduling(_: Processes, thread: int) -> bytes | None:
     return None
 
 
-def _schedule(thread: int, value: Value) -> None:
+def _set_scheduling(thread: int, value: Value) -> None:
     buffer = ctypes.create_string_buffer(bytes(value))
     syscall("sched_setattr", thread, ctypes.addressof(buffer), 0)
 
@@ -131,16 +141,19 @@ def _speculation(name: str, field: str, kind: int) -> Setting:
     return ThreadSetting(
         name,
         shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
-        question=Question(
-            ("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_DISABLED or None
-        ),
+        question=Question(("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_OFF or None),
         setter=lambda value: ("prctl", _PR_SET_SPECULATION, kind, value),
-        harmless_errors=(errno.ENXIO, errno.EPERM),  # the host has settled it for all, or its processor is not affected
+        # The host has fixed the mitigation for all processes, or its processor is not affected.
+        harmless_errors=(errno.ENXIO, errno.EPERM),
     )
 
 
 def _has_memory_policy(task: Processes, thread: int) -> bool | None:
-    """The first area shows the thread's policy, unless it has its own. A short read walks no further than that."""
+    """Return True if a thread may have a memory policy.
+
+    The first area in numa_maps shows the thread's policy, unless the area has its own. A short read walks the page
+    tables of that area only.
+    """
     with suppress(OSError), open(f"/proc/{task.threads[thread]}/task/{thread}/numa_maps", "rb", buffering=0) as file:
         return file.read(32).split()[1:2] not in ([], [b"default"]) or None
     return None
@@ -151,7 +164,7 @@ def _set_memory_policy(value: Value) -> Words:
     return "set_mempolicy", int.from_bytes(mode, "little"), nodes, NODE_BITS + 1
 
 
-def _merges(_: Processes, pid: int) -> bool | None:
+def _uses_ksm(_: Processes, pid: int) -> bool | None:
     return "ksm_merge_any: yes" in read(f"/proc/{pid}/ksm_stat") or None
 
 
@@ -163,14 +176,14 @@ def _bit(answer: bytes, number: int) -> int | None:
     return int.from_bytes(answer, "little") >> number & 1 or None
 
 
-_AMX_QUESTION = Question(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
-# They are restored in this order.
+_AMX_QUERY = Question(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
+# The settings are restored in this order.
 TABLE = (
-    ThreadSetting("scheduling policy", _scheduling, write=_schedule),
+    ThreadSetting("scheduling policy", _scheduling, write=_set_scheduling),
     # A real-time thread has no slack.
-    ThreadSetting("timer slack", _number_in("timerslack_ns", 10, (0, 50000)), write=_into("timerslack_ns")),
+    ThreadSetting("timer slack", _number_in("timerslack_ns", 10, (0, 50000)), write=_write_to("timerslack_ns")),
     ThreadSetting("I/O priority", _io_priority, write=lambda thread, value: io_priority.set_for(thread, int(value))),
-    Setting("core dump filter", _number_in("coredump_filter", 16, (0x33,)), write=_into("coredump_filter")),
+    Setting("core dump filter", _number_in("coredump_filter", 16, (0x33,)), write=_write_to("coredump_filter")),
     ThreadSetting(
         "policy for memory errors",
         shown=_flags(_MCE_OWN | _MCE_EARLY),
@@ -187,7 +200,7 @@ TABLE = (
             lambda _, answer: answer if any(answer) else None,
         ),
         setter=_set_memory_policy,
-        harmless_errors=(errno.EINVAL, errno.ENOSYS),  # the destination does not have those nodes
+        harmless_errors=(errno.EINVAL, errno.ENOSYS),  # The destination lacks those nodes.
     ),
     ThreadSetting(
         "ban on the time stamp counter",
@@ -201,12 +214,12 @@ TABLE = (
     ),
     Setting(
         AMX,
-        question=_AMX_QUESTION if "amx_tile" in PROCESSOR_FLAGS else None,
+        question=_AMX_QUERY if "amx_tile" in PROCESSOR_FLAGS else None,
         setter=lambda _: ("arch_prctl", _REQUEST_XCOMP_PERM, _TILE_DATA),
     ),
     Setting(
         "merging of equal pages",
-        shown=_merges if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
+        shown=_uses_ksm if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
         question=_result_of("prctl", _PR_GET_MEMORY_MERGE),
         setter=lambda _: ("prctl", _PR_SET_MEMORY_MERGE, 1),
         harmless_errors=(errno.EINVAL,),
@@ -215,7 +228,7 @@ TABLE = (
         "limit of huge pages to advised areas",
         question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
         setter=lambda value: ("prctl", syscalls.PR_SET_THP_DISABLE, 1, int(value) & ~1),
-        harmless_errors=(errno.EINVAL,),  # then CRIU has disabled them altogether
+        harmless_errors=(errno.EINVAL,),  # CRIU has then disabled huge pages altogether.
     ),
     ThreadSetting("personality", _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),
     Setting(
@@ -223,7 +236,7 @@ TABLE = (
         question=_result_of("prctl", _PR_GET_MDWE),
         setter=lambda value: ("prctl", _PR_SET_MDWE, value),
     ),
-    # With no place for the table, the call fails only if there is one. Nothing here makes it again.
+    # Without a buffer, the call fails only if there is a table. Nothing restores the table, so the task is refused.
     Setting(
         "local descriptor table",
         question=Question(("modify_ldt", 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),

@@ -14,6 +14,8 @@ _TILES = 3 << 17  # AMX's two parts of the XSAVE area
 
 
 class SavedSetting(Record, frozen=True):
+    """Records the value of one setting in one thread."""
+
     setting: str
     pid: int
     thread: int
@@ -21,6 +23,8 @@ class SavedSetting(Record, frozen=True):
 
 
 class Settings(Supplement[list[SavedSetting]]):
+    """Saves every setting that differs from its default, and sets it again in the copy."""
+
     name = "settings"
 
     def look(self, task: Processes) -> str | None:
@@ -34,41 +38,41 @@ class Settings(Supplement[list[SavedSetting]]):
 
     async def save(self, task: Stopped) -> list[SavedSetting] | None:
         _check_policies(task)
-        reachable, found, asked = task.injectable_threads, list[tuple[Setting, int, Value]](), []
+        injectable, found, queries = task.injectable_threads, list[tuple[Setting, int, Value]](), []
         for setting, thread in _settings_by_thread(task):
             value = setting.shown(task, thread) if setting.shown else None
             if value is not None and not setting.write:
                 task.require_x86(task.threads[thread], f"has its own {setting.name}")
-            if setting.question and thread in reachable and (value is not None or not setting.shown):
-                asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
+            if setting.question and thread in injectable and (value is not None or not setting.shown):
+                queries.append((setting, setting.question, _call(injectable[thread], thread, setting.question.words)))
             elif value is not None:
                 found.append((setting, thread, value))
-        results = await task.tracer.calls(call for _, _, call in asked)
-        for (setting, question, call), result in zip(asked, results, strict=True):
-            answer = b"".join(place for place in call.arguments if isinstance(place, bytearray))
-            if (value := question.value(result, answer)) is not None:
+        results = await task.tracer.calls(call for _, _, call in queries)
+        for (setting, query, call), result in zip(queries, results, strict=True):
+            answer = b"".join(buffer for buffer in call.arguments if isinstance(buffer, bytearray))
+            if (value := query.value(result, answer)) is not None:
                 found.append((setting, call.thread, value))
         for setting, thread, _ in found:
             if not (setting.write or setting.setter):
                 problem = f"has its own {setting.name}, which Sojourn cannot carry."
                 raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
             if setting.name == setting_table.AMX:
-                await _check_tiles(task, thread)
+                await _check_amx_unused(task, thread)
         saved = [SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found]
         return saved or None
 
     async def restore(self, task: Stopped, saved: list[SavedSetting]) -> None:
-        for name in {held.setting for held in saved} - {setting.name for setting in setting_table.TABLE}:
+        for name in {entry.setting for entry in saved} - {setting.name for setting in setting_table.TABLE}:
             raise SojournError(f"The Sojourn on the destination is too old to restore the task's {name}")
         for setting in setting_table.TABLE:
-            if not (holders := [held for held in saved if held.setting == setting.name]):
+            if not (entries := [entry for entry in saved if entry.setting == setting.name]):
                 continue
             try:
                 if setting.write:
-                    for held in holders:
-                        setting.write(held.thread, held.value)
+                    for entry in entries:
+                        setting.write(entry.thread, entry.value)
                 if setting.setter:
-                    calls = (_call(held.pid, held.thread, setting.setter(held.value)) for held in holders)
+                    calls = (_call(entry.pid, entry.thread, setting.setter(entry.value)) for entry in entries)
                     for result in await task.tracer.calls(calls):
                         if result < 0 and -result not in setting.harmless_errors:
                             raise OSError(-result, os.strerror(-result))
@@ -83,9 +87,9 @@ def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
         yield from ((setting, thread) for setting in setting_table.TABLE if setting.of_thread or is_first)
 
 
-def _call(pid: int, thread: int, words: Words) -> Syscall:
-    arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words[1:])
-    return Syscall(pid, thread, words[0], tuple(arguments))
+def _call(pid: int, thread: int, template: Words) -> Syscall:
+    arguments = (bytearray(argument) if isinstance(argument, bytearray) else argument for argument in template[1:])
+    return Syscall(pid, thread, template[0], tuple(arguments))
 
 
 def _check_policies(task: Processes) -> None:
@@ -97,7 +101,7 @@ def _check_policies(task: Processes) -> None:
             raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has another policy.")
 
 
-async def _check_tiles(task: Stopped, pid: int) -> None:
+async def _check_amx_unused(task: Stopped, pid: int) -> None:
     threads = [thread for thread, process in task.threads.items() if process == pid]
-    if any(extended.in_use & _TILES for extended in (await task.tracer.xsave_states(threads)).values()):
+    if any(state.in_use & _TILES for state in (await task.tracer.xsave_states(threads)).values()):
         raise task.transient_refusal(pid, "is computing in AMX's registers, which CRIU does not restore")

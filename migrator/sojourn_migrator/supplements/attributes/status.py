@@ -1,4 +1,4 @@
-"""Refuses a thread whose status shows something that is not known to be carried."""
+"""Refuses a thread whose status file in /proc shows state that a move is not known to carry."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Sup
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
     SigIgn SigCgt CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters THP_enabled VmLck
     Speculation_Store_Bypass SpeculationIndirectBranch x86_Thread_features x86_Thread_features_locked"""
-# These are counters, or they describe the host's processors and memory.
+# These fields are counters, or describe the host's processors and memory.
 _HARMLESS = """Ngid TracerPid FDSize Kthread VmPeak VmSize VmHWM VmRSS RssAnon RssFile RssShmem VmData VmStk VmExe VmLib
     VmPTE VmSwap VmPin HugetlbPages CoreDumping Cpus_allowed Cpus_allowed_list Mems_allowed Mems_allowed_list
     voluntary_ctxt_switches nonvoluntary_ctxt_switches"""
@@ -19,7 +19,7 @@ _KNOWN = frozenset(f"{_RESTORED} {_HARMLESS}".split())
 _SHARED_BY_THREADS = {syscalls.KCMP_FILES: "a table of descriptors", syscalls.KCMP_FS: "a working folder and umask"}
 _NAMESPACES = ("mnt", "net", "uts", "ipc", "cgroup", "pid_for_children", "time_for_children")
 _PR_SCHED_CORE = 62
-_STAYS = "The task can move once that has ended."
+_REMEDY = "The task can move once that has ended."
 
 
 def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
@@ -28,25 +28,27 @@ def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
 
 
 class Status(Supplement[None]):
+    """Checks the status of every thread, and saves no state."""
+
     name = "status-checks"
 
     def look(self, task: Processes) -> None:
         usual = process_info.status_fields(task.shepherd or os.getpid())
         for thread, fields in task.statuses.items():
             pid = task.threads[thread]
-            if "VmSize" not in fields or "VmSize" not in usual:  # one of them is ending
+            if "VmSize" not in fields or "VmSize" not in usual:  # The thread or the shepherd is exiting.
                 continue
             for name in unknown(fields, usual):
                 known_as = " (linear address masking)" if name == "untag_mask" else ""
                 problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
-                raise task.refusal(UNCARRIED, pid, f"{problem} {_STAYS}")
+                raise task.refusal(UNCARRIED, pid, f"{problem} {_REMEDY}")
             if process_info.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
                 problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
                 raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
             if _has_core_cookie(thread):
-                raise task.refusal(UNCARRIED, pid, f"uses core scheduling, which a move would lift. {_STAYS}")
-            if thread != pid and (apart := _kept_apart(pid, thread, privileged=int(fields["CapPrm"], 16) > 0)):
-                raise task.refusal(UNCARRIED, pid, f"has a thread with {apart} of its own. {_STAYS}")
+                raise task.refusal(UNCARRIED, pid, f"uses core scheduling, which a move would lift. {_REMEDY}")
+            if thread != pid and (unshared := _unshared_object(pid, thread, privileged=int(fields["CapPrm"], 16) > 0)):
+                raise task.refusal(UNCARRIED, pid, f"has a thread with {unshared} of its own. {_REMEDY}")
 
     async def save(self, task: Stopped) -> None:
         self.look(task)
@@ -59,13 +61,13 @@ def _has_core_cookie(thread: int) -> bool:
     return bool(cookie.value)
 
 
-def _kept_apart(pid: int, thread: int, *, privileged: bool) -> str | None:
-    """CRIU would give the thread what the first thread of its process has."""
+def _unshared_object(pid: int, thread: int, *, privileged: bool) -> str | None:
+    """Describe a kernel object that a thread does not share with its first thread. CRIU would make them share it."""
     with suppress(OSError):
-        for kind, words in _SHARED_BY_THREADS.items():
-            # A thread that is ending has given up both, but its memory before them.
+        for kind, description in _SHARED_BY_THREADS.items():
+            # An exiting thread has released both objects, but it releases its memory before them.
             if syscalls.kcmp(pid, thread, kind) and process_info.has_memory(pid) and process_info.has_memory(thread):
-                return words
+                return description
         for name in _NAMESPACES if privileged else ():
             if os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/{thread}/ns/{name}"):
                 return f"a {name.removesuffix('_for_children')} namespace"

@@ -1,4 +1,4 @@
-"""Keeps SIGTRAP ignored. CRIU's code in a process ends with a trap, at which the kernel resets an ignored SIGTRAP."""
+"""Keeps SIGTRAP ignored. The code that CRIU runs in a process ends with a trap, which resets an ignored SIGTRAP."""
 
 from signal import SIGTRAP
 
@@ -9,6 +9,8 @@ _ACTION_BYTES, _MASK_BYTES = 32, 8
 
 
 class Traps(Supplement[dict[int, bytes]]):
+    """Saves the signal action of each process that ignores SIGTRAP, and sets it again after CRIU."""
+
     name = "ignored-sigtrap"
 
     def look(self, task: Processes) -> str | None:
@@ -29,7 +31,7 @@ class Traps(Supplement[dict[int, bytes]]):
 
 
 def _ignoring(task: Processes) -> list[int]:
-    found = [pid for pid in task.pids if process_info.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
-    for pid in found:
+    pids = [pid for pid in task.pids if process_info.has_signal(task.statuses.get(pid, {}), SIGTRAP, "SigIgn")]
+    for pid in pids:
         task.require_x86(pid, "ignores SIGTRAP")
-    return found
+    return pids

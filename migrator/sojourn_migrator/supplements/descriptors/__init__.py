@@ -1,4 +1,4 @@
-"""The state of descriptors other than sockets, and of kernel AIO."""
+"""Carries the state of descriptors other than sockets, and checks kernel AIO."""
 
 from sojourn_migrator.supplements.descriptors.aio import AioRequests
 from sojourn_migrator.supplements.descriptors.allowed import Allowed
@@ -8,6 +8,7 @@ from sojourn_migrator.supplements.descriptors.inotify import Inotify
 from sojourn_migrator.supplements.descriptors.sigio import Sigio
 from sojourn_migrator.supplements.descriptors.unnamed import UnnamedFiles
 
-FIRST = (AioRequests(),)  # a request that completes writes to memory
-# Giving a descriptor its count or its events wakes epoll sets and sends signals, so those two are restored after it.
+FIRST = (AioRequests(),)  # An AIO request writes to the task's memory when it completes.
+# Restoring an eventfd's count or inotify's events wakes epoll sets and sends SIGIO. A restore runs these in reverse, so
+# the epoll sets and O_ASYNC come back only afterwards.
 ALL = (Allowed(), UnnamedFiles(), Sigio(), Epoll(), Eventfds(), Inotify())

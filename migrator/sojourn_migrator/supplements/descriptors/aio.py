@@ -1,8 +1,8 @@
-"""Waits out the requests of kernel AIO (`io_submit`) that have not completed. CRIU would drop them.
+"""Puts off a dump while a kernel AIO request (`io_submit`) has not completed, because CRIU would drop the request.
 
-The kernel shows them nowhere. But a context has a fixed number of slots, and each request keeps one until its event is
-read. So the stopped process submits requests that complete at once, to see whether all other slots are free. Their
-events are then taken out of the context's ring.
+The kernel shows pending requests nowhere. But an AIO context has a fixed number of slots, and each request keeps one
+until its event is read. The stopped process is therefore made to submit requests that complete at once, which shows
+whether all other slots are free. The events of those requests are then removed from the context's ring.
 """
 
 import errno
@@ -23,17 +23,17 @@ _ENDS, _ENDS_AT = struct.Struct("II"), 8  # a ring's head, which is its first un
 _EVENT_BYTES = _HEADER_BYTES = 32
 _REQUEST, _POLL = struct.Struct("16xH2xIQ32x"), 5  # the operation, the descriptor, and the events to wait for
 _POINTER = struct.Struct("Q")
-_ONCE_DESTROYED = "The task can move once it has no AIO context."
+_REMEDY = "The task can move once it has no AIO context."
 
 
 class AioRequests(Supplement[None]):
-    """This supplement only checks, and saves no state."""
+    """Checks that no AIO request is pending, and saves no state."""
 
     name = "aio-requests"
 
     def look(self, task: Processes) -> None:
         for pid, _, _ in () if remote_syscalls.SUPPORTED else _rings(task):
-            raise task.refusal(UNCARRIED, pid, f"uses kernel AIO, which moves only on x86-64. {_ONCE_DESTROYED}")
+            raise task.refusal(UNCARRIED, pid, f"uses kernel AIO, which moves only on x86-64. {_REMEDY}")
 
     async def save(self, task: Stopped) -> None:
         self.look(task)
@@ -42,30 +42,30 @@ class AioRequests(Supplement[None]):
                 is_idle = await _is_idle(task, pid, start, end)
             except OSError as error:
                 problem = f"uses kernel AIO, and its requests cannot be counted: {error.strerror}."
-                raise task.refusal(UNCARRIED, pid, f"{problem} {_ONCE_DESTROYED}") from None
+                raise task.refusal(UNCARRIED, pid, f"{problem} {_REMEDY}") from None
             if not is_idle:
                 raise task.transient_refusal(pid, "has a kernel AIO request that has not completed")
 
 
 def _rings(task: Processes) -> Iterator[tuple[int, int, int]]:
-    """Yields the process, the start and the end of each. The start is also the id of its context."""
+    """Yield the PID, start address and end address of each AIO ring. The start is also the id of the ring's context."""
     for pid in task.pids if read("/proc/sys/fs/aio-nr").strip() not in ("", "0") else ():
         for start, end in _RING.findall(read(f"/proc/{pid}/maps")):
             yield pid, int(start, 16), int(end, 16)
 
 
 class _Ring:
-    """The task's own requests may complete at any time, and add their events at the tail."""
+    """Edits the events in an AIO ring. The task's own requests may complete at any time, and add events at the tail."""
 
     def __init__(self, memory: int, start: int, end: int) -> None:
         self._memory, self._start = memory, start
         self.size = (end - start - _HEADER_BYTES) // _EVENT_BYTES
         head, self._tail = self._ends()
-        self._set_head(head)  # a ring that cannot be written must fail before it has changed
+        self._set_head(head)  # If the ring cannot be written, this fails before anything has changed.
         self.unread = self._events(head, self._tail)
 
     def remove_events_of(self, request: int) -> None:
-        """The task's unread events become the last before the tail."""
+        """Remove the events of the test request, and move the task's unread events up to the tail."""
         seen, (_, self._tail) = self._tail, self._ends()
         self.unread += [event for event in self._events(seen, self._tail) if event[8:16] != _POINTER.pack(request)]
         head = self._tail - len(self.unread)
@@ -93,27 +93,30 @@ def _possible_processors() -> list[int]:
 
 
 async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
+    """Return whether an AIO context has no pending request."""
+
     async def call(name: str, *arguments: int) -> int:
         if (result := await task.tracer.call(pid, name, *arguments)) < 0:
             raise OSError(-result, os.strerror(-result))
         return result
 
     async def submit(wanted: int) -> int:
-        """Returns how many the kernel has taken. Each processor keeps some of the free slots for itself."""
-        taken = 0
+        """Submit test requests, and return how many were accepted. Each processor holds some of the free slots."""
+        accepted = 0
         try:
             for processor in processors:
-                with suppress(OSError):  # it is offline, or has no free slot
-                    if taken < wanted:
+                with suppress(OSError):  # The processor is offline, or has no free slot.
+                    if accepted < wanted:
                         os.sched_setaffinity(pid, {processor})
-                        taken += await call("io_submit", start, wanted - taken, request + _REQUEST.size)
+                        accepted += await call("io_submit", start, wanted - accepted, request + _REQUEST.size)
         finally:
             ring.remove_events_of(request)
-        return taken
+        return accepted
 
     if not await task.tracer.can_call(pid):
         raise OSError(errno.ENOSYS, "it is not an ordinary 64-bit program")
-    if await task.tracer.call(pid, "io_submit", start, 0, 0) == -errno.EINVAL:  # a child inherits only the ring
+    # A child inherits the ring but not the context.
+    if await task.tracer.call(pid, "io_submit", start, 0, 0) == -errno.EINVAL:
         return True
     async with AsyncExitStack() as stack:
         stack.callback(os.close, memory := os.open(f"/proc/{pid}/mem", os.O_RDWR))
@@ -126,11 +129,13 @@ async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
         request = await call("mmap", 0, data_bytes, protection, flags, -1)
         stack.push_async_callback(call, "munmap", request, data_bytes)
         os.pwrite(memory, _REQUEST.pack(_POLL, writable, select.POLLOUT) + _POINTER.pack(request) * ring.size, request)
-        batch = max(1, (ring.size - 1) // (4 * len(processors)))  # the kernel hands out only whole batches of slots
+        # The kernel hands out slots only in whole batches.
+        batch = max(1, (ring.size - 1) // (4 * len(processors)))
         free = (ring.size - 1) // batch * batch - len(ring.unread)
-        made = await submit(free)
-        is_idle = made >= free
-        # A program may read the ring by itself, so a whole turn brings the head and the tail back to where they were.
-        while 0 < made < ring.size and (more := await submit(min(free, ring.size - made))):
-            made += more
+        submitted = await submit(free)
+        is_idle = submitted >= free
+        # A program may read the ring directly, so go once round the ring to return the head and tail to where they
+        # were.
+        while 0 < submitted < ring.size and (more := await submit(min(free, ring.size - submitted))):
+            submitted += more
         return is_idle

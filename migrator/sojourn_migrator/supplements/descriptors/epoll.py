@@ -1,9 +1,10 @@
-"""What CRIU gets wrong about epoll sets.
+"""Carries the state of epoll sets that CRIU gets wrong.
 
-The kernel knows a member by its open file and by the number under which it was added. CRIU needs each process with the
-set to have that file under that number still. Other members are called detached, and leave the set for the dump.
+The kernel identifies a member of a set by its open file and by the descriptor number under which it was added. CRIU
+requires every process that has the set to still have that file under that number. Any other member is called detached
+here, and is removed from the set for the dump.
 
-CRIU also adds each member anew, so one that is ready reports an edge again that the task has already been told of.
+CRIU also adds each member anew, so a ready edge-triggered member would report an edge that the task has already seen.
 """
 
 import ctypes
@@ -32,19 +33,23 @@ _TARGET, _SIGNALFD = b"anon_inode:[eventpoll]", b"anon_inode:[signalfd]"
 _MEMBER = re.compile(r"^tfd: *(\d+) events: *(\w+) data: *(\w+) +pos:\S+ ino:(\w+)", re.MULTILINE)
 _EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "IQ")
 _ADD, _DELETE, _MODIFY, _KCMP_MEMBER = 1, 2, 3, 7
-_ONCE = select.EPOLLET | select.EPOLLONESHOT  # reporting such a member changes it
-_CONDITIONS = 0x0FFFFFFF  # the other bits of a member's events are modes
+# Reporting an event changes the state of a member with one of these modes.
+_EDGE_MODES = select.EPOLLET | select.EPOLLONESHOT
+_CONDITIONS = 0x0FFFFFFF  # The other bits of a member's events are modes.
 _LOST_SECONDS, _PAUSE_SECONDS = 1.0, 0.02
 
 
 class Member(Record, frozen=True):
-    number: int
+    """Records one descriptor that an epoll set watches."""
+
+    number: int  # the descriptor number under which it was added
     events: int
     data: int
-    pid: int  # this process has the member's file, as `fd`
+    pid: int  # a process that has the member's file open, as `fd`
     fd: int
     detached: bool
-    reported: tuple[int, int] | None = None  # of a member with no edge to report: its readiness and unread bytes
+    # The member's poll events and unread bytes, if it has no edge left to report.
+    reported: tuple[int, int] | None = None
 
     @property
     def is_disarmed(self) -> bool:
@@ -52,13 +57,17 @@ class Member(Record, frozen=True):
 
 
 class Set(Record, frozen=True):
+    """Records an epoll set, with the members that CRIU would not restore correctly."""
+
     pid: int
     fd: int
     members: list[Member]
-    has_edges: bool  # which are carried
+    has_edges: bool  # whether the state of its edge-triggered and one-shot members is carried
 
 
 class Epoll(Supplement[list[Set]]):
+    """Takes detached members out of their sets for the dump, and preserves which edges have been reported."""
+
     name = "epoll-sets"
     rolls_back_late = True
 
@@ -69,33 +78,34 @@ class Epoll(Supplement[list[Set]]):
         if not (sets := _sets(task, running=False)):
             return None
         what = "Saving the task's epoll sets"
-        return await task.children.evaluate(lambda: [_take(one) for one in sets], list[Set], what)
+        return await task.children.evaluate(lambda: [_save_set(epoll) for epoll in sets], list[Set], what)
 
     async def roll_back(self, task: Stopped, saved: list[Set]) -> None:
-        if any(member.detached for one in saved for member in one.members):
-            await self.restore(task, [replace(one, has_edges=False) for one in saved])
+        if any(member.detached for epoll in saved for member in epoll.members):
+            await self.restore(task, [replace(epoll, has_edges=False) for epoll in saved])
 
     async def restore(self, task: Stopped, saved: list[Set]) -> None:
-        await task.children.evaluate(lambda: _put_all(saved), type(None), "Restoring the task's epoll sets")
+        await task.children.evaluate(lambda: _restore_sets(saved), type(None), "Restoring the task's epoll sets")
 
 
 def _sets(task: Processes, *, running: bool) -> list[Set]:
-    """Those that need more than CRIU does."""
-    found = []
+    """Return the epoll sets that CRIU alone would not restore as they are."""
+    sets = []
     if groups := by_open_file(task, _TARGET):
-        targets = {(one.pid, one.fd): one.target for one in task.descriptors}
+        targets = {(file.pid, file.fd): file.target for file in task.descriptors}
         for holders in groups:
             members = list(_members(task, holders, running))
             kinds = [targets.get((member.pid, member.fd)) for member in members]
             if any(member.detached and kind == _SIGNALFD for member, kind in zip(members, kinds, strict=True)):
                 problem = "has an epoll set with a signalfd that it has closed, and that another process has open."
                 raise task.refusal(ReasonCode.KERNEL_OBJECT, holders[0].pid, f"{problem} {REMEDY_END}")
-            # A signalfd is ready only for its own process, so a wait by another would drop it from the ready list.
-            has_edges = any(member.events & _ONCE for member in members) and not {_SIGNALFD, _TARGET} & {*kinds}
+            # A signalfd is ready only for its own process, so an epoll_wait by the keeper would drop it from the ready
+            # list.
+            has_edges = any(member.events & _EDGE_MODES for member in members) and not {_SIGNALFD, _TARGET} & {*kinds}
             if has_edges or any(member.detached for member in members):
-                members = [member for member in members if member.detached or member.events & _ONCE]
-                found.append(Set(holders[0].pid, holders[0].fd, members, has_edges))
-    return found
+                members = [member for member in members if member.detached or member.events & _EDGE_MODES]
+                sets.append(Set(holders[0].pid, holders[0].fd, members, has_edges))
+    return sets
 
 
 def _members(task: Processes, holders: list[Descriptor], running: bool) -> Iterator[Member]:
@@ -108,10 +118,11 @@ def _members(task: Processes, holders: list[Descriptor], running: bool) -> Itera
         if all(_is_member(pid, number, epoll.pid, slot) for pid in pids):
             yield Member(number, events, data, epoll.pid, number, detached=False)
             continue
-        for one in () if by_inode else task.descriptors:
-            if found := re.search(r"^ino:\t(\d+)", one.info(), re.MULTILINE):
-                by_inode.setdefault(int(found[1]), []).append(one)
-        if file := next((one for one in by_inode.get(inode, ()) if _is_member(one.pid, one.fd, epoll.pid, slot)), None):
+        for other in () if by_inode else task.descriptors:
+            if match := re.search(r"^ino:\t(\d+)", other.info(), re.MULTILINE):
+                by_inode.setdefault(int(match[1]), []).append(other)
+        candidates = (other for other in by_inode.get(inode, ()) if _is_member(other.pid, other.fd, epoll.pid, slot))
+        if file := next(candidates, None):
             yield Member(number, events, data, file.pid, file.fd, detached=True)
         elif not running or _stays_lost(task, epoll, line[0], slot):
             problem = f"has an epoll set that watches its former descriptor {number}, which the task has closed."
@@ -119,11 +130,14 @@ def _members(task: Processes, holders: list[Descriptor], running: bool) -> Itera
 
 
 def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
-    """A running task may have opened or closed the member since its descriptors were listed, or be closing it now."""
+    """Return whether a member's file stays missing from all of the task's descriptors.
+
+    A running task may have opened or closed the file since its descriptors were listed, or may be closing it now.
+    """
     deadline = time.monotonic() + _LOST_SECONDS
     while line in epoll.info():
-        now = Processes(task.pids, task.spec, task.root, task.isolation).descriptors
-        places = [(epoll.pid, slot[1]), *((one.pid, one.fd) for one in now)]
+        now = task.refreshed().descriptors
+        places = [(epoll.pid, slot[1]), *((file.pid, file.fd) for file in now)]
         if any(_is_member(pid, fd, epoll.pid, slot) for pid, fd in places):
             break
         if time.monotonic() > deadline:
@@ -138,48 +152,51 @@ def _is_member(pid: int, fd: int, epoll_pid: int, slot: ctypes.Array[ctypes.c_ui
     return False
 
 
-def _take(one: Set) -> Set:
-    members = one.members
-    if one.has_edges:
-        # An edge that comes between these two steps then counts as unreported.
-        states = [_state(member) for member in members]
-        waiting = _wait(one)
+def _save_set(epoll: Set) -> Set:
+    """Record which edges a set has already reported, and remove its detached members."""
+    members = epoll.members
+    if epoll.has_edges:
+        # The states are read before the events, so an edge that arrives in between counts as unreported.
+        states = [_readiness(member) for member in members]
+        waiting = _consume_events(epoll)
         for member in members:
-            if member.data in waiting and member.events & _ONCE and not member.is_disarmed:
-                _arm(one, member)
+            if member.data in waiting and member.events & _EDGE_MODES and not member.is_disarmed:
+                _arm(epoll, member)
         members = [
             member if member.data in waiting else replace(member, reported=state)
             for member, state in zip(members, states, strict=True)
         ]
     for member in members:
         if member.detached:
-            _control(one, _DELETE, member, 0)
-    return replace(one, members=members)
+            _control(epoll, _DELETE, member, 0)
+    return replace(epoll, members=members)
 
 
-def _put_all(sets: list[Set]) -> None:
-    for one in sets:
-        _put(one)
+def _restore_sets(sets: list[Set]) -> None:
+    for epoll in sets:
+        _restore_set(epoll)
 
 
-def _put(one: Set) -> None:
-    for member in one.members:
+def _restore_set(epoll: Set) -> None:
+    """Add a set's detached members again, and leave only the unreported edges ready."""
+    for member in epoll.members:
         if member.detached:
-            _control(one, _ADD, member, member.events)
-    if not one.has_edges:
+            _control(epoll, _ADD, member, member.events)
+    if not epoll.has_edges:
         return
-    # Only a report disarms a one-shot member wholly: any other way leaves it waiting for an error or a hang-up.
-    for member in one.members:
-        if member.is_disarmed and (ready := _state(member)[0]):
-            _control(one, _MODIFY, member, member.events | ready)
-    _wait(one)
-    for member in one.members:
-        is_armed = member.events & _ONCE and not member.is_disarmed
-        if is_armed and (member.events & select.EPOLLONESHOT or member.reported != _state(member)):
-            _arm(one, member)
+    # Only a report fully disarms a one-shot member. Any other way leaves it waiting for an error or a hang-up.
+    for member in epoll.members:
+        if member.is_disarmed and (ready := _readiness(member)[0]):
+            _control(epoll, _MODIFY, member, member.events | ready)
+    _consume_events(epoll)
+    for member in epoll.members:
+        is_armed = member.events & _EDGE_MODES and not member.is_disarmed
+        if is_armed and (member.events & select.EPOLLONESHOT or member.reported != _readiness(member)):
+            _arm(epoll, member)
 
 
-def _state(member: Member) -> tuple[int, int]:
+def _readiness(member: Member) -> tuple[int, int]:
+    """Return the poll events and the number of unread bytes of a member's file."""
     with syscalls.borrowed_fd(member.pid, member.fd) as fd:
         unread = 0
         with suppress(OSError):
@@ -187,22 +204,22 @@ def _state(member: Member) -> tuple[int, int]:
         return syscalls.poll(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP), unread
 
 
-def _wait(one: Set) -> set[int]:
-    """Takes every event that waits, and returns their data. A level-triggered member stays ready."""
-    room = len(_MEMBER.findall(Descriptor(one.pid, one.fd, _TARGET).info()))
-    events = ctypes.create_string_buffer(_EVENT.size * room)
-    with syscalls.borrowed_fd(one.pid, one.fd) as fd:
-        count = checked(libc.epoll_wait(fd, events, room, 0), "epoll_wait")
+def _consume_events(epoll: Set) -> set[int]:
+    """Consume every ready event of a set, and return their data. A level-triggered member stays ready."""
+    capacity = len(_MEMBER.findall(Descriptor(epoll.pid, epoll.fd, _TARGET).info()))
+    events = ctypes.create_string_buffer(_EVENT.size * capacity)
+    with syscalls.borrowed_fd(epoll.pid, epoll.fd) as fd:
+        count = checked(libc.epoll_wait(fd, events, capacity, 0), "epoll_wait")
     return {data for _, data in _EVENT.iter_unpack(events.raw[: count * _EVENT.size])}
 
 
-def _arm(one: Set, member: Member) -> None:
-    """Has the member report again, if it is ready."""
-    if member.events & select.EPOLLEXCLUSIVE:  # which cannot be modified
-        _control(one, _DELETE, member, 0)
-    _control(one, _ADD if member.events & select.EPOLLEXCLUSIVE else _MODIFY, member, member.events)
+def _arm(epoll: Set, member: Member) -> None:
+    """Make a member report again if it is ready."""
+    if member.events & select.EPOLLEXCLUSIVE:  # Such a member cannot be modified, only removed and added.
+        _control(epoll, _DELETE, member, 0)
+    _control(epoll, _ADD if member.events & select.EPOLLEXCLUSIVE else _MODIFY, member, member.events)
 
 
-def _control(one: Set, operation: int, member: Member, events: int) -> None:
-    with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed_fd(one.pid, one.fd) as fd:
+def _control(epoll: Set, operation: int, member: Member, events: int) -> None:
+    with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed_fd(epoll.pid, epoll.fd) as fd:
         checked(libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")

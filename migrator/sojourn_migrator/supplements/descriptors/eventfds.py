@@ -1,4 +1,4 @@
-"""CRIU makes every eventfd again as a plain one, and with only 32 bits of its counter."""
+"""Carries the mode and the count of eventfds. CRIU drops the semaphore mode, and keeps only 32 bits of the count."""
 
 import os
 import re
@@ -11,11 +11,14 @@ from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Su
 from sojourn_migrator.supplements.descriptors.files import by_open_file
 
 _TARGET = b"anon_inode:[eventfd]"
-_SEMAPHORE = 0xFFFFFFFF  # for a counter of this value, criu_preload.c makes an empty eventfd in semaphore mode
+# For this count, native/preload_descriptors.c creates an empty eventfd in semaphore mode.
+_SEMAPHORE = 0xFFFFFFFF
 _STATE = re.compile(r"^eventfd-count: *(\w+)$(?:.*^eventfd-semaphore: (\d))?", re.MULTILINE | re.DOTALL)
 
 
 class Counter(Record, frozen=True):
+    """Records the count and the mode of one eventfd."""
+
     pid: int
     fd: int
     count: int
@@ -23,16 +26,18 @@ class Counter(Record, frozen=True):
 
 
 class Eventfds(Supplement[list[Counter]]):
+    """Makes CRIU create the affected eventfds empty and in the right mode, and then writes their counts."""
+
     name = "eventfds"
 
     def look(self, task: Processes) -> str | None:
-        for state in (_STATE.search(one.info()) for one in task.descriptors if one.target == _TARGET):
+        for state in (_STATE.search(file.info()) for file in task.descriptors if file.target == _TARGET):
             if state and (state[2] == "1" or int(state[1], 16) >= _SEMAPHORE):
                 return "it has an eventfd in semaphore mode, or with a large count"
         return None
 
     async def save(self, task: Stopped) -> list[Counter] | None:
-        counters = (_counter(one) for one, *_ in by_open_file(task, _TARGET))
+        counters = (_counter(file) for file, *_ in by_open_file(task, _TARGET))
         return [counter for counter in counters if counter.semaphore or counter.count >= _SEMAPHORE] or None
 
     def mend(self, task: Stopped, saved: list[Counter]) -> None:
@@ -50,18 +55,21 @@ class Eventfds(Supplement[list[Counter]]):
                     os.eventfd_write(fd, counter.count)
 
 
-def _counter(one: Descriptor) -> Counter:
-    state = _STATE.search(one.info())
+def _counter(file: Descriptor) -> Counter:
+    state = _STATE.search(file.info())
     assert state is not None
     count = int(state[1], 16)
     if state[2]:
-        return Counter(one.pid, one.fd, count, state[2] == "1")
-    with syscalls.borrowed_fd(one.pid, one.fd) as fd:
-        return Counter(one.pid, one.fd, count, is_semaphore(fd, count))
+        return Counter(file.pid, file.fd, count, state[2] == "1")
+    with syscalls.borrowed_fd(file.pid, file.fd) as fd:
+        return Counter(file.pid, file.fd, count, is_semaphore(fd, count))
 
 
 def is_semaphore(fd: int, count: int) -> bool:
-    """Before Linux 6.5, only a read shows the mode: it takes one from a semaphore. The count is put back."""
+    """Return whether an eventfd is in semaphore mode, and leave its count as it was.
+
+    Before Linux 6.5 only a read shows the mode: it takes 1 from a semaphore, and the whole count otherwise.
+    """
     if added := max(0, 2 - count):
         os.eventfd_write(fd, added)
     taken = os.eventfd_read(fd)
@@ -73,7 +81,7 @@ def is_semaphore(fd: int, count: int) -> bool:
 
 
 def _file_ids(task: Stopped, pid: int) -> dict[int, int]:
-    """CRIU's id for the open file behind each descriptor of a process."""
+    """Return CRIU's id of the open file behind each descriptor of a process."""
     (ids,) = files_image.read_entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
     fdinfo_entry = task.criu.module(image_names.FILES_FORMAT).fdinfo_entry
     return {entry.fd: entry.id for entry in files_image.read_entries(task, f"fdinfo-{ids.files_id}.img", fdinfo_entry)}

@@ -1,4 +1,4 @@
-"""Ways to reach the open files behind a task's descriptors from outside the task."""
+"""Reaches the open files behind a task's descriptors from outside the task."""
 
 import os
 import resource
@@ -13,23 +13,27 @@ from sojourn_migrator.supplements.base import Descriptor, Processes
 def by_open_file(task: Processes, target: bytes) -> list[list[Descriptor]]:
     """Return the descriptors whose link in /proc says `target`, grouped by the open file that they share."""
     groups: list[list[Descriptor]] = []
-    for one in (one for one in task.descriptors if one.target == target):
+    for file in (file for file in task.descriptors if file.target == target):
         low, high = 0, len(groups)
-        with suppress(OSError):  # a running task has closed one of them
-            while low < high:  # kcmp orders open files: it says 0 for equal, 1 for less, and 2 for greater
+        with suppress(OSError):  # A running task has closed one of the two descriptors.
+            # This is a binary search. kcmp returns 0 for equal, 1 for less, and 2 for greater.
+            while low < high:
                 first = groups[middle := (low + high) // 2][0]
-                if not (order := syscall("kcmp", one.pid, first.pid, 0, one.fd, first.fd)):
-                    groups[middle].append(one)
+                if not (order := syscall("kcmp", file.pid, first.pid, 0, file.fd, first.fd)):
+                    groups[middle].append(file)
                     break
                 low, high = (low, middle) if order == 1 else (middle + 1, high)
             else:
-                groups.insert(low, [one])
+                groups.insert(low, [file])
     return groups
 
 
 @contextmanager
 def borrowed_as(pid: int, fd: int, number: int) -> Iterator[None]:
-    """Borrows a descriptor under a chosen number, for calls that record it. Only for a child of the keeper."""
+    """Borrow a task's descriptor under a chosen number, for system calls that record the number.
+
+    This displaces one of the caller's own descriptors meanwhile, so use it only in a child of the keeper.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as stack:
         if is_taken := os.path.lexists(f"/proc/self/fd/{number}"):

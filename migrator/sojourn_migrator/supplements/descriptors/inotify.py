@@ -1,12 +1,14 @@
-"""Carries inotify's unread events, its next wd and its watches, and keeps the events of a move itself from the task.
+"""Carries inotify's unread events, watches and next watch descriptor (wd), and hides the events that a move causes.
 
-CRIU drops the events and the one-shot mode of a watch, and fails on a watch whose path it cannot find. So the keeper
-takes the events and the watches out for the dump, and puts them back. Only a watch on a file of the host's that reports
-no reads stays in, so that a task which goes on here loses nothing that others have done meanwhile.
+CRIU drops the events and the one-shot mode of a watch, and fails on a watch whose path it cannot find. The keeper
+therefore takes the events and the watches out for the dump, and puts them back afterwards. A watch stays in only if it
+is on a file of the host's and reports no reads, so that a task that is rolled back misses nothing that other processes
+have done meanwhile.
 
-An observer is an inotify descriptor of the keeper's with the same watches. It collects events while the task has none.
+An observer is an inotify descriptor of the keeper's with the same watches. It collects events while the task's own
+watches are out.
 
-The work is done in a child of the keeper, since a share may hang, or admit only the user.
+The work is done in a child of the keeper, because a shared file system may hang, or may admit only the user.
 """
 
 import asyncio
@@ -39,36 +41,46 @@ from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
 from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, reference
 
 MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
-MOST_UNREAD_BYTES = 2 * MIB  # in a task, which is 65,536 events with short names
+MOST_UNREAD_BYTES = 2 * MIB  # per task; this is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
-_ROUNDS = 3  # in which a rollback tries to catch up with what others do, before it reports an overflow
-_NAMES_OF_A_MOVE = (workdir.PROBE_PREFIX, b"link_remap.")  # the second is CRIU's
+# How often a refill tries to catch up with the events of other processes, before it reports an overflow.
+_ROUNDS = 3
+_MOVE_FILE_PREFIXES = (workdir.PROBE_PREFIX, b"link_remap.")  # CRIU creates the second kind of file.
 _NO_SETUID_FIXUP = 4
 
 
 class Watched(Record, frozen=True):
+    """Records one watch, and the path of the file that it is on."""
+
     watch: InotifyWatch
     path: bytes
-    is_own: bool  # only the task can change it
-    stays: bool  # in the dump
+    is_own: bool  # whether only the task can change the file
+    stays: bool  # whether the watch stays in place during the dump
     snapshot: missed.Snapshot | None = None
 
 
 class Queue(Record, frozen=True):
+    """Records the watches and the unread events of one inotify descriptor."""
+
     pid: int
     fd: int
     watched: list[Watched]
     events: list[Event] = field(default_factory=list)
     next_wd: int = 1
-    is_intact: bool = True  # no event of another process was discarded when the watches were taken out
+    # False if an event of another process was discarded when the watches were taken out.
+    is_intact: bool = True
 
 
 class _Taken(NamedTuple):
+    """Holds what the keeper's child has saved, or the reason why it could not."""
+
     queues: list[Queue]
-    unfound: tuple[int, int] | None = None  # the process and the inode of a watch that keeps the task here
+    unfound: tuple[int, int] | None = None  # the PID and the inode of a watch whose file was not found
 
 
 class Inotify(Supplement[list[Queue]]):
+    """Takes the watches and events out of each inotify descriptor for the dump, and puts them back afterwards."""
+
     name = "inotify-events"
     rolls_back_late = True
 
@@ -80,14 +92,14 @@ class Inotify(Supplement[list[Queue]]):
             return None
         _check_size(task, descriptors)
         finder = Finder(task)
-        for one in descriptors:
-            queue, lost = _find(task, finder, one)
+        for file in descriptors:
+            queue, lost = _find(task, finder, file)
             # A file may have been renamed or removed during the search, so it counts as lost only after a second one.
-            if lost and not finder.is_partial and (lost := lost & _find(task, finder, one)[1]):
-                raise _unfound(task, one.pid, min(lost).inode)
+            if lost and not finder.is_partial and (lost := lost & _find(task, finder, file)[1]):
+                raise _not_found(task, file.pid, min(lost).inode)
             for path in (watched.path for watched in queue.watched if not watched.is_own):
                 with suppress(OSError):
-                    task.needed_folders[path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)] = one.pid
+                    task.needed_folders[path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)] = file.pid
         return "it has an inotify descriptor"
 
     async def save(self, task: Stopped) -> list[Queue] | None:
@@ -98,23 +110,23 @@ class Inotify(Supplement[list[Queue]]):
         self._observers = [syscalls.inotify_init() for _ in descriptors]
 
         def take() -> _Taken:
-            _take_ids(task.spec.user)
+            _assume_ids(task.spec.user)
             found = _find_all(task, finder := Finder(task), descriptors)
             for queue, lost in found:
                 if lost:
                     return _Taken([], (queue.pid, min(lost).inode))
-            # A snapshot opens folders, so the watches of every descriptor go first.
+            # A snapshot opens folders, which a watch would report, so all watches are taken out first.
             queues = list(map(partial(_take_out, finder), (queue for queue, _ in found), self._observers))
             return _Taken(list(map(partial(_with_snapshots, finder), queues, self._observers)))
 
         queues, unfound = await task.children.evaluate(take, _Taken, "Saving the task's inotify events")
         if unfound:
-            raise _unfound(task, *unfound)
+            raise _not_found(task, *unfound)
         return queues
 
     async def roll_back(self, task: Stopped, saved: list[Queue]) -> None:
         def put_back() -> None:
-            _take_ids(task.spec.user)
+            _assume_ids(task.spec.user)
             for queue, observer in zip(saved, self._observers, strict=True):
                 _put_back(task, queue, observer)
 
@@ -125,10 +137,13 @@ class Inotify(Supplement[list[Queue]]):
 
     async def restore(self, task: Stopped, saved: list[Queue]) -> None:
         def restore() -> str:
-            _take_ids(task.spec.user)
+            _assume_ids(task.spec.user)
             try:
-                # Folders are listed for what has been missed, so that comes before any descriptor has its watches.
-                late = [_missed(task, queue, observer) for queue, observer in zip(saved, self._observers, strict=True)]
+                # Finding the missed events lists folders, so it is done before any descriptor has its watches.
+                late = [
+                    _missed_events(task, queue, observer)
+                    for queue, observer in zip(saved, self._observers, strict=True)
+                ]
                 for queue, observer, events in zip(saved, self._observers, late, strict=True):
                     _restore(task, queue, observer, events)
             except SojournError as error:
@@ -143,165 +158,177 @@ class Inotify(Supplement[list[Queue]]):
             self._close_observers()
 
     def _close_observers(self) -> None:
-        """Closing an observer can wait for an RCU grace period, so that is left until the task runs."""
+        """Close the observers later, when the task runs again, because closing one can wait for an RCU grace period."""
         while self._observers:
             asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._observers.pop())
 
 
 def _descriptors(task: Processes) -> list[Descriptor]:
-    return [one for one, *_ in by_open_file(task, file_watches.INOTIFY)]
+    return [file for file, *_ in by_open_file(task, file_watches.INOTIFY)]
 
 
 def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
-    """To put events back, the whole queue is filled, and each event is made again."""
+    """Refuse a task whose events would take too long to replay, which fills the queue and causes each event anew."""
     is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED
     unread_bytes = 0
-    for one in descriptors:
-        with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as fd:
+    for file in descriptors:
+        with suppress(OSError), syscalls.borrowed_fd(file.pid, file.fd) as fd:
             unread_bytes += replay.waiting_bytes(fd)
         if unread_bytes and is_long:
             problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
-            raise task.refusal(ReasonCode.WATCH, one.pid, f"{problem} Lower that, or try again.")
+            raise task.refusal(ReasonCode.WATCH, file.pid, f"{problem} Lower that, or try again.")
         if unread_bytes > MOST_UNREAD_BYTES:
             problem = f"has over {format_size(MOST_UNREAD_BYTES)} of unread inotify events."
-            raise task.refusal(ReasonCode.WATCH, one.pid, f"{problem} The task can move once it has read them.")
+            raise task.refusal(ReasonCode.WATCH, file.pid, f"{problem} The task can move once it has read them.")
 
 
-def _unfound(task: Processes, pid: int, inode: int) -> Refusal:
+def _not_found(task: Processes, pid: int, inode: int) -> Refusal:
     problem = f"has an inotify watch on a file whose path cannot be found (inode {inode})."
     return task.refusal(ReasonCode.WATCH, pid, f"{problem} The task can move once that watch is removed.")
 
 
-def _take_ids(user: User) -> None:
-    """As CRIU does, this child acts under the user's ids and keeps root's capabilities."""
+def _assume_ids(user: User) -> None:
+    """Switch this child to the user's ids but keep root's capabilities, as CRIU does."""
     syscalls.prctl(syscalls.PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
     syscalls.become_user(user)
 
 
-def _find(task: Processes, finder: Finder, one: Descriptor) -> tuple[Queue, set[InotifyWatch]]:
-    """Also returns the watches whose files were not found."""
-    wanted = set(file_watches.inotify_watches(one.pid, one.fd))
+def _find(task: Processes, finder: Finder, file: Descriptor) -> tuple[Queue, set[InotifyWatch]]:
+    """Return a descriptor's watches with the paths of their files, and the watches whose files were not found."""
+    wanted = set(file_watches.inotify_watches(file.pid, file.fd))
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
         is_own = is_held(path) or within(path, task.isolation.own_folders)
         stays = watch in by_handle and not is_own and not watch.mask & (InotifyMask.READING | InotifyMask.ONESHOT)
         watched.append(Watched(watch, path, is_own, stays and finder.kind(path) != stat.S_IFLNK))
-    return Queue(one.pid, one.fd, watched), wanted - paths.keys()
+    return Queue(file.pid, file.fd, watched), wanted - paths.keys()
 
 
 def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) -> list[tuple[Queue, set[InotifyWatch]]]:
-    """In the freeze. The search may list a watched folder once the watches that would report that have been muted."""
+    """Call `_find` for each descriptor during the freeze.
+
+    The search skips a folder if a watch would report its listing. Such watches are muted, and the search is repeated.
+    """
     muted = dict[tuple[int, int, int], Watched]()
 
-    def set_mask(pid: int, fd: int, one: Watched, mask: int) -> None:
-        with syscalls.borrowed_fd(pid, fd) as ours, finder.file_of(one.watch, one.path) as link:
+    def set_mask(pid: int, fd: int, entry: Watched, mask: int) -> None:
+        with syscalls.borrowed_fd(pid, fd) as ours, finder.file_of(entry.watch, entry.path) as link:
             syscalls.inotify_add_watch(ours, link, mask)
 
     with ExitStack() as stack:
         while True:
-            found, known = [_find(task, finder, one) for one in descriptors], len(muted)
+            found, known = [_find(task, finder, file) for file in descriptors], len(muted)
             for queue, _ in found if any(lost for _, lost in found) else ():
-                for one in (one for one in queue.watched if one.watch.mask & InotifyMask.READING):
-                    set_mask(queue.pid, queue.fd, one, one.watch.mask & ~InotifyMask.READING | InotifyMask.UNMOUNT)
-                    stack.callback(set_mask, queue.pid, queue.fd, one, one.watch.mask)
-                    muted[queue.pid, queue.fd, one.watch.wd] = one
+                for entry in (entry for entry in queue.watched if entry.watch.mask & InotifyMask.READING):
+                    set_mask(queue.pid, queue.fd, entry, entry.watch.mask & ~InotifyMask.READING | InotifyMask.UNMOUNT)
+                    stack.callback(set_mask, queue.pid, queue.fd, entry, entry.watch.mask)
+                    muted[queue.pid, queue.fd, entry.watch.wd] = entry
             if len(muted) == known:
                 break
-    return [
-        (replace(queue, watched=[muted.get((queue.pid, queue.fd, one.watch.wd), one) for one in queue.watched]), lost)
-        for queue, lost in found
-    ]
+    for queue, _ in found:
+        queue.watched[:] = [muted.get((queue.pid, queue.fd, entry.watch.wd), entry) for entry in queue.watched]
+    return found
 
 
 def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
+    """Copy a descriptor's watches to its observer, and take out its events and the watches that do not stay."""
     with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
-        for one in queue.watched:
-            with suppress(OSError):  # another process has just removed the file
-                if not one.is_own:
-                    with finder.file_of(one.watch, one.path) as link:
-                        replay.add_watch(observer, one.watch.wd, link, _observed_mask(one.watch))
+        for entry in queue.watched:
+            with suppress(OSError):  # Another process has just removed the file.
+                if not entry.is_own:
+                    with finder.file_of(entry.watch, entry.path) as link:
+                        replay.add_watch(observer, entry.watch.wd, link, _observed_mask(entry.watch))
         replay.drain(observer)
-        events, staying = replay.drain(fd), {one.watch.wd for one in queue.watched if one.stays}
-        for one in queue.watched:
-            if not one.stays:
-                replay.remove_watch(fd, one.watch.wd)
+        events, staying = replay.drain(fd), {entry.watch.wd for entry in queue.watched if entry.stays}
+        for entry in queue.watched:
+            if not entry.stays:
+                replay.remove_watch(fd, entry.watch.wd)
         try:
             next_wd = replay.next_wd(fd, SCRATCH)
-        except OSError:  # the user has as many watches as the kernel allows
-            next_wd = 1 + max((one.watch.wd for one in queue.watched), default=0)
+        except OSError:  # The user has as many watches as the kernel allows.
+            next_wd = 1 + max((entry.watch.wd for entry in queue.watched), default=0)
         is_intact = not any(event.wd in staying or event == OVERFLOW for event in replay.drain(fd))
     return replace(queue, events=events, next_wd=next_wd, is_intact=is_intact)
 
 
 def _observed_mask(watch: InotifyWatch) -> int:
-    return watch.mask & ~(InotifyMask.READING | InotifyMask.ONESHOT) | InotifyMask.UNMOUNT  # a mask may not be empty
+    # UNMOUNT is added because a mask may not be empty.
+    return watch.mask & ~(InotifyMask.READING | InotifyMask.ONESHOT) | InotifyMask.UNMOUNT
 
 
 def _with_snapshots(finder: Finder, queue: Queue, observer: int) -> Queue:
-    watched, room = [], missed.MOST_ENTRIES
-    for one in queue.watched:
+    watched, budget = [], missed.MOST_ENTRIES
+    for entry in queue.watched:
         snapshot = None
         with suppress(OSError):
-            if not one.is_own:
-                with finder.file_of(one.watch, one.path) as link:
-                    snapshot = missed.snapshot(link, room)
-                room -= len(snapshot.entries or ())
-        watched.append(replace(one, snapshot=snapshot))
+            if not entry.is_own:
+                with finder.file_of(entry.watch, entry.path) as link:
+                    snapshot = missed.snapshot(link, budget)
+                budget -= len(snapshot.entries or ())
+        watched.append(replace(entry, snapshot=snapshot))
     late = replay.drain(observer)
     return replace(queue, watched=watched, events=queue.events + late, is_intact=queue.is_intact and not late)
 
 
 def _put_back(task: Processes, queue: Queue, observer: int) -> None:
+    """Give a descriptor its watches and events back in a rollback."""
     finder = Finder(task)
-    renamed = finder.by_handle(one.watch for one in queue.watched if not finder.is_at(one.watch, one.path))
-    paths = {one.watch: renamed.get(one.watch, one.path) for one in queue.watched}
-    written = {os.path.basename(one.target) for one in task.descriptors if one.flags() & os.O_ACCMODE}
+    renamed = finder.by_handle(entry.watch for entry in queue.watched if not finder.is_at(entry.watch, entry.path))
+    paths = {entry.watch: renamed.get(entry.watch, entry.path) for entry in queue.watched}
+    written = {os.path.basename(entry.target) for entry in task.descriptors if entry.flags() & os.O_ACCMODE}
 
     def is_real(event: Event) -> bool:
-        """A destination that shares this kernel closes the files of the copy that it destroys."""
+        """Return False for an event that the move itself has caused.
+
+        That includes CLOSE_WRITE, because a destination on the same kernel closes the files of the copy that it
+        destroys.
+        """
         return not (
-            event.name.startswith(_NAMES_OF_A_MOVE) or (event.mask & InotifyMask.CLOSE_WRITE and event.name in written)
+            event.name.startswith(_MOVE_FILE_PREFIXES)
+            or (event.mask & InotifyMask.CLOSE_WRITE and event.name in written)
         )
 
     def add(fd: int, watch: InotifyWatch) -> None:
-        if finder.is_at(watch, paths[watch]):  # or it has been removed, which the observer reports
+        # Otherwise the file has been removed, which the observer reports.
+        if finder.is_at(watch, paths[watch]):
             with suppress(FileNotFoundError), finder.file_of(watch, paths[watch]) as link:
                 replay.add_watch(fd, watch.wd, link, watch.mask or InotifyMask.UNMOUNT)
 
     with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
-        late, staying = replay.drain(observer), {one.watch.wd for one in queue.watched if one.stays}
+        late, staying = replay.drain(observer), {entry.watch.wd for entry in queue.watched if entry.stays}
         if queue.is_intact and not queue.events and all(event.wd in staying and is_real(event) for event in late):
-            for one in queue.watched:
-                if not one.stays:
-                    add(fd, one.watch)
+            for entry in queue.watched:
+                if not entry.stays:
+                    add(fd, entry.watch)
             replay.set_next_wd(fd, queue.next_wd)
         else:
             _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(observer))], add)
 
 
-def _missed(task: Processes, queue: Queue, observer: int) -> list[Event]:
+def _missed_events(task: Processes, queue: Queue, observer: int) -> list[Event]:
     """Return the events for what other processes have done since the freeze. The observer collects later ones."""
     late = list[Event]()
-    for one in queue.watched:
+    for entry in queue.watched:
         try:
-            with _reached(task, one.path) as link:
-                if not one.is_own:
-                    replay.add_watch(observer, one.watch.wd, link, _observed_mask(one.watch))
-                if one.snapshot:
-                    late += missed.events(one.watch.wd, one.watch.mask, one.snapshot, link)
+            with _open_path(task, entry.path) as link:
+                if not entry.is_own:
+                    replay.add_watch(observer, entry.watch.wd, link, _observed_mask(entry.watch))
+                if entry.snapshot:
+                    late += missed.events(entry.watch.wd, entry.watch.mask, entry.snapshot, link)
         except OSError as error:
-            problem = f"The task's watch on {display_path(one.path)} cannot be set here"
+            problem = f"The task's watch on {display_path(entry.path)} cannot be set here"
             raise SojournError(f"{problem}: {error.strerror}.") from None
     seen = {(event.wd, event.mask, event.name) for event in late}
     return late + [event for event in replay.drain(observer) if (event.wd, event.mask, event.name) not in seen]
 
 
 def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) -> None:
-    paths = {one.watch: one.path for one in queue.watched}
+    paths = {entry.watch: entry.path for entry in queue.watched}
 
     def add(fd: int, watch: InotifyWatch) -> None:
-        with suppress(FileNotFoundError), _reached(task, paths[watch]) as link:  # the observer reports its removal
+        # If the file has been removed, the observer reports that.
+        with suppress(FileNotFoundError), _open_path(task, paths[watch]) as link:
             replay.add_watch(fd, watch.wd, link, watch.mask or InotifyMask.UNMOUNT)
 
     with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
@@ -309,8 +336,8 @@ def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) ->
 
 
 @contextmanager
-def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
-    """The task's own files are reached whatever their modes have become, and the host's with the user's rights."""
+def _open_path(task: Processes, path: bytes) -> Iterator[bytes]:
+    """Yield a link to a path. The task's own files are opened whatever their modes, and others as the user."""
     with ExitStack() as stack:
         is_own = int(path.split(b"/")[2]) in task.pids if is_held(path) else within(path, TRAVELLING_FOLDERS)
         if not is_own:
@@ -322,10 +349,14 @@ def _reached(task: Processes, path: bytes) -> Iterator[bytes]:
 
 
 def _refill(
-    fd: int, queue: Queue, late: list[Event], later: Callable[[], list[Event]], add: Callable[[int, InotifyWatch], None]
+    fd: int,
+    queue: Queue,
+    late: list[Event],
+    observe: Callable[[], list[Event]],
+    add: Callable[[int, InotifyWatch], None],
 ) -> None:
-    """Gives the descriptor its events and its watches. `later` returns what the observer collects meanwhile."""
-    one_shots = {one.watch.wd for one in queue.watched if one.watch.mask & InotifyMask.ONESHOT}
+    """Give a descriptor its events and its watches. `observe` returns what the observer has collected meanwhile."""
+    one_shots = {entry.watch.wd for entry in queue.watched if entry.watch.mask & InotifyMask.ONESHOT}
     events = list(queue.events)
 
     def extended(more: list[Event]) -> list[Event]:
@@ -339,11 +370,11 @@ def _refill(
         replay.drain(fd)
         if extended(late):
             lost = [] if rounds_left else [OVERFLOW]
-            replay.replay(fd, lambda: extended(later()) + lost, SCRATCH)  # noqa: B023
+            replay.replay(fd, lambda: extended(observe()) + lost, SCRATCH)  # noqa: B023
         ended = {event.wd for event in events if event.mask & InotifyMask.IGNORED}
-        for one in queue.watched:
-            if one.watch.wd not in ended:
-                add(fd, one.watch)
-        if not (late := later()):
+        for entry in queue.watched:
+            if entry.watch.wd not in ended:
+                add(fd, entry.watch)
+        if not (late := observe()):
             break
     replay.set_next_wd(fd, queue.next_wd)

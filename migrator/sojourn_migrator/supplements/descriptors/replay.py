@@ -1,8 +1,8 @@
 """Puts events into the queue of an inotify descriptor.
 
-The kernel has no call for that. So each event is made again, on a scratch file or folder that is watched under the
-event's own wd. Removing those watches would queue IN_IGNORED for each, but a full queue drops events. So the queue is
-first filled with padding, which is read off its head at the end.
+The kernel has no call for that. Each event is therefore caused again, on a scratch file or folder that is watched under
+the event's own watch descriptor (wd). Removing those watches would queue an IN_IGNORED for each, but a full queue drops
+new events. The queue is therefore first filled with padding events, which are read off its head at the end.
 """
 
 import fcntl
@@ -23,11 +23,13 @@ from sojourn_migrator.linux.file_watches import InotifyMask
 _SET_NEXT_WD = 0x40044900
 _PADDING_WD = 0x7FFFFFF0
 _UTIME_OMIT, _MNT_DETACH = (1 << 30) - 2, 2
-_ENDINGS = InotifyMask.DELETE_SELF | InotifyMask.UNMOUNT  # which IN_IGNORED follows
-_NOTHING = InotifyMask.UNMOUNT  # a mask may not be empty, and every watch has this bit anyway
+_ENDINGS = InotifyMask.DELETE_SELF | InotifyMask.UNMOUNT  # The kernel follows these with IN_IGNORED.
+_NOTHING = InotifyMask.UNMOUNT  # A mask may not be empty, and every watch has this bit anyway.
 
 
 class Event(NamedTuple):
+    """Holds one inotify event, as a read returns it."""
+
     wd: int
     mask: int
     cookie: int = 0
@@ -55,7 +57,7 @@ def set_next_wd(fd: int, wd: int) -> None:
 
 
 def next_wd(fd: int, scratch: str) -> int:
-    """Only a new watch shows it. This queues an IN_IGNORED."""
+    """Return the wd that the next watch will get. Only a new watch shows that, so this queues an IN_IGNORED."""
     remove_watch(fd, wd := syscalls.inotify_add_watch(fd, scratch, _NOTHING))
     set_next_wd(fd, wd)
     return wd
@@ -67,30 +69,33 @@ def add_watch(fd: int, wd: int, path: bytes, mask: int) -> None:
 
 
 def remove_watch(fd: int, wd: int) -> None:
-    """The kernel may have removed it already."""
+    """Remove a watch, unless the kernel has already removed it."""
     libc.inotify_rm_watch(fd, wd)
 
 
-def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
-    """The descriptor must have no watch and an empty queue. The events are asked for as late as possible."""
+def replay(fd: int, get_events: Callable[[], list[Event]], scratch: str) -> None:
+    """Queue the events that `get_events` returns, which is called as late as possible.
+
+    The descriptor must have no watches and an empty queue.
+    """
     with ExitStack() as stack:
         os.mkdir(top := b"%s/replay-%d" % (scratch.encode(), os.getpid()))
         stack.callback(shutil.rmtree, top)
         stack.callback(os.close, padding := os.open(top + b"/padding", os.O_RDWR | os.O_CREAT))
         add_watch(fd, _PADDING_WD, top + b"/padding", InotifyMask.MODIFY | InotifyMask.ACCESS)
-        room = _fill(fd, padding)
-        events = _normalized(wanted())
-        maker = _Maker(fd, top, events, stack)
-        if len(events) >= room and OVERFLOW not in events[: room + 1]:
-            events = [*events[:room], OVERFLOW]
-        # The queue holds only one overflow. Unless that is one of the events, it is the last of the padding.
-        unread = room + 1
+        capacity = _fill(fd, padding)
+        events = _normalized(get_events())
+        maker = _EventMaker(fd, top, events, stack)
+        if len(events) >= capacity and OVERFLOW not in events[: capacity + 1]:
+            events = [*events[:capacity], OVERFLOW]
+        # The queue holds only one overflow event. Unless the events include it, it is the last of the padding.
+        unread = capacity + 1
         if OVERFLOW in events:
             before, events = events[: (at := events.index(OVERFLOW))], events[at + 1 :]
             drain(fd)
-            _pad(padding, unread := room - len(before))
+            _pad(padding, unread := capacity - len(before))
             maker.make(before)
-            _pad(padding, 1)  # a full queue merges nothing
+            _pad(padding, 1)  # A full queue merges nothing, so this queues the overflow.
             events = events[: max(0, unread - 1)]
         if events:
             unread -= _discard(fd, len(events) + 1)
@@ -101,7 +106,7 @@ def replay(fd: int, wanted: Callable[[], list[Event]], scratch: str) -> None:
 
 
 def _fill(fd: int, padding: int) -> int:
-    """Returns how many events the queue holds, apart from an overflow."""
+    """Fill the queue until it overflows. Return how many events it holds, apart from the overflow."""
     made = 0
     while (queued := waiting_bytes(fd) // syscalls.INOTIFY_EVENT.size) == made:
         _pad(padding, step := max(1024, made // 8 * 2))
@@ -110,7 +115,7 @@ def _fill(fd: int, padding: int) -> int:
 
 
 def _pad(padding: int, events: int) -> None:
-    """The kernel would merge equal events, so two kinds take turns."""
+    """Queue padding events. The kernel would merge equal events, so two kinds alternate."""
     for _ in range(events // 2):
         os.pwrite(padding, b"x", 0)
         os.pread(padding, 1, 0)
@@ -123,7 +128,7 @@ def _discard(fd: int, events: int) -> int:
 
 
 def _normalized(events: list[Event]) -> list[Event]:
-    """Gives each event one cause, and keeps together the events that one cause makes."""
+    """Split each event into events of one kind, and put the events that one action causes next to each other."""
     arrivals = {event.cookie: event for event in events if event.mask & InotifyMask.MOVED_TO}
     paired = arrivals.keys() & {event.cookie for event in events if event.mask & InotifyMask.MOVED_FROM}
     ended, result = set[int](), list[Event]()
@@ -144,8 +149,8 @@ def _bits(mask: int) -> Iterator[int]:
     return (1 << shift for shift in range(16) if mask >> shift & 1)
 
 
-class _Maker:
-    """Each scratch watch reports nothing, except for the instant in which its event is made."""
+class _EventMaker:
+    """Causes events on scratch files. A scratch watch reports nothing, except while its event is being caused."""
 
     def __init__(self, fd: int, top: bytes, events: list[Event], stack: ExitStack) -> None:
         self._fd, self._stack = fd, stack
@@ -161,26 +166,26 @@ class _Maker:
             if left and left[0].mask & InotifyMask.MOVED_TO and left[0].cookie == event.cookie:
                 caused.append(left.popleft())
             elif left and event.mask & _ENDINGS:
-                left.popleft()  # the kernel adds IN_IGNORED itself
+                left.popleft()  # The kernel adds IN_IGNORED itself.
             self._make(caused)
 
     def _make(self, caused: list[Event]) -> None:
-        """One event, or both of a rename."""
+        """Cause one event, or the two events of a rename."""
         event, kind = caused[0], caused[0].mask & ~InotifyMask.ISDIR
         path, other, *_ = *map(self._path, caused), next(self._names)
         if event.name and kind != InotifyMask.CREATE:
             _create(other if kind == InotifyMask.MOVED_TO else path, bool(event.mask & InotifyMask.ISDIR))
-        for one in caused:
-            syscalls.inotify_add_watch(self._fd, self.watched[one.wd], kind | caused[-1].mask & InotifyMask.MOVED_TO)
+        for part in caused:
+            syscalls.inotify_add_watch(self._fd, self.watched[part.wd], kind | caused[-1].mask & InotifyMask.MOVED_TO)
         self._cause(event, kind, path, other)
-        for one in caused:
-            if one.wd in self.watched:
-                syscalls.inotify_add_watch(self._fd, self.watched[one.wd], _NOTHING)
+        for part in caused:
+            if part.wd in self.watched:
+                syscalls.inotify_add_watch(self._fd, self.watched[part.wd], _NOTHING)
         if event.name and kind != InotifyMask.DELETE:
             _remove(other if kind == InotifyMask.MOVED_FROM else path)
 
     def _path(self, event: Event) -> bytes:
-        """The scratch file or folder for the event's wd, or else the name in it."""
+        """Return the scratch path for an event: the file or folder of its wd, plus the event's name if it has one."""
         if event.wd not in self.watched:
             os.mkdir(parent := next(self._names))
             if event.wd in self._mounted:
@@ -193,7 +198,8 @@ class _Maker:
 
     def _cause(self, event: Event, kind: int, path: bytes, other: bytes) -> None:
         match kind:
-            case InotifyMask.ACCESS | InotifyMask.MODIFY:  # setting one of the times alone counts as that
+            # Setting only one of the two times causes this event.
+            case InotifyMask.ACCESS | InotifyMask.MODIFY:
                 times = (1, 0, 0, _UTIME_OMIT) if kind == InotifyMask.ACCESS else (0, _UTIME_OMIT, 1, 0)
                 checked(libc.utimensat(syscalls.AT_FDCWD, path, struct.pack("4l", *times), 0), path)
             case InotifyMask.ATTRIB:

@@ -1,7 +1,8 @@
-"""O_ASYNC on pipes, FIFOs, terminals and inotify.
+"""Carries O_ASYNC on pipes, FIFOs, terminals and inotify descriptors.
 
-CRIU sets the flag under another descriptor number than the task's, which each signal would then report. On a FIFO it
-sets the flag without effect, and on an inotify descriptor it fails. So the flag is off while CRIU reads the task.
+CRIU sets the flag under another descriptor number than the task's, and each signal would then report that number. On a
+FIFO CRIU sets the flag without effect, and on an inotify descriptor it fails. The flag is therefore off while CRIU
+reads the task.
 """
 
 import fcntl
@@ -12,24 +13,27 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
 from sojourn_migrator.supplements.descriptors.files import borrowed_as
 
-Places = list[tuple[int, int]]  # each a PID and a descriptor
+Places = list[tuple[int, int]]  # pairs of a PID and a descriptor number
 
 
 class Sigio(Supplement[Places]):
+    """Turns O_ASYNC off for the dump, and turns it on again under the task's own descriptor number."""
+
     name = "async-flags"
     rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
-        return "it has a descriptor that sends it signals" if any(map(_signals, task.descriptors)) else None
+        return "it has a descriptor that sends it signals" if any(map(_sends_signals, task.descriptors)) else None
 
     async def save(self, task: Stopped) -> Places | None:
-        places = []
-        for one in filter(_signals, task.descriptors):
-            with syscalls.borrowed_fd(one.pid, one.fd) as fd:
-                if (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_ASYNC:  # or a duplicate has come before it
+        cleared = []
+        for file in filter(_sends_signals, task.descriptors):
+            with syscalls.borrowed_fd(file.pid, file.fd) as fd:
+                # It is already off if a duplicate came first.
+                if (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_ASYNC:
                     fcntl.fcntl(fd, fcntl.F_SETFL, flags & ~os.O_ASYNC)
-                    places.append((one.pid, one.fd))
-        return places or None
+                    cleared.append((file.pid, file.fd))
+        return cleared or None
 
     async def restore(self, task: Stopped, saved: Places) -> None:
         def turn_on() -> None:
@@ -42,7 +46,7 @@ class Sigio(Supplement[Places]):
     roll_back = restore
 
 
-def _signals(one: Descriptor) -> bool:
-    if one.target.startswith(b"socket:") or not one.flags() & os.O_ASYNC:
+def _sends_signals(file: Descriptor) -> bool:
+    if file.target.startswith(b"socket:") or not file.flags() & os.O_ASYNC:
         return False
-    return one.target == b"anon_inode:inotify" or syscalls.file_type(one.link) in (stat.S_IFIFO, stat.S_IFCHR)
+    return file.target == b"anon_inode:inotify" or syscalls.file_type(file.link) in (stat.S_IFIFO, stat.S_IFCHR)

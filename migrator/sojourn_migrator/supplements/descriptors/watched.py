@@ -1,4 +1,4 @@
-"""Finds the files that inotify watches are on. The kernel gives only an inode number and a file handle for each."""
+"""Finds the files that inotify watches are on. The kernel shows only an inode number and a file handle for each."""
 
 import ctypes
 import errno
@@ -18,16 +18,17 @@ from sojourn_migrator.linux.file_watches import InotifyWatch, watched_by
 from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
 from sojourn_migrator.supplements.base import Processes
 
-MOST_ENTRIES = 100_000  # that are searched where handles cannot be opened, as on an overlay
+# The number of entries that are searched where file handles cannot be opened, as on an overlay.
+MOST_ENTRIES = 100_000
 _OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
 _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
-_PLACE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
+_MOUNT_AND_INODE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
 _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 
 
 @contextmanager
 def reference(path: bytes) -> Iterator[bytes]:
-    """A link in /proc to the very file at this path, even a symbolic link. No watch reports that it is made."""
+    """Yield a link in /proc to the file at a path, even if that is a symbolic link. No watch reports this open."""
     fd = os.open(path, os.O_PATH | (0 if is_held(path) else os.O_NOFOLLOW))
     try:
         yield b"/proc/self/fd/%d" % fd
@@ -36,12 +37,12 @@ def reference(path: bytes) -> Iterator[bytes]:
 
 
 def is_held(path: bytes) -> bool:
-    """Whether the path leads through a process, as that of a file without a name does."""
+    """Return whether a path leads through a process's folder in /proc, as the path of a deleted file does."""
     return bool(re.fullmatch(rb"/proc/\d+/(fd/\d+|cwd|exe)", path))
 
 
 def _handle_of(link: bytes) -> bytes | None:
-    for flags in (_AT_HANDLE_FID, 0):  # the kernel's own way since Linux 6.5, and the one before
+    for flags in (_AT_HANDLE_FID, 0):  # inotify uses the first encoding since Linux 6.5, and the second before.
         handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
         mount_id = (ctypes.c_int * 1)()
         if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, mount_id, flags | _AT_SYMLINK_FOLLOW):
@@ -50,14 +51,15 @@ def _handle_of(link: bytes) -> bytes | None:
 
 
 class Finder:
-    """Paths are as the task sees them."""
+    """Finds the paths of watched files, as the task sees those paths."""
 
     def __init__(self, task: Processes) -> None:
         first = task.shepherd or task.pids[0]
         self._task, self._root = task, b"/proc/%d/root" % first
         self._devices: dict[int, int] = {}  # by mount id
         self._mounts: list[tuple[bytes, int]] = []
-        self.is_partial = False  # a folder was closed to the caller, or a watch would have reported its listing
+        # Whether a folder was skipped, because access was denied or a watch would have reported its listing.
+        self.is_partial = False
         with open(f"/proc/{first}/mountinfo", "rb") as mounts:
             for mount, major, minor, path in _MOUNT.findall(mounts.read()):
                 self._devices[int(mount)] = device = os.makedev(int(major), int(minor))
@@ -66,16 +68,17 @@ class Finder:
         self._mounts.sort(key=lambda mount: not within(mount[0], TRAVELLING_FOLDERS))
 
     def by_handle(self, watches: Iterable[InotifyWatch]) -> dict[InotifyWatch, bytes]:
+        """Return the path of each watch whose file can be opened by its file handle."""
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._by_handle, [watch for watch in watches if watch.handle]).result()
 
     def _by_handle(self, watches: list[InotifyWatch]) -> dict[InotifyWatch, bytes]:
-        """The mount is given as this thread's working folder, since a watch could report that it was opened."""
+        """Open the handles from each mount as the working folder, because a watch could report an open of the mount."""
         syscalls.unshare(syscalls.CLONE_FS)
         found = dict[InotifyWatch, bytes]()
         for mount, device in self._mounts:
             if here := [watch for watch in watches if watch.device == device and watch not in found]:
-                with self._trying():
+                with self._noting_denial():
                     os.chdir(self._root + mount)
                     for watch in here:
                         if (fd := libc.open_by_handle_at(syscalls.AT_FDCWD, watch.handle, os.O_PATH)) >= 0:
@@ -87,10 +90,11 @@ class Finder:
         return found
 
     def by_search(self, watches: Iterable[InotifyWatch]) -> dict[InotifyWatch, bytes]:
+        """Return the path of each watch whose file is found by a search for its inode number."""
         found, left = dict[InotifyWatch, bytes](), dict[int, list[InotifyWatch]]()
         for watch in watches:
             left.setdefault(watch.inode, []).append(watch)
-        devices = {watch.device for alike in left.values() for watch in alike}
+        devices = {watch.device for same_inode in left.values() for watch in same_inode}
         for path, inode in self._candidates(devices) if left else ():
             for watch in [watch for watch in left.get(inode, ()) if self.is_at(watch, path)]:
                 found[watch] = path
@@ -102,14 +106,14 @@ class Finder:
         return found
 
     def is_at(self, watch: InotifyWatch, path: bytes) -> bool:
-        with self._trying(), self.file_of(watch, path):
+        with self._noting_denial(), self.file_of(watch, path):
             return True
         return False
 
     @contextmanager
     def file_of(self, watch: InotifyWatch, path: bytes) -> Iterator[bytes]:
-        """A link to the watched file and never to another, though the user may change where the path leads."""
-        with reference(self._outside(path)) as link:
+        """Yield a link to the watched file and never to another, even if the user changes where the path leads."""
+        with reference(self._callers_path(path)) as link:
             device, inode = self._identity_of(link)
             is_alike = inode == watch.inode and device in (watch.device, None)
             # On an overlay, a file and a folder can have the same inode number.
@@ -118,25 +122,26 @@ class Finder:
             yield link
 
     def kind(self, path: bytes) -> int:
-        with reference(self._outside(path)) as link:
+        with reference(self._callers_path(path)) as link:
             return syscalls.file_type(link)
 
-    def _outside(self, path: bytes) -> bytes:
+    def _callers_path(self, path: bytes) -> bytes:
         return path if is_held(path) else self._root + path
 
     def _identity(self, path: bytes) -> tuple[int | None, int]:
-        with self._trying(), reference(self._outside(path)) as link:
+        with self._noting_denial(), reference(self._callers_path(path)) as link:
             return self._identity_of(link)
         return None, -1
 
     def _identity_of(self, link: bytes) -> tuple[int | None, int]:
-        """There is no device for a mount of the kernel's own, such as that of memfds."""
-        place = _PLACE.search(read(link.decode().replace("/fd/", "/fdinfo/")))
-        return (self._devices.get(int(place[1])), int(place[2])) if place else (None, -1)
+        """Return a file's device and inode. The device is None on an internal mount, such as that of memfds."""
+        match = _MOUNT_AND_INODE.search(read(link.decode().replace("/fd/", "/fdinfo/")))
+        return (self._devices.get(int(match[1])), int(match[2])) if match else (None, -1)
 
     def _candidates(self, devices: set[int]) -> Iterator[tuple[bytes, int]]:
+        """Yield paths with their inode numbers: first the files that the task uses, then the contents of folders."""
         links = [b"/proc/%d/%s" % (pid, name) for pid in self._task.pids for name in (b"cwd", b"exe")]
-        links += [one.link.encode() for one in self._task.descriptors if one.target.startswith(b"/")]
+        links += [file.link.encode() for file in self._task.descriptors if file.target.startswith(b"/")]
         names = {}
         for link in links:
             with suppress(OSError):
@@ -148,31 +153,32 @@ class Finder:
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):
             yield link, self._identity(link)[1]
-        seen, room, heard = set[bytes](), MOST_ENTRIES, watched_by(self._task.pids).read_watched
+        seen, budget, read_watched = set[bytes](), MOST_ENTRIES, watched_by(self._task.pids).read_watched
         for tops in (likely, mounts):
-            if tops is mounts and self.is_partial:  # the file is most likely in what was skipped
+            if tops is mounts and self.is_partial:  # The file is most likely in a folder that was skipped.
                 return
             folders = deque(tops)
-            while folders and room > 0:
-                if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, heard):
+            while folders and budget > 0:
+                if (folder := folders.popleft()) not in seen and self._may_list(folder, devices, read_watched):
                     seen.add(folder)
-                    with self._trying(), syscalls.scan_folder(self._root + folder) as (_, entries):
+                    with self._noting_denial(), syscalls.scan_folder(self._root + folder) as (_, entries):
                         for entry in entries:
-                            room, path = room - 1, os.path.join(folder, os.fsencode(entry.name))
+                            budget, path = budget - 1, os.path.join(folder, os.fsencode(entry.name))
                             if entry.is_dir(follow_symlinks=False):
                                 folders.append(path)
-                                yield path, entry.stat(follow_symlinks=False).st_ino  # an overlay lists another
+                                # On an overlay, a folder's listed inode number differs from its real one.
+                                yield path, entry.stat(follow_symlinks=False).st_ino
                             yield path, entry.inode()
 
-    def _may_list(self, folder: bytes, devices: set[int], heard: set[int]) -> bool:
+    def _may_list(self, folder: bytes, devices: set[int], read_watched: set[int]) -> bool:
         device, inode = self._identity(folder)
-        if device in devices and heard and heard & {inode, self._identity(os.path.dirname(folder))[1]}:
+        if device in devices and read_watched and read_watched & {inode, self._identity(os.path.dirname(folder))[1]}:
             self.is_partial = True
             return False
         return device in devices
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _noting_denial(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The state of message queues, semaphores and shared memory."""
+"""Carries the state of message queues, semaphores and shared memory."""
 
 from sojourn_migrator.supplements.ipc.queues import Queues
 from sojourn_migrator.supplements.ipc.sysv import SysV

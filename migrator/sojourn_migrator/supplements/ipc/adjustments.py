@@ -1,7 +1,8 @@
-"""Reads and sets the adjustments that SEM_UNDO keeps for a process, with calls in that process.
+"""Reads and sets the adjustments that SEM_UNDO keeps for a process, through system calls in that process.
 
-The kernel shows them nowhere. But semop gives ERANGE if an adjustment would leave the range of 16 bits, and a failed
-semop changes nothing. So a series of operations that ends in one that must fail asks a question and leaves no trace.
+The kernel shows the adjustments nowhere. But semop fails with ERANGE if an adjustment would leave the range of 16 bits,
+and a failed semop changes nothing. A series of operations whose last one must fail therefore tests an adjustment
+without leaving a trace.
 """
 
 import errno
@@ -15,27 +16,32 @@ from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
 
-_LOWEST, _HIGHEST = -32768, 32767  # the second is also a semaphore's highest value
-_AT_ONCE = 48  # semaphores in one call, which takes 500 operations
+_LOWEST, _HIGHEST = -32768, 32767  # The second is also a semaphore's highest value.
+_BATCH_SIZE = 48  # the semaphores that fit in one semop, which takes up to 500 operations
 
 
 class Semaphore(NamedTuple):
+    """Identifies one semaphore of a set, and holds its value."""
+
     set_id: int
     number: int
     value: int
 
 
 class Adjustment(Record, frozen=True):
+    """Records the amount that the kernel will add to a semaphore when a process exits."""
+
     pid: int
     semaphore: Semaphore
     amount: int
 
 
 def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
-    """Takes the value to 0, and adds each amount to the adjustment. The value is 0 again after that."""
+    """Yield the operations that take the value to 0 and add each amount to the adjustment. The value ends at 0."""
     number = semaphore.number
     yield number, -semaphore.value, 0
-    yield number, 0, 0  # another process of the host may have changed the value of a plain process's semaphore
+    # This fails if another process of the host has changed the value of a plain process's semaphore.
+    yield number, 0, 0
     for amount in amounts:
         rest = amount
         while step := max(-_HIGHEST, min(rest, _HIGHEST)):
@@ -44,48 +50,50 @@ def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
             rest -= step
 
 
-def _question(pid: int, semaphores: list[Semaphore], *amounts: int) -> Syscall:
+def _test_call(pid: int, semaphores: list[Semaphore], *amounts: int) -> Syscall:
+    """Return a semop that always fails, and fails with ERANGE if adding the amounts overflows an adjustment."""
     operations = [operation for semaphore in semaphores for operation in _shift(semaphore, *amounts)]
     return Syscall(pid, pid, "semop", (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
 
 
-async def _overflow(task: Stopped, questions: list[Syscall]) -> list[bool]:
-    results = await task.tracer.calls(questions)
-    for question, result in zip(questions, results, strict=True):
-        # Most of a host's semaphores are closed to a plain process, or are removed meanwhile.
+async def _overflows(task: Stopped, tests: list[Syscall]) -> list[bool]:
+    """Make the test calls, and return for each whether an adjustment overflowed."""
+    results = await task.tracer.calls(tests)
+    for test, result in zip(tests, results, strict=True):
+        # A plain process may not use most of its host's semaphores, and others may be removed meanwhile.
         if result not in (-errno.ERANGE, -errno.EAGAIN) and task.isolation.has_own_ipc:
             problem = f"may hold a SysV semaphore with SEM_UNDO, which cannot be read ({errno.errorcode[-result]})."
             remedy = "The task can move once that set is removed."
-            raise task.refusal(ReasonCode.SYSV_IPC, question.pid, f"{problem} {remedy}")
+            raise task.refusal(ReasonCode.SYSV_IPC, test.pid, f"{problem} {remedy}")
     return [result == -errno.ERANGE for result in results]
 
 
 async def find(task: Stopped, pids: list[int], sets: list[list[Semaphore]]) -> list[tuple[int, Semaphore]]:
-    """Returns each process and semaphore whose adjustment is not 0."""
+    """Return each pair of a PID and a semaphore whose adjustment is not 0."""
     groups = [(pid, group) for pid in pids for semaphores in sets for group in _batches(semaphores)]
-    for _ in range(2):  # first many at once, and then one by one
-        answers = await _overflow(task, [_question(*group, _HIGHEST, _LOWEST - _HIGHEST) for group in groups])
-        groups = [(pid, [one]) for (pid, group), yes in zip(groups, answers, strict=True) if yes for one in group]
+    for _ in range(2):  # Test whole batches first, and then each semaphore of the batches that overflowed.
+        answers = await _overflows(task, [_test_call(*group, _HIGHEST, _LOWEST - _HIGHEST) for group in groups])
+        groups = [(pid, [one]) for (pid, group), over in zip(groups, answers, strict=True) if over for one in group]
     return [(pid, semaphore) for pid, (semaphore,) in groups]
 
 
 def _batches(semaphores: list[Semaphore]) -> list[list[Semaphore]]:
-    return [semaphores[start : start + _AT_ONCE] for start in range(0, len(semaphores), _AT_ONCE)]
+    return [semaphores[start : start + _BATCH_SIZE] for start in range(0, len(semaphores), _BATCH_SIZE)]
 
 
 async def measure(task: Stopped, found: list[tuple[int, Semaphore]]) -> list[Adjustment]:
-    """Finds each bit by bit: an adjustment is at least as large as the most that can be taken from it, less 32768."""
-    room = [0] * len(found)
-    for bit in (1 << place for place in reversed(range(16))):
-        questions = [_question(pid, [one], -(known | bit)) for (pid, one), known in zip(found, room, strict=True)]
-        room = [known | bit * (not yes) for known, yes in zip(room, await _overflow(task, questions), strict=True)]
-    return [Adjustment(pid, one, known + _LOWEST) for (pid, one), known in zip(found, room, strict=True)]
+    """Return the adjustments. A binary search finds how far each is above the lowest possible adjustment."""
+    margins = [0] * len(found)
+    for bit in (1 << shift for shift in reversed(range(16))):
+        tests = [_test_call(pid, [one], -(known | bit)) for (pid, one), known in zip(found, margins, strict=True)]
+        margins = [known | bit * (not over) for known, over in zip(margins, await _overflows(task, tests), strict=True)]
+    return [Adjustment(pid, one, known + _LOWEST) for (pid, one), known in zip(found, margins, strict=True)]
 
 
 async def restore(task: Stopped, adjustments: list[Adjustment]) -> None:
     calls = []
-    for one in adjustments:
-        operations = [*_shift(one.semaphore, one.amount), (one.semaphore.number, one.semaphore.value, 0)]
-        calls.append(Syscall(one.pid, one.pid, "semop", (one.semaphore.set_id, *packed(operations))))
+    for undo in adjustments:
+        operations = [*_shift(undo.semaphore, undo.amount), (undo.semaphore.number, undo.semaphore.value, 0)]
+        calls.append(Syscall(undo.pid, undo.pid, "semop", (undo.semaphore.set_id, *packed(operations))))
     if failure := min(await task.tracer.calls(calls), default=0):
         raise SojournError(f"The task's SEM_UNDO could not be restored: semop gave {errno.errorcode[-failure]}.")

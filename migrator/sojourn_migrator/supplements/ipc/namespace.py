@@ -1,4 +1,4 @@
-"""Visits the IPC namespace of a task."""
+"""Enters the IPC namespace of a task for a moment."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,13 @@ from sojourn_migrator.linux import syscalls
 
 @contextmanager
 def of(pid: int) -> Iterator[None]:
-    """Only the calling thread enters it. Nothing may be awaited meanwhile, or other work would run there too."""
-    with open("/proc/thread-self/ns/ipc", "rb", 0) as home, open(f"/proc/{pid}/ns/ipc", "rb", 0) as theirs:
-        syscalls.setns(theirs.fileno(), syscalls.CLONE_NEWIPC)
+    """Run the block with the calling thread in a process's IPC namespace.
+
+    The block must not await anything, or other work would run in that namespace too.
+    """
+    with open("/proc/thread-self/ns/ipc", "rb", 0) as original, open(f"/proc/{pid}/ns/ipc", "rb", 0) as target:
+        syscalls.setns(target.fileno(), syscalls.CLONE_NEWIPC)
         try:
             yield
         finally:
-            syscalls.setns(home.fileno(), syscalls.CLONE_NEWIPC)
+            syscalls.setns(original.fileno(), syscalls.CLONE_NEWIPC)

@@ -1,7 +1,7 @@
-"""Requests that `mq_notify` has made for a queue.
+"""Carries the request that `mq_notify` has registered for a POSIX message queue.
 
-The kernel shows a request's process and signal, but not the value that the signal is to carry. So the keeper has the
-signal sent, takes it from the stopped process, and makes the request again there.
+The kernel shows a request's process and signal, but not the value that the signal is to carry. The keeper therefore
+triggers the signal, takes it from the stopped process, and registers the request again in that process.
 """
 
 import os
@@ -19,12 +19,14 @@ from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
 
 CODE = ReasonCode.MESSAGE_QUEUE
 _SILENT, _BY_THREAD = 1, 2  # SIGEV_NONE and SIGEV_THREAD
-_ACT_WHEN_SENT = (SIGKILL, SIGSTOP, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU)
+_JOB_CONTROL = (SIGKILL, SIGSTOP, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU)
 _STATUS = re.compile(rb"NOTIFY:(\d+) +SIGNO:(\d+) +NOTIFY_PID:([1-9]\d*)")
 _EVENT, _SIGINFO = struct.Struct("Qii48x"), struct.Struct("24xQ96x")
 
 
 class Request(Record, frozen=True):
+    """Records a process's mq_notify request for one queue."""
+
     pid: int
     fd: int
     kind: int
@@ -33,17 +35,20 @@ class Request(Record, frozen=True):
 
 
 def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | None:
-    """Takes our own descriptor of a queue, and the task's. A request ends when its process closes any of those."""
+    """Return a queue's request, given the caller's descriptor of the queue and the task's descriptors.
+
+    A request ends when its process closes any descriptor of the queue, so there is none without `descriptors`.
+    """
     if not (descriptors and (status := _STATUS.search(os.pread(fd, 256, 0)))):
         return None
     kind, number, pid = map(int, status.groups())
-    own = next((one.fd for one in descriptors if one.pid == pid), None)
+    own = next((file.fd for file in descriptors if file.pid == pid), None)
     subject = f"awaits a message in {display_path(descriptors[0].target)} with mq_notify"
-    if own is None or kind == _BY_THREAD or number in _ACT_WHEN_SENT or not remote_syscalls.SUPPORTED:
+    if own is None or kind == _BY_THREAD or number in _JOB_CONTROL or not remote_syscalls.SUPPORTED:
         problem = f"{subject}, which can be saved only on x86-64, and not with SIGEV_THREAD or a signal of job control."
         raise task.refusal(CODE, pid, f"{problem} The task can move once that request has ended.")
     if process_info.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
-        problem = f"{subject}, and has the same signal pending. The task can move once it has taken that."
+        problem = f"{subject}, and has the same signal pending. The task can move once it has received that signal."
         raise task.refusal(CODE if process_info.has_signal(masks, number, "SigBlk") else TRANSIENT, pid, problem)
     return Request(pid, own, kind, number)
 
@@ -55,11 +60,11 @@ async def check(task: Stopped, request: Request) -> None:
 
 
 async def complete(task: Stopped, request: Request) -> Request:
-    """Takes the signal that the request has just sent. After an exec the kernel sends none."""
-    told, mask = bytearray(_SIGINFO.size), struct.pack("Q", 1 << request.signal >> 1)
-    if await task.tracer.call(request.pid, "rt_sigtimedwait", mask, told, bytes(16), len(mask)) < 0:
+    """Return the request with its value, taken from the signal that it has just sent. After an exec it sends none."""
+    siginfo, mask = bytearray(_SIGINFO.size), struct.pack("Q", 1 << request.signal >> 1)
+    if await task.tracer.call(request.pid, "rt_sigtimedwait", mask, siginfo, bytes(16), len(mask)) < 0:
         return replace(request, kind=_SILENT)
-    return replace(request, value=_SIGINFO.unpack(told)[0])
+    return replace(request, value=_SIGINFO.unpack(siginfo)[0])
 
 
 async def make(task: Stopped, request: Request) -> None:

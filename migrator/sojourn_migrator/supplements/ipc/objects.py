@@ -1,4 +1,4 @@
-"""Lists the SysV objects of the IPC namespace that the calling thread is in, and makes the calls that act on them."""
+"""Lists and reads the SysV objects of the IPC namespace that the calling thread is in."""
 
 import ctypes
 import struct
@@ -15,6 +15,8 @@ Operation = tuple[int, int, int]  # a semaphore's number, the change, and flags
 
 
 class Object(Record, frozen=True):
+    """Records the id, key and permissions that every SysV object has."""
+
     id: int
     key: int
     mode: int
@@ -22,21 +24,28 @@ class Object(Record, frozen=True):
     gid: int
     creator_uid: int
     creator_gid: int
-    active_at: int  # the last time that the kernel has noted, in seconds of the wall clock
+    active_at: int  # the latest of the object's time stamps, in seconds of the wall clock
 
 
 class SemaphoreSet(Object, frozen=True):
+    """Describes a SysV semaphore set."""
+
     count: int
-    operated: bool  # programs take a sem_otime other than 0 to mean that the set has been initialised
+    # Whether sem_otime is other than 0, which programs take to mean that the set has been initialised.
+    operated: bool
 
 
 class MessageQueue(Object, frozen=True):
+    """Describes a SysV message queue, with the PIDs of its last sender and receiver."""
+
     used_bytes: int
     last_sender: int
     last_receiver: int
 
 
 class Segment(Object, frozen=True):
+    """Describes a SysV shared memory segment, with the PIDs of its creator and last user."""
+
     size: int
     creator: int
     last_user: int
@@ -44,7 +53,7 @@ class Segment(Object, frozen=True):
 
 
 def _rows(kind: str) -> list[list[int]]:
-    """The first columns of each are the key, the id and the mode."""
+    """Return the rows of a table in /proc/sysvipc. Each begins with the id, the key and the mode."""
     rows = (line.split() for line in read(f"/proc/sysvipc/{kind}").splitlines()[1:])
     return [[int(row[1]), int(row[0]), int(row[2], 8), *map(int, row[3:])] for row in rows]
 
@@ -71,9 +80,9 @@ def segments() -> list[Segment]:
 
 
 def values(semaphores: SemaphoreSet) -> list[int]:
-    found = (ctypes.c_ushort * semaphores.count)()
-    checked(libc.semctl(semaphores.id, 0, _GETALL, found), "semctl")
-    return list(found)
+    array = (ctypes.c_ushort * semaphores.count)()
+    checked(libc.semctl(semaphores.id, 0, _GETALL, array), "semctl")
+    return list(array)
 
 
 def last_users(semaphores: SemaphoreSet) -> list[int]:
@@ -81,7 +90,7 @@ def last_users(semaphores: SemaphoreSet) -> list[int]:
 
 
 def packed(operations: Iterable[Operation]) -> tuple[bytes, int]:
-    """The last two arguments of semop. None of the operations ever waits."""
+    """Return the last two arguments of semop. Every operation gets IPC_NOWAIT."""
     data = b"".join(_OPERATION.pack(number, change, flags | IPC_NOWAIT) for number, change, flags in operations)
     return data, len(data) // _OPERATION.size
 

@@ -1,7 +1,7 @@
-"""POSIX message queues, which CRIU neither saves nor can reopen.
+"""Carries POSIX message queues, which CRIU can neither save nor reopen.
 
-The task's descriptors are never touched. CRIU notes each as an external file. On the destination the keeper makes the
-queues first, and CRIU opens them through links among the images.
+The task's descriptors are never touched, and CRIU records each as an external file. On the destination, the keeper
+creates the queues first, and CRIU opens them through symbolic links among the images.
 """
 
 import asyncio
@@ -30,51 +30,59 @@ from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Su
 from sojourn_migrator.supplements.ipc import namespace, notifications
 from sojourn_migrator.supplements.ipc.notifications import CODE, Request
 
-MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB  # in all queues, with each message counted at its queue's largest size
+# These limits are for all queues together. Each message counts with its queue's maximum size.
+MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB
 _CLOEXEC, _CREATE = 1, 6
-_ATTRIBUTES = struct.Struct("4l32x")  # flags, capacity, largest size, present count
+_ATTRIBUTES = struct.Struct("4l32x")  # `mq_attr`: flags, capacity, maximum size, current count
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
 
 
 class Queue(Record, frozen=True):
+    """Records a POSIX message queue, with its attributes and messages."""
+
     name: bytes
     unlinked: bool
     uid: int
     gid: int
     mode: int
-    times_ns: tuple[int, int]  # of the last access and the last change
+    times_ns: tuple[int, int]  # the times of the last access and the last modification
     capacity: int
     message_bytes: int
-    messages: list[tuple[int, bytes]]  # each after its priority, in the order of their delivery
-    external: list[str]  # CRIU's names for its open files
+    messages: list[tuple[int, bytes]]  # pairs of a priority and a message, in the order of delivery
+    external: list[str]  # the names under which CRIU records the queue's open files
     notification: Request | None = None
 
 
-class _Found(NamedTuple):
-    fd: int  # our own
+class _OpenQueue(NamedTuple):
+    """Holds a queue that this process has opened, with the task's descriptors of it."""
+
+    fd: int  # this process's descriptor
     name: bytes
     status: os.stat_result
     descriptors: list[Descriptor]
 
 
 class Queues(Supplement[list[Queue]]):
+    """Saves every queue of the task's IPC namespace, and creates the queues again on the destination."""
+
     name = "posix-message-queues"
 
     def __init__(self) -> None:
-        self._made = ExitStack()  # an unlinked queue lives only while it is open
+        self._keeper_fds = ExitStack()  # An unlinked queue exists only while it is open.
 
     def look(self, task: Processes) -> str | None:
         with ExitStack() as opened:
-            for found in (every := _find(task, opened)):
+            for found in (queues := _find(task, opened)):
                 notifications.find(task, found.fd, found.descriptors)
-        return "it has a POSIX message queue" if every else None
+        return "it has a POSIX message queue" if queues else None
 
     async def save(self, task: Stopped) -> list[Queue] | None:
         opened = ExitStack()
         try:
             queues = [await _save(task, found) for found in _find(task, opened)]
         finally:
-            asyncio.get_running_loop().call_later(1.0, opened.close)  # the end of a mount waits for an RCU grace period
+            # Releasing the mount waits for an RCU grace period, so it is left until after the freeze.
+            asyncio.get_running_loop().call_later(1.0, opened.close)
         task.external.extend(name for queue in queues for name in queue.external)
         return queues or None
 
@@ -85,14 +93,14 @@ class Queues(Supplement[list[Queue]]):
         with files_image.edited(task) as files:
             for file in files:
                 if file.reg.ext and file.reg.name in links:
-                    file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # the keeper is the pod's first process
+                    file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # The keeper is PID 1 of the pod.
                     file.reg.ClearField("ext")
 
     async def prepare(self, task: Stopped, saved: list[Queue]) -> None:
-        # The unlinked ones come first, since another may have taken the name of one.
+        # The unlinked queues come first, because a newer queue may have taken the name of one.
         for index, queue in sorted(enumerate(saved), key=lambda entry: not entry[1].unlinked):
             with namespace.of(task.pids[0]):
-                self._made.callback(os.close, fd := _create(queue, task.spec.user.uid))
+                self._keeper_fds.callback(os.close, fd := _create(queue, task.spec.user.uid))
                 if queue.unlinked:
                     checked(libc.mq_unlink(b"/" + queue.name), "mq_unlink")
             os.fchown(fd, queue.uid, queue.gid)
@@ -101,7 +109,7 @@ class Queues(Supplement[list[Queue]]):
             os.symlink(f"/proc/1/fd/{fd}", _link(task, index))
 
     async def restore(self, task: Stopped, saved: list[Queue]) -> None:
-        self._made.close()
+        self._keeper_fds.close()
         for queue in saved:
             if queue.notification:
                 await notifications.make(task, queue.notification)
@@ -111,43 +119,43 @@ def _link(task: Stopped, index: int) -> str:
     return f"{task.images}/message-queue-{index}"
 
 
-def _find(task: Processes, opened: ExitStack) -> list[_Found]:
-    """Opens every queue of the task, or refuses."""
-    held = [one for one in task.descriptors if is_queue(one.link, one.target)]
+def _find(task: Processes, opened: ExitStack) -> list[_OpenQueue]:
+    """Open every queue of the task, or raise `Refusal`."""
+    descriptors = [file for file in task.descriptors if is_queue(file.link, file.target)]
     if not task.isolation.has_own_ipc:
-        for one in held:
-            problem = f"has this host's message queue {display_path(one.target)} open."
-            raise task.refusal(CODE, one.pid, f"{problem} Start it with `sojourn run`.")
+        for file in descriptors:
+            problem = f"has this host's message queue {display_path(file.target)} open."
+            raise task.refusal(CODE, file.pid, f"{problem} Start it with `sojourn run`.")
         return []
     if (folder := _mount(task.root)) is None:
         return []
     opened.callback(os.close, folder)
-    found: dict[int, _Found] = {}
+    found: dict[int, _OpenQueue] = {}
 
-    def add(path: bytes, name: bytes) -> _Found:
+    def add(path: bytes, name: bytes) -> _OpenQueue:
         if (status := os.stat(path, dir_fd=folder)).st_ino not in found:
             opened.callback(os.close, fd := os.open(path, _OPEN, dir_fd=folder))
-            found[status.st_ino] = _Found(fd, name, status, [])
+            found[status.st_ino] = _OpenQueue(fd, name, status, [])
         return found[status.st_ino]
 
     links = {}
-    for one in held:  # before anything is opened, which would break a lease
+    for file in descriptors:  # Check every descriptor first, because opening a queue would break a lease on it.
         # A running task may put any file under this number, so only the file that has been checked is opened.
         try:
-            opened.callback(os.close, reference := os.open(one.link, os.O_PATH))
+            opened.callback(os.close, reference := os.open(file.link, os.O_PATH))
         except FileNotFoundError:
             continue
         if syscalls.file_system(link := f"/proc/self/fd/{reference}") != MQUEUE_MAGIC:
             continue
-        links[one] = link
-        if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in one.info():
-            problem = f"has the message queue {display_path(one.target)} open"
-            raise task.refusal(CODE, one.pid, f"{problem}, which is not the task's own or has a lease. {REMEDY_CLOSE}")
+        links[file] = link
+        if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in file.info():
+            problem = f"has the message queue {display_path(file.target)} open"
+            raise task.refusal(CODE, file.pid, f"{problem}, which is not the task's own or has a lease. {REMEDY_CLOSE}")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
-        with suppress(FileNotFoundError):  # a running task changes meanwhile
+        with suppress(FileNotFoundError):  # A running task may remove a queue meanwhile.
             add(name, name)
-    for one, link in links.items():
-        add(link.encode(), one.target[1:].removesuffix(syscalls.DELETED)).descriptors.append(one)
+    for file, link in links.items():
+        add(link.encode(), file.target[1:].removesuffix(syscalls.DELETED)).descriptors.append(file)
     _check_size([_attributes(queue.fd) for queue in found.values()])
     return list(found.values())
 
@@ -160,7 +168,7 @@ def _check_size(queues: list[tuple[int, int, int]]) -> None:
 
 
 def _mount(pid: int) -> int | None:
-    """Opens the folder of a namespace's queues, in a mount that is attached nowhere. None if the kernel has none."""
+    """Open the folder of a process's queues, in a detached mount. Return None if the kernel has no POSIX queues."""
     kind = ctypes.create_string_buffer(b"mqueue")
     try:
         with namespace.of(pid):
@@ -177,13 +185,13 @@ def _mount(pid: int) -> int | None:
 
 
 def _attributes(fd: int) -> tuple[int, int, int]:
-    """Its capacity, the size of its largest message, and how many it holds."""
+    """Return a queue's capacity, its maximum message size, and the number of messages that it holds."""
     buffer = ctypes.create_string_buffer(_ATTRIBUTES.size)
     checked(libc.mq_getattr(fd, buffer), "mq_getattr")
     return _ATTRIBUTES.unpack(buffer.raw)[1:]
 
 
-async def _save(task: Stopped, found: _Found) -> Queue:
+async def _save(task: Stopped, found: _OpenQueue) -> Queue:
     if not (request := notifications.find(task, found.fd, found.descriptors)):
         return _read(found, notifies=False)
     await notifications.check(task, request)
@@ -192,8 +200,11 @@ async def _save(task: Stopped, found: _Found) -> Queue:
     return replace(queue, notification=request)
 
 
-def _read(found: _Found, *, notifies: bool) -> Queue:
-    """A message can be read only by taking it, so all are taken and put back at once. CRIU holds the task meanwhile."""
+def _read(found: _OpenQueue, *, notifies: bool) -> Queue:
+    """Read a queue. A message can be read only by receiving it, so all are received and sent back at once.
+
+    CRIU keeps the task stopped meanwhile. With `notifies`, this also triggers the queue's mq_notify request.
+    """
     (capacity, size, count), status, messages = _attributes(found.fd), found.status, list[tuple[int, bytes]]()
     buffer, priority = ctypes.create_string_buffer(size), ctypes.c_uint()
     times_ns = status.st_atime_ns, status.st_mtime_ns
@@ -201,12 +212,12 @@ def _read(found: _Found, *, notifies: bool) -> Queue:
         for _ in range(count):
             length = checked(libc.mq_receive(found.fd, buffer, size, ctypes.byref(priority)), "mq_receive")
             messages.append((priority.value, ctypes.string_at(buffer, length)))
-        if notifies:  # the first message in an empty queue sets a request off
+        if notifies:  # The first message in an empty queue triggers the request.
             checked(libc.mq_send(found.fd, b"", 0, 0), "mq_send")
             checked(libc.mq_receive(found.fd, buffer, size, None), "mq_receive")
     finally:
         _fill(found.fd, messages, times_ns)
-    mounts = {int(mount) for one in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", one.info(), re.M)}
+    mounts = {int(mount) for file in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", file.info(), re.M)}
     external = [f"file[{mount:x}:{status.st_ino:x}]" for mount in mounts]
     owner = status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
     return Queue(found.name, not status.st_nlink, *owner, times_ns, capacity, size, messages, external)
@@ -219,10 +230,10 @@ def _fill(fd: int, messages: list[tuple[int, bytes]], times_ns: tuple[int, int])
 
 
 def _create(queue: Queue, uid: int) -> int:
-    """A queue counts against RLIMIT_MSGQUEUE of its creator's real user. Root's serves if the user's is full."""
+    """Create a queue, charged to the user's RLIMIT_MSGQUEUE, or to root's if the user's is used up."""
     attributes = _ATTRIBUTES.pack(0, queue.capacity, queue.message_bytes, 0)
     for payer in (uid, 0):
-        with _paid_by(payer):
+        with _charged_to(payer):
             fd: int = libc.mq_open(b"/" + queue.name, _OPEN | os.O_CREAT | os.O_EXCL, 0o600, attributes)
         if fd >= 0 or ctypes.get_errno() != errno.EMFILE:
             break
@@ -230,9 +241,10 @@ def _create(queue: Queue, uid: int) -> int:
 
 
 @contextmanager
-def _paid_by(uid: int) -> Iterator[None]:
+def _charged_to(uid: int) -> Iterator[None]:
+    """Run the block with this real uid, to which the kernel charges a new queue, and with no limit if possible."""
     limits = resource.getrlimit(resource.RLIMIT_MSGQUEUE)
-    with suppress(ValueError):  # it takes CAP_SYS_RESOURCE
+    with suppress(ValueError):  # Raising the limit needs CAP_SYS_RESOURCE.
         resource.setrlimit(resource.RLIMIT_MSGQUEUE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     os.setresuid(uid, -1, -1)
     try:

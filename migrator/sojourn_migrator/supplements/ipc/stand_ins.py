@@ -1,4 +1,4 @@
-"""Makes calls under a given PID, since the kernel notes in a SysV object which process has last used it."""
+"""Runs work under a chosen PID, because the kernel records in a SysV object which process last used it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,11 +8,11 @@ from sojourn_migrator.linux.namespaces import next_pid
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc import namespace
 
-Step = tuple[int, Callable[[], object]]  # a PID, or 0 if any will do, and the work
+Step = tuple[int, Callable[[], object]]  # a PID, or 0 if any will do, and the work to run under it
 
 
 async def run(task: Stopped, steps: Iterable[Step]) -> None:
-    """Forks a child of the keeper for each PID, in the task's IPC namespace. A PID that is taken is passed over."""
+    """Fork a child of the keeper with each PID, in the task's IPC namespace. If the PID is taken, another is used."""
     by_pid = defaultdict(list)
     for pid, work in steps:
         by_pid[pid].append(work)

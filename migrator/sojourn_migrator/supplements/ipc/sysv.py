@@ -1,4 +1,4 @@
-"""What CRIU leaves out of SysV IPC: SEM_UNDO, each object's creator and last users, limits and marks."""
+"""Carries what CRIU leaves out of SysV IPC: SEM_UNDO, each object's creator and last users, limits and flags."""
 
 import errno
 import os
@@ -21,8 +21,8 @@ from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, re
 from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
 from sojourn_migrator.supplements.ipc.objects import MessageQueue, Object, Segment, SemaphoreSet
 
-MAX_USERS = 1024  # distinct PIDs that the objects name, each of which costs a fork in the freeze
-MAX_PAIRS = 250_000  # of a semaphore and a process that may have an adjustment for it
+MAX_USERS = 1024  # distinct PIDs that the objects record; each costs a fork during the freeze
+MAX_PAIRS = 250_000  # pairs of a semaphore and a process that may have an adjustment for it
 MAX_ADJUSTMENTS = 2048
 _CODE = ReasonCode.SYSV_IPC
 _SHM_LOCK = 11
@@ -32,6 +32,8 @@ _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\
 
 
 class Semaphores(Record, frozen=True):
+    """Records a semaphore set, with the value and the last user's PID of each semaphore."""
+
     about: SemaphoreSet
     values: list[int]
     last_users: list[int]
@@ -41,14 +43,18 @@ class Semaphores(Record, frozen=True):
 
 
 class State(Record, frozen=True):
+    """Records all SysV objects of the task's IPC namespace."""
+
     sets: list[Semaphores]
     queues: list[tuple[MessageQueue, int]]  # each with its limit in bytes
     segments: list[Segment]
-    next_ids: dict[str, int]  # those that root has chosen, by their setting
+    next_ids: dict[str, int]  # the next ids that root has chosen, by the name of their sysctl
     undo: list[Adjustment]
 
 
 class SysV(Supplement[State]):
+    """Completes the SysV objects that CRIU restores, and refuses a plain process that uses its host's objects."""
+
     name = "sysv-ipc"
 
     def look(self, task: Processes) -> str | None:
@@ -61,18 +67,18 @@ class SysV(Supplement[State]):
         for pid in holders:
             if not await task.tracer.can_call(pid):
                 raise _unreadable(task, pid)
-        found = await adjustments.find(task, holders, [one.each() for one in state.sets if one.about.operated])
+        found = await adjustments.find(task, holders, [group.each() for group in state.sets if group.about.operated])
         if not task.isolation.has_own_ipc:
             for pid, _ in found:
-                raise _of_the_host(task, pid, "semaphore")
+                raise _uses_host_object(task, pid, "semaphore")
             return None
         if len(found) > MAX_ADJUSTMENTS:
-            raise _too_much(f"Its processes hold over {MAX_ADJUSTMENTS} SysV semaphores with SEM_UNDO.")
+            raise _over_limit(f"Its processes hold over {MAX_ADJUSTMENTS} SysV semaphores with SEM_UNDO.")
         state.undo.extend(await adjustments.measure(task, found))
         return state
 
     async def roll_back(self, task: Stopped, saved: State) -> None:
-        """CRIU has attached each segment to read it."""
+        """Restore each segment's last user, which changed when CRIU attached the segment to read it."""
         await _restore_segment_users(task, saved.segments)
 
     async def prepare(self, task: Stopped, saved: State) -> None:
@@ -86,7 +92,8 @@ class SysV(Supplement[State]):
 
     async def restore(self, task: Stopped, saved: State) -> None:
         await adjustments.restore(task, saved.undo)
-        users, last = {one.about.id: one.last_users for one in saved.sets}, {one.semaphore: one for one in saved.undo}
+        users = {group.about.id: group.last_users for group in saved.sets}
+        last = {adjustment.semaphore: adjustment for adjustment in saved.undo}
         for (set_id, number, value), adjustment in last.items():
             if (pid := users[set_id][number]) == adjustment.pid:
                 continue
@@ -101,25 +108,28 @@ class SysV(Supplement[State]):
             for segment in saved.segments:
                 if segment.mode & _SHM_LOCKED:
                     checked(libc.shmctl(segment.id, _SHM_LOCK, None), "SHM_LOCK")
-                if segment.mode & _SHM_DEST:  # only now, when it is attached again
+                if segment.mode & _SHM_DEST:  # This must wait until the task has attached the segment again.
                     remaking.remove(segment)
             for name, number in saved.next_ids.items():
                 Path(f"/proc/sys/kernel/{name}").write_text(str(number))
 
 
 def _creations(state: State) -> Iterator[stand_ins.Step]:
-    anyone = state.segments[0].creator if state.segments else 0  # only a segment names the process that made it
-    yield from ((anyone, partial(remaking.semaphore_set, one.about)) for one in state.sets)
-    yield from ((anyone, partial(remaking.message_queue, queue)) for queue, _ in state.queues)
+    # Only a segment records its creator, so the other objects can share a child with it.
+    any_pid = state.segments[0].creator if state.segments else 0
+    yield from ((any_pid, partial(remaking.semaphore_set, group.about)) for group in state.sets)
+    yield from ((any_pid, partial(remaking.message_queue, queue)) for queue, _ in state.queues)
     yield from ((segment.creator, partial(remaking.segment, segment)) for segment in state.segments)
 
 
 def _last_uses(state: State, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
-    yield from ((queue.last_sender, partial(remaking.send, queue, some)) for queue, some in messages.items() if some)
-    for one in state.sets:
-        for (_, number, value), pid in zip(one.each(), one.last_users, strict=True):
+    yield from (
+        (queue.last_sender, partial(remaking.send, queue, unread)) for queue, unread in messages.items() if unread
+    )
+    for group in state.sets:
+        for (_, number, value), pid in zip(group.each(), group.last_users, strict=True):
             if pid or value:
-                yield pid, partial(remaking.set_value, one.about, number, value)
+                yield pid, partial(remaking.set_value, group.about, number, value)
 
 
 async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None:
@@ -135,22 +145,22 @@ async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None
 
 
 def _examine(task: Processes) -> tuple[State | None, list[int]]:
-    """Returns the objects, if there are any, and the processes that may have adjustments. It may refuse."""
+    """Return the objects, if there are any, and the processes that may have adjustments. This may raise `Refusal`."""
     with namespace.of(task.shepherd or task.pids[0]):
         sets, queues, segments = objects.semaphore_sets(), objects.message_queues(), objects.segments()
         if not (sets or queues or segments):
             return None, []
-        holders = _holders(task)
+        holders = _undo_holders(task)
         next_ids = {name: number for name in _NEXT_IDS if (number := objects.setting(name)) >= 0}
         state = State([], [], segments, next_ids, [])
-        for about in sets:
+        for info in sets:
             with _unless_removed():
-                state.sets.append(Semaphores(about, objects.values(about), objects.last_users(about)))
+                state.sets.append(Semaphores(info, objects.values(info), objects.last_users(info)))
         for queue in queues:
             with _unless_removed():
                 state.queues.append((queue, remaking.limit_of(queue)))
         (_check_pod if task.isolation.has_own_ipc else _check_plain)(task, state)
-    operated = [about for about in sets if about.operated]
+    operated = [info for info in sets if info.operated]
     if operated:
         _check_undo(task, operated, holders)
     return state, holders if operated else []
@@ -165,30 +175,33 @@ def _unless_removed() -> Iterator[None]:
             raise
 
 
-def _holders(task: Processes) -> list[int]:
-    """The processes that have a list of adjustments. The calling thread has none, having just changed its namespace."""
-    found = []
+def _undo_holders(task: Processes) -> list[int]:
+    """Return the processes that have a SEM_UNDO list.
+
+    They differ from the calling thread, which has no list because it has just changed its IPC namespace.
+    """
+    pids = []
     for pid in task.pids:
         with suppress(ProcessLookupError):
             if syscall("kcmp", threading.get_native_id(), pid, syscalls.KCMP_SYSVSEM, 0, 0):
-                found.append(pid)
-    return found
+                pids.append(pid)
+    return pids
 
 
 def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int]) -> None:
-    read_only = task.spec.user.uid and task.isolation.has_own_ipc and any(not about.mode & 0o200 for about in operated)
+    read_only = task.spec.user.uid and task.isolation.has_own_ipc and any(not info.mode & 0o200 for info in operated)
     if holders and (read_only or not remote_syscalls.SUPPORTED):
         raise _unreadable(task, holders[0])
-    if len(holders) * sum(about.count for about in operated) > MAX_PAIRS:
-        raise _too_much(f"Its processes and the SysV semaphores that they may hold make over {MAX_PAIRS} pairs.")
+    if len(holders) * sum(info.count for info in operated) > MAX_PAIRS:
+        raise _over_limit(f"Its processes and the SysV semaphores that they may hold make over {MAX_PAIRS} pairs.")
 
 
 def _check_pod(task: Processes, state: State) -> None:
-    users = {pid for one in state.sets for pid in one.last_users}
+    users = {pid for group in state.sets for pid in group.last_users}
     users |= {pid for queue, _ in state.queues for pid in (queue.last_sender, queue.last_receiver)}
     users |= {pid for segment in state.segments for pid in (segment.creator, segment.last_user)}
     if len(users) > MAX_USERS:
-        raise _too_much(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
+        raise _over_limit(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
     for queue, _ in state.queues:
         largest_message = min(queue.used_bytes, objects.setting("msgmax"))
         if queue.used_bytes > objects.setting("msgmnb") or largest_message > remaking.MAX_MESSAGE_BYTES:
@@ -205,7 +218,10 @@ def _check_pod(task: Processes, state: State) -> None:
 
 
 def _attached_whole(pid: int, sizes: dict[int, int]) -> bool:
-    """mprotect splits an attachment into several mappings, which must follow one another from its start to its end."""
+    """Return whether each segment that a process has attached is still mapped completely.
+
+    mprotect splits an attachment into several mappings, which must follow one another from its start to its end.
+    """
     expected = None
     for *numbers, inode in _ATTACHED.findall(read(f"/proc/{pid}/maps")):
         start, end, offset = (int(number, 16) for number in numbers)
@@ -217,25 +233,28 @@ def _attached_whole(pid: int, sizes: dict[int, int]) -> bool:
 
 
 def _check_plain(task: Processes, state: State) -> None:
-    """The objects are the host's. One may name an earlier process with the same PID, so its time is checked too."""
-    uses: list[tuple[str, Object, list[int]]] = [("semaphore", one.about, one.last_users) for one in state.sets]
+    """Refuse a plain process that has used one of its host's SysV objects, or is waiting for one.
+
+    An object may record an earlier process with the same PID, so its time stamp is checked too.
+    """
+    uses: list[tuple[str, Object, list[int]]] = [("semaphore", obj.about, obj.last_users) for obj in state.sets]
     uses += [("message queue", queue, [queue.last_sender, queue.last_receiver]) for queue, _ in state.queues]
-    uses += [("memory segment", one, [one.creator, one.last_user]) for one in state.segments if not one.attachments]
+    uses += [("memory segment", obj, [obj.creator, obj.last_user]) for obj in state.segments if not obj.attachments]
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    for kind, one, users in uses:
+    for kind, obj, users in uses:
         for pid in {*users} & {*task.pids}:
             process = process_info.identify(pid)
-            if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < one.active_at + 2:
-                raise _of_the_host(task, pid, kind)
+            if process and booted_at + process.start_ticks / os.sysconf("SC_CLK_TCK") < obj.active_at + 2:
+                raise _uses_host_object(task, pid, kind)
     kinds = {"semop": "semaphore", "semtimedop": "semaphore", "msgsnd": "message queue", "msgrcv": "message queue"}
     waits = {str(X86_64[name]): kind for name, kind in kinds.items()}
     for thread, pid in task.injectable_threads.items():
         number = read(f"/proc/{pid}/task/{thread}/syscall").partition(" ")[0]
         if number in waits:
-            raise _of_the_host(task, pid, waits[number])
+            raise _uses_host_object(task, pid, waits[number])
 
 
-def _of_the_host(task: Processes, pid: int, kind: str) -> Refusal:
+def _uses_host_object(task: Processes, pid: int, kind: str) -> Refusal:
     return task.refusal(_CODE, pid, f"uses a SysV {kind} of this host's. Start it with `sojourn run`.")
 
 
@@ -244,5 +263,5 @@ def _unreadable(task: Processes, pid: int) -> Refusal:
     return task.refusal(_CODE, pid, f"{problem} The task can move once that set is removed.")
 
 
-def _too_much(problem: str) -> Refusal:
+def _over_limit(problem: str) -> Refusal:
     return Refusal([Reason(_CODE, f"{problem} The task can move once it has fewer.")])

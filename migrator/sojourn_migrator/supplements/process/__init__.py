@@ -1,4 +1,4 @@
-"""What threads are in the middle of: their waits, timers and robust mutexes."""
+"""Carries what threads are in the middle of: their system calls, timed waits, timers and robust mutexes."""
 
 from sojourn_migrator.supplements.process.calls import InterruptedCalls
 from sojourn_migrator.supplements.process.robust import RobustLists

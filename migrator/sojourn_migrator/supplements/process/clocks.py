@@ -1,4 +1,4 @@
-"""A task's clocks, whose monotonic ones have the offsets of its time namespace, and the kernel's layouts of a time."""
+"""Reads a task's clocks, and packs and unpacks the kernel's structures for times and timers."""
 
 import struct
 import time
@@ -24,13 +24,15 @@ def _offsets_ns(pid: int | str) -> dict[str, int]:
 
 
 class Clocks:
+    """Reads the clocks as a process sees them. Its time namespace adds offsets to the monotonic and boot clocks."""
+
     def __init__(self, pid: int) -> None:
-        self._theirs, self._ours = _offsets_ns(pid), _offsets_ns("self")
+        self._task_offsets, self._own_offsets = _offsets_ns(pid), _offsets_ns("self")
 
     def lead_ns(self, clock: int) -> int:
         """Return how far the task's clock is ahead of the caller's."""
         name = _OFFSET_NAMES.get(clock, "")
-        return self._theirs.get(name, 0) - self._ours.get(name, 0)
+        return self._task_offsets.get(name, 0) - self._own_offsets.get(name, 0)
 
     def now_ns(self, clock: int = time.CLOCK_MONOTONIC) -> int:
         return time.clock_gettime_ns(_PLAIN_CLOCKS.get(clock, clock)) + self.lead_ns(clock)

@@ -1,7 +1,8 @@
-"""Finds out which wait a stopped thread will go on with through `restart_syscall`, and when that wait ends.
+"""Finds out which wait a stopped thread will continue through `restart_syscall`, and when that wait ends.
 
-The kernel keeps both where no tracer can read them. So the threads are let into their waits again, some at a time. A
-thread's timer is the one that the kernel lists exactly in those rounds in which the thread is waiting.
+The kernel keeps both facts where no tracer can read them. The threads are therefore let back into their waits in
+several rounds, each with a different subset of the threads. A thread's timer is the one that /proc/timer_list shows in
+exactly those rounds in which the thread is waiting.
 """
 
 import asyncio
@@ -22,25 +23,31 @@ _ASLEEP_WITHIN_SECONDS = 5.0
 
 @dataclass
 class Probe:
+    """Lets stopped threads re-enter their waits for a moment, in order to observe them there."""
+
     task: Stopped
-    ended: set[int] = field(default_factory=set)  # these threads' waits are over, and their registers have the results
+    # The threads whose waits have ended during a round. Their registers hold the results.
+    ended: set[int] = field(default_factory=set)
 
     async def functions(self, threads: list[int]) -> dict[int, str]:
-        """Return the function of the kernel in which each thread sleeps."""
+        """Return the name of the kernel function in which each thread sleeps."""
         return (await self._round(threads, list_timers=False))[0]
 
     async def deadlines(self, threads: list[int]) -> dict[int, int]:
-        """Return deadlines on the task's monotonic clock. A thread whose timer is in doubt is left out."""
+        """Return each thread's deadline on the task's monotonic clock, unless its timer could not be identified."""
         asleep, first = await self._round(threads)
         if not (threads := list(asleep)):
             return {}
         now_ns = Clocks(threads[0]).now_ns()
+        # The threads are numbered from 1, and a thread waits in round N if bit N of its number is set. The rounds in
+        # which a timer is listed thus spell the number of its thread.
         numbers = dict.fromkeys(first.keys() - armed(b"hrtimer_wakeup").keys(), 0)
         for bit in range(len(threads).bit_length()):
             _, listed = await self._round([thread for number, thread in enumerate(threads, 1) if number >> bit & 1])
             for timer in numbers.keys() & listed.keys():
                 numbers[timer] |= 1 << bit
-            # A timer that is left out of one list must not pass for another thread's, so the rest get a round too.
+            # A timer that is missing from one list must not pass for another thread's, so the other threads get a round
+            # too.
             if len(threads) > 1:
                 _, rest = await self._round([thread for number, thread in enumerate(threads, 1) if ~number >> bit & 1])
                 numbers = {timer: number for timer, number in numbers.items() if (timer in listed) != (timer in rest)}
@@ -51,6 +58,7 @@ class Probe:
         return {thread: deadlines[0] for thread, deadlines in found if len(deadlines) == 1}
 
     async def _round(self, threads: list[int], *, list_timers: bool = True) -> tuple[dict[int, str], dict[Timer, int]]:
+        """Let the threads wait once. Return the kernel function of each that still waits, and the armed timers."""
         calls = [self.task.syscall(thread, RESTART_SYSCALL) for thread in threads if thread not in self.ended]
         results: dict[int, int] = {}
         async with self.task.tracer.inside_calls(calls, results):
@@ -62,16 +70,16 @@ class Probe:
 
 
 async def _function_of(thread: int) -> str | None:
-    """Wait until the thread sleeps in its call. Return None if it has come to the end of the call instead."""
+    """Return the kernel function in which a thread comes to sleep, None if its call ends, or "" on a timeout."""
     limit = time.monotonic() + _ASLEEP_WITHIN_SECONDS
     while time.monotonic() < limit:
-        # This file is read first, since that waits until the scheduler has really put a sleeping thread aside.
+        # This file is read first, because the read waits until the scheduler has taken a sleeping thread off its CPU.
         if not read(f"/proc/{thread}/syscall").startswith("running"):
             function, state = read(f"/proc/{thread}/wchan"), process_info.stat_fields(thread)[:1]
             if state == ["t"]:
                 return None
             if state == ["S"] and function != "0":
                 return function
-        time.sleep(0.00005)  # the event loop's shortest sleep is twenty times as long
+        time.sleep(0.00005)  # The event loop's shortest sleep is twenty times as long.
         await asyncio.sleep(0)
     return ""

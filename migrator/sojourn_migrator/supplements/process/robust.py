@@ -1,7 +1,8 @@
-"""Robust mutexes that a thread holds.
+"""Carries the robust mutexes that a thread holds.
 
-When a thread ends, the kernel marks those on its list "owner died", also in a file that the other copy has mapped. So
-no copy that may yet be destroyed has the list: it is taken away before the dump, and given to the copy that goes on.
+When a thread ends, the kernel marks each mutex on its robust list as "owner died", even in a file that the other copy
+of the task has mapped. A copy that may still be destroyed must therefore have no list. The list is removed before the
+dump, and is given to the copy that resumes.
 """
 
 import ctypes
@@ -12,10 +13,13 @@ from contextlib import suppress
 from sojourn.system.libc import syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
-_HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
+# `robust_list_head`: the first mutex, an offset, and the mutex that is being taken or released.
+_HEAD = struct.Struct("QqQ")
 
 
 class RobustLists(Supplement[dict[int, int]]):
+    """Saves the address of the robust list of each thread that holds a robust mutex."""
+
     name = "robust-mutexes"
 
     def look(self, task: Processes) -> str | None:
@@ -34,13 +38,14 @@ class RobustLists(Supplement[dict[int, int]]):
 
 
 def _heads(task: Processes) -> dict[int, int]:
-    found = {}
+    heads = {}
     for thread in task.injectable_threads:
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
-        with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
+        # The thread has ended, or has no list that the kernel could walk.
+        with suppress(OSError, OverflowError):
             syscall("get_robust_list", thread, ctypes.addressof(head), ctypes.addressof(size))
             with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
                 first, _, pending = _HEAD.unpack(os.pread(memory.fileno(), _HEAD.size, head.value).ljust(_HEAD.size))
             if first != head.value or pending:
-                found[thread] = head.value
-    return found
+                heads[thread] = head.value
+    return heads

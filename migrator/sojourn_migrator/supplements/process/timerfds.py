@@ -1,6 +1,7 @@
-"""The deadlines of timerfds.
+"""Carries the deadlines of timerfds.
 
-CRIU saves the time that is left. It restores an absolute timer up to a second off, and arms one that was not armed.
+CRIU saves only the time that is left. It restores an absolute timer up to a second off, and arms a timer that was not
+armed.
 """
 
 import ctypes
@@ -19,20 +20,24 @@ from sojourn_migrator.supplements.process.clocks import SETTING_BYTES, Clocks, p
 
 _ABSOLUTE, _SET_TICKS = 1, 0x40085400
 _FIELD = re.compile(r"^(clockid|ticks|settime flags): (\d+)", re.MULTILINE)
-_MOST_READINGS, _PRECISION_NS = 5, 1_000_000
+_MAX_READINGS, _PRECISION_NS = 5, 1_000_000
 
 
 class Timerfd(Struct, frozen=True):
+    """Records the setting and the unread ticks of one timerfd."""
+
     pid: int
     fd: int
     flags: int
-    clock: int  # that of the deadline
+    clock: int  # the clock that `deadline_ns` refers to
     deadline_ns: int | None
     interval_ns: int
-    ticks: int  # that wait to be read
+    ticks: int  # the expirations that the task has not read
 
 
 class Timerfds(Supplement[list[Timerfd]]):
+    """Saves each timerfd's deadline, and counts the ticks that were missed during the freeze."""
+
     name = "timerfds"
 
     def look(self, task: Processes) -> str | None:
@@ -49,7 +54,7 @@ class Timerfds(Supplement[list[Timerfd]]):
                 missed = 1 + (now_ns - deadline_ns) // timer.interval_ns if timer.interval_ns else 1
                 ticks += missed
                 deadline_ns = deadline_ns + missed * timer.interval_ns if timer.interval_ns else None
-            # The kernel takes an absolute time as one on the caller's clock.
+            # The kernel interprets an absolute time on the keeper's clock, not on the task's.
             zero_ns = clocks.lead_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
             setting = pack_setting(timer.interval_ns, 0 if deadline_ns is None else deadline_ns - zero_ns)
             with syscalls.borrowed_fd(timer.pid, timer.fd) as fd:
@@ -68,15 +73,15 @@ def _fields(descriptor: Descriptor) -> tuple[int, int, int]:
 
 
 def _read(descriptor: Descriptor) -> Timerfd:
-    """The timer runs on, so it is read until its ticks and its deadline belong together."""
+    """Read a timerfd. The timer keeps running, so the read is repeated until its ticks and deadline are consistent."""
     clocks, setting = Clocks(descriptor.pid), ctypes.create_string_buffer(SETTING_BYTES)
     with syscalls.borrowed_fd(descriptor.pid, descriptor.fd) as fd:
-        for _ in range(_MOST_READINGS):
+        for _ in range(_MAX_READINGS):
             clock, earlier_ticks, flags = _fields(descriptor)
             # As in the kernel, a relative timer does not follow the wall clock.
             clock = time.CLOCK_MONOTONIC if clock == time.CLOCK_REALTIME and not flags & _ABSOLUTE else clock
             before_ns = clocks.now_ns(clock)
-            # This also counts the ticks of a periodic timer that nobody has read.
+            # This call also brings the ticks of an unread periodic timer up to date.
             checked(libc.timerfd_gettime(fd, setting), "timerfd")
             after_ns, (interval_ns, left_ns) = clocks.now_ns(clock), unpack_setting(setting.raw)
             if (ticks := _fields(descriptor)[1]) == earlier_ticks and after_ns - before_ns < _PRECISION_NS:

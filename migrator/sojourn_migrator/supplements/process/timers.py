@@ -1,7 +1,8 @@
-"""The deadlines of timers that send signals: POSIX timers, and the one that `alarm` and `setitimer` set.
+"""Carries the deadlines of timers that send signals: POSIX timers, and the timer of `alarm` and `setitimer`.
 
-CRIU saves the time that is left, so a deadline would slip by the freeze. It also reads a process's pending signals
-well before its timers, and loses a timer that expires in between. Timers on CPU time do neither, and are left to it.
+CRIU saves the time that is left, so a deadline would slip by the length of the freeze. CRIU also reads a process's
+pending signals well before its timers, and loses a timer that expires in between. Timers on CPU time have neither
+problem, and are left to CRIU.
 """
 
 import re
@@ -21,19 +22,21 @@ from sojourn_migrator.supplements.process.clocks import Clocks
 
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
-_MOST_TRIES, _PRECISION_NS = 5, 2_000_000
+_MAX_TRIES, _PRECISION_NS = 5, 2_000_000
 
 
 class Timer(Struct):
+    """Records the deadline, interval and signal of one timer."""
+
     pid: int
-    id: int | None  # the timer of `alarm` has none
+    id: int | None  # None for the timer of `alarm` and `setitimer`
     signal: int
     receiver: int  # the process or the thread that gets the signal
-    clock: int  # that of the deadline
+    clock: int  # the clock that `deadline_ns` refers to
     absolute: bool = False
     deadline_ns: int | None = None
     interval_ns: int = 0
-    was_pending: bool = False  # its signal, when it was read
+    was_pending: bool = False  # whether its signal was pending when the timer was read
 
     @property
     def unit_ns(self) -> int:
@@ -41,6 +44,8 @@ class Timer(Struct):
 
 
 class SignalTimers(Supplement[list[Timer]]):
+    """Saves the deadline of each armed timer, and arms the timer for the same deadline in the copy."""
+
     name = "timers"
 
     def look(self, task: Processes) -> str | None:
@@ -58,7 +63,7 @@ class SignalTimers(Supplement[list[Timer]]):
         return armed
 
     def mend(self, task: Stopped, saved: list[Timer]) -> None:
-        """A timer whose signal CRIU has saved meanwhile must not send it again."""
+        """Advance each timer whose signal CRIU has saved meanwhile, so that the copy does not get the signal twice."""
         for timer in saved:
             if timer.deadline_ns is None or timer.was_pending:
                 continue
@@ -70,10 +75,10 @@ class SignalTimers(Supplement[list[Timer]]):
     async def restore(self, task: Stopped, saved: list[Timer]) -> None:
         task_clocks = Clocks(saved[0].pid)
         for timer in saved:
-            # A relative timer is late by the time that its call took to be made.
-            for _ in range(_MOST_TRIES if timer.deadline_ns else 0):
+            # A relative timer is late by the time that the call took, so a slow call is repeated.
+            for _ in range(_MAX_TRIES if timer.deadline_ns else 0):
                 began_ns = task_clocks.now_ns()
-                await task.tracer.calls([_arming(timer, timer.deadline_ns or 0, task_clocks)])
+                await task.tracer.calls([_arm_call(timer, timer.deadline_ns or 0, task_clocks)])
                 if timer.absolute or task_clocks.now_ns() - began_ns < _PRECISION_NS:
                     break
 
@@ -101,8 +106,8 @@ def _is_pending(timer: Timer) -> bool:
 
 
 async def _measure(task: Stopped, timer: Timer, task_clocks: Clocks) -> None:
-    """A reading is late by the time that it took, and never early."""
-    for _ in range(_MOST_TRIES):
+    """Set a timer's deadline. A reading is never early, but is late by the time it took, so a slow one is repeated."""
+    for _ in range(_MAX_TRIES):
         timer.was_pending, before_ns = _is_pending(timer), task_clocks.now_ns(timer.clock)
         ((timer.interval_ns, left_ns),) = await _settings(task, [timer])
         after_ns = task_clocks.now_ns(timer.clock)
@@ -112,9 +117,12 @@ async def _measure(task: Stopped, timer: Timer, task_clocks: Clocks) -> None:
 
 
 def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
-    """A relative timer on the wall clock, as `timeout` has, counts monotonic time. Only timer_list shows that."""
+    """Move the relative timers on the wall clock, such as that of `timeout`, to the monotonic clock.
+
+    The kernel counts such a timer in monotonic time, and only /proc/timer_list shows which timers those are.
+    """
     unknown = [timer for timer in timers if timer.clock == CLOCK_REALTIME]
-    for _ in range(_MOST_TRIES):
+    for _ in range(_MAX_TRIES):
         if not unknown:
             return
         listed = timer_list.armed(b"posix_timer_fn")
@@ -128,7 +136,7 @@ def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
                     timer.clock, timer.absolute, timer.deadline_ns = CLOCK_MONOTONIC, False, monotonic_ns + left_ns
 
 
-def _arming(timer: Timer, deadline_ns: int, task_clocks: Clocks) -> Syscall:
+def _arm_call(timer: Timer, deadline_ns: int, task_clocks: Clocks) -> Syscall:
     value_ns = deadline_ns if timer.absolute else max(deadline_ns - task_clocks.now_ns(), 1)
     setting = clocks.pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
     if timer.id is None:

@@ -1,6 +1,7 @@
-"""Waits that the kernel goes on with through `restart_syscall`: sleeps, `poll`, and futex waits with a timeout.
+"""Carries the waits that the kernel continues through `restart_syscall`: sleeps, `poll` and timed futex waits.
 
-CRIU ends each of them with EINTR, in the copy and in the source. They are begun again, with the time that is left.
+CRIU ends each of these waits with EINTR, both in the copy and on the source. This supplement starts the wait again,
+with the time that is left.
 """
 
 import platform
@@ -22,20 +23,25 @@ from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK
 _POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
 _LOWEST_ADDRESS = 4096
-# Other processors number these calls alike, and have no `poll`.
+# The other architectures share one numbering of these calls, and have no `poll`.
 _GENERIC_NUMBERS = {number: X86_64[name] for name, number in GENERIC.items()}
-# The kernel hides most functions of a sleep, and then names the one that has dispatched the call.
-_OF_SLEEP = re.compile("sleep|sys_?call", re.IGNORECASE)
-_MOST_PROBES = 8
-_ON_CPU_CLOCK = "sleeps on a CPU-time clock, which a move would start again from zero. Move it when that has ended."
+# /proc/PID/wchan hides most functions of a sleep, and then names the function that dispatched the call.
+_SLEEP_FUNCTION = re.compile("sleep|sys_?call", re.IGNORECASE)
+_MAX_PROBES = 8
+_ON_CPU_CLOCK = "sleeps on a CPU-time clock, which a move would start again from zero. Move it after that sleep."
 
 
 class Wait(Struct, frozen=True):
-    registers: Registers  # with the number of the call that began the wait
-    deadline_ns: int | None  # on the task's monotonic clock. Without one, the call is simply made again.
+    """Records the system call in which a thread waits, and when that wait ends."""
+
+    registers: Registers  # `orig_rax` has the number of the call that began the wait.
+    # The deadline on the task's monotonic clock. Without a deadline, the call is simply made again.
+    deadline_ns: int | None
 
 
 class TimedWaits(Supplement[dict[int, Wait]]):
+    """Saves the timed wait of each thread, so that the wait ends at its original deadline."""
+
     name = "timed-waits"
 
     def look(self, task: Processes) -> str | None:
@@ -68,7 +74,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
         return {thread: Wait(waiting[thread], deadlines.get(thread)) for thread in left} or None
 
     async def restore(self, task: Stopped, saved: dict[int, Wait]) -> None:
-        # Like the restart block, this result gives EINTR if a handler runs. Otherwise the call is made again.
+        # Like a restart block, this result gives EINTR if a signal handler runs, and otherwise restarts the call.
         registers = {thread: wait.registers._replace(rax=ERESTARTNOHAND) for thread, wait in saved.items()}
         await task.tracer.set_registers(registers)
         now_ns = Clocks(next(iter(saved))).now_ns()
@@ -82,7 +88,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
 
 
 def _blocked_calls(task: Processes) -> Iterator[tuple[int, int, list[int]]]:
-    """Yield the process, number and arguments of each call that a thread sleeps in."""
+    """Yield the PID, the number and the arguments of each system call that a thread sleeps in."""
     for thread, pid in task.threads.items():
         if len(words := read(f"/proc/{thread}/syscall").split()) > 6:
             number = int(words[0]) if remote_syscalls.SUPPORTED else _GENERIC_NUMBERS.get(int(words[0]), -1)
@@ -98,25 +104,31 @@ def _uses_restart_block(number: int, arguments: list[int]) -> bool:
 
 
 async def _waiting(task: Stopped) -> dict[int, Registers]:
-    """A thread that was about to call `restart_syscall` is first put where that call would have been interrupted."""
-    everyone = await task.tracer.registers(task.threads)
-    about_to = {
+    """Return the registers of the threads that will continue a wait through `restart_syscall`.
+
+    A thread that was just about to make that call is first put in the state of having been interrupted in it.
+    """
+    by_thread = await task.tracer.registers(task.threads)
+    restarting = {
         thread: registers._replace(orig_rax=RESTART_SYSCALL, rax=ERESTART_RESTARTBLOCK, rip=registers.rip + 2)
-        for thread, registers in everyone.items()
+        for thread, registers in by_thread.items()
         if registers.rax == RESTART_SYSCALL and code_at(thread, registers.rip) == SYSCALL_INSTRUCTION
     }
-    await task.tracer.set_registers(about_to)
-    in_calls = {thread: registers for thread, registers in (everyone | about_to).items() if registers.orig_rax >= 0}
+    await task.tracer.set_registers(restarting)
+    in_calls = {thread: registers for thread, registers in (by_thread | restarting).items() if registers.orig_rax >= 0}
     return {thread: registers for thread, registers in in_calls.items() if registers.rax == ERESTART_RESTARTBLOCK}
 
 
 def number_of_restarted(function: str, registers: Registers) -> int | None:
-    """A restarted call has lost its number, but not its arguments. The function in which it sleeps tells its kind."""
+    """Return the number of the call that a thread continues, or None if it is unknown.
+
+    A restarted call has lost its number, but not its arguments. The kernel function in which it sleeps tells its kind.
+    """
     if "poll" in function:
         return _POLL
     if "futex" in function:
         return _FUTEX
-    if not _OF_SLEEP.search(function):  # a poll may be waiting for a FUSE daemon's answer, for one
+    if not _SLEEP_FUNCTION.search(function):  # For example, a poll may be waiting for a FUSE daemon's answer.
         return None
     return _CLOCK_NANOSLEEP if registers.rdi < _LOWEST_ADDRESS or "cpu" in function else _NANOSLEEP
 
@@ -128,19 +140,19 @@ def _is_relative(registers: Registers) -> bool:
 
 
 async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
-    found: dict[int, int] = {}
-    for tries in range(_MOST_PROBES):
+    deadlines: dict[int, int] = {}
+    for tries in range(_MAX_PROBES):
         # Threads whose waits end in the same nanosecond can be told apart only one at a time.
-        for group in [threads] if tries < _MOST_PROBES // 2 else [[thread] for thread in threads]:
-            found |= await probe.deadlines(group)
-        if not (threads := [thread for thread in threads if thread not in found and thread not in probe.ended]):
-            return found
+        for group in [threads] if tries < _MAX_PROBES // 2 else [[thread] for thread in threads]:
+            deadlines |= await probe.deadlines(group)
+        if not (threads := [thread for thread in threads if thread not in deadlines and thread not in probe.ended]):
+            return deadlines
     problem = "is in a timed wait whose end was not found in /proc/timer_list"
     raise probe.task.transient_refusal(probe.task.threads[threads[0]], problem)
 
 
 def _arguments(wait: Wait, left_ns: int) -> tuple[int | bytes, ...]:
-    """Return the arguments of the call, with another timeout."""
+    """Return the arguments of the wait's call, with the timeout replaced by `left_ns`."""
     arguments: list[int | bytes] = list(wait.registers.arguments)
     number, left_ns = wait.registers.orig_rax, max(left_ns, 0)
     if number == _POLL:

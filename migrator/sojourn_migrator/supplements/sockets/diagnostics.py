@@ -1,4 +1,4 @@
-"""What only the kernel's diagnostics say of a Unix socket."""
+"""Reads the facts about a Unix socket that only the kernel's sock_diag interface shows."""
 
 import os
 import socket
@@ -8,17 +8,20 @@ from typing import NamedTuple
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.sockets.handles import in_network_of
 
-_REQUEST = 1
+_NLM_F_REQUEST = 1
 _SHOW_CLIENTS, _SHOW_LENGTHS = 0x8, 0x10
 _CLIENTS, _LENGTHS, _SHUTDOWN = 3, 4, 6
-_HEADER, _QUESTION, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIIIii", "HH"))
+_HEADER, _DIAG_REQUEST, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIIIii", "HH"))
 _ANSWER_BYTES = 16
 
 
 class Facts(NamedTuple):
-    peer: int  # its inode, or 0 if the peer is closed or not accepted yet
-    clients: tuple[int, ...]  # of a listener: the inodes of the sockets that wait, with 0 for one that is closed
-    sent: int  # the memory of what it has sent and nobody has read; of a listener, its backlog
+    """Holds what sock_diag reports about one Unix socket."""
+
+    peer: int  # the peer's inode, or 0 if the peer is closed or not accepted yet
+    # For a listener, the inodes of the clients that wait to be accepted, with 0 for a closed client.
+    clients: tuple[int, ...]
+    sent: int  # The memory that its sent and unread messages occupy. For a listener, this is the backlog.
     shutdown: int  # 1 for reading, plus 2 for writing
 
     @property
@@ -32,19 +35,19 @@ def channel(pid: int) -> socket.socket:
         return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, syscalls.NETLINK_SOCK_DIAG)
 
 
-def facts(diagnostics: socket.socket, inode: int) -> Facts:
+def facts(netlink: socket.socket, inode: int) -> Facts:
     wanted = syscalls.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS
-    header = _HEADER.pack(_HEADER.size + _QUESTION.size, syscalls.SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0)
-    diagnostics.send(header + _QUESTION.pack(socket.AF_UNIX, 0, inode, wanted, -1, -1))
-    answer = diagnostics.recv(1 << 16, socket.MSG_DONTWAIT)
+    header = _HEADER.pack(_HEADER.size + _DIAG_REQUEST.size, syscalls.SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+    netlink.send(header + _DIAG_REQUEST.pack(socket.AF_UNIX, 0, inode, wanted, -1, -1))
+    answer = netlink.recv(1 << 16, socket.MSG_DONTWAIT)
     if _HEADER.unpack_from(answer)[1] != syscalls.SOCK_DIAG_BY_FAMILY:
         (number,) = struct.unpack_from("i", answer, _HEADER.size)
         raise OSError(-number, os.strerror(-number), "a Unix socket's diagnostics")
-    found, at = {}, _HEADER.size + _ANSWER_BYTES
+    attributes, at = {}, _HEADER.size + _ANSWER_BYTES
     while at < len(answer):
         length, kind = _ATTRIBUTE.unpack_from(answer, at)
-        found[kind] = answer[at + _ATTRIBUTE.size : at + length]
+        attributes[kind] = answer[at + _ATTRIBUTE.size : at + length]
         at += length + -length % 4
     kinds = syscalls.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS
-    peer, clients, lengths = (memoryview(found.get(kind, b"")).cast("I") for kind in kinds)
-    return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], found[_SHUTDOWN][0])
+    peer, clients, lengths = (memoryview(attributes.get(kind, b"")).cast("I") for kind in kinds)
+    return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], attributes[_SHUTDOWN][0])

@@ -1,6 +1,7 @@
-"""A socket's multicast memberships, with their source filters.
+"""Reads and restores a socket's multicast memberships, with their source filters.
 
-The kernel lists the groups of each link, and answers for one socket and one group whether it is a member.
+The kernel does not list a socket's groups. It lists the groups of each link, and says for one socket and one group
+whether the socket is a member.
 """
 
 import re
@@ -19,6 +20,8 @@ _EXCLUDE = 0
 
 
 class Membership(Record, frozen=True):
+    """Records that a socket has joined a multicast group on one link."""
+
     link: int
     group: bytes
     mode: int = _EXCLUDE
@@ -26,39 +29,42 @@ class Membership(Record, frozen=True):
 
 
 def of_links(pid: int) -> list[Membership]:
-    """Returns every group that a link in this process's network has joined."""
-    found, link = [], 0
+    """Return every group that a link in a process's network namespace has joined."""
+    joined, link = [], 0
     for index, group in re.findall(r"^(\d+)\t|^\t+([0-9A-F]{8}) ", read(f"/proc/{pid}/net/igmp"), re.MULTILINE):
         link = int(index or link)
-        found += [Membership(link, struct.pack("I", int(group, 16)))] if group else []
+        joined += [Membership(link, struct.pack("I", int(group, 16)))] if group else []
     for index, group in re.findall(r"^(\d+) +\S+ +(\w{32}) ", read(f"/proc/{pid}/net/igmp6"), re.MULTILINE):
-        found.append(Membership(int(index), bytes.fromhex(group)))
-    return found
+        joined.append(Membership(int(index), bytes.fromhex(group)))
+    return joined
 
 
 def of_socket(handle: socket.socket, candidates: list[Membership]) -> list[Membership]:
-    found = []
-    for one in candidates:
-        level, address = _named(one.group)
-        with suppress(OSError):  # the socket is no member
-            question = _FILTER.pack(one.link, address, 0, 0)
-            count = _FILTER.unpack(handles.ask(handle, (level, _MCAST_MSFILTER), question, len(question))[0])[3]
-            question = _FILTER.pack(one.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
-            answer, _ = handles.ask(handle, (level, _MCAST_MSFILTER), question, len(question))
-            found.append(Membership(one.link, one.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :]))
-    return found
+    """Return those of the candidate groups that a socket has joined, with their source filters."""
+    joined = []
+    for candidate in candidates:
+        level, address = _level_and_address(candidate.group)
+        with suppress(OSError):  # The socket is not a member.
+            query = _FILTER.pack(candidate.link, address, 0, 0)
+            count = _FILTER.unpack(handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
+            query = _FILTER.pack(candidate.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
+            answer, _ = handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))
+            joined.append(
+                Membership(candidate.link, candidate.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :])
+            )
+    return joined
 
 
-def join(handle: socket.socket, one: Membership) -> None:
-    level, address = _named(one.group)
-    handle.setsockopt(level, _MCAST_JOIN_GROUP, _REQUEST.pack(one.link, address))
-    if one.sources:
-        header = _FILTER.pack(one.link, address, one.mode, len(one.sources) // _ADDRESS_BYTES)
-        handle.setsockopt(level, _MCAST_MSFILTER, header + one.sources)
+def join(handle: socket.socket, membership: Membership) -> None:
+    level, address = _level_and_address(membership.group)
+    handle.setsockopt(level, _MCAST_JOIN_GROUP, _REQUEST.pack(membership.link, address))
+    if membership.sources:
+        header = _FILTER.pack(membership.link, address, membership.mode, len(membership.sources) // _ADDRESS_BYTES)
+        handle.setsockopt(level, _MCAST_MSFILTER, header + membership.sources)
 
 
-def _named(group: bytes) -> tuple[int, bytes]:
-    """Returns the level of the group's options, and its socket address."""
+def _level_and_address(group: bytes) -> tuple[int, bytes]:
+    """Return the level of the group's socket options, and its socket address."""
     if len(group) == 4:
         return socket.SOL_IP, struct.pack("H2x", socket.AF_INET) + group
     return socket.IPPROTO_IPV6, struct.pack("H6x", socket.AF_INET6) + group

@@ -1,6 +1,6 @@
-"""Borrows a task's sockets, and changes their settings for a moment.
+"""Borrows a task's sockets, reads their options, and changes their settings for a moment.
 
-A borrowed socket is the task's own open file. So nothing here may change its flags, and no call on it may block.
+A borrowed socket is the task's own open file, so nothing here may change its status flags, and no call on it may block.
 """
 
 import ctypes
@@ -22,46 +22,46 @@ from sojourn_migrator.supplements.base import Processes
 
 INTERNET = (socket.AF_INET, socket.AF_INET6)
 SO_PEEK_OFF, SO_LOCK_FILTER = 42, 44
-Option = tuple[int, int]  # its level and its number
+Option = tuple[int, int]  # an option's level and number
 _SO_DETACH_FILTER, _SO_MEMINFO, _SO_BUF_LOCK = 27, 55, 72
 _FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
 _INSTRUCTION_BYTES = 8
 
 
 class Place(NamedTuple):
-    """One descriptor of a socket. Unlike the socket's inode, it is the same after a restore."""
+    """Identifies a socket by one of its descriptors. Unlike the socket's inode, that is the same after a restore."""
 
     pid: int
     fd: int
 
 
 class Memory(NamedTuple):
-    """What the kernel charges to a socket, in bytes."""
+    """Holds the memory that the kernel charges to a socket, in bytes."""
 
     received: int
     sent: int
     options: int
-    drops: int  # the number of packets that it has dropped
+    drops: int  # the number of packets that the socket has dropped
 
 
 class Busy(Exception):
-    """A socket has something that cannot be carried, and that its process should soon be rid of."""
+    """Reports that a socket is in a state that cannot be carried, but that should pass soon."""
 
     def __init__(self, place: Place, predicate: str) -> None:
         self.place, self.predicate = place, predicate
 
 
 def places(task: Processes) -> dict[int, Place]:
-    """Returns one descriptor of each socket, by the socket's inode. It is in the process that CRIU restores it in."""
-    found: dict[int, Place] = {}
+    """Return one descriptor of each socket, by inode. It is in the process in which CRIU restores the socket."""
+    by_inode: dict[int, Place] = {}
     for pid, fd, target in sorted(task.descriptors):
         if target.startswith(b"socket:["):
-            found.setdefault(int(target[8:-1]), Place(pid, fd))
-    return found
+            by_inode.setdefault(int(target[8:-1]), Place(pid, fd))
+    return by_inode
 
 
-class _Handle(socket.socket):
-    """Python turns these two into enums each time they are read, which would be a fifth of a socket's cost."""
+class _FastSocket(socket.socket):
+    """Keeps a socket's family and type as numbers. Converting them to enums would be a fifth of the time per socket."""
 
     family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
@@ -69,7 +69,7 @@ class _Handle(socket.socket):
 @contextmanager
 def borrowed(place: Place) -> Iterator[socket.socket]:
     with syscalls.borrowed_fd(*place) as ours:
-        handle = _Handle(fileno=ours)
+        handle = _FastSocket(fileno=ours)
         try:
             yield handle
         finally:
@@ -87,7 +87,7 @@ def in_network_of(pid: int) -> Iterator[None]:
 
 
 def events(handle: socket.socket) -> int:
-    """Polling shows a pending error without clearing it, which SO_ERROR and even a peek would do."""
+    """Poll a socket. This shows a pending error, which SO_ERROR and even a peek would clear."""
     return syscalls.poll(handle.fileno(), select.POLLIN | select.POLLPRI)
 
 
@@ -100,7 +100,7 @@ def sends_signals(handle: socket.socket) -> bool:
 
 
 def value(handle: socket.socket, option: Option) -> int:
-    """Returns 0 for an option that this kernel or this kind of socket lacks."""
+    """Return the value of an integer option, or 0 if this kernel or this kind of socket lacks the option."""
     try:
         return handle.getsockopt(*option)
     except OSError as error:
@@ -109,15 +109,15 @@ def value(handle: socket.socket, option: Option) -> int:
         return 0
 
 
-def ask(handle: socket.socket, option: Option, question: bytes, length: int) -> tuple[bytes, int]:
-    """A getsockopt whose buffer also has input. Returns the buffer, and the length that the kernel reports."""
-    buffer, size = ctypes.create_string_buffer(question, len(question)), ctypes.c_uint(length)
+def ask(handle: socket.socket, option: Option, query: bytes, length: int) -> tuple[bytes, int]:
+    """Call getsockopt with input in its buffer. Return the buffer, and the length that the kernel reports."""
+    buffer, size = ctypes.create_string_buffer(query, len(query)), ctypes.c_uint(length)
     checked(libc.getsockopt(handle.fileno(), *option, buffer, ctypes.byref(size)))
     return buffer.raw, size.value
 
 
 def filter_of(handle: socket.socket) -> bytes:
-    """Raises PermissionError for an eBPF program. The lengths of this option count instructions."""
+    """Return a socket's BPF filter, or raise PermissionError for eBPF. This option's lengths count instructions."""
     option = socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER
     count = ask(handle, option, b"", 0)[1]
     return ask(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
@@ -127,36 +127,36 @@ def filter_of(handle: socket.socket) -> bytes:
 def overridden(handle: socket.socket, values: dict[Option, int]) -> Iterator[None]:
     with ExitStack() as undo:
         for option, wanted in values.items():
-            if (usual := value(handle, option)) != wanted:
+            if (original := value(handle, option)) != wanted:
                 handle.setsockopt(*option, wanted)
-                undo.callback(partial(handle.setsockopt, *option, usual))
+                undo.callback(partial(handle.setsockopt, *option, original))
         yield
 
 
 @contextmanager
 def enlarged(handle: socket.socket, buffer: int) -> Iterator[None]:
-    """Lifts the limit of SO_SNDBUF or SO_RCVBUF. The same messages may take more memory when they are sent again."""
+    """Lift SO_SNDBUF or SO_RCVBUF for the block, because the same messages may take more memory when sent again."""
     size, locks = handle.getsockopt(socket.SOL_SOCKET, buffer), value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK))
     handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], 1 << 29)
     try:
         yield
     finally:
-        handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], size // 2)  # the kernel doubles it
+        handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], size // 2)  # The kernel doubles the value.
         if value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK)) != locks:
             handle.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, locks)
 
 
 @contextmanager
 def filtered(handle: socket.socket, program: bytes) -> Iterator[None]:
-    """An empty program means no filter."""
-    if (usual := filter_of(handle)) == program:
+    """Replace a socket's filter for the block. An empty program means no filter."""
+    if (original := filter_of(handle)) == program:
         yield
         return
     _attach(handle, program)
     try:
         yield
     finally:
-        _attach(handle, usual)
+        _attach(handle, original)
 
 
 def _attach(handle: socket.socket, program: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Goes through a task's sockets: refuses those that cannot be carried, and reads the rest without changing them."""
+"""Goes through a task's sockets, refuses those that cannot be carried, and reads the rest without changing them."""
 
 import errno
 import socket
@@ -16,23 +16,28 @@ _SO_NETNS_COOKIE = 71
 
 
 class Found(NamedTuple):
+    """Holds what has been read from one of the task's sockets."""
+
     inode: int
     place: Place
-    handle: socket.socket  # it is valid until the next socket is yielded
+    handle: socket.socket  # valid only until the next socket is yielded
     events: int
     options: options.Values
     groups: list[groups.Membership]
 
 
-def _network(handle: socket.socket) -> bytes:
-    with suppress(OSError):  # before Linux 5.14
+def _network_cookie(handle: socket.socket) -> bytes:
+    with suppress(OSError):  # The option is missing before Linux 5.14.
         return handle.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
     return b""
 
 
 def _has_unreachable_peer(place: Place, inode: int, handle: socket.socket) -> bool:
-    """A peer that has no name can be given to a socket only by making the two as a pair."""
-    with suppress(OSError):  # it has no peer, or one of the two has been closed
+    """Return whether a Unix datagram socket has a nameless peer that is connected to another socket.
+
+    A socket can be given a nameless peer only by creating the two as a pair.
+    """
+    with suppress(OSError):  # The socket has no peer, or one of the two has been closed.
         if handle.family == socket.AF_UNIX and handle.type == socket.SOCK_DGRAM and not handle.getpeername():
             with diagnostics.channel(place.pid) as channel:
                 peer = diagnostics.facts(channel, inode).peer
@@ -41,56 +46,63 @@ def _has_unreachable_peer(place: Place, inode: int, handle: socket.socket) -> bo
 
 
 class Inventory:
+    """Iterates over the sockets of a task that can be carried."""
+
     def __init__(self, task: Processes, *, running: bool) -> None:
         self._task, self._running = task, running
-        self._usual: dict[tuple[int, int, int, options.Stage | None], options.Usual] = {}
-        self._network = b""
+        self._defaults: dict[tuple[int, int, int, options.Stage | None], options.Usual] = {}
+        self._network_cookie = b""
         self._groups: list[groups.Membership] | None = None
         self._reasons: list[Reason] = []
 
     def __iter__(self) -> Iterator[Found]:
-        """Raises a refusal at the end, with every socket that is in the way."""
+        """Yield each socket. At the end, raise one `Refusal` for all the sockets that cannot be carried."""
         for inode, place in handles.places(self._task).items():
             try:
                 with handles.borrowed(place) as handle:
                     if found := self._read(inode, place, handle):
                         yield found
             except OSError as error:
-                if error.errno == errno.EOPNOTSUPP:  # the socket has not even a name, like those of AF_ALG
+                if error.errno == errno.EOPNOTSUPP:  # The socket does not even have a name, as with AF_ALG.
                     self._refuse(place, "a socket of a family that Sojourn does not know")
-                elif not self._running:  # or else the descriptor has been closed, or become another, meanwhile
+                elif not self._running:  # A running task may have closed or reused the descriptor meanwhile.
                     raise
         if self._reasons:
             raise Refusal(self._reasons)
 
     def _read(self, inode: int, place: Place, handle: socket.socket) -> Found | None:
-        if handle.family != socket.AF_UNIX and not self._task.isolation.has_own_network:  # refused for its address
+        # Another check refuses such a socket, because its address is the host's.
+        if handle.family != socket.AF_UNIX and not self._task.isolation.has_own_network:
             return None
-        what = kinds.unknown_kind(handle)
-        if what or (what := kinds.unreadable_state(handle, (usual := self._like(place, handle)).option_bytes)):
+        if what := kinds.unknown_kind(handle):
             self._refuse(place, what)
             return None
-        if _network(handle) != self._network:
+        defaults = self._defaults_for(place, handle)
+        if what := kinds.unreadable_state(handle, defaults.option_bytes):
+            self._refuse(place, what)
+            return None
+        if _network_cookie(handle) != self._network_cookie:
             predicate = f"holds a socket that was made outside the task's network. {REMEDY_CLOSE}"
             self._reasons.append(self._task.reason(ReasonCode.HOST_SOCKET, place.pid, predicate))
             return None
-        if self._running and _has_unreachable_peer(place, inode, handle):  # in the freeze, CRIU fails and does no harm
+        # During the freeze, CRIU itself fails harmlessly on such a socket.
+        if self._running and _has_unreachable_peer(place, inode, handle):
             self._refuse(place, "one end of a Unix datagram pair whose other end has connected elsewhere")
             return None
         joined = []
         if handle.family in INTERNET and handle.type != socket.SOCK_STREAM and handles.memory(handle).options:
             self._groups = groups.of_links(place.pid) if self._groups is None else self._groups
             joined = groups.of_socket(handle, self._groups)
-        return Found(inode, place, handle, handles.events(handle), options.changed(handle, usual), joined)
+        return Found(inode, place, handle, handles.events(handle), options.changed(handle, defaults), joined)
 
-    def _like(self, place: Place, handle: socket.socket) -> options.Usual:
-        """A new socket's options depend on its network's settings."""
+    def _defaults_for(self, place: Place, handle: socket.socket) -> options.Usual:
+        """Return the options of a new socket of the same kind, which depend on the settings of the task's network."""
         protocol = 0 if handle.family == socket.AF_PACKET else handle.proto
         kind = handle.family, handle.type, protocol, options.stage_of(handle) if kinds.is_tcp(handle) else None
-        if kind not in self._usual:
+        if kind not in self._defaults:
             with handles.in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
-                self._usual[kind], self._network = options.measure(new, kind[3]), _network(new)
-        return self._usual[kind]
+                self._defaults[kind], self._network_cookie = options.measure(new, kind[3]), _network_cookie(new)
+        return self._defaults[kind]
 
     def _refuse(self, place: Place, what: str) -> None:
         predicate = f"holds {what}, which cannot be saved. {REMEDY_CLOSE}"

@@ -1,4 +1,4 @@
-"""The kinds and states of sockets that are known to be carried. Nothing here changes a socket."""
+"""Recognises the kinds and states of sockets that cannot be carried. Nothing here changes a socket."""
 
 import errno
 import select
@@ -13,7 +13,7 @@ _TCP_ULP, _SO_TIMESTAMPING, _SO_ZEROCOPY, _NETLINK_LIST_MEMBERSHIPS = 31, 37, 60
 _SO_RXQ_OVFL = 40
 _NUMBERED_STAMPS = 1 << 7
 _IPPROTO_MPTCP = 262
-_OF_DATAGRAMS = (socket.IPPROTO_UDP, socket.IPPROTO_UDPLITE, socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6)
+_DATAGRAM_PROTOCOLS = (socket.IPPROTO_UDP, socket.IPPROTO_UDPLITE, socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6)
 
 
 def is_tcp(handle: socket.socket) -> bool:
@@ -25,23 +25,23 @@ def is_udp(handle: socket.socket) -> bool:
 
 
 def unknown_kind(handle: socket.socket) -> str | None:
-    """Names the socket, unless CRIU can make one like it."""
+    """Return a description of the socket if CRIU cannot create one of its kind, and otherwise None."""
     if handle.family in (socket.AF_UNIX, socket.AF_NETLINK, socket.AF_PACKET) or is_tcp(handle):
         return None
     if handle.family not in INTERNET:
         names = {family.value: family.name for family in socket.AddressFamily}
         return f"a socket of the family {names.get(handle.family, handle.family)}"
-    if handle.type == socket.SOCK_RAW or (handle.type == socket.SOCK_DGRAM and handle.proto in _OF_DATAGRAMS):
+    if handle.type == socket.SOCK_RAW or (handle.type == socket.SOCK_DGRAM and handle.proto in _DATAGRAM_PROTOCOLS):
         return None
     return "a Multipath TCP socket" if handle.proto == _IPPROTO_MPTCP else f"a socket of IP protocol {handle.proto}"
 
 
-def unreadable_state(handle: socket.socket, usual_option_bytes: int) -> str | None:
-    """Names the socket, if it has a lasting state that the kernel does not give out."""
+def unreadable_state(handle: socket.socket, default_option_bytes: int) -> str | None:
+    """Return a description of the socket if it has lasting state that the kernel does not reveal, or else None."""
     memory = handles.memory(handle)
     if memory.drops and handle.type != socket.SOCK_STREAM and handle.getsockopt(socket.SOL_SOCKET, _SO_RXQ_OVFL):
         return "a socket that has counted dropped packets for SO_RXQ_OVFL"
-    if memory.options > usual_option_bytes:
+    if memory.options > default_option_bytes:
         try:
             if not handles.filter_of(handle) and is_tcp(handle):
                 return "a TCP socket with signing keys or other options that cannot be read"
@@ -63,7 +63,7 @@ def unreadable_state(handle: socket.socket, usual_option_bytes: int) -> str | No
 
 
 def passing_state(handle: socket.socket, events: int) -> str | None:
-    """Says what the process must first read or finish. It is for a stopped task."""
+    """Return what a stopped process must first read or finish before its socket can be saved, or None."""
     if events & select.POLLPRI and handle.type == socket.SOCK_STREAM:
         return "has out-of-band data that it has not read yet"
     if is_udp(handle):
@@ -77,9 +77,11 @@ def passing_state(handle: socket.socket, events: int) -> str | None:
 
 
 def _is_corked(handle: socket.socket) -> bool:
-    """Datagrams that wait for a neighbour's address count as sent too, so this adds no bytes to a datagram.
+    """Return whether a UDP datagram has been begun and not sent.
 
-    The kernel looks at the address only if no datagram is begun, and then refuses port 0.
+    The socket's send memory does not tell, because it also counts datagrams that wait for a neighbour's address. So
+    this appends no bytes, addressed to port 0. The kernel checks the address only if no datagram has been begun, and
+    then rejects that port.
     """
     if not handles.memory(handle).sent:
         return False

@@ -1,6 +1,7 @@
-"""Takes back what the kernel has told a task's netlink sockets about its link, which only the freeze has taken down.
+"""Removes from a task's netlink sockets the events that the freeze has caused by taking the pod's link down.
 
-CRIU refuses a netlink socket with a message in it, and a program that watches its links would think itself offline.
+CRIU refuses a netlink socket that has a message in it, and a program that watches its links would believe that it is
+offline.
 """
 
 import socket
@@ -13,8 +14,8 @@ from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
 
 _NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR = 16, 28, 29
-_START = struct.Struct("4xH14xi")  # a message's type and, in these three, the index of its link
-_DOWN_SECONDS = 1.5  # the kernel may put off noticing a lost carrier for a second
+_START = struct.Struct("4xH14xi")  # a message's type and, for these three types, the index of its link
+_DOWN_SECONDS = 1.5  # The kernel may take a second to notice a lost carrier.
 
 
 def is_listener(handle: socket.socket) -> bool:
@@ -30,10 +31,10 @@ def take_back(handle: socket.socket, network_fd: int) -> None:
         # This changes nothing, but it returns only after the kernel has sent its events about the link.
         syscalls.set_link(interface_names.POD_LINK, up=True)
         link = socket.if_nametoindex(interface_names.POD_LINK)
-    ours = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
+    link_events = {(kind, link) for kind in (_NEW_LINK, _NEW_NEIGHBOUR, _DELETED_NEIGHBOUR)}
     with suppress(BlockingIOError):
         while True:
             start, (sender, groups) = handle.recvfrom(_START.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            if sender or not groups or len(start) < _START.size or _START.unpack(start) not in ours:
+            if sender or not groups or len(start) < _START.size or _START.unpack(start) not in link_events:
                 return
             handle.recv(1, socket.MSG_DONTWAIT)

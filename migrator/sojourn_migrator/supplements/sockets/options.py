@@ -1,4 +1,4 @@
-"""The socket options that CRIU drops. One is saved when it differs from a new socket's.
+"""Reads and sets the socket options that CRIU drops. An option is saved if it differs from that of a new socket.
 
 CRIU itself keeps the buffers' sizes and locks, the timeouts, SO_PRIORITY, SO_RCVLOWAT, SO_MARK, SO_REUSEADDR,
 SO_DONTROUTE, SO_NO_CHECK, SO_BROADCAST, SO_KEEPALIVE, SO_OOBINLINE, SO_LINGER, the bound device, the filter,
@@ -14,10 +14,10 @@ from sojourn.errors import SojournError, explain
 from sojourn_migrator.supplements.sockets import handles, kinds
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Option
 
-Stage = Literal["unconnected", "connected", "closed"]  # of a TCP socket; a listener is unconnected
-Values = list[tuple[str, bytes]]  # by the option's name
-_MOST_BYTES = {"IP_OPTIONS": 40, "TCP_CONGESTION": 16, "TCP_FASTOPEN_KEY": 32}  # the rest fit into 8 bytes
-_HEADER_BYTES = 1024  # for one of IPv6's extension headers
+Stage = Literal["unconnected", "connected", "closed"]  # A TCP listener counts as unconnected.
+Values = list[tuple[str, bytes]]  # pairs of an option's name and its value
+_MAX_BYTES = {"IP_OPTIONS": 40, "TCP_CONGESTION": 16, "TCP_FASTOPEN_KEY": 32}  # Other options fit in 8 bytes.
+_HEADER_BYTES = 1024  # the size of the buffer for an IPv6 extension header
 
 
 def _level(level: int, **numbers: int) -> dict[str, Option]:
@@ -49,17 +49,17 @@ _OF_IPV6 = _HEADERS | _level(socket.SOL_IP, IP_TOS=1, IP_TTL=2, IP_PKTINFO=8) | 
     IPV6_RECVORIGDSTADDR=74, IPV6_UNICAST_IF=76, IPV6_RECVFRAGSIZE=77,
 )
 _OF_IPV6_DATAGRAMS = _level(socket.IPPROTO_IPV6, IPV6_MULTICAST_IF=17, IPV6_MULTICAST_HOPS=18)
-_OF_CONNECTIONS = _level(socket.SOL_SOCKET, SO_REUSEPORT=15)  # CRIU keeps it for other sockets
+_OF_CONNECTIONS = _level(socket.SOL_SOCKET, SO_REUSEPORT=15)  # CRIU keeps this for other sockets.
 _OF_TCP = _level(
     socket.SOL_TCP, TCP_SYNCNT=7, TCP_LINGER2=8, TCP_DEFER_ACCEPT=9, TCP_CONGESTION=13, TCP_THIN_LINEAR_TIMEOUTS=16,
     TCP_USER_TIMEOUT=18, TCP_NOTSENT_LOWAT=25, TCP_SAVE_SYN=27, TCP_INQ=36, TCP_TX_DELAY=37, TCP_RTO_MAX_MS=44,
     TCP_RTO_MIN_US=45, TCP_DELACK_MAX_US=46,
 )
-# On a connection these cannot be set any more.
+# These options can no longer be set on a connection.
 _FAST_OPEN = _level(
     socket.SOL_TCP, TCP_FASTOPEN=23, TCP_FASTOPEN_CONNECT=30, TCP_FASTOPEN_KEY=33, TCP_FASTOPEN_NO_COOKIE=34,
 )
-# After a try to connect these show the kernel's own changing estimates.
+# After an attempt to connect, these options show the kernel's own changing estimates.
 _BEFORE_CONNECTING = _FAST_OPEN | _level(socket.SOL_SOCKET, SO_INCOMING_CPU=49) | _level(
     socket.SOL_TCP, TCP_MAXSEG=2, TCP_WINDOW_CLAMP=10, TCP_QUICKACK=12,
 )
@@ -71,7 +71,7 @@ _OF_NETLINK = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76) | _level(
     NETLINK_CAP_ACK=10, NETLINK_EXT_ACK=11, NETLINK_GET_STRICT_CHK=12,
 )
 # fmt: on
-# CRIU keeps these two, but fails on a message that they add to.
+# CRIU keeps these two options, but fails on a message to which they add control data.
 _CREDENTIALS = _level(socket.SOL_SOCKET, SO_PASSCRED=socket.SO_PASSCRED, SO_PASSSEC=socket.SO_PASSSEC)
 NUMBERS = (
     (_OF_ALL | _OF_UNIX | _OF_IP | _OF_IP_DATAGRAMS | _OF_IPV6 | _OF_IPV6_DATAGRAMS | _OF_TCP | _BEFORE_CONNECTING)
@@ -81,14 +81,14 @@ _CLOSED, _LISTENING, _TCP_INFO = 7, 10, struct.Struct("B59xI")
 
 
 class Usual(NamedTuple):
-    """What a new socket of one kind has."""
+    """Holds the option values, and the memory for options, that a new socket of one kind has."""
 
     values: tuple[tuple[str, int, int, int, bytes], ...]  # each option's name, level, number, size and value
     option_bytes: int
 
 
 def stage_of(handle: socket.socket) -> Stage:
-    """Return the stage of a TCP socket. A try to connect leaves a path MTU behind, even if it fails."""
+    """Return the stage of a TCP socket. An attempt to connect leaves a path MTU behind, even if it fails."""
     state, path_mtu = _TCP_INFO.unpack(handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size))
     if state == _CLOSED:
         return "closed" if path_mtu else "unconnected"
@@ -98,32 +98,32 @@ def stage_of(handle: socket.socket) -> Stage:
 def _table(new: socket.socket, stage: Stage | None) -> dict[str, Option]:
     if new.family not in INTERNET:
         return _OF_ALL | {socket.AF_UNIX: _OF_UNIX, socket.AF_NETLINK: _OF_NETLINK}.get(new.family, {})
-    six = new.family == socket.AF_INET6
-    table = _OF_IP | (_OF_IPV6 if six else {}) | _OF_ALL
+    is_ipv6 = new.family == socket.AF_INET6
+    table = _OF_IP | (_OF_IPV6 if is_ipv6 else {}) | _OF_ALL
     if stage:
         return table | _OF_TCP | _BY_STAGE[stage]
-    return table | _OF_IP_DATAGRAMS | (_OF_IPV6_DATAGRAMS if six else {}) | _OF_UDP | _OF_UDPLITE
+    return table | _OF_IP_DATAGRAMS | (_OF_IPV6_DATAGRAMS if is_ipv6 else {}) | _OF_UDP | _OF_UDPLITE
 
 
 def _size(name: str) -> int:
-    return _HEADER_BYTES if name in _HEADERS else _MOST_BYTES.get(name, 8)
+    return _HEADER_BYTES if name in _HEADERS else _MAX_BYTES.get(name, 8)
 
 
 def measure(new: socket.socket, stage: Stage | None) -> Usual:
     values = []
     for name, option in _table(new, stage).items():
-        with suppress(OSError):  # this kernel or this kind of socket lacks the option
+        with suppress(OSError):  # This kernel or this kind of socket lacks the option.
             values.append((name, *option, _size(name), new.getsockopt(*option, _size(name))))
     return Usual(tuple(values), handles.memory(new).options)
 
 
-def changed(handle: socket.socket, usual: Usual) -> Values:
-    get = handle.getsockopt
-    return [(name, now) for name, level, number, size, new in usual.values if (now := get(level, number, size)) != new]
+def changed(handle: socket.socket, defaults: Usual) -> Values:
+    get, rows = handle.getsockopt, defaults.values
+    return [(name, now) for name, level, number, size, default in rows if (now := get(level, number, size)) != default]
 
 
 def put(handle: socket.socket, values: Values) -> None:
-    """An option that already has its value is left alone. Setting IP_TOS would also change SO_PRIORITY."""
+    """Set the options that do not have their values yet. Keep SO_PRIORITY, which setting IP_TOS would change."""
     priority = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY)
     for name, wanted in values:
         try:
@@ -136,7 +136,7 @@ def put(handle: socket.socket, values: Values) -> None:
 
 
 def set_aside(handle: socket.socket, neutral: dict[str, int]) -> Values:
-    """Gives these options values that CRIU copes with. Returns the former values of those that have changed."""
+    """Give options neutral values that CRIU can handle. Return the former values of those that were changed."""
     former = []
     for name, wanted in neutral.items():
         if handles.value(handle, NUMBERS[name]) != wanted:

@@ -1,6 +1,7 @@
-"""Makes the packets that put a datagram or an error back into a UDP socket.
+"""Sends the network packets that put a datagram or an error back into a UDP socket.
 
-They are sent inside the pod's network while its link is down, to the pod's own addresses, so none leaves the pod.
+The packets are sent inside the pod's network while its link is down, to the pod's own addresses, so none leaves the
+pod.
 """
 
 import errno
@@ -32,19 +33,22 @@ ICMP_OF = {
     },
     16: {errno.EACCES: (1, 1), errno.ECONNREFUSED: (1, 4), errno.EMSGSIZE: (2, 0), errno.EPROTO: (4, 0)},
 }
-End = tuple[bytes, int]  # an address, of 4 bytes even on an IPv6 socket if it is IPv4's, and a port
+End = tuple[bytes, int]  # An address and a port. An IPv4 address has 4 bytes, even on an IPv6 socket.
 
 
 class Datagram(Record, frozen=True):
+    """Records an unread UDP datagram, with the fields of its IP header that the task can see."""
+
     data: bytes
     sender: End
-    address: bytes  # that it was sent to
+    address: bytes  # the address that it was sent to
     hops: int
     traffic_class: int
-    link: int = 0  # of a multicast or broadcast, the index of the link that it came by
+    link: int = 0  # for a multicast or broadcast, the index of the link that it arrived on
 
 
 def packed(address: str | bytes) -> bytes:
+    """Return an IP address as bytes. An IPv4-mapped address becomes a plain IPv4 address."""
     raw = ip_address(address).packed
     return raw.removeprefix(bytes(10) + b"\xff\xff")
 
@@ -57,34 +61,35 @@ class Injector:
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self._joined: set[groups.Membership] = set()
 
-    def datagram(self, one: Datagram, port: int) -> None:
-        (source, source_port), level = one.sender, socket.IPPROTO_IPV6
+    def datagram(self, datagram: Datagram, port: int) -> None:
+        (source, source_port), level = datagram.sender, socket.IPPROTO_IPV6
         if len(source) == 4:
-            level, origin = socket.SOL_IP, (IP_PKTINFO, struct.pack("i4s4x", one.link, source))
-            numbers = {socket.IP_TTL: max(one.hops, 1), socket.IP_TOS: one.traffic_class}
+            level, origin = socket.SOL_IP, (IP_PKTINFO, struct.pack("i4s4x", datagram.link, source))
+            numbers = {socket.IP_TTL: max(datagram.hops, 1), socket.IP_TOS: datagram.traffic_class}
         else:
-            origin = socket.IPV6_PKTINFO, struct.pack("16si", source, one.link)
-            numbers = {socket.IPV6_HOPLIMIT: one.hops, socket.IPV6_TCLASS: one.traffic_class}
+            origin = socket.IPV6_PKTINFO, struct.pack("16si", source, datagram.link)
+            numbers = {socket.IPV6_HOPLIMIT: datagram.hops, socket.IPV6_TCLASS: datagram.traffic_class}
         control = [(level, *origin), *((level, kind, struct.pack("i", number)) for kind, number in numbers.items())]
-        if ip_address(one.address).is_multicast:
-            self._join(groups.Membership(one.link, one.address))
-        header = _UDP.pack(source_port, port, _UDP.size + len(one.data), 0)
+        if ip_address(datagram.address).is_multicast:
+            self._join(groups.Membership(datagram.link, datagram.address))
+        header = _UDP.pack(source_port, port, _UDP.size + len(datagram.data), 0)
         raw = self._raw(len(source), socket.IPPROTO_UDP)
-        raw.sendmsg([header, one.data], control, 0, (str(ip_address(one.address)), 0))
+        raw.sendmsg([header, datagram.data], control, 0, (str(ip_address(datagram.address)), 0))
 
     def error(self, number: int, local: End, peer: End, mtu: int) -> None:
-        """The message quotes a datagram from `local` to `peer`."""
+        """Send the ICMP message that causes the errno `number`. It quotes a datagram from `local` to `peer`."""
         kind, quoted = ICMP_OF[len(peer[0])][number], _UDP.pack(local[1], peer[1], _UDP.size, 0)
         if len(peer[0]) == 4:
             protocol, header = socket.IPPROTO_ICMP, struct.pack("!BxH4xBB2x", 0x45, 28, 64, socket.IPPROTO_UDP)
         else:
             protocol, header = socket.IPPROTO_ICMPV6, struct.pack("!B3xHBB", 0x60, _UDP.size, socket.IPPROTO_UDP, 64)
         rest = struct.pack("!I", mtu if number == errno.EMSGSIZE else 0) + header + local[0] + peer[0] + quoted
-        message = bytes(kind) + _checksum(bytes(kind) + rest) + rest  # for IPv6 the kernel replaces the checksum
+        # For IPv6, the kernel replaces the checksum.
+        message = bytes(kind) + _checksum(bytes(kind) + rest) + rest
         self._raw(len(peer[0]), protocol).sendto(message, (str(ip_address(local[0])), 0))
 
     def _join(self, membership: groups.Membership) -> None:
-        """A link takes a multicast only while some socket is in its group."""
+        """Join a group, because a link accepts a multicast only while some socket is in its group."""
         if membership not in self._joined:
             self._joined.add(membership)
             groups.join(self._new(len(membership.group), socket.SOCK_DGRAM, 0), membership)
@@ -102,7 +107,7 @@ class Injector:
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
             raw.setsockopt(socket.SOL_SOCKET, 32, 1 << 29)  # SO_SNDBUFFORCE
             if address_bytes == 4:
-                raw.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)  # which allows any source
+                raw.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)  # This allows any source address.
                 raw.setsockopt(socket.SOL_IP, _IP_MTU_DISCOVER, 0)
             else:
                 raw.setsockopt(socket.IPPROTO_IPV6, _IPV6_TRANSPARENT, 1)

@@ -1,7 +1,8 @@
-"""Reads what waits in a socket, and leaves it there.
+"""Reads the unread messages of a socket with MSG_PEEK, which leaves them in the socket.
 
-A peek marks a datagram, and later peeks at an offset skip an empty datagram that is marked. So a queue with an empty
-datagram behind its first must be filled anew before the task goes on, or the next dump would miss that datagram.
+A peek marks a datagram, and later peeks at an offset skip an empty datagram that is marked. A queue with an empty
+datagram behind its first one must therefore be refilled before the task resumes, or the next dump would miss that
+datagram.
 """
 
 import socket
@@ -13,12 +14,14 @@ from sojourn.text import MIB
 from sojourn_migrator.supplements.sockets import handles
 from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Busy, Place
 
-MOST_BYTES, MOST_MESSAGES = 64 * MIB, 16384  # in all of a task's sockets
+MOST_BYTES, MOST_MESSAGES = 64 * MIB, 16384  # the limits for all of a task's sockets together
 _PIECE_BYTES, _CONTROL_BYTES = 1 << 16, 1024
 _OFFSET = socket.SOL_SOCKET, SO_PEEK_OFF
 
 
 class Peeked(NamedTuple):
+    """Holds one unread message, with its control messages and its sender's address."""
+
     data: bytes
     control: dict[handles.Option, bytes]
     sender: Any
@@ -28,18 +31,20 @@ class Peeker:
     """Reads the queues of one dump, and counts their messages against the limits."""
 
     def __init__(self, marked: set[int]) -> None:
-        self.marked = marked  # the inodes of sockets in which a peek would miss something; this outlasts the dump
+        # The inodes of the sockets in which a peek would miss a marked datagram. This set outlasts the dump.
+        self.marked = marked
         self._bytes = self._messages = 0
 
     def queue(self, inode: int, place: Place, handle: socket.socket, reproduced: set[handles.Option]) -> list[Peeked]:
-        """`reproduced` has the kinds of control message that a restore can make again.
+        """Return a socket's unread messages. `reproduced` has the kinds of control message that a restore can recreate.
 
-        The caller must turn some kind on: only that tells an empty message from the end of the file.
+        The caller must turn some kind of control message on, because only that tells an empty message from the end of
+        file.
         """
         if inode in self.marked:
             raise Busy(place, "has empty datagrams that it has not read yet")
         found: list[Peeked] = []
-        with closing(_waiting(handle)) as messages:
+        with closing(_unread_messages(handle)) as messages:
             for message in messages:
                 if found and not message.data:
                     self.marked.add(inode)
@@ -53,36 +58,36 @@ class Peeker:
 
 
 def discard(handle: socket.socket, count: int) -> None:
-    """Takes the first datagrams out of a queue."""
+    """Remove the first `count` datagrams from a socket's queue."""
     with handles.overridden(handle, {_OFFSET: -1}):
         for _ in range(count):
             handle.recv(1, socket.MSG_DONTWAIT)
 
 
-def _waiting(handle: socket.socket) -> Generator[Peeked, None, None]:
+def _unread_messages(handle: socket.socket) -> Generator[Peeked, None, None]:
     with suppress(BlockingIOError):
-        with handles.overridden(handle, {_OFFSET: -1}):  # without an offset, even a marked datagram shows
+        with handles.overridden(handle, {_OFFSET: -1}):  # Without an offset, even a marked datagram shows.
             first, _ = _peek(handle)
         if first and not first.data:
             yield first
-        usual = handle.getsockopt(*_OFFSET)
+        original = handle.getsockopt(*_OFFSET)
         handle.setsockopt(*_OFFSET, 0)
         try:
             while True:
-                message, is_cut = _peek(handle)
+                message, is_truncated = _peek(handle)
                 if message is None:
                     return
                 pieces = [message.data]
-                while is_cut:
-                    rest, is_cut = _peek(handle)
+                while is_truncated:
+                    rest, is_truncated = _peek(handle)
                     pieces.append(rest.data if rest else b"")
                 yield message._replace(data=b"".join(pieces))
         finally:
-            handle.setsockopt(*_OFFSET, usual)
+            handle.setsockopt(*_OFFSET, original)
 
 
 def _peek(handle: socket.socket) -> tuple[Peeked | None, bool]:
-    """Returns None at the end of the file. Also says whether the message goes on."""
+    """Return the next piece of a message, or None at the end of file, and whether more of that message follows."""
     data, control, flags, sender = handle.recvmsg(_PIECE_BYTES, _CONTROL_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
     if not data and (not control or handle.type == socket.SOCK_STREAM):
         return None, False

@@ -1,8 +1,8 @@
-"""What the ends of a Unix connection know of each other: getsockname, getpeername and SO_PEERCRED.
+"""Carries what the ends of a Unix connection know of each other: getsockname, getpeername and SO_PEERCRED.
 
-CRIU restores each connection as a nameless pair, made by whichever process restores one of its ends. The kernel notes
-names and credentials only when a connection is made. So the destination's keeper makes such a connection beforehand,
-and the preload library hands it to CRIU in place of a new pair.
+CRIU restores each connection as a nameless pair, created by whichever process restores one of its ends. The kernel
+records names and credentials only when a connection is made. The destination's keeper therefore makes such a connection
+beforehand, and native/preload_descriptors.c hands it to CRIU in place of a new pair.
 """
 
 import os
@@ -21,23 +21,27 @@ from sojourn_migrator.supplements.sockets.handles import Place
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials
 
 MOST_CONNECTIONS = 2000
-_MADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # as the preload library reads a socket's type
+_PREMADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # native/preload_descriptors.c decodes a socket's type with these.
 
 
 class End(Record, frozen=True):
-    inode: int  # or 0 if this end is closed
+    """Records one end of a Unix connection."""
+
+    inode: int  # 0 if this end is closed
     name: bytes
     credentials: Credentials  # as the other end sees them
 
 
 class Connection(Record, frozen=True):
+    """Records a connection between two Unix sockets."""
+
     kind: int
-    server: End  # which has a name, unless the connection is a pair from socketpair()
+    server: End  # The server has a name, unless the connection is a pair from socketpair().
     client: End
 
 
 class Listener(Record, frozen=True):
-    """CRIU would call listen() in another process than the task did, and clients would be told that one's PID."""
+    """Records who called listen() on a socket. CRIU would call it in another process, whose PID clients would see."""
 
     place: Place
     credentials: Credentials
@@ -45,45 +49,53 @@ class Listener(Record, frozen=True):
 
 
 class Saved(Record, frozen=True):
+    """Records the task's Unix connections and listeners whose names or credentials CRIU would change."""
+
     connections: list[Connection]
-    makers: list[int]  # the inodes of pairs' ends whose first holder made the pair
+    # The inode of each end of a socket pair that CRIU restores in the process that created the pair.
+    makers: list[int]
     listeners: list[Listener]
 
 
-_Made = tuple[Connection, tuple[int, int]]  # a connection, with the keeper's descriptors of its server and client
+_Connected = tuple[Connection, tuple[int, int]]  # a connection, with the keeper's descriptors of its server and client
 
 
-class _Seen(Record, frozen=True):
+class _PeerInfo(Record, frozen=True):
+    """Holds the names and credentials that one Unix socket shows."""
+
     place: Place
     kind: int
     name: bytes
     peer_name: bytes | None
-    peer_credentials: Credentials  # a listener shows its own
+    peer_credentials: Credentials  # A listener shows its own credentials.
 
 
 class UnixPeers(Supplement[Saved]):
+    """Makes Unix connections on the destination under their original names, PIDs and ids."""
+
     name = "unix-peers"
 
     def __init__(self) -> None:
-        self._made = ExitStack()
+        self._keeper_fds = ExitStack()
 
     async def save(self, task: Stopped) -> Saved | None:
         names = Counter[bytes]()
-        seen = {inode: one for inode, place in handles.places(task).items() if (one := _see(task, place, names))}
+        infos = {inode: _read_peer(task, place, names) for inode, place in handles.places(task).items()}
+        seen = {inode: info for inode, info in infos.items() if info}
         if not seen:
             return None
         saved = Saved([], [], [])
         with diagnostics.channel(task.pids[0]) as channel:
-            for inode, one in seen.items():
-                facts, pid = diagnostics.facts(channel, inode), one.peer_credentials.pid
-                if one.peer_name is not None:
+            for inode, info in seen.items():
+                facts, pid = diagnostics.facts(channel, inode), info.peer_credentials.pid
+                if info.peer_name is not None:
                     _add_connection(saved, inode, facts.peer, facts.is_hung_up, seen)
-                elif one.kind != socket.SOCK_DGRAM and pid != one.place.pid:
-                    own = (Place(*held[:2]) for held in task.descriptors if held.target == b"socket:[%d]" % inode)
-                    place = next((place for place in own if place.pid == pid), one.place)
-                    saved.listeners.append(Listener(place, one.peer_credentials, facts.sent))
-        names.update(one.client.name for one in saved.connections if not one.client.inode)
-        saved.connections[:] = [_oriented(one, names) for one in saved.connections]
+                elif info.kind != socket.SOCK_DGRAM and pid != info.place.pid:
+                    own = (Place(*file[:2]) for file in task.descriptors if file.target == b"socket:[%d]" % inode)
+                    place = next((place for place in own if place.pid == pid), info.place)
+                    saved.listeners.append(Listener(place, info.peer_credentials, facts.sent))
+        names.update(pair.client.name for pair in saved.connections if not pair.client.inode)
+        saved.connections[:] = [_oriented(pair, names) for pair in saved.connections]
         if len(saved.connections) > MOST_CONNECTIONS:
             problem = f"It has over {MOST_CONNECTIONS} connections between Unix sockets."
             raise Refusal([Reason(ReasonCode.KERNEL_OBJECT, f"{problem} The task can move once it has fewer.")])
@@ -92,45 +104,48 @@ class UnixPeers(Supplement[Saved]):
     def mend(self, task: Stopped, saved: Saved) -> None:
         with files_image.edited(task) as files:
             makers, entries = set(saved.makers), files_image.unix_sockets(files)
-            files.sort(key=lambda file: file.usk.ino in makers)  # CRIU makes a pair where its later end is restored
-            # CRIU itself connects a client that is shut down and not accepted yet. Its peer there is the listener.
+            # CRIU creates a pair in the process that has the later of its two ends in the image.
+            files.sort(key=lambda file: file.usk.ino in makers)
+            # CRIU itself connects a client that is shut down and not accepted yet. In the image, its peer is the
+            # listener.
             saved.connections[:] = [
-                one
-                for one in saved.connections
-                if (one.server.inode and one.client.inode) or not entries[one.server.inode or one.client.inode].peer
+                pair
+                for pair in saved.connections
+                if (pair.server.inode and pair.client.inode) or not entries[pair.server.inode or pair.client.inode].peer
             ]
-            for end in (end for one in saved.connections for end in (one.server, one.client) if end.inode):
-                entries[end.inode].name = b""  # CRIU would not bind the name, but remove the file that has it
+            for end in (end for pair in saved.connections for end in (pair.server, pair.client) if end.inode):
+                # CRIU would not bind the name, but would remove the file of that name.
+                entries[end.inode].name = b""
                 for field in ("name_dir", "deleted", "file_perms"):
                     entries[end.inode].ClearField(field)
 
     def is_needed(self, saved: Saved) -> bool:
-        """A host that lacks this restores the connections as it always has."""
+        """Return False. A host without this supplement restores the connections as nameless pairs."""
         return False
 
     async def precede(self, task: Stopped, saved: Saved) -> None:
         if not saved.connections:
             return
-        made = await _connect(task, saved.connections, self._made)
+        made = await _connect(task, saved.connections, self._keeper_fds)
         with files_image.edited(task, files_image.AMENDED) as files:
             entries = files_image.unix_sockets(files)
-            for one, fds in made:
-                for end, (own, other) in ((one.server, fds), (one.client, fds[::-1])):
+            for pair, fds in made:
+                for end, (own, other) in ((pair.server, fds), (pair.client, fds[::-1])):
                     if end.inode and max(fds) >> _FD_BITS == 0:
-                        entries[end.inode].type |= _MADE | (other << _FD_BITS | own) << _TYPE_BITS
+                        entries[end.inode].type |= _PREMADE | (other << _FD_BITS | own) << _TYPE_BITS
 
     async def restore(self, task: Stopped, saved: Saved) -> None:
-        self._made.close()
-        for one in saved.listeners:
-            if one.credentials.pid == one.place.pid and remote_syscalls.SUPPORTED:
-                await task.tracer.call(one.place.pid, "listen", one.place.fd, one.backlog)
-            elif not os.path.exists(f"/proc/{one.credentials.pid}"):
-                with handles.borrowed(one.place) as handle:
-                    await stand_ins.listen(task, one.credentials, handle, one.backlog)
+        self._keeper_fds.close()
+        for listener in saved.listeners:
+            if listener.credentials.pid == listener.place.pid and remote_syscalls.SUPPORTED:
+                await task.tracer.call(listener.place.pid, "listen", listener.place.fd, listener.backlog)
+            elif not os.path.exists(f"/proc/{listener.credentials.pid}"):
+                with handles.borrowed(listener.place) as handle:
+                    await stand_ins.listen(task, listener.credentials, handle, listener.backlog)
 
 
-def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
-    """Returns None unless a process of the task has made the socket's peer, or had it listen. Counts its name."""
+def _read_peer(task: Stopped, place: Place, names: Counter[bytes]) -> _PeerInfo | None:
+    """Count a Unix socket's name, and return what it shows if a process of the task connected its peer or listened."""
     if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
         return None
     with handles.borrowed(place) as handle:
@@ -138,37 +153,39 @@ def _see(task: Stopped, place: Place, names: Counter[bytes]) -> _Seen | None:
         names[name] += 1
         if not task.isolation.is_member(credentials.pid, task.pids):
             return None
-        return _Seen(place, handle.type, name, peer_name, credentials)
+        return _PeerInfo(place, handle.type, name, peer_name, credentials)
 
 
-def _add_connection(saved: Saved, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _Seen]) -> None:
-    one = seen[inode]
-    if (peer not in seen or peer > inode) if peer else not is_hung_up:  # it is listed by its peer, or not accepted yet
+def _add_connection(saved: Saved, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _PeerInfo]) -> None:
+    info = seen[inode]
+    # Skip a connection that is added from its other end, or that has not been accepted yet.
+    if (peer not in seen or peer > inode) if peer else not is_hung_up:
         return
-    near = End(inode, one.name, seen[peer if peer else inode].peer_credentials)
-    far = End(peer, one.peer_name or b"", one.peer_credentials)
+    near = End(inode, info.name, seen[peer if peer else inode].peer_credentials)
+    far = End(peer, info.peer_name or b"", info.peer_credentials)
     makers = [end.inode for end in (near, far) if end.inode and seen[end.inode].place.pid == end.credentials.pid]
-    if makers and (one.kind == socket.SOCK_DGRAM or not (near.name or far.name)):
+    if makers and (info.kind == socket.SOCK_DGRAM or not (near.name or far.name)):
         saved.makers.extend(makers if len(makers) == 1 and peer else ())
-    elif one.kind != socket.SOCK_DGRAM:
-        saved.connections.append(Connection(one.kind, near, far))
+    elif info.kind != socket.SOCK_DGRAM:
+        saved.connections.append(Connection(info.kind, near, far))
 
 
-def _oriented(one: Connection, names: Counter[bytes]) -> Connection:
-    """Only an accepted socket shares its name with others. If neither end does, either can play the server."""
-    client, server = sorted((one.client, one.server), key=lambda end: names[end.name] if end.name else 0)
-    if client.name.startswith(b"\0") and names[client.name] > 1:  # it is closed, and another socket has taken its name
+def _oriented(pair: Connection, names: Counter[bytes]) -> Connection:
+    """Decide which end is the server. Only an accepted socket shares its name; if neither does, either end will do."""
+    client, server = sorted((pair.client, pair.server), key=lambda end: names[end.name] if end.name else 0)
+    # The client is closed, and another socket has taken its name.
+    if client.name.startswith(b"\0") and names[client.name] > 1:
         client = End(client.inode, b"", client.credentials)
-    return Connection(one.kind, server, client)
+    return Connection(pair.kind, server, client)
 
 
-async def _connect(task: Stopped, connections: list[Connection], stack: ExitStack) -> list[_Made]:
-    """Returns the descriptors of each connection's server and client. They stay open as long as the stack."""
+async def _connect(task: Stopped, connections: list[Connection], stack: ExitStack) -> list[_Connected]:
+    """Make the connections. Their descriptors stay open until `stack` closes."""
     by_server: dict[tuple[int, bytes, Credentials], dict[Credentials, list[Connection]]] = {}
-    for one in connections:
-        key = one.kind, one.server.name, one.server.credentials
-        by_server.setdefault(key, {}).setdefault(one.client.credentials, []).append(one)
-    made: list[_Made] = []
+    for pair in connections:
+        key = pair.kind, pair.server.name, pair.server.credentials
+        by_server.setdefault(key, {}).setdefault(pair.client.credentials, []).append(pair)
+    made: list[_Connected] = []
     for (kind, name, server), by_client in by_server.items():
         with ExitStack() as while_listening:
             if name:
@@ -176,10 +193,10 @@ async def _connect(task: Stopped, connections: list[Connection], stack: ExitStac
                 await stand_ins.listen(task, server, listener, MOST_CONNECTIONS)
             for client, group in by_client.items():
                 if name:
-                    sockets = (stand_ins.named(task.network_fd, one.client.name, kind) for one in group)
+                    sockets = (stand_ins.named(task.network_fd, pair.client.name, kind) for pair in group)
                     clients = list(map(stack.enter_context, sockets))
                     await stand_ins.connect(task, client, clients, listener)
-                    ends = [(stack.enter_context(listener.accept()[0]).fileno(), one.fileno()) for one in clients]
+                    ends = [(stack.enter_context(listener.accept()[0]).fileno(), end.fileno()) for end in clients]
                 else:
                     ends = await stand_ins.pairs(task, client, kind, len(group), stack)
                 made += zip(group, ends, strict=True)

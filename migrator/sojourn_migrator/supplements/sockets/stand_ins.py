@@ -1,6 +1,6 @@
-"""Stands in for a Unix socket that is closed, or for a process that has ended or is not restored yet.
+"""Acts in place of a Unix socket that is closed, or of a process that has ended or is not restored yet.
 
-The kernel keeps the name and the PID that a message or a connection was made with, even once they are free again.
+The kernel keeps the name and the PID with which a message or a connection was made, even after they are free again.
 """
 
 import fcntl
@@ -23,6 +23,8 @@ _ROOT = f"{SCRATCH}/stand-in"
 
 
 class Credentials(NamedTuple):
+    """Holds the PID and the ids that SO_PEERCRED reports."""
+
     pid: int
     uid: int
     gid: int
@@ -35,7 +37,7 @@ def of_peer(handle: socket.socket) -> Credentials:
 
 @contextmanager
 def address_of(handle: socket.socket) -> Iterator[bytes]:
-    """An address that leads to this socket, even if its name is relative or deleted."""
+    """Yield an address that leads to this socket, even if its name is relative or deleted."""
     if (name := os.fsencode(handle.getsockname()))[:1] in (b"", b"\0"):
         yield name
         return
@@ -47,9 +49,9 @@ def address_of(handle: socket.socket) -> Iterator[bytes]:
 
 
 def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
-    """Returns a socket with this name, which may be empty. Its file is made under a root that nobody else sees."""
+    """Return a new socket with this name, which may be empty. Its file is created under a private root."""
 
-    def bind_apart() -> None:
+    def bind_in_chroot() -> None:
         syscalls.unshare(syscalls.CLONE_FS)
         os.chroot(_ROOT)
         os.chdir("/")
@@ -64,19 +66,21 @@ def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
     elif name:
         os.mkdir(_ROOT, 0o700)
         try:
-            in_thread(bind_apart)
+            in_thread(bind_in_chroot)
         finally:
             shutil.rmtree(_ROOT)
     return handle
 
 
 def in_thread(work: Callable[[], object], pid: int = 0) -> None:
-    """A thread can have a chosen free PID. The credentials of a message can only name a PID that is in use."""
+    """Run work in a new thread, under a free PID if one is given. A message's credentials must name a living PID."""
     with next_pid(pid), ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
 
 
 async def _in_process(task: Stopped, ids: Credentials, work: Callable[[], object]) -> None:
+    """Run work in a child of the keeper that has these credentials, inside the pod's network."""
+
     def child() -> None:
         syscalls.setns(task.network_fd, syscalls.CLONE_NEWNET)
         os.setgroups(task.spec.user.groups)
@@ -102,22 +106,22 @@ async def connect(task: Stopped, ids: Credentials, clients: list[socket.socket],
 
 
 async def pairs(task: Stopped, ids: Credentials, kind: int, count: int, stack: ExitStack) -> list[tuple[int, int]]:
-    """Returns the descriptors of new pairs, which stay open as long as the stack."""
+    """Create socket pairs under these credentials. Return their descriptors, which stay open until `stack` closes."""
 
     def make() -> None:
         made = [socket.socketpair(socket.AF_UNIX, kind) for _ in range(count)]
-        os.seteuid(0)  # a user may have only so many descriptors under way
+        os.seteuid(0)  # A user may have only a limited number of descriptors in flight.
         for pair in made:
             socket.send_fds(theirs, [b"."], [end.fileno() for end in pair])
 
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, handles.enlarged(theirs, socket.SO_SNDBUF):
         await _in_process(task, ids, make)
-        found = []
+        received = []
         for _ in range(count):
             fds = socket.recv_fds(ours, 1, 2)[1]
             for fd in fds:
                 stack.callback(os.close, fd)
                 os.set_inheritable(fd, False)
-            found.append((fds[0], fds[1]))
-    return found
+            received.append((fds[0], fds[1]))
+    return received

@@ -19,8 +19,11 @@ _LOCK = "SO_LOCK_FILTER"
 
 @dataclass
 class Saved:
+    """Records the options, multicast groups, unread messages and errors of all of a task's sockets."""
+
     settings: list[tuple[Place, options.Values]] = field(default_factory=list)
-    set_aside: list[tuple[Place, options.Values]] = field(default_factory=list)  # changed while CRIU dumps
+    # The original values of the options that have neutral values while CRIU dumps.
+    set_aside: list[tuple[Place, options.Values]] = field(default_factory=list)
     memberships: list[tuple[Place, groups.Membership]] = field(default_factory=list)
     udp_queues: list[udp.Queue] = field(default_factory=list)
     udp_errors: list[udp.Error] = field(default_factory=list)
@@ -28,8 +31,8 @@ class Saved:
 
 
 @dataclass
-class _Waiting:
-    """The sockets that need more than one look, by inode."""
+class _SecondPass:
+    """Lists, by inode, the sockets that need a second pass after the inventory."""
 
     udp: dict[int, Place] = field(default_factory=dict)
     udp_events: dict[int, int] = field(default_factory=dict)
@@ -40,23 +43,25 @@ class _Waiting:
 
 
 class Sockets(Supplement[Saved]):
+    """Saves the state of each socket, and sets its options and sends its unread messages again in the copy."""
+
     name = "sockets"
     rolls_back_late = True
 
     def __init__(self) -> None:
-        self._marked: set[int] = set()  # as `Peeker` explains
+        self._marked: set[int] = set()  # peeking.py explains this set.
 
     def look(self, task: Processes) -> str | None:
-        needs = [words for one in Inventory(task, running=True) if (words := _need(one))]
+        needs = [clause for found in Inventory(task, running=True) if (clause := _need(found))]
         return needs[0] if needs else None
 
     async def save(self, task: Stopped) -> Saved | None:
         saved = Saved()
         try:
-            waiting = self._list(task, saved)
+            pending = self._first_pass(task, saved)
             peeker = peeking.Peeker(self._marked)
-            _save_udp(task, peeker, waiting, saved)
-            _save_unix(task, peeker, waiting, saved)
+            _save_udp(task, peeker, pending, saved)
+            _save_unix(task, peeker, pending, saved)
         except BaseException as error:
             await self.roll_back(task, saved)
             if isinstance(error, Busy):
@@ -64,8 +69,9 @@ class Sockets(Supplement[Saved]):
             raise
         return None if saved == Saved() else saved
 
-    def _list(self, task: Stopped, saved: Saved) -> _Waiting:
-        waiting = _Waiting()
+    def _first_pass(self, task: Stopped, saved: Saved) -> _SecondPass:
+        """Save each socket's options and groups, and return the sockets whose queues must be read."""
+        pending = _SecondPass()
         for inode, place, handle, events, values, joined in Inventory(task, running=False):
             if link_events.is_listener(handle) and not events & select.POLLERR:
                 link_events.take_back(handle, task.network_fd)
@@ -77,91 +83,93 @@ class Sockets(Supplement[Saved]):
                 saved.settings.append((place, values))
                 if neutral := {name: _NEUTRAL[name] for name, _ in values if name in _NEUTRAL}:
                     saved.set_aside.append((place, options.set_aside(handle, neutral)))
-            saved.memberships += [(place, one) for one in joined]
+            saved.memberships += [(place, group) for group in joined]
             if kinds.is_udp(handle):
-                waiting.udp[inode] = place
-                waiting.udp_events |= {inode: events} if events & (select.POLLIN | select.POLLERR) else {}
+                pending.udp[inode] = place
+                pending.udp_events |= {inode: events} if events & (select.POLLIN | select.POLLERR) else {}
             elif handle.family == socket.AF_UNIX:
-                waiting.unix[inode] = place
+                pending.unix[inode] = place
                 if handle.type == socket.SOCK_DGRAM and (name := unix.name_of(handle)):
-                    waiting.unix_names[name] = inode
+                    pending.unix_names[name] = inode
                 if events & select.POLLIN:
                     listens = handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                    (waiting.unix_listeners if listens else waiting.unix_readable).append(inode)
-        return waiting
+                    (pending.unix_listeners if listens else pending.unix_readable).append(inode)
+        return pending
 
     def mend(self, task: Stopped, saved: Saved) -> None:
         if saved.unix_queues:
             unix.mend(task, saved.unix_queues)
 
     async def roll_back(self, task: Stopped, saved: Saved) -> None:
-        if late.has_run_on(task):  # it may have read from its queues, so those are not filled anew
+        if late.has_run_on(task):  # The task may have read from its queues, so those are not refilled.
             kept = late.still_open(task)
             saved = Saved(
                 set_aside=[(place, values) for place, values in saved.set_aside if place in kept],
                 udp_errors=[error for error in saved.udp_errors if error.place in kept],
             )
-        with ExitStack() as whatever_fails:
-            whatever_fails.callback(_put_options, saved.set_aside)
+        with ExitStack() as even_on_error:
+            even_on_error.callback(_put_options, saved.set_aside)
             for error in saved.udp_errors:
-                whatever_fails.callback(udp.put_error, task, error)
+                even_on_error.callback(udp.put_error, task, error)
             for queue in saved.udp_queues:
                 if queue.inode in self._marked and udp.renew(task, queue):
                     self._marked.remove(queue.inode)
-            for other in saved.unix_queues:
-                if other.inode in self._marked and unix.renew(task, other):
-                    self._marked.remove(other.inode)
+            for unix_queue in saved.unix_queues:
+                if unix_queue.inode in self._marked and unix.renew(task, unix_queue):
+                    self._marked.remove(unix_queue.inode)
 
     async def restore(self, task: Stopped, saved: Saved) -> None:
-        # Options decide what the kernel notes of a datagram, but a locked filter could not be lifted to let one in.
-        _put_options([(place, [one for one in values if one[0] != _LOCK]) for place, values in saved.settings])
+        # Options come first, because they decide what the kernel records of a datagram. The filter's lock comes last,
+        # because a locked filter could not be lifted to let a datagram in.
+        _put_options([(place, [pair for pair in values if pair[0] != _LOCK]) for place, values in saved.settings])
         for queue in saved.udp_queues:
             udp.put(task, queue)
         for error in saved.udp_errors:
             udp.put_error(task, error)
-        for other in saved.unix_queues:
-            unix.put(task, other)
-        for other in saved.unix_queues:
-            unix.shut_down(other)
+        for unix_queue in saved.unix_queues:
+            unix.put(task, unix_queue)
+        for unix_queue in saved.unix_queues:
+            unix.shut_down(unix_queue)
         for place, membership in saved.memberships:
             with handles.borrowed(place) as handle:
                 groups.join(handle, membership)
-        locks = [(place, [one]) for place, values in saved.settings for one in values if one[0] == _LOCK]
+        locks = [(place, [pair]) for place, values in saved.settings for pair in values if pair[0] == _LOCK]
         _put_options(locks + saved.set_aside)
 
 
-def _need(one: Found) -> str | None:
-    if one.options:
-        return f"it has a socket with the option {one.options[0][0]}"
-    if one.groups:
+def _need(found: Found) -> str | None:
+    """Return a clause that says why a socket needs this supplement, or None."""
+    if found.options:
+        return f"it has a socket with the option {found.options[0][0]}"
+    if found.groups:
         return "it has a socket in a multicast group"
-    if one.events & (select.POLLIN | select.POLLERR) and kinds.is_udp(one.handle):
+    if found.events & (select.POLLIN | select.POLLERR) and kinds.is_udp(found.handle):
         return "it has a UDP socket with something unread"
-    if one.events & select.POLLIN and one.handle.family == socket.AF_UNIX and unix.may_need_more(one.handle):
+    if found.events & select.POLLIN and found.handle.family == socket.AF_UNIX and unix.may_need_more(found.handle):
         return "it has unread messages whose senders a Unix socket shows"
     return None
 
 
-def _save_udp(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
+def _save_udp(task: Stopped, peeker: peeking.Peeker, pending: _SecondPass, saved: Saved) -> None:
     bindings = {}
-    for place in waiting.udp.values() if waiting.udp_events else ():
+    for place in pending.udp.values() if pending.udp_events else ():
         with handles.borrowed(place) as handle:
             bindings[place] = udp.binding(handle)
-    for inode, events in waiting.udp_events.items():
+    for inode, events in pending.udp_events.items():
         if events & select.POLLERR:
-            saved.udp_errors.append(udp.take_error(waiting.udp[inode]))
-        if events & select.POLLIN and (queue := udp.save(task, peeker, inode, waiting.udp[inode], bindings)).datagrams:
+            saved.udp_errors.append(udp.take_error(pending.udp[inode]))
+        if events & select.POLLIN and (queue := udp.save(task, peeker, inode, pending.udp[inode], bindings)).datagrams:
             saved.udp_queues.append(queue)
 
 
-def _save_unix(task: Stopped, peeker: peeking.Peeker, waiting: _Waiting, saved: Saved) -> None:
-    if not waiting.unix_listeners and not waiting.unix_readable:
+def _save_unix(task: Stopped, peeker: peeking.Peeker, pending: _SecondPass, saved: Saved) -> None:
+    if not pending.unix_listeners and not pending.unix_readable:
         return
-    index = unix.SocketIndex(waiting.unix, waiting.unix_names, channel(task.pids[0]))
+    index = unix.SocketIndex(pending.unix, pending.unix_names, channel(task.pids[0]))
     with index.diagnostics:
-        for inode in waiting.unix_listeners:
+        for inode in pending.unix_listeners:
             unix.check_listener(index, inode)
-        for inode in waiting.unix_readable:
+        for inode in pending.unix_readable:
             if queue := unix.save(task, peeker, index, inode):
                 saved.unix_queues.append(queue)
                 with handles.borrowed(queue.place) as handle:

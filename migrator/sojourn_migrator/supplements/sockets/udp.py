@@ -1,4 +1,4 @@
-"""The unread datagrams and the pending error of UDP sockets. CRIU drops both, so they are sent to the socket again."""
+"""Carries the unread datagrams and the pending error of UDP sockets. CRIU drops both, so they are sent again."""
 
 import os
 import select
@@ -24,7 +24,7 @@ from sojourn_migrator.supplements.sockets.packets import ICMP_OF, IP_PKTINFO, Da
 _V4, _V6 = socket.SOL_IP, socket.IPPROTO_IPV6
 _SHOW_IPV4 = {NUMBERS[name]: 1 for name in ("IP_PKTINFO", "IP_RECVTTL", "IP_RECVTOS")}
 _SHOW_IPV6 = {(_V6, kind): 1 for kind in (socket.IPV6_RECVPKTINFO, socket.IPV6_RECVHOPLIMIT, socket.IPV6_RECVTCLASS)}
-# The control messages that come out the same when a datagram is sent again.
+# These control messages come out the same when a datagram is sent again.
 _REPRODUCED = {
     *((_V4, kind) for kind in (IP_PKTINFO, socket.IP_TTL, socket.IP_TOS)),
     *((_V6, kind) for kind in (socket.IPV6_PKTINFO, socket.IPV6_HOPLIMIT, socket.IPV6_TCLASS)),
@@ -39,6 +39,8 @@ _ARRIVAL_SECONDS = 2.0
 
 
 class Queue(Record, frozen=True):
+    """Records the unread datagrams of one UDP socket."""
+
     inode: int
     place: Place
     datagrams: list[Datagram]
@@ -46,26 +48,30 @@ class Queue(Record, frozen=True):
 
 
 class Error(Record, frozen=True):
+    """Records the pending errno of one UDP socket."""
+
     place: Place
     number: int
 
 
 class Binding(NamedTuple):
+    """Holds the addresses of a UDP socket, which decide what datagrams it receives."""
+
     local: End
     peer: End | None
     family: int
     takes_ipv4: bool
     has_device: bool
 
-    def takes(self, one: Datagram) -> bool:
+    def takes(self, datagram: Datagram) -> bool:
         """Return whether the datagram was sent to an address of this socket, whoever its peer is."""
         if any(self.local[0]):
-            return self.local[0] == one.address
-        return self.takes_ipv4 if len(one.address) == 4 else self.family == socket.AF_INET6
+            return self.local[0] == datagram.address
+        return self.takes_ipv4 if len(datagram.address) == 4 else self.family == socket.AF_INET6
 
     @property
     def rank(self) -> tuple[bool, int]:
-        """Of the sockets that would take a datagram, the kernel gives it to one with the highest rank."""
+        """Return the socket's rank. Of the sockets that accept a datagram, one with the highest rank gets it."""
         return any(self.local[0]), 8 * bool(self.peer) + 4 * self.has_device + (self.family == socket.AF_INET)
 
 
@@ -83,7 +89,7 @@ def _end(name: tuple[str, int]) -> End:
 
 
 def take_error(place: Place) -> Error:
-    """Reading the error clears it. `put_error` brings it back."""
+    """Read a socket's pending error, which clears it. `put_error` brings it back."""
     with handles.borrowed(place) as handle:
         peer, queues = binding(handle).peer, any(handles.value(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
         if queues or not peer or handles.sends_signals(handle):
@@ -104,24 +110,25 @@ def put_error(task: Stopped, error: Error) -> None:
             raise SojournError("A UDP socket's pending error could not be put back.")
 
 
-def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, everyone: dict[Place, Binding]) -> Queue:
-    own = everyone[place]
-    same_port = {other: one for other, one in everyone.items() if other != place and one.local[1] == own.local[1]}
+def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, bindings: dict[Place, Binding]) -> Queue:
+    own, port = bindings[place], bindings[place].local[1]
+    same_port = {other: bound for other, bound in bindings.items() if other != place and bound.local[1] == port}
     with handles.borrowed(place) as handle:
         if handles.sends_signals(handle):
             raise Busy(place, "has unread UDP datagrams in a socket that would signal them again")
         with handles.overridden(handle, _SHOW_IPV4 | (_SHOW_IPV6 if own.family == socket.AF_INET6 else {})):
             found = peeker.queue(inode, place, handle, _REPRODUCED)
-    datagrams = [_datagram(task, one) for one in found]
-    for one in datagrams:
-        takers = (other for other in same_port.values() if other.takes(one) and other.peer in (None, one.sender))
-        if not own.takes(one) or not any(one.sender[0]) or (not one.link and any(r.rank > own.rank for r in takers)):
-            raise Busy(place, "has unread UDP datagrams that their socket would no longer be given")
+    datagrams = [_datagram(task, peeked) for peeked in found]
+    for datagram in datagrams:
+        rivals = (udp for udp in same_port.values() if udp.takes(datagram) and udp.peer in (None, datagram.sender))
+        is_outranked = not datagram.link and any(rival.rank > own.rank for rival in rivals)
+        if not own.takes(datagram) or not any(datagram.sender[0]) or is_outranked:
+            raise Busy(place, "has unread UDP datagrams that their socket would no longer receive")
     return Queue(inode, place, datagrams, list(same_port))
 
 
-def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
-    sender, control = _end(one.sender), one.control
+def _datagram(task: Stopped, peeked: peeking.Peeked) -> Datagram:
+    sender, control = _end(peeked.sender), peeked.control
     if len(sender[0]) == 4:
         link, address = struct.unpack("i4x4s", control[_V4, IP_PKTINFO])
         (hops,), traffic_class = struct.unpack("i", control[_V4, socket.IP_TTL]), control[_V4, socket.IP_TOS][0]
@@ -131,14 +138,14 @@ def _datagram(task: Stopped, one: peeking.Peeked) -> Datagram:
     broadcasts = (b"\xff" * 4, b"\x7f\xff\xff\xff", IPv4Interface(task.spec.address).network.broadcast_address.packed)
     if address not in broadcasts and not ip_address(address).is_multicast:
         link = 0
-    elif not link:  # the kernel notes the link only while the task asks for it
+    elif not link:  # The kernel records the link only while the task asks for it.
         with in_network(task.network_fd):
             link = _LOOPBACK if 127 in (sender[0][0], address[0]) else socket.if_nametoindex(interface_names.POD_LINK)
-    return Datagram(one.data, sender, address, hops, traffic_class, link)
+    return Datagram(peeked.data, sender, address, hops, traffic_class, link)
 
 
 def renew(task: Stopped, queue: Queue) -> bool:
-    """Replaces the datagrams with copies that no peek has marked. Says whether that could be done."""
+    """Replace the datagrams with copies that no peek has marked. Return whether that was possible."""
     for place in (queue.place, *queue.same_port):
         with handles.borrowed(place) as handle:
             if handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER):
@@ -158,12 +165,13 @@ def put(task: Stopped, queue: Queue) -> None:
         if same_port:
             stack.enter_context(_preferred(handle, same_port))
         injector, own = Injector(task.network_fd, stack), binding(handle)
-        for one in queue.datagrams:
+        for datagram in queue.datagrams:
             charged = handles.memory(handle).received
-            with _connected(handle, one.sender if own.peer not in (None, one.sender) else None):
-                injector.datagram(one, own.local[1])
+            with _connected(handle, datagram.sender if own.peer not in (None, datagram.sender) else None):
+                injector.datagram(datagram, own.local[1])
                 deadline = time.monotonic() + _ARRIVAL_SECONDS
-                while handles.memory(handle).received == charged:  # the kernel nearly always delivers it at once
+                # The kernel nearly always delivers the datagram at once.
+                while handles.memory(handle).received == charged:
                     if time.monotonic() > deadline:
                         raise SojournError(f"An unread UDP datagram for port {own.local[1]} could not be put back.")
                     time.sleep(0.001)
@@ -171,23 +179,27 @@ def put(task: Stopped, queue: Queue) -> None:
 
 @contextmanager
 def _connected(handle: socket.socket, peer: End | None) -> Iterator[None]:
-    """A socket that is connected keeps the datagrams that others had sent to it before."""
+    """Connect a socket to another peer for the block.
+
+    A connected socket can still hold datagrams that other peers sent to it before it connected.
+    """
     if peer is None:
         yield
         return
-    usual, prefix = handle.getpeername(), "::ffff:" if handle.family == socket.AF_INET6 and len(peer[0]) == 4 else ""
+    original, prefix = handle.getpeername(), "::ffff:" if handle.family == socket.AF_INET6 and len(peer[0]) == 4 else ""
     handle.connect((f"{prefix}{ip_address(peer[0])}", peer[1]))
     try:
         yield
     finally:
-        handle.connect(usual)
+        handle.connect(original)
 
 
 @contextmanager
 def _preferred(handle: socket.socket, same_port: list[socket.socket]) -> Iterator[None]:
-    """Of equal sockets outside an SO_REUSEPORT group, the kernel chooses the one that asks for the current processor.
+    """Make the kernel deliver datagrams to this socket, and not to the others on its port, during the block.
 
-    A multicast goes to all of them, so the other sockets also drop what they get.
+    Of equal sockets outside an SO_REUSEPORT group, the kernel chooses the one whose SO_INCOMING_CPU is the current
+    processor. A multicast goes to all of them, so the other sockets also get a filter that drops everything.
     """
     allowed = os.sched_getaffinity(0)
     with ExitStack() as stack:

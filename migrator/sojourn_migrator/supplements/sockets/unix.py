@@ -1,7 +1,7 @@
-"""The messages that wait in Unix sockets, where CRIU would change them.
+"""Carries the unread messages of Unix sockets, where CRIU would change them.
 
-CRIU sends them all again from one socket and without credentials, and it stops at the first empty one. So such a queue
-is taken out of its image, and each message is sent again by its own sender.
+CRIU sends all of a socket's messages again from one socket and without credentials, and stops at the first empty
+message. Such a queue is therefore removed from CRIU's image, and each message is sent again by its own sender.
 """
 
 import os
@@ -24,21 +24,23 @@ from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, P
 from sojourn_migrator.supplements.sockets.options import NUMBERS
 
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
-_PLAIN = {NUMBERS[name]: 0 for name in ADDING_CONTROL}
+_NO_CONTROL = {NUMBERS[name]: 0 for name in ADDING_CONTROL}
 _CREDENTIALS = socket.SOL_SOCKET, socket.SCM_CREDENTIALS
 _QUEUES_IMAGE = "sk-queues.img"
 
 
 class Message(Record, frozen=True):
+    """Records one unread message, and how to send it again."""
+
     data: bytes
-    name: bytes  # of its sender
-    credentials: bytes  # a `ucred`, if it has any
-    via: Place | None  # the task's socket that sends it again, unless a stand-in does
-    connected: bool  # that socket's peer is the receiver
+    name: bytes  # the name of the sender
+    credentials: bytes  # a packed `ucred`, or empty if the message has none
+    via: Place | None  # the task's socket that sends it again, or None for a temporary socket
+    connected: bool  # whether that socket is connected to the receiver
 
 
 class Shutdown(Record, frozen=True):
-    """A socket that is shut down takes no message, so its shutdown is restored after its messages."""
+    """Records a socket's shutdown. Such a socket accepts no message, so the shutdown is restored after the messages."""
 
     inode: int
     place: Place
@@ -46,18 +48,20 @@ class Shutdown(Record, frozen=True):
 
 
 class Queue(Record, frozen=True):
+    """Records the unread messages of one Unix socket."""
+
     inode: int
     place: Place
     messages: list[Message]
     shutdowns: list[Shutdown]
-    renewable: bool  # the messages can also be sent to the socket as it is on the source
+    renewable: bool  # whether the messages can also be sent again on the source, in a rollback
 
 
 class SocketIndex(NamedTuple):
-    """A stopped task's Unix sockets."""
+    """Looks up a stopped task's Unix sockets."""
 
     places: dict[int, Place]  # by inode
-    named: dict[bytes, int]  # the inodes of datagram sockets
+    named: dict[bytes, int]  # the inodes of the datagram sockets, by name
     diagnostics: socket.socket
 
 
@@ -66,56 +70,54 @@ def name_of(handle: socket.socket) -> bytes:
 
 
 def may_need_more(handle: socket.socket) -> bool:
-    """Says whether CRIU may change the messages that wait in a running task's socket, without a peek at them."""
+    """Return whether CRIU might change the unread messages of a running task's socket, without peeking at them."""
     if handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
         return False
     has_name = handle.type == socket.SOCK_DGRAM and bool(name_of(handle))
-    return has_name or any(handles.value(handle, option) for option in _PLAIN)
+    return has_name or any(handles.value(handle, option) for option in _NO_CONTROL)
 
 
 def check_listener(index: SocketIndex, inode: int) -> None:
-    """CRIU connects a waiting client again, but cannot read what it has sent."""
+    """Raise `Busy` if a waiting client is not the task's or has sent data. CRIU reconnects it but cannot read that."""
     for client in diagnostics.facts(index.diagnostics, inode).clients:
         if client not in index.places or diagnostics.facts(index.diagnostics, client).sent:
             raise Busy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
 
 
 def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) -> Queue | None:
-    """Returns None for a queue that CRIU restores as it is."""
+    """Return a socket's unread messages, or None if CRIU restores them as they are."""
     place = index.places[inode]
-    if has_descriptors_waiting(*place):  # a peek would give the keeper a copy
+    if has_descriptors_waiting(*place):  # A peek would give the keeper a copy of the descriptor.
         raise Busy(place, "has been sent a descriptor that it has not taken yet")
     with handles.borrowed(place) as handle:
-        kind, wants_credentials = handle.type, any(handles.value(handle, option) for option in _PLAIN)
+        kind, wants_credentials = handle.type, any(handles.value(handle, option) for option in _NO_CONTROL)
         if kind == socket.SOCK_STREAM and not wants_credentials:
             return None
         if kind != socket.SOCK_DGRAM and peer_name_of(handle) is None:  # It is shut down, and was never connected.
             return None
-        with handles.overridden(handle, _PLAIN | {NUMBERS["SO_PASSCRED"]: 1}):
+        with handles.overridden(handle, _NO_CONTROL | {NUMBERS["SO_PASSCRED"]: 1}):
             found = peeker.queue(inode, place, handle, {_CREDENTIALS})
         name, peer_name, signals = name_of(handle), peer_name_of(handle), handles.sends_signals(handle)
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
     peer = diagnostics.facts(index.diagnostics, inode).peer
-    names = [os.fsencode(one.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for one in found]
+    names = [os.fsencode(peeked.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for peeked in found]
     shows_senders = wants_credentials or (kind == socket.SOCK_DGRAM and (name or any(names)))
-    if not found or (all(one.data for one in found) and not shows_senders):
+    if not found or (all(message.data for message in found) and not shows_senders):
         return None
     has_address = kind == socket.SOCK_DGRAM and bool(name)
     reachable = peer in index.places and set(names) == {peer_name} if peer else has_address
-    credentials = [_credentials(one) for one in found]
-    if not reachable or signals or any(one and not UCRED.unpack(one)[0] for one in credentials):
+    credentials = [_credentials(message) for message in found]
+    if not reachable or signals or any(ids and not UCRED.unpack(ids)[0] for ids in credentials):
         raise Busy(place, "has unread messages in a Unix socket that could not be sent to it again")
     origins = {sender: peer or index.named.get(sender, 0) for sender in names}
-    facts = {one: diagnostics.facts(index.diagnostics, one) for one in {inode, *origins.values()} - {0}}
+    facts = {ino: diagnostics.facts(index.diagnostics, ino) for ino in {inode, *origins.values()} - {0}}
     routes = {
         sender: (index.places[origin], facts[origin].peer == inode) if origin else (None, False)
         for sender, origin in origins.items()
     }
-    messages = [
-        Message(one.data, sender, ids, *routes[sender])
-        for one, sender, ids in zip(found, names, credentials, strict=True)
-    ]
-    shutdowns = [Shutdown(one, index.places[one], fact.shutdown - 1) for one, fact in facts.items() if fact.shutdown]
+    rows = zip(found, names, credentials, strict=True)
+    messages = [Message(message.data, sender, ids, *routes[sender]) for message, sender, ids in rows]
+    shutdowns = [Shutdown(ino, index.places[ino], fact.shutdown - 1) for ino, fact in facts.items() if fact.shutdown]
     # A socket stays connected to a peer that is closed, and a plain process's PIDs are the host's.
     names_host_pids = any(credentials) and not task.isolation.has_own_pids
     blocked = shutdowns or locked or (peer_name is not None and not peer) or names_host_pids
@@ -128,32 +130,33 @@ def peer_name_of(handle: socket.socket) -> bytes | None:
     return None
 
 
-def _credentials(one: peeking.Peeked) -> bytes:
-    """A message without any shows PID 0 and the overflow ids."""
-    pid, uid, _ = UCRED.unpack(one.control[_CREDENTIALS])
-    return one.control[_CREDENTIALS] if pid or uid != int(read("/proc/sys/kernel/overflowuid")) else b""
+def _credentials(message: peeking.Peeked) -> bytes:
+    """Return a message's credentials, or none. A message without any shows PID 0 and the overflow ids."""
+    pid, uid, _ = UCRED.unpack(message.control[_CREDENTIALS])
+    return message.control[_CREDENTIALS] if pid or uid != int(read("/proc/sys/kernel/overflowuid")) else b""
 
 
 def mend(task: Stopped, queues: list[Queue]) -> None:
+    """Remove these queues' messages and shutdowns from CRIU's images."""
     with files_image.edited(task) as files:
         entries = files_image.unix_sockets(files)
         for shutdown in (shutdown for queue in queues for shutdown in queue.shutdowns):
             entries[shutdown.inode].ClearField("shutdown")
     if (path := task.images / _QUEUES_IMAGE).exists():
-        ours = {entries[queue.inode].id for queue in queues}
+        queue_ids = {entries[queue.inode].id for queue in queues}
         saved, entry = path.read_bytes(), task.criu.module("images.sk_packet_pb2").sk_packet_entry
         at = len(header := image.with_records(saved, ()))
         kept = [header]
-        while at < len(saved):  # each record is followed by its message
+        while at < len(saved):  # Each record is followed by its message's bytes.
             start = at + 4 + struct.unpack_from("<I", saved, at)[0]
             packet = entry.FromString(saved[at + 4 : start])
-            kept += [] if packet.id_for in ours else [saved[at : start + packet.length]]
+            kept += [] if packet.id_for in queue_ids else [saved[at : start + packet.length]]
             at = start + packet.length
         path.write_bytes(b"".join(kept))
 
 
 def renew(task: Stopped, queue: Queue) -> bool:
-    """Replaces the messages with copies that no peek has marked. Says whether that could be done."""
+    """Replace the messages with copies that no peek has marked. Return whether that was possible."""
     if queue.renewable:
         with handles.borrowed(queue.place) as handle:
             peeking.discard(handle, len(queue.messages))
@@ -165,25 +168,25 @@ def put(task: Stopped, queue: Queue) -> None:
     with ExitStack() as stack:
         handle = stack.enter_context(handles.borrowed(queue.place))
         stack.enter_context(handles.filtered(handle, b""))
-        stack.enter_context(handles.overridden(handle, _PLAIN))
+        stack.enter_context(handles.overridden(handle, _NO_CONTROL))
         address = stack.enter_context(stand_ins.address_of(handle))
-        for (via, name), messages in groupby(queue.messages, lambda one: (one.via, one.name)):
+        for (via, name), messages in groupby(queue.messages, lambda message: (message.via, message.name)):
             with (
                 handles.borrowed(via) if via else stand_ins.named(task.network_fd, name, socket.SOCK_DGRAM) as sender,
-                handles.overridden(sender, _PLAIN),
+                handles.overridden(sender, _NO_CONTROL),
                 handles.enlarged(sender, socket.SO_SNDBUF),
             ):
-                for one in messages:
-                    _send(sender, one, None if one.connected else address)
+                for message in messages:
+                    _send(sender, message, None if message.connected else address)
 
 
-def _send(sender: socket.socket, one: Message, address: bytes | None) -> None:
-    control = [(*_CREDENTIALS, one.credentials)] if one.credentials else []
-    send = partial(sender.sendmsg, [one.data], control, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL, address)
+def _send(sender: socket.socket, message: Message, address: bytes | None) -> None:
+    control = [(*_CREDENTIALS, message.credentials)] if message.credentials else []
+    send = partial(sender.sendmsg, [message.data], control, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL, address)
     try:
         send()
     except ProcessLookupError:
-        stand_ins.in_thread(send, UCRED.unpack(one.credentials)[0])
+        stand_ins.in_thread(send, UCRED.unpack(message.credentials)[0])
 
 
 def shut_down(queue: Queue) -> None:

@@ -1,4 +1,4 @@
-"""The pseudo-terminals that a task has made, and its descriptors of /dev/tty."""
+"""Carries the pseudo-terminals that a task has created, and its descriptors of /dev/tty."""
 
 from sojourn_migrator.supplements.terminals.contents import Contents
 from sojourn_migrator.supplements.terminals.sessions import Sessions

@@ -1,8 +1,8 @@
-"""Carries what waits in the pseudo-terminals that a task has made, as `script`, `expect` and `tmux` do.
+"""Carries the unread data in the pseudo-terminals that a task has created, as `script`, `expect` and `tmux` do.
 
-CRIU reads at most 16 KiB of it and no half-typed line, and writes that to the copy with echo and output processing on.
-It gives nothing back to a task that goes on where it is, and leaves that task's terminals non-blocking. So the keeper
-empties the terminals before CRIU reads them, and fills them again on whichever host the task goes on.
+CRIU reads at most 16 KiB of that data and no half-typed line, and writes it to the copy with echo and output processing
+on. After a rollback, CRIU gives nothing back, and leaves the task's terminals non-blocking. The keeper therefore
+empties the terminals before CRIU reads them, and fills them again on whichever host the task resumes.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ _TIOCGPKT, _TIOCGEXCL, _TIOCGPTPEER = 0x80045438, 0x80045440, 0x5441
 
 
 class Flow(IntEnum):
-    """Whether output is held up, and by what."""
+    """Says whether a terminal's output is suspended, and by what."""
 
     OPEN = 0
     STOP_KEY = 1  # ^S
@@ -37,46 +37,53 @@ class Flow(IntEnum):
 
 
 class Terminal(Record, frozen=True):
+    """Records the state and the unread data of one pseudo-terminal."""
+
     pid: int
-    fd: int  # of its master
-    is_hung_up: bool  # its slave has been closed
-    is_exclusive: bool = False  # nobody may open its slave again
+    fd: int  # the descriptor of the master
+    is_hung_up: bool  # whether the slave has been closed
+    is_exclusive: bool = False  # whether TIOCEXCL forbids further opens of the slave
     flow: Flow = Flow.OPEN
-    output: bytes = b""  # that the master has not read
-    lines: tuple[bytes, ...] = ()  # that the slave has not read
-    rest: bytes = b""  # the input that no line end has followed
+    output: bytes = b""  # the output that the master has not read
+    lines: tuple[bytes, ...] = ()  # the complete input lines that the slave has not read
+    rest: bytes = b""  # the input after the last line end
 
 
 class Saved(Record, frozen=True):
+    """Records the task's terminals, and the status flags of their descriptors."""
+
     terminals: list[Terminal]
-    flags: list[tuple[int, int, int]]  # each process, descriptor and status flags
+    flags: list[tuple[int, int, int]]  # the PID, the number and the status flags of each descriptor
 
 
 class Contents(Supplement[Saved]):
+    """Empties the task's own terminals for the dump, and fills them again afterwards."""
+
     name = "terminals"
     rolls_back_late = True
 
     def look(self, task: Processes) -> str | None:
-        for one in filter(is_master, task.descriptors):
-            with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as master:  # it may have been closed
+        for file in filter(is_master, task.descriptors):
+            # The task may have closed it.
+            with suppress(OSError), syscalls.borrowed_fd(file.pid, file.fd) as master:
                 if ask(master, termios.FIONREAD):
                     return "it has a terminal with unread output"
         return None
 
     async def save(self, task: Stopped) -> Saved | None:
         saved, masters, in_use = Saved([], []), dict[int, Descriptor](), set[int]()
-        for one in (one for one in task.descriptors if _TERMINAL.fullmatch(one.target)):
+        for file in (file for file in task.descriptors if _TERMINAL.fullmatch(file.target)):
             # The ioctl fails for a terminal that has hung up, which has no device.
-            with syscalls.borrowed_fd(one.pid, one.fd) as fd, suppress(OSError):
+            with syscalls.borrowed_fd(file.pid, file.fd) as fd, suppress(OSError):
                 device = ask(fd, TIOCGDEV)
-                saved.flags.append((one.pid, one.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
-                if is_master(one):
-                    masters[device] = one
+                saved.flags.append((file.pid, file.fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
+                if is_master(file):
+                    masters[device] = file
                 else:
                     in_use.add(device)
         try:
-            for device, one in masters.items():
-                if terminal := _empty(task, one, has_slave=device in in_use):
+            for device, file in masters.items():
+                if terminal := _empty(task, file, has_slave=device in in_use):
                     saved.terminals.append(terminal)
         except (Refusal, OSError):
             await self.roll_back(task, saved)
@@ -84,7 +91,7 @@ class Contents(Supplement[Saved]):
         return saved if saved.flags else None
 
     def is_needed(self, saved: Saved) -> bool:
-        return any(one != Terminal(one.pid, one.fd, is_hung_up=False) for one in saved.terminals)
+        return any(pty != Terminal(pty.pid, pty.fd, is_hung_up=False) for pty in saved.terminals)
 
     async def restore(self, task: Stopped, saved: Saved) -> None:
         for terminal in saved.terminals:
@@ -97,12 +104,12 @@ class Contents(Supplement[Saved]):
             return
         kept = late.still_open(task)
         _set_flags([(pid, fd, flags) for pid, fd, flags in saved.flags if (pid, fd) in kept])
-        if changed := [one for one in saved.terminals if (one.pid, one.fd) in kept and _has_contents(one)]:
+        if changed := [pty for pty in saved.terminals if (pty.pid, pty.fd) in kept and _has_contents(pty)]:
             # Filling a terminal changes its modes for a moment, which a running task could see.
             async with programs.seized(task.children, sorted({pid for pid, _ in kept})):
-                with ExitStack() as whatever_fails:
+                with ExitStack() as even_on_error:
                     for terminal in changed:
-                        whatever_fails.callback(_fill_in_front, terminal)
+                        even_on_error.callback(_fill_in_front, terminal)
 
 
 def _has_contents(terminal: Terminal) -> bool:
@@ -117,7 +124,7 @@ def _set_flags(settings: list[tuple[int, int, int]]) -> None:
 
 @contextmanager
 def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
-    """Yield a master and a slave that do not block. Packet mode is off, or it would report our changes of mode."""
+    """Yield a non-blocking master and slave. Packet mode is off meanwhile, or it would report our changes of mode."""
     with syscalls.borrowed_fd(pid, fd) as master:
         blocks, has_packets = os.get_blocking(master), ask(master, _TIOCGPKT)
         slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC)
@@ -131,29 +138,30 @@ def _both_ends(pid: int, fd: int) -> Iterator[tuple[int, int]]:
             os.set_blocking(master, blocks)
 
 
-def _empty(task: Stopped, one: Descriptor, *, has_slave: bool) -> Terminal | None:
-    with syscalls.borrowed_fd(one.pid, one.fd) as master:
+def _empty(task: Stopped, file: Descriptor, *, has_slave: bool) -> Terminal | None:
+    """Take the data out of a master's terminal. Return None if the task has not opened the slave yet."""
+    with syscalls.borrowed_fd(file.pid, file.fd) as master:
         events = syscalls.poll(master, select.POLLIN | select.POLLPRI)
-    terminal = Terminal(one.pid, one.fd, is_hung_up=bool(events & select.POLLHUP))
-    # To open and close a slave that the task has not opened yet would hang the terminal up.
+    terminal = Terminal(file.pid, file.fd, is_hung_up=bool(events & select.POLLHUP))
+    # Opening and closing a slave that the task has not opened yet would hang the terminal up.
     is_new = not has_slave and not terminal.is_hung_up
     if events & select.POLLPRI or (is_new and events & select.POLLIN):
         what = "that has input, and whose slave it has not opened yet" if is_new else "whose status it has not read yet"
-        raise task.transient_refusal(one.pid, f"has a terminal {what}")
+        raise task.transient_refusal(file.pid, f"has a terminal {what}")
     return None if is_new else _take(terminal)
 
 
 def _take(terminal: Terminal) -> Terminal:
     with _both_ends(terminal.pid, terminal.fd) as (master, slave):
         output = line_discipline.take_output(master)
-        is_exclusive, flow = bool(ask(slave, _TIOCGEXCL)), _release(slave)
+        is_exclusive, flow = bool(ask(slave, _TIOCGEXCL)), _resume_output(slave)
         lines, rest = line_discipline.take_input(slave)
-        output += line_discipline.take_output(master)  # echoes that had waited for room
+        output += line_discipline.take_output(master)  # These are echoes that were waiting for room.
     return replace(terminal, is_exclusive=is_exclusive, flow=flow, output=output, lines=lines, rest=rest)
 
 
-def _release(slave: int) -> Flow:
-    """Let an empty terminal take output. TCOON undoes only TCOOFF, which tells the two causes apart."""
+def _resume_output(slave: int) -> Flow:
+    """Resume an empty terminal's output, and return what had suspended it. TCOON undoes TCOOFF, but not ^S."""
     if syscalls.poll(slave, select.POLLOUT) & select.POLLOUT:
         return Flow.OPEN
     termios.tcflow(slave, termios.TCOON)
@@ -165,7 +173,7 @@ def _release(slave: int) -> Flow:
 
 
 def _fill_in_front(older: Terminal) -> None:
-    """Puts what was taken out before what the task has written to the terminal since."""
+    """Put the saved data back in front of what the task has written to the terminal since."""
     newer = _take(older)
     typed = [*newer.lines, newer.rest]
     typed[0] = older.rest + typed[0]
@@ -175,7 +183,7 @@ def _fill_in_front(older: Terminal) -> None:
 
 
 def _fill(terminal: Terminal) -> None:
-    """Closing our slave hangs the terminal up if the task has none, as it was before."""
+    """Put a terminal's data and state back. If the task has no slave open, closing ours hangs it up again."""
     with _both_ends(terminal.pid, terminal.fd) as (master, slave):
         input_bytes = sum(map(len, (*terminal.lines, terminal.rest)))
         line_discipline.make_room(master, slave, max(len(terminal.output), input_bytes))

@@ -1,13 +1,12 @@
-"""Gives each process its controlling terminal again, and its descriptors of /dev/tty.
+"""Restores each process's controlling terminal, and its descriptors of /dev/tty.
 
-A process gets that terminal only by being forked after its session's leader has taken it, but CRIU makes terminals when
-all have been forked. So the keeper makes them beforehand, and leaves links for the preload library
-in the folder of images:
-`terminal-PID` leads to the slave that a leader opens, and `master-INDEX` holds the keeper's descriptor of a master.
+A process gets its controlling terminal only by being forked after its session's leader has taken that terminal, but
+CRIU creates terminals only after it has forked every process. The keeper therefore creates them beforehand, and leaves
+symbolic links among the images. `terminal-PID` leads to the slave that a leader opens in native/preload_process_tree.c.
+`master-INDEX` holds the keeper's descriptor of a master, for native/preload_open_files.c.
 
-CRIU also fails on /dev/tty unless the leader is in the foreground. The preload library hides
-from it that /dev/tty is a terminal,
-and it then opens the path like any other.
+CRIU also fails on /dev/tty unless the leader is in the foreground. native/preload_descriptors.c hides from CRIU that
+/dev/tty is a terminal, so that CRIU opens the path like any other.
 """
 
 import fcntl
@@ -21,36 +20,42 @@ from sojourn_migrator.supplements import files_image
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ask, is_master
 
-_OWN_TERMINAL = "/dev/tty"
+_DEV_TTY = "/dev/tty"
 _TIOCGPTN = 0x80045430
-_SESSION, _DEVICE = 3, 4  # among `strays.stat_fields`
+_SESSION, _DEVICE = 3, 4  # indexes into `process_info.stat_fields`
 _NO_POSITION = 2**64 - 1
-_INDEXES_WITHIN_REACH = 32  # CRIU opens at most this many terminals to come to the index that it needs
+_MAX_CRIU_INDEXES = 32  # CRIU opens at most this many terminals to reach the index that it needs.
 
 
 class Master(Record, frozen=True):
+    """Records how to open the master of one pseudo-terminal."""
+
     index: int
     path: bytes
     flags: int
-    leader: int  # of the session that it controls, or 0 if no process needs it early
+    leader: int  # the leader of the session that it controls, or 0 if no process needs it early
 
 
 class Saved(Record, frozen=True):
-    masters: list[Master]  # by rising index; empty if CRIU can make them all
+    """Records the terminals that the keeper must create before CRIU forks the task's processes."""
+
+    masters: list[Master]  # in the order of their indexes; empty if CRIU can create them all
     has_own_terminal_open: bool
 
 
 class Sessions(Supplement[Saved]):
+    """Creates the task's terminals early in a restore, so that each session gets its controlling terminal."""
+
     name = "controlling-terminals"
 
     def look(self, task: Processes) -> str | None:
-        saved = _survey(task)
+        saved = _examine(task)
         if saved.has_own_terminal_open:
-            return f"it has {_OWN_TERMINAL} open"
+            return f"it has {_DEV_TTY} open"
         return "it has processes on a terminal of its own" if saved.masters else None
 
     async def save(self, task: Stopped) -> Saved | None:
-        saved = _survey(task)
+        saved = _examine(task)
         return saved if saved.masters or saved.has_own_terminal_open else None
 
     def mend(self, task: Stopped, saved: Saved) -> None:
@@ -58,15 +63,15 @@ class Sessions(Supplement[Saved]):
             # CRIU numbers a master 2 * index + 1, and has its path in another entry.
             indexes = {2 * master.index + 1: master.index for master in saved.masters}
             ends = (file.tty for file in files if file.tty.tty_info_id in indexes)
-            made = {end.regf_id: indexes[end.tty_info_id] for end in ends}
+            replaced = {end.regf_id: indexes[end.tty_info_id] for end in ends}
             for file in files:
-                if file.id in made:
-                    file.reg.name = f"/dev/pts/master-{made[file.id]}"
-                elif file.reg.name == _OWN_TERMINAL:
+                if file.id in replaced:
+                    file.reg.name = f"/dev/pts/master-{replaced[file.id]}"
+                elif file.reg.name == _DEV_TTY:
                     file.reg.pos = _NO_POSITION
 
     async def prepare(self, task: Stopped, saved: Saved) -> None:
-        with ExitStack() as fillers:  # the kernel gives out the lowest free index
+        with ExitStack() as fillers:  # The kernel allocates the lowest free index, so lower ones are filled.
             for master in saved.masters:
                 while ask(fd := os.open(master.path, master.flags | os.O_NOCTTY), _TIOCGPTN) < master.index:
                     fillers.callback(os.close, fd)
@@ -80,30 +85,32 @@ class Sessions(Supplement[Saved]):
             os.close(int(os.readlink(task.images / f"master-{master.index}")))
 
 
-def _survey(task: Processes) -> Saved:
-    relevant = [one for one in task.descriptors if is_master(one) or os.fsdecode(one.target) == _OWN_TERMINAL]
-    if not relevant or not task.isolation.has_own_terminals:  # a plain process with a terminal is refused for that
+def _examine(task: Processes) -> Saved:
+    relevant = [file for file in task.descriptors if is_master(file) or os.fsdecode(file.target) == _DEV_TTY]
+    # Another check refuses a plain process that has a terminal.
+    if not relevant or not task.isolation.has_own_terminals:
         return Saved([], False)
     stats = {pid: fields for pid in task.pids if (fields := process_info.stat_fields(pid))}
     # CRIU gives a leader its terminal by itself, but too late for the leader to open /dev/tty.
-    openers = {one.pid for one in relevant if not is_master(one)}
+    openers = {file.pid for file in relevant if not is_master(file)}
     early = (fields for pid, fields in stats.items() if int(fields[_SESSION]) != pid or pid in openers)
     leaders = {int(fields[_DEVICE]): int(fields[_SESSION]) for fields in early}
     masters = {}
-    for one in relevant:
-        with suppress(OSError), syscalls.borrowed_fd(one.pid, one.fd) as fd:  # a running task may have closed it
-            if is_master(one):
+    for file in relevant:
+        # A running task may have closed it.
+        with suppress(OSError), syscalls.borrowed_fd(file.pid, file.fd) as fd:
+            if is_master(file):
                 index, leader = ask(fd, _TIOCGPTN), leaders.get(_device(fd), 0)
-                masters[index] = Master(index, one.target, fcntl.fcntl(fd, fcntl.F_GETFL), leader)
-            elif one.pid in stats and _device(fd) != int(stats[one.pid][_DEVICE]):
-                problem = f"has {_OWN_TERMINAL} open from a terminal that it has since left or lost."
-                raise task.refusal(ReasonCode.TERMINAL, one.pid, f"{problem} The task can move once that is closed.")
-    needed = any(master.leader or master.index >= _INDEXES_WITHIN_REACH for master in masters.values())
+                masters[index] = Master(index, file.target, fcntl.fcntl(fd, fcntl.F_GETFL), leader)
+            elif file.pid in stats and _device(fd) != int(stats[file.pid][_DEVICE]):
+                problem = f"has {_DEV_TTY} open from a terminal that it has since left or lost."
+                raise task.refusal(ReasonCode.TERMINAL, file.pid, f"{problem} The task can move once that is closed.")
+    needed = any(master.leader or master.index >= _MAX_CRIU_INDEXES for master in masters.values())
     return Saved([masters[index] for index in sorted(masters) if needed], bool(openers))
 
 
 def _device(fd: int) -> int:
-    """Return -1 for a terminal that has hung up."""
+    """Return a terminal's device, or -1 if the terminal has hung up."""
     with suppress(OSError):
         return ask(fd, TIOCGDEV)
     return -1

@@ -1,4 +1,4 @@
-"""The shape of a task's tree of processes: parents, sessions, groups, zombies and stopped children."""
+"""Carries the structure of a task's process tree: parents, sessions, groups, zombies and stopped children."""
 
 from sojourn_migrator.supplements.tree.death_signals import DeathSignals
 from sojourn_migrator.supplements.tree.family import Family

@@ -1,7 +1,8 @@
-"""Refuses a child that is to get a signal when the thread that forked it ends, unless that is the first thread.
+"""Refuses a child that has a parent-death signal and was not forked by the first thread of its parent.
 
-CRIU makes every child in the first thread of its parent, and the kernel lets nobody hand a child to another thread.
-Only the child itself can say whether it has asked for such a signal, so this is found out in the freeze.
+The signal is sent when the thread that forked the child ends. CRIU forks every child from its parent's first thread,
+and the kernel cannot hand a child to another thread. Only the child itself can read its parent-death signal, so the
+check is made during the freeze.
 """
 
 from sojourn.model.reasons import ReasonCode
@@ -13,6 +14,8 @@ _PR_GET_PDEATHSIG = 2
 
 
 class DeathSignals(Supplement[None]):
+    """Checks for parent-death signals that a restore would tie to the wrong thread, and saves no state."""
+
     name = "death-signal-checks"
 
     async def save(self, task: Stopped) -> None:

@@ -1,4 +1,4 @@
-"""Gives every process its parent, session and exit status back, or refuses the task before the freeze."""
+"""Restores every process's parent, session and exit status, or refuses the task before the freeze."""
 
 import os
 import time
@@ -15,17 +15,22 @@ from sojourn_migrator.supplements.tree import shared_objects
 from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
 
 _CODE = ReasonCode.FAMILY
-_PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)  # a zombie that its parent waits for is gone by then
+# A parent that waits for its zombie has reaped it within these pauses.
+_PAUSES_SECONDS = (0.01, 0.04, 0.15, 0.3, 0.5)
 _SET_SUBREAPER, _GET_SUBREAPER = 36, 37
-_DEAD = 2  # among CRIU's states
+_DEAD = 2  # CRIU's TASK_DEAD
 
 
 class State(Record, frozen=True):
+    """Records how the tree is to be rebuilt, and what must be undone afterwards."""
+
     plan: Plan
-    no_subreapers: list[int]  # the adopters that were not subreapers before
+    no_subreapers: list[int]  # the adopters that are subreapers only during the restore
 
 
 class Family(Supplement[State]):
+    """Rearranges CRIU's image of the process tree, so that CRIU can rebuild the tree as it was."""
+
     name = "process-tree"
 
     def look(self, task: Processes) -> str | None:
@@ -33,8 +38,8 @@ class Family(Supplement[State]):
         for pause in _PAUSES_SECONDS:
             if lasting:
                 time.sleep(pause)
-                plan, again = _examine(task, running=True)
-                lasting = [obstacle for obstacle in lasting if obstacle in again]
+                plan, current = _examine(task, running=True)
+                lasting = [obstacle for obstacle in lasting if obstacle in current]
         if lasting:
             raise Refusal(_reason(task, obstacle, _CODE) for obstacle in lasting)
         if plan.adopters:
@@ -44,7 +49,7 @@ class Family(Supplement[State]):
     async def save(self, task: Stopped) -> State | None:
         plan, obstacles = _examine(task, running=False)
         if obstacles:
-            raise Refusal(_reason(task, one, TRANSIENT if one.is_zombie else _CODE) for one in obstacles)
+            raise Refusal(_reason(task, obstacle, TRANSIENT if obstacle.is_zombie else _CODE) for obstacle in obstacles)
         flags = {pid: bytearray(4) for pid in plan.adopters}
         for pid, flag in flags.items():
             if not await task.tracer.can_call(pid) or await task.tracer.call(pid, "prctl", _GET_SUBREAPER, flag):
@@ -52,7 +57,7 @@ class Family(Supplement[State]):
         return State(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
 
     def mend(self, task: Stopped, saved: State) -> None:
-        """criu_preload.c reads the files `adopter-PID` and `status-PID`."""
+        """Rearrange the tree, and write the files `adopter-PID` and `status-PID` for native/preload_process_tree.c."""
         for pid in saved.plan.adopters:
             (task.images / f"adopter-{pid}").touch()
         for pid, status in saved.plan.statuses.items():
@@ -69,23 +74,29 @@ class Family(Supplement[State]):
 
 def _members(task: Processes) -> list[Member]:
     """Return the task's processes, including zombies, with each parent before its children."""
-    found: dict[int, Member] = {}
+    members: dict[int, Member] = {}
     for pid in process_info.tree(task.shepherd or task.pids[0]):
-        if (fields := process_info.stat_fields(pid)) and fields[0] != "X" and (int(fields[1]) in found or not found):
-            is_zombie = fields[0] == "Z" and fields[17] == "1"  # or only its first thread has ended
+        if (
+            (fields := process_info.stat_fields(pid))
+            and fields[0] != "X"
+            and (int(fields[1]) in members or not members)
+        ):
+            # With more threads, only the first thread has ended.
+            is_zombie = fields[0] == "Z" and fields[17] == "1"
             parent, group, session = map(int, fields[1:4])
-            found[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))
-    if not found:
+            members[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))
+    if not members:
         raise ProcessLookupError
-    return list(found.values())
+    return list(members.values())
 
 
 def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
-    shape = Shape(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
-    obstacles = [*shape.obstacles(), *shared_objects.obstacles(task, members, shape)]
-    obstacles += () if remote_syscalls.SUPPORTED else map(_cannot_adopt, shape.plan.adopters)
-    obstacles += shared_objects.traced_threads(task) if running else ()  # in the freeze CRIU is the tracer
-    return shape.plan, obstacles
+    planner = Shape(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
+    obstacles = [*planner.obstacles(), *shared_objects.obstacles(task, members, planner)]
+    obstacles += () if remote_syscalls.SUPPORTED else map(_cannot_adopt, planner.plan.adopters)
+    # During the freeze, CRIU itself traces every thread.
+    obstacles += shared_objects.traced_threads(task) if running else ()
+    return planner.plan, obstacles
 
 
 def _cannot_adopt(pid: int) -> Obstacle:
@@ -98,6 +109,7 @@ def _reason(task: Processes, obstacle: Obstacle, code: ReasonCode) -> Reason:
 
 
 def _rearrange(task: Stopped, plan: Plan) -> None:
+    """List the orphans as children of the root, and add a zombie for each session leader that has exited."""
     pstree_entry = task.criu.module("images.pstree_pb2").pstree_entry
     with files_image.edited_entries(task, "pstree.img", pstree_entry) as entries:
         for entry in entries:
@@ -109,7 +121,8 @@ def _rearrange(task: Stopped, plan: Plan) -> None:
 
 
 def _write_zombie(task: Stopped, pid: int, parent: int) -> None:
-    formats, model = task.criu.module("images.core_pb2"), (task.images / f"core-{parent}.img").read_bytes()
+    """Write the core image of a zombie, using the parent's image as a template."""
+    formats, template = task.criu.module("images.core_pb2"), (task.images / f"core-{parent}.img").read_bytes()
     state = formats.task_core_entry(task_state=_DEAD, exit_code=0, personality=0, flags=0, blk_sigset=0, comm="leader")
-    core = formats.core_entry(mtype=formats.core_entry.FromString(next(image.records(model))).mtype, tc=state)
-    (task.images / f"core-{pid}.img").write_bytes(image.with_records(model, [core.SerializeToString()]))
+    core = formats.core_entry(mtype=formats.core_entry.FromString(next(image.records(template))).mtype, tc=state)
+    (task.images / f"core-{pid}.img").write_bytes(image.with_records(template, [core.SerializeToString()]))

@@ -1,8 +1,8 @@
-"""Works out how CRIU can build a tree of processes again, or why it cannot. It follows `prepare_pstree_ids` in CRIU.
+"""Works out how CRIU can rebuild a process tree, or why it cannot, by following CRIU's `prepare_pstree_ids`.
 
-A process gets its session only from its parent. For a child of the root that is in another session, CRIU has a helper
-in that session fork it and exit, so that the nearest subreaper adopts it. Any other process that cannot inherit its
-session is therefore listed as a child of the root, and its true parent is made that subreaper.
+A process gets its session only from its parent. For a child of the root that is in another session, CRIU makes a helper
+process in that session fork the child and exit, so that the nearest subreaper adopts the child. Any other process that
+cannot inherit its session is therefore listed as a child of the root, and its true parent is made that subreaper.
 """
 
 import os
@@ -15,39 +15,50 @@ _FIRST_REAL_TIME_SIGNAL, _LOWEST_CUT_STATUS = 32, 128
 
 
 class Member(NamedTuple):
+    """Describes one process of the tree, which may be a zombie."""
+
     pid: int
     parent: int
     group: int
     session: int
     is_zombie: bool
-    status: int  # of a zombie, as `wait` gives it
+    status: int  # a zombie's exit status, as `wait` gives it
 
 
 class Obstacle(NamedTuple):
+    """Says why CRIU cannot restore one process."""
+
     pid: int
     predicate: str
-    is_zombie: bool = False  # such an obstacle ends as soon as the parent waits for the process
+    is_zombie: bool = False  # A zombie's obstacle ends as soon as its parent waits for it.
 
 
 class Plan(Record, frozen=True):
-    orphans: list[int]  # which are listed as children of the root
-    adopters: list[int]  # which are subreapers while the helpers exit
-    lost_leaders: dict[int, int]  # sessions whose leader is restored as a zombie for a moment, each with its parent
-    statuses: dict[int, int]  # the zombies whose exit status CRIU would cut
+    """Lists the changes that CRIU needs in order to rebuild the tree."""
+
+    orphans: list[int]  # the processes that are listed as children of the root
+    adopters: list[int]  # their true parents, which are subreapers while CRIU's helpers exit
+    # The sessions whose leader has exited. The leader is briefly restored as a zombie child of the given parent.
+    lost_leaders: dict[int, int]
+    statuses: dict[int, int]  # the exit status of each zombie for which CRIU would cut it to 7 bits
 
 
 class Shape:
+    """Computes the plan for rebuilding a process tree, and the obstacles that no plan can overcome."""
+
     def __init__(self, members: list[Member], *, root_is_subreaper: bool) -> None:
-        """The root is the first member."""
+        """Plan the tree of `members`, of which the first is the root."""
         self._members, self._root = {member.pid: member for member in members}, members[0]
-        self._born_in: dict[int, int] = {}  # for a session's leader, the session of the children that it forked earlier
+        # For a session leader, the session of the children that it forked before it called setsid.
+        self._first_session: dict[int, int] = {}
         self.adopted = [member for member in members[1:] if not self._inherits(member)]
-        away = [member for member in self.adopted if member.parent != self._root.pid]
+        orphans = [member for member in self.adopted if member.parent != self._root.pid]
+        statuses = {member.pid: member.status >> 8 for member in members if member.is_zombie}
         self.plan = Plan(
-            [member.pid for member in away],
-            sorted({member.parent for member in (away if root_is_subreaper else self.adopted)}),
-            {member.session: member.parent for member in away if member.session not in self._members},
-            {one.pid: one.status >> 8 for one in members if one.is_zombie and one.status >> 8 >= _LOWEST_CUT_STATUS},
+            [member.pid for member in orphans],
+            sorted({member.parent for member in (orphans if root_is_subreaper else self.adopted)}),
+            {member.session: member.parent for member in orphans if member.session not in self._members},
+            {pid: status for pid, status in statuses.items() if status >= _LOWEST_CUT_STATUS},
         )
 
     def obstacles(self) -> Iterator[Obstacle]:
@@ -59,7 +70,7 @@ class Shape:
         for member in list(self._members.values())[1:]:
             leader = self._members.get(member.group)
             if leader and leader.group != leader.pid:
-                yield Obstacle(member.pid, "is in a process group whose leader has gone over to another")
+                yield Obstacle(member.pid, "is in a process group whose leader has gone over to another group")
             if member.is_zombie and (os.WCOREDUMP(member.status) or member.status & 0x7F >= _FIRST_REAL_TIME_SIGNAL):
                 yield Obstacle(member.pid, "is a zombie that dumped core or died of a real-time signal", is_zombie=True)
 
@@ -70,16 +81,22 @@ class Shape:
             pid = member.parent
 
     def _inherits(self, member: Member) -> bool:
-        """A leader can fork a child before its own setsid, but only into the one session that it was born in."""
+        """Return whether a process can get its session by being forked.
+
+        A session leader can fork a child before its own setsid, but only into the session in which the leader started.
+        """
         if member.session in (member.pid, self._members[member.parent].session):
             return True
         leaders = list[int]()
         for ancestor in self._with_ancestors(member.parent):
             if ancestor.session == member.session:
-                self._born_in |= dict.fromkeys(leaders, member.session)
-                # CRIU looks for the session's leader among the ancestors, and a plain process leaves that behind.
+                self._first_session |= dict.fromkeys(leaders, member.session)
+                # CRIU looks for the session's leader among the ancestors. A plain process leaves its leader behind.
                 return ancestor.session != self._root.session or self._root.session == self._root.pid
-            if ancestor.session != ancestor.pid or self._born_in.get(ancestor.pid, member.session) != member.session:
+            if (
+                ancestor.session != ancestor.pid
+                or self._first_session.get(ancestor.pid, member.session) != member.session
+            ):
                 break
             leaders.append(ancestor.pid)
         return False
@@ -90,5 +107,5 @@ class Shape:
             return None
         if member.session not in self._members:
             return self.plan.lost_leaders.get(member.session, self._root.pid)
-        subreapers = (one.pid for one in self._with_ancestors(member.session) if one.pid in self.plan.adopters)
+        subreapers = (above.pid for above in self._with_ancestors(member.session) if above.pid in self.plan.adopters)
         return next(subreapers, self._root.pid)

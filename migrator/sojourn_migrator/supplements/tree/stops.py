@@ -1,4 +1,4 @@
-"""Keeps a stopped process stopped, without its parent hearing of that a second time.
+"""Keeps a stopped process stopped, without notifying its parent a second time.
 
 CRIU only sends the copy a stop signal. The process would first take its other pending signals, and its parent would get
 another SIGCHLD and another report from `wait`.
@@ -17,13 +17,17 @@ _CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
 
 
 class Stop(Record, frozen=True):
+    """Records that a signal has stopped a process, and what its parent knows of that."""
+
     pid: int
     signal: int
-    parent: int | None  # None if the parent is the shepherd, or stays behind
-    reported: bool  # `wait` has told the parent of the stop
+    parent: int | None  # None if the parent is the shepherd, or is outside the task
+    reported: bool  # whether `wait` has reported the stop to the parent
 
 
 class Stops(Supplement[list[Stop]]):
+    """Stops each process again in the copy, and consumes the notifications that this causes in its parent."""
+
     name = "stopped-children"
 
     def look(self, task: Processes) -> str | None:
@@ -38,7 +42,8 @@ class Stops(Supplement[list[Stop]]):
     async def save(self, task: Stopped) -> list[Stop] | None:
         pids, stops = [pid for pid in task.pids if pid != task.shepherd and remote_syscalls.SUPPORTED], []
         for pid, number in (await task.tracer.stop_signals(pids)).items():
-            fields = process_info.stat_fields(pid)  # its exit code is the signal until `wait` has reported the stop
+            # The exit code in these fields is the stop signal until `wait` has reported the stop.
+            fields = process_info.stat_fields(pid)
             parent = _parent(task, fields)
             if parent is None or await task.tracer.can_call(parent):
                 stops.append(Stop(pid, number, parent, reported=fields[49] == "0"))
@@ -48,12 +53,12 @@ class Stops(Supplement[list[Stop]]):
         return any(stop.parent for stop in saved)
 
     async def restore(self, task: Stopped, saved: list[Stop]) -> None:
-        unsignalled = {stop.parent for stop in saved if stop.parent and not _has_sigchld(stop.parent)}
+        without_sigchld = {stop.parent for stop in saved if stop.parent and not _has_sigchld(stop.parent)}
         for stop in saved:
             await task.tracer.stop(process_info.threads(stop.pid), stop.signal)
             if stop.parent and stop.reported:
                 await task.tracer.call(stop.parent, "wait4", stop.pid, 0, os.WUNTRACED | os.WNOHANG)
-        for parent in filter(_has_sigchld, unsignalled):
+        for parent in filter(_has_sigchld, without_sigchld):
             await task.tracer.call(parent, "rt_sigtimedwait", _CHILD_MASK, 0, _NO_TIME, len(_CHILD_MASK))
 
 
