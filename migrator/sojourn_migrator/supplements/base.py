@@ -145,8 +145,7 @@ class Supplement(Generic[S]):
     that only checks. The names of the saved fields are stored in checkpoints and sent to other hosts.
     """
 
-    # The name of the supplement's image and feature, in lower-case words with hyphens. It is stored, so it never
-    # changes.
+    # The name of its image and feature, in lower-case words with hyphens. It is stored, so it never changes.
     name: str
     saved_as: type[S]  # the subclass's type argument
     # Whether `roll_back` is still correct after the task has run on, which happens if CRIU is killed during the dump.

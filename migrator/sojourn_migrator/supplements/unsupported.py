@@ -128,15 +128,13 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
         elif not os.path.lexists(folder + rest):
             whose = "a thread or descriptor that is gone"
         else:
-            whose = (
-                None if task.isolation.has_own_pids or _belongs_to_task(task, int(match[1])) else "a process that stays"
-            )
+            whose = None if task.isolation.has_own_pids or _is_in_task(task, int(match[1])) else "a process that stays"
         if whose:
             problem = f"has {display_path(file.target)} open, which describes {whose}."
             yield ReasonCode.KERNEL_OBJECT, file.pid, f"{problem} {REMEDY_CLOSE}"
 
 
-def _belongs_to_task(task: Processes, pid: int) -> bool:
+def _is_in_task(task: Processes, pid: int) -> bool:
     """Return whether a PID is the task's. A zombie is not among the task's living processes, but its parent is."""
     parent = process_info.stat_fields(pid)[_PARENT : _PARENT + 1]
     return pid in task.threads or any(int(number) in task.pids for number in parent)

@@ -1,4 +1,4 @@
-"""What a later kernel shows of a process, and Sojourn does not know, is refused."""
+"""A process is refused if a newer kernel shows state for it that Sojourn does not know."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from sojourn_migrator.supplements.attributes.status import Status
 from sojourn_migrator.supplements.base import Processes, Stopped
 
 
-def test_an_unknown_field_of_the_status():
+def test_an_unknown_status_field_is_refused():
     task = Processes([os.getpid()], None, os.getpid(), HOST)
     Status().look(task)
     task.statuses[os.getpid()]["Novelty"] = "on"
@@ -21,7 +21,7 @@ def test_an_unknown_field_of_the_status():
     assert "has Novelty on in its status" in refusal.value.reasons[0].message
 
 
-def test_an_unknown_flag_of_an_area(tmp_path):
+def test_an_unknown_flag_of_a_memory_area_is_refused(tmp_path):
     task = Stopped([os.getpid()], None, os.getpid(), HOST, None, None, None, tmp_path, -1)
     Areas().mend(task, [])
     smaps = Path("/proc/self/smaps").read_text()

@@ -1,4 +1,4 @@
-"""A wait that goes on through `restart_syscall` is known only by the kernel's function in which it sleeps."""
+"""A wait that continues through `restart_syscall` is identified by the kernel function in which its thread sleeps."""
 
 import pytest
 
@@ -22,5 +22,5 @@ WITH_A_POINTER = Registers(*[0] * len(Registers._fields))._replace(rdi=0x7FFD000
         ("", None),
     ],
 )
-def test_a_thread_that_waits_for_something_else_is_not_taken_for_a_sleeper(function, number):
+def test_the_kernel_function_identifies_the_call_or_leaves_it_unknown(function, number):
     assert number_of_restarted(function, WITH_A_POINTER) == number

@@ -46,15 +46,13 @@ class Landlock(Supplement[None]):
         # A target that the migrator started would give the task a way out of its pod, so only the shepherd is used.
         if task.shepherd is not None:
             shepherd = process_info.status_fields(task.shepherd)
-            candidates = [
-                thread for thread in candidates if _privileges(task.statuses[thread]) == _privileges(shepherd)
-            ]
+            candidates = [thread for thread in candidates if _creds(task.statuses[thread]) == _creds(shepherd)]
         candidates.sort(key=lambda thread: task.statuses[thread]["NoNewPrivs"] == "0")
         with ExitStack() as stack:
             targets = _Targets(task, stack)
 
             async def probe(tracer: remote_syscalls.Tracer, pid: int, thread: int) -> None:
-                is_unchanged = _privileges(process_info.status_fields(thread)) == _privileges(task.statuses[thread])
+                is_unchanged = _creds(process_info.status_fields(thread)) == _creds(task.statuses[thread])
                 if is_unchanged and await tracer.calls([targets.cheapest(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
@@ -62,10 +60,8 @@ class Landlock(Supplement[None]):
 
     async def save(self, task: Stopped) -> None:
         # A thread may have created its sandbox with capabilities that it has since dropped.
-        was_privileged = task.isolation.may_have_had_capabilities(task.spec.user)
-        candidates = [
-            thread for thread, fields in task.statuses.items() if was_privileged or _can_sandbox_itself(fields)
-        ]
+        had_caps = task.isolation.may_have_had_capabilities(task.spec.user)
+        candidates = [thread for thread, fields in task.statuses.items() if had_caps or _can_sandbox_itself(fields)]
         if not candidates or not _kernel_has_landlock():
             return
         if not remote_syscalls.SUPPORTED:
@@ -153,7 +149,7 @@ def _can_sandbox_itself(fields: dict[str, str]) -> bool:
     return fields["NoNewPrivs"] != "0" or bool(int(fields["CapPrm"], 16) & _CAP_SYS_ADMIN)
 
 
-def _privileges(fields: dict[str, str]) -> list[str | None]:
+def _creds(fields: dict[str, str]) -> list[str | None]:
     return [fields.get(name) for name in ("Uid", "Gid", "CapPrm", "CapEff")]
 
 

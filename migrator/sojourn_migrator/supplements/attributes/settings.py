@@ -55,7 +55,8 @@ class Settings(Supplement[list[SavedSetting]]):
         for setting, thread, _ in found:
             if not (setting.write or setting.setter):
                 problem = f"has its own {setting.name}, which Sojourn cannot carry."
-                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
+                remedy = "The task can move once that has ended."
+                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} {remedy}")
             if setting.name == setting_table.AMX:
                 await _check_amx_unused(task, thread)
         saved = [SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found]

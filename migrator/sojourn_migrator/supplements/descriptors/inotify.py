@@ -47,6 +47,8 @@ _CLOSE_AFTER_SECONDS = 1.0
 _ROUNDS = 3
 _MOVE_FILE_PREFIXES = (workdir.PROBE_PREFIX, b"link_remap.")  # CRIU creates the second kind of file.
 _NO_SETUID_FIXUP = 4
+_Observe = Callable[[], list[Event]]
+_AddWatch = Callable[[int, InotifyWatch], None]
 
 
 class Watched(Record, frozen=True):
@@ -99,7 +101,8 @@ class Inotify(Supplement[list[Queue]]):
                 raise _not_found(task, file.pid, min(lost).inode)
             for path in (watched.path for watched in queue.watched if not watched.is_own):
                 with suppress(OSError):
-                    task.needed_folders[path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)] = file.pid
+                    folder = path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)
+                    task.needed_folders[folder] = file.pid
         return "it has an inotify descriptor"
 
     async def save(self, task: Stopped) -> list[Queue] | None:
@@ -140,11 +143,9 @@ class Inotify(Supplement[list[Queue]]):
             _assume_ids(task.spec.user)
             try:
                 # Finding the missed events lists folders, so it is done before any descriptor has its watches.
-                late = [
-                    _missed_events(task, queue, observer)
-                    for queue, observer in zip(saved, self._observers, strict=True)
-                ]
-                for queue, observer, events in zip(saved, self._observers, late, strict=True):
+                pairs = list(zip(saved, self._observers, strict=True))
+                late = [_missed_events(task, queue, observer) for queue, observer in pairs]
+                for (queue, observer), events in zip(pairs, late, strict=True):
                     _restore(task, queue, observer, events)
             except SojournError as error:
                 return str(error)
@@ -284,10 +285,8 @@ def _put_back(task: Processes, queue: Queue, observer: int) -> None:
         That includes CLOSE_WRITE, because a destination on the same kernel closes the files of the copy that it
         destroys.
         """
-        return not (
-            event.name.startswith(_MOVE_FILE_PREFIXES)
-            or (event.mask & InotifyMask.CLOSE_WRITE and event.name in written)
-        )
+        closed_by_copy = event.mask & InotifyMask.CLOSE_WRITE and event.name in written
+        return not (event.name.startswith(_MOVE_FILE_PREFIXES) or closed_by_copy)
 
     def add(fd: int, watch: InotifyWatch) -> None:
         # Otherwise the file has been removed, which the observer reports.
@@ -348,13 +347,7 @@ def _open_path(task: Processes, path: bytes) -> Iterator[bytes]:
         yield link
 
 
-def _refill(
-    fd: int,
-    queue: Queue,
-    late: list[Event],
-    observe: Callable[[], list[Event]],
-    add: Callable[[int, InotifyWatch], None],
-) -> None:
+def _refill(fd: int, queue: Queue, late: list[Event], observe: _Observe, add: _AddWatch) -> None:
     """Give a descriptor its events and its watches. `observe` returns what the observer has collected meanwhile."""
     one_shots = {entry.watch.wd for entry in queue.watched if entry.watch.mask & InotifyMask.ONESHOT}
     events = list(queue.events)

@@ -52,9 +52,8 @@ class UnnamedFiles(Supplement[list[File]]):
 
     async def save(self, task: Stopped) -> list[File] | None:
         deleted = (file for file in task.descriptors if file.target.endswith(syscalls.DELETED))
-        return (
-            [] if any(within(file.target, PRIVATE_FOLDERS) and _is_unnamed(file.flags()) for file in deleted) else None
-        )
+        has_unnamed = any(within(file.target, PRIVATE_FOLDERS) and _is_unnamed(file.flags()) for file in deleted)
+        return [] if has_unnamed else None
 
     def mend(self, task: Stopped, saved: list[File]) -> None:
         """List the files to create. Their folders are recorded now, because the migrator may change CRIU's paths."""
@@ -62,7 +61,8 @@ class UnnamedFiles(Supplement[list[File]]):
         for file in files_image.entries(task):
             is_own = within(os.fsencode(file.reg.name), PRIVATE_FOLDERS)
             if file.id in contents and is_own and _is_unnamed(file.reg.flags):
-                found[contents[file.id]] = File(contents[file.id], os.path.dirname(file.reg.name), file.reg.flags)
+                ghost_id = contents[file.id]
+                found[ghost_id] = File(ghost_id, os.path.dirname(file.reg.name), file.reg.flags)
         budget_bytes = MOST_BYTES
         for unnamed in found.values():
             if len(saved) < MOST_FILES and (size := _content_image(task, unnamed).stat().st_size) <= budget_bytes:

@@ -73,7 +73,7 @@ async def find(task: Stopped, pids: list[int], sets: list[list[Semaphore]]) -> l
     groups = [(pid, group) for pid in pids for semaphores in sets for group in _batches(semaphores)]
     for _ in range(2):  # Test whole batches first, and then each semaphore of the batches that overflowed.
         answers = await _overflows(task, [_test_call(*group, _HIGHEST, _LOWEST - _HIGHEST) for group in groups])
-        groups = [(pid, [one]) for (pid, group), over in zip(groups, answers, strict=True) if over for one in group]
+        groups = [(pid, [sem]) for (pid, group), over in zip(groups, answers, strict=True) if over for sem in group]
     return [(pid, semaphore) for pid, (semaphore,) in groups]
 
 
@@ -85,9 +85,9 @@ async def measure(task: Stopped, found: list[tuple[int, Semaphore]]) -> list[Adj
     """Return the adjustments. A binary search finds how far each is above the lowest possible adjustment."""
     margins = [0] * len(found)
     for bit in (1 << shift for shift in reversed(range(16))):
-        tests = [_test_call(pid, [one], -(known | bit)) for (pid, one), known in zip(found, margins, strict=True)]
+        tests = [_test_call(pid, [sem], -(known | bit)) for (pid, sem), known in zip(found, margins, strict=True)]
         margins = [known | bit * (not over) for known, over in zip(margins, await _overflows(task, tests), strict=True)]
-    return [Adjustment(pid, one, known + _LOWEST) for (pid, one), known in zip(found, margins, strict=True)]
+    return [Adjustment(pid, sem, known + _LOWEST) for (pid, sem), known in zip(found, margins, strict=True)]
 
 
 async def restore(task: Stopped, adjustments: list[Adjustment]) -> None:

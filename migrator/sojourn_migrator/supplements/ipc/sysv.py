@@ -98,7 +98,8 @@ class SysV(Supplement[State]):
             if (pid := users[set_id][number]) == adjustment.pid:
                 continue
             if pid in task.pids:
-                await task.tracer.call(pid, "semop", set_id, *objects.packed([(number, -value, 0), (number, value, 0)]))
+                unchanged = objects.packed([(number, -value, 0), (number, value, 0)])
+                await task.tracer.call(pid, "semop", set_id, *unchanged)
             else:
                 await stand_ins.run(task, [(pid, partial(remaking.operate, set_id, number, value))])
         await _restore_segment_users(task, saved.segments)
@@ -123,9 +124,9 @@ def _creations(state: State) -> Iterator[stand_ins.Step]:
 
 
 def _last_uses(state: State, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
-    yield from (
-        (queue.last_sender, partial(remaking.send, queue, unread)) for queue, unread in messages.items() if unread
-    )
+    for queue, unread in messages.items():
+        if unread:
+            yield queue.last_sender, partial(remaking.send, queue, unread)
     for group in state.sets:
         for (_, number, value), pid in zip(group.each(), group.last_users, strict=True):
             if pid or value:

@@ -19,6 +19,7 @@ from sojourn_migrator.supplements.process.timer_list import Timer, armed
 
 RESTART_SYSCALL, ERESTART_RESTARTBLOCK = X86_64["restart_syscall"], -516
 _ASLEEP_WITHIN_SECONDS = 5.0
+_Observation = tuple[dict[int, str], dict[Timer, int]]
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Probe:
         found = ((thread, candidates[number]) for number, thread in enumerate(threads, 1) if thread not in self.ended)
         return {thread: deadlines[0] for thread, deadlines in found if len(deadlines) == 1}
 
-    async def _round(self, threads: list[int], *, list_timers: bool = True) -> tuple[dict[int, str], dict[Timer, int]]:
+    async def _round(self, threads: list[int], *, list_timers: bool = True) -> _Observation:
         """Let the threads wait once. Return the kernel function of each that still waits, and the armed timers."""
         calls = [self.task.syscall(thread, RESTART_SYSCALL) for thread in threads if thread not in self.ended]
         results: dict[int, int] = {}

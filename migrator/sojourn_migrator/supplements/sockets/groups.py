@@ -42,16 +42,14 @@ def of_links(pid: int) -> list[Membership]:
 def of_socket(handle: socket.socket, candidates: list[Membership]) -> list[Membership]:
     """Return those of the candidate groups that a socket has joined, with their source filters."""
     joined = []
-    for candidate in candidates:
-        level, address = _level_and_address(candidate.group)
+    for entry in candidates:
+        level, address = _level_and_address(entry.group)
         with suppress(OSError):  # The socket is not a member.
-            query = _FILTER.pack(candidate.link, address, 0, 0)
+            query = _FILTER.pack(entry.link, address, 0, 0)
             count = _FILTER.unpack(handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
-            query = _FILTER.pack(candidate.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
+            query = _FILTER.pack(entry.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
             answer, _ = handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))
-            joined.append(
-                Membership(candidate.link, candidate.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :])
-            )
+            joined.append(Membership(entry.link, entry.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :]))
     return joined
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sojourn.text import MIB
 from sojourn_migrator.supplements.sockets import handles
-from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Busy, Place
+from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Busy, Option, Place
 
 MOST_BYTES, MOST_MESSAGES = 64 * MIB, 16384  # the limits for all of a task's sockets together
 _PIECE_BYTES, _CONTROL_BYTES = 1 << 16, 1024
@@ -23,7 +23,7 @@ class Peeked(NamedTuple):
     """Holds one unread message, with its control messages and its sender's address."""
 
     data: bytes
-    control: dict[handles.Option, bytes]
+    control: dict[Option, bytes]
     sender: Any
 
 
@@ -35,8 +35,8 @@ class Peeker:
         self.marked = marked
         self._bytes = self._messages = 0
 
-    def queue(self, inode: int, place: Place, handle: socket.socket, reproduced: set[handles.Option]) -> list[Peeked]:
-        """Return a socket's unread messages. `reproduced` has the kinds of control message that a restore can recreate.
+    def queue(self, inode: int, place: Place, handle: socket.socket, allowed: set[Option]) -> list[Peeked]:
+        """Return a socket's unread messages. `allowed` has the kinds of control message that a restore can recreate.
 
         The caller must turn some kind of control message on, because only that tells an empty message from the end of
         file.
@@ -49,11 +49,12 @@ class Peeker:
                 if found and not message.data:
                     self.marked.add(inode)
                 found.append(message)
-                if message.control.keys() - reproduced:
+                if message.control.keys() - allowed:
                     raise Busy(place, "has unread messages whose time stamps or other control data would change")
                 self._bytes, self._messages = self._bytes + len(message.data), self._messages + 1
                 if self._bytes > MOST_BYTES or self._messages > MOST_MESSAGES:
-                    raise Busy(place, f"has over {MOST_BYTES // MIB} MiB or {MOST_MESSAGES} messages unread in sockets")
+                    limit = f"{MOST_BYTES // MIB} MiB or {MOST_MESSAGES} messages"
+                    raise Busy(place, f"has over {limit} unread in sockets")
         return found
 
 

@@ -57,7 +57,8 @@ class Saved(Record, frozen=True):
     listeners: list[Listener]
 
 
-_Connected = tuple[Connection, tuple[int, int]]  # a connection, with the keeper's descriptors of its server and client
+# A connection, with the keeper's descriptors of its server and its client.
+_Connected = tuple[Connection, tuple[int, int]]
 
 
 class _PeerInfo(Record, frozen=True):
@@ -116,8 +117,8 @@ class UnixPeers(Supplement[Saved]):
             for end in (end for pair in saved.connections for end in (pair.server, pair.client) if end.inode):
                 # CRIU would not bind the name, but would remove the file of that name.
                 entries[end.inode].name = b""
-                for field in ("name_dir", "deleted", "file_perms"):
-                    entries[end.inode].ClearField(field)
+                for attribute in ("name_dir", "deleted", "file_perms"):
+                    entries[end.inode].ClearField(attribute)
 
     def is_needed(self, saved: Saved) -> bool:
         """Return False. A host without this supplement restores the connections as nameless pairs."""
@@ -149,7 +150,8 @@ def _read_peer(task: Stopped, place: Place, names: Counter[bytes]) -> _PeerInfo 
     if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
         return None
     with handles.borrowed(place) as handle:
-        credentials, name, peer_name = stand_ins.of_peer(handle), unix.name_of(handle), unix.peer_name_of(handle)
+        credentials = stand_ins.of_peer(handle)
+        name, peer_name = unix.name_of(handle), unix.peer_name_of(handle)
         names[name] += 1
         if not task.isolation.is_member(credentials.pid, task.pids):
             return None

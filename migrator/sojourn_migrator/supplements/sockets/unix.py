@@ -78,7 +78,7 @@ def may_need_more(handle: socket.socket) -> bool:
 
 
 def check_listener(index: SocketIndex, inode: int) -> None:
-    """Raise `Busy` if a waiting client is not the task's or has sent data. CRIU reconnects it but cannot read that."""
+    """Refuse if a waiting client is not the task's or has sent data. CRIU reconnects it, but cannot read that data."""
     for client in diagnostics.facts(index.diagnostics, inode).clients:
         if client not in index.places or diagnostics.facts(index.diagnostics, client).sent:
             raise Busy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
@@ -171,11 +171,8 @@ def put(task: Stopped, queue: Queue) -> None:
         stack.enter_context(handles.overridden(handle, _NO_CONTROL))
         address = stack.enter_context(stand_ins.address_of(handle))
         for (via, name), messages in groupby(queue.messages, lambda message: (message.via, message.name)):
-            with (
-                handles.borrowed(via) if via else stand_ins.named(task.network_fd, name, socket.SOCK_DGRAM) as sender,
-                handles.overridden(sender, _NO_CONTROL),
-                handles.enlarged(sender, socket.SO_SNDBUF),
-            ):
+            source = handles.borrowed(via) if via else stand_ins.named(task.network_fd, name, socket.SOCK_DGRAM)
+            with source as sender, handles.overridden(sender, _NO_CONTROL), handles.enlarged(sender, socket.SO_SNDBUF):
                 for message in messages:
                     _send(sender, message, None if message.connected else address)
 

@@ -25,7 +25,8 @@ class State(Record, frozen=True):
     """Records how the tree is to be rebuilt, and what must be undone afterwards."""
 
     plan: Plan
-    no_subreapers: list[int]  # the adopters that are subreapers only during the restore
+    # The adopters that are subreapers only during the restore.
+    no_subreapers: list[int]
 
 
 class Family(Supplement[State]):
@@ -76,11 +77,8 @@ def _members(task: Processes) -> list[Member]:
     """Return the task's processes, including zombies, with each parent before its children."""
     members: dict[int, Member] = {}
     for pid in process_info.tree(task.shepherd or task.pids[0]):
-        if (
-            (fields := process_info.stat_fields(pid))
-            and fields[0] != "X"
-            and (int(fields[1]) in members or not members)
-        ):
+        fields = process_info.stat_fields(pid)
+        if fields and fields[0] != "X" and (int(fields[1]) in members or not members):
             # With more threads, only the first thread has ended.
             is_zombie = fields[0] == "Z" and fields[17] == "1"
             parent, group, session = map(int, fields[1:4])

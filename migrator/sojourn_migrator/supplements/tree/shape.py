@@ -50,7 +50,7 @@ class Shape:
         """Plan the tree of `members`, of which the first is the root."""
         self._members, self._root = {member.pid: member for member in members}, members[0]
         # For a session leader, the session of the children that it forked before it called setsid.
-        self._first_session: dict[int, int] = {}
+        self._started_in: dict[int, int] = {}
         self.adopted = [member for member in members[1:] if not self._inherits(member)]
         orphans = [member for member in self.adopted if member.parent != self._root.pid]
         statuses = {member.pid: member.status >> 8 for member in members if member.is_zombie}
@@ -90,13 +90,10 @@ class Shape:
         leaders = list[int]()
         for ancestor in self._with_ancestors(member.parent):
             if ancestor.session == member.session:
-                self._first_session |= dict.fromkeys(leaders, member.session)
+                self._started_in |= dict.fromkeys(leaders, member.session)
                 # CRIU looks for the session's leader among the ancestors. A plain process leaves its leader behind.
                 return ancestor.session != self._root.session or self._root.session == self._root.pid
-            if (
-                ancestor.session != ancestor.pid
-                or self._first_session.get(ancestor.pid, member.session) != member.session
-            ):
+            if ancestor.session != ancestor.pid or self._started_in.get(ancestor.pid, member.session) != member.session:
                 break
             leaders.append(ancestor.pid)
         return False
