@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.refusal import TRANSIENT
-from sojourn_migrator.supplements.attributes import calls, setting_table
+from sojourn_migrator.supplements.attributes import setting_table
 from sojourn_migrator.supplements.attributes.setting_table import Setting, Value, Words
 from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
 
@@ -15,6 +14,8 @@ _TILES = 3 << 17  # AMX's two parts of the XSAVE area
 
 
 class SavedSetting(Record, frozen=True):
+    """Records the value of one setting in one thread."""
+
     setting: str
     pid: int
     thread: int
@@ -22,59 +23,58 @@ class SavedSetting(Record, frozen=True):
 
 
 class Settings(Supplement[list[SavedSetting]]):
+    """Saves every setting that differs from its default, and sets it again in the copy."""
+
     name = "settings"
-    saved_as = list[SavedSetting]
 
     def look(self, task: Processes) -> str | None:
         _check_policies(task)
         for setting, thread in _settings_by_thread(task):
             if setting.shown and setting.shown(task, thread) is not None:
                 if not setting.write:
-                    calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
+                    task.require_x86(task.threads[thread], f"has its own {setting.name}")
                 return f"it has its own {setting.name}"
         return None
 
     async def save(self, task: Stopped) -> list[SavedSetting] | None:
         _check_policies(task)
-        reachable, found, asked = calls.reachable(task), list[tuple[Setting, int, Value]](), []
+        injectable, found, queries = task.injectable_threads, list[tuple[Setting, int, Value]](), []
         for setting, thread in _settings_by_thread(task):
             value = setting.shown(task, thread) if setting.shown else None
             if value is not None and not setting.write:
-                calls.require_x86(task, task.threads[thread], f"has its own {setting.name}")
-            if setting.question and thread in reachable and (value is not None or not setting.shown):
-                asked.append((setting, setting.question, _call(reachable[thread], thread, setting.question.words)))
+                task.require_x86(task.threads[thread], f"has its own {setting.name}")
+            if setting.question and thread in injectable and (value is not None or not setting.shown):
+                queries.append((setting, setting.question, _call(injectable[thread], thread, setting.question.words)))
             elif value is not None:
                 found.append((setting, thread, value))
-        results = await task.tracer.calls(call for _, _, call in asked)
-        for (setting, question, call), result in zip(asked, results, strict=True):
-            answer = b"".join(place for place in call.arguments if isinstance(place, bytearray))
-            if (value := question.value(result, answer)) is not None:
+        results = await task.tracer.calls(call for _, _, call in queries)
+        for (setting, query, call), result in zip(queries, results, strict=True):
+            answer = b"".join(buffer for buffer in call.arguments if isinstance(buffer, bytearray))
+            if (value := query.value(result, answer)) is not None:
                 found.append((setting, call.thread, value))
         for setting, thread, _ in found:
             if not (setting.write or setting.setter):
                 problem = f"has its own {setting.name}, which Sojourn cannot carry."
-                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} The task can move once that has ended.")
+                remedy = "The task can move once that has ended."
+                raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} {remedy}")
             if setting.name == setting_table.AMX:
-                await _check_tiles(task, thread)
-        return [
-            SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found
-        ] or None
+                await _check_amx_unused(task, thread)
+        saved = [SavedSetting(setting.name, task.threads[thread], thread, value) for setting, thread, value in found]
+        return saved or None
 
     async def restore(self, task: Stopped, saved: list[SavedSetting]) -> None:
-        for name in {held.setting for held in saved} - {setting.name for setting in setting_table.TABLE}:
+        for name in {entry.setting for entry in saved} - {setting.name for setting in setting_table.TABLE}:
             raise SojournError(f"The Sojourn on the destination is too old to restore the task's {name}")
         for setting in setting_table.TABLE:
-            if not (holders := [held for held in saved if held.setting == setting.name]):
+            if not (entries := [entry for entry in saved if entry.setting == setting.name]):
                 continue
             try:
-                for held in holders if setting.write else ():
-                    assert setting.write is not None
-                    setting.write(held.thread, held.value)
-                if setter := setting.setter:
-                    results = await task.tracer.calls(
-                        _call(held.pid, held.thread, setter(held.value)) for held in holders
-                    )
-                    for result in results:
+                if setting.write:
+                    for entry in entries:
+                        setting.write(entry.thread, entry.value)
+                if setting.setter:
+                    calls = (_call(entry.pid, entry.thread, setting.setter(entry.value)) for entry in entries)
+                    for result in await task.tracer.calls(calls):
                         if result < 0 and -result not in setting.harmless_errors:
                             raise OSError(-result, os.strerror(-result))
             except OSError as error:
@@ -88,25 +88,21 @@ def _settings_by_thread(task: Processes) -> Iterator[tuple[Setting, int]]:
         yield from ((setting, thread) for setting in setting_table.TABLE if setting.of_thread or is_first)
 
 
-def _call(pid: int, thread: int, words: Words) -> Syscall:
-    arguments = (bytearray(word) if isinstance(word, bytearray) else word for word in words[1:])
-    return Syscall(pid, thread, words[0], tuple(arguments))
+def _call(pid: int, thread: int, template: Words) -> Syscall:
+    arguments = (bytearray(argument) if isinstance(argument, bytearray) else argument for argument in template[1:])
+    return Syscall(pid, thread, template[0], tuple(arguments))
 
 
 def _check_policies(task: Processes) -> None:
     for thread, pid in task.threads.items():
-        if (policy := setting_table.scheduling_of(thread)[1]) not in (
-            *setting_table.FAIR_POLICIES,
-            *setting_table.REAL_TIME_POLICIES,
-        ):
+        policy = setting_table.scheduling_of(thread)[1]
+        if policy not in setting_table.FAIR_POLICIES + setting_table.REAL_TIME_POLICIES:
             name = {6: "SCHED_DEADLINE", 7: "SCHED_EXT"}.get(policy, f"the scheduling policy {policy}")
             problem = f"runs under {name}, which CRIU cannot restore."
             raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once it has another policy.")
 
 
-async def _check_tiles(task: Stopped, pid: int) -> None:
+async def _check_amx_unused(task: Stopped, pid: int) -> None:
     threads = [thread for thread, process in task.threads.items() if process == pid]
-    if any(extended.in_use & _TILES for extended in (await task.tracer.xsave_states(threads)).values()):
-        raise task.refusal(
-            TRANSIENT, pid, "is computing in AMX's registers, which CRIU does not restore. Try again soon."
-        )
+    if any(state.in_use & _TILES for state in (await task.tracer.xsave_states(threads)).values()):
+        raise task.transient_refusal(pid, "is computing in AMX's registers, which CRIU does not restore")

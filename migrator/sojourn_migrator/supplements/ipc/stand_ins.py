@@ -1,4 +1,4 @@
-"""Makes calls under a given PID, since the kernel notes in a SysV object which process has last used it."""
+"""Runs work under a chosen PID, because the kernel records in a SysV object which process last used it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,23 +8,20 @@ from sojourn_migrator.linux.namespaces import next_pid
 from sojourn_migrator.supplements.base import Stopped
 from sojourn_migrator.supplements.ipc import namespace
 
-Step = tuple[int, Callable[[], object]]  # a PID, or 0 if any will do, and the work
+Step = tuple[int, Callable[[], object]]  # a PID, or 0 if any will do, and the work to run under it
 
 
 async def run(task: Stopped, steps: Iterable[Step]) -> None:
-    """Forks a child of the keeper for each PID, in the task's IPC namespace. A PID that is taken is passed over."""
+    """Fork a child of the keeper with each PID, in the task's IPC namespace. If the PID is taken, another is used."""
     by_pid = defaultdict(list)
     for pid, work in steps:
         by_pid[pid].append(work)
+
+    def child(works: list[Callable[[], object]]) -> None:
+        with namespace.of(task.pids[0]):
+            for work in works:
+                work()
+
     for pid, works in by_pid.items():
         with next_pid(pid):
-            await task.children.evaluate(
-                partial(_work, task.pids[0], works), bool, "The restore of the task's SysV IPC"
-            )
-
-
-def _work(member: int, works: list[Callable[[], object]]) -> bool:
-    with namespace.of(member):
-        for work in works:
-            work()
-    return True
+            await task.children.evaluate(partial(child, works), type(None), "The restore of the task's SysV IPC")

@@ -1,7 +1,8 @@
-"""Robust mutexes that a thread holds.
+"""Carries the robust mutexes that a thread holds.
 
-When a thread ends, the kernel marks those on its list "owner died", also in a file that the other copy has mapped. So
-no copy that may yet be destroyed has the list: it is taken away before the dump, and given to the copy that goes on.
+When a thread ends, the kernel marks each mutex on its robust list as "owner died", even in a file that the other copy
+of the task has mapped. A copy that may still be destroyed must therefore have no list. The list is removed before the
+dump, and is given to the copy that resumes.
 """
 
 import ctypes
@@ -10,16 +11,16 @@ import struct
 from contextlib import suppress
 
 from sojourn.system.libc import syscall
-from sojourn_migrator.linux import remote_syscalls
-from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
 
-_HEAD = struct.Struct("QqQ")  # the first mutex, an offset, and the mutex that is being taken or released
+# `robust_list_head`: the first mutex, an offset, and the mutex that is being taken or released.
+_HEAD = struct.Struct("QqQ")
 
 
 class RobustLists(Supplement[dict[int, int]]):
+    """Saves the address of the robust list of each thread that holds a robust mutex."""
+
     name = "robust-mutexes"
-    saved_as = dict[int, int]  # the address of the list of each thread that holds any
 
     def look(self, task: Processes) -> str | None:
         return "it has a thread that holds a robust mutex" if _heads(task) else None
@@ -30,22 +31,21 @@ class RobustLists(Supplement[dict[int, int]]):
         return heads or None
 
     async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
-        await task.tracer.calls(
-            Syscall(task.threads[thread], thread, "set_robust_list", (head, _HEAD.size))
-            for thread, head in saved.items()
-        )
+        calls = (task.syscall(thread, "set_robust_list", head, _HEAD.size) for thread, head in saved.items())
+        await task.tracer.calls(calls)
 
     roll_back = restore
 
 
 def _heads(task: Processes) -> dict[int, int]:
-    found = {}
-    for thread in task.threads if remote_syscalls.SUPPORTED else ():
+    heads = {}
+    for thread in task.injectable_threads:
         head, size = ctypes.c_uint64(), ctypes.c_uint64()
-        with suppress(OSError, OverflowError):  # the thread has ended, or has no list that the kernel could walk
+        # The thread has ended, or has no list that the kernel could walk.
+        with suppress(OSError, OverflowError):
             syscall("get_robust_list", thread, ctypes.addressof(head), ctypes.addressof(size))
             with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
                 first, _, pending = _HEAD.unpack(os.pread(memory.fileno(), _HEAD.size, head.value).ljust(_HEAD.size))
             if first != head.value or pending:
-                found[thread] = head.value
-    return found
+                heads[thread] = head.value
+    return heads
