@@ -46,7 +46,7 @@ class CheckpointStore:
     def draft_path(self) -> Path:
         return self._folder / f".{secrets.token_hex(8)}"
 
-    async def replicate(self, task: str, checkpoint: Checkpoint, needs: features.Names) -> str | None:
+    async def replicate(self, task: str, checkpoint: Checkpoint, needs: features.FeatureSet) -> str | None:
         """Copy a checkpoint to the next host in the list that accepts it, and return that host.
 
         A host that has the features to restore the checkpoint is preferred.
@@ -71,7 +71,7 @@ class CheckpointStore:
                 log.warning("%s took no copy of the checkpoint of %s: %s.", host, task, explain(error))
         return None
 
-    async def _capable_first(self, hosts: list[str], needs: features.Names) -> AsyncIterator[str]:
+    async def _capable_first(self, hosts: list[str], needs: features.FeatureSet) -> AsyncIterator[str]:
         """Yield the hosts. Those that lack a needed feature come last, and any that fails the query is left out."""
         older = []
         for host in hosts:
@@ -86,9 +86,9 @@ class CheckpointStore:
         for host in older:
             yield host
 
-    async def _features_of(self, host: str) -> features.Names:
+    async def _features_of(self, host: str) -> features.FeatureSet:
         call = self._transport.ask_migrator(host, migration.GetCapabilities(), _ANSWER_SECONDS)
-        return (await features.listed(call, migration.Capabilities())).features
+        return (await features.query(call, migration.Capabilities())).features
 
     def discard_everywhere(self, task: str, checkpoint: Checkpoint) -> None:
         """Ask each host that has the file to delete it. A host that misses the request deletes it in `prune`."""

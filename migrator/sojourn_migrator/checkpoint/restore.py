@@ -56,7 +56,7 @@ class CheckpointTransfer(Transfer):
         self._reader = await asyncio.to_thread(archive.Reader, self._path, request.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
         self._runtime, self._expected_state = manifest.runtime, manifest.expected
-        if missing := self._missing_features(features.of_images(manifest.runtime.supplements)):
+        if missing := self._missing_features(features.needed_by(manifest.runtime.supplements)):
             raise Refusal(missing)
         if request.held:
             self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))

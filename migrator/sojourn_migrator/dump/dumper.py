@@ -20,7 +20,7 @@ from sojourn_migrator.messages import files, keeper
 from sojourn_migrator.refusal import TRANSIENT, Refusal, display_path
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements import features
-from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.supplements.base import TaskProcesses
 from sojourn_migrator.tasks.task import Task
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
@@ -65,9 +65,11 @@ class Dumper:
         resources.obstacles += self._host_bound_obstacles(resources)
         resources.kernel_features |= {kernel_features.USERFAULTFD} if self.lazy_pages else set()
         keeper_features = await task.handle.features()
-        if not frozen or not keeper_features >= features.OWN:  # An up-to-date keeper does this itself in the dump.
+        if (
+            not frozen or not keeper_features >= features.SUPPORTED
+        ):  # An up-to-date keeper does this itself in the dump.
             await self._in_thread("kernel state", lambda: self._find_supplements(resources))
-            resources.obstacles += features.against_keeper(resources.supplements, keeper_features)
+            resources.obstacles += features.check_keeper(resources.supplements, keeper_features)
         if not frozen:
             resources.obstacles = [reason for reason in resources.obstacles if reason.code != TRANSIENT]
         return resources
@@ -76,17 +78,17 @@ class Dumper:
         roots = [host_pid for pid, host_pid in sorted(resources.host_pids.items()) if pid not in resources.parents]
         living = [pid for pid in resources.host_pids.values() if process_info.stat_fields(pid)[:1] not in ([], ["Z"])]
         root = next((pid for pid in roots if pid in living), 0)
-        task = Processes(living, self._task.spec, root, self._task.handle.isolation)
+        task = TaskProcesses(living, self._task.spec, root, self._task.handle.isolation)
         for supplement in supplements.ALL if living else ():
             try:
-                if words := supplement.look(task):
+                if words := supplement.inspect(task):
                     resources.supplements[supplement.name] = words
             except Refusal as refusal:
                 resources.obstacles += refusal.reasons
             except (FileNotFoundError, ProcessLookupError):  # A process has ended. The keeper checks again in the dump.
                 pass
         for folder, pid in task.needed_folders.items():
-            resources.files.setdefault(files.OpenFile(folder, files.Access.READ), task.holder(pid))
+            resources.files.setdefault(files.OpenFile(folder, files.Access.READ), task.describe(pid))
 
     async def sizes(self, resources: OpenResources) -> tuple[int, int]:
         """Return the size of the task's memory, and that of its own files on disk."""
@@ -107,7 +109,7 @@ class Dumper:
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MAX_TRIES):
-            if not await task.handle.features() >= features.OWN:
+            if not await task.handle.features() >= features.SUPPORTED:
                 await older_keeper.check_and_hold(task.handle, self._inspect)
             alongside = asyncio.ensure_future(meanwhile())
             # If the dump fails first, nobody awaits this future, and asyncio would log its exception.

@@ -16,20 +16,22 @@ from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.remote_syscalls import Tracer
 from sojourn_migrator.messages.keeper import IMAGES
 from sojourn_migrator.native import programs
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 log = logging.getLogger(__name__)
 # Creating a decoder takes longer than most supplements do, so the decoders are created before any freeze.
 _DECODERS = {supplement: msgspec.msgpack.Decoder(supplement.saved_as) for supplement in supplements.ALL}
 
 
-def stopped_task(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> Stopped:
+def stopped_task(kept: KeptTask, root: int, tracer: Tracer, isolation: Isolation) -> StoppedTask:
     """Describe the stopped process tree under `root` for the supplements."""
     config, images = kept.config, Path(IMAGES)
     # When a plain process is restored, CRIU is a child of the shepherd too, and has the lowest PIDs.
     tree = (pid for pid in process_info.tree(root) if pid >= isolation.lowest_pid)
     living = [pid for pid in tree if process_info.stat_fields(pid)[:1] != ["Z"]]
-    return Stopped(living, config.spec, root, isolation, tracer, kept.children, config.criu, images, config.network_fd)
+    return StoppedTask(
+        living, config.spec, root, isolation, tracer, kept.children, config.criu, images, config.network_fd
+    )
 
 
 def _image_name(name: str) -> str:
@@ -43,7 +45,7 @@ def _image(name: str) -> Path:
 class SavedSupplements:
     """Collects the state that the supplements have saved in one dump, to write it to images or to roll it back."""
 
-    def __init__(self, task: Stopped) -> None:
+    def __init__(self, task: StoppedTask) -> None:
         self._task = task
         self.external = task.external
         self._states: dict[Supplement[Any], object] = {}
@@ -55,7 +57,7 @@ class SavedSupplements:
     def write(self) -> tuple[str, ...]:
         """Patch CRIU's images and write the supplements' own. Return the names of those that a restore needs."""
         for supplement, state in self._states.items():
-            supplement.mend(self._task, state)
+            supplement.patch(self._task, state)
             _image(supplement.name).write_bytes(msgspec.msgpack.encode(state))
         return tuple(supplement.name for supplement, state in self._states.items() if supplement.is_needed(state))
 
@@ -84,7 +86,7 @@ class SavedSupplements:
 
 
 async def restore(
-    task: Stopped, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
+    task: StoppedTask, names: tuple[str, ...], step: Literal["precede", "prepare", "restore"] = "restore"
 ) -> None:
     """Run one step of the restore for each supplement that has an image, in the reverse order of saving."""
     present = set(os.listdir(IMAGES))

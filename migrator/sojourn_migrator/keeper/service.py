@@ -40,7 +40,7 @@ class KeeperService:
         self._may_resume: asyncio.Task[bool] | None = None  # whether a restored copy has a lease; the answer is final
         self._router = router = envelope.Router[object]()
         router.add(keeper.GetStatus, self._status)
-        router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.OWN))
+        router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.SUPPORTED))
         router.add(keeper.SetLease, self._set_lease)
         router.add(keeper.HoldAsStale, self._hold_as_stale)
         router.add(keeper.StartCommand, self._start)

@@ -217,8 +217,8 @@ class IncomingMove:
         if self._task is None or self._receiver is None or not self._receiver.complete:
             raise SojournError("The page stream is not complete.")
         handle, checksums, image_bytes = self._task.handle, self._unpacker.pages.checksums, self._unpacker.image_bytes
-        needs = features.of_images(request.runtime.supplements)
-        if missing := features.against_host(needs, await handle.features(), self._tasks.host):
+        needs = features.needed_by(request.runtime.supplements)
+        if missing := features.check_host(needs, await handle.features(), self._tasks.host):
             return tuple(missing)
         await asyncio.to_thread(checksums.check)
         await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)

@@ -128,7 +128,7 @@ class LiveTransfer(Transfer):
         self.end_phase("stop", self.frozen_at)
         self.end_phase("dump")
         # The task may have gained state since the check.
-        if missing := self._missing_features(features.of_images(self._runtime.supplements)):
+        if missing := self._missing_features(features.needed_by(self._runtime.supplements)):
             raise Refusal(missing)
         await failpoints.reach("dumped")
         self._expected_state = resources.expected_state()

@@ -92,10 +92,10 @@ class Transfer(ABC):
     async def _fetch_capabilities(self) -> None:
         """Fetch the destination's capabilities. This first request also shows quickly whether that host is up."""
         reply = self._call(migration.GetCapabilities(), 2.0)
-        self._capabilities = await features.listed(reply, migration.Capabilities())
+        self._capabilities = await features.query(reply, migration.Capabilities())
 
-    def _missing_features(self, needs: features.Needs) -> list[Reason]:
-        return features.against_host(needs, self._capabilities.features, self._info.destination)
+    def _missing_features(self, needs: features.NeededFeatures) -> list[Reason]:
+        return features.check_host(needs, self._capabilities.features, self._info.destination)
 
     async def _offer(self, offer: migration.Offer) -> migration.Reasons:
         self.offered, self.bytes_expected = True, offer.memory_bytes + offer.disk_bytes

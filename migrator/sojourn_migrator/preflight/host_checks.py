@@ -19,7 +19,7 @@ from sojourn_migrator.messages.migration import Capabilities, HostProperties, Of
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.environment import PodEnvironment
 
-CAPABILITIES = Capabilities(features.OWN, PAGE_STREAM.newest)
+CAPABILITIES = Capabilities(features.SUPPORTED, PAGE_STREAM.newest)
 SPARE_DISK_BYTES = 8 * MIB
 # CRIU frees its image in steps while it restores, so at most this much is in both the image and the task's memory.
 _RESTORE_OVERHEAD_BYTES = 256 * MIB

@@ -9,12 +9,12 @@ from typing import Any
 
 from sojourn_migrator.supplements import attributes, descriptors, ipc, process, sockets, terminals, tree
 from sojourn_migrator.supplements.base import Supplement
-from sojourn_migrator.supplements.unsupported import Unsupported
+from sojourn_migrator.supplements.unsupported import ProcessChecks
 
 # These supplements may write to the task's memory, so they are saved before the page stream reads that memory.
 FIRST: tuple[Supplement[Any], ...] = (*process.FIRST, *descriptors.FIRST)
 REST: tuple[Supplement[Any], ...] = (
-    Unsupported(),
+    ProcessChecks(),
     *tree.ALL,
     *process.ALL,
     *attributes.ALL,

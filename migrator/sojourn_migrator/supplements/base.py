@@ -20,7 +20,7 @@ from sojourn_migrator.refusal import TRANSIENT, Refusal
 
 S = TypeVar("S")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
-UNCARRIED = ReasonCode.KERNEL_STATE  # the reason code for kernel state that a move cannot carry
+KERNEL_STATE = ReasonCode.KERNEL_STATE  # the reason code for kernel state that a move cannot carry
 
 
 class Descriptor(NamedTuple):
@@ -30,11 +30,11 @@ class Descriptor(NamedTuple):
     fd: int
     target: bytes  # the text of the descriptor's link in /proc
 
-    def info(self) -> str:
+    def fdinfo(self) -> str:
         return read(f"/proc/{self.pid}/fdinfo/{self.fd}")
 
     def flags(self) -> int:
-        match = _FLAGS.search(self.info())
+        match = _FLAGS.search(self.fdinfo())
         return int(match[1], 8) if match else 0
 
     @property
@@ -43,7 +43,7 @@ class Descriptor(NamedTuple):
 
 
 @dataclass
-class Processes:
+class TaskProcesses:
     """Describes a task's living processes, by the PIDs that the caller's /proc shows.
 
     Each list is read from /proc on its first use, and is then cached.
@@ -91,22 +91,22 @@ class Processes:
         statuses = {thread: process_info.status_fields(pid, thread) for thread, pid in self.threads.items()}
         return {thread: fields for thread, fields in statuses.items() if fields}
 
-    def refreshed(self) -> "Processes":
+    def refreshed(self) -> "TaskProcesses":
         """Return a view of the same processes that reads /proc anew."""
-        return Processes(self.pids, self.spec, self.root, self.isolation)
+        return TaskProcesses(self.pids, self.spec, self.root, self.isolation)
 
     def syscall(self, thread: int, name: str | int, *arguments: int | bytes | bytearray) -> Syscall:
         """Return a system call for the tracer to make in one of `threads`."""
         return Syscall(self.threads[thread], thread, name, arguments)
 
-    def holder(self, pid: int) -> str:
+    def describe(self, pid: int) -> str:
         """Return the subject of a sentence about a process, with the PID by which the task knows the process."""
         status = process_info.status_fields(pid)
         return f"Its process {self.isolation.inner_pid(status.get('NSpid', str(pid)))} ({status.get('Name', 'gone')})"
 
     def reason(self, code: ReasonCode, pid: int, predicate: str) -> Reason:
         """Return a reason against the move. Its message names the process and continues with `predicate`."""
-        return Reason(code, f"{self.holder(pid)} {predicate}")
+        return Reason(code, f"{self.describe(pid)} {predicate}")
 
     def refusal(self, code: ReasonCode, pid: int, predicate: str) -> Refusal:
         return Refusal([self.reason(code, pid, predicate)])
@@ -119,11 +119,11 @@ class Processes:
         """Refuse the process for the state that `predicate` describes, unless the tracer can make system calls."""
         if not remote_syscalls.SUPPORTED:
             problem = f"{predicate}, which Sojourn can carry only on x86-64."
-            raise self.refusal(UNCARRIED, pid, f"{problem} The task can move once that has ended.")
+            raise self.refusal(KERNEL_STATE, pid, f"{problem} The task can move once that has ended.")
 
 
 @dataclass
-class Stopped(Processes):
+class StoppedTask(TaskProcesses):
     """Describes a task that CRIU has stopped, as its keeper sees it. These PIDs are the same on every host."""
 
     tracer: Tracer  # It makes system calls only if `remote_syscalls.SUPPORTED`.
@@ -154,35 +154,35 @@ class Supplement(Generic[S]):
     def __init_subclass__(cls) -> None:
         (cls.saved_as,) = get_args(vars(cls)["__orig_bases__"][0])
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         """Return a clause "it has ..." if a running task needs this supplement.
 
         This step runs in the migrator during the pre-flight check, and must change nothing.
         """
         return None
 
-    async def save(self, task: Stopped) -> S | None:
+    async def save(self, task: StoppedTask) -> S | None:
         """Return the task's state, or None if it has none. A failure must leave the task as it was.
 
         This step runs before CRIU reads the task, while the pod's link is down.
         """
         return None
 
-    def mend(self, task: Stopped, saved: S) -> None:
+    def patch(self, task: StoppedTask, saved: S) -> None:
         """Change the images that CRIU has written, or complete `saved` from them. This may raise `Refusal`."""
 
     def is_needed(self, saved: S) -> bool:
         """Return whether a destination that lacks this supplement must be refused. This is called after `patch`."""
         return True
 
-    async def roll_back(self, task: Stopped, saved: S) -> None:
+    async def roll_back(self, task: StoppedTask, saved: S) -> None:
         """Undo what `save` and CRIU have changed, just before the task resumes on the source."""
 
-    async def precede(self, task: Stopped, saved: S) -> None:
+    async def before_restore(self, task: StoppedTask, saved: S) -> None:
         """Prepare a restore before CRIU reads the images. The task has no process yet, so its PIDs are free."""
 
-    async def prepare(self, task: Stopped, saved: S) -> None:
+    async def after_namespaces(self, task: StoppedTask, saved: S) -> None:
         """Prepare a pod's restore once the shepherd has its namespaces, before other processes or descriptors exist."""
 
-    async def restore(self, task: Stopped, saved: S) -> None:
+    async def restore(self, task: StoppedTask, saved: S) -> None:
         """Set the state in the restored copy just before it runs, with its link down. A failure rolls the move back."""

@@ -12,13 +12,13 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 
 R = TypeVar("R")
-Names = frozenset[str]
-Needs = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
+FeatureSet = frozenset[str]
+NeededFeatures = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
 
-OWN: Names = supplements.NAMES  # A feature's name never changes, and is never reused.
+SUPPORTED: FeatureSet = supplements.NAMES  # A feature's name never changes, and is never reused.
 
 
-async def listed(request: Awaitable[R], default: R) -> R:
+async def query(request: Awaitable[R], default: R) -> R:
     """Return the reply to a request for features, or `default` from the first release, which refuses the request."""
     try:
         return await request
@@ -28,24 +28,24 @@ async def listed(request: Awaitable[R], default: R) -> R:
         return default
 
 
-def of_images(names: tuple[str, ...]) -> Needs:
+def needed_by(names: tuple[str, ...]) -> NeededFeatures:
     """Return the features that are needed to restore a dump with these supplements."""
     return dict.fromkeys(names, "")
 
 
-def against_host(needs: Needs, offered: Names, host: str) -> list[Reason]:
+def check_host(needs: NeededFeatures, offered: FeatureSet, host: str) -> list[Reason]:
     problem = f"The Sojourn on {host} is too old to restore that."
     remedy = f"Upgrade {host}, or choose a host that is upgraded."
     return [Reason(ReasonCode.OLDER_HOST, f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
 
 
-def against_keeper(needs: Needs, offered: Names) -> list[Reason]:
+def check_keeper(needs: NeededFeatures, offered: FeatureSet) -> list[Reason]:
     problem = "The task was started or last moved before this host's upgrade, and its keeper cannot save that."
     remedy = "It can move at a moment when it has no such state."
     return [Reason(ReasonCode.OLDER_KEEPER, f"{state} {problem} {remedy}") for state in _lacking(needs, offered)]
 
 
-def _lacking(needs: Needs, offered: Names) -> list[str]:
+def _lacking(needs: NeededFeatures, offered: FeatureSet) -> list[str]:
     return [
         f"It needs the feature {name!r}" + (f": {clause.rstrip('.')}." if clause else ".")
         for name, clause in sorted(needs.items())

@@ -18,7 +18,7 @@ from sojourn.model.reasons import ReasonCode
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, Refusal, display_path
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 
 LASTING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.02
@@ -28,12 +28,12 @@ _IN_PROC = re.compile(rb"/proc/(\d+)(/.+?)?(?: \(deleted\))?")
 _Obstacle = tuple[ReasonCode, int, str]  # a code, a process, and the predicate of a sentence about that process
 
 
-class Unsupported(Supplement[None]):
+class ProcessChecks(Supplement[None]):
     """Checks for the processes and open files that CRIU does not support, and saves no state."""
 
     name = "process-checks"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         lasting, deadline = set(_obstacles_while_running(task)), time.monotonic() + LASTING_SECONDS
         while lasting and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
@@ -41,12 +41,12 @@ class Unsupported(Supplement[None]):
         if lasting:
             raise Refusal(task.reason(*obstacle) for obstacle in sorted(lasting))
 
-    async def save(self, task: Stopped) -> None:
+    async def save(self, task: StoppedTask) -> None:
         for _, pid, predicate in _obstacles(task):
             raise task.refusal(TRANSIENT, pid, predicate)
 
 
-def _obstacles_while_running(task: Processes) -> Iterator[_Obstacle]:
+def _obstacles_while_running(task: TaskProcesses) -> Iterator[_Obstacle]:
     """Yield the obstacles of a running task, including those of its open files.
 
     Files are not examined during the freeze, because a shared file system may hang. The dump's own checks then stop the
@@ -77,7 +77,7 @@ def _reopening_obstacle(file: Descriptor, own_folders: tuple[bytes, ...]) -> tup
     return None
 
 
-def _obstacles(task: Processes) -> Iterator[_Obstacle]:
+def _obstacles(task: TaskProcesses) -> Iterator[_Obstacle]:
     stats = {pid: process_info.stat_fields(pid) for pid in task.pids if pid != task.shepherd}
     # Exiting processes have released their memory, and kcmp would report that they all share it.
     stats = {pid: fields for pid, fields in stats.items() if fields and int(fields[_VIRTUAL_SIZE])}
@@ -114,7 +114,7 @@ def _sharing_groups(pids: list[int], kind: int) -> list[set[int]]:
     return [group for _, equal in groupby(sorted(pids, key=key), key) if len(group := set(equal)) > 1]
 
 
-def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
+def _files_in_proc(task: TaskProcesses) -> Iterator[_Obstacle]:
     """Yield an obstacle for each open file in /proc that CRIU could not open again by its path.
 
     For a process that has ended, CRIU starts a temporary process with the same PID, which has no other threads.
@@ -134,7 +134,7 @@ def _files_in_proc(task: Processes) -> Iterator[_Obstacle]:
             yield ReasonCode.KERNEL_OBJECT, file.pid, f"{problem} {REMEDY_CLOSE}"
 
 
-def _is_in_task(task: Processes, pid: int) -> bool:
+def _is_in_task(task: TaskProcesses, pid: int) -> bool:
     """Return whether a PID is the task's. A zombie is not among the task's living processes, but its parent is."""
     parent = process_info.stat_fields(pid)[_PARENT : _PARENT + 1]
     return pid in task.threads or any(int(number) in task.pids for number in parent)

@@ -43,7 +43,7 @@ class PlainProcess(TaskHandle):
         return plain_process.inspect(self._root, spec, self.cgroup.path, frozen)
 
     async def features(self) -> frozenset[str]:
-        return features.OWN
+        return features.SUPPORTED
 
     async def ensure_keeper(self, spec: TaskSpec) -> None:
         building = asyncio.ensure_future(self.build(spec, first=True, blocked_devices=()))

@@ -44,7 +44,7 @@ class Pod(TaskHandle):
 
     async def features(self) -> frozenset[str]:
         if self._features is None:
-            self._features = await features.listed(self.call(keeper.GetFeatures()), frozenset())
+            self._features = await features.query(self.call(keeper.GetFeatures()), frozenset())
         return self._features
 
     async def ensure_keeper(self, spec: TaskSpec) -> None:

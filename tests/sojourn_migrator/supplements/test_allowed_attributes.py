@@ -7,25 +7,25 @@ import pytest
 
 from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.supplements.attributes.areas import Areas
-from sojourn_migrator.supplements.attributes.status import Status
-from sojourn_migrator.supplements.base import Processes, Stopped
+from sojourn_migrator.supplements.attributes.areas import MemoryAreas
+from sojourn_migrator.supplements.attributes.status import StatusChecks
+from sojourn_migrator.supplements.base import StoppedTask, TaskProcesses
 
 
 def test_an_unknown_status_field_is_refused():
-    task = Processes([os.getpid()], None, os.getpid(), HOST)
-    Status().look(task)
+    task = TaskProcesses([os.getpid()], None, os.getpid(), HOST)
+    StatusChecks().inspect(task)
     task.statuses[os.getpid()]["Novelty"] = "on"
     with pytest.raises(Refusal) as refusal:
-        Status().look(task)
+        StatusChecks().inspect(task)
     assert "has Novelty on in its status" in refusal.value.reasons[0].message
 
 
 def test_an_unknown_flag_of_a_memory_area_is_refused(tmp_path):
-    task = Stopped([os.getpid()], None, os.getpid(), HOST, None, None, None, tmp_path, -1)
-    Areas().mend(task, [])
+    task = StoppedTask([os.getpid()], None, os.getpid(), HOST, None, None, None, tmp_path, -1)
+    MemoryAreas().patch(task, [])
     smaps = Path("/proc/self/smaps").read_text()
     (tmp_path / f"smaps-{os.getpid()}").write_text(smaps.replace("VmFlags: rd ", "VmFlags: rd zz ", 1))
     with pytest.raises(Refusal) as refusal:
-        Areas().mend(task, [])
+        MemoryAreas().patch(task, [])
     assert "the flag “zz”" in refusal.value.reasons[0].message

@@ -3,7 +3,7 @@
 import pytest
 
 from sojourn_migrator.linux.remote_syscalls import Registers
-from sojourn_migrator.supplements.process.waits import number_of_restarted
+from sojourn_migrator.supplements.process.waits import restarted_syscall
 
 POLL, NANOSLEEP, FUTEX = 7, 35, 202
 WITH_A_POINTER = Registers(*[0] * len(Registers._fields))._replace(rdi=0x7FFD00000000)
@@ -23,4 +23,4 @@ WITH_A_POINTER = Registers(*[0] * len(Registers._fields))._replace(rdi=0x7FFD000
     ],
 )
 def test_the_kernel_function_identifies_the_call_or_leaves_it_unknown(function, number):
-    assert number_of_restarted(function, WITH_A_POINTER) == number
+    assert restarted_syscall(function, WITH_A_POINTER) == number

@@ -13,7 +13,7 @@ from sojourn.model.record import Record
 from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.memory import layout
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 
 _SEALED, _LOCKED, _LOCKED_ON_FAULT = b"sl", b"lo", b"lf"
 # These flags follow from how an area is mapped, or CRIU sets them again.
@@ -31,7 +31,7 @@ _MLOCK_ONFAULT = 1
 _SPECIAL_MEMORY = "has memory that is sealed, locked on fault or under a protection key"
 
 
-class Area(Record, frozen=True):
+class SavedArea(Record, frozen=True):
     """Records the attributes of one memory area that CRIU does not restore reliably."""
 
     pid: int
@@ -45,32 +45,32 @@ class Area(Record, frozen=True):
     is_locked_on_fault: bool
 
 
-class Areas(Supplement[list[Area]]):
+class MemoryAreas(Supplement[list[SavedArea]]):
     """Saves each memory area that is sealed, locked, named or under a protection key."""
 
     name = "memory-areas"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         areas = []
         for pid in set(task.threads.values()):
             with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/smaps", "rb") as smaps:
                 areas += _special_areas(task, pid, smaps.read())
         return f"it {_SPECIAL_MEMORY}" if self.is_needed(areas) else None
 
-    async def save(self, task: Stopped) -> list[Area]:
+    async def save(self, task: StoppedTask) -> list[SavedArea]:
         return []
 
-    def mend(self, task: Stopped, saved: list[Area]) -> None:
+    def patch(self, task: StoppedTask, saved: list[SavedArea]) -> None:
         for pid in task.pids:
             copy = task.images / f"smaps-{pid}"
             if pid != task.shepherd:
                 saved += _special_areas(task, pid, (copy if copy.exists() else Path(f"/proc/{pid}/smaps")).read_bytes())
             copy.unlink(missing_ok=True)
 
-    def is_needed(self, saved: list[Area]) -> bool:
+    def is_needed(self, saved: list[SavedArea]) -> bool:
         return any(area.key or area.is_sealed or area.is_locked_on_fault for area in saved)
 
-    async def restore(self, task: Stopped, saved: list[Area]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[SavedArea]) -> None:
         if not (saved and remote_syscalls.SUPPORTED):
             return
         # CRIU locks an area itself, unless the process shares it with its parent. The results are not checked, because
@@ -84,23 +84,23 @@ class Areas(Supplement[list[Area]]):
         await task.tracer.require((call for area in saved for call in _required_calls(area)), "a seal, a lock or a key")
 
 
-def _locked_bytes(areas: list[Area], pid: int) -> int:
+def _locked_bytes(areas: list[SavedArea], pid: int) -> int:
     return sum(area.size_bytes for area in areas if area.is_locked and area.pid == pid)
 
 
-def _call(area: Area, name: str, *arguments: int | bytes) -> Syscall:
+def _call(area: SavedArea, name: str, *arguments: int | bytes) -> Syscall:
     return Syscall(area.pid, area.pid, name, arguments)
 
 
-def _lock_call(area: Area) -> Syscall:
+def _lock_call(area: SavedArea) -> Syscall:
     return _call(area, "mlock2", area.start, area.size_bytes, _MLOCK_ONFAULT * area.is_locked_on_fault)
 
 
-def _name_call(area: Area) -> Syscall:
+def _name_call(area: SavedArea) -> Syscall:
     return _call(area, "prctl", _PR_SET_VMA, 0, area.start, area.size_bytes, area.name + b"\0")
 
 
-def _required_calls(area: Area) -> Iterator[Syscall]:
+def _required_calls(area: SavedArea) -> Iterator[Syscall]:
     if area.key:
         yield _call(area, "pkey_mprotect", area.start, area.size_bytes, area.protection, area.key)
     if area.is_locked_on_fault:
@@ -109,11 +109,11 @@ def _required_calls(area: Area) -> Iterator[Syscall]:
         yield _call(area, "mseal", area.start, area.size_bytes, 0)
 
 
-def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
+def _special_areas(task: TaskProcesses, pid: int, smaps: bytes) -> list[SavedArea]:
     flags = set(b" ".join(set(_FLAGS.findall(smaps))).split())
     for flag in flags - _KNOWN:
         problem = f"has memory with the flag “{flag.decode()}” in its smaps, which Sojourn cannot carry."
-        raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that is unmapped.")
+        raise task.refusal(KERNEL_STATE, pid, f"{problem} The task can move once that is unmapped.")
     if not (flags & {_SEALED, _LOCKED} or b"[anon" in smaps or _ANY_KEY.search(smaps)):
         return []
     areas = []
@@ -129,5 +129,5 @@ def _special_areas(task: Processes, pid: int, smaps: bytes) -> list[Area]:
             task.require_x86(pid, _SPECIAL_MEMORY)
         if key or name or is_sealed or is_locked:
             first, last = int(start, 16), int(end, 16)
-            areas.append(Area(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))
+            areas.append(SavedArea(pid, first, last - first, protection, key, name, is_sealed, is_locked, on_fault))
     return areas

@@ -20,14 +20,14 @@ from sojourn.model.record import Record
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 
 _SHORTEST_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.1, 0.5
 _START_TICKS = 19
 _LIMIT = re.compile(r"Max cpu time +(\w+) +(\w+)")
 
 
-class Used(Record, frozen=True):
+class UsedCpuTime(Record, frozen=True):
     """Records the CPU time that counts against a process's soft limit and against its hard limit."""
 
     soft_seconds: float
@@ -37,7 +37,7 @@ class Used(Record, frozen=True):
 class _Enforcer:
     """Enforces the limits of one process, counting the CPU time that it has used on earlier hosts."""
 
-    def __init__(self, pid: int, used: Used) -> None:
+    def __init__(self, pid: int, used: UsedCpuTime) -> None:
         self._pid, self._started, self._limits = pid, _started(pid), _limit(pid)
         # The kernel's count at the last check. The first value is CRIU's own work in the process.
         self._counted_seconds = _counted_seconds(pid)
@@ -86,7 +86,7 @@ class _Enforcer:
         return 0
 
 
-class CpuLimit(Supplement[dict[int, Used]]):
+class CpuLimit(Supplement[dict[int, UsedCpuTime]]):
     """Saves the CPU time of each process that has a limit, and enforces the limit after a restore."""
 
     name = "cpu-limit"
@@ -94,17 +94,17 @@ class CpuLimit(Supplement[dict[int, Used]]):
     def __init__(self) -> None:
         self._enforcers: dict[int, _Enforcer] = {}  # by PID; a keeper has only one task
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has a limit on CPU time" if _limited_pids(task) else None
 
-    async def save(self, task: Stopped) -> dict[int, Used] | None:
+    async def save(self, task: StoppedTask) -> dict[int, UsedCpuTime] | None:
         saved = {}
         for pid in _limited_pids(task):
             earlier = self._enforcers[pid].earlier_seconds() if pid in self._enforcers else [0.0, 0.0]
-            saved[pid] = Used(*(seconds + _counted_seconds(pid) for seconds in earlier))
+            saved[pid] = UsedCpuTime(*(seconds + _counted_seconds(pid) for seconds in earlier))
         return saved or None
 
-    async def restore(self, task: Stopped, saved: dict[int, Used]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, UsedCpuTime]) -> None:
         self._enforcers = {pid: _Enforcer(pid, used) for pid, used in saved.items()}
         spawn(self._enforce())
 
@@ -123,7 +123,7 @@ class CpuLimit(Supplement[dict[int, Used]]):
                     pauses.append(pause)
 
 
-def _limited_pids(task: Processes) -> list[int]:
+def _limited_pids(task: TaskProcesses) -> list[int]:
     return [pid for pid in set(task.threads.values()) if _limit(pid)[0] < math.inf]
 
 

@@ -9,7 +9,7 @@ import struct
 
 from sojourn.system.procfs import read
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
 _SETTING = struct.Struct("4q")
@@ -22,7 +22,7 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
 
     name = "cpu-timers"
 
-    async def save(self, task: Stopped) -> dict[int, dict[int, int]] | None:
+    async def save(self, task: StoppedTask) -> dict[int, dict[int, int]] | None:
         saved: dict[int, dict[int, int]] = {}
         for pid in {pid for thread, pid in task.threads.items() if thread != pid}:
             for timer, notified in _ON_OWN_CLOCK.findall(read(f"/proc/{pid}/timers")):
@@ -33,7 +33,7 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
                     saved.setdefault(pid, {})[int(timer)] = owner
         return saved or None
 
-    def mend(self, task: Stopped, saved: dict[int, dict[int, int]]) -> None:
+    def patch(self, task: StoppedTask, saved: dict[int, dict[int, int]]) -> None:
         core_entry = task.criu.module("images.core_pb2").core_entry
         for pid, owners in saved.items():
             with files_image.edited_entries(task, f"core-{pid}.img", core_entry) as (core,):
@@ -45,7 +45,7 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
         return False  # After `patch`, CRIU's own images have all of this state.
 
 
-async def _owner(task: Stopped, threads: list[int], timer: int) -> int | None:
+async def _owner(task: StoppedTask, threads: list[int], timer: int) -> int | None:
     """Return the thread on whose clock a timer runs, or None if it is none of `threads`.
 
     A stopped thread uses CPU time only to make calls, so the timer runs down only between two calls of its owner. A

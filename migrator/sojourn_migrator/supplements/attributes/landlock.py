@@ -23,7 +23,7 @@ from sojourn_migrator.linux.child_processes import TOOL_ENVIRONMENT
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import REMEDY_END, Refusal
 from sojourn_migrator.supplements.attributes import probing
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 
 _QUERY_VERSION = 1
 _CAP_SYS_ADMIN = 1 << 21
@@ -31,12 +31,12 @@ _SECBIT_NOROOT = 1
 _START_SECONDS = 5.0
 
 
-class Landlock(Supplement[None]):
+class LandlockCheck(Supplement[None]):
     """Checks that no thread is in a Landlock sandbox, and saves no state."""
 
     name = "landlock"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         if not _kernel_has_landlock():
             return
         candidates = [thread for thread, fields in task.statuses.items() if _can_sandbox_itself(fields)]
@@ -56,16 +56,16 @@ class Landlock(Supplement[None]):
                 if is_unchanged and await tracer.calls([targets.cheapest(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
-            probing.visit({thread: task.threads[thread] for thread in candidates}, probe)
+            probing.run({thread: task.threads[thread] for thread in candidates}, probe)
 
-    async def save(self, task: Stopped) -> None:
+    async def save(self, task: StoppedTask) -> None:
         # A thread may have created its sandbox with capabilities that it has since dropped.
         had_caps = task.isolation.may_have_had_capabilities(task.spec.user)
         candidates = [thread for thread, fields in task.statuses.items() if had_caps or _can_sandbox_itself(fields)]
         if not candidates or not _kernel_has_landlock():
             return
         if not remote_syscalls.SUPPORTED:
-            self.look(task)
+            self.inspect(task)
             return
         with ExitStack() as stack:
             targets, left = _Targets(task, stack), candidates
@@ -79,7 +79,7 @@ class Landlock(Supplement[None]):
 class _Targets:
     """Provides the targets. Each method returns the system call with which a thread inspects a target."""
 
-    def __init__(self, task: Processes, stack: ExitStack) -> None:
+    def __init__(self, task: TaskProcesses, stack: ExitStack) -> None:
         self._task, self._stack = task, stack
         self._started: dict[tuple[int, int], int] = {}
         self._shepherd = task.shepherd and int(process_info.status_fields(task.shepherd).get("NSpid", "0").split()[-1])
@@ -153,5 +153,5 @@ def _creds(fields: dict[str, str]) -> list[str | None]:
     return [fields.get(name) for name in ("Uid", "Gid", "CapPrm", "CapEff")]
 
 
-def _sandboxed(task: Processes, pid: int) -> Refusal:
+def _sandboxed(task: TaskProcesses, pid: int) -> Refusal:
     return task.refusal(ReasonCode.CONFINED, pid, f"is in a Landlock sandbox, which a move would lift. {REMEDY_END}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from sojourn.errors import SojournError
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _NAME_COLUMNS = 26
 
@@ -27,18 +27,18 @@ def _by_name(limits: str) -> dict[str, list[str]]:
     return {line[:_NAME_COLUMNS].rstrip(): line[_NAME_COLUMNS:].split()[:2] for line in limits.splitlines()}
 
 
-class Limits(Supplement[dict[int, ProcessLimits]]):
+class ResourceLimits(Supplement[dict[int, ProcessLimits]]):
     """Fails a restore in which the destination has not granted a process its resource limits."""
 
     name = "limits"
 
-    async def save(self, task: Stopped) -> dict[int, ProcessLimits]:
+    async def save(self, task: StoppedTask) -> dict[int, ProcessLimits]:
         return {pid: _read_limits(pid) for pid in task.pids if pid != task.shepherd}
 
     def is_needed(self, saved: dict[int, ProcessLimits]) -> bool:
         return False
 
-    async def restore(self, task: Stopped, saved: dict[int, ProcessLimits]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, ProcessLimits]) -> None:
         for pid, wanted in saved.items():
             if (actual := _read_limits(pid)) == wanted:
                 continue
@@ -46,6 +46,6 @@ class Limits(Supplement[dict[int, ProcessLimits]]):
             for name, values in _by_name(wanted.limits).items():
                 if granted.get(name, values) != values:
                     problem = f"has the hard limit “{name}” at {values[1]}, and the destination grants only"
-                    raise SojournError(f"{task.holder(pid)} {problem} {granted[name][1]}. Choose another host")
+                    raise SojournError(f"{task.describe(pid)} {problem} {granted[name][1]}. Choose another host")
             # CRIU does not write a 0, so the copy may have inherited the daemon's lower score.
             Path(f"/proc/{pid}/oom_score_adj").write_text(wanted.oom_score_adj)

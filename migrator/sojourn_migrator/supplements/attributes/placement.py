@@ -5,14 +5,14 @@ import re
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
 from sojourn_migrator.supplements.attributes.setting_table import NODE_BITS
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _MPOL_F_ADDR = 2
 _NOT_DEFAULT = re.compile(r"^(\w+) (?!default)", re.MULTILINE)
 _SMALL_KIB = 32 << 10
 
 
-class Policy(Record, frozen=True):
+class NumaPolicy(Record, frozen=True):
     """Records the NUMA policy of one memory area."""
 
     pid: int
@@ -22,12 +22,12 @@ class Policy(Record, frozen=True):
     nodes: bytes
 
 
-class Placement(Supplement[list[Policy]]):
+class NumaPolicies(Supplement[list[NumaPolicy]]):
     """Saves the memory areas that have a NUMA policy of their own, and calls `mbind` for them in the copy."""
 
     name = "numa-policies"
 
-    async def save(self, task: Stopped) -> list[Policy] | None:
+    async def save(self, task: StoppedTask) -> list[NumaPolicy] | None:
         saved = []
         # Reading numa_maps walks the page tables, so a large process is read only on a host with several nodes.
         has_several_nodes = read("/sys/devices/system/node/has_memory").strip() not in ("", "0")
@@ -36,18 +36,18 @@ class Placement(Supplement[list[Policy]]):
                 saved += await _policies(task, pid)
         return saved or None
 
-    def is_needed(self, saved: list[Policy]) -> bool:
+    def is_needed(self, saved: list[NumaPolicy]) -> bool:
         # The memory then gets the default policy, as it does on a destination that lacks those nodes.
         return False
 
-    async def restore(self, task: Stopped, saved: list[Policy]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[NumaPolicy]) -> None:
         await task.tracer.calls(
             task.syscall(area.pid, "mbind", area.start, area.size_bytes, area.mode, area.nodes, NODE_BITS + 1, 0)
             for area in saved
         )
 
 
-async def _policies(task: Stopped, pid: int) -> list[Policy]:
+async def _policies(task: StoppedTask, pid: int) -> list[NumaPolicy]:
     if not (starts := [int(start, 16) for start in _NOT_DEFAULT.findall(read(f"/proc/{pid}/numa_maps"))]):
         return []
     edges = re.findall(r"^(\w+)-(\w+)", read(f"/proc/{pid}/maps"), re.MULTILINE)
@@ -57,7 +57,7 @@ async def _policies(task: Stopped, pid: int) -> list[Policy]:
     calls = (task.syscall(pid, "get_mempolicy", *answers[start], NODE_BITS, start, _MPOL_F_ADDR) for start in answers)
     await task.tracer.calls(calls)
     return [
-        Policy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))
+        NumaPolicy(pid, start, sizes[start], int.from_bytes(mode, "little"), bytes(nodes))
         for start, (mode, nodes) in answers.items()
         if any(mode)
     ]

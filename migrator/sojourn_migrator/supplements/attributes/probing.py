@@ -22,7 +22,7 @@ from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
 
 # It gets the tracer, the PID and the thread id.
-Probe = Callable[[remote_syscalls.Tracer, int, int], Awaitable[None]]
+ThreadProbe = Callable[[remote_syscalls.Tracer, int, int], Awaitable[None]]
 
 _BUDGET_SECONDS = 1.5
 _PAUSE_SECONDS = 0.002
@@ -42,13 +42,13 @@ _EPOLL_WAITS = {"epoll_wait", "epoll_pwait"}
 _FAILING_WITH_EINTR = {"semop": None, "rt_sigtimedwait": 2, "semtimedop": 3, "epoll_pwait2": 3}
 
 
-def visit(threads: dict[int, int], probe: Probe) -> None:
+def run(threads: dict[int, int], probe: ThreadProbe) -> None:
     """Run the probe on each thread that can be stopped unnoticed. `threads` maps thread ids to PIDs. This blocks."""
     if threads and remote_syscalls.SUPPORTED:
         asyncio.run(_visit(threads, probe))
 
 
-async def _visit(threads: dict[int, int], probe: Probe) -> None:
+async def _visit(threads: dict[int, int], probe: ThreadProbe) -> None:
     deadline = time.monotonic() + _BUDGET_SECONDS
     waiting: dict[int, str | None] = dict.fromkeys(threads)
     while waiting:
@@ -108,7 +108,7 @@ def _is_frozen(pid: int) -> bool:
     return Cgroup(path).read("cgroup.freeze").strip() == "1" or "frozen 1" in Cgroup(path).read("cgroup.events")
 
 
-async def _stop_and_probe(probe: Probe, pid: int, thread: int) -> None:
+async def _stop_and_probe(probe: ThreadProbe, pid: int, thread: int) -> None:
     with suppress(OSError, SojournError):  # The thread has ended, or another process traces it.
         async with remote_syscalls.seized(_start_seize, pid, thread) as tracer:
             registers = (await tracer.registers([thread]))[thread]

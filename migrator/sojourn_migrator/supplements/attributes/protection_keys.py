@@ -5,7 +5,7 @@ import errno
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.attributes.setting_table import PROCESSOR_FLAGS
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _KEYS = range(1, 16)
 # pkey_mprotect fails at this address with ENOMEM if the key is allocated, and with another error if it is not.
@@ -13,19 +13,19 @@ _NO_AREA = 1 << 62
 _INITIAL_PKRU = 0x55555554  # the PKRU of a new program, which may use only key 0
 
 
-class Keys(Record, frozen=True):
+class SavedKeys(Record, frozen=True):
     """Records the protection keys of one process."""
 
     allocated: list[int]
     rights: dict[int, int]  # the PKRU register of each thread
 
 
-class ProtectionKeys(Supplement[dict[int, Keys]]):
+class ProtectionKeys(Supplement[dict[int, SavedKeys]]):
     """Allocates the same protection keys in the copy, and restores each thread's PKRU register."""
 
     name = "protection-keys"
 
-    async def save(self, task: Stopped) -> dict[int, Keys] | None:
+    async def save(self, task: StoppedTask) -> dict[int, SavedKeys] | None:
         if "ospke" not in PROCESSOR_FLAGS:
             return None
         threads = task.injectable_threads
@@ -39,15 +39,15 @@ class ProtectionKeys(Supplement[dict[int, Keys]]):
                 results = await task.tracer.calls(_test_call(pid, key) for key in _KEYS)
                 if allocated := [key for key, result in zip(_KEYS, results, strict=True) if result == -errno.ENOMEM]:
                     states = await task.tracer.xsave_states([thread for thread in threads if threads[thread] == pid])
-                    saved[pid] = Keys(allocated, {thread: state.pkru for thread, state in states.items()})
+                    saved[pid] = SavedKeys(allocated, {thread: state.pkru for thread, state in states.items()})
         # CRIU reads a process's memory through its first thread, which therefore needs the rights to every key.
         await task.tracer.set_pkru(dict.fromkeys(saved, 0))
         return saved or None
 
-    async def roll_back(self, task: Stopped, saved: dict[int, Keys]) -> None:
+    async def roll_back(self, task: StoppedTask, saved: dict[int, SavedKeys]) -> None:
         await task.tracer.set_pkru({thread: pkru for keys in saved.values() for thread, pkru in keys.rights.items()})
 
-    async def restore(self, task: Stopped, saved: dict[int, Keys]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, SavedKeys]) -> None:
         for pid, keys in saved.items():
             taken = await task.tracer.calls(Syscall(pid, pid, "pkey_alloc", (0, 0)) for _ in _KEYS)
             if not set(keys.allocated) <= set(taken):

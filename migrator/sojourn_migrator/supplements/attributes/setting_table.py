@@ -13,18 +13,18 @@ from typing import ClassVar, NamedTuple
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import io_priority, process_info, syscalls
-from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.supplements.base import TaskProcesses
 
 Value = int | bytes
-Words = tuple[str, *tuple[int | bytes | bytearray, ...]]  # the name of a system call, followed by its arguments
+CallTemplate = tuple[str, *tuple[int | bytes | bytearray, ...]]  # the name of a system call, followed by its arguments
 
 
-class Question(NamedTuple):
+class Query(NamedTuple):
     """Describes the system call with which a thread reads one of its own settings."""
 
-    words: Words  # Each bytearray stands for an output buffer of that size.
+    template: CallTemplate  # Each bytearray stands for an output buffer of that size.
     # This computes the setting from the call's result and from the contents of its output buffers.
-    value: Callable[[int, bytes], Value | None]
+    decode: Callable[[int, bytes], Value | None]
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,18 @@ class Setting:
     """
 
     name: str  # Messages put the name after "its own". Images store it, so it never changes.
-    of_thread: ClassVar[bool] = False
-    shown: Callable[[Processes, int], Value | None] | None = None  # reads the setting from outside the task
-    question: Question | None = None
+    is_per_thread: ClassVar[bool] = False
+    from_outside: Callable[[TaskProcesses, int], Value | None] | None = None  # reads the setting from outside the task
+    query: Query | None = None
     write: Callable[[int, Value], object] | None = None  # sets it from outside the task
-    setter: Callable[[Value], Words] | None = None  # the call with which a thread sets it
+    setter: Callable[[Value], CallTemplate] | None = None  # the call with which a thread sets it
     harmless_errors: tuple[int, ...] = ()  # errors of `setter` that mean that the destination has no use for it
 
 
 class ThreadSetting(Setting):
     """Describes a setting that each thread has for itself."""
 
-    of_thread = True
+    is_per_thread = True
 
 
 _WITH_CLAMPS = 0x60
@@ -63,8 +63,8 @@ NODE_BITS = 1024
 AMX = "permission to use AMX"
 
 
-def _number_in(file: str, base: int, usual: tuple[int, ...]) -> Callable[[Processes, int], int | None]:
-    def read_number(_: Processes, thread: int) -> int | None:
+def _number_in(file: str, base: int, usual: tuple[int, ...]) -> Callable[[TaskProcesses, int], int | None]:
+    def read_number(_: TaskProcesses, thread: int) -> int | None:
         text = read(f"/proc/{thread}/{file}")
         return int(text, base) if text and int(text, base) not in usual else None
 
@@ -75,7 +75,7 @@ def _write_to(file: str) -> Callable[[int, Value], object]:
     return lambda thread, value: Path(f"/proc/{thread}/{file}").write_text(f"{value!r}")
 
 
-def _io_priority(task: Processes, thread: int) -> int | None:
+def _io_priority(task: TaskProcesses, thread: int) -> int | None:
     """Return a thread's I/O priority if it differs from the shepherd's.
 
     A host that yields to its owner gives the whole pod, including the shepherd, the idle class. That class must not
@@ -108,7 +108,7 @@ _OWN_SCHEDULING = scheduling_of(0)
 _OWN_STATUS = process_info.status_fields(os.getpid())
 
 
-def _scheduling(_: Processes, thread: int) -> bytes | None:
+def _scheduling(_: TaskProcesses, thread: int) -> bytes | None:
     """Return a thread's packed `sched_attr` if CRIU would not restore all of it.
 
     CRIU sets the nice value and the policy. It drops the time slice and the utilisation clamps, and ignores a failure
@@ -128,7 +128,7 @@ def _set_scheduling(thread: int, value: Value) -> None:
     syscall("sched_setattr", thread, ctypes.addressof(buffer), 0)
 
 
-def _flags(mask: int) -> Callable[[Processes, int], int | None]:
+def _flags(mask: int) -> Callable[[TaskProcesses, int], int | None]:
     return lambda task, thread: _stat_flags(task.threads[thread], thread) & mask or None
 
 
@@ -140,15 +140,15 @@ def _stat_flags(pid: int, thread: int) -> int:
 def _speculation(name: str, field: str, kind: int) -> Setting:
     return ThreadSetting(
         name,
-        shown=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
-        question=Question(("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_OFF or None),
+        from_outside=lambda task, thread: task.statuses[thread].get(field) != _OWN_STATUS.get(field) or None,
+        query=Query(("prctl", _PR_GET_SPECULATION, kind), lambda got, _: max(got, 0) & _SPECULATION_OFF or None),
         setter=lambda value: ("prctl", _PR_SET_SPECULATION, kind, value),
         # The host has fixed the mitigation for all processes, or its processor is not affected.
         harmless_errors=(errno.ENXIO, errno.EPERM),
     )
 
 
-def _has_memory_policy(task: Processes, thread: int) -> bool | None:
+def _has_memory_policy(task: TaskProcesses, thread: int) -> bool | None:
     """Return True if a thread may have a memory policy.
 
     The first area in numa_maps shows the thread's policy, unless the area has its own. A short read walks the page
@@ -159,24 +159,24 @@ def _has_memory_policy(task: Processes, thread: int) -> bool | None:
     return None
 
 
-def _set_memory_policy(value: Value) -> Words:
+def _set_memory_policy(value: Value) -> CallTemplate:
     mode, nodes = bytes(value)[:4], bytes(value)[4:]
     return "set_mempolicy", int.from_bytes(mode, "little"), nodes, NODE_BITS + 1
 
 
-def _uses_ksm(_: Processes, pid: int) -> bool | None:
+def _uses_ksm(_: TaskProcesses, pid: int) -> bool | None:
     return "ksm_merge_any: yes" in read(f"/proc/{pid}/ksm_stat") or None
 
 
-def _result_of(name: str, *arguments: int, usual: tuple[int, ...] = (0,)) -> Question:
-    return Question((name, *arguments), lambda got, _: None if got < 0 or got in usual else got)
+def _result_of(name: str, *arguments: int, usual: tuple[int, ...] = (0,)) -> Query:
+    return Query((name, *arguments), lambda got, _: None if got < 0 or got in usual else got)
 
 
 def _bit(answer: bytes, number: int) -> int | None:
     return int.from_bytes(answer, "little") >> number & 1 or None
 
 
-_AMX_QUERY = Question(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
+_AMX_QUERY = Query(("arch_prctl", _GET_XCOMP_PERM, bytearray(8)), lambda _, answer: _bit(answer, _TILE_DATA))
 # The settings are restored in this order.
 TABLE = (
     ThreadSetting("scheduling policy", _scheduling, write=_set_scheduling),
@@ -186,7 +186,7 @@ TABLE = (
     Setting("core dump filter", _number_in("coredump_filter", 16, (0x33,)), write=_write_to("coredump_filter")),
     ThreadSetting(
         "policy for memory errors",
-        shown=_flags(_MCE_OWN | _MCE_EARLY),
+        from_outside=_flags(_MCE_OWN | _MCE_EARLY),
         setter=lambda value: ("prctl", _PR_MCE_KILL, 1, int(value) & _MCE_EARLY > 0),
     ),
     ThreadSetting("I/O flusher flag", _flags(_IO_FLUSHER), setter=lambda _: ("prctl", _PR_SET_IO_FLUSHER, 1)),
@@ -194,8 +194,8 @@ TABLE = (
     _speculation("protection against branch injection", "SpeculationIndirectBranch", 1),
     ThreadSetting(
         "memory policy",
-        shown=_has_memory_policy,
-        question=Question(
+        from_outside=_has_memory_policy,
+        query=Query(
             ("get_mempolicy", bytearray(4), bytearray(NODE_BITS // 8), NODE_BITS, 0, 0),
             lambda _, answer: answer if any(answer) else None,
         ),
@@ -204,41 +204,41 @@ TABLE = (
     ),
     ThreadSetting(
         "ban on the time stamp counter",
-        question=Question(("prctl", _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
+        query=Query(("prctl", _PR_GET_TSC, bytearray(4)), lambda _, answer: _bit(answer, 1)),
         setter=lambda _: ("prctl", _PR_SET_TSC, _TSC_FAULTS),
     ),
     ThreadSetting(
         "ban on CPUID",
-        question=_result_of("arch_prctl", _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
+        query=_result_of("arch_prctl", _GET_CPUID, usual=(1,)) if "cpuid_fault" in PROCESSOR_FLAGS else None,
         setter=lambda _: ("arch_prctl", _SET_CPUID, 0),
     ),
     Setting(
         AMX,
-        question=_AMX_QUERY if "amx_tile" in PROCESSOR_FLAGS else None,
+        query=_AMX_QUERY if "amx_tile" in PROCESSOR_FLAGS else None,
         setter=lambda _: ("arch_prctl", _REQUEST_XCOMP_PERM, _TILE_DATA),
     ),
     Setting(
         "merging of equal pages",
-        shown=_uses_ksm if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
-        question=_result_of("prctl", _PR_GET_MEMORY_MERGE),
+        from_outside=_uses_ksm if "ksm_merge_any" in read("/proc/self/ksm_stat") else None,
+        query=_result_of("prctl", _PR_GET_MEMORY_MERGE),
         setter=lambda _: ("prctl", _PR_SET_MEMORY_MERGE, 1),
         harmless_errors=(errno.EINVAL,),
     ),
     Setting(
         "limit of huge pages to advised areas",
-        question=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
+        query=_result_of("prctl", _PR_GET_THP_DISABLE, usual=(0, 1)),
         setter=lambda value: ("prctl", syscalls.PR_SET_THP_DISABLE, 1, int(value) & ~1),
         harmless_errors=(errno.EINVAL,),  # CRIU has then disabled huge pages altogether.
     ),
     ThreadSetting("personality", _number_in("personality", 16, (0,)), setter=lambda value: ("personality", value)),
     Setting(
         "ban on writable code (MDWE)",
-        question=_result_of("prctl", _PR_GET_MDWE),
+        query=_result_of("prctl", _PR_GET_MDWE),
         setter=lambda value: ("prctl", _PR_SET_MDWE, value),
     ),
     # Without a buffer, the call fails only if there is a table. Nothing restores the table, so the task is refused.
     Setting(
         "local descriptor table",
-        question=Question(("modify_ldt", 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
+        query=Query(("modify_ldt", 0, 0, 8), lambda got, _: ctypes.c_int(got).value == -errno.EFAULT or None),
     ),
 )

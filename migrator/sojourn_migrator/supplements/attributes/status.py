@@ -6,7 +6,7 @@ from contextlib import suppress
 from signal import SIGTRAP
 
 from sojourn_migrator.linux import process_info, syscalls
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 
 _RESTORED = """Name Umask State Tgid Pid PPid Uid Gid Groups NStgid NSpid NSpgid NSsid Threads SigQ SigPnd ShdPnd SigBlk
     SigIgn SigCgt CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters THP_enabled VmLck
@@ -22,36 +22,36 @@ _PR_SCHED_CORE = 62
 _REMEDY = "The task can move once that has ended."
 
 
-def unknown(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
+def unknown_fields(fields: dict[str, str], usual: dict[str, str]) -> list[str]:
     """Return the names of the fields that Sojourn does not know, and in which a thread differs from an ordinary one."""
     return [name for name in fields if name not in _KNOWN and fields[name] != usual.get(name)]
 
 
-class Status(Supplement[None]):
+class StatusChecks(Supplement[None]):
     """Checks the status of every thread, and saves no state."""
 
     name = "status-checks"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         usual = process_info.status_fields(task.shepherd or os.getpid())
         for thread, fields in task.statuses.items():
             pid = task.threads[thread]
             if "VmSize" not in fields or "VmSize" not in usual:  # The thread or the shepherd is exiting.
                 continue
-            for name in unknown(fields, usual):
+            for name in unknown_fields(fields, usual):
                 known_as = " (linear address masking)" if name == "untag_mask" else ""
                 problem = f"has {name} {fields[name]}{known_as} in its status, which Sojourn cannot carry."
-                raise task.refusal(UNCARRIED, pid, f"{problem} {_REMEDY}")
+                raise task.refusal(KERNEL_STATE, pid, f"{problem} {_REMEDY}")
             if process_info.has_signal(fields, SIGTRAP, "SigPnd", "ShdPnd"):
                 problem = "has a SIGTRAP pending, a signal that CRIU needs for itself."
-                raise task.refusal(UNCARRIED, pid, f"{problem} The task can move once that has been delivered.")
+                raise task.refusal(KERNEL_STATE, pid, f"{problem} The task can move once that has been delivered.")
             if _has_core_cookie(thread):
-                raise task.refusal(UNCARRIED, pid, f"uses core scheduling, which a move would lift. {_REMEDY}")
+                raise task.refusal(KERNEL_STATE, pid, f"uses core scheduling, which a move would lift. {_REMEDY}")
             if thread != pid and (unshared := _unshared_object(pid, thread, privileged=int(fields["CapPrm"], 16) > 0)):
-                raise task.refusal(UNCARRIED, pid, f"has a thread with {unshared} of its own. {_REMEDY}")
+                raise task.refusal(KERNEL_STATE, pid, f"has a thread with {unshared} of its own. {_REMEDY}")
 
-    async def save(self, task: Stopped) -> None:
-        self.look(task)
+    async def save(self, task: StoppedTask) -> None:
+        self.inspect(task)
 
 
 def _has_core_cookie(thread: int) -> bool:

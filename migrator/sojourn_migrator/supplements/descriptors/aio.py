@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack, suppress
 
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import remote_syscalls
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 
 _RING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/\[aio\] \(deleted\)$", re.MULTILINE)
 _ENDS, _ENDS_AT = struct.Struct("II"), 8  # a ring's head, which is its first unread event, and its tail
@@ -31,23 +31,23 @@ class AioRequests(Supplement[None]):
 
     name = "aio-requests"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         for pid, _, _ in () if remote_syscalls.SUPPORTED else _rings(task):
-            raise task.refusal(UNCARRIED, pid, f"uses kernel AIO, which moves only on x86-64. {_REMEDY}")
+            raise task.refusal(KERNEL_STATE, pid, f"uses kernel AIO, which moves only on x86-64. {_REMEDY}")
 
-    async def save(self, task: Stopped) -> None:
-        self.look(task)
+    async def save(self, task: StoppedTask) -> None:
+        self.inspect(task)
         for pid, start, end in _rings(task):
             try:
                 is_idle = await _is_idle(task, pid, start, end)
             except OSError as error:
                 problem = f"uses kernel AIO, and its requests cannot be counted: {error.strerror}."
-                raise task.refusal(UNCARRIED, pid, f"{problem} {_REMEDY}") from None
+                raise task.refusal(KERNEL_STATE, pid, f"{problem} {_REMEDY}") from None
             if not is_idle:
                 raise task.transient_refusal(pid, "has a kernel AIO request that has not completed")
 
 
-def _rings(task: Processes) -> Iterator[tuple[int, int, int]]:
+def _rings(task: TaskProcesses) -> Iterator[tuple[int, int, int]]:
     """Yield the PID, start address and end address of each AIO ring. The start is also the id of the ring's context."""
     for pid in task.pids if read("/proc/sys/fs/aio-nr").strip() not in ("", "0") else ():
         for start, end in _RING.findall(read(f"/proc/{pid}/maps")):
@@ -92,7 +92,7 @@ def _possible_processors() -> list[int]:
     return [number for first, last in ranges for number in range(int(first), int(last or first) + 1)]
 
 
-async def _is_idle(task: Stopped, pid: int, start: int, end: int) -> bool:
+async def _is_idle(task: StoppedTask, pid: int, start: int, end: int) -> bool:
     """Return whether an AIO context has no pending request."""
 
     async def call(name: str, *arguments: int) -> int:

@@ -16,9 +16,9 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, process_info, syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 
-MOST_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which applies to pipes and to FIFOs separately
+MAX_PIPES = 1024  # CRIU's NR_PIPES_WITH_DATA, which applies to pipes and to FIFOs separately
 _CONFIRMATIONS = 8
 _COMMON_FIELDS = frozenset({"pos", "flags", "mnt_id", "ino", "lock"})
 _FIELDS = {
@@ -42,22 +42,22 @@ _NAMESPACE = re.compile(rb"(mnt|net|pid|uts|ipc|time|cgroup|user):\[\d+\]")
 _OVERLAYFS_MAGIC = 0x794C7630
 
 
-class Allowed(Supplement[None]):
+class DescriptorChecks(Supplement[None]):
     """Checks every descriptor against an allow-list, and saves no state."""
 
     name = "descriptor-checks"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         _Check(task, running=True).run()
 
-    async def save(self, task: Stopped) -> None:
+    async def save(self, task: StoppedTask) -> None:
         _Check(task, running=False).run()
 
 
 class _Check:
     """Makes one pass over the task's descriptors, and collects the reasons against a move."""
 
-    def __init__(self, task: Processes, *, running: bool) -> None:
+    def __init__(self, task: TaskProcesses, *, running: bool) -> None:
         self._task, self._running = task, running
         self._pipes, self._fifos = set[bytes](), set[bytes]()
         self._mounts: set[str] = set()
@@ -71,8 +71,8 @@ class _Check:
                 for code, predicate in self._confirmed_obstacles(file):
                     reasons.append(self._task.reason(code, file.pid, predicate))
         for kind, inodes in (("pipes", self._pipes), ("FIFOs", self._fifos)):
-            if len(inodes) > MOST_PIPES:
-                problem = f"It has {len(inodes):,} {kind} open to read, and CRIU can save {MOST_PIPES:,}."
+            if len(inodes) > MAX_PIPES:
+                problem = f"It has {len(inodes):,} {kind} open to read, and CRIU can save {MAX_PIPES:,}."
                 reasons.append(Reason(ReasonCode.TOO_MANY_PIPES, f"{problem} The task can move once it has fewer."))
         if reasons:
             raise Refusal(reasons)
@@ -89,7 +89,7 @@ class _Check:
         return obstacles
 
     def _obstacles(self, file: Descriptor) -> Iterator[tuple[ReasonCode, str]]:
-        fields = dict(_FIELD.findall(info := file.info()))
+        fields = dict(_FIELD.findall(info := file.fdinfo()))
         if "flags" not in fields or (self._running and os.readlink(os.fsencode(file.link)) != file.target):
             return
         flags, path = int(fields["flags"], 8), display_path(file.target)

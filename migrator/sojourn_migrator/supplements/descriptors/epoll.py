@@ -26,7 +26,7 @@ from sojourn.model.record import Record
 from sojourn.system.libc import checked, libc, syscall
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.refusal import REMEDY_END
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.descriptors.files import borrowed_as, by_open_file
 
 _TARGET, _SIGNALFD = b"anon_inode:[eventpoll]", b"anon_inode:[signalfd]"
@@ -39,7 +39,7 @@ _CONDITIONS = 0x0FFFFFFF  # The other bits of a member's events are modes.
 _LOST_SECONDS, _PAUSE_SECONDS = 1.0, 0.02
 
 
-class Member(Record, frozen=True):
+class EpollMember(Record, frozen=True):
     """Records one descriptor that an epoll set watches."""
 
     number: int  # the descriptor number under which it was added
@@ -56,39 +56,39 @@ class Member(Record, frozen=True):
         return not self.events & _CONDITIONS
 
 
-class Set(Record, frozen=True):
+class EpollSet(Record, frozen=True):
     """Records an epoll set, with the members that CRIU would not restore correctly."""
 
     pid: int
     fd: int
-    members: list[Member]
+    members: list[EpollMember]
     has_edges: bool  # whether the state of its edge-triggered and one-shot members is carried
 
 
-class Epoll(Supplement[list[Set]]):
+class EpollSets(Supplement[list[EpollSet]]):
     """Takes detached members out of their sets for the dump, and preserves which edges have been reported."""
 
     name = "epoll-sets"
     rolls_back_late = True
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has an epoll set that CRIU alone would not restore as it is" if _sets(task, running=True) else None
 
-    async def save(self, task: Stopped) -> list[Set] | None:
+    async def save(self, task: StoppedTask) -> list[EpollSet] | None:
         if not (sets := _sets(task, running=False)):
             return None
         what = "Saving the task's epoll sets"
-        return await task.children.evaluate(lambda: [_save_set(epoll) for epoll in sets], list[Set], what)
+        return await task.children.evaluate(lambda: [_save_set(epoll) for epoll in sets], list[EpollSet], what)
 
-    async def roll_back(self, task: Stopped, saved: list[Set]) -> None:
+    async def roll_back(self, task: StoppedTask, saved: list[EpollSet]) -> None:
         if any(member.detached for epoll in saved for member in epoll.members):
             await self.restore(task, [replace(epoll, has_edges=False) for epoll in saved])
 
-    async def restore(self, task: Stopped, saved: list[Set]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[EpollSet]) -> None:
         await task.children.evaluate(lambda: _restore_sets(saved), type(None), "Restoring the task's epoll sets")
 
 
-def _sets(task: Processes, *, running: bool) -> list[Set]:
+def _sets(task: TaskProcesses, *, running: bool) -> list[EpollSet]:
     """Return the epoll sets that CRIU alone would not restore as they are."""
     sets = []
     if groups := by_open_file(task, _TARGET):
@@ -104,38 +104,38 @@ def _sets(task: Processes, *, running: bool) -> list[Set]:
             has_edges = any(member.events & _EDGE_MODES for member in members) and not {_SIGNALFD, _TARGET} & {*kinds}
             if has_edges or any(member.detached for member in members):
                 members = [member for member in members if member.detached or member.events & _EDGE_MODES]
-                sets.append(Set(holders[0].pid, holders[0].fd, members, has_edges))
+                sets.append(EpollSet(holders[0].pid, holders[0].fd, members, has_edges))
     return sets
 
 
-def _members(task: Processes, holders: list[Descriptor], running: bool) -> Iterator[Member]:
+def _members(task: TaskProcesses, holders: list[Descriptor], running: bool) -> Iterator[EpollMember]:
     epoll, earlier, pids = holders[0], Counter[int](), {holder.pid for holder in holders}
     by_inode: dict[int, list[Descriptor]] = {}
-    for line in _MEMBER.finditer(epoll.info()):
+    for line in _MEMBER.finditer(epoll.fdinfo()):
         number, events, data, inode = int(line[1]), *(int(field, 16) for field in line.groups()[1:])
         slot = (ctypes.c_uint32 * 3)(epoll.fd, number, earlier[number])
         earlier[number] += 1
         if all(_is_member(pid, number, epoll.pid, slot) for pid in pids):
-            yield Member(number, events, data, epoll.pid, number, detached=False)
+            yield EpollMember(number, events, data, epoll.pid, number, detached=False)
             continue
         for other in () if by_inode else task.descriptors:
-            if match := re.search(r"^ino:\t(\d+)", other.info(), re.MULTILINE):
+            if match := re.search(r"^ino:\t(\d+)", other.fdinfo(), re.MULTILINE):
                 by_inode.setdefault(int(match[1]), []).append(other)
         candidates = (other for other in by_inode.get(inode, ()) if _is_member(other.pid, other.fd, epoll.pid, slot))
         if file := next(candidates, None):
-            yield Member(number, events, data, file.pid, file.fd, detached=True)
+            yield EpollMember(number, events, data, file.pid, file.fd, detached=True)
         elif not running or _stays_lost(task, epoll, line[0], slot):
             problem = f"has an epoll set that watches its former descriptor {number}, which the task has closed."
             raise task.refusal(ReasonCode.KERNEL_OBJECT, epoll.pid, f"{problem} Move it once the set is closed.")
 
 
-def _stays_lost(task: Processes, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
+def _stays_lost(task: TaskProcesses, epoll: Descriptor, line: str, slot: ctypes.Array[ctypes.c_uint32]) -> bool:
     """Return whether a member's file stays missing from all of the task's descriptors.
 
     A running task may have opened or closed the file since its descriptors were listed, or may be closing it now.
     """
     deadline = time.monotonic() + _LOST_SECONDS
-    while line in epoll.info():
+    while line in epoll.fdinfo():
         now = task.refreshed().descriptors
         places = [(epoll.pid, slot[1]), *((file.pid, file.fd) for file in now)]
         if any(_is_member(pid, fd, epoll.pid, slot) for pid, fd in places):
@@ -152,7 +152,7 @@ def _is_member(pid: int, fd: int, epoll_pid: int, slot: ctypes.Array[ctypes.c_ui
     return False
 
 
-def _save_set(epoll: Set) -> Set:
+def _save_set(epoll: EpollSet) -> EpollSet:
     """Record which edges a set has already reported, and remove its detached members."""
     members = epoll.members
     if epoll.has_edges:
@@ -172,12 +172,12 @@ def _save_set(epoll: Set) -> Set:
     return replace(epoll, members=members)
 
 
-def _restore_sets(sets: list[Set]) -> None:
+def _restore_sets(sets: list[EpollSet]) -> None:
     for epoll in sets:
         _restore_set(epoll)
 
 
-def _restore_set(epoll: Set) -> None:
+def _restore_set(epoll: EpollSet) -> None:
     """Add a set's detached members again, and leave only the unreported edges ready."""
     for member in epoll.members:
         if member.detached:
@@ -195,7 +195,7 @@ def _restore_set(epoll: Set) -> None:
             _arm(epoll, member)
 
 
-def _readiness(member: Member) -> tuple[int, int]:
+def _readiness(member: EpollMember) -> tuple[int, int]:
     """Return the poll events and the number of unread bytes of a member's file."""
     with syscalls.borrowed_fd(member.pid, member.fd) as fd:
         unread = 0
@@ -204,22 +204,22 @@ def _readiness(member: Member) -> tuple[int, int]:
         return syscalls.poll(fd, select.POLLIN | select.POLLOUT | select.POLLPRI | select.POLLRDHUP), unread
 
 
-def _consume_events(epoll: Set) -> set[int]:
+def _consume_events(epoll: EpollSet) -> set[int]:
     """Consume every ready event of a set, and return their data. A level-triggered member stays ready."""
-    capacity = len(_MEMBER.findall(Descriptor(epoll.pid, epoll.fd, _TARGET).info()))
+    capacity = len(_MEMBER.findall(Descriptor(epoll.pid, epoll.fd, _TARGET).fdinfo()))
     events = ctypes.create_string_buffer(_EVENT.size * capacity)
     with syscalls.borrowed_fd(epoll.pid, epoll.fd) as fd:
         count = checked(libc.epoll_wait(fd, events, capacity, 0), "epoll_wait")
     return {data for _, data in _EVENT.iter_unpack(events.raw[: count * _EVENT.size])}
 
 
-def _arm(epoll: Set, member: Member) -> None:
+def _arm(epoll: EpollSet, member: EpollMember) -> None:
     """Make a member report again if it is ready."""
     if member.events & select.EPOLLEXCLUSIVE:  # Such a member cannot be modified, only removed and added.
         _control(epoll, _DELETE, member, 0)
     _control(epoll, _ADD if member.events & select.EPOLLEXCLUSIVE else _MODIFY, member, member.events)
 
 
-def _control(epoll: Set, operation: int, member: Member, events: int) -> None:
+def _control(epoll: EpollSet, operation: int, member: EpollMember, events: int) -> None:
     with borrowed_as(member.pid, member.fd, member.number), syscalls.borrowed_fd(epoll.pid, epoll.fd) as fd:
         checked(libc.epoll_ctl(fd, operation, member.number, _EVENT.pack(events, member.data)), "epoll_ctl")

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from sojourn.system.libc import syscall
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.base import Descriptor, Processes
+from sojourn_migrator.supplements.base import Descriptor, TaskProcesses
 
 
-def by_open_file(task: Processes, target: bytes) -> list[list[Descriptor]]:
+def by_open_file(task: TaskProcesses, target: bytes) -> list[list[Descriptor]]:
     """Return the descriptors whose link in /proc says `target`, grouped by the open file that they share."""
     groups: list[list[Descriptor]] = []
     for file in (file for file in task.descriptors if file.target == target):

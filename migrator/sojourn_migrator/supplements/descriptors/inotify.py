@@ -34,40 +34,40 @@ from sojourn_migrator.linux import file_watches, syscalls
 from sojourn_migrator.linux.file_watches import InotifyMask, InotifyWatch
 from sojourn_migrator.messages.keeper import SCRATCH, TRAVELLING_FOLDERS
 from sojourn_migrator.refusal import Refusal, display_path
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.descriptors import missed, replay
 from sojourn_migrator.supplements.descriptors.files import by_open_file
-from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, Event
-from sojourn_migrator.supplements.descriptors.watched import Finder, is_held, reference
+from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, InotifyEvent
+from sojourn_migrator.supplements.descriptors.watched import PathFinder, is_proc_link, path_link
 
-MOST_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
-MOST_UNREAD_BYTES = 2 * MIB  # per task; this is 65,536 events with short names
+MAX_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
+MAX_UNREAD_BYTES = 2 * MIB  # per task; this is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
 # How often a refill tries to catch up with the events of other processes, before it reports an overflow.
 _ROUNDS = 3
 _MOVE_FILE_PREFIXES = (workdir.PROBE_PREFIX, b"link_remap.")  # CRIU creates the second kind of file.
 _NO_SETUID_FIXUP = 4
-_Observe = Callable[[], list[Event]]
+_Observe = Callable[[], list[InotifyEvent]]
 _AddWatch = Callable[[int, InotifyWatch], None]
 
 
-class Watched(Record, frozen=True):
+class SavedWatch(Record, frozen=True):
     """Records one watch, and the path of the file that it is on."""
 
     watch: InotifyWatch
     path: bytes
     is_own: bool  # whether only the task can change the file
     stays: bool  # whether the watch stays in place during the dump
-    snapshot: missed.Snapshot | None = None
+    snapshot: missed.WatchSnapshot | None = None
 
 
-class Queue(Record, frozen=True):
+class InotifyQueue(Record, frozen=True):
     """Records the watches and the unread events of one inotify descriptor."""
 
     pid: int
     fd: int
-    watched: list[Watched]
-    events: list[Event] = field(default_factory=list)
+    watched: list[SavedWatch]
+    events: list[InotifyEvent] = field(default_factory=list)
     next_wd: int = 1
     # False if an event of another process was discarded when the watches were taken out.
     is_intact: bool = True
@@ -76,11 +76,11 @@ class Queue(Record, frozen=True):
 class _Taken(NamedTuple):
     """Holds what the keeper's child has saved, or the reason why it could not."""
 
-    queues: list[Queue]
+    queues: list[InotifyQueue]
     unfound: tuple[int, int] | None = None  # the PID and the inode of a watch whose file was not found
 
 
-class Inotify(Supplement[list[Queue]]):
+class Inotify(Supplement[list[InotifyQueue]]):
     """Takes the watches and events out of each inotify descriptor for the dump, and puts them back afterwards."""
 
     name = "inotify-events"
@@ -89,11 +89,11 @@ class Inotify(Supplement[list[Queue]]):
     def __init__(self) -> None:
         self._observers: list[int] = []  # one for each queue
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         if not (descriptors := _descriptors(task)):
             return None
         _check_size(task, descriptors)
-        finder = Finder(task)
+        finder = PathFinder(task)
         for file in descriptors:
             queue, lost = _find(task, finder, file)
             # A file may have been renamed or removed during the search, so it counts as lost only after a second one.
@@ -101,11 +101,11 @@ class Inotify(Supplement[list[Queue]]):
                 raise _not_found(task, file.pid, min(lost).inode)
             for path in (watched.path for watched in queue.watched if not watched.is_own):
                 with suppress(OSError):
-                    folder = path if finder.kind(path) == stat.S_IFDIR else os.path.dirname(path)
+                    folder = path if finder.file_type(path) == stat.S_IFDIR else os.path.dirname(path)
                     task.needed_folders[folder] = file.pid
         return "it has an inotify descriptor"
 
-    async def save(self, task: Stopped) -> list[Queue] | None:
+    async def save(self, task: StoppedTask) -> list[InotifyQueue] | None:
         if not (descriptors := _descriptors(task)):
             return None
         _check_size(task, descriptors)
@@ -114,7 +114,7 @@ class Inotify(Supplement[list[Queue]]):
 
         def take() -> _Taken:
             _assume_ids(task.spec.user)
-            found = _find_all(task, finder := Finder(task), descriptors)
+            found = _find_all(task, finder := PathFinder(task), descriptors)
             for queue, lost in found:
                 if lost:
                     return _Taken([], (queue.pid, min(lost).inode))
@@ -127,7 +127,7 @@ class Inotify(Supplement[list[Queue]]):
             raise _not_found(task, *unfound)
         return queues
 
-    async def roll_back(self, task: Stopped, saved: list[Queue]) -> None:
+    async def roll_back(self, task: StoppedTask, saved: list[InotifyQueue]) -> None:
         def put_back() -> None:
             _assume_ids(task.spec.user)
             for queue, observer in zip(saved, self._observers, strict=True):
@@ -138,7 +138,7 @@ class Inotify(Supplement[list[Queue]]):
         finally:
             self._close_observers()
 
-    async def restore(self, task: Stopped, saved: list[Queue]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[InotifyQueue]) -> None:
         def restore() -> str:
             _assume_ids(task.spec.user)
             try:
@@ -164,26 +164,26 @@ class Inotify(Supplement[list[Queue]]):
             asyncio.get_running_loop().call_later(_CLOSE_AFTER_SECONDS, os.close, self._observers.pop())
 
 
-def _descriptors(task: Processes) -> list[Descriptor]:
+def _descriptors(task: TaskProcesses) -> list[Descriptor]:
     return [file for file, *_ in by_open_file(task, file_watches.INOTIFY)]
 
 
-def _check_size(task: Processes, descriptors: list[Descriptor]) -> None:
+def _check_size(task: TaskProcesses, descriptors: list[Descriptor]) -> None:
     """Refuse a task whose events would take too long to replay, which fills the queue and causes each event anew."""
-    is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MOST_QUEUED
+    is_long = int(read("/proc/sys/fs/inotify/max_queued_events") or 0) > MAX_QUEUED
     unread_bytes = 0
     for file in descriptors:
         with suppress(OSError), syscalls.borrowed_fd(file.pid, file.fd) as fd:
-            unread_bytes += replay.waiting_bytes(fd)
+            unread_bytes += replay.unread_bytes(fd)
         if unread_bytes and is_long:
-            problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MOST_QUEUED}."
+            problem = f"has unread inotify events, and fs.inotify.max_queued_events is over {MAX_QUEUED}."
             raise task.refusal(ReasonCode.WATCH, file.pid, f"{problem} Lower that, or try again.")
-        if unread_bytes > MOST_UNREAD_BYTES:
-            problem = f"has over {format_size(MOST_UNREAD_BYTES)} of unread inotify events."
+        if unread_bytes > MAX_UNREAD_BYTES:
+            problem = f"has over {format_size(MAX_UNREAD_BYTES)} of unread inotify events."
             raise task.refusal(ReasonCode.WATCH, file.pid, f"{problem} The task can move once it has read them.")
 
 
-def _not_found(task: Processes, pid: int, inode: int) -> Refusal:
+def _not_found(task: TaskProcesses, pid: int, inode: int) -> Refusal:
     problem = f"has an inotify watch on a file whose path cannot be found (inode {inode})."
     return task.refusal(ReasonCode.WATCH, pid, f"{problem} The task can move once that watch is removed.")
 
@@ -194,26 +194,28 @@ def _assume_ids(user: User) -> None:
     syscalls.become_user(user)
 
 
-def _find(task: Processes, finder: Finder, file: Descriptor) -> tuple[Queue, set[InotifyWatch]]:
+def _find(task: TaskProcesses, finder: PathFinder, file: Descriptor) -> tuple[InotifyQueue, set[InotifyWatch]]:
     """Return a descriptor's watches with the paths of their files, and the watches whose files were not found."""
     wanted = set(file_watches.inotify_watches(file.pid, file.fd))
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
-        is_own = is_held(path) or within(path, task.isolation.own_folders)
+        is_own = is_proc_link(path) or within(path, task.isolation.own_folders)
         stays = watch in by_handle and not is_own and not watch.mask & (InotifyMask.READING | InotifyMask.ONESHOT)
-        watched.append(Watched(watch, path, is_own, stays and finder.kind(path) != stat.S_IFLNK))
-    return Queue(file.pid, file.fd, watched), wanted - paths.keys()
+        watched.append(SavedWatch(watch, path, is_own, stays and finder.file_type(path) != stat.S_IFLNK))
+    return InotifyQueue(file.pid, file.fd, watched), wanted - paths.keys()
 
 
-def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) -> list[tuple[Queue, set[InotifyWatch]]]:
+def _find_all(
+    task: TaskProcesses, finder: PathFinder, descriptors: list[Descriptor]
+) -> list[tuple[InotifyQueue, set[InotifyWatch]]]:
     """Call `_find` for each descriptor during the freeze.
 
     The search skips a folder if a watch would report its listing. Such watches are muted, and the search is repeated.
     """
-    muted = dict[tuple[int, int, int], Watched]()
+    muted = dict[tuple[int, int, int], SavedWatch]()
 
-    def set_mask(pid: int, fd: int, entry: Watched, mask: int) -> None:
+    def set_mask(pid: int, fd: int, entry: SavedWatch, mask: int) -> None:
         with syscalls.borrowed_fd(pid, fd) as ours, finder.file_of(entry.watch, entry.path) as link:
             syscalls.inotify_add_watch(ours, link, mask)
 
@@ -232,7 +234,7 @@ def _find_all(task: Processes, finder: Finder, descriptors: list[Descriptor]) ->
     return found
 
 
-def _take_out(finder: Finder, queue: Queue, observer: int) -> Queue:
+def _take_out(finder: PathFinder, queue: InotifyQueue, observer: int) -> InotifyQueue:
     """Copy a descriptor's watches to its observer, and take out its events and the watches that do not stay."""
     with syscalls.borrowed_fd(queue.pid, queue.fd) as fd:
         for entry in queue.watched:
@@ -258,8 +260,8 @@ def _observed_mask(watch: InotifyWatch) -> int:
     return watch.mask & ~(InotifyMask.READING | InotifyMask.ONESHOT) | InotifyMask.UNMOUNT
 
 
-def _with_snapshots(finder: Finder, queue: Queue, observer: int) -> Queue:
-    watched, budget = [], missed.MOST_ENTRIES
+def _with_snapshots(finder: PathFinder, queue: InotifyQueue, observer: int) -> InotifyQueue:
+    watched, budget = [], missed.MAX_ENTRIES
     for entry in queue.watched:
         snapshot = None
         with suppress(OSError):
@@ -272,14 +274,14 @@ def _with_snapshots(finder: Finder, queue: Queue, observer: int) -> Queue:
     return replace(queue, watched=watched, events=queue.events + late, is_intact=queue.is_intact and not late)
 
 
-def _put_back(task: Processes, queue: Queue, observer: int) -> None:
+def _put_back(task: TaskProcesses, queue: InotifyQueue, observer: int) -> None:
     """Give a descriptor its watches and events back in a rollback."""
-    finder = Finder(task)
+    finder = PathFinder(task)
     renamed = finder.by_handle(entry.watch for entry in queue.watched if not finder.is_at(entry.watch, entry.path))
     paths = {entry.watch: renamed.get(entry.watch, entry.path) for entry in queue.watched}
     written = {os.path.basename(entry.target) for entry in task.descriptors if entry.flags() & os.O_ACCMODE}
 
-    def is_real(event: Event) -> bool:
+    def is_real(event: InotifyEvent) -> bool:
         """Return False for an event that the move itself has caused.
 
         That includes CLOSE_WRITE, because a destination on the same kernel closes the files of the copy that it
@@ -305,16 +307,16 @@ def _put_back(task: Processes, queue: Queue, observer: int) -> None:
             _refill(fd, queue, [*filter(is_real, late)], lambda: [*filter(is_real, replay.drain(observer))], add)
 
 
-def _missed_events(task: Processes, queue: Queue, observer: int) -> list[Event]:
+def _missed_events(task: TaskProcesses, queue: InotifyQueue, observer: int) -> list[InotifyEvent]:
     """Return the events for what other processes have done since the freeze. The observer collects later ones."""
-    late = list[Event]()
+    late = list[InotifyEvent]()
     for entry in queue.watched:
         try:
             with _open_path(task, entry.path) as link:
                 if not entry.is_own:
                     replay.add_watch(observer, entry.watch.wd, link, _observed_mask(entry.watch))
                 if entry.snapshot:
-                    late += missed.events(entry.watch.wd, entry.watch.mask, entry.snapshot, link)
+                    late += missed.since(entry.watch.wd, entry.watch.mask, entry.snapshot, link)
         except OSError as error:
             problem = f"The task's watch on {display_path(entry.path)} cannot be set here"
             raise SojournError(f"{problem}: {error.strerror}.") from None
@@ -322,7 +324,7 @@ def _missed_events(task: Processes, queue: Queue, observer: int) -> list[Event]:
     return late + [event for event in replay.drain(observer) if (event.wd, event.mask, event.name) not in seen]
 
 
-def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) -> None:
+def _restore(task: TaskProcesses, queue: InotifyQueue, observer: int, late: list[InotifyEvent]) -> None:
     paths = {entry.watch: entry.path for entry in queue.watched}
 
     def add(fd: int, watch: InotifyWatch) -> None:
@@ -335,26 +337,26 @@ def _restore(task: Processes, queue: Queue, observer: int, late: list[Event]) ->
 
 
 @contextmanager
-def _open_path(task: Processes, path: bytes) -> Iterator[bytes]:
+def _open_path(task: TaskProcesses, path: bytes) -> Iterator[bytes]:
     """Yield a link to a path. The task's own files are opened whatever their modes, and others as the user."""
     with ExitStack() as stack:
-        is_own = int(path.split(b"/")[2]) in task.pids if is_held(path) else within(path, TRAVELLING_FOLDERS)
+        is_own = int(path.split(b"/")[2]) in task.pids if is_proc_link(path) else within(path, TRAVELLING_FOLDERS)
         if not is_own:
             stack.enter_context(syscalls.without_capabilities())
-        link = stack.enter_context(reference(path))
-        if is_own and not is_held(path) and os.readlink(link) != path:
+        link = stack.enter_context(path_link(path))
+        if is_own and not is_proc_link(path) and os.readlink(link) != path:
             raise PermissionError(errno.ELOOP, "A link leads elsewhere")
         yield link
 
 
-def _refill(fd: int, queue: Queue, late: list[Event], observe: _Observe, add: _AddWatch) -> None:
+def _refill(fd: int, queue: InotifyQueue, late: list[InotifyEvent], observe: _Observe, add: _AddWatch) -> None:
     """Give a descriptor its events and its watches. `observe` returns what the observer has collected meanwhile."""
     one_shots = {entry.watch.wd for entry in queue.watched if entry.watch.mask & InotifyMask.ONESHOT}
     events = list(queue.events)
 
-    def extended(more: list[Event]) -> list[Event]:
+    def extended(more: list[InotifyEvent]) -> list[InotifyEvent]:
         for event in more:
-            events.extend([event, Event(event.wd, InotifyMask.IGNORED)] if event.wd in one_shots else [event])
+            events.extend([event, InotifyEvent(event.wd, InotifyMask.IGNORED)] if event.wd in one_shots else [event])
         return events
 
     for rounds_left in reversed(range(_ROUNDS)):

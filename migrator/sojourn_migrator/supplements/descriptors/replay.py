@@ -27,7 +27,7 @@ _ENDINGS = InotifyMask.DELETE_SELF | InotifyMask.UNMOUNT  # The kernel follows t
 _NOTHING = InotifyMask.UNMOUNT  # A mask may not be empty, and every watch has this bit anyway.
 
 
-class Event(NamedTuple):
+class InotifyEvent(NamedTuple):
     """Holds one inotify event, as a read returns it."""
 
     wd: int
@@ -36,19 +36,19 @@ class Event(NamedTuple):
     name: bytes = b""
 
 
-OVERFLOW = Event(-1, InotifyMask.Q_OVERFLOW)
+OVERFLOW = InotifyEvent(-1, InotifyMask.Q_OVERFLOW)
 
 
-def waiting_bytes(fd: int) -> int:
+def unread_bytes(fd: int) -> int:
     return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
 
 
-def drain(fd: int) -> list[Event]:
-    data, at, events = os.read(fd, size) if (size := waiting_bytes(fd)) else b"", 0, []
+def drain(fd: int) -> list[InotifyEvent]:
+    data, at, events = os.read(fd, size) if (size := unread_bytes(fd)) else b"", 0, []
     while at < len(data):
         wd, mask, cookie, length = syscalls.INOTIFY_EVENT.unpack_from(data, at)
         at += syscalls.INOTIFY_EVENT.size + length
-        events.append(Event(wd, mask, cookie, data[at - length : at].rstrip(b"\0")))
+        events.append(InotifyEvent(wd, mask, cookie, data[at - length : at].rstrip(b"\0")))
     return events
 
 
@@ -73,7 +73,7 @@ def remove_watch(fd: int, wd: int) -> None:
     libc.inotify_rm_watch(fd, wd)
 
 
-def replay(fd: int, get_events: Callable[[], list[Event]], scratch: str) -> None:
+def replay(fd: int, get_events: Callable[[], list[InotifyEvent]], scratch: str) -> None:
     """Queue the events that `get_events` returns, which is called as late as possible.
 
     The descriptor must have no watches and an empty queue.
@@ -108,7 +108,7 @@ def replay(fd: int, get_events: Callable[[], list[Event]], scratch: str) -> None
 def _fill(fd: int, padding: int) -> int:
     """Fill the queue until it overflows. Return how many events it holds, apart from the overflow."""
     made = 0
-    while (queued := waiting_bytes(fd) // syscalls.INOTIFY_EVENT.size) == made:
+    while (queued := unread_bytes(fd) // syscalls.INOTIFY_EVENT.size) == made:
         _pad(padding, step := max(1024, made // 8 * 2))
         made += step
     return queued - 1
@@ -127,11 +127,11 @@ def _discard(fd: int, events: int) -> int:
     return len(os.read(fd, events * syscalls.INOTIFY_EVENT.size)) // syscalls.INOTIFY_EVENT.size if events else 0
 
 
-def _normalized(events: list[Event]) -> list[Event]:
+def _normalized(events: list[InotifyEvent]) -> list[InotifyEvent]:
     """Split each event into events of one kind, and put the events that one action causes next to each other."""
     arrivals = {event.cookie: event for event in events if event.mask & InotifyMask.MOVED_TO}
     paired = arrivals.keys() & {event.cookie for event in events if event.mask & InotifyMask.MOVED_FROM}
-    ended, result = set[int](), list[Event]()
+    ended, result = set[int](), list[InotifyEvent]()
     for event in events:
         if event.wd in ended or (event.mask & InotifyMask.MOVED_TO and event.cookie in paired):
             continue
@@ -139,7 +139,7 @@ def _normalized(events: list[Event]) -> list[Event]:
         if event.mask & InotifyMask.MOVED_FROM and event.cookie in paired and arrivals[event.cookie].wd not in ended:
             result.append(arrivals[event.cookie])
         if event.mask & _ENDINGS:
-            result.append(Event(event.wd, InotifyMask.IGNORED))
+            result.append(InotifyEvent(event.wd, InotifyMask.IGNORED))
         if event.mask & (_ENDINGS | InotifyMask.IGNORED | InotifyMask.Q_OVERFLOW):
             ended.add(event.wd)
     return [next(equal) for _, equal in groupby(result, lambda event: (event.wd, event.mask, event.name))]
@@ -152,14 +152,14 @@ def _bits(mask: int) -> Iterator[int]:
 class _EventMaker:
     """Causes events on scratch files. A scratch watch reports nothing, except while its event is being caused."""
 
-    def __init__(self, fd: int, top: bytes, events: list[Event], stack: ExitStack) -> None:
+    def __init__(self, fd: int, top: bytes, events: list[InotifyEvent], stack: ExitStack) -> None:
         self._fd, self._stack = fd, stack
         self._names = (b"%s/%d" % (top, number) for number in count())
         self._folders = {event.wd for event in events if event.name or event.mask & InotifyMask.ISDIR}
         self._mounted = {event.wd for event in events if event.mask & InotifyMask.UNMOUNT}
         self.watched: dict[int, bytes] = {}
 
-    def make(self, events: list[Event]) -> None:
+    def make(self, events: list[InotifyEvent]) -> None:
         left = deque(events)
         while left:
             caused = [event := left.popleft()]
@@ -169,7 +169,7 @@ class _EventMaker:
                 left.popleft()  # The kernel adds IN_IGNORED itself.
             self._make(caused)
 
-    def _make(self, caused: list[Event]) -> None:
+    def _make(self, caused: list[InotifyEvent]) -> None:
         """Cause one event, or the two events of a rename."""
         event, kind = caused[0], caused[0].mask & ~InotifyMask.ISDIR
         path, other, *_ = *map(self._path, caused), next(self._names)
@@ -184,7 +184,7 @@ class _EventMaker:
         if event.name and kind != InotifyMask.DELETE:
             _remove(other if kind == InotifyMask.MOVED_FROM else path)
 
-    def _path(self, event: Event) -> bytes:
+    def _path(self, event: InotifyEvent) -> bytes:
         """Return the scratch path for an event: the file or folder of its wd, plus the event's name if it has one."""
         if event.wd not in self.watched:
             os.mkdir(parent := next(self._names))
@@ -196,7 +196,7 @@ class _EventMaker:
             self.watched[event.wd] = path
         return self.watched[event.wd] + (b"/" + event.name if event.name else b"")
 
-    def _cause(self, event: Event, kind: int, path: bytes, other: bytes) -> None:
+    def _cause(self, event: InotifyEvent, kind: int, path: bytes, other: bytes) -> None:
         match kind:
             # Setting only one of the two times causes this event.
             case InotifyMask.ACCESS | InotifyMask.MODIFY:

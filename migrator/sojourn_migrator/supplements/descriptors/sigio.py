@@ -10,22 +10,22 @@ import os
 import stat
 
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.descriptors.files import borrowed_as
 
-Places = list[tuple[int, int]]  # pairs of a PID and a descriptor number
+FdList = list[tuple[int, int]]  # pairs of a PID and a descriptor number
 
 
-class Sigio(Supplement[Places]):
+class AsyncFlags(Supplement[FdList]):
     """Turns O_ASYNC off for the dump, and turns it on again under the task's own descriptor number."""
 
     name = "async-flags"
     rolls_back_late = True
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has a descriptor that sends it signals" if any(map(_sends_signals, task.descriptors)) else None
 
-    async def save(self, task: Stopped) -> Places | None:
+    async def save(self, task: StoppedTask) -> FdList | None:
         cleared = []
         for file in filter(_sends_signals, task.descriptors):
             with syscalls.borrowed_fd(file.pid, file.fd) as fd:
@@ -35,7 +35,7 @@ class Sigio(Supplement[Places]):
                     cleared.append((file.pid, file.fd))
         return cleared or None
 
-    async def restore(self, task: Stopped, saved: Places) -> None:
+    async def restore(self, task: StoppedTask, saved: FdList) -> None:
         def turn_on() -> None:
             for pid, fd in saved:
                 with borrowed_as(pid, fd, fd):

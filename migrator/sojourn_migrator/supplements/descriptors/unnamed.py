@@ -23,18 +23,18 @@ from sojourn.text import GIB
 from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 # One message can pass this many descriptors to the keeper, and its child has time to copy this many bytes. CRIU
 # restores the remaining files.
-MOST_FILES, MOST_BYTES = 250, GIB
+MAX_FILES, MAX_BYTES = 250, GIB
 # native/preload_open_files.c makes CRIU read this image in place of its own, as with `criu_images.AMENDED`.
 _AMENDED_REMAPS = "remaps-amended"
 _CONTENT_FORMAT = "images.ghost_file_pb2"
 _LENGTH = struct.Struct("<I")
 
 
-class File(Record, frozen=True):
+class UnnamedFile(Record, frozen=True):
     """Records where and how to create one unnamed file."""
 
     id: int  # the id of CRIU's ghost image, which has the file's content
@@ -42,7 +42,7 @@ class File(Record, frozen=True):
     flags: int
 
 
-class UnnamedFiles(Supplement[list[File]]):
+class UnnamedFiles(Supplement[list[UnnamedFile]]):
     """Creates the task's O_TMPFILE files on the destination, and makes CRIU use them."""
 
     name = "unnamed-files"
@@ -50,30 +50,30 @@ class UnnamedFiles(Supplement[list[File]]):
     def __init__(self) -> None:
         self._keeper_fds = ExitStack()
 
-    async def save(self, task: Stopped) -> list[File] | None:
+    async def save(self, task: StoppedTask) -> list[UnnamedFile] | None:
         deleted = (file for file in task.descriptors if file.target.endswith(syscalls.DELETED))
         has_unnamed = any(within(file.target, PRIVATE_FOLDERS) and _is_unnamed(file.flags()) for file in deleted)
         return [] if has_unnamed else None
 
-    def mend(self, task: Stopped, saved: list[File]) -> None:
+    def patch(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         """List the files to create. Their folders are recorded now, because the migrator may change CRIU's paths."""
         contents, found = _content_ids(task), {}
-        for file in files_image.entries(task):
+        for file in files_image.read_files(task):
             is_own = within(os.fsencode(file.reg.name), PRIVATE_FOLDERS)
             if file.id in contents and is_own and _is_unnamed(file.reg.flags):
                 ghost_id = contents[file.id]
-                found[ghost_id] = File(ghost_id, os.path.dirname(file.reg.name), file.reg.flags)
-        budget_bytes = MOST_BYTES
+                found[ghost_id] = UnnamedFile(ghost_id, os.path.dirname(file.reg.name), file.reg.flags)
+        budget_bytes = MAX_BYTES
         for unnamed in found.values():
-            if len(saved) < MOST_FILES and (size := _content_image(task, unnamed).stat().st_size) <= budget_bytes:
+            if len(saved) < MAX_FILES and (size := _content_image(task, unnamed).stat().st_size) <= budget_bytes:
                 saved.append(unnamed)
                 budget_bytes -= size
 
-    def is_needed(self, saved: list[File]) -> bool:
+    def is_needed(self, saved: list[UnnamedFile]) -> bool:
         """Return False. A host without this supplement restores deleted files, which is all that `tmpfile` needs."""
         return False
 
-    async def precede(self, task: Stopped, saved: list[File]) -> None:
+    async def before_restore(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         if not saved or not (created := await self._create_all(task, saved)):
             return
         for number, fd in created.items():
@@ -81,7 +81,7 @@ class UnnamedFiles(Supplement[list[File]]):
             # The keeper is PID 1 of the pod.
             (task.images / f"unnamed-{number}").symlink_to(f"/proc/1/fd/{fd}")
         ghost_ids = {file: number for file, number in _content_ids(task).items() if number in created}
-        with files_image.edited(task, files_image.AMENDED) as files:
+        with files_image.edited_files(task, files_image.AMENDED) as files:
             for file in (file for file in files if file.id in ghost_ids):
                 kind = "handed" if _is_unnamed(file.reg.flags) else "unnamed"
                 file.reg.name = f"/proc/1/cwd/{task.images}/{kind}-{ghost_ids[file.id]}"
@@ -90,10 +90,10 @@ class UnnamedFiles(Supplement[list[File]]):
         with files_image.edited_entries(task, REMAPS_IMAGE, remap_entry, _AMENDED_REMAPS) as remaps:
             remaps[:] = [remap for remap in remaps if remap.orig_id not in ghost_ids]
 
-    async def restore(self, task: Stopped, saved: list[File]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         self._keeper_fds.close()
 
-    async def _create_all(self, task: Stopped, saved: list[File]) -> dict[int, int]:
+    async def _create_all(self, task: StoppedTask, saved: list[UnnamedFile]) -> dict[int, int]:
         """Create the files, and return the keeper's descriptors by id. Skip a file that the user cannot create here."""
         formats = task.criu.module(_CONTENT_FORMAT)
 
@@ -110,7 +110,7 @@ class UnnamedFiles(Supplement[list[File]]):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
             numbers = await task.children.evaluate(make, list[int], "Restoring the task's unnamed files")
-            fds = socket.recv_fds(ours, 1, MOST_FILES)[1]
+            fds = socket.recv_fds(ours, 1, MAX_FILES)[1]
         for fd in fds:
             self._keeper_fds.callback(os.close, fd)
             os.set_inheritable(fd, False)
@@ -121,18 +121,18 @@ def _is_unnamed(flags: int) -> bool:
     return flags & os.O_TMPFILE == os.O_TMPFILE
 
 
-def _content_image(task: Stopped, file: File) -> Path:
+def _content_image(task: StoppedTask, file: UnnamedFile) -> Path:
     return task.images / f"ghost-file-{file.id:x}.img"
 
 
-def _content_ids(task: Stopped) -> dict[int, int]:
+def _content_ids(task: StoppedTask) -> dict[int, int]:
     """Return the id of the ghost image of each open file that has no name, by the id of the open file."""
     formats, has_remaps = task.criu.module(REMAPS_FORMAT), (task.images / REMAPS_IMAGE).exists()
     remaps = files_image.read_entries(task, REMAPS_IMAGE, formats.remap_file_path_entry) if has_remaps else []
     return {remap.orig_id: remap.remap_id for remap in remaps if remap.remap_type == formats.GHOST}
 
 
-def _create(file: File, content: BinaryIO, formats: Any) -> int:
+def _create(file: UnnamedFile, content: BinaryIO, formats: Any) -> int:
     """Create a file from its ghost image, and return its descriptor.
 
     The image has a record about the file. Then come either all of its bytes, or its extents, each after a record.

@@ -16,10 +16,10 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.file_watches import InotifyWatch, watched_by
 from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
-from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.supplements.base import TaskProcesses
 
 # The number of entries that are searched where file handles cannot be opened, as on an overlay.
-MOST_ENTRIES = 100_000
+MAX_ENTRIES = 100_000
 _OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
 _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
 _MOUNT_AND_INODE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
@@ -27,16 +27,16 @@ _AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 
 
 @contextmanager
-def reference(path: bytes) -> Iterator[bytes]:
+def path_link(path: bytes) -> Iterator[bytes]:
     """Yield a link in /proc to the file at a path, even if that is a symbolic link. No watch reports this open."""
-    fd = os.open(path, os.O_PATH | (0 if is_held(path) else os.O_NOFOLLOW))
+    fd = os.open(path, os.O_PATH | (0 if is_proc_link(path) else os.O_NOFOLLOW))
     try:
         yield b"/proc/self/fd/%d" % fd
     finally:
         os.close(fd)
 
 
-def is_held(path: bytes) -> bool:
+def is_proc_link(path: bytes) -> bool:
     """Return whether a path leads through a process's folder in /proc, as the path of a deleted file does."""
     return bool(re.fullmatch(rb"/proc/\d+/(fd/\d+|cwd|exe)", path))
 
@@ -50,10 +50,10 @@ def _handle_of(link: bytes) -> bytes | None:
     return None
 
 
-class Finder:
+class PathFinder:
     """Finds the paths of watched files, as the task sees those paths."""
 
-    def __init__(self, task: Processes) -> None:
+    def __init__(self, task: TaskProcesses) -> None:
         first = task.shepherd or task.pids[0]
         self._task, self._root = task, b"/proc/%d/root" % first
         self._devices: dict[int, int] = {}  # by mount id
@@ -113,7 +113,7 @@ class Finder:
     @contextmanager
     def file_of(self, watch: InotifyWatch, path: bytes) -> Iterator[bytes]:
         """Yield a link to the watched file and never to another, even if the user changes where the path leads."""
-        with reference(self._callers_path(path)) as link:
+        with path_link(self._callers_path(path)) as link:
             device, inode = self._identity_of(link)
             is_alike = inode == watch.inode and device in (watch.device, None)
             # On an overlay, a file and a folder can have the same inode number.
@@ -121,15 +121,15 @@ class Finder:
                 raise FileNotFoundError(errno.ENOENT, "The watched file is no longer there", path)
             yield link
 
-    def kind(self, path: bytes) -> int:
-        with reference(self._callers_path(path)) as link:
+    def file_type(self, path: bytes) -> int:
+        with path_link(self._callers_path(path)) as link:
             return syscalls.file_type(link)
 
     def _callers_path(self, path: bytes) -> bytes:
-        return path if is_held(path) else self._root + path
+        return path if is_proc_link(path) else self._root + path
 
     def _identity(self, path: bytes) -> tuple[int | None, int]:
-        with self._noting_denial(), reference(self._callers_path(path)) as link:
+        with self._noting_denial(), path_link(self._callers_path(path)) as link:
             return self._identity_of(link)
         return None, -1
 
@@ -153,7 +153,7 @@ class Finder:
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):
             yield link, self._identity(link)[1]
-        seen, budget, read_watched = set[bytes](), MOST_ENTRIES, watched_by(self._task.pids).read_watched
+        seen, budget, read_watched = set[bytes](), MAX_ENTRIES, watched_by(self._task.pids).read_watched
         for tops in (likely, mounts):
             if tops is mounts and self.is_partial:  # The file is most likely in a folder that was skipped.
                 return

@@ -13,8 +13,8 @@ from sojourn.errors import SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.base import Stopped
-from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, Operation, packed
+from sojourn_migrator.supplements.base import StoppedTask
+from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, SemOperation, semop_args
 
 _LOWEST, _HIGHEST = -32768, 32767  # The second is also a semaphore's highest value.
 _BATCH_SIZE = 48  # the semaphores that fit in one semop, which takes up to 500 operations
@@ -28,7 +28,7 @@ class Semaphore(NamedTuple):
     value: int
 
 
-class Adjustment(Record, frozen=True):
+class UndoAdjustment(Record, frozen=True):
     """Records the amount that the kernel will add to a semaphore when a process exits."""
 
     pid: int
@@ -36,7 +36,7 @@ class Adjustment(Record, frozen=True):
     amount: int
 
 
-def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
+def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[SemOperation]:
     """Yield the operations that take the value to 0 and add each amount to the adjustment. The value ends at 0."""
     number = semaphore.number
     yield number, -semaphore.value, 0
@@ -53,10 +53,10 @@ def _shift(semaphore: Semaphore, *amounts: int) -> Iterator[Operation]:
 def _test_call(pid: int, semaphores: list[Semaphore], *amounts: int) -> Syscall:
     """Return a semop that always fails, and fails with ERANGE if adding the amounts overflows an adjustment."""
     operations = [operation for semaphore in semaphores for operation in _shift(semaphore, *amounts)]
-    return Syscall(pid, pid, "semop", (semaphores[0].set_id, *packed([*operations, (semaphores[0].number, -1, 0)])))
+    return Syscall(pid, pid, "semop", (semaphores[0].set_id, *semop_args([*operations, (semaphores[0].number, -1, 0)])))
 
 
-async def _overflows(task: Stopped, tests: list[Syscall]) -> list[bool]:
+async def _overflows(task: StoppedTask, tests: list[Syscall]) -> list[bool]:
     """Make the test calls, and return for each whether an adjustment overflowed."""
     results = await task.tracer.calls(tests)
     for test, result in zip(tests, results, strict=True):
@@ -68,7 +68,7 @@ async def _overflows(task: Stopped, tests: list[Syscall]) -> list[bool]:
     return [result == -errno.ERANGE for result in results]
 
 
-async def find(task: Stopped, pids: list[int], sets: list[list[Semaphore]]) -> list[tuple[int, Semaphore]]:
+async def find(task: StoppedTask, pids: list[int], sets: list[list[Semaphore]]) -> list[tuple[int, Semaphore]]:
     """Return each pair of a PID and a semaphore whose adjustment is not 0."""
     groups = [(pid, group) for pid in pids for semaphores in sets for group in _batches(semaphores)]
     for _ in range(2):  # Test whole batches first, and then each semaphore of the batches that overflowed.
@@ -81,19 +81,19 @@ def _batches(semaphores: list[Semaphore]) -> list[list[Semaphore]]:
     return [semaphores[start : start + _BATCH_SIZE] for start in range(0, len(semaphores), _BATCH_SIZE)]
 
 
-async def measure(task: Stopped, found: list[tuple[int, Semaphore]]) -> list[Adjustment]:
+async def measure(task: StoppedTask, found: list[tuple[int, Semaphore]]) -> list[UndoAdjustment]:
     """Return the adjustments. A binary search finds how far each is above the lowest possible adjustment."""
     margins = [0] * len(found)
     for bit in (1 << shift for shift in reversed(range(16))):
         tests = [_test_call(pid, [sem], -(known | bit)) for (pid, sem), known in zip(found, margins, strict=True)]
         margins = [known | bit * (not over) for known, over in zip(margins, await _overflows(task, tests), strict=True)]
-    return [Adjustment(pid, sem, known + _LOWEST) for (pid, sem), known in zip(found, margins, strict=True)]
+    return [UndoAdjustment(pid, sem, known + _LOWEST) for (pid, sem), known in zip(found, margins, strict=True)]
 
 
-async def restore(task: Stopped, adjustments: list[Adjustment]) -> None:
+async def restore(task: StoppedTask, adjustments: list[UndoAdjustment]) -> None:
     calls = []
     for undo in adjustments:
         operations = [*_shift(undo.semaphore, undo.amount), (undo.semaphore.number, undo.semaphore.value, 0)]
-        calls.append(Syscall(undo.pid, undo.pid, "semop", (undo.semaphore.set_id, *packed(operations))))
+        calls.append(Syscall(undo.pid, undo.pid, "semop", (undo.semaphore.set_id, *semop_args(operations))))
     if failure := min(await task.tracer.calls(calls), default=0):
         raise SojournError(f"The task's SEM_UNDO could not be restored: semop gave {errno.errorcode[-failure]}.")

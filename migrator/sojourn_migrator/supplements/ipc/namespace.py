@@ -7,7 +7,7 @@ from sojourn_migrator.linux import syscalls
 
 
 @contextmanager
-def of(pid: int) -> Iterator[None]:
+def entered(pid: int) -> Iterator[None]:
     """Run the block with the calling thread in a process's IPC namespace.
 
     The block must not await anything, or other work would run in that namespace too.

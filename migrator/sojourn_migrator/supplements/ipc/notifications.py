@@ -15,7 +15,7 @@ from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.refusal import TRANSIENT, display_path
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, TaskProcesses
 
 CODE = ReasonCode.MESSAGE_QUEUE
 _SILENT, _BY_THREAD = 1, 2  # SIGEV_NONE and SIGEV_THREAD
@@ -24,7 +24,7 @@ _STATUS = re.compile(rb"NOTIFY:(\d+) +SIGNO:(\d+) +NOTIFY_PID:([1-9]\d*)")
 _EVENT, _SIGINFO = struct.Struct("Qii48x"), struct.Struct("24xQ96x")
 
 
-class Request(Record, frozen=True):
+class NotifyRequest(Record, frozen=True):
     """Records a process's mq_notify request for one queue."""
 
     pid: int
@@ -34,7 +34,7 @@ class Request(Record, frozen=True):
     value: int = 0
 
 
-def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | None:
+def find(task: TaskProcesses, fd: int, descriptors: list[Descriptor]) -> NotifyRequest | None:
     """Return a queue's request, given the caller's descriptor of the queue and the task's descriptors.
 
     A request ends when its process closes any descriptor of the queue, so there is none without `descriptors`.
@@ -50,16 +50,16 @@ def find(task: Processes, fd: int, descriptors: list[Descriptor]) -> Request | N
     if process_info.has_signal(masks := task.statuses.get(pid, {}), number, "SigPnd", "ShdPnd"):
         problem = f"{subject}, and has the same signal pending. The task can move once it has received that signal."
         raise task.refusal(CODE if process_info.has_signal(masks, number, "SigBlk") else TRANSIENT, pid, problem)
-    return Request(pid, own, kind, number)
+    return NotifyRequest(pid, own, kind, number)
 
 
-async def check(task: Stopped, request: Request) -> None:
+async def check(task: StoppedTask, request: NotifyRequest) -> None:
     if not await task.tracer.can_call(request.pid):
         problem = "uses mq_notify, which can be saved only for an x86-64 program."
         raise task.refusal(CODE, request.pid, f"{problem} The task can move once that request has ended.")
 
 
-async def complete(task: Stopped, request: Request) -> Request:
+async def with_value(task: StoppedTask, request: NotifyRequest) -> NotifyRequest:
     """Return the request with its value, taken from the signal that it has just sent. After an exec it sends none."""
     siginfo, mask = bytearray(_SIGINFO.size), struct.pack("Q", 1 << request.signal >> 1)
     if await task.tracer.call(request.pid, "rt_sigtimedwait", mask, siginfo, bytes(16), len(mask)) < 0:
@@ -67,7 +67,7 @@ async def complete(task: Stopped, request: Request) -> Request:
     return replace(request, value=_SIGINFO.unpack(siginfo)[0])
 
 
-async def make(task: Stopped, request: Request) -> None:
+async def register(task: StoppedTask, request: NotifyRequest) -> None:
     event = _EVENT.pack(request.value, request.signal, request.kind)
     if result := await task.tracer.call(request.pid, "mq_notify", request.fd, event):
         raise OSError(-result, os.strerror(-result), "mq_notify")

@@ -11,10 +11,10 @@ from sojourn.system.procfs import read
 IPC_NOWAIT, SEM_UNDO, SHM_RDONLY = 0o4000, 0x1000, 0o10000
 _GETPID, _GETALL = 11, 13
 _OPERATION = struct.Struct("Hhh")
-Operation = tuple[int, int, int]  # a semaphore's number, the change, and flags
+SemOperation = tuple[int, int, int]  # a semaphore's number, the change, and flags
 
 
-class Object(Record, frozen=True):
+class IpcObject(Record, frozen=True):
     """Records the id, key and permissions that every SysV object has."""
 
     id: int
@@ -27,7 +27,7 @@ class Object(Record, frozen=True):
     active_at: int  # the latest of the object's time stamps, in seconds of the wall clock
 
 
-class SemaphoreSet(Object, frozen=True):
+class SemaphoreSet(IpcObject, frozen=True):
     """Describes a SysV semaphore set."""
 
     count: int
@@ -35,7 +35,7 @@ class SemaphoreSet(Object, frozen=True):
     operated: bool
 
 
-class MessageQueue(Object, frozen=True):
+class MessageQueue(IpcObject, frozen=True):
     """Describes a SysV message queue, with the PIDs of its last sender and receiver."""
 
     used_bytes: int
@@ -43,7 +43,7 @@ class MessageQueue(Object, frozen=True):
     last_receiver: int
 
 
-class Segment(Object, frozen=True):
+class ShmSegment(IpcObject, frozen=True):
     """Describes a SysV shared memory segment, with the PIDs of its creator and last user."""
 
     size: int
@@ -72,9 +72,9 @@ def message_queues() -> list[MessageQueue]:
     ]
 
 
-def segments() -> list[Segment]:
+def segments() -> list[ShmSegment]:
     return [
-        Segment(number, key, mode, uid, gid, cuid, cgid, max(times[:3]), size, creator, user, attachments)
+        ShmSegment(number, key, mode, uid, gid, cuid, cgid, max(times[:3]), size, creator, user, attachments)
         for number, key, mode, size, creator, user, attachments, uid, gid, cuid, cgid, *times in _rows("shm")
     ]
 
@@ -89,11 +89,11 @@ def last_users(semaphores: SemaphoreSet) -> list[int]:
     return [checked(libc.semctl(semaphores.id, number, _GETPID), "semctl") for number in range(semaphores.count)]
 
 
-def packed(operations: Iterable[Operation]) -> tuple[bytes, int]:
+def semop_args(operations: Iterable[SemOperation]) -> tuple[bytes, int]:
     """Return the last two arguments of semop. Every operation gets IPC_NOWAIT."""
     data = b"".join(_OPERATION.pack(number, change, flags | IPC_NOWAIT) for number, change, flags in operations)
     return data, len(data) // _OPERATION.size
 
 
-def setting(name: str) -> int:
+def sysctl(name: str) -> int:
     return int(read(f"/proc/sys/kernel/{name}"))

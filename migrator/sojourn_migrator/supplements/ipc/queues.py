@@ -26,9 +26,9 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC, is_queue
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.ipc import namespace, notifications
-from sojourn_migrator.supplements.ipc.notifications import CODE, Request
+from sojourn_migrator.supplements.ipc.notifications import CODE, NotifyRequest
 
 # These limits are for all queues together. Each message counts with its queue's maximum size.
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB
@@ -37,7 +37,7 @@ _ATTRIBUTES = struct.Struct("4l32x")  # `mq_attr`: flags, capacity, maximum size
 _OPEN = os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC
 
 
-class Queue(Record, frozen=True):
+class PosixQueue(Record, frozen=True):
     """Records a POSIX message queue, with its attributes and messages."""
 
     name: bytes
@@ -50,7 +50,7 @@ class Queue(Record, frozen=True):
     message_bytes: int
     messages: list[tuple[int, bytes]]  # pairs of a priority and a message, in the order of delivery
     external: list[str]  # the names under which CRIU records the queue's open files
-    notification: Request | None = None
+    notification: NotifyRequest | None = None
 
 
 class _OpenQueue(NamedTuple):
@@ -62,7 +62,7 @@ class _OpenQueue(NamedTuple):
     descriptors: list[Descriptor]
 
 
-class Queues(Supplement[list[Queue]]):
+class PosixQueues(Supplement[list[PosixQueue]]):
     """Saves every queue of the task's IPC namespace, and creates the queues again on the destination."""
 
     name = "posix-message-queues"
@@ -70,13 +70,13 @@ class Queues(Supplement[list[Queue]]):
     def __init__(self) -> None:
         self._keeper_fds = ExitStack()  # An unlinked queue exists only while it is open.
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         with ExitStack() as opened:
             for found in (queues := _find(task, opened)):
                 notifications.find(task, found.fd, found.descriptors)
         return "it has a POSIX message queue" if queues else None
 
-    async def save(self, task: Stopped) -> list[Queue] | None:
+    async def save(self, task: StoppedTask) -> list[PosixQueue] | None:
         opened = ExitStack()
         try:
             queues = [await _save(task, found) for found in _find(task, opened)]
@@ -86,20 +86,20 @@ class Queues(Supplement[list[Queue]]):
         task.external.extend(name for queue in queues for name in queue.external)
         return queues or None
 
-    def mend(self, task: Stopped, saved: list[Queue]) -> None:
+    def patch(self, task: StoppedTask, saved: list[PosixQueue]) -> None:
         links = {name: _link(task, index) for index, queue in enumerate(saved) for name in queue.external}
         if not links:
             return
-        with files_image.edited(task) as files:
+        with files_image.edited_files(task) as files:
             for file in files:
                 if file.reg.ext and file.reg.name in links:
                     file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # The keeper is PID 1 of the pod.
                     file.reg.ClearField("ext")
 
-    async def prepare(self, task: Stopped, saved: list[Queue]) -> None:
+    async def after_namespaces(self, task: StoppedTask, saved: list[PosixQueue]) -> None:
         # The unlinked queues come first, because a newer queue may have taken the name of one.
         for index, queue in sorted(enumerate(saved), key=lambda entry: not entry[1].unlinked):
-            with namespace.of(task.pids[0]):
+            with namespace.entered(task.pids[0]):
                 self._keeper_fds.callback(os.close, fd := _create(queue, task.spec.user.uid))
                 if queue.unlinked:
                     checked(libc.mq_unlink(b"/" + queue.name), "mq_unlink")
@@ -108,18 +108,18 @@ class Queues(Supplement[list[Queue]]):
             _fill(fd, queue.messages, queue.times_ns)
             os.symlink(f"/proc/1/fd/{fd}", _link(task, index))
 
-    async def restore(self, task: Stopped, saved: list[Queue]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[PosixQueue]) -> None:
         self._keeper_fds.close()
         for queue in saved:
             if queue.notification:
-                await notifications.make(task, queue.notification)
+                await notifications.register(task, queue.notification)
 
 
-def _link(task: Stopped, index: int) -> str:
+def _link(task: StoppedTask, index: int) -> str:
     return f"{task.images}/message-queue-{index}"
 
 
-def _find(task: Processes, opened: ExitStack) -> list[_OpenQueue]:
+def _find(task: TaskProcesses, opened: ExitStack) -> list[_OpenQueue]:
     """Open every queue of the task, or raise `Refusal`."""
     descriptors = [file for file in task.descriptors if is_queue(file.link, file.target)]
     if not task.isolation.has_own_ipc:
@@ -148,7 +148,7 @@ def _find(task: Processes, opened: ExitStack) -> list[_OpenQueue]:
         if syscalls.file_system(link := f"/proc/self/fd/{reference}") != MQUEUE_MAGIC:
             continue
         links[file] = link
-        if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in file.info():
+        if os.fstat(reference).st_dev != os.fstat(folder).st_dev or "LEASE" in file.fdinfo():
             problem = f"has the message queue {display_path(file.target)} open"
             raise task.refusal(CODE, file.pid, f"{problem}, which is not the task's own or has a lease. {REMEDY_CLOSE}")
     for name in os.listdir(b"/proc/self/fd/%d" % folder):
@@ -171,7 +171,7 @@ def _mount(pid: int) -> int | None:
     """Open the folder of a process's queues, in a detached mount. Return None if the kernel has no POSIX queues."""
     kind = ctypes.create_string_buffer(b"mqueue")
     try:
-        with namespace.of(pid):
+        with namespace.entered(pid):
             context = syscall("fsopen", ctypes.addressof(kind), _CLOEXEC)
     except OSError as error:
         if error.errno == errno.ENODEV:
@@ -191,16 +191,16 @@ def _attributes(fd: int) -> tuple[int, int, int]:
     return _ATTRIBUTES.unpack(buffer.raw)[1:]
 
 
-async def _save(task: Stopped, found: _OpenQueue) -> Queue:
+async def _save(task: StoppedTask, found: _OpenQueue) -> PosixQueue:
     if not (request := notifications.find(task, found.fd, found.descriptors)):
         return _read(found, notifies=False)
     await notifications.check(task, request)
     queue = _read(found, notifies=True)
-    await notifications.make(task, request := await notifications.complete(task, request))
+    await notifications.register(task, request := await notifications.with_value(task, request))
     return replace(queue, notification=request)
 
 
-def _read(found: _OpenQueue, *, notifies: bool) -> Queue:
+def _read(found: _OpenQueue, *, notifies: bool) -> PosixQueue:
     """Read a queue. A message can be read only by receiving it, so all are received and sent back at once.
 
     CRIU keeps the task stopped meanwhile. With `notifies`, this also triggers the queue's mq_notify request.
@@ -217,10 +217,10 @@ def _read(found: _OpenQueue, *, notifies: bool) -> Queue:
             checked(libc.mq_receive(found.fd, buffer, size, None), "mq_receive")
     finally:
         _fill(found.fd, messages, times_ns)
-    mounts = {int(mount) for file in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", file.info(), re.M)}
+    mounts = {int(mount) for file in found.descriptors for mount in re.findall(r"^mnt_id:\t(\d+)", file.fdinfo(), re.M)}
     external = [f"file[{mount:x}:{status.st_ino:x}]" for mount in mounts]
     owner = status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)
-    return Queue(found.name, not status.st_nlink, *owner, times_ns, capacity, size, messages, external)
+    return PosixQueue(found.name, not status.st_nlink, *owner, times_ns, capacity, size, messages, external)
 
 
 def _fill(fd: int, messages: list[tuple[int, bytes]], times_ns: tuple[int, int]) -> None:
@@ -229,7 +229,7 @@ def _fill(fd: int, messages: list[tuple[int, bytes]], times_ns: tuple[int, int])
     os.utime(fd, ns=times_ns)
 
 
-def _create(queue: Queue, uid: int) -> int:
+def _create(queue: PosixQueue, uid: int) -> int:
     """Create a queue, charged to the user's RLIMIT_MSGQUEUE, or to root's if the user's is used up."""
     attributes = _ATTRIBUTES.pack(0, queue.capacity, queue.message_bytes, 0)
     for payer in (uid, 0):

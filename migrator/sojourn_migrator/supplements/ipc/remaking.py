@@ -15,7 +15,7 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.ipc import objects
-from sojourn_migrator.supplements.ipc.objects import IPC_NOWAIT, MessageQueue, Object, Segment, SemaphoreSet
+from sojourn_migrator.supplements.ipc.objects import IPC_NOWAIT, IpcObject, MessageQueue, SemaphoreSet, ShmSegment
 
 MAX_MESSAGE_BYTES = 8192  # CRIU restores no larger message.
 _IPC_RMID, _IPC_SET, _IPC_STAT, _SETVAL = 0, 1, 2, 16
@@ -26,23 +26,23 @@ _LIMIT, _LIMIT_AT = struct.Struct("L"), 88  # msg_qbytes, on 64-bit systems
 _COPY_BYTES = 16 * MIB
 
 
-def _control(obj: Object, command: int, status: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
+def _control(obj: IpcObject, command: int, status: "ctypes.Array[ctypes.c_char] | None" = None) -> None:
     if isinstance(obj, SemaphoreSet):
         checked(libc.semctl(obj.id, 0, command, status), "semctl")
     else:
-        checked((libc.shmctl if isinstance(obj, Segment) else libc.msgctl)(obj.id, command, status), "an IPC call")
+        checked((libc.shmctl if isinstance(obj, ShmSegment) else libc.msgctl)(obj.id, command, status), "an IPC call")
 
 
-def _status(obj: Object) -> "ctypes.Array[ctypes.c_char]":
+def _status(obj: IpcObject) -> "ctypes.Array[ctypes.c_char]":
     _control(obj, _IPC_STAT, status := ctypes.create_string_buffer(256))
     return status
 
 
-def remove(obj: Object) -> None:
+def remove(obj: IpcObject) -> None:
     _control(obj, _IPC_RMID)
 
 
-def _replace(obj: Object, kind: str, create: Callable[[int], int]) -> None:
+def _replace(obj: IpcObject, kind: str, create: Callable[[int], int]) -> None:
     """Remove an object, and create it again with the same id, creator, owner and mode."""
     remove(obj)
     Path(f"/proc/sys/kernel/{kind}_next_id").write_text(str(obj.id))
@@ -65,12 +65,12 @@ def semaphore_set(semaphores: SemaphoreSet) -> None:
 def set_value(semaphores: SemaphoreSet, number: int, value: int) -> None:
     checked(libc.semctl(semaphores.id, number, _SETVAL, value), "semctl")
     if semaphores.operated:
-        operate(semaphores.id, number, value)
+        touch_semaphore(semaphores.id, number, value)
 
 
-def operate(set_id: int, number: int, value: int) -> None:
+def touch_semaphore(set_id: int, number: int, value: int) -> None:
     """Make a semop that leaves the value as it is, so that the kernel records the caller as the last user."""
-    checked(libc.semop(set_id, *objects.packed([(number, -value, 0), (number, value, 0)])), "semop")
+    checked(libc.semop(set_id, *objects.semop_args([(number, -value, 0), (number, value, 0)])), "semop")
 
 
 def message_queue(queue: MessageQueue) -> None:
@@ -105,12 +105,12 @@ def set_limit(queue: MessageQueue, limit_bytes: int) -> None:
     _control(queue, _IPC_SET, status)
 
 
-def visit(shm: Segment) -> None:
+def touch_segment(shm: ShmSegment) -> None:
     """Attach and detach a segment, so that the kernel records the caller as its last user."""
     libc.shmdt(ctypes.c_void_p(checked(libc.shmat(shm.id, None, objects.SHM_RDONLY), "shmat")))
 
 
-def _open(shm: Segment) -> int | None:
+def _open(shm: ShmSegment) -> int | None:
     """Open the file behind a segment, which outlives the segment while it is open. Return None for huge pages."""
     start = checked(libc.shmat(shm.id, None, 0), "shmat")
     try:
@@ -120,7 +120,7 @@ def _open(shm: Segment) -> int | None:
         libc.shmdt(ctypes.c_void_p(start))
 
 
-def segment(shm: Segment) -> None:
+def segment(shm: ShmSegment) -> None:
     """Re-create a segment and copy its content, freeing the old pages as they are copied.
 
     Huge pages cannot be written in this way, so such a segment stays as CRIU restored it.

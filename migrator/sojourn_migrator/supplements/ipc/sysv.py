@@ -10,16 +10,18 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec import field
+
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.system.libc import X86_64, checked, libc, syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
-from sojourn_migrator.supplements.ipc.adjustments import Adjustment, Semaphore
-from sojourn_migrator.supplements.ipc.objects import MessageQueue, Object, Segment, SemaphoreSet
+from sojourn_migrator.supplements.ipc.adjustments import Semaphore, UndoAdjustment
+from sojourn_migrator.supplements.ipc.objects import IpcObject, MessageQueue, SemaphoreSet, ShmSegment
 
 MAX_USERS = 1024  # distinct PIDs that the objects record; each costs a fork during the freeze
 MAX_PAIRS = 250_000  # pairs of a semaphore and a process that may have an adjustment for it
@@ -31,43 +33,45 @@ _NEXT_IDS = ("sem_next_id", "msg_next_id", "shm_next_id")
 _ATTACHED = re.compile(r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +/SYSV\w{8} \(deleted\)$", re.MULTILINE)
 
 
-class Semaphores(Record, frozen=True):
+class SavedSemaphores(Record, frozen=True):
     """Records a semaphore set, with the value and the last user's PID of each semaphore."""
 
-    about: SemaphoreSet
+    info: SemaphoreSet = field(name="about")
     values: list[int]
     last_users: list[int]
 
-    def each(self) -> list[Semaphore]:
-        return [Semaphore(self.about.id, number, value) for number, value in enumerate(self.values)]
+    def semaphores(self) -> list[Semaphore]:
+        return [Semaphore(self.info.id, number, value) for number, value in enumerate(self.values)]
 
 
-class State(Record, frozen=True):
+class SysVState(Record, frozen=True):
     """Records all SysV objects of the task's IPC namespace."""
 
-    sets: list[Semaphores]
+    sets: list[SavedSemaphores]
     queues: list[tuple[MessageQueue, int]]  # each with its limit in bytes
-    segments: list[Segment]
+    segments: list[ShmSegment]
     next_ids: dict[str, int]  # the next ids that root has chosen, by the name of their sysctl
-    undo: list[Adjustment]
+    undo: list[UndoAdjustment]
 
 
-class SysV(Supplement[State]):
+class SysV(Supplement[SysVState]):
     """Completes the SysV objects that CRIU restores, and refuses a plain process that uses its host's objects."""
 
     name = "sysv-ipc"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has SysV IPC objects" if _examine(task)[0] and task.isolation.has_own_ipc else None
 
-    async def save(self, task: Stopped) -> State | None:
+    async def save(self, task: StoppedTask) -> SysVState | None:
         state, holders = _examine(task)
         if state is None:
             return None
         for pid in holders:
             if not await task.tracer.can_call(pid):
                 raise _unreadable(task, pid)
-        found = await adjustments.find(task, holders, [group.each() for group in state.sets if group.about.operated])
+        found = await adjustments.find(
+            task, holders, [group.semaphores() for group in state.sets if group.info.operated]
+        )
         if not task.isolation.has_own_ipc:
             for pid, _ in found:
                 raise _uses_host_object(task, pid, "semaphore")
@@ -77,12 +81,12 @@ class SysV(Supplement[State]):
         state.undo.extend(await adjustments.measure(task, found))
         return state
 
-    async def roll_back(self, task: Stopped, saved: State) -> None:
+    async def roll_back(self, task: StoppedTask, saved: SysVState) -> None:
         """Restore each segment's last user, which changed when CRIU attached the segment to read it."""
         await _restore_segment_users(task, saved.segments)
 
-    async def prepare(self, task: Stopped, saved: State) -> None:
-        with namespace.of(task.pids[0]):
+    async def after_namespaces(self, task: StoppedTask, saved: SysVState) -> None:
+        with namespace.entered(task.pids[0]):
             messages = {queue: remaking.take_messages(queue) for queue, _ in saved.queues}
         received = [queue for queue in messages if queue.last_receiver]
         await stand_ins.run(task, _creations(saved))
@@ -90,20 +94,20 @@ class SysV(Supplement[State]):
         await stand_ins.run(task, [(queue.last_receiver, partial(remaking.take_messages, queue)) for queue in received])
         await stand_ins.run(task, _last_uses(saved, messages))
 
-    async def restore(self, task: Stopped, saved: State) -> None:
+    async def restore(self, task: StoppedTask, saved: SysVState) -> None:
         await adjustments.restore(task, saved.undo)
-        users = {group.about.id: group.last_users for group in saved.sets}
+        users = {group.info.id: group.last_users for group in saved.sets}
         last = {adjustment.semaphore: adjustment for adjustment in saved.undo}
         for (set_id, number, value), adjustment in last.items():
             if (pid := users[set_id][number]) == adjustment.pid:
                 continue
             if pid in task.pids:
-                unchanged = objects.packed([(number, -value, 0), (number, value, 0)])
+                unchanged = objects.semop_args([(number, -value, 0), (number, value, 0)])
                 await task.tracer.call(pid, "semop", set_id, *unchanged)
             else:
-                await stand_ins.run(task, [(pid, partial(remaking.operate, set_id, number, value))])
+                await stand_ins.run(task, [(pid, partial(remaking.touch_semaphore, set_id, number, value))])
         await _restore_segment_users(task, saved.segments)
-        with namespace.of(task.pids[0]):
+        with namespace.entered(task.pids[0]):
             for queue, limit_bytes in saved.queues:
                 remaking.set_limit(queue, limit_bytes)
             for segment in saved.segments:
@@ -115,29 +119,29 @@ class SysV(Supplement[State]):
                 Path(f"/proc/sys/kernel/{name}").write_text(str(number))
 
 
-def _creations(state: State) -> Iterator[stand_ins.Step]:
+def _creations(state: SysVState) -> Iterator[stand_ins.Step]:
     # Only a segment records its creator, so the other objects can share a child with it.
     any_pid = state.segments[0].creator if state.segments else 0
-    yield from ((any_pid, partial(remaking.semaphore_set, group.about)) for group in state.sets)
+    yield from ((any_pid, partial(remaking.semaphore_set, group.info)) for group in state.sets)
     yield from ((any_pid, partial(remaking.message_queue, queue)) for queue, _ in state.queues)
     yield from ((segment.creator, partial(remaking.segment, segment)) for segment in state.segments)
 
 
-def _last_uses(state: State, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
+def _last_uses(state: SysVState, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
     for queue, unread in messages.items():
         if unread:
             yield queue.last_sender, partial(remaking.send, queue, unread)
     for group in state.sets:
-        for (_, number, value), pid in zip(group.each(), group.last_users, strict=True):
+        for (_, number, value), pid in zip(group.semaphores(), group.last_users, strict=True):
             if pid or value:
-                yield pid, partial(remaking.set_value, group.about, number, value)
+                yield pid, partial(remaking.set_value, group.info, number, value)
 
 
-async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None:
+async def _restore_segment_users(task: StoppedTask, segments: list[ShmSegment]) -> None:
     gone = []
     for segment in segments:
         if (pid := segment.last_user) and pid not in task.pids:
-            gone.append((pid, partial(remaking.visit, segment)))
+            gone.append((pid, partial(remaking.touch_segment, segment)))
         elif pid and remote_syscalls.SUPPORTED and await task.tracer.can_call(pid):
             address = await task.tracer.call(pid, "shmat", segment.id, 0, objects.SHM_RDONLY)
             if address > 0:
@@ -145,18 +149,18 @@ async def _restore_segment_users(task: Stopped, segments: list[Segment]) -> None
     await stand_ins.run(task, gone)
 
 
-def _examine(task: Processes) -> tuple[State | None, list[int]]:
+def _examine(task: TaskProcesses) -> tuple[SysVState | None, list[int]]:
     """Return the objects, if there are any, and the processes that may have adjustments. This may raise `Refusal`."""
-    with namespace.of(task.shepherd or task.pids[0]):
+    with namespace.entered(task.shepherd or task.pids[0]):
         sets, queues, segments = objects.semaphore_sets(), objects.message_queues(), objects.segments()
         if not (sets or queues or segments):
             return None, []
         holders = _undo_holders(task)
-        next_ids = {name: number for name in _NEXT_IDS if (number := objects.setting(name)) >= 0}
-        state = State([], [], segments, next_ids, [])
+        next_ids = {name: number for name in _NEXT_IDS if (number := objects.sysctl(name)) >= 0}
+        state = SysVState([], [], segments, next_ids, [])
         for info in sets:
             with _unless_removed():
-                state.sets.append(Semaphores(info, objects.values(info), objects.last_users(info)))
+                state.sets.append(SavedSemaphores(info, objects.values(info), objects.last_users(info)))
         for queue in queues:
             with _unless_removed():
                 state.queues.append((queue, remaking.limit_of(queue)))
@@ -176,7 +180,7 @@ def _unless_removed() -> Iterator[None]:
             raise
 
 
-def _undo_holders(task: Processes) -> list[int]:
+def _undo_holders(task: TaskProcesses) -> list[int]:
     """Return the processes that have a SEM_UNDO list.
 
     They differ from the calling thread, which has no list because it has just changed its IPC namespace.
@@ -189,7 +193,7 @@ def _undo_holders(task: Processes) -> list[int]:
     return pids
 
 
-def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int]) -> None:
+def _check_undo(task: TaskProcesses, operated: list[SemaphoreSet], holders: list[int]) -> None:
     read_only = task.spec.user.uid and task.isolation.has_own_ipc and any(not info.mode & 0o200 for info in operated)
     if holders and (read_only or not remote_syscalls.SUPPORTED):
         raise _unreadable(task, holders[0])
@@ -197,18 +201,18 @@ def _check_undo(task: Processes, operated: list[SemaphoreSet], holders: list[int
         raise _over_limit(f"Its processes and the SysV semaphores that they may hold make over {MAX_PAIRS} pairs.")
 
 
-def _check_pod(task: Processes, state: State) -> None:
+def _check_pod(task: TaskProcesses, state: SysVState) -> None:
     users = {pid for group in state.sets for pid in group.last_users}
     users |= {pid for queue, _ in state.queues for pid in (queue.last_sender, queue.last_receiver)}
     users |= {pid for segment in state.segments for pid in (segment.creator, segment.last_user)}
     if len(users) > MAX_USERS:
         raise _over_limit(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
     for queue, _ in state.queues:
-        largest_message = min(queue.used_bytes, objects.setting("msgmax"))
-        if queue.used_bytes > objects.setting("msgmnb") or largest_message > remaking.MAX_MESSAGE_BYTES:
+        largest_message = min(queue.used_bytes, objects.sysctl("msgmax"))
+        if queue.used_bytes > objects.sysctl("msgmnb") or largest_message > remaking.MAX_MESSAGE_BYTES:
             problem = f"Its SysV message queue {queue.id} may hold more, or larger messages, than CRIU can restore."
             raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read them.")])
-    if state.segments and objects.setting("shm_rmid_forced"):
+    if state.segments and objects.sysctl("shm_rmid_forced"):
         problem = "It has set kernel.shm_rmid_forced, under which a move would destroy its SysV memory."
         raise Refusal([Reason(_CODE, f"{problem} The task can move once that is 0.")])
     sizes = {segment.id: segment.size for segment in state.segments if segment.attachments}
@@ -233,12 +237,12 @@ def _attached_whole(pid: int, sizes: dict[int, int]) -> bool:
     return expected is None
 
 
-def _check_plain(task: Processes, state: State) -> None:
+def _check_plain(task: TaskProcesses, state: SysVState) -> None:
     """Refuse a plain process that has used one of its host's SysV objects, or is waiting for one.
 
     An object may record an earlier process with the same PID, so its time stamp is checked too.
     """
-    uses: list[tuple[str, Object, list[int]]] = [("semaphore", obj.about, obj.last_users) for obj in state.sets]
+    uses: list[tuple[str, IpcObject, list[int]]] = [("semaphore", obj.info, obj.last_users) for obj in state.sets]
     uses += [("message queue", queue, [queue.last_sender, queue.last_receiver]) for queue, _ in state.queues]
     uses += [("memory segment", obj, [obj.creator, obj.last_user]) for obj in state.segments if not obj.attachments]
     booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -255,11 +259,11 @@ def _check_plain(task: Processes, state: State) -> None:
             raise _uses_host_object(task, pid, waits[number])
 
 
-def _uses_host_object(task: Processes, pid: int, kind: str) -> Refusal:
+def _uses_host_object(task: TaskProcesses, pid: int, kind: str) -> Refusal:
     return task.refusal(_CODE, pid, f"uses a SysV {kind} of this host's. Start it with `sojourn run`.")
 
 
-def _unreadable(task: Processes, pid: int) -> Refusal:
+def _unreadable(task: TaskProcesses, pid: int) -> Refusal:
     problem = "may hold a SysV semaphore with SEM_UNDO. That can be read only on x86-64, in a set that it may change."
     return task.refusal(_CODE, pid, f"{problem} The task can move once that set is removed.")
 

@@ -10,7 +10,7 @@ import os
 from sojourn.system.libc import X86_64
 from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import CS_64_BIT, SYSCALL_INSTRUCTION, Registers
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 
 ERESTARTSYS, ERESTARTNOHAND = -512, -514
 _WITH_OWN_MASK = {X86_64[name] for name in ("rt_sigsuspend", "pselect6", "ppoll", "io_pgetevents")}
@@ -26,23 +26,23 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
 
     name = "interrupted-calls"
 
-    def look(self, task: Processes) -> None:
+    def inspect(self, task: TaskProcesses) -> None:
         for pid in task.pids if remote_syscalls.SUPPORTED else ():
             if (fields := process_info.stat_fields(pid)) and 0 < int(fields[_STACK_FIELD]) < 1 << 32:
-                raise task.refusal(UNCARRIED, pid, _IS_32_BITS)
+                raise task.refusal(KERNEL_STATE, pid, _IS_32_BITS)
 
-    async def save(self, task: Stopped) -> dict[int, Registers] | None:
+    async def save(self, task: StoppedTask) -> dict[int, Registers] | None:
         # CRIU announces the end of a dump only after a first request, so this request is made on every architecture.
         for thread in await task.tracer.using_user_dispatch(list(task.threads) or task.pids):
             problem = "has its system calls turned into signals (syscall user dispatch), as Wine does."
-            raise task.refusal(UNCARRIED, task.threads[thread], f"{problem} Start it with --pin.")
+            raise task.refusal(KERNEL_STATE, task.threads[thread], f"{problem} Start it with --pin.")
         if not remote_syscalls.SUPPORTED:
             return None
         by_thread = await task.tracer.registers(task.threads)
         for thread, state in by_thread.items():
             interrupted = state.orig_rax >= 0 and -516 <= state.rax <= ERESTARTSYS
             if state.cs != CS_64_BIT or (interrupted and code_at(thread, state.rip - 2) != SYSCALL_INSTRUCTION):
-                raise task.refusal(UNCARRIED, task.threads[thread], _IS_32_BITS)
+                raise task.refusal(KERNEL_STATE, task.threads[thread], _IS_32_BITS)
         in_calls = ((thread, state) for thread, state in by_thread.items() if state.orig_rax >= 0)
         return {thread: state for thread, state in in_calls if state.rax in (ERESTARTSYS, ERESTARTNOHAND)} or None
 
@@ -50,7 +50,7 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
         """Return False. Nearly every task is in such a call, which matters only for a signal during the restore."""
         return False
 
-    async def restore(self, task: Stopped, saved: dict[int, Registers]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, Registers]) -> None:
         await task.tracer.set_registers(saved)
         # Only the call itself can install its temporary signal mask, and no other call may follow in that thread.
         masked = {thread: call for thread, call in saved.items() if call.orig_rax in _WITH_OWN_MASK}

@@ -23,19 +23,19 @@ def _offsets_ns(pid: int | str) -> dict[str, int]:
     return {name: int(seconds) * NS + int(nanoseconds) for name, seconds, nanoseconds in lines}
 
 
-class Clocks:
+class TaskClocks:
     """Reads the clocks as a process sees them. Its time namespace adds offsets to the monotonic and boot clocks."""
 
     def __init__(self, pid: int) -> None:
         self._task_offsets, self._own_offsets = _offsets_ns(pid), _offsets_ns("self")
 
-    def lead_ns(self, clock: int) -> int:
+    def offset_ns(self, clock: int) -> int:
         """Return how far the task's clock is ahead of the caller's."""
         name = _OFFSET_NAMES.get(clock, "")
         return self._task_offsets.get(name, 0) - self._own_offsets.get(name, 0)
 
     def now_ns(self, clock: int = time.CLOCK_MONOTONIC) -> int:
-        return time.clock_gettime_ns(_PLAIN_CLOCKS.get(clock, clock)) + self.lead_ns(clock)
+        return time.clock_gettime_ns(_PLAIN_CLOCKS.get(clock, clock)) + self.offset_ns(clock)
 
 
 def timespec(time_ns: int) -> bytes:

@@ -13,24 +13,24 @@ from dataclasses import dataclass, field
 from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info
-from sojourn_migrator.supplements.base import Stopped
-from sojourn_migrator.supplements.process.clocks import Clocks
-from sojourn_migrator.supplements.process.timer_list import Timer, armed
+from sojourn_migrator.supplements.base import StoppedTask
+from sojourn_migrator.supplements.process.clocks import TaskClocks
+from sojourn_migrator.supplements.process.timer_list import KernelTimer, armed_timers
 
 RESTART_SYSCALL, ERESTART_RESTARTBLOCK = X86_64["restart_syscall"], -516
 _ASLEEP_WITHIN_SECONDS = 5.0
-_Observation = tuple[dict[int, str], dict[Timer, int]]
+_Observation = tuple[dict[int, str], dict[KernelTimer, int]]
 
 
 @dataclass
-class Probe:
+class WaitProbe:
     """Lets stopped threads re-enter their waits for a moment, in order to observe them there."""
 
-    task: Stopped
+    task: StoppedTask
     # The threads whose waits have ended during a round. Their registers hold the results.
     ended: set[int] = field(default_factory=set)
 
-    async def functions(self, threads: list[int]) -> dict[int, str]:
+    async def kernel_functions(self, threads: list[int]) -> dict[int, str]:
         """Return the name of the kernel function in which each thread sleeps."""
         return (await self._round(threads, list_timers=False))[0]
 
@@ -39,10 +39,10 @@ class Probe:
         asleep, first = await self._round(threads)
         if not (threads := list(asleep)):
             return {}
-        now_ns = Clocks(threads[0]).now_ns()
+        now_ns = TaskClocks(threads[0]).now_ns()
         # The threads are numbered from 1, and a thread waits in round N if bit N of its number is set. The rounds in
         # which a timer is listed thus spell the number of its thread.
-        numbers = dict.fromkeys(first.keys() - armed(b"hrtimer_wakeup").keys(), 0)
+        numbers = dict.fromkeys(first.keys() - armed_timers(b"hrtimer_wakeup").keys(), 0)
         for bit in range(len(threads).bit_length()):
             _, listed = await self._round([thread for number, thread in enumerate(threads, 1) if number >> bit & 1])
             for timer in numbers.keys() & listed.keys():
@@ -65,7 +65,7 @@ class Probe:
         async with self.task.tracer.inside_calls(calls, results):
             functions = {call.thread: await _function_of(call.thread) for call in calls}
             waiting = any(function is not None for function in functions.values())
-            timers = armed(b"hrtimer_wakeup") if list_timers and waiting else {}
+            timers = armed_timers(b"hrtimer_wakeup") if list_timers and waiting else {}
         self.ended |= {thread for thread, result in results.items() if result != ERESTART_RESTARTBLOCK}
         return {thread: function or "" for thread, function in functions.items() if thread not in self.ended}, timers
 

@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 
 from sojourn.system.libc import syscall
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 
 # `robust_list_head`: the first mutex, an offset, and the mutex that is being taken or released.
 _HEAD = struct.Struct("QqQ")
@@ -22,22 +22,22 @@ class RobustLists(Supplement[dict[int, int]]):
 
     name = "robust-mutexes"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has a thread that holds a robust mutex" if _heads(task) else None
 
-    async def save(self, task: Stopped) -> dict[int, int] | None:
+    async def save(self, task: StoppedTask) -> dict[int, int] | None:
         heads = _heads(task)
         await self.restore(task, dict.fromkeys(heads, 0))
         return heads or None
 
-    async def restore(self, task: Stopped, saved: dict[int, int]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, int]) -> None:
         calls = (task.syscall(thread, "set_robust_list", head, _HEAD.size) for thread, head in saved.items())
         await task.tracer.calls(calls)
 
     roll_back = restore
 
 
-def _heads(task: Processes) -> dict[int, int]:
+def _heads(task: TaskProcesses) -> dict[int, int]:
     heads = {}
     for thread in task.injectable_threads:
         head, size = ctypes.c_uint64(), ctypes.c_uint64()

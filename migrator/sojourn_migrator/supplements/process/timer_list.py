@@ -15,7 +15,7 @@ _BASES = 4
 MONOTONIC_BASE = 0
 
 
-class Timer(NamedTuple):
+class KernelTimer(NamedTuple):
     """Identifies a timer in the list by its expiry.
 
     The address would not do, because a wait's timer lies on the kernel's stack, at a random place each time.
@@ -27,7 +27,7 @@ class Timer(NamedTuple):
     ordinal: int
 
 
-def armed(function: bytes) -> dict[Timer, int]:
+def armed_timers(function: bytes) -> dict[KernelTimer, int]:
     """Return the timers that will call this function of the kernel, with the nanoseconds that each has left."""
     timers, seen, base = {}, Counter[tuple[int, int]](), 0
     for clock, callback, expiry_ns, left_ns in _LINE.findall(Path("/proc/timer_list").read_bytes()):
@@ -35,6 +35,6 @@ def armed(function: bytes) -> dict[Timer, int]:
             base = int(clock) % _BASES
         elif callback == function:
             moment = base, int(expiry_ns)
-            timers[Timer(*moment, seen[moment])] = int(left_ns)
+            timers[KernelTimer(*moment, seen[moment])] = int(left_ns)
             seen[moment] += 1
     return timers

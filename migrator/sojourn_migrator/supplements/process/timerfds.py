@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from sojourn.system.libc import checked, libc
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.base import Descriptor, Processes, Stopped, Supplement
-from sojourn_migrator.supplements.process.clocks import SETTING_BYTES, Clocks, pack_setting, unpack_setting
+from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
+from sojourn_migrator.supplements.process.clocks import SETTING_BYTES, TaskClocks, pack_setting, unpack_setting
 
 _ABSOLUTE, _SET_TICKS = 1, 0x40085400
 _FIELD = re.compile(r"^(clockid|ticks|settime flags): (\d+)", re.MULTILINE)
@@ -40,14 +40,14 @@ class Timerfds(Supplement[list[Timerfd]]):
 
     name = "timerfds"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has a timerfd" if any(_timerfds(task)) else None
 
-    async def save(self, task: Stopped) -> list[Timerfd] | None:
+    async def save(self, task: StoppedTask) -> list[Timerfd] | None:
         return [_read(descriptor) for descriptor in _timerfds(task)] or None
 
-    async def restore(self, task: Stopped, saved: list[Timerfd]) -> None:
-        clocks = Clocks(saved[0].pid)
+    async def restore(self, task: StoppedTask, saved: list[Timerfd]) -> None:
+        clocks = TaskClocks(saved[0].pid)
         for timer in saved:
             deadline_ns, ticks, now_ns = timer.deadline_ns, timer.ticks, clocks.now_ns(timer.clock)
             if deadline_ns is not None and deadline_ns <= now_ns:
@@ -55,7 +55,7 @@ class Timerfds(Supplement[list[Timerfd]]):
                 ticks += missed
                 deadline_ns = deadline_ns + missed * timer.interval_ns if timer.interval_ns else None
             # The kernel interprets an absolute time on the keeper's clock, not on the task's.
-            zero_ns = clocks.lead_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
+            zero_ns = clocks.offset_ns(timer.clock) if timer.flags & _ABSOLUTE else now_ns
             setting = pack_setting(timer.interval_ns, 0 if deadline_ns is None else deadline_ns - zero_ns)
             with syscalls.borrowed_fd(timer.pid, timer.fd) as fd:
                 checked(libc.timerfd_settime(fd, timer.flags, setting, None), "timerfd")
@@ -63,18 +63,18 @@ class Timerfds(Supplement[list[Timerfd]]):
                     fcntl.ioctl(fd, _SET_TICKS, struct.pack("Q", ticks))
 
 
-def _timerfds(task: Processes) -> Iterator[Descriptor]:
+def _timerfds(task: TaskProcesses) -> Iterator[Descriptor]:
     return (descriptor for descriptor in task.descriptors if descriptor.target == b"anon_inode:[timerfd]")
 
 
 def _fields(descriptor: Descriptor) -> tuple[int, int, int]:
-    clock, ticks, flags = (value for _, value in _FIELD.findall(descriptor.info()))
+    clock, ticks, flags = (value for _, value in _FIELD.findall(descriptor.fdinfo()))
     return int(clock), int(ticks), int(flags, 8)
 
 
 def _read(descriptor: Descriptor) -> Timerfd:
     """Read a timerfd. The timer keeps running, so the read is repeated until its ticks and deadline are consistent."""
-    clocks, setting = Clocks(descriptor.pid), ctypes.create_string_buffer(SETTING_BYTES)
+    clocks, setting = TaskClocks(descriptor.pid), ctypes.create_string_buffer(SETTING_BYTES)
     with syscalls.borrowed_fd(descriptor.pid, descriptor.fd) as fd:
         for _ in range(_MAX_READINGS):
             clock, earlier_ticks, flags = _fields(descriptor)

@@ -16,16 +16,16 @@ from msgspec import Struct
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.remote_syscalls import Syscall
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.process import clocks, timer_list
-from sojourn_migrator.supplements.process.clocks import Clocks
+from sojourn_migrator.supplements.process.clocks import TaskClocks
 
 _SI_KERNEL, _SI_TIMER = 0x80, -2
 _TIMER = re.compile(r"ID: (\d+)\nsignal: (\d+)/.*\nnotify: \w+/\w+\.(\d+)\nClockID: (-?\d+)")
 _MAX_TRIES, _PRECISION_NS = 5, 2_000_000
 
 
-class Timer(Struct):
+class SignalTimer(Struct):
     """Records the deadline, interval and signal of one timer."""
 
     pid: int
@@ -43,26 +43,26 @@ class Timer(Struct):
         return 1000 if self.id is None else 1
 
 
-class SignalTimers(Supplement[list[Timer]]):
+class SignalTimers(Supplement[list[SignalTimer]]):
     """Saves the deadline of each armed timer, and arms the timer for the same deadline in the copy."""
 
     name = "timers"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         return "it has a POSIX timer" if any(timer.id is not None for timer in _timers(task)) else None
 
-    async def save(self, task: Stopped) -> list[Timer] | None:
+    async def save(self, task: StoppedTask) -> list[SignalTimer] | None:
         timers = list(_timers(task))
         settings = await _settings(task, timers)
         if not (armed := [timer for timer, (_, left_ns) in zip(timers, settings, strict=True) if left_ns]):
             return None
-        task_clocks = Clocks(armed[0].pid)
+        task_clocks = TaskClocks(armed[0].pid)
         for timer in armed:
             await _measure(task, timer, task_clocks)
         _find_relative(armed, task_clocks)
         return armed
 
-    def mend(self, task: Stopped, saved: list[Timer]) -> None:
+    def patch(self, task: StoppedTask, saved: list[SignalTimer]) -> None:
         """Advance each timer whose signal CRIU has saved meanwhile, so that the copy does not get the signal twice."""
         for timer in saved:
             if timer.deadline_ns is None or timer.was_pending:
@@ -72,8 +72,8 @@ class SignalTimers(Supplement[list[Timer]]):
             if start_of_siginfo in (task.images / f"core-{timer.receiver}.img").read_bytes():
                 timer.deadline_ns = timer.deadline_ns + timer.interval_ns if timer.interval_ns else None
 
-    async def restore(self, task: Stopped, saved: list[Timer]) -> None:
-        task_clocks = Clocks(saved[0].pid)
+    async def restore(self, task: StoppedTask, saved: list[SignalTimer]) -> None:
+        task_clocks = TaskClocks(saved[0].pid)
         for timer in saved:
             # A relative timer is late by the time that the call took, so a slow call is repeated.
             for _ in range(_MAX_TRIES if timer.deadline_ns else 0):
@@ -83,15 +83,15 @@ class SignalTimers(Supplement[list[Timer]]):
                     break
 
 
-def _timers(task: Processes) -> Iterator[Timer]:
+def _timers(task: TaskProcesses) -> Iterator[SignalTimer]:
     for pid in set(task.injectable_threads.values()):
-        yield Timer(pid, None, signal.SIGALRM, pid, CLOCK_MONOTONIC)
+        yield SignalTimer(pid, None, signal.SIGALRM, pid, CLOCK_MONOTONIC)
         for number, signal_number, receiver, clock in _TIMER.findall(read(f"/proc/{pid}/timers")):
             if not clocks.counts_cpu_time(int(clock)):
-                yield Timer(pid, int(number), int(signal_number), int(receiver), int(clock), absolute=True)
+                yield SignalTimer(pid, int(number), int(signal_number), int(receiver), int(clock), absolute=True)
 
 
-async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]:
+async def _settings(task: StoppedTask, timers: list[SignalTimer]) -> list[tuple[int, int]]:
     buffers = [bytearray(clocks.SETTING_BYTES) for _ in timers]
     await task.tracer.calls(
         Syscall(timer.pid, timer.pid, "getitimer" if timer.id is None else "timer_gettime", (timer.id or 0, buffer))
@@ -100,12 +100,12 @@ async def _settings(task: Stopped, timers: list[Timer]) -> list[tuple[int, int]]
     return [clocks.unpack_setting(buffer, timer.unit_ns) for timer, buffer in zip(timers, buffers, strict=True)]
 
 
-def _is_pending(timer: Timer) -> bool:
+def _is_pending(timer: SignalTimer) -> bool:
     status = process_info.status_fields(timer.receiver)
     return 0 < timer.signal <= signal.SIGRTMAX and process_info.has_signal(status, timer.signal, "SigPnd", "ShdPnd")
 
 
-async def _measure(task: Stopped, timer: Timer, task_clocks: Clocks) -> None:
+async def _measure(task: StoppedTask, timer: SignalTimer, task_clocks: TaskClocks) -> None:
     """Set a timer's deadline. A reading is never early, but is late by the time it took, so a slow one is repeated."""
     for _ in range(_MAX_TRIES):
         timer.was_pending, before_ns = _is_pending(timer), task_clocks.now_ns(timer.clock)
@@ -116,7 +116,7 @@ async def _measure(task: Stopped, timer: Timer, task_clocks: Clocks) -> None:
             return
 
 
-def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
+def _find_relative(timers: list[SignalTimer], task_clocks: TaskClocks) -> None:
     """Move the relative timers on the wall clock, such as that of `timeout`, to the monotonic clock.
 
     The kernel counts such a timer in monotonic time, and only /proc/timer_list shows which timers those are.
@@ -125,7 +125,7 @@ def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
     for _ in range(_MAX_TRIES):
         if not unknown:
             return
-        listed = timer_list.armed(b"posix_timer_fn")
+        listed = timer_list.armed_timers(b"posix_timer_fn")
         wall_ns, monotonic_ns = task_clocks.now_ns(CLOCK_REALTIME), task_clocks.now_ns()
         for timer in list(unknown):
             left_ns = (timer.deadline_ns or 0) - wall_ns
@@ -136,7 +136,7 @@ def _find_relative(timers: list[Timer], task_clocks: Clocks) -> None:
                     timer.clock, timer.absolute, timer.deadline_ns = CLOCK_MONOTONIC, False, monotonic_ns + left_ns
 
 
-def _arm_call(timer: Timer, deadline_ns: int, task_clocks: Clocks) -> Syscall:
+def _arm_call(timer: SignalTimer, deadline_ns: int, task_clocks: TaskClocks) -> Syscall:
     value_ns = deadline_ns if timer.absolute else max(deadline_ns - task_clocks.now_ns(), 1)
     setting = clocks.pack_setting(timer.interval_ns, value_ns, timer.unit_ns)
     if timer.id is None:

@@ -15,10 +15,10 @@ from sojourn.system.libc import GENERIC, X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.remote_syscalls import SYSCALL_INSTRUCTION, Registers
-from sojourn_migrator.supplements.base import UNCARRIED, Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
-from sojourn_migrator.supplements.process.clocks import Clocks, counts_cpu_time, timespec
-from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, Probe
+from sojourn_migrator.supplements.process.clocks import TaskClocks, counts_cpu_time, timespec
+from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, WaitProbe
 
 _POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F
@@ -31,7 +31,7 @@ _MAX_PROBES = 8
 _ON_CPU_CLOCK = "sleeps on a CPU-time clock, which a move would start again from zero. Move it after that sleep."
 
 
-class Wait(Struct, frozen=True):
+class TimedWait(Struct, frozen=True):
     """Records the system call in which a thread waits, and when that wait ends."""
 
     registers: Registers  # `orig_rax` has the number of the call that began the wait.
@@ -39,45 +39,45 @@ class Wait(Struct, frozen=True):
     deadline_ns: int | None
 
 
-class TimedWaits(Supplement[dict[int, Wait]]):
+class TimedWaits(Supplement[dict[int, TimedWait]]):
     """Saves the timed wait of each thread, so that the wait ends at its original deadline."""
 
     name = "timed-waits"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         clause = None
         for pid, number, arguments in _blocked_calls(task):
             if not _uses_restart_block(number, arguments):
                 continue
             if not remote_syscalls.SUPPORTED:
                 problem = f"is in a timed wait, which a move would cut short on {platform.machine()}."
-                raise task.refusal(UNCARRIED, pid, f"{problem} Move it while it computes.")
+                raise task.refusal(KERNEL_STATE, pid, f"{problem} Move it while it computes.")
             if number == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(arguments[0]).value):
-                raise task.refusal(UNCARRIED, pid, _ON_CPU_CLOCK)
+                raise task.refusal(KERNEL_STATE, pid, _ON_CPU_CLOCK)
             clause = "it has a thread in a sleep or another timed wait"
         return clause
 
-    async def save(self, task: Stopped) -> dict[int, Wait] | None:
+    async def save(self, task: StoppedTask) -> dict[int, TimedWait] | None:
         if not remote_syscalls.SUPPORTED or not (waiting := await _waiting(task)):
             return None
-        probe = Probe(task)
+        probe = WaitProbe(task)
         if restarted := [thread for thread, registers in waiting.items() if registers.orig_rax == RESTART_SYSCALL]:
-            for thread, function in (await probe.functions(restarted)).items():
-                if (number := number_of_restarted(function, waiting[thread])) is None:
+            for thread, function in (await probe.kernel_functions(restarted)).items():
+                if (number := restarted_syscall(function, waiting[thread])) is None:
                     raise task.transient_refusal(task.threads[thread], "is in a wait of an unknown kind")
                 waiting[thread] = waiting[thread]._replace(orig_rax=number)
         for thread, registers in waiting.items():
             if registers.orig_rax == _CLOCK_NANOSLEEP and counts_cpu_time(c_int(registers.rdi).value):
-                raise task.refusal(UNCARRIED, task.threads[thread], _ON_CPU_CLOCK)
+                raise task.refusal(KERNEL_STATE, task.threads[thread], _ON_CPU_CLOCK)
         deadlines = await _deadlines(probe, [thread for thread in waiting if _is_relative(waiting[thread])])
         left = waiting.keys() - probe.ended
-        return {thread: Wait(waiting[thread], deadlines.get(thread)) for thread in left} or None
+        return {thread: TimedWait(waiting[thread], deadlines.get(thread)) for thread in left} or None
 
-    async def restore(self, task: Stopped, saved: dict[int, Wait]) -> None:
+    async def restore(self, task: StoppedTask, saved: dict[int, TimedWait]) -> None:
         # Like a restart block, this result gives EINTR if a signal handler runs, and otherwise restarts the call.
         registers = {thread: wait.registers._replace(rax=ERESTARTNOHAND) for thread, wait in saved.items()}
         await task.tracer.set_registers(registers)
-        now_ns = Clocks(next(iter(saved))).now_ns()
+        now_ns = TaskClocks(next(iter(saved))).now_ns()
         await task.tracer.reenter(
             task.syscall(thread, wait.registers.orig_rax, *_arguments(wait, wait.deadline_ns - now_ns))
             for thread, wait in saved.items()
@@ -87,7 +87,7 @@ class TimedWaits(Supplement[dict[int, Wait]]):
     roll_back = restore
 
 
-def _blocked_calls(task: Processes) -> Iterator[tuple[int, int, list[int]]]:
+def _blocked_calls(task: TaskProcesses) -> Iterator[tuple[int, int, list[int]]]:
     """Yield the PID, the number and the arguments of each system call that a thread sleeps in."""
     for thread, pid in task.threads.items():
         if len(words := read(f"/proc/{thread}/syscall").split()) > 6:
@@ -103,7 +103,7 @@ def _uses_restart_block(number: int, arguments: list[int]) -> bool:
     return number in (_POLL, _NANOSLEEP, RESTART_SYSCALL)
 
 
-async def _waiting(task: Stopped) -> dict[int, Registers]:
+async def _waiting(task: StoppedTask) -> dict[int, Registers]:
     """Return the registers of the threads that will continue a wait through `restart_syscall`.
 
     A thread that was just about to make that call is first put in the state of having been interrupted in it.
@@ -119,7 +119,7 @@ async def _waiting(task: Stopped) -> dict[int, Registers]:
     return {thread: registers for thread, registers in in_calls.items() if registers.rax == ERESTART_RESTARTBLOCK}
 
 
-def number_of_restarted(function: str, registers: Registers) -> int | None:
+def restarted_syscall(function: str, registers: Registers) -> int | None:
     """Return the number of the call that a thread continues, or None if it is unknown.
 
     A restarted call has lost its number, but not its arguments. The kernel function in which it sleeps tells its kind.
@@ -139,7 +139,7 @@ def _is_relative(registers: Registers) -> bool:
     return registers.orig_rax != _FUTEX or registers.rsi & _FUTEX_COMMAND == _FUTEX_WAIT
 
 
-async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
+async def _deadlines(probe: WaitProbe, threads: list[int]) -> dict[int, int]:
     deadlines: dict[int, int] = {}
     for tries in range(_MAX_PROBES):
         # Threads whose waits end in the same nanosecond can be told apart only one at a time.
@@ -151,7 +151,7 @@ async def _deadlines(probe: Probe, threads: list[int]) -> dict[int, int]:
     raise probe.task.transient_refusal(probe.task.threads[threads[0]], problem)
 
 
-def _arguments(wait: Wait, left_ns: int) -> tuple[int | bytes, ...]:
+def _arguments(wait: TimedWait, left_ns: int) -> tuple[int | bytes, ...]:
     """Return the arguments of the wait's call, with the timeout replaced by `left_ns`."""
     arguments: list[int | bytes] = list(wait.registers.arguments)
     number, left_ns = wait.registers.orig_rax, max(left_ns, 0)

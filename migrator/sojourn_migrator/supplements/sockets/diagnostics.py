@@ -15,7 +15,7 @@ _HEADER, _DIAG_REQUEST, _ATTRIBUTE = map(struct.Struct, ("IHHII", "BxxxIIIii", "
 _ANSWER_BYTES = 16
 
 
-class Facts(NamedTuple):
+class UnixDiag(NamedTuple):
     """Holds what sock_diag reports about one Unix socket."""
 
     peer: int  # the peer's inode, or 0 if the peer is closed or not accepted yet
@@ -29,13 +29,13 @@ class Facts(NamedTuple):
         return self.shutdown == 3
 
 
-def channel(pid: int) -> socket.socket:
+def open_netlink(pid: int) -> socket.socket:
     """Return a netlink socket that answers for the sockets in the network namespace of this process."""
     with in_network_of(pid):
         return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, syscalls.NETLINK_SOCK_DIAG)
 
 
-def facts(netlink: socket.socket, inode: int) -> Facts:
+def query(netlink: socket.socket, inode: int) -> UnixDiag:
     wanted = syscalls.UDIAG_SHOW_PEER | _SHOW_CLIENTS | _SHOW_LENGTHS
     header = _HEADER.pack(_HEADER.size + _DIAG_REQUEST.size, syscalls.SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
     netlink.send(header + _DIAG_REQUEST.pack(socket.AF_UNIX, 0, inode, wanted, -1, -1))
@@ -50,4 +50,4 @@ def facts(netlink: socket.socket, inode: int) -> Facts:
         at += length + -length % 4
     kinds = syscalls.UNIX_DIAG_PEER, _CLIENTS, _LENGTHS
     peer, clients, lengths = (memoryview(attributes.get(kind, b"")).cast("I") for kind in kinds)
-    return Facts(peer[0] if peer else 0, tuple(clients), lengths[1], attributes[_SHUTDOWN][0])
+    return UnixDiag(peer[0] if peer else 0, tuple(clients), lengths[1], attributes[_SHUTDOWN][0])

@@ -46,9 +46,9 @@ def of_socket(handle: socket.socket, candidates: list[Membership]) -> list[Membe
         level, address = _level_and_address(entry.group)
         with suppress(OSError):  # The socket is not a member.
             query = _FILTER.pack(entry.link, address, 0, 0)
-            count = _FILTER.unpack(handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
+            count = _FILTER.unpack(handles.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
             query = _FILTER.pack(entry.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
-            answer, _ = handles.ask(handle, (level, _MCAST_MSFILTER), query, len(query))
+            answer, _ = handles.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))
             joined.append(Membership(entry.link, entry.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :]))
     return joined
 

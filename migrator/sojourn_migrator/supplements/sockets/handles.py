@@ -18,7 +18,7 @@ from typing import NamedTuple
 from sojourn.system.libc import checked, libc
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
-from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.supplements.base import TaskProcesses
 
 INTERNET = (socket.AF_INET, socket.AF_INET6)
 SO_PEEK_OFF, SO_LOCK_FILTER = 42, 44
@@ -28,14 +28,14 @@ _FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
 _INSTRUCTION_BYTES = 8
 
 
-class Place(NamedTuple):
+class SocketFd(NamedTuple):
     """Identifies a socket by one of its descriptors. Unlike the socket's inode, that is the same after a restore."""
 
     pid: int
     fd: int
 
 
-class Memory(NamedTuple):
+class SocketMemory(NamedTuple):
     """Holds the memory that the kernel charges to a socket, in bytes."""
 
     received: int
@@ -44,19 +44,19 @@ class Memory(NamedTuple):
     drops: int  # the number of packets that the socket has dropped
 
 
-class Busy(Exception):
+class SocketBusy(Exception):
     """Reports that a socket is in a state that cannot be carried, but that should pass soon."""
 
-    def __init__(self, place: Place, predicate: str) -> None:
+    def __init__(self, place: SocketFd, predicate: str) -> None:
         self.place, self.predicate = place, predicate
 
 
-def places(task: Processes) -> dict[int, Place]:
+def socket_fds(task: TaskProcesses) -> dict[int, SocketFd]:
     """Return one descriptor of each socket, by inode. It is in the process in which CRIU restores the socket."""
-    by_inode: dict[int, Place] = {}
+    by_inode: dict[int, SocketFd] = {}
     for pid, fd, target in sorted(task.descriptors):
         if target.startswith(b"socket:["):
-            by_inode.setdefault(int(target[8:-1]), Place(pid, fd))
+            by_inode.setdefault(int(target[8:-1]), SocketFd(pid, fd))
     return by_inode
 
 
@@ -67,7 +67,7 @@ class _FastSocket(socket.socket):
 
 
 @contextmanager
-def borrowed(place: Place) -> Iterator[socket.socket]:
+def borrowed(place: SocketFd) -> Iterator[socket.socket]:
     with syscalls.borrowed_fd(*place) as ours:
         handle = _FastSocket(fileno=ours)
         try:
@@ -86,20 +86,20 @@ def in_network_of(pid: int) -> Iterator[None]:
         os.close(fd)
 
 
-def events(handle: socket.socket) -> int:
+def poll(handle: socket.socket) -> int:
     """Poll a socket. This shows a pending error, which SO_ERROR and even a peek would clear."""
     return syscalls.poll(handle.fileno(), select.POLLIN | select.POLLPRI)
 
 
-def memory(handle: socket.socket) -> Memory:
-    return Memory(*struct.unpack("I4xI12xI4xI", handle.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36)))
+def memory(handle: socket.socket) -> SocketMemory:
+    return SocketMemory(*struct.unpack("I4xI12xI4xI", handle.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36)))
 
 
 def sends_signals(handle: socket.socket) -> bool:
     return bool(fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ASYNC)
 
 
-def value(handle: socket.socket, option: Option) -> int:
+def int_option(handle: socket.socket, option: Option) -> int:
     """Return the value of an integer option, or 0 if this kernel or this kind of socket lacks the option."""
     try:
         return handle.getsockopt(*option)
@@ -109,7 +109,7 @@ def value(handle: socket.socket, option: Option) -> int:
         return 0
 
 
-def ask(handle: socket.socket, option: Option, query: bytes, length: int) -> tuple[bytes, int]:
+def query_option(handle: socket.socket, option: Option, query: bytes, length: int) -> tuple[bytes, int]:
     """Call getsockopt with input in its buffer. Return the buffer, and the length that the kernel reports."""
     buffer, size = ctypes.create_string_buffer(query, len(query)), ctypes.c_uint(length)
     checked(libc.getsockopt(handle.fileno(), *option, buffer, ctypes.byref(size)))
@@ -119,15 +119,15 @@ def ask(handle: socket.socket, option: Option, query: bytes, length: int) -> tup
 def filter_of(handle: socket.socket) -> bytes:
     """Return a socket's BPF filter, or raise PermissionError for eBPF. This option's lengths count instructions."""
     option = socket.SOL_SOCKET, syscalls.SO_ATTACH_FILTER
-    count = ask(handle, option, b"", 0)[1]
-    return ask(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
+    count = query_option(handle, option, b"", 0)[1]
+    return query_option(handle, option, bytes(count * _INSTRUCTION_BYTES), count)[0] if count else b""
 
 
 @contextmanager
 def overridden(handle: socket.socket, values: dict[Option, int]) -> Iterator[None]:
     with ExitStack() as undo:
         for option, wanted in values.items():
-            if (original := value(handle, option)) != wanted:
+            if (original := int_option(handle, option)) != wanted:
                 handle.setsockopt(*option, wanted)
                 undo.callback(partial(handle.setsockopt, *option, original))
         yield
@@ -136,13 +136,13 @@ def overridden(handle: socket.socket, values: dict[Option, int]) -> Iterator[Non
 @contextmanager
 def enlarged(handle: socket.socket, buffer: int) -> Iterator[None]:
     """Lift SO_SNDBUF or SO_RCVBUF for the block, because the same messages may take more memory when sent again."""
-    size, locks = handle.getsockopt(socket.SOL_SOCKET, buffer), value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK))
+    size, locks = handle.getsockopt(socket.SOL_SOCKET, buffer), int_option(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK))
     handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], 1 << 29)
     try:
         yield
     finally:
         handle.setsockopt(socket.SOL_SOCKET, _FORCED[buffer], size // 2)  # The kernel doubles the value.
-        if value(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK)) != locks:
+        if int_option(handle, (socket.SOL_SOCKET, _SO_BUF_LOCK)) != locks:
             handle.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, locks)
 
 

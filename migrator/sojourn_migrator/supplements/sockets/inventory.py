@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal
-from sojourn_migrator.supplements.base import Processes
+from sojourn_migrator.supplements.base import TaskProcesses
 from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
-from sojourn_migrator.supplements.sockets.handles import INTERNET, Place
+from sojourn_migrator.supplements.sockets.handles import INTERNET, SocketFd
 
 _SO_NETNS_COOKIE = 71
 
 
-class Found(NamedTuple):
+class SocketInfo(NamedTuple):
     """Holds what has been read from one of the task's sockets."""
 
     inode: int
-    place: Place
+    place: SocketFd
     handle: socket.socket  # valid only until the next socket is yielded
     events: int
     options: options.Values
@@ -32,32 +32,32 @@ def _network_cookie(handle: socket.socket) -> bytes:
     return b""
 
 
-def _has_unreachable_peer(place: Place, inode: int, handle: socket.socket) -> bool:
+def _has_unreachable_peer(place: SocketFd, inode: int, handle: socket.socket) -> bool:
     """Return whether a Unix datagram socket has a nameless peer that is connected to another socket.
 
     A socket can be given a nameless peer only by creating the two as a pair.
     """
     with suppress(OSError):  # The socket has no peer, or one of the two has been closed.
         if handle.family == socket.AF_UNIX and handle.type == socket.SOCK_DGRAM and not handle.getpeername():
-            with diagnostics.channel(place.pid) as channel:
-                peer = diagnostics.facts(channel, inode).peer
-                return bool(peer) and diagnostics.facts(channel, peer).peer != inode
+            with diagnostics.open_netlink(place.pid) as channel:
+                peer = diagnostics.query(channel, inode).peer
+                return bool(peer) and diagnostics.query(channel, peer).peer != inode
     return False
 
 
-class Inventory:
+class SocketInventory:
     """Iterates over the sockets of a task that can be carried."""
 
-    def __init__(self, task: Processes, *, running: bool) -> None:
+    def __init__(self, task: TaskProcesses, *, running: bool) -> None:
         self._task, self._running = task, running
-        self._defaults: dict[tuple[int, int, int, options.Stage | None], options.Usual] = {}
+        self._defaults: dict[tuple[int, int, int, options.TcpStage | None], options.Defaults] = {}
         self._network_cookie = b""
         self._groups: list[groups.Membership] | None = None
         self._reasons: list[Reason] = []
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[SocketInfo]:
         """Yield each socket. At the end, raise one `Refusal` for all the sockets that cannot be carried."""
-        for inode, place in handles.places(self._task).items():
+        for inode, place in handles.socket_fds(self._task).items():
             try:
                 with handles.borrowed(place) as handle:
                     if found := self._read(inode, place, handle):
@@ -70,7 +70,7 @@ class Inventory:
         if self._reasons:
             raise Refusal(self._reasons)
 
-    def _read(self, inode: int, place: Place, handle: socket.socket) -> Found | None:
+    def _read(self, inode: int, place: SocketFd, handle: socket.socket) -> SocketInfo | None:
         # Another check refuses such a socket, because its address is the host's.
         if handle.family != socket.AF_UNIX and not self._task.isolation.has_own_network:
             return None
@@ -93,17 +93,17 @@ class Inventory:
         if handle.family in INTERNET and handle.type != socket.SOCK_STREAM and handles.memory(handle).options:
             self._groups = groups.of_links(place.pid) if self._groups is None else self._groups
             joined = groups.of_socket(handle, self._groups)
-        return Found(inode, place, handle, handles.events(handle), options.changed(handle, defaults), joined)
+        return SocketInfo(inode, place, handle, handles.poll(handle), options.changed(handle, defaults), joined)
 
-    def _defaults_for(self, place: Place, handle: socket.socket) -> options.Usual:
+    def _defaults_for(self, place: SocketFd, handle: socket.socket) -> options.Defaults:
         """Return the options of a new socket of the same kind, which depend on the settings of the task's network."""
         protocol = 0 if handle.family == socket.AF_PACKET else handle.proto
         kind = handle.family, handle.type, protocol, options.stage_of(handle) if kinds.is_tcp(handle) else None
         if kind not in self._defaults:
             with handles.in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
-                self._defaults[kind], self._network_cookie = options.measure(new, kind[3]), _network_cookie(new)
+                self._defaults[kind], self._network_cookie = options.read_defaults(new, kind[3]), _network_cookie(new)
         return self._defaults[kind]
 
-    def _refuse(self, place: Place, what: str) -> None:
+    def _refuse(self, place: SocketFd, what: str) -> None:
         predicate = f"holds {what}, which cannot be saved. {REMEDY_CLOSE}"
         self._reasons.append(self._task.reason(ReasonCode.KERNEL_OBJECT, place.pid, predicate))

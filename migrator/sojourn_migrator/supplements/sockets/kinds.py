@@ -50,7 +50,7 @@ def unreadable_state(handle: socket.socket, default_option_bytes: int) -> str | 
     if handle.family == socket.AF_NETLINK and any(handle.getsockopt(SOL_NETLINK, _NETLINK_LIST_MEMBERSHIPS, 64)[4:]):
         return "a netlink socket in a group above 32"
     if handle.family in INTERNET and (
-        handles.value(handle, (socket.SOL_SOCKET, _SO_ZEROCOPY))
+        handles.int_option(handle, (socket.SOL_SOCKET, _SO_ZEROCOPY))
         or handle.getsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPING) & _NUMBERED_STAMPS
     ):
         return "a socket whose sends the kernel numbers, for SO_ZEROCOPY or SO_TIMESTAMPING"
@@ -62,7 +62,7 @@ def unreadable_state(handle: socket.socket, default_option_bytes: int) -> str | 
     return None
 
 
-def passing_state(handle: socket.socket, events: int) -> str | None:
+def transient_state(handle: socket.socket, events: int) -> str | None:
     """Return what a stopped process must first read or finish before its socket can be saved, or None."""
     if events & select.POLLPRI and handle.type == socket.SOCK_STREAM:
         return "has out-of-band data that it has not read yet"

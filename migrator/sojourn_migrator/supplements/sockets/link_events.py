@@ -22,7 +22,7 @@ def is_listener(handle: socket.socket) -> bool:
     return handle.family == socket.AF_NETLINK and handle.proto == socket.NETLINK_ROUTE and bool(handle.getsockname()[1])
 
 
-def take_back(handle: socket.socket, network_fd: int) -> None:
+def discard(handle: socket.socket, network_fd: int) -> None:
     """Discard the messages about the pod's link, up to the first message about anything else."""
     with in_network(network_fd):
         deadline = time.monotonic() + _DOWN_SECONDS

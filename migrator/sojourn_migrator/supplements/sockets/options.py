@@ -14,7 +14,7 @@ from sojourn.errors import SojournError, explain
 from sojourn_migrator.supplements.sockets import handles, kinds
 from sojourn_migrator.supplements.sockets.handles import INTERNET, Option
 
-Stage = Literal["unconnected", "connected", "closed"]  # A TCP listener counts as unconnected.
+TcpStage = Literal["unconnected", "connected", "closed"]  # A TCP listener counts as unconnected.
 Values = list[tuple[str, bytes]]  # pairs of an option's name and its value
 _MAX_BYTES = {"IP_OPTIONS": 40, "TCP_CONGESTION": 16, "TCP_FASTOPEN_KEY": 32}  # Other options fit in 8 bytes.
 _HEADER_BYTES = 1024  # the size of the buffer for an IPv6 extension header
@@ -80,14 +80,14 @@ NUMBERS = (
 _CLOSED, _LISTENING, _TCP_INFO = 7, 10, struct.Struct("B59xI")
 
 
-class Usual(NamedTuple):
+class Defaults(NamedTuple):
     """Holds the option values, and the memory for options, that a new socket of one kind has."""
 
     values: tuple[tuple[str, int, int, int, bytes], ...]  # each option's name, level, number, size and value
     option_bytes: int
 
 
-def stage_of(handle: socket.socket) -> Stage:
+def stage_of(handle: socket.socket) -> TcpStage:
     """Return the stage of a TCP socket. An attempt to connect leaves a path MTU behind, even if it fails."""
     state, path_mtu = _TCP_INFO.unpack(handle.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size))
     if state == _CLOSED:
@@ -95,7 +95,7 @@ def stage_of(handle: socket.socket) -> Stage:
     return "unconnected" if state == _LISTENING else "connected"
 
 
-def _table(new: socket.socket, stage: Stage | None) -> dict[str, Option]:
+def _table(new: socket.socket, stage: TcpStage | None) -> dict[str, Option]:
     if new.family not in INTERNET:
         return _OF_ALL | {socket.AF_UNIX: _OF_UNIX, socket.AF_NETLINK: _OF_NETLINK}.get(new.family, {})
     is_ipv6 = new.family == socket.AF_INET6
@@ -109,15 +109,15 @@ def _size(name: str) -> int:
     return _HEADER_BYTES if name in _HEADERS else _MAX_BYTES.get(name, 8)
 
 
-def measure(new: socket.socket, stage: Stage | None) -> Usual:
+def read_defaults(new: socket.socket, stage: TcpStage | None) -> Defaults:
     values = []
     for name, option in _table(new, stage).items():
         with suppress(OSError):  # This kernel or this kind of socket lacks the option.
             values.append((name, *option, _size(name), new.getsockopt(*option, _size(name))))
-    return Usual(tuple(values), handles.memory(new).options)
+    return Defaults(tuple(values), handles.memory(new).options)
 
 
-def changed(handle: socket.socket, defaults: Usual) -> Values:
+def changed(handle: socket.socket, defaults: Defaults) -> Values:
     get, rows = handle.getsockopt, defaults.values
     return [(name, now) for name, level, number, size, default in rows if (now := get(level, number, size)) != default]
 
@@ -135,11 +135,11 @@ def put(handle: socket.socket, values: Values) -> None:
         handle.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, priority)
 
 
-def set_aside(handle: socket.socket, neutral: dict[str, int]) -> Values:
+def neutralize(handle: socket.socket, neutral: dict[str, int]) -> Values:
     """Give options neutral values that CRIU can handle. Return the former values of those that were changed."""
     former = []
     for name, wanted in neutral.items():
-        if handles.value(handle, NUMBERS[name]) != wanted:
+        if handles.int_option(handle, NUMBERS[name]) != wanted:
             former.append((name, handle.getsockopt(*NUMBERS[name], _size(name))))
             handle.setsockopt(*NUMBERS[name], wanted)
     return former

@@ -33,14 +33,14 @@ ICMP_OF = {
     },
     16: {errno.EACCES: (1, 1), errno.ECONNREFUSED: (1, 4), errno.EMSGSIZE: (2, 0), errno.EPROTO: (4, 0)},
 }
-End = tuple[bytes, int]  # An address and a port. An IPv4 address has 4 bytes, even on an IPv6 socket.
+Endpoint = tuple[bytes, int]  # An address and a port. An IPv4 address has 4 bytes, even on an IPv6 socket.
 
 
 class Datagram(Record, frozen=True):
     """Records an unread UDP datagram, with the fields of its IP header that the task can see."""
 
     data: bytes
-    sender: End
+    sender: Endpoint
     address: bytes  # the address that it was sent to
     hops: int
     traffic_class: int
@@ -53,7 +53,7 @@ def packed(address: str | bytes) -> bytes:
     return raw.removeprefix(bytes(10) + b"\xff\xff")
 
 
-class Injector:
+class UdpInjector:
     """Sends packets through raw sockets, which stay open until the given `ExitStack` closes."""
 
     def __init__(self, network_fd: int, stack: ExitStack) -> None:
@@ -61,7 +61,7 @@ class Injector:
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self._joined: set[groups.Membership] = set()
 
-    def datagram(self, datagram: Datagram, port: int) -> None:
+    def send_datagram(self, datagram: Datagram, port: int) -> None:
         (source, source_port), level = datagram.sender, socket.IPPROTO_IPV6
         if len(source) == 4:
             level, origin = socket.SOL_IP, (IP_PKTINFO, struct.pack("i4s4x", datagram.link, source))
@@ -76,7 +76,7 @@ class Injector:
         raw = self._raw(len(source), socket.IPPROTO_UDP)
         raw.sendmsg([header, datagram.data], control, 0, (str(ip_address(datagram.address)), 0))
 
-    def error(self, number: int, local: End, peer: End, mtu: int) -> None:
+    def send_error(self, number: int, local: Endpoint, peer: Endpoint, mtu: int) -> None:
         """Send the ICMP message that causes the errno `number`. It quotes a datagram from `local` to `peer`."""
         kind, quoted = ICMP_OF[len(peer[0])][number], _UDP.pack(local[1], peer[1], _UDP.size, 0)
         if len(peer[0]) == 4:

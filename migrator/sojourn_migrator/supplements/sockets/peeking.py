@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from sojourn.text import MIB
 from sojourn_migrator.supplements.sockets import handles
-from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Busy, Option, Place
+from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Option, SocketBusy, SocketFd
 
-MOST_BYTES, MOST_MESSAGES = 64 * MIB, 16384  # the limits for all of a task's sockets together
+MAX_BYTES, MAX_MESSAGES = 64 * MIB, 16384  # the limits for all of a task's sockets together
 _PIECE_BYTES, _CONTROL_BYTES = 1 << 16, 1024
 _OFFSET = socket.SOL_SOCKET, SO_PEEK_OFF
 
@@ -35,14 +35,14 @@ class Peeker:
         self.marked = marked
         self._bytes = self._messages = 0
 
-    def queue(self, inode: int, place: Place, handle: socket.socket, allowed: set[Option]) -> list[Peeked]:
+    def peek_all(self, inode: int, place: SocketFd, handle: socket.socket, allowed: set[Option]) -> list[Peeked]:
         """Return a socket's unread messages. `allowed` has the kinds of control message that a restore can recreate.
 
         The caller must turn some kind of control message on, because only that tells an empty message from the end of
         file.
         """
         if inode in self.marked:
-            raise Busy(place, "has empty datagrams that it has not read yet")
+            raise SocketBusy(place, "has empty datagrams that it has not read yet")
         found: list[Peeked] = []
         with closing(_unread_messages(handle)) as messages:
             for message in messages:
@@ -50,11 +50,11 @@ class Peeker:
                     self.marked.add(inode)
                 found.append(message)
                 if message.control.keys() - allowed:
-                    raise Busy(place, "has unread messages whose time stamps or other control data would change")
+                    raise SocketBusy(place, "has unread messages whose time stamps or other control data would change")
                 self._bytes, self._messages = self._bytes + len(message.data), self._messages + 1
-                if self._bytes > MOST_BYTES or self._messages > MOST_MESSAGES:
-                    limit = f"{MOST_BYTES // MIB} MiB or {MOST_MESSAGES} messages"
-                    raise Busy(place, f"has over {limit} unread in sockets")
+                if self._bytes > MAX_BYTES or self._messages > MAX_MESSAGES:
+                    limit = f"{MAX_BYTES // MIB} MiB or {MAX_MESSAGES} messages"
+                    raise SocketBusy(place, f"has over {limit} unread in sockets")
         return found
 
 

@@ -10,21 +10,23 @@ import socket
 from collections import Counter
 from contextlib import ExitStack
 
+from msgspec import field
+
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins, unix
-from sojourn_migrator.supplements.sockets.handles import Place
+from sojourn_migrator.supplements.sockets.handles import SocketFd
 from sojourn_migrator.supplements.sockets.stand_ins import Credentials
 
-MOST_CONNECTIONS = 2000
+MAX_CONNECTIONS = 2000
 _PREMADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # native/preload_descriptors.c decodes a socket's type with these.
 
 
-class End(Record, frozen=True):
+class UnixEnd(Record, frozen=True):
     """Records one end of a Unix connection."""
 
     inode: int  # 0 if this end is closed
@@ -32,46 +34,46 @@ class End(Record, frozen=True):
     credentials: Credentials  # as the other end sees them
 
 
-class Connection(Record, frozen=True):
+class UnixConnection(Record, frozen=True):
     """Records a connection between two Unix sockets."""
 
     kind: int
-    server: End  # The server has a name, unless the connection is a pair from socketpair().
-    client: End
+    server: UnixEnd  # The server has a name, unless the connection is a pair from socketpair().
+    client: UnixEnd
 
 
-class Listener(Record, frozen=True):
+class UnixListener(Record, frozen=True):
     """Records who called listen() on a socket. CRIU would call it in another process, whose PID clients would see."""
 
-    place: Place
+    place: SocketFd
     credentials: Credentials
     backlog: int
 
 
-class Saved(Record, frozen=True):
+class SavedPeers(Record, frozen=True):
     """Records the task's Unix connections and listeners whose names or credentials CRIU would change."""
 
-    connections: list[Connection]
+    connections: list[UnixConnection]
     # The inode of each end of a socket pair that CRIU restores in the process that created the pair.
-    makers: list[int]
-    listeners: list[Listener]
+    creator_ends: list[int] = field(name="makers")
+    listeners: list[UnixListener]
 
 
 # A connection, with the keeper's descriptors of its server and its client.
-_Connected = tuple[Connection, tuple[int, int]]
+_Connected = tuple[UnixConnection, tuple[int, int]]
 
 
 class _PeerInfo(Record, frozen=True):
     """Holds the names and credentials that one Unix socket shows."""
 
-    place: Place
+    place: SocketFd
     kind: int
     name: bytes
     peer_name: bytes | None
     peer_credentials: Credentials  # A listener shows its own credentials.
 
 
-class UnixPeers(Supplement[Saved]):
+class UnixPeers(Supplement[SavedPeers]):
     """Makes Unix connections on the destination under their original names, PIDs and ids."""
 
     name = "unix-peers"
@@ -79,32 +81,32 @@ class UnixPeers(Supplement[Saved]):
     def __init__(self) -> None:
         self._keeper_fds = ExitStack()
 
-    async def save(self, task: Stopped) -> Saved | None:
+    async def save(self, task: StoppedTask) -> SavedPeers | None:
         names = Counter[bytes]()
-        infos = {inode: _read_peer(task, place, names) for inode, place in handles.places(task).items()}
+        infos = {inode: _read_peer(task, place, names) for inode, place in handles.socket_fds(task).items()}
         seen = {inode: info for inode, info in infos.items() if info}
         if not seen:
             return None
-        saved = Saved([], [], [])
-        with diagnostics.channel(task.pids[0]) as channel:
+        saved = SavedPeers([], [], [])
+        with diagnostics.open_netlink(task.pids[0]) as channel:
             for inode, info in seen.items():
-                facts, pid = diagnostics.facts(channel, inode), info.peer_credentials.pid
+                facts, pid = diagnostics.query(channel, inode), info.peer_credentials.pid
                 if info.peer_name is not None:
                     _add_connection(saved, inode, facts.peer, facts.is_hung_up, seen)
                 elif info.kind != socket.SOCK_DGRAM and pid != info.place.pid:
-                    own = (Place(*file[:2]) for file in task.descriptors if file.target == b"socket:[%d]" % inode)
+                    own = (SocketFd(*file[:2]) for file in task.descriptors if file.target == b"socket:[%d]" % inode)
                     place = next((place for place in own if place.pid == pid), info.place)
-                    saved.listeners.append(Listener(place, info.peer_credentials, facts.sent))
+                    saved.listeners.append(UnixListener(place, info.peer_credentials, facts.sent))
         names.update(pair.client.name for pair in saved.connections if not pair.client.inode)
         saved.connections[:] = [_oriented(pair, names) for pair in saved.connections]
-        if len(saved.connections) > MOST_CONNECTIONS:
-            problem = f"It has over {MOST_CONNECTIONS} connections between Unix sockets."
+        if len(saved.connections) > MAX_CONNECTIONS:
+            problem = f"It has over {MAX_CONNECTIONS} connections between Unix sockets."
             raise Refusal([Reason(ReasonCode.KERNEL_OBJECT, f"{problem} The task can move once it has fewer.")])
-        return saved if saved.connections or saved.makers or saved.listeners else None
+        return saved if saved.connections or saved.creator_ends or saved.listeners else None
 
-    def mend(self, task: Stopped, saved: Saved) -> None:
-        with files_image.edited(task) as files:
-            makers, entries = set(saved.makers), files_image.unix_sockets(files)
+    def patch(self, task: StoppedTask, saved: SavedPeers) -> None:
+        with files_image.edited_files(task) as files:
+            makers, entries = set(saved.creator_ends), files_image.unix_sockets(files)
             # CRIU creates a pair in the process that has the later of its two ends in the image.
             files.sort(key=lambda file: file.usk.ino in makers)
             # CRIU itself connects a client that is shut down and not accepted yet. In the image, its peer is the
@@ -120,22 +122,22 @@ class UnixPeers(Supplement[Saved]):
                 for attribute in ("name_dir", "deleted", "file_perms"):
                     entries[end.inode].ClearField(attribute)
 
-    def is_needed(self, saved: Saved) -> bool:
+    def is_needed(self, saved: SavedPeers) -> bool:
         """Return False. A host without this supplement restores the connections as nameless pairs."""
         return False
 
-    async def precede(self, task: Stopped, saved: Saved) -> None:
+    async def before_restore(self, task: StoppedTask, saved: SavedPeers) -> None:
         if not saved.connections:
             return
         made = await _connect(task, saved.connections, self._keeper_fds)
-        with files_image.edited(task, files_image.AMENDED) as files:
+        with files_image.edited_files(task, files_image.AMENDED) as files:
             entries = files_image.unix_sockets(files)
             for pair, fds in made:
                 for end, (own, other) in ((pair.server, fds), (pair.client, fds[::-1])):
                     if end.inode and max(fds) >> _FD_BITS == 0:
                         entries[end.inode].type |= _PREMADE | (other << _FD_BITS | own) << _TYPE_BITS
 
-    async def restore(self, task: Stopped, saved: Saved) -> None:
+    async def restore(self, task: StoppedTask, saved: SavedPeers) -> None:
         self._keeper_fds.close()
         for listener in saved.listeners:
             if listener.credentials.pid == listener.place.pid and remote_syscalls.SUPPORTED:
@@ -145,12 +147,12 @@ class UnixPeers(Supplement[Saved]):
                     await stand_ins.listen(task, listener.credentials, handle, listener.backlog)
 
 
-def _read_peer(task: Stopped, place: Place, names: Counter[bytes]) -> _PeerInfo | None:
+def _read_peer(task: StoppedTask, place: SocketFd, names: Counter[bytes]) -> _PeerInfo | None:
     """Count a Unix socket's name, and return what it shows if a process of the task connected its peer or listened."""
     if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
         return None
     with handles.borrowed(place) as handle:
-        credentials = stand_ins.of_peer(handle)
+        credentials = stand_ins.peer_credentials(handle)
         name, peer_name = unix.name_of(handle), unix.peer_name_of(handle)
         names[name] += 1
         if not task.isolation.is_member(credentials.pid, task.pids):
@@ -158,32 +160,32 @@ def _read_peer(task: Stopped, place: Place, names: Counter[bytes]) -> _PeerInfo 
         return _PeerInfo(place, handle.type, name, peer_name, credentials)
 
 
-def _add_connection(saved: Saved, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _PeerInfo]) -> None:
+def _add_connection(saved: SavedPeers, inode: int, peer: int, is_hung_up: bool, seen: dict[int, _PeerInfo]) -> None:
     info = seen[inode]
     # Skip a connection that is added from its other end, or that has not been accepted yet.
     if (peer not in seen or peer > inode) if peer else not is_hung_up:
         return
-    near = End(inode, info.name, seen[peer if peer else inode].peer_credentials)
-    far = End(peer, info.peer_name or b"", info.peer_credentials)
+    near = UnixEnd(inode, info.name, seen[peer if peer else inode].peer_credentials)
+    far = UnixEnd(peer, info.peer_name or b"", info.peer_credentials)
     makers = [end.inode for end in (near, far) if end.inode and seen[end.inode].place.pid == end.credentials.pid]
     if makers and (info.kind == socket.SOCK_DGRAM or not (near.name or far.name)):
-        saved.makers.extend(makers if len(makers) == 1 and peer else ())
+        saved.creator_ends.extend(makers if len(makers) == 1 and peer else ())
     elif info.kind != socket.SOCK_DGRAM:
-        saved.connections.append(Connection(info.kind, near, far))
+        saved.connections.append(UnixConnection(info.kind, near, far))
 
 
-def _oriented(pair: Connection, names: Counter[bytes]) -> Connection:
+def _oriented(pair: UnixConnection, names: Counter[bytes]) -> UnixConnection:
     """Decide which end is the server. Only an accepted socket shares its name; if neither does, either end will do."""
     client, server = sorted((pair.client, pair.server), key=lambda end: names[end.name] if end.name else 0)
     # The client is closed, and another socket has taken its name.
     if client.name.startswith(b"\0") and names[client.name] > 1:
-        client = End(client.inode, b"", client.credentials)
-    return Connection(pair.kind, server, client)
+        client = UnixEnd(client.inode, b"", client.credentials)
+    return UnixConnection(pair.kind, server, client)
 
 
-async def _connect(task: Stopped, connections: list[Connection], stack: ExitStack) -> list[_Connected]:
+async def _connect(task: StoppedTask, connections: list[UnixConnection], stack: ExitStack) -> list[_Connected]:
     """Make the connections. Their descriptors stay open until `stack` closes."""
-    by_server: dict[tuple[int, bytes, Credentials], dict[Credentials, list[Connection]]] = {}
+    by_server: dict[tuple[int, bytes, Credentials], dict[Credentials, list[UnixConnection]]] = {}
     for pair in connections:
         key = pair.kind, pair.server.name, pair.server.credentials
         by_server.setdefault(key, {}).setdefault(pair.client.credentials, []).append(pair)
@@ -191,11 +193,11 @@ async def _connect(task: Stopped, connections: list[Connection], stack: ExitStac
     for (kind, name, server), by_client in by_server.items():
         with ExitStack() as while_listening:
             if name:
-                listener = while_listening.enter_context(stand_ins.named(task.network_fd, name, kind))
-                await stand_ins.listen(task, server, listener, MOST_CONNECTIONS)
+                listener = while_listening.enter_context(stand_ins.new_socket(task.network_fd, name, kind))
+                await stand_ins.listen(task, server, listener, MAX_CONNECTIONS)
             for client, group in by_client.items():
                 if name:
-                    sockets = (stand_ins.named(task.network_fd, pair.client.name, kind) for pair in group)
+                    sockets = (stand_ins.new_socket(task.network_fd, pair.client.name, kind) for pair in group)
                     clients = list(map(stack.enter_context, sockets))
                     await stand_ins.connect(task, client, clients, listener)
                     ends = [(stack.enter_context(listener.accept()[0]).fileno(), end.fileno()) for end in clients]

@@ -16,7 +16,7 @@ from sojourn_migrator.inspection.sockets import SIOCUNIXFILE
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network, next_pid
 from sojourn_migrator.messages.keeper import SCRATCH
-from sojourn_migrator.supplements.base import Stopped
+from sojourn_migrator.supplements.base import StoppedTask
 from sojourn_migrator.supplements.sockets import handles
 
 _ROOT = f"{SCRATCH}/stand-in"
@@ -30,7 +30,7 @@ class Credentials(NamedTuple):
     gid: int
 
 
-def of_peer(handle: socket.socket) -> Credentials:
+def peer_credentials(handle: socket.socket) -> Credentials:
     ucred = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, syscalls.UCRED.size)
     return Credentials(*syscalls.UCRED.unpack(ucred))
 
@@ -48,7 +48,7 @@ def address_of(handle: socket.socket) -> Iterator[bytes]:
         os.close(file)
 
 
-def named(network_fd: int, name: bytes, kind: int) -> socket.socket:
+def new_socket(network_fd: int, name: bytes, kind: int) -> socket.socket:
     """Return a new socket with this name, which may be empty. Its file is created under a private root."""
 
     def bind_in_chroot() -> None:
@@ -78,7 +78,7 @@ def in_thread(work: Callable[[], object], pid: int = 0) -> None:
         pool.submit(work).result()
 
 
-async def _in_process(task: Stopped, ids: Credentials, work: Callable[[], object]) -> None:
+async def _in_process(task: StoppedTask, ids: Credentials, work: Callable[[], object]) -> None:
     """Run work in a child of the keeper that has these credentials, inside the pod's network."""
 
     def child() -> None:
@@ -92,11 +92,11 @@ async def _in_process(task: Stopped, ids: Credentials, work: Callable[[], object
         await task.children.evaluate(child, type(None), "The restore of the task's Unix connections")
 
 
-async def listen(task: Stopped, ids: Credentials, listener: socket.socket, backlog: int) -> None:
+async def listen(task: StoppedTask, ids: Credentials, listener: socket.socket, backlog: int) -> None:
     await _in_process(task, ids, lambda: listener.listen(backlog))
 
 
-async def connect(task: Stopped, ids: Credentials, clients: list[socket.socket], listener: socket.socket) -> None:
+async def connect(task: StoppedTask, ids: Credentials, clients: list[socket.socket], listener: socket.socket) -> None:
     def call() -> None:
         for client in clients:
             client.connect(address)
@@ -105,7 +105,7 @@ async def connect(task: Stopped, ids: Credentials, clients: list[socket.socket],
         await _in_process(task, ids, call)
 
 
-async def pairs(task: Stopped, ids: Credentials, kind: int, count: int, stack: ExitStack) -> list[tuple[int, int]]:
+async def pairs(task: StoppedTask, ids: Credentials, kind: int, count: int, stack: ExitStack) -> list[tuple[int, int]]:
     """Create socket pairs under these credentials. Return their descriptors, which stay open until `stack` closes."""
 
     def make() -> None:

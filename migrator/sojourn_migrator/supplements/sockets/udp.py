@@ -15,11 +15,11 @@ from sojourn.model.record import Record
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.supplements.base import Stopped
+from sojourn_migrator.supplements.base import StoppedTask
 from sojourn_migrator.supplements.sockets import handles, peeking
-from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
+from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, SocketBusy, SocketFd
 from sojourn_migrator.supplements.sockets.options import NUMBERS
-from sojourn_migrator.supplements.sockets.packets import ICMP_OF, IP_PKTINFO, Datagram, End, Injector, packed
+from sojourn_migrator.supplements.sockets.packets import ICMP_OF, IP_PKTINFO, Datagram, Endpoint, UdpInjector, packed
 
 _V4, _V6 = socket.SOL_IP, socket.IPPROTO_IPV6
 _SHOW_IPV4 = {NUMBERS[name]: 1 for name in ("IP_PKTINFO", "IP_RECVTTL", "IP_RECVTOS")}
@@ -38,32 +38,32 @@ _IP_MTU, _IPV6_MTU, _LOOPBACK = 14, 24, 1
 _ARRIVAL_SECONDS = 2.0
 
 
-class Queue(Record, frozen=True):
+class UdpQueue(Record, frozen=True):
     """Records the unread datagrams of one UDP socket."""
 
     inode: int
-    place: Place
+    place: SocketFd
     datagrams: list[Datagram]
-    same_port: list[Place]  # the task's other UDP sockets on the same port
+    same_port: list[SocketFd]  # the task's other UDP sockets on the same port
 
 
-class Error(Record, frozen=True):
+class UdpError(Record, frozen=True):
     """Records the pending errno of one UDP socket."""
 
-    place: Place
+    place: SocketFd
     number: int
 
 
 class Binding(NamedTuple):
     """Holds the addresses of a UDP socket, which decide what datagrams it receives."""
 
-    local: End
-    peer: End | None
+    local: Endpoint
+    peer: Endpoint | None
     family: int
     takes_ipv4: bool
     has_device: bool
 
-    def takes(self, datagram: Datagram) -> bool:
+    def accepts(self, datagram: Datagram) -> bool:
         """Return whether the datagram was sent to an address of this socket, whoever its peer is."""
         if any(self.local[0]):
             return self.local[0] == datagram.address
@@ -84,50 +84,52 @@ def binding(handle: socket.socket) -> Binding:
     return Binding(_end(handle.getsockname()), peer, handle.family, takes_ipv4, has_device)
 
 
-def _end(name: tuple[str, int]) -> End:
+def _end(name: tuple[str, int]) -> Endpoint:
     return packed(name[0]), name[1]
 
 
-def take_error(place: Place) -> Error:
+def take_error(place: SocketFd) -> UdpError:
     """Read a socket's pending error, which clears it. `put_error` brings it back."""
     with handles.borrowed(place) as handle:
-        peer, queues = binding(handle).peer, any(handles.value(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
+        peer, queues = binding(handle).peer, any(handles.int_option(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
         if queues or not peer or handles.sends_signals(handle):
-            raise Busy(place, "has a socket with an error that it has not read yet")
+            raise SocketBusy(place, "has a socket with an error that it has not read yet")
         if (number := handle.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) not in ICMP_OF[len(peer[0])]:
-            raise Busy(place, f"had a UDP socket with the error {os.strerror(number)}")
-        return Error(place, number)
+            raise SocketBusy(place, f"had a UDP socket with the error {os.strerror(number)}")
+        return UdpError(place, number)
 
 
-def put_error(task: Stopped, error: Error) -> None:
+def put_error(task: StoppedTask, error: UdpError) -> None:
     with ExitStack() as stack:
         handle = stack.enter_context(handles.borrowed(error.place))
         local, peer, *_ = binding(handle)
         assert peer
         mtu = handle.getsockopt(*((_V4, _IP_MTU) if handle.family == socket.AF_INET else (_V6, _IPV6_MTU)))
-        Injector(task.network_fd, stack).error(error.number, local, peer, mtu)
+        UdpInjector(task.network_fd, stack).send_error(error.number, local, peer, mtu)
         if not syscalls.poll(handle.fileno(), 0, _ARRIVAL_SECONDS) & select.POLLERR:
             raise SojournError("A UDP socket's pending error could not be put back.")
 
 
-def save(task: Stopped, peeker: peeking.Peeker, inode: int, place: Place, bindings: dict[Place, Binding]) -> Queue:
+def save(
+    task: StoppedTask, peeker: peeking.Peeker, inode: int, place: SocketFd, bindings: dict[SocketFd, Binding]
+) -> UdpQueue:
     own, port = bindings[place], bindings[place].local[1]
     same_port = {other: bound for other, bound in bindings.items() if other != place and bound.local[1] == port}
     with handles.borrowed(place) as handle:
         if handles.sends_signals(handle):
-            raise Busy(place, "has unread UDP datagrams in a socket that would signal them again")
+            raise SocketBusy(place, "has unread UDP datagrams in a socket that would signal them again")
         with handles.overridden(handle, _SHOW_IPV4 | (_SHOW_IPV6 if own.family == socket.AF_INET6 else {})):
-            found = peeker.queue(inode, place, handle, _REPRODUCED)
+            found = peeker.peek_all(inode, place, handle, _REPRODUCED)
     datagrams = [_datagram(task, peeked) for peeked in found]
     for datagram in datagrams:
-        rivals = (udp for udp in same_port.values() if udp.takes(datagram) and udp.peer in (None, datagram.sender))
+        rivals = (udp for udp in same_port.values() if udp.accepts(datagram) and udp.peer in (None, datagram.sender))
         is_outranked = not datagram.link and any(rival.rank > own.rank for rival in rivals)
-        if not own.takes(datagram) or not any(datagram.sender[0]) or is_outranked:
-            raise Busy(place, "has unread UDP datagrams that their socket would no longer receive")
-    return Queue(inode, place, datagrams, list(same_port))
+        if not own.accepts(datagram) or not any(datagram.sender[0]) or is_outranked:
+            raise SocketBusy(place, "has unread UDP datagrams that their socket would no longer receive")
+    return UdpQueue(inode, place, datagrams, list(same_port))
 
 
-def _datagram(task: Stopped, peeked: peeking.Peeked) -> Datagram:
+def _datagram(task: StoppedTask, peeked: peeking.Peeked) -> Datagram:
     sender, control = _end(peeked.sender), peeked.control
     if len(sender[0]) == 4:
         link, address = struct.unpack("i4x4s", control[_V4, IP_PKTINFO])
@@ -144,7 +146,7 @@ def _datagram(task: Stopped, peeked: peeking.Peeked) -> Datagram:
     return Datagram(peeked.data, sender, address, hops, traffic_class, link)
 
 
-def renew(task: Stopped, queue: Queue) -> bool:
+def refill(task: StoppedTask, queue: UdpQueue) -> bool:
     """Replace the datagrams with copies that no peek has marked. Return whether that was possible."""
     for place in (queue.place, *queue.same_port):
         with handles.borrowed(place) as handle:
@@ -156,7 +158,7 @@ def renew(task: Stopped, queue: Queue) -> bool:
     return True
 
 
-def put(task: Stopped, queue: Queue) -> None:
+def put(task: StoppedTask, queue: UdpQueue) -> None:
     with ExitStack() as stack:
         handle, *same_port = (stack.enter_context(handles.borrowed(place)) for place in (queue.place, *queue.same_port))
         stack.enter_context(handles.enlarged(handle, socket.SO_RCVBUF))
@@ -164,11 +166,11 @@ def put(task: Stopped, queue: Queue) -> None:
         stack.enter_context(handles.overridden(handle, {NUMBERS["IP_MULTICAST_ALL"]: 1}))
         if same_port:
             stack.enter_context(_preferred(handle, same_port))
-        injector, own = Injector(task.network_fd, stack), binding(handle)
+        injector, own = UdpInjector(task.network_fd, stack), binding(handle)
         for datagram in queue.datagrams:
             charged = handles.memory(handle).received
             with _connected(handle, datagram.sender if own.peer not in (None, datagram.sender) else None):
-                injector.datagram(datagram, own.local[1])
+                injector.send_datagram(datagram, own.local[1])
                 deadline = time.monotonic() + _ARRIVAL_SECONDS
                 # The kernel nearly always delivers the datagram at once.
                 while handles.memory(handle).received == charged:
@@ -178,7 +180,7 @@ def put(task: Stopped, queue: Queue) -> None:
 
 
 @contextmanager
-def _connected(handle: socket.socket, peer: End | None) -> Iterator[None]:
+def _connected(handle: socket.socket, peer: Endpoint | None) -> Iterator[None]:
     """Connect a socket to another peer for the block.
 
     A connected socket can still hold datagrams that other peers sent to it before it connected.

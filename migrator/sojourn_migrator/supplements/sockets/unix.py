@@ -18,9 +18,9 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.inspection.sockets import has_descriptors_waiting
 from sojourn_migrator.linux.syscalls import UCRED
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Stopped
+from sojourn_migrator.supplements.base import StoppedTask
 from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, stand_ins
-from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, Busy, Place
+from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, SocketBusy, SocketFd
 from sojourn_migrator.supplements.sockets.options import NUMBERS
 
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
@@ -29,13 +29,13 @@ _CREDENTIALS = socket.SOL_SOCKET, socket.SCM_CREDENTIALS
 _QUEUES_IMAGE = "sk-queues.img"
 
 
-class Message(Record, frozen=True):
+class UnixMessage(Record, frozen=True):
     """Records one unread message, and how to send it again."""
 
     data: bytes
     name: bytes  # the name of the sender
     credentials: bytes  # a packed `ucred`, or empty if the message has none
-    via: Place | None  # the task's socket that sends it again, or None for a temporary socket
+    via: SocketFd | None  # the task's socket that sends it again, or None for a temporary socket
     connected: bool  # whether that socket is connected to the receiver
 
 
@@ -43,16 +43,16 @@ class Shutdown(Record, frozen=True):
     """Records a socket's shutdown. Such a socket accepts no message, so the shutdown is restored after the messages."""
 
     inode: int
-    place: Place
+    place: SocketFd
     how: int
 
 
-class Queue(Record, frozen=True):
+class UnixQueue(Record, frozen=True):
     """Records the unread messages of one Unix socket."""
 
     inode: int
-    place: Place
-    messages: list[Message]
+    place: SocketFd
+    messages: list[UnixMessage]
     shutdowns: list[Shutdown]
     renewable: bool  # whether the messages can also be sent again on the source, in a rollback
 
@@ -60,7 +60,7 @@ class Queue(Record, frozen=True):
 class SocketIndex(NamedTuple):
     """Looks up a stopped task's Unix sockets."""
 
-    places: dict[int, Place]  # by inode
+    places: dict[int, SocketFd]  # by inode
     named: dict[bytes, int]  # the inodes of the datagram sockets, by name
     diagnostics: socket.socket
 
@@ -69,37 +69,37 @@ def name_of(handle: socket.socket) -> bytes:
     return os.fsencode(handle.getsockname())
 
 
-def may_need_more(handle: socket.socket) -> bool:
+def criu_may_alter(handle: socket.socket) -> bool:
     """Return whether CRIU might change the unread messages of a running task's socket, without peeking at them."""
     if handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
         return False
     has_name = handle.type == socket.SOCK_DGRAM and bool(name_of(handle))
-    return has_name or any(handles.value(handle, option) for option in _NO_CONTROL)
+    return has_name or any(handles.int_option(handle, option) for option in _NO_CONTROL)
 
 
 def check_listener(index: SocketIndex, inode: int) -> None:
     """Refuse if a waiting client is not the task's or has sent data. CRIU reconnects it, but cannot read that data."""
-    for client in diagnostics.facts(index.diagnostics, inode).clients:
-        if client not in index.places or diagnostics.facts(index.diagnostics, client).sent:
-            raise Busy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
+    for client in diagnostics.query(index.diagnostics, inode).clients:
+        if client not in index.places or diagnostics.query(index.diagnostics, client).sent:
+            raise SocketBusy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
 
 
-def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) -> Queue | None:
+def save(task: StoppedTask, peeker: peeking.Peeker, index: SocketIndex, inode: int) -> UnixQueue | None:
     """Return a socket's unread messages, or None if CRIU restores them as they are."""
     place = index.places[inode]
     if has_descriptors_waiting(*place):  # A peek would give the keeper a copy of the descriptor.
-        raise Busy(place, "has been sent a descriptor that it has not taken yet")
+        raise SocketBusy(place, "has been sent a descriptor that it has not taken yet")
     with handles.borrowed(place) as handle:
-        kind, wants_credentials = handle.type, any(handles.value(handle, option) for option in _NO_CONTROL)
+        kind, wants_credentials = handle.type, any(handles.int_option(handle, option) for option in _NO_CONTROL)
         if kind == socket.SOCK_STREAM and not wants_credentials:
             return None
         if kind != socket.SOCK_DGRAM and peer_name_of(handle) is None:  # It is shut down, and was never connected.
             return None
         with handles.overridden(handle, _NO_CONTROL | {NUMBERS["SO_PASSCRED"]: 1}):
-            found = peeker.queue(inode, place, handle, {_CREDENTIALS})
+            found = peeker.peek_all(inode, place, handle, {_CREDENTIALS})
         name, peer_name, signals = name_of(handle), peer_name_of(handle), handles.sends_signals(handle)
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
-    peer = diagnostics.facts(index.diagnostics, inode).peer
+    peer = diagnostics.query(index.diagnostics, inode).peer
     names = [os.fsencode(peeked.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for peeked in found]
     shows_senders = wants_credentials or (kind == socket.SOCK_DGRAM and (name or any(names)))
     if not found or (all(message.data for message in found) and not shows_senders):
@@ -108,20 +108,20 @@ def save(task: Stopped, peeker: peeking.Peeker, index: SocketIndex, inode: int) 
     reachable = peer in index.places and set(names) == {peer_name} if peer else has_address
     credentials = [_credentials(message) for message in found]
     if not reachable or signals or any(ids and not UCRED.unpack(ids)[0] for ids in credentials):
-        raise Busy(place, "has unread messages in a Unix socket that could not be sent to it again")
+        raise SocketBusy(place, "has unread messages in a Unix socket that could not be sent to it again")
     origins = {sender: peer or index.named.get(sender, 0) for sender in names}
-    facts = {ino: diagnostics.facts(index.diagnostics, ino) for ino in {inode, *origins.values()} - {0}}
+    facts = {ino: diagnostics.query(index.diagnostics, ino) for ino in {inode, *origins.values()} - {0}}
     routes = {
         sender: (index.places[origin], facts[origin].peer == inode) if origin else (None, False)
         for sender, origin in origins.items()
     }
     rows = zip(found, names, credentials, strict=True)
-    messages = [Message(message.data, sender, ids, *routes[sender]) for message, sender, ids in rows]
+    messages = [UnixMessage(message.data, sender, ids, *routes[sender]) for message, sender, ids in rows]
     shutdowns = [Shutdown(ino, index.places[ino], fact.shutdown - 1) for ino, fact in facts.items() if fact.shutdown]
     # A socket stays connected to a peer that is closed, and a plain process's PIDs are the host's.
     names_host_pids = any(credentials) and not task.isolation.has_own_pids
     blocked = shutdowns or locked or (peer_name is not None and not peer) or names_host_pids
-    return Queue(inode, place, messages, shutdowns, not blocked)
+    return UnixQueue(inode, place, messages, shutdowns, not blocked)
 
 
 def peer_name_of(handle: socket.socket) -> bytes | None:
@@ -136,9 +136,9 @@ def _credentials(message: peeking.Peeked) -> bytes:
     return message.control[_CREDENTIALS] if pid or uid != int(read("/proc/sys/kernel/overflowuid")) else b""
 
 
-def mend(task: Stopped, queues: list[Queue]) -> None:
+def patch(task: StoppedTask, queues: list[UnixQueue]) -> None:
     """Remove these queues' messages and shutdowns from CRIU's images."""
-    with files_image.edited(task) as files:
+    with files_image.edited_files(task) as files:
         entries = files_image.unix_sockets(files)
         for shutdown in (shutdown for queue in queues for shutdown in queue.shutdowns):
             entries[shutdown.inode].ClearField("shutdown")
@@ -155,7 +155,7 @@ def mend(task: Stopped, queues: list[Queue]) -> None:
         path.write_bytes(b"".join(kept))
 
 
-def renew(task: Stopped, queue: Queue) -> bool:
+def refill(task: StoppedTask, queue: UnixQueue) -> bool:
     """Replace the messages with copies that no peek has marked. Return whether that was possible."""
     if queue.renewable:
         with handles.borrowed(queue.place) as handle:
@@ -164,20 +164,20 @@ def renew(task: Stopped, queue: Queue) -> bool:
     return queue.renewable
 
 
-def put(task: Stopped, queue: Queue) -> None:
+def put(task: StoppedTask, queue: UnixQueue) -> None:
     with ExitStack() as stack:
         handle = stack.enter_context(handles.borrowed(queue.place))
         stack.enter_context(handles.filtered(handle, b""))
         stack.enter_context(handles.overridden(handle, _NO_CONTROL))
         address = stack.enter_context(stand_ins.address_of(handle))
         for (via, name), messages in groupby(queue.messages, lambda message: (message.via, message.name)):
-            source = handles.borrowed(via) if via else stand_ins.named(task.network_fd, name, socket.SOCK_DGRAM)
+            source = handles.borrowed(via) if via else stand_ins.new_socket(task.network_fd, name, socket.SOCK_DGRAM)
             with source as sender, handles.overridden(sender, _NO_CONTROL), handles.enlarged(sender, socket.SO_SNDBUF):
                 for message in messages:
                     _send(sender, message, None if message.connected else address)
 
 
-def _send(sender: socket.socket, message: Message, address: bytes | None) -> None:
+def _send(sender: socket.socket, message: UnixMessage, address: bytes | None) -> None:
     control = [(*_CREDENTIALS, message.credentials)] if message.credentials else []
     send = partial(sender.sendmsg, [message.data], control, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL, address)
     try:
@@ -186,7 +186,7 @@ def _send(sender: socket.socket, message: Message, address: bytes | None) -> Non
         stand_ins.in_thread(send, UCRED.unpack(message.credentials)[0])
 
 
-def shut_down(queue: Queue) -> None:
+def shut_down(queue: UnixQueue) -> None:
     for shutdown in queue.shutdowns:
         with handles.borrowed(shutdown.place) as handle:
             handle.shutdown(shutdown.how)

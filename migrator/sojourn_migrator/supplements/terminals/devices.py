@@ -13,6 +13,6 @@ def is_master(file: Descriptor) -> bool:
     return file.target in (b"/dev/ptmx", b"/dev/pts/ptmx")
 
 
-def ask(fd: int, request: int) -> int:
+def ioctl_number(fd: int, request: int) -> int:
     """Make an ioctl that returns a number in its buffer."""
     return int(NUMBER.unpack(fcntl.ioctl(fd, request, bytes(NUMBER.size)))[0])

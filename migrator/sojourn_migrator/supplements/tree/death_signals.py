@@ -8,17 +8,17 @@ check is made during the freeze.
 from sojourn.model.reasons import ReasonCode
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.refusal import REMEDY_END
-from sojourn_migrator.supplements.base import Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _PR_GET_PDEATHSIG = 2
 
 
-class DeathSignals(Supplement[None]):
+class DeathSignalCheck(Supplement[None]):
     """Checks for parent-death signals that a restore would tie to the wrong thread, and saves no state."""
 
     name = "death-signal-checks"
 
-    async def save(self, task: Stopped) -> None:
+    async def save(self, task: StoppedTask) -> None:
         later_threads = ((thread, pid) for thread, pid in task.injectable_threads.items() if thread != pid)
         children = {child for thread, pid in later_threads for child in process_info.children_of_thread(pid, thread)}
         signals = {thread: bytearray(4) for thread, pid in task.threads.items() if pid in children}

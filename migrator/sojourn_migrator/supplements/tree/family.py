@@ -3,6 +3,8 @@
 import os
 import time
 
+from msgspec import field
+
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.criu import image
@@ -10,9 +12,9 @@ from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import TRANSIENT, Refusal
 from sojourn_migrator.supplements import files_image
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.tree import shared_objects
-from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Plan, Shape
+from sojourn_migrator.supplements.tree.shape import Obstacle, TreeMember, TreePlan, TreePlanner
 
 _CODE = ReasonCode.FAMILY
 # A parent that waits for its zombie has reaped it within these pauses.
@@ -21,20 +23,20 @@ _SET_SUBREAPER, _GET_SUBREAPER = 36, 37
 _DEAD = 2  # CRIU's TASK_DEAD
 
 
-class State(Record, frozen=True):
+class SavedTree(Record, frozen=True):
     """Records how the tree is to be rebuilt, and what must be undone afterwards."""
 
-    plan: Plan
+    plan: TreePlan
     # The adopters that are subreapers only during the restore.
-    no_subreapers: list[int]
+    temporary_subreapers: list[int] = field(name="no_subreapers")
 
 
-class Family(Supplement[State]):
+class ProcessTree(Supplement[SavedTree]):
     """Rearranges CRIU's image of the process tree, so that CRIU can rebuild the tree as it was."""
 
     name = "process-tree"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         plan, lasting = _examine(task, running=True)
         for pause in _PAUSES_SECONDS:
             if lasting:
@@ -47,7 +49,7 @@ class Family(Supplement[State]):
             return "it has a process that is in another session than its parent"
         return "it has a zombie with an exit status over 127" if plan.statuses else None
 
-    async def save(self, task: Stopped) -> State | None:
+    async def save(self, task: StoppedTask) -> SavedTree | None:
         plan, obstacles = _examine(task, running=False)
         if obstacles:
             raise Refusal(_reason(task, obstacle, TRANSIENT if obstacle.is_zombie else _CODE) for obstacle in obstacles)
@@ -55,9 +57,9 @@ class Family(Supplement[State]):
         for pid, flag in flags.items():
             if not await task.tracer.can_call(pid) or await task.tracer.call(pid, "prctl", _GET_SUBREAPER, flag):
                 raise Refusal([_reason(task, _cannot_adopt(pid), _CODE)])
-        return State(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
+        return SavedTree(plan, [pid for pid in flags if not any(flags[pid])]) if flags or plan.statuses else None
 
-    def mend(self, task: Stopped, saved: State) -> None:
+    def patch(self, task: StoppedTask, saved: SavedTree) -> None:
         """Rearrange the tree, and write the files `adopter-PID` and `status-PID` for native/preload_process_tree.c."""
         for pid in saved.plan.adopters:
             (task.images / f"adopter-{pid}").touch()
@@ -66,30 +68,30 @@ class Family(Supplement[State]):
         if saved.plan.orphans:
             _rearrange(task, saved.plan)
 
-    async def restore(self, task: Stopped, saved: State) -> None:
-        calls = [Syscall(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.no_subreapers]
+    async def restore(self, task: StoppedTask, saved: SavedTree) -> None:
+        calls = [Syscall(pid, pid, "prctl", (_SET_SUBREAPER, 0)) for pid in saved.temporary_subreapers]
         for leader, parent in saved.plan.lost_leaders.items():
             calls.append(Syscall(parent, parent, "wait4", (leader, 0, os.WNOHANG)))
         await task.tracer.require(calls, "the adoption of a daemon")
 
 
-def _members(task: Processes) -> list[Member]:
+def _members(task: TaskProcesses) -> list[TreeMember]:
     """Return the task's processes, including zombies, with each parent before its children."""
-    members: dict[int, Member] = {}
+    members: dict[int, TreeMember] = {}
     for pid in process_info.tree(task.shepherd or task.pids[0]):
         fields = process_info.stat_fields(pid)
         if fields and fields[0] != "X" and (int(fields[1]) in members or not members):
             # With more threads, only the first thread has ended.
             is_zombie = fields[0] == "Z" and fields[17] == "1"
             parent, group, session = map(int, fields[1:4])
-            members[pid] = Member(pid, parent, group, session, is_zombie, int(fields[49]))
+            members[pid] = TreeMember(pid, parent, group, session, is_zombie, int(fields[49]))
     if not members:
         raise ProcessLookupError
     return list(members.values())
 
 
-def _examine(task: Processes, *, running: bool) -> tuple[Plan, list[Obstacle]]:
-    planner = Shape(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
+def _examine(task: TaskProcesses, *, running: bool) -> tuple[TreePlan, list[Obstacle]]:
+    planner = TreePlanner(members := _members(task), root_is_subreaper=task.isolation.root_is_subreaper)
     obstacles = [*planner.obstacles(), *shared_objects.obstacles(task, members, planner)]
     obstacles += () if remote_syscalls.SUPPORTED else map(_cannot_adopt, planner.plan.adopters)
     # During the freeze, CRIU itself traces every thread.
@@ -101,12 +103,12 @@ def _cannot_adopt(pid: int) -> Obstacle:
     return Obstacle(pid, "has a child in another session, which can be restored only for an x86-64 program")
 
 
-def _reason(task: Processes, obstacle: Obstacle, code: ReasonCode) -> Reason:
+def _reason(task: TaskProcesses, obstacle: Obstacle, code: ReasonCode) -> Reason:
     remedy = "its parent has waited for it" if obstacle.is_zombie else "that has ended"
     return task.reason(code, obstacle.pid, f"{obstacle.predicate}. The task can move once {remedy}.")
 
 
-def _rearrange(task: Stopped, plan: Plan) -> None:
+def _rearrange(task: StoppedTask, plan: TreePlan) -> None:
     """List the orphans as children of the root, and add a zombie for each session leader that has exited."""
     pstree_entry = task.criu.module("images.pstree_pb2").pstree_entry
     with files_image.edited_entries(task, "pstree.img", pstree_entry) as entries:
@@ -118,7 +120,7 @@ def _rearrange(task: Stopped, plan: Plan) -> None:
             _write_zombie(task, leader, parent)
 
 
-def _write_zombie(task: Stopped, pid: int, parent: int) -> None:
+def _write_zombie(task: StoppedTask, pid: int, parent: int) -> None:
     """Write the core image of a zombie, using the parent's image as a template."""
     formats, template = task.criu.module("images.core_pb2"), (task.images / f"core-{parent}.img").read_bytes()
     state = formats.task_core_entry(task_state=_DEAD, exit_code=0, personality=0, flags=0, blk_sigset=0, comm="leader")

@@ -14,7 +14,7 @@ from sojourn.model.record import Record
 _FIRST_REAL_TIME_SIGNAL, _LOWEST_CUT_STATUS = 32, 128
 
 
-class Member(NamedTuple):
+class TreeMember(NamedTuple):
     """Describes one process of the tree, which may be a zombie."""
 
     pid: int
@@ -33,7 +33,7 @@ class Obstacle(NamedTuple):
     is_zombie: bool = False  # A zombie's obstacle ends as soon as its parent waits for it.
 
 
-class Plan(Record, frozen=True):
+class TreePlan(Record, frozen=True):
     """Lists the changes that CRIU needs in order to rebuild the tree."""
 
     orphans: list[int]  # the processes that are listed as children of the root
@@ -43,10 +43,10 @@ class Plan(Record, frozen=True):
     statuses: dict[int, int]  # the exit status of each zombie for which CRIU would cut it to 7 bits
 
 
-class Shape:
+class TreePlanner:
     """Computes the plan for rebuilding a process tree, and the obstacles that no plan can overcome."""
 
-    def __init__(self, members: list[Member], *, root_is_subreaper: bool) -> None:
+    def __init__(self, members: list[TreeMember], *, root_is_subreaper: bool) -> None:
         """Plan the tree of `members`, of which the first is the root."""
         self._members, self._root = {member.pid: member for member in members}, members[0]
         # For a session leader, the session of the children that it forked before it called setsid.
@@ -54,7 +54,7 @@ class Shape:
         self.adopted = [member for member in members[1:] if not self._inherits(member)]
         orphans = [member for member in self.adopted if member.parent != self._root.pid]
         statuses = {member.pid: member.status >> 8 for member in members if member.is_zombie}
-        self.plan = Plan(
+        self.plan = TreePlan(
             [member.pid for member in orphans],
             sorted({member.parent for member in (orphans if root_is_subreaper else self.adopted)}),
             {member.session: member.parent for member in orphans if member.session not in self._members},
@@ -74,13 +74,13 @@ class Shape:
             if member.is_zombie and (os.WCOREDUMP(member.status) or member.status & 0x7F >= _FIRST_REAL_TIME_SIGNAL):
                 yield Obstacle(member.pid, "is a zombie that dumped core or died of a real-time signal", is_zombie=True)
 
-    def _with_ancestors(self, pid: int) -> Iterator[Member]:
+    def _with_ancestors(self, pid: int) -> Iterator[TreeMember]:
         """Yield a process, and then its ancestors."""
         while member := self._members.get(pid):
             yield member
             pid = member.parent
 
-    def _inherits(self, member: Member) -> bool:
+    def _inherits(self, member: TreeMember) -> bool:
         """Return whether a process can get its session by being forked.
 
         A session leader can fork a child before its own setsid, but only into the session in which the leader started.
@@ -98,7 +98,7 @@ class Shape:
             leaders.append(ancestor.pid)
         return False
 
-    def _adopter(self, member: Member) -> int | None:
+    def _adopter(self, member: TreeMember) -> int | None:
         """Return the parent that the member would end up with, or None if CRIU would give it no helper."""
         if member.session == self._root.session:
             return None

@@ -9,11 +9,11 @@ from functools import cmp_to_key, partial
 from itertools import pairwise
 
 from sojourn_migrator.linux import process_info, syscalls
-from sojourn_migrator.supplements.base import Processes
-from sojourn_migrator.supplements.tree.shape import Member, Obstacle, Shape
+from sojourn_migrator.supplements.base import TaskProcesses
+from sojourn_migrator.supplements.tree.shape import Obstacle, TreeMember, TreePlanner
 
 
-def obstacles(task: Processes, members: list[Member], planner: Shape) -> Iterator[Obstacle]:
+def obstacles(task: TaskProcesses, members: list[TreeMember], planner: TreePlanner) -> Iterator[Obstacle]:
     living = [member.pid for member in members if not member.is_zombie]
     for member in planner.adopted:
         if not syscalls.kcmp(member.pid, member.parent, syscalls.KCMP_FILES) and process_info.has_memory(member.pid):
@@ -35,7 +35,7 @@ def obstacles(task: Processes, members: list[Member], planner: Shape) -> Iterato
             yield Obstacle(pid, f"has made a {kind} namespace for its children")
 
 
-def traced_threads(task: Processes) -> Iterator[Obstacle]:
+def traced_threads(task: TaskProcesses) -> Iterator[Obstacle]:
     """Yield an obstacle for each traced thread. The general inspection sees only a tracer of a first thread."""
     for thread, pid in task.threads.items():
         if _is_traced(thread) and not _is_traced(pid):

@@ -11,12 +11,12 @@ from signal import SIGCHLD
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_info, remote_syscalls
-from sojourn_migrator.supplements.base import Processes, Stopped, Supplement
+from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 
 _CHILD_MASK, _NO_TIME = struct.pack("Q", 1 << SIGCHLD - 1), bytes(16)
 
 
-class Stop(Record, frozen=True):
+class StoppedProcess(Record, frozen=True):
     """Records that a signal has stopped a process, and what its parent knows of that."""
 
     pid: int
@@ -25,12 +25,12 @@ class Stop(Record, frozen=True):
     reported: bool  # whether `wait` has reported the stop to the parent
 
 
-class Stops(Supplement[list[Stop]]):
+class StoppedProcesses(Supplement[list[StoppedProcess]]):
     """Stops each process again in the copy, and consumes the notifications that this causes in its parent."""
 
     name = "stopped-children"
 
-    def look(self, task: Processes) -> str | None:
+    def inspect(self, task: TaskProcesses) -> str | None:
         for pid in task.pids:
             if (fields := process_info.stat_fields(pid)) and fields[0] == "T" and _parent(task, fields):
                 if not remote_syscalls.SUPPORTED:
@@ -39,20 +39,20 @@ class Stops(Supplement[list[Stop]]):
                 return "it has a stopped child"
         return None
 
-    async def save(self, task: Stopped) -> list[Stop] | None:
+    async def save(self, task: StoppedTask) -> list[StoppedProcess] | None:
         pids, stops = [pid for pid in task.pids if pid != task.shepherd and remote_syscalls.SUPPORTED], []
         for pid, number in (await task.tracer.stop_signals(pids)).items():
             # The exit code in these fields is the stop signal until `wait` has reported the stop.
             fields = process_info.stat_fields(pid)
             parent = _parent(task, fields)
             if parent is None or await task.tracer.can_call(parent):
-                stops.append(Stop(pid, number, parent, reported=fields[49] == "0"))
+                stops.append(StoppedProcess(pid, number, parent, reported=fields[49] == "0"))
         return stops or None
 
-    def is_needed(self, saved: list[Stop]) -> bool:
+    def is_needed(self, saved: list[StoppedProcess]) -> bool:
         return any(stop.parent for stop in saved)
 
-    async def restore(self, task: Stopped, saved: list[Stop]) -> None:
+    async def restore(self, task: StoppedTask, saved: list[StoppedProcess]) -> None:
         without_sigchld = {stop.parent for stop in saved if stop.parent and not _has_sigchld(stop.parent)}
         for stop in saved:
             await task.tracer.stop(process_info.threads(stop.pid), stop.signal)
@@ -62,7 +62,7 @@ class Stops(Supplement[list[Stop]]):
             await task.tracer.call(parent, "rt_sigtimedwait", _CHILD_MASK, 0, _NO_TIME, len(_CHILD_MASK))
 
 
-def _parent(task: Processes, fields: list[str]) -> int | None:
+def _parent(task: TaskProcesses, fields: list[str]) -> int | None:
     parent = int(fields[1])
     return parent if parent in task.pids and parent != task.shepherd else None
 
