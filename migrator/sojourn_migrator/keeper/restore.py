@@ -72,7 +72,7 @@ class TaskRestore:
         task.streams.unpack(runtime)
         await task.link.close(loopback=runtime.has_inner_connections)
         empty_pod = run_supplements.stopped_task(task, runtime.shepherd_pid, self._tracer, POD)
-        await run_supplements.restore(empty_pod, runtime.supplements, "precede")
+        await run_supplements.restore(empty_pod, runtime.supplements, "before_restore")
         # Only the dump of a plain process records the clocks. A pod's clocks are in CRIU's images.
         begin = self._begin_plain_process if runtime.clocks_ns else self._begin_pod
         try:
@@ -100,7 +100,7 @@ class TaskRestore:
         if runtime.supplements:
             await self._advance_to("post-setup-namespaces")
             root = run_supplements.stopped_task(self._task, runtime.shepherd_pid, self._tracer, POD)
-            await run_supplements.restore(root, runtime.supplements, "prepare")
+            await run_supplements.restore(root, runtime.supplements, "after_namespaces")
             self._criu.answer()
 
     async def _begin_plain_process(self, runtime: RuntimeState, image_bytes: int) -> None:

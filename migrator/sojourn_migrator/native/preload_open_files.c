@@ -28,7 +28,7 @@ static int copy_of_smaps(int process_folder, int smaps)
 
 /*
  * Return a file that the keeper has opened in advance. A link among the images holds the keeper's descriptor number.
- * supplements/terminals/sessions.py and supplements/descriptors/unnamed.py say why.
+ * supplements/terminals/sessions.py and supplements/descriptors/unnamed_files.py say why.
  */
 static int take_from_keeper(const char *name)
 {

@@ -37,7 +37,7 @@ def test_those_of_root_are_carried(lab):
     [
         ("landlock_in_thread.c", "confined", "Landlock"),
         ("landlock_of_network.c", "confined", "Landlock"),
-        ("pending_pause_move.py", "kernel-state", "SIGTRAP"),
+        ("pending_trap.py", "kernel-state", "SIGTRAP"),
         ("keys.py", "kernel-state", "keyring"),
         ("thread_with_own_folder.py", "kernel-state", "a thread with a working folder"),
     ],

@@ -7,8 +7,8 @@ import pytest
 
 from sojourn_migrator.inspection.isolation import HOST
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.supplements.attributes.areas import MemoryAreas
-from sojourn_migrator.supplements.attributes.status import StatusChecks
+from sojourn_migrator.supplements.attributes.memory_areas import MemoryAreas
+from sojourn_migrator.supplements.attributes.status_checks import StatusChecks
 from sojourn_migrator.supplements.base import StoppedTask, TaskProcesses
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sojourn_migrator.linux.remote_syscalls import Registers
-from sojourn_migrator.supplements.process.waits import restarted_syscall
+from sojourn_migrator.supplements.process.timed_waits import restarted_syscall
 
 POLL, NANOSLEEP, FUTEX = 7, 35, 202
 WITH_A_POINTER = Registers(*[0] * len(Registers._fields))._replace(rdi=0x7FFD00000000)

@@ -8,7 +8,7 @@ import re
 import struct
 
 from sojourn.system.procfs import read
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 _ON_OWN_CLOCK = re.compile(r"^ID: (\d+)\n.*\nnotify: \w+/\w+\.(\d+)\nClockID: -2$", re.MULTILINE)
@@ -36,7 +36,7 @@ class CpuTimers(Supplement[dict[int, dict[int, int]]]):
     def patch(self, task: StoppedTask, saved: dict[int, dict[int, int]]) -> None:
         core_entry = task.criu.module("images.core_pb2").core_entry
         for pid, owners in saved.items():
-            with files_image.edited_entries(task, f"core-{pid}.img", core_entry) as (core,):
+            with criu_images.edited_entries(task, f"core-{pid}.img", core_entry) as (core,):
                 for timer in core.tc.timers.posix:
                     if timer.it_id in owners:
                         timer.clock_id = (~owners[timer.it_id] << 3 | _SCHEDULED_TIME_OF_THREAD) & 0xFFFFFFFF

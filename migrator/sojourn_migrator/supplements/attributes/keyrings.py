@@ -9,7 +9,7 @@ import re
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.remote_syscalls import Tracer
-from sojourn_migrator.supplements.attributes import probing
+from sojourn_migrator.supplements.attributes import live_probe
 from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
 
 _GET_ID, _READ = 0, 11
@@ -28,7 +28,7 @@ class KeyringCheck(Supplement[None]):
 
     def inspect(self, task: TaskProcesses) -> None:
         if keys := _keys(task):
-            probing.run(task.threads, lambda tracer, pid, thread: _check_thread(task, keys, tracer, pid, thread))
+            live_probe.run(task.threads, lambda tracer, pid, thread: _check_thread(task, keys, tracer, pid, thread))
 
     async def save(self, task: StoppedTask) -> None:
         if keys := _keys(task):

@@ -22,7 +22,7 @@ from sojourn_migrator.linux import privileges, process_info, remote_syscalls, sy
 from sojourn_migrator.linux.child_processes import TOOL_ENVIRONMENT
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import REMEDY_END, Refusal
-from sojourn_migrator.supplements.attributes import probing
+from sojourn_migrator.supplements.attributes import live_probe
 from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 
 _QUERY_VERSION = 1
@@ -56,7 +56,7 @@ class LandlockCheck(Supplement[None]):
                 if is_unchanged and await tracer.calls([targets.cheapest(thread)]) == [-errno.EPERM]:
                     raise _sandboxed(task, pid)
 
-            probing.run({thread: task.threads[thread] for thread in candidates}, probe)
+            live_probe.run({thread: task.threads[thread] for thread in candidates}, probe)
 
     async def save(self, task: StoppedTask) -> None:
         # A thread may have created its sandbox with capabilities that it has since dropped.

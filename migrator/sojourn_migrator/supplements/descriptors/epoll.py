@@ -27,7 +27,7 @@ from sojourn.system.libc import checked, libc, syscall
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.refusal import REMEDY_END
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.descriptors.files import borrowed_as, by_open_file
+from sojourn_migrator.supplements.descriptors.open_files import borrowed_as, by_open_file
 
 _TARGET, _SIGNALFD = b"anon_inode:[eventpoll]", b"anon_inode:[signalfd]"
 _MEMBER = re.compile(r"^tfd: *(\d+) events: *(\w+) data: *(\w+) +pos:\S+ ino:(\w+)", re.MULTILINE)

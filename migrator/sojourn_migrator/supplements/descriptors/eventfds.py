@@ -6,9 +6,9 @@ import re
 from sojourn.model.record import Record
 from sojourn_migrator.criu import image_names
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.descriptors.files import by_open_file
+from sojourn_migrator.supplements.descriptors.open_files import by_open_file
 
 _TARGET = b"anon_inode:[eventfd]"
 # For this count, native/preload_descriptors.c creates an empty eventfd in semaphore mode.
@@ -43,7 +43,7 @@ class Eventfds(Supplement[list[SavedEventfd]]):
     def patch(self, task: StoppedTask, saved: list[SavedEventfd]) -> None:
         ids = {pid: _file_ids(task, pid) for pid in {counter.pid for counter in saved}}
         counts = {ids[counter.pid][counter.fd]: _SEMAPHORE * counter.semaphore for counter in saved}
-        with files_image.edited_files(task) as files:
+        with criu_images.edited_files(task) as files:
             for file in files:
                 if file.id in counts:
                     file.efd.counter = counts[file.id]
@@ -82,6 +82,6 @@ def is_semaphore(fd: int, count: int) -> bool:
 
 def _file_ids(task: StoppedTask, pid: int) -> dict[int, int]:
     """Return CRIU's id of the open file behind each descriptor of a process."""
-    (ids,) = files_image.read_entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
+    (ids,) = criu_images.read_entries(task, f"ids-{pid}.img", task.criu.module("images.core_pb2").task_kobj_ids_entry)
     fdinfo_entry = task.criu.module(image_names.FILES_FORMAT).fdinfo_entry
-    return {entry.fd: entry.id for entry in files_image.read_entries(task, f"fdinfo-{ids.files_id}.img", fdinfo_entry)}
+    return {entry.fd: entry.id for entry in criu_images.read_entries(task, f"fdinfo-{ids.files_id}.img", fdinfo_entry)}

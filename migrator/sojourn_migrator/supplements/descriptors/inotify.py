@@ -35,10 +35,10 @@ from sojourn_migrator.linux.file_watches import InotifyMask, InotifyWatch
 from sojourn_migrator.messages.keeper import SCRATCH, TRAVELLING_FOLDERS
 from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.descriptors import missed, replay
-from sojourn_migrator.supplements.descriptors.files import by_open_file
+from sojourn_migrator.supplements.descriptors import missed_events, replay
+from sojourn_migrator.supplements.descriptors.open_files import by_open_file
 from sojourn_migrator.supplements.descriptors.replay import OVERFLOW, InotifyEvent
-from sojourn_migrator.supplements.descriptors.watched import PathFinder, is_proc_link, path_link
+from sojourn_migrator.supplements.descriptors.watched_files import PathFinder, is_proc_link, path_link
 
 MAX_QUEUED = 1 << 20  # the largest fs.inotify.max_queued_events at which events are carried
 MAX_UNREAD_BYTES = 2 * MIB  # per task; this is 65,536 events with short names
@@ -58,7 +58,7 @@ class SavedWatch(Record, frozen=True):
     path: bytes
     is_own: bool  # whether only the task can change the file
     stays: bool  # whether the watch stays in place during the dump
-    snapshot: missed.WatchSnapshot | None = None
+    snapshot: missed_events.WatchSnapshot | None = None
 
 
 class InotifyQueue(Record, frozen=True):
@@ -261,13 +261,13 @@ def _observed_mask(watch: InotifyWatch) -> int:
 
 
 def _with_snapshots(finder: PathFinder, queue: InotifyQueue, observer: int) -> InotifyQueue:
-    watched, budget = [], missed.MAX_ENTRIES
+    watched, budget = [], missed_events.MAX_ENTRIES
     for entry in queue.watched:
         snapshot = None
         with suppress(OSError):
             if not entry.is_own:
                 with finder.file_of(entry.watch, entry.path) as link:
-                    snapshot = missed.snapshot(link, budget)
+                    snapshot = missed_events.snapshot(link, budget)
                 budget -= len(snapshot.entries or ())
         watched.append(replace(entry, snapshot=snapshot))
     late = replay.drain(observer)
@@ -316,7 +316,7 @@ def _missed_events(task: TaskProcesses, queue: InotifyQueue, observer: int) -> l
                 if not entry.is_own:
                     replay.add_watch(observer, entry.watch.wd, link, _observed_mask(entry.watch))
                 if entry.snapshot:
-                    late += missed.since(entry.watch.wd, entry.watch.mask, entry.snapshot, link)
+                    late += missed_events.since(entry.watch.wd, entry.watch.mask, entry.snapshot, link)
         except OSError as error:
             problem = f"The task's watch on {display_path(entry.path)} cannot be set here"
             raise SojournError(f"{problem}: {error.strerror}.") from None

@@ -11,7 +11,7 @@ import stat
 
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.descriptors.files import borrowed_as
+from sojourn_migrator.supplements.descriptors.open_files import borrowed_as
 
 FdList = list[tuple[int, int]]  # pairs of a PID and a descriptor number
 

@@ -1,6 +1,6 @@
 """Carries the state of message queues, semaphores and shared memory."""
 
-from sojourn_migrator.supplements.ipc.queues import PosixQueues
+from sojourn_migrator.supplements.ipc.posix_queues import PosixQueues
 from sojourn_migrator.supplements.ipc.sysv import SysV
 
 ALL = (PosixQueues(), SysV())

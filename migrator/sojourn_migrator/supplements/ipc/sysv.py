@@ -19,9 +19,9 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.ipc import adjustments, namespace, objects, remaking, stand_ins
-from sojourn_migrator.supplements.ipc.adjustments import Semaphore, UndoAdjustment
-from sojourn_migrator.supplements.ipc.objects import IpcObject, MessageQueue, SemaphoreSet, ShmSegment
+from sojourn_migrator.supplements.ipc import as_pid, namespace, recreate, sem_undo, sysv_objects
+from sojourn_migrator.supplements.ipc.sem_undo import Semaphore, UndoAdjustment
+from sojourn_migrator.supplements.ipc.sysv_objects import IpcObject, MessageQueue, SemaphoreSet, ShmSegment
 
 MAX_USERS = 1024  # distinct PIDs that the objects record; each costs a fork during the freeze
 MAX_PAIRS = 250_000  # pairs of a semaphore and a process that may have an adjustment for it
@@ -69,16 +69,14 @@ class SysV(Supplement[SysVState]):
         for pid in holders:
             if not await task.tracer.can_call(pid):
                 raise _unreadable(task, pid)
-        found = await adjustments.find(
-            task, holders, [group.semaphores() for group in state.sets if group.info.operated]
-        )
+        found = await sem_undo.find(task, holders, [group.semaphores() for group in state.sets if group.info.operated])
         if not task.isolation.has_own_ipc:
             for pid, _ in found:
                 raise _uses_host_object(task, pid, "semaphore")
             return None
         if len(found) > MAX_ADJUSTMENTS:
             raise _over_limit(f"Its processes hold over {MAX_ADJUSTMENTS} SysV semaphores with SEM_UNDO.")
-        state.undo.extend(await adjustments.measure(task, found))
+        state.undo.extend(await sem_undo.measure(task, found))
         return state
 
     async def roll_back(self, task: StoppedTask, saved: SysVState) -> None:
@@ -87,83 +85,83 @@ class SysV(Supplement[SysVState]):
 
     async def after_namespaces(self, task: StoppedTask, saved: SysVState) -> None:
         with namespace.entered(task.pids[0]):
-            messages = {queue: remaking.take_messages(queue) for queue, _ in saved.queues}
+            messages = {queue: recreate.take_messages(queue) for queue, _ in saved.queues}
         received = [queue for queue in messages if queue.last_receiver]
-        await stand_ins.run(task, _creations(saved))
-        await stand_ins.run(task, [(queue.last_sender, partial(remaking.send_empty, queue)) for queue in received])
-        await stand_ins.run(task, [(queue.last_receiver, partial(remaking.take_messages, queue)) for queue in received])
-        await stand_ins.run(task, _last_uses(saved, messages))
+        await as_pid.run(task, _creations(saved))
+        await as_pid.run(task, [(queue.last_sender, partial(recreate.send_empty, queue)) for queue in received])
+        await as_pid.run(task, [(queue.last_receiver, partial(recreate.take_messages, queue)) for queue in received])
+        await as_pid.run(task, _last_uses(saved, messages))
 
     async def restore(self, task: StoppedTask, saved: SysVState) -> None:
-        await adjustments.restore(task, saved.undo)
+        await sem_undo.restore(task, saved.undo)
         users = {group.info.id: group.last_users for group in saved.sets}
         last = {adjustment.semaphore: adjustment for adjustment in saved.undo}
         for (set_id, number, value), adjustment in last.items():
             if (pid := users[set_id][number]) == adjustment.pid:
                 continue
             if pid in task.pids:
-                unchanged = objects.semop_args([(number, -value, 0), (number, value, 0)])
+                unchanged = sysv_objects.semop_args([(number, -value, 0), (number, value, 0)])
                 await task.tracer.call(pid, "semop", set_id, *unchanged)
             else:
-                await stand_ins.run(task, [(pid, partial(remaking.touch_semaphore, set_id, number, value))])
+                await as_pid.run(task, [(pid, partial(recreate.touch_semaphore, set_id, number, value))])
         await _restore_segment_users(task, saved.segments)
         with namespace.entered(task.pids[0]):
             for queue, limit_bytes in saved.queues:
-                remaking.set_limit(queue, limit_bytes)
+                recreate.set_limit(queue, limit_bytes)
             for segment in saved.segments:
                 if segment.mode & _SHM_LOCKED:
                     checked(libc.shmctl(segment.id, _SHM_LOCK, None), "SHM_LOCK")
                 if segment.mode & _SHM_DEST:  # This must wait until the task has attached the segment again.
-                    remaking.remove(segment)
+                    recreate.remove(segment)
             for name, number in saved.next_ids.items():
                 Path(f"/proc/sys/kernel/{name}").write_text(str(number))
 
 
-def _creations(state: SysVState) -> Iterator[stand_ins.Step]:
+def _creations(state: SysVState) -> Iterator[as_pid.Step]:
     # Only a segment records its creator, so the other objects can share a child with it.
     any_pid = state.segments[0].creator if state.segments else 0
-    yield from ((any_pid, partial(remaking.semaphore_set, group.info)) for group in state.sets)
-    yield from ((any_pid, partial(remaking.message_queue, queue)) for queue, _ in state.queues)
-    yield from ((segment.creator, partial(remaking.segment, segment)) for segment in state.segments)
+    yield from ((any_pid, partial(recreate.semaphore_set, group.info)) for group in state.sets)
+    yield from ((any_pid, partial(recreate.message_queue, queue)) for queue, _ in state.queues)
+    yield from ((segment.creator, partial(recreate.segment, segment)) for segment in state.segments)
 
 
-def _last_uses(state: SysVState, messages: dict[MessageQueue, list[bytes]]) -> Iterator[stand_ins.Step]:
+def _last_uses(state: SysVState, messages: dict[MessageQueue, list[bytes]]) -> Iterator[as_pid.Step]:
     for queue, unread in messages.items():
         if unread:
-            yield queue.last_sender, partial(remaking.send, queue, unread)
+            yield queue.last_sender, partial(recreate.send, queue, unread)
     for group in state.sets:
         for (_, number, value), pid in zip(group.semaphores(), group.last_users, strict=True):
             if pid or value:
-                yield pid, partial(remaking.set_value, group.info, number, value)
+                yield pid, partial(recreate.set_value, group.info, number, value)
 
 
 async def _restore_segment_users(task: StoppedTask, segments: list[ShmSegment]) -> None:
     gone = []
     for segment in segments:
         if (pid := segment.last_user) and pid not in task.pids:
-            gone.append((pid, partial(remaking.touch_segment, segment)))
+            gone.append((pid, partial(recreate.touch_segment, segment)))
         elif pid and remote_syscalls.SUPPORTED and await task.tracer.can_call(pid):
-            address = await task.tracer.call(pid, "shmat", segment.id, 0, objects.SHM_RDONLY)
+            address = await task.tracer.call(pid, "shmat", segment.id, 0, sysv_objects.SHM_RDONLY)
             if address > 0:
                 await task.tracer.call(pid, "shmdt", address)
-    await stand_ins.run(task, gone)
+    await as_pid.run(task, gone)
 
 
 def _examine(task: TaskProcesses) -> tuple[SysVState | None, list[int]]:
     """Return the objects, if there are any, and the processes that may have adjustments. This may raise `Refusal`."""
     with namespace.entered(task.shepherd or task.pids[0]):
-        sets, queues, segments = objects.semaphore_sets(), objects.message_queues(), objects.segments()
+        sets, queues, segments = sysv_objects.semaphore_sets(), sysv_objects.message_queues(), sysv_objects.segments()
         if not (sets or queues or segments):
             return None, []
         holders = _undo_holders(task)
-        next_ids = {name: number for name in _NEXT_IDS if (number := objects.sysctl(name)) >= 0}
+        next_ids = {name: number for name in _NEXT_IDS if (number := sysv_objects.sysctl(name)) >= 0}
         state = SysVState([], [], segments, next_ids, [])
         for info in sets:
             with _unless_removed():
-                state.sets.append(SavedSemaphores(info, objects.values(info), objects.last_users(info)))
+                state.sets.append(SavedSemaphores(info, sysv_objects.values(info), sysv_objects.last_users(info)))
         for queue in queues:
             with _unless_removed():
-                state.queues.append((queue, remaking.limit_of(queue)))
+                state.queues.append((queue, recreate.limit_of(queue)))
         (_check_pod if task.isolation.has_own_ipc else _check_plain)(task, state)
     operated = [info for info in sets if info.operated]
     if operated:
@@ -208,11 +206,11 @@ def _check_pod(task: TaskProcesses, state: SysVState) -> None:
     if len(users) > MAX_USERS:
         raise _over_limit(f"Its SysV objects were last used by over {MAX_USERS} different processes.")
     for queue, _ in state.queues:
-        largest_message = min(queue.used_bytes, objects.sysctl("msgmax"))
-        if queue.used_bytes > objects.sysctl("msgmnb") or largest_message > remaking.MAX_MESSAGE_BYTES:
+        largest_message = min(queue.used_bytes, sysv_objects.sysctl("msgmax"))
+        if queue.used_bytes > sysv_objects.sysctl("msgmnb") or largest_message > recreate.MAX_MESSAGE_BYTES:
             problem = f"Its SysV message queue {queue.id} may hold more, or larger messages, than CRIU can restore."
             raise Refusal([Reason(_CODE, f"{problem} The task can move once it has read them.")])
-    if state.segments and objects.sysctl("shm_rmid_forced"):
+    if state.segments and sysv_objects.sysctl("shm_rmid_forced"):
         problem = "It has set kernel.shm_rmid_forced, under which a move would destroy its SysV memory."
         raise Refusal([Reason(_CODE, f"{problem} The task can move once that is 0.")])
     sizes = {segment.id: segment.size for segment in state.segments if segment.attachments}

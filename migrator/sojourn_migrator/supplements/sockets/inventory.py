@@ -9,8 +9,8 @@ from typing import NamedTuple
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal
 from sojourn_migrator.supplements.base import TaskProcesses
-from sojourn_migrator.supplements.sockets import diagnostics, groups, handles, kinds, options
-from sojourn_migrator.supplements.sockets.handles import INTERNET, SocketFd
+from sojourn_migrator.supplements.sockets import access, checks, multicast, options, unix_diag
+from sojourn_migrator.supplements.sockets.access import INTERNET, SocketFd
 
 _SO_NETNS_COOKIE = 71
 
@@ -23,7 +23,7 @@ class SocketInfo(NamedTuple):
     handle: socket.socket  # valid only until the next socket is yielded
     events: int
     options: options.Values
-    groups: list[groups.Membership]
+    groups: list[multicast.Membership]
 
 
 def _network_cookie(handle: socket.socket) -> bytes:
@@ -39,9 +39,9 @@ def _has_unreachable_peer(place: SocketFd, inode: int, handle: socket.socket) ->
     """
     with suppress(OSError):  # The socket has no peer, or one of the two has been closed.
         if handle.family == socket.AF_UNIX and handle.type == socket.SOCK_DGRAM and not handle.getpeername():
-            with diagnostics.open_netlink(place.pid) as channel:
-                peer = diagnostics.query(channel, inode).peer
-                return bool(peer) and diagnostics.query(channel, peer).peer != inode
+            with unix_diag.open_netlink(place.pid) as channel:
+                peer = unix_diag.query(channel, inode).peer
+                return bool(peer) and unix_diag.query(channel, peer).peer != inode
     return False
 
 
@@ -52,14 +52,14 @@ class SocketInventory:
         self._task, self._running = task, running
         self._defaults: dict[tuple[int, int, int, options.TcpStage | None], options.Defaults] = {}
         self._network_cookie = b""
-        self._groups: list[groups.Membership] | None = None
+        self._groups: list[multicast.Membership] | None = None
         self._reasons: list[Reason] = []
 
     def __iter__(self) -> Iterator[SocketInfo]:
         """Yield each socket. At the end, raise one `Refusal` for all the sockets that cannot be carried."""
-        for inode, place in handles.socket_fds(self._task).items():
+        for inode, place in access.socket_fds(self._task).items():
             try:
-                with handles.borrowed(place) as handle:
+                with access.borrowed(place) as handle:
                     if found := self._read(inode, place, handle):
                         yield found
             except OSError as error:
@@ -74,11 +74,11 @@ class SocketInventory:
         # Another check refuses such a socket, because its address is the host's.
         if handle.family != socket.AF_UNIX and not self._task.isolation.has_own_network:
             return None
-        if what := kinds.unknown_kind(handle):
+        if what := checks.unknown_kind(handle):
             self._refuse(place, what)
             return None
         defaults = self._defaults_for(place, handle)
-        if what := kinds.unreadable_state(handle, defaults.option_bytes):
+        if what := checks.unreadable_state(handle, defaults.option_bytes):
             self._refuse(place, what)
             return None
         if _network_cookie(handle) != self._network_cookie:
@@ -90,17 +90,17 @@ class SocketInventory:
             self._refuse(place, "one end of a Unix datagram pair whose other end has connected elsewhere")
             return None
         joined = []
-        if handle.family in INTERNET and handle.type != socket.SOCK_STREAM and handles.memory(handle).options:
-            self._groups = groups.of_links(place.pid) if self._groups is None else self._groups
-            joined = groups.of_socket(handle, self._groups)
-        return SocketInfo(inode, place, handle, handles.poll(handle), options.changed(handle, defaults), joined)
+        if handle.family in INTERNET and handle.type != socket.SOCK_STREAM and access.memory(handle).options:
+            self._groups = multicast.of_links(place.pid) if self._groups is None else self._groups
+            joined = multicast.of_socket(handle, self._groups)
+        return SocketInfo(inode, place, handle, access.poll(handle), options.changed(handle, defaults), joined)
 
     def _defaults_for(self, place: SocketFd, handle: socket.socket) -> options.Defaults:
         """Return the options of a new socket of the same kind, which depend on the settings of the task's network."""
         protocol = 0 if handle.family == socket.AF_PACKET else handle.proto
-        kind = handle.family, handle.type, protocol, options.stage_of(handle) if kinds.is_tcp(handle) else None
+        kind = handle.family, handle.type, protocol, options.stage_of(handle) if checks.is_tcp(handle) else None
         if kind not in self._defaults:
-            with handles.in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
+            with access.in_network_of(self._task.shepherd or place.pid), socket.socket(*kind[:3]) as new:
                 self._defaults[kind], self._network_cookie = options.read_defaults(new, kind[3]), _network_cookie(new)
         return self._defaults[kind]
 

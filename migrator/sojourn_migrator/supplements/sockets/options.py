@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from sojourn.errors import SojournError, explain
-from sojourn_migrator.supplements.sockets import handles, kinds
-from sojourn_migrator.supplements.sockets.handles import INTERNET, Option
+from sojourn_migrator.supplements.sockets import access, checks
+from sojourn_migrator.supplements.sockets.access import INTERNET, Option
 
 TcpStage = Literal["unconnected", "connected", "closed"]  # A TCP listener counts as unconnected.
 Values = list[tuple[str, bytes]]  # pairs of an option's name and its value
@@ -67,7 +67,7 @@ _BY_STAGE = {"unconnected": _BEFORE_CONNECTING, "connected": _OF_CONNECTIONS, "c
 _OF_UDP = _level(socket.SOL_UDP, UDP_CORK=1, UDP_NO_CHECK6_TX=101, UDP_NO_CHECK6_RX=102, UDP_SEGMENT=103, UDP_GRO=104)
 _OF_UDPLITE = _level(socket.IPPROTO_UDPLITE, UDPLITE_SEND_CSCOV=10, UDPLITE_RECV_CSCOV=11)
 _OF_NETLINK = _level(socket.SOL_SOCKET, SO_PASSPIDFD=76) | _level(
-    kinds.SOL_NETLINK, NETLINK_PKTINFO=3, NETLINK_BROADCAST_ERROR=4, NETLINK_NO_ENOBUFS=5, NETLINK_LISTEN_ALL_NSID=8,
+    checks.SOL_NETLINK, NETLINK_PKTINFO=3, NETLINK_BROADCAST_ERROR=4, NETLINK_NO_ENOBUFS=5, NETLINK_LISTEN_ALL_NSID=8,
     NETLINK_CAP_ACK=10, NETLINK_EXT_ACK=11, NETLINK_GET_STRICT_CHK=12,
 )
 # fmt: on
@@ -114,7 +114,7 @@ def read_defaults(new: socket.socket, stage: TcpStage | None) -> Defaults:
     for name, option in _table(new, stage).items():
         with suppress(OSError):  # This kernel or this kind of socket lacks the option.
             values.append((name, *option, _size(name), new.getsockopt(*option, _size(name))))
-    return Defaults(tuple(values), handles.memory(new).options)
+    return Defaults(tuple(values), access.memory(new).options)
 
 
 def changed(handle: socket.socket, defaults: Defaults) -> Values:
@@ -139,7 +139,7 @@ def neutralize(handle: socket.socket, neutral: dict[str, int]) -> Values:
     """Give options neutral values that CRIU can handle. Return the former values of those that were changed."""
     former = []
     for name, wanted in neutral.items():
-        if handles.int_option(handle, NUMBERS[name]) != wanted:
+        if access.int_option(handle, NUMBERS[name]) != wanted:
             former.append((name, handle.getsockopt(*NUMBERS[name], _size(name))))
             handle.setsockopt(*NUMBERS[name], wanted)
     return former

@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from sojourn.text import MIB
-from sojourn_migrator.supplements.sockets import handles
-from sojourn_migrator.supplements.sockets.handles import SO_PEEK_OFF, Option, SocketBusy, SocketFd
+from sojourn_migrator.supplements.sockets import access
+from sojourn_migrator.supplements.sockets.access import SO_PEEK_OFF, Option, SocketBusy, SocketFd
 
 MAX_BYTES, MAX_MESSAGES = 64 * MIB, 16384  # the limits for all of a task's sockets together
 _PIECE_BYTES, _CONTROL_BYTES = 1 << 16, 1024
@@ -60,14 +60,14 @@ class Peeker:
 
 def discard(handle: socket.socket, count: int) -> None:
     """Remove the first `count` datagrams from a socket's queue."""
-    with handles.overridden(handle, {_OFFSET: -1}):
+    with access.overridden(handle, {_OFFSET: -1}):
         for _ in range(count):
             handle.recv(1, socket.MSG_DONTWAIT)
 
 
 def _unread_messages(handle: socket.socket) -> Generator[Peeked, None, None]:
     with suppress(BlockingIOError):
-        with handles.overridden(handle, {_OFFSET: -1}):  # Without an offset, even a marked datagram shows.
+        with access.overridden(handle, {_OFFSET: -1}):  # Without an offset, even a marked datagram shows.
             first, _ = _peek(handle)
         if first and not first.data:
             yield first

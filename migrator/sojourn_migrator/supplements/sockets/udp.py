@@ -16,10 +16,10 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
 from sojourn_migrator.supplements.base import StoppedTask
-from sojourn_migrator.supplements.sockets import handles, peeking
-from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, SocketBusy, SocketFd
+from sojourn_migrator.supplements.sockets import access, peeking
+from sojourn_migrator.supplements.sockets.access import SO_LOCK_FILTER, SocketBusy, SocketFd
+from sojourn_migrator.supplements.sockets.injection import ICMP_OF, IP_PKTINFO, Datagram, Endpoint, UdpInjector, packed
 from sojourn_migrator.supplements.sockets.options import NUMBERS
-from sojourn_migrator.supplements.sockets.packets import ICMP_OF, IP_PKTINFO, Datagram, Endpoint, UdpInjector, packed
 
 _V4, _V6 = socket.SOL_IP, socket.IPPROTO_IPV6
 _SHOW_IPV4 = {NUMBERS[name]: 1 for name in ("IP_PKTINFO", "IP_RECVTTL", "IP_RECVTOS")}
@@ -90,9 +90,9 @@ def _end(name: tuple[str, int]) -> Endpoint:
 
 def take_error(place: SocketFd) -> UdpError:
     """Read a socket's pending error, which clears it. `put_error` brings it back."""
-    with handles.borrowed(place) as handle:
-        peer, queues = binding(handle).peer, any(handles.int_option(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
-        if queues or not peer or handles.sends_signals(handle):
+    with access.borrowed(place) as handle:
+        peer, queues = binding(handle).peer, any(access.int_option(handle, NUMBERS[name]) for name in _QUEUES_ERRORS)
+        if queues or not peer or access.sends_signals(handle):
             raise SocketBusy(place, "has a socket with an error that it has not read yet")
         if (number := handle.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) not in ICMP_OF[len(peer[0])]:
             raise SocketBusy(place, f"had a UDP socket with the error {os.strerror(number)}")
@@ -101,7 +101,7 @@ def take_error(place: SocketFd) -> UdpError:
 
 def put_error(task: StoppedTask, error: UdpError) -> None:
     with ExitStack() as stack:
-        handle = stack.enter_context(handles.borrowed(error.place))
+        handle = stack.enter_context(access.borrowed(error.place))
         local, peer, *_ = binding(handle)
         assert peer
         mtu = handle.getsockopt(*((_V4, _IP_MTU) if handle.family == socket.AF_INET else (_V6, _IPV6_MTU)))
@@ -115,10 +115,10 @@ def save(
 ) -> UdpQueue:
     own, port = bindings[place], bindings[place].local[1]
     same_port = {other: bound for other, bound in bindings.items() if other != place and bound.local[1] == port}
-    with handles.borrowed(place) as handle:
-        if handles.sends_signals(handle):
+    with access.borrowed(place) as handle:
+        if access.sends_signals(handle):
             raise SocketBusy(place, "has unread UDP datagrams in a socket that would signal them again")
-        with handles.overridden(handle, _SHOW_IPV4 | (_SHOW_IPV6 if own.family == socket.AF_INET6 else {})):
+        with access.overridden(handle, _SHOW_IPV4 | (_SHOW_IPV6 if own.family == socket.AF_INET6 else {})):
             found = peeker.peek_all(inode, place, handle, _REPRODUCED)
     datagrams = [_datagram(task, peeked) for peeked in found]
     for datagram in datagrams:
@@ -149,31 +149,31 @@ def _datagram(task: StoppedTask, peeked: peeking.Peeked) -> Datagram:
 def refill(task: StoppedTask, queue: UdpQueue) -> bool:
     """Replace the datagrams with copies that no peek has marked. Return whether that was possible."""
     for place in (queue.place, *queue.same_port):
-        with handles.borrowed(place) as handle:
+        with access.borrowed(place) as handle:
             if handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER):
                 return False
     put(task, queue)
-    with handles.borrowed(queue.place) as handle:
+    with access.borrowed(queue.place) as handle:
         peeking.discard(handle, len(queue.datagrams))
     return True
 
 
 def put(task: StoppedTask, queue: UdpQueue) -> None:
     with ExitStack() as stack:
-        handle, *same_port = (stack.enter_context(handles.borrowed(place)) for place in (queue.place, *queue.same_port))
-        stack.enter_context(handles.enlarged(handle, socket.SO_RCVBUF))
-        stack.enter_context(handles.filtered(handle, b""))
-        stack.enter_context(handles.overridden(handle, {NUMBERS["IP_MULTICAST_ALL"]: 1}))
+        handle, *same_port = (stack.enter_context(access.borrowed(place)) for place in (queue.place, *queue.same_port))
+        stack.enter_context(access.enlarged(handle, socket.SO_RCVBUF))
+        stack.enter_context(access.filtered(handle, b""))
+        stack.enter_context(access.overridden(handle, {NUMBERS["IP_MULTICAST_ALL"]: 1}))
         if same_port:
             stack.enter_context(_preferred(handle, same_port))
         injector, own = UdpInjector(task.network_fd, stack), binding(handle)
         for datagram in queue.datagrams:
-            charged = handles.memory(handle).received
+            charged = access.memory(handle).received
             with _connected(handle, datagram.sender if own.peer not in (None, datagram.sender) else None):
                 injector.send_datagram(datagram, own.local[1])
                 deadline = time.monotonic() + _ARRIVAL_SECONDS
                 # The kernel nearly always delivers the datagram at once.
-                while handles.memory(handle).received == charged:
+                while access.memory(handle).received == charged:
                     if time.monotonic() > deadline:
                         raise SojournError(f"An unread UDP datagram for port {own.local[1]} could not be put back.")
                     time.sleep(0.001)
@@ -207,8 +207,8 @@ def _preferred(handle: socket.socket, same_port: list[socket.socket]) -> Iterato
     with ExitStack() as stack:
         os.sched_setaffinity(0, {min(allowed)})
         stack.callback(os.sched_setaffinity, 0, allowed)
-        stack.enter_context(handles.overridden(handle, {_REUSEPORT: 0, _INCOMING_CPU: min(allowed)}))
+        stack.enter_context(access.overridden(handle, {_REUSEPORT: 0, _INCOMING_CPU: min(allowed)}))
         for other in same_port:
-            stack.enter_context(handles.overridden(other, {_REUSEPORT: 0, _INCOMING_CPU: -1}))
-            stack.enter_context(handles.filtered(other, _DROP_ALL))
+            stack.enter_context(access.overridden(other, {_REUSEPORT: 0, _INCOMING_CPU: -1}))
+            stack.enter_context(access.filtered(other, _DROP_ALL))
         yield

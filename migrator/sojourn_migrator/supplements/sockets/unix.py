@@ -17,10 +17,10 @@ from sojourn.system.procfs import read
 from sojourn_migrator.criu import image
 from sojourn_migrator.inspection.sockets import has_descriptors_waiting
 from sojourn_migrator.linux.syscalls import UCRED
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask
-from sojourn_migrator.supplements.sockets import diagnostics, handles, peeking, stand_ins
-from sojourn_migrator.supplements.sockets.handles import SO_LOCK_FILTER, SocketBusy, SocketFd
+from sojourn_migrator.supplements.sockets import access, impersonate, peeking, unix_diag
+from sojourn_migrator.supplements.sockets.access import SO_LOCK_FILTER, SocketBusy, SocketFd
 from sojourn_migrator.supplements.sockets.options import NUMBERS
 
 ADDING_CONTROL = ("SO_PASSCRED", "SO_PASSSEC", "SO_PASSPIDFD")
@@ -74,13 +74,13 @@ def criu_may_alter(handle: socket.socket) -> bool:
     if handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
         return False
     has_name = handle.type == socket.SOCK_DGRAM and bool(name_of(handle))
-    return has_name or any(handles.int_option(handle, option) for option in _NO_CONTROL)
+    return has_name or any(access.int_option(handle, option) for option in _NO_CONTROL)
 
 
 def check_listener(index: SocketIndex, inode: int) -> None:
     """Refuse if a waiting client is not the task's or has sent data. CRIU reconnects it, but cannot read that data."""
-    for client in diagnostics.query(index.diagnostics, inode).clients:
-        if client not in index.places or diagnostics.query(index.diagnostics, client).sent:
+    for client in unix_diag.query(index.diagnostics, inode).clients:
+        if client not in index.places or unix_diag.query(index.diagnostics, client).sent:
             raise SocketBusy(index.places[inode], "has a connection to a Unix socket that it has not accepted yet")
 
 
@@ -89,17 +89,17 @@ def save(task: StoppedTask, peeker: peeking.Peeker, index: SocketIndex, inode: i
     place = index.places[inode]
     if has_descriptors_waiting(*place):  # A peek would give the keeper a copy of the descriptor.
         raise SocketBusy(place, "has been sent a descriptor that it has not taken yet")
-    with handles.borrowed(place) as handle:
-        kind, wants_credentials = handle.type, any(handles.int_option(handle, option) for option in _NO_CONTROL)
+    with access.borrowed(place) as handle:
+        kind, wants_credentials = handle.type, any(access.int_option(handle, option) for option in _NO_CONTROL)
         if kind == socket.SOCK_STREAM and not wants_credentials:
             return None
         if kind != socket.SOCK_DGRAM and peer_name_of(handle) is None:  # It is shut down, and was never connected.
             return None
-        with handles.overridden(handle, _NO_CONTROL | {NUMBERS["SO_PASSCRED"]: 1}):
+        with access.overridden(handle, _NO_CONTROL | {NUMBERS["SO_PASSCRED"]: 1}):
             found = peeker.peek_all(inode, place, handle, {_CREDENTIALS})
-        name, peer_name, signals = name_of(handle), peer_name_of(handle), handles.sends_signals(handle)
+        name, peer_name, signals = name_of(handle), peer_name_of(handle), access.sends_signals(handle)
         locked = handle.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER)
-    peer = diagnostics.query(index.diagnostics, inode).peer
+    peer = unix_diag.query(index.diagnostics, inode).peer
     names = [os.fsencode(peeked.sender or b"") if kind == socket.SOCK_DGRAM else peer_name or b"" for peeked in found]
     shows_senders = wants_credentials or (kind == socket.SOCK_DGRAM and (name or any(names)))
     if not found or (all(message.data for message in found) and not shows_senders):
@@ -110,7 +110,7 @@ def save(task: StoppedTask, peeker: peeking.Peeker, index: SocketIndex, inode: i
     if not reachable or signals or any(ids and not UCRED.unpack(ids)[0] for ids in credentials):
         raise SocketBusy(place, "has unread messages in a Unix socket that could not be sent to it again")
     origins = {sender: peer or index.named.get(sender, 0) for sender in names}
-    facts = {ino: diagnostics.query(index.diagnostics, ino) for ino in {inode, *origins.values()} - {0}}
+    facts = {ino: unix_diag.query(index.diagnostics, ino) for ino in {inode, *origins.values()} - {0}}
     routes = {
         sender: (index.places[origin], facts[origin].peer == inode) if origin else (None, False)
         for sender, origin in origins.items()
@@ -138,8 +138,8 @@ def _credentials(message: peeking.Peeked) -> bytes:
 
 def patch(task: StoppedTask, queues: list[UnixQueue]) -> None:
     """Remove these queues' messages and shutdowns from CRIU's images."""
-    with files_image.edited_files(task) as files:
-        entries = files_image.unix_sockets(files)
+    with criu_images.edited_files(task) as files:
+        entries = criu_images.unix_sockets(files)
         for shutdown in (shutdown for queue in queues for shutdown in queue.shutdowns):
             entries[shutdown.inode].ClearField("shutdown")
     if (path := task.images / _QUEUES_IMAGE).exists():
@@ -158,7 +158,7 @@ def patch(task: StoppedTask, queues: list[UnixQueue]) -> None:
 def refill(task: StoppedTask, queue: UnixQueue) -> bool:
     """Replace the messages with copies that no peek has marked. Return whether that was possible."""
     if queue.renewable:
-        with handles.borrowed(queue.place) as handle:
+        with access.borrowed(queue.place) as handle:
             peeking.discard(handle, len(queue.messages))
         put(task, queue)
     return queue.renewable
@@ -166,13 +166,13 @@ def refill(task: StoppedTask, queue: UnixQueue) -> bool:
 
 def put(task: StoppedTask, queue: UnixQueue) -> None:
     with ExitStack() as stack:
-        handle = stack.enter_context(handles.borrowed(queue.place))
-        stack.enter_context(handles.filtered(handle, b""))
-        stack.enter_context(handles.overridden(handle, _NO_CONTROL))
-        address = stack.enter_context(stand_ins.address_of(handle))
+        handle = stack.enter_context(access.borrowed(queue.place))
+        stack.enter_context(access.filtered(handle, b""))
+        stack.enter_context(access.overridden(handle, _NO_CONTROL))
+        address = stack.enter_context(impersonate.address_of(handle))
         for (via, name), messages in groupby(queue.messages, lambda message: (message.via, message.name)):
-            source = handles.borrowed(via) if via else stand_ins.new_socket(task.network_fd, name, socket.SOCK_DGRAM)
-            with source as sender, handles.overridden(sender, _NO_CONTROL), handles.enlarged(sender, socket.SO_SNDBUF):
+            source = access.borrowed(via) if via else impersonate.new_socket(task.network_fd, name, socket.SOCK_DGRAM)
+            with source as sender, access.overridden(sender, _NO_CONTROL), access.enlarged(sender, socket.SO_SNDBUF):
                 for message in messages:
                     _send(sender, message, None if message.connected else address)
 
@@ -183,10 +183,10 @@ def _send(sender: socket.socket, message: UnixMessage, address: bytes | None) ->
     try:
         send()
     except ProcessLookupError:
-        stand_ins.in_thread(send, UCRED.unpack(message.credentials)[0])
+        impersonate.in_thread(send, UCRED.unpack(message.credentials)[0])
 
 
 def shut_down(queue: UnixQueue) -> None:
     for shutdown in queue.shutdowns:
-        with handles.borrowed(shutdown.place) as handle:
+        with access.borrowed(shutdown.place) as handle:
             handle.shutdown(shutdown.how)

@@ -18,9 +18,9 @@ from msgspec import field
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import process_info, syscalls
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ioctl_number, is_master
+from sojourn_migrator.supplements.terminals.ioctls import NUMBER, TIOCGDEV, ioctl_number, is_master
 
 _DEV_TTY = "/dev/tty"
 _TIOCGPTN = 0x80045430
@@ -61,7 +61,7 @@ class ControllingTerminals(Supplement[SavedSessions]):
         return saved if saved.masters or saved.has_dev_tty_open else None
 
     def patch(self, task: StoppedTask, saved: SavedSessions) -> None:
-        with files_image.edited_files(task) as files:
+        with criu_images.edited_files(task) as files:
             # CRIU numbers a master 2 * index + 1, and has its path in another entry.
             indexes = {2 * master.index + 1: master.index for master in saved.masters}
             ends = (file.tty for file in files if file.tty.tty_info_id in indexes)

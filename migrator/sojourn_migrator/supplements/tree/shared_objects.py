@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.supplements.base import TaskProcesses
-from sojourn_migrator.supplements.tree.shape import Obstacle, TreeMember, TreePlanner
+from sojourn_migrator.supplements.tree.planner import Obstacle, TreeMember, TreePlanner
 
 
 def obstacles(task: TaskProcesses, members: list[TreeMember], planner: TreePlanner) -> Iterator[Obstacle]:

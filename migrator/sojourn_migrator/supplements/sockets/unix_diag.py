@@ -6,7 +6,7 @@ import struct
 from typing import NamedTuple
 
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.sockets.handles import in_network_of
+from sojourn_migrator.supplements.sockets.access import in_network_of
 
 _NLM_F_REQUEST = 1
 _SHOW_CLIENTS, _SHOW_LENGTHS = 0x8, 0x10

@@ -5,12 +5,12 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sojourn_migrator.supplements import late
+from sojourn_migrator.supplements import late_rollback
 from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.sockets import groups, handles, kinds, link_events, options, peeking, udp, unix
-from sojourn_migrator.supplements.sockets.diagnostics import open_netlink
-from sojourn_migrator.supplements.sockets.handles import SocketBusy, SocketFd
+from sojourn_migrator.supplements.sockets import access, checks, link_events, multicast, options, peeking, udp, unix
+from sojourn_migrator.supplements.sockets.access import SocketBusy, SocketFd
 from sojourn_migrator.supplements.sockets.inventory import SocketInfo, SocketInventory
+from sojourn_migrator.supplements.sockets.unix_diag import open_netlink
 
 # CRIU refuses a corked socket even when it is empty, and would read a TCP socket's data from its peek offset.
 _NEUTRAL = {"UDP_CORK": 0, "SO_PEEK_OFF": -1}
@@ -24,7 +24,7 @@ class SavedSockets:
     settings: list[tuple[SocketFd, options.Values]] = field(default_factory=list)
     # The original values of the options that have neutral values while CRIU dumps.
     set_aside: list[tuple[SocketFd, options.Values]] = field(default_factory=list)
-    memberships: list[tuple[SocketFd, groups.Membership]] = field(default_factory=list)
+    memberships: list[tuple[SocketFd, multicast.Membership]] = field(default_factory=list)
     udp_queues: list[udp.UdpQueue] = field(default_factory=list)
     udp_errors: list[udp.UdpError] = field(default_factory=list)
     unix_queues: list[unix.UnixQueue] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Sockets(Supplement[SavedSockets]):
         for inode, place, handle, events, values, joined in SocketInventory(task, running=False):
             if link_events.is_listener(handle) and not events & select.POLLERR:
                 link_events.discard(handle, task.network_fd)
-            if predicate := kinds.transient_state(handle, events):
+            if predicate := checks.transient_state(handle, events):
                 raise SocketBusy(place, predicate)
             if not events & select.POLLIN:
                 self._marked.discard(inode)
@@ -84,7 +84,7 @@ class Sockets(Supplement[SavedSockets]):
                 if neutral := {name: _NEUTRAL[name] for name, _ in values if name in _NEUTRAL}:
                     saved.set_aside.append((place, options.neutralize(handle, neutral)))
             saved.memberships += [(place, group) for group in joined]
-            if kinds.is_udp(handle):
+            if checks.is_udp(handle):
                 pending.udp[inode] = place
                 pending.udp_events |= {inode: events} if events & (select.POLLIN | select.POLLERR) else {}
             elif handle.family == socket.AF_UNIX:
@@ -101,8 +101,8 @@ class Sockets(Supplement[SavedSockets]):
             unix.patch(task, saved.unix_queues)
 
     async def roll_back(self, task: StoppedTask, saved: SavedSockets) -> None:
-        if late.has_run_on(task):  # The task may have read from its queues, so those are not refilled.
-            kept = late.still_open(task)
+        if late_rollback.has_run_on(task):  # The task may have read from its queues, so those are not refilled.
+            kept = late_rollback.still_open(task)
             saved = SavedSockets(
                 set_aside=[(place, values) for place, values in saved.set_aside if place in kept],
                 udp_errors=[error for error in saved.udp_errors if error.place in kept],
@@ -131,8 +131,8 @@ class Sockets(Supplement[SavedSockets]):
         for unix_queue in saved.unix_queues:
             unix.shut_down(unix_queue)
         for place, membership in saved.memberships:
-            with handles.borrowed(place) as handle:
-                groups.join(handle, membership)
+            with access.borrowed(place) as handle:
+                multicast.join(handle, membership)
         locks = [(place, [pair]) for place, values in saved.settings for pair in values if pair[0] == _LOCK]
         _put_options(locks + saved.set_aside)
 
@@ -143,7 +143,7 @@ def _need(found: SocketInfo) -> str | None:
         return f"it has a socket with the option {found.options[0][0]}"
     if found.groups:
         return "it has a socket in a multicast group"
-    if found.events & (select.POLLIN | select.POLLERR) and kinds.is_udp(found.handle):
+    if found.events & (select.POLLIN | select.POLLERR) and checks.is_udp(found.handle):
         return "it has a UDP socket with something unread"
     if found.events & select.POLLIN and found.handle.family == socket.AF_UNIX and unix.criu_may_alter(found.handle):
         return "it has unread messages whose senders a Unix socket shows"
@@ -153,7 +153,7 @@ def _need(found: SocketInfo) -> str | None:
 def _save_udp(task: StoppedTask, peeker: peeking.Peeker, pending: _SecondPass, saved: SavedSockets) -> None:
     bindings = {}
     for place in pending.udp.values() if pending.udp_events else ():
-        with handles.borrowed(place) as handle:
+        with access.borrowed(place) as handle:
             bindings[place] = udp.binding(handle)
     for inode, events in pending.udp_events.items():
         if events & select.POLLERR:
@@ -172,12 +172,12 @@ def _save_unix(task: StoppedTask, peeker: peeking.Peeker, pending: _SecondPass, 
         for inode in pending.unix_readable:
             if queue := unix.save(task, peeker, index, inode):
                 saved.unix_queues.append(queue)
-                with handles.borrowed(queue.place) as handle:
+                with access.borrowed(queue.place) as handle:
                     neutral = dict.fromkeys(unix.ADDING_CONTROL, 0)
                     saved.set_aside.append((queue.place, options.neutralize(handle, neutral)))
 
 
 def _put_options(settings: list[tuple[SocketFd, options.Values]]) -> None:
     for place, values in settings:
-        with handles.borrowed(place) as handle:
+        with access.borrowed(place) as handle:
             options.put(handle, values)

@@ -25,10 +25,10 @@ from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC, is_queue
 from sojourn_migrator.refusal import REMEDY_CLOSE, Refusal, display_path
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.ipc import namespace, notifications
-from sojourn_migrator.supplements.ipc.notifications import CODE, NotifyRequest
+from sojourn_migrator.supplements.ipc import mq_notify, namespace
+from sojourn_migrator.supplements.ipc.mq_notify import CODE, NotifyRequest
 
 # These limits are for all queues together. Each message counts with its queue's maximum size.
 MAX_MESSAGES, MAX_BYTES = 65_536, 64 * MIB
@@ -73,7 +73,7 @@ class PosixQueues(Supplement[list[PosixQueue]]):
     def inspect(self, task: TaskProcesses) -> str | None:
         with ExitStack() as opened:
             for found in (queues := _find(task, opened)):
-                notifications.find(task, found.fd, found.descriptors)
+                mq_notify.find(task, found.fd, found.descriptors)
         return "it has a POSIX message queue" if queues else None
 
     async def save(self, task: StoppedTask) -> list[PosixQueue] | None:
@@ -90,7 +90,7 @@ class PosixQueues(Supplement[list[PosixQueue]]):
         links = {name: _link(task, index) for index, queue in enumerate(saved) for name in queue.external}
         if not links:
             return
-        with files_image.edited_files(task) as files:
+        with criu_images.edited_files(task) as files:
             for file in files:
                 if file.reg.ext and file.reg.name in links:
                     file.reg.name = f"/proc/1/cwd/{links[file.reg.name]}"  # The keeper is PID 1 of the pod.
@@ -112,7 +112,7 @@ class PosixQueues(Supplement[list[PosixQueue]]):
         self._keeper_fds.close()
         for queue in saved:
             if queue.notification:
-                await notifications.register(task, queue.notification)
+                await mq_notify.register(task, queue.notification)
 
 
 def _link(task: StoppedTask, index: int) -> str:
@@ -192,11 +192,11 @@ def _attributes(fd: int) -> tuple[int, int, int]:
 
 
 async def _save(task: StoppedTask, found: _OpenQueue) -> PosixQueue:
-    if not (request := notifications.find(task, found.fd, found.descriptors)):
+    if not (request := mq_notify.find(task, found.fd, found.descriptors)):
         return _read(found, notifies=False)
-    await notifications.check(task, request)
+    await mq_notify.check(task, request)
     queue = _read(found, notifies=True)
-    await notifications.register(task, request := await notifications.with_value(task, request))
+    await mq_notify.register(task, request := await mq_notify.with_value(task, request))
     return replace(queue, notification=request)
 
 

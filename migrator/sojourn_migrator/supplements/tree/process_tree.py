@@ -11,10 +11,10 @@ from sojourn_migrator.criu import image
 from sojourn_migrator.linux import process_info, remote_syscalls
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.refusal import TRANSIENT, Refusal
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.tree import shared_objects
-from sojourn_migrator.supplements.tree.shape import Obstacle, TreeMember, TreePlan, TreePlanner
+from sojourn_migrator.supplements.tree.planner import Obstacle, TreeMember, TreePlan, TreePlanner
 
 _CODE = ReasonCode.FAMILY
 # A parent that waits for its zombie has reaped it within these pauses.
@@ -111,7 +111,7 @@ def _reason(task: TaskProcesses, obstacle: Obstacle, code: ReasonCode) -> Reason
 def _rearrange(task: StoppedTask, plan: TreePlan) -> None:
     """List the orphans as children of the root, and add a zombie for each session leader that has exited."""
     pstree_entry = task.criu.module("images.pstree_pb2").pstree_entry
-    with files_image.edited_entries(task, "pstree.img", pstree_entry) as entries:
+    with criu_images.edited_entries(task, "pstree.img", pstree_entry) as entries:
         for entry in entries:
             if entry.pid in plan.orphans:
                 entry.ppid = entries[0].pid

@@ -16,11 +16,11 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask, Supplement
-from sojourn_migrator.supplements.sockets import diagnostics, handles, stand_ins, unix
-from sojourn_migrator.supplements.sockets.handles import SocketFd
-from sojourn_migrator.supplements.sockets.stand_ins import Credentials
+from sojourn_migrator.supplements.sockets import access, impersonate, unix, unix_diag
+from sojourn_migrator.supplements.sockets.access import SocketFd
+from sojourn_migrator.supplements.sockets.impersonate import Credentials
 
 MAX_CONNECTIONS = 2000
 _PREMADE, _FD_BITS, _TYPE_BITS = 1 << 31, 13, 4  # native/preload_descriptors.c decodes a socket's type with these.
@@ -83,14 +83,14 @@ class UnixPeers(Supplement[SavedPeers]):
 
     async def save(self, task: StoppedTask) -> SavedPeers | None:
         names = Counter[bytes]()
-        infos = {inode: _read_peer(task, place, names) for inode, place in handles.socket_fds(task).items()}
+        infos = {inode: _read_peer(task, place, names) for inode, place in access.socket_fds(task).items()}
         seen = {inode: info for inode, info in infos.items() if info}
         if not seen:
             return None
         saved = SavedPeers([], [], [])
-        with diagnostics.open_netlink(task.pids[0]) as channel:
+        with unix_diag.open_netlink(task.pids[0]) as channel:
             for inode, info in seen.items():
-                facts, pid = diagnostics.query(channel, inode), info.peer_credentials.pid
+                facts, pid = unix_diag.query(channel, inode), info.peer_credentials.pid
                 if info.peer_name is not None:
                     _add_connection(saved, inode, facts.peer, facts.is_hung_up, seen)
                 elif info.kind != socket.SOCK_DGRAM and pid != info.place.pid:
@@ -105,8 +105,8 @@ class UnixPeers(Supplement[SavedPeers]):
         return saved if saved.connections or saved.creator_ends or saved.listeners else None
 
     def patch(self, task: StoppedTask, saved: SavedPeers) -> None:
-        with files_image.edited_files(task) as files:
-            makers, entries = set(saved.creator_ends), files_image.unix_sockets(files)
+        with criu_images.edited_files(task) as files:
+            makers, entries = set(saved.creator_ends), criu_images.unix_sockets(files)
             # CRIU creates a pair in the process that has the later of its two ends in the image.
             files.sort(key=lambda file: file.usk.ino in makers)
             # CRIU itself connects a client that is shut down and not accepted yet. In the image, its peer is the
@@ -130,8 +130,8 @@ class UnixPeers(Supplement[SavedPeers]):
         if not saved.connections:
             return
         made = await _connect(task, saved.connections, self._keeper_fds)
-        with files_image.edited_files(task, files_image.AMENDED) as files:
-            entries = files_image.unix_sockets(files)
+        with criu_images.edited_files(task, criu_images.AMENDED) as files:
+            entries = criu_images.unix_sockets(files)
             for pair, fds in made:
                 for end, (own, other) in ((pair.server, fds), (pair.client, fds[::-1])):
                     if end.inode and max(fds) >> _FD_BITS == 0:
@@ -143,16 +143,16 @@ class UnixPeers(Supplement[SavedPeers]):
             if listener.credentials.pid == listener.place.pid and remote_syscalls.SUPPORTED:
                 await task.tracer.call(listener.place.pid, "listen", listener.place.fd, listener.backlog)
             elif not os.path.exists(f"/proc/{listener.credentials.pid}"):
-                with handles.borrowed(listener.place) as handle:
-                    await stand_ins.listen(task, listener.credentials, handle, listener.backlog)
+                with access.borrowed(listener.place) as handle:
+                    await impersonate.listen(task, listener.credentials, handle, listener.backlog)
 
 
 def _read_peer(task: StoppedTask, place: SocketFd, names: Counter[bytes]) -> _PeerInfo | None:
     """Count a Unix socket's name, and return what it shows if a process of the task connected its peer or listened."""
     if not os.getxattr(f"/proc/{place.pid}/fd/{place.fd}", "system.sockprotoname").startswith(b"UNIX"):
         return None
-    with handles.borrowed(place) as handle:
-        credentials = stand_ins.peer_credentials(handle)
+    with access.borrowed(place) as handle:
+        credentials = impersonate.peer_credentials(handle)
         name, peer_name = unix.name_of(handle), unix.peer_name_of(handle)
         names[name] += 1
         if not task.isolation.is_member(credentials.pid, task.pids):
@@ -193,16 +193,16 @@ async def _connect(task: StoppedTask, connections: list[UnixConnection], stack: 
     for (kind, name, server), by_client in by_server.items():
         with ExitStack() as while_listening:
             if name:
-                listener = while_listening.enter_context(stand_ins.new_socket(task.network_fd, name, kind))
-                await stand_ins.listen(task, server, listener, MAX_CONNECTIONS)
+                listener = while_listening.enter_context(impersonate.new_socket(task.network_fd, name, kind))
+                await impersonate.listen(task, server, listener, MAX_CONNECTIONS)
             for client, group in by_client.items():
                 if name:
-                    sockets = (stand_ins.new_socket(task.network_fd, pair.client.name, kind) for pair in group)
+                    sockets = (impersonate.new_socket(task.network_fd, pair.client.name, kind) for pair in group)
                     clients = list(map(stack.enter_context, sockets))
-                    await stand_ins.connect(task, client, clients, listener)
+                    await impersonate.connect(task, client, clients, listener)
                     ends = [(stack.enter_context(listener.accept()[0]).fileno(), end.fileno()) for end in clients]
                 else:
-                    ends = await stand_ins.pairs(task, client, kind, len(group), stack)
+                    ends = await impersonate.pairs(task, client, kind, len(group), stack)
                 made += zip(group, ends, strict=True)
     for fd in (fd for _, fds in made for fd in fds):
         os.fchown(fd, task.spec.user.uid, task.spec.user.gid)

@@ -13,7 +13,7 @@ from ipaddress import ip_address
 from sojourn.model.record import Record
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.network import interface_names
-from sojourn_migrator.supplements.sockets import groups
+from sojourn_migrator.supplements.sockets import multicast
 
 IP_PKTINFO = 8
 _IP_MTU_DISCOVER, _IPV6_TRANSPARENT = 10, 75
@@ -59,7 +59,7 @@ class UdpInjector:
     def __init__(self, network_fd: int, stack: ExitStack) -> None:
         self._network_fd, self._stack = network_fd, stack
         self._sockets: dict[tuple[int, int], socket.socket] = {}
-        self._joined: set[groups.Membership] = set()
+        self._joined: set[multicast.Membership] = set()
 
     def send_datagram(self, datagram: Datagram, port: int) -> None:
         (source, source_port), level = datagram.sender, socket.IPPROTO_IPV6
@@ -71,7 +71,7 @@ class UdpInjector:
             numbers = {socket.IPV6_HOPLIMIT: datagram.hops, socket.IPV6_TCLASS: datagram.traffic_class}
         control = [(level, *origin), *((level, kind, struct.pack("i", number)) for kind, number in numbers.items())]
         if ip_address(datagram.address).is_multicast:
-            self._join(groups.Membership(datagram.link, datagram.address))
+            self._join(multicast.Membership(datagram.link, datagram.address))
         header = _UDP.pack(source_port, port, _UDP.size + len(datagram.data), 0)
         raw = self._raw(len(source), socket.IPPROTO_UDP)
         raw.sendmsg([header, datagram.data], control, 0, (str(ip_address(datagram.address)), 0))
@@ -88,11 +88,11 @@ class UdpInjector:
         message = bytes(kind) + _checksum(bytes(kind) + rest) + rest
         self._raw(len(peer[0]), protocol).sendto(message, (str(ip_address(local[0])), 0))
 
-    def _join(self, membership: groups.Membership) -> None:
+    def _join(self, membership: multicast.Membership) -> None:
         """Join a group, because a link accepts a multicast only while some socket is in its group."""
         if membership not in self._joined:
             self._joined.add(membership)
-            groups.join(self._new(len(membership.group), socket.SOCK_DGRAM, 0), membership)
+            multicast.join(self._new(len(membership.group), socket.SOCK_DGRAM, 0), membership)
 
     def _new(self, address_bytes: int, kind: int, protocol: int) -> socket.socket:
         with in_network(self._network_fd):

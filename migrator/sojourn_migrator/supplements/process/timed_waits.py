@@ -16,9 +16,9 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.remote_syscalls import SYSCALL_INSTRUCTION, Registers
 from sojourn_migrator.supplements.base import KERNEL_STATE, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND, code_at
 from sojourn_migrator.supplements.process.clocks import TaskClocks, counts_cpu_time, timespec
-from sojourn_migrator.supplements.process.deadlines import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, WaitProbe
+from sojourn_migrator.supplements.process.interrupted_calls import ERESTARTNOHAND, code_at
+from sojourn_migrator.supplements.process.wait_probe import ERESTART_RESTARTBLOCK, RESTART_SYSCALL, WaitProbe
 
 _POLL, _NANOSLEEP, _FUTEX, _CLOCK_NANOSLEEP = map(X86_64.__getitem__, ("poll", "nanosleep", "futex", "clock_nanosleep"))
 _FUTEX_WAIT, _FUTEX_WAIT_BITSET, _FUTEX_COMMAND = 0, 9, 0x7F

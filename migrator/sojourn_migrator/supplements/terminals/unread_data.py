@@ -21,9 +21,9 @@ from sojourn.model.record import Record
 from sojourn_migrator.linux import line_discipline, syscalls
 from sojourn_migrator.native import programs
 from sojourn_migrator.refusal import Refusal
-from sojourn_migrator.supplements import late
+from sojourn_migrator.supplements import late_rollback
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
-from sojourn_migrator.supplements.terminals.devices import NUMBER, TIOCGDEV, ioctl_number, is_master
+from sojourn_migrator.supplements.terminals.ioctls import NUMBER, TIOCGDEV, ioctl_number, is_master
 
 _TERMINAL = re.compile(rb"/dev/(pts/\w+|ptmx|tty)")
 _TIOCGPKT, _TIOCGEXCL, _TIOCGPTPEER = 0x80045438, 0x80045440, 0x5441
@@ -99,11 +99,11 @@ class TerminalContents(Supplement[SavedTerminals]):
             _fill(terminal)
 
     async def roll_back(self, task: StoppedTask, saved: SavedTerminals) -> None:
-        if not late.has_run_on(task):
+        if not late_rollback.has_run_on(task):
             _set_flags(saved.flags)
             await self.restore(task, saved)
             return
-        kept = late.still_open(task)
+        kept = late_rollback.still_open(task)
         _set_flags([(pid, fd, flags) for pid, fd, flags in saved.flags if (pid, fd) in kept])
         if changed := [pty for pty in saved.terminals if (pty.pid, pty.fd) in kept and _has_contents(pty)]:
             # Filling a terminal changes its modes for a moment, which a running task could see.

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from sojourn.model.record import Record
 from sojourn.system.procfs import read
-from sojourn_migrator.supplements.sockets import handles
+from sojourn_migrator.supplements.sockets import access
 
 _MCAST_JOIN_GROUP, _MCAST_MSFILTER = 42, 48
 _ADDRESS_BYTES = 128
@@ -46,9 +46,9 @@ def of_socket(handle: socket.socket, candidates: list[Membership]) -> list[Membe
         level, address = _level_and_address(entry.group)
         with suppress(OSError):  # The socket is not a member.
             query = _FILTER.pack(entry.link, address, 0, 0)
-            count = _FILTER.unpack(handles.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
+            count = _FILTER.unpack(access.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))[0])[3]
             query = _FILTER.pack(entry.link, address, 0, count) + bytes(count * _ADDRESS_BYTES)
-            answer, _ = handles.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))
+            answer, _ = access.query_option(handle, (level, _MCAST_MSFILTER), query, len(query))
             joined.append(Membership(entry.link, entry.group, _FILTER.unpack_from(answer)[2], answer[_FILTER.size :]))
     return joined
 

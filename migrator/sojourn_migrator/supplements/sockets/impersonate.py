@@ -17,7 +17,7 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network, next_pid
 from sojourn_migrator.messages.keeper import SCRATCH
 from sojourn_migrator.supplements.base import StoppedTask
-from sojourn_migrator.supplements.sockets import handles
+from sojourn_migrator.supplements.sockets import access
 
 _ROOT = f"{SCRATCH}/stand-in"
 
@@ -115,7 +115,7 @@ async def pairs(task: StoppedTask, ids: Credentials, kind: int, count: int, stac
             socket.send_fds(theirs, [b"."], [end.fileno() for end in pair])
 
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with ours, theirs, handles.enlarged(theirs, socket.SO_SNDBUF):
+    with ours, theirs, access.enlarged(theirs, socket.SO_SNDBUF):
         await _in_process(task, ids, make)
         received = []
         for _ in range(count):

@@ -14,7 +14,7 @@ from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn_migrator.linux.remote_syscalls import Syscall
 from sojourn_migrator.supplements.base import StoppedTask
-from sojourn_migrator.supplements.ipc.objects import SEM_UNDO, SemOperation, semop_args
+from sojourn_migrator.supplements.ipc.sysv_objects import SEM_UNDO, SemOperation, semop_args
 
 _LOWEST, _HIGHEST = -32768, 32767  # The second is also a semaphore's highest value.
 _BATCH_SIZE = 48  # the semaphores that fit in one semop, which takes up to 500 operations

@@ -22,7 +22,7 @@ from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import GIB
 from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements import files_image
+from sojourn_migrator.supplements import criu_images
 from sojourn_migrator.supplements.base import StoppedTask, Supplement
 
 # One message can pass this many descriptors to the keeper, and its child has time to copy this many bytes. CRIU
@@ -58,7 +58,7 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
     def patch(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         """List the files to create. Their folders are recorded now, because the migrator may change CRIU's paths."""
         contents, found = _content_ids(task), {}
-        for file in files_image.read_files(task):
+        for file in criu_images.read_files(task):
             is_own = within(os.fsencode(file.reg.name), PRIVATE_FOLDERS)
             if file.id in contents and is_own and _is_unnamed(file.reg.flags):
                 ghost_id = contents[file.id]
@@ -81,13 +81,13 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
             # The keeper is PID 1 of the pod.
             (task.images / f"unnamed-{number}").symlink_to(f"/proc/1/fd/{fd}")
         ghost_ids = {file: number for file, number in _content_ids(task).items() if number in created}
-        with files_image.edited_files(task, files_image.AMENDED) as files:
+        with criu_images.edited_files(task, criu_images.AMENDED) as files:
             for file in (file for file in files if file.id in ghost_ids):
                 kind = "handed" if _is_unnamed(file.reg.flags) else "unnamed"
                 file.reg.name = f"/proc/1/cwd/{task.images}/{kind}-{ghost_ids[file.id]}"
                 file.reg.flags &= ~os.O_NOFOLLOW
         remap_entry = task.criu.module(REMAPS_FORMAT).remap_file_path_entry
-        with files_image.edited_entries(task, REMAPS_IMAGE, remap_entry, _AMENDED_REMAPS) as remaps:
+        with criu_images.edited_entries(task, REMAPS_IMAGE, remap_entry, _AMENDED_REMAPS) as remaps:
             remaps[:] = [remap for remap in remaps if remap.orig_id not in ghost_ids]
 
     async def restore(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
@@ -128,7 +128,7 @@ def _content_image(task: StoppedTask, file: UnnamedFile) -> Path:
 def _content_ids(task: StoppedTask) -> dict[int, int]:
     """Return the id of the ghost image of each open file that has no name, by the id of the open file."""
     formats, has_remaps = task.criu.module(REMAPS_FORMAT), (task.images / REMAPS_IMAGE).exists()
-    remaps = files_image.read_entries(task, REMAPS_IMAGE, formats.remap_file_path_entry) if has_remaps else []
+    remaps = criu_images.read_entries(task, REMAPS_IMAGE, formats.remap_file_path_entry) if has_remaps else []
     return {remap.orig_id: remap.remap_id for remap in remaps if remap.remap_type == formats.GHOST}
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.ipc import objects
-from sojourn_migrator.supplements.ipc.objects import IPC_NOWAIT, IpcObject, MessageQueue, SemaphoreSet, ShmSegment
+from sojourn_migrator.supplements.ipc import sysv_objects
+from sojourn_migrator.supplements.ipc.sysv_objects import IPC_NOWAIT, IpcObject, MessageQueue, SemaphoreSet, ShmSegment
 
 MAX_MESSAGE_BYTES = 8192  # CRIU restores no larger message.
 _IPC_RMID, _IPC_SET, _IPC_STAT, _SETVAL = 0, 1, 2, 16
@@ -70,7 +70,7 @@ def set_value(semaphores: SemaphoreSet, number: int, value: int) -> None:
 
 def touch_semaphore(set_id: int, number: int, value: int) -> None:
     """Make a semop that leaves the value as it is, so that the kernel records the caller as the last user."""
-    checked(libc.semop(set_id, *objects.semop_args([(number, -value, 0), (number, value, 0)])), "semop")
+    checked(libc.semop(set_id, *sysv_objects.semop_args([(number, -value, 0), (number, value, 0)])), "semop")
 
 
 def message_queue(queue: MessageQueue) -> None:
@@ -107,7 +107,7 @@ def set_limit(queue: MessageQueue, limit_bytes: int) -> None:
 
 def touch_segment(shm: ShmSegment) -> None:
     """Attach and detach a segment, so that the kernel records the caller as its last user."""
-    libc.shmdt(ctypes.c_void_p(checked(libc.shmat(shm.id, None, objects.SHM_RDONLY), "shmat")))
+    libc.shmdt(ctypes.c_void_p(checked(libc.shmat(shm.id, None, sysv_objects.SHM_RDONLY), "shmat")))
 
 
 def _open(shm: ShmSegment) -> int | None:

@@ -19,7 +19,7 @@ from sojourn.system.libc import X86_64
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.native import programs
-from sojourn_migrator.supplements.process.calls import ERESTARTNOHAND
+from sojourn_migrator.supplements.process.interrupted_calls import ERESTARTNOHAND
 
 # It gets the tracer, the PID and the thread id.
 ThreadProbe = Callable[[remote_syscalls.Tracer, int, int], Awaitable[None]]

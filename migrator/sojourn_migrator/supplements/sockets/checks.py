@@ -5,8 +5,8 @@ import select
 import socket
 
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.supplements.sockets import handles
-from sojourn_migrator.supplements.sockets.handles import INTERNET
+from sojourn_migrator.supplements.sockets import access
+from sojourn_migrator.supplements.sockets.access import INTERNET
 
 SOL_NETLINK = 270
 _TCP_ULP, _SO_TIMESTAMPING, _SO_ZEROCOPY, _NETLINK_LIST_MEMBERSHIPS = 31, 37, 60, 9
@@ -38,19 +38,19 @@ def unknown_kind(handle: socket.socket) -> str | None:
 
 def unreadable_state(handle: socket.socket, default_option_bytes: int) -> str | None:
     """Return a description of the socket if it has lasting state that the kernel does not reveal, or else None."""
-    memory = handles.memory(handle)
+    memory = access.memory(handle)
     if memory.drops and handle.type != socket.SOCK_STREAM and handle.getsockopt(socket.SOL_SOCKET, _SO_RXQ_OVFL):
         return "a socket that has counted dropped packets for SO_RXQ_OVFL"
     if memory.options > default_option_bytes:
         try:
-            if not handles.filter_of(handle) and is_tcp(handle):
+            if not access.filter_of(handle) and is_tcp(handle):
                 return "a TCP socket with signing keys or other options that cannot be read"
         except PermissionError:
             return "a socket with an eBPF filter"
     if handle.family == socket.AF_NETLINK and any(handle.getsockopt(SOL_NETLINK, _NETLINK_LIST_MEMBERSHIPS, 64)[4:]):
         return "a netlink socket in a group above 32"
     if handle.family in INTERNET and (
-        handles.int_option(handle, (socket.SOL_SOCKET, _SO_ZEROCOPY))
+        access.int_option(handle, (socket.SOL_SOCKET, _SO_ZEROCOPY))
         or handle.getsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPING) & _NUMBERED_STAMPS
     ):
         return "a socket whose sends the kernel numbers, for SO_ZEROCOPY or SO_TIMESTAMPING"
@@ -72,7 +72,7 @@ def transient_state(handle: socket.socket, events: int) -> str | None:
         return "has a socket with an error that it has not read yet"
     if events & select.POLLIN and handle.family != socket.AF_UNIX and not is_tcp(handle):
         kind = "netlink" if handle.family == socket.AF_NETLINK else "raw"
-        return f"has unread messages in a {kind} socket" if handles.memory(handle).received else None
+        return f"has unread messages in a {kind} socket" if access.memory(handle).received else None
     return None
 
 
@@ -83,7 +83,7 @@ def _is_corked(handle: socket.socket) -> bool:
     this appends no bytes, addressed to port 0. The kernel checks the address only if no datagram has been begun, and
     then rejects that port.
     """
-    if not handles.memory(handle).sent:
+    if not access.memory(handle).sent:
         return False
     nowhere = ("127.0.0.1" if handle.family == socket.AF_INET else "::1", 0)
     try:
