@@ -39,3 +39,11 @@ def test_each_public_class_says_what_it_is_for(package):
 def test_the_manual_explains_each_reason_code_and_no_other():
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reasons.md").read_text(), re.MULTILINE)
     assert {code for cell in first_cells for code in re.findall(r"`(.*?)`", cell)} == set(ReasonCode)
+
+
+def test_each_file_in_the_map_of_the_code_exists():
+    page = (ROOT / "docs/architecture.md").read_text().partition("## Map of the code")[2].partition("\n## ")[0]
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", page)
+    assert len(paths) > 40
+    folders = (ROOT, ROOT / "src", ROOT / "migrator/sojourn_migrator")
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []

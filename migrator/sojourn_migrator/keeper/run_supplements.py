@@ -86,7 +86,9 @@ class SavedSupplements:
 
 
 async def restore(
-    task: StoppedTask, names: tuple[str, ...], step: Literal["before_restore", "after_namespaces", "restore"] = "restore"
+    task: StoppedTask,
+    names: tuple[str, ...],
+    step: Literal["before_restore", "after_namespaces", "restore"] = "restore",
 ) -> None:
     """Run one step of the restore for each supplement that has an image, in the reverse order of saving."""
     present = set(os.listdir(IMAGES))
