@@ -1,4 +1,4 @@
-"""Steps 1 to 4 of the move of a running task: the pre-flight check, pre-copy, the freeze and the restore."""
+"""The source's work on a running task, up to the handover: the check, pre-copy and the freeze, in that order."""
 
 import asyncio
 from itertools import chain

@@ -1,4 +1,4 @@
-"""Steps 1 to 4 of a move on its source, from a live task or a checkpoint. A failure in them only causes a rollback."""
+"""What a move and a restore from a checkpoint share on the source, up to the handover. A failure here rolls back."""
 
 import asyncio
 import secrets
