@@ -180,6 +180,6 @@ def test_the_budget_is_checked_again_after_the_rounds(lab, trial):
     move = json.loads(stdout)
     assert (status, move["freeze_seconds"], [reason["code"] for reason in move["reasons"]]) == (3, None, ["max-freeze"])
     assert move["predicted_freeze_seconds"] < 2
-    assert "Even after copying ahead" in stderr
+    assert "Even after pre-copy" in stderr
     alive.unlink()
     lab.sh("h1", "sojourn", "wait", job)

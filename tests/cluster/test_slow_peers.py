@@ -73,8 +73,8 @@ def test_a_share_that_hangs_holds_up_only_the_move_that_needs_it(lab):
     for host, route in (("h1", ("h2", "h1")), ("h2", ())):
         signal_share(host, signal.SIGSTOP)
         migrate = lab.begin("h3", "migrate", "--json", job, "h2")
-        look = f"the look at user1's files on {host}"
-        until(lambda look=look: look in [awaited.lower() for _, awaited, _ in waits(lab, "h3")], "the wait to show")
+        helper = f"the helper for user1's files on {host}"
+        until(lambda name=helper: name in [awaited.lower() for _, awaited, _ in waits(lab, "h3")], "the wait to show")
         all_else_works(lab, host)
         lab.move(bystander.job, *route)
         if host == "h1":  # until the move gives up

@@ -120,7 +120,7 @@ class LiveTransfer(Transfer):
             await precopy.run_rounds(self._parameters, self.end_phase)
             freeze_only_seconds = self._freeze_only_bytes / precopy.parameters.bytes_per_second
             self._expected_seconds = precopy.freeze_seconds + freeze_only_seconds
-            self._check_budget("Even after copying ahead, its")
+            self._check_budget("Even after pre-copy, its")
 
     async def freeze(self) -> None:
         assert self._precopy is not None

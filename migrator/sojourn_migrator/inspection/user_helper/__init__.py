@@ -28,7 +28,7 @@ class UserHelper:
     """Starts one user helper and sends it the migrator's requests. The helper exits when this object is closed."""
 
     def __init__(self, user: User, host: str) -> None:
-        self._user, self._name = user, f"The look at {user.name}'s files on {host}"
+        self._user, self._name = user, f"The helper for {user.name}'s files on {host}"
         self._channel: unix.UnixChannel | None = None
         self._pid = 0
         self._loop = asyncio.get_running_loop()
