@@ -47,7 +47,12 @@ SABOTAGE = {
         "task.epoch",
         "A lease|" + ONE_COPY,
     ),
-    "the memory of signal requests": (signals.accept, "notice.token in memory.tokens", "False", "A signal comes once"),
+    "the memory of signal requests": (
+        signals.accept,
+        "request.token in history.tokens",
+        "False",
+        "A signal comes once",
+    ),
     "a checkpoint's commit": (checkpoint.step, "(Do.COMMIT, Do.STORE,", "(Do.STORE,", "A stopped task stays so"),
     "the journal write before a stop is told": (checkpoint.step, "Do.JOURNAL_STOP, ", "", ONE_COPY),
     "the resume after a checkpoint": (checkpoint.step, "(Do.RESUME, Do.REPLICATE)", "(Do.REPLICATE,)", SETTLES),

@@ -131,7 +131,7 @@ class Fencing:
     def _extend_lease(self, task: Task, until: float) -> None:
         async def pass_on() -> None:
             while not (task.handle.has_keeper or task.over.is_set() or task.state.is_admitted):
-                await asyncio.sleep(0.005)  # Its pod is being built.
+                await asyncio.sleep(0.005)  # The task's pod is being built.
             with suppress(SojournError, KeyError):
                 task.lease_until = self._leases.pop(task)
                 status = await task.handle.call(keeper.SetLease(task.lease_until))

@@ -79,7 +79,7 @@ class TaskManager:
                     self.changed.set()
                     await task.handle.stop()
                     task.handle.remove_programs()
-                    if task.state.gpus:  # They are free only now.
+                    if task.state.gpus:  # The task's GPUs are free only now.
                         self.changed.set()
 
     async def recover(self) -> dict[str, Task]:

@@ -1,4 +1,4 @@
-"""`sojourn forward`."""
+"""`sojourn forward`, which makes a task's TCP port reachable on this host."""
 
 import os
 import select

@@ -1,4 +1,4 @@
-"""`sojourn run`."""
+"""`sojourn run`, which submits a job and, unless it is detached, stays attached to it."""
 
 import os
 import signal

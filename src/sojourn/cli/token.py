@@ -1,4 +1,4 @@
-"""`sojourn token`."""
+"""`sojourn token`, which creates and revokes the tokens with which hosts join."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""`sojourn why`."""
+"""`sojourn why`, which prints the balancer's explanation for a task or a host."""
 
 import time
 

@@ -59,15 +59,15 @@ def kills_all(request: SignalRequest) -> bool:
     return to_all and request.signal == signal.SIGKILL
 
 
-def accept(memory: SignalHistory, notice: SignalRequest, wall_time: float) -> bool:
+def accept(history: SignalHistory, request: SignalRequest, wall_time: float) -> bool:
     """Record a signal request, and return False if the task has had it before or a later request has overtaken it."""
-    if notice.token in memory.tokens:
+    if request.token in history.tokens:
         return False
-    memory.tokens.append(notice.token)
-    if notice.action not in (SignalAction.SUSPEND, SignalAction.RESUME):
+    history.tokens.append(request.token)
+    if request.action not in (SignalAction.SUSPEND, SignalAction.RESUME):
         return True
     # A request that came directly, while the balancer was down, overtakes those that the balancer has stored.
-    if notice.stored_at is None:
-        memory.told_directly_at = wall_time
+    if request.stored_at is None:
+        history.told_directly_at = wall_time
         return True
-    return notice.stored_at >= memory.told_directly_at
+    return request.stored_at >= history.told_directly_at

@@ -118,7 +118,7 @@ class OpportunityPlacement(Strategy):
 
 
 class OpportunityCost(OpportunityPlacement):
-    """Also moves, once a second, each task that would add less cost elsewhere, however long the move takes."""
+    """Places tasks as its base class does, and each second moves any that would cost less elsewhere, however slowly."""
 
     _rebalance_at = inf
 

@@ -18,7 +18,8 @@ RELAY = """
 import os, socket, sys
 from sojourn_testbed.qemu import relay
 port, qemu, *command = sys.argv[1:]
-relay.carry(socket.create_connection(("127.0.0.1", int(port))), os.pidfd_open(int(qemu)), "h1", "/", None, command)
+connection = socket.create_connection(("127.0.0.1", int(port)))
+relay.run_through_agent(connection, os.pidfd_open(int(qemu)), "h1", "/", None, command)
 """
 
 

@@ -27,10 +27,10 @@ def run(layout: Layout, host: str, user: str | None, command: Sequence[str]) -> 
     qemu = layout.init_pid(host)
     qemu_pidfd = os.pidfd_open(qemu)
     linux.setns(os.open(f"/proc/{qemu}/ns/net", os.O_RDONLY))
-    carry(_connect(layout, host), qemu_pidfd, host, str(layout.shared), user, command)
+    run_through_agent(_connect(layout, host), qemu_pidfd, host, str(layout.shared), user, command)
 
 
-def carry(
+def run_through_agent(
     connection: socket.socket, qemu_pidfd: int, host: str, folder: str, user: str | None, command: Sequence[str]
 ) -> NoReturn:
     """Run a command through the agent, and exit with its status. `qemu_pidfd` becomes readable when QEMU exits."""

@@ -21,7 +21,7 @@ from sojourn_migrator.linux import process_info, remote_syscalls, syscalls
 from sojourn_migrator.native import programs
 from sojourn_migrator.supplements.process.interrupted_calls import ERESTARTNOHAND
 
-# It gets the tracer, the PID and the thread id.
+# A probe is called with the tracer, the PID and the thread id.
 ThreadProbe = Callable[[remote_syscalls.Tracer, int, int], Awaitable[None]]
 
 _BUDGET_SECONDS = 1.5
