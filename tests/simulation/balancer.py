@@ -60,7 +60,7 @@ class Balancer(Program):
     def gone(self):
         return set(self._store["forgotten"])
 
-    def shuns(self, host):
+    def has_forgotten(self, host):
         return host in self._store["forgotten"]
 
     async def forget(self, host):
@@ -76,7 +76,7 @@ class Balancer(Program):
 
     def _all_have_heard(self, now):
         registry = self.registry
-        answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.shuns(host))
+        answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.has_forgotten(host))
         return not registry.just_started(now) and all(
             registry.roster_version(host) == self._roster_version for host in answering
         )
@@ -108,14 +108,14 @@ class Balancer(Program):
     async def find(self, task_id):
         return self.registry.task_info(self.registry.tasks[task_id], self.machine.monotonic())
 
-    async def notify(self, job, notice):
+    async def notify(self, job, request):
         tasks = [task.task for task in self.registry.job(job) if not task.ended]
-        kept = replace(notice, stored_at=self.machine.wall_time())
-        due = {task: [*self.due.get(task, ()), kept] for task in tasks if not self._is_due(task, notice)}
+        kept = replace(request, stored_at=self.machine.wall_time())
+        due = {task: [*self.due.get(task, ()), kept] for task in tasks if not self._is_due(task, request)}
         self.save("notices", self._store["notices"] | due)
         self.due |= due
         for task in tasks:
-            self.world.judge.promised(task, notice)
+            self.world.judge.promised(task, request)
             self._deliver(task)
 
     async def cancel(self, task_id):
@@ -123,8 +123,8 @@ class Balancer(Program):
             self.registry.tasks[task_id].job, SignalRequest(self.world.number(), SignalAction.CANCEL, signal.SIGKILL)
         )
 
-    def _is_due(self, task, notice):
-        return any(due.token == notice.token for due in self.due.get(task, ()))
+    def _is_due(self, task, request):
+        return any(due.token == request.token for due in self.due.get(task, ()))
 
     async def _rounds(self):
         while True:
@@ -150,7 +150,7 @@ class Balancer(Program):
             self.save("claims", dict(registry.claims))
 
     def is_cancelled(self, task_id):
-        return any(notice.action is SignalAction.CANCEL for notice in self.due.get(task_id, ()))
+        return any(request.action is SignalAction.CANCEL for request in self.due.get(task_id, ()))
 
     def _deliver(self, task_id):
         task = self.registry.tasks[task_id]
@@ -168,15 +168,15 @@ class Balancer(Program):
 
     async def _send(self, task):
         with suppress(SojournError):
-            while notices := self.due.get(task.task):
+            while requests := self.due.get(task.task):
                 sent_at = self.machine.wall_time()
-                taken = await self.ask(task.host, DELIVERY_SECONDS, "deliver", task.task, notices, sent_at)
+                taken = await self.ask(task.host, DELIVERY_SECONDS, "deliver", task.task, requests, sent_at)
                 if not (taken and self.registry.is_current(task)):
                     break
-                self._settle(task.task, notices)
+                self._settle(task.task, requests)
         self._sending.remove(task.task)
 
-    def _settle(self, task, notices):
+    def _settle(self, task, requests):
         self._settled[task] = True
-        if rest := [notice for notice in self.due.pop(task, ()) if notice not in notices]:
+        if rest := [request for request in self.due.pop(task, ()) if request not in requests]:
             self.due[task] = rest

@@ -39,7 +39,7 @@ class Fencing:
 
     async def end_all_pods(self):
         migrator = self._migrator
-        if not (self._tasks.active() or migrator.departures or migrator.arrivals):
+        if not (self._tasks.active() or migrator.outgoing or migrator.incoming):
             return True
         if not self._is_ending_all:
             self._is_ending_all = True
@@ -48,30 +48,30 @@ class Fencing:
 
     async def _end_all(self):
         migrator = self._migrator
-        for move in migrator.departures.values():
+        for move in migrator.outgoing.values():
             if not (move.task and move.task.handed_over_at):
                 move.overruled = fencing.answer_when_forgotten(migrator.name)
-        for arrival in [arrival for arrival in migrator.arrivals.values() if arrival.state.undecided]:
-            migrator.spawn(arrival.feed(destination.Restarted()))
+        for incoming in [incoming for incoming in migrator.incoming.values() if incoming.state.undecided]:
+            migrator.spawn(incoming.feed(destination.Restarted()))
         for task in self._tasks.active():
             self._feed(task, fencing.HostForgotten(copy_of(task)))
         await Wait(0.01)
-        for arrival in list(migrator.arrivals.values()):
-            await arrival.feed(destination.Restarted())
-            await arrival.feed(destination.SourceFinished())
+        for incoming in list(migrator.incoming.values()):
+            await incoming.feed(destination.Restarted())
+            await incoming.feed(destination.SourceFinished())
         self._is_ending_all = False
 
     async def _run(self):
         migrator = self._migrator
         while True:
             await Wait(0.5)
-            for move in migrator.departures.values():
+            for move in migrator.outgoing.values():
                 state, there = move.task.state if move.task and not move.task.discarded else None, move.info.destination
-                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.shuns(there))
+                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.has_forgotten(there))
                 move.overruled = answer or move.overruled
-            for arrival in migrator.arrivals.values():
-                if migrator.shuns(arrival.source):
-                    migrator.spawn(arrival.feed(destination.SourceFinished()))
+            for incoming in migrator.incoming.values():
+                if migrator.has_forgotten(incoming.source):
+                    migrator.spawn(incoming.feed(destination.SourceFinished()))
             for task in self._tasks.active():
                 self._feed(task, fencing.Polled(copy_of(task)))
 
@@ -90,7 +90,7 @@ class Fencing:
                     case Do.KILL if task.pod:
                         task.pod.stop()
                     case Do.CONCEDE:
-                        for move in (move for move in self._migrator.departures.values() if move.task is task):
+                        for move in (move for move in self._migrator.outgoing.values() if move.task is task):
                             move.overruled = source.Answered(Verdict.RUNNING)
                     case Do.HOLD if task.alive:
                         await self._tasks.call(task, Pod.doubt, epoch)

@@ -16,7 +16,7 @@ class IncomingMove:
         self._migrator, self._tasks, self._move, self.source = migrator, migrator.tasks, move, source
         self.state, self.offered, self._task = state, None, task
         self._entry, self._turn = Entry(migrator, "arrivals", move), Lock()
-        migrator.arrivals[move] = self
+        migrator.incoming[move] = self
         migrator.spawn(self._watch_source())
 
     async def prepare(self, spec, epoch, checkpoints):
@@ -59,7 +59,7 @@ class IncomingMove:
                             await self._tasks.discard(self._task)
                         case Do.FORGET:
                             await self._entry.drop()
-                            del self._migrator.arrivals[self._move]
+                            del self._migrator.incoming[self._move]
 
     async def _watch_source(self):
         migrator, heard_at = self._migrator, self._migrator.machine.monotonic()

@@ -20,14 +20,14 @@ class Violation(AssertionError):
 
 @dataclass
 class Life:
-    """Of a task, from its start or a restore until it ends or stops."""
+    """One run of a task, from its start or a restore until it ends or stops."""
 
     pod: object  # the last that it began in
     count: int
     exit_code: int | None = None
     # A host took the right to run and lost power, and cannot prove that its copy never ran. Or it was given up.
     doomed: bool = False
-    owed: dict = field(default_factory=dict)  # notices, by token
+    owed: dict = field(default_factory=dict)  # signal requests, by token
     last_word: object = None  # suspend or resume
     told_directly_in: object = None
 
@@ -111,8 +111,8 @@ class Judge:
         self._asked_to_make_room.add(task)
 
     def perished(self, pod):
-        arrivals = pod.machine.disk["arrivals"].values()
-        accepted = any(name == pod.name and state.phase is destination.Phase.ACCEPTED for _, name, state in arrivals)
+        incoming = pod.machine.disk["arrivals"].values()
+        accepted = any(name == pod.name and state.phase is destination.Phase.ACCEPTED for _, name, state in incoming)
         if accepted and not pod.begun:
             self.lives[pod.task].doomed = True
 
@@ -121,26 +121,26 @@ class Judge:
         may_end = life.pod is not pod or not self._can_run(pod)
         require(may_end, "A task ends only with its host", pod.name)
 
-    def promised(self, task, notice):
+    def promised(self, task, request):
         life = self.lives[task]
-        if self._can_run(life.pod) and notice.token not in life.owed:
-            life.owed[notice.token] = notice
+        if self._can_run(life.pod) and request.token not in life.owed:
+            life.owed[request.token] = request
 
-    def hears(self, pod, notice):
-        self._world.note(pod.name, "hears", notice.action, notice.token)
-        self._world.seen["notice", notice.action, "direct" if notice.stored_at is None else "kept"] += 1
-        require(notice.token not in pod.heard, "A signal comes once", pod.name, "has had", notice.token)
+    def hears(self, pod, request):
+        self._world.note(pod.name, "hears", request.action, request.token)
+        self._world.seen["signal request", request.action, "direct" if request.stored_at is None else "kept"] += 1
+        require(request.token not in pod.heard, "A signal comes once", pod.name, "has had", request.token)
         if self._is_replaced(pod) or (pod.leased and self.lives[pod.task].pod is not pod):  # It does not know yet.
             return
         require(self.lives[pod.task].pod is pod, "A signal reaches the task", pod.name, "has been left behind")
-        if notice.action in (SignalAction.SUSPEND, SignalAction.RESUME):
+        if request.action in (SignalAction.SUSPEND, SignalAction.RESUME):
             life = self.lives[pod.task]
-            if life.last_word and life.last_word.token > notice.token:
+            if life.last_word and life.last_word.token > request.token:
                 # When a keeper was told directly does not travel with the task.
-                require(life.told_directly_in not in (None, pod), "The later word wins", pod.name, notice.token)
-            life.last_word = notice
-            life.told_directly_in = pod if notice.stored_at is None else life.told_directly_in
-        elif notice.action is SignalAction.CANCEL:
+                require(life.told_directly_in not in (None, pod), "The later word wins", pod.name, request.token)
+            life.last_word = request
+            life.told_directly_in = pod if request.stored_at is None else life.told_directly_in
+        elif request.action is SignalAction.CANCEL:
             self.lives[pod.task].last_word = None
 
     # After every step.
@@ -192,7 +192,7 @@ class Judge:
             return f"the balancer keeps {balancer.due or balancer.registry.claims}"
         for machine in map(machines.get, self._world.hosts):
             daemon, disk = machine.daemon, machine.disk
-            left = [*daemon.departures, *daemon.arrivals, *disk["departures"], *disk["arrivals"], *disk["outcomes"]]
+            left = [*daemon.outgoing, *daemon.incoming, *disk["departures"], *disk["arrivals"], *disk["outcomes"]]
             held = {task.state.pod for task in daemon.tasks.held.values()}
             left += [pod for pod in (*disk["tasks"], *machine.pods) if pod not in held]
             for task in daemon.tasks.held.values():
@@ -219,13 +219,13 @@ class Judge:
             return None
         if (known.state, known.host) != (TaskState.RUNNING, pod.machine.name):
             return f"{pod.name} is on {pod.machine.name}, and is shown as {known.state} on {known.host}"
-        for token, notice in () if pod in self._written_off else life.owed.items():
-            if notice.action is SignalAction.CANCEL or (
-                notice.action is SignalAction.SIGNAL and token not in pod.heard
+        for token, request in () if pod in self._written_off else life.owed.items():
+            if request.action is SignalAction.CANCEL or (
+                request.action is SignalAction.SIGNAL and token not in pod.heard
             ):
-                return f"{pod.name} lives on without its {notice.action} {token}"
+                return f"{pod.name} lives on without its {request.action} {token}"
             if token not in pod.tokens:
-                return f"{pod.name} was never told of {notice.action} {token}"
+                return f"{pod.name} was never told of {request.action} {token}"
         if not pod.has_lease:
             return f"{pod.name} has no lease"
         if pod.holds - {SUSPEND_HOLD, DOUBT_HOLD} or (

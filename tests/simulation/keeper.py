@@ -1,4 +1,4 @@
-"""A pod: the keeper's side of a dump, a restore and a notice, and the copy of the task that it holds."""
+"""A pod: the keeper's side of a dump, a restore and a signal request, and the copy of the task that it holds."""
 
 from collections import deque
 from typing import NamedTuple
@@ -11,10 +11,10 @@ MOVE_HOLD, PATIENCE_SECONDS = "move", 10.0
 
 
 class Image(NamedTuple):
-    """A task as it was dumped, with its baggage."""
+    """A task as it was dumped, with the state that its keeper sends along."""
 
     count: int  # the last number that it wrote to its file
-    heard: tuple[int, ...]  # the notices that have taken effect on it
+    heard: tuple[int, ...]  # the signal requests that have taken effect on it
     holds: frozenset[str]
     tokens: tuple[int, ...]
 
@@ -27,7 +27,7 @@ class Pod:
         self.count, self.heard, self.holds = 0, (), set()
         self.tokens, self.told_directly_at = deque(), 0.0
         self._dumping = self._committed = False
-        self._gate = self._never = None
+        self._restored = self._never = None
         self.on_end = lambda: None
         machine.pods[name] = self
 
@@ -72,7 +72,7 @@ class Pod:
         self._committed = True
 
     def abandon(self):
-        """Its migrator has died, or has been silent for too long."""
+        """Roll back unless committed, because the migrator has died or has been silent for too long."""
         if not self._committed:
             self.roll_back()
 
@@ -82,15 +82,15 @@ class Pod:
             self.holds.discard(MOVE_HOLD)
 
     def restore(self, image, afresh):
-        self._gate = image, afresh
+        self._restored = image, afresh
 
     def resume(self):
-        """None if the copy has run, and otherwise why it never will."""
+        """Resume the restored copy. Return None if it has run, and otherwise why it never will."""
         if not (self.begun or self._never):
-            if self._gate is None or not self.has_lease or self.world.unlucky(3):
+            if self._restored is None or not self.has_lease or self.world.unlucky(3):
                 self._never = "CRIU failed, or no lease came."
             else:
-                image, afresh = self._gate
+                image, afresh = self._restored
                 self.count, self.heard, self.holds = image.count, image.heard, set(image.holds)
                 self.tokens.extend(image.tokens)
                 self.begin(afresh)
@@ -99,18 +99,18 @@ class Pod:
     def tell(self, batch):
         if MOVE_HOLD in self.holds:
             return False
-        for notice in batch:
-            if self.alive and signals.accept(self, notice, self.machine.wall_time()):
-                self.world.judge.hears(self, notice)
-                self.heard += (notice.token,)
-                self.holds -= set(signals.HOLDS_LIFTED_BY.get(notice.action, ()))
+        for request in batch:
+            if self.alive and signals.accept(self, request, self.machine.wall_time()):
+                self.world.judge.hears(self, request)
+                self.heard += (request.token,)
+                self.holds -= set(signals.HOLDS_LIFTED_BY.get(request.action, ()))
                 self.holds |= (
-                    {signals.HOLD_PLACED_BY[notice.action]} if notice.action in signals.HOLD_PLACED_BY else set()
+                    {signals.HOLD_PLACED_BY[request.action]} if request.action in signals.HOLD_PLACED_BY else set()
                 )
                 if (
-                    notice.action is SignalAction.CANCEL and self.world.random.random() < 0.5
+                    request.action is SignalAction.CANCEL and self.world.random.random() < 0.5
                 ):  # or it ignores the signal
-                    self.exit(128 + notice.signal)
+                    self.exit(128 + request.signal)
         return True
 
     def exit(self, code):
@@ -125,7 +125,7 @@ class Pod:
             self._end()
 
     def stop(self):
-        """By the migrator's decision."""
+        """End the copy because the migrator has decided so."""
         if self.alive:
             self.world.judge.destroyed(self)
             self._end()

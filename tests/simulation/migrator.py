@@ -26,21 +26,21 @@ REPORT_SECONDS = 2.0
 class Migrator(Program):
     def __init__(self, machine):
         super().__init__(machine)
-        self.tasks, self.departures, self.arrivals = Tasks(self), {}, {}
+        self.tasks, self.outgoing, self.incoming = Tasks(self), {}, {}
         disk, by_pod = machine.disk, self.tasks.recover()
         self._unreported = {move: (Entry(self, "outcomes", move), info) for move, info in disk["outcomes"].items()}
         self._ends_reported, self._term = set(), 0
         for info, pod, state in disk["departures"].values():
-            departure = OutgoingMove(self, info, by_pod.get(pod))
-            departure.operation.committed = not state.undecided
-            self.spawn(departure.run(source.step(state, source.Restarted())))
+            outgoing = OutgoingMove(self, info, by_pod.get(pod))
+            outgoing.operation.committed = not state.undecided
+            self.spawn(outgoing.run(source.step(state, source.Restarted())))
         for move, (origin, pod, state) in disk["arrivals"].items():
             self.spawn(IncomingMove(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
-        self.tasks.resume({pod for book in ("departures", "arrivals") for _, pod, _ in disk[book].values()})
+        self.tasks.resume({pod for journal in ("departures", "arrivals") for _, pod, _ in disk[journal].values()})
         self._fencing = Fencing(self)
         self.spawn(self._report_for_ever())
 
-    def shuns(self, host):
+    def has_forgotten(self, host):
         return host != self.name and host in self.machine.disk["roster"].get("barred", ())
 
     # From users and the balancer.
@@ -49,10 +49,10 @@ class Migrator(Program):
         if (task := self.tasks.own(task_id)).hindered or to == self.name:
             raise SojournError("It cannot move.", ErrorKind.REFUSED)
         record = task.state
-        departure = OutgoingMove(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
-        self.spawn(departure.run(source.begin(record.epoch, check_only)))
+        outgoing = OutgoingMove(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
+        self.spawn(outgoing.run(source.begin(record.epoch, check_only)))
 
-    async def revive(self, known, checkpoint, to):
+    async def restore_checkpoint(self, known, checkpoint, to):
         info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE_MODE)
         spec, image = self.world.specs[known.task], self.world.checkpoints[checkpoint.number]
         self.spawn(OutgoingMove(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
@@ -68,21 +68,21 @@ class Migrator(Program):
     async def end_all_pods(self):
         return await self._fencing.end_all_pods()
 
-    async def deliver(self, task_id, notices, sent_at):
+    async def deliver(self, task_id, requests, sent_at):
         skew = self.machine.wall_time() - sent_at
-        notices = [replace(one, stored_at=one.stored_at and one.stored_at + skew) for one in notices]
+        requests = [replace(one, stored_at=one.stored_at and one.stored_at + skew) for one in requests]
         if transit := (task := self.tasks.own(task_id)).operation:
-            if cause := cause_to_abort(notices):
+            if cause := cause_to_abort(requests):
                 transit.abort(cause)
-            if await self.tasks.tell(task, notices):
+            if await self.tasks.tell(task, requests):
                 return True
             await Wait(0.25, transit.ended)
-        return await self.tasks.tell(self.tasks.own(task_id), notices)
+        return await self.tasks.tell(self.tasks.own(task_id), requests)
 
     async def abort(self, task_id):
-        for departure in self.departures.values():
-            if departure.info.task == task_id:
-                departure.operation.abort(Reason(ErrorKind.ABORTED, "It was aborted by its user."))
+        for outgoing in self.outgoing.values():
+            if outgoing.info.task == task_id:
+                outgoing.operation.abort(Reason(ErrorKind.ABORTED, "It was aborted by its user."))
 
     async def stage(self, spec, epoch):
         if self.tasks.knows(spec.task):
@@ -113,29 +113,29 @@ class Migrator(Program):
     # From other migrators.
 
     async def offer(self, move, origin, spec, epoch, checkpoints, restores):
-        if move in self.arrivals:
+        if move in self.incoming:
             raise SojournError("That move has been offered before.")
-        for stale in [arrival for arrival in self.arrivals.values() if arrival.state.undecided and arrival.offered]:
+        for stale in [incoming for incoming in self.incoming.values() if incoming.state.undecided and incoming.offered]:
             if stale.offered[0] == spec.task and stale.offered[1] <= epoch - restores:
                 await stale.feed(destination.Failed(TROUBLE))
-        if self.tasks.knows(spec.task) or move in self.arrivals:
+        if self.tasks.knows(spec.task) or move in self.incoming:
             raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
         await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
 
     async def restore(self, move, image, afresh):
-        if move not in self.arrivals or self.arrivals[move].state.phase is not destination.Phase.RECEIVING:
+        if move not in self.incoming or self.incoming[move].state.phase is not destination.Phase.RECEIVING:
             raise SojournError("It gave the move up.")
-        await self.arrivals[move].restore(image, afresh)
+        await self.incoming[move].restore(image, afresh)
 
     async def go(self, move, epoch):
-        return await self.arrivals[move].go(epoch) if move in self.arrivals else Verdict.UNDECIDED
+        return await self.incoming[move].go(epoch) if move in self.incoming else Verdict.UNDECIDED
 
     async def close(self, move):
-        if move in self.arrivals:
-            await self.arrivals[move].feed(destination.SourceFinished())
+        if move in self.incoming:
+            await self.incoming[move].feed(destination.SourceFinished())
 
     async def inquire(self, move):
-        return move in self.departures
+        return move in self.outgoing
 
     # To the balancer.
 
@@ -155,7 +155,7 @@ class Migrator(Program):
         tasks, moves = self.tasks, list(self._unreported.values())
         named = [task for task in tasks.held.values() if task.state.pod not in self._ends_reported]
         ended = {task.state.pod for task in named if task.state.ended_at}
-        leaving = [one.info.task for one in self.departures.values() if one.state.phase is source.Phase.OVER]
+        leaving = [one.info.task for one in self.outgoing.values() if one.state.phase is source.Phase.OVER]
         report = Heartbeat(
             tuple(task.info() for task in named),
             tuple(info for _, info in moves),

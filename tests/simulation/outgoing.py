@@ -25,13 +25,13 @@ class OutgoingMove:
         self.overruled = None
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
-        migrator.departures[info.move] = self
+        migrator.outgoing[info.move] = self
         self.operation = task.begin_operation() if task else Operation()
         if task:
             task.destination = info.destination
 
     async def run(self, step):
-        while self.info.move in self._migrator.departures:
+        while self.info.move in self._migrator.outgoing:
             self.state, instructions = step
             self.operation.committed, event = not self.state.undecided, None
             try:
@@ -105,7 +105,7 @@ class OutgoingMove:
             task.destination = task.handed_over_at = None
             task.idle.set()
         self._tasks.changed.set()
-        del migrator.departures[self.info.move]
+        del migrator.outgoing[self.info.move]
 
     def _ask(self, kind, *arguments, seconds=ANSWER_SECONDS):
         return self._migrator.ask(self.info.destination, seconds, kind, self.info.move, *arguments)

@@ -34,7 +34,9 @@ class Restarts:
                     self._see_to(task_id, self._recall, task, host)
 
     def _answers(self, host):
-        return self._registry.answers(host, self._balancer.machine.monotonic()) and not self._balancer.shuns(host)
+        return self._registry.answers(host, self._balancer.machine.monotonic()) and not self._balancer.has_forgotten(
+            host
+        )
 
     def _see_to(self, task_id, work, *arguments):
         async def see_to():
@@ -47,7 +49,9 @@ class Restarts:
 
     async def _recall(self, _, task, host):
         checkpoint = task.checkpoints[-1]
-        await self._balancer.ask(self._world.random.choice(checkpoint.hosts), 6, "revive", task, checkpoint, host)
+        await self._balancer.ask(
+            self._world.random.choice(checkpoint.hosts), 6, "restore_checkpoint", task, checkpoint, host
+        )
         await Wait(2)
 
     def _claim(self, task, host):

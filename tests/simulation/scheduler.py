@@ -36,7 +36,7 @@ class Scheduler:
 
 
 class Wait:
-    """For a time, or with a `flag` until that is set if it comes sooner."""
+    """A wait for some time, which ends sooner if `flag` is set."""
 
     def __init__(self, seconds, flag=None):
         self.seconds, self.flag, self.coroutine = seconds, flag, None

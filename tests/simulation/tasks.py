@@ -19,27 +19,27 @@ VACATE_SECONDS, FIRST_LEASE_SECONDS, STAGED_SECONDS = 5.0, 5.0, 20.0
 
 
 class Entry:
-    def __init__(self, migrator, book, key):
-        self._migrator, self._book, self._key = migrator, book, key
+    def __init__(self, migrator, journal, key):
+        self._migrator, self._journal, self._key = migrator, journal, key
         self._turn, self._dropped = Lock(), False
 
     async def write(self, record, what):
         async with self._turn:
             if not self._dropped:
-                await self._change(what, lambda book: book.update({self._key: record}))
+                await self._change(what, lambda journal: journal.update({self._key: record}))
 
     async def drop(self):
         async with self._turn:
             self._dropped = True
-            await self._change("drop", lambda book: book.pop(self._key, None))
+            await self._change("drop", lambda journal: journal.pop(self._key, None))
 
     async def _change(self, what, change):
         migrator = self._migrator
         await migrator.sleep(0.01, 3)
-        migrator.crash_point("before", self._book, what)
-        change(migrator.machine.disk[self._book])
-        migrator.world.note(migrator.name, "journals", self._book, self._key, what)
-        migrator.crash_point("after", self._book, what)
+        migrator.crash_point("before", self._journal, what)
+        change(migrator.machine.disk[self._journal])
+        migrator.world.note(migrator.name, "journals", self._journal, self._key, what)
+        migrator.crash_point("after", self._journal, what)
 
 
 class Operation:
@@ -146,7 +146,7 @@ class Tasks:
                 self._migrator.spawn(self.admit(task) if task.pod and task.pod.begun else self.discard(task))
 
     async def call(self, task, request, *arguments):
-        """To its keeper, whose answer may come too late."""
+        """Send a request to the task's keeper, whose answer may come too late."""
         async with task.channel:
             await self._migrator.sleep(0.005, 1)
         if not task.alive:
@@ -159,7 +159,7 @@ class Tasks:
         return answer
 
     async def await_lease(self, task):
-        """As its keeper does, before a copy's first instruction."""
+        """Wait for the task's lease, as its keeper does before a copy's first instruction."""
         for _ in range(20):
             if task.alive and not task.pod.has_lease:
                 await Wait(FIRST_LEASE_SECONDS / 20)

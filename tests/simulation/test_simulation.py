@@ -105,7 +105,9 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
     )
     wanted |= {("outcome", mode, *ending) for mode in ("stop", RESTORE_MODE) for ending in endings}
     wanted |= {
-        ("notice", verb, way) for verb in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")
+        ("signal request", action, way)
+        for action in ("signal", "suspend", "resume", "cancel")
+        for way in ("kept", "direct")
     }
     wanted |= {(cause, how) for cause in ("lease-lapsed", "host-forgotten") for how in ("plain", "in doubt")}
     wanted |= {("fencing", instruction.name) for instruction in fencing.Do} | {
