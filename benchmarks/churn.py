@@ -1,6 +1,6 @@
 """What 10,000 short jobs leave behind in each daemon. `python -m benchmarks.churn JOBS` runs another number.
 
-An ended job is kept for `jobs.keep_time`, here a minute. So each look waits until the last one has been dropped.
+An ended job is kept for `jobs.keep_time`, here a minute. So each measurement waits until the last one has been dropped.
 """
 
 import sys

@@ -26,15 +26,15 @@ def _counters(lab: Lab) -> dict[str, float]:
     return {**used, **pods, "command": lab.cgroup("h2", "probe").cpu_seconds(), "seconds": time.monotonic()}
 
 
-def _used(lab: Lab, deed: Callable[[], object]) -> dict[str, float]:
+def _used(lab: Lab, action: Callable[[], object]) -> dict[str, float]:
     before = _counters(lab)
-    deed()
+    action()
     time.sleep(SETTLE_SECONDS)
     return {part: total - before[part] for part, total in _counters(lab).items()}
 
 
-def _beyond_idling(lab: Lab, deed: Callable[[], object]) -> dict[str, float]:
-    used, idle = _used(lab, deed), _used(lab, lambda: time.sleep(SETTLE_SECONDS))
+def _beyond_idling(lab: Lab, action: Callable[[], object]) -> dict[str, float]:
+    used, idle = _used(lab, action), _used(lab, lambda: time.sleep(SETTLE_SECONDS))
     return {part: used[part] - idle[part] * used["seconds"] / idle["seconds"] for part in used}
 
 

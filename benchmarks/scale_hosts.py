@@ -46,13 +46,13 @@ class Line:
         self._ids, self._open, self._clock_id = itertools.count(), {}, ""
         self._offset = math.inf  # of the balancer's clock: the least that any answer has shown
 
-    def send(self, ask: envelope.Call, seconds: float) -> None:
+    def send(self, call: envelope.Call, seconds: float) -> None:
         expires = now() + self._offset + seconds
-        request = replace(envelope.request(next(self._ids), ask), clock_id=self._clock_id, expires=expires)
+        request = replace(envelope.request(next(self._ids), call), clock_id=self._clock_id, expires=expires)
         try:
             sent_at = now()
             self._socket.send(envelope.encode(request), zmq.DONTWAIT)
-            self._open[request.id] = ask, sent_at, request.expires
+            self._open[request.id] = call, sent_at, request.expires
         except zmq.Again:
             counts["failed"] += 1
 
@@ -64,13 +64,13 @@ class Line:
                 response = envelope.decode(self._socket.recv(zmq.DONTWAIT), envelope.ResponseEnvelope)
             except zmq.Again:
                 break
-            (ask, sent_at, expires), self._clock_id = self._open.pop(response.id), response.clock_id
+            (call, sent_at, expires), self._clock_id = self._open.pop(response.id), response.clock_id
             self._offset = min(self._offset, response.clock - sent_at)
             if response.resend or response.error or response.clock > expires:
                 counts["failed"] += 1
             else:
                 counts["answered"] += 1
-                found.append(envelope.result(ask, response))
+                found.append(envelope.result(call, response))
         return found
 
 
@@ -100,9 +100,9 @@ class Host:
         self._monitor.send(reports.ReportSample(sample), SAMPLE_SECONDS)
 
     def report(self) -> None:
-        for receipt in self._migrator.answers():
-            names = self._report.names | {names.segment: names.version for names in receipt.names}
-            learned = {"term": receipt.term, "roster_version": receipt.roster_version}
+        for reply in self._migrator.answers():
+            names = self._report.names | {names.segment: names.version for names in reply.names}
+            learned = {"term": reply.term, "roster_version": reply.roster_version}
             self._report = replace(self._report, names=names, availability=_STANDING, **learned)
         self._tasks = [
             replace(task, cpu_seconds=task.cpu_seconds + 0.8, memory_bytes=task.memory_bytes + 4096)

@@ -61,7 +61,7 @@ def test_a_cut_at_the_handover_holds_the_task_still_until_it_heals(fresh):
     settles_on(fresh, counter, fresh.show(counter.job)["host"])  # h2 may have lost patience, and declined
 
 
-def test_the_baton_comes_back_from_a_destination_that_died_before_go(fresh):
+def test_the_right_to_run_comes_back_from_a_destination_that_died_before_go(fresh):
     counter, _, hand_over = about_to_hand_over(fresh)
     fresh.daemon("h2", "migrator", "kill")
     hand_over()

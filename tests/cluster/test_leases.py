@@ -52,14 +52,14 @@ def test_a_host_that_has_slept_holds_it_as_it_wakes(own_lab, tmp_path):
 def test_only_leased_tasks_pause_while_the_balancer_is_away_and_they_lose_nothing(own_lab, tmp_path):
     lab = leasing(own_lab, tmp_path, 8)
     leased, plain = Counter(lab, on="h2", options=RESTART), Counter(lab, on="h2")
-    for harm, mend in (("kill", "start"), ("stop", "cont")):
+    for harm, repair in (("kill", "start"), ("stop", "cont")):
         lab.daemon("h1", "balancer", harm)
         until(lambda: lab.show(leased.job, "h2")["holds"] == ["lease"], "the lease to run out")
         assert leased.stands_still()
         plain.goes_on()
         if harm == "stop":  # for longer than the whole lease
             assert "lease" in lab.sh("h2", "migrate", leased.job, "h3", expect=1).stderr
-        lab.daemon("h1", "balancer", mend)
+        lab.daemon("h1", "balancer", repair)
         leased.goes_on()
         await_task(lab, leased.job, state="running", host="h2")
     leased.finish()

@@ -218,7 +218,7 @@ FIREWALLS = {
 
 
 @pytest.mark.parametrize("firewall", FIREWALLS)
-def test_doctor_finds_a_firewall_in_the_way_and_its_commands_mend_it(fresh, firewall):
+def test_doctor_finds_a_firewall_in_the_way_and_its_commands_fix_it(fresh, firewall):
     assert finding(fresh, "h2")["state"] == "ok"
     fresh.unpack_debs("h2")
     links = "; ".join(

@@ -126,12 +126,12 @@ def test_a_plain_process_is_precopied(lab):
 
 
 def test_a_rollback_leaves_no_trace_and_a_move_gives_huge_pages_back(lab, slow_link):
-    def looks():
+    def snapshot():
         flags = re.findall(r"VmFlags:.*", task.proc("h1", "smaps").read_text())
         return {flag for line in flags for flag in line.split()}, os.listdir(task.proc("h1", "fd"))
 
     task = Hoarder(lab, "huge", 32)
-    before, huge_mib = looks(), task.huge_mib("h1")
+    before, huge_mib = snapshot(), task.huge_mib("h1")
     assert huge_mib >= 16, "this machine gives no huge pages"
     slow_link("20mbit")
     moving = begin_move(lab, task)
@@ -141,7 +141,7 @@ def test_a_rollback_leaves_no_trace_and_a_move_gives_huge_pages_back(lab, slow_l
         lab.daemon("h2", "migrator", action)
     slow_link("off")
     assert outcome(moving)["outcome"] == "rolled-back"
-    until(lambda: looks() == before and task.huge_mib("h1") >= huge_mib, "it to be as it was")
+    until(lambda: snapshot() == before and task.huge_mib("h1") >= huge_mib, "it to be as it was")
     lab.move(task.job, "h3")
     until(lambda: task.huge_mib("h3") >= huge_mib, "it to have its huge pages")
     task.finish()

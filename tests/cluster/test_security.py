@@ -183,7 +183,7 @@ def test_a_task_has_its_callers_bounds_and_keeps_them_through_a_move_and_a_resto
     lab.await_output(job, "\n")
     lab.move(job, "h3")
     (lab.shared / "moved").touch()
-    until(lambda: lab.logs_of(job).count("\n") == 2, "its second look")
+    until(lambda: lab.logs_of(job).count("\n") == 2, "its second report")
     lab.sh("h1", "sojourn", "checkpoint", "--stop", job)
     lab.sh("h1", "sojourn", "restore", job, "--on", "h1")
     (lab.shared / "restored").touch()
@@ -194,7 +194,7 @@ def test_a_task_has_its_callers_bounds_and_keeps_them_through_a_move_and_a_resto
 def test_an_adopted_process_keeps_its_bounds(lab):
     detach = "nohup python3 credentials.py adopted </dev/null >>adopted.out 2>&1 & echo $!"
     pid, written = lab.sh("h1", *BOUNDS, "sh", "-c", detach).stdout.strip(), lab.shared / "adopted.out"
-    until(lambda: written.exists() and written.read_text(), "its first look")
+    until(lambda: written.exists() and written.read_text(), "its first report")
     task = lab.ask("h1", "migrate", pid, "h3")["task"]
     (lab.shared / "adopted").touch()
     lab.sh("h1", "sojourn", "wait", task)

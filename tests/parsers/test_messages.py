@@ -37,8 +37,8 @@ def answered(router, request):
 
 
 def router_for(kind, reply, heard):
-    async def handler(_, ask):
-        heard.append(ask)
+    async def handler(_, call):
+        heard.append(call)
         return reply
 
     router = envelope.Router()
@@ -54,11 +54,11 @@ def test_no_protocol_is_left_out():
 @seeded(12)
 def test_each_request_and_reply_arrives_whole_or_is_malformed(protocol, dice):
     for kind in (kind for kind in KINDS if kind.__module__ == protocol):
-        ask, reply, heard = dice.value(kind), dice.value(envelope._reply_type(kind)), []
-        router, request = router_for(kind, reply, heard), envelope.request(7, ask, dice.value(User | None))
+        call, reply, heard = dice.value(kind), dice.value(envelope._reply_type(kind)), []
+        router, request = router_for(kind, reply, heard), envelope.request(7, call, dice.value(User | None))
         response = answered(router, envelope.decode(envelope.encode(request), envelope.RequestEnvelope))
-        assert heard == [ask]
-        assert envelope.result(ask, envelope.decode(envelope.encode(response), envelope.ResponseEnvelope)) == reply
+        assert heard == [call]
+        assert envelope.result(call, envelope.decode(envelope.encode(response), envelope.ResponseEnvelope)) == reply
         for _ in range(4):
             heard.clear()
             refusal = answered(router, replace(request, body=Raw(dice.spoiled(bytes(request.body), msgspec.msgpack))))
@@ -66,13 +66,13 @@ def test_each_request_and_reply_arrives_whole_or_is_malformed(protocol, dice):
             assert not heard
             envelope.encode(refusal)
             body = Raw(dice.spoiled(bytes(response.body), msgspec.msgpack))
-            outcome(lambda spoiled: envelope.result(ask, spoiled), replace(response, body=body), MALFORMED)  # noqa: B023
+            outcome(lambda spoiled: envelope.result(call, spoiled), replace(response, body=body), MALFORMED)  # noqa: B023
 
 
 @seeded(60)
 def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
-    ask = dice.value(commands.Find)
-    router, data = router_for(commands.Find, (), []), envelope.encode(envelope.request(7, ask, dice.value(User)))
+    call = dice.value(commands.Find)
+    router, data = router_for(commands.Find, (), []), envelope.encode(envelope.request(7, call, dice.value(User)))
     for _ in range(20):
         request = outcome(
             lambda one: envelope.decode(one, envelope.RequestEnvelope), dice.spoiled(data, msgspec.msgpack), MALFORMED
@@ -81,7 +81,7 @@ def test_a_damaged_envelope_is_malformed_or_else_gets_a_plain_answer(dice):
             response = envelope.decode(envelope.encode(answered(router, request)), envelope.ResponseEnvelope)
             assert response.id == request.id
             errors = SojournError, UnhandledRequest
-            outcome(lambda one: envelope.result(ask, one), response, "malformed|is not taken", errors)
+            outcome(lambda one: envelope.result(call, one), response, "malformed|is not taken", errors)
 
 
 @seeded(30)
@@ -115,15 +115,18 @@ async def converse(stream):
 
 @seeded(40)
 def test_a_commands_socket_serves_all_that_comes_before_any_damage(dice):
-    asks = dice.some(lambda: dice.value(commands.Find), 4, 1)
-    stream = b"".join(envelope.frame(envelope.request(number, ask)) for number, ask in enumerate(asks))
+    calls = dice.some(lambda: dice.value(commands.Find), 4, 1)
+    stream = b"".join(envelope.frame(envelope.request(number, call)) for number, call in enumerate(calls))
 
     async def scenario():
         heard, replies = await converse(stream)
-        assert (heard, [(reply.id, reply.error) for reply in replies]) == (asks, [(n, None) for n in range(len(asks))])
+        assert (heard, [(reply.id, reply.error) for reply in replies]) == (
+            calls,
+            [(n, None) for n in range(len(calls))],
+        )
         for _ in range(5):
             heard, replies = await converse(stream + dice.damaged(stream))
-            assert heard[: len(asks)] == asks
+            assert heard[: len(calls)] == calls
             assert not any("met a bug" in (reply.error or "") for reply in replies)
 
     asyncio.run(scenario())

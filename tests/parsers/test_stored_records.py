@@ -130,15 +130,15 @@ def everything_in(path):
 
 @seeded(25)
 def test_the_balancers_store(folder, dice):
-    task, move, notice, claim = map(dice.value, (TaskInfo, MoveInfo, SignalRequest, RestoreClaim))
+    task, move, request, claim = map(dice.value, (TaskInfo, MoveInfo, SignalRequest, RestoreClaim))
     path, words = folder / "registry.sqlite", "Cannot open|is damaged|cannot write|from a later Sojourn"
     path.unlink(missing_ok=True)
     store = Store(path)
     store.save([task], [move])
-    store.save_signal_requests({task.task: [notice]})
+    store.save_signal_requests({task.task: [request]})
     store.save_claims([claim])
     store.close()
-    assert everything_in(path) == ([task], (move,), {task.task: [notice]}, [claim])
+    assert everything_in(path) == ([task], (move,), {task.task: [request]}, [claim])
     data = path.read_bytes()
     used = [match.start() for match in re.finditer(rb"[^\0]", data)]
     for _ in range(10):
@@ -161,16 +161,18 @@ def replica(folder):
 
 
 @seeded(40)
-def test_an_entry_in_etcd_is_what_was_sealed_or_is_refused(replica, dice):
+def test_an_entry_in_etcd_is_what_was_encrypted_or_is_refused(replica, dice):
     put = Put("tasks", dice.some(lambda: (dice.text(), dice.randbytes(20))))
     changes, number = [put, *dice.some(lambda: dice.value(Remove | Clear | Amend))], dice.randrange(10**16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(secrets, "token_bytes", dice.randbytes)
-        sealed = replica._encrypt(changes, number)
+        encrypted = replica._encrypt(changes, number)
         unknown = replica._encrypt([dice.choice(ODD_VALUES)], number)
-    assert replica._decrypt(sealed, number) == changes
-    assert outcome(lambda other: replica._decrypt(sealed, other), number + 1, "is damaged") is REFUSED
+    assert replica._decrypt(encrypted, number) == changes
+    assert outcome(lambda other: replica._decrypt(encrypted, other), number + 1, "is damaged") is REFUSED
     for _ in range(15):
-        found = outcome(lambda one: replica._decrypt(one, number), dice.damaged(sealed), "is damaged|a later Sojourn")
+        found = outcome(
+            lambda one: replica._decrypt(one, number), dice.damaged(encrypted), "is damaged|a later Sojourn"
+        )
         assert found in (REFUSED, changes)
     assert outcome(lambda one: replica._decrypt(one, number), unknown, "is damaged") is REFUSED

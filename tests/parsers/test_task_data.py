@@ -58,7 +58,7 @@ def test_a_chunks_header_arrives_whole_or_is_malformed(dice):
         outcome(lambda one: envelope.decode(one, ChunkHeader), dice.spoiled(data, msgspec.msgpack), "is malformed")
 
 
-class Shelf:
+class ListSink:
     def __init__(self):
         self.chunks = []
 
@@ -79,31 +79,31 @@ def connected():
 def received(stream):
     near, far = connected()
     with near, far:
-        receiver = tcp_connection.StreamReceiver(KEY, shelf := Shelf())
+        receiver = tcp_connection.StreamReceiver(KEY, sink := ListSink())
         assert receiver.accept(
             far, tcp_connection.AESGCM(KEY).encrypt(tcp_connection._nonce(tcp_connection._GREETING, 0), b"", None)
         )
         near.sendall(stream)
         near.shutdown(socket.SHUT_WR)
         receiver.run()
-    return shelf.chunks, receiver.complete
+    return sink.chunks, receiver.complete
 
 
 @seeded(20)
-def test_the_sealed_stream_gives_what_was_sent_as_far_as_any_damage(dice):
+def test_the_encrypted_stream_gives_what_was_sent_as_far_as_any_damage(dice):
     chunks, (near, far) = some_chunks(dice), connected()
     with near, far, far.makefile("rb") as file:
-        sealed = tcp_connection._EncryptedChannel(near, KEY, tcp_connection._OUTWARD, tcp_connection._BACK)
+        channel = tcp_connection._EncryptedChannel(near, KEY, tcp_connection._OUTWARD, tcp_connection._BACK)
         for pieces, payload in chunks:
-            sealed.send(envelope.encode(ChunkHeader(pieces)))
-            sealed.send(payload)
-        sealed.send(envelope.encode(ChunkHeader((), last=True)))
-        sealed.close()
+            channel.send(envelope.encode(ChunkHeader(pieces)))
+            channel.send(payload)
+        channel.send(envelope.encode(ChunkHeader((), last=True)))
+        channel.close()
         stream = file.read()
     assert received(stream) == (chunks, True)
     for _ in range(6):
-        shelf, complete = received(spoiled := dice.damaged(stream))
-        assert (shelf, complete) == (chunks[: len(shelf)], spoiled.startswith(stream))
+        taken, complete = received(spoiled := dice.damaged(stream))
+        assert (taken, complete) == (chunks[: len(taken)], spoiled.startswith(stream))
 
 
 def some_piece(dice):
@@ -128,11 +128,11 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
         (pod / area).mkdir(parents=True, exist_ok=True)
     victim.write_bytes(b"mine")
 
-    def looks():
+    def snapshot():
         found = map(os.stat, (victim, victim.parent, pod.parent))
         return [(one.st_mode, one.st_uid, one.st_nlink, one.st_size, one.st_ctime_ns) for one in found]
 
-    before, descriptors, content = looks(), len(os.listdir("/proc/self/fd")), dice.randbytes(dice.randrange(99))
+    before, descriptors, content = snapshot(), len(os.listdir("/proc/self/fd")), dice.randbytes(dice.randrange(99))
 
     def give(pieces, payload=None):
         """The receiver tells the source of these two kinds of error, and of no other."""
@@ -152,7 +152,7 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
     give((Node("tmp", (b"a",), stat.S_IFLNK, target=dice.choice(TARGETS)),))
     for _ in range(20):
         give(tuple(dice.some(lambda: some_piece(dice), 3, 1)))
-    assert (looks(), victim.read_bytes()) == (before, b"mine")
+    assert (snapshot(), victim.read_bytes()) == (before, b"mine")
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 

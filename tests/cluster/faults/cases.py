@@ -29,7 +29,7 @@ STEPS = {
 }
 SIDES = ("source", "destination")
 DAEMONS = (*(f"{side}-{role}" for side in SIDES for role in ("migrator", "monitor")), "balancer")
-# Mended at once; when `migrate` has given its answer; or when every deadline of a move has passed.
+# Repaired at once; when `migrate` has given its answer; or when every deadline of a move has passed.
 OUTAGES = {"brief": 65, "long": 30, "longest": 5}
 
 

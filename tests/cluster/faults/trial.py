@@ -98,19 +98,19 @@ class Trial:
             if case.step == "copying":
                 watched = " uw " in read(f"/proc/{sides['source'].tally_pid(job)}/smaps")
                 assert watched == (case.mode == "protection" and can_write_protect()), "another tracker is at work"
-            mend = self._strike(case, sides, migrate)
-        if mend:
+            repair = self._strike(case, sides, migrate)
+        if repair:
             try:
                 self._endure(case, migrate)
             finally:
-                mend()
+                repair()
         fate = self._settle(case, sides, migrate, began_at)
         if fate == "lost":
             self._start(other)
         return fate
 
     def _strike(self, case, sides, migrate):
-        """Returns what mends it, if it lasts."""
+        """Cause the fault. If it is a lasting one, return the function that repairs it."""
         lab, job = self._lab, self.tally.job
         side, _, part = case.victim.partition("-")
         host = sides.get(side)
@@ -143,13 +143,13 @@ class Trial:
 
     def _endure(self, case, migrate):
         """While the fault lasts, `migrate` still ends, and the task runs unless it may be in doubt or gone."""
-        if case.outage == "brief" and not _spares_the_wire(case):
+        if case.outage == "brief" and not _spares_the_connection(case):
             return
         began = time.monotonic()
         migrate.result()
         gone_on, excused = self.tally.has_gone_on(), _may_be_in_doubt(case) or _may_be_lost(case)
         until(lambda: gone_on() or (excused and self._shown()["state"] == "unknown"), "it to go on, or to be unknown")
-        if case.outage == "longest" and not _spares_the_wire(case):
+        if case.outage == "longest" and not _spares_the_connection(case):
             time.sleep(max(0.0, began + SOURCE_SILENCE_SECONDS + 5 - time.monotonic()))
 
     def _settle(self, case, sides, migrate, began_at):
@@ -184,7 +184,7 @@ class Trial:
             assert stdout, f"migrate exited {status}: {stderr}"
             said = json.loads(stdout)["outcome"]
             assert status in _STATUSES[said]
-            assert said == move["outcome"] or (said == "unknown" and not _spares_the_wire(case)), stdout
+            assert said == move["outcome"] or (said == "unknown" and not _spares_the_connection(case)), stdout
         assert self._lab.complaints() == []
         return "lost" if lost else "moved" if arrived else "stayed"
 
@@ -215,13 +215,13 @@ class Trial:
         raise AssertionError(f"It has left {leftovers()}")
 
 
-def _spares_the_wire(case):
-    """Then nobody waits for a deadline, and so it lasts for the whole move."""
+def _spares_the_connection(case):
+    """Return whether the migrators still reach each other. If so, the fault can last for the whole move."""
     return case.harm in ("fill", "corrupt") or case.victim.endswith(("monitor", "balancer", "criu", "migrate"))
 
 
 def _may_be_in_doubt(case):
-    return case.between("sent", "resuming") and not _spares_the_wire(case)
+    return case.between("sent", "resuming") and not _spares_the_connection(case)
 
 
 def _may_be_lost(case):

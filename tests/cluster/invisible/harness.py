@@ -111,7 +111,7 @@ def assert_unnoticed(lab, sources, way):
 
 
 def assert_refused(lab, source, code, words):
-    """The look before the freeze refuses a move and a checkpoint, names the cause, and does the case no harm."""
+    """The check before the freeze refuses a move and a checkpoint, names the cause, and does the case no harm."""
     task = Task(lab, [source])
     for arguments in (("h2", "--check"), ("h2",)):
         reasons = task.migrate(*arguments, expect=3)["reasons"]

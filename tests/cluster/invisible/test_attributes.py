@@ -64,7 +64,7 @@ def test_a_task_of_root_is_refused_at_the_latest_in_the_freeze(lab, case, argume
     task.finish()
 
 
-def test_the_look_for_a_sandbox_cuts_no_call_short(lab):
+def test_the_check_for_a_sandbox_cuts_no_call_short(lab):
     task = Task(lab, [REFUSED / "unsandboxed_waits.c"])
     for _ in range(2):
         assert task.migrate("h2", "--check")["outcome"] == "movable"

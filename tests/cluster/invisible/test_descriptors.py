@@ -28,7 +28,7 @@ def test_a_refusal_opens_nothing_that_would_signal_the_task(lab, case, code, wor
     assert_refused(lab, REFUSED / f"{case}.py", code, words)
 
 
-def test_the_look_names_all_that_criu_would_fail_on(lab):
+def test_the_check_names_all_that_criu_would_fail_on(lab):
     task = Task(lab, [REFUSED / "unsavable.py"])
     said = " ".join(reason["message"] for reason in task.migrate("h2", "--check", expect=3)["reasons"])
     causes = ("pipes open", "packet mode", "O_PATH", "outside the", "a thread", "epoll set", "lives on", "O_TMPFILE")

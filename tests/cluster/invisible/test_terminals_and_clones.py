@@ -24,7 +24,7 @@ def test_it_is_carried(lab, way):
 
 
 def test_each_is_refused_by_its_cause_before_any_freeze(lab):
-    """The cases share a task, since each look waits to see whether such a state lasts."""
+    """The cases share a task, since each check waits to see whether such a state lasts."""
     task = Task(lab, programs("unsupported"))
     assert {folder.name for folder in task.folders} == REFUSALS.keys()
     for arguments in (("h2", "--check"), ("h2",)):

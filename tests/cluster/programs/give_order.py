@@ -12,7 +12,7 @@ from sojourn.rpc.zmq_transport import Transport
 
 
 async def main(term, task):
-    wire = Transport(Identity.load_or_make(paths.STATE_FOLDER / "balancer/key"), Members(paths.MEMBERS_FILE))
+    transport = Transport(Identity.load_or_make(paths.STATE_FOLDER / "balancer/key"), Members(paths.MEMBERS_FILE))
     for order in (
         orders.MoveTask(term, 1, task, "h2", ""),
         orders.ReleaseStaged(term, task, withdraw=True),
@@ -20,7 +20,7 @@ async def main(term, task):
         orders.EndAllPods(term, frozenset()),
     ):
         try:
-            print("done", await wire.ask_migrator("h3", order, 20))
+            print("done", await transport.ask_migrator("h3", order, 20))
         except SojournError as error:
             print(error.kind, error)
 

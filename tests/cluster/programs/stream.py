@@ -15,18 +15,18 @@ from contextlib import suppress
 PORT, BLOCK = 7000, 4096
 
 
-def send(connection, errands):
+def send(connection, threads):
     dice = random.Random(1)
     while not os.path.exists("stop"):
         connection.sendall(dice.randbytes(8 * BLOCK))
         time.sleep(0.003)
-    for errand in errands:  # the server ends with the stream
-        errand.join()
+    for thread in threads:  # the server ends with the stream
+        thread.join()
     connection.shutdown(socket.SHUT_WR)
 
 
-def exchange(connection, *errands):
-    (sender := threading.Thread(target=send, args=(connection, errands), daemon=True)).start()
+def exchange(connection, *threads):
+    (sender := threading.Thread(target=send, args=(connection, threads), daemon=True)).start()
     print("set", flush=True)
     dice, reader, blocks = random.Random(1), connection.makefile("rb"), 0
     while data := reader.read(8 * BLOCK):

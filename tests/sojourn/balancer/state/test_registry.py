@@ -237,14 +237,14 @@ def is_granted(registry, claim):
     return True
 
 
-def test_a_claim_stands_while_its_destination_has_the_arrival_or_is_silent(claimed):
+def test_a_claim_stands_while_its_destination_has_the_incoming_move_or_is_silent(claimed):
     for now in (0, 2 * MISSING_SECONDS, 4 * MISSING_SECONDS):
         claimed.settle_claims("h2", Heartbeat((), reserved=(ID,)), now)
         claimed.settle_claims("h3", Heartbeat(()), now)
     assert (is_granted(claimed, SECOND), is_granted(claimed, FIRST)) == (False, True)
 
 
-def test_a_claim_ends_once_its_destination_keeps_having_no_arrival(claimed):
+def test_a_claim_ends_once_its_destination_keeps_having_no_incoming_move(claimed):
     dropped = [claimed.settle_claims("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)]
     assert dropped == [False, False, True]
     assert is_granted(claimed, SECOND)

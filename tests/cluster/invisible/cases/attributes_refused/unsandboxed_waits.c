@@ -1,4 +1,4 @@
-/* Its threads have NoNewPrivs, so a look would like to examine them. None may notice that. */
+/* Its threads have NoNewPrivs, so the pre-flight check examines them. None may notice that. */
 #include "case.h"
 
 #include <sys/epoll.h>

@@ -1,4 +1,4 @@
-"""A look at a connection that has been reset leaves its error in it."""
+"""Inspecting a connection that has been reset leaves its error in it."""
 
 import errno
 import socket
