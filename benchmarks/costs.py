@@ -39,7 +39,7 @@ def _beyond_idling(lab: Lab, action: Callable[[], object]) -> dict[str, float]:
 
 
 def _start(lab: Lab) -> dict[str, float]:
-    """From `run` to the end of a task that does nothing, less what it takes to enter a testbed's host."""
+    """Measure the cost of running a task that does nothing, less what it takes to enter a testbed's host."""
     used = _beyond_idling(lab, partial(lab.sh, "h2", "sojourn", "run", "--on", "h3", "--", "true"))
     entering = _used(lab, partial(lab.sh, "h2", "true"))["command"]
     home = used["command"] - entering + used["h1"] + used["h2"]

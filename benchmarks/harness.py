@@ -55,7 +55,7 @@ def fixed_work(cpu_seconds: float) -> tuple[str, ...]:
 
 
 def seconds_of(lab: Lab, *command: str, pause_seconds: float = 0.0) -> float:
-    """On h1. The pause comes first, and lets the last command's tidying end."""
+    """Time a command on h1. The pause comes first, and lets the last command's clean-up end."""
     time.sleep(pause_seconds)
     began = time.monotonic()
     lab.sh("h1", *command)

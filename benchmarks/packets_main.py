@@ -36,7 +36,7 @@ def _seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def _pool(workers: int, **options: Any) -> Any:
-    """With every worker running, as a Dask cluster is before it is timed."""
+    """Return a pool once every worker runs, as a Dask cluster's do before it is timed."""
     from sojourn.packets import Executor
 
     pool = Executor(workers, **options)

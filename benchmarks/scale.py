@@ -22,7 +22,7 @@ _ROLES = ("migrator", "monitor")
 
 
 def _generator(lab: Lab) -> subprocess.Popen:
-    """In the site's namespace, so what it sends crosses the bridge."""
+    """Start the load generator in the site's namespace, so that what it sends crosses the bridge."""
     keys = {f"w{number:04}": [[key.decode() for key in zmq.curve_keypair()] for _ in _ROLES] for number in range(HOSTS)}
     entries = [
         {"host": host, "role": role, "key": public, "address": SITE_ADDRESS}

@@ -29,7 +29,7 @@ def by_sojourn(lab: Lab, command: list[str], route: tuple[str, str] = ("h1", "h2
 
 
 def by_checkpoint(lab: Lab, command: list[str]) -> None:
-    """It stays on h1."""
+    """Checkpoint the command's task, which stays on h1."""
     job = lab.start(*command)
     _await_start(lab, command)
     lab.sh("h1", "sojourn", "checkpoint", job)

@@ -7,7 +7,7 @@ PROGRAM = Path(__file__).parents[1] / ".venv/servers/usr/bin/etcd"
 
 
 def arguments(folder, address, port, scheme="http"):
-    """It listens for peers on the next port."""
+    """Return the arguments of an etcd server, which listens for peers on the port after `port`."""
     url, peers = f"{scheme}://{address}:{port}", f"http://{address}:{port + 1}"
     return [
         *("--data-dir", str(folder), "--listen-client-urls", url, "--advertise-client-urls", url),

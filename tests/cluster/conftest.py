@@ -38,7 +38,7 @@ def lab(tmp_path_factory):
 
 @pytest.fixture
 def own_lab():
-    """For one test, which opens it as it likes."""
+    """Yield a lab for a single test, which opens the lab as it likes."""
     yield from _run(Lab())
 
 

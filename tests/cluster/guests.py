@@ -31,7 +31,7 @@ class Guests(Lab):
         return json.loads(done.stdout)
 
     def counters_on(self, host):
-        """By the host's own kernel, frozen or not."""
+        """Return the PIDs of the counters that the host's kernel lists, frozen or not."""
         return self.script(host, "pgrep -u user1 -f '^python3 .*counter.py' || true").split()
 
     def remains(self, host):

@@ -129,7 +129,7 @@ class Lab(Cluster):
         return self.process_of(host, job, "python")
 
     def stored_bytes(self, host, job):
-        """Of its memory, that wait on the host to be given to it."""
+        """Return how many bytes of the job's memory wait on the host as lazy pages."""
         keeper = self.keeper_pid(host, job)
         return bytes_in(Path(f"/proc/{keeper}/cwd/scratch/store")) if keeper else 0
 
@@ -163,7 +163,7 @@ class Lab(Cluster):
             )
 
     def new_key(self, host, role, user=None):
-        """As a daemon that is not listed gives it."""
+        """Return the key that a daemon prints when it is not listed as a member."""
         return re.search(r'key = "(.{40})"', self.sh(host, f"sojourn-{role}", user=user, expect=2).stderr)[1]
 
     def complaints(self):
@@ -193,7 +193,7 @@ class Counter:
         return found
 
     def stands_still(self):
-        """For as long as ten of its steps would take."""
+        """Return whether the count stays the same for as long as ten steps would take."""
         before = self.count()
         time.sleep(0.2)
         return self.count() == before
@@ -245,7 +245,7 @@ class Witnesses:
         until(lambda: set(self.noted("tick")[before:]) == set(self.names), "every process to go on")
 
     def stand_still(self):
-        """For as long as six of their ticks would take."""
+        """Return whether the notes stay the same for as long as six ticks would take."""
         before = self.notes()
         time.sleep(0.3)
         return self.notes() == before

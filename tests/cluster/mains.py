@@ -12,7 +12,7 @@ from tests.cluster.lab import PYTHON, until
 
 
 class Raised(Exception):
-    """With the main program's traceback."""
+    """The main program raised an exception. The message is its traceback."""
 
 
 class Main:
@@ -88,7 +88,7 @@ class Gate:
         return self.runs()
 
     def is_running_in(self, task, host):
-        """By the kernel's word."""
+        """Return whether the packet runs in this task on this host, according to the kernel."""
         pods = [pod for pod in self._lab.pods(host) if pod.name.startswith(task.partition(".")[0])]
         inner = (
             re.search(r"NSpid:.*\t(\d+)\n", read(f"/proc/{pid}/status")) for pod in pods for pid in pod.processes()

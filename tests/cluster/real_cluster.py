@@ -38,7 +38,7 @@ def guests():
 
 
 def build_wheels(folder, scratch):
-    """Of this Sojourn, of one that calls itself later, and of all that they need."""
+    """Build wheels of this Sojourn, of one with a later version number, and of all that they need."""
     pip = [sys.executable, "-m", "pip", "-q", "wheel", "--no-build-isolation", "--wheel-dir", folder]
     subprocess.run([*pip, "--constraint", ROOT / "requirements.lock", ROOT], check=True)
     later = shutil.copytree(ROOT, scratch / "later", ignore=shutil.ignore_patterns(".*", "tests"))

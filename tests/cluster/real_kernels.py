@@ -45,7 +45,7 @@ def guests(tmp_path_factory):
 
 
 def test_a_task_moves_on_debian_12s_own_kernel(guests):
-    """It cannot write-protect pages for a tracker, so copying ahead must find changes by their hashes."""
+    """That kernel cannot write-protect pages for a tracker, so pre-copy must find changes by their hashes."""
     assert [guests.script(host, "uname -r")[:4] for host in HOSTS] == ["6.1.", "6.1."]
     counter = Counter(guests, "old-kernel")
     for source, destination, mode in (("h1", "h2", "stop"), ("h2", "h1", "pre-copy")):
@@ -254,7 +254,7 @@ def test_a_host_with_a_lesser_processor_is_refused(guests):
 
 
 def test_a_host_with_a_better_processor_is_refused_too_if_its_registers_are_larger(guests):
-    """It has every instruction of the task's, and yet CRIU would not restore there."""
+    """The host has every instruction that the task uses, and yet CRIU would not restore there."""
     guests.crash("h2")
     guests.boot("h2", "Nehalem")
     counter = Counter(guests, "registers", on="h2")

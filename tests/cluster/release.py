@@ -19,7 +19,7 @@ IS_RELEASE = f"import sojourn_migrator; print(sojourn_migrator.__file__.startswi
 
 
 def build_release(scratch, target):
-    """It comes from this repository's history, so a shallow clone fails here."""
+    """Build the release from this repository's history. This fails in a shallow clone."""
     repository, archive = Path(__file__).parents[2], scratch / "release.tar"
     subprocess.run(["git", "-C", repository, "archive", "--output", archive, RELEASE], check=True)
     (source := scratch / "release").mkdir()

@@ -18,7 +18,7 @@ def pool(own_lab, tmp_path):
 
 
 def spread(lab):
-    """By the hosts' cgroups, and not by what Sojourn says."""
+    """Return the number of tasks on each host, going by the cgroups and not by what Sojourn says."""
     return [len(lab.pods(host)) for host in ("h1", "h2", "h3")]
 
 

@@ -111,7 +111,7 @@ def test_a_connection_works_after_a_rollback_that_a_dead_criu_could_not_make(lab
 
 
 def test_a_copy_dies_with_the_criu_that_has_not_let_it_go(lab, trial):
-    """Or it would run until its keeper noticed, which would then tell the source that it never had."""
+    """Otherwise the copy would run until its keeper noticed, and the source would be told that it never ran."""
     task = Bystander(lab, trial)
     with task.caught_at("resuming") as migrate:
         assert task.destination.tally_pid(task.job)

@@ -8,7 +8,7 @@ from tests.cluster.standbys import Standbys, leader
 
 
 def queue_a_job(lab, word, via="h1"):
-    """It waits for h2 to be undrained. Its environment is more than one request to etcd can hold."""
+    """Queue a job that waits for h2 to be undrained. Its environment is too large for one request to etcd."""
     script = f"export WORD={word}; for n in $(seq 10); do export B$n=$(openssl rand -hex 60000); done"
     run = "sojourn run --detach --hosts h2 -- sh -c 'echo $WORD >>ran; echo $WORD ${#B10}'"
     job = lab.sh(via, "sh", "-c", f"{script}; {run}", user="user1").stdout.strip()

@@ -19,7 +19,7 @@ NAME, SECRET = "[bold]<i>\u00e9", "tell-nobody"
 
 @pytest.fixture(scope="module")
 def job(lab):
-    """It has moved from h1 to h2, and has a secret in its environment and its arguments."""
+    """Start a job with a secret in its environment and its arguments, and move it from h1 to h2."""
     run = "env", f"WORD={SECRET}", "sojourn", "run", "--detach", "--on", "h1", "--name", NAME
     job = lab.sh("h1", *run, "sh", "-c", "sleep 600", SECRET, user="user1").stdout.strip()
     lab.move(job, "h2")

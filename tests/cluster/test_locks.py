@@ -20,7 +20,7 @@ WAYS = {
 
 
 class Holder:
-    """Its first thread sleeps in a system call, and another keeps a count."""
+    """A task that holds a lock. Its first thread sleeps in a system call, and another keeps a count."""
 
     def __init__(self, lab, way):
         self.file, self._way = lab.shared / secrets.token_hex(4), WAYS[way]

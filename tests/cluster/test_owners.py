@@ -29,7 +29,7 @@ def open_host(lab):
 
 
 def is_idle(lab, job):
-    """By the kernel's word on its CPU and I/O priority."""
+    """Return whether the kernel gives the job idle priority for both CPU and I/O."""
     (pod,) = [pod for pod in lab.pods("h2") if pod.name.startswith(job)]
     io = subprocess.run(["ionice", "-p", *map(str, pod.processes())], capture_output=True, text=True, check=False)
     return pod.read("cpu.idle", "cpu").strip() == "1" and set(io.stdout.split()) == {"idle"}

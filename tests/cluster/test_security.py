@@ -20,7 +20,7 @@ NOT_TAKEN = "is not taken from this caller"
 
 @pytest.fixture(scope="module")
 def counter(lab):
-    """It is the judge: whatever the tests try, it goes on, once, and its output is whole."""
+    """Yield a task that must go on, as one copy and with all its output, whatever the tests try."""
     counter = Counter(lab, on="h2")
     yield counter
     assert lab.show(counter.job)["host"] == "h2"

@@ -154,7 +154,7 @@ def test_the_balancers_store(folder, dice):
 
 @pytest.fixture(scope="module")
 def replica(folder):
-    """It connects to nothing until it is loaded."""
+    """Return an `EtcdLog`, which connects to nothing until it is loaded."""
     (secret := folder / "secret").write_text("0123456789abcdef" * 4)
     secret.chmod(0o600)
     return EtcdLog(schema.EtcdSection(secret_file=str(secret)), None)

@@ -160,7 +160,7 @@ async def names(folder):
 
 
 async def checkpoint(folder):
-    """It has a piece of each kind. CRIU's images are opaque to Sojourn, so a few bytes stand for them."""
+    """Write a checkpoint with a piece of each kind. CRIU's images are opaque, so a few bytes stand for them."""
     node = pieces.Node("tmp", (b"notes",), stat.S_IFREG | 0o640, 7, 8, (9, 10), 5, b"to", 11, ((b"user.a", b"b"),))
     others = (example(kind) for kind in typing.get_args(pieces.Piece) if kind not in (pieces.Node, pieces.Data))
     chunks = [((node, pieces.Data(0, 5)), b"hello"), (tuple(others), b"pages" * 40)]
@@ -235,7 +235,7 @@ async def store_in_etcd(folder):
 
 
 async def ledger(folder):
-    """Of three packets, one has succeeded, one has failed, and one has no result yet."""
+    """Write a ledger of three packets: one has succeeded, one has failed, and one has no result yet."""
     outcomes = [PacketResult(b"result"), PacketResult(b"half", b"traceback", 3, "It ran out of time.")]
     keys = [fingerprint(("packet", number, {2.5, b"bytes"})) for number in range(3)]
     with closing(Ledger(folder / "ledger")) as book:

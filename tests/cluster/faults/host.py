@@ -86,7 +86,7 @@ class Host:
         self._ballast.unlink()
 
     def deafen(self, to):
-        """Its own packets still get there."""
+        """Drop the packets that come from the host `to`. This host's own packets still get there."""
         rule = f"type filter hook prerouting priority -500; ip saddr {address_of(to.name)} drop;"
         self._nft(f"table ip fault {{ chain deaf {{ {rule} }}; }}")
 
@@ -133,6 +133,6 @@ class Host:
 
 
 def inner_pid(pid):
-    """As its pod sees it; 0 if it has gone."""
+    """Return the process's PID as its pod sees it, or 0 if the process has gone."""
     match = re.search(r"^NSpid:.*\t(\d+)$", read(f"/proc/{pid}/status"), re.MULTILINE)
     return int(match[1]) if match else 0

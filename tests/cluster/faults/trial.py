@@ -42,7 +42,7 @@ class Tally:
         return text
 
     def shout(self):
-        """Its next line will need a new block of the disk."""
+        """Make the task's next line of output so long that it needs a new block of the disk."""
         with open(draft := self.file.with_suffix(".draft"), "w") as file:
             os.fchown(file.fileno(), self.file.stat().st_uid, -1)
         draft.rename(self.file.with_suffix(".shout"))
@@ -225,7 +225,7 @@ def _may_be_in_doubt(case):
 
 
 def _may_be_lost(case):
-    """With the host that has the right to run it, or with CRIU inside the dump."""
+    """Return whether the task may die, with the host that has the right to run it or with CRIU inside the dump."""
     return {
         "crash-source": case.between(last="handed-over"),
         "crash-destination": case.between("accepted"),

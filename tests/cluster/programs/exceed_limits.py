@@ -11,7 +11,7 @@ from sojourn.rpc import envelope
 
 
 def announce(length):
-    """It sends one byte of the request."""
+    """Announce a request of this length, and send only one byte of it."""
     kept.append(connection := socket.socket(socket.AF_UNIX))
     connection.connect(commands.LOCAL_SOCKET)
     connection.sendall(envelope.LENGTH.pack(length) + b"x")

@@ -37,7 +37,7 @@ def exchange(connection, *threads):
 
 
 def repeat(work):
-    """Until it returns b"last"."""
+    """Call `work` again and again, until it returns b"last"."""
 
     def loop():
         try:
