@@ -120,10 +120,8 @@ def test_a_commands_socket_serves_all_that_comes_before_any_damage(dice):
 
     async def scenario():
         heard, replies = await converse(stream)
-        assert (heard, [(reply.id, reply.error) for reply in replies]) == (
-            calls,
-            [(n, None) for n in range(len(calls))],
-        )
+        assert heard == calls
+        assert [(reply.id, reply.error) for reply in replies] == [(n, None) for n in range(len(calls))]
         for _ in range(5):
             heard, replies = await converse(stream + dice.damaged(stream))
             assert heard[: len(calls)] == calls

@@ -166,13 +166,11 @@ def test_an_entry_in_etcd_is_what_was_encrypted_or_is_refused(replica, dice):
     changes, number = [put, *dice.some(lambda: dice.value(Remove | Clear | Amend))], dice.randrange(10**16)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(secrets, "token_bytes", dice.randbytes)
-        encrypted = replica._encrypt(changes, number)
+        entry = replica._encrypt(changes, number)
         unknown = replica._encrypt([dice.choice(ODD_VALUES)], number)
-    assert replica._decrypt(encrypted, number) == changes
-    assert outcome(lambda other: replica._decrypt(encrypted, other), number + 1, "is damaged") is REFUSED
+    assert replica._decrypt(entry, number) == changes
+    assert outcome(lambda other: replica._decrypt(entry, other), number + 1, "is damaged") is REFUSED
     for _ in range(15):
-        found = outcome(
-            lambda one: replica._decrypt(one, number), dice.damaged(encrypted), "is damaged|a later Sojourn"
-        )
+        found = outcome(lambda one: replica._decrypt(one, number), dice.damaged(entry), "is damaged|a later Sojourn")
         assert found in (REFUSED, changes)
     assert outcome(lambda one: replica._decrypt(one, number), unknown, "is damaged") is REFUSED

@@ -60,7 +60,7 @@ class Balancer(Program):
     def gone(self):
         return set(self._store["forgotten"])
 
-    def has_forgotten(self, host):
+    def forgot(self, host):
         return host in self._store["forgotten"]
 
     async def forget(self, host):
@@ -76,7 +76,7 @@ class Balancer(Program):
 
     def _all_have_heard(self, now):
         registry = self.registry
-        answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.has_forgotten(host))
+        answering = (host for host in self.world.hosts if registry.answers(host, now) and not self.forgot(host))
         return not registry.just_started(now) and all(
             registry.roster_version(host) == self._roster_version for host in answering
         )

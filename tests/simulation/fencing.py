@@ -67,10 +67,10 @@ class Fencing:
             await Wait(0.5)
             for move in migrator.outgoing.values():
                 state, there = move.task.state if move.task and not move.task.discarded else None, move.info.destination
-                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.has_forgotten(there))
+                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.forgot(there))
                 move.overruled = answer or move.overruled
             for incoming in migrator.incoming.values():
-                if migrator.has_forgotten(incoming.source):
+                if migrator.forgot(incoming.source):
                     migrator.spawn(incoming.feed(destination.SourceFinished()))
             for task in self._tasks.active():
                 self._feed(task, fencing.Polled(copy_of(task)))

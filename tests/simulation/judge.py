@@ -128,7 +128,7 @@ class Judge:
 
     def hears(self, pod, request):
         self._world.note(pod.name, "hears", request.action, request.token)
-        self._world.seen["signal request", request.action, "direct" if request.stored_at is None else "kept"] += 1
+        self._world.seen["request", request.action, "direct" if request.stored_at is None else "kept"] += 1
         require(request.token not in pod.heard, "A signal comes once", pod.name, "has had", request.token)
         if self._is_replaced(pod) or (pod.leased and self.lives[pod.task].pod is not pod):  # It does not know yet.
             return

@@ -72,14 +72,14 @@ class Program(Daemon):
         peer, expires = there.daemon, world.now + seconds
 
         async def answer():
-            if world.now <= expires and not peer.has_forgotten(self.name):
+            if world.now <= expires and not peer.forgot(self.name):
                 try:
                     result = await getattr(peer, kind)(*arguments)
                 except SojournError as error:
                     result = error
                 _send(there, self.machine, reply.set, result)
 
-        if self.has_forgotten(name) and kind != "end_all_pods":
+        if self.forgot(name) and kind != "end_all_pods":
             await Wait(0.1)
             raise SojournError(f"{name} is forgotten.", ErrorKind.UNREACHABLE)
         _send(self.machine, there, lambda: peer.alive and peer.spawn(answer()))

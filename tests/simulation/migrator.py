@@ -40,7 +40,7 @@ class Migrator(Program):
         self._fencing = Fencing(self)
         self.spawn(self._report_for_ever())
 
-    def has_forgotten(self, host):
+    def forgot(self, host):
         return host != self.name and host in self.machine.disk["roster"].get("barred", ())
 
     # From users and the balancer.
@@ -52,7 +52,7 @@ class Migrator(Program):
         outgoing = OutgoingMove(self, self._new_move(task_id, record.epoch, to), task, record.spec, record.checkpoints)
         self.spawn(outgoing.run(source.begin(record.epoch, check_only)))
 
-    async def restore_checkpoint(self, known, checkpoint, to):
+    async def restore_on(self, known, checkpoint, to):
         info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE_MODE)
         spec, image = self.world.specs[known.task], self.world.checkpoints[checkpoint.number]
         self.spawn(OutgoingMove(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))

@@ -34,9 +34,7 @@ class Restarts:
                     self._see_to(task_id, self._recall, task, host)
 
     def _answers(self, host):
-        return self._registry.answers(host, self._balancer.machine.monotonic()) and not self._balancer.has_forgotten(
-            host
-        )
+        return self._registry.answers(host, self._balancer.machine.monotonic()) and not self._balancer.forgot(host)
 
     def _see_to(self, task_id, work, *arguments):
         async def see_to():
@@ -49,9 +47,8 @@ class Restarts:
 
     async def _recall(self, _, task, host):
         checkpoint = task.checkpoints[-1]
-        await self._balancer.ask(
-            self._world.random.choice(checkpoint.hosts), 6, "restore_checkpoint", task, checkpoint, host
-        )
+        holder = self._world.random.choice(checkpoint.hosts)
+        await self._balancer.ask(holder, 6, "restore_on", task, checkpoint, host)
         await Wait(2)
 
     def _claim(self, task, host):

@@ -47,12 +47,7 @@ SABOTAGE = {
         "task.epoch",
         "A lease|" + ONE_COPY,
     ),
-    "the memory of signal requests": (
-        signals.accept,
-        "request.token in history.tokens",
-        "False",
-        "A signal comes once",
-    ),
+    "the memory of signal requests": (signals.accept, "in history.tokens", "in ()", "A signal comes once"),
     "a checkpoint's commit": (checkpoint.step, "(Do.COMMIT, Do.STORE,", "(Do.STORE,", "A stopped task stays so"),
     "the journal write before a stop is told": (checkpoint.step, "Do.JOURNAL_STOP, ", "", ONE_COPY),
     "the resume after a checkpoint": (checkpoint.step, "(Do.RESUME, Do.REPLICATE)", "(Do.REPLICATE,)", SETTLES),
@@ -105,9 +100,7 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
     )
     wanted |= {("outcome", mode, *ending) for mode in ("stop", RESTORE_MODE) for ending in endings}
     wanted |= {
-        ("signal request", action, way)
-        for action in ("signal", "suspend", "resume", "cancel")
-        for way in ("kept", "direct")
+        ("request", action, way) for action in ("signal", "suspend", "resume", "cancel") for way in ("kept", "direct")
     }
     wanted |= {(cause, how) for cause in ("lease-lapsed", "host-forgotten") for how in ("plain", "in doubt")}
     wanted |= {("fencing", instruction.name) for instruction in fencing.Do} | {

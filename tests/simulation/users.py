@@ -73,7 +73,7 @@ class Users:
         if known.is_inactive and known.checkpoints:
             checkpoint, to = self._random.choice(known.checkpoints), self._random.choice(self._world.hosts)
             await migrator.sleep(0.5, 30)  # or another host's copy was tried first
-            await migrator.ask(self._random.choice(checkpoint.hosts), 6, "restore_checkpoint", known, checkpoint, to)
+            await migrator.ask(self._random.choice(checkpoint.hosts), 6, "restore_on", known, checkpoint, to)
 
     async def _signal(self, migrator, task):
         await self._notify(migrator, task, SignalAction.SIGNAL, signal.SIGUSR1)
