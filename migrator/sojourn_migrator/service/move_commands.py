@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,8 +15,7 @@ from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control, check_host
 from sojourn.model.tasks import TaskInfo
-from sojourn.rpc import envelope
-from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator
+from sojourn_migrator.cluster.task_locator import TaskLocator
 from sojourn_migrator.inspection import plain_process
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.linux import process_info
@@ -25,8 +23,6 @@ from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.service.peer_credentials import Caller, user_of
 from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.task import Task
-
-R = TypeVar("R")
 
 
 class MoveCommands:
@@ -37,8 +33,9 @@ class MoveCommands:
 
     async def migrate(self, caller: Caller, request: Migrate) -> MoveInfo:
         locator, user = self._locator, caller.user
-        problem = "The balancer does not answer, so name the host to move to."
-        destination = request.destination or await self._choose(commands.ChooseHost(request.task), user, problem)
+        destination = request.destination or await locator.from_balancer(commands.ChooseHost(request.task), user)
+        if destination is None:
+            raise SojournError("The balancer does not answer, so name the host to move to.", ErrorKind.UNREACHABLE)
         check_host(destination, locator.hosts())
         return await locator.call_holder(request.task, replace(request, destination=destination), user)
 
@@ -54,8 +51,8 @@ class MoveCommands:
         plain_process.check_groups(caller.user, user, pid)
         if request.destination is not None:
             check_host(request.destination, self._locator.hosts())
-        problem = "The balancer, which gives a new task its id, does not answer."
-        allocation = await self._choose(commands.Allocate(user, arguments), caller.user, problem)
+        if (allocation := await self._locator.from_balancer(commands.Allocate(user, arguments), caller.user)) is None:
+            raise SojournError("The balancer, which gives a new task its id, does not answer.", ErrorKind.UNREACHABLE)
         if (destination := request.destination or allocation.best_host) is None:
             raise SojournError(f"Process {pid} has nowhere to go from {host}.", ErrorKind.REFUSED)
         if destination == host:
@@ -73,14 +70,6 @@ class MoveCommands:
     async def follow(self, caller: Caller, request: FollowMove) -> MoveProgress:
         progress = await self._locator.call_host(request.source, request, caller.user)
         return replace(progress, info=as_seen_by(caller.user, progress.info))
-
-    async def _choose(self, request: envelope.Call[R], user: User, if_silent: str) -> R:
-        """Have the balancer choose a host. That can take seconds, since it asks hosts whether they admit the user."""
-        try:
-            await self._locator.require_balancer(commands.Ping(), user, "")
-            return await self._locator.require_balancer(request, user, "", HOLDER_SECONDS)
-        except SojournError as error:
-            raise SojournError(if_silent, ErrorKind.UNREACHABLE) if error.is_unanswered else error from None
 
     async def abort(self, caller: Caller, request: Abort) -> MoveInfo | None:
         (task,) = await self._locator.find(request.task, caller.user)
