@@ -19,13 +19,13 @@ class IncomingMove:
         migrator.incoming[move] = self
         migrator.spawn(self._watch_source())
 
-    async def prepare(self, spec, epoch, checkpoints):
+    async def prepare(self, spec, epoch, checkpoints, rewind):
         self.offered = spec.task, epoch
         async with self._turn:
             if not self.state.undecided:
                 raise SojournError("The move was given up.")
             await self._migrator.sleep(0.02, 3)  # for its user helper
-            self._task = await self._tasks.reserve(spec, self.state.epoch, checkpoints)
+            self._task = await self._tasks.reserve(spec, self.state.epoch, rewind, checkpoints)
             await self._journal()
             self._tasks.build(self._task)
 

@@ -88,6 +88,11 @@ class Judge:
                 life.pod.name,
             )
         life.doomed = True
+        if reason.code is ReasonCode.HOST_FORGOTTEN:  # The balancer keeps no signals for a task that it counts as lost.
+            life.owed.clear()
+            balancer = machines["balancer"]  # It cannot know of a copy that has reached another silent host.
+            if not balancer.daemon.registry.answers(life.pod.machine.name, balancer.monotonic()):
+                self._written_off.add(life.pod)
 
     def kept(self, pod, epoch):
         """A copy in doubt stands for the task from now on, as a checkpoint would."""
@@ -219,7 +224,7 @@ class Judge:
             return None
         if (known.state, known.host) != (TaskState.RUNNING, pod.machine.name):
             return f"{pod.name} is on {pod.machine.name}, and is shown as {known.state} on {known.host}"
-        for token, request in () if pod in self._written_off else life.owed.items():
+        for token, request in life.owed.items():
             if request.action is SignalAction.CANCEL or (
                 request.action is SignalAction.SIGNAL and token not in pod.heard
             ):

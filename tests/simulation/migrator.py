@@ -8,6 +8,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
+from sojourn.model.tasks import StreamPosition
 from sojourn.protocol import Verdict, destination, source
 from sojourn.protocol.signals import cause_to_abort
 from sojourn_migrator.lifecycle import task as lifecycle
@@ -55,7 +56,11 @@ class Migrator(Program):
     async def restore_on(self, known, checkpoint, to):
         info = replace(self._new_move(known.task, known.epoch, to), mode=RESTORE_MODE)
         spec, image = self.world.specs[known.task], self.world.checkpoints[checkpoint.number]
-        self.spawn(OutgoingMove(self, info, None, spec, known.checkpoints, image).run(source.begin(known.epoch)))
+        self.spawn(
+            OutgoingMove(self, info, None, spec, known.checkpoints, image, known.restores + 1).run(
+                source.begin(known.epoch)
+            )
+        )
 
     async def save(self, task_id, stop):
         await Wait(2, self.tasks.own(task_id).idle)
@@ -84,10 +89,10 @@ class Migrator(Program):
             if outgoing.info.task == task_id:
                 outgoing.operation.abort(Reason(ErrorKind.ABORTED, "It was aborted by its user."))
 
-    async def stage(self, spec, epoch):
+    async def stage(self, spec, epoch, restores):
         if self.tasks.knows(spec.task):
             raise SojournError("It has such a task already.", ErrorKind.ELSEWHERE)
-        self.tasks.build(task := await self.tasks.reserve(spec, epoch, staged=True))
+        self.tasks.build(task := await self.tasks.reserve(spec, epoch, StreamPosition(restores), staged=True))
         await self.tasks.admit(task)
 
     async def release(self, task_id, withdraw):
@@ -112,7 +117,7 @@ class Migrator(Program):
 
     # From other migrators.
 
-    async def offer(self, move, origin, spec, epoch, checkpoints, restores):
+    async def offer(self, move, origin, spec, epoch, checkpoints, rewind, restores):
         if move in self.incoming:
             raise SojournError("That move has been offered before.")
         for stale in [incoming for incoming in self.incoming.values() if incoming.state.undecided and incoming.offered]:
@@ -120,7 +125,7 @@ class Migrator(Program):
                 await stale.feed(destination.Failed(TROUBLE))
         if self.tasks.knows(spec.task) or move in self.incoming:
             raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
-        await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints)
+        await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints, rewind)
 
     async def restore(self, move, image, afresh):
         if move not in self.incoming or self.incoming[move].state.phase is not destination.Phase.RECEIVING:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import RestoreClaim
 from sojourn.model.reasons import Reason
+from sojourn.model.tasks import StreamPosition
 from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from sojourn_migrator.lifecycle import task as lifecycle
@@ -19,10 +20,10 @@ TROUBLE = (Reason("failed", "Something went wrong."),)
 
 
 class OutgoingMove:
-    def __init__(self, migrator, info, task, spec=None, checkpoints=(), image=None):
+    def __init__(self, migrator, info, task, spec=None, checkpoints=(), image=None, restores=0):
         """A restore has an image and no task. A move that was recovered from the journal has no spec."""
         self._migrator, self._tasks, self._world = migrator, migrator.tasks, migrator.world
-        self.overruled = None
+        self.overruled, self._rewind = None, task.state.rewind if task else StreamPosition(restores)
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
         migrator.outgoing[info.move] = self
@@ -53,7 +54,7 @@ class OutgoingMove:
             case Do.JOURNAL:
                 await self._entry.write((info, task.state.pod if task else "", state), state.phase)
             case Do.CHECK:
-                offer = migrator.name, self._spec, info.epoch, self._checkpoints, task is None
+                offer = migrator.name, self._spec, info.epoch, self._checkpoints, self._rewind, task is None
                 await self._ask("offer", *offer)
                 if self._world.unlucky():
                     raise SojournError("It has a device open.", ErrorKind.REFUSED)

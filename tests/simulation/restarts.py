@@ -55,14 +55,16 @@ class Restarts:
         spec = self._world.specs[task.task]
         self._world.seen["restart", "from the start"] += 1
         self._balancer.save("starts", self._disk["starts"] | {task.task: False})
-        self._balancer.put(claim := TaskInfo.of(spec, host, TaskState.QUEUED, task.epoch + 1))
+        self._balancer.put(
+            claim := replace(TaskInfo.of(spec, host, TaskState.QUEUED, task.epoch + 1), restores=task.restores + 1)
+        )
         self._registry.starting.add(task.task)
         return claim
 
     async def _build(self, task_id, claim):
         spec, built = self._world.specs[task_id], False
         with suppress(SojournError):
-            await self._balancer.ask(claim.host, START_SECONDS, "stage", spec, claim.epoch)
+            await self._balancer.ask(claim.host, START_SECONDS, "stage", spec, claim.epoch, claim.restores)
             built = True
         self._registry.starting.discard(spec.task)
         await (self._release(spec.task) if built and self._answers(claim.host) else self._put_back(spec.task, built))
@@ -73,7 +75,7 @@ class Restarts:
                 await self._balancer.ask(host, START_SECONDS, "release", task_id, True)
         known = self._registry.tasks[task_id]
         queued = TaskInfo.of(self._world.specs[task_id], "", TaskState.QUEUED, known.epoch + 1)
-        self._balancer.put(replace(queued, in_queue=True, restarting=known.restarting))
+        self._balancer.put(replace(queued, in_queue=True, restarting=known.restarting, restores=known.restores))
         self._done(task_id)
         await Wait(2)
 

@@ -164,9 +164,9 @@ class Tasks:
             if task.alive and not task.pod.has_lease:
                 await Wait(FIRST_LEASE_SECONDS / 20)
 
-    async def reserve(self, spec, epoch, checkpoints=(), staged=False):
+    async def reserve(self, spec, epoch, rewind, checkpoints=(), staged=False):
         pod = f"{spec.task}-{self._world.number()}"
-        state = lifecycle.State(spec, pod, epoch, command_pending=staged, checkpoints=checkpoints)
+        state = lifecycle.State(spec, pod, epoch, command_pending=staged, checkpoints=checkpoints, rewind=rewind)
         self.reserved[pod] = task = Task(self._migrator, state)
         if spec.lease_seconds:
             self.changed.set()

@@ -18,7 +18,7 @@ from tests.simulation.scheduler import Scheduler
 from tests.simulation.users import Users
 
 TROUBLED_SECONDS = 60
-HEALING_SECONDS = 180  # the longest fault takes 60, and so may a step that began in it
+HEALING_SECONDS = 420  # The longest fault takes 60 s, and so may the removal of each pod of a forgotten host.
 TASKS = ("a1.0", "a1.1", "b2.0", "c3.0")
 USER = User(1000, 1000, (), "ada")
 

@@ -36,6 +36,14 @@ def _durable_fields(task: TaskInfo) -> object:
     return task.host, task.epoch, task.state, task.checkpoints, task.in_queue, task.displaced, task.restart
 
 
+def _predates_restore(known: TaskInfo, told: TaskInfo) -> bool:
+    """Return whether a record is left from before the task's last restore.
+
+    Its epoch can still be the higher one, if its host raised that unseen before the host was forgotten.
+    """
+    return told.is_inactive and told.restores < known.restores and told.started_at == known.started_at
+
+
 def _may_follow(known: TaskInfo, told: TaskInfo) -> bool:
     """Return whether a record that a host has reported may replace the known one.
 
@@ -43,7 +51,7 @@ def _may_follow(known: TaskInfo, told: TaskInfo) -> bool:
     reports an exit only once, so a late heartbeat must not undo an exit.
     """
     if told.uid != known.uid or told.epoch != known.epoch:
-        return told.uid == known.uid and told.epoch > known.epoch
+        return told.uid == known.uid and told.epoch > known.epoch and not _predates_restore(known, told)
     return known.host in (told.host, "") and (told.ended or known.state is not TaskState.EXITED)
 
 
@@ -229,11 +237,12 @@ class Registry:
         return task.task not in self.claims and (known is None or known.epoch == task.epoch)
 
     def superseded(self, report: Heartbeat) -> tuple[tuple[str, int], ...]:
-        """Return the host's inactive tasks that have since reached a higher epoch, each with that epoch."""
+        """Return the host's inactive tasks that have gone on elsewhere, each with an epoch above the host's."""
+        pairs = ((self.tasks.get(told.task, told), told) for told in report.tasks if told.is_inactive)
         return tuple(
-            (task.task, epoch)
-            for task in report.tasks
-            if (epoch := self.tasks.get(task.task, task).epoch) > task.epoch and task.is_inactive
+            (told.task, max(known.epoch, told.epoch + 1))
+            for known, told in pairs
+            if known.epoch > told.epoch or _predates_restore(known, told)
         )
 
     def observe(self, host: str, sample: Sample, now: float) -> None:

@@ -289,3 +289,12 @@ def test_an_owner_who_comes_or_goes_is_believed_after_two_samples(registry, load
         registry.observe("h1", sample(owner_load), 0)
     (host,) = registry.snapshot(0).hosts
     assert (host.owner_load - host.load_dip, host.owner_load + host.load_peak) == (least, most)
+
+
+def test_a_forgotten_hosts_record_of_a_lost_task_does_not_replace_the_restored_copy():
+    """The forgotten host had raised the epoch unseen, by a handover that was rolled back."""
+    restored, left_behind = replace(TASK, host="h2", epoch=2, restores=1), replace(TASK, state=TaskState.LOST, epoch=3)
+    registry = Registry(Config(), [restored])
+    assert report(registry, "h1", left_behind) == []
+    assert registry.tasks[ID] == restored
+    assert registry.superseded(Heartbeat((left_behind,))) == ((ID, 4),)
