@@ -219,7 +219,9 @@ class Judge:
         if not pod.alive:
             if not known.is_inactive:
                 return f"{pod.name} has gone, and is shown as {known.state}"
-            if life.exit_code not in (None, known.exit_code) and not life.doomed:
+            # A task that made room waits in the queue, where a cancel gives it the status of SIGTERM.
+            cancelled_in_queue = pod.task in self._asked_to_make_room and known.exit_code == 143
+            if life.exit_code not in (None, known.exit_code) and not (life.doomed or cancelled_in_queue):
                 return f"{pod.name} exited with {life.exit_code}, and is shown as {known.state} {known.exit_code}"
             return None
         if (known.state, known.host) != (TaskState.RUNNING, pod.machine.name):
