@@ -184,6 +184,7 @@ def _peer_router(
     router.add(migration.CompareFiles, incoming.compare_files)
     router.add(migration.RestoreCopy, incoming.restore)
     router.add(migration.Go, incoming.go)
+    router.add(migration.IsMoveTraceable, incoming.is_traceable)
     router.add(migration.CloseMove, incoming.close)
     router.add(migration.IsMoveActive, is_move_active)
     return router

@@ -101,6 +101,36 @@ def test_a_forgotten_host_ends_its_pods_before_it_joins_again(fresh):
     assert fresh.show(plain.job)["state"] == "lost"
 
 
+def test_a_task_that_left_the_forgotten_host_unreported_is_not_started_again(fresh):
+    counter, balancer_host = Counter(fresh, on="h2", options=RESTART), Host(fresh, "h1")
+    for host in ("h2", "h3"):
+        balancer_host.deafen(Host(fresh, host))
+    fresh.sh("h2", "migrate", f"{counter.job}.0", "h3")
+    fresh.crash("h2")
+    said = fresh.sh("h1", "sojourn", "forget", "h2", expect=5).stdout
+    assert f"{counter.job}.0 may be on h3, which must answer first" in said
+    assert fresh.pods("h1") == []
+    balancer_host.hear()
+    await_task(fresh, counter.job, state="running", host="h3")
+    counter.finish()
+
+
+def test_a_move_that_the_balancer_could_lose_track_of_is_refused(fresh):
+    restarting, plain = Counter(fresh, on="h2", options=RESTART), Counter(fresh, on="h2")
+    fresh.daemon("h1", "balancer", "kill")
+    fresh.daemon("h3", "migrator", "kill")
+    fresh.daemon("h3", "migrator", "start")  # It has now never heard from the balancer.
+    until(lambda: fresh.sh("h2", "migrate", plain.job, "h3", expect=None).returncode == 0, "h3 to take a task")
+    refused = fresh.ask("h2", "migrate", restarting.job, "h3", expect=3)
+    assert [reason["code"] for reason in refused["reasons"]] == ["unreported"]
+    fresh.daemon("h1", "balancer", "start")
+    until(lambda: fresh.sh("h1", "sojourn", "status", expect=None).returncode == 0, "the balancer")
+    await_host(fresh, "h3", state="up")
+    fresh.move(restarting.job, "h3")
+    for counter in (restarting, plain):
+        counter.finish()
+
+
 def test_a_copy_in_doubt_becomes_a_checkpoint_when_its_destination_is_forgotten(fresh):
     counter = Counter(fresh, ballast_mib=24, on="h3")
     leave_in_doubt(fresh, counter, "h3", "h2")

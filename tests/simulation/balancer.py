@@ -26,9 +26,10 @@ class Balancer(Program):
     def __init__(self, machine):
         super().__init__(machine)
         self._store = store = machine.disk
-        self.registry = Registry(CONFIG, store["tasks"].values(), store["claims"].values())
+        self._term = self.world.number()
+        self.registry = Registry(CONFIG, store["tasks"].values(), store["claims"].values(), term=self._term)
         self.due, self._sending, self._settled = dict(store["notices"]), set(), {}
-        self._term, self._leases, self.restarts = self.world.number(), Leases(self.registry), Restarts(self)
+        self._leases, self.restarts = Leases(self.registry), Restarts(self)
         self._roster_version = self.world.number()
         self.registry.began_at = machine.monotonic()
         self.spawn(self._rounds())
@@ -54,6 +55,7 @@ class Balancer(Program):
             self.save("claims", dict(registry.claims))
         (void, stale), leases = registry.fenced_copies(report), self._leases.grant(report.leases, now)
         reply = HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
+        reply = replace(reply, answered_at=now)
         return replace(reply, roster=Roster(blocked=frozenset(self.gone)), roster_version=self._roster_version)
 
     @property
@@ -82,22 +84,17 @@ class Balancer(Program):
         )
 
     async def _end_pods_and_readmit(self):
-        """A forgotten host joins again once it has ended its pods, and, as the manual advises, all others answer."""
+        """A forgotten host joins again once it has ended its pods."""
         while True:
             await Wait(1)
             for host in self.gone:
                 with suppress(SojournError):
                     ended, now = await self.ask(host, 2.5, "end_all_pods"), self.machine.monotonic()
-                    others_answer = all(self.registry.answers(one, now) for one in self.world.hosts if one != host)
-                    if (
-                        ended
-                        and others_answer
-                        and self._all_have_heard(now)
-                        and not giving_up.left_on(self.registry, host)
-                    ):
+                    if ended and self._all_have_heard(now) and not giving_up.left_on(self.registry, host):
                         await Wait(10)
                         self.world.note(self.name, "lets", host, "join again")
                         self.world.judge.rejoined(host)
+                        self.save("rejoined", self._store["rejoined"] | {host: True})
                         self._set_forgotten({})
 
     async def claim(self, claim):
@@ -130,9 +127,8 @@ class Balancer(Program):
         while True:
             await Wait(0.5)
             now, gone = self.machine.monotonic(), self.gone
-            for task, reason in giving_up.due(
-                self.registry, self._leases, gone, gone and self._all_have_heard(now), now
-            ):
+            pool = giving_up.Pool(self.world.hosts, gone, set(self._store["rejoined"]), self._all_have_heard(now))
+            for task, reason in giving_up.due(self.registry, self._leases, pool, now):
                 self._give_up(task, reason)
             self.restarts.round()
             for task in list(self.due):

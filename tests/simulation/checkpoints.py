@@ -38,7 +38,10 @@ async def save(migrator, task, stop):
                 hosts = (migrator.name, world.random.choice(world.hosts))
                 kept = lifecycle.CheckpointKept(Checkpoint(number, migrator.machine.wall_time(), 0, "", hosts), stop)
             case Do.JOURNAL_STOP:
-                await task.entry.write(TaskRecord.of(lifecycle.step(task.state, kept)[0]), "stop")
+                state = None
+                while state is not task.state:
+                    state = task.state
+                    await task.entry.write(TaskRecord.of(lifecycle.step(state, kept)[0]), "stop")
             case Do.RECORD:
                 await tasks.apply(task, kept)
                 world.seen["checkpoint", stop] += 1

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat
+from sojourn.model.hosts import Contact
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import StreamPosition
-from sojourn.protocol import Verdict, destination, source
+from sojourn.protocol import contact, destination, source
 from sojourn.protocol.signals import cause_to_abort
 from sojourn_migrator.lifecycle import task as lifecycle
 from tests.simulation import checkpoints
@@ -18,7 +19,7 @@ from tests.simulation.incoming import IncomingMove
 from tests.simulation.keeper import Pod
 from tests.simulation.machines import Program
 from tests.simulation.outgoing import TROUBLE, OutgoingMove
-from tests.simulation.scheduler import Wait
+from tests.simulation.scheduler import Flag, Wait
 from tests.simulation.tasks import Entry, Tasks
 
 REPORT_SECONDS = 2.0
@@ -30,7 +31,7 @@ class Migrator(Program):
         self.tasks, self.outgoing, self.incoming = Tasks(self), {}, {}
         disk, by_pod = machine.disk, self.tasks.recover()
         self._unreported = {move: (Entry(self, "outcomes", move), info) for move, info in disk["outcomes"].items()}
-        self._ends_reported, self._term = set(), 0
+        self._ends_reported, self._term, self.contact = set(), 0, None
         for info, pod, state in disk["departures"].values():
             outgoing = OutgoingMove(self, info, by_pod.get(pod))
             outgoing.operation.committed = not state.undecided
@@ -38,7 +39,7 @@ class Migrator(Program):
         for move, (origin, pod, state) in disk["arrivals"].items():
             self.spawn(IncomingMove(self, move, origin, state, by_pod.get(pod)).feed(destination.Restarted()))
         self.tasks.resume({pod for journal in ("departures", "arrivals") for _, pod, _ in disk[journal].values()})
-        self._fencing = Fencing(self)
+        self._fencing, self._next_sent = Fencing(self), Flag()
         self.spawn(self._report_for_ever())
 
     def forgot(self, host):
@@ -127,13 +128,16 @@ class Migrator(Program):
             raise SojournError("It is still settling its last move.", ErrorKind.REFUSED)
         await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints, rewind)
 
+    async def is_traceable(self, _, theirs):
+        return contact.are_together(theirs, self.contact) or await self.deliver_heartbeat()
+
     async def restore(self, move, image, afresh):
         if move not in self.incoming or self.incoming[move].state.phase is not destination.Phase.RECEIVING:
             raise SojournError("It gave the move up.")
         await self.incoming[move].restore(image, afresh)
 
     async def go(self, move, epoch):
-        return await self.incoming[move].go(epoch) if move in self.incoming else Verdict.UNDECIDED
+        return await self.incoming[move].go(epoch) if move in self.incoming else None
 
     async def close(self, move):
         if move in self.incoming:
@@ -149,28 +153,40 @@ class Migrator(Program):
         await entry.write(info, "outcome")
         self._unreported[info.move] = entry, info
 
+    async def deliver_heartbeat(self):
+        self.tasks.changed.set()
+        return await Wait(2 * REPORT_SECONDS, sent := self._next_sent) and sent.value
+
     async def _report_for_ever(self):
         while True:
             self.tasks.changed.clear()
+            sent, self._next_sent, answered = self._next_sent, Flag(), False
             with suppress(SojournError):
                 await self._report()
+                answered = True
+            sent.set(answered)
             await Wait(1, self.tasks.changed)
 
     async def _report(self):
         tasks, moves = self.tasks, list(self._unreported.values())
         named = [task for task in tasks.held.values() if task.state.pod not in self._ends_reported]
         ended = {task.state.pod for task in named if task.state.ended_at}
-        leaving = [one.info.task for one in self.outgoing.values() if one.state.phase is source.Phase.OVER]
+        over = (one.info for one in self.outgoing.values() if one.state.phase is source.Phase.OVER)
+        leaving = {info.task: info.destination for info in over}
         report = Heartbeat(
             tuple(task.info() for task in named),
             tuple(info for _, info in moves),
             reserved=(*(task.id for task in tasks.reserved.values()), *leaving),
             leases=self._fencing.wanted_leases(),
             roster_version=self.machine.disk["roster"].get("version", 0),
+            finishing=leaving,
+            contact=self.contact,
+            unknown_moves=tuple(one.info.task for one in self.outgoing.values() if one.is_unknown_there),
         )
         asked_at = self.machine.monotonic()
         receipt = await self.ask("balancer", REPORT_SECONDS, "report", self.name, report)
         self.machine.disk["roster"] = {"version": receipt.roster_version, "barred": receipt.roster.blocked}
+        self.contact = Contact(receipt.term, receipt.answered_at)
         self._fencing.learn(receipt, asked_at)
         for task_id, epoch in receipt.superseded:
             tasks.supersede(task_id, epoch)

@@ -8,7 +8,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import StreamPosition
-from sojourn.protocol import Verdict, source
+from sojourn.protocol import Verdict, contact, source
 from sojourn.protocol.source import Do, Phase
 from sojourn_migrator.lifecycle import task as lifecycle
 from tests.simulation.keeper import Pod
@@ -26,7 +26,7 @@ class OutgoingMove:
         self.overruled, self._rewind = None, task.state.rewind if task else StreamPosition(restores)
         self.info, self.task, self._spec, self._checkpoints, self._image = info, task, spec, checkpoints, image
         self._entry, self.state = Entry(migrator, "departures", info.move), source.State(info.epoch)
-        migrator.outgoing[info.move] = self
+        self.is_unknown_there, migrator.outgoing[info.move] = False, self
         self.operation = task.begin_operation() if task else Operation()
         if task:
             task.destination = info.destination
@@ -56,6 +56,8 @@ class OutgoingMove:
             case Do.CHECK:
                 offer = migrator.name, self._spec, info.epoch, self._checkpoints, self._rewind, task is None
                 await self._ask("offer", *offer)
+                if task and contact.can_start_again(self._spec.restart, task.state.checkpoints):
+                    await self._check_traceable()
                 if self._world.unlucky():
                     raise SojournError("It has a device open.", ErrorKind.REFUSED)
             case Do.PRECOPY if task:
@@ -78,7 +80,9 @@ class OutgoingMove:
                 if task:
                     task.handed_over_at = task.handed_over_at or migrator.machine.monotonic()
                 with suppress(SojournError):
-                    return source.Answered(await self._ask("go", state.epoch))
+                    if verdict := await self._ask("go", state.epoch):
+                        return source.Answered(verdict)
+                    self.is_unknown_there = True
                 return source.Answered(Verdict.UNDECIDED)
             case Do.PAUSE:
                 await Wait(0.2)
@@ -91,6 +95,12 @@ class OutgoingMove:
             case Do.FINISH:
                 await self._finish()
         return None
+
+    async def _check_traceable(self):
+        migrator = self._migrator
+        if not (await self._ask("is_traceable", migrator.contact, seconds=10) or await migrator.deliver_heartbeat()):
+            self._world.seen["refused", "unreported"] += 1
+            raise SojournError("The balancer could lose track of it.", ErrorKind.REFUSED)
 
     async def _finish(self):
         migrator, state = self._migrator, self.state

@@ -14,14 +14,14 @@ import pytest
 from sojourn.balancer.state import giving_up, lost_tasks, registry
 from sojourn.balancer.state.leases import Leases
 from sojourn.model.moves import RESTORE_MODE, MoveOutcome
-from sojourn.protocol import destination, signals, source
+from sojourn.protocol import contact, destination, signals, source
 from sojourn_migrator.lifecycle import checkpoint, fencing, task
 from tests.simulation.judge import Violation
 from tests.simulation.world import World
 
 QUICK_SEEDS, SEARCHED_SEEDS = range(250), 2000
 ONE_COPY = "One copy runs|Silence is not death|The epoch rises|A task ends only with its host"
-SETTLES = "Nothing waits for ever"
+SETTLES, SPARES = "Nothing waits for ever", "Forgetting spares other hosts"
 # Each is a function, words in it, what replaces them, and the promise that must then break.
 SABOTAGE = {
     "the source's journal write": (source.step, "(Do.JOURNAL, Do.SEND_GO)", "(Do.SEND_GO,)", "One copy runs"),
@@ -60,10 +60,13 @@ SABOTAGE = {
     "the end of a forgotten host's pods": (fencing.step, "else Do.KILL", "else Do.CONCEDE", SETTLES),
     "the wait for a forgotten host's last move": (
         giving_up.due,
-        "not registry.may_be_elsewhere(task, gone | ({doubt.host} if doubt else set()), now)",
+        "not awaited_hosts(registry, task, host, pool, now)",
         "True",
-        "Forgetting spares other hosts",
+        SPARES,
     ),
+    "the wait for hosts that fell silent together": (contact.reachable_from, "if start in group", "if False", SPARES),
+    "the limit on unreported moves": (contact.are_together, "abs(one.at - other.at)", "0", SPARES),
+    "the end of a doubt after a rejoin": (giving_up.due, "pool.gone | pool.rejoined", "pool.gone", SETTLES),
 }
 # The search for a rare case begins at a seed that has shown it. After a change to the simulation it may take longer.
 FIRST_SEEDS = {"the hold of a stale copy": 339, "the wait for a forgotten host's last move": 811}
@@ -107,7 +110,7 @@ def test_every_promise_holds_and_the_search_gets_everywhere():
         ("phase", phase) for phase in task.Phase
     } - {("phase", "reserved")}
     wanted |= {("aborted", phase) for phase in source.Phase if source.State(0, phase=phase).undecided}
-    wanted |= {("checkpoint", "aborted"), ("signal", "during pre-copy")}
+    wanted |= {("checkpoint", "aborted"), ("signal", "during pre-copy"), ("refused", "unreported")}
     assert wanted - seen.keys() == set()
 
 

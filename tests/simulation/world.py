@@ -84,11 +84,13 @@ class World(Scheduler):
         machine, other = random.sample(list(self.machines.values()), 2)
         other = other if machine.name == "balancer" else random.choice((other, self.machines["balancer"]))
         seconds = random.choice((3, 15, 60)) * random.uniform(0.3, 1)
-        match random.choice(("kill", "power cut", "stop", "cut", "cut one way", "isolate", "forget")):
+        match random.choice(("kill", "power cut", "stop", "cut", "cut one way", "isolate", "forget", "split")):
             case "kill" | "power cut" as how:
                 machine.kill(power_cut=how == "power cut")
             case "forget" if machine.name != "balancer":
                 self._forget(machine, is_off=random.random() < 0.7)
+            case "split" if machine.name != "balancer":
+                self._split(machine)
             case "stop":
                 machine.stop(seconds)
                 if seconds > keeper.PATIENCE_SECONDS:
@@ -99,6 +101,19 @@ class World(Scheduler):
                     machine.deaf_until[peer.name] = self.now + seconds
                     if how != "cut one way":
                         peer.deaf_until[machine.name] = self.now + seconds
+
+    def _split(self, first):
+        """Two hosts lose the balancer, together or not, and still reach each other. Then one of them is forgotten."""
+        balancer, random = self.machines["balancer"], self.random
+        second = self.machines[random.choice([host for host in self.hosts if host != first.name])]
+
+        def cut(machine):
+            self.note("cut", machine.name, "balancer for 70 s")
+            machine.deaf_until["balancer"] = balancer.deaf_until[machine.name] = self.now + 70
+
+        cut(first)
+        self.after(delay := random.choice((0, 15)), cut, second)
+        self.after(delay + random.uniform(5, 15), self._forget, random.choice((first, second)), True)
 
     def _forget(self, machine, is_off):
         """The administrator has a silent host forgotten, and may be wrong to think that it is off."""

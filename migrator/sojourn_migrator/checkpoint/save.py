@@ -132,7 +132,7 @@ class CheckpointWriter:
             Do.COMMIT: lambda: task.handle.call(keeper.Commit()),
             Do.RESUME: self._resume,
             Do.STORE: lambda: asyncio.to_thread(self._file.commit, store.path(task.id, self._kept.checkpoint)),
-            Do.JOURNAL_STOP: lambda: task.entry.write(TaskRecord.of(lifecycle.step(task.state, self._kept)[0])),
+            Do.JOURNAL_STOP: self._journal_stop,
             Do.RECORD: self._record,
             Do.REPLICATE: self._replicate,
         }
@@ -278,6 +278,13 @@ class CheckpointWriter:
                     stored[path] = archive.StoredFile(span, copy.path, copy.mode) if is_new else self._stored[path]
         self._stored = stored
         return required
+
+    async def _journal_stop(self) -> None:
+        """Journal the stop, and do so again if another event has written the running task over it meanwhile."""
+        task, state = self._task, None
+        while state is not task.state:
+            state = task.state
+            await task.entry.write(TaskRecord.of(lifecycle.step(state, self._kept)[0]))
 
     async def _record(self) -> None:
         task, earlier = self._task, self._task.state.checkpoints

@@ -5,10 +5,12 @@ from collections import OrderedDict
 from contextlib import suppress
 
 from sojourn.background import wait_event
+from sojourn.model.hosts import Contact
 from sojourn.model.moves import MoveInfo
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.tasks.manager import TaskManager
 
+REPLY_SECONDS = 2.0
 _FLUSH_SECONDS = 0.5
 _RECENT_MOVES = 1000
 
@@ -21,7 +23,8 @@ class HeartbeatQueue:
         self.unreported = {move.move: (entry, move) for entry, move in outcomes.recover()}
         self.recent = OrderedDict((move.move, move) for _, move in self.unreported.values())
         self.next_sent = asyncio.Event()  # This is set once the next heartbeat has been answered, or has failed.
-        self.balancer_silent = False
+        self.balancer_silent = self.last_was_answered = False
+        self.contact: Contact | None = None  # When the balancer last answered.
 
     async def record(self, move: MoveInfo, *, for_history: bool) -> None:
         """Keep a move's outcome for `FollowMove`, and with `for_history` also for the balancer's history."""
@@ -39,3 +42,10 @@ class HeartbeatQueue:
         self._tasks.changed.set()
         if not self.balancer_silent:
             await wait_event(self.next_sent, _FLUSH_SECONDS)
+
+    async def deliver(self) -> bool:
+        """Send a heartbeat now, and return whether the balancer has answered it."""
+        self._tasks.changed.set()
+        sent = self.next_sent
+        await wait_event(sent, 2 * REPLY_SECONDS)  # An earlier heartbeat may still be waiting for its answer.
+        return sent.is_set() and self.last_was_answered

@@ -6,7 +6,7 @@ ever add to these messages.
 
 from msgspec import field
 
-from sojourn.model.hosts import SegmentNames
+from sojourn.model.hosts import Contact, SegmentNames
 from sojourn.model.reasons import Reason
 from sojourn.model.record import MoveId, Record
 from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec
@@ -72,6 +72,16 @@ class Offer(Call[Reasons], frozen=True):
     # Most of the task's memory goes to the lazy page store, and not into CRIU's images.
     lazy_pages: bool = field(default=False, name="hides")
     stream_version: int = FIRST
+
+
+class IsMoveTraceable(Call[bool], frozen=True):
+    """After its offer, the source asks whether the balancer would know to look for the task on the destination.
+
+    That is so if the two hosts last heard from the balancer at about the same time, or if the destination can report
+    the move now. `sojourn.protocol.contact` gives the reason.
+    """
+
+    contact: Contact | None  # This is the source's.
 
 
 class RequiredFile(Record, frozen=True):
@@ -165,6 +175,7 @@ class GoReply(Record, frozen=True):
     verdict: Verdict
     reasons: Reasons = ()
     running_seconds: float | None = None  # how long ago the task resumed
+    is_unknown: bool = False  # The destination has no record of the move, and so will never decide it.
 
 
 class Go(Call[GoReply], frozen=True):

@@ -13,7 +13,7 @@ from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
-from sojourn.protocol import Verdict, destination
+from sojourn.protocol import Verdict, contact, destination
 from sojourn.protocol.destination import Do, Phase
 from sojourn.rpc.zmq_transport import Origin
 from sojourn_migrator import failpoints
@@ -102,6 +102,10 @@ class IncomingMoves:
             reasons += await IncomingMove(self, self.journal.entry(request.move), record, None).prepare(request)
         return bounded(reasons)
 
+    async def is_traceable(self, _: Origin, request: migration.IsMoveTraceable) -> bool:
+        heartbeat = self.context.heartbeat
+        return contact.are_together(request.contact, heartbeat.contact) or await heartbeat.deliver()
+
     async def compare_files(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
         return await self._receiving(origin, request.move).files.compare(request)
 
@@ -116,9 +120,9 @@ class IncomingMoves:
 
     async def go(self, origin: Origin, request: migration.Go) -> migration.GoReply:
         if (move := self._move_from(origin, request.move)) is None:
-            # The verdict must not be NEVER_RAN. Only a wiped journal forgets a move before its source has finished.
+            # The verdict must not be NEVER_RAN. The copy may have run before this host was forgotten, or wiped.
             reason = Reason(ReasonCode.IN_DOUBT, f"{self.context.tasks.host} has no record of the move.")
-            return migration.GoReply(Verdict.UNDECIDED, (reason,))
+            return migration.GoReply(Verdict.UNDECIDED, (reason,), is_unknown=True)
         return await move.go(request.epoch)
 
     async def close(self, origin: Origin, request: migration.CloseMove) -> None:

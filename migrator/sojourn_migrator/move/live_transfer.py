@@ -9,6 +9,7 @@ from sojourn.errors import SojournError
 from sojourn.model import move_estimate
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
+from sojourn.protocol import contact
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
 from sojourn_migrator.dump import measure, patch_file_images
@@ -41,7 +42,7 @@ class LiveTransfer(Transfer):
         super().__init__(info, context.transport, context.vacate_deadline)
         environment, self._host_properties = context.tasks.environment, context.checks.properties
         self._task, self._environment, self._stats, self._options = task, environment, stats, options
-        self._settings = environment.config.moves
+        self._settings, self._heartbeat = environment.config.moves, context.heartbeat
         self._budget_seconds = options.max_freeze_seconds or self._settings.max_freeze or inf
         self._dumper = Dumper(task, info.source, context.vacate_deadline, move_locks=move_locks)
         self._helper = UserHelper(task.spec.user, info.source)
@@ -98,11 +99,22 @@ class LiveTransfer(Transfer):
         obstacles = [*refusals, *resources.obstacles]
         if not refusals or (offer.check_only and not any(reason.code in ACCESS_CODES for reason in refusals)):
             obstacles += await self._while_active(self._files.compare(resources, frozen=False))
-        if obstacles:
+        if obstacles := obstacles or await self._check_traceable():
             raise Refusal(obstacles)
         self.notes = tuple(resources.notes)
         await self._predict(measuring.result())
         self.end_phase("check")
+
+    async def _check_traceable(self) -> list[Reason]:
+        """Refuse a move after which the balancer could start the task a second time."""
+        if not contact.can_start_again(self._task.spec.restart, self._task.state.checkpoints):
+            return []
+        asking = self._call(migration.IsMoveTraceable(self._heartbeat.contact), 2 * ANSWER_SECONDS)
+        if await features.query(asking, False) or await self._heartbeat.deliver():
+            return []
+        problem = f"Neither {self._info.source} nor {self._info.destination} can tell the balancer of this move."
+        risk = f"If {self._info.source} were then forgotten, the task could be started a second time."
+        return [Reason(ReasonCode.UNREPORTED, f"{problem} {risk} Try again once the balancer answers.")]
 
     async def precopy(self) -> None:
         await self._task.handle.ensure_keeper(self._task.spec)

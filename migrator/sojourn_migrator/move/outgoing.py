@@ -88,10 +88,14 @@ class OutgoingMoves:
         transfer = LiveTransfer(info, task, self.context, self.stats, options, move_locks)
         return self.launch(info, transfer, task, check_only)
 
-    def finishing(self) -> list[str]:
-        """Return the tasks whose moves have an outcome, and are still cleaning up."""
+    def finishing(self) -> dict[str, str]:
+        """Return the tasks whose moves have an outcome and are still cleaning up, each with its destination."""
         every = (move.progress() for move in self.under_way.values())
-        return [progress.info.task for progress in every if progress.step == Phase.OVER]
+        return {one.info.task: one.info.destination for one in every if one.step == Phase.OVER}
+
+    def unknown_to_destination(self) -> tuple[str, ...]:
+        """Return the tasks in doubt whose destination has answered that it has no record of the move."""
+        return tuple(move.task.id for move in self.under_way.values() if move.task and move.is_unknown_there)
 
     def new_move(self, task: str, uid: int, epoch: int, destination: str, why: str) -> MoveInfo:
         host = self.context.tasks.host
@@ -127,6 +131,7 @@ class OutgoingMove:
         self._handed_over_at: float | None = None
         self._resumed_at: float | None = None
         self._override: source.Answered | None = None
+        self.is_unknown_there = False
         self.task, self.destination, self.is_restore = task, record.info.destination, not record.pod
         moves.under_way[record.info.move] = self
         self.operation = task.begin_operation() if task else Operation()
@@ -240,6 +245,7 @@ class OutgoingMove:
             self._info = replace(self._info, reasons=bounded(answer.reasons))
             why = " ".join(reason.message for reason in answer.reasons)
             log.warning("%s is frozen until %s says whether it runs there. %s", self._info.task, self.destination, why)
+        self.is_unknown_there |= answer.is_unknown
         if answer.running_seconds is not None:
             self._resumed_at = time.monotonic() - answer.running_seconds
         return source.Answered(answer.verdict, bounded(answer.reasons))

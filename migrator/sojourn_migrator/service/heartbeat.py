@@ -10,9 +10,11 @@ from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership.members import Members
 from sojourn.messages import reports
+from sojourn.model.hosts import Contact
 from sojourn.model.tasks import TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_peer import now
+from sojourn_migrator.cluster.heartbeat_queue import REPLY_SECONDS
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.move.outgoing import OutgoingMoves
@@ -21,7 +23,6 @@ from sojourn_migrator.service.fencing import Fencing
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
-REPLY_SECONDS = 2.0
 _MAX_ENDED, _MAX_WAITS = 200, 10
 
 
@@ -60,6 +61,7 @@ class HeartbeatSender:
                 if explain(error) != last_error:
                     last_error = explain(error)
                     log.warning("A heartbeat was not delivered. %s.", last_error)
+            self._queue.last_was_answered = not last_error
             sent.set()
             await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if last_error else INTERVAL_SECONDS)
 
@@ -74,13 +76,13 @@ class HeartbeatSender:
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
         ended = [task for task in admitted.values() if task.state.ended_at is not None]
         ended = [task for task in ended if task.handle.name not in self._ends_reported]
-        moves = list(islice(self._queue.unreported.values(), _MAX_ENDED))
+        moves, finishing = list(islice(self._queue.unreported.values(), _MAX_ENDED)), self._outgoing.finishing()
         heartbeat = reports.Heartbeat(
             tasks=tuple(self._tasks.info(task) for task in live + ended[:_MAX_ENDED]),
             moves=tuple(sorted((move for _, move in moves), key=lambda move: move.started_at)),
             complete=len(ended) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
-            reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
+            reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *finishing),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
             forwarders=overlay.forwarder_addresses(),
             availability=self._owner_policy.reported_availability(),
@@ -88,10 +90,14 @@ class HeartbeatSender:
             roster_version=self._roster_version,
             leases=self._fencing.wanted_leases(),
             waits=pending_calls.current(f"the migrator on {self._tasks.host}")[:_MAX_WAITS],
+            finishing=finishing,
+            contact=self._queue.contact,
+            unknown_moves=self._outgoing.unknown_to_destination(),
         )
         requested_at = now()
         reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)
         check_term(self._transport.members, reply.term)
+        self._queue.contact = Contact(reply.term, reply.answered_at)
         if reply.roster:
             self._transport.members.learn_roster(reply.roster)
         self._roster_version = reply.roster_version

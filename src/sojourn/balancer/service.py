@@ -60,7 +60,8 @@ class BalancerService:
         self._term = store.next_term(at_least=max(int(time.time()), transport.members.term + 1))
         self._superseded = False
         timing = learning.learn(policy.MoveTiming(), history)
-        self._registry = registry = Registry(reloader.config, tasks, claims, timing=timing, began_at=time.monotonic())
+        registry = Registry(reloader.config, tasks, claims, timing=timing, began_at=time.monotonic(), term=self._term)
+        self._registry = registry
         self._listings = Listings(registry, store, transport.members, reloader, self._term)
         self.events = EventLog(self._term, history)
         self._segments = Segments(registry, transport, self._term)
@@ -189,12 +190,12 @@ class BalancerService:
         self._registry.observe(origin.member.host, request.sample, time.monotonic())
 
     async def _on_heartbeat(self, origin: Origin, heartbeat: reports.Heartbeat) -> reports.HeartbeatReply:
-        host = origin.member.host
+        host, now = origin.member.host, time.monotonic()
         if heartbeat.term > self._term:
             self._transport.members.learn_term(heartbeat.term)
             self._superseded = True
             raise SojournError("A host knows of a balancer with a later term.", ErrorKind.STANDBY)
-        changed = self._registry.report(host, heartbeat, time.monotonic(), time.time())
+        changed = self._registry.report(host, heartbeat, now, time.time())
         self._unsaved |= {task.task for task in changed}
         self._segments.forwarders[host] = heartbeat.forwarders
         for task in (task for task in changed if task.ended):
@@ -231,6 +232,7 @@ class BalancerService:
             leases=silent_hosts.leases.grant(heartbeat.leases, time.monotonic()),
             void=void,
             stale=stale,
+            answered_at=now,
         )
 
     def _end_dependants(self, ended: TaskInfo) -> None:

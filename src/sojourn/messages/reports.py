@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from sojourn.model.hosts import HostAvailability, HostSettings, PendingWait, Roster, Sample, SegmentNames
+from sojourn.model.hosts import Contact, HostAvailability, HostSettings, PendingWait, Roster, Sample, SegmentNames
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.model.tasks import TaskInfo
@@ -38,6 +38,7 @@ class HeartbeatReply(Record, frozen=True):
     # A `stale` copy was left frozen by a move whose destination fell silent. The destination may have run the task for
     # a while, so this copy may be out of date. It is the only copy left, so the host turns it into a checkpoint.
     stale: tuple[tuple[TaskId, int], ...] = ()
+    answered_at: float = 0.0  # With `term`, this is the host's new `Contact`.
 
 
 class RestoreClaim(Call[None], frozen=True):
@@ -91,3 +92,8 @@ class Heartbeat(Call[HeartbeatReply], frozen=True):
     # The tasks whose leases the host asks to renew, each with the epoch of the host's copy.
     leases: tuple[tuple[TaskId, int], ...] = ()
     waits: tuple[PendingWait, ...] = ()  # The migrator's long waits for its peers, for `sojourn status`.
+    contact: Contact | None = None  # This is from the last reply that the migrator has received since it started.
+    # The tasks in doubt whose destination has answered that it has no record of the move.
+    unknown_moves: tuple[TaskId, ...] = ()
+    # The destination of each task whose move has an outcome that is not yet in `moves`.
+    finishing: dict[TaskId, str] = field(default_factory=dict)

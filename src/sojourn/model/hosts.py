@@ -71,6 +71,13 @@ class JoinedHost(Record, frozen=True):
     address: Address
 
 
+class Contact(Record, frozen=True):
+    """The moment at which the balancer answered a heartbeat. `sojourn.protocol.contact` explains its use."""
+
+    term: int
+    at: float  # This is on the monotonic clock of that term's balancer.
+
+
 class Roster(Record, frozen=True):
     """What the balancer knows about the members beyond the members file. Hosts get it in a `HeartbeatReply`."""
 

@@ -63,6 +63,7 @@ class ReasonCode(StrEnum):
     NO_MEMORY = "no-memory"
     NO_DISK = "no-disk"
     BUSY = "busy"
+    UNREPORTED = "unreported"
 
     # Moves that failed
     UNREACHABLE = "unreachable"

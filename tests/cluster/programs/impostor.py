@@ -52,6 +52,7 @@ def steps_of_move(move):
         migration.IsMoveActive(move),
         migration.FindProbes(move, ()),
         migration.Go(move, 2),
+        migration.IsMoveTraceable(None),
         migration.CloseMove(move),
     ]
 

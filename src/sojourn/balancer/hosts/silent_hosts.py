@@ -77,8 +77,7 @@ class SilentHosts:
         for record in list(self._forgotten.values()):
             if record.pods_ended and not record.rejoined and record.host in self._members.hosts():
                 self._save(replace(record, rejoined=True))
-        informed = self._all_are_informed(now)
-        for task, reason in giving_up.due(registry, self.leases, self.forgotten_hosts(), informed, now):
+        for task, reason in giving_up.due(registry, self.leases, self._pool(now), now):
             self._give_up(task, reason)
         blocked = [record.host for record in self._forgotten.values() if not record.pods_ended]
         for host in (*self._members.hosts(), *blocked):
@@ -110,11 +109,18 @@ class SilentHosts:
             self._revoke(host)
             log.warning("%s has had %s forgotten, and its keys are revoked.", user.name, host)
         await asyncio.sleep(0.2)
-        outlook, reason = "may be on another host, which has to answer first", giving_up.forgotten_reason(host)
-        waiting = [commands.TaskOutlook(task.task, outlook, True) for task in giving_up.left_on(registry, host)]
+        pool, reason, waiting = self._pool(now := time.monotonic()), giving_up.forgotten_reason(host), []
+        for task in giving_up.left_on(registry, host):
+            awaited = ", ".join(sorted(giving_up.awaited_hosts(registry, task, host, pool, now))) or "another host"
+            outlook = f"may be on {awaited}, which must answer first, or be forgotten too"
+            waiting.append(commands.TaskOutlook(task.task, outlook, True))
         given_up = (task for task in registry.tasks.values() if reason in task.reasons)
         decided = [commands.TaskOutlook(task.task, _describe_outcome(task)) for task in given_up]
-        return commands.ForgetResult(not waiting and self._all_are_informed(time.monotonic()), (*decided, *waiting))
+        return commands.ForgetResult(not waiting and pool.all_have_heard, (*decided, *waiting))
+
+    def _pool(self, now: float) -> giving_up.Pool:
+        rejoined = {record.host for record in self._forgotten.values() if record.rejoined}
+        return giving_up.Pool(self._members.hosts(), self.forgotten_hosts(), rejoined, self._all_are_informed(now))
 
     async def _await_report_or_silence(self, host: str) -> None:
         """Wait until the host sends another heartbeat, or counts as silent.
@@ -210,4 +216,4 @@ def _describe_outcome(task: TaskInfo) -> str:
         return "is still checkpointed"
     if task.restart or task.in_queue:
         return "goes on elsewhere"
-    return f"becomes a checkpoint on {task.host}, which may be stale"
+    return f"becomes a checkpoint on {task.host}, which may be stale (a plain process is only left stopped)"

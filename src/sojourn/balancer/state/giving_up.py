@@ -1,13 +1,26 @@
 """Decides when the balancer gives a task's copy up: its lease has lapsed, or its host has been forgotten."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.registry import Registry
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskInfo
+from sojourn.protocol import contact
 from sojourn.text import format_duration
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Says which hosts belong to the cluster, and which have been forgotten."""
+
+    members: Sequence[str]
+    gone: set[str]  # The hosts that were forgotten and have not joined again.
+    rejoined: set[str]
+    # Every host that answers knows of the forgotten hosts. Until then, such a host could still accept a task from them.
+    all_have_heard: bool
 
 
 def forgotten_reason(host: str) -> Reason:
@@ -21,24 +34,39 @@ def left_on(registry: Registry, host: str) -> list[TaskInfo]:
     return [registry.tasks[task] for task in sorted(ids | registry.unended_on(host)) if task in registry.tasks]
 
 
-def due(
-    registry: Registry, leases: Leases, gone: set[str], all_have_heard: bool, now: float
-) -> Iterator[tuple[TaskInfo, Reason]]:
-    """Yield each task to give up, with the reason. The caller records the outcome before it asks for the next.
+def awaited_hosts(registry: Registry, task: TaskInfo, host: str, pool: Pool, now: float) -> set[str]:
+    """Return the hosts that may have a task which was left on this forgotten host, and so must be heard first."""
+    claim, doubt = registry.claims.get(task.task), registry.in_doubt().get(task.task)
+    silent = {one for one in pool.members if not registry.answers(one, now)}
+    taking = registry.reserved_on(task.task) | ({claim.destination} if claim else set())
+    taking -= {doubt.host} if doubt else set()  # A plain process in doubt is reserved on its source.
+    awaited = taking | ((destinations := registry.destinations(task)) & silent)
+    if host not in pool.gone:  # It has joined again, so the time at which it had fallen silent is no longer known.
+        awaited |= silent if contact.can_start_again(task.restart, task.checkpoints) else set()
+    elif claim or not task.is_inactive:
+        periods = {one: registry.last_contact(one) for one in silent | pool.gone}
+        awaited |= contact.reachable_from({host, task.host, *taking, *destinations} & pool.gone, periods)
+    return awaited - pool.gone
 
-    `gone` has the forgotten hosts. Their tasks are given up only once every host that answers knows that they are
-    forgotten (`all_have_heard`), since until then such a host could still accept a task from them.
-    """
+
+def due(registry: Registry, leases: Leases, pool: Pool, now: float) -> Iterator[tuple[TaskInfo, Reason]]:
+    """Yield each task to give up, with the reason. The caller records the outcome before it asks for the next."""
     for task in leases.lapsed(now):
         claim, doubt = registry.claims.get(task.task), registry.in_doubt().get(task.task)
         place = claim.destination if claim else (doubt and doubt.destination) or task.host
         lease = format_duration(task.lease_seconds or 0)
         yield task, Reason(ReasonCode.LEASE_LAPSED, f"{place} had not renewed its lease for {lease}.")
-    for host in sorted(gone) if all_have_heard else ():
-        for task in left_on(registry, host):
-            doubt = registry.in_doubt().get(task.task)  # A plain process in doubt is reserved on its source.
-            if not registry.may_be_elsewhere(task, gone | ({doubt.host} if doubt else set()), now):
+    for host in sorted(pool.gone | pool.rejoined) if pool.all_have_heard else ():
+        for task in left_on(registry, host) if host in pool.gone else _left_in_doubt(registry, host):
+            if not awaited_hosts(registry, task, host, pool, now):
                 yield task, forgotten_reason(host)
+
+
+def _left_in_doubt(registry: Registry, host: str) -> list[TaskInfo]:
+    """Return the tasks whose handover to this host came to light only after it was forgotten and had joined again."""
+    doubts = (doubt for doubt in registry.in_doubt().values() if doubt.destination == host)
+    known = ((doubt, registry.tasks[doubt.task]) for doubt in doubts if registry.is_move_unknown(doubt))
+    return [task for doubt, task in known if task.host == doubt.host]
 
 
 def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], wall_time: float) -> TaskInfo:

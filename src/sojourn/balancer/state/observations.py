@@ -49,8 +49,12 @@ class HostTracker:
     owner_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     owner_activity: float = 0.0
     amid_own_work: bool = False  # whether a task was starting at the last sample
-    # These three are copied from the last heartbeat.
+    # The earliest time that the host's last contact can have. The last replies may not have reached the host.
+    contact_since: float = -inf
+    # These five are copied from the last heartbeat.
     reserved: tuple[str, ...] = ()
+    unknown_moves: tuple[str, ...] = ()
+    finishing: dict[str, str] = field(default_factory=dict)
     roster_version: int = 0
     waits: tuple[PendingWait, ...] = ()
 

@@ -4,7 +4,7 @@ This module has no clock and does no I/O: the caller passes `now`.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from math import inf
 from statistics import median_low
 from typing import Protocol
@@ -24,7 +24,7 @@ from sojourn.model.selectors import host_matches, must_stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy.learning import SMALL_MOVE_BYTES
-from sojourn.protocol import epochs
+from sojourn.protocol import contact, epochs
 
 SILENCE_SECONDS = 4.0
 ORDER_SECONDS = 5.0
@@ -36,22 +36,22 @@ def _durable_fields(task: TaskInfo) -> object:
     return task.host, task.epoch, task.state, task.checkpoints, task.in_queue, task.displaced, task.restart
 
 
-def _predates_restore(known: TaskInfo, told: TaskInfo) -> bool:
-    """Return whether a record is left from before the task's last restore.
+def _predates_restore(known: TaskInfo, told: TaskInfo, is_restoring: bool = False) -> bool:
+    """Return whether a record is left from before the task's last restore, or before the one under way.
 
     Its epoch can still be the higher one, if its host raised that unseen before the host was forgotten.
     """
-    return told.is_inactive and told.restores < known.restores and told.started_at == known.started_at
+    return told.is_inactive and told.restores < known.restores + is_restoring and told.started_at == known.started_at
 
 
-def _may_follow(known: TaskInfo, told: TaskInfo) -> bool:
+def _may_follow(known: TaskInfo, told: TaskInfo, is_restoring: bool) -> bool:
     """Return whether a record that a host has reported may replace the known one.
 
     A task never changes its user, and each epoch belongs to one host. Heartbeats can arrive out of order, and a host
     reports an exit only once, so a late heartbeat must not undo an exit.
     """
     if told.uid != known.uid or told.epoch != known.epoch:
-        return told.uid == known.uid and told.epoch > known.epoch and not _predates_restore(known, told)
+        return told.uid == known.uid and told.epoch > known.epoch and not _predates_restore(known, told, is_restoring)
     return known.host in (told.host, "") and (told.ended or known.state is not TaskState.EXITED)
 
 
@@ -78,8 +78,9 @@ class Registry:
         *,
         timing: policy.MoveTiming | None = None,
         began_at: float = 0.0,
+        term: int = 0,
     ) -> None:
-        self.config, self.timing = config, timing or policy.MoveTiming()
+        self.config, self.timing, self._term = config, timing or policy.MoveTiming(), term
         self.began_at = began_at  # when the balancer could first hear from hosts
         self.tasks: dict[str, TaskInfo] = {}
         self.claims = {claim.task: claim for claim in claims}  # the claims of restores under way
@@ -170,11 +171,22 @@ class Registry:
             and not epochs.is_fenced(copy.epoch, known.epoch)
         }
 
-    def may_be_elsewhere(self, task: TaskInfo, gone: Container[str], now: float) -> bool:
-        """Return whether a host outside `gone` was last heard to be taking the task, or is its silent destination."""
-        if any(task.task in notes.reserved for host, notes in self._hosts.items() if host not in gone):
-            return True
-        return task.destination is not None and task.destination not in gone and not self.answers(task.destination, now)
+    def reserved_on(self, task: str) -> set[str]:
+        """Return the hosts that were last heard to be taking the task, or to be finishing its move."""
+        return {host for host, notes in self._hosts.items() if task in notes.reserved}
+
+    def destinations(self, task: TaskInfo) -> set[str]:
+        """Return the hosts to which the task was last heard to be moving."""
+        named = task.destination, *(notes.finishing.get(task.task) for notes in self._hosts.values())
+        return {host for host in named if host}
+
+    def is_move_unknown(self, doubt: TaskInfo) -> bool:
+        """Return whether the destination of this copy in doubt has answered that it has no record of the move."""
+        return doubt.task in self._hosts[doubt.host].unknown_moves
+
+    def last_contact(self, host: str) -> contact.Period:
+        """Return when the host last heard from a balancer. All times before this balancer's term count as `-inf`."""
+        return self._hosts[host].contact_since, self._hosts[host].reported_at
 
     def fenced_copies(self, report: Heartbeat) -> tuple[tuple[tuple[str, int], ...], tuple[tuple[str, int], ...]]:
         """Return the host's copies that must end, and those that must become checkpoints.
@@ -265,7 +277,13 @@ class Registry:
         if notes.reported_at == -inf:
             self._matching.clear()
         notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
-        notes.waits = heartbeat.waits
+        notes.waits, notes.unknown_moves, notes.finishing = (
+            heartbeat.waits,
+            heartbeat.unknown_moves,
+            heartbeat.finishing,
+        )
+        last = heartbeat.contact
+        notes.contact_since = now if last is None else last.at if last.term == self._term else -inf
         if doubts := tuple(task for task in heartbeat.tasks if task.state is TaskState.UNKNOWN and task.host == host):
             self._doubts[host] = doubts
         else:
@@ -278,7 +296,7 @@ class Registry:
             known = self.tasks.get(task.task)
             if task.host == host and known and _has_only_run(known, task):
                 self.tasks[task.task] = task
-            elif task.host == host and (known is None or _may_follow(known, task)):
+            elif task.host == host and (known is None or _may_follow(known, task, task.task in self.claims)):
                 # The suspend hold was lost with the task's pod, so the record must keep it.
                 suspended = known and task.restarting and SUSPEND_HOLD in known.holds
                 if self.put(replace(task, holds=(SUSPEND_HOLD,)) if suspended else task):

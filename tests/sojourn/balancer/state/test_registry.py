@@ -298,3 +298,11 @@ def test_a_forgotten_hosts_record_of_a_lost_task_does_not_replace_the_restored_c
     assert report(registry, "h1", left_behind) == []
     assert registry.tasks[ID] == restored
     assert registry.superseded(Heartbeat((left_behind,))) == ((ID, 4),)
+
+
+def test_a_forgotten_hosts_record_does_not_overtake_a_restore_under_way():
+    lost = replace(TASK, state=TaskState.LOST, epoch=1)
+    registry = Registry(Config(), [lost], [RestoreClaim("0" * 12, ID, 1, "h2")])
+    assert report(registry, "h1", replace(lost, epoch=3)) == []
+    restored = replace(TASK, host="h2", epoch=2, restores=1)
+    assert report(registry, "h2", restored) == [restored]
