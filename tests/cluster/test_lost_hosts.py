@@ -30,6 +30,22 @@ def renumber(lab, host, address):
     until(lambda: set(states(lab).values()) == {"up"}, "all to be up")
 
 
+def rejoin(lab, host):
+    """Give a forgotten host new keys, as the manual says for members that are listed by hand."""
+    roles = ("migrator", "monitor")
+    for role in roles:
+        lab.daemon(host, role, "kill")
+    lab.sh(host, "sh", "-c", "rm /var/lib/sojourn/*/key")
+    user = lab.sh(host, "stat", "-c%U", "/var/lib/sojourn/monitor").stdout.strip()
+    keys = {(host, role): lab.new_key(host, role, user if role == "monitor" else None) for role in roles}
+    lab.amend_members(
+        lambda listed: [one | {"key": keys.get((one["host"], one["role"]), one["key"])} for one in listed]
+    )
+    for role in roles:
+        lab.daemon(host, role, "start")
+    until(lambda: states(lab).get(host) == "up", f"{host} to join again")
+
+
 def learnt_place(lab, host, pod_address):
     """Where the host's tunnel sends the pod's frames, unless it sends them everywhere."""
     mac, entries = mac_of(IPv4Address(pod_address)).hex(":"), json.loads(lab.sh(host, "bridge", "-j", "fdb").stdout)
@@ -79,18 +95,7 @@ def test_a_forgotten_host_ends_its_pods_before_it_joins_again(fresh):
     assert states(fresh) == {"h1": "up", "h3": "up"}
     assert "h2" in fresh.sh("h3", "migrate", restarted.job, "h2", expect=None).stderr
 
-    roles = ("migrator", "monitor")
-    for role in roles:
-        fresh.daemon("h2", role, "kill")
-    fresh.sh("h2", "sh", "-c", "rm /var/lib/sojourn/*/key")
-    user = fresh.sh("h2", "stat", "-c%U", "/var/lib/sojourn/monitor").stdout.strip()
-    keys = {("h2", role): fresh.new_key("h2", role, user if role == "monitor" else None) for role in roles}
-    fresh.amend_members(
-        lambda listed: [one | {"key": keys.get((one["host"], one["role"]), one["key"])} for one in listed]
-    )
-    for role in roles:
-        fresh.daemon("h2", role, "start")
-    until(lambda: states(fresh).get("h2") == "up", "h2 to join again")
+    rejoin(fresh, "h2")
     until(lambda: fresh.sh("h1", "migrate", restarted.job, "h2", expect=None).returncode == 0, "every host to know")
 
     fresh.amend_members(lambda listed: [one for one in listed if one["host"] != "h2"], hosts=("h1",))
@@ -142,6 +147,27 @@ def test_a_copy_in_doubt_becomes_a_checkpoint_when_its_destination_is_forgotten(
     assert counter.stands_still()
     assert fresh.pods("h3") == []
     fresh.sh("h1", "sojourn", "restore", counter.job, "--on", "h1", user="user1")
+    counter.finish()
+
+
+def test_a_doubt_that_is_reported_only_after_its_destination_has_joined_again_is_settled(fresh):
+    counter, balancer_host, source = Counter(fresh, on="h3"), Host(fresh, "h1"), Host(fresh, "h3")
+    balancer_host.deafen(source)
+    with ThreadPoolExecutor() as threads:
+        begin = partial(threads.submit, fresh.sh, "h3", "migrate", f"{counter.job}.0", "h2", expect=5)
+        with paused_at("handed-over", {"source": source}, None, begin) as migrate:
+            fresh.cut("h2")
+        fresh.sh("h1", "sojourn", "forget", "h2")
+        fresh.cut("h3")  # Otherwise h2 could still answer it, before h2 learns that it is forgotten.
+        fresh.heal("h2")
+        until(lambda: "h2 has ended its pods" in fresh.log_of("h1", "balancer"), "the balancer to dismiss h2")
+        migrate.result()
+    rejoin(fresh, "h2")
+    balancer_host.hear()
+    fresh.heal("h3")
+    await_task(fresh, counter.job, state="checkpointed")
+    assert "stale" in [reason["code"] for reason in fresh.show(counter.job)["reasons"]]
+    fresh.sh("h1", "sojourn", "restore", counter.job, "--on", "h2", user="user1")
     counter.finish()
 
 

@@ -98,7 +98,7 @@ class Balancer(Program):
                         self._set_forgotten({})
 
     async def claim(self, claim):
-        self.registry.claim(claim)
+        self.registry.claim(claim, self.gone)
         self.world.note(self.name, "grants", claim)
         self.save("claims", dict(self.registry.claims))
 

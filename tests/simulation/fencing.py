@@ -67,7 +67,8 @@ class Fencing:
             await Wait(0.5)
             for move in migrator.outgoing.values():
                 state, there = move.task.state if move.task and not move.task.discarded else None, move.info.destination
-                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, migrator.forgot(there))
+                forgotten = migrator.forgot(there) or move.is_unknown_there
+                answer = fencing.answer_for(state, there, move.info.mode == RESTORE_MODE, forgotten)
                 move.overruled = answer or move.overruled
             for incoming in migrator.incoming.values():
                 if migrator.forgot(incoming.source):

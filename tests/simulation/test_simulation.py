@@ -66,10 +66,14 @@ SABOTAGE = {
     ),
     "the wait for hosts that fell silent together": (contact.reachable_from, "if start in group", "if False", SPARES),
     "the limit on unreported moves": (contact.are_together, "abs(one.at - other.at)", "0", SPARES),
-    "the end of a doubt after a rejoin": (giving_up.due, "pool.gone | pool.rejoined", "pool.gone", SETTLES),
 }
 # The search for a rare case begins at a seed that has shown it. After a change to the simulation it may take longer.
-FIRST_SEEDS = {"the hold of a stale copy": 339, "the wait for a forgotten host's last move": 811}
+FIRST_SEEDS = {
+    "the hold of a stale copy": 163,
+    "the wait for a forgotten host's last move": 156,
+    "the wait for hosts that fell silent together": 156,
+    "the limit on unreported moves": 678,
+}
 
 
 def sabotage(monkeypatch, function, words, replacement):

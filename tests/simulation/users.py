@@ -39,6 +39,11 @@ class Users:
         with suppress(SojournError):
             await command(migrator, task)
 
+    @staticmethod
+    async def migrate_to(migrator, task, to):
+        with suppress(SojournError):
+            await migrator.migrate(task, to, False)
+
     def _holder(self, task):
         """Return any host that has a record of the task, as a poll of the hosts or an old hint may."""
         machines = self._world.machines

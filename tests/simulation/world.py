@@ -111,9 +111,15 @@ class World(Scheduler):
             self.note("cut", machine.name, "balancer for 70 s")
             machine.deaf_until["balancer"] = balancer.deaf_until[machine.name] = self.now + 70
 
-        cut(first)
-        self.after(delay := random.choice((0, 15)), cut, second)
-        self.after(delay + random.uniform(5, 15), self._forget, random.choice((first, second)), True)
+        def move_one():
+            if first.daemon.alive and (held := sorted(first.daemon.tasks.held)):
+                first.daemon.spawn(self._users.migrate_to(first.daemon, random.choice(held), second.name))
+
+        early, late = random.sample((first, second), 2)
+        cut(early)
+        self.after(delay := random.choice((0, 15)), cut, late)
+        self.after(delay + 2, move_one)
+        self.after(delay + random.uniform(3, 10), self._forget, random.choice((first, second)), True)
 
     def _forget(self, machine, is_off):
         """The administrator has a silent host forgotten, and may be wrong to think that it is off."""

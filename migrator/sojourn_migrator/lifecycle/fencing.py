@@ -105,7 +105,8 @@ def lease_end(state: task.State, requested_at: float) -> float:
 def answer_for(state: task.State | None, destination: str, is_restore: bool, forgotten: bool) -> source.Answered | None:
     """Return an answer to *go* for a move whose destination will never give one, or whose answer no longer matters.
 
-    `state` is that of the source's copy, or None if that has ended. `forgotten` refers to the destination.
+    `state` is that of the source's copy, or None if that has ended. `forgotten` refers to the destination, which may
+    have joined again since.
     """
     if state and state.phase in task.STALE:
         problem = f"{destination} fell silent while it was taking this over, and may have run it for a while."

@@ -79,7 +79,7 @@ class Fencing:
             await asyncio.sleep(_POLL_SECONDS)
             for move in self._outgoing.under_way.values():
                 state = move.task.state if move.task and not move.task.over.is_set() else None
-                forgotten = self._members.is_forgotten(move.destination)
+                forgotten = self._members.is_forgotten(move.destination) or move.is_unknown_there
                 move.override_answer(fencing.answer_for(state, move.destination, move.is_restore, forgotten))
             for incoming in self._incoming.under_way.values():
                 if self._members.is_forgotten(incoming.source) and not incoming.step_lock.locked():

@@ -253,7 +253,7 @@ class BalancerService:
         return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
-        self._registry.claim(claim)
+        self._registry.claim(claim, self._silent_hosts.forgotten_hosts())
         self._store.save_claims(self._registry.claims.values())
         self._outbox.forget(self._registry.tasks[claim.task].job)
         log.info("Restoring %s on %s.", claim.task, claim.destination)

@@ -4,7 +4,7 @@ This module has no clock and does no I/O: the caller passes `now`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import inf
 from statistics import median_low
 from typing import Protocol
@@ -213,8 +213,10 @@ class Registry:
             self._matching[globs] = frozenset(host for host in self._hosts if host_matches(host, globs))
         return self._matching[globs] if globs else None
 
-    def claim(self, claim: RestoreClaim) -> None:
+    def claim(self, claim: RestoreClaim, gone: Container[str] = ()) -> None:
         """Grant an inactive task's next epoch to one restore, and refuse it to every other."""
+        if claim.destination in gone:  # The source of the restore has not heard of that yet.
+            raise SojournError(f"{claim.destination} was forgotten.", ErrorKind.REFUSED)
         task = self.tasks.get(claim.task)
         is_taken = self.claims.get(claim.task, claim) != claim
         if is_taken or task is None or not task.is_inactive or task.epoch != claim.epoch:

@@ -7,6 +7,7 @@ from sojourn.balancer.state import giving_up
 from sojourn.balancer.state.leases import Leases
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.schema import Config
+from sojourn.errors import SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.hosts import Contact
 from sojourn.model.tasks import TaskInfo, TaskState
@@ -61,6 +62,13 @@ def test_a_restore_to_another_host_is_awaited_before_that_host_has_reported_it()
     assert awaited(registry) == set()
     registry.claim(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h2"))
     assert awaited(registry) == {"h2"}
+
+
+def test_no_restore_is_granted_to_a_forgotten_host():
+    registry = heard({}, replace(TASK, state=TaskState.LOST))
+    with pytest.raises(SojournError, match="h1 was forgotten"):
+        registry.claim(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h1"), POOL.gone)
+    assert registry.claims == {}
 
 
 def test_a_handover_that_a_rejoined_host_does_not_know_is_given_up():
