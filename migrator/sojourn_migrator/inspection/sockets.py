@@ -7,7 +7,7 @@ import select
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, ip_address
 
@@ -44,16 +44,6 @@ class OpenSocket:
     bound: bool = False  # whether a restore binds the socket to its name, which it does not do for a connection
 
 
-@contextmanager
-def _borrowed(pid: int, fd: int) -> Iterator[socket.socket]:
-    with syscalls.borrowed_fd(pid, fd) as ours:
-        handle = socket.socket(fileno=ours)
-        try:
-            yield handle
-        finally:
-            handle.detach()
-
-
 def _name(handle: socket.socket) -> bytes:
     with suppress(OSError):
         return os.fsencode(handle.getsockname() or handle.getpeername())
@@ -74,7 +64,7 @@ def _open_udp_port(handle: socket.socket) -> int:
 
 
 def describe(pid: int, fd: int, holder: str) -> OpenSocket:
-    with _borrowed(pid, fd) as handle:
+    with syscalls.borrowed_socket(pid, fd) as handle:
         if handle.family != socket.AF_UNIX:
             return OpenSocket(holder, handle.family, udp_port=_open_udp_port(handle))
         own, peer, bound = handle.getsockname(), b"", True
@@ -110,7 +100,7 @@ def hang_up(pids: list[int]) -> None:
     for pid in pids:
         for fd in os.listdir(f"/proc/{pid}/fd"):
             if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
-                with _borrowed(pid, int(fd)) as handle:
+                with syscalls.borrowed_socket(pid, int(fd)) as handle:
                     is_unix_client = handle.family == socket.AF_UNIX and not handle.getsockname()
                     if is_unix_client and _name(handle) in RECONNECTING_SERVICES:
                         handle.shutdown(socket.SHUT_WR)  # A reply that is on its way still arrives.
@@ -125,7 +115,7 @@ def has_just_connected(pids: list[int]) -> bool:
     for pid in pids if pids and re.search(r"^TCP6?: inuse [1-9]", _sockstat(pids[0]), re.MULTILINE) else ():
         for thread in os.listdir(f"/proc/{pid}/task"):
             if (call := read(f"/proc/{pid}/task/{thread}/syscall").split())[:1] == [_CONNECT]:
-                with suppress(OSError), _borrowed(pid, int(call[1], 16)) as handle:
+                with suppress(OSError), syscalls.borrowed_socket(pid, int(call[1], 16)) as handle:
                     if handle.family != socket.AF_UNIX and handle.type == socket.SOCK_STREAM and handle.getpeername():
                         return True
     return False

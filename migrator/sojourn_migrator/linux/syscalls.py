@@ -143,6 +143,17 @@ def borrowed_fd(pid: int, fd: int) -> Iterator[int]:
         yield ours
 
 
+@contextmanager
+def borrowed_socket(pid: int, fd: int, kind: type[socket.socket] = socket.socket) -> Iterator[socket.socket]:
+    """Yield a duplicate of another process's socket, as an object of the class `kind`."""
+    with borrowed_fd(pid, fd) as ours:
+        handle = kind(fileno=ours)
+        try:
+            yield handle
+        finally:
+            handle.detach()
+
+
 def _statx(fd: int, flags: int, mask: int) -> bytes:
     buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
     checked(libc.statx(fd, b"", _AT_EMPTY_PATH | flags, mask, buffer), "statx")

@@ -11,7 +11,7 @@ import select
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -66,14 +66,8 @@ class _FastSocket(socket.socket):
     family, type = socket.SocketType.family, socket.SocketType.type  # type: ignore[assignment]
 
 
-@contextmanager
-def borrowed(place: SocketFd) -> Iterator[socket.socket]:
-    with syscalls.borrowed_fd(*place) as ours:
-        handle = _FastSocket(fileno=ours)
-        try:
-            yield handle
-        finally:
-            handle.detach()
+def borrowed(place: SocketFd) -> AbstractContextManager[socket.socket]:
+    return syscalls.borrowed_socket(place.pid, place.fd, _FastSocket)
 
 
 @contextmanager

@@ -63,10 +63,12 @@ def due(registry: Registry, leases: Leases, pool: Pool, now: float) -> Iterator[
 
 
 def _left_in_doubt(registry: Registry, host: str) -> list[TaskInfo]:
-    """Return the tasks whose handover to this host came to light only after it was forgotten and had joined again."""
-    doubts = (doubt for doubt in registry.in_doubt().values() if doubt.destination == host)
-    known = ((doubt, registry.tasks[doubt.task]) for doubt in doubts if registry.is_move_unknown(doubt))
-    return [task for doubt, task in known if task.host == doubt.host]
+    """Return the tasks whose handover to this host was reported only after it was forgotten and had joined again."""
+    return [
+        registry.tasks[task]
+        for task, doubt in registry.in_doubt().items()
+        if doubt.destination == host and registry.is_move_unknown(doubt) and registry.tasks[task].host == doubt.host
+    ]
 
 
 def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], wall_time: float) -> TaskInfo:

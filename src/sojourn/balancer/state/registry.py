@@ -215,7 +215,7 @@ class Registry:
 
     def claim(self, claim: RestoreClaim, gone: Container[str] = ()) -> None:
         """Grant an inactive task's next epoch to one restore, and refuse it to every other."""
-        if claim.destination in gone:  # The source of the restore has not heard of that yet.
+        if claim.destination in gone:  # The source of the restore does not have the new roster yet.
             raise SojournError(f"{claim.destination} was forgotten.", ErrorKind.REFUSED)
         task = self.tasks.get(claim.task)
         is_taken = self.claims.get(claim.task, claim) != claim
@@ -279,13 +279,12 @@ class Registry:
         if notes.reported_at == -inf:
             self._matching.clear()
         notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
-        notes.waits, notes.unknown_moves, notes.finishing = (
-            heartbeat.waits,
-            heartbeat.unknown_moves,
-            heartbeat.finishing,
-        )
-        last = heartbeat.contact
-        notes.contact_since = now if last is None else last.at if last.term == self._term else -inf
+        notes.waits, notes.unknown_moves = heartbeat.waits, heartbeat.unknown_moves
+        notes.finishing = heartbeat.finishing
+        if heartbeat.contact is None:  # The host's only contact can be the reply to this heartbeat.
+            notes.contact_since = now
+        else:
+            notes.contact_since = heartbeat.contact.at if heartbeat.contact.term == self._term else -inf
         if doubts := tuple(task for task in heartbeat.tasks if task.state is TaskState.UNKNOWN and task.host == host):
             self._doubts[host] = doubts
         else:
