@@ -121,18 +121,27 @@ def test_a_task_that_left_the_forgotten_host_unreported_is_not_started_again(fre
 
 
 def test_a_move_that_the_balancer_could_lose_track_of_is_refused(fresh):
-    restarting, plain = Counter(fresh, on="h2", options=RESTART), Counter(fresh, on="h2")
+    restarting, plain, stays = (
+        Counter(fresh, on="h2", options=RESTART),
+        Counter(fresh, on="h2"),
+        Counter(fresh, on="h2"),
+    )
     fresh.daemon("h1", "balancer", "kill")
     fresh.daemon("h3", "migrator", "kill")
-    fresh.daemon("h3", "migrator", "start")  # It has now never heard from the balancer.
+    fresh.daemon("h3", "migrator", "start")  # It still knows when its host last heard from the balancer.
     until(lambda: fresh.sh("h2", "migrate", plain.job, "h3", expect=None).returncode == 0, "h3 to take a task")
-    refused = fresh.ask("h2", "migrate", restarting.job, "h3", expect=3)
-    assert [reason["code"] for reason in refused["reasons"]] == ["unreported"]
+    fresh.sh("h2", "migrate", plain.job, "h2")
+    fresh.crash("h3")
+    fresh.boot("h3")
+    until(lambda: fresh.sh("h2", "migrate", "--check", stays.job, "h3", expect=None).returncode == 3, "h3 to answer")
+    for counter in (restarting, stays):
+        refused = fresh.ask("h2", "migrate", counter.job, "h3", expect=3)
+        assert [reason["code"] for reason in refused["reasons"]] == ["unreported"]
     fresh.daemon("h1", "balancer", "start")
     until(lambda: fresh.sh("h1", "sojourn", "status", expect=None).returncode == 0, "the balancer")
     await_host(fresh, "h3", state="up")
     fresh.move(restarting.job, "h3")
-    for counter in (restarting, plain):
+    for counter in (restarting, plain, stays):
         counter.finish()
 
 

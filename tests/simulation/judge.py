@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.signals import SUSPEND_HOLD, SignalAction
 from sojourn.model.tasks import TaskState
-from sojourn.protocol import contact, destination
+from sojourn.protocol import destination
 from sojourn.protocol.signals import DOUBT_HOLD
 from sojourn_migrator.lifecycle import task as lifecycle
 
@@ -81,10 +81,8 @@ class Judge:
             registry, host = machines["balancer"].daemon.registry, life.pod.machine.name
             is_known = host in registry.reserved_on(task.task) and task.destination == host
             is_hidden = not registry.answers(host, machines["balancer"].monotonic())
-            is_harmed = is_known or (is_hidden and contact.can_start_again(task.restart, task.checkpoints))
-            require(not is_harmed or task.task in registry.in_doubt(), "Forgetting spares other hosts", life.pod.name)
-            if is_hidden and not contact.can_start_again(task.restart, task.checkpoints):
-                self._written_off.add(life.pod)  # Its unreported moves are not limited, since it has no other copy.
+            is_spared = task.task in registry.in_doubt() or not (is_known or is_hidden)
+            require(is_spared, "Forgetting spares other hosts", life.pod.name)
         life.doomed = True
         if reason.code is ReasonCode.HOST_FORGOTTEN:  # The balancer keeps no signals for a task that it counts as lost.
             life.owed.clear()

@@ -13,6 +13,7 @@ class Machine:
         self.world, self.name, self._program = world, name, program
         self.disk, self.pods, self.daemon = defaultdict(dict), {}, None
         self.off_until, self.deaf_until = 0.0, {}  # by sender
+        self.contact = None  # The last contact with the balancer is kept in /run, so a power cut loses it.
         random = world.random
         self.removal_seconds = random.choice((0.05, 0.05, 0.05, 2, 60))  # of a pod, whose /tmp may be large
         self._rate = 1 + random.uniform(-MOST_DRIFT, MOST_DRIFT)
@@ -37,7 +38,7 @@ class Machine:
         for pod in list(self.pods.values()):
             pod.perish() if power_cut else pod.abandon()
         if power_cut:
-            self._booted_at = world.now
+            self._booted_at, self.contact = world.now, None
         self.off_until = max(self.off_until, world.now + (seconds or 0))
         world.after(seconds or world.random.choice((0.3, 2, 8, 40)) * world.random.random(), self.start)
 

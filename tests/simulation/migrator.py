@@ -31,7 +31,7 @@ class Migrator(Program):
         self.tasks, self.outgoing, self.incoming = Tasks(self), {}, {}
         disk, by_pod = machine.disk, self.tasks.recover()
         self._unreported = {move: (Entry(self, "outcomes", move), info) for move, info in disk["outcomes"].items()}
-        self._ends_reported, self._term, self.contact = set(), 0, None
+        self._ends_reported, self._term = set(), 0
         for info, pod, state in disk["departures"].values():
             outgoing = OutgoingMove(self, info, by_pod.get(pod))
             outgoing.operation.committed = not state.undecided
@@ -129,7 +129,7 @@ class Migrator(Program):
         await IncomingMove(self, move, origin, destination.begin(epoch)[0]).prepare(spec, epoch, checkpoints, rewind)
 
     async def is_traceable(self, _, theirs):
-        return contact.are_together(theirs, self.contact) or await self.deliver_heartbeat()
+        return contact.are_together(theirs, self.machine.contact) or await self.deliver_heartbeat()
 
     async def restore(self, move, image, afresh):
         if move not in self.incoming or self.incoming[move].state.phase is not destination.Phase.RECEIVING:
@@ -171,22 +171,22 @@ class Migrator(Program):
         tasks, moves = self.tasks, list(self._unreported.values())
         named = [task for task in tasks.held.values() if task.state.pod not in self._ends_reported]
         ended = {task.state.pod for task in named if task.state.ended_at}
-        over = (one.info for one in self.outgoing.values() if one.state.phase is source.Phase.OVER)
-        leaving = {info.task: info.destination for info in over}
+        leaving = [one.info.task for one in self.outgoing.values() if one.state.phase is source.Phase.OVER]
+        live_moves = (one.info for one in self.outgoing.values() if one.info.mode != RESTORE_MODE)
         report = Heartbeat(
             tuple(task.info() for task in named),
             tuple(info for _, info in moves),
             reserved=(*(task.id for task in tasks.reserved.values()), *leaving),
             leases=self._fencing.wanted_leases(),
             roster_version=self.machine.disk["roster"].get("version", 0),
-            finishing=leaving,
-            contact=self.contact,
+            destinations={info.task: info.destination for info in live_moves},
+            contact=self.machine.contact,
             unknown_moves=tuple(one.info.task for one in self.outgoing.values() if one.is_unknown_there),
         )
         asked_at = self.machine.monotonic()
         receipt = await self.ask("balancer", REPORT_SECONDS, "report", self.name, report)
         self.machine.disk["roster"] = {"version": receipt.roster_version, "barred": receipt.roster.blocked}
-        self.contact = Contact(receipt.term, receipt.answered_at)
+        self.machine.contact = Contact(receipt.term, receipt.answered_at)
         self._fencing.learn(receipt, asked_at)
         for task_id, epoch in receipt.superseded:
             tasks.supersede(task_id, epoch)

@@ -8,7 +8,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import RestoreClaim
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import StreamPosition
-from sojourn.protocol import Verdict, contact, source
+from sojourn.protocol import Verdict, source
 from sojourn.protocol.source import Do, Phase
 from sojourn_migrator.lifecycle import task as lifecycle
 from tests.simulation.keeper import Pod
@@ -56,7 +56,7 @@ class OutgoingMove:
             case Do.CHECK:
                 offer = migrator.name, self._spec, info.epoch, self._checkpoints, self._rewind, task is None
                 await self._ask("offer", *offer)
-                if task and contact.can_start_again(self._spec.restart, task.state.checkpoints):
+                if task:
                     await self._check_traceable()
                 if self._world.unlucky():
                     raise SojournError("It has a device open.", ErrorKind.REFUSED)
@@ -97,8 +97,8 @@ class OutgoingMove:
         return None
 
     async def _check_traceable(self):
-        migrator = self._migrator
-        if not (await self._ask("is_traceable", migrator.contact, seconds=10) or await migrator.deliver_heartbeat()):
+        migrator, contact = self._migrator, self._migrator.machine.contact
+        if not (await self._ask("is_traceable", contact, seconds=10) or await migrator.deliver_heartbeat()):
             self._world.seen["refused", "unreported"] += 1
             raise SojournError("The balancer could lose track of it.", ErrorKind.REFUSED)
 

@@ -69,10 +69,10 @@ SABOTAGE = {
 }
 # The search for a rare case begins at a seed that has shown it. After a change to the simulation it may take longer.
 FIRST_SEEDS = {
-    "the hold of a stale copy": 163,
-    "the wait for a forgotten host's last move": 156,
-    "the wait for hosts that fell silent together": 156,
-    "the limit on unreported moves": 678,
+    "the hold of a stale copy": 74,
+    "the wait for a forgotten host's last move": 111,
+    "the wait for hosts that fell silent together": 111,
+    "the limit on unreported moves": 165,
 }
 
 

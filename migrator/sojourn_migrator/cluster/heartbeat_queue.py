@@ -3,6 +3,9 @@
 import asyncio
 from collections import OrderedDict
 from contextlib import suppress
+from pathlib import Path
+
+import msgspec
 
 from sojourn.background import wait_event
 from sojourn.model.hosts import Contact
@@ -11,6 +14,8 @@ from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.tasks.manager import TaskManager
 
 REPLY_SECONDS = 2.0
+# This file outlasts the migrator, but not a reboot. A file on disk could be out of date after a power cut.
+_CONTACT_FILE = Path("/run/sojourn/contact.json")
 _FLUSH_SECONDS = 0.5
 _RECENT_MOVES = 1000
 
@@ -25,6 +30,13 @@ class HeartbeatQueue:
         self.next_sent = asyncio.Event()  # This is set once the next heartbeat has been answered, or has failed.
         self.balancer_silent = self.last_was_answered = False
         self.contact: Contact | None = None  # When the balancer last answered.
+        with suppress(OSError, msgspec.DecodeError):
+            self.contact = msgspec.json.decode(_CONTACT_FILE.read_bytes(), type=Contact)
+
+    def record_contact(self, contact: Contact) -> None:
+        self.contact = contact
+        with suppress(OSError):  # If /run is full, the file is left empty, which counts as no contact.
+            _CONTACT_FILE.write_bytes(msgspec.json.encode(contact))
 
     async def record(self, move: MoveInfo, *, for_history: bool) -> None:
         """Keep a move's outcome for `FollowMove`, and with `for_history` also for the balancer's history."""

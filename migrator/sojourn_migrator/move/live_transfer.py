@@ -9,7 +9,6 @@ from sojourn.errors import SojournError
 from sojourn.model import move_estimate
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
-from sojourn.protocol import contact
 from sojourn.text import format_duration
 from sojourn_migrator import failpoints
 from sojourn_migrator.dump import measure, patch_file_images
@@ -106,14 +105,12 @@ class LiveTransfer(Transfer):
         self.end_phase("check")
 
     async def _check_traceable(self) -> list[Reason]:
-        """Refuse a move after which the balancer could start the task a second time."""
-        if not contact.can_start_again(self._task.spec.restart, self._task.state.checkpoints):
-            return []
+        """Refuse a move after which the balancer could give the task up while it runs."""
         asking = self._call(migration.IsMoveTraceable(self._heartbeat.contact), 2 * ANSWER_SECONDS)
         if await features.query(asking, False) or await self._heartbeat.deliver():
             return []
         problem = f"Neither {self._info.source} nor {self._info.destination} can tell the balancer of this move."
-        risk = f"If {self._info.source} were then forgotten, the task could be started a second time."
+        risk = f"If {self._info.source} were then forgotten, the task could count as lost while it runs."
         return [Reason(ReasonCode.UNREPORTED, f"{problem} {risk} Try again once the balancer answers.")]
 
     async def precopy(self) -> None:

@@ -88,10 +88,14 @@ class OutgoingMoves:
         transfer = LiveTransfer(info, task, self.context, self.stats, options, move_locks)
         return self.launch(info, transfer, task, check_only)
 
-    def finishing(self) -> dict[str, str]:
-        """Return the tasks whose moves have an outcome and are still cleaning up, each with its destination."""
+    def finishing(self) -> list[str]:
+        """Return the tasks whose moves have an outcome, and are still cleaning up."""
         every = (move.progress() for move in self.under_way.values())
-        return {one.info.task: one.info.destination for one in every if one.step == Phase.OVER}
+        return [progress.info.task for progress in every if progress.step == Phase.OVER]
+
+    def destinations(self) -> dict[str, str]:
+        """Return the destination of each running task that is leaving this host, or has just left it."""
+        return {move.progress().info.task: move.destination for move in self.under_way.values() if not move.is_restore}
 
     def unknown_to_destination(self) -> tuple[str, ...]:
         """Return the tasks in doubt whose destination has answered that it has no record of the move."""

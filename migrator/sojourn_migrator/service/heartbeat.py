@@ -76,13 +76,13 @@ class HeartbeatSender:
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
         ended = [task for task in admitted.values() if task.state.ended_at is not None]
         ended = [task for task in ended if task.handle.name not in self._ends_reported]
-        moves, finishing = list(islice(self._queue.unreported.values(), _MAX_ENDED)), self._outgoing.finishing()
+        moves = list(islice(self._queue.unreported.values(), _MAX_ENDED))
         heartbeat = reports.Heartbeat(
             tasks=tuple(self._tasks.info(task) for task in live + ended[:_MAX_ENDED]),
             moves=tuple(sorted((move for _, move in moves), key=lambda move: move.started_at)),
             complete=len(ended) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
-            reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *finishing),
+            reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
             forwarders=overlay.forwarder_addresses(),
             availability=self._owner_policy.reported_availability(),
@@ -90,14 +90,14 @@ class HeartbeatSender:
             roster_version=self._roster_version,
             leases=self._fencing.wanted_leases(),
             waits=pending_calls.current(f"the migrator on {self._tasks.host}")[:_MAX_WAITS],
-            finishing=finishing,
+            destinations=self._outgoing.destinations(),
             contact=self._queue.contact,
             unknown_moves=self._outgoing.unknown_to_destination(),
         )
         requested_at = now()
         reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)
         check_term(self._transport.members, reply.term)
-        self._queue.contact = Contact(reply.term, reply.answered_at)
+        self._queue.record_contact(Contact(reply.term, reply.answered_at))
         if reply.roster:
             self._transport.members.learn_roster(reply.roster)
         self._roster_version = reply.roster_version

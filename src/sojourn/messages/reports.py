@@ -92,8 +92,8 @@ class Heartbeat(Call[HeartbeatReply], frozen=True):
     # The tasks whose leases the host asks to renew, each with the epoch of the host's copy.
     leases: tuple[tuple[TaskId, int], ...] = ()
     waits: tuple[PendingWait, ...] = ()  # The migrator's long waits for its peers, for `sojourn status`.
-    contact: Contact | None = None  # This is from the last reply that the migrator has received since it started.
+    contact: Contact | None = None  # This is from the last reply that the host has received since it booted.
     # The tasks in doubt whose destination has answered that it has no record of the move.
     unknown_moves: tuple[TaskId, ...] = ()
-    # The destination of each task whose move has an outcome that is not yet in `moves`.
-    finishing: dict[TaskId, str] = field(default_factory=dict)
+    # The destination of each move under way. Its task may be missing from `tasks`, as a plain process is.
+    destinations: dict[TaskId, str] = field(default_factory=dict)

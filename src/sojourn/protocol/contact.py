@@ -1,27 +1,21 @@
 """Limits where a task can move without the balancer's knowledge, so that `forget` knows which hosts to wait for.
 
 Two hosts can move a task while neither reaches the balancer. If the source is then forgotten, the balancer must not
-start the task again while the destination is silent. It cannot wait for every silent host, since some workstations are
+give the task up while the destination is silent. It cannot wait for every silent host, since some workstations are
 always off. The hosts therefore make such a move only if they lost contact with the balancer at about the same time, and
 the balancer waits only for hosts that fell silent at about the same time as the forgotten one.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from sojourn.model.hosts import Contact
-from sojourn.model.tasks import Checkpoint
 
 TOGETHER_SECONDS = 10.0
 Period = tuple[float, float]  # The earliest and the latest time that a host's last contact can have.
 
 
-def can_start_again(restart: bool, checkpoints: Collection[Checkpoint]) -> bool:
-    """Return whether giving a task up can lead to a second copy. Only such a task's moves are limited."""
-    return restart or bool(checkpoints)
-
-
 def are_together(one: Contact | None, other: Contact | None) -> bool:
-    """Return whether two hosts last heard from the balancer at about the same time. None stands for never."""
+    """Return whether two hosts last heard from the balancer at about the same time. None means not since boot."""
     return bool(one and other and one.term == other.term and abs(one.at - other.at) <= TOGETHER_SECONDS)
 
 

@@ -42,7 +42,7 @@ def awaited_hosts(registry: Registry, task: TaskInfo, host: str, pool: Pool, now
     taking -= {doubt.host} if doubt else set()  # A plain process in doubt is reserved on its source.
     awaited = taking | ((destinations := registry.destinations(task)) & silent)
     if host not in pool.gone:  # It has joined again, so the time at which it had fallen silent is no longer known.
-        awaited |= silent if contact.can_start_again(task.restart, task.checkpoints) else set()
+        awaited |= silent
     elif claim or not task.is_inactive:
         periods = {one: registry.last_contact(one) for one in silent | pool.gone}
         awaited |= contact.reachable_from({host, task.host, *taking, *destinations} & pool.gone, periods)

@@ -54,7 +54,7 @@ class HostTracker:
     # These five are copied from the last heartbeat.
     reserved: tuple[str, ...] = ()
     unknown_moves: tuple[str, ...] = ()
-    finishing: dict[str, str] = field(default_factory=dict)
+    destinations: dict[str, str] = field(default_factory=dict)
     roster_version: int = 0
     waits: tuple[PendingWait, ...] = ()
 

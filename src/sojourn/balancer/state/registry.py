@@ -177,7 +177,7 @@ class Registry:
 
     def destinations(self, task: TaskInfo) -> set[str]:
         """Return the hosts to which the task was last heard to be moving."""
-        named = task.destination, *(notes.finishing.get(task.task) for notes in self._hosts.values())
+        named = task.destination, *(notes.destinations.get(task.task) for notes in self._hosts.values())
         return {host for host in named if host}
 
     def is_move_unknown(self, doubt: TaskInfo) -> bool:
@@ -280,7 +280,7 @@ class Registry:
             self._matching.clear()
         notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
         notes.waits, notes.unknown_moves = heartbeat.waits, heartbeat.unknown_moves
-        notes.finishing = heartbeat.finishing
+        notes.destinations = heartbeat.destinations
         if heartbeat.contact is None:  # The host's only contact can be the reply to this heartbeat.
             notes.contact_since = now
         else:

@@ -53,7 +53,7 @@ def test_a_host_that_got_no_replies_counts_from_its_last_reply():
 
 def test_the_destination_of_a_move_that_was_still_cleaning_up_is_awaited():
     registry = heard({"h2": 100, "h3": 100, "h4": NOW})
-    hear(registry, "h1", 500, reserved=(TASK.task,), finishing={TASK.task: "h3"})
+    hear(registry, "h1", 500, reserved=(TASK.task,), destinations={TASK.task: "h3"})
     assert awaited(registry) == {"h3"}
 
 
