@@ -7,6 +7,7 @@ import socket
 from collections import Counter
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from sojourn.text import GIB, MIB, parse_duration, parse_size
 FORMAT_VERSION = 1
 DEFAULT_MEMORY_RESERVE_BYTES = 128 * MIB
 MAX_MOVES = 16
+MAX_NAMED_FOLDERS = 16
 HTTP_PORT, FEED_PORT = 7420, 7421
 # The time that guaranteed access needs in addition to the vacate time.
 ACCESS_MARGIN_SECONDS = START_SECONDS + ATTEMPT_SECONDS
@@ -156,6 +158,24 @@ class JobsSection(Section, frozen=True):
             raise ValueError("keep_time must be at least 1m")
 
 
+class FilesSection(Section, frozen=True):
+    """The [files] table, which says whose files a task sees in the folders that it names."""
+
+    scratch: tuple[str, ...] = ()
+    local: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        named = [Path(folder) for folder in (*self.scratch, *self.local)]
+        if len(named) > MAX_NAMED_FOLDERS:
+            raise ValueError(f"scratch and local can name at most {MAX_NAMED_FOLDERS} folders together")
+        for folder in named:
+            if folder.root != "/" or len(folder.parts) < 2 or ".." in folder.parts or "\0" in str(folder):
+                raise ValueError(f"{str(folder)!r} is not the whole path of a folder below /, like /scratch")
+        for inner, outer in permutations(named, 2):
+            if inner.is_relative_to(outer):
+                raise ValueError(f"{str(inner)!r} is in {str(outer)!r}, which is named too. Name only one of them")
+
+
 class MovesSection(Section, frozen=True):
     """The [moves] table, which says how tasks are moved from this host."""
 
@@ -286,6 +306,7 @@ class Config(Section, frozen=True):
     balance: BalanceSection = BalanceSection()
     balancer: BalancerSection = BalancerSection()
     feeds: FeedsSection = field(default_factory=FeedsSection)
+    files: FilesSection = FilesSection()
     jobs: JobsSection = JobsSection()
     moves: MovesSection = MovesSection()
     network: NetworkSection = NetworkSection()

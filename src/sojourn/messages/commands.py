@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from sojourn.model import limits
+from sojourn.model.homes import Home
 from sojourn.model.hosts import Candidate, HostInfo, PendingWait
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import PublicKey, Record, TaskId, User
@@ -57,6 +58,8 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     gpus: Annotated[int, Meta(ge=0, le=limits.MAX_GPUS)] = 0
     hosts: Annotated[tuple[_Glob, ...], Meta(max_length=limits.MAX_GLOBS)] = ()
     restart: bool = False
+    home_host: str | None = None  # The value of --home.
+    home: Home | None = None  # The local migrator fills this in.
 
     @property
     def seconds(self) -> float:

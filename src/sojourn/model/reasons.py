@@ -20,6 +20,8 @@ class ReasonCode(StrEnum):
     OWN_FOLDERS = "own-folders"
     SHARED_LOCK = "shared-lock"
     LEASE = "lease"
+    HOME_SILENT = "home-silent"
+    WROTE_ON_HOST = "wrote-on-host"
 
     # The task's kernel state
     DEVICE = "device"

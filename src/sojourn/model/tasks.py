@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from sojourn.model.homes import Home, HomeTraffic
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record, Segment, TaskId, User
 from sojourn.text import format_size
@@ -120,6 +121,16 @@ class TaskSpec(Record, frozen=True):
     restart: bool = False  # The task continues elsewhere if its host is lost, or if it is killed to make room.
     # If this is set, the task runs only while the balancer renews a lease of this length.
     lease_seconds: float | None = None
+    home: Home | None = None  # This is None for a task that version 0.1.0 started, which sees each host's own files.
+
+    @property
+    def own_folders(self) -> tuple[bytes, ...]:
+        """The folders that start empty and travel with the task."""
+        return PRIVATE_FOLDERS + (self.home.scratch if self.home else ())
+
+    def is_own(self, path: bytes) -> bool:
+        """Return whether a path is in the task's own folders, and not in the home's folder that is mounted there."""
+        return within(path, self.own_folders) and not (self.bound_folder and within(path, (self.bound_folder,)))
 
     @property
     def job(self) -> str:
@@ -188,6 +199,8 @@ class TaskInfo(Record, frozen=True):
     # The task's running copy was lost with its host or its pod. Because the task has `restart`, it will continue
     # elsewhere, from a checkpoint or from its beginning.
     restarting: bool = False
+    home: str | None = None  # The host whose files the task sees.
+    home_traffic: HomeTraffic | None = None  # This is set once the task has used its home's files from this host.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -219,6 +232,7 @@ class TaskInfo(Record, frozen=True):
             hosts=spec.hosts,
             restart=spec.restart,
             lease_seconds=spec.lease_seconds,
+            home=spec.home.host if spec.home else None,
         )
 
     @property
