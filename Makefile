@@ -1,10 +1,11 @@
 # `check`, `lint`, `simulate` and `lock` work for any user. The other targets need root, as pods and CRIU do.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 BIN := .venv/bin
-PACKAGES := gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils
+PACKAGES := fuse3 gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils e2fsprogs
 # The programs that the tests move.
-TEST_PACKAGES := git make perl python3-numpy $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs fuse3 vim procps \
-    mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium
+TEST_PACKAGES := git make perl python3-numpy $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs vim procps \
+    mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium \
+    python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
 
@@ -47,6 +48,12 @@ lint: .venv/installed
 	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
 	mv $@.new $@
 
+.venv/sshd: .venv/debs
+	rm -rf $@ $@.new && mkdir $@.new
+	cd $@.new && apt-get download -q -o APT::Sandbox::User=root openssh-server libwrap0 && \
+	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
+	mv $@.new $@
+
 programs: .venv/debs .venv/servers
 	@$(call install,$(TEST_PACKAGES))
 
@@ -68,14 +75,14 @@ faults: setup
 	$(BIN)/python -m tests.cluster.faults $(FAULTS)
 
 qemu: setup
-	@$(call install,qemu-system-x86 mmdebstrap e2fsprogs libfaketime)
+	@$(call install,qemu-system-x86 mmdebstrap libfaketime)
 	$(BIN)/pytest tests/cluster/real_kernels.py tests/cluster/real_cluster.py
 
 installers: setup
 	@$(call install,git)
 	$(BIN)/pytest tests/sojourn_testbed/installers.py
 
-benchmarks: setup programs
+benchmarks: setup programs .venv/sshd
 	$(BIN)/python -m benchmarks
 
 lock: .venv/installed

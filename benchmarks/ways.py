@@ -22,8 +22,10 @@ os.execvp("sh", ["sh", "-c", sys.argv[1]])
 """
 
 
-def by_sojourn(lab: Lab, command: list[str], route: tuple[str, str] = ("h1", "h2")) -> Move:
-    job = lab.start(*command, on=route[0])
+def by_sojourn(
+    lab: Lab, command: list[str], route: tuple[str, str] = ("h1", "h2"), prefix: tuple[str, ...] = ()
+) -> Move:
+    job = lab.start(*prefix, *command, on=route[0])
     _await_start(lab, command)
     return lab.move(job, route[1], via=route[0])[0]
 

@@ -20,6 +20,7 @@ MARKED = {
         "sojourn_migrator/dump/test_older_keeper.py",
         "sojourn_migrator/network/test_listing.py",
         "sojourn_migrator/network/test_fast_path.py",
+        "sojourn_migrator/own_folders/",
         "sojourn_migrator/preflight/test_file_checks.py",
         "sojourn_migrator/stream/test_stream.py",
         "sojourn_migrator/stream/test_tcp_connection.py::test_a_file_arrives_and_cannot_be_read_on_the_way",

@@ -20,11 +20,13 @@ from sojourn.model.moves import MoveInfo
 from sojourn.model.record import User
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import MIGRATOR_PORT, Origin, Transport
+from sojourn.system import loop_numbers
 from sojourn_migrator.checkpoint import restore
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.checkpoint.save import CheckpointWriters
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
+from sojourn_migrator.cluster.home_clients import HomeClients
 from sojourn_migrator.cluster.task_locator import Handler, TaskLocator
 from sojourn_migrator.criu import cpuinfo, image_names, installation
 from sojourn_migrator.dump import patch_tcp_images
@@ -44,8 +46,10 @@ from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.service.balancer_orders import BalancerOrders
 from sojourn_migrator.service.command_server import CommandServer
+from sojourn_migrator.service.copy_out import CopyOut
 from sojourn_migrator.service.fencing import Fencing
 from sojourn_migrator.service.heartbeat import HeartbeatSender
+from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.sleep_guard import SleepGuard
 from sojourn_migrator.service.starter import TaskStarter
 from sojourn_migrator.service.task_requests import TaskRequests
@@ -53,6 +57,7 @@ from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import tcp_connection
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
+from sojourn_migrator.tasks.own_folder_guard import OwnFolderGuard
 from sojourn_migrator.tasks.record import TaskRecord
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
@@ -90,7 +95,10 @@ async def serve(daemon: startup.DaemonContext) -> None:
     # Moves and checkpoints. The moves that the last migrator left unfinished decide the fate of their pods.
     heartbeat = HeartbeatQueue(tasks, Journal(journals / "outcomes", MoveInfo))
     checks = host_checks.HostChecks(environment, processor, tasks.claimed_bytes)
-    context = MoveContext(tasks, transport, checks, heartbeat, VacateDeadline())
+    home_clients = HomeClients(tasks, transport)
+    for task in tasks.active():
+        home_clients.watch(task)
+    context = MoveContext(tasks, transport, checks, heartbeat, VacateDeadline(), home_clients)
     outgoing = OutgoingMoves(context, Journal(journals / "departures", OutgoingMoveRecord))
     incoming = IncomingMoves(context, admission, Journal(journals / "arrivals", IncomingMoveRecord))
     store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
@@ -103,13 +111,16 @@ async def serve(daemon: startup.DaemonContext) -> None:
         await heartbeat.flush()
         return answer
 
-    requests, starter = TaskRequests(outgoing), TaskStarter(tasks, admission, heartbeat)
+    requests, starter = TaskRequests(outgoing), TaskStarter(context, admission)
+    copy_out = CopyOut(tasks)
     for_users: dict[type, Handler] = {
         commands.ListTasks: requests.list_tasks,
         task_requests.ReadOutput: requests.read_output,
         task_requests.WriteInput: requests.write_input,
         task_requests.KeepAttached: requests.keep_attached,
         task_requests.CopyIn: starter.copy_in,
+        task_requests.ListOwnPath: copy_out.list_path,
+        task_requests.ReadOwnFile: copy_out.read_part,
         task_requests.RunInRshSlot: starter.run_in_rsh_slot,
         task_requests.WaitForTask: requests.wait,
         task_requests.Attach: requests.attach,
@@ -127,6 +138,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
         checkpoints.Supersede: requests.supersede,
     }
     locator = TaskLocator(tasks, transport, heartbeat, for_users)
+    home_servers = HomeServers(tasks, locator, admission.access)
     checkpointer = JobCheckpointer(tasks, locator)
     fencing = Fencing(outgoing, incoming, checkpointer)
     orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
@@ -136,13 +148,13 @@ async def serve(daemon: startup.DaemonContext) -> None:
     peers.add(network_check.TryPorts, network.try_caller_ports)
     peers.add(checkpoints.StoreReplica, store.store_replica)
     peers.add(checkpoints.DiscardReplica, store.discard_replica)
+    home_servers.add_routes(peers)
     transport.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
-    tcp_connection.listen(
-        ("", tcp_connection.PORT), lambda *greeting: incoming.admit_stream(*greeting) or store.admit_stream(*greeting)
-    )
+    receivers = (incoming, store, home_servers)
+    tcp_connection.listen(("", tcp_connection.PORT), lambda *hello: any(one.admit_stream(*hello) for one in receivers))
     local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
-    server = CommandServer(outgoing, locator, checkpointer, network)
+    server = CommandServer(outgoing, locator, checkpointer, network, home_servers)
     await asyncio.start_unix_server(server.serve_connection, local, backlog=1024)
     local.chmod(0o666)
 
@@ -150,9 +162,12 @@ async def serve(daemon: startup.DaemonContext) -> None:
     user_helper.fork_server.ensure_running()
     gc.freeze()  # Otherwise a full garbage collection could lengthen a task's freeze.
     log.info("Serving %s with CRIU %s; %d tasks are on record.", daemon.host, criu.version, len(tasks.admitted))
-    spawn(HeartbeatSender(outgoing, availability, owner_policy, fencing).run())
+    sender = HeartbeatSender(outgoing, availability, owner_policy, fencing)
+    spawn(sender.run())
     spawn(owner_policy.run())
-    spawn(SleepGuard(context, availability, checkpointer, fencing).run())
+    spawn(OwnFolderGuard(tasks).run())
+    spawn(home_servers.run())
+    spawn(SleepGuard(context, availability, checkpointer, fencing, sender).run())
     spawn(fencing.run())
     spawn(overlay_sync.run(tasks))
     spawn(checkpointer.run_timers())
@@ -160,6 +175,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
         await asyncio.sleep(_PRUNE_SECONDS)
         await tasks.prune()
         await store.prune()
+        await asyncio.to_thread(loop_numbers.remove_unused)
         if not (outgoing.under_way or incoming.under_way or writers.under_way):
             malloc.trim()
 
@@ -179,8 +195,10 @@ def _peer_router(
     for kind in for_users:
         router.add(kind, on_behalf)
     router.add(migration.GetCapabilities, lambda *_: asyncio.sleep(0, host_checks.CAPABILITIES))
+    router.add(migration.FindShares, incoming.find_shares)
     router.add(migration.Offer, incoming.offer)
     router.add(migration.FindProbes, incoming.find_probes)
+    router.add(migration.KeepsOwnDevice, incoming.keeps_own_device)
     router.add(migration.CompareFiles, incoming.compare_files)
     router.add(migration.RestoreCopy, incoming.restore)
     router.add(migration.Go, incoming.go)

@@ -8,6 +8,7 @@ MAX_REASONS = 20
 TRANSIENT = ReasonCode.CONNECTION_BUSY  # The code of an obstacle that should be gone in a moment.
 REMEDY_CLOSE = "The task can move once that is closed."
 REMEDY_END = "The task can move once that process has ended."
+REMEDY_HELD = "The task is held: `sojourn resume` lets it continue anyway, and `sojourn cancel` ends it."
 
 
 class Refusal(Exception):

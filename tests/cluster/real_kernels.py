@@ -151,6 +151,17 @@ def test_a_task_moves_with_its_home_on_nfs_that_squashes_root(guests, nfs_homes)
     guests.sh("h1", "sojourn", "cancel", job)
 
 
+def test_a_share_is_used_directly_and_the_own_folders_keep_their_device(guests, nfs_homes):
+    look = "stat -f -c %T . /srv; stat -c %d /tmp"
+    script = f"cd; sojourn run --detach --on h1 -- sh -c 'stat -c %d /tmp; until [ -e seen ]; do sleep 1; done; {look}'"
+    job = guests.script("h1", script, user="user1")
+    device = until(lambda: guests.logs_of(job).strip(), "it to begin")
+    assert guests.migrate(job, "h2")["outcome"] == "moved"
+    guests.script("h2", "touch ~/seen", user="user1")
+    guests.sh("h1", "sojourn", "wait", job)
+    assert guests.logs_of(job).split() == [device, "nfs", "fuseblk", device]
+
+
 def test_a_task_that_comes_back_sees_what_it_did_on_nfs_meanwhile(guests, nfs_homes):
     """Left alone, its first host would answer from its cache."""
     gates = guests.shared / "gates"
@@ -180,6 +191,30 @@ def test_a_task_takes_its_nfs_locks_to_a_host_that_has_yet_to_mount_its_home(gue
     gate.touch()
     guests.sh("h1", "sojourn", "wait", job)
     assert free("h2") == ["flock", "posix", "ofd"]
+
+
+def test_a_power_cut_at_the_home_loses_none_of_a_tasks_writes(guests):
+    """The task overwrites a file again and again, so the cut always finds writes that are not on the home's disk."""
+    program = """if True:
+        import itertools, os, sys
+        fd = os.open("data", os.O_RDWR)
+        for count in itertools.count():
+            os.pwrite(fd, b"%07d\\n" % count, 8 * count)
+            if count == 50: print("set", flush=True)
+            if os.path.exists(sys.argv[1]): break
+        print(count + 1)
+    """
+    gate = guests.shared / "home-cut"
+    guests.script("h2", "install -d -o user1 /mnt/work; install -o user1 /dev/null /mnt/work/data; sync")
+    run = "sh", "-c", 'cd /mnt/work && exec "$@"', "-", "sojourn", "run", "--detach", "--on", "h1", "--"
+    job = guests.sh("h2", *run, "python3", "-c", program, str(gate), user="user1").stdout.strip()
+    until(lambda: "set" in guests.logs_of(job), "it to write")
+    guests.crash("h2")
+    guests.boot("h2")
+    gate.touch()
+    guests.sh("h1", "sojourn", "wait", job)
+    count = int(guests.logs_of(job).split()[-1])
+    assert guests.script("h2", "cat /mnt/work/data").split() == [f"{number:07}" for number in range(count)]
 
 
 def test_a_power_cut_at_the_destination_before_the_handover_leaves_the_task_running(guests):

@@ -120,7 +120,7 @@ HARMS = {
     "is damaged": "truncate -s 3 $1",
     "cannot be opened": "rm $1",
     "is no checkpoint of Sojourn's": "cp /bin/sh $1",
-    "is of format 3": r"printf '\3' | dd of=$1 bs=1 seek=5 conv=notrunc",
+    "is of format 4": r"printf '\4' | dd of=$1 bs=1 seek=5 conv=notrunc",
     "but another, of": "cp $2 $1",
 }
 

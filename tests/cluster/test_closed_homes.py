@@ -66,7 +66,7 @@ def test_a_plain_process_moves_too(lab, home):
     assert (home / "plain.out").read_text() == f"set\n{HOME}\n"
 
 
-def test_a_file_on_a_mount_that_only_the_source_has_travels(lab, home):
+def test_a_file_on_a_mount_that_only_the_home_has_is_served(lab, home):
     lab.sh("h1", "sh", "-c", "cd; mkdir real local; seq 3 >real/input", user="user1")
     lab.begin("h1", "bindfs", "-f", "--no-allow-other", "/home/user1/real", "/home/user1/local", user="user1")
     until(lambda: "user1/local" in lab.sh("h1", "cat", "/proc/mounts").stdout, "the mount")

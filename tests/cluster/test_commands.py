@@ -103,7 +103,8 @@ def test_what_a_job_leaves_in_its_tmp_is_kept_for_its_user(lab):
 
 
 def test_shared_memory_still_counts_after_a_move(lab):
-    job = lab.start("sh", "-c", "head -c 30M /dev/zero >/dev/shm/big; echo set; exec sleep 600")
+    program = "import mmap, time; m = mmap.mmap(-1, 30 << 20); m.write(b'x' * len(m)); print('set'); time.sleep(600)"
+    job = lab.start("python3", "-uc", program)
     lab.await_output(job, "set")
     lab.move(job, "h2")
     until(lambda: lab.show(job, "h2")["memory_bytes"] > 30 << 20, "its memory to show")
@@ -150,27 +151,26 @@ def test_a_commands_text_cannot_steer_the_terminal(lab):
         assert "\x1b" not in screen
 
 
-def test_a_folder_that_is_not_shared_keeps_a_job_at_home(fresh):
+def test_a_job_leaves_a_busy_host_and_its_results_arrive_there(fresh):
     for host in ("h1", "h2", "h3"):
         fresh.sh(host, "mkdir", "/srv/own")
     fresh.begin("h3", "sh", "-c", "for i in 1 2 3; do yes >/dev/null & done; wait", as_owner=True)
     until(lambda: fresh.ask("h1", "sojourn", "hosts")[2]["owner_load"] > 2, "the owner's load to show")
-    elsewhere = fresh.sh("h3", "sojourn", "run", "-d", "--", "true").stdout.strip()
-    assert fresh.show(elsewhere)["host"] != "h3"
-    assert fresh.sh("h3", "sh", "-c", "cd /srv/own; sojourn run -- touch result; ls -A").stdout == "result\n"
+    job = fresh.sh("h3", "sh", "-c", "cd /srv/own; sojourn run -d -- touch result").stdout.strip()
+    fresh.sh("h3", "sojourn", "wait", job)
+    assert fresh.show(job)["host"] != "h3"
+    assert [fresh.sh(host, "ls", "-A", "/srv/own").stdout for host in ("h1", "h2", "h3")] == ["", "", "result\n"]
 
 
-def test_a_working_folder_in_tmp_is_bound_in_and_pins_the_job(lab):
+def test_a_working_folder_in_tmp_is_the_hosts_and_the_rest_of_tmp_is_not(lab):
     script = (
         "mkdir /tmp/w; cd /tmp/w; echo in >a; sojourn run -d -- sh -c 'cp a b; echo done; exec sleep 600' /tmp/other"
     )
     started = lab.sh("h2", "sh", "-c", script, user="user1")
     job = started.stdout.strip()
-    assert "/tmp/w is on this host alone" in started.stderr
     assert "/tmp/other is not this host's" in started.stderr
     lab.await_output(job, "done")
     assert lab.sh("h2", "cat", "/tmp/w/b").stdout == "in\n"
-    assert lab.ask("h1", "migrate", job, "h3", expect=3)["reasons"][0]["code"] == "folder-not-shared"
     lab.sh("h1", "sojourn", "cancel", job)
 
 
@@ -221,7 +221,7 @@ def test_files_are_copied_in_before_the_command_runs(lab):
             '/tmp/in put/link' -c "$look" - '/tmp/in put'
     """
     done = lab.sh("h1", "sh", "-ec", script, user="user1")
-    assert done.stdout == done.stderr
+    assert done.stdout == done.stderr.partition("sojourn: ")[0]  # `run` adds that the files are left in /tmp
     assert done.stdout.count("\n") == 6
 
 

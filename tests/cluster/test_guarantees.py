@@ -116,7 +116,6 @@ def test_an_attached_run_outlasts_a_restart_of_its_job(lab):
     output, errors = run.communicate(timeout=60)
     assert (output, run.returncode) == (b"again\nagain\n", 6)
     assert b"gone back to its beginning" in errors
-    until(lambda: not list(lab.shared.glob(".sojourn-probe-*")), "its probe to go")
 
 
 def test_a_restart_of_the_migrator_does_not_cut_the_vacate_time_short(lab):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster.handover import leave_in_doubt
 from tests.cluster.lab import BY_HAND, Counter, until
-from tests.cluster.sharing import await_task
+from tests.cluster.sharing import await_host, await_task
 
 RESTART = ("--restart",)
 
@@ -62,6 +62,7 @@ def test_only_leased_tasks_pause_while_the_balancer_is_away_and_they_lose_nothin
         lab.daemon("h1", "balancer", repair)
         leased.goes_on()
         await_task(lab, leased.job, state="running", host="h2")
+        await_host(lab, "h3", state="up")  # Two hosts that last heard different balancers exchange no task.
     leased.finish()
     plain.finish()
 

@@ -112,7 +112,6 @@ TIES = {
         {},
     ),
     "file-not-shared": ("f = open('/tmp/written', 'w')", {}),
-    "folder-not-shared": ("os.chdir('/tmp')", {}),
 }
 
 
@@ -128,6 +127,14 @@ def test_what_cannot_follow_is_named_and_the_process_is_unharmed(lab, code):
     assert (plain.cgroup(), len(lab.ask("h1", "sojourn", "ps", "--all"))) == (cgroup, known)
     output, status = plain.finish()
     assert (output.split()[-1], status) == ("end", 0)
+
+
+def test_a_process_that_works_in_the_hosts_tmp_keeps_that_folder(lab):
+    program = "os.mkdir('/tmp/plain'); os.chdir('/tmp/plain'); f = open('a', 'w'); pause(); f.write('a'); f.close()"
+    plain = Plain(lab, f"{program}; print('end')")
+    lab.move(lab.ask("h1", "migrate", plain.pid, "h2", user="user1")["task"], "h3")
+    plain.finish()
+    assert lab.sh("h1", "cat", "/tmp/plain/a").stdout == "a"
 
 
 def test_the_pid_of_a_tasks_process_means_that_task(lab):

@@ -11,7 +11,8 @@ import pytest
 
 from sojourn.text import MIB
 from tests.cluster.churning import frozen_bytes, set_moves
-from tests.cluster.lab import until
+from tests.cluster.faults.host import Host
+from tests.cluster.lab import bytes_in, until
 
 
 class Hoarder:
@@ -82,7 +83,8 @@ def test_private_files_are_precopied_too_and_may_change_meanwhile(lab, slow_link
     task = Hoarder(lab, "files", 24)
     slow_link("20mbit")
     moving = begin_move(lab, task, "--mode", "pre-copy")
-    until(lambda: "/tmp/.ahead-" in lab.sh("h2", "find", "/var/lib/sojourn/migrator/pods").stdout, "a file to arrive")
+    pods = Host(lab, "h2", disk_mib=None).path("/var/lib/sojourn/migrator/pods")
+    until(lambda: sum(map(bytes_in, pods.glob(f"{task.job}*/own-folders"))) > 4 * MIB, "files to arrive")
     assert task.echoes()
     slow_link("off")
     move = outcome(moving)

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from tests.cluster.lab import until
 from tests.cluster.sharing import Limpet, await_host, await_task, configure, shrink, why
 
 BIG = ("--memory", "300M")
@@ -27,7 +26,6 @@ def full(lab):
     assert sorted(tasks) == ["h1", "h2", "h3"]
     yield lambda host: lab.sh("h1", "sojourn", "cancel", "--now", tasks[host])
     lab.sh("h1", "sojourn", "cancel", "--now", job)
-    assert until(lambda: not list(lab.shared.glob(".sojourn-probe-*")), "the probes to go")
 
 
 def test_a_job_waits_through_a_restart_of_the_balancer_and_starts_with_its_environment(lab, full):
@@ -40,7 +38,7 @@ def test_a_job_waits_through_a_restart_of_the_balancer_and_starts_with_its_envir
         *BIG,
         "sh",
         "-c",
-        "echo $WORD $(ls -A | grep -c probe); exit 3",
+        "echo $WORD; exit 3",
     )
     done = lab.sh("h3", *run, user="user1")
     job = done.stdout.strip()
@@ -55,7 +53,7 @@ def test_a_job_waits_through_a_restart_of_the_balancer_and_starts_with_its_envir
         lab.daemon("h1", "balancer", action)
     full("h2")
     assert waiting.wait(60) == 3
-    assert (lab.logs_of(job), lab.show(job)["host"]) == ("secret 0\n", "h2")
+    assert (lab.logs_of(job), lab.show(job)["host"]) == ("secret\n", "h2")
 
 
 def test_an_attached_run_waits_with_its_input_and_what_it_copies_in(lab, full):

@@ -75,8 +75,8 @@ def test_bad_input(lab, counter, command, status, words):
 
 
 def test_a_missing_folder(lab):
-    script = "mkdir /srv/here; cd /srv/here; sojourn run --on h2 -- true"
-    assert "/srv/here: No such file or directory (on h2)" in complaint(lab, "sh", "-c", script, expect=125)
+    script = "mkdir /opt/here; cd /opt/here; sojourn run --on h2 -- true"
+    assert "/opt/here: No such file or directory (on h2)" in complaint(lab, "sh", "-c", script, expect=125)
     script = "mkdir /srv/gone; cd /srv/gone; rmdir /srv/gone; exec sojourn run -- true 2>&1"
     assert "working folder" in lab.sh("h1", "sh", "-c", script, expect=125).stdout
 
@@ -126,16 +126,16 @@ def test_a_path_that_is_swapped_after_the_check_gains_nothing(fresh):
 
 ALSO = {"confined": ["foreign-ids"]}  # in its own user namespace it has every capability
 OBSTACLES = {
-    "file-not-shared": ("", "f = open('/srv/open/result', 'w')"),
-    "folder-not-shared": ("", "os.chdir('/srv/open')"),
-    "file-missing": ("mkdir /srv/only", "f = os.open('/srv/only', os.O_RDONLY)"),
-    "files-too-large": ("truncate -s 2G /srv/huge; echo $(hostname) >>/srv/huge", "f = open('/srv/huge')"),
+    "file-not-shared": ("", "f = open('/opt/open/result', 'w')"),
+    "folder-not-shared": ("", "os.chdir('/opt/open')"),
+    "file-missing": ("mkdir /opt/only", "f = os.open('/opt/only', os.O_RDONLY)"),
+    "files-too-large": ("truncate -s 2G /opt/huge; echo $(hostname) >>/opt/huge", "f = open('/opt/huge')"),
     "traced": ("", "import ctypes\nif os.fork(): os._exit(os.wait()[1])\nctypes.CDLL(None).ptrace(0, 0, 0, 0)"),
     "foreign-ids": (
         "cp /bin/sleep /srv/nap; chmod 4755 /srv/nap",
         "import atexit, subprocess; atexit.register(subprocess.Popen(['/srv/nap', '600']).kill)",
     ),
-    "file-closed": ("echo a >/srv/closed; [ $(hostname) = h1 ] || chmod 600 /srv/closed", "f = open('/srv/closed')"),
+    "file-closed": ("echo a >/opt/closed; [ $(hostname) = h1 ] || chmod 600 /opt/closed", "f = open('/opt/closed')"),
     "shared-lock": ("", "import fcntl; f = open('locked', 'w'); fcntl.flock(f, fcntl.LOCK_EX)"),
     "shared-lock through a mapping": (
         "",
@@ -165,7 +165,7 @@ OBSTACLES = {
 def test_a_task_that_cannot_move_is_refused_and_goes_on(lab, case):
     (preparation, statement), code = OBSTACLES[case], case.split()[0]
     for host in ("h1",) if code == "file-missing" else ("h1", "h2"):
-        lab.sh(host, "sh", "-c", f"mkdir -pm 777 /srv/open; {preparation}")
+        lab.sh(host, "sh", "-c", f"mkdir -pm 777 /opt/open; {preparation}")
     wait = f"while not os.path.exists('{lab.shared}/{case}'): time.sleep(0.05)"
     job = lab.start("python3", "-c", f"import os, time\n{statement}\nprint('set', flush=True)\n{wait}", user="user1")
     lab.await_output(job, "set")
@@ -188,8 +188,8 @@ def test_a_task_that_cannot_move_is_refused_and_goes_on(lab, case):
 
 def test_a_file_that_is_the_same_by_content_is_no_obstacle(lab):
     for host in ("h1", "h2"):
-        lab.sh(host, "sh", "-c", "seq 1000 >/srv/copy")
-    job = lab.start("sh", "-c", "exec </srv/copy; read a; echo $a; until [ -e copy.go ]; do sleep 0.05; done; head -1")
+        lab.sh(host, "sh", "-c", "seq 1000 >/opt/copy")
+    job = lab.start("sh", "-c", "exec </opt/copy; read a; echo $a; until [ -e copy.go ]; do sleep 0.05; done; head -1")
     lab.await_output(job, "1")
     assert lab.ask("h1", "migrate", "--check", job, "h2")["outcome"] == "movable"
     lab.move(job, "h2")
@@ -267,7 +267,8 @@ def test_a_disk_that_fills_during_the_move(fresh):
     fresh.sh("h2", "mount", "-t", "tmpfs", "-o", "size=100m", "small", "/var/lib/sojourn/migrator/pods")
     fresh.throttle("h2", "50mbit")
     migrate = fresh.begin("h1", "migrate", job, "h2", "--mode", "stop", text=True)
-    until(lambda: fresh.show(job)["holds"] == ["move"], "the freeze")
+    used_mib = lambda: int(fresh.sh("h2", "du", "-sm", "/var/lib/sojourn/migrator/pods").stdout.split()[0])  # noqa: E731
+    until(lambda: used_mib() > 4, "the file to begin to arrive")
     fresh.sh("h2", "mount", "-o", "remount,size=62m", "/var/lib/sojourn/migrator/pods")
     fresh.throttle("h2", "off")
     assert "No space left on device" in migrate.communicate(timeout=120)[1]

@@ -73,7 +73,7 @@ def test_a_migrators_key_gives_no_orders(lab):
     at_balancer, at_migrator = impostor(lab, f"{STATE}/migrator/key", DAEMONS, "every_kind")
     assert "Report" in taken(at_balancer)
     assert "Offer" in taken(at_migrator)
-    forbidden = {"Observe", "Start", "Release", "Order", "Displace", "Sweep"}
+    forbidden = {"Observe", "Start", "Release", "Order", "Displace"}
     assert forbidden < at_balancer.keys()
     assert not (taken(at_balancer) | taken(at_migrator)) & forbidden
 
@@ -287,8 +287,19 @@ def test_no_path_that_is_copied_in_leads_out_of_the_pod(lab, vault):
 # Secrets
 
 SEARCH = """if True:
-    import glob, os, sys
+    import contextlib, glob, os, sys
     forms = sys.stdin.buffer.read().split()
+    def content(place):
+        with open(place, "rb") as file:
+            if not place.endswith("own-folders/image"):
+                return file.read()
+            fd, end, parts = file.fileno(), 0, []
+            with contextlib.suppress(OSError):  # The image has gigabytes of holes, and ends with one.
+                while True:
+                    start = os.lseek(fd, end, os.SEEK_DATA)
+                    end = os.lseek(fd, start, os.SEEK_HOLE)
+                    parts.append(os.pread(fd, end - start, start))
+            return b"".join(parts)
     places = glob.glob("/proc/[0-9]*/environ") + glob.glob("/proc/[0-9]*/cmdline")
     tops = ["/var/lib/sojourn", "/run/sojourn", "/tmp", "/var/tmp", "/dev/shm"]
     for folder, folders, files in (found for top in tops for found in os.walk(top)):
@@ -296,7 +307,7 @@ SEARCH = """if True:
         places += [os.path.join(folder, name) for name in files]
     for place in filter(os.path.isfile, places):
         try:
-            data = open(place, "rb").read()
+            data = content(place)
         except OSError:
             continue
         if any(form in data for form in forms) or data.startswith(b"SJCK"):
@@ -318,7 +329,7 @@ def test_an_environment_and_a_checkpoint_are_closed_to_others_and_in_no_log_or_r
     lab.sh("h1", "sojourn", "checkpoint", job)
 
     as_root = lab.sh("h1", "python3", "-c", SEARCH, input=" ".join(forms)).stdout
-    for part in ("/balancer/", "/checkpoints/", "/tmp/token", "/environ"):
+    for part in ("/balancer/", "/checkpoints/", "/own-folders/image", "/environ"):
         assert part in as_root
     assert lab.sh("h1", "python3", "-c", SEARCH, input=" ".join(forms), user="user2").stdout == ""
     reports = "for report in 'ps --all' hosts moves \"show $0\" \"why $0\" 'why h1'; do sojourn $report --json; done"

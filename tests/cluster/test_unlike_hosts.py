@@ -40,8 +40,8 @@ def test_a_program_that_only_one_host_has(fresh):
 
 def test_an_input_file_that_differs_at_equal_size_and_date(fresh):
     for host in ("h1", "h2"):
-        fresh.sh(host, "sh", "-c", "printf 'first\\n%s\\n' $(hostname) >/srv/input; touch -d 2020-01-01 /srv/input")
-    job = fresh.start("sh", "-c", f"exec </srv/input; read line; {WAIT}; cat", user="user1")
+        fresh.sh(host, "sh", "-c", "printf 'first\\n%s\\n' $(hostname) >/opt/input; touch -d 2020-01-01 /opt/input")
+    job = fresh.start("sh", "-c", f"exec </opt/input; read line; {WAIT}; cat", user="user1")
     fresh.await_output(job, "set")
     assert result(fresh, job, "h2") == "h1\n"
 

@@ -15,6 +15,7 @@ from tests.cluster.lab import PYTHON, Counter, until
 from tests.cluster.release import build_release, found_cluster, upgrade
 
 STEP = "echo $1 >>steps.ran; [ $1 != c ] || until [ -e steps.go ]; do sleep 0.05; done; echo $1"
+HOARD = "echo kept >/dev/shm/file; echo written; mkfifo /tmp/pipe; read line <>/tmp/pipe"
 MAP = ("sojourn", "map", "-k", "-j1", "--ledger", "steps.ledger", "--", "sh", "-c", STEP, "sh", "{}")
 
 
@@ -95,13 +96,15 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     build_release(tmp_path, lab.shared / "release")
     found_cluster(lab, ("h1", "h2", "h3"))
     interrupt_ledgers(lab)
-    ended = lab.start("sh", "-c", "echo ended before; exit 5", on="h2")
+    ended = lab.start("sh", "-c", "echo ended before; echo left >/tmp/file; exit 5", on="h2")
     lab.sh("h1", "sojourn", "wait", ended, expect=5)
     resident, traveller, saved = Counter(lab, on="h2"), Counter(lab, 40, on="h2"), Counter(lab, 4, on="h3")
     lab.sh("h1", "sojourn", "checkpoint", "--stop", saved.job)
     napper = lab.start("python3", "napper.py", on="h2", user="user1")
     await_wait(lab, napper, "h2", "first nap")
     fidgets = [lab.start("python3", "fidget.py", on="h2", user="user1") for _ in range(3)]
+    hoarder = lab.start("sh", "-c", HOARD, on="h2", user="user1")
+    lab.await_output(hoarder, "written")
     attached = lab.begin("h2", "sojourn", "run", "--on", "h2", "--", "cat", stdin=subprocess.PIPE, bufsize=0)
     attached.stdin.write(b"before\n")
     assert attached.stdout.readline() == b"before\n"
@@ -124,10 +127,11 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     move(lab, traveller.job, "h3", "h2", "h1", "h2", via="h2")
     newcomer = lab.start("python3", "napper.py", on="h2", user="user1")
     await_wait(lab, newcomer, "h2", "first nap")
+    assert "own folders are on an image" in lab.sh("h2", "migrate", newcomer, "h3", expect=3).stderr
     lab.sh("h1", "sojourn", "checkpoint", "--stop", newcomer)
-    assert format_of(lab, "h2", newcomer) == format_of(lab, "h3", newcomer) == "SJCK\0\2"
+    assert format_of(lab, "h2", newcomer) == format_of(lab, "h3", newcomer) == "SJCK\0\3"
     refused = lab.sh("h1", "sojourn", "restore", "--on", "h3", newcomer, expect=3).stderr
-    assert "is of format 2" in refused  # h3 cannot read its own copy,
+    assert "is of format 3" in refused  # h3 cannot read its own copy,
     assert "Upgrade h3" in refused  # and h2 does not send it the other
 
     # The balancer is new too, and h3 is still old.
@@ -159,6 +163,9 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     resume_ledgers(lab)
     lab.sh("h3", "sojourn", "wait", ended, expect=5)
     assert lab.logs_of(ended) == "ended before\n"
+    assert lab.sh("h3", "sh", "-c", f"sojourn cp {ended}:/tmp/file /dev/stdout | cat").stdout == "left\n"
+    move(lab, hoarder, "h3", via="h1")
+    assert lab.sh("h1", "sh", "-c", f"sojourn cp {hoarder}:/dev/shm/file /dev/stdout | cat").stdout == "kept\n"
     assert lab.keeper_pid("h2", resident.job) == keeper
     for counter in (resident, traveller, saved):
         counter.finish()

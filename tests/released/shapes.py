@@ -25,6 +25,7 @@ REQUESTS = {
     "sojourn.messages": [f"sojourn.messages.{name}" for name in ("commands", "orders", "reports", "task_requests")],
     "sojourn_migrator.checkpoint.requests": ["sojourn_migrator.messages.checkpoints"],
     "sojourn_migrator.handshake": ["sojourn_migrator.messages.migration"],
+    "sojourn_migrator.home": ["sojourn_migrator.home.control", "sojourn_migrator.messages.homes"],
     "sojourn_migrator.keeper.protocol": ["sojourn_migrator.messages.keeper"],
     "sojourn_migrator.network.probe": ["sojourn_migrator.host.network_check"],
 }

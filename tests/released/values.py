@@ -14,6 +14,7 @@ def without_additions(found, written):
     """Return `found` without the fields that its records have gained since `written` was written."""
     if isinstance(found, dict) and isinstance(written, dict):
         return {key: without_additions(found[key], written[key]) for key in written if key in found}
-    if isinstance(found, list) and isinstance(written, list) and len(found) == len(written):
-        return [without_additions(*pair) for pair in zip(found, written, strict=True)]
+    # A record that is sent as an array gains its fields at the end, and their defaults are zero or empty.
+    if isinstance(found, list) and isinstance(written, list) and not any(found[len(written) :]):
+        return [without_additions(*pair) for pair in zip(found, written, strict=False)]
     return found

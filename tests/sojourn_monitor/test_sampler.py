@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from sojourn.balancer.state.file_use import KERNEL_SHARE
 from sojourn.system.cgroups import Cgroup, mounts
 from sojourn.text import MIB
 from sojourn_monitor.sampler import Sampler
@@ -100,3 +101,14 @@ def test_a_pod_is_reported_from_its_second_sample_until_it_goes(host):
     assert [len(sampler.sample().tasks) for _ in range(2)] == [0, 1]
     pod.remove()
     assert sampler.sample().tasks == ()
+
+
+def test_a_task_that_copies_is_in_the_kernel_and_one_that_spins_is_not(host):
+    host.run(host.pods / "k3f9.0-a", ("dd", "if=/dev/zero", "of=/dev/null", "bs=1M"))
+    host.run(host.pods / "k3f9.1-a", SPIN)
+
+    def differ(sample):
+        shares = {task.task: task.kernel_cpu / task.cpu for task in sample.tasks if task.cpu}
+        return len(shares) == 2 and shares["k3f9.0"] > 0.5 and shares["k3f9.1"] < KERNEL_SHARE
+
+    host.sample_until(differ)

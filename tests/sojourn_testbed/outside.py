@@ -35,4 +35,5 @@ def watch_the_demo(commands):
     assert "moved from h1 to h2" in output
     assert "moved from h1 to h3" in output
     assert "The owner of h2 comes back" in output
+    assert "All results are in /home/user1/results on h1. h2 and h3 have no such folder." in output
     assert set(remains("demo-")) <= before

@@ -14,6 +14,7 @@ import msgspec
 from sojourn.config.paths import CRIU_FOLDER
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.hosts import HostInfo, HostState
+from sojourn.system import loop_numbers
 from sojourn_testbed.base import installation, processes
 from sojourn_testbed.base.layout import BALANCER_HOST, OWNER, PROBE, ROOT, Layout, require_root, roles_of
 from sojourn_testbed.control import entry, power
@@ -91,6 +92,7 @@ class Cluster:
         """End the testbed, or remove the remains of one that died. Do nothing if there is no testbed."""
         require_root()
         processes.kill_and_remove(self._layout.cgroup)
+        loop_numbers.remove_unused()
         with suppress(FileNotFoundError):
             shutil.rmtree(self._layout.folder)
         with suppress(OSError):  # The folder may contain other testbeds.

@@ -29,8 +29,10 @@ from sojourn.rpc.zmq_transport import BALANCER_PORT
 from sojourn.system import cgroups, procfs
 from sojourn.text import format_duration, printable
 from sojourn_migrator.admin import criu_selftest
+from sojourn_migrator.admin.own_folders_check import check_own_folders
 from sojourn_migrator.criu import installation
 from sojourn_migrator.dump import precopy
+from sojourn_migrator.home import support
 from sojourn_migrator.host import network_check
 from sojourn_migrator.memory import userfaultfd
 from sojourn_migrator.service import sleep_guard
@@ -119,6 +121,18 @@ def _run_folder() -> str:
     if not re.search(r"^\S+ /run tmpfs ", procfs.read("/proc/self/mounts"), re.MULTILINE):
         raise _Note("/run is not a tmpfs, so CRIU probes the kernel in every freeze. Mount a tmpfs there.")
     return "/run is a tmpfs, so CRIU remembers what it learns of the kernel."
+
+
+def _home_files() -> str:
+    if problem := support.problem():
+        raise _Note(f"{problem} This host takes only tasks whose home it is.")
+    return "FUSE is there, so this host can take tasks whose home is another host."
+
+
+def _own_folders() -> str:
+    if os.geteuid() != 0:
+        raise _Note("Run `sojourn doctor` as root to test the loop device that each task needs.")
+    return check_own_folders()
 
 
 def _criu() -> str:
@@ -244,6 +258,8 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "limits": _limits,
     "memory": _memory,
     "run-folder": _run_folder,
+    "home-files": _home_files,
+    "own-folders": _own_folders,
     "criu": _criu,
     "configuration": _configuration,
     "shutdown": _shutdown,

@@ -12,11 +12,15 @@ from sojourn.config import paths, schema
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Members, Role
 from sojourn.messages import commands
+from sojourn.model.dependants import why_cannot_leave
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.admin import criu_selftest, installed_files, keys, programs, services, setup
 from sojourn_migrator.admin.installed_files import MembershipStage
 from sojourn_migrator.network import overlay
+from sojourn_migrator.service.home_servers import SERVERS_CGROUP
 from sojourn_migrator.service.port_forward import FORWARDERS_CGROUP
+
+_WITHOUT_TASKS = (FORWARDERS_CGROUP, SERVERS_CGROUP)
 
 _CLEANUP_SECONDS = 40.0
 _STATE = paths.STATE_FOLDER
@@ -29,7 +33,8 @@ _USER_DATA_FOLDERS = (_STATE / "left", _STATE / "criu-logs")
 def leave(discard: bool, force: bool) -> None:
     """Take this host out of its cluster. Needs root.
 
-    Moves the host's tasks away, has its keys revoked, and removes what `init` or `join` added. Ends no running task.
+    Moves the host's tasks away, has its keys revoked, and removes what `init` or `join` added. Ends no running task,
+    and is refused while the host is the home of a task.
 
     \b
         sojourn leave
@@ -82,6 +87,8 @@ def _drain_and_deregister(local: schema.LocalSection, discard: bool, inventory: 
             raise SojournError("The balancer does not answer.", ErrorKind.UNREACHABLE)
     except SojournError as error:
         raise SojournError(f"{error} To leave without telling the cluster, give --force.", error.kind) from None
+    if problem := why_cannot_leave(host, listing.tasks):
+        raise SojournError(problem, ErrorKind.REFUSED)
     _require_no_forwarder(local)
     _require_no_job_data(local, discard)
     client.call(commands.SetAvailability(host, "drain"), TASK_SECONDS)
@@ -107,7 +114,7 @@ def _drain_and_deregister(local: schema.LocalSection, discard: bool, inventory: 
 def _live_pods(local: schema.LocalSection) -> list[str]:
     """Return the names of the pods that still have a process. A pod's cgroups and folder have the same name."""
     groups = (*Cgroup(local.cgroup).children(), *Cgroup(local.keeper_cgroup).children())
-    return sorted({group.name for group in groups if group.name != FORWARDERS_CGROUP and group.populated()})
+    return sorted({group.name for group in groups if group.name not in _WITHOUT_TASKS and group.populated()})
 
 
 def _await_cleanup(local: schema.LocalSection) -> None:

@@ -3,7 +3,8 @@
 "SJCK", format | chunk… | manifest | the manifest's offset | xxh3-128 of all that came before
 
 Format 2 is format 1 with supplements among its images. A Sojourn that reads only format 1 would restore the task
-without them, so a checkpoint has format 2 exactly when it holds one.
+without them, so a checkpoint has format 2 only if it holds one. Format 3 is format 2 with an image of the task's own
+folders.
 """
 
 import os
@@ -25,11 +26,12 @@ from sojourn.text import MIB
 from sojourn_migrator.dump.patch_file_images import Images
 from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.messages.migration import ExpectedProcessState, HostProperties, RequiredFile
+from sojourn_migrator.messages.own_folders import OwnImage
 from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage.journal import sync_folder
 from sojourn_migrator.stream.pieces import ChunkHeader, Chunks
 
-FORMAT_VERSION, _WITHOUT_SUPPLEMENTS = 2, 1
+FORMAT_VERSION, _WITHOUT_IMAGE, _WITHOUT_SUPPLEMENTS = 3, 2, 1
 _MAGIC = b"SJCK"
 _HEAD, _CHUNK, _OFFSET = struct.Struct("!4sH"), struct.Struct("!II"), struct.Struct("!Q")
 DIGEST_BYTES = 16
@@ -65,6 +67,7 @@ class Manifest(Record, frozen=True):
     spans: tuple[Span, ...]  # The chunks that every restore needs, in order.
     stored: dict[bytes, StoredFile]  # The key is the file's path on the host.
     lazy_pages: bool = field(default=False, name="hides")
+    own_image: OwnImage | None = None
 
 
 class Draft:
@@ -99,11 +102,12 @@ class Draft:
 class Writer(Draft):
     """Writes a checkpoint's file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, has_own_image: bool = False) -> None:
         super().__init__(path)
+        self._head = _HEAD.pack(_MAGIC, FORMAT_VERSION if has_own_image else _WITHOUT_IMAGE)
         self._compressor = zstandard.ZstdCompressor(level=1)
         # The format is known only after the dump, when most of the file is written. So both digests are computed.
-        self._hash_with_supplements = xxhash.xxh3_128(_HEAD.pack(_MAGIC, FORMAT_VERSION))
+        self._hash_with_supplements = xxhash.xxh3_128(self._head)
 
     def write(self, data: bytes | memoryview) -> None:
         self._hash_with_supplements.update(data)
@@ -122,8 +126,8 @@ class Writer(Draft):
     def finish(self, manifest: Manifest) -> str:
         """Write the manifest and the digest, and return the digest."""
         self.write(self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self.size_bytes))
-        if manifest.runtime.supplements:
-            os.pwrite(self._file.fileno(), _HEAD.pack(_MAGIC, FORMAT_VERSION), 0)
+        if manifest.runtime.supplements or manifest.own_image:
+            os.pwrite(self._file.fileno(), self._head, 0)
             self._hash = self._hash_with_supplements.copy()
         return self.append_digest()
 

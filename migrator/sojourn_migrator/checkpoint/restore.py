@@ -56,7 +56,8 @@ class CheckpointTransfer(Transfer):
         self._reader = await asyncio.to_thread(archive.Reader, self._path, request.checkpoint.digest, info.source)
         self._manifest = manifest = self._reader.manifest
         self._runtime, self._expected_state = manifest.runtime, manifest.expected
-        if missing := self._missing_features(features.needed_by(manifest.runtime.supplements)):
+        needs = {**features.needed_by(manifest.runtime.supplements), **features.needed_for(manifest.own_image)}
+        if missing := self._missing_features({**needs, **features.needed_for_home(manifest.spec)}):
             raise Refusal(missing)
         if request.held:
             self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))
@@ -75,6 +76,7 @@ class CheckpointTransfer(Transfer):
             is_restore=True,
             lazy_pages=manifest.lazy_pages,
             rewind=rewind,
+            own_image=manifest.own_image,
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
@@ -105,7 +107,9 @@ class CheckpointTransfer(Transfer):
         """Have the destination compare the task's files, and return those that must come from the checkpoint."""
         manifest, truncate, preempted = self._manifest, self._request.truncate, self._request.preempted
         since = migration.SinceCheckpoint(manifest.host, manifest.taken_at, truncate, truncate_now, preempted)
-        request = migration.CompareFiles(self._info.move, manifest.files, True, manifest.kernel_features, since)
+        request = migration.CompareFiles(
+            self._info.move, manifest.files, True, manifest.kernel_features, since, manifest.runtime.host_writes
+        )
         comparison = await self._while_active(self._compare_files(request))
         reasons, wanted = list(comparison.reasons), comparison.to_copy | comparison.undecided
         for required in manifest.files:
@@ -124,4 +128,6 @@ class CheckpointTransfer(Transfer):
         for span in (*manifest.spans, *(file.span for file in stored.values())):
             yield from self._reader.chunks(span)
         replacements = {path: (file.path, file.mode) for path, file in stored.items()}
-        yield from patched_images(patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime))
+        yield from patched_images(
+            patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime, manifest.spec)
+        )

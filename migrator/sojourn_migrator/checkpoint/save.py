@@ -32,12 +32,13 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.checkpoint import Do
 from sojourn_migrator.messages import keeper, user_helper
 from sojourn_migrator.messages.checkpoints import FinishCheckpoint, SaveCheckpoint
-from sojourn_migrator.messages.files import Access
+from sojourn_migrator.messages.files import Access, Sharing
 from sojourn_migrator.messages.migration import RequiredFile
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.refusal import Refusal, bounded, display_path
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
+from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.manager import ENDED
 from sojourn_migrator.tasks.operation import Aborted
 from sojourn_migrator.tasks.record import TaskRecord
@@ -108,6 +109,8 @@ class CheckpointWriter:
         self._tasks = tasks = context.tasks
         # A restore takes the task's locks again, but only the task's user may accept that they lapse until then.
         self._dumper = Dumper(task, tasks.host, context.vacate_deadline, move_locks=not request.involuntary)
+        self._dumper.keeps_own_device = True  # A restore insists on that number if a process is walking the image.
+        self._has_own_image = task.handle.has_own_image
         self._helper = UserHelper(task.spec.user, tasks.host)
         self._began_at = time.monotonic()
         self._spans: list[archive.Span] = []
@@ -157,7 +160,7 @@ class CheckpointWriter:
 
     @property
     def _file(self) -> archive.Writer:
-        self._writer = self._writer or archive.Writer(self._store.draft_path())
+        self._writer = self._writer or archive.Writer(self._store.draft_path(), has_own_image=self._has_own_image)
         return self._writer
 
     async def _await_coordinator(self, condition: Callable[[], bool]) -> None:
@@ -182,12 +185,13 @@ class CheckpointWriter:
         if resources.obstacles:
             raise Refusal(resources.obstacles)
         self._sizes = sizes = await self._dumper.sizes(resources)
-        await self._helper.start()
+        await self._dumper.start_helper(self._helper)
         await self._dumper.prepare()
         packer = Packer(task.handle.inner_folder, environment.criu)
         self._copier = FileCopier(packer, self._helper, task.spec.user)
         self._precopy = precopy = PreCopy(task, self._dumper, packer, self._add, environment.config.moves)
         await self._add(packer.before_freeze())
+        await precopy.send_own_folders()
         await self._store_files(resources, frozen=False)
         await self._run_precopy(precopy, sum(sizes))
 
@@ -202,8 +206,9 @@ class CheckpointWriter:
         task, precopy, (resources, runtime) = self._task, self._precopy, self._dumped
         taken_at, images = time.time(), patch_file_images.read(task.handle.inner_folder / keeper.IMAGES)
         # The result is not needed. This refuses now whatever the patching would refuse at the restore.
-        patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime)
+        patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime, task.spec)
         files = await self._store_files(resources, frozen=True)
+        await self._dumper.sync_home()
         await self._add(precopy.remaining_chunks(resources, audit=False))
         manifest = archive.Manifest(
             task.spec,
@@ -220,6 +225,10 @@ class CheckpointWriter:
             tuple(self._spans),
             self._stored,
             self._dumper.lazy_pages,
+            self._dumper.own_image(),
+        )
+        self._needs = frozenset(
+            {*runtime.supplements, *features.needed_for(manifest.own_image), *features.needed_for_home(task.spec)}
         )
         digest = await self._in_thread(partial(self._file.finish, manifest))
         checkpoint = Checkpoint(self._number, taken_at, self._file.size_bytes, digest, (self._tasks.host,))
@@ -261,7 +270,9 @@ class CheckpointWriter:
         files = tuple(file for file in resources.files if frozen or file.access is Access.READ)
         request = user_helper.StatFiles(files, frozenset(file.path for file in files), flush=frozen)
         required = tuple(
-            RequiredFile(file, info, process_label=resources.files[file], locked=file.path in resources.locked_paths)
+            RequiredFile(
+                file, info, self._sharing(file.path), resources.files[file], file.path in resources.locked_paths
+            )
             for file, info in zip(files, await self._helper.call(request), strict=True)
         )
         for one in (one for one in required if frozen and one.info.error):
@@ -278,6 +289,10 @@ class CheckpointWriter:
                     stored[path] = archive.StoredFile(span, copy.path, copy.mode) if is_new else self._stored[path]
         self._stored = stored
         return required
+
+    def _sharing(self, path: bytes) -> Sharing:
+        """Return SHARED for a path that names the home's file, which other hosts can share or mount."""
+        return Sharing.SHARED if (view := self._task.handle.view) and view.sees_homes(path) else Sharing.UNTESTED
 
     async def _journal_stop(self) -> None:
         """Journal the stop, and do so again if another event has written the running task over it meanwhile."""
@@ -302,7 +317,7 @@ class CheckpointWriter:
             await self._in_thread(self._writer.close)
         if checkpoint is None:
             self.failure = self.failure or SojournError(f"The checkpoint of {task.id} was given up.")
-        elif other := await self._store.replicate(task.id, checkpoint, frozenset(self._dumped[1].supplements)):
+        elif other := await self._store.replicate(task.id, checkpoint, self._needs):
             self.checkpoint = replace(checkpoint, hosts=(*checkpoint.hosts, other))
             await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
 

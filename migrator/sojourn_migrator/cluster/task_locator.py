@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from sojourn.errors import ErrorKind, SojournError, TaskElsewhere
+from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequest
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
@@ -64,6 +64,14 @@ class TaskLocator:
             if error.is_unanswered:
                 raise SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) from None
             raise
+
+    async def balancer_knows_homes(self, user: User, otherwise: str) -> bool:
+        """Return whether the balancer is of a version that knows of homes. Like `require_balancer`, it must answer."""
+        try:
+            await self.require_balancer(commands.ConfirmHomes(), user, otherwise)
+        except UnhandledRequest:
+            return False
+        return True
 
     async def call_holder(self, task: str, request: envelope.Call[R], user: User) -> R:
         """Send the request to the task's holder. A host that the task has left names the next host to try."""

@@ -13,10 +13,16 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
+from sojourn_migrator.home import served_files
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
+from sojourn_migrator.inspection.tree_walkers import TreeWalkers
+from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.linux import file_watches, process_info, remote_syscalls
 from sojourn_migrator.messages import files, keeper
+from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.messages.own_folders import OwnImage
+from sojourn_migrator.own_folders import image
 from sojourn_migrator.refusal import TRANSIENT, Refusal, display_path
 from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements import features
@@ -47,6 +53,10 @@ class Dumper:
         self._keepalive: asyncio.Task[None] | None = None
         self.dumped: keeper.DumpResult | None = None
         self.lazy_pages = False  # Large processes' memory bypasses CRIU, and is loaded after they resume.
+        self._walkers = TreeWalkers(task.spec, task.handle.isolation)
+        self.keeps_own_device = False  # The task's image will have the same device number when the task resumes.
+        self._walks_own_folders = False
+        self.destination_view: FileView | None = None  # A checkpoint has no destination yet.
 
     def close(self) -> None:
         if self._keepalive:
@@ -57,11 +67,29 @@ class Dumper:
         handle, limit_bytes = self._task.handle, self._task.spec.memory_limit_bytes
         await handle.await_lazy_pages()
         self.lazy_pages = await asyncio.to_thread(measure.lazy_pages_allowed, handle.processes(), limit_bytes)
+        if view := handle.away_view:  # With a silent home, the inspection would hang.
+            if self._task.home_wait:
+                raise Refusal([served_files.silent_home(view)])
+            if await asyncio.to_thread(served_files.has_served_files, handle.processes(), view):
+                await served_files.follow_renames(handle.folder, view, handle.keeper_pid)
+        await self._walking()
         return await self._inspect()
+
+    async def start_helper(self, helper: UserHelper) -> None:
+        """Start a user helper that sees the files as the task does."""
+        await helper.start(self._task.handle.keeper_pid if self._task.handle.away_view else 0)
+
+    async def sync_home(self) -> None:
+        """Have the task's changes to served files written to the home's disk. In the freeze, flush its files first."""
+        if view := self._task.handle.away_view:
+            await served_files.reach_home(self._task.handle.folder, view, sync=True)
+        elif self.dumped and self.destination_view:  # This can take long on a busy disk, so the freeze does not wait.
+            spawn(asyncio.to_thread(served_files.sync_direct_writes, self.destination_view))
 
     async def _inspect(self) -> OpenResources:
         task, frozen = self._task, self.dumped is not None
         resources = await self._in_thread("processes", lambda: task.handle.inspect(task.spec, frozen=frozen))
+        await self._add_home_state(resources)
         resources.obstacles += self._host_bound_obstacles(resources)
         resources.kernel_features |= {kernel_features.USERFAULTFD} if self.lazy_pages else set()
         keeper_features = await task.handle.features()
@@ -70,9 +98,45 @@ class Dumper:
         ):  # An up-to-date keeper does this itself in the dump.
             await self._in_thread("kernel state", lambda: self._find_supplements(resources))
             resources.obstacles += features.check_keeper(resources.supplements, keeper_features)
-        if not frozen:
+        if frozen:
+            resources.obstacles += await self._walking()
+        else:
             resources.obstacles = [reason for reason in resources.obstacles if reason.code != TRANSIENT]
         return resources
+
+    async def _add_home_state(self, resources: OpenResources) -> None:
+        handle = self._task.handle
+        if (view := handle.view) is None:
+            return
+        if view.is_away:
+            await served_files.add_locks(handle.folder, view, resources)
+        if there := self.destination_view:
+            resources.locks = [served_files.mark_overlapping(lock, view, there) for lock in resources.locks]
+            resources.obstacles += () if view.is_away else served_files.folder_lock_obstacles(resources, there)
+        if self.dumped:
+            resources.host_writes = self.dumped.runtime.host_writes
+        elif not self._task.state.plain_process:
+            resources.host_writes = await handle.call(keeper.GetHostWrites())
+
+    async def _walking(self) -> list[Reason]:
+        """Return an obstacle for each process that walks a tree whose device number may change."""
+        walkers = await self._in_thread("open folders", lambda: self._walkers.look(self._task.handle.processes()))
+        self._walks_own_folders = any(one.is_in_own_folders for one in walkers)
+        reasons = (one.reason for one in walkers if not (one.is_in_own_folders and self.keeps_own_device))
+        return list(dict.fromkeys(reasons))
+
+    async def _await_walkers(self, deadline: float) -> None:
+        """Let the task run until no process walks such a tree, and refuse the dump if the deadline comes first."""
+        while obstacles := await self._walking():
+            self._vacate_deadline.check(self._began_at)
+            if time.monotonic() > deadline:
+                raise Refusal(obstacles)
+            await asyncio.sleep(_PAUSES_SECONDS[0])
+
+    def own_image(self) -> OwnImage | None:
+        """Describe the image of the task's own folders, as of the last inspection, if the task has one."""
+        described = image.describe(self._task.handle.inner_folder) if self._task.handle.has_own_image else None
+        return described and replace(described, needs_minor=self.keeps_own_device and self._walks_own_folders)
 
     def _find_supplements(self, resources: OpenResources) -> None:
         roots = [host_pid for pid, host_pid in sorted(resources.host_pids.items()) if pid not in resources.parents]
@@ -93,9 +157,11 @@ class Dumper:
     async def sizes(self, resources: OpenResources) -> tuple[int, int]:
         """Return the size of the task's memory, and that of its own files on disk."""
         disk_bytes = await self._in_thread("own files", lambda: _disk_use(self._task, resources))
+        disk_bytes += own.used_bytes if (own := self.own_image()) else 0
         return resources.private_bytes + self._task.handle.memory_use()[1], disk_bytes
 
     async def prepare(self) -> None:
+        await self.sync_home()  # Little is then left for the freeze.
         await self._task.handle.call(keeper.PrepareDump(), keeper.CRIU_SECONDS)
         self._keepalive = spawn(self._send_keepalives())
 
@@ -109,6 +175,7 @@ class Dumper:
         task, quiet_seconds, earlier, repeats = self._task, 0.0, list[Reason](), 0
         deadline, frozen_seconds = time.monotonic() + _SETTLE_SECONDS, 0.0
         for _ in range(_MAX_TRIES):
+            await self._await_walkers(deadline)
             if not await task.handle.features() >= features.SUPPORTED:
                 await older_keeper.check_and_hold(task.handle, self._inspect)
             alongside = asyncio.ensure_future(meanwhile())
@@ -174,12 +241,12 @@ class Dumper:
         return []
 
     def _host_bound_obstacles(self, resources: OpenResources) -> Iterator[Reason]:
-        if folder := self._task.spec.bound_folder:
+        if (folder := self._task.spec.bound_folder) and self._task.spec.home is None:
             problem = f"It works in {display_path(folder)}, which only {self._host} has."
             yield Reason(ReasonCode.FOLDER_NOT_SHARED, f"{problem} Start it from a shared folder.")
         for lock in resources.locks:
             can_move = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and remote_syscalls.SUPPORTED)
-            if not (can_move and self._move_locks):
+            if not (lock.overlaps or (can_move and self._move_locks)):
                 problem = f"{lock.process_label} holds a lock on {lock.path}, which a move would drop for an instant."
                 option = ", or accept that with --move-locks" if can_move else ""
                 yield Reason(ReasonCode.SHARED_LOCK, f"{problem} Move it once the lock is released{option}.")

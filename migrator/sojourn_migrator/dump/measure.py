@@ -16,12 +16,12 @@ from xxhash import xxh3_64_intdigest
 from sojourn.model import move_estimate
 from sojourn.system.procfs import read
 from sojourn.text import GIB, MIB
-from sojourn_migrator.linux import process_info
-from sojourn_migrator.linux.file_watches import watched_by
+from sojourn_migrator.linux import file_watches, process_info
 from sojourn_migrator.linux.ranges import Range
 from sojourn_migrator.memory import layout, remote_read, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import has_pinned_pages
-from sojourn_migrator.stream import file_precopy
+from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages.own_folders import OwnImage
 from sojourn_migrator.stream.rate_control import COMPRESSION_LEVEL
 
 MAX_UNSHARED_BYTES = GIB  # The most extra memory that forked processes may need once they no longer share pages.
@@ -60,9 +60,14 @@ def lazy_pages_allowed(host_pids: Sequence[int], limit_bytes: int | None) -> boo
 
 
 def measure(
-    host_pids: Sequence[int], folders: Path | None, memory_bytes: int, lazy_pages: bool, write_protect: bool
+    host_pids: Sequence[int],
+    folders: Path | None,
+    image: OwnImage | None,
+    memory_bytes: int,
+    lazy_pages: bool,
+    write_protect: bool,
 ) -> Measurements:
-    """Measure the task's memory, and the files in its private `folders` if it has any."""
+    """Measure the task's memory, and its own files, which are in its `image` or else in its private `folders`."""
     pages: list[tuple[int, Range]] = []
     hashed, seconds = 0, _TASK_SECONDS
     for pid in host_pids:
@@ -75,18 +80,14 @@ def measure(
                 is_protected = write_protect and userfaultfd.has_no_seccomp(pid) and not has_pinned_pages(pid)
                 hashed += 0 if is_protected else present.size_bytes
     private = sum(end - start for _, (start, end) in pages)
-    large_files = freeze_only = 0
-    written, read_watched = file_precopy.writable_inodes(host_pids), watched_by(host_pids).read_watched
-    for area in file_precopy.AREAS if folders else ():
-        for _, _, status in file_precopy.regular_files(folders or Path(), area, read_watched):
-            size = status.st_blocks * 512
-            large_files += size * (is_large := size >= file_precopy.MIN_FILE_BYTES)
-            hashed += size * (is_large and status.st_ino in written)
-            freeze_only += _FILE_BYTES + size * (not is_large)
-            memory_bytes -= size * area.endswith("shm")
+    image_bytes, freeze_only = image.used_bytes if image else 0, 0
+    read_watched = file_watches.watched_by(host_pids).read_watched if folders and not image else set()
+    for area in (area for area in keeper.AREAS if area != "own") if folders and not image else ():
+        for *_, status in file_watches.walk(Path(folders or "", area), read_watched):
+            freeze_only += _FILE_BYTES + status.st_blocks * 512 * (not area.endswith("shm"))  # That one is memory.
     used, hot, spread, packed = _sample(pages) if private > SMALL_BYTES else (1.0, 1.0, 0.0, 1.0)
     freeze_only += max(0, memory_bytes - private)
-    precopied = private * used + large_files
+    precopied = private * used + image_bytes
     profile = move_estimate.TaskProfile(precopied, freeze_only, hashed, private * hot, _FIRST_SECONDS, private * spread)
     return Measurements(profile, seconds + _GIB_SECONDS * private / GIB + _RANGE_SECONDS * len(pages), packed)
 

@@ -26,6 +26,7 @@ from sojourn_migrator.linux.ranges import Ranges, split_aligned
 from sojourn_migrator.memory import layout, remote_read, userfaultfd
 from sojourn_migrator.memory.dirty_tracking import HashTracker, WriteProtectTracker
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.own_folders.sender import ImageSender
 from sojourn_migrator.stream.memory_sender import MemorySender
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks, Reservation
@@ -60,13 +61,19 @@ class PreCopy:
         self._task, self._dumper, self._packer, self._send, self._settings = task, dumper, packer, send, settings
         self._memory, self._speed, self._sent_bytes = MemorySender(), 1.0, 0
         self._lazy_areas: dict[int, Ranges] = {}
+        self._image = ImageSender(task.handle.inner_folder) if task.handle.has_own_image else None
         self.parameters = move_estimate.MoveParameters()
 
     @property
     def freeze_seconds(self) -> float:
         """The expected length of a freeze that began now."""
-        hashed_bytes = self._memory.hashed_bytes + self._packer.file_precopy.dirty_bytes
+        hashed_bytes = self._memory.hashed_bytes + (self._image.hashed_bytes if self._image else 0)
         return move_estimate.freeze_seconds(self.parameters, self._memory.dirty_bytes, hashed_bytes)
+
+    async def send_own_folders(self) -> None:
+        """Send the image of the task's own folders while the task runs, whether or not there will be rounds."""
+        if self._image:
+            await self._send(self._image.round())
 
     async def run_rounds(self, parameters: move_estimate.MoveParameters, on_round: Callable[[str], None]) -> None:
         """Send rounds until it is time to freeze, and throttle the task if needed. `on_round` gets each one's name."""
@@ -105,8 +112,12 @@ class PreCopy:
             if self._memory.pids:
                 lazy_areas = self._read_lazy_areas()
                 await self._send(self._memory.changes_while_stopped(lazy_areas, self._host_pids(), last=False))
+            if self._image:
+                await asyncio.to_thread(self._image.write_back)
 
         resources, runtime = await self._dumper.dump(self._memory.pids, meanwhile)
+        if self._image:  # This also writes back what CRIU has changed.
+            await self._task.handle.call(keeper.CheckOwnFolders(), keeper.CRIU_SECONDS)
         self._checksums = await asyncio.to_thread(self._patch_images)
         self._lazy_areas = self._read_lazy_areas()
         return resources, runtime
@@ -114,9 +125,10 @@ class PreCopy:
     def remaining_chunks(self, resources: OpenResources, *, audit: bool) -> Chunks:
         """Yield all that is left to send after the dump, and then verify that CRIU's images have not changed."""
         yield from self._memory.changes_while_stopped(self._lazy_areas, resources.host_pids, last=True)
-        if audit or self._settings.audit:
-            self._packer.file_precopy.mark_all_dirty()
+        if audit := audit or self._settings.audit:
             yield from self._memory.audit(self._lazy_areas, resources.host_pids)
+        if self._image:
+            yield from self._image.last_round(audit=audit)
         try:
             chunks = self._packer.after_dump(resources.host_pids, self._lazy_areas)
             yield from failpoints.after_first_item("sending", chunks)
@@ -126,13 +138,14 @@ class PreCopy:
         self._checksums.check()
 
     def close(self) -> None:
-        self._packer.file_precopy.close()
+        if self._image:
+            spawn(asyncio.to_thread(self._image.close))
         spawn(asyncio.to_thread(self._memory.close))
 
     async def _round(self, *, files: bool) -> tuple[int, float]:
         """Send one round, and return how many bytes of memory were dirty before it, and how long it took."""
         began, due_bytes, self._sent_bytes = time.monotonic(), self._memory.dirty_bytes, 0
-        file_chunks = self._packer.file_precopy.round(self._task.handle.processes) if files else iter(())
+        file_chunks = self._image.round() if files and self._image else iter(())
         memory_chunks = failpoints.after_first_item("copying", self._memory.changes())
         await self._send(self._counted(chain(file_chunks, memory_chunks)))
         seconds = time.monotonic() - began

@@ -5,8 +5,8 @@ from collections.abc import Container
 from typing import Protocol
 
 from sojourn.model.record import User
-from sojourn.model.tasks import PRIVATE_FOLDERS
-from sojourn_migrator.messages.keeper import FIRST_TASK_PID, TRAVELLING_FOLDERS
+from sojourn.model.tasks import TaskSpec, within
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID, SUPPORT_FOLDER
 
 Paths = tuple[bytes, ...]
 
@@ -14,8 +14,6 @@ Paths = tuple[bytes, ...]
 class Isolation(Protocol):
     """Answers the questions on which the inspection of a pod and that of a plain process differ."""
 
-    own_folders: Paths  # the folders whose contents travel with the task
-    temporary_folders: Paths  # those of `own_folders` that the task can write to
     replaced_files: Paths  # the files that Sojourn mounts over the host's, and that are different files on each host
     name_cache_folders: Paths  # where the task may have mapped the caches of the host's nscd
     lowest_pid: int  # A process that the task would know by a lower PID belongs to CRIU or to the keeper.
@@ -25,6 +23,12 @@ class Isolation(Protocol):
     has_own_ipc: bool
     has_own_network: bool
     has_own_terminals: bool
+
+    def is_own(self, spec: TaskSpec, path: bytes) -> bool:
+        """Return whether a path is in the folders that the task can write to, and that travel with it."""
+
+    def travels(self, spec: TaskSpec, path: bytes) -> bool:
+        """Return whether a path is in the task's own folders, or in the pod's support folder."""
 
     def shepherd(self, root: int) -> int | None:
         """Return the PID of the shepherd, if there is one, given the root of the task's process tree."""
@@ -45,10 +49,16 @@ class Isolation(Protocol):
 class PodIsolation(Isolation):
     """Describes a task in a pod, which has its own namespaces and temporary folders, and a shepherd as its root."""
 
-    own_folders, temporary_folders, replaced_files = TRAVELLING_FOLDERS, PRIVATE_FOLDERS, (b"/etc/hosts",)
+    replaced_files = (b"/etc/hosts",)
     name_cache_folders = ()  # a pod hides nscd
     lowest_pid = FIRST_TASK_PID
     root_is_subreaper = has_own_pids = has_own_ipc = has_own_network = has_own_terminals = True
+
+    def is_own(self, spec: TaskSpec, path: bytes) -> bool:
+        return spec.is_own(path)
+
+    def travels(self, spec: TaskSpec, path: bytes) -> bool:
+        return spec.is_own(path) or within(path, (SUPPORT_FOLDER.encode(),))
 
     def shepherd(self, root: int) -> int | None:
         return root
@@ -69,10 +79,16 @@ class PodIsolation(Isolation):
 class HostIsolation(Isolation):
     """Describes a plain process, which was started outside Sojourn and shares all namespaces with its host."""
 
-    own_folders = temporary_folders = replaced_files = ()
+    replaced_files = ()
     name_cache_folders = (b"/var/cache/nscd", b"/var/db/nscd", b"/var/lib/nscd")
     lowest_pid = 0
     root_is_subreaper = has_own_pids = has_own_ipc = has_own_network = has_own_terminals = False
+
+    def is_own(self, spec: TaskSpec, path: bytes) -> bool:
+        return False
+
+    def travels(self, spec: TaskSpec, path: bytes) -> bool:
+        return False
 
     def shepherd(self, root: int) -> int | None:
         return None

@@ -17,7 +17,7 @@ from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.linux import file_watches, process_info, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
-from sojourn_migrator.messages.keeper import FileLock
+from sojourn_migrator.messages.keeper import FileLock, HostWrite
 from sojourn_migrator.messages.migration import ExpectedProcessState
 from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, display_path
 
@@ -64,6 +64,7 @@ class OpenResources:
     open_sockets: dict[str, sockets.OpenSocket] = field(default_factory=dict)  # by inode
     # What the task watches for file events. This is filled in only for a running task.
     watches: file_watches.WatchedInodes = field(default_factory=file_watches.WatchedInodes)
+    host_writes: tuple[HostWrite, ...] = ()  # The keeper knows these, and /proc does not.
     supplements: dict[str, str] = field(default_factory=dict)  # why the running task needs each supplement, by name
 
     def expected_state(self) -> ExpectedProcessState:
@@ -169,7 +170,7 @@ class _Process:
 
     def inspect(self, spec: TaskSpec, usual: dict[str, str], frozen: bool) -> None:
         """Inspect the process's ids, descriptors and mappings. `usual` is the confinement that it should have."""
-        self._resources.host_pids[self.pid], self._user = self.host_pid, spec.user
+        self._resources.host_pids[self.pid], self._spec, self._user = self.host_pid, spec, spec.user
         sizes = (self._status.get(name, "0").split()[0] for name in ("RssAnon", "VmSwap"))
         self._resources.private_bytes += 1024 * sum(map(int, sizes))
         self._check_credentials(spec, frozen)
@@ -218,7 +219,9 @@ class _Process:
             for kind, mode, start, end in _LOCK.findall(read(f"{self.folder}/fdinfo/{fd}")):
                 self._resources.locked_paths.add(target)
                 path, length = display_path(target), int(end) - int(start) + 1 if end.isdigit() else 0
-                lock = FileLock(self.pid, int(fd), kind, mode == "WRITE", int(start), length, path, self._holder)
+                lock = FileLock(
+                    self.pid, int(fd), kind, mode == "WRITE", int(start), length, path, self._holder, target
+                )
                 self._resources.locks.append(lock)
 
     def _inspect_socket(self, inode: str, fd: int) -> None:
@@ -244,7 +247,7 @@ class _Process:
                 self.refuse(ReasonCode.TERMINAL, f"has the terminal {display_path(path)} open. {remedy}")
             elif not path.startswith((b"/dev/pts/", b"/dev/ptmx")) and path != b"/dev/tty":
                 self._refuse_file(ReasonCode.DEVICE, f"has {display_path(path)} open. {stays}")
-        elif not path.startswith(b"/") or within(path, self._isolation.own_folders):
+        elif not path.startswith(b"/") or self._isolation.travels(self._spec, path):
             pass
         elif path in self._isolation.replaced_files:
             self._refuse_file(TRANSIENT, f"is reading {display_path(path)}. Try again soon.")

@@ -13,7 +13,7 @@ from itertools import islice
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
-from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec
+from sojourn.model.tasks import TaskSpec
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import open_files, sockets
@@ -73,7 +73,7 @@ def inspect(process: ProcessIdentity, spec: TaskSpec, freezer_cgroup: str, froze
         if (watched := re.match(rb"/proc/(\d+)", file.path)) and int(watched[1]) not in pids:
             problem = f"It has {display_path(file.path)} open, of a process that stays here."
             resources.obstacles.append(Reason(ReasonCode.LEFT_BEHIND, f"{problem} It can move once that is closed."))
-    resources.notes += () if frozen else _notes(process, spec.user.uid, resources.watches.read_watched)
+    resources.notes += () if frozen else _notes(process, spec, resources.watches.read_watched)
     return resources
 
 
@@ -194,20 +194,22 @@ def _is_same_object(target: bytes, ours: tuple[int, int], theirs: tuple[int, int
         return False
 
 
-def _notes(process: ProcessIdentity, uid: int, watched_inodes: set[int]) -> Iterator[Reason]:
+def _notes(process: ProcessIdentity, spec: TaskSpec, watched_inodes: set[int]) -> Iterator[Reason]:
     """Yield warnings about what the process may need later, although no descriptor shows it.
 
     The temporary folders are not listed if the process watches for reads, since it might notice the listing.
     """
     began_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks / os.sysconf("SC_CLK_TCK")
     newer = []
-    for folder in () if watched_inodes else PRIVATE_FOLDERS:
+    for folder in () if watched_inodes else spec.own_folders:
         with suppress(OSError), syscalls.scan_folder(folder + b"/.") as (_, entries):
             for entry in islice(entries, _MAX_ENTRIES):
-                if (status := entry.stat(follow_symlinks=False)).st_uid == uid and status.st_ctime >= began_at - 1:
+                if (
+                    status := entry.stat(follow_symlinks=False)
+                ).st_uid == spec.user.uid and status.st_ctime >= began_at - 1:
                     newer.append(display_path(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
-    note = "As a task it has an empty /tmp, /var/tmp, /dev/shm and SysV IPC of its own."
+    note = f"As a task it has an empty {', '.join(map(display_path, spec.own_folders))} and SysV IPC of its own."
     yield Reason(ReasonCode.OWN_FOLDERS, note + names)
     if process_info.stat_fields(process.pid)[:1] == ["T"]:
         yield Reason(ReasonCode.STOPPED, "It is stopped, and stays so until `sojourn signal CONT`.")

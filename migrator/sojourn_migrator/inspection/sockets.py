@@ -151,15 +151,15 @@ def obstacles(host_pid: int, sockets: dict[str, OpenSocket], spec: TaskSpec) -> 
                 yield from _ip_obstacles(protocol, row, sockets, IPv4Interface(spec.address).network)
     own_names = {opened.name for opened in sockets.values() if opened.path}
     for opened in sockets.values():
-        if opened.path and (reason := _file_obstacle(opened)):
+        if opened.path and (reason := _file_obstacle(opened, spec)):
             yield reason
         if opened.peer[:1] not in (b"", b"\0") and opened.peer not in own_names:
-            travels = within(opened.peer, PRIVATE_FOLDERS)
+            travels = spec.is_own(opened.peer)
             if reason := unix_obstacle(replace(opened, name=opened.peer), travels=travels):
                 yield reason
 
 
-def _file_obstacle(opened: OpenSocket) -> Reason | None:
+def _file_obstacle(opened: OpenSocket, spec: TaskSpec) -> Reason | None:
     """Return an obstacle if a Unix socket's file could not be created again in the same place.
 
     CRIU binds a socket by its original name, and resolves a relative name in the folder where the file is now.
@@ -168,13 +168,13 @@ def _file_obstacle(opened: OpenSocket) -> Reason | None:
     # The file is gone and only the name is left, as for every connection that has been restored before.
     if not opened.bound and path != opened.path:
         path = os.path.normpath(os.path.join(PRIVATE_FOLDERS[0], opened.name))
-    if not within(path, PRIVATE_FOLDERS):
+    if not spec.is_own(path):
         return unix_obstacle(replace(opened, name=path), travels=False)
     if is_absolute:
         is_in_place = not opened.bound or path != opened.path or path == os.path.normpath(opened.name)
     else:
         is_in_place = path.endswith(b"/" + opened.name.removeprefix(b"./"))
-    if b".." in opened.name.split(b"/") or (is_absolute and not within(opened.name, PRIVATE_FOLDERS)):
+    if b".." in opened.name.split(b"/") or (is_absolute and not spec.is_own(opened.name)):
         problem = f"has a socket named {display_path(opened.name)}, which could lead out of the task's own folders."
     elif is_in_place:
         return None

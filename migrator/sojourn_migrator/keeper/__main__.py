@@ -13,10 +13,13 @@ import os
 import sys
 from functools import partial
 
+from msgspec.structs import replace
+
 from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.keeper import dns_relay, mounts
+from sojourn_migrator.home.pod_mounts import ServedFolders
+from sojourn_migrator.keeper import dns_relay, host_writes, mounts
 from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
@@ -27,10 +30,34 @@ from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.native import programs
 
 
-async def _keep_pod(config: KeeperConfig) -> None:
+async def _keep_pod(config: KeeperConfig, served: ServedFolders | None) -> None:
     task = KeptTask(config)
+    if served:
+        task.children.watch(served.client_pid).add_done_callback(lambda _: _give_up(task))
     dns_relay.start(config.network_fd)
     await _serve(task, KeeperService(task, TaskDump))
+
+
+def _give_up(task: KeptTask) -> None:
+    """End the pod without an exit status, because the client of home files has died. The task would get I/O errors."""
+    logging.error("The client of home files has ended, so the task is lost.")
+    task.cgroup.kill()
+    os._exit(1)
+
+
+def _mount(config: KeeperConfig) -> ServedFolders | None:
+    """Give the pod its view of files, and return its served folders if it is away from its home."""
+    spec, view = config.spec, config.view
+    if served := ServedFolders(view, spec.user.uid) if view and view.is_away else None:
+        served.replace_root()
+        spec = replace(spec, bound_folder=None)  # That folder is the home's, and not this host's.
+    elif view:
+        host_writes.separate_system_folders(view)
+    mounts.mount_pod(spec, config.network_fd, config.hosts_file)
+    mounts.hide_devices(config.blocked_devices)
+    if served:
+        served.mount_bound_folder()
+    return served
 
 
 async def _keep_plain_process(config: KeeperConfig, process: PlainProcessHandle) -> None:
@@ -76,9 +103,7 @@ def main() -> None:
         asyncio.run(_keep_plain_process(config, process))
     else:
         _detach(config.folder, syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID)
-        mounts.mount_pod(config.spec, config.network_fd, config.hosts_file)
-        mounts.hide_devices(config.blocked_devices)
-        asyncio.run(_keep_pod(config))
+        asyncio.run(_keep_pod(config, _mount(config)))
 
 
 if __name__ == "__main__":

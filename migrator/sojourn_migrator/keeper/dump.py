@@ -261,7 +261,7 @@ class TaskDump:
         options.lazy_pages = True  # CRIU leaves the pages in the task, and the page stream reads them there.
         options.link_remap = True  # for an open file whose original name is gone, but that has another link
         # CRIU searches these folders when it cannot open the file handle of an inotify watch.
-        options.irmap_scan_paths.extend(keeper.AREAS.values())
+        options.irmap_scan_paths.extend([keeper.SUPPORT_FOLDER, *map(os.fsdecode, self._task.config.spec.own_folders)])
         options.config_file = f"/proc/{os.getpid()}/cwd/{keeper.IMAGES}/criu.conf"
         if terminal := self._task.streams.terminal:
             options.external.append(terminal.name)
@@ -308,6 +308,7 @@ class TaskDump:
             ticket=streams.ticket,
             seen_cursor=streams.seen_cursor,
             terminal_input=streams.terminal.unread_input() if streams.terminal else keeper.TerminalInput(),
+            host_writes=self._task.host_writes.listed(),
             terminal_name=streams.terminal.name if streams.terminal else "",
         )
 

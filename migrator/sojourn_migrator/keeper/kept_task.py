@@ -6,14 +6,18 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from sojourn.background import wait_event
+from sojourn.background import spawn, wait_event
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
+from sojourn_migrator.home import control
 from sojourn_migrator.keeper.freezer import Holds
+from sojourn_migrator.keeper.host_writes import HostWrites
 from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch
@@ -21,10 +25,12 @@ from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.messages.keeper import EXIT_FILE, ExitRecord
 from sojourn_migrator.messages.keeper_config import KeeperConfig
+from sojourn_migrator.own_folders.pod_mount import OwnFolders
 
 _EXIT_FILE_BYTES = 8192
 _REMEMBERED_TOKENS = 1024
 _STOP_POLLS = 10
+_CANCELLED_WRITES_SECONDS = 3.0  # A cancelled task waits only this long for its home to take its last writes.
 _BLAME_CRIU_SECONDS = 10.0  # A failure of the task this soon after CRIU's death is attributed to that death.
 _CRIU_KILLED = Reason(ReasonCode.CRIU_KILLED, "CRIU was killed while it was dumping or restoring the task.")
 
@@ -39,10 +45,14 @@ class KeptTask:
         self.streams = Streams(config.spec.user, config.output_limit_bytes, config.spec.tty)
         self.holds = Holds(self.cgroup)
         self.link = PodLink(config, self.children)
+        image = config.own_image
+        self.own_folders = OwnFolders(config.spec, image, config.own_limit_bytes) if image else None
+        self.host_writes = HostWrites(config.view, config.spec.user)
         self.shepherd_pid = self.first_pid = 0  # Both are 0 until the task runs on this host.
         self.cpu_offset_seconds = 0.0
         self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)  # the ids of the latest signal requests
         self.told_directly_at = 0.0  # when a suspend or resume last arrived without passing through the balancer
+        self.cancelled = asyncio.Event()  # This is set by a cancellation or a SIGKILL.
         self.wrapper_watch: WrapperWatch | None = None
         self._status: asyncio.Future[asyncio.Future[int]] = asyncio.get_running_loop().create_future()
         self._untraced, self._blame_criu_until = asyncio.Event(), 0.0
@@ -96,6 +106,17 @@ class KeptTask:
             terminal.stopped = True
             self.streams.announce_suspend()
 
+    async def _finish_home_writes(self) -> tuple[Reason, ...]:
+        """Wait until the home has what the ended task has written, and return why it lacks something, if it does."""
+        if not ((view := self.config.view) and view.is_away):
+            return ()
+        finishing = spawn(control.call(Path(control.CLIENT_SOCKET), control.FinishWrites(), None))
+        await asyncio.wait([finishing, spawn(self.cancelled.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if (await asyncio.wait([finishing], timeout=_CANCELLED_WRITES_SECONDS))[0]:
+            return finishing.result()
+        problem = f"It was cancelled before its home {view.home.host} had all that it had written."
+        return (Reason(ReasonCode.HOME_WRITE_FAILED, problem),)
+
     async def wait_and_record_exit(self) -> None:
         """Wait for the task to end. Then write the rest of its output to disk, followed by its exit status."""
         exit_code = await (await self._status)
@@ -108,5 +129,10 @@ class KeptTask:
         while not self.streams.drain():
             await asyncio.sleep(1)
         self.streams.sync()
+        if failures := await self._finish_home_writes():
+            record = replace(record, lost=record.lost or not exit_code, reasons=record.reasons + failures)
+        if own := self.own_folders:
+            record = replace(record, left_folders=await own.close(self.children))
+            record = replace(record, lost=True, reasons=(own.loss,)) if own.loss else record
         os.pwrite(self._exit_fd, msgspec.json.encode(record), 0)
         os.fsync(self._exit_fd)

@@ -201,15 +201,7 @@ def _inherit(launch: Launch) -> None:
 
 
 def _enter_folder(request: StartCommand) -> None:
-    """Change to the working folder, and use the probe file to check that the folder is shared."""
     try:
         os.chdir(request.launch.folder)
     except OSError as error:
         raise SojournError(f"The working folder cannot be used: {explain(error)}.") from None
-    try:
-        # Remove the probe before the command can see it. In a staged start, the probe's creator removes it.
-        if request.probe:
-            os.lstat(request.probe) if request.staged else os.unlink(request.probe)
-    except OSError:
-        if not request.on_submit_host:
-            raise SojournError("The working folder is not shared with the host where the command was typed.") from None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from sojourn.errors import SojournError, explain
 from sojourn.model.record import User
-from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec
+from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
 from sojourn.system.libc import syscall
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.namespaces import in_network
@@ -69,22 +69,27 @@ def mount_pod(spec: TaskSpec, network_fd: int, names_file: str) -> None:
 
 
 @contextmanager
-def symlinks_disabled() -> Iterator[None]:
+def symlinks_disabled(spec: TaskSpec) -> Iterator[None]:
     """Stop symbolic links from being followed in the pod's temporary folders, during a restore.
 
     CRIU creates deleted files and sockets again by path, with root's rights. The task may have replaced a folder on
     such a path with a link to anywhere.
     """
-    _change_private_mounts(on=_NOSYMFOLLOW)
+    _change_private_mounts(spec, on=_NOSYMFOLLOW)
     try:
         yield
     finally:
-        _change_private_mounts(off=_NOSYMFOLLOW)
+        _change_private_mounts(spec, off=_NOSYMFOLLOW)
 
 
-def _change_private_mounts(on: int = 0, off: int = 0) -> None:
+def _is_mount(folder: bytes) -> bool:
+    """Return whether an own folder is a mount. A scratch folder inside /tmp and its like is a part of that mount."""
+    return folder in PRIVATE_FOLDERS or not within(folder, PRIVATE_FOLDERS)
+
+
+def _change_private_mounts(spec: TaskSpec, on: int = 0, off: int = 0) -> None:
     change = (ctypes.c_uint64 * 4)(on, off)
-    for folder in map(ctypes.create_string_buffer, PRIVATE_FOLDERS):
+    for folder in map(ctypes.create_string_buffer, filter(_is_mount, spec.own_folders)):
         addresses = ctypes.addressof(folder), _AT_RECURSIVE, ctypes.addressof(change)
         syscall("mount_setattr", syscalls.AT_FDCWD, *addresses, ctypes.sizeof(change))
 

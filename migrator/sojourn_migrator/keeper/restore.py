@@ -69,6 +69,8 @@ class TaskRestore:
         """
         task = self._task
         self._prefaulting.cancel()
+        if task.own_folders:
+            task.own_folders.mount_arrived()
         task.streams.unpack(runtime)
         await task.link.close(loopback=runtime.has_inner_connections)
         empty_pod = run_supplements.stopped_task(task, runtime.shepherd_pid, self._tracer, POD)
@@ -76,7 +78,7 @@ class TaskRestore:
         # Only the dump of a plain process records the clocks. A pod's clocks are in CRIU's images.
         begin = self._begin_plain_process if runtime.clocks_ns else self._begin_pod
         try:
-            with mounts.symlinks_disabled():
+            with mounts.symlinks_disabled(task.config.spec):
                 await begin(runtime, image_bytes)
                 await self._advance_to("post-restore")
         except SojournError:
@@ -85,6 +87,7 @@ class TaskRestore:
         if terminal := task.streams.terminal:
             terminal.type(runtime.terminal_input)
         task.tokens.extend(runtime.signal_ids)
+        task.host_writes.inherit(runtime.host_writes)
         if runtime.locks:
             self._locks = SharedFileLocks(task, runtime.locks)
             await self._locks.record_stamps()
@@ -155,6 +158,8 @@ class TaskRestore:
             await self._advance_to("pre-resume")
             copy = run_supplements.stopped_task(task, runtime.shepherd_pid, self._tracer, POD)
             await run_supplements.restore(copy, runtime.supplements)
+            if self._locks:
+                await self._locks.take_overlapping(self._tracer)
             await failpoints.reach("resuming")
             criu.require_alive()
             # Bring the link up only now. A copy that acknowledged TCP data and was then destroyed would lose that data.

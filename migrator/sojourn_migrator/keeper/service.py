@@ -43,6 +43,8 @@ class KeeperService:
         router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.SUPPORTED))
         router.add(keeper.SetLease, self._set_lease)
         router.add(keeper.HoldAsStale, self._hold_as_stale)
+        router.add(keeper.HoldForLoss, self._hold_for_loss)
+        router.add(keeper.GetHostWrites, lambda *_: asyncio.sleep(0, task.host_writes.listed()))
         router.add(keeper.StartCommand, self._start)
         router.add(keeper.StartStaged, self._begin)
         router.add(keeper.ReplayFrames, self._replay_frames)
@@ -61,6 +63,8 @@ class KeeperService:
         router.add(keeper.Throttle, self._throttle)
         router.add(keeper.AwaitStop, self._await_stop)
         router.add(keeper.AwaitLazyPages, self._await_lazy_pages)
+        router.add(keeper.CheckOwnFolders, self._check_own_folders)
+        router.add(keeper.HasKeptOwnDevice, self._keeps_own_device)
         router.add(keeper.Commit, self._commit)
         router.add(keeper.RollBack, self._roll_back)
         router.add(keeper.PrepareRestore, self._prepare_restore)
@@ -91,6 +95,11 @@ class KeeperService:
         self._task.holds.place(keeper.DOUBT_HOLD)
         return self._current_status()
 
+    async def _hold_for_loss(self, _: object, request: keeper.HoldForLoss) -> keeper.KeeperStatus:
+        self._task.holds.reasons = request.reasons
+        self._task.holds.place(keeper.LOCK_HOLD)
+        return self._current_status()
+
     async def _has_lease(self) -> bool:
         return self._lease is None or await self._lease.wait_until_valid(_FIRST_LEASE_SECONDS)
 
@@ -104,7 +113,7 @@ class KeeperService:
             await self._task.link.announce()
             if request.staged:
                 await launch.dry_run(self._task, request)
-                self._staged = replace(request, staged=False, probe=None)
+                self._staged = replace(request, staged=False)
             elif not await self._has_lease():
                 raise SojournError(_NO_LEASE)
             else:
@@ -170,7 +179,7 @@ class KeeperService:
     async def _prepare_dump(self, connection: object, _: keeper.PrepareDump) -> None:
         self._task.stop_wrapper_watch()
         if keeper.LOCK_HOLD in self._task.holds.names:
-            raise SojournError("The task does not have its locks back from its last move. `sojourn show` says why.")
+            raise SojournError("The task is held for a lock or a file that it may have lost. `sojourn show` says why.")
         if self._dump and self._dump.committed and not self._dump.given_up:
             raise SojournError("The task's last move is still in doubt.")
         await self._await_lazy_pages(None, keeper.AwaitLazyPages())
@@ -209,6 +218,14 @@ class KeeperService:
     async def _await_lazy_pages(self, _: object, __: keeper.AwaitLazyPages) -> None:
         if self._restore:
             await self._restore.await_lazy_pages()
+
+    async def _check_own_folders(self, _: object, __: keeper.CheckOwnFolders) -> None:
+        if self._task.own_folders and (loss := self._task.own_folders.check()):
+            self._task.cgroup.kill()
+            raise SojournError(loss.message)
+
+    async def _keeps_own_device(self, _: object, __: keeper.HasKeptOwnDevice) -> bool:
+        return bool(self._task.own_folders and self._task.own_folders.keeps_device)
 
     async def _commit(self, _: object, __: keeper.Commit) -> None:
         self._current_dump().commit()

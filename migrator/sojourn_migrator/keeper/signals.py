@@ -44,6 +44,8 @@ async def deliver(task: KeptTask, request: SignalRequest) -> None:
 async def _signal(task: KeptTask, request: SignalRequest) -> None:
     holds, cancels = task.holds, request.action is SignalAction.CANCEL
     task.stop_wrapper_watch()
+    if cancels or kills_all(request):
+        task.cancelled.set()
     if kills_all(request):
         task.cgroup.kill()
         return

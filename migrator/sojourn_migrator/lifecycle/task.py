@@ -125,6 +125,7 @@ class State(Record, frozen=True):
         info = replace(info, moves=self.moves, checkpoints=self.checkpoints, restores=self.rewind.count)
         if self.exit:
             info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=round(self.exit.cpu_seconds, 3))
+            info = replace(info, left_folders=self.exit.left_folders)
             return replace(
                 info, reasons=self.exit.reasons + self._vacated, ended_at=self.ended_at, left_in=self.left_in
             )

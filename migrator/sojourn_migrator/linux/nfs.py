@@ -7,12 +7,9 @@ would then not see the changes that it has just made on another host.
 import asyncio
 import logging
 import os
-import re
-from collections.abc import Collection
 
-from sojourn.model.tasks import within
 from sojourn.system.libc import NATIVE, checked, libc, syscall
-from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux import mount_table, syscalls
 
 log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 2.0
@@ -21,21 +18,13 @@ _FSPICK_CLOEXEC, _FSPICK_NO_AUTOMOUNT, _FSCONFIG_CMD_RECONFIGURE = 1, 4, 7
 _remounts: dict[bytes, asyncio.Task[None]] = {}
 
 
-async def drop_cached_names(paths: Collection[bytes]) -> None:
-    """Drop the cached names of the NFS mounts that hold these paths. Stop waiting for a mount that is slow."""
-    with open("/proc/self/mounts", "rb") as table:
-        points = mounts_holding(paths, table.read())
+async def drop_cached_names() -> None:
+    """Drop the cached names of every NFS mount, since the task may have changed any. Stop waiting for a slow one."""
+    points = {mount.path for mount in mount_table.read().values() if mount.file_system in ("nfs", "nfs4")}
     for point in points - _remounts.keys():
         _remounts[point] = asyncio.create_task(_drop_cache(point))
     if points and (await asyncio.wait([_remounts[point] for point in points], timeout=_TIMEOUT_SECONDS))[1]:
         log.warning("NFS did not drop its cached names within %g s.", _TIMEOUT_SECONDS)
-
-
-def mounts_holding(paths: Collection[bytes], mount_table: bytes) -> set[bytes]:
-    """Return the mount points of the NFS mounts that hold these paths."""
-    escaped = re.findall(rb"^\S+ (\S+) nfs4? ", mount_table, re.MULTILINE)
-    points = (re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), point) for point in escaped)
-    return {point for point in points if point == b"/" or any(within(path, (point,)) for path in paths)}
 
 
 async def _drop_cache(point: bytes) -> None:

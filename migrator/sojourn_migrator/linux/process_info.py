@@ -9,6 +9,7 @@ from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 
+_EXITING = 0x4  # PF_EXITING, in the flags of /proc/PID/stat
 _STATUS_FIELD = re.compile(r"^(\w+):\t(.*)", re.MULTILINE)
 
 
@@ -85,3 +86,8 @@ def tree(root: int) -> list[int]:
     for pid in pids:
         pids += children(pid)
     return pids
+
+
+def is_exiting(thread: int) -> bool:
+    fields = stat_fields(thread)
+    return not fields or bool(int(fields[6]) & _EXITING)

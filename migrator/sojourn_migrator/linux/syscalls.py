@@ -77,6 +77,14 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
     checked(libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
 
 
+def allocate(fd: int, offset: int, length: int) -> None:
+    checked(libc.fallocate(fd, 0, ctypes.c_int64(offset), ctypes.c_int64(length)), "fallocate")
+
+
+def sync_file_system(fd: int) -> None:
+    checked(libc.syncfs(fd))
+
+
 def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each part of a file that is not a hole."""
     end = 0
@@ -177,6 +185,13 @@ def device_and_inode(link: str) -> tuple[int, int]:
             # statx reports the device even when no field is requested.
             return os.makedev(*_STATX_DEVICE.unpack(_statx(fd, 0, 0))), inode
     return status.st_dev, status.st_ino
+
+
+def cached_inode(link: str) -> int:
+    """Return the inode number of the file that a link in /proc leads to, without asking its server."""
+    buffer = ctypes.create_string_buffer(_STATX_DEVICE.size)
+    checked(libc.statx(AT_FDCWD, os.fsencode(link), _AT_STATX_DONT_SYNC, _STATX_BASIC_STATS, buffer), link)
+    return int(struct.unpack_from("32xQ", buffer)[0])
 
 
 def file_type(link: str | bytes) -> int:

@@ -1,10 +1,13 @@
 """The records that describe a task's files. Migrators exchange them with each other and with their user helpers."""
 
+import os
 from enum import StrEnum
 
 from msgspec import field
 
 from sojourn.model.record import Record
+
+PROBE_PREFIX = b".sojourn-probe-"
 
 
 class Access(StrEnum):
@@ -56,6 +59,10 @@ class SharingProbe(Record, frozen=True):
     path: bytes
     # The offset of the locked byte, or None if the marker is a file.
     lock_offset: int | None = field(default=None, name="lock")
+
+    @classmethod
+    def file_in(cls, folder: bytes) -> "SharingProbe":
+        return cls(os.path.join(folder, PROBE_PREFIX + os.urandom(8).hex().encode()))
 
 
 class Sharing(StrEnum):

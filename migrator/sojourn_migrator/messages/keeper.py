@@ -34,7 +34,10 @@ STORED_SUFFIX, HUGE_SUFFIX = ".held", ".huge"
 # The folders that travel with a task. AREAS maps each one's place in the pod's folder to the path that the task sees.
 SUPPORT_FOLDER = "/run/sojourn/pod"  # holds the shepherd, the usher, and the copies of files that came with the task
 AREAS = {"own": SUPPORT_FOLDER, "tmp": "/tmp", "var-tmp": "/var/tmp", f"{SCRATCH}/shm": "/dev/shm"}
-TRAVELLING_FOLDERS = tuple(folder.encode() for folder in AREAS.values())
+# The image of the task's own folders, and where the keeper mounts it. Its folders then cover those of AREAS.
+OWN_IMAGE_AREA = "own-folders"
+OWN_IMAGE, OWN_MOUNT = f"{OWN_IMAGE_AREA}/image", f"{SCRATCH}/own-folders"
+UNPACKED_FOLDERS = f"{OWN_IMAGE_AREA}/unpacked"  # has copies of an ended task's /tmp and /var/tmp, if they are small
 # A pod sees these folders empty. Otherwise libc would map the name service caches in them, and after a move would go on
 # trusting a copy that nobody updates.
 HIDDEN_FOLDERS = ("/run/nscd", "/var/lib/sss/mc")
@@ -64,6 +67,15 @@ class FileLock(Record, frozen=True):
     length: int  # 0 means up to the end of the file
     path: str  # for messages only, and possibly shortened
     process_label: str = field(name="holder")  # the words with which a message names the process
+    whole_path: bytes = b""
+    overlaps: bool = False  # The destination takes the lock while the source still has it, so it never lapses.
+
+
+class HostWrite(Record, frozen=True):
+    """A file in a system folder that a task has written. It stands for all such files on the same mount."""
+
+    host: str  # the host whose file it is
+    path: bytes
 
 
 class TerminalInput(Record, frozen=True):
@@ -107,6 +119,7 @@ class RuntimeState(Record, frozen=True):
     terminal_input: TerminalInput = field(default=TerminalInput(), name="typed")
     terminal_name: str = ""  # the name by which CRIU's images refer to the terminal
     supplements: tuple[str, ...] = ()  # the names of the supplements that saved an image among CRIU's
+    host_writes: tuple[HostWrite, ...] = ()
 
 
 class ExitRecord(Record, frozen=True):
@@ -117,7 +130,9 @@ class ExitRecord(Record, frozen=True):
     cpu_seconds: float
     seen_cursor: int = 0  # how far the attached command has read the output
     reasons: tuple[Reason, ...] = ()
-    lost: bool = False  # The task failed just after CRIU was killed in it, so the exit code is not the task's own.
+    # The exit code is not the task's own: it failed just after CRIU was killed in it, or its own folders lost data.
+    lost: bool = False
+    left_folders: tuple[str, ...] = ()  # the folders of the image in which the task has left files
 
 
 class KeeperStatus(Record, frozen=True):
@@ -160,6 +175,19 @@ class HoldAsStale(Call[KeeperStatus], frozen=True):
     wire_name = "Doubt"
 
 
+class HoldForLoss(Call[KeeperStatus], frozen=True):
+    """The migrator tells the keeper that the task has lost a lock or a file with the server on its home.
+
+    The keeper places `LOCK_HOLD`, which only `sojourn resume` then lifts. The reply is the new status.
+    """
+
+    reasons: tuple[Reason, ...]
+
+
+class GetHostWrites(Call[tuple[HostWrite, ...]], frozen=True):
+    """The source asks the keeper of a task that has a home what the task has written in system folders."""
+
+
 class StartCommand(Call[None], frozen=True):
     """The migrator asks the keeper of a new pod to start the task's command.
 
@@ -169,9 +197,6 @@ class StartCommand(Call[None], frozen=True):
     wire_name = "Start"
 
     launch: Launch
-    probe: bytes | None = None  # a file created in the working folder, to test that this host shares the folder
-    # The command was typed on this host, so a missing probe is no error.
-    on_submit_host: bool = field(default=True, name="at_home")
     staged: bool = False  # Only check the working folder and the command, and wait for `StartStaged`.
     wrapper: str = ""  # the program that jobs.wrapper names, which is run with the command as its arguments
 
@@ -330,6 +355,17 @@ class Throttle(Call[None], frozen=True):
     wire_name = "Slow"
 
     speed: float  # The share of the time in which the task runs. A speed of 0 freezes it, but only for a moment.
+
+
+class CheckOwnFolders(Call[None], frozen=True):
+    """The migrator asks the keeper of a pod with an image whether every write to that image has succeeded.
+
+    If one has failed, the keeper kills the task, which is then lost, and the request fails with the reason.
+    """
+
+
+class HasKeptOwnDevice(Call[bool], frozen=True):
+    """The destination asks its keeper whether the task's image has got the device number that it had before."""
 
 
 class Commit(Call[None], frozen=True):

@@ -4,6 +4,8 @@ from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.linux.process_identity import ProcessIdentity
+from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.messages.own_folders import OwnImage
 
 
 class KeeperConfig(Record, frozen=True):
@@ -23,3 +25,6 @@ class KeeperConfig(Record, frozen=True):
     hosts_file: str  # the file that the pod sees as /etc/hosts
     plain_process: ProcessIdentity | None = None  # set if the keeper holds a plain process, and so builds no pod
     blocked_devices: tuple[str, ...] = ()  # the device files of the GPUs that were not given to the task
+    own_image: OwnImage | None = None  # set if the task's own folders are on an image, whose file exists already
+    own_limit_bytes: int = 0  # this host's files.size_limit
+    view: FileView | None = None  # what the paths in the pod are to lead to

@@ -14,7 +14,8 @@ from sojourn.protocol import Verdict
 from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
 from sojourn_migrator.messages.files import FileInfo, OpenFile, Sharing, SharingProbe
-from sojourn_migrator.messages.keeper import RuntimeState
+from sojourn_migrator.messages.keeper import HostWrite, RuntimeState
+from sojourn_migrator.messages.own_folders import OwnImage
 
 Reasons = tuple[Reason, ...]
 
@@ -48,6 +49,12 @@ class GetCapabilities(Call[Capabilities], frozen=True):
     wire_name = "Greet"
 
 
+class FindShares(Call[tuple[bytes, ...]], frozen=True):
+    """Before its offer, the source asks for the mount points that the destination shares with the task's home."""
+
+    spec: TaskSpec
+
+
 class Offer(Call[Reasons], frozen=True):
     """Step 1: the source asks the destination to take a task.
 
@@ -72,6 +79,13 @@ class Offer(Call[Reasons], frozen=True):
     # Most of the task's memory goes to the lazy page store, and not into CRIU's images.
     lazy_pages: bool = field(default=False, name="hides")
     stream_version: int = FIRST
+    own_image: OwnImage | None = None  # This is None if the task's own folders travel file by file.
+
+
+class KeepsOwnDevice(Call[bool], frozen=True):
+    """After its offer, the source asks whether the task's image will have the same device number on the destination."""
+
+    move: MoveId
 
 
 class IsMoveTraceable(Call[bool], frozen=True):
@@ -115,6 +129,10 @@ class FileComparison(Record, frozen=True):
     to_copy: frozenset[bytes] = field(default=frozenset(), name="wanted")
     notes: Reasons = ()  # remarks for the user that do not prevent the move
 
+    def __add__(self, other: "FileComparison") -> "FileComparison":
+        undecided, to_copy = self.undecided | other.undecided, self.to_copy | other.to_copy
+        return FileComparison(self.reasons + other.reasons, undecided, to_copy, self.notes + other.notes)
+
 
 class SinceCheckpoint(Record, frozen=True):
     """The source of a restore adds this to `CompareFiles`, to say that the files are described as of a checkpoint.
@@ -143,6 +161,7 @@ class CompareFiles(Call[FileComparison], frozen=True):
     frozen: bool  # The task is frozen, so this comparison is the final one.
     kernel_features: frozenset[str] = frozenset()  # those that the task relies on
     since: SinceCheckpoint | None = None
+    host_writes: tuple[HostWrite, ...] = ()
 
 
 class ExpectedProcessState(Record, frozen=True):

@@ -12,6 +12,7 @@ class BecomeUser(envelope.Call[int], frozen=True):
     """A migrator tells a new helper to give up root and take the user's ids. The reply is the helper's PID."""
 
     user: User
+    keeper_pid: int = 0  # If this is set, the helper sees the files as that keeper's task does.
 
 
 class AccessDenial(Record, frozen=True):
@@ -38,6 +39,10 @@ class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
     files: tuple[OpenFile, ...]
     digest_paths: frozenset[bytes] = frozenset()  # the paths whose content is to be hashed too
     flush: bool = False  # Flush written files first, so that other clients of a shared file system see all their data.
+    # Of these paths, a file that the user owns counts as writable if it is readable: the user could change its mode.
+    home_paths: frozenset[bytes] = frozenset()
+    # The home has all the data of these files already, and only their inode numbers will be compared.
+    unbuffered_paths: frozenset[bytes] = frozenset()
 
 
 class OpenForReading(envelope.Call[int | None], frozen=True):

@@ -18,6 +18,7 @@ from sojourn.protocol.destination import Do, Phase
 from sojourn.rpc.zmq_transport import Origin
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
+from sojourn_migrator.home import control, served_files
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.isolation import POD
@@ -26,7 +27,7 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
-from sojourn_migrator.refusal import REMEDY_END, bounded
+from sojourn_migrator.refusal import REMEDY_END, Refusal, bounded
 from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.stream.checksum_sink import ChecksumSink
 from sojourn_migrator.stream.tcp_connection import StreamReceiver
@@ -107,10 +108,17 @@ class IncomingMoves:
         return contact.are_together(request.contact, heartbeat.contact) or await heartbeat.deliver()
 
     async def compare_files(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
-        return await self._receiving(origin, request.move).files.compare(request)
+        return await self._receiving(origin, request.move).compare_files(request)
+
+    async def find_shares(self, _: Origin, request: migration.FindShares) -> tuple[bytes, ...]:
+        denial = spawn(self.admission.access.refusal(request.spec.user))
+        return view.shares if (view := await self.context.homes.view_for(request.spec, denial)) else ()
 
     async def find_probes(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
         return await self._receiving(origin, request.move).files.find_probes(request)
+
+    async def keeps_own_device(self, origin: Origin, request: migration.KeepsOwnDevice) -> bool:
+        return await self._receiving(origin, request.move).keeps_own_device()
 
     def admit_stream(self, move: str, connection: socket.socket, proof: bytes) -> bool:
         return move in self.under_way and self.under_way[move].admit_stream(connection, proof)
@@ -163,9 +171,11 @@ class IncomingMove:
         """Start the user helper, build the pod unless the offer is only a check, and expect the page stream."""
         host, user, self.offer = self._tasks.host, offer.spec.user, offer
         self._helper = UserHelper(user, host)
-        self.files = DestinationFiles(self._helper, host, user.name)
         spawn(self.watch_source())
-        if refusal := await self._moves.admission.access.refusal(user):  # This precedes anything done as the user.
+        denial = spawn(self._moves.admission.access.refusal(user))
+        self._view = await self._moves.context.homes.view_for(offer.spec, denial)
+        self.files = DestinationFiles(self._helper, host, offer.spec, self._view)
+        if refusal := await denial:  # This precedes anything done as the user.
             await self.feed(destination.SourceFinished())
             return (refusal,)
         try:
@@ -188,10 +198,13 @@ class IncomingMove:
         handle, environment = self._task.handle, self._tasks.environment
         await failpoints.reach("reserved")
         await self._journal()
+        if offer.is_restore:
+            await control.end_given_up_sessions(offer.spec, self.state.epoch)
         if offer.names:
             environment.hosts_files.update(offer.names)
         blocked = gpus.blocked_devices(self._moves.admission.gpu_count, ())
-        await handle.build(offer.spec, first=False, blocked_devices=blocked)
+        await handle.build(offer.spec, first=False, blocked_devices=blocked, own_image=offer.own_image, view=self._view)
+        self._moves.context.homes.watch(self._task)
         await handle.call(keeper.PrepareRestore(), 40.0)
         await handle.features()  # The answer is cached, which saves a request during the freeze.
         await failpoints.reach("built")
@@ -199,6 +212,29 @@ class IncomingMove:
         self._unpacker = Unpacker(handle.inner_folder, environment.criu, max_bytes)
         if not offer.lazy_pages:
             await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
+
+    async def compare_files(self, request: migration.CompareFiles) -> migration.FileComparison:
+        """Compare the task's files with this host's. The home has those that it serves, so it must answer."""
+        assert self.offer is not None
+        view, comparison = self._view, await self.files.compare(request)
+        if view is None or not (served := tuple(one for one in request.files if view.serves(one.file.path))):
+            return comparison
+        try:
+            if self._task:  # This also connects the pod's client before the freeze.
+                await served_files.reach_home(self._task.handle.folder, view, sync=False)
+            if request.since is None:
+                return comparison
+            at_home = replace(request, files=served, kernel_features=frozenset(), host_writes=())
+            return comparison + await self._moves.context.homes.compare_at_home(
+                self.offer.spec, self.state.epoch, at_home
+            )
+        except (Refusal, SojournError) as error:
+            if isinstance(error, SojournError) and not error.is_unanswered:
+                raise
+            return replace(comparison, reasons=(*comparison.reasons, served_files.silent_home(view)))
+
+    async def keeps_own_device(self) -> bool:
+        return self._task is not None and await self._task.handle.call(keeper.HasKeptOwnDevice())
 
     def admit_stream(self, connection: socket.socket, proof: bytes) -> bool:
         if self._receiver is None or not self._receiver.accept(connection, proof):

@@ -18,10 +18,12 @@ from sojourn_migrator.dump.precopy import PreCopy, uses_write_protection
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import SharingProbe
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.move_stats import MoveStats
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
+from sojourn_migrator.own_folders import image
 from sojourn_migrator.preflight.file_checks import SourceFiles
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import Refusal, display_path
@@ -70,8 +72,13 @@ class LiveTransfer(Transfer):
     async def check(self, check_only: bool) -> None:
         task = self._task
         await self._fetch_capabilities()
+        await self._fetch_destination_view()
         resources = await self._dumper.begin()
         resources.obstacles += self._missing_features(resources.supplements)
+        # A plain process gets an empty image on a destination that knows images, and plain folders on an older one.
+        own_image = image.empty(self._environment.config.files.size_limit) if task.state.plain_process else None
+        own_image = own_image or self._dumper.own_image()
+        resources.obstacles += self._missing_features(features.needed_for(own_image))
         memory_bytes, disk_bytes = await self._dumper.sizes(resources)
         offer = migration.Offer(
             move=self._info.move,
@@ -87,9 +94,12 @@ class LiveTransfer(Transfer):
             rewind=task.state.rewind,
             names=self._environment.hosts_files.names(task.spec.segment),
             lazy_pages=self._dumper.lazy_pages,
+            own_image=own_image,
         )
         measuring = spawn(self._measure(resources, memory_bytes))
-        starting = spawn(best_effort(self._helper.start(), SojournError))  # A failure shows at the helper's next use.
+        starting = spawn(
+            best_effort(self._dumper.start_helper(self._helper), SojournError)
+        )  # A failure shows at the helper's next use.
         try:
             refusals = await self._offer(offer)
         finally:
@@ -104,6 +114,17 @@ class LiveTransfer(Transfer):
         await self._predict(measuring.result())
         self.end_phase("check")
 
+    async def _fetch_destination_view(self) -> None:
+        spec, here = self._task.spec, self._task.handle.view
+        if missing := self._missing_features(features.needed_for_home(spec)):
+            raise Refusal(missing)
+        if here:
+            shares = await self._call(migration.FindShares(spec), 4 * ANSWER_SECONDS)
+            self._dumper.destination_view = there = FileView(
+                here.home, self._info.destination, here.bound_folder, shares
+            )
+            self._files.views = here, there
+
     async def _check_traceable(self) -> list[Reason]:
         """Refuse a move after which the balancer could give the task up while it runs."""
         asking = self._call(migration.IsMoveTraceable(self._heartbeat.contact), 2 * ANSWER_SECONDS)
@@ -115,12 +136,15 @@ class LiveTransfer(Transfer):
 
     async def precopy(self) -> None:
         await self._task.handle.ensure_keeper(self._task.spec)
+        if self._task.handle.has_own_image:
+            self._dumper.keeps_own_device = await self._call(migration.KeepsOwnDevice(self._info.move), ANSWER_SECONDS)
         await self._dumper.prepare()
         await self._connect()
         self._packer = Packer(self._task.handle.inner_folder, self._environment.criu)
         self._copier = FileCopier(self._packer, self._helper, self._task.spec.user)
         await self._send_more(chain(self._packer.before_freeze(), self._copier.pack(self._files.to_copy)))
         self._precopy = precopy = PreCopy(self._task, self._dumper, self._packer, self._send_more, self._settings)
+        await precopy.send_own_folders()
         if not (in_rounds := self.estimate is not None and self.estimate.mode is MoveMode.PRE_COPY):
             await precopy.preallocate(self.bytes_expected)
         self.end_phase("prepare")
@@ -147,6 +171,7 @@ class LiveTransfer(Transfer):
         try:
             if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
                 raise Refusal(obstacles)
+            await self._while_active(self._dumper.sync_home())
             await self._while_active(sending)
         finally:
             sending.cancel()
@@ -160,7 +185,9 @@ class LiveTransfer(Transfer):
     async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measurements:
         pids, folders = list(resources.host_pids.values()), self._task.handle.private_folders()
         lazy, protect = self._dumper.lazy_pages, uses_write_protection(self._task, self._settings)
-        return await asyncio.to_thread(measure.measure, pids, folders, memory_bytes, lazy, protect)
+        return await asyncio.to_thread(
+            measure.measure, pids, folders, self._dumper.own_image(), memory_bytes, lazy, protect
+        )
 
     async def _predict(self, measured: measure.Measurements) -> None:
         """Estimate the move and choose its mode. Refuse it if the freeze would exceed the budget."""
@@ -199,7 +226,9 @@ class LiveTransfer(Transfer):
             raise SojournError(f"{display_path(min(changed))} changed while it was being sent. Try again.")
         copies |= yield from self._copier.pack_name_caches(resources.name_caches)
         replacements = {path: (copy.path, copy.mode) for path, copy in copies.items()}
-        yield from patched_images(patch_file_images.patch(images, self._environment.criu, replacements, self._runtime))
+        yield from patched_images(
+            patch_file_images.patch(images, self._environment.criu, replacements, self._runtime, self._task.spec)
+        )
 
     async def _find_probes(self, probes: tuple[SharingProbe, ...]) -> tuple[bool, ...]:
         return await self._call(migration.FindProbes(self._info.move, probes), HELPER_TIMEOUT_SECONDS + ANSWER_SECONDS)

@@ -274,6 +274,7 @@ class OutgoingMove:
             await best_effort(self.task.handle.call(keeper.ReplayFrames(), 1.0), SojournError)
             self.task.handle.kill_dumped()
             await self._context.tasks.discard(self.task)
+            await self._context.homes.await_release(self.task)  # The destination may be about to take the task's locks.
 
     async def _finish(self) -> None:
         state = self._state

@@ -61,3 +61,19 @@ int openat64(int folder, const char *path, int flags, ...)
 		return copy_of_smaps(folder, fd);
 	return fd >= 0 || errno != EACCES ? fd : open_sysctl_as_root(folder, path, flags);
 }
+
+/*
+ * CRIU tries to give a new name to an open file whose name is gone, first in the file's folder and after ENOENT in each
+ * folder above. Only if all fail with ENOENT does it save the file's content. But a pod's system folders are mounts of
+ * their own, so the last tries would fail with EXDEV.
+ */
+int linkat(int old_folder, const char *old_path, int new_folder, const char *new_path, int flags)
+{
+	static int was_missing;
+	int result = syscall(SYS_linkat, old_folder, old_path, new_folder, new_path, flags);
+
+	if (result && errno == EXDEV && was_missing)
+		errno = ENOENT;
+	was_missing = result && errno == ENOENT;
+	return result;
+}

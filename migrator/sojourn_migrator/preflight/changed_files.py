@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.messages import user_helper
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import Access, FileInfo, Sharing
 from sojourn_migrator.messages.migration import RequiredFile, SinceCheckpoint
 from sojourn_migrator.refusal import display_path
@@ -15,14 +16,21 @@ _MAX_SHOWN = 5
 
 
 async def check(
-    helper: UserHelper, host: str, files: tuple[RequiredFile, ...], since: SinceCheckpoint
+    helper: UserHelper, host: str, view: FileView | None, files: tuple[RequiredFile, ...], since: SinceCheckpoint
 ) -> tuple[tuple[RequiredFile, ...], list[Reason], list[Reason]]:
     """Check the files that the task writes, and truncate those that have grown if `since` says so.
 
     Return the required files as a live source would describe them now, the reasons against the restore, and notes for
     the user.
     """
+
+    def is_elsewhere(item: RequiredFile) -> bool:
+        """Return whether the file was that of another host, which this host does not see."""
+        is_homes = view is None or (item.sharing is Sharing.SHARED and view.sees_homes(item.file.path))
+        return host != since.host and not is_homes
+
     written = {f.file.path: f for f in files if f.file.access is Access.WRITE and stat.S_ISREG(f.info.mode)}
+    written = {path: item for path, item in written.items() if not is_elsewhere(item)}
     request = user_helper.StatFiles(tuple(item.file for item in written.values()), frozenset(written))
     infos, reasons = dict(zip(written, await helper.call(request), strict=True)), []
     for path, item in written.items():
@@ -44,8 +52,10 @@ async def check(
 
     def updated(item: RequiredFile) -> RequiredFile:
         # A folder in which the task cannot write holds none of its work, and so need not be shared.
-        if item.file.access is Access.CWD:
-            must_be_shared = item.info.writable and host != since.host
+        if is_elsewhere(item) and (item.file.access is Access.WRITE or item.info.writable or item.locked):
+            return replace(item, sharing=Sharing.UNSHARED)
+        if item.file.access is Access.CWD:  # A checkpoint of version 0.1.0 has only the inode number to go by.
+            must_be_shared = view is None and item.info.writable and host != since.host
             return replace(item, sharing=Sharing.BY_INODE if must_be_shared else Sharing.UNTESTED)
         info = infos.get(item.file.path)
         return replace(item, info=item.info if info is None or info.error else info, sharing=Sharing.SHARED)

@@ -6,8 +6,10 @@ import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator
 
+from msgspec.structs import replace
+
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.model.tasks import TaskSpec, within
 from sojourn.text import format_size
 from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES
 from sojourn_migrator.inspection import kernel_features
@@ -15,16 +17,15 @@ from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES, UserHelper
 from sojourn_migrator.linux import nfs, syscalls
 from sojourn_migrator.messages import user_helper
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, Sharing
-from sojourn_migrator.messages.keeper import HIDDEN_FOLDERS
+from sojourn_migrator.messages.keeper import HIDDEN_FOLDERS, HostWrite
 from sojourn_migrator.messages.migration import CompareFiles, FileComparison, FindProbes, Reasons, RequiredFile
 from sojourn_migrator.preflight import changed_files
 from sojourn_migrator.preflight.shared_folders import SharedFolderProbe
 from sojourn_migrator.refusal import bounded, display_path
 
 _MISSING = FileInfo(os.strerror(errno.ENOENT), errno=errno.ENOENT)
-# A pod has its own version of these folders, so only a plain process can have the host's files in them open.
-_NOT_IN_PODS = (*PRIVATE_FOLDERS, *map(os.fsencode, HIDDEN_FOLDERS))
 _VERBS = {Access.READ: "reads", Access.WRITE: "writes", Access.CWD: "works in"}
 
 
@@ -41,11 +42,14 @@ class SourceFiles:
         self._move, self._helper, self._probe, self._send = move, helper, probe, send
         self._digests: frozenset[bytes] = frozenset()
         self._infos: dict[OpenFile, FileInfo] = {}
+        self.views: tuple[FileView, ...] = ()  # those of the source and the destination, if the task has a home
         self.to_copy: dict[bytes, FileInfo] = {}  # the files that the destination lacked at the last comparison
 
     async def compare(self, resources: OpenResources, *, frozen: bool) -> Reasons:
         """Compare the task's files with the destination's, set `to_copy`, and return the reasons against the move."""
-        folders = {_folder(file) for file in resources.files if _must_be_shared(file, resources)}
+        folders = {
+            _folder(file) for file in resources.files if _must_be_shared(file, resources) and not self._is_served(file)
+        }
         await self._probe.probe(folders, resources.watches)
         comparison = await self._compare_once(resources, frozen)
         # The task would be notified if its files were read, so none is read before the freeze.
@@ -71,22 +75,32 @@ class SourceFiles:
             largest = OpenFile(max(self.to_copy, key=lambda path: self.to_copy[path].size), Access.READ)
             what = f"{resources.files[largest]} reads {display_path(largest.path)}"
             problem = f"the largest of over {format_size(MAX_FILE_COPY_BYTES)} of files that the destination lacks"
-            reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them in a shared folder."))
+            reasons.append(Reason(ReasonCode.FILES_TOO_LARGE, f"{what}, {problem}. Put them on its home."))
         return tuple(reasons)
 
     async def _compare_once(self, resources: OpenResources, frozen: bool) -> FileComparison:
         """Examine the task's files on this host, and have the destination compare them with its own."""
         files = tuple(sorted(resources.files, key=lambda file: (file.path, file.access)))
-        infos = await self._helper.call(user_helper.StatFiles(files, self._digests, flush=frozen))
+        served = frozenset(file.path for file in files if self._is_served(file))
+        # A write to a served file reaches the home at once, unless it goes through a mapping.
+        unbuffered = served - {file.path for file, link in resources.proc_links if "/map_files/" in link}
+        infos = await self._helper.call(user_helper.StatFiles(files, self._digests, frozen, served, unbuffered))
         self._infos = dict(zip(files, infos, strict=True))
         required = tuple(
             RequiredFile(f, info, self._sharing(f, resources), resources.files[f], f.path in resources.locked_paths)
             for f, info in zip(files, infos, strict=True)
             if frozen or info.error is None  # A running task may have removed the file meanwhile.
         )
-        return await self._send(CompareFiles(self._move, required, frozen, frozenset(resources.kernel_features)))
+        kernel = frozenset(resources.kernel_features)
+        return await self._send(CompareFiles(self._move, required, frozen, kernel, host_writes=resources.host_writes))
+
+    def _is_served(self, file: OpenFile) -> bool:
+        """Return whether one of the two hosts gets the file from the home's server. Both then see the home's file."""
+        return any(view.serves(file.path) for view in self.views)
 
     def _sharing(self, file: OpenFile, resources: OpenResources) -> Sharing:
+        if self._is_served(file):
+            return Sharing.BY_INODE
         return self._probe.results[_folder(file)] if _must_be_shared(file, resources) else Sharing.UNTESTED
 
 
@@ -105,29 +119,44 @@ class DestinationFiles:
     It remembers the device and inode of each file that it approved, to check the restored copy against them.
     """
 
-    def __init__(self, helper: UserHelper, host: str, user: str) -> None:
-        self._helper, self._host, self._user = helper, host, user
+    def __init__(self, helper: UserHelper, host: str, spec: TaskSpec, view: FileView | None) -> None:
+        self._helper, self._host, self._spec, self._user = helper, host, spec, spec.user.name
+        self._view = view
         self._approved: set[tuple[int, int, Access]] = set()
+        # The inode of each served file, or None for one that the home has compared with a checkpoint.
+        self._served_inodes: dict[bytes, int | None] = {}
 
     async def find_probes(self, request: FindProbes) -> tuple[bool, ...]:
         return await self._helper.call(user_helper.LookForProbes(request.probes))
 
     async def compare(self, request: CompareFiles) -> FileComparison:
-        required, notes, reasons = request.files, list[Reason](), list[Reason]()
-        await nfs.drop_cached_names([item.file.path for item in required])
-        if request.since:
-            required, reasons, notes = await changed_files.check(self._helper, self._host, required, request.since)
+        """Compare the files that this host has directly. Of a served file, only the source's description is checked."""
+        served = [item for item in request.files if self._serves(item.file)]
+        self._served_inodes = {item.file.path: None if request.since else item.info.inode for item in served}
+        required, notes = tuple(item for item in request.files if not self._serves(item.file)), list[Reason]()
+        found = (self._obstacle(replace(item, sharing=Sharing.SHARED), item.info, request.frozen) for item in served)
+        reasons = [*filter(None, found), *self._host_write_obstacles(request.host_writes)]
+        await nfs.drop_cached_names()
+        if request.since and not reasons:
+            required, reasons, notes = await changed_files.check(
+                self._helper, self._host, self._view, required, request.since
+            )
         digests = frozenset(item.file.path for item in required if item.info.digest)
-        infos = await self._helper.call(user_helper.StatFiles(tuple(item.file for item in required), digests))
+        files = tuple(item.file for item in required)
+        same = frozenset(item.file.path for item in required if item.sharing is Sharing.BY_INODE and not request.since)
+        infos = await self._helper.call(user_helper.StatFiles(files, digests, home_paths=same))
         undecided, to_copy, approved = set(), set(), set()
+        is_home = self._view is not None and not self._view.is_away
         if missing := request.kernel_features - kernel_features.available():
             problem = f"{self._host}'s kernel lacks {', '.join(sorted(missing))}, which the task relies on."
             reasons.append(Reason(ReasonCode.KERNEL, f"{problem} Choose a host with a kernel like the source's."))
         for item, actual in zip(required, infos, strict=True):
-            info = _MISSING if within(item.file.path, _NOT_IN_PODS) else actual
+            info = _MISSING if self._is_covered(item.file.path) else actual
+            if is_home and item.file.path in same and info.inode != item.info.inode and not request.frozen:
+                continue  # The running task has renamed or removed the file meanwhile. The check in the freeze decides.
             if reason := self._obstacle(item, info, request.frozen):
                 reasons.append(reason)
-            elif item.file.access is not Access.READ or item.locked or _same(item.info, info):
+            elif item.file.access is not Access.READ or item.locked or item.file.path in same or _same(item.info, info):
                 approved |= _grants(item.file, info.device, info.inode)
             elif _needs_digest(item.info, info):
                 undecided.add(item.file.path)
@@ -136,19 +165,29 @@ class DestinationFiles:
         self._approved = set() if reasons or undecided else approved
         return FileComparison(bounded(reasons), frozenset(undecided), frozenset(to_copy), tuple(notes))
 
+    def _serves(self, file: OpenFile) -> bool:
+        return self._view is not None and self._view.serves(file.path)
+
+    def _host_write_obstacles(self, writes: tuple[HostWrite, ...]) -> Iterator[Reason]:
+        for write in writes:
+            is_shared = self._view and write.host == self._view.home.host and self._view.sees_homes(write.path)
+            if write.host != self._host and not is_shared:
+                problem = f"It has written {display_path(write.path)}, in a system folder of {write.host}'s own"
+                yield Reason(ReasonCode.WROTE_ON_HOST, f"{problem}, so it stays there.")
+
     def _obstacle(self, item: RequiredFile, here: FileInfo, frozen: bool) -> Reason | None:
         """Return the reason why one file prevents the move, or None. `here` describes the file on this host."""
         there, path, host, access = item.info, display_path(item.file.path), self._host, item.file.access
         what = f"{item.process_label} {'locks' if item.locked else _VERBS[access]} {path}"
         code = ReasonCode.FOLDER_NOT_SHARED if access is Access.CWD else ReasonCode.FILE_NOT_SHARED
-        remedy = "Use a shared folder, or the task's own /tmp."
+        remedy = "Use a folder of the task's home, or its own /tmp."
         unshared = Reason(code, f"{what}, which is not shared with {host}. {remedy}")
         if there.error:
             problem = f"{what}, which {self._user} can no longer open ({there.error})."
             return Reason(ReasonCode.FILE_CLOSED, f"{problem} Allow access.")
         if item.sharing is Sharing.UNSHARED or (item.sharing is Sharing.BY_INODE and there.inode != here.inode):
             return unshared
-        if within(item.file.path, (b"/dev/shm",) if access is Access.READ else _NOT_IN_PODS):
+        if self._is_covered(item.file.path) and (access is not Access.READ or within(item.file.path, (b"/dev/shm",))):
             return unshared
         is_another_file = here.error or (there.inode != here.inode and item.sharing is not Sharing.SHARED)
         if item.locked and access is Access.READ and is_another_file:
@@ -169,6 +208,10 @@ class DestinationFiles:
             return Reason(ReasonCode.FILE_DIFFERS, f"{problem} Make the hosts alike.")
         return None
 
+    def _is_covered(self, path: bytes) -> bool:
+        """Return whether a pod covers the host's file at this path. Only a plain process can have such a file open."""
+        return self._spec.is_own(path) or within(path, tuple(map(os.fsencode, HIDDEN_FOLDERS)))
+
     async def verify(self, restored: OpenResources, kernel_files: frozenset[OpenFile], criu_log: bytes) -> Reasons:
         """Return a reason for each file that the restored copy has open and that was not approved.
 
@@ -181,7 +224,10 @@ class DestinationFiles:
                 # During CRIU's post-restore pause, each process still has CRIU's log open, and also CRIU's /proc, whose
                 # path may read as "/".
                 is_crius = file.path in (b"/", criu_log)
-                if not is_crius and _grants(file, *syscalls.device_and_inode(link)) - self._approved:
+                if self._serves(file):  # The home has opened it with the user's rights.
+                    if self._served_inodes.get(file.path, 0) not in (None, syscalls.cached_inode(link)):
+                        yield file
+                elif not is_crius and _grants(file, *syscalls.device_and_inode(link)) - self._approved:
                     yield file
 
         changed, problem = await asyncio.to_thread(list, unapproved()), f"is not what was checked on {self._host}."

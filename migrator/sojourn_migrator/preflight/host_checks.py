@@ -80,6 +80,11 @@ class HostChecks:
         if needed >= room:
             sizes = f"{host} has {format_size(room)} of memory to spare, and the move needs {format_size(needed)}."
             yield Reason(ReasonCode.NO_MEMORY, f"{sizes} Free some, or choose another host.")
+        limit_bytes = self._environment.config.files.size_limit
+        if offer.own_image and offer.own_image.used_bytes > limit_bytes:
+            used, limit = format_size(offer.own_image.used_bytes), format_size(limit_bytes)
+            sizes = f"The task's own folders hold {used}, and files.size_limit is {limit} on {host}."
+            yield Reason(ReasonCode.NO_DISK, f"{sizes} Choose another host.")
         room = max(0, shutil.disk_usage(folder := self._environment.folder).free - reserved_disk_bytes)
         if (needed := offer.disk_bytes + SPARE_DISK_BYTES) > room:
             sizes = f"{host} has {format_size(room)} free in {folder}, and the move needs {format_size(needed)}."

@@ -12,7 +12,6 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable
 
-from sojourn.client import workdir
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.linux.file_watches import WatchedInodes
 from sojourn_migrator.messages import user_helper
@@ -51,7 +50,7 @@ class SharedFolderProbe:
             elif watching.inodes and await self._inode(probe.path) in watching.inodes:
                 self._postponed.add(probe.path)
             else:
-                files.append(SharingProbe(os.path.join(probe.path, workdir.probe_name())))
+                files.append(SharingProbe.file_in(probe.path))
         for probe, device, seen in await self._run(files):
             verdict = Sharing.UNTESTED if device is None else Sharing.SHARED if seen else Sharing.UNSHARED
             self.results[os.path.dirname(probe.path)] = verdict

@@ -1,19 +1,12 @@
 """Carries out the balancer's orders, after checking that they come from the leading balancer."""
 
-import asyncio
 import math
-import os
-import re
-import subprocess
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sojourn.client import workdir
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import orders, task_requests
-from sojourn.model.limits import POLL_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOptions
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Origin
@@ -45,7 +38,6 @@ class BalancerOrders:
             task_requests.DeliverSignals: self._deliver,
             orders.UpdateNames: self._update_names,
             orders.MoveTask: self._move,
-            orders.RemoveProbe: self._remove_probe,
             orders.Preempt: lambda _, order: checkpointer.poll_preemption(order, partial(self._task_of, order)),
             orders.RestorePreempted: lambda _, order: checkpointer.restore_preempted(order),
             orders.AnnounceLeader: self._follow_leader,
@@ -84,12 +76,3 @@ class BalancerOrders:
         if task is None or task.state.epoch != order.epoch or task.state.command_pending or not task.idle.is_set():
             raise SojournError(f"{host} no longer has {order.task} in the expected state.", ErrorKind.ELSEWHERE)
         return task
-
-    async def _remove_probe(self, _: Origin, order: orders.RemoveProbe) -> None:
-        """Remove a probe file as its user, and in a separate process, because the shared file system may hang."""
-        if not re.fullmatch(re.escape(workdir.PROBE_PREFIX) + rb"[0-9a-f]+", order.probe):
-            raise SojournError("That is not a probe's name.", ErrorKind.REFUSED)
-        user, path = order.user, os.path.join(b"/", order.folder, order.probe)
-        remove = partial(subprocess.run, ["rm", "-f", "--", path], capture_output=True, timeout=POLL_SECONDS)
-        with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(remove, user=user.uid, group=user.gid, extra_groups=user.groups)

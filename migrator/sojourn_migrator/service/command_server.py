@@ -8,23 +8,35 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import best_effort, spawn
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
-from sojourn.messages.task_requests import KeepAttached, ReadOutput, Resize, WaitForTask, WriteInput
+from sojourn.messages.task_requests import (
+    KeepAttached,
+    ListOwnPath,
+    ReadOutput,
+    ReadOwnFile,
+    Resize,
+    WaitForTask,
+    WriteInput,
+)
 from sojourn.model import limits
+from sojourn.model.homes import Home
 from sojourn.model.hosts import HostInfo, HostState
 from sojourn.model.moves import MoveInfo
 from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, check_root, signal_targets, with_launcher_flag
 from sojourn.model.signals import SignalAction
-from sojourn.model.tasks import TaskInfo
+from sojourn.model.tasks import TaskInfo, TaskSpec
 from sojourn.rpc import envelope, pending_calls, unix
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, TasksByHost, newest_copies
 from sojourn_migrator.host.network_check import CheckNetwork, NetworkCheck, NetworkFindings
 from sojourn_migrator.linux import process_info
+from sojourn_migrator.messages.homes import DescribeHome
 from sojourn_migrator.move.outgoing import OutgoingMoves
+from sojourn_migrator.refusal import display_path
+from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.move_commands import MoveCommands
 from sojourn_migrator.service.peer_credentials import Caller, identify
 from sojourn_migrator.service.port_forward import ForwardCommands
@@ -32,7 +44,7 @@ from sojourn_migrator.service.user_limits import UserLimits
 
 # A command inside a task loses its connection when the task moves. It then repeats these requests and `SignalJob`.
 # Any other request is still answered over the closing connection.
-_REPEATABLE = (ReadOutput, WriteInput, WaitForTask, Resize, KeepAttached)
+_REPEATABLE = (ReadOutput, WriteInput, WaitForTask, Resize, KeepAttached, ListOwnPath, ReadOwnFile)
 _TO_HOLDER = (*_REPEATABLE, task_requests.Attach, task_requests.CopyIn, task_requests.RunInRshSlot)
 _TO_BALANCER = (
     commands.AwaitStart, commands.Vacate, commands.Explain, commands.Forget,
@@ -66,15 +78,32 @@ class _LimitedRouter(envelope.Router[Caller]):
             self._limits.release_buffer(self._writer)
 
 
+def _home_inside(enclosing: TaskSpec, request: commands.Submit) -> Home | None:
+    """Return the home for a request that comes from inside a task, which is that task's."""
+    if enclosing.is_own(request.launch.folder):
+        problem = f"{display_path(request.launch.folder)} is {enclosing.task}'s own, so no other task can work there."
+        raise SojournError(f"{problem} Use a folder of the job's home.")
+    if request.home_host not in (None, enclosing.home and enclosing.home.host):
+        raise SojournError(
+            "A task that is started inside a job has that job's home. Leave out --home.", ErrorKind.USAGE
+        )
+    return enclosing.home
+
+
 class CommandServer:
     """Serves the local Unix socket, which is the only way in for `sojourn` and `migrate`."""
 
     def __init__(
-        self, outgoing: OutgoingMoves, locator: TaskLocator, checkpointer: JobCheckpointer, network: NetworkCheck
+        self,
+        outgoing: OutgoingMoves,
+        locator: TaskLocator,
+        checkpointer: JobCheckpointer,
+        network: NetworkCheck,
+        homes: HomeServers,
     ) -> None:
         self._tasks, self._transport = outgoing.context.tasks, outgoing.context.transport
-        self._locator, self._network = locator, network
-        self._moves, forwards = MoveCommands(outgoing, locator), ForwardCommands(self._tasks, locator)
+        self._locator, self._network, self._homes = locator, network, homes
+        self._moves, forwards = MoveCommands(outgoing, locator, homes), ForwardCommands(self._tasks, locator)
         self._limits: dict[int, UserLimits] = defaultdict(UserLimits)  # The key is the uid.
         self._router = router = envelope.Router[Caller]()
         router.add(commands.Ping, lambda *_: asyncio.sleep(0))
@@ -117,9 +146,20 @@ class CommandServer:
     async def _submit(self, caller: Caller, request: commands.Submit) -> tuple[TaskInfo, ...]:
         enclosing = self._tasks.in_cgroup(process_info.cgroup_of(caller.pid))
         parent = enclosing.id if enclosing and enclosing.spec.user.uid == caller.user.uid else None
-        request = replace(request, launch=caller.with_own_limits(request.launch), parent=parent)
-        otherwise = "Nothing was started; tasks that run are not affected."
-        await self._locator.require_balancer(commands.Ping(), caller.user, otherwise)
+        request = replace(
+            request, launch=caller.with_own_limits(request.launch), parent=parent, home=None, bound_folder=None
+        )
+        if await self._locator.balancer_knows_homes(
+            caller.user, "Nothing was started; tasks that run are not affected."
+        ):
+            home = _home_inside(enclosing.spec, request) if enclosing else await self._new_home(caller.user, request)
+            request = replace(
+                request, home=home, bound_folder=enclosing.spec.bound_folder if enclosing and home else None
+            )
+        elif request.home_host:
+            raise SojournError("The balancer is too old for --home. Upgrade its host.", ErrorKind.REFUSED)
+        else:  # Without a home, the task would silently get the files of whichever host the balancer chose.
+            request = replace(request, on=request.on or self._tasks.host)
         try:
             tasks = await self._transport.ask_balancer(request, request.seconds + 2, caller.user)
         except SojournError as error:
@@ -129,6 +169,18 @@ class CommandServer:
         for task in tasks:
             self._tasks.remember_location(task.task, task.host)
         return tasks
+
+    async def _new_home(self, user: User, request: commands.Submit) -> Home:
+        host, folder = request.home_host or self._tasks.host, request.launch.folder
+        if host == self._tasks.host:
+            return await self._homes.describe(user, folder)
+        check_host(host, self._locator.hosts())
+        try:
+            return await self._transport.ask_migrator(host, DescribeHome(folder), limits.START_SECONDS, user)
+        except UnhandledRequest:
+            raise SojournError(
+                f"The Sojourn on {host} is too old to be a home. Upgrade it.", ErrorKind.REFUSED
+            ) from None
 
     async def _begin_staged(self, caller: Caller, request: commands.BeginStaged) -> None:
         await self._transport.ask_balancer(request, 2 * limits.START_SECONDS + 2, caller.user)

@@ -1,6 +1,5 @@
 """Writes the files of `run --copy-in` into a pod. Its command has not begun, so nothing can race with the writes."""
 
-import os
 import stat
 
 from sojourn.errors import ErrorKind, SojournError
@@ -8,7 +7,7 @@ from sojourn.messages import task_requests
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from sojourn.model.tasks import within
 from sojourn.text import format_size
-from sojourn_migrator.messages.keeper import AREAS
+from sojourn_migrator.own_folders import image
 from sojourn_migrator.refusal import display_path
 from sojourn_migrator.stream.pieces import Data, Node
 from sojourn_migrator.stream.unpacker import Unpacker
@@ -20,24 +19,26 @@ class CopyInWriter:
     """Writes the copied files of one staged task. Its methods block, so call them from a thread."""
 
     def __init__(self, task: Task, environment: PodEnvironment) -> None:
-        self._user, self._unpacker = task.spec.user, Unpacker(task.handle.inner_folder, environment.criu)
+        self._user, self._folders = task.spec.user, image.folders_in_pod(task.spec, task.handle.has_own_image)
+        areas = {area: area for area in self._folders.values()}
+        self._unpacker = Unpacker(task.handle.inner_folder, environment.criu, areas=areas)
         self._files = self._bytes = 0
 
     def write(self, request: task_requests.CopyIn) -> None:
-        areas = (area for area, path in AREAS.items() if area != "own" and within(request.path, (path.encode(),)))
-        area, kind = next(areas, None), stat.S_IFMT(request.mode)
-        if area is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        folder = max((folder for folder in self._folders if within(request.path, (folder,))), default=None)
+        kind = stat.S_IFMT(request.mode)
+        if folder is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             problem = f"{display_path(request.path)} is not a file, folder or link in the task's own folders."
             raise SojournError(problem, ErrorKind.USAGE)
         self._files, self._bytes = self._files + (request.offset == 0), self._bytes + len(request.data)
         if self._files > MAX_COPIED_FILES or self._bytes > MAX_COPIED_BYTES:
             limit = f"At most {MAX_COPIED_FILES} files and {format_size(MAX_COPIED_BYTES)} can be copied in."
             raise SojournError(f"{limit} Put the rest in a shared folder.", ErrorKind.REFUSED)
-        place = tuple(request.path.removeprefix(os.fsencode(AREAS[area]) + b"/").split(b"/"))
+        place = tuple(request.path.removeprefix(folder + b"/").split(b"/"))
         target, data = (b"", request.data) if kind == stat.S_IFREG else (request.data, b"")
         times, owner = (request.modified_ns, request.modified_ns), (self._user.uid, self._user.gid)
         mode = kind | request.mode & 0o777
-        node = Node(area, place, mode, *owner, times, request.size, target, keep=request.offset > 0)
+        node = Node(self._folders[folder], place, mode, *owner, times, request.size, target, keep=request.offset > 0)
         try:
             self._unpacker.take((node, *([Data(request.offset, len(data))] if data else [])), memoryview(data))
             self._unpacker.finish_file()

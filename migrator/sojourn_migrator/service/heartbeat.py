@@ -10,11 +10,13 @@ from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.membership.members import Members
 from sojourn.messages import reports
-from sojourn.model.hosts import Contact
+from sojourn.model.dependants import Dependants
+from sojourn.model.hosts import Contact, HomeSupport
 from sojourn.model.tasks import TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_peer import now
 from sojourn_migrator.cluster.heartbeat_queue import REPLY_SECONDS
+from sojourn_migrator.home import support
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.move.outgoing import OutgoingMoves
@@ -44,6 +46,7 @@ class HeartbeatSender:
         self._tasks, self._transport, self._queue = context.tasks, context.transport, context.heartbeat
         self._ends_reported: set[str] = set()  # The pods of the ended tasks that the balancer has acknowledged.
         self._term = self._roster_version = 0  # These come from the last reply.
+        self.dependants: Dependants | None = None  # So does this, and it stands while the balancer is silent.
 
     async def run(self) -> None:
         last_error = ""
@@ -93,6 +96,7 @@ class HeartbeatSender:
             destinations=self._outgoing.destinations(),
             contact=self._queue.contact,
             unknown_moves=self._outgoing.unknown_to_destination(),
+            home_support=HomeSupport(support.problem()),
         )
         requested_at = now()
         reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)
@@ -100,7 +104,7 @@ class HeartbeatSender:
         self._queue.record_contact(Contact(reply.term, reply.answered_at))
         if reply.roster:
             self._transport.members.learn_roster(reply.roster)
-        self._roster_version = reply.roster_version
+        self._roster_version, self.dependants = reply.roster_version, reply.dependants
         self._fencing.apply_reply(reply, requested_at)
         with suppress(OSError):  # If the disk is full, the settings still apply until a restart.
             if await self._availability.update_settings(reply.settings):

@@ -14,12 +14,14 @@ from sojourn.model.moves import MoveInfo
 from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control, check_host
-from sojourn.model.tasks import TaskInfo
+from sojourn.model.tasks import PRIVATE_FOLDERS, TaskInfo, TaskSpec, within
 from sojourn_migrator.cluster.task_locator import TaskLocator
 from sojourn_migrator.inspection import plain_process
 from sojourn_migrator.lifecycle import task as lifecycle
-from sojourn_migrator.linux import process_info
+from sojourn_migrator.linux import process_info, syscalls
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.move.outgoing import OutgoingMoves
+from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.peer_credentials import Caller, user_of
 from sojourn_migrator.tasks.handle import new_pod_name
 from sojourn_migrator.tasks.task import Task
@@ -28,7 +30,8 @@ from sojourn_migrator.tasks.task import Task
 class MoveCommands:
     """Passes a request to move a task on to the task's host, and begins the move of a plain process itself."""
 
-    def __init__(self, outgoing: OutgoingMoves, locator: TaskLocator) -> None:
+    def __init__(self, outgoing: OutgoingMoves, locator: TaskLocator, homes: HomeServers) -> None:
+        self._homes = homes
         self._outgoing, self._tasks, self._locator = outgoing, outgoing.context.tasks, locator
 
     async def migrate(self, caller: Caller, request: Migrate) -> MoveInfo:
@@ -57,15 +60,25 @@ class MoveCommands:
             raise SojournError(f"Process {pid} has nowhere to go from {host}.", ErrorKind.REFUSED)
         if destination == host:
             raise SojournError(f"Process {pid} is already on {host}.", ErrorKind.USAGE)
+        spec = replace(allocation.spec, first_hostname=socket.gethostname())
+        if await self._locator.balancer_knows_homes(caller.user, ""):
+            spec = await self._with_home(spec, process_info.link_target(pid, "cwd"))
         if self._moving_process(pid):
             raise SojournError(f"Process {pid} is already moving.", ErrorKind.REFUSED)
-        spec = replace(allocation.spec, first_hostname=socket.gethostname())
         task = await self._tasks.reserve(lifecycle.State(spec, new_pod_name(spec.task), 1, plain_process=root))
+        task.handle.view = FileView(spec.home, host, spec.bound_folder) if spec.home else None
         try:
             return self._outgoing.begin(task, destination, f"{caller.user.name} asked.", *settings)
         except SojournError:
             await self._tasks.discard(task)
             raise
+
+    async def _with_home(self, spec: TaskSpec, folder: bytes) -> TaskSpec:
+        """Make this host a plain process's home. What it has in a folder of files.scratch stays the host's."""
+        bound = folder if within(folder, PRIVATE_FOLDERS) and not folder.endswith(syscalls.DELETED) else None
+        return replace(
+            spec, home=replace(await self._homes.describe(spec.user, folder), scratch=()), bound_folder=bound
+        )
 
     async def follow(self, caller: Caller, request: FollowMove) -> MoveProgress:
         progress = await self._locator.call_host(request.source, request, caller.user)

@@ -1,6 +1,7 @@
-"""Keeps a host with tasks from idle sleep, and drains it before it sleeps or shuts down, by way of systemd-logind.
+"""Keeps a host that tasks need from idle sleep, and drains it before it sleeps or shuts down, through systemd-logind.
 
-Only logind can start that drain, so the restart of a daemon never does.
+A task needs both the host that it is on and its home. Only logind can start the drain, so the restart of a daemon never
+does.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.service.fencing import Fencing
+from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -85,11 +87,16 @@ class SleepGuard:
     """Holds logind's inhibitor locks, and uses the delay that they give to get the tasks off this host."""
 
     def __init__(
-        self, context: MoveContext, availability: Availability, checkpointer: JobCheckpointer, fencing: Fencing
+        self,
+        context: MoveContext,
+        availability: Availability,
+        checkpointer: JobCheckpointer,
+        fencing: Fencing,
+        sender: HeartbeatSender,
     ) -> None:
-        self._tasks, self._heartbeat = context.tasks, context.heartbeat
+        self._tasks, self._heartbeat, self._sender = context.tasks, context.heartbeat, sender
         self._availability, self._checkpointer, self._fencing = availability, checkpointer, fencing
-        self._inhibitors: dict[str, int] = {}  # The descriptor of each lock, by what it inhibits.
+        self._inhibitors: dict[str, tuple[int, str]] = {}  # Each lock's descriptor and reason, by what it inhibits.
 
     async def run(self) -> None:
         last_error = ""
@@ -115,20 +122,31 @@ class SleepGuard:
                     if going:
                         await self._drain(await logind.delay_seconds())
                     await self._fencing.set_asleep(going)
-                await self._set_inhibitor(logind, "shutdown:sleep", "Tasks move off first", "delay", not going)
-                await self._set_inhibitor(logind, "idle", "Tasks are running", "block", bool(self._live()))
+                await self._set_inhibitor(logind, "shutdown:sleep", "delay", None if going else "Tasks move off first")
+                await self._set_inhibitor(logind, "idle", "block", self._why_awake())
                 await wait_event(logind.signalled, _POLL_SECONDS)
         finally:
             while self._inhibitors:
-                os.close(self._inhibitors.popitem()[1])
+                os.close(self._inhibitors.popitem()[1][0])
             with suppress(*_BUS_ERRORS):
                 logind.close()
 
-    async def _set_inhibitor(self, logind: Logind, what: str, why: str, mode: str, wanted: bool) -> None:
-        if wanted and what not in self._inhibitors:
-            self._inhibitors[what] = await logind.inhibit(what, why, mode)
-        elif not wanted and what in self._inhibitors:
-            os.close(self._inhibitors.pop(what))
+    async def _set_inhibitor(self, logind: Logind, what: str, mode: str, why: str | None) -> None:
+        """Hold a lock for this reason, or no lock without a reason. A new lock is taken before the old one goes."""
+        old = self._inhibitors.get(what)
+        if why == (old[1] if old else None):
+            return
+        if why:
+            self._inhibitors[what] = await logind.inhibit(what, why, mode), why
+        else:
+            del self._inhibitors[what]
+        if old:
+            os.close(old[0])
+
+    def _why_awake(self) -> str | None:
+        if dependants := self._sender.dependants:
+            return dependants.sentence(self._tasks.host)
+        return "Tasks are running" if self._live() else None
 
     def _live(self) -> list[Task]:
         tasks = (*self._tasks.admitted.values(), *self._tasks.reserved.values())
@@ -154,3 +172,5 @@ class SleepGuard:
         await self._heartbeat.flush()
         for task in self._live():
             log.warning("%s is still here, and %s goes down.", task.id, self._tasks.host)
+        if dependants := self._sender.dependants:
+            log.warning("%s It goes down all the same.", dependants.sentence(self._tasks.host))

@@ -11,24 +11,37 @@ from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, explain
 from sojourn.messages import orders, task_requests
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
-from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
+from sojourn_migrator.home import control, served_files
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.move.context import MoveContext
+from sojourn_migrator.own_folders import image
+from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.service.copy_in import CopyInWriter
 from sojourn_migrator.tasks import gpus
 from sojourn_migrator.tasks.handle import new_pod_name
-from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
+async def _require_home(task: Task, view: FileView) -> None:
+    """Leave a job in the queue for as long as the home that has its working folder is silent."""
+    try:
+        await served_files.reach_home(task.handle.folder, view, sync=False)
+    except Refusal:
+        problem = f"The job's home {view.home.host} does not answer. {task.home_problem}"
+        raise SojournError(problem.strip(), ErrorKind.ELSEWHERE) from None
+
+
 class TaskStarter:
     """Carries out the balancer's orders to start a task, and the requests that a staged task takes."""
 
-    def __init__(self, tasks: TaskManager, admission: Admission, heartbeat: HeartbeatQueue) -> None:
-        self._tasks, self._admission, self._heartbeat, self._host = tasks, admission, heartbeat, tasks.host
+    def __init__(self, context: MoveContext, admission: Admission) -> None:
+        self._tasks, self._heartbeat, self._homes = context.tasks, context.heartbeat, context.homes
+        self._admission, self._host = admission, context.tasks.host
         self._copy_ins: WeakKeyDictionary[Task, tuple[CopyInWriter, asyncio.Lock]] = WeakKeyDictionary()
 
     async def start(self, _: object, order: orders.StartTask) -> TaskInfo:
@@ -36,6 +49,8 @@ class TaskStarter:
         tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
         if tasks.has_copy(spec.task):
             raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
+        if order.probe and not order.on_submit_host:  # The balancer then starts the job where it was typed.
+            raise SojournError(f"{self._host} cannot show the files of a job that version 0.1.0 has submitted.")
         for reason in self._admission.refusals(spec):
             raise SojournError(reason.message, ErrorKind.ELSEWHERE)
         if len(given := tuple(sorted(set(range(gpu_count)) - tasks.gpus_in_use())[: spec.gpus])) < spec.gpus:
@@ -47,11 +62,18 @@ class TaskStarter:
         try:
             if order.names:
                 tasks.environment.hosts_files.update(order.names)
-            await task.handle.build(spec, first=True, blocked_devices=gpus.blocked_devices(gpu_count, given))
+            blocked = gpus.blocked_devices(gpu_count, given)
+            own_image = image.empty(tasks.environment.config.files.size_limit)
+            await control.end_given_up_sessions(spec, order.epoch)
+            view = await self._homes.view_for(spec, access)
+            await task.handle.build(spec, first=True, blocked_devices=blocked, own_image=own_image, view=view)
+            self._homes.watch(task)
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
+            if view and view.serves(launch.folder):
+                await _require_home(task, view)
             wrapper = tasks.environment.config.jobs.wrapper
-            command = keeper.StartCommand(launch, order.probe, order.on_submit_host, order.staged, wrapper)
+            command = keeper.StartCommand(launch, order.staged, wrapper)
             await task.handle.call(command)
         except (SojournError, OSError) as error:
             cause = error if isinstance(error, SojournError) else SojournError(explain(error))

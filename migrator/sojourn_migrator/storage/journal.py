@@ -20,7 +20,8 @@ from sojourn.errors import SojournError, explain, format_too_new
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-FORMAT_VERSION = 1
+# In format 2, a task's pod may have an image of its own folders, which an older migrator would leave behind in a move.
+FORMAT_VERSION = 2
 _MAGIC = b"SJRN"
 # The magic, format, serial number and length. The record follows, and then a CRC-32 of the header and the record.
 _HEADER = struct.Struct("!4sHQI")

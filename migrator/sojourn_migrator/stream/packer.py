@@ -16,7 +16,6 @@ from sojourn_migrator.memory import remote_read
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage import spool
 from sojourn_migrator.stream import pieces
-from sojourn_migrator.stream.file_precopy import FilePreCopy
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, HardLink, Node, Pages, Piece
 
 _NO_FOLLOW = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
@@ -31,7 +30,6 @@ class Packer:
 
     def __init__(self, inside: Path, criu: CriuInstallation) -> None:
         self._inside, self.criu = inside, criu
-        self.file_precopy = FilePreCopy(inside)
         self._sent_output_bytes: dict[int, int] = {}
         self._first_links: dict[tuple[int, int], tuple[str, tuple[bytes, ...]]] = {}
         self._pieces: list[Piece] = []
@@ -65,11 +63,9 @@ class Packer:
                 yield from self._flush()
                 yield from patched_images({f"pagemap-{pid}.img": image})
             yield from self._memory(pid, host_pids[pid], pagemap, lazy_areas)
-        for area in keeper.AREAS:
+        for area in keeper.AREAS:  # These are empty if an image covers them.
             if area != "own":
                 yield from self._area(area)
-        for piece in self.file_precopy.unused_copies():
-            yield from self._add(piece)
         yield from self._output()
         yield from self._flush()
 
@@ -138,16 +134,12 @@ class Packer:
             target = os.readlink(path[-1], dir_fd=folder) if stat.S_ISLNK(mode) else b""
             yield from self._add(Node(area, path, mode, *owner, times, 0, target, status.st_rdev))
             return
-        name, changes = self.file_precopy.take_copy(area, status) or (b"", None)
         with syscalls.closing_fd(os.open(path[-1], _NO_FOLLOW, dir_fd=folder)) as fd:
             size, attributes = status.st_size if stat.S_ISREG(mode) else 0, _attributes(fd)
             self._metadata_bytes += sum(len(key) + len(value) for key, value in attributes) + sum(map(len, path))
-            yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes, precopied_as=name))
+            yield from self._add(Node(area, path, mode, *owner, times, size, attributes=attributes))
             if stat.S_ISDIR(mode):
                 yield from self._children(area, fd, path)
-            elif changes is not None:
-                yield from self._flush()
-                yield from changes
             else:
                 for start, end in syscalls.extents(fd, size):
                     yield from self._data(fd, start, end)

@@ -13,7 +13,7 @@ CHUNK_BYTES = MIB
 MAX_PIECES = 1024  # The limit for one chunk.
 MAX_DEPTH = 128
 # An area is a top-level folder of a pod. The stream may write only to these.
-AREAS = (spool.FOLDER, keeper.IMAGES, *keeper.AREAS)
+AREAS = (spool.FOLDER, keeper.IMAGES, keeper.OWN_IMAGE_AREA, *keeper.AREAS)
 
 Count = Annotated[int, Meta(ge=0)]
 Place = Annotated[tuple[bytes, ...], Meta(max_length=MAX_DEPTH)]  # The components of a path below an area.
@@ -33,7 +33,7 @@ class Node(Struct, frozen=True, array_like=True, tag=0):
     device: int = 0
     attributes: tuple[tuple[bytes, bytes], ...] = ()
     keep: bool = False  # The destination already has the file, and keeps its content.
-    # The temporary name of the file's pre-copied content, at the top of its area.
+    # The temporary name of the file's pre-copied content, at the top of its area. Only version 0.1.0 sends one.
     precopied_as: bytes = field(default=b"", name="stashed_as")
 
 
@@ -51,6 +51,7 @@ class Data(Struct, frozen=True, array_like=True, tag=2):
 
     offset: Count
     length: Count
+    hole_bytes: Count = 0  # This many bytes from the offset on become a hole. Only an image is ever sent so.
 
 
 class Pages(Struct, frozen=True, array_like=True, tag=3):
@@ -95,7 +96,7 @@ class Reservation(_Memory, frozen=True, tag=9):
 
 
 class Deletion(Struct, frozen=True, array_like=True, tag=8):
-    """Deletes the copy of a pre-copied file that no longer exists on the source."""
+    """Deletes the copy of a pre-copied file that no longer exists on the source. Only version 0.1.0 sends this."""
 
     area: str
     place: Place

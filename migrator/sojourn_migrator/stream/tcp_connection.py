@@ -101,17 +101,35 @@ def _at_least(buffer: memoryview, size: int) -> memoryview:
     return buffer[:size] if size <= len(buffer) else memoryview(bytearray(size))
 
 
+def address_of(transport: Transport, host: str) -> tuple[str, int]:
+    return transport.members.find(host, Role.MIGRATOR).address or host, PORT
+
+
+def greet(host: str, address: tuple[str, int], token: str, key: bytes) -> socket.socket:
+    """Connect to a migrator that expects a connection under this token, and prove that the caller has the key."""
+    try:
+        connection = socket.create_connection(address, GREETING_SECONDS)
+        connection.sendall(token.encode() + AESGCM(key).encrypt(_nonce(_GREETING, 0), b"", None))
+    except OSError as error:
+        problem = f"{host} does not accept the page stream on port {address[1]}: {explain(error)}."
+        raise SojournError(f"{problem} See that its firewall lets that TCP port through.") from None
+    return connection
+
+
+def proves(proof: bytes, key: bytes) -> bool:
+    try:
+        AESGCM(key).decrypt(_nonce(_GREETING, 0), proof, None)
+    except InvalidTag:
+        return False
+    return True
+
+
 class StreamSender:
     """The source's end of a page stream. It connects, proves that it has the key, and sends chunks."""
 
     def __init__(self, host: str, address: tuple[str, int], move: str, key: bytes) -> None:
         self._host, self.bytes_sent = host, 0
-        try:
-            connection = socket.create_connection(address, GREETING_SECONDS)
-            connection.sendall(move.encode() + AESGCM(key).encrypt(_nonce(_GREETING, 0), b"", None))
-        except OSError as error:
-            problem = f"{host} does not accept the page stream on port {address[1]}: {explain(error)}."
-            raise SojournError(f"{problem} See that its firewall lets that TCP port through.") from None
+        connection = greet(host, address, move, key)
         rate_control.mark_lower_effort(connection)
         self._channel, self._compressor = _EncryptedChannel(connection, key, _OUTWARD, _BACK), rate_control.Compressor()
 
@@ -158,8 +176,7 @@ class StreamSender:
 
 
 async def connect(transport: Transport, host: str, move: str, key: bytes) -> StreamSender:
-    peer = transport.members.find(host, Role.MIGRATOR)
-    return await asyncio.to_thread(StreamSender, host, (peer.address or host, PORT), move, key)
+    return await asyncio.to_thread(StreamSender, host, address_of(transport, host), move, key)
 
 
 class ChunkSink(Protocol):
@@ -183,11 +200,7 @@ class StreamReceiver:
 
     def accept(self, connection: socket.socket, proof: bytes) -> bool:
         """Accept the first connection that proves that it has the key. Return False for every other connection."""
-        if self._channel or self._closed:
-            return False
-        try:
-            AESGCM(self._key).decrypt(_nonce(_GREETING, 0), proof, None)
-        except InvalidTag:
+        if self._channel or self._closed or not proves(proof, self._key):
             return False
         self._channel = _EncryptedChannel(connection, self._key, _BACK, _OUTWARD)
         return True

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
@@ -18,7 +18,7 @@ from sojourn_migrator.stream.pieces import AREAS, Data, Deletion, HardLink, Lazy
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Root opens the files in these areas by path. A link there could lead anywhere, and a FIFO would block root for ever.
-_OPENED_BY_ROOT = (keeper.IMAGES, spool.FOLDER)
+_OPENED_BY_ROOT = (keeper.IMAGES, keeper.OWN_IMAGE_AREA, spool.FOLDER)
 _SAFE_TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFSOCK)
 _SPECIAL_FILE_ERROR = "The page stream holds a link or a special file among the task's images or output."
 
@@ -38,8 +38,11 @@ def _rejecting_bad_values() -> Iterator[None]:
 class Unpacker:
     """Writes the files, images and memory that a `Packer` has read. It blocks, so it is driven from one thread."""
 
-    def __init__(self, inside: Path, criu: CriuInstallation, max_bytes: float = inf) -> None:
-        self._inside = inside
+    def __init__(
+        self, inside: Path, criu: CriuInstallation, max_bytes: float = inf, areas: Mapping[str, str] | None = None
+    ) -> None:
+        """`areas` has the folder of each area that may be written, if they are not the page stream's."""
+        self._inside, self._areas = inside, areas or {area: area for area in AREAS}
         self.pages = CriuPageFiles(inside / keeper.IMAGES, criu)
         self._store = LazyPageStore(inside / keeper.LAZY_PAGE_STORE, max_bytes)
         self._file: tuple[int, Node] | None = None
@@ -55,6 +58,8 @@ class Unpacker:
             if isinstance(piece, Data):
                 if self._file is None:
                     raise SojournError("The page stream holds data that belongs to no file.")
+                if piece.hole_bytes:
+                    syscalls.punch_hole(self._file[0], piece.offset, piece.hole_bytes)
                 pwrite_all(self._file[0], payload[: piece.length], piece.offset)
                 payload = payload[piece.length :]
                 continue
@@ -145,9 +150,13 @@ class Unpacker:
     @contextmanager
     def _parent(self, area: str, path: tuple[bytes, ...]) -> Iterator[int]:
         """Yield a descriptor of the folder that holds a path. Follow no link, and reject a path out of the area."""
-        if area not in AREAS or not path or any(part in (b"", b".", b"..") or {0, 47} & set(part) for part in path):
+        if (
+            area not in self._areas
+            or not path
+            or any(part in (b"", b".", b"..") or {0, 47} & set(part) for part in path)
+        ):
             raise SojournError("The page stream names a path outside the pod.")
-        fd = os.open(self._inside / area, _FOLDER)
+        fd = os.open(self._inside / self._areas[area], _FOLDER)
         try:
             for part in path[:-1]:
                 fd, outer = os.open(part, _FOLDER, dir_fd=fd), fd

@@ -9,13 +9,19 @@ from typing import TypeVar
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.model.tasks import TaskSpec
 from sojourn_migrator import supplements
+from sojourn_migrator.messages.own_folders import OwnImage
 
 R = TypeVar("R")
 FeatureSet = frozenset[str]
 NeededFeatures = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
 
-SUPPORTED: FeatureSet = supplements.NAMES  # A feature's name never changes, and is never reused.
+OWN_IMAGE, HOME_FILES = "own-folder-image", "home-files"
+SUPPORTED: FeatureSet = supplements.NAMES | {
+    OWN_IMAGE,
+    HOME_FILES,
+}  # A feature's name never changes, and is never reused.
 
 
 async def query(request: Awaitable[R], default: R) -> R:
@@ -31,6 +37,15 @@ async def query(request: Awaitable[R], default: R) -> R:
 def needed_by(names: tuple[str, ...]) -> NeededFeatures:
     """Return the features that are needed to restore a dump with these supplements."""
     return dict.fromkeys(names, "")
+
+
+def needed_for(image: OwnImage | None) -> NeededFeatures:
+    """Return the features that are needed to take a task with this image of its own folders."""
+    return {OWN_IMAGE: "its own folders are on an image"} if image and image.arrives else {}
+
+
+def needed_for_home(spec: TaskSpec) -> NeededFeatures:
+    return {HOME_FILES: f"it sees the files of its home {spec.home.host}"} if spec.home else {}
 
 
 def check_host(needs: NeededFeatures, offered: FeatureSet, host: str) -> list[Reason]:

@@ -15,7 +15,7 @@ from functools import cmp_to_key, partial
 from itertools import groupby
 
 from sojourn.model.reasons import ReasonCode
-from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.model.tasks import within
 from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.refusal import REMEDY_CLOSE, REMEDY_END, TRANSIENT, Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
@@ -57,19 +57,19 @@ def _obstacles_while_running(task: TaskProcesses) -> Iterator[_Obstacle]:
         if file.target.startswith(b"/") and not within(file.target, (b"/proc", b"/dev/pts")):
             # The file has been closed, or is on a user's FUSE mount, which denies root.
             with suppress(OSError):
-                if obstacle := _reopening_obstacle(file, task.isolation.own_folders):
+                if obstacle := _reopening_obstacle(file, task):
                     yield obstacle[0], file.pid, f"has {display_path(file.target)} open, {obstacle[1]}. {REMEDY_CLOSE}"
 
 
-def _reopening_obstacle(file: Descriptor, own_folders: tuple[bytes, ...]) -> tuple[ReasonCode, str] | None:
+def _reopening_obstacle(file: Descriptor, task: TaskProcesses) -> tuple[ReasonCode, str] | None:
     """Return a code and a clause for a file that cannot be opened again by its path."""
-    root, is_own = b"/proc/%d/root" % file.pid, within(file.target, own_folders)
+    root, is_own = b"/proc/%d/root" % file.pid, task.isolation.travels(task.spec, file.target)
     if not file.target.endswith(syscalls.DELETED) or os.path.lexists(root + file.target):
         if not is_own and syscalls.file_type(file.link) == stat.S_IFLNK:
             return ReasonCode.KERNEL_OBJECT, "which is a symbolic link outside its own folders"
     elif is_own:  # CRIU briefly re-creates a deleted file at its old path, together with any missing folder.
         folder = file.target
-        while within(folder := os.path.dirname(folder), PRIVATE_FOLDERS):
+        while task.spec.is_own(folder := os.path.dirname(folder)):
             with suppress(FileNotFoundError, NotADirectoryError):
                 if not stat.S_ISDIR(os.lstat(root + folder).st_mode):
                     clause = f"whose folder {display_path(folder)} has been replaced by a file or a link"

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import msgspec
 
+from sojourn.background import spawn
 from sojourn.config.paths import STATE_FOLDER
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.hosts import SegmentNames
@@ -22,14 +23,18 @@ from sojourn.model.limits import ADDRESS_LINGER_SECONDS
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope, versions
 from sojourn.rpc.unix import UnixChannel
+from sojourn.system import loop_numbers, served_mounts
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages import keeper, keeper_config
+from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.messages.own_folders import OwnImage
 from sojourn_migrator.native import programs
 from sojourn_migrator.network import interface_names
+from sojourn_migrator.own_folders import image
 from sojourn_migrator.storage import spool
 from sojourn_migrator.tasks.environment import PodEnvironment
 
@@ -37,7 +42,9 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 KEEPER_SECONDS = 10.0
 _PROGRAMS = ("shepherd", "usher.so")
-_KILL_SECONDS = 60.0
+_KILL_SECONDS, _ABORT_SECONDS = 60.0, 0.5
+_VIEW_FILE = "view"
+_UNMOUNT_SECONDS = 1.0
 
 
 def new_pod_name(task: str) -> str:
@@ -55,10 +62,13 @@ class TaskHandle(ABC):
         self._environment, self.name, self.cgroup, self._root = environment, name, cgroup, root
         self.folder = environment.folder / name
         self.keeper_cgroup = Cgroup(environment.config.local.keeper_cgroup) / name
-        self._left_folder = STATE_FOLDER / "left" / name
+        self.left_folder = STATE_FOLDER / "left" / name
         self._link = f"{interface_names.PORT_PREFIX}{name.rpartition('-')[2]}"
         self._keeper: UnixChannel | None = None
         self._network_fd: int | None = None
+        self.view: FileView | None = None  # A task that version 0.1.0 started has none.
+        with suppress(OSError, SojournError):  # An earlier migrator may have built the pod.
+            self.view = envelope.decode((self.folder / _VIEW_FILE).read_bytes(), FileView)
 
     @abstractmethod
     def _isolate(self, spec: TaskSpec) -> int:
@@ -112,6 +122,16 @@ class TaskHandle(ABC):
         return Path(f"/proc/{self.keeper_pid}/cwd")
 
     @property
+    def has_own_image(self) -> bool:
+        """Whether the task's own folders are on an image. They are not if version 0.1.0 started the task."""
+        return (self.folder / keeper.OWN_IMAGE_AREA).exists()
+
+    @property
+    def away_view(self) -> FileView | None:
+        """The task's view of files, if this host is not the task's home."""
+        return self.view if self.view and self.view.is_away else None
+
+    @property
     def keeper_pid(self) -> int:
         return self._channel().peer_pid
 
@@ -119,24 +139,37 @@ class TaskHandle(ABC):
     def has_keeper(self) -> bool:
         return self._keeper is not None and not self._keeper.closed.is_set()
 
-    async def build(self, spec: TaskSpec, *, first: bool, blocked_devices: tuple[str, ...]) -> None:
+    async def build(
+        self,
+        spec: TaskSpec,
+        *,
+        first: bool,
+        blocked_devices: tuple[str, ...],
+        own_image: OwnImage | None = None,
+        view: FileView | None = None,
+    ) -> None:
         """Build the pod and start its keeper. `first` is False if the task arrives from a move or a checkpoint."""
         own_name = SegmentNames(spec.segment, 0, {spec.task.replace(".", "-"): spec.address.partition("/")[0]})
+        self.view = view or self.view
         try:
             self._environment.hosts_files.update(own_name)
-            await asyncio.to_thread(self._build, spec, first, blocked_devices)
+            await asyncio.to_thread(self._build, spec, first, blocked_devices, own_image)
         except OSError as error:
             raise SojournError(f"The pod could not be built: {explain(error)}.") from None
         if not await self.connect():
             raise SojournError(f"The keeper of {spec.task} ended as soon as it had started.")
 
-    def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...]) -> None:
+    def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...], own_image: OwnImage | None) -> None:
         self.folder.mkdir(0o700, parents=True)
         (self.folder / spool.FOLDER).mkdir()
+        if self.view:
+            (self.folder / _VIEW_FILE).write_bytes(envelope.encode(self.view))
         if first:  # These copies then travel with the task, so an upgrade of Sojourn cannot change them under it.
             (self.folder / "own").mkdir()
             for name in _PROGRAMS:
                 Path(shutil.copyfile(programs.FOLDER / name, self.folder / "own" / name)).chmod(0o755)
+        if own_image:
+            image.create(self.folder, own_image)
         self.keeper_cgroup.create()
         self._network_fd = network_fd = self._isolate(spec)
         keeper_setup = keeper_config.KeeperConfig(
@@ -151,6 +184,9 @@ class TaskHandle(ABC):
             hosts_file=str(self._environment.hosts_files.path(spec.segment)),
             plain_process=self._root,
             blocked_devices=blocked_devices,
+            own_image=own_image,
+            view=None if self._root else self.view,
+            own_limit_bytes=int(self._environment.config.files.size_limit),
         )
         try:
             with open(self.folder / keeper.LOG_FILE, "ab") as errors:
@@ -207,8 +243,8 @@ class TaskHandle(ABC):
     def memory_use(self) -> tuple[int, int]:
         """Return the task's private and shared memory, in bytes.
 
-        The files that arrived in /dev/shm with the task were written by the migrator, so the task's cgroup does not
-        count them.
+        In a pod without an image, the files that arrived in /dev/shm were written by the migrator, so the task's cgroup
+        does not count them.
         """
         private, shared = self.cgroup.memory_use()
         with suppress(OSError, SojournError):
@@ -218,16 +254,17 @@ class TaskHandle(ABC):
 
     def keep_tmp_files(self, uid: int) -> str | None:
         """Move what an ended task left in /tmp and /var/tmp to a folder only for its user, and return that folder."""
+        folder = self.folder / keeper.UNPACKED_FOLDERS if self.has_own_image else self.folder
         with suppress(OSError):
             for area in ("tmp", "var-tmp"):
-                if (self.folder / area).exists() and any((self.folder / area).iterdir()):
-                    self._left_folder.parent.mkdir(exist_ok=True)
-                    self._left_folder.mkdir(0o700, exist_ok=True)
-                    (self.folder / area).rename(self._left_folder / area)
-        if not self._left_folder.exists():
+                if (folder / area).exists() and any((folder / area).iterdir()):
+                    self.left_folder.parent.mkdir(exist_ok=True)
+                    self.left_folder.mkdir(0o700, exist_ok=True)
+                    (folder / area).rename(self.left_folder / area)
+        if not self.left_folder.exists():
             return None
-        os.chown(self._left_folder, uid, 0)
-        return str(self._left_folder)
+        os.chown(self.left_folder, uid, 0)
+        return str(self.left_folder)
 
     def save_criu_log(self, uid: int) -> Path:
         """Copy CRIU's log to a file that the user can read and that outlasts the pod. Each user has one such file."""
@@ -248,7 +285,7 @@ class TaskHandle(ABC):
 
     async def clear_files(self) -> None:
         """Delete the private folders of a task that has stopped, but keep its output."""
-        await _remove_folders(*(self.folder / area for area in keeper.AREAS))
+        await _remove_folders(*(self.folder / area for area in (*keeper.AREAS, keeper.OWN_IMAGE_AREA)))
 
     def kill(self) -> None:
         """Kill the keeper and then the task. Otherwise the keeper might record the kill as the task's own exit."""
@@ -261,7 +298,11 @@ class TaskHandle(ABC):
         for group in groups:
             group.kill()
         deadline = asyncio.get_running_loop().time() + _KILL_SECONDS
+        abort_at = asyncio.get_running_loop().time() + _ABORT_SECONDS
         while any(group.populated() for group in groups):
+            if asyncio.get_running_loop().time() > abort_at:
+                abort_at += _ABORT_SECONDS
+                served_mounts.abort_connections(self.keeper_cgroup)
             if asyncio.get_running_loop().time() > deadline:
                 log.error("Processes of pod %s survived SIGKILL. The migrator's next start cleans up.", self.name)
                 return
@@ -269,6 +310,8 @@ class TaskHandle(ABC):
         for group in groups:
             with suppress(OSError):
                 group.remove()
+        # The kernel unmounts the pod's image a moment after the last process has left the cgroup.
+        asyncio.get_running_loop().call_later(_UNMOUNT_SECONDS, _remove_loop_devices)
         # The pod's address goes on answering for a while, so that peers get a reset instead of waiting.
         asyncio.get_running_loop().call_later(ADDRESS_LINGER_SECONDS, self._close_network)
 
@@ -284,12 +327,16 @@ class TaskHandle(ABC):
     async def destroy(self) -> None:
         await self.stop()
         await self.remove_link()
-        await _remove_folders(self.folder, self._left_folder)
+        await _remove_folders(self.folder, self.left_folder)
 
     def _channel(self) -> UnixChannel:
         if self._keeper is None:
             raise SojournError(f"The pod {self.name} has no keeper.", ErrorKind.UNREACHABLE)
         return self._keeper
+
+
+def _remove_loop_devices() -> None:
+    spawn(asyncio.to_thread(loop_numbers.remove_unused))
 
 
 async def _remove_folders(*folders: Path) -> None:

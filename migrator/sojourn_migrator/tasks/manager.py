@@ -228,7 +228,8 @@ class TaskManager:
             holds=() if info.is_inactive else (*task.status.holds, *([keeper.MOVE_HOLD] if task.frozen else [])),
             cpu_seconds=task.cpu_seconds,
             memory_bytes=sum(task.handle.memory_use()),
-            reasons=task.status.reasons + info.reasons + (_OUTPUT_FULL,) * is_full,
+            home_traffic=task.home_traffic,
+            reasons=task.home_wait + task.status.reasons + info.reasons + (_OUTPUT_FULL,) * is_full,
         )
 
     async def _settle_reservation(self, task: Task) -> None:

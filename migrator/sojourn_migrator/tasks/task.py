@@ -4,6 +4,8 @@ import asyncio
 import math
 import time
 
+from sojourn.model.homes import HomeTraffic
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskState
 from sojourn_migrator.lifecycle.task import State
 from sojourn_migrator.messages import keeper
@@ -25,6 +27,8 @@ class Task:
         # When the `run` or `attach` that waits for this task was last heard from.
         self.client_seen_at = time.monotonic() if self.spec.attached or state.command_pending else -math.inf
         self.timed_checkpoint_at = self.lease_until = 0.0
+        self.home_traffic: HomeTraffic | None = None  # This is what the pod's client of home files last reported.
+        self.home_problem = ""  # Why the last attempt to connect that client to the home has failed.
         self.over = asyncio.Event()  # This is set once the task has ended or left.
         if state.ended_at is not None:
             self.over.set()
@@ -52,9 +56,17 @@ class Task:
         hindrances = {
             f"is already moving to {self.destination}": self.destination is not None,
             "is being checkpointed": not self.idle.is_set(),
-            "does not have its locks back from its last move": keeper.LOCK_HOLD in self.status.holds,
+            "is held for a lock or a file that it may have lost": keeper.LOCK_HOLD in self.status.holds,
         }
         return self.state.hindrance or next((words for words, applies in hindrances.items() if applies), None)
+
+    @property
+    def home_wait(self) -> tuple[Reason, ...]:
+        """The reason that says that the task waits for its silent home, if it does."""
+        if not (self.spec.home and self.home_traffic and self.home_traffic.silent_seconds):
+            return ()
+        wait = f"It waits for files of its home {self.spec.home.host}, and goes on when that host answers."
+        return (Reason(ReasonCode.HOME_SILENT, f"{wait} {self.home_problem}".strip()),)
 
     @property
     def cpu_seconds(self) -> float:

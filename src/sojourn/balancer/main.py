@@ -26,7 +26,8 @@ _YOUNG_OBJECTS = 30_000
 _READ_ONLY_REQUESTS = frozenset(
     kind.wire_name
     for kind in (
-        *(reports.ReportSample, commands.Ping, commands.GetStatus, commands.Explain, commands.AwaitStart),
+        *(reports.ReportSample, commands.Ping, commands.ConfirmHomes),
+        *(commands.GetStatus, commands.Explain, commands.AwaitStart),
         *(commands.ListTasks, commands.ListHosts, commands.ListMoves, commands.Find, commands.ReadFeed),
     )
 )

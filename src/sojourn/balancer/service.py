@@ -81,7 +81,8 @@ class BalancerService:
         monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
         monitors.add(reports.ReportSample, self._on_sample)
         migrators.add(reports.Heartbeat, self._on_heartbeat)
-        migrators.add(commands.Ping, lambda *_: asyncio.sleep(0))
+        for ping in (commands.Ping, commands.ConfirmHomes):
+            migrators.add(ping, lambda *_: asyncio.sleep(0))
         migrators.add(commands.Submit, self._starter.submit)
         migrators.add(commands.BeginStaged, self._starter.begin)
         migrators.add(commands.AwaitStart, self._starter.await_start)
@@ -233,6 +234,7 @@ class BalancerService:
             void=void,
             stale=stale,
             answered_at=now,
+            dependants=self._registry.dependants(host),
         )
 
     def _end_dependants(self, ended: TaskInfo) -> None:
@@ -264,18 +266,24 @@ class BalancerService:
             user_of(task), lambda: explain.best_destination(self._executor.snapshot(), self._registry.view(task, now))
         )
         if destination is None:
-            problem = f"{task.task} has nowhere to go: no host but {task.host} is up."
+            others = (host for host in self._transport.members.hosts() if host != task.host)
+            cause = f"no host but {task.host} is up"
+            if any(self._registry.is_up(host, now) for host in others):
+                cause = f"no other host that is up can mount the files of its home, {task.home}"
+            problem = f"{task.task} has nowhere to go: {cause}."
             raise SojournError(f"{problem} See `sojourn hosts`.", ErrorKind.REFUSED)
         log.info("%s is the best host for %s, which %s wants moved.", destination, task.task, origin.caller.name)
         return destination
 
     async def _allocate(self, origin: Origin, request: commands.Allocate) -> commands.Allocation:
         spec = self._specs.allocate(request.user, request.arguments)
-        process = policy.TaskView(spec.task, origin.member.host, policy.NEW_TASK_LOAD, 0.0, 0, uid=request.user.uid)
+        host = origin.member.host
+        process = policy.TaskView(spec.task, host, policy.NEW_TASK_LOAD, 0.0, 0, uid=request.user.uid)
 
         def best() -> str | None:
             denied = self._registry.denied_hosts.get(request.user.uid, frozenset())
-            view = replace(process, avoided_hosts=denied, refused_by=denied)
+            home = host if self._registry.knows_homes(host) else None
+            view = replace(process, avoided_hosts=denied, refused_by=denied, home=home)
             return explain.best_destination(self._executor.snapshot(), view)
 
         destination = await self._access.best_host(request.user, best) if request.arguments else None

@@ -1,6 +1,7 @@
 """`sojourn drain`, `undrain`, `take`, `give-back` and `forget`."""
 
 import time
+from contextlib import suppress
 
 import click
 
@@ -22,15 +23,21 @@ def drain(host: str, no_wait: bool) -> None:
     """Empty a host, and keep it empty until `undrain`. For root.
 
     Each task is moved, or is checkpointed and continues once there is room. If neither is possible, the task stays,
-    and the command names it and exits 3.
+    and the command names it and exits 3. The command also names the tasks whose home the host is, for which it must
+    stay on.
 
     \b
         sojourn drain lab-07
     """
     client = Client()
     click.echo(printable(client.call(commands.SetAvailability(host, "drain"), TASK_SECONDS)))
-    if not no_wait:
-        watch_drain(client, host)
+    try:
+        if not no_wait:
+            watch_drain(client, host)
+    finally:
+        with suppress(SojournError):  # The drain has begun even if the balancer does not answer.
+            if dependants := client.call(commands.Explain(host), TASK_SECONDS).dependants:
+                click.echo(printable(dependants.sentence(host)))
 
 
 def watch_drain(client: Client, host: str) -> None:

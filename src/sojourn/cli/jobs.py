@@ -3,6 +3,7 @@
 import click
 
 from sojourn.cli import keyboard, output
+from sojourn.cli.cp import say_what_is_left
 from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
@@ -33,7 +34,8 @@ def _output_tasks(reference: str) -> tuple[list[TaskInfo], bool]:
 def run_and_exit(session: Session) -> None:
     """Run an attached session, and exit with the job's status, or with the status of detaching."""
     try:
-        raise click.exceptions.Exit(exit_status_of(session.run()))
+        say_what_is_left(tasks := session.run())
+        raise click.exceptions.Exit(exit_status_of(tasks))
     except Detached as detached:
         raise click.exceptions.Exit(detached.args[0]) from None
 

@@ -7,12 +7,14 @@ from contextlib import suppress
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from sojourn.cli.console import json_option, print_json, print_table
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.errors import SojournError
 from sojourn.messages import commands
+from sojourn.model.dependants import home_wait_seconds, home_waits
 from sojourn.model.moves import MoveInfo
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import format_duration, format_size, printable
@@ -77,6 +79,7 @@ def _describe(task: TaskInfo, history: tuple[MoveInfo, ...]) -> None:
         ("command", shlex.join(task.command)),
         ("state", _state(task) + (f" to {task.destination}, {task.step}" if task.destination else "")),
         ("host", task.host + (" (pinned)" if task.pinned else "") if task.host else None),
+        ("home", _home(task)),
         ("hosts", ", ".join(task.hosts) or None),
         ("gpus", ", ".join(map(str, task.gpu_devices)) or None),
         ("address", task.address),
@@ -158,7 +161,10 @@ def status(as_json: bool) -> None:
     \b
         sojourn status --json | jq .waits
     """
-    found = Client().call(commands.GetStatus())
+    found = (client := Client()).call(commands.GetStatus())
+    if found.balancer is None:  # The balancer's host may be the very home that tasks wait for.
+        with suppress(SojournError):
+            found = replace(found, waits=(*found.waits, *home_waits(client.call(commands.ListTasks()).tasks)))
     if as_json:
         print_json(found)
         return
@@ -176,6 +182,15 @@ def status(as_json: bool) -> None:
 
 def _state(task: TaskInfo) -> str:
     return task.state if task.exit_code is None else f"{task.state} {task.exit_code}"
+
+
+def _home(task: TaskInfo) -> str | None:
+    if (seconds := home_wait_seconds(task)) is not None:
+        return f"{task.home}, which is silent: the task has waited for {format_duration(seconds)}"
+    if (traffic := task.home_traffic) and not task.is_inactive:
+        amount = f"{traffic.requests:,} requests, {format_size(traffic.transferred_bytes)}"
+        return f"{task.home} (from {task.host}: {amount}, {format_duration(traffic.busy_seconds)} of waiting)"
+    return task.home
 
 
 def _command(task: TaskInfo) -> str:

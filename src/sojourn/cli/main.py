@@ -16,6 +16,7 @@ _MODULES = {
     "top": ("top",),
     "feed": ("feed",),
     "jobs": ("logs", "attach", "wait"),
+    "cp": ("cp",),
     "control": ("signal", "suspend", "resume", "cancel", "vacate"),
     "checkpoints": ("checkpoint", "restore"),
     "hosts": ("drain", "undrain", "take", "give-back", "forget"),

@@ -36,6 +36,7 @@ def _interval(text: str) -> float:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id and return.")
 @click.option("--on", metavar="HOST", help="Start on this host, instead of letting the balancer choose.")
+@click.option("--home", metavar="HOST", help="Use the files of this host, instead of those of the host you are on.")
 @click.option("--pin", is_flag=True, help="Keep the balancer from moving the job.")
 @click.option("--name", metavar="NAME", help="A name that works wherever the id does.")
 @click.option("--memory", metavar="SIZE", type=parse_memory_limit, help="Each task's reservation and limit, like 2GiB.")
@@ -63,6 +64,7 @@ def run(
     command: tuple[str, ...],
     detach: bool,
     on: str | None,
+    home: str | None,
     pin: bool,
     name: str | None,
     memory: int | None,
@@ -82,8 +84,9 @@ def run(
 ) -> None:
     """Run a command as a job that can move.
 
-    The command has your user, folder, environment, umask, limits and streams, and `run` exits with its status. It has
-    its own /tmp, /var/tmp and /dev/shm. Inside a job, `run` adds tasks to that job.
+    The command has your user, folder, environment, umask, limits and streams, and `run` exits with its status. It sees
+    this host's files wherever it runs, but has its own /tmp, /var/tmp and /dev/shm. Inside a job, `run` adds tasks to
+    that job.
 
     \b
         sojourn run -- xz -9 < data > data.xz
@@ -119,6 +122,7 @@ def run(
         gpus=gpus,
         hosts=parse_globs(hosts),
         restart=restart,
+        home_host=home,
     )
     if mpi or pvm:
         request = replace(request, count=1, shown_command=launch.arguments)
@@ -141,15 +145,7 @@ def start(request: commands.Submit, items: dict[bytes, CopyInItem], signals: set
     `signals` has the signals that `block_signals` returned, and is empty for a detached job.
     """
     client, seconds = Client(), request.seconds + _GRACE_SECONDS
-    client.call(commands.Ping())
-    probe = workdir.try_create_probe(request.launch.folder) if request.on is None else None
-    tasks: tuple[TaskInfo, ...] = ()
-    try:
-        tasks = client.call(replace(request, probe=probe), seconds)
-    finally:
-        # A queued or restartable job needs the probe for a later start. The balancer has it removed after that.
-        if probe and not (tasks and (request.restart or tasks[0].in_queue)):
-            workdir.remove_probe(request.launch.folder, probe)
+    tasks = client.call(request, seconds)
     if queued := tasks[0].in_queue:
         say(f"sojourn: {tasks[0].job} waits for room. `sojourn why {tasks[0].task}` says for what.")
         if items:
@@ -200,10 +196,9 @@ def build_launch(command: tuple[str, ...], has_input: bool) -> Launch:
 
 
 def _warn_of_private_folders(launch: Launch, visible: tuple[bytes, ...]) -> None:
-    """Warn if the working folder or an argument is in a folder of which the job has its own instance."""
+    """Warn if an argument is in a folder of which the job has its own instance."""
     if within(launch.folder, PRIVATE_FOLDERS):
         visible += (launch.folder,)
-        say(f"sojourn: {os.fsdecode(launch.folder)} is on this host alone, so the job will stay here.")
     for argument in launch.arguments:
         path = argument if argument.startswith(b"/") else argument.partition(b"=")[2]
         if within(path, PRIVATE_FOLDERS) and not within(path, visible) and b" " not in path:

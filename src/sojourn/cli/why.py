@@ -1,12 +1,15 @@
 """`sojourn why`, which prints the balancer's explanation for a task or a host."""
 
 import time
+from contextlib import suppress
 
 import click
 
 from sojourn.cli.console import json_option, print_json, print_table
 from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.errors import SojournError
 from sojourn.messages import commands
+from sojourn.model.dependants import home_wait_seconds
 from sojourn.text import printable
 
 
@@ -20,7 +23,7 @@ def why(subject: str, as_json: bool) -> None:
         sojourn why solve
         sojourn why lab-07
     """
-    answer = Client().call(commands.Explain(subject), TASK_SECONDS)
+    answer = _explain(Client(), subject)
     if as_json:
         print_json(answer)
         return
@@ -36,3 +39,16 @@ def why(subject: str, as_json: bool) -> None:
     if answer.tasks:
         click.echo()
         print_table(("TASK", "PLAN"), [(plan.task, plan.sentence or "It may stay.") for plan in answer.tasks])
+
+
+def _explain(client: Client, subject: str) -> commands.Explanation:
+    """Ask the balancer. If it is silent, its host may be the home that the task waits for, so the task's host tells."""
+    try:
+        return client.call(commands.Explain(subject), TASK_SECONDS)
+    except SojournError as error:
+        with suppress(SojournError):
+            for task in client.call(commands.Find(subject), TASK_SECONDS) if error.is_unanswered else ():
+                if home_wait_seconds(task) is not None:
+                    sentences = (*(reason.message for reason in task.reasons), "The balancer does not answer.")
+                    return commands.Explanation(task.task, task.state, sentences)
+        raise

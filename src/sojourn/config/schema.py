@@ -159,12 +159,15 @@ class JobsSection(Section, frozen=True):
 
 
 class FilesSection(Section, frozen=True):
-    """The [files] table, which says whose files a task sees in the folders that it names."""
+    """The [files] table, which says whose files a task sees in the folders that it names, and limits its own."""
 
     scratch: tuple[str, ...] = ()
     local: tuple[str, ...] = ()
+    size_limit: Size = Size(16 * GIB)
 
     def __post_init__(self) -> None:
+        if not 64 * MIB <= self.size_limit <= 4096 * GIB:
+            raise ValueError("size_limit must be from 64MiB to 4TiB")
         named = [Path(folder) for folder in (*self.scratch, *self.local)]
         if len(named) > MAX_NAMED_FOLDERS:
             raise ValueError(f"scratch and local can name at most {MAX_NAMED_FOLDERS} folders together")

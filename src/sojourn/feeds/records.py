@@ -33,6 +33,7 @@ class FeedHost(Record, frozen=True):
     gpus: int | None
     gpus_free: int | None
     silent_seconds: float | None
+    mounts_homes: bool | None = None
 
     @classmethod
     def of(cls, info: HostInfo) -> "FeedHost":
@@ -55,6 +56,7 @@ class FeedTask(Record, frozen=True):
     started_at: float
     destination: str | None
     path: tuple[str, ...]
+    home: str | None = None
 
     @classmethod
     def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "FeedTask":
@@ -63,7 +65,7 @@ class FeedTask(Record, frozen=True):
             path = (*path, info.host)
         who = info.task, info.job, info.name, info.user, info.host, info.state
         usage = round(info.cpu, 2), info.memory_bytes, info.moves
-        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path)
+        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path, info.home)
 
 
 class FeedMove(Record, frozen=True):

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from sojourn.model import limits
+from sojourn.model.dependants import Dependants
 from sojourn.model.homes import Home
 from sojourn.model.hosts import Candidate, HostInfo, PendingWait
 from sojourn.model.moves import MoveInfo
@@ -29,6 +30,10 @@ class Ping(Call[None], frozen=True):
     """
 
 
+class ConfirmHomes(Call[None], frozen=True):
+    """A migrator checks that the balancer answers, and that it passes a task's home on. Version 0.1.0 refuses this."""
+
+
 class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     """`run` or `rsh` asks the balancer to start a job, or to add tasks to the caller's job.
 
@@ -39,8 +44,7 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     name: str | None = None
     on: str | None = None
     pin: bool = False
-    # The name of a file in the working folder. A host that sees the file shares the folder.
-    probe: bytes | None = None
+    probe: bytes | None = None  # Only version 0.1.0 sets this, and it is not used.
     memory_limit_bytes: Annotated[int, Meta(ge=limits.MIN_MEMORY_BYTES)] | None = None
     staged: bool = False  # Build the tasks' pods, but run their commands only after `BeginStaged`.
     count: Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)] = 1
@@ -60,6 +64,7 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     restart: bool = False
     home_host: str | None = None  # The value of --home.
     home: Home | None = None  # The local migrator fills this in.
+    bound_folder: bytes | None = None  # That of the task in which the caller runs. The local migrator fills this in.
 
     @property
     def seconds(self) -> float:
@@ -115,6 +120,7 @@ class Explanation(Record, frozen=True):
     due_at: float | None = None  # The Unix time by which a job with guaranteed access must start.
     tasks: tuple[TaskOutlook, ...] = ()  # For a host: what will happen to each of its tasks.
     stalled: str | None = None  # For a host: why no task will leave it at present, even if the host is drained.
+    dependants: Dependants | None = None  # For a host: the tasks that need it to stay on.
 
 
 class Explain(Call[Explanation], frozen=True):

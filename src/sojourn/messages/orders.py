@@ -23,8 +23,8 @@ class StartTask(Call[TaskInfo], frozen=True):
     epoch: int
     spec: TaskSpec
     launch: Launch
-    probe: bytes | None = None  # The name of a file by which the host checks that it shares the working folder.
-    # The job was submitted on this very host, so the probe need not be found.
+    # A balancer of version 0.1.0 sets these, if the job may start here only if this host shares its working folder.
+    probe: bytes | None = None
     on_submit_host: bool = field(default=True, name="at_home")
     staged: bool = False  # Run the command only after `ReleaseStaged`.
     names: SegmentNames | None = None  # The host names in the task's segment.
@@ -124,17 +124,3 @@ class RestorePreempted(Call[tuple[MoveInfo, ...] | None], frozen=True):
     operation: OperationToken = field(name="errand")
     reference: str
     hosts: dict[TaskId, str]  # The destination of each task.
-
-
-class RemoveProbe(Call[None], frozen=True):
-    """The balancer orders a migrator to remove a probe file, as the job's user. The reply is empty.
-
-    `run` leaves the probe in its working folder if the job is queued or may restart, because a later start needs it.
-    """
-
-    wire_name = "Sweep"
-
-    user: User
-    folder: bytes
-    probe: bytes
-    term: int = 0

@@ -2,7 +2,17 @@
 
 from msgspec import field
 
-from sojourn.model.hosts import Contact, HostAvailability, HostSettings, PendingWait, Roster, Sample, SegmentNames
+from sojourn.model.dependants import Dependants
+from sojourn.model.hosts import (
+    Contact,
+    HomeSupport,
+    HostAvailability,
+    HostSettings,
+    PendingWait,
+    Roster,
+    Sample,
+    SegmentNames,
+)
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.model.tasks import TaskInfo
@@ -39,6 +49,7 @@ class HeartbeatReply(Record, frozen=True):
     # a while, so this copy may be out of date. It is the only copy left, so the host turns it into a checkpoint.
     stale: tuple[tuple[TaskId, int], ...] = ()
     answered_at: float = 0.0  # With `term`, this is the host's new `Contact`.
+    dependants: Dependants | None = None  # The tasks elsewhere, or waiting to run, whose home the host is.
 
 
 class RestoreClaim(Call[None], frozen=True):
@@ -97,3 +108,4 @@ class Heartbeat(Call[HeartbeatReply], frozen=True):
     unknown_moves: tuple[TaskId, ...] = ()
     # The destination of each move under way. Its task may be missing from `tasks`, as a plain process is.
     destinations: dict[TaskId, str] = field(default_factory=dict)
+    home_support: HomeSupport | None = None  # This is None from version 0.1.0, which knows nothing of homes.

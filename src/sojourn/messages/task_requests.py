@@ -114,6 +114,47 @@ class CopyIn(Call[None], frozen=True):
     data: bytes = b""  # For a symbolic link, this is the link's target.
 
 
+class OwnEntry(Record, frozen=True, array_like=True):
+    """Describes a file, folder or symbolic link in a task's own folders."""
+
+    name: bytes
+    mode: Annotated[int, Meta(ge=0, le=0xFFFF)]
+    modified_ns: int
+    target: bytes = b""  # The target of a symbolic link.
+
+
+class OwnListing(Record, frozen=True):
+    """The reply to `ListOwnPath`: the path's own entry, and for a folder some of the entries in it."""
+
+    entry: OwnEntry
+    entries: tuple[OwnEntry, ...] = ()
+    next_after: bytes | None = None  # If this is set, the folder may have more entries, whose names come after it.
+
+
+class ListOwnPath(Call[OwnListing], frozen=True):
+    """`sojourn cp` asks the holder what a path in a task's own folders is. Entries are listed in the order of names."""
+
+    task: TaskId
+    path: bytes
+    after: bytes = b""
+
+
+class OwnFilePart(Record, frozen=True):
+    """The reply to `ReadOwnFile`. Whatever lies between the requested offset and this one is a hole."""
+
+    offset: Offset
+    data: bytes
+    is_last: bool
+
+
+class ReadOwnFile(Call[OwnFilePart], frozen=True):
+    """`sojourn cp` asks the holder for the next part of a file in a task's own folders."""
+
+    task: TaskId
+    path: bytes
+    offset: Offset = 0
+
+
 class WaitForTask(Call[TaskInfo], frozen=True):
     """A command asks the holder to wait up to `POLL_SECONDS` for a task to end.
 

@@ -49,7 +49,9 @@ class Home(Record, frozen=True):
     paths: Annotated[tuple[HomePath, ...], Meta(max_length=MAX_HOME_PATHS)] = ()
     scratch: tuple[AbsolutePath, ...] = ()  # The home's files.scratch: further folders that are the task's own.
     local: tuple[AbsolutePath, ...] = ()  # The home's files.local: further folders that are the current host's.
-    user_folder: bytes = b""  # The user's home folder, which is the home host's even inside a system folder.
+    # The folders that are the home's although they lie in a system folder, because the user works in them.
+    folders: tuple[AbsolutePath, ...] = ()
+    in_use: tuple[AbsolutePath, AbsolutePath] = (b"/", b"/")  # The job's first working folder, and the user's folder.
 
 
 class HomeTraffic(Record, frozen=True):

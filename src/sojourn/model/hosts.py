@@ -52,6 +52,7 @@ class HostInfo(Record, frozen=True):
     present: tuple[int, ...] = ()
     # How long an `unknown` host has been silent. Its figures are at least that old.
     silent_seconds: float | None = None
+    mounts_homes: bool | None = None  # Whether the host can take tasks whose home is another host.
 
 
 class PendingWait(Record, frozen=True):
@@ -130,6 +131,12 @@ class HostAvailability(Record, frozen=True):
     config_warning: str | None = field(default=None, name="complaint")
 
 
+class HomeSupport(Record, frozen=True):
+    """Says whether a host can mount other hosts' home files. The host's migrator sends it in each `Heartbeat`."""
+
+    problem: str | None = None  # A sentence on why it cannot.
+
+
 class TaskSample(Record, frozen=True):
     """One task's share of a `Sample`."""
 
@@ -137,6 +144,7 @@ class TaskSample(Record, frozen=True):
     cpu: float  # The number of cores that the task used.
     load: float  # The mean number of its threads that were running or waiting to run.
     memory_bytes: int
+    kernel_cpu: float = 0.0  # The part of `cpu` that the task spent in the kernel.
 
 
 class Sample(Record, frozen=True):

@@ -97,8 +97,7 @@ class TaskSpec(Record, frozen=True):
     pinned: bool = False  # The balancer may not move the task.
     attached: bool = False  # The `run` that started the task stayed to relay its streams.
     memory_limit_bytes: int | None = None
-    # The working folder, if it lies in one of the first host's `PRIVATE_FOLDERS`. The folder is bind-mounted into the
-    # pod, so the task can never leave that host.
+    # The working folder, if it lies in one of the `own_folders`. The home's folder is mounted there in the pod.
     bound_folder: bytes | None = None
     # The host name that a plain process goes on seeing after it has become a task.
     first_hostname: str | None = None
@@ -201,6 +200,7 @@ class TaskInfo(Record, frozen=True):
     restarting: bool = False
     home: str | None = None  # The host whose files the task sees.
     home_traffic: HomeTraffic | None = None  # This is set once the task has used its home's files from this host.
+    left_folders: tuple[str, ...] = ()  # The ended task's own folders in which it left files, for `sojourn cp`.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":

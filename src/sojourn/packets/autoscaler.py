@@ -71,7 +71,6 @@ class Autoscaler:
         self._reported_hosts: set[str] = set()  # hosts whose failed starts the user has been told of
         self._satisfied_at = time.monotonic()
         self._ever_joined = self._closing = False
-        self._pinned = False  # whether a private working folder has tied the workers to one host
         self._start_results: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue()
         # Start all threads now: an exiting interpreter cannot start one, but may still be waiting for packets.
@@ -205,9 +204,6 @@ class Autoscaler:
                 workers.append(WorkerInfo(name, worker.host, worker.joined, status.responsive.get(name, False)))
             elif worker.task and not worker.joined:
                 self._kill(name)
-        # Start only one worker until its host is known, because all the others must run on that host too.
-        if self._launcher.private_folder and not self._pinned:
-            demand = min(demand, 1)
         avoided = {host for host, backoff in self._backoffs.items() if backoff.until > now}
         changes = scaling_policy.plan(hosts, workers, self._limits, uid, demand, avoided)
         for name in changes.retire:
@@ -237,8 +233,7 @@ class Autoscaler:
             return
         address, report = self._address, self._start_results.put
         try:
-            on = None if self._launcher.private_folder else host
-            task = self._launcher.start(on, self._limits, address, self._dispatcher.secret)
+            task = self._launcher.start(host, self._limits, address, self._dispatcher.secret)
         except SojournError as error:
             report(partial(self._on_start_failed, name, error))
         except OSError as error:
@@ -252,10 +247,6 @@ class Autoscaler:
     def _on_started(self, name: str, task: TaskInfo, segment: int | None) -> None:
         host, joined = self._tracked.pop(name).host, task.task in self._exiting
         self._tracked[task.task] = _Worker(host, time.monotonic(), task.task, joined)
-        if (folder := self._launcher.private_folder) and task.host and not self._pinned:
-            self._limits, self._pinned = replace(self._limits, hosts=(task.host,)), True
-            self._tracked[task.task].host = task.host
-            self._dispatcher.events.put(UserMessage(f"{folder} is on this host alone, so the workers will stay here."))
         # A user without tasks loses their segment when the balancer restarts. A worker in the user's new segment cannot
         # reach the old address, so listen again and replace the worker.
         if segment not in (None, task.segment):

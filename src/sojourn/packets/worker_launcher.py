@@ -13,7 +13,7 @@ from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.signals import SignalAction, SignalRequest
-from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
+from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.packets.frames import SECRET_VARIABLE
 from sojourn.packets.listen_address import ListenAddress
 from sojourn.packets.scaling_policy import WorkerLimits
@@ -37,34 +37,23 @@ class WorkerLauncher:
         self._command = (sys.executable, "-I" if isolated else "-P", "-c", _PROGRAM)
         self._umask = int(re.findall(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())[0], 8)
 
-    @property
-    def private_folder(self) -> str | None:
-        """Return the working folder if it is private to this host, and otherwise None."""
-        return os.fsdecode(self._folder) if within(self._folder, PRIVATE_FOLDERS) else None
-
-    def start(self, host: str | None, limits: WorkerLimits, address: ListenAddress, secret: bytes) -> TaskInfo:
+    def start(self, host: str, limits: WorkerLimits, address: ListenAddress, secret: bytes) -> TaskInfo:
         environment = {**self._environment, SECRET_VARIABLE.encode(): secret}
         arguments = tuple(map(os.fsencode, (*self._command, address.address, str(address.port))))
         launch = Launch(arguments, tuple(map(b"=".join, environment.items())), self._folder, self._umask)
-        in_task, probe, task = address.segment is None, workdir.try_create_probe(self._folder), None
+        in_task = address.segment is None
         request = commands.Submit(
             launch,
             None if in_task else self._name,
             host,
-            probe=probe,
             memory_limit_bytes=limits.memory_bytes,
             attached=in_task,  # The job's output and exit status remain those of the main program.
             shown_command=self._shown,
             cpus=limits.cpus,
             hosts=limits.hosts,
         )
-        try:
-            with Client() as client:
-                (task,) = client.call(request, request.seconds + _EXTRA_SECONDS)
-        finally:  # A queued task still needs the probe file, and the balancer has it removed later.
-            if probe and not (task and task.in_queue):
-                workdir.remove_probe(self._folder, probe)
-        return task
+        with Client() as client:
+            return client.call(request, request.seconds + _EXTRA_SECONDS)[0]
 
 
 def kill(task: str) -> None:

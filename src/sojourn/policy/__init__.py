@@ -7,10 +7,20 @@ from sojourn.policy import balancing, eviction, queueing
 from sojourn.policy.decisions import Plan, PlanDecision
 from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.projected_state import ProjectedState
-from sojourn.policy.snapshot import NEW_TASK_LOAD, HostView, MoveTiming, NewTask, PoolSnapshot, StartRequest, TaskView
+from sojourn.policy.snapshot import (
+    NEW_TASK_LOAD,
+    FileUse,
+    HostView,
+    MoveTiming,
+    NewTask,
+    PoolSnapshot,
+    StartRequest,
+    TaskView,
+)
 
 __all__ = [
     "NEW_TASK_LOAD",
+    "FileUse",
     "HostView",
     "MoveTiming",
     "NewTask",
@@ -42,5 +52,6 @@ def project(snapshot: PoolSnapshot) -> ProjectedState:
     if waiting := [request for request in snapshot.requests if request.id not in served]:
         queueing.admit(state, waiting, guarantees.reserved_hosts)
     if snapshot.automatic:
+        balancing.bring_home(state)
         balancing.balance(state)
     return state

@@ -34,8 +34,8 @@ class MoveAssessment(NamedTuple):
 
 def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
     """Return why load balancing does not consider the task at all, or None if it does."""
-    if task.pinned or task.gpus:
-        return "it was given GPUs" if task.gpus else "it is pinned"
+    if fixed := task.why_fixed:
+        return fixed
     if not task.movable or task.id in state.leaving or task.id in state.plan.evictions:
         return "it is not running, or has not been measured yet"
     # The priority job would count on the room that a move frees, and be delayed if the move failed late.
@@ -43,7 +43,9 @@ def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
         return f"room is being made on {task.host} for a job of its priority group"
     if not state.hosts[task.host].fresh:
         return f"the monitor on {task.host} is silent"
-    if task.load < MIN_LOAD and not _lacks_memory(state, task.host):
+    if task.file_use and task.host == task.home and not _lacks_memory(state, task.host):
+        return "it mostly does I/O, and its files are there"
+    if task.load < MIN_LOAD and not task.file_use and not _lacks_memory(state, task.host):
         return "it mostly sleeps"
     return None
 
@@ -51,14 +53,15 @@ def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
 def assess_move(state: ProjectedState, task: TaskView, destination: str) -> MoveAssessment:
     """Judge a move. It must gain even with the source at its lowest recent load and the destination at its highest."""
     source, there = state.hosts[task.host], state.hosts[destination]
-    now, then = state.current_terms(task), state.terms(destination, task.load, task.memory_bytes)
+    now, then = state.current_terms(task), state.terms_after_move(task, destination)
     # The best guess at the CPU time that a task still needs is what it has used (Harchol-Balter and Downey).
-    stay_seconds = max(task.cpu_seconds / max(task.load, 1.0), SHORTAGE_SECONDS * (now.memory > then.memory), 1e-3)
+    age_seconds = task.cpu_seconds / max(task.load, 1.0) + (task.file_use.waited_seconds if task.file_use else 0.0)
+    stay_seconds = max(age_seconds, SHORTAGE_SECONDS * (now.memory > then.memory), 1e-3)
     move_seconds = state.timing.seconds(task.traffic_bytes, task.host, destination)
     beneficiaries = _beneficiaries(state, task)
     saved_seconds = (sum(now) - sum(then)) * stay_seconds * (beneficiaries or now.memory > then.memory)
     least_now = sum(state.current_terms(task, -source.load_dip))
-    most_then = sum(state.terms(destination, task.load, task.memory_bytes, there.load_peak + LOAD_MARGIN))
+    most_then = sum(state.terms_after_move(task, destination, there.load_peak + LOAD_MARGIN))
     objection, goes_back = None, destination == task.previous_host and task.since_move_seconds < RETURN_SECONDS
     if least_now <= most_then * MIN_GAIN:
         objection = "the gain is too small to be sure of" if sum(now) > sum(then) else "it is no better"
@@ -71,6 +74,24 @@ def assess_move(state: ProjectedState, task: TaskView, destination: str) -> Move
     elif saved_seconds <= PAYBACK_FACTOR * move_seconds:
         objection = "the task has not run for long enough to repay the move"
     return MoveAssessment(then._replace(move=move_seconds / stay_seconds), saved_seconds, objection)
+
+
+def bring_home(state: ProjectedState) -> None:
+    """Plan the moves that take tasks that mostly wait for their home's files to that home, the longest waiter first."""
+    users = [(task, use) for tasks in state.tasks_on.values() for task in tasks if (use := task.file_use)]
+    for task, _ in sorted(users, key=lambda pair: (-pair[1].waited_seconds, pair[0].id)):
+        if not task.home or task.home == task.host or why_unmovable(state, task) or why_not_home(state, task):
+            continue
+        if state.has_move_slot(task.host, task.home):
+            terms, saved_seconds, _objection = assess_move(state, task, task.home)
+            state.move(task, task.home, _sentence(state, task, task.home, terms, saved_seconds))
+
+
+def why_not_home(state: ProjectedState, task: TaskView) -> str | None:
+    """Return why the task should not move to its home now, or None if it should."""
+    if task.home is None or task.home not in state.hosts:
+        return "it does not answer"
+    return state.obstacle(task, task.home, urgent=False) or assess_move(state, task, task.home).objection
 
 
 def balance(state: ProjectedState) -> None:
@@ -143,7 +164,9 @@ def _move_one_task(state: ProjectedState, source: str, candidates: CandidateCach
     # Oldest first: the longer a task has run, the longer it is likely to go on.
     tasks = sorted(state.tasks_on[source], key=lambda one: (-one.memory_bytes * short, -one.cpu_seconds, one.id))
     costs_now: dict[float, tuple[float, float]] = {}
-    for task in islice((task for task in tasks if not why_unmovable(state, task)), _TASKS_EXAMINED):
+    # A task that mostly waits for files gains little from another core, so only `bring_home` or a shortage moves it.
+    movable = (task for task in tasks if (short or not task.file_use) and not why_unmovable(state, task))
+    for task in islice(movable, _TASKS_EXAMINED):
         load, entries = rounded_load(task), candidates.of(task)
         if short or load not in costs_now:
             now, least_now = state.current_terms(task), state.current_terms(task, -state.hosts[source].load_dip)
@@ -190,7 +213,7 @@ def _choose(state: ProjectedState, task: TaskView, entries: list[PricedHost]) ->
         free = state.has_move_slot(task.host, name)
         if name == task.host or (best[1] and not free) or state.obstacle(task, name, urgent=False):
             continue
-        price = sum(state.terms(name, task.load, task.memory_bytes)), name
+        price = sum(state.terms_after_move(task, name)), name
         best = price if price[0] < best[0] else best
         best_free = price if free and price[0] < best_free[0] else best_free
         if (priced := priced + free) == _HOSTS_PRICED:
@@ -203,6 +226,9 @@ def _sentence(
 ) -> str:
     move = f"a move of about {format_duration(state.timing.seconds(task.traffic_bytes, task.host, destination))}"
     intro, now = f"Moving {task.id} from {task.host} to {destination}", state.current_terms(task)
+    if task.file_use and destination == task.home:
+        cause = f"it waits for its home's files {task.file_use.waiting:.0%} of the time"
+        return f"{intro}: {cause}, and should save {format_duration(saved_seconds)} there for {move}."
     if now.memory - then.memory > now.cpu + now.crowding - then.cpu - then.crowding:
         return f"{intro}: {task.host} is running out of memory, which is worth {move}."
     return (

@@ -36,7 +36,8 @@ class CandidateCache:
         owner_uid = task.uid if state.is_present(task.uid) else None
         kind = state.hosts[task.host].instructions
         gang = task.gang and (task.gang, task.host)
-        key = load, size_bytes, task.requested_bytes, owner_uid, kind, task.hosts, task.avoided_hosts, gang
+        home = None if state.all_mount_homes else task.home
+        key = load, size_bytes, task.requested_bytes, owner_uid, kind, task.hosts, task.avoided_hosts, gang, home
         if (hosts := self._lists.get(key)) is None:
             names = self._names(task, size_bytes)
             hosts = self._lists[key] = sorted(self._entry(name, load, size_bytes) for name in names)
@@ -59,6 +60,8 @@ class CandidateCache:
             if (busy and has_busy) or (room := state.room[name] - state.reserved_bytes[name]) < least_bytes:
                 continue
             if name in task.avoided_hosts or not kind <= state.hosts[name].instructions:
+                continue
+            if state.why_no_files(name, task.home):
                 continue
             if state.is_closing(name, CLOSING_SECONDS) or (task.gang and state.would_share_core(task, name)):
                 continue

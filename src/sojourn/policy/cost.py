@@ -8,7 +8,7 @@ its task therefore also lowers the cost of the whole pool.
 from math import log
 from typing import NamedTuple
 
-from sojourn.policy.snapshot import HostView
+from sojourn.policy.snapshot import HostView, TaskView
 
 LOW_MEMORY_SHARE = 0.1  # the memory term starts when less than this share of a host's memory is free
 MEMORY_WEIGHT = 4.0  # the memory term of a host with no free memory
@@ -17,9 +17,10 @@ OWNER_WEIGHT = 4.0  # an owner who runs short commands all the time counts as th
 EXIT_WEIGHT = 0.3
 CLOSING_WEIGHT, CLOSING_SECONDS = 0.5, 600.0
 LOAD_MARGIN = 0.25  # added to a destination's load, so that noise in the samples never looks like a gain
+_LEAST_CPU = 0.01  # the fewest cores that a task is taken to use, which is the resolution of a load
 
 # The weights in the `company` term. The first four are shares of the new task's `cpu` term.
-AWAY_WEIGHT = 0.12  # on any host but the one that the task was submitted on
+AWAY_WEIGHT = 0.12  # on any host but the job's home
 SIBLING_WEIGHT = 0.15  # for each task of the same job on the host
 BUSY_WEIGHT = 0.3  # when all of the host's cores are in use
 FOREIGN_WEIGHT = 0.5  # on a host that does not belong to the job's priority group
@@ -38,6 +39,7 @@ class CostTerms(NamedTuple):
     closing: float
     company: float = 0.0  # for a start: prefers the job's home, its group's hosts, and hosts without its other tasks
     move: float = 0.0  # for a move: its duration, divided by the time that the task is expected to stay
+    files: float = 0.0  # away from its home, for a task that mostly does I/O: its wait for the home's files
 
 
 def stretch(host: HostView, load: float) -> float:
@@ -84,6 +86,17 @@ def terms(host: HostView, others: float, spare_bytes: float, load: float, size_b
     cpu, crowding = load * with_it, others * (with_it - without)
     closing = load * CLOSING_WEIGHT * (host.closes_in_seconds < CLOSING_SECONDS)
     return CostTerms(cpu, crowding, memory, owner, load * EXIT_WEIGHT * no_exit, closing)
+
+
+def files(task: TaskView) -> float:
+    """Return the `files` term that the task has on every host but its home.
+
+    The other terms are for the work that the task does in a second now. A task that is at home does more work in a
+    second than it did when its wait was measured, so the wait is scaled to that work.
+    """
+    if (use := task.file_use) is None:
+        return 0.0
+    return use.waiting * (max(1.0, task.load / max(use.cpu, _LEAST_CPU)) if task.host == task.home else 1.0)
 
 
 def company(

@@ -28,7 +28,7 @@ class Eviction(IntEnum):
 
 def destinations(state: ProjectedState, task: TaskView, seconds_left: float = inf) -> list[str]:
     """Return the best few hosts that the task could move to within `seconds_left`, the cheapest first."""
-    if task.pinned or task.gpus or task.stuck or task.size_bytes > state.most_room:
+    if task.why_fixed or task.stuck or task.size_bytes > state.most_room:
         return []
     ranks = state.ranks[task.gang] if task.gang else {}
 
@@ -38,13 +38,17 @@ def destinations(state: ProjectedState, task: TaskView, seconds_left: float = in
         return SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
 
     def price(name: str) -> tuple[int, float]:
-        return ranks.get(name, 0) // state.cores(name), sum(state.terms(name, task.load, task.memory_bytes))
+        return ranks.get(name, 0) // state.cores(name), sum(state.terms_after_move(task, name))
 
-    return sorted(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), _HOSTS_PRICED), key=price)
+    names = list(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), _HOSTS_PRICED))
+    if task.file_use and task.home and task.home in state.hosts and task.home not in names and fits(task.home):
+        names.append(task.home)
+    return sorted(names, key=price)
 
 
 def can_checkpoint(state: ProjectedState, task: TaskView) -> bool:
-    return all(one.can_checkpoint and not one.gpus for one in _unit(state, task))
+    """Return whether the task's unit can be checkpointed. CRIU cannot stop a thread that waits for a silent home."""
+    return all(one.can_checkpoint and not (one.gpus or one.waits_for_home) for one in _unit(state, task))
 
 
 def gentlest_method(state: ProjectedState, task: TaskView, seconds_left: float = inf) -> Eviction:
@@ -218,14 +222,16 @@ def _busy_seconds(state: ProjectedState, task: TaskView) -> float:
 
 
 def _why_no_move(task: TaskView) -> str:
-    if task.gpus or task.pinned:
-        return "it was given GPUs" if task.gpus else "it is pinned"
+    if fixed := task.why_fixed:
+        return fixed
     return "its moves are refused" if task.stuck or task.refused_by else "no other host can take it"
 
 
 def _why_no_escape(state: ProjectedState, task: TaskView) -> str:
     if task.gpus:
         return "It was given GPUs, so it is neither moved nor checkpointed"
+    if task.waits_for_home:
+        return f"It can neither move nor be checkpointed while it waits for its silent home, {task.home}"
     if can_checkpoint(state, task):
         return "It cannot leave alive in the time"
     return "It can neither move nor be checkpointed"

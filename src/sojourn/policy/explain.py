@@ -8,6 +8,7 @@ from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.placement import Placement
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import PoolSnapshot, StartRequest, TaskView
+from sojourn.text import format_size
 
 MAX_CANDIDATES = 50
 
@@ -32,11 +33,24 @@ def of_task(snapshot: PoolSnapshot, task_id: str) -> tuple[str, tuple[Candidate,
     if not (cause := cause or balancing.why_unmovable(state, task)):
         if len(rows) == 1:
             cause = "no other host answers"
+        elif task.file_use and task.host != task.home:
+            objection = balancing.why_not_home(state, task) or "other tasks move first"
+            cause = f"it mostly waits for files, so only its home, {task.home}, could be better, and {objection}"
         elif rows[1].obstacle:
             cause = f"the best other host is {rows[1].host}, and {rows[1].obstacle}"
         else:
             cause = "other tasks move first"
     return f"It stays on {task.host}: {cause}.", rows
+
+
+def of_file_use(task: TaskView) -> str | None:
+    """Return the measurement by which the task counts as mostly doing I/O, or None if it does not count so."""
+    if (use := task.file_use) is None:
+        return None
+    rates = f"{use.requests_per_second:,.0f} requests and {format_size(use.bytes_per_second)} a second"
+    if task.host == task.home:
+        return f"Away from its home, it waited for files {use.waiting:.0%} of the time, for {rates}."
+    return f"It waits for the files of its home, {task.home}, {use.waiting:.0%} of the time, for {rates}."
 
 
 def of_request(snapshot: PoolSnapshot, request: StartRequest, task_id: str) -> tuple[str, tuple[Candidate, ...]]:
@@ -58,16 +72,18 @@ def of_request(snapshot: PoolSnapshot, request: StartRequest, task_id: str) -> t
 def best_destination(snapshot: PoolSnapshot, task: TaskView) -> str | None:
     """Return the best host for a move that a user has asked for.
 
-    If no host fits, one is returned all the same, so that its refusal tells the user what is wrong.
+    If no host fits, one is returned all the same, so that its refusal tells the user what is wrong. That is never a
+    host that cannot mount the task's files, because an older Sojourn would not know to refuse.
     """
     state = ProjectedState(snapshot)
 
     def rank(name: str) -> tuple[bool, bool, float, float, str]:
         unfit, discouraged = (bool(state.obstacle(task, name, urgent=urgent)) for urgent in (True, False))
-        price = sum(state.terms(name, task.load, task.memory_bytes))
+        price = sum(state.terms_after_move(task, name))
         return unfit, discouraged, price, state.load[name] - state.hosts[name].cpus, name
 
-    return min((name for name, host in state.hosts.items() if host.fresh and name != task.host), key=rank, default=None)
+    others = (name for name, host in state.hosts.items() if host.fresh and name != task.host)
+    return min((name for name in others if not state.why_no_files(name, task.home)), key=rank, default=None)
 
 
 def _row(name: str, terms: cost.CostTerms, obstacle: str | None) -> Candidate:

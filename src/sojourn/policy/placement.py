@@ -32,6 +32,8 @@ def why_excluded(state: ProjectedState, request: StartRequest, task: NewTask, na
     """Return why the task could not start on the host even if the host were empty, or None if it could."""
     if task.hosts is not None and name not in task.hosts:
         return "the job is limited to other hosts"
+    if no_files := state.why_no_files(name, task.home):
+        return no_files
     if name in request.avoided_hosts:
         return "it recently refused the job, or the job was vacated from it"
     exit_seconds = SAFETY_FACTOR * state.timing.seconds(task.requested_bytes)
@@ -135,7 +137,7 @@ class Placement:
 
         if (best := min((name for name in names if name not in held_back), key=price, default=None)) or held_back:
             return best
-        # A host whose monitor is silent is a last resort, and only if the user named it or submitted the job there.
+        # A host whose monitor is silent is a last resort, and only if the user named it or it is the task's origin.
         named = sorted(task.hosts) if task.hosts and len(task.hosts) == 1 else home
         return next((name for name in named if name in state.hosts and not self.obstacle(task, name)), None)
 

@@ -44,6 +44,10 @@ def _incompatible_shares(hosts: Iterable[HostView]) -> dict[frozenset[str], floa
     return {kind: sum(count for other, count in kinds.items() if not kind <= other) / total for kind in kinds}
 
 
+def _with_files(terms: cost.CostTerms, task: TaskView, name: str) -> cost.CostTerms:
+    return terms._replace(files=cost.files(task)) if task.file_use and name != task.home else terms
+
+
 class ProjectedState:
     """Tracks each host's load, memory, GPUs and moves while a plan is made, so each decision sees the earlier ones."""
 
@@ -72,6 +76,7 @@ class ProjectedState:
         self.units: dict[str, list[TaskView]] = defaultdict(list)
         # For each host that is reserved for priority jobs: the seconds until each job's kill signals are due.
         self.guaranteed: dict[str, list[float]] = {}
+        self.all_mount_homes = all(host.mounts_homes for host in snapshot.hosts)
         self._incompatible = _incompatible_shares(snapshot.hosts)
         self._youths: dict[str, float] = {}
         self._lead_seconds: dict[str, float] = {}
@@ -127,12 +132,17 @@ class ProjectedState:
         others = self.load[name] + extra_load
         return cost.terms(host, others, self.spare[name], load, size_bytes, self._incompatible[host.instructions])
 
+    def terms_after_move(self, task: TaskView, name: str, extra_load: float = 0.0) -> cost.CostTerms:
+        """Return the cost that the task would have on another host."""
+        return _with_files(self.terms(name, task.load, task.memory_bytes, extra_load), task, name)
+
     def current_terms(self, task: TaskView, extra_load: float = 0.0) -> cost.CostTerms:
         """Return the cost of the task on the host where it is now."""
         host = self.hosts[task.host]
         others = max(0.0, self.load[task.host] + extra_load - (0 if task.held else task.load))
         spare = self.spare[task.host] + task.memory_bytes
-        return cost.terms(host, others, spare, task.load, task.memory_bytes, self._incompatible[host.instructions])
+        terms = cost.terms(host, others, spare, task.load, task.memory_bytes, self._incompatible[host.instructions])
+        return _with_files(terms, task, task.host)
 
     def core_share(self, name: str, extra_load: float = 0.0) -> float:
         """Return the share of a core that each runnable thread gets on the host, in cores of the fastest kind."""
@@ -186,6 +196,12 @@ class ProjectedState:
             return f"it is {host.state}"
         return "it closes soon" if self.is_closing(name, stay_seconds) else None
 
+    def why_no_files(self, name: str, home: str | None) -> str | None:
+        """Return why a task with this home would not get its files on the host, or None if it would."""
+        if self.hosts[name].mounts_homes or home in (None, name):
+            return None
+        return f"it cannot mount the files of the task's home, {home}"
+
     def need_bytes(self, task: TaskView) -> int:
         """Return the free memory that a destination needs to receive the task."""
         return max(task.requested_bytes, task.memory_bytes + min(task.memory_bytes, self.timing.overlap_bytes))
@@ -200,7 +216,7 @@ class ProjectedState:
         host = self.hosts[name]
         if task.hosts is not None and name not in task.hosts:
             return "the job is limited to other hosts"
-        if closed := self.why_closed(name, task.uid, stay_seconds):
+        if closed := self.why_no_files(name, task.home) or self.why_closed(name, task.uid, stay_seconds):
             return closed
         if not host.fresh:
             return "its monitor is silent"

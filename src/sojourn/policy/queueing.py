@@ -43,7 +43,8 @@ def is_overdue(request: StartRequest) -> bool:
 
 def shape(request: StartRequest) -> Hashable:
     """Return a key for what the request needs. If a request does not fit, no other with the same key does."""
-    needs = tuple((one.requested_bytes, one.memory_bytes, one.gpus, one.hosts, one.origin) for one in request.tasks)
+    tasks = request.tasks
+    needs = tuple((one.requested_bytes, one.memory_bytes, one.gpus, one.hosts, one.origin, one.home) for one in tasks)
     return request.uid, request.groups, request.avoided_hosts, request.joins_job, request.is_restore, needs
 
 

@@ -37,6 +37,17 @@ class HostView(Record, frozen=True):
     access_seconds: float = inf
     vacate_seconds: float = 0.0
     owner_activity: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
+    mounts_homes: bool = True  # false if the host can take only the tasks whose home it is
+
+
+class FileUse(Record, frozen=True):
+    """What a task that mostly waits for its home's files did in each second, when last measured away from its home."""
+
+    waiting: float  # the share of the time in which it had a file operation under way
+    cpu: float  # the cores that it used
+    requests_per_second: float
+    bytes_per_second: float
+    waited_seconds: float  # the total since it came to the host where this was measured
 
 
 class TaskView(Record, frozen=True):
@@ -71,6 +82,19 @@ class TaskView(Record, frozen=True):
     held: bool = False  # the task is frozen because the host's owner is present or the host is closed
     leaving: bool = False  # the task is being checkpointed and stopped, or has been sent its kill signal
     traffic_ratio: float = 1.0  # bytes that a move sends for each byte of memory, by the source's last estimate
+    home: str | None = None  # the host whose files the task sees, or None if it sees each host's own
+    file_use: FileUse | None = None  # set only while the task mostly does I/O on its home's files
+    waits_for_home: bool = False  # the task is in a file operation that its silent home has not answered
+    wrote_on_host: bool = False  # the task has written a file that only its present host has
+
+    @property
+    def why_fixed(self) -> str | None:
+        """Why the policy moves the task to no host, for whatever purpose, or None if it may move the task."""
+        if self.gpus or self.pinned:
+            return "it was given GPUs" if self.gpus else "it is pinned"
+        if self.wrote_on_host:
+            return f"it has written a file that only {self.host} has"
+        return f"it waits for its home, {self.home}, which does not answer" if self.waits_for_home else None
 
     @property
     def traffic_bytes(self) -> int:
@@ -90,9 +114,10 @@ class NewTask(Record, frozen=True):
     requested_bytes: int = 0  # the memory that must be free for the task to start
     gpus: int = 0
     hosts: frozenset[str] | None = None
-    origin: str = ""
+    origin: str = ""  # the host that is preferred among equals: the job's home, or for a restore the task's last host
     is_rank: bool = False
-    computes: bool = True  # false for a parallel job's launcher, which stays on the host that it was submitted on
+    computes: bool = True  # false for a parallel job's launcher, which stays on its origin
+    home: str | None = None
 
 
 class StartRequest(Record, frozen=True):

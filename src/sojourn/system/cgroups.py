@@ -89,6 +89,9 @@ class Cgroup:
     def cpu_seconds(self) -> float:
         return stat_value(self.read("cpu.stat"), "usage_usec") / 1e6
 
+    def kernel_cpu_seconds(self) -> float:
+        return stat_value(self.read("cpu.stat"), "system_usec") / 1e6
+
     def memory_bytes(self) -> int:
         return sum(self.memory_use())
 

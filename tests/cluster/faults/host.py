@@ -121,8 +121,8 @@ class Host:
             for name in _listed(f"/proc/{keeper}/cwd/{area}")
             if (area, name) != ("tmp", "own")
         ]
-        if len(names := [read(f"/proc/{pid}/comm").strip() for pid in self.processes(job)]) != 3:
-            found += [f"processes beside the keeper, the shepherd and the task: {names}"]
+        if len(names := [read(f"/proc/{pid}/comm").strip() for pid in self.processes(job)]) != 4:
+            found += [f"processes beside the keeper, its client of home files, the shepherd and the task: {names}"]
         return found + ["a userfaultfd's watch"] * bool(re.search(r" u[wm] ", read(f"/proc/{tally}/smaps")))
 
     def _mount_points(self):

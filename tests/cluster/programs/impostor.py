@@ -15,13 +15,14 @@ from sojourn.config.paths import MEMBERS_FILE
 from sojourn.errors import SojournError
 from sojourn.membership.members import Identity, Members, Role
 from sojourn.messages import commands, joining, reports  # noqa: F401  (for every_kind)
+from sojourn.model.homes import Home
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.record import User
-from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.model.tasks import TaskInfo, TaskSpec, TaskState
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import BALANCER_PORT, MIGRATOR_PORT, Transport
 from sojourn_migrator import main  # noqa: F401  (which loads all other kinds of request)
-from sojourn_migrator.messages import migration
+from sojourn_migrator.messages import homes, migration
 
 ROOT = User(0, 0, (), "root")
 
@@ -54,6 +55,16 @@ def steps_of_move(move):
         migration.Go(move, 2),
         migration.IsMoveTraceable(None),
         migration.CloseMove(move),
+    ]
+
+
+def home_claims(task, pod, uid, gid, epoch):
+    spec = TaskSpec(task, None, User(int(uid), int(gid), (), "user1"), (), "", 0.0, home=Home("h1"))
+    claim, files = homes.HomeClaim(spec, pod, int(epoch)), migration.CompareFiles("0" * 12, (), frozen=True)
+    return [
+        homes.OpenHomeFiles(claim, "0" * 12, bytes(32)),
+        homes.CompareAtHome(claim, files),
+        homes.CloseHomeFiles(claim),
     ]
 
 

@@ -54,3 +54,9 @@ def test_ranks_end_with_a_leader_that_ended_while_the_disk_was_full(call, store)
 def test_a_vacate_says_whether_the_job_was_kept_out_before(call):
     call(reports.Heartbeat((TASK,)))
     assert [call(commands.Vacate(TASK.job, undo)) for undo in (False, False, True, True)] == [False, True, True, False]
+
+
+def test_the_reply_to_a_heartbeat_names_the_tasks_that_depend_on_the_host(call):
+    assert call(reports.Heartbeat((replace(TASK, home="h1"),))).dependants is None
+    preempted = replace(TASK, home="h1", state=TaskState.CHECKPOINTED, displaced=True)
+    assert call(reports.Heartbeat((preempted,))).dependants.unused.named == (TASK.task,)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 LIST_FILES = """if True:
     import sys, sojourn_migrator.keeper.__main__, sojourn_migrator.network.forwarder
+    import sojourn_migrator.home.server.__main__
     print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("sojourn")), sep="\\n")
 """
 
@@ -25,4 +26,5 @@ def late_imports(path):
 def test_functions_import_only_from_the_standard_library():
     paths = subprocess.check_output([sys.executable, "-c", LIST_FILES], text=True).splitlines()
     late = [(path, name) for path in paths for name in late_imports(path)]
-    assert [(path, name) for path, name in late if name.partition(".")[0] not in sys.stdlib_module_names] == []
+    foreign = [name for _, name in late if name.partition(".")[0] not in sys.stdlib_module_names]
+    assert foreign == ["sojourn_migrator.home.client.process"]  # A keeper imports this while it builds its pod.

@@ -35,7 +35,9 @@ async def restore_codes(path, before_truncation):
         (info,) = await helper.call(StatFiles((file,), frozenset([file.path])))
         since = SinceCheckpoint("h1", time.time(), truncate=True, truncate_now=True)
         path.write_bytes(SAVED + b"after it\n")
-        _, reasons, _ = await changed_files.check(helper, "h2", (RequiredFile(file, info, Sharing.SHARED),), since)
+        _, reasons, _ = await changed_files.check(
+            helper, "h2", None, (RequiredFile(file, info, Sharing.SHARED),), since
+        )
         return [reason.code for reason in reasons]
 
 

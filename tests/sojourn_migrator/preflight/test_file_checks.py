@@ -73,7 +73,7 @@ async def refusal_codes(folder, statement):
     ) as copy:
         assert copy.stdout.readline() == b"\n"
         helper = UserHelper(NOBODY, "h2")
-        files = DestinationFiles(helper, "h2", NOBODY.name)
+        files = DestinationFiles(helper, "h2", SPEC, None)
         await helper.start()
         opened = tuple(open_files.inspect([copy.pid], SPEC, POD).files)
         infos = await helper.call(StatFiles(opened))
@@ -112,7 +112,7 @@ def test_a_missing_file_is_copied_whatever_the_words_of_its_error(folder):
         required = RequiredFile(OpenFile(path, Access.READ), FileInfo(mode=0o100644), Sharing.UNTESTED)
         with closing(GermanHelper(NOBODY, "h2")) as helper:
             await helper.start()
-            return await DestinationFiles(helper, "h2", NOBODY.name).compare(CompareFiles("0" * 12, (required,), False))
+            return await DestinationFiles(helper, "h2", SPEC, None).compare(CompareFiles("0" * 12, (required,), False))
 
     comparison = asyncio.run(compare(path := os.fsencode(folder / "missing")))
     assert (comparison.reasons, comparison.to_copy) == ((), {path})

@@ -1,6 +1,5 @@
 """Tests that send real folders from a packer, through the stream's encoding, to an unpacker."""
 
-import mmap
 import os
 import random
 import resource
@@ -30,6 +29,7 @@ from sojourn_migrator.stream.pieces import (
     MAX_PIECES,
     ChunkHeader,
     Data,
+    Deletion,
     HardLink,
     Node,
     Pages,
@@ -292,50 +292,9 @@ def test_hidden_memory_that_criu_lists_on_an_old_kernel_is_removed_from_the_page
     assert (stream.target / IMAGES / "pages-1.img").read_bytes() == pages[0] + pages[2] + pages[3]
 
 
-def shrink_and_grow(path):
-    os.truncate(path, 100_000)
-    os.truncate(path, 3 * MIB)
-
-
-def write_through_a_mapping_and_hide_it(path):
-    before = path.stat()
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
-        memory[MIB] ^= 1
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.mark.parametrize(
-    ("change", "most_bytes"),
-    [
-        (lambda _: None, 0),
-        (lambda path: path.rename(path.with_name("renamed")), 0),
-        (lambda path: path.with_name("twin").hardlink_to(path), 0),
-        (lambda path: path.unlink(), 0),
-        (lambda path: path.rename(path.parent.parent / "var-tmp/far"), 2 * MIB),
-        (lambda path: os.truncate(path, MIB + 5), 5),
-        (shrink_and_grow, 2 * MIB),
-        (write_through_a_mapping_and_hide_it, 64 << 10),
-    ],
-)
-def test_a_precopied_file_is_brought_up_to_date(stream, change, most_bytes):
-    (path := stream.source / "tmp/large").write_bytes(random.Random(0).randbytes(2 * MIB))
-    stream.send(stream.packer.file_precopy.round(list))
-    assert stream.unpacker.bytes_received == 2 * MIB
-    change(path)
-    stream.finish()
-    assert stream.unpacker.bytes_received - 2 * MIB <= most_bytes
-    for area in ("tmp", "var-tmp"):
-        assert described(stream.target / area) == described(stream.source / area)
-
-
-def test_a_block_that_the_destination_truncated_is_sent_again(stream):
-    (path := stream.source / "tmp/large").write_bytes(content := random.Random(0).randbytes(MIB))
-    stream.send(stream.packer.file_precopy.round(list))
-    os.truncate(path, MIB - 1000)
-    second = stream.packer.file_precopy.round(list)
-    stream.unpack(*next(second))
-    os.truncate(path, 0)
-    stream.send(second)
-    path.write_bytes(content)
-    stream.finish()
-    assert (stream.target / "tmp/large").read_bytes() == content
+def test_files_that_the_first_release_precopied_get_their_names_or_are_deleted(stream):
+    for name in (b".ahead-1", b".ahead-2"):
+        stream.unpack([Node("tmp", (name,), FILE, size=4), Data(0, 4)], b"text")
+    stream.unpack([Node("tmp", (b"large",), FILE, size=4, precopied_as=b".ahead-1"), Deletion("tmp", (b".ahead-2",))])
+    stream.unpacker.finish()
+    assert {path.name: path.read_text() for path in (stream.target / "tmp").iterdir()} == {"large": "text"}

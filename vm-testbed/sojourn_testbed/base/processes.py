@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from sojourn.errors import SojournError
+from sojourn.system import served_mounts
 from sojourn.system.cgroups import Cgroup
 from sojourn_testbed.base.layout import PATH
 
@@ -59,8 +60,12 @@ def wait_until(condition: Callable[[], bool], what: str, seconds: float = TIMEOU
 
 
 def kill_all(cgroup: Cgroup) -> None:
+    abort_at = time.monotonic() + 1
+
     def empty() -> bool:
         cgroup.kill()  # Kill on every check, because an `exec` may be just entering the cgroup.
+        if time.monotonic() > abort_at:
+            served_mounts.abort_connections(cgroup)
         return not cgroup.populated()
 
     wait_until(empty, f"the processes in {cgroup.path} to end")

@@ -51,6 +51,10 @@ class Program(NamedTuple):
     def arguments(self) -> list[str]:
         return [word.replace("SIZE", str(self.size)) for word in self.command]
 
+    @property
+    def output_file(self) -> str:
+        return f"{self.name}.out"
+
 
 # These initial sizes take only a moment on any machine.
 _PROGRAMS = (

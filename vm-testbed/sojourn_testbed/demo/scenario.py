@@ -18,7 +18,7 @@ from sojourn_testbed.dashboard_proxy import proxy_dashboard
 from sojourn_testbed.demo import programs, workload_run
 from sojourn_testbed.demo.programs import Program
 from sojourn_testbed.demo.view import View
-from sojourn_testbed.demo.workload_run import FIRST_HOST, USER, ClusterState
+from sojourn_testbed.demo.workload_run import FIRST_HOST, FOLDER, USER, ClusterState
 
 _HOSTS, _SHARE = 3, 0.5
 _CPU_SECONDS = 5.5  # for each program, so that six of them take about a minute on half a core
@@ -48,6 +48,7 @@ def run_demo() -> None:
         view.say(f"{USER} starts {len(work)} programs, of {size}, all on {FIRST_HOST}:")
         for program in work:
             view.say(f"  {program.name:7}{program.purpose}")
+        view.say(f"Each writes to a file in {FOLDER}, a folder that only {FIRST_HOST} has.")
         view.say("")
         with view:
             with ThreadPoolExecutor() as threads:
@@ -116,7 +117,9 @@ def _compare(pool: Cluster, unbalanced: Cluster, work: list[Program], state: Clu
     tasks = {task.name: task.task for task in state.tasks}
     moves = [move for move in state.moves if move.outcome == MoveOutcome.MOVED]
     moves.sort(key=lambda move: move.started_at)
-    table = Table("program", "hosts", "output", "against the undisturbed run", box=None, header_style="dim")
+    table = Table(
+        "program", "hosts", f"file on {FIRST_HOST}", "size", "against the undisturbed run", box=None, header_style="dim"
+    )
     wrong = []
     for program, (moved, undisturbed) in zip(work, results, strict=True):
         route = [FIRST_HOST, *(move.destination for move in moves if move.task == tasks[program.name])]
@@ -126,10 +129,14 @@ def _compare(pool: Cluster, unbalanced: Cluster, work: list[Program], state: Clu
             verdict = "identical" if moved == undisturbed else "DIFFERENT"
         if status or moved != undisturbed:
             wrong.append(program.name)
-        table.add_row(program.name, " > ".join(route), format_size(len(moved[1])), verdict)
+        table.add_row(program.name, " > ".join(route), program.output_file, format_size(len(moved[1])), verdict)
     view.console.print("", table, "")
     if wrong:
         raise SojournError(f"These programs failed, or differ from the undisturbed run: {', '.join(wrong)}.")
+    others = [host.host for host in state.hosts if host.host != FIRST_HOST]
+    if strays := [host for host in others if workload_run.has_folder(pool, host)]:
+        raise SojournError(f"{FOLDER} should be only on {FIRST_HOST}, but is on {' and '.join(strays)} too.")
+    view.say(f"All results are in {FOLDER} on {FIRST_HOST}. {' and '.join(others)} have no such folder.")
     if not moves:
         raise SojournError("No program moved, so nothing was balanced. `sojourn doctor` may say why.")
     if not any(move.source == _OWNED_HOST for move in moves):

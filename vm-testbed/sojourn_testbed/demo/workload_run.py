@@ -18,6 +18,7 @@ from sojourn_testbed.cluster import Cluster
 from sojourn_testbed.demo.programs import Program
 
 FIRST_HOST, USER = "h1", "user1"
+FOLDER = f"/home/{USER}/results"  # Only the first host has this folder.
 _REPLY_SECONDS = 10.0
 
 
@@ -42,11 +43,15 @@ class ClusterState(NamedTuple):
 
 
 def start(cluster: Cluster, programs: list[Program], *options: str) -> None:
+    """Start the programs in a new folder in the user's home. Each writes its output to a file there."""
+
     def start_one(program: Program) -> None:
         run = ["sojourn", "run", "--detach", "--on", FIRST_HOST, "--name", program.name, *options, "--"]
-        command = cluster.argv(FIRST_HOST, run + program.arguments, USER, as_owner=False)
+        redirected = ["sh", "-c", 'exec "$@" >"$0"', program.output_file, *program.arguments]
+        command = cluster.argv(FIRST_HOST, ["env", "-C", FOLDER, *run, *redirected], USER, as_owner=False)
         processes.check(command, f"start {program.name}")
 
+    processes.check(cluster.argv(FIRST_HOST, ["mkdir", FOLDER], USER, as_owner=False), f"create {FOLDER}")
     with ThreadPoolExecutor(len(programs)) as threads:
         list(threads.map(start_one, programs))
 
@@ -71,19 +76,24 @@ def read_state(cluster: Cluster) -> ClusterState:
 
 
 def result(cluster: Cluster, program: Program) -> tuple[int, bytes, bytes]:
-    """Return a program's exit status, standard output and standard error."""
-
-    def sojourn(verb: str) -> subprocess.CompletedProcess[bytes]:
-        command = cluster.argv(FIRST_HOST, ["sojourn", verb, program.name], USER, as_owner=False)
-        try:
-            return subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=processes.TIMEOUT_SECONDS, check=False
-            )
-        except subprocess.TimeoutExpired:
-            raise SojournError(f"`sojourn {verb} {program.name}` did not finish.") from None
-
-    logs = sojourn("logs")
-    if logs.returncode:
-        problem = logs.stderr.decode(errors="replace").strip()
+    """Return a program's exit status, the content of its file on the first host, and its standard error."""
+    logs = _ask(cluster, FIRST_HOST, "sojourn", "logs", program.name)
+    output = _ask(cluster, FIRST_HOST, "cat", f"{FOLDER}/{program.output_file}")
+    for failed in (one for one in (logs, output) if one.returncode):
+        problem = failed.stderr.decode(errors="replace").strip()
         raise SojournError(f"Could not read the output of {program.name}: {problem}")
-    return sojourn("wait").returncode, logs.stdout, logs.stderr
+    return _ask(cluster, FIRST_HOST, "sojourn", "wait", program.name).returncode, output.stdout, logs.stderr
+
+
+def has_folder(cluster: Cluster, host: str) -> bool:
+    return not _ask(cluster, host, "test", "-e", FOLDER).returncode
+
+
+def _ask(cluster: Cluster, host: str, *words: str) -> subprocess.CompletedProcess[bytes]:
+    command = cluster.argv(host, words, USER, as_owner=False)
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=processes.TIMEOUT_SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise SojournError(f"`{' '.join(words)}` did not finish on {host}.") from None

@@ -23,7 +23,7 @@ from sojourn_testbed.host import disk
 
 _DISK_SIZE = "4G"
 _MACHINE = Path("/run/machine")  # where the machine's root is mounted while a host boots
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "fuse", "userfaultfd", "net/tun")
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "fuse", "userfaultfd", "loop-control", "net/tun")
 _DEVICE_LINKS = {
     "ptmx": "pts/ptmx",
     "fd": "/proc/self/fd",

@@ -18,7 +18,7 @@ KERNEL, INITRD = "vmlinuz", "boot/initrd"
 _SUITE = "bookworm"
 _PACKAGES = (
     "linux-image-amd64 tiny-initramfs kmod systemd-sysv dbus libpam-systemd python3 python3-venv iproute2 nftables "
-    "procps nfs-kernel-server netbase"
+    "e2fsprogs fuse3 procps nfs-kernel-server netbase"
 )
 # Four fifths of the kernel's package are for hardware that no guest has.
 _MODULES = "/lib/modules/*/kernel"

@@ -6,8 +6,6 @@ a share hangs, only the helper blocks, and the migrator gives up at its deadline
 
 import asyncio
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -16,12 +14,14 @@ from sojourn.model.record import User
 from sojourn.rpc import envelope, unix
 from sojourn.text import GIB
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.fork_server import ForkServer
 from sojourn_migrator.messages.files import FileInfo
 from sojourn_migrator.messages.user_helper import AccessDenial, BecomeUser, CheckAccess, OpenForReading
 
 R = TypeVar("R")
 MAX_COMPARED_BYTES = GIB
 HELPER_TIMEOUT_SECONDS = 20.0
+fork_server = ForkServer(__name__)
 
 
 class UserHelper:
@@ -33,9 +33,10 @@ class UserHelper:
         self._pid = 0
         self._loop = asyncio.get_running_loop()
 
-    async def start(self) -> None:
-        self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=fork_server.fork()))
-        self._pid = await self.call(BecomeUser(self._user))
+    async def start(self, keeper_pid: int = 0) -> None:
+        """Start the helper, in the mount namespace of a pod if its keeper is given."""
+        self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=_connect_to_new_helper()))
+        self._pid = await self.call(BecomeUser(self._user, keeper_pid))
 
     async def call(self, request: envelope.Call[R]) -> R:
         assert self._channel is not None
@@ -63,39 +64,14 @@ class UserHelper:
 
 async def check_access(request: CheckAccess) -> AccessDenial | None:
     """Check in a new helper whether a user may use this host. Return the denial, or None if the user may."""
-    helper = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=fork_server.fork()))
+    helper = unix.UnixChannel("The account check", *await asyncio.open_unix_connection(sock=_connect_to_new_helper()))
     try:
         return await helper.call(request, request.timeout_seconds)
     finally:
         helper.close()
 
 
-class _ForkServer:
-    """Runs a process that only forks helpers, because starting Python takes longer than all the checks of a move."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._requests: socket.socket | None = None
-
-    def ensure_running(self) -> socket.socket:
-        """Start the fork server unless it is running, and return the socket on which it takes requests."""
-        if self._requests is None or self._process is None or self._process.poll() is not None:
-            if self._requests:
-                self._requests.close()
-            self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            self._requests.setblocking(False)
-            with theirs:
-                command = [sys.executable, "-I", "-m", __name__]
-                self._process = subprocess.Popen(command, stdin=theirs.fileno(), env={}, cwd="/")
-        return self._requests
-
-    def fork(self) -> socket.socket:
-        """Return a connection to a new helper."""
-        requests = self.ensure_running()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(requests, [b"+"], [theirs.fileno()])
-        return ours
-
-
-fork_server = _ForkServer()
+def _connect_to_new_helper() -> socket.socket:
+    ours, theirs = socket.socketpair()
+    fork_server.fork(theirs)
+    return ours

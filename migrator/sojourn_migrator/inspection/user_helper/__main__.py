@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import gc
 import os
 import signal
 import socket
@@ -16,12 +15,11 @@ from itertools import islice
 import xxhash
 from msgspec.structs import replace
 
-from sojourn.client import workdir
 from sojourn.rpc import envelope, unix
 from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
-from sojourn_migrator.linux import account_check, syscalls
+from sojourn_migrator.linux import account_check, fork_server, syscalls
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, SharingProbe
 
@@ -38,7 +36,12 @@ def _stat_file(file: OpenFile, request: user_helper.StatFiles) -> FileInfo:
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             # Avoid really opening the file: that would break a lease on it, and an inotify watch would report it.
             writes = file.access is Access.WRITE
-            checked(libc.access(file.path, os.W_OK * writes | os.R_OK * (file.also_reads or not writes)), file.path)
+            rights = os.W_OK * writes | os.R_OK * (file.also_reads or not writes)
+            if file.path in request.home_paths and status.st_uid == os.getuid() and not status.st_mode & stat.S_IWUSR:
+                rights = os.R_OK
+            checked(libc.access(file.path, rights), file.path)
+            if file.path in request.unbuffered_paths:
+                return _file_info(status)
             flushes = request.flush and writes
             mode = os.O_PATH if not flushes else os.O_RDONLY if os.access(file.path, os.R_OK) else os.O_WRONLY
             with syscalls.closing_fd(os.open(file.path, mode | os.O_NONBLOCK)) as fd:
@@ -98,7 +101,7 @@ def _create_probe(probe: SharingProbe, probes: ExitStack) -> int | None:
     """Create a probe file, or lock a byte of a folder. Return the probe's device, or None on failure."""
     try:
         if probe.lock_offset is None:
-            workdir.create_probe(probe.path)
+            os.close(os.open(probe.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
             probes.callback(os.unlink, probe.path)
         else:
             fd = os.open(probe.path, os.O_RDONLY | os.O_DIRECTORY)
@@ -133,6 +136,9 @@ async def _serve() -> None:
     probes, opened = ExitStack(), ExitStack()
 
     async def become_user(_: None, request: user_helper.BecomeUser) -> int:
+        if request.keeper_pid:
+            with syscalls.closing_fd(os.pidfd_open(request.keeper_pid)) as keeper:
+                syscalls.setns(keeper, syscalls.CLONE_NEWNS)
         syscalls.become_user(request.user)
         return os.getpid()
 
@@ -176,22 +182,5 @@ async def _serve() -> None:
     await remove_probes(None, user_helper.RemoveProbes())
 
 
-def _fork_for_each_request() -> bool:
-    """Fork a helper for each request. Return True in a helper, and False in the server once the migrator is gone."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the helpers.
-    gc.freeze()
-    with socket.socket(fileno=os.dup(0)) as requests:
-        while fds := socket.recv_fds(requests, 1, 1)[1]:
-            try:
-                if os.fork() == 0:
-                    os.dup2(fds[0], 0)
-                    return True
-            except OSError:
-                pass  # The migrator sees the connection close.
-            finally:
-                os.close(fds[0])
-    return False
-
-
-if __name__ == "__main__" and _fork_for_each_request():
+if __name__ == "__main__" and fork_server.fork_for_each_request():
     asyncio.run(_serve())

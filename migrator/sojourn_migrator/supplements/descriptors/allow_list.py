@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.tasks import within
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import file_watches, process_info, syscalls
 from sojourn_migrator.linux.message_queues import MQUEUE_MAGIC
@@ -119,7 +118,7 @@ class _Check:
         with suppress(PermissionError):
             # On an overlay, a replaced file keeps its link count.
             if os.stat(file.link).st_nlink and syscalls.file_system(file.link) not in (_OVERLAYFS_MAGIC, MQUEUE_MAGIC):
-                is_own = within(file.target, self._task.isolation.temporary_folders)
+                is_own = self._task.isolation.is_own(self._task.spec, file.target)
                 is_reused = os.path.lexists(root + file.target.removesuffix(syscalls.DELETED))
                 return (is_reused or not is_own) and not os.path.lexists(root + file.target)
         return False

@@ -23,16 +23,15 @@ from typing import NamedTuple
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn.client import workdir
 from sojourn.errors import SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record, User
-from sojourn.model.tasks import within
 from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
 from sojourn_migrator.linux import file_watches, syscalls
 from sojourn_migrator.linux.file_watches import InotifyMask, InotifyWatch
-from sojourn_migrator.messages.keeper import SCRATCH, TRAVELLING_FOLDERS
+from sojourn_migrator.messages.files import PROBE_PREFIX
+from sojourn_migrator.messages.keeper import SCRATCH
 from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.supplements.base import Descriptor, StoppedTask, Supplement, TaskProcesses
 from sojourn_migrator.supplements.descriptors import missed_events, replay
@@ -45,7 +44,7 @@ MAX_UNREAD_BYTES = 2 * MIB  # per task; this is 65,536 events with short names
 _CLOSE_AFTER_SECONDS = 1.0
 # How often a refill tries to catch up with the events of other processes, before it reports an overflow.
 _ROUNDS = 3
-_MOVE_FILE_PREFIXES = (workdir.PROBE_PREFIX, b"link_remap.")  # CRIU creates the second kind of file.
+_MOVE_FILE_PREFIXES = (PROBE_PREFIX, b"link_remap.")  # CRIU creates the second kind of file.
 _NO_SETUID_FIXUP = 4
 _Observe = Callable[[], list[InotifyEvent]]
 _AddWatch = Callable[[int, InotifyWatch], None]
@@ -200,7 +199,7 @@ def _find(task: TaskProcesses, finder: PathFinder, file: Descriptor) -> tuple[In
     by_handle = finder.by_handle(wanted)
     paths, watched = by_handle | finder.by_search(wanted - by_handle.keys()), []
     for watch, path in sorted(paths.items()):
-        is_own = is_proc_link(path) or within(path, task.isolation.own_folders)
+        is_own = is_proc_link(path) or task.isolation.travels(task.spec, path)
         stays = watch in by_handle and not is_own and not watch.mask & (InotifyMask.READING | InotifyMask.ONESHOT)
         watched.append(SavedWatch(watch, path, is_own, stays and finder.file_type(path) != stat.S_IFLNK))
     return InotifyQueue(file.pid, file.fd, watched), wanted - paths.keys()
@@ -340,7 +339,9 @@ def _restore(task: TaskProcesses, queue: InotifyQueue, observer: int, late: list
 def _open_path(task: TaskProcesses, path: bytes) -> Iterator[bytes]:
     """Yield a link to a path. The task's own files are opened whatever their modes, and others as the user."""
     with ExitStack() as stack:
-        is_own = int(path.split(b"/")[2]) in task.pids if is_proc_link(path) else within(path, TRAVELLING_FOLDERS)
+        is_own = (
+            int(path.split(b"/")[2]) in task.pids if is_proc_link(path) else task.isolation.travels(task.spec, path)
+        )
         if not is_own:
             stack.enter_context(syscalls.without_capabilities())
         link = stack.enter_context(path_link(path))

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sojourn.model.record import Record
-from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import GIB
 from sojourn_migrator.criu.image_names import REMAPS_FORMAT, REMAPS_IMAGE
 from sojourn_migrator.linux import syscalls
@@ -52,14 +51,14 @@ class UnnamedFiles(Supplement[list[UnnamedFile]]):
 
     async def save(self, task: StoppedTask) -> list[UnnamedFile] | None:
         deleted = (file for file in task.descriptors if file.target.endswith(syscalls.DELETED))
-        has_unnamed = any(within(file.target, PRIVATE_FOLDERS) and _is_unnamed(file.flags()) for file in deleted)
+        has_unnamed = any(task.spec.is_own(file.target) and _is_unnamed(file.flags()) for file in deleted)
         return [] if has_unnamed else None
 
     def patch(self, task: StoppedTask, saved: list[UnnamedFile]) -> None:
         """List the files to create. Their folders are recorded now, because the migrator may change CRIU's paths."""
         contents, found = _content_ids(task), {}
         for file in criu_images.read_files(task):
-            is_own = within(os.fsencode(file.reg.name), PRIVATE_FOLDERS)
+            is_own = task.spec.is_own(os.fsencode(file.reg.name))
             if file.id in contents and is_own and _is_unnamed(file.reg.flags):
                 ghost_id = contents[file.id]
                 found[ghost_id] = UnnamedFile(ghost_id, os.path.dirname(file.reg.name), file.reg.flags)

@@ -10,12 +10,11 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from sojourn.model.tasks import within
 from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.file_watches import InotifyWatch, watched_by
-from sojourn_migrator.messages.keeper import TRAVELLING_FOLDERS
+from sojourn_migrator.messages.keeper import SUPPORT_FOLDER
 from sojourn_migrator.supplements.base import TaskProcesses
 
 # The number of entries that are searched where file handles cannot be opened, as on an overlay.
@@ -65,7 +64,7 @@ class PathFinder:
                 self._devices[int(mount)] = device = os.makedev(int(major), int(minor))
                 self._mounts.append((re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path), device))
         # The task's own folders can also be reached through the host's, by paths that mean nothing on another host.
-        self._mounts.sort(key=lambda mount: not within(mount[0], TRAVELLING_FOLDERS))
+        self._mounts.sort(key=lambda mount: not task.isolation.travels(task.spec, mount[0]))
 
     def by_handle(self, watches: Iterable[InotifyWatch]) -> dict[InotifyWatch, bytes]:
         """Return the path of each watch whose file can be opened by its file handle."""
@@ -148,7 +147,7 @@ class PathFinder:
                 names[link] = os.readlink(link)
         mounts = [mount for mount, device in self._mounts if device in devices]
         working_folders = (name for link, name in names.items() if link.endswith(b"cwd") and name != b"/")
-        likely = [*TRAVELLING_FOLDERS, *working_folders, *_OFTEN_WATCHED]
+        likely = [SUPPORT_FOLDER.encode(), *self._task.spec.own_folders, *working_folders, *_OFTEN_WATCHED]
         for path in dict.fromkeys([*names.values(), *likely, *mounts]):
             yield path, self._identity(path)[1]
         for link in (link for link, name in names.items() if name.endswith(syscalls.DELETED)):

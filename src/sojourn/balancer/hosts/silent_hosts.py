@@ -16,6 +16,7 @@ from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.membership.members import Member, Role
 from sojourn.messages import commands, orders
+from sojourn.model.dependants import why_cannot_leave
 from sojourn.model.hosts import JoinedHost, Roster
 from sojourn.model.reasons import Reason
 from sojourn.model.selectors import check_host, check_root
@@ -116,6 +117,9 @@ class SilentHosts:
             waiting.append(commands.TaskOutlook(task.task, outlook, True))
         given_up = (task for task in registry.tasks.values() if reason in task.reasons)
         decided = [commands.TaskOutlook(task.task, _describe_outcome(task)) for task in given_up]
+        outlook = f"has its home on {host}, and waits if it needs a file there; `sojourn cancel` ends it"
+        dependants = (task for task in registry.live_tasks() if task.home == host)
+        decided += [commands.TaskOutlook(task.task, outlook) for task in dependants]
         return commands.ForgetResult(not waiting and pool.all_have_heard, (*decided, *waiting))
 
     def _pool(self, now: float) -> giving_up.Pool:
@@ -136,6 +140,8 @@ class SilentHosts:
         """Let a host leave. It will not be there for `EndAllPods`, so its own report that it has no pod must do."""
         if tasks := [task.task for task in giving_up.left_on(self._registry, host) if not task.is_inactive]:
             raise SojournError(f"{tasks[0]} is on its way to {host}. Try again in a moment.", ErrorKind.REFUSED)
+        if problem := why_cannot_leave(host, self._registry.tasks.values()):
+            raise SojournError(problem, ErrorKind.REFUSED)
         self._revoke(host, pods_ended=True)
         log.info("%s has left the cluster, and its keys are revoked.", host)
         return commands.ForgetResult(True, ())

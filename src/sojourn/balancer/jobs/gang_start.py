@@ -59,11 +59,9 @@ class GangStart:
                 claim.epoch,
                 spec,
                 _launch_of(submission, launch, spec, rank),
-                submission.request.probe,
-                claim.host == submission.home,
-                staged,
-                self._segments.names(spec.segment),
-                StreamPosition(claim.restores),
+                staged=staged,
+                names=self._segments.names(spec.segment),
+                rewind=StreamPosition(claim.restores),
             )
             try:
                 async with self._slots[claim.host]:

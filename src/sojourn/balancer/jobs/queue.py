@@ -14,6 +14,7 @@ from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.text import MIB
 
@@ -131,11 +132,11 @@ class Queue:
         launchers = {task.leader for task in tasks} - {task.task for task in tasks if task.leader == task.task}
         pending = []
         for task in tasks:
-            only, origin = task.host if task.pinned and not task.restarting else None, task.host
+            stays = task.pinned or any(reason.code == ReasonCode.WROTE_ON_HOST for reason in task.reasons)
+            only, origin = frozenset([task.host]) if stays and not task.restarting else None, task.host
             requested_bytes = task.memory_limit_bytes or 0
             if submission:
-                origin, named = submission.home, None if task.restarting else submission.request.on
-                only = origin if submission.specs[0].bound_folder else named
+                only, origin = submission.start_hosts(is_restart=task.restarting), submission.home
             else:
                 overlap_bytes = min(task.saved_bytes, self._registry.timing.overlap_bytes)
                 requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
@@ -145,8 +146,9 @@ class Queue:
                 memory_bytes=task.saved_bytes,
                 requested_bytes=requested_bytes,
                 gpus=task.gpus,
-                hosts=frozenset([only]) if only else self._registry.hosts_matching(task.hosts),
+                hosts=only or self._registry.hosts_matching(task.hosts),
                 origin=origin,
+                home=task.home,
                 is_rank=task.leader is not None,
                 computes=task.task not in launchers,
             )

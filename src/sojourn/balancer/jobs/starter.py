@@ -10,18 +10,18 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.background import best_effort, spawn
+from sojourn.background import spawn
 from sojourn.balancer.hosts.user_access import UserAccessCache
 from sojourn.balancer.jobs.gang_start import GangStart
 from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.jobs.task_specs import SpecBuilder
-from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.state.registry import SILENCE_SECONDS, Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError
-from sojourn.messages import commands, orders
+from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import host_matches
@@ -30,7 +30,6 @@ from sojourn.rpc.zmq_transport import Origin, Transport
 
 log = logging.getLogger(__name__)
 _TRIES_AT_ONCE = 3  # after this many failed tries, a `run` is queued and goes on trying from there
-_REMOVE_PROBE_SECONDS = 3.0
 Results = list[TaskInfo | SojournError]
 
 
@@ -50,9 +49,10 @@ class JobStarter:
         self._executor, self._specs, self._queue, self._gang, self._access = executor, *parts
 
     async def submit(self, origin: Origin, request: commands.Submit) -> tuple[TaskInfo, ...]:
-        request, home = self._specs.with_parent_hosts(request), origin.member.host
-        self._specs.check(request, home, self._transport.members.hosts())
-        submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller)), home)
+        await self._await_named_host(request)
+        request, submit_host = self._specs.with_parent_hosts(request), origin.member.host
+        self._specs.check(request, submit_host, self._transport.members.hosts())
+        submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller)), submit_host)
         self._access.reset_if_all_deny(origin.caller.uid, self._eligible(submission))
         ids = [spec.task for spec in submission.specs]
         for spec in submission.specs:
@@ -115,8 +115,21 @@ class JobStarter:
                 spawn(self._finish_start(submission, None))
         for submission in self._queue.finished():
             self._queue.drop(submission)
-            spawn(self._remove_probe(submission))
         self._queue.prune()
+
+    async def _await_named_host(self, request: commands.Submit) -> None:
+        """Wait for a heartbeat from the host of `--on`, unless the host is known to mount other hosts' files.
+
+        A start is otherwise sent even to a silent host, but an older Sojourn would ignore the task's home.
+        """
+        host, registry, deadline = request.on, self._registry, time.monotonic() + SILENCE_SECONDS
+        if not (host and request.home and host in self._transport.members.hosts()):
+            return
+        while not (registry.can_reach_home(host, request.home.host) or registry.answers(host, time.monotonic())):
+            if time.monotonic() > deadline:
+                problem = f"{host} does not answer, and is not known to be able to mount {request.home.host}'s files."
+                raise SojournError(f"{problem} Nothing was started. See `sojourn status`.", ErrorKind.UNREACHABLE)
+            await asyncio.sleep(0.05)
 
     async def _start_now(self, submission: Submission) -> list[TaskInfo]:
         """Try to start the tasks at once, and return them. Return nothing if they have to be queued."""
@@ -144,7 +157,7 @@ class JobStarter:
                 raise fatal
             if all(error.kind in ACCESS_DENIED for error in failures.values()):
                 continue
-            # Hosts differ: the folder or the command may exist only where the user typed it.
+            # Hosts differ in their system folders, so the command may exist only on the job's home.
             proven = frozenset({submission.home, *(task.host for task in started)})
         return []
 
@@ -195,8 +208,7 @@ class JobStarter:
     def _eligible(self, submission: Submission) -> Iterator[str]:
         """Yield the hosts that the submission could ever start on, ignoring whether they admit its user."""
         request, backoff = submission.request, self._queue.backoffs.get(submission.id)
-        only = submission.home if submission.specs[0].bound_folder else request.on
-        for host in [only] if only else self._transport.members.hosts():
+        for host in submission.start_hosts() or self._transport.members.hosts():
             if not (backoff and backoff.until.get(host) == math.inf) and self._might_take(request, host):
                 yield host
 
@@ -204,7 +216,7 @@ class JobStarter:
         info = self._registry.host_info(host, time.monotonic())
         most_bytes = (info.memory_bytes or math.inf) - self._registry.config.memory_reserve_bytes(host)
         fits = most_bytes >= (request.memory_limit_bytes or 0) and (info.gpus is None or info.gpus >= request.gpus)
-        return fits and host_matches(host, request.hosts)
+        return fits and host_matches(host, request.hosts) and not self._specs.mount_problem(request, host)
 
     async def _finish_start(self, submission: Submission, claims: list[TaskInfo] | None) -> None:
         """Build and release the tasks of a queued submission. Without `claims`, finish or undo an interrupted start."""
@@ -237,8 +249,6 @@ class JobStarter:
         return built
 
     async def _release(self, submission: Submission, ids: list[str]) -> None:
-        if not submission.request.restart:
-            await self._remove_probe(submission)  # Remove the probe before the command can see it.
         self._outbox.apply_job_request(submission.specs[0].job, ids)
         # The `run` command has been waiting. It copies the files in, and then releases the tasks itself.
         if submission.request.launch.copies_in:
@@ -264,12 +274,3 @@ class JobStarter:
     def _fail(self, ids: list[str], error: SojournError) -> None:
         for task in filter(None, map(self._registry.tasks.get, ids)):  # A task may have been withdrawn meanwhile.
             self._outbox.end_unstarted(task, error.job_exit_code, Reason(ReasonCode.NOT_STARTED, str(error)))
-
-    async def _remove_probe(self, submission: Submission) -> None:
-        """Remove the probe file that `run` created to test whether a host shares its working folder."""
-        if probe := submission.request.probe:
-            first, now = self._registry.tasks.get(submission.id), time.monotonic()
-            host = first.host if first and first.host and self._registry.answers(first.host, now) else submission.home
-            user, folder = submission.specs[0].user, submission.request.launch.folder
-            order = orders.RemoveProbe(user, folder, probe, self._gang.term)
-            await best_effort(self._transport.ask_migrator(host, order, _REMOVE_PROBE_SECONDS), SojournError)

@@ -23,6 +23,18 @@ _MAX_ALLOCATED = 256
 _RETIRED_BATCHES = 10  # the balancer retires one batch of job ids a minute
 
 
+def _check_without_home(request: commands.Submit, submit_host: str) -> None:
+    """Refuse a submission of version 0.1.0 whose working folder would be the wrong one, since no home serves it."""
+    if within(request.launch.folder, PRIVATE_FOLDERS):
+        folder = request.launch.folder.decode(errors="replace")
+        if request.parent:
+            problem = f"{folder} is {request.parent}'s own, so no other task can work there."
+            raise SojournError(f"{problem} Use a shared folder.")
+        if request.on not in (None, submit_host):
+            problem = f"{folder} is on {submit_host} alone"
+            raise SojournError(f"{problem}, so a task that works there cannot start on {request.on}.")
+
+
 class SpecBuilder:
     """Checks submissions against the pool's limits, and builds the `TaskSpec` of each new task."""
 
@@ -52,7 +64,7 @@ class SpecBuilder:
         parent = self._registry.tasks.get(request.parent or "")
         return replace(request, hosts=parent.hosts) if parent and not request.hosts else request
 
-    def check(self, request: commands.Submit, home: str, members: list[str]) -> None:
+    def check(self, request: commands.Submit, submit_host: str, members: list[str]) -> None:
         if request.name is not None:
             check_job_name(request.name)
         if request.on is not None:
@@ -65,18 +77,24 @@ class SpecBuilder:
         if request.gpus and request.checkpoint_seconds:
             problem = "A task that is given GPUs cannot be checkpointed."
             raise SojournError(f"{problem} Leave out --gpus or --checkpoint-every.", ErrorKind.USAGE)
-        folder, bound = request.launch.folder.decode(errors="replace"), within(request.launch.folder, PRIVATE_FOLDERS)
-        if bound and request.parent:
-            problem = f"{folder} is {request.parent}'s own, so no other task can work there."
-            raise SojournError(f"{problem} Use a shared folder.")
-        if bound and request.on not in (None, home):
-            raise SojournError(f"{folder} is on {home} alone, so a task that works there cannot start on {request.on}.")
+        if request.home is None:
+            _check_without_home(request, submit_host)
         for glob in (glob for glob in request.hosts if not any(host_matches(host, [glob]) for host in members)):
             raise SojournError(f"No host matches {glob!r}. `sojourn hosts` lists them.", ErrorKind.USAGE)
-        only = home if bound else request.on
+        only = submission.required_host(request, submit_host)
         if not (hosts := [host for host in members if only in (None, host) and host_matches(host, request.hosts)]):
             raise SojournError(f"It has to start on {only}, which --hosts leaves out. Add it there.", ErrorKind.USAGE)
-        self._check_size(request, hosts, only or ("those hosts" if request.hosts else "the pool"))
+        if not (able := [host for host in hosts if not self.mount_problem(request, host)]):
+            cause = self.mount_problem(request, hosts[0])
+            others = " The other hosts that --hosts allows cannot mount them either." * (len(hosts) > 1)
+            raise SojournError(f"{cause}{others} Nothing was started.", ErrorKind.REFUSED)
+        self._check_size(request, able, only or ("those hosts" if request.hosts else "the pool"))
+
+    def mount_problem(self, request: commands.Submit, host: str) -> str | None:
+        """Return why the host cannot give the request's tasks their home's files, if it has reported that."""
+        if request.home and request.home.host != host and (problem := self._registry.mount_problem(host)):
+            return f"{host} cannot mount the files of the job's home, {request.home.host}. {problem}"
+        return None
 
     def _check_size(self, request: commands.Submit, hosts: list[str], where: str) -> None:
         """Refuse a job that could not start even on empty hosts, so that it is not queued for ever."""
@@ -109,7 +127,7 @@ class SpecBuilder:
             self._check_job_limit(user)
         arguments = request.shown_command or request.launch.arguments
         specs = self._new_specs(user, arguments, count, parent.job if parent else None)
-        bound = within(request.launch.folder, PRIVATE_FOLDERS)
+        bound = within(request.launch.folder, PRIVATE_FOLDERS + (request.home.scratch if request.home else ()))
         lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(request.rsh_slots) and not request.is_rank
         leader = specs[0].task if request.rsh_slots else request.parent
@@ -117,10 +135,10 @@ class SpecBuilder:
             replace(
                 spec,
                 name=request.name or (parent.name if parent else None),
-                pinned=request.pin or bound,
+                pinned=request.pin or (bound and request.home is None),
                 memory_limit_bytes=request.memory_limit_bytes,
                 attached=request.attached,
-                bound_folder=request.launch.folder if bound else None,
+                bound_folder=request.bound_folder or (request.launch.folder if bound else None),
                 batch=count,
                 batch_of=specs[0].task,
                 parent=request.parent,
@@ -136,6 +154,7 @@ class SpecBuilder:
                 hosts=request.hosts,
                 restart=request.restart,
                 lease_seconds=float(lease) if lease and request.restart else None,
+                home=request.home,
             )
             for index, spec in enumerate(specs)
         ]

@@ -35,7 +35,8 @@ class Explainer:
             sentence, candidates = explain.of_task(snapshot, task.task)
         else:
             sentence, candidates = self._out_of_plan(task), ()
-        sentences = [sentence, *(reason.message for reason in task.reasons)]
+        file_use = explain.of_file_use(self._registry.view(task, time.monotonic()))
+        sentences = [sentence, *filter(None, [file_use]), *(reason.message for reason in task.reasons)]
         if (kept_off := self._queue.vacated.get(task.task)) and not task.is_inactive:
             sentences.append(f"It is kept off {', '.join(sorted(kept_off))} until `sojourn resume`.")
         sentences += filter(None, [self._executor.restore_errors.get(task.task)])
@@ -76,6 +77,11 @@ class Explainer:
                 within = format_duration(availability.access_seconds)
                 sentences.append(f"A job of the group {availability.priority_group} starts there within {within}.")
             sentences += filter(None, [availability.config_warning])
+        if problem := registry.mount_problem(host):
+            sentences.append(f"It takes only tasks whose home it is, as it cannot mount other hosts' files. {problem}")
+        # The tasks on a draining host are about to need it from elsewhere.
+        if dependants := registry.dependants(host, with_own=info.state is HostState.DRAINING):
+            sentences.append(dependants.sentence(host))
         for request, reservation in sorted(plan.reservations.items()):
             if host in reservation.hosts:
                 sentences.append(f"{request} waits for it. {plan.waiting[request]}")
@@ -83,7 +89,8 @@ class Explainer:
         outlooks = tuple(_outlook(task, plan) for task in registry.tasks_on(host))
         due_at = time.time() + min(due_in) if due_in else None
         stalled = _DRY_RUN if self._executor.is_dry_run else None if registry.answers(host, now) else sentences[0]
-        return commands.Explanation(host, info.state, self._with_caveat(sentences), (), due_at, outlooks, stalled)
+        told = self._with_caveat(sentences)
+        return commands.Explanation(host, info.state, told, (), due_at, outlooks, stalled, dependants)
 
     def _with_caveat(self, sentences: list[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*sentences, *[_DRY_RUN] * self._executor.is_dry_run]))

@@ -8,7 +8,10 @@ from math import inf
 from statistics import median_low
 
 from sojourn import policy
-from sojourn.model.hosts import HostAvailability, PendingWait, Sample, TaskSample
+from sojourn.balancer.state.file_use import FileUseTracker
+from sojourn.model.dependants import home_wait_seconds
+from sojourn.model.hosts import HomeSupport, HostAvailability, PendingWait, Sample, TaskSample
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import OWNER_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import learning
@@ -51,12 +54,17 @@ class HostTracker:
     amid_own_work: bool = False  # whether a task was starting at the last sample
     # The earliest time that the host's last contact can have. The last replies may not have reached the host.
     contact_since: float = -inf
-    # These five are copied from the last heartbeat.
+    # These six are copied from the last heartbeat.
     reserved: tuple[str, ...] = ()
     unknown_moves: tuple[str, ...] = ()
     destinations: dict[str, str] = field(default_factory=dict)
     roster_version: int = 0
     waits: tuple[PendingWait, ...] = ()
+    home_support: HomeSupport | None = None
+
+    @property
+    def mounts_homes(self) -> bool:
+        return self.home_support is not None and self.home_support.problem is None
 
     def record_owner_load(self, owner_load: float, *, amid_own_work: bool) -> None:
         """Record a sample of the owner's load, and update the owner activity.
@@ -98,6 +106,7 @@ class HostTracker:
             access_seconds=availability.access_seconds or inf,
             vacate_seconds=availability.vacate_seconds,
             owner_activity=self.owner_activity,
+            mounts_homes=self.mounts_homes,
         )
 
 
@@ -119,6 +128,8 @@ class TaskTracker:
     failed_checkpoints: Backoff = field(default_factory=Backoff)
     traffic_ratio: float = 1.0
     missing_since: float | None = None
+    files: FileUseTracker | None = None  # only once the task has used its home's files from another host
+    wrote_on: str | None = None  # the host that has refused to let the task go, because the task wrote a file there
 
     @classmethod
     def of(cls, task: TaskInfo) -> "TaskTracker":
@@ -126,6 +137,19 @@ class TaskTracker:
 
     def sampled_bytes(self, host: str) -> int:
         return self.sample.memory_bytes if self.sample and self.sampled_on == host else 0
+
+    def record_report(self, task: TaskInfo, now: float) -> None:
+        """Record what the task's host has reported about the task's files."""
+        if task.reasons:
+            self.record_reasons(task.host, task.reasons)
+        if task.home_traffic and self.files is None:
+            self.files = FileUseTracker()
+        if self.files and task.host != task.home:
+            self.files.record_report(task, now)
+
+    def record_reasons(self, host: str, reasons: Iterable[Reason]) -> None:
+        if any(reason.code == ReasonCode.WROTE_ON_HOST for reason in reasons):
+            self.wrote_on = host
 
     def record_eviction(self, now: float) -> None:
         """Record that a plan wants the task off its host. A new eviction starts with no failures on record."""
@@ -163,6 +187,10 @@ class TaskTracker:
             held=OWNER_HOLD in task.holds,
             leaving=task.leaving,
             traffic_ratio=self.traffic_ratio,
+            home=task.home,
+            file_use=self.files.current if self.files else None,
+            waits_for_home=home_wait_seconds(task) is not None,
+            wrote_on_host=self.wrote_on == task.host,
         )
 
 

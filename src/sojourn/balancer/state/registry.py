@@ -16,6 +16,7 @@ from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
+from sojourn.model.dependants import Dependants, SomeTasks, home_waits
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
@@ -56,9 +57,9 @@ def _may_follow(known: TaskInfo, told: TaskInfo, is_restoring: bool) -> bool:
 
 
 def _has_only_run(known: TaskInfo, told: TaskInfo) -> bool:
-    """Return whether only the CPU time and memory of a running task have changed, which is the usual case."""
-    same = replace(known, cpu_seconds=told.cpu_seconds, memory_bytes=told.memory_bytes) == told
-    return same and told.state is TaskState.RUNNING and not told.restarting
+    """Return whether only the CPU time, memory and traffic of a running task have changed, which is the usual case."""
+    ran = replace(known, cpu_seconds=told.cpu_seconds, memory_bytes=told.memory_bytes, home_traffic=told.home_traffic)
+    return ran == told and told.state is TaskState.RUNNING and not told.restarting
 
 
 class ReserveConfig(Protocol):
@@ -92,6 +93,7 @@ class Registry:
         self._claims_missing_since: dict[str, float] = {}
         self._jobs: dict[str, set[str]] = defaultdict(set)
         self._live: dict[str, set[str]] = defaultdict(set)
+        self._homed: dict[str, set[str]] = defaultdict(set)  # by home: the tasks that are active or wait for room
         self._hosts: dict[str, HostTracker] = defaultdict(HostTracker)
         self._notes: dict[str, TaskTracker] = {}  # only for tasks that are active
         self._linked_jobs: set[str] = set()  # jobs whose tasks can only be stopped together
@@ -118,6 +120,9 @@ class Registry:
             self._linked_jobs.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
         (self.leased.add if task.lease_seconds and not task.ended else self.leased.discard)(task.task)
+        if task.home:
+            will_run = not task.is_inactive or task.task in self.waiting
+            (self._homed[task.home].add if will_run else self._homed[task.home].discard)(task.task)
         if task.is_inactive:
             self._notes.pop(task.task, None)
         else:
@@ -132,6 +137,7 @@ class Registry:
         if task := self.tasks.pop(task_id, None):
             self._live[task.host].discard(task_id)
             self._notes.pop(task_id, None)
+            self._homed[task.home or ""].discard(task_id)
             self.waiting.discard(task_id)
             self.leased.discard(task_id)
             self._matching.pop(task.hosts, None)
@@ -155,6 +161,27 @@ class Registry:
 
     def unended_on(self, host: str) -> set[str]:
         return {task.task for task in self.tasks.values() if task.host == host and not task.ended}
+
+    def dependants(self, host: str, *, with_own: bool = False) -> Dependants | None:
+        """Return the tasks on other hosts, or waiting for room, whose home the host is. `with_own` adds those on it."""
+        if not (ids := self._homed[host] if with_own else self._homed[host] - self._live[host]):
+            return None
+        used = {task for task in ids if (notes := self._notes.get(task)) and notes.files}
+        return Dependants(SomeTasks.of(used), SomeTasks.of(ids - used))
+
+    def can_reach_home(self, host: str, home: str) -> bool:
+        """Return whether the host is known to give a task the files of this home."""
+        return host == home or self._hosts[host].mounts_homes
+
+    def knows_homes(self, host: str) -> bool:
+        """Return whether the host has reported that its version of Sojourn gives tasks a home."""
+        return self._hosts[host].home_support is not None
+
+    def mount_problem(self, host: str) -> str | None:
+        """Return a sentence on why the host cannot mount other hosts' files, or None unless it has reported that."""
+        if (notes := self._hosts[host]).home_support:
+            return notes.home_support.problem
+        return f"Its version of Sojourn is too old. Upgrade Sojourn on {host}." if notes.reported_at > -inf else None
 
     def in_doubt(self) -> dict[str, TaskInfo]:
         """Return the copies that are frozen on a source that does not know whether the destination took over.
@@ -272,6 +299,8 @@ class Registry:
                 # A task that is frozen for a move or an owner looks idle, but will not be idle once it runs again.
                 if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and OWNER_HOLD not in task.holds:
                     task_notes.loads.append(usage.load)
+                if task_notes.files and task.home == host:
+                    task_notes.files.record_sample_at_home(usage, now)
 
     def report(self, host: str, heartbeat: Heartbeat, now: float, wall_time: float) -> list[TaskInfo]:
         """Apply a host's heartbeat, and return the tasks that must be written to the store."""
@@ -280,7 +309,7 @@ class Registry:
             self._matching.clear()
         notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
         notes.waits, notes.unknown_moves = heartbeat.waits, heartbeat.unknown_moves
-        notes.destinations = heartbeat.destinations
+        notes.destinations, notes.home_support = heartbeat.destinations, heartbeat.home_support
         if heartbeat.contact is None:  # The host's only contact can be the reply to this heartbeat.
             notes.contact_since = now
         else:
@@ -302,6 +331,8 @@ class Registry:
                 suspended = known and task.restarting and SUSPEND_HOLD in known.holds
                 if self.put(replace(task, holds=(SUSPEND_HOLD,)) if suspended else task):
                     changed.append(self.tasks[task.task])
+            if task.home and self.tasks.get(task.task) is task and task.task in self._notes:
+                self._notes[task.task].record_report(task, now)
         if heartbeat.complete:
             present = {*heartbeat.reserved, *self.starting, *(task.task for task in heartbeat.tasks)}
             changed += self._mark_lost(host, present, now, wall_time)
@@ -338,6 +369,8 @@ class Registry:
             return None
         if move.predicted_bytes and known.memory_bytes > SMALL_MOVE_BYTES and move.task in self._notes:
             self._notes[move.task].traffic_ratio = move.predicted_bytes / known.memory_bytes
+        if notes := self._notes.get(move.task):
+            notes.record_reasons(move.source, move.reasons)
         # A host that denies access to the user says nothing about the task.
         if any(reason.code in ACCESS_CODES for reason in move.reasons):
             self.clear_order(move.task)
@@ -352,13 +385,13 @@ class Registry:
             return None
         if notes := self._notes.get(move.task):
             notes.ordered_until, notes.moved_at, notes.previous_host = -inf, now, move.source
-            notes.backoff.failures, notes.refusals = 0, Backoff()
+            notes.backoff.failures, notes.refusals, notes.wrote_on = 0, Backoff(), None
         if move.epoch == known.epoch:
             return None
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
         # A restore is also reported as a move, of a task that had ended or was waiting.
         arrived = replace(arrived, exit_code=None, ended_at=None, displaced=False, in_queue=False, restarting=False)
-        return replace(arrived, state=TaskState.RUNNING, destination=None, holds=(), reasons=())
+        return replace(arrived, state=TaskState.RUNNING, destination=None, holds=(), reasons=(), home_traffic=None)
 
     def _mark_lost(self, host: str, present: set[str], now: float, wall_time: float) -> list[TaskInfo]:
         """Mark as lost, and return, the tasks that the host's complete heartbeats have kept leaving out.
@@ -398,14 +431,15 @@ class Registry:
         return self._hosts[host].roster_version
 
     def pending_waits(self, hosts: Iterable[str], waiter: str, now: float) -> list[PendingWait]:
-        """Return the rows for `sojourn status`: the balancer's waits for silent daemons, and the hosts' own waits."""
+        """Return the rows for `sojourn status`: the waits of the balancer, of the other daemons and of tasks."""
         found: list[PendingWait] = []
         for host, notes in ((host, self._hosts[host]) for host in hosts):
             daemons = ("migrator", "a report", notes.reported_at), ("monitor", "a sample", notes.sampled_at)
             for role, what, heard_at in daemons:
                 if (seconds := now - max(heard_at, self.began_at)) >= SILENCE_SECONDS:
                     found.append(PendingWait(waiter, f"the {role} on {host}", what, round(seconds, 1)))
-            found += notes.waits if self.answers(host, now) else ()
+            if self.answers(host, now):
+                found += (*notes.waits, *home_waits(self.tasks[task] for task in self._live[host]))
         return found
 
     def availability(self, host: str) -> HostAvailability | None:
@@ -424,6 +458,8 @@ class Registry:
         info = HostInfo(host, HostState.UP if self.is_up(host, now) else HostState.UNKNOWN, len(tasks))
         if info.state is HostState.UNKNOWN and (heard_at := min(notes.reported_at, notes.sampled_at)) > -inf:
             info = replace(info, silent_seconds=round(now - heard_at, 1))
+        if notes.reported_at > -inf:
+            info = replace(info, mounts_homes=notes.mounts_homes)
         if availability := notes.availability:
             gpus_free = availability.gpus - availability.lingering_gpus - sum(self.tasks[task].gpus for task in tasks)
             info = replace(info, speed=availability.speed, gpus=availability.gpus, gpus_free=max(0, gpus_free))

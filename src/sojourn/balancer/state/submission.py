@@ -21,7 +21,7 @@ class Submission(Record, frozen=True):
 
     request: Submit = field(name="ask")  # its `launch` is a stub: the full launch stays in the store until it is needed
     specs: tuple[TaskSpec, ...]
-    home: str
+    submit_host: str = field(name="home")
     launch_bytes: int = 0
     begun: bool = False
     staging: tuple[str, ...] = ()  # the tasks whose pods are being built
@@ -30,6 +30,25 @@ class Submission(Record, frozen=True):
     @property
     def id(self) -> str:
         return self.specs[0].task
+
+    @property
+    def home(self) -> str:
+        return self.request.home.host if self.request.home else self.submit_host
+
+    def start_hosts(self, *, is_restart: bool = False) -> frozenset[str] | None:
+        """Return the only hosts on which the tasks may start, or None for any. A restart is not bound by `--on`."""
+        only = required_host(self.request, self.submit_host)
+        if only is None or (is_restart and self.request.home):
+            return None
+        return frozenset([only, self.submit_host] if is_restart else [only])
+
+
+def required_host(request: Submit, submit_host: str) -> str | None:
+    """Return the host on which the request's tasks have to start, if there is one.
+
+    Version 0.1.0 submits no home. Its tasks see each host's own files, so the balancer does not choose a host for them.
+    """
+    return request.on or (None if request.home else submit_host)
 
 
 def new_job_id(taken: Container[str]) -> str:
