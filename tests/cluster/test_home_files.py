@@ -285,3 +285,34 @@ def test_files_local_is_the_present_hosts(own_lab, tmp_path):
         lab.sh(host, "sh", "-c", f"mkdir /data /srv/sets; echo {host} | tee /data/name /srv/sets/name /srv/name")
     reading = "sojourn", "run", "--on", "h2", "--", "cat", "/data/name", "/srv/sets/name", "/srv/name"
     assert lab.sh("h1", *reading, user="user1").stdout.split() == ["h2", "h2", "h1"]
+
+
+def test_checking_a_move_does_not_look_up_a_deleted_files_name(lab, home):
+    """The kernel shows a new file on FUSE as deleted if another process has looked its name up during its creation.
+
+    The creator works through the task's mount but is no part of the task, so that pre-flight does not see its file.
+    """
+    creator = """if True:
+        import glob, os, sys
+        def is_tasks(link):
+            try: return os.readlink(link) == sys.argv[1]
+            except OSError: return False
+        os.chdir(next(filter(is_tasks, glob.glob("/proc/[0-9]*/cwd"))))
+        lost = 0
+        print("begun", flush=True)
+        while not os.path.exists("stop"):
+            with open("name", "w") as new:
+                lost += os.readlink(f"/proc/self/fd/{new.fileno()}").endswith(" (deleted)")
+            os.unlink("name")
+        print(lost)
+    """
+    holder = "exec 3>name; ln name other; rm name; echo set; exec sleep 600"
+    job = home.sh(f"sojourn run --detach --on h2 -- sh -c '{holder}'").strip()
+    lab.await_output(job, "set")
+    creating = lab.begin("h2", "python3", "-c", creator, str(home.path), user="user1")
+    assert creating.stdout.readline() == b"begun\n"
+    for _ in range(12):
+        assert "file-unlinked" in refusal(lab, job, "h3", "--check")
+    home.sh("touch stop")
+    assert creating.communicate(timeout=60)[0] == b"0\n"
+    lab.sh("h1", "sojourn", "cancel", job)

@@ -14,7 +14,9 @@ GIT = (
     "export GIT_AUTHOR_NAME=A GIT_AUTHOR_EMAIL=a@example.org GIT_AUTHOR_DATE='1700000000 +0000'\n"
     "export GIT_COMMITTER_NAME=A GIT_COMMITTER_EMAIL=a@example.org GIT_COMMITTER_DATE='1700000000 +0000'\n"
 )
+# Under `make test`, an inner make would inherit the outer one's options, and print the name of its folder.
 C_PROJECT = r"""
+unset MAKEFLAGS MAKELEVEL
 for n in 1 2 3 4 5 6; do echo "int part$n(void) { return $n; }" >part$n.c; done
 cat >main.c <<'END'
 #include <stdio.h>

@@ -48,6 +48,7 @@ def test_every_call_and_the_final_tree_match_a_local_twins(lab, disk, seed):
     home.finish(job)
 
     seen, expected = record.read_text(), home.call(*program, f"{home.path}/twin", "", str(record))
-    for number, (line, twins) in enumerate(zip(seen.splitlines(), expected.splitlines(), strict=True)):
-        assert line == twins, f"step {number}"
+    lines = seen.splitlines()
+    for number, (line, twins) in enumerate(zip(lines, expected.splitlines(), strict=True)):
+        assert line == twins, "\n".join([f"Step {number} differs, after:", *lines[max(0, number - 10) : number]])
     assert home.tree("task") == home.tree("twin")

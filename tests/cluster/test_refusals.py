@@ -208,7 +208,8 @@ service.bind("/var/lock/service"), s.connect("/var/lock/service"), print("set", 
     job = lab.start("python3", "-c", program, user="user1")
     lab.await_output(job, "set")
     reasons = lab.ask("h1", "migrate", "--check", job, "h2", expect=3)["reasons"]
-    assert {reason["code"] for reason in reasons} == {"shared-lock", "device", "file-not-shared", "host-socket"}
+    expected = {"shared-lock", "device", "file-not-shared", "wrote-on-host", "host-socket"}
+    assert {reason["code"] for reason in reasons} == expected
     assert [move for move in lab.ask("h1", "sojourn", "moves") if move["task"].startswith(job)] == []
     lab.sh("h1", "sojourn", "cancel", job)
 

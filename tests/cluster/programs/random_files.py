@@ -1,13 +1,14 @@
 """random_files.py SEED FOLDER CONTROL [RECORD]: does seeded random file operations in FOLDER, and prints each result.
 
 The program goes on until CONTROL.stop exists. While CONTROL.yield exists, it lets go of whatever rules a move out. Each
-line says whether it did, so with RECORD, the output of an earlier run, a twin takes exactly the same steps.
+line says what it closed, so with RECORD, the output of an earlier run, a twin takes exactly the same steps.
 """
 
 import ctypes
 import errno
 import fcntl
 import itertools
+import json
 import mmap
 import os
 import random
@@ -100,12 +101,17 @@ class Files:
         """Return a descriptor of a file that has not been deleted."""
         return fd if os.fstat(fd := self.fd()).st_nlink else 999
 
-    def let_go(self):
-        """Close the files with exclusive locks, and those that live on under another name than they were opened by."""
-        for fd in list(self.fds):
-            has_lost_name = os.readlink(f"/proc/self/fd/{fd}").endswith(" (deleted)")
-            if fd in self.exclusive or (has_lost_name and os.fstat(fd).st_nlink):
-                self.close(fd)
+    def obstacles(self):
+        """List the files with exclusive locks, and those that live on under another name than they were opened by.
+
+        A twin cannot work this out for itself, since /proc can call a served file deleted that is not (docs/files.md).
+        """
+        unlinked = (fd for fd in self.fds if os.readlink(f"/proc/self/fd/{fd}").endswith(" (deleted)"))
+        return sorted(self.exclusive | {fd for fd in unlinked if os.fstat(fd).st_nlink})
+
+    def let_go(self, fds):
+        for fd in fds:
+            self.close(fd)
         if os.readlink("/proc/self/cwd").endswith(" (deleted)"):
             os.chdir(f"{self.top}/tree")
 
@@ -357,21 +363,28 @@ class Files:
 
 def main(seed, top, control, record=None):
     files = Files(int(seed), top)
-    if record:
-        with open(record) as lines:
-            yields = [line.startswith("yield") for line in lines]
-    else:
-        going = itertools.takewhile(lambda _: not os.path.exists(f"{control}.stop"), itertools.count())
-        yields = (time.sleep(0.002) or os.path.exists(f"{control}.yield") for _ in going)
-    for must_yield in yields:
+
+    def take_step():
         method = files.dice.choice(STEPS)
         try:
-            result = method(files)
+            return f"{method.__name__} {method(files)!a}"
         except OSError as error:
-            result = errno.errorcode[error.errno]
-        if must_yield:
-            files.let_go()
-        print("yield" if must_yield else "keep", method.__name__, ascii(result), flush=True)
+            return f"{method.__name__} {errno.errorcode[error.errno]}"
+
+    def finish_step(outcome, to_close):
+        if to_close is not None:
+            files.let_go(to_close)
+        print(json.dumps(to_close), outcome, sep="\t", flush=True)
+
+    if record:
+        with open(record) as lines:
+            closings = [json.loads(line.partition("\t")[0]) for line in lines]
+        for to_close in closings:
+            finish_step(take_step(), to_close)
+    else:
+        while not os.path.exists(f"{control}.stop"):
+            time.sleep(0.002)
+            finish_step(take_step(), files.obstacles() if os.path.exists(f"{control}.yield") else None)
 
 
 main(*sys.argv[1:])

@@ -119,8 +119,9 @@ class _Check:
             # On an overlay, a replaced file keeps its link count.
             if os.stat(file.link).st_nlink and syscalls.file_system(file.link) not in (_OVERLAYFS_MAGIC, MQUEUE_MAGIC):
                 is_own = self._task.isolation.is_own(self._task.spec, file.target)
-                is_reused = os.path.lexists(root + file.target.removesuffix(syscalls.DELETED))
-                return (is_reused or not is_own) and not os.path.lexists(root + file.target)
+                # Looking up a served name while the task creates it would make the new file count as deleted too.
+                can_link = is_own and not os.path.lexists(root + file.target.removesuffix(syscalls.DELETED))
+                return not can_link and not os.path.lexists(root + file.target)
         return False
 
     def _describe_unsupported(self, file: Descriptor, flags: int, fields: dict[str, str]) -> str | None:
