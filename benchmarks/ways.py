@@ -25,7 +25,8 @@ os.execvp("sh", ["sh", "-c", sys.argv[1]])
 def by_sojourn(
     lab: Lab, command: list[str], route: tuple[str, str] = ("h1", "h2"), prefix: tuple[str, ...] = ()
 ) -> Move:
-    job = lab.start(*prefix, *command, on=route[0])
+    # The job is typed on its first host, so that a host of the last release starts it by that release's rules.
+    job = lab.sh(route[0], "sojourn", "run", "--detach", "--on", route[0], "--", *prefix, *command).stdout.strip()
     _await_start(lab, command)
     return lab.move(job, route[1], via=route[0])[0]
 
