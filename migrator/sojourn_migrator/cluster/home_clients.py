@@ -1,4 +1,4 @@
-"""Looks after the clients of home files on this host: connects each to its server, and passes its reports on."""
+"""Connects each client of home files on this host to its server, and passes the client's reports on."""
 
 import asyncio
 import logging
@@ -45,7 +45,7 @@ class HomeClients:
         return FileView(home, self._tasks.host, spec.bound_folder, shares)
 
     def watch(self, task: Task) -> None:
-        """Look after the client of a pod that has just been built, or that an earlier migrator has left."""
+        """Start watching the client of a pod that has just been built, or that an earlier migrator has left."""
         if view := task.handle.away_view:
             self._watching[task] = spawn(self._watch(task, view.home.host))
 

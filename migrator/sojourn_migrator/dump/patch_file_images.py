@@ -39,10 +39,8 @@ def patch(
 ) -> Images:
     """Return the images that had to change. `replacements` has the new path and mode of each file that is copied."""
     files = list(map(criu.module(image_names.FILES_FORMAT).file_entry.FromString, image.records(images[FILES_IMAGE])))
-    remap_format, is_own = (
-        criu.module(image_names.REMAPS_FORMAT),
-        partial((HOST if runtime.clocks_ns else POD).is_own, spec),
-    )
+    remap_format = criu.module(image_names.REMAPS_FORMAT)
+    is_own = partial((HOST if runtime.clocks_ns else POD).is_own, spec)
     records = image.records(images.get(REMAPS_IMAGE, b""))
     kinds = {remap.orig_id: remap.remap_type for remap in map(remap_format.remap_file_path_entry.FromString, records)}
     deleted = {file for file, kind in kinds.items() if kind == remap_format.GHOST}

@@ -47,8 +47,8 @@ def sync_direct_writes(destination: FileView) -> None:
     """
     for path, mount in mount_table.read().items():
         if mount_table.is_local(mount.file_system) and (path == b"/" or destination.serves(path)):
-            with suppress(OSError), syscalls.closing_fd(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
-                syscalls.sync_file_system(fd)
+            with suppress(OSError):
+                syscalls.sync_file_system_of(path)
 
 
 def silent_home(view: FileView) -> Reason:
@@ -81,6 +81,7 @@ async def add_locks(pod_folder: Path, view: FileView, resources: OpenResources) 
     if not await control.call(socket_path, control.ListServedLocks(), REACH_SECONDS):
         return
     descriptors = await asyncio.to_thread(lambda: list(_served_descriptors(view, resources)))
+    # The list is fetched again, because only after those queries can the client tell OFD locks from POSIX locks.
     for served in await control.call(socket_path, control.ListServedLocks(), REACH_SECONDS):
         holders = (one for one in descriptors if one[0] == served.handle)
         holder = next((one for one in holders if served.kind != "POSIX" or one[1] == served.pid), None)

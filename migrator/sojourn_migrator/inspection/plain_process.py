@@ -204,9 +204,8 @@ def _notes(process: ProcessIdentity, spec: TaskSpec, watched_inodes: set[int]) -
     for folder in () if watched_inodes else spec.own_folders:
         with suppress(OSError), syscalls.scan_folder(folder + b"/.") as (_, entries):
             for entry in islice(entries, _MAX_ENTRIES):
-                if (
-                    status := entry.stat(follow_symlinks=False)
-                ).st_uid == spec.user.uid and status.st_ctime >= began_at - 1:
+                status = entry.stat(follow_symlinks=False)
+                if status.st_uid == spec.user.uid and status.st_ctime >= began_at - 1:
                     newer.append(display_path(os.path.join(folder, os.fsencode(entry.name))))
     names = f" It will not find {', '.join(sorted(newer)[:5])}, in case it made any of that." if newer else ""
     note = f"As a task it has an empty {', '.join(map(display_path, spec.own_folders))} and SysV IPC of its own."

@@ -35,7 +35,7 @@ class Walker(NamedTuple):
 
 
 class TreeWalkers:
-    """Looks at a task's open folders several times, because a walker gives itself away by opening new ones."""
+    """Looks at a task's open folders several times, because a process that walks a tree keeps opening others."""
 
     def __init__(self, spec: TaskSpec, isolation: Isolation) -> None:
         self._spec, self._isolation = spec, isolation

@@ -28,8 +28,8 @@ def create(kind: str, options: Iterable[str] = (), attributes: int = 0) -> int:
 
 def attach(mount: int, target: str) -> None:
     """Put a detached mount on a folder in the caller's mount namespace."""
-    empty, path = ctypes.create_string_buffer(b""), ctypes.create_string_buffer(os.fsencode(target))
-    syscall("move_mount", mount, ctypes.addressof(empty), syscalls.AT_FDCWD, ctypes.addressof(path), _FROM_EMPTY_PATH)
+    path = ctypes.create_string_buffer(os.fsencode(target))
+    syscall("move_mount", mount, ctypes.addressof(_EMPTY), syscalls.AT_FDCWD, ctypes.addressof(path), _FROM_EMPTY_PATH)
 
 
 def attach_at(mount: int, target: int) -> None:

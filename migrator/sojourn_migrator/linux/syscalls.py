@@ -85,6 +85,11 @@ def sync_file_system(fd: int) -> None:
     checked(libc.syncfs(fd))
 
 
+def sync_file_system_of(folder: bytes | os.PathLike[str]) -> None:
+    with closing_fd(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        sync_file_system(fd)
+
+
 def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each part of a file that is not a hole."""
     end = 0

@@ -97,9 +97,8 @@ class LiveTransfer(Transfer):
             own_image=own_image,
         )
         measuring = spawn(self._measure(resources, memory_bytes))
-        starting = spawn(
-            best_effort(self._dumper.start_helper(self._helper), SojournError)
-        )  # A failure shows at the helper's next use.
+        # A failure to start the helper shows at its next use.
+        starting = spawn(best_effort(self._dumper.start_helper(self._helper), SojournError))
         try:
             refusals = await self._offer(offer)
         finally:

@@ -33,7 +33,7 @@ class MountedImage:
     def __init__(self, inside: Path) -> None:
         self._file, self._mount = inside / keeper.OWN_IMAGE, inside / keeper.OWN_MOUNT
         self._settings = settings_folder(self._mount)
-        self._reserved_blocks = self._complaints = 0
+        self._reserved_blocks = self._logged_problems = 0
         self._has_journal_room = False
         self.used_bytes = self.unbacked_bytes = 0
         self.is_growing = False
@@ -55,19 +55,18 @@ class MountedImage:
     def write_back(self) -> None:
         """Claim the room on the host's disk for what the task has written, before somebody else takes it."""
         if int(read(f"{self._settings}/delayed_allocation_blocks") or 0):
-            with syscalls.closing_fd(os.open(self._mount, os.O_RDONLY | os.O_DIRECTORY)) as fd:
-                syscalls.sync_file_system(fd)
+            syscalls.sync_file_system_of(self._mount)
 
     def allocate_journal(self) -> None:
         if not self._has_journal_room:
             image.allocate_journal(self._file)
             self._has_journal_room = True
 
-    def has_new_complaints(self) -> bool:
+    def has_logged_problems(self) -> bool:
         """Return whether ext4 has logged an error or a warning since the last call, as it does for a failed write."""
         counts = (read(f"{self._settings}/{kind}_count") for kind in ("errors", "warning"))
-        earlier, self._complaints = self._complaints, sum(int(count or 0) for count in counts)
-        return self._complaints > earlier
+        earlier, self._logged_problems = self._logged_problems, sum(int(count or 0) for count in counts)
+        return self._logged_problems > earlier
 
 
 def share_room(images: Sequence[MountedImage], host_folder: Path, limit_bytes: int) -> int:

@@ -55,8 +55,8 @@ class ImageSender:
 
     def write_back(self) -> None:
         """Have the kernel write the task's changes to the image. The keeper is the one to report a failure."""
-        with suppress(OSError), syscalls.closing_fd(os.open(self._mount, os.O_RDONLY | os.O_DIRECTORY)) as fd:
-            syscalls.sync_file_system(fd)
+        with suppress(OSError):
+            syscalls.sync_file_system_of(self._mount)
 
     def round(self) -> Chunks:
         """Yield the blocks that have changed since the last round."""

@@ -18,10 +18,8 @@ FeatureSet = frozenset[str]
 NeededFeatures = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
 
 OWN_IMAGE, HOME_FILES = "own-folder-image", "home-files"
-SUPPORTED: FeatureSet = supplements.NAMES | {
-    OWN_IMAGE,
-    HOME_FILES,
-}  # A feature's name never changes, and is never reused.
+# A feature's name never changes, and is never reused.
+SUPPORTED: FeatureSet = supplements.NAMES | {OWN_IMAGE, HOME_FILES}
 
 
 async def query(request: Awaitable[R], default: R) -> R:

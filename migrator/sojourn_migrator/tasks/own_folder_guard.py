@@ -35,7 +35,7 @@ class OwnFolderGuard:
                 if self._writing_back is None or self._writing_back.done():
                     self._writing_back = spawn(asyncio.to_thread(_claim_room, mounted, share_bytes))
             for task, one in images.items():
-                if one.has_new_complaints():
+                if one.has_logged_problems():
                     spawn(best_effort(task.handle.call(keeper.CheckOwnFolders(), keeper.CRIU_SECONDS), SojournError))
             await asyncio.sleep(_TIGHT_PERIOD_SECONDS if is_urgent else _PERIOD_SECONDS)
 

@@ -159,10 +159,8 @@ class NameOperations:
     def rename(
         self, _: KernelRequest, folder: FileNode, name: bytes, new_id: int, new_name: bytes, flags: int
     ) -> Steps:
-        new_folder, inode = (
-            self._folder(folder, new_id),
-            node.status.inode if (node := folder.children.get(name)) else 0,
-        )
+        new_folder = self._folder(folder, new_id)
+        inode = node.status.inode if (node := folder.children.get(name)) else 0
         with self.changing((folder, name), (new_folder, new_name)):
             yield wire.RenameEntry(folder.entry(name, inode), new_folder.entry(new_name), flags)
         moved, replaced = folder.detach(name), new_folder.detach(new_name)

@@ -1,4 +1,4 @@
-"""The client's picture of the home's files: a node for each file that the kernel knows, and a handle for each open."""
+"""The client's records of the home's files: a node for each file that the kernel knows, and a handle for each open."""
 
 import errno
 import itertools

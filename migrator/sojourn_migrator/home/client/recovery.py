@@ -1,6 +1,6 @@
 """Gives a new server the client's state, after the home has rebooted or its server was killed.
 
-Whatever cannot be put back is a *loss*. The task is then held, so that it does not go on with a wrong belief.
+Whatever cannot be put back is a *loss*. The task is then held, so that it does not rely on a lost lock or file.
 """
 
 import errno
