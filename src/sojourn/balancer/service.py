@@ -234,7 +234,7 @@ class BalancerService:
             void=void,
             stale=stale,
             answered_at=now,
-            dependants=self._registry.dependants(host),
+            dependants=self._registry.homes.dependants(host),
         )
 
     def _end_dependants(self, ended: TaskInfo) -> None:
@@ -282,7 +282,7 @@ class BalancerService:
 
         def best() -> str | None:
             denied = self._registry.denied_hosts.get(request.user.uid, frozenset())
-            home = host if self._registry.knows_homes(host) else None
+            home = host if self._registry.homes.knows_homes(host) else None
             view = replace(process, avoided_hosts=denied, refused_by=denied, home=home)
             return explain.best_destination(self._executor.snapshot(), view)
 

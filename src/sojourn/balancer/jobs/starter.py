@@ -125,7 +125,7 @@ class JobStarter:
         host, registry, deadline = request.on, self._registry, time.monotonic() + SILENCE_SECONDS
         if not (host and request.home and host in self._transport.members.hosts()):
             return
-        while not (registry.can_reach_home(host, request.home.host) or registry.answers(host, time.monotonic())):
+        while not (registry.homes.can_reach_home(host, request.home.host) or registry.answers(host, time.monotonic())):
             if time.monotonic() > deadline:
                 problem = f"{host} does not answer, and is not known to be able to mount {request.home.host}'s files."
                 raise SojournError(f"{problem} Nothing was started. See `sojourn status`.", ErrorKind.UNREACHABLE)

@@ -92,7 +92,7 @@ class SpecBuilder:
 
     def mount_problem(self, request: commands.Submit, host: str) -> str | None:
         """Return why the host cannot give the request's tasks their home's files, if it has reported that."""
-        if request.home and request.home.host != host and (problem := self._registry.mount_problem(host)):
+        if request.home and request.home.host != host and (problem := self._registry.homes.mount_problem(host)):
             return f"{host} cannot mount the files of the job's home, {request.home.host}. {problem}"
         return None
 

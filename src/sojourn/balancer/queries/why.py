@@ -77,10 +77,10 @@ class Explainer:
                 within = format_duration(availability.access_seconds)
                 sentences.append(f"A job of the group {availability.priority_group} starts there within {within}.")
             sentences += filter(None, [availability.config_warning])
-        if problem := registry.mount_problem(host):
+        if problem := registry.homes.mount_problem(host):
             sentences.append(f"It takes only tasks whose home it is, as it cannot mount other hosts' files. {problem}")
         # The tasks on a draining host are about to need it from elsewhere.
-        if dependants := registry.dependants(host, with_own=info.state is HostState.DRAINING):
+        if dependants := registry.homes.dependants(host, with_own=info.state is HostState.DRAINING):
             sentences.append(dependants.sentence(host))
         for request, reservation in sorted(plan.reservations.items()):
             if host in reservation.hosts:

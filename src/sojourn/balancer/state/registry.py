@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state.homes import Homes
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.reports import Heartbeat, RestoreClaim
-from sojourn.model.dependants import Dependants, SomeTasks, home_waits
+from sojourn.model.dependants import home_waits
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
@@ -92,12 +93,12 @@ class Registry:
         self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its frozen copies whose moves are in doubt
         self._claims_missing_since: dict[str, float] = {}
         self._jobs: dict[str, set[str]] = defaultdict(set)
-        self._live: dict[str, set[str]] = defaultdict(set)
-        self._homed: dict[str, set[str]] = defaultdict(set)  # by home: the tasks that are active or wait for room
-        self._hosts: dict[str, HostTracker] = defaultdict(HostTracker)
+        self._live = defaultdict[str, set[str]](set)
+        self._hosts = defaultdict[str, HostTracker](HostTracker)
         self._notes: dict[str, TaskTracker] = {}  # only for tasks that are active
         self._linked_jobs: set[str] = set()  # jobs whose tasks can only be stopped together
         self._matching: dict[tuple[str, ...], frozenset[str]] = {}
+        self.homes = Homes(self._hosts, self._notes, self._live)
         for task in tasks:
             self.put(task)
 
@@ -120,9 +121,7 @@ class Registry:
             self._linked_jobs.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
         (self.leased.add if task.lease_seconds and not task.ended else self.leased.discard)(task.task)
-        if task.home:
-            will_run = not task.is_inactive or task.task in self.waiting
-            (self._homed[task.home].add if will_run else self._homed[task.home].discard)(task.task)
+        self.homes.put(task, is_waiting=task.task in self.waiting)
         if task.is_inactive:
             self._notes.pop(task.task, None)
         else:
@@ -137,7 +136,7 @@ class Registry:
         if task := self.tasks.pop(task_id, None):
             self._live[task.host].discard(task_id)
             self._notes.pop(task_id, None)
-            self._homed[task.home or ""].discard(task_id)
+            self.homes.drop(task)
             self.waiting.discard(task_id)
             self.leased.discard(task_id)
             self._matching.pop(task.hosts, None)
@@ -161,27 +160,6 @@ class Registry:
 
     def unended_on(self, host: str) -> set[str]:
         return {task.task for task in self.tasks.values() if task.host == host and not task.ended}
-
-    def dependants(self, host: str, *, with_own: bool = False) -> Dependants | None:
-        """Return the tasks on other hosts, or waiting for room, whose home the host is. `with_own` adds those on it."""
-        if not (ids := self._homed[host] if with_own else self._homed[host] - self._live[host]):
-            return None
-        used = {task for task in ids if (notes := self._notes.get(task)) and notes.files}
-        return Dependants(SomeTasks.of(used), SomeTasks.of(ids - used))
-
-    def can_reach_home(self, host: str, home: str) -> bool:
-        """Return whether the host is known to give a task the files of this home."""
-        return host == home or self._hosts[host].mounts_homes
-
-    def knows_homes(self, host: str) -> bool:
-        """Return whether the host has reported that its version of Sojourn gives tasks a home."""
-        return self._hosts[host].home_support is not None
-
-    def mount_problem(self, host: str) -> str | None:
-        """Return a sentence on why the host cannot mount other hosts' files, or None unless it has reported that."""
-        if (notes := self._hosts[host]).home_support:
-            return notes.home_support.problem
-        return f"Its version of Sojourn is too old. Upgrade Sojourn on {host}." if notes.reported_at > -inf else None
 
     def in_doubt(self) -> dict[str, TaskInfo]:
         """Return the copies that are frozen on a source that does not know whether the destination took over.

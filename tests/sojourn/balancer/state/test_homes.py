@@ -55,9 +55,9 @@ def test_only_a_host_that_says_so_mounts_homes():
     hosts = "h1", "h2", "h3", "unheard"
     assert [view.mounts_homes for view in registry.snapshot(0).hosts] == [True, False, False]
     assert [registry.host_info(host, 0).mounts_homes for host in hosts] == [True, False, False, None]
-    assert [registry.can_reach_home(host, "h2") for host in hosts] == [True, True, False, False]
+    assert [registry.homes.can_reach_home(host, "h2") for host in hosts] == [True, True, False, False]
     too_old = "Its version of Sojourn is too old. Upgrade Sojourn on h3."
-    assert [registry.mount_problem(host) for host in hosts] == [None, "There is no /dev/fuse.", too_old, None]
+    assert [registry.homes.mount_problem(host) for host in hosts] == [None, "There is no /dev/fuse.", too_old, None]
 
 
 def test_a_steady_wait_for_files_is_measured_and_ends_when_the_task_computes(life):
@@ -134,19 +134,19 @@ def test_a_home_is_told_which_tasks_have_used_its_files_and_which_may(life):
         start=1,
     ):
         registry.put(replace(TASK, task=f"k3f9.{number}", **facts))
-    assert registry.dependants("h1").sentence("h1") == (
+    assert registry.homes.dependants("h1").sentence("h1") == (
         "h1 must stay on, as it is the home of 3 tasks. k3f9.0 has used its files from elsewhere. "
         "k3f9.1 and k3f9.2 may need its files later."
     )
-    assert "k3f9.3" in registry.dependants("h1", with_own=True).unused.named
+    assert "k3f9.3" in registry.homes.dependants("h1", with_own=True).unused.named
     assert "of k3f9.0, k3f9.1, k3f9.2, k3f9.3 and k3f9.4, which" in why_cannot_leave("h1", registry.tasks.values())
-    assert (registry.dependants("h2"), why_cannot_leave("h2", registry.tasks.values())) == (None, None)
+    assert (registry.homes.dependants("h2"), why_cannot_leave("h2", registry.tasks.values())) == (None, None)
     registry.put(replace(life.task, state=TaskState.EXITED))
     for task in ("k3f9.1", "k3f9.2"):
         registry.drop(task)
-    assert registry.dependants("h1") is None
+    assert registry.homes.dependants("h1") is None
 
 
 def test_only_the_first_few_dependants_are_named():
     registry = Registry(Config(), [replace(TASK, task=f"k3f9.{number}") for number in range(100, 125)])
-    assert "k3f9.108, k3f9.109 and 15 more may need" in registry.dependants("h1").sentence("h1")
+    assert "k3f9.108, k3f9.109 and 15 more may need" in registry.homes.dependants("h1").sentence("h1")
