@@ -51,7 +51,7 @@ class Balancer(Program):
             for task in changed:
                 self.world.note(self.name, "hears from", host, "of", task.task, task.state, task.host, task.epoch)
             self.save("tasks", self._store["tasks"] | {task.task: registry.tasks[task.task] for task in changed})
-        if registry.settle_claims(host, report, now):
+        if registry.claims.settle(host, report, now):
             self.save("claims", dict(registry.claims))
         (void, stale), leases = registry.fenced_copies(report), self._leases.grant(report.leases, now)
         reply = HeartbeatReply(self._term, registry.superseded(report), leases=leases, void=void, stale=stale)
@@ -98,7 +98,7 @@ class Balancer(Program):
                         self._set_forgotten({})
 
     async def claim(self, claim):
-        self.registry.claim(claim, self.gone)
+        self.registry.claims.grant(claim, self.gone)
         self.world.note(self.name, "grants", claim)
         self.save("claims", dict(self.registry.claims))
 
@@ -142,7 +142,7 @@ class Balancer(Program):
         self.world.seen[reason.code, "inactive" if task.is_inactive else "in doubt" if doubt else "plain"] += 1
         self.world.judge.given_up(task, reason)
         self.put(giving_up.outcome(registry, task, reason, self.gone, 0.0))
-        if registry.claims.pop(task.task, None):
+        if registry.claims.revoke(task.task):
             self.save("claims", dict(registry.claims))
 
     def is_cancelled(self, task_id):

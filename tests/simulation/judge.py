@@ -187,7 +187,7 @@ class Judge:
         if balancer.gone:
             return f"{sorted(balancer.gone)} cannot join again"
         if balancer.due or balancer.registry.claims:
-            return f"the balancer keeps {balancer.due or balancer.registry.claims}"
+            return f"the balancer keeps {balancer.due or dict(balancer.registry.claims)}"
         for machine in map(machines.get, self._world.hosts):
             daemon, disk = machine.daemon, machine.disk
             left = [*daemon.outgoing, *daemon.incoming, *disk["departures"], *disk["arrivals"], *disk["outcomes"]]

@@ -13,6 +13,7 @@ import pytest
 
 from sojourn.balancer.state import giving_up, lost_tasks, registry
 from sojourn.balancer.state.leases import Leases
+from sojourn.balancer.state.restore_claims import RestoreClaims
 from sojourn.model.moves import RESTORE_MODE, MoveOutcome
 from sojourn.protocol import contact, destination, signals, source
 from sojourn_migrator.lifecycle import checkpoint, fencing, task
@@ -32,7 +33,7 @@ SABOTAGE = {
         "(_NEXT | {Phase.RESTORING: (Phase.COMMITTING, Do.PAUSE)})[phase]",
         ONE_COPY,
     ),
-    "the epoch check of a claim": (registry.Registry.claim, "task.epoch != claim.epoch", "False", ONE_COPY),
+    "the epoch check of a claim": (RestoreClaims.grant, "task.epoch != claim.epoch", "False", ONE_COPY),
     "the epoch check of a report": (registry._may_follow, "told.epoch > known.epoch", "True", ONE_COPY),
     "the epoch check of a lease": (
         Leases.grant,

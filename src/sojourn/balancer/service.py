@@ -210,7 +210,7 @@ class BalancerService:
         known = self._registry.tasks
         self._store.save([known[task] for task in self._unsaved if task in known], moves)
         self._unsaved.clear()
-        if self._registry.settle_claims(host, heartbeat, time.monotonic()):
+        if self._registry.claims.settle(host, heartbeat, time.monotonic()):
             self._store.save_claims(self._registry.claims.values())
         for move in moves:
             log.info("%s", move.sentence)
@@ -255,7 +255,7 @@ class BalancerService:
         return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
-        self._registry.claim(claim, self._silent_hosts.forgotten_hosts())
+        self._registry.claims.grant(claim, self._silent_hosts.forgotten_hosts())
         self._store.save_claims(self._registry.claims.values())
         self._outbox.forget(self._registry.tasks[claim.task].job)
         log.info("Restoring %s on %s.", claim.task, claim.destination)

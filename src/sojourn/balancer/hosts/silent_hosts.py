@@ -175,7 +175,7 @@ class SilentHosts:
         changed = giving_up.outcome(registry, task, reason, self.forgotten_hosts(), time.time())
         self._store.save([changed])
         registry.put(changed)
-        if registry.claims.pop(task.task, None):
+        if registry.claims.revoke(task.task):
             self._store.save_claims(registry.claims.values())
         log.warning("%s %s. %s", task.task, _describe_outcome(changed), reason.message)
 

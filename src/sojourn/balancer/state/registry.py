@@ -4,7 +4,7 @@ This module has no clock and does no I/O: the caller passes `now`.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from math import inf
 from statistics import median_low
 from typing import Protocol
@@ -15,7 +15,7 @@ from sojourn import policy
 from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.homes import Homes
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
-from sojourn.errors import ErrorKind, SojournError
+from sojourn.balancer.state.restore_claims import RestoreClaims
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.dependants import home_waits
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
@@ -85,13 +85,12 @@ class Registry:
         self.config, self.timing, self._term = config, timing or policy.MoveTiming(), term
         self.began_at = began_at  # when the balancer could first hear from hosts
         self.tasks: dict[str, TaskInfo] = {}
-        self.claims = {claim.task: claim for claim in claims}  # the claims of restores under way
+        self.claims = RestoreClaims(self.tasks, claims, MISSING_SECONDS)
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
         self.denied_hosts: dict[int, frozenset[str]] = {}  # by uid: the hosts that do not admit the user
         self.leased: set[str] = set()
         self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its frozen copies whose moves are in doubt
-        self._claims_missing_since: dict[str, float] = {}
         self._jobs: dict[str, set[str]] = defaultdict(set)
         self._live = defaultdict[str, set[str]](set)
         self._hosts = defaultdict[str, HostTracker](HostTracker)
@@ -217,35 +216,6 @@ class Registry:
         if globs and globs not in self._matching:
             self._matching[globs] = frozenset(host for host in self._hosts if host_matches(host, globs))
         return self._matching[globs] if globs else None
-
-    def claim(self, claim: RestoreClaim, gone: Container[str] = ()) -> None:
-        """Grant an inactive task's next epoch to one restore, and refuse it to every other."""
-        if claim.destination in gone:  # The source of the restore does not have the new roster yet.
-            raise SojournError(f"{claim.destination} was forgotten.", ErrorKind.REFUSED)
-        task = self.tasks.get(claim.task)
-        is_taken = self.claims.get(claim.task, claim) != claim
-        if is_taken or task is None or not task.is_inactive or task.epoch != claim.epoch:
-            raise SojournError(f"Another restore of {claim.task} came first.", ErrorKind.REFUSED)
-        self.claims[claim.task] = claim
-
-    def settle_claims(self, host: str, report: Heartbeat, now: float) -> bool:
-        """Drop the claims that are over, and return whether there were any.
-
-        A claim ends with its restore, or once its destination has kept reporting that no such task is arriving.
-        """
-        before, finished = len(self.claims), {move.move for move in report.moves}
-        for claim in list(self.claims.values()):
-            task = self.tasks.get(claim.task)
-            if host == claim.destination and (claim.task in report.reserved or not report.complete):
-                self._claims_missing_since.pop(claim.move, None)
-            elif host == claim.destination:
-                self._claims_missing_since.setdefault(claim.move, now)
-            missing_seconds = now - self._claims_missing_since.get(claim.move, now)
-            missing = host == claim.destination and missing_seconds > MISSING_SECONDS
-            if missing or claim.move in finished or task is None or task.epoch > claim.epoch:
-                del self.claims[claim.task]
-                self._claims_missing_since.pop(claim.move, None)
-        return len(self.claims) < before
 
     def is_current(self, task: TaskInfo) -> bool:
         """Return whether the host in this record may still accept a signal request for the task.

@@ -60,14 +60,14 @@ def test_the_destination_of_a_move_that_was_still_cleaning_up_is_awaited():
 def test_a_restore_to_another_host_is_awaited_before_that_host_has_reported_it():
     registry = heard({"h1": 500, "h2": NOW, "h3": NOW, "h4": NOW}, replace(TASK, state=TaskState.CHECKPOINTED))
     assert awaited(registry) == set()
-    registry.claim(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h2"))
+    registry.claims.grant(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h2"))
     assert awaited(registry) == {"h2"}
 
 
 def test_no_restore_is_granted_to_a_forgotten_host():
     registry = heard({}, replace(TASK, state=TaskState.LOST))
     with pytest.raises(SojournError, match="h1 was forgotten"):
-        registry.claim(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h1"), POOL.gone)
+        registry.claims.grant(RestoreClaim("0" * 12, TASK.task, TASK.epoch, "h1"), POOL.gone)
     assert registry.claims == {}
 
 

@@ -223,15 +223,15 @@ FIRST, SECOND = (RestoreClaim(digit * 12, ID, 1, host) for digit, host in (("1",
 @pytest.fixture
 def claimed(registry):
     with pytest.raises(SojournError):
-        registry.claim(FIRST)
+        registry.claims.grant(FIRST)
     report(registry, "h1", replace(TASK, state=TaskState.CHECKPOINTED))
-    registry.claim(FIRST)
+    registry.claims.grant(FIRST)
     return registry
 
 
 def is_granted(registry, claim):
     try:
-        registry.claim(claim)
+        registry.claims.grant(claim)
     except SojournError:
         return False
     return True
@@ -239,13 +239,13 @@ def is_granted(registry, claim):
 
 def test_a_claim_stands_while_its_destination_has_the_incoming_move_or_is_silent(claimed):
     for now in (0, 2 * MISSING_SECONDS, 4 * MISSING_SECONDS):
-        claimed.settle_claims("h2", Heartbeat((), reserved=(ID,)), now)
-        claimed.settle_claims("h3", Heartbeat(()), now)
+        claimed.claims.settle("h2", Heartbeat((), reserved=(ID,)), now)
+        claimed.claims.settle("h3", Heartbeat(()), now)
     assert (is_granted(claimed, SECOND), is_granted(claimed, FIRST)) == (False, True)
 
 
 def test_a_claim_ends_once_its_destination_keeps_having_no_incoming_move(claimed):
-    dropped = [claimed.settle_claims("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)]
+    dropped = [claimed.claims.settle("h2", Heartbeat(()), now) for now in (0, 1, MISSING_SECONDS + 1)]
     assert dropped == [False, False, True]
     assert is_granted(claimed, SECOND)
 
@@ -254,7 +254,7 @@ def test_a_claim_ends_once_its_destination_keeps_having_no_incoming_move(claimed
 def test_only_after_a_failed_restore_is_another_granted(claimed, outcome):
     move = replace(MOVED, move=FIRST.move, outcome=outcome, epoch=2 if outcome is MoveOutcome.MOVED else 1)
     report(claimed, "h1", moves=(move,))
-    claimed.settle_claims("h1", Heartbeat((), (move,)), 0)
+    claimed.claims.settle("h1", Heartbeat((), (move,)), 0)
     assert is_granted(claimed, SECOND) == (outcome is MoveOutcome.ROLLED_BACK)
 
 
