@@ -5,7 +5,7 @@ import stat
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
-from sojourn.model.tasks import within
+from sojourn.model.tasks import innermost_folder
 from sojourn.text import format_size
 from sojourn_migrator.own_folders import image
 from sojourn_migrator.refusal import display_path
@@ -25,7 +25,7 @@ class CopyInWriter:
         self._files = self._bytes = 0
 
     def write(self, request: task_requests.CopyIn) -> None:
-        folder = max((folder for folder in self._folders if within(request.path, (folder,))), default=None)
+        folder = innermost_folder(request.path, self._folders)
         kind = stat.S_IFMT(request.mode)
         if folder is None or kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             problem = f"{display_path(request.path)} is not a file, folder or link in the task's own folders."

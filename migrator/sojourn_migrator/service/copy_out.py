@@ -10,7 +10,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import User
-from sojourn.model.tasks import within
+from sojourn.model.tasks import innermost_folder
 from sojourn.system import loop_numbers
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
@@ -41,7 +41,7 @@ class CopyOut:
     async def _read(self, user: User, task_id: str, path: bytes, work: Callable[[int, bytes], T]) -> T:
         task = await self._tasks.idle_task_for(task_id, user)
         folders = image.folders_in_pod(task.spec, task.handle.has_own_image)
-        place = max((folder for folder in folders if within(path, (folder,))), default=None)
+        place = innermost_folder(path, folders)
         if place is None or b"\0" in path or not task.spec.is_own(path):
             names = ", ".join(map(display_path, task.spec.own_folders))
             problem = f"{display_path(path)} is not in the own folders of {task.id}, which are {names}."

@@ -1,5 +1,6 @@
 """The records that describe a task: how it is started, what stays fixed, its present state and its checkpoints."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
 
@@ -17,6 +18,11 @@ PRIVATE_FOLDERS = (b"/tmp", b"/var/tmp", b"/dev/shm")
 def within(path: bytes, folders: tuple[bytes, ...]) -> bool:
     """Return whether the path is one of the folders, or lies below one."""
     return any(path == folder or path.startswith(folder + b"/") for folder in folders)
+
+
+def innermost_folder(path: bytes, folders: Iterable[bytes]) -> bytes | None:
+    """Return the longest of the folders that the path is within, or None if the path is outside all of them."""
+    return max((folder for folder in folders if within(path, (folder,))), key=len, default=None)
 
 
 class TaskState(StrEnum):
