@@ -5,7 +5,6 @@ import logging
 import time
 from contextlib import suppress
 from itertools import islice
-from math import inf
 
 from sojourn.background import wait_event
 from sojourn.errors import ErrorKind, SojournError, explain
@@ -26,7 +25,6 @@ from sojourn_migrator.service.fencing import Fencing
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
-_HOME_SUPPORT_SECONDS = 10.0
 _MAX_ENDED, _MAX_WAITS = 200, 10
 
 
@@ -49,7 +47,6 @@ class HeartbeatSender:
         self._ends_reported: set[str] = set()  # The pods of the ended tasks that the balancer has acknowledged.
         self._term = self._roster_version = 0  # These come from the last reply.
         self.dependants: Dependants | None = None  # So does this, and it stands while the balancer is silent.
-        self._home_support, self._home_support_checked_at = HomeSupport(), -inf
 
     async def run(self) -> None:
         last_error = ""
@@ -70,12 +67,6 @@ class HeartbeatSender:
             self._queue.last_was_answered = not last_error
             sent.set()
             await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if last_error else INTERVAL_SECONDS)
-
-    def _recent_home_support(self, at: float) -> HomeSupport:
-        """Return whether this host can mount home files. The check opens /dev/fuse, so its result is reused."""
-        if at - self._home_support_checked_at >= _HOME_SUPPORT_SECONDS:
-            self._home_support, self._home_support_checked_at = HomeSupport(support.problem()), at
-        return self._home_support
 
     async def _report(self) -> None:
         admitted, hosts_files = self._tasks.admitted, self._tasks.environment.hosts_files
@@ -105,7 +96,7 @@ class HeartbeatSender:
             destinations=self._outgoing.destinations(),
             contact=self._queue.contact,
             unknown_moves=self._outgoing.unknown_to_destination(),
-            home_support=self._recent_home_support(time.monotonic()),
+            home_support=HomeSupport(support.problem()),
         )
         requested_at = now()
         reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)

@@ -1,4 +1,4 @@
-"""A passing failure must not end the heartbeats, and they check for FUSE only now and then."""
+"""A passing failure must not end the heartbeats."""
 
 import asyncio
 import errno
@@ -8,7 +8,6 @@ from unittest.mock import MagicMock
 from sojourn.background import wait_event
 from sojourn.model.moves import MoveInfo
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
-from sojourn_migrator.home import support
 from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.storage.journal import Journal
 
@@ -33,10 +32,3 @@ def test_heartbeats_go_on_after_a_failure_on_this_host(tmp_path, caplog):
 
     asyncio.run(scenario())
     assert "Too many open files" in caplog.text
-
-
-def test_the_loss_and_the_return_of_fuse_are_each_noticed_within_ten_seconds(monkeypatch):
-    monkeypatch.setattr(support, "problem", MagicMock(side_effect=[None, "No FUSE.", None]))
-    sender = HeartbeatSender(MagicMock(), None, None, None)
-    problems = [sender._recent_home_support(second).problem for second in range(21)]
-    assert problems == [None] * 10 + ["No FUSE."] * 10 + [None]
