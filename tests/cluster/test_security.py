@@ -128,6 +128,8 @@ def test_a_removed_key_is_shut_out_at_once(lab):
         lab.sh("h3", "sojourn", "run", "true", expect=125)  # on the connection that its migrator has had all along
     finally:
         install(whole)
+    # The balancer may not have missed h3 yet, so its word alone does not show that h3 has connected again.
+    until(lambda: lab.sh("h3", "sojourn", "moves", expect=None).returncode == 0, "h3 to reach the balancer")
     until(lambda: state().get("h3") == "up", "h3 to be back")
 
 

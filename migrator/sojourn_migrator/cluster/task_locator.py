@@ -147,9 +147,12 @@ class TaskLocator:
         finally:
             calling.cancel()
 
-    async def from_balancer(self, request: envelope.Call[R], user: User) -> R | None:
-        """Call the balancer, and return None if it does not answer."""
-        seconds = _SILENT_SECONDS if self._heartbeat.balancer_silent else BALANCER_SECONDS
+    async def from_balancer(self, request: envelope.Call[R], user: User, *, is_needed: bool = False) -> R | None:
+        """Call the balancer, and return None if it does not answer.
+
+        A balancer that has missed the last heartbeat may be back by now. It gets the full time only if `is_needed`.
+        """
+        seconds = _SILENT_SECONDS if self._heartbeat.balancer_silent and not is_needed else BALANCER_SECONDS
         try:
             return await self._transport.ask_balancer(request, seconds, user)
         except SojournError as error:

@@ -208,7 +208,7 @@ class CommandServer:
         return replace(status, waits=tuple(sorted(waits, key=lambda wait: -wait.seconds)))
 
     async def _list_moves(self, caller: Caller, request: commands.ListMoves) -> tuple[MoveInfo, ...]:
-        if (moves := await self._locator.from_balancer(request, caller.user)) is None:
+        if (moves := await self._locator.from_balancer(request, caller.user, is_needed=True)) is None:
             problem = "The balancer, which keeps the history of moves, does not answer."
             raise SojournError(problem, ErrorKind.UNREACHABLE)
         return tuple(as_seen_by(caller.user, move) for move in moves)

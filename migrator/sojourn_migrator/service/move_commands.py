@@ -36,7 +36,8 @@ class MoveCommands:
 
     async def migrate(self, caller: Caller, request: Migrate) -> MoveInfo:
         locator, user = self._locator, caller.user
-        destination = request.destination or await locator.from_balancer(commands.ChooseHost(request.task), user)
+        choose = commands.ChooseHost(request.task)
+        destination = request.destination or await locator.from_balancer(choose, user, is_needed=True)
         if destination is None:
             raise SojournError("The balancer does not answer, so name the host to move to.", ErrorKind.UNREACHABLE)
         check_host(destination, locator.hosts())
@@ -54,7 +55,8 @@ class MoveCommands:
         plain_process.check_groups(caller.user, user, pid)
         if request.destination is not None:
             check_host(request.destination, self._locator.hosts())
-        if (allocation := await self._locator.from_balancer(commands.Allocate(user, arguments), caller.user)) is None:
+        allocation = await self._locator.from_balancer(commands.Allocate(user, arguments), caller.user, is_needed=True)
+        if allocation is None:
             raise SojournError("The balancer, which gives a new task its id, does not answer.", ErrorKind.UNREACHABLE)
         if (destination := request.destination or allocation.best_host) is None:
             raise SojournError(f"Process {pid} has nowhere to go from {host}.", ErrorKind.REFUSED)
