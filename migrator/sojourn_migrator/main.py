@@ -30,6 +30,7 @@ from sojourn_migrator.cluster.home_clients import HomeClients
 from sojourn_migrator.cluster.task_locator import Handler, TaskLocator
 from sojourn_migrator.criu import cpuinfo, image_names, installation
 from sojourn_migrator.dump import patch_tcp_images
+from sojourn_migrator.home.direct_writes import DirectWrites, UnsyncedDeparture
 from sojourn_migrator.host import network_check
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.host.availability import Availability
@@ -37,7 +38,7 @@ from sojourn_migrator.host.overlay_sync import OverlaySync
 from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.inspection import user_helper
 from sojourn_migrator.linux import malloc
-from sojourn_migrator.messages import checkpoints, migration
+from sojourn_migrator.messages import checkpoints, homes, migration
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.incoming import IncomingMoveRecord, IncomingMoves
 from sojourn_migrator.move.outgoing import OutgoingMoveRecord, OutgoingMoves
@@ -50,6 +51,7 @@ from sojourn_migrator.service.copy_out import CopyOut
 from sojourn_migrator.service.fencing import Fencing
 from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.service.home_servers import HomeServers
+from sojourn_migrator.service.lost_writes import LostWrites
 from sojourn_migrator.service.sleep_guard import SleepGuard
 from sojourn_migrator.service.starter import TaskStarter
 from sojourn_migrator.service.task_requests import TaskRequests
@@ -98,7 +100,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
     home_clients = HomeClients(tasks, transport)
     for task in tasks.active():
         home_clients.watch(task)
-    context = MoveContext(tasks, transport, checks, heartbeat, VacateDeadline(), home_clients)
+    direct_writes = DirectWrites(Journal(journals / "unsynced", UnsyncedDeparture))
+    context = MoveContext(tasks, transport, checks, heartbeat, VacateDeadline(), home_clients, direct_writes)
     outgoing = OutgoingMoves(context, Journal(journals / "departures", OutgoingMoveRecord))
     incoming = IncomingMoves(context, admission, Journal(journals / "arrivals", IncomingMoveRecord))
     store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
@@ -136,9 +139,11 @@ async def serve(daemon: startup.DaemonContext) -> None:
         checkpoints.RestoreCheckpoint: partial(restore.begin, outgoing, store),
         checkpoints.RemoveLink: requests.remove_link,
         checkpoints.Supersede: requests.supersede,
+        homes.HoldForLostWrites: requests.hold_for_lost_writes,
     }
     locator = TaskLocator(tasks, transport, heartbeat, for_users)
-    home_servers = HomeServers(tasks, locator, admission.access)
+    lost_writes = LostWrites(tasks.host, direct_writes, locator)
+    home_servers = HomeServers(tasks, locator, admission.access, lost_writes)
     checkpointer = JobCheckpointer(tasks, locator)
     fencing = Fencing(outgoing, incoming, checkpointer)
     orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
@@ -167,6 +172,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     spawn(owner_policy.run())
     spawn(OwnFolderGuard(tasks).run())
     spawn(home_servers.run())
+    spawn(lost_writes.run())
     spawn(SleepGuard(context, availability, checkpointer, fencing, sender).run())
     spawn(fencing.run())
     spawn(overlay_sync.run(tasks))

@@ -73,16 +73,19 @@ def mount_ext4(lab, path, mib=256):
     """Give h1 a disk. Unlike a host's root, ext4 reuses inode numbers at once, and lists names by their hashes."""
     image = lab.shared / f"{secrets.token_hex(4)}.ext4"
     subprocess.run(["mkfs.ext4", "-q", "-m0", "-b4096", "-N20000", image, f"{mib}M"], check=True, capture_output=True)
+    mount_image(lab, "h1", image, path)
+    lab.sh("h1", "chown", USER, path)
+    return path
+
+
+def mount_image(lab, host, image, path, options="rw"):
     attach = "losetup", "--find", "--show", image
     loop = subprocess.run(attach, check=True, capture_output=True, text=True).stdout.strip()
     try:
-        device = f"/dev/{image.name} b 7 {os.minor(os.stat(loop).st_rdev)}"
-        lab.sh(
-            "h1", "sh", "-ec", f"mknod {device}; mkdir -p {path}; mount /dev/{image.name} {path}; chown {USER} {path}"
-        )
+        node, number = f"/dev/{image.name}", os.minor(os.stat(loop).st_rdev)
+        lab.sh(host, "sh", "-ec", f"mknod {node} b 7 {number}; mkdir -p {path}; mount -o {options} {node} {path}")
     finally:  # The kernel puts this off until the host has ended.
         subprocess.run(["losetup", "--detach", loop], check=True)
-    return path
 
 
 def refusals(lab, task, host, *options):

@@ -1,5 +1,6 @@
 """A folder in user1's home on h1, which no other host has, and jobs that are started from it."""
 
+import json
 import secrets
 import textwrap
 
@@ -14,14 +15,19 @@ def pause(name):
 """
 
 
+def refusal(lab, job, host, *options, user="user1"):
+    done = lab.sh("h1", "migrate", job, host, *options, "--json", user=user, expect=3)
+    return {reason["code"]: reason["message"] for reason in json.loads(done.stdout)["reasons"]}
+
+
 class HomeFolder:
-    def __init__(self, lab, parent="/home/user1", host="h1"):
-        self.lab, self.host, self.path = lab, host, f"{parent}/{secrets.token_hex(4)}"
-        lab.sh(host, "mkdir", self.path, user="user1")
+    def __init__(self, lab, parent="/home/user1", host="h1", user="user1"):
+        self.lab, self.host, self.user, self.path = lab, host, user, f"{parent}/{secrets.token_hex(4)}"
+        lab.sh(host, "mkdir", self.path, user=user)
 
     def sh(self, script, **options):
         """Runs a script in the folder, outside Sojourn, and returns its output."""
-        return self.lab.sh(self.host, "sh", "-ec", f"cd {self.path}; {script}", user="user1", **options).stdout
+        return self.lab.sh(self.host, "sh", "-ec", f"cd {self.path}; {script}", user=self.user, **options).stdout
 
     def start(self, program, on, *options):
         return PausingJob(self, program, on, options)
@@ -34,7 +40,7 @@ class PausingJob:
         self._lab, self._via, self._gates = folder.lab, folder.host, folder.lab.shared / secrets.token_hex(4)
         source = f"gates = {str(self._gates)!r}{_PRELUDE}{textwrap.dedent(program)}"
         run = "sojourn", "run", "--detach", "--on", on, *options, "--", "python3", "-c", source
-        started = self._lab.sh(self._via, "sh", "-c", 'cd "$0" && exec "$@"', folder.path, *run, user="user1")
+        started = self._lab.sh(self._via, "sh", "-c", 'cd "$0" && exec "$@"', folder.path, *run, user=folder.user)
         self.id = started.stdout.strip()
 
     def reach(self, name):

@@ -23,6 +23,7 @@ def home(lab):
             "--no-allow-other",
             "--enable-lock-forwarding",
             "--multithreaded",
+            "-osubtype=bindfs",
             "export",
             HOME,
             user="user1",

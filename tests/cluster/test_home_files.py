@@ -1,10 +1,9 @@
 """Whose files a task sees: the home's, the task's own and the present host's, through moves and checkpoints."""
 
-import json
-
 import pytest
 
-from tests.cluster.homes import HomeFolder
+from tests.cluster.home_folders import mount_ext4
+from tests.cluster.homes import HomeFolder, refusal
 
 LOCKS = {
     "flock": "fcntl.flock(f, {}| fcntl.LOCK_NB)",
@@ -17,11 +16,6 @@ EXCLUSIVE, SHARED = "fcntl.LOCK_EX ", "fcntl.LOCK_SH "
 @pytest.fixture
 def home(lab):
     return HomeFolder(lab)
-
-
-def refusal(lab, job, host, *options):
-    done = lab.sh("h1", "migrate", job, host, *options, "--json", user="user1", expect=3)
-    return {reason["code"]: reason["message"] for reason in json.loads(done.stdout)["reasons"]}
 
 
 def test_a_task_reads_and_writes_its_homes_files_and_not_the_visited_hosts(lab, home):
@@ -95,35 +89,32 @@ def test_a_working_folder_in_the_hosts_tmp_or_in_a_system_folder_stays_the_homes
     assert folder.sh("cat out; test ! -e /tmp/own") == "own"
 
 
-def test_a_task_that_has_written_in_a_system_folder_stays_on_that_host(lab, home):
-    for host in ("h1", "h2"):
-        lab.sh(host, "mkdir", "-pm1777", "/var/open")
-    for host, other in (("h2", "h1"), ("h1", "h2")):
-        job = home.start("pause('clean'); open('/var/open/x', 'w').write('x'); pause('written')", other)
-        lab.move(job.reach("clean").id, host, user="user1")
-        job.open_gate("clean")
-        assert "/var/open/x" in refusal(lab, job.reach("written").id, other)["wrote-on-host"]
-        lab.sh("h1", "sojourn", "checkpoint", "--stop", job.id)
-        assert "/var/open/x" in lab.sh("h1", "sojourn", "restore", "--on", other, job.id, expect=None).stderr
-        lab.sh("h1", "sojourn", "restore", "--on", host, job.id)
-        assert "wrote-on-host" in refusal(lab, job.id, other)
-        job.finish("written")
+@pytest.fixture(scope="module")
+def disk(lab):
+    """On a host's root, which is an overlay, `tail` polls instead of using inotify."""
+    return mount_ext4(lab, "/disk", mib=32)
 
 
-@pytest.mark.parametrize("change", ["os.mkdir('/run/open/new')", "os.remove('/run/open/old')"])
-def test_a_changed_name_in_a_system_folder_counts_as_a_write(lab, home, change):
-    lab.sh("h2", "sh", "-c", "mkdir -pm777 /run/open; touch /run/open/old")
-    job = home.start(f"{change}; pause('changed')", "h2").reach("changed")
-    assert change.split("'")[1] in refusal(lab, job.id, "h3")["wrote-on-host"]
-    job.finish("changed")
-
-
-def test_a_file_that_is_followed_since_the_home_shows_the_tasks_own_lines(lab, home):
-    script = "touch log; tail -f log & until [ -e go ]; do sleep 0.05; done; echo two >>log; wait"
+def test_a_file_that_is_followed_since_the_home_shows_the_tasks_own_lines(lab, disk):
+    home = HomeFolder(lab, disk)
+    script = "exec 3>>log; tail -f log & until [ -e go ]; do sleep 0.05; done; echo two >&3; wait"
     job = home.sh(f"echo one >log; sojourn run -d --on h1 -- sh -c '{script}'").strip()
     lab.await_output(job, "one")
     lab.move(job, "h2", "h3", "h1", "h2", user="user1")
     home.sh("touch go")
+    lab.await_output(job, "two")
+    lab.sh("h1", "sojourn", "cancel", job)
+
+
+def test_a_task_that_watches_for_others_changes_stays_on_its_home(lab, disk):
+    home = HomeFolder(lab, disk)
+    job = home.sh("echo one >log; sojourn run -d --on h1 -- tail -f log").strip()
+    lab.await_output(job, "one")
+    assert f"{home.path}/log with inotify" in refusal(lab, job, "h2")["watch"]
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", job)
+    assert "with inotify" in lab.sh("h1", "sojourn", "restore", "--on", "h2", job, expect=3).stderr
+    lab.sh("h1", "sojourn", "restore", "--on", "h1", job)
+    home.sh("echo two >>log")
     lab.await_output(job, "two")
     lab.sh("h1", "sojourn", "cancel", job)
 

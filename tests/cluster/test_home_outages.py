@@ -2,9 +2,12 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
+from sojourn_migrator import failpoints
+from tests.cluster.faults.host import Host
 from tests.cluster.homes import HomeFolder
 from tests.cluster.lab import until
 
@@ -141,6 +144,26 @@ def test_after_the_homes_reboot_a_task_goes_on_unless_it_has_lost_something(lab,
     rival.communicate(b"\n")
     for job in (locker, deleter):
         lab.sh("h1", "sojourn", "resume", job.id)
+        job.finish("set")
+
+
+def test_a_task_is_held_if_its_home_crashes_before_it_has_synced_what_the_task_wrote_there(lab, home):
+    journal = "/var/lib/sojourn/migrator/journal/unsynced"
+    synced, unsynced = (home.start("open('out', 'w').write('x'); pause('set')", "h2").reach("set") for _ in range(2))
+    (failpoint := Host(lab, "h2", 0).path(f"{failpoints.FOLDER}/syncing-home")).parent.mkdir(0o700, exist_ok=True)
+    for job in (synced, unsynced):
+        with socket.create_server(str(failpoint), family=socket.AF_UNIX):  # This stands for a busy disk.
+            lab.move(job.id, "h3", user="user1")
+            assert lab.sh("h2", "ls", journal).stdout
+            failpoint.unlink()
+            if job is unsynced:
+                lab.crash("h2")
+                lab.boot("h2")
+        until(lambda: not lab.sh("h2", "ls", journal).stdout, "the journal to be empty")
+    assert "crashed just after it had left" in unsynced.await_reason("home-lost-file")
+    assert lab.show(unsynced.id)["state"] == "suspended"
+    lab.sh("h1", "sojourn", "resume", unsynced.id)
+    for job in (synced, unsynced):
         job.finish("set")
 
 

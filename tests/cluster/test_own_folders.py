@@ -12,6 +12,8 @@ from sojourn.system.procfs import read
 from sojourn.text import MIB
 from tests.cluster.churning import frozen_bytes
 from tests.cluster.faults.host import Host
+from tests.cluster.home_folders import refusals
+from tests.cluster.homes import HomeFolder
 from tests.cluster.invisible.harness import WAYS, Task, assert_unnoticed, checkpoints, programs
 from tests.cluster.lab import BY_HAND, until
 from tests.cluster.sharing import configure
@@ -97,6 +99,32 @@ def test_a_walker_on_a_share_is_waited_for_whatever_its_name(lab):
     assert moving.wait(60) == 0, moving.communicate()
     script.await_pause()
     script.finish()
+
+
+def test_a_walker_that_keeps_no_folder_open_is_waited_for(lab):
+    """A move from its home changes the device number of the tree."""
+    program = """
+        for number in range(400): os.makedirs(f"tree/{number // 4}/{number % 4}")
+        pause("set")
+        devices = set()
+        for folder, _, _ in os.walk("tree"):
+            devices.add(os.lstat(folder).st_dev); time.sleep(0.008)
+            if folder == "tree": print("walking", flush=True)
+        print(len(devices)); pause("done")
+    """
+    job = HomeFolder(lab).start(program, "h1").reach("set")
+    job.open_gate("set")
+    job.reach("walking")
+    until(lambda: not refusals(lab, job.id, "h2"), "it to move")
+    assert job.finish("done")[2] == "1"
+
+
+def test_a_program_that_lists_one_folder_after_another_for_ever_still_moves(lab):
+    program = "pause('set')\nfor n in range(10**6): os.mkdir(f'{n}'); os.listdir(f'{n}'); time.sleep(0.05)"
+    job = HomeFolder(lab).start(program, "h1").reach("set")
+    job.open_gate("set")
+    until(lambda: not refusals(lab, job.id, "h2"), "it to move")
+    lab.sh("h1", "sojourn", "cancel", job.id)
 
 
 def test_the_folders_allow_no_set_id_programs_or_devices_after_a_move(lab):

@@ -107,9 +107,8 @@ class CheckpointTransfer(Transfer):
         """Have the destination compare the task's files, and return those that must come from the checkpoint."""
         manifest, truncate, preempted = self._manifest, self._request.truncate, self._request.preempted
         since = migration.SinceCheckpoint(manifest.host, manifest.taken_at, truncate, truncate_now, preempted)
-        request = migration.CompareFiles(
-            self._info.move, manifest.files, True, manifest.kernel_features, since, manifest.runtime.host_writes
-        )
+        writes, watches, kernel = manifest.runtime.host_writes, manifest.runtime.home_watches, manifest.kernel_features
+        request = migration.CompareFiles(self._info.move, manifest.files, True, kernel, since, writes, watches)
         comparison = await self._while_active(self._compare_files(request))
         reasons, wanted = list(comparison.reasons), comparison.to_copy | comparison.undecided
         for required in manifest.files:

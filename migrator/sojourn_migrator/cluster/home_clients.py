@@ -13,6 +13,7 @@ from sojourn.model.reasons import Reason
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.home import control
+from sojourn_migrator.linux import mount_table
 from sojourn_migrator.messages import homes, keeper
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.migration import CompareFiles, FileComparison
@@ -58,6 +59,11 @@ class HomeClients:
         assert spec.home is not None
         call = homes.CompareAtHome(homes.HomeClaim(spec, "", epoch), request)
         return await self._transport.ask_migrator(spec.home.host, call, _COMPARE_SECONDS)
+
+    async def drop_homes_caches(self, view: FileView) -> None:
+        """Have the home see what the task has done directly on a share that the home is now to serve."""
+        if any(one.file_system in mount_table.DROPPABLE and view.serves(one.path) for one in view.home.paths):
+            await self._transport.ask_migrator(view.home.host, homes.DropCachedNames(), _ANSWER_SECONDS)
 
     async def _watch(self, task: Task, home: str) -> None:
         ask, pause = partial(control.call, task.handle.folder / control.CLIENT_SOCKET), _FIRST_PAUSE_SECONDS

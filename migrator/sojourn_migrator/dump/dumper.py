@@ -13,7 +13,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
 from sojourn_migrator.dump import measure, older_keeper
-from sojourn_migrator.home import served_files
+from sojourn_migrator.home import lock_checks, served_files
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.tree_walkers import TreeWalkers
@@ -56,9 +56,11 @@ class Dumper:
         self._walkers = TreeWalkers(task.spec, task.handle.isolation)
         self.keeps_own_device = False  # The task's image will have the same device number when the task resumes.
         self._walks_own_folders = False
+        self._watched_paths: set[bytes] = set()  # as of the last inspection of the running task
         self.destination_view: FileView | None = None  # A checkpoint has no destination yet.
 
     def close(self) -> None:
+        spawn(asyncio.to_thread(self._walkers.close))
         if self._keepalive:
             self._keepalive.cancel()
 
@@ -83,8 +85,6 @@ class Dumper:
         """Have the task's changes to served files written to the home's disk. In the freeze, flush its files first."""
         if view := self._task.handle.away_view:
             await served_files.reach_home(self._task.handle.folder, view, sync=True)
-        elif self.dumped and self.destination_view:  # This can take long on a busy disk, so the freeze does not wait.
-            spawn(asyncio.to_thread(served_files.sync_direct_writes, self.destination_view))
 
     async def _inspect(self) -> OpenResources:
         task, frozen = self._task, self.dumped is not None
@@ -98,6 +98,8 @@ class Dumper:
         ):  # An up-to-date keeper does this itself in the dump.
             await self._in_thread("kernel state", lambda: self._find_supplements(resources))
             resources.obstacles += features.check_keeper(resources.supplements, keeper_features)
+        if (view := task.handle.view) and not view.is_away:
+            resources.home_watches = served_files.direct_watches(self._watched_paths, view, resources)
         if frozen:
             resources.obstacles += await self._walking()
         else:
@@ -109,27 +111,32 @@ class Dumper:
         if (view := handle.view) is None:
             return
         if view.is_away:
-            await served_files.add_locks(handle.folder, view, resources)
+            await lock_checks.add_locks(handle.folder, view, resources)
         if there := self.destination_view:
-            resources.locks = [served_files.mark_overlapping(lock, view, there) for lock in resources.locks]
-            resources.obstacles += () if view.is_away else served_files.folder_lock_obstacles(resources, there)
+            resources.locks = [lock_checks.mark_overlapping(lock, view, there) for lock in resources.locks]
+        if there and not view.is_away:
+            resources.obstacles += lock_checks.folder_lock_obstacles(resources, there)
+            resources.obstacles += await asyncio.to_thread(
+                list, lock_checks.shared_database_obstacles(resources, there)
+            )
         if self.dumped:
             resources.host_writes = self.dumped.runtime.host_writes
         elif not self._task.state.plain_process:
             resources.host_writes = await handle.call(keeper.GetHostWrites())
 
-    async def _walking(self) -> list[Reason]:
+    async def _walking(self, *, or_may_be: bool = False) -> list[Reason]:
         """Return an obstacle for each process that walks a tree whose device number may change."""
         walkers = await self._in_thread("open folders", lambda: self._walkers.look(self._task.handle.processes()))
+        walkers = [one for one in walkers if one.is_certain or or_may_be]
         self._walks_own_folders = any(one.is_in_own_folders for one in walkers)
         reasons = (one.reason for one in walkers if not (one.is_in_own_folders and self.keeps_own_device))
         return list(dict.fromkeys(reasons))
 
     async def _await_walkers(self, deadline: float) -> None:
         """Let the task run until no process walks such a tree, and refuse the dump if the deadline comes first."""
-        while obstacles := await self._walking():
+        while obstacles := await self._walking(or_may_be=not (is_late := time.monotonic() > deadline)):
             self._vacate_deadline.check(self._began_at)
-            if time.monotonic() > deadline:
+            if is_late:
                 raise Refusal(obstacles)
             await asyncio.sleep(_PAUSES_SECONDS[0])
 
@@ -151,6 +158,7 @@ class Dumper:
                 resources.obstacles += refusal.reasons
             except (FileNotFoundError, ProcessLookupError):  # A process has ended. The keeper checks again in the dump.
                 pass
+        self._watched_paths = task.watched_paths
         for folder, pid in task.needed_folders.items():
             resources.files.setdefault(files.OpenFile(folder, files.Access.READ), task.describe(pid))
 
@@ -188,7 +196,8 @@ class Dumper:
                 resources = await self._inspect()  # The task may have opened something since the last inspection.
                 if not (obstacles := resources.obstacles or self._check_memory_limit(resources)):
                     await alongside
-                    return resources, replace(self.dumped.runtime, locks=tuple(resources.locks))
+                    locks, watches = tuple(resources.locks), resources.home_watches
+                    return resources, replace(self.dumped.runtime, locks=locks, home_watches=watches)
             except SojournError as error:
                 if error.kind is ErrorKind.REFUSED:
                     obstacles = list(await task.handle.call(keeper.GetObstacles()))

@@ -117,6 +117,10 @@ class EndSession(envelope.Call[None], frozen=True):
     host: str
 
 
+class GiveWayInDatabases(envelope.Call[None], frozen=True):
+    """The migrator tells a server that the task is moving home, and will lock its SQLite databases by itself."""
+
+
 async def call(path: Path, request: envelope.Call[R], seconds: float | None, fd: int | None = None) -> R:
     """Send a request. The error has the kind UNREACHABLE if the process has ended, and UNANSWERED if it is slow."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as connection:

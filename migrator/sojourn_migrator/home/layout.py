@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sojourn.config.paths import STATE_FOLDER
 from sojourn.config.schema import FilesSection
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.homes import MAX_HOME_PATHS, FileStatus, Home, HomePath
@@ -18,7 +19,7 @@ from sojourn.model.record import User
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.system.libc import libc
 from sojourn_migrator.linux import detached_mounts, mount_table, syscalls
-from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS
+from sojourn_migrator.messages.file_view import SITE_FOLDERS, SYSTEM_FOLDERS
 
 # Each folder in / and each of these mounts is a FUSE mount in a pod elsewhere. Further mounts are reached through them.
 MAX_TOP_ENTRIES, MAX_MOUNTS = 128, 32
@@ -54,6 +55,7 @@ def describe(host: str, files: FilesSection, user: User, work_folder: bytes) -> 
         problem = f"The folder / of {host} has more than {MAX_TOP_ENTRIES} entries, so {host} cannot be a job's home."
         raise SojournError(f"{problem} Remove some, or name another host with --home.", ErrorKind.REFUSED)
     mounts = {mount.path: mount for mount in _nearest_mounts((work_folder, user_folder))}
+    folders += (path for path, mount in mounts.items() if _is_site_share(mount) and not within(path, unfit + local))
     ancestors = [bytes(up) for one in (*mounts, *scratch, *local) for up in Path(os.fsdecode(one)).parents[:-1]]
     described = map(_describe_path, dict.fromkeys((*top, *mounts, *ancestors)))
     paths = [_with_mount(entry, mounts.get(entry.path)) for entry in described]
@@ -69,6 +71,12 @@ def _nearest_mounts(in_use: tuple[bytes, ...]) -> list[mount_table.Mount]:
     return [mount for mount in mounts if mount.path != b"/"][:MAX_MOUNTS]
 
 
+def _is_site_share(mount: mount_table.Mount) -> bool:
+    """Return whether a mount is a writable share in a system folder. Changes to it cannot be watched."""
+    is_writable_share = not (mount_table.is_local(mount.file_system) or mount.is_read_only)
+    return is_writable_share and within(mount.path, SITE_FOLDERS) and not within(bytes(STATE_FOLDER), (mount.path,))
+
+
 def _describe_path(path: bytes) -> HomePath:
     status = _status(path)
     return HomePath(path, status, os.readlink(path) if stat.S_ISLNK(status.mode) else b"")
@@ -79,7 +87,7 @@ def _with_mount(entry: HomePath, mount: mount_table.Mount | None) -> HomePath:
         return entry
     # A user's FUSE mount denies root, and so has no status.
     status = replace(entry.status, device=mount.device, mode=entry.status.mode or stat.S_IFDIR | 0o755)
-    return replace(entry, status=status, file_system=mount.file_system, source=mount.source)
+    return HomePath(entry.path, status, b"", mount.file_system, mount.source, mount.is_read_only, mount.may_be_stale)
 
 
 def _is_plain_folder(path: bytes) -> bool:

@@ -8,10 +8,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sojourn.errors import SojournError
+from sojourn.model.tasks import within
 from sojourn.system.libc import checked, libc
 from sojourn.system.served_mounts import FILE_SYSTEM
 from sojourn_migrator.home import control
-from sojourn_migrator.linux import detached_mounts, syscalls
+from sojourn_migrator.linux import detached_mounts, mount_table, syscalls
 from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS, FileView, PathKind
 from sojourn_migrator.refusal import display_path
 
@@ -52,6 +53,8 @@ class ServedFolders:
         view, folder = self._view, os.getcwdb()
         sources = {path: fd for path, fd in self._mounts.items() if path != view.bound_folder}
         for path, kind in view.folders.items():
+            if kind is PathKind.HOME:
+                continue
             if kind is PathKind.SHARED or (path in (*SYSTEM_FOLDERS, *view.home.local) and _is_folder(path)):
                 sources[path] = detached_mounts.clone(path, recursive=kind is not PathKind.SHARED)
             elif path in view.home.local and not os.path.islink(path):  # This host lacks it, so it is empty.
@@ -80,6 +83,15 @@ class ServedFolders:
         checked(libc.pivot_root(b".", b"."), "pivot_root")
         checked(libc.umount2(b".", _DETACH), "umount")
         os.chdir(folder)
+        self._protect_unshared_shares(folder)
+
+    def _protect_unshared_shares(self, pod_folder: bytes) -> None:
+        """Make this host's network mounts in system folders read-only. No change to one could be noticed."""
+        for path, mount in mount_table.read().items():
+            is_remote = mount.holds_data and not mount_table.is_local(mount.file_system)
+            if is_remote and self._view.kind(path) is PathKind.SYSTEM and not within(path, (pod_folder,)):
+                with suppress(OSError):  # Another mount hides this one.
+                    detached_mounts.change(path, on=detached_mounts.READ_ONLY)
 
     def mount_bound_folder(self) -> None:
         """Mount the home's working folder inside the task's own folders, once those are mounted."""

@@ -155,7 +155,10 @@ class FindLock(_Message, frozen=True, tag=15):
 
 
 class SetLock(_Message, frozen=True, tag=16):
-    """Locks or unlocks a range without waiting. The reply has the status, and all the owner's `locks` on the file."""
+    """Locks or unlocks a range without waiting. The reply has the status, and all the owner's `locks` on the file.
+
+    Its `number` is 1 if the file is the index of an SQLite database whose other files may have changed.
+    """
 
     handle: int
     owner: int

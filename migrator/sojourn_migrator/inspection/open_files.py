@@ -65,6 +65,7 @@ class OpenResources:
     # What the task watches for file events. This is filled in only for a running task.
     watches: file_watches.WatchedInodes = field(default_factory=file_watches.WatchedInodes)
     host_writes: tuple[HostWrite, ...] = ()  # The keeper knows these, and /proc does not.
+    home_watches: tuple[bytes, ...] = ()  # as in `RuntimeState`
     supplements: dict[str, str] = field(default_factory=dict)  # why the running task needs each supplement, by name
 
     def expected_state(self) -> ExpectedProcessState:

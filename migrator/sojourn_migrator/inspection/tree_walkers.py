@@ -7,13 +7,16 @@ error, and `find -xdev` and `du -x` skip folders without one.
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sojourn.model.reasons import Reason
 from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
+from sojourn_migrator.inspection.folder_listings import FolderListings
 from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.linux import process_info, syscalls
 from sojourn_migrator.refusal import TRANSIENT
@@ -23,6 +26,7 @@ _WALKERS = frozenset({
     "bfs", "bsdtar", "chgrp", "chmod", "chown", "cp", "diff", "du", "fd", "fdfind", "find", "grep", "gtar", "mv", "rg",
     "rm", "rsync", "tar",
 })  # fmt: skip
+_RESTING_SECONDS = 0.5  # A process that has listed no new folder for this long has finished.
 _KERNEL_FOLDERS = (b"/proc", b"/sys", b"/dev/pts", b"/dev/mqueue")
 _FLAGS = re.compile(r"^flags:\t(\d+)", re.MULTILINE)
 
@@ -32,6 +36,26 @@ class Walker(NamedTuple):
 
     reason: Reason
     is_in_own_folders: bool  # Otherwise the tree is outside the task's own folders.
+    is_certain: bool  # Otherwise it only lists one folder after another, as a program that reads samples may for days.
+
+
+@dataclass
+class _Lister:
+    """A process that has listed folders which the task had not listed before."""
+
+    folders: set[bytes] = field(default_factory=set)
+    latest: bytes = b""
+    listed_at: float = 0.0
+    descends: bool = False  # It has listed a folder, and then one inside that.
+
+    def add(self, folder: bytes) -> None:
+        self.descends |= os.path.dirname(folder) in self.folders
+        self.folders.add(folder)
+        self.latest, self.listed_at = folder, time.monotonic()
+
+    @property
+    def is_active(self) -> bool:
+        return len(self.folders) > 1 and time.monotonic() - self.listed_at < _RESTING_SECONDS
 
 
 class TreeWalkers:
@@ -40,22 +64,50 @@ class TreeWalkers:
     def __init__(self, spec: TaskSpec, isolation: Isolation) -> None:
         self._spec, self._isolation = spec, isolation
         self._seen: dict[int, set[bytes]] | None = None
+        self._listings: FolderListings | None = None
+        self._listed: set[bytes] = set()  # by any process, so that a loop which starts one program again is no walker
+        self._listers: dict[int, _Lister] = {}
+        self._is_closed = False
 
-    def look(self, host_pids: Iterable[int]) -> list[Walker]:
-        """Return the walkers among these processes. This blocks, but asks no file server."""
+    def close(self) -> None:
+        """Stop looking. This blocks."""
+        self._is_closed = True
+        if self._listings:
+            self._listings.close()
+
+    def look(self, host_pids: list[int]) -> list[Walker]:
+        """Return the walkers among these processes. This blocks."""
+        self._read_listings(host_pids)
         earlier, self._seen = self._seen, {pid: set(_open_folders(pid)) for pid in host_pids}
         walkers = []
         for pid, folders in self._seen.items():
-            status = process_info.status_fields(pid) if folders else {}
+            lister = self._listers.get(pid)
+            lister = lister if lister and lister.is_active else None
+            status = process_info.status_fields(pid) if folders or lister else {}
             for is_own in (True, False) if "NSpid" in status else ():
                 here = {folder for folder in folders if self._isolation.is_own(self._spec, folder) is is_own}
                 is_nested = any(os.path.dirname(folder) in folders for folder in here - {b"/"})
                 has_new = earlier is not None and not here <= earlier.get(pid, set())
-                if here and (status["Name"] in _WALKERS or is_nested or has_new):
+                lists_here = lister is not None and self._isolation.is_own(self._spec, lister.latest) is is_own
+                is_certain = bool(here) and (status["Name"] in _WALKERS or is_nested or (has_new and not lister))
+                is_certain |= lists_here and lister is not None and lister.descends
+                if is_certain or lists_here:
                     process = f"Its process {self._isolation.inner_pid(status['NSpid'])} ({status['Name']})"
                     problem = f"{process} is walking a tree of folders, whose device number could change under it."
-                    walkers.append(Walker(Reason(TRANSIENT, f"{problem} Try again once it has finished."), is_own))
+                    reason = Reason(TRANSIENT, f"{problem} Try again once it has finished.")
+                    walkers.append(Walker(reason, is_own, is_certain))
         return walkers
+
+    def _read_listings(self, host_pids: list[int]) -> None:
+        if self._listings is None and host_pids:
+            self._listings = FolderListings(self._spec, host_pids[0])
+            if self._is_closed:  # The move has ended meanwhile.
+                self._listings.close()
+        members = set(host_pids)
+        for pid, folder in self._listings.take() if self._listings else ():
+            if pid in members and folder not in self._listed:
+                self._listed.add(folder)
+                self._listers.setdefault(pid, _Lister()).add(folder)
 
 
 def _open_folders(pid: int) -> Iterator[bytes]:

@@ -19,8 +19,9 @@ from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.home.pod_mounts import ServedFolders
-from sojourn_migrator.keeper import dns_relay, host_writes, mounts
+from sojourn_migrator.keeper import dns_relay, mounts
 from sojourn_migrator.keeper.dump import TaskDump
+from sojourn_migrator.keeper.host_writes.watcher import separate_system_folders
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
 from sojourn_migrator.keeper.service import KeeperService
@@ -52,7 +53,7 @@ def _mount(config: KeeperConfig) -> ServedFolders | None:
         served.replace_root()
         spec = replace(spec, bound_folder=None)  # That folder is the home's, and not this host's.
     elif view:
-        host_writes.separate_system_folders(view)
+        separate_system_folders(view)
     mounts.mount_pod(spec, config.network_fd, config.hosts_file)
     mounts.hide_devices(config.blocked_devices)
     if served:

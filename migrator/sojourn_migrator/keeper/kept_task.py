@@ -17,7 +17,7 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.home import control
 from sojourn_migrator.keeper.freezer import Holds
-from sojourn_migrator.keeper.host_writes import HostWrites
+from sojourn_migrator.keeper.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch

@@ -1,6 +1,5 @@
 """Builds the pod's view of the file system in the keeper's own mount namespace. The host sees none of the mounts."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +7,13 @@ from contextlib import contextmanager
 from sojourn.errors import SojournError, explain
 from sojourn.model.record import User
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
-from sojourn.system.libc import syscall
-from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux import detached_mounts, syscalls
 from sojourn_migrator.linux.namespaces import in_network
 from sojourn_migrator.messages import keeper
 
 _NO_SUID_OR_DEV = syscalls.MS_NOSUID | syscalls.MS_NODEV
 _RECURSIVE_BIND = syscalls.MS_BIND | syscalls.MS_REC
-_AT_RECURSIVE, _NOSYMFOLLOW = 0x8000, 0x200000
+_NOSYMFOLLOW = 0x200000
 
 
 def create_folders() -> None:
@@ -88,10 +86,8 @@ def _is_mount(folder: bytes) -> bool:
 
 
 def _change_private_mounts(spec: TaskSpec, on: int = 0, off: int = 0) -> None:
-    change = (ctypes.c_uint64 * 4)(on, off)
-    for folder in map(ctypes.create_string_buffer, filter(_is_mount, spec.own_folders)):
-        addresses = ctypes.addressof(folder), _AT_RECURSIVE, ctypes.addressof(change)
-        syscall("mount_setattr", syscalls.AT_FDCWD, *addresses, ctypes.sizeof(change))
+    for folder in filter(_is_mount, spec.own_folders):
+        detached_mounts.change(folder, on=on, off=off, recursive=True)
 
 
 def hide_devices(devices: tuple[str, ...]) -> None:

@@ -42,3 +42,10 @@ def clone(path: bytes, *, recursive: bool) -> int:
     """Return a detached bind mount of a path."""
     name, flags = ctypes.create_string_buffer(path), _CLONE | _NO_AUTOMOUNT | os.O_CLOEXEC | _RECURSIVE * recursive
     return syscall("open_tree", syscalls.AT_FDCWD, ctypes.addressof(name), flags)
+
+
+def change(path: bytes, *, on: int = 0, off: int = 0, recursive: bool = False) -> None:
+    """Set and clear attributes of the attached mount at a path."""
+    name, attributes = ctypes.create_string_buffer(path), (ctypes.c_uint64 * 4)(on, off)
+    flags, address = _NO_AUTOMOUNT | _RECURSIVE * recursive, ctypes.addressof(attributes)
+    syscall("mount_setattr", syscalls.AT_FDCWD, ctypes.addressof(name), flags, address, ctypes.sizeof(attributes))

@@ -1,5 +1,6 @@
 """Finds a task's file watches and leases, through which it would notice that Sojourn opens its files."""
 
+import ctypes
 import fcntl
 import os
 import re
@@ -11,11 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
 
 INOTIFY = b"anon_inode:inotify"
 _F_GETOWN_EX = 16
+_AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 _WATCH = re.compile(
     r"^inotify wd:(\w+) ino:(\w+) sdev:(\w+) mask:(\w+) \S+(?: fhandle-bytes:(\w+) fhandle-type:(\w+) f_handle:(\w+))?",
     re.MULTILINE,
@@ -98,6 +101,16 @@ def inotify_watches(pid: int, fd: int) -> Iterator[InotifyWatch]:
         packed = struct.pack("II", int(size, 16), int(kind, 16)) + bytes.fromhex(handle) if handle else b""
         device_number = os.makedev(*divmod(int(device, 16), 1 << 20))
         yield InotifyWatch(int(wd, 16), int(mask, 16), device_number, int(inode, 16), packed)
+
+
+def handle_of(link: bytes) -> bytes | None:
+    """Return the struct file_handle by which inotify and fanotify name a file."""
+    for flags in (_AT_HANDLE_FID, 0):  # They use the first encoding since Linux 6.5, and the second before.
+        handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
+        mount_id = (ctypes.c_int * 1)()
+        if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, mount_id, flags | _AT_SYMLINK_FOLLOW):
+            return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
+    return None
 
 
 def is_leased(fdinfo: str) -> bool:

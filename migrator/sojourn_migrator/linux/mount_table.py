@@ -14,6 +14,10 @@ _WITHOUT_DATA = re.compile(
 _OF_ONE_HOST = re.compile(
     r"bcachefs|btrfs|erofs|exfat|ext[234]|f2fs|fuseblk|iso9660|jfs|ntfs3?|overlay|ramfs|reiserfs|tmpfs|udf|vfat|xfs|zfs"
 )
+# These keep all hosts' caches coherent by themselves.
+_COHERENT = re.compile(r"beegfs|ceph|fuse\.ceph-fuse|gfs2|gpfs|lustre|ocfs2")
+# These may answer from the kernel's cache, which a remount drops. They have no other cache.
+DROPPABLE = frozenset({"fuse.bindfs", "nfs", "nfs4"})
 
 
 class Mount(NamedTuple):
@@ -25,6 +29,8 @@ class Mount(NamedTuple):
     file_system: str
     source: str  # what is mounted, followed by the folder of it that is visible, if that is not its root
     is_read_only: bool = False
+    device_name: str = ""  # `source` without the folder
+    may_be_stale: bool = False  # A cache can hide other hosts' changes, and cannot be dropped.
 
     @property
     def holds_data(self) -> bool:
@@ -47,9 +53,10 @@ def parse(table: bytes) -> dict[bytes, Mount]:
         front, back = (part.split(b" ") for part in line.split(b" - ", 1))
         device, path = os.makedev(*map(int, front[2].split(b":"))), _unescaped(front[4])
         source = (back[1] + front[3].removesuffix(b"/")).decode(errors="replace")
-        mounts[path] = Mount(
-            int(front[0]), path, device, back[0].decode(errors="replace"), source, front[5].startswith(b"ro")
-        )
+        kind, name = (part.decode(errors="replace") for part in back[:2])
+        is_uncached = kind == "9p" and not re.search(rb"cache=|loose|fscache", back[2])
+        is_fresh = is_local(kind) or kind in DROPPABLE or is_uncached or _COHERENT.fullmatch(kind)
+        mounts[path] = Mount(int(front[0]), path, device, kind, source, front[5].startswith(b"ro"), name, not is_fresh)
     return mounts
 
 

@@ -12,6 +12,7 @@ SYSTEM_FOLDERS = tuple(
     b"/" + name
     for name in b"bin boot dev efi etc gnu lib lib32 lib64 libx32 nix opt proc run sbin snap sys usr var".split()
 )
+SITE_FOLDERS = (b"/opt", b"/usr/local", b"/var")  # the system folders in which a site keeps things of its own
 
 
 class PathKind(Enum):

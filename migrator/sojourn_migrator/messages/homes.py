@@ -1,11 +1,12 @@
-"""The requests that a migrator sends to the migrator on a task's home. Only ever add to these messages."""
+"""The requests between the migrators on a task's home and on its present host. Only ever add to these messages."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
 from sojourn.model.homes import Home
-from sojourn.model.record import MoveId, Record
+from sojourn.model.reasons import Reason
+from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc.envelope import Call
 from sojourn_migrator.messages.files import FileInfo, SharingProbe
@@ -54,3 +55,14 @@ class CompareAtHome(Call[FileComparison], frozen=True):
 
     claim: HomeClaim
     files: CompareFiles
+
+
+class DropCachedNames(Call[None], frozen=True):
+    """A migrator tells a home that a task which has used one of its shares directly is to be served that share."""
+
+
+class HoldForLostWrites(Call[None], frozen=True):
+    """A home tells a task's host that it has crashed before the task's direct writes were on its disk."""
+
+    task: TaskId
+    reason: Reason

@@ -120,6 +120,8 @@ class RuntimeState(Record, frozen=True):
     terminal_name: str = ""  # the name by which CRIU's images refer to the terminal
     supplements: tuple[str, ...] = ()  # the names of the supplements that saved an image among CRIU's
     host_writes: tuple[HostWrite, ...] = ()
+    # On the home, a path on each mount on which the task's inotify watches report other programs' changes.
+    home_watches: tuple[bytes, ...] = ()
 
 
 class ExitRecord(Record, frozen=True):

@@ -162,6 +162,7 @@ class CompareFiles(Call[FileComparison], frozen=True):
     kernel_features: frozenset[str] = frozenset()  # those that the task relies on
     since: SinceCheckpoint | None = None
     host_writes: tuple[HostWrite, ...] = ()
+    home_watches: tuple[bytes, ...] = ()  # as in `RuntimeState`
 
 
 class ExpectedProcessState(Record, frozen=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.cluster.home_clients import HomeClients
+from sojourn_migrator.home.direct_writes import DirectWrites
 from sojourn_migrator.preflight.host_checks import HostChecks
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
@@ -20,3 +21,4 @@ class MoveContext:
     heartbeat: HeartbeatQueue
     vacate_deadline: VacateDeadline
     homes: HomeClients
+    direct_writes: DirectWrites

@@ -18,7 +18,7 @@ from sojourn.protocol.destination import Do, Phase
 from sojourn.rpc.zmq_transport import Origin
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.rpc import LOG_FILE, SHRINK_ABOVE_BYTES
-from sojourn_migrator.home import control, served_files
+from sojourn_migrator.home import control, lock_checks, served_files
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.isolation import POD
@@ -165,6 +165,7 @@ class IncomingMove:
         self._receiver: StreamReceiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
+        self._has_reached_home = False
         moves.under_way[record.move] = self
 
     async def prepare(self, offer: migration.Offer) -> migration.Reasons:
@@ -217,11 +218,14 @@ class IncomingMove:
         """Compare the task's files with this host's. The home has those that it serves, so it must answer."""
         assert self.offer is not None
         view, comparison = self._view, await self.files.compare(request)
+        if view and request.frozen and self._has_reached_home:
+            await self._moves.context.homes.drop_homes_caches(view)
         if view is None or not (served := tuple(one for one in request.files if view.serves(one.file.path))):
             return comparison
         try:
             if self._task:  # This also connects the pod's client before the freeze.
                 await served_files.reach_home(self._task.handle.folder, view, sync=False)
+                self._has_reached_home = True
             if request.since is None:
                 return comparison
             at_home = replace(request, files=served, kernel_features=frozenset(), host_writes=())
@@ -261,6 +265,8 @@ class IncomingMove:
         if missing := features.check_host(needs, await handle.features(), self._tasks.host):
             return tuple(missing)
         await asyncio.to_thread(checksums.check)
+        if self._view and not self._view.is_away:
+            await lock_checks.give_way_in_databases(self._task.spec, request.runtime.locks)
         await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:

@@ -15,6 +15,7 @@ from sojourn_migrator.dump import measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import FileCopier
 from sojourn_migrator.dump.precopy import PreCopy, uses_write_protection
+from sojourn_migrator.home.direct_writes import DirectWriteSync
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
@@ -50,6 +51,8 @@ class LiveTransfer(Transfer):
         probe = SharedFolderProbe(self._helper, self._find_probes, stats.shared_devices[info.destination])
         self._files = SourceFiles(info.move, self._helper, probe, self._compare_files)
         self._precopy: PreCopy | None = None
+        self._direct_writes = context.direct_writes
+        self._home_sync: DirectWriteSync | None = None
         self._expected_seconds = 0.0  # The latest prediction of the freeze.
 
     @property
@@ -171,6 +174,8 @@ class LiveTransfer(Transfer):
             if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
                 raise Refusal(obstacles)
             await self._while_active(self._dumper.sync_home())
+            if (there := self._dumper.destination_view) and not self._task.handle.away_view:
+                self._home_sync = DirectWriteSync(self._task.spec, self._info.epoch, there)
             await self._while_active(sending)
         finally:
             sending.cancel()
@@ -179,6 +184,8 @@ class LiveTransfer(Transfer):
         self.end_phase("send the rest")
 
     async def commit(self) -> None:
+        if self._home_sync:
+            await self._direct_writes.before_handover(self._info.move, self._home_sync)
         await self._task.handle.call(keeper.Commit())
 
     async def _measure(self, resources: OpenResources, memory_bytes: int) -> measure.Measurements:

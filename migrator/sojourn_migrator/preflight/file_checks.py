@@ -15,7 +15,7 @@ from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES
 from sojourn_migrator.inspection import kernel_features
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES, UserHelper
-from sojourn_migrator.linux import nfs, syscalls
+from sojourn_migrator.linux import share_caches, syscalls
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, Sharing
@@ -92,7 +92,8 @@ class SourceFiles:
             if frozen or info.error is None  # A running task may have removed the file meanwhile.
         )
         kernel = frozenset(resources.kernel_features)
-        return await self._send(CompareFiles(self._move, required, frozen, kernel, host_writes=resources.host_writes))
+        writes, watches = resources.host_writes, resources.home_watches
+        return await self._send(CompareFiles(self._move, required, frozen, kernel, None, writes, watches))
 
     def _is_served(self, file: OpenFile) -> bool:
         """Return whether one of the two hosts gets the file from the home's server. Both then see the home's file."""
@@ -136,7 +137,8 @@ class DestinationFiles:
         required, notes = tuple(item for item in request.files if not self._serves(item.file)), list[Reason]()
         found = (self._obstacle(replace(item, sharing=Sharing.SHARED), item.info, request.frozen) for item in served)
         reasons = [*filter(None, found), *self._host_write_obstacles(request.host_writes)]
-        await nfs.drop_cached_names()
+        reasons += self._watch_obstacles(request.home_watches)
+        await share_caches.drop_cached_names()
         if request.since and not reasons:
             required, reasons, notes = await changed_files.check(
                 self._helper, self._host, self._view, required, request.since
@@ -174,6 +176,11 @@ class DestinationFiles:
             if write.host != self._host and not is_shared:
                 problem = f"It has written {display_path(write.path)}, in a system folder of {write.host}'s own"
                 yield Reason(ReasonCode.WROTE_ON_HOST, f"{problem}, so it stays there.")
+
+    def _watch_obstacles(self, paths: tuple[bytes, ...]) -> Iterator[Reason]:
+        for path in (path for path in paths if self._view and self._view.serves(path)):
+            problem = f"It watches {display_path(path)} with inotify, which on {self._host} would miss others' changes."
+            yield Reason(ReasonCode.WATCH, f"{problem} It stays on its home until it has removed the watch.")
 
     def _obstacle(self, item: RequiredFile, here: FileInfo, frozen: bool) -> Reason | None:
         """Return the reason why one file prevents the move, or None. `here` describes the file on this host."""

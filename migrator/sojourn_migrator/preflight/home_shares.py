@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from sojourn.errors import SojournError
 from sojourn.model.homes import Home, HomePath
 from sojourn.model.record import User
-from sojourn.model.tasks import PRIVATE_FOLDERS, within
+from sojourn.model.tasks import PRIVATE_FOLDERS, innermost_folder, within
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.home import layout
 from sojourn_migrator.inspection.user_helper import UserHelper
@@ -49,9 +49,7 @@ class ShareFinder:
             other = theirs.get(mount.path)
             if home.kernel == layout.kernel_id() and other and _is_same_mount(mount, other):
                 shared.append(mount.path)
-            elif not (
-                mount_table.is_local(mount.file_system) and (not other or mount_table.is_local(other.file_system))
-            ):
+            elif _may_be_share(mount, other, theirs.get(innermost_folder(mount.path, theirs) or b"")):
                 key = home.host, user.uid, mount, other and (other.file_system, other.source)
                 is_shared, until = self._outcomes.get(key, (False, 0.0))
                 if until < now:
@@ -114,9 +112,20 @@ async def look_from_home(host: str, user: User, request: LookFromHome) -> Sighti
 def _probe_folder(mount: Mount, home: Home, mounts: dict[bytes, Mount]) -> bytes:
     """Return the folder of a mount in which the user is most likely to be allowed a probe."""
     for folder in home.in_use:
-        if max((point for point in mounts if within(folder, (point,))), key=len, default=None) == mount.path:
+        if innermost_folder(folder, mounts) == mount.path:
             return folder
     return mount.path
+
+
+def _may_be_share(mount: Mount, other: HomePath | None, nearest: HomePath | None) -> bool:
+    """Return whether a mount is worth a try. `other` is the home's at that path, and `nearest` the home's above it.
+
+    If either host could go on seeing a file as it was before the task changed it on the other, the home serves it.
+    """
+    if mount_table.is_local(mount.file_system) and (not other or mount_table.is_local(other.file_system)):
+        return False
+    is_unchanging = mount.is_read_only and nearest is not None and nearest.is_read_only
+    return is_unchanging or not (mount.may_be_stale or (nearest and nearest.may_be_stale))
 
 
 def _is_same_mount(mount: Mount, other: HomePath) -> bool:

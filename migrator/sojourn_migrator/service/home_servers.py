@@ -20,12 +20,14 @@ from sojourn_migrator.home import control, layout, server
 from sojourn_migrator.host.user_access import UserAccess
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle.home_claims import ClaimVerdict, is_settled, judge
+from sojourn_migrator.linux import share_caches
 from sojourn_migrator.linux.fork_server import ForkServer
 from sojourn_migrator.messages import homes
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.migration import FileComparison
 from sojourn_migrator.preflight import home_shares
 from sojourn_migrator.preflight.file_checks import DestinationFiles
+from sojourn_migrator.service.lost_writes import LostWrites
 from sojourn_migrator.stream import tcp_connection
 from sojourn_migrator.tasks.manager import TaskManager
 
@@ -40,7 +42,8 @@ _ROOT = User(0, 0, (), "root")
 class HomeServers:
     """Answers the requests of `messages.homes`, and ends the sessions of copies that no longer have their task."""
 
-    def __init__(self, tasks: TaskManager, locator: TaskLocator, access: UserAccess) -> None:
+    def __init__(self, tasks: TaskManager, locator: TaskLocator, access: UserAccess, lost_writes: LostWrites) -> None:
+        self._lost_writes = lost_writes
         self._tasks, self._locator, self._access, self._host = tasks, locator, access, tasks.host
         self._fork_server, self._starting = ForkServer(server.__name__), asyncio.Lock()
         self._expected: dict[str, tuple[str, homes.OpenHomeFiles]] = {}  # by token, with the host that has asked
@@ -62,6 +65,7 @@ class HomeServers:
         router.add(homes.OpenHomeFiles, self._open)
         router.add(homes.CloseHomeFiles, self._close)
         router.add(homes.CompareAtHome, self._compare)
+        router.add(homes.DropCachedNames, lambda *_: share_caches.drop_cached_names())
 
     async def _describe_for_peer(self, origin: Origin, request: homes.DescribeHome) -> Home:
         await self._require_access(origin.caller)
@@ -72,6 +76,8 @@ class HomeServers:
 
     async def _open(self, origin: Origin, request: homes.OpenHomeFiles) -> None:
         await self._check(origin.member.host, request.claim)
+        await self._lost_writes.report(request.claim.spec.task)
+        await share_caches.drop_cached_names()  # The task may have used one of this host's shares directly until now.
         await self._ensure_server(request.claim)
         self._expected[request.token] = origin.member.host, request
         asyncio.get_running_loop().call_later(

@@ -18,7 +18,7 @@ from sojourn.model.record import User
 from sojourn.model.selectors import check_control
 from sojourn.model.tasks import TaskInfo
 from sojourn_migrator.lifecycle import task as lifecycle
-from sojourn_migrator.messages import checkpoints, keeper
+from sojourn_migrator.messages import checkpoints, homes, keeper
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.storage import spool
 from sojourn_migrator.tasks import signals
@@ -141,6 +141,11 @@ class TaskRequests:
 
     async def supersede(self, user: User, request: checkpoints.Supersede) -> None:
         self._tasks.supersede(self._tasks.task_for(request.task, user).id, request.epoch)
+
+    async def hold_for_lost_writes(self, user: User, request: homes.HoldForLostWrites) -> None:
+        task = await self._tasks.idle_task_for(request.task, user)
+        task.status = await task.handle.call(keeper.HoldForLoss((request.reason,)))
+        self._tasks.changed.set()
 
     async def follow(self, _: User, request: task_requests.FollowMove) -> task_requests.MoveProgress:
         move = self._outgoing.under_way.get(request.move)

@@ -36,6 +36,8 @@ class HomePath(Record, frozen=True, array_like=True):
     target: bytes = b""  # The target of a symbolic link.
     file_system: str = ""  # The type of the file system that is mounted here, if this is a mount point.
     source: str = ""  # The source of that mount, such as `server:/export`.
+    is_read_only: bool = False
+    may_be_stale: bool = False  # The mount has a cache that can hide other hosts' changes, and that cannot be dropped.
 
 
 class Home(Record, frozen=True):
@@ -49,7 +51,7 @@ class Home(Record, frozen=True):
     paths: Annotated[tuple[HomePath, ...], Meta(max_length=MAX_HOME_PATHS)] = ()
     scratch: tuple[AbsolutePath, ...] = ()  # The home's files.scratch: further folders that are the task's own.
     local: tuple[AbsolutePath, ...] = ()  # The home's files.local: further folders that are the current host's.
-    # The folders that are the home's although they lie in a system folder, because the user works in them.
+    # The folders that are the home's although they lie in a system folder, because the user can write to them.
     folders: tuple[AbsolutePath, ...] = ()
     in_use: tuple[AbsolutePath, AbsolutePath] = (b"/", b"/")  # The job's first working folder, and the user's folder.
 

@@ -15,6 +15,7 @@ from sojourn_migrator.home import control, wire
 from sojourn_migrator.home.client.connection import Steps
 from sojourn_migrator.home.client.libfuse import FuseSession, KernelRequest, OpenInfo
 from sojourn_migrator.home.client.nodes import FileHandle, FileNode, NodeTable
+from sojourn_migrator.home.sqlite_wal import INDEX_SUFFIX, LOG_SUFFIX
 
 # The server never waits for a lock, so that it can answer the task's other requests. The client asks again instead.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
@@ -87,6 +88,10 @@ class LockOperations:
             node.head = node.cached_stamp = None
             self._nodes.listings.clear()
             yield invalidate
+        for other in _rest_of_database(node) if reply.number else ():
+            other.head = other.cached_stamp = None
+            other.fresh_until = 0.0
+            yield partial(self._sessions[other.mount].invalidate_pages, other.kernel_id)
 
     def drop(self, handle: FileHandle, owner: int | None) -> Steps:
         """Release an owner's POSIX locks on the handle's file, or without an owner the locks of the handle itself."""
@@ -102,6 +107,13 @@ class LockOperations:
         for held in self.held.values():
             kind = "FLOCK" if held.is_flock else "OFDLCK" if held.owner == held.handle.own_lock_owner else "POSIX"
             yield control.ServedLock(held.handle.id, kind, held.pid, held.ranges)
+
+
+def _rest_of_database(index: FileNode) -> list[FileNode]:
+    """Return the database and the log that belong to an SQLite index. SQLite locks only the index to use them."""
+    stems = ((folder, name.removesuffix(INDEX_SUFFIX)) for folder, name in index.names)
+    found = (folder.children.get(name) for folder, stem in stems for name in (stem, stem + LOG_SUFFIX))
+    return [node for node in found if node]
 
 
 def _range_of(lock: Any) -> wire.LockRange:

@@ -11,9 +11,13 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from sojourn.system.procfs import read
 from sojourn_migrator.home import wire
 from sojourn_migrator.home.server.places import failure, link_to
+from sojourn_migrator.home.server.wal_guards import WalGuards
+from sojourn_migrator.home.sqlite_wal import OPEN_BYTE
 from sojourn_migrator.linux import syscalls
 
 MAX_LOCKS = 1000  # for all the files of one client
@@ -52,10 +56,39 @@ class LockTable:
 
     def __init__(self) -> None:
         self._descriptions: list[_Description] = []
+        self.guards = WalGuards()
 
-    def set(self, pod: str, fd: int, request: wire.SetLock) -> tuple[wire.LockRange, ...]:
-        """Change an owner's locks, and return all that it then has on the file."""
-        key = _key(fd, request.is_flock)
+    def set(self, pod: str, fd: int, request: wire.SetLock) -> tuple[tuple[wire.LockRange, ...], bool]:
+        """Change an owner's locks, and return all that it then has on the file.
+
+        Also return whether the file is the index of a database that others may have changed since the pod last locked.
+        """
+        key, wanted, owner = _key(fd, request.is_flock), request.range, (pod, request.owner)
+        is_opening = not request.unlock and wanted.length > 0 and wanted.start + wanted.length == OPEN_BYTE + 1
+        guard = None
+        if not request.is_flock:
+            guard = self.guards.by_file.get(key[:2]) or (self.guards.add(key[:2], fd) if is_opening else None)
+        if guard is None:
+            return self._set(pod, fd, key, request), False
+        try:
+            if is_opening:
+                guard.set(owner, wanted.exclusive)
+                # If the kernel has merged a transaction's lock with that byte, the rest of the range remains.
+                rest = wire.LockRange(wanted.exclusive, wanted.start, wanted.length - 1) if wanted.length > 1 else None
+                request = replace(request, range=rest) if rest else replace(request, unlock=True)
+            elif request.unlock and wanted.start <= OPEN_BYTE and not 0 < wanted.length <= OPEN_BYTE - wanted.start:
+                guard.owners.pop(owner, None)
+            if not (request.unlock or guard.take()):
+                raise failure(errno.EAGAIN)
+            ranges = self._set(pod, fd, key, request)
+        finally:
+            self.guards.release(lambda *_: False)
+        is_stale = pod not in guard.up_to_date
+        guard.up_to_date.add(pod)
+        own = (wire.LockRange(guard.owners[owner], OPEN_BYTE, 1),) if owner in guard.owners else ()
+        return ranges + own, is_stale
+
+    def _set(self, pod: str, fd: int, key: Key, request: wire.SetLock) -> tuple[wire.LockRange, ...]:
         if not request.unlock and sum(len(one.ranges) for one in self._descriptions if pod in one.owners) >= MAX_LOCKS:
             raise failure(errno.ENOLCK)
         if (description := self._find(pod, key, request.owner)) is None:
@@ -72,18 +105,26 @@ class LockTable:
         return description.ranges
 
     def find_conflict(self, pod: str, fd: int, request: wire.FindLock) -> tuple[wire.LockRange, ...]:
-        description = self._find(pod, _key(fd, False), request.owner)
-        found = fcntl.fcntl(description.fd if description else fd, fcntl.F_OFD_GETLK, _packed(request.range))
+        key, wanted = _key(fd, False), request.range
+        if (guard := self.guards.by_file.get(key[:2])) and (wanted.start, wanted.length) == (OPEN_BYTE, 1):
+            if own := guard.own_conflict((pod, request.owner), wanted.exclusive):
+                return (own,)
+            fd = guard.fd
+        elif description := self._find(pod, key, request.owner):
+            fd = description.fd
+        found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _packed(wanted))
         kind, _, start, length, _ = syscalls.FLOCK.unpack(found)
         return () if kind == fcntl.F_UNLCK else (wire.LockRange(kind == fcntl.F_WRLCK, start, length),)
 
     def drop(self, pod: str, fd: int, request: wire.DropLocks) -> None:
-        if description := self._find(pod, _key(fd, request.is_flock), request.owner):
+        if description := self._find(pod, key := _key(fd, request.is_flock), request.owner):
             self._leave(pod, description)
+        self.guards.release(lambda file, owner: (*file, False) == key and owner == (pod, request.owner))
 
     def drop_all(self, pod: str) -> None:
         for description in [one for one in self._descriptions if pod in one.owners]:
             self._leave(pod, description)
+        self.guards.release(lambda _, owner: owner[0] == pod)
 
     def _leave(self, pod: str, description: _Description) -> None:
         del description.owners[pod]

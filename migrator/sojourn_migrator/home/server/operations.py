@@ -220,8 +220,8 @@ class Operations:
         return FileReply(locks=self._locks.find_conflict(self._pod, self.places.handle(request.handle), request))
 
     def _set_lock(self, request: wire.SetLock) -> FileReply:
-        locks = self._locks.set(self._pod, fd := self.places.handle(request.handle), request)
-        return FileReply(0, status_of(os.fstat(fd)), locks=locks)
+        locks, is_stale = self._locks.set(self._pod, fd := self.places.handle(request.handle), request)
+        return FileReply(0, status_of(os.fstat(fd)), int(is_stale), locks=locks)
 
     def _drop_locks(self, request: wire.DropLocks) -> FileReply:
         self._locks.drop(self._pod, self.places.handle(request.handle), request)

@@ -16,8 +16,9 @@ from sojourn_migrator.home.server.operations import Operations
 from sojourn_migrator.messages.file_view import FileView
 
 _IDLE_SECONDS = 10.0  # A server that has had no session for this long exits.
+_GUARD_SECONDS = 0.05  # The server tries this often to get an SQLite database for the task alone.
 _DECODER, _encode = msgspec.msgpack.Decoder(wire.RequestFrame), msgspec.msgpack.Encoder().encode
-_CONTROL = (control.ServeSession, control.ListSessions, control.EndSession)
+_CONTROL = (control.ServeSession, control.ListSessions, control.EndSession, control.GiveWayInDatabases)
 
 
 class _Session:
@@ -68,7 +69,7 @@ class TaskServer:
                 if channel := session.channel:
                     by_fd[channel.connection.fileno()] = session
                     poller.register(channel.connection, channel.events)
-            events = poller.poll(1000 * _IDLE_SECONDS)
+            events = poller.poll(1000 * (_IDLE_SECONDS if self._locks.guards.take_all() else _GUARD_SECONDS))
             if self._sessions:  # The migrator's questions must not keep a server alive.
                 active_at = time.monotonic()
             for fd, mask in events:
@@ -119,6 +120,10 @@ class TaskServer:
             case control.EndSession(pod, host):
                 if pod in self._sessions and self._sessions[pod].host == host:
                     self._end(pod)
+                call.reply()
+            case control.GiveWayInDatabases():
+                for guard in self._locks.guards.by_file.values():
+                    guard.give_way()
                 call.reply()
 
 

@@ -99,6 +99,7 @@ class Inotify(Supplement[list[InotifyQueue]]):
             if lost and not finder.is_partial and (lost := lost & _find(task, finder, file)[1]):
                 raise _not_found(task, file.pid, min(lost).inode)
             for path in (watched.path for watched in queue.watched if not watched.is_own):
+                task.watched_paths.add(path)
                 with suppress(OSError):
                     folder = path if finder.file_type(path) == stat.S_IFDIR else os.path.dirname(path)
                     task.needed_folders[folder] = file.pid

@@ -1,10 +1,8 @@
 """Finds the files that inotify watches are on. The kernel shows only an inode number and a file handle for each."""
 
-import ctypes
 import errno
 import os
 import re
-import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from contextlib import contextmanager, suppress
 from sojourn.system.libc import libc
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.linux.file_watches import InotifyWatch, watched_by
+from sojourn_migrator.linux.file_watches import InotifyWatch, handle_of, watched_by
 from sojourn_migrator.messages.keeper import SUPPORT_FOLDER
 from sojourn_migrator.supplements.base import TaskProcesses
 
@@ -22,7 +20,6 @@ MAX_ENTRIES = 100_000
 _OFTEN_WATCHED = (b"/etc", b"/var/spool", b"/var/log", b"/usr/share/dbus-1")
 _MOUNT = re.compile(rb"^(\d+) \d+ (\d+):(\d+) \S+ (\S+)", re.MULTILINE)
 _MOUNT_AND_INODE = re.compile(r"^mnt_id:\t(\d+)\nino:\t(\d+)", re.MULTILINE)
-_AT_HANDLE_FID, _AT_SYMLINK_FOLLOW, _HANDLE_BYTES = 0x200, 0x400, 128
 
 
 @contextmanager
@@ -38,15 +35,6 @@ def path_link(path: bytes) -> Iterator[bytes]:
 def is_proc_link(path: bytes) -> bool:
     """Return whether a path leads through a process's folder in /proc, as the path of a deleted file does."""
     return bool(re.fullmatch(rb"/proc/\d+/(fd/\d+|cwd|exe)", path))
-
-
-def _handle_of(link: bytes) -> bytes | None:
-    for flags in (_AT_HANDLE_FID, 0):  # inotify uses the first encoding since Linux 6.5, and the second before.
-        handle = ctypes.create_string_buffer(struct.pack("II", _HANDLE_BYTES, 0), 8 + _HANDLE_BYTES)
-        mount_id = (ctypes.c_int * 1)()
-        if not libc.name_to_handle_at(syscalls.AT_FDCWD, link, handle, mount_id, flags | _AT_SYMLINK_FOLLOW):
-            return handle.raw[: 8 + struct.unpack_from("I", handle)[0]]
-    return None
 
 
 class PathFinder:
@@ -116,7 +104,7 @@ class PathFinder:
             device, inode = self._identity_of(link)
             is_alike = inode == watch.inode and device in (watch.device, None)
             # On an overlay, a file and a folder can have the same inode number.
-            if not is_alike or (watch.handle and _handle_of(link) not in (watch.handle, None)):
+            if not is_alike or (watch.handle and handle_of(link) not in (watch.handle, None)):
                 raise FileNotFoundError(errno.ENOENT, "The watched file is no longer there", path)
             yield link
 

@@ -1,4 +1,4 @@
-"""Makes this host drop the file names that it has cached from an NFS mount.
+"""Makes this host drop the file names that it has cached from a share.
 
 For up to a minute, an NFS client answers from its cache whether a file exists and how large it is. A task that arrives
 would then not see the changes that it has just made on another host.
@@ -19,12 +19,12 @@ _remounts: dict[bytes, asyncio.Task[None]] = {}
 
 
 async def drop_cached_names() -> None:
-    """Drop the cached names of every NFS mount, since the task may have changed any. Stop waiting for a slow one."""
-    points = {mount.path for mount in mount_table.read().values() if mount.file_system in ("nfs", "nfs4")}
+    """Drop the cached names of every share, since the task may have changed any. Stop waiting for a slow one."""
+    points = {mount.path for mount in mount_table.read().values() if mount.file_system in mount_table.DROPPABLE}
     for point in points - _remounts.keys():
         _remounts[point] = asyncio.create_task(_drop_cache(point))
     if points and (await asyncio.wait([_remounts[point] for point in points], timeout=_TIMEOUT_SECONDS))[1]:
-        log.warning("NFS did not drop its cached names within %g s.", _TIMEOUT_SECONDS)
+        log.warning("A share did not drop its cached names within %g s.", _TIMEOUT_SECONDS)
 
 
 async def _drop_cache(point: bytes) -> None:

@@ -1,0 +1,52 @@
+"""Reports the folders that a task opens, so that a program which has none open for long is still seen to walk."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from sojourn.model.tasks import TaskSpec, innermost_folder, within
+from sojourn.system.served_mounts import FILE_SYSTEM
+from sojourn_migrator.linux import fanotify, mount_table
+from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS
+
+_MAX_EVENTS = 20_000  # in one look
+
+
+class FolderListings:
+    """Watches a process's mounts. Before Linux 6.0 it reports nothing, since every opened file would be an event."""
+
+    def __init__(self, spec: TaskSpec, pid: int) -> None:
+        """This blocks, but asks no file server other than that of the task's first working folder."""
+        self._group: fanotify.Group | None = None
+        self._lock = threading.Lock()
+        self._own = (*spec.own_folders, *(spec.home.folders if spec.home else ()))
+        with suppress(OSError):
+            mounts = mount_table.parse(Path(f"/proc/{pid}/mountinfo").read_bytes())
+            self._group = group = fanotify.Group(reports_names=False)
+            working = spec.home and innermost_folder(spec.home.in_use[0], mounts)
+            for path, mount in mounts.items():
+                is_prompt = mount_table.is_local(mount.file_system) or mount.file_system == f"fuse.{FILE_SYSTEM}"
+                if (is_prompt or path == working) and self._counts(path):
+                    point = b"/proc/%d/root%s" % (pid, path)
+                    if group.mark(fanotify.IGNORE_ON_MOUNT, fanotify.OPEN, point):
+                        group.mark(fanotify.ADD_MOUNT, fanotify.OPEN | fanotify.ON_FOLDER, point)
+
+    def take(self) -> Iterator[tuple[int, bytes]]:
+        """Yield each process and folder since the last call."""
+        with self._lock:
+            events = list(islice(self._group.files(), _MAX_EVENTS)) if self._group else []
+        return ((pid, path) for pid, path in events if path and self._counts(path))
+
+    def close(self) -> None:
+        """Stop watching. This blocks for some milliseconds."""
+        with self._lock:
+            group, self._group = self._group, None
+        if group:
+            os.close(group.fd)
+
+    def _counts(self, path: bytes) -> bool:
+        """Programs list system folders whenever they start, to find their modules."""
+        return not within(path, SYSTEM_FOLDERS) or within(path, self._own)

@@ -1,0 +1,124 @@
+"""Reports a task's changes to names and attributes through marks on folders.
+
+A search finds the few entries that are *open* to the user, who may change them. The folders that it passes on its way
+are marked too, so that an entry which is opened to the user later is found then.
+"""
+
+import os
+import stat
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from sojourn.model.record import User
+from sojourn.model.tasks import within
+from sojourn_migrator.keeper.host_writes.file_system_marks import FileSystemMarks
+from sojourn_migrator.linux import fanotify, file_watches, mount_table
+from sojourn_migrator.linux.mount_table import Mount
+from sojourn_migrator.messages.file_view import SITE_FOLDERS
+from sojourn_migrator.messages.keeper import FIRST_TASK_PID
+
+MAX_ENTRIES = 5000  # One search lists this many in open folders, and as many in closed ones.
+# Closed folders are searched this far down: where sites put things, and where only packages do.
+_SITE_LEVELS, _PACKAGE_LEVELS = 3, 1
+_OPENINGS = fanotify.CREATE | fanotify.MOVED_TO | fanotify.ATTRIB | fanotify.ON_FOLDER
+_MAX_MARKS = 4 * MAX_ENTRIES
+
+
+class _Entry(NamedTuple):
+    """An entry that is searched."""
+
+    path: bytes
+    mount: Mount
+    levels: int  # how many levels of closed folders are searched below it
+
+
+class FolderMarks:
+    """Calls `record` with each path that the task changes. Where marks on folders fall short, `whole` takes over."""
+
+    def __init__(
+        self,
+        user: User,
+        local: tuple[bytes, ...],
+        whole: FileSystemMarks,
+        is_watched: Callable[[bytes], bool],
+        record: Callable[[bytes], None],
+    ) -> None:
+        self._user, self._site_folders, self._whole = user, SITE_FOLDERS + local, whole
+        self._is_watched, self._record = is_watched, record
+        self._groups: dict[int, fanotify.Group] = {}  # by device, since the kernel will not mix btrfs subvolumes in one
+        self._folders: dict[tuple[int, bytes], _Entry] = {}  # by device and handle
+
+    def watch(self, mount: Mount) -> None:
+        levels = _SITE_LEVELS if within(mount.path, self._site_folders) else _PACKAGE_LEVELS
+        self._search(_Entry(mount.path, mount, levels))
+
+    def read(self) -> None:
+        for device in list(self._groups):
+            self._read(device)
+
+    def _read(self, device: int) -> None:
+        for event in self._groups[device].names():
+            if folder := self._folders.get((device, event.folder)):
+                path = os.path.normpath(os.path.join(folder.path, event.name))
+                if event.pid >= FIRST_TASK_PID:
+                    self._record(path)
+                elif folder.mount.path not in self._whole.points:
+                    self._search(_Entry(path, folder.mount, folder.levels - (path != folder.path)))
+
+    def _search(self, top: _Entry) -> None:
+        """Mark an entry and what is below it, breadth first."""
+        waiting, listed, is_complete = deque([top]), Counter[bool](), True
+        points: set[bytes] = set()
+        while waiting and listed[True] <= MAX_ENTRIES and len(self._folders) <= _MAX_MARKS:
+            path, mount, levels = waiting.popleft()
+            with suppress(OSError):  # The entry has gone.
+                status = os.lstat(path)
+                is_open = self._user.uid in (0, status.st_uid) or self._allows(path, status, stat.S_IWOTH)
+                if is_open and stat.S_ISREG(status.st_mode):
+                    self._mark_file(path)
+                levels = max(levels, _SITE_LEVELS) if path in self._site_folders else levels
+                levels = max(levels, 1) if is_open and self._user.uid else levels
+                if not (stat.S_ISDIR(status.st_mode) and levels >= 0 and self._is_watched(path)):
+                    continue
+                is_complete &= self._mark_folder(_Entry(path, mount, levels), status.st_dev, is_open)
+                if levels and listed[is_open] <= MAX_ENTRIES and (is_open or self._allows(path, status, stat.S_IXOTH)):
+                    points = points or set(mount_table.read())
+                    below = self._list(path)
+                    waiting += (_Entry(one, mount, levels - 1) for one in below if one not in points)
+                    listed[is_open] += len(below)
+        if waiting or not is_complete:
+            self._whole.watch(top.mount)
+
+    def _list(self, folder: bytes) -> list[bytes]:
+        """Return a folder's entries. For root only folders matter, since each folder's mark covers its files."""
+        with os.scandir(folder) as entries:
+            wanted = (one for one in entries if not one.is_symlink() and (self._user.uid or one.is_dir()))
+            return [one.path for one in islice(wanted, MAX_ENTRIES + 1)]
+
+    def _mark_folder(self, folder: _Entry, device: int, is_open: bool) -> bool:
+        if device not in self._groups:
+            self._groups[device] = fanotify.unlimited_group(reports_names=True)
+            self._groups[device].read_in_batches(partial(self._read, device))
+        if (handle := file_watches.handle_of(folder.path)) is None:
+            return False
+        self._folders[device, handle] = folder
+        events = fanotify.CHANGES if is_open else _OPENINGS
+        return self._groups[device].mark(fanotify.ADD_INODE, events | fanotify.ON_CHILD, folder.path)
+
+    def _mark_file(self, path: bytes) -> None:
+        """Mark a file in its folder's group. On an overlay, the file itself has another device number."""
+        if group := self._groups.get(os.lstat(os.path.dirname(path)).st_dev):
+            group.mark(fanotify.ADD_INODE, fanotify.ATTRIB | fanotify.MODIFY, path)
+
+    def _allows(self, path: bytes, status: os.stat_result, bit: int) -> bool:
+        """Return whether a file's group, its ACL or its bits for others may give the user a right."""
+        if status.st_mode & bit or not status.st_mode & bit << 3:
+            return bool(status.st_mode & bit)
+        with suppress(OSError):
+            is_member = status.st_gid in (self._user.gid, *self._user.groups)
+            return is_member or bool(os.getxattr(path, "system.posix_acl_access", follow_symlinks=False))
+        return False
