@@ -2,8 +2,12 @@
 
 import json
 import secrets
+import socket
 import textwrap
+from contextlib import contextmanager
 
+from sojourn_migrator import failpoints
+from tests.cluster.faults.host import Host
 from tests.cluster.lab import until
 
 # The gates are on the testbed's share, so that waiting for one does not touch the home.
@@ -18,6 +22,19 @@ def pause(name):
 def refusal(lab, job, host, *options, user="user1"):
     done = lab.sh("h1", "migrate", job, host, *options, "--json", user=user, expect=3)
     return {reason["code"]: reason["message"] for reason in json.loads(done.stdout)["reasons"]}
+
+
+@contextmanager
+def held_at(lab, host, failpoint, *command, expect=0):
+    """Run a command on h1, and keep its move at a failpoint of a host for the length of the block."""
+    (path := Host(lab, host, 0).path(f"{failpoints.FOLDER}/{failpoint}")).parent.mkdir(0o700, exist_ok=True)
+    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+        moving = lab.begin("h1", *command)
+        listener.settimeout(60)
+        with listener.accept()[0]:
+            path.unlink()
+            yield moving
+    assert moving.wait(60) == expect, moving.communicate()
 
 
 class HomeFolder:

@@ -175,6 +175,18 @@ def test_a_task_that_comes_back_sees_what_it_did_on_nfs_meanwhile(guests, nfs_ho
     assert guests.logs_of(job) == "False 1 True\nTrue 3 False\n"
 
 
+def test_a_program_that_walks_a_home_which_is_closed_to_root_is_waited_for(guests, nfs_homes):
+    (walker := guests.shared / "walker.py").write_text(
+        "import os, time\nfor n in range(300): os.makedirs(f'tree/{n}/a')\nprint('set', flush=True)\n"
+        "for _ in os.walk('tree'): time.sleep(0.2)"
+    )
+    guests.script("h1", "mkdir /user1; chown user1 /user1; mount -t nfs4 h1:/user1 /user1")
+    job = guests.script("h1", f"cd /user1; sojourn run --detach --on h1 -- python3 {walker}", user="user1")
+    until(lambda: guests.logs_of(job), "it to walk")
+    assert "is walking a tree" in guests.migrate(job, "h2", expect=3)["reasons"][0]["message"]
+    guests.script("h1", f"sojourn cancel --now {job}; umount -l /user1; rmdir /user1")
+
+
 def test_a_task_takes_its_nfs_locks_to_a_host_that_has_yet_to_mount_its_home(guests, nfs_homes):
     locker, gate = f"python3 {guests.shared}/locker.py", guests.shared / "unlock"
     job = guests.script("h1", f"cd; sojourn run --detach --on h1 -- {locker} {gate}", user="user1")

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.cluster.homes import HomeFolder, refusal
+from tests.cluster.homes import HomeFolder, held_at, refusal
 from tests.cluster.lab import until
 
 OPEN = "import sqlite3; db = sqlite3.connect('db', isolation_level=None); db.execute('pragma journal_mode = wal'); "
@@ -52,6 +52,31 @@ def test_a_task_that_comes_second_gets_the_database_as_the_first_has_left_it(lab
     until(lambda: lab.sh("h1", "cat", "/proc/locks").stdout.count(" 128 128") > 1, "the task to open the database")
     assert other.communicate(b"\n") == (b"", b"")
     assert job.finish() == ["22", "ok"]
+
+
+def test_a_task_that_was_locked_out_and_closes_last_keeps_what_others_have_committed(lab, home):
+    home.sh(f"python3 -c {shlex.quote(OPEN + ADD)}")
+    other = plain(lab, home, f"{OPEN}{COUNT}input(); {ADD * 5}")
+    other.stdout.readline()
+    program = """
+        import sqlite3
+        try: (db := sqlite3.connect("db")).execute("select * from t")
+        except sqlite3.OperationalError: pause("locked-out")
+        db.close()
+    """
+    job = home.start(program, "h2").reach("locked-out")
+    assert other.communicate(b"\n") == (b"", b"")
+    job.finish("locked-out")
+    assert plain(lab, home, OPEN + COUNT).communicate()[0] == b"6 ok\n"
+
+
+def test_a_task_has_its_database_to_itself_again_after_a_move_home_has_failed(lab, home):
+    job = home.start(f"{OPEN}{ADD}pause('set'); {ADD}{COUNT}", "h2").reach("set")
+    with held_at(lab, "h2", "ready", "migrate", job.id, "h1", expect=1):
+        assert "WRITE" not in lab.sh("h1", "grep", " 128 128", "/proc/locks").stdout
+        lab.sh("h1", "migrate", "--abort", job.id)
+    until(lambda: "WRITE" in lab.sh("h1", "grep", " 128 128", "/proc/locks").stdout, "the guard to be exclusive")
+    assert job.finish("set") == ["set", "2", "ok"]
 
 
 def test_the_processes_of_one_task_share_a_database_away_from_home(lab, home):

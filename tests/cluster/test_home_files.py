@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.home_folders import mount_ext4
-from tests.cluster.homes import HomeFolder, refusal
+from tests.cluster.homes import HomeFolder, held_at, refusal
 
 LOCKS = {
     "flock": "fcntl.flock(f, {}| fcntl.LOCK_NB)",
@@ -117,6 +117,16 @@ def test_a_task_that_watches_for_others_changes_stays_on_its_home(lab, disk):
     home.sh("echo two >>log")
     lab.await_output(job, "two")
     lab.sh("h1", "sojourn", "cancel", job)
+
+
+def test_a_watch_that_is_set_during_a_move_keeps_the_task_at_home_too(lab, home):
+    watch = "libc = ctypes.CDLL(None); libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100)"
+    job = home.start(f"import ctypes; pause('set'); {watch}; pause('watching')", "h1").reach("set")
+    with held_at(lab, "h1", "prepared", "migrate", job.id, "h2", expect=3) as moving:
+        job.open_gate("set")
+        job.reach("watching")
+    assert b"with inotify" in moving.communicate()[1]
+    job.finish("watching")
 
 
 def test_a_checkpoint_goes_on_with_the_homes_files_on_any_host(lab, home):

@@ -1,12 +1,8 @@
 """On a share whose clients cache for an hour, a task sees at once what it did on other hosts, with nothing open."""
 
-import socket
-
 import pytest
 
-from sojourn_migrator import failpoints
-from tests.cluster.faults.host import Host
-from tests.cluster.homes import HomeFolder
+from tests.cluster.homes import HomeFolder, held_at
 from tests.cluster.lab import until
 
 CACHING = "attr_timeout=3600,entry_timeout=3600,negative_timeout=3600"
@@ -39,16 +35,10 @@ def droppable(lab):
 def journey(lab, share, last):
     job = (home := HomeFolder(lab, share)).start(PROGRAM, "h1")
     lab.move(job.reach("looked").id, "h2", user="user1")
-    (failpoint := Host(lab, "h2", 0).path(f"{failpoints.FOLDER}/prepared")).parent.mkdir(0o700, exist_ok=True)
-    with socket.create_server(str(failpoint), family=socket.AF_UNIX) as listener:
-        moving = lab.begin("h1", "migrate", job.id, last)
-        listener.settimeout(60)
-        with listener.accept()[0]:  # The changes come as late as they can, after the move's check.
-            failpoint.unlink()
-            assert home.sh("test ! -e a/made; test -e a/removed; wc -c <a/grown") == "1\n"  # This fills h1's cache.
-            job.open_gate("looked")
-            job.reach("changed")
-    assert moving.wait(60) == 0, moving.communicate()
+    with held_at(lab, "h2", "prepared", "migrate", job.id, last):  # The changes come after the move's check.
+        assert home.sh("test ! -e a/made; test -e a/removed; wc -c <a/grown") == "1\n"  # This fills h1's cache.
+        job.open_gate("looked")
+        job.reach("changed")
     _, *before, _, mounted_on_h2, _, made, size, removed = job.finish("changed")
     assert (before, [made, size, removed]) == (["False", "1", "True"], ["True", "3", "False"])
     return mounted_on_h2

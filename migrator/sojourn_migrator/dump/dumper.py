@@ -99,7 +99,8 @@ class Dumper:
             await self._in_thread("kernel state", lambda: self._find_supplements(resources))
             resources.obstacles += features.check_keeper(resources.supplements, keeper_features)
         if (view := task.handle.view) and not view.is_away:
-            resources.home_watches = served_files.direct_watches(self._watched_paths, view, resources)
+            watched = self._watched_paths.union(self.dumped.watched_paths if self.dumped else ())
+            resources.home_watches = served_files.direct_watches(watched, view, resources)
         if frozen:
             resources.obstacles += await self._walking()
         else:

@@ -120,6 +120,8 @@ class EndSession(envelope.Call[None], frozen=True):
 class GiveWayInDatabases(envelope.Call[None], frozen=True):
     """The migrator tells a server that the task is moving home, and will lock its SQLite databases by itself."""
 
+    is_called_off: bool = False  # The move has failed.
+
 
 async def call(path: Path, request: envelope.Call[R], seconds: float | None, fd: int | None = None) -> R:
     """Send a request. The error has the kind UNREACHABLE if the process has ended, and UNANSWERED if it is slow."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sojourn.background import spawn
 from sojourn.model.record import Record, User
-from sojourn.model.tasks import TaskSpec
+from sojourn.model.tasks import TaskSpec, innermost_folder
 from sojourn_migrator import failpoints
 from sojourn_migrator.linux import mount_table, syscalls
 from sojourn_migrator.messages.file_view import FileView
@@ -32,8 +32,12 @@ class DirectWriteSync:
     """One sync, which begins once the task is frozen."""
 
     def __init__(self, spec: TaskSpec, epoch: int, destination: FileView) -> None:
-        mounts = (one for one in mount_table.read().values() if mount_table.is_local(one.file_system))
-        points = tuple(one.path for one in mounts if one.path == b"/" or destination.serves(one.path))
+        mounts = mount_table.read()
+        served = {
+            innermost_folder(path, mounts) for path in (*mounts, *destination.folders) if destination.serves(path)
+        }
+        local = (path for path, mount in mounts.items() if mount_table.is_local(mount.file_system))
+        points = tuple(path for path in local if path == b"/" or path in served)
         self.departure = UnsyncedDeparture(spec.task, spec.user, epoch, _boot_id(), points)
         self.syncing = spawn(_sync(points))
 

@@ -5,6 +5,7 @@ import os
 import pwd
 import stat
 import struct
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -55,7 +56,7 @@ def describe(host: str, files: FilesSection, user: User, work_folder: bytes) -> 
         problem = f"The folder / of {host} has more than {MAX_TOP_ENTRIES} entries, so {host} cannot be a job's home."
         raise SojournError(f"{problem} Remove some, or name another host with --home.", ErrorKind.REFUSED)
     mounts = {mount.path: mount for mount in _nearest_mounts((work_folder, user_folder))}
-    folders += (path for path, mount in mounts.items() if _is_site_share(mount) and not within(path, unfit + local))
+    folders += (path for path in _site_shares(mounts.values()) if not within(path, unfit + local))
     ancestors = [bytes(up) for one in (*mounts, *scratch, *local) for up in Path(os.fsdecode(one)).parents[:-1]]
     described = map(_describe_path, dict.fromkeys((*top, *mounts, *ancestors)))
     paths = [_with_mount(entry, mounts.get(entry.path)) for entry in described]
@@ -71,10 +72,18 @@ def _nearest_mounts(in_use: tuple[bytes, ...]) -> list[mount_table.Mount]:
     return [mount for mount in mounts if mount.path != b"/"][:MAX_MOUNTS]
 
 
-def _is_site_share(mount: mount_table.Mount) -> bool:
-    """Return whether a mount is a writable share in a system folder. Changes to it cannot be watched."""
-    is_writable_share = not (mount_table.is_local(mount.file_system) or mount.is_read_only)
-    return is_writable_share and within(mount.path, SITE_FOLDERS) and not within(bytes(STATE_FOLDER), (mount.path,))
+def _site_shares(mounts: Iterable[mount_table.Mount]) -> Iterator[bytes]:
+    """Yield the writable shares in system folders, since changes to them cannot be watched.
+
+    Those below an automounter are left out, because other hosts have its map too, and let nobody else mount there.
+    So is a user's own FUSE mount, which denies root.
+    """
+    automounters = tuple(path for path, mount in mount_table.read().items() if mount.file_system == "autofs")
+    for mount in mounts:
+        is_writable_share = not (mount_table.is_local(mount.file_system) or mount.is_read_only)
+        is_needed = within(mount.path, automounters) or within(bytes(STATE_FOLDER), (mount.path,))
+        if is_writable_share and within(mount.path, SITE_FOLDERS) and not is_needed and _status(mount.path).mode:
+            yield mount.path
 
 
 def _describe_path(path: bytes) -> HomePath:

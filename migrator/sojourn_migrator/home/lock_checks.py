@@ -91,7 +91,7 @@ def _is_in_transaction(lock: FileLock) -> bool:
 def shared_database_obstacles(resources: OpenResources, destination: FileView) -> Iterator[Reason]:
     """On the home, yield a reason for each database that the task could no longer share with another process."""
     locks = [one for one in resources.locks if one.whole_path.endswith(INDEX_SUFFIX)]
-    locks = [one for one in locks if destination.serves(one.whole_path)]
+    locks = [one for one in locks if destination.sees_homes(one.whole_path)]
     holders = _POSIX_LOCK.findall(read("/proc/locks")) if locks else []
     outsiders = {file: pid for pid, file in holders if int(pid) not in resources.host_pids.values()}
     for lock in {one.whole_path: one for one in locks}.values():
@@ -102,8 +102,8 @@ def shared_database_obstacles(resources: OpenResources, destination: FileView) -
                 yield Reason(ReasonCode.SHARED_LOCK, f"{problem} Move it once one of them has closed the database.")
 
 
-async def give_way_in_databases(spec: TaskSpec, locks: tuple[FileLock, ...]) -> None:
+async def give_way_in_databases(spec: TaskSpec, locks: tuple[FileLock, ...], *, is_called_off: bool = False) -> None:
     """On a home that a task comes back to, have its server let the task's processes into their SQLite databases."""
     if any(lock.whole_path.endswith(INDEX_SUFFIX) for lock in locks):
         with suppress(SojournError):  # If a server does hold one, the move is rolled back when the lock is refused.
-            await control.call(control.server_socket(spec), control.GiveWayInDatabases(), REACH_SECONDS)
+            await control.call(control.server_socket(spec), control.GiveWayInDatabases(is_called_off), REACH_SECONDS)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sojourn.model.tasks import TaskSpec, innermost_folder, within
 from sojourn.system.served_mounts import FILE_SYSTEM
-from sojourn_migrator.linux import fanotify, mount_table
+from sojourn_migrator.linux import fanotify, mount_table, syscalls
 from sojourn_migrator.messages.file_view import SYSTEM_FOLDERS
 
 _MAX_EVENTS = 20_000  # in one look
@@ -19,24 +19,25 @@ class FolderListings:
     """Watches a process's mounts. Before Linux 6.0 it reports nothing, since every opened file would be an event."""
 
     def __init__(self, spec: TaskSpec, pid: int) -> None:
-        """This blocks, but asks no file server other than that of the task's first working folder."""
+        """This blocks, but asks only the shares that hold the task's first working folder and the user's folder."""
         self._group: fanotify.Group | None = None
         self._lock = threading.Lock()
+        self._uid = 0  # Reading an event opens its folder, which a share may allow only the user.
         self._own = (*spec.own_folders, *(spec.home.folders if spec.home else ()))
         with suppress(OSError):
             mounts = mount_table.parse(Path(f"/proc/{pid}/mountinfo").read_bytes())
-            self._group = group = fanotify.Group(reports_names=False)
-            working = spec.home and innermost_folder(spec.home.in_use[0], mounts)
+            self._group = fanotify.Group(reports_names=False)
+            in_use = {innermost_folder(folder, mounts) for folder in (spec.home.in_use if spec.home else ())}
             for path, mount in mounts.items():
                 is_prompt = mount_table.is_local(mount.file_system) or mount.file_system == f"fuse.{FILE_SYSTEM}"
-                if (is_prompt or path == working) and self._counts(path):
-                    point = b"/proc/%d/root%s" % (pid, path)
-                    if group.mark(fanotify.IGNORE_ON_MOUNT, fanotify.OPEN, point):
-                        group.mark(fanotify.ADD_MOUNT, fanotify.OPEN | fanotify.ON_FOLDER, point)
+                if (is_prompt or path in in_use) and self._counts(path):
+                    self._uid = self._uid if is_prompt else spec.user.uid
+                    with syscalls.with_fsuid(0 if is_prompt else self._uid):
+                        _mark(self._group, b"/proc/%d/root%s" % (pid, path))
 
     def take(self) -> Iterator[tuple[int, bytes]]:
         """Yield each process and folder since the last call."""
-        with self._lock:
+        with self._lock, syscalls.with_fsuid(self._uid):
             events = list(islice(self._group.files(), _MAX_EVENTS)) if self._group else []
         return ((pid, path) for pid, path in events if path and self._counts(path))
 
@@ -50,3 +51,8 @@ class FolderListings:
     def _counts(self, path: bytes) -> bool:
         """Programs list system folders whenever they start, to find their modules."""
         return not within(path, SYSTEM_FOLDERS) or within(path, self._own)
+
+
+def _mark(group: fanotify.Group, point: bytes) -> None:
+    if group.mark(fanotify.IGNORE_ON_MOUNT, fanotify.OPEN, point):
+        group.mark(fanotify.ADD_MOUNT, fanotify.OPEN | fanotify.ON_FOLDER, point)

@@ -12,6 +12,7 @@ import logging
 import os
 import sys
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,14 +20,14 @@ from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.home.pod_mounts import ServedFolders
-from sojourn_migrator.keeper import dns_relay, mounts
+from sojourn_migrator.keeper import dns_relay, mounts, own_modules
 from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.host_writes.watcher import separate_system_folders
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
 from sojourn_migrator.keeper.service import KeeperService
 from sojourn_migrator.linux import privileges, syscalls
-from sojourn_migrator.messages.keeper import SOCKET
+from sojourn_migrator.messages.keeper import SCRATCH, SOCKET
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.native import programs
 
@@ -49,7 +50,13 @@ def _give_up(task: KeptTask) -> None:
 def _mount(config: KeeperConfig) -> ServedFolders | None:
     """Give the pod its view of files, and return its served folders if it is away from its home."""
     spec, view = config.spec, config.view
-    if served := ServedFolders(view, spec.user.uid) if view and view.is_away else None:
+    served = None
+    if view and view.is_away:
+        if any(view.serves(os.fsencode(os.path.realpath(part))) for part in config.criu.command if part[0] == "/"):
+            problem = f"The files of {view.home.host} would cover {config.criu.command[0]}, which {view.host} needs."
+            raise SojournError(f"{problem} Install CRIU in a system folder of its own disk")
+        own_modules.keep_importable(view.serves, Path.cwd() / SCRATCH / "modules")
+        served = ServedFolders(view, spec.user.uid)
         served.replace_root()
         spec = replace(spec, bound_folder=None)  # That folder is the home's, and not this host's.
     elif view:

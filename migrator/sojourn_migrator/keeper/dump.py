@@ -31,6 +31,7 @@ from sojourn_migrator.storage import spool
 from sojourn_migrator.supplements.base import Supplement
 
 log = logging.getLogger(__name__)
+_MAX_REPORTED_WATCHES = 200
 # After this many iterations of the event loop, the migrator has been told that it may read the task's pages.
 _LOOP_ITERATIONS_TO_REPLY = 2
 _THROTTLE_HOLD, _PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = "pace", 0.02, 0.25
@@ -176,7 +177,8 @@ class TaskDump:
             if not task.streams.drain():
                 problem = "The source's disk has no room for the task's last output."
                 raise SojournError(f"{problem} Free some, and try again.")
-            return keeper.DumpResult(replace(runtime, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at)
+            watched = tuple(sorted(self._saved.watched_paths, key=len)[:_MAX_REPORTED_WATCHES])
+            return keeper.DumpResult(replace(runtime, output_cursor=spool.end(Path(spool.FOLDER))), frozen_at, watched)
 
     async def _run_with_link_down(self, seconds: float) -> None:
         """Let the task finish the connections that it is making, while no new client can reach it."""

@@ -47,7 +47,7 @@ class SavedSupplements:
 
     def __init__(self, task: StoppedTask) -> None:
         self._task = task
-        self.external = task.external
+        self.external, self.watched_paths = task.external, task.watched_paths
         self._states: dict[Supplement[Any], object] = {}
 
     async def add(self, supplement: Supplement[Any]) -> None:

@@ -40,6 +40,7 @@ class Group:
         flags = _NONBLOCK_CLOEXEC_UNLIMITED | _REPORT_FOLDER_AND_NAME * reports_names
         opening = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOATIME
         self.fd = checked(libc.fanotify_init(flags, opening), "fanotify")
+        self._pause: asyncio.TimerHandle | None = None
 
     def mark(self, operation: int, events: int, path: bytes) -> bool:
         """Change a mark, and return whether the kernel and the file system allow that."""
@@ -51,10 +52,17 @@ class Group:
 
         def read_and_pause() -> None:
             loop.remove_reader(self.fd)
-            loop.call_later(_PAUSE_SECONDS, loop.add_reader, self.fd, read_and_pause)
+            self._pause = loop.call_later(_PAUSE_SECONDS, loop.add_reader, self.fd, read_and_pause)
             read()
 
         loop.add_reader(self.fd, read_and_pause)
+
+    def close(self) -> None:
+        """Close a group that is read in batches."""
+        if self._pause:
+            self._pause.cancel()
+        asyncio.get_running_loop().remove_reader(self.fd)
+        os.close(self.fd)
 
     def files(self) -> Iterator[tuple[int, bytes | None]]:
         """Yield the PID and the path of each waiting event. Both are unknown if the file could not be opened."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 # These file systems hold no files of users, or cannot be written.
 _WITHOUT_DATA = re.compile(
-    r"autofs|binfmt_misc|bpf|cgroup2?|configfs|debugfs|devpts|devtmpfs|efivarfs|fusectl|hugetlbfs|mqueue|nfsd|nsfs|proc|"
-    r"pstore|rpc_pipefs|securityfs|selinuxfs|squashfs|sysfs|tracefs"
+    r"autofs|binfmt_misc|bpf|cgroup2?|configfs|debugfs|devpts|devtmpfs|efivarfs|fuse\.lxcfs|fusectl|hugetlbfs|mqueue|"
+    r"nfsd|nsfs|proc|pstore|rpc_pipefs|securityfs|selinuxfs|squashfs|sysfs|tracefs"
 )
 # Two hosts can have the same file system only if one of them mounts it with a type other than these.
 _OF_ONE_HOST = re.compile(

@@ -301,6 +301,7 @@ class DumpResult(Record, frozen=True):
 
     runtime: RuntimeState = field(name="baggage")
     frozen_at: float  # on the host's monotonic clock
+    watched_paths: tuple[bytes, ...] = ()  # the shortest paths of the host's files that inotify watches
 
 
 class DumpTask(Call[DumpResult], frozen=True):

@@ -166,6 +166,7 @@ class IncomingMove:
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
         self._has_reached_home = False
+        self._locks_at_home: tuple[keeper.FileLock, ...] = ()
         moves.under_way[record.move] = self
 
     async def prepare(self, offer: migration.Offer) -> migration.Reasons:
@@ -218,11 +219,13 @@ class IncomingMove:
         """Compare the task's files with this host's. The home has those that it serves, so it must answer."""
         assert self.offer is not None
         view, comparison = self._view, await self.files.compare(request)
-        if view and request.frozen and self._has_reached_home:
-            await self._moves.context.homes.drop_homes_caches(view)
-        if view is None or not (served := tuple(one for one in request.files if view.serves(one.file.path))):
+        if view is None:
             return comparison
         try:
+            if request.frozen and self._has_reached_home:
+                await self._moves.context.homes.drop_homes_caches(view)
+            if not (served := tuple(one for one in request.files if view.serves(one.file.path))):
+                return comparison
             if self._task:  # This also connects the pod's client before the freeze.
                 await served_files.reach_home(self._task.handle.folder, view, sync=False)
                 self._has_reached_home = True
@@ -266,7 +269,8 @@ class IncomingMove:
             return tuple(missing)
         await asyncio.to_thread(checksums.check)
         if self._view and not self._view.is_away:
-            await lock_checks.give_way_in_databases(self._task.spec, request.runtime.locks)
+            self._locks_at_home = request.runtime.locks
+            await lock_checks.give_way_in_databases(self._task.spec, self._locks_at_home)
         await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
@@ -356,6 +360,7 @@ class IncomingMove:
             )  # Otherwise the receiver could write into a pod that is being removed.
         if self._task:
             await self._tasks.discard(self._task)
+            await lock_checks.give_way_in_databases(self._task.spec, self._locks_at_home, is_called_off=True)
 
     async def _forget(self) -> None:
         if self._task and self._task.state.is_admitted and self._task.handle.has_keeper:

@@ -56,7 +56,7 @@ class TaskProcesses:
     # `inspect` adds folders that the destination must have, though no descriptor shows them. Each is mapped to a
     # process that needs it.
     needed_folders: dict[bytes, int] = field(default_factory=dict, init=False)
-    watched_paths: set[bytes] = field(default_factory=set, init=False)  # It adds the host's files that inotify watches.
+    watched_paths: set[bytes] = field(default_factory=set, init=False)  # the host's files that inotify watches
 
     @cached_property
     def shepherd(self) -> int | None:

@@ -88,7 +88,9 @@ class LockOperations:
             node.head = node.cached_stamp = None
             self._nodes.listings.clear()
             yield invalidate
-        for other in _rest_of_database(node) if reply.number else ():
+        # SQLite uses a database's files under locks on its index, and at last under one on the database alone.
+        is_closing = request.range.exclusive and not request.unlock
+        for other in _siblings(node, INDEX_SUFFIX) if reply.number else _siblings(node, b"") if is_closing else ():
             other.head = other.cached_stamp = None
             other.fresh_until = 0.0
             yield partial(self._sessions[other.mount].invalidate_pages, other.kernel_id)
@@ -109,11 +111,12 @@ class LockOperations:
             yield control.ServedLock(held.handle.id, kind, held.pid, held.ranges)
 
 
-def _rest_of_database(index: FileNode) -> list[FileNode]:
-    """Return the database and the log that belong to an SQLite index. SQLite locks only the index to use them."""
-    stems = ((folder, name.removesuffix(INDEX_SUFFIX)) for folder, name in index.names)
-    found = (folder.children.get(name) for folder, stem in stems for name in (stem, stem + LOG_SUFFIX))
-    return [node for node in found if node]
+def _siblings(node: FileNode, suffix: bytes) -> list[FileNode]:
+    """Return the other files of the SQLite database in WAL mode, if any, whose file with this suffix is the node."""
+    stems = ((folder, name.removesuffix(suffix)) for folder, name in node.names)
+    stems = ((folder, stem) for folder, stem in stems if stem + INDEX_SUFFIX in folder.children)
+    found = (folder.children.get(stem + one) for folder, stem in stems for one in (b"", LOG_SUFFIX, INDEX_SUFFIX))
+    return [other for other in found if other and other is not node]
 
 
 def _range_of(lock: Any) -> wire.LockRange:

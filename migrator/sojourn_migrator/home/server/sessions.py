@@ -121,9 +121,9 @@ class TaskServer:
                 if pod in self._sessions and self._sessions[pod].host == host:
                     self._end(pod)
                 call.reply()
-            case control.GiveWayInDatabases():
+            case control.GiveWayInDatabases(is_called_off):
                 for guard in self._locks.guards.by_file.values():
-                    guard.give_way()
+                    guard.take() if is_called_off else guard.give_way()
                 call.reply()
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.model.record import User
@@ -54,27 +55,39 @@ class FolderMarks:
 
     def watch(self, mount: Mount) -> None:
         levels = _SITE_LEVELS if within(mount.path, self._site_folders) else _PACKAGE_LEVELS
-        self._search(_Entry(mount.path, mount, levels))
+        with suppress(OSError):  # A mount such as a container's root is out of the user's reach.
+            if all(self._may_enter(bytes(up), up.stat()) for up in Path(os.fsdecode(mount.path)).parents):
+                self._search(_Entry(mount.path, mount, levels), set(mount_table.read()))
+
+    def forget(self, gone: set[Mount]) -> None:
+        self._folders = {key: folder for key, folder in self._folders.items() if folder.mount not in gone}
+        for device in self._groups.keys() - {device for device, _ in self._folders}:
+            self._groups.pop(device).close()
 
     def read(self) -> None:
         for device in list(self._groups):
             self._read(device)
 
     def _read(self, device: int) -> None:
+        changed_by_others = set()
         for event in self._groups[device].names():
             if folder := self._folders.get((device, event.folder)):
                 path = os.path.normpath(os.path.join(folder.path, event.name))
                 if event.pid >= FIRST_TASK_PID:
                     self._record(path)
                 elif folder.mount.path not in self._whole.points:
-                    self._search(_Entry(path, folder.mount, folder.levels - (path != folder.path)))
+                    changed_by_others.add(_Entry(path, folder.mount, folder.levels - (path != folder.path)))
+        points = set(mount_table.read()) if changed_by_others else set()
+        for entry in changed_by_others:
+            self._search(entry, points)
 
-    def _search(self, top: _Entry) -> None:
-        """Mark an entry and what is below it, breadth first."""
+    def _search(self, top: _Entry, points: set[bytes]) -> None:
+        """Mark an entry and what is below it, breadth first. The search enters no other mount."""
         waiting, listed, is_complete = deque([top]), Counter[bool](), True
-        points: set[bytes] = set()
         while waiting and listed[True] <= MAX_ENTRIES and len(self._folders) <= _MAX_MARKS:
             path, mount, levels = waiting.popleft()
+            if path in points and path != mount.path:
+                continue
             with suppress(OSError):  # The entry has gone.
                 status = os.lstat(path)
                 is_open = self._user.uid in (0, status.st_uid) or self._allows(path, status, stat.S_IWOTH)
@@ -85,10 +98,9 @@ class FolderMarks:
                 if not (stat.S_ISDIR(status.st_mode) and levels >= 0 and self._is_watched(path)):
                     continue
                 is_complete &= self._mark_folder(_Entry(path, mount, levels), status.st_dev, is_open)
-                if levels and listed[is_open] <= MAX_ENTRIES and (is_open or self._allows(path, status, stat.S_IXOTH)):
-                    points = points or set(mount_table.read())
+                if levels and listed[is_open] <= MAX_ENTRIES and self._may_enter(path, status):
                     below = self._list(path)
-                    waiting += (_Entry(one, mount, levels - 1) for one in below if one not in points)
+                    waiting += (_Entry(one, mount, levels - 1) for one in below)
                     listed[is_open] += len(below)
         if waiting or not is_complete:
             self._whole.watch(top.mount)
@@ -113,6 +125,9 @@ class FolderMarks:
         """Mark a file in its folder's group. On an overlay, the file itself has another device number."""
         if group := self._groups.get(os.lstat(os.path.dirname(path)).st_dev):
             group.mark(fanotify.ADD_INODE, fanotify.ATTRIB | fanotify.MODIFY, path)
+
+    def _may_enter(self, path: bytes, status: os.stat_result) -> bool:
+        return self._user.uid in (0, status.st_uid) or self._allows(path, status, stat.S_IXOTH)
 
     def _allows(self, path: bytes, status: os.stat_result, bit: int) -> bool:
         """Return whether a file's group, its ACL or its bits for others may give the user a right."""

@@ -71,6 +71,9 @@ class HostWrites:
         self._mount_changes.poll(0)
         mounts = mount_table.read()
         busy = {mounts[point].device for point in _BUSY_FOLDERS if point in mounts}
+        if gone := self._known_mounts - set(mounts.values()):
+            self._folders.forget(gone)
+            self._whole.points -= {mount.path for mount in gone}
         for mount in (one for one in mounts.values() if one not in self._known_mounts):
             is_writable = mount_table.is_local(mount.file_system) and not mount.is_read_only
             path = mount.path

@@ -125,6 +125,7 @@ class Inotify(Supplement[list[InotifyQueue]]):
         queues, unfound = await task.children.evaluate(take, _Taken, "Saving the task's inotify events")
         if unfound:
             raise _not_found(task, *unfound)
+        task.watched_paths.update(one.path for queue in queues for one in queue.watched if not one.is_own)
         return queues
 
     async def roll_back(self, task: StoppedTask, saved: list[InotifyQueue]) -> None:
