@@ -124,7 +124,10 @@ def test_a_path_that_is_swapped_after_the_check_gains_nothing(fresh):
     assert (fresh.shared / "theirs").read_text() == "root's\n"
 
 
-ALSO = {"confined": ["foreign-ids"]}  # in its own user namespace it has every capability
+ALSO = {
+    "confined": ["foreign-ids"],  # in its own user namespace it has every capability
+    "file-not-shared": ["wrote-on-host"],  # it has created the file
+}
 OBSTACLES = {
     "file-not-shared": ("", "f = open('/opt/open/result', 'w')"),
     "folder-not-shared": ("", "os.chdir('/opt/open')"),
@@ -175,7 +178,7 @@ def test_a_task_that_cannot_move_is_refused_and_goes_on(lab, case):
             "refused",
             {code, *ALSO.get(code, ())},
         )
-        assert code == "connection-busy" or move["reasons"][0]["message"].startswith("Its process 30")
+        assert code == "connection-busy" or move["reasons"][-1]["message"].startswith("Its process 30")
     assert lab.show(job)["reasons"] == move["reasons"]
     assert "running*" in next(row for row in lab.sh("h1", "sojourn", "ps").stdout.splitlines() if job in row)
     (seen,) = [task for task in lab.ask("h3", "sojourn", "ps", user="user2") if task["job"] == job]

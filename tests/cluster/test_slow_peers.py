@@ -60,7 +60,8 @@ def test_a_follower_that_never_reads_holds_up_nobody(lab):
 def test_a_share_that_hangs_holds_up_only_the_move_that_needs_it(lab):
     lab.sh("h1", "mkdir", "export", user="user1")
     for host in ("h1", "h2"):
-        mount = f"mkdir {SHARE}; echo $$ >{SHARE}.pid; exec bindfs -f --no-allow-other -o attr_timeout=0 export {SHARE}"
+        options = "-f --no-allow-other -o attr_timeout=0,subtype=bindfs"
+        mount = f"mkdir {SHARE}; echo $$ >{SHARE}.pid; exec bindfs {options} export {SHARE}"
         lab.begin(host, "sh", "-c", mount, user="user1")
         until(lambda host=host: SHARE in lab.sh(host, "cat", "/proc/mounts").stdout, "the mount")
     script = f"exec 3>{SHARE}/out; echo set; until [ -e share.go ]; do sleep .05; done; echo kept >&3"
