@@ -115,7 +115,7 @@ class Dumper:
             await lock_checks.add_locks(handle.folder, view, resources)
         if there := self.destination_view:
             resources.locks = [lock_checks.mark_overlapping(lock, view, there) for lock in resources.locks]
-        if there and not view.is_away:
+        if there and resources.locks and not view.is_away:
             resources.obstacles += lock_checks.folder_lock_obstacles(resources, there)
             resources.obstacles += await asyncio.to_thread(
                 list, lock_checks.shared_database_obstacles(resources, there)
