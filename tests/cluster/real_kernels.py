@@ -57,6 +57,20 @@ def test_a_task_moves_on_debian_12s_own_kernel(guests):
     counter.finish()
 
 
+@pytest.mark.parametrize(("user", "top"), [("user1", "/opt/vendor/tool"), (None, "/usr/share/a/b/c/d")])
+def test_a_rename_in_a_system_folder_on_a_real_disk_keeps_a_task_on_its_host(guests, user, top):
+    guests.script("h1", f"mkdir -p {top}; touch {top}/old; chown {user or 'root'} {top}")
+    gate = guests.shared / f"rename-{user}"
+    script = f"echo set; until [ -e {gate} ]; do sleep 1; done; mv {top}/old {top}/new; echo done; exec sleep 9999"
+    job = guests.script("h1", f"cd; sojourn run --detach --on h1 -- sh -c '{script}'", user=user)
+    until(lambda: guests.sh("h1", "sojourn", "logs", job).stdout, "it to start")
+    guests.sh("h1", "migrate", "--check", job, "h2")
+    gate.touch()
+    until(lambda: "done" in guests.sh("h1", "sojourn", "logs", job).stdout, "it to rename")
+    assert f"It has written {top}/" in guests.sh("h1", "migrate", job, "h2", expect=3).stderr
+    guests.sh("h1", "sojourn", "cancel", "--now", job)
+
+
 def test_restarting_the_daemons_under_systemd_loses_no_task(guests):
     assert guests.script("h1", "grep cgroup /proc/mounts | cut -d' ' -f2,3") == "/sys/fs/cgroup cgroup2"
     counter = Counter(guests, "restarts")
