@@ -5,7 +5,9 @@ import os
 import re
 import select
 from contextlib import suppress
+from pathlib import Path
 
+from sojourn.config.paths import STATE_FOLDER
 from sojourn.model.record import User
 from sojourn.model.tasks import innermost_folder, within
 from sojourn_migrator.keeper.host_writes.file_system_marks import FileSystemMarks
@@ -16,6 +18,8 @@ from sojourn_migrator.messages.keeper import FIRST_TASK_PID, SUPPORT_FOLDER, Hos
 
 _WRITES = fanotify.MODIFY | fanotify.CLOSE_WRITE
 _KERNEL_FOLDERS = (b"/dev", b"/proc", b"/sys")
+_SOJOURNS_FOLDERS = (os.path.dirname(SUPPORT_FOLDER).encode(), bytes(STATE_FOLDER))  # The daemons keep writing there.
+_MOUNT_SUMMARY = re.compile(rb"^(?:\S+ ){5}r[ow]", re.MULTILINE)  # a mount's ids and paths, and whether it is read-only
 _BUSY_FOLDERS = (b"/", b"/etc", b"/home", b"/var")
 # No program reads its own results back from these: Python's bytecode, the records of logins, and CRIU's cache.
 _HARMLESS = re.compile(rb".*/__pycache__(/[^/]*)?|/run/utmp|/var/log/(wtmp|btmp|lastlog)|/run/\.?criu\b.*")
@@ -39,12 +43,13 @@ class HostWrites:
         self._writes: dict[bytes, HostWrite] = {}  # by mount point
         self._inherited: tuple[HostWrite, ...] = ()
         self._points: set[bytes] = set()
+        self._summary: list[bytes] = []
         self._known_mounts: set[mount_table.Mount] = set()
         # On the home, root can change / itself, and other hosts would not show that.
         self._top = _top_entries() if view and not view.is_away and user.uid == 0 else None
         if view is None:
             return
-        self._view, self._unwatched = view, (*_KERNEL_FOLDERS, SUPPORT_FOLDER.encode(), os.getcwdb())
+        self._view, self._unwatched = view, (*_KERNEL_FOLDERS, *_SOJOURNS_FOLDERS, os.getcwdb())
         self._files = fanotify.unlimited_group(reports_names=False)
         self._whole, self._is_roots = FileSystemMarks(self._is_watched, self._record), user.uid == 0
         self._folders = FolderMarks(user, view.home.local, self._whole, self._is_watched, self._record)
@@ -69,7 +74,11 @@ class HostWrites:
     def _watch_new_mounts(self) -> None:
         """Watch the pod's mounts, and later those that the host adds, such as a disk in /run/media."""
         self._mount_changes.poll(0)
-        mounts = mount_table.read()
+        table = Path("/proc/self/mountinfo").read_bytes()
+        # A restore changes the options of mounts during the freeze, and must not wait for the table to be parsed.
+        if (summary := _MOUNT_SUMMARY.findall(table)) == self._summary:
+            return
+        mounts, self._summary = mount_table.parse(table), summary
         busy = {mounts[point].device for point in _BUSY_FOLDERS if point in mounts}
         if gone := self._known_mounts - set(mounts.values()):
             self._folders.forget(gone)
