@@ -125,17 +125,17 @@ class Dumper:
         elif not self._task.state.plain_process:
             resources.host_writes = await handle.call(keeper.GetHostWrites())
 
-    async def _walking(self, *, or_may_be: bool = False) -> list[Reason]:
+    async def _walking(self, *, with_uncertain: bool = False) -> list[Reason]:
         """Return an obstacle for each process that walks a tree whose device number may change."""
         walkers = await self._in_thread("open folders", lambda: self._walkers.look(self._task.handle.processes()))
-        walkers = [one for one in walkers if one.is_certain or or_may_be]
+        walkers = [one for one in walkers if one.is_certain or with_uncertain]
         self._walks_own_folders = any(one.is_in_own_folders for one in walkers)
         reasons = (one.reason for one in walkers if not (one.is_in_own_folders and self.keeps_own_device))
         return list(dict.fromkeys(reasons))
 
     async def _await_walkers(self, deadline: float) -> None:
         """Let the task run until no process walks such a tree, and refuse the dump if the deadline comes first."""
-        while obstacles := await self._walking(or_may_be=not (is_late := time.monotonic() > deadline)):
+        while obstacles := await self._walking(with_uncertain=not (is_late := time.monotonic() > deadline)):
             self._vacate_deadline.check(self._began_at)
             if is_late:
                 raise Refusal(obstacles)

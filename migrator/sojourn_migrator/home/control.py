@@ -117,10 +117,10 @@ class EndSession(envelope.Call[None], frozen=True):
     host: str
 
 
-class GiveWayInDatabases(envelope.Call[None], frozen=True):
+class DowngradeWalGuards(envelope.Call[None], frozen=True):
     """The migrator tells a server that the task is moving home, and will lock its SQLite databases by itself."""
 
-    is_called_off: bool = False  # The move has failed.
+    undo: bool = False  # The move has failed, so the server makes its guards exclusive again.
 
 
 async def call(path: Path, request: envelope.Call[R], seconds: float | None, fd: int | None = None) -> R:

@@ -75,14 +75,14 @@ def _nearest_mounts(in_use: tuple[bytes, ...]) -> list[mount_table.Mount]:
 def _site_shares(mounts: Iterable[mount_table.Mount]) -> Iterator[bytes]:
     """Yield the writable shares in system folders, since changes to them cannot be watched.
 
-    Those below an automounter are left out, because other hosts have its map too, and let nobody else mount there.
-    So is a user's own FUSE mount, which denies root.
+    A share below an automounter's folder is left out: other hosts have the same map, and allow no mount point there.
+    The share that holds Sojourn's state is left out too, and so is a user's own FUSE mount, which denies root.
     """
     automounters = tuple(path for path, mount in mount_table.read().items() if mount.file_system == "autofs")
     for mount in mounts:
         is_writable_share = not (mount_table.is_local(mount.file_system) or mount.is_read_only)
-        is_needed = within(mount.path, automounters) or within(bytes(STATE_FOLDER), (mount.path,))
-        if is_writable_share and within(mount.path, SITE_FOLDERS) and not is_needed and _status(mount.path).mode:
+        is_left_out = within(mount.path, automounters) or within(bytes(STATE_FOLDER), (mount.path,))
+        if is_writable_share and within(mount.path, SITE_FOLDERS) and not is_left_out and _status(mount.path).mode:
             yield mount.path
 
 

@@ -93,17 +93,17 @@ def shared_database_obstacles(resources: OpenResources, destination: FileView) -
     locks = [one for one in resources.locks if one.whole_path.endswith(INDEX_SUFFIX)]
     locks = [one for one in locks if destination.sees_homes(one.whole_path)]
     holders = _POSIX_LOCK.findall(read("/proc/locks")) if locks else []
-    outsiders = {file: pid for pid, file in holders if int(pid) not in resources.host_pids.values()}
+    locked_by_others = {file for pid, file in holders if int(pid) not in resources.host_pids.values()}
     for lock in {one.whole_path: one for one in locks}.values():
         for _, file in _POSIX_LOCK.findall(read(f"/proc/{resources.host_pids[lock.pid]}/fdinfo/{lock.fd}"))[:1]:
-            if file in outsiders:
+            if file in locked_by_others:
                 database = f"the SQLite database {lock.path.removesuffix(INDEX_SUFFIX.decode())}"
                 problem = f"{lock.process_label} shares {database} with another program, which works only on one host."
                 yield Reason(ReasonCode.SHARED_LOCK, f"{problem} Move it once one of them has closed the database.")
 
 
-async def give_way_in_databases(spec: TaskSpec, locks: tuple[FileLock, ...], *, is_called_off: bool = False) -> None:
+async def downgrade_wal_guards(spec: TaskSpec, locks: tuple[FileLock, ...], *, undo: bool = False) -> None:
     """On a home that a task comes back to, have its server let the task's processes into their SQLite databases."""
     if any(lock.whole_path.endswith(INDEX_SUFFIX) for lock in locks):
-        with suppress(SojournError):  # If a server does hold one, the move is rolled back when the lock is refused.
-            await control.call(control.server_socket(spec), control.GiveWayInDatabases(is_called_off), REACH_SECONDS)
+        with suppress(SojournError):  # If a guard stays exclusive, the task's lock fails and the move is rolled back.
+            await control.call(control.server_socket(spec), control.DowngradeWalGuards(undo), REACH_SECONDS)

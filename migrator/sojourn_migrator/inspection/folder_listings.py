@@ -1,4 +1,4 @@
-"""Reports the folders that a task opens, so that a program which has none open for long is still seen to walk."""
+"""Reports the folders that a task opens, to find a walker that keeps no folder open for long."""
 
 import os
 import threading
@@ -29,10 +29,12 @@ class FolderListings:
             self._group = fanotify.Group(reports_names=False)
             in_use = {innermost_folder(folder, mounts) for folder in (spec.home.in_use if spec.home else ())}
             for path, mount in mounts.items():
-                is_prompt = mount_table.is_local(mount.file_system) or mount.file_system == f"fuse.{FILE_SYSTEM}"
-                if (is_prompt or path in in_use) and self._counts(path):
-                    self._uid = self._uid if is_prompt else spec.user.uid
-                    with syscalls.with_fsuid(0 if is_prompt else self._uid):
+                is_local_or_served = (
+                    mount_table.is_local(mount.file_system) or mount.file_system == f"fuse.{FILE_SYSTEM}"
+                )
+                if (is_local_or_served or path in in_use) and self._counts(path):
+                    self._uid = self._uid if is_local_or_served else spec.user.uid
+                    with syscalls.with_fsuid(0 if is_local_or_served else self._uid):
                         _mark(self._group, b"/proc/%d/root%s" % (pid, path))
 
     def take(self) -> Iterator[tuple[int, bytes]]:
@@ -49,7 +51,7 @@ class FolderListings:
             os.close(group.fd)
 
     def _counts(self, path: bytes) -> bool:
-        """Programs list system folders whenever they start, to find their modules."""
+        """Return whether a listing counts. System folders do not, since programs list them to find their modules."""
         return not within(path, SYSTEM_FOLDERS) or within(path, self._own)
 
 

@@ -36,7 +36,7 @@ class Walker(NamedTuple):
 
     reason: Reason
     is_in_own_folders: bool  # Otherwise the tree is outside the task's own folders.
-    is_certain: bool  # Otherwise it only lists one folder after another, as a program that reads samples may for days.
+    is_certain: bool  # If false, the process lists sibling folders only, as a data loader may do for days.
 
 
 @dataclass

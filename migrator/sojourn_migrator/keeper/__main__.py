@@ -54,7 +54,7 @@ def _mount(config: KeeperConfig) -> ServedFolders | None:
     if view and view.is_away:
         if any(view.serves(os.fsencode(os.path.realpath(part))) for part in config.criu.command if part[0] == "/"):
             problem = f"The files of {view.home.host} would cover {config.criu.command[0]}, which {view.host} needs."
-            raise SojournError(f"{problem} Install CRIU in a system folder of its own disk")
+            raise SojournError(f"{problem} Install CRIU on {view.host} in a local system folder")
         own_modules.keep_importable(view.serves, Path.cwd() / SCRATCH / "modules")
         served = ServedFolders(view, spec.user.uid)
         served.replace_root()

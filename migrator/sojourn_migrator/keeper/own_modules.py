@@ -1,6 +1,6 @@
-"""Keeps a keeper importing this host's modules after the home's folders have covered Sojourn's installation.
+"""Lets a keeper import this host's modules even after the home's folders have covered Sojourn's installation.
 
-A keeper imports some modules only when it needs them. It runs as root, so it must never take one from a served folder.
+A keeper imports some modules only when it needs them. It runs as root, so no module may come from a served folder.
 """
 
 import os

@@ -14,9 +14,9 @@ _WITHOUT_DATA = re.compile(
 _OF_ONE_HOST = re.compile(
     r"bcachefs|btrfs|erofs|exfat|ext[234]|f2fs|fuseblk|iso9660|jfs|ntfs3?|overlay|ramfs|reiserfs|tmpfs|udf|vfat|xfs|zfs"
 )
-# These keep all hosts' caches coherent by themselves.
+# These types of file system keep all hosts' caches coherent by themselves.
 _COHERENT = re.compile(r"beegfs|ceph|fuse\.ceph-fuse|gfs2|gpfs|lustre|ocfs2")
-# These may answer from the kernel's cache, which a remount drops. They have no other cache.
+# These types may answer from the kernel's cache, which a remount drops. They have no other cache.
 DROPPABLE = frozenset({"fuse.bindfs", "nfs", "nfs4"})
 
 

@@ -270,7 +270,7 @@ class IncomingMove:
         await asyncio.to_thread(checksums.check)
         if self._view and not self._view.is_away:
             self._locks_at_home = request.runtime.locks
-            await lock_checks.give_way_in_databases(self._task.spec, self._locks_at_home)
+            await lock_checks.downgrade_wal_guards(self._task.spec, self._locks_at_home)
         await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)
 
         async def check_images() -> None:
@@ -360,7 +360,7 @@ class IncomingMove:
             )  # Otherwise the receiver could write into a pod that is being removed.
         if self._task:
             await self._tasks.discard(self._task)
-            await lock_checks.give_way_in_databases(self._task.spec, self._locks_at_home, is_called_off=True)
+            await lock_checks.downgrade_wal_guards(self._task.spec, self._locks_at_home, undo=True)
 
     async def _forget(self) -> None:
         if self._task and self._task.state.is_admitted and self._task.handle.has_keeper:

@@ -1,4 +1,4 @@
-"""After a crash of this host, has each task held that had left its home here with writes that were not on disk."""
+"""After a crash of this host, holds each task that had left this home before the task's writes were on disk."""
 
 import asyncio
 from contextlib import suppress

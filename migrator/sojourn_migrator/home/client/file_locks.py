@@ -88,7 +88,7 @@ class LockOperations:
             node.head = node.cached_stamp = None
             self._nodes.listings.clear()
             yield invalidate
-        # SQLite uses a database's files under locks on its index, and at last under one on the database alone.
+        # SQLite locks only the index to use a database's files, and only the database file when it closes them.
         is_closing = request.range.exclusive and not request.unlock
         for other in _siblings(node, INDEX_SUFFIX) if reply.number else _siblings(node, b"") if is_closing else ():
             other.head = other.cached_stamp = None

@@ -78,11 +78,11 @@ class LockTable:
                 request = replace(request, range=rest) if rest else replace(request, unlock=True)
             elif request.unlock and wanted.start <= OPEN_BYTE and not 0 < wanted.length <= OPEN_BYTE - wanted.start:
                 guard.owners.pop(owner, None)
-            if not (request.unlock or guard.take()):
+            if not (request.unlock or guard.upgrade()):
                 raise failure(errno.EAGAIN)
             ranges = self._set(pod, fd, key, request)
         finally:
-            self.guards.release(lambda *_: False)
+            self.guards.close_unused()
         is_stale = pod not in guard.up_to_date
         guard.up_to_date.add(pod)
         own = (wire.LockRange(guard.owners[owner], OPEN_BYTE, 1),) if owner in guard.owners else ()

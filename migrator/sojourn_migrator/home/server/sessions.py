@@ -16,9 +16,9 @@ from sojourn_migrator.home.server.operations import Operations
 from sojourn_migrator.messages.file_view import FileView
 
 _IDLE_SECONDS = 10.0  # A server that has had no session for this long exits.
-_GUARD_SECONDS = 0.05  # The server tries this often to get an SQLite database for the task alone.
+_GUARD_SECONDS = 0.05  # The server tries this often to make a shared WAL guard exclusive.
 _DECODER, _encode = msgspec.msgpack.Decoder(wire.RequestFrame), msgspec.msgpack.Encoder().encode
-_CONTROL = (control.ServeSession, control.ListSessions, control.EndSession, control.GiveWayInDatabases)
+_CONTROL = (control.ServeSession, control.ListSessions, control.EndSession, control.DowngradeWalGuards)
 
 
 class _Session:
@@ -69,7 +69,7 @@ class TaskServer:
                 if channel := session.channel:
                     by_fd[channel.connection.fileno()] = session
                     poller.register(channel.connection, channel.events)
-            events = poller.poll(1000 * (_IDLE_SECONDS if self._locks.guards.take_all() else _GUARD_SECONDS))
+            events = poller.poll(1000 * (_IDLE_SECONDS if self._locks.guards.upgrade_all() else _GUARD_SECONDS))
             if self._sessions:  # The migrator's questions must not keep a server alive.
                 active_at = time.monotonic()
             for fd, mask in events:
@@ -121,9 +121,9 @@ class TaskServer:
                 if pod in self._sessions and self._sessions[pod].host == host:
                     self._end(pod)
                 call.reply()
-            case control.GiveWayInDatabases(is_called_off):
+            case control.DowngradeWalGuards(undo):
                 for guard in self._locks.guards.by_file.values():
-                    guard.take() if is_called_off else guard.give_way()
+                    guard.upgrade() if undo else guard.downgrade()
                 call.reply()
 
 

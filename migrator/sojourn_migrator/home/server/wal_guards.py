@@ -1,11 +1,11 @@
 """Keeps other hosts' programs out of an SQLite database in WAL mode while a served task uses it.
 
 Such programs coordinate through a shared mapping of the database's `-shm` file, which two kernels cannot keep coherent,
-so they would corrupt the database. Each one that has it open holds a shared lock on one byte of that file. The server
-holds that byte exclusively instead, as the *guard*, and SQLite then refuses a newcomer with an error of its own.
+so they would corrupt the database. Each program that has the database open holds a shared lock on one byte of that
+file. The server holds that byte exclusively instead, as the *guard*, and SQLite then gives any other program an error.
 
-If somebody else was there first, or in a move to or from the home, the guard is only shared. The task then gets none of
-the locks with which a transaction begins, until the guard has become exclusive.
+The guard is only a shared lock if another program has opened the database first, and during a move to or from the home.
+The task then gets none of the locks with which a transaction begins, until the guard has become exclusive.
 """
 
 import errno
@@ -29,13 +29,13 @@ class WalGuard:
     fd: int
     owners: dict[Owner, bool] = field(default_factory=dict)  # whether each has the byte exclusively
     is_exclusive: bool = False
-    is_given_way: bool = False  # The task is moving home, where its own process will take the byte.
-    up_to_date: set[str] = field(default_factory=set)  # the pods that have dropped their caches since others were in
+    is_downgraded: bool = False  # The task is moving home, where its own process will take the byte.
+    up_to_date: set[str] = field(default_factory=set)  # the pods that have dropped their caches since the last upgrade
 
     def set(self, owner: Owner, exclusive: bool) -> None:
         if self.own_conflict(owner, exclusive):
             raise failure(errno.EAGAIN)
-        if not (self.is_exclusive or self.take()):
+        if not self.upgrade():
             if exclusive:
                 raise failure(errno.EAGAIN)
             self._lock(fcntl.F_RDLCK)
@@ -45,9 +45,9 @@ class WalGuard:
         modes = (theirs for other, theirs in self.owners.items() if other != owner and (exclusive or theirs))
         return next((wire.LockRange(theirs, OPEN_BYTE, 1) for theirs in modes), None)
 
-    def take(self) -> bool:
-        """Make the guard exclusive, and return whether it is."""
-        self.is_given_way = False
+    def upgrade(self) -> bool:
+        """Try to make the guard exclusive, and return whether it now is."""
+        self.is_downgraded = False
         if not self.is_exclusive:
             try:
                 self._lock(fcntl.F_WRLCK)
@@ -57,9 +57,9 @@ class WalGuard:
             self.up_to_date.clear()
         return True
 
-    def give_way(self) -> None:
+    def downgrade(self) -> None:
         self._lock(fcntl.F_RDLCK)
-        self.is_exclusive, self.is_given_way = False, True
+        self.is_exclusive, self.is_downgraded = False, True
 
     def _lock(self, kind: int) -> None:
         fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, syscalls.FLOCK.pack(kind, os.SEEK_SET, OPEN_BYTE, 1, 0))
@@ -79,12 +79,15 @@ class WalGuards:
         return guard
 
     def release(self, leaves: Callable[[tuple[int, int], Owner], bool]) -> None:
-        """Release the byte for some owners, and end each guard that has none left."""
-        for file, guard in list(self.by_file.items()):
+        """Release the byte for some owners, and close each guard that has no owner left."""
+        for file, guard in self.by_file.items():
             guard.owners = {owner: mode for owner, mode in guard.owners.items() if not leaves(file, owner)}
-            if not guard.owners:
-                os.close(self.by_file.pop(file).fd)
+        self.close_unused()
 
-    def take_all(self) -> bool:
-        """Make the guards exclusive as soon as possible, and return whether none is left to try again."""
-        return all([guard.take() for guard in self.by_file.values() if not guard.is_given_way])  # noqa: C419
+    def close_unused(self) -> None:
+        for file in [file for file, guard in self.by_file.items() if not guard.owners]:
+            os.close(self.by_file.pop(file).fd)
+
+    def upgrade_all(self) -> bool:
+        """Try to upgrade each guard that was not downgraded for a move, and return whether all have succeeded."""
+        return all([guard.upgrade() for guard in self.by_file.values() if not guard.is_downgraded])  # noqa: C419

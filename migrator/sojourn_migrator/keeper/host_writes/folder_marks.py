@@ -1,7 +1,7 @@
 """Reports a task's changes to names and attributes through marks on folders.
 
-A search finds the few entries that are *open* to the user, who may change them. The folders that it passes on its way
-are marked too, so that an entry which is opened to the user later is found then.
+A search finds the few entries that the user owns or can write to. The unwritable folders that the search passes through
+are marked too, so that an entry which becomes writable later is found as well.
 """
 
 import os
@@ -22,10 +22,11 @@ from sojourn_migrator.linux.mount_table import Mount
 from sojourn_migrator.messages.file_view import SITE_FOLDERS
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID
 
-MAX_ENTRIES = 5000  # One search lists this many in open folders, and as many in closed ones.
-# Closed folders are searched this far down: where sites put things, and where only packages do.
+MAX_ENTRIES = 5000  # One search lists this many entries in writable folders, and as many in the others.
+# Unwritable folders are searched this many levels down: in SITE_FOLDERS and files.local, and in other system folders.
 _SITE_LEVELS, _PACKAGE_LEVELS = 3, 1
-_OPENINGS = fanotify.CREATE | fanotify.MOVED_TO | fanotify.ATTRIB | fanotify.ON_FOLDER
+# These events can make an entry writable for the user.
+_ACCESS_CHANGES = fanotify.CREATE | fanotify.MOVED_TO | fanotify.ATTRIB | fanotify.ON_FOLDER
 _MAX_MARKS = 4 * MAX_ENTRIES
 
 
@@ -34,11 +35,11 @@ class _Entry(NamedTuple):
 
     path: bytes
     mount: Mount
-    levels: int  # how many levels of closed folders are searched below it
+    levels: int  # how many levels of unwritable folders are searched below it
 
 
 class FolderMarks:
-    """Calls `record` with each path that the task changes. Where marks on folders fall short, `whole` takes over."""
+    """Calls `record` with each path that the task changes. If a search cannot finish, `whole` watches the mount."""
 
     def __init__(
         self,
@@ -53,11 +54,12 @@ class FolderMarks:
         self._groups: dict[int, fanotify.Group] = {}  # by device, since the kernel will not mix btrfs subvolumes in one
         self._folders: dict[tuple[int, bytes], _Entry] = {}  # by device and handle
 
-    def watch(self, mount: Mount) -> None:
+    def watch(self, mount: Mount, points: set[bytes]) -> None:
+        """Search and mark a mount. `points` has all of the pod's mount points."""
         levels = _SITE_LEVELS if within(mount.path, self._site_folders) else _PACKAGE_LEVELS
-        with suppress(OSError):  # A mount such as a container's root is out of the user's reach.
+        with suppress(OSError):  # The user cannot reach some mounts, such as a container's root, so those are skipped.
             if all(self._may_enter(bytes(up), up.stat()) for up in Path(os.fsdecode(mount.path)).parents):
-                self._search(_Entry(mount.path, mount, levels), set(mount_table.read()))
+                self._search(_Entry(mount.path, mount, levels), points)
 
     def forget(self, gone: set[Mount]) -> None:
         self._folders = {key: folder for key, folder in self._folders.items() if folder.mount not in gone}
@@ -90,18 +92,18 @@ class FolderMarks:
                 continue
             with suppress(OSError):  # The entry has gone.
                 status = os.lstat(path)
-                is_open = self._user.uid in (0, status.st_uid) or self._allows(path, status, stat.S_IWOTH)
-                if is_open and stat.S_ISREG(status.st_mode):
+                is_writable = self._user.uid in (0, status.st_uid) or self._allows(path, status, stat.S_IWOTH)
+                if is_writable and stat.S_ISREG(status.st_mode):
                     self._mark_file(path)
                 levels = max(levels, _SITE_LEVELS) if path in self._site_folders else levels
-                levels = max(levels, 1) if is_open and self._user.uid else levels
+                levels = max(levels, 1) if is_writable and self._user.uid else levels
                 if not (stat.S_ISDIR(status.st_mode) and levels >= 0 and self._is_watched(path)):
                     continue
-                is_complete &= self._mark_folder(_Entry(path, mount, levels), status.st_dev, is_open)
-                if levels and listed[is_open] <= MAX_ENTRIES and self._may_enter(path, status):
+                is_complete &= self._mark_folder(_Entry(path, mount, levels), status.st_dev, is_writable)
+                if levels and listed[is_writable] <= MAX_ENTRIES and self._may_enter(path, status):
                     below = self._list(path)
                     waiting += (_Entry(one, mount, levels - 1) for one in below)
-                    listed[is_open] += len(below)
+                    listed[is_writable] += len(below)
         if waiting or not is_complete:
             self._whole.watch(top.mount)
 
@@ -111,14 +113,14 @@ class FolderMarks:
             wanted = (one for one in entries if not one.is_symlink() and (self._user.uid or one.is_dir()))
             return [one.path for one in islice(wanted, MAX_ENTRIES + 1)]
 
-    def _mark_folder(self, folder: _Entry, device: int, is_open: bool) -> bool:
+    def _mark_folder(self, folder: _Entry, device: int, is_writable: bool) -> bool:
         if device not in self._groups:
             self._groups[device] = fanotify.unlimited_group(reports_names=True)
             self._groups[device].read_in_batches(partial(self._read, device))
         if (handle := file_watches.handle_of(folder.path)) is None:
             return False
         self._folders[device, handle] = folder
-        events = fanotify.CHANGES if is_open else _OPENINGS
+        events = fanotify.CHANGES if is_writable else _ACCESS_CHANGES
         return self._groups[device].mark(fanotify.ADD_INODE, events | fanotify.ON_CHILD, folder.path)
 
     def _mark_file(self, path: bytes) -> None:

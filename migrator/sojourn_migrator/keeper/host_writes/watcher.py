@@ -51,7 +51,7 @@ class HostWrites:
             return
         self._view, self._unwatched = view, (*_KERNEL_FOLDERS, *_SOJOURNS_FOLDERS, os.getcwdb())
         self._files = fanotify.unlimited_group(reports_names=False)
-        self._whole, self._is_roots = FileSystemMarks(self._is_watched, self._record), user.uid == 0
+        self._whole, self._runs_as_root = FileSystemMarks(self._is_watched, self._record), user.uid == 0
         self._folders = FolderMarks(user, view.home.local, self._whole, self._is_watched, self._record)
         self._mount_changes = select.epoll()  # The event loop cannot wait for EPOLLPRI by itself.
         self._mount_changes.register(os.open("/proc/self/mountinfo", os.O_RDONLY), select.EPOLLPRI | select.EPOLLET)
@@ -89,9 +89,9 @@ class HostWrites:
             if is_writable and self._is_watched(path) and self._files.mark(fanotify.ADD_MOUNT, _WRITES, path):
                 self._points.add(path)
                 # If the mount shows only a part of its file system, users may work in the rest.
-                is_affordable = self._is_roots or not (mount.device in busy or mount.source != mount.device_name)
-                if self._view.kind(path) is PathKind.SYSTEM and not (is_affordable and self._whole.watch(mount)):
-                    self._folders.watch(mount)
+                may_mark_whole = self._runs_as_root or not (mount.device in busy or mount.source != mount.device_name)
+                if self._view.kind(path) is PathKind.SYSTEM and not (may_mark_whole and self._whole.watch(mount)):
+                    self._folders.watch(mount, set(mounts))
         self._known_mounts = set(mounts.values())
 
     def _is_watched(self, path: bytes) -> bool:
