@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 BIN := .venv/bin
 PACKAGES := fuse3 gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils e2fsprogs
 # The programs that the tests move.
-TEST_PACKAGES := git make perl python3-numpy $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs btrfs-progs vim procps \
+TEST_PACKAGES := git make perl python3-numpy python3-h5py $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs btrfs-progs vim procps \
     mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium \
     python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.

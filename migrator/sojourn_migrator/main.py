@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import resource
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.messages import commands, task_requests
-from sojourn.messages.orders import CheckAccess
+from sojourn.messages.orders import CheckAccess, CopyCheckpoint, PutFilesBack, RestorePreempted, TidyUndoLog
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import User
 from sojourn.rpc import envelope
@@ -24,7 +25,10 @@ from sojourn.system import loop_numbers
 from sojourn_migrator.checkpoint import restore
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
+from sojourn_migrator.checkpoint.job_restores import JobRestorer
+from sojourn_migrator.checkpoint.replicas import Replicas
 from sojourn_migrator.checkpoint.save import CheckpointWriters
+from sojourn_migrator.cluster.copy_streams import CopyStreams
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
 from sojourn_migrator.cluster.home_clients import HomeClients
 from sojourn_migrator.cluster.task_locator import Handler, TaskLocator
@@ -38,7 +42,7 @@ from sojourn_migrator.host.overlay_sync import OverlaySync
 from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.inspection import user_helper
 from sojourn_migrator.linux import malloc
-from sojourn_migrator.messages import checkpoints, homes, migration
+from sojourn_migrator.messages import checkpoints, homes, migration, results
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.incoming import IncomingMoveRecord, IncomingMoves
 from sojourn_migrator.move.outgoing import OutgoingMoveRecord, OutgoingMoves
@@ -52,11 +56,14 @@ from sojourn_migrator.service.fencing import Fencing
 from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.lost_writes import LostWrites
+from sojourn_migrator.service.result_copies import ResultSender, ResultStore
 from sojourn_migrator.service.sleep_guard import SleepGuard
 from sojourn_migrator.service.starter import TaskStarter
 from sojourn_migrator.service.task_requests import TaskRequests
+from sojourn_migrator.service.undo_orders import UndoOrders
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import tcp_connection
+from sojourn_migrator.tasks import output_limits
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.own_folder_guard import OwnFolderGuard
@@ -105,7 +112,9 @@ async def serve(daemon: startup.DaemonContext) -> None:
     outgoing = OutgoingMoves(context, Journal(journals / "departures", OutgoingMoveRecord))
     incoming = IncomingMoves(context, admission, Journal(journals / "arrivals", IncomingMoveRecord))
     store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
-    writers = CheckpointWriters(context, store)
+    streams = CopyStreams(daemon.host, transport, heartbeat)
+    replicas, result_store = Replicas(store, streams), ResultStore(daemon.folder / "results", context, streams)
+    writers = CheckpointWriters(context, store, replicas)
     tasks.resume(outgoing.recover(by_pod) | incoming.recover(by_pod))
 
     # The handlers of requests.
@@ -114,8 +123,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
         await heartbeat.flush()
         return answer
 
-    requests, starter = TaskRequests(outgoing), TaskStarter(context, admission)
-    copy_out = CopyOut(tasks)
+    requests, starter = TaskRequests(outgoing, result_store), TaskStarter(context, admission)
+    copy_out = CopyOut(tasks, result_store)
     for_users: dict[type, Handler] = {
         commands.ListTasks: requests.list_tasks,
         task_requests.ReadOutput: requests.read_output,
@@ -139,27 +148,39 @@ async def serve(daemon: startup.DaemonContext) -> None:
         checkpoints.RestoreCheckpoint: partial(restore.begin, outgoing, store),
         checkpoints.RemoveLink: requests.remove_link,
         checkpoints.Supersede: requests.supersede,
+        results.ReadCopiedOutput: result_store.read_output,
+        results.ListCopiedPath: copy_out.list_copied_path,
+        results.ReadCopiedFile: copy_out.read_copied_part,
         homes.HoldForLostWrites: requests.hold_for_lost_writes,
     }
     locator = TaskLocator(tasks, transport, heartbeat, for_users)
     lost_writes = LostWrites(tasks.host, direct_writes, locator)
-    home_servers = HomeServers(tasks, locator, admission.access, lost_writes)
+    home_servers = HomeServers(context, locator, admission.access, lost_writes)
     checkpointer = JobCheckpointer(tasks, locator)
     fencing = Fencing(outgoing, incoming, checkpointer)
-    orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing).router
+    restorer, undo = JobRestorer(locator), UndoOrders(context, admission.access)
+    for_balancer: dict[type, Callable[[Origin, Any], Awaitable[object]]] = {
+        RestorePreempted: lambda _, order: restorer.restore_preempted(order),
+        CopyCheckpoint: replicas.copy,
+        PutFilesBack: undo.put_back,
+        TidyUndoLog: undo.tidy,
+    }
+    orders = BalancerOrders(outgoing, starter, requests, checkpointer, fencing, for_balancer).router
     orders.add(CheckAccess, lambda _, request: admission.access.refusal(request.user))  # This request has no term.
     peers = _peer_router(for_users, outgoing, incoming)
     peers.add(network_check.CountProbes, network.count_probes)
     peers.add(network_check.TryPorts, network.try_caller_ports)
-    peers.add(checkpoints.StoreReplica, store.store_replica)
+    peers.add(checkpoints.StoreReplica, replicas.store_replica)
+    peers.add(checkpoints.StoreCheckpoint, replicas.store_checkpoint)
+    peers.add(results.StoreResults, result_store.store)
     peers.add(checkpoints.DiscardReplica, store.discard_replica)
     home_servers.add_routes(peers)
     transport.listen(MIGRATOR_PORT, {Role.BALANCER: orders, Role.MIGRATOR: peers})
-    receivers = (incoming, store, home_servers)
+    receivers = (incoming, streams, home_servers)
     tcp_connection.listen(("", tcp_connection.PORT), lambda *hello: any(one.admit_stream(*hello) for one in receivers))
     local = Path(commands.LOCAL_SOCKET)
     local.parent.mkdir(exist_ok=True)
-    server = CommandServer(outgoing, locator, checkpointer, network, home_servers)
+    server = CommandServer(outgoing, locator, checkpointer, restorer, network, home_servers)
     await asyncio.start_unix_server(server.serve_connection, local, backlog=1024)
     local.chmod(0o666)
 
@@ -177,10 +198,15 @@ async def serve(daemon: startup.DaemonContext) -> None:
     spawn(fencing.run())
     spawn(overlay_sync.run(tasks))
     spawn(checkpointer.run_timers())
+    spawn(undo.run())
+    spawn(output_limits.run(tasks))
+    spawn(ResultSender(context, streams).run())
+    spawn(store.run_verifier())
     while True:
         await asyncio.sleep(_PRUNE_SECONDS)
         await tasks.prune()
         await store.prune()
+        await result_store.prune()
         await asyncio.to_thread(loop_numbers.remove_unused)
         if not (outgoing.under_way or incoming.under_way or writers.under_way):
             malloc.trim()
@@ -201,7 +227,7 @@ def _peer_router(
     for kind in for_users:
         router.add(kind, on_behalf)
     router.add(migration.GetCapabilities, lambda *_: asyncio.sleep(0, host_checks.CAPABILITIES))
-    router.add(migration.FindShares, incoming.find_shares)
+    router.add(migration.FindView, incoming.find_view)
     router.add(migration.Offer, incoming.offer)
     router.add(migration.FindProbes, incoming.find_probes)
     router.add(migration.KeepsOwnDevice, incoming.keeps_own_device)

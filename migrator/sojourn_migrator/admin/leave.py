@@ -16,8 +16,8 @@ from sojourn.model.dependants import why_cannot_leave
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.admin import criu_selftest, installed_files, keys, programs, services, setup
 from sojourn_migrator.admin.installed_files import MembershipStage
+from sojourn_migrator.home.server_processes import SERVERS_CGROUP
 from sojourn_migrator.network import overlay
-from sojourn_migrator.service.home_servers import SERVERS_CGROUP
 from sojourn_migrator.service.port_forward import FORWARDERS_CGROUP
 
 _WITHOUT_TASKS = (FORWARDERS_CGROUP, SERVERS_CGROUP)

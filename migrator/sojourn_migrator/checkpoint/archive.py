@@ -1,14 +1,14 @@
-"""A checkpoint's file: the chunks of the page stream, each compressed, and then a manifest. This module blocks.
+"""A checkpoint's file: compressed chunks of the page stream, and then a manifest. This module blocks.
 
 "SJCK", format | chunk… | manifest | the manifest's offset | xxh3-128 of all that came before
 
-Format 2 is format 1 with supplements among its images. A Sojourn that reads only format 1 would restore the task
-without them, so a checkpoint has format 2 only if it holds one. Format 3 is format 2 with an image of the task's own
-folders.
+From format 4 on, whole pages are not among the chunks. The manifest has page tables instead, and the digests of the
+packs that those refer to. Format 2 added supplements, and format 3 the image of the task's own folders.
 """
 
 import os
 import struct
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +23,10 @@ from sojourn.model.record import Record
 from sojourn.model.tasks import TaskSpec
 from sojourn.rpc import envelope
 from sojourn.text import MIB
+from sojourn_migrator.checkpoint import packs, page_tables
+from sojourn_migrator.checkpoint.page_tables import PageTable
 from sojourn_migrator.dump.patch_file_images import Images
+from sojourn_migrator.messages.checkpoints import Pack
 from sojourn_migrator.messages.keeper import RuntimeState
 from sojourn_migrator.messages.migration import ExpectedProcessState, HostProperties, RequiredFile
 from sojourn_migrator.messages.own_folders import OwnImage
@@ -31,8 +34,8 @@ from sojourn_migrator.refusal import Refusal
 from sojourn_migrator.storage.journal import sync_folder
 from sojourn_migrator.stream.pieces import ChunkHeader, Chunks
 
-FORMAT_VERSION, _WITHOUT_IMAGE, _WITHOUT_SUPPLEMENTS = 3, 2, 1
-_MAGIC = b"SJCK"
+FORMAT_VERSION = 4
+_MAGIC, _STORED = b"SJCK", b"stored "
 _HEAD, _CHUNK, _OFFSET = struct.Struct("!4sH"), struct.Struct("!II"), struct.Struct("!Q")
 DIGEST_BYTES = 16
 _Offset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 43)]  # Every file system can seek this far.
@@ -68,6 +71,22 @@ class Manifest(Record, frozen=True):
     stored: dict[bytes, StoredFile]  # The key is the file's path on the host.
     lazy_pages: bool = field(default=False, name="hides")
     own_image: OwnImage | None = None
+    tables: dict[bytes, PageTable] = field(default_factory=dict)
+    packs: dict[int, Pack] = field(default_factory=dict)  # by serial number
+
+
+def packs_of(path: Path) -> Path:
+    """Return the folder that has the packs of the checkpoint with this file."""
+    return path.parent / "packs" / path.name
+
+
+def stored_key(path: bytes) -> bytes:
+    """Return the key of a `StoredFile`'s page table."""
+    return _STORED + path
+
+
+def is_stored_key(key: bytes) -> bool:
+    return key.startswith(_STORED)
 
 
 class Draft:
@@ -99,37 +118,28 @@ class Draft:
         self._path.unlink(missing_ok=True)
 
 
-class Writer(Draft):
-    """Writes a checkpoint's file."""
+class ChunkWriter:
+    """Writes the content of a checkpoint's file."""
 
-    def __init__(self, path: Path, *, has_own_image: bool = False) -> None:
-        super().__init__(path)
-        self._head = _HEAD.pack(_MAGIC, FORMAT_VERSION if has_own_image else _WITHOUT_IMAGE)
-        self._compressor = zstandard.ZstdCompressor(level=1)
-        # The format is known only after the dump, when most of the file is written. So both digests are computed.
-        self._hash_with_supplements = xxhash.xxh3_128(self._head)
-
-    def write(self, data: bytes | memoryview) -> None:
-        self._hash_with_supplements.update(data)
-        super().write(data)
+    def __init__(self, file: Draft) -> None:
+        self._file, self._compressor = file, zstandard.ZstdCompressor(level=1)
 
     def add(self, chunks: Chunks) -> Span:
-        if not self.size_bytes:
-            super().write(_HEAD.pack(_MAGIC, _WITHOUT_SUPPLEMENTS))
-        start = self.size_bytes
+        if not (file := self._file).size_bytes:
+            file.write(_HEAD.pack(_MAGIC, FORMAT_VERSION))
+        start = file.size_bytes
         for pieces, payload in chunks:
             header = self._compressor.compress(envelope.encode(ChunkHeader(pieces)))
             body = self._compressor.compress(payload)
-            self.write(_CHUNK.pack(len(header), len(body)) + header + body)
-        return start, self.size_bytes
+            file.write(_CHUNK.pack(len(header), len(body)) + header + body)
+        return start, file.size_bytes
 
     def finish(self, manifest: Manifest) -> str:
         """Write the manifest and the digest, and return the digest."""
-        self.write(self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self.size_bytes))
-        if manifest.runtime.supplements or manifest.own_image:
-            os.pwrite(self._file.fileno(), self._head, 0)
-            self._hash = self._hash_with_supplements.copy()
-        return self.append_digest()
+        self._file.write(
+            self._compressor.compress(msgspec.msgpack.encode(manifest)) + _OFFSET.pack(self._file.size_bytes)
+        )
+        return self._file.append_digest()
 
 
 class Reader:
@@ -138,6 +148,7 @@ class Reader:
     def __init__(self, path: Path, digest: str, host: str) -> None:
         """Read the whole file, and raise a refusal that names it unless it is intact and has the recorded digest."""
         self._name, self._decompressor = f"The checkpoint {path} on {host}", zstandard.ZstdDecompressor()
+        self._packs = packs_of(path)
         try:
             self._file = open(path, "rb")  # noqa: SIM115
         except OSError as error:
@@ -146,10 +157,28 @@ class Reader:
             self.manifest = self._verify(digest)
         except (*_PARSE_ERRORS, OSError, msgspec.DecodeError, ValueError, RecursionError) as error:
             self.close()
-            raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, f"is damaged: {explain(error)}") from None
+            raise self.damaged(explain(error)) from None
         except Refusal:
             self.close()
             raise
+
+    def verify_packs(self, damage: Callable[[Path], str | None] = packs.damage) -> None:
+        for pack in self.manifest.packs.values():
+            if problem := damage(self._packs / pack.digest):
+                raise self.damaged(problem)
+
+    def damaged(self, problem: str) -> Refusal:
+        return self._refusal(ReasonCode.CHECKPOINT_DAMAGED, f"is damaged: {problem}")
+
+    def stream(self, stored_paths: Iterable[bytes]) -> Chunks:
+        """Yield the task's page stream, with those of the stored files that are wanted."""
+        manifest, reader = self.manifest, packs.PackReader(self._packs, self.manifest.packs)
+        wanted = {stored_key(path): manifest.stored[path].span for path in stored_paths}
+        for span in (*manifest.spans, *wanted.values()):
+            yield from self.chunks(span)
+        for key, table in manifest.tables.items():
+            if key in wanted or not is_stored_key(key):
+                yield from page_tables.chunks_of(table, reader)
 
     def chunks(self, span: Span) -> Chunks:
         self._file.seek(span[0])
@@ -177,7 +206,7 @@ class Reader:
         while block := file.read(max(0, min(MIB, end - file.tell()))):
             checksum.update(block)
         if checksum.digest() != file.read():
-            raise self._refusal(ReasonCode.CHECKPOINT_DAMAGED, "is damaged: its checksum is wrong")
+            raise self.damaged("its checksum is wrong")
         file.seek(end - _OFFSET.size)
         (start,) = _OFFSET.unpack(file.read(_OFFSET.size))
         file.seek(start)

@@ -1,6 +1,7 @@
 """The source of a restore: a move that reads the task from a checkpoint's file on this host."""
 
 import asyncio
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.dump import patch_file_images
 from sojourn_migrator.messages import migration
-from sojourn_migrator.messages.checkpoints import RestoreCheckpoint
+from sojourn_migrator.messages.checkpoints import RestoreCheckpoint, is_stopped_at
 from sojourn_migrator.messages.keeper import RESTORE_HOLD
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.outgoing import OutgoingMoves
@@ -33,6 +34,7 @@ async def begin(outgoing: OutgoingMoves, store: CheckpointStore, user: User, req
     check_control(user, task.task, task.uid, task.user)
     why = f"{user.name} asked for checkpoint {request.checkpoint.number}."
     info = replace(outgoing.new_move(task.task, task.uid, task.epoch, request.destination, why), mode=RESTORE_MODE)
+    info = replace(info, checkpoint=request.checkpoint.number)
     transfer = CheckpointTransfer(info, outgoing.context, request, store.path(task.task, request.checkpoint))
     return outgoing.launch(info, transfer, None, request.check_only)
 
@@ -54,6 +56,7 @@ class CheckpointTransfer(Transfer):
         info, request = self._info, self._request
         await self._fetch_capabilities()
         self._reader = await asyncio.to_thread(archive.Reader, self._path, request.checkpoint.digest, info.source)
+        await asyncio.to_thread(self._reader.verify_packs)
         self._manifest = manifest = self._reader.manifest
         self._runtime, self._expected_state = manifest.runtime, manifest.expected
         needs = {**features.needed_by(manifest.runtime.supplements), **features.needed_for(manifest.own_image)}
@@ -62,6 +65,9 @@ class CheckpointTransfer(Transfer):
         if request.held:
             self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))
         rewind = StreamPosition(request.task.restores + 1, self._runtime.output_cursor, self._runtime.input_offset)
+        # Once the files have gone back to this checkpoint, a later one is of no use.
+        mark = request.checkpoint.mark
+        checkpoints = tuple(one for one in request.task.checkpoints if one.mark <= mark)
         offer = migration.Offer(
             move=info.move,
             spec=manifest.spec,
@@ -72,15 +78,18 @@ class CheckpointTransfer(Transfer):
             disk_bytes=manifest.disk_bytes,
             stream_key=self._stream_key,
             check_only=check_only,
-            checkpoints=request.task.checkpoints,
+            checkpoints=checkpoints,
             is_restore=True,
             lazy_pages=manifest.lazy_pages,
             rewind=rewind,
             own_image=manifest.own_image,
+            undo_mark=mark,
+            lost_cpu_seconds=max(0.0, request.task.cpu_seconds - self._runtime.cpu_seconds),
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)
-        await self._check_files(truncate_now=False)
+        if not request.skips_files:
+            await self._check_files(truncate_now=False)
         self.end_phase("check")
 
     async def precopy(self) -> None:
@@ -107,6 +116,9 @@ class CheckpointTransfer(Transfer):
         """Have the destination compare the task's files, and return those that must come from the checkpoint."""
         manifest, truncate, preempted = self._manifest, self._request.truncate, self._request.preempted
         since = migration.SinceCheckpoint(manifest.host, manifest.taken_at, truncate, truncate_now, preempted)
+        task, since = self._request.task, replace(since, accepts_changes=self._request.accepts_changes)
+        if manifest.spec.home and not is_stopped_at(task, self._request.checkpoint):
+            since = replace(since, ran_until=task.ended_at or time.time())
         writes, watches, kernel = manifest.runtime.host_writes, manifest.runtime.home_watches, manifest.kernel_features
         request = migration.CompareFiles(self._info.move, manifest.files, True, kernel, since, writes, watches)
         comparison = await self._while_active(self._compare_files(request))
@@ -124,8 +136,7 @@ class CheckpointTransfer(Transfer):
     def _chunks(self, wanted: frozenset[bytes]) -> Chunks:
         assert self._reader is not None
         manifest, stored = self._manifest, {path: self._manifest.stored[path] for path in wanted}
-        for span in (*manifest.spans, *(file.span for file in stored.values())):
-            yield from self._reader.chunks(span)
+        yield from self._reader.stream(wanted)
         replacements = {path: (file.path, file.mode) for path, file in stored.items()}
         yield from patched_images(
             patch_file_images.patch(manifest.images, self._criu, replacements, manifest.runtime, manifest.spec)

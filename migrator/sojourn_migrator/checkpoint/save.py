@@ -21,10 +21,13 @@ from sojourn.model.record import User
 from sojourn.model.tasks import Checkpoint
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
+from sojourn_migrator.checkpoint.replicas import Replicas
+from sojourn_migrator.checkpoint.writer import Writer
 from sojourn_migrator.dump import measure, patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.dump.file_copies import MAX_FILE_COPY_BYTES, FileCopier
 from sojourn_migrator.dump.precopy import PreCopy
+from sojourn_migrator.home import served_files
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle import checkpoint as steps
@@ -38,7 +41,6 @@ from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.refusal import Refusal, bounded, display_path
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
-from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.manager import ENDED
 from sojourn_migrator.tasks.operation import Aborted
 from sojourn_migrator.tasks.record import TaskRecord
@@ -54,8 +56,8 @@ _GIVEN_UP = Reason(ReasonCode.INTERRUPTED, "The migrator that coordinates it gav
 class CheckpointWriters:
     """The table of this host's checkpoints that are under way. It handles the requests of their coordinators."""
 
-    def __init__(self, context: MoveContext, store: CheckpointStore) -> None:
-        self._context, self._tasks, self._store = context, context.tasks, store
+    def __init__(self, context: MoveContext, store: CheckpointStore, replicas: Replicas) -> None:
+        self._context, self._tasks, self._store, self._replicas = context, context.tasks, store, replicas
         self.under_way: dict[tuple[str, int], CheckpointWriter] = {}
 
     async def save(self, user: User, request: SaveCheckpoint) -> bool:
@@ -64,7 +66,7 @@ class CheckpointWriters:
             task = await self._tasks.idle_task_for(request.task, user)
             if hindrance := task.hindrance:
                 raise SojournError(f"{task.id} {hindrance}, so it cannot be checkpointed.", ErrorKind.REFUSED)
-            self.under_way[key] = CheckpointWriter(self._context, self._store, task, request)
+            self.under_way[key] = CheckpointWriter(self._context, self._store, self._replicas, task, request)
             spawn(self._run(key))
         writer = self._poll(user, request.task, request.token)
         writer.may_freeze |= not request.precopy_only
@@ -104,13 +106,15 @@ class CheckpointWriters:
 class CheckpointWriter:
     """Writes one checkpoint of one task, and waits for the coordinator between the steps."""
 
-    def __init__(self, context: MoveContext, store: CheckpointStore, task: Task, request: SaveCheckpoint) -> None:
-        self._context, self._store, self._task, self._number = context, store, task, request.number
+    def __init__(
+        self, context: MoveContext, store: CheckpointStore, replicas: Replicas, task: Task, request: SaveCheckpoint
+    ) -> None:
+        self._context, self._store, self._replicas, self._task = context, store, replicas, task
+        self._number, self._mark = request.number, request.mark
         self._tasks = tasks = context.tasks
         # A restore takes the task's locks again, but only the task's user may accept that they lapse until then.
         self._dumper = Dumper(task, tasks.host, context.vacate_deadline, move_locks=not request.involuntary)
         self._dumper.keeps_own_device = True  # A restore insists on that number if a process is walking the image.
-        self._has_own_image = task.handle.has_own_image
         self._helper = UserHelper(task.spec.user, tasks.host)
         self._began_at = time.monotonic()
         self._spans: list[archive.Span] = []
@@ -119,7 +123,7 @@ class CheckpointWriter:
         self.precopied, self.frozen, self.written, self.over = (asyncio.Event() for _ in range(4))
         self.may_freeze = self.may_write = False
         self._precopy: PreCopy | None = None
-        self._writer: archive.Writer | None = None
+        self._writer: Writer | None = None
         self.decision: FinishCheckpoint | None = None
         self.checkpoint: Checkpoint | None = None
         self.failure: SojournError | None = None
@@ -159,8 +163,8 @@ class CheckpointWriter:
                 reached.set()
 
     @property
-    def _file(self) -> archive.Writer:
-        self._writer = self._writer or archive.Writer(self._store.draft_path(), has_own_image=self._has_own_image)
+    def _file(self) -> Writer:
+        self._writer = self._writer or Writer(self._store.draft_path(), self._store.checker)
         return self._writer
 
     async def _await_coordinator(self, condition: Callable[[], bool]) -> None:
@@ -185,6 +189,7 @@ class CheckpointWriter:
         if resources.obstacles:
             raise Refusal(resources.obstacles)
         self._sizes = sizes = await self._dumper.sizes(resources)
+        await self._build_on_last()
         await self._dumper.start_helper(self._helper)
         await self._dumper.prepare()
         packer = Packer(task.handle.inner_folder, environment.criu)
@@ -194,6 +199,25 @@ class CheckpointWriter:
         await precopy.send_own_folders()
         await self._store_files(resources, frozen=False)
         await self._run_precopy(precopy, sum(sizes))
+
+    async def _build_on_last(self) -> None:
+        """Share pages with the task's latest checkpoint of which this host has a copy."""
+        task, store = self._task, self._store
+        for last in [one for one in task.state.checkpoints if store.path(task.id, one).exists()][-1:]:
+            await self._in_thread(partial(self._file.build_on, store.path(task.id, last), last.digest, store.host))
+            if self._file.damage:
+                spawn(store.report_damage(task.id, last.digest, self._file.damage))
+
+    async def _set_mark(self) -> None:
+        """Have the task's changes so far written to disk, and those from now on logged under the checkpoint's mark."""
+        task = self._task
+        if not (task.spec.undo and (view := task.handle.view)):
+            await self._dumper.sync_home()
+            return
+        if self._mark <= task.state.undo_mark:
+            raise SojournError("A host that does not know of undo logs, or of its last checkpoint, has asked for it.")
+        await self._tasks.apply(task, lifecycle.MarkSet(self._mark))
+        await served_files.use_marks(task.handle.folder, view, task.state.marks)
 
     async def _freeze(self) -> None:
         assert self._precopy is not None
@@ -208,7 +232,7 @@ class CheckpointWriter:
         # The result is not needed. This refuses now whatever the patching would refuse at the restore.
         patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime, task.spec)
         files = await self._store_files(resources, frozen=True)
-        await self._dumper.sync_home()
+        await self._set_mark()
         await self._add(precopy.remaining_chunks(resources, audit=False))
         manifest = archive.Manifest(
             task.spec,
@@ -227,11 +251,9 @@ class CheckpointWriter:
             self._dumper.lazy_pages,
             self._dumper.own_image(),
         )
-        self._needs = frozenset(
-            {*runtime.supplements, *features.needed_for(manifest.own_image), *features.needed_for_home(task.spec)}
-        )
         digest = await self._in_thread(partial(self._file.finish, manifest))
         checkpoint = Checkpoint(self._number, taken_at, self._file.size_bytes, digest, (self._tasks.host,))
+        checkpoint = replace(checkpoint, new_bytes=self._file.new_bytes, mark=self._mark if task.spec.undo else 0)
         self.written.set()
         await self._await_coordinator(lambda: self.decision is not None and self.decision.keep)
         self._kept = lifecycle.CheckpointKept(checkpoint, self.decision is not None and self.decision.stop)
@@ -240,14 +262,14 @@ class CheckpointWriter:
     async def _add(self, chunks: Chunks) -> None:
         self._spans.append(await self._append(chunks))
 
-    async def _append(self, chunks: Chunks) -> archive.Span:
+    async def _append(self, chunks: Chunks, file_key: bytes | None = None) -> archive.Span:
         def while_allowed() -> Chunks:
             for chunk in chunks:
                 self.operation.check()
                 self._context.vacate_deadline.check(self._began_at)
                 yield chunk
 
-        return await self._in_thread(partial(self._file.add, while_allowed()))
+        return await self._in_thread(partial(self._file.add, while_allowed(), file_key))
 
     async def _run_precopy(self, precopy: PreCopy, size_bytes: int) -> None:
         """Pre-copy the task without throttling it, and then let it run on until the rest of its job is ready too."""
@@ -268,7 +290,11 @@ class CheckpointWriter:
         if resources.watches.read_watched:  # A running task would notice the reading, so it is left for the freeze.
             return ()
         files = tuple(file for file in resources.files if frozen or file.access is Access.READ)
-        request = user_helper.StatFiles(files, frozenset(file.path for file in files), flush=frozen)
+        # The undo log takes a served file back, so there is no need to read all of one that the task writes.
+        view = self._task.handle.view if self._task.spec.undo else None
+        logged = {file.path for file in files if file.access is Access.WRITE and view and view.serves(file.path)}
+        digests = frozenset(file.path for file in files) - logged
+        request = user_helper.StatFiles(files, digests, flush=frozen, sampled_sizes=dict.fromkeys(logged))
         required = tuple(
             RequiredFile(
                 file, info, self._sharing(file.path), resources.files[file], file.path in resources.locked_paths
@@ -283,7 +309,7 @@ class CheckpointWriter:
         for one in sorted(required, key=lambda one: one.info.size):
             path, info = one.file.path, one.info
             if stat.S_ISREG(info.mode) and path not in written and (room := room - info.size) >= 0:
-                span = await self._append(self._copier.pack({path: info}))
+                span = await self._append(self._copier.pack({path: info}), archive.stored_key(path))
                 if copy := self._copier.copies({path: info}).get(path):
                     is_new = span[1] > span[0]  # An unchanged file was stored before the freeze.
                     stored[path] = archive.StoredFile(span, copy.path, copy.mode) if is_new else self._stored[path]
@@ -317,7 +343,7 @@ class CheckpointWriter:
             await self._in_thread(self._writer.close)
         if checkpoint is None:
             self.failure = self.failure or SojournError(f"The checkpoint of {task.id} was given up.")
-        elif other := await self._store.replicate(task.id, checkpoint, self._needs):
+        elif other := await self._replicas.replicate(task.id, checkpoint):
             self.checkpoint = replace(checkpoint, hosts=(*checkpoint.hosts, other))
             await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
 

@@ -12,11 +12,12 @@ from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control, find_tasks
-from sojourn.model.tasks import TaskInfo
+from sojourn.model.tasks import TaskInfo, with_known_facts
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
 from sojourn_migrator.cluster import unplaced_tasks
 from sojourn_migrator.cluster.heartbeat_queue import HeartbeatQueue
+from sojourn_migrator.messages import results
 from sojourn_migrator.tasks.manager import TaskManager
 
 R = TypeVar("R")
@@ -85,7 +86,12 @@ class TaskLocator:
             located = None if host else await locate()
             host = located.host if located else host or ""
             try:
-                if located and (not host or (located.ended and host not in self.hosts())):
+                is_gone = located and located.ended and (located.is_host_silent or host not in self.hosts())
+                if located and is_gone and (for_copy := results.to_copy(request, located.epoch)) and host:
+                    if located.copy_host in self.hosts():
+                        return cast(R, await self.call_host(located.copy_host, for_copy, user))
+                    is_gone = host not in self.hosts()
+                if located and (not host or is_gone):
                     check_control(user, task, located.uid, located.user)
                     return cast(R, await unplaced_tasks.answer(located, request, locate))
                 return await self.call_host(host, request, user)
@@ -93,7 +99,8 @@ class TaskLocator:
                 if error.is_unanswered:
                     self._tasks.location_hints.pop(task, None)
                     # A host that the task has left may well be down. It cannot have carried out the request.
-                    if located is None and (await locate()).host != host:
+                    now = None if located and located.is_host_silent else await locate()
+                    if now and (now.is_host_silent or (located is None and now.host != host)):
                         continue
                 if error.kind is not ErrorKind.ELSEWHERE:
                     raise
@@ -123,8 +130,13 @@ class TaskLocator:
         """Return this host's own view of the task, unless that is older. Note where another host's task is."""
         self._tasks.supersede(info.task, info.epoch)
         if local := self._tasks.admitted.get(info.task):
-            return replace(self._tasks.info(local), cpu=info.cpu) if local.state.epoch >= info.epoch else info
-        self._tasks.remember_location(info.task, info.host)
+            if local.state.epoch < info.epoch:
+                return info
+            return with_known_facts(replace(self._tasks.info(local), cpu=info.cpu), info)
+        if info.is_host_silent:
+            self._tasks.location_hints.pop(info.task, None)
+        else:
+            self._tasks.remember_location(info.task, info.host)
         return info
 
     async def from_balancer_or_hosts(
@@ -181,8 +193,12 @@ class TaskLocator:
         return await self._transport.ask_migrator(host, request, seconds, user)
 
 
+def _currency(task: TaskInfo) -> tuple[int, bool]:
+    return task.epoch, not task.is_host_silent
+
+
 def newest_copies(by_host: TasksByHost) -> tuple[TaskInfo, ...]:
     """Return each task once. If both ends of a move list a task, the copy with the higher epoch counts."""
-    by_epoch = sorted((task for tasks in by_host.values() for task in tasks), key=lambda task: task.epoch)
+    by_epoch = sorted((task for tasks in by_host.values() for task in tasks), key=_currency)
     unique = {task.task: task for task in by_epoch}
     return tuple(sorted(unique.values(), key=lambda task: task.started_at)[-limits.MAX_LISTED :])

@@ -1,4 +1,4 @@
-"""Answers for a task that no host has, because it is in the queue, has ended there, or its host is forgotten."""
+"""Answers for a task that no host has, because it is in the queue, has ended there, or has ended on a silent host."""
 
 import asyncio
 import time
@@ -25,7 +25,9 @@ async def answer(task: TaskInfo, request: object, locate: Callable[[], Awaitable
     match request:
         case task_requests.ReadOutput():
             ended, rewind = task if task.ended else None, StreamPosition(request.rewinds or 0)
-            return task_requests.Output((), request.cursor, request.cursor, False, ended, rewind=rewind)
+            return task_requests.Output(
+                (), request.cursor, request.cursor, False, ended, rewind=rewind, warnings=task.warnings
+            )
         case task_requests.WaitForTask():
             return task
         case task_requests.WriteInput():

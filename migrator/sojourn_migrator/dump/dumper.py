@@ -69,22 +69,24 @@ class Dumper:
         handle, limit_bytes = self._task.handle, self._task.spec.memory_limit_bytes
         await handle.await_lazy_pages()
         self.lazy_pages = await asyncio.to_thread(measure.lazy_pages_allowed, handle.processes(), limit_bytes)
-        if view := handle.away_view:  # With a silent home, the inspection would hang.
+        if view := handle.served_view:  # With a silent home, the inspection would hang.
             if self._task.home_wait:
-                raise Refusal([served_files.silent_home(view)])
-            if await asyncio.to_thread(served_files.has_served_files, handle.processes(), view):
-                await served_files.follow_renames(handle.folder, view, handle.keeper_pid)
+                raise Refusal(
+                    [served_files.silent_server(view, view.host if self._task.waits_for_shares else view.home.host)]
+                )
+            for server in await asyncio.to_thread(served_files.servers_in_use, handle.processes(), view):
+                await served_files.follow_renames(handle.folder, view, server, handle.keeper_pid)
         await self._walking()
         return await self._inspect()
 
     async def start_helper(self, helper: UserHelper) -> None:
         """Start a user helper that sees the files as the task does."""
-        await helper.start(self._task.handle.keeper_pid if self._task.handle.away_view else 0)
+        await helper.start(self._task.handle.keeper_pid if self._task.handle.served_view else 0)
 
     async def sync_home(self) -> None:
         """Have the task's changes to served files written to the home's disk. In the freeze, flush its files first."""
-        if view := self._task.handle.away_view:
-            await served_files.reach_home(self._task.handle.folder, view, sync=True)
+        if view := self._task.handle.served_view:
+            await served_files.sync(self._task.handle.folder, view)
 
     async def _inspect(self) -> OpenResources:
         task, frozen = self._task, self.dumped is not None
@@ -98,7 +100,7 @@ class Dumper:
         ):  # An up-to-date keeper does this itself in the dump.
             await self._in_thread("kernel state", lambda: self._find_supplements(resources))
             resources.obstacles += features.check_keeper(resources.supplements, keeper_features)
-        if (view := task.handle.view) and not view.is_away:
+        if (view := task.handle.view) and not view.servers:
             watched = self._watched_paths.union(self.dumped.watched_paths if self.dumped else ())
             resources.home_watches = served_files.direct_watches(watched, view, resources)
         if frozen:
@@ -111,11 +113,11 @@ class Dumper:
         handle = self._task.handle
         if (view := handle.view) is None:
             return
-        if view.is_away:
+        if view.servers:
             await lock_checks.add_locks(handle.folder, view, resources)
         if there := self.destination_view:
             resources.locks = [lock_checks.mark_overlapping(lock, view, there) for lock in resources.locks]
-        if there and resources.locks and not view.is_away:
+        if there and resources.locks and not view.servers:
             resources.obstacles += lock_checks.folder_lock_obstacles(resources, there)
             resources.obstacles += await asyncio.to_thread(
                 list, lock_checks.shared_database_obstacles(resources, there)

@@ -1,4 +1,4 @@
-"""Carries the messages of home files over a TCP connection, encrypted with AES-256-GCM. Nothing here blocks.
+"""Carries the messages of home files over a TCP or Unix connection, encrypted with AES-256-GCM. Nothing here blocks.
 
 Each connection has a key of its own, which the two migrators have exchanged over CURVE. As in the page stream, a
 message's nonce consists of its direction and its number.
@@ -40,7 +40,7 @@ class FileChannel:
             (socket.TCP_KEEPIDLE, _SILENCE_SECONDS),
             (socket.TCP_KEEPINTVL, 1),
             (socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_SECONDS),
-        ):
+        ) * (connection.family != socket.AF_UNIX):
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     @property

@@ -15,6 +15,7 @@ from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record, User
 from sojourn.model.tasks import TaskSpec
+from sojourn.model.undo import UndoSpec
 from sojourn.protocol import epochs
 from sojourn.rpc import envelope
 from sojourn_migrator.home.wire import LockRange
@@ -22,7 +23,7 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages.file_view import FileView
 
 R = TypeVar("R")
-CLIENT_SOCKET = "home.sock"  # in the pod's folder
+_HOME_SOCKET, _SHARES_SOCKET = "home.sock", "shares.sock"  # those of the two clients, in the pod's folder
 SERVER_SOCKETS = Path("/run/sojourn/home-files")
 # A client answers F_OFD_GETLK at this offset by itself, and gives the descriptor's handle as the lock's start.
 HANDLE_QUERY_OFFSET = (1 << 63) - 0x534F4A
@@ -74,6 +75,15 @@ class ReachHome(envelope.Call[None], frozen=True):
     sync: bool = False
 
 
+class UseMarks(envelope.Call[None], frozen=True):
+    """In a checkpoint's freeze, the migrator has a client begin a new interval of the job's undo log.
+
+    The reply comes once all earlier changes are on disk.
+    """
+
+    marks: tuple[int, int]  # as in `FileView`
+
+
 class FinishWrites(envelope.Call[tuple[Reason, ...]], frozen=True):
     """The keeper of a task that has ended asks the client to reply once the home has all that the task has written.
 
@@ -95,6 +105,8 @@ class ConfigureServer(envelope.Call[None], frozen=True):
     user: User
     view: FileView
     cgroup: str
+    task: str = ""
+    undo: UndoSpec | None = None
 
 
 class ServeSession(envelope.Call[None], frozen=True):
@@ -138,6 +150,11 @@ async def call(path: Path, request: envelope.Call[R], seconds: float | None, fd:
         except OSError:
             raise SojournError("The process for home files has ended.", ErrorKind.UNREACHABLE) from None
     return cast(R, envelope.decode(data, get_args(cast(Any, request).__orig_bases__[0])[0]))
+
+
+def client_socket(view: FileView, server: str) -> str:
+    """Return the name of the socket of the client that talks to the server on a host."""
+    return _HOME_SOCKET if server == view.home.host else _SHARES_SOCKET
 
 
 def server_socket(spec: TaskSpec) -> Path:

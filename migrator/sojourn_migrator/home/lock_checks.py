@@ -30,10 +30,14 @@ _POSIX_LOCK = re.compile(r"\d+: POSIX +\w+ +\w+ +(\d+) (\S+) ")
 
 async def add_locks(pod_folder: Path, view: FileView, resources: OpenResources) -> None:
     """Add the task's locks on served files to its resources. The kernel does not list them, since the home has them."""
-    socket_path = pod_folder / control.CLIENT_SOCKET
+    for server in view.servers:
+        await _add_locks_of(server, pod_folder / control.client_socket(view, server), view, resources)
+
+
+async def _add_locks_of(server: str, socket_path: Path, view: FileView, resources: OpenResources) -> None:
     if not await control.call(socket_path, control.ListServedLocks(), REACH_SECONDS):
         return
-    descriptors = await asyncio.to_thread(lambda: list(_served_descriptors(view, resources)))
+    descriptors = await asyncio.to_thread(lambda: list(_served_descriptors(server, view, resources)))
     # The list is fetched again, because only after those queries can the client tell OFD locks from POSIX locks.
     for served in await control.call(socket_path, control.ListServedLocks(), REACH_SECONDS):
         holders = (one for one in descriptors if one[0] == served.handle)
@@ -50,13 +54,13 @@ async def add_locks(pod_folder: Path, view: FileView, resources: OpenResources) 
             resources.locks.append(lock)
 
 
-def _served_descriptors(view: FileView, resources: OpenResources) -> Iterator[tuple[int, int, int, bytes]]:
+def _served_descriptors(server: str, view: FileView, resources: OpenResources) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield the client's handle, the process, the number and the path of each descriptor of a served file."""
     query = syscalls.FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, control.HANDLE_QUERY_OFFSET, 1, 0)
     for pid, host_pid in resources.host_pids.items():
         with suppress(OSError):
             for fd in map(int, os.listdir(f"/proc/{host_pid}/fd")):
-                if view.serves(path := link_target(host_pid, f"fd/{fd}")):
+                if view.server_of(path := link_target(host_pid, f"fd/{fd}")) == server:
                     with suppress(OSError), syscalls.borrowed_fd(host_pid, fd) as ours:
                         yield syscalls.FLOCK.unpack(fcntl.fcntl(ours, fcntl.F_OFD_GETLK, query))[2], pid, fd, path
 
@@ -77,7 +81,10 @@ def mark_overlapping(lock: FileLock, source: FileView, destination: FileView) ->
     That is so for a shared lock, and for any lock that the home's server holds for both hosts. But the server grants
     no lock of an SQLite transaction while a process on the home has the database open.
     """
-    is_here, is_there = source.serves(lock.whole_path), destination.serves(lock.whole_path)
+    here, there = source.server_of(lock.whole_path), destination.server_of(lock.whole_path)
+    if here and there and here != there:  # The file is on a share, and each host's own server takes the locks.
+        return lock
+    is_here, is_there = here is not None, there is not None
     can_take = lock.kind in ("FLOCK", "OFDLCK") or (lock.kind == "POSIX" and remote_syscalls.SUPPORTED)
     overlaps = (is_here and is_there) or ((is_here or is_there) and not lock.exclusive)
     overlaps = overlaps and (is_here or not _is_in_transaction(lock))

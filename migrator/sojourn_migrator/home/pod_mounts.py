@@ -1,4 +1,4 @@
-"""Builds the root of a pod that is away from its home, and starts the pod's client. The keeper calls this."""
+"""Builds the root of a pod whose files are served, and starts the pod's clients. The keeper calls this."""
 
 import logging
 import os
@@ -27,23 +27,26 @@ class ServedFolders:
     """The FUSE mounts of one pod. They exist from the start, but are attached to the pod's folders in two steps."""
 
     def __init__(self, view: FileView, uid: int) -> None:
-        """Create the mounts and fork the client. The caller must be PID 1 of the pod, and have no threads."""
-        # The import loads libfuse, which a host needs only for the tasks of other homes.
+        """Create the mounts and fork the clients. The caller must be PID 1 of the pod, and have no threads."""
+        self._view, self._mounts = view, dict[bytes, int]()
+        self.client_pids = [self._start_client(server, uid) for server in view.servers]
+
+    def _start_client(self, server: str, uid: int) -> int:
+        # The import loads libfuse, which a host needs only for served files.
         from sojourn_migrator.home.client.process import HomeClient
 
-        self._view, self._mounts = view, dict[bytes, int]()
+        view = self._view
         with ExitStack() as stack:
             devices = {}
-            for path in (path for path, kind in view.folders.items() if kind is PathKind.HOME):
+            for path in (path for path in view.folders if view.server_of(path) == server):
                 # Only the client may keep this descriptor. Its end then ends every wait for a reply.
                 devices[path] = fd = stack.enter_context(syscalls.closing_fd(os.open("/dev/fuse", os.O_RDWR)))
                 # The server decides what the user may do. No other user can enter the pod's mount namespace.
-                options = f"source={view.home.host} subtype={FILE_SYSTEM} fd={fd} {_OPEN_TO_ALL}".split()
+                options = f"source={server} subtype={FILE_SYSTEM} fd={fd} {_OPEN_TO_ALL}".split()
                 self._mounts[path] = detached_mounts.create("fuse", options, _NO_SUID_OR_DEV)
-            listener = stack.enter_context(control.listen(control.CLIENT_SOCKET))
-            self.client_pid = _fork(
-                lambda: HomeClient(view, uid, devices, listener).run(), {*devices.values(), listener.fileno()}
-            )
+            listener = stack.enter_context(control.listen(control.client_socket(view, server)))
+            fds = {*devices.values(), listener.fileno()}
+            return _fork(lambda: HomeClient(view, server, uid, devices, listener).run(), fds)
 
     def replace_root(self) -> None:
         """Change to a root that has the home's folders, and of this host's only the system folders and the shares.
@@ -53,7 +56,7 @@ class ServedFolders:
         view, folder = self._view, os.getcwdb()
         sources = {path: fd for path, fd in self._mounts.items() if path != view.bound_folder}
         for path, kind in view.folders.items():
-            if kind is PathKind.HOME:
+            if view.serves(path):
                 continue
             if kind is PathKind.SHARED or (path in (*SYSTEM_FOLDERS, *view.home.local) and _is_folder(path)):
                 sources[path] = detached_mounts.clone(path, recursive=kind is not PathKind.SHARED)

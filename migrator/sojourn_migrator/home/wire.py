@@ -4,6 +4,8 @@ The server carries requests out, and answers them, in the order in which they we
 only ever add to this module, and add fields only at the end of a class.
 """
 
+import os
+
 from msgspec import Struct
 
 from sojourn.model.homes import FileStatus
@@ -285,6 +287,12 @@ FileRequest = (
 FolderEntry = tuple[bytes, int, int, int]  # name, inode, d_type, and the position of the next entry
 
 
+def changes_something(request: FileRequest) -> bool:
+    if isinstance(request, OpenHandle):
+        return bool(request.flags & (os.O_CREAT | os.O_TRUNC))
+    return isinstance(request, FileChange)
+
+
 class RequestFrame(_Message, frozen=True):
     """Carries one request. After a new connection, the client sends every unanswered request again with the same id."""
 
@@ -292,6 +300,7 @@ class RequestFrame(_Message, frozen=True):
     answered: int  # The client has the reply with this id, so the server may forget that reply and those before it.
     request: FileRequest
     in_doubt: bool = False  # An earlier server may have carried the request out.
+    marks: tuple[int, int] = (0, 0)  # as in `FileView`
 
 
 class FileReply(_Message, frozen=True):

@@ -28,5 +28,5 @@ class Admission:
             yield Reason(ReasonCode.HOST_CLOSED, f"{self._host} is {current.state}. {current.cause}")
         if not host_matches(self._host, spec.hosts):
             yield Reason(ReasonCode.HOST_EXCLUDED, f"The job's --hosts leaves out {self._host}.")
-        if spec.home and spec.home.host != self._host and (problem := support.problem()):
+        if spec.home and (spec.undo or spec.home.host != self._host) and (problem := support.problem()):
             yield Reason(ReasonCode.NO_FUSE, f"{self._host} cannot mount the files of {spec.home.host}. {problem}")

@@ -34,8 +34,8 @@ from sojourn_migrator.native import programs
 
 async def _keep_pod(config: KeeperConfig, served: ServedFolders | None) -> None:
     task = KeptTask(config)
-    if served:
-        task.children.watch(served.client_pid).add_done_callback(lambda _: _give_up(task))
+    for pid in served.client_pids if served else ():
+        task.children.watch(pid).add_done_callback(lambda _: _give_up(task))
     dns_relay.start(config.network_fd)
     await _serve(task, KeeperService(task, TaskDump))
 
@@ -48,10 +48,10 @@ def _give_up(task: KeptTask) -> None:
 
 
 def _mount(config: KeeperConfig) -> ServedFolders | None:
-    """Give the pod its view of files, and return its served folders if it is away from its home."""
+    """Give the pod its view of files, and return its served folders if it has any."""
     spec, view = config.spec, config.view
     served = None
-    if view and view.is_away:
+    if view and view.servers:
         if any(view.serves(os.fsencode(os.path.realpath(part))) for part in config.criu.command if part[0] == "/"):
             problem = f"The files of {view.home.host} would cover {config.criu.command[0]}, which {view.host} needs."
             raise SojournError(f"{problem} Install CRIU on {view.host} in a local system folder")

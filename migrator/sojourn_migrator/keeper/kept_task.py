@@ -19,6 +19,7 @@ from sojourn_migrator.home import control
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.link import PodLink
+from sojourn_migrator.keeper.out_of_memory import memory_kills
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import process_info
@@ -108,9 +109,14 @@ class KeptTask:
 
     async def _finish_home_writes(self) -> tuple[Reason, ...]:
         """Wait until the home has what the ended task has written, and return why it lacks something, if it does."""
-        if not ((view := self.config.view) and view.is_away):
+        if not ((view := self.config.view) and view.servers):
             return ()
-        finishing = spawn(control.call(Path(control.CLIENT_SOCKET), control.FinishWrites(), None))
+
+        async def finish() -> tuple[Reason, ...]:
+            sockets = (Path(control.client_socket(view, server)) for server in view.servers)
+            return tuple([one for path in sockets for one in await control.call(path, control.FinishWrites(), None)])
+
+        finishing = spawn(finish())
         await asyncio.wait([finishing, spawn(self.cancelled.wait())], return_when=asyncio.FIRST_COMPLETED)
         if (await asyncio.wait([finishing], timeout=_CANCELLED_WRITES_SECONDS))[0]:
             return finishing.result()
@@ -124,6 +130,7 @@ class KeptTask:
         await wait_event(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
         if lost := bool(exit_code) and time.monotonic() < self._blame_criu_until:
             reasons = (_CRIU_KILLED,)
+        reasons += memory_kills(self.cgroup, self.config.spec.memory_limit_bytes, exit_code)
         record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
         self.cgroup.kill()  # Processes remain only if somebody killed the shepherd.
         while not self.streams.drain():

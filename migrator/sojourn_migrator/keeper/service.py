@@ -50,6 +50,7 @@ class KeeperService:
         router.add(keeper.ReplayFrames, self._replay_frames)
         router.add(keeper.RetakeLocks, self._retake_locks)
         router.add(keeper.DeliverSignals, self._deliver_signals)
+        router.add(keeper.SetOutputLimit, self._set_output_limit)
         router.add(keeper.Attach, self._attach)
         router.add(keeper.Resize, self._resize)
         router.add(keeper.WriteInput, self._write_input)
@@ -144,6 +145,9 @@ class KeeperService:
             for signal_request in request.requests:
                 await signals.deliver(self._task, signal_request)
             return await self._status(None, keeper.GetStatus())
+
+    async def _set_output_limit(self, _: object, request: keeper.SetOutputLimit) -> None:
+        self._task.streams.set_limit(request.limit_bytes)
 
     async def _attach(self, _: object, __: keeper.Attach) -> Attachment:
         return self._task.streams.attach()

@@ -55,6 +55,11 @@ class Streams:
         self._spool = spool.SpoolWriter(Path(spool.FOLDER), self._limit_bytes)
         self._listen()
 
+    def set_limit(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        if self._spool:
+            self._spool.limit_bytes = limit_bytes
+
     def attach(self) -> Attachment:
         """Give a new command the next ticket, which detaches the command that had the last one."""
         self.ticket += 1

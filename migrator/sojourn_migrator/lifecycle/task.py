@@ -57,6 +57,11 @@ class Cancellation(Record, frozen=True):
     preemption_reason: str | None = None  # This is set if the cancel only makes room, so that the task may restart.
 
 
+def marks_of(mark: int, checkpoints: tuple[Checkpoint, ...]) -> tuple[int, int]:
+    """Return the marks for a `FileView`. Until it has two checkpoints, a task may have to go back to its beginning."""
+    return mark, checkpoints[0].mark if len(checkpoints) >= KEPT_CHECKPOINTS else 0
+
+
 class State(Record, frozen=True):
     """All that a host must remember of a task through a crash."""
 
@@ -75,6 +80,13 @@ class State(Record, frozen=True):
     exit: ExitRecord | None = None
     left_in: str | None = None
     lost_at: float | None = None
+    undo_mark: int = 0  # The mark at which the task's present interval of its job's undo log began.
+    lost_cpu_seconds: float = 0.0  # The CPU time of the work that crashes have cost. The task itself does not see it.
+    copy_host: str | None = None  # The host that has a copy of the ended task's results.
+
+    @property
+    def marks(self) -> tuple[int, int]:
+        return marks_of(self.undo_mark, self.checkpoints)
 
     @property
     def is_admitted(self) -> bool:
@@ -123,8 +135,10 @@ class State(Record, frozen=True):
         """Describe the task for the balancer and for users. `journalled` is the last state that reached the disk."""
         info = TaskInfo.of(self.spec, host, shown_as, self.epoch)
         info = replace(info, moves=self.moves, checkpoints=self.checkpoints, restores=self.rewind.count)
+        info = replace(info, undo_mark=self.undo_mark if self.spec.undo else None, copy_host=self.copy_host)
         if self.exit:
-            info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=round(self.exit.cpu_seconds, 3))
+            cpu_seconds = round(self.exit.cpu_seconds + self.lost_cpu_seconds, 3)
+            info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=cpu_seconds)
             info = replace(info, left_folders=self.exit.left_folders)
             return replace(
                 info, reasons=self.exit.reasons + self._vacated, ended_at=self.ended_at, left_in=self.left_in
@@ -212,6 +226,18 @@ class StaleCopySaved(Record, frozen=True):
     """The attempt to turn a stale copy into a checkpoint is over. If it failed, the keeper still holds the copy."""
 
 
+class MarkSet(Record, frozen=True):
+    """A checkpoint is about to begin a new interval of the job's undo log."""
+
+    mark: int
+
+
+class ResultsCopied(Record, frozen=True):
+    """Another host now has the ended task's output and files."""
+
+    host: str
+
+
 class CheckpointKept(Record, frozen=True):
     """A checkpoint's file is on disk."""
 
@@ -252,7 +278,7 @@ class Restarted(Record, frozen=True):
 Event = (
     Admitted | CommandBegan | SignalsArrived | SignalsDelivered | MoveRolledBack | MarkedStale | PreemptionBegan
     | PreemptionEnded | StaleCopySaved | CheckpointKept | CheckpointReplicated | CheckpointFailed | PodEnded | FilesKept
-    | Restarted
+    | Restarted | MarkSet | ResultsCopied
 )  # fmt: skip
 Step = tuple[State, tuple[Do, ...]]
 
@@ -285,6 +311,10 @@ def step(state: State, event: Event) -> Step:
             StaleCopySaved(),
         ):
             return replace(state, phase=Phase.RUNNING), (Do.JOURNAL,)
+        case _, MarkSet(mark):
+            return replace(state, undo_mark=mark), (Do.JOURNAL,)
+        case Phase.EXITED | Phase.LOST, ResultsCopied(host):
+            return replace(state, copy_host=host), (Do.JOURNAL, Do.REPORT)
         case _, CheckpointKept(checkpoint, stop):
             return _keep_checkpoint(state, checkpoint, stop)
         case _, CheckpointReplicated(copied):

@@ -37,6 +37,7 @@ KCMP_VM, KCMP_FILES, KCMP_FS, KCMP_SYSVSEM = 1, 2, 3, 6
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
 _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_BTIME = 0x4000, 0x1, 0x800
 _STATX_DEVICE, _STATX_MODE, _STATX_BIRTH = map(struct.Struct, ("136xII112x", "28xH", "80xqI"))
+_STATX_MNT_ID, _STATX_MOUNT = 0x1000, struct.Struct("136xIIQ")
 _CAPABILITY_VERSION = 0x20080522
 
 
@@ -90,9 +91,9 @@ def sync_file_system_of(folder: bytes | os.PathLike[str]) -> None:
         sync_file_system(fd)
 
 
-def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each part of a file that is not a hole."""
-    end = 0
+def extents(fd: int, size: int, offset: int = 0) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each part of a file that is not a hole, from an offset on."""
+    end = offset
     while end < size:
         try:
             start = os.lseek(fd, end, os.SEEK_DATA)
@@ -177,6 +178,12 @@ def fresh_status(fd: int) -> os.stat_result:
     """Return a file's status from the server of its shared file system, and not from this host's cache."""
     _statx(fd, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS)
     return os.fstat(fd)
+
+
+def mount_and_device(fd: int) -> tuple[int, int]:
+    """Return the id of an open file's mount, and its device number. A share's server is not asked."""
+    major, minor, mount = _STATX_MOUNT.unpack_from(_statx(fd, _AT_STATX_DONT_SYNC, _STATX_MNT_ID))
+    return mount, os.makedev(major, minor)
 
 
 def device_and_inode(link: str) -> tuple[int, int]:

@@ -9,8 +9,8 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from sojourn.model.moves import MoveInfo
-from sojourn.model.record import MoveId, TaskId
-from sojourn.model.tasks import Checkpoint, TaskInfo
+from sojourn.model.record import MoveId, Record, TaskId
+from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
 
@@ -36,6 +36,7 @@ class SaveCheckpoint(Call[bool], frozen=True):
     involuntary: bool = field(default=False, name="unasked")
     # Stop before the freeze, once the task is pre-copied and ready to be frozen.
     precopy_only: bool = field(default=False, name="ahead")
+    mark: int = 0  # the checkpoint's mark in the job's undo log, if the job has one
 
 
 class FinishCheckpoint(Call[Checkpoint | None], frozen=True):
@@ -70,6 +71,13 @@ class RestoreCheckpoint(Call[MoveInfo], frozen=True):
     held: bool = False  # Keep the restored task frozen until the rest of its job is restored too.
     # The task was preempted, and has not run since the checkpoint.
     preempted: bool = field(default=False, name="displaced")
+    skips_files: bool = False  # This is a check before the job's files are put back, so they are not compared.
+    accepts_changes: bool = False  # The user wants the task to go on with its files as they are.
+
+
+def is_stopped_at(task: TaskInfo, checkpoint: Checkpoint) -> bool:
+    """Return whether the checkpoint has stopped the task, which has therefore not run since."""
+    return task.state is TaskState.CHECKPOINTED and not task.restarting and task.checkpoints[-1] == checkpoint
 
 
 class Supersede(Call[None], frozen=True):
@@ -94,8 +102,33 @@ class RemoveLink(Call[None], frozen=True):
     task: TaskId
 
 
+class Pack(Record, frozen=True, array_like=True):
+    """Describes one file of pages, which any number of a task's checkpoints may share."""
+
+    digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    pages: int
+    frame_bytes: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(self.frame_bytes)
+
+
+class StoreCheckpoint(Call[tuple[str, ...]], frozen=True):
+    """A migrator that has a checkpoint asks another migrator to store a replica.
+
+    The reply has the digests of the packs that the receiver lacks. Those follow over a page stream, and then the file.
+    """
+
+    transfer: MoveId  # the id with which the page stream will introduce itself
+    task: TaskId
+    checkpoint: Checkpoint
+    stream_key: bytes
+    packs: tuple[tuple[Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")], int], ...]  # each one's digest and size
+
+
 class StoreReplica(Call[None], frozen=True):
-    """The migrator that wrote a checkpoint asks another migrator to store a replica of the file.
+    """A migrator of version 0.1.0 asks another to store a replica of a checkpoint, which is a single file.
 
     The reply means that the receiver has room and expects the file, which then follows over a page stream.
     """

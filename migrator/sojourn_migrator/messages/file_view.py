@@ -31,10 +31,26 @@ class FileView(Record, frozen=True, dict=True):
     host: str
     bound_folder: bytes | None = None  # as in `TaskSpec`
     shares: tuple[bytes, ...] = ()  # the mount points that this host shares with the home; there are none on the home
+    # This is set if the job's changes are logged, which needs a server even at home. It has the task's present mark in
+    # the undo log, and the mark of its earliest checkpoint, before which the log may be deleted.
+    marks: tuple[int, int] | None = None
+    served_shares: tuple[bytes, ...] = ()  # the shares whose changes a server on this host logs
 
     @property
     def is_away(self) -> bool:
         return self.host != self.home.host
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        """The hosts whose servers the task uses. The home comes first, and this host follows if it serves shares."""
+        if not (self.is_away or self.marks):
+            return ()
+        return (self.home.host, self.host) if self.served_shares else (self.home.host,)
+
+    @property
+    def direct(self) -> "FileView":
+        """The view that the task would have without an undo log."""
+        return FileView(self.home, self.host, self.bound_folder, self.shares)
 
     @cached_property
     def folders(self) -> dict[bytes, PathKind]:
@@ -62,8 +78,15 @@ class FileView(Record, frozen=True, dict=True):
         return _nearest(self.folders, path, PathKind.SYSTEM)
 
     def serves(self, path: bytes) -> bool:
-        """Return whether the task reaches the path through the home's file server."""
-        return self.is_away and self.kind(path) is PathKind.HOME
+        return self.server_of(path) is not None
+
+    def server_of(self, path: bytes) -> str | None:
+        """Return the host through whose file server the task reaches a path, if it does not reach it directly."""
+        if (kind := self.kind(path)) is PathKind.HOME:
+            return self.home.host if self.is_away or self.marks else None
+        while kind is PathKind.SHARED and path not in self.folders:
+            path = path.rpartition(b"/")[0]
+        return self.host if kind is PathKind.SHARED and path in self.served_shares else None
 
     def sees_homes(self, path: bytes) -> bool:
         """Return whether the path names the same file as on the home, by whatever means."""

@@ -8,6 +8,7 @@ from msgspec import field
 from sojourn.model.record import Record
 
 PROBE_PREFIX = b".sojourn-probe-"
+SAMPLE_BYTES = 64 << 10
 
 
 class Access(StrEnum):
@@ -45,6 +46,7 @@ class FileInfo(Record, frozen=True):
     modified_ns: int = 0  # st_mtime
     writable: bool = False  # whether the user can write there; set only for a working folder
     errno: int = 0  # the number of `error`; it is 0 in a record from an older Sojourn
+    sample: bytes | None = None  # the xxh3 of the content's first and last `SAMPLE_BYTES`, if that was asked for
 
     def is_unchanged_since(self, earlier: "FileInfo") -> bool:
         return (self.device, self.inode, self.changed_ns) == (earlier.device, earlier.inode, earlier.changed_ns)

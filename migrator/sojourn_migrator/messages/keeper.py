@@ -146,6 +146,12 @@ class KeeperStatus(Record, frozen=True):
     reasons: tuple[Reason, ...] = ()  # why the task is held
 
 
+class SetOutputLimit(Call[None], frozen=True):
+    """The migrator gives the keeper a new limit for the task's spool."""
+
+    limit_bytes: int
+
+
 class GetStatus(Call[KeeperStatus], frozen=True):
     """The migrator asks for the keeper's status. If the task is being started, the reply waits for the outcome."""
 

@@ -13,6 +13,7 @@ from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec
 from sojourn.protocol import Verdict
 from sojourn.rpc.envelope import Call
 from sojourn.rpc.versions import FIRST
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import FileInfo, OpenFile, Sharing, SharingProbe
 from sojourn_migrator.messages.keeper import HostWrite, RuntimeState
 from sojourn_migrator.messages.own_folders import OwnImage
@@ -49,8 +50,8 @@ class GetCapabilities(Call[Capabilities], frozen=True):
     wire_name = "Greet"
 
 
-class FindShares(Call[tuple[bytes, ...]], frozen=True):
-    """Before its offer, the source asks for the mount points that the destination shares with the task's home."""
+class FindView(Call[FileView], frozen=True):
+    """Before its offer, the source of a task with a home asks what the task's paths would lead to there."""
 
     spec: TaskSpec
 
@@ -80,6 +81,8 @@ class Offer(Call[Reasons], frozen=True):
     lazy_pages: bool = field(default=False, name="hides")
     stream_version: int = FIRST
     own_image: OwnImage | None = None  # This is None if the task's own folders travel file by file.
+    undo_mark: int = 0  # the task's present mark in its job's undo log
+    lost_cpu_seconds: float = 0.0  # the CPU time of the work that restarts have repeated
 
 
 class KeepsOwnDevice(Call[bool], frozen=True):
@@ -147,6 +150,10 @@ class SinceCheckpoint(Record, frozen=True):
     truncate_now: bool = field(default=False, name="now")
     # The task has not run since the checkpoint, so any growth is another writer's.
     not_run_since: bool = field(default=False, name="stood_still")
+    accepts_changes: bool = False  # The user wants the task to go on with its files as they are.
+    ran_until: float | None = (
+        None  # If the task has run on after the checkpoint, this is when it stopped at the latest.
+    )
 
 
 class CompareFiles(Call[FileComparison], frozen=True):

@@ -3,7 +3,10 @@
 A helper never outlives the migrator that started it, so these messages may change freely between versions.
 """
 
+from msgspec import field
+
 from sojourn.model.record import Record, User
+from sojourn.model.undo import ChangedFiles, UndoFolder, UndoReport
 from sojourn.rpc import envelope
 from sojourn_migrator.messages.files import FileInfo, OpenFile, SharingProbe
 
@@ -43,6 +46,25 @@ class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
     home_paths: frozenset[bytes] = frozenset()
     # The home has all the data of these files already, and only their inode numbers will be compared.
     unbuffered_paths: frozenset[bytes] = frozenset()
+    # For each of these paths, a size. `FileInfo.sample` is then the hash of both ends of that much of the file.
+    sampled_sizes: dict[bytes, int | None] = field(default_factory=dict)  # None stands for the whole file.
+
+
+class PutFilesBack(envelope.Call[UndoReport], frozen=True):
+    """A migrator has its helper undo a job's changes on one file system."""
+
+    folder: UndoFolder
+    mark: int
+    choice: ChangedFiles
+    check_only: bool
+
+
+class TidyUndoFolder(envelope.Call[None], frozen=True):
+    """A migrator has its helper delete what an ended job no longer needs of its undo log on one file system."""
+
+    folder: UndoFolder
+    has_checkpoints: bool
+    has_expired: bool
 
 
 class OpenForReading(envelope.Call[int | None], frozen=True):
@@ -75,6 +97,7 @@ class FindNewerFiles(envelope.Call[tuple[bytes, ...]], frozen=True):
 
     folders: tuple[bytes, ...]
     since: float
+    until: float | None = None  # With this, only the user's own folders count, and no later change.
 
 
 class CreateProbes(envelope.Call[tuple[int | None, ...]], frozen=True):

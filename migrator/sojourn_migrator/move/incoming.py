@@ -25,6 +25,7 @@ from sojourn_migrator.inspection.isolation import POD
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
+from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.refusal import REMEDY_END, Refusal, bounded
@@ -110,9 +111,11 @@ class IncomingMoves:
     async def compare_files(self, origin: Origin, request: migration.CompareFiles) -> migration.FileComparison:
         return await self._receiving(origin, request.move).compare_files(request)
 
-    async def find_shares(self, _: Origin, request: migration.FindShares) -> tuple[bytes, ...]:
+    async def find_view(self, _: Origin, request: migration.FindView) -> FileView:
         denial = spawn(self.admission.access.refusal(request.spec.user))
-        return view.shares if (view := await self.context.homes.view_for(request.spec, denial)) else ()
+        if (view := await self.context.homes.view_for(request.spec, denial, (0, 0))) is None:
+            raise SojournError("The task has no home.")
+        return view
 
     async def find_probes(self, origin: Origin, request: migration.FindProbes) -> tuple[bool, ...]:
         return await self._receiving(origin, request.move).files.find_probes(request)
@@ -165,7 +168,7 @@ class IncomingMove:
         self._receiver: StreamReceiver | None = None
         self._receiving: asyncio.Task[None] | None = None
         self._resumed_at: float | None = None
-        self._has_reached_home = False
+        self._reached_servers: set[str] = set()
         self._locks_at_home: tuple[keeper.FileLock, ...] = ()
         moves.under_way[record.move] = self
 
@@ -175,7 +178,8 @@ class IncomingMove:
         self._helper = UserHelper(user, host)
         spawn(self.watch_source())
         denial = spawn(self._moves.admission.access.refusal(user))
-        self._view = await self._moves.context.homes.view_for(offer.spec, denial)
+        marks = lifecycle.marks_of(offer.undo_mark, offer.checkpoints)
+        self._view = await self._moves.context.homes.view_for(offer.spec, denial, marks)
         self.files = DestinationFiles(self._helper, host, offer.spec, self._view)
         if refusal := await denial:  # This precedes anything done as the user.
             await self.feed(destination.SourceFinished())
@@ -196,6 +200,7 @@ class IncomingMove:
 
     async def _build_pod(self, offer: migration.Offer) -> None:
         state = lifecycle.State(offer.spec, new_pod_name(offer.spec.task), self.state.epoch, rewind=offer.rewind)
+        state = replace(state, undo_mark=offer.undo_mark, lost_cpu_seconds=offer.lost_cpu_seconds)
         self._task = await self._tasks.reserve(replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints))
         handle, environment = self._task.handle, self._tasks.environment
         await failpoints.reach("reserved")
@@ -216,29 +221,38 @@ class IncomingMove:
             await asyncio.to_thread(self._unpacker.pages.reserve, offer.memory_bytes)
 
     async def compare_files(self, request: migration.CompareFiles) -> migration.FileComparison:
-        """Compare the task's files with this host's. The home has those that it serves, so it must answer."""
+        """Compare the task's files with this host's. The servers of any served files must answer."""
         assert self.offer is not None
         view, comparison = self._view, await self.files.compare(request)
         if view is None:
             return comparison
-        try:
-            if request.frozen and self._has_reached_home:
-                await self._moves.context.homes.drop_homes_caches(view)
-            if not (served := tuple(one for one in request.files if view.serves(one.file.path))):
-                return comparison
-            if self._task:  # This also connects the pod's client before the freeze.
-                await served_files.reach_home(self._task.handle.folder, view, sync=False)
-                self._has_reached_home = True
-            if request.since is None:
-                return comparison
-            at_home = replace(request, files=served, kernel_features=frozenset(), host_writes=())
-            return comparison + await self._moves.context.homes.compare_at_home(
-                self.offer.spec, self.state.epoch, at_home
-            )
-        except (Refusal, SojournError) as error:
-            if isinstance(error, SojournError) and not error.is_unanswered:
-                raise
-            return replace(comparison, reasons=(*comparison.reasons, served_files.silent_home(view)))
+        for server in view.servers:
+            served = tuple(one for one in request.files if view.server_of(one.file.path) == server)
+            try:
+                comparison += await self._compare_served(view, server, replace(request, files=served))
+            except (Refusal, SojournError) as error:
+                if isinstance(error, SojournError) and not error.is_unanswered:
+                    raise
+                comparison += migration.FileComparison((served_files.silent_server(view, server),), frozenset())
+        return comparison
+
+    async def _compare_served(
+        self, view: FileView, server: str, request: migration.CompareFiles
+    ) -> migration.FileComparison:
+        assert self.offer is not None
+        assert self._helper is not None
+        homes, spec = self._moves.context.homes, self.offer.spec
+        if request.frozen and server in self._reached_servers:
+            await homes.drop_servers_caches(view, server)
+        if request.files and self._task:  # This also connects the pod's client before the freeze.
+            await served_files.reach(self._task.handle.folder, view, server)
+            self._reached_servers.add(server)
+        if request.since is None or not request.files:
+            return migration.FileComparison((), frozenset())
+        request = replace(request, kernel_features=frozenset(), host_writes=())
+        if server == view.host:
+            return await DestinationFiles(self._helper, server, spec, view.direct).compare(request)
+        return await homes.compare_at_home(spec, self.state.epoch, request)
 
     async def keeps_own_device(self) -> bool:
         return self._task is not None and await self._task.handle.call(keeper.HasKeptOwnDevice())
@@ -268,7 +282,7 @@ class IncomingMove:
         if missing := features.check_host(needs, await handle.features(), self._tasks.host):
             return tuple(missing)
         await asyncio.to_thread(checksums.check)
-        if self._view and not self._view.is_away:
+        if self._view and not self._view.servers:
             self._locks_at_home = request.runtime.locks
             await lock_checks.downgrade_wal_guards(self._task.spec, self._locks_at_home)
         await handle.call(keeper.RestoreTask(request.runtime, image_bytes), keeper.CRIU_SECONDS)

@@ -19,7 +19,6 @@ from sojourn_migrator.home.direct_writes import DirectWriteSync
 from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import HELPER_TIMEOUT_SECONDS, UserHelper
 from sojourn_migrator.messages import keeper, migration
-from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import SharingProbe
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.move_stats import MoveStats
@@ -98,6 +97,8 @@ class LiveTransfer(Transfer):
             names=self._environment.hosts_files.names(task.spec.segment),
             lazy_pages=self._dumper.lazy_pages,
             own_image=own_image,
+            undo_mark=task.state.undo_mark,
+            lost_cpu_seconds=task.state.lost_cpu_seconds,
         )
         measuring = spawn(self._measure(resources, memory_bytes))
         # A failure to start the helper shows at its next use.
@@ -121,10 +122,7 @@ class LiveTransfer(Transfer):
         if missing := self._missing_features(features.needed_for_home(spec)):
             raise Refusal(missing)
         if here:
-            shares = await self._call(migration.FindShares(spec), 4 * ANSWER_SECONDS)
-            self._dumper.destination_view = there = FileView(
-                here.home, self._info.destination, here.bound_folder, shares
-            )
+            self._dumper.destination_view = there = await self._call(migration.FindView(spec), 4 * ANSWER_SECONDS)
             self._files.views = here, there
 
     async def _check_traceable(self) -> list[Reason]:
@@ -174,7 +172,7 @@ class LiveTransfer(Transfer):
             if obstacles := await self._while_active(self._files.compare(resources, frozen=True)):
                 raise Refusal(obstacles)
             await self._while_active(self._dumper.sync_home())
-            if (there := self._dumper.destination_view) and not self._task.handle.away_view:
+            if (there := self._dumper.destination_view) and not self._task.handle.served_view:
                 self._home_sync = DirectWriteSync(self._task.spec, self._info.epoch, there)
             await self._while_active(sending)
         finally:

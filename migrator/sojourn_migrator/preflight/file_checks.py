@@ -141,14 +141,14 @@ class DestinationFiles:
         await share_caches.drop_cached_names()
         if request.since and not reasons:
             required, reasons, notes = await changed_files.check(
-                self._helper, self._host, self._view, required, request.since
+                self._helper, self._host, self._view, required, request.since, is_logged=self._spec.undo is not None
             )
         digests = frozenset(item.file.path for item in required if item.info.digest)
         files = tuple(item.file for item in required)
         same = frozenset(item.file.path for item in required if item.sharing is Sharing.BY_INODE and not request.since)
         infos = await self._helper.call(user_helper.StatFiles(files, digests, home_paths=same))
         undecided, to_copy, approved = set(), set(), set()
-        is_home = self._view is not None and not self._view.is_away
+        is_home = self._view is not None and not self._view.servers
         if missing := request.kernel_features - kernel_features.available():
             problem = f"{self._host}'s kernel lacks {', '.join(sorted(missing))}, which the task relies on."
             reasons.append(Reason(ReasonCode.KERNEL, f"{problem} Choose a host with a kernel like the source's."))

@@ -29,6 +29,7 @@ class BalancerOrders:
         requests: TaskRequests,
         checkpointer: JobCheckpointer,
         fencing: Fencing,
+        others: dict[type, Callable[[Origin, Any], Awaitable[object]]],
     ) -> None:
         self._outgoing, self._context, self._requests = outgoing, outgoing.context, requests
         self._tasks = outgoing.context.tasks
@@ -39,9 +40,9 @@ class BalancerOrders:
             orders.UpdateNames: self._update_names,
             orders.MoveTask: self._move,
             orders.Preempt: lambda _, order: checkpointer.poll_preemption(order, partial(self._task_of, order)),
-            orders.RestorePreempted: lambda _, order: checkpointer.restore_preempted(order),
             orders.AnnounceLeader: self._follow_leader,
             orders.EndAllPods: fencing.end_all_pods,
+            **others,
         }
         self.router = envelope.Router[Origin]()
         for kind in self._handlers:

@@ -30,6 +30,7 @@ from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import TaskInfo, TaskSpec
 from sojourn.rpc import envelope, pending_calls, unix
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
+from sojourn_migrator.checkpoint.job_restores import JobRestorer
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, TasksByHost, newest_copies
 from sojourn_migrator.host.network_check import CheckNetwork, NetworkCheck, NetworkFindings
 from sojourn_migrator.linux import process_info
@@ -49,6 +50,7 @@ _TO_HOLDER = (*_REPEATABLE, task_requests.Attach, task_requests.CopyIn, task_req
 _TO_BALANCER = (
     commands.AwaitStart, commands.Vacate, commands.Explain, commands.Forget,
     commands.CreateToken, commands.RevokeTokens, commands.ReadFeed, commands.ReadLoads,
+    commands.ListEvents, commands.RegisterUndoFolder,
 )  # fmt: skip
 # These count towards a user's request rate. The others are a job's streams, or waits that the migrator itself paces.
 _COUNTED = (
@@ -56,6 +58,7 @@ _COUNTED = (
     commands.CreateToken, commands.RevokeTokens, commands.ListTasks, commands.ListHosts, commands.ListMoves,
     commands.Find, commands.Explain, commands.GetStatus, commands.ReadFeed, commands.ReadLoads,
     task_requests.Migrate, task_requests.MigrateProcess, task_requests.Abort, task_requests.AbortProcessMove,
+    commands.ListEvents,
 )  # fmt: skip
 _COUNTED_NAMES = {kind.wire_name for kind in _COUNTED}
 _REPEATED_NAMES = {kind.wire_name for kind in (*_REPEATABLE, commands.SignalJob)}
@@ -98,6 +101,7 @@ class CommandServer:
         outgoing: OutgoingMoves,
         locator: TaskLocator,
         checkpointer: JobCheckpointer,
+        restorer: JobRestorer,
         network: NetworkCheck,
         homes: HomeServers,
     ) -> None:
@@ -122,7 +126,7 @@ class CommandServer:
         router.add(task_requests.AbortProcessMove, self._moves.abort_process_move)
         router.add(task_requests.FollowMove, self._moves.follow)
         router.add(commands.CheckpointJob, lambda caller, request: checkpointer.checkpoint(caller.user, request))
-        router.add(commands.RestoreJob, lambda caller, request: checkpointer.restore(caller.user, request))
+        router.add(commands.RestoreJob, lambda caller, request: restorer.restore(caller.user, request))
         router.add(commands.Forward, forwards.forward)
         router.add(commands.ListenOnSegment, forwards.listen)
         router.add(CheckNetwork, self._check_network)
@@ -149,6 +153,8 @@ class CommandServer:
         request = replace(
             request, launch=caller.with_own_limits(request.launch), parent=parent, home=None, bound_folder=None
         )
+        undo = enclosing.spec.undo if enclosing and parent else None
+        request = replace(request, undo=undo and enclosing and replace(undo, first_mark=enclosing.state.undo_mark))
         if await self._locator.balancer_knows_homes(
             caller.user, "Nothing was started; tasks that run are not affected."
         ):

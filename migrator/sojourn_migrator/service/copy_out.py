@@ -1,4 +1,4 @@
-"""Answers `sojourn cp` on the host that has the task, or on which it has ended."""
+"""Answers `sojourn cp` on the host that has the task, on which it has ended, or that has a copy of its results."""
 
 import asyncio
 import os
@@ -13,9 +13,10 @@ from sojourn.model.record import User
 from sojourn.model.tasks import innermost_folder
 from sojourn.system import loop_numbers
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages import keeper, results
 from sojourn_migrator.own_folders import image, reader
 from sojourn_migrator.refusal import display_path
+from sojourn_migrator.service.result_copies import ResultStore
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.task import Task
 
@@ -27,19 +28,30 @@ _IDLE_SECONDS = 3.0  # An ended task's image stays mounted for this long after a
 class CopyOut:
     """Each request stands alone and names its file by path, so a copy goes on when the task moves or ends."""
 
-    def __init__(self, tasks: TaskManager) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: TaskManager, copies: ResultStore) -> None:
+        self._tasks, self._copies = tasks, copies
         self._mounts: dict[str, tuple[int, asyncio.TimerHandle]] = {}  # The mounted images of ended tasks, by pod.
         self._mounting = asyncio.Lock()
 
-    async def list_path(self, user: User, request: task_requests.ListOwnPath) -> task_requests.OwnListing:
-        return await self._read(user, request.task, request.path, partial(reader.list_path, after=request.after))
+    async def list_path(
+        self, user: User, request: task_requests.ListOwnPath, copy: Task | None = None
+    ) -> task_requests.OwnListing:
+        task = copy or await self._tasks.idle_task_for(request.task, user)
+        return await self._read(user, task, request.path, partial(reader.list_path, after=request.after))
 
-    async def read_part(self, user: User, request: task_requests.ReadOwnFile) -> task_requests.OwnFilePart:
-        return await self._read(user, request.task, request.path, partial(reader.read_part, offset=request.offset))
+    async def read_part(
+        self, user: User, request: task_requests.ReadOwnFile, copy: Task | None = None
+    ) -> task_requests.OwnFilePart:
+        task = copy or await self._tasks.idle_task_for(request.task, user)
+        return await self._read(user, task, request.path, partial(reader.read_part, offset=request.offset))
 
-    async def _read(self, user: User, task_id: str, path: bytes, work: Callable[[int, bytes], T]) -> T:
-        task = await self._tasks.idle_task_for(task_id, user)
+    async def list_copied_path(self, user: User, call: results.ListCopiedPath) -> task_requests.OwnListing:
+        return await self.list_path(user, call.request, self._copies.task_for(call.request.task, call.epoch, user))
+
+    async def read_copied_part(self, user: User, call: results.ReadCopiedFile) -> task_requests.OwnFilePart:
+        return await self.read_part(user, call.request, self._copies.task_for(call.request.task, call.epoch, user))
+
+    async def _read(self, user: User, task: Task, path: bytes, work: Callable[[int, bytes], T]) -> T:
         folders = image.folders_in_pod(task.spec, task.handle.has_own_image)
         place = innermost_folder(path, folders)
         if place is None or b"\0" in path or not task.spec.is_own(path):

@@ -22,6 +22,7 @@ from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.network import overlay
 from sojourn_migrator.service.fencing import Fencing
+from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
@@ -35,6 +36,11 @@ def check_term(members: Members, term: int) -> None:
     members.learn_term(term)
 
 
+def _end_of(task: Task) -> tuple[str, str | None]:
+    """An ended task is reported once more when its results have been copied."""
+    return task.handle.name, task.state.copy_host
+
+
 class HeartbeatSender:
     """Sends this host's heartbeats, and passes each part of the balancer's reply to whoever acts on it."""
 
@@ -44,7 +50,7 @@ class HeartbeatSender:
         self._outgoing, self._availability, self._owner_policy = outgoing, availability, owner_policy
         self._fencing, context = fencing, outgoing.context
         self._tasks, self._transport, self._queue = context.tasks, context.transport, context.heartbeat
-        self._ends_reported: set[str] = set()  # The pods of the ended tasks that the balancer has acknowledged.
+        self._ends_reported: set[object] = set()  # The `_end_of` each ended task that the balancer has acknowledged.
         self._term = self._roster_version = 0  # These come from the last reply.
         self.dependants: Dependants | None = None  # So does this, and it stands while the balancer is silent.
 
@@ -70,7 +76,7 @@ class HeartbeatSender:
 
     async def _report(self) -> None:
         admitted, hosts_files = self._tasks.admitted, self._tasks.environment.hosts_files
-        self._ends_reported &= {task.handle.name for task in admitted.values()}
+        self._ends_reported &= {_end_of(task) for task in admitted.values()}
         live = [task for task in admitted.values() if task.state.ended_at is None]
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
         ending = {one for one in live if not (one.handle.has_keeper or one.state.is_inactive) and one.idle.is_set()}
@@ -78,7 +84,8 @@ class HeartbeatSender:
         # A plain process in doubt is only reserved here, but must be listed all the same.
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
         ended = [task for task in admitted.values() if task.state.ended_at is not None]
-        ended = [task for task in ended if task.handle.name not in self._ends_reported]
+        ended = [task for task in ended if _end_of(task) not in self._ends_reported]
+        ends = {_end_of(task) for task in ended[:_MAX_ENDED]}
         moves = list(islice(self._queue.unreported.values(), _MAX_ENDED))
         heartbeat = reports.Heartbeat(
             tasks=tuple(self._tasks.info(task) for task in live + ended[:_MAX_ENDED]),
@@ -118,7 +125,7 @@ class HeartbeatSender:
         if reply.term > self._term:  # This is a new balancer, which may have lost its store.
             self._term = reply.term
             self._ends_reported.clear()
-        self._ends_reported |= {task.handle.name for task in ended[:_MAX_ENDED]}
+        self._ends_reported |= ends
         for entry, move in moves:
             del self._queue.unreported[move.move]
             await entry.drop()

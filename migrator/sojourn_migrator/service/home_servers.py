@@ -14,26 +14,22 @@ from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Origin
-from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.cluster.task_locator import BALANCER_SECONDS, TaskLocator
-from sojourn_migrator.home import control, layout, server
+from sojourn_migrator.home import control, layout, server_processes
 from sojourn_migrator.host.user_access import UserAccess
 from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle.home_claims import ClaimVerdict, is_settled, judge
 from sojourn_migrator.linux import share_caches
-from sojourn_migrator.linux.fork_server import ForkServer
 from sojourn_migrator.messages import homes
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.migration import FileComparison
+from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight import home_shares
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.service.lost_writes import LostWrites
 from sojourn_migrator.stream import tcp_connection
-from sojourn_migrator.tasks.manager import TaskManager
 
-SERVERS_CGROUP = "home-files"  # The name of the servers' cgroup, which is among those of the keepers.
-MAX_SERVERS = 2000
-_ANSWER_SECONDS, _DESCRIBE_SECONDS = 3.0, 10.0
+_DESCRIBE_SECONDS = 10.0
 _REVIEW_SECONDS = 3.0  # This often, the home asks the balancer whether its clients still have their tasks.
 _UNCONFIRMED_SECONDS = 30.0  # A session ends once the balancer has known nothing of its claim for this long.
 _ROOT = User(0, 0, (), "root")
@@ -42,12 +38,10 @@ _ROOT = User(0, 0, (), "root")
 class HomeServers:
     """Answers the requests of `messages.homes`, and ends the sessions of copies that no longer have their task."""
 
-    def __init__(self, tasks: TaskManager, locator: TaskLocator, access: UserAccess, lost_writes: LostWrites) -> None:
-        self._lost_writes = lost_writes
+    def __init__(self, context: MoveContext, locator: TaskLocator, access: UserAccess, lost_writes: LostWrites) -> None:
+        tasks, self._servers, self._lost_writes = context.tasks, context.homes.servers, lost_writes
         self._tasks, self._locator, self._access, self._host = tasks, locator, access, tasks.host
-        self._fork_server, self._starting = ForkServer(server.__name__), asyncio.Lock()
         self._expected: dict[str, tuple[str, homes.OpenHomeFiles]] = {}  # by token, with the host that has asked
-        control.SERVER_SOCKETS.mkdir(0o700, parents=True, exist_ok=True)
 
     async def describe(self, user: User, work_folder: bytes) -> Home:
         """Return this host as the home of a job that the user has typed here."""
@@ -78,7 +72,7 @@ class HomeServers:
         await self._check(origin.member.host, request.claim)
         await self._lost_writes.report(request.claim.spec.task)
         await share_caches.drop_cached_names()  # The task may have used one of this host's shares directly until now.
-        await self._ensure_server(request.claim)
+        await self._servers.ensure(request.claim.spec, self._view(request.claim))
         self._expected[request.token] = origin.member.host, request
         asyncio.get_running_loop().call_later(
             2 * tcp_connection.GREETING_SECONDS, self._expected.pop, request.token, None
@@ -91,9 +85,7 @@ class HomeServers:
         return True
 
     async def _close(self, origin: Origin, request: homes.CloseHomeFiles) -> None:
-        with suppress(SojournError):
-            ending = control.EndSession(request.claim.pod, origin.member.host)
-            await control.call(control.server_socket(request.claim.spec), ending, _ANSWER_SECONDS)
+        await server_processes.end_session(request.claim.spec, request.claim.pod, origin.member.host)
 
     async def _compare(self, origin: Origin, request: homes.CompareAtHome) -> FileComparison:
         await self._check(origin.member.host, request.claim)
@@ -137,39 +129,15 @@ class HomeServers:
         assert claim.spec.home is not None
         return FileView(claim.spec.home, self._host, claim.spec.bound_folder)
 
-    async def _ensure_server(self, claim: homes.HomeClaim) -> None:
-        path = control.server_socket(claim.spec)
-        async with self._starting:
-            if await self._sessions(path) is not None:
-                return
-            if sum(1 for _ in control.SERVER_SOCKETS.iterdir()) >= MAX_SERVERS:
-                raise SojournError(f"{self._host} serves its files to {MAX_SERVERS} tasks already.", ErrorKind.REFUSED)
-            (cgroup := Cgroup(self._tasks.environment.config.local.keeper_cgroup) / SERVERS_CGROUP).create()
-            self._fork_server.fork(control.listen(path))
-            await control.call(path, control.ConfigureServer(claim.spec.user, self._view(claim), cgroup.path), 10.0)
-
-    async def _sessions(self, path: Path) -> tuple[tuple[str, str, int], ...] | None:
-        """Return a server's sessions, or None if the server has ended. One that is busy counts as having none."""
-        inode = path.stat().st_ino if path.exists() else None
-        try:
-            return await control.call(path, control.ListSessions(), _ANSWER_SECONDS / 3)
-        except SojournError as error:
-            if error.kind is not ErrorKind.UNREACHABLE:
-                return ()
-        with suppress(FileNotFoundError):
-            if path.stat().st_ino == inode:  # A new server may have taken the name meanwhile.
-                path.unlink()
-        return None
-
     async def _pass_connection(self, host: str, request: homes.OpenHomeFiles, connection: socket.socket) -> None:
         claim = request.claim
-        with connection, suppress(SojournError):  # The client sees the connection close, and tries again.
+        with suppress(SojournError):  # The client sees the connection close, and tries again.
             serving = control.ServeSession(claim.pod, host, claim.epoch, request.key)
-            await control.call(control.server_socket(claim.spec), serving, _ANSWER_SECONDS, connection.fileno())
+            await server_processes.serve(claim.spec, serving, connection)
 
     async def _review(self, path: Path, unconfirmed_since: dict[str, float]) -> None:
         """End those sessions of one server whose claims no longer hold. Without the balancer, all of them go on."""
-        if self._starting.locked() or not (sessions := await self._sessions(path)):
+        if self._servers.starting.locked() or not (sessions := await self._servers.sessions(path)):
             return
         record: TaskInfo | None = None
         with suppress(SojournError):  # The balancer does not know the task.
@@ -186,4 +154,4 @@ class HomeServers:
                 time.monotonic() - unconfirmed_since.setdefault(pod, time.monotonic()) > _UNCONFIRMED_SECONDS
             ):
                 with suppress(SojournError):
-                    await control.call(path, control.EndSession(pod, host), _ANSWER_SECONDS)
+                    await control.call(path, control.EndSession(pod, host), server_processes.ANSWER_SECONDS)

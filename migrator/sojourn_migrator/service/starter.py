@@ -11,7 +11,7 @@ from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, explain
 from sojourn.messages import orders, task_requests
 from sojourn.model.record import User
 from sojourn.model.tasks import TaskInfo
-from sojourn_migrator.home import control, served_files
+from sojourn_migrator.home import control, served_files, support
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper
@@ -27,12 +27,13 @@ from sojourn_migrator.tasks.task import Task
 log = logging.getLogger(__name__)
 
 
-async def _require_home(task: Task, view: FileView) -> None:
-    """Leave a job in the queue for as long as the home that has its working folder is silent."""
+async def _require_server(task: Task, view: FileView, server: str) -> None:
+    """Leave a job in the queue for as long as the server that has its working folder is silent."""
     try:
-        await served_files.reach_home(task.handle.folder, view, sync=False)
+        await served_files.reach(task.handle.folder, view, server)
     except Refusal:
-        problem = f"The job's home {view.home.host} does not answer. {task.home_problem}"
+        silent = f"The server of the job's files on {server}" if server == view.host else f"The job's home {server}"
+        problem = f"{silent} does not answer. {task.home_problem}"
         raise SojournError(problem.strip(), ErrorKind.ELSEWHERE) from None
 
 
@@ -49,6 +50,9 @@ class TaskStarter:
         tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
         if tasks.has_copy(spec.task):
             raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
+        if spec.undo and (problem := support.problem()):
+            options = "A job with --restart or --checkpoint-every needs FUSE"
+            raise SojournError(f"{options}, which {self._host} lacks. {problem}")
         if order.probe and not order.on_submit_host:  # The balancer then starts the job where it was typed.
             raise SojournError(f"{self._host} cannot show the files of a job that version 0.1.0 has submitted.")
         for reason in self._admission.refusals(spec):
@@ -56,6 +60,7 @@ class TaskStarter:
         if len(given := tuple(sorted(set(range(gpu_count)) - tasks.gpus_in_use())[: spec.gpus])) < spec.gpus:
             raise SojournError(f"{self._host} has only {len(given)} GPUs free.", ErrorKind.ELSEWHERE)
         state = lifecycle.State(spec, new_pod_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
+        state = replace(state, undo_mark=spec.undo.first_mark if spec.undo else 0, lost_cpu_seconds=order.cpu_seconds)
         task = await tasks.reserve(replace(state, command_pending=order.staged))
         launch = gpus.with_visible_devices(order.launch, given) if gpu_count else order.launch
         access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
@@ -65,13 +70,13 @@ class TaskStarter:
             blocked = gpus.blocked_devices(gpu_count, given)
             own_image = image.empty(tasks.environment.config.files.size_limit)
             await control.end_given_up_sessions(spec, order.epoch)
-            view = await self._homes.view_for(spec, access)
+            view = await self._homes.view_for(spec, access, state.marks)
             await task.handle.build(spec, first=True, blocked_devices=blocked, own_image=own_image, view=view)
             self._homes.watch(task)
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
-            if view and view.serves(launch.folder):
-                await _require_home(task, view)
+            if view and (server := view.server_of(launch.folder)):
+                await _require_server(task, view, server)
             wrapper = tasks.environment.config.jobs.wrapper
             command = keeper.StartCommand(launch, order.staged, wrapper)
             await task.handle.call(command)

@@ -20,24 +20,29 @@ from sojourn.model.tasks import TaskInfo
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import checkpoints, homes, keeper
 from sojourn_migrator.move.outgoing import OutgoingMoves
+from sojourn_migrator.service.result_copies import ResultStore
 from sojourn_migrator.storage import spool
 from sojourn_migrator.tasks import signals
 from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.2
-_ATTACHED_SECONDS = 60.0  # For this long after an attached command was heard from, only its reads free spool space.
+_COPY_SECONDS = (
+    3.0  # `wait` gives the copy of an ended task's results this long, in case the host is switched off next.
+)
 
 
 class TaskRequests:
     """Handles the requests about one task, whether they come from this host's commands or from another migrator."""
 
-    def __init__(self, outgoing: OutgoingMoves) -> None:
+    def __init__(self, outgoing: OutgoingMoves, copies: ResultStore) -> None:
+        self._copies = copies
         self._tasks, self._outgoing, self._heartbeat = outgoing.context.tasks, outgoing, outgoing.context.heartbeat
 
     async def list_tasks(self, _: User, request: commands.ListTasks) -> commands.TaskList:
         tasks = [task for task in self._tasks.admitted.values() if request.ended or task.state.ended_at is None]
-        return commands.TaskList(tuple(map(self._tasks.info, tasks[-limits.MAX_LISTED :])))
+        copies = self._copies.listed() if request.ended else []
+        return commands.TaskList((*copies, *map(self._tasks.info, tasks[-limits.MAX_LISTED :]))[-limits.MAX_LISTED :])
 
     async def read_output(self, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         task, stopped = self._tasks.task_for(request.task, user), False
@@ -51,16 +56,19 @@ class TaskRequests:
                 await wait_event(task.over, POLL_SECONDS / 2)
             task = self._tasks.task_for(request.task, user)
         if request.rewinds not in (None, (rewind := task.state.rewind).count):
-            cursor = min(request.cursor, rewind.cursor)  # A restore has set the output back.
-            return task_requests.Output((), cursor, request.cursor + 1, False, None, rewind=rewind)
-        return replace(await self._output(task, user, request), stopped=stopped, rewind=rewind)
+            return task_requests.Output.rewound(request.cursor, rewind)
+        output, failures = await self._output(task, user, request), task.state.reasons if task.warnings else ()
+        warnings = (*task.warnings, *(reason for reason in failures if reason.code == ReasonCode.CHECKPOINT_FAILED))
+        return replace(output, stopped=stopped, rewind=rewind, warnings=warnings)
 
     async def _output(self, task: Task, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         ended, folder = task.over.is_set(), task.handle.folder / spool.FOLDER
         try:
-            attached = time.monotonic() - task.client_seen_at < _ATTACHED_SECONDS
-            if task.idle.is_set() and not ended and (request.ticket is not None or not attached):
-                spool.make_room(folder, request.cursor, self._tasks.environment.config.jobs.output_limit)
+            # Only a keeper of version 0.1.0 needs room from other readers too, since its limit cannot be lifted.
+            is_relayed = request.ticket is not None and task.spec.attached
+            if task.idle.is_set() and not ended and (is_relayed or (task.has_fixed_limit and not task.is_attached)):
+                limit_bytes = spool.limit_for(self._tasks.environment.config.jobs.output_limit, is_attached=True)
+                spool.make_room(folder, request.cursor, limit_bytes)
             pieces, cursor, dropped = await asyncio.to_thread(spool.read, folder, request.cursor)
             end = spool.end(folder)
         except FileNotFoundError:  # The task has just left, or another reader has just made room in the spool.
@@ -90,7 +98,9 @@ class TaskRequests:
             return None if self._tasks.task_for(request.task, user).over.is_set() else request.offset
 
     async def wait(self, user: User, request: task_requests.WaitForTask) -> TaskInfo:
-        if await wait_event(self._tasks.task_for(request.task, user).over, 0 if request.at_once else POLL_SECONDS):
+        task = self._tasks.task_for(request.task, user)
+        if await wait_event(task.over, 0 if request.at_once else POLL_SECONDS):
+            await wait_event(task.results_tried, 0 if request.at_once or not task.state.ended_at else _COPY_SECONDS)
             await self._heartbeat.flush()
         return self._tasks.info(self._tasks.task_for(request.task, user))
 

@@ -72,6 +72,13 @@ class Packer:
     def host_file(self, fd: int, node: Node) -> Chunks:
         """Yield a copy of one of the host's files, in a new folder among the pod's own files."""
         yield from self._add(Node(node.area, node.place[:1], stat.S_IFDIR | 0o755))
+        yield from self.sparse_file(fd, node)
+
+    def output(self) -> Chunks:
+        yield from self._output()
+        yield from self._flush()
+
+    def sparse_file(self, fd: int, node: Node) -> Chunks:
         yield from self._add(node)
         for start, end in syscalls.extents(fd, node.size):
             yield from self._data(fd, start, end)

@@ -127,9 +127,9 @@ class TaskHandle(ABC):
         return (self.folder / keeper.OWN_IMAGE_AREA).exists()
 
     @property
-    def away_view(self) -> FileView | None:
-        """The task's view of files, if this host is not the task's home."""
-        return self.view if self.view and self.view.is_away else None
+    def served_view(self) -> FileView | None:
+        """The task's view of files, if the task reaches some of them through a server."""
+        return self.view if self.view and self.view.servers else None
 
     @property
     def keeper_pid(self) -> int:
@@ -180,7 +180,7 @@ class TaskHandle(ABC):
             network_fd=network_fd,
             link=self._link,
             criu=self._environment.criu,
-            output_limit_bytes=int(self._environment.config.jobs.output_limit),
+            output_limit_bytes=spool.limit_for(self._environment.config.jobs.output_limit, is_attached=spec.attached),
             hosts_file=str(self._environment.hosts_files.path(spec.segment)),
             plain_process=self._root,
             blocked_devices=blocked_devices,

@@ -31,12 +31,24 @@ from sojourn_migrator.tasks.task import Task
 log = logging.getLogger(__name__)
 _MAX_HINTS = 1024
 _GET_STATUS = keeper.GetStatus()
-_OUTPUT_FULL = Reason(ReasonCode.OUTPUT_FULL, "Its output has reached jobs.output_limit. Read it with `sojourn logs`.")
+_UNREAD = Reason(ReasonCode.OUTPUT_FULL, "It waits for its output to be read.")
+_AT_LIMIT = Reason(ReasonCode.OUTPUT_FULL, "Its output has reached jobs.output_limit. It goes on once that is raised.")
+_AT_RESERVE = Reason(ReasonCode.OUTPUT_FULL, "Its host's disk is down to its reserve, so its output cannot grow.")
 ENDED = Reason(ReasonCode.ENDED, "The task ended before it could move.")
 
 
 def _occupies_gpus(task: Task) -> bool:
     return not (task.state.is_inactive or task.over.is_set()) or task.handle.cgroup.populated()
+
+
+def _output_wait(task: Task) -> tuple[Reason, ...]:
+    with suppress(OSError):
+        folder = task.handle.folder / spool.FOLDER
+        if task.output_limit_bytes and spool.is_full(folder, task.output_limit_bytes):
+            return (_UNREAD if task.is_attached or task.has_fixed_limit else _AT_LIMIT,)
+        if spool.is_at_reserve(folder):
+            return (_AT_RESERVE,)
+    return ()
 
 
 class TaskManager:
@@ -48,6 +60,7 @@ class TaskManager:
         self.reserved: dict[str, Task] = {}  # The other tasks, by the name of their pod.
         self.location_hints: OrderedDict[str, str] = OrderedDict()  # Where other hosts' tasks were last seen.
         self.changed = asyncio.Event()  # Setting this brings the next heartbeat forward.
+        self.has_ended_task = asyncio.Event()  # Whoever copies the results of ended tasks clears this.
         self._gpu_users: list[Task] = []
 
     async def apply(self, task: Task, event: lifecycle.Event) -> None:
@@ -77,6 +90,7 @@ class TaskManager:
                 case Do.FINISH:
                     task.over.set()
                     self.changed.set()
+                    self.has_ended_task.set()
                     await task.handle.stop()
                     task.handle.remove_programs()
                     if task.state.gpus:  # The task's GPUs are free only now.
@@ -218,18 +232,16 @@ class TaskManager:
     def info(self, task: Task) -> TaskInfo:
         if (info := task.state.info(self.host, task.shown_as, task.journalled)).ended:
             return info
-        is_full = False
-        with suppress(OSError):
-            is_full = spool.is_full(task.handle.folder / spool.FOLDER, self.environment.config.jobs.output_limit)
         return replace(
             info,
             destination=task.destination,
             step=task.step if task.destination else None,
             holds=() if info.is_inactive else (*task.status.holds, *([keeper.MOVE_HOLD] if task.frozen else [])),
-            cpu_seconds=task.cpu_seconds,
+            cpu_seconds=round(task.cpu_seconds + task.state.lost_cpu_seconds, 3),
+            unsaved_since=task.unsaved_since,
             memory_bytes=sum(task.handle.memory_use()),
             home_traffic=task.home_traffic,
-            reasons=task.home_wait + task.status.reasons + info.reasons + (_OUTPUT_FULL,) * is_full,
+            reasons=task.home_wait + task.status.reasons + task.warnings + info.reasons + _output_wait(task),
         )
 
     async def _settle_reservation(self, task: Task) -> None:

@@ -33,6 +33,9 @@ class TaskRecord(Record, frozen=True):
     requeued: bool = False
     restarting: bool = False
     stale: bool = False
+    undo_mark: int = 0
+    lost_cpu_seconds: float = 0.0
+    copy_host: str | None = None
 
     @classmethod
     def of(cls, state: State) -> "TaskRecord":
@@ -47,6 +50,9 @@ class TaskRecord(Record, frozen=True):
             requeued=phase in QUEUED,
             restarting=phase is Phase.RESTARTING,
             stale=phase in STALE,
+            undo_mark=state.undo_mark,
+            lost_cpu_seconds=state.lost_cpu_seconds,
+            copy_host=state.copy_host,
         )  # fmt: skip
 
     def state(self) -> State:
@@ -65,5 +71,5 @@ class TaskRecord(Record, frozen=True):
         return State(
             self.spec, self.pod, self.epoch, next(phase for phase, applies in phases.items() if applies), self.staged,
             self.stray, self.moves, self.gpus, self.checkpoints, self.rewind, self.reasons + vacated, cancellation,
-            self.ending, self.left_in, self.lost_at,
+            self.ending, self.left_in, self.lost_at, self.undo_mark, self.lost_cpu_seconds, self.copy_host,
         )  # fmt: skip

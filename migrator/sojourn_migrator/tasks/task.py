@@ -7,6 +7,7 @@ import time
 from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskState
+from sojourn.text import format_duration
 from sojourn_migrator.lifecycle.task import State
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage.journal import JournalEntry
@@ -15,6 +16,8 @@ from sojourn_migrator.tasks.operation import Operation
 from sojourn_migrator.tasks.record import TaskRecord
 
 DOUBT_SECONDS = 3.0  # A task whose handover is unanswered for longer than this is shown as unknown.
+_ATTACHED_SECONDS = 60.0  # A command counts as attached for this long after it was last heard from.
+_CHECKPOINT_GRACE_SECONDS = 10.0
 
 
 class Task:
@@ -26,10 +29,17 @@ class Task:
         self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.
         # When the `run` or `attach` that waits for this task was last heard from.
         self.client_seen_at = time.monotonic() if self.spec.attached or state.command_pending else -math.inf
+        self.output_limit_bytes: int | None = None  # This is the limit that the keeper has been given.
+        self.has_fixed_limit = False  # The keeper is too old to take another.
+        self.running_since = time.time()  # The task has not been queued or suspended on this host since then.
+        self.results_tried = asyncio.Event()  # This is set once a second host has been offered the task's results.
         self.timed_checkpoint_at = self.lease_until = 0.0
         self.home_traffic: HomeTraffic | None = None  # This is what the pod's client of home files last reported.
+        self.waits_for_shares = False  # This host's server of the task's shares has not answered for a while.
         self.home_problem = ""  # Why the last attempt to connect that client to the home has failed.
         self.over = asyncio.Event()  # This is set once the task has ended or left.
+        if state.copy_host:
+            self.results_tried.set()
         if state.ended_at is not None:
             self.over.set()
         # The rest describes the move or checkpoint under way. `operation` is cleared when only clean-up is left.
@@ -44,6 +54,30 @@ class Task:
     @property
     def is_leaving(self) -> bool:
         return not self.idle.is_set() or self.state.cancellation is not None
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether a command relays the task's output as it comes, as the `run` that started it did."""
+        return self.spec.attached and time.monotonic() - self.client_seen_at < _ATTACHED_SECONDS
+
+    @property
+    def unsaved_since(self) -> float | None:
+        """When the task's work was last saved, if its checkpoints are failing or falling behind their schedule."""
+        if not (seconds := self.spec.checkpoint_seconds) or self.state.is_inactive:
+            return None
+        last = max([self.spec.started_at, *(checkpoint.taken_at for checkpoint in self.state.checkpoints)])
+        is_late = time.time() - max(last, self.running_since) > 2 * seconds + _CHECKPOINT_GRACE_SECONDS
+        has_failed = any(reason.code == ReasonCode.CHECKPOINT_FAILED for reason in self.state.reasons)
+        return last if is_late or has_failed else None
+
+    @property
+    def warnings(self) -> tuple[Reason, ...]:
+        """The reasons that a command which waits for the task should print."""
+        if self.unsaved_since is None:
+            return ()
+        every = format_duration(self.spec.checkpoint_seconds or 0)
+        problem = f"Its --checkpoint-every {every} is not being kept, so a crash would cost more of its work."
+        return (Reason(ReasonCode.CHECKPOINT_OVERDUE, problem),)
 
     @property
     def shown_as(self) -> TaskState:
@@ -62,8 +96,12 @@ class Task:
 
     @property
     def home_wait(self) -> tuple[Reason, ...]:
-        """The reason that says that the task waits for its silent home, if it does."""
-        if not (self.spec.home and self.home_traffic and self.home_traffic.silent_seconds):
+        """The reason that says that the task waits for a silent server of its files, if it does."""
+        is_silent = bool(self.home_traffic and self.home_traffic.silent_seconds)
+        if self.waits_for_shares or (is_silent and self.handle.view and not self.handle.view.is_away):
+            wait = "It waits for a slow disk or share, or for the balancer to store the place of its undo log."
+            return (Reason(ReasonCode.UNDO_WAITING, f"{wait} {self.home_problem}".strip()),)
+        if not (self.spec.home and is_silent):
             return ()
         wait = f"It waits for files of its home {self.spec.home.host}, and goes on when that host answers."
         return (Reason(ReasonCode.HOME_SILENT, f"{wait} {self.home_problem}".strip()),)

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from sojourn import policy
 from sojourn.background import spawn
 from sojourn.balancer.hosts.join_service import JoinService
+from sojourn.balancer.hosts.second_copies import SecondCopies
 from sojourn.balancer.hosts.segments import Segments
 from sojourn.balancer.hosts.silent_hosts import SilentHosts
 from sojourn.balancer.hosts.user_access import UserAccessCache, user_of
@@ -22,10 +24,12 @@ from sojourn.balancer.jobs.restarts import Restarts
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.jobs.starter import JobStarter
 from sojourn.balancer.jobs.task_specs import SpecBuilder
+from sojourn.balancer.jobs.undo_logs import UndoLogs
 from sojourn.balancer.queries import feed_source
 from sojourn.balancer.queries.listings import Listings
 from sojourn.balancer.queries.why import Explainer
 from sojourn.balancer.state.registry import Registry
+from sojourn.balancer.state.task_history import TaskHistory
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
@@ -33,9 +37,11 @@ from sojourn.feeds.event_log import EventLog
 from sojourn.membership.members import Role
 from sojourn.messages import commands, reports
 from sojourn.model.hosts import HostAvailability, HostState
-from sojourn.model.moves import MoveOutcome
+from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.selectors import check_control, signal_targets, with_launcher_flag
+from sojourn.model.signals import SignalAction
+from sojourn.model.task_events import EventKind
 from sojourn.model.tasks import TaskInfo
 from sojourn.policy import explain, learning
 from sojourn.rpc import envelope
@@ -60,7 +66,16 @@ class BalancerService:
         self._term = store.next_term(at_least=max(int(time.time()), transport.members.term + 1))
         self._superseded = False
         timing = learning.learn(policy.MoveTiming(), history)
-        registry = Registry(reloader.config, tasks, claims, timing=timing, began_at=time.monotonic(), term=self._term)
+        registry = Registry(
+            reloader.config,
+            tasks,
+            claims,
+            timing=timing,
+            began_at=time.monotonic(),
+            term=self._term,
+            history=TaskHistory(store.events()),
+        )
+        self._saved_cpu_seconds = {task.task: task.cpu_seconds for task in tasks}
         self._registry = registry
         self._listings = Listings(registry, store, transport.members, reloader, self._term)
         self.events = EventLog(self._term, history)
@@ -70,12 +85,14 @@ class BalancerService:
         self._gang = GangStart(registry, store, transport, outbox, self._segments)
         self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.events, reloader)
         self._access = UserAccessCache(registry, transport)
-        parts = self._specs, self._queue, self._gang, self._access
+        self._undo = UndoLogs(registry, store, transport, self._term)
+        self._copies = SecondCopies(registry, store, transport, reloader, self._term)
+        parts = self._specs, self._queue, self._gang, self._access, self._undo
         self._starter = JobStarter(registry, store, transport, outbox, parts, self._executor)
         self._why = Explainer(registry, self._queue, self._executor, store)
         self._silent_hosts = SilentHosts(registry, store, transport, self._term)
         self.joins = JoinService(registry, store, transport, self._silent_hosts, reloader)
-        self._restarts = Restarts(registry, store, self._queue, outbox)
+        self._restarts = Restarts(registry, store, self._queue, outbox, self._undo)
 
     def routers(self) -> dict[Role, envelope.Router[Origin]]:
         monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
@@ -93,6 +110,11 @@ class BalancerService:
         migrators.add(commands.PlaceRestores, self._place_restores)
         migrators.add(reports.RestoreClaim, self._claim)
         migrators.add(reports.FindObsoleteCheckpoints, self._listings.obsolete)
+        migrators.add(reports.ChooseCopyHosts, self._copies.choose_hosts)
+        migrators.add(reports.ReportDamage, self._copies.on_damage)
+        migrators.add(commands.RegisterUndoFolder, self._undo.register)
+        migrators.add(commands.PutFilesBack, self._undo.on_request)
+        migrators.add(commands.ListEvents, self._listings.events)
         migrators.add(commands.ListTasks, self._listings.tasks)
         migrators.add(commands.ListHosts, self._listings.hosts)
         migrators.add(commands.ListMoves, self._listings.moves)
@@ -134,6 +156,7 @@ class BalancerService:
             if time.monotonic() - pruned_at > PRUNE_SECONDS:
                 pruned_at = time.monotonic()
                 self._prune()
+                self._note_cpu_times()
                 gc.collect()  # The collector seldom runs by itself, because `main.serve` raises its threshold.
         return f"A host knows of term {self._transport.members.term}, and this balancer has term {self._term}."
 
@@ -154,6 +177,25 @@ class BalancerService:
             elif request.id in plan.starts:
                 self._starter.start_queued(plan.starts[request.id])
         self._starter.round()
+        self._undo.round()
+        self._copies.round()
+        self._save()
+
+    def _save(self, moves: Sequence[MoveInfo] = ()) -> None:
+        known, history = self._registry.tasks, self._registry.history
+        tasks = [known[task] for task in self._unsaved if task in known]
+        self._store.save(tasks, moves, history.take_changed(time.time()))
+        self._unsaved.clear()
+        history.saved()
+
+    def _note_cpu_times(self) -> None:
+        """Have a task stored whenever its CPU time has grown by a hundredth, so that the time outlasts a power cut."""
+        saved = {task.task: self._saved_cpu_seconds.get(task.task, 0.0) for task in self._registry.live_tasks()}
+        for task in self._registry.live_tasks():
+            if task.cpu_seconds > max(1.01 * saved[task.task], saved[task.task] + PRUNE_SECONDS / 4):
+                saved[task.task] = task.cpu_seconds
+                self._unsaved.add(task.task)
+        self._saved_cpu_seconds = saved
 
     def _log_host_changes(self) -> None:
         """Log each host whose state has changed since the last round."""
@@ -167,6 +209,8 @@ class BalancerService:
             if state is HostState.UNKNOWN:
                 silent = "monitor" if registry.answers(host, now) else "migrator"
                 log.warning("%s is unknown: its %s has fallen silent. Its tasks are left alone.", host, silent)
+                for task in registry.tasks_on(host) if silent == "migrator" else ():
+                    registry.history.add(task.task, EventKind.HOST_SILENT, f"Its host {host} fell silent.")
             else:
                 log.info("%s", f"{host} is {state}. {availability.cause or ''}".strip())
 
@@ -207,9 +251,7 @@ class BalancerService:
         for stayed in [move for move in moves if move.pid is not None and move.outcome is not MoveOutcome.MOVED]:
             moves.remove(stayed)  # This plain process stayed where it was, so it never became a task.
             self._gang.forget([stayed.task])
-        known = self._registry.tasks
-        self._store.save([known[task] for task in self._unsaved if task in known], moves)
-        self._unsaved.clear()
+        self._save(moves)
         if self._registry.claims.settle(host, heartbeat, time.monotonic()):
             self._store.save_claims(self._registry.claims.values())
         for move in moves:
@@ -252,9 +294,13 @@ class BalancerService:
             raise SojournError(f"There is no job {request.job!r}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
         check_control(origin.caller, request.job, tasks[0].uid, tasks[0].user)
         signal_request = with_launcher_flag(request.request, self._registry.job(request.job), request.only)
+        for task in (task for task in tasks if request.request.action is SignalAction.CANCEL and not task.ended):
+            self._registry.history.add(task.task, EventKind.CANCELLED, f"{origin.caller.name} cancelled it.")
         return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
+        if claim.task.partition(".")[0] in self._undo.busy:
+            raise SojournError(f"The files of {claim.task} are being put back for another restore.", ErrorKind.REFUSED)
         self._registry.claims.grant(claim, self._silent_hosts.forgotten_hosts())
         self._store.save_claims(self._registry.claims.values())
         self._outbox.forget(self._registry.tasks[claim.task].job)

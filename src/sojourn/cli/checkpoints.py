@@ -13,7 +13,9 @@ from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind
 from sojourn.messages import commands
+from sojourn.model.undo import ChangedFiles
 from sojourn.rpc import envelope
+from sojourn.text import printable
 
 R = TypeVar("R")
 
@@ -51,18 +53,28 @@ def checkpoint(job: str, stop: bool, as_json: bool) -> None:
 @click.command()
 @click.option("--on", metavar="HOST", help="Restore on this host, instead of letting the balancer choose.")
 @click.option("--checkpoint", "number", metavar="N", type=click.IntRange(1, 10**9), help="Use N, not the newest.")
-@click.option("--truncate", is_flag=True, help="Cut files that the job has appended to back to their saved length.")
+@click.option("--truncate", is_flag=True, help="Undo what the job has done to files since the checkpoint.")
+@click.option(
+    "--changed-files",
+    type=click.Choice([ChangedFiles.KEEP.value, ChangedFiles.UNDO.value], case_sensitive=False),
+    help="Like --truncate, but keep or also undo the files that others have changed.",
+)
 @json_option
 @click.argument("job")
-def restore(job: str, on: str | None, number: int | None, truncate: bool, as_json: bool) -> None:
-    """Continue a job from a checkpoint. The job must have stopped, ended or been lost.
+def restore(
+    job: str, on: str | None, number: int | None, truncate: bool, changed_files: str | None, as_json: bool
+) -> None:
+    """Continue a job from a checkpoint. The job must have stopped, ended, been lost or been held.
 
     \b
         sojourn restore solve --on lab-07
     """
-    moves = _run_operation(lambda operation: commands.RestoreJob(operation, job, on, number, truncate))
+    choice = ChangedFiles(changed_files) if changed_files else None
+    moves = _run_operation(lambda operation: commands.RestoreJob(operation, job, on, number, truncate, choice))
     if as_json:
         print_json(moves)
+    elif not moves:
+        click.echo(f"{printable(job)} has no checkpoint, so it starts again from its beginning.")
     for move in moves:
         print_outcome(move, "sojourn", quiet=as_json)
-    raise click.exceptions.Exit(max(map(exit_code_of, moves)))
+    raise click.exceptions.Exit(max(map(exit_code_of, moves), default=0))

@@ -4,7 +4,7 @@ import click
 
 from sojourn.cli import keyboard, output
 from sojourn.cli.cp import say_what_is_left
-from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of
+from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of, has_gone_back
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.messages import commands, task_requests
@@ -91,11 +91,13 @@ def wait(jobs: tuple[str, ...]) -> None:
 def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> list[TaskInfo]:
     """Wait until the tasks have ended, and return the final records of those whose exit status counts."""
     ended: dict[str, TaskInfo] = {}
-    while waiting := [task for task in tasks if task.task not in ended]:
+    warnings = output.WarningPrinter()
+    while waiting := [task for task in tasks if task.task not in ended or has_gone_back(ended[task.task], task)]:
         for task in waiting:
             ended[task.task] = task
             while not ended[task.task].ended:
                 ended[task.task] = client.call_retrying(task_requests.WaitForTask(task.task), say)
+                warnings.show(task.task, ended[task.task].warnings)
         if whole_job:  # Tasks may have joined the job meanwhile.
             tasks = client.call_retrying(commands.Find(tasks[0].job), say)
     return [task for task in ended.values() if not (whole_job and task.inner)]

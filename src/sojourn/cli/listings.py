@@ -16,8 +16,11 @@ from sojourn.errors import SojournError
 from sojourn.messages import commands
 from sojourn.model.dependants import home_wait_seconds, home_waits
 from sojourn.model.moves import MoveInfo
+from sojourn.model.task_events import TaskEvent
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import format_duration, format_size, printable
+
+_MAX_WARNINGS = 10
 
 
 @click.command()
@@ -38,11 +41,28 @@ def ps(ended: bool, as_json: bool) -> None:
         return
     headings = "TASK", "NAME", "USER", "HOST", "STATE", "CPU", "MEMORY", "MOVES", "COMMAND"
     print_table(headings, [_task_row(task) for task in listing.tasks])
+    for warning in [warning for task in listing.tasks if (warning := _warning(task))][:_MAX_WARNINGS]:
+        say(f"sojourn: {warning}")
+
+
+def _warning(task: TaskInfo) -> str | None:
+    if task.is_held:
+        return (
+            f"{task.task} is held until its user says what to do with its files. `sojourn show {task.task}` says how."
+        )
+    if task.unsaved_since is None or task.is_inactive:
+        return None
+    age, every = (
+        format_duration(one) for one in (max(1, time.time() - task.unsaved_since), task.checkpoint_seconds or 0)
+    )
+    problem = f"{task.task} has had no checkpoint for {age}, despite --checkpoint-every {every}."
+    return f"{problem} `sojourn show {task.task}` says why."
 
 
 def _task_row(task: TaskInfo) -> tuple[object, ...]:
     # An asterisk marks a live task that has reasons, which `sojourn show` prints.
-    state = _state(task) + ("*" if task.reasons and not task.ended else "")
+    alarm = " HELD" if task.is_held else " UNSAVED" if task.unsaved_since and not task.is_inactive else ""
+    state = _state(task) + ("*" if task.reasons and not task.ended else "") + alarm
     cpu, memory = f"{task.cpu:.0%}", format_size(task.memory_bytes)
     return task.task, task.name, task.user, task.host or None, state, cpu, memory, task.moves, _command(task)
 
@@ -51,7 +71,7 @@ def _task_row(task: TaskInfo) -> tuple[object, ...]:
 @click.argument("job")
 @json_option
 def show(job: str, as_json: bool) -> None:
-    """Describe a job, with each of its moves.
+    """Describe a job, with its events in order.
 
     \b
         sojourn show solve
@@ -59,19 +79,23 @@ def show(job: str, as_json: bool) -> None:
     client = Client()
     tasks = client.call(commands.Find(job))
     histories: dict[str, tuple[MoveInfo, ...]] = {task.task: () for task in tasks}
+    events: dict[str, tuple[TaskEvent, ...]] = {task.task: () for task in tasks}
     with suppress(SojournError):  # Without a balancer there is no history, but the rest is still worth showing.
         for task in (task for task in tasks if task.moves or task.reasons or len(tasks) == 1):
             histories[task.task] = client.call(commands.ListMoves(task.task))
+        events |= client.call(commands.ListEvents(tasks[0].job if len(tasks) > 1 else tasks[0].task))
     if as_json:
-        records = [{**msgspec.to_builtins(task), "history": histories[task.task]} for task in tasks]
+        records = [
+            {**msgspec.to_builtins(one), "history": histories[one.task], "events": events[one.task]} for one in tasks
+        ]
         print_json({**records[0], "tasks": records})
         return
     for task in tasks:
         click.echo("" if task is tasks[0] else "\n", nl=False)
-        _describe(task, histories[task.task])
+        _describe(task, histories[task.task], events[task.task])
 
 
-def _describe(task: TaskInfo, history: tuple[MoveInfo, ...]) -> None:
+def _describe(task: TaskInfo, history: tuple[MoveInfo, ...], events: tuple[TaskEvent, ...]) -> None:
     facts = [
         ("task", task.task),
         ("name", task.name),
@@ -86,11 +110,14 @@ def _describe(task: TaskInfo, history: tuple[MoveInfo, ...]) -> None:
         ("started", _when(task.started_at)),
         ("ended", _when(task.ended_at) if task.ended_at else None),
         ("files", task.left_in),
+        ("copy", f"{task.copy_host} also has its output and files" if task.copy_host else None),
         ("cpu time", format_duration(task.cpu_seconds)),
         ("memory", None if task.ended else format_size(task.memory_bytes)),
         *(("note", f"{reason.message} ({reason.code})") for reason in task.reasons),
         *(("saved", f"{_when(saved.taken_at)}  {saved.summary}") for saved in task.checkpoints),
-        *(("move", f"{_when(move.started_at)}  {move.sentence}") for move in history),
+        # The balancer of version 0.1.0 kept no events, but only moves.
+        *(("move", f"{_when(move.started_at)}  {move.sentence}") for move in history if not events),
+        *(("event", event_line(event)) for event in events),
     ]
     for label, value in facts:
         if value is not None:
@@ -141,7 +168,7 @@ def moves(as_json: bool) -> None:
         (
             _when(move.started_at),
             move.task,
-            move.source,
+            move.origin,
             move.destination,
             move.outcome,
             *(None if took is None else format_duration(took) for took in (move.freeze_seconds, move.total_seconds)),
@@ -178,6 +205,11 @@ def status(as_json: bool) -> None:
         return
     rows = [(one.waiter, one.awaited, one.what, format_duration(one.seconds)) for one in found.waits]
     print_table(("WHO", "WAITS FOR", "WHAT", "FOR"), rows)
+
+
+def event_line(event: TaskEvent) -> str:
+    repeats = f" (the last of {event.count:,} in a row)" if event.count > 1 else ""
+    return f"{_when(event.time)}  {event.message}{repeats}"
 
 
 def _state(task: TaskInfo) -> str:

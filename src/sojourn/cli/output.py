@@ -10,6 +10,7 @@ from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import SojournError
 from sojourn.messages import task_requests
+from sojourn.model.reasons import HELD_CODES, Reason
 from sojourn.model.tasks import TaskInfo
 from sojourn.system import descriptors
 from sojourn.text import MIB
@@ -54,6 +55,19 @@ class OutputMerger:
             descriptors.write(fd, label + lines.replace(b"\n", b"\n" + label) + b"\n")
 
 
+class WarningPrinter:
+    """Prints a waiting command's warnings about tasks, and again only once they have changed."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, tuple[Reason, ...]] = {}
+
+    def show(self, task: str, warnings: tuple[Reason, ...]) -> None:
+        if warnings and warnings != self._shown.get(task):
+            state = " is held" if warnings[0].code in HELD_CODES else ""
+            say(f"sojourn: {task}{state}: {' '.join(reason.message for reason in warnings)}")
+        self._shown[task] = warnings
+
+
 class AttachedReader(NamedTuple):
     """The parts of an attached command that take part in reading one task's output."""
 
@@ -69,7 +83,7 @@ def copy(
 
     Return the task's final record if the task has ended and all its output has been copied.
     """
-    client, end, rewinds = Client(), None, None
+    client, end, rewinds, warnings = Client(), None, None, WarningPrinter()
     cursor, ticket = (reader.attachment.cursor, reader.attachment.ticket) if reader else (0, None)
     while True:
         request = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
@@ -81,10 +95,12 @@ def copy(
             if reader and reader.relay:
                 reader.relay.rewind(output.rewind)
         rewinds = output.rewind.count
+        if follow and not task.inner:
+            warnings.show(task.task, output.warnings)
         if output.dropped and ticket == 0 and not task.ended:
-            raise SojournError("Some output is gone: it was read elsewhere, and passed jobs.output_limit.")
+            raise SojournError("Some output is gone: another attached command has read it.")
         if output.dropped:
-            say(f"sojourn: some output of {task.task} is gone: it had been read before, and passed jobs.output_limit.")
+            say(f"sojourn: some output of {task.task} is gone: an attached command had read it before.")
         for fd, data in output.pieces:
             merger.write(task.index, fd, data)
         if output.stopped and reader:

@@ -54,9 +54,16 @@ def exit_status_of(tasks: Sequence[TaskInfo]) -> int:
         for reason in task.reasons:
             if reason.code in (ReasonCode.NOT_STARTED, ReasonCode.VACATED):
                 say(f"sojourn: {reason.message}")
+            elif reason.code == ReasonCode.OUT_OF_MEMORY:
+                say(f"sojourn: {task.task}: {reason.message}")
         if task.exit_code:
             return task.exit_code
     return 0
+
+
+def has_gone_back(ended: TaskInfo | None, now: TaskInfo) -> bool:
+    """Return whether a task that had ended has gone back with the rest of its job since."""
+    return ended is not None and ended.undo_mark is not None and now.epoch > ended.epoch
 
 
 class OutputFollower:
@@ -85,7 +92,7 @@ class OutputFollower:
         return [task for task in self._tasks.values() if task]
 
     def _follow(self, tasks: Sequence[TaskInfo]) -> None:
-        new = [task for task in tasks if task.task not in self._tasks]
+        new = [task for task in tasks if task.task not in self._tasks or has_gone_back(self._tasks[task.task], task)]
         self._tasks |= dict.fromkeys(task.task for task in new)
         self._merger.by_lines |= len(self._tasks) > 1 and not self._initial[0].tty
         for task in new:

@@ -13,6 +13,7 @@ from sojourn.feeds.client_state import ClientState
 from sojourn.feeds.history import Loads
 from sojourn.feeds.records import FeedDecision, FeedHost, FeedMove, FeedTask
 from sojourn.model.hosts import HostState
+from sojourn.model.moves import RESTORE_MODE
 from sojourn.model.tasks import TaskState
 from sojourn.text import format_duration, format_size, printable
 
@@ -111,7 +112,16 @@ def _host(host: FeedHost, width: int) -> Row:
 def _task(task: FeedTask) -> Row:
     path = " > ".join((*task.path, *([f"{task.destination}?"] if task.destination else ())))
     name = task.name if len(task.name or "") <= 20 else f"{(task.name or '')[:19]}…"
-    return task.task, name, task.user, _state(task.state), f"{task.cpu:.0%}", format_size(task.memory_bytes), path
+    alarm = Text(" held" if task.held else " unsaved" if task.unsaved_since else "", "bold red")
+    return (
+        task.task,
+        name,
+        task.user,
+        _state(task.state) + alarm,
+        f"{task.cpu:.0%}",
+        format_size(task.memory_bytes),
+        path,
+    )
 
 
 def _move(move: FeedMove) -> Row:
@@ -120,7 +130,8 @@ def _move(move: FeedMove) -> Row:
         for phase in move.phases
     )
     freeze = None if move.freeze_seconds is None else format_duration(move.freeze_seconds)
-    route = f"{move.source} > {move.destination}"
+    origin = f"checkpoint {move.checkpoint or ''}".strip() if move.mode == RESTORE_MODE else move.source
+    route = f"{origin} > {move.destination}"
     return _when(move.started_at), move.task, route, _state(move.outcome), freeze, ", ".join(move.reasons) or phases
 
 

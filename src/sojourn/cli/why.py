@@ -6,6 +6,7 @@ from contextlib import suppress
 import click
 
 from sojourn.cli.console import json_option, print_json, print_table
+from sojourn.cli.listings import event_line
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import SojournError
 from sojourn.messages import commands
@@ -32,6 +33,8 @@ def why(subject: str, as_json: bool) -> None:
         click.echo(printable(sentence))
     if answer.due_at is not None:
         click.echo(time.strftime("The guarantee falls due at %Y-%m-%d %H:%M:%S.", time.localtime(answer.due_at)))
+    if answer.events:
+        click.echo("\n".join(["", *(printable(event_line(event)) for event in answer.events)]))
     if rows := answer.candidates:
         click.echo()
         cells = [(row.host, *(f"{term:.2f}" for term in (row.cost, *row.terms.values())), row.obstacle) for row in rows]

@@ -139,7 +139,8 @@ class JobsSection(Section, frozen=True):
 
     vacate_time: Duration = Duration(30)
     keep_time: Duration = Duration(7 * 86400)
-    output_limit: Size = Size(GIB)
+    output_limit: Size | None = None
+    undo_limit: Size = Size(16 * GIB)
     wrapper: str = ""
     signal_first_only: bool = False
     restart_after: Duration | None = None
@@ -152,8 +153,10 @@ class JobsSection(Section, frozen=True):
             raise ValueError("per_user must be at least 1")
         if self.wrapper and (not self.wrapper.startswith("/") or "\0" in self.wrapper):
             raise ValueError("wrapper must be the whole path of a program, like /usr/local/libexec/job-wrapper")
-        if self.output_limit < 4 * MIB:
+        if self.output_limit is not None and self.output_limit < 4 * MIB:
             raise ValueError("output_limit must be at least 4MiB")
+        if not MIB <= self.undo_limit <= 1 << 50:
+            raise ValueError("undo_limit must be from 1MiB to 1024TiB")
         if self.keep_time < 60:
             raise ValueError("keep_time must be at least 1m")
 
@@ -251,6 +254,7 @@ class HostSection(Section, frozen=True):
     gpus: int | None = None
     speed: float | None = None
     allowed_groups: str | int | tuple[str | int, ...] | None = None
+    failure_domain: str | int | None = None
 
     @property
     def settings(self) -> HostSettings:
@@ -332,6 +336,10 @@ class Config(Section, frozen=True):
         for glob, table in self.hosts.items():
             settings = table.settings.merged_over(settings) if fnmatchcase(host, glob) else settings
         return settings
+
+    def failure_domain(self, host: str) -> str | None:
+        values = [table.failure_domain for glob, table in self.hosts.items() if fnmatchcase(host, glob)]
+        return next((str(value).strip().casefold() for value in reversed(values) if value is not None), None) or None
 
     def memory_reserve_bytes(self, host: str) -> int:
         values = [table.memory_reserve for glob, table in self.hosts.items() if fnmatchcase(host, glob)]

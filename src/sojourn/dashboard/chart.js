@@ -3,7 +3,7 @@
 
 import { byId, choices, svg } from "./dom.js";
 import { history } from "./feed.js";
-import { clock, duration, figure, inOrder } from "./words.js";
+import { clock, duration, figure, inOrder, origin } from "./words.js";
 
 const MOST_LANES = 6;
 const SPANS = [120, 600, 1800];
@@ -42,9 +42,9 @@ function lane(name, series, times, x, top, height, width, most) {
 }
 
 function mark(move, x, middleOf, [top, bottom]) {
-  const [from, to] = [middleOf(move.source), middleOf(move.destination)];
+  const [from, to] = [move.mode === "restore" ? null : middleOf(move.source), middleOf(move.destination)];
   const freeze = move.freeze_seconds === null ? "" : `, frozen for ${duration(move.freeze_seconds)}`;
-  const title = svg("title", {}, `${clock(move.started_at)} ${move.task}: ${move.source} to ${move.destination}${freeze}`);
+  const title = svg("title", {}, `${clock(move.started_at)} ${move.task}: ${origin(move)} to ${move.destination}${freeze}`);
   // With only one lane, an arrow points down for a task that arrives, and up for a task that leaves.
   const [start, end] = from === null || to === null || from === to ? (to === null ? [bottom, top] : [top, bottom]) : [from, to];
   const back = end > start ? -7 : 7;

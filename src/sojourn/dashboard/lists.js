@@ -1,7 +1,7 @@
 // The three lists: the tasks with their paths, the moves with their phases, and the decisions with their reasons.
 
 import { badge, byId, html, pager, setChildren, setList, setText } from "./dom.js";
-import { clock, duration, inOrder, size } from "./words.js";
+import { clock, duration, inOrder, origin, size } from "./words.js";
 
 // A decision is timed by the balancer's clock, and its move by the source's clock, which may differ.
 const MAX_SKEW_SECONDS = 60;
@@ -9,12 +9,17 @@ const MAX_SKEW_SECONDS = 60;
 const hasEnded = (task) => task.state === "exited";
 const nothing = (what, view) => `No ${what} ${view.host ? `on ${view.host}` : "yet"}.`;
 
+function alarm(task) {
+  if (task.held) return html("b", { class: "alarm" }, "held for its files");
+  return task.unsaved_since ? html("b", { class: "alarm" }, `no checkpoint since ${clock(task.unsaved_since)}`) : "";
+}
+
 function taskCells(task) {
   const hops = task.path.map((host, index) => html("span", { class: index === task.path.length - 1 ? "here" : null }, host));
   return [
     html("td", { class: "task" }, html("code", {}, task.task), " ", task.name && html("bdi", {}, task.name)),
     html("td", { class: "wide" }, html("bdi", {}, task.user)),
-    html("td", {}, badge(task.state), task.exit_code ? ` ${task.exit_code}` : ""),
+    html("td", {}, badge(task.state), task.exit_code ? ` ${task.exit_code}` : "", alarm(task)),
     html("td", { class: "number" }, hasEnded(task) ? "" : `${Math.round(100 * task.cpu)}%`),
     html("td", { class: "number wide" }, hasEnded(task) ? "" : size(task.memory_bytes)),
     html(
@@ -53,7 +58,7 @@ function moveRow(move) {
       "summary",
       {},
       html("time", {}, clock(move.started_at)),
-      html("span", { class: "route" }, html("code", {}, move.task), ` ${move.source} → ${move.destination}`),
+      html("span", { class: "route" }, html("code", {}, move.task), ` ${origin(move)} → ${move.destination}`),
       html(
         "span",
         { class: "bar" },

@@ -21,3 +21,6 @@ export const figure = (value) => value.toLocaleString("en", { maximumFractionDig
 export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+
+// The source of a restore is only the host that had the checkpoint.
+export const origin = (move) => (move.mode === "restore" ? `checkpoint ${move.checkpoint ?? ""}`.trim() : move.source);

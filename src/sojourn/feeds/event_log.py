@@ -21,7 +21,7 @@ from sojourn.feeds.history import LoadHistory
 from sojourn.feeds.move_metrics import MoveMetrics
 from sojourn.feeds.records import SNAPSHOT, TOPICS, VERSION, Topic
 from sojourn.model.hosts import HostInfo
-from sojourn.model.moves import MoveInfo, MoveOutcome
+from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import MIB
 
@@ -135,7 +135,11 @@ class EventLog:
         """Extend the list of hosts that the task has run on."""
         if move.outcome is MoveOutcome.MOVED:
             path = self._paths.get(move.task, ())
-            hops = (move.destination,) if path[-1:] == (move.source,) else (move.source, move.destination)
+            hops: tuple[str, ...] = (
+                (move.destination,) if path[-1:] == (move.source,) else (move.source, move.destination)
+            )
+            if move.mode == RESTORE_MODE:  # The source is only the host that had the checkpoint.
+                hops = (move.destination,) * (path[-1:] != (move.destination,))
             self._paths[move.task] = (*path, *hops)[-LONGEST_PATH:]
 
     def _header(self, topic: str) -> tuple[int, str, int, float, float]:

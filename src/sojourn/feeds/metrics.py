@@ -64,6 +64,10 @@ class Metrics(Collector):
         for task_state in TaskState:
             tasks.add_metric([task_state], counts[task_state])
         yield tasks
+        overdue = sum(task.unsaved_since is not None for task in events.tasks.values())
+        yield GaugeMetricFamily("sojourn_tasks_unsaved", "Tasks whose --checkpoint-every is not being kept.", overdue)
+        held = sum(task.held for task in events.tasks.values())
+        yield GaugeMetricFamily("sojourn_tasks_held", "Tasks that wait for a choice about their files.", held)
         decisions = CounterMetricFamily("sojourn_decisions", "What the balancer has decided.", labels=["kind"])
         for kind in _KINDS:
             decisions.add_metric([kind], events.decision_counts[kind])

@@ -57,6 +57,8 @@ class FeedTask(Record, frozen=True):
     destination: str | None
     path: tuple[str, ...]
     home: str | None = None
+    unsaved_since: float | None = None
+    held: bool = False
 
     @classmethod
     def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "FeedTask":
@@ -65,7 +67,8 @@ class FeedTask(Record, frozen=True):
             path = (*path, info.host)
         who = info.task, info.job, info.name, info.user, info.host, info.state
         usage = round(info.cpu, 2), info.memory_bytes, info.moves
-        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path, info.home)
+        alarms = None if info.is_inactive else info.unsaved_since, info.is_held
+        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path, info.home, *alarms)
 
 
 class FeedMove(Record, frozen=True):
@@ -84,12 +87,13 @@ class FeedMove(Record, frozen=True):
     why: str
     phases: tuple[MovePhase, ...]
     reasons: tuple[str, ...]  # only the codes, because the messages name files and peers
+    checkpoint: int | None = None
 
     @classmethod
     def of(cls, info: MoveInfo) -> "FeedMove":
         what = info.move, info.task, info.source, info.destination, info.outcome, info.mode, info.started_at
         cost = info.freeze_seconds, info.total_seconds, info.bytes_sent
-        return cls(*what, *cost, info.why, info.phases, tuple(reason.code for reason in info.reasons))
+        return cls(*what, *cost, info.why, info.phases, tuple(reason.code for reason in info.reasons), info.checkpoint)
 
 
 class FeedDecision(Record, frozen=True):

@@ -15,7 +15,9 @@ from sojourn.model.hosts import Candidate, HostInfo, PendingWait
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import PublicKey, Record, TaskId, User
 from sojourn.model.signals import SignalRequest
+from sojourn.model.task_events import TaskEvent
 from sojourn.model.tasks import Checkpoint, Launch, TaskInfo, TaskSpec
+from sojourn.model.undo import ChangedFiles, Mark, UndoFolder, UndoReport, UndoSpec
 from sojourn.rpc.envelope import Call
 
 LOCAL_SOCKET = "/run/sojourn/migrator.sock"  # The local migrator listens here for commands.
@@ -65,6 +67,7 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     home_host: str | None = None  # The value of --home.
     home: Home | None = None  # The local migrator fills this in.
     bound_folder: bytes | None = None  # That of the task in which the caller runs. The local migrator fills this in.
+    undo: UndoSpec | None = None  # Likewise, with that task's present mark.
 
     @property
     def seconds(self) -> float:
@@ -121,6 +124,7 @@ class Explanation(Record, frozen=True):
     tasks: tuple[TaskOutlook, ...] = ()  # For a host: what will happen to each of its tasks.
     stalled: str | None = None  # For a host: why no task will leave it at present, even if the host is drained.
     dependants: Dependants | None = None  # For a host: the tasks that need it to stay on.
+    events: tuple[TaskEvent, ...] = ()  # For a task: its latest events, oldest first.
 
 
 class Explain(Call[Explanation], frozen=True):
@@ -267,6 +271,12 @@ class ListMoves(Call[tuple[MoveInfo, ...]], frozen=True):
     task: str | None = None
 
 
+class ListEvents(Call[dict[str, tuple[TaskEvent, ...]]], frozen=True):
+    """`show` asks the balancer for the events of its user's job or task. The reply has each task's, oldest first."""
+
+    reference: str
+
+
 class Find(Call[tuple[TaskInfo, ...]], frozen=True):
     """A command asks the balancer for the task or job that an id, prefix or name refers to.
 
@@ -387,7 +397,38 @@ class RestoreJob(Call[tuple[MoveInfo, ...] | None], frozen=True):
     reference: str
     on: str | None = None
     number: int | None = None  # The checkpoint's number. By default, the newest complete checkpoint is used.
-    truncate: bool = False  # Cut files that have only grown back to their length at the checkpoint.
+    truncate: bool = False  # Undo the job's changes to files since the checkpoint.
+    # The same, with a choice for the files that cannot safely be put back. For a held job without a checkpoint, the
+    # reply is then empty, and the balancer starts the job again.
+    changed_files: ChangedFiles | None = None
+
+
+class PutFilesBack(Call[UndoReport | None], frozen=True):
+    """The coordinator of a manual restore has the balancer take a stopped job's files back to a mark.
+
+    None means that the work goes on: repeat the request.
+    """
+
+    wire_name = "UndoJob"
+
+    operation: OperationToken
+    job: str
+    restores: int  # How often the job has been restored. The request is refused if another restore has come first.
+    mark: Mark
+    choice: ChangedFiles
+    check_only: bool
+
+
+class RegisterUndoFolder(Call[UndoFolder | None], frozen=True):
+    """Before it changes a file system, a task's file server has the balancer store where the undo log for it is.
+
+    The reply is the job's folder on that file system, which another task may have chosen.
+    """
+
+    task: TaskId
+    home: Home
+    folder: UndoFolder | None
+    problem: Annotated[str, Meta(max_length=8192)] | None = None  # Without a folder: why some changes are not logged.
 
 
 class SetAvailability(Call[str], frozen=True):

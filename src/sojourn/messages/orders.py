@@ -4,14 +4,17 @@
 a running task also carries the task's `epoch`, and is refused if the host's copy has another epoch.
 """
 
-from msgspec import field
+from typing import Annotated
+
+from msgspec import Meta, field
 
 from sojourn.messages.commands import OperationToken
 from sojourn.model.hosts import SegmentNames
 from sojourn.model.moves import MoveInfo
 from sojourn.model.reasons import Reason
 from sojourn.model.record import TaskId, User
-from sojourn.model.tasks import Launch, StreamPosition, TaskInfo, TaskSpec
+from sojourn.model.tasks import Checkpoint, Launch, StreamPosition, TaskInfo, TaskSpec
+from sojourn.model.undo import ChangedFiles, JobUndo, Mark, UndoReport
 from sojourn.rpc.envelope import Call
 
 
@@ -30,6 +33,7 @@ class StartTask(Call[TaskInfo], frozen=True):
     names: SegmentNames | None = None  # The host names in the task's segment.
     # For a task that starts again: tells readers that its streams have started over.
     rewind: StreamPosition = StreamPosition()
+    cpu_seconds: float = 0.0  # For a task that starts again: the CPU time that it has used so far.
 
 
 class CheckAccess(Call[Reason | None], frozen=True):
@@ -124,3 +128,40 @@ class RestorePreempted(Call[tuple[MoveInfo, ...] | None], frozen=True):
     operation: OperationToken = field(name="errand")
     reference: str
     hosts: dict[TaskId, str]  # The destination of each task.
+    mark: int | None = None  # The mark of the checkpoint that the balancer expects, and that the job's files are at.
+
+
+class CopyCheckpoint(Call[bool | None], frozen=True):
+    """The balancer orders a host that has a checkpoint to copy it to another. None means: repeat the order."""
+
+    term: int
+    operation: OperationToken
+    task: TaskId
+    checkpoint: Checkpoint
+    destination: str
+
+
+class PutFilesBack(Call[UndoReport | None], frozen=True):
+    """The balancer orders a host to take a stopped job's files back to a mark. None means: repeat the order.
+
+    An error of the kind ELSEWHERE means that the host does not have all the job's files.
+    """
+
+    term: int
+    operation: OperationToken
+    job: Annotated[str, Meta(pattern=r"\A[a-z0-9]+\Z")]
+    log: JobUndo
+    mark: Mark
+    choice: ChangedFiles
+    check_only: bool
+
+
+class TidyUndoLog(Call[bool | None], frozen=True):
+    """The balancer orders a host to delete what an ended job no longer needs of its undo log, as in `PutFilesBack`."""
+
+    term: int
+    operation: OperationToken
+    job: Annotated[str, Meta(pattern=r"\A[a-z0-9]+\Z")]
+    log: JobUndo
+    has_checkpoints: bool
+    has_expired: bool  # The job is no longer on record, so what was taken away goes too.

@@ -78,6 +78,20 @@ class FindObsoleteCheckpoints(Call[tuple[bool, ...]], frozen=True):
     files: tuple[tuple[TaskId, str, float], ...]  # Each file's task, digest and age in seconds.
 
 
+class ChooseCopyHosts(Call[tuple[str, ...]], frozen=True):
+    """A migrator asks the balancer where to put a second copy of a task's checkpoint or results, best host first."""
+
+    task: TaskId
+
+
+class ReportDamage(Call[None], frozen=True):
+    """A migrator tells the balancer that its copy of a checkpoint is damaged. The reply is empty."""
+
+    task: TaskId
+    digest: str
+    message: str
+
+
 class Heartbeat(Call[HeartbeatReply], frozen=True):
     """A migrator reports its host's state to the balancer, every second and after each change.
 

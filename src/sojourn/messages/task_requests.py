@@ -11,6 +11,7 @@ from msgspec import Meta, field
 from sojourn.messages.commands import Offset
 from sojourn.model.limits import MAX_COPIED_BYTES
 from sojourn.model.moves import MoveInfo, MoveOptions
+from sojourn.model.reasons import Reason
 from sojourn.model.record import MoveId, Record, TaskId
 from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import StreamPosition, TaskInfo, TerminalSize
@@ -23,10 +24,16 @@ class Output(Record, frozen=True):
     pieces: tuple[tuple[int, bytes], ...]  # Pairs of a descriptor (1 or 2) and the data written to it.
     cursor: int  # The cursor for the next request.
     end: int  # The cursor at the end of all the output so far.
-    dropped: bool  # Some of the requested output is gone, because it passed jobs.output_limit.
+    dropped: bool  # Some of the requested output is gone, because an attached command has read it.
     ended: TaskInfo | None  # The task's final record, once there will never be more output.
     stopped: bool = False  # The task was stopped by ^Z on its terminal.
     rewind: StreamPosition = StreamPosition()
+    warnings: tuple[Reason, ...] = ()  # as in `TaskInfo`
+
+    @classmethod
+    def rewound(cls, cursor: int, rewind: StreamPosition) -> "Output":
+        """Return the reply that tells a reader that a restore has set the output back."""
+        return cls((), min(cursor, rewind.cursor), cursor + 1, False, None, rewind=rewind)
 
 
 class ReadOutput(Call[Output], frozen=True):

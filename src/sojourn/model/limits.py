@@ -6,6 +6,7 @@ MIN_MEMORY_BYTES = 16 << 20  # CRIU restores a task from within the task's memor
 MAX_LISTED = 10_000  # The most rows in one listing.
 # How long an ended task's address still answers, so that its peers get a reset and do not wait.
 ADDRESS_LINGER_SECONDS = 30.0
+COPY_HOSTS_TRIED = 8  # The most hosts that are offered one second copy.
 MAX_RANKS_PER_CORE = 4
 MAX_BATCH, MAX_JOB_TASKS = 256, 10_000  # The most tasks of one `run`, and of one job over its whole life.
 SECONDS_PER_TASK = 2.0  # The extra time that a start gets for each of its tasks.

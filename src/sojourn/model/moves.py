@@ -70,6 +70,14 @@ class MoveInfo(Record, frozen=True):
     predicted_freeze_seconds: float | None = None
     predicted_total_seconds: float | None = None
     predicted_bytes: int | None = None  # The predicted traffic, before compression.
+    checkpoint: int | None = (
+        None  # For a restore, the checkpoint's number. `source` is only the host that had its file.
+    )
+
+    @property
+    def origin(self) -> str:
+        """Say where the task came from, for a listing."""
+        return self.source if self.mode != RESTORE_MODE else f"checkpoint {self.checkpoint or ''}".strip()
 
     @property
     def sentence(self) -> str:
@@ -77,7 +85,7 @@ class MoveInfo(Record, frozen=True):
         causes = "".join(f" {reason.message}" for reason in self.reasons)
         if self.mode == RESTORE_MODE:
             outcomes = {
-                MoveOutcome.MOVED: "goes on from its checkpoint on",
+                MoveOutcome.MOVED: f"goes on from {self.origin} on",
                 MoveOutcome.UNKNOWN: "may have been restored on",
             }
             return f"{self.task} {outcomes.get(self.outcome, 'cannot be restored on')} {self.destination}.{causes}"

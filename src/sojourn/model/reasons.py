@@ -86,9 +86,13 @@ class ReasonCode(StrEnum):
     CHECKPOINT_DAMAGED = "checkpoint-damaged"
     CHECKPOINT_FOREIGN = "checkpoint-foreign"
     CHECKPOINT_UNUSABLE = "checkpoint-unusable"
+    CHECKPOINT_OVERDUE = "checkpoint-overdue"
     FILE_CHANGED = "file-changed"
     FILE_GROWN = "file-grown"
     FILES_NEWER = "files-newer"
+    UNDO_CONFLICT = "undo-conflict"
+    UNDO_INCOMPLETE = "undo-incomplete"
+    UNDO_WAITING = "undo-waiting"
     RESTORED = "restored"
 
     # Why a task waits, has ended or is lost
@@ -97,6 +101,7 @@ class ReasonCode(StrEnum):
     HOME_LOST_FILE = "home-lost-file"
     HOME_WRITE_FAILED = "home-write-failed"
     OUTPUT_FULL = "output-full"
+    OUT_OF_MEMORY = "out-of-memory"
     STOPPED = "stopped"
     VACATED = "vacated"
     CANCELLED = "cancelled"
@@ -125,6 +130,8 @@ class ReasonCode(StrEnum):
 ACCESS_CODES = (ReasonCode.NOT_ADMITTED, ReasonCode.ADMISSION_UNKNOWN)
 # One copy of a checkpoint cannot be used. Another host's copy may still be good.
 BAD_CHECKPOINT_CODES = (ReasonCode.CHECKPOINT_MISSING, ReasonCode.CHECKPOINT_DAMAGED, ReasonCode.CHECKPOINT_FOREIGN)
+# A job that would restart is held for one of these, until its user says what to do with the files.
+HELD_CODES = (ReasonCode.UNDO_CONFLICT, ReasonCode.UNDO_INCOMPLETE, ReasonCode.FILE_CHANGED, ReasonCode.FILE_GROWN)
 
 
 class Reason(Record, frozen=True, omit_defaults=True):

@@ -82,9 +82,10 @@ def with_launcher_flag(request: SignalRequest, job: Sequence[TaskInfo], only: Co
 def must_stop_together(job: Iterable[TaskInfo]) -> bool:
     """Return whether the tasks can be stopped and restored only as a whole.
 
-    That is so for ranks, and for tasks that have started one another. The tasks of a plain `run -n` are independent.
+    That is so for ranks, for tasks that have started one another, and for tasks with a common undo log.
+    The tasks of a plain `run -n` are independent.
     """
-    return any(task.leader or task.parent for task in job)
+    return any(task.leader or task.parent or task.undo_mark is not None for task in job)
 
 
 def split_globs(text: str) -> list[str]:

@@ -5,10 +5,12 @@ from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from sojourn.model.homes import Home, HomeTraffic
-from sojourn.model.reasons import Reason
+from sojourn.model.reasons import HELD_CODES, Reason, ReasonCode
 from sojourn.model.record import Record, Segment, TaskId, User
+from sojourn.model.undo import Mark, UndoSpec
 from sojourn.text import format_size
 
 # Each pod has its own instance of these folders, which moves with the task.
@@ -39,17 +41,25 @@ class TaskState(StrEnum):
 
 
 class Checkpoint(Record, frozen=True):
-    """Describes one checkpoint file of a task. A task's record lists its checkpoints."""
+    """Describes one checkpoint of a task. A task's record lists its checkpoints."""
 
     number: int  # The checkpoints that were taken together of a job's tasks have the same number.
     taken_at: float
     size_bytes: int
     digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    hosts: tuple[str, ...]  # The hosts that have a copy of the file.
+    hosts: tuple[str, ...]  # The hosts that have a copy.
+    new_bytes: int | None = None  # The part of `size_bytes` that it does not share with the checkpoint before it.
+    mark: Mark = 0  # Its mark in the job's undo log, or 0 if the job has no such log.
+
+    def with_hosts(self, more: Iterable[str]) -> "Checkpoint":
+        return replace(self, hosts=tuple(dict.fromkeys((*self.hosts, *more))))
 
     @property
     def summary(self) -> str:
-        return f"checkpoint {self.number}: {format_size(self.size_bytes)}, on {' and '.join(self.hosts)}"
+        size = format_size(self.size_bytes)
+        if self.new_bytes is not None and self.new_bytes < self.size_bytes:
+            size += f", of which {format_size(self.new_bytes)} new"
+        return f"checkpoint {self.number}: {size}, on {' and '.join(self.hosts)}"
 
 
 class StreamPosition(Record, frozen=True):
@@ -127,6 +137,7 @@ class TaskSpec(Record, frozen=True):
     # If this is set, the task runs only while the balancer renews a lease of this length.
     lease_seconds: float | None = None
     home: Home | None = None  # This is None for a task that version 0.1.0 started, which sees each host's own files.
+    undo: UndoSpec | None = None  # This is set if the job's changes to files are logged, so that they can be undone.
 
     @property
     def own_folders(self) -> tuple[bytes, ...]:
@@ -207,6 +218,11 @@ class TaskInfo(Record, frozen=True):
     home: str | None = None  # The host whose files the task sees.
     home_traffic: HomeTraffic | None = None  # This is set once the task has used its home's files from this host.
     left_folders: tuple[str, ...] = ()  # The ended task's own folders in which it left files, for `sojourn cp`.
+    undo_mark: Mark | None = None  # The task's latest mark in its job's undo log, or None if the job has no such log.
+    # If the task's `checkpoint_seconds` is not being kept, this is the time since which its work has not been saved.
+    unsaved_since: float | None = None
+    copy_host: str | None = None  # The second host that has the ended task's output and files.
+    is_host_silent: bool = False  # The task has ended on a host that does not answer now.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -239,6 +255,7 @@ class TaskInfo(Record, frozen=True):
             restart=spec.restart,
             lease_seconds=spec.lease_seconds,
             home=spec.home.host if spec.home else None,
+            undo_mark=spec.undo.first_mark if spec.undo else None,
         )
 
     @property
@@ -251,9 +268,34 @@ class TaskInfo(Record, frozen=True):
         return self.ended or self.in_queue or self.state is TaskState.CHECKPOINTED
 
     @property
+    def is_held(self) -> bool:
+        """Whether the task would restart, but waits for its user to say what to do with its files."""
+        return self.is_inactive and not self.ended and any(reason.code in HELD_CODES for reason in self.reasons)
+
+    @property
+    def warnings(self) -> tuple[Reason, ...]:
+        """The reasons that a command which waits for the task should print."""
+        if self.is_held:
+            return tuple(reason for reason in self.reasons if reason.code in HELD_CODES)
+        codes = (ReasonCode.CHECKPOINT_OVERDUE, ReasonCode.CHECKPOINT_FAILED) if self.unsaved_since else ()
+        return tuple(reason for reason in self.reasons if reason.code in codes)
+
+    @property
     def hostname(self) -> str:
         return self.task.replace(".", "-")
 
     @property
     def index(self) -> int:
         return int(self.task.partition(".")[2])
+
+
+def with_known_facts(task: TaskInfo, known: TaskInfo) -> TaskInfo:
+    """Add to a host's record what only the balancer knows: the CPU time before a crash, and further copies."""
+    if task.started_at != known.started_at:
+        return task
+    if task.cpu_seconds < known.cpu_seconds and (task.is_inactive or task.state is TaskState.QUEUED):
+        task = replace(task, cpu_seconds=known.cpu_seconds)
+    if task.checkpoints and task.checkpoints != known.checkpoints:
+        hosts = {one.digest: one.hosts for one in known.checkpoints}
+        task = replace(task, checkpoints=tuple(one.with_hosts(hosts.get(one.digest, ())) for one in task.checkpoints))
+    return task

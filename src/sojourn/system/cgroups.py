@@ -101,6 +101,16 @@ class Cgroup:
         private, shared = ("total_rss", "total_shmem") if "memory" in mounts() else ("anon", "shmem")
         return stat_value(stat, private), stat_value(stat, shared)
 
+    def memory_kills(self) -> int:
+        """Return how many of the cgroup's processes the kernel has killed for lack of memory."""
+        return stat_value(
+            self.read("memory.oom_control" if "memory" in mounts() else "memory.events", "memory"), "oom_kill"
+        )
+
+    def memory_peak_bytes(self) -> int:
+        """Return the most memory that the cgroup has had, or 0 before Linux 5.19 under cgroup v2."""
+        return int(self.read("memory.max_usage_in_bytes" if "memory" in mounts() else "memory.peak", "memory") or 0)
+
     def cpu_capacity(self) -> float:
         """Return how many cores this cgroup can use, under its own and its ancestors' quotas and cpusets."""
         capacity = float(os.cpu_count() or 1)

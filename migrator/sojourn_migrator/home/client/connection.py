@@ -65,6 +65,8 @@ class HomeConnection:
         self._ids, self.answered_id = itertools.count(1), 0
         self._sleepers: list[tuple[float, int, FileOperation]] = []
         self._requests = self._bytes = 0
+        self.marks = 0, 0
+        self.has_changes = False  # This is set by each request that changes something.
         self._busy_seconds = self._heard_at = 0.0
 
     @property
@@ -163,6 +165,7 @@ class HomeConnection:
         if not (self._sent or self._unsent):
             self._heard_at = time.monotonic()
         self._requests += pending.operation.kernel is not None or isinstance(pending.request, wire.WriteData)
+        self.has_changes = self.has_changes or wire.changes_something(pending.request)
         if self._is_ready and not self._unsent:
             self._send(pending, more)
         elif not pending.operation.is_recovery:
@@ -174,7 +177,8 @@ class HomeConnection:
         assert self.channel is not None
         pending.id = pending.id or next(self._ids)
         self._sent.append(pending)
-        message = _encode(wire.RequestFrame(pending.id, self.answered_id, pending.request, pending.in_doubt))
+        frame = wire.RequestFrame(pending.id, self.answered_id, pending.request, pending.in_doubt, self.marks)
+        message = _encode(frame)
         self._bytes += len(message)
         try:
             self.channel.send(message, more=more)

@@ -35,7 +35,7 @@ _MAX_RENAMED = 32
 _PLAIN_FOLDER = FileStatus(0, 1, stat.S_IFDIR | 0o755)
 _CONTROL = (
     control.WatchClient, control.UseConnection, control.ContinueAfterLoss, control.ReachHome, control.FinishWrites,
-    control.FindRenamedFolders, control.ListServedLocks,
+    control.FindRenamedFolders, control.ListServedLocks, control.UseMarks,
 )  # fmt: skip
 # These signals do not end a process that has no handler for them.
 _HARMLESS_SIGNALS = sum(
@@ -51,10 +51,13 @@ _FOR_ANY_USER = frozenset({
 class HomeClient:
     """Serves the FUSE mounts of one pod."""
 
-    def __init__(self, view: FileView, uid: int, mounts: Mapping[bytes, int], listener: socket.socket) -> None:
-        """`mounts` has the descriptor of /dev/fuse for each served folder."""
-        self._home, self._uid, self._listener = view.home.host, uid, listener
+    def __init__(
+        self, view: FileView, server: str, uid: int, mounts: Mapping[bytes, int], listener: socket.socket
+    ) -> None:
+        """`mounts` has the descriptor of /dev/fuse for each folder that the host `server` serves."""
+        self._home, self._uid, self._listener, self._is_logged = server, uid, listener, view.marks is not None
         self._connection = connection = HomeConnection(self._recover, self._in_thread)
+        connection.marks = view.marks or connection.marks
         self._nodes, self._unsynced = nodes, changes = NodeTable(), unsynced.UnsyncedChanges()
         sessions: dict[FileNode, FuseSession] = {}
         self._locks = locks = LockOperations(nodes, sessions)
@@ -218,6 +221,8 @@ class HomeClient:
                 call.reply()
             case control.ReachHome(sync):
                 self._connection.start(self._reach(call, sync))
+            case control.UseMarks(marks):
+                self._connection.start(self._use_marks(call, marks))
             case control.FinishWrites():
                 self._connection.start(self._finish_writes(call))
             case control.FindRenamedFolders():
@@ -228,11 +233,25 @@ class HomeClient:
     def _reach(self, call: control.ControlCall, sync: bool) -> Steps:
         if not sync or self._connection.is_busy:
             yield wire.Barrier()
+        if sync and self._is_logged:
+            yield from self._sync_all()
         if sync and self._unsynced:
             self._unsynced.all_synced((yield wire.SyncChanges(wait=True)).number)
         call.reply()
 
+    def _use_marks(self, call: control.ControlCall, marks: tuple[int, int]) -> Steps:
+        yield from self._sync_all()
+        self._connection.marks = marks
+        call.reply()
+
+    def _sync_all(self) -> Steps:
+        if self._connection.has_changes:
+            self._connection.has_changes = False
+            self._unsynced.all_synced((yield wire.SyncChanges(wait=True)).number)
+
     def _finish_writes(self, call: control.ControlCall) -> Steps:
+        if self._is_logged:  # A crash after the task's end must not take its results.
+            yield from self._sync_all()
         if self._connection.has_unanswered_writes:
             yield wire.Barrier()
         problems = (

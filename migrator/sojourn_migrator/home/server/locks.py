@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from sojourn.system.procfs import read
 from sojourn_migrator.home import wire
-from sojourn_migrator.home.server.places import failure, link_to
+from sojourn_migrator.home.server.places import failure
 from sojourn_migrator.home.server.wal_guards import WalGuards
 from sojourn_migrator.home.sqlite_wal import OPEN_BYTE
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.descriptor_paths import link_to
 
 MAX_LOCKS = 1000  # for all the files of one client
 _HELD = re.compile(r"^lock:\s+\d+: (\w+) +\w+ +(\w+) +\S+ \S+ (\d+) (\w+)", re.MULTILINE)

@@ -16,9 +16,10 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.home import wire
 from sojourn_migrator.home.server.locks import LockTable
-from sojourn_migrator.home.server.places import Places, failure, link_to, status_of
+from sojourn_migrator.home.server.places import Places, failure, status_of
 from sojourn_migrator.home.wire import FileReply
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.descriptor_paths import link_to, open_as_owner
 from sojourn_migrator.messages.file_view import FileView
 
 _DONE = FileReply()
@@ -28,20 +29,6 @@ _FOR_EXEC = 0x20  # The kernel adds this flag when it opens a program.
 _PASSED_FLAGS = os.O_ACCMODE | os.O_NOATIME | os.O_DIRECTORY
 _LARGE_WRITE_BYTES, _ROOM_BYTES = 4096, 64 * MIB
 _SETTLED_NS = 50_000_000  # File times come from a clock that may advance only every 10 ms.
-
-
-def _open_found(found: int, flags: int, *, as_owner: bool) -> int:
-    try:
-        return os.open(link_to(found), flags)
-    except PermissionError:
-        status = os.fstat(found)
-        if not (as_owner and stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()):
-            raise
-    os.chmod(link_to(found), stat.S_IMODE(status.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
-    try:
-        return os.open(link_to(found), flags)
-    finally:
-        os.chmod(link_to(found), stat.S_IMODE(status.st_mode))
 
 
 class Operations:
@@ -142,7 +129,8 @@ class Operations:
             with self.places.file(place) as found:
                 if request.flags & _FOR_EXEC:
                     checked(libc.access(link_to(found), os.X_OK))
-                fd = _open_found(found, flags | request.flags & os.O_TRUNC, as_owner=request.as_owner)
+                flags |= request.flags & os.O_TRUNC
+                fd = open_as_owner(found, flags) if request.as_owner else os.open(link_to(found), flags)
         try:
             status = os.fstat(fd)
             if stat.S_ISDIR(status.st_mode):

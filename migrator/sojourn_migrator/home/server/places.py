@@ -1,4 +1,4 @@
-"""Finds the files that a client names, and keeps the client from naming anything but the home's own folders."""
+"""Finds the files that a client names, and keeps the client from naming anything but the served folders."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from sojourn.model.homes import FileStatus
 from sojourn.system.libc import libc
 from sojourn_migrator.home.wire import FilePlace, FolderEntry
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.descriptor_paths import path_of
 from sojourn_migrator.messages.file_view import FileView, PathKind
 
 _OPEN_FOLDERS = 256
@@ -24,19 +25,6 @@ def status_of(found: os.stat_result) -> FileStatus:
         found.st_dev, found.st_ino, found.st_mode, found.st_nlink, found.st_uid, found.st_gid, found.st_rdev,
         found.st_size, found.st_blksize, found.st_blocks, found.st_atime_ns, found.st_mtime_ns, found.st_ctime_ns,
     )  # fmt: skip
-
-
-def link_to(fd: int) -> bytes:
-    """Return a path that leads to an open file itself, even if that is a symbolic link or has been deleted."""
-    return b"/proc/self/fd/%d" % fd
-
-
-def _path_of(fd: int) -> bytes:
-    """Return an open file's present path, or nothing if that is longer than the kernel can tell."""
-    try:
-        return os.readlink(link_to(fd))
-    except OSError:
-        return b""
 
 
 class Places:
@@ -68,7 +56,7 @@ class Places:
         return fd
 
     def located(self) -> tuple[FolderEntry, ...]:
-        return tuple((_path_of(fd), number, 0, 0) for number, fd in self._folders.items())
+        return tuple((path_of(fd), number, 0, 0) for number, fd in self._folders.items())
 
     def _open_in_parent(self, place: FilePlace) -> int | None:
         """Open a folder by its name in an open folder, whose path may have changed or may be too long for a call."""
@@ -81,13 +69,13 @@ class Places:
         return None
 
     def _open_by_path(self, place: FilePlace) -> int:
-        if self._view.kind(place.folder_path) is not PathKind.HOME:
+        if self._view.kind(place.folder_path) is not (PathKind.SHARED if self._view.is_away else PathKind.HOME):
             raise failure(errno.EACCES if place.folder_path else errno.ESTALE)
         try:
             fd = os.open(place.folder_path, os.O_PATH | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError):
             raise failure(errno.ESTALE) from None
-        if _path_of(fd) != place.folder_path or place.folder_inode not in (0, os.fstat(fd).st_ino):
+        if path_of(fd) != place.folder_path or place.folder_inode not in (0, os.fstat(fd).st_ino):
             os.close(fd)
             raise failure(errno.ESTALE)
         return fd
@@ -109,7 +97,7 @@ class Places:
         A new folder at that path may have the name that this one lacks. After ESTALE, the client's kernel walks the
         whole path again. A task that works in the renamed folder then comes back here, and must get ENOENT.
         """
-        if _path_of(self._folders[place.folder]) in (place.folder_path, b""):
+        if path_of(self._folders[place.folder]) in (place.folder_path, b""):
             self._displaced.discard(place.folder)
             return False
         is_new = place.folder not in self._displaced

@@ -12,8 +12,10 @@ import msgspec
 from sojourn_migrator.home import control, wire
 from sojourn_migrator.home.channel import FileChannel
 from sojourn_migrator.home.server.locks import LockTable
+from sojourn_migrator.home.server.logged_operations import LoggedOperations
 from sojourn_migrator.home.server.operations import Operations
 from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.undo.job_log import JobLog
 
 _IDLE_SECONDS = 10.0  # A server that has had no session for this long exits.
 _GUARD_SECONDS = 0.05  # The server tries this often to make a shared WAL guard exclusive.
@@ -55,8 +57,8 @@ _REFUSED = _encode(wire.FileReply(errno.EPROTO))
 class TaskServer:
     """Runs the server's loop. There is one session for each of the task's pods, so there are two during a move."""
 
-    def __init__(self, listener: socket.socket, view: FileView) -> None:
-        self._listener, self._view, self._locks = listener, view, LockTable()
+    def __init__(self, listener: socket.socket, view: FileView, log: JobLog | None = None) -> None:
+        self._listener, self._view, self._locks, self._log = listener, view, LockTable(), log
         self._sessions: dict[str, _Session] = {}
         self._epoch = 0  # the highest epoch under which a client has changed something
 
@@ -69,7 +71,8 @@ class TaskServer:
                 if channel := session.channel:
                     by_fd[channel.connection.fileno()] = session
                     poller.register(channel.connection, channel.events)
-            events = poller.poll(1000 * (_IDLE_SECONDS if self._locks.guards.upgrade_all() else _GUARD_SECONDS))
+            seconds = _IDLE_SECONDS if self._locks.guards.upgrade_all() else _GUARD_SECONDS
+            events = poller.poll(1000 * (min(seconds, self._log.settle_due()) if self._log else seconds))
             if self._sessions:  # The migrator's questions must not keep a server alive.
                 active_at = time.monotonic()
             for fd, mask in events:
@@ -86,7 +89,7 @@ class TaskServer:
                 channel.send_backlog()
             for message in channel.receive() if mask != select.POLLOUT else ():
                 frame = _DECODER.decode(message)
-                if session.epoch > self._epoch and _changes_something(frame.request):
+                if session.epoch > self._epoch and wire.changes_something(frame.request):
                     self._take_over(session)
                 channel.send(session.answer(frame), more=isinstance(frame.request, wire.CloseHandle))
             channel.flush()
@@ -104,13 +107,17 @@ class TaskServer:
         session.disconnect()
         session.operations.close()
 
+    def _new_operations(self, pod: str) -> Operations:
+        arguments = pod, self._view, self._locks
+        return LoggedOperations(*arguments, self._log) if self._log else Operations(*arguments)
+
     def _control(self, call: control.ControlCall) -> None:
         match call.request:
             case control.ServeSession(pod, host, epoch, key):
                 if epoch < self._epoch or (pod in self._sessions and self._sessions[pod].host != host):
                     os.close(call.fds[0])
                 else:
-                    session = self._sessions.get(pod) or _Session(host, Operations(pod, self._view, self._locks))
+                    session = self._sessions.get(pod) or _Session(host, self._new_operations(pod))
                     session.disconnect()
                     session.channel = FileChannel(socket.socket(fileno=call.fds[0]), key, is_server=True)
                     self._sessions[pod], session.epoch = session, epoch
@@ -125,9 +132,3 @@ class TaskServer:
                 for guard in self._locks.guards.by_file.values():
                     guard.upgrade() if undo else guard.downgrade()
                 call.reply()
-
-
-def _changes_something(request: wire.FileRequest) -> bool:
-    if isinstance(request, wire.OpenHandle):
-        return bool(request.flags & (os.O_CREAT | os.O_TRUNC))
-    return isinstance(request, wire.FileChange)

@@ -15,9 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sojourn_migrator.home import wire
-from sojourn_migrator.home.server.places import failure, link_to
+from sojourn_migrator.home.server.places import failure
 from sojourn_migrator.home.sqlite_wal import INDEX_SUFFIX, OPEN_BYTE
 from sojourn_migrator.linux import syscalls
+from sojourn_migrator.linux.descriptor_paths import link_to
 
 Owner = tuple[str, int]  # a pod, and a lock owner in it
 

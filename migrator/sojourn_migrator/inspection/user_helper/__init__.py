@@ -5,9 +5,11 @@ a share hangs, only the helper blocks, and the migrator gives up at its deadline
 """
 
 import asyncio
+import os
+import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from sojourn.model.record import User
@@ -38,9 +40,15 @@ class UserHelper:
         self._channel = unix.UnixChannel(self._name, *await asyncio.open_unix_connection(sock=_connect_to_new_helper()))
         self._pid = await self.call(BecomeUser(self._user, keeper_pid))
 
-    async def call(self, request: envelope.Call[R]) -> R:
+    async def call(self, request: envelope.Call[R], seconds: float = HELPER_TIMEOUT_SECONDS) -> R:
         assert self._channel is not None
-        return await self._channel.call(request, HELPER_TIMEOUT_SECONDS)
+        return await self._channel.call(request, seconds)
+
+    def kill(self) -> None:
+        """End a helper that is in the middle of a request, and so would not notice being closed."""
+        if self._pid and self._channel and not self._channel.closed.is_set():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
 
     @contextmanager
     def opened(self, path: bytes, info: FileInfo) -> Iterator[int | None]:

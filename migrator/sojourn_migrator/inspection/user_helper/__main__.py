@@ -11,17 +11,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import islice
+from math import inf
 
 import xxhash
 from msgspec.structs import replace
 
+from sojourn.model.undo import UndoReport
 from sojourn.rpc import envelope, unix
 from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
 from sojourn_migrator.linux import account_check, fork_server, syscalls
 from sojourn_migrator.messages import user_helper
-from sojourn_migrator.messages.files import Access, FileInfo, OpenFile, SharingProbe
+from sojourn_migrator.messages.files import SAMPLE_BYTES, Access, FileInfo, OpenFile, SharingProbe
+from sojourn_migrator.undo import put_back
 
 _MAX_ENTRIES = 10_000
 
@@ -51,6 +54,9 @@ def _stat_file(file: OpenFile, request: user_helper.StatFiles) -> FileInfo:
             can_compare = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_COMPARED_BYTES
             if can_compare and file.path in request.digest_paths:
                 digest = _digest(file.path, status.st_size, status.st_ino, status.st_ctime_ns)
+            if stat.S_ISREG(status.st_mode) and file.path in request.sampled_sizes:
+                size = request.sampled_sizes[file.path]
+                return replace(_file_info(status), sample=_sample(file.path, status.st_size if size is None else size))
     except OSError as error:
         return FileInfo(error.strerror, errno=error.errno or 0)
     return _file_info(status, digest)
@@ -72,6 +78,13 @@ def _digest(path: bytes, size: int, _inode: int, _changed_ns: int) -> bytes:
     return digest.digest()
 
 
+def _sample(path: bytes, size: int) -> bytes | None:
+    length = min(size, SAMPLE_BYTES)
+    with suppress(PermissionError), syscalls.closing_fd(syscalls.open_noatime(path, os.O_RDONLY)) as fd:
+        return xxhash.xxh3_128_digest(os.pread(fd, length, 0) + os.pread(fd, length, size - length))
+    return None
+
+
 def _has_prefix(request: user_helper.CheckPrefix) -> bool:
     with suppress(OSError):
         path, size, status = request.path, request.info.size, os.stat(request.path)
@@ -84,16 +97,21 @@ def _has_prefix(request: user_helper.CheckPrefix) -> bool:
 
 def _newer_files(request: user_helper.FindNewerFiles) -> Iterator[bytes]:
     """Yield the folders and the user's files that have changed since the request's time, breadth first."""
+
+    def is_newer(status: os.stat_result) -> bool:
+        return request.since < status.st_mtime <= (request.until or inf)
+
     folders, seen = deque(request.folders), 0
     while folders and seen < _MAX_ENTRIES:
         with suppress(OSError), os.scandir(folder := folders.popleft()) as entries:
-            if os.stat(folder).st_mtime > request.since:  # An entry of the folder may have been removed.
+            # An entry of the folder may have been removed.
+            if is_newer(status := os.stat(folder)) and (request.until is None or status.st_uid == os.getuid()):
                 yield folder + b"/"
             for entry in islice(entries, _MAX_ENTRIES - seen):
                 seen, status = seen + 1, entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
                     folders.append(entry.path)
-                elif status.st_uid == os.getuid() and status.st_mtime > request.since:
+                elif status.st_uid == os.getuid() and is_newer(status):
                     yield entry.path
 
 
@@ -168,6 +186,12 @@ async def _serve() -> None:
     async def look_for_probes(_: None, request: user_helper.LookForProbes) -> list[bool]:
         return [_sees_probe(probe) for probe in request.probes]
 
+    async def put_files_back(_: None, request: user_helper.PutFilesBack) -> UndoReport:
+        return put_back.put_back(request.folder, request.mark, request.choice, check_only=request.check_only)
+
+    async def tidy(_: None, request: user_helper.TidyUndoFolder) -> None:
+        put_back.tidy(request.folder, has_checkpoints=request.has_checkpoints, has_expired=request.has_expired)
+
     router = envelope.Router[None]()
     router.add(user_helper.BecomeUser, become_user)
     router.add(user_helper.CheckAccess, _check_access)
@@ -178,6 +202,8 @@ async def _serve() -> None:
     router.add(user_helper.CreateProbes, create_probes)
     router.add(user_helper.RemoveProbes, remove_probes)
     router.add(user_helper.LookForProbes, look_for_probes)
+    router.add(user_helper.PutFilesBack, put_files_back)
+    router.add(user_helper.TidyUndoFolder, tidy)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
     await remove_probes(None, user_helper.RemoveProbes())
 

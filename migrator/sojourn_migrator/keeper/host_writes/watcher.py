@@ -46,7 +46,7 @@ class HostWrites:
         self._summary: list[bytes] = []
         self._known_mounts: set[mount_table.Mount] = set()
         # On the home, root can change / itself, and other hosts would not show that.
-        self._top = _top_entries() if view and not view.is_away and user.uid == 0 else None
+        self._top = _top_entries() if view and not view.servers and user.uid == 0 else None
         if view is None:
             return
         self._view, self._unwatched = view, (*_KERNEL_FOLDERS, *_SOJOURNS_FOLDERS, os.getcwdb())
@@ -97,7 +97,7 @@ class HostWrites:
     def _is_watched(self, path: bytes) -> bool:
         view = self._view
         is_system = within(path, (*SYSTEM_FOLDERS, *view.home.local)) and not within(path, self._unwatched)
-        return is_system and view.kind(path) in (PathKind.SYSTEM, PathKind.SHARED)
+        return is_system and view.kind(path) in (PathKind.SYSTEM, PathKind.SHARED) and not view.serves(path)
 
     def _read_writes(self) -> None:
         for pid, path in self._files.files():

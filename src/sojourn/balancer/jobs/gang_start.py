@@ -62,6 +62,7 @@ class GangStart:
                 staged=staged,
                 names=self._segments.names(spec.segment),
                 rewind=StreamPosition(claim.restores),
+                cpu_seconds=claim.cpu_seconds,
             )
             try:
                 async with self._slots[claim.host]:
@@ -117,7 +118,8 @@ class GangStart:
     def _next_record(self, spec: TaskSpec, host: str, *, is_restart: bool = False) -> TaskInfo:
         """Return a fresh record of a known task that has not begun, under the task's next epoch."""
         known = self._registry.tasks[spec.task]
-        return replace(TaskInfo.of(spec, host, TaskState.QUEUED, known.epoch + 1), restores=known.restores + is_restart)
+        fresh = TaskInfo.of(spec, host, TaskState.QUEUED, known.epoch + 1)
+        return replace(fresh, restores=known.restores + is_restart, cpu_seconds=known.cpu_seconds)
 
     async def _release(self, tasks: Sequence[TaskInfo], *, withdraw: bool) -> list[SojournError | None]:
         async def release(task: TaskInfo) -> SojournError | None:

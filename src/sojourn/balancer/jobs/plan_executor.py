@@ -5,30 +5,27 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.background import spawn
+from sojourn.balancer.hosts import long_orders
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state.registry import ORDER_SECONDS, Registry
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.feeds.event_log import EventLog
-from sojourn.messages import commands, orders
-from sojourn.model import limits
+from sojourn.messages import orders
+from sojourn.model.checkpoint_sets import newest_complete_set
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.selectors import with_launcher_flag
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
-from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
-R = TypeVar("R")
-_OPERATION_SECONDS = 3 * limits.POLL_SECONDS
 _REPEAT_SECONDS = 60.0  # a dry run does not log the same decision again for this long
 
 
@@ -153,7 +150,9 @@ class PlanExecutor:
 
     async def _order_preemption(self, task: TaskInfo, unit: list[str], why: str) -> None:
         try:
-            await self._operate(task.host, lambda token: orders.Preempt(self._term, token, task.task, task.epoch, why))
+            await long_orders.carry_out(
+                self._transport, task.host, lambda token: orders.Preempt(self._term, token, task.task, task.epoch, why)
+            )
         except SojournError as error:
             log.warning("%s", error)
             for one in unit if error.kind is not ErrorKind.ELSEWHERE else ():
@@ -165,8 +164,11 @@ class PlanExecutor:
         first = self._registry.tasks[request]
         reference = first.job if len(self._registry.unit(first)) > 1 else request
         try:
-            moves = await self._operate(
-                hosts[request], lambda token: orders.RestorePreempted(self._term, token, reference, hosts)
+            mark = None if first.undo_mark is None else newest_complete_set(self._registry.unit(first), None)[0][1].mark
+            moves = await long_orders.carry_out(
+                self._transport,
+                hosts[request],
+                lambda token: orders.RestorePreempted(self._term, token, reference, hosts, mark),
             )
             failures = {one.destination: one.sentence for one in moves or () if one.outcome is not MoveOutcome.MOVED}
         except SojournError as error:
@@ -179,10 +181,3 @@ class PlanExecutor:
             log.warning("%s", sentence)
             self._queue.backoffs[request].add(host, time.monotonic())
             self.restore_errors |= dict.fromkeys(hosts, sentence)
-
-    async def _operate(self, host: str, make_order: Callable[[commands.OperationToken], envelope.Call[R]]) -> R:
-        """Start a long operation on the host, and poll with the same token until it has a result."""
-        token = commands.OperationToken(secrets.randbits(63))
-        while not (answer := await self._transport.ask_migrator(host, make_order(token), _OPERATION_SECONDS)):
-            token = replace(token, is_repeat=True)
-        return answer

@@ -30,6 +30,7 @@ class Queue:
         self.submissions = {submission.id: submission for submission in store.submissions()}
         self.vacated, self._vacated_unsaved = store.vacated(), False
         self.busy: set[str] = set()  # tasks that are being started or restored
+        self.awaiting_undo: set[str] = set()  # jobs that cannot restart until their files have been put back
         # The attributes below are by request. They affect only order and timing, so they are not stored.
         self.backoffs: dict[str, Backoff] = defaultdict(Backoff)
         self.reservations: dict[str, tuple[str, ...]] = {}
@@ -104,6 +105,8 @@ class Queue:
         now, requests, claims = time.time(), [], self._registry.claims
         for tasks, submission in self._groups():
             ids = [task.task for task in tasks]
+            if tasks[0].job in self.awaiting_undo:
+                continue
             if not any(task in held for task in ids for held in (self.busy, cancelled, self.vacated, claims)):
                 fresh = submission is not None and not submission.begun
                 since = tasks[0].started_at if fresh else self._since.setdefault(ids[0], now)

@@ -17,6 +17,7 @@ from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.jobs.task_specs import SpecBuilder
+from sojourn.balancer.jobs.undo_logs import UndoLogs
 from sojourn.balancer.state.registry import SILENCE_SECONDS, Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store
@@ -42,11 +43,11 @@ class JobStarter:
         store: Store,
         transport: Transport,
         outbox: SignalOutbox,
-        parts: tuple[SpecBuilder, Queue, GangStart, UserAccessCache],
+        parts: tuple[SpecBuilder, Queue, GangStart, UserAccessCache, UndoLogs],
         executor: PlanExecutor,
     ) -> None:
         self._registry, self._store, self._transport, self._outbox = registry, store, transport, outbox
-        self._executor, self._specs, self._queue, self._gang, self._access = executor, *parts
+        self._executor, self._specs, self._queue, self._gang, self._access, self._undo = executor, *parts
 
     async def submit(self, origin: Origin, request: commands.Submit) -> tuple[TaskInfo, ...]:
         await self._await_named_host(request)
@@ -55,6 +56,7 @@ class JobStarter:
         submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller)), submit_host)
         self._access.reset_if_all_deny(origin.caller.uid, self._eligible(submission))
         ids = [spec.task for spec in submission.specs]
+        self._undo.begin(submission.specs[0])
         for spec in submission.specs:
             self._registry.put(replace(TaskInfo.of(spec, "", TaskState.QUEUED, 0), in_queue=True))
         self._queue.busy.update(ids)

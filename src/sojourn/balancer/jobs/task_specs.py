@@ -1,6 +1,7 @@
 """Validates a `run`, and gives ids and addresses to its tasks and to plain processes that are migrated."""
 
 import math
+import secrets
 import time
 from collections import deque
 from itertools import chain
@@ -17,6 +18,7 @@ from sojourn.model import limits
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, check_job_name, host_matches
 from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
+from sojourn.model.undo import UndoSpec
 from sojourn.text import format_size
 
 _MAX_ALLOCATED = 256
@@ -131,6 +133,9 @@ class SpecBuilder:
         lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(request.rsh_slots) and not request.is_rank
         leader = specs[0].task if request.rsh_slots else request.parent
+        undo = request.undo if parent else None
+        if parent is None and request.home and (request.restart or request.checkpoint_seconds):
+            undo = UndoSpec(f"{specs[0].job}-{secrets.token_hex(4)}", int(self._reloader.config.jobs.undo_limit))
         return [
             replace(
                 spec,
@@ -155,6 +160,7 @@ class SpecBuilder:
                 restart=request.restart,
                 lease_seconds=float(lease) if lease and request.restart else None,
                 home=request.home,
+                undo=undo,
             )
             for index, spec in enumerate(specs)
         ]

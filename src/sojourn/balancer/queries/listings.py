@@ -10,11 +10,12 @@ from sojourn.messages import commands, orders, reports
 from sojourn.model import limits
 from sojourn.model.moves import MoveInfo
 from sojourn.model.selectors import check_control, find_tasks
+from sojourn.model.task_events import TaskEvent
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_transport import Origin
 
-_UNRECORDED_SECONDS = 86400.0
+_UNRECORDED_SECONDS, _CLOCK_SKEW_SECONDS = 86400.0, 300.0
 
 
 class Listings:
@@ -27,14 +28,26 @@ class Listings:
     async def obsolete(self, _: Origin, request: reports.FindObsoleteCheckpoints) -> list[bool]:
         """Return, for each checkpoint file on a host, whether the host may delete it.
 
-        A file that is not on record may be new, or the store may have been lost, so it is kept until it is old enough.
+        A file that is not on record may be new, or the store may have been lost. So it is kept until it is old enough,
+        or until the task has all its checkpoints from later on.
         """
-        return [
-            age_seconds > (_UNRECORDED_SECONDS if known else self._reloader.config.jobs.keep_time)
-            and not (known and any(checkpoint.digest == digest for checkpoint in known.checkpoints))
-            for task, digest, age_seconds in request.files
-            for known in [self._registry.tasks.get(task)]
-        ]
+
+        def is_obsolete(known: TaskInfo | None, digest: str, age_seconds: float) -> bool:
+            if known is None:
+                return age_seconds > self._reloader.config.jobs.keep_time
+            if any(checkpoint.digest == digest for checkpoint in known.checkpoints):
+                return False
+            written_at = time.time() - age_seconds + _CLOCK_SKEW_SECONDS
+            return (
+                age_seconds > _UNRECORDED_SECONDS
+                or min((one.taken_at for one in known.checkpoints), default=0) > written_at
+            )
+
+        return [is_obsolete(self._registry.tasks.get(task), digest, age) for task, digest, age in request.files]
+
+    async def events(self, origin: Origin, request: commands.ListEvents) -> dict[str, tuple[TaskEvent, ...]]:
+        tasks = await self.find_own(origin, request.reference)
+        return {task.task: self._registry.history.of(task.task, time.time()) for task in tasks}
 
     async def tasks(self, _: Origin, request: commands.ListTasks) -> commands.TaskList:
         now = time.monotonic()

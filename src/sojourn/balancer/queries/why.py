@@ -9,11 +9,12 @@ from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.messages import commands
 from sojourn.model.hosts import HostState
-from sojourn.model.moves import MoveOutcome
+from sojourn.model.moves import RESTORE_MODE, MoveOutcome
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import explain
 from sojourn.text import format_duration
 
+_SHOWN_EVENTS = 12
 _DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed or signalled."
 
 
@@ -41,9 +42,11 @@ class Explainer:
             sentences.append(f"It is kept off {', '.join(sorted(kept_off))} until `sojourn resume`.")
         sentences += filter(None, [self._executor.restore_errors.get(task.task)])
         for move in [move for move in self._store.moves(task.task) if move.outcome is MoveOutcome.MOVED][-1:]:
+            why = f"It was restored from {move.origin}." if move.mode == RESTORE_MODE else move.why
             ago = format_duration(max(1.0, time.time() - move.started_at))
-            sentences.append(f"It came to {move.destination} {ago} ago. {move.why}")
-        return commands.Explanation(task.task, state, self._with_caveat(sentences), candidates, due_at)
+            sentences.append(f"It came to {move.destination} {ago} ago. {why}")
+        events = self._registry.history.of(task.task, time.time())[-_SHOWN_EVENTS:]
+        return commands.Explanation(task.task, state, self._with_caveat(sentences), candidates, due_at, events=events)
 
     def _out_of_plan(self, task: TaskInfo) -> str:
         """Return the explanation for a task that the policy does not see."""
@@ -53,6 +56,10 @@ class Explainer:
             return f"{task.host} does not answer, so its tasks are left alone."
         if task.task in self._queue.vacated:
             return "It was vacated, and stays out until `sojourn resume`."
+        if task.is_held:
+            return "It is held until you say what to do with its files."
+        if task.job in self._queue.awaiting_undo and all(one.is_inactive for one in self._registry.unit(task)):
+            return "It will go on once its files have been put back."
         if task.task in self._queue.busy or task.task in self._registry.claims:
             return "It is being restored."
         if any(one.task in self._registry.waiting for one in self._registry.unit(task)):

@@ -77,6 +77,8 @@ def outcome(registry: Registry, task: TaskInfo, reason: Reason, gone: set[str], 
     if task.is_inactive:
         return lost_tasks.unassigned(task) if task.task in registry.leased or task.host in gone else task
     # If a job's tasks can only restart together, its last checkpoint is of more use than one copy of unknown age.
-    if doubt and doubt.host not in gone and not (task.restart and len(registry.unit(task)) > 1):
+    # Nor can an undo log take the files back to the moment at which that copy was frozen.
+    goes_back = task.undo_mark is not None or (task.restart and len(registry.unit(task)) > 1)
+    if doubt and doubt.host not in gone and not goes_back:
         return lost_tasks.in_doubt(task, doubt.host, reason)
     return lost_tasks.after_loss(task, reason, wall_time)

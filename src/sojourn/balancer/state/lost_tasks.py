@@ -38,6 +38,7 @@ def after_loss(task: TaskInfo, reason: Reason, wall_time: float) -> TaskInfo:
     A lost task keeps its epoch, so that the balancer still believes a host that turns out to have the task.
     """
     task = replace(task, reasons=(reason,), destination=None, step=None, leaving=False, cpu=0.0, gpu_devices=())
+    task = replace(task, unsaved_since=None)
     if not task.restart:
         return replace(task, state=TaskState.LOST, ended_at=wall_time, holds=())
     holds = (SUSPEND_HOLD,) * (SUSPEND_HOLD in task.holds)
@@ -67,7 +68,9 @@ def from_checkpoint(unit: Sequence[TaskInfo], gone: Container[str]) -> list[Task
         plans = newest_complete_set(usable, None)
     except SojournError:
         return []
-    saved = (replace(unassigned(task), exit_code=None, ended_at=None, in_queue=False) for task, _ in plans)
+    saved = (
+        replace(unassigned(task), exit_code=None, ended_at=None, in_queue=False, copy_host=None) for task, _ in plans
+    )
     return [replace(task, state=TaskState.CHECKPOINTED, displaced=True, restarting=True) for task in saved]
 
 
@@ -76,6 +79,12 @@ def fall_back(unit: Sequence[TaskInfo], out_of_reach: Container[str]) -> list[Ta
     saved = from_checkpoint(unit, out_of_reach)
     newest = (max((one.number for task in tasks for one in task.checkpoints), default=0) for tasks in (saved, unit))
     return saved if next(newest) < next(newest) else []
+
+
+def before(unit: Sequence[TaskInfo], number: int, gone: Container[str]) -> list[TaskInfo]:
+    """Return the waiting tasks as `from_checkpoint` does, but for the newest checkpoint before this one."""
+    earlier = [replace(task, checkpoints=tuple(c for c in task.checkpoints if c.number < number)) for task in unit]
+    return from_checkpoint(earlier, gone)
 
 
 def from_the_start(task: TaskInfo, reason: Reason) -> TaskInfo:

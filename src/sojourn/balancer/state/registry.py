@@ -16,6 +16,7 @@ from sojourn.balancer.state import lost_tasks
 from sojourn.balancer.state.homes import Homes
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.balancer.state.restore_claims import RestoreClaims
+from sojourn.balancer.state.task_history import TaskHistory
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.dependants import home_waits
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
@@ -24,7 +25,7 @@ from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.model.selectors import host_matches, must_stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
-from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.model.tasks import TaskInfo, TaskState, with_known_facts
 from sojourn.policy.learning import SMALL_MOVE_BYTES
 from sojourn.protocol import contact, epochs
 
@@ -35,7 +36,16 @@ MISSING_SECONDS = START_SECONDS + 5
 
 def _durable_fields(task: TaskInfo) -> object:
     """Return the fields whose change must be written to the store."""
-    return task.host, task.epoch, task.state, task.checkpoints, task.in_queue, task.displaced, task.restart
+    return (
+        task.host,
+        task.epoch,
+        task.state,
+        task.checkpoints,
+        task.in_queue,
+        task.displaced,
+        task.restart,
+        task.copy_host,
+    )
 
 
 def _predates_restore(known: TaskInfo, told: TaskInfo, is_restoring: bool = False) -> bool:
@@ -81,10 +91,12 @@ class Registry:
         timing: policy.MoveTiming | None = None,
         began_at: float = 0.0,
         term: int = 0,
+        history: TaskHistory | None = None,
     ) -> None:
         self.config, self.timing, self._term = config, timing or policy.MoveTiming(), term
         self.began_at = began_at  # when the balancer could first hear from hosts
         self.tasks: dict[str, TaskInfo] = {}
+        self.history = history or TaskHistory()
         self.claims = RestoreClaims(self.tasks, claims, MISSING_SECONDS)
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
@@ -105,6 +117,8 @@ class Registry:
         """Add or replace the task's record, and return whether the change must be written to the store."""
         old = self.tasks.get(task.task)
         if old:
+            task = with_known_facts(task, old)
+            self.history.record_change(old, task)
             self._live[old.host].discard(task.task)
             if (task.is_inactive or task.host != old.host) and (notes := self._notes.get(task.task)):
                 self._hosts[old.host].freed[task.task] = notes.sampled_bytes(old.host)
@@ -136,6 +150,7 @@ class Registry:
             self._live[task.host].discard(task_id)
             self._notes.pop(task_id, None)
             self.homes.drop(task)
+            self.history.drop(task_id)
             self.waiting.discard(task_id)
             self.leased.discard(task_id)
             self._matching.pop(task.hosts, None)
@@ -268,8 +283,10 @@ class Registry:
             self._doubts.pop(host, None)
         if heartbeat.availability:
             notes.availability, notes.availability_at = heartbeat.availability, now
+        for move in (move for move in heartbeat.moves if move.source == host and move.task in self.tasks):
+            self.history.record_move(move)
         moved = [task for move in heartbeat.moves if move.source == host and (task := self._apply_move(move, now))]
-        changed = [task for task in moved if self.put(task)]
+        changed = [self.tasks[task.task] for task in moved if self.put(task)]
         for task in heartbeat.tasks:
             known = self.tasks.get(task.task)
             if task.host == host and known and _has_only_run(known, task):
@@ -279,7 +296,11 @@ class Registry:
                 suspended = known and task.restarting and SUSPEND_HOLD in known.holds
                 if self.put(replace(task, holds=(SUSPEND_HOLD,)) if suspended else task):
                     changed.append(self.tasks[task.task])
-            if task.home and self.tasks.get(task.task) is task and task.task in self._notes:
+            is_taken = (now_known := self.tasks.get(task.task)) and (now_known.host, now_known.epoch) == (
+                host,
+                task.epoch,
+            )
+            if task.home and is_taken and task.task in self._notes:
                 self._notes[task.task].record_report(task, now)
         if heartbeat.complete:
             present = {*heartbeat.reserved, *self.starting, *(task.task for task in heartbeat.tasks)}
@@ -339,6 +360,7 @@ class Registry:
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
         # A restore is also reported as a move, of a task that had ended or was waiting.
         arrived = replace(arrived, exit_code=None, ended_at=None, displaced=False, in_queue=False, restarting=False)
+        arrived = replace(arrived, copy_host=None)
         return replace(arrived, state=TaskState.RUNNING, destination=None, holds=(), reasons=(), home_traffic=None)
 
     def _mark_lost(self, host: str, present: set[str], now: float, wall_time: float) -> list[TaskInfo]:
@@ -394,6 +416,13 @@ class Registry:
         return self._hosts[host].availability
 
     def task_info(self, task: TaskInfo, now: float) -> TaskInfo:
+        if (
+            task.ended
+            and task.host
+            and self.silent_seconds(task.host, now) >= SILENCE_SECONDS
+            and not self.just_started(now)
+        ):
+            return replace(task, is_host_silent=True)
         if task.is_inactive:
             return task
         if not self.answers(task.host, now):

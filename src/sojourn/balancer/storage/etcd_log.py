@@ -31,7 +31,7 @@ from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
 from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTLE_SECONDS = 8.0
 _PART_BYTES = 512 << 10
 _REQUEST_SECONDS, _RETRY_SECONDS = 2.0, 0.1

@@ -23,10 +23,12 @@ from sojourn.model.limits import MAX_LISTED
 from sojourn.model.moves import MoveInfo
 from sojourn.model.record import Record
 from sojourn.model.signals import SignalRequest
+from sojourn.model.task_events import TaskEvent
 from sojourn.model.tasks import Launch, TaskInfo
+from sojourn.model.undo import JobUndo
 
 R = TypeVar("R")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 2 adds three tables. An older balancer would restart a job without its undo log.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
@@ -42,12 +44,16 @@ CREATE TABLE IF NOT EXISTS vacated (task TEXT PRIMARY KEY, record BLOB NOT NULL)
 CREATE TABLE IF NOT EXISTS forgotten (host TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS joined (host TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS invitations (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS events (task TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS undo_logs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS outages (host TEXT PRIMARY KEY, record BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 Table = Literal[
-    "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations"
-]
+    "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations",
+    "events", "undo_logs", "outages",
+]  # fmt: skip
 _REBUILD = "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history and the queue."
 _EXTERNAL_ERRORS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
 _LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
@@ -104,8 +110,8 @@ class Put(Record, frozen=True, tag=True, array_like=True):
 class Remove(Record, frozen=True, tag=True, array_like=True):
     """A change that deletes the rows with the given keys."""
 
-    table: Literal["tasks", "moves", "notices", "submissions"]
-    keys: list[str]  # the ids of tasks or submissions
+    table: Literal["tasks", "moves", "notices", "submissions", "events", "undo_logs"]
+    keys: list[str]  # the ids of tasks, submissions or jobs
 
 
 class Clear(Record, frozen=True, tag=True, array_like=True):
@@ -175,8 +181,32 @@ class Store:
         rows = self._read(f"{query} ORDER BY started_at DESC LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
         return tuple(move for _, move in reversed(rows))
 
-    def save(self, tasks: Iterable[TaskInfo], moves: Iterable[MoveInfo] = ()) -> None:
-        self.write(_put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]))
+    def save(
+        self,
+        tasks: Iterable[TaskInfo],
+        moves: Iterable[MoveInfo] = (),
+        events: Mapping[str, tuple[TaskEvent, ...]] | None = None,
+    ) -> None:
+        histories = Put("events", [(task, _encode(history)) for task, history in (events or {}).items()])
+        self.write(
+            _put_tasks(tasks), Put("moves", [(m.move, m.task, m.started_at, _encode(m)) for m in moves]), histories
+        )
+
+    def events(self) -> dict[str, list[TaskEvent]]:
+        return dict(self._read("SELECT task, record FROM events", list[TaskEvent]))
+
+    def undo_logs(self) -> dict[str, JobUndo]:
+        return dict(self._read("SELECT id, record FROM undo_logs", JobUndo))
+
+    def save_undo_log(self, job: str, record: JobUndo | None) -> None:
+        self.write(Put("undo_logs", [(job, _encode(record))]) if record else Remove("undo_logs", [job]))
+
+    def outages(self) -> dict[str, list[tuple[float, float]]]:
+        """Return the start and the end of each host's recent silences."""
+        return dict(self._read("SELECT host, record FROM outages", list[tuple[float, float]]))
+
+    def save_outages(self, host: str, periods: list[tuple[float, float]]) -> None:
+        self.write(Put("outages", [(host, _encode(periods))]))
 
     def signal_requests(self) -> dict[str, list[SignalRequest]]:
         """Return each task's undelivered signal requests, the oldest first."""
@@ -236,7 +266,7 @@ class Store:
         self.write(Clear("invitations"), Put("invitations", [(key, _encode(at)) for key, at in expiries.items()]))
 
     def forget(self, tasks: Iterable[str]) -> None:
-        self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids))
+        self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids), Remove("events", ids))
 
     def contents(self) -> list[Change]:
         """Return the changes that turn an empty store into a copy of this one."""
@@ -300,7 +330,8 @@ def _statement(change: Change) -> tuple[str, list[tuple[Any, ...]]]:
         case Put(table, rows):
             return f"REPLACE INTO {table} VALUES ({', '.join('?' * len(rows[0] if rows else ()))})", rows
         case Remove(table, keys):
-            return f"DELETE FROM {table} WHERE {'id' if table == 'submissions' else 'task'} = ?", [(k,) for k in keys]
+            column = "id" if table in ("submissions", "undo_logs") else "task"
+            return f"DELETE FROM {table} WHERE {column} = ?", [(key,) for key in keys]
         case Clear(table):
             return f"DELETE FROM {table}", [()]
         case Amend(submission, record):
