@@ -13,7 +13,7 @@ install = if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
     [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" -lt $(words $(1)) ]; then \
     apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1); fi
 
-.PHONY: setup demo check test soak faults simulate qemu installers lint programs benchmarks lock
+.PHONY: setup demo check test soak crashes faults simulate qemu installers lint programs benchmarks lock
 
 setup: .venv/installed
 	$(BIN)/sojourn setup
@@ -67,6 +67,9 @@ test: setup lint programs
 
 soak: setup
 	$(BIN)/pytest tests/cluster/soak.py
+
+crashes: setup
+	SOJOURN_CRASH_SEEDS=0:20 $(BIN)/pytest tests/cluster/test_random_crashes.py
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation --moves 100000

@@ -6,7 +6,7 @@ import sys
 BENCHMARKS = ("freeze", "balance", "footprint", "answers", "check", "native", "suspend", "overlay", "lockstep")
 BENCHMARKS += ("checkpoint", "aftermath", "programs", "wander", "courtesy", "admission", "failover", "scale", "churn")
 BENCHMARKS += ("costs", "planning", "workstations", "opportunity", "archives")
-BENCHMARKS += ("packets", "startup", "interrupting", "release", "own_folders", "home_files")
+BENCHMARKS += ("packets", "startup", "interrupting", "release", "own_folders", "home_files", "increments", "restart")
 
 
 def main() -> int:

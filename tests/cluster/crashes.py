@@ -15,8 +15,10 @@ class CrashedJob:
         self.id = self.run(*command, on=on, options=options)
 
     def run(self, *command, on, options):
-        run = "sojourn", "run", "--detach", "--restart", "--on", on, *options, "--", *command
-        return self.lab.sh(self.home, "sh", "-c", 'cd "$0" && exec "$@"', self.folder, *run, user="user1").stdout.strip()
+        run = "sojourn", "run", "--detach", "--restart", *(("--on", on) if on else ()), *options, "--", *command
+        return self.lab.sh(
+            self.home, "sh", "-c", 'cd "$0" && exec "$@"', self.folder, *run, user="user1"
+        ).stdout.strip()
 
     def sh(self, script, host=None):
         return self.lab.sh(host or self.home, "sh", "-ec", f"cd {self.folder}; {script}", user="user1").stdout

@@ -166,6 +166,11 @@ class Lab(Cluster):
         """Return the key that a daemon prints when it is not listed as a member."""
         return re.search(r'key = "(.{40})"', self.sh(host, f"sojourn-{role}", user=user, expect=2).stderr)[1]
 
+    def taken_away(self, path):
+        """Return what a file on the share held each time that its job's changes were undone, oldest first."""
+        copies = self.shared.glob(f".sojourn-undo-*/*/taken/*{path}")
+        return [copy.read_text() for copy in sorted(copies, key=lambda copy: copy.stat().st_ctime_ns)]
+
     def complaints(self):
         return [line for log in self.logs.iterdir() for line in log.read_text().splitlines() if "met a bug" in line]
 
@@ -180,17 +185,13 @@ class Counter:
         until(self.count, "the counter to begin")
 
     def count(self):
-        return self._file.read_text().count("\n") if self._file.exists() else 0
+        with suppress(FileNotFoundError):
+            return self._file.read_text().count("\n")
+        return 0
 
-    def stretches(self):
-        """The first and last number of each unbroken one. Two copies at once would make many."""
-        found = []
-        for number in map(int, self._file.read_text().split()):
-            if found and found[-1][1] + 1 == number:
-                found[-1][1] = number
-            else:
-                found.append([number, number])
-        return found
+    def restarts(self):
+        """Return how often its record has been put back. It may not run again yet."""
+        return len(self._lab.taken_away(self._file))
 
     def stands_still(self):
         """Return whether the count stays the same for as long as ten steps would take."""
@@ -204,8 +205,8 @@ class Counter:
         self._lab.sh(via, "sojourn", "wait", self.job, expect=7)
 
     def goes_on(self):
-        before = self.count()
-        until(lambda: self.count() > before + 3, "the counter to go on")
+        counts = [self.count()]  # A restart takes the count back.
+        until(lambda: counts.append(self.count()) or counts[-1] > min(counts) + 3, "the counter to go on")
 
     def finish(self, via="h1"):
         """A gap would be lost work, and a repeat would be a second copy."""

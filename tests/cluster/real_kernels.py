@@ -27,7 +27,7 @@ def guests(tmp_path_factory):
     config.write_text(BY_HAND)
     try:
         guests.up(len(HOSTS), config=config, guests=True)
-        for program in ("counter.py", "locker.py", "returner.py", "pause_move.py"):
+        for program in ("counter.py", "locker.py", "returner.py", "pause_move.py", "random_changes.py"):
             shutil.copyfile(PROGRAMS / program, guests.shared / program).chmod(0o644)
         yield guests
         assert guests.complaints() == []
@@ -217,6 +217,38 @@ def test_a_task_takes_its_nfs_locks_to_a_host_that_has_yet_to_mount_its_home(gue
     gate.touch()
     guests.sh("h1", "sojourn", "wait", job)
     assert free("h2") == ["flock", "posix", "ofd"]
+
+
+@pytest.mark.parametrize(("home", "parent"), [("h1", "/home/user1"), ("h2", "/mnt/restart")], ids=["nfs", "home-disk"])
+def test_after_a_power_cut_a_restarted_jobs_files_are_an_undisturbed_twins(guests, nfs_homes, home, parent):
+    """The cut loses h2's page cache. On h2's own disk, that has parts of both the job's files and its undo log."""
+    program, stop = f"python3 {guests.shared}/random_changes.py", guests.shared / f"restart-{home}"
+    guests.script("h2", "install -d -o user1 /mnt/restart; mountpoint -q /home || mount -t nfs4 h1:/ /home")
+    run = f"sojourn run --detach --restart --on h2 --hosts 'h[{home[1]}2]' -- {program} 1 {stop}"
+    job = guests.script(home, f"mkdir {parent}/job {parent}/twin; sync; cd {parent}/job; {run}", user="user1")
+
+    def go_on():
+        goal = guests.logs_of(job).count("\n") + 150
+        until(lambda: guests.logs_of(job).count("\n") > goal, "it to change files")
+
+    go_on()
+    guests.sh("h1", "sojourn", "checkpoint", job)
+    go_on()
+    guests.crash("h2")
+    guests.boot("h2")
+
+    def events():
+        return {one["kind"] for one in json.loads(guests.sh("h1", "sojourn", "show", job, "--json").stdout)["events"]}
+
+    until(lambda: events() & {"restored", "held"}, "its restart")
+    assert events() >= {"files-put-back", "restored"}, guests.sh("h1", "sojourn", "show", job).stdout
+    go_on()
+    stop.touch()
+    guests.sh("h1", "sojourn", "wait", job)
+    output = guests.logs_of(job).splitlines()
+    assert guests.script(home, f"cd {parent}/twin; {program} 1 {len(output)}", user="user1").splitlines() == output
+    expected = guests.script(home, f"cd {parent}/twin; {program} describe", user="user1")
+    until(lambda: guests.script(home, f"cd {parent}/job; {program} describe", user="user1") == expected, "equal trees")
 
 
 def test_a_power_cut_at_the_home_loses_none_of_a_tasks_writes(guests):

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from contextlib import suppress
 
 from sojourn.text import MIB
 from tests.cluster.lab import BY_HAND, until
@@ -64,7 +65,10 @@ class Limpet:
         self.job = lab.start("python3", "-c", LIMPET, self._file.name, device, on=on, user=user, options=options)
 
     def times(self, what):
-        lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
+        present = ""
+        with suppress(FileNotFoundError):
+            present = self._file.read_text()
+        lines = [line for text in (*self._lab.taken_away(self._file), present) for line in text.split("\n")[:-1]]
         return [float(line.split()[1]) for line in lines if line.startswith(what)]
 
     def goes_on(self):

@@ -102,6 +102,16 @@ def test_a_file_that_has_grown_is_refused_until_it_may_be_cut_back(lab):
     counter.finish()
 
 
+def test_without_an_undo_log_a_file_that_the_job_may_have_written_since_is_refused(fresh):
+    job = fresh.start("sh", "-c", "while :; do echo line >>closed; sleep .05; done", user="user1")
+    checkpoint(fresh, job)
+    size = until(lambda: (fresh.shared / "closed").stat().st_size, "a line")
+    until(lambda: (fresh.shared / "closed").stat().st_size > size + 20, "more lines")
+    fresh.sh("h1", "sojourn", "cancel", job)
+    assert f"may have changed {fresh.shared}/closed" in restore(fresh, job, "--truncate", expect=3).stderr
+    restore(fresh, job, "--changed-files", "keep")
+
+
 def test_a_file_that_was_rewritten_is_refused(lab):
     job = lab.start("sh", "-c", "exec 3<>state; echo one >&3; echo set; exec sleep 600", user="user1")
     lab.await_output(job, "set")
@@ -120,7 +130,7 @@ HARMS = {
     "is damaged": "truncate -s 3 $1",
     "cannot be opened": "rm $1",
     "is no checkpoint of Sojourn's": "cp /bin/sh $1",
-    "is of format 4": r"printf '\4' | dd of=$1 bs=1 seek=5 conv=notrunc",
+    "is of format 5": r"printf '\5' | dd of=$1 bs=1 seek=5 conv=notrunc",
     "but another, of": "cp $2 $1",
 }
 
@@ -145,6 +155,7 @@ def test_a_full_disk_leaves_the_task_running_and_the_last_checkpoint_whole(fresh
     fresh.sh("h1", "mount", "-t", "tmpfs", "-o", "size=60m", "small", CHECKPOINTS)
     counter = Counter(fresh, 32)
     first = checkpoint(fresh, counter.job)
+    fresh.sh("h1", "sh", "-c", f"cat /dev/zero >{CHECKPOINTS}/filler", expect=1)
     assert "No space left" in fresh.sh("h1", "sojourn", "checkpoint", "--stop", counter.job, expect=1).stderr
     counter.goes_on()
     assert len(files(fresh, "h1", counter.job)) == 1

@@ -183,14 +183,16 @@ def test_cancel_kills_what_outstays_the_vacate_time(own_lab, tmp_path):
     assert lab.logs_of(job) == "on\nasked\n"
 
 
-def test_at_the_output_limit_a_job_waits_for_its_reader(own_lab, tmp_path):
+def test_at_the_output_limit_a_detached_job_waits_until_the_limit_is_raised_and_loses_nothing(own_lab, tmp_path):
     lab = own_lab.open(tmp_path, hosts=2, config=BY_HAND + '[jobs]\noutput_limit = "4M"\n')
-    job = lab.start("seq", "2000000")
+    job, expected = lab.start("seq", "2000000"), subprocess.check_output(["seq", "2000000"], text=True)
     until(lambda: [reason["code"] for reason in lab.show(job)["reasons"]] == ["output-full"], "the limit")
     lab.move(job, "h2")
-    read = lab.sh("h1", "sojourn", "logs", "--follow", job)
-    assert (read.stdout, read.stderr) == (subprocess.check_output(["seq", "2000000"], text=True), "")
-    assert "passed jobs.output_limit" in lab.sh("h1", "sojourn", "logs", job).stderr
+    assert expected.startswith(lab.logs_of(job))
+    lab.sh("h2", "sed", "-i", "s/4M/20M/", "/etc/sojourn/sojourn.toml")
+    for options in (["--follow"], []):
+        read = lab.sh("h1", "sojourn", "logs", *options, job)
+        assert (read.stdout, read.stderr) == (expected, "")
 
 
 def test_another_reader_takes_nothing_from_an_attached_run(own_lab, tmp_path):

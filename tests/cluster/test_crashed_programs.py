@@ -1,9 +1,11 @@
 """Real programs with --restart, through a power cut, end with the files and output of an undisturbed run."""
 
+import subprocess
+
 import pytest
 
 from tests.cluster.crashes import CrashedJob
-from tests.cluster.lab import PROGRAMS, PYTHON, until
+from tests.cluster.lab import PROGRAMS, until
 
 EVERY = ("--checkpoint-every", "2s")
 HOME = "/home/user1"
@@ -86,10 +88,10 @@ def test_sqlite(lab, mode, parent, options):
 
 
 def test_h5py(lab):
-    job = CrashedJob(lab, PYTHON, "-c", HDF5, options=EVERY)
+    job = CrashedJob(lab, "python3", "-c", HDF5, options=EVERY)
     count = crash_and_finish(job)
     read = "for row in __import__('h5py').File('steps.h5')['rows']: print(*set(row.tolist()))"
-    assert job.sh(f'{PYTHON} -c "{read}"') == numbers(count)
+    assert job.sh(f'python3 -c "{read}"') == numbers(count)
 
 
 def test_make(lab):
@@ -99,14 +101,23 @@ def test_make(lab):
     job.await_lines("journal", min(int(job.sh("wc -l <journal")) + 3, 30))
     job.crash()
     job.sh("touch go")
-    assert (job.finish(), job.sh("cat journal"), job.sh("ls")) == (numbers(40), numbers(40), "go\ninput\njournal\ntotal\n")
+    assert (job.finish(), job.sh("cat journal"), job.sh("ls")) == (
+        numbers(40),
+        numbers(40),
+        "go\ninput\njournal\ntotal\n",
+    )
     assert job.sh("cat total") == numbers(40).replace("\n", " data\n")
 
 
-def test_an_mpi_job_whose_ranks_write_one_file(fresh):
-    fresh.unpack_debs("h1"), fresh.unpack_debs("h2"), fresh.unpack_debs("h3")
-    job = CrashedJob(fresh, "true")
-    assert PROGRAMS
+def test_an_mpi_job_whose_ranks_write_the_same_files(lab):
+    build = "mpicc.mpich", "-o", "ranks_file", PROGRAMS / "ranks_file.c"
+    subprocess.run(build, cwd=lab.shared, check=True, umask=0o022)
+    job = CrashedJob(lab, str(lab.shared / "ranks_file"), "go", on=None, options=("--mpi", "-n", "3", *EVERY))
+    await_more_output(job, 1)
+    count = crash_and_finish(job, host=max(task["host"] for task in job.show()["tasks"]))
+    for rank in range(3):
+        assert job.sh(f"sed -n 's/^{rank} //p' log") == numbers(count)
+    assert job.sh("od -An -v -td8 sums").split() == [str(count * (count + 1) // 2)] * 3
 
 
 def test_independent_tasks_of_one_job_go_back_together_even_one_that_has_exited(lab):

@@ -107,11 +107,12 @@ def test_vacate_checkpoints_what_cannot_move_and_it_stays_out_through_a_restart(
 
 
 def test_an_attached_run_outlasts_a_restart_of_its_job(lab):
-    script = "echo again; test -e once && exit 6; touch once; exec sleep 600"
+    script = "echo again; test -e second && exit 6; touch once; exec sleep 600"
     run = lab.begin("h1", "sojourn", "run", "--name", "twice", "--gpus", "1", "--restart", "sh", "-c", script)
     until((lab.shared / "once").exists, "the job to begin")
     lab.sh("h1", "sojourn", "vacate", "twice")
     await_task(lab, "twice", state="queued")
+    (lab.shared / "second").touch()
     lab.sh("h1", "sojourn", "resume", "twice")
     output, errors = run.communicate(timeout=60)
     assert (output, run.returncode) == (b"again\nagain\n", 6)

@@ -20,14 +20,14 @@ def test_the_keeper_holds_it_before_it_starts_elsewhere(own_lab, tmp_path, troub
     lab.move(leased.job, "h1", "h2")
     lab.sh("h1", "sojourn", "checkpoint", leased.job)
     lab.cut("h2") if trouble == "cut off" else lab.daemon("h2", "migrator", "kill")
-    until(lambda: len(leased.stretches()) > 1, "it to go on elsewhere")
+    until(leased.restarts, "it to go on elsewhere")
+    leased.goes_on()
     plain.goes_on()
     assert lab.show(plain.job)["state"] == "unknown"
     lab.heal("h2") if trouble == "cut off" else lab.daemon("h2", "migrator", "start")
     until(lambda: [pod.name.partition(".")[0] for pod in lab.pods("h2")] == [plain.job], "h2 to end the old copy")
-    leased.stop()
-    (_, last), (again, _) = leased.stretches()
-    assert 0 < again <= last
+    leased.finish()
+    assert "restored" in [event["kind"] for event in lab.show(leased.job)["events"]]
     plain.finish()
 
 
@@ -39,14 +39,14 @@ def test_a_host_that_has_slept_holds_it_as_it_wakes(own_lab, tmp_path):
     parts = [lab.cgroup("h2", part) for part in ("load", "keepers")]
     for part in parts:
         part.write("cgroup.freeze", 1)
-    until(lambda: len(leased.stretches()) > 1, "it to go on elsewhere")
+    until(leased.restarts, "it to go on elsewhere")
+    leased.goes_on()
     (pod,) = lab.pods("h2")
     assert pod.read("cgroup.freeze").strip() == "0"
     parts[1].write("cgroup.freeze", 0)
     until(lambda: pod.read("cgroup.freeze").strip() == "1", "the keeper to hold it")
     parts[0].write("cgroup.freeze", 0)
-    leased.stop()
-    assert len(leased.stretches()) == 2
+    leased.finish()
 
 
 def test_only_leased_tasks_pause_while_the_balancer_is_away_and_they_lose_nothing(own_lab, tmp_path):

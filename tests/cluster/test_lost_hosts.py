@@ -66,12 +66,10 @@ def test_after_a_reboot_each_task_is_accounted_for(fresh):
     await_task(fresh, plain.job, state="lost")
     await_task(fresh, unsaved.job, state="suspended")  # the signal was kept for its next copy
     fresh.sh("h1", "sojourn", "resume", unsaved.job)
-    for counter in (saved, unsaved):
-        counter.stop()
-    (_, last), (again, _) = saved.stretches()
-    assert 0 < again <= last
-    assert [first for first, _ in unsaved.stretches()] == [0, 0]
-    assert len(plain.stretches()) == 1
+    for counter, kind in ((saved, "restored"), (unsaved, "restarted")):
+        counter.finish()
+        assert (counter.restarts(), kind in [event["kind"] for event in fresh.show(counter.job)["events"]]) == (1, True)
+    assert plain.restarts() == 0
     assert fresh.sh("h1", "sojourn", "run", "--on", "h2", "echo", "back").stdout == "back\n"
 
 
@@ -101,8 +99,7 @@ def test_a_forgotten_host_ends_its_pods_before_it_joins_again(fresh):
     fresh.amend_members(lambda listed: [one for one in listed if one["host"] != "h2"], hosts=("h1",))
     await_task(fresh, restarted.job, state="unknown")  # nobody has said that it is gone again
     assert fresh.show(restarted.job)["host"] == "h2"
-    restarted.stop(via="h2")
-    assert len(restarted.stretches()) == 2
+    restarted.finish(via="h2")
     assert fresh.show(plain.job)["state"] == "lost"
 
 

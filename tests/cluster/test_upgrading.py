@@ -123,16 +123,14 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     assert resident.stands_still()
     lab.sh("h2", "sojourn", "resume", resident.job)
     lab.sh("h2", "sojourn", "checkpoint", resident.job)
-    assert format_of(lab, "h2", resident.job) == "SJCK\0\1"
+    assert format_of(lab, "h2", resident.job) == "SJCK\0\4"
     move(lab, traveller.job, "h3", "h2", "h1", "h2", via="h2")
     newcomer = lab.start("python3", "napper.py", on="h2", user="user1")
     await_wait(lab, newcomer, "h2", "first nap")
     assert "own folders are on an image" in lab.sh("h2", "migrate", newcomer, "h3", expect=3).stderr
     lab.sh("h1", "sojourn", "checkpoint", "--stop", newcomer)
-    assert format_of(lab, "h2", newcomer) == format_of(lab, "h3", newcomer) == "SJCK\0\3"
-    refused = lab.sh("h1", "sojourn", "restore", "--on", "h3", newcomer, expect=3).stderr
-    assert "is of format 3" in refused  # h3 cannot read its own copy,
-    assert "Upgrade h3" in refused  # and h2 does not send it the other
+    assert lab.show(newcomer, "h2")["checkpoints"][0]["hosts"] == ["h2"]  # An older host cannot store a copy.
+    assert "Upgrade h3" in lab.sh("h1", "sojourn", "restore", "--on", "h3", newcomer, expect=3).stderr
 
     # The balancer is new too, and h3 is still old.
     upgrade(lab, "h1")

@@ -141,7 +141,7 @@ def _require_no_forwarder(local: schema.LocalSection) -> None:
 def _require_no_job_data(local: schema.LocalSection, discard: bool) -> None:
     """Refuse to leave, unless `discard` is set, while this host stores the output or checkpoints of jobs."""
     ended = set(_names_in(_STATE / "migrator/pods")) - set(_live_pods(local))
-    checkpoints = _names_in(_STATE / "migrator/checkpoints")
+    checkpoints = [name for name in _names_in(_STATE / "migrator/checkpoints") if name != "packs"]
     if (ended or checkpoints) and not discard:
         problem = f"{local.name} still has job data (tasks with output: {len(ended)}; checkpoints: {len(checkpoints)})."
         advice = "`sojourn ps --all` lists them. To delete the data and leave, give --discard."

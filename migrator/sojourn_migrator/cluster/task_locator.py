@@ -85,23 +85,20 @@ class TaskLocator:
             host = self._tasks.host if task in self._tasks.admitted else self._tasks.location_hints.get(task)
             located = None if host else await locate()
             host = located.host if located else host or ""
+            is_gone = located and (not host or (located.ended and host not in self.hosts()))
+            is_direct = not (is_gone or (located and located.is_host_silent and self._has_copy(located)))
             try:
-                is_gone = located and located.ended and (located.is_host_silent or host not in self.hosts())
-                if located and is_gone and (for_copy := results.to_copy(request, located.epoch)) and host:
-                    if located.copy_host in self.hosts():
-                        return cast(R, await self.call_host(located.copy_host, for_copy, user))
-                    is_gone = host not in self.hosts()
-                if located and (not host or is_gone):
-                    check_control(user, task, located.uid, located.user)
-                    return cast(R, await unplaced_tasks.answer(located, request, locate))
+                if located and not is_direct:
+                    return await self._answer_without_holder(located, request, user, locate)
                 return await self.call_host(host, request, user)
             except SojournError as error:
-                if error.is_unanswered:
+                if error.is_unanswered and is_direct:
                     self._tasks.location_hints.pop(task, None)
                     # A host that the task has left may well be down. It cannot have carried out the request.
-                    now = None if located and located.is_host_silent else await locate()
-                    if now and (now.is_host_silent or (located is None and now.host != host)):
+                    if (now := await locate()).host != host and located is None:
                         continue
+                    if now.ended and now.host == host and self._has_copy(now):
+                        return await self._answer_without_holder(now, request, user, locate)
                 if error.kind is not ErrorKind.ELSEWHERE:
                     raise
                 if isinstance(error, TaskElsewhere) and error.host and redirects < 8:
@@ -113,6 +110,17 @@ class TaskLocator:
                 redirects = (redirects + 1) % 9  # Old hints can form a cycle, so locate the task anew now and then.
                 await asyncio.sleep(0.02 * (redirects - 1 if redirects else 8))
         raise SojournError(f"{task} is between two hosts, so nothing was done. Try again soon.", ErrorKind.UNKNOWN)
+
+    def _has_copy(self, task: TaskInfo) -> bool:
+        return task.copy_host in self.hosts()
+
+    async def _answer_without_holder(
+        self, task: TaskInfo, request: envelope.Call[R], user: User, locate: Callable[[], Awaitable[TaskInfo]]
+    ) -> R:
+        check_control(user, task.task, task.uid, task.user)
+        if task.copy_host and self._has_copy(task) and (for_copy := results.to_copy(request, task.epoch)):
+            return cast(R, await self.call_host(task.copy_host, for_copy, user))
+        return cast(R, await unplaced_tasks.answer(task, request, locate))
 
     async def _locate(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
         tasks = await self.from_balancer_or_hosts(commands.Find(reference), commands.ListTasks(ended=True), user)

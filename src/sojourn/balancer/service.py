@@ -61,6 +61,7 @@ class BalancerService:
         self._reloader, self._store, self._transport = reloader, store, transport
         tasks, claims, history = store.tasks(), store.claims(), store.moves(None)
         self._unsaved: set[str] = set()
+        self._answering: set[str] = set()  # the hosts whose migrators answered in the last round
         self._states: dict[str, HostState] = {}
         # The term is at least the Unix time, so that it still rises if the store has been lost.
         self._term = store.next_term(at_least=max(int(time.time()), transport.members.term + 1))
@@ -198,9 +199,15 @@ class BalancerService:
         self._saved_cpu_seconds = saved
 
     def _log_host_changes(self) -> None:
-        """Log each host whose state has changed since the last round."""
+        """Log each host whose state has changed since the last round, and note a silence among its tasks' events."""
         registry, now = self._registry, time.monotonic()
+        answering, self._answering = self._answering, set()
         for host in self._transport.members.hosts():
+            if registry.answers(host, now):
+                self._answering.add(host)
+            elif host in answering:
+                for task in registry.tasks_on(host):
+                    registry.history.add(task.task, EventKind.HOST_SILENT, f"Its host {host} fell silent.")
             availability = registry.availability(host) or HostAvailability()
             state = availability.state if registry.is_up(host, now) else HostState.UNKNOWN
             if state is self._states.get(host, HostState.UNKNOWN):
@@ -209,8 +216,6 @@ class BalancerService:
             if state is HostState.UNKNOWN:
                 silent = "monitor" if registry.answers(host, now) else "migrator"
                 log.warning("%s is unknown: its %s has fallen silent. Its tasks are left alone.", host, silent)
-                for task in registry.tasks_on(host) if silent == "migrator" else ():
-                    registry.history.add(task.task, EventKind.HOST_SILENT, f"Its host {host} fell silent.")
             else:
                 log.info("%s", f"{host} is {state}. {availability.cause or ''}".strip())
 

@@ -73,6 +73,8 @@ class UndoLogs:
         elif folder:
             changed = replace(changed, folders=(*known.folders, folder))
         self._save(task.job, changed)
+        if changed.problem != known.problem:
+            log.warning("Some of the changes that %s has made to files are not in its undo log.", task.job)
         return folder
 
     async def on_request(self, origin: Origin, request: commands.PutFilesBack) -> UndoReport | None:
