@@ -2,6 +2,7 @@
 
 import secrets
 
+from sojourn.model.reasons import HELD_CODES
 from tests.cluster.lab import until
 
 
@@ -50,14 +51,14 @@ class CrashedJob:
     def await_restart(self, restores):
         def restarted():
             task = self.show()
-            assert not any(reason["code"].startswith(("undo-c", "undo-i", "file-")) for reason in task["reasons"]), task
+            assert not any(reason["code"] in HELD_CODES for reason in task["reasons"]), task
             return task["restores"] > restores and task["state"] in ("running", "exited") and task
 
         return until(restarted, f"{self.id} to go on", 120)
 
     def await_hold(self):
         def held():
-            return [one for one in self.show()["reasons"] if one["code"] in ("undo-conflict", "undo-incomplete")]
+            return [one for one in self.show()["reasons"] if one["code"] in HELD_CODES]
 
         return until(held, f"{self.id} to be held")[0]
 

@@ -118,6 +118,38 @@ def test_once_the_files_have_gone_further_back_a_later_checkpoint_is_gone(lab):
     assert_undisturbed(job)
 
 
+LISTER = """
+import os, time
+def pause(name):
+    print(name, flush=True)
+    while not os.path.exists(f"../{name}-{os.path.basename(os.getcwd())}"): time.sleep(0.02)
+listing = os.scandir("in"); names = [next(listing).name]
+pause("listing")
+for name in sorted(os.listdir("in"))[:2]: os.rename(f"in/{name}", f"out/{name}")
+pause("moved")
+print(len(names), len(list(listing)))
+"""
+
+
+@pytest.mark.parametrize(("count", "is_held"), [(3, False), (3000, True)])
+def test_a_listing_that_is_half_read_goes_on_as_it_would_have_or_the_job_is_held(lab, count, is_held):
+    """A host's own disk is a tmpfs, where a file that is put back gets a new place in its folder's listing."""
+    before = f"mkdir in out; cd in; seq {count} | xargs touch"
+    job = CrashedJob(lab, "python3", "-c", LISTER, parent="/home/user1", options=RARELY, before=before)
+    lab.await_output(job.id, "listing")
+    lab.sh("h1", "sojourn", "checkpoint", job.id, user="user1")
+    job.sh("touch ../listing-${PWD##*/}")
+    lab.await_output(job.id, "moved")
+    lab.crash("h2"), lab.boot("h2")
+    if is_held:
+        assert f"has half read the folder {job.folder}/in" in job.await_hold()["message"]
+        lab.sh("h1", "sojourn", "cancel", job.id)
+    else:
+        job.await_restart(0)
+        job.sh("touch ../moved-${PWD##*/}")
+        assert job.finish().split()[-2:] == ["1", "2"]
+
+
 def test_a_job_on_a_share_goes_on_while_its_home_stays_off(own_lab, tmp_path):
     lab = own_lab.open(tmp_path, config=BY_HAND + '[jobs]\nrestart_after = "5s"\n')
     job = counting(lab, home="h2", options=RARELY)

@@ -38,6 +38,7 @@ from sojourn_migrator.messages.checkpoints import FinishCheckpoint, SaveCheckpoi
 from sojourn_migrator.messages.files import Access, Sharing
 from sojourn_migrator.messages.migration import RequiredFile
 from sojourn_migrator.move.context import MoveContext
+from sojourn_migrator.preflight import changed_files
 from sojourn_migrator.refusal import Refusal, bounded, display_path
 from sojourn_migrator.stream.packer import Packer
 from sojourn_migrator.stream.pieces import Chunks
@@ -232,6 +233,8 @@ class CheckpointWriter:
         # The result is not needed. This refuses now whatever the patching would refuse at the restore.
         patch_file_images.patch(images, self._tasks.environment.criu, {}, runtime, task.spec)
         files = await self._store_files(resources, frozen=True)
+        if task.spec.undo and (view := task.handle.view):
+            files = await changed_files.with_listings(self._helper, view, files, resources)
         await self._set_mark()
         await self._add(precopy.remaining_chunks(resources, audit=False))
         manifest = archive.Manifest(

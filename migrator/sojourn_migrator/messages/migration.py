@@ -110,6 +110,8 @@ class RequiredFile(Record, frozen=True):
     # The words with which a message names the process that uses the file.
     process_label: str = field(default="It", name="holder")
     locked: bool = False  # The task has a lock on the file, so a copy of the file will not do.
+    # In a checkpoint with an undo log: each position to which the task has read this folder, and a hash of the rest.
+    listings: tuple[tuple[int, bytes], ...] = ()
 
 
 class FindProbes(Call[tuple[bool, ...]], frozen=True):

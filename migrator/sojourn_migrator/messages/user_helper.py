@@ -50,6 +50,12 @@ class StatFiles(envelope.Call[tuple[FileInfo, ...]], frozen=True):
     sampled_sizes: dict[bytes, int | None] = field(default_factory=dict)  # None stands for the whole file.
 
 
+class HashListings(envelope.Call[tuple[bytes, ...]], frozen=True):
+    """A migrator asks its helper for a hash of the names that are left in each folder's listing from a position on."""
+
+    places: tuple[tuple[bytes, int], ...]
+
+
 class PutFilesBack(envelope.Call[UndoReport], frozen=True):
     """A migrator has its helper undo a job's changes on one file system."""
 

@@ -9,7 +9,10 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.system.procfs import read
+from sojourn_migrator.inspection.open_files import OpenResources
 from sojourn_migrator.inspection.user_helper import UserHelper
+from sojourn_migrator.linux.folder_positions import END_POSITION
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import SAMPLE_BYTES, Access, FileInfo, Sharing
@@ -18,6 +21,27 @@ from sojourn_migrator.refusal import display_path
 
 _MAX_SHOWN = 5
 _REMEDY_KEEP = "`sojourn restore --changed-files keep` goes on all the same."
+
+
+async def with_listings(
+    helper: UserHelper, view: FileView, files: tuple[RequiredFile, ...], resources: OpenResources
+) -> tuple[RequiredFile, ...]:
+    """Add to a frozen task's files what is left of each listing that it has half read.
+
+    Only some file systems give a file that an undo puts back its old place in the listing.
+    """
+    folders = {item.file for item in files if stat.S_ISDIR(item.info.mode) and view.serves(item.file.path)}
+    links = ((file, link) for file, link in resources.proc_links if file in folders and "/fd/" in link)
+    read_to = {(file.path, int(read(link.replace("/fd/", "/fdinfo/")).split()[1])) for file, link in links}
+    places = tuple(place for place in read_to if 0 < place[1] < END_POSITION)
+    hashes = await helper.call(user_helper.HashListings(places)) if places else ()
+    listings = [(path, (position, digest)) for (path, position), digest in zip(places, hashes, strict=True)]
+    return tuple(
+        replace(item, listings=tuple(listing for path, listing in listings if path == item.file.path))
+        if item.file in folders
+        else item
+        for item in files
+    )
 
 
 async def check(
@@ -50,6 +74,11 @@ async def check(
     for path, item in written.items():
         if not infos[path].error and (reason := await _obstacle(helper, host, item, infos[path], since)):
             reasons.append(reason)
+    for item in (item for item in files if item.listings and not since.accepts_changes):
+        places = tuple((item.file.path, position) for position, _ in item.listings)
+        if await helper.call(user_helper.HashListings(places)) != tuple(digest for _, digest in item.listings):
+            problem = f"{item.process_label} has half read the folder {display_path(item.file.path)}, whose listing"
+            reasons.append(Reason(ReasonCode.FILE_CHANGED, f"{problem} now goes on differently. {_REMEDY_KEEP}"))
     infos = dict(zip(examined, await helper.call(request), strict=True))
 
     def updated(item: RequiredFile) -> RequiredFile:

@@ -15,6 +15,7 @@ from sojourn_migrator.home.server.operations import Operations
 from sojourn_migrator.home.server.places import failure
 from sojourn_migrator.home.wire import FileReply
 from sojourn_migrator.linux.descriptor_paths import link_to
+from sojourn_migrator.linux.folder_positions import END_POSITION
 from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.undo.interval_log import IntervalLog
 from sojourn_migrator.undo.job_log import JobLog, VolumeLog
@@ -47,9 +48,15 @@ class LoggedOperations(Operations):
             return replace(reply, status=self._as_seen(reply.status))
         if reply.statuses:
             return replace(reply, statuses=tuple((name, self._as_seen(status)) for name, status in reply.statuses))
-        if isinstance(frame.request, wire.ReadEntries):
-            return replace(reply, entries=tuple(one for one in reply.entries if not one[0].startswith(PREFIX)))
         return reply
+
+    def _read_entries(self, request: wire.ReadEntries) -> FileReply:
+        """End a listing for good. Many file systems would list a file that an undo has put back as a new last entry."""
+        reply = FileReply(number=1) if request.position == END_POSITION else super()._read_entries(request)
+        entries = [entry for entry in reply.entries if not entry[0].startswith(PREFIX)]
+        if reply.number and entries:
+            entries[-1] = (*entries[-1][:3], END_POSITION)
+        return replace(reply, entries=tuple(entries))
 
     def close(self) -> None:
         self._log.settle()

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import os
 import stat
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,11 +19,11 @@ from sojourn_migrator.home.server.places import Places, failure, status_of
 from sojourn_migrator.home.wire import FileReply
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.descriptor_paths import link_to, open_as_owner
+from sojourn_migrator.linux.folder_positions import read_entries
 from sojourn_migrator.messages.file_view import FileView
 
 _DONE = FileReply()
 _MAX_READ_BYTES, _MAX_STATUSES = 2 * MIB, 8192
-_DIRENT = struct.Struct("QqHB")  # inode, the next position, the record's length, type
 _FOR_EXEC = 0x20  # The kernel adds this flag when it opens a program.
 _PASSED_FLAGS = os.O_ACCMODE | os.O_NOATIME | os.O_DIRECTORY
 _LARGE_WRITE_BYTES, _ROOM_BYTES = 4096, 64 * MIB
@@ -41,7 +40,6 @@ class Operations:
         self._syncing: threading.Thread | None = None
         self._durable_id = 0
         self._repaired: set[int] = set()
-        self._entries = ctypes.create_string_buffer(64 << 10)
         self._methods: dict[type, Callable[[Any], FileReply]] = {
             wire.Barrier: lambda _: _DONE,
             wire.StatFile: lambda request: FileReply(0, status_of(self.places.status(request.place))),
@@ -163,17 +161,7 @@ class Operations:
         return FileReply(data=os.pread(fd, min(request.size, _MAX_READ_BYTES), request.offset))
 
     def _read_entries(self, request: wire.ReadEntries) -> FileReply:
-        """Read entries with getdents64, since only that gives the positions which a task at home would have."""
-        os.lseek(fd := self.places.handle(request.handle), request.position, os.SEEK_SET)
-        entries = list[wire.FolderEntry]()
-        while len(entries) < 1024 and (size := checked(libc.getdents64(fd, self._entries, len(self._entries)))):
-            records, at = self._entries.raw, 0
-            while at < size:
-                inode, following, length, kind = _DIRENT.unpack_from(records, at)
-                entries.append(
-                    (records[at + _DIRENT.size : records.index(0, at + _DIRENT.size)], inode, kind, following)
-                )
-                at += length
+        entries = read_entries(self.places.handle(request.handle), request.position, 1024)
         return FileReply(number=int(len(entries) < 1024), entries=tuple(entries))
 
     def _seek(self, request: wire.SeekData) -> FileReply:

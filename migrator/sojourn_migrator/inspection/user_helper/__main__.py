@@ -22,6 +22,7 @@ from sojourn.system.libc import checked, libc
 from sojourn.text import MIB
 from sojourn_migrator.inspection.user_helper import MAX_COMPARED_BYTES
 from sojourn_migrator.linux import account_check, fork_server, syscalls
+from sojourn_migrator.linux.folder_positions import read_entries
 from sojourn_migrator.messages import user_helper
 from sojourn_migrator.messages.files import SAMPLE_BYTES, Access, FileInfo, OpenFile, SharingProbe
 from sojourn_migrator.undo import put_back
@@ -83,6 +84,13 @@ def _sample(path: bytes, size: int) -> bytes | None:
     with suppress(PermissionError), syscalls.closing_fd(syscalls.open_noatime(path, os.O_RDONLY)) as fd:
         return xxhash.xxh3_128_digest(os.pread(fd, length, 0) + os.pread(fd, length, size - length))
     return None
+
+
+def _hash_listing(path: bytes, position: int) -> bytes:
+    with suppress(OSError), syscalls.closing_fd(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        names = (name for name, *_ in read_entries(fd, position, inf) if not name.startswith(b".sojourn-"))
+        return xxhash.xxh3_128_digest(b"/".join(sorted(names)))
+    return b""
 
 
 def _has_prefix(request: user_helper.CheckPrefix) -> bool:
@@ -186,6 +194,9 @@ async def _serve() -> None:
     async def look_for_probes(_: None, request: user_helper.LookForProbes) -> list[bool]:
         return [_sees_probe(probe) for probe in request.probes]
 
+    async def hash_listings(_: None, request: user_helper.HashListings) -> list[bytes]:
+        return [_hash_listing(*place) for place in request.places]
+
     async def put_files_back(_: None, request: user_helper.PutFilesBack) -> UndoReport:
         return put_back.put_back(request.folder, request.mark, request.choice, check_only=request.check_only)
 
@@ -202,6 +213,7 @@ async def _serve() -> None:
     router.add(user_helper.CreateProbes, create_probes)
     router.add(user_helper.RemoveProbes, remove_probes)
     router.add(user_helper.LookForProbes, look_for_probes)
+    router.add(user_helper.HashListings, hash_listings)
     router.add(user_helper.PutFilesBack, put_files_back)
     router.add(user_helper.TidyUndoFolder, tidy)
     await unix.serve(router, None, *await asyncio.open_unix_connection(sock=socket.socket(fileno=0)))
