@@ -113,7 +113,8 @@ async def serve(daemon: startup.DaemonContext) -> None:
     incoming = IncomingMoves(context, admission, Journal(journals / "arrivals", IncomingMoveRecord))
     store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
     streams = CopyStreams(daemon.host, transport, heartbeat)
-    replicas, result_store = Replicas(store, streams), ResultStore(daemon.folder / "results", context, streams)
+    replicas = Replicas(store, streams, tasks)
+    result_store = ResultStore(daemon.folder / "results", context, streams)
     writers = CheckpointWriters(context, store, replicas)
     tasks.resume(outgoing.recover(by_pod) | incoming.recover(by_pod))
 

@@ -18,7 +18,8 @@ dice, fd, rounds = random.Random(1), os.open("/tmp/data", os.O_RDWR | os.O_CREAT
 memory = bytearray(dice.randbytes(48 << 20)); os.write(fd, memory)
 while not os.path.exists("go"):
     if os.path.exists(f"round{rounds}"):
-        rewrite(dice, into(memory), lambda at, page: os.pwrite(fd, page, at)); rounds += 1; print("done", rounds, flush=True)
+        rewrite(dice, into(memory), lambda at, page: os.pwrite(fd, page, at))
+        rounds += 1; print("done", rounds, flush=True)
     time.sleep(0.02)
 dice = random.Random(1); expected = bytearray(dice.randbytes(48 << 20))
 for _ in range(rounds): rewrite(dice, into(expected))
@@ -141,3 +142,34 @@ def test_a_schedule_that_cannot_be_kept_is_announced_by_run_ps_and_the_feeds(lab
     until(lambda: "sojourn_tasks_unsaved 0.0" in lab.sh("h1", *metrics).stdout, "a checkpoint")
     assert "UNSAVED" not in lab.sh("h1", "sojourn", "ps").stdout
     lab.sh("h1", "sojourn", "cancel", "unsaved")
+
+
+def test_a_checkpoint_is_restored_although_moves_are_audited(own_lab, tmp_path):
+    job = Rewriter(own_lab.open(tmp_path, config=BY_HAND + '[moves]\naudit = true\nmode = "pre-copy"\n'))
+    job.checkpoint()
+    job.crash()
+    job.assert_intact()
+    until(lambda: "restored" in job.kinds(), "the restore to be reported", 10)
+
+
+def test_a_checkpoint_without_a_second_copy_is_announced_and_the_last_with_one_is_kept(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, hosts=2)
+    job = lab.start("sleep", "600")
+    lab.sh("h1", "sojourn", "checkpoint", job)
+    lab.sh("h2", "mount", "-t", "tmpfs", "-o", "size=64k,mode=700", "small", CHECKPOINTS)
+    for _ in range(3):
+        lab.sh("h1", "sojourn", "checkpoint", job)
+    task = lab.show(job)
+    assert re.search("no second copy.*h2 took none: It has only", task["reasons"][0]["message"])
+    assert [one["number"] for one in task["checkpoints"]] == [1, 3, 4]
+    assert "no checkpoint with a second copy" in lab.sh("h1", "sojourn", "ps").stderr
+    lab.sh("h2", "umount", "--lazy", CHECKPOINTS)
+    until(lambda: not lab.show(job)["unsaved_since"], "the second copy", 120)
+
+
+def test_a_copy_that_has_vanished_is_made_again(lab):
+    job = lab.start("sleep", "600")
+    host = lab.ask("h1", "sojourn", "checkpoint", job)[0]["hosts"][1]
+    lab.sh(host, "sh", "-c", f"rm -r {CHECKPOINTS}/{job}* {CHECKPOINTS}/packs/{job}*")
+    until(lambda: job in lab.sh(host, "ls", CHECKPOINTS).stdout, "the new copy", 120)
+    lab.sh("h1", "sojourn", "cancel", job)

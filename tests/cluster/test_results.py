@@ -75,3 +75,19 @@ def test_a_kill_by_the_memory_limit_is_named_with_the_peak(lab):
     assert re.search(said, lab.sh("h1", "sojourn", "show", "greedy").stdout)
     assert lab.show("greedy")["events"][-1]["kind"] == "killed"
     assert lab.sh("h1", "sojourn", "run", "--memory", "48M", "sh", "-c", "kill -9 $$", expect=137).stderr == ""
+
+
+def test_run_repeats_only_the_output_since_the_checkpoint_when_an_ended_task_goes_back(fresh):
+    script = 'n=${SOJOURN_TASK#*.}; echo "early $n"; until [ -e "go$n" ]; do sleep .05; done; echo "late $n"'
+    options = "--name", "pair", "-n", "2", "--restart", "--on", "h2"
+    client = fresh.begin("h1", "sojourn", "run", *options, "--", "sh", "-c", script, user="user1", text=True)
+    early = sorted(client.stdout.readline() for _ in range(2))
+    fresh.sh("h1", "sojourn", "checkpoint", "pair", user="user1")
+    (fresh.shared / "go0").touch()
+    job = fresh.show("pair")["job"]
+    fresh.sh("h1", "sojourn", "wait", f"{job}.0")
+    assert (early, client.stdout.readline()) == (["early 0\n", "early 1\n"], "late 0\n")
+    fresh.crash("h2"), fresh.boot("h2")
+    until(lambda: all(task["restores"] for task in fresh.show(job)["tasks"]), "the job to go back", 120)
+    (fresh.shared / "go1").touch()
+    assert (sorted(client.stdout), client.wait()) == (["late 0\n", "late 1\n"], 0)

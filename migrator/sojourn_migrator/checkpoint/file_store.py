@@ -65,14 +65,17 @@ class CheckpointStore:
         await best_effort(self._transport.ask_balancer(report, _ANSWER_SECONDS), SojournError)
 
     async def prune(self) -> None:
-        """Delete the checkpoints that the balancer says no restore can need any more."""
+        """Delete the checkpoints that the balancer says no restore can need any more.
+
+        The balancer also learns from the list which copies have vanished, so even an empty list is sent.
+        """
         files = {}
         for path, task, digest in self._listed():
             with suppress(FileNotFoundError):
                 files[path] = task, digest, time.time() - path.stat().st_mtime
         with suppress(SojournError):
             request = reports.FindObsoleteCheckpoints(tuple(files.values()))
-            answers = await self._transport.ask_balancer(request, 5.0) if files else ()
+            answers = await self._transport.ask_balancer(request, 5.0)
             for path, obsolete in zip(files, answers, strict=True):
                 if obsolete:
                     await asyncio.to_thread(_delete, path)

@@ -17,7 +17,18 @@ from sojourn_migrator.checkpoint.packs import PACK_PAGES, PAGE_BYTES, PackReader
 from sojourn_migrator.linux.ranges import split_aligned
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.messages.checkpoints import Pack
-from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunk, Chunks, Cleared, Data, LazyData, Node, Pages, Piece
+from sojourn_migrator.stream.pieces import (
+    CHUNK_BYTES,
+    Chunk,
+    Chunks,
+    Cleared,
+    Data,
+    Digest,
+    LazyData,
+    Node,
+    Pages,
+    Piece,
+)
 
 _BLOCK_PAGES = CHUNK_BYTES // PAGE_BYTES
 _EMPTY = bytes(8 * _BLOCK_PAGES)
@@ -107,7 +118,7 @@ class TableBuilder:
                 for low, high in (one for one in ((0, start), (end, length)) if one[0] < one[1]):
                     rest.append(Data(piece.offset + low, high - low))
                     parts.append(data[low:high])
-            else:
+            elif not isinstance(piece, Digest):  # A restore would meet an audit's digests before their pages.
                 if isinstance(piece, Node):
                     self._begin_file(piece, file_key)
                 rest.append(piece)

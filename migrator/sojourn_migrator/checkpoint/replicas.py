@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from sojourn.errors import ErrorKind, SojournError, explain
@@ -17,10 +18,13 @@ from sojourn_migrator.checkpoint import archive, packs
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.checkpoint.writer import PackedDraft
 from sojourn_migrator.cluster.copy_streams import CopyStreams
+from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import checkpoints
 from sojourn_migrator.preflight.host_checks import SPARE_DISK_BYTES
 from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.storage import spool
 from sojourn_migrator.stream.pieces import CHUNK_BYTES, Chunks, Data, Node, Piece
+from sojourn_migrator.tasks.manager import TaskManager
 
 log = logging.getLogger(__name__)
 _PACK_AREA, _FILE_AREA = "pack", "checkpoint"
@@ -30,28 +34,56 @@ _CHECK_BYTES_PER_SECOND = 20e6  # The receiver may first have to verify the pack
 class Replicas:
     """Does both ends' parts in copying a checkpoint."""
 
-    def __init__(self, store: CheckpointStore, streams: CopyStreams) -> None:
-        self._store, self._streams = store, streams
+    def __init__(self, store: CheckpointStore, streams: CopyStreams, tasks: TaskManager) -> None:
+        self._store, self._streams, self._tasks = store, streams, tasks
+        self._sending: dict[str, asyncio.Future[str]] = {}  # by digest
         self._operations = PolledOperations(f"The migrator on {store.host}")
 
     async def copy(self, _: object, order: orders.CopyCheckpoint) -> bool | None:
         async def work() -> bool:
-            await self.send(order.task, order.checkpoint, order.destination)
+            host = await self.send(order.task, order.checkpoint, order.destination)
+            await self._note_second_copy(order.task, order.checkpoint.digest, host)
+            if host != order.destination:
+                raise SojournError(f"A copy was already on its way to {host}.")
             return True
 
         return await self._operations.poll(order.operation.token, order.operation.is_repeat, work)
 
-    async def replicate(self, task: str, checkpoint: Checkpoint) -> str | None:
-        """Copy a checkpoint to the best host that accepts it, and return that host."""
+    async def _note_second_copy(self, task_id: str, digest: str, host: str) -> None:
+        """If the task is here and knows of only one copy of the checkpoint, tell it of the second."""
+        if task := self._tasks.admitted.get(task_id):
+            for one in task.state.checkpoints:
+                if one.digest == digest and len(one.hosts) < 2 and host not in one.hosts:
+                    await self._tasks.apply(task, lifecycle.CheckpointReplicated(one.with_hosts([host])))
+
+    async def replicate(self, task: str, checkpoint: Checkpoint) -> str:
+        """Copy a checkpoint to the best host that accepts it, and return that host. The error says why none did."""
+        problems = []
         for host in await self._streams.best_hosts(task):
             try:
-                await self.send(task, checkpoint, host)
-                return host
+                return await self.send(task, checkpoint, host)
             except SojournError as error:
                 log.warning("%s took no copy of the checkpoint of %s: %s.", host, task, explain(error))
-        return None
+                problems.append(f"{host} took none: {explain(error)}.")
+        raise SojournError(" ".join(problems) or "No other host answers.")
 
-    async def send(self, task: str, checkpoint: Checkpoint, host: str) -> None:
+    async def send(self, task: str, checkpoint: Checkpoint, host: str) -> str:
+        """Return the host that got the copy. That may be another one, if a transfer was already under way."""
+
+        async def transfer() -> str:
+            try:
+                await self._transfer(task, checkpoint, host)
+            finally:
+                del self._sending[checkpoint.digest]
+            return host
+
+        while under_way := self._sending.get(checkpoint.digest):
+            with suppress(SojournError):
+                return await asyncio.shield(under_way)
+        self._sending[checkpoint.digest] = under_way = asyncio.ensure_future(transfer())
+        return await asyncio.shield(under_way)
+
+    async def _transfer(self, task: str, checkpoint: Checkpoint, host: str) -> None:
         path = self._store.path(task, checkpoint)
         try:
             (reader := await asyncio.to_thread(archive.Reader, path, checkpoint.digest, self._store.host)).close()
@@ -107,7 +139,8 @@ class _Replica(PackedDraft):
                 self._room_bytes -= size_bytes
             else:
                 self._missing.add(digest)
-        if (free := shutil.disk_usage(self.folder).free) < self._room_bytes + SPARE_DISK_BYTES:
+        free = shutil.disk_usage(self.folder).free
+        if min(free - SPARE_DISK_BYTES, spool.room_bytes(self.folder)) < self._room_bytes:
             raise SojournError(f"It has only {format_size(free)} free.", ErrorKind.REFUSED)
         return tuple(self._missing)
 

@@ -346,9 +346,15 @@ class CheckpointWriter:
             await self._in_thread(self._writer.close)
         if checkpoint is None:
             self.failure = self.failure or SojournError(f"The checkpoint of {task.id} was given up.")
-        elif other := await self._replicas.replicate(task.id, checkpoint):
-            self.checkpoint = replace(checkpoint, hosts=(*checkpoint.hosts, other))
-            await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
+        elif len(self._context.transport.members.hosts()) > 1:
+            try:
+                self.checkpoint = checkpoint.with_hosts([await self._replicas.replicate(task.id, checkpoint)])
+            except SojournError as error:
+                problem = f"Its last checkpoint has no second copy, and would be lost with {self._tasks.host}. {error}"
+                (reason,) = bounded([Reason(ReasonCode.CHECKPOINT_OVERDUE, problem)])
+                await self._tasks.apply(task, lifecycle.ReplicationFailed(reason))
+            else:
+                await self._tasks.apply(task, lifecycle.CheckpointReplicated(self.checkpoint))
 
     async def _resume(self) -> None:
         """End the operation, so that the task accepts all signals while its file is being synced and replicated."""

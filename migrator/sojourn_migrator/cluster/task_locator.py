@@ -104,6 +104,8 @@ class TaskLocator:
                 if isinstance(error, TaskElsewhere) and error.host and redirects < 8:
                     self._tasks.remember_location(task, error.host)
                 elif located and located.ended:
+                    if is_direct and self._has_copy(located):  # The holder may have been installed anew.
+                        return await self._answer_without_holder(located, request, user, locate)
                     raise SojournError(f"{task} is {located.state}, and {host} has no record of it any more.") from None
                 else:
                     self._tasks.location_hints.pop(task, None)

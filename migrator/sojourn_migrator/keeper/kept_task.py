@@ -130,7 +130,8 @@ class KeptTask:
         await wait_event(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
         if lost := bool(exit_code) and time.monotonic() < self._blame_criu_until:
             reasons = (_CRIU_KILLED,)
-        reasons += memory_kills(self.cgroup, self.config.spec.memory_limit_bytes, exit_code)
+        limit_bytes = self.config.spec.memory_limit_bytes
+        reasons += memory_kills(self.cgroup, limit_bytes, exit_code, is_cancelled=self.cancelled.is_set())
         record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
         self.cgroup.kill()  # Processes remain only if somebody killed the shepherd.
         while not self.streams.drain():

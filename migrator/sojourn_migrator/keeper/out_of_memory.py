@@ -7,10 +7,11 @@ from sojourn.text import format_size
 _NEAR_LIMIT = 0.95  # The kernel kills when a charge fails, so the peak can be a little below the limit.
 
 
-def memory_kills(cgroup: Cgroup, limit_bytes: int | None, exit_code: int) -> tuple[Reason, ...]:
+def memory_kills(cgroup: Cgroup, limit_bytes: int | None, exit_code: int, *, is_cancelled: bool) -> tuple[Reason, ...]:
     if not (count := cgroup.memory_kills()):
         return ()
-    victim = "It was" if exit_code == 128 + 9 else f"{count} of its processes {'was' if count == 1 else 'were'}"
+    is_fatal = exit_code == 128 + 9 and not is_cancelled  # A cancel ends a task with the same status.
+    victim = "It was" if is_fatal else f"{count} of its processes {'was' if count == 1 else 'were'}"
     peak_bytes = cgroup.memory_peak_bytes()
     peak = f" Its peak was {format_size(peak_bytes)}." if peak_bytes else ""
     if limit_bytes and (peak_bytes or limit_bytes) >= _NEAR_LIMIT * limit_bytes:

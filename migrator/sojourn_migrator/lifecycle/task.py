@@ -89,6 +89,11 @@ class State(Record, frozen=True):
         return marks_of(self.undo_mark, self.checkpoints)
 
     @property
+    def lacks_second_copy(self) -> bool:
+        """Whether the last attempt to copy a checkpoint to another host has failed."""
+        return any(reason.code == ReasonCode.CHECKPOINT_OVERDUE for reason in self.reasons)
+
+    @property
     def is_admitted(self) -> bool:
         """Whether the task is one of this host's. A plain process never is: it either leaves or is released."""
         return self.phase is not Phase.RESERVED and self.plain_process is None
@@ -251,6 +256,12 @@ class CheckpointReplicated(Record, frozen=True):
     checkpoint: Checkpoint
 
 
+class ReplicationFailed(Record, frozen=True):
+    """No other host has taken a copy of the newest checkpoint. The reason has the code `CHECKPOINT_OVERDUE`."""
+
+    reason: Reason
+
+
 class CheckpointFailed(Record, frozen=True):
     """A checkpoint could not be written."""
 
@@ -278,7 +289,7 @@ class Restarted(Record, frozen=True):
 Event = (
     Admitted | CommandBegan | SignalsArrived | SignalsDelivered | MoveRolledBack | MarkedStale | PreemptionBegan
     | PreemptionEnded | StaleCopySaved | CheckpointKept | CheckpointReplicated | CheckpointFailed | PodEnded | FilesKept
-    | Restarted | MarkSet | ResultsCopied
+    | Restarted | MarkSet | ResultsCopied | ReplicationFailed
 )  # fmt: skip
 Step = tuple[State, tuple[Do, ...]]
 
@@ -319,9 +330,14 @@ def step(state: State, event: Event) -> Step:
             return _keep_checkpoint(state, checkpoint, stop)
         case _, CheckpointReplicated(copied):
             checkpoints = tuple(copied if one.digest == copied.digest else one for one in state.checkpoints)
+            if copied in checkpoints[-1:]:
+                state = replace(state, reasons=_without(state.reasons, ReasonCode.CHECKPOINT_OVERDUE))
             return replace(state, checkpoints=checkpoints), (Do.JOURNAL,)
+        case _, ReplicationFailed(reason) if state.checkpoints and len(state.checkpoints[-1].hosts) < 2:
+            return replace(state, reasons=(*_without(state.reasons, reason.code), reason)), (Do.JOURNAL,)
         case _, CheckpointFailed(reasons):
-            return replace(state, reasons=reasons), (Do.JOURNAL,)
+            uncopied = tuple(one for one in state.reasons if one.code == ReasonCode.CHECKPOINT_OVERDUE)
+            return replace(state, reasons=reasons + uncopied), (Do.JOURNAL,)
         case _, PodEnded() if not state.is_inactive:
             return _end(state, event)
         case Phase.EXITED, FilesKept(folder):
@@ -380,9 +396,16 @@ def _cancel(state: State, event: SignalsArrived) -> Step:
     return state, (Do.JOURNAL,) if earlier else (Do.JOURNAL, Do.START_KILL_TIMER)
 
 
+def _without(reasons: tuple[Reason, ...], code: str) -> tuple[Reason, ...]:
+    return tuple(reason for reason in reasons if reason.code != code)
+
+
 def _keep_checkpoint(state: State, checkpoint: Checkpoint, stop: bool) -> Step:
-    reasons = tuple(reason for reason in state.reasons if reason.code != ReasonCode.CHECKPOINT_FAILED)
-    state = replace(state, checkpoints=(*state.checkpoints, checkpoint)[-KEPT_CHECKPOINTS:], reasons=reasons)
+    every = (*state.checkpoints, checkpoint)
+    # While copies fail, the last checkpoint that has one is kept too, since only that one would outlive this host.
+    copied = [one for one in every if len(one.hosts) > 1 and state.lacks_second_copy][-1:]
+    kept = tuple(one for one in every if one in (*copied, *every[-KEPT_CHECKPOINTS:]))
+    state = replace(state, checkpoints=kept, reasons=_without(state.reasons, ReasonCode.CHECKPOINT_FAILED))
     if not stop or state.is_inactive:
         return state, (Do.JOURNAL,)
     phase = Phase.PREEMPTED if state.phase in PREEMPTING else Phase.CHECKPOINTED

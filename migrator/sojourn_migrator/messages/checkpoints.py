@@ -83,7 +83,8 @@ def is_stopped_at(task: TaskInfo, checkpoint: Checkpoint) -> bool:
 class Supersede(Call[None], frozen=True):
     """The coordinator tells a task's former host that the task has been restored under `epoch`.
 
-    The host then discards its record of the task, if that record is inactive and has a lower epoch.
+    The host then discards its record of the task, if that record is inactive and has a lower epoch. A host with
+    a copy of the task's results drops that in the same way.
     """
 
     task: TaskId

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _RECORD_FILE = "record"
 _AREAS = {area: area for area in (spool.FOLDER, keeper.OWN_IMAGE_AREA)}
 _AT_ONCE = 4
+_RESERVES = 2  # Copies leave twice the disk's reserve free, so that they do not hold up the output of running tasks.
 _REVIEW_SECONDS, _LONGEST_PAUSE_SECONDS = 10.0, 3600.0
 _UNMOUNT_SECONDS = 10.0
 
@@ -122,6 +123,7 @@ class ResultStore:
         self._host, self._streams = context.tasks.host, streams
         self._environment = replace_fields(context.tasks.environment, folder=folder)
         self._copies: dict[str, tuple[str, Task]] = {}  # by task, each with the host on which the task ended
+        self._arriving: list[_ResultSink] = []
         folder.mkdir(0o700, exist_ok=True)
         for path in folder.iterdir():
             try:
@@ -157,7 +159,9 @@ class ResultStore:
             raise SojournError(f"The task's record cannot be read: {error}.") from None
         if host != origin.member.host or record.state().ended_at is None:
             raise SojournError("Only a task that has ended on the sender can be copied.", ErrorKind.REFUSED)
-        if (room := spool.room_bytes(folder)) < request.size_bytes:
+        self._arriving = [sink for sink in self._arriving if sink.awaited_bytes > 0]
+        room = spool.room_bytes(folder, _RESERVES) - sum(sink.awaited_bytes for sink in self._arriving)
+        if room < request.size_bytes:
             raise SojournError(f"It has only {format_size(max(room, 0))} to spare.", ErrorKind.REFUSED)
         path = folder / f"{record.spec.task}-{secrets.token_hex(4)}"
         for area in _AREAS:
@@ -167,10 +171,14 @@ class ResultStore:
             self._enter(path)
 
         unpacker = Unpacker(path, self._environment.criu, areas=_AREAS)
-        sink = _ResultSink(
-            path, unpacker, request.record, lambda: asyncio.run_coroutine_threadsafe(enter(), loop).result()
-        )
+        sink = _ResultSink(path, unpacker, request, lambda: asyncio.run_coroutine_threadsafe(enter(), loop).result())
+        self._arriving.append(sink)
         self._streams.expect(request.transfer, request.stream_key, sink)
+
+    def supersede(self, task_id: str, epoch: int, user: User) -> None:
+        """Drop the copy of a task that has been restored under this epoch."""
+        if (copy := self._copies.get(task_id)) and copy[1].state.epoch < epoch:
+            self._drop(self.task_for(task_id, copy[1].state.epoch, user))
 
     async def prune(self) -> None:
         before = time.time() - self._environment.config.jobs.keep_time
@@ -197,12 +205,16 @@ class ResultStore:
 class _ResultSink:
     """Receives one copy. Its record is written last, so a folder without one is incomplete."""
 
-    def __init__(self, folder: Path, unpacker: Unpacker, record: bytes, on_complete: Callable[[], None]) -> None:
-        self._folder, self._unpacker, self._record, self._on_complete = folder, unpacker, record, on_complete
+    def __init__(
+        self, folder: Path, unpacker: Unpacker, request: results.StoreResults, on_complete: Callable[[], None]
+    ) -> None:
+        self._folder, self._unpacker, self._on_complete = folder, unpacker, on_complete
+        self._record, self.awaited_bytes = request.record, request.size_bytes
         self._is_complete = False
 
     def take(self, pieces: tuple[Piece, ...], payload: memoryview) -> None:
         self._unpacker.take(pieces, payload)
+        self.awaited_bytes = max(0, self.awaited_bytes - len(payload))
 
     def finish(self) -> None:
         self._unpacker.finish_file()
@@ -219,6 +231,7 @@ class _ResultSink:
         self._on_complete()
 
     def close(self) -> None:
+        self.awaited_bytes = 0
         self._unpacker.close()
         if not self._is_complete:
             shutil.rmtree(self._folder, ignore_errors=True)

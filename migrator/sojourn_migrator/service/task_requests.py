@@ -46,6 +46,8 @@ class TaskRequests:
 
     async def read_output(self, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
         task, stopped = self._tasks.task_for(request.task, user), False
+        if request.ticket is not None:
+            task.attached_at = time.monotonic()
         if request.wait and not task.over.is_set() and request.rewinds in (None, task.state.rewind.count):
             call = keeper.AwaitOutput(request.cursor, POLL_SECONDS, request.ticket)
             try:
@@ -57,8 +59,9 @@ class TaskRequests:
             task = self._tasks.task_for(request.task, user)
         if request.rewinds not in (None, (rewind := task.state.rewind).count):
             return task_requests.Output.rewound(request.cursor, rewind)
-        output, failures = await self._output(task, user, request), task.state.reasons if task.warnings else ()
-        warnings = (*task.warnings, *(reason for reason in failures if reason.code == ReasonCode.CHECKPOINT_FAILED))
+        output, failures = await self._output(task, user, request), task.state.reasons if task.unsaved_since else ()
+        codes = ReasonCode.CHECKPOINT_FAILED, ReasonCode.CHECKPOINT_OVERDUE
+        warnings = (*task.warnings, *(reason for reason in failures if reason.code in codes))
         return replace(output, stopped=stopped, rewind=rewind, warnings=warnings)
 
     async def _output(self, task: Task, user: User, request: task_requests.ReadOutput) -> task_requests.Output:
@@ -80,7 +83,8 @@ class TaskRequests:
         return task_requests.Output(tuple(pieces), cursor, end if pieces else cursor, dropped, None)
 
     async def keep_attached(self, user: User, request: task_requests.KeepAttached) -> None:
-        self._tasks.task_for(request.task, user).client_seen_at = time.monotonic()
+        task = self._tasks.task_for(request.task, user)
+        task.client_seen_at = task.attached_at = time.monotonic()
 
     async def write_input(self, user: User, request: task_requests.WriteInput) -> int | None:
         if (task := self._tasks.task_for(request.task, user)).frozen:  # During pre-copy, the task takes input as usual.
@@ -111,7 +115,7 @@ class TaskRequests:
 
     async def attach(self, user: User, request: task_requests.Attach) -> task_requests.Attachment:
         task = await self._tasks.idle_task_for(request.task, user)
-        task.client_seen_at = time.monotonic()
+        task.client_seen_at = task.attached_at = time.monotonic()
         if task.state.phase in lifecycle.QUEUED:
             return task_requests.Attachment(0, 0, 0)
         if task.state.phase in lifecycle.STOPPED:
@@ -150,7 +154,9 @@ class TaskRequests:
             await task.handle.remove_link()
 
     async def supersede(self, user: User, request: checkpoints.Supersede) -> None:
-        self._tasks.supersede(self._tasks.task_for(request.task, user).id, request.epoch)
+        self._copies.supersede(request.task, request.epoch, user)
+        if request.task in self._tasks.admitted:
+            self._tasks.supersede(self._tasks.task_for(request.task, user).id, request.epoch)
 
     async def hold_for_lost_writes(self, user: User, request: homes.HoldForLostWrites) -> None:
         task = await self._tasks.idle_task_for(request.task, user)

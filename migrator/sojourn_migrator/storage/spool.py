@@ -30,10 +30,11 @@ def limit_for(configured_bytes: int | None, *, is_attached: bool) -> int:
     return int(configured_bytes or (ATTACHED_BYTES if is_attached else _NO_LIMIT_BYTES))
 
 
-def room_bytes(folder: Path) -> int:
-    """Return how much may be stored in a folder before its disk is down to the reserve."""
+def room_bytes(folder: Path, reserves: int = 1) -> int:
+    """Return how much may be stored in a folder before its disk is down to the reserve, or to a multiple of it."""
     disk = os.statvfs(folder)
-    return int(disk.f_bavail * disk.f_frsize - min(RESERVE_BYTES, RESERVE_SHARE * disk.f_blocks * disk.f_frsize))
+    reserve_bytes = min(RESERVE_BYTES, RESERVE_SHARE * disk.f_blocks * disk.f_frsize)
+    return int(disk.f_bavail * disk.f_frsize - reserves * reserve_bytes)
 
 
 def _last(folder: Path) -> int | None:

@@ -8,7 +8,7 @@ from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.tasks import TaskState
 from sojourn.text import format_duration
-from sojourn_migrator.lifecycle.task import State
+from sojourn_migrator.lifecycle.task import Phase, State
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.storage.journal import JournalEntry
 from sojourn_migrator.tasks.handle import TaskHandle
@@ -28,7 +28,10 @@ class Task:
         self.id, self.spec = state.spec.task, state.spec
         self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.
         # When the `run` or `attach` that waits for this task was last heard from.
-        self.client_seen_at = time.monotonic() if self.spec.attached or state.command_pending else -math.inf
+        self.client_seen_at = time.monotonic() if state.command_pending else -math.inf
+        # When a command last asked for the output as it comes. Only at the task's first start is that taken on trust.
+        is_starting = state.phase is Phase.RESERVED and not (state.moves or state.rewind.count)
+        self.attached_at = time.monotonic() if is_starting else -math.inf
         self.output_limit_bytes: int | None = None  # This is the limit that the keeper has been given.
         self.has_fixed_limit = False  # The keeper is too old to take another.
         self.running_since = time.time()  # The task has not been queued or suspended on this host since then.
@@ -58,10 +61,17 @@ class Task:
     @property
     def is_attached(self) -> bool:
         """Whether a command relays the task's output as it comes, as the `run` that started it did."""
-        return self.spec.attached and time.monotonic() - self.client_seen_at < _ATTACHED_SECONDS
+        return self.spec.attached and time.monotonic() - self.attached_at < _ATTACHED_SECONDS
 
     @property
     def unsaved_since(self) -> float | None:
+        """When the task's work was last safe, if its checkpoints are overdue or get no second copy."""
+        if self.state.is_inactive or not self.state.lacks_second_copy:
+            return self._overdue_since
+        return max([self.spec.started_at, *(one.taken_at for one in self.state.checkpoints if len(one.hosts) > 1)])
+
+    @property
+    def _overdue_since(self) -> float | None:
         """When the task's work was last saved, if its checkpoints are failing or falling behind their schedule."""
         if not (seconds := self.spec.checkpoint_seconds) or self.state.is_inactive:
             return None
@@ -72,8 +82,8 @@ class Task:
 
     @property
     def warnings(self) -> tuple[Reason, ...]:
-        """The reasons that a command which waits for the task should print."""
-        if self.unsaved_since is None:
+        """The reason that says that the schedule of checkpoints is not being kept, if it is not."""
+        if self._overdue_since is None:
             return ()
         every = format_duration(self.spec.checkpoint_seconds or 0)
         problem = f"Its --checkpoint-every {every} is not being kept, so a crash would cost more of its work."

@@ -56,6 +56,8 @@ def _warning(task: TaskInfo) -> str | None:
         format_duration(one) for one in (max(1, time.time() - task.unsaved_since), task.checkpoint_seconds or 0)
     )
     problem = f"{task.task} has had no checkpoint for {age}, despite --checkpoint-every {every}."
+    if task.checkpoints and task.checkpoints[-1].taken_at > task.unsaved_since:
+        problem = f"{task.task} has had no checkpoint with a second copy for {age}."
     return f"{problem} `sojourn show {task.task}` says why."
 
 

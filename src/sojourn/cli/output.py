@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sojourn.cli.stdin_relay import StdinRelay
@@ -76,15 +77,29 @@ class AttachedReader(NamedTuple):
     relay: StdinRelay | None  # Only the task that gets the command's input has a relay.
 
 
+@dataclass
+class Progress:
+    """How far a task's output has been copied, and how many of the task's rewinds have been seen."""
+
+    cursor: int = 0
+    rewinds: int | None = None
+
+
 def copy(
-    task: TaskInfo, merger: OutputMerger, *, follow: bool, reader: AttachedReader | None = None
+    task: TaskInfo,
+    merger: OutputMerger,
+    *,
+    follow: bool,
+    reader: AttachedReader | None = None,
+    progress: Progress | None = None,
 ) -> TaskInfo | None:
     """Copy a task's output so far, or with `follow` until the task ends.
 
-    Return the task's final record if the task has ended and all its output has been copied.
+    Return the task's final record if the task has ended and all its output has been copied. The copying
+    begins at `progress`, and leaves there how far it got.
     """
-    client, end, rewinds, warnings = Client(), None, None, WarningPrinter()
-    cursor, ticket = (reader.attachment.cursor, reader.attachment.ticket) if reader else (0, None)
+    client, end, warnings, progress = Client(), None, WarningPrinter(), progress or Progress()
+    cursor, rewinds, ticket = progress.cursor, progress.rewinds, reader.attachment.ticket if reader else None
     while True:
         request = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
         output = client.call_retrying(request, say) if follow else client.call(request, TASK_SECONDS)
@@ -107,5 +122,6 @@ def copy(
             reader.on_stop()
         cursor, end = output.cursor, output.end if end is None or not output.pieces else end
         if output.ended or (not follow and cursor >= end):
+            progress.cursor, progress.rewinds = cursor, rewinds
             merger.finish(task.index)
             return output.ended

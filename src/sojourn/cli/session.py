@@ -78,6 +78,8 @@ class OutputFollower:
         self._client, self._merger = Client(), output.OutputMerger(label=label)
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tasks: dict[str, TaskInfo | None] = {}  # Each task's final record, or None while it has not ended.
+        # A task that has ended may go back with the rest of its job. Its output is then taken up where it was left.
+        self._progress: dict[str, output.Progress] = {}
 
     def run(self) -> list[TaskInfo]:
         self._follow(self._initial)
@@ -99,7 +101,8 @@ class OutputFollower:
             self._in_thread(self._copy, task)
 
     def _copy(self, task: TaskInfo) -> None:
-        self._record_end(task, output.copy(task, self._merger, follow=True))
+        progress = self._progress.setdefault(task.task, output.Progress())
+        self._record_end(task, output.copy(task, self._merger, follow=True, progress=progress))
 
     def _record_end(self, task: TaskInfo, ended: TaskInfo | None) -> None:
         self._events.put(lambda: self._tasks.update({task.task: ended}))
@@ -124,6 +127,7 @@ class Session(OutputFollower):
         super().__init__(tasks, whole_job=whole_job, label=label)
         self._signals, self._fresh, self._main_task = signals, fresh, tasks[0]
         self._only = () if whole_job else tuple(task.task for task in tasks)
+        self._readers: dict[str, output.AttachedReader] = {}
         self._redraw, self._resizing = not fresh, threading.Lock()
         self._keyboard = keyboard.Keyboard(raw=self._main_task.tty, escape=escape, on_foreground=self._resize_soon)
 
@@ -153,6 +157,12 @@ class Session(OutputFollower):
             self._keyboard.release()
 
     def _copy(self, task: TaskInfo) -> None:
+        if task.task not in self._readers:
+            self._attach(task)
+        reader, progress = self._readers[task.task], self._progress[task.task]
+        self._record_end(task, output.copy(task, self._merger, follow=True, reader=reader, progress=progress))
+
+    def _attach(self, task: TaskInfo) -> None:
         attachment = _FRESH
         if not self._fresh:
             attachment = Client().call_retrying(task_requests.Attach(task.task), say, 60.0, (ErrorKind.UNKNOWN,))
@@ -160,8 +170,8 @@ class Session(OutputFollower):
         if relay:
             self._in_thread(relay.run)
             self._in_thread(self._read_input, relay)
-        reader = output.AttachedReader(attachment, self._on_task_stopped, relay)
-        self._record_end(task, output.copy(task, self._merger, follow=True, reader=reader))
+        self._readers[task.task] = output.AttachedReader(attachment, self._on_task_stopped, relay)
+        self._progress[task.task] = output.Progress(attachment.cursor)
 
     def _read_input(self, relay: StdinRelay) -> None:
         escape = self._keyboard.escape

@@ -219,7 +219,7 @@ class TaskInfo(Record, frozen=True):
     home_traffic: HomeTraffic | None = None  # This is set once the task has used its home's files from this host.
     left_folders: tuple[str, ...] = ()  # The ended task's own folders in which it left files, for `sojourn cp`.
     undo_mark: Mark | None = None  # The task's latest mark in its job's undo log, or None if the job has no such log.
-    # If the task's `checkpoint_seconds` is not being kept, this is the time since which its work has not been saved.
+    # If the task's checkpoints are overdue or get no second copy, this is the time since which its work is not safe.
     unsaved_since: float | None = None
     copy_host: str | None = None  # The second host that has the ended task's output and files.
     is_host_silent: bool = False  # The task has ended on a host that does not answer now.

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sojourn.background import spawn
 from sojourn.balancer.hosts import long_orders
+from sojourn.balancer.state.checkpoint_copies import Copy
 from sojourn.balancer.state.outages import Outages
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
@@ -32,8 +33,8 @@ class SecondCopies:
     def __init__(self, registry: Registry, store: Store, transport: Transport, reloader: Reloader, term: int) -> None:
         self._registry, self._store, self._transport = registry, store, transport
         self._reloader, self._term, self._outages = reloader, term, Outages(store.outages())
-        self._damaged: set[tuple[str, str]] = set()  # digests, each with a host
-        self._failed_at: dict[tuple[str, str], float] = {}  # likewise
+        self._copies = registry.copies
+        self._failed_at: dict[Copy, float] = {}
         self._lacking_since: dict[str, float] = {}  # by digest
         self._copying: set[str] = set()
         self._reviewed_at = 0.0
@@ -44,8 +45,8 @@ class SecondCopies:
 
     async def on_damage(self, origin: Origin, report: reports.ReportDamage) -> None:
         task, copy = self._registry.tasks.get(report.task), (report.digest, origin.member.host)
-        if task and copy not in self._damaged and any(one.digest == report.digest for one in task.checkpoints):
-            self._damaged.add(copy)
+        if task and copy not in self._copies.unusable and any(one.digest == report.digest for one in task.checkpoints):
+            self._copies.unusable.add(copy)
             self._registry.history.add(task.task, EventKind.CHECKPOINT_DAMAGED, report.message)
 
     def round(self) -> None:
@@ -54,20 +55,19 @@ class SecondCopies:
             return
         self._reviewed_at, members = now, set(self._transport.members.hosts())
         self._note_outages(members, now)
-        saved = [task for task in registry.tasks.values() if task.checkpoints and task.exit_code != 0]
-        digests = {one.digest for task in saved for one in task.checkpoints}
-        self._damaged = {copy for copy in self._damaged if copy[0] in digests}
+        saved = [task for task in registry.tasks.values() if task.checkpoints]
+        self._copies.watch(saved, now)
         self._failed_at = {copy: at for copy, at in self._failed_at.items() if now - at < _RETRY_SECONDS}
         lacking_since, self._lacking_since = self._lacking_since, {}
 
         def is_there(host: str) -> bool:
             return host in members and min(registry.silent_seconds(host, now), now - registry.began_at) < LOST_SECONDS
 
-        for task in saved:
+        for task in (task for task in saved if not task.ended):
             for checkpoint in task.checkpoints:
-                damaged = [host for host in checkpoint.hosts if (checkpoint.digest, host) in self._damaged]
+                damaged = [host for host in checkpoint.hosts if (checkpoint.digest, host) in self._copies.unusable]
                 whole = [host for host in checkpoint.hosts if host not in damaged and is_there(host)]
-                if not (damaged or (len(whole) < 2 and checkpoint is task.checkpoints[-1])):
+                if len(whole) >= 2 or not (damaged or checkpoint is task.checkpoints[-1]):
                     continue
                 # The task's host may still be sending the first copy of a new checkpoint.
                 since = self._lacking_since[checkpoint.digest] = lacking_since.get(checkpoint.digest, now)
@@ -101,8 +101,7 @@ class SecondCopies:
         source = next(filter(answers, whole), None)
         if source is None or checkpoint.digest in self._copying or len(self._copying) >= _AT_ONCE:
             return
-        others = self._best(source, task.checkpoints) if len(whole) < 2 else []
-        for host in (*filter(answers, damaged), *others):
+        for host in (*filter(answers, damaged), *self._best(source, task.checkpoints)):
             if (checkpoint.digest, host) not in self._failed_at:
                 self._copying.add(checkpoint.digest)
                 spawn(self._copy(task.task, checkpoint, source, host))
@@ -115,7 +114,7 @@ class SecondCopies:
                 source,
                 lambda token: orders.CopyCheckpoint(self._term, token, task_id, checkpoint, host),
             )
-            self._damaged.discard((checkpoint.digest, host))
+            self._copies.record_made((checkpoint.digest, host), time.monotonic())
             if task := self._registry.tasks.get(task_id):
                 listed = (
                     one.with_hosts([host]) if one.digest == checkpoint.digest else one for one in task.checkpoints

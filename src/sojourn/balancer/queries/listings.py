@@ -11,7 +11,7 @@ from sojourn.model import limits
 from sojourn.model.moves import MoveInfo
 from sojourn.model.selectors import check_control, find_tasks
 from sojourn.model.task_events import TaskEvent
-from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_transport import Origin
 
@@ -25,18 +25,28 @@ class Listings:
         self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
         self._term = term
 
-    async def obsolete(self, _: Origin, request: reports.FindObsoleteCheckpoints) -> list[bool]:
+    async def obsolete(self, origin: Origin, request: reports.FindObsoleteCheckpoints) -> list[bool]:
         """Return, for each checkpoint file on a host, whether the host may delete it.
 
         A file that is not on record may be new, or the store may have been lost. So it is kept until it is old enough,
-        or until the task has all its checkpoints from later on.
+        or until the task has all its checkpoints from later on. A copy beyond the second may go too.
         """
+        registry, host, now = self._registry, origin.member.host, time.monotonic()
+        registry.copies.record_list(host, {digest for _, digest, _ in request.files}, now)
+
+        def drop_if_surplus(task: TaskInfo, checkpoint: Checkpoint) -> bool:
+            if host == task.host and not task.is_inactive:  # The task's next checkpoint builds on this copy.
+                return False
+            if is_surplus := registry.copies.is_surplus(checkpoint, host, lambda one: registry.answers(one, now)):
+                registry.drop_copy(task.task, checkpoint.digest, host)
+                self._store.save([registry.tasks[task.task]])
+            return is_surplus
 
         def is_obsolete(known: TaskInfo | None, digest: str, age_seconds: float) -> bool:
             if known is None:
                 return age_seconds > self._reloader.config.jobs.keep_time
-            if any(checkpoint.digest == digest for checkpoint in known.checkpoints):
-                return False
+            if recorded := next((one for one in known.checkpoints if one.digest == digest), None):
+                return drop_if_surplus(known, recorded)
             written_at = time.time() - age_seconds + _CLOCK_SKEW_SECONDS
             return (
                 age_seconds > _UNRECORDED_SECONDS

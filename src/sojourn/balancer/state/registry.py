@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.balancer.state import lost_tasks
+from sojourn.balancer.state.checkpoint_copies import CheckpointCopies
 from sojourn.balancer.state.homes import Homes
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.balancer.state.restore_claims import RestoreClaims
@@ -97,6 +98,7 @@ class Registry:
         self.began_at = began_at  # when the balancer could first hear from hosts
         self.tasks: dict[str, TaskInfo] = {}
         self.history = history or TaskHistory()
+        self.copies = CheckpointCopies()
         self.claims = RestoreClaims(self.tasks, claims, MISSING_SECONDS)
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
@@ -158,6 +160,16 @@ class Registry:
             if not self._jobs[task.job]:
                 del self._jobs[task.job]
                 self._linked_jobs.discard(task.job)
+
+    def drop_copy(self, task_id: str, digest: str, host: str) -> None:
+        """Take a checkpoint's copy off the record. It also counts as unusable, in case the task's host lists it."""
+        task = self.tasks[task_id]
+        listed = (
+            replace(one, hosts=tuple(other for other in one.hosts if other != host)) if one.digest == digest else one
+            for one in task.checkpoints
+        )
+        self.tasks[task_id] = replace(task, checkpoints=tuple(listed))
+        self.copies.unusable.add((digest, host))
 
     def live_tasks(self) -> list[TaskInfo]:
         return [task for task in self.tasks.values() if not task.ended]

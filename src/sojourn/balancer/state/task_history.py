@@ -15,6 +15,8 @@ from sojourn.model.task_events import EventKind, TaskEvent
 from sojourn.model.tasks import TaskInfo, TaskState
 
 MAX_EVENTS, _FIRST_EVENTS = 200, 20  # Past the limit, the oldest events after the first few are dropped.
+# A start gets its time only when the balancer hears of it, which may be after the task has ended.
+_STARTS = (EventKind.STARTED, EventKind.RESTARTED)
 _REPEATING = (EventKind.CHECKPOINTED, EventKind.CHECKPOINT_FAILED, EventKind.NOT_MOVED, EventKind.NOT_RESTORED)
 
 
@@ -32,9 +34,12 @@ class TaskHistory:
         events, event = self._events[task], TaskEvent(time, kind, message)
         if time and any((one.time, one.kind) == (time, kind) for one in events[-10:]):  # A report was repeated.
             return
+        later: list[TaskEvent] = []  # The reports of different hosts can arrive out of order.
+        while time and events and events[-1].time > time and events[-1].kind not in _STARTS:
+            later.insert(0, events.pop())
         if events and events[-1].kind == kind and (kind in _REPEATING or events[-1].message == message):
             event = replace(event, count=events.pop().count + 1)
-        events.append(event)
+        events += event, *later
         del events[_FIRST_EVENTS : _FIRST_EVENTS + max(0, len(events) - MAX_EVENTS)]
         self._changed.add(task)
 
