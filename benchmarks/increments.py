@@ -1,4 +1,4 @@
-"""What checkpoints of a 1 GiB task cost: the bytes of a later one, the task's time, and a restore from the hundredth."""
+"""What a 1 GiB task's checkpoints cost: the bytes of a later one, the task's time, and a restore from the 100th."""
 
 import statistics
 import subprocess

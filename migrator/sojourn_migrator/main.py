@@ -114,7 +114,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     store = CheckpointStore(daemon.folder / "checkpoints", daemon.host, transport)
     streams = CopyStreams(daemon.host, transport, heartbeat)
     replicas = Replicas(store, streams, tasks)
-    result_store = ResultStore(daemon.folder / "results", context, streams)
+    result_store = ResultStore(daemon.folder / "results", context, streams, admission.access)
     writers = CheckpointWriters(context, store, replicas)
     tasks.resume(outgoing.recover(by_pod) | incoming.recover(by_pod))
 

@@ -56,7 +56,8 @@ def crash_and_finish(job, *, after_checkpoint=True, host=None):
     job.crash(host)
     job.sh("touch go")
     output = job.finish()
-    assert output == numbers(count := output.count("\n"))
+    count = output.count("\n")
+    assert output == numbers(count)
     assert ("restored" if after_checkpoint else "restarted") in job.kinds()
     return count
 
@@ -138,3 +139,16 @@ def test_independent_tasks_of_one_job_go_back_together_even_one_that_has_exited(
     job.sh("touch first")
     assert waiting.wait(60) == 0
     assert job.sh("cat log") == numbers(int(job.finish())) + "zero\n"
+
+
+def test_a_job_of_several_tasks_that_crashes_twice_without_a_checkpoint_is_undone_twice(lab):
+    script = "i=0; until [ -e go ]; do i=$((i + 1)); echo $i >>log$SOJOURN_RANK; sleep .05; done"
+    job = CrashedJob(lab, "sh", "-c", script, parent="/home/user1", options=("-n", "3"))
+    for _ in range(2):
+        for rank in range(3):
+            job.await_lines(f"log{rank}", 3)
+        job.crash()
+    job.sh("touch go")
+    job.finish()
+    for log in (job.sh(f"cat log{rank} 2>/dev/null || true") for rank in range(3)):
+        assert log == numbers(log.count("\n"))

@@ -24,9 +24,8 @@ KINDS = sorted(
     (kind for kind in envelope.Call.__subclasses__() if kind.__module__.startswith("sojourn")),
     key=lambda kind: (kind.__module__, kind.__name__),
 )
-PROTOCOLS = sorted(
-    [*(module for modules in REQUESTS.values() for module in modules), "sojourn_migrator.messages.user_helper"]
-)
+UNRELEASED = "sojourn_migrator.messages.user_helper", "sojourn_migrator.messages.results"
+PROTOCOLS = sorted([*(module for modules in REQUESTS.values() for module in modules), *UNRELEASED])
 MALFORMED = r"^A message is malformed: "
 
 

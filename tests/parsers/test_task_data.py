@@ -159,8 +159,9 @@ def test_no_pieces_lead_out_of_the_pod_or_to_an_error_that_is_not_reported(folde
 @seeded(40)
 def test_a_checkpoint_is_read_whole_or_refused_by_name(folder, dice):
     chunks, path = some_chunks(dice), emptied(folder / "vault") / "checkpoint"
-    with closing(archive.Writer(path)) as writer:
-        manifest = replace(dice.value(archive.Manifest), spans=(writer.add(iter(chunks)),))
+    with closing(archive.Draft(path)) as draft:
+        writer = archive.ChunkWriter(draft)
+        manifest = replace(dice.value(archive.Manifest), spans=(writer.add(iter(chunks)),), tables={}, packs={})
         digest, data = writer.finish(manifest), path.read_bytes()
 
     def read(data, digest=digest):

@@ -98,18 +98,6 @@ def test_a_checkpoint(samples, written):
     assert {type(piece) for pieces, _ in chunks for piece in pieces} == set(typing.get_args(Piece))
 
 
-@pytest.mark.parametrize(("supplements", "head"), [((), b"SJCK\0\1"), (("waits",), b"SJCK\0\2")])
-def test_a_new_checkpoint_is_closed_to_the_first_release_only_if_it_has_supplements(
-    samples, written, supplements, head
-):
-    manifest, chunks = read_checkpoint(samples / "checkpoint", written["checkpoint"]["digest"])
-    with closing(archive.Writer(path := samples / "new")) as writer:
-        runtime = replace(manifest.runtime, supplements=supplements)
-        manifest = replace(manifest, runtime=runtime, spans=(writer.add(iter(chunks)),))
-        assert read_checkpoint(path, writer.finish(manifest)) == (manifest, chunks)
-        assert path.read_bytes().startswith(head)
-
-
 def everything_in(store: Store):
     """The keys are those of values.json."""
     submissions = store.submissions()

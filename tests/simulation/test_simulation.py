@@ -20,7 +20,7 @@ from sojourn_migrator.lifecycle import checkpoint, fencing, task
 from tests.simulation.judge import Violation
 from tests.simulation.world import World
 
-QUICK_SEEDS, SEARCHED_SEEDS = range(250), 2000
+QUICK_SEEDS, SEARCHED_SEEDS = range(400), 2000
 ONE_COPY = "One copy runs|Silence is not death|The epoch rises|A task ends only with its host"
 SETTLES, SPARES = "Nothing waits for ever", "Forgetting spares other hosts"
 # Each is a function, words in it, what replaces them, and the promise that must then break.

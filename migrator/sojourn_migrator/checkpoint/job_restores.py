@@ -98,7 +98,8 @@ class JobRestorer:
             replace(one, truncate=truncate, accepts_changes=choice is ChangedFiles.KEEP)
             for one in _requests(plans, hosts)
         ]
-        if first.undo_mark is not None and not all(checkpoints.is_stopped_at(*plan) for plan in plans):
+        has_run = not all(checkpoints.is_stopped_at(*plan) for plan in plans)
+        if first.undo_mark is not None and (has_run or request.changed_files):
             found = await self._put_back(user, tasks, checkpoint.mark, choice, check_only=True)
             if found.changed and not (found.obstacles or truncate or any(task.restarting for task in tasks)):
                 problem = f"The job has changed files since the checkpoint: {found.names}."
@@ -124,7 +125,7 @@ class JobRestorer:
     ) -> UndoReport:
         operation, restores = commands.OperationToken(secrets.randbits(63)), max(task.restores for task in tasks)
         while True:
-            request = commands.PutFilesBack(operation, tasks[0].job, restores, mark, choice, check_only)
+            request = commands.UndoJob(operation, tasks[0].job, restores, mark, choice, check_only)
             if report := await self._locator.require_balancer(request, user, "Try again.", HOLDER_SECONDS):
                 return report
             operation = replace(operation, is_repeat=True)
@@ -162,7 +163,8 @@ class JobRestorer:
                 move = await self._restore_task(user, request)
             if move.outcome is MoveOutcome.MOVED:  # If this request is lost, the balancer tells the former host.
                 supersede = checkpoints.Supersede(request.task.task, move.epoch)
-                await best_effort(self._locator.call_host(request.task.host, supersede, user, 0.5), SojournError)
+                for host in filter(None, (request.task.host, request.task.copy_host)):
+                    await best_effort(self._locator.call_host(host, supersede, user, 0.5), SojournError)
             return move
 
         return await asyncio.gather(*map(one, requests))
@@ -176,7 +178,7 @@ class JobRestorer:
         action = SignalAction.RELEASE if whole else SignalAction.CANCEL
         if restored := tuple(move.task for move in moves if move.outcome in (MoveOutcome.MOVED, MoveOutcome.UNKNOWN)):
             request = SignalRequest(secrets.randbits(63), action, signal.SIGKILL)
-            call = commands.SignalJob(restored[0].partition(".")[0], request, restored)
+            call = commands.SignalJob(restored[0].partition(".")[0], request, restored, is_automatic=True)
             otherwise = "The job is restored, and held until `sojourn resume`."
             await self._locator.require_balancer(call, user, otherwise, HOLDER_SECONDS)
 

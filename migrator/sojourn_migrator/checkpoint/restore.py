@@ -95,7 +95,7 @@ class CheckpointTransfer(Transfer):
     async def precopy(self) -> None:
         """Claim the task's next epoch. No file is truncated before that, since a rival restore may be writing it."""
         info = self._info
-        claim = reports.RestoreClaim(info.move, info.task, info.epoch, info.destination)
+        claim = reports.RestoreClaim(info.move, info.task, info.epoch, info.destination, self._request.checkpoint.mark)
         try:
             await self._transport.ask_balancer(claim, ANSWER_SECONDS)
         except SojournError as error:

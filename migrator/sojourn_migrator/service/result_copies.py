@@ -24,6 +24,7 @@ from sojourn.model.tasks import TaskInfo
 from sojourn.rpc.zmq_transport import Origin
 from sojourn.text import format_size
 from sojourn_migrator.cluster.copy_streams import CopyStreams
+from sojourn_migrator.host.user_access import UserAccess
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, results
 from sojourn_migrator.move.context import MoveContext
@@ -119,8 +120,8 @@ def _await_unmount(image: int) -> None:
 class ResultStore:
     """The copies on this host. Each is a folder like that of its task's pod, with the task's record in it."""
 
-    def __init__(self, folder: Path, context: MoveContext, streams: CopyStreams) -> None:
-        self._host, self._streams = context.tasks.host, streams
+    def __init__(self, folder: Path, context: MoveContext, streams: CopyStreams, access: UserAccess) -> None:
+        self._host, self._streams, self._access = context.tasks.host, streams, access
         self._environment = replace_fields(context.tasks.environment, folder=folder)
         self._copies: dict[str, tuple[str, Task]] = {}  # by task, each with the host on which the task ended
         self._arriving: list[_ResultSink] = []
@@ -159,6 +160,8 @@ class ResultStore:
             raise SojournError(f"The task's record cannot be read: {error}.") from None
         if host != origin.member.host or record.state().ended_at is None:
             raise SojournError("Only a task that has ended on the sender can be copied.", ErrorKind.REFUSED)
+        if refusal := await self._access.refusal(record.spec.user):
+            raise SojournError(refusal.message, ErrorKind.REFUSED)
         self._arriving = [sink for sink in self._arriving if sink.awaited_bytes > 0]
         room = spool.room_bytes(folder, _RESERVES) - sum(sink.awaited_bytes for sink in self._arriving)
         if room < request.size_bytes:

@@ -16,7 +16,7 @@ from sojourn_migrator.linux.ranges import Ranges, split_aligned
 from sojourn_migrator.undo import entries
 from sojourn_migrator.undo.changes import Changes, FileState
 from sojourn_migrator.undo.entries import Metadata, Stamp
-from sojourn_migrator.undo.log_folder import INCOMPLETE, KEPT_FILES, LogFolder, sync_folder
+from sojourn_migrator.undo.log_folder import INCOMPLETE, KEPT_FILES, LogFolder, is_removed_on_nfs, sync_folder
 from sojourn_migrator.undo.writer import LogWriter
 
 _BLOCK_BYTES, _MOST_AHEAD_BYTES, _PIECE_BYTES = 64 * KIB, 16 * MIB, MIB
@@ -183,7 +183,8 @@ class IntervalLog:
             status, path = syscalls.fresh_status(fd), self._path(fd, b"")
             metadata = Metadata.of(link_to(fd), status)
         inode = status.st_ino
-        if not path and inode not in changes.kept and status.st_nlink > self._links[inode]:
+        names = 0 if path else status.st_nlink - is_removed_on_nfs(path_of(fd))
+        if inode not in changes.kept and names > self._links[inode]:
             raise Incomplete("The job wrote to a file through a name that had been removed.")
         if inode not in changes.files and (changes.is_original(path, inode) or self._links[inode]):
             if inode in changes.stamps:
@@ -237,7 +238,7 @@ class IntervalLog:
         """Return the present path of a name in a folder, or of a file itself. That of a deleted file is empty."""
         if not (path := path_of(fd)):
             raise Incomplete("The job changed a file whose path is longer than the kernel can tell.")
-        if path.endswith(syscalls.DELETED) and not _is_at(path, fd):
+        if (path.endswith(syscalls.DELETED) and not _is_at(path, fd)) or is_removed_on_nfs(path):
             return b""
         return path + b"/" + name if name else path
 

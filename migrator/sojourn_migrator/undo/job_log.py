@@ -81,6 +81,11 @@ class VolumeLog:
             self._interval.writer.close()
             self._interval = None
 
+    def close(self) -> None:
+        self.close_interval()
+        if self._folder:
+            self._folder.close()
+
     def give_up(self, cause: str) -> bool:
         """Stop logging until the next mark, and free the log's space. Return False if that had been done before."""
         if self._folder is None or self._given_up >= self._mark:
@@ -132,6 +137,10 @@ class JobLog:
     def settle(self) -> None:
         for volume in self._by_top.values():
             volume.settle()
+
+    def close(self) -> None:
+        for volume in self._by_top.values():
+            volume.close()
 
     def settle_due(self) -> float:
         """Close the windows in which nothing has changed for a while, and return the seconds until the next is due.

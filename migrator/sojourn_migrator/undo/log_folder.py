@@ -27,10 +27,16 @@ KEPT_FILES, TAKEN, LOG_SUFFIX, DATA_SUFFIX = b"files", b"taken", b".log", b".dat
 INCOMPLETE, UNDONE = b".incomplete", b".undone"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NAME = re.compile(rb"([0-9]+)(\.[a-z]+)?")
+_NFS_REMOVED = re.compile(rb"\.nfs[0-9a-f]{24}")
 
 
 def path_in(folder: bytes, name: str) -> bytes:
     return os.path.join(folder, PREFIX + b"%d" % os.geteuid(), name.encode())
+
+
+def is_removed_on_nfs(path: bytes) -> bool:
+    """Return whether a name is the one that NFS gives a removed file for as long as the file is open."""
+    return _NFS_REMOVED.fullmatch(os.path.basename(path)) is not None
 
 
 def sync_folder(path: bytes) -> None:

@@ -10,7 +10,8 @@ import os
 import shutil
 import stat
 import sys
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from sojourn.errors import explain
 from sojourn.model.reasons import Reason, ReasonCode
@@ -94,10 +95,20 @@ def _put_back(folder: LogFolder, mark: int, choice: ChangedFiles, check_only: bo
     return report
 
 
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """Let the user choose to go on in spite of an error. That is safe only while every file still has its name."""
+    try:
+        yield
+    except OSError as error:
+        raise DamagedLog(f"cannot be applied in full: {explain(error)}") from error
+
+
 def _undo(folder: LogFolder, marks: list[int], choice: ChangedFiles, check_only: bool) -> UndoReport:
     with ExitStack() as stack:
         stack.callback((survey := Survey(folder, marks)).restore_modes)
-        survey.run()
+        with _as_damage():
+            survey.run()
         conflicts = tuple(map(display_path, survey.obstacles[:_SHOWN]))
         left = set() if choice is ChangedFiles.UNDO else set(survey.conflicts.values())
         changed = [path for path in survey.changed if path not in left]
@@ -123,6 +134,7 @@ class _Undo:
         number = next(one for one in numbers if not os.path.exists(folder.at(TAKEN, one)))
         self._taken, self._taken_path = folder.at(TAKEN, number), os.path.join(folder.path, TAKEN, number)
         self._set_aside: dict[FolderState, bytes] = {}
+        self._placed: set[bytes] = set()  # the paths in the log of the kept files that have a name again
         writer.serial = survey.serial
 
     def run(self) -> bytes | None:
@@ -133,7 +145,8 @@ class _Undo:
         for inode, file in survey.changes.files.items():
             kept, path = survey.changes.kept.get(inode), survey.file_paths.get(inode)
             if inode not in self._left and (source := survey.kept_path(kept) if kept else path):
-                self._restore_content(source, file, path)
+                with _as_damage():
+                    self._restore_content(source, file, path)
         for path, inode in survey.new_files:
             if inode not in self._left:
                 self._writer.prepare_change()
@@ -142,6 +155,7 @@ class _Undo:
         for path, folder in sorted(leaving.items(), key=lambda item: -item[0].count(b"/")):
             self._remove_folder(path) if folder is None else self._set_folder_aside(path, folder)
         self._restore_names(b"", survey.changes.root)
+        self._keep_unplaced()
         self._writer.settle()
         for empty in (self._taken + b"/.folders", self._taken, os.path.dirname(self._taken)):
             with suppress(OSError):
@@ -201,7 +215,6 @@ class _Undo:
                 raise
 
     def _set_folder_aside(self, path: bytes, folder: FolderState) -> None:
-        """Move a renamed folder out of the way. If its own place cannot be freed, it stays with what is taken away."""
         os.makedirs(self._taken + b"/.folders", 0o700, exist_ok=True)
         self._set_aside[folder] = b"%s/.folders/%d" % (self._taken_path, len(self._set_aside))
         self._move_folder(path, self._set_aside[folder])
@@ -220,9 +233,11 @@ class _Undo:
             status = status_at(inner) if original else None
             if isinstance(original, KeptFile) and status is None:
                 self._restore_file(inner, original)
+            elif isinstance(original, KeptFile) and status and status.st_ino == original.entry.inode:
+                self._placed.add(self._survey.kept_path(original))
             elif isinstance(original, FolderState) and original not in self._left:
                 if status is None and original in self._set_aside:
-                    self._move_folder(self._set_aside[original], inner)
+                    self._move_folder(self._set_aside.pop(original), inner)
                 elif status is None and (state.is_changed or original in self._survey.conflicts):
                     os.mkdir(inner, 0o700 if original.metadata else 0o777)
                 elif status is None or not stat.S_ISDIR(status.st_mode):
@@ -231,8 +246,22 @@ class _Undo:
                 if original.metadata:
                     _set_metadata(inner, original.metadata)
 
+    def _keep_unplaced(self) -> None:
+        """Keep what cannot have its old name, because something there is left as it is.
+
+        What the job has only renamed returns to its new name, and what the job has removed is taken away.
+        """
+        survey = self._survey
+        for folder, aside in sorted(self._set_aside.items(), key=lambda item: survey.paths[item[0]]):
+            self._move_folder(aside, _free_name(survey.paths[folder]))
+        for kept in survey.kept_files:
+            path = survey.file_paths.get(kept.entry.inode)
+            status = status_at(path) if path else None
+            if survey.kept_path(kept) not in self._placed and not (status and status.st_ino == kept.entry.inode):
+                self._restore_file(_free_name(path or self._place_for(kept.entry.path)), kept)
+
     def _restore_file(self, path: bytes, kept: KeptFile) -> None:
-        source = self._survey.kept_path(kept)
+        self._placed.add(source := self._survey.kept_path(kept))
         if kept.content:
             self._restore_content(source, kept.content, None)
         self._writer.prepare_change()
@@ -245,6 +274,12 @@ class _Undo:
             self._writer.prepare_change()
             _move(draft, path)
         self._writer.note(os.lstat(path), resized=True)
+
+
+def _free_name(path: bytes) -> bytes:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    names = itertools.chain([path], (b"%s.~%d~" % (path, number) for number in itertools.count(1)))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _move(path: bytes, new_path: bytes) -> None:

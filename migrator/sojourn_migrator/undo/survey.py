@@ -12,7 +12,7 @@ from sojourn_migrator.linux import syscalls
 from sojourn_migrator.undo import entries
 from sojourn_migrator.undo.changes import Changes, FileState, FolderState, KeptFile, NameState, SavedBytes
 from sojourn_migrator.undo.entries import DamagedLog, Stamp
-from sojourn_migrator.undo.log_folder import DATA_SUFFIX, KEPT_FILES, LogFolder
+from sojourn_migrator.undo.log_folder import DATA_SUFFIX, KEPT_FILES, LogFolder, is_removed_on_nfs
 
 # Programs share these folders, and make do with whatever they find there. A conflict in one leaves the file as it is.
 _CACHES = re.compile(rb"/(__pycache__|\.cache)/")
@@ -52,7 +52,7 @@ class Survey:
         self._look(b"", self.changes.root)
         for inode, file in self.changes.files.items():
             self._look_at_content(inode, file)
-        for kept in _kept_files(self.changes.root):
+        for kept in self.kept_files:
             if status_at(self.kept_path(kept)) is None:
                 raise DamagedLog(f"no longer has the file {kept.entry.path.decode(errors='replace')}")
             for saved in kept.content.saved if kept.content else ():
@@ -61,6 +61,11 @@ class Survey:
     @property
     def obstacles(self) -> list[bytes]:
         return sorted(path for path in self.conflicts.values() if not _CACHES.search(path))
+
+    @property
+    def kept_files(self) -> Iterator[KeptFile]:
+        """The files that must get a name back."""
+        return _kept_files(self.changes.root)
 
     def restore_modes(self) -> None:
         for path, mode in reversed(self._modes):
@@ -115,7 +120,8 @@ class Survey:
         if kept is None or kept.st_ino != inode:
             self.new_files.append((path, inode))
             self.changed[path] = None
-            self._check_owner(path, status)
+            if not is_removed_on_nfs(path):
+                self._check_owner(path, status)
 
     def _look_at_content(self, inode: int, file: FileState) -> None:
         for saved in file.saved:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 from xxhash import xxh3_64_intdigest
 
@@ -37,7 +38,8 @@ class LogWriter:
 
     def close(self) -> None:
         for fd in filter(lambda fd: fd >= 0, (self._fd, self._data_fd)):
-            os.close(fd)
+            with suppress(OSError):  # NFS reports failed writes here, but nothing relies on one that was not synced.
+                os.close(fd)
 
     def add(self, entry: entries.Entry) -> None:
         """Add an entry, which `sync` then writes."""

@@ -114,7 +114,7 @@ class BalancerService:
         migrators.add(reports.ChooseCopyHosts, self._copies.choose_hosts)
         migrators.add(reports.ReportDamage, self._copies.on_damage)
         migrators.add(commands.RegisterUndoFolder, self._undo.register)
-        migrators.add(commands.PutFilesBack, self._undo.on_request)
+        migrators.add(commands.UndoJob, self._undo.on_request)
         migrators.add(commands.ListEvents, self._listings.events)
         migrators.add(commands.ListTasks, self._listings.tasks)
         migrators.add(commands.ListHosts, self._listings.hosts)
@@ -299,13 +299,13 @@ class BalancerService:
             raise SojournError(f"There is no job {request.job!r}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
         check_control(origin.caller, request.job, tasks[0].uid, tasks[0].user)
         signal_request = with_launcher_flag(request.request, self._registry.job(request.job), request.only)
+        why = "Its job could not be restored whole." if request.is_automatic else f"{origin.caller.name} cancelled it."
         for task in (task for task in tasks if request.request.action is SignalAction.CANCEL and not task.ended):
-            self._registry.history.add(task.task, EventKind.CANCELLED, f"{origin.caller.name} cancelled it.")
+            self._registry.history.add(task.task, EventKind.CANCELLED, why)
         return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
-        if claim.task.partition(".")[0] in self._undo.busy:
-            raise SojournError(f"The files of {claim.task} are being put back for another restore.", ErrorKind.REFUSED)
+        self._undo.check_restore(claim.task.partition(".")[0], claim.mark)
         self._registry.claims.grant(claim, self._silent_hosts.forgotten_hosts())
         self._store.save_claims(self._registry.claims.values())
         self._outbox.forget(self._registry.tasks[claim.task].job)

@@ -331,6 +331,7 @@ class SignalJob(Call[Delivery], frozen=True):
     job: str
     request: SignalRequest = field(name="notice")
     only: tuple[TaskId, ...] = ()
+    is_automatic: bool = False  # A restore sends it, and not the user.
 
 
 class Forwarder(Record, frozen=True):
@@ -403,13 +404,11 @@ class RestoreJob(Call[tuple[MoveInfo, ...] | None], frozen=True):
     changed_files: ChangedFiles | None = None
 
 
-class PutFilesBack(Call[UndoReport | None], frozen=True):
+class UndoJob(Call[UndoReport | None], frozen=True):
     """The coordinator of a manual restore has the balancer take a stopped job's files back to a mark.
 
     None means that the work goes on: repeat the request.
     """
-
-    wire_name = "UndoJob"
 
     operation: OperationToken
     job: str

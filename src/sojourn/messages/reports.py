@@ -65,6 +65,7 @@ class RestoreClaim(Call[None], frozen=True):
     task: TaskId
     epoch: int  # The task's epoch before the restore.
     destination: str
+    mark: int | None = None  # The checkpoint's mark in the job's undo log.
 
 
 class FindObsoleteCheckpoints(Call[tuple[bool, ...]], frozen=True):

@@ -75,5 +75,5 @@ class JobUndo(Record, frozen=True):
     home: Home
     folders: tuple[UndoFolder, ...] = ()
     problem: str | None = None  # Why some changes are not in the log, if there are such changes.
-    void_marks: tuple[int, ...] = ()  # The checkpoints that are useless, since the files have gone further back.
+    void_marks: tuple[int, ...] = ()  # The marks to which the files cannot be put back any more.
     is_tidied: bool = False  # The job has succeeded, and its log no longer keeps the files that it removed.

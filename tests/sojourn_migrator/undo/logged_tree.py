@@ -33,11 +33,17 @@ class LoggedTree:
     def __init__(self, folder, limit_bytes=1 << 30):
         self.top, self._home, self._limit_bytes = folder / "work", folder, limit_bytes
         self.top.mkdir()
-        self.marks, self.folder, self.problems = (0, 0), None, []
+        self.marks, self.folder, self.problems, self._servers = (0, 0), None, [], []
 
     def server(self):
         log = JobLog(UndoSpec("job", self._limit_bytes), bytes(self._home), self._register)
-        return Server(self, log)
+        self._servers.append(server := Server(self, log))
+        return server
+
+    def close(self):
+        while self._servers:
+            (server := self._servers.pop()).close()
+            server.log.close()
 
     def _register(self, folder, problem):
         self.problems += filter(None, [problem])

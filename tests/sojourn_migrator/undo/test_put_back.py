@@ -20,7 +20,8 @@ SEEDS = range(*map(int, os.environ.get("SOJOURN_UNDO_SEEDS", "0:12").split(":"))
 @pytest.fixture
 def tree(tmp_path):
     umask = os.umask(0o022)
-    yield LoggedTree(tmp_path)
+    yield (tree := LoggedTree(tmp_path))
+    tree.close()
     os.umask(umask)
 
 
@@ -137,10 +138,13 @@ def settle(server):
 
 FOREIGN_CHANGES = {
     "after the job's last": lambda tree, server: (settle(server), append(tree.top / "log", "theirs\n")),
-    "between two of the job's": lambda tree, server: (append(tree.top / "log", "theirs\n"), server.write("log", b"b\n")),
+    "between two of the job's": lambda tree, server: (
+        append(tree.top / "log", "theirs\n"), server.write("log", b"b\n"),
+    ),
     "after the server's crash": lambda tree, server: (time.sleep(1.2), append(tree.top / "log", "theirs\n")),
     "between two intervals": lambda tree, server: (
-        settle(server), append(tree.top / "log", "theirs\n"), setattr(tree, "marks", (1, 0)), server.write("log", b"b\n"),
+        settle(server), append(tree.top / "log", "theirs\n"), setattr(tree, "marks", (1, 0)),
+        server.write("log", b"b\n"),
     ),
     "while two tasks append": lambda tree, server: (
         (other := tree.server()).write("log", b"b\n"), append(tree.top / "log", "theirs\n"),
@@ -174,6 +178,31 @@ def test_others_files_stay_even_in_a_folder_that_the_job_made(tree):
     assert sorted(snapshot(tree.top)) == ["beside", "out", "out/inside"]
 
 
+def test_a_renamed_file_or_folder_whose_old_name_is_left_to_others_keeps_its_new_name(tree):
+    (tree.top / "data").mkdir()
+    for name in ("a", "b", "data/input"):
+        (tree.top / name).write_text("old")
+    (server := tree.server()).rename("a", "a.bak"), server.write("a", b"new "), server.remove("b")
+    server.write("b", b"new "), server.rename("data", "data.old"), server.mkdir("data"), settle(server)
+    for name in ("a", "b", "data/extra"):
+        append(tree.top / name, "theirs")
+    (taken,) = tree.put_back(choice=ChangedFiles.KEEP).taken_to
+    assert {str(path.relative_to(tree.top)): path.read_text() for path in tree.top.rglob("*") if path.is_file()} == {
+        "a": "new theirs", "a.bak": "old", "b": "new theirs", "data/extra": "theirs", "data.old/input": "old",
+    }  # fmt: skip
+    with open(f"{taken}{tree.top}/b") as file:
+        assert file.read() == "old"
+
+
+def test_an_error_that_lasts_holds_the_job_and_the_user_can_go_on(tree):
+    (tree.top / "state").write_text("old")
+    (server := tree.server()).write("state", b"new", 0), settle(server)
+    with open(tree.folder.path + b"/taken", "w"):
+        (obstacle,) = tree.put_back().obstacles
+    assert (obstacle.code, "Not a directory" in obstacle.message) == ("undo-incomplete", True)
+    assert (tree.put_back(choice=ChangedFiles.KEEP).obstacles, (tree.top / "state").read_text()) == ((), "new")
+
+
 def test_a_change_by_others_before_the_jobs_first_is_no_conflict_and_stays(tree):
     (server := tree.server()).write("other", b"x")
     append(tree.top / "log", "theirs\n"), server.write("log", b"mine\n")
@@ -189,7 +218,8 @@ def test_a_shared_cache_is_left_as_it_is(tree):
 def test_past_its_limit_the_log_is_freed_names_the_file_and_begins_anew_at_the_next_mark(tmp_path):
     tree = LoggedTree(tmp_path, limit_bytes=MIB)
     (tree.top / "large").write_bytes(os.urandom(2 * MIB))
-    assert (server := tree.server()).write("large", b"new", 0, os.O_TRUNC) == 0
+    server = tree.server()
+    assert server.write("large", b"new", 0, os.O_TRUNC) == 0
     (obstacle,) = tree.put_back().obstacles
     assert obstacle.code == "undo-incomplete"
     assert f"With {tree.top}/large, it passed jobs.undo_limit, which is 1" in obstacle.message

@@ -32,7 +32,7 @@ def _serve(listener: socket.socket) -> None:
         os.dup2(1, 2)
         syscalls.become_user(request.user)
         call.reply()
-        TaskServer(listener, request.view, _open_log(request)).run()
+        TaskServer(listener, request.view, partial(_open_log, request)).run()
 
 
 def _open_log(request: control.ConfigureServer) -> JobLog | None:

@@ -14,6 +14,7 @@ from sojourn_migrator.home.server.locks import LockTable
 from sojourn_migrator.home.server.operations import Operations
 from sojourn_migrator.home.server.places import failure
 from sojourn_migrator.home.wire import FileReply
+from sojourn_migrator.linux import syscalls
 from sojourn_migrator.linux.descriptor_paths import link_to
 from sojourn_migrator.linux.folder_positions import END_POSITION
 from sojourn_migrator.messages.file_view import FileView
@@ -91,7 +92,7 @@ class LoggedOperations(Operations):
             case wire.SetAttribute(place):
                 return self._writing(place, act)
             case wire.MakeEntry(place):
-                return act() if self._status(name := self._name(place)) else self._naming(act, made=name)
+                return self._naming(act, made=name) if self._is_free(name := self._name(place)) else act()
             case wire.LinkEntry(place, new):
                 return self._linking(place, self._name(new), act)
             case wire.RemoveEntry(place):
@@ -112,8 +113,15 @@ class LoggedOperations(Operations):
         except FileNotFoundError:
             return None
 
+    def _is_free(self, name: Name) -> bool:
+        """On a share, the host may have cached that a name is free. A look at the folder on the server renews that."""
+        if self._status(name):
+            return False
+        syscalls.fresh_status(name[0])
+        return self._status(name) is None
+
     def _opening(self, place: wire.FilePlace, flags: int, act: Callable[[], FileReply]) -> FileReply:
-        if flags & os.O_CREAT and not self._status(name := self._name(place)):
+        if flags & os.O_CREAT and self._is_free(name := self._name(place)):
             return self._naming(act, made=name)
         if flags & os.O_TRUNC and not (flags & os.O_CREAT and flags & os.O_EXCL and not self._frame.in_doubt):
             return self._writing(place, act, 0, _END)
@@ -145,7 +153,7 @@ class LoggedOperations(Operations):
     def _linking(self, place: wire.FilePlace, new: Name, act: Callable[[], FileReply]) -> FileReply:
         """Log the file's present name too. That shows that what the job writes through the new name is no new file."""
         with self.places.file(place) as fd, ExitStack() as stack:
-            if self._status(new):
+            if not self._is_free(new):
                 return act()
             folder, old = None, os.path.split(os.readlink(link_to(fd)))
             with suppress(FileNotFoundError):
@@ -154,7 +162,7 @@ class LoggedOperations(Operations):
             return self._naming(act, made=new, left=(folder, old[1]) if folder and is_named else None)
 
     def _renaming(self, old: Name, new: Name, flags: int, act: Callable[[], FileReply]) -> FileReply:
-        moved, replaced = self._status(old), self._status(new)
+        moved, replaced = self._status(old), None if self._is_free(new) else self._status(new)
         if moved is None or not os.access(link_to(old[0]), os.W_OK):
             return act()
         if flags & _RENAME_EXCHANGE and any(one and stat.S_ISDIR(one.st_mode) for one in (moved, replaced)):

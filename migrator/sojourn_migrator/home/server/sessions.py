@@ -6,9 +6,11 @@ import select
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
+from sojourn.protocol import epochs
 from sojourn_migrator.home import control, wire
 from sojourn_migrator.home.channel import FileChannel
 from sojourn_migrator.home.server.locks import LockTable
@@ -21,13 +23,14 @@ _IDLE_SECONDS = 10.0  # A server that has had no session for this long exits.
 _GUARD_SECONDS = 0.05  # The server tries this often to make a shared WAL guard exclusive.
 _DECODER, _encode = msgspec.msgpack.Decoder(wire.RequestFrame), msgspec.msgpack.Encoder().encode
 _CONTROL = (control.ServeSession, control.ListSessions, control.EndSession, control.DowngradeWalGuards)
+OpenLog = Callable[[], JobLog | None]
 
 
 class _Session:
     """The state of the client in one pod. It outlasts the client's connections."""
 
-    def __init__(self, host: str, operations: Operations) -> None:
-        self.host, self.operations, self.epoch = host, operations, 0
+    def __init__(self, host: str, operations: Operations, log: JobLog | None) -> None:
+        self.host, self.operations, self.log, self.epoch = host, operations, log, 0
         self.channel: FileChannel | None = None
         self.is_new = True
         self.replies: deque[tuple[int, bytes]] = deque()  # those that the client may not have received, by id
@@ -57,10 +60,14 @@ _REFUSED = _encode(wire.FileReply(errno.EPROTO))
 class TaskServer:
     """Runs the server's loop. There is one session for each of the task's pods, so there are two during a move."""
 
-    def __init__(self, listener: socket.socket, view: FileView, log: JobLog | None = None) -> None:
-        self._listener, self._view, self._locks, self._log = listener, view, LockTable(), log
+    def __init__(self, listener: socket.socket, view: FileView, open_log: OpenLog = lambda: None) -> None:
+        self._listener, self._view, self._locks, self._open_log = listener, view, LockTable(), open_log
         self._sessions: dict[str, _Session] = {}
         self._epoch = 0  # the highest epoch under which a client has changed something
+
+    @property
+    def _logs(self) -> set[JobLog]:
+        return {session.log for session in self._sessions.values() if session.log}
 
     def run(self) -> None:
         active_at = time.monotonic()
@@ -72,7 +79,7 @@ class TaskServer:
                     by_fd[channel.connection.fileno()] = session
                     poller.register(channel.connection, channel.events)
             seconds = _IDLE_SECONDS if self._locks.guards.upgrade_all() else _GUARD_SECONDS
-            events = poller.poll(1000 * (min(seconds, self._log.settle_due()) if self._log else seconds))
+            events = poller.poll(1000 * min([seconds, *(log.settle_due() for log in self._logs)]))
             if self._sessions:  # The migrator's questions must not keep a server alive.
                 active_at = time.monotonic()
             for fd, mask in events:
@@ -106,22 +113,27 @@ class TaskServer:
         session = self._sessions.pop(pod)
         session.disconnect()
         session.operations.close()
+        if session.log and session.log not in self._logs:
+            session.log.close()
 
-    def _new_operations(self, pod: str) -> Operations:
-        arguments = pod, self._view, self._locks
-        return LoggedOperations(*arguments, self._log) if self._log else Operations(*arguments)
+    def _new_session(self, pod: str, host: str, epoch: int) -> _Session:
+        """A task that moves keeps its log. Any other copy opens it anew, since an undo may have replaced its files."""
+        live = (one for one in self._sessions.values() if one.channel and not epochs.is_fenced(one.epoch, epoch))
+        log, arguments = next((one.log for one in live), None) or self._open_log(), (pod, self._view, self._locks)
+        return _Session(host, LoggedOperations(*arguments, log) if log else Operations(*arguments), log)
 
     def _control(self, call: control.ControlCall) -> None:
         match call.request:
             case control.ServeSession(pod, host, epoch, key):
                 if epoch < self._epoch or (pod in self._sessions and self._sessions[pod].host != host):
                     os.close(call.fds[0])
-                else:
-                    session = self._sessions.get(pod) or _Session(host, self._new_operations(pod))
-                    session.disconnect()
-                    session.channel = FileChannel(socket.socket(fileno=call.fds[0]), key, is_server=True)
-                    self._sessions[pod], session.epoch = session, epoch
-                call.reply()
+                    call.reply()
+                    return
+                call.reply()  # Opening a log may have to wait for the balancer.
+                session = self._sessions.get(pod) or self._new_session(pod, host, epoch)
+                session.disconnect()
+                session.channel = FileChannel(socket.socket(fileno=call.fds[0]), key, is_server=True)
+                self._sessions[pod], session.epoch = session, epoch
             case control.ListSessions():
                 call.reply([(pod, session.host, session.epoch) for pod, session in self._sessions.items()])
             case control.EndSession(pod, host):

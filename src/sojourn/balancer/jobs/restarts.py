@@ -75,6 +75,8 @@ class Restarts:
     def _has_run(self, task: TaskInfo) -> bool:
         """Return whether a waiting task has run on from where it will go on. One that was killed to make room has."""
         submission = self._queue.submissions.get(task.batch_of or "")
+        if task.displaced and task.checkpoints and self._logs.is_void(task.job, task.checkpoints[-1].mark):
+            return True  # A manual restore has put its files back further, and has then failed.
         return task.restarting or bool(task.in_queue and task.undo_mark is not None and submission and submission.begun)
 
     def _has_its_files(self, task: TaskInfo, gone: Collection[str]) -> bool:

@@ -29,6 +29,7 @@ _HOSTS_TRIED, _TIDIED_AT_ONCE = 8, 4
 _TIDY_SECONDS, _TIDY_AGAIN_SECONDS = 1.0, 60.0
 _VOID_MARKS = 8
 _NOT_STORED = "The balancer's store no longer says where its undo log is."
+_VOID = "Since another restore, its files cannot be put back as they were at that point."
 _REMEDIES = {
     ReasonCode.UNDO_CONFLICT: "`sojourn restore --changed-files keep {job}` leaves such files as they are, and "
     "`--changed-files undo` puts them back too. `sojourn cancel` ends the job.",
@@ -57,6 +58,13 @@ class UndoLogs:
     def is_void(self, job: str, mark: int) -> bool:
         return job in self._logs and mark in self._logs[job].void_marks
 
+    def check_restore(self, job: str, mark: int | None) -> None:
+        if job in self.busy:
+            raise SojournError(f"The files of {job} are being put back for another restore.", ErrorKind.REFUSED)
+        if mark and self.is_void(job, mark):
+            remedy = "Choose another with --checkpoint, or go on with the files as they are with --changed-files keep."
+            raise SojournError(f"{_VOID} {remedy}", ErrorKind.REFUSED)
+
     async def register(self, origin: Origin, request: commands.RegisterUndoFolder) -> UndoFolder | None:
         """Store a folder unless the job has one on that file system, and return the one that it then has."""
         task = self._registry.tasks.get(request.task)
@@ -77,7 +85,7 @@ class UndoLogs:
             log.warning("Some of the changes that %s has made to files are not in its undo log.", task.job)
         return folder
 
-    async def on_request(self, origin: Origin, request: commands.PutFilesBack) -> UndoReport | None:
+    async def on_request(self, origin: Origin, request: commands.UndoJob) -> UndoReport | None:
         """Do a manual restore's undo."""
 
         async def work() -> UndoReport:
@@ -117,7 +125,7 @@ class UndoLogs:
     ) -> UndoReport:
         job, known = tasks[0].job, self._logs.get(tasks[0].job)
         problem = known.problem if known else _NOT_STORED
-        problem = "Its files have gone back to an earlier checkpoint." if self.is_void(job, mark) else problem
+        problem = _VOID if self.is_void(job, mark) else problem
         if problem and choice is not ChangedFiles.KEEP:
             return UndoReport(obstacles=(Reason(ReasonCode.UNDO_INCOMPLETE, problem),))
         if known is None:
@@ -142,7 +150,11 @@ class UndoLogs:
         report = await order(known, check_only=False) if known.folders else UndoReport()
         if not (report.obstacles or check_only) and (known := self._logs.get(job)):
             folders = tuple(one for one in known.folders if one not in report.gone)
-            self._save(job, replace(known, folders=folders, problem=None, is_tidied=False))
+            void = [one for one in known.void_marks if one != mark]
+            if known.problem or report.gone:  # The changes that no log has now stay, so no earlier state can return.
+                marks = {0, *(one.mark for task in tasks for one in task.checkpoints)}
+                void += (one for one in marks if one < mark)
+            self._save(job, JobUndo(known.user, known.home, folders, void_marks=tuple(void[-_VOID_MARKS:])))
         return report
 
     async def _ask(self, log: JobUndo, order: Callable[[commands.OperationToken], envelope.Call[R | None]]) -> R:

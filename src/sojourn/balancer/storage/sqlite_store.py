@@ -54,7 +54,10 @@ Table = Literal[
     "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations",
     "events", "undo_logs", "outages",
 ]  # fmt: skip
-_REBUILD = "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history and the queue."
+_REBUILD = (
+    "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history, the queue and the places of "
+    "undo logs."
+)
 _EXTERNAL_ERRORS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
 _LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
 _encode = msgspec.json.encode
