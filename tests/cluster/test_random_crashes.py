@@ -38,6 +38,7 @@ def test_the_files_and_the_output_are_those_of_an_undisturbed_twin(lab, seed):
         lab.boot(host)
         restores = task["restores"] if task["state"] == "running" else restores
     job.await_restart(restores)
+    until(lambda: lab.logs_of(job.id).count("\n") >= 20, "some steps")
     stop.touch()
     output = job.finish()
 

@@ -6,6 +6,7 @@ This module has no clock. An event without a time of its own gets one in `take_c
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from math import inf
 
 from msgspec.structs import replace
 
@@ -15,8 +16,8 @@ from sojourn.model.task_events import EventKind, TaskEvent
 from sojourn.model.tasks import TaskInfo, TaskState
 
 MAX_EVENTS, _FIRST_EVENTS = 200, 20  # Past the limit, the oldest events after the first few are dropped.
-# A start gets its time only when the balancer hears of it, which may be after the task has ended.
-_STARTS = (EventKind.STARTED, EventKind.RESTARTED)
+# These have their times from hosts, whose reports can arrive out of order. The balancer sees all others in order.
+_REPORTED = (EventKind.MOVED, EventKind.CHECKPOINTED, EventKind.EXITED, EventKind.KILLED)
 _REPEATING = (EventKind.CHECKPOINTED, EventKind.CHECKPOINT_FAILED, EventKind.NOT_MOVED, EventKind.NOT_RESTORED)
 
 
@@ -30,12 +31,13 @@ class TaskHistory:
     def of(self, task: str, wall_time: float) -> tuple[TaskEvent, ...]:
         return tuple(one if one.time else replace(one, time=wall_time) for one in self._events.get(task, ()))
 
-    def add(self, task: str, kind: EventKind, message: str, time: float = 0.0) -> None:
+    def add(self, task: str, kind: EventKind, message: str, time: float = 0.0, began_at: float = inf) -> None:
+        """Add an event. It goes before the reported ones that happened after it had begun."""
         events, event = self._events[task], TaskEvent(time, kind, message)
         if time and any((one.time, one.kind) == (time, kind) for one in events[-10:]):  # A report was repeated.
             return
-        later: list[TaskEvent] = []  # The reports of different hosts can arrive out of order.
-        while time and events and events[-1].time > time and events[-1].kind not in _STARTS:
+        later: list[TaskEvent] = []
+        while events and events[-1].time > began_at and events[-1].kind in _REPORTED:
             later.insert(0, events.pop())
         if events and events[-1].kind == kind and (kind in _REPEATING or events[-1].message == message):
             event = replace(event, count=events.pop().count + 1)
@@ -59,17 +61,16 @@ class TaskHistory:
     def record_move(self, move: MoveInfo) -> None:
         is_made, ended_at = move.outcome is MoveOutcome.MOVED, move.started_at + (move.total_seconds or 0)
         if move.mode != RESTORE_MODE:
-            self.add(move.task, EventKind.MOVED if is_made else EventKind.NOT_MOVED, move.sentence, ended_at)
+            kind, message = EventKind.MOVED if is_made else EventKind.NOT_MOVED, move.sentence
         elif is_made:
-            self.add(
-                move.task, EventKind.RESTORED, f"It was restored from {move.origin} on {move.destination}.", ended_at
-            )
+            kind, message = EventKind.RESTORED, f"It was restored from {move.origin} on {move.destination}."
         else:
-            self.add(move.task, EventKind.NOT_RESTORED, move.sentence, ended_at)
+            kind, message = EventKind.NOT_RESTORED, move.sentence
+        self.add(move.task, kind, message, ended_at, move.started_at)
 
     def record_change(self, old: TaskInfo, new: TaskInfo) -> None:
         for kind, message, time in _events_between(old, new):
-            self.add(new.task, kind, message, time)
+            self.add(new.task, kind, message, time, time if kind is EventKind.CHECKPOINTED else inf)
 
 
 def _events_between(old: TaskInfo, new: TaskInfo) -> Iterator[tuple[EventKind, str, float]]:
