@@ -236,6 +236,8 @@ def test_after_a_power_cut_a_restarted_jobs_files_are_an_undisturbed_twins(guest
     go_on()
     guests.crash("h2")
     guests.boot("h2")
+    # Until h2 mounts the share again or its lease runs out, the NFS server makes the undo wait for h2's delegations.
+    guests.sh("h2", "mount", "-t", "nfs4", "h1:/", "/home")
 
     def events():
         return {one["kind"] for one in json.loads(guests.sh("h1", "sojourn", "show", job, "--json").stdout)["events"]}
