@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from xxhash import xxh3_64_intdigest
 
+from sojourn.system.descriptors import write
 from sojourn_migrator.undo import entries
 from sojourn_migrator.undo.entries import Stamp
 from sojourn_migrator.undo.log_folder import DATA_SUFFIX, LOG_SUFFIX, LogFolder, sync_folder
@@ -52,7 +53,7 @@ class LogWriter:
         if self._data_fd < 0:
             self._data_fd = os.open(self._folder.at(self.name + DATA_SUFFIX), _NEW_FILE, 0o600)
             sync_folder(self._folder.at(self._interval))
-        _write(self._data_fd, data)
+        write(self._data_fd, data)
         self.data_bytes, self._has_unsynced_data = self.data_bytes + len(data), True
         return self.data_bytes - len(data), xxh3_64_intdigest(data)
 
@@ -63,7 +64,7 @@ class LogWriter:
             self._has_unsynced_data = False
         if self._frames:
             began = time.monotonic()
-            _write(self._fd, b"".join(self._frames))
+            write(self._fd, b"".join(self._frames))
             os.fdatasync(self._fd)
             self._frames, self._synced_bytes = [], self.log_bytes
             self._sync_seconds += (time.monotonic() - began - self._sync_seconds) / 4
@@ -111,9 +112,3 @@ class LogWriter:
         self.add(entries.Activity(self.written, following_ns, self.retained_bytes))
         self.written, self.retained_bytes = {}, 0
         self.sync()
-
-
-def _write(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(fd, rest) :]
