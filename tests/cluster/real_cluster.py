@@ -29,7 +29,7 @@ pytestmark = pytest.mark.timeout(3600)
 def guests():
     guests = Guests()
     try:
-        guests.up(len(HOSTS), guests=True, bare=True)
+        guests.up(len(HOSTS), guests=["debian12", "debian13"], bare=True)
         shutil.copyfile(PROGRAMS / "counter.py", guests.shared / "counter.py").chmod(0o644)
         shutil.copyfile(BUNDLE_FILE, guests.shared / "bundle.zip")
         yield guests

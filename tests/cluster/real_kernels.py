@@ -26,7 +26,7 @@ def guests(tmp_path_factory):
     layout = Layout(guests.name)
     config.write_text(BY_HAND)
     try:
-        guests.up(len(HOSTS), config=config, guests=True)
+        guests.up(len(HOSTS), config=config, guests=["debian12"])
         for program in ("counter.py", "locker.py", "returner.py", "pause_move.py", "random_changes.py"):
             shutil.copyfile(PROGRAMS / program, guests.shared / program).chmod(0o644)
         yield guests

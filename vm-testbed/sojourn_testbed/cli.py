@@ -55,12 +55,20 @@ def testbed() -> None:
 @click.option(
     "--backend", type=click.Choice(["netns", "qemu"]), default="netns", help="Namespaces, or emulated machines."
 )
+@click.option(
+    "--system",
+    metavar="NAME,...",
+    help="The guests' systems, given to the hosts in turn: debian12 (the default), debian13 or debian13-selinux.",
+)
 @click.option("--bare", is_flag=True, help="Leave the hosts in no cluster, to try `sojourn init` and `join`.")
-def up(hosts: int, cpus: float | None, config: Path | None, backend: str, bare: bool) -> None:
+def up(hosts: int, cpus: float | None, config: Path | None, backend: str, system: str | None, bare: bool) -> None:
     """Start hosts h1 to hN, and wait until all are up."""
+    if system is not None and backend != "qemu":
+        raise click.UsageError("--system needs --backend qemu, because other hosts have the machine's system.")
     _unwind_on_signals()
     cluster = _cluster()
-    cluster.up(hosts, cpus, config, guests=backend == "qemu", bare=bare)
+    guests = ("debian12" if system is None else system).split(",") if backend == "qemu" else ()
+    cluster.up(hosts, cpus, config, guests=guests, bare=bare)
     say(f"{'h1 is' if hosts == 1 else f'h1 to h{hosts} are'} up. The shared folder is {cluster.shared}.")
 
 

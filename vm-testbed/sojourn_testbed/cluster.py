@@ -21,7 +21,7 @@ from sojourn_testbed.control import entry, power
 from sojourn_testbed.control.daemons import Daemon
 from sojourn_testbed.control.systemd_services import SystemdDaemon
 from sojourn_testbed.host import network, provisioning
-from sojourn_testbed.qemu import guest_disk, image, machine
+from sojourn_testbed.qemu import guest_disk, image, machine, systems
 
 MAX_HOSTS = 32
 MIN_SHARE = 0.1  # The kernel's smallest quota is 1 ms, and the period is 10 ms.
@@ -41,13 +41,13 @@ class Cluster:
         config: Path | None = None,
         first_core: int = 0,
         *,
-        guests: bool = False,
+        guests: Sequence[str] = (),
         bare: bool = False,
     ) -> None:
         """Start the testbed, and return once every host is up.
 
         With `cpus`, the hosts are pinned to the cores in turn, starting at `first_core`. With `guests`, the hosts are
-        QEMU guests. With `bare`, they belong to no cluster and run no daemons.
+        QEMU guests, and get those systems in turn. With `bare`, they belong to no cluster and run no daemons.
         """
         if not 1 <= hosts <= MAX_HOSTS:
             raise SojournError(f"A testbed has from 1 to {MAX_HOSTS} hosts, not {hosts}.", ErrorKind.USAGE)
@@ -56,12 +56,14 @@ class Cluster:
         if guests and cpus is not None:
             raise SojournError("A guest has one emulated core, which --cpus cannot cap.", ErrorKind.USAGE)
         settings = provisioning.read_settings(config)
+        wanted = [systems.named(name) for name in guests]
         require_root()
         _set_up_criu()
         if guests:
             machine.require_qemu()
             guest_disk.require_portable()
-            image.ensure_built()
+        for system in wanted:
+            image.ensure_built(system)
         names, cores = [f"h{number}" for number in range(1, hosts + 1)], sorted(os.sched_getaffinity(0))
         self._claim_folder()
         try:
@@ -74,6 +76,8 @@ class Cluster:
                 self._layout.bare_mark.touch()
             for index, host in enumerate(names, first_core):
                 self._layout.record(host).mkdir(0o700, parents=True)
+                if guests:
+                    systems.save(self._layout, host, guests[(index - first_core) % len(guests)])
                 if cpus is not None:
                     power.save_cap(self._layout, host, power.CpuCap(cores[index % len(cores)], cpus))
             provisioning.configure(self._layout, settings)

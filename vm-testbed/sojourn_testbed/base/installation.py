@@ -19,14 +19,14 @@ _PACKAGES = ("sojourn", "sojourn_monitor", "sojourn_migrator", "sojourn_testbed"
 _SCRIPT = "import sys\nfrom {module} import {main}\nsys.exit({main}())\n"
 
 
-def _package_folders() -> list[Path]:
+def package_folders() -> list[Path]:
     specs = map(importlib.util.find_spec, _PACKAGES)
     return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
 
 
 def precompile() -> None:
     """Compile the packages now. A host cannot write bytecode, so each command would compile all its imports again."""
-    for folder in _package_folders():
+    for folder in package_folders():
         compileall.compile_dir(folder, quiet=2)
 
 
@@ -41,7 +41,7 @@ class Installation:
 
     @classmethod
     def find(cls) -> "Installation":
-        folders = [*(folder.parent for folder in _package_folders()), *map(Path, site.getsitepackages())]
+        folders = [*(folder.parent for folder in package_folders()), *map(Path, site.getsitepackages())]
         entry_points = importlib.metadata.distribution("sojourn").entry_points.select(group="console_scripts")
         return cls(
             interpreter=Path(getattr(sys, "_base_executable", sys.executable)).resolve(),

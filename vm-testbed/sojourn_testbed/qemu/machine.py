@@ -11,7 +11,7 @@ from sojourn.errors import SojournError
 from sojourn_testbed.base import linux, processes
 from sojourn_testbed.base.layout import INIT, PATH, Layout
 from sojourn_testbed.host import network
-from sojourn_testbed.qemu import guest_disk, image
+from sojourn_testbed.qemu import guest_disk, image, systems
 
 _QEMU = "qemu-system-x86_64"
 _PROCESSOR = "max"
@@ -23,7 +23,7 @@ _FAKETIME = "/usr/lib/x86_64-linux-gnu/faketime/libfaketimeMT.so.1"
 # Skip the kernel's self-tests and hardening, which under emulation slow down the boot and every process.
 _KERNEL_OPTIONS = (
     "root=/dev/vda rootfstype=ext4 rw console=ttyS0 panic=-1 quiet systemd.show_status=error "
-    "mitigations=off no5lvl init_on_alloc=0 cryptomgr.notests tsc=reliable no_timer_check"
+    "mitigations=off no5lvl init_on_alloc=0 cryptomgr.notests tsc=reliable no_timer_check net.ifnames=0"
 )
 
 
@@ -40,20 +40,23 @@ def start(layout: Layout, host: str, processor: str | None) -> None:
 
 
 def _arguments(layout: Layout, host: str, processor: str) -> list[str]:
+    system = systems.of(layout, host)
     options = [
         ("-accel", "tcg"),
         ("-cpu", processor),
         ("-m", _MEMORY),
         ("-display", "none"),
-        ("-kernel", f"{image.folder()}/{image.KERNEL}"),
-        ("-initrd", f"{image.folder()}/{image.INITRD}"),
-        ("-append", _KERNEL_OPTIONS),
+        ("-kernel", f"{image.folder(system)}/{image.KERNEL}"),
+        ("-initrd", f"{image.folder(system)}/{image.INITRD}"),
+        ("-append", _KERNEL_OPTIONS + " security=selinux" * system.has_selinux),
         ("-chardev", f"file,id=console,append=on,path={layout.logs}/{host}-console.log"),
         ("-serial", "chardev:console"),
         # Data that the guest has written to disk survives QEMU in the machine's page cache. The guest's own cache is
         # lost.
         ("-drive", f"file={guest_disk.file(layout, host)},format=raw,if=virtio,cache=unsafe"),
     ]
+    if system.is_workstation:
+        options.append(("-drive", f"file={guest_disk.swap_file(layout, host)},format=raw,if=virtio,cache=unsafe"))
     for tap, card in ((network.CARD_TAP, f",mac={network.mac_of(host)}"), (network.AGENT_TAP, "")):
         options.append(("-netdev", f"tap,id={tap},ifname={tap},script=no,downscript=no"))
         options.append(("-device", f"virtio-net-pci,netdev={tap},romfile={card}"))
