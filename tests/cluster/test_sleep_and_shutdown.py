@@ -15,24 +15,24 @@ BUS = """<busconfig><type>system</type><listen>unix:path=/run/dbus/system_bus_so
 <policy context="default"><allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/>
 </policy></busconfig>"""
 PREPARE = """mkdir -p /run/dbus /run/systemd/logind.conf.d; cat >/run/dbus/bus.conf
-printf '[Login]\\nInhibitDelayMaxSec=60\\nNAutoVTs=0\\nReserveVT=0\\n' >/run/systemd/logind.conf.d/delay.conf"""
+printf '[Login]\\nInhibitDelayMaxSec=%s\\nNAutoVTs=0\\nReserveVT=0\\n' $0 >/run/systemd/logind.conf.d/delay.conf"""
 # Only logind is told that the machine can sleep.
 LOGIND = "mount -t tmpfs power /sys/power && echo mem >/sys/power/state && exec /lib/systemd/systemd-logind"
 MANAGER = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
 class Workstation:
-    def __init__(self, lab, host):
+    def __init__(self, lab, host, delay_seconds=60):
         self._lab, self._host = lab, host
-        lab.sh(host, "sh", "-c", PREPARE, input=BUS)
+        lab.sh(host, "sh", "-c", PREPARE, str(delay_seconds), input=BUS)
         bus = lab.begin(host, "dbus-daemon", "--config-file=/run/dbus/bus.conf", "--print-address")
         assert bus.stdout.readline(), bus.stderr.read()
         self._systemd = lab.begin(host, sys.executable, "service_manager.py", stdin=subprocess.PIPE, bufsize=0)
         assert self._systemd.stdout.readline() == b"ready\n", self._systemd.stderr.read()
         lab.begin(host, "unshare", "--mount", "sh", "-c", LOGIND, stderr=None)
 
-    def _call(self, *words, expect=0):
-        return self._lab.sh(self._host, "busctl", "--json=short", "call", *MANAGER, *words, expect=expect).stdout
+    def _call(self, *words, **options):
+        return self._lab.sh(self._host, "busctl", "--json=short", "call", *MANAGER, *words, **options).stdout
 
     def locks(self):
         answer = self._call("ListInhibitors", expect=None)
@@ -41,8 +41,20 @@ class Workstation:
     def await_locks(self, *more):
         until(lambda: self.locks() == {("shutdown:sleep", "delay"), *more}, f"{self._host} to have its locks")
 
-    def order(self, method):
-        self._call(method, "b", "false")
+    def order(self, method, user=None):
+        self._call(method, "b", "false", user=user)
+
+    def get(self, name):
+        return json.loads(self._lab.sh(self._host, "busctl", "--json=short", "get-property", *MANAGER, name).stdout)[
+            "data"
+        ]
+
+    def log_in(self, user, desktop):
+        """Return the process that holds the session, and the session's path."""
+        login = self._lab.begin(self._host, sys.executable, "graphical_login.py", user, desktop, stdin=subprocess.PIPE)
+        path = login.stdout.readline().decode().strip()
+        assert path, login.stderr.read()
+        return login, path
 
     def await_unit(self, unit):
         assert self._systemd.stdout.readline().decode() == f"{unit}\n"

@@ -24,7 +24,17 @@ from sojourn.messages import commands, joining
 from sojourn.model.hosts import HostState
 from sojourn.system.atomic_file import write
 from sojourn.text import printable
-from sojourn_migrator.admin import criu_bundle, criu_select, doctor, join_client, keys, programs, services, setup
+from sojourn_migrator.admin import (
+    criu_bundle,
+    criu_select,
+    doctor,
+    join_client,
+    keys,
+    power_settings,
+    programs,
+    services,
+    setup,
+)
 from sojourn_migrator.admin.installed_files import HostInventory, MembershipStage
 from sojourn_migrator.criu import installation
 
@@ -198,6 +208,7 @@ def _start_and_check(host: str, inventory: HostInventory) -> tuple[int, bool]:
     for role in roles:
         keys.ensure_key(role, inventory)
     programs.create_links(inventory)
+    power_settings.install(inventory)
     is_started = services.start(roles, inventory)
     is_up = is_started and _await_up(host)
     status = doctor.report()

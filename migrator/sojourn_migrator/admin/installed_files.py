@@ -43,6 +43,7 @@ class InstalledItems(Record, frozen=True):
     settings: str = ""  # the text that was appended to the configuration file
     running: str = ""  # a hash of the units, Sojourn, CRIU and settings that the daemons were last started with
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
+    folders: frozenset[str] = frozenset()  # the folders that were created for logind's and polkit's settings
 
 
 class _Changes(TypedDict, total=False):
@@ -55,6 +56,7 @@ class _Changes(TypedDict, total=False):
     settings: str
     running: str
     outdated: frozenset[int]
+    folders: frozenset[str]
 
 
 class HostInventory:
