@@ -6,15 +6,15 @@ Each check returns a message if all is well, raises `Note` for a limitation, and
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from pathlib import Path
 
 import click
 
 from sojourn.cli.console import json_option, print_json
 from sojourn.errors import SojournError, explain
-from sojourn.model.record import Record
 from sojourn.text import printable
-from sojourn_migrator.admin.doctor import criu, daemons, network, power, resources, system
+from sojourn_migrator.admin.doctor import bug_report, criu, daemons, network, power, resources, system
+from sojourn_migrator.admin.doctor.finding import Finding
 from sojourn_migrator.admin.doctor.note import Note
 
 _CHECKS: dict[str, Callable[[], str]] = {
@@ -25,14 +25,6 @@ _CHECKS: dict[str, Callable[[], str]] = {
     **daemons.CHECKS,
     **network.CHECKS,
 }
-
-
-class Finding(Record, frozen=True):
-    """The result of one check, which doctor prints as a line of text or as a JSON object."""
-
-    check: str
-    state: Literal["ok", "note", "failed"]
-    message: str
 
 
 def _run_check(name: str) -> Finding:
@@ -53,20 +45,33 @@ def require_supported_system() -> None:
 
 @click.command()
 @json_option
-def doctor(as_json: bool) -> None:
+@click.option("--report", "path", type=Path, metavar="FILE", help="Also write a new file to attach to a bug report.")
+def doctor(as_json: bool, path: Path | None) -> None:
     """Test this host, and say how to fix what fails.
 
     Checks the kernel, CRIU, the configuration, the daemons, the ports and the overlay network. Exits 1 if any fails.
+    The file of --report also has versions, settings and recent logs, but no secret, environment or command line.
 
     \b
         sudo sojourn doctor
+        sudo sojourn doctor --report sojourn-report.txt
     """
-    raise click.exceptions.Exit(report(as_json=as_json))
+    if path is None:
+        raise click.exceptions.Exit(report(as_json=as_json))
+    with bug_report.new_file(path) as file:
+        findings = [_run_check(name) for name in _CHECKS]
+        file.write(bug_report.compose(findings))
+    status = _print(findings, as_json=as_json)
+    click.echo(printable(f"The report is in {path}."), err=True)
+    raise click.exceptions.Exit(status)
 
 
 def report(*, as_json: bool = False) -> int:
     """Run every check, print the findings, and return the exit code."""
-    findings = [_run_check(name) for name in _CHECKS]
+    return _print([_run_check(name) for name in _CHECKS], as_json=as_json)
+
+
+def _print(findings: list[Finding], *, as_json: bool) -> int:
     if as_json:
         print_json(findings)
     else:
