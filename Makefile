@@ -8,6 +8,8 @@ TEST_PACKAGES := git make perl python3-numpy python3-h5py $(if $(shell command -
     python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
+# Unpacked only on the host of the test that needs a desktop.
+DESKTOP_PACKAGES := gnome-session-bin gnome-settings-daemon mutter polkitd libglib2.0-bin
 
 install = if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
     [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" -lt $(words $(1)) ]; then \
@@ -41,6 +43,13 @@ lint: .venv/installed
 	    -o APT::Sandbox::User=root $(HOST_PACKAGES)
 	rm -rf $@ && mv $@.new $@
 
+# What is fetched depends on what is installed, so `programs` makes this last.
+.venv/desktop-debs: .venv/debs
+	mkdir -p $@.new/partial
+	apt-get install -qy --download-only --no-install-recommends -o Dir::Cache::archives=$(CURDIR)/$@.new \
+	    -o APT::Sandbox::User=root $(DESKTOP_PACKAGES)
+	rm -rf $@ && mv $@.new $@
+
 # Unpacked, since installing them would start them as services.
 .venv/servers: .venv/debs
 	rm -rf $@ $@.new && mkdir $@.new
@@ -56,6 +65,7 @@ lint: .venv/installed
 
 programs: .venv/debs .venv/servers
 	@$(call install,$(TEST_PACKAGES))
+	@$(MAKE) --no-print-directory .venv/desktop-debs
 
 check: lint
 	$(BIN)/pytest -q -n logical --maxprocesses 8 --dist worksteal --ignore tests/cluster -m "not root and not servers"

@@ -133,10 +133,10 @@ class Lab(Cluster):
         keeper = self.keeper_pid(host, job)
         return bytes_in(Path(f"/proc/{keeper}/cwd/scratch/store")) if keeper else 0
 
-    def unpack_debs(self, host):
+    def unpack_debs(self, host, folder="debs"):
         """The packages that `make test` fetches for the hosts alone."""
-        shutil.copytree(Path(__file__).parents[2] / ".venv/debs", self.shared / "debs", dirs_exist_ok=True)
-        unpack = "for deb in debs/*.deb; do dpkg --fsys-tarfile $deb | tar -x --keep-directory-symlink -C /; done"
+        shutil.copytree(Path(__file__).parents[2] / ".venv" / folder, self.shared / folder, dirs_exist_ok=True)
+        unpack = f"for deb in {folder}/*.deb; do dpkg --fsys-tarfile $deb | tar -x --keep-directory-symlink -C /; done"
         self.sh(host, "sh", "-c", unpack)
 
     def kill_keeper(self, host, job):

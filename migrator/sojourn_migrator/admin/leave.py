@@ -14,7 +14,7 @@ from sojourn.membership.members import Members, Role
 from sojourn.messages import commands
 from sojourn.model.dependants import why_cannot_leave
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.admin import criu_selftest, installed_files, keys, programs, services, setup
+from sojourn_migrator.admin import criu_selftest, installed_files, keys, power_settings, programs, services, setup
 from sojourn_migrator.admin.installed_files import MembershipStage
 from sojourn_migrator.home.server_processes import SERVERS_CGROUP
 from sojourn_migrator.network import overlay
@@ -158,6 +158,7 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
     installed.json is deleted last, so that `leave` can be run again after an interruption.
     """
     services.remove_units(inventory)
+    power_settings.remove(inventory)
     overlay.remove_all()
     for group in (local.cgroup, local.keeper_cgroup):
         Cgroup(group).remove()
