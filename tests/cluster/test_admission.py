@@ -22,6 +22,8 @@ def lab(tmp_path_factory):
         members = "user1" if host == "h1" else ""
         lines = "".join(f"{name}:*:{3000 + number}:{members}\n" for number, name in enumerate(GROUPS))
         lab.sh(host, "sh", "-c", "cat >>/etc/group", input=lines)
+    for host in ("h1", "h2", "h3", "h4", "h5"):  # The tests borrow these accounts.
+        lab.sh(host, "sed", "-Ei", "/^(daemon|bin|sys|sync|man|lp|news):/s|[^:]*$|/bin/sh|", "/etc/passwd")
     yield from _run(lab)
 
 

@@ -28,11 +28,11 @@ def test_arguments_and_environment_arrive_as_typed(lab):
 
 
 def test_the_task_has_the_callers_groups_and_no_more(lab):
-    groups = ",".join(map(str, range(2000, 2300)))
-    as_user = ("setpriv", "--reuid=65534", "--regid=1999", f"--groups={groups}")
+    uid, groups = lab.sh("h1", "id", "-u", "user1").stdout.strip(), ",".join(map(str, range(2000, 2300)))
+    as_user = ("setpriv", f"--reuid={uid}", "--regid=1999", f"--groups={groups}")
     look = ("grep", "-E", "^(Uid|Gid|Groups|CapEff|CapPrm|SigIgn|SigBlk)", "/proc/self/status")
     through = lab.sh("h1", *as_user, *RUN, *look).stdout
-    assert "Uid:\t65534\t65534\t65534\t65534\nGid:\t1999\t1999\t1999\t1999\n" in through
+    assert f"Uid:\t{uid}\t{uid}\t{uid}\t{uid}\nGid:\t1999\t1999\t1999\t1999\n" in through
     assert f"Groups:\t{groups.replace(',', ' ')} \n" in through
     assert through.count("\t0000000000000000\n") == 4
     assert lab.sh("h1", *RUN, "ls", "/proc/self/fd").stdout.split() == ["0", "1", "2", "3"]

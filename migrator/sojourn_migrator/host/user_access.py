@@ -6,10 +6,12 @@ import time
 
 from sojourn.background import spawn
 from sojourn.errors import SojournError, explain
+from sojourn.membership.members import Members, Role
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn_migrator.host.availability import Availability
 from sojourn_migrator.inspection.user_helper import check_access
+from sojourn_migrator.linux.account_check import UNKNOWN_ADDRESS
 from sojourn_migrator.messages import user_helper
 
 log = logging.getLogger(__name__)
@@ -19,10 +21,10 @@ _SETTINGS_WAIT_SECONDS = 2.0
 
 
 class UserAccess:
-    """Checks users against this host's accounts, allowed groups and PAM rules, in a user helper process."""
+    """Checks users against this host's accounts, allowed groups, PAM rules and sshd, in a user helper process."""
 
-    def __init__(self, availability: Availability, host: str) -> None:
-        self._availability, self._host = availability, host
+    def __init__(self, availability: Availability, host: str, members: Members) -> None:
+        self._availability, self._host, self._members = availability, host, members
         self._checks: dict[User, asyncio.Task[Reason | None]] = {}
 
     async def refusal(self, user: User) -> Reason | None:
@@ -59,11 +61,18 @@ class UserAccess:
             await asyncio.sleep(0.05)
         try:
             allowed_groups = self._availability.settings.allowed_groups
-            return await check_access(user_helper.CheckAccess(user, allowed_groups, CHECK_SECONDS))
+            return await check_access(user_helper.CheckAccess(user, allowed_groups, self._client(user), CHECK_SECONDS))
         except (SojournError, OSError) as error:
             no_answer = f"its directory server, or a PAM module, gave no answer within {CHECK_SECONDS:g} s"
             cause = no_answer if time.monotonic() - began >= CHECK_SECONDS else f"the check failed ({explain(error)})"
             return user_helper.AccessDenial(cause, certain=False)
+
+    def _client(self, user: User) -> str | None:
+        """Return the name or address of the host where the user typed the command, or None if that is this host."""
+        if user.submit_host == self._host:
+            return None
+        migrators = (one for one in self._members.listed(user.submit_host) if one.role is Role.MIGRATOR)
+        return next((one.address or one.host for one in migrators), UNKNOWN_ADDRESS)
 
     def _undecided(self, user: User, cause: str) -> Reason:
         message = f"{self._host} cannot tell whether it admits {user.name}: {cause}."

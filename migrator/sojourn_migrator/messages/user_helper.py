@@ -26,13 +26,14 @@ class AccessDenial(Record, frozen=True):
 
 
 class CheckAccess(envelope.Call[AccessDenial | None], frozen=True):
-    """A migrator asks a new helper, which stays root, whether the host's PAM rules and groups admit a user.
+    """A migrator asks a new helper, which stays root, whether the host's rules admit a user.
 
     The reply is None if the user is admitted. A helper that finds no answer within `timeout_seconds` ends itself.
     """
 
     user: User
     allowed_groups: tuple[str, ...] | None
+    client: str | None  # The name or address of the host where the command was typed, or None for this host.
     timeout_seconds: float
 
 

@@ -6,6 +6,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
@@ -62,7 +64,7 @@ class HomeServers:
         router.add(homes.DropCachedNames, lambda *_: share_caches.drop_cached_names())
 
     async def _describe_for_peer(self, origin: Origin, request: homes.DescribeHome) -> Home:
-        await self._require_access(origin.caller)
+        await self._require_access(replace(origin.caller, submit_host=origin.member.host))
         return await self.describe(origin.caller, request.work_folder)
 
     async def _look(self, origin: Origin, request: homes.LookFromHome) -> home_shares.Sightings:

@@ -327,17 +327,17 @@ class BalancerService:
         return destination
 
     async def _allocate(self, origin: Origin, request: commands.Allocate) -> commands.Allocation:
-        spec = self._specs.allocate(request.user, request.arguments)
         host = origin.member.host
+        spec = self._specs.allocate(replace(request.user, submit_host=host), request.arguments)
         process = policy.TaskView(spec.task, host, policy.NEW_TASK_LOAD, 0.0, 0, uid=request.user.uid)
 
         def best() -> str | None:
-            denied = self._registry.denied_hosts.get(request.user.uid, frozenset())
+            denied = self._registry.hosts_denying(spec.user)
             home = host if self._registry.homes.knows_homes(host) else None
             view = replace(process, avoided_hosts=denied, refused_by=denied, home=home)
             return explain.best_destination(self._executor.snapshot(), view)
 
-        destination = await self._access.best_host(request.user, best) if request.arguments else None
+        destination = await self._access.best_host(spec.user, best) if request.arguments else None
         return commands.Allocation(spec, destination)
 
     async def _place_restores(self, origin: Origin, request: commands.PlaceRestores) -> list[str]:
@@ -348,7 +348,7 @@ class BalancerService:
         tasks = [task for one, _ in request.tasks if (task := self._registry.tasks.get(one))]
 
         def best() -> list[str]:
-            denied = self._registry.denied_hosts.get(tasks[0].uid, frozenset())
+            denied = self._registry.hosts_denying(tasks[0])
             restore = replace(self._queue.request(tasks, None), is_restore=False, avoided_hosts=denied)
             plan = policy.plan(replace(self._executor.snapshot(), requests=(restore,), automatic=False))
             return [decision.host for decision in plan.starts.get(restore.id, [])]

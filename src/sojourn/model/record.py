@@ -28,6 +28,9 @@ class User(Record, frozen=True):
     gid: int
     groups: tuple[int, ...]
     name: str
+    # For a task's user: the host where the job was typed, from which the other hosts take the task to come. The
+    # balancer sets this, and version 0.1.0 leaves it empty.
+    submit_host: str = ""
 
     def may_control(self, owner_uid: int) -> bool:
         return self.uid in (0, owner_uid)

@@ -223,6 +223,7 @@ class TaskInfo(Record, frozen=True):
     unsaved_since: float | None = None
     copy_host: str | None = None  # The second host that has the ended task's output and files.
     is_host_silent: bool = False  # The task has ended on a host that does not answer now.
+    submit_host: str = ""  # The host where the job was typed.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -232,6 +233,7 @@ class TaskInfo(Record, frozen=True):
             name=spec.name,
             user=spec.user.name,
             uid=spec.user.uid,
+            submit_host=spec.user.submit_host,
             host=host,
             state=state,
             command=spec.command,

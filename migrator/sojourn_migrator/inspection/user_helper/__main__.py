@@ -16,6 +16,7 @@ from math import inf
 import xxhash
 from msgspec.structs import replace
 
+from sojourn.errors import SojournError
 from sojourn.model.undo import UndoReport
 from sojourn.rpc import envelope, unix
 from sojourn.system.libc import checked, libc
@@ -152,8 +153,8 @@ async def _check_access(_: None, request: user_helper.CheckAccess) -> user_helpe
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PAM modules wait for children of their own.
     signal.setitimer(signal.ITIMER_REAL, request.timeout_seconds + 1)
     try:
-        cause = account_check.denial_reason(request.user, request.allowed_groups)
-    except account_check.AccountCheckError as failure:
+        cause = account_check.denial_reason(request.user, request.allowed_groups, request.client)
+    except SojournError as failure:
         return user_helper.AccessDenial(str(failure), certain=False)
     return user_helper.AccessDenial(cause) if cause else None
 

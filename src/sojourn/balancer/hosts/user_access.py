@@ -2,6 +2,7 @@
 
 This is only a hint: each host decides for itself at each start and arrival. For starts and for its own moves, the
 balancer asks no host until one has denied the user access. It then asks all hosts, so one refusal is enough.
+An answer holds only for the host where the job was typed, because a host's rules can depend on where a user comes from.
 """
 
 import asyncio
@@ -28,12 +29,16 @@ _WAIT_SECONDS = 1.5  # shorter than the deadline of a waiting command; late answ
 
 def user_of(task: TaskInfo) -> User:
     """Return the task's user. Hosts check the uid and the set of groups, so any group can be the primary one."""
-    return User(task.uid, task.groups[0] if task.groups else task.uid, task.groups, task.user)
+    return User(task.uid, task.groups[0] if task.groups else task.uid, task.groups, task.user, task.submit_host)
+
+
+def _key(subject: User | TaskInfo) -> tuple[int, str]:
+    return subject.uid, subject.submit_host
 
 
 @dataclass
 class _UserAccess:
-    """The hosts that have denied access to one user, and the access checks that are under way."""
+    """The hosts that have denied access to one user from one submit host, and the access checks that are under way."""
 
     user: User
     refusals: dict[str, tuple[Reason, float]] = field(default_factory=dict)  # by host, with the time to ask again
@@ -46,7 +51,7 @@ class UserAccessCache:
 
     def __init__(self, registry: Registry, transport: Transport) -> None:
         self._registry, self._transport = registry, transport
-        self._users: dict[int, _UserAccess] = {}
+        self._users: dict[tuple[int, str], _UserAccess] = {}
 
     async def record_refusal(self, user: User, host: str, refusal: Reason) -> None:
         """Record a host's refusal, ask all other hosts about the user, and wait briefly for their answers."""
@@ -60,12 +65,12 @@ class UserAccessCache:
             self._record(access := self._access_of(user_of(task)), move.destination, refusal)
             self._check_all(access)
 
-    def reset_if_all_deny(self, uid: int, eligible: Iterable[str]) -> None:
+    def reset_if_all_deny(self, user: User, eligible: Iterable[str]) -> None:
         """Forget the user's refusals if every eligible host that answers has refused.
 
         The new job is then tried instead of queued, so that it either starts or fails with the reason.
         """
-        if access := self._users.get(uid):
+        if access := self._users.get(_key(user)):
             hosts = [host for host in eligible if self._registry.answers(host, time.monotonic())]
             for host in hosts if all(host in access.refusals for host in hosts) else ():
                 self._record(access, host, None)
@@ -108,15 +113,15 @@ class UserAccessCache:
     def round(self) -> None:
         """Check expired refusals again for users who have tasks, and forget those of other users."""
         now = time.monotonic()
-        for uid, access in list(self._users.items()):
+        for key, access in list(self._users.items()):
             due = [host for host, (_, at) in access.refusals.items() if at <= now and host not in access.checks]
-            if due and any(task.uid == uid for task in self._registry.live_tasks()):
+            if due and any(_key(task) == key for task in self._registry.live_tasks()):
                 self._check(access, due)
             else:
                 for host in due:
                     self._record(access, host, None)
             if not access.refusals and not access.checks:
-                del self._users[uid]
+                del self._users[key]
 
     async def _await_first_reports(self) -> None:
         """Wait briefly after the balancer's start for all hosts to report.
@@ -129,7 +134,7 @@ class UserAccessCache:
             await asyncio.sleep(0.02)
 
     def _access_of(self, user: User) -> _UserAccess:
-        access = self._users.setdefault(user.uid, _UserAccess(user))
+        access = self._users.setdefault(_key(user), _UserAccess(user))
         access.user = user  # The user's groups may have changed.
         return access
 
@@ -162,9 +167,9 @@ class UserAccessCache:
         elif access.refusals.pop(host, None) is None:
             return
         if access.refusals:
-            self._registry.denied_hosts[access.user.uid] = frozenset(access.refusals)
+            self._registry.denied_hosts[_key(access.user)] = frozenset(access.refusals)
         else:
-            self._registry.denied_hosts.pop(access.user.uid, None)
+            self._registry.denied_hosts.pop(_key(access.user), None)
 
 
 async def _wait_until(checks: list[asyncio.Task[None]], deadline: float) -> None:

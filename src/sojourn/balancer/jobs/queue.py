@@ -162,7 +162,7 @@ class Queue:
             tuple(pending),
             first.uid,
             frozenset(first.groups),
-            avoided_hosts=avoided | self._registry.denied_hosts.get(first.uid, frozenset()),
+            avoided_hosts=avoided | self._registry.hosts_denying(first),
             joins_job=first.parent is not None,
             is_restore=submission is None,
             reserved_hosts=self.reservations.get(first.task, ()),

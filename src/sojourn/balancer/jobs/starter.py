@@ -53,8 +53,8 @@ class JobStarter:
         await self._await_named_host(request)
         request, submit_host = self._specs.with_parent_hosts(request), origin.member.host
         self._specs.check(request, submit_host, self._transport.members.hosts())
-        submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller)), submit_host)
-        self._access.reset_if_all_deny(origin.caller.uid, self._eligible(submission))
+        submission = Submission(request, tuple(self._specs.specs_for(request, origin.caller, submit_host)), submit_host)
+        self._access.reset_if_all_deny(submission.specs[0].user, self._eligible(submission))
         ids = [spec.task for spec in submission.specs]
         self._undo.begin(submission.specs[0])
         for spec in submission.specs:
@@ -201,7 +201,7 @@ class JobStarter:
                 backoff.until[claim.host] = now + limits.POLL_SECONDS  # The host's next heartbeat will say why.
                 continue
             backoff.until[claim.host] = math.inf
-            denied = self._registry.denied_hosts.get(claim.uid, ())
+            denied = self._registry.hosts_denying(claim)
             others = (host for host in self._eligible(submission) if host not in denied)
             if claim.host == submission.home or request.on or not any(others):
                 return error

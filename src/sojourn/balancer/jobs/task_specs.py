@@ -122,11 +122,12 @@ class SpecBuilder:
             problem = problem if count > 1 else f"Even with nothing else running, {where} would not hold a task"
             raise SojournError(f"{problem} with {' and '.join(needs)}. See `sojourn hosts`.", ErrorKind.REFUSED)
 
-    def specs_for(self, request: commands.Submit, user: User) -> list[TaskSpec]:
+    def specs_for(self, request: commands.Submit, user: User, submit_host: str) -> list[TaskSpec]:
         """Return the specs of the request's tasks, with those of its rsh slots last."""
         parent, count = self._registry.tasks.get(request.parent or ""), request.count + request.rsh_slots
         if parent is None:
             self._check_job_limit(user)
+        user = replace(user, submit_host=parent.submit_host if parent else submit_host)
         arguments = request.shown_command or request.launch.arguments
         specs = self._new_specs(user, arguments, count, parent.job if parent else None)
         bound = within(request.launch.folder, PRIVATE_FOLDERS + (request.home.scratch if request.home else ()))

@@ -24,6 +24,7 @@ from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWa
 from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
+from sojourn.model.record import User
 from sojourn.model.selectors import host_matches, must_stop_together
 from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState, with_known_facts
@@ -102,7 +103,8 @@ class Registry:
         self.claims = RestoreClaims(self.tasks, claims, MISSING_SECONDS)
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
-        self.denied_hosts: dict[int, frozenset[str]] = {}  # by uid: the hosts that do not admit the user
+        # by uid and submit host: the hosts that do not admit the user from there
+        self.denied_hosts: dict[tuple[int, str], frozenset[str]] = {}
         self.leased: set[str] = set()
         self._doubts: dict[str, tuple[TaskInfo, ...]] = {}  # by host: its frozen copies whose moves are in doubt
         self._jobs: dict[str, set[str]] = defaultdict(set)
@@ -481,10 +483,13 @@ class Registry:
         fresh = self.is_up(host, now) and notes.availability is not None
         return notes.view(host, tasks, self.config.memory_reserve_bytes(host), fresh, now)
 
+    def hosts_denying(self, subject: TaskInfo | User) -> frozenset[str]:
+        return self.denied_hosts.get((subject.uid, subject.submit_host), frozenset())
+
     def view(self, task: TaskInfo, now: float) -> policy.TaskView:
         notes = self._notes.get(task.task) or TaskTracker.of(task)
         unit = task.job if task.job in self._linked_jobs else None
         view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
-        if denied := self.denied_hosts.get(task.uid):
+        if denied := self.hosts_denying(task):
             return replace(view, avoided_hosts=view.avoided_hosts | denied, refused_by=view.refused_by | denied)
         return view

@@ -35,7 +35,7 @@ def submit(tmp_path):
     def submit(folder=b"/home/ada", typed_on="h1", **options):
         request = Submit(Launch((b"make",), (), folder), **options)
         builder.check(request, typed_on, list(HOSTS))
-        return Submission(request, tuple(builder.specs_for(request, User(1000, 1000, (), "ada"))), typed_on)
+        return Submission(request, tuple(builder.specs_for(request, User(1000, 1000, (), "ada"), typed_on)), typed_on)
 
     yield submit
     transport.close()

@@ -74,7 +74,7 @@ def test_hosts_that_deny_a_user_access_do_not_make_the_task_look_stuck(registry)
     for host in ("h2", "h3", "h4"):
         refused = replace(MOVED, destination=host, outcome=MoveOutcome.REFUSED, epoch=1)
         report(registry, "h1", TASK, moves=(replace(refused, reasons=(Reason("not-admitted", ""),)),))
-    registry.denied_hosts[TASK.uid] = frozenset({"h2", "h3", "h4"})
+    registry.denied_hosts[TASK.uid, TASK.submit_host] = frozenset({"h2", "h3", "h4"})
     assert (view(registry, 0).stuck, view(registry, 0).refused_by) == (False, {"h2", "h3", "h4"})
 
 
