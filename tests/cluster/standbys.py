@@ -1,12 +1,14 @@
 """Gives a testbed a second balancer on h2, and etcd on h3, as docs/outages.md says to."""
 
+import itertools
+import json
 import secrets
 import shlex
 import shutil
 import subprocess
 
 from tests import etcd
-from tests.cluster.lab import until
+from tests.cluster.lab import PYTHON, until
 from tests.cluster.sharing import configure
 
 # Nothing listens on the first.
@@ -14,7 +16,10 @@ SETTINGS = """
 [balancer]
 store = "etcd"
 etcd.endpoints = ["http://10.77.0.3:2479", "http://10.77.0.3:2379"]
+etcd.user = "balancer"
+etcd.password_file = "/etc/sojourn/etcd.password"
 """
+POST = "import sys, urllib.request as r; r.build_opener(r.ProxyHandler({})).open(sys.argv[1], sys.argv[2].encode())"
 
 
 def leader(lab):
@@ -26,8 +31,9 @@ class Standbys:
         self._lab = lab
         shutil.copy(etcd.PROGRAM, lab.shared)
         self.start_etcd()
-        secret, path = secrets.token_hex(32), "/etc/sojourn/store.secret"
-        for host in ("h1", "h2"):
+        self._password = secrets.token_hex(8)
+        files = {"/etc/sojourn/store.secret": secrets.token_hex(32), "/etc/sojourn/etcd.password": self._password}
+        for host, (path, secret) in itertools.product(("h1", "h2"), files.items()):
             script = f"umask 077; echo {secret} >{path}; chown -f --reference /var/lib/sojourn/balancer {path}; true"
             lab.sh(host, "sh", "-c", script)
         lab.daemon("h1", "balancer", "kill")
@@ -41,6 +47,12 @@ class Standbys:
 
     def start_etcd(self):
         self._start("h3", "etcd", ["./etcd", *etcd.arguments("/var/lib/etcd", "10.77.0.3", 2379)])
+
+    def enable_roles(self):
+        def post(path, body):
+            self._lab.sh("h3", PYTHON, "-c", POST, f"http://10.77.0.3:2379/v3/{path}", json.dumps(body))
+
+        etcd.enable_roles(post, "balancer", self._password, "/sojourn")
 
     def start_second(self):
         log = self._lab.logs / "h2-balancer.log"

@@ -49,6 +49,10 @@ def test_standbys_take_over_and_outlast_etcd(fresh):
     standbys = Standbys(fresh)
     first_term = fresh.ask("h3", "sojourn", "status")["term"]
     assert fresh.ask("h3", "sojourn", "status")["standbys"] == ["h2"]
+    standbys.enable_roles()
+    (finding,) = (one for one in fresh.ask("h2", "sojourn", "doctor", expect=None) if one["check"] == "etcd")
+    assert "2479 fails: Connection refused.\netcd has never compacted" in finding["message"]
+    assert "--auto-compaction-retention 1" in fresh.log_of("h1", "balancer")
     jobs["first"] = queue_a_job(fresh, "first")
 
     fresh.daemon("h1", "balancer", "stop")

@@ -8,6 +8,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from sojourn.background import spawn
 from sojourn.balancer.service import BalancerService
 from sojourn.balancer.storage.sqlite_store import DiskFull, Store, waiting_for_room
 from sojourn.daemon import startup, systemd
@@ -93,6 +94,7 @@ async def _await_room(context: startup.DaemonContext, transport: Transport, path
 async def _stand_by(context: startup.DaemonContext, sqlite_path: Path, feeds: FeedServers) -> str:
     """Stand by until this balancer is elected, lead for as long as it can, and return why it stopped."""
     # These imports load an HTTP client, which a balancer without etcd does not need.
+    from sojourn.balancer.storage import etcd_compaction
     from sojourn.balancer.storage.election import Election
     from sojourn.balancer.storage.etcd_log import EtcdLog
 
@@ -128,6 +130,7 @@ async def _stand_by(context: startup.DaemonContext, sqlite_path: Path, feeds: Fe
         routers |= balancer.routers()
         feeds.open(balancer.events)
         work = [renewing, asyncio.create_task(replica.run()), asyncio.create_task(balancer.run())]
+        spawn(etcd_compaction.watch(context.config.balancer.etcd))
         done, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
         return str(done.pop().result())
     except SojournError as error:

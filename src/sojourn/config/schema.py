@@ -65,13 +65,22 @@ class EtcdSection(Section, frozen=True):
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    user: str | None = None
+    password_file: str | None = None
+
+    @property
+    def key_prefix(self) -> str:
+        return f"{self.prefix.rstrip('/')}/"
+
+    @property
+    def urls(self) -> list[str]:
+        return self.endpoints.replace(",", " ").split() if isinstance(self.endpoints, str) else list(self.endpoints)
 
     @property
     def servers(self) -> list[tuple[str, str, int]]:
         """Return the scheme, host and port of each endpoint."""
-        given = self.endpoints.replace(",", " ").split() if isinstance(self.endpoints, str) else self.endpoints
         found = []
-        for url in given:
+        for url in self.urls:
             match = re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?", url.strip().lower())
             if not match or not 0 < int(match[3] or 1) < 65536:
                 raise ValueError(f"endpoints has {url!r}, which is not like https://lab-01:2379")
@@ -86,6 +95,8 @@ class EtcdSection(Section, frozen=True):
             raise ValueError("prefix must be a path like /sojourn")
         if (self.cert_file is None) != (self.key_file is None):
             raise ValueError("cert_file and key_file go together")
+        if bool(self.user) != bool(self.password_file):
+            raise ValueError("user and password_file go together")
 
 
 class BalancerSection(Section, frozen=True):

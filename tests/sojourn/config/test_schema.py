@@ -71,6 +71,7 @@ def test_only_the_default_file_may_be_missing(path, monkeypatch):
     ("text", "words"),
     [
         ("[balance]\nautomatc = true", "no key balance.automatc. Did you mean balance.automatic?"),
+        ('[balancer.etcd]\nuser = "sojourn"', "user and password_file go together"),
         ('[balancer]\nstore = "ETCD"', "balancer.store: 'ETCD' is not 'etcd' or 'sqlite'"),
         ('[moves]\nmode = "precopy"', "moves.mode: 'precopy' is not 'auto' or 'stop' or 'pre-copy'"),
         ("[Jobs]", "no key Jobs. Did you mean jobs?"),

@@ -9,6 +9,8 @@ from sojourn.membership.members import Role
 from sojourn.messages import commands
 from sojourn.model.hosts import HostState
 from sojourn.system import procfs
+from sojourn_migrator.admin.doctor.admission import check_admission
+from sojourn_migrator.admin.doctor.etcd import check_etcd
 from sojourn_migrator.admin.doctor.note import Note
 
 
@@ -55,4 +57,10 @@ def _listening_uids(port: int) -> set[int]:
     return {int(row[7]) for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"}
 
 
-CHECKS = {"configuration": _configuration, "daemons": _daemons, "feeds": _feeds}
+CHECKS = {
+    "configuration": _configuration,
+    "admission": check_admission,
+    "etcd": check_etcd,
+    "daemons": _daemons,
+    "feeds": _feeds,
+}

@@ -6,10 +6,8 @@ and awaits `flush` before it tells anybody of a change, so a slow etcd delays on
 """
 
 import asyncio
-import hashlib
 import itertools
 import logging
-import os
 import re
 import secrets
 import time
@@ -25,9 +23,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from sojourn.background import wait_event
 from sojourn.balancer.storage.election import Election
 from sojourn.balancer.storage.etcd_client import EtcdClient
+from sojourn.balancer.storage.secret_files import read_secret
 from sojourn.balancer.storage.sqlite_store import Change, Store
 from sojourn.config import schema
-from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
+from sojourn.errors import ErrorKind, SojournError, format_too_new
 from sojourn.model.hosts import PendingWait
 
 log = logging.getLogger(__name__)
@@ -37,26 +36,13 @@ _PART_BYTES = 512 << 10
 _REQUEST_SECONDS, _RETRY_SECONDS = 2.0, 0.1
 _NO_SPACE = "database space exceeded"  # etcd's own error text
 _MOST_ENTRIES = 256
-_NONCE_BYTES, _LEAST_SECRET_BYTES = 12, 32
+_NONCE_BYTES = 12
 _FIRST, _BEYOND = "log/", "log0"
 _LAST_PART = re.compile(r"log/([0-9]{16})/([0-9]{6})\.(whole|changes)")
 
 
 def _entry_prefix(number: int) -> str:
     return f"log/{number:016}/"
-
-
-def read_secret(path: Path) -> bytes:
-    advice = "Make it once, with `openssl rand -hex 32`, and give every balancer a copy that only it can read."
-    try:
-        with open(path, "rb") as file:
-            secret, mode = file.read(4096).strip(), os.fstat(file.fileno()).st_mode
-    except OSError as error:
-        raise SojournError(f"The store's secret cannot be read: {explain(error)}. {advice}", ErrorKind.USAGE) from None
-    if len(secret) < _LEAST_SECRET_BYTES or mode & 0o007:
-        problem = "is open to every user" if mode & 0o007 else f"has fewer than {_LEAST_SECRET_BYTES} bytes"
-        raise SojournError(f"The store's secret in {path} {problem}. {advice}", ErrorKind.USAGE)
-    return hashlib.sha256(secret).digest()
 
 
 class _ObservedStore(Store):

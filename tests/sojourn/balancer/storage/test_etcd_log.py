@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from sojourn.balancer.storage import etcd_log
 from sojourn.balancer.storage.election import Election
 from sojourn.balancer.storage.etcd_client import EtcdClient
-from sojourn.balancer.storage.etcd_log import EtcdLog, read_secret
+from sojourn.balancer.storage.etcd_log import EtcdLog
+from sojourn.balancer.storage.secret_files import read_secret
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config import schema
 from sojourn.errors import ErrorKind, SojournError
