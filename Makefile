@@ -54,7 +54,7 @@ lint: .venv/installed
 	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
 	mv $@.new $@
 
-programs: .venv/debs .venv/servers
+programs: .venv/debs .venv/servers .venv/sshd
 	@$(call install,$(TEST_PACKAGES))
 
 check: lint

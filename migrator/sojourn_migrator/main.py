@@ -99,7 +99,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     availability = Availability(daemon.reloader, journals / "host")
     await availability.refresh()
     owner_policy = OwnerPolicy(tasks, availability, daemon.reloader, processor)
-    admission = Admission(availability, daemon.host)
+    admission = Admission(availability, daemon.host, daemon.members)
 
     # Moves and checkpoints. The moves that the last migrator left unfinished decide the fate of their pods.
     heartbeat = HeartbeatQueue(tasks, Journal(journals / "outcomes", MoveInfo))

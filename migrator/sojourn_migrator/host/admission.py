@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sojourn.membership.members import Members
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import host_matches
 from sojourn.model.tasks import TaskSpec
@@ -13,9 +14,9 @@ from sojourn_migrator.host.user_access import UserAccess
 class Admission:
     """Checks a start or an incoming move against the host's availability, and against its rules for users."""
 
-    def __init__(self, availability: Availability, host: str) -> None:
+    def __init__(self, availability: Availability, host: str, members: Members) -> None:
         self._availability, self._host = availability, host
-        self.access = UserAccess(availability, host)
+        self.access = UserAccess(availability, host, members)
 
     @property
     def gpu_count(self) -> int:
