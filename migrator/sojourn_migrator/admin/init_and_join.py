@@ -32,6 +32,7 @@ from sojourn_migrator.admin import (
     keys,
     power_settings,
     programs,
+    selinux_module,
     services,
     setup,
 )
@@ -60,6 +61,7 @@ def init(mirror: str | None, bundle_file: Path | None) -> None:
         problem = f"This host is in the cluster of {balancers[0]}."
         raise SojournError(f"{problem} To start another, run `sojourn leave` first.", ErrorKind.REFUSED)
     inventory.record()
+    selinux_module.install(inventory)
     setup.install_criu(mirror, bundle_file)
     _add_members([Member(host, role, keys.ensure_key(role, inventory)) for role in Role])
     status, is_up = _start_and_check(host, inventory)
@@ -138,6 +140,7 @@ def _enrol(token: tokens.Token, host: str, inventory: HostInventory) -> None:
     terms = join_client.call(token, joining.GetJoinTerms(host, keys.public_key(Role.MIGRATOR)))
     settings = _missing_settings(terms)
     inventory.record()
+    selinux_module.install(inventory)
     _get_criu(token, terms)
     if settings:
         inventory.record(settings=settings)
@@ -208,6 +211,7 @@ def _start_and_check(host: str, inventory: HostInventory) -> tuple[int, bool]:
     for role in roles:
         keys.ensure_key(role, inventory)
     programs.create_links(inventory)
+    selinux_module.install(inventory)
     power_settings.install(inventory)
     is_started = services.start(roles, inventory)
     is_up = is_started and _await_up(host)

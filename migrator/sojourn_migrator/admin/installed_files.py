@@ -44,6 +44,7 @@ class InstalledItems(Record, frozen=True):
     running: str = ""  # a hash of the units, Sojourn, CRIU and settings that the daemons were last started with
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
     folders: frozenset[str] = frozenset()  # the folders that were created for logind's and polkit's settings
+    selinux_module: str = ""  # the text of the SELinux policy module, or "incomplete" while that is being installed
 
 
 class _Changes(TypedDict, total=False):
@@ -57,6 +58,7 @@ class _Changes(TypedDict, total=False):
     running: str
     outdated: frozenset[int]
     folders: frozenset[str]
+    selinux_module: str
 
 
 class HostInventory:

@@ -14,7 +14,16 @@ from sojourn.membership.members import Members, Role
 from sojourn.messages import commands
 from sojourn.model.dependants import why_cannot_leave
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.admin import criu_selftest, installed_files, keys, power_settings, programs, services, setup
+from sojourn_migrator.admin import (
+    criu_selftest,
+    installed_files,
+    keys,
+    power_settings,
+    programs,
+    selinux_module,
+    services,
+    setup,
+)
 from sojourn_migrator.admin.installed_files import MembershipStage
 from sojourn_migrator.home.server_processes import SERVERS_CGROUP
 from sojourn_migrator.network import overlay
@@ -159,6 +168,7 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
     """
     services.remove_units(inventory)
     power_settings.remove(inventory)
+    selinux_module.remove(inventory)
     overlay.remove_all()
     for group in (local.cgroup, local.keeper_cgroup):
         Cgroup(group).remove()

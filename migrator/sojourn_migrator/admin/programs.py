@@ -28,9 +28,9 @@ def folder() -> Path:
     return Path(sys.argv[0]).resolve().parent
 
 
-def run(*command: str) -> str:
+def run(*command: str, seconds: float = _SECONDS) -> str:
     """Run a system program with a fixed PATH, and return its output."""
-    return run_program.run(command, _SECONDS, environment={"PATH": _PATH})
+    return run_program.run(command, seconds, environment={"PATH": _PATH})
 
 
 def require_usable_by_all() -> None:

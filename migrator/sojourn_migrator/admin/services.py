@@ -21,6 +21,7 @@ from sojourn.text import printable
 from sojourn_migrator.admin import keys, programs
 from sojourn_migrator.admin.installed_files import HostInventory
 from sojourn_migrator.criu import installation
+from sojourn_migrator.linux import selinux
 
 UNIT_FOLDER = Path("/etc/systemd/system")
 _STOP_SECONDS = 15.0
@@ -41,7 +42,7 @@ def start(roles: Sequence[Role], inventory: HostInventory) -> bool:
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()
     changed = inventory.added.running not in ("", fingerprint)
     if not has_systemd():
-        pids = {role: frozenset(_daemon_pids(role)) for role in roles}
+        pids = {role: frozenset(daemon_pids(role)) for role in roles}
         outdated = frozenset(pid for own in pids.values() for pid in own if changed or pid in inventory.added.outdated)
         inventory.record(running=fingerprint, outdated=outdated)
         return _print_start_commands([role for role in roles if not pids[role] - outdated], restart=bool(outdated))
@@ -65,7 +66,7 @@ def stop(roles: Sequence[Role]) -> None:
     if has_systemd() and (units := [name for name in names if (UNIT_FOLDER / name).exists()]):
         programs.run("systemctl", "stop", *units)
     began = time.monotonic()
-    while pids := [pid for role in roles for pid in _daemon_pids(role)]:
+    while pids := [pid for role in roles for pid in daemon_pids(role)]:
         if (waited := time.monotonic() - began) > 2 * _STOP_SECONDS:
             raise SojournError(f"The daemon with PID {pids[0]} does not end, or is started again. Stop it by hand.")
         for pid in pids:
@@ -87,7 +88,12 @@ def _unit_text(role: Role) -> str:
     text = (resources.files("sojourn") / "units" / f"sojourn-{role}.service").read_text()
     program = str(programs.folder() / f"sojourn-{role}").replace("%", "%%")
     note = "# `sojourn init` and `join` write this file anew. Keep changes in a drop-in: `systemctl edit`.\n"
-    return note + text.replace(f"ExecStart=sojourn-{role}", f'ExecStart="{program}"')
+    start = f'ExecStart="{program}"'
+    if role is Role.MIGRATOR and selinux.is_enabled():
+        # Tasks inherit this label. The policy lets a shell enter it, as at a login, and not every installed script.
+        start = f"""ExecStart=/bin/sh -c 'exec "$$0"' "{program}"\nSyslogIdentifier=sojourn-{role}"""
+        start += f"\nSELinuxContext=-{selinux.LOGIN_LABEL}"
+    return note + text.replace(f"ExecStart=sojourn-{role}", start)
 
 
 def _print_start_commands(roles: Sequence[Role], *, restart: bool) -> bool:
@@ -101,7 +107,7 @@ def _print_start_commands(roles: Sequence[Role], *, restart: bool) -> bool:
     return not roles
 
 
-def _daemon_pids(role: Role) -> list[int]:
+def daemon_pids(role: Role) -> list[int]:
     """Return a daemon's PIDs: the processes that have its lock file open, and run as that file's owner."""
     lock, pids = STATE_FOLDER / role / "lock", []
     for process in Path("/proc").glob("[0-9]*") if lock.exists() else ():

@@ -17,7 +17,7 @@ from sojourn.config.schema import MovesSection
 from sojourn.model import move_estimate
 from sojourn_migrator import failpoints
 from sojourn_migrator.criu.image_checksums import ImageChecksums
-from sojourn_migrator.dump import patch_tcp_images
+from sojourn_migrator.dump import patch_label_images, patch_tcp_images
 from sojourn_migrator.dump.dumper import Dumper
 from sojourn_migrator.inspection import open_files
 from sojourn_migrator.inspection.open_files import OpenResources
@@ -191,6 +191,7 @@ class PreCopy:
     def _patch_images(self) -> ImageChecksums:
         images = self._task.handle.inner_folder / keeper.IMAGES
         patch_tcp_images.patch(images, self._packer.criu)
+        patch_label_images.patch(images, self._packer.criu)
         return ImageChecksums.of(images)
 
     def _read_lazy_areas(self) -> dict[int, Ranges]:

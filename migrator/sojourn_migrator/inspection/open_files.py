@@ -14,7 +14,7 @@ from sojourn.model.tasks import TaskSpec, within
 from sojourn.system.procfs import read
 from sojourn_migrator.inspection import kernel_features, sockets
 from sojourn_migrator.inspection.isolation import Isolation
-from sojourn_migrator.linux import file_watches, process_info, syscalls
+from sojourn_migrator.linux import file_watches, process_info, selinux, syscalls
 from sojourn_migrator.linux.message_queues import is_queue
 from sojourn_migrator.messages.files import Access, OpenFile
 from sojourn_migrator.messages.keeper import FileLock, HostWrite
@@ -88,7 +88,7 @@ def inspect(host_pids: list[int], spec: TaskSpec, isolation: Isolation, *, froze
     for other in roots[1:] if frozen and shepherd else ():  # CRIU would silently leave such a process out.
         other.refuse(ReasonCode.OUTSIDER, f"does not descend from the task's first process. {REMEDY_END}")
     with suppress(FileNotFoundError, ProcessLookupError):
-        usual = _confinement(f"/proc/{shepherd or 'self'}")
+        usual = _confinement(shepherd or "self")
         for process in processes:
             with suppress(FileNotFoundError, ProcessLookupError):
                 process.inspect(spec, usual, frozen)
@@ -122,12 +122,15 @@ def _locks_of_mappings(resources: OpenResources) -> Iterator[Reason]:
             yield Reason(ReasonCode.SHARED_LOCK, f"{problem}, which a move would drop. Move it once it lets go.")
 
 
-def _confinement(folder: str) -> dict[str, str]:
+def _confinement(pid: int | str) -> dict[str, str]:
     """Return a process's root, namespaces and security profile, keyed by the phrase that reports a difference."""
+    folder = f"/proc/{pid}"
     found = {"runs in a chroot": os.readlink(f"{folder}/root")}
     for kind in _NAMESPACES:
         found[f"has a {kind} namespace of its own"] = os.readlink(f"{folder}/ns/{kind}")
-    return found | {"runs under an AppArmor or SELinux profile": read(f"{folder}/attr/current")}
+    # The other parts of an SELinux label differ between logins, and restrict no unconfined process.
+    label = selinux.label_of(pid)
+    return found | {"runs under an AppArmor or SELinux profile": selinux.type_in(label) or label}
 
 
 def _is_deleted(path: bytes, link: str) -> bool:
@@ -178,7 +181,7 @@ class _Process:
         if self.is_zombie and self._status["Threads"] != "1":
             problem = "has ended its first thread and not the rest, which CRIU cannot save."
             self.refuse(ReasonCode.MAIN_THREAD_GONE, problem)
-        for words in [words for words, value in _confinement(self.folder).items() if value != usual[words]][:1]:
+        for words in [words for words, value in _confinement(self.host_pid).items() if value != usual[words]][:1]:
             self.refuse(ReasonCode.CONFINED, f"{words}, which cannot follow it. {REMEDY_END}")
         self._inspect_path(f"{self.folder}/cwd", Access.CWD)
         for fd in os.listdir(f"{self.folder}/fd"):

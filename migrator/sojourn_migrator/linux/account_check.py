@@ -1,4 +1,4 @@
-"""Checks whether this host's accounts, groups, PAM rules and sshd let a user run tasks.
+"""Checks whether this host's accounts, groups, PAM rules, SELinux policy and sshd let a user run tasks.
 
 The check runs in a user helper that is still root, because any of these calls may hang on a directory server, and PAM
 loads a site's modules into the calling process.
@@ -14,7 +14,7 @@ from typing import Any
 from sojourn.errors import SojournError
 from sojourn.model.record import User
 from sojourn.system.libc import libc
-from sojourn_migrator.linux import account_shell, account_sshd
+from sojourn_migrator.linux import account_shell, account_sshd, selinux
 
 EVERYBODY = "*"
 SERVICE = "sojourn"
@@ -50,6 +50,8 @@ def denial_reason(user: User, allowed_groups: tuple[str, ...] | None, client: st
     except KeyError:
         return f"it knows no account with the uid {user.uid}"
     if allowed_groups is not None and (cause := _check_groups(user, account, allowed_groups)):
+        return cause
+    if cause := selinux.denial_reason(account.pw_name):
         return cause
     # pam_access ignores the terminal once there is a remote host, so a rule for `sojourn` needs a check without one.
     if cause := _check_pam(account.pw_name, SERVICE, None):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sojourn.errors import SojournError, explain
 from sojourn.system import loop_numbers
-from sojourn_migrator.linux import detached_mounts, syscalls
+from sojourn_migrator.linux import detached_mounts, selinux, syscalls
 
 _CONFIGURE, _DROP_BUFFERS = 0x4C0A, 0x1261
 _AUTOCLEAR = 0x4
@@ -70,4 +70,7 @@ class LoopDevice:
         attributes = detached_mounts.NO_SUID | detached_mounts.NO_DEV | detached_mounts.READ_ONLY * read_only
         with syscalls.closing_fd(self._fd), self._node() as node:
             fcntl.ioctl(self._fd, _DROP_BUFFERS)  # udev may have read the device before the image had arrived.
-            return detached_mounts.create("ext4", (f"source={node}", *_OPTIONS, *["ro"] * read_only), attributes)
+            # A new image has no labels, and neither have the files that the task made on a host without SELinux.
+            labels = [f"defcontext={selinux.TEMPORARY_FILE_LABEL}"] * selinux.is_enabled()
+            options = (f"source={node}", *_OPTIONS, *labels, *["ro"] * read_only)
+            return detached_mounts.create("ext4", options, attributes)

@@ -16,7 +16,7 @@ from sojourn.model.tasks import Launch
 from sojourn.rpc import unix
 from sojourn.system.libc import checked, libc
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import account_lookup
+from sojourn_migrator.linux import account_lookup, selinux
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 65536
@@ -40,10 +40,14 @@ class Caller:
             raise SojournError("The calling process cannot be seen by the migrator.", ErrorKind.REFUSED) from None
         try:
             status, limits, stat = (read(f"/proc/self/fd/{process}/{name}") for name in ("status", "limits", "stat"))
+            label = selinux.label_of(f"self/fd/{process}")
         finally:
             os.close(process)
         if not stat or not re.search(rf"^Uid:\t\d+\t{self.user.uid}\t", status, re.MULTILINE):
             raise SojournError("The calling process has gone, or changed its user.", ErrorKind.REFUSED)
+        if selinux.is_confined(label):
+            problem = f"SELinux confines this command as {selinux.type_in(label)}, and its task would run unconfined."
+            raise SojournError(f"{problem} Run it from an unconfined login.", ErrorKind.REFUSED)
         rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # The rows are ordered by resource number.
         values = [[int(word) if word.isdigit() else resource.RLIM_INFINITY for word in row] for row in rows]
         nice = int(stat.rpartition(") ")[2].split()[16])

@@ -102,6 +102,10 @@ class Client:
                 if isinstance(error, BlockingIOError | TimeoutError):  # The migrator's listen backlog is full.
                     problem = "The migrator on this host takes no connection."
                     raise SojournError(f"{problem} See its log, or restart it.", ErrorKind.UNREACHABLE) from None
+                if isinstance(error, PermissionError):
+                    problem = f"This command may not connect to the migrator ({commands.LOCAL_SOCKET})."
+                    advice = "If SELinux or AppArmor confines it, run it from an unconfined login."
+                    raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED) from None
                 message = f"The migrator on this host is not running ({commands.LOCAL_SOCKET}: {error.strerror})."
                 raise SojournError(f"{message} Start sojourn-migrator.", ErrorKind.UNREACHABLE) from None
             self._socket = connection

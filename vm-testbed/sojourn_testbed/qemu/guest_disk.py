@@ -135,7 +135,8 @@ def _install_agent(layout: Layout, system: systems.System) -> None:
     (_UNITS / "testbed-agent.service").write_text(
         f"[Unit]\nWants=network-online.target\nAfter=network-online.target\nRequiresMountsFor={layout.shared}\n"
         f"[Service]\nExecStart={PREFIX}/bin/python -I -m sojourn_testbed.qemu.agent\nOOMPolicy=continue\n"
-        + f"SELinuxContext={_LOGIN_CONTEXT}\n" * system.has_selinux
+        + f"SELinuxContext={_LOGIN_CONTEXT}\n"
+        * system.has_selinux
     )
     _enable("testbed-agent.service")
 

@@ -1,4 +1,4 @@
-"""Checks the kernel and the file systems that pods need."""
+"""Checks the kernel, SELinux and the file systems that pods need."""
 
 import os
 import platform
@@ -6,10 +6,13 @@ import re
 from pathlib import Path
 
 from sojourn.errors import SojournError
+from sojourn.membership.members import Role
 from sojourn.system import procfs
+from sojourn_migrator.admin import services
 from sojourn_migrator.admin.doctor.note import Note
 from sojourn_migrator.admin.own_folders_check import check_own_folders
 from sojourn_migrator.home import support
+from sojourn_migrator.linux import selinux
 
 OLDEST_KERNEL = (5, 14)  # the first with cgroup.kill
 _CAP_SYS_RESOURCE = 24
@@ -31,6 +34,18 @@ def _namespaces() -> str:
     if not Path("/proc/sys/kernel/ns_last_pid").exists():
         raise SojournError("The kernel lacks CONFIG_CHECKPOINT_RESTORE. Use the distribution's standard kernel.")
     return f"The kernel has {', '.join(kinds)} namespaces, and checkpoint support."
+
+
+def _selinux() -> str:
+    if not selinux.is_enforcing():
+        return "SELinux is permissive." if selinux.is_enabled() else "SELinux is off."
+    if os.geteuid() != 0:
+        raise Note("SELinux is enforcing. Run `sojourn doctor` as root to check the migrator's label.")
+    for pid in services.daemon_pids(Role.MIGRATOR):
+        if (kind := selinux.type_in(selinux.label_of(pid))) != selinux.UNCONFINED_TYPE:
+            problem = f"The migrator has the type {kind}, not {selinux.UNCONFINED_TYPE}, so it admits only root."
+            raise SojournError(f"{problem} Run `sojourn join`. The policy must have its module `unconfined`.")
+    return f"SELinux is enforcing. Only users whose logins are {selinux.UNCONFINED_USER} can run tasks here."
 
 
 def _limits() -> str:
@@ -66,6 +81,7 @@ def _own_folders() -> str:
 CHECKS = {
     "kernel": _kernel,
     "namespaces": _namespaces,
+    "selinux": _selinux,
     "limits": _limits,
     "run-folder": _run_folder,
     "home-files": _home_files,
