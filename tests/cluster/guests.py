@@ -1,10 +1,11 @@
 """A testbed of QEMU guests as its users see it. All that they do is slow."""
 
 import json
+import shutil
 import time
 
 from sojourn_migrator import failpoints
-from tests.cluster.lab import Lab
+from tests.cluster.lab import PROGRAMS, Lab
 
 PATIENCE_SECONDS = 900
 HOSTS = ("h1", "h2")
@@ -24,6 +25,15 @@ class Guests(Lab):
 
     def script(self, host, script, **options):
         return self.sh(host, "sh", "-ec", script, **options).stdout.strip()
+
+    def copy_programs(self, *names):
+        for name in names:
+            shutil.copyfile(PROGRAMS / name, self.shared / name).chmod(0o644)
+
+    def print_logs(self):
+        """Print the end of each log, which pytest shows only when a test fails."""
+        for log in sorted(self.logs.glob("*")):
+            print(f"--- {log.name}\n{log.read_text(errors='replace')[-4000:]}")
 
     def migrate(self, job, host, *options, expect=0):
         done = self.sh("h1", "migrate", "--json", *options, job, host, user="user1", expect=None)

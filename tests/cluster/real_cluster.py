@@ -1,75 +1,73 @@
-"""docs/running.md, command by command, on two bare QEMU guests with systemd. `make qemu` runs it.
-
-Guests reach no network. So pip finds its packages in the shared folder, and the first host takes CRIU from a bundle.
-"""
+"""docs/running.md, command by command, on h1 with Debian 12 and h2 with Debian 13. `make qemu` runs it."""
 
 import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sojourn
-from sojourn.config.paths import BUNDLE_FILE
-from tests.cluster.guests import HOSTS, Counter, Guests, until
-from tests.cluster.lab import PROGRAMS
+from tests.cluster.bare_guests import BareGuests
+from tests.cluster.guests import HOSTS, Counter, until
 from tests.manual import ROOT, scripts_under
 
 LATER = "99.0"
+DELAY = (
+    "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager "
+    "InhibitDelayMaxUSec"
+)
 TRACES = (
     "find /etc /var/lib /run /usr/local/bin /sys/fs/cgroup -name '*sojourn*' -o -name migrate "
     "| grep -v testbed | sort; grep sojourn /etc/passwd /etc/group || true; "
-    "nft list ruleset; ls /sys/class/net; cat /proc/sys/net/ipv4/ip_forward"
+    f"nft list tables; ip rule; ls /sys/class/net; cat /proc/sys/net/ipv4/ip_forward; {DELAY}"
 )
 pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.fixture
 def guests():
-    guests = Guests()
+    guests = BareGuests()
     try:
-        guests.up(len(HOSTS), guests=["debian12", "debian13"], bare=True)
-        shutil.copyfile(PROGRAMS / "counter.py", guests.shared / "counter.py").chmod(0o644)
-        shutil.copyfile(BUNDLE_FILE, guests.shared / "bundle.zip")
+        guests.boot_and_install(["debian12", "debian13"])
         yield guests
     finally:
         guests.close()
 
 
-def build_wheels(folder, scratch):
-    """Build wheels of this Sojourn, of one with a later version number, and of all that they need."""
-    pip = [sys.executable, "-m", "pip", "-q", "wheel", "--no-build-isolation", "--wheel-dir", folder]
-    subprocess.run([*pip, "--constraint", ROOT / "requirements.lock", ROOT], check=True)
-    later = shutil.copytree(ROOT, scratch / "later", ignore=shutil.ignore_patterns(".*", "tests"))
+def later_source(folder):
+    """Return a copy of this Sojourn with a later version number."""
+    later = shutil.copytree(ROOT, folder / "later", ignore=shutil.ignore_patterns(".*", "tests"))
     version = later / "src/sojourn/__init__.py"
     version.write_text(version.read_text().replace(f'"{sojourn.__version__}"', f'"{LATER}"'))
-    subprocess.run([*pip, "--no-deps", later], check=True)
-    return [next(folder.glob(f"sojourn-{number}-*.whl")) for number in (sojourn.__version__, LATER)]
+    return later
+
+
+def exchange_task_with_unshared_home(guests, home, other):
+    """Move a task away from its home and back, while it appends to a file that only its home has."""
+    script = f"cd; sojourn run --detach --pin --on {home} -- python3 {guests.shared}/counter.py count-{home} 8"
+    job = guests.script(home, script, user="user1")
+    for host in (other, home):
+        assert guests.migrate(job, host)["outcome"] == "moved"
+        before = guests.logs_of(job)
+        until(lambda before=before: guests.logs_of(job) != before, "it to go on")
+    guests.script(home, f"touch ~/count-{home}.stop", user="user1")
+    guests.sh(home, "sojourn", "wait", job, expect=7)
+    numbers = guests.script(home, f"cat ~/count-{home}", user="user1").split()
+    assert numbers == [str(number) for number in range(len(numbers))]
+    assert guests.logs_of(job).split() == [*numbers, "ballast", "intact"]
+    guests.script(other, f"test ! -e ~/count-{home}", user="user1")
 
 
 def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(guests, tmp_path):
-    def follow(host, heading, **variables):
-        variables |= {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": guests.shared / "wheels"}
-        settings = (f"{name}={value}" for name, value in variables.items())
-        script = heading if "\n" in heading else scripts_under("running.md", heading)[0]
-        done = guests.sh(host, "env", *settings, "sh", "-ec", script, expect=None)
-        print(f"--- {host}\n{script}{done.stdout}{done.stderr}")
-        assert done.returncode == 0, guests.script(host, "journalctl -u 'sojourn-*' | tail -50")
-        return done.stdout
-
     def migrator(host, name):
         return guests.script(host, f"systemctl show --value --property={name} sojourn-migrator")
 
-    wheel, later = build_wheels(guests.shared / "wheels", tmp_path)
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda host: follow(host, "Install", SOURCE=wheel), HOSTS))
+    follow, later = guests.follow, guests.build_wheel(later_source(tmp_path))
+    assert [guests.script(host, "cut -d. -f1 /etc/debian_version") for host in HOSTS] == ["12", "13"]
     for host in HOSTS:
         guests.script(host, "rmdir /var/lib/sojourn")  # the testbed's
     bare = {host: guests.script(host, TRACES) for host in HOSTS}
 
     follow("h1", "CRIU")
-    counter = Counter(guests, "member")
+    counter = Counter(guests, "member", options=("--pin",))
     first = migrator("h1", "MainPID")
     assert "sojourn join sojourn1x" in follow("h1", "The first host")
     make_token, join = scripts_under("running.md", "Other hosts")
@@ -79,6 +77,9 @@ def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(gues
     assert migrator("h1", "MainPID") == first
     assert guests.script("h2", "ps -o user:20= -C sojourn-monitor") == "sojourn-monitor"
     assert guests.migrate(counter.job, "h2")["outcome"] == "moved"
+    assert [guests.script(host, DELAY) for host in HOSTS] == ["t 300000000"] * 2
+    for home, other in (HOSTS, reversed(HOSTS)):
+        exchange_task_with_unshared_home(guests, home, other)
 
     guests.script("h2", "systemctl kill --kill-whom=main --signal=STOP sojourn-migrator")
     until(lambda: migrator("h2", "NRestarts,ActiveState").split() == ["1", "active"], "the watchdog")

@@ -4,7 +4,6 @@ A boot costs a minute, so the scenarios that leave h2 changed come last.
 """
 
 import json
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -27,14 +26,12 @@ def guests(tmp_path_factory):
     config.write_text(BY_HAND)
     try:
         guests.up(len(HOSTS), config=config, guests=["debian12"])
-        for program in ("counter.py", "locker.py", "returner.py", "pause_move.py", "random_changes.py"):
-            shutil.copyfile(PROGRAMS / program, guests.shared / program).chmod(0o644)
+        guests.copy_programs("counter.py", "locker.py", "returner.py", "pause_move.py", "random_changes.py")
         yield guests
         assert guests.complaints() == []
         emulators = [layout.init_pid(host) for host in HOSTS]
     finally:
-        for log in sorted(guests.logs.glob("*")):  # shown only when a test fails
-            print(f"--- {log.name}\n{log.read_text(errors='replace')[-4000:]}")
+        guests.print_logs()
         guests.close()
 
     assert [pid for pid in emulators if guests.name in read(f"/proc/{pid}/cmdline")] == []
