@@ -313,3 +313,23 @@ def test_a_host_that_was_no_router_does_not_become_one(fresh):
     for router, status in ((2, 1), (3, 0)):
         fresh.sh("h1", "ip", "route", "replace", "10.77.0.254", "via", f"10.77.0.{router}")
         fresh.sh("h1", "python3", "-c", call, expect=status)
+
+
+def test_the_addresses_of_forwards_are_free_again_once_they_end_or_their_host_is_forgotten(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, config=BY_HAND + '[network]\nrange = "10.201.0.0/29"\n')
+    job = lab.start("sleep", "600")
+    forwards = {host: lab.begin(host, "sojourn", "forward", job, "8000") for host in ("h2", "h3")}
+    for host, forward in forwards.items():
+        assert forward.stdout.readline()
+        lab.sh(host, "sojourn", "drain", host)  # This returns once the balancer has had a new heartbeat.
+
+    def fits(count):
+        return lab.sh("h1", "sojourn", "run", "--on", "h1", "-n", str(count), "true", expect=None).returncode == 0
+
+    assert not fits(2)
+    forwards["h2"].terminate()
+    until(lambda: fits(2), "the address of the forward that has ended")
+    lab.crash("h3")
+    assert not fits(3)
+    lab.sh("h1", "sojourn", "forget", "h3")
+    assert fits(3)

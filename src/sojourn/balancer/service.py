@@ -247,7 +247,7 @@ class BalancerService:
             raise SojournError("A host knows of a balancer with a later term.", ErrorKind.STANDBY)
         changed = self._registry.report(host, heartbeat, now, time.time())
         self._unsaved |= {task.task for task in changed}
-        self._segments.forwarders[host] = heartbeat.forwarders
+        self._segments.record_forwarders(host, heartbeat.forwarders)
         for task in (task for task in changed if task.ended):
             # Only a task whose signal queue already holds a cancel can be too full for this one.
             with suppress(SojournError):

@@ -23,7 +23,8 @@ class Segments:
 
     def __init__(self, registry: Registry, transport: Transport, term: int) -> None:
         self._registry, self._transport, self.term = registry, transport, term
-        self.forwarders: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
+        self._forwarders: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
+        self._reported: set[str] = set()  # the forwarders' addresses that `take_freed_addresses` has yet to return
         self._names: dict[int, SegmentNames] = {}
 
     def choose(self, user: User, peers: Container[str], pending: Iterable[TaskSpec]) -> int:
@@ -41,6 +42,22 @@ class Segments:
         while (fresh := SEGMENT_BASE + secrets.randbelow(SEGMENTS)) in shareable:
             pass
         return next((segment for segment, only_peers in shareable.items() if only_peers), fresh)
+
+    def record_forwarders(self, host: str, addresses: tuple[str, ...]) -> None:
+        self._forwarders[host] = addresses
+        self._reported.update(addresses)
+
+    def forwarder_addresses(self) -> set[str]:
+        """Return the addresses of the members' forwarders. A host that is silent keeps its own, as it may be back."""
+        hosts = self._transport.members.hosts() if self._forwarders else ()
+        self._forwarders = {host: self._forwarders[host] for host in hosts if self._forwarders.get(host)}
+        return {address for addresses in self._forwarders.values() for address in addresses}
+
+    def take_freed_addresses(self) -> set[str]:
+        """Return, once, the address of each forwarder that has ended or whose host is no longer a member."""
+        freed = self._reported - self.forwarder_addresses()
+        self._reported -= freed
+        return freed
 
     def names(self, segment: int) -> SegmentNames:
         return self._names.get(segment) or SegmentNames(segment, 0, {})

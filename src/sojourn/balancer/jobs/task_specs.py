@@ -4,7 +4,6 @@ import math
 import secrets
 import time
 from collections import deque
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -175,10 +174,13 @@ class SpecBuilder:
     def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
         settings, known = self._reloader.config.network, self._registry.tasks
         network = settings.addresses
+        if freed := self._segments.take_freed_addresses():
+            kept = (spec for spec in self._allocated if spec.address.partition("/")[0] not in freed)
+            self._allocated = deque(kept, maxlen=_MAX_ALLOCATED)
         pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
         taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
         taken |= {spec.address.partition("/")[0] for spec in pending}
-        taken |= {str(network[-2]), *chain.from_iterable(self._segments.forwarders.values())}
+        taken |= {str(network[-2]), *self._segments.forwarder_addresses()}
         segment = next((task.segment for task in self._registry.job(job or "")), None)
         segment = segment or self._segments.choose(user, settings.segment_users(user.name), pending)
         ids = known.keys() | {spec.task for spec in pending}
