@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import logging
+import socket
 import time
 from contextlib import closing, suppress
 from typing import TypeVar
 
 from sojourn.config import paths
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.membership import addresses
 from sojourn.membership.members import Member, Members, Role
 from sojourn.membership.tokens import Token
 from sojourn.messages import joining
@@ -29,6 +31,12 @@ class TokenRejected(SojournError):
 
 def call(token: Token, request: envelope.Call[R]) -> R:
     """Send one request to the balancer that the token names, and return the reply."""
+    try:
+        addresses.resolve_with_route(token.address)
+    except SojournError as error:
+        raise SojournError(
+            f"{error} `sojourn token --address` makes a token for another address.", error.kind
+        ) from None
     return asyncio.run(_call(token, request))
 
 
@@ -62,7 +70,7 @@ async def _diagnose(token: Token, error: SojournError) -> SojournError:
     else:
         problem = f"Nothing answers on TCP port {BALANCER_PORT} of {token.address}."
         alternative = "make a token for another address with `sojourn token --address`"
-        advice = f"Check the balancer and the firewalls, or {alternative}."
+        advice = f"Check the balancer and the firewalls with `sojourn doctor` there, or {alternative}."
         return SojournError(f"{problem} {advice}", ErrorKind.UNREACHABLE)
     return TokenRejected(f"{problem} `sojourn token`, as root on a member, makes a new one.", ErrorKind.REFUSED)
 
@@ -74,7 +82,7 @@ async def _sends_greeting(address: str) -> bool:
     """
     with suppress(OSError):
         async with asyncio.timeout(_GREETING_SECONDS):
-            reader, writer = await asyncio.open_connection(address, BALANCER_PORT)
+            reader, writer = await asyncio.open_connection(address, BALANCER_PORT, family=socket.AF_INET)
             with closing(writer):
                 return await reader.read(1) == b"\xff"
     return False

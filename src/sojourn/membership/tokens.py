@@ -5,11 +5,14 @@ import binascii
 import re
 import struct
 import zlib
+from contextlib import suppress
+from ipaddress import IPv6Address
 
 import zmq
 from zmq.utils import z85
 
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.membership.addresses import OnlyIPv6
 from sojourn.membership.members import Identity
 from sojourn.model.record import Record
 
@@ -40,6 +43,8 @@ class Token(Record, frozen=True):
 
 
 def check_address(address: str) -> None:
+    with suppress(ValueError):
+        raise OnlyIPv6(str(IPv6Address(address.removeprefix("[").partition("]")[0])))
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", address):
         raise SojournError("The address must be a host's name or its IPv4 address, with no port.", ErrorKind.USAGE)
 

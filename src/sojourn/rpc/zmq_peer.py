@@ -15,6 +15,8 @@ from msgspec.structs import replace
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.membership import addresses
+from sojourn.membership.addresses import local_address_for
 from sojourn.membership.members import Member, Members, Role
 from sojourn.model.record import User
 from sojourn.rpc import envelope, pending_calls
@@ -58,6 +60,7 @@ class Peer:
         self._member, self._port, self._members = member, port, members
         self._new_socket, self._last_seen = new_socket, last_seen
         self._ids = itertools.count()
+        self._had_route = True
         self._waiting: dict[int, asyncio.Future[envelope.ResponseEnvelope]] = {}
         self._clock_id, self._clock_offset = "", 0.0
         # The peer's version is learned together with its clock, before the peer carries out any request.
@@ -189,11 +192,18 @@ class Peer:
             self._disconnect()
             self._connect(self._next_address())
         message = f"The {self._member.role} on {self._member.host} does not answer."
+        if problem := _only_ipv6.get(self._address):
+            message += f" {problem}"
         return SojournError(message, ErrorKind.UNANSWERED if sent else ErrorKind.UNREACHABLE)
 
     async def _read(self, dealer: zmq.asyncio.Socket) -> None:
         self._peer_ip = await _resolve(self._address)
         self._local_ip = local_address_for(self._peer_ip)
+        if self._local_ip is None and self._had_route:
+            log.error(
+                "This host has no IPv4 route to %s at %s, and %s", self._member, self._peer_ip, addresses.IPV4_ONLY
+            )
+        self._had_route = self._local_ip is not None
         dealer.connect(f"tcp://{self._peer_ip}:{self._port}")
         while True:
             frames = await dealer.recv_multipart()
@@ -213,15 +223,8 @@ class Peer:
                 reply.set_result(response)
 
 
-def local_address_for(address: str) -> str | None:
-    """Return the local address that this host would use to reach `address`. No packet is sent."""
-    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))
-        return str(probe.getsockname()[0])
-    return None
-
-
 _lookups: dict[str, asyncio.Future[str]] = {}
+_only_ipv6: dict[str, addresses.OnlyIPv6] = {}  # by name: the peers that are known only by an IPv6 address
 
 
 async def _resolve(name: str) -> str:
@@ -234,9 +237,13 @@ async def _resolve(name: str) -> str:
         return name
     while True:
         if name not in _lookups:  # A slow lookup outlives the attempt that began it, and serves the next attempt.
-            _lookups[name] = asyncio.get_running_loop().run_in_executor(None, socket.gethostbyname, name)
+            _lookups[name] = asyncio.get_running_loop().run_in_executor(None, addresses.resolve, name)
         await asyncio.wait([lookup := _lookups[name]])
         _lookups.pop(name, None)
-        with suppress(OSError, UnicodeError):
+        if (error := lookup.exception()) is None:
+            _only_ipv6.pop(name, None)
             return lookup.result()
+        if isinstance(error, addresses.OnlyIPv6) and name not in _only_ipv6:
+            _only_ipv6[name] = error
+            log.error("%s", error)
         await asyncio.sleep(5 * _RECONNECT_MS / 1000)

@@ -2,13 +2,9 @@
 
 import asyncio
 import hashlib
-import ipaddress
 import logging
-import socket
 import time
 from contextlib import suppress
-
-import psutil
 
 from sojourn.balancer.hosts.silent_hosts import SilentHosts
 from sojourn.balancer.state.registry import Registry
@@ -16,12 +12,12 @@ from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.paths import BUNDLE_FILE
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.membership.addresses import own_address
 from sojourn.membership.members import LOOPBACK, Role
 from sojourn.messages import commands, joining
 from sojourn.model.hosts import JoinedHost
 from sojourn.model.selectors import check_root
 from sojourn.rpc import envelope
-from sojourn.rpc.zmq_peer import local_address_for
 from sojourn.rpc.zmq_transport import JoiningHost, Origin, Transport
 from sojourn.text import MIB, format_duration
 
@@ -29,7 +25,6 @@ log = logging.getLogger(__name__)
 MAX_TOKENS, MAX_HOSTS = 100, 2000
 _PART_BYTES = MIB
 _ROSTER_SECONDS = 5.0
-_OUTSIDE_ADDRESS = "203.0.113.1"  # used only to look up a route; nothing is sent there
 
 
 class JoinService:
@@ -62,7 +57,8 @@ class JoinService:
         self._save_tokens(live | {request.key: time.time() + request.seconds})
         log.info("Root on %s has made a token for %s.", origin.member.host, format_duration(request.seconds))
         me = self._members.find(self._members.own_host or "", Role.BALANCER)
-        address = next((one.address for one in self._members.in_file() if one.key == me.key), "") or _own_address()
+        listed = next((one.address for one in self._members.in_file() if one.key == me.key), "")
+        address = listed or own_address() or LOOPBACK
         return commands.TokenDetails(me.host, address, me.key, self._expiries[request.key])
 
     async def revoke_tokens(self, origin: Origin, _: commands.RevokeTokens) -> int:
@@ -117,14 +113,6 @@ class JoinService:
             raise SojournError(f"{problem} {advice}", ErrorKind.REFUSED)
         if len(hosts := members.hosts()) >= MAX_HOSTS and host not in hosts:
             raise SojournError(f"The cluster has {MAX_HOSTS:,} hosts, which is the limit.", ErrorKind.REFUSED)
-
-
-def _own_address() -> str:
-    """Return this host's address on the default route, or else that of its first network interface."""
-    nics = (nic for name, nics in psutil.net_if_addrs().items() if not name.startswith("sj") for nic in nics)
-    addresses = (nic.address for nic in nics if nic.family == socket.AF_INET)
-    external = (address for address in addresses if not ipaddress.ip_address(address).is_loopback)
-    return local_address_for(_OUTSIDE_ADDRESS) or next(external, LOOPBACK)
 
 
 def _bundle_digest() -> str | None:
