@@ -48,6 +48,7 @@ from sojourn_migrator.move.incoming import IncomingMoveRecord, IncomingMoves
 from sojourn_migrator.move.outgoing import OutgoingMoveRecord, OutgoingMoves
 from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
+from sojourn_migrator.network.table_watch import TableWatch
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.service.balancer_orders import BalancerOrders
 from sojourn_migrator.service.command_server import CommandServer
@@ -88,12 +89,14 @@ async def serve(daemon: startup.DaemonContext) -> None:
     processor = cpuinfo.describe(criu)
 
     # The host: its network, its tasks, and whom it is open to.
-    overlay = Overlay(config.network)
+    overlay = Overlay(config.network, config.local)
     environment = PodEnvironment(daemon.folder / "pods", lambda: daemon.config, criu, overlay, HostsFiles())
     transport = Transport(daemon.identity, daemon.members)
     overlay_sync = OverlaySync(environment, transport)
     network = network_check.NetworkCheck(overlay, transport, daemon.host, overlay_sync.update_peers)
+    table_watch = TableWatch()
     await overlay_sync.update_peers()
+    spawn(overlay_sync.keep_rules(table_watch))
     tasks = TaskManager(environment, Journal(journals / "tasks", TaskRecord))
     by_pod = await tasks.recover()
     availability = Availability(daemon.reloader, journals / "host")

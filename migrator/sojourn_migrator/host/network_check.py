@@ -1,11 +1,10 @@
-"""Tests for `sojourn doctor` whether a firewall or the network blocks the daemons or the pods, and suggests a fix."""
+"""Tests for `sojourn doctor` whether a firewall or the network blocks the daemons or the pods."""
 
 import asyncio
 import os
 import secrets
 import socket
 import struct
-import subprocess
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,7 +12,6 @@ from pathlib import Path
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn.config.schema import NetworkSection
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
 from sojourn.model.record import Record
@@ -151,7 +149,7 @@ class NetworkCheck:
         The test uses a pod's namespace on a segment of its own, and a second namespace that stands in for the outside.
         """
         network, token = self._overlay.settings.addresses, secrets.token_hex(4)
-        link, outer = f"{interface_names.PORT_PREFIX}{token}", f"sjx{token}"
+        link, outer = f"{interface_names.PORT_PREFIX}{token}", f"{interface_names.OUTSIDE_PREFIX}{token}"
         with ExitStack() as stack:
             address = f"{network[-2]}/{network.prefixlen}"
             pod = self._overlay.make_namespace(link, address, interface_names.PROBE_SEGMENT - 1)
@@ -198,28 +196,3 @@ def _outside_socket(link: str) -> socket.socket:
 
 def _received_count() -> int:
     return int(Path(f"/sys/class/net/{interface_names.PROBE_TUNNEL}/statistics/rx_packets").read_text())
-
-
-def firewall_advice(settings: NetworkSection, *, forwarding: bool) -> str:
-    """Return advice for this host's firewall, with the exact commands if the firewall is ufw or Docker's.
-
-    With `forwarding`, the advice lets the pods' traffic be forwarded. Otherwise it lets the other hosts' traffic in.
-    """
-    rules, pods = "", settings.addresses
-    for command in (["nft", "list", "chains"], ["iptables-legacy-save"], ["iptables-nft-save"]):
-        with suppress(OSError, subprocess.SubprocessError):
-            rules += subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout
-    commands, firewalls = list[str](), []
-    if "ufw-before-forward" in rules:
-        firewalls.append("ufw")
-        ports = f"ufw allow {settings.port}/udp", f"ufw allow {BALANCER_PORT}:{tcp_connection.PORT}/tcp"
-        commands += [f"ufw route allow from {pods}"] if forwarding else ports
-    if "DOCKER-USER" in rules and forwarding:
-        firewalls.append("Docker")
-        commands += [f"iptables -I DOCKER-USER {side} {pods} -j ACCEPT" for side in ("-s", "-d")]
-    if commands:
-        return f"The rules of {' and '.join(firewalls)} drop it. Run: {'; '.join(commands)}"
-    if forwarding:
-        return f"Have the firewalls let traffic from and to {pods} be forwarded."
-    tcp_ports = f"TCP ports {BALANCER_PORT} to {tcp_connection.PORT}"
-    return f"Have the firewalls let {tcp_ports} through, and UDP port {settings.port}, in fragments too."

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
-import socket
 import time
-from contextlib import suppress
 
 from sojourn.errors import SojournError
+from sojourn.membership import addresses
 from sojourn.membership.members import Role
 from sojourn.rpc.zmq_transport import Transport
+from sojourn_migrator.network import network_managers, table_owner
+from sojourn_migrator.network.table_watch import TableWatch
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
 
 log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 2.0
 _RESOLVE_SECONDS = 60.0
+_RESTORE_PAUSE_SECONDS = 0.2  # This limits the work if another program keeps flushing the tables.
 
 
 class OverlaySync:
@@ -23,6 +25,7 @@ class OverlaySync:
     def __init__(self, environment: PodEnvironment, transport: Transport) -> None:
         self._environment, self._transport = environment, transport
         self._addresses: dict[str, str] = {}  # The IP address of each peer's name, or "" if it has none.
+        self._problems: dict[str, str] = {}  # What was last logged about each name that has no address.
         self._peers: frozenset[str] | None = None
         self._resolved_at = time.monotonic()
         self._lock = asyncio.Lock()
@@ -44,13 +47,40 @@ class OverlaySync:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:
                 self._environment.hosts_files.remove_all_but(tasks.segments())
+                if not table_owner.is_running():
+                    await self._restore_rules("The process that owns Sojourn's nftables tables has died.")
+                await asyncio.to_thread(network_managers.exclude_links)
                 await self.update_peers()
                 await asyncio.to_thread(self._environment.overlay.remove_unused)
             except (SojournError, OSError) as error:
                 log.error("The pods' network is not up to date. %s", error)
                 await asyncio.sleep(_RESOLVE_SECONDS)
 
+    async def keep_rules(self, watch: TableWatch) -> None:
+        """Run for ever, and put the firewall rules back whenever another program has changed them."""
+        while True:
+            await watch.foreign_change()
+            await self._restore_rules("Another program has changed the nftables rules.")
+            await asyncio.sleep(_RESTORE_PAUSE_SECONDS)
+
+    async def _restore_rules(self, cause: str) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self._environment.overlay.restore_rules)
+            except (SojournError, OSError) as error:
+                log.error("%s Sojourn's rules cannot be put back yet. %s", cause, error)
+                await asyncio.sleep(5 * _SWEEP_SECONDS)
+            else:
+                log.warning("%s Sojourn's rules have been put back.", cause)
+                return
+
     async def _resolve(self, name: str) -> None:
+        """Look up a peer's address. If that fails, the last known address stays in use."""
         self._addresses.setdefault(name, "")
-        with suppress(OSError, UnicodeError):  # Python itself refuses a name with an empty or overlong label.
-            self._addresses[name] = await asyncio.wait_for(asyncio.to_thread(socket.gethostbyname, name), 2.0)
+        try:
+            self._addresses[name] = await asyncio.wait_for(asyncio.to_thread(addresses.resolve, name), 2.0)
+        except (SojournError, TimeoutError) as error:
+            problem = str(error) or "The name server does not answer."
+            if not self._addresses[name] and self._problems.get(name) != problem:
+                self._problems[name] = problem
+                log.error("No tunnel leads to %s, so tasks there cannot reach tasks here. %s", name, problem)

@@ -1,20 +1,38 @@
-"""Installs Sojourn's nftables tables. They never let through what another firewall blocks."""
+"""Installs Sojourn's nftables tables. They never let through what another firewall blocks.
 
-import subprocess
+The rules exist twice, so that no single event leaves the host without them. No other program can flush or change the
+owned tables, but they vanish if the table owner is killed. The ordinary tables need no process, but anyone with root's
+rights can flush them.
+"""
+
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 
-from sojourn.config.schema import NetworkSection
-from sojourn.errors import SojournError, explain
+from sojourn.config.schema import LocalSection, NetworkSection
+from sojourn.errors import SojournError
 from sojourn.model.record import SEGMENT_BASE
+from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.network import table_owner
 from sojourn_migrator.network.interface_names import BRIDGE_PREFIX, PORT_PREFIX, TUNNEL_PREFIX, mac_of, tunnel_of
 
-_REMOVE = "".join(f"table {family} sojourn\ndelete table {family} sojourn\n" for family in ("ip", "bridge"))
+TABLE, OWNED_TABLE = "sojourn", "sojourn_owned"
+# The owned tables come first, because `TableWatch` learns from their events which other events are Sojourn's own.
+_FLAGS = {OWNED_TABLE: "flags owner;", TABLE: ""}
+_FAMILIES = ("ip", "bridge")
+_EXIT_SECONDS = 10.0
+# Declaring a table before it is deleted makes the deletion succeed whether or not the table exists.
+_REMOVE = "".join(
+    f"table {family} {table} {{ {flags} }}\ndelete table {family} {table}\n"
+    for table, flags in _FLAGS.items()
+    for family in _FAMILIES
+)
 _REMOVE_FAST_PATH = "table netdev sojourn\ndelete table netdev sojourn\n"
 # The rules allow 127.0.0.1 on a segment, because that is how `sojourn forward` reaches a server on a pod's loopback.
 _RULES = """
-table bridge sojourn {{
+table bridge {table} {{
+    {flags}
     set pods {{ type ifname . ether_addr . ipv4_addr; }}
     set members {{ type ipv4_addr; }}
     chain own_address_only {{
@@ -35,7 +53,8 @@ table bridge sojourn {{
         oifname "{tunnel}*" ether saddr {gateway_mac} drop
     }}
 }}
-table ip sojourn {{
+table ip {table} {{
+    {flags}
     set members {{ type ipv4_addr; }}
     chain untracked {{
         type filter hook prerouting priority raw;
@@ -66,6 +85,17 @@ table ip sojourn {{
 _NO_TRANSIT = 'meta iifkind "bridge" accept; meta oifkind "bridge" accept; drop'
 
 
+def owner_cgroup(local: LocalSection) -> Cgroup:
+    """Return the table owner's cgroup, which is outside the migrator's and beside that of the keepers."""
+    return Cgroup(f"{local.keeper_cgroup}-firewall")
+
+
+def ensure_owner(cgroup: Cgroup) -> None:
+    if not table_owner.is_running():
+        cgroup.create()
+        table_owner.start(cgroup.procs_files())
+
+
 def install(
     settings: NetworkSection, members: Iterable[str], pods: Mapping[str, IPv4Address], no_transit: bool
 ) -> None:
@@ -79,14 +109,16 @@ def install(
     gateway = settings.addresses[1]
     prefixes = {"port": PORT_PREFIX, "bridge": BRIDGE_PREFIX, "tunnel": TUNNEL_PREFIX}
     addresses = {"network": settings.addresses, "gateway": gateway, "gateway_mac": mac_of(gateway).hex(":")}
-    rules = _RULES.format(**prefixes, **addresses, ours=our_vxlan, transit=_NO_TRANSIT if no_transit else "")
-    peers = [f"add element {family} sojourn members {{ {peer} }}\n" for peer in members for family in ("ip", "bridge")]
-    _nft("".join([_REMOVE, rules, *peers, *(_allow_command(*pod) for pod in pods.items())]))
+    values = {**prefixes, **addresses, "ours": our_vxlan, "transit": _NO_TRANSIT if no_transit else ""}
+    script = [_REMOVE, *(_RULES.format(**values, table=table, flags=flags) for table, flags in _FLAGS.items())]
+    if peers := ", ".join(members):
+        script += [f"add element {family} {table} members {{ {peers} }}\n" for table in _FLAGS for family in _FAMILIES]
+    table_owner.run("".join([*script, *(_allow_command(*pod) for pod in pods.items())]))
 
 
 def allow_pod(link: str, address: IPv4Address) -> None:
     """Let a pod's link send frames, but only with the pod's own MAC and IP address, or with 127.0.0.1."""
-    _nft(_allow_command(link, address))
+    table_owner.run(_allow_command(link, address))
 
 
 def install_fast_path(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address, int]]) -> None:
@@ -106,28 +138,27 @@ def install_fast_path(gateway: IPv4Address, pods: Mapping[str, tuple[IPv4Address
         for number, (link, lines) in enumerate(rules.items())
     )
     local_set = f"set here {{ type ether_addr; elements = {{ {local_macs} }} }}"
-    _nft(f"{_REMOVE_FAST_PATH}table netdev sojourn {{\n{local_set}\n{chains}}}")
+    table_owner.run(f"{_REMOVE_FAST_PATH}table netdev sojourn {{\n{local_set}\n{chains}}}")
 
 
 def remove_fast_path() -> None:
     with suppress(SojournError):  # A kernel without nftables' netdev family has no such rules.
-        _nft(_REMOVE_FAST_PATH)
+        table_owner.run(_REMOVE_FAST_PATH)
 
 
-def remove() -> None:
-    _nft(_REMOVE)
+def remove(cgroup: Cgroup) -> None:
+    """Remove all the tables, and then the table owner with its cgroup."""
+    ensure_owner(cgroup)
+    table_owner.run(_REMOVE)
     remove_fast_path()
+    cgroup.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while cgroup.populated() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    cgroup.remove()
+    table_owner.remove_socket()
 
 
 def _allow_command(link: str, address: IPv4Address) -> str:
     elements = ", ".join(f'"{link}" . {mac_of(address).hex(":")} . {source}' for source in (address, "127.0.0.1"))
-    return f"add element bridge sojourn pods {{ {elements} }}\n"
-
-
-def _nft(script: str) -> None:
-    try:
-        subprocess.run(["nft", "-f", "-"], input=script, text=True, capture_output=True, check=True, timeout=30)
-    except FileNotFoundError:
-        raise SojournError("The migrator needs the `nft` command. Install the package nftables.") from None
-    except subprocess.SubprocessError as error:
-        raise SojournError(f"nft refused Sojourn's rules: {getattr(error, 'stderr', None) or explain(error)}") from None
+    return "".join(f"add element bridge {table} pods {{ {elements} }}\n" for table in _FLAGS)

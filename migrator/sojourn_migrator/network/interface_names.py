@@ -9,11 +9,14 @@ POD_LINK = "eth0"  # the name of a pod's link inside the pod
 # These begin the name of the host's end of a link: a pod's link, and that of a forwarder or a segment listener.
 PORT_PREFIX, FORWARDER_PREFIX = "sjp", "sjp-"
 BRIDGE_PREFIX, TUNNEL_PREFIX = "sjb", "sjv"
+OUTSIDE_PREFIX = "sjx"  # the link that stands in for the site's network while `sojourn doctor` tests forwarding
 # The firewall mark of the TCP segments with which CRIU restores a half-closed connection, and of the datagrams that the
 # keeper puts back into a restored socket.
 RESTORE_MARK = 0xC114
 # The tunnel that receives the test packets of `sojourn doctor`, and its VXLAN number.
 PROBE_TUNNEL, PROBE_SEGMENT = "sojourn0", SEGMENT_BASE + SEGMENTS + 1
+# These shell patterns match all of Sojourn's links on a host.
+PATTERNS = (*(f"{prefix}*" for prefix in (PORT_PREFIX, BRIDGE_PREFIX, TUNNEL_PREFIX, OUTSIDE_PREFIX)), PROBE_TUNNEL)
 
 
 def mac_of(address: IPv4Address) -> bytes:

@@ -20,11 +20,12 @@ from typing import Any, TypeVar
 
 from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
-from sojourn.config.schema import NetworkSection
+from sojourn.config import schema
+from sojourn.config.schema import LocalSection, NetworkSection
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.system.procfs import read
 from sojourn_migrator.linux import syscalls
-from sojourn_migrator.network import firewall, interface_names
+from sojourn_migrator.network import firewall, interface_names, network_managers
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -98,22 +99,26 @@ def remove_all() -> None:
 
     if _links(interface_names.PORT_PREFIX):
         raise SojournError("Tasks still use this host's network. Move or cancel them first.", ErrorKind.REFUSED)
+    owner_cgroup = firewall.owner_cgroup(schema.load().local)
     in_new_thread(remove)
+    network_managers.remove_files()
     if _FORWARDING_WAS_OFF.exists():
         _FORWARDING.write_text("0")
         _FORWARDING_WAS_OFF.unlink()
-    firewall.remove()
+    firewall.remove(owner_cgroup)
 
 
 class Overlay:
     """Creates and removes the bridges, tunnels, links and firewall rules that connect this host's pods."""
 
-    def __init__(self, settings: NetworkSection, *, connected: bool = True) -> None:
+    def __init__(self, settings: NetworkSection, local: LocalSection | None = None, *, connected: bool = True) -> None:
         """With `connected=False`, pods' links are attached to no bridge, as CRIU's self-test needs."""
         self.settings, self._connected = settings, connected
+        self._owner_cgroup = firewall.owner_cgroup(local or LocalSection())
         self._peers: frozenset[str] = frozenset()
         self._addresses: dict[str, IPv4Address] = {}  # by link
         self._segments: dict[str, int] = {}  # by link
+        self._gone: set[IPv4Address] = set()  # the pods whose rules have been removed, but not yet their routes
         self._lock = threading.Lock()
 
     def prepare(self, peers: frozenset[str]) -> None:
@@ -136,8 +141,14 @@ class Overlay:
             _FORWARDING_WAS_OFF.parent.mkdir(exist_ok=True)
             _FORWARDING_WAS_OFF.touch()
         with self._lock:
+            network_managers.exclude_links()
             in_new_thread(work)
         _FORWARDING.write_text("1")
+
+    def restore_rules(self) -> None:
+        """Install all the firewall rules again, after another program has changed them or killed their owner."""
+        with self._lock:
+            in_new_thread(self._install_rules)
 
     def make_namespace(self, link: str, address: str, segment: int) -> int:
         """Create a network namespace on a segment, and return its descriptor. The host's end of `link` is left down."""
@@ -157,9 +168,7 @@ class Overlay:
                     _disable_ipv6(link)
                     if self._connected:
                         host.route("replace", dst=f"{interface.ip}/32", oif=bridge, scope=_LINK_SCOPE)
-                        firewall.allow_pod(link, interface.ip)
-                        self._addresses[link], self._segments[link] = interface.ip, segment
-                        self._update_fast_path()
+                        self._allow_pod(link, interface.ip, segment)
                     in_new_thread(lambda: _configure_pod(fd, interface))
                 except BaseException:
                     os.close(fd)
@@ -184,9 +193,9 @@ class Overlay:
 
         def work() -> None:
             with netlink() as host:
-                before = set(self._addresses.values())
                 used_bridges = self._install_rules()
-                for address in before - set(self._addresses.values()):
+                gone, self._gone = self._gone, set()
+                for address in gone - set(self._addresses.values()):
                     with suppress(NetlinkError):
                         host.route("del", dst=f"{address}/32", scope=_LINK_SCOPE)
                 for name, index in _links(interface_names.BRIDGE_PREFIX).items():
@@ -197,14 +206,26 @@ class Overlay:
 
         with self._lock:
             present = _links(interface_names.PORT_PREFIX)
-            if self._addresses.keys() - present.keys() or (not present and _links(interface_names.BRIDGE_PREFIX)):
+            has_gone = self._gone or self._addresses.keys() - present.keys()
+            if has_gone or (not present and _links(interface_names.BRIDGE_PREFIX)):
                 in_new_thread(work)
+
+    def _allow_pod(self, link: str, address: IPv4Address, segment: int) -> None:
+        try:
+            firewall.allow_pod(link, address)
+        except SojournError:  # The tables may have been flushed a moment ago.
+            self._install_rules()
+        else:
+            self._addresses[link], self._segments[link] = address, segment
+            self._update_fast_path()
 
     def _install_rules(self) -> set[int | None]:
         """Rebuild the firewall rules from the kernel's list of links, and return the indexes of the bridges in use."""
         links = {link.get("ifname"): link for link in complete_dump(lambda host: host.get_links())}
         ports = {name: link for name, link in links.items() if name.startswith(interface_names.PORT_PREFIX)}
+        self._gone |= {address for link, address in self._addresses.items() if link not in ports}
         self._addresses = {name: IPv4Address(alias) for name, port in ports.items() if (alias := port.get("ifalias"))}
+        firewall.ensure_owner(self._owner_cgroup)
         firewall.install(self.settings, self._peers, self._addresses, _FORWARDING_WAS_OFF.exists())
         bridges = {index: int(name[-6:], 16) for name, index in _links(interface_names.BRIDGE_PREFIX).items()}
         masters = {name: port.get("master") for name, port in ports.items()}

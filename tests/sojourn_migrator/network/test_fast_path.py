@@ -1,11 +1,11 @@
-"""The rules that let frames bypass the bridge. The scenario uses real nftables in a network namespace of its own."""
+"""The rules that let frames bypass the bridge. The scenario uses real nftables in namespaces of its own."""
 
 import subprocess
 import sys
 from ipaddress import IPv4Address
 
 from sojourn.config.schema import NetworkSection
-from sojourn_migrator.network import firewall
+from sojourn_migrator.network import firewall, table_owner
 from sojourn_migrator.network.overlay import Overlay
 
 
@@ -15,6 +15,8 @@ def ip_link(*arguments):
 
 def scenario(lost_link):
     """Delete a link just before the rules for two pods are installed again, and print the resulting rules."""
+    subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True)
+    table_owner.start([])
     overlay, install = Overlay(NetworkSection()), firewall.install_fast_path
 
     def delete_link_and_install(*arguments):
@@ -33,7 +35,7 @@ def scenario(lost_link):
 
 
 def rules_and_log(lost_link):
-    command = ["unshare", "--net", sys.executable, __file__, lost_link]
+    command = ["unshare", "--net", "--mount", "--pid", "--fork", sys.executable, __file__, lost_link]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout, result.stderr
