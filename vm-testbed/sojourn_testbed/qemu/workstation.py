@@ -10,8 +10,8 @@ from sojourn_testbed.base.layout import SITE_ADDRESS, address_of
 
 SWAP_DEVICE = "/dev/vdb"
 DIRECTORY_USER, _DIRECTORY_ID = "user3", 60650
-# These are the daemons' ports. A bare guest has firewalld's stock rules instead, as a new workstation does.
-_PORTS = ("7422-7424/tcp", "4789/udp")
+# `sojourn doctor` asks for these. A bare guest has firewalld's stock rules instead, as a new workstation does.
+_FIREWALL_CHANGES = ("--add-port=7422-7424/tcp --add-port=4789/udp", "--zone=trusted --add-interface=sjb+")
 
 
 def configure(host: str, *, bare: bool) -> None:
@@ -19,7 +19,8 @@ def configure(host: str, *, bare: bool) -> None:
     _write_connection("eth1", f"{agent_link.INNER_ADDRESS}/30", "trusted")
     _write("/etc/NetworkManager/conf.d/testbed.conf", "[main]\ndns=none\n")
     if not bare:
-        _run("firewall-offline-cmd", *(f"--add-port={port}" for port in _PORTS))
+        for options in _FIREWALL_CHANGES:
+            _run("firewall-offline-cmd", *options.split())
     with open("/etc/fstab", "a") as table:
         table.write(f"{SWAP_DEVICE} none swap x-systemd.makefs 0 0\n")
     _add_directory_user()
