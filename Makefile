@@ -7,7 +7,8 @@ TEST_PACKAGES := git make perl python3-numpy python3-h5py $(if $(shell command -
     mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium \
     python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
-HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
+HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common \
+    firewalld network-manager
 
 install = if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
     [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" -lt $(words $(1)) ]; then \
