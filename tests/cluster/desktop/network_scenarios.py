@@ -4,20 +4,13 @@ The guests' firewalld has its stock zones, and the changes that `sojourn doctor`
 """
 
 import re
-import shutil
 
 from tests.cluster.connections import Connections
 from tests.cluster.guests import until
-from tests.cluster.lab import PROGRAMS
-
-
-def copy_programs(guests):
-    for program in ("calls.py", "datagrams.py"):
-        shutil.copyfile(PROGRAMS / program, guests.shared / program).chmod(0o644)
 
 
 def test_connections_outlast_reloads_of_the_firewalls_and_a_restart_of_networkmanager(guests):
-    copy_programs(guests)
+    guests.copy_programs("calls.py", "datagrams.py")
     connections, restored = Connections(guests), guests.log_of("h2", "migrator").count("put back")
     guests.script("h2", "nft -f /etc/nftables.conf; firewall-cmd --reload; systemctl restart NetworkManager")
     connections.go_on()
@@ -33,7 +26,7 @@ def test_connections_outlast_reloads_of_the_firewalls_and_a_restart_of_networkma
 
 def test_a_flush_while_the_migrator_is_stopped_lets_no_stranger_into_the_tunnels(guests):
     """The UDP port is open in firewalld, so only Sojourn's own rules keep the site's packets out."""
-    copy_programs(guests)
+    guests.copy_programs("calls.py", "datagrams.py")
     count = "cat /sys/class/net/sojourn0/statistics/rx_packets"
     before = guests.script("h2", f"systemctl stop sojourn-migrator; nft flush ruleset; {count}")
     stranger = guests.begin("site", "python3", "datagrams.py", "tunnel", "10.77.0.2", as_owner=True)
