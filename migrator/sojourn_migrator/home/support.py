@@ -2,10 +2,20 @@
 
 import ctypes
 import os
+from contextlib import suppress
 
 from sojourn.errors import explain
 
-LIBRARY = "libfuse3.so.3"
+_LIBRARIES = ("libfuse3.so.4", "libfuse3.so.3")  # libfuse 3.17 raised the number.
+
+
+def library() -> str:
+    """Return the name by which this host's libfuse 3 loads. Raise OSError if it has none."""
+    for name in _LIBRARIES:
+        with suppress(OSError):
+            ctypes.CDLL(name)
+            return name
+    raise OSError("libfuse 3 is missing")
 
 
 def problem() -> str | None:
@@ -15,7 +25,7 @@ def problem() -> str | None:
     except OSError as error:
         return f"FUSE cannot be used: {explain(error)}. Load the kernel's module `fuse`."
     try:
-        ctypes.CDLL(LIBRARY)
-    except OSError:
-        return f"{LIBRARY} is missing. Install the package `fuse3`."
+        library()
+    except OSError as error:
+        return f"{error}. Install the package `fuse3`."
     return None

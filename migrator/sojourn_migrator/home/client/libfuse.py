@@ -16,11 +16,11 @@ from sojourn.model.homes import FileStatus
 from sojourn_migrator.home import support
 from sojourn_migrator.home.wire import FolderEntry
 
-os.environ["FUSE_LIBRARY_PATH"] = support.LIBRARY  # Otherwise mfusepy prefers libfuse 2, and runs ldconfig to find it.
+os.environ["FUSE_LIBRARY_PATH"] = support.library()  # Otherwise mfusepy prefers libfuse 2, and runs ldconfig.
 import mfusepy
 
 OpenInfo = Any  # struct fuse_file_info, which is valid only during a callback
-_library = ctypes.CDLL(support.LIBRARY)
+_library = ctypes.CDLL(support.library())
 _stat, _flock, _info = mfusepy.c_stat, mfusepy.c_flock_t, mfusepy.fuse_file_info
 _TYPES = {"n": c_uint64, "s": c_char_p, "i": c_int, "u": c_uint, "z": c_size_t, "o": c_int64, "p": c_void_p}
 _TYPES |= {"f": POINTER(_info), "t": POINTER(_stat), "l": POINTER(_flock)}
