@@ -4,8 +4,8 @@ BIN := .venv/bin
 PACKAGES := fuse3 gcc libc6-dev python3-venv iproute2 nftables util-linux xz-utils e2fsprogs
 # The programs that the tests move.
 TEST_PACKAGES := git make perl python3-numpy python3-h5py $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs btrfs-progs vim procps \
-    mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium \
-    python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
+    mpich libmpich-dev openmpi-bin libopenmpi-dev python3-mpi4py gfortran tcsh pvm pvm-dev python3-distributed parallel \
+    openssl chromium python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
 
@@ -54,7 +54,15 @@ lint: .venv/installed
 	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
 	mv $@.new $@
 
-programs: .venv/debs .venv/servers
+# Debian 12 has only Open MPI 4 and MPICH 4.0. The tests show these newer ones to their hosts as /opt/mpi.
+.venv/mpi: | .venv/installed
+	@command -v micromamba >/dev/null || { echo 'The tests get Open MPI 5 and MPICH 5 with micromamba. Install it.'; false; }
+	rm -rf $@.new
+	umask 022 && for mpi in openmpi mpich; do micromamba create -qy -r $(CURDIR)/$@.new/cache -p $(CURDIR)/$@.new/$${mpi}5 \
+	    --relocate-prefix /opt/mpi/$${mpi}5 --override-channels -c conda-forge $$mpi=5 || exit; done
+	rm -rf $@.new/cache && mv $@.new $@
+
+programs: .venv/debs .venv/servers .venv/mpi
 	@$(call install,$(TEST_PACKAGES))
 
 check: lint

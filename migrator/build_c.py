@@ -19,7 +19,7 @@ PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
     "seize": ([], ["seize.c", "tracer.c"]),
     "criu_preload.so": (LIBRARY, PRELOAD_SOURCES),
-    "usher.so": (LIBRARY, ["usher.c"]),
+    "usher.so": (LIBRARY, ["usher.c", "usher_init.c"]),
 }
 
 

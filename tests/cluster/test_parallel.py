@@ -1,7 +1,10 @@
-"""Debian's own MPICH, Open MPI, PVM and Dask, with every task moved in mid-run."""
+"""Debian's MPICH, Open MPI, PVM and Dask and conda-forge's newer MPIs, with every task moved in mid-run."""
 
+import re
 import secrets
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -9,21 +12,51 @@ from tests.cluster.lab import PROGRAMS, until
 
 HOSTS = ("h1", "h2", "h3")
 KINDS = ("mpich", "openmpi")
+MODULES = ("mpich5", "openmpi5")  # These are in /opt/mpi, and a user has to put them on PATH.
+MPIRUN = {kind: f"mpirun.{kind}" for kind in KINDS} | {kind: f"/opt/mpi/{kind}/bin/mpirun" for kind in MODULES}
+BUILD = """
+    for kind in mpich openmpi mpich5 openmpi5; do
+        case $kind in *5) cc="/opt/mpi/$kind/bin/mpicc -Wl,-rpath,/opt/mpi/$kind/lib";; *) cc=mpicc.$kind;; esac
+        $cc -o halo-$kind halo.c
+        $cc -o world-$kind world.c
+        $cc -o straggler-$kind straggler.c
+    done
+    /opt/mpi/mpich5/bin/mpicc_abi -Wl,-rpath,/opt/mpi/mpich5/lib -o world-abi world.c
+    mpicc.mpich -o straggler.so -shared -fPIC straggler.c
+    mpicc.mpich -o world.so -O2 -shared -fPIC world.c
+    mpicc.mpich -o world-asan -fsanitize=address world.c
+    cc -o world-static world.c -I /usr/include/$(cc -print-multiarch)/mpich -l:libmpich.a -lucp -lucs -lhwloc -lm
+    mpif90.openmpi -o world-fortran world.f90
+    cc -o farm farm.c -lpvm3
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
 def programs(lab):
-    builds = [[f"mpicc.{kind}", "-o", f"halo-{kind}", PROGRAMS / "halo.c"] for kind in KINDS]
-    for options in (["-o", "straggler"], ["-o", "straggler.so", "-shared", "-fPIC"]):
-        builds.append(["mpicc.mpich", *options, PROGRAMS / "straggler.c"])
-    for build in (*builds, ["cc", "-o", "farm", PROGRAMS / "farm.c", "-lpvm3"]):
-        subprocess.run(build, cwd=lab.shared, check=True, umask=0o022)
+    subprocess.run(["cp", "-a", Path(__file__).parents[2] / ".venv/mpi", lab.shared], check=True)
+    for host in HOSTS:
+        lab.sh(host, "ln", "-s", lab.shared / "mpi", "/opt/mpi")
+    for name in ("halo.c", "world.c", "world.f90", "straggler.c", "farm.c"):
+        shutil.copyfile(PROGRAMS / name, lab.shared / name)
+    lab.sh("h1", "env", "MPICH_CC=cc", "OMPI_CC=cc", "sh", "-ec", BUILD, umask=0o022)
+
+
+def sojourn(kind):
+    """Return the command as a user has it who has loaded that MPI's module."""
+    if kind not in MODULES:
+        return ("sojourn",)
+    return "env", f"PATH=/opt/mpi/{kind}/bin:/usr/local/bin:/usr/bin", "sojourn"
+
+
+def run_mpi(lab, *command, kind=None, ranks=2, user="user1", **options):
+    return lab.sh("h1", *sojourn(kind), "run", "--mpi", "-n", str(ranks), "--", *command, user=user, **options)
 
 
 class Job:
-    def __init__(self, lab, options, *command, ready):
+    def __init__(self, lab, options, *command, ready, kind=None):
         self._lab, self._gate = lab, secrets.token_hex(4)
-        self.id = lab.start(*command, self._gate, on=None, user="user1", options=options)
+        run = *sojourn(kind), "run", "--detach", *options, "--", *command, self._gate
+        self.id = lab.sh("h1", *run, user="user1").stdout.strip()
         until(lambda: ready in lab.logs_of(self.id) or lab.show(self.id)["ended_at"], f"{self.id} to be ready")
         assert ready in lab.logs_of(self.id), lab.sh("h1", "sojourn", "logs", self.id).stderr
 
@@ -46,10 +79,10 @@ class Job:
 
 
 def halo(lab, kind, ranks=3):
-    return Job(lab, ("--mpi", "-n", str(ranks)), f"./halo-{kind}", "5", "1000", ready=f"set 0 of {ranks}")
+    return Job(lab, ("--mpi", "-n", str(ranks)), f"./halo-{kind}", "5", "1000", ready=f"set 0 of {ranks}", kind=kind)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + MODULES)
 def test_mpi_with_every_rank_and_the_launcher_moved(lab, kind):
     undisturbed = halo(lab, kind).finish()
     assert sum("each time" in line for line in undisturbed) == 3
@@ -60,17 +93,116 @@ def test_mpi_with_every_rank_and_the_launcher_moved(lab, kind):
     assert job.finish() == undisturbed
 
 
+@pytest.mark.parametrize("kind", KINDS + MODULES)
+def test_ranks_may_use_every_core(lab, kind):
+    cores = lab.sh("h1", "sojourn", "run", "nproc").stdout.strip()
+    done = run_mpi(lab, f"./world-{kind}", kind=kind)
+    assert (sorted(done.stdout.splitlines()), done.stderr) == ([f"{rank} of 2 on {cores} cores" for rank in "01"], "")
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "helper"),
+    [
+        ("openmpi5", "openmpi", "/openmpi5/bin/prte"),
+        ("mpich5", "mpich", "/mpich5/bin/hydra_pmi_proxy"),
+        ("openmpi5", "mpich", "/usr/bin/hydra_pmi_proxy"),
+    ],
+)
+def test_the_first_mpirun_on_path_of_the_programs_mpi_is_used(lab, module, kind, helper):
+    job = Job(lab, ("--mpi",), f"./halo-{kind}", "1", "9", ready="set 0 of 1", kind=module)
+    pods = [pod for host in HOSTS for pod in lab.pods(host) if pod.name.startswith(f"{job.id}.1")]
+    running = [str(Path(f"/proc/{pid}/exe").readlink()) for pod in pods for pid in pod.processes()]
+    assert [path for path in running if helper in path], running
+    job.finish()
+
+
+def python(script):
+    return "/usr/bin/python3", "-c", f"from ctypes import *; {script}"
+
+
+# Under "deaf", MPICH does not see Hydra's socket, just as an MPICH that is built for PMIx does not.
+LAUNCHERS = {kind: (mpirun,) for kind, mpirun in MPIRUN.items()} | {"deaf": ("mpirun.mpich", "env", "-u", "PMI_FD")}
+# Ways to reach an MPI library: the command, a launcher that fits (unless another test runs it), and one that does not.
+PAIRS = {
+    "open-mpi-4": (("./world-openmpi",), None, "mpich"),
+    "open-mpi-4-under-5": (("env", "-u", "LD_LIBRARY_PATH", "./world-openmpi"), None, "openmpi5"),
+    "open-mpi-5": (("./world-openmpi5", "thread"), "openmpi5", "mpich5"),
+    "mpich-4-in-a-script": (("sh", "-c", "./world-mpich; exit"), "mpich5", "openmpi"),
+    "mpich-5": (("./world-mpich5",), None, "deaf"),
+    "standard-abi": (("./world-abi",), "mpich5", "deaf"),
+    "mpich-session": (("./world-mpich5", "session"), "mpich5", "deaf"),
+    "open-mpi-session": (("./world-openmpi5", "session"), "openmpi5", "mpich"),
+    "fortran": (("./world-fortran",), "openmpi", "mpich"),
+    "mpi4py": (python("from mpi4py.MPI import COMM_WORLD as w; print(f'{w.rank} of {w.size}')"), "openmpi", "mpich"),
+    "dlopen": (python("w = CDLL('./world.so'); w.begin(); w.end()"), "mpich", "deaf"),
+    "dlsym": (python("CDLL('libmpich.so.12').MPI_Init(None, None); CDLL('./world.so').end()"), "mpich", "deaf"),
+    # The sanitizer finds the C library's functions with RTLD_NEXT, through the usher's dlsym().
+    "sanitizer": (("env", "LSAN_OPTIONS=detect_leaks=0", "./world-asan"), "mpich", "deaf"),
+}
+
+
+def places(done):
+    return sorted(re.findall(r"\d of \d", done.stdout))
+
+
+@pytest.mark.parametrize("way", PAIRS)
+def test_a_program_runs_only_under_a_launcher_that_fits(lab, way):
+    command, fits, misfits = PAIRS[way]
+    done = run_mpi(lab, *LAUNCHERS[misfits], *command, expect=125)
+    assert done.stdout == ""
+    assert re.search(r"mpirun does not fit \S+/libmpi\S+, so each process would run alone", done.stderr)
+    if fits:
+        assert places(run_mpi(lab, MPIRUN[fits], *command)) == ["0 of 2", "1 of 2"]
+
+
+def test_open_mpi_5_joins_its_ranks_under_the_launcher_of_4(lab):
+    assert places(run_mpi(lab, "./world-openmpi5")) == ["0 of 2", "1 of 2"]
+
+
+def test_mpich_5_itself_refuses_the_launcher_of_open_mpi(lab):
+    done = run_mpi(lab, MPIRUN["openmpi5"], "./world-mpich5", expect=16)
+    assert (done.stdout, "unsupported PMI version" in done.stderr) == ("", True)
+
+
+def test_a_static_mpich_runs_only_under_hydra(lab):
+    done = run_mpi(lab, "mpirun.openmpi", "./world-static", expect=15)
+    assert done.stdout == ""
+    assert "the mpirun of Open MPI, which does not fit it" in done.stderr
+    assert places(run_mpi(lab, "mpirun.mpich", "./world-static")) == ["0 of 2", "1 of 2"]
+
+
+def test_a_single_rank_needs_no_launcher_that_fits(lab):
+    assert places(run_mpi(lab, "mpirun.openmpi", "./world-mpich", ranks=1)) == ["0 of 1"]
+
+
+def test_a_program_without_mpi_finds_none_and_keeps_its_own_preloaded_library(lab):
+    script = "import os; print(hasattr(CDLL(None), 'MPI_Init'), os.environ['LD_PRELOAD'].split(':')[0])"
+    run = "env", "LD_PRELOAD=libm.so.6", "sojourn", "run", "--mpi", *python(script)
+    assert lab.sh("h1", *run, user="user1").stdout == "False libm.so.6\n"
+
+
+def test_open_mpi_for_a_user_whose_login_shell_is_tcsh(lab):
+    for host in HOSTS:
+        lab.sh(host, "usermod", "--shell", "/usr/bin/tcsh", "user2")
+    for kind in ("openmpi", "openmpi5"):
+        assert places(run_mpi(lab, f"./world-{kind}", kind=kind, user="user2")) == ["0 of 2", "1 of 2"]
+
+
 @pytest.mark.parametrize(
     "command",
-    [("./straggler",), ("mpirun.mpich", "python3", "-c", "import ctypes; ctypes.CDLL('./straggler.so').main()")],
-    ids=["linked", "loaded"],
+    [
+        ("./straggler-mpich",),
+        ("mpirun.mpich", *python("CDLL('./straggler.so').main()")),
+        (MPIRUN["mpich5"], "./straggler-mpich5"),
+    ],
+    ids=["linked", "loaded", "mpich5"],
 )
 def test_mpich_ends_when_one_rank_finalizes_after_the_others(lab, command):
-    done = lab.sh("h1", "sojourn", "run", "--mpi", "-n", "3", "--", *command, user="user1")
+    done = run_mpi(lab, *command, ranks=3)
     assert (done.stdout, done.stderr) == ("out with 3\n" * 3, "")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + MODULES)
 def test_a_whole_mpi_job_is_suspended_checkpointed_and_restored(lab, kind):
     job = halo(lab, kind, 2)
     lab.sh("h1", "sojourn", "suspend", job.id)
@@ -95,12 +227,10 @@ def test_a_job_whose_launcher_is_killed_leaves_nothing_behind(lab, kind):
     job.finish(137)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MPIRUN)
 def test_a_launcher_that_the_user_names_with_input_and_a_status(lab, kind):
     script = 'case "$PMI_RANK$OMPI_COMM_WORLD_RANK" in 0) read line; echo $line; exit 4;; esac'
-    done = lab.sh(
-        "h1", "sojourn", "run", "--mpi", "-n", "2", f"mpirun.{kind}", "sh", "-c", script, input="in\n", expect=4
-    )
+    done = lab.sh("h1", "sojourn", "run", "--mpi", "-n", "2", MPIRUN[kind], "sh", "-c", script, input="in\n", expect=4)
     assert done.stdout.startswith("in\n")
 
 
@@ -157,6 +287,8 @@ def test_bad_input_starts_nothing(lab):
         ((*bare, "--pvm", "./farm"), 125, "Install the package pvm"),
         (("sojourn", "run", "--mpi", "--pvm", "true"), 125, "Choose one"),
         (("sojourn", "run", "--mpi", "mpirun.mpich", "-np", "3", "true"), 125, "Leave out mpirun.mpich's -np"),
+        (("sojourn", "run", "--mpi", "mpirun.openmpi", "--host=h2", "true"), 125, "Leave out mpirun.openmpi's --host"),
+        ((*sojourn("openmpi5"), "run", "--mpi", "prterun", "true"), 125, "prterun belongs to another MPI"),
         (("sojourn", "run", "--mpi", "-n", "2", "./none"), 127, "./none: command not found"),
         (("sojourn", "run", "--mpi", "-n", "256", "--on", "h2", "./halo-mpich"), 125, "more than h2 can hold"),
     ):
@@ -172,7 +304,7 @@ COUNT = """if True:
 """
 
 
-@pytest.mark.parametrize("way", [("--mpi", "mpirun.mpich"), ("--mpi", "mpirun.openmpi"), ("--pvm", "env")])
+@pytest.mark.parametrize("way", [*(("--mpi", mpirun) for mpirun in MPIRUN.values()), ("--pvm", "env")])
 def test_a_signal_reaches_each_rank_once_and_spares_the_launcher(lab, way):
     ranks = 2 if way[0] == "--mpi" else 1
     job = Job(lab, (way[0], "-n", "2"), way[1], "python3", "-c", COUNT, ready="set\n" * ranks)

@@ -1,13 +1,13 @@
 /*
- * The usher is a library that is preloaded into MPICH's ranks, so that all of them return from MPI_Finalize.
+ * The usher is a library that is preloaded into an MPI job. usher_init.c checks each rank in MPI_Init, and this part
+ * makes all of MPICH's ranks return from MPI_Finalize.
  *
  * In MPI_Finalize, MPICH 4.0 closes its UCX endpoints, and then waits at the launcher's barrier in a plain read(). Over
  * TCP an endpoint closes only once the peer has answered, which a peer in that read() never does. A rank that closes
- * its endpoints a moment after another rank therefore spins for ever. The usher keeps UCX answering during that read(),
- * and does nothing at any other time.
+ * its endpoints a moment after another rank therefore spins for ever. The usher keeps UCX answering during that read().
  */
-#define _GNU_SOURCE
-#include <dlfcn.h>
+#include "usher.h"
+
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,22 +22,6 @@ static ssize_t (*real_read)(int, void *, size_t);
 /* The socket to the launcher. It is set when the first endpoint closes, until the first worker is destroyed. */
 static int launcher_socket = -1;
 
-/*
- * Look up the function that this library replaces. If MPI was loaded by dlopen(), as in Python, RTLD_NEXT does not find
- * UCX, which is then only among the dependencies of the calling library.
- */
-static void *find_real(const char *name, void *caller)
-{
-	void *found = dlsym(RTLD_NEXT, name), *library;
-	Dl_info info;
-
-	if (!found && dladdr(caller, &info) && (library = dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD))) {
-		found = dlsym(library, name);
-		dlclose(library);
-	}
-	return found;
-}
-
 #define REAL(function) ((__typeof__(&function))find_real(#function, __builtin_return_address(0)))
 
 /* Remember each worker that MPI creates. UCX's status type is a packed enumeration, and so is one byte. */
@@ -46,8 +30,8 @@ signed char ucp_worker_create(void *context, const void *parameters, void **work
 	signed char status = REAL(ucp_worker_create)(context, parameters, worker);
 	Dl_info caller;
 
-	/* Skip the workers of other libraries, which another thread may be using. */
-	if (!status && count < MAX_WORKERS && dladdr(__builtin_return_address(0), &caller) &&
+	/* Skip the workers of other libraries and of Open MPI, which another thread may be using. */
+	if (!status && getenv("PMI_FD") && count < MAX_WORKERS && dladdr(__builtin_return_address(0), &caller) &&
 	    strstr(caller.dli_fname, "/libmpi")) {
 		workers[count++] = *worker;
 		progress = find_real("ucp_worker_progress", __builtin_return_address(0));
@@ -77,7 +61,7 @@ void ucp_worker_destroy(void *worker)
 /* Look up read() at start-up, because read() may be called in a signal handler, and dlsym() may not. */
 __attribute__((constructor)) static void find_read(void)
 {
-	real_read = dlsym(RTLD_NEXT, "read");
+	real_read = real_dlsym(RTLD_NEXT, "read");
 }
 
 ssize_t read(int fd, void *buffer, size_t size)

@@ -18,9 +18,10 @@ from sojourn.model.tasks import TaskInfo, TaskState
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "no_input", is_flag=True, help="Give the command no input.")
 @click.option("-x", hidden=True, is_flag=True, expose_value=False)
+@click.option("--csh", hidden=True, help="Use this C shell instead of sh. `run --mpi` gives this for Open MPI.")
 @click.argument("host")
 @click.argument("command", nargs=-1, required=True)
-def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
+def rsh(host: str, command: tuple[str, ...], no_input: bool, csh: str | None) -> None:
     """Run a shell command on HOST, as a task of the caller's job.
 
     HOST is a host, or a name from $SOJOURN_BERTHS. As with ssh, the words are joined and given to sh. Outside a job,
@@ -31,7 +32,8 @@ def rsh(host: str, command: tuple[str, ...], no_input: bool) -> None:
     """
     if command[0] == "-n" and command[1:]:  # The original rsh takes -n after the host.
         command, no_input = command[1:], True
-    signals, words = block_signals(), ("/bin/sh", "-c", " ".join(command))
+    shell = (csh, "-f") if csh else ("/bin/sh",)  # With -f, a C shell reads no start-up file, as sh reads none.
+    signals, words = block_signals(), (*shell, "-c", " ".join(command))
     if no_input:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     named = _task_named(host)
