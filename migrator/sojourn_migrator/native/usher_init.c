@@ -55,7 +55,8 @@ static void end_if_alone(const struct link_map *library, int size)
 		"Name the launcher that belongs to that library: sojourn run --mpi -n N -- MPIRUN PROGRAM.%s\n",
 		getenv("OMPI_COMM_WORLD_SIZE") ? "Open MPI" : "MPICH", library->l_name,
 		world_of(library) == MPICH_COMM_WORLD && find_in(library, "PMIx_server_init") ?
-			" This MPICH is built for PMIx, which its own mpirun lacks. Use Open MPI's." : "");
+			" This MPICH is built for PMIx, which its own mpirun lacks. "
+			"Use Open MPI 5's, or an MPICH that is built without PMIx." : "");
 	_exit(SOJOURN_FAILED);
 }
 

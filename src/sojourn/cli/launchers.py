@@ -26,7 +26,7 @@ _PACKAGES = {"mpich": "mpich", "openmpi": "openmpi-bin", None: "mpich or openmpi
 # Each launcher's options for the remote shell and the hosts. Open MPI 5 translates the parameter's name.
 _OPTIONS = {"mpich": '-launcher rsh -launcher-exec "$rsh" -hosts', "openmpi": '--mca plm_rsh_agent "$rsh" --host'}
 # Ranks use TCP and are not bound to cores, because neither shared memory nor a binding can follow a rank to another
-# host. Every job gets all of these, since an MPICH that is built for PMIx runs under Open MPI's mpirun.
+# host. Every job gets all of these, since an MPICH that is built for PMIx runs under Open MPI 5's mpirun.
 _MPI_VARIABLES = {
     "UCX_TLS": "tcp,self",
     "UCX_NET_DEVICES": "eth0",
@@ -37,6 +37,7 @@ _MPI_VARIABLES = {
     "OMPI_MCA_regx": "naive",  # Open MPI 4
     "OMPI_MCA_hwloc_base_binding_policy": "none",  # Open MPI 4
     "PRTE_MCA_hwloc_default_binding_policy": "none",  # Open MPI 5
+    "PMIX_MCA_gds": "hash",  # Under Open MPI 4's mpirun, an MPICH for PMIx then fails in MPI_Init instead of hanging.
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
