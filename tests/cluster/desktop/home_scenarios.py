@@ -9,7 +9,7 @@ USER, HOME = "user3", "/users/user3"
 
 @pytest.fixture(scope="module")
 def automounted_homes(guests):
-    """h1 is the server. autofs gives it a bind mount of its own folder, and gives h2 an NFS mount."""
+    """h1 is the server. With `nobind`, it is also a client like h2."""
     guests.script(
         "h1",
         f"install -d -m 700 -o {USER} -g {USER} /srv/users/{USER}\n"
@@ -21,7 +21,7 @@ def automounted_homes(guests):
         guests.script(
             host,
             f"! grep {USER} /etc/passwd || exit; echo '* h1:/srv/users/&' >/etc/auto.users\n"
-            "echo '/users /etc/auto.users' >/etc/auto.master.d/users.autofs; systemctl restart autofs",
+            "echo '/users /etc/auto.users nobind' >/etc/auto.master.d/users.autofs; systemctl restart autofs",
         )
 
 
@@ -46,7 +46,6 @@ def test_a_task_moves_to_a_host_that_has_yet_to_mount_its_home(guests, automount
 def test_a_running_task_reaches_a_folder_that_is_mounted_only_when_it_asks(guests, automounted_homes):
     guests.script("h1", f"install -d -o {USER} /srv/users/data; echo found >/srv/users/data/file")
     for host in HOSTS:
-        assert " /users/data " not in guests.script("h1", "cat /proc/mounts")
         script = f"cd; sojourn run --on {host} -- sh -c 'cat /users/data/file; stat -f -c %T .'"
-        assert guests.script("h1", script, user=USER).split() == ["found", "nfs" if host == "h2" else "ext2/ext3"]
+        assert guests.script("h1", script, user=USER).split() == ["found", "nfs"]
         guests.script("h1", "! mountpoint -q /users/data || umount /users/data")

@@ -2,10 +2,9 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
-from sojourn_testbed.base import agent_link
+from sojourn_testbed.base import agent_link, processes
 from sojourn_testbed.base.layout import SITE_ADDRESS, address_of
 
 SWAP_DEVICE = "/dev/vdb"
@@ -32,10 +31,10 @@ def enforce_selinux() -> None:
     """Label every file. user1 has the policy's default login, which is unconfined, and user2 is confined."""
     config = Path("/etc/selinux/config")
     config.write_text(re.sub(r"(?m)^SELINUX=.*", "SELINUX=enforcing", config.read_text()))
-    with open("/etc/selinux/default/seusers", "r+") as logins:
-        stock = logins.read()
-        logins.seek(0)
-        logins.write(f"user2:user_u:s0\n{stock}")
+    _write("/var/lib/selinux/default/active/seusers.local", "user2:user_u:s0\n")
+    # Debian's policy has no label for 9p, and so does not let the shared folder be mounted.
+    _write("/root/testbed.cil", '(genfscon 9p "/" (system_u object_r nfs_t ((s0) (s0))))\n')
+    _run("semodule", "--noreload", "--install", "/root/testbed.cil")
     Path("/.autorelabel").unlink(missing_ok=True)
     _run("setfiles", "-F", "-m", "/etc/selinux/default/contexts/files/file_contexts", "/")
     _run("chcon", "--recursive", "--reference=/etc/passwd", "/var/lib/extrausers")  # so that sssd may read them
@@ -63,4 +62,4 @@ def _write(file: str, text: str, mode: int = 0o644) -> None:
 
 
 def _run(*command: str) -> None:
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    processes.check(command, f"run {command[0]} for the guest", seconds=processes.GUEST_SECONDS)
