@@ -65,8 +65,8 @@ class Sampler:
         for pod in self._pods.children():
             in_kernel = round(self._rate(pod, "kernel", pod.kernel_cpu_seconds()) or 0.0, 3)
             if (usage := self._cpu_usage(pod)) is not None:
-                task = pod.name.rpartition("-")[0]
-                yield TaskSample(task, round(usage.cores, 3), round(usage.load, 2), pod.memory_bytes(), in_kernel)
+                task, parts = pod.name.rpartition("-")[0], pod.memory_parts()
+                yield TaskSample(task, round(usage.cores, 3), round(usage.load, 2), sum(parts), in_kernel, parts[-1])
 
     def _owner_load(self, tasks: tuple[TaskSample, ...], cpu_pressure: float | None) -> float:
         if self._host.path:

@@ -54,6 +54,7 @@ class Availability:
         self._group_cache: tuple[str | None, int | None, float] = None, None, -inf
         self._user_names: dict[int, str] = {}
         self.going_down = False  # The host is shutting down, or going to sleep.
+        self.memory_kept_bytes = 0  # `MemoryShortage` keeps this up to date.
         self.current = HostAvailability()
 
     @property

@@ -53,11 +53,16 @@ def restore(pod: Cgroup) -> None:
 def restore_parent(pods: Cgroup) -> None:
     """Undo the lowering of the cgroup that contains all pods.
 
-    Under cgroup v1, the pods' cpu cgroups are also removed, so that tasks share the processor by thread again, as the
-    policy expects. Under v2, only the weight is reset. The controller stays enabled, so tasks go on sharing by pod.
+    The cpu controller is also taken off the pods, so that tasks share the processor by thread again, as the policy
+    expects. Under cgroup v2 it stays on in the cgroups above if anything else uses it there.
     """
     set_weight(pods, FULL)
-    if "cpu" in cgroups.mounts() and os.path.isdir(pods.folder("cpu")):
+    if "cpu" not in cgroups.mounts():
+        with suppress(FileNotFoundError):  # No task has run yet.
+            pods.write("cgroup.subtree_control", "-cpu")
+        for group in pods.parent.with_ancestors():
+            group.release("cpu")
+    elif os.path.isdir(pods.folder("cpu")):
         for folder, _, _ in os.walk(pods.folder("cpu"), topdown=False):
             _move_into(map(int, procfs.read(f"{folder}/cgroup.procs").split()), pods.parent)
             with suppress(OSError):

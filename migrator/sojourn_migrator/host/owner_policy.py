@@ -47,6 +47,7 @@ class OwnerPolicy:
             return None
         flags = host_checks.instruction_sets() | cpuinfo.xsave_flags(self._tasks.environment.criu, self._processor)
         current = replace(self._availability.current, instructions=" ".join(sorted(flags)))
+        current = replace(current, memory_kept_bytes=self._availability.memory_kept_bytes)
         return replace(current, lingering_gpus=self._tasks.lingering_gpus())
 
     async def set_availability(self, user: User, request: commands.SetAvailability) -> str:

@@ -210,6 +210,7 @@ class TaskDump:
     async def _while_stopped(self, request: keeper.DumpTask) -> bool:
         """Do what must precede CRIU's reading of the task. Return whether the task has internal connections."""
         task = self._task
+        task.memory_guard.prepare_dump()
         stopped = run_supplements.stopped_task(task, task.shepherd_pid, self._tracer, self._isolation)
         self._saved = saved = run_supplements.SavedSupplements(stopped)
         try:

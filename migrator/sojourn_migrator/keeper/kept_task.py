@@ -19,6 +19,7 @@ from sojourn_migrator.home import control
 from sojourn_migrator.keeper.freezer import Holds
 from sojourn_migrator.keeper.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.link import PodLink
+from sojourn_migrator.keeper.memory_guard import MemoryGuard
 from sojourn_migrator.keeper.out_of_memory import memory_kills
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch
@@ -45,6 +46,7 @@ class KeptTask:
         self.children = ChildProcesses()
         self.streams = Streams(config.spec.user, config.output_limit_bytes, config.spec.tty)
         self.holds = Holds(self.cgroup)
+        self.memory_guard = MemoryGuard(config, self.holds)
         self.link = PodLink(config, self.children)
         image = config.own_image
         self.own_folders = OwnFolders(config.spec, image, config.own_limit_bytes) if image else None
@@ -54,6 +56,7 @@ class KeptTask:
         self.tokens: deque[int] = deque(maxlen=_REMEMBERED_TOKENS)  # the ids of the latest signal requests
         self.told_directly_at = 0.0  # when a suspend or resume last arrived without passing through the balancer
         self.cancelled = asyncio.Event()  # This is set by a cancellation or a SIGKILL.
+        self.runs_in_pod = asyncio.Event()
         self.wrapper_watch: WrapperWatch | None = None
         self._status: asyncio.Future[asyncio.Future[int]] = asyncio.get_running_loop().create_future()
         self._untraced, self._blame_criu_until = asyncio.Event(), 0.0
@@ -65,6 +68,9 @@ class KeptTask:
     def begin(self, shepherd_pid: int, first_pid: int, status: asyncio.Future[int]) -> None:
         """Record that the task runs on this host, and start to collect its output."""
         self.shepherd_pid, self.first_pid = shepherd_pid, first_pid
+        if not self.config.plain_process:
+            self.memory_guard.begin(shepherd_pid)
+            self.runs_in_pod.set()
         self.streams.open()
         self._status.set_result(status)
 
@@ -132,6 +138,9 @@ class KeptTask:
             reasons = (_CRIU_KILLED,)
         limit_bytes = self.config.spec.memory_limit_bytes
         reasons += memory_kills(self.cgroup, limit_bytes, exit_code, is_cancelled=self.cancelled.is_set())
+        if exit_code and (killed := self.memory_guard.kill_reason):
+            # A task with `restart` counts as lost, so that it starts again.
+            reasons, lost = (killed,), self.config.spec.restart and not self.cancelled.is_set()
         record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
         self.cgroup.kill()  # Processes remain only if somebody killed the shepherd.
         while not self.streams.drain():

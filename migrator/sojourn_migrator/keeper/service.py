@@ -3,12 +3,14 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
+from sojourn.model.signals import MEMORY_HOLD
 from sojourn.rpc import envelope, unix, versions
 from sojourn_migrator.keeper import launch, signals
 from sojourn_migrator.keeper.dump import TaskDump
@@ -43,6 +45,7 @@ class KeeperService:
         router.add(keeper.GetFeatures, lambda *_: asyncio.sleep(0, features.SUPPORTED))
         router.add(keeper.SetLease, self._set_lease)
         router.add(keeper.HoldAsStale, self._hold_as_stale)
+        router.add(keeper.SetGuest, self._set_guest)
         router.add(keeper.HoldForLoss, self._hold_for_loss)
         router.add(keeper.GetHostWrites, lambda *_: asyncio.sleep(0, task.host_writes.listed()))
         router.add(keeper.StartCommand, self._start)
@@ -71,6 +74,7 @@ class KeeperService:
         router.add(keeper.PrepareRestore, self._prepare_restore)
         router.add(keeper.RestoreTask, self._run_restore)
         router.add(keeper.Resume, self._resume)
+        spawn(self._guard_memory())
 
     async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one connection. When it closes, abandon the dump that was prepared through it."""
@@ -100,6 +104,28 @@ class KeeperService:
         self._task.holds.reasons = request.reasons
         self._task.holds.place(keeper.LOCK_HOLD)
         return self._current_status()
+
+    async def _set_guest(self, _: object, request: keeper.SetGuest) -> keeper.KeeperStatus:
+        if (guard := self._task.memory_guard).is_guest != request.is_guest:
+            guard.is_guest = request.is_guest
+            if not self._is_dumped():
+                guard.apply_scores()
+        return self._current_status()
+
+    async def _guard_memory(self) -> None:
+        """Run the memory guard for the task's whole stay, from when the task has all the memory that it came with."""
+        task = self._task
+        await task.runs_in_pod.wait()
+        with suppress(SojournError):
+            await self._await_lazy_pages(None, keeper.AwaitLazyPages())
+        while True:
+            async with self._signalling:  # A frozen process makes none of the system calls that a dump needs of it.
+                seconds = task.memory_guard.check(
+                    is_dumped=self._is_dumped(),
+                    is_handed_over=self._is_dumped() and self._current_dump().committed,
+                    is_cancelled=task.cancelled.is_set(),
+                )
+            await asyncio.sleep(seconds)
 
     async def _has_lease(self) -> bool:
         return self._lease is None or await self._lease.wait_until_valid(_FIRST_LEASE_SECONDS)
@@ -206,7 +232,9 @@ class KeeperService:
             self._current_dump().keep_log()
             self._current_dump().stopped.set()
             raise
-        holds = tuple(set(dumped.runtime.holds) - {keeper.LEASE_HOLD, keeper.DOUBT_HOLD})
+        finally:
+            self._task.memory_guard.apply_scores()  # The images have the task's own scores now.
+        holds = tuple(set(dumped.runtime.holds) - {keeper.LEASE_HOLD, keeper.DOUBT_HOLD, MEMORY_HOLD})
         return replace(dumped, runtime=replace(dumped.runtime, holds=holds))
 
     async def _create_userfaultfds(self, _: object, request: keeper.CreateUserfaultfds) -> dict[int, int]:

@@ -10,7 +10,7 @@ from msgspec import field
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
-from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, SignalRequest
+from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SUSPEND_HOLD, SignalRequest
 from sojourn.model.tasks import Launch, TerminalSize
 from sojourn.protocol import signals
 from sojourn.rpc.envelope import Call
@@ -48,7 +48,7 @@ FIRST_TASK_PID = 300
 MOVE_HOLD, LOCK_HOLD, RESTORE_HOLD = "move", signals.LOCK_HOLD, signals.RESTORE_HOLD
 LEASE_HOLD, DOUBT_HOLD = "lease", signals.DOUBT_HOLD  # These two holds apply to one copy, and do not travel.
 # The holds that `KeeperStatus` reports, besides LEASE_HOLD.
-SHOWN_HOLDS = frozenset({LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD})
+SHOWN_HOLDS = frozenset({LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD, MEMORY_HOLD})
 KEEPALIVE_SECONDS = 10.0  # how long a keeper waits for the next `KeepAlive` before it rolls back
 CRIU_SECONDS = 600.0  # the time limit for one step of CRIU's
 
@@ -181,6 +181,12 @@ class HoldAsStale(Call[KeeperStatus], frozen=True):
     """
 
     wire_name = "Doubt"
+
+
+class SetGuest(Call[KeeperStatus], frozen=True):
+    """The migrator tells the keeper whether the task is a guest, which gives way when the host is short of memory."""
+
+    is_guest: bool
 
 
 class HoldForLoss(Call[KeeperStatus], frozen=True):

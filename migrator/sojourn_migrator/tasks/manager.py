@@ -225,13 +225,14 @@ class TaskManager:
         return len(self.gpus_in_use() - {number for task in self.active() for number in task.state.gpus})
 
     def claimed_bytes(self) -> int:
-        """Return the memory that tasks have claimed with `--memory`, and do not use yet."""
-        claims = ((task.spec.memory_limit_bytes, task.handle.cgroup) for task in self.active())
-        return sum(max(0, limit - cgroup.memory_bytes()) for limit, cgroup in claims if limit)
+        """Return the memory that tasks will need beyond what they have in RAM: their swap, and unused `--memory`."""
+        claims = ((task.spec.memory_limit_bytes or 0, *task.handle.cgroup.memory_parts()) for task in self.active())
+        return sum(max(swapped, limit - private - shared) for limit, private, shared, swapped in claims)
 
     def info(self, task: Task) -> TaskInfo:
         if (info := task.state.info(self.host, task.shown_as, task.journalled)).ended:
             return info
+        waits = task.home_wait + task.memory_wait
         return replace(
             info,
             destination=task.destination,
@@ -241,7 +242,7 @@ class TaskManager:
             unsaved_since=task.unsaved_since,
             memory_bytes=sum(task.handle.memory_use()),
             home_traffic=task.home_traffic,
-            reasons=task.home_wait + task.status.reasons + task.warnings + info.reasons + _output_wait(task),
+            reasons=waits + task.status.reasons + task.warnings + info.reasons + _output_wait(task),
         )
 
     async def _settle_reservation(self, task: Task) -> None:

@@ -6,6 +6,7 @@ import time
 
 from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.model.signals import MEMORY_HOLD
 from sojourn.model.tasks import TaskState
 from sojourn.text import format_duration
 from sojourn_migrator.lifecycle.task import Phase, State
@@ -18,6 +19,7 @@ from sojourn_migrator.tasks.record import TaskRecord
 DOUBT_SECONDS = 3.0  # A task whose handover is unanswered for longer than this is shown as unknown.
 _ATTACHED_SECONDS = 60.0  # A command counts as attached for this long after it was last heard from.
 _CHECKPOINT_GRACE_SECONDS = 10.0
+_NO_MEMORY = Reason(ReasonCode.MEMORY_WAITING, "It is suspended until its host has memory to spare, or it has left.")
 
 
 class Task:
@@ -40,6 +42,7 @@ class Task:
         self.home_traffic: HomeTraffic | None = None  # This is what the pod's client of home files last reported.
         self.waits_for_shares = False  # This host's server of the task's shares has not answered for a while.
         self.home_problem = ""  # Why the last attempt to connect that client to the home has failed.
+        self.memory_eviction: Reason | None = None  # This is set while the task must leave to free memory.
         self.over = asyncio.Event()  # This is set once the task has ended or left.
         if state.copy_host:
             self.results_tried.set()
@@ -115,6 +118,13 @@ class Task:
             return ()
         wait = f"It waits for files of its home {self.spec.home.host}, and goes on when that host answers."
         return (Reason(ReasonCode.HOME_SILENT, f"{wait} {self.home_problem}".strip()),)
+
+    @property
+    def memory_wait(self) -> tuple[Reason, ...]:
+        """The reasons that say what the host's shortage of memory does to the task."""
+        if self.state.is_inactive:
+            return ()
+        return tuple(filter(None, (self.memory_eviction, _NO_MEMORY if MEMORY_HOLD in self.status.holds else None)))
 
     @property
     def cpu_seconds(self) -> float:

@@ -12,7 +12,7 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.selectors import parse_signal
-from sojourn.model.signals import OWNER_HOLD, SignalAction, SignalRequest
+from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo
 
 _MOVE_WAIT_SECONDS = 600.0
@@ -113,6 +113,8 @@ def resume(job: str) -> None:
         _send(job, SignalAction.RESUME)
     if held := [task for task in client.call(commands.Find(job)) if OWNER_HOLD in task.holds]:
         say(f"{held[0].task} stays suspended for as long as {held[0].host} is owned or closed.")
+    elif held := [task for task in tasks if MEMORY_HOLD in task.holds]:
+        say(f"{held[0].task} stays suspended for as long as {held[0].host} is short of memory.")
 
 
 @click.command()

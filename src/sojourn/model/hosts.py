@@ -129,6 +129,7 @@ class HostAvailability(Record, frozen=True):
     vacate_seconds: float = 0.0  # The time between a task's kill signal and SIGKILL.
     # A problem with the host's configuration.
     config_warning: str | None = field(default=None, name="complaint")
+    memory_kept_bytes: int = 0  # The memory that arriving tasks must leave free for the owner, whatever the reserve.
 
 
 class HomeSupport(Record, frozen=True):
@@ -145,6 +146,7 @@ class TaskSample(Record, frozen=True):
     load: float  # The mean number of its threads that were running or waiting to run.
     memory_bytes: int
     kernel_cpu: float = 0.0  # The part of `cpu` that the task spent in the kernel.
+    swapped_bytes: int = 0  # The part of `memory_bytes` that is in swap.
 
 
 class Sample(Record, frozen=True):

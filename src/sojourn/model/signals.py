@@ -8,6 +8,7 @@ from msgspec import Meta, field
 from sojourn.model.record import Record
 
 OWNER_HOLD = "owner"  # The task's host is owned or closed, and the task has nowhere to go.
+MEMORY_HOLD = "memory"  # The task is a guest, and its host has no memory left for it.
 SUSPEND_HOLD = "suspend"  # The task's user has suspended it.
 
 

@@ -16,6 +16,7 @@ class EventKind(StrEnum):
     CHECKPOINT_DAMAGED = "checkpoint-damaged"
     HOST_SILENT = "host-silent"
     HOST_LOST = "host-lost"
+    MEMORY_SHORT = "memory-short"
     STOPPED = "stopped"
     HELD = "held"
     FILES_PUT_BACK = "files-put-back"

@@ -47,6 +47,7 @@ def project(snapshot: PoolSnapshot) -> ProjectedState:
     guarantees.start_or_reserve(snapshot.requests)
     eviction.vacate(state)
     guarantees.make_room()
+    eviction.relieve_memory(state)
     eviction.clear_hosts(state)
     served = state.plan.starts.keys() | state.plan.reservations.keys()
     if waiting := [request for request in snapshot.requests if request.id not in served]:

@@ -1,4 +1,4 @@
-"""Evicts tasks that must leave their host: for an owner, closing hours, a drain, a guarantee or `sojourn vacate`."""
+"""Evicts tasks that must leave their host: for an owner, memory, closing hours, a drain, a guarantee or `vacate`."""
 
 from enum import IntEnum
 from itertools import islice
@@ -100,6 +100,21 @@ def vacate(state: ProjectedState) -> None:
     for task in sorted((task for task in state.snapshot.tasks if task.vacated), key=lambda task: task.id):
         if task.id not in state.leaving and not _might_delay_a_signal(state, task):
             evict(state, task, gentlest_method(state, task), "its user has vacated it")
+
+
+def relieve_memory(state: ProjectedState) -> None:
+    """Evict the tasks that their hosts have chosen in a shortage of memory. There is no time to wait for a move."""
+    for task in sorted((task for task in state.snapshot.tasks if task.must_free_memory), key=lambda task: task.id):
+        cause = f"{task.host} is short of memory"
+        if task.id in state.leaving:
+            state.plan.evictions.setdefault(task.id, f"It is leaving, as {cause}.")
+        elif task.id in state.plan.evictions or _might_delay_a_signal(state, task):
+            continue
+        elif (method := gentlest_method(state, task)) is not Eviction.SIGNAL:
+            evict(state, task, method, cause, hurry=True)
+        elif state.hosts[task.host].state is HostState.UP and not state.is_closing(task.host):
+            # Its keeper kills the task, but only if the owner's programs are in danger.
+            state.plan.evictions[task.id] = f"{_why_no_escape(state, task)}, though {cause}."
 
 
 def clear_hosts(state: ProjectedState) -> None:

@@ -86,6 +86,7 @@ class TaskView(Record, frozen=True):
     file_use: FileUse | None = None  # set only while the task mostly does I/O on its home's files
     waits_for_home: bool = False  # the task is in a file operation that its silent home has not answered
     wrote_on_host: bool = False  # the task has written a file that only its present host has
+    must_free_memory: bool = False  # the task's host is short of memory, and has chosen the task to leave
 
     @property
     def why_fixed(self) -> str | None:

@@ -18,6 +18,19 @@ UNIFIED = ""  # The name that stands for the v2 hierarchy wherever a controller 
 # A process that leaves a daemon's cgroup must also leave it in these v1 hierarchies. Otherwise the process stays under
 # the daemon's limits, and is killed with the daemon.
 _V1_HIERARCHIES = ("memory", "cpu", "cpuset", "pids", "name=systemd")
+# An extended attribute of this name, plus a controller's, marks a cgroup in which Sojourn has enabled that controller.
+_ENABLED_MARK = "trusted.sojourn.enabled."
+# The settings that a cgroup loses when its parent disables a controller, with the first word of each one's default.
+_DEFAULTS = {
+    "cpu": {"cpu.weight": "100", "cpu.idle": "0", "cpu.max": "max", "cpu.uclamp.min": "0.00", "cpu.uclamp.max": "max"},
+    "memory": {
+        "memory.min": "0",
+        "memory.low": "0",
+        "memory.high": "max",
+        "memory.max": "max",
+        "memory.swap.max": "max",
+    },
+}
 
 
 @cache
@@ -96,10 +109,24 @@ class Cgroup:
         return sum(self.memory_use())
 
     def memory_use(self) -> tuple[int, int]:
-        """Return the bytes of private and of shared memory. Unlike the page cache, a move has to transfer both."""
+        """Return the bytes of private and of shared memory. Unlike the page cache, a move has to transfer both.
+
+        The kernel does not say of which kind the pages in swap are, so they all count as private.
+        """
+        private, shared, swapped = self.memory_parts()
+        return private + swapped, shared
+
+    def resident_bytes(self) -> int:
+        return sum(self.memory_parts()[:2])
+
+    def memory_parts(self) -> tuple[int, int, int]:
+        """Return the bytes of private and of shared memory that are in RAM, and the bytes that are only in swap."""
         stat = self.read("memory.stat", "memory")
-        private, shared = ("total_rss", "total_shmem") if "memory" in mounts() else ("anon", "shmem")
-        return stat_value(stat, private), stat_value(stat, shared)
+        if "memory" in mounts():
+            return stat_value(stat, "total_rss"), stat_value(stat, "total_shmem"), stat_value(stat, "total_swap")
+        # A page that has been read back keeps its place in swap until it is written to.
+        swapped = int(self.read("memory.swap.current") or 0) - stat_value(stat, "swapcached")
+        return stat_value(stat, "anon"), stat_value(stat, "shmem"), max(0, swapped)
 
     def memory_kills(self) -> int:
         """Return how many of the cgroup's processes the kernel has killed for lack of memory."""
@@ -135,22 +162,47 @@ class Cgroup:
         for group in self.with_ancestors()[:-1]:
             text = group.read("memory.limit_in_bytes" if "memory" in mounts() else "memory.max", "memory").strip()
             if text.isdigit() and int(text) < 1 << 62:
-                limit, free = min(limit, int(text)), min(free, max(0, int(text) - group.memory_bytes()))
+                limit, free = min(limit, int(text)), min(free, max(0, int(text) - group._subtree_resident_bytes()))
         return limit, free
+
+    def _subtree_resident_bytes(self) -> int:
+        """Add up the private memory cgroup by cgroup. The kernel's sum for an ancestor can be two seconds old."""
+        v1, private = "memory" in mounts(), 0
+        for folder, children, _ in os.walk(self.folder("memory")):
+            if v1 or not children:  # Under v2 only the leaves have processes.
+                private += stat_value(read(f"{folder}/memory.stat"), "rss" if v1 else "anon")
+        return private + self.memory_parts()[1]
 
     def create(self, controllers: tuple[str, ...] = ("memory",)) -> None:
         for group in reversed(self.with_ancestors()[:-1]):
             os.makedirs(group.folder(), 0o755, exist_ok=True)
             for controller in controllers:
                 if controller not in mounts():
-                    if controller in group.parent.read("cgroup.controllers").split():
-                        group.parent.write("cgroup.subtree_control", f"+{controller}")
+                    group.parent._enable(controller)
                     continue
                 os.makedirs(group.folder(controller), 0o755, exist_ok=True)
                 for file in ("cpuset.cpus", "cpuset.mems") if controller == "cpuset" else ():
                     # A new v1 cpuset has no CPUs or memory nodes, and accepts no process until it does.
                     if not group.read(file, controller).strip():
                         group.write(file, group.parent.read(file, controller), controller)
+
+    def _enable(self, controller: str) -> None:
+        offered, enabled = (self.read(file).split() for file in ("cgroup.controllers", "cgroup.subtree_control"))
+        if controller in offered and controller not in enabled:
+            os.setxattr(self.folder(), _ENABLED_MARK + controller, b"1")
+            self.write("cgroup.subtree_control", f"+{controller}")
+
+    def release(self, controller: str) -> None:
+        """Disable a v2 controller for this cgroup's children, if `create` has enabled it and no child uses it."""
+        # The kernel itself refuses while a child has the controller enabled for its own children.
+        with suppress(OSError):
+            os.getxattr(self.folder(), _ENABLED_MARK + controller)
+            defaults = _DEFAULTS[controller].items()
+            if all(
+                child.read(file).split()[:1] in ([], [word]) for child in self.children() for file, word in defaults
+            ):
+                self.write("cgroup.subtree_control", f"-{controller}")
+                os.removexattr(self.folder(), _ENABLED_MARK + controller)
 
     def limit_memory(self, limit_bytes: int) -> None:
         v1 = "memory" in mounts()

@@ -17,6 +17,25 @@ def test_a_guest_gives_way_to_an_owner_whose_own_task_stays(room, expected):
     }
 
 
+@pytest.mark.parametrize(
+    ("room", "facts", "expected"),
+    [
+        (4, {}, {"a": "moves to h2"}),
+        (0, {}, {"a": "saved"}),
+        (4, {"pinned": True}, {"a": "saved"}),
+        (4, {"gpus": 1}, {}),
+    ],
+)
+def test_the_guest_that_a_host_short_of_memory_has_chosen_leaves_alive_or_stays(room, facts, expected):
+    chosen = task("a", "h1", must_free_memory=True, **facts)
+    assert actions(host("h1"), host("h2", room), chosen, task("b", "h1")) == expected
+    assert "h1 is short of memory" in plan(scene(host("h1"), host("h2", room), chosen)).evictions["a"]
+
+
+def test_a_guest_that_must_free_memory_is_checkpointed_instead_of_being_suspended_for_the_owner():
+    assert actions(host("h1", 4, **OWNED), task("a", "h1", must_free_memory=True)) == {"a": "saved"}
+
+
 def test_suspended_guests_are_checkpointed_only_until_the_owner_has_memory():
     guests = task("a", "h1", 1, held=True), task("b", "h1", 2, held=True)
     assert actions(host("h1", 0, memory_bytes=8 * GIB, **OWNED), *guests) == {"b": "saved"}

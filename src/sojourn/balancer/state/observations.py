@@ -47,6 +47,7 @@ class HostTracker:
     sampled_at: float = -inf
     sample: Sample | None = None
     freed: dict[str, int] = field(default_factory=dict)  # the memory that the sample still counts for departed tasks
+    swapped_bytes: int = 0  # the tasks' pages in swap, which count in their sizes and will need memory again
     availability: HostAvailability | None = None
     availability_at: float = 0.0
     owner_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
@@ -86,11 +87,12 @@ class HostTracker:
         windows = [sorted(task.loads) for task in tasks]
         median_load = sum(window[(len(window) - 1) // 2] for window in windows) + owner_load
         closes_in = inf if availability.closes_in_seconds is None else availability.closes_in_seconds
+        free_bytes = sample.memory_free_bytes - self.swapped_bytes
         return policy.HostView(
             name,
             sample.cpus,
             owner_load,
-            sample.memory_free_bytes + sum(self.freed.values()) - reserve_bytes,
+            free_bytes + sum(self.freed.values()) - max(reserve_bytes, availability.memory_kept_bytes),
             load_dip=max(0.0, median_load - sum(window[0] for window in windows) - min(last_two)),
             load_peak=max(0.0, sum(window[-1] for window in windows) + max(last_two) - median_load),
             memory_bytes=sample.memory_bytes,
@@ -191,6 +193,7 @@ class TaskTracker:
             file_use=self.files.current if self.files else None,
             waits_for_home=home_wait_seconds(task) is not None,
             wrote_on_host=self.wrote_on == task.host,
+            must_free_memory=any(reason.code == ReasonCode.MEMORY_SHORT for reason in task.reasons),
         )
 
 

@@ -25,7 +25,7 @@ from sojourn.model.limits import START_SECONDS
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.model.selectors import host_matches, must_stop_together
-from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD
+from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState, with_known_facts
 from sojourn.policy.learning import SMALL_MOVE_BYTES
 from sojourn.protocol import contact, epochs
@@ -264,6 +264,7 @@ class Registry:
     def observe(self, host: str, sample: Sample, now: float) -> None:
         notes = self._hosts[host]
         notes.sample, notes.sampled_at = replace(sample, tasks=()), now
+        notes.swapped_bytes = sum(usage.swapped_bytes for usage in sample.tasks)
         # The sample may still include the pod of a task that has just gone.
         notes.freed = {usage.task: usage.memory_bytes for usage in sample.tasks if usage.task in notes.freed}
         notes.record_owner_load(sample.owner_load, amid_own_work=len(sample.tasks) < len(self._live[host]))
@@ -271,8 +272,9 @@ class Registry:
             if usage.task in self._live[host]:
                 task, task_notes = self.tasks[usage.task], self._notes[usage.task]
                 task_notes.sample, task_notes.sampled_on = usage, host
-                # A task that is frozen for a move or an owner looks idle, but will not be idle once it runs again.
-                if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and OWNER_HOLD not in task.holds:
+                # A task that is frozen for a move, an owner or memory looks idle, but will not be once it runs again.
+                is_held = OWNER_HOLD in task.holds or MEMORY_HOLD in task.holds
+                if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and not is_held:
                     task_notes.loads.append(usage.load)
                 if task_notes.files and task.home == host:
                     task_notes.files.record_sample_at_home(usage, now)

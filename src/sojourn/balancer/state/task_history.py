@@ -18,7 +18,14 @@ from sojourn.model.tasks import TaskInfo, TaskState
 MAX_EVENTS, _FIRST_EVENTS = 200, 20  # Past the limit, the oldest events after the first few are dropped.
 # These have their times from hosts, whose reports can arrive out of order. The balancer sees all others in order.
 _REPORTED = (EventKind.MOVED, EventKind.CHECKPOINTED, EventKind.EXITED, EventKind.KILLED)
-_REPEATING = (EventKind.CHECKPOINTED, EventKind.CHECKPOINT_FAILED, EventKind.NOT_MOVED, EventKind.NOT_RESTORED)
+_REPEATING = (
+    EventKind.CHECKPOINTED,
+    EventKind.CHECKPOINT_FAILED,
+    EventKind.NOT_MOVED,
+    EventKind.NOT_RESTORED,
+    EventKind.MEMORY_SHORT,
+)
+_MEMORY_CODES = (ReasonCode.MEMORY_SHORT, ReasonCode.MEMORY_WAITING)
 
 
 class TaskHistory:
@@ -91,6 +98,9 @@ def _events_between(old: TaskInfo, new: TaskInfo) -> Iterator[tuple[EventKind, s
     failure = messages.get(ReasonCode.CHECKPOINT_FAILED)
     if failure and all(reason.message != failure for reason in old.reasons):
         yield EventKind.CHECKPOINT_FAILED, failure, 0.0
+    shortage = [messages[code] for code in _MEMORY_CODES if code in messages]
+    if shortage and not any(reason.code in _MEMORY_CODES for reason in old.reasons):
+        yield EventKind.MEMORY_SHORT, " ".join(shortage), 0.0
     causes = " ".join(reason.message for reason in new.reasons if reason.code != ReasonCode.CHECKPOINT_FAILED)
     if new.state is TaskState.EXITED and (old.state is not TaskState.EXITED or new.epoch > old.epoch):
         yield *_exit_event(new, causes), new.ended_at or 0.0

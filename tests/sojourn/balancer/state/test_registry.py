@@ -209,6 +209,12 @@ def test_one_burst_of_the_owner_is_ignored_and_a_lasting_load_is_not(registry):
     assert host.memory_room_bytes == GIB - DEFAULT_MEMORY_RESERVE_BYTES
 
 
+def test_a_tasks_swap_is_missing_from_its_hosts_room(registry):
+    swapped = TaskSample(TASK.task, 0.0, 0.0, GIB, swapped_bytes=GIB // 2)
+    registry.observe("h1", replace(sample(0), tasks=(swapped,)), 0)
+    assert registry.snapshot(0).hosts[0].memory_room_bytes == GIB // 2 - DEFAULT_MEMORY_RESERVE_BYTES
+
+
 @pytest.mark.parametrize(("state", "holds"), [(TaskState.MOVING, ()), (TaskState.SUSPENDED, (OWNER_HOLD,))])
 def test_a_task_frozen_for_a_move_or_an_owner_does_not_look_idle(registry, state, holds):
     report(registry, "h1", replace(TASK, state=state, holds=holds))
