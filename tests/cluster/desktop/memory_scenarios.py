@@ -53,6 +53,7 @@ def test_a_guest_that_cannot_leave_is_killed_before_oomd_kills_the_waiting_owner
     finally:
         guests.script("h2", "systemctl kill -s KILL owner || true; sleep 1; systemctl reset-failed owner || true")
         guests.sh("h1", "sojourn", "cancel", "--now", job, expect=None)
+        guests.script("h2", "systemctl restart sojourn-migrator")  # It would keep more memory free for ten minutes.
 
 
 @pytest.mark.parametrize("tracker", ["auto", "hashes"])
