@@ -56,6 +56,7 @@ from sojourn_migrator.service.fencing import Fencing
 from sojourn_migrator.service.heartbeat import HeartbeatSender
 from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.lost_writes import LostWrites
+from sojourn_migrator.service.memory_shortage import MemoryShortage
 from sojourn_migrator.service.result_copies import ResultSender, ResultStore
 from sojourn_migrator.service.sleep_guard import SleepGuard
 from sojourn_migrator.service.starter import TaskStarter
@@ -192,6 +193,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     sender = HeartbeatSender(outgoing, availability, owner_policy, fencing)
     spawn(sender.run())
     spawn(owner_policy.run())
+    spawn(MemoryShortage(context, availability, checkpointer).run())
     spawn(OwnFolderGuard(tasks).run())
     spawn(home_servers.run())
     spawn(lost_writes.run())

@@ -105,7 +105,8 @@ def test_limits_and_priorities_hold_under_systemd_with_pure_cgroup_v2(guests):
 
     def settings():
         pod = f"{counter.job}.0-*"
-        return guests.script("h1", f"cd /sys/fs/cgroup/sojourn; cat cpu.idle {pod}/cpu.idle {pod}/memory.max").split()
+        files = f"$(ls cpu.idle {pod}/cpu.idle) {pod}/memory.max"  # The cpu controller is off while no guest gives way.
+        return guests.script("h1", f"cd /sys/fs/cgroup/sojourn; cat {files}").split()
 
     guests.sh("h1", "sojourn", "take")
     until(lambda: guests.show(counter.job)["state"] == "suspended", "the task to give way")
@@ -113,7 +114,7 @@ def test_limits_and_priorities_hold_under_systemd_with_pure_cgroup_v2(guests):
     guests.script("h1", "systemctl stop sojourn-migrator; systemctl daemon-reload")  # so that nothing sets them again
     assert settings() == ["1", "1", str(64 << 20)]
     guests.script("h1", "systemctl start sojourn-migrator; sojourn give-back")
-    until(lambda: settings() == ["0", "0", str(64 << 20)], "it to have its priority back")
+    until(lambda: settings() in (["0", str(64 << 20)], [str(64 << 20)]), "it to have its priority back")
     counter.finish()
 
     for mib, status in ((8, 0), (64, 128 + signal.SIGKILL)):

@@ -161,6 +161,9 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
     overlay.remove_all()
     for group in (local.cgroup, local.keeper_cgroup):
         Cgroup(group).remove()
+        for ancestor in Cgroup(group).parent.with_ancestors():
+            ancestor.release("cpu")
+            ancestor.release("memory")
     paths.MEMBERS_FILE.unlink(missing_ok=True)
     folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
     folders += _STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*")

@@ -169,7 +169,8 @@ class Dumper:
         """Return the size of the task's memory, and that of its own files on disk."""
         disk_bytes = await self._in_thread("own files", lambda: _disk_use(self._task, resources))
         disk_bytes += own.used_bytes if (own := self.own_image()) else 0
-        return resources.private_bytes + self._task.handle.memory_use()[1], disk_bytes
+        private_bytes, shared_bytes = self._task.handle.memory_use()  # Only this counts shared memory that is in swap.
+        return max(resources.private_bytes, private_bytes) + shared_bytes, disk_bytes
 
     async def prepare(self) -> None:
         await self.sync_home()  # Little is then left for the freeze.

@@ -54,7 +54,10 @@ def lazy_pages_allowed(host_pids: Sequence[int], limit_bytes: int | None) -> boo
     if len(large) < 2:
         return True
     rollups = [layout.sizes(pid, "smaps_rollup") for pid in large]
-    unshared, shared = (sum(rollup.get(name, 0) for rollup in rollups) for name in ("Anonymous", "Pss_Anon"))
+    unshared, shared = (
+        sum(rollup.get(name, 0) for rollup in rollups for name in names)
+        for names in (("Anonymous", "Swap"), ("Pss_Anon", "SwapPss"))
+    )
     fits_limit = limit_bytes is None or unshared < 0.9 * limit_bytes or unshared - shared < MIB
     return fits_limit and unshared - shared <= MAX_UNSHARED_BYTES
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.tasks import Launch
 from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.keeper import oom_scores
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import privileges, syscalls
@@ -191,6 +192,7 @@ def _inherit(launch: Launch) -> None:
     # A service manager may shield the migrator from the OOM killer. A task must not inherit that.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("0")
+    oom_scores.set_score("self", oom_scores.GUEST_SCORE)
     privileges.restrict(launch.bounding_set, no_new=launch.no_new_privileges)
     for kind, soft, hard in launch.limits:
         try:

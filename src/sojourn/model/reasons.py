@@ -101,6 +101,8 @@ class ReasonCode(StrEnum):
     HOME_LOST_FILE = "home-lost-file"
     HOME_WRITE_FAILED = "home-write-failed"
     OUTPUT_FULL = "output-full"
+    MEMORY_SHORT = "memory-short"
+    MEMORY_WAITING = "memory-waiting"
     OUT_OF_MEMORY = "out-of-memory"
     STOPPED = "stopped"
     VACATED = "vacated"
