@@ -21,6 +21,7 @@ from sojourn.errors import ErrorKind, SojournError, explain, format_too_new
 from sojourn.model.record import Record
 from sojourn.system.atomic_file import write
 from sojourn.text import MIB, quoted
+from sojourn_migrator.criu import versions
 from sojourn_migrator.criu.installation import CriuInstallation
 
 FORMAT_VERSION = 1
@@ -111,6 +112,10 @@ def _contents(data: bytes, origin: str) -> tuple[BundleManifest, dict[str, bytes
             if manifest.machine != platform.machine():
                 problem = f"{origin} is for {quoted(manifest.machine)}, and this host is {platform.machine()}."
                 raise SojournError(f"{problem} Tasks cannot move between the two.", ErrorKind.REFUSED)
+            if versions.without_patch_number(manifest.version) not in versions.KNOWN:
+                problem = f"{origin} has CRIU {quoted(manifest.version)}, and Sojourn works only with"
+                remedy = "Run `sojourn setup` with this version of Sojourn on the host that made the bundle."
+                raise SojournError(f"{problem} {versions.KNOWN_IN_WORDS}. {remedy}", ErrorKind.REFUSED)
             for entry in entries:
                 if not _ALLOWED_NAME.fullmatch(entry.filename):
                     raise ValueError(f"it has a file {quoted(entry.filename)}")

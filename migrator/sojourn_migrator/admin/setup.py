@@ -29,8 +29,9 @@ bundle_option = click.option(
 def setup(mirror: str | None, bundle_file: Path | None, remove: bool) -> None:
     """Get a CRIU that works on this kernel. Needs root. `init` and `join` do this too.
 
-    The system's CRIU is used if it passes a real dump and restore with a TCP connection. Otherwise Debian's newer build
-    is unpacked into Sojourn's own folder, and no installed package changes. You can run this command again at any time.
+    A CRIU must be of a version that is known to work, and must pass a real move. If the system's CRIU does, it is
+    copied into Sojourn's own folder, and otherwise Debian's is unpacked there. No installed package changes. You can
+    run this command again at any time.
 
     \b
         scp lab-01:/var/lib/sojourn/criu/bundle.zip .

@@ -12,6 +12,7 @@ from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn_migrator import supplements
+from sojourn_migrator.criu import versions
 from sojourn_migrator.dump import measure, older_keeper
 from sojourn_migrator.home import lock_checks, served_files
 from sojourn_migrator.inspection import kernel_features
@@ -67,6 +68,9 @@ class Dumper:
     async def begin(self) -> OpenResources:
         """Decide whether to use lazy pages, and inspect the running task for the first time."""
         handle, limit_bytes = self._task.handle, self._task.spec.memory_limit_bytes
+        if problem := await asyncio.to_thread(versions.problem_with, handle.criu):
+            message = f"{self._host} cannot use its CRIU. {problem} {versions.SETUP_ADVICE}"
+            raise Refusal([Reason(ReasonCode.CRIU_VERSION, message)])
         await handle.await_lazy_pages()
         self.lazy_pages = await asyncio.to_thread(measure.lazy_pages_allowed, handle.processes(), limit_bytes)
         if view := handle.served_view:  # With a silent home, the inspection would hang.

@@ -65,10 +65,14 @@ class PreCopy:
         self.parameters = move_estimate.MoveParameters()
 
     @property
+    def hashed_bytes(self) -> int:
+        """The size of the memory and files whose changes are found by hashes."""
+        return self._memory.hashed_bytes + (self._image.hashed_bytes if self._image else 0)
+
+    @property
     def freeze_seconds(self) -> float:
         """The expected length of a freeze that began now."""
-        hashed_bytes = self._memory.hashed_bytes + (self._image.hashed_bytes if self._image else 0)
-        return move_estimate.freeze_seconds(self.parameters, self._memory.dirty_bytes, hashed_bytes)
+        return move_estimate.freeze_seconds(self.parameters, self._memory.dirty_bytes, self.hashed_bytes)
 
     async def send_own_folders(self) -> None:
         """Send the image of the task's own folders while the task runs, whether or not there will be rounds."""

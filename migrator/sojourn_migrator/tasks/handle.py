@@ -25,6 +25,7 @@ from sojourn.rpc import envelope, versions
 from sojourn.rpc.unix import UnixChannel
 from sojourn.system import loop_numbers, served_mounts
 from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.inspection.isolation import Isolation
 from sojourn_migrator.inspection.open_files import OpenResources
@@ -115,6 +116,10 @@ class TaskHandle(ABC):
     @abstractmethod
     def kill_dumped(self) -> None:
         """Kill the dumped processes that `stop` would miss, because they may have left the task's cgroup."""
+
+    @property
+    def criu(self) -> CriuInstallation:
+        return self._environment.criu
 
     @property
     def inner_folder(self) -> Path:
