@@ -13,11 +13,12 @@ PACKAGE = "migrator/sojourn_migrator/native"
 LIBRARY = ["-shared", "-fPIC"]
 STATIC = ["-static", "-Wl,--gc-sections"]
 PRELOAD_JOBS = ("user_ids", "process_tree", "descriptors", "open_files", "lazy_pages", "ptrace")
-PRELOAD_SOURCES = ["criu_preload.c", *(f"preload_{job}.c" for job in PRELOAD_JOBS), "reservations.c", "tracer.c"]
+TRACER_SOURCES = ["tracer.c", "vector_state.c"]
+PRELOAD_SOURCES = ["criu_preload.c", *(f"preload_{job}.c" for job in PRELOAD_JOBS), "reservations.c", *TRACER_SOURCES]
 # The flags and the source files of each program.
 PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
-    "seize": ([], ["seize.c", "tracer.c"]),
+    "seize": ([], ["seize.c", *TRACER_SOURCES]),
     "criu_preload.so": (LIBRARY, PRELOAD_SOURCES),
     "usher.so": (LIBRARY, ["usher.c"]),
 }

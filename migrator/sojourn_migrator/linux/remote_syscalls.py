@@ -26,12 +26,12 @@ MAX_DATA_BYTES = 100 << 10  # The limit for the arguments of one call.
 _MESSAGE_BYTES = 128 << 10
 _ANSWER_SECONDS, _QUICK_ANSWER_MS = 30.0, 1
 _REQUEST = struct.Struct("14q")
-_REGISTERS = struct.Struct("27q")
+_REGISTERS, _VECTOR_STATE = struct.Struct("27q"), struct.Struct("4q")
 _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
 
 
 class _Kind(IntEnum):
-    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU, STOPPED_BY, STOP = range(11)
+    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU, STOPPED_BY, STOP, GET_VECTORS = range(12)
 
 
 class Registers(NamedTuple):
@@ -75,6 +75,15 @@ class XsaveState(NamedTuple):
 
     in_use: int  # A bit for each XSAVE component that is not in its initial state.
     pkru: int  # The thread's rights to protection keys.
+
+
+class VectorState(NamedTuple):
+    """What CRIU does not save of an arm64 thread's vector units. native/tracer.h describes the fields."""
+
+    sve_bytes: int
+    sme_bytes: int
+    has_own_length: int
+    is_live: int
 
 
 class Syscall(NamedTuple):
@@ -161,6 +170,11 @@ class Tracer:
     async def xsave_states(self, threads: list[int]) -> dict[int, XsaveState]:
         results = await self._execute(_Request(_Kind.GET_EXTENDED, Syscall(0, thread, 0)) for thread in threads)
         return {thread: XsaveState(*divmod(result, 1 << 32)) for thread, result in zip(threads, results, strict=True)}
+
+    async def vector_states(self, threads: Iterable[int]) -> dict[int, VectorState]:
+        buffers = {thread: bytearray(_VECTOR_STATE.size) for thread in threads}
+        await self._execute(_Request(_Kind.GET_VECTORS, Syscall(0, tid, 0, (data,))) for tid, data in buffers.items())
+        return {thread: VectorState(*_VECTOR_STATE.unpack(data)) for thread, data in buffers.items()}
 
     async def set_pkru(self, rights: dict[int, int]) -> None:
         await self._execute(_Request(_Kind.SET_PKRU, Syscall(0, thread, pkru)) for thread, pkru in rights.items())

@@ -10,6 +10,7 @@
  *     preload_ptrace.c        lets the keeper use CRIU as a tracer, and corrects CRIU's own tracing
  *     reservations.c          keeps CRIU from spending memory on address space that is only reserved
  *     tracer.c                makes system calls inside stopped threads
+ *     vector_state.c          reads the SVE and SME state of a stopped arm64 thread
  *
  * keeper/criu_launcher.py sets the environment variables that these files read.
  */

@@ -35,6 +35,7 @@ enum kind {
 	SET_PKRU, /* Set PKRU, the rights to protection keys, to `number`. */
 	STOPPED_BY, /* Return the signal that has stopped the thread's process, or 0. */
 	STOP, /* Stop the process with the signal `number`. With 0, join a stop that another thread has begun. */
+	GET_VECTORS, /* Copy the thread's `vector_state` into the data. This is only for arm64. */
 };
 
 struct request {
@@ -338,6 +339,11 @@ static void leave_all(void)
 #else
 static int execute_request(struct request *request, void *data __attribute__((unused)))
 {
+#ifdef __aarch64__
+	errno = EINVAL;
+	if (request->kind == GET_VECTORS)
+		return request->size != sizeof(struct vector_state) || read_vector_state(request->thread, data);
+#endif
 	errno = ENOSYS;
 	return request->kind != DISPATCHES;
 }

@@ -14,7 +14,8 @@ from sojourn.rpc.versions import PAGE_STREAM
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
-from sojourn_migrator.criu import cpuinfo
+from sojourn_migrator.criu import cpuinfo, versions
+from sojourn_migrator.linux import vector_lengths
 from sojourn_migrator.messages.migration import Capabilities, HostProperties, Offer
 from sojourn_migrator.supplements import features
 from sojourn_migrator.tasks.environment import PodEnvironment
@@ -24,14 +25,20 @@ SPARE_DISK_BYTES = 8 * MIB
 # CRIU frees its image in steps while it restores, so at most this much is in both the image and the task's memory.
 _RESTORE_OVERHEAD_BYTES = 256 * MIB
 # The flags of instruction sets, by which a running program has already chosen its code. Other flags concern the kernel.
-_INSTRUCTIONS = re.compile(r"s?sse.*|pni|avx.*|amx.*|bmi.|fma.?|f16c|v?aes|v?pclmulqdq|sha.*|adx|abm|popcnt|movbe|gfni|"
-                           r"rdrand|rdseed|rdtscp|cx16|xsave.*|sve.*|asimd.*|atomics|crc32|pmull")  # fmt: skip
+_INSTRUCTIONS = re.compile(
+    r"s?sse.*|pni|avx.*|amx.*|bmi.|fma.?|f16c|v?aes|v?pclmulqdq|sha.*|adx|abm|popcnt|movbe|gfni|rdrand|rdseed|rdtscp|"
+    r"cx16|xsave.*|sve.*|sme[^p].*|asimd.*|atomics|crc32|pmull"  # On x86-64, "sme" and "smep" concern the kernel.
+)
+_LENGTH = "-vector-bits:"
 
 
 @cache
 def instruction_sets() -> frozenset[str]:
+    """Return the processor's instruction sets. Those of arm64 include its vector lengths, which must be equal."""
     match = re.search(r"^(?:flags|Features)\s*:(.*)", read("/proc/cpuinfo"), re.MULTILINE)
-    return frozenset(filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ()))
+    lengths = {f"{unit}{_LENGTH}{8 * size}" for unit, size in vector_lengths.default_bytes().items()}
+    flags = filter(_INSTRUCTIONS.fullmatch, match[1].split() if match else ())
+    return frozenset(flags) | lengths
 
 
 class HostChecks:
@@ -65,9 +72,14 @@ class HostChecks:
             problem = f"lacks {', '.join(sorted(missing))}"
         if problem:
             yield Reason(ReasonCode.CPU, f"{host}'s processor {problem}. Choose a host of the same kind.")
-        if here.criu_version.split(".")[:2] != there.criu_version.split(".")[:2]:
-            versions = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
-            yield Reason(ReasonCode.CRIU_VERSION, f"{versions} Give both the same, with `sojourn setup --bundle`.")
+        if "sve" in there.cpu_features and not any(_LENGTH in flag for flag in there.cpu_features):
+            problem = "It comes from a version of Sojourn that does not check the SVE registers, which CRIU loses."
+            yield Reason(ReasonCode.CPU, f"{problem} Let it finish where it is, or run it again.")
+        if problem := versions.problem_with(self._environment.criu):
+            yield Reason(ReasonCode.CRIU_VERSION, f"{host} cannot use its CRIU. {problem} {versions.SETUP_ADVICE}")
+        elif versions.without_patch_number(here.criu_version) != versions.without_patch_number(there.criu_version):
+            both = f"{host} has CRIU {here.criu_version}, and the source {there.criu_version}."
+            yield Reason(ReasonCode.CRIU_VERSION, f"{both} Give both the same, with `sojourn setup --bundle`.")
         if rejection := PAGE_STREAM.rejection(offer.stream_version):
             yield Reason(ReasonCode.STREAM_VERSION, rejection)
         if here.network != there.network:

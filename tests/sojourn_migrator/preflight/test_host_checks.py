@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from sojourn.config.paths import CRIU_FOLDER
 from sojourn.config.schema import Config, HostSection, LocalSection, Size
 from sojourn.model.reasons import Reason
 from sojourn.model.record import User
@@ -20,9 +21,9 @@ HUGE = 1_000_000 * TIB
 
 @pytest.fixture
 def check(tmp_path):
-    def check(properties=(), reserved=(0, 0), reserve=0, **changes):
+    def check(properties=(), reserved=(0, 0), reserve=0, criu_version="4.2.1", **changes):
         config = Config(local=LocalSection("h2"), hosts={"h2": HostSection(Size(reserve))})
-        criu = CriuInstallation(("criu",), "", "4.1.1")
+        criu = CriuInstallation((f"{CRIU_FOLDER}/criu",), "", criu_version)
         checks = host_checks.HostChecks(PodEnvironment(tmp_path, lambda: config, criu, None, None), b"", lambda: 0)
         offer = Offer("0" * 12, SPEC, 1, 0, replace(checks.properties, **dict(properties)), MIB, MIB, b"")
         return list(checks.refusals(replace(offer, **changes), *reserved, None))
@@ -30,9 +31,13 @@ def check(tmp_path):
     return check
 
 
-@pytest.mark.parametrize("properties", [{}, {"cpu_features": frozenset()}, {"criu_version": "4.1"}])
+@pytest.mark.parametrize("properties", [{}, {"cpu_features": frozenset()}, {"criu_version": "4.2"}])
 def test_a_host_that_has_all_the_task_relies_on_takes_it(check, properties):
     assert check(properties) == []
+
+
+def test_a_task_whose_sve_state_the_first_release_has_not_checked_is_refused(check):
+    assert "does not check the SVE registers" in check({"cpu_features": frozenset({"sve"})})[-1].message
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,10 @@ def test_a_host_that_has_all_the_task_relies_on_takes_it(check, properties):
     [
         ({"properties": {"machine": "vax"}}, "cpu", "the task runs on vax"),
         ({"properties": {"cpu_features": frozenset({"avx9000"})}}, "cpu", "lacks avx9000"),
-        ({"properties": {"criu_version": "3.17.1"}}, "criu-version", "CRIU 4.1.1, and the source 3.17.1"),
+        ({"properties": {"criu_version": "3.17.1"}}, "criu-version", "CRIU 4.2.1, and the source 3.17.1"),
+        ({"criu_version": "4.1.1"}, "criu-version", "h2 cannot use its CRIU. Sojourn works only with CRIU 4.2.x"),
+        ({"criu_version": "4.3"}, "criu-version", "and this is 4.3. Run `sojourn setup`"),
+        ({"properties": {"cpu_features": frozenset({"sve-vector-bits:4096"})}}, "cpu", "lacks sve-vector-bits:4096"),
         ({"properties": {"network": "10.9.0.0/16"}}, "network-range", "is 10.201.0.0/16 with port 4789"),
         ({"memory_bytes": HUGE}, "no-memory", "of memory to spare"),
         ({"reserved": (HUGE, 0)}, "no-memory", "0 B of memory to spare"),

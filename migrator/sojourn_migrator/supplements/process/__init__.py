@@ -1,10 +1,11 @@
-"""Carries what threads are in the middle of: their system calls, timed waits, timers and robust mutexes."""
+"""Carries what threads are in the middle of: system calls, vector code, timed waits, timers and robust mutexes."""
 
 from sojourn_migrator.supplements.process.interrupted_calls import InterruptedCalls
 from sojourn_migrator.supplements.process.robust_mutexes import RobustLists
 from sojourn_migrator.supplements.process.signal_timers import SignalTimers
 from sojourn_migrator.supplements.process.timed_waits import TimedWaits
 from sojourn_migrator.supplements.process.timerfds import Timerfds
+from sojourn_migrator.supplements.process.vector_registers import VectorRegisters
 
-FIRST = (InterruptedCalls(), TimedWaits())
+FIRST = (InterruptedCalls(), VectorRegisters(), TimedWaits())
 ALL = (RobustLists(), SignalTimers(), Timerfds())
