@@ -19,6 +19,7 @@ PRELOAD_SOURCES = ["criu_preload.c", *(f"preload_{job}.c" for job in PRELOAD_JOB
 PARTS = {
     "shepherd": (STATIC, ["shepherd.c"]),
     "seize": ([], ["seize.c", *TRACER_SOURCES]),
+    "selftest": ([], ["selftest.c"]),
     "criu_preload.so": (LIBRARY, PRELOAD_SOURCES),
     "usher.so": (LIBRARY, ["usher.c"]),
 }

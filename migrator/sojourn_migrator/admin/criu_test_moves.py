@@ -10,6 +10,7 @@ This module is a program. It reads a `CriuInstallation` from its input, and prin
 import asyncio
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -33,6 +34,7 @@ from sojourn_migrator.dump.precopy import PreCopy, Send
 from sojourn_migrator.lifecycle.task import State
 from sojourn_migrator.linux import syscalls
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.native import programs
 from sojourn_migrator.network.hosts_file import HostsFiles
 from sojourn_migrator.network.overlay import Overlay
 from sojourn_migrator.refusal import Refusal
@@ -49,28 +51,8 @@ from sojourn_migrator.tasks.task import Task
 from sojourn_migrator.tasks.vacate_deadline import VacateDeadline
 
 _SECONDS = 120.0
-_SPEC = TaskSpec("trial.0", None, User(0, 0, (), "root"), (), "192.0.2.2/24", 0.0)
-# For each byte of input, the program checks its memory and the byte that waits in its TCP connection. It then changes
-# every seventh page, sends another byte, and prints a dot. Its 3 MiB are enough for pre-copy and lazy pages.
-_PROGRAM = b"""
-import os, socket
-listener = socket.create_server(("127.0.0.1", 0))
-near = socket.create_connection(listener.getsockname())
-far, _ = listener.accept()
-def page(number, step):
-    return b"%11d,%3d;" % (number, step) * 256
-written_in, memory = [0] * 768, bytearray().join(page(number, 0) for number in range(768))
-for step in range(1, 100):
-    for number in range(step, 768, 7):
-        written_in[number], memory[number * 4096 : (number + 1) * 4096] = step, page(number, step)
-    near.sendall(bytes([step]))
-    os.write(1, b".")
-    os.read(0, 1)
-    if any(not memory.startswith(page(number, last), number * 4096) for number, last in enumerate(written_in)):
-        os.write(1, b"its memory has changed")
-    if far.recv(100) != bytes([step]):
-        os.write(1, b"its TCP connection has lost data")
-"""
+# Most tasks are not root's, and only on x86-64 can one of root's move at all.
+_SPEC = TaskSpec("trial.0", None, User(65534, 65534, (), "nobody"), (), "192.0.2.2/24", 0.0)
 
 
 class MovingProgram:
@@ -80,8 +62,10 @@ class MovingProgram:
         """The pods are destroyed when `pods` is closed."""
         self._environment, self._pods, self._steps = environment, pods, 0
 
-    async def start(self, *command: bytes) -> None:
+    async def start(self, program: Path) -> None:
         self._pod = await self._build_pod(first=True)
+        Path(shutil.copy(program, self._pod.folder / "own")).chmod(0o755)
+        command = (os.fsencode(f"{keeper.SUPPORT_FOLDER}/{program.name}"),)
         await self._pod.call(keeper.StartCommand(Launch(command, (), b"/", has_input=True)))
         await self._await_dot()
 
@@ -159,7 +143,7 @@ async def _page_stream(unpacker: Unpacker) -> AsyncIterator[Send]:
 async def _move_with_each_tracker(environment: PodEnvironment) -> str:
     async with AsyncExitStack() as pods, asyncio.timeout(_SECONDS):
         program = MovingProgram(environment, pods)
-        await program.start(os.fsencode(os.path.realpath(sys.executable)), b"-ISc", _PROGRAM)
+        await program.start(programs.FOLDER / "selftest")
         trackers = await program.move(MovesSection(tracker="auto"))
         if trackers == "write protection":
             trackers += f" and by {await program.move(MovesSection(tracker='hashes'))}"
@@ -170,6 +154,7 @@ async def _move_with_each_tracker(environment: PodEnvironment) -> str:
 @contextmanager
 def private_environment(criu: CriuInstallation) -> Iterator[PodEnvironment]:
     """Put this process into new namespaces, and yield an environment whose pods leave nothing on the host."""
+    os.umask(0o022)
     syscalls.unshare(syscalls.CLONE_NEWNET | syscalls.CLONE_NEWNS)
     syscalls.set_link("lo", up=True)
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
