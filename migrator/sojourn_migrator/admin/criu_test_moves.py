@@ -63,15 +63,15 @@ class MovingProgram:
         self._environment, self._pods, self._steps = environment, pods, 0
 
     async def start(self, program: Path) -> None:
-        self._pod = await self._build_pod(first=True)
-        Path(shutil.copy(program, self._pod.folder / "own")).chmod(0o755)
+        self.pod = await self._build_pod(first=True)
+        Path(shutil.copy(program, self.pod.folder / "own")).chmod(0o755)
         command = (os.fsencode(f"{keeper.SUPPORT_FOLDER}/{program.name}"),)
-        await self._pod.call(keeper.StartCommand(Launch(command, (), b"/", has_input=True)))
+        await self.pod.call(keeper.StartCommand(Launch(command, (), b"/", has_input=True)))
         await self._await_dot()
 
     async def move(self, settings: MovesSection) -> str | None:
         """Move the program, and return how its dirty pages were found, or None if this kernel rules out pre-copy."""
-        source, destination, criu = self._pod, await self._build_pod(first=False), self._environment.criu
+        source, destination, criu = self.pod, await self._build_pod(first=False), self._environment.criu
         await destination.call(keeper.PrepareRestore(), _SECONDS)
         task = Task(JournalEntry(source.folder / "journal"), State(_SPEC, source.name, 1), source)
         packer, unpacker = Packer(source.inner_folder, criu), Unpacker(destination.inner_folder, criu)
@@ -95,7 +95,7 @@ class MovingProgram:
         if problem := await destination.call(keeper.Resume()):
             raise SojournError(problem)
         source.kill()
-        self._pod = destination
+        self.pod = destination
         await self.step()
         return tracker if dumper.lazy_pages else None
 
@@ -107,19 +107,19 @@ class MovingProgram:
 
     async def step(self, byte: bytes = b"\n") -> None:
         """Have the program check its state, and change it."""
-        await self._pod.call(keeper.WriteInput(self._steps - 1, byte, 0))
+        await self.pod.call(keeper.WriteInput(self._steps - 1, byte, 0))
         await self._await_dot()
 
     async def _await_dot(self) -> None:
         self._steps += 1
         while True:
-            frames, cursor, _ = spool.read(self._pod.folder / spool.FOLDER, 0)
+            frames, cursor, _ = spool.read(self.pod.folder / spool.FOLDER, 0)
             if (output := b"".join(data for _, data in frames)) == b"." * self._steps:
                 return
-            if output.strip(b".") or self._pod.exit_record():
+            if output.strip(b".") or self.pod.exit_record():
                 words = output.strip(b".\n").decode(errors="replace").rpartition("\n")[2] or "it has ended"
                 raise SojournError(f"The test's program went wrong: {words[:200]}.")
-            await self._pod.call(keeper.AwaitOutput(cursor, 1.0), _SECONDS)
+            await self.pod.call(keeper.AwaitOutput(cursor, 1.0), _SECONDS)
 
 
 @asynccontextmanager

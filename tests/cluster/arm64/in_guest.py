@@ -1,0 +1,75 @@
+"""Runs in the arm64 guest. Tries to move vectors.c with each kind of state, and prints each outcome as JSON."""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+from subprocess import PIPE
+from unittest import mock
+
+from sojourn.config.schema import MovesSection
+from sojourn.errors import SojournError
+from sojourn_migrator.admin import criu_debian, criu_selftest
+from sojourn_migrator.admin.criu_test_moves import MovingProgram, private_environment
+from sojourn_migrator.dump import dumper
+from sojourn_migrator.dump.dumper import Dumper
+from sojourn_migrator.preflight import host_checks
+from sojourn_migrator.refusal import Refusal
+
+CRIU = criu_debian.installation_in(Path("/var/lib/sojourn/criu/arm64"))
+DEFAULT_LENGTH = Path("/proc/sys/abi/sve_default_vector_length")
+
+
+def report(name, outcome):
+    print("outcome", json.dumps([name, outcome]), flush=True)
+
+
+def output_after_bare_criu(letter):
+    """Return what the program prints if CRIU dumps it without Sojourn, and leaves it running."""
+    with subprocess.Popen("/vectors", 0, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True) as program:
+        program.stdin.write(letter)
+        assert program.stdout.read(1) + program.stdout.read(1) == b".."
+        options = ["--tree", str(program.pid), "--images-dir", tempfile.mkdtemp(), "--leave-running"]
+        subprocess.run([*CRIU.command, "dump", *options], check=True)
+        return program.communicate(b"n")[0].decode()
+
+
+async def outcome_of_move(program):
+    try:
+        await program.move(MovesSection())
+    except Refusal as refusal:
+        await program.pod.resume()
+        return refusal.reasons[0].message
+    except SojournError as error:
+        return str(error)
+    return "moved"
+
+
+async def prepare_with_usual_length(self, prepare=Dumper.prepare):
+    DEFAULT_LENGTH.write_text("64")
+    await prepare(self)
+
+
+async def move_each_kind(environment):
+    async with AsyncExitStack() as pods:
+        program = MovingProgram(environment, pods)
+        await program.start(Path("/vectors"))
+        for letter in "uzpsalh":
+            await program.step(letter.encode())
+            outcome = await outcome_of_move(program)
+            await program.step(b"n")  # This raises an error if the program has lost its state.
+            report(letter, outcome)
+        # The destination's CRIU starts before the dump is prepared, and the source's then. So only the first gets this.
+        DEFAULT_LENGTH.write_text("32")
+        with mock.patch.object(Dumper, "prepare", prepare_with_usual_length):
+            report("other length", await outcome_of_move(program))
+
+
+dumper._MAX_TRIES = 2  # The program spins between the tries, which takes an emulator long.
+report("flags", sorted(host_checks.instruction_sets()))
+report("self-test", criu_selftest.run(CRIU))
+with private_environment(CRIU) as environment:
+    report("bare CRIU", output_after_bare_criu(b"z"))
+    asyncio.run(move_each_kind(environment))
