@@ -5,7 +5,7 @@ PACKAGES := fuse3 gcc libc6-dev python3-venv iproute2 nftables util-linux xz-uti
 # The programs that the tests move.
 TEST_PACKAGES := git make perl python3-numpy python3-h5py $(if $(shell command -v javac),,default-jdk-headless) nodejs bsdutils bindfs btrfs-progs vim procps \
     mpich libmpich-dev openmpi-bin libopenmpi-dev pvm pvm-dev python3-distributed parallel openssl chromium \
-    python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server
+    python3-ipykernel python3-jupyter-client sshfs openssh-sftp-server patchelf gpg gpg-agent
 # Unpacked on a testbed's hosts alone: installed here, they would change this machine's name look-ups and firewall.
 HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbus-daemon dbus-system-bus-common
 
@@ -78,8 +78,8 @@ faults: setup
 	$(BIN)/python -m tests.cluster.faults $(FAULTS)
 
 qemu: setup
-	@$(call install,qemu-system-x86 mmdebstrap libfaketime)
-	$(BIN)/pytest tests/cluster/real_kernels.py tests/cluster/real_cluster.py
+	@$(call install,qemu-system-x86 mmdebstrap libfaketime qemu-system-arm gcc-aarch64-linux-gnu libc6-dev-arm64-cross cpio)
+	$(BIN)/pytest tests/cluster/real_kernels.py tests/cluster/real_cluster.py tests/cluster/arm64/vector_scenarios.py
 
 installers: setup
 	@$(call install,git)
