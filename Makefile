@@ -96,10 +96,11 @@ simulate: .venv/installed
 faults: setup
 	$(BIN)/python -m tests.cluster.faults $(FAULTS)
 
+# Each file or folder has guests of its own. Guests spend much of their time waiting, so three sets run at once.
 qemu: setup
 	@$(call install,qemu-system-x86 mmdebstrap libfaketime qemu-system-arm gcc-aarch64-linux-gnu libc6-dev-arm64-cross cpio)
-	$(BIN)/pytest -n 2 --dist loadgroup tests/cluster/real_*.py tests/cluster/desktop/*_scenarios.py \
-	    tests/cluster/arm64/vector_scenarios.py
+	printf '%s\n' tests/cluster/real_*.py "$$(echo tests/cluster/desktop/*_scenarios.py)" tests/cluster/arm64/*_scenarios.py | \
+	    xargs -P 3 -L 1 $(BIN)/pytest -q
 
 installers: setup
 	@$(call install,git)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import sojourn
 from sojourn.config.paths import BUNDLE_FILE
 from sojourn_testbed.qemu import image, systems
 from tests.cluster.guests import HOSTS, Guests
@@ -22,19 +23,20 @@ class BareGuests(Guests):
         self.up(len(HOSTS), guests=names, bare=True)
         self.copy_programs("counter.py")
         shutil.copyfile(BUNDLE_FILE, self.shared / "bundle.zip")
-        wheel = self.build_wheel(ROOT)
+        wheel = self.build_wheel(sojourn.__version__)
         for name in names:
             options = *image.wheel_options(systems.named(name)), "--platform=linux_x86_64", "--dest", wheel.parent
             subprocess.run([*_PIP, "download", *options, "--constraint", ROOT / "requirements.lock", wheel], check=True)
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda host: self.follow(host, "Install", SOURCE=wheel), HOSTS))
 
-    def build_wheel(self, source):
-        folder = self.shared / "wheels"
-        before = set(folder.glob("*"))
+    def build_wheel(self, version):
+        """Build this Sojourn under a version number. A build writes into its source, so it gets a copy."""
+        source = shutil.copytree(ROOT, self.shared / version, ignore=shutil.ignore_patterns(".*", "tests"))
+        file, folder = source / "src/sojourn/__init__.py", self.shared / "wheels"
+        file.write_text(file.read_text().replace(f'"{sojourn.__version__}"', f'"{version}"'))
         subprocess.run([*_PIP, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, source], check=True)
-        (wheel,) = set(folder.glob("*")) - before
-        return wheel
+        return next(folder.glob(f"sojourn-{version}-*.whl"))
 
     def follow(self, host, heading, **variables):
         """Run the manual's first commands under a heading, or a script. Do what doctor says about firewalld, if any."""

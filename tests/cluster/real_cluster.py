@@ -1,13 +1,10 @@
 """docs/running.md, command by command, on h1 with Debian 12 and h2 with Debian 13. `make qemu` runs it."""
 
-import shutil
-
 import pytest
 
-import sojourn
 from tests.cluster.bare_guests import BareGuests
 from tests.cluster.guests import HOSTS, Counter, until
-from tests.manual import ROOT, scripts_under
+from tests.manual import scripts_under
 
 LATER = "99.0"
 DELAY = (
@@ -32,14 +29,6 @@ def guests():
         guests.close()
 
 
-def later_source(folder):
-    """Return a copy of this Sojourn with a later version number."""
-    later = shutil.copytree(ROOT, folder / "later", ignore=shutil.ignore_patterns(".*", "tests"))
-    version = later / "src/sojourn/__init__.py"
-    version.write_text(version.read_text().replace(f'"{sojourn.__version__}"', f'"{LATER}"'))
-    return later
-
-
 def exchange_task_with_unshared_home(guests, home, other):
     """Move a task away from its home and back, while it appends to a file that only its home has."""
     script = f"cd; sojourn run --detach --pin --on {home} -- python3 {guests.shared}/counter.py count-{home} 8"
@@ -56,11 +45,11 @@ def exchange_task_with_unshared_home(guests, home, other):
     guests.script(other, f"test ! -e ~/count-{home}", user="user1")
 
 
-def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(guests, tmp_path):
+def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(guests):
     def migrator(host, name):
         return guests.script(host, f"systemctl show --value --property={name} sojourn-migrator")
 
-    follow, later = guests.follow, guests.build_wheel(later_source(tmp_path))
+    follow, later = guests.follow, guests.build_wheel(LATER)
     assert [guests.script(host, "cut -d. -f1 /etc/debian_version") for host in HOSTS] == ["12", "13"]
     for host in HOSTS:
         guests.script(host, "rmdir /var/lib/sojourn")  # the testbed's

@@ -9,7 +9,7 @@ USER, HOME = "user3", "/users/user3"
 
 @pytest.fixture(scope="module")
 def automounted_homes(guests):
-    """h1 is the server. The map names a port, so that autofs mounts by NFS there too, and not by a bind mount."""
+    """h1 is the server. With `nobind` it is a client like h2, and with a port autofs needs no rpcbind."""
     guests.script(
         "h1",
         f"install -d -m 700 -o {USER} -g {USER} /srv/users/{USER}\n"
@@ -22,7 +22,7 @@ def automounted_homes(guests):
             host,
             f"! grep {USER} /etc/passwd || exit\n"
             "echo '* -fstype=nfs4,port=2049 h1:/srv/users/&' >/etc/auto.users\n"
-            "echo '/users /etc/auto.users' >/etc/auto.master.d/users.autofs; systemctl restart autofs",
+            "echo '/users /etc/auto.users nobind' >/etc/auto.master.d/users.autofs; systemctl restart autofs",
         )
 
 

@@ -11,6 +11,13 @@ SWAP_DEVICE = "/dev/vdb"
 DIRECTORY_USER, _DIRECTORY_ID = "user3", 60650
 # `sojourn doctor` asks for these. A bare guest has firewalld's stock rules instead, as a new workstation does.
 _FIREWALL_CHANGES = ("--add-port=7422-7424/tcp --add-port=4789/udp", "--zone=trusted --add-interface=sjb+")
+_POLICY_CHANGES = """\
+; Debian's policy has no label for 9p, and so does not let the shared folder be mounted.
+(genfscon 9p "/" (system_u object_r nfs_t ((s0) (s0))))
+; It also keeps Debian's own firewalld and sssd from starting.
+(typepermissive firewalld_t)
+(typepermissive sssd_t)
+"""
 
 
 def configure(host: str, *, bare: bool) -> None:
@@ -32,12 +39,10 @@ def enforce_selinux() -> None:
     config = Path("/etc/selinux/config")
     config.write_text(re.sub(r"(?m)^SELINUX=.*", "SELINUX=enforcing", config.read_text()))
     _write("/var/lib/selinux/default/active/seusers.local", "user2:user_u:s0\n")
-    # Debian's policy has no label for 9p, and so does not let the shared folder be mounted.
-    _write("/root/testbed.cil", '(genfscon 9p "/" (system_u object_r nfs_t ((s0) (s0))))\n')
+    _write("/root/testbed.cil", _POLICY_CHANGES)
     _run("semodule", "--noreload", "--install", "/root/testbed.cil")
     Path("/.autorelabel").unlink(missing_ok=True)
     _run("setfiles", "-F", "-m", "/etc/selinux/default/contexts/files/file_contexts", "/")
-    _run("chcon", "--recursive", "--reference=/etc/passwd", "/var/lib/extrausers")  # so that sssd may read them
 
 
 def _write_connection(link: str, address: str, zone: str) -> None:
