@@ -33,7 +33,8 @@ def label_of(guests, pid):
 
 
 def test_a_task_has_its_users_login_label_before_and_after_it_visits_a_host_without_selinux(guests):
-    login = guests.script("h1", "systemd-run --quiet --wait --pipe -p PAMName=login -p User=user1 id -Z")
+    log_in = "systemd-run --quiet --wait -p PAMName=login -p User=user1"
+    login = guests.script("h1", f"{log_in} sh -c 'id -Z >~/label'; cat ~user1/label")
     counter = Counter(guests, "labelled", options=("--pin",))
     assert [label_of(guests, pid) for pid in guests.counters_on("h1")] == [login]
     for host in ("h2", "h1"):
