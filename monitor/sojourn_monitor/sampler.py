@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from sojourn.model.hosts import Sample, TaskSample
-from sojourn.system import cgroups, procfs
+from sojourn.system import cgroups, procfs, zfs
 from sojourn.system.cgroups import Cgroup
 
 _LIMITS_SECONDS = 10.0  # how often the CPU and memory limits, which seldom change, are read
@@ -54,7 +54,7 @@ class Sampler:
             cpus=self._cpus,
             owner_load=round(self._owner_load(tasks, cpu_pressure), 2),
             memory_bytes=int(min(memory.total, limit)),
-            memory_free_bytes=int(min(memory.available, free)),
+            memory_free_bytes=int(min(memory.available + zfs.reclaimable_bytes(), free)),
             cpu_pressure=cpu_pressure,
             memory_pressure=self._pressure(self._host, "memory"),
             io_pressure=self._pressure(self._host, "io"),

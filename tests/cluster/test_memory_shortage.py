@@ -9,13 +9,14 @@ from sojourn.system.procfs import read
 from tests.cluster.lab import Counter, until
 from tests.cluster.sharing import Limpet, await_task, configure, shrink, why
 
+OWNERS = '[hosts."h[23]"]\nowners = ["user2"]\n'
 # It takes each number of MiB that it reads at once, in place of the last.
 OWNER = "import sys\nfor line in sys.stdin: memory = None; memory = b'x' * (int(line) << 20); print('has', flush=True)"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_host(lab):
-    configure(lab, '[hosts."h[23]"]\nowners = ["user2"]\n')
+    configure(lab, OWNERS)
     shrink(lab, "h2")
 
 
@@ -111,6 +112,22 @@ def test_a_guest_that_cannot_leave_is_suspended_with_the_cause_until_there_is_me
     owner.takes(0)
     limpet.goes_on()
     await_task(lab, limpet.job, state="running")
+    limpet.finish()
+
+
+def test_a_host_can_be_told_to_leave_its_tasks_alone(lab, owner):
+    limpet = Limpet(lab).goes_on()
+    owner.takes(480)
+    await_task(lab, limpet.job, state="suspended", holds=["memory"])
+    configure(lab, f"{OWNERS}yield_memory = false\n")
+    try:
+        await_task(lab, limpet.job, state="running", reasons=[])
+        assert scores(lab, "h2", limpet.job)["python3"] == "0"
+        limpet.goes_on()
+        owner.takes(0)
+    finally:
+        configure(lab, OWNERS)
+    until(lambda: scores(lab, "h2", limpet.job)["python3"] == "999", "it to be a guest again")
     limpet.finish()
 
 

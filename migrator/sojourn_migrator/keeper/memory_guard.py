@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import MEMORY_HOLD
-from sojourn.system.cgroups import Cgroup
+from sojourn.system.cgroups import Cgroup, stat_value
 from sojourn.text import GIB, MIB, format_size
 from sojourn_migrator.keeper import oom_scores
 from sojourn_migrator.keeper.freezer import Holds
-from sojourn_migrator.linux.host_memory import HostMemory
+from sojourn_migrator.linux.host_memory import HostMemory, MemoryMeter
 from sojourn_migrator.messages.keeper import FIRST_TASK_PID, LOCK_HOLD
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 
@@ -28,11 +28,18 @@ _RECLAIM_BYTES = 256 * MIB  # The keeper waits while the kernel reclaims, so a l
 _STAGGER_SECONDS = 3.0  # A small guest outlives the largest by up to this long, in case that frees enough.
 
 
+def unreclaimable_bytes(current_bytes: int, stat: str) -> int:
+    """Return the part of `memory.current` that is no cache. It includes page tables, and other memory of the kernel."""
+    caches = sum(stat_value(stat, name) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+    return max(0, current_bytes - caches)
+
+
 class MemoryGuard:
     """Applies the host's shortage of memory to one task. The task is a guest until the migrator says otherwise."""
 
     def __init__(self, config: KeeperConfig, holds: Holds) -> None:
-        self._cgroup, self._keepers, self._holds = Cgroup(config.cgroup), Cgroup(config.keeper_cgroup).parent, holds
+        self._cgroup, self._holds, self._uid = Cgroup(config.cgroup), holds, config.spec.user.uid
+        self.meter = MemoryMeter(self._cgroup.parent, Cgroup(config.keeper_cgroup).parent)
         self._may_swap = not config.spec.memory_limit_bytes
         self._scores = oom_scores.OomScores()
         self.is_guest = True
@@ -61,7 +68,7 @@ class MemoryGuard:
             self._scores.put_back(self._pids(), 0)
             self._lift_limits()
 
-    def check(self, *, is_dumped: bool, is_handed_over: bool, is_cancelled: bool) -> float:
+    def check(self, *, is_dumped: bool, is_leaving: bool, is_handed_over: bool, is_cancelled: bool) -> float:
         """Measure the host and act on the task. Return the seconds until the next check is due."""
         if not self.is_guest:
             if not is_dumped:
@@ -69,7 +76,7 @@ class MemoryGuard:
                 self._set_hold(False)
             self._critical_since = None
             return _LONGEST_SECONDS
-        memory, earlier_bytes = HostMemory.measure(self._cgroup.parent, self._keepers), self._resident_bytes
+        memory, earlier_bytes = self.meter.measure(), self._resident_bytes
         self._resident_bytes = self._cgroup.resident_bytes()
         if not is_dumped:
             self._override_scores(memory)
@@ -78,7 +85,7 @@ class MemoryGuard:
             self._set_hold(not is_cancelled and (memory.growth_bytes < 0 if is_held else memory.is_exhausted))
             self._limit(memory)
         if not is_handed_over:
-            self._kill_when_due(memory)
+            self._kill_when_due(memory, is_leaving=is_leaving)
         least = _GROWING_SECONDS if self._resident_bytes > earlier_bytes + MIB else _SHORT_SECONDS
         return min(max(least, memory.growth_bytes / _FILL_BYTES_PER_SECOND), _LONGEST_SECONDS)
 
@@ -104,7 +111,8 @@ class MemoryGuard:
     def _limit(self, memory: HostMemory) -> None:
         """Let the task grow only into the host's spare memory and swap. Only cgroup v2 has these files."""
         if current := self._cgroup.read("memory.current"):
-            wanted = self._resident_bytes + max(memory.growth_bytes, _LEAST_CACHE_BYTES)
+            needed_bytes = unreclaimable_bytes(int(current), self._cgroup.read("memory.stat"))
+            wanted = needed_bytes + max(memory.growth_bytes, _LEAST_CACHE_BYTES)
             if memory.growth_bytes < _LEAST_CACHE_BYTES:  # Otherwise the task could take that much anew at each check.
                 wanted = min(wanted, self._high_bytes or wanted)
             self._high_bytes = wanted
@@ -121,12 +129,14 @@ class MemoryGuard:
             if self._may_swap:
                 self._cgroup.write("memory.swap.max", swap)
 
-    def _kill_when_due(self, memory: HostMemory) -> None:
-        if (seconds := memory.seconds_to_kill) is None or self.kill_reason:
+    def _kill_when_due(self, memory: HostMemory, *, is_leaving: bool) -> None:
+        size_bytes = self._cgroup.memory_bytes()
+        if memory.is_exhausted:  # No task is killed for the sake of its own user's programs.
+            memory = self.meter.measure(without_uid=self._uid)
+        if (seconds := memory.seconds_to_kill(size_bytes, is_leaving=is_leaving)) is None or self.kill_reason:
             self._critical_since = None
             return
         self._critical_since = self._critical_since or time.monotonic()
-        size_bytes = self._cgroup.memory_bytes()
         largest_bytes = max(1, size_bytes, *(pod.memory_bytes() for pod in self._cgroup.parent.children()))
         if time.monotonic() - self._critical_since >= seconds + _STAGGER_SECONDS * (1 - size_bytes / largest_bytes):
             problem = f"It was killed to free its {format_size(size_bytes)} for the programs of its host's owner"

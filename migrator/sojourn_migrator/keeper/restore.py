@@ -218,6 +218,8 @@ class TaskRestore:
 
     async def await_criu_exit(self) -> None:
         """Wait until CRIU has exited. CRIU traces the task and shares its cgroup, so the task is not touched before."""
+        if self._resuming:  # The task has begun a moment before the clean-up does.
+            await asyncio.wait([self._resuming])
         if self._cleaning_up:
             await asyncio.wait([self._cleaning_up], timeout=CRIU_SECONDS)
             for _ in range(1000):

@@ -106,14 +106,16 @@ class KeeperService:
         return self._current_status()
 
     async def _set_guest(self, _: object, request: keeper.SetGuest) -> keeper.KeeperStatus:
-        if (guard := self._task.memory_guard).is_guest != request.is_guest:
+        guard = self._task.memory_guard
+        guard.meter.oomd_watches_swap = request.oomd_watches_swap
+        if guard.is_guest != request.is_guest:
             guard.is_guest = request.is_guest
             if not self._is_dumped():
                 guard.apply_scores()
         return self._current_status()
 
     async def _guard_memory(self) -> None:
-        """Run the memory guard for the task's whole stay, from when the task has all the memory that it came with."""
+        """Run the memory guard for the task's whole stay, from when CRIU has left and all pages have arrived."""
         task = self._task
         await task.runs_in_pod.wait()
         with suppress(SojournError):
@@ -122,6 +124,7 @@ class KeeperService:
             async with self._signalling:  # A frozen process makes none of the system calls that a dump needs of it.
                 seconds = task.memory_guard.check(
                     is_dumped=self._is_dumped(),
+                    is_leaving=self._dump is not None and not self._dump.rolled_back,
                     is_handed_over=self._is_dumped() and self._current_dump().committed,
                     is_cancelled=task.cancelled.is_set(),
                 )

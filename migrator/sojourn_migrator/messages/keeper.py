@@ -187,6 +187,7 @@ class SetGuest(Call[KeeperStatus], frozen=True):
     """The migrator tells the keeper whether the task is a guest, which gives way when the host is short of memory."""
 
     is_guest: bool
+    oomd_watches_swap: bool = False
 
 
 class HoldForLoss(Call[KeeperStatus], frozen=True):

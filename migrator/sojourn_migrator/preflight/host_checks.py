@@ -11,6 +11,7 @@ import psutil
 
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.rpc.versions import PAGE_STREAM
+from sojourn.system import zfs
 from sojourn.system.cgroups import Cgroup
 from sojourn.system.procfs import read
 from sojourn.text import MIB, format_size
@@ -51,7 +52,8 @@ class HostChecks:
 
     def spare_memory_bytes(self) -> float:
         config = self._environment.config
-        free = min(psutil.virtual_memory().available, Cgroup(config.local.cgroup).memory_limit_and_free()[1])
+        available = psutil.virtual_memory().available + zfs.reclaimable_bytes()
+        free = min(available, Cgroup(config.local.cgroup).memory_limit_and_free()[1])
         return free - self._claimed_bytes() - config.memory_reserve_bytes(self._host)
 
     async def cpu_incompatibility(self, offer: Offer) -> str | None:

@@ -258,6 +258,7 @@ class HostSection(Section, frozen=True):
     closed: str | tuple[str, ...] | None = None
     timezone: str | None = None
     yield_to_owner: bool | None = None
+    yield_memory: bool | None = None
     idle_time: Duration | None = None
     owners: str | tuple[str, ...] | None = None
     priority_group: str | None = None
@@ -278,7 +279,17 @@ class HostSection(Section, frozen=True):
         allowed = (self.allowed_groups,) if isinstance(self.allowed_groups, str | int) else self.allowed_groups
         groups = None if allowed is None else tuple(str(name).removeprefix("@") for name in allowed)
         return HostSettings(
-            closed, self.timezone, self.yield_to_owner, idle, owners, group, access, self.gpus, self.speed, groups
+            closed,
+            self.timezone,
+            self.yield_to_owner,
+            idle,
+            owners,
+            group,
+            access,
+            self.gpus,
+            self.speed,
+            groups,
+            self.yield_memory,
         )
 
     def __post_init__(self) -> None:

@@ -105,6 +105,7 @@ class HostSettings(Record, frozen=True, omit_defaults=True):
     gpus: int | None = None
     speed: float | None = None
     allowed_groups: tuple[str, ...] | None = None
+    yield_memory: bool | None = None
 
     def merged_over(self, base: "HostSettings") -> "HostSettings":
         """Return these settings, with each unset key taken from `base`."""

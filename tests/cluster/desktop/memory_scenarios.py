@@ -37,23 +37,29 @@ def test_a_guest_without_a_limit_is_throttled_and_checkpointed_before_the_owner_
         guests.script("h2", f"sojourn cancel --now {job}; systemctl stop owner")
 
 
-def test_a_guest_that_cannot_leave_is_killed_before_oomd_kills_the_waiting_owner(guests):
-    """The owner's own limit makes it wait all the time, and the guest has left less than a quarter of the memory."""
+def test_a_guest_that_cannot_leave_is_killed_before_oomd_kills_an_owner_who_needs_its_memory(guests):
+    """The owner's program fits into memory and swap with 250 MiB to spare, but not beside the guest's 400 MiB."""
     hold = (
-        "import time; kept = open('/dev/kmsg'); memory = b'x' * (MIB << 20); print('has', flush=True); time.sleep(9999)"
+        "import time; kept = open('/dev/kmsg'); memory = b'x' * (400 << 20); print('has', flush=True); time.sleep(9999)"
     )
-    available_mib = int(guests.script("h2", "awk '/MemAvailable/ {print $2}' /proc/meminfo")) >> 10
-    job = guests.start("python3", "-c", hold.replace("MIB", str(available_mib - 180)), on="h2", options=("--pin",))
+    add_up = "awk '/MemAvailable|SwapFree/ {sum += $2} END {print sum}' /proc/meminfo"
+    assert "Swap Monitored CGroups:\n\tPath: /\n" in guests.script("h2", "oomctl --no-pager dump")
+    slow_mib = (int(guests.script("h2", add_up)) >> 10) - 250 - 500
+    grow = (
+        'import time\nmemory = [b"x" * (500 << 20)]\n'
+        f'for _ in range({slow_mib // 2}): memory.append(b"x" * (2 << 20)); time.sleep(0.03)'
+    )
+    job = guests.start("python3", "-c", hold, on="h2", options=("--pin",))
     try:
         until(lambda: "has" in guests.logs_of(job), "the guest to have its memory")
-        guests.script("h2", OWNER.replace("--unit=owner", "--unit=owner -p MemoryHigh=32M -p MemorySwapMax=0"))
-        state = guests.script("h2", f"while [ -d {POD.format(job)} ]; do sleep 1; done; systemctl is-active owner")
-        assert state == "active"
+        owner = f"systemd-run --slice=user.slice --unit=owner --wait -p RuntimeMaxSec=60 python3 -c '{grow}'"
+        assert guests.script("h2", f"{owner} >&2 && echo unharmed") == "unharmed"
+        until(lambda: guests.show(job)["state"] == "exited", "the guest's end to be known")
         assert "killed to free its" in guests.sh("h1", "sojourn", "why", job).stdout
     finally:
-        guests.script("h2", "systemctl kill -s KILL owner || true; sleep 1; systemctl reset-failed owner || true")
         guests.sh("h1", "sojourn", "cancel", "--now", job, expect=None)
-        guests.script("h2", "systemctl restart sojourn-migrator")  # It would keep more memory free for ten minutes.
+        # The migrator would keep more memory free for ten minutes.
+        guests.script("h2", "systemctl reset-failed owner || true; systemctl restart sojourn-migrator")
 
 
 @pytest.mark.parametrize("tracker", ["auto", "hashes"])
