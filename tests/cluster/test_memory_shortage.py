@@ -121,7 +121,8 @@ def test_a_host_can_be_told_to_leave_its_tasks_alone(lab, owner):
     await_task(lab, limpet.job, state="suspended", holds=["memory"])
     configure(lab, f"{OWNERS}yield_memory = false\n")
     try:
-        await_task(lab, limpet.job, state="running", reasons=[])
+        await_task(lab, limpet.job, state="running", holds=[])
+        until(lambda: "memory-short" not in str(lab.show(limpet.job)["reasons"]), "it to be allowed to stay")
         assert scores(lab, "h2", limpet.job)["python3"] == "0"
         limpet.goes_on()
         owner.takes(0)
