@@ -14,7 +14,7 @@ from tests.cluster.test_sleep_and_shutdown import MANAGER, Workstation
 IDLE = ("idle", "block")
 REFUSAL = "Error calling suspend action: GDBus.Error:org.freedesktop.DBus.Error.AccessDenied"
 OWN_DELAY = "/run/systemd/logind.conf.d/workstation.conf"
-SETTINGS = "find /etc/systemd /etc/polkit-1 | sort"
+SETTINGS = "find /etc/systemd /etc/polkit-1 /etc/NetworkManager | sort"
 # The first rule stands for polkit's default for a user at the console, since a host of the testbed has no seat.
 PREPARE = """set -e
 id polkitd || useradd --system polkitd

@@ -18,7 +18,13 @@ INSTALL_SSHD = """
     printf 'staff room:*:4001:user1\\nlab[1]:*:4002:user1\\n' >>/etc/group
     echo 10.77.0.1 first.lab.example | cat - /etc/hosts >/tmp/hosts && cat /tmp/hosts >/etc/hosts
     rm -f /etc/ssh/ssh_host_* && ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key
+    cp /bin/dash /usr/local/bin/unlisted-sh
     cp key.pub /etc/ssh/keys && echo AuthorizedKeysFile /etc/ssh/keys >>/etc/ssh/sshd_config
+"""
+INSTALL_UNUSED_SSHD = """
+    cp -a sshd/usr/sbin/sshd /usr/sbin/ && cp -a sshd/usr/lib/*-linux-gnu/libwrap* /usr/lib/
+    rm -rf /etc/ssh/ssh_host_* /run/sshd && sed -i /^sshd:/d /etc/passwd
+    echo DenyUsers user2 >/etc/ssh/sshd_config && chmod 600 /etc/ssh/sshd_config
 """
 SSH = ("ssh", "-F", "none", "-i", "key", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no", "10.77.0.2")
 SSSD = """
@@ -109,7 +115,8 @@ def test_sojourn_admits_whom_the_real_sshd_admits(lab, config, access, words):
         ("/usr/sbin/nologin", "their login shell there is /usr/sbin/nologin"),
         ("/bin/false", "their login shell there is /bin/false"),
         ("/bin/gone", "/bin/gone, is missing there"),
-        ("/bin/sync", "its /etc/shells does not list their login shell, /bin/sync"),
+        ("/bin/sync", "their login shell there is /bin/sync"),
+        ("/usr/local/bin/unlisted-sh", None),
     ],
 )
 def test_a_shell_that_runs_no_command_by_ssh_runs_no_task(lab, shell, words):
@@ -165,6 +172,16 @@ def test_sshd_has_no_say_in_what_is_typed_on_its_host_or_where_sojourn_has_pam_r
         assert "note: The PAM service sojourn has its own rules" in finding(lab)
         with edited(lab, "h2", ACCESS, "-:user1:ALL EXCEPT LOCAL\n"):
             assert "for the service sojourn and a login from 10.77.0.1" in refusal(lab, "h2", "user1")
+
+
+def test_an_sshd_that_has_never_run_has_its_say_without_host_keys_or_its_user(lab):
+    lab.sh("h3", "sh", "-ec", INSTALL_UNUSED_SSHD)
+    try:
+        assert "no hostkeys" in lab.sh("h3", "/usr/sbin/sshd", "-T", expect=1).stderr
+        lab.sh("h1", "sojourn", "run", "--on", "h3", "true", user="user1")
+        assert "the DenyUsers of its sshd keeps them out" in refusal(lab, "h3", "user2")
+    finally:
+        lab.sh("h3", "rm", "/usr/sbin/sshd")
 
 
 def test_a_host_whose_sshd_cannot_tell_admits_nobody_from_elsewhere(lab):

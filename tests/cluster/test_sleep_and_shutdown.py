@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sojourn_migrator.admin.power_settings import PRE_DOWN_FILE
 from tests.cluster.lab import Counter, until
 from tests.cluster.sharing import Limpet, await_host, host_row
 
@@ -18,6 +19,21 @@ PREPARE = """mkdir -p /run/dbus /run/systemd/logind.conf.d; cat >/run/dbus/bus.c
 printf '[Login]\\nInhibitDelayMaxSec=%s\\nNAutoVTs=0\\nReserveVT=0\\n' $0 >/run/systemd/logind.conf.d/delay.conf"""
 # Only logind is told that the machine can sleep.
 LOGIND = "mount -t tmpfs power /sys/power && echo mem >/sys/power/state && exec /lib/systemd/systemd-logind"
+INSTALL_SETTINGS = """
+from sojourn_migrator.admin import installed_files, power_settings
+power_settings.install(installed_files.HostInventory())
+"""
+# NetworkManager takes a veth link for an Ethernet card, unless udev tells it otherwise. A read-only /sys hides udev.
+NETWORK_MANAGER = """
+printf '[main]\\ndns=none\\nno-auto-default=*\\n' >/etc/NetworkManager/NetworkManager.conf
+mount -o remount,bind,ro /sys
+/usr/lib/NetworkManager/nm-dispatcher --persist &
+exec NetworkManager --no-daemon
+"""
+CONNECT = """
+nmcli connection add type ethernet ifname eth0 con-name lab ip4 10.77.0.2/24 ipv6.method disabled
+nmcli connection up lab
+"""
 MANAGER = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
@@ -105,3 +121,25 @@ def test_tasks_keep_a_host_awake_leave_before_it_sleeps_and_outlast_a_reboot_of_
         lab.boot(host)
     for one in guests:
         one.finish()
+
+
+def test_network_manager_stays_connected_until_the_tasks_have_left(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, hosts=2)
+    lab.unpack_debs("h2")
+    station = Workstation(lab, "h2")
+    station.await_locks()
+    assert f"which adds {PRE_DOWN_FILE}" in lab.sh("h2", "sojourn", "doctor", expect=None).stdout
+    lab.sh("h2", sys.executable, "-c", INSTALL_SETTINGS)
+    lab.begin("h2", "unshare", "--mount", "sh", "-c", NETWORK_MANAGER, stdout=None, stderr=None)
+    until(lambda: not lab.sh("h2", "nmcli", "general", expect=None).returncode, "NetworkManager to run")
+    lab.sh("h2", "sh", "-ec", CONNECT)
+    await_host(lab, "h2", state="up")
+    guest = Counter(lab, on="h2")
+    station.await_locks(("idle", "block"), ("sleep", "delay"))
+
+    station.order("Suspend")
+    station.await_unit("suspend.target")
+    assert "10.77.0.2" not in lab.sh("h2", "ip", "address", "show", "eth0").stdout
+    task = lab.show(guest.job)
+    assert (task["host"], task["moves"], task["restores"]) == ("h1", 1, 0)
+    guest.finish()

@@ -13,6 +13,7 @@ from tests.cluster.faults.host import Host
 from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import PYTHON, Counter, until
 from tests.cluster.release import build_release, found_cluster, upgrade
+from tests.cluster.test_admission import edited
 
 STEP = "echo $1 >>steps.ran; [ $1 != c ] || until [ -e steps.go ]; do sleep 0.05; done; echo $1"
 HOARD = "echo kept >/dev/shm/file; echo written; mkfifo /tmp/pipe; read line <>/tmp/pipe"
@@ -167,3 +168,23 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     assert lab.keeper_pid("h2", resident.job) == keeper
     for counter in (resident, traveller, saved):
         counter.finish()
+
+
+@pytest.mark.timeout(600)
+def test_a_host_that_admits_only_its_console_takes_back_its_own_tasks_from_the_release(own_lab, tmp_path):
+    lab = own_lab.open(tmp_path, hosts=1, bare=True)
+    build_release(tmp_path, lab.shared / "release")
+    found_cluster(lab, ("h1",))
+    script = "until [ -e go ]; do sleep 0.2; done; sojourn run --on h1 echo child"
+    parent, saved = lab.start("sh", "-c", script, user="user1"), lab.start("sleep", "600", user="user1")
+    lab.sh("h1", "sojourn", "checkpoint", "--stop", saved, user="user1")
+    upgrade(lab, "h1")
+    with (
+        edited(lab, "h1", "/etc/pam.d/sojourn", "account required pam_access.so\n"),
+        edited(lab, "h1", "/etc/security/access.conf", "+:user1:LOCAL\n-:user1:ALL\n"),
+    ):
+        lab.sh("h1", "sojourn", "restore", saved, user="user1")
+        assert [lab.show(saved)[key] for key in ("state", "submit_host")] == ["running", "h1"]
+        (lab.shared / "go").touch()
+        lab.sh("h1", "sojourn", "wait", parent)
+    assert lab.logs_of(parent) == "child\n"

@@ -43,7 +43,7 @@ class InstalledItems(Record, frozen=True):
     settings: str = ""  # the text that was appended to the configuration file
     running: str = ""  # a hash of the units, Sojourn, CRIU and settings that the daemons were last started with
     outdated: frozenset[int] = frozenset()  # the PIDs of daemons that still have to be restarted by hand
-    folders: frozenset[str] = frozenset()  # the folders that were created for logind's and polkit's settings
+    folders: frozenset[str] = frozenset()  # the folders that were created for the files of `power_settings`
     selinux_module: str = ""  # the text of the SELinux policy module, or "incomplete" while that is being installed
 
 

@@ -18,7 +18,7 @@ from sojourn_migrator.admin.installed_files import HostInventory
 
 LINK_FOLDER = Path("/usr/local/bin")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_HIDDEN_FROM_DAEMONS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by their units' sandboxes
+HIDDEN_FROM_DAEMONS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by their units' sandboxes
 _NOBODY = 65534
 _SECONDS = 330  # longer than a systemd unit may take to start
 
@@ -37,7 +37,7 @@ def require_usable_by_all() -> None:
     """Refuse an installation that only root can use. The monitor, the balancer and users' commands are not root."""
     advice = "Install it where every user can read it, such as /opt/sojourn, under `umask 022`."
     for path in (folder(), Path(sojourn.__file__).resolve().parent, Path(sys.executable).resolve()):
-        if any(map(path.is_relative_to, _HIDDEN_FROM_DAEMONS)):
+        if any(map(path.is_relative_to, HIDDEN_FROM_DAEMONS)):
             raise SojournError(f"Sojourn runs from {path}, which its daemons may not see. {advice}", ErrorKind.REFUSED)
     nobody: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": [], "cwd": "/", "env": {}}
     with suppress(OSError, subprocess.SubprocessError):

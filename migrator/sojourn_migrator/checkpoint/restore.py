@@ -70,7 +70,7 @@ class CheckpointTransfer(Transfer):
         checkpoints = tuple(one for one in request.task.checkpoints if one.mark <= mark)
         offer = migration.Offer(
             move=info.move,
-            spec=manifest.spec,
+            spec=manifest.spec.with_default_submit_host(manifest.host),
             epoch=info.epoch,
             moves=request.task.moves,
             source_host=manifest.source_host,

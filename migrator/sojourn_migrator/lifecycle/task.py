@@ -138,7 +138,7 @@ class State(Record, frozen=True):
 
     def info(self, host: str, shown_as: TaskState, journalled: "State") -> TaskInfo:
         """Describe the task for the balancer and for users. `journalled` is the last state that reached the disk."""
-        info = TaskInfo.of(self.spec, host, shown_as, self.epoch)
+        info = TaskInfo.of(self.spec.with_default_submit_host(host), host, shown_as, self.epoch)
         info = replace(info, moves=self.moves, checkpoints=self.checkpoints, restores=self.rewind.count)
         info = replace(info, undo_mark=self.undo_mark if self.spec.undo else None, copy_host=self.copy_host)
         if self.exit:

@@ -22,6 +22,10 @@ LISTS = ("DenyUsers", "AllowUsers", "DenyGroups", "AllowGroups")
 _UNRESTRICTED = {"ForceCommand": "none", "ChrootDirectory": "none", "RefuseConnection": "no"}
 _MAX_CHARACTERS = 200
 _SECONDS = 4.0
+# As root, sshd prints no settings without its user and folder for privilege separation, which may exist only once its
+# service has run. So it runs as nobody, with the right to read its configuration.
+_READ = "+dac_read_search"
+_AS_READER = ("/usr/bin/setpriv", "--reuid=65534", f"--inh-caps={_READ}", f"--ambient-caps={_READ}")
 
 Settings = defaultdict[str, list[str]]  # The values of each keyword, which is in lower case.
 
@@ -32,11 +36,11 @@ def is_installed() -> bool:
 
 def read_settings(connection: str = "lport=22") -> Settings:
     """Return the settings for a connection. Without a port, sshd 9.2 fails on any `Match LocalPort`."""
-    # Debian's sshd will not even print its settings without this folder, which exists only while its service runs.
-    os.makedirs("/run/sshd", 0o755, exist_ok=True)
-    command = [PROGRAM, "-T", "-C", connection]
+    command = [*_AS_READER, PROGRAM, "-T", "-h", "/dev/stdin", "-C", connection]
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False, timeout=_SECONDS)
+        with open(os.memfd_create("host-key"), "wb", buffering=0) as key:
+            key.write(_throwaway_key())
+            done = subprocess.run(command, stdin=key, capture_output=True, check=False, timeout=_SECONDS)
     except subprocess.TimeoutExpired:
         raise SojournError(f"`sshd -T` gave no answer within {_SECONDS:g} s") from None
     if done.returncode:
@@ -47,6 +51,15 @@ def read_settings(connection: str = "lport=22") -> Settings:
         keyword, _, value = line.partition(" ")
         settings[keyword.lower()].append(value)
     return settings
+
+
+def _throwaway_key() -> bytes:
+    """Return a new host key. sshd prints no settings without one, and has none of its own before its first start."""
+    # These imports are slow, and only a task from another host needs them.
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    return ec.generate_private_key(ec.SECP256R1()).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
 
 def connection_settings(name: str, address: str) -> tuple[str, Settings]:

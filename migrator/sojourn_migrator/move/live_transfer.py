@@ -84,7 +84,7 @@ class LiveTransfer(Transfer):
         memory_bytes, disk_bytes = await self._dumper.sizes(resources)
         offer = migration.Offer(
             move=self._info.move,
-            spec=task.spec,
+            spec=task.spec.with_default_submit_host(self._info.source),
             epoch=self._info.epoch,
             moves=task.state.moves,
             source_host=self._host_properties,

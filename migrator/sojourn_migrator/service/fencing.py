@@ -60,9 +60,11 @@ class Fencing:
     async def set_asleep(self, asleep: bool) -> None:
         """End the leases before the host sleeps, since a task and its keeper would wake at the same moment."""
         self._asleep = asleep
-        for task in self._leased() if asleep else ():
+        tasks = self._leased() if asleep else []
+        for task in tasks:
             self._leases.pop(task, None)
-            await best_effort(task.handle.call(keeper.SetLease(0.0), 1.0), SojournError)
+        calls = (task.handle.call(keeper.SetLease(0.0), 1.0) for task in tasks)
+        await asyncio.gather(*(best_effort(call, SojournError) for call in calls))
 
     async def end_all_pods(self, _: object, order: orders.EndAllPods) -> bool:
         """Handle the order to a forgotten host, and return whether all its pods have ended."""

@@ -160,7 +160,7 @@ class ResultStore:
             raise SojournError(f"The task's record cannot be read: {error}.") from None
         if host != origin.member.host or record.state().ended_at is None:
             raise SojournError("Only a task that has ended on the sender can be copied.", ErrorKind.REFUSED)
-        if refusal := await self._access.refusal(record.spec.user):
+        if refusal := await self._access.refusal(record.spec.with_default_submit_host(host).user):
             raise SojournError(refusal.message, ErrorKind.REFUSED)
         self._arriving = [sink for sink in self._arriving if sink.awaited_bytes > 0]
         room = spool.room_bytes(folder, _RESERVES) - sum(sink.awaited_bytes for sink in self._arriving)

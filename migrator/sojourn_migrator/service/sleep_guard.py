@@ -2,6 +2,7 @@
 
 A task needs both the host that it is on and its home. Only logind can start the drain, so the restart of a daemon never
 does. GNOME ignores the `idle` lock by itself, and obeys it through the polkit rule that `admin/power_settings.py` adds.
+That module also has NetworkManager stay connected for as long as the delay lock is held.
 """
 
 import asyncio
@@ -25,6 +26,8 @@ _POLL_SECONDS = 2.0
 # The host itself checkpoints the tasks that are left after this share of the delay, or once none has been moving or
 # saving for this long. The second limit keeps a task that cannot leave from delaying a sleep by minutes.
 _BALANCER_SHARE, _QUIET_SECONDS = 0.4, 10.0
+# logind goes ahead once its delay is over, so the end of the delay is kept for ending the leases.
+_MARGIN_SHARE, _MOST_MARGIN_SECONDS = 0.25, 5.0
 
 
 class SleepGuard:
@@ -58,14 +61,16 @@ class SleepGuard:
             await logind.connect()
             while True:
                 logind.signalled.clear()
+                began = time.monotonic()
                 going = await logind.get("PreparingForShutdown") or await logind.get("PreparingForSleep")
                 if going != self._availability.going_down:
                     self._availability.going_down = going
                     await self._availability.refresh()
                     self._tasks.changed.set()
                     if going:
-                        await self._drain(await logind.delay_seconds())
-                    await self._fencing.set_asleep(going)
+                        await self.go_down(began, await logind.delay_seconds())
+                    else:
+                        await self._fencing.set_asleep(False)
                 await self._set_inhibitor(logind, "shutdown:sleep", "delay", None if going else "Tasks move off first")
                 why = self._why_awake()
                 # Under an `idle` lock, Plasma would never lock its owner's screen. By default it locks well before it
@@ -101,12 +106,22 @@ class SleepGuard:
         tasks = (*self._tasks.admitted.values(), *self._tasks.reserved.values())
         return [task for task in tasks if not (task.state.is_inactive and task.idle.is_set())]
 
-    async def _drain(self, seconds: float) -> None:
-        """Wait up to `seconds` for the balancer to move the tasks away, and preempt those that it does not move."""
-        began, last_busy = time.monotonic(), 0.0
+    async def go_down(self, began: float, delay_seconds: float) -> None:
+        """Drain the host, and end the leases of the tasks that stay, within a delay that started at `began`."""
+        await self._drain(began, delay_seconds)
+        await self._fencing.set_asleep(True)
+        await self._heartbeat.flush()
+        for task in self._live():
+            log.warning("%s is still here, and %s goes down.", task.id, self._tasks.host)
+        if dependants := self._sender.dependants:
+            log.warning("%s It goes down all the same.", dependants.sentence(self._tasks.host))
+
+    async def _drain(self, began: float, seconds: float) -> None:
+        """Wait for the balancer to move the tasks away, and preempt those that it does not move."""
+        margin, last_busy = min(_MARGIN_SHARE * seconds, _MOST_MARGIN_SECONDS), 0.0
         saves: dict[Task, asyncio.Task[None]] = {}
         why = f"{self._tasks.host} is going down."
-        while (elapsed := time.monotonic() - began) < seconds:
+        while (elapsed := time.monotonic() - began) < seconds - margin:
             tried = {task for task, save in saves.items() if save.done() and task.idle.is_set()}
             if not (live := [task for task in self._live() if task not in tried]):
                 break
@@ -121,8 +136,3 @@ class SleepGuard:
                 if due and task not in saves and task.idle.is_set() and task.id in self._tasks.admitted:
                     saves[task] = spawn(best_effort(self._checkpointer.preempt(task, why), SojournError))
             await asyncio.sleep(0.05)
-        await self._heartbeat.flush()
-        for task in self._live():
-            log.warning("%s is still here, and %s goes down.", task.id, self._tasks.host)
-        if dependants := self._sender.dependants:
-            log.warning("%s It goes down all the same.", dependants.sentence(self._tasks.host))

@@ -48,6 +48,8 @@ class TaskStarter:
     async def start(self, _: object, order: orders.StartTask) -> TaskInfo:
         """Start the task. An error of the kind ELSEWHERE means that the balancer's plan was out of date."""
         tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
+        if order.on_submit_host:
+            spec = spec.with_default_submit_host(self._host)
         if tasks.has_copy(spec.task):
             raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
         if spec.undo and (problem := support.problem()):

@@ -144,6 +144,10 @@ class TaskSpec(Record, frozen=True):
         """The folders that start empty and travel with the task."""
         return PRIVATE_FOLDERS + (self.home.scratch if self.home else ())
 
+    def with_default_submit_host(self, host: str) -> "TaskSpec":
+        """Return the spec with a submit host. Version 0.1.0 recorded none, so its task counts as typed where it is."""
+        return replace(self, user=replace(self.user, submit_host=self.user.submit_host or host))
+
     def is_own(self, path: bytes) -> bool:
         """Return whether a path is in the task's own folders, and not in the home's folder that is mounted there."""
         return within(path, self.own_folders) and not (self.bound_folder and within(path, (self.bound_folder,)))

@@ -21,7 +21,7 @@ def check_admission() -> str:
     try:
         settings = account_sshd.read_settings()
     except SojournError as error:
-        advice = f"Mend sshd's configuration, make its keys with `ssh-keygen -A`, or write {own_rules}."
+        advice = f"Mend sshd's configuration, or write {own_rules}."
         raise SojournError(f"{error}, so only root's tasks can come from other hosts. {advice}") from None
     lists = " and ".join(keyword for keyword in account_sshd.LISTS if settings[keyword.lower()])
     which = f"Its {lists}" if lists else "It has no general AllowGroups or the like. Its PAM rules"

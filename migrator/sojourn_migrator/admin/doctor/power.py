@@ -8,7 +8,7 @@ from pathlib import Path
 from sojourn.text import format_duration
 from sojourn_migrator.admin import programs
 from sojourn_migrator.admin.doctor.note import Note
-from sojourn_migrator.admin.power_settings import DELAY_FILE, RULE_FILE
+from sojourn_migrator.admin.power_settings import DELAY_FILE, PRE_DOWN_FILE, RULE_FILE
 from sojourn_migrator.service import logind
 
 MIN_SHUTDOWN_DELAY_SECONDS = 60.0
@@ -25,6 +25,9 @@ def _shutdown() -> str:
             advice = "`systemd-analyze cat-config systemd/logind.conf` shows which. Remove InhibitDelayMaxSec there."
             raise Note(f"{problem} Another file overrides {DELAY_FILE}, and {advice}")
         raise Note(f"{problem} Run `sojourn join` as root, which allows more.")
+    if shutil.which("nmcli") and not os.access(PRE_DOWN_FILE, os.X_OK):
+        problem = "NetworkManager disconnects this host before a sleep, so tasks cannot move away."
+        raise Note(f"{problem} Run `sojourn join` as root, which adds {PRE_DOWN_FILE}.")
     return f"A shutdown or sleep waits up to {format_duration(seconds)} for tasks to move away."
 
 

@@ -2,7 +2,8 @@
 
 Messages quote commands, paths, names, values from the configuration and the errors of other programs. No list of what
 secrets look like could find them all, so this is an allow-list: the phrases in Sojourn's own source, and the ids, host
-names and figures that directly follow such a phrase. All else becomes `OMITTED`.
+names and figures that directly follow such a phrase. All else becomes `OMITTED`. A figure may be part of a secret
+if it follows an exception's name or another figure, so those are left out too.
 """
 
 import ast
@@ -26,7 +27,8 @@ OMITTED = "[…]"
 _PACKAGES = ("sojourn", "sojourn_migrator", "sojourn_monitor")
 _TOKEN = re.compile(r"\s*([\w/]+(?:[.+-][\w/]+)*|\S)")
 _PLACEHOLDER = re.compile(r"%[.\d]*[sdfgr]")
-_TASK_ID_OR_FIGURE = re.compile(r"[a-z][0-9][a-z0-9]{2,3}\.[0-9]{1,6}|[0-9]{1,5}(\.[0-9]{1,3}){0,2}")
+_TASK_ID = re.compile(r"[a-z][0-9][a-z0-9]{2,3}\.[0-9]{1,6}")
+_FIGURE = re.compile(r"[0-9]{1,5}(\.[0-9]{1,3}){0,2}")
 _LOG_PREFIX = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (INFO|WARNING|ERROR|CRITICAL) ")
 _FRAME = re.compile(r'  File ".*?/(sojourn\w*/[\w/]+\.py)", line (\d{1,5}), in \S+')
 _UNITS = ("ms", "s", "min", "h", "d", "B", "KiB", "MiB", "GiB", "TiB")
@@ -62,11 +64,13 @@ class Redactor:
     def message(self, text: str) -> str:
         matches = list(_TOKEN.finditer(text))
         tokens, result, position = tuple(match[1] for match in matches), "", 0
-        is_omitting = False
+        is_omitting = follows_exception = follows_figure = False
         while position < len(tokens):
             token, rest = tokens[position], tokens[position:]
             length = max((len(one) for one in self._phrases.get(token, ()) if rest[: len(one)] == one), default=0)
-            is_value = token in self._values or _TASK_ID_OR_FIGURE.fullmatch(token) or token in ".,:;()%"
+            is_figure, is_mark = bool(_FIGURE.fullmatch(token)), token in ".,:;()%"
+            is_value = token in self._values or is_mark or bool(_TASK_ID.fullmatch(token))
+            is_value |= is_figure and not (follows_exception or follows_figure)
             if is_omitting:  # A word or two of a user's text may happen to be a phrase too.
                 length *= sum(one[0].isalpha() for one in rest[:length]) > 2
             elif is_value:
@@ -78,6 +82,8 @@ class Redactor:
                 )
             elif not is_omitting:
                 result += space + OMITTED
+            follows_exception |= token.endswith("Error")
+            follows_figure = length <= 1 and (is_figure or (is_mark and follows_figure))
             is_omitting, position = not length, position + max(length, 1)
         return result
 

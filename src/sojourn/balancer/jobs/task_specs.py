@@ -126,7 +126,7 @@ class SpecBuilder:
         parent, count = self._registry.tasks.get(request.parent or ""), request.count + request.rsh_slots
         if parent is None:
             self._check_job_limit(user)
-        user = replace(user, submit_host=parent.submit_host if parent else submit_host)
+        user = replace(user, submit_host=(parent and parent.submit_host) or submit_host)
         arguments = request.shown_command or request.launch.arguments
         specs = self._new_specs(user, arguments, count, parent.job if parent else None)
         bound = within(request.launch.folder, PRIVATE_FOLDERS + (request.home.scratch if request.home else ()))
