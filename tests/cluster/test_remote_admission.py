@@ -177,7 +177,7 @@ def test_sshd_has_no_say_in_what_is_typed_on_its_host_or_where_sojourn_has_pam_r
 def test_an_sshd_that_has_never_run_has_its_say_without_host_keys_or_its_user(lab):
     lab.sh("h3", "sh", "-ec", INSTALL_UNUSED_SSHD)
     try:
-        assert "no hostkeys" in lab.sh("h3", "/usr/sbin/sshd", "-T", expect=1).stderr
+        assert "separation user sshd does not exist" in lab.sh("h3", "/usr/sbin/sshd", "-T", expect=255).stderr
         lab.sh("h1", "sojourn", "run", "--on", "h3", "true", user="user1")
         assert "the DenyUsers of its sshd keeps them out" in refusal(lab, "h3", "user2")
     finally:

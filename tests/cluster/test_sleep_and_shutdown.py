@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from sojourn_migrator.admin.power_settings import PRE_DOWN_FILE
+from tests.cluster.faults.host import Host
+from tests.cluster.faults.pausing import paused_at
 from tests.cluster.lab import Counter, until
 from tests.cluster.sharing import Limpet, await_host, host_row
 
@@ -23,7 +25,7 @@ INSTALL_SETTINGS = """
 from sojourn_migrator.admin import installed_files, power_settings
 power_settings.install(installed_files.HostInventory())
 """
-# NetworkManager takes a veth link for an Ethernet card, unless udev tells it otherwise. A read-only /sys hides udev.
+# A read-only /sys tells NetworkManager not to wait for udev, which a testbed's host lacks.
 NETWORK_MANAGER = """
 printf '[main]\\ndns=none\\nno-auto-default=*\\n' >/etc/NetworkManager/NetworkManager.conf
 mount -o remount,bind,ro /sys
@@ -137,9 +139,12 @@ def test_network_manager_stays_connected_until_the_tasks_have_left(own_lab, tmp_
     guest = Counter(lab, on="h2")
     station.await_locks(("idle", "block"), ("sleep", "delay"))
 
-    station.order("Suspend")
+    # A sleep spares virtual links such as this one. Turning networking off takes them down by the same steps.
+    with paused_at("prepared", {"source": Host(lab, "h2", disk_mib=None)}, guest.job, lambda: station.order("Suspend")):
+        lab.sh("h2", "nmcli", "networking", "off")
+        until(lambda: "deactivating" in lab.sh("h2", "nmcli", "device").stdout, "NetworkManager to begin")
     station.await_unit("suspend.target")
-    assert "10.77.0.2" not in lab.sh("h2", "ip", "address", "show", "eth0").stdout
+    until(lambda: "10.77.0.2" not in lab.sh("h2", "ip", "address").stdout, "NetworkManager to disconnect")
     task = lab.show(guest.job)
     assert (task["host"], task["moves"], task["restores"]) == ("h1", 1, 0)
     guest.finish()
