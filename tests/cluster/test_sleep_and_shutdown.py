@@ -139,9 +139,9 @@ def test_network_manager_stays_connected_until_the_tasks_have_left(own_lab, tmp_
     guest = Counter(lab, on="h2")
     station.await_locks(("idle", "block"), ("sleep", "delay"))
 
-    # A sleep spares virtual links such as this one. Turning networking off takes them down by the same steps.
+    # A sleep spares virtual links such as this one. Ending its connection takes it down by the same steps.
     with paused_at("prepared", {"source": Host(lab, "h2", disk_mib=None)}, guest.job, lambda: station.order("Suspend")):
-        lab.sh("h2", "nmcli", "networking", "off")
+        lab.sh("h2", "nmcli", "--wait", "0", "connection", "down", "lab")
         until(lambda: "deactivating" in lab.sh("h2", "nmcli", "device").stdout, "NetworkManager to begin")
     station.await_unit("suspend.target")
     until(lambda: "10.77.0.2" not in lab.sh("h2", "ip", "address").stdout, "NetworkManager to disconnect")
