@@ -27,6 +27,7 @@ BUILD = """
     mpicc.mpich -o world-asan -fsanitize=address world.c
     cc -o world-static world.c -I /usr/include/$(cc -print-multiarch)/mpich -l:libmpich.a -lucp -lucs -lhwloc -lm
     mpif90.openmpi -o world-fortran world.f90
+    cc -o probe probe.c
     cc -o farm farm.c -lpvm3
 """
 
@@ -36,7 +37,7 @@ def programs(lab):
     subprocess.run(["cp", "-a", Path(__file__).parents[2] / ".venv/mpi", lab.shared], check=True)
     for host in HOSTS:
         lab.sh(host, "ln", "-s", lab.shared / "mpi", "/opt/mpi")
-    for name in ("halo.c", "world.c", "world.f90", "straggler.c", "farm.c"):
+    for name in ("halo.c", "world.c", "world.f90", "straggler.c", "probe.c", "farm.c"):
         shutil.copyfile(PROGRAMS / name, lab.shared / name)
     lab.sh("h1", "env", "MPICH_CC=cc", "OMPI_CC=cc", "sh", "-ec", BUILD, umask=0o022)
 
@@ -179,6 +180,21 @@ def test_a_program_without_mpi_finds_none_and_keeps_its_own_preloaded_library(la
     script = "import os; print(hasattr(CDLL(None), 'MPI_Init'), os.environ['LD_PRELOAD'].split(':')[0])"
     run = "env", "LD_PRELOAD=libm.so.6", "sojourn", "run", "--mpi", *python(script)
     assert lab.sh("h1", *run, user="user1").stdout == "False libm.so.6\n"
+
+
+@pytest.mark.parametrize("library", ["none", "local", "global"])
+def test_dlsym_finds_the_same_functions_as_without_the_usher(lab, library):
+    names = [f"{prefix}MPI_{name}" for prefix in ("", "P") for name in ("Init", "Init_thread", "Session_init")]
+    names += ["ucp_worker_create", "ucp_disconnect_nb", "ucp_worker_destroy"]
+    answer = "found" if library == "global" else "missing"
+    expected = "".join(f"{name} {answer} {answer} {answer}\n" for name in names)
+    assert lab.sh("h1", "./probe", library, *names, user="user1").stdout == expected
+    assert run_mpi(lab, "./probe", library, *names, ranks=1).stdout == expected
+
+
+def test_a_weak_reference_to_mpi_init_ends_the_program_with_advice_that_works(lab):
+    assert "env -u LD_PRELOAD PROGRAM" in run_mpi(lab, "mpirun.openmpi", "./probe", ranks=1, expect=125).stderr
+    assert run_mpi(lab, "env", "-u", "LD_PRELOAD", "./probe", ranks=1).stdout == "serial\n"
 
 
 def test_open_mpi_for_a_user_whose_login_shell_is_tcsh(lab):

@@ -17,6 +17,7 @@
 #define MPICH_COMM_WORLD 0x44000000
 #define STANDARD_COMM_WORLD 0x101 /* in the ABI that MPI 5.0 defines */
 #define NO_PORT "sojourn " /* the beginning of the PMI_PORT that cli/launchers.py sets */
+#define UCX_PREFIX "ucp_" /* the beginning of the names of UCX's functions that usher.c replaces */
 
 /* A handle is an int in MPICH's ABI and a pointer in the others. Either is passed in one register. */
 typedef intptr_t handle;
@@ -93,7 +94,14 @@ static void *prepare(const char *name, const void *caller)
 	void *init = find_real(name, caller);
 
 	if (!init) {
-		dprintf(STDERR_FILENO, "sojourn: the program calls %s, but has loaded no library that has it.\n", name);
+		/*
+		 * A weak reference binds to the usher too. An indirect function cannot make it NULL, because the loader
+		 * may call the resolver for another library before it has relocated the usher.
+		 */
+		dprintf(STDERR_FILENO,
+			"sojourn: the program calls %s, but has loaded no library that has it. If the program tests for "
+			"MPI with a weak reference, start it without Sojourn's usher.so: env -u LD_PRELOAD PROGRAM.\n",
+			name);
 		_exit(SOJOURN_FAILED);
 	}
 	if (port && !strncmp(port, NO_PORT, strlen(NO_PORT)))
@@ -117,28 +125,63 @@ REPLACE_BOTH(MPI_Init_thread, (int *count, char ***words, int wanted, int *given
 REPLACE_BOTH(MPI_Session_init, (handle info, handle on_error, void *session),
 	     check_session(init, init(info, on_error, session), session))
 
+/* Compare without the C library: a sanitizer replaces strncmp(), and calls dlsym() before its replacement works. */
+static int begins_with(const char *name, const char *prefix)
+{
+	while (*prefix && *prefix == *name)
+		prefix++, name++;
+	return !*prefix;
+}
+
 static void *replacement_of(const char *name)
 {
-#define MATCH(function) !strcmp(name, #function) ? (void *)checked_##function :
+#define MATCH(function) begins_with(name, #function) && !name[sizeof #function - 1] ? (void *)checked_##function :
 #define MATCH_BOTH(function) MATCH(function) MATCH(P##function)
 	return MATCH_BOTH(MPI_Init) MATCH_BOTH(MPI_Init_thread) MATCH_BOTH(MPI_Session_init) NULL;
 }
 
+/* Return whether a search with RTLD_NEXT from the caller gets as far as the usher. */
+static int next_reaches(const struct link_map *usher, const struct link_map *caller, const char *name)
+{
+	const struct link_map *object = caller ? caller->l_next : NULL;
+
+	while (object && object != usher && object_at(find_in(object, name)) != object)
+		object = object->l_next;
+	return object == usher;
+}
+
+/*
+ * Return whether a search finds the usher's function, but would find nothing without the usher. If so, the last search
+ * that is made here has failed, and has left its message for dlerror(). Inlining could cost dlsym() its tail call.
+ */
+static __attribute__((noinline)) int finds_only_usher(void *library, const char *name, const void *from)
+{
+	const struct link_map *usher = object_at(finds_only_usher), *caller = object_at(from);
+
+	if (library == RTLD_NEXT ? !next_reaches(usher, caller, name) : object_at(real_dlsym(library, name)) != usher)
+		return 0;
+	/* For a library, RTLD_DEFAULT also covers what dlopen() has loaded along with that library. */
+	if (library == RTLD_DEFAULT && caller && *caller->l_name)
+		return !find_real(name, from) && !real_dlsym(RTLD_NEXT, name);
+	return !real_dlsym(RTLD_NEXT, name);
+}
+
 /*
  * A program that asks a library for MPI_Init by name, as ctypes and Julia do, would pass a preloaded function by. And a
- * program that asks whether it has MPI at all must not find the usher's function.
+ * program that asks whether it has MPI or UCX at all must not find the usher's functions.
  */
 void *dlsym(void *library, const char *name)
 {
-	void *replacement = library == RTLD_NEXT ? NULL : replacement_of(name);
+	void *replacement = replacement_of(name);
 
-	if (replacement) {
-		void *real = find_real(name, NULL), *found = real_dlsym(library, name);
+	if ((replacement || begins_with(name, UCX_PREFIX)) &&
+	    finds_only_usher(library, name, __builtin_return_address(0)))
+		return NULL;
+	if (replacement && library != RTLD_NEXT) {
+		void *real = find_real(name, NULL);
 
-		if (real && found == real)
+		if (real && real_dlsym(library, name) == real)
 			return replacement;
-		if (!real && found == replacement)
-			library = RTLD_NEXT;
 	}
 	/* This must stay a tail call, because the real dlsym() takes RTLD_NEXT's place from its return address. */
 	return real_dlsym(library, name);
