@@ -4,6 +4,7 @@ import pytest
 
 from tests.cluster.bare_guests import BareGuests
 from tests.cluster.guests import HOSTS, Counter, until
+from tests.cluster.lab import PROGRAMS
 from tests.manual import scripts_under
 
 LATER = "99.0"
@@ -45,6 +46,17 @@ def exchange_task_with_unshared_home(guests, home, other):
     guests.script(other, f"test ! -e ~/count-{home}", user="user1")
 
 
+def exchange_clock_reader(guests):
+    """Linux 6.12 has getrandom in its vDSO, which the program's glibc uses there, and Linux 6.1 has not."""
+    job = guests.start(guests.compile(PROGRAMS / "clock_reader.c"), "clocks.stop", on="h2", options=("--pin",))
+    until(lambda: guests.logs_of(job), "it to read the clocks")
+    for host, mode in (("h1", "stop"), ("h2", "pre-copy"), ("h1", "pre-copy")):
+        guests.sh("h1", "migrate", "--mode", mode, job, host)
+    (guests.shared / "clocks.stop").touch()
+    guests.sh("h1", "sojourn", "wait", job, expect=None)
+    assert guests.logs_of(job) == "reading\nright\n"
+
+
 def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(guests):
     def migrator(host, name):
         return guests.script(host, f"systemctl show --value --property={name} sojourn-migrator")
@@ -69,6 +81,7 @@ def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(gues
     assert [guests.script(host, DELAY) for host in HOSTS] == ["t 300000000"] * 2
     for home, other in (HOSTS, reversed(HOSTS)):
         exchange_task_with_unshared_home(guests, home, other)
+    exchange_clock_reader(guests)
 
     guests.script("h2", "systemctl kill --kill-whom=main --signal=STOP sojourn-migrator")
     until(lambda: migrator("h2", "NRestarts,ActiveState").split() == ["1", "active"], "the watchdog")

@@ -12,9 +12,11 @@ from functools import cache
 
 from sojourn.system.libc import NATIVE, libc
 from sojourn.system.procfs import read
+from sojourn_migrator.linux import remote_syscalls
 from sojourn_migrator.memory import userfaultfd
 
 USERFAULTFD = "userfaultfd"
+_VDSO_GETRANDOM = "getrandom in the vDSO"  # Linux 6.11 added this function.
 # Each call has an invalid argument, so it creates nothing. Its errno shows whether the kernel has the call.
 _CALLS: dict[str, Callable[[], int]] = {
     "eventfd": lambda: libc.eventfd(0, -1),
@@ -40,8 +42,7 @@ def needed_by_every_task() -> frozenset[str]:
     if vdso := re.search(r"^(\w+)-(\w+) .*\[vdso\]", read("/proc/self/maps"), re.MULTILINE):
         start, end = int(vdso[1], 16), int(vdso[2], 16)
         if re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(start, end - start)):
-            # Linux 6.11 added this function. On a kernel without it, CRIU would leave the call pointing at nothing.
-            names.add("getrandom in the vDSO")
+            names.add(_VDSO_GETRANDOM)
     return frozenset(names)
 
 
@@ -58,4 +59,6 @@ def available() -> frozenset[str]:
         names.add(USERFAULTFD)
     with suppress(OSError), socket.socket(socket.AF_INET6):
         names.add("IPv6")
+    if remote_syscalls.SUPPORTED:  # supplements/process/vdso.py makes up for a kernel that lacks it.
+        names.add(_VDSO_GETRANDOM)
     return needed_by_every_task() | names

@@ -31,7 +31,8 @@ _CODE = re.compile(rb"^(\w+)-(\w+) r.x.(.*)", re.MULTILINE)
 
 
 class _Kind(IntEnum):
-    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU, STOPPED_BY, STOP, GET_VECTORS = range(12)
+    GET, SET, CALL, REENTER, ENTER, LEAVE, DISPATCHES, GET_EXTENDED, SET_PKRU, STOPPED_BY, STOP = range(11)
+    GET_VECTORS, STEP_OUT = range(11, 13)
 
 
 class Registers(NamedTuple):
@@ -188,6 +189,12 @@ class Tracer:
         """Stop a process with a signal now, and not only when the tracer detaches. List all of its threads."""
         calls = (Syscall(0, tid, number if tid == threads[0] else 0) for tid in threads)
         await self._execute(_Request(_Kind.STOP, call) for call in calls)
+
+    async def step_out(self, thread: int, code: range) -> bool:
+        """Step a thread at least once, and until it has left this code. Return False if it does not leave soon."""
+        return bool(
+            (await self._execute([_Request(_Kind.STEP_OUT, Syscall(0, thread, 0, (code.start, code.stop)))]))[0]
+        )
 
     async def using_user_dispatch(self, threads: list[int]) -> list[int]:
         """Return the threads that use syscall user dispatch, in which an injected call would raise a signal."""

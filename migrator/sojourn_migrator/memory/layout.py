@@ -14,7 +14,7 @@ from mmap import PAGESIZE
 from sojourn.system.libc import syscall
 from sojourn.system.procfs import read
 from sojourn.text import MIB
-from sojourn_migrator.linux import process_info, syscalls
+from sojourn_migrator.linux import process_info, syscalls, vdso_proxy
 from sojourn_migrator.linux.ranges import Range, Ranges, split_aligned
 
 MIN_LAZY_BYTES = 2 * MIB  # CRIU itself dumps and restores the memory of a smaller process.
@@ -65,11 +65,15 @@ def areas(pid: int) -> Ranges:
 def mappings(pid: int) -> list[Range]:
     """Return a process's private anonymous mappings.
 
-    A small main stack is left out, because `ps` reads that stack and would not wait for a lazy page.
+    A small main stack is left out, because `ps` reads that stack and would not wait for a lazy page. So is a proxy of
+    the vDSO, which CRIU reads during the restore.
     """
-    with open(f"/proc/{pid}/maps", "rb") as maps:
-        parsed = ((int(start, 16), int(end, 16), name) for start, end, name in _PRIVATE_ANONYMOUS.findall(maps.read()))
-    return [(start, end) for start, end, name in parsed if name != b"[stack]" or end - start > _SMALL_STACK_BYTES]
+    with open(f"/proc/{pid}/maps", "rb") as file:
+        maps = file.read()
+    proxy = vdso_proxy.find(pid, vdso_proxy.vdso_in(maps)) or ()
+    parsed = ((int(start, 16), int(end, 16), name) for start, end, name in _PRIVATE_ANONYMOUS.findall(maps))
+    wanted = ((start, end) for start, end, name in parsed if name != b"[stack]" or end - start > _SMALL_STACK_BYTES)
+    return [(start, end) for start, end in wanted if start not in proxy]
 
 
 def wiped_on_fork(pid: int) -> Ranges:

@@ -41,6 +41,7 @@ static int take_from_keeper(const char *name)
 int openat64(int folder, const char *path, int flags, ...)
 {
 	va_list arguments;
+	char amended[32];
 	int fd;
 
 	if ((!strncmp(path, MASTER, strlen(MASTER)) || !strncmp(path, HANDED, strlen(HANDED))) && getenv("SOJOURN_RESTORES"))
@@ -53,6 +54,9 @@ int openat64(int folder, const char *path, int flags, ...)
 	if (flags == O_RDONLY && !strcmp(path, "files.img") && (fd = syscall(SYS_openat, folder, "files-amended", flags)) >= 0)
 		return fd;
 	if (flags == O_RDONLY && !strcmp(path, "remap-fpath.img") && (fd = syscall(SYS_openat, folder, "remaps-amended", flags)) >= 0)
+		return fd;
+	if (flags == O_RDONLY && !strncmp(path, "mm-", 3) && snprintf(amended, sizeof(amended), "mm-%d-amended", atoi(path + 3)) &&
+	    (fd = syscall(SYS_openat, folder, amended, flags)) >= 0)
 		return fd;
 	va_start(arguments, flags);
 	fd = syscall(SYS_openat, folder, path, flags, va_arg(arguments, int));

@@ -1,6 +1,6 @@
 /*
  * Makes system calls inside threads that this process has stopped with ptrace. The threads run none of their own
- * instructions meanwhile. This file is a part of both the CRIU preload library and the program `seize`.
+ * instructions, except in STEP_OUT. This file is a part of both the CRIU preload library and the program `seize`.
  *
  * A message is a series of requests, each followed by its data. The answer is the same message with the results filled
  * in. linux/remote_syscalls.py sends the messages. Each request leaves its thread as it found it, so the sender may die
@@ -36,6 +36,7 @@ enum kind {
 	STOPPED_BY, /* Return the signal that has stopped the thread's process, or 0. */
 	STOP, /* Stop the process with the signal `number`. With 0, join a stop that another thread has begun. */
 	GET_VECTORS, /* Copy the thread's `vector_state` into the data. This is only for arm64. */
+	STEP_OUT, /* Step the thread until it is outside the range of the two arguments, and return whether it is. */
 };
 
 struct request {
@@ -294,6 +295,35 @@ static int stop(struct request *request)
 	return failed;
 }
 
+/* Carry out STEP_OUT. A fault ends the steps, and the thread meets that fault again when it resumes. */
+static int step_out(struct request *request)
+{
+	enum { MOST_STEPS = 5000 };
+	struct thread thread = { .id = request->thread };
+	uint64_t others = ~(1ull << (SIGTRAP - 1) | 1ull << (SIGSEGV - 1) | 1ull << (SIGBUS - 1));
+	uint64_t start = request->arguments[0], size = request->arguments[1] - start;
+	int status, failed;
+
+	if (save_thread(&thread))
+		return -1;
+	failed = trace(PTRACE_SETSIGMASK, thread.id, 8, &others);
+	for (int steps = request->result = 0; !failed && !request->result && steps < MOST_STEPS; steps++) {
+		failed = trace(PTRACE_SINGLESTEP, thread.id, 0, NULL) || waitpid(thread.id, &status, __WALL) < 0 ||
+			 trace(PTRACE_GETREGS, thread.id, 0, &thread.registers);
+		if (failed || status >> 16)
+			continue;
+		if (WSTOPSIG(status) == SIGSTOP)
+			thread.stopped_by = SIGSTOP;
+		else if (WSTOPSIG(status) != SIGTRAP)
+			break;
+		else
+			request->result = thread.registers.rip - start >= size;
+	}
+	failed |= interrupt(&thread);
+	restore_thread(&thread, 1);
+	return failed;
+}
+
 static int execute_request(struct request *request, void *data)
 {
 	struct thread thread = { .id = request->thread };
@@ -323,6 +353,8 @@ static int execute_request(struct request *request, void *data)
 		return stopped_by(request);
 	case STOP:
 		return stop(request);
+	case STEP_OUT:
+		return step_out(request);
 	case DISPATCHES: /* Kernels before 6.4 do not report this, and the result is then 0. */
 		trace(GET_DISPATCH, thread.id, sizeof(dispatch), dispatch);
 		request->result = dispatch[0];

@@ -181,7 +181,6 @@ class KernelRequest:
         self.reply("lock", byref(_flock(l_type=kind, l_start=start, l_len=length)))
 
 
-@ctypes.CFUNCTYPE(None, c_void_p, POINTER(mfusepy.fuse_conn_info))  # type: ignore[untyped-decorator]
 def _initialize(_: int, connection: Any) -> None:
     # The home applies the umask, because a folder's default ACL overrides it.
     connection.contents.enable_capability(mfusepy.FuseCapability.DONT_MASK)
@@ -193,7 +192,10 @@ class FuseSession:
     """One FUSE mount. `callback_for` returns the function for an operation's name, or None."""
 
     def __init__(self, fd: int, callback_for: Callable[[str], Callable[..., None] | None]) -> None:
-        self._callbacks: list[Any] = [_initialize]  # libfuse has only their addresses.
+        # No callback may be made before the client is forked. Under SELinux, libffi keeps them all in one shared file,
+        # whose descriptor the client would close.
+        initialize = ctypes.CFUNCTYPE(None, c_void_p, POINTER(mfusepy.fuse_conn_info))(_initialize)
+        self._callbacks: list[Any] = [initialize]  # libfuse has only their addresses.
         for name, letters in _CALLBACKS.items():
             types = (c_void_p, c_char_p if name == "symlink" else c_uint64, *(_TYPES[letter] for letter in letters))
             self._callbacks.append((function := callback_for(name)) and ctypes.CFUNCTYPE(None, *types)(function))

@@ -59,10 +59,10 @@ class InterruptedCalls(Supplement[dict[int, Registers]]):
     roll_back = restore
 
 
-def code_at(thread: int, address: int) -> bytes:
-    """Return the two bytes at an address of a thread's memory, or none if the address is not mapped."""
+def code_at(thread: int, address: int, size: int = len(SYSCALL_INSTRUCTION)) -> bytes:
+    """Return the bytes at an address of a thread's memory, or none if the address is not mapped."""
     with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
         try:
-            return os.pread(memory.fileno(), len(SYSCALL_INSTRUCTION), address)
+            return os.pread(memory.fileno(), size, address)
         except OSError:
             return b""
