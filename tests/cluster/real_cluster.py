@@ -34,7 +34,7 @@ def exchange_task_with_unshared_home(guests, home, other):
     """Move a task away from its home and back, while it appends to a file that only its home has."""
     script = f"cd; sojourn run --detach --pin --on {home} -- python3 {guests.shared}/counter.py count-{home} 8"
     job = guests.script(home, script, user="user1")
-    for host in (other, home):
+    for host in (other, home) if home == "h1" else (other, home, "h1"):  # h2 is to leave, so it must store no output.
         assert guests.migrate(job, host)["outcome"] == "moved"
         before = guests.logs_of(job)
         until(lambda before=before: guests.logs_of(job) != before, "it to go on")

@@ -170,6 +170,7 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
     power_settings.remove(inventory)
     selinux_module.remove(inventory)
     overlay.remove_all()
+    (Cgroup(local.keeper_cgroup) / SERVERS_CGROUP).kill_and_wait()  # A server of home files outlasts its task a little.
     for group in (local.cgroup, local.keeper_cgroup):
         Cgroup(group).remove()
         for ancestor in Cgroup(group).parent.with_ancestors():

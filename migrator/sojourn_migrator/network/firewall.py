@@ -5,7 +5,6 @@ owned tables, but they vanish if the table owner is killed. The ordinary tables 
 rights can flush them.
 """
 
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -21,7 +20,6 @@ TABLE, OWNED_TABLE = "sojourn", "sojourn_owned"
 # The owned tables come first, because `TableWatch` learns from their events which other events are Sojourn's own.
 _FLAGS = {OWNED_TABLE: "flags owner;", TABLE: ""}
 _FAMILIES = ("ip", "bridge")
-_EXIT_SECONDS = 10.0
 # Declaring a table before it is deleted makes the deletion succeed whether or not the table exists.
 _REMOVE = "".join(
     f"table {family} {table} {{ {flags} }}\ndelete table {family} {table}\n"
@@ -151,10 +149,7 @@ def remove(cgroup: Cgroup) -> None:
     ensure_owner(cgroup)
     table_owner.run(_REMOVE)
     remove_fast_path()
-    cgroup.kill()
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while cgroup.populated() and time.monotonic() < deadline:
-        time.sleep(0.01)
+    cgroup.kill_and_wait()
     cgroup.remove()
     table_owner.remove_socket()
 

@@ -6,6 +6,7 @@ Reading needs no privilege.
 import math
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -237,6 +238,13 @@ class Cgroup:
         """Kill every process in this cgroup and below it, frozen or not. The processes take a moment to exit."""
         with suppress(FileNotFoundError):
             self.write("cgroup.kill", 1)
+
+    def kill_and_wait(self, seconds: float = 10.0) -> None:
+        """Kill every process, and block until they have exited or the time has passed."""
+        self.kill()
+        deadline = time.monotonic() + seconds
+        while self.populated() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def remove(self) -> None:
         for controller in mounts():
