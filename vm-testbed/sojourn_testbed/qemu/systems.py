@@ -18,6 +18,8 @@ _SELINUX = "selinux-policy-default policycoreutils selinux-utils"
 
 @dataclass(frozen=True)
 class System:
+    """Describes what one guest system is built from."""
+
     suite: str
     python: str  # the version of the suite's Python
     packages: str

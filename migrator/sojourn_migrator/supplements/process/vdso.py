@@ -44,6 +44,8 @@ class SourceVdso(Record, frozen=True):
 
 
 class Vdso(Supplement[SourceVdso]):
+    """Steps threads out of the vDSO, and saves what the destination must know of this kernel's."""
+
     name = "vdso"
 
     async def save(self, task: StoppedTask) -> SourceVdso | None:
