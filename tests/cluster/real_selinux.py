@@ -78,6 +78,13 @@ def test_a_confined_user_gets_no_unconfined_process_by_way_of_another_host(guest
     guests.sh("h2", "sojourn", "cancel", "--now", job)
 
 
+def test_a_confined_command_is_refused_where_the_policy_lets_it_connect(guests):
+    """The testbed has made sssd's domain permissive, so nothing but the migrator stands in its way."""
+    confined = "systemd-run --quiet --wait -p SELinuxContext=system_u:system_r:sssd_t:s0"
+    script = f"{confined} /bin/sh -c '/usr/local/bin/sojourn ps 2>/root/refusal' || cat /root/refusal"
+    assert "SELinux confines this command as sssd_t" in guests.script("h1", script)
+
+
 def test_leave_removes_the_policy_module(guests):
     assert "sojourn" in guests.script("h1", "semodule --list-modules").split()
     guests.sh("h1", "sojourn", "leave", "--force", "--discard")

@@ -16,6 +16,7 @@ UNCONFINED_USER, UNCONFINED_TYPE = "unconfined_u", "unconfined_t"
 LOGIN_LABEL = f"{UNCONFINED_USER}:unconfined_r:{UNCONFINED_TYPE}:s0-s0:c0.c1023"
 TEMPORARY_FILE_LABEL = "system_u:object_r:tmp_t:s0"
 _SERVICE_TYPE = "initrc_t"  # Debian's type for a service without a policy. Red Hat's is unconfined_service_t.
+_ADMINISTRATOR_TYPE = "sysadm_t"
 
 
 def label_of(pid: int | str) -> str:
@@ -38,10 +39,9 @@ def is_enforcing() -> bool:
     return read("/sys/fs/selinux/enforce") == "1"
 
 
-def is_confined(label: str) -> bool:
-    """Return whether SELinux now keeps a process with this label from things that a task could do."""
-    kind = type_in(label) or ""
-    return is_enforcing() and not (kind.startswith("unconfined_") or kind == _SERVICE_TYPE)
+def is_confined(kind: str, uid: int) -> bool:
+    """Return whether this type keeps a process from things that a task could do."""
+    return not (kind.startswith("unconfined_") or kind == _SERVICE_TYPE or (uid == 0 and kind == _ADMINISTRATOR_TYPE))
 
 
 def denial_reason(name: str) -> str | None:

@@ -20,6 +20,7 @@ from sojourn_migrator.linux import account_lookup, selinux
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 65536
+_MAX_LABEL_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,10 @@ class Caller:
             raise SojournError("The calling process cannot be seen by the migrator.", ErrorKind.REFUSED) from None
         try:
             status, limits, stat = (read(f"/proc/self/fd/{process}/{name}") for name in ("status", "limits", "stat"))
-            label = selinux.label_of(f"self/fd/{process}")
         finally:
             os.close(process)
         if not stat or not re.search(rf"^Uid:\t\d+\t{self.user.uid}\t", status, re.MULTILINE):
             raise SojournError("The calling process has gone, or changed its user.", ErrorKind.REFUSED)
-        if selinux.is_confined(label):
-            problem = f"SELinux confines this command as {selinux.type_in(label)}, and its task would run unconfined."
-            raise SojournError(f"{problem} Run it from an unconfined login.", ErrorKind.REFUSED)
         rows = re.findall(r"\s(\d+|unlimited)\s+(\d+|unlimited)\s", limits)  # The rows are ordered by resource number.
         values = [[int(word) if word.isdigit() else resource.RLIM_INFINITY for word in row] for row in rows]
         nice = int(stat.rpartition(") ")[2].split()[16])
@@ -63,11 +60,21 @@ class Caller:
 
 async def identify(writer: asyncio.StreamWriter) -> Caller:
     pid, uid, gid = unix.peer_ids(writer)
+    _require_unconfined(writer, uid)
     # Python's getsockopt stops at 256 groups.
     groups, size = (ctypes.c_uint32 * _MAX_GROUPS)(), ctypes.c_uint32(4 * _MAX_GROUPS)
     fd = writer.get_extra_info("socket").fileno()
     checked(libc.getsockopt(fd, socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size)), "SO_PEERGROUPS")
     return Caller(pid, await user_of(uid, gid, tuple(groups[: size.value // 4])))
+
+
+def _require_unconfined(writer: asyncio.StreamWriter, uid: int) -> None:
+    """Refuse a caller that SELinux confines, which could otherwise start or control an unconfined task."""
+    if selinux.is_enforcing():
+        label = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERSEC, _MAX_LABEL_BYTES)
+        if selinux.is_confined(kind := selinux.type_in(os.fsdecode(label)) or "", uid):
+            problem = f"SELinux confines this command as {kind}, and tasks run unconfined."
+            raise SojournError(f"{problem} Run it from an unconfined login.", ErrorKind.REFUSED)
 
 
 async def user_of(uid: int, gid: int, groups: tuple[int, ...]) -> User:

@@ -21,7 +21,7 @@ def read_password(path: Path) -> str:
     advice = "Put it on one line of a file that only the balancer's user can read."
     try:
         (password,) = _read(path, "The password for etcd", advice).rstrip(b"\r\n").splitlines()
-        return password.decode()
+        return password.decode("utf-8-sig")
     except ValueError:
         problem = f"The password for etcd in {path} is not one line of UTF-8."
         raise SojournError(f"{problem} {advice}", ErrorKind.USAGE) from None
