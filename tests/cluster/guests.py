@@ -5,6 +5,7 @@ import shutil
 import time
 
 from sojourn_migrator import failpoints
+from sojourn_migrator.home.server_processes import SERVERS_CGROUP
 from tests.cluster.lab import PROGRAMS, Lab
 
 PATIENCE_SECONDS = 900
@@ -47,7 +48,8 @@ class Guests(Lab):
     def remains(self, host):
         """Moves in its journal, and the cgroups of pods and keepers."""
         moves = "find /var/lib/sojourn/migrator/journal -type f | grep -e /arrivals/ -e /departures/"
-        return self.script(host, f"{moves} || true; find /sys/fs/cgroup -type d -path '*/cgroup/sojourn*/*'").split()
+        cgroups = f"find /sys/fs/cgroup -type d -path '*/cgroup/sojourn*/*' ! -name {SERVERS_CGROUP}"
+        return self.script(host, f"{moves} || true; {cgroups}").split()
 
     def caught_at(self, failpoint, job, destination):
         """A move that is pre-copied, and waits at that place in its destination's side."""

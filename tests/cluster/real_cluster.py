@@ -92,6 +92,9 @@ def test_the_manual_takes_bare_hosts_through_joining_an_upgrade_and_leaving(gues
         assert LATER in guests.script(host, "sojourn --version", user="user1")
         assert guests.migrate(counter.job, other)["outcome"] == "moved"
 
+    guests.migrate(counter.job, "h1")
+    counter.finish()
+    counter = Counter(guests, "leaving", on="h2")  # This one is not pinned, so `leave` can move it.
     follow("h2", "Leaving")
     assert guests.script("h2", TRACES) == bare["h2"]
     counter.finish()

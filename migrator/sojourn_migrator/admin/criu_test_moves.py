@@ -164,7 +164,7 @@ def private_environment(criu: CriuInstallation) -> Iterator[PodEnvironment]:
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
-            overlay = Overlay(config.network, connected=False)
+            overlay = Overlay(config.network, config.local, connected=False)
             yield PodEnvironment(Path(folder), lambda: config, criu, overlay, HostsFiles())
     finally:
         root.remove()

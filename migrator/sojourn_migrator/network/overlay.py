@@ -111,10 +111,10 @@ def remove_all() -> None:
 class Overlay:
     """Creates and removes the bridges, tunnels, links and firewall rules that connect this host's pods."""
 
-    def __init__(self, settings: NetworkSection, local: LocalSection | None = None, *, connected: bool = True) -> None:
+    def __init__(self, settings: NetworkSection, local: LocalSection, *, connected: bool = True) -> None:
         """With `connected=False`, pods' links are attached to no bridge, as CRIU's self-test needs."""
         self.settings, self._connected = settings, connected
-        self._owner_cgroup = firewall.owner_cgroup(local or LocalSection())
+        self._owner_cgroup = firewall.owner_cgroup(local)
         self._peers: frozenset[str] = frozenset()
         self._addresses: dict[str, IPv4Address] = {}  # by link
         self._segments: dict[str, int] = {}  # by link

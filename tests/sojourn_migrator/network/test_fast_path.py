@@ -4,7 +4,7 @@ import subprocess
 import sys
 from ipaddress import IPv4Address
 
-from sojourn.config.schema import NetworkSection
+from sojourn.config.schema import LocalSection, NetworkSection
 from sojourn_migrator.network import firewall, table_owner
 from sojourn_migrator.network.overlay import Overlay
 
@@ -17,7 +17,7 @@ def scenario(lost_link):
     """Delete a link just before the rules for two pods are installed again, and print the resulting rules."""
     subprocess.run(["mount", "-t", "tmpfs", "run", "/run"], check=True)
     table_owner.start([])
-    overlay, install = Overlay(NetworkSection()), firewall.install_fast_path
+    overlay, install = Overlay(NetworkSection(), LocalSection("h1")), firewall.install_fast_path
 
     def delete_link_and_install(*arguments):
         firewall.install_fast_path = install
