@@ -12,7 +12,7 @@ from functools import cache
 
 from sojourn.system.libc import NATIVE, libc
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import remote_syscalls
+from sojourn_migrator.linux import remote_syscalls, vdso_proxy
 from sojourn_migrator.memory import userfaultfd
 
 USERFAULTFD = "userfaultfd"
@@ -39,10 +39,9 @@ def needed_by_every_task() -> frozenset[str]:
     names = {f"pages of {mmap.PAGESIZE} bytes"}
     if (number := NATIVE.get("rseq")) and _is_supported(libc.syscall(number, None, 0, -1, 0)):
         names.add("rseq")
-    if vdso := re.search(r"^(\w+)-(\w+) .*\[vdso\]", read("/proc/self/maps"), re.MULTILINE):
-        start, end = int(vdso[1], 16), int(vdso[2], 16)
-        if re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(start, end - start)):
-            names.add(_VDSO_GETRANDOM)
+    vdso = vdso_proxy.vdso_of(os.getpid())
+    if vdso and re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(vdso.start, len(vdso))):
+        names.add(_VDSO_GETRANDOM)
     return frozenset(names)
 
 
