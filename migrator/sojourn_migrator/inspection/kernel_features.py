@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from sojourn_migrator.linux import remote_syscalls, vdso_proxy
 from sojourn_migrator.memory import userfaultfd
 
 USERFAULTFD = "userfaultfd"
-_VDSO_GETRANDOM = "getrandom in the vDSO"  # Linux 6.11 added this function.
+_VDSO_GETRANDOM = "getrandom in the vDSO"
 # Each call has an invalid argument, so it creates nothing. Its errno shows whether the kernel has the call.
 _CALLS: dict[str, Callable[[], int]] = {
     "eventfd": lambda: libc.eventfd(0, -1),
@@ -39,8 +38,7 @@ def needed_by_every_task() -> frozenset[str]:
     names = {f"pages of {mmap.PAGESIZE} bytes"}
     if (number := NATIVE.get("rseq")) and _is_supported(libc.syscall(number, None, 0, -1, 0)):
         names.add("rseq")
-    vdso = vdso_proxy.vdso_of(os.getpid())
-    if vdso and re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(vdso.start, len(vdso))):
+    if vdso_proxy.has_getrandom():
         names.add(_VDSO_GETRANDOM)
     return frozenset(names)
 

@@ -1,5 +1,6 @@
 """Finds a process's vDSO, and the old vDSO that CRIU keeps as a proxy after a move between unlike kernels."""
 
+import ctypes
 import os
 import re
 import struct
@@ -29,6 +30,12 @@ def vdso_in(maps: bytes) -> range:
 def vdso_of(pid: int) -> range:
     with open(f"/proc/{pid}/maps", "rb") as maps:
         return vdso_in(maps.read())
+
+
+def has_getrandom() -> bool:
+    """Return whether this kernel's vDSO has getrandom, which Linux 6.11 added."""
+    vdso = vdso_of(os.getpid())
+    return bool(re.search(rb"__(vdso|kernel)_getrandom\0", ctypes.string_at(vdso.start, len(vdso))))
 
 
 def find(pid: int, vdso: range) -> Proxy | None:

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
+import signal
 import subprocess
 import tempfile
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 from subprocess import PIPE
@@ -15,6 +18,7 @@ from sojourn_migrator.admin import criu_debian, criu_selftest
 from sojourn_migrator.admin.criu_test_moves import MovingProgram, private_environment
 from sojourn_migrator.dump import dumper
 from sojourn_migrator.dump.dumper import Dumper
+from sojourn_migrator.linux import process_info, stopped_threads, vdso_proxy
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.refusal import Refusal
 
@@ -34,6 +38,27 @@ def output_after_bare_criu(letter):
         options = ["--tree", str(program.pid), "--images-dir", tempfile.mkdtemp(), "--leave-running"]
         subprocess.run([*CRIU.command, "dump", *options], check=True)
         return program.communicate(b"n")[0].decode()
+
+
+def places_in_vdso(program):
+    """Stop a program for a moment, and return whether it is in the vDSO, and whether a handler interrupted it there."""
+    time.sleep(0.01)
+    program.send_signal(signal.SIGSTOP)
+    os.waitpid(pid := program.pid, os.WUNTRACED)
+    at, vdso = stopped_threads.position(pid, pid), vdso_proxy.vdso_of(pid)
+    interrupted = stopped_threads.interrupted_addresses(pid, at.stack_pointer, process_info.status_fields(pid))
+    program.send_signal(signal.SIGCONT)
+    return at.address in vdso, any(address in vdso for address in interrupted)
+
+
+def find_thread_in_vdso():
+    with subprocess.Popen(["/vdso_handler", "/begin", "/never", "/never"], stdout=PIPE) as program:
+        program.stdout.readline()
+        report("reading the clock", [places_in_vdso(program) for _ in range(50)])
+        Path("/begin").touch()
+        program.stdout.readline()
+        report("in the handler", places_in_vdso(program))
+        program.kill()
 
 
 async def outcome_of_move(program):
@@ -69,6 +94,7 @@ async def move_each_kind(environment):
 
 dumper._MAX_TRIES = 2  # The program spins between the tries, which takes an emulator long.
 report("flags", sorted(host_checks.instruction_sets()))
+find_thread_in_vdso()
 report("self-test", criu_selftest.run(CRIU))
 with private_environment(CRIU) as environment:
     report("bare CRIU", output_after_bare_criu(b"z"))

@@ -89,6 +89,7 @@ def build_guest(folder):
         (system / f"{module}.ko").write_bytes(lzma.decompress(next(kernel.rglob(f"{module}.ko.xz")).read_bytes()))
     add_sojourn(system)
     run(COMPILER, "-O1", "-static", "-o", system / "vectors", HERE / "vectors.c")
+    run(COMPILER, "-O1", "-static", "-o", system / "vdso_handler", HERE.parent / "programs/vdso_handler.c")
     shutil.copy(HERE / "in_guest.py", system)
     for name in ("hosts", "resolv.conf", "hostname"):
         (system / "etc" / name).touch()
@@ -117,6 +118,11 @@ def outcomes(tmp_path_factory):
 
 def test_the_self_test_passes(outcomes):
     assert outcomes["self-test"].endswith("found its dirty pages by hashes")
+
+
+def test_a_thread_is_found_in_the_vdso_and_in_a_handler_that_has_interrupted_it(outcomes):
+    assert [any(answers) for answers in zip(*outcomes["reading the clock"], strict=True)] == [True, False]
+    assert outcomes["in the handler"] == [False, True]
 
 
 def test_criu_alone_damages_a_thread_with_sve_state(outcomes):
