@@ -1,6 +1,8 @@
 """An ended job's status, output and files outlive its host, no reader drops output, and a kill for memory is named."""
 
+import os
 import re
+import signal
 import subprocess
 
 from tests.cluster.lab import BY_HAND, until
@@ -34,6 +36,25 @@ def test_the_results_are_there_while_the_balancers_host_is_off_too(fresh):
     fresh.sh("h1", "sojourn", "wait", job, expect=7)
     fresh.crash("h1")
     assert_results(fresh, job, "h3")
+
+
+def test_wait_gives_the_copy_its_time_even_if_the_job_has_ended_already(fresh):
+    job = fresh.start("sh", "-c", "until [ -e gate ]; do sleep 0.05; done", on="h2")
+    os.kill(fresh.daemon_pid("h3", "migrator"), signal.SIGSTOP)  # The first try then takes 2 s.
+    (fresh.shared / "gate").touch()
+    until(lambda: fresh.show(job)["ended_at"], "its end")
+    fresh.sh("h1", "sojourn", "wait", job)
+    assert "h3 took no copy of the results" in fresh.log_of("h2", "migrator") or fresh.show(job)["copy_host"] == "h1"
+
+
+def test_a_task_whose_folder_a_power_cut_has_lost_has_empty_results(fresh):
+    job = fresh.start("sleep", "999", on="h2")
+    fresh.daemon("h2", "migrator", "kill")
+    fresh.sh("h2", "sh", "-ec", f"mv /var/lib/sojourn/migrator/pods/{job}* /var/lib/sojourn/lost")
+    fresh.crash("h2")
+    fresh.boot("h2")
+    until(lambda: fresh.show(job)["copy_host"], "the copy")
+    assert (fresh.show(job)["state"], fresh.logs_of(job)) == ("lost", "")
 
 
 def test_a_host_that_was_alone_copies_the_results_later(own_lab, tmp_path):

@@ -88,6 +88,9 @@ class TaskManager:
                     await task.handle.remove_link()
                     await task.handle.clear_files()
                 case Do.FINISH:
+                    with suppress(OSError):  # A power cut may have lost a new pod's folder, which its readers need.
+                        task.handle.folder.mkdir(0o700, exist_ok=True)
+                        (task.handle.folder / spool.FOLDER).mkdir(exist_ok=True)
                     task.over.set()
                     self.changed.set()
                     self.has_ended_task.set()

@@ -1,12 +1,15 @@
 """`sojourn logs`, `attach` and `wait`."""
 
+from contextlib import suppress
+
 import click
 
 from sojourn.cli import keyboard, output
 from sojourn.cli.cp import say_what_is_left
 from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of, has_gone_back
-from sojourn.client.connection import Client
+from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
+from sojourn.errors import SojournError
 from sojourn.messages import commands, task_requests
 from sojourn.model.tasks import TaskInfo
 
@@ -92,6 +95,10 @@ def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) 
     """Wait until the tasks have ended, and return the final records of those whose exit status counts."""
     ended: dict[str, TaskInfo] = {}
     warnings = output.WarningPrinter()
+    with suppress(SojournError):  # A task may have ended only just now. Its host replies once it has tried the copy.
+        for task in tasks:
+            if task.ended and task.host and not (task.copy_host or task.is_host_silent or task.inner):
+                client.call(task_requests.WaitForTask(task.task), TASK_SECONDS)
     while waiting := [task for task in tasks if task.task not in ended or has_gone_back(ended[task.task], task)]:
         for task in waiting:
             ended[task.task] = task
