@@ -98,7 +98,9 @@ def test_mpi_with_every_rank_and_the_launcher_moved(lab, kind):
 def test_ranks_may_use_every_core(lab, kind):
     cores = lab.sh("h1", "sojourn", "run", "nproc").stdout.strip()
     done = run_mpi(lab, f"./world-{kind}", kind=kind)
-    assert (sorted(done.stdout.splitlines()), done.stderr) == ([f"{rank} of 2 on {cores} cores" for rank in "01"], "")
+    assert sorted(done.stdout.splitlines()) == [f"{rank} of 2 on {cores} cores" for rank in "01"]
+    # Open MPI and the child that it forks both set that child's group, and it warns if the child has already gone on.
+    assert [line for line in done.stderr.splitlines() if "Warning: setpgid" not in line] == []
 
 
 @pytest.mark.parametrize(
