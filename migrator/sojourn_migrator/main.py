@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sojourn.background import spawn
+from sojourn.config.paths import PODS_FOLDER
 from sojourn.daemon import startup, systemd
 from sojourn.errors import SojournError
 from sojourn.membership.members import Role
@@ -91,7 +92,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
 
     # The host: its network, its tasks, and whom it is open to.
     overlay = Overlay(config.network, config.local)
-    environment = PodEnvironment(daemon.folder / "pods", lambda: daemon.config, criu, overlay, HostsFiles())
+    environment = PodEnvironment(PODS_FOLDER, lambda: daemon.config, criu, overlay, HostsFiles())
     transport = Transport(daemon.identity, daemon.members)
     overlay_sync = OverlaySync(environment, transport)
     network = network_check.NetworkCheck(overlay, transport, daemon.host, overlay_sync.update_peers)

@@ -188,3 +188,10 @@ def test_a_host_that_admits_only_its_console_takes_back_its_own_tasks_from_the_r
         (lab.shared / "go").touch()
         lab.sh("h1", "sojourn", "wait", parent)
     assert lab.logs_of(parent) == "child\n"
+
+
+def test_a_task_whose_keeper_has_an_unknown_criu_stays_although_its_host_has_a_good_one(fresh):
+    job = fresh.start("sleep", "999")
+    fresh.sh("h1", "sh", "-c", f'sed -i \'s/:"4.2[^"]*/:"4.1.1/\' /var/lib/sojourn/migrator/pods/{job}*/criu.json')
+    assert "and this is 4.1.1. Let it finish" in fresh.sh("h1", "migrate", job, "h2", expect=3).stderr
+    assert "and this is 4.1.1" in fresh.sh("h1", "sojourn", "checkpoint", "--stop", job, expect=3).stderr

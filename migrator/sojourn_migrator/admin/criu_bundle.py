@@ -56,16 +56,21 @@ def save_own(criu: CriuInstallation, data: bytes | None = None) -> None:
     """Make this host's bundle contain `criu`. Pass `data` if `criu` came from a bundle, to save that very bundle."""
     if data is None:
         with suppress(*_DAMAGE_ERRORS), zipfile.ZipFile(BUNDLE_FILE) as archive:
-            if _manifest(archive).digest == _digest(Path(criu.command[-1]).read_bytes()):
+            if all(archive.read(name) == path.read_bytes() for name, path in _own_files(criu).items()):
                 return
         data = pack(criu)
     write(BUNDLE_FILE, data)
 
 
+def _own_files(criu: CriuInstallation) -> dict[str, Path]:
+    """Return CRIU's program and its bindings, by their names in a bundle."""
+    bindings = sorted(Path(criu.pycriu).rglob("*.py"))
+    return {_PROGRAM: Path(criu.command[-1])} | {f"pycriu/{path.relative_to(criu.pycriu)}": path for path in bindings}
+
+
 def pack(criu: CriuInstallation) -> bytes:
-    program, pycriu = Path(criu.command[-1]), Path(criu.pycriu)
-    files = {_PROGRAM: program, **_libraries(criu)}
-    files |= {f"pycriu/{path.relative_to(pycriu)}": path for path in sorted(pycriu.rglob("*.py"))}
+    program = Path(criu.command[-1])
+    files = {_PROGRAM: program, **_libraries(criu), **_own_files(criu)}
     manifest = BundleManifest(FORMAT_VERSION, criu.version, platform.machine(), _digest(program.read_bytes()))
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), msgspec.json.encode(manifest))

@@ -27,7 +27,10 @@ def system_installation() -> CriuInstallation | None:
     versions.require_known(version := versions.reported_by((criu,)))
     # A CRIU that was built from source has its bindings under /usr/local, perhaps beside those of an older package.
     prefix = Path("/usr/local" if criu.startswith("/usr/local/") else "/usr")
-    if (pycriu := next(prefix.glob("lib*/python3*/*-packages/pycriu"), None)) is None:
+    # Given that prefix, Debian's pip installs under /usr/local/local.
+    roots = (prefix / "local", prefix) if prefix.name == "local" else (prefix,)
+    found = (path for root in roots for path in root.glob("lib*/python3*/*-packages/pycriu"))
+    if (pycriu := next(found, None)) is None:
         raise SojournError(f"Its Python bindings (python3-pycriu or python3-criu) are not installed under {prefix}.")
     return CriuInstallation((criu,), str(pycriu), version)
 

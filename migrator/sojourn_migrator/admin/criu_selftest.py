@@ -5,15 +5,22 @@ The moves run in a process of their own, because each CRIU has its own pycriu, a
 
 import subprocess
 import sys
+from pathlib import Path
 from subprocess import PIPE
 
 import msgspec
 
 from sojourn.errors import SojournError
+from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu import versions
 from sojourn_migrator.criu.installation import CriuInstallation
 
 FOLDER_PREFIX = ".trial-"
+
+
+def cgroup_of(folder: Path) -> Cgroup:
+    """Return the cgroup of the test that has this folder."""
+    return Cgroup(f"sojourn-trial-{folder.name.removeprefix(FOLDER_PREFIX)}")
 
 
 def run(criu: CriuInstallation) -> str:

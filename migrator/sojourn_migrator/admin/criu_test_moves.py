@@ -11,6 +11,7 @@ import asyncio
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -25,8 +26,7 @@ from sojourn.errors import SojournError, explain
 from sojourn.model.move_estimate import MoveParameters
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch, TaskSpec
-from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.admin.criu_selftest import FOLDER_PREFIX
+from sojourn_migrator.admin.criu_selftest import FOLDER_PREFIX, cgroup_of
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.dump import patch_file_images
 from sojourn_migrator.dump.dumper import Dumper
@@ -141,12 +141,15 @@ async def _page_stream(unpacker: Unpacker) -> AsyncIterator[Send]:
 
 
 async def _move_with_each_tracker(environment: PodEnvironment) -> str:
-    async with AsyncExitStack() as pods, asyncio.timeout(_SECONDS):
+    async with AsyncExitStack() as pods, asyncio.timeout(_SECONDS) as timeout:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, timeout.reschedule, 0)  # This ends the pods too.
         program = MovingProgram(environment, pods)
         await program.start(programs.FOLDER / "selftest")
         trackers = await program.move(MovesSection(tracker="auto"))
         if trackers == "write protection":
-            trackers += f" and by {await program.move(MovesSection(tracker='hashes'))}"
+            if await program.move(MovesSection(tracker="hashes")) != "hashes":
+                raise SojournError("Pre-copy did not track the memory of the test's program.")
+            trackers += " and by hashes"
     how = f"found its dirty pages by {trackers}" if trackers else "could not pre-copy, as the kernel has no userfaultfd"
     return f"moved a task with its memory and a live TCP connection, and {how}"
 
@@ -159,15 +162,15 @@ def private_environment(criu: CriuInstallation) -> Iterator[PodEnvironment]:
     syscalls.set_link("lo", up=True)
     syscalls.mount("", "/", flags=syscalls.MS_SLAVE | syscalls.MS_REC)
     syscalls.mount("trial", "/run", "tmpfs")  # CRIU caches kernel facts here, which must not mislead another CRIU.
-    root = Cgroup(f"sojourn-trial-{secrets.token_hex(4)}")
-    config = Config(local=LocalSection("trial", (root / "pods").path, (root / "keepers").path))
     STATE_FOLDER.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
+    with tempfile.TemporaryDirectory(dir=STATE_FOLDER, prefix=FOLDER_PREFIX) as folder:
+        root = cgroup_of(Path(folder))
+        config = Config(local=LocalSection("trial", (root / "pods").path, (root / "keepers").path))
+        try:
             overlay = Overlay(config.network, config.local, connected=False)
             yield PodEnvironment(Path(folder), lambda: config, criu, overlay, HostsFiles())
-    finally:
-        root.remove()
+        finally:
+            root.remove()
 
 
 def main() -> None:
@@ -180,7 +183,7 @@ if __name__ == "__main__":
     try:
         main()
     except TimeoutError:
-        sys.exit(f"The self-test did not finish within {_SECONDS:g} s.")
+        sys.exit(f"The self-test was ended, or did not finish within {_SECONDS:g} s.")
     except Refusal as refusal:
         sys.exit(f"The move of the test's program was refused. {refusal.reasons[0].message}")
     except (SojournError, OSError) as error:

@@ -178,7 +178,10 @@ def _uninstall(local: schema.LocalSection, inventory: installed_files.HostInvent
             ancestor.release("memory")
     paths.MEMBERS_FILE.unlink(missing_ok=True)
     folders = [*(_STATE / role for role in Role), *_USER_DATA_FOLDERS, Path(commands.LOCAL_SOCKET).parent]
-    folders += _STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*")
+    for trial in _STATE.glob(f"{criu_selftest.FOLDER_PREFIX}*"):  # A self-test that was killed has left its pods.
+        criu_selftest.cgroup_of(trial).kill_and_wait()
+        criu_selftest.cgroup_of(trial).remove()
+        folders.append(trial)
     folders += [paths.CRIU_FOLDER] if inventory.added.created_criu_folder else []
     # A task can nest folders deeper than shutil.rmtree can recurse.
     programs.run("rm", "-rf", "--one-file-system", "--", *map(str, folders))

@@ -5,16 +5,19 @@ import importlib.util
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from sojourn.config.paths import CRIU_FOLDER
+from sojourn.config.paths import CRIU_FOLDER, PODS_FOLDER
 from sojourn.errors import SojournError, explain
 from sojourn.model.record import Record
 
 CHOICE_FILE = CRIU_FOLDER / "choice.json"
 FORMAT_VERSION = 1
+_POD_FILE = "criu.json"  # In a pod's folder, this names the CRIU that the pod's keeper runs for as long as it lives.
 
 
 class CriuInstallation(Record, frozen=True):
@@ -61,9 +64,24 @@ def chosen() -> CriuInstallation:
     return criu
 
 
+def of_pod(folder: Path) -> CriuInstallation | None:
+    """Return a pod's CRIU, or None if it is still the host's."""
+    with suppress(FileNotFoundError):
+        return msgspec.json.decode((folder / _POD_FILE).read_bytes(), type=CriuInstallation)
+    return None
+
+
+def record_for_pod(folder: Path, criu: CriuInstallation) -> None:
+    (folder / _POD_FILE).write_bytes(msgspec.json.encode(criu))
+
+
 def choose(criu: CriuInstallation) -> None:
     """Record this CRIU as the one that the host uses."""
     CRIU_FOLDER.mkdir(parents=True, exist_ok=True)
+    for pod in PODS_FOLDER.glob("*"):  # Version 0.1.0 did not record its pods' CRIU, which is the one being replaced.
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            if not (pod / _POD_FILE).exists():
+                record_for_pod(pod, msgspec.json.decode(CHOICE_FILE.read_bytes(), type=CriuInstallation))
     draft = CHOICE_FILE.with_suffix(".new")
     draft.write_bytes(msgspec.json.encode(criu))
     draft.chmod(0o644)

@@ -36,6 +36,7 @@ _KEEPALIVE_SECONDS = 1.0
 _INSPECT_SECONDS = 30.0
 _MAX_QUIET_SECONDS = 0.2
 _PAUSES_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # The pauses between tries that meet the same obstacle.
+_OLD_CRIU_ADVICE = "Let it finish where it is. `sojourn doctor` says whether new tasks get a CRIU that works."
 _MAX_TRIES = 40  # About every second dump of a busy server meets yet another half-made connection.
 _MAX_FROZEN_SECONDS = 20.0  # Once the tries together have frozen the task for this long, no other begins.
 _SETTLE_SECONDS = 8.0  # A restored connection sends a lost segment again after 1, 3 and 7 s.
@@ -69,7 +70,7 @@ class Dumper:
         """Decide whether to use lazy pages, and inspect the running task for the first time."""
         handle, limit_bytes = self._task.handle, self._task.spec.memory_limit_bytes
         if problem := await asyncio.to_thread(versions.problem_with, handle.criu):
-            message = f"{self._host} cannot use its CRIU. {problem} {versions.SETUP_ADVICE}"
+            message = f"It keeps the CRIU that it was started with on {self._host}. {problem} {_OLD_CRIU_ADVICE}"
             raise Refusal([Reason(ReasonCode.CRIU_VERSION, message)])
         await handle.await_lazy_pages()
         self.lazy_pages = await asyncio.to_thread(measure.lazy_pages_allowed, handle.processes(), limit_bytes)

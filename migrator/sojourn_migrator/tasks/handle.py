@@ -25,6 +25,7 @@ from sojourn.rpc import envelope, versions
 from sojourn.rpc.unix import UnixChannel
 from sojourn.system import loop_numbers, served_mounts
 from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.criu import installation
 from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.criu.rpc import LOG_FILE
 from sojourn_migrator.inspection.isolation import Isolation
@@ -119,7 +120,8 @@ class TaskHandle(ABC):
 
     @property
     def criu(self) -> CriuInstallation:
-        return self._environment.criu
+        """The CRIU that the keeper runs. The host may have been given another one since the pod was built."""
+        return installation.of_pod(self.folder) or self._environment.criu
 
     @property
     def inner_folder(self) -> Path:
@@ -167,6 +169,7 @@ class TaskHandle(ABC):
     def _build(self, spec: TaskSpec, first: bool, blocked_devices: tuple[str, ...], own_image: OwnImage | None) -> None:
         self.folder.mkdir(0o700, parents=True)
         (self.folder / spool.FOLDER).mkdir()
+        installation.record_for_pod(self.folder, self._environment.criu)
         if self.view:
             (self.folder / _VIEW_FILE).write_bytes(envelope.encode(self.view))
         if first:  # These copies then travel with the task, so an upgrade of Sojourn cannot change them under it.

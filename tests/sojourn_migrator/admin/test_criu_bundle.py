@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +50,14 @@ def test_a_bad_bundle_is_refused_with_its_fault_and_leaves_no_files(packed, tmp_
         with pytest.raises(SojournError, match=message):
             criu_bundle.unpack(data, "It", tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_hosts_bundle_is_replaced_when_only_the_bindings_have_changed(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(criu_bundle, "BUNDLE_FILE", bundle := tmp_path / "bundle.zip")
+    bundle.write_bytes(packed)
+    criu_bundle.save_own(criu := criu_bundle.unpack(packed, "It", tmp_path))
+    assert bundle.read_bytes() == packed
+    Path(criu.pycriu, "__init__.py").write_text("# newer")
+    criu_bundle.save_own(criu)
+    with zipfile.ZipFile(bundle) as archive:
+        assert archive.read("pycriu/__init__.py") == b"# newer"

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -95,7 +96,7 @@ def test_no_task_is_dumped_with_an_unknown_criu_that_an_older_release_has_chosen
     criu = msgspec.json.encode(replace(installation.chosen(), version="4.3"))
     command = sys.executable, "-m", "sojourn_migrator.admin.criu_test_moves"  # These moves check no version themselves.
     done = subprocess.run(command, input=criu, capture_output=True, check=False)
-    assert b"cannot use its CRIU. Sojourn works only with CRIU 4.2.x, and this is 4.3." in done.stderr
+    assert b"Sojourn works only with CRIU 4.2.x, and this is 4.3. Let it finish" in done.stderr
 
 
 def test_debian_13s_criu_is_rejected_even_under_a_false_version(debian_13):
@@ -157,3 +158,32 @@ def test_the_self_test_ends_its_pods(number):
         until(lambda: traces() - before, "the self-test to begin")
         os.killpg(caller.pid, number)
     until(lambda: not traces() - before, "its pods to go")
+
+
+def test_a_self_test_that_is_terminated_ends_its_pods():
+    state = Path(tempfile.mkdtemp(dir=STATE_FOLDER))  # Other tests' self-tests are then not taken for this one.
+    program = f"""if True:
+        import runpy, sojourn.config.paths as paths
+        paths.STATE_FOLDER /= {state.name!r}
+        runpy.run_module("sojourn_migrator.admin.criu_test_moves", run_name="__main__")
+    """
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as test:
+        test.stdin.write(msgspec.json.encode(installation.chosen()))
+        test.stdin.close()
+        folder = until(lambda: next(state.iterdir(), None), "its folder")
+        until(criu_selftest.cgroup_of(folder).populated, "its first pod")
+        test.terminate()
+        assert b"was ended" in test.stderr.read()
+    state.rmdir()
+    assert not os.path.exists(criu_selftest.cgroup_of(folder).folder(UNIFIED))
+
+
+def test_pods_of_the_first_release_are_known_to_keep_the_criu_that_is_replaced(tmp_path, monkeypatch):
+    old, new = replace(installation.chosen(), version="4.1.1"), installation.chosen()
+    monkeypatch.setattr(installation, "CHOICE_FILE", tmp_path / "choice.json")
+    monkeypatch.setattr(installation, "PODS_FOLDER", tmp_path / "pods")
+    installation.choose(old)
+    (pod := tmp_path / "pods/abcd.0").mkdir(parents=True)
+    for _ in range(2):
+        installation.choose(new)
+    assert (installation.of_pod(pod), installation.chosen()) == (old, new)
