@@ -14,6 +14,8 @@ _WORD = struct.Struct("Q")
 
 
 class Position(NamedTuple):
+    """Where a thread is: its stack pointer, and the address of its next instruction."""
+
     stack_pointer: int
     address: int
 
