@@ -145,6 +145,14 @@ def _listen_address(name: str, value: str | int | bool, default_port: int) -> tu
     raise ValueError(f'{name} is {value!r}, which is not like "127.0.0.1:{default_port}", "0.0.0.0" or false')
 
 
+class QueueSection(Section, frozen=True):
+    """The [queue] table, which sets how batch jobs share the pool, and how long their records are kept."""
+
+    half_life: Duration = Duration(86400)
+    weights: dict[str, float] = field(default_factory=dict)  # by the name of a Unix group
+    keep_records: Duration = Duration(400 * 86400)
+
+
 class JobsSection(Section, frozen=True):
     """The [jobs] table, which sets the limits and grace times of jobs."""
 
@@ -337,6 +345,7 @@ class Config(Section, frozen=True):
     feeds: FeedsSection = field(default_factory=FeedsSection)
     files: FilesSection = FilesSection()
     jobs: JobsSection = JobsSection()
+    queue: QueueSection = QueueSection()
     moves: MovesSection = MovesSection()
     network: NetworkSection = NetworkSection()
     hosts: dict[str, HostSection] = field(default_factory=dict)

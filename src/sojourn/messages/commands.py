@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from sojourn.model import limits
+from sojourn.model.batch import TimeLimit
 from sojourn.model.dependants import Dependants
 from sojourn.model.homes import Home
 from sojourn.model.hosts import Candidate, HostInfo, PendingWait
@@ -68,6 +69,7 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     home: Home | None = None  # The local migrator fills this in.
     bound_folder: bytes | None = None  # That of the task in which the caller runs. The local migrator fills this in.
     undo: UndoSpec | None = None  # Likewise, with that task's present mark.
+    time_limit: TimeLimit | None = None
 
     @property
     def seconds(self) -> float:

@@ -5,11 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from sojourn.model.batch import TimeLimit
 from sojourn.model.record import Record
 
 OWNER_HOLD = "owner"  # The task's host is owned or closed, and the task has nowhere to go.
 MEMORY_HOLD = "memory"  # The task is a guest, and its host has no memory left for it.
 SUSPEND_HOLD = "suspend"  # The task's user has suspended it.
+SHARE_HOLD = "share"  # The task is part of a batch job that has given its cores to another job for now.
 
 
 class SignalAction(StrEnum):
@@ -23,6 +25,10 @@ class SignalAction(StrEnum):
     # Only the daemons may send these two actions, which place and lift `OWNER_HOLD`.
     YIELD = "yield"
     RETURN = "return"
+    # Only the balancer may send these actions, and only for a batch job, which no host of version 0.1.0 has.
+    PAUSE = "pause"  # Place `SHARE_HOLD`.
+    UNPAUSE = "unpause"
+    SET_TIME_LIMIT = "set-time-limit"
 
 
 class SignalRequest(Record, frozen=True):
@@ -43,3 +49,5 @@ class SignalRequest(Record, frozen=True):
     stored_at: float | None = field(default=None, name="kept_since")
     # Set in a cancellation that only makes room, to say why. A task with `restart` is then queued again.
     preemption_reason: str | None = field(default=None, name="vacates")
+    spares_first: bool = False  # Signal every process but the first one of the job's first task.
+    time_limit: TimeLimit | None = None  # For `SET_TIME_LIMIT`, where None removes the limit.

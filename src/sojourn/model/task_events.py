@@ -8,7 +8,11 @@ from sojourn.model.record import Record
 class EventKind(StrEnum):
     """The kind of an event, for programs to test. A reader must accept kinds that a later Sojourn adds."""
 
+    SUBMITTED = "submitted"
     STARTED = "started"
+    PAUSED = "paused"
+    UNPAUSED = "unpaused"
+    TIMED_OUT = "timed-out"
     MOVED = "moved"
     NOT_MOVED = "not-moved"
     CHECKPOINTED = "checkpointed"

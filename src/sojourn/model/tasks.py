@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from sojourn.model.batch import BatchIdentity, LaunchFile, Redirections, TimeLimit
 from sojourn.model.homes import Home, HomeTraffic
 from sojourn.model.reasons import HELD_CODES, Reason, ReasonCode
 from sojourn.model.record import Record, Segment, TaskId, User
@@ -15,6 +16,7 @@ from sojourn.text import format_size
 
 # Each pod has its own instance of these folders, which moves with the task.
 PRIVATE_FOLDERS = (b"/tmp", b"/var/tmp", b"/dev/shm")
+SCRIPT_ARGUMENT = b"<sojourn-script>"
 
 
 def within(path: bytes, folders: tuple[bytes, ...]) -> bool:
@@ -99,6 +101,13 @@ class Launch(Record, frozen=True):
     terminal_modes: Annotated[bytes, Meta(max_length=64)] = b""  # The result of the TCGETS ioctl.
     no_new_privileges: bool = False
     bounding_set: int | None = None  # The capability bounding set, with one bit for each capability.
+    # The balancer expands the patterns of these two fields for each task, and adds the entries to `environment`.
+    redirections: Redirections | None = None
+    environment_patterns: tuple[bytes, ...] = ()
+    # A script that becomes an executable file in the pod, outside its own folders. An argument that equals
+    # `SCRIPT_ARGUMENT` is replaced with that file's path.
+    script: bytes | None = None
+    files: tuple[LaunchFile, ...] = ()
 
 
 class TaskSpec(Record, frozen=True):
@@ -138,6 +147,8 @@ class TaskSpec(Record, frozen=True):
     lease_seconds: float | None = None
     home: Home | None = None  # This is None for a task that version 0.1.0 started, which sees each host's own files.
     undo: UndoSpec | None = None  # This is set if the job's changes to files are logged, so that they can be undone.
+    time_limit: TimeLimit | None = None  # The limit at the start. A `SignalRequest` can change it.
+    batch_identity: BatchIdentity | None = None  # This is set for the tasks of a batch job.
 
     @property
     def own_folders(self) -> tuple[bytes, ...]:
@@ -228,6 +239,12 @@ class TaskInfo(Record, frozen=True):
     copy_host: str | None = None  # The second host that has the ended task's output and files.
     is_host_silent: bool = False  # The task has ended on a host that does not answer now.
     submit_host: str = ""  # The host where the job was typed.
+    batch_identity: BatchIdentity | None = None
+    time_limit: TimeLimit | None = None  # The limit that holds now.
+    began_at: float | None = None  # When its command first began. `started_at` is when its record was made.
+    run_seconds: float = 0.0  # The time for which it has run on any host, without holds and the time in checkpoints.
+    peak_memory_bytes: int = 0
+    exit_signal: int = 0  # The signal that ended its first process, if one did.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -262,6 +279,8 @@ class TaskInfo(Record, frozen=True):
             lease_seconds=spec.lease_seconds,
             home=spec.home.host if spec.home else None,
             undo_mark=spec.undo.first_mark if spec.undo else None,
+            batch_identity=spec.batch_identity,
+            time_limit=spec.time_limit,
         )
 
     @property

@@ -16,6 +16,7 @@ from sojourn.policy.snapshot import (
     PoolSnapshot,
     StartRequest,
     TaskView,
+    UserView,
 )
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "PoolSnapshot",
     "StartRequest",
     "TaskView",
+    "UserView",
     "plan",
 ]
 

@@ -28,6 +28,11 @@ class Plan:
     moves: list[PlanDecision] = field(default_factory=list)
     suspensions: list[PlanDecision] = field(default_factory=list)
     checkpoints: list[PlanDecision] = field(default_factory=list)
+    # The tasks of batch jobs that give up their cores, and those that get them back. A job's tasks are listed together.
+    pauses: list[PlanDecision] = field(default_factory=list)
+    unpauses: list[PlanDecision] = field(default_factory=list)
+    paused: dict[str, str] = field(default_factory=dict)  # why each paused task stays paused
+    outranked: set[str] = field(default_factory=set)  # the batch requests that wait for their turn, and not for room
     signals: list[PlanDecision] = field(default_factory=list)  # kill signals, each of which starts a vacate time
     reservations: dict[str, Reservation] = field(default_factory=dict)  # by request
     waiting: dict[str, str] = field(default_factory=dict)  # why each request is still waiting

@@ -38,6 +38,7 @@ class HostView(Record, frozen=True):
     vacate_seconds: float = 0.0
     owner_activity: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
     mounts_homes: bool = True  # false if the host can take only the tasks whose home it is
+    runs_batch_jobs: bool = True  # false if the host's Sojourn is too old for batch jobs, time limits and output files
 
 
 class FileUse(Record, frozen=True):
@@ -87,6 +88,14 @@ class TaskView(Record, frozen=True):
     waits_for_home: bool = False  # the task is in a file operation that its silent home has not answered
     wrote_on_host: bool = False  # the task has written a file that only its present host has
     must_free_memory: bool = False  # the task's host is short of memory, and has chosen the task to leave
+    needs_batch_host: bool = False  # the task may be only on a host with `runs_batch_jobs`
+    # The fields below are set only for the tasks of a batch job.
+    batch_job: str | None = None  # the id of the job or element, whose tasks are paused and unpaused together
+    cores: float = 0.0  # the cores that are set aside for the task while it is not paused, however few it uses
+    run_seconds: float = 0.0  # how long the task has run
+    paused: bool = False  # the task is frozen to give its cores to another job, or that order is on its way
+    suspended: bool = False  # the task's user has suspended it
+    since_change_seconds: float = inf  # the time since the task was last started, restored, paused or unpaused
 
     @property
     def why_fixed(self) -> str | None:
@@ -119,6 +128,7 @@ class NewTask(Record, frozen=True):
     is_rank: bool = False
     computes: bool = True  # false for a parallel job's launcher, which stays on its origin
     home: str | None = None
+    cores: float = 0.0  # for a batch job: the cores that must be free for the task to start, or inf for a whole host
 
 
 class StartRequest(Record, frozen=True):
@@ -134,6 +144,21 @@ class StartRequest(Record, frozen=True):
     joins_job: bool = False  # the tasks join a running job, which may be waiting for them
     is_restore: bool = False  # the tasks are restored from checkpoints, which is not worth doing for a short stay
     reserved_hosts: tuple[str, ...] = ()  # the host that the last plan reserved for each task
+    needs_batch_host: bool = False
+    # A batch job's requests are in the order in which their user wants them started. They are only the first of those
+    # that are ready, and each element of an array has its own.
+    batch_job: str | None = None
+    run_seconds: float = 0.0  # for a restore: how long the job has run
+    spread_hosts: int = 0  # the tasks must start on at least this many hosts
+
+
+class UserView(Record, frozen=True):
+    """What the queue knows of a user who has jobs."""
+
+    name: str
+    weight: float = 1.0
+    recent_core_seconds: float = 0.0  # the user's past use, in which older use counts for less
+    waiting_cores: float = 0.0  # what all the user's ready batch jobs ask for, including those that have no request
 
 
 class MoveTiming(Record, frozen=True):
@@ -159,3 +184,4 @@ class PoolSnapshot(Record, frozen=True):
     timing: MoveTiming = MoveTiming()
     moves_per_host: int = 2
     moves_per_link: int = 1
+    users: dict[int, UserView] = field(default_factory=dict)  # by uid

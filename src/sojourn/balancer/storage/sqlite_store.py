@@ -28,7 +28,9 @@ from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.model.undo import JobUndo
 
 R = TypeVar("R")
-FORMAT_VERSION = 2  # Version 2 adds three tables. An older balancer would restart a job without its undo log.
+FORMAT_VERSION = (
+    2  # Version 2 adds the tables from `events` on. An older balancer would restart a job without its undo log.
+)
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
@@ -47,12 +49,14 @@ CREATE TABLE IF NOT EXISTS invitations (key TEXT PRIMARY KEY, record BLOB NOT NU
 CREATE TABLE IF NOT EXISTS events (task TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS undo_logs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS outages (host TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS batch_jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS batch_launches (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 Table = Literal[
     "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations",
-    "events", "undo_logs", "outages",
+    "events", "undo_logs", "outages", "batch_jobs", "batch_launches",
 ]  # fmt: skip
 _REBUILD = (
     "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history, the queue and the places of "
@@ -113,7 +117,7 @@ class Put(Record, frozen=True, tag=True, array_like=True):
 class Remove(Record, frozen=True, tag=True, array_like=True):
     """A change that deletes the rows with the given keys."""
 
-    table: Literal["tasks", "moves", "notices", "submissions", "events", "undo_logs"]
+    table: Literal["tasks", "moves", "notices", "submissions", "events", "undo_logs", "batch_jobs", "batch_launches"]
     keys: list[str]  # the ids of tasks, submissions or jobs
 
 
@@ -181,7 +185,7 @@ class Store:
     def moves(self, task: str | None) -> tuple[MoveInfo, ...]:
         """Return the most recent moves of one task, or of all tasks, the oldest first."""
         query = f"SELECT move, record FROM moves {'' if task is None else 'WHERE task = :task'}"
-        rows = self._read(f"{query} ORDER BY started_at DESC LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
+        rows = self.read(f"{query} ORDER BY started_at DESC LIMIT :limit", MoveInfo, task=task, limit=MAX_LISTED)
         return tuple(move for _, move in reversed(rows))
 
     def save(
@@ -196,24 +200,24 @@ class Store:
         )
 
     def events(self) -> dict[str, list[TaskEvent]]:
-        return dict(self._read("SELECT task, record FROM events", list[TaskEvent]))
+        return dict(self.read("SELECT task, record FROM events", list[TaskEvent]))
 
     def undo_logs(self) -> dict[str, JobUndo]:
-        return dict(self._read("SELECT id, record FROM undo_logs", JobUndo))
+        return dict(self.read("SELECT id, record FROM undo_logs", JobUndo))
 
     def save_undo_log(self, job: str, record: JobUndo | None) -> None:
         self.write(Put("undo_logs", [(job, _encode(record))]) if record else Remove("undo_logs", [job]))
 
     def outages(self) -> dict[str, list[tuple[float, float]]]:
         """Return the start and the end of each host's recent silences."""
-        return dict(self._read("SELECT host, record FROM outages", list[tuple[float, float]]))
+        return dict(self.read("SELECT host, record FROM outages", list[tuple[float, float]]))
 
     def save_outages(self, host: str, periods: list[tuple[float, float]]) -> None:
         self.write(Put("outages", [(host, _encode(periods))]))
 
     def signal_requests(self) -> dict[str, list[SignalRequest]]:
         """Return each task's undelivered signal requests, the oldest first."""
-        return dict(self._read("SELECT task, record FROM notices", list[SignalRequest]))
+        return dict(self.read("SELECT task, record FROM notices", list[SignalRequest]))
 
     def save_signal_requests(self, requests: Mapping[str, list[SignalRequest]]) -> None:
         rows = [(task, _encode(due)) for task, due in requests.items() if due]
@@ -229,7 +233,7 @@ class Store:
         return self._records("submissions", Submission)
 
     def launch(self, submission: str) -> Launch:
-        return self._read("SELECT id, launch FROM submissions WHERE id = :id", Launch, id=submission)[0][1]
+        return self.read("SELECT id, launch FROM submissions WHERE id = :id", Launch, id=submission)[0][1]
 
     def add_submission(self, submission: Submission, launch: Launch, tasks: Iterable[TaskInfo]) -> None:
         self.write(Put("submissions", [(submission.id, _encode(submission), _encode(launch))]), _put_tasks(tasks))
@@ -244,7 +248,7 @@ class Store:
 
     def vacated(self) -> dict[str, frozenset[str]]:
         """Return the hosts that each vacated task is kept off."""
-        return dict(self._read("SELECT task, record FROM vacated", frozenset[str]))
+        return dict(self.read("SELECT task, record FROM vacated", frozenset[str]))
 
     def save_vacated(self, vacated: Mapping[str, frozenset[str]]) -> None:
         self.write(Clear("vacated"), Put("vacated", [(task, _encode(hosts)) for task, hosts in vacated.items()]))
@@ -256,14 +260,14 @@ class Store:
         self.write(Put("forgotten", [(forgotten.host, _encode(forgotten))]))
 
     def joined(self) -> dict[str, JoinedHost]:
-        return dict(self._read("SELECT host, record FROM joined", JoinedHost))
+        return dict(self.read("SELECT host, record FROM joined", JoinedHost))
 
     def save_joined(self, host: str, joined: JoinedHost) -> None:
         self.write(Put("joined", [(host, _encode(joined))]))
 
     def tokens(self) -> dict[str, float]:
         """Return when each join token expires, by the token's public key."""
-        return dict(self._read("SELECT key, record FROM invitations", float))
+        return dict(self.read("SELECT key, record FROM invitations", float))
 
     def save_tokens(self, expiries: Mapping[str, float]) -> None:
         self.write(Clear("invitations"), Put("invitations", [(key, _encode(at)) for key, at in expiries.items()]))
@@ -294,9 +298,9 @@ class Store:
         return [change for change, _, _ in statements]
 
     def _records(self, table: Table, kind: type[R]) -> list[R]:
-        return [record for _, record in self._read(f"SELECT '', record FROM {table}", kind)]
+        return [record for _, record in self.read(f"SELECT '', record FROM {table}", kind)]
 
-    def _read(self, query: str, kind: type[R], **values: object) -> list[tuple[str, R]]:
+    def read(self, query: str, kind: type[R], **values: object) -> list[tuple[str, R]]:
         with self._reading():
             return [(key, msgspec.json.decode(record, type=kind)) for key, record in self._db.execute(query, values)]
 
@@ -333,7 +337,7 @@ def _statement(change: Change) -> tuple[str, list[tuple[Any, ...]]]:
         case Put(table, rows):
             return f"REPLACE INTO {table} VALUES ({', '.join('?' * len(rows[0] if rows else ()))})", rows
         case Remove(table, keys):
-            column = "id" if table in ("submissions", "undo_logs") else "task"
+            column = "id" if table in ("submissions", "undo_logs", "batch_jobs", "batch_launches") else "task"
             return f"DELETE FROM {table} WHERE {column} = ?", [(key,) for key in keys]
         case Clear(table):
             return f"DELETE FROM {table}", [()]
