@@ -34,6 +34,16 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
+def parse_slurm_duration(text: str) -> float:
+    """Return the seconds in one of Slurm's forms of a duration: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
+    if not match:
+        raise ValueError(f"{quoted(text)} is not a duration; write it like 1:30:00 or 2-00:00:00")
+    numbers = [int(number) for number in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(numbers) == 3 else (60, 1)
+    return 86400.0 * int(match[1] or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False))
+
+
 def parse_size(text: str) -> int:
     """Return the bytes in a size like `512M` or `2GiB`. Every unit is a power of 1024, however it is spelled."""
     match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", text.strip().lower())
