@@ -10,23 +10,13 @@ from typing import NoReturn
 import click
 
 from sojourn.errors import OWN_FAILURE_CODE, SojournError, explain
+from sojourn.standard_streams import fill_closed_streams
 from sojourn.text import printable
 
 
 def say(message: str) -> None:
     """Print a message on standard error, so that standard output carries only results."""
     click.echo(printable(message), err=True)
-
-
-def _fill_closed_streams() -> None:
-    """Open /dev/null on each standard stream that is closed.
-
-    Otherwise the next socket would get that stream's descriptor, and be read as input or written to as output.
-    """
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-        setattr(sys, ("stdin", "stdout", "stderr")[fd], os.fdopen(fd, "w" if fd else "r", closefd=False))
-    os.close(fd)
 
 
 def run_command(command: click.Command, *, exits_as_job: bool = False) -> NoReturn:
@@ -38,7 +28,7 @@ def run_command(command: click.Command, *, exits_as_job: bool = False) -> NoRetu
     # Otherwise, collecting the loaded modules at exit would take a sixth of a short command's time.
     atexit.register(gc.freeze)
     gc.freeze()
-    _fill_closed_streams()
+    fill_closed_streams()
     name = os.path.basename(sys.argv[0])
     try:
         with command.make_context(name, sys.argv[1:]) as context:
