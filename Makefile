@@ -11,6 +11,9 @@ HOST_PACKAGES := nscd sssd-common sssd-proxy libnss-sss ufw iptables systemd dbu
     firewalld network-manager
 # Unpacked only on the host of the test that needs a desktop.
 DESKTOP_PACKAGES := gnome-session-bin gnome-settings-daemon mutter polkitd libglib2.0-bin
+# The real Slurm that Slurm's commands are compared with, its database, and the libraries that few machines have.
+SLURM_PACKAGES := slurmctld slurmd slurmdbd slurm-client slurm-wlm-basic-plugins slurm-wlm-mysql-plugin munge libmunge2 \
+    mariadb-server-core mariadb-client-core libmariadb3 libaio1 liburing2 libnuma1 libhwloc15 libjson-c5 liblua5.1-0
 
 install = if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
     [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" -lt $(words $(1)) ]; then \
@@ -64,6 +67,13 @@ lint: .venv/installed
 	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
 	mv $@.new $@
 
+# Unpacked, since installing them would start them as services. tests/cluster/slurm_lab.py copies them to a testbed's host.
+.venv/slurm: .venv/debs
+	rm -rf $@ $@.new && mkdir $@.new
+	cd $@.new && apt-get download -q -o APT::Sandbox::User=root $(SLURM_PACKAGES) && \
+	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
+	mv $@.new $@
+
 # Debian 12 has only Open MPI 4 and MPICH 4.0. The tests show these newer ones to their hosts as /opt/mpi.
 .venv/mpi: | .venv/installed
 	@command -v micromamba >/dev/null || { echo 'The tests get Open MPI 5 and MPICH 5 with micromamba. Install it.'; false; }
@@ -72,7 +82,7 @@ lint: .venv/installed
 	    --relocate-prefix /opt/mpi/$${mpi}5 --override-channels -c conda-forge $$mpi=5 || exit; done
 	rm -rf $@.new/cache && mv $@.new $@
 
-programs: .venv/debs .venv/servers .venv/sshd .venv/mpi
+programs: .venv/debs .venv/servers .venv/sshd .venv/slurm .venv/mpi
 	@$(call install,$(TEST_PACKAGES))
 	@$(MAKE) --no-print-directory .venv/desktop-debs
 

@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from tests.cluster.lab import Lab
+from tests.cluster.slurm_lab import SlurmLab
 
 # Under nohup or in the background these are ignored, and the commands that the tests start would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
@@ -34,6 +35,17 @@ def _run(lab):
 def lab(tmp_path_factory):
     """Three hosts that move nothing by themselves, for tests that break nothing."""
     yield from _run(Lab().open(tmp_path_factory.mktemp("lab")))
+
+
+@pytest.fixture(scope="module")
+def real_slurm(tmp_path_factory):
+    """Debian's Slurm with the nodes h1 and h2, of two CPUs each. Its commands are on the host h1."""
+    slurm = SlurmLab()
+    try:
+        yield slurm.open(tmp_path_factory.mktemp("slurm"))
+    finally:
+        print(slurm.daemon_logs())  # shown only when a test fails
+        slurm.close()
 
 
 @pytest.fixture
