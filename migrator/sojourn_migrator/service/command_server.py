@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from sojourn.background import best_effort, spawn
-from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
-from sojourn.messages import commands, task_requests
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.messages import batch, commands, task_requests
 from sojourn.messages.task_requests import (
     KeepAttached,
     ListOwnPath,
@@ -20,27 +20,24 @@ from sojourn.messages.task_requests import (
     WriteInput,
 )
 from sojourn.model import limits
-from sojourn.model.homes import Home
 from sojourn.model.hosts import HostInfo, HostState
 from sojourn.model.moves import MoveInfo
 from sojourn.model.privacy import as_seen_by
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, check_root, signal_targets, with_launcher_flag
 from sojourn.model.signals import SignalAction
-from sojourn.model.tasks import TaskInfo, TaskSpec
+from sojourn.model.tasks import TaskInfo
 from sojourn.rpc import envelope, pending_calls, unix
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.checkpoint.job_restores import JobRestorer
 from sojourn_migrator.cluster.task_locator import HOLDER_SECONDS, TaskLocator, TasksByHost, newest_copies
 from sojourn_migrator.host.network_check import CheckNetwork, NetworkCheck, NetworkFindings
-from sojourn_migrator.linux import process_info
-from sojourn_migrator.messages.homes import DescribeHome
 from sojourn_migrator.move.outgoing import OutgoingMoves
-from sojourn_migrator.refusal import display_path
 from sojourn_migrator.service.home_servers import HomeServers
 from sojourn_migrator.service.move_commands import MoveCommands
 from sojourn_migrator.service.peer_credentials import Caller, identify
 from sojourn_migrator.service.port_forward import ForwardCommands
+from sojourn_migrator.service.submit_commands import SubmitCommands
 from sojourn_migrator.service.user_limits import UserLimits
 
 # A command inside a task loses its connection when the task moves. It then repeats these requests and `SignalJob`.
@@ -50,18 +47,19 @@ _TO_HOLDER = (*_REPEATABLE, task_requests.Attach, task_requests.CopyIn, task_req
 _TO_BALANCER = (
     commands.AwaitStart, commands.Vacate, commands.Explain, commands.Forget,
     commands.CreateToken, commands.RevokeTokens, commands.ReadFeed, commands.ReadLoads,
-    commands.ListEvents, commands.RegisterUndoFolder,
+    commands.ListEvents, commands.RegisterUndoFolder, batch.ConfirmBatch, batch.AwaitJob,
 )  # fmt: skip
+_TO_QUEUE = (batch.ListJobs, batch.ControlJobs, batch.UpdateJobs, batch.GetUsage)
 # These count towards a user's request rate. The others are a job's streams, or waits that the migrator itself paces.
 _COUNTED = (
     commands.Submit, commands.SignalJob, commands.SetAvailability, commands.Vacate, commands.Forward, commands.Forget,
     commands.CreateToken, commands.RevokeTokens, commands.ListTasks, commands.ListHosts, commands.ListMoves,
     commands.Find, commands.Explain, commands.GetStatus, commands.ReadFeed, commands.ReadLoads,
     task_requests.Migrate, task_requests.MigrateProcess, task_requests.Abort, task_requests.AbortProcessMove,
-    commands.ListEvents,
+    commands.ListEvents, batch.SubmitBatch, *_TO_QUEUE,
 )  # fmt: skip
 _COUNTED_NAMES = {kind.wire_name for kind in _COUNTED}
-_REPEATED_NAMES = {kind.wire_name for kind in (*_REPEATABLE, commands.SignalJob)}
+_REPEATED_NAMES = {kind.wire_name for kind in (*_REPEATABLE, commands.SignalJob, batch.AwaitJob)}
 
 
 class _LimitedRouter(envelope.Router[Caller]):
@@ -81,18 +79,6 @@ class _LimitedRouter(envelope.Router[Caller]):
             self._limits.release_buffer(self._writer)
 
 
-def _home_inside(enclosing: TaskSpec, request: commands.Submit) -> Home | None:
-    """Return the home for a request that comes from inside a task, which is that task's."""
-    if enclosing.is_own(request.launch.folder):
-        problem = f"{display_path(request.launch.folder)} is {enclosing.task}'s own, so no other task can work there."
-        raise SojournError(f"{problem} Use a folder of the job's home.")
-    if request.home_host not in (None, enclosing.home and enclosing.home.host):
-        raise SojournError(
-            "A task that is started inside a job has that job's home. Leave out --home.", ErrorKind.USAGE
-        )
-    return enclosing.home
-
-
 class CommandServer:
     """Serves the local Unix socket, which is the only way in for `sojourn` and `migrate`."""
 
@@ -106,12 +92,14 @@ class CommandServer:
         homes: HomeServers,
     ) -> None:
         self._tasks, self._transport = outgoing.context.tasks, outgoing.context.transport
-        self._locator, self._network, self._homes = locator, network, homes
+        self._locator, self._network = locator, network
+        submits = SubmitCommands(self._tasks, self._transport, locator, homes)
         self._moves, forwards = MoveCommands(outgoing, locator, homes), ForwardCommands(self._tasks, locator)
         self._limits: dict[int, UserLimits] = defaultdict(UserLimits)  # The key is the uid.
         self._router = router = envelope.Router[Caller]()
         router.add(commands.Ping, lambda *_: asyncio.sleep(0))
-        router.add(commands.Submit, self._submit)
+        router.add(commands.Submit, submits.submit)
+        router.add(batch.SubmitBatch, submits.submit_batch)
         router.add(commands.BeginStaged, self._begin_staged)
         router.add(commands.ListTasks, self._list_tasks)
         router.add(commands.ListHosts, self._list_hosts)
@@ -132,6 +120,8 @@ class CommandServer:
         router.add(CheckNetwork, self._check_network)
         for kind in _TO_BALANCER:
             router.add(kind, lambda caller, request: locator.require_balancer(request, caller.user, "", HOLDER_SECONDS))
+        for about_jobs in _TO_QUEUE:
+            router.add(about_jobs, self._to_queue)
         for about_task in _TO_HOLDER:
             router.add(about_task, self._to_holder)
 
@@ -146,47 +136,6 @@ class CommandServer:
             writer.write(envelope.frame(envelope.failure(0, error)))
         finally:
             writer.close()
-
-    async def _submit(self, caller: Caller, request: commands.Submit) -> tuple[TaskInfo, ...]:
-        enclosing = self._tasks.in_cgroup(process_info.cgroup_of(caller.pid))
-        parent = enclosing.id if enclosing and enclosing.spec.user.uid == caller.user.uid else None
-        request = replace(
-            request, launch=caller.with_own_limits(request.launch), parent=parent, home=None, bound_folder=None
-        )
-        undo = enclosing.spec.undo if enclosing and parent else None
-        request = replace(request, undo=undo and enclosing and replace(undo, first_mark=enclosing.state.undo_mark))
-        if await self._locator.balancer_knows_homes(
-            caller.user, "Nothing was started; tasks that run are not affected."
-        ):
-            home = _home_inside(enclosing.spec, request) if enclosing else await self._new_home(caller.user, request)
-            request = replace(
-                request, home=home, bound_folder=enclosing.spec.bound_folder if enclosing and home else None
-            )
-        elif request.home_host:
-            raise SojournError("The balancer is too old for --home. Upgrade its host.", ErrorKind.REFUSED)
-        else:  # Without a home, the task would silently get the files of whichever host the balancer chose.
-            request = replace(request, on=request.on or self._tasks.host)
-        try:
-            tasks = await self._transport.ask_balancer(request, request.seconds + 2, caller.user)
-        except SojournError as error:
-            if error.kind is ErrorKind.UNANSWERED:
-                raise SojournError(f"{error} `sojourn ps` will show if the job started.", ErrorKind.UNKNOWN) from None
-            raise
-        for task in tasks:
-            self._tasks.remember_location(task.task, task.host)
-        return tasks
-
-    async def _new_home(self, user: User, request: commands.Submit) -> Home:
-        host, folder = request.home_host or self._tasks.host, request.launch.folder
-        if host == self._tasks.host:
-            return await self._homes.describe(user, folder)
-        check_host(host, self._locator.hosts())
-        try:
-            return await self._transport.ask_migrator(host, DescribeHome(folder), limits.START_SECONDS, user)
-        except UnhandledRequest:
-            raise SojournError(
-                f"The Sojourn on {host} is too old to be a home. Upgrade it.", ErrorKind.REFUSED
-            ) from None
 
     async def _begin_staged(self, caller: Caller, request: commands.BeginStaged) -> None:
         await self._transport.ask_balancer(request, 2 * limits.START_SECONDS + 2, caller.user)
@@ -224,6 +173,8 @@ class CommandServer:
         locator, user = self._locator, caller.user
         if call.request.action in (SignalAction.YIELD, SignalAction.RETURN):
             raise SojournError("Only a host's owner and its hours place and lift that hold.", ErrorKind.REFUSED)
+        if call.request.action in (SignalAction.PAUSE, SignalAction.UNPAUSE, SignalAction.SET_TIME_LIMIT):
+            raise SojournError("Only the balancer pauses a job or changes its time limit.", ErrorKind.REFUSED)
         tasks = await locator.from_balancer_or_hosts(commands.Find(call.job), commands.ListTasks(), user)
         if isinstance(tasks, dict):
             return await self._signal_directly(user, call, tasks)
@@ -264,6 +215,11 @@ class CommandServer:
     async def _check_network(self, caller: Caller, _: CheckNetwork) -> NetworkFindings:
         check_root(caller.user, "test the network")
         return await self._network.check()
+
+    async def _to_queue(self, caller: Caller, request: Any) -> object:
+        """Pass on a request that may take the balancer a while. A balancer that is down is noticed at once."""
+        await self._locator.require_balancer(batch.ConfirmBatch(), caller.user, "Only the balancer knows the queue.")
+        return await self._transport.ask_balancer(request, HOLDER_SECONDS, caller.user)
 
     async def _to_holder(self, caller: Caller, request: Any) -> object:
         return await self._locator.call_holder(request.task, request, caller.user)

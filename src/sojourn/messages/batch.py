@@ -7,12 +7,16 @@ from msgspec import Meta
 
 from sojourn.messages.commands import Submit
 from sojourn.model import limits
-from sojourn.model.batch import BatchOptions, Dependency, Seconds
+from sojourn.model.batch import BatchOptions, Dependency, Nice, Seconds, UnixTime
 from sojourn.model.jobs import JobFilter, JobInfo, UsageRow
 from sojourn.model.record import Record
 from sojourn.rpc.envelope import Call
 
 Token = Annotated[int, Meta(ge=0)]  # A random number, by which a request takes effect once however often it is sent.
+
+
+class ConfirmBatch(Call[None], frozen=True):
+    """A command checks that its migrator and the balancer know time limits and output files. Version 0.1.0 refuses."""
 
 
 class SubmitBatch(Call[JobInfo], frozen=True):
@@ -102,8 +106,8 @@ class UpdateJobs(Call[ControlResult], frozen=True):
     dependencies: Annotated[tuple[Dependency, ...], Meta(max_length=limits.MAX_DEPENDENCIES)] | None = None
     needs_any_dependency: bool = False
     array_cap: Annotated[int, Meta(ge=0)] | None = None  # With 0, the cap is removed.
-    nice: int | None = None
-    begin_at: float | None = None
+    nice: Nice | None = None
+    begin_at: UnixTime | None = None
     labels: Annotated[dict[str, str], Meta(max_length=limits.MAX_LABELS)] | None = None  # These are added or replaced.
 
 

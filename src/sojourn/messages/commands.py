@@ -72,6 +72,18 @@ class Submit(Call[tuple[TaskInfo, ...]], frozen=True):
     time_limit: TimeLimit | None = None
 
     @property
+    def computing_tasks(self) -> int:
+        """The number of the tasks, without a launcher that only starts the others."""
+        return self.rsh_slots + self.is_rank if self.rsh_slots else self.count
+
+    @property
+    def needs_batch_host(self) -> bool:
+        """Whether the request has an option that a daemon of version 0.1.0 would ignore."""
+        launch = self.launch
+        has_files = launch.redirections or launch.files or launch.script is not None
+        return bool(self.time_limit or has_files or launch.environment_patterns)
+
+    @property
     def seconds(self) -> float:
         """Return how long the balancer may take to reply."""
         return 2 * limits.START_SECONDS + limits.SECONDS_PER_TASK * (self.count + self.rsh_slots)

@@ -15,8 +15,10 @@ from sojourn.model.record import Record
 
 Index = Annotated[int, Meta(ge=0, le=limits.MAX_ARRAY_INDEX)]
 Seconds = Annotated[float, Meta(ge=0, le=limits.MAX_TIME_LIMIT_SECONDS)]
+Nice = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
+UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
 Pattern = Annotated[bytes, Meta(min_length=1, max_length=4096)]  # `model/patterns.py` expands it.
-_ELEMENT_ID = re.compile(r"([a-hj-z0-9]+)i([0-9]+)")
+_ELEMENT_ID = re.compile(r"([a-hj-z0-9]+)i(0|[1-9][0-9]{0,6})")
 
 
 def element_id(array: str, index: int) -> str:
@@ -84,6 +86,7 @@ class Redirections(Record, frozen=True):
     error: Pattern | None = None  # If only `output` is set, errors go there too.
     input: Pattern | None = None
     append: bool = False
+    creates_folders: bool = False  # Create the missing folders of the output files, as Slurm does.
 
 
 class LaunchFile(Record, frozen=True):
@@ -92,6 +95,7 @@ class LaunchFile(Record, frozen=True):
     path: bytes  # The whole path in the pod.
     mode: int  # As `stat` gives it, with the type.
     data: bytes = b""  # For a link, its target.
+    modified_ns: int = 0  # With 0, the file gets the time at which it is written.
 
 
 class BatchOptions(Record, frozen=True):
@@ -102,17 +106,21 @@ class BatchOptions(Record, frozen=True):
     needs_any_dependency: bool = False  # One dependency that is met is enough.
     ends_if_never_ready: bool = False  # Cancel the job once its dependencies can never be met.
     hold: bool = False
-    begin_at: float | None = None  # The Unix time before which the job does not start.
-    nice: int = 0  # Among one user's jobs, those with a lower value start first.
+    begin_at: UnixTime | None = None  # The Unix time before which the job does not start.
+    nice: Nice = 0  # Among one user's jobs, those with a lower value start first.
     exclusive: bool = False  # Each task needs all the cores of a host.
-    spread_hosts: int = 0  # The tasks must start on at least this many hosts.
+    spread_hosts: Annotated[int, Meta(ge=0, le=limits.MAX_BATCH + 1)] = (
+        0  # The tasks must start on at least this many hosts.
+    )
     # Texts that the queue only keeps and lists, such as a Slurm job's partition and comment.
     labels: Annotated[dict[str, str], Meta(max_length=limits.MAX_LABELS)] = field(default_factory=dict)
 
 
 class BatchIdentity(Record, frozen=True):
-    """What a task knows of the batch job that it belongs to. Tasks that join the job later have the same."""
+    """What a task knows of the batch job that it belongs to. Tasks that join the job later get no cores."""
 
     number: int  # Each batch job, and each element of an array, has a number of its own. They are never reused.
     submitted_at: float
     array_number: int | None = None  # The number of the array, which is also that of its first element.
+    cores: float = 0.0  # The cores that are set aside for the task. A launcher has none.
+    is_exclusive: bool = False  # If the task has cores, it has all those of its host.

@@ -45,6 +45,17 @@ class WaitCause(StrEnum):
     SHARE = "share"  # Other jobs go first.
 
 
+class TaskResult(Record, frozen=True, array_like=True):
+    """Says where an ended task of a batch job has left its output, for when the balancer has dropped its record."""
+
+    index: int
+    host: str
+    epoch: int
+    exit_code: int | None
+    copy_host: str | None = None
+    left_folders: tuple[str, ...] = ()
+
+
 class JobInfo(Record, frozen=True, omit_defaults=True):
     """One job, one element of an array, or with `indices` all those elements that are in one state and never started.
 
@@ -95,6 +106,7 @@ class JobInfo(Record, frozen=True, omit_defaults=True):
     output: bytes | None = None
     error: bytes | None = None
     input: bytes | None = None
+    results: tuple[TaskResult, ...] = ()
 
 
 class JobFilter(Record, frozen=True):
