@@ -74,6 +74,12 @@ lint: .venv/installed
 	    for deb in *.deb; do dpkg -x $$deb . && rm $$deb || exit; done
 	mv $@.new $@
 
+# The workflow engines that the tests run through Slurm's commands. Their dependencies stay apart from Sojourn's own.
+.venv/engines: tests/engines.lock | .venv/installed
+	rm -rf $@ $@.new
+	umask 022 && $(BIN)/pip install -qq --no-deps --target $@.new -r $<
+	mv $@.new $@
+
 # Debian 12 has only Open MPI 4 and MPICH 4.0. The tests show these newer ones to their hosts as /opt/mpi.
 .venv/mpi: | .venv/installed
 	@command -v micromamba >/dev/null || { echo 'The tests get Open MPI 5 and MPICH 5 with micromamba. Install it.'; false; }
@@ -82,7 +88,7 @@ lint: .venv/installed
 	    --relocate-prefix /opt/mpi/$${mpi}5 --override-channels -c conda-forge $$mpi=5 || exit; done
 	rm -rf $@.new/cache && mv $@.new $@
 
-programs: .venv/debs .venv/servers .venv/sshd .venv/slurm .venv/mpi
+programs: .venv/debs .venv/servers .venv/sshd .venv/slurm .venv/engines .venv/mpi
 	@$(call install,$(TEST_PACKAGES))
 	@$(MAKE) --no-print-directory .venv/desktop-debs
 
@@ -122,3 +128,4 @@ benchmarks: setup programs .venv/sshd
 lock: .venv/installed
 	$(BIN)/pip install -qq uv
 	$(BIN)/uv pip compile -q --upgrade --extra dev --python-version 3.11 --no-header --no-annotate -o requirements.lock pyproject.toml
+	$(BIN)/uv pip compile -q --upgrade --group engines --python-version 3.11 --no-header --no-annotate -o tests/engines.lock

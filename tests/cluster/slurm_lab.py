@@ -27,7 +27,7 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 MaxArraySize=1000001
-PartitionName=sojourn Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=pool Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
 PROMPT = "SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0\n"
 _ACCOUNTING = """

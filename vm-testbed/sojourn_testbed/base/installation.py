@@ -6,7 +6,6 @@ A host gets a tiny virtual environment, whose module path consists of read-only 
 import compileall
 import importlib.metadata
 import importlib.util
-import os
 import site
 import sys
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from pathlib import Path
 from sojourn_testbed.base import linux
 
 PREFIX = Path("/opt/sojourn-testbed")
+SLURM_FOLDER = Path("/usr/local/libexec/sojourn/slurm")  # what `sojourn slurm path` prints on a host
 _PACKAGES = ("sojourn", "sojourn_monitor", "sojourn_migrator", "sojourn_testbed")
 _SCRIPT = "import sys\nfrom {module} import {main}\nsys.exit({main}())\n"
 
@@ -38,6 +38,7 @@ class Installation:
     interpreter_prefix: Path
     folders: tuple[Path, ...]
     scripts: dict[str, str]
+    slurm_programs: dict[str, str]
 
     @classmethod
     def find(cls) -> "Installation":
@@ -48,6 +49,9 @@ class Installation:
             interpreter_prefix=Path(sys.base_prefix).resolve(),
             folders=tuple(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())),
             scripts={point.name: _SCRIPT.format(module=point.module, main=point.attr) for point in entry_points},
+            slurm_programs={
+                path.name: path.read_text() for path in (package_folders()[0] / "slurm/programs").iterdir()
+            },
         )
 
     def mount(self, machine: Path) -> None:
@@ -68,9 +72,14 @@ class Installation:
         (PREFIX / "bin/python").symlink_to(self.interpreter)
 
     def add_commands(self) -> None:
-        os.makedirs("/usr/local/bin", exist_ok=True)
         for name, code in self.scripts.items():
-            script = Path("/usr/local/bin", name)
-            script.unlink(missing_ok=True)
-            script.write_text(f"#!{PREFIX}/bin/python -I\n{code}")
-            script.chmod(0o755)
+            _write_program(Path("/usr/local/bin", name), f"#!{PREFIX}/bin/python -I\n{code}")
+        for name, text in self.slurm_programs.items():
+            _write_program(SLURM_FOLDER / name, text)
+
+
+def _write_program(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
