@@ -28,7 +28,7 @@ _PIPE_WIDTH, _CHART_SECONDS = 120, 600.0
 
 @click.command()
 def top() -> None:
-    """Watch hosts, tasks, moves and decisions. Press q to quit. Into a pipe, the view is printed once.
+    """Watch hosts, tasks, the queue, moves and decisions. Press q to quit. Into a pipe, the view is printed once.
 
     \b
         sojourn top | mail -s "The pool" root

@@ -11,7 +11,7 @@ from rich.text import Text
 from sojourn.cli.top_chart import OWNER_COLOUR, TASKS_COLOUR, load_chart
 from sojourn.feeds.client_state import ClientState
 from sojourn.feeds.history import Loads
-from sojourn.feeds.records import FeedDecision, FeedHost, FeedMove, FeedTask
+from sojourn.feeds.records import FeedDecision, FeedHost, FeedJob, FeedMove, FeedTask, FeedUser, is_failure
 from sojourn.model.hosts import HostState
 from sojourn.model.moves import RESTORE_MODE
 from sojourn.model.tasks import TaskState
@@ -19,7 +19,7 @@ from sojourn.text import format_duration, format_size, printable
 
 Row = Sequence[Text | str | None]
 _STYLES = {"unknown": "bold red", "lost": "bold red", "owned": OWNER_COLOUR, "closed": "magenta", "draining": "magenta"}
-_STYLES |= {"rolled-back": "red", "refused": "red", "moving": "bold cyan", "exited": "dim"}
+_STYLES |= {"rolled-back": "red", "refused": "red", "moving": "bold cyan", "exited": "dim", "completed": "dim"}
 _MIN_HEIGHT_FOR_CHART = 24
 _RECENT = 10  # The most moves, and the most decisions, that are shown.
 
@@ -30,16 +30,18 @@ def overview(
     """Return the whole view. If not all rows fit into `height`, show the most important ones and count the rest."""
     hosts, tasks = sorted(state.hosts.values(), key=lambda host: host.host), list(state.tasks.values())
     moves, decisions = list(reversed(state.moves)), list(reversed(state.decisions))
-    counts = [len(hosts), len(tasks), min(len(moves), _RECENT), min(len(decisions), _RECENT)]
+    queue = sorted(state.queue.values(), key=lambda job: job.submitted_at)
+    users = sorted(state.users.values(), key=lambda user: (-user.cores, -user.core_seconds, user.user))
+    counts = [len(hosts), len(tasks), min(len(moves), _RECENT), min(len(decisions), _RECENT), len(queue), len(users)]
     chart = load_chart(loads, moves, width) if loads and (height is None or height >= _MIN_HEIGHT_FOR_CHART) else []
-    shares = counts if height is None else _share_rows(counts, height - 9 - len(chart))
-    for_hosts, for_tasks, for_moves, for_decisions = shares
+    shares = counts if height is None else _share_rows(counts, height - 1 - len(chart))
+    for_hosts, for_tasks, for_moves, for_decisions, for_queue, for_users = shares
     if for_hosts < len(hosts):
         hosts.sort(key=lambda host: (host.state is not HostState.UNKNOWN, -(host.load or 0) / (host.cpus or 1)))
-    tasks.sort(key=lambda task: (task.state is TaskState.EXITED, -task.cpu if for_tasks < len(tasks) else 0, task.task))
+    tasks.sort(key=lambda task: (_rank(task), -task.cpu if for_tasks < len(tasks) else 0, task.task))
     bar_width = max(10, min(40, width - 62))
     return Group(
-        _headline(hosts, tasks, stale_seconds),
+        _headline(hosts, tasks, sum(user.queued for user in users), stale_seconds),
         *chart,
         *_table(
             (_counted("HOST", for_hosts, hosts), "STATE", "█ OWNER ▒ TASKS", "LOAD", "CPUS", "FREE", "TASKS", ""),
@@ -49,36 +51,53 @@ def overview(
             (_counted("TASK", for_tasks, tasks), "NAME", "USER", "STATE", "CPU", "MEMORY", "PATH"),
             [_task(task) for task in tasks[:for_tasks]],
         ),
-        *_table(("MOVED", "TASK", "ROUTE", "OUTCOME", "FREEZE", "PHASES"), [_move(one) for one in moves[:for_moves]]),
-        *_table(("DECIDED", "WHY"), [_decision(one) for one in decisions[:for_decisions]]),
+        *_table(
+            (_counted("QUEUED", for_queue, queue), "NAME", "USER", "STATE", "JOBS", "CORES", "WHY"),
+            [_job(job) for job in queue[:for_queue]],
+        ),
+        *_table(
+            (_counted("USER", for_users, users), "RUNNING", "CORES", "PAUSED", "QUEUED", "CORE-HOURS IN 24 H"),
+            [_user(user) for user in users[:for_users]],
+        ),
+        *_table(
+            ("MOVED", "TASK", "USER", "ROUTE", "OUTCOME", "FREEZE", "PHASES"), [_move(one) for one in moves[:for_moves]]
+        ),
+        *_table(("DECIDED", "USER", "WHY"), [_decision(one) for one in decisions[:for_decisions]]),
     )
 
 
 def _share_rows(wanted: list[int], rows: int) -> list[int]:
-    """Divide the screen's rows among the four tables in turn. Hosts and tasks get two turns for each of the others'."""
-    given = [0] * len(wanted)
-    while rows > 0 and given != wanted:
-        for part in (0, 1, 0, 1, 2, 3):
-            if rows > 0 and given[part] < wanted[part]:
-                given[part], rows = given[part] + 1, rows - 1
-    return given
+    """Divide the screen's rows among the tables in turn. Hosts and tasks get two turns for each of the others'."""
+    given, turns = [0] * len(wanted), (0, 1, 0, 1, 4, 2, 3, 5)
+    while True:
+        before = rows
+        for part in turns:
+            cost = 1 if given[part] else 3  # A table's first row needs a blank line and the headings.
+            if rows >= cost and given[part] < wanted[part]:
+                given[part], rows = given[part] + 1, rows - cost
+        if rows == before:
+            return given
 
 
 def _counted(heading: str, shown: int, everything: Sequence[object]) -> str:
     return heading if shown >= len(everything) else f"{heading} {shown}/{len(everything)}"
 
 
-def _headline(hosts: list[FeedHost], tasks: list[FeedTask], stale_seconds: int | None) -> Text:
+def _headline(hosts: list[FeedHost], tasks: list[FeedTask], queued: int, stale_seconds: int | None) -> Text:
     if stale_seconds is not None:
         text = Text(f"STALE: no word from the balancer for {format_duration(stale_seconds)}.", "bold reverse red")
     else:
         known = [host for host in hosts if host.state is not HostState.UNKNOWN]
         load, cpus = sum(host.load or 0 for host in known), sum(host.cpus or 0 for host in known)
+        host_counts, task_counts = Counter[str](host.state for host in hosts), Counter[str]()
+        for task in tasks:
+            task_counts[_word(task)] += 1 + task.unlisted
         by_host, by_task = (
-            ", ".join(f"{count} {state}" for state, count in Counter(one.state for one in rows).most_common()) or "none"
-            for rows in (hosts, tasks)
+            ", ".join(f"{count:,} {word}" for word, count in counts.most_common()) or "none"
+            for counts in (host_counts, task_counts)
         )
-        text = Text(f"Load {load:.1f} on {cpus:g} cores. Hosts: {by_host}. Tasks: {by_task}.", "bold")
+        waiting = f" Queue: {queued:,}." * bool(queued)
+        text = Text(f"Load {load:.1f} on {cpus:g} cores. Hosts: {by_host}.{waiting} Tasks: {by_task}.", "bold")
     text.no_wrap, text.overflow = True, "ellipsis"
     return text
 
@@ -111,17 +130,38 @@ def _host(host: FeedHost, width: int) -> Row:
 
 def _task(task: FeedTask) -> Row:
     path = " > ".join((*task.path, *([f"{task.destination}?"] if task.destination else ())))
-    name = task.name if len(task.name or "") <= 20 else f"{(task.name or '')[:19]}…"
     alarm = Text(" held" if task.held else " unsaved" if task.unsaved_since else "", "bold red")
     return (
         task.task,
-        name,
+        _short(task.name),
         task.user,
-        _state(task.state) + alarm,
+        Text(task.outcome or "", "bold red") if is_failure(task.outcome) else _state(_word(task)) + alarm,
         f"{task.cpu:.0%}",
         format_size(task.memory_bytes),
-        path,
+        path + f" (and {task.unlisted:,} more like it)" * bool(task.unlisted),
     )
+
+
+def _word(task: FeedTask) -> str:
+    return task.outcome or task.state
+
+
+def _rank(task: FeedTask) -> int:
+    """Put the tasks that have not ended first, as the screen does not scroll, and those that ended well last."""
+    return 0 if task.state is not TaskState.EXITED else 1 if is_failure(task.outcome) else 2
+
+
+def _short(name: str | None) -> str | None:
+    return f"{name[:19]}…" if name and len(name) > 20 else name
+
+
+def _job(job: FeedJob) -> Row:
+    return job.job, _short(job.name), job.user, _state(job.state), f"{job.waiting:,}", f"{job.cores:g}", job.why
+
+
+def _user(user: FeedUser) -> Row:
+    hours = f"{user.core_seconds / 3600:,.1f}"
+    return user.user, str(user.running), f"{user.cores:g}", str(user.paused), f"{user.queued:,}", hours
 
 
 def _move(move: FeedMove) -> Row:
@@ -132,12 +172,14 @@ def _move(move: FeedMove) -> Row:
     freeze = None if move.freeze_seconds is None else format_duration(move.freeze_seconds)
     origin = f"checkpoint {move.checkpoint or ''}".strip() if move.mode == RESTORE_MODE else move.source
     route = f"{origin} > {move.destination}"
-    return _when(move.started_at), move.task, route, _state(move.outcome), freeze, ", ".join(move.reasons) or phases
+    causes = " ".join(move.causes) or ", ".join(move.reasons)  # A balancer of version 0.1.0 sends only the codes.
+    return _when(move.started_at), move.task, move.user, route, _state(move.outcome), freeze, causes or phases
 
 
 def _decision(decision: FeedDecision) -> Row:
-    return _when(decision.time), "Dry run: " * decision.dry_run + decision.sentence
+    sentence = Text(printable("Dry run: " * decision.dry_run + decision.sentence), "red" if decision.failed else "")
+    return _when(decision.time), decision.user, sentence
 
 
 def _when(moment: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(moment))
+    return time.strftime("%m-%d %H:%M:%S", time.localtime(moment))

@@ -5,34 +5,46 @@ and a reader that has fallen too far behind gets a snapshot.
 """
 
 import asyncio
-import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from sojourn import policy
 from sojourn.background import wait_event
-from sojourn.feeds import records
-from sojourn.feeds.history import LoadHistory
+from sojourn.feeds import queue_rows, records
+from sojourn.feeds.decisions import DecisionLog
+from sojourn.feeds.history import LoadHistory, Loads
 from sojourn.feeds.move_metrics import MoveMetrics
-from sojourn.feeds.records import SNAPSHOT, TOPICS, VERSION, Topic
+from sojourn.feeds.records import RECENT, SNAPSHOT, TOPICS, VERSION, Topic
 from sojourn.model.hosts import HostInfo
+from sojourn.model.jobs import JobInfo, UsageRow
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
+from sojourn.model.record import Record
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import MIB
 
-log = logging.getLogger(__name__)
-R = TypeVar("R", records.FeedHost, records.FeedTask)
-RECENT, LONGEST_PATH = 200, 8
+R = TypeVar("R", bound=Record)
+JobEventReader = Callable[[str], list[records.FeedJobEvent] | None]
+LONGEST_PATH = 8
 # In a large pool, updates are spaced out so that they use about this share of a core.
 _SHARE, _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 1.0, 10.0
 _KEPT_MESSAGES, _KEPT_BYTES = 256, 8 * MIB
-_MOST_WAITING = 10_000  # the most moves, and the most decisions, that are kept between two updates
+_MOST_WAITING = 10_000  # the most moves that are kept between two updates
 _encode = msgspec.json.encode
+
+
+class PoolDetails(Record, frozen=True):
+    """What an update is made from, besides the hosts and the tasks."""
+
+    waiting: Sequence[JobInfo] = ()
+    usage: Sequence[UsageRow] = ()
+    planned: Mapping[str, str] = msgspec.field(default_factory=dict)  # by task: why the policy lets it wait
+    unlisted: Mapping[str, int] = msgspec.field(default_factory=dict)  # by task: as in `FeedTask`
 
 
 class FeedEvent(NamedTuple):
@@ -50,13 +62,17 @@ class EventLog:
         self.hosts: dict[str, records.FeedHost] = {}
         self.tasks: dict[str, records.FeedTask] = {}
         self.moves = deque(map(records.FeedMove.of, earlier[-RECENT:]), RECENT)
-        self.decisions: deque[records.FeedDecision] = deque(maxlen=RECENT)
-        self.decision_counts = Counter[str]()  # the number of decisions of each kind
+        self.queue: dict[str, records.FeedJob] = {}
+        self.users: dict[str, records.FeedUser] = {}
+        self.queue_totals = queue_rows.queue_totals(())
+        self.decisions_log = DecisionLog(self._name_and_user)
+        self.decisions = self.decisions_log.recent
+        self.job_events: JobEventReader = lambda _: None
+        self._on_record: Mapping[str, TaskInfo] = {}
         self.position = 0  # the number of messages so far
         self.published_at, self._period_seconds = time.time(), _SHORTEST_SECONDS
         self._sequences = dict.fromkeys(TOPICS, 0)
         self._new_moves: dict[str, records.FeedMove] = {}
-        self._new_decisions: deque[records.FeedDecision] = deque(maxlen=_MOST_WAITING)
         self._paths: dict[str, tuple[str, ...]] = {}
         self._recent: deque[FeedEvent] = deque()
         self._snapshot: FeedEvent | None = None
@@ -64,49 +80,68 @@ class EventLog:
         for move in earlier:
             self._extend_path(move)
 
+    def resume(
+        self,
+        tasks: Mapping[str, TaskInfo],
+        job_events: JobEventReader,
+        decisions: Iterable[records.FeedDecision],
+        loads: Iterable[Loads],
+    ) -> None:
+        """Connect the log to the balancer's records, and go on from an earlier balancer's decisions and loads."""
+        self._on_record, self.job_events = tasks, job_events
+        for place, move in enumerate(list(self.moves)):
+            name, user = self._name_and_user(move.task)
+            self.moves[place] = replace(move, name=name, user=user)
+        self.decisions_log.resume(decisions)
+        for piece in loads:
+            self.history.resume(piece)
+
     def record_move(self, move: MoveInfo) -> None:
         """Record a finished move, unless it is known already. A host repeats its report until it gets an answer."""
         known = move.move in self._new_moves or any(one.move == move.move for one in self.moves)
         if not known and len(self._new_moves) < _MOST_WAITING:
-            self._new_moves[move.move] = records.FeedMove.of(move)
+            self._new_moves[move.move] = records.FeedMove.of(move, *self._name_and_user(move.task))
             self._extend_path(move)
             self.move_metrics.count(move)
 
     def record_decision(self, kind: str, decision: policy.PlanDecision, dry_run: bool = False) -> None:
-        self.decision_counts[kind] += not dry_run
-        fields = decision.task, decision.host, decision.sentence
-        self._new_decisions.append(records.FeedDecision(round(time.time(), 3), kind, *fields, dry_run))
+        self.decisions_log.record(kind, decision, dry_run)
 
     async def run(self, read_state: Callable[[], tuple[Iterable[HostInfo], Iterable[TaskInfo]]]) -> None:
         while True:
             began = time.thread_time()
-            try:
-                self.publish(*read_state(), time.time())
-            except Exception:
-                log.exception("The feeds met a bug.")
-            announced_seconds, cost_seconds = self._period_seconds, time.thread_time() - began
-            self._period_seconds = round(min(max(_SHORTEST_SECONDS, cost_seconds / _SHARE), _LONGEST_SECONDS), 1)
-            await asyncio.sleep(announced_seconds)
+            self.publish(*read_state(), time.time())
+            await asyncio.sleep(self.pace(time.thread_time() - began))
 
-    def publish(self, hosts: Iterable[HostInfo], tasks: Iterable[TaskInfo], now: float) -> None:
+    def pace(self, cost_seconds: float) -> float:
+        """Set the period from what an update has cost, and return the period that the update announced."""
+        announced_seconds = self._period_seconds
+        self._period_seconds = round(min(max(_SHORTEST_SECONDS, cost_seconds / _SHARE), _LONGEST_SECONDS), 1)
+        return announced_seconds
+
+    def publish(
+        self, hosts: Iterable[HostInfo], tasks: Iterable[TaskInfo], now: float, details: PoolDetails | None = None
+    ) -> None:
         """Append messages for all that has changed since the last call, and wake the readers."""
-        self.published_at, self._snapshot, paths = now, None, self._paths
+        self.published_at, self._snapshot, details, tasks = now, None, details or PoolDetails(), list(tasks)
         old_hosts, self.hosts = self.hosts, {host.host: records.FeedHost.of(host) for host in hosts}
-        old_tasks, self.tasks = self.tasks, {t.task: records.FeedTask.of(t, paths.get(t.task, ())) for t in tasks}
-        self._paths = {task: path for task, path in paths.items() if task in self.tasks}
+        old_tasks, self.tasks = self.tasks, {task.task: self._task_record(task, details) for task in tasks}
+        old_queue, self.queue = self.queue, queue_rows.queue_rows(details.waiting, tasks)
+        old_users, self.users = self.users, queue_rows.user_rows(details.waiting, tasks, details.usage)
+        self.queue_totals = queue_rows.queue_totals(details.waiting)
+        self._paths = {task: path for task, path in self._paths.items() if task in self.tasks}
         self.history.record(self.hosts.values(), now)
         # This message is sent even if it is empty, to show that the balancer is alive.
         self._append("hosts", *_changes(old_hosts, self.hosts))
-        if any(changes := _changes(old_tasks, self.tasks)):
-            self._append("tasks", *changes)
+        self._append_changes("tasks", old_tasks, self.tasks)
+        self._append_changes("queue", old_queue, self.queue)
+        self._append_changes("users", old_users, self.users)
         if moves := list(self._new_moves.values()):
             self.moves += moves
             self._append("moves", moves)
-        if decisions := list(self._new_decisions):
-            self.decisions += decisions
-            self._append("decisions", decisions)
         self._new_moves.clear()
-        self._new_decisions.clear()
+        if decisions := self.decisions_log.take_new(now):
+            self._append("decisions", decisions)
         recent = self._recent
         while len(recent) > _KEPT_MESSAGES or sum(len(one.data) for one in recent) > _KEPT_BYTES:
             recent.popleft()
@@ -119,6 +154,7 @@ class EventLog:
                 *self._header(SNAPSHOT),
                 {str(topic): number for topic, number in self._sequences.items()},
                 *(tuple(self.hosts.values()), tuple(self.tasks.values()), tuple(self.moves), tuple(self.decisions)),
+                *(tuple(self.queue.values()), tuple(self.users.values())),
             )
             self._snapshot = FeedEvent(SNAPSHOT, _encode(snapshot))
         return self._snapshot
@@ -127,9 +163,22 @@ class EventLog:
         """Return a reader's new position and the messages that it lacks. Wait for some if it is up to date."""
         if position == self.position:
             await wait_event(self._published, within_seconds)
+        return self.since(position)
+
+    def since(self, position: int | None) -> tuple[int, list[FeedEvent]]:
+        """Return a reader's new position and the messages that it lacks, which may be none."""
         if position is None or not 0 <= (behind := self.position - position) <= len(self._recent):
             return self.position, [self.snapshot()]
         return self.position, list(islice(self._recent, len(self._recent) - behind, None))
+
+    def _name_and_user(self, task: str) -> tuple[str | None, str]:
+        known = self._on_record.get(task) or self.tasks.get(task)
+        return (known.name, known.user) if known else (None, "")
+
+    def _task_record(self, task: TaskInfo, details: PoolDetails) -> records.FeedTask:
+        # The policy explains the wait of a group of tasks under the first one's id.
+        planned = details.planned.get(task.task) or (task.in_queue and details.planned.get(task.batch_of or "")) or ""
+        return records.FeedTask.of(task, self._paths.get(task.task, ()), planned, details.unlisted.get(task.task, 0))
 
     def _extend_path(self, move: MoveInfo) -> None:
         """Extend the list of hosts that the task has run on."""
@@ -144,6 +193,10 @@ class EventLog:
 
     def _header(self, topic: str) -> tuple[int, str, int, float, float]:
         return VERSION, topic, self.term, round(self.published_at, 3), self._period_seconds
+
+    def _append_changes(self, topic: Topic, old: Mapping[str, R], new: Mapping[str, R]) -> None:
+        if any(changes := _changes(old, new)):
+            self._append(topic, *changes)
 
     def _append(self, topic: Topic, changed: Sequence[object], removed: tuple[str, ...] = ()) -> None:
         self._sequences[topic] += 1

@@ -1,4 +1,4 @@
-"""Each host's load over the last half hour, in memory."""
+"""Each host's load over the last half hour."""
 
 import math
 from array import array
@@ -60,9 +60,21 @@ class LoadHistory:
         while points[0].time < now - KEPT_SECONDS:
             points.popleft()
 
-    def of(self, hosts: Sequence[str], since: float) -> Loads:
+    def resume(self, loads: Loads) -> None:
+        """Append a piece of an earlier balancer's history."""
+        named = {"": loads.pool} | loads.hosts
+        slots = [(self._slots.setdefault(host, len(self._slots)), series) for host, series in named.items()]
+        for index, moment in enumerate(loads.times):
+            figures = array("f", [math.nan] * 3 * len(self._slots))
+            for slot, series in slots:
+                for at, values in enumerate((series.cpus, series.owner_load, series.load), 3 * slot):
+                    if index < len(values) and (value := values[index]) is not None:
+                        figures[at] = value
+            self._points.append(_Point(moment, figures))
+
+    def of(self, hosts: Sequence[str], since: float, before: float = math.inf) -> Loads:
         """Return the history of the pool and of the given hosts, from the time `since` on."""
-        points = [point for point in self._points if point.time >= since]
+        points = [point for point in self._points if since <= point.time < before]
 
         def series(host: str) -> Series:
             first = 3 * self._slots.get(host, len(self._slots))

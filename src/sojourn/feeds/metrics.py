@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from sojourn import __version__
 from sojourn.feeds.event_log import EventLog
+from sojourn.feeds.records import ENDED_SECONDS, is_failure
 from sojourn.model.hosts import HostState
 from sojourn.model.tasks import TaskState
 
@@ -22,7 +23,7 @@ _HOST_GAUGES = {
     "gpus_free": "GPUs that no task has.",
     "tasks": "Tasks on the host.",
 }
-_KINDS = ("start", "move", "suspend", "checkpoint", "restore", "signal")
+_KINDS = ("start", "move", "suspend", "checkpoint", "restore", "signal", "pause", "unpause")
 
 
 class Metrics(Collector):
@@ -59,7 +60,24 @@ class Metrics(Collector):
                 if is_current and (value := getattr(host, name)) is not None:
                     family.add_metric([host.host], value)
             yield family
-        counts = Counter(task.state for task in events.tasks.values())
+        yield from self._of_tasks()
+        yield from self._of_queue()
+        decisions = CounterMetricFamily("sojourn_decisions", "What the balancer has decided.", labels=["kind"])
+        for kind in _KINDS:
+            decisions.add_metric([kind], events.decisions_log.counts[kind])
+        yield decisions
+        failures = CounterMetricFamily("sojourn_decisions_failed", "Starts and restores that failed.", labels=["kind"])
+        for kind in ("start", "restore"):
+            failures.add_metric([kind], events.decisions_log.failure_counts[kind])
+        yield failures
+
+    def _of_tasks(self) -> Iterator[Metric]:
+        events, counts, failed = self._events, Counter[TaskState](), 0
+        for task in events.tasks.values():
+            if task.ended_at is None or task.ended_at > events.published_at - ENDED_SECONDS:
+                counts[task.state] += 1 + task.unlisted
+            failed += (1 + task.unlisted) * is_failure(task.outcome)
+        yield GaugeMetricFamily("sojourn_tasks_failed", "Tasks that failed or were lost in the last day.", failed)
         tasks = GaugeMetricFamily("sojourn_tasks", "Tasks. An ended one counts for five minutes.", labels=["state"])
         for task_state in TaskState:
             tasks.add_metric([task_state], counts[task_state])
@@ -68,7 +86,16 @@ class Metrics(Collector):
         yield GaugeMetricFamily("sojourn_tasks_unsaved", "Tasks whose --checkpoint-every is not being kept.", overdue)
         held = sum(task.held for task in events.tasks.values())
         yield GaugeMetricFamily("sojourn_tasks_held", "Tasks that wait for a choice about their files.", held)
-        decisions = CounterMetricFamily("sojourn_decisions", "What the balancer has decided.", labels=["kind"])
-        for kind in _KINDS:
-            decisions.add_metric([kind], events.decision_counts[kind])
-        yield decisions
+        paused = sum(user.paused for user in events.users.values())
+        yield GaugeMetricFamily("sojourn_tasks_paused", "Tasks that have given their cores to other jobs.", paused)
+
+    def _of_queue(self) -> Iterator[Metric]:
+        totals, now = self._events.queue_totals, self._events.published_at
+        jobs = GaugeMetricFamily("sojourn_queue_jobs", "Batch jobs and elements that wait to start.", labels=["cause"])
+        for cause, count in totals.jobs.items():
+            jobs.add_metric([cause], count)
+        yield jobs
+        yield GaugeMetricFamily("sojourn_queue_cores", "Cores that the waiting batch jobs ask for.", totals.cores)
+        meaning = "The age of the oldest batch job that waits for room or for its turn."
+        age_seconds = max(0.0, now - (totals.first_submitted_at or now))
+        yield GaugeMetricFamily("sojourn_queue_longest_wait_seconds", meaning, age_seconds)

@@ -3,19 +3,49 @@
 Each field is copied by name, so that a private field that is added to an internal record is never published.
 """
 
+from collections import deque
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 import msgspec
 
+from sojourn.feeds import words
+from sojourn.model.batch import split_element_id
 from sojourn.model.hosts import HostInfo, HostState
+from sojourn.model.jobs import JobState, WaitCause
 from sojourn.model.moves import MoveInfo, MoveOutcome, MovePhase
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import Record
 from sojourn.model.tasks import TaskInfo, TaskState
 
 VERSION = 1
-Topic = Literal["hosts", "tasks", "moves", "decisions"]
+Topic = Literal["hosts", "tasks", "moves", "decisions", "queue", "users"]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 SNAPSHOT = "snapshot"
+RECENT = 200  # the number of moves, and of decisions, in a snapshot
+ENDED_SECONDS, FAILED_SECONDS = 300.0, 86400.0  # how long an ended task is listed, and how long one that failed
+USAGE_SECONDS = 86400.0  # the period that a user's past use covers
+_OUTCOMES = {
+    ReasonCode.TIME_LIMIT: JobState.TIMEOUT,
+    ReasonCode.CANCELLED: JobState.CANCELLED,
+    ReasonCode.OUT_OF_MEMORY: JobState.OUT_OF_MEMORY,
+    ReasonCode.VACATED: JobState.PREEMPTED,
+    ReasonCode.NOT_STARTED: JobState.NOT_STARTED,
+}
+
+
+def outcome_of(task: TaskInfo) -> JobState | None:
+    """Return how the task has ended, or None if it has not."""
+    if task.state is not TaskState.EXITED:
+        return JobState.LOST if task.ended else None
+    codes = {reason.code for reason in task.reasons}
+    if not task.exit_code and ReasonCode.TIME_LIMIT not in codes:
+        return JobState.COMPLETED
+    return next((outcome for code, outcome in _OUTCOMES.items() if code in codes), JobState.FAILED)
+
+
+def is_failure(outcome: str | None) -> bool:
+    return outcome not in (None, JobState.COMPLETED, JobState.CANCELLED)
 
 
 class FeedHost(Record, frozen=True):
@@ -59,16 +89,32 @@ class FeedTask(Record, frozen=True):
     home: str | None = None
     unsaved_since: float | None = None
     held: bool = False
+    ended_at: float | None = None
+    outcome: str | None = None  # a final `JobState`
+    why: str = ""
+    array: str | None = None
+    unlisted: int = 0  # the number of further tasks that ended as this one did, and are not listed
 
     @classmethod
-    def of(cls, info: TaskInfo, path: tuple[str, ...]) -> "FeedTask":
+    def of(cls, info: TaskInfo, path: tuple[str, ...], planned: str = "", unlisted: int = 0) -> "FeedTask":
         """Build the record. `path` lists the hosts of the task's moves, so it lacks a host reached by a restart."""
         if info.host and path[-1:] != (info.host,):
             path = (*path, info.host)
         who = info.task, info.job, info.name, info.user, info.host, info.state
         usage = round(info.cpu, 2), info.memory_bytes, info.moves
-        alarms = None if info.is_inactive else info.unsaved_since, info.is_held
-        return cls(*who, *usage, info.exit_code, info.started_at, info.destination, path, info.home, *alarms)
+        array, index = split_element_id(info.job)
+        return cls(
+            *who,
+            *usage,
+            *(info.exit_code, info.started_at, info.destination, path, info.home),
+            unsaved_since=None if info.is_inactive else info.unsaved_since,
+            held=info.is_held,
+            ended_at=info.ended_at,
+            outcome=outcome_of(info),
+            why="" if info.state is TaskState.RUNNING and not info.reasons else words.of_task(info, planned),
+            array=None if index is None else array,
+            unlisted=unlisted,
+        )
 
 
 class FeedMove(Record, frozen=True):
@@ -88,12 +134,16 @@ class FeedMove(Record, frozen=True):
     phases: tuple[MovePhase, ...]
     reasons: tuple[str, ...]  # only the codes, because the messages name files and peers
     checkpoint: int | None = None
+    name: str | None = None
+    user: str = ""
+    causes: tuple[str, ...] = ()  # the codes in plain words
 
     @classmethod
-    def of(cls, info: MoveInfo) -> "FeedMove":
+    def of(cls, info: MoveInfo, name: str | None = None, user: str = "") -> "FeedMove":
         what = info.move, info.task, info.source, info.destination, info.outcome, info.mode, info.started_at
         cost = info.freeze_seconds, info.total_seconds, info.bytes_sent
-        return cls(*what, *cost, info.why, info.phases, tuple(reason.code for reason in info.reasons), info.checkpoint)
+        codes = tuple(reason.code for reason in info.reasons)
+        return cls(*what, *cost, info.why, info.phases, codes, info.checkpoint, name, user, words.of_codes(codes))
 
 
 class FeedDecision(Record, frozen=True):
@@ -105,6 +155,69 @@ class FeedDecision(Record, frozen=True):
     host: str
     sentence: str
     dry_run: bool = False
+    name: str | None = None
+    user: str = ""
+    id: int = 0
+    failed: bool = False  # This record replaces the earlier one with the same id.
+    count: int = 1  # the number of an array's decisions that this one sums up
+
+
+def add_decisions(recent: deque[FeedDecision], new: Iterable[FeedDecision]) -> None:
+    """Append the new decisions, except that a failure takes the place of the decision that it corrects."""
+    for decision in new:
+        places = (place for place, known in enumerate(recent) if known.id == decision.id)
+        if decision.failed and (place := next(places, None)) is not None:
+            recent[place] = decision
+        else:
+            recent.append(decision)
+
+
+class FeedJob(Record, frozen=True):
+    """A batch job that has not started, or an array with elements that have not."""
+
+    job: str
+    number: int | None
+    name: str | None
+    user: str
+    state: JobState
+    submitted_at: float
+    is_array: bool
+    waiting: int  # the elements that have not started, or 1 for a job that is no array
+    held: int  # those of them that are held
+    started: int  # the elements that have started and not ended
+    cap: int | None
+    cores: float  # This and the next two fields are for each element.
+    gpus: int
+    time_limit_seconds: float | None
+    cause: WaitCause
+    why: str
+
+
+class FeedUser(Record, frozen=True):
+    """What a user has in the pool now, and has used in the last `USAGE_SECONDS`."""
+
+    user: str
+    running: int  # tasks
+    cores: float  # what those tasks asked for
+    cpu: float  # what they use
+    paused: int
+    queued: int  # batch jobs and elements
+    queued_cores: float
+    jobs: int  # The fields from here on are those of `UsageRow`.
+    core_seconds: float
+    cpu_seconds: float
+    gpu_seconds: float
+    mean_wait_seconds: float
+
+
+class FeedJobEvent(Record, frozen=True):
+    """An event of one of a job's tasks, or with no task of the job itself."""
+
+    time: float
+    task: str
+    kind: str
+    sentence: str
+    count: int = 1
 
 
 class FeedMessage(Record, frozen=True):
@@ -133,3 +246,5 @@ class FeedSnapshot(FeedMessage, frozen=True):
     tasks: tuple[FeedTask, ...]
     moves: tuple[FeedMove, ...]
     decisions: tuple[FeedDecision, ...]
+    queue: tuple[FeedJob, ...] = ()
+    users: tuple[FeedUser, ...] = ()

@@ -43,6 +43,8 @@ class WebServer:
         app.router.add_get(f"{_API}/snapshot", self._snapshot)
         app.router.add_get(f"{_API}/history", self._history)
         app.router.add_get(f"{_API}/events", self._events, allow_head=False)
+        app.router.add_get(f"{_API}/updates", self._updates)
+        app.router.add_get(f"{_API}/jobs/{{job:[a-z0-9]{{1,32}}}}/events", self._job_events)
         app.router.add_get(f"{_API}/{{topic:{'|'.join(TOPICS)}}}", self._topic)
         app.router.add_get("/{name:[a-z.]*}", self._file)
         self._runner = web.AppRunner(
@@ -100,12 +102,29 @@ class WebServer:
         hosts, seconds = request.query.getall("host", []), request.query.get("seconds", f"{KEPT_SECONDS:.0f}")
         if len(hosts) > MAX_HOSTS_ASKED:
             raise web.HTTPBadRequest(text=f"Ask for at most {MAX_HOSTS_ASKED} hosts at once.\n")
-        if not (seconds.isascii() and seconds.isdigit() and len(seconds) < 10):
+        if not _is_number(seconds, 9):
             raise web.HTTPBadRequest(text="seconds must be a whole number, like 300.\n")
         if unknown := [host for host in hosts if host not in self._log.hosts]:
             raise web.HTTPNotFound(text=f"There is no host {unknown[0]!r}.\n")
         loads = self._log.history.of(hosts, time.time() - int(seconds))
         return await _send(request, _JSON, msgspec.json.encode(loads))
+
+    async def _updates(self, request: web.Request) -> web.StreamResponse:
+        """Answer at once with the messages that a polling reader lacks.
+
+        The dashboard polls, because a browser opens only six connections to one server, and a stream would keep one.
+        """
+        term, _, position = request.query.get("after", "0-0").partition("-")
+        if not (_is_number(term, 19) and _is_number(position, 19)):
+            raise web.HTTPBadRequest(text="after must be the cursor of an earlier answer.\n")
+        reached, batch = self._log.since(int(position) if int(term) == self._log.term else None)
+        cursor, parts = f"{self._log.term}-{reached}", [part for event in batch for part in (b",", event.data)][1:]
+        return await _send(request, _JSON, b'{"cursor":"%s","messages":[' % cursor.encode(), *parts, b"]}")
+
+    async def _job_events(self, request: web.Request) -> web.StreamResponse:
+        if (found := self._log.job_events(job := request.match_info["job"])) is None:
+            raise web.HTTPNotFound(text=f"The balancer has no record of the job {job}.\n")
+        return await _send(request, _JSON, msgspec.json.encode(found))
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
         response, position = _response("text/event-stream"), None
@@ -118,16 +137,20 @@ class WebServer:
         return _abort(request, response)
 
 
+def _is_number(text: str, most_digits: int) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= most_digits
+
+
 def _response(kind: str) -> web.StreamResponse:
     return web.StreamResponse(headers={**_HEADERS, "Content-Type": f"{kind}; charset=utf-8"})
 
 
-async def _send(request: web.Request, kind: str, body: bytes | memoryview) -> web.StreamResponse:
+async def _send(request: web.Request, kind: str, *parts: bytes | memoryview) -> web.StreamResponse:
     response = _response(kind)
-    response.content_length = len(body)
+    response.content_length = sum(map(len, parts))
     try:
         await response.prepare(request)
-        await _write(response, b"" if request.method == "HEAD" else body)
+        await _write(response, *(() if request.method == "HEAD" else parts))
     except OSError:
         return _abort(request, response)
     return response
