@@ -4,6 +4,8 @@ The policy is pure: it has no clock, socket or file. docs/policy.md explains it.
 """
 
 from sojourn.policy import balancing, eviction, queueing
+from sojourn.policy.batch_queue import BatchQueue, reserve_for_overdue
+from sojourn.policy.cores import Capacity, why_never_fits
 from sojourn.policy.decisions import Plan, PlanDecision
 from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.projected_state import ProjectedState
@@ -21,6 +23,7 @@ from sojourn.policy.snapshot import (
 
 __all__ = [
     "NEW_TASK_LOAD",
+    "Capacity",
     "FileUse",
     "HostView",
     "MoveTiming",
@@ -32,6 +35,7 @@ __all__ = [
     "TaskView",
     "UserView",
     "plan",
+    "why_never_fits",
 ]
 
 
@@ -46,14 +50,19 @@ def project(snapshot: PoolSnapshot) -> ProjectedState:
     """
     state = ProjectedState(snapshot)
     guarantees = Guarantees(state)
-    guarantees.start_or_reserve(snapshot.requests)
+    requests = [request for request in snapshot.requests if not request.waits_for_cores]
+    batch_requests = [request for request in snapshot.requests if request.waits_for_cores]
+    guarantees.start_or_reserve(requests)
     eviction.vacate(state)
     guarantees.make_room()
     eviction.relieve_memory(state)
     eviction.clear_hosts(state)
     served = state.plan.starts.keys() | state.plan.reservations.keys()
-    if waiting := [request for request in snapshot.requests if request.id not in served]:
+    reserved = reserve_for_overdue(state, batch_requests)
+    if waiting := [request for request in requests if request.id not in served]:
         queueing.admit(state, waiting, guarantees.reserved_hosts)
+    if state.has_batch_jobs:
+        BatchQueue(state, batch_requests, guarantees, reserved).plan()
     if snapshot.automatic:
         balancing.bring_home(state)
         balancing.balance(state)

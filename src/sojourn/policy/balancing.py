@@ -36,6 +36,8 @@ def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
     """Return why load balancing does not consider the task at all, or None if it does."""
     if fixed := task.why_fixed:
         return fixed
+    if task.paused or task.id in state.settled:
+        return "the batch queue has other plans for it"
     if not task.movable or task.id in state.leaving or task.id in state.plan.evictions:
         return "it is not running, or has not been measured yet"
     # The priority job would count on the room that a move frees, and be delayed if the move failed late.
@@ -50,6 +52,11 @@ def why_unmovable(state: ProjectedState, task: TaskView) -> str | None:
     return None
 
 
+def rest_seconds(state: ProjectedState, task: TaskView) -> float:
+    """Return how much longer the task must stay where its last move took it."""
+    return max(COOLDOWN_SECONDS, COOLDOWN_MOVES * state.timing.seconds(task.traffic_bytes)) - task.since_move_seconds
+
+
 def assess_move(state: ProjectedState, task: TaskView, destination: str) -> MoveAssessment:
     """Judge a move. It must gain even with the source at its lowest recent load and the destination at its highest."""
     source, there = state.hosts[task.host], state.hosts[destination]
@@ -60,12 +67,16 @@ def assess_move(state: ProjectedState, task: TaskView, destination: str) -> Move
     move_seconds = state.timing.seconds(task.traffic_bytes, task.host, destination)
     beneficiaries = _beneficiaries(state, task)
     saved_seconds = (sum(now) - sum(then)) * stay_seconds * (beneficiaries or now.memory > then.memory)
-    least_now = sum(state.current_terms(task, -source.load_dip))
-    most_then = sum(state.terms_after_move(task, destination, there.load_peak + LOAD_MARGIN))
+    lightest = state.current_terms(task, -source.load_dip)
+    heaviest = state.terms_after_move(task, destination, there.load_peak + LOAD_MARGIN)
+    least_now, most_then = sum(lightest), sum(heaviest)
     objection, goes_back = None, destination == task.previous_host and task.since_move_seconds < RETURN_SECONDS
     if least_now <= most_then * MIN_GAIN:
         objection = "the gain is too small to be sure of" if sum(now) > sum(then) else "it is no better"
-    elif task.since_move_seconds < max(COOLDOWN_SECONDS, COOLDOWN_MOVES * state.timing.seconds(task.traffic_bytes)):
+    # The `owner` term is a guess about future commands. It is no reason to shift crowding from one host to another.
+    elif least_now - lightest.owner <= most_then - heaviest.owner and not _has_free_core(state, task, destination):
+        objection = "no work would run faster"
+    elif rest_seconds(state, task) > 0:
         objection = "the task rests after its last move"
     elif goes_back and least_now < most_then * RETURN_GAIN:
         objection = "the task has just come from there"
@@ -74,6 +85,10 @@ def assess_move(state: ProjectedState, task: TaskView, destination: str) -> Move
     elif saved_seconds <= PAYBACK_FACTOR * move_seconds:
         objection = "the task has not run for long enough to repay the move"
     return MoveAssessment(then._replace(move=move_seconds / stay_seconds), saved_seconds, objection)
+
+
+def _has_free_core(state: ProjectedState, task: TaskView, name: str) -> bool:
+    return state.load[name] + task.load <= max(state.hosts[name].cpus, task.load) + LOAD_MARGIN
 
 
 def bring_home(state: ProjectedState) -> None:
@@ -231,7 +246,15 @@ def _sentence(
         return f"{intro}: {cause}, and should save {format_duration(saved_seconds)} there for {move}."
     if now.memory - then.memory > now.cpu + now.crowding - then.cpu - then.crowding:
         return f"{intro}: {task.host} is running out of memory, which is worth {move}."
-    return (
-        f"{intro}: it should get {state.core_share(destination, task.load):.2f} of a core instead of "
-        f"{state.core_share(task.host):.2f}, and save {format_duration(saved_seconds)} for {move}."
-    )
+    there, here = round(state.core_share(destination, task.load), 2), round(state.core_share(task.host), 2)
+    saving = f"save {format_duration(saved_seconds)} for {move}"
+    if there > here:
+        return f"{intro}: it should get {there:.2f} of a core instead of {here:.2f}, and {saving}."
+    gains = {
+        f"the other work on {task.host} gains more than that on {destination} loses": now.crowding - then.crowding,
+        f"the owner of {task.host} is running short commands, which it slows down": now.owner - then.owner,
+        f"{task.host} closes soon": now.closing - then.closing,
+        f"{task.host} is running out of memory": now.memory - then.memory,
+        f"{task.host} is overloaded, and {destination} less so": now.cpu - then.cpu,
+    }
+    return f"{intro}: {max(gains, key=gains.__getitem__)}. That should {saving}."

@@ -37,7 +37,8 @@ class CandidateCache:
         kind = state.hosts[task.host].instructions
         gang = task.gang and (task.gang, task.host)
         home = None if state.all_mount_homes else task.home
-        key = load, size_bytes, task.requested_bytes, owner_uid, kind, task.hosts, task.avoided_hosts, gang, home
+        batch = task.needs_batch_host, task.cores
+        key = load, size_bytes, task.requested_bytes, owner_uid, kind, task.hosts, task.avoided_hosts, gang, home, batch
         if (hosts := self._lists.get(key)) is None:
             names = self._names(task, size_bytes)
             hosts = self._lists[key] = sorted(self._entry(name, load, size_bytes) for name in names)
@@ -61,7 +62,9 @@ class CandidateCache:
                 continue
             if name in task.avoided_hosts or not kind <= state.hosts[name].instructions:
                 continue
-            if state.why_no_files(name, task.home):
+            if state.why_no_files(name, task.home) or (state.has_batch_jobs and state.why_no_cores(task, name)):
+                continue
+            if task.needs_batch_host and not state.hosts[name].runs_batch_jobs:
                 continue
             if state.is_closing(name, CLOSING_SECONDS) or (task.gang and state.would_share_core(task, name)):
                 continue

@@ -1,6 +1,7 @@
 """The output of the policy."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from sojourn.model.record import Record
 
@@ -32,6 +33,9 @@ class Plan:
     pauses: list[PlanDecision] = field(default_factory=list)
     unpauses: list[PlanDecision] = field(default_factory=list)
     paused: dict[str, str] = field(default_factory=dict)  # why each paused task stays paused
+    giving_way: dict[str, str] = field(default_factory=dict)  # why a running task is about to be paused
+    promised: tuple[str, ...] = ()  # the batch jobs for which room is being made, which go first in the next plan
+    review_in_seconds: float = inf  # when time alone may next change what a batch job is entitled to
     outranked: set[str] = field(default_factory=set)  # the batch requests that wait for their turn, and not for room
     signals: list[PlanDecision] = field(default_factory=list)  # kill signals, each of which starts a vacate time
     reservations: dict[str, Reservation] = field(default_factory=dict)  # by request

@@ -37,10 +37,14 @@ def destinations(state: ProjectedState, task: TaskView, seconds_left: float = in
             return False
         return SAFETY_FACTOR * state.timing.seconds(task.traffic_bytes, task.host, name) < seconds_left
 
-    def price(name: str) -> tuple[int, float]:
-        return ranks.get(name, 0) // state.cores(name), sum(state.terms_after_move(task, name))
+    def price(name: str) -> tuple[bool, int, float]:
+        is_full = state.why_no_cores(task, name) is not None
+        return is_full, ranks.get(name, 0) // state.cores(name), sum(state.terms_after_move(task, name))
 
     names = list(islice(filter(fits, state.open_hosts(task.uid, task.hosts)), _HOSTS_PRICED))
+    if task.cores:  # A host's load does not show the cores that sleeping batch jobs have.
+        free = (name for name in state.open_hosts(task.uid, state.ledger.hosts_with_free_cores()) if name not in names)
+        names += list(islice(filter(fits, free), _HOSTS_PRICED))
     if task.file_use and task.home and task.home in state.hosts and task.home not in names and fits(task.home):
         names.append(task.home)
     return sorted(names, key=price)
@@ -208,8 +212,11 @@ def _checkpoint(state: ProjectedState, task: TaskView, cause: str) -> None:
         for one in unit:
             state.plan.evictions[one.id] = f"Its job is to be checkpointed once {moving.id} has moved, as {cause}."
     else:
-        sentence = f"Checkpointing and stopping {task.unit or task.id}: {cause}, and {_why_no_move(task)}."
-        _stop(state, state.plan.checkpoints, task, sentence)
+        stop_by_checkpoint(state, task, f"{cause}, and {_why_no_move(task)}")
+
+
+def stop_by_checkpoint(state: ProjectedState, task: TaskView, cause: str) -> None:
+    _stop(state, state.plan.checkpoints, task, f"Checkpointing and stopping {task.unit or task.id}: {cause}.")
 
 
 def _stop(state: ProjectedState, decisions: list[PlanDecision], task: TaskView, sentence: str) -> None:

@@ -1,14 +1,17 @@
 """The policy's explanations for `sojourn why`, and its choice for a `migrate` that names no host."""
 
 from collections.abc import Iterable
+from math import inf
 
 from sojourn.model.hosts import Candidate
-from sojourn.policy import balancing, cost, project
+from sojourn.policy import balancing, batch_reasons, cost, project
+from sojourn.policy.batch_jobs import BatchJobs
+from sojourn.policy.cores import format_cores
 from sojourn.policy.guarantees import Guarantees
 from sojourn.policy.placement import Placement
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import PoolSnapshot, StartRequest, TaskView
-from sojourn.text import format_size
+from sojourn.text import format_duration, format_size
 
 MAX_CANDIDATES = 50
 
@@ -27,6 +30,11 @@ def of_task(snapshot: PoolSnapshot, task_id: str) -> tuple[str, tuple[Candidate,
     moves = (one.sentence for one in plan.moves if one.task == task.id)
     if decided := plan.evictions.get(task.id) or next(moves, None):
         return decided, rows
+    changes = (one.sentence for one in (*plan.pauses, *plan.unpauses) if one.task == task.id)
+    if decided := next(changes, None) or plan.giving_way.get(task.id):
+        return decided, rows
+    if task.id in plan.paused:
+        return f"It has been paused{_since(task)}, and has lost no work. {plan.paused[task.id]}", rows
     if task.destination:
         return f"It is moving to {task.destination}.", rows
     cause = None if snapshot.automatic else "balance.automatic is off"
@@ -41,6 +49,21 @@ def of_task(snapshot: PoolSnapshot, task_id: str) -> tuple[str, tuple[Candidate,
         else:
             cause = "other tasks move first"
     return f"It stays on {task.host}: {cause}.", rows
+
+
+def _since(task: TaskView) -> str:
+    return f" for {format_duration(task.since_change_seconds)}" if task.since_change_seconds < inf else ""
+
+
+def of_cores(snapshot: PoolSnapshot, task: TaskView) -> str | None:
+    """Return what a running batch task has been given, and how that stands to its user's share."""
+    if not task.cores or task.is_frozen:
+        return None
+    state = ProjectedState(snapshot)
+    if task.host not in state.hosts:
+        return None
+    share = batch_reasons.of_share(state, BatchJobs(state, ()).shares, task.uid)
+    return f"It has {format_cores(state.ledger.needed(task.host, task.cores))} set aside for it. {share}"
 
 
 def of_file_use(task: TaskView) -> str | None:
@@ -63,7 +86,7 @@ def of_request(snapshot: PoolSnapshot, request: StartRequest, task_id: str) -> t
     if request.id in plan.starts:
         return next(one.sentence for one in plan.starts[request.id] if one.task == task_id), ()
     sentence = plan.waiting[request.id]
-    if own and request.id not in plan.reservations:
+    if own and not request.waits_for_cores and request.id not in plan.reservations:
         cause = "they are not open to it, or evicting their guests would not free enough"
         sentence += f" Its group's hosts cannot be cleared for it: {cause}."
     return sentence, rows
@@ -73,7 +96,7 @@ def best_destination(snapshot: PoolSnapshot, task: TaskView) -> str | None:
     """Return the best host for a move that a user has asked for.
 
     If no host fits, one is returned all the same, so that its refusal tells the user what is wrong. That is never a
-    host that cannot mount the task's files, because an older Sojourn would not know to refuse.
+    host that cannot mount the task's files or run its batch job, because an older Sojourn would not know to refuse.
     """
     state = ProjectedState(snapshot)
 
@@ -83,6 +106,7 @@ def best_destination(snapshot: PoolSnapshot, task: TaskView) -> str | None:
         return unfit, discouraged, price, state.load[name] - state.hosts[name].cpus, name
 
     others = (name for name, host in state.hosts.items() if host.fresh and name != task.host)
+    others = (name for name in others if state.hosts[name].runs_batch_jobs or not task.needs_batch_host)
     return min((name for name in others if not state.why_no_files(name, task.home)), key=rank, default=None)
 
 

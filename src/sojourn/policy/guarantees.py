@@ -48,7 +48,10 @@ class Guarantees:
 
     def hosts_of(self, request: StartRequest) -> list[str]:
         """Return the hosts that belong to the priority groups of the request's user."""
-        return sorted(name for gid in request.groups & self._by_group.keys() for name in self._by_group[gid])
+        return self.hosts_of_groups(request.groups)
+
+    def hosts_of_groups(self, groups: frozenset[int]) -> list[str]:
+        return sorted(name for gid in groups & self._by_group.keys() for name in self._by_group[gid])
 
     def start_or_reserve(self, requests: Sequence[StartRequest]) -> None:
         """Start each priority request or reserve hosts for it, the oldest first.

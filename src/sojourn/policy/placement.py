@@ -7,7 +7,7 @@ from math import ceil
 
 from sojourn.policy import cost
 from sojourn.policy.decisions import PlanDecision
-from sojourn.policy.projected_state import SAFETY_FACTOR, ProjectedState
+from sojourn.policy.projected_state import SAFETY_FACTOR, TOO_OLD, ProjectedState
 from sojourn.policy.snapshot import NewTask, StartRequest
 from sojourn.text import MIB, format_size
 
@@ -32,6 +32,8 @@ def why_excluded(state: ProjectedState, request: StartRequest, task: NewTask, na
     """Return why the task could not start on the host even if the host were empty, or None if it could."""
     if task.hosts is not None and name not in task.hosts:
         return "the job is limited to other hosts"
+    if request.needs_batch_host and not state.hosts[name].runs_batch_jobs:
+        return TOO_OLD
     if no_files := state.why_no_files(name, task.home):
         return no_files
     if name in request.avoided_hosts:
@@ -44,13 +46,20 @@ class Placement:
     """Chooses hosts for the tasks of one request.
 
     On the hosts in `kept`, reserved memory is denied even to a task that requests no memory. `own` are the hosts of the
-    request's priority groups.
+    request's priority groups. With `has_cores`, the caller has already found the cores of a batch job.
     """
 
     def __init__(
-        self, state: ProjectedState, request: StartRequest, kept: Collection[str] = (), own: Collection[str] = ()
+        self,
+        state: ProjectedState,
+        request: StartRequest,
+        kept: Collection[str] = (),
+        own: Collection[str] = (),
+        *,
+        has_cores: bool = False,
     ) -> None:
         self._state, self._request, self._kept, self._own = state, request, kept, own
+        self._needs_cores = request.waits_for_cores and not has_cores
         self._placed: Counter[str] = Counter()
         self._prices: dict[str, dict[tuple[object, ...], float]] = {}  # cached by host, until a task is placed there
 
@@ -65,7 +74,11 @@ class Placement:
         if task.gpus and not joins and task.gpus > state.gpus[name] - state.reserved_gpus[name]:
             return "its GPUs are kept for a job that waits"
         if not state.hosts[name].fresh:
-            return "its monitor is silent" if task.requested_bytes else None
+            return "its monitor is silent" if task.requested_bytes or self._request.waits_for_cores else None
+        if task.cores and self._needs_cores and (no_cores := state.ledger.obstacle(name, task.cores)):
+            return no_cores
+        if task.computes and name in self._placed and len(self._placed) < self._request.spread_hosts:
+            return f"the job needs {self._request.spread_hosts} different hosts"
         if need_bytes(task) > state.room[name]:
             return f"it has {format_size(max(0, state.room[name]))} of memory to spare"
         must_wait = not joins and (task.requested_bytes or name in self._kept)
@@ -109,7 +122,7 @@ class Placement:
         """
         state, tasks = self._state, self._request.tasks
         unknown = sum(not (one.requested_bytes or one.is_rank) and one.computes for one in tasks)
-        if unknown < 2 or self._own or any(one.hosts for one in tasks):
+        if unknown < 2 or self._request.waits_for_cores or self._own or any(one.hosts for one in tasks):
             return frozenset()
         roomy = []
         for name in self._fitting(tasks[0], None, unknown + 1):
@@ -145,6 +158,9 @@ class Placement:
         """Yield the hosts that fit the task, the cheapest first, up to `count` that have no task of this request."""
         if need_bytes(task) > self._state.most_room:
             return
+        if task.cores and self._needs_cores:
+            free = self._state.ledger.hosts_with_free_cores()
+            only = free if only is None else only & free
         for name in self._state.open_hosts(self._request.uid, only):
             if not self.obstacle(task, name):
                 yield name
@@ -157,6 +173,10 @@ class Placement:
         state.room[name] -= sign * max(task.requested_bytes, task.memory_bytes)
         state.spare[name] -= sign * task.memory_bytes
         state.gpus[name] -= sign * task.gpus
+        if self._request.waits_for_cores:
+            state.ledger.add(name, sign * state.ledger.needed(name, task.cores))
+        elif state.has_batch_jobs and task.computes and not self._request.batch_job:
+            state.ledger.add(name, load=sign * task.load)
         if task.computes:
             state.add_load(name, sign * task.load)
             self._placed[name] += sign

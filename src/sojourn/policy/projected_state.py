@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from sojourn.model.hosts import HostState
 from sojourn.policy import cost
+from sojourn.policy.cores import CoreLedger, is_wide_enough
 from sojourn.policy.decisions import Plan, PlanDecision
 from sojourn.policy.snapshot import HostView, PoolSnapshot, TaskView
 from sojourn.text import format_size
 
 MIN_LEAD_SECONDS = 15.0
 SAFETY_FACTOR = 3.0  # a move or a checkpoint may take this many times its estimate
+TOO_OLD = "its Sojourn is too old for batch jobs, time limits and output files"
 _FEW_HOSTS = 64
 
 
@@ -73,6 +75,14 @@ class ProjectedState:
         self.tasks_on: dict[str, list[TaskView]] = defaultdict(list)
         self.ranks: dict[str, Counter[str]] = defaultdict(Counter)  # the number of each gang's ranks on each host
         self.leaving: set[str] = set()  # tasks that are moving away or being stopped
+        self.settled: set[str] = set()  # other tasks for which the batch queue has decided something
+        # Cores are counted only if there are batch jobs.
+        self.has_batch_jobs = any(one.batch_job for one in snapshot.requests) or any(
+            t.batch_job for t in snapshot.tasks
+        )
+        self.ledger = CoreLedger(snapshot.hosts if self.has_batch_jobs else ())
+        self.fewest_cpus = min((host.cpus for host in snapshot.hosts), default=1.0)
+        self.all_cpus = sum(host.cpus for host in snapshot.hosts)
         self.units: dict[str, list[TaskView]] = defaultdict(list)
         # For each host that is reserved for priority jobs: the seconds until each job's kill signals are due.
         self.guaranteed: dict[str, list[float]] = {}
@@ -97,8 +107,10 @@ class ProjectedState:
     def _add_task(self, task: TaskView) -> None:
         host = task.host
         self.tasks_on[host].append(task)
-        if not task.held:
+        if not (task.held or task.paused or task.suspended):  # avoids `is_frozen`, which is slow
             self.load[host] += task.load
+        if self.has_batch_jobs:
+            self.ledger.count(task, host)
         if task.requested_bytes or task.sampled_bytes is not None:
             sampled = task.memory_bytes if task.sampled_bytes is None else task.sampled_bytes
             self.room[host] -= max(0, task.size_bytes - sampled)
@@ -118,6 +130,11 @@ class ProjectedState:
         terms = self.terms(name, 1.0, 0)
         youth_term = terms.crowding and cost.YOUTH_WEIGHT * self.youth(name) * terms.crowding
         return sum(terms) + youth_term, self.load[name] - self.hosts[name].cpus, name
+
+    def review_in(self, seconds: float) -> None:
+        """Record that a batch job's rights change after this time, unless that time has passed."""
+        if 0 < seconds < self.plan.review_in_seconds:
+            self.plan.review_in_seconds = seconds
 
     def add_load(self, name: str, load: float) -> None:
         self.load[name] += load
@@ -139,7 +156,7 @@ class ProjectedState:
     def current_terms(self, task: TaskView, extra_load: float = 0.0) -> cost.CostTerms:
         """Return the cost of the task on the host where it is now."""
         host = self.hosts[task.host]
-        others = max(0.0, self.load[task.host] + extra_load - (0 if task.held else task.load))
+        others = max(0.0, self.load[task.host] + extra_load - (0 if task.is_frozen else task.load))
         spare = self.spare[task.host] + task.memory_bytes
         terms = cost.terms(host, others, spare, task.load, task.memory_bytes, self._incompatible[host.instructions])
         return _with_files(terms, task, task.host)
@@ -211,11 +228,25 @@ class ProjectedState:
 
         An eviction is `urgent`, and accepts hosts that load balancing would not.
         """
+        return self.why_unfit(task, name, urgent=urgent) or (None if urgent else self.why_no_cores(task, name))
+
+    def why_no_cores(self, task: TaskView, name: str) -> str | None:
+        """Return why the task would get in the way of the batch jobs on the host, or None if it would not."""
+        if task.cores:
+            return self.ledger.obstacle(name, task.cores)
+        return "its cores are kept for a job that waits" if self.ledger.kept.get(name) else None
+
+    def why_unfit(self, task: TaskView, name: str, *, urgent: bool) -> str | None:
+        """Return why the task cannot move to the host even if cores are free there, or None if it can."""
         size = self.need_bytes(task)
         stay_seconds = SAFETY_FACTOR * self.timing.seconds(task.traffic_bytes) if urgent else cost.CLOSING_SECONDS
         host = self.hosts[name]
         if task.hosts is not None and name not in task.hosts:
             return "the job is limited to other hosts"
+        if task.needs_batch_host and not host.runs_batch_jobs:
+            return TOO_OLD
+        if task.cores and not is_wide_enough(host.cpus, task.cores):
+            return self.ledger.obstacle(name, task.cores)
         if closed := self.why_no_files(name, task.home) or self.why_closed(name, task.uid, stay_seconds):
             return closed
         if not host.fresh:
@@ -255,8 +286,9 @@ class ProjectedState:
         self.mark_leaving(task)
         self.room[destination] -= task.size_bytes
         self.spare[destination] -= task.memory_bytes
-        self.add_load(task.host, 0 if task.held else -task.load)
-        self.add_load(destination, task.load)
+        self.add_load(task.host, 0 if task.is_frozen else -task.load)
+        self.add_load(destination, 0 if task.paused or task.suspended else task.load)
+        self.ledger.count(task, destination)
         self.moving[task.host] += 1
         self.moving[destination] += 1
         self.links[frozenset((task.host, destination))] += 1
@@ -268,7 +300,8 @@ class ProjectedState:
         self.plan.moves.remove(next(move for move in self.plan.moves if move.task == task.id))
         self.room[destination] += task.size_bytes
         self.spare[destination] += task.memory_bytes
-        self.add_load(destination, -task.load)
+        self.add_load(destination, 0 if task.paused or task.suspended else -task.load)
+        self.ledger.count(task, destination, -1)
         self.moving[task.host] -= 1
         self.moving[destination] -= 1
         self.links[frozenset((task.host, destination))] -= 1
@@ -277,6 +310,8 @@ class ProjectedState:
         """Count the task's memory and GPUs as soon to be free. No other task gets them until the task has gone."""
         if task.id not in self.leaving:
             self.leaving.add(task.id)
+            if self.has_batch_jobs:
+                self.ledger.count_departure(task)
             self.spare[task.host] += task.memory_bytes
             self.freeing_bytes[task.host] += task.size_bytes
             self.freeing_gpus[task.host] += task.gpus

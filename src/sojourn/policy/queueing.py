@@ -1,4 +1,4 @@
-"""Decides which waiting jobs start, by fair share between users and with backfilling.
+"""Decides which waiting jobs of `run` start, by fair share between users and with backfilling.
 
 A small job may start ahead of a waiting large one, but may not use the memory or GPUs reserved for the large one.
 """
@@ -7,6 +7,7 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable
 
+from sojourn.policy.cores import is_wide_enough
 from sojourn.policy.placement import Placement, need_bytes, reserve, why_excluded
 from sojourn.policy.projected_state import ProjectedState
 from sojourn.policy.snapshot import NewTask, StartRequest
@@ -45,7 +46,8 @@ def shape(request: StartRequest) -> Hashable:
     """Return a key for what the request needs. If a request does not fit, no other with the same key does."""
     tasks = request.tasks
     needs = tuple((one.requested_bytes, one.memory_bytes, one.gpus, one.hosts, one.origin, one.home) for one in tasks)
-    return request.uid, request.groups, request.avoided_hosts, request.joins_job, request.is_restore, needs
+    kind = request.joins_job, request.is_restore, request.needs_batch_host
+    return request.uid, request.groups, request.avoided_hosts, kind, needs
 
 
 def admit(state: ProjectedState, requests: Iterable[StartRequest], kept: set[str]) -> None:
@@ -138,7 +140,8 @@ def _is_satisfiable(state: ProjectedState, request: StartRequest) -> bool:
 
 def _fits_when_empty(state: ProjectedState, name: str, task: NewTask, taken_bytes: int, taken_gpus: int) -> bool:
     has_gpus = not task.gpus or task.gpus + taken_gpus <= state.hosts[name].gpus
-    return has_gpus and need_bytes(task) + taken_bytes <= state.empty_bytes(name)
+    has_cores = is_wide_enough(state.hosts[name].cpus, task.cores)
+    return has_gpus and has_cores and need_bytes(task) + taken_bytes <= state.empty_bytes(name)
 
 
 def _why_waiting(request: StartRequest) -> str:

@@ -39,6 +39,8 @@ class HostView(Record, frozen=True):
     owner_activity: float = 0.0  # from 0 to 1: how often the owner has recently run short commands
     mounts_homes: bool = True  # false if the host can take only the tasks whose home it is
     runs_batch_jobs: bool = True  # false if the host's Sojourn is too old for batch jobs, time limits and output files
+    # The owner's load without Sojourn's own work of building and removing pods. None means the same as `owner_load`.
+    steady_owner_load: float | None = None
 
 
 class FileUse(Record, frozen=True):
@@ -96,6 +98,11 @@ class TaskView(Record, frozen=True):
     paused: bool = False  # the task is frozen to give its cores to another job, or that order is on its way
     suspended: bool = False  # the task's user has suspended it
     since_change_seconds: float = inf  # the time since the task was last started, restored, paused or unpaused
+    batch_order: tuple[int, int] = (0, 0)  # the job's nice value and number, by which its user's jobs start
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.held or self.paused or self.suspended
 
     @property
     def why_fixed(self) -> str | None:
@@ -150,6 +157,12 @@ class StartRequest(Record, frozen=True):
     batch_job: str | None = None
     run_seconds: float = 0.0  # for a restore: how long the job has run
     spread_hosts: int = 0  # the tasks must start on at least this many hosts
+    batch_order: tuple[int, int] = (0, 0)
+
+    @property
+    def waits_for_cores(self) -> bool:
+        """Whether the request is a batch job's. Tasks that join a batch job use the cores that the job already has."""
+        return self.batch_job is not None and not self.joins_job
 
 
 class UserView(Record, frozen=True):
@@ -158,7 +171,6 @@ class UserView(Record, frozen=True):
     name: str
     weight: float = 1.0
     recent_core_seconds: float = 0.0  # the user's past use, in which older use counts for less
-    waiting_cores: float = 0.0  # what all the user's ready batch jobs ask for, including those that have no request
 
 
 class MoveTiming(Record, frozen=True):
@@ -185,3 +197,5 @@ class PoolSnapshot(Record, frozen=True):
     moves_per_host: int = 2
     moves_per_link: int = 1
     users: dict[int, UserView] = field(default_factory=dict)  # by uid
+    promised: tuple[str, ...] = ()  # that of the last plan
+    dry_run: bool = False  # only starts and unpauses will be carried out
