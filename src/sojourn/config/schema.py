@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 DEFAULT_MEMORY_RESERVE_BYTES = 128 * MIB
 MAX_MOVES = 16
 MAX_NAMED_FOLDERS = 16
+MAX_WEIGHTS = 256
 HTTP_PORT, FEED_PORT = 7420, 7421
 # The time that guaranteed access needs in addition to the vacate time.
 ACCESS_MARGIN_SECONDS = START_SECONDS + ATTEMPT_SECONDS
@@ -151,6 +152,23 @@ class QueueSection(Section, frozen=True):
     half_life: Duration = Duration(86400)
     weights: dict[str, float] = field(default_factory=dict)  # by the name of a Unix group
     keep_records: Duration = Duration(400 * 86400)
+
+    def __post_init__(self) -> None:
+        if not 60 <= self.half_life <= 3650 * 86400:
+            raise ValueError("half_life must be from 1m to 3650d")
+        if not 3600 <= self.keep_records <= 3650 * 86400:
+            raise ValueError("keep_records must be from 1h to 3650d")
+        if len(self.weights) > MAX_WEIGHTS:
+            raise ValueError(f"weights can name at most {MAX_WEIGHTS} groups")
+        for name, weight in self.weights.items():
+            _check_account_name(name)
+            if not 0.01 <= weight <= 100:
+                raise ValueError(f"weights gives {name!r} the weight {weight:g}, which must be from 0.01 to 100")
+
+
+def _check_account_name(name: str) -> None:
+    if not name.isprintable() or name != name.strip() or re.search(r"[,:]|\A@?\Z", name):
+        raise ValueError(f"{name!r} is not the name of one user or group")
 
 
 class JobsSection(Section, frozen=True):
@@ -306,8 +324,7 @@ class HostSection(Section, frozen=True):
         settings = self.settings
         hours.parse(settings.closed or ())
         for name in (*(settings.owners or ()), *(settings.allowed_groups or ()), *filter(None, [self.priority_group])):
-            if not name.isprintable() or name != name.strip() or re.search(r"[,:]|\A@?\Z", name):
-                raise ValueError(f"{name!r} is not the name of one user or group")
+            _check_account_name(name)
         if self.idle_time is not None and self.idle_time < 1:
             raise ValueError("idle_time must be at least 1s")
         if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:

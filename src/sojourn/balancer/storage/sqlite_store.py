@@ -8,59 +8,31 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar
 
 import msgspec
 
 from sojourn.balancer.state.lost_tasks import ForgottenHost
 from sojourn.balancer.state.submission import Submission
+from sojourn.balancer.storage import tables
+from sojourn.balancer.storage.tables import FORMAT_VERSION, Amend, Change, Clear, Put, Remove, Table
 from sojourn.errors import SojournError, explain, format_too_new
 from sojourn.messages.reports import RestoreClaim
 from sojourn.model.hosts import JoinedHost, PendingWait
 from sojourn.model.limits import MAX_LISTED
 from sojourn.model.moves import MoveInfo
-from sojourn.model.record import Record
 from sojourn.model.signals import SignalRequest
 from sojourn.model.task_events import TaskEvent
 from sojourn.model.tasks import Launch, TaskInfo
 from sojourn.model.undo import JobUndo
 
+__all__ = ["FORMAT_VERSION", "Change", "Clear", "DiskFull", "Put", "Remove", "Store", "Unwritable", "waiting_for_room"]
 R = TypeVar("R")
-FORMAT_VERSION = (
-    2  # Version 2 adds the tables from `events` on. An older balancer would restart a job without its undo log.
-)
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE IF NOT EXISTS counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL);
-CREATE TABLE IF NOT EXISTS tasks (task TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS moves (
-    move TEXT PRIMARY KEY, task TEXT NOT NULL, started_at REAL NOT NULL, record BLOB NOT NULL
-);
-CREATE INDEX IF NOT EXISTS moves_by_task ON moves (task);
-CREATE TABLE IF NOT EXISTS notices (task TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS claims (task TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS submissions (id TEXT PRIMARY KEY, record BLOB NOT NULL, launch BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS vacated (task TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS forgotten (host TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS joined (host TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS invitations (key TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS events (task TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS undo_logs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS outages (host TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS batch_jobs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS batch_launches (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-Table = Literal[
-    "counters", "tasks", "moves", "notices", "claims", "submissions", "vacated", "forgotten", "joined", "invitations",
-    "events", "undo_logs", "outages", "batch_jobs", "batch_launches",
-]  # fmt: skip
 _REBUILD = (
-    "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history, the queue and the places of "
-    "undo logs."
+    "If it cannot be repaired, remove it: the hosts' reports rebuild all but the history, the queue, the accounting "
+    "records and the places of undo logs."
 )
 _EXTERNAL_ERRORS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY)
 _LEAST_FREE_BYTES = 64 << 10  # SQLite needs 32 KiB for the index of its log alone
@@ -107,38 +79,10 @@ def _lacks_room(path: Path, error: Exception) -> bool:
     return _code_of(error) == sqlite3.SQLITE_FULL or (unsure and not _has_room(path))
 
 
-class Put(Record, frozen=True, tag=True, array_like=True):
-    """A change that inserts or replaces rows. The etcd log stores each change under its class name."""
-
-    table: Table
-    rows: list[tuple[Any, ...]]
-
-
-class Remove(Record, frozen=True, tag=True, array_like=True):
-    """A change that deletes the rows with the given keys."""
-
-    table: Literal["tasks", "moves", "notices", "submissions", "events", "undo_logs", "batch_jobs", "batch_launches"]
-    keys: list[str]  # the ids of tasks, submissions or jobs
-
-
-class Clear(Record, frozen=True, tag=True, array_like=True):
-    """A change that deletes all rows of a table."""
-
-    table: Table
-
-
-class Amend(Record, frozen=True, tag=True, array_like=True):
-    """A change that replaces a submission's record and keeps its launch."""
-
-    id: str
-    record: bytes
-
-
-Change = Put | Remove | Clear | Amend
-
-
 class Store:
     """Reads and writes everything that the balancer must remember across a restart."""
+
+    capacity = tables.ON_DISK
 
     def __init__(self, path: Path | None) -> None:
         """Open or create the store. Without a path, the store is in memory."""
@@ -152,7 +96,7 @@ class Store:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version <= FORMAT_VERSION:
-                self._db.executescript(_SCHEMA)
+                self._db.executescript(tables.SCHEMA)
         except (sqlite3.Error, OSError, UnicodeError) as error:
             with suppress(AttributeError):  # There is no `_db` if connecting failed.
                 self.close()
@@ -243,7 +187,11 @@ class Store:
 
     def drop_submission(self, submission: str) -> None:
         self.write(Remove("submissions", [submission]))
-        with suppress(sqlite3.Error):  # The job's environment is also in the write-ahead log.
+        self.truncate_log()
+
+    def truncate_log(self) -> None:
+        """Empty the write-ahead log, which still has the environments of the jobs that were removed."""
+        with suppress(sqlite3.Error):
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def vacated(self) -> dict[str, frozenset[str]]:
@@ -275,14 +223,13 @@ class Store:
     def forget(self, tasks: Iterable[str]) -> None:
         self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids), Remove("events", ids))
 
-    def contents(self) -> list[Change]:
-        """Return the changes that turn an empty store into a copy of this one."""
-        with self._reading():
-            return [Put(table, self._db.execute(f"SELECT * FROM {table}").fetchall()) for table in get_args(Table)]
+    def contents(self, names: Iterable[Table] = tables.ALL, capacity: tables.Capacity | None = None) -> list[Change]:
+        """Return the changes that copy these tables into an empty store with that capacity."""
+        return [Put(table, list(self.rows(tables.copy_query(table, capacity or self.capacity)))) for table in names]
 
     def write(self, *changes: Change) -> list[Change]:
         """Apply the changes in one transaction, and return those that were not empty."""
-        statements = [(change, *_statement(change)) for change in changes]
+        statements = [(change, *tables.statement(change)) for change in changes]
         if not (statements := [(change, text, rows) for change, text, rows in statements if rows]):
             return []
         try:
@@ -303,6 +250,17 @@ class Store:
     def read(self, query: str, kind: type[R], **values: object) -> list[tuple[str, R]]:
         with self._reading():
             return [(key, msgspec.json.decode(record, type=kind)) for key, record in self._db.execute(query, values)]
+
+    def rows(self, query: str, *values: object) -> Iterator[tuple[Any, ...]]:
+        """Yield a query's rows as they are needed."""
+        with self._reading(), closing(self._db.execute(query, values)) as cursor:
+            yield from cursor
+
+    def decode(self, record: bytes, kind: type[R]) -> R:
+        try:
+            return msgspec.json.decode(record, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError) as error:
+            raise self._failure(error, f"{self._path or 'The store'} is damaged") from None
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -330,16 +288,3 @@ def waiting_for_room(waiter: str, path: Path, since: float) -> PendingWait:
 
 def _put_tasks(tasks: Iterable[TaskInfo]) -> Put:
     return Put("tasks", [(task.task, _encode(task)) for task in tasks])
-
-
-def _statement(change: Change) -> tuple[str, list[tuple[Any, ...]]]:
-    match change:
-        case Put(table, rows):
-            return f"REPLACE INTO {table} VALUES ({', '.join('?' * len(rows[0] if rows else ()))})", rows
-        case Remove(table, keys):
-            column = "id" if table in ("submissions", "undo_logs", "batch_jobs", "batch_launches") else "task"
-            return f"DELETE FROM {table} WHERE {column} = ?", [(key,) for key in keys]
-        case Clear(table):
-            return f"DELETE FROM {table}", [()]
-        case Amend(submission, record):
-            return "UPDATE submissions SET record = ? WHERE id = ?", [(record, submission)]
