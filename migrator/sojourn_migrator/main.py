@@ -63,6 +63,7 @@ from sojourn_migrator.service.result_copies import ResultSender, ResultStore
 from sojourn_migrator.service.sleep_guard import SleepGuard
 from sojourn_migrator.service.starter import TaskStarter
 from sojourn_migrator.service.task_requests import TaskRequests
+from sojourn_migrator.service.time_limits import TimeLimitRelay
 from sojourn_migrator.service.undo_orders import UndoOrders
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import tcp_connection
@@ -207,6 +208,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     spawn(checkpointer.run_timers())
     spawn(undo.run())
     spawn(output_limits.run(tasks))
+    spawn(TimeLimitRelay(tasks, locator).run())
     spawn(ResultSender(context, streams).run())
     spawn(store.run_verifier())
     while True:

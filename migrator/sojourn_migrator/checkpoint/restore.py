@@ -12,13 +12,14 @@ from sojourn.model.moves import RESTORE_MODE, MoveInfo
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control
+from sojourn.model.signals import SHARE_HOLD
 from sojourn.model.tasks import StreamPosition
 from sojourn_migrator.checkpoint import archive
 from sojourn_migrator.checkpoint.file_store import CheckpointStore
 from sojourn_migrator.dump import patch_file_images
 from sojourn_migrator.messages import migration
 from sojourn_migrator.messages.checkpoints import RestoreCheckpoint, is_stopped_at
-from sojourn_migrator.messages.keeper import RESTORE_HOLD
+from sojourn_migrator.messages.keeper import RESTORE_HOLD, RuntimeState
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.move.transfer import ANSWER_SECONDS, Transfer
@@ -37,6 +38,14 @@ async def begin(outgoing: OutgoingMoves, store: CheckpointStore, user: User, req
     info = replace(info, checkpoint=request.checkpoint.number)
     transfer = CheckpointTransfer(info, outgoing.context, request, store.path(task.task, request.checkpoint))
     return outgoing.launch(info, transfer, None, request.check_only)
+
+
+def _to_restore(runtime: RuntimeState, request: RestoreCheckpoint) -> RuntimeState:
+    """Return the saved state without a pause, since a batch job is restored only when it has its cores again."""
+    holds = (*(hold for hold in runtime.holds if hold != SHARE_HOLD), *([RESTORE_HOLD] if request.held else []))
+    if figures := runtime.figures:
+        figures = replace(figures, peak_memory_bytes=max(figures.peak_memory_bytes, request.task.peak_memory_bytes))
+    return replace(runtime, holds=holds, figures=figures)
 
 
 class CheckpointTransfer(Transfer):
@@ -60,17 +69,17 @@ class CheckpointTransfer(Transfer):
         self._manifest = manifest = self._reader.manifest
         self._runtime, self._expected_state = manifest.runtime, manifest.expected
         needs = {**features.needed_by(manifest.runtime.supplements), **features.needed_for(manifest.own_image)}
-        if missing := self._missing_features({**needs, **features.needed_for_home(manifest.spec)}):
+        spec = replace(manifest.spec, time_limit=request.task.time_limit)  # The limit may have changed since.
+        if missing := self._missing_features({**needs, **features.needed_for_spec(spec)}):
             raise Refusal(missing)
-        if request.held:
-            self._runtime = replace(self._runtime, holds=(*self._runtime.holds, RESTORE_HOLD))
+        self._runtime = _to_restore(manifest.runtime, request)
         rewind = StreamPosition(request.task.restores + 1, self._runtime.output_cursor, self._runtime.input_offset)
         # Once the files have gone back to this checkpoint, a later one is of no use.
         mark = request.checkpoint.mark
         checkpoints = tuple(one for one in request.task.checkpoints if one.mark <= mark)
         offer = migration.Offer(
             move=info.move,
-            spec=manifest.spec.with_default_submit_host(manifest.host),
+            spec=spec.with_default_submit_host(manifest.host),
             epoch=info.epoch,
             moves=request.task.moves,
             source_host=manifest.source_host,
@@ -85,6 +94,7 @@ class CheckpointTransfer(Transfer):
             own_image=manifest.own_image,
             undo_mark=mark,
             lost_cpu_seconds=max(0.0, request.task.cpu_seconds - self._runtime.cpu_seconds),
+            figures=self._runtime.figures,
         )
         if reasons := await self._offer(offer):
             raise Refusal(reasons)

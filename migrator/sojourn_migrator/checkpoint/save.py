@@ -259,7 +259,7 @@ class CheckpointWriter:
         checkpoint = replace(checkpoint, new_bytes=self._file.new_bytes, mark=self._mark if task.spec.undo else 0)
         self.written.set()
         await self._await_coordinator(lambda: self.decision is not None and self.decision.keep)
-        self._kept = lifecycle.CheckpointKept(checkpoint, self.decision is not None and self.decision.stop)
+        self._kept = lifecycle.CheckpointKept(checkpoint, bool(self.decision and self.decision.stop), runtime.figures)
         return steps.Decided(self._kept.stop)
 
     async def _add(self, chunks: Chunks) -> None:

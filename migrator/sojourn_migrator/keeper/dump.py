@@ -313,6 +313,7 @@ class TaskDump:
             terminal_input=streams.terminal.unread_input() if streams.terminal else keeper.TerminalInput(),
             host_writes=self._task.host_writes.listed(),
             terminal_name=streams.terminal.name if streams.terminal else "",
+            figures=self._task.figures(),
         )
 
     async def roll_back(self) -> None:

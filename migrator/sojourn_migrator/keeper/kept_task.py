@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sojourn.background import spawn, wait_event
 from sojourn.model.reasons import Reason, ReasonCode
+from sojourn.protocol import time_limits
 from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu.rpc import CriuProcess
 from sojourn_migrator.home import control
@@ -21,17 +22,20 @@ from sojourn_migrator.keeper.host_writes.watcher import HostWrites
 from sojourn_migrator.keeper.link import PodLink
 from sojourn_migrator.keeper.memory_guard import MemoryGuard
 from sojourn_migrator.keeper.out_of_memory import memory_kills
+from sojourn_migrator.keeper.run_meter import RunMeter
 from sojourn_migrator.keeper.streams import Streams
 from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import process_info
 from sojourn_migrator.linux.child_processes import ChildProcesses
 from sojourn_migrator.messages.keeper import EXIT_FILE, ExitRecord
 from sojourn_migrator.messages.keeper_config import KeeperConfig
+from sojourn_migrator.messages.run_figures import RunFigures
 from sojourn_migrator.own_folders.pod_mount import OwnFolders
 
 _EXIT_FILE_BYTES = 8192
 _REMEMBERED_TOKENS = 1024
 _STOP_POLLS = 10
+_KILL_SECONDS = 1.0
 _CANCELLED_WRITES_SECONDS = 3.0  # A cancelled task waits only this long for its home to take its last writes.
 _BLAME_CRIU_SECONDS = 10.0  # A failure of the task this soon after CRIU's death is attributed to that death.
 _CRIU_KILLED = Reason(ReasonCode.CRIU_KILLED, "CRIU was killed while it was dumping or restoring the task.")
@@ -46,6 +50,11 @@ class KeptTask:
         self.children = ChildProcesses()
         self.streams = Streams(config.spec.user, config.output_limit_bytes, config.spec.tty)
         self.holds = Holds(self.cgroup)
+        self.meter = RunMeter(self.cgroup, self.holds)
+        self.time_limit, self.limit_changed = config.spec.time_limit, asyncio.Event()
+        self.has_ended = False
+        self._expected_shepherd = self._exit_signal = self._largest_process_bytes = 0
+        self.children.observe(self._on_child_end)
         self.memory_guard = MemoryGuard(config, self.holds)
         self.link = PodLink(config, self.children)
         image = config.own_image
@@ -71,6 +80,7 @@ class KeptTask:
         if not self.config.plain_process:
             self.memory_guard.begin(shepherd_pid)
             self.runs_in_pod.set()
+        self.meter.begin()
         self.streams.open()
         self._status.set_result(status)
 
@@ -90,6 +100,21 @@ class KeptTask:
 
     def cpu_seconds(self) -> float:
         return self.cpu_offset_seconds + self.cgroup.cpu_seconds()
+
+    def figures(self) -> RunFigures:
+        # Until the task has begun here, its cgroup has counted only CRIU.
+        return self.meter.figures(self.cpu_seconds() if self.shepherd_pid else 0.0)
+
+    def _on_child_end(self, pid: int, signal_number: int, peak_bytes: int) -> None:
+        """Note the end of the shepherd, and of the processes that it has left to the keeper."""
+        if pid == self._expected_shepherd:
+            self.has_ended, self._exit_signal = True, signal_number
+        if self.has_ended:
+            self._largest_process_bytes = max(self._largest_process_bytes, peak_bytes)
+
+    def watch_shepherd(self, pid: int) -> None:
+        """Name the shepherd as soon as it exists. A quick command can end before `begin` is called."""
+        self._expected_shepherd = pid
 
     def stop_wrapper_watch(self) -> None:
         if self.wrapper_watch:
@@ -129,9 +154,17 @@ class KeptTask:
         problem = f"It was cancelled before its home {view.home.host} had all that it had written."
         return (Reason(ReasonCode.HOME_WRITE_FAILED, problem),)
 
+    async def _kill_the_rest(self) -> None:
+        """Kill the processes that remain if the shepherd was killed, or if the task ends with its first process."""
+        self.cgroup.kill()
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self.cgroup.populated() and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+
     async def wait_and_record_exit(self) -> None:
         """Wait for the task to end. Then write the rest of its output to disk, followed by its exit status."""
         exit_code = await (await self._status)
+        self.meter.stop()
         reasons = self.wrapper_watch.failure_reasons(exit_code) if self.wrapper_watch else ()
         await wait_event(self._untraced, _BLAME_CRIU_SECONDS if exit_code else 0)
         if lost := bool(exit_code) and time.monotonic() < self._blame_criu_until:
@@ -141,8 +174,11 @@ class KeptTask:
         if exit_code and (killed := self.memory_guard.kill_reason):
             # A task with `restart` counts as lost, so that it starts again.
             reasons, lost = (killed,), self.config.spec.restart and not self.cancelled.is_set()
-        record = ExitRecord(exit_code, time.time(), self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
-        self.cgroup.kill()  # Processes remain only if somebody killed the shepherd.
+        ended_at, exit_code = time.time(), exit_code or time_limits.EXIT_CODE * self.meter.timed_out
+        await self._kill_the_rest()
+        self.meter.peak.add_process(self._largest_process_bytes)
+        record = ExitRecord(exit_code, ended_at, self.cpu_seconds(), self.streams.seen_cursor, reasons, lost)
+        record = replace(record, figures=self.figures(), exit_signal=self._exit_signal)
         while not self.streams.drain():
             await asyncio.sleep(1)
         self.streams.sync()

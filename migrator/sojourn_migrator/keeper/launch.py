@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.model.tasks import Launch
 from sojourn.system.cgroups import Cgroup
-from sojourn_migrator.keeper import oom_scores
+from sojourn_migrator.keeper import oom_scores, redirections, script
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.wrapper import WrapperWatch
 from sojourn_migrator.linux import privileges, syscalls
@@ -44,6 +44,8 @@ async def start(task: KeptTask, request: StartCommand) -> None:
     ours, theirs = socket.socketpair()
     LAST_PID_FILE.write_text(str(FIRST_TASK_PID - 1))
     pid, status = task.children.fork(lambda: _exec_shepherd(config, request, (*ends, theirs.fileno())))
+    task.watch_shepherd(pid)
+    task.meter.inherit(request.figures)
     theirs.close()
     task.wrapper_watch = WrapperWatch(request.wrapper, launch.arguments[0], pid) if request.wrapper else None
     with ours:
@@ -60,7 +62,10 @@ async def start(task: KeptTask, request: StartCommand) -> None:
 
 
 async def dry_run(task: KeptTask, request: StartCommand) -> None:
-    """Raise the error that `start` would raise, as far as that can be known without running anything."""
+    """Raise the error that `start` would raise, as far as that can be known without running anything.
+
+    The task's output files are created or emptied now.
+    """
     launch = request.launch
 
     def attempt() -> str | int:
@@ -72,7 +77,14 @@ async def dry_run(task: KeptTask, request: StartCommand) -> None:
         for name in () if launch.copies_in else launch.required_commands:
             if number := _find_program(name, launch)[1]:
                 return str(_exec_error(StartCommand(replace(launch, arguments=(name,))), number))
-        return 0 if launch.copies_in and not request.wrapper else _find_program(_arguments(request)[0], launch)[1]
+        if (request.wrapper or not launch.copies_in) and (number := _find_program(_arguments(request)[0], launch)[1]):
+            return number
+        os.umask(launch.umask)
+        try:
+            redirections.prepare(launch)
+        except SojournError as error:
+            return str(error)
+        return 0
 
     reply_type = cast(type[str | int], str | int)
     if failure := await task.children.evaluate(attempt, reply_type, "The check of the working folder"):
@@ -127,6 +139,9 @@ def _exec_error(request: StartCommand, number: int) -> SojournError:
     if request.wrapper:
         return SojournError(f"The wrapper {request.wrapper}, set as jobs.wrapper, cannot be run: {cause}.")
     command = request.launch.arguments[0].decode(errors="replace")
+    if request.launch.arguments[0] == script.PATH:
+        problem = f"The interpreter that the script's first line names cannot be run: {cause}."
+        return SojournError(problem, ErrorKind.NO_SUCH_COMMAND if number == errno.ENOENT else ErrorKind.CANNOT_EXECUTE)
     if number == errno.ENOENT:
         return SojournError(f"{command}: command not found.", ErrorKind.NO_SUCH_COMMAND)
     return SojournError(f"{command}: {cause}.", ErrorKind.CANNOT_EXECUTE)
@@ -176,7 +191,8 @@ def _exec_shepherd(config: KeeperConfig, request: StartCommand, fds: tuple[int, 
         _inherit(request.launch)
         syscalls.become_user(config.spec.user)
         _enter_folder(request)
-        name = b"shepherd-wrapping" if request.wrapper else b"shepherd"
+        redirections.apply(request.launch)
+        name = b"shepherd" + b"-wrapping" * bool(request.wrapper) + b"-ending" * request.launch.ends_with_first
         os.execve(_SHEPHERD, [name, *_arguments(request)], _environment(request.launch))
     except SojournError as error:
         os.write(report, str(error).encode(errors="replace"))

@@ -17,6 +17,7 @@ from sojourn_migrator.keeper import criu_launcher, launch, mounts, prefault, run
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lazy_pages import LazyPages
 from sojourn_migrator.keeper.locks import SharedFileLocks
+from sojourn_migrator.keeper.run_meter import estimated_figures
 from sojourn_migrator.linux import remote_syscalls, syscalls
 from sojourn_migrator.linux.namespaces import LAST_PID_FILE
 from sojourn_migrator.messages.keeper import CRIU_SECONDS, FIRST_TASK_PID, IMAGES, LOCK_HOLD, RuntimeState
@@ -169,6 +170,8 @@ class TaskRestore:
                 for pid in self._criu_processes():  # Move CRIU out of the cgroup, or it would freeze too.
                     Cgroup(task.config.keeper_cgroup).write("cgroup.procs", pid)
                 task.holds.place(hold)
+            task.meter.inherit(runtime.figures or estimated_figures(task.config.spec))
+            task.watch_shepherd(runtime.shepherd_pid)
             status = spawn(self._exit_status(task.children.watch(runtime.shepherd_pid)))
             task.begin(runtime.shepherd_pid, runtime.first_pid, status)
         except (SojournError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,12 +12,14 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.signals import MEMORY_HOLD
 from sojourn.rpc import envelope, unix, versions
-from sojourn_migrator.keeper import launch, signals
+from sojourn_migrator.keeper import launch, redirections, script, signals
 from sojourn_migrator.keeper.dump import TaskDump
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.lease import Lease
 from sojourn_migrator.keeper.restore import TaskRestore
+from sojourn_migrator.keeper.time_limit import TimeLimitGuard
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages.run_figures import AwaitFigures, ConfirmWarning, RunFigures
 from sojourn_migrator.supplements import features
 
 _CRIU_KERNEL_CACHES = ("/run/criu.kdat", "/run/criu/criu.kdat")
@@ -74,6 +76,10 @@ class KeeperService:
         router.add(keeper.PrepareRestore, self._prepare_restore)
         router.add(keeper.RestoreTask, self._run_restore)
         router.add(keeper.Resume, self._resume)
+        router.add(AwaitFigures, self._await_figures)
+        router.add(ConfirmWarning, self._confirm_warning)
+        self._time_limit = TimeLimitGuard(task)
+        spawn(self._time_limit.run(self._when_signalling))
         spawn(self._guard_memory())
 
     async def serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -89,7 +95,16 @@ class KeeperService:
     def _current_status(self) -> keeper.KeeperStatus:
         task = self._task
         holds = tuple(sorted(task.holds.names & {*keeper.SHOWN_HOLDS, keeper.LEASE_HOLD}))
-        return keeper.KeeperStatus(bool(task.shepherd_pid), holds, task.cpu_offset_seconds, task.holds.reasons)
+        figures = task.figures() if task.runs_in_pod.is_set() else None
+        return keeper.KeeperStatus(bool(task.shepherd_pid), holds, task.cpu_offset_seconds, task.holds.reasons, figures)
+
+    async def _await_figures(self, _: object, request: AwaitFigures) -> RunFigures | None:
+        self._time_limit.vacate_seconds, self._time_limit.first_only = request.vacate_seconds, request.first_only
+        await self._task.meter.await_news(request.wait_seconds)
+        return self._current_status().figures
+
+    async def _confirm_warning(self, _: object, __: ConfirmWarning) -> None:
+        self._task.meter.update(has_warning_to_pass_on=False)
 
     async def _set_lease(self, _: object, request: keeper.SetLease) -> keeper.KeeperStatus:
         if self._lease:
@@ -141,9 +156,10 @@ class KeeperService:
             # The link comes up even in a staged start, so that a peer that connects before the task listens is refused.
             await self._task.link.open()
             await self._task.link.announce()
+            request = replace(request, launch=script.install(request.launch))
             if request.staged:
                 await launch.dry_run(self._task, request)
-                self._staged = replace(request, staged=False)
+                self._staged = replace(request, staged=False, launch=redirections.appending(request.launch))
             elif not await self._has_lease():
                 raise SojournError(_NO_LEASE)
             else:
@@ -167,12 +183,19 @@ class KeeperService:
         return await self._status(None, keeper.GetStatus())
 
     async def _deliver_signals(self, _: object, request: keeper.DeliverSignals) -> keeper.KeeperStatus | None:
+        async def deliver() -> None:
+            for signal_request in request.requests:
+                await signals.deliver(self._task, signal_request)
+
+        return await self._when_signalling(deliver)
+
+    async def _when_signalling(self, deliver: Callable[[], Awaitable[None]]) -> keeper.KeeperStatus | None:
+        """Call `deliver` and return the new status, unless a dump has begun."""
         await self._await_criu_exit()
         async with self._signalling:
             if self._is_dumped():
                 return None
-            for signal_request in request.requests:
-                await signals.deliver(self._task, signal_request)
+            await deliver()
             return await self._status(None, keeper.GetStatus())
 
     async def _set_output_limit(self, _: object, request: keeper.SetOutputLimit) -> None:
@@ -216,6 +239,7 @@ class KeeperService:
         if self._dump and self._dump.committed and not self._dump.given_up:
             raise SojournError("The task's last move is still in doubt.")
         await self._await_lazy_pages(None, keeper.AwaitLazyPages())
+        self._task.meter.peak.add_live_processes()
         async with self._preparing:
             if self._dump:
                 await self._dump.roll_back()
@@ -228,6 +252,8 @@ class KeeperService:
     async def _run_dump(self, _: object, request: keeper.DumpTask) -> keeper.DumpResult:
         # With this lock, each signal is either both in the images and among the remembered ids, or in neither.
         async with self._signalling:
+            if self._task.meter.timed_out:
+                raise SojournError("The task has reached its time limit.")
             self._current_dump().begun = True
         try:
             dumped = await self._current_dump().run(request)

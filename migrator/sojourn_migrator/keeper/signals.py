@@ -17,6 +17,7 @@ from sojourn_migrator.linux import process_info
 _SIGNAL_HOLD = "signal"
 _FOR_LAUNCHERS_TOO = (signal.SIGSTOP, signal.SIGCONT)
 _RANK_VARIABLE = re.compile("\0(PMI_RANK|OMPI_COMM_WORLD_RANK|PVMEPID|SOJOURN_PVM_MASTER)=")
+_STEP_VARIABLE = re.compile("\0SLURM_STEP_ID=")
 _FREEZING_SECONDS = 1.0  # the longest wait for a freeze; a process that is stuck in the kernel runs no code either
 
 
@@ -26,6 +27,9 @@ async def deliver(task: KeptTask, request: SignalRequest) -> None:
     if request.action in (SignalAction.SIGNAL, SignalAction.CANCEL):
         await _signal(task, request)
         return
+    if request.action is SignalAction.SET_TIME_LIMIT:
+        task.time_limit = request.time_limit
+        task.limit_changed.set()
     holds = task.holds
     if request.action is SignalAction.RESUME:
         if task.streams.terminal:
@@ -37,12 +41,18 @@ async def deliver(task: KeptTask, request: SignalRequest) -> None:
         holds.lift(hold)
     if request.action in HOLD_PLACED_BY:
         holds.place(HOLD_PLACED_BY[request.action])
-    if request.action is SignalAction.SUSPEND:
+    task.meter.update()
+    if request.action in (SignalAction.SUSPEND, SignalAction.PAUSE):
         await _await_frozen(task)
 
 
 async def _signal(task: KeptTask, request: SignalRequest) -> None:
     holds, cancels = task.holds, request.action is SignalAction.CANCEL
+    if request.is_timeout and (task.meter.timed_out or task.has_ended):
+        return
+    if request.is_timeout and cancels and not task.cancelled.is_set():
+        task.meter.update(timed_out=True)
+        task.limit_changed.set()
     task.stop_wrapper_watch()
     if cancels or kills_all(request):
         task.cancelled.set()
@@ -55,8 +65,11 @@ async def _signal(task: KeptTask, request: SignalRequest) -> None:
         pids = [pid for pid in task.cgroup.processes() if pid != task.shepherd_pid]
         to_launchers = request.to_launchers or request.signal in _FOR_LAUNCHERS_TOO
         ranks_only = task.config.spec.has_launcher and not to_launchers
-        firsts = _ranks(pids) if ranks_only else _first_processes(task, pids)
-        targets = [pid for first in firsts for pid in process_info.tree(first)] if ranks_only else pids
+        variable = _STEP_VARIABLE if request.spares_first else _RANK_VARIABLE if ranks_only else None
+        firsts = _topmost_with(variable, pids) if variable else _first_processes(task, pids)
+        targets = [pid for first in firsts for pid in process_info.tree(first)] if variable else pids
+        if cancels and not task.config.plain_process:  # The shepherd blocks this signal, and only looks for it.
+            _send(task.shepherd_pid, signal.SIGTERM)
         for pid in firsts if request.first_only else set(targets):
             _send(pid, request.signal)
         for pid in pids if cancels else ():
@@ -73,9 +86,9 @@ def _first_processes(task: KeptTask, pids: list[int]) -> list[int]:
     return [task.first_pid] if task.first_pid in orphans else orphans
 
 
-def _ranks(pids: list[int]) -> list[int]:
-    """Return the topmost processes of an MPI or PVM program, known by the variables that its launcher sets."""
-    marked = [pid for pid in pids if _RANK_VARIABLE.search("\0" + read(f"/proc/{pid}/environ"))]
+def _topmost_with(variable: re.Pattern[str], pids: list[int]) -> list[int]:
+    """Return the topmost processes of a parallel program or a step, known by a variable that its launcher sets."""
+    marked = [pid for pid in pids if variable.search("\0" + read(f"/proc/{pid}/environ"))]
     return [pid for pid in marked if int(process_info.stat_fields(pid)[1]) not in marked]
 
 

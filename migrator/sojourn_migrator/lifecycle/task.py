@@ -17,8 +17,10 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import Record
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import Checkpoint, StreamPosition, TaskInfo, TaskSpec, TaskState
+from sojourn.protocol.signals import TIMED_OUT
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import ExitRecord
+from sojourn_migrator.messages.run_figures import RunFigures
 
 KEPT_CHECKPOINTS = 2  # With two, a job has a complete set even if some of its tasks missed the last checkpoint.
 _NEVER_BEGAN = Reason(ReasonCode.NEVER_BEGAN, "Its `sojourn run` went away before the command could begin.")
@@ -83,6 +85,20 @@ class State(Record, frozen=True):
     undo_mark: int = 0  # The mark at which the task's present interval of its job's undo log began.
     lost_cpu_seconds: float = 0.0  # The CPU time of the work that crashes have cost. The task itself does not see it.
     copy_host: str | None = None  # The host that has a copy of the ended task's results.
+    # The keeper's last report. A new report alone is not journalled. This is None for a pod of version 0.1.0.
+    figures: RunFigures | None = None
+    has_passed_on_timeout: bool = False  # The rest of the job has been told of the time limit's end.
+
+    @property
+    def timed_out(self) -> bool:
+        return self.figures is not None and self.figures.timed_out
+
+    @property
+    def has_limit_to_pass_on(self) -> bool:
+        """Whether the rest of the job may still lack the time limit's warning, or its cancellation."""
+        if self.timed_out:
+            return not self.has_passed_on_timeout
+        return self.figures is not None and self.figures.has_warning_to_pass_on and not self.is_inactive
 
     @property
     def marks(self) -> tuple[int, int]:
@@ -108,8 +124,9 @@ class State(Record, frozen=True):
 
     @property
     def wants_restart(self) -> bool:
-        """Whether the task has `restart`, and its user has not cancelled it."""
-        return self.spec.restart and (self.cancellation is None or self.cancellation.preemption_reason is not None)
+        """Whether the task has `restart`, and neither its user nor its time limit has cancelled it."""
+        is_cancelled = self.cancellation is not None and self.cancellation.preemption_reason is None
+        return self.spec.restart and not (is_cancelled or self.timed_out)
 
     @property
     def hindrance(self) -> str | None:
@@ -141,18 +158,21 @@ class State(Record, frozen=True):
         info = TaskInfo.of(self.spec.with_default_submit_host(host), host, shown_as, self.epoch)
         info = replace(info, moves=self.moves, checkpoints=self.checkpoints, restores=self.rewind.count)
         info = replace(info, undo_mark=self.undo_mark if self.spec.undo else None, copy_host=self.copy_host)
+        if figures := self.figures:
+            info = replace(info, began_at=figures.began_at, run_seconds=figures.run_seconds)
+            cpu_seconds = round(figures.cpu_seconds + self.lost_cpu_seconds, 3)
+            info = replace(info, peak_memory_bytes=figures.peak_memory_bytes, cpu_seconds=cpu_seconds)
+        timeout = (TIMED_OUT,) * self.timed_out
         if self.exit:
             cpu_seconds = round(self.exit.cpu_seconds + self.lost_cpu_seconds, 3)
-            info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=cpu_seconds)
-            info = replace(info, left_folders=self.exit.left_folders)
-            return replace(
-                info, reasons=self.exit.reasons + self._vacated, ended_at=self.ended_at, left_in=self.left_in
-            )
+            info = replace(info, exit_code=self.exit.exit_code, cpu_seconds=cpu_seconds, left_in=self.left_in)
+            info = replace(info, left_folders=self.exit.left_folders, exit_signal=self.exit.exit_signal)
+            return replace(info, reasons=timeout + self.exit.reasons + self._vacated, ended_at=self.ended_at)
         if self.phase is Phase.LOST:
-            return replace(info, ended_at=self.lost_at, reasons=self.reasons)
+            return replace(info, ended_at=self.lost_at, reasons=timeout + self.reasons)
         return replace(
             info,
-            reasons=self.reasons + self._vacated,
+            reasons=timeout + self.reasons + self._vacated,
             gpu_devices=() if self.is_inactive else self.gpus,
             in_queue=self.phase in QUEUED,
             restarting=self.phase is Phase.RESTARTING,
@@ -206,6 +226,17 @@ class SignalsDelivered(Record, frozen=True):
     vacate_until: float
 
 
+class FiguresReported(Record, frozen=True):
+    """The keeper has reported its figures. If it has just cancelled the task, the vacate time ends at `kill_at`."""
+
+    figures: RunFigures
+    kill_at: float
+
+
+class TimeoutPassedOn(Record, frozen=True):
+    """The tasks that share this task's time limit have been cancelled, or the balancer has stored that request."""
+
+
 class MoveRolledBack(Record, frozen=True):
     """A move has ended with the task still here."""
 
@@ -248,6 +279,7 @@ class CheckpointKept(Record, frozen=True):
 
     checkpoint: Checkpoint
     stop: bool
+    figures: RunFigures | None = None
 
 
 class CheckpointReplicated(Record, frozen=True):
@@ -289,7 +321,7 @@ class Restarted(Record, frozen=True):
 Event = (
     Admitted | CommandBegan | SignalsArrived | SignalsDelivered | MoveRolledBack | MarkedStale | PreemptionBegan
     | PreemptionEnded | StaleCopySaved | CheckpointKept | CheckpointReplicated | CheckpointFailed | PodEnded | FilesKept
-    | Restarted | MarkSet | ResultsCopied | ReplicationFailed
+    | Restarted | MarkSet | ResultsCopied | ReplicationFailed | FiguresReported | TimeoutPassedOn
 )  # fmt: skip
 Step = tuple[State, tuple[Do, ...]]
 
@@ -304,7 +336,13 @@ def step(state: State, event: Event) -> Step:
             phase = Phase.RUNNING if phase is Phase.STAGED else phase
             return replace(state, phase=phase, command_pending=False), (Do.JOURNAL, Do.REPORT)
         case _, SignalsArrived() if state.phase not in ENDED:
-            return _cancel(state, event)
+            limited = _set_time_limit(state, event.requests)
+            cancelled, instructions = _cancel(limited, event)
+            return cancelled, instructions or (() if limited is state else (Do.JOURNAL, Do.REPORT))
+        case _, FiguresReported(figures, kill_at) if not state.is_inactive and figures != state.figures:
+            return _record_figures(state, figures, kill_at)
+        case _, TimeoutPassedOn():
+            return replace(state, has_passed_on_timeout=True), (Do.JOURNAL,)
         case _, SignalsDelivered(requests, until) if state.cancellation and _starts_vacate_time(state, requests):
             return replace(state, cancellation=replace(state.cancellation, kill_at=until, warned=True)), (Do.JOURNAL,)
         case _, MoveRolledBack(epoch, reasons) if epoch > state.epoch or reasons != state.reasons:
@@ -326,7 +364,8 @@ def step(state: State, event: Event) -> Step:
             return replace(state, undo_mark=mark), (Do.JOURNAL,)
         case Phase.EXITED | Phase.LOST, ResultsCopied(host):
             return replace(state, copy_host=host), (Do.JOURNAL, Do.REPORT)
-        case _, CheckpointKept(checkpoint, stop):
+        case _, CheckpointKept(checkpoint, stop, saved):
+            state = replace(state, figures=saved) if saved and stop and not state.is_inactive else state
             return _keep_checkpoint(state, checkpoint, stop)
         case _, CheckpointReplicated(copied):
             checkpoints = tuple(copied if one.digest == copied.digest else one for one in state.checkpoints)
@@ -357,8 +396,24 @@ def settles_without_processes(state: State, requests: Requests) -> bool:
 
 
 def deliverable(state: State, requests: Requests) -> Requests:
-    """Leave out an owner's hold for a cancelled task, since a frozen task could not use its vacate time."""
-    return tuple(one for one in requests if not (state.cancellation and one.action is SignalAction.YIELD))
+    """Leave out the holds that would keep a cancelled task from using its vacate time, and a limit not meant for it."""
+    dropped = [SignalAction.YIELD, SignalAction.PAUSE] if state.cancellation else []
+    dropped += [SignalAction.SET_TIME_LIMIT] if state.spec.has_own_limit else []
+    return tuple(one for one in requests if one.action not in dropped)
+
+
+def _set_time_limit(state: State, requests: Requests) -> State:
+    limits = [one.time_limit for one in requests if one.action is SignalAction.SET_TIME_LIMIT]
+    return replace(state, spec=replace(state.spec, time_limit=limits[-1])) if limits else state
+
+
+def _record_figures(state: State, figures: RunFigures, kill_at: float) -> Step:
+    if state.timed_out or not figures.timed_out:
+        return replace(state, figures=replace(figures, timed_out=state.timed_out)), ()
+    earlier = state.cancellation
+    cancellation = replace(earlier, preemption_reason=None) if earlier else Cancellation(kill_at, warned=True)
+    timer = () if earlier else (Do.START_KILL_TIMER,)
+    return replace(state, figures=figures, cancellation=cancellation), (Do.JOURNAL, Do.REPORT, *timer)
 
 
 def _cancels(requests: Requests) -> list[SignalRequest]:
@@ -382,6 +437,8 @@ def _cancel(state: State, event: SignalsArrived) -> Step:
             return state, ()
         # The kill comes first, or a staged command could begin while its end is being journalled.
         exit_record = ExitRecord(128 + cancels[0].signal, event.wall_time, event.cpu_seconds)
+        if cancels[0].is_timeout:
+            state = replace(state, figures=replace(state.figures or RunFigures(), timed_out=True))
         return replace(state, phase=Phase.EXITED, exit=exit_record), (Do.KILL, Do.JOURNAL, Do.FINISH)
     if _starts_vacate_time(state, event.requests):
         kill_at = event.now + event.longest_vacate_seconds
@@ -414,6 +471,8 @@ def _keep_checkpoint(state: State, checkpoint: Checkpoint, stop: bool) -> Step:
 
 def _end(state: State, event: PodEnded) -> Step:
     exit_record, exited = event.exit, event.exit is not None and not event.exit.lost
+    if exit_record and exit_record.figures:
+        state = replace(state, figures=exit_record.figures)
     message = f"Its pod on {event.host} has gone: the host went down, or its keeper was killed."
     causes = exit_record.reasons if exit_record else (Reason(ReasonCode.POD_GONE, message),)
     abandoned = state.command_pending and not (state.spec.is_rsh_slot or state.rewind.count)

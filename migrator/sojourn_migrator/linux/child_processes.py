@@ -32,6 +32,7 @@ class ChildProcesses:
 
     def __init__(self) -> None:
         self._watched: dict[int, asyncio.Future[int]] = {}
+        self._observers: list[Callable[[int, int, int], None]] = []
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def watch(self, pid: int) -> asyncio.Future[int]:
@@ -41,6 +42,10 @@ class ChildProcesses:
         """
         self._watched[pid] = asyncio.get_running_loop().create_future()
         return self._watched[pid]
+
+    def observe(self, observer: Callable[[int, int, int], None]) -> None:
+        """Have each ended child reported, with its PID, the signal that ended it or 0, and its `ru_maxrss` in bytes."""
+        self._observers.append(observer)
 
     def fork(self, work: Callable[[], object]) -> tuple[int, asyncio.Future[int]]:
         """Run `work` in a child. Return its PID and its future status: 0 if `work` returns, and 127 if it raises."""
@@ -86,7 +91,9 @@ class ChildProcesses:
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(child[1])
+                for observer in self._observers:
+                    observer(child[0], max(0, -code), child[2].ru_maxrss * 1024)
                 if (status := self._watched.pop(child[0], None)) and not status.done():
-                    code = os.waitstatus_to_exitcode(child[1])
                     status.set_result(code if code >= 0 else 128 - code)

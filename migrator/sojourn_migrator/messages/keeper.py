@@ -10,10 +10,11 @@ from msgspec import field
 from sojourn.messages.task_requests import Attachment
 from sojourn.model.reasons import Reason
 from sojourn.model.record import Record
-from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SUSPEND_HOLD, SignalRequest
+from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SHARE_HOLD, SUSPEND_HOLD, SignalRequest
 from sojourn.model.tasks import Launch, TerminalSize
 from sojourn.protocol import signals
 from sojourn.rpc.envelope import Call
+from sojourn_migrator.messages.run_figures import RunFigures
 
 # These files are in the pod's folder on the host.
 SOCKET = "keeper.sock"
@@ -34,6 +35,7 @@ STORED_SUFFIX, HUGE_SUFFIX = ".held", ".huge"
 # The folders that travel with a task. AREAS maps each one's place in the pod's folder to the path that the task sees.
 SUPPORT_FOLDER = "/run/sojourn/pod"  # holds the shepherd, the usher, and the copies of files that came with the task
 AREAS = {"own": SUPPORT_FOLDER, "tmp": "/tmp", "var-tmp": "/var/tmp", f"{SCRATCH}/shm": "/dev/shm"}
+SCRIPT = "script"  # the name of a batch job's script in SUPPORT_FOLDER
 # The image of the task's own folders, and where the keeper mounts it. Its folders then cover those of AREAS.
 OWN_IMAGE_AREA = "own-folders"
 OWN_IMAGE, OWN_MOUNT = f"{OWN_IMAGE_AREA}/image", f"{SCRATCH}/own-folders"
@@ -48,7 +50,7 @@ FIRST_TASK_PID = 300
 MOVE_HOLD, LOCK_HOLD, RESTORE_HOLD = "move", signals.LOCK_HOLD, signals.RESTORE_HOLD
 LEASE_HOLD, DOUBT_HOLD = "lease", signals.DOUBT_HOLD  # These two holds apply to one copy, and do not travel.
 # The holds that `KeeperStatus` reports, besides LEASE_HOLD.
-SHOWN_HOLDS = frozenset({LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD, MEMORY_HOLD})
+SHOWN_HOLDS = frozenset({LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD, MEMORY_HOLD, SHARE_HOLD})
 KEEPALIVE_SECONDS = 10.0  # how long a keeper waits for the next `KeepAlive` before it rolls back
 CRIU_SECONDS = 600.0  # the time limit for one step of CRIU's
 
@@ -122,6 +124,7 @@ class RuntimeState(Record, frozen=True):
     host_writes: tuple[HostWrite, ...] = ()
     # On the home, a path on each mount on which the task's inotify watches report other programs' changes.
     home_watches: tuple[bytes, ...] = ()
+    figures: RunFigures | None = None  # This is None from a keeper of version 0.1.0, here and in the next two records.
 
 
 class ExitRecord(Record, frozen=True):
@@ -135,6 +138,8 @@ class ExitRecord(Record, frozen=True):
     # The exit code is not the task's own: it failed just after CRIU was killed in it, or its own folders lost data.
     lost: bool = False
     left_folders: tuple[str, ...] = ()  # the folders of the image in which the task has left files
+    figures: RunFigures | None = None
+    exit_signal: int = 0  # the signal that ended the first process
 
 
 class KeeperStatus(Record, frozen=True):
@@ -144,6 +149,7 @@ class KeeperStatus(Record, frozen=True):
     holds: tuple[str, ...]
     cpu_offset_seconds: float  # Add the cgroup's own count to get the CPU time of the task's whole life.
     reasons: tuple[Reason, ...] = ()  # why the task is held
+    figures: RunFigures | None = None
 
 
 class SetOutputLimit(Call[None], frozen=True):
@@ -214,6 +220,7 @@ class StartCommand(Call[None], frozen=True):
     launch: Launch
     staged: bool = False  # Only check the working folder and the command, and wait for `StartStaged`.
     wrapper: str = ""  # the program that jobs.wrapper names, which is run with the command as its arguments
+    figures: RunFigures = RunFigures()  # what remains of an earlier attempt, for a task that starts again
 
 
 class StartStaged(Call[None], frozen=True):

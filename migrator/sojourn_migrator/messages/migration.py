@@ -17,6 +17,7 @@ from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.files import FileInfo, OpenFile, Sharing, SharingProbe
 from sojourn_migrator.messages.keeper import HostWrite, RuntimeState
 from sojourn_migrator.messages.own_folders import OwnImage
+from sojourn_migrator.messages.run_figures import RunFigures
 
 Reasons = tuple[Reason, ...]
 
@@ -83,6 +84,7 @@ class Offer(Call[Reasons], frozen=True):
     own_image: OwnImage | None = None  # This is None if the task's own folders travel file by file.
     undo_mark: int = 0  # the task's present mark in its job's undo log
     lost_cpu_seconds: float = 0.0  # the CPU time of the work that restarts have repeated
+    figures: RunFigures | None = None  # These are shown until the destination's keeper has reported its own.
 
 
 class KeepsOwnDevice(Call[bool], frozen=True):

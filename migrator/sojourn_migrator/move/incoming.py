@@ -26,6 +26,7 @@ from sojourn_migrator.inspection.user_helper import UserHelper
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper, migration
 from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.messages.run_figures import RunFigures
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.preflight.file_checks import DestinationFiles
 from sojourn_migrator.refusal import REMEDY_END, Refusal, bounded
@@ -201,6 +202,7 @@ class IncomingMove:
     async def _build_pod(self, offer: migration.Offer) -> None:
         state = lifecycle.State(offer.spec, new_pod_name(offer.spec.task), self.state.epoch, rewind=offer.rewind)
         state = replace(state, undo_mark=offer.undo_mark, lost_cpu_seconds=offer.lost_cpu_seconds)
+        state = replace(state, figures=offer.figures or RunFigures())
         self._task = await self._tasks.reserve(replace(state, moves=offer.moves + 1, checkpoints=offer.checkpoints))
         handle, environment = self._task.handle, self._tasks.environment
         await failpoints.reach("reserved")

@@ -99,6 +99,7 @@ class LiveTransfer(Transfer):
             own_image=own_image,
             undo_mark=task.state.undo_mark,
             lost_cpu_seconds=task.state.lost_cpu_seconds,
+            figures=task.state.figures,
         )
         measuring = spawn(self._measure(resources, memory_bytes))
         # A failure to start the helper shows at its next use.
@@ -119,7 +120,7 @@ class LiveTransfer(Transfer):
 
     async def _fetch_destination_view(self) -> None:
         spec, here = self._task.spec, self._task.handle.view
-        if missing := self._missing_features(features.needed_for_home(spec)):
+        if missing := self._missing_features(features.needed_for_spec(spec)):
             raise Refusal(missing)
         if here:
             self._dumper.destination_view = there = await self._call(migration.FindView(spec), 4 * ANSWER_SECONDS)

@@ -1,18 +1,23 @@
 /*
  * The shepherd is the root of the process tree that CRIU dumps. It is linked statically, so that it maps none of the
- * host's files. The name that it is run under selects one of three modes.
+ * host's files. The name that it is run under selects its mode.
  *
  *     shepherd COMMAND [ARGUMENT...]
  *
  * The shepherd leads the task's session, adopts the task's orphans, and exits when its last descendant has exited, with
- * the status of COMMAND as a shell would report it. If COMMAND cannot be started, the shepherd writes the errno to
- * descriptor 3 as text.
+ * the status of COMMAND. If a signal has ended COMMAND, the shepherd ends by the same signal. If COMMAND cannot be
+ * started, the shepherd writes the errno to descriptor 3 as text.
  *
  *     shepherd-wrapping WRAPPER COMMAND [ARGUMENT...]
  *
  * The shepherd also stops WRAPPER before its first instruction, until the keeper is ready to see it execute COMMAND.
  * The keeper then sends the PID of that process with NAMING_SIGNAL. The status of that process counts if the wrapper
  * exits without waiting for it.
+ *
+ *     shepherd-ending ..., shepherd-wrapping-ending ...
+ *
+ * The shepherd exits as soon as COMMAND has, and the keeper then kills the other processes. The keeper sends SIGTERM
+ * when the task is cancelled. The shepherd then waits for all processes after all, so that they have their vacate time.
  *
  *     shepherd-of PID
  *
@@ -34,6 +39,7 @@
 
 enum { REPORT_FD = 3, OWN_FAILURE = 125, CANNOT_RUN = 126, NOT_FOUND = 127, NAMING_SIGNAL = 64, MAX_ORPHANS = 256 };
 
+static const long default_action[4];
 static volatile int traced;
 static int wrapping, command_status, orphan_count;
 static pid_t command = -1; /* The command's PID, or -1 until the keeper has sent it. */
@@ -65,7 +71,6 @@ static _Noreturn void exec_command(char **arguments)
 
 static pid_t start(char **arguments)
 {
-	static const long default_action[4];
 	char byte = 'w';
 	pid_t first;
 
@@ -106,9 +111,34 @@ static void receive_command_pid(time_t wait_seconds)
 			command_status = failed_orphans[orphan_count - 1].status;
 }
 
+/* Return whether a task whose first process has exited ends now. A wrapper may have left the command running. */
+static int ends_now(void)
+{
+	sigset_t pending;
+
+	if (sigpending(&pending) || sigismember(&pending, SIGTERM))
+		return 0;
+	if (!wrapping)
+		return 1;
+	receive_command_pid(1);
+	return command > 0 && kill(command, 0) && errno == ESRCH;
+}
+
+/* End by a signal, so that the keeper can tell it from an exit status above 128. This must not leave a core file. */
+static void end_by(int number)
+{
+	unsigned long mask = 1UL << (number - 1);
+
+	if (prctl(PR_SET_DUMPABLE, 0))
+		return;
+	syscall(SYS_rt_sigaction, number, default_action, NULL, NSIG / 8);
+	kill(getpid(), number);
+	syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, &mask, NULL, NSIG / 8);
+}
+
 int main(int argc, char **argv)
 {
-	int status, result = OWN_FAILURE;
+	int status, ending, first_signal = 0, result = OWN_FAILURE;
 	sigset_t all;
 	pid_t first, pid;
 
@@ -116,7 +146,8 @@ int main(int argc, char **argv)
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	if (argc < 2 || prctl(PR_SET_CHILD_SUBREAPER, 1))
 		fail(OWN_FAILURE);
-	wrapping = !strcmp(argv[0], "shepherd-wrapping");
+	wrapping = strstr(argv[0], "-wrapping") != NULL;
+	ending = strstr(argv[0], "-ending") != NULL;
 	first = strcmp(argv[0], "shepherd-of") ? start(argv + 1) : atoi(argv[1]);
 
 	/*
@@ -130,8 +161,11 @@ int main(int argc, char **argv)
 		return OWN_FAILURE;
 
 	while ((pid = wait(&status)) > 0 || errno == EINTR) {
-		status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+		int number = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+
+		status = number ? 128 + number : WEXITSTATUS(status);
 		if (pid == first) {
+			first_signal = number;
 			result = status;
 			first = 0; /* Another process may get the same PID. */
 		} else if (wrapping && pid > 0 && status && orphan_count < MAX_ORPHANS) {
@@ -139,7 +173,11 @@ int main(int argc, char **argv)
 			failed_orphans[orphan_count++].status = status;
 			receive_command_pid(0);
 		}
+		if (ending && !first && ends_now())
+			break;
 	}
+	if (first_signal)
+		end_by(first_signal);
 	if (orphan_count && !result)
 		receive_command_pid(1);
 	if (command < 0 && orphan_count) /* No file was executed, as for a shell's built-in command. */

@@ -1,9 +1,11 @@
-"""Writes the files of `run --copy-in` into a pod. Its command has not begun, so nothing can race with the writes."""
+"""Writes the files of `--copy-in` into a pod. Its command has not begun, so nothing can race with the writes."""
 
 import stat
+import time
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
+from sojourn.model.batch import LaunchFile
 from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from sojourn.model.tasks import innermost_folder
 from sojourn.text import format_size
@@ -22,7 +24,7 @@ class CopyInWriter:
         self._user, self._folders = task.spec.user, image.folders_in_pod(task.spec, task.handle.has_own_image)
         areas = {area: area for area in self._folders.values()}
         self._unpacker = Unpacker(task.handle.inner_folder, environment.criu, areas=areas)
-        self._files = self._bytes = 0
+        self._task, self._files, self._bytes = task.id, 0, 0
 
     def write(self, request: task_requests.CopyIn) -> None:
         folder = innermost_folder(request.path, self._folders)
@@ -44,6 +46,13 @@ class CopyInWriter:
             self._unpacker.finish_file()
         finally:
             self._unpacker.close()
+
+    def write_all(self, files: tuple[LaunchFile, ...]) -> None:
+        """Write the files that were stored with a batch job. A folder must come before its contents."""
+        for file in files:
+            size = len(file.data) if stat.S_ISREG(file.mode) else 0
+            self.write(task_requests.CopyIn(self._task, file.path, file.mode, time.time_ns(), size, 0, file.data))
+        self.finish()
 
     def finish(self) -> None:
         self._unpacker.finish()

@@ -104,6 +104,7 @@ class HeartbeatSender:
             contact=self._queue.contact,
             unknown_moves=self._outgoing.unknown_to_destination(),
             home_support=HomeSupport(support.problem()),
+            runs_batch_jobs=True,
         )
         requested_at = now()
         reply = await self._transport.ask_balancer(heartbeat, REPLY_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from weakref import WeakKeyDictionary
 
@@ -10,12 +11,13 @@ from msgspec.structs import replace
 from sojourn.errors import ACCESS_DENIED, ErrorKind, SojournError, explain
 from sojourn.messages import orders, task_requests
 from sojourn.model.record import User
-from sojourn.model.tasks import TaskInfo
+from sojourn.model.tasks import Launch, TaskInfo
 from sojourn_migrator.home import control, served_files, support
 from sojourn_migrator.host.admission import Admission
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import keeper
 from sojourn_migrator.messages.file_view import FileView
+from sojourn_migrator.messages.run_figures import RunFigures
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.own_folders import image
 from sojourn_migrator.refusal import Refusal
@@ -27,14 +29,17 @@ from sojourn_migrator.tasks.task import Task
 log = logging.getLogger(__name__)
 
 
-async def _require_server(task: Task, view: FileView, server: str) -> None:
-    """Leave a job in the queue for as long as the server that has its working folder is silent."""
-    try:
-        await served_files.reach(task.handle.folder, view, server)
-    except Refusal:
-        silent = f"The server of the job's files on {server}" if server == view.host else f"The job's home {server}"
-        problem = f"{silent} does not answer. {task.home_problem}"
-        raise SojournError(problem.strip(), ErrorKind.ELSEWHERE) from None
+async def _require_servers(task: Task, view: FileView, launch: Launch) -> None:
+    """Leave a job in the queue for as long as a server that has its working folder or its streams' files is silent."""
+    names = (files.input, files.output, files.error) if (files := launch.redirections) else ()
+    paths = (launch.folder, *(os.path.normpath(os.path.join(launch.folder, name)) for name in names if name))
+    for server in filter(None, set(map(view.server_of, paths))):
+        try:
+            await served_files.reach(task.handle.folder, view, server)
+        except Refusal:
+            silent = f"The server of the job's files on {server}" if server == view.host else f"The job's home {server}"
+            problem = f"{silent} does not answer. {task.home_problem}"
+            raise SojournError(problem.strip(), ErrorKind.ELSEWHERE) from None
 
 
 class TaskStarter:
@@ -63,8 +68,11 @@ class TaskStarter:
             raise SojournError(f"{self._host} has only {len(given)} GPUs free.", ErrorKind.ELSEWHERE)
         state = lifecycle.State(spec, new_pod_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
         state = replace(state, undo_mark=spec.undo.first_mark if spec.undo else 0, lost_cpu_seconds=order.cpu_seconds)
-        task = await tasks.reserve(replace(state, command_pending=order.staged))
+        figures = RunFigures(order.began_at, peak_memory_bytes=order.peak_memory_bytes)
+        task = await tasks.reserve(replace(state, command_pending=order.staged, figures=figures))
         launch = gpus.with_visible_devices(order.launch, given) if gpu_count else order.launch
+        if spec.is_rsh_slot:  # Its streams and its exit status belong to the `rsh` that gives it a command.
+            launch = replace(launch, redirections=None, ends_with_first=False)
         access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
         try:
             if order.names:
@@ -77,11 +85,12 @@ class TaskStarter:
             self._homes.watch(task)
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
-            if view and (server := view.server_of(launch.folder)):
-                await _require_server(task, view, server)
+            if view:
+                await _require_servers(task, view, launch)
+            if launch.files:
+                await asyncio.to_thread(CopyInWriter(task, tasks.environment).write_all, launch.files)
             wrapper = tasks.environment.config.jobs.wrapper
-            command = keeper.StartCommand(launch, order.staged, wrapper)
-            await task.handle.call(command)
+            await task.handle.call(keeper.StartCommand(replace(launch, files=()), order.staged, wrapper, figures))
         except (SojournError, OSError) as error:
             cause = error if isinstance(error, SojournError) else SojournError(explain(error))
             if failure := self._failure(task, cause):

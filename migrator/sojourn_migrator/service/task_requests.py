@@ -17,6 +17,8 @@ from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control
 from sojourn.model.tasks import TaskInfo
+from sojourn.protocol.signals import BALANCER_ACTIONS
+from sojourn_migrator.checkpoint.job_checkpoints import BALANCER
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.messages import checkpoints, homes, keeper
 from sojourn_migrator.move.outgoing import OutgoingMoves
@@ -109,6 +111,8 @@ class TaskRequests:
         return self._tasks.info(self._tasks.task_for(request.task, user))
 
     async def deliver(self, user: User, request: task_requests.DeliverSignals) -> bool:
+        if user is not BALANCER and any(one.action in BALANCER_ACTIONS for one in request.requests):
+            raise SojournError("Only the balancer pauses a job or changes its time limit.", ErrorKind.REFUSED)
         skew = time.time() - request.sent_at  # This converts the sender's times to this host's clock.
         requests = tuple(replace(one, stored_at=one.stored_at and one.stored_at + skew) for one in request.requests)
         return await signals.deliver(self._tasks, request.task, user, requests)

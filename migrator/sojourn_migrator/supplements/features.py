@@ -17,9 +17,9 @@ R = TypeVar("R")
 FeatureSet = frozenset[str]
 NeededFeatures = Mapping[str, str]  # for each needed feature, a clause that says what state the task has
 
-OWN_IMAGE, HOME_FILES = "own-folder-image", "home-files"
+OWN_IMAGE, HOME_FILES, BATCH_JOBS = "own-folder-image", "home-files", "batch-jobs"
 # A feature's name never changes, and is never reused.
-SUPPORTED: FeatureSet = supplements.NAMES | {OWN_IMAGE, HOME_FILES}
+SUPPORTED: FeatureSet = supplements.NAMES | {OWN_IMAGE, HOME_FILES, BATCH_JOBS}
 
 
 async def query(request: Awaitable[R], default: R) -> R:
@@ -42,8 +42,9 @@ def needed_for(image: OwnImage | None) -> NeededFeatures:
     return {OWN_IMAGE: "its own folders are on an image"} if image and image.arrives else {}
 
 
-def needed_for_home(spec: TaskSpec) -> NeededFeatures:
-    return {HOME_FILES: f"it sees the files of its home {spec.home.host}"} if spec.home else {}
+def needed_for_spec(spec: TaskSpec) -> NeededFeatures:
+    home = {HOME_FILES: f"it sees the files of its home {spec.home.host}"} if spec.home else {}
+    return home | ({BATCH_JOBS: "it is a batch job, or has a time limit"} if spec.needs_batch_host else {})
 
 
 def check_host(needs: NeededFeatures, offered: FeatureSet, host: str) -> list[Reason]:

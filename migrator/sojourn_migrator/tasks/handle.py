@@ -195,6 +195,7 @@ class TaskHandle(ABC):
             own_image=own_image,
             view=None if self._root else self.view,
             own_limit_bytes=int(self._environment.config.files.size_limit),
+            vacate_seconds=float(self._environment.config.jobs.vacate_time),
         )
         try:
             with open(self.folder / keeper.LOG_FILE, "ab") as errors:
@@ -286,8 +287,8 @@ class TaskHandle(ABC):
         return path
 
     def remove_programs(self) -> None:
-        """Delete an ended task's shepherd and usher, which are most of what a short job leaves for `jobs.keep_time`."""
-        for name in _PROGRAMS:
+        """Delete an ended task's shepherd, usher and script, which are most of what a short job would leave."""
+        for name in (*_PROGRAMS, keeper.SCRIPT):
             with suppress(OSError):
                 (self.folder / "own" / name).unlink()
 

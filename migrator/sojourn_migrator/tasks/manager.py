@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sojourn.background import spawn, wait_event
-from sojourn.errors import SojournError, TaskElsewhere
+from sojourn.errors import SojournError, TaskElsewhere, UnhandledRequest
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.record import User
@@ -19,6 +19,7 @@ from sojourn.rpc import envelope
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.task import Do, Phase, State
 from sojourn_migrator.messages import keeper
+from sojourn_migrator.messages.run_figures import AwaitFigures, RunFigures
 from sojourn_migrator.storage import spool
 from sojourn_migrator.storage.journal import Journal, JournalEntry
 from sojourn_migrator.tasks.environment import PodEnvironment
@@ -30,10 +31,12 @@ from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _MAX_HINTS = 1024
+_FIGURES_SECONDS = 1.0
 _GET_STATUS = keeper.GetStatus()
 _UNREAD = Reason(ReasonCode.OUTPUT_FULL, "It waits for its output to be read.")
 _AT_LIMIT = Reason(ReasonCode.OUTPUT_FULL, "Its output has reached jobs.output_limit. It goes on once that is raised.")
 _AT_RESERVE = Reason(ReasonCode.OUTPUT_FULL, "Its host's disk is down to its reserve, so its output cannot grow.")
+_OUT_OF_TIME = Reason(ReasonCode.ABORTED, "The task reached its time limit meanwhile.")
 ENDED = Reason(ReasonCode.ENDED, "The task ended before it could move.")
 
 
@@ -51,6 +54,15 @@ def _output_wait(task: Task) -> tuple[Reason, ...]:
     return ()
 
 
+def _with_estimates(info: TaskInfo, state: State) -> TaskInfo:
+    """Fill in what a keeper of version 0.1.0 does not measure, as if the task had run since its record was made."""
+    if state.figures or state.command_pending:
+        return info
+    stopped_at = state.checkpoints[-1].taken_at if state.is_inactive and state.checkpoints else None
+    run_seconds = max(0.0, (info.ended_at or stopped_at or time.time()) - info.started_at)
+    return replace(info, began_at=info.started_at, run_seconds=round(run_seconds, 3))
+
+
 class TaskManager:
     """Keeps the table of this host's tasks, and takes each of them through its life cycle."""
 
@@ -61,6 +73,8 @@ class TaskManager:
         self.location_hints: OrderedDict[str, str] = OrderedDict()  # Where other hosts' tasks were last seen.
         self.changed = asyncio.Event()  # Setting this brings the next heartbeat forward.
         self.has_ended_task = asyncio.Event()  # Whoever copies the results of ended tasks clears this.
+        # The tasks that have a time limit's warning or end to pass on to their jobs. A task can be listed repeatedly.
+        self.at_limit: asyncio.Queue[Task] = asyncio.Queue()
         self._gpu_users: list[Task] = []
 
     async def apply(self, task: Task, event: lifecycle.Event) -> None:
@@ -98,6 +112,8 @@ class TaskManager:
                     task.handle.remove_programs()
                     if task.state.gpus:  # The task's GPUs are free only now.
                         self.changed.set()
+        if task.state.has_limit_to_pass_on:
+            self.at_limit.put_nowait(task)
 
     async def recover(self) -> dict[str, Task]:
         """Find every pod again, and return the tasks by pod. `resume` follows once the moves have claimed theirs."""
@@ -181,7 +197,31 @@ class TaskManager:
         with suppress(SojournError):
             seconds = KEEPER_SECONDS if request is _GET_STATUS else keeper.CRIU_SECONDS
             task.status = await task.handle.call(request, seconds)
+            await self._record_figures(task, task.status.figures)
             self.changed.set()
+
+    async def _record_figures(self, task: Task, figures: RunFigures | None) -> None:
+        if figures:
+            if figures.timed_out and task.operation:
+                task.operation.abort(_OUT_OF_TIME)
+            kill_at = time.monotonic() + self.environment.config.jobs.vacate_time
+            with suppress(OSError):  # If the disk is full, the keeper still ends the task.
+                await self.apply(task, lifecycle.FiguresReported(figures, kill_at))
+
+    async def _follow_figures(self, task: Task) -> None:
+        while task.handle.has_keeper and self.admitted.get(task.id) is task:
+            jobs = self.environment.config.jobs
+            try:
+                figures = await task.handle.call(
+                    AwaitFigures(_FIGURES_SECONDS, float(jobs.vacate_time), jobs.signal_first_only)
+                )
+            except UnhandledRequest:  # A keeper of version 0.1.0 has no figures.
+                return
+            except SojournError:
+                await wait_event(task.over, _FIGURES_SECONDS)
+            else:
+                if self.admitted.get(task.id) is task:
+                    await self._record_figures(task, figures)
 
     def active(self) -> list[Task]:
         """Return the tasks that have processes here, or are about to."""
@@ -233,9 +273,9 @@ class TaskManager:
         return sum(max(swapped, limit - private - shared) for limit, private, shared, swapped in claims)
 
     def info(self, task: Task) -> TaskInfo:
-        if (info := task.state.info(self.host, task.shown_as, task.journalled)).ended:
+        if (info := _with_estimates(task.state.info(self.host, task.shown_as, task.journalled), task.state)).ended:
             return info
-        waits = task.home_wait + task.memory_wait
+        waits, memory_bytes = task.home_wait + task.memory_wait, sum(task.handle.memory_use())
         return replace(
             info,
             destination=task.destination,
@@ -243,7 +283,8 @@ class TaskManager:
             holds=() if info.is_inactive else (*task.status.holds, *([keeper.MOVE_HOLD] if task.frozen else [])),
             cpu_seconds=round(task.cpu_seconds + task.state.lost_cpu_seconds, 3),
             unsaved_since=task.unsaved_since,
-            memory_bytes=sum(task.handle.memory_use()),
+            memory_bytes=memory_bytes,
+            peak_memory_bytes=max(info.peak_memory_bytes, memory_bytes),
             home_traffic=task.home_traffic,
             reasons=waits + task.status.reasons + task.warnings + info.reasons + _output_wait(task),
         )
@@ -267,6 +308,7 @@ class TaskManager:
         if task.state.cancellation:
             spawn(self._kill_when_due(task))
         await self.refresh(task)
+        spawn(self._follow_figures(task))
         if task.state.command_pending:
             spawn(self._expire_staged(task))
         await task.handle.await_keeper_exit()

@@ -6,6 +6,7 @@ from sojourn.model.tasks import Checkpoint, StreamPosition, TaskSpec
 from sojourn_migrator.lifecycle.task import PREEMPTING, QUEUED, STALE, STOPPED, Cancellation, Phase, State
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import ExitRecord
+from sojourn_migrator.messages.run_figures import RunFigures
 
 
 class TaskRecord(Record, frozen=True):
@@ -36,6 +37,8 @@ class TaskRecord(Record, frozen=True):
     undo_mark: int = 0
     lost_cpu_seconds: float = 0.0
     copy_host: str | None = None
+    figures: RunFigures | None = None
+    has_passed_on_timeout: bool = False
 
     @classmethod
     def of(cls, state: State) -> "TaskRecord":
@@ -53,6 +56,8 @@ class TaskRecord(Record, frozen=True):
             undo_mark=state.undo_mark,
             lost_cpu_seconds=state.lost_cpu_seconds,
             copy_host=state.copy_host,
+            figures=state.figures,
+            has_passed_on_timeout=state.has_passed_on_timeout,
         )  # fmt: skip
 
     def state(self) -> State:
@@ -72,4 +77,5 @@ class TaskRecord(Record, frozen=True):
             self.spec, self.pod, self.epoch, next(phase for phase, applies in phases.items() if applies), self.staged,
             self.stray, self.moves, self.gpus, self.checkpoints, self.rewind, self.reasons + vacated, cancellation,
             self.ending, self.left_in, self.lost_at, self.undo_mark, self.lost_cpu_seconds, self.copy_host,
+            self.figures, self.has_passed_on_timeout,
         )  # fmt: skip

@@ -7,7 +7,7 @@ import time
 from sojourn.model.homes import HomeTraffic
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import MEMORY_HOLD
-from sojourn.model.tasks import TaskState
+from sojourn.model.tasks import TaskSpec, TaskState
 from sojourn.text import format_duration
 from sojourn_migrator.lifecycle.task import Phase, State
 from sojourn_migrator.messages import keeper
@@ -27,7 +27,7 @@ class Task:
 
     def __init__(self, entry: JournalEntry[TaskRecord], state: State, handle: TaskHandle) -> None:
         self.entry, self.state, self.journalled, self.handle = entry, state, state, handle
-        self.id, self.spec = state.spec.task, state.spec
+        self.id = state.spec.task
         self.status = keeper.KeeperStatus(False, (), 0.0)  # This is what the keeper last reported.
         # When the `run` or `attach` that waits for this task was last heard from.
         self.client_seen_at = time.monotonic() if state.command_pending else -math.inf
@@ -56,6 +56,10 @@ class Task:
         self.step: str | None = None
         self.handed_over_at: float | None = None
         self.frozen = self.killed_in_operation = False
+
+    @property
+    def spec(self) -> TaskSpec:
+        return self.state.spec
 
     @property
     def is_leaving(self) -> bool:
@@ -128,7 +132,8 @@ class Task:
 
     @property
     def cpu_seconds(self) -> float:
-        return round(max(0.0, self.status.cpu_offset_seconds + self.handle.cgroup.cpu_seconds()), 3)
+        reported = self.state.figures.cpu_seconds if self.state.figures else 0.0  # This outlasts the task's cgroup.
+        return round(max(reported, self.status.cpu_offset_seconds + self.handle.cgroup.cpu_seconds()), 3)
 
     def begin_operation(self) -> Operation:
         self.idle.clear()

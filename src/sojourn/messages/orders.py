@@ -34,6 +34,8 @@ class StartTask(Call[TaskInfo], frozen=True):
     # For a task that starts again: tells readers that its streams have started over.
     rewind: StreamPosition = StreamPosition()
     cpu_seconds: float = 0.0  # For a task that starts again: the CPU time that it has used so far.
+    began_at: float | None = None  # Likewise, when its command first began.
+    peak_memory_bytes: int = 0  # Likewise, its peak so far.
 
 
 class CheckAccess(Call[Reason | None], frozen=True):

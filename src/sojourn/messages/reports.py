@@ -124,3 +124,4 @@ class Heartbeat(Call[HeartbeatReply], frozen=True):
     # The destination of each move under way. Its task may be missing from `tasks`, as a plain process is.
     destinations: dict[TaskId, str] = field(default_factory=dict)
     home_support: HomeSupport | None = None  # This is None from version 0.1.0, which knows nothing of homes.
+    runs_batch_jobs: bool = False  # Version 0.1.0 would ignore time limits, redirections, scripts and pauses.

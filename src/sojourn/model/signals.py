@@ -49,5 +49,7 @@ class SignalRequest(Record, frozen=True):
     stored_at: float | None = field(default=None, name="kept_since")
     # Set in a cancellation that only makes room, to say why. A task with `restart` is then queued again.
     preemption_reason: str | None = field(default=None, name="vacates")
-    spares_first: bool = False  # Signal every process but the first one of the job's first task.
+    # Signal only the job's steps, which `srun` has started, and so neither a batch script nor its plain children.
+    spares_first: bool = False
+    is_timeout: bool = False  # Set in a cancellation that is due to the job's time limit.
     time_limit: TimeLimit | None = None  # For `SET_TIME_LIMIT`, where None removes the limit.

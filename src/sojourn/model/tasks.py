@@ -108,6 +108,7 @@ class Launch(Record, frozen=True):
     # `SCRIPT_ARGUMENT` is replaced with that file's path.
     script: bytes | None = None
     files: tuple[LaunchFile, ...] = ()
+    ends_with_first: bool = False  # When the first process exits, the others are killed, unless the task is cancelled.
 
 
 class TaskSpec(Record, frozen=True):
@@ -147,8 +148,23 @@ class TaskSpec(Record, frozen=True):
     lease_seconds: float | None = None
     home: Home | None = None  # This is None for a task that version 0.1.0 started, which sees each host's own files.
     undo: UndoSpec | None = None  # This is set if the job's changes to files are logged, so that they can be undone.
-    time_limit: TimeLimit | None = None  # The limit at the start. A `SignalRequest` can change it.
+    time_limit: TimeLimit | None = None  # This is the one field that can change, by a `SignalRequest`.
     batch_identity: BatchIdentity | None = None  # This is set for the tasks of a batch job.
+    limit_offset_seconds: float = 0.0  # How much of the job's time limit had been used when the task joined the job.
+    has_own_limit: bool = False  # The task has joined a job with a time limit that is only for its own `run`.
+
+    @property
+    def needs_batch_host(self) -> bool:
+        """Whether a host of version 0.1.0 would drop the task's time limit, or could not pause it."""
+        return self.batch_identity is not None or self.time_limit is not None
+
+    def with_time_limit(self, limit: TimeLimit | None, parent: "TaskInfo | None") -> "TaskSpec":
+        """Return the spec with its request's limit. Without one, a task that joins a job gets the job's."""
+        if limit or parent is None:
+            return replace(self, time_limit=limit, has_own_limit=parent is not None)
+        used_seconds = parent.limit_offset_seconds + parent.run_seconds
+        inherited = replace(self, time_limit=parent.time_limit, limit_offset_seconds=used_seconds)
+        return self if parent.has_own_limit else inherited
 
     @property
     def own_folders(self) -> tuple[bytes, ...]:
@@ -245,6 +261,8 @@ class TaskInfo(Record, frozen=True):
     run_seconds: float = 0.0  # The time for which it has run on any host, without holds and the time in checkpoints.
     peak_memory_bytes: int = 0
     exit_signal: int = 0  # The signal that ended its first process, if one did.
+    limit_offset_seconds: float = 0.0
+    has_own_limit: bool = False
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -281,7 +299,18 @@ class TaskInfo(Record, frozen=True):
             undo_mark=spec.undo.first_mark if spec.undo else None,
             batch_identity=spec.batch_identity,
             time_limit=spec.time_limit,
+            limit_offset_seconds=spec.limit_offset_seconds,
+            has_own_limit=spec.has_own_limit,
         )
+
+    @property
+    def needs_batch_host(self) -> bool:
+        return self.batch_identity is not None or self.time_limit is not None
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether the task has had its kill signal, or has ended, because of a time limit."""
+        return any(reason.code == ReasonCode.TIME_LIMIT for reason in self.reasons)
 
     @property
     def ended(self) -> bool:
@@ -315,11 +344,16 @@ class TaskInfo(Record, frozen=True):
 
 
 def with_known_facts(task: TaskInfo, known: TaskInfo) -> TaskInfo:
-    """Add to a host's record what only the balancer knows: the CPU time before a crash, and further copies."""
+    """Add to a host's record what only the balancer knows: the figures from before a crash, and further copies."""
     if task.started_at != known.started_at:
         return task
     if task.cpu_seconds < known.cpu_seconds and (task.is_inactive or task.state is TaskState.QUEUED):
         task = replace(task, cpu_seconds=known.cpu_seconds)
+    if task.state is TaskState.LOST or task.in_queue:
+        task = replace(task, run_seconds=max(task.run_seconds, known.run_seconds))
+    if task.is_inactive:
+        peak_bytes = max(task.peak_memory_bytes, known.peak_memory_bytes)
+        task = replace(task, began_at=task.began_at or known.began_at, peak_memory_bytes=peak_bytes)
     if task.checkpoints and task.checkpoints != known.checkpoints:
         hosts = {one.digest: one.hosts for one in known.checkpoints}
         task = replace(task, checkpoints=tuple(one.with_hosts(hosts.get(one.digest, ())) for one in task.checkpoints))

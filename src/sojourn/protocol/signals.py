@@ -9,19 +9,23 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.signals import OWNER_HOLD, SUSPEND_HOLD, SignalAction, SignalRequest
+from sojourn.model.signals import OWNER_HOLD, SHARE_HOLD, SUSPEND_HOLD, SignalAction, SignalRequest
 
 LOCK_HOLD = "lock"  # The task has moved, and does not have its file locks back yet.
 DOUBT_HOLD = "doubt"  # This copy may be stale. The hold does not travel with the task.
 RESTORE_HOLD = "restore"  # The task waits until the rest of its job has been restored too.
 
-HOLD_PLACED_BY = {SignalAction.SUSPEND: SUSPEND_HOLD, SignalAction.YIELD: OWNER_HOLD}
+BALANCER_ACTIONS = (SignalAction.PAUSE, SignalAction.UNPAUSE, SignalAction.SET_TIME_LIMIT)
+TIMED_OUT = Reason(ReasonCode.TIME_LIMIT, "Its time limit was reached. Give it more time with --time.")
+
+HOLD_PLACED_BY = {SignalAction.SUSPEND: SUSPEND_HOLD, SignalAction.YIELD: OWNER_HOLD, SignalAction.PAUSE: SHARE_HOLD}
 HOLDS_LIFTED_BY = {
     SignalAction.RESUME: (SUSPEND_HOLD, RESTORE_HOLD, DOUBT_HOLD),
     SignalAction.RETURN: (OWNER_HOLD,),
+    SignalAction.UNPAUSE: (SHARE_HOLD,),
     SignalAction.RELEASE: (RESTORE_HOLD,),
     # A cancelled task must run, or it could not use its vacate time.
-    SignalAction.CANCEL: (LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, DOUBT_HOLD),
+    SignalAction.CANCEL: (LOCK_HOLD, SUSPEND_HOLD, RESTORE_HOLD, OWNER_HOLD, SHARE_HOLD, DOUBT_HOLD),
 }
 
 
@@ -49,13 +53,14 @@ def cause_to_abort(requests: Iterable[SignalRequest]) -> Reason | None:
 
 def allowed_during_precopy(requests: Iterable[SignalRequest]) -> bool:
     """Return whether these requests may be delivered during pre-copy, while the move goes on."""
-    harmless = SignalAction.SIGNAL, SignalAction.RESUME
+    harmless = SignalAction.SIGNAL, SignalAction.RESUME, SignalAction.UNPAUSE
     return all(request.action in harmless and request.signal != signal.SIGKILL for request in requests)
 
 
 def kills_all(request: SignalRequest) -> bool:
     """Return whether the request sends SIGKILL to every process of the task."""
-    to_all = request.action is SignalAction.CANCEL or (request.action is SignalAction.SIGNAL and not request.first_only)
+    is_selective = request.first_only or request.spares_first
+    to_all = request.action is SignalAction.CANCEL or (request.action is SignalAction.SIGNAL and not is_selective)
     return to_all and request.signal == signal.SIGKILL
 
 

@@ -129,6 +129,14 @@ class Cgroup:
         swapped = int(self.read("memory.swap.current") or 0) - stat_value(stat, "swapcached")
         return stat_value(stat, "anon"), stat_value(stat, "shmem"), max(0, swapped)
 
+    def file_cache_bytes(self) -> tuple[int, int]:
+        """Return the bytes of the cache of files, and those of them that are mapped. Shared memory is in neither."""
+        stat = self.read("memory.stat", "memory")
+        names = ("total_cache", "total_mapped_file") if "memory" in mounts() else ("file", "file_mapped")
+        cached, mapped = (stat_value(stat, name) for name in names)
+        cached -= stat_value(stat, "total_shmem" if "memory" in mounts() else "shmem")
+        return cached, min(cached, mapped)
+
     def memory_kills(self) -> int:
         """Return how many of the cgroup's processes the kernel has killed for lack of memory."""
         return stat_value(
