@@ -15,9 +15,9 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
 from sojourn.model.hosts import HostAvailability, HostSettings, HostState
 from sojourn.model.record import Record, User
+from sojourn.system import account_lookup
 from sojourn.text import format_duration
 from sojourn_migrator.host import owner_activity
-from sojourn_migrator.linux import account_lookup
 from sojourn_migrator.storage.journal import Journal
 
 log = logging.getLogger(__name__)

@@ -56,6 +56,8 @@ def _is_special(name: bytes) -> bool:
 def _open(launch: Launch, files: Redirections, number: int, name: bytes) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if files.append else os.O_TRUNC) if number else os.O_RDONLY
     try:
+        if number and files.creates_folders and (folder := os.path.dirname(name)):
+            os.makedirs(folder, exist_ok=True)
         # Without O_NONBLOCK, a named pipe that has no other end would hold the start up for ever.
         fd = os.open(name, flags | os.O_NOCTTY | (os.O_NONBLOCK if _is_special(name) else 0), 0o666)
     except OSError as error:

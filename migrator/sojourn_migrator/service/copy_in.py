@@ -51,7 +51,8 @@ class CopyInWriter:
         """Write the files that were stored with a batch job. A folder must come before its contents."""
         for file in files:
             size = len(file.data) if stat.S_ISREG(file.mode) else 0
-            self.write(task_requests.CopyIn(self._task, file.path, file.mode, time.time_ns(), size, 0, file.data))
+            modified_ns = file.modified_ns or time.time_ns()
+            self.write(task_requests.CopyIn(self._task, file.path, file.mode, modified_ns, size, 0, file.data))
         self.finish()
 
     def finish(self) -> None:

@@ -14,9 +14,10 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.record import User
 from sojourn.model.tasks import Launch
 from sojourn.rpc import unix
+from sojourn.system import account_lookup
 from sojourn.system.libc import checked, libc
 from sojourn.system.procfs import read
-from sojourn_migrator.linux import account_lookup, selinux
+from sojourn_migrator.linux import selinux
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 65536

@@ -73,7 +73,8 @@ class TimeLimitRelay:
             return True  # The job has been restored or started again since.
         only = (task.id, *(one.task for one in job if one.batch_of == spec.batch_of)) if spec.has_own_limit else ()
         others = [one for one in signal_targets(job, only) if _needs_it(one, task)]
-        if others and await locator.from_balancer(commands.SignalJob(spec.job, request, only), spec.user):
+        call = commands.SignalJob(spec.job, request, only)
+        if others and await locator.from_balancer(call, spec.user) is not None:
             return True
         requests = (with_launcher_flag(request, job, only),)
         calls = (

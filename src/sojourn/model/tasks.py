@@ -263,6 +263,7 @@ class TaskInfo(Record, frozen=True):
     exit_signal: int = 0  # The signal that ended its first process, if one did.
     limit_offset_seconds: float = 0.0
     has_own_limit: bool = False
+    gid: int | None = None  # The user's primary group. Version 0.1.0 reports none.
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -272,6 +273,7 @@ class TaskInfo(Record, frozen=True):
             name=spec.name,
             user=spec.user.name,
             uid=spec.user.uid,
+            gid=spec.user.gid,
             submit_host=spec.user.submit_host,
             host=host,
             state=state,
