@@ -8,9 +8,10 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from sojourn.cli.control import signal_job
-from sojourn.cli.run import build_launch, start
+from sojourn.cli.job_options import build_launch
+from sojourn.cli.run import start
 from sojourn.client.connection import Client
+from sojourn.client.signals import signal_job
 from sojourn.entry_point import say
 from sojourn.messages import commands, task_requests
 from sojourn.model.signals import SignalAction

@@ -1,4 +1,4 @@
-"""Shell completion for the commands. Besides options, it offers the names of jobs, hosts and signals."""
+"""Shell completion for the commands. Besides options, it offers the names of jobs, hosts, users and signals."""
 
 import os
 import re
@@ -9,16 +9,24 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem, shell_complete
 
+from sojourn.cli.ps import STATE_WORDS
 from sojourn.client.connection import Client
 from sojourn.errors import SojournError
 from sojourn.messages import commands
+from sojourn.model.batch import split_element_id
 
 _TIMEOUT_SECONDS = 1.0
 
 
 def _jobs() -> Iterable[str]:
-    tasks = Client().call(commands.ListTasks(), _TIMEOUT_SECONDS).tasks
-    return (word for task in tasks if os.getuid() in (0, task.uid) for word in (task.job, task.name or ""))
+    tasks = [
+        task for task in Client().call(commands.ListTasks(), _TIMEOUT_SECONDS).tasks if os.getuid() in (0, task.uid)
+    ]
+    return (word for task in tasks for word in (task.job, split_element_id(task.job)[0], task.name or ""))
+
+
+def _users() -> Iterable[str]:
+    return (task.user for task in Client().call(commands.ListTasks(ended=True), _TIMEOUT_SECONDS).tasks)
 
 
 def _hosts() -> Iterable[str]:
@@ -26,8 +34,10 @@ def _hosts() -> Iterable[str]:
 
 
 _SOURCES: dict[str, tuple[Callable[[], Iterable[str]], ...]] = {
-    **dict.fromkeys(("job", "jobs", "task"), (_jobs,)),
-    **dict.fromkeys(("host", "on"), (_hosts,)),
+    **dict.fromkeys(("job", "jobs", "task", "after", "after_ok"), (_jobs,)),
+    **dict.fromkeys(("user", "users"), (_users,)),
+    "states": (lambda: STATE_WORDS,),
+    **dict.fromkeys(("host", "on", "home"), (_hosts,)),
     "subject": (_jobs, _hosts),
 }
 
@@ -55,8 +65,10 @@ def complete(command: click.Command, name: str, variable: str) -> int:
         context = click.Context(command)
         all_commands += (command.get_command(context, one) for one in command.list_commands(context))
     for parameter in (parameter for one in all_commands if one for parameter in one.params):
-        if parameter.name in _SOURCES and parameter.type is click.STRING:
+        if parameter.name in _SOURCES and (parameter.type is click.STRING or parameter.metavar == "STATE"):
             parameter.type = _Name()
+        elif parameter.name in ("output", "error", "copy_in"):
+            parameter.type = click.Path()
         elif parameter.metavar == "SIG":
             parameter.type = _Signal()
     return shell_complete(command, {}, name, variable, os.environ[variable])

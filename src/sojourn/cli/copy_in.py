@@ -1,4 +1,4 @@
-"""Collects and sends the files of `run --copy-in`.
+"""Collects the files of --copy-in, which `run` sends to the pods and `submit` stores with the job.
 
 The files are found and measured before the job exists, and are read with the caller's own permissions.
 """
@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
-from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES
+from sojourn.model.batch import LaunchFile
+from sojourn.model.limits import MAX_COPIED_BYTES, MAX_COPIED_FILES, MAX_STORED_BYTES
 from sojourn.model.record import Record
 from sojourn.model.tasks import PRIVATE_FOLDERS, within
 from sojourn.text import MIB, format_size
@@ -85,6 +86,21 @@ def _walk(source: bytes, path: bytes, status: os.stat_result) -> Iterator[CopyIn
     yield CopyInItem(source, path, status.st_mode, status.st_mtime_ns, status.st_size if kind == stat.S_IFREG else 0)
     for name in sorted(os.listdir(source)) if kind == stat.S_IFDIR else ():
         yield from _walk(inner := os.path.join(source, name), os.path.join(path, name), os.lstat(inner))
+
+
+def stored_files(items: dict[bytes, CopyInItem]) -> tuple[LaunchFile, ...]:
+    """Read the items, for a job that has no pod yet."""
+    if sum(item.size_bytes + len(item.path) for item in items.values()) > MAX_STORED_BYTES:
+        problem = f"`submit` stores the files of --copy-in with the job, and takes {format_size(MAX_STORED_BYTES)}."
+        raise SojournError(f"{problem} Let the job read larger files from your home folder.", ErrorKind.USAGE)
+    return tuple(LaunchFile(item.path, item.mode, _contents(item), item.modified_ns) for item in items.values())
+
+
+def _contents(item: CopyInItem) -> bytes:
+    data = bytearray(item.size_bytes)
+    for offset, part in _parts(item):
+        data[offset : offset + len(part)] = part
+    return bytes(data)
 
 
 def send_items(client: Client, tasks: Sequence[str], items: dict[bytes, CopyInItem]) -> None:

@@ -16,7 +16,7 @@ from sojourn.model.tasks import Launch
 from sojourn.text import MIB
 
 # The variables by which a launcher tells a process that it is a rank, and of how many.
-_RANK_VARIABLE = re.compile(rb"(PMI_(RANK|SIZE|FD|ID|PORT)|OMPI_COMM_WORLD_\w+|PVMEPID|SOJOURN_PVM_MASTER)=")
+RANK_VARIABLE = re.compile(rb"(PMI_(RANK|SIZE|FD|ID|PORT)|OMPI_COMM_WORLD_\w+|PVMEPID|SOJOURN_PVM_MASTER)=")
 _MPIRUN = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?")
 # The options of mpirun that Sojourn sets itself.
 _RESERVED_OPTIONS = {"-n", "--n", "-np", "--np", "-H", "-host", "--host", "-hosts", "-f"}
@@ -27,7 +27,7 @@ _PACKAGES = {"mpich": "mpich", "openmpi": "openmpi-bin", None: "mpich or openmpi
 _OPTIONS = {"mpich": '-launcher rsh -launcher-exec "$rsh" -hosts', "openmpi": '--mca plm_rsh_agent "$rsh" --host'}
 # Ranks use TCP and are not bound to cores, because neither shared memory nor a binding can follow a rank to another
 # host. Every job gets all of these, since an MPICH that is built for PMIx runs under Open MPI 5's mpirun.
-_MPI_VARIABLES = {
+MPI_VARIABLES = {
     "UCX_TLS": "tcp,self",
     "UCX_NET_DEVICES": "eth0",
     "FI_PROVIDER": "tcp",
@@ -43,10 +43,10 @@ _MPI_VARIABLES = {
 }
 # Every pod has the usher library. It ends a rank whose launcher does not fit it, and keeps MPICH from hanging in
 # MPI_Finalize: the migrator's usher_init.c and usher.c say how.
-_USHER = b"/run/sojourn/pod/usher.so"
+USHER = b"/run/sojourn/pod/usher.so"
 # The usher cannot check a statically linked MPICH. Under Open MPI's mpirun, such a program would run alone, but fails
 # on this malformed address instead. The usher knows the first word, and removes the variable where it can check.
-_NO_PORT = "sojourn started this MPICH program with the mpirun of Open MPI, which does not fit it"
+NO_PORT = "sojourn started this MPICH program with the mpirun of Open MPI, which does not fit it"
 # PVM writes the workers' output to the first daemon's log. The script follows that log, and strips the daemon's id, the
 # time and the worker's id from each line.
 _PVM = r"""
@@ -75,16 +75,16 @@ def for_mpi(launch: Launch, ranks: int) -> Launch:
         options = {word.partition("=")[0] for word in takewhile(lambda word: not shutil.which(word), rest)}
         for option in _RESERVED_OPTIONS & options:
             raise SojournError(f"Leave out {command}'s {option}: Sojourn sets the ranks and hosts.", ErrorKind.USAGE)
-        program, kind = _choose_mpirun(command, None, [shutil.which(command)])
+        program, kind = choose_mpirun(command, None, [shutil.which(command)])
         arguments, required = rest, [program]
     else:
-        wanted = _linked_mpi(command)
-        program, kind = _choose_mpirun(command, wanted, _mpiruns_on_path(wanted))
+        wanted = linked_mpi(command)
+        program, kind = choose_mpirun(command, wanted, mpiruns_on_path(wanted))
         arguments, required = [command, *rest], [program, command]
-    rsh, variables = _rsh(), dict(_MPI_VARIABLES)
+    rsh, variables = _rsh(), dict(MPI_VARIABLES)
     if kind == "openmpi":
         if ranks > 1:
-            variables["PMI_PORT"] = _NO_PORT
+            variables["PMI_PORT"] = NO_PORT
         # Open MPI writes its remote command for the user's login shell, and only the C shells' syntax is not sh's.
         with suppress(KeyError):
             if "csh" in os.path.basename(shell := pwd.getpwuid(os.getuid()).pw_shell):
@@ -118,7 +118,7 @@ def _wrap(
     The user's own variables come later, and so take precedence. Variables that mark a rank are removed, because they
     would come from an enclosing job.
     """
-    inherited = (entry for entry in launch.environment if not _RANK_VARIABLE.match(entry))
+    inherited = (entry for entry in launch.environment if not RANK_VARIABLE.match(entry))
     if not (launch.copies_in or shutil.which(required[-1])):
         raise SojournError(f"{required[-1]}: command not found.", ErrorKind.NO_SUCH_COMMAND)
     return replace(
@@ -132,7 +132,7 @@ def _wrap(
 def _with_usher(launch: Launch) -> Launch:
     """Return the launch with the usher preloaded. Berths get these variables too, so mpirun need not pass them on."""
     variables = dict(entry.partition(b"=")[::2] for entry in launch.environment)
-    preloads = variables.get(b"LD_PRELOAD"), _USHER
+    preloads = variables.get(b"LD_PRELOAD"), USHER
     # By default, AddressSanitizer refuses to start after another preloaded library.
     sanitizer = b"verify_asan_link_order=0", variables.get(b"ASAN_OPTIONS")
     added = b"LD_PRELOAD=" + b":".join(filter(None, preloads)), b"ASAN_OPTIONS=" + b":".join(filter(None, sanitizer))
@@ -143,7 +143,7 @@ def _rsh() -> str:
     return os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "sojourn-rsh")
 
 
-def _linked_mpi(command: str) -> str | None:
+def linked_mpi(command: str) -> str | None:
     """Return which MPI the program is linked with, judging by the library names near the start of its file."""
     with suppress(OSError), open(shutil.which(command) or command, "rb") as program:
         head = program.read(4 * MIB)
@@ -151,7 +151,7 @@ def _linked_mpi(command: str) -> str | None:
     return None
 
 
-def _mpiruns_on_path(wanted: str | None) -> list[str | None]:
+def mpiruns_on_path(wanted: str | None) -> list[str | None]:
     """Return the launchers to try, in the order of PATH, so that a loaded module comes before the system's MPI."""
     if wanted is None:
         return [shutil.which("mpirun")]
@@ -159,7 +159,7 @@ def _mpiruns_on_path(wanted: str | None) -> list[str | None]:
     return [shutil.which(name, path=folder or ".") for folder in os.get_exec_path() for name in names]
 
 
-def _choose_mpirun(command: str, wanted: str | None, candidates: list[str | None]) -> tuple[str, str]:
+def choose_mpirun(command: str, wanted: str | None, candidates: list[str | None]) -> tuple[str, str]:
     """Return the first of the launchers that belongs to the wanted MPI, or to either, and which MPI that is."""
     programs = list(filter(None, candidates))
     for program in programs:

@@ -11,13 +11,17 @@ from sojourn.cli.console import run_or_complete
 # The subcommands in each module, in the order in which `--help` lists them.
 _MODULES = {
     "run": ("run",),
-    "listings": ("ps", "show", "hosts", "moves", "status"),
+    "submit": ("submit",),
+    "ps": ("ps",),
+    "show": ("show",),
+    "listings": ("hosts", "moves", "status"),
     "why": ("why",),
     "top": ("top",),
     "feed": ("feed",),
     "jobs": ("logs", "attach", "wait"),
     "cp": ("cp",),
-    "control": ("signal", "suspend", "resume", "cancel", "vacate"),
+    "control": ("signal", "suspend", "resume", "cancel", "hold", "release"),
+    "vacate": ("vacate",),
     "checkpoints": ("checkpoint", "restore"),
     "hosts": ("drain", "undrain", "take", "give-back", "forget"),
     "token": ("token",),
@@ -54,10 +58,12 @@ class _LazyGroup(click.Group):
 def sojourn() -> None:
     """Run programs on a pool of workstations. Sojourn moves them from busy hosts to idle ones.
 
-    A JOB is an id, a unique prefix of one, or a name. To move a task by hand, use `migrate`.
+    A JOB is an id, a unique prefix of one, or a name. k3f9_7 is element 7 of the array k3f9. To move a task by hand,
+    use `migrate`.
 
     \b
         sojourn run --detach --name solve -- ./solver input.dat
+        sojourn submit --cpus 4 --time 8h -- ./solver other.dat
         sojourn top
         sojourn logs --follow solve
     """

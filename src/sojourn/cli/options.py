@@ -5,9 +5,16 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.model.limits import MAX_CPUS, MAX_GLOB_LENGTH, MAX_GLOBS, MIN_CPUS, MIN_MEMORY_BYTES
+from sojourn.model.limits import (
+    MAX_CPUS,
+    MAX_GLOB_LENGTH,
+    MAX_GLOBS,
+    MAX_TIME_LIMIT_SECONDS,
+    MIN_CPUS,
+    MIN_MEMORY_BYTES,
+)
 from sojourn.model.selectors import split_globs
-from sojourn.text import format_size, parse_duration, parse_size, quoted
+from sojourn.text import format_size, parse_duration, parse_size, parse_slurm_duration, quoted
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _DAYS_BACK = {"today": 0, "midnight": 0, "yesterday": 1}
@@ -40,6 +47,18 @@ def parse_memory_limit(text: str) -> int:
     if not MIN_MEMORY_BYTES <= (size := parse_size(text)) < 1 << 62:
         raise ValueError(f"it must be at least {format_size(MIN_MEMORY_BYTES)}, and no more than exists.")
     return size
+
+
+def parse_time_limit(text: str) -> float:
+    """Return the seconds in a duration like `30m`, or like Slurm's `1:30:00` or `2-00:00:00`. 0 means no limit."""
+    if (cleaned := text.strip().lower()) in ("0", "none", "unlimited", "infinite"):
+        return 0.0
+    if re.fullmatch(r"[0-9]{1,20}(\.[0-9]{1,9})?", cleaned):
+        raise ValueError(f"{cleaned} is minutes to Slurm, but seconds to Sojourn; write {cleaned}m or {cleaned}s")
+    seconds = parse_slurm_duration(text) if re.search("[:-]", text) else parse_duration(text)
+    if seconds > MAX_TIME_LIMIT_SECONDS:
+        raise ValueError(f"it must be at most {MAX_TIME_LIMIT_SECONDS / 86400:.0f} days.")
+    return seconds
 
 
 def parse_when(text: str, now: datetime | None = None) -> float:

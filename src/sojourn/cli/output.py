@@ -9,9 +9,9 @@ from typing import NamedTuple
 from sojourn.cli.stdin_relay import StdinRelay
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
-from sojourn.errors import SojournError
+from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import task_requests
-from sojourn.model.reasons import HELD_CODES, Reason
+from sojourn.model.reasons import HELD_CODES, Reason, ReasonCode
 from sojourn.model.tasks import TaskInfo
 from sojourn.system import descriptors
 from sojourn.text import MIB
@@ -26,12 +26,15 @@ class OutputMerger:
     lines.
     """
 
-    def __init__(self, *, label: bool) -> None:
-        self._label, self.by_lines = label, label
+    def __init__(self, *, label: bool, prefix: bytes = b"") -> None:
+        """With `label`, each line begins with `prefix`, or else with its task's number."""
+        self._label, self._prefix, self.by_lines = label, prefix, label
+        self.is_empty = True
         self._lock = threading.Lock()
         self._unfinished: dict[tuple[int, int], bytes] = defaultdict(bytes)
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
+        self.is_empty = False
         if not self.by_lines:
             with self._lock:
                 descriptors.write(fd, data)
@@ -51,7 +54,7 @@ class OutputMerger:
                 self._write_lines(rank, fd, rest)
 
     def _write_lines(self, rank: int, fd: int, lines: bytes) -> None:
-        label = b"%d: " % rank if self._label else b""
+        label = b"%s: " % (self._prefix or b"%d" % rank) if self._label else b""
         with self._lock:
             descriptors.write(fd, label + lines.replace(b"\n", b"\n" + label) + b"\n")
 
@@ -63,6 +66,10 @@ class WarningPrinter:
         self._shown: dict[str, tuple[Reason, ...]] = {}
 
     def show(self, task: str, warnings: tuple[Reason, ...]) -> None:
+        """Print the warnings if they are new. Raise an error if the task can never start, so that nobody waits."""
+        for reason in warnings:
+            if reason.code == ReasonCode.NEVER_READY:
+                raise SojournError(f"{task}: {reason.message}", ErrorKind.REFUSED)
         if warnings and warnings != self._shown.get(task):
             state = " is held" if warnings[0].code in HELD_CODES else ""
             say(f"sojourn: {task}{state}: {' '.join(reason.message for reason in warnings)}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 import click
 
 from sojourn.cli import run
+from sojourn.cli.job_options import build_launch
 from sojourn.cli.jobs import run_and_exit
 from sojourn.cli.session import Session, block_signals
 from sojourn.client.connection import TASK_SECONDS, Client
@@ -41,7 +42,7 @@ def rsh(host: str, command: tuple[str, ...], no_input: bool, csh: str | None) ->
         Client().call(task_requests.RunInRshSlot(named.task, tuple(map(os.fsencode, words))), TASK_SECONDS)
         task = named
     else:
-        launch, shown = run.build_launch(words, has_input=True), tuple(map(os.fsencode, command))
+        launch, shown = build_launch(words, has_input=True), tuple(map(os.fsencode, command))
         request = commands.Submit(launch, on=None if named else host, attached=True, is_rank=True, shown_command=shown)
         (task,) = run.start(request, {}, signals)
     run_and_exit(Session([task], signals, fresh=True, whole_job=False, label=False, escape=b""))

@@ -1,92 +1,38 @@
-"""`sojourn run`, which submits a job and, unless it is detached, stays attached to it."""
+"""`sojourn run`, which starts a job at once and, unless it is detached, stays attached to it."""
 
-import os
 import signal
 from contextlib import suppress
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
-from sojourn.cli import keyboard, launchers
-from sojourn.cli.control import signal_job
 from sojourn.cli.copy_in import CopyInItem, collect_items, send_items
-from sojourn.cli.jobs import escape_option, label_option, run_and_exit
-from sojourn.cli.options import parse_cores, parse_globs, parse_memory_limit
+from sojourn.cli.job_options import JobOptions, job_options
+from sojourn.cli.jobs import run_and_exit
 from sojourn.cli.session import Session, block_signals, exit_status_of
-from sojourn.client import workdir
-from sojourn.client.connection import Client
+from sojourn.cli.slurm_scripts import SBATCH_ADVICE, slurm_script_in
+from sojourn.client.batch import needing_queue
+from sojourn.client.connection import TASK_SECONDS, Client
+from sojourn.client.signals import signal_job
 from sojourn.entry_point import say
-from sojourn.errors import ErrorKind, SojournError
-from sojourn.messages import commands
-from sojourn.model import limits
-from sojourn.model.selectors import check_job_name, parse_signal
+from sojourn.errors import SojournError
+from sojourn.messages import batch, commands
 from sojourn.model.signals import SignalAction
-from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, within
-from sojourn.text import parse_duration
+from sojourn.model.tasks import TaskInfo
 
 _GRACE_SECONDS = 10.0  # How long the command waits beyond the daemons' own time-outs.
-
-
-def _interval(text: str) -> float:
-    if (seconds := parse_duration(text)) < limits.MIN_CHECKPOINT_SECONDS:
-        raise ValueError(f"it must be at least {limits.MIN_CHECKPOINT_SECONDS:g}s.")
-    return seconds
+_SUBMIT_ADVICE = "`run` starts a job at once. To queue it until its cores are free, use `sojourn submit`."
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--detach", "-d", is_flag=True, help="Print the job's id and return.")
-@click.option("--on", metavar="HOST", help="Start on this host, instead of letting the balancer choose.")
-@click.option("--home", metavar="HOST", help="Use the files of this host, instead of those of the host you are on.")
-@click.option("--pin", is_flag=True, help="Keep the balancer from moving the job.")
-@click.option("--name", metavar="NAME", help="A name that works wherever the id does.")
-@click.option("--memory", metavar="SIZE", type=parse_memory_limit, help="Each task's reservation and limit, like 2GiB.")
-@click.option(
-    "--cpus", metavar="N", default="1", type=parse_cores, help="The cores that each task is expected to keep busy."
-)
-@click.option("--gpus", metavar="N", default=0, type=click.IntRange(0, limits.MAX_GPUS), help="GPUs for each task.")
-@click.option("--hosts", metavar="GLOB", multiple=True, help="Use only these hosts, like 'lab-*,big-1'.")
-@click.option("--restart", is_flag=True, help="Continue elsewhere if the host is lost, or preemption kills the job.")
-@click.option("--copy-in", metavar="PATH", multiple=True, help="Copy this file or folder into the job's /tmp first.")
-@click.option(
-    "-n", "--tasks", "count", metavar="N", default=1, type=click.IntRange(1, limits.MAX_BATCH), help="Start N tasks."
-)
-@click.option(
-    "--tty/--no-tty", "-t/-T", default=None, help="Give the job a terminal; by default, if you are using one."
-)
-@click.option("--kill-signal", metavar="SIG", default="TERM", type=parse_signal, help="The first signal of `cancel`.")
-@click.option("--checkpoint-every", "interval", metavar="DURATION", type=_interval, help="The interval, like 30m.")
-@click.option("--mpi", is_flag=True, help="Run the command under MPICH or Open MPI, with N ranks.")
-@click.option("--pvm", is_flag=True, help="Run the command as the master of a PVM with N hosts.")
-@label_option
-@escape_option
-@click.argument("command", nargs=-1, required=True)
-def run(
-    command: tuple[str, ...],
-    detach: bool,
-    on: str | None,
-    home: str | None,
-    pin: bool,
-    name: str | None,
-    memory: int | None,
-    cpus: float,
-    gpus: int,
-    hosts: tuple[str, ...],
-    restart: bool,
-    copy_in: tuple[str, ...],
-    count: int,
-    tty: bool | None,
-    kill_signal: int,
-    interval: float | None,
-    mpi: bool,
-    pvm: bool,
-    label: bool,
-    escape: bytes,
-) -> None:
-    """Run a command as a job that can move.
+@job_options
+def run(**shared: Any) -> None:
+    """Run a command at once, as a job that can move.
 
     The command has your user, folder, environment, umask, limits and streams, and `run` exits with its status. It sees
     this host's files wherever it runs, but has its own /tmp, /var/tmp and /dev/shm. Inside a job, `run` adds tasks to
-    that job.
+    that job. To wait until cores are free, use `submit`.
 
     \b
         sojourn run -- xz -9 < data > data.xz
@@ -94,49 +40,25 @@ def run(
         sojourn run -n 8 --label -- ./sweep
         sojourn run --mpi -n 4 -- ./solver
     """
-    if name is not None:
-        check_job_name(name)
-    if mpi and pvm:
-        raise SojournError("Choose one of --mpi and --pvm.", ErrorKind.USAGE)
-    if tty and count > 1:
-        raise SojournError("Only a single task can have a terminal. Leave out --tty or -n.", ErrorKind.USAGE)
-    items = collect_items(copy_in)
-    signals = set() if detach else block_signals()
-    launch = replace(build_launch(command, has_input=not detach), copies_in=bool(items))
-    if tty or (tty is None and count == 1 and not (detach or label or mpi or pvm) and all(map(os.isatty, (0, 1, 2)))):
-        launch = replace(launch, window=keyboard.window_size(), terminal_modes=b"" if detach else keyboard.modes())
-    _warn_of_private_folders(launch, tuple(items))
-    staged = bool(items) or count > 1 or mpi or pvm or restart
-    request = commands.Submit(
-        launch,
-        name=name,
-        on=on,
-        pin=pin,
-        memory_limit_bytes=memory,
-        staged=staged,
-        count=count,
-        kill_signal=kill_signal,
-        checkpoint_seconds=interval,
-        attached=not detach,
-        cpus=cpus,
-        gpus=gpus,
-        hosts=parse_globs(hosts),
-        restart=restart,
-        home_host=home,
-    )
-    if mpi or pvm:
-        request = replace(request, count=1, shown_command=launch.arguments)
-    if mpi:
-        request = replace(request, launch=launchers.for_mpi(launch, count), rsh_slots=count)
-    elif pvm:  # The master's own pod is the first PVM host.
-        request = replace(request, launch=launchers.for_pvm(launch, count), rsh_slots=count - 1, is_rank=count > 1)
+    options = JobOptions(**shared)
+    if script := slurm_script_in(options.command):
+        say(f"sojourn: {_SUBMIT_ADVICE} Both ignore the #SBATCH lines of {script}. {SBATCH_ADVICE}")
+    elif options.time:
+        say(f"sojourn: the time limit holds, but {_SUBMIT_ADVICE}")
+    if options.time or options.files:
+        with needing_queue("--time, --output and --error"):  # An older daemon would ignore them without a word.
+            Client().call(batch.ConfirmBatch(), TASK_SECONDS)
+    items = collect_items(options.copy_in)
+    signals = set() if options.detach else block_signals()
+    staged = bool(items) or options.count > 1 or options.mpi or options.pvm or options.restart
+    request = replace(options.request(tuple(items)), staged=staged)
     tasks = tuple(task for task in start(request, items, signals) if not task.is_rsh_slot)
     joins = tasks[0].index > 0  # The tasks have joined the job in which this command runs.
-    if detach:
+    if options.detach:
         click.echo("\n".join(task.task for task in tasks) if joins else tasks[0].job)
     else:
-        escape = b"" if joins else escape
-        run_and_exit(Session(tasks, signals, fresh=True, whole_job=not joins, label=label, escape=escape))
+        escape = b"" if joins else options.escape
+        run_and_exit(Session(tasks, signals, fresh=True, whole_job=not joins, label=options.label, escape=escape))
 
 
 def start(request: commands.Submit, items: dict[bytes, CopyInItem], signals: set[int]) -> tuple[TaskInfo, ...]:
@@ -181,25 +103,3 @@ def _await_pod(client: Client, task: TaskInfo, signals: set[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if (tasks := client.call(commands.Find(task.task)))[0].ended:
         raise click.exceptions.Exit(exit_status_of(tasks))
-
-
-def build_launch(command: tuple[str, ...], has_input: bool) -> Launch:
-    """Describe the command with this process's folder, environment and umask. The migrator adds the limits."""
-    folder = workdir.folder()
-    # Read the environment as the shell gave it, because Python adds LC_CTYPE to os.environ.
-    with open("/proc/self/environ", "rb") as file:
-        environment = tuple(entry for entry in file.read().split(b"\0") if entry)
-    umask = os.umask(0o077)
-    one_stream = has_input and not os.isatty(1) and os.path.sameopenfile(1, 2)
-    arguments = tuple(map(os.fsencode, command))
-    return Launch(arguments, environment, folder, umask, has_input=has_input, one_stream=one_stream)
-
-
-def _warn_of_private_folders(launch: Launch, visible: tuple[bytes, ...]) -> None:
-    """Warn if an argument is in a folder of which the job has its own instance."""
-    if within(launch.folder, PRIVATE_FOLDERS):
-        visible += (launch.folder,)
-    for argument in launch.arguments:
-        path = argument if argument.startswith(b"/") else argument.partition(b"=")[2]
-        if within(path, PRIVATE_FOLDERS) and not within(path, visible) and b" " not in path:
-            say(f"sojourn: the job has its own /tmp, so {os.fsdecode(path)} is not this host's. See --copy-in.")

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import partial
 
 from sojourn.cli import keyboard, output
-from sojourn.cli.control import signal_job
 from sojourn.cli.stdin_relay import StdinRelay
 from sojourn.client.connection import Client
+from sojourn.client.signals import signal_job
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands, task_requests
@@ -54,7 +54,7 @@ def exit_status_of(tasks: Sequence[TaskInfo]) -> int:
         for reason in task.reasons:
             if reason.code in (ReasonCode.NOT_STARTED, ReasonCode.VACATED):
                 say(f"sojourn: {reason.message}")
-            elif reason.code == ReasonCode.OUT_OF_MEMORY:
+            elif reason.code in (ReasonCode.OUT_OF_MEMORY, ReasonCode.TIME_LIMIT):
                 say(f"sojourn: {task.task}: {reason.message}")
         if task.exit_code:
             return task.exit_code

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -12,12 +13,15 @@ from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import batch, commands
 from sojourn.model.batch import BatchOptions
-from sojourn.model.jobs import JobFilter, JobInfo
+from sojourn.model.jobs import JobFilter, JobInfo, JobState
 from sojourn.model.limits import MAX_LISTED
+from sojourn.rpc.envelope import Call
 
+R = TypeVar("R")
 MOVE_WAIT_SECONDS = 600.0  # How long a command waits for a moving task to accept a signal request.
 SHORT_OUTAGE_SECONDS = 5.0  # How long a command that only controls a job retries while a daemon is down.
 _LOST_REPLY_SECONDS = 60.0
+LIVE_STATES = tuple(state for state in JobState if not state.is_final)
 
 
 def new_token() -> int:
@@ -26,18 +30,20 @@ def new_token() -> int:
 
 
 @contextmanager
-def needing_queue() -> Iterator[None]:
+def needing_queue(feature: str = "the batch queue") -> Iterator[None]:
     """Reword the refusal of a daemon that does not know the queue's requests. It stays an `UnhandledRequest`."""
     try:
         yield
     except UnhandledRequest:
-        problem = "The balancer, or the migrator on this host, is too old to have the batch queue."
+        problem = f"The balancer, or the migrator on this host, is too old for {feature}."
         raise UnhandledRequest(f"{problem} Upgrade Sojourn there, and restart that daemon.") from None
 
 
-def submit_batch(client: Client, submit: commands.Submit, options: BatchOptions, check_only: bool = False) -> JobInfo:
-    """Queue a job. If the reply is lost, repeat the request, whose token keeps the job from being queued twice."""
-    request = batch.SubmitBatch(new_token(), submit, options, check_only)
+def _call_once(client: Client, request: Call[R], for_seconds: float) -> R:
+    """Send a request that has a token, and repeat it if its reply is lost.
+
+    An error of the kind `UNREACHABLE` means that nothing was sent, and one of the kind `UNKNOWN` that no reply came.
+    """
     try:
         with needing_queue():
             return client.call(request, TASK_SECONDS)
@@ -45,12 +51,17 @@ def submit_batch(client: Client, submit: commands.Submit, options: BatchOptions,
         if error.kind not in (ErrorKind.UNANSWERED, ErrorKind.UNKNOWN):
             raise
     try:
-        return client.call_retrying(request, say, _LOST_REPLY_SECONDS)
+        return client.call_retrying(request, say, for_seconds)
     except SojournError as error:
         if not (error.is_unanswered or error.kind is ErrorKind.UNKNOWN):
             raise
-        problem = "The job was sent, but no reply has come."
-        raise SojournError(f"{problem} `sojourn ps` will show if it is queued.", ErrorKind.UNKNOWN) from None
+        problem = "The request was sent, but no reply has come."
+        raise SojournError(f"{problem} `sojourn ps` will show if it has taken effect.", ErrorKind.UNKNOWN) from None
+
+
+def submit_batch(client: Client, submit: commands.Submit, options: BatchOptions, check_only: bool = False) -> JobInfo:
+    """Queue a job, and do so only once even if the request has to be repeated."""
+    return _call_once(client, batch.SubmitBatch(new_token(), submit, options, check_only), _LOST_REPLY_SECONDS)
 
 
 def list_jobs(client: Client, wanted: JobFilter, most: int | None = None) -> batch.JobList:
@@ -75,13 +86,9 @@ def control_jobs(
     first_only: bool | None = None,
     spares_first: bool = False,
 ) -> batch.ControlResult:
-    """Act on the jobs that pass the filter, and wait until every task has accepted that, even one that is moving.
-
-    If the first request fails, so does this function, so that the caller can at once go on without a balancer.
-    """
+    """Act on the jobs that pass the filter, and wait until every task has accepted that, even one that is moving."""
     request = batch.ControlJobs(new_token(), wanted, action, signal, first_only, spares_first)
-    with needing_queue():
-        first = latest = client.call(request, TASK_SECONDS)
+    first = latest = _call_once(client, request, SHORT_OUTAGE_SECONDS)
     deadline, pause = time.monotonic() + MOVE_WAIT_SECONDS, 0.02
     while latest.waiting and time.monotonic() < deadline:
         time.sleep(pause := min(2 * pause, 0.5))

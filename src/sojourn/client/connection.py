@@ -18,6 +18,7 @@ QUERY_SECONDS = 5.0  # The default time-out, for requests that are answered at o
 TASK_SECONDS = 40.0
 OUTAGE_SECONDS = 3600.0  # The default time for which a request is retried while a daemon is down.
 _WARN_SECONDS = 30.0
+_UNPACED_CALLS, _PACE_SECONDS = 500, 0.015  # A migrator allows a user 100 requests a second, after a burst of 2,000.
 
 
 class Client:
@@ -110,6 +111,19 @@ class Client:
                 raise SojournError(f"{message} Start sojourn-migrator.", ErrorKind.UNREACHABLE) from None
             self._socket = connection
         return self._socket
+
+
+class PacedClient(Client):
+    """A client for a command that makes requests for each of many jobs. It stays below its user's request rate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls = itertools.count()
+
+    def call(self, call: envelope.Call[R], timeout_seconds: float = QUERY_SECONDS, *, may_repeat: bool = True) -> R:
+        if next(self._calls) > _UNPACED_CALLS:
+            time.sleep(_PACE_SECONDS)
+        return super().call(call, timeout_seconds, may_repeat=may_repeat)
 
 
 def _receive(connection: socket.socket, length: int, deadline: float) -> bytes:

@@ -39,7 +39,7 @@ def test_version_prints_the_version_of_the_package(program):
 def test_ps_loads_no_other_command_and_no_large_library():
     script = "import sys; from sojourn.cli.main import sojourn; sojourn.get_command(None, 'ps'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True).stdout.split()
-    assert "sojourn.cli.listings" in loaded
+    assert "sojourn.cli.ps" in loaded
     assert not {"sojourn.cli.run", "asyncio", "zmq", "rich", "aiohttp"} & set(loaded)
 
 

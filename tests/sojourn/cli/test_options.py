@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from sojourn.cli.options import parse_when
+from sojourn.cli.options import parse_time_limit, parse_when
 
 
 @pytest.fixture
@@ -62,3 +62,23 @@ def test_a_time_is_read_in_the_local_zone(now, text, moment):
 def test_a_doubtful_time_is_refused(now, text, words):
     with pytest.raises(ValueError, match=words):
         parse_when(text, now)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        *(("30m", 1800), ("1h30m", 5400), ("30:00", 1800), ("1:00:00", 3600), ("48:00:00", 172_800)),
+        *(("2-00:00:00", 172_800), ("1-12", 129_600), ("1-0:30", 88_200), ("UNLIMITED", 0), ("0", 0)),
+    ],
+)
+def test_a_time_limit_is_read_in_sojourns_and_in_slurms_forms(text, seconds):
+    assert parse_time_limit(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("30", "write 30m or 30s"), ("1:2:3:4", "not a duration"), ("-5", "not a duration"), ("9999d", "3650 days")],
+)
+def test_a_doubtful_time_limit_is_refused(text, words):
+    with pytest.raises(ValueError, match=words):
+        parse_time_limit(text)
