@@ -16,8 +16,7 @@ from sojourn.errors import SojournError, explain
 from sojourn.slurm.errors import OptionError, SlurmError, print_bare, print_error, print_note
 from sojourn.standard_streams import fill_closed_streams
 
-COMMANDS = ("sbatch", "srun", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sacctmgr")
-_INTERNAL_COMMANDS = ("node_agent",)
+COMMANDS = ("sbatch", "srun", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sacctmgr", "sshare")
 _OPTION_ERROR_CODES = {"sbatch": 255, "srun": 255}
 
 
@@ -27,7 +26,7 @@ def main() -> NoReturn:
     fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # File names are printed with the bytes that they have.
-    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS + _INTERNAL_COMMANDS:
+    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         print_error(f"Name one of {', '.join(COMMANDS)}. `sojourn slurm path` prints a folder that has them all.")
         sys.exit(2)
     # From here on, the program's name is the command's, and its folder is still that of Sojourn's commands.

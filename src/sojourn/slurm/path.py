@@ -1,11 +1,11 @@
 """`sojourn slurm path`, which prints the folder that has Slurm's commands."""
 
-import sys
-from pathlib import Path
+import os
 
 import click
 
 from sojourn.errors import SojournError
+from sojourn.slurm.installation import programs_folder
 
 
 @click.group()
@@ -27,7 +27,6 @@ def path() -> None:
     \b
         export PATH="$(sojourn slurm path):$PATH"
     """
-    folder = Path(sys.argv[0]).resolve().parent.parent / "libexec/sojourn/slurm"
-    if not (folder / "sbatch").is_file():
+    if not os.path.isfile(f"{(folder := programs_folder())}/sbatch"):
         raise SojournError(f"Slurm's commands are missing from {folder}. Install Sojourn again.")
     click.echo(folder)

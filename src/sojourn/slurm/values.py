@@ -1,9 +1,10 @@
 """Slurm's syntax for durations, points in time, sizes and counts. Each parser raises `ValueError` for bad text."""
 
 import re
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from sojourn.text import MIB, quoted
+from sojourn.text import MIB, parse_slurm_duration, quoted
 
 _NUMBER = "([0-9]{1,12})"
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
@@ -14,6 +15,18 @@ _DATES = (
     r"(?P<month>\d\d?)[/.](?P<day>\d\d?)(?:[/.](?P<year>\d\d|\d{4}))?",
     r"(?P<month>\d\d)(?P<day>\d\d)(?P<year>\d\d)?",
 )
+
+
+def choice(*words: str) -> Callable[[str], str]:
+    """Return a parser that accepts one of the words, or its beginning."""
+
+    def parse(text: str) -> str:
+        for word in words:
+            if text and word.startswith(text.lower()):
+                return word
+        raise ValueError(f"{quoted(text)} is not {' or '.join(words)}")
+
+    return parse
 
 
 def parse_count(text: str, least: int = 1) -> int:
@@ -28,11 +41,10 @@ def parse_seconds(text: str) -> int | None:
     """Return the seconds in M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, or None for UNLIMITED."""
     if text.strip().upper() in ("-1", "INFINITE", "UNLIMITED"):
         return None
-    if not (match := re.fullmatch(rf"(?:{_NUMBER}-)?{_NUMBER}(?::{_NUMBER})?(?::{_NUMBER})?", text.strip())):
-        raise ValueError(f"{quoted(text)} is not a time; write it as MINUTES, HH:MM:SS or DAYS-HH:MM:SS")
-    days, *parts = match.groups()
-    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
-    return int(days or 0) * 86400 + sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
+    try:
+        return int(parse_slurm_duration(text))
+    except ValueError:
+        raise ValueError(f"{quoted(text)} is not a time; write it as MINUTES, HH:MM:SS or DAYS-HH:MM:SS") from None
 
 
 def parse_time_limit(text: str) -> int:
