@@ -44,7 +44,9 @@ def read_script(path: str | None) -> bytes:
     if b"\0" in script:
         raise SlurmError("The Slurm controller does not allow scripts that", "contain a NULL character '\\0'.")
     if b"\r\n" in script:
-        raise SlurmError("Batch script contains DOS line breaks (\\r\\n)", "instead of expected UNIX line breaks (\\n).")
+        raise SlurmError(
+            "Batch script contains DOS line breaks (\\r\\n)", "instead of expected UNIX line breaks (\\n)."
+        )
     return script
 
 

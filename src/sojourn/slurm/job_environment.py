@@ -29,7 +29,7 @@ _REPEATED = {
     "account": "JOB_ACCOUNT", "cpus-per-gpu": "CPUS_PER_GPU", "dependency": "JOB_DEPENDENCY", "export": "EXPORT_ENV",
     "distribution": "DISTRIBUTION", "gpus": "GPUS", "gpus-per-node": "GPUS_PER_NODE", "gpus-per-task": "GPUS_PER_TASK",
     "ntasks-per-core": "NTASKS_PER_CORE", "ntasks-per-gpu": "NTASKS_PER_GPU", "ntasks-per-node": "NTASKS_PER_NODE",
-    "ntasks-per-socket": "NTASKS_PER_SOCKET", "qos": "JOB_QOS", "threads-per-core": "THREADS_PER_CORE",
+    "ntasks-per-socket": "NTASKS_PER_SOCKET", "threads-per-core": "THREADS_PER_CORE",
 }  # fmt: skip
 
 
@@ -72,7 +72,7 @@ def inherited_variables(given: ParsedOptions) -> dict[str, str]:
         variables = login | variables
     path, folder = variables.get("PATH", _LOGIN_PATH), programs_folder()
     is_found = os.path.realpath(shutil.which("srun", path=path) or "") == os.path.realpath(f"{folder}/srun")
-    return variables | {"PATH": path if is_found else f"{folder}:{path}"}
+    return {"TMPDIR": "/tmp"} | variables | {"ENVIRONMENT": "BATCH", "PATH": path if is_found else f"{folder}:{path}"}
 
 
 def job_variables(given: ParsedOptions, name: str, layout: NodeLayout, array: ArraySpec | None) -> dict[str, str]:
@@ -90,6 +90,7 @@ def job_variables(given: ParsedOptions, name: str, layout: NodeLayout, array: Ar
         "JOB_NAME": name,
         "JOB_NUM_NODES": nodes,
         "JOB_PARTITION": (given.get("partition") or labels.DEFAULT_PARTITION).partition(",")[0],
+        "JOB_QOS": given.get("qos") or "normal",
         "JOB_UID": os.getuid(),
         "LOCALID": 0,
         "NNODES": nodes,
@@ -121,4 +122,4 @@ def variable_patterns(nodes: int, is_array: bool) -> tuple[bytes, ...]:
     names = f"%j-[0-{nodes - 1}]" if nodes > 1 else "%j-0"
     values = {"JOB_ID": "%i", "JOBID": "%i", "JOB_NODELIST": names, "NODELIST": names, "JOB_USER": "%u"}
     values |= {"RESTART_COUNT": "%r"} | ({"ARRAY_JOB_ID": "%I", "ARRAY_TASK_ID": "%a"} if is_array else {})
-    return b"SLURMD_NODENAME=%N", *(f"SLURM_{name}={value}".encode() for name, value in values.items())
+    return b"HOSTNAME=%N", b"SLURMD_NODENAME=%N", *(f"SLURM_{name}={value}".encode() for name, value in values.items())

@@ -108,10 +108,10 @@ SRUN_OPTIONS = (
 
 # Each variable's option has the variable's name, in lower case and with hyphens, unless one is given after a colon.
 _SBATCH_VARIABLES = """
-    ACCOUNT ARRAY_INX:array BATCH CLUSTERS CONSTRAINT CONTAINER CORE_SPEC CPUS_PER_GPU DISTRIBUTION ERROR EXCLUSIVE EXPORT
-    GPUS GPUS_PER_NODE GPUS_PER_TASK GRES IGNORE_PBS INPUT JOB_NAME MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE:mem NO_REQUEUE
-    OPEN_MODE OUTPUT OVERCOMMIT PARTITION QOS REQUEUE RESERVATION SIGNAL THREAD_SPEC TIMELIMIT:time TRES_PER_TASK WAIT
-    WCKEY
+    ACCOUNT ARRAY_INX:array BATCH CLUSTERS CONSTRAINT CONTAINER CORE_SPEC CPUS_PER_GPU DISTRIBUTION ERROR EXCLUSIVE
+    EXPORT GPUS GPUS_PER_NODE GPUS_PER_TASK GRES IGNORE_PBS INPUT JOB_NAME MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE:mem
+    NO_REQUEUE OPEN_MODE OUTPUT OVERCOMMIT PARTITION QOS REQUEUE RESERVATION SIGNAL THREAD_SPEC TIMELIMIT:time
+    TRES_PER_TASK WAIT WCKEY
 """
 _STEP_VARIABLES = """
     DISTRIBUTION EXPORT_ENV:export KILL_BAD_EXIT:kill-on-bad-exit LABELIO:label OPEN_MODE OVERCOMMIT OVERLAP
@@ -133,8 +133,8 @@ def from_variables(
     """Return the options that the environment sets. `variables` lists the names that follow each prefix."""
     takes_value, arguments = {option.name: option.takes_value for option in options}, []
     for prefix, entries in variables.items():
-        for variable, _, name in (entry.partition(":") for entry in entries.split()):
-            name, value = name or variable.lower().replace("_", "-"), environment.get(prefix + variable)  # noqa: PLW2901
+        for variable, _, other_name in (entry.partition(":") for entry in entries.split()):
+            name, value = other_name or variable.lower().replace("_", "-"), environment.get(prefix + variable)
             if value is None:
                 continue
             if takes_value[name] and (value or name == "exclusive"):

@@ -101,7 +101,7 @@ def _place(client: Client, given: ParsedOptions) -> tuple[NodeLayout, tuple[str,
 
 def _labels(given: ParsedOptions, submitter: str, name: str, layout: NodeLayout) -> dict[str, str]:
     wanted, excluded = resources.named_hosts(given)
-    per_cpu = given.last_of(*MEMORY_OPTIONS) == "mem-per-cpu" and given.convert("mem-per-cpu", parse_memory)
+    per_cpu = given.convert("mem-per-cpu", parse_memory) if given.last_of(*MEMORY_OPTIONS) == "mem-per-cpu" else None
     values = {key: given.get(key) for key in _TEXT_LABELS} | {
         labels.NODELIST: compress_hosts(wanted),
         labels.EXCLUDE: compress_hosts(excluded)[: limits.MAX_LABEL_LENGTH],
@@ -213,7 +213,9 @@ def send_request(client: Client, given: ParsedOptions, request: JobRequest, fail
     if "test-only" in given:
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(request.options.begin_at or 0, time.time())))
         cores, partition = request.options.labels[labels.CPUS], given.get("partition") or labels.DEFAULT_PARTITION
-        print_note(f"Job {job.number or 0} to start at {start} or later using {cores} processors in partition {partition}")
+        print_note(
+            f"Job {job.number or 0} to start at {start} or later using {cores} processors in partition {partition}"
+        )
         return None
     if (given.get("mail-type") or "none").lower() != "none" and not given.last_of("quiet", "parsable"):
         print_note("warning: Sojourn sends no mail, so --mail-type has no effect.")

@@ -12,6 +12,7 @@ from sojourn.text import quoted
 
 T = TypeVar("T")
 SLURM_VERSION = "22.05.8"  # The version whose manual the commands follow. Engines choose their flags by it.
+_EXIT_1_IF_INVALID = ("array", "cpus-per-task", "dependency", "ntasks", "ntasks-per-node")  # as under Slurm
 
 
 class Option(NamedTuple):
@@ -80,7 +81,8 @@ class ParsedOptions:
         try:
             return None if value is None else parse(value)
         except ValueError as error:
-            raise SlurmError(f"Invalid --{name} specification: {error}", code=255) from None
+            code = 1 if name in _EXIT_1_IF_INVALID else 255
+            raise SlurmError(f"Invalid --{name} specification: {error}", code=code) from None
 
 
 def parse_options(options: Sequence[Option], arguments: Sequence[str], *, permute: bool = True) -> ParsedOptions:

@@ -96,7 +96,8 @@ def globs_without(excluded: Collection[str], hosts: Collection[str]) -> tuple[st
     """Return a few globs that match each of the hosts but the excluded ones, even in a large pool."""
     globs = set()
     for host in set(hosts) - set(excluded):
-        shared = max((os.path.commonprefix([host, other]) for other in excluded), key=len)
+        beginnings = (host[:length] for length in range(len(host), -1, -1))
+        shared = next(start for start in beginnings if any(other.startswith(start) for other in excluded))
         following = {other[len(shared)] for other in excluded if other.startswith(shared) and other != shared}
         # In brackets, a hyphen stands for itself only at the end.
         letters = "".join(sorted(following, key=lambda letter: (letter == "-", letter)))

@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> int:
     if "parsable" in given:
         print(f"{number}" + f";{labels.CLUSTER_NAME}" * ("clusters" in given), flush=True)
     elif "quiet" not in given:
-        print(f"Submitted batch job {number}" + f" on cluster {labels.CLUSTER_NAME}" * ("clusters" in given), flush=True)
+        print(
+            f"Submitted batch job {number}" + f" on cluster {labels.CLUSTER_NAME}" * ("clusters" in given), flush=True
+        )
     return _wait(client, job.array or job.job) if "wait" in given else 0
 
 
@@ -50,7 +52,9 @@ def prepare(client: Client, typed: ParsedOptions) -> tuple[ParsedOptions, JobReq
         if operands:
             path, name = batch_script.find_script(operands[0], working_folder(typed)), os.path.basename(operands[0])
         script = batch_script.read_script(path)
-    given = combine(batch_script.directives(script), from_variables(SBATCH_OPTIONS, SBATCH_VARIABLES, os.environ), typed)
+    given = combine(
+        batch_script.directives(script), from_variables(SBATCH_OPTIONS, SBATCH_VARIABLES, os.environ), typed
+    )
     if "ignore-pbs" not in given:
         batch_script.check_foreign_directives(script)
     name = given.get("job-name") or name

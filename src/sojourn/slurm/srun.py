@@ -48,4 +48,6 @@ def _run_step(given: ParsedOptions, allocation: JobAllocation) -> int:
         print_note(f"The step would have {step_needs(given, allocation).tasks} tasks.")
         return 0
     plan = plan_step(given, *reserve_step(given, allocation))
-    return RunningStep(plan, kill_on_failure=kill_on_failure, wait_seconds=wait_seconds, limit_seconds=limit_seconds).run()
+    return RunningStep(
+        plan, kill_on_failure=kill_on_failure, wait_seconds=wait_seconds, limit_seconds=limit_seconds
+    ).run()

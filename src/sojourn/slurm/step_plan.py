@@ -19,7 +19,9 @@ from sojourn.slurm.step_placement import deal_ranks, parse_distribution
 from sojourn.slurm.values import choice
 
 _STREAMS = ("input", "output", "error")
-_LIMITS = tuple(getattr(resource, f"RLIMIT_{name}") for name in "AS CORE CPU DATA FSIZE MEMLOCK NOFILE STACK".split())
+_LIMITS = tuple(
+    getattr(resource, f"RLIMIT_{name}") for name in ["AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "STACK"]
+)
 
 
 class StepPlan(NamedTuple):
@@ -75,7 +77,7 @@ class _Streams:
         def file(name: str) -> bytes | None:
             if name.lower() == "none" or (self._is_rank(name) and int(name) != rank):
                 return b"/dev/null"
-            values = self._values | {"t": rank, "n": node, "N": host}
+            values: dict[str, str | int] = {**self._values, "t": rank, "n": node, "N": host}
             return os.fsencode(file_names.expand_name(name, values)) if file_names.is_per_node(name) else None
 
         return file(self._names[0]), file(self._names[1]), file(self._names[2])

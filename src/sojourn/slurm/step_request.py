@@ -76,7 +76,9 @@ def reserve_step(given: ParsedOptions, allocation: JobAllocation) -> tuple[int, 
         has_gpus = place_step(needs._replace(cores_per_task=0), allocation, ()) or not (
             needs.gpus_per_node or needs.gpus_per_task
         )
-        raise _failure("More processors requested than permitted" if has_gpus else "Invalid generic resource (gres) specification")
+        raise _failure(
+            "More processors requested than permitted" if has_gpus else "Invalid generic resource (gres) specification"
+        )
     # A step inside a step would wait for ever for the cores that the outer one holds.
     overlaps = "overlap" in given or "SLURM_STEP_ID" in os.environ
     patience, waited = patience_seconds(given), 0.0

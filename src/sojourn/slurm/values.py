@@ -32,7 +32,7 @@ def choice(*words: str) -> Callable[[str], str]:
 def parse_count(text: str, least: int = 1) -> int:
     """Return a whole number, which may end in k or m for 1,024 or 1,048,576."""
     match = re.fullmatch(rf"\+?{_NUMBER}([km]?)", text.strip().lower())
-    if not match or (count := int(match[1]) * 1024 ** " km".index(match[2] or " ")) < least:
+    if not match or (count := int(match[1]) << 10 * " km".index(match[2] or " ")) < least:
         raise ValueError(f"{quoted(text)} is not a whole number of at least {least}")
     return count
 
@@ -56,7 +56,7 @@ def parse_memory(text: str) -> int:
     """Return the bytes in a size like 500 or 4G. The default unit is the MiB, and the result is whole MiB."""
     if not (match := re.fullmatch(rf"{_NUMBER}(?:([kmgt])(?:i?b)?)?", text.strip().lower())):
         raise ValueError(f"{quoted(text)} is not a size; write a whole number with K, M, G or T, like 1500M")
-    size: int = int(match[1]) * 1024 ** " kmgt".index(match[2] or "m")
+    size = int(match[1]) << 10 * " kmgt".index(match[2] or "m")
     return -(-size // MIB) * MIB
 
 
