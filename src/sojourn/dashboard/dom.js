@@ -1,5 +1,7 @@
 // Builds DOM elements. Every string becomes a text node or an attribute's value, and none is ever parsed as HTML.
 
+import { dated, spaced } from "./words.js";
+
 export const byId = (id) => document.getElementById(id);
 
 function fill(element, attributes, children) {
@@ -16,7 +18,21 @@ export const html = (tag, attributes = {}, ...children) => fill(document.createE
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-export const badge = (state) => html("span", { class: "badge", "data-state": state }, state);
+export const badge = (state, text = spaced(state)) => html("span", { class: "badge", "data-state": state }, text);
+
+export function when(time) {
+  const date = new Date(time * 1000);
+  return html("time", { datetime: date.toISOString(), title: date.toString() }, dated(time));
+}
+
+// A long name is cut by the style sheet, so the whole of it is in the title.
+export const hostName = (host, kind = null) => html("span", { class: `host ${kind ?? ""}`.trim(), title: host }, host);
+
+export const whose = ({ name, user }) => html("span", {}, name && html("bdi", {}, name), " ", html("bdi", { class: "user" }, user));
+
+// Return a job's or task's id as a button, which opens the job's events.
+export const jobButton = (id) =>
+  html("button", { class: "job", "data-job": id.split(".")[0], title: "Show its events" }, html("code", {}, id));
 
 // Write the text only if it has changed, so that a screen reader does not repeat it and a selection is kept.
 export function setText(element, text) {
@@ -42,6 +58,15 @@ export function setList(parent, items, keyOf, make, update = () => {}) {
     update(element, item);
     if (parent.children[index] !== element) parent.insertBefore(element, parent.children[index] ?? null);
   });
+}
+
+// Fill a table's body. Each cell gets its column's class, and is replaced only if it has changed, so that a button in it
+// keeps its focus.
+export function setRows(body, items, keyOf, cellsOf) {
+  const columns = [...body.closest("table").tHead.rows[0].cells];
+  const make = () => html("tr", { role: "row" }, columns.map((th) => html("td", { role: "cell", class: th.className || null, "data-label": th.dataset.label })));
+  setList(body, items, keyOf, make, (row, item) => cellsOf(item).forEach((parts, index) => setChildren(row.cells[index], parts.flat())));
+  body.closest("table").hidden = !items.length;
 }
 
 // Return a function that cuts a list to `step` items. Each click on the button shows `step` more.

@@ -1,6 +1,7 @@
 // Shows a tile for each host, and for a large pool also a map with a cell for each. Selecting a host filters the page.
 
 import { badge, byId, choices, html, pager, setChildren, setList, setText, svg } from "./dom.js";
+import { matcher } from "./view.js";
 import { counted, duration, figure, inOrder, size } from "./words.js";
 
 const TILES = 12;
@@ -22,7 +23,7 @@ function shares(host) {
 }
 
 function tile(host) {
-  const title = html("span", { class: "title" }, html("b", {}, host.host), badge(host.state));
+  const title = html("span", { class: "title" }, html("b", { title: host.host }, host.host), badge(host.state));
   if (host.state === "unknown" || host.load === null) {
     const silence = host.silent_seconds ? `Silent for ${duration(host.silent_seconds)}` : "Not heard from";
     const facts = html("span", { class: "facts" }, html("span", {}, silence), counted(host.tasks, "task"));
@@ -117,8 +118,8 @@ export function hostsPanel(pool, view, redraw) {
       kind = value;
       redraw();
     });
-    const text = filter.value.trim().toLowerCase();
-    const found = hosts.filter((host) => KINDS[kind](host) && host.host.toLowerCase().includes(text));
+    const matches = matcher(filter.value);
+    const found = hosts.filter((host) => KINDS[kind](host) && matches(host.host, host.state));
     const shown = page(found);
     if (view.host && !shown.some((host) => host.host === view.host)) shown.unshift(pool.hosts.get(view.host));
     setList(byId("host-tiles"), shown, (host) => host.host, make, (button, host) => {

@@ -16,7 +16,21 @@ export function duration(seconds) {
 
 export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
 
-export const figure = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+// Give a time with its date, and with its year if that is not this one.
+export function dated(time) {
+  const date = new Date(time * 1000);
+  const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  return `${date.toLocaleDateString("en-GB", { day: "numeric", month: "short", year })} ${clock(time)}`;
+}
+
+export const spaced = (code) => code.replaceAll("-", " ");
+
+export function hours(seconds) {
+  if (seconds > 0 && seconds < 36) return "< 0.01";
+  return seconds < 3600 ? (seconds / 3600).toLocaleString("en", { maximumFractionDigits: 2 }) : figure(seconds / 3600);
+}
+
+export const figure = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : value < 100 ? 1 : 0 });
 
 export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 
-from sojourn.feeds.event_log import EventLog
+from sojourn.feeds.event_log import EventLog, PoolDetails
 from sojourn.feeds.web import WebServer
 from sojourn.feeds.zeromq_feed import Publisher
 from sojourn.membership.members import Identity
@@ -33,9 +33,9 @@ class Site:
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
 
-    def publish(self, hosts, tasks=(), at=None):
+    def publish(self, hosts, tasks=(), at=None, **details):
         async def publish():
-            self.events.publish(hosts, tasks, at or time.time())
+            self.events.publish(hosts, tasks, at or time.time(), PoolDetails(**details))
 
         self.call(publish())
 

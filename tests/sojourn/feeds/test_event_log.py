@@ -8,13 +8,15 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from sojourn.feeds.client_state import ClientState
-from sojourn.feeds.event_log import LONGEST_PATH, EventLog
+from sojourn.feeds.event_log import LONGEST_PATH, EventLog, PoolDetails
 from sojourn.feeds.history import KEPT_SECONDS
+from sojourn.feeds.records import TOPICS
 from sojourn.model.hosts import HostState
+from sojourn.model.jobs import WaitCause
 from sojourn.model.moves import MoveOutcome
 from sojourn.model.reasons import Reason
 from sojourn.policy.decisions import PlanDecision
-from tests.sojourn.feeds.pools import TASK, host, move, task
+from tests.sojourn.feeds.pools import TASK, host, move, task, waiting
 
 
 def read(events, position):
@@ -29,7 +31,10 @@ def test_readers_that_join_late_or_fall_behind_all_get_the_same_state():
         events.record_move(move(turn, "h1", "h2")) if rng.random() < 0.6 else None
         events.record_decision("move", PlanDecision(TASK.task, "h2", "Why not.")) if rng.random() < 0.6 else None
         hosts = [host(f"h{number}", rng.choice((1, 2))) for number in rng.sample(range(6), 5)]
-        events.publish(hosts, [task(number, cpu=rng.choice((0, 1))) for number in rng.sample(range(9), 6)], turn)
+        events.record_decision("start", PlanDecision(f"t{rng.randrange(9)}.0", "h2", "It has room."))
+        tasks = [task(number, cpu=rng.choice((0, 1))) for number in rng.sample(range(9), 6)]
+        queue = [waiting(f"q{number}", rng.choice(list(WaitCause)), user=f"u{number}") for number in range(turn % 4)]
+        events.publish(hosts, tasks, turn, PoolDetails(queue))
         for every, (position, state, sequences) in readers.items():
             if turn % every == 0:
                 reached, messages = read(events, position)
@@ -42,7 +47,7 @@ def test_readers_that_join_late_or_fall_behind_all_get_the_same_state():
                     else:
                         sequences[message["topic"]] += 1
                         assert message["sequence"] == sequences[message["topic"]]
-                for part in ("hosts", "tasks", "moves", "decisions"):
+                for part in TOPICS:
                     assert getattr(state, part) == getattr(events, part)
     assert snapshots == {1: 1, 3: 1, 150: 3}
 

@@ -20,6 +20,7 @@ from tests.sojourn.feeds.pools import host, task
 from tests.sojourn.feeds.site import Site
 
 TOKEN, PATHS = "0123456789abcdef", ("/", "/metrics", "/api/v1/hosts", "/api/v1/history", "/api/v1/events")
+PATHS += ("/api/v1/updates", "/api/v1/queue", "/api/v1/users")
 
 
 @pytest.fixture
@@ -86,6 +87,24 @@ def test_nothing_can_be_written_and_bad_requests_are_named(site):
     for query, code in {"seconds=soon": 400, "seconds=-1": 400, "host=h1&" * 17: 400, "host=h9": 404}.items():
         assert status(site, f"/api/v1/history?{query}") == code
     assert [status(site, path) for path in ("/web.py", "/..%2Fconfig.py", "/api/v2/hosts")] == [404] * 3
+
+
+def test_a_polling_reader_gets_what_it_lacks_and_a_snapshot_in_a_new_term(site):
+    def poll(query=""):
+        with requests.Session() as session:
+            session.trust_env = False
+            answer = session.get(f"{site.url}/api/v1/updates{query}", timeout=30).json()
+        return answer["cursor"], [message["topic"] for message in answer["messages"]]
+
+    cursor, topics = poll()
+    assert (topics, poll(f"?after={cursor}")) == (["snapshot"], (cursor, []))
+    site.publish([host("h1")], [task(1)])
+    assert poll(f"?after={cursor}")[1] == ["hosts", "tasks", "users"]
+    assert poll(f"?after=6{cursor[1:]}")[1] == poll("?after=7-999")[1] == ["snapshot"]
+    assert {status(site, f"/api/v1/updates?after={bad}") for bad in ("", "7", "7-x", "-1-1", "7-" + "9" * 5000)} == {
+        400
+    }
+    assert {status(site, f"/api/v1/jobs/{job}/events") for job in ("none", "K3F9", "k" * 99)} == {404}
 
 
 def test_readers_past_the_limit_are_refused_until_one_goes(site):
