@@ -44,7 +44,7 @@ class Caller:
             with suppress(OSError, ValueError, AttributeError):
                 sys.stdout.flush()
         try:
-            data = _dumps(value)
+            data = dump_result(value)
         except Exception as error:
             return _problem(f"The result, a {type(value).__name__}, cannot be pickled: {describe(error)}.", error)
         problem = size_problem("The result", len(data))
@@ -95,7 +95,7 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _dumps(value: object) -> bytes:
+def dump_result(value: object) -> bytes:
     if type(value) in (type(None), bool, int, float, str, bytes):
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     _ResultPickler(file := io.BytesIO()).dump(value)
@@ -115,7 +115,7 @@ def _problem(problem: str, error: BaseException) -> PacketResult:
 def _raised(error: BaseException) -> PacketResult:
     for candidate in (error, _Rebuilt(error)):
         with suppress(Exception):
-            if problem := size_problem("The packet's exception", len(data := _dumps(candidate))):
+            if problem := size_problem("The packet's exception", len(data := dump_result(candidate))):
                 return _problem(problem, error)
             if str(pickle.loads(data)) == str(error) or candidate is not error:
                 return PacketResult(data, _trace(error), status=1)

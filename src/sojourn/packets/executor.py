@@ -8,7 +8,7 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -38,7 +38,7 @@ class RemoteTraceback(Exception):
     """Carries the worker's traceback, as the `__cause__` of a packet's exception."""
 
 
-class _Future(futures.Future[T]):
+class PacketFuture(futures.Future[T]):
     """Stays pending until its result arrives, and asks the dispatcher whether a worker has begun the packet."""
 
     def __init__(self, dispatcher: Dispatcher, claim: Callable[[int], object]) -> None:
@@ -50,7 +50,12 @@ class _Future(futures.Future[T]):
         return not self.done() and self._dispatcher.is_running(self.packet)
 
     def cancel(self) -> bool:
-        if not self.done() and self._dispatcher.withdraw(self.packet, unless_running=True) and self._claim(self.packet):
+        return self.kill(unless_running=True)
+
+    def kill(self, *, unless_running: bool = False) -> bool:
+        """Cancel the packet, even if a worker has begun it."""
+        is_withdrawn = not self.done() and self._dispatcher.withdraw(self.packet, unless_running=unless_running)
+        if is_withdrawn and self._claim(self.packet):
             super().cancel()
             self.set_running_or_notify_cancel()  # Without this, `wait` and `as_completed` miss the cancellation.
         return self.cancelled()
@@ -75,27 +80,21 @@ class Executor(futures.Executor):
         name: str | None = None,
     ) -> None:
         seconds = parse_duration(time_limit) if isinstance(time_limit, str) else time_limit
-        memory_bytes = parse_size(memory) if isinstance(memory, str) else memory
-        globs = tuple(split_globs(hosts) if isinstance(hosts, str) else hosts)
-        _check_range("max_workers", max_workers, 1, MAX_WORKERS)
+        bounds = worker_limits(max_workers, cpus, memory, hosts)
         _check_range("tries", tries, 1, 1000)
         _check_range("retries", retries, 0, 1000)
         _check_range("time_limit", seconds, 0.001, math.inf)
-        _check_range("cpus", cpus, limits.MIN_CPUS, limits.MAX_CPUS)
-        _check_range("memory", memory_bytes, limits.MIN_MEMORY_BYTES, 1 << 62)
         if name is not None:
             check_job_name(name)
-        memory_bytes = memory_bytes and int(memory_bytes)
-        bounds = WorkerLimits(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes, globs)
         path = tuple(os.fsencode(os.path.abspath(folder)) for folder in sys.path)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         setup, shown = frames.Setup("call", seconds, path), ("worker", "of", program or "python")
-        work = WorkSpec(b"python", f"the Python program {program}", shown, setup, os.environb)
+        work = WorkSpec(b"python", f"the Python program {program}", shown, setup, self._worker_environment())
         self._pool = WorkerPool(work, PoolSettings(ledger, name, bounds, RetryPolicy(tries, retries, retry_failed)))
         self._dispatcher, self._fetch = self._pool.dispatcher, fetch
         self._keyed, self._pid = ledger is not None, os.getpid()
         self._lock = threading.Lock()
-        self._futures: dict[int, _Future[Any]] = {}
+        self._futures: dict[int, PacketFuture[Any]] = {}
         self._barriers: deque[futures.Future[None]] = deque()
         self._windows: set[MapWindow] = set()
         self._is_shut_down = False
@@ -193,6 +192,9 @@ class Executor(futures.Executor):
         self.shutdown()
         return False
 
+    def _worker_environment(self) -> Mapping[bytes, bytes]:
+        return os.environb
+
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
             self.__exit__(getattr(sys, "last_type", None), None, None)
@@ -230,8 +232,8 @@ class Executor(futures.Executor):
             (failed := self._new_future(lambda: None)).set_exception(error)
             return failed
 
-    def _new_future(self, submit: Callable[[], int | None]) -> _Future[Any]:
-        future: _Future[Any] = _Future(self._dispatcher, self._claim_future)
+    def _new_future(self, submit: Callable[[], int | None]) -> PacketFuture[Any]:
+        future: PacketFuture[Any] = PacketFuture(self._dispatcher, self._claim_future)
         with self._lock:
             if self._is_shut_down:
                 raise self._dispatcher.error or RuntimeError("cannot schedule new futures after shutdown")
@@ -239,7 +241,7 @@ class Executor(futures.Executor):
                 future.packet, self._futures[packet] = packet, future
         return future
 
-    def _claim_future(self, packet: int) -> _Future[Any] | None:
+    def _claim_future(self, packet: int) -> PacketFuture[Any] | None:
         """Remove and return a packet's future. Only the caller that gets the future may resolve it."""
         with self._lock:
             future = self._futures.pop(packet, None)
@@ -326,6 +328,18 @@ class Executor(futures.Executor):
                 future.set_exception(error)
         else:
             self._dispatcher.supply(packet, payload)
+
+
+def worker_limits(
+    max_workers: int | None, cpus: float, memory: int | str | None, hosts: str | Iterable[str]
+) -> WorkerLimits:
+    """Check and convert the options that say how many workers fit on which hosts."""
+    memory_bytes = parse_size(memory) if isinstance(memory, str) else memory
+    _check_range("max_workers", max_workers, 1, MAX_WORKERS)
+    _check_range("cpus", cpus, limits.MIN_CPUS, limits.MAX_CPUS)
+    _check_range("memory", memory_bytes, limits.MIN_MEMORY_BYTES, 1 << 62)
+    globs = tuple(split_globs(hosts) if isinstance(hosts, str) else hosts)
+    return WorkerLimits(int(max_workers or MAX_WORKERS), float(cpus), memory_bytes and int(memory_bytes), globs)
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:
