@@ -16,6 +16,7 @@ _MODULES = {
     "show": ("show",),
     "listings": ("hosts", "moves", "status"),
     "why": ("why",),
+    "usage": ("usage",),
     "top": ("top",),
     "feed": ("feed",),
     "jobs": ("logs", "attach", "wait"),

@@ -21,6 +21,7 @@ from sojourn.text import quoted
 MAX_RANGES, MAX_INDICES = 1000, 16_000_000  # The limits of one filter. A single index is no range.
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _ELEMENTS = re.compile(r"([0-9]{1,18}|[a-z][0-9][a-hj-z0-9]{0,14})_(?:([0-9]{1,18})|\[(.*)\]|\*)")
+_OF_NUMBER = re.compile(r"[0-9]+(?:_(?:[0-9]+|\[.*\]|\*))?")
 _ELEMENT_ID = re.compile(r"([a-z][0-9][a-hj-z0-9]{0,14})i([0-9]{1,18})")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?")
 
@@ -133,17 +134,20 @@ class JobMatcher:
     def __init__(self, wanted: JobFilter, ids: Collection[str] = (), names: Container[str] = ()) -> None:
         """`ids` and `names` are those of the jobs and arrays that the balancer has, apart from its records.
 
-        An id takes precedence over a name, and a name over a prefix. A prefix must fit exactly one of `ids`.
+        A number or an id takes precedence over a name, and a name over a prefix.
+        A prefix must fit exactly one of `ids`.
         """
         self._named: set[str] = set()
         self._wanted = defaultdict[str | int | None, _Wanted](_Wanted)
         expanded = []
         for text in dict.fromkeys(wanted.references):
-            is_name = text in names and text not in ids
+            # Names like 5_3 are common, and `scancel 5_3` must not reach a job with that name.
+            can_be_name = not _OF_NUMBER.fullmatch(text)
+            is_name = can_be_name and text in names and text not in ids
             job, indices = Reference(text) if is_name else parse_reference(text)
             if job == text and text not in ids and not is_name:
                 job = _with_prefix(text, ids)
-            if job not in ids or is_name:
+            if is_name or (can_be_name and job not in ids):
                 self._named.add(text)
             self._wanted[job].add(text, indices)
             expanded.append(job if isinstance(job, str) and job.startswith(text) else text)
@@ -154,6 +158,9 @@ class JobMatcher:
         self.filter = replace(wanted, references=tuple(expanded))  # the same filter, with ids in place of prefixes
         self._users, self._names, self._hosts = set(wanted.users), set(wanted.names), set(wanted.hosts)
         self._uids, self._states = set(map(parse_number, wanted.users)), set(wanted.states)
+
+    def may_be_name(self, reference: str) -> bool:
+        return reference in self._named
 
     def references_to(self, job: JobInfo) -> set[str]:
         """Return the filter's references that name the job or some of its elements, as the user gave them."""

@@ -117,7 +117,7 @@ class JobRecords:
         for text in dict.fromkeys(wanted.references):
             own = self._spans(job_filters.parse_reference(text))
             spans.update(own)
-            if self._first("SELECT 1 FROM job_records WHERE name = ?", text):
+            if matcher.may_be_name(text) and self._first("SELECT 1 FROM job_records WHERE name = ?", text):
                 searches.append(_Search("jobs_by_name", "name = ?", (text,)))
             elif not any(text in matcher.references_to(job) for span in own for job in self._sample(span)):
                 unknown.append(text)

@@ -9,16 +9,20 @@ from contextlib import asynccontextmanager
 import pytest
 from msgspec.structs import replace
 
+from sojourn.balancer.accounting.job_records import JobRecords
 from sojourn.balancer.storage import etcd_log
 from sojourn.balancer.storage.election import Election
 from sojourn.balancer.storage.etcd_client import EtcdClient
 from sojourn.balancer.storage.etcd_log import EtcdLog
 from sojourn.balancer.storage.secret_files import read_secret
 from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.balancer.storage.tables import Capacity
 from sojourn.config import schema
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.model.jobs import JobFilter
 from sojourn.model.signals import SignalAction, SignalRequest
 from tests import etcd
+from tests.sojourn.balancer.accounting.test_job_records import history, listed, recorded
 from tests.sojourn.balancer.storage.test_sqlite_store import EARLY, FIRST, LAUNCH, SECOND, SUBMISSION
 from tests.sojourn.rpc.test_zmq_transport import in_a_loop
 
@@ -160,3 +164,32 @@ def test_a_weak_secret_is_refused(tmp_path, text, mode, words):
     with pytest.raises(SojournError, match=words) as caught:
         read_secret(path)
     assert caught.value.kind is ErrorKind.USAGE
+
+
+@in_a_loop
+async def test_accounting_records_fail_over_without_being_in_each_full_copy(settings, sqlite_path, monkeypatch):
+    monkeypatch.setattr(etcd_log, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(etcd_log, "_MOST_ACCOUNTING_ENTRIES", 4)
+    jobs, client = [replace(job, explanation=secrets.token_hex(500)) for job in history(40)], EtcdClient(settings, 10)
+    for host, part in (("h1", jobs[:30]), ("h2", jobs[30:])):
+        async with leading(settings, sqlite_path, host) as (replica, _):
+            for at in range(0, len(part), 10):
+                recorded(part[at : at + 10], replica.store)
+                replica.store.save([replace(FIRST, epoch=at)])
+                await replica.flush()
+    assert sum(map(len, (await client.read("log/", "log0")).values())) < 3000
+    assert len(await client.read("accounting/", "accounting0")) <= 5
+    async with leading(settings, sqlite_path) as (last, _):
+        assert last.store.contents() == replica.store.contents()
+        assert len(listed(JobRecords(last.store), JobFilter())) == len(jobs)
+
+
+@in_a_loop
+async def test_an_import_keeps_the_newest_records_that_fit(settings, sqlite_path, monkeypatch):
+    monkeypatch.setattr(etcd_log._ObservedStore, "capacity", Capacity(2000, 10))
+    recorded(jobs := history(40), Store(sqlite_path))
+    for _ in range(2):
+        async with leading(settings, sqlite_path) as (replica, _):
+            kept = listed(JobRecords(replica.store), JobFilter())
+            assert 5 < len(kept) < 20
+            assert {job.job for job in kept} == {job.job for job in jobs[-len(kept) :]}
