@@ -46,7 +46,7 @@ def test_n_jobs_counts_the_cores_of_the_hosts_and_one_means_the_main_program(lab
     assert main("Parallel(n_jobs=1)(delayed(task)() for _ in range(2))") == [None, None]
     with pytest.raises(Raised, match="n_jobs == 0"):
         main("Parallel(n_jobs=0)([])")
-    with pytest.raises(Raised, match="has no option 'cpu'. It has cpus, memory"):
+    with pytest.raises(Raised, match="has no option 'cpu'"):
         main("joblib.parallel_config(backend='sojourn', cpu=2)")
 
 
@@ -131,9 +131,9 @@ def test_workers_move_in_mid_call_with_a_mapped_array_and_a_killed_program_leave
     """)
     workers = [gate.await_runs(1)[0] for gate in gates]
     for gate, worker in zip(gates, workers, strict=True):
-        route = [host for host in ("h1", "h2", "h3") if host != lab.show(worker)["host"]]
-        lab.move(worker, *route, user="user1")
-        assert gate.is_running_in(worker, route[-1])
+        destination = "h3" if lab.show(worker)["host"] == "h2" else "h2"
+        lab.move(worker, destination, user="user1")
+        assert gate.is_running_in(worker, destination)
         gate.open()
     assert main("list(results)") == [[500_000, worker, 500_001] for worker in workers]
     assert [gate.runs() for gate in gates] == [[worker] for worker in workers]

@@ -76,7 +76,7 @@ def test_a_row_of_elements_keeps_exactly_those_that_are_named(present, first, mo
 
 
 def test_pages_follow_the_order_of_submission_and_then_of_indices():
-    assert sorted(reversed(JOBS), key=position) == list(JOBS)
+    assert sorted([WAITING, BATCH, ELEMENT, PLAIN], key=position) == list(JOBS)
     assert parse_page(None) < position(PLAIN) == parse_page(page_after(position(PLAIN)))
     for page in ("", "[1]", f'[1, "a", {10**30}, false]'):
         with pytest.raises(SojournError, match="not a page"):

@@ -132,9 +132,9 @@ class Accounts:
         for task in unread:
             stored = meter = self._meters.get(task.task)
             if meter is None or meter.started_at < task.started_at:
+                self._closed_until = max(self._closed_until, (meter and meter.ended_at) or 0.0)
                 if task.ended and (task.ended_at or 0.0) <= self._closed_until:
                     continue
-                self._closed_until = max(self._closed_until, (meter and meter.ended_at) or 0.0)
                 meter = meters.first_meter(task, meter)
                 self._users.learn(task.uid, task.user, task.gid, task.groups, meter.submitted_at)
             elif meter.started_at > task.started_at:
@@ -152,17 +152,18 @@ class Accounts:
                 self._unsaved.add(task.task)
 
     def _charge(self, task: TaskInfo, charge: Charge) -> None:
-        core_seconds, subjects = self._cores(task) * charge.run_seconds, self._subjects(task, charge.host)
+        core_seconds, subjects = self._cores(task, charge.host) * charge.run_seconds, self._subjects(task, charge.host)
         for moment, share in quarters_between(charge.began_at, charge.ended_at):
             use = Use(0, share * core_seconds, share * charge.cpu_seconds, share * task.gpus * charge.run_seconds)
             self._sums.add(moment, subjects, use)
             # A task may use more cores than it has asked for, and asking for too few must not pay.
             self._users.charge(task.uid, max(use.core_seconds, use.cpu_seconds), moment)
 
-    def _cores(self, task: TaskInfo) -> float:
+    def _cores(self, task: TaskInfo, host: str) -> float:
         """Return the cores that the task has asked for. A launcher that is no rank has asked for none."""
-        if task.batch_identity:
-            return task.batch_identity.cores
+        if identity := task.batch_identity:
+            has_host = identity.is_exclusive and identity.cores
+            return (has_host and self._registry.host_info(host, time.monotonic()).cpus) or identity.cores
         following = self._registry.tasks.get(f"{task.job}.{task.index + 1}")
         is_launcher = task.leader is None and following and following.is_rsh_slot and following.leader == task.task
         return 0.0 if is_launcher else task.cpus

@@ -18,6 +18,7 @@ from sojourn.config import schema
 from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError
 from sojourn.messages.batch import GetUsage
+from sojourn.model.batch import BatchIdentity
 from sojourn.model.jobs import JobFilter, JobInfo, JobState
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.record import User
@@ -31,7 +32,7 @@ NOON, HOUR, DAY = datetime(2027, 1, 11, 12).timestamp(), 3600, 86400
 class Balancer:
     def __init__(self, folder, monkeypatch):
         self.now, self.store, self._config = NOON, Store(None), folder / "sojourn.toml"
-        monkeypatch.setattr(accounts, "time", SimpleNamespace(time=lambda: self.now))
+        monkeypatch.setattr(accounts, "time", SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now))
         self.restart("")
 
     def restart(self, config=""):
@@ -168,6 +169,17 @@ async def test_a_launcher_has_no_cores_and_a_plain_process_brings_no_past(balanc
     for task in (TASK, "k3f9.1", "p1aa.0"):
         balancer.run(10, task)
     assert await balancer.used() == {"ada": (30, 30)}
+
+
+@in_a_loop
+async def test_a_batch_job_is_charged_the_cores_that_are_set_aside_for_it(balancer):
+    balancer.registry.observe("h1", sample(cpus=16.0), balancer.now)
+    for at, (cores, is_exclusive) in enumerate([(4.0, False), (0.0, False), (1.0, True), (0.0, True)]):
+        identity = BatchIdentity(at, NOON - 60, cores=cores, is_exclusive=is_exclusive)
+        balancer.start(f"a{at}.0", batch_identity=identity)
+        balancer.run(1, f"a{at}.0")
+    row = (await balancer.rows())["ada"]
+    assert (row.core_seconds, row.longest_wait_seconds) == (20, 63)
 
 
 @in_a_loop

@@ -15,7 +15,7 @@ from sojourn.model.jobs import JobFilter, JobInfo, JobState
 
 
 def history(count):
-    """Return ended jobs of three users. Each fifth is an array with a cancelled rest, and each tenth is no batch job."""
+    """Return three users' jobs. Each fifth is an array with a cancelled rest, and each tenth is no batch job."""
     dice, jobs = random.Random(1), []
     for at in range(count):
         uid, state = dice.randrange(3), dice.choice([JobState.COMPLETED, JobState.FAILED])
