@@ -4,7 +4,6 @@ The *host* is everything under the parent of Sojourn's cgroup. That is normally 
 """
 
 import random
-import re
 import time
 from collections.abc import Iterator
 from math import inf
@@ -96,9 +95,8 @@ class Sampler:
         return _CpuUsage(used, max(used, runnable, 0 if waited is None else min(1.0, used + waited)))
 
     def _pressure(self, group: Cgroup, resource: str) -> float | None:
-        text = group.read(f"{resource}.pressure") if group.path else procfs.read(f"/proc/pressure/{resource}")
-        match = re.search(r"total=(\d+)", text)
-        rate = self._rate(group, f"{resource}.pressure", int(match[1]) / 1e6) if match else None
+        total = group.pressure_seconds(resource)
+        rate = None if total is None else self._rate(group, f"{resource}.pressure", total)
         return None if rate is None else round(min(rate, 1.0), 3)
 
     def _rate(self, group: Cgroup, name: str, total: float) -> float | None:

@@ -17,6 +17,7 @@ from sojourn.system.cgroups import Cgroup
 from sojourn_migrator.criu import cpuinfo
 from sojourn_migrator.host import guest_priority
 from sojourn_migrator.host.availability import Availability
+from sojourn_migrator.host.cpu_shares import CpuShares
 from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.preflight import host_checks
 from sojourn_migrator.stream import rate_control
@@ -29,15 +30,17 @@ ROUND_SECONDS = 0.5
 
 
 class OwnerPolicy:
-    """Lowers the guests' priority while the owner is active, and suspends them while the host is closed."""
+    """Lowers the guests' priority while the owner is active, and suspends them while the host is closed.
+
+    Each of its rounds also shares the processor between the tasks.
+    """
 
     def __init__(self, tasks: TaskManager, availability: Availability, reloader: Reloader, processor: bytes) -> None:
         self._tasks, self._availability, self._reloader = tasks, availability, reloader
         self._processor = processor
-        self._pods = Cgroup(tasks.environment.config.local.cgroup)
-        cgroups = (task.handle.cgroup for task in tasks.admitted.values())
+        self._cpu_shares = CpuShares(Cgroup(tasks.environment.config.local.cgroup))
+        cgroups = (task.handle.cgroup for task in tasks.active())
         self._lowered = set(filter(guest_priority.is_lowered, cgroups))
-        self._share: float | None = None
         self._signalling: set[str] = set()
         self._last_error = ""
 
@@ -81,21 +84,18 @@ class OwnerPolicy:
                 self._send(task, SignalAction.RETURN, "goes on, since it is welcome here")
             elif state is HostState.CLOSED and not (held or dry_run) and not task.state.cancellation:
                 self._send(task, SignalAction.YIELD, "is suspended, since the host has closed")
-        self._set_priorities(unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
+        self._set_priorities(live, unwelcome if state in (HostState.OWNED, HostState.CLOSED) else [])
 
-    def _set_priorities(self, guests: list[Task]) -> None:
+    def _set_priorities(self, live: list[Task], guests: list[Task]) -> None:
         # A leaving task is not made idle: CRIU needs it to run a little, and a cancelled task needs its vacate time.
         shares = {task.handle.cgroup: guest_priority.LOW if task.is_leaving else guest_priority.IDLE for task in guests}
         for pod in self._lowered - shares.keys():
             guest_priority.restore(pod)
-        for pod, share in shares.items():
+        for pod in shares:
             if pod.populated():
-                guest_priority.lower(pod, share, again=pod in self._lowered)
+                guest_priority.lower(pod, again=pod in self._lowered)
         self._lowered = set(shares)
-        # A weight counts only among siblings, and the owner's programs are siblings of all the pods together.
-        if (share := max(shares.values(), default=guest_priority.FULL)) != self._share:
-            guest_priority.set_weight(self._pods, share) if shares else guest_priority.restore_parent(self._pods)
-            self._share = share
+        self._cpu_shares.apply(live, shares) if self._tasks.active() else self._cpu_shares.release()
 
     def _send(self, task: Task, action: SignalAction, words: str) -> None:
         async def deliver() -> None:

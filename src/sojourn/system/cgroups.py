@@ -16,6 +16,7 @@ from sojourn.errors import SojournError
 from sojourn.system.procfs import read
 
 UNIFIED = ""  # The name that stands for the v2 hierarchy wherever a controller is expected.
+MAX_CPU_WEIGHT = 100.0  # The highest weight that cgroup v2 allows, as a multiple of the default.
 # A process that leaves a daemon's cgroup must also leave it in these v1 hierarchies. Otherwise the process stays under
 # the daemon's limits, and is killed with the daemon.
 _V1_HIERARCHIES = ("memory", "cpu", "cpuset", "pids", "name=systemd")
@@ -212,6 +213,23 @@ class Cgroup:
             ):
                 self.write("cgroup.subtree_control", f"-{controller}")
                 os.removexattr(self.folder(), _ENABLED_MARK + controller)
+
+    def set_cpu_weight(self, share: float) -> None:
+        """Set the CPU weight among this cgroup's siblings, as a multiple of the default, if it has a cpu controller.
+
+        A share of 0 uses `cpu.idle`, which came with Linux 5.15. An older kernel gets the lowest weight instead.
+        """
+        with suppress(OSError):
+            if has_idle := bool(self.read("cpu.idle", "cpu")):
+                self.write("cpu.idle", int(not share), "cpu")
+            if share or not has_idle:
+                file, default, least = ("cpu.shares", 1024, 2) if "cpu" in mounts() else ("cpu.weight", 100, 1)
+                self.write(file, max(least, round(default * share)), "cpu")
+
+    def pressure_seconds(self, resource: str) -> float | None:
+        """Return for how long some thread has waited for the resource, or None if the kernel does not measure that."""
+        text = self.read(f"{resource}.pressure") if self.path else read(f"/proc/pressure/{resource}")
+        return int(match[1]) / 1e6 if (match := re.search(r"total=(\d+)", text)) else None
 
     def limit_memory(self, limit_bytes: int) -> None:
         v1 = "memory" in mounts()
