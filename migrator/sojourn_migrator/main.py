@@ -67,7 +67,7 @@ from sojourn_migrator.service.time_limits import TimeLimitRelay
 from sojourn_migrator.service.undo_orders import UndoOrders
 from sojourn_migrator.storage.journal import Journal
 from sojourn_migrator.stream import tcp_connection
-from sojourn_migrator.tasks import output_limits
+from sojourn_migrator.tasks import keeper_start, output_limits
 from sojourn_migrator.tasks.environment import PodEnvironment
 from sojourn_migrator.tasks.manager import TaskManager
 from sojourn_migrator.tasks.own_folder_guard import OwnFolderGuard
@@ -214,6 +214,7 @@ async def serve(daemon: startup.DaemonContext) -> None:
     while True:
         await asyncio.sleep(_PRUNE_SECONDS)
         await tasks.prune()
+        keeper_start.close_idle_servers()
         await store.prune()
         await result_store.prune()
         await asyncio.to_thread(loop_numbers.remove_unused)

@@ -75,7 +75,7 @@ class OwnerPolicy:
     def apply(self) -> None:
         """Suspend, resume, lower and raise the tasks to match the host's present state."""
         state = self._availability.current.state
-        live = [task for task in self._tasks.admitted.values() if lifecycle.has_processes(task.state)]
+        live = [task for task in self._tasks.unended.values() if lifecycle.has_processes(task.state)]
         unwelcome = [task for task in live if not self._availability.is_open_to(task.spec.user.uid)]
         dry_run = self._reloader.config.balance.dry_run
         for task in live:

@@ -1,6 +1,7 @@
-"""Starts a keeper from the `KeeperConfig` on standard input.
+"""The fork server of keepers, whose argument is the CRIU that they run.
 
-The keeper writes "ready" or an error message to standard output, and then closes it.
+Each keeper gets a socket. There it reads the descriptors of its log and its network, and then its `KeeperConfig`. It
+writes "ready" or an error message, and closes the socket.
 """
 
 import asyncio
@@ -10,15 +11,19 @@ import encodings.idna  # noqa: F401
 import gc
 import logging
 import os
+import signal
+import socket
 import sys
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from sojourn.errors import SojournError, explain
 from sojourn.rpc import envelope
 from sojourn.system.cgroups import Cgroup
+from sojourn_migrator.criu.installation import CriuInstallation
 from sojourn_migrator.home.pod_mounts import ServedFolders
 from sojourn_migrator.keeper import dns_relay, mounts, own_modules
 from sojourn_migrator.keeper.dump import TaskDump
@@ -26,7 +31,7 @@ from sojourn_migrator.keeper.host_writes.watcher import separate_system_folders
 from sojourn_migrator.keeper.kept_task import KeptTask
 from sojourn_migrator.keeper.plain_process import PlainProcessDump, PlainProcessHandle
 from sojourn_migrator.keeper.service import KeeperService
-from sojourn_migrator.linux import privileges, syscalls
+from sojourn_migrator.linux import fork_server, privileges, syscalls
 from sojourn_migrator.messages.keeper import SCRATCH, SOCKET
 from sojourn_migrator.messages.keeper_config import KeeperConfig
 from sojourn_migrator.native import programs
@@ -97,11 +102,23 @@ def _detach(folder: str, namespaces: int) -> None:
     mounts.create_folders()
 
 
+def _receive_config() -> KeeperConfig:
+    """Read the request. Afterwards its socket is standard output, and the keeper's log is standard error."""
+    with socket.socket(fileno=os.dup(0)) as connection, open(os.devnull) as nothing:
+        log_fd, network_fd = socket.recv_fds(connection, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]
+        for number, fd in enumerate((nothing.fileno(), connection.fileno(), log_fd)):
+            os.dup2(fd, number)
+        os.close(log_fd)
+        config = envelope.decode(b"".join(iter(lambda: connection.recv(1 << 16), b"")), KeeperConfig)
+    return replace(config, network_fd=network_fd)
+
+
 def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The fork server ignores it.
+    os.setsid()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    config = envelope.decode(sys.stdin.buffer.read(), KeeperConfig)
+    config = _receive_config()
     Cgroup(config.keeper_cgroup).enter()
-    config.criu.module("rpc_pb2")
     for name in (programs.CRIU_PRELOAD, programs.SEIZE):
         programs.memfd_of(name)
     gc.freeze()
@@ -115,8 +132,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    msgspec.json.decode(sys.argv[1], type=CriuInstallation).module("rpc_pb2")
     try:
-        main()
+        if fork_server.fork_for_each_request():
+            main()
     except (SojournError, OSError) as error:
         os.write(1, f"{explain(error)}.".encode(errors="replace"))
         os._exit(1)

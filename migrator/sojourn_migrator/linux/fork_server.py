@@ -11,8 +11,8 @@ import sys
 class ForkServer:
     """The migrator's handle on a fork server. The server's module calls `fork_for_each_request`."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, *arguments: str) -> None:
+        self._command = [sys.executable, "-I", "-m", module, *arguments]
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
 
@@ -24,9 +24,14 @@ class ForkServer:
             self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self._requests.setblocking(False)
             with theirs:
-                command = [sys.executable, "-I", "-m", self._module]
-                self._process = subprocess.Popen(command, stdin=theirs.fileno(), env={}, cwd="/")
+                self._process = subprocess.Popen(self._command, stdin=theirs.fileno(), env={}, cwd="/")
         return self._requests
+
+    def close(self) -> None:
+        """Let the fork server exit once it has served the requests so far. The next request starts another."""
+        if self._requests:
+            self._requests.close()
+        self._requests = self._process = None
 
     def fork(self, standard_input: socket.socket) -> None:
         """Start a process, and close the caller's copy of the socket that is to be its standard input."""

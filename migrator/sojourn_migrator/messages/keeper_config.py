@@ -18,7 +18,7 @@ class KeeperConfig(Record, frozen=True):
     folder: str  # the pod's folder on the host
     cgroup: str  # the cgroup of the task's processes
     keeper_cgroup: str
-    network_fd: int  # an inherited descriptor of the pod's network namespace
+    network_fd: int  # a descriptor of the pod's network namespace, which is sent along
     link: str  # the name of the host's end of the pod's veth pair
     criu: CriuInstallation
     output_limit_bytes: int

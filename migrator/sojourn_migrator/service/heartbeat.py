@@ -22,7 +22,6 @@ from sojourn_migrator.host.owner_policy import OwnerPolicy
 from sojourn_migrator.move.outgoing import OutgoingMoves
 from sojourn_migrator.network import overlay
 from sojourn_migrator.service.fencing import Fencing
-from sojourn_migrator.tasks.task import Task
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
@@ -36,11 +35,6 @@ def check_term(members: Members, term: int) -> None:
     members.learn_term(term)
 
 
-def _end_of(task: Task) -> tuple[str, str | None]:
-    """An ended task is reported once more when its results have been copied."""
-    return task.handle.name, task.state.copy_host
-
-
 class HeartbeatSender:
     """Sends this host's heartbeats, and passes each part of the balancer's reply to whoever acts on it."""
 
@@ -50,7 +44,6 @@ class HeartbeatSender:
         self._outgoing, self._availability, self._owner_policy = outgoing, availability, owner_policy
         self._fencing, context = fencing, outgoing.context
         self._tasks, self._transport, self._queue = context.tasks, context.transport, context.heartbeat
-        self._ends_reported: set[object] = set()  # The `_end_of` each ended task that the balancer has acknowledged.
         self._term = self._roster_version = 0  # These come from the last reply.
         self.dependants: Dependants | None = None  # So does this, and it stands while the balancer is silent.
 
@@ -64,7 +57,7 @@ class HeartbeatSender:
                 self._queue.balancer_silent, last_error = False, ""
             except (SojournError, OSError) as error:
                 self._queue.balancer_silent = isinstance(error, SojournError) and error.is_unanswered
-                for task in self._tasks.admitted.values():
+                for task in self._tasks.unended.values():
                     if task.state.command_pending:  # Only the balancer can let it begin, so it must not expire now.
                         task.client_seen_at = time.monotonic()
                 if explain(error) != last_error:
@@ -75,22 +68,19 @@ class HeartbeatSender:
             await wait_event(self._tasks.changed, INTERVAL_SECONDS / 5 if last_error else INTERVAL_SECONDS)
 
     async def _report(self) -> None:
-        admitted, hosts_files = self._tasks.admitted, self._tasks.environment.hosts_files
-        self._ends_reported &= {_end_of(task) for task in admitted.values()}
-        live = [task for task in admitted.values() if task.state.ended_at is None]
+        unreported, hosts_files = self._tasks.unreported_ends, self._tasks.environment.hosts_files
+        live = list(self._tasks.unended.values())
         # If a task's keeper has just gone, its outcome is known in a moment. It is neither running nor missing.
         ending = {one for one in live if not (one.handle.has_keeper or one.state.is_inactive) and one.idle.is_set()}
         live = [task for task in live if task not in ending]
         # A plain process in doubt is only reserved here, but must be listed all the same.
         live += [task for task in self._tasks.reserved.values() if task.shown_as is TaskState.UNKNOWN]
-        ended = [task for task in admitted.values() if task.state.ended_at is not None]
-        ended = [task for task in ended if _end_of(task) not in self._ends_reported]
-        ends = {_end_of(task) for task in ended[:_MAX_ENDED]}
+        ended = {task: task.state for task in islice(unreported.values(), _MAX_ENDED)}
         moves = list(islice(self._queue.unreported.values(), _MAX_ENDED))
         heartbeat = reports.Heartbeat(
-            tasks=tuple(self._tasks.info(task) for task in live + ended[:_MAX_ENDED]),
+            tasks=tuple(self._tasks.info(task) for task in (*live, *ended)),
             moves=tuple(sorted((move for _, move in moves), key=lambda move: move.started_at)),
-            complete=len(ended) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
+            complete=len(unreported) <= _MAX_ENDED and len(self._queue.unreported) <= _MAX_ENDED,
             # Between the end of its copy here and its move's outcome, a task must not seem to be missing.
             reserved=(*(task.id for task in (*self._tasks.reserved.values(), *ending)), *self._outgoing.finishing()),
             names={segment: hosts_files.version(segment) for segment in self._tasks.segments()},
@@ -125,8 +115,10 @@ class HeartbeatSender:
             self._tasks.supersede(task_id, epoch)
         if reply.term > self._term:  # This is a new balancer, which may have lost its store.
             self._term = reply.term
-            self._ends_reported.clear()
-        self._ends_reported |= ends
+            unreported |= {one: task for one, task in self._tasks.admitted.items() if task.state.ended_at is not None}
+        for task, state in ended.items():
+            if task.state is state and unreported.get(task.id) is task:  # Its results may have been copied meanwhile.
+                del unreported[task.id]
         for entry, move in moves:
             del self._queue.unreported[move.move]
             await entry.drop()

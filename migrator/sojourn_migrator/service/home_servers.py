@@ -113,7 +113,7 @@ class HomeServers:
         """Refuse a claim, unless the balancer or the task's present host confirms it."""
         spec = claim.spec
         local = (
-            task for task in (*self._tasks.admitted.values(), *self._tasks.reserved.values()) if task.id == spec.task
+            task for task in (*self._tasks.unended.values(), *self._tasks.reserved.values()) if task.id == spec.task
         )
         record = next((self._tasks.info(task) for task in local if task.destination == host), None)
         record = record or (await self._locator.find(spec.task, spec.user))[0]

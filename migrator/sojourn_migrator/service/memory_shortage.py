@@ -72,7 +72,7 @@ class MemoryShortage:
         missing_bytes = wanted_bytes - memory.available_bytes
         self._is_short = is_on and (memory.is_short or (self._is_short and missing_bytes > 0))
 
-        live = [task for task in self._tasks.admitted.values() if lifecycle.has_processes(task.state)]
+        live = [task for task in self._tasks.unended.values() if lifecycle.has_processes(task.state)]
         self._told = {task: self._told[task] for task in live if task in self._told}
         self._failed_at = {task: at for task, at in self._failed_at.items() if now - at < _RETRY_SECONDS}
         uids = {task.spec.user.uid for task in live if is_on} - set(self._availability.current.present)

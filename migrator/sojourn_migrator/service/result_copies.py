@@ -8,14 +8,14 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace as replace_fields
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from sojourn.background import spawn, wait_event
+from sojourn.background import spawn
 from sojourn.errors import ErrorKind, SojournError, explain
 from sojourn.messages import task_requests
 from sojourn.model.record import User
@@ -55,19 +55,27 @@ class ResultSender:
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def run(self) -> None:
+        spawn(self._review())
         while True:
-            self._tasks.has_ended_task.clear()
-            hosts, now, admitted = set(self._members.hosts()), time.monotonic(), self._tasks.admitted
+            self._copy_if_due([await self._tasks.just_ended.get()])
+
+    async def _review(self) -> None:
+        while True:
+            admitted = self._tasks.admitted
             self._next_tries = {task: at for task, at in self._next_tries.items() if admitted.get(task.id) is task}
-            for task in admitted.values():
-                if task.state.ended_at is None or task.state.copy_host in hosts:
-                    continue
-                if task.spec.inner or len(hosts) < 2:  # An inner task's output is a part of its job's.
-                    task.results_tried.set()
-                elif self._next_tries.get(task, 0.0) <= now:
-                    self._next_tries[task] = float("inf")
-                    spawn(self._copy(task))
-            await wait_event(self._tasks.has_ended_task, _REVIEW_SECONDS)
+            self._copy_if_due(admitted.values())
+            await asyncio.sleep(_REVIEW_SECONDS)
+
+    def _copy_if_due(self, tasks: Iterable[Task]) -> None:
+        hosts, now = set(self._members.hosts()), time.monotonic()
+        for task in tasks:
+            if task.state.copy_host in hosts or task.state.ended_at is None:
+                continue
+            if task.spec.inner or len(hosts) < 2:  # An inner task's output is a part of its job's.
+                task.results_tried.set()
+            elif self._next_tries.get(task, 0.0) <= now:
+                self._next_tries[task] = float("inf")
+                spawn(self._copy(task))
 
     async def _copy(self, task: Task) -> None:
         try:

@@ -103,7 +103,7 @@ class SleepGuard:
         return "Tasks are running" if self._live() else None
 
     def _live(self) -> list[Task]:
-        tasks = (*self._tasks.admitted.values(), *self._tasks.reserved.values())
+        tasks = (*self._tasks.unended.values(), *self._tasks.reserved.values())
         return [task for task in tasks if not (task.state.is_inactive and task.idle.is_set())]
 
     async def go_down(self, began: float, delay_seconds: float) -> None:

@@ -42,7 +42,7 @@ class TaskRequests:
         self._tasks, self._outgoing, self._heartbeat = outgoing.context.tasks, outgoing, outgoing.context.heartbeat
 
     async def list_tasks(self, _: User, request: commands.ListTasks) -> commands.TaskList:
-        tasks = [task for task in self._tasks.admitted.values() if request.ended or task.state.ended_at is None]
+        tasks = list((self._tasks.admitted if request.ended else self._tasks.unended).values())
         copies = self._copies.listed() if request.ended else []
         return commands.TaskList((*copies, *map(self._tasks.info, tasks[-limits.MAX_LISTED :]))[-limits.MAX_LISTED :])
 

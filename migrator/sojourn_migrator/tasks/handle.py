@@ -7,7 +7,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +37,7 @@ from sojourn_migrator.native import programs
 from sojourn_migrator.network import interface_names
 from sojourn_migrator.own_folders import image
 from sojourn_migrator.storage import spool
+from sojourn_migrator.tasks import keeper_start
 from sojourn_migrator.tasks.environment import PodEnvironment
 
 log = logging.getLogger(__name__)
@@ -197,23 +197,7 @@ class TaskHandle(ABC):
             own_limit_bytes=int(self._environment.config.files.size_limit),
             vacate_seconds=float(self._environment.config.jobs.vacate_time),
         )
-        try:
-            with open(self.folder / keeper.LOG_FILE, "ab") as errors:
-                output = subprocess.run(
-                    [sys.executable, "-I", "-m", "sojourn_migrator.keeper"],
-                    input=envelope.encode(keeper_setup),
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    pass_fds=[network_fd],
-                    start_new_session=True,
-                    timeout=KEEPER_SECONDS,
-                    check=False,
-                ).stdout.decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            raise SojournError(f"The keeper of {spec.task} did not start within {KEEPER_SECONDS:g} s.") from None
-        if output != "ready":
-            last_line = (self.folder / keeper.LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
-            raise SojournError(output or f"The keeper of {spec.task} did not start: {last_line or 'it was killed'}.")
+        keeper_start.start(keeper_setup, KEEPER_SECONDS)
 
     async def connect(self) -> bool:
         """Connect to the keeper, and return False if there is none.

@@ -69,17 +69,23 @@ class TaskManager:
     def __init__(self, environment: PodEnvironment, journal: Journal[TaskRecord]) -> None:
         self.environment, self._journal, self.host = environment, journal, environment.config.local.name
         self.admitted: dict[str, Task] = {}  # The admitted tasks, by id.
+        # Those that have not ended. A host may have very many ended tasks, so frequent work looks only at these.
+        self.unended: dict[str, Task] = {}
+        self.unreported_ends: dict[str, Task] = {}  # The ended ones of which the balancer lacks the latest record.
         self.reserved: dict[str, Task] = {}  # The other tasks, by the name of their pod.
         self.location_hints: OrderedDict[str, str] = OrderedDict()  # Where other hosts' tasks were last seen.
         self.changed = asyncio.Event()  # Setting this brings the next heartbeat forward.
-        self.has_ended_task = asyncio.Event()  # Whoever copies the results of ended tasks clears this.
+        self.just_ended: asyncio.Queue[Task] = asyncio.Queue()  # The tasks whose results are to be copied.
         # The tasks that have a time limit's warning or end to pass on to their jobs. A task can be listed repeatedly.
         self.at_limit: asyncio.Queue[Task] = asyncio.Queue()
         self._gpu_users: list[Task] = []
 
     async def apply(self, task: Task, event: lifecycle.Event) -> None:
         """Take a step of the task's life cycle. The state changes before any wait, so nothing acts on the old one."""
-        task.state, instructions = lifecycle.step(task.state, event)
+        earlier = task.state
+        task.state, instructions = lifecycle.step(earlier, event)
+        if task.state is not earlier and self.admitted.get(task.id) is task:
+            self._index(task.id)
         for instruction in instructions:
             match instruction:
                 case Do.JOURNAL:
@@ -107,7 +113,7 @@ class TaskManager:
                         (task.handle.folder / spool.FOLDER).mkdir(exist_ok=True)
                     task.over.set()
                     self.changed.set()
-                    self.has_ended_task.set()
+                    self.just_ended.put_nowait(task)
                     await task.handle.stop()
                     task.handle.remove_programs()
                     if task.state.gpus:  # The task's GPUs are free only now.
@@ -168,19 +174,31 @@ class TaskManager:
         """Enter a task in the table. Of two copies with one id, discard that of the earlier job or the lower epoch."""
         both = {task, self.admitted.get(task.id, task)}
         *stale, self.admitted[task.id] = sorted(both, key=lambda one: (one.spec.started_at, one.state.epoch))
+        self._index(task.id)
         for older in stale:
             spawn(self.discard(older))
+
+    def _index(self, task_id: str) -> None:
+        """Bring `unended` and `unreported_ends` up to date with a change to `admitted`, or to one of its tasks."""
+        if (task := self.admitted.get(task_id)) is None or task.state.ended_at is not None:
+            self.unended.pop(task_id, None)
+        if task is None or task.state.ended_at is None:
+            self.unreported_ends.pop(task_id, None)
+        if task:
+            (self.unended if task.state.ended_at is None else self.unreported_ends)[task_id] = task
 
     def supersede(self, task_id: str, epoch: int) -> None:
         """Discard an inactive task that has been restored elsewhere under this epoch."""
         if (task := self.admitted.get(task_id)) and task.state.is_inactive and task.state.epoch < epoch:
             del self.admitted[task_id]
+            self._index(task_id)
             spawn(self.discard(task))
 
     async def discard(self, task: Task) -> None:
         """End and forget a copy. It dies before its record goes, so a crash cannot leave a copy that nobody knows."""
         if self.admitted.get(task.id) is task:
             del self.admitted[task.id]
+            self._index(task.id)
         self.reserved.pop(task.handle.name, None)
         task.over.set()
         await task.handle.stop()
@@ -225,7 +243,7 @@ class TaskManager:
 
     def active(self) -> list[Task]:
         """Return the tasks that have processes here, or are about to."""
-        return [task for task in (*self.admitted.values(), *self.reserved.values()) if not task.state.is_inactive]
+        return [task for task in (*self.unended.values(), *self.reserved.values()) if not task.state.is_inactive]
 
     def has_copy(self, task_id: str) -> bool:
         """Return whether a copy of the task is here. An inactive one makes way for a restore, and does not count."""
@@ -233,7 +251,7 @@ class TaskManager:
         return bool(task and not task.state.is_inactive) or any(one.id == task_id for one in self.reserved.values())
 
     def in_cgroup(self, path: str | None) -> Task | None:
-        return next((task for task in self.admitted.values() if task.handle.cgroup.path == path), None)
+        return next((task for task in self.unended.values() if task.handle.cgroup.path == path), None)
 
     def task_for(self, task_id: str, user: User) -> Task:
         """Return the task if the user may control it. If it is not here, raise `TaskElsewhere` with a hint."""

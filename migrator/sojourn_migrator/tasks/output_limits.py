@@ -14,7 +14,7 @@ _PERIOD_SECONDS = 1.0
 async def run(tasks: TaskManager) -> None:
     while True:
         configured = tasks.environment.config.jobs.output_limit
-        for task in [task for task in tasks.admitted.values() if task.handle.has_keeper and not task.has_fixed_limit]:
+        for task in [task for task in tasks.unended.values() if task.handle.has_keeper and not task.has_fixed_limit]:
             if (limit_bytes := spool.limit_for(configured, is_attached=task.is_attached)) != task.output_limit_bytes:
                 with suppress(SojournError):
                     try:

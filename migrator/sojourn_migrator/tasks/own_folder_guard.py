@@ -40,7 +40,7 @@ class OwnFolderGuard:
             await asyncio.sleep(_TIGHT_PERIOD_SECONDS if is_urgent else _PERIOD_SECONDS)
 
     def _mounted_images(self) -> dict[Task, quota.MountedImage]:
-        running = [task for task in self._tasks.admitted.values() if task.handle.has_keeper]
+        running = [task for task in self._tasks.unended.values() if task.handle.has_keeper]
         for task in running:
             with suppress(OSError):  # The pod has no image, or has just ended.
                 if task not in self._images:
