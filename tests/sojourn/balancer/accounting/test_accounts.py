@@ -19,6 +19,7 @@ from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError
 from sojourn.messages.batch import GetUsage
 from sojourn.model.batch import BatchIdentity
+from sojourn.model.hosts import Sample
 from sojourn.model.jobs import JobFilter, JobInfo, JobState
 from sojourn.model.moves import RESTORE_MODE, MoveInfo, MoveOutcome
 from sojourn.model.record import User
@@ -173,7 +174,7 @@ async def test_a_launcher_has_no_cores_and_a_plain_process_brings_no_past(balanc
 
 @in_a_loop
 async def test_a_batch_job_is_charged_the_cores_that_are_set_aside_for_it(balancer):
-    balancer.registry.observe("h1", sample(cpus=16.0), balancer.now)
+    balancer.registry.observe("h1", Sample(16.0, 0.0, 1 << 30, 1 << 30), balancer.now)
     for at, (cores, is_exclusive) in enumerate([(4.0, False), (0.0, False), (1.0, True), (0.0, True)]):
         identity = BatchIdentity(at, NOON - 60, cores=cores, is_exclusive=is_exclusive)
         balancer.start(f"a{at}.0", batch_identity=identity)
