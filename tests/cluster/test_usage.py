@@ -32,7 +32,7 @@ def restart_balancer(lab, meanwhile=lambda: None):
 
 
 def test_use_is_charged_once_and_to_each_host_through_moves_a_restore_and_restarts_of_the_balancer(fresh):
-    lab = fresh()
+    lab = fresh
     job = lab.start("python3", "-c", STAGES, "done", on="h2", user="user1", options=("--cpus", "2"))
     lab.await_output(job, "begun")
     until(lambda: usage(lab).get("user1", {}).get("core_hours", 0) * 3600 > 4, "the running job to count")
