@@ -11,7 +11,7 @@ from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequ
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.record import User
-from sojourn.model.selectors import check_control, find_tasks
+from sojourn.model.selectors import check_control, check_not_array, find_tasks
 from sojourn.model.tasks import TaskInfo, with_known_facts
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Transport
@@ -45,10 +45,15 @@ class TaskLocator:
     def hosts(self) -> list[str]:
         return self._transport.members.hosts()
 
-    async def find(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
-        """Return the tasks that the reference names, and refuse a user who may not control them."""
+    async def find(self, reference: str, user: User, *, takes_array: bool = False) -> tuple[TaskInfo, ...]:
+        """Return the tasks that the reference names, and refuse a user who may not control them.
+
+        With `takes_array`, the tasks of one element stand for a whole array.
+        """
         tasks = await self._locate(reference, user)
         check_control(user, tasks[0].task if len(tasks) == 1 else tasks[0].job, tasks[0].uid, tasks[0].user)
+        if not takes_array:
+            check_not_array(reference, tasks)
         return tasks
 
     async def place_restores(self, tasks: list[TaskInfo], user: User) -> tuple[str, ...]:
@@ -127,13 +132,14 @@ class TaskLocator:
     async def _locate(self, reference: str, user: User) -> tuple[TaskInfo, ...]:
         tasks = await self.from_balancer_or_hosts(commands.Find(reference), commands.ListTasks(ended=True), user)
         if isinstance(tasks, dict):
+            copies = newest_copies(tasks)
             try:
-                tasks = find_tasks(reference, newest_copies(tasks), user.uid)
+                tasks = find_tasks(reference, copies, user.uid)
             except SojournError:
-                if self.silent_hosts:
-                    problem = f"No host that answers has {reference!r}."
-                    raise SojournError(f"{problem} {self.caveat()}", ErrorKind.UNREACHABLE) from None
-                raise
+                if len({task.job for task in copies if task.name == reference}) > 1:
+                    raise
+                problem = f"No host that answers has {reference!r}, but it may wait in the balancer's queue."
+                raise SojournError(f"{problem} {self.caveat()}", ErrorKind.UNREACHABLE) from None
         return tuple(map(self._merge_local, tasks))
 
     def _merge_local(self, info: TaskInfo) -> TaskInfo:

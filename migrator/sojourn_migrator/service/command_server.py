@@ -27,6 +27,7 @@ from sojourn.model.record import User
 from sojourn.model.selectors import check_host, check_root, signal_targets, with_launcher_flag
 from sojourn.model.signals import SignalAction
 from sojourn.model.tasks import TaskInfo
+from sojourn.protocol.signals import BALANCER_ACTIONS
 from sojourn.rpc import envelope, pending_calls, unix
 from sojourn_migrator.checkpoint.job_checkpoints import JobCheckpointer
 from sojourn_migrator.checkpoint.job_restores import JobRestorer
@@ -104,7 +105,7 @@ class CommandServer:
         router.add(commands.ListTasks, self._list_tasks)
         router.add(commands.ListHosts, self._list_hosts)
         router.add(commands.ListMoves, self._list_moves)
-        router.add(commands.Find, lambda caller, request: locator.find(request.reference, caller.user))
+        router.add(commands.Find, lambda caller, request: locator.find(request.reference, caller.user, takes_array=True))
         router.add(commands.SignalJob, self._signal_job)
         router.add(commands.GetStatus, self._status)
         router.add(commands.SetAvailability, self._set_availability)
@@ -173,7 +174,7 @@ class CommandServer:
         locator, user = self._locator, caller.user
         if call.request.action in (SignalAction.YIELD, SignalAction.RETURN):
             raise SojournError("Only a host's owner and its hours place and lift that hold.", ErrorKind.REFUSED)
-        if call.request.action in (SignalAction.PAUSE, SignalAction.UNPAUSE, SignalAction.SET_TIME_LIMIT):
+        if call.request.action in BALANCER_ACTIONS:
             raise SojournError("Only the balancer pauses a job or changes its time limit.", ErrorKind.REFUSED)
         tasks = await locator.from_balancer_or_hosts(commands.Find(call.job), commands.ListTasks(), user)
         if isinstance(tasks, dict):

@@ -86,6 +86,7 @@ class JobInfo(Record, frozen=True, omit_defaults=True):
     exit_code: int | None = None  # As `sojourn wait` gives it.
     signal: int = 0  # The signal that ended its first process, if one did.
     cancelled_by: int | None = None  # a uid
+    suspended_by_user: bool = False  # Its user or root has suspended it.
     wait_cause: WaitCause | None = None
     explanation: str = ""  # A sentence about why it waits or has ended. Other users get none if it could name a file.
     hosts: tuple[str, ...] = ()  # Where its tasks are, or last were.

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
+from sojourn.model.batch import split_element_id
 from sojourn.model.record import User
 from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
@@ -45,6 +46,22 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
         problem = f"There is no task or job {quoted(reference)}."
         raise SojournError(f"{problem} `sojourn ps --all` lists them.", ErrorKind.USAGE)
     return tuple(sorted((task for task in tasks if task.job == jobs[0]), key=lambda task: task.index))
+
+
+def names_whole_array(reference: str, tasks: Sequence[TaskInfo]) -> bool:
+    """Return whether `Find` has answered a reference to an array, with the tasks of only one of its elements."""
+    identity, job = tasks[0].batch_identity, tasks[0].job
+    if identity is None or identity.array_number is None:
+        return False
+    array, index = split_element_id(job)
+    own = {job, f"{array}_{index}", f"{identity.array_number}_{index}", str(identity.number)}
+    return reference.partition(".")[0] not in own - {str(identity.array_number)}
+
+
+def check_not_array(reference: str, tasks: Sequence[TaskInfo]) -> None:
+    if names_whole_array(reference, tasks):
+        problem = f"{quoted(reference)} is a whole array."
+        raise SojournError(f"{problem} Name one of its elements, like {tasks[0].job}.", ErrorKind.USAGE)
 
 
 def single_task(tasks: Sequence[TaskInfo]) -> TaskInfo:

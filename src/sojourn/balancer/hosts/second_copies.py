@@ -55,7 +55,7 @@ class SecondCopies:
             return
         self._reviewed_at, members = now, set(self._transport.members.hosts())
         self._note_outages(members, now)
-        saved = [task for task in registry.tasks.values() if task.checkpoints]
+        saved = [task for task in registry.index.addressed() if task.checkpoints]
         self._copies.watch(saved, now)
         self._failed_at = {copy: at for copy, at in self._failed_at.items() if now - at < _RETRY_SECONDS}
         lacking_since, self._lacking_since = self._lacking_since, {}

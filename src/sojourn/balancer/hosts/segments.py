@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from sojourn.background import best_effort
+from sojourn.background import best_effort, spawn
 from sojourn.balancer.state.registry import Registry
 from sojourn.errors import SojournError
 from sojourn.messages import orders, reports
@@ -26,21 +26,22 @@ class Segments:
         self._forwarders: dict[str, tuple[str, ...]] = {}  # the addresses of each host's forwarders
         self._reported: set[str] = set()  # the forwarders' addresses that `take_freed_addresses` has yet to return
         self._names: dict[int, SegmentNames] = {}
+        self._pushes: dict[int, tuple[int, asyncio.Task[None]]] = {}  # by segment: the version that is on its way
 
-    def choose(self, user: User, peers: Container[str], pending: Iterable[TaskSpec]) -> int:
+    def choose(self, user: User, peers: Container[str], pending: Iterable[TaskSpec], last: int = 0) -> int:
         """Return a segment that holds only tasks of the user and of `peers`, or else an unused segment.
 
         `peers` are the users that `network.together` groups with this user. `pending` are the tasks that have an id but
-        are not in the registry yet.
+        are not in the registry yet. `last` is a segment that the user has just had, and gets again if it is unused.
         """
         shareable: dict[int, bool] = {}
         specs = (TaskInfo.of(spec, "", TaskState.QUEUED, 1) for spec in pending)
-        for task in (*self._registry.tasks.values(), *specs):
-            if not task.ended or task.checkpoints:
-                is_peer = task.uid == user.uid or (task.user in peers and task.user != user.name)
-                shareable[task.segment] = shareable.get(task.segment, True) and is_peer
-        while (fresh := SEGMENT_BASE + secrets.randbelow(SEGMENTS)) in shareable:
-            pass
+        for task in (*self._registry.index.addressed(), *specs):
+            is_peer = task.uid == user.uid or (task.user in peers and task.user != user.name)
+            shareable[task.segment] = shareable.get(task.segment, True) and is_peer
+        fresh = last
+        while not fresh or fresh in shareable:
+            fresh = SEGMENT_BASE + secrets.randbelow(SEGMENTS)
         return next((segment for segment, only_peers in shareable.items() if only_peers), fresh)
 
     def record_forwarders(self, host: str, addresses: tuple[str, ...]) -> None:
@@ -64,9 +65,8 @@ class Segments:
 
     def refresh(self) -> None:
         by_segment: dict[int, dict[str, str]] = defaultdict(dict)
-        for task in self._registry.tasks.values():
-            if not task.ended or task.checkpoints:
-                by_segment[task.segment][task.hostname] = task.address
+        for task in self._registry.index.addressed():
+            by_segment[task.segment][task.hostname] = task.address
         self._names = {
             segment: known
             if (known := self.names(segment)).addresses == addresses
@@ -85,8 +85,16 @@ class Segments:
         This is done before a task begins, so that any task that hears from the new task can resolve its name.
         """
         self.refresh()
-        now, update = time.monotonic(), orders.UpdateNames(self.names(segment), self.term)
-        tasks = self._registry.tasks.values()
+        names = self.names(segment)
+        self._pushes = {one: push for one, push in self._pushes.items() if not push[1].done()}
+        # The jobs that one round starts share a push.
+        if segment not in self._pushes or self._pushes[segment][0] != names.version:
+            self._pushes[segment] = names.version, spawn(self._push(names))
+        await asyncio.shield(self._pushes[segment][1])
+
+    async def _push(self, names: SegmentNames) -> None:
+        now, update, segment = time.monotonic(), orders.UpdateNames(names, self.term), names.segment
+        tasks = self._registry.live_tasks()
         hosts = {task.host for task in tasks if task.segment == segment and not task.is_inactive}
         answering = (host for host in hosts if self._registry.answers(host, now))
         calls = (self._transport.ask_migrator(host, update, _PUSH_SECONDS) for host in answering)

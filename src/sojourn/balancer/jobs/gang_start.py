@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from sojourn.balancer.hosts.segments import Segments
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
+from sojourn.balancer.state.launches import launch_of
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Store
@@ -58,12 +59,16 @@ class GangStart:
                 self.term,
                 claim.epoch,
                 spec,
-                _launch_of(submission, launch, spec, rank),
+                launch_of(submission, launch, spec, rank),
                 staged=staged,
                 names=self._segments.names(spec.segment),
                 rewind=StreamPosition(claim.restores),
                 cpu_seconds=claim.cpu_seconds,
+                began_at=claim.began_at,
+                peak_memory_bytes=claim.peak_memory_bytes,
             )
+            if (spec.needs_batch_host or submission.request.needs_batch_host) and not self._registry.runs_batch_jobs(claim.host):
+                return SojournError(f"{claim.host} is not known to keep time limits and output files.", ErrorKind.ELSEWHERE)
             try:
                 async with self._slots[claim.host]:
                     return await self._transport.ask_migrator(claim.host, order, limits.START_SECONDS)
@@ -119,6 +124,7 @@ class GangStart:
         """Return a fresh record of a known task that has not begun, under the task's next epoch."""
         known = self._registry.tasks[spec.task]
         fresh = TaskInfo.of(spec, host, TaskState.QUEUED, known.epoch + 1)
+        fresh = replace(fresh, began_at=known.began_at, peak_memory_bytes=known.peak_memory_bytes)
         return replace(fresh, restores=known.restores + is_restart, cpu_seconds=known.cpu_seconds)
 
     async def _release(self, tasks: Sequence[TaskInfo], *, withdraw: bool) -> list[SojournError | None]:
@@ -131,13 +137,3 @@ class GangStart:
             return None
 
         return await asyncio.gather(*map(release, tasks))
-
-
-def _launch_of(submission: Submission, launch: Launch, spec: TaskSpec, rank: int) -> Launch:
-    size = submission.request.count
-    names = {"JOB": spec.job, "TASK": spec.task, "RANK": 0 if spec.is_rsh_slot else rank, "SIZE": size}
-    if rsh_slots := ",".join(one.hostname for one in submission.specs if one.is_rsh_slot):
-        names["BERTHS"] = rsh_slots
-    environment = (*launch.environment, *(f"SOJOURN_{name}={value}".encode() for name, value in names.items()))
-    launch = replace(launch, environment=environment, has_input=launch.has_input and rank == 0)
-    return replace(launch, window=None, one_stream=False) if spec.is_rsh_slot else launch

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from sojourn import policy
 from sojourn.background import spawn
 from sojourn.balancer.hosts import long_orders
+from sojourn.balancer.jobs.batch_starter import BatchStarter
+from sojourn.balancer.jobs.pauses import Pauses
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.state.registry import ORDER_SECONDS, Registry
@@ -40,7 +42,9 @@ class PlanExecutor:
         outbox: SignalOutbox,
         events: EventLog,
         reloader: Reloader,
+        batch: BatchStarter,
     ) -> None:
+        self._batch, self.pauses = batch, Pauses(registry, outbox)
         self._registry, self._queue, self._transport, self._outbox = registry, queue, transport, outbox
         self._events, self._reloader, self._term = events, reloader, events.term
         self._preempting: set[str] = set()
@@ -73,7 +77,8 @@ class PlanExecutor:
         balance = self._reloader.config.balance
         snapshot = replace(snapshot, moves_per_host=balance.moves_per_host, moves_per_link=balance.moves_per_link)
         requests = tuple(self._queue.requests(cancelled))
-        return replace(snapshot, tasks=tuple(tasks), requests=requests, automatic=balance.automatic)
+        snapshot = replace(snapshot, tasks=tuple(tasks), requests=requests, automatic=balance.automatic)
+        return self._batch.add_to(replace(snapshot, promised=self.plan.promised, dry_run=balance.dry_run))
 
     def carry_out(self, plan: policy.Plan) -> None:
         now = time.monotonic()
@@ -86,12 +91,14 @@ class PlanExecutor:
             "move": (self._move, plan.moves),
             "checkpoint": (self._preempt, plan.checkpoints),
             "suspend": (self._suspend, plan.suspensions),
+            "pause": (self._pause, plan.pauses),
+            "unpause": (self._unpause, plan.unpauses),
         }
         for kind, (act, decisions) in actions.items():
             for decision in decisions:
                 if (task := self._registry.tasks[decision.task]).is_inactive:  # The task's restore is under way.
                     continue
-                if not self.is_dry_run:
+                if not self.is_dry_run or kind == "unpause":
                     act(task, decision)
                 elif (key := (kind, task.task, decision.host)) not in self._logged:
                     self._logged[key] = now
@@ -103,10 +110,17 @@ class PlanExecutor:
         log.info("%s", decision.sentence)
         self._events.record_decision(kind, decision)
 
+    def announce_failure(self, task: str, error: SojournError | None = None) -> None:
+        """Tell the feeds that the last start or restore of the task has failed."""
+        self._events.decisions_log.record_failure(task, error)
+
     def restore(self, request: policy.StartRequest, decisions: Sequence[policy.PlanDecision]) -> None:
         for task, decision in zip(request.tasks, decisions, strict=True):
             self.announce("restore", decision)
             view = policy.TaskView(task.id, decision.host, task.load, 0.0, 0, movable=False, uid=request.uid)
+            if identity := self._registry.tasks[task.id].batch_identity:
+                view = replace(view, batch_job=request.batch_job, batch_order=request.batch_order, cores=identity.cores)
+                view = replace(view, run_seconds=request.run_seconds, since_change_seconds=0.0)
             self._arriving[task.id] = replace(view, groups=request.groups, requested_bytes=task.requested_bytes)
             self._queue.busy.add(task.id)
         spawn(self._order_restore(request.id, {decision.task: decision.host for decision in decisions}))
@@ -133,6 +147,14 @@ class PlanExecutor:
     def _suspend(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         self.announce("suspend", decision)
         self._outbox.send([task.task], SignalRequest(secrets.randbits(63), SignalAction.YIELD))
+
+    def _pause(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
+        self.announce("pause", decision)
+        self.pauses.order(task, decision.sentence, is_paused=True)
+
+    def _unpause(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
+        self.announce("unpause", decision)
+        self.pauses.order(task, decision.sentence, is_paused=False)
 
     def _signal(self, task: TaskInfo, decision: policy.PlanDecision) -> None:
         if task.task not in self._outbox.awaiting(SignalAction.CANCEL):
@@ -177,6 +199,8 @@ class PlanExecutor:
             self._queue.busy.difference_update(hosts)
             for task in hosts:
                 del self._arriving[task]
+        for task in hosts if failures else ():
+            self.announce_failure(task)
         for host, sentence in failures.items():
             log.warning("%s", sentence)
             self._queue.backoffs[request].add(host, time.monotonic())

@@ -1,5 +1,6 @@
 """The queue: jobs that have not started, tasks that must start again, and preempted tasks awaiting a restore."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,7 +13,8 @@ from sojourn import policy
 from sojourn.balancer.state.observations import Backoff
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
-from sojourn.balancer.storage.sqlite_store import Store, Unwritable
+from sojourn.balancer.storage.batch_tables import BatchTables
+from sojourn.balancer.storage.sqlite_store import Remove, Store, Unwritable
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
@@ -48,10 +50,15 @@ class Queue:
             limits = f"{MAX_QUEUED_PER_USER} tasks, and {MAX_KEPT_BYTES_PER_USER // MIB} MiB of their environments"
             raise SojournError(f"A user may queue {limits}. Nothing was started.", ErrorKind.REFUSED)
         emptied = Launch((b"",), (), launch.folder, copies_in=launch.copies_in)
+        # The stub must still show that the job needs a host that knows these options.
+        emptied = replace(emptied, script=b"" if submission.request.needs_batch_host else None)
         stub = replace(submission.request, launch=emptied, shown_command=())
         submission = replace(submission, request=stub, launch_bytes=size_bytes)
         self._store.add_submission(submission, launch, tasks)
         self.submissions[submission.id] = submission
+
+    def launch(self, submission: Submission) -> Launch:
+        return BatchTables(self._store).launch(submission.batch) if submission.batch else self._store.launch(submission.id)
 
     def update(self, submission_id: str, change: Callable[[Submission], Submission]) -> None:
         if submission := self.submissions.get(submission_id):
@@ -59,7 +66,10 @@ class Queue:
             self.submissions[submission_id] = changed
 
     def drop(self, submission: Submission) -> None:
-        self._store.drop_submission(submission.id)
+        if submission.batch:  # Its row has no environment that would have to be wiped.
+            self._store.write(Remove("submissions", [submission.id]))
+        else:
+            self._store.drop_submission(submission.id)
         self.submissions.pop(submission.id, None)
 
     def finished(self) -> list[Submission]:
@@ -113,7 +123,7 @@ class Queue:
                 requests.append(replace(self.request(tasks, submission), waited_seconds=max(0.0, now - since)))
         requests.sort(key=lambda request: -request.waited_seconds)
         heads, served = [], set[int]()
-        for request in (request for request in requests if request.uid not in served):
+        for request in (request for request in requests if request.uid not in served and not request.batch_job):
             heads.append(request.id)
             served.update(() if request.id in self.unsatisfiable else [request.uid])
         self._head_since = {first: self._head_since.get(first, now) for first in heads}
@@ -143,6 +153,8 @@ class Queue:
             else:
                 overlap_bytes = min(task.saved_bytes, self._registry.timing.overlap_bytes)
                 requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
+            identity = task.batch_identity
+            cores = 0.0 if identity is None else math.inf if identity.is_exclusive and identity.cores else identity.cores
             new_task = policy.NewTask(
                 task.task,
                 load=task.cpus,
@@ -154,9 +166,11 @@ class Queue:
                 home=task.home,
                 is_rank=task.leader is not None,
                 computes=task.task not in launchers,
+                cores=cores,
             )
             pending.append(new_task)
         avoided = self.backoffs[first.task].at(time.monotonic()) if first.task in self.backoffs else frozenset()
+        identity = None if first.parent else first.batch_identity
         return policy.StartRequest(
             first.task,
             tuple(pending),
@@ -166,6 +180,11 @@ class Queue:
             joins_job=first.parent is not None,
             is_restore=submission is None,
             reserved_hosts=self.reservations.get(first.task, ()),
+            needs_batch_host=first.needs_batch_host or bool(submission and submission.request.needs_batch_host),
+            batch_job=first.job if identity else None,
+            batch_order=(0, identity.number if identity else 0),
+            run_seconds=0.0 if submission else first.run_seconds,
+            spread_hosts=submission.spread_hosts if submission else 0,
         )
 
     def _groups(self) -> Iterator[tuple[list[TaskInfo], Submission | None]]:

@@ -8,6 +8,7 @@ import logging
 import secrets
 import signal
 import time
+from collections.abc import Container
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from sojourn.messages import commands, task_requests
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
+from sojourn.protocol.signals import TIMED_OUT
 from sojourn.rpc.zmq_transport import Transport
 
 log = logging.getLogger(__name__)
@@ -53,8 +55,7 @@ class SignalOutbox:
             self.cancel(queued, request.signal)  # The command would have died of this signal.
             ids, inactive = [task for task in ids if task not in queued], False
         self._enqueue(ids, request)
-        if whole_job and request.action is not SignalAction.SIGNAL:
-            job = tasks[0].job
+        for job in {task.job for task in tasks if whole_job and request.action is not SignalAction.SIGNAL}:
             if job not in self._job_requests or self._job_requests[job].action is not SignalAction.CANCEL:
                 self._job_requests[job] = request
         deliveries, problem = [], None
@@ -98,6 +99,14 @@ class SignalOutbox:
     def awaiting(self, action: SignalAction) -> set[str]:
         """Return the tasks that have an undelivered request with this action."""
         return {task for task, requests in self._due.items() if any(request.action is action for request in requests)}
+
+    def last_awaited(self, actions: Container[SignalAction]) -> dict[str, SignalAction]:
+        """Return, for each task that has undelivered requests with these actions, the action of the last one."""
+        return {task: one.action for task, requests in self._due.items() for one in requests if one.action in actions}
+
+    def is_idle(self, task: str) -> bool:
+        """Return whether no request for the task is left, here, on its way or in the store."""
+        return not (task in self._due or task in self._deliveries or task in self._unsaved)
 
     def end_unstarted(self, task: TaskInfo, exit_code: int, reason: Reason) -> None:
         """Record the end of a task that is on no host, and of the queued tasks that were to start only with it."""
@@ -149,7 +158,7 @@ class SignalOutbox:
             due = self._deliverable(task)
             for request in [one for one in due if one.action is SignalAction.CANCEL and not one.preemption_reason][:1]:
                 where = "before it could go on elsewhere" if task.restarting else "in the queue"
-                reason = Reason(ReasonCode.CANCELLED, f"It was cancelled {where}.")
+                reason = TIMED_OUT if request.is_timeout else Reason(ReasonCode.CANCELLED, f"It was cancelled {where}.")
                 self.end_unstarted(task, 128 + (request.signal or signal.SIGTERM), reason)
             if due:
                 self._remove(task_id, due)

@@ -45,7 +45,9 @@ class JobStarter:
         outbox: SignalOutbox,
         parts: tuple[SpecBuilder, Queue, GangStart, UserAccessCache, UndoLogs],
         executor: PlanExecutor,
+        wake: asyncio.Event,
     ) -> None:
+        self._wake = wake
         self._registry, self._store, self._transport, self._outbox = registry, store, transport, outbox
         self._executor, self._specs, self._queue, self._gang, self._access, self._undo = executor, *parts
 
@@ -106,7 +108,11 @@ class JobStarter:
             self._gang.forget([task.task for task in self._registry.unit(first) if task.task not in hosts])
         self._queue.update(submission.id, lambda stored: replace(stored, staging=tuple(hosts)))
         claims = self._gang.claim(submission, hosts)
-        self._queue.busy.update(hosts)
+        self.start_claimed(submission, claims)
+
+    def start_claimed(self, submission: Submission, claims: list[TaskInfo]) -> None:
+        """Start the tasks of a stored submission, which have been assigned to their hosts."""
+        self._queue.busy.update(claim.task for claim in claims)
         spawn(self._finish_start(submission, claims))
 
     def round(self) -> None:
@@ -127,7 +133,9 @@ class JobStarter:
         host, registry, deadline = request.on, self._registry, time.monotonic() + SILENCE_SECONDS
         if not (host and request.home and host in self._transport.members.hosts()):
             return
-        while not (registry.homes.can_reach_home(host, request.home.host) or registry.answers(host, time.monotonic())):
+        is_known = registry.runs_batch_jobs(host) or not request.needs_batch_host
+        is_known = is_known and registry.homes.can_reach_home(host, request.home.host)
+        while not (is_known or registry.answers(host, time.monotonic())):
             if time.monotonic() > deadline:
                 problem = f"{host} does not answer, and is not known to be able to mount {request.home.host}'s files."
                 raise SojournError(f"{problem} Nothing was started. See `sojourn status`.", ErrorKind.UNREACHABLE)
@@ -178,6 +186,7 @@ class JobStarter:
         # Nothing is known about a host that has not reported, so send it the start and let it decide.
         submit, host = submission.request, submission.request.on or submission.home
         unheard = not self._registry.answers(host, time.monotonic()) and host not in request.avoided_hosts
+        unheard = unheard and (not request.needs_batch_host or bool(self._registry.runs_batch_jobs(host)))
         if unheard and not (submit.gpus or submit.memory_limit_bytes) and host_matches(host, submit.hosts):
             log.info("Starting %s on %s, which has not been heard from.", request.id, host)
             return {task.task: host for task in tasks}
@@ -191,6 +200,7 @@ class JobStarter:
         for claim, error in zip(claims, results, strict=True):
             if not isinstance(error, SojournError):
                 continue
+            self._executor.announce_failure(claim.task, error)
             if error.kind in ACCESS_DENIED:
                 user = submission.specs[0].user
                 await self._access.record_refusal(user, claim.host, Reason(ReasonCode(error.kind), str(error)))
@@ -225,15 +235,19 @@ class JobStarter:
         ids = [claim.task for claim in claims] if claims else list(submission.staging)
         try:
             if claims:
-                launch = self._store.launch(submission.id)
+                launch = self._queue.launch(submission)
                 built = await self._build(submission, launch, claims)
             elif not (built := submission.releasing):
                 await self._gang.withdraw([task for one in ids if (task := self._registry.tasks.get(one))])
                 self._gang.requeue(submission, ids)
             if built:
                 await self._release(submission, ids)
-            begun = submission.begun or built
-            self._queue.update(submission.id, lambda stored: replace(stored, staging=(), releasing=False, begun=begun))
+            begun, restarts = submission.begun or built, submission.restarts + (submission.begun and built)
+            self._queue.update(
+                submission.id, lambda stored: replace(stored, staging=(), releasing=False, begun=begun, restarts=restarts)
+            )
+            if submission.batch and built:  # The job may have ended already.
+                self._wake.set()
         except SojournError as error:
             log.warning("The start of %s is not finished yet. %s", ids[0], error)
         finally:

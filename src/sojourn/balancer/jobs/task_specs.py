@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -13,10 +14,10 @@ from sojourn.balancer.state.registry import Registry
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.messages import commands
-from sojourn.model import limits
+from sojourn.model import limits, patterns
 from sojourn.model.record import User
 from sojourn.model.selectors import check_host, check_job_name, host_matches
-from sojourn.model.tasks import PRIVATE_FOLDERS, TaskSpec, within
+from sojourn.model.tasks import PRIVATE_FOLDERS, Launch, TaskInfo, TaskSpec, within
 from sojourn.model.undo import UndoSpec
 from sojourn.text import format_size
 
@@ -36,11 +37,24 @@ def _check_without_home(request: commands.Submit, submit_host: str) -> None:
             raise SojournError(f"{problem}, so a task that works there cannot start on {request.on}.")
 
 
+def _check_patterns(launch: Launch) -> None:
+    files = launch.redirections
+    for pattern in filter(None, (files.output, files.error, files.input) if files else ()):
+        patterns.check_pattern(pattern)
+
+
 class SpecBuilder:
     """Checks submissions against the pool's limits, and builds the `TaskSpec` of each new task."""
 
-    def __init__(self, registry: Registry, segments: Segments, reloader: Reloader) -> None:
-        self._registry, self._segments, self._reloader = registry, segments, reloader
+    def __init__(
+        self,
+        registry: Registry,
+        segments: Segments,
+        reloader: Reloader,
+        is_on_record: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`is_on_record` says whether the batch queue or the accounting records have a job with some id."""
+        self._registry, self._segments, self._reloader, self._is_on_record = registry, segments, reloader, is_on_record
         # for plain processes whose move may yet succeed
         self._allocated: deque[TaskSpec] = deque(maxlen=_MAX_ALLOCATED)
         self._retired: deque[set[str]] = deque(maxlen=_RETIRED_BATCHES)
@@ -51,6 +65,11 @@ class SpecBuilder:
         Hosts drop a job in their own time, and until then would mistake a new job with the same id for the old one.
         """
         self._retired.append(jobs)
+
+    def new_job_id(self) -> str:
+        allocated = {spec.job for spec in self._allocated}
+        taken = self._registry.job_ids(), allocated, *self._retired
+        return submission.new_job_id(lambda job: any(job in ids for ids in taken) or self._is_on_record(job))
 
     def allocate(self, user: User, arguments: tuple[bytes, ...]) -> TaskSpec:
         """Return the spec for a plain process that is about to move, and set its id and address aside."""
@@ -65,7 +84,9 @@ class SpecBuilder:
         parent = self._registry.tasks.get(request.parent or "")
         return replace(request, hosts=parent.hosts) if parent and not request.hosts else request
 
-    def check(self, request: commands.Submit, submit_host: str, members: list[str]) -> None:
+    def check(self, request: commands.Submit, submit_host: str, members: list[str], *, is_batch: bool = False) -> list[str]:
+        """Refuse a request that is wrong or could never start, and return the hosts that it may start on."""
+        _check_patterns(request.launch)
         if request.name is not None:
             check_job_name(request.name)
         if request.on is not None:
@@ -89,7 +110,13 @@ class SpecBuilder:
             cause = self.mount_problem(request, hosts[0])
             others = " The other hosts that --hosts allows cannot mount them either." * (len(hosts) > 1)
             raise SojournError(f"{cause}{others} Nothing was started.", ErrorKind.REFUSED)
-        self._check_size(request, able, only or ("those hosts" if request.hosts else "the pool"))
+        if is_batch or request.needs_batch_host:
+            old = [host for host in able if self._registry.runs_batch_jobs(host) is False]
+            if not (able := [host for host in able if host not in old]):
+                problem = f"The Sojourn on {old[0]} is too old for batch jobs, time limits and output files."
+                raise SojournError(f"{problem} Upgrade it there. Nothing was started.", ErrorKind.REFUSED)
+        self._check_size(request, able, only or ("those hosts" if request.hosts else "the pool"), is_batch)
+        return able
 
     def mount_problem(self, request: commands.Submit, host: str) -> str | None:
         """Return why the host cannot give the request's tasks their home's files, if it has reported that."""
@@ -97,13 +124,13 @@ class SpecBuilder:
             return f"{host} cannot mount the files of the job's home, {request.home.host}. {problem}"
         return None
 
-    def _check_size(self, request: commands.Submit, hosts: list[str], where: str) -> None:
+    def _check_size(self, request: commands.Submit, hosts: list[str], where: str, is_batch: bool) -> None:
         """Refuse a job that could not start even on empty hosts, so that it is not queued for ever."""
         registry, config, now = self._registry, self._reloader.config, time.monotonic()
-        count = request.rsh_slots + request.is_rank if request.rsh_slots else request.count
+        count = request.computing_tasks
         has_needs = request.rsh_slots or request.gpus or request.memory_limit_bytes
         infos = [registry.host_info(host, now) for host in hosts if has_needs]
-        if request.rsh_slots:
+        if request.rsh_slots and not is_batch:  # A batch job may wait for hosts that are down.
             cores = sum(math.ceil(info.cpus) for info in infos if info.cpus and registry.is_up(info.host, now))
             if count > (most := limits.MAX_RANKS_PER_CORE * cores):
                 problem = f"{count} ranks are more than {where} can hold: {most}, on the {cores} cores that are up."
@@ -128,7 +155,19 @@ class SpecBuilder:
             self._check_job_limit(user)
         user = replace(user, submit_host=(parent and parent.submit_host) or submit_host)
         arguments = request.shown_command or request.launch.arguments
-        specs = self._new_specs(user, arguments, count, parent.job if parent else None)
+        job = parent.job if parent else None
+        first = 1 + max((task.index for task in self._registry.job(job or "")), default=-1)
+        return self._with_options(self._new_specs(user, arguments, count, job, first), request, parent)
+
+    def batch_specs(self, request: commands.Submit, user: User, job: str, last_segment: int) -> list[TaskSpec]:
+        """Return the specs of a batch job or an element. They replace those of an earlier run."""
+        count = request.count + request.rsh_slots
+        specs = self._new_specs(user, request.launch.arguments, count, job, last_segment=last_segment)
+        return self._with_options(specs, request, None)
+
+    def _with_options(self, specs: list[TaskSpec], request: commands.Submit, parent: TaskInfo | None) -> list[TaskSpec]:
+        count = len(specs)
+        identity = replace(parent.batch_identity, cores=0.0) if parent and parent.batch_identity else None
         bound = within(request.launch.folder, PRIVATE_FOLDERS + (request.home.scratch if request.home else ()))
         lease = self._reloader.config.jobs.restart_after
         launcher_only = bool(request.rsh_slots) and not request.is_rank
@@ -161,38 +200,37 @@ class SpecBuilder:
                 lease_seconds=float(lease) if lease and request.restart else None,
                 home=request.home,
                 undo=undo,
-            )
+                batch_identity=identity,
+            ).with_time_limit(request.time_limit, parent)
             for index, spec in enumerate(specs)
         ]
 
     def _check_job_limit(self, user: User) -> None:
-        most, tasks = self._reloader.config.jobs.per_user, self._registry.tasks
-        live_jobs = (task.job for task in tasks.values() if task.uid == user.uid and not task.ended)
+        most, tasks = self._reloader.config.jobs.per_user, self._registry.live_tasks()
+        live_jobs = (task.job for task in tasks if task.uid == user.uid and not task.batch_identity)
         if len(tasks) >= most and len(set(live_jobs)) >= most:
             problem = f"{user.name} has {most} jobs that have not ended, which is the limit of jobs.per_user."
             raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
-    def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None) -> list[TaskSpec]:
+    def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None, first: int = 0, last_segment: int = 0) -> list[TaskSpec]:
         settings, known = self._reloader.config.network, self._registry.tasks
         network = settings.addresses
         if freed := self._segments.take_freed_addresses():
             kept = (spec for spec in self._allocated if spec.address.partition("/")[0] not in freed)
             self._allocated = deque(kept, maxlen=_MAX_ALLOCATED)
         pending = [spec for spec in self._allocated if spec.task not in known][-(network.num_addresses // 4) :]
-        taken = {task.address for task in known.values() if not task.ended or task.checkpoints}
+        taken = {task.address for task in self._registry.index.addressed()}
         taken |= {spec.address.partition("/")[0] for spec in pending}
         taken |= {str(network[-2]), *self._segments.forwarder_addresses()}
-        segment = next((task.segment for task in self._registry.job(job or "")), None)
-        segment = segment or self._segments.choose(user, settings.segment_users(user.name), pending)
-        ids = known.keys() | {spec.task for spec in pending}
-        job = job or submission.new_job_id({task.partition(".")[0] for task in ids}.union(*self._retired))
-        first = 1 + max((int(task[len(job) + 1 :]) for task in ids if task.startswith(f"{job}.")), default=-1)
+        segment = next((task.segment for task in self._registry.job(job or "") if first), None)
+        segment = segment or self._segments.choose(user, settings.segment_users(user.name), pending, last_segment)
+        job = job or self.new_job_id()
         if first + count > limits.MAX_JOB_TASKS:
             problem = f"{job} would pass the {limits.MAX_JOB_TASKS} tasks that a job can have in total."
             raise SojournError(f"{problem} Start the rest as another job.", ErrorKind.REFUSED)
         specs, command = [], submission.shown_command(arguments)
         since = time.time() - 4 * limits.ADDRESS_LINGER_SECONDS
-        just_freed = {task.address for task in known.values() if (task.ended_at or 0) > since}
+        just_freed = self._registry.index.freed_addresses(since)
         taken |= just_freed if len(taken | just_freed) + count <= network.num_addresses - 3 else set()
         for index in range(first, first + count):
             address = submission.new_address(network, taken)

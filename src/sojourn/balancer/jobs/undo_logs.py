@@ -47,6 +47,7 @@ class UndoLogs:
         self.busy: set[str] = set()
         self.on_manual_undo: Callable[[str, int], None] = lambda _job, _mark: None
         self._tidying: set[str] = set()
+        self._discarded: set[str] = set()
         self._tidy_after: dict[str, float] = {}
         self._tidied_at = 0.0
 
@@ -54,6 +55,11 @@ class UndoLogs:
         """Store an empty record for a new job, so that a missing one shows that the store has been lost."""
         if spec.undo and spec.home and spec.parent is None:
             self._save(spec.job, JobUndo(spec.user, spec.home))
+
+    def discard(self, job: str) -> bool:
+        """Have the log of a job's earlier run deleted, with its files left as they are. Return whether it is gone."""
+        (self._discarded.add if job in self._logs else self._discarded.discard)(job)
+        return job not in self._logs
 
     def is_void(self, job: str, mark: int) -> bool:
         return job in self._logs and mark in self._logs[job].void_marks
@@ -177,7 +183,7 @@ class UndoLogs:
             return
         self._tidied_at, self._tidy_after = now, {job: at for job, at in self._tidy_after.items() if at > now}
         for job, known in list(self._logs.items()):
-            tasks = self._registry.job(job)
+            tasks = [] if job in self._discarded else self._registry.job(job)
             is_over = all(task.ended and task.task not in self._registry.claims for task in tasks)
             has_checkpoints = any(task.checkpoints for task in tasks)
             is_needed = has_checkpoints and any(task.exit_code != 0 for task in tasks if not task.inner)
@@ -207,4 +213,5 @@ class UndoLogs:
         if record != self._logs.get(job):
             self._store.save_undo_log(job, record)
             self._logs.pop(job, None)
+            self._discarded.discard(job)
             self._logs |= {job: record} if record else {}

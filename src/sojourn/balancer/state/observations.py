@@ -7,12 +7,14 @@ from functools import lru_cache
 from math import inf
 from statistics import median_low
 
+from msgspec.structs import replace
+
 from sojourn import policy
 from sojourn.balancer.state.file_use import FileUseTracker
 from sojourn.model.dependants import home_wait_seconds
 from sojourn.model.hosts import HomeSupport, HostAvailability, PendingWait, Sample, TaskSample
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.signals import OWNER_HOLD
+from sojourn.model.signals import OWNER_HOLD, SHARE_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import learning
 
@@ -52,16 +54,21 @@ class HostTracker:
     availability_at: float = 0.0
     owner_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
     owner_activity: float = 0.0
+    # The owner's loads without Sojourn's own work on pods, and the tasks that came or went before the last two samples.
+    steady_loads: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    turnover: int = 0
+    last_turnover: int = 0
     amid_own_work: bool = False  # whether a task was starting at the last sample
     # The earliest time that the host's last contact can have. The last replies may not have reached the host.
     contact_since: float = -inf
-    # These six are copied from the last heartbeat.
+    # These are copied from the last heartbeat.
     reserved: tuple[str, ...] = ()
     unknown_moves: tuple[str, ...] = ()
     destinations: dict[str, str] = field(default_factory=dict)
     roster_version: int = 0
     waits: tuple[PendingWait, ...] = ()
     home_support: HomeSupport | None = None
+    runs_batch_jobs: bool = False
 
     @property
     def mounts_homes(self) -> bool:
@@ -77,6 +84,10 @@ class HostTracker:
             self.owner_activity = learning.owner_activity(self.owner_activity, self.owner_loads[-1], owner_load)
         self.owner_loads.append(owner_load)
         self.amid_own_work = amid_own_work
+        # Building or removing a pod keeps about two threads busy outside it, in this sample or the next.
+        own_load, earlier = 2 * (self.turnover + self.last_turnover), self.steady_loads[-1] if self.steady_loads else 0.0
+        self.steady_loads.append(max(min(earlier, owner_load), owner_load - own_load))
+        self.turnover, self.last_turnover = 0, self.turnover
 
     def view(
         self, name: str, tasks: Iterable["TaskTracker"], reserve_bytes: int, fresh: bool, now: float
@@ -109,6 +120,8 @@ class HostTracker:
             vacate_seconds=availability.vacate_seconds,
             owner_activity=self.owner_activity,
             mounts_homes=self.mounts_homes,
+            runs_batch_jobs=self.runs_batch_jobs,
+            steady_owner_load=median_low(self.steady_loads or [0.0]),
         )
 
 
@@ -132,6 +145,10 @@ class TaskTracker:
     missing_since: float | None = None
     files: FileUseTracker | None = None  # only once the task has used its home's files from another host
     wrote_on: str | None = None  # the host that has refused to let the task go, because the task wrote a file there
+    # For a batch job: the last order to pause or unpause, which counts until its host has had time to report it.
+    ordered_pause: bool = False
+    pause_ordered_until: float = -inf
+    changed_at: float | None = None  # when it was paused or unpaused, or else first seen by this balancer's policy
 
     @classmethod
     def of(cls, task: TaskInfo) -> "TaskTracker":
@@ -139,6 +156,9 @@ class TaskTracker:
 
     def sampled_bytes(self, host: str) -> int:
         return self.sample.memory_bytes if self.sample and self.sampled_on == host else 0
+
+    def is_paused(self, task: TaskInfo, now: float) -> bool:
+        return self.ordered_pause if now < self.pause_ordered_until else SHARE_HOLD in task.holds
 
     def record_report(self, task: TaskInfo, now: float) -> None:
         """Record what the task's host has reported about the task's files."""
@@ -162,7 +182,7 @@ class TaskTracker:
     def view(self, task: TaskInfo, hosts: frozenset[str] | None, unit: str | None, now: float) -> policy.TaskView:
         is_evicted = now - self.evicted_at <= EVICTION_SECONDS
         refused = self.refusals.at(now) if is_evicted else _NONE
-        return policy.TaskView(
+        view = policy.TaskView(
             id=task.task,
             host=task.host,
             load=sorted(self.loads)[(len(self.loads) - 1) // 2],
@@ -194,6 +214,21 @@ class TaskTracker:
             waits_for_home=home_wait_seconds(task) is not None,
             wrote_on_host=self.wrote_on == task.host,
             must_free_memory=any(reason.code == ReasonCode.MEMORY_SHORT for reason in task.reasons),
+            needs_batch_host=task.needs_batch_host,
+        )
+        if (identity := task.batch_identity) is None:
+            return view
+        if self.changed_at is None:
+            self.changed_at = now
+        return replace(
+            view,
+            batch_job=task.job,
+            batch_order=(0, identity.number),
+            cores=identity.cores,
+            run_seconds=task.run_seconds,
+            paused=self.is_paused(task, now),
+            suspended=SUSPEND_HOLD in task.holds,
+            since_change_seconds=now - self.changed_at,
         )
 
 

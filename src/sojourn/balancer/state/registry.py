@@ -4,7 +4,7 @@ This module has no clock and does no I/O: the caller passes `now`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from statistics import median_low
 from typing import Protocol
@@ -18,6 +18,7 @@ from sojourn.balancer.state.homes import Homes
 from sojourn.balancer.state.observations import Backoff, HostTracker, TaskTracker
 from sojourn.balancer.state.restore_claims import RestoreClaims
 from sojourn.balancer.state.task_history import TaskHistory
+from sojourn.balancer.state.task_index import TaskIndex
 from sojourn.messages.reports import Heartbeat, RestoreClaim
 from sojourn.model.dependants import home_waits
 from sojourn.model.hosts import HostAvailability, HostInfo, HostState, PendingWait, Sample
@@ -26,7 +27,7 @@ from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ACCESS_CODES, Reason, ReasonCode
 from sojourn.model.record import User
 from sojourn.model.selectors import host_matches, must_stop_together
-from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SUSPEND_HOLD
+from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SHARE_HOLD, SUSPEND_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState, with_known_facts
 from sojourn.policy.learning import SMALL_MOVE_BYTES
 from sojourn.protocol import contact, epochs
@@ -47,6 +48,7 @@ def _durable_fields(task: TaskInfo) -> object:
         task.displaced,
         task.restart,
         task.copy_host,
+        task.time_limit,
     )
 
 
@@ -72,6 +74,7 @@ def _may_follow(known: TaskInfo, told: TaskInfo, is_restoring: bool) -> bool:
 def _has_only_run(known: TaskInfo, told: TaskInfo) -> bool:
     """Return whether only the CPU time, memory and traffic of a running task have changed, which is the usual case."""
     ran = replace(known, cpu_seconds=told.cpu_seconds, memory_bytes=told.memory_bytes, home_traffic=told.home_traffic)
+    ran = replace(ran, run_seconds=told.run_seconds, peak_memory_bytes=told.peak_memory_bytes)
     return ran == told and told.state is TaskState.RUNNING and not told.restarting
 
 
@@ -100,6 +103,9 @@ class Registry:
         self.tasks: dict[str, TaskInfo] = {}
         self.history = history or TaskHistory()
         self.copies = CheckpointCopies()
+        self.index = TaskIndex(self.tasks)
+        # Each is called with a task's old and new record, unless the task has only run on.
+        self.observers: list[Callable[[TaskInfo | None, TaskInfo], None]] = []
         self.claims = RestoreClaims(self.tasks, claims, MISSING_SECONDS)
         self.waiting: set[str] = set()  # tasks that wait for room, because they are queued or preempted
         self.starting: set[str] = set()  # tasks that are assigned to a host that has not been told yet
@@ -134,6 +140,13 @@ class Registry:
                 task = replace(task, saved_bytes=saved_bytes)
         self.tasks[task.task] = task
         self._jobs[task.job].add(task.task)
+        self.index.put(old, task)
+        for observer in self.observers:
+            observer(old, task)
+        hosts = [one.host if one and not one.is_inactive else None for one in (old, task)]
+        for host in hosts if hosts[0] != hosts[1] else ():
+            if host in self._hosts:
+                self._hosts[host].turnover += 1
         if must_stop_together([task]):
             self._linked_jobs.add(task.job)
         (self.waiting.add if task.in_queue or task.displaced else self.waiting.discard)(task.task)
@@ -154,6 +167,7 @@ class Registry:
             self._live[task.host].discard(task_id)
             self._notes.pop(task_id, None)
             self.homes.drop(task)
+            self.index.drop(task)
             self.history.drop(task_id)
             self.waiting.discard(task_id)
             self.leased.discard(task_id)
@@ -174,7 +188,10 @@ class Registry:
         self.copies.unusable.add((digest, host))
 
     def live_tasks(self) -> list[TaskInfo]:
-        return [task for task in self.tasks.values() if not task.ended]
+        return self.index.unended()
+
+    def job_ids(self) -> Collection[str]:
+        return self._jobs.keys()
 
     def job(self, job: str) -> list[TaskInfo]:
         return sorted((self.tasks[task] for task in self._jobs.get(job, ())), key=lambda task: task.index)
@@ -187,7 +204,7 @@ class Registry:
         return [self.tasks[task] for task in sorted(self._live[host])]
 
     def unended_on(self, host: str) -> set[str]:
-        return {task.task for task in self.tasks.values() if task.host == host and not task.ended}
+        return {task.task for task in self.live_tasks() if task.host == host}
 
     def in_doubt(self) -> dict[str, TaskInfo]:
         """Return the copies that are frozen on a source that does not know whether the destination took over.
@@ -274,8 +291,8 @@ class Registry:
             if usage.task in self._live[host]:
                 task, task_notes = self.tasks[usage.task], self._notes[usage.task]
                 task_notes.sample, task_notes.sampled_on = usage, host
-                # A task that is frozen for a move, an owner or memory looks idle, but will not be once it runs again.
-                is_held = OWNER_HOLD in task.holds or MEMORY_HOLD in task.holds
+                # A task that is frozen for a move, an owner, memory or a share looks idle, but is not once it goes on.
+                is_held = any(hold in (OWNER_HOLD, MEMORY_HOLD, SHARE_HOLD) for hold in task.holds)
                 if task.state in (TaskState.RUNNING, TaskState.SUSPENDED) and not is_held:
                     task_notes.loads.append(usage.load)
                 if task_notes.files and task.home == host:
@@ -289,6 +306,7 @@ class Registry:
         notes.reported_at, notes.reserved, notes.roster_version = now, heartbeat.reserved, heartbeat.roster_version
         notes.waits, notes.unknown_moves = heartbeat.waits, heartbeat.unknown_moves
         notes.destinations, notes.home_support = heartbeat.destinations, heartbeat.home_support
+        notes.runs_batch_jobs = heartbeat.runs_batch_jobs
         if heartbeat.contact is None:  # The host's only contact can be the reply to this heartbeat.
             notes.contact_since = now
         else:
@@ -326,6 +344,18 @@ class Registry:
     def record_order(self, task: str, destination: str, now: float) -> None:
         """Count the task as moving until its host has had time to report the move."""
         self._notes[task].ordered_to, self._notes[task].ordered_until = destination, now + ORDER_SECONDS
+
+    def record_pause(self, task: str, now: float, *, is_paused: bool) -> None:
+        """Count the task as paused or unpaused until its host has had time to report that."""
+        if notes := self._notes.get(task):
+            notes.ordered_pause, notes.pause_ordered_until, notes.changed_at = is_paused, now + ORDER_SECONDS, now
+
+    def is_paused(self, task: TaskInfo, now: float) -> bool:
+        return self._notes[task.task].is_paused(task, now)
+
+    def runs_batch_jobs(self, host: str) -> bool | None:
+        """Return whether the host knows batch jobs, time limits and output files, or None if it has not reported."""
+        return None if (notes := self._hosts[host]).reported_at == -inf else notes.runs_batch_jobs
 
     def record_failed_move(self, task: str, destination: str, now: float) -> None:
         """Record that a move failed, so that the task avoids the destination for a while."""
@@ -376,8 +406,9 @@ class Registry:
         arrived = replace(known, host=move.destination, epoch=move.epoch, moves=known.moves + 1)
         # A restore is also reported as a move, of a task that had ended or was waiting.
         arrived = replace(arrived, exit_code=None, ended_at=None, displaced=False, in_queue=False, restarting=False)
-        arrived = replace(arrived, copy_host=None)
-        return replace(arrived, state=TaskState.RUNNING, destination=None, holds=(), reasons=(), home_traffic=None)
+        is_paused = SHARE_HOLD in known.holds and not known.is_inactive
+        arrived = replace(arrived, copy_host=None, holds=(SHARE_HOLD,) * is_paused)
+        return replace(arrived, state=TaskState.RUNNING, destination=None, reasons=(), home_traffic=None)
 
     def _mark_lost(self, host: str, present: set[str], now: float, wall_time: float) -> list[TaskInfo]:
         """Mark as lost, and return, the tasks that the host's complete heartbeats have kept leaving out.
@@ -492,6 +523,10 @@ class Registry:
         notes = self._notes.get(task.task) or TaskTracker.of(task)
         unit = task.job if task.job in self._linked_jobs else None
         view = notes.view(task, self.hosts_matching(task.hosts), unit, now)
+        if (identity := task.batch_identity) and identity.is_exclusive and identity.cores:
+            view = replace(view, cores=sample.cpus) if (sample := self._hosts[task.host].sample) else view
+        elif identity and task.parent and (first := self.tasks.get(f"{task.job}.0")) and first.ended:
+            view = replace(view, cores=task.cpus)  # It has outlived the task whose cores it shared.
         if denied := self.hosts_denying(task):
             return replace(view, avoided_hosts=view.avoided_hosts | denied, refused_by=view.refused_by | denied)
         return view

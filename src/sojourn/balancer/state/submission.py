@@ -2,7 +2,7 @@
 
 import secrets
 import string
-from collections.abc import Container
+from collections.abc import Callable, Container
 from ipaddress import IPv4Network
 
 from msgspec import field
@@ -26,6 +26,9 @@ class Submission(Record, frozen=True):
     begun: bool = False
     staging: tuple[str, ...] = ()  # the tasks whose pods are being built
     releasing: bool = False  # the commands of those tasks may have begun
+    batch: str | None = None  # the batch job or array that this is an element of, and that has the launch
+    spread_hosts: int = 0
+    restarts: int = 0  # how often it has started again from its beginning
 
     @property
     def id(self) -> str:
@@ -51,13 +54,13 @@ def required_host(request: Submit, submit_host: str) -> str | None:
     return request.on or (None if request.home else submit_host)
 
 
-def new_job_id(taken: Container[str]) -> str:
+def new_job_id(is_taken: Callable[[str], bool]) -> str:
     length = 4
     while True:
         # With a digit in second place, an id never spells a word that somebody might use as a name.
         rest = "".join(secrets.choice(_ID_LETTERS + string.digits) for _ in range(length - 2))
         job = f"{secrets.choice(_ID_LETTERS)}{secrets.choice(string.digits)}{rest}"
-        if job not in taken:
+        if not is_taken(job):
             return job
         length = min(length + 1, 16)
 

@@ -25,6 +25,7 @@ _REPEATING = (
     EventKind.NOT_RESTORED,
     EventKind.MEMORY_SHORT,
 )
+_CANCELLED_IT = " cancelled it."
 _MEMORY_CODES = (ReasonCode.MEMORY_SHORT, ReasonCode.MEMORY_WAITING)
 
 
@@ -51,6 +52,19 @@ class TaskHistory:
         events += event, *later
         del events[_FIRST_EVENTS : _FIRST_EVENTS + max(0, len(events) - MAX_EVENTS)]
         self._changed.add(task)
+
+    def record_cancellation(self, task: str, user: str) -> None:
+        self.add(task, EventKind.CANCELLED, f"{user}{_CANCELLED_IT}")
+
+    def cancellation(self, task: TaskInfo) -> tuple[bool, int | None]:
+        """Return whether the task's last run was cancelled, and if a user did that, their uid."""
+        for event in reversed(self._events.get(task.task, ())):
+            if event.kind == EventKind.CANCELLED:
+                uid = task.uid if event.message == f"{task.user}{_CANCELLED_IT}" else 0  # Only root may do so too.
+                return True, uid if event.message.endswith(_CANCELLED_IT) else None
+            if event.kind in (EventKind.SUBMITTED, EventKind.RESTORED):
+                break
+        return False, None
 
     def drop(self, task: str) -> None:
         self._events.pop(task, None)
@@ -101,6 +115,8 @@ def _events_between(old: TaskInfo, new: TaskInfo) -> Iterator[tuple[EventKind, s
     shortage = [messages[code] for code in _MEMORY_CODES if code in messages]
     if shortage and not any(reason.code in _MEMORY_CODES for reason in old.reasons):
         yield EventKind.MEMORY_SHORT, " ".join(shortage), 0.0
+    if ReasonCode.TIME_LIMIT in messages and not old.has_timed_out:
+        yield EventKind.TIMED_OUT, "It reached its time limit.", 0.0
     causes = " ".join(reason.message for reason in new.reasons if reason.code != ReasonCode.CHECKPOINT_FAILED)
     if new.state is TaskState.EXITED and (old.state is not TaskState.EXITED or new.epoch > old.epoch):
         yield *_exit_event(new, causes), new.ended_at or 0.0
