@@ -15,7 +15,7 @@ from sojourn.daemon import startup, systemd
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.feeds.servers import FeedServers
 from sojourn.membership.members import Role
-from sojourn.messages import commands, reports
+from sojourn.messages import batch, commands, reports
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import BALANCER_PORT, JoiningHost, Origin, Transport
 
@@ -30,6 +30,7 @@ _READ_ONLY_REQUESTS = frozenset(
         *(reports.ReportSample, commands.Ping, commands.ConfirmHomes),
         *(commands.GetStatus, commands.Explain, commands.AwaitStart),
         *(commands.ListTasks, commands.ListHosts, commands.ListMoves, commands.Find, commands.ReadFeed),
+        *(batch.ConfirmBatch, batch.ListJobs, batch.AwaitJob, batch.GetUsage),
     )
 )
 

@@ -11,12 +11,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sojourn import policy
-from sojourn.background import spawn
+from sojourn.background import spawn, wait_event
+from sojourn.balancer.accounting.accounts import Accounts
 from sojourn.balancer.hosts.join_service import JoinService
 from sojourn.balancer.hosts.second_copies import SecondCopies
 from sojourn.balancer.hosts.segments import Segments
 from sojourn.balancer.hosts.silent_hosts import SilentHosts
 from sojourn.balancer.hosts.user_access import UserAccessCache, user_of
+from sojourn.balancer.jobs.batch_records import BatchRecords
+from sojourn.balancer.jobs.batch_starter import BatchStarter
 from sojourn.balancer.jobs.gang_start import GangStart
 from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
@@ -26,24 +29,26 @@ from sojourn.balancer.jobs.starter import JobStarter
 from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.jobs.undo_logs import UndoLogs
 from sojourn.balancer.queries import feed_source
+from sojourn.balancer.queries.batch_service import BatchService
 from sojourn.balancer.queries.listings import Listings
 from sojourn.balancer.queries.why import Explainer
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.task_history import TaskHistory
-from sojourn.balancer.storage.sqlite_store import Store
+from sojourn.balancer.storage.sqlite_store import Store, Unwritable
 from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.feeds.event_log import EventLog
 from sojourn.membership.members import Role
-from sojourn.messages import commands, reports
+from sojourn.messages import batch, commands, reports
 from sojourn.model.hosts import HostAvailability, HostState
+from sojourn.model.jobs import JobFilter
 from sojourn.model.moves import MoveInfo, MoveOutcome
 from sojourn.model.reasons import ReasonCode
-from sojourn.model.selectors import check_control, signal_targets, with_launcher_flag
-from sojourn.model.signals import SignalAction
+from sojourn.model.selectors import names_whole_array
 from sojourn.model.task_events import EventKind
 from sojourn.model.tasks import TaskInfo
 from sojourn.policy import explain, learning
+from sojourn.protocol import epochs
 from sojourn.rpc import envelope
 from sojourn.rpc.zmq_transport import Origin, Transport
 
@@ -51,6 +56,8 @@ log = logging.getLogger(__name__)
 ROUND_SECONDS = 0.5
 # In a large pool, rounds are spaced out so that they use about this share of a core. Leases need one every 3 s.
 _ROUND_SHARE, _LONGEST_PAUSE_SECONDS = 0.08, 1.5
+# A change to the batch queue brings a round forward, but such rounds use at most this share of a core.
+_EARLY_ROUND_SHARE = 0.25
 PRUNE_SECONDS = 60.0
 
 
@@ -78,36 +85,51 @@ class BalancerService:
         )
         self._saved_cpu_seconds = {task.task: task.cpu_seconds for task in tasks}
         self._registry = registry
-        self._listings = Listings(registry, store, transport.members, reloader, self._term)
+        self._wake = asyncio.Event()
+        self._records, self._accounts = BatchRecords(store, self._wake), Accounts(registry, store, reloader)
         self.events = EventLog(self._term, history)
         self._segments = Segments(registry, transport, self._term)
         self._outbox = outbox = SignalOutbox(registry, store, transport, self._term)
-        self._specs, self._queue = SpecBuilder(registry, self._segments, reloader), Queue(registry, store)
+        self._specs = SpecBuilder(registry, self._segments, reloader, self._is_on_record)
+        self._queue = Queue(registry, store)
         self._gang = GangStart(registry, store, transport, outbox, self._segments)
-        self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.events, reloader)
         self._access = UserAccessCache(registry, transport)
         self._undo = UndoLogs(registry, store, transport, self._term)
+        needed = self._specs, self._queue, outbox, self._undo
+        self._batch_starter = starter = BatchStarter(registry, self._records, self._accounts, reloader, needed)
+        self._executor = PlanExecutor(registry, self._queue, transport, outbox, self.events, reloader, starter)
+        batch_parts = self._records, self._accounts, self._specs, self._queue, outbox, starter, self._executor
+        self._batch = BatchService(registry, store, transport.members, reloader, batch_parts)
+        self._listings = Listings(registry, store, transport.members, reloader, self._term, self._batch.finder)
         self._copies = SecondCopies(registry, store, transport, reloader, self._term)
         parts = self._specs, self._queue, self._gang, self._access, self._undo
-        self._starter = JobStarter(registry, store, transport, outbox, parts, self._executor)
+        self._starter = JobStarter(registry, store, transport, outbox, parts, self._executor, self._wake)
         self._why = Explainer(registry, self._queue, self._executor, store)
         self._silent_hosts = SilentHosts(registry, store, transport, self._term)
         self.joins = JoinService(registry, store, transport, self._silent_hosts, reloader)
         self._restarts = Restarts(registry, store, self._queue, outbox, self._undo)
+        readers = feed_source.QueueReaders(
+            self._batch.finder.rows.all_waiting,
+            lambda since: self._accounts.usage_rows("user", since),
+            lambda: self._executor.plan,
+        )
+        self._feeds = feed_source.FeedSource(self.events, registry, store, transport.members, reloader, readers)
+
+    def _is_on_record(self, job: str) -> bool:
+        return job in self._records.queue.jobs or not self._accounts.ended_jobs(JobFilter((job,)), 1, None).unknown
 
     def routers(self) -> dict[Role, envelope.Router[Origin]]:
         monitors, migrators = envelope.Router[Origin](), envelope.Router[Origin]()
         monitors.add(reports.ReportSample, self._on_sample)
         migrators.add(reports.Heartbeat, self._on_heartbeat)
-        for ping in (commands.Ping, commands.ConfirmHomes):
+        for ping in (commands.Ping, commands.ConfirmHomes, batch.ConfirmBatch):
             migrators.add(ping, lambda *_: asyncio.sleep(0))
         migrators.add(commands.Submit, self._starter.submit)
         migrators.add(commands.BeginStaged, self._starter.begin)
         migrators.add(commands.AwaitStart, self._starter.await_start)
         migrators.add(commands.Allocate, self._allocate)
-        migrators.add(commands.Vacate, self._vacate)
         migrators.add(commands.Explain, self._explain)
-        migrators.add(commands.SignalJob, self._signal_job)
+        self._batch.add_routes(migrators)
         migrators.add(commands.PlaceRestores, self._place_restores)
         migrators.add(reports.RestoreClaim, self._claim)
         migrators.add(reports.FindObsoleteCheckpoints, self._listings.obsolete)
@@ -135,10 +157,12 @@ class BalancerService:
         A host can know of a later term if, for example, an earlier balancer's clock was wrong.
         """
         log.info("Balancing in term %d, with %d live tasks on record.", self._term, len(self._registry.live_tasks()))
-        spawn(self.events.run(lambda: feed_source.current_state(self._registry, self._transport.members)))
+        spawn(self._feeds.run())
         pruned_at, cost_seconds = time.monotonic(), 0.0
         while not self._superseded:
-            await asyncio.sleep(min(max(ROUND_SECONDS, cost_seconds / _ROUND_SHARE), _LONGEST_PAUSE_SECONDS))
+            pause = min(max(ROUND_SECONDS, cost_seconds / _ROUND_SHARE), _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(least := min(pause, cost_seconds / _EARLY_ROUND_SHARE))
+            await wait_event(self._wake, pause - least)
             began = time.thread_time()
             self._transport.set_batching(self._transport.members.is_large_pool())
             if self._reloader.refresh():
@@ -149,6 +173,7 @@ class BalancerService:
                 log.error("%s", error)
             except Exception:
                 log.exception("A round met a bug.")
+            self._wake.clear()
             self._outbox.round()
             self._queue.save_vacated()
             self._segments.refresh()
@@ -165,6 +190,11 @@ class BalancerService:
         self._log_host_changes()
         self._silent_hosts.round()
         self._restarts.round(self._silent_hosts.forgotten_hosts())
+        self._records.round()
+        with suppress(Unwritable):  # The moves and evictions below need no store.
+            self._batch.endings.settle()
+            self._batch.endings.cancel_hopeless()
+        self._executor.pauses.round()
         snapshot = self._executor.snapshot()
         plan = policy.plan(snapshot)
         for request_id in sorted(plan.reservations.keys() - self._queue.reservations.keys()):
@@ -175,12 +205,18 @@ class BalancerService:
         for request in snapshot.requests:
             if request.id in plan.starts and request.is_restore:
                 self._executor.restore(request, plan.starts[request.id])
-            elif request.id in plan.starts:
+            elif request.id in plan.starts and request.id in self._registry.waiting:
                 self._starter.start_queued(plan.starts[request.id])
+            elif request.id in plan.starts and (claimed := self._batch_starter.claim(request, plan.starts[request.id])):
+                for decision in plan.starts[request.id]:
+                    self._executor.announce("start", decision)
+                self._starter.start_claimed(*claimed)
         self._starter.round()
         self._undo.round()
         self._copies.round()
         self._save()
+        self._accounts.round(time.monotonic())
+        self._drop(self._batch.endings.surplus(self._has_no_old_copy))
 
     def _save(self, moves: Sequence[MoveInfo] = ()) -> None:
         known, history = self._registry.tasks, self._registry.history
@@ -225,16 +261,26 @@ class BalancerService:
         tasks = self._registry.tasks.values()
         kept = {task.job for task in tasks if not task.ended or (task.ended_at or 0) >= before}
         kept |= self._silent_hosts.jobs_with_old_copies()
+        kept |= self._registry.index.changed_jobs.keys()  # Their ends may not be on record yet.
         old = [task.task for task in tasks if task.job not in kept]
         try:
-            self._store.forget(old)
+            self._drop(old)
+            self._specs.retire({task.partition(".")[0] for task in old})
+            self._records.prune(before)
         except SojournError as error:
             log.error("%s", error)
-            return
-        for task in old:
+
+    def _drop(self, tasks: list[str]) -> None:
+        self._store.forget(tasks)
+        for task in tasks:
             self._registry.drop(task)
             self._outbox.forget(task.partition(".")[0])
-        self._specs.retire({task.partition(".")[0] for task in old})
+
+    def _has_no_old_copy(self, task: TaskInfo) -> bool:
+        """Return whether no host can come back with an earlier copy of an ended task, which would then be believed."""
+        if task.epoch >= epochs.STRIDE or task.task in self._registry.claims:
+            return False
+        return task.epoch <= 1 or self._answering.issuperset(self._transport.members.hosts())
 
     async def _on_sample(self, origin: Origin, request: reports.ReportSample) -> None:
         self._registry.observe(origin.member.host, request.sample, time.monotonic())
@@ -252,6 +298,8 @@ class BalancerService:
             # Only a task whose signal queue already holds a cancel can be too full for this one.
             with suppress(SojournError):
                 self._end_dependants(task)
+        if any(task.batch_identity or task.job in self._records.queue.dependants for task in changed if task.is_inactive):
+            self._wake.set()  # The next job need not wait for the next round.
         moves = [move for move in heartbeat.moves if move.source == host]
         for stayed in [move for move in moves if move.pid is not None and move.outcome is not MoveOutcome.MOVED]:
             moves.remove(stayed)  # This plain process stayed where it was, so it never became a task.
@@ -292,17 +340,6 @@ class BalancerService:
             self._outbox.cancel(ranks, signal.SIGTERM)
         if siblings := [task.task for task in live if never_began and task.batch_of == ended.batch_of]:
             self._outbox.cancel(siblings, signal.SIGKILL)
-
-    async def _signal_job(self, origin: Origin, request: commands.SignalJob) -> commands.Delivery:
-        tasks = signal_targets(self._registry.job(request.job), request.only)
-        if not tasks:
-            raise SojournError(f"There is no job {request.job!r}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
-        check_control(origin.caller, request.job, tasks[0].uid, tasks[0].user)
-        signal_request = with_launcher_flag(request.request, self._registry.job(request.job), request.only)
-        why = "Its job could not be restored whole." if request.is_automatic else f"{origin.caller.name} cancelled it."
-        for task in (task for task in tasks if request.request.action is SignalAction.CANCEL and not task.ended):
-            self._registry.history.add(task.task, EventKind.CANCELLED, why)
-        return await self._outbox.submit(tasks, signal_request, whole_job=not request.only)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
         self._undo.check_restore(claim.task.partition(".")[0], claim.mark)
@@ -356,20 +393,13 @@ class BalancerService:
         hosts = await self._access.best_hosts(user_of(tasks[0]), best) if tasks else []
         return hosts if len(hosts) == len(request.tasks) else [origin.member.host] * len(request.tasks)
 
-    async def _vacate(self, origin: Origin, request: commands.Vacate) -> bool:
-        tasks = await self._listings.find_own(origin, request.reference)
-        was_vacated = self._queue.vacate([task for task in tasks if not task.ended], undo=request.undo)
-        if was_vacated or not request.undo:
-            log.info("%s has %s %s.", origin.caller.name, "resumed" if request.undo else "vacated", tasks[0].job)
-        # Otherwise a job that had been suspended would start suspended again.
-        if request.undo and was_vacated and all(task.is_inactive for task in tasks):
-            self._outbox.forget(tasks[0].job)
-        return was_vacated
-
     async def _explain(self, origin: Origin, request: commands.Explain) -> commands.Explanation:
         if request.subject in self._transport.members.hosts():
             return self._why.of_host(request.subject)
         tasks = await self._listings.find_own(origin, request.subject)
+        element = self._records.queue.element(tasks[0].job)
+        if element and element[0].waiting and names_whole_array(request.subject, tasks):
+            tasks = self._batch.finder.rows.placeholders(element[0], element[0].waiting.first)
         task = next((task for task in tasks if task.task in self._executor.plan.evictions or task.in_queue), None)
         task = task or next((task for task in tasks if not task.ended), tasks[0])
-        return self._why.of_task(self._registry.tasks[task.task])
+        return self._why.of_task(task if task.in_queue else self._registry.tasks.get(task.task, task))

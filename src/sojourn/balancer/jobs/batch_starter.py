@@ -74,12 +74,13 @@ class BatchStarter:
             return replace(subject, batch_order=(record.options.nice, subject.batch_order[1]))
         return subject
 
-    def claim(self, job_id: str, decisions: Sequence[policy.PlanDecision]) -> tuple[Submission, list[TaskInfo]] | None:
+    def claim(self, request: policy.StartRequest, decisions: Sequence[policy.PlanDecision]) -> tuple[Submission, list[TaskInfo]] | None:
         """Assign a waiting element's tasks to their hosts, and return its submission and the tasks' records.
 
         One transaction takes the element out of the queue and stores those, so it starts exactly once.
         """
-        if (element := self._records.queue.element(job_id)) is None:
+        element = self._records.queue.element(job_id := request.batch_job or "")
+        if element is None or element[1] not in element[0].waiting:
             return None
         (job, index), known, hosts = element, self._registry.tasks, {one.task: one.host for one in decisions}
         try:

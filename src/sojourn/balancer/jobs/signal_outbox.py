@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 MAX_PENDING = 256  # the most requests that may wait for one task; a keeper remembers more tokens than this
 DELIVERY_SECONDS = 4.0
 _USER_ACTIONS = (SignalAction.SIGNAL, SignalAction.SUSPEND, SignalAction.RESUME)
-_FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGPIPE, signal.SIGTERM)
+FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGPIPE, signal.SIGTERM)
 
 
 def _is_between_copies(task: TaskInfo) -> bool:
@@ -50,7 +50,7 @@ class SignalOutbox:
         """Queue a user's request for the tasks, wait briefly for its delivery, and return how far it got."""
         ids = [task.task for task in tasks if not task.ended]
         inactive = all(task.is_inactive for task in tasks)
-        is_fatal = request.action is SignalAction.SIGNAL and request.signal in _FATAL
+        is_fatal = request.action is SignalAction.SIGNAL and request.signal in FATAL_SIGNALS
         if queued := [task.task for task in tasks if task.in_queue and is_fatal]:
             self.cancel(queued, request.signal)  # The command would have died of this signal.
             ids, inactive = [task for task in ids if task not in queued], False
@@ -103,6 +103,10 @@ class SignalOutbox:
     def last_awaited(self, actions: Container[SignalAction]) -> dict[str, SignalAction]:
         """Return, for each task that has undelivered requests with these actions, the action of the last one."""
         return {task: one.action for task, requests in self._due.items() for one in requests if one.action in actions}
+
+    def lacking(self, tasks: list[str], token: int) -> list[str]:
+        """Return those of the tasks that have yet to get the request with this token."""
+        return [task for task in tasks if any(request.token == token for request in self._due.get(task, ()))]
 
     def is_idle(self, task: str) -> bool:
         """Return whether no request for the task is left, here, on its way or in the store."""

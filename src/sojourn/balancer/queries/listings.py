@@ -2,6 +2,7 @@
 
 import time
 
+from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.config.reloader import Reloader
@@ -9,8 +10,8 @@ from sojourn.membership.members import Members
 from sojourn.messages import commands, orders, reports
 from sojourn.model import limits
 from sojourn.model.moves import MoveInfo
-from sojourn.model.selectors import check_control, find_tasks
-from sojourn.model.task_events import TaskEvent
+from sojourn.model.selectors import check_control
+from sojourn.model.task_events import EventKind, TaskEvent
 from sojourn.model.tasks import Checkpoint, TaskInfo, TaskState
 from sojourn.rpc import pending_calls
 from sojourn.rpc.zmq_transport import Origin
@@ -18,12 +19,26 @@ from sojourn.rpc.zmq_transport import Origin
 _UNRECORDED_SECONDS, _CLOCK_SKEW_SECONDS = 86400.0, 300.0
 
 
+def _known_events(task: TaskInfo) -> tuple[TaskEvent, ...]:
+    """Return the events of a batch job's task that has no history, because it waits or has long ended."""
+    if task.batch_identity is None:
+        return ()
+    causes = " ".join(reason.message for reason in task.reasons)
+    kind = EventKind.LOST if task.exit_code is None else EventKind.EXITED if task.host else EventKind.CANCELLED
+    events = (
+        TaskEvent(task.batch_identity.submitted_at, EventKind.SUBMITTED, "It was submitted."),
+        TaskEvent(task.began_at or 0.0, EventKind.STARTED, "It started."),
+        TaskEvent(task.ended_at or 0.0, kind, causes or f"It ended with status {task.exit_code}."),
+    )
+    return tuple(event for event in events if event.time)
+
+
 class Listings:
     """Answers the requests that only list or look up what the registry and the store hold."""
 
-    def __init__(self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int) -> None:
+    def __init__(self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int, finder: JobFinder) -> None:
         self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
-        self._term = term
+        self._term, self._finder = term, finder
 
     async def obsolete(self, origin: Origin, request: reports.FindObsoleteCheckpoints) -> list[bool]:
         """Return, for each checkpoint file on a host, whether the host may delete it.
@@ -57,7 +72,7 @@ class Listings:
 
     async def events(self, origin: Origin, request: commands.ListEvents) -> dict[str, tuple[TaskEvent, ...]]:
         tasks = await self.find_own(origin, request.reference)
-        return {task.task: self._registry.history.of(task.task, time.time()) for task in tasks}
+        return {task.task: self._registry.history.of(task.task, time.time()) or _known_events(task) for task in tasks}
 
     async def tasks(self, _: Origin, request: commands.ListTasks) -> commands.TaskList:
         now = time.monotonic()
@@ -65,7 +80,10 @@ class Listings:
         newest = sorted(tasks, key=lambda task: task.started_at)[-limits.MAX_LISTED :]
         is_cut = len(newest) < len(tasks)
         caveat = f"Only the newest {len(newest)} of {len(tasks)} tasks are listed." if is_cut else None
-        rows = tuple(self._registry.task_info(task, now) for task in newest)
+        waiting = self._finder.placeholders(limits.MAX_LISTED - len(newest))
+        # The stand-ins of a requeued job replace the tasks of its last run.
+        listed = {task.task: task for task in (*newest, *waiting)}.values()
+        rows = tuple(self._registry.task_info(task, now) for task in sorted(listed, key=lambda task: task.started_at))
         hosts = {row.host for row in rows if row.state is TaskState.UNKNOWN}
         if silent := sorted(host for host in hosts if not self._registry.answers(host, now)):
             named = ", ".join(silent[:10]) + (" and others" if len(silent) > 10 else "")
@@ -84,10 +102,7 @@ class Listings:
 
     async def find(self, origin: Origin, request: commands.Find) -> list[TaskInfo]:
         registry, now = self._registry, time.monotonic()
-        candidates = registry.job(request.reference.partition(".")[0])
-        if not any(request.reference in (task.task, task.job) for task in candidates):
-            candidates = list(registry.tasks.values())
-        return [registry.task_info(task, now) for task in find_tasks(request.reference, candidates, origin.caller.uid)]
+        return [registry.task_info(task, now) for task in self._finder.tasks(request.reference, origin.caller.uid)]
 
     async def status(self, _: Origin, __: commands.GetStatus) -> commands.ClusterStatus:
         members, me = self._members, f"the balancer on {self._members.own_host}"

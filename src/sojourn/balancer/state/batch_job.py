@@ -27,6 +27,7 @@ class BatchJob(Record, frozen=True):
     cap: int | None = None
     token: int = 0  # That of the `SubmitBatch`.
     launch_bytes: int = 0
+    record_bytes: int = 0  # Its size when it was submitted or last updated.
     conditions: tuple[Condition, ...] = ()
     # The progress of those jobs in `conditions` that have no record in the queue, such as the jobs of `run`.
     outside: dict[str, Progress] = field(default_factory=dict)
@@ -49,7 +50,7 @@ class BatchJob(Record, frozen=True):
     @property
     def size_bytes(self) -> int:
         """What the job counts against its user's limit."""
-        return self.launch_bytes + _SETS * self.indices.size_bytes
+        return self.launch_bytes + self.record_bytes + _SETS * self.indices.size_bytes
 
     @property
     def task_count(self) -> int:

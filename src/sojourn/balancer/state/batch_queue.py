@@ -85,10 +85,10 @@ class BatchQueue:
             insort(self._numbers, (job.number, job.id))
             self.next_number = max(self.next_number, job.number + len(job.indices))
         was_open = old is not None and not old.is_finished
-        is_renamed = old is not None and old.request.name != job.request.name
-        if old and was_open and (job.is_finished or is_renamed):
+        is_updated = old is not None and (old.request.name, old.size_bytes) != (job.request.name, job.size_bytes)
+        if old and was_open and (job.is_finished or is_updated):
             self._count(old, -1)
-        if not job.is_finished and (not was_open or is_renamed):
+        if not job.is_finished and (not was_open or is_updated):
             self._count(job, 1)
         self.active_count[uid] += len(job.active) - (len(old.active) if old else 0)
         before, after = (one.conditions if one and one.waiting else () for one in (old, job))

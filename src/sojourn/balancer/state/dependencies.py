@@ -31,6 +31,18 @@ class Progress(Record, frozen=True):
     started_at: float = 0.0  # When the latest element started, or was cancelled.
     ended_at: float = 0.0
 
+    def __or__(self, other: "Progress") -> "Progress":
+        """Return the progress of two parts of one array together."""
+        return Progress(
+            self.indices | other.indices,
+            self.unstarted | other.unstarted,
+            self.unended | other.unended,
+            self.failed | other.failed,
+            is_array=self.is_array,
+            started_at=max(self.started_at, other.started_at),
+            ended_at=max(self.ended_at, other.ended_at),
+        )
+
     @classmethod
     def of(cls, rows: Iterable[JobInfo]) -> "Progress":
         """Return the progress of a job that has no record in the queue, from all its rows."""

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from sojourn.balancer.state.job_rows import pattern_values
+from sojourn.balancer.state.job_infos import pattern_values
 from sojourn.balancer.state.submission import Submission
 from sojourn.model.patterns import expand
 from sojourn.model.tasks import Launch, TaskSpec

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from sojourn.balancer.state.batch_job import BatchJob
 from sojourn.balancer.state.index_sets import IndexSet
@@ -23,8 +24,8 @@ def encode_launch(launch: Launch) -> bytes:
     return _encode(launch)
 
 
-def record_bytes(job: BatchJob) -> int:
-    return len(_encode(job))
+def with_size(job: BatchJob) -> BatchJob:
+    return replace(job, record_bytes=len(_encode(job)))
 
 
 def adding(job: BatchJob, launch: bytes) -> list[Change]:

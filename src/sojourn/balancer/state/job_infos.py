@@ -8,7 +8,7 @@ from sojourn.balancer.state.batch_job import BatchJob
 from sojourn.balancer.state.batch_queue import Readiness, room_under_cap
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.model import patterns
-from sojourn.model.batch import BatchIdentity, split_element_id
+from sojourn.model.batch import BatchIdentity, element_id, split_element_id
 from sojourn.model.jobs import JobInfo, JobState, TaskResult, WaitCause
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import SHARE_HOLD, SUSPEND_HOLD
@@ -170,6 +170,21 @@ def placeholders(job: BatchJob, row: JobInfo, epoch: int = 0) -> list[TaskInfo]:
     )
     slot = replace(task, inner=True, is_rsh_slot=True, leader=first, tty=False)
     return [replace(task if at < request.count else slot, task=f"{row.job}.{at}") for at in range(job.task_count)]
+
+
+def stand_in(job: BatchJob) -> TaskInfo:
+    """Return a task that stands for a whole record, for choosing among the jobs that a name or prefix fits."""
+    state, user = TaskState.EXITED if job.is_finished else TaskState.QUEUED, job.user
+    return TaskInfo(f"{job.id}.0", job.id, job.request.name, user.name, user.uid, "", state, (), "", 0, job.submitted_at)
+
+
+def first_element(row: JobInfo, job: BatchJob | None) -> JobInfo:
+    """Return the row of the first element that a row stands for. Only the array's record knows its number."""
+    if not row.indices:
+        return row
+    index = row.indices[0].first
+    number = job.number_of(index) if job and job.submitted_at == row.submitted_at else row.number
+    return replace(row, job=element_id(row.job, index), index=index, indices=(), number=number)
 
 
 def recorded_tasks(row: JobInfo) -> list[TaskInfo]:
