@@ -105,7 +105,9 @@ class CommandServer:
         router.add(commands.ListTasks, self._list_tasks)
         router.add(commands.ListHosts, self._list_hosts)
         router.add(commands.ListMoves, self._list_moves)
-        router.add(commands.Find, lambda caller, request: locator.find(request.reference, caller.user, takes_array=True))
+        router.add(
+            commands.Find, lambda caller, request: locator.find(request.reference, caller.user, takes_array=True)
+        )
         router.add(commands.SignalJob, self._signal_job)
         router.add(commands.GetStatus, self._status)
         router.add(commands.SetAvailability, self._set_availability)

@@ -298,7 +298,9 @@ class BalancerService:
             # Only a task whose signal queue already holds a cancel can be too full for this one.
             with suppress(SojournError):
                 self._end_dependants(task)
-        if any(task.batch_identity or task.job in self._records.queue.dependants for task in changed if task.is_inactive):
+        if any(
+            task.batch_identity or task.job in self._records.queue.dependants for task in changed if task.is_inactive
+        ):
             self._wake.set()  # The next job need not wait for the next round.
         moves = [move for move in heartbeat.moves if move.source == host]
         for stayed in [move for move in moves if move.pid is not None and move.outcome is not MoveOutcome.MOVED]:

@@ -74,7 +74,9 @@ class BatchStarter:
             return replace(subject, batch_order=(record.options.nice, subject.batch_order[1]))
         return subject
 
-    def claim(self, request: policy.StartRequest, decisions: Sequence[policy.PlanDecision]) -> tuple[Submission, list[TaskInfo]] | None:
+    def claim(
+        self, request: policy.StartRequest, decisions: Sequence[policy.PlanDecision]
+    ) -> tuple[Submission, list[TaskInfo]] | None:
         """Assign a waiting element's tasks to their hosts, and return its submission and the tasks' records.
 
         One transaction takes the element out of the queue and stores those, so it starts exactly once.

@@ -37,8 +37,12 @@ log = logging.getLogger(__name__)
 
 
 def check_labels(labels: dict[str, str]) -> None:
-    if len(labels) > limits.MAX_LABELS or any(len(key + text) > limits.MAX_LABEL_LENGTH for key, text in labels.items()):
-        problem = f"A job can have {limits.MAX_LABELS} labels, such as a comment, of {limits.MAX_LABEL_LENGTH} characters."
+    if len(labels) > limits.MAX_LABELS or any(
+        len(key + text) > limits.MAX_LABEL_LENGTH for key, text in labels.items()
+    ):
+        problem = (
+            f"A job can have {limits.MAX_LABELS} labels, such as a comment, of {limits.MAX_LABEL_LENGTH} characters."
+        )
         raise SojournError(f"{problem} Shorten them.", ErrorKind.USAGE)
 
 
@@ -88,7 +92,9 @@ class BatchSubmitter:
             return self._reply(job)
         request, indices = _stub(call.submit), _indices_of(options.array)
         check_labels(options.labels)
-        self._check_fit(request, options, self._specs.check(request, user.submit_host, self._members.hosts(), is_batch=True))
+        self._check_fit(
+            request, options, self._specs.check(request, user.submit_host, self._members.hosts(), is_batch=True)
+        )
         conditions, outside = self.resolve(options.dependencies, user.uid)
         job = BatchJob(
             self._specs.new_job_id(),
@@ -100,7 +106,7 @@ class BatchSubmitter:
             indices,
             indices,
             is_array=options.array is not None,
-            cap=options.array and options.array.cap,
+            cap=options.array.cap if options.array else None,
             token=call.token,
             conditions=conditions,
             outside=outside,
@@ -131,11 +137,15 @@ class BatchSubmitter:
             problem = f"{user.name} has {most} batch jobs that have not ended, which is the limit of jobs.per_user."
             raise SojournError(f"{problem} An array counts as one. Nothing was queued.", ErrorKind.REFUSED)
         if self._batch.kept_bytes[user.uid] + job.size_bytes - (old.size_bytes if old else 0) > MAX_KEPT_BYTES_PER_USER:
-            problem = f"A user's batch jobs may hold {MAX_KEPT_BYTES_PER_USER // MIB} MiB of scripts, files and environments."
-            raise SojournError(f"{problem} Use an array, which stores them once. Nothing was queued.", ErrorKind.REFUSED)
+            problem = (
+                f"A user's batch jobs may hold {MAX_KEPT_BYTES_PER_USER // MIB} MiB of scripts, files and environments."
+            )
+            raise SojournError(
+                f"{problem} Use an array, which stores them once. Nothing was queued.", ErrorKind.REFUSED
+            )
 
     def _check_fit(self, request: commands.Submit, options: BatchOptions, hosts: list[str]) -> None:
-        """Refuse a job that its hosts could not hold even if they were empty. An unmeasured host may be large enough."""
+        """Refuse a job that its hosts could not hold even if they were empty. An unmeasured host might."""
         tasks, registry = request.computing_tasks, self._registry
         if options.spread_hosts > tasks:
             raise SojournError(f"{tasks} tasks cannot start on {options.spread_hosts} hosts.", ErrorKind.USAGE)
@@ -145,11 +155,15 @@ class BatchSubmitter:
                 return
             memory_bytes = info.memory_bytes - registry.config.memory_reserve_bytes(info.host)
             capacities.append(policy.Capacity(info.cpus, memory_bytes, info.gpus))
-        need = policy.Capacity(math.inf if options.exclusive else request.cpus, request.memory_limit_bytes or 0, request.gpus)
+        need = policy.Capacity(
+            math.inf if options.exclusive else request.cpus, request.memory_limit_bytes or 0, request.gpus
+        )
         if problem := policy.why_never_fits(need, tasks, capacities, options.spread_hosts):
             raise SojournError(f"The job could never start. {problem} See `sojourn hosts`.", ErrorKind.REFUSED)
 
-    def resolve(self, dependencies: Sequence[Dependency], uid: int) -> tuple[tuple[Condition, ...], dict[str, Progress]]:
+    def resolve(
+        self, dependencies: Sequence[Dependency], uid: int
+    ) -> tuple[tuple[Condition, ...], dict[str, Progress]]:
         """Return the conditions, and the progress of those of their jobs that have no record in the queue."""
         conditions, outside = list[Condition](), dict[str, Progress]()
         for dependency in dict.fromkeys(dependencies):

@@ -67,8 +67,12 @@ class GangStart:
                 began_at=claim.began_at,
                 peak_memory_bytes=claim.peak_memory_bytes,
             )
-            if (spec.needs_batch_host or submission.request.needs_batch_host) and not self._registry.runs_batch_jobs(claim.host):
-                return SojournError(f"{claim.host} is not known to keep time limits and output files.", ErrorKind.ELSEWHERE)
+            if (spec.needs_batch_host or submission.request.needs_batch_host) and not self._registry.runs_batch_jobs(
+                claim.host
+            ):
+                return SojournError(
+                    f"{claim.host} is not known to keep time limits and output files.", ErrorKind.ELSEWHERE
+                )
             try:
                 async with self._slots[claim.host]:
                     return await self._transport.ask_migrator(claim.host, order, limits.START_SECONDS)

@@ -101,7 +101,9 @@ class JobControl:
             return _Done(result)
         jobs = [self._registry.job(job) for job in targets.started]
         if action in _REQUEUES:
-            jobs = [tasks for tasks in jobs if (one := self._batch.element(tasks[0].job)) and one[1] in one[0].requeuing]
+            jobs = [
+                tasks for tasks in jobs if (one := self._batch.element(tasks[0].job)) and one[1] in one[0].requeuing
+            ]
         tasks = [task for tasks in jobs for task in tasks if not task.ended]
         for task in tasks if action is JobAction.CANCEL else ():
             self._registry.history.record_cancellation(task.task, user.name)
@@ -177,7 +179,9 @@ class JobControl:
         if action is None or request.is_timeout or not signal_targets([first], call.only):
             return commands.Delivery(all_inactive=True)
         wanted = JobFilter((call.job,))
-        control = batch.ControlJobs(request.token, wanted, action, request.signal, request.first_only, request.spares_first)
+        control = batch.ControlJobs(
+            request.token, wanted, action, request.signal, request.first_only, request.spares_first
+        )
         result = await self.control(origin, control)
         return commands.Delivery(result.waiting, result.silent_hosts, all_inactive=not result.count)
 
@@ -195,7 +199,8 @@ class JobControl:
             if is_whole:
                 groups = [own for index in job.active if (own := self._registry.job(job.job_of(index)))]
         if call.undo:
-            was_vacated |= any([self._undo_vacate(own) for own in groups])
+            for own in groups:
+                was_vacated |= self._undo_vacate(own)
         elif groups:
             was_vacated |= self._queue.vacate([task for own in groups for task in own if not task.ended], undo=False)
         if was_vacated or not call.undo:

@@ -139,7 +139,7 @@ class JobEndings:
             self._ended[all(task.exit_code == 0 for task in tasks)][job_id] = tasks[0].ended_at or 0.0
 
     def surplus(self, may_drop: Callable[[TaskInfo], bool]) -> list[str]:
-        """Return the tasks of the oldest ended batch jobs. The accounting records answer for them once they are gone."""
+        """Return the tasks of the oldest ended batch jobs. The accounting records can answer for them."""
         jobs: list[str] = []
         for ended in (ended for ended in self._ended.values() if len(ended) > MAX_KEPT_ENDED + _DROPPED_AT_ONCE):
             jobs += sorted(ended, key=ended.__getitem__)[:-MAX_KEPT_ENDED]

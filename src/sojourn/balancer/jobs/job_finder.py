@@ -20,7 +20,7 @@ from sojourn.config.reloader import Reloader
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model import limits
 from sojourn.model.batch import split_element_id
-from sojourn.model.job_filters import JobMatcher, parse_reference, position
+from sojourn.model.job_filters import JobMatcher, Position, parse_reference, position
 from sojourn.model.jobs import JobFilter, JobInfo
 from sojourn.model.selectors import find_tasks
 from sojourn.model.tasks import TaskInfo
@@ -133,13 +133,15 @@ class JobFinder:
         else:
             return None
         if job is None or ranges is None:
-            return job and (job, job.indices)
+            return (job, job.indices) if job else None
         return job, job.indices & IndexSet.of_ranges(ranges) if job.is_array else EMPTY
 
     def unknown(self, wanted: JobFilter, selection: Selection) -> tuple[str, ...]:
         """Return the filter's references that name no job at all."""
         pairs = zip(dict.fromkeys(wanted.references), selection.for_records.references, strict=True)
-        doubtful = {text: known_as for text, known_as in pairs if not (text in selection.known or known_as in self._ids)}
+        doubtful = {
+            text: known_as for text, known_as in pairs if not (text in selection.known or known_as in self._ids)
+        }
         if not doubtful:
             return ()
         missing = set(self._accounts.ended_jobs(JobFilter(tuple(doubtful.values())), 1, None).unknown)
@@ -149,7 +151,7 @@ class JobFinder:
         """Return every row of a job that has no record in the queue, whether or not it has ended."""
         if split_element_id(reference)[1] is None and self._registry.job(reference):
             return [self.rows.started(reference)]
-        selection, page, rows = self.select(JobFilter((reference,))), None, {}
+        selection, page, rows = self.select(JobFilter((reference,))), None, dict[Position, JobInfo]()
         while True:
             listing = self._accounts.ended_jobs(selection.for_records, limits.MAX_LISTED, page)
             rows |= {position(row): row for row in listing.jobs}
@@ -191,7 +193,9 @@ class JobFinder:
             job, index = self.one_job(job if is_task else reference, uid), index * is_task
         if tasks := [task for task in self._tasks_of(job) if not index or task.task == f"{task.job}.{index}"]:
             return tasks
-        raise SojournError(f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", ErrorKind.USAGE)
+        raise SojournError(
+            f"There is no task or job {quoted(reference)}. `sojourn ps --all` lists them.", ErrorKind.USAGE
+        )
 
     def placeholders(self, most: int) -> list[TaskInfo]:
         """Return stand-ins for the tasks of the first waiting element of the newest records."""

@@ -22,7 +22,7 @@ _BEHIND = WaitCause.SHARE, "It waits for its turn among its user's jobs."
 
 
 class JobRows:
-    """Makes the rows of `ListJobs`. Those of a record are kept until it changes, since most of a long queue does not."""
+    """Makes the rows of `ListJobs`. Those of a record are kept until it changes, which is seldom in a long queue."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from sojourn.model.record import User
 class Targets:
     """The jobs to act on, and the reply that says what became of the filter's references."""
 
-    result: ControlResult = ControlResult(0)
+    result: ControlResult
     started: list[str] = field(default_factory=list)  # the jobs that have tasks
     # By record: its elements among the targets, and those of them that wait.
     elements: dict[str, IndexSet] = field(default_factory=dict)
@@ -27,7 +27,7 @@ def choose_targets(
     finder: JobFinder, queue: BatchQueue, user: User, wanted: JobFilter, suits: Callable[[JobInfo], bool]
 ) -> Targets:
     """A name that several users have given to jobs means the caller's own jobs, even if the caller is root."""
-    selection, targets, count = finder.select(wanted), Targets(), 0
+    selection, targets, count = finder.select(wanted), Targets(ControlResult(0)), 0
     own = {text for row, texts in selection.rows if row.uid == user.uid for text in texts}
     served, allowed, foreign = set[str](), set[str](), set[str]()
     for row, texts in selection.rows:

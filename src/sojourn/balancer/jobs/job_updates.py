@@ -52,7 +52,9 @@ class JobUpdates:
         if call.name is not None:
             check_job_name(call.name)
         self._endings.settle()
-        targets = choose_targets(self._finder, self._batch, origin.caller, call.filter, lambda row: self._suits(call, row))
+        targets = choose_targets(
+            self._finder, self._batch, origin.caller, call.filter, lambda row: self._suits(call, row)
+        )
         changed = [self._changed(self._batch.jobs[job], elements, call) for job, elements in targets.elements.items()]
         may_close_cycle = call.dependencies or call.name is not None
         if may_close_cycle and (job := self._batch.would_wait_for_itself(changed)):
@@ -73,7 +75,9 @@ class JobUpdates:
 
     def _changed(self, job: BatchJob, elements: IndexSet, call: batch.UpdateJobs) -> BatchJob:
         request, options, has_all_waiting = job.request, job.options, not job.waiting - elements
-        is_shared = any(one is not None for one in (call.name, call.labels, call.dependencies, call.nice, call.begin_at))
+        is_shared = any(
+            one is not None for one in (call.name, call.labels, call.dependencies, call.nice, call.begin_at)
+        )
         is_shared |= call.time_limit_seconds is not None and bool(elements & job.waiting)
         is_named = call.name is not None or call.labels is not None
         if (is_shared and not has_all_waiting) or (is_named and job.active - elements):

@@ -23,7 +23,7 @@ class Pauses:
         """Pause or unpause all the tasks of this task's job with one write to the store, unless that has been done."""
         registry, now = self._registry, time.monotonic()
         if registry.is_paused(task, now) != is_paused:
-            tasks = (one for one in registry.job(task.job) if not (one.is_inactive or one.leaving and is_paused))
+            tasks = (one for one in registry.job(task.job) if not (one.is_inactive or (one.leaving and is_paused)))
             self._send([one.task for one in tasks if registry.is_paused(one, now) != is_paused], sentence, is_paused)
 
     def round(self) -> None:

@@ -58,7 +58,9 @@ class Queue:
         self.submissions[submission.id] = submission
 
     def launch(self, submission: Submission) -> Launch:
-        return BatchTables(self._store).launch(submission.batch) if submission.batch else self._store.launch(submission.id)
+        return (
+            BatchTables(self._store).launch(submission.batch) if submission.batch else self._store.launch(submission.id)
+        )
 
     def update(self, submission_id: str, change: Callable[[Submission], Submission]) -> None:
         if submission := self.submissions.get(submission_id):
@@ -154,7 +156,9 @@ class Queue:
                 overlap_bytes = min(task.saved_bytes, self._registry.timing.overlap_bytes)
                 requested_bytes = max(requested_bytes, task.saved_bytes + overlap_bytes)
             identity = task.batch_identity
-            cores = 0.0 if identity is None else math.inf if identity.is_exclusive and identity.cores else identity.cores
+            cores = (
+                0.0 if identity is None else math.inf if identity.is_exclusive and identity.cores else identity.cores
+            )
             new_task = policy.NewTask(
                 task.task,
                 load=task.cpus,

@@ -244,7 +244,8 @@ class JobStarter:
                 await self._release(submission, ids)
             begun, restarts = submission.begun or built, submission.restarts + (submission.begun and built)
             self._queue.update(
-                submission.id, lambda stored: replace(stored, staging=(), releasing=False, begun=begun, restarts=restarts)
+                submission.id,
+                lambda stored: replace(stored, staging=(), releasing=False, begun=begun, restarts=restarts),
             )
             if submission.batch and built:  # The job may have ended already.
                 self._wake.set()

@@ -84,7 +84,9 @@ class SpecBuilder:
         parent = self._registry.tasks.get(request.parent or "")
         return replace(request, hosts=parent.hosts) if parent and not request.hosts else request
 
-    def check(self, request: commands.Submit, submit_host: str, members: list[str], *, is_batch: bool = False) -> list[str]:
+    def check(
+        self, request: commands.Submit, submit_host: str, members: list[str], *, is_batch: bool = False
+    ) -> list[str]:
         """Refuse a request that is wrong or could never start, and return the hosts that it may start on."""
         _check_patterns(request.launch)
         if request.name is not None:
@@ -212,7 +214,15 @@ class SpecBuilder:
             problem = f"{user.name} has {most} jobs that have not ended, which is the limit of jobs.per_user."
             raise SojournError(f"{problem} Nothing was started.", ErrorKind.REFUSED)
 
-    def _new_specs(self, user: User, arguments: tuple[bytes, ...], count: int, job: str | None, first: int = 0, last_segment: int = 0) -> list[TaskSpec]:
+    def _new_specs(
+        self,
+        user: User,
+        arguments: tuple[bytes, ...],
+        count: int,
+        job: str | None,
+        first: int = 0,
+        last_segment: int = 0,
+    ) -> list[TaskSpec]:
         settings, known = self._reloader.config.network, self._registry.tasks
         network = settings.addresses
         if freed := self._segments.take_freed_addresses():

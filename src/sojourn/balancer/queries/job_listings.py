@@ -101,6 +101,8 @@ def _outcome_of(rows: list[JobInfo]) -> batch.JobOutcome:
     codes = [OWN_FAILURE_CODE if row.exit_code is None else row.exit_code for row in ended]
     unended = sum(len(job_infos.elements_of(row)) for row in rows if not row.state.is_final)
     outcome = batch.JobOutcome(unended, next(filter(None, codes), 0), max(codes, default=0))
-    for row in sorted((row for row in rows if row.wait_cause in _STUCK), key=lambda row: _STUCK.index(row.wait_cause))[:1]:
+    for row in sorted((row for row in rows if row.wait_cause in _STUCK), key=lambda row: _STUCK.index(row.wait_cause))[
+        :1
+    ]:
         outcome = replace(outcome, warning=f"{row.job}: {row.explanation}")
     return outcome

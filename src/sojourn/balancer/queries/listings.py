@@ -36,7 +36,9 @@ def _known_events(task: TaskInfo) -> tuple[TaskEvent, ...]:
 class Listings:
     """Answers the requests that only list or look up what the registry and the store hold."""
 
-    def __init__(self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int, finder: JobFinder) -> None:
+    def __init__(
+        self, registry: Registry, store: Store, members: Members, reloader: Reloader, term: int, finder: JobFinder
+    ) -> None:
         self._registry, self._store, self._members, self._reloader = registry, store, members, reloader
         self._term, self._finder = term, finder
 

@@ -65,7 +65,9 @@ class BatchJob(Record, frozen=True):
 
     def identity(self, index: int) -> BatchIdentity:
         array_number = self.number if self.is_array else None
-        return BatchIdentity(self.number_of(index), self.submitted_at, array_number, is_exclusive=self.options.exclusive)
+        return BatchIdentity(
+            self.number_of(index), self.submitted_at, array_number, is_exclusive=self.options.exclusive
+        )
 
     def after_start(self, index: int, now: float) -> "BatchJob":
         element = IndexSet.of(index)

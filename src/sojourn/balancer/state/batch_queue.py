@@ -20,7 +20,7 @@ from sojourn.balancer.state.dependencies import Condition, Progress, Verdict
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.model.batch import DependencyKind, split_element_id
 
-# The policy sees some of each user's ready jobs for each of a few shapes, so that many jobs of a shape that does not fit
+# The policy sees some of each user's ready jobs for each of a few shapes, so that many of a shape that does not fit
 # cannot hide one that does. It also sees one element of the first and the last few records, which an array could hide.
 WINDOW_SHAPES, WINDOW_TASKS, _FIRST_RECORDS, _LAST_RECORDS = 8, 256, 32, 4
 _Turn = tuple[int, int, str]  # A job's nice value, number and id, by which one user's jobs are ordered.

@@ -52,7 +52,7 @@ class Progress(Record, frozen=True):
             is_over = row.state.is_final
             belongs = True, not (is_over or row.began_at), not is_over, is_over and row.state is not JobState.COMPLETED
             for group in (group for group, is_in in zip(groups, belongs, strict=True) if is_in):
-                group += row.indices or (IndexRange(row.index or 0, row.index or 0),)
+                group.extend(row.indices or [IndexRange(row.index or 0, row.index or 0)])
             is_array, ended_at = row.array is not None, max(ended_at, row.ended_at or 0.0)
             started_at = max(started_at, row.began_at or row.ended_at or 0.0)
         indices, unstarted, unended, failed = map(IndexSet.of_ranges, groups)

@@ -1,4 +1,4 @@
-"""Builds a job's `JobInfo` from its record in the queue or from its tasks, and stand-ins for tasks that have no record."""
+"""Builds a job's `JobInfo` from its record in the queue or from its tasks, and stand-ins for tasks without one."""
 
 from collections.abc import Iterator, Sequence
 
@@ -175,7 +175,9 @@ def placeholders(job: BatchJob, row: JobInfo, epoch: int = 0) -> list[TaskInfo]:
 def stand_in(job: BatchJob) -> TaskInfo:
     """Return a task that stands for a whole record, for choosing among the jobs that a name or prefix fits."""
     state, user = TaskState.EXITED if job.is_finished else TaskState.QUEUED, job.user
-    return TaskInfo(f"{job.id}.0", job.id, job.request.name, user.name, user.uid, "", state, (), "", 0, job.submitted_at)
+    return TaskInfo(
+        f"{job.id}.0", job.id, job.request.name, user.name, user.uid, "", state, (), "", 0, job.submitted_at
+    )
 
 
 def first_element(row: JobInfo, job: BatchJob | None) -> JobInfo:
@@ -253,9 +255,9 @@ def tasks_row(tasks: Sequence[TaskInfo]) -> JobInfo:
         identity.submitted_at if identity else first.started_at,
         name=first.name,
         command=first.command,
-        number=identity and identity.number,
+        number=identity.number if identity else None,
         array=None if index is None else array,
-        array_number=identity and identity.array_number,
+        array_number=identity.array_number if identity else None,
         index=index,
         submit_host=first.submit_host,
         tasks=len(own) - has_launcher,

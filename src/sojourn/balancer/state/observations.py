@@ -85,7 +85,10 @@ class HostTracker:
         self.owner_loads.append(owner_load)
         self.amid_own_work = amid_own_work
         # Building or removing a pod keeps about two threads busy outside it, in this sample or the next.
-        own_load, earlier = 2 * (self.turnover + self.last_turnover), self.steady_loads[-1] if self.steady_loads else 0.0
+        own_load, earlier = (
+            2 * (self.turnover + self.last_turnover),
+            self.steady_loads[-1] if self.steady_loads else 0.0,
+        )
         self.steady_loads.append(max(min(earlier, owner_load), owner_load - own_load))
         self.turnover, self.last_turnover = 0, self.turnover
 

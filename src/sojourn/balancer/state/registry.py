@@ -145,7 +145,7 @@ class Registry:
             observer(old, task)
         hosts = [one.host if one and not one.is_inactive else None for one in (old, task)]
         for host in hosts if hosts[0] != hosts[1] else ():
-            if host in self._hosts:
+            if host and host in self._hosts:
                 self._hosts[host].turnover += 1
         if must_stop_together([task]):
             self._linked_jobs.add(task.job)

@@ -15,9 +15,7 @@ from sojourn.model.tasks import Launch, TaskInfo
 
 _COUNTER = "batch_number"
 _encode = msgspec.json.Encoder(enc_hook=IndexSet.encode).encode
-_decode = msgspec.json.Decoder(
-    BatchJob, dec_hook=lambda _, text: IndexSet.decode(msgspec.convert(text, bytes))
-).decode
+_decode = msgspec.json.Decoder(BatchJob, dec_hook=lambda _, text: IndexSet.decode(msgspec.convert(text, bytes))).decode
 
 
 def encode_launch(launch: Launch) -> bytes:

@@ -13,7 +13,7 @@ from sojourn.model.record import TaskId
 def test_ids_are_valid_and_never_repeat():
     taken = set()
     for _ in range(3000):
-        taken.add(msgspec.convert(f"{new_job_id(taken)}.0", TaskId).removesuffix(".0"))
+        taken.add(msgspec.convert(f"{new_job_id(taken.__contains__)}.0", TaskId).removesuffix(".0"))
     assert len(taken) == 3000
 
 
