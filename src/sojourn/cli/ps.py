@@ -17,6 +17,7 @@ from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands
+from sojourn.model.batch import split_element_id
 from sojourn.model.jobs import JobFilter, JobInfo, JobState, WaitCause
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.text import format_duration, format_size, quoted, suggestion
@@ -119,18 +120,14 @@ def _jobs(client: Client, tasks: Sequence[TaskInfo], wanted: JobFilter) -> tuple
 
 def _join(tasks: Iterable[TaskInfo], jobs: Iterable[JobInfo], with_records: bool) -> list[JobRow]:
     """Return a row for each task, and for each job that has none. An array's waiting elements share one row."""
-    single = {job.job: job for job in jobs if not job.indices}
-    rows = {row.task.task: row for row in (JobRow.without_task(job) for job in jobs if job.indices)}
-    for task in tasks:
-        grouped = rows.get(task.task) if not task.host else None
-        rows[task.task] = JobRow(task, grouped.job if grouped else single.get(task.job))
-    listed = {row.task.job for row in rows.values()}
-    for job in single.values():
-        if job.job not in listed and (with_records or not job.state.is_final or job.began_at is None):
-            rows[job.job] = JobRow.without_task(job)
-    return sorted(
-        rows.values(), key=lambda row: (row.submitted_at, (row.job and row.job.number) or 0, row.task.started_at)
-    )
+    taskless = [JobRow.without_task(job) for job in jobs]
+    newest = {row.task.job: row.job for row in taskless}  # An old record can have the same id as a later job.
+    rows = [JobRow(task, newest.get(task.job)) for task in tasks]
+    joined = {id(row.job) for row in rows}
+    for row in taskless:
+        if id(row.job) not in joined and (with_records or not (row.task.ended and row.task.began_at)):
+            rows.append(row)
+    return sorted(rows, key=lambda row: (row.submitted_at, split_element_id(row.task.job)[1] or 0))
 
 
 def _passes(row: JobRow, users: Sequence[str], words: set[str], since: float | None) -> bool:

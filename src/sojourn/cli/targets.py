@@ -14,6 +14,7 @@ from sojourn.model.jobs import JobFilter, JobInfo
 from sojourn.model.record import Record, User
 from sojourn.model.selectors import check_control
 from sojourn.model.tasks import TaskInfo
+from sojourn.text import quoted
 
 _ELEMENTS = re.compile(r"(.+)_(?:([0-9]{1,7})|\[(.*)\])")
 
@@ -32,7 +33,9 @@ class Target(Record, frozen=True):
 
     def jobs(self, client: Client) -> tuple[JobInfo, ...]:
         """Return the job's row, or the rows of the array's elements."""
-        return list_jobs(client, JobFilter((self.tasks[0].job if self.is_task else self.id,))).jobs
+        rows = list_jobs(client, JobFilter((self.tasks[0].job if self.is_task else self.id,))).jobs
+        # An old record can have the same id as a later job.
+        return tuple(row for row in rows if row.submitted_at == rows[-1].submitted_at)
 
 
 def find_target(client: Client, reference: str) -> Target:
@@ -59,11 +62,6 @@ def _beyond_tasks(client: Client, reference: str) -> Target | None:
     elements = _ELEMENTS.fullmatch(reference)
     try:
         job = None if elements and elements[3] is not None else _listed(client, reference)
-        if job is None and elements and (whole := _listed(client, elements[1])) and whole.array:
-            _check_own(whole)
-            if elements[2]:
-                return find_target(client, element_id(whole.array, int(elements[2])))
-            return Target(f"{whole.array}_[{_indices(reference, elements[3])}]", is_array=True)
     except UnhandledRequest:
         return None
     except SojournError as error:
@@ -71,25 +69,33 @@ def _beyond_tasks(client: Client, reference: str) -> Target | None:
             raise
         return _array_on_hosts(client, reference)
     if job is None:
-        return None
-    _check_own(job)
+        return _part_of_array(client, reference, elements) if elements else None
+    check_control(User(os.getuid(), os.getgid(), (), ""), job.array or job.job, job.uid, job.user)
     if job.array and (_means_array(reference, job.array, job.name) or reference == str(job.array_number)):
         return Target(job.array, is_array=True)
     return Target(job.job)
 
 
-def _indices(reference: str, text: str) -> str:
+def _part_of_array(client: Client, reference: str, elements: re.Match[str]) -> Target | None:
     try:
-        return format_ranges(parse_array(text).ranges)  # `ps` shows the cap too, which is left out here.
+        whole = find_target(client, elements[1])
+    except SojournError as error:
+        if error.kind is not ErrorKind.USAGE:
+            raise
+        return None
+    if not whole.is_array:
+        return None
+    if elements[2]:
+        return find_target(client, element_id(whole.id, int(elements[2])))
+    try:
+        ranges = parse_array(elements[3]).ranges  # `ps` shows the cap too, which is left out here.
     except ValueError as error:
-        raise SojournError(f"In {reference[:80]}, {error}.", ErrorKind.USAGE) from None
+        raise SojournError(f"In {quoted(reference)}, {error}.", ErrorKind.USAGE) from None
+    return Target(f"{whole.id}_[{format_ranges(ranges)}]", is_array=True)
 
 
 def _listed(client: Client, reference: str) -> JobInfo | None:
     """Return a row of the one job or array that the reference means, by the same preferences as `Find`."""
-    first = list_jobs(client, JobFilter((reference,)), most=1).jobs
-    if not first or reference in (first[0].job, first[0].array):
-        return first[0] if first else None
     for users in ((str(os.getuid()),), ()):
         if live := list_jobs(client, JobFilter((reference,), users, states=LIVE_STATES)).jobs:
             return live[0] if _are_one(live) else None
@@ -100,10 +106,6 @@ def _listed(client: Client, reference: str) -> JobInfo | None:
 
 def _are_one(rows: Sequence[JobInfo]) -> bool:
     return len({row.array or row.job for row in rows}) == 1
-
-
-def _check_own(job: JobInfo) -> None:
-    check_control(User(os.getuid(), os.getgid(), (), ""), job.array or job.job, job.uid, job.user)
 
 
 def _array_on_hosts(client: Client, reference: str) -> Target | None:
