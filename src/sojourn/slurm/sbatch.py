@@ -74,7 +74,7 @@ def _redirections(given: ParsedOptions, job_name: str) -> Redirections:
 
     output, error = pattern("output", "slurm-%A_%a.out" if "array" in given else "slurm-%j.out"), pattern("error")
     append = given.convert("open-mode", choice("append", "truncate")) == "append"
-    return Redirections(output, None if error == output else error, pattern("input"), append)
+    return Redirections(output, None if error == output else error, pattern("input"), append, creates_folders=True)
 
 
 def _wait(client: Client, job: str) -> int:
