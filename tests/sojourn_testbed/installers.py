@@ -10,7 +10,7 @@ import re
 import pytest
 
 from tests.manual import ROOT, scripts_under
-from tests.sojourn_testbed.outside import PIP, build_wheel, run, watch_the_demo
+from tests.sojourn_testbed.outside import PIP, build_wheel, check_slurm_path, run, watch_the_demo
 
 BY_PIP, BY_OTHERS = scripts_under("running.md", "Install")
 SCRIPTS = {"pip": BY_PIP, **dict(zip(("pipx", "uv"), BY_OTHERS.splitlines(), strict=True))}
@@ -32,4 +32,6 @@ def test_the_demo_runs(installers, tmp_path, installer, kind):
     script = re.sub("(?=/opt/|/usr/local/)", str(tmp_path), SCRIPTS[installer])
     variables = {"SOURCE": str(source), "PATH": f"/usr/bin:{installers}"}
     run(tmp_path, "sh", "-ec", script, env=os.environ | variables)
-    watch_the_demo(tmp_path / ("opt/sojourn/bin" if installer == "pip" else "usr/local/bin"))
+    commands = tmp_path / ("opt/sojourn/bin" if installer == "pip" else "usr/local/bin")
+    check_slurm_path(commands)
+    watch_the_demo(commands)

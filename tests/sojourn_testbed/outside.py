@@ -28,6 +28,14 @@ def build_wheel(folder):
     return wheel
 
 
+def check_slurm_path(commands):
+    folder = Path(run(commands, commands / "sojourn", "slurm", "path").strip())
+    assert not (commands / "sbatch").exists()
+    for name in ("sbatch", "srun", "squeue"):
+        assert (folder / name).stat().st_mode & 0o555 == 0o555
+        assert run(commands, folder / name, "--version").startswith("slurm ")
+
+
 def watch_the_demo(commands):
     before = set(remains("demo-"))
     output = run(commands.parent, commands / "sojourn-testbed", "demo")

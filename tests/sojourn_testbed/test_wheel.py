@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from tests.manual import ROOT
-from tests.sojourn_testbed.outside import PIP, build_wheel, run, watch_the_demo
+from tests.sojourn_testbed.outside import PIP, build_wheel, check_slurm_path, run, watch_the_demo
 
 PACKAGES = ("src", "monitor", "migrator", "vm-testbed")
 
@@ -24,4 +24,5 @@ def test_the_installed_wheels_demo_balances_and_every_output_is_identical(tmp_pa
 
     run(tmp_path, sys.executable, "-m", "venv", "--without-pip", "venv")
     run(tmp_path, *PIP, "--python", "venv/bin/python", "install", "--constraint", ROOT / "requirements.lock", wheel)
+    check_slurm_path(tmp_path / "venv/bin")
     watch_the_demo(tmp_path / "venv/bin")

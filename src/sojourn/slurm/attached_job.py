@@ -23,7 +23,7 @@ from sojourn.slurm.step_request import patience_seconds
 # The options that the srun inside the job gets. The job's variables tell it the rest.
 _STEP_OPTIONS = (
     "input", "output", "error", "open-mode", "label", "unbuffered", "multi-prog", "pty", "kill-on-bad-exit", "wait",
-    "quiet",
+    "quiet", "mpi",
 )  # fmt: skip
 _FATAL = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _QUIET_SECONDS = 3.0  # A job that starts within this time has not had to wait.

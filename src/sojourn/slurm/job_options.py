@@ -91,6 +91,7 @@ SRUN_OPTIONS = (
     honoured("jobid=", "The job in which srun runs."),
     honoured("kill-on-bad-exit|K[=]", "Kill all tasks once one has failed."),
     honoured("label|l", "Begin each line with its task's number."),
+    honoured("mpi=", "With pmix, a script's tasks are started as ranks of Open MPI."),
     honoured("multi-prog", "The command is a file that gives each task its program."),
     honoured("overlap", "Share cores with the job's other steps."),
     honoured("preserve-env|E", "Leave SLURM_NNODES and SLURM_NTASKS as they are."),
@@ -98,7 +99,7 @@ SRUN_OPTIONS = (
     honoured("relative|r=", "Begin at this node of the job."),
     honoured("unbuffered|u", "Pass output on without waiting for whole lines."),
     honoured("wait|W=", "Kill the other tasks this many seconds after the first has ended."),
-    *harmless("accel-bind= bcast-exclude= compress[=] cpu-bind|cpu_bind= disable-status|X exact mpi= msg-timeout="),
+    *harmless("accel-bind= bcast-exclude= compress[=] cpu-bind|cpu_bind= disable-status|X exact msg-timeout="),
     *harmless("quit-on-interrupt send-libs[=] slurmd-debug= threads|T= treewidth= whole interactive"),
     *refused("bcast[=]", "Every node sees your files. Use `srun cp` to fill each node's own /tmp."),
     *refused("het-group|pack-group=", "Submit each part as a job of its own, or use --multi-prog."),
@@ -114,8 +115,9 @@ _SBATCH_VARIABLES = """
     TRES_PER_TASK WAIT WCKEY
 """
 _STEP_VARIABLES = """
-    DISTRIBUTION EXPORT_ENV:export KILL_BAD_EXIT:kill-on-bad-exit LABELIO:label OPEN_MODE OVERCOMMIT OVERLAP
-    REMOTE_CWD:chdir STDERRMODE:error STDINMODE:input STDOUTMODE:output UNBUFFEREDIO:unbuffered WAIT WORKING_DIR:chdir
+    DISTRIBUTION EXPORT_ENV:export KILL_BAD_EXIT:kill-on-bad-exit LABELIO:label MPI_TYPE:mpi OPEN_MODE OVERCOMMIT
+    OVERLAP REMOTE_CWD:chdir STDERRMODE:error STDINMODE:input STDOUTMODE:output UNBUFFEREDIO:unbuffered WAIT
+    WORKING_DIR:chdir
 """
 _NEW_JOB_VARIABLES = """
     ACCOUNT CLUSTERS CONSTRAINT CPUS_PER_GPU CPUS_PER_TASK DEPENDENCY EXCLUSIVE GPUS GPUS_PER_NODE GPUS_PER_TASK GRES

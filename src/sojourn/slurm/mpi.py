@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from sojourn.cli import launchers
+from sojourn.errors import SojournError
 
 # An mpirun in a job starts its helpers on the other nodes with srun. They are no ranks, and take no cores.
 _DAEMONS = ("orted", "prted", "hydra_pmi_proxy", "hydra_bstrap_proxy")
@@ -26,14 +28,24 @@ def with_mpi_settings(variables: Mapping[str, str]) -> dict[str, str]:
     return settings
 
 
-def needs_mpirun(program: str) -> bool:
-    """Return whether the program is linked with Open MPI, which does not speak the PMI that `srun` serves."""
-    return launchers.linked_mpi(program) == "openmpi"
+def needs_mpirun(program: str, mpi_type: str) -> bool:
+    """Return whether the program uses Open MPI, which does not speak the PMI that `srun` serves.
+
+    A script does not show its MPI, so --mpi=pmix decides for it, provided that Open MPI is installed.
+    """
+    if (linked := launchers.linked_mpi(program)) or not mpi_type.startswith("pmix"):
+        return linked == "openmpi"
+    with suppress(SojournError):
+        return bool(_open_mpirun(program))
+    return False
+
+
+def _open_mpirun(program: str) -> str:
+    return launchers.choose_mpirun(program, "openmpi", launchers.mpiruns_on_path("openmpi"))[0]
 
 
 def under_mpirun(command: Sequence[str], hosts: Sequence[str]) -> tuple[str, ...]:
     """Return the command with which Open MPI's own launcher starts one rank for each entry of `hosts`."""
-    mpirun, _ = launchers.choose_mpirun(command[0], "openmpi", launchers.mpiruns_on_path("openmpi"))
     slots = ",".join(f"{host}:{hosts.count(host)}" for host in dict.fromkeys(hosts))
     options = "--oversubscribe", "--host", slots, "-n", str(len(hosts))
-    return mpirun, *options, "/bin/sh", "-c", _AS_SLURM_TASK, "srun", *command
+    return _open_mpirun(command[0]), *options, "/bin/sh", "-c", _AS_SLURM_TASK, "srun", *command

@@ -116,7 +116,8 @@ def plan_step(given: ParsedOptions, step: int, shares: Sequence[NodeShare]) -> S
     programs = {name: _find_program(name, folder) for name in {command[0] for command in commands}}
     commands = [[programs[command[0]], *command[1:]] for command in commands]
     has_pmi = size > 1 and not mpi.is_daemon(first)
-    if "multi-prog" not in given and mpi.needs_mpirun(os.path.join(folder, programs[first])):
+    mpi_type = (given.get("mpi") or "") * has_pmi
+    if "multi-prog" not in given and mpi.needs_mpirun(os.path.join(folder, programs[first]), mpi_type):
         if "label" in given or any(file_names.is_per_node(given.get(stream) or "") for stream in _STREAMS):
             reason = "Open MPI's own mpirun starts the ranks. Call it yourself, with its options for output."
             raise refusal("For an Open MPI program, --label or a file for each task", reason)
