@@ -79,7 +79,7 @@ def test_steps_run_on_every_node_before_during_and_after_moves(lab):
         lab,
         """
         echo script ${SOJOURN_STEP_KEY-without key}
-        srun -l bash -c 'echo ready; gate; echo $SLURM_PROCID/$SLURM_NTASKS node $SLURM_NODEID at ${HOSTNAME#*-}' >ranks
+        srun -l bash -c 'echo ready; gate; echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_NODEID at ${HOSTNAME#*-}' >ranks
         sort ranks | grep -v ready
         seq 50000 | srun -n3 wc -l
         srun -n2 -o part-%t-%s sh -c 'echo $(hostname) >&2'
@@ -97,7 +97,7 @@ def test_steps_run_on_every_node_before_during_and_after_moves(lab):
     until(lambda: ranks.exists() and ranks.read_text().count("ready") == 4, "the first step to begin")
     assert len({task["host"] for task in lab.show(job.name)["tasks"]}) == 2
     job.move_every_node()
-    places = [f"{rank}: {rank}/4 node {rank // 2} at {rank // 2}" for rank in range(4)]
+    places = [f"{rank}: {rank}/4 {rank // 2} at {rank // 2}" for rank in range(4)]
     rest = ["2", "killed 143", "highest 5", "More processors requested than permitted"]
     assert job.finish() == ["script without key", *places, *["50000"] * 3, *rest]
 

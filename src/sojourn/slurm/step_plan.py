@@ -135,7 +135,8 @@ def plan_step(given: ParsedOptions, step: int, shares: Sequence[NodeShare]) -> S
     label_width = len(str(size - 1)) if "label" in given and "pty" not in given else 0
     nodes = {}
     for node, (host, own) in enumerate(zip(hosts, ranks, strict=True)):
-        of_node = {"SLURM_NODEID": node, "SLURMD_NODENAME": host, "SLURM_GTIDS": ",".join(map(str, own))}
+        of_node = {"SLURM_NODEID": node, "SLURM_GTIDS": ",".join(map(str, own))}
+        of_node |= dict.fromkeys(("SLURMD_NODENAME", "HOSTNAME"), host)
         tasks = (
             StepTask(
                 rank,

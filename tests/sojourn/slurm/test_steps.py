@@ -56,7 +56,7 @@ def test_steps_that_run_together_get_other_cores_and_gpus(place):
     held = []
     while shares := place("-n1 --gres=gpu:1", *held):
         held += shares
-    assert held == [NodeShare(node, 1, 2, (gpu,)) for gpu in (0, 1) for node in (0, 1)]
+    assert held == [NodeShare(node, 1, 2, (gpu,)) for node in (0, 1) for gpu in (0, 1)]
 
 
 def test_a_step_cannot_name_a_node_outside_its_job(place):
