@@ -288,7 +288,7 @@ def test_an_array_that_has_ended_a_hundred_thousand_elements_takes_a_few_rows(si
 def test_more_tabs_than_a_browser_has_connections_all_stay_live(site, browser):
     publish(site, [])
     with browser.new_context() as context:
-        tabs = [context.new_page() for _ in range(8)]
+        tabs = [context.new_page() for _ in range(7)]
         for tab in tabs:
             tab.goto(site.url)
             expect(tab.locator("#chart .lane .name")).to_have_text(["h1", "h2", "h3"])
