@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sojourn.simulator import comparison, traces
-from sojourn.simulator.pool import SimulationSettings
+from sojourn.simulator.pool import SimulationResult, SimulationSettings
 from sojourn.simulator.workload import Job, Trace
 
 RESAMPLES = 2000
@@ -41,6 +41,7 @@ class Replay:
         setting: SimulationSettings,
         block_seconds: float,
         policies: Iterable[str] = comparison.POLICIES,
+        simulate: Callable[[Sequence[Job], SimulationSettings, str], SimulationResult] = comparison.simulate,
     ) -> None:
         blocks: dict[tuple[int, float], dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self.moves = dict.fromkeys(policies, 0)
@@ -49,7 +50,7 @@ class Replay:
             for block in homes:
                 block["jobs"] += 1
             for policy in self.moves:
-                outcome = comparison.simulate(jobs, setting, policy)
+                outcome = simulate(jobs, setting, policy)
                 self.moves[policy] += outcome.moves
                 for block, slowdown in zip(homes, outcome.slowdowns, strict=True):
                     block[policy] += slowdown

@@ -11,9 +11,12 @@ from sojourn.errors import ErrorKind, SojournError
 from sojourn.text import format_duration, format_size, parse_duration, parse_size, printable, suggestion
 
 if TYPE_CHECKING:
+    from sojourn.simulator.batch_comparison import BatchScore
     from sojourn.simulator.comparison import Score
 
 _HEADINGS = ("POLICY", "MEAN SLOWDOWN", "MEDIAN", "95TH PERCENTILE", "MEAN RESPONSE", "MOVES")
+_BATCH_HEADINGS = ("POLICY", "MEAN BOUNDED SLOWDOWN", *_HEADINGS[2:], "PAUSES", "UTILISATION")
+_LOAD_FACTORS = (0.01, 100.0)
 
 
 @click.command()
@@ -27,6 +30,8 @@ _HEADINGS = ("POLICY", "MEAN SLOWDOWN", "MEDIAN", "95TH PERCENTILE", "MEAN RESPO
 @click.option(
     "--policy", "policies", metavar="NAME", multiple=True, help="Policies to run, like none,sojourn; can be repeated."
 )
+@click.option("--batch", is_flag=True, help="Queue each job until its cores are free, beside EASY backfilling.")
+@click.option("--load-factor", metavar="X", type=float, default=1.0, help="Submit the jobs X times as fast.")
 @click.option("--first", metavar="N", type=click.IntRange(1), help="Read only the first N jobs.")
 @click.option(
     "--short",
@@ -49,7 +54,7 @@ _HEADINGS = ("POLICY", "MEAN SLOWDOWN", "MEDIAN", "95TH PERCENTILE", "MEAN RESPO
     "prices",
     metavar="NAME=DURATION",
     multiple=True,
-    help="Replace a measured cost: submit, start, source, destination or freeze, or the last three with -per-mib.",
+    help="Replace a measured cost: submit, start, pause, source, destination or freeze, or the last three with -per-mib.",
 )
 @click.option("--free", is_flag=True, help="Make starts and moves cost nothing, except as --cost says.")
 @click.option("--plot", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path), help="Also draw a chart.")
@@ -58,6 +63,8 @@ def simulate(
     path: Path,
     hosts: tuple[str, ...],
     policies: tuple[str, ...],
+    batch: bool,
+    load_factor: float,
     first: int | None,
     short: float,
     task_memory: int,
@@ -73,12 +80,15 @@ def simulate(
 
     \b
         sojourn simulate jobs.swf.gz
+        sojourn simulate jobs.swf.gz --batch --hosts 8,cores=16
     """
-    from sojourn.simulator import comparison, options, traces
+    from sojourn.simulator import batch_comparison, comparison, options, traces
     from sojourn.simulator.plot import draw
     from sojourn.simulator.pool import SimulationSettings
 
-    names = _parse_policies(policies, list(comparison.POLICIES))
+    names = _parse_policies(policies, list(batch_comparison.POLICIES if batch else comparison.POLICIES))
+    if not _LOAD_FACTORS[0] <= load_factor <= _LOAD_FACTORS[1]:
+        raise SojournError("--load-factor takes a number from {:g} to {:g}.".format(*_LOAD_FACTORS), ErrorKind.USAGE)
     machines, costs = options.parse_hosts(hosts), options.parse_costs(prices, free=free)
     if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
         problem = f"--plot takes a name that ends in .svg, in a folder that exists, not {plot}."
@@ -87,19 +97,31 @@ def simulate(
     settings = SimulationSettings(machines or options.hosts_for_trace(trace, path), costs, short, task_memory)
     if trace.skipped:
         say(f"Left out for lack of a submit time, a length or a processor: {trace.skipped:,} of the jobs in {path}.")
-    scores = [comparison.score(trace.jobs, settings, name) for name in names]
+    submitted, scores = batch_comparison.at_load(trace.jobs, load_factor), list["Score | BatchScore"]()
+    if batch:
+        options.check_batch_pool(trace, settings.machines)
+        results = ((name, batch_comparison.POLICIES[name](submitted, settings)) for name in names)
+        scores += (batch_comparison.score(submitted, settings, name, result) for name, result in results)
+    else:
+        scores += (comparison.score(submitted, settings, name) for name in names)
     jobs, count = len(trace.jobs), len(settings.machines)
-    short_jobs = sum(job.cpu_seconds < short for job in trace.jobs)
-    span = format_duration(trace.jobs[-1].submit_seconds)
+    short_jobs = 0 if batch else sum(job.cpu_seconds < short for job in trace.jobs)
+    span = format_duration(submitted[-1].submit_seconds)
     summary = f"{jobs:,} job{'s' * (jobs > 1)} in {span} on {count:,} host{'s' * (count > 1)}"
     summary += f", of which {short_jobs:,} under {short:g} s ran at home." if short_jobs else "."
     if as_json:
         facts = {"jobs": jobs, "short_jobs": short_jobs, "skipped_jobs": trace.skipped, "hosts": count}
-        model = {"short_seconds": short, "task_bytes": task_memory, "costs": costs}
+        model = {
+            "short_seconds": short,
+            "task_bytes": task_memory,
+            "costs": costs,
+            "batch": batch,
+            "load_factor": load_factor,
+        }
         print_json({"trace": printable(str(path)), **facts, **model, "policies": scores})
     else:
         click.echo(f"{summary} A move of {format_size(task_memory)} takes {costs.move_seconds(task_memory):.2f} s.\n")
-        print_table(_HEADINGS, [_row(score) for score in scores])
+        print_table(_BATCH_HEADINGS if batch else _HEADINGS, [_row(score) for score in scores])
     if plot:
         plot.write_bytes(draw(path.name, summary, scores))
 
@@ -113,6 +135,9 @@ def _parse_policies(texts: tuple[str, ...], policies: list[str]) -> list[str]:
     return names or policies
 
 
-def _row(score: "Score") -> tuple[str, ...]:
+def _row(score: "Score | BatchScore") -> tuple[str, ...]:
+    from sojourn.simulator.batch_comparison import BatchScore
+
+    more = (f"{score.pauses:,}", f"{score.utilisation:.1%}") if isinstance(score, BatchScore) else ()
     slowdowns = (f"{figure:,.3f}" for figure in (score.mean_slowdown, score.median_slowdown, score.p95_slowdown))
-    return score.policy, *slowdowns, f"{score.mean_response_seconds:,.2f} s", f"{score.moves:,}"
+    return score.policy, *slowdowns, f"{score.mean_response_seconds:,.2f} s", f"{score.moves:,}", *more

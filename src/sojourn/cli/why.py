@@ -13,6 +13,20 @@ from sojourn.messages import commands
 from sojourn.model.dependants import home_wait_seconds
 from sojourn.text import printable
 
+_COST = "A cost is the time that the task and those it disturbs spend while it runs for 1 s on an idle, fast core."
+# What each of the policy's terms counts. The JSON has the terms' own names.
+_TERMS = {
+    "cpu": "to run",
+    "crowding": "delay to other work",
+    "memory": "for tight memory",
+    "owner": "delay to the owner's commands",
+    "exit": "for instructions that other hosts lack",
+    "closing": "as the host closes soon",
+    "company": "to prefer its home and idle hosts",
+    "move": "for the move",
+    "files": "waiting for its home's files",
+}
+
 
 @click.command()
 @click.argument("subject", metavar="TASK-OR-HOST")
@@ -36,12 +50,18 @@ def why(subject: str, as_json: bool) -> None:
     if answer.events:
         click.echo("\n".join(["", *(printable(event_line(event)) for event in answer.events)]))
     if rows := answer.candidates:
-        click.echo()
-        cells = [(row.host, *(f"{term:.2f}" for term in (row.cost, *row.terms.values())), row.obstacle) for row in rows]
-        print_table(("HOST", "COST", *map(str.upper, rows[0].terms), "WHY NOT"), cells)
+        click.echo(f"\n{_COST}")
+        cells = [(row.host, f"{row.cost:.2f} s", describe_terms(row.terms), row.obstacle) for row in rows]
+        print_table(("HOST", "COST", "MADE UP OF", "WHY NOT"), cells)
     if answer.tasks:
         click.echo()
         print_table(("TASK", "PLAN"), [(plan.task, plan.sentence or "It may stay.") for plan in answer.tasks])
+
+
+def describe_terms(terms: dict[str, float]) -> str:
+    """Return the parts of a cost in words, without those that are too small to show."""
+    parts = (f"{value:.2f} s {_TERMS.get(name, name)}" for name, value in terms.items() if round(value, 2))
+    return ", ".join(parts) or "nothing"
 
 
 def _explain(client: Client, subject: str) -> commands.Explanation:

@@ -33,7 +33,7 @@ class BatchJobs:
         self.paused: dict[str, BatchJob] = {}  # including those that their users have also suspended
         self.run_loads: dict[str, dict[int, float]] = {}  # by host and user: the load of the tasks of `run`
         self.destinations = {move.task: move.host for move in state.plan.moves}
-        running, paused = defaultdict(list), defaultdict(list)
+        running, paused = defaultdict[str, list[TaskView]](list), defaultdict[str, list[TaskView]](list)
         for name in state.hosts:
             for task in state.tasks_on.get(name, ()):
                 if task.gpus:
@@ -97,6 +97,13 @@ class BatchJobs:
         # All of an array's elements have waited equally long, but only the first waits for a turn.
         job.state_seconds = request.waited_seconds if request.is_restore else request.head_seconds
         return job
+
+    def least_cores(self, job: BatchJob) -> float:
+        """Return the fewest cores that the job could take, which it would on the smallest hosts."""
+        if (fewest := self._state.fewest_cpus) == self._widest:
+            return job.cores
+        tasks = job.request.tasks if job.request else job.tasks
+        return sum(min(task.cores, fewest) for task in tasks)
 
     def destination(self, task: TaskView) -> str | None:
         return task.destination or self.destinations.get(task.id)

@@ -102,10 +102,11 @@ class BatchQueue:
         """Start the job, or unpause it where it is, if its cores are free now."""
         state = self._state
         if job.request is None:
-            if is_free := self._is_ready(job, Draft(hosts={task.id: task.host for task in job.tasks})):
+            is_free = state.ledger.has_free(self._jobs.least_cores(job))
+            if is_free := is_free and self._is_ready(job, Draft(hosts={task.id: task.host for task in job.tasks})):
                 self._unpause(job)
             return is_free
-        if not state.ledger.hosts_with_free_cores() or self._shape(job) in self._misses:
+        if not state.ledger.has_free(self._jobs.least_cores(job)) or self._shape(job) in self._misses:
             return False
         return self._start(job.request, has_cores=False)
 
@@ -127,8 +128,11 @@ class BatchQueue:
         """Return a key for a job's needs and rights. If a job gets no room, no later one with the same key does."""
         if job.request is None:
             return job.uid, job.cores, job.order[0], job.run_seconds // 60, job.state_seconds // 60
-        cores = tuple(task.cores for task in job.request.tasks)
-        return queueing.shape(job.request), cores, job.request.spread_hosts, job.is_new, job.state_seconds
+        cores, age = (
+            tuple(task.cores for task in job.request.tasks),
+            job.is_new and job.request.waited_seconds // 10 + 1,
+        )
+        return queueing.shape(job.request), cores, job.request.spread_hosts, age, job.state_seconds
 
     def _make_room(self, job: BatchJob) -> bool:
         """Look for room that other jobs can give. Return whether the job has got it or is about to."""

@@ -85,7 +85,7 @@ class Clearing:
         if not self._might_suffice(free_cores):
             return None
         self.has_searched = True
-        tasks: list[Task] = list(job.request.tasks) if job.request else sorted(job.tasks, key=self._may_move)
+        tasks: list[Task] = [*job.request.tasks] if job.request else [*sorted(job.tasks, key=self._may_move)]
         # A paused task stays where it is if it can, so no other task of its job may take that place.
         for task in tasks:
             if isinstance(task, TaskView) and (name := self._place_of(task)) and self._fits(draft, task, name):
@@ -104,8 +104,7 @@ class Clearing:
     def _might_suffice(self, free_cores: float) -> bool:
         """Check cheaply whether the cores that are free or could be taken add up to what the job needs."""
         job, jobs = self._job, self._jobs
-        tasks: Iterable[Task] = job.request.tasks if job.request else job.tasks
-        lack = sum(min(task.cores, self._state.fewest_cpus) for task in tasks) - free_cores - ROUNDING
+        lack = jobs.least_cores(job) - free_cores - ROUNDING
         if lack <= 0 or self._own or (jobs.run_loads and self._beside_in_seconds() <= 0):
             return True
         if jobs.run_loads:

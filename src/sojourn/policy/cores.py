@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from math import ceil, floor, inf
 from typing import NamedTuple
 
@@ -105,6 +106,11 @@ class CoreLedger:
         if self._frozen is None:
             self._frozen = frozenset(self._with_free)
         return self._frozen
+
+    def has_free(self, cores: float) -> bool:
+        """Return whether this many cores are free on all hosts together, or soon will be."""
+        sums = accumulate(map(self.free_soon, self.hosts_with_free_cores()), initial=ROUNDING)
+        return any(total >= cores for total in sums)
 
     def obstacle(self, name: str, cores: float) -> str | None:
         """Return why a batch task cannot have its cores on the host now, or None if it can."""

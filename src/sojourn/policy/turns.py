@@ -11,12 +11,14 @@ from sojourn.policy.snapshot import StartRequest, TaskView, UserView
 
 MIN_RUN_SECONDS = 10.0  # a job is not paused until it has run this long since it last got its cores
 SHARE_TOLERANCE = 0.9  # a user who has this part of another user's cores gets no turn from that user
-NEW_SECONDS = 300.0  # a job counts as new for this long after it became ready
+NEW_SECONDS = 3600.0  # a job counts as new for this long after it became ready
 TRIAL_SECONDS = 30.0  # a new job goes before another user's job that has run this long without a break
-OWN_TRIAL_SECONDS = 600.0  # it goes before a job of its own user that has run this long in all
+OWN_TRIAL_SECONDS = 300.0  # it goes before a job of its own user that has also run this long in all
+MOST_STOPPED = 3.0  # but only while the user's stopped jobs have less than this many times the user's cores
 # A job waits for its next turn for as long as it has run, within these limits.
 SHORTEST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 120.0, 1800.0
 HEAVY_USE_FACTOR = 4.0  # the wait is this many times as long for the user with more recent use
+_TOGETHER_SECONDS = 5.0  # more than the lag of the reports of run times
 _UNKNOWN_USER = UserView("")
 
 
@@ -97,13 +99,19 @@ class Shares:
     def _claim_on_own(self, job: BatchJob, other: BatchJob) -> tuple[Ground, float]:
         if job.order[0] > other.order[0] or other.id == job.id:
             return Ground.TURN, inf
-        if job.has_started:
-            return Ground.TURN, max(0.0, _wait_seconds(job) * HEAVY_USE_FACTOR - job.state_seconds)
+        if job.has_started:  # This turn changes no user's share, so it is rare.
+            wait_seconds = max(LONGEST_WAIT_SECONDS, HEAVY_USE_FACTOR * _wait_seconds(job))
+            return Ground.TURN, max(0.0, wait_seconds - job.state_seconds)
         if job.order < other.order and job.cores > other.cores and job.order[1] < other.order[1]:
             return Ground.BACKFILL, 0.0
-        # Each paused job holds memory, so a user's new jobs stop displacing the old once half of those are paused.
-        if job.is_new and self.stopped_cores[job.uid] < self.cores[job.uid] and other.run_seconds >= OWN_TRIAL_SECONDS:
-            return Ground.TRIAL, max(0.0, TRIAL_SECONDS - other.state_seconds)
+        # Jobs that were submitted together, such as an array's elements, never displace each other.
+        is_newer = (
+            job.request is not None
+            and job.is_new
+            and job.request.waited_seconds + _TOGETHER_SECONDS < other.run_seconds
+        )
+        if is_newer and self.stopped_cores[job.uid] < MOST_STOPPED * self.cores[job.uid]:
+            return Ground.TRIAL, max(0.0, TRIAL_SECONDS - other.state_seconds, OWN_TRIAL_SECONDS - other.run_seconds)
         return Ground.TURN, inf
 
 

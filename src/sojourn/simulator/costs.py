@@ -17,13 +17,14 @@ class LinearCost(Record, frozen=True):
 
 
 class Costs(Record, frozen=True):
-    """Lists what each step of a start or a move costs. All costs but the freeze are CPU time."""
+    """Lists what each step of a start or a move costs. All costs but the freeze and the pause are CPU time."""
 
     submit_seconds: float = 0.11  # for each job, on its home: the command, its migrator and the balancer
     start_seconds: float = 0.19  # for each task, on its host
     source: LinearCost = LinearCost(0.23, 0.0017)
     destination: LinearCost = LinearCost(0.39, 0.002)
     freeze: LinearCost = LinearCost(0.11, 0.00015)
+    pause_seconds: float = 0.18  # what a batch job loses by each pause, and again when it goes on
 
     def move_seconds(self, size_bytes: int) -> float:
         """Return the time from the order to move until the task runs again, if both hosts are idle."""
@@ -31,4 +32,4 @@ class Costs(Record, frozen=True):
         return cpu_seconds + self.freeze.seconds_for(size_bytes)
 
 
-FREE = Costs(0.0, 0.0, LinearCost(0.0), LinearCost(0.0), LinearCost(0.0))
+FREE = Costs(0.0, 0.0, LinearCost(0.0), LinearCost(0.0), LinearCost(0.0), 0.0)

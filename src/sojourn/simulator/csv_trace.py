@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from math import inf
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -11,7 +12,7 @@ from sojourn.simulator.rows import MISSING, BadLine, TraceBuilder, parse_number
 from sojourn.text import KIB, MIB, parse_duration, parse_size
 
 _SPELLINGS = {
-    "submit": "submit submittime submitseconds submits submitted arrival arrivaltime start starttime time",
+    "submit": "submit submittime submitseconds submits submitdays submitted arrival arrivaltime start starttime time",
     "cpu_seconds": "cpuseconds cpus cpu cputime runtime runtimes duration durations seconds",
     "host": "host hostname home origin",
     "tasks": "tasks processors procs ncpus",
@@ -24,6 +25,9 @@ _UNITS = {"memory": 1, "memory_kib": KIB, "memory_mib": MIB}
 _UNKNOWN = {"", "na", "n/a", "nan", "null", "none", "-"}
 # Harchol-Balter and Downey's trace is published with this header, whose names do not match the columns' contents.
 _SIX_WORKSTATIONS = {"hour": "minute", "min": "submit", "unk": "host", "sec": "cpu_seconds"}
+# A spreadsheet stores a date as the days since 1900. These are the years from 1980 to 2079, and ten years.
+_SERIAL_DATES, _SERIAL_SPAN_DAYS = (29_221, 65_746), 3653
+_SUBMIT_UNITS = {"submitseconds": 1, "submits": 1, "submitdays": 86400}
 
 
 class Header(NamedTuple):
@@ -32,6 +36,7 @@ class Header(NamedTuple):
     delimiter: str
     columns: dict[str, int]  # the index of each known column
     width: int
+    submit_unit: int | None = 1  # the seconds in one unit of a submit time, or None if the header does not say
 
 
 def parse_header(line: str) -> Header | None:
@@ -48,7 +53,7 @@ def parse_header(line: str) -> Header | None:
         if columns.keys() >= {"submit", "cpu_seconds"}:
             if twice := [words[index] for index in columns.values() if words.count(words[index]) > 1]:
                 raise BadLine(f"two columns are called {twice[0]}")
-            return Header(delimiter, columns, len(cells))
+            return Header(delimiter, columns, len(cells), _SUBMIT_UNITS.get(words[columns["submit"]]))
     return None
 
 
@@ -63,6 +68,7 @@ def _normalize_name(cell: str) -> str:
 def read(header: Header, lines: Iterable[str], rows: TraceBuilder) -> None:
     texts = (line for line in lines if not line.startswith("#"))
     needed = max(header.columns["submit"], header.columns["cpu_seconds"]) + 1
+    numbers: list[float] = []  # the submit times, or -inf for one that is no bare number
     for cells in csv.reader(texts, delimiter=header.delimiter, skipinitialspace=True, strict=True):
         if not "".join(cells).strip():
             continue
@@ -70,14 +76,33 @@ def read(header: Header, lines: Iterable[str], rows: TraceBuilder) -> None:
             raise BadLine(f"it has {len(cells)} cells, and the header has {header.width}")
         padded = cells + [""] * (header.width - len(cells))
         row = {name: normalize("NFKC", padded[index]).strip() for name, index in header.columns.items()}
-        _add_row(rows, row, header.delimiter)
+        known = {
+            name: _plain_number(text, name, header.delimiter)
+            for name, text in row.items()
+            if text.lower() not in _UNKNOWN
+        }
+        if (submit := known.get("submit", "-1")) != "-1":
+            is_bare = re.fullmatch(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?", submit)
+            numbers.append(float(submit) if is_bare else -inf)
+            known["submit"] = repr(numbers[-1] * header.submit_unit) if is_bare and header.submit_unit else submit
+        _add_row(rows, known)
         if rows.is_full:
             break
+    if header.submit_unit is None and numbers:
+        _refuse_serial_dates(min(numbers), max(numbers))
     rows.hosts = rows.home_count or None
 
 
-def _add_row(rows: TraceBuilder, row: dict[str, str], delimiter: str) -> None:
-    known = {name: _plain_number(text, name, delimiter) for name, text in row.items() if text.lower() not in _UNKNOWN}
+def _refuse_serial_dates(first: float, last: float) -> None:
+    if _SERIAL_DATES[0] <= first and last < _SERIAL_DATES[1] and last - first <= _SERIAL_SPAN_DAYS:
+        date = datetime(1899, 12, 30, tzinfo=UTC) + timedelta(days=first)
+        raise BadLine(
+            f"the submit times can be read in two ways: {first:.10g} is either seconds, or a spreadsheet's serial date "
+            f"for {date:%Y-%m-%d %H:%M}. Call the column submit_seconds or submit_days"
+        )
+
+
+def _add_row(rows: TraceBuilder, known: dict[str, str]) -> None:
     submit_seconds = _submit_seconds(known["submit"]) if "submit" in known else MISSING
     if "minute" in known and submit_seconds != MISSING:
         submit_seconds += 60 * parse_number(known["minute"], "the minute")

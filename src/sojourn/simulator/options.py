@@ -12,7 +12,7 @@ from sojourn.text import MIB, parse_duration, parse_size
 
 _MAX_CORES, _SLOWEST, _FASTEST = 4096, 0.01, 10_000.0
 _MAX_COST_SECONDS = 3600.0
-_START_COSTS, _MOVE_COSTS = ("submit", "start"), ("source", "destination", "freeze")
+_FIXED_COSTS, _MOVE_COSTS = ("submit", "start", "pause"), ("source", "destination", "freeze")
 
 
 def parse_hosts(texts: Iterable[str]) -> tuple[Machine, ...]:
@@ -39,6 +39,16 @@ def hosts_for_trace(trace: Trace, path: Path) -> tuple[Machine, ...]:
     return (Machine(),) * trace.hosts
 
 
+def check_batch_pool(trace: Trace, machines: tuple[Machine, ...]) -> None:
+    """Refuse hosts that the simulated batch queue does not model, or on which some job could never start."""
+    if any(one.speed != machines[0].speed or one.memory_bytes != UNLIMITED_BYTES for one in machines):
+        problem = "With --batch, all hosts are equally fast and have ample memory."
+        raise SojournError(f"{problem} Give --hosts only a number and cores, like 8,cores=16.", ErrorKind.USAGE)
+    if (widest := max(job.tasks for job in trace.jobs)) > (cores := sum(one.cores for one in machines)):
+        problem = f"A job has {widest:,} tasks, and would wait for ever on {cores:,} core{'s' * (cores > 1)}."
+        raise SojournError(f"{problem} Give more with --hosts.", ErrorKind.USAGE)
+
+
 def _parse_host_group(text: str) -> tuple[int, Machine]:
     count, *parts = text.lower().replace(" ", "").split(",")
     fields = dict(part.split("=") for part in parts)
@@ -59,11 +69,11 @@ def parse_costs(texts: Iterable[str], *, free: bool) -> Costs:
             seconds = parse_duration(duration)
         except ValueError:
             seconds = -1
-        if not (name in _START_COSTS or part in _MOVE_COSTS) or not 0 <= seconds <= _MAX_COST_SECONDS:
-            names = ", ".join((*_START_COSTS, *_MOVE_COSTS, *(f"{one}-per-mib" for one in _MOVE_COSTS)))
+        if not (name in _FIXED_COSTS or part in _MOVE_COSTS) or not 0 <= seconds <= _MAX_COST_SECONDS:
+            names = ", ".join((*_FIXED_COSTS, *_MOVE_COSTS, *(f"{one}-per-mib" for one in _MOVE_COSTS)))
             message = f"--cost cannot be {text!r}. Write it like freeze=200ms, up to 1h, for one of {names}."
             raise SojournError(message, ErrorKind.USAGE)
-        if name in _START_COSTS:
+        if name in _FIXED_COSTS:
             chosen = replace(chosen, **{f"{name}_seconds": seconds})
         else:
             price = replace(getattr(chosen, part), **{"seconds" if name == part else "per_mib_seconds": seconds})

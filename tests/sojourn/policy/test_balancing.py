@@ -325,6 +325,24 @@ def test_tasks_keep_off_the_only_core_of_an_owner_who_is_typing_commands():
     assert starts((host("h1", 4, owner_activity=0.8), host("h2", 4)), (), new_task()) == ["h1"]
 
 
+def test_crowding_is_not_shifted_to_another_host_for_an_owner_who_might_type():
+    tasks = spinners(3) + spinners(2, "h2")
+    assert routes((host("h1", 0.5, owner_activity=1.0), host("h2", 0.5)), tasks) == []
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"owner_activity": 0.8}, "the owner of h1 is running short commands"),
+        ({"closes_in_seconds": 500}, "closes soon"),
+    ],
+)
+def test_a_move_that_gives_its_task_no_more_of_a_core_names_its_real_cause(facts, cause):
+    (move,) = plan(PoolSnapshot((host("h1", **facts), host("h2", 4)), spinners(1))).moves
+    assert cause in move.sentence
+    assert "instead of" not in move.sentence
+
+
 def test_a_new_task_crowds_an_old_task_and_a_young_one_is_relieved_first():
     tasks = spinners(1, cpu_seconds=5.0) + spinners(1, "h2", cpu_seconds=5000.0)
     assert starts(PAIR, tasks, new_task(origin="")) == ["h2"]

@@ -41,6 +41,13 @@ def test_options_set_the_hosts_and_the_costs(simulate):
     assert [(row["policy"], row["mean_response_seconds"]) for row in report["policies"]] == [("round-robin", 15.75)]
 
 
+def test_a_batch_queue_is_compared_with_easy(simulate):
+    report = json.loads(simulate("--batch", "--free", "--hosts", "1", "--load-factor", "10", "--json").stdout)
+    assert [row["policy"] for row in report["policies"]] == ["easy", "sojourn"]
+    assert report["policies"][0]["mean_slowdown"] == pytest.approx((1 + 2 + 1.55) / 3, abs=1e-4)
+    assert "MEAN BOUNDED SLOWDOWN" in simulate("--batch", "--plot", "out.svg").stdout
+
+
 def test_the_plot_shows_a_files_name_as_text(simulate, tmp_path):
     simulate("--free", "--plot", "out.svg", name="<b>&\x1b.csv")
     texts = [one.text for one in ElementTree.parse(tmp_path / "out.svg").findall("{*}text")]
@@ -54,6 +61,8 @@ def test_the_plot_shows_a_files_name_as_text(simulate, tmp_path):
         (("--hosts", "2,speed=nan"), "--hosts cannot be"),
         (("--hosts", "1000000000"), "At most 5,000 hosts"),
         (("--cost", "thaw=1s"), "--cost cannot be"),
+        (("--load-factor", "nan"), "from 0.01 to 100"),
+        (("--batch", "--hosts", "2,memory=1G"), "ample memory"),
         (("--plot", "out.png"), "ends in .svg"),
     ],
 )

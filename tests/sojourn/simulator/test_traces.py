@@ -103,6 +103,19 @@ def test_thousands_and_a_hosts_spelling_make_no_difference(read, length):
     assert trace == Trace((Job(0, 1250.5),) * 2, hosts=1)
 
 
+@pytest.mark.parametrize("rows", [",cpu\n45352.604,1\n45352.854,1\n", ";cpu\n45352,604;1\n-1;1\n45352,854;1\n"])
+def test_a_spreadsheets_serial_dates_are_not_taken_for_seconds_unless_the_header_says_so(read, rows):
+    with pytest.raises(SojournError, match=r"45352\.604 is either seconds, or .* serial date for 2024-03-01 14:29"):
+        read("submit" + rows)
+    assert read("Submit (days)" + rows).jobs[1].submit_seconds == pytest.approx(6 * 3600)
+    assert read("submit_seconds" + rows).jobs[1].submit_seconds == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("times", [("0", "45352.604"), ("36000", "45352.604"), ("45352.5s", "45353s")])
+def test_other_seconds_raise_no_doubt(read, times):
+    assert len(read("submit,cpu\n{},1\n{},1\n".format(*times)).jobs) == 2
+
+
 def test_first_stops_before_what_follows(read):
     assert read(SWF + "3 torn", first=2).jobs == SWF_JOBS
 
