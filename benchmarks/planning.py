@@ -78,6 +78,21 @@ def shared(count: int) -> PoolSnapshot:
     return replace(snapshot, hosts=tuple(hosts), requests=tuple(requests))
 
 
+def batch(count: int) -> PoolSnapshot:
+    """Batch jobs fill every core and a fifth of them are paused. All users have more, and a new user wants a share."""
+    snapshot = even(count)
+    tasks = (
+        replace(task, batch_job=task.id, cores=1.0, run_seconds=100.0, since_change_seconds=60.0, paused=n >= 8 * count)
+        for n, task in enumerate(snapshot.tasks)
+    )
+    uids = [number % USERS for number in range(count // 10)] + [USERS] * (count // 10)
+    requests = (
+        StartRequest(f"q{n}.0", (NewTask(f"q{n}.0", cores=1.0),), uid, waited_seconds=200.0, batch_job=f"q{n}")
+        for n, uid in enumerate(uids)
+    )
+    return replace(snapshot, tasks=tuple(tasks), requests=tuple(requests))
+
+
 def _seconds(snapshot: PoolSnapshot) -> float:
     gc.collect()
     began = time.process_time()
@@ -86,7 +101,7 @@ def _seconds(snapshot: PoolSnapshot) -> float:
 
 
 def run() -> Iterator[Result]:
-    for pool in (even, uneven, young, shared):
+    for pool in (even, uneven, young, shared, batch):
         large, small = pool(HOSTS), pool(HOSTS // 10)
         whole, tenth = map(sorted, zip(*((_seconds(large), _seconds(small)) for _ in range(RUNS)), strict=True))
         made, median = plan(large), statistics.median(whole)

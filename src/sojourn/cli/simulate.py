@@ -54,7 +54,7 @@ _LOAD_FACTORS = (0.01, 100.0)
     "prices",
     metavar="NAME=DURATION",
     multiple=True,
-    help="Replace a measured cost: submit, start, pause, source, destination or freeze, or the last three with -per-mib.",
+    help="Replace a cost: submit, start, pause, source, destination or freeze, or the last three with -per-mib.",
 )
 @click.option("--free", is_flag=True, help="Make starts and moves cost nothing, except as --cost says.")
 @click.option("--plot", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path), help="Also draw a chart.")

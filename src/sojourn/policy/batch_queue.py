@@ -175,8 +175,7 @@ class BatchQueue:
         if draft.moves or any(stop.frees_memory or stop.shielded_seconds > 0 for stop in draft.stops.values()):
             return False
         for task in job.tasks:
-            is_leaving = task.id in state.leaving or task.id in state.plan.evictions or task.held
-            if is_leaving or draft.hosts[task.id] != task.host:
+            if task.id in state.leaving or state.must_leave(task) or draft.hosts[task.id] != task.host:
                 return False
         lack, size_bytes = defaultdict[str, float](float), Counter[str]()
         for new in job.request.tasks if job.request else ():

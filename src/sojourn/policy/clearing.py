@@ -19,7 +19,7 @@ from sojourn.policy.turns import MIN_RUN_SECONDS, SHARE_TOLERANCE, BatchJob, Gro
 
 BESIDE_SECONDS = 30.0  # how long a job waits for other users' tasks of `run`, which cannot be paused
 CHECKPOINT_FACTOR = 10.0  # jobs that take turns by checkpoints run this many times as long as a checkpoint takes
-_OPTIONS, _FULLEST_HOSTS = 6, 32
+_OPTIONS, _HOSTS_COMPARED = 6, 32
 Task = NewTask | TaskView  # a task to start, or a paused one
 
 
@@ -142,8 +142,7 @@ class Clearing:
     def _place_of(self, task: TaskView) -> str | None:
         """Return the host on which a paused task is or will be, if it could run there."""
         state, name = self._state, self._jobs.destination(task) or task.host
-        must_leave = name == task.host and (task.held or task.id in state.plan.evictions)
-        return None if must_leave or name not in state.hosts else name
+        return None if (name == task.host and state.must_leave(task)) or name not in state.hosts else name
 
     def _may_move(self, task: TaskView) -> bool:
         state = self._state
@@ -233,7 +232,9 @@ class Clearing:
             if sum(max(0.0, self._free_cores(draft, name)) for name in roomy) >= min(task.cores, state.fewest_cpus):
                 names = state.open_hosts(job.uid, task.hosts)
                 names = (name for name in names if is_wide_enough(state.hosts[name].cpus, task.cores))
-                found += islice(options(sorted(names, key=lambda name: -self._free_cores(draft, name))), _FULLEST_HOSTS)
+                found += islice(
+                    options(sorted(names, key=lambda name: -self._free_cores(draft, name))), _HOSTS_COMPARED
+                )
             for some in (self._others(draft.taken), self._jobs.running_of(job.uid)):
                 others = (one for one in some if one not in draft.stops and self._ground(one, draft.taken) is not None)
                 firsts = (next(options(one.host for one in other.tasks), None) for other in others)
@@ -296,7 +297,7 @@ class Clearing:
                 continue
             fitting = (other for other in roomy if other != name and self._takes(draft, one, other))
             # The fullest host that fits is best, so that small jobs end up together.
-            some = list(islice(fitting, _FULLEST_HOSTS))
+            some = list(islice(fitting, _HOSTS_COMPARED))
             if destination := min(some, key=lambda other: self._free_cores(draft, other), default=None):
                 draft.moves[one.id] = one, destination
                 for host, sign in ((name, 1), (destination, -1)):

@@ -1,7 +1,7 @@
 """Counts the cores that batch jobs have been given, and those that are free for them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from itertools import accumulate
 from math import ceil, floor, inf
 from typing import NamedTuple
@@ -84,7 +84,6 @@ class CoreLedger:
         self._departing_cores: dict[str, float] = defaultdict(float)
         self._departing_loads: dict[str, float] = defaultdict(float)
         self._with_free: set[str] | None = None
-        self._frozen: frozenset[str] | None = None
 
     def needed(self, name: str, cores: float) -> float:
         """Return how many of the host's cores a task takes that asks for `cores`."""
@@ -99,13 +98,11 @@ class CoreLedger:
         load_change += self._departing_loads.get(name, 0.0)
         return self.free_soon(name, load_change) - self._departing_cores.get(name, 0.0)
 
-    def hosts_with_free_cores(self) -> frozenset[str]:
+    def hosts_with_free_cores(self) -> Set[str]:
         """Return the hosts that have, or will soon have, some part of a core free."""
         if self._with_free is None:
             self._with_free = {name for name in self._cpus if self.free_soon(name) > ROUNDING}
-        if self._frozen is None:
-            self._frozen = frozenset(self._with_free)
-        return self._frozen
+        return self._with_free
 
     def has_free(self, cores: float) -> bool:
         """Return whether this many cores are free on all hosts together, or soon will be."""
@@ -131,7 +128,6 @@ class CoreLedger:
             self.kept[name] += kept
         if self._with_free is not None and (self.free_soon(name) > ROUNDING) != (name in self._with_free):
             self._with_free ^= {name}
-            self._frozen = None
 
     def count(self, task: TaskView, name: str, sign: int = 1) -> None:
         """Count the task as running on the host, or with a `sign` of -1 as no longer running there."""

@@ -66,6 +66,15 @@ def of_cores(snapshot: PoolSnapshot, task: TaskView) -> str | None:
     return f"It has {format_cores(state.ledger.needed(task.host, task.cores))} set aside for it. {share}"
 
 
+def of_host_cores(snapshot: PoolSnapshot, name: str) -> str | None:
+    """Return how many of the host's cores batch jobs have, or None if the pool has no batch job."""
+    state = ProjectedState(snapshot)
+    if not (state.has_batch_jobs and name in state.hosts):
+        return None
+    given, free = (format_cores(max(0.0, cores)) for cores in (state.ledger.given[name], state.ledger.free(name)))
+    return f"Batch jobs have {given} there, and could have {free} more."
+
+
 def of_file_use(task: TaskView) -> str | None:
     """Return the measurement by which the task counts as mostly doing I/O, or None if it does not count so."""
     if (use := task.file_use) is None:

@@ -1,7 +1,7 @@
 """Places the tasks of one request, each on the host where it costs least. Either all are placed or none is."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from itertools import chain
 from math import ceil
 
@@ -154,7 +154,7 @@ class Placement:
         named = sorted(task.hosts) if task.hosts and len(task.hosts) == 1 else home
         return next((name for name in named if name in state.hosts and not self.obstacle(task, name)), None)
 
-    def _fitting(self, task: NewTask, only: frozenset[str] | None, count: int) -> Iterator[str]:
+    def _fitting(self, task: NewTask, only: Set[str] | None, count: int) -> Iterator[str]:
         """Yield the hosts that fit the task, the cheapest first, up to `count` that have no task of this request."""
         if need_bytes(task) > self._state.most_room:
             return

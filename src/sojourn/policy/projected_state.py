@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from itertools import chain
 
 from msgspec.structs import replace
@@ -175,11 +175,15 @@ class ProjectedState:
             self._youths[name] = cost.youth(min(ages)) if ages else 0.0
         return self._youths[name]
 
+    def must_leave(self, task: TaskView) -> bool:
+        """Return whether the task cannot run on where it is. One that is stranded on a draining host can."""
+        return task.held or (task.id in self.plan.evictions and task.id not in self.plan.stranded)
+
     def is_present(self, uid: int) -> bool:
         """Return whether the user is using some host as its owner. Such a host is open only to those who use it."""
         return uid in self._owned
 
-    def open_hosts(self, uid: int, only: frozenset[str] | None = None) -> Iterator[str]:
+    def open_hosts(self, uid: int, only: Set[str] | None = None) -> Iterator[str]:
         """Return the hosts that are open to the user and have fresh samples, roughly the cheapest first."""
         owned = [name for name in self._owned.get(uid, ()) if only is None or name in only]
         keys = self._ranking

@@ -93,6 +93,10 @@ def test_an_owner_gets_the_host_back_and_a_guest_goes_to_free_cores():
     assert actions(owned, paused("a", "h1", held=True)) == {}
 
 
+def test_a_paused_job_that_cannot_leave_a_draining_host_goes_on_there():
+    assert actions(host("h1", 4, state=HostState.DRAINING), paused("a", "h1", pinned=True)) == {"a": "unpaused"}
+
+
 def test_a_paused_job_is_checkpointed_when_its_host_runs_out_of_memory():
     lab = running("b", "h1", BOB), paused("a", "h1", size=2)
     assert actions(host("h1", 2, 1, memory_bytes=8 * GIB), *lab) == {}
@@ -125,6 +129,7 @@ def test_why_gives_cores_shares_and_the_time_until_a_turn():
     sentence, (row,) = explain.of_request(lab, waiting, "c")
     assert sentence.startswith("It waits for a host with 2 cores free. The jobs of bob have 1 of the pool's 2 cores")
     assert row.obstacle == "it has 0 cores free, of 2 needed"
+    assert explain.of_host_cores(lab, "h1") == "Batch jobs have 2 cores there, and could have 0 cores more."
     assert explain.of_cores(lab, lab.tasks[0]).startswith("It has 1 core set aside for it. The jobs of ada have 1 of")
     lab = scene(host("h1", 4, 1), running("b", "h1", BOB), paused("a", "h1", since=30), users=USERS)
     assert explain.of_task(lab, "a")[0] == (

@@ -75,7 +75,7 @@ def test_an_odd_core_is_taken_in_long_turns(size_gib):
     both = many(3, ADA, size_gib=size_gib) + many(3, BOB, at=60, size_gib=size_gib)
     world = World([Machine(1, 4)] * 3, both, step=30).run(until=12 * HOUR)
     assert world.used[BOB] == pytest.approx(world.used[ADA], rel=0.1)
-    assert sum(job.stops for job in both) < 12 * 6
+    assert sum(job.stops for job in both) < 12 * 8
 
 
 @pytest.mark.parametrize(

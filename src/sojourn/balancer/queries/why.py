@@ -10,12 +10,13 @@ from sojourn.balancer.storage.sqlite_store import Store
 from sojourn.messages import commands
 from sojourn.model.hosts import HostState
 from sojourn.model.moves import RESTORE_MODE, MoveOutcome
+from sojourn.model.reasons import ReasonCode
 from sojourn.model.tasks import TaskInfo, TaskState
 from sojourn.policy import explain
 from sojourn.text import format_duration
 
 _SHOWN_EVENTS = 12
-_DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, checkpointed or signalled."
+_DRY_RUN = "balance.dry_run is on, so no task is moved, suspended, paused, checkpointed or signalled."
 
 
 class Explainer:
@@ -25,19 +26,22 @@ class Explainer:
         self._registry, self._queue, self._executor, self._store = registry, queue, executor, store
 
     def of_task(self, task: TaskInfo) -> commands.Explanation:
-        snapshot, due_at = self._executor.snapshot(), None
+        snapshot, due_at, cores = self._executor.snapshot(), None, None
         state = self._registry.task_info(task, time.monotonic()).state
         request = next((one for one in snapshot.requests if any(n.id == task.task for n in one.tasks)), None)
         if request:
             sentence, candidates = explain.of_request(snapshot, request, task.task)
             if reservation := policy.plan(snapshot).reservations.get(request.id):
                 due_at = time.time() + reservation.due_in_seconds
-        elif not task.is_inactive and any(one.id == task.task for one in snapshot.tasks):
+        elif not task.is_inactive and (view := next((one for one in snapshot.tasks if one.id == task.task), None)):
             sentence, candidates = explain.of_task(snapshot, task.task)
+            cores = explain.of_cores(snapshot, view)
         else:
             sentence, candidates = self._out_of_plan(task), ()
         file_use = explain.of_file_use(self._registry.view(task, time.monotonic()))
-        sentences = [sentence, *filter(None, [file_use]), *(reason.message for reason in task.reasons)]
+        # For a job that the policy sees, the queue's reason is only the sentence of an earlier plan.
+        reasons = (one.message for one in task.reasons if not (request and one.code == ReasonCode.BATCH_WAITING))
+        sentences = [sentence, *filter(None, [cores, file_use]), *reasons]
         if (kept_off := self._queue.vacated.get(task.task)) and not task.is_inactive:
             sentences.append(f"It is kept off {', '.join(sorted(kept_off))} until `sojourn resume`.")
         sentences += filter(None, [self._executor.restore_errors.get(task.task)])
@@ -52,6 +56,9 @@ class Explainer:
         """Return the explanation for a task that the policy does not see."""
         if task.ended:
             return "It has ended."
+        for reason in task.reasons:
+            if reason.code in (ReasonCode.BATCH_WAITING, ReasonCode.NEVER_READY):
+                return reason.message
         if not task.is_inactive:
             return f"{task.host} does not answer, so its tasks are left alone."
         if task.task in self._queue.vacated:
@@ -76,6 +83,8 @@ class Explainer:
         else:
             load = f"Its load is {info.load:g} on {info.cpus:g} cores, and {info.owner_load:g} of that is its owner's."
             sentences = [info.cause or "It is open to all.", load]
+        if plan.waiting or any(task.batch_identity for task in registry.tasks_on(host)):
+            sentences += filter(None, [explain.of_host_cores(self._executor.snapshot(), host)])
         due_in = []
         if availability:
             if availability.gpus:
@@ -105,4 +114,6 @@ class Explainer:
 
 def _outlook(task: TaskInfo, plan: policy.Plan) -> commands.TaskOutlook:
     moving = f"It is moving to {task.destination}." if task.destination else ""
-    return commands.TaskOutlook(task.task, plan.evictions.get(task.task) or moving, task.task in plan.stranded)
+    paused = f"It is paused. {plan.paused[task.task]}" if task.task in plan.paused else ""
+    sentence = plan.evictions.get(task.task) or moving or plan.giving_way.get(task.task) or paused
+    return commands.TaskOutlook(task.task, sentence, task.task in plan.stranded)
