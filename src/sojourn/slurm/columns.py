@@ -106,7 +106,11 @@ def sort_rows(rows: list[Row], keys: str, fields: Sequence[OutputField[Row]]) ->
 def print_table(columns: Sequence[OutputColumn[Row]], rows: Sequence[Row], *, header: bool) -> None:
     columns = [_fitted(column, rows) for column in columns]
     if header:
-        print("".join(column.cell(column.field.title if column.field else "") for column in columns))
+        print(
+            "".join(
+                column.cell(column.field.title[: column.width or None] if column.field else "") for column in columns
+            )
+        )
     for row in rows:
         print("".join(column.cell(_text(column, row)) for column in columns))
 

@@ -177,10 +177,10 @@ class JobRow:
 
     @property
     def end_at(self) -> float | None:
-        """Return when the job ended, or will reach its time limit if it runs on from now."""
-        if self.has_ended or not self.has_started:
+        """Return when the job ended, or will reach its time limit if nothing stops it."""
+        if self.has_ended or self.start_at is None or self.seconds_left is None:
             return self.job.ended_at
-        return None if self.seconds_left is None else self.now + self.seconds_left
+        return max(self.start_at, self.now) + self.seconds_left
 
     @property
     def waited_seconds(self) -> float:

@@ -92,7 +92,7 @@ def _constant(names: str, letter: str, title: str, text: str) -> _Field:
 
 
 def _common(names: str, letter: str, title: str, value: Callable[[NodeRow], object]) -> _Field:
-    return _Field(names, letter, title, lambda line: value(line.nodes[0]))
+    return _Field(names, letter, title, lambda line: value(line.nodes[0]) if line.nodes else "n/a")
 
 
 def _state(names: str, letter: str, value: Callable[[NodeRow], str]) -> _Field:
@@ -103,7 +103,7 @@ def _state(names: str, letter: str, value: Callable[[NodeRow], str]) -> _Field:
 def _least(names: str, letter: str, title: str, amount: Callable[[NodeRow], int], ending: str = "") -> _Field:
     def value(line: _Line) -> str:
         amounts = set(map(amount, line.nodes))
-        return f"{min(amounts)}{'+' * (len(amounts) > 1)}{ending}"
+        return f"{min(amounts, default=0)}{'+' * (len(amounts) > 1)}{ending}"
 
     return _Field(names, letter, title, value, lambda line: min(map(amount, line.nodes)))
 
@@ -128,7 +128,7 @@ def _node_counts(line: _Line) -> str:
 
 def _cpu_counts(line: _Line) -> str:
     amounts = ((node.cpus, node.allocated_cpus, node.idle_cpus) for node in line.nodes)
-    return _counts(*map(sum, zip(*amounts, strict=True)))
+    return _counts(*map(sum, zip((0, 0, 0), *amounts, strict=True)))
 
 
 # Hosts share a line only if they agree in those of these fields that are shown.
@@ -222,10 +222,12 @@ def report(parsed: ParsedOptions, find: Callable[[], list[NodeRow]]) -> None:
         if all(test(node) for test in tests):
             groups[node.name if "Node" in parsed else tuple(key.value(_Line("", [node])) for key in keys)].append(node)
     partitions = job_queries.listed(parsed, "partition") or (labels.DEFAULT_PARTITION,)
-    if not any(column.field and column.field.title == "PARTITION" for column in table):
-        partitions = partitions[:1]
-    lines = [_Line(partition, nodes) for partition in dict.fromkeys(partitions) for nodes in groups.values()]
+    shows_partition = any(column.field and column.field.title == "PARTITION" for column in table)
+    partitions = tuple(dict.fromkeys(partitions)) if shows_partition else partitions[:1]
+    lines = [_Line(partition, nodes) for partition in partitions for nodes in groups.values()]
     columns.sort_rows(lines, parsed.get("sort") or ("N" if "Node" in parsed else "P,-t"), _FIELDS)
+    if not lines and shows_partition and "Node" not in parsed:
+        lines = [_Line(partition, []) for partition in partitions]
     if "clusters" in parsed and "noheader" not in parsed:
         print(f"CLUSTER: {labels.CLUSTER_NAME}")
     columns.print_table(table, lines, header="noheader" not in parsed)
