@@ -123,6 +123,8 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
         assert "The task was suspended meanwhile." in moving.communicate(timeout=60)[1].decode()
     assert resident.stands_still()
     lab.sh("h2", "sojourn", "resume", resident.job)
+    for command in (("submit",), ("run", "--time", "1h")):
+        assert "too old" in lab.sh("h2", "sojourn", *command, "--", "true", expect=None).stderr
     lab.sh("h2", "sojourn", "checkpoint", resident.job)
     assert format_of(lab, "h2", resident.job) == "SJCK\0\4"
     move(lab, traveller.job, "h3", "h2", "h1", "h2", via="h2")
@@ -136,6 +138,8 @@ def test_work_that_began_under_the_release_goes_on(own_lab, tmp_path):
     # The balancer is new too, and h3 is still old.
     upgrade(lab, "h1")
     move(lab, traveller.job, "h1", "h3", "h1", via="h3")
+    for command in (("submit",), ("run", "--output", "dropped")):
+        assert "too old" in lab.sh("h1", "sojourn", *command, "--on", "h3", "--", "true", expect=None).stderr
     assert "at a moment when it has no such state" in refusal(lab, napper, "h1", "older-keeper")
     assert "before this host's upgrade" in lab.sh("h1", "sojourn", "checkpoint", napper, expect=3).stderr
     for fidget in fidgets:

@@ -11,7 +11,11 @@ from tests.released import shapes
 
 SNAPSHOTS = sorted(Path(__file__).parent.glob("*/messages.json"))
 # A migrator sends `Start` only to a keeper that it has just started, and no balancer waits for an answer to `Sweep`.
+# The new signal actions are only for the tasks of batch jobs, which never come to a host or keeper of the release.
 RETIRED = [
+    "sojourn.model.signals.SignalRequest.verb was one of ['cancel', 'release', 'resume', 'return', 'signal', "
+    "'suspend', 'yield'], and is one of ['cancel', 'pause', 'release', 'resume', 'return', 'set-time-limit', "
+    "'signal', 'suspend', 'unpause', 'yield'].",
     "sojourn.messages.Sweep has gone.",
     "sojourn_migrator.messages.keeper.StartCommand has lost its field probe.",
     "sojourn_migrator.messages.keeper.StartCommand has lost its field at_home.",

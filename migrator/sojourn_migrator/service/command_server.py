@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -41,6 +41,7 @@ from sojourn_migrator.service.port_forward import ForwardCommands
 from sojourn_migrator.service.submit_commands import SubmitCommands
 from sojourn_migrator.service.user_limits import UserLimits
 
+R = TypeVar("R")
 # A command inside a task loses its connection when the task moves. It then repeats these requests and `SignalJob`.
 # Any other request is still answered over the closing connection.
 _REPEATABLE = (ReadOutput, WriteInput, WaitForTask, Resize, KeepAttached, ListOwnPath, ReadOwnFile)
@@ -50,14 +51,14 @@ _TO_BALANCER = (
     commands.CreateToken, commands.RevokeTokens, commands.ReadFeed, commands.ReadLoads,
     commands.ListEvents, commands.RegisterUndoFolder, batch.ConfirmBatch, batch.AwaitJob,
 )  # fmt: skip
-_TO_QUEUE = (batch.ListJobs, batch.ControlJobs, batch.UpdateJobs, batch.GetUsage)
+_TO_QUEUE = (batch.ListJobs, batch.UpdateJobs, batch.GetUsage)
 # These count towards a user's request rate. The others are a job's streams, or waits that the migrator itself paces.
 _COUNTED = (
     commands.Submit, commands.SignalJob, commands.SetAvailability, commands.Vacate, commands.Forward, commands.Forget,
     commands.CreateToken, commands.RevokeTokens, commands.ListTasks, commands.ListHosts, commands.ListMoves,
     commands.Find, commands.Explain, commands.GetStatus, commands.ReadFeed, commands.ReadLoads,
     task_requests.Migrate, task_requests.MigrateProcess, task_requests.Abort, task_requests.AbortProcessMove,
-    commands.ListEvents, batch.SubmitBatch, *_TO_QUEUE,
+    commands.ListEvents, batch.SubmitBatch, batch.ControlJobs, *_TO_QUEUE,
 )  # fmt: skip
 _COUNTED_NAMES = {kind.wire_name for kind in _COUNTED}
 _REPEATED_NAMES = {kind.wire_name for kind in (*_REPEATABLE, commands.SignalJob, batch.AwaitJob)}
@@ -125,6 +126,7 @@ class CommandServer:
             router.add(kind, lambda caller, request: locator.require_balancer(request, caller.user, "", HOLDER_SECONDS))
         for about_jobs in _TO_QUEUE:
             router.add(about_jobs, self._to_queue)
+        router.add(batch.ControlJobs, self._control_jobs)
         for about_task in _TO_HOLDER:
             router.add(about_task, self._to_holder)
 
@@ -219,10 +221,19 @@ class CommandServer:
         check_root(caller.user, "test the network")
         return await self._network.check()
 
-    async def _to_queue(self, caller: Caller, request: Any) -> object:
+    async def _to_queue(self, caller: Caller, request: envelope.Call[R]) -> R:
         """Pass on a request that may take the balancer a while. A balancer that is down is noticed at once."""
         await self._locator.require_balancer(batch.ConfirmBatch(), caller.user, "Only the balancer knows the queue.")
         return await self._transport.ask_balancer(request, HOLDER_SECONDS, caller.user)
+
+    async def _control_jobs(self, caller: Caller, request: batch.ControlJobs) -> batch.ControlResult:
+        async def abort_restore(task: str) -> None:
+            await self._moves.abort_restore((await self._locator.find(task, caller.user))[0], caller.user)
+
+        result = await self._to_queue(caller, request)
+        for task in result.restoring if request.action is batch.JobAction.CANCEL else ():
+            spawn(best_effort(abort_restore(task), SojournError))
+        return result
 
     async def _to_holder(self, caller: Caller, request: Any) -> object:
         return await self._locator.call_holder(request.task, request, caller.user)

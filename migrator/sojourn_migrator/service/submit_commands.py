@@ -72,6 +72,8 @@ class SubmitCommands:
     async def submit_batch(self, caller: Caller, request: batch.SubmitBatch) -> JobInfo:
         enclosing = self._tasks.in_cgroup(process_info.cgroup_of(caller.pid))
         submit = _with_own_limits(caller, request.submit)
+        if enclosing and enclosing.spec.user.uid == caller.user.uid:  # The new job comes from where that one was typed.
+            submit = replace(submit, parent=enclosing.id)
         await self._locator.require_balancer(batch.ConfirmBatch(), caller.user, "Nothing was queued.")
         submit = await self._with_home(caller.user, submit, enclosing.spec if enclosing else None)
         return await self._transport.ask_balancer(replace(request, submit=submit), HOLDER_SECONDS, caller.user)

@@ -126,7 +126,7 @@ class BalancerService:
             migrators.add(ping, lambda *_: asyncio.sleep(0))
         migrators.add(commands.Submit, self._starter.submit)
         migrators.add(commands.BeginStaged, self._starter.begin)
-        migrators.add(commands.AwaitStart, self._starter.await_start)
+        migrators.add(commands.AwaitStart, self._await_start)
         migrators.add(commands.Allocate, self._allocate)
         migrators.add(commands.Explain, self._explain)
         self._batch.add_routes(migrators)
@@ -165,28 +165,31 @@ class BalancerService:
             await wait_event(self._wake, pause - least)
             began = time.thread_time()
             self._transport.set_batching(self._transport.members.is_large_pool())
-            if self._reloader.refresh():
-                self._registry.config = self._reloader.config
-            try:
-                self._round()
-            except SojournError as error:  # The store cannot be written. The next round plans the rest again.
-                log.error("%s", error)
-            except Exception:
-                log.exception("A round met a bug.")
-            self._wake.clear()
-            self._outbox.round()
-            self._queue.save_vacated()
-            self._segments.refresh()
-            self._access.round()
+            self.round()
             cost_seconds = time.thread_time() - began
             if time.monotonic() - pruned_at > PRUNE_SECONDS:
                 pruned_at = time.monotonic()
-                self._prune()
+                self.prune(time.time() - self._reloader.config.jobs.keep_time)
                 self._note_cpu_times()
                 gc.collect()  # The collector seldom runs by itself, because `main.serve` raises its threshold.
         return f"A host knows of term {self._transport.members.term}, and this balancer has term {self._term}."
 
-    def _round(self) -> None:
+    def round(self) -> None:
+        if self._reloader.refresh():
+            self._registry.config = self._reloader.config
+        try:
+            self._plan_and_act()
+        except SojournError as error:  # The store cannot be written. The next round plans the rest again.
+            log.error("%s", error)
+        except Exception:
+            log.exception("A round met a bug.")
+        self._wake.clear()
+        self._outbox.round()
+        self._queue.save_vacated()
+        self._segments.refresh()
+        self._access.round()
+
+    def _plan_and_act(self) -> None:
         self._log_host_changes()
         self._silent_hosts.round()
         self._restarts.round(self._silent_hosts.forgotten_hosts())
@@ -255,9 +258,8 @@ class BalancerService:
             else:
                 log.info("%s", f"{host} is {state}. {availability.cause or ''}".strip())
 
-    def _prune(self) -> None:
-        """Drop the jobs that ended more than `jobs.keep_time` ago, unless a silent host may still have a copy."""
-        before = time.time() - self._reloader.config.jobs.keep_time
+    def prune(self, before: float) -> None:
+        """Drop the jobs that ended before a Unix time, unless a silent host may still have a copy."""
         tasks = self._registry.tasks.values()
         kept = {task.job for task in tasks if not task.ended or (task.ended_at or 0) >= before}
         kept |= self._silent_hosts.jobs_with_old_copies()
@@ -342,6 +344,10 @@ class BalancerService:
             self._outbox.cancel(ranks, signal.SIGTERM)
         if siblings := [task.task for task in live if never_began and task.batch_of == ended.batch_of]:
             self._outbox.cancel(siblings, signal.SIGKILL)
+
+    async def _await_start(self, origin: Origin, request: commands.AwaitStart) -> bool:
+        element = self._records.queue.element(request.task.partition(".")[0])
+        return not (element and element[1] in element[0].waiting) and await self._starter.await_start(origin, request)
 
     async def _claim(self, _: Origin, claim: reports.RestoreClaim) -> None:
         self._undo.check_restore(claim.task.partition(".")[0], claim.mark)

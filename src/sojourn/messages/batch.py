@@ -84,6 +84,8 @@ class ControlResult(Record, frozen=True):
     unknown: tuple[str, ...] = ()  # The filter's references that name no job.
     forbidden: tuple[str, ...] = ()  # Those that name another user's job.
     unsuitable: tuple[str, ...] = ()  # Those that name only jobs in the wrong state, such as ended ones.
+    unstored: bool = False  # As in `Delivery`.
+    restoring: tuple[str, ...] = ()  # The tasks that are being restored. For a cancellation, the migrator aborts that.
 
 
 class ControlJobs(Call[ControlResult], frozen=True):

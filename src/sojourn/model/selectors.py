@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.batch import split_element_id
+from sojourn.model.job_filters import parse_reference
 from sojourn.model.record import User
 from sojourn.model.signals import SignalRequest
 from sojourn.model.tasks import TaskInfo, TaskState
@@ -49,19 +50,23 @@ def find_tasks(reference: str, tasks: Collection[TaskInfo], uid: int) -> tuple[T
 
 
 def names_whole_array(reference: str, tasks: Sequence[TaskInfo]) -> bool:
-    """Return whether `Find` has answered a reference to an array, with the tasks of only one of its elements."""
+    """Return whether `Find` has answered a reference to several elements of an array with the tasks of only one."""
     identity, job = tasks[0].batch_identity, tasks[0].job
     if identity is None or identity.array_number is None:
         return False
     array, index = split_element_id(job)
-    own = {job, f"{array}_{index}", f"{identity.array_number}_{index}", str(identity.number)}
-    return reference.partition(".")[0] not in own - {str(identity.array_number)}
+    named, indices = parse_reference(reference.partition(".")[0])
+    if indices is None:
+        return named != identity.number or named == identity.array_number
+    return named not in (array, identity.array_number) or any(
+        (one.first, one.last) != (index, index) for one in indices
+    )
 
 
 def check_not_array(reference: str, tasks: Sequence[TaskInfo]) -> None:
     if names_whole_array(reference, tasks):
-        problem = f"{quoted(reference)} is a whole array."
-        raise SojournError(f"{problem} Name one of its elements, like {tasks[0].job}.", ErrorKind.USAGE)
+        problem = f"{quoted(reference)} stands for several elements of an array."
+        raise SojournError(f"{problem} Name one of them, like {tasks[0].job}.", ErrorKind.USAGE)
 
 
 def single_task(tasks: Sequence[TaskInfo]) -> TaskInfo:

@@ -87,7 +87,8 @@ class BatchSubmitter:
         self._batch, self._specs, self._finder, self._members = records.queue, *parts
 
     async def submit(self, origin: Origin, call: batch.SubmitBatch) -> JobInfo:
-        user, options = replace(origin.caller, submit_host=origin.member.host), call.options
+        parent, options = self._registry.tasks.get(call.submit.parent or ""), call.options
+        user = replace(origin.caller, submit_host=(parent and parent.submit_host) or origin.member.host)
         if job := self._batch.with_token(user.uid, call.token):
             return self._reply(job)
         request, indices = _stub(call.submit), _indices_of(options.array)

@@ -79,7 +79,9 @@ class JobControl:
         else:
             deliveries = await self.deliver(self._outbox.lacking(done.tasks, call.token), done.request)
         silent = tuple(sorted({host for delivery in deliveries for host in delivery.silent_hosts}))
-        return replace(done.result, waiting=sum(delivery.waiting for delivery in deliveries), silent_hosts=silent)
+        result = replace(done.result, waiting=sum(delivery.waiting for delivery in deliveries), silent_hosts=silent)
+        restoring = tuple(task for task in done.tasks if task in self._registry.claims)
+        return replace(result, restoring=restoring, unstored=any(delivery.unstored for delivery in deliveries))
 
     async def deliver(self, tasks: list[str], request: SignalRequest | None) -> list[commands.Delivery]:
         """Queue a request for the tasks of whole jobs, and wait briefly for their hosts to accept it."""
@@ -191,13 +193,14 @@ class JobControl:
         was_vacated, groups = False, [tasks]
         if element := self._batch.element(tasks[0].job):
             job, is_whole = element[0], names_whole_array(call.reference, tasks)
-            named = job.indices if is_whole else IndexSet.of(element[1])
+            found = self._finder.elements(self._finder.one_job(call.reference, user.uid)) if is_whole else None
+            named = found[1] if found else IndexSet.of(element[1])
             if waiting := named & job.waiting:
                 was_vacated, groups = bool(waiting & job.suspended), []
                 suspended = job.suspended - waiting if call.undo else job.suspended | waiting
                 self._records.save([replace(job, suspended=suspended)] if suspended != job.suspended else [])
             if is_whole:
-                groups = [own for index in job.active if (own := self._registry.job(job.job_of(index)))]
+                groups = [own for index in named & job.active if (own := self._registry.job(job.job_of(index)))]
         if call.undo:
             for own in groups:
                 was_vacated |= self._undo_vacate(own)

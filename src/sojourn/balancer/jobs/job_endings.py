@@ -85,7 +85,7 @@ class JobEndings:
     def _news(self, job_id: str) -> list[JobInfo]:
         """Return the row to store for an ended job that the queue does not count as active, if it tells anything new.
 
-        A host reports an end again to each new balancer, and once it has copied the results.
+        A host reports an end again to each new balancer. Only the place of the results' second copy may be new.
         """
         row = self._finder.rows.started(job_id)
         listed = self._accounts.ended_jobs(JobFilter((job_id,), since=row.ended_at), 2, None).jobs
@@ -144,4 +144,6 @@ class JobEndings:
         for ended in (ended for ended in self._ended.values() if len(ended) > MAX_KEPT_ENDED + _DROPPED_AT_ONCE):
             jobs += sorted(ended, key=ended.__getitem__)[:-MAX_KEPT_ENDED]
         units = (self._registry.job(job) for job in jobs if job not in self._changed)
-        return [task.task for tasks in units if all(map(may_drop, tasks)) for task in tasks]
+        dropped = [tasks for tasks in units if all(map(may_drop, tasks))]
+        self._accounts.record_ends([row for tasks in dropped for row in self._news(tasks[0].job)])
+        return [task.task for tasks in dropped for task in tasks]

@@ -113,13 +113,14 @@ class JobFinder:
                 return not keys.isdisjoint((split_element_id(task.job)[0], *numbers))
 
             tasks = list(filter(may_be_named, tasks))
-        # The tasks of an active element can all have ended while its end is not yet on record.
-        unsettled = (job for job in self._registry.index.changed_jobs if self._is_active(job))
+        unsettled = (job for job in self._registry.index.changed_jobs if self._is_unsettled(job))
         return [job for job in dict.fromkeys(chain((task.job for task in tasks), unsettled)) if self._registry.job(job)]
 
-    def _is_active(self, job_id: str) -> bool:
-        element = self._batch.element(job_id)
-        return element is not None and element[1] in element[0].active
+    def _is_unsettled(self, job_id: str) -> bool:
+        """Return whether a job that has just changed may have ended without being on record, as with a full disk."""
+        if element := self._batch.element(job_id):
+            return element[1] in element[0].active
+        return not any(task.batch_identity for task in self._registry.job(job_id))
 
     def elements(self, reference: str) -> tuple[BatchJob, IndexSet] | None:
         """Return the record and the elements that an id or a number names, with or without indices."""

@@ -94,5 +94,7 @@ class BatchJob(Record, frozen=True):
     def after_requeue(self, index: int, restarts: int) -> "BatchJob":
         """Return the record once an element that is to start again has stopped."""
         element = IndexSet.of(index)
-        job = replace(self, waiting=self.waiting | element, active=self.active - element)
+        # Its dependencies were met. The jobs that they name are kept on record only while some element waits.
+        job = self if self.waiting else replace(self, conditions=(), outside={})
+        job = replace(job, waiting=self.waiting | element, active=self.active - element)
         return replace(job, requeuing=self.requeuing - element, restarts=self.restarts | {index: restarts})

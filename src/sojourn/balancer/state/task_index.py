@@ -24,7 +24,7 @@ class TaskIndex:
                 ids.pop(task.task, None)
         if task.ended_at:
             self._freed[task.address] = max(task.ended_at, self._freed.get(task.address, 0.0))
-        if old is None or (old.state, old.epoch, old.copy_host) != (task.state, task.epoch, task.copy_host):
+        if old is None or (old.state, old.epoch) != (task.state, task.epoch):
             self.changed_jobs[task.job] = None
 
     def drop(self, task: TaskInfo) -> None:

@@ -18,11 +18,7 @@ def test_ids_are_valid_and_never_repeat():
 
 
 def test_ids_grow_when_the_short_ones_are_taken():
-    class ShortOnes:
-        def __contains__(self, task):
-            return len(task) < len("k3f9abc.0")
-
-    assert len(new_job_id(ShortOnes())) == len("k3f9abc.0")
+    assert len(new_job_id(lambda job: len(job) < len("k3f9abc.0"))) == len("k3f9abc.0")
 
 
 def test_every_address_but_the_gateways_is_given_out_once():
