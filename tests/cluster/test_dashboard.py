@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from sojourn.balancer.queries.listed_tasks import ListedTasks
-from sojourn.balancer.state.task_history import TaskHistory
+from sojourn.balancer.state.registry import Registry
+from sojourn.config.schema import Config
 from sojourn.model.hosts import HostState
 from sojourn.model.jobs import UsageRow, WaitCause
 from sojourn.model.moves import MoveOutcome, MovePhase
@@ -34,7 +35,8 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium") or "chromium", args=QUIET)
+        arguments = [*QUIET, "--process-per-site"]  # Tabs then share a process, and so open sooner.
+        yield driver.chromium.launch(executable_path=shutil.which("chromium") or "chromium", args=arguments)
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def site(tmp_path):
 
 def publish(site, tasks, hosts=("h1", "h2", "h3"), **details):
     """Publish the tasks that a balancer would list of these."""
-    listed, unlisted = ListedTasks(TaskHistory()).choose(tasks, time.time())
+    listed, unlisted = ListedTasks(Registry(Config(), tasks)).choose(time.time())
     site.publish([host(name) for name in hosts], listed, unlisted=unlisted, **details)
 
 

@@ -28,6 +28,9 @@ export function when(time) {
 // A long name is cut by the style sheet, so the whole of it is in the title.
 export const hostName = (host, kind = null) => html("span", { class: `host ${kind ?? ""}`.trim(), title: host }, host);
 
+// The balancer's sentences have commands between backticks.
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
 export const whose = ({ name, user }) => html("span", {}, name && html("bdi", {}, name), " ", html("bdi", { class: "user" }, user));
 
 // Return a job's or task's id as a button, which opens the job's events.

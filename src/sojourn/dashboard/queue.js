@@ -1,6 +1,6 @@
 // The batch jobs that have not started, with why each waits, and what each user has in the pool and has used.
 
-import { badge, byId, html, jobButton, pager, setRows, setText, when } from "./dom.js";
+import { badge, byId, html, jobButton, pager, prose, setRows, setText, when } from "./dom.js";
 import { counted, duration, figure, hours, inOrder, spaced } from "./words.js";
 
 const word = ({ state, cause }) => (cause === "never-ready" ? cause : state);
@@ -20,7 +20,7 @@ const jobCells = (job) => [
   [badge(word(job))],
   [needs(job)],
   [when(job.submitted_at)],
-  [job.is_array && html("b", {}, elements(job)), job.why],
+  [job.is_array && html("b", {}, elements(job)), prose(job.why)],
 ];
 
 export function queuePanel(pool, view, redraw) {
@@ -33,7 +33,7 @@ export function queuePanel(pool, view, redraw) {
     const sum = (rows, name) => [...rows.values()].reduce((total, row) => total + row[name], 0);
     const unlisted = sum(pool.users, "queued") - sum(pool.queue, "waiting");
     const nothing = view.query ? `No queued job matches “${view.query}”.` : "No job waits in the queue.";
-    const rest = unlisted > 0 ? ` The queue has ${counted(unlisted, "more job")}, which sojourn ps lists.` : "";
+    const rest = unlisted > 0 ? ` The queue has ${counted(unlisted, "more job")}, which the command sojourn ps lists.` : "";
     setText(byId("queue-note"), ((found.length ? "" : nothing) + rest).trim());
   };
 }

@@ -1,6 +1,6 @@
 // The list of tasks, with the hosts that each has run on. Tasks that need somebody's attention come first.
 
-import { badge, byId, choices, hostName, html, jobButton, pager, setRows, setText, when } from "./dom.js";
+import { badge, byId, choices, hostName, html, jobButton, pager, prose, setRows, setText, when } from "./dom.js";
 import { dated, figure, inOrder, size, spaced } from "./words.js";
 
 const KINDS = ["failed", "lost", "unknown", "running", "queued", "suspended", "checkpointed", "ended"];
@@ -40,7 +40,7 @@ function cells(task) {
     [task.outcome ? "" : `${Math.round(100 * task.cpu)}%`],
     [task.outcome ? "" : size(task.memory_bytes)],
     [task.moves >= task.path.length && task.moves > 0 && html("span", {}, "…"), hops, task.destination && hostName(task.destination, "next")],
-    [task.ended_at && html("span", {}, "Ended ", when(task.ended_at), ". "), task.why, more],
+    [task.ended_at && html("span", {}, "Ended ", when(task.ended_at), ". "), prose(task.why), more],
   ];
 }
 

@@ -107,12 +107,6 @@ class EventLog:
     def record_decision(self, kind: str, decision: policy.PlanDecision, dry_run: bool = False) -> None:
         self.decisions_log.record(kind, decision, dry_run)
 
-    async def run(self, read_state: Callable[[], tuple[Iterable[HostInfo], Iterable[TaskInfo]]]) -> None:
-        while True:
-            began = time.thread_time()
-            self.publish(*read_state(), time.time())
-            await asyncio.sleep(self.pace(time.thread_time() - began))
-
     def pace(self, cost_seconds: float) -> float:
         """Set the period from what an update has cost, and return the period that the update announced."""
         announced_seconds = self._period_seconds

@@ -39,7 +39,7 @@ def outcome_of(task: TaskInfo) -> JobState | None:
     if task.state is not TaskState.EXITED:
         return JobState.LOST if task.ended else None
     codes = {reason.code for reason in task.reasons}
-    if not task.exit_code and ReasonCode.TIME_LIMIT not in codes:
+    if not task.exit_code and codes.isdisjoint((ReasonCode.TIME_LIMIT, ReasonCode.CANCELLED)):
         return JobState.COMPLETED
     return next((outcome for code, outcome in _OUTCOMES.items() if code in codes), JobState.FAILED)
 

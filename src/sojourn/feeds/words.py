@@ -68,7 +68,7 @@ OBSTACLES = {
     ReasonCode.CRIU: "CRIU could not save or restore it.",
     ReasonCode.ABORTED: "The move was aborted.",
     ReasonCode.ENDED: "It ended before the move was done.",
-    ReasonCode.FAILED: "The move met an error, which its user can read with sojourn show.",
+    ReasonCode.FAILED: "The move met an error, which its user can read.",
     ReasonCode.OUTLIVED: "It went on elsewhere, or ended, while its source waited for an answer.",
     ReasonCode.MORE: "There are more causes.",
 }
@@ -107,7 +107,7 @@ CONDITIONS = {
     ReasonCode.NEVER_READY: "Its dependencies can never be met.",
     ReasonCode.WRAPPER: "The host's wrapper failed before it ran the command.",
     ReasonCode.NOT_STARTED: "Its command could not be started.",
-    ReasonCode.NEVER_BEGAN: "Its sojourn run went away before the command could begin.",
+    ReasonCode.NEVER_BEGAN: "The command that submitted it went away before it could begin.",
     ReasonCode.NOT_ON_HOST: "Its host has no record of it.",
     ReasonCode.POD_GONE: "Its host went down, or its keeper was killed.",
     ReasonCode.CRIU_KILLED: "CRIU was killed while it worked in the task.",

@@ -158,6 +158,16 @@ def test_old_failures_are_bounded_and_counted_but_raise_no_alert_of_a_lost_task(
     assert (metrics['sojourn_tasks{state="lost"}'], metrics['sojourn_tasks{state="exited"}']) == (0, 50)
 
 
+def test_neither_a_cancelled_task_nor_a_rank_that_ended_with_its_launcher_has_failed(balancer):
+    now = time.time()
+    for one in (ended(1, 0, now), ended(2, 143, now, leader="t1.0"), ended(3, 2, now, leader="t1.0"), ended(4, 0, now)):
+        balancer.registry.put(one)
+    balancer.registry.history.record_cancellation("t4.0", "ada")
+    assert balancer.metrics()["sojourn_tasks_failed"] == 1
+    outcomes = {name: one.outcome for name, one in balancer.events.tasks.items()}
+    assert outcomes == {"t1.0": "completed", "t2.0": "cancelled", "t3.0": "failed", "t4.0": "cancelled"}
+
+
 def test_an_array_is_one_row_and_no_user_crowds_another_out_of_the_queue(balancer):
     private = {"command": ("private",), "folder": b"/private", "output": b"private", "labels": {"note": "private"}}
     balancer.queue += (waiting(f"q{number}", WaitCause.RESOURCES, cpus=2, **private) for number in range(2000))

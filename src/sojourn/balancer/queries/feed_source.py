@@ -23,10 +23,8 @@ from sojourn.membership.members import Members
 from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.batch import split_element_id
-from sojourn.model.hosts import HostInfo
 from sojourn.model.jobs import JobInfo, UsageRow
 from sojourn.model.task_events import EventKind
-from sojourn.model.tasks import TaskInfo
 
 log = logging.getLogger(__name__)
 MAX_JOB_EVENTS, _MOST_EVENT_TASKS = 500, 50
@@ -56,7 +54,7 @@ class FeedSource:
     ) -> None:
         self._events, self._registry, self._store, self._members = events, registry, store, members
         self._reloader, self._readers = reloader, readers
-        self._archive, self._listed = FeedArchive(store), ListedTasks(registry.history)
+        self._archive, self._listed = FeedArchive(store), ListedTasks(registry)
         self._usage: Sequence[UsageRow] = ()
         self._usage_at = -inf
         events.resume(registry.tasks, self.job_events, self._archive.decisions(), self._archive.loads())
@@ -74,7 +72,7 @@ class FeedSource:
         events, registry, now = self._events, self._registry, time.monotonic()
         if abs(wall_time - self._usage_at) >= _USAGE_REFRESH_SECONDS:
             self._usage, self._usage_at = self._readers.usage_since(wall_time - records.USAGE_SECONDS), wall_time
-        tasks, unlisted = self._listed.choose(registry.tasks.values(), wall_time)
+        tasks, unlisted = self._listed.choose(wall_time)
         plan = self._readers.last_plan()
         details = PoolDetails(list(self._readers.waiting_jobs()), self._usage, plan.waiting | plan.paused, unlisted)
         hosts = (registry.host_info(host, now) for host in self._members.hosts())
@@ -104,11 +102,6 @@ class FeedSource:
             )
             found = [submitted, *(event for event in found if event.kind != EventKind.SUBMITTED)]
         return found[-MAX_JOB_EVENTS:] if tasks or queued else None
-
-
-def current_state(registry: Registry, members: Members) -> tuple[Iterable[HostInfo], Iterable[TaskInfo]]:
-    now, (tasks, _) = time.monotonic(), ListedTasks(registry.history).choose(registry.tasks.values(), time.time())
-    return (registry.host_info(host, now) for host in members.hosts()), (registry.task_info(one, now) for one in tasks)
 
 
 async def read(events: EventLog, request: commands.ReadFeed) -> commands.FeedBatch:

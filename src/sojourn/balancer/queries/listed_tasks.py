@@ -1,44 +1,44 @@
 """Chooses the tasks that the feeds list, so that failures stay in view and no array crowds out the rest."""
 
+import signal
 from collections import Counter
-from collections.abc import Iterable
 from math import inf
 
 from msgspec.structs import replace
 
-from sojourn.balancer.state.task_history import TaskHistory
+from sojourn.balancer.state.registry import Registry
 from sojourn.feeds.records import ENDED_SECONDS, FAILED_SECONDS, is_failure, outcome_of
 from sojourn.model import limits
 from sojourn.model.batch import split_element_id
 from sojourn.model.jobs import JobState
 from sojourn.model.reasons import Reason, ReasonCode
-from sojourn.model.task_events import EventKind
 from sojourn.model.tasks import TaskInfo
 
 ENDED_PER_ARRAY, MOST_OLD_FAILURES = 5, 1000
+_SIGNALLED = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _CANCELLED = Reason(ReasonCode.CANCELLED, "")
 
 
 class ListedTasks:
-    """Picks the listed tasks from all that are on record."""
+    """Picks the listed tasks from all that the registry has."""
 
-    def __init__(self, history: TaskHistory) -> None:
-        self._history = history
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         # What is derived from each ended task's record is kept for as long as the record stays the same.
         self._ends: dict[str, tuple[TaskInfo, TaskInfo, JobState | None, str | None]] = {}
 
-    def choose(self, tasks: Iterable[TaskInfo], now: float) -> tuple[list[TaskInfo], Counter[str]]:
+    def choose(self, now: float) -> tuple[list[TaskInfo], Counter[str]]:
         """Return the tasks to list, and for some of them the number of like tasks that are left out.
 
         Of an array's elements that ended in the same way, only the last few are listed.
         """
         listed, known, self._ends = [], self._ends, {}
-        for task in tasks:
+        for task in self._registry.tasks.values():
             if not task.ended:
                 listed.append(task)
             elif (age := now - (task.ended_at or now)) < (ENDED_SECONDS if task.exit_code == 0 else FAILED_SECONDS):
                 if (end := known.get(task.task)) is None or end[0] is not task:
-                    end = self._end_of(task, now)
+                    end = self._end_of(task)
                 if age < ENDED_SECONDS or is_failure(end[2]):
                     self._ends[task.task] = end
         sizes, unlisted, old_failures = Counter[object](), Counter[str](), 0
@@ -58,13 +58,18 @@ class ListedTasks:
             listed.sort(key=lambda one: (not one.is_inactive, not one.ended, one.exit_code != 0, one.started_at))
         return listed[-limits.MAX_LISTED :], unlisted
 
-    def _end_of(self, task: TaskInfo, now: float) -> tuple[TaskInfo, TaskInfo, JobState | None, str | None]:
+    def _end_of(self, task: TaskInfo) -> tuple[TaskInfo, TaskInfo, JobState | None, str | None]:
         """Return the record, the record to publish, its outcome and its array.
 
-        A host gives no reason for a task that it was told to cancel, so the task's events have to say that.
+        A host gives no reason for a task that it was told to cancel, so that is added from what the balancer knows.
         """
         shown = task
-        if task.exit_code and any(event.kind == EventKind.CANCELLED for event in self._history.of(task.task, now)):
+        if self._registry.history.cancellation(task)[0] or self._was_ended_with_leader(task):
             shown = replace(task, reasons=(*task.reasons, _CANCELLED))
         array, index = split_element_id(task.job)
         return task, shown, outcome_of(shown), None if index is None else array
+
+    def _was_ended_with_leader(self, task: TaskInfo) -> bool:
+        """Return whether this is a rank that was cancelled because its launcher had ended, which is no failure."""
+        leader = self._registry.tasks.get(task.leader or "")
+        return leader is not None and leader is not task and leader.ended and task.exit_code in _SIGNALLED
