@@ -58,8 +58,9 @@ def test_an_array_is_one_row_until_its_elements_start(sh):
     (line,) = sh("sojourn ps").stdout.splitlines()[1:]
     assert (line.split()[0], "waits for release" in line) == (f"{array}_[1-99999:2%2]", True)
     assert "held" in sh(f"sojourn show {array}_5").stdout
+    assert "is a whole array" in sh("migrate sweep", expect=2).stderr
     assert "is an array" in sh("sojourn attach sweep", expect=125).stderr
-    assert "Cancelled 49,997 jobs." in sh("sojourn cancel 'sweep_[7-99999]'").stderr
+    assert "Cancelled 49,996 jobs." in sh(f"sojourn cancel {array}_007; sojourn cancel '{array}_[9-99999]'").stderr
     sh("sojourn release sweep; sojourn wait sweep", expect=7)
     assert sh("sojourn logs --label sweep").stdout == "1: case 1\n3: case 3\n5: case 5\n"
     assert sh(f"sojourn wait {array}_1 {array}i5; sojourn logs {array}_3").stdout == "case 3\n"
@@ -132,9 +133,10 @@ def test_several_jobs_are_controlled_at_once_and_all_means_ones_own(sh):
     sh(f"sojourn cancel {other.job}", expect=3)
     sh("sojourn cancel --all --user user2", expect=3)
     assert "Cancelled 0 jobs." in lab.sh("h1", "sojourn", "cancel", "--all").stderr
-    sh("sojourn signal --all KILL")
+    sh(f"sojourn signal --all KILL {jobs}")
     sh(f"sojourn wait {jobs}", expect=128 + signal.SIGKILL)
-    sh("sojourn cancel --all")
+    sh(f"sojourn signal --all CONT; sojourn signal CONT {waiting}", expect=3)
+    assert "Cancelled 1 job." in sh("sojourn cancel --all").stderr
     until(lambda: [row["job"] for row in sh.rows()] == [other.job], f"{waiting} and the counters to be gone")
     lab.sh("h1", "sojourn", "cancel", "--all", "--user", "user2")
     until(lambda: "cancelled by root" in sh("sojourn ps --all --user user2").stdout, "the end to be known")

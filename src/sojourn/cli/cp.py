@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import click
 
+from sojourn.cli.targets import find_one_job
 from sojourn.client.connection import Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError, explain
-from sojourn.messages import commands
 from sojourn.messages.task_requests import ListOwnPath, OwnEntry, ReadOwnFile
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import MIB, quoted
@@ -39,7 +39,7 @@ def cp(source: str, destination: str) -> None:
         raise SojournError(problem, ErrorKind.USAGE)
     path, target = os.path.normpath(b"/" + os.fsencode(rest).lstrip(b"/")), os.fsencode(destination)
     client = Client()
-    task, *others = client.call(commands.Find(reference))
+    task, *others = find_one_job(client, reference)
     if others:
         raise SojournError(f"{task.job} has {len(others) + 1} tasks. Name one, like {task.task}.", ErrorKind.USAGE)
     fetcher = _Fetcher(client, task.task)

@@ -6,6 +6,7 @@ import signal
 
 import click
 
+from sojourn.cli.targets import find_one_job
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError
@@ -26,7 +27,7 @@ def forward(job: str, port: int, local: int | None) -> None:
         sojourn forward --local 8888 notebook 8888
     """
     client = Client()
-    task = client.call(commands.Find(job))[0]
+    task = find_one_job(client, job)[0]
     try:
         forwarder = client.call(commands.Forward(task.task, port, port if local is None else local), TASK_SECONDS)
     except SojournError as error:

@@ -157,7 +157,7 @@ class JobControl:
 
     def _apply_singly(self, name: str, target: Target) -> None:
         if target.is_array:
-            for element in _by_job(filter(self._can_take, target.tasks)).values():
+            for element in _by_job(filter(self._can_take, target.started_tasks(self._client))).values():
                 with self._going_on():
                     self._apply_singly(element.id, element)
             raise _queue_not_reached(f"Any element of {name}")

@@ -1,4 +1,4 @@
-"""`sojourn logs`, `attach` and `wait`."""
+"""`sojourn logs` and `attach`."""
 
 import os
 from collections.abc import Iterator
@@ -8,16 +8,15 @@ import click
 
 from sojourn.cli import keyboard, output
 from sojourn.cli.cp import say_what_is_left
-from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of, has_gone_back
+from sojourn.cli.session import Detached, OutputFollower, Session, block_signals, exit_status_of
 from sojourn.cli.targets import Target, find_target
-from sojourn.client.batch import LIVE_STATES, list_jobs
-from sojourn.client.connection import TASK_SECONDS, Client, PacedClient
+from sojourn.client.connection import Client, PacedClient
 from sojourn.entry_point import say
-from sojourn.errors import OWN_FAILURE_CODE, ErrorKind, SojournError
-from sojourn.messages import batch, commands, task_requests
+from sojourn.errors import ErrorKind, SojournError
+from sojourn.messages import commands
 from sojourn.model.array_specs import indices_of
 from sojourn.model.batch import element_id
-from sojourn.model.jobs import JobFilter, JobInfo, JobState, WaitCause
+from sojourn.model.jobs import JobInfo, JobState, WaitCause
 from sojourn.model.tasks import TaskInfo
 
 label_option = click.option("--label", "-l", is_flag=True, help="Begin each line with its task's number.")
@@ -148,74 +147,6 @@ def attach(job: str, label: bool, escape: bytes) -> None:
         raise SojournError(f"{job} is an array. {advice}", ErrorKind.USAGE)
     _say_where_output_is(client, target)
     if not (tasks := _output_tasks(target)):
-        raise click.exceptions.Exit(_await_in_queue(client, target))
+        raise SojournError(f"{job} has ended. `sojourn wait` gives its exit status.", ErrorKind.REFUSED)
     signals, whole_job = block_signals(), not target.is_task
     run_and_exit(Session(tasks, signals, fresh=False, whole_job=whole_job, label=label, escape=escape))
-
-
-@click.command()
-@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
-def wait(jobs: tuple[str, ...]) -> None:
-    """Wait for jobs or arrays to end. Exit with the status of the first listed job that failed.
-
-    \b
-        sojourn wait solve && echo done
-    """
-    client = PacedClient()
-    targets = [find_target(client, job) for job in jobs]
-    outcomes = [_await_target(client, target) for target in targets]
-    statuses = (one if isinstance(one, int) else exit_status_of(one) for one in outcomes)
-    raise click.exceptions.Exit(next(filter(None, statuses), 0))
-
-
-def _await_target(client: Client, target: Target) -> int | list[TaskInfo]:
-    """Wait for the end, and return the exit status, or else the final records of the tasks that decide it."""
-    if target.is_array or not target.tasks:
-        return _await_in_queue(client, target)
-    tasks = target.tasks
-    try:
-        return _await_end(client, tasks, whole_job=not target.is_task)
-    except SojournError as error:
-        if not (tasks[0].batch_identity and error.kind in (ErrorKind.USAGE, ErrorKind.REFUSED)):
-            raise
-        # The job can never start, or has no task any more. The other listed jobs are still waited for.
-        return _await_in_queue(client, Target(tasks[0].job))
-
-
-def _await_in_queue(client: Client, target: Target) -> int:
-    """Have the balancer wait for an array, or for a job without tasks, and return the exit status."""
-    warning = None
-    while (outcome := client.call_retrying(batch.AwaitJob(target.id), say)).unended:
-        if outcome.warning not in (None, warning):
-            say(f"sojourn: {outcome.warning}")
-        if (warning := outcome.warning) and _can_never_end(client, target):
-            return OWN_FAILURE_CODE
-    if outcome.exit_code and target.is_array:
-        say(f"sojourn: not every element has succeeded. `sojourn show {target.id}` lists them by state.")
-    return outcome.exit_code
-
-
-def _can_never_end(client: Client, target: Target) -> bool:
-    with suppress(SojournError):
-        live = list_jobs(client, JobFilter((target.id,), states=LIVE_STATES)).jobs
-        return bool(live) and all(job.wait_cause is WaitCause.NEVER_READY for job in live)
-    return False
-
-
-def _await_end(client: Client, tasks: tuple[TaskInfo, ...], *, whole_job: bool) -> list[TaskInfo]:
-    """Wait until the tasks have ended, and return the final records of those whose exit status counts."""
-    ended: dict[str, TaskInfo] = {}
-    warnings = output.WarningPrinter()
-    with suppress(SojournError):  # A task may have ended only just now. Its host replies once it has tried the copy.
-        for task in tasks:
-            if task.ended and task.host and not (task.copy_host or task.is_host_silent or task.inner):
-                client.call(task_requests.WaitForTask(task.task), TASK_SECONDS)
-    while waiting := [task for task in tasks if task.task not in ended or has_gone_back(ended[task.task], task)]:
-        for task in waiting:
-            ended[task.task] = task
-            while not ended[task.task].ended:
-                ended[task.task] = client.call_retrying(task_requests.WaitForTask(task.task), say)
-                warnings.show(task.task, ended[task.task].warnings)
-        if whole_job:  # Tasks may have joined the job meanwhile.
-            tasks = client.call_retrying(commands.Find(tasks[0].job), say)
-    return [task for task in ended.values() if not (whole_job and task.inner)]

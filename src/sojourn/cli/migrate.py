@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from sojourn import __version__
 from sojourn.cli.console import json_option, run_or_complete
 from sojourn.cli.move_json import MoveJson
+from sojourn.cli.targets import find_one_job
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
-from sojourn.messages import commands, task_requests
+from sojourn.messages import task_requests
 from sojourn.model.moves import MoveInfo, MoveMode, MoveOptions, MoveOutcome
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import single_task
@@ -111,7 +112,7 @@ def migrate(
 def _identify(client: Client, reference: str, record: MoveJson) -> str | int:
     """Return the task's id, or the PID of a process."""
     if not (reference.isascii() and reference.isdigit()):
-        task = single_task(client.call(commands.Find(reference)))
+        task = single_task(find_one_job(client, reference))
         record.task, record.source = task.task, task.host or None
         return task.task
     if len(reference) >= 10:

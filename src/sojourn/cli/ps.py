@@ -201,7 +201,7 @@ def _cut(text: str, width: int) -> str:
 def _warning(row: JobRow) -> str | None:
     task, job = row
     if job and job.wait_cause is WaitCause.NEVER_READY:
-        return f"{_cut(row.label, 32)} can never start. {job.explanation}".strip()
+        return f"{_cut(row.label, 32)}: {job.explanation or row.why}"
     if task.is_held:
         return (
             f"{task.task} is held until its user says what to do with its files. `sojourn show {task.task}` says how."

@@ -37,7 +37,7 @@ def show(job: str, as_json: bool) -> None:
     """
     client = Client()
     target = find_target(client, job)
-    tasks = () if target.is_array else target.tasks
+    tasks = target.tasks
     histories: dict[str, tuple[MoveInfo, ...]] = defaultdict(tuple)
     events: dict[str, tuple[TaskEvent, ...]] = defaultdict(tuple)
     if tasks:

@@ -57,11 +57,11 @@ def submit(
         _check_paths(options)
     items = collect_items(options.copy_in)
     request = options.request(tuple(items))
-    request = replace(request, launch=replace(request.launch, files=stored_files(items)))
+    request = replace(request, launch=replace(request.launch, copies_in=False, files=stored_files(items)))
     job = submit_batch(Client(), request, BatchOptions(array, dependencies, hold=hold))
     click.echo(job.array or job.job)
     if job.wait_cause is WaitCause.NEVER_READY:
-        say(f"sojourn: {job.array or job.job} can never start. {job.explanation}")
+        say(f"sojourn: {job.array or job.job}: {job.explanation}")
 
 
 def _dependencies(kind: DependencyKind, lists: tuple[str, ...]) -> list[Dependency]:

@@ -8,11 +8,12 @@ from sojourn.client.batch import LIVE_STATES, list_jobs
 from sojourn.client.connection import Client
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands
-from sojourn.model.array_specs import format_ranges, parse_array
+from sojourn.model.array_specs import format_ranges, indices_of, parse_array
 from sojourn.model.batch import element_id, split_element_id
+from sojourn.model.job_filters import parse_reference
 from sojourn.model.jobs import JobFilter, JobInfo
 from sojourn.model.record import Record, User
-from sojourn.model.selectors import check_control
+from sojourn.model.selectors import check_control, check_not_array
 from sojourn.model.tasks import TaskInfo
 from sojourn.text import quoted
 
@@ -23,13 +24,19 @@ class Target(Record, frozen=True):
     """What one reference means."""
 
     id: str  # The id of the task, job or array. For a part of an array, it is like k3f9_[1-5].
-    # These are empty for a job that is only in the records. An array has them only while the balancer is down.
-    tasks: tuple[TaskInfo, ...] = ()
+    tasks: tuple[TaskInfo, ...] = ()  # These are empty for an array, and for a job that is only in the records.
     is_array: bool = False
 
     @property
     def is_task(self) -> bool:
         return bool(self.tasks) and self.id == self.tasks[0].task
+
+    def started_tasks(self, client: Client) -> list[TaskInfo]:
+        """Return the live tasks of the array's elements. The hosts know these even while the balancer is down."""
+        array, ranges = parse_reference(self.id)
+        wanted = None if ranges is None else set(indices_of(ranges))
+        listed = ((task, split_element_id(task.job)) for task in client.call(commands.ListTasks()).tasks)
+        return [task for task, (its, index) in listed if its == array and task.host and (not wanted or index in wanted)]
 
     def jobs(self, client: Client) -> tuple[JobInfo, ...]:
         """Return the job's row, or the rows of the array's elements."""
@@ -40,28 +47,41 @@ class Target(Record, frozen=True):
 
 def find_target(client: Client, reference: str) -> Target:
     """Return what the reference means. Refuse another user's job, unless the caller is root."""
+    elements = _ELEMENTS.fullmatch(reference)
+    if elements and elements[3] is not None and (part := _part_of_array(client, reference, elements)):
+        return part
     try:
         tasks = client.call(commands.Find(reference))
     except SojournError as error:
-        # `Find` knows neither whole arrays nor the records.
-        if error.kind is ErrorKind.USAGE and reference and (target := _beyond_tasks(client, reference)):
+        if error.kind is not ErrorKind.USAGE or not reference:
+            raise
+        if target := _without_tasks(client, reference) or (elements and _part_of_array(client, reference, elements)):
             return target
         raise
-    array, index = split_element_id(tasks[0].job)
-    if index is not None and _means_array(reference, array, tasks[0].name):
-        return Target(array, tasks, is_array=True)
+    # For an array, `Find` gives the tasks of one element.
+    (array, index), identity = split_element_id(tasks[0].job), tasks[0].batch_identity
+    if identity and index is not None and _means_array(reference, array, identity.array_number, tasks[0].name):
+        return Target(array, is_array=True)
     names_task = len(tasks) == 1 and reference != tasks[0].name and re.search(r"\.[0-9]+\Z", reference)
     return Target(tasks[0].task if names_task else tasks[0].job, tasks)
 
 
-def _means_array(reference: str, array: str, name: str | None) -> bool:
-    return reference == name or array.startswith(reference)
+def find_one_job(client: Client, reference: str) -> tuple[TaskInfo, ...]:
+    """Return the task or the job's tasks that the reference means, for a command that cannot take an array."""
+    tasks = client.call(commands.Find(reference))
+    check_not_array(reference, tasks)
+    return tasks
 
 
-def _beyond_tasks(client: Client, reference: str) -> Target | None:
-    elements = _ELEMENTS.fullmatch(reference)
+def _means_array(reference: str, array: str, number: int | None, name: str | None) -> bool:
+    job = reference.removesuffix("_*").partition(".")[0]
+    return name in (reference, job) or job == str(number) or array.startswith(job)
+
+
+def _without_tasks(client: Client, reference: str) -> Target | None:
+    """Return a job or array that is only in the records, or without a balancer an array that the hosts have."""
     try:
-        job = None if elements and elements[3] is not None else _listed(client, reference)
+        job = _listed(client, reference)
     except UnhandledRequest:
         return None
     except SojournError as error:
@@ -69,9 +89,9 @@ def _beyond_tasks(client: Client, reference: str) -> Target | None:
             raise
         return _array_on_hosts(client, reference)
     if job is None:
-        return _part_of_array(client, reference, elements) if elements else None
+        return None
     check_control(User(os.getuid(), os.getgid(), (), ""), job.array or job.job, job.uid, job.user)
-    if job.array and (_means_array(reference, job.array, job.name) or reference == str(job.array_number)):
+    if job.array and _means_array(reference, job.array, job.array_number, job.name):
         return Target(job.array, is_array=True)
     return Target(job.job)
 
@@ -109,13 +129,10 @@ def _are_one(rows: Sequence[JobInfo]) -> bool:
 
 
 def _array_on_hosts(client: Client, reference: str) -> Target | None:
-    """Without a balancer, return the caller's array of this id or name, with the elements that the hosts have."""
-    arrays: dict[str, list[TaskInfo]] = {}
-    for task in client.call(commands.ListTasks()).tasks:
-        array, index = split_element_id(task.job)
-        if index is not None and reference in (array, task.name) and os.getuid() in (0, task.uid):
-            arrays.setdefault(array, []).append(task)
-    if len(arrays) != 1:
-        return None
-    ((array, tasks),) = arrays.items()
-    return Target(array, tuple(tasks), is_array=True)
+    arrays = {
+        split_element_id(task.job)[0]
+        for task in client.call(commands.ListTasks()).tasks
+        if split_element_id(task.job)[1] is not None
+        and (reference == split_element_id(task.job)[0] or (reference == task.name and task.uid == os.getuid()))
+    }
+    return Target(arrays.pop(), is_array=True) if len(arrays) == 1 else None

@@ -4,6 +4,7 @@ import time
 
 import click
 
+from sojourn.cli.targets import find_target
 from sojourn.client.batch import MOVE_WAIT_SECONDS, SHORT_OUTAGE_SECONDS
 from sojourn.client.connection import TASK_SECONDS, Client
 from sojourn.entry_point import say
@@ -26,9 +27,13 @@ def vacate(job: str, no_wait: bool) -> None:
         sojourn vacate solve
     """
     client = Client()
-    if not (tasks := [task for task in client.call(commands.Find(job)) if not task.ended]):
+    target = find_target(client, job)
+    if target.is_array and "[" in target.id:
+        raise SojournError("`vacate` takes a whole array, or one of its elements.", ErrorKind.USAGE)
+    tasks = target.started_tasks(client) if target.is_array else [task for task in target.tasks if not task.ended]
+    if not (tasks or target.is_array):
         raise SojournError(f"{job} has ended.", ErrorKind.REFUSED)
-    client.call(commands.Vacate(job), TASK_SECONDS)
+    client.call(commands.Vacate(target.id), TASK_SECONDS)
     for task in () if no_wait else tasks:
         click.echo(f"{task.task} {_await_leaving(client, task)}.")
 

@@ -17,7 +17,7 @@ QUERY_SECONDS = 5.0  # The default time-out, for requests that are answered at o
 # The time-out for slow requests, for which the migrator may have to follow a task through a move.
 TASK_SECONDS = 40.0
 OUTAGE_SECONDS = 3600.0  # The default time for which a request is retried while a daemon is down.
-_WARN_SECONDS = 30.0
+WARN_SECONDS = 30.0  # The time after which a command says that it is still retrying.
 _UNPACED_CALLS, _PACE_SECONDS = 500, 0.015  # A migrator allows a user 100 requests a second, after a burst of 2,000.
 
 
@@ -87,7 +87,7 @@ class Client:
                 waited = time.monotonic() - began
                 if error.kind not in retry_on or waited > for_seconds:
                     raise
-                if waited > _WARN_SECONDS and not warned:
+                if waited > WARN_SECONDS and not warned:
                     warned = True
                     warn(f"sojourn: still waiting. {error}")
                 time.sleep(0.2)
