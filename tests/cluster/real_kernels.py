@@ -102,7 +102,7 @@ def test_limits_and_priorities_hold_under_systemd_with_pure_cgroup_v2(guests):
 
     def settings():
         pod = f"{counter.job}.0-*"
-        files = f"$(ls cpu.idle {pod}/cpu.idle) {pod}/memory.max"  # The cpu controller is off while no guest gives way.
+        files = f"cpu.idle {pod}/cpu.idle {pod}/memory.max"
         return guests.script("h1", f"cd /sys/fs/cgroup/sojourn; cat {files}").split()
 
     guests.sh("h1", "sojourn", "take")
@@ -111,13 +111,32 @@ def test_limits_and_priorities_hold_under_systemd_with_pure_cgroup_v2(guests):
     guests.script("h1", "systemctl stop sojourn-migrator; systemctl daemon-reload")  # so that nothing sets them again
     assert settings() == ["1", "1", str(64 << 20)]
     guests.script("h1", "systemctl start sojourn-migrator; sojourn give-back")
-    until(lambda: settings() in (["0", str(64 << 20)], [str(64 << 20)]), "it to have its priority back")
+    until(lambda: settings() == ["0", "0", str(64 << 20)], "it to have its priority back")
     counter.finish()
 
     for mib, status in ((8, 0), (64, 128 + signal.SIGKILL)):
         guests.sh(
             "h1", "sojourn", "run", "--memory", "32M", "--", "python3", "-c", f"b'x' * ({mib} << 20)", expect=status
         )
+
+
+def test_users_have_equal_weights_under_systemd_with_pure_cgroup_v2(guests):
+    busy = ("sojourn", "run", "--detach", "--pin", "--on", "h1", "--", "sh", "-c", "while :; do :; done")
+    jobs = [guests.sh("h1", *busy, user=user).stdout.strip() for user in ("user1", "user1", "user2")]
+
+    def weights():
+        return guests.script(
+            "h1", "cd /sys/fs/cgroup/sojourn; cat " + " ".join(f"{job}.0-*/cpu.weight" for job in jobs)
+        )
+
+    def are_fair():
+        return list(map(int, weights().split())) == pytest.approx([5000, 5000, 10000], rel=0.1)
+
+    until(are_fair, "each user's tasks to weigh the same together", 300)
+    guests.script("h1", "systemctl daemon-reload")
+    until(are_fair, "the weights to outlast a reload", 300)
+    for job in jobs:
+        guests.sh("h1", "sojourn", "cancel", "--now", job)
 
 
 @pytest.fixture(scope="module")

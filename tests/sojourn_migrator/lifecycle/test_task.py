@@ -5,6 +5,7 @@ import signal
 import pytest
 from msgspec.structs import replace
 
+from sojourn.model.batch import TimeLimit
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.record import User
 from sojourn.model.signals import SignalAction, SignalRequest
@@ -13,6 +14,7 @@ from sojourn_migrator.lifecycle import task as lifecycle
 from sojourn_migrator.lifecycle.task import Phase, State
 from sojourn_migrator.linux.process_identity import ProcessIdentity
 from sojourn_migrator.messages.keeper import ExitRecord
+from sojourn_migrator.messages.run_figures import RunFigures
 from sojourn_migrator.tasks.record import TaskRecord
 
 SPEC = TaskSpec("k3f9.0", None, User(1000, 1000, (), "ada"), (), "10.201.0.2/16", 0.0)
@@ -103,3 +105,21 @@ def test_a_task_that_the_first_release_queued_again_still_says_why():
     info = state.info("h1", TaskState.QUEUED, state)
     assert (state.phase, info.in_queue, info.restart) == (Phase.REQUEUED, True, True)
     assert [(reason.code, reason.message) for reason in info.reasons] == [(ReasonCode.VACATED, "An owner came.")]
+
+
+@pytest.mark.parametrize("end", [EXIT, CRASH])
+@pytest.mark.parametrize("earlier", [(), (MAKE_ROOM,)])
+def test_a_task_that_has_timed_out_is_never_restarted(earlier, end):
+    timeout = lifecycle.FiguresReported(RunFigures(1.0, 60.0, timed_out=True), 130.0)
+    state = after(TaskRecord.of(after(RESTARTS, ADMITTED, *earlier, timeout)).state(), end)
+    info = state.info("h1", state.shown_as(in_doubt=False, moving=False, held=False), state)
+    assert (info.ended, info.has_timed_out, info.run_seconds) == (True, True, 60.0)
+    assert state.has_limit_to_pass_on
+    assert not TaskRecord.of(after(state, lifecycle.TimeoutPassedOn())).state().has_limit_to_pass_on
+
+
+def test_a_checkpointed_task_keeps_a_new_time_limit():
+    request = SignalRequest(2, SignalAction.SET_TIME_LIMIT, time_limit=TimeLimit(90))
+    state, instructions = lifecycle.step(after(PLAIN, ADMITTED, STOP), replace(TERM, requests=(request,)))
+    assert lifecycle.Do.JOURNAL in instructions
+    assert state.info("h1", TaskState.CHECKPOINTED, state).time_limit == TimeLimit(90)

@@ -26,7 +26,7 @@ def test_a_move_that_never_ends_leaves_time_to_end_the_leases_before_the_flush(m
     monkeypatch.setattr(sleep_guard, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(sleep_guard, "asyncio", SimpleNamespace(sleep=sleep))
     moving = Mock(id="k3f9.0", idle=asyncio.Event())
-    tasks = SimpleNamespace(host="h1", admitted={moving.id: moving}, reserved={})
+    tasks = SimpleNamespace(host="h1", unended={moving.id: moving}, reserved={})
     context = SimpleNamespace(tasks=tasks, heartbeat=SimpleNamespace(balancer_silent=False, flush=flush))
     guard = sleep_guard.SleepGuard(context, None, None, Mock(set_asleep=set_asleep), Mock(dependants=None))
     asyncio.run(guard.go_down(0.0, delay_seconds))
