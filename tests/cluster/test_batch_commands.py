@@ -158,4 +158,5 @@ def test_running_jobs_are_listed_and_cancelled_without_a_balancer(fresh):
     sh("sojourn submit -- true", expect=4)
     sh(f"sojourn cancel {' '.join(plain)}")
     assert "not reached" in sh(f"sojourn cancel {array}", expect=5).stderr
+    sh(f"sojourn wait {array}i1", expect=128 + signal.SIGTERM)
     assert len(sh.rows("--state", "ended")) == 4

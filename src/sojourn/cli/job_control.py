@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from sojourn.cli.targets import Target, find_target
 from sojourn.client.batch import LIVE_STATES, control_jobs, list_jobs
 from sojourn.client.connection import TASK_SECONDS, PacedClient
-from sojourn.client.signals import signal_job
+from sojourn.client.signals import UNSTORED, signal_job
 from sojourn.entry_point import say
 from sojourn.errors import ErrorKind, SojournError, UnhandledRequest
 from sojourn.messages import commands, task_requests
@@ -143,8 +143,8 @@ class JobControl:
         if says_count and (result.count or not result.unsuitable):
             say(f"{_DONE[self._action]} {result.count:,} job{'s' * (result.count != 1)}.")
         if hosts := ", ".join(result.silent_hosts):
-            problem = f"No answer comes from {hosts}. Any task there gets the request when its host returns."
-            self._fail(SojournError(problem, ErrorKind.UNKNOWN))
+            problem = f"No answer comes from {hosts}. Any task there gets the request when its host returns"
+            self._fail(SojournError(f"{problem}{UNSTORED * result.unstored}.", ErrorKind.UNKNOWN))
         elif result.waiting:
             self._fail(SojournError("A task is still moving, and gets the request after that.", ErrorKind.UNKNOWN))
         elif self._action is JobAction.CANCEL and result.count:

@@ -8,20 +8,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from sojourn.feeds.records import outcome_of
 from sojourn.model.array_specs import count_indices, format_ranges
 from sojourn.model.batch import element_id, split_element_id
 from sojourn.model.jobs import JobInfo, JobState, WaitCause
-from sojourn.model.reasons import ReasonCode
 from sojourn.model.signals import MEMORY_HOLD, OWNER_HOLD, SHARE_HOLD
 from sojourn.model.tasks import TaskInfo, TaskState
 
-_ENDINGS = {
-    ReasonCode.TIME_LIMIT: JobState.TIMEOUT,
-    ReasonCode.CANCELLED: JobState.CANCELLED,
-    ReasonCode.OUT_OF_MEMORY: JobState.OUT_OF_MEMORY,
-    ReasonCode.VACATED: JobState.PREEMPTED,
-    ReasonCode.NOT_STARTED: JobState.NOT_STARTED,
-}
 _WHY_ENDED = {
     JobState.TIMEOUT: "time limit",
     JobState.OUT_OF_MEMORY: "out of memory",
@@ -97,21 +90,22 @@ class JobRow(NamedTuple):
         """The job's state, but for an ended task that task's own outcome."""
         task, job = self
         if not task.ended:
-            if job and job.state is JobState.HELD:
+            if job and job.state is JobState.HELD and not task.is_held:
                 return job.state
             return JobState.RUNNING if task.state is TaskState.MOVING else JobState(task.state)
         if job and job.state.is_final and (job.exit_code == task.exit_code or job.state is JobState.CANCELLED):
             return job.state
-        if task.exit_code is None:
-            return JobState.LOST
-        endings = (_ENDINGS[reason.code] for reason in task.reasons if reason.code in _ENDINGS)
-        return next(endings, JobState.FAILED) if task.exit_code else JobState.COMPLETED
+        return outcome_of(task) or JobState.LOST
 
     @property
     def why(self) -> str | None:
         """A few words on why the task waits or has ended."""
         task, job = self
         if not task.ended:
+            if task.is_held:
+                return "waits for a choice about its files"
+            if job and job.wait_cause is WaitCause.HELD and (job.suspended_by_user or job.state is not JobState.HELD):
+                return "waits for resume"
             if job and job.wait_cause and task.state is not TaskState.RUNNING:
                 return _WHY_WAITING[job.wait_cause]
             if task.in_queue or task.displaced:

@@ -53,6 +53,8 @@ def find_target(client: Client, reference: str) -> Target:
     try:
         tasks = client.call(commands.Find(reference))
     except SojournError as error:
+        if error.is_unanswered and (target := _array_on_hosts(client, reference)):
+            return target
         if error.kind is not ErrorKind.USAGE or not reference:
             raise
         if target := _without_tasks(client, reference) or (elements and _part_of_array(client, reference, elements)):

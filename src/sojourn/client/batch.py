@@ -99,7 +99,7 @@ def control_jobs(
                 raise
             break  # The balancer has stored the request, and delivers it when it is back.
     # Only the first reply describes the jobs as they were before the action.
-    return replace(first, waiting=latest.waiting, silent_hosts=latest.silent_hosts)
+    return replace(first, waiting=latest.waiting, silent_hosts=latest.silent_hosts, unstored=latest.unstored)
 
 
 def await_job(client: Client, reference: str) -> batch.JobOutcome:
