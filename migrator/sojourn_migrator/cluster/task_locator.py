@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 
 from sojourn.errors import ErrorKind, SojournError, TaskElsewhere, UnhandledRequest
-from sojourn.messages import commands
+from sojourn.messages import batch, commands
 from sojourn.model import limits
 from sojourn.model.record import User
 from sojourn.model.selectors import check_control, check_not_array, find_tasks
@@ -70,6 +70,11 @@ class TaskLocator:
             if error.is_unanswered:
                 raise SojournError(f"{error} {otherwise}".strip(), ErrorKind.UNREACHABLE) from None
             raise
+
+    async def require_queue(self, user: User) -> None:
+        """Raise unless a balancer with the batch queue answers. One that missed the last heartbeat gets less time."""
+        seconds = _HOST_SECONDS if self._heartbeat.balancer_silent else BALANCER_SECONDS
+        await self.require_balancer(batch.ConfirmBatch(), user, "Only the balancer knows the queue.", seconds)
 
     async def balancer_knows_homes(self, user: User, otherwise: str) -> bool:
         """Return whether the balancer is of a version that knows of homes. Like `require_balancer`, it must answer."""

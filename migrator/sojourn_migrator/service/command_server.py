@@ -223,7 +223,7 @@ class CommandServer:
 
     async def _to_queue(self, caller: Caller, request: envelope.Call[R]) -> R:
         """Pass on a request that may take the balancer a while. A balancer that is down is noticed at once."""
-        await self._locator.require_balancer(batch.ConfirmBatch(), caller.user, "Only the balancer knows the queue.")
+        await self._locator.require_queue(caller.user)
         return await self._transport.ask_balancer(request, HOLDER_SECONDS, caller.user)
 
     async def _control_jobs(self, caller: Caller, request: batch.ControlJobs) -> batch.ControlResult:
