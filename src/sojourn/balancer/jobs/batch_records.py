@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 
-from sojourn.balancer.state.batch_job import BatchJob
-from sojourn.balancer.state.batch_queue import BatchQueue
+from sojourn.balancer.state.batch_job import BatchRecord
+from sojourn.balancer.state.batch_queue import QueueState
 from sojourn.balancer.storage.batch_tables import BatchTables
 from sojourn.balancer.storage.sqlite_store import Change, Store
 
@@ -19,11 +19,11 @@ class BatchRecords:
     def __init__(self, store: Store, wake: asyncio.Event) -> None:
         """`wake` is set after each change, which may let a job start."""
         self._store, self._tables, self._wake = store, BatchTables(store), wake
-        self.queue = BatchQueue(self._tables.jobs(), self._tables.next_number())
+        self.queue = QueueState(self._tables.jobs(), self._tables.next_number())
         self._has_deleted_launch, self._truncated_at = False, 0.0
         self.refresh()
 
-    def save(self, jobs: Sequence[BatchJob], also: Iterable[Change] = ()) -> None:
+    def save(self, jobs: Sequence[BatchRecord], also: Iterable[Change] = ()) -> None:
         if not jobs:
             return
         self._tables.save(jobs, also)

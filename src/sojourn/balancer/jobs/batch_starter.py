@@ -15,7 +15,7 @@ from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
 from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.jobs.undo_logs import UndoLogs
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission, required_host
 from sojourn.balancer.storage import batch_tables
@@ -111,7 +111,7 @@ class BatchStarter:
         self._registry.starting.update(hosts)
         return submission, claims
 
-    def _specs_of(self, job: BatchJob, index: int, hosts: dict[str, str]) -> tuple[TaskSpec, ...]:
+    def _specs_of(self, job: BatchRecord, index: int, hosts: dict[str, str]) -> tuple[TaskSpec, ...]:
         # Hosts keep a segment's devices for a while, so the next element of an array starts sooner in the same one.
         last_job, segment = self._segments.get(job.user.uid, ("", 0))
         specs = self._specs.batch_specs(job.request, job.user, job.job_of(index), segment if last_job == job.id else 0)
@@ -130,14 +130,14 @@ class BatchStarter:
         element = self._records.queue.element(job_id) if job_id else None
         return element is not None and element[1] in element[0].held
 
-    def _is_clear(self, job: BatchJob, index: int) -> bool:
+    def _is_clear(self, job: BatchRecord, index: int) -> bool:
         """Return whether nothing of an earlier run of the element is left that would be taken for the new run's."""
         job_id = job.job_of(index)
         if index in job.restarts and not all(self._outbox.is_idle(task.task) for task in self._registry.job(job_id)):
             return False
         return f"{job_id}.0" not in self._queue.submissions and self._undo.discard(job_id)
 
-    def _request(self, job: BatchJob, index: int, now: float) -> policy.StartRequest:
+    def _request(self, job: BatchRecord, index: int, now: float) -> policy.StartRequest:
         request, user, job_id = job.request, job.user, job.job_of(index)
         only, home = required_host(request, user.submit_host), request.home.host if request.home else None
         tasks = tuple(
@@ -170,7 +170,7 @@ class BatchStarter:
         )
 
 
-def _cores_of(job: BatchJob) -> list[float]:
+def _cores_of(job: BatchRecord) -> list[float]:
     """Return the cores that must be free for each task of an element. A launcher comes first, and needs none."""
     computing = job.request.computing_tasks
     return [0.0] * (job.task_count - computing) + [math.inf if job.options.exclusive else job.request.cpus] * computing

@@ -14,8 +14,8 @@ from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.jobs.queue import MAX_KEPT_BYTES_PER_USER
 from sojourn.balancer.jobs.task_specs import SpecBuilder
 from sojourn.balancer.state import job_infos
-from sojourn.balancer.state.batch_job import BatchJob
-from sojourn.balancer.state.dependencies import Condition, Progress
+from sojourn.balancer.state.batch_job import BatchRecord
+from sojourn.balancer.state.dependencies import Condition, JobProgress
 from sojourn.balancer.state.index_sets import SINGLE, IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import shown_command
@@ -97,7 +97,7 @@ class BatchSubmitter:
             request, options, self._specs.check(request, user.submit_host, self._members.hosts(), is_batch=True)
         )
         conditions, outside = self.resolve(options.dependencies, user.uid)
-        job = BatchJob(
+        job = BatchRecord(
             self._specs.new_job_id(),
             self._batch.next_number,
             user,
@@ -121,7 +121,7 @@ class BatchSubmitter:
             log.info("%s is queued for %s, with the number %d.", job.id, user.name, job.number)
         return self._reply(job)
 
-    def _reply(self, job: BatchJob) -> JobInfo:
+    def _reply(self, job: BatchRecord) -> JobInfo:
         """Return one row for the whole job or array, with the cause for which its first elements wait."""
         row = job_infos.record_row(job, job.indices)
         if job.is_array:  # An array of a single element is still known by its own id.
@@ -131,7 +131,7 @@ class BatchSubmitter:
             row = replace(row, dependencies=one.dependencies, group=one.group)
         return row
 
-    def check_limits(self, job: BatchJob) -> None:
+    def check_limits(self, job: BatchRecord) -> None:
         """Refuse a new or changed record with which its user would have too much in the queue."""
         user, most, old = job.user, self._reloader.config.jobs.per_user, self._batch.jobs.get(job.id)
         if old is None and len(self._batch.unfinished[user.uid]) >= most:
@@ -164,9 +164,9 @@ class BatchSubmitter:
 
     def resolve(
         self, dependencies: Sequence[Dependency], uid: int
-    ) -> tuple[tuple[Condition, ...], dict[str, Progress]]:
+    ) -> tuple[tuple[Condition, ...], dict[str, JobProgress]]:
         """Return the conditions, and the progress of those of their jobs that have no record in the queue."""
-        conditions, outside = list[Condition](), dict[str, Progress]()
+        conditions, outside = list[Condition](), dict[str, JobProgress]()
         for dependency in dict.fromkeys(dependencies):
             condition = Condition(dependency.kind, delay_seconds=dependency.delay_seconds)
             if dependency.kind is DependencyKind.SINGLETON:
@@ -179,7 +179,7 @@ class BatchSubmitter:
                 indices = () if elements == job.indices else elements.ranges()
                 conditions.append(replace(condition, job=job.id, indices=indices, number=job.number))
             elif rows := [] if found else self._finder.all_rows(reference):
-                family, progress = rows[0].array or rows[0].job, Progress.of(rows)
+                family, progress = rows[0].array or rows[0].job, JobProgress.of(rows)
                 is_part = parse_reference(reference) not in ((family, None), (rows[0].array_number, None))
                 indices = progress.indices.ranges() if is_part and progress.is_array else ()
                 number = rows[0].array_number or rows[0].number

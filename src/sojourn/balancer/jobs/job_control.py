@@ -15,7 +15,7 @@ from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.jobs.job_targets import Targets, choose_targets
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import FATAL_SIGNALS, SignalOutbox
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.errors import ErrorKind, SojournError
@@ -50,7 +50,7 @@ class _Done:
     tasks: list[str] = field(default_factory=list)
 
 
-class JobControl:
+class JobActions:
     """Answers `ControlJobs`, `SignalJob` and `Vacate`."""
 
     def __init__(
@@ -131,13 +131,13 @@ class JobControl:
         return True
 
     def _change_records(self, call: batch.ControlJobs, targets: Targets) -> None:
-        def requeued(job: BatchJob, elements: IndexSet) -> BatchJob:
+        def requeued(job: BatchRecord, elements: IndexSet) -> BatchRecord:
             if job.requeue_token == call.token:  # The last balancer did this, and its reply was lost.
                 return job
             held = job.held | elements if call.action is JobAction.REQUEUE_HELD else job.held
             return replace(job, requeuing=job.requeuing | (elements & job.active), held=held, requeue_token=call.token)
 
-        changes: dict[JobAction, Callable[[BatchJob, IndexSet], BatchJob]] = {
+        changes: dict[JobAction, Callable[[BatchRecord, IndexSet], BatchRecord]] = {
             JobAction.HOLD: lambda job, elements: replace(job, held=job.held | elements),
             JobAction.RELEASE: lambda job, elements: replace(job, held=job.held - elements),
             JobAction.SUSPEND: lambda job, elements: replace(job, suspended=job.suspended | (elements & job.waiting)),
@@ -149,7 +149,7 @@ class JobControl:
             pairs = ((job, change(job, elements)) for job, elements in self._pairs(targets.elements))
             self._records.save([new for old, new in pairs if new != old])
 
-    def _pairs(self, by_record: dict[str, IndexSet]) -> Iterable[tuple[BatchJob, IndexSet]]:
+    def _pairs(self, by_record: dict[str, IndexSet]) -> Iterable[tuple[BatchRecord, IndexSet]]:
         return [(self._batch.jobs[job], elements) for job, elements in by_record.items()]
 
     async def signal_job(self, origin: Origin, call: commands.SignalJob) -> commands.Delivery:

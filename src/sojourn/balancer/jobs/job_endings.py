@@ -13,8 +13,8 @@ from sojourn.balancer.jobs.batch_records import BatchRecords
 from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.state import job_infos
-from sojourn.balancer.state.batch_job import BatchJob
-from sojourn.balancer.state.dependencies import Progress
+from sojourn.balancer.state.batch_job import BatchRecord
+from sojourn.balancer.state.dependencies import JobProgress
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Unwritable
@@ -44,7 +44,7 @@ class JobEndings:
 
     def settle(self) -> None:
         """Deal with the jobs that have changed. If the store cannot be written, they are left for the next call."""
-        settled, rows, changes = list[str](), list[JobInfo](), dict[str, BatchJob]()
+        settled, rows, changes = list[str](), list[JobInfo](), dict[str, BatchRecord]()
         for job_id in list(islice(self._changed, _SETTLED_AT_ONCE)):
             tasks, element = self._registry.job(job_id), self._batch.element(job_id)
             if element and element[1] in element[0].active:
@@ -69,7 +69,7 @@ class JobEndings:
         with suppress(Unwritable):
             self.settle()
 
-    def _after_run(self, job: BatchJob, index: int, tasks: list[TaskInfo], rows: list[JobInfo]) -> BatchJob:
+    def _after_run(self, job: BatchRecord, index: int, tasks: list[TaskInfo], rows: list[JobInfo]) -> BatchRecord:
         element, now = IndexSet.of(index), time.time()
         if tasks:
             row = self._finder.rows.started(job.job_of(index))
@@ -96,7 +96,7 @@ class JobEndings:
 
     def _tell_dependants(self, families: set[str]) -> None:
         """Store the progress of jobs that have no record in the queue with the jobs that wait for them."""
-        changes: dict[str, BatchJob] = {}
+        changes: dict[str, BatchRecord] = {}
         for target in (one for one in families if one in self._batch.dependants and one not in self._batch.jobs):
             waiting = [changes.get(one) or self._batch.jobs[one] for one in self._batch.dependants[target]]
             if waiting := [job for job in waiting if target in job.outside and job.outside[target].unended]:
@@ -104,13 +104,17 @@ class JobEndings:
                 for job in waiting:
                     old = job.outside[target]
                     # A `run` whose start failed leaves no record.
-                    new = Progress.of(rows) if rows else Progress(old.indices, failed=old.indices, ended_at=time.time())
+                    new = (
+                        JobProgress.of(rows)
+                        if rows
+                        else JobProgress(old.indices, failed=old.indices, ended_at=time.time())
+                    )
                     if new != old:
                         changes[job.id] = replace(job, outside=job.outside | {target: new})
         self._records.save(list(changes.values()))
 
     def cancel_waiting(
-        self, groups: Iterable[tuple[BatchJob, IndexSet]], number: int, uid: int | None, sentence: str = ""
+        self, groups: Iterable[tuple[BatchRecord, IndexSet]], number: int, uid: int | None, sentence: str = ""
     ) -> None:
         """End waiting elements as if the signal `number` had killed them. Each record may be listed only once."""
         rows, jobs, now, exit_code = [], [], time.time(), 128 + (number or signal.SIGTERM)

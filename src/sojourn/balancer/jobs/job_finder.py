@@ -13,7 +13,7 @@ from sojourn.balancer.accounting.accounts import Accounts
 from sojourn.balancer.jobs.batch_records import BatchRecords
 from sojourn.balancer.jobs.job_rows import JobRows
 from sojourn.balancer.state import job_infos
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.config.reloader import Reloader
@@ -94,7 +94,7 @@ class JobFinder:
         tasks, jobs = self._registry.tasks.values(), self._batch.jobs.values()
         return {name for name in chain((task.name for task in tasks), (job.request.name for job in jobs)) if name}
 
-    def _waiting(self, job: BatchJob, parts: dict[str, IndexSet]) -> Iterator[tuple[JobInfo, set[str]]]:
+    def _waiting(self, job: BatchRecord, parts: dict[str, IndexSet]) -> Iterator[tuple[JobInfo, set[str]]]:
         among = EMPTY
         for part in parts.values():
             among |= part
@@ -122,7 +122,7 @@ class JobFinder:
             return element[1] in element[0].active
         return not any(task.batch_identity for task in self._registry.job(job_id))
 
-    def elements(self, reference: str) -> tuple[BatchJob, IndexSet] | None:
+    def elements(self, reference: str) -> tuple[BatchRecord, IndexSet] | None:
         """Return the record and the elements that an id or a number names, with or without indices."""
         key, ranges = parse_reference(reference)
         if isinstance(key, str):

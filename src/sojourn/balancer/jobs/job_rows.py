@@ -11,7 +11,7 @@ from sojourn.balancer.jobs.batch_starter import BatchStarter
 from sojourn.balancer.jobs.plan_executor import PlanExecutor
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.state import job_infos
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.job_infos import Wait
 from sojourn.balancer.state.registry import Registry
@@ -33,14 +33,14 @@ class JobRows:
     ) -> None:
         self._registry, self._batch, self._accounts = registry, records.queue, accounts
         self._queue, self._starter, self._executor = parts
-        self._kept: dict[str, tuple[BatchJob, object, object, list[JobInfo]]] = {}
+        self._kept: dict[str, tuple[BatchRecord, object, object, list[JobInfo]]] = {}
 
     def all_waiting(self) -> Iterator[JobInfo]:
         for job in self._kept.keys() - self._batch.jobs.keys():
             del self._kept[job]
         return (row for job in self._batch.open_jobs() for row in self.waiting(job))
 
-    def waiting(self, job: BatchJob, among: IndexSet | None = None) -> list[JobInfo]:
+    def waiting(self, job: BatchRecord, among: IndexSet | None = None) -> list[JobInfo]:
         """Return the rows of a record's waiting elements, or of some of them."""
         if not job.waiting:
             self._kept.pop(job.id, None)
@@ -55,7 +55,7 @@ class JobRows:
             self._kept[job.id] = job, readiness, (turn, group), rows
         return rows
 
-    def placeholders(self, job: BatchJob, index: int) -> list[TaskInfo]:
+    def placeholders(self, job: BatchRecord, index: int) -> list[TaskInfo]:
         """Return stand-ins for a waiting element's tasks. They supersede the tasks of an earlier run."""
         epoch = max((task.epoch + 1 for task in self._registry.job(job.job_of(index))), default=0)
         (row,) = self.waiting(job, IndexSet.of(index) if job.is_array else None)
@@ -83,7 +83,7 @@ class JobRows:
         wait = None if row.state in (JobState.RUNNING, JobState.HELD) else self._wait_of(tasks)
         return replace(row, wait_cause=wait[0], explanation=wait[1]) if wait else row
 
-    def _turn(self, job: BatchJob, index: int) -> Wait:
+    def _turn(self, job: BatchRecord, index: int) -> Wait:
         if obstacle := self._starter.obstacles.get(job.user.uid):
             return WaitCause.RESOURCES, obstacle[0]
         return self._planned(f"{job.job_of(index)}.0") or _BEHIND

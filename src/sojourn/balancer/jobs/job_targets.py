@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sojourn.balancer.jobs.job_finder import JobFinder
-from sojourn.balancer.state.batch_queue import BatchQueue
+from sojourn.balancer.state.batch_queue import QueueState
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.balancer.state.job_infos import elements_of
 from sojourn.messages.batch import ControlResult
@@ -24,7 +24,7 @@ class Targets:
 
 
 def choose_targets(
-    finder: JobFinder, queue: BatchQueue, user: User, wanted: JobFilter, suits: Callable[[JobInfo], bool]
+    finder: JobFinder, queue: QueueState, user: User, wanted: JobFilter, suits: Callable[[JobInfo], bool]
 ) -> Targets:
     """A name that several users have given to jobs means the caller's own jobs, even if the caller is root."""
     selection, targets, count = finder.select(wanted), Targets(ControlResult(0)), 0

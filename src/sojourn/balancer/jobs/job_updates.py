@@ -11,7 +11,7 @@ from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.jobs.job_targets import choose_targets
 from sojourn.balancer.jobs.queue import Queue
 from sojourn.balancer.jobs.signal_outbox import SignalOutbox
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.state.submission import Submission
@@ -73,7 +73,7 @@ class JobUpdates:
             return False
         return bool(job.waiting) or (call.dependencies is None and call.begin_at is None)
 
-    def _changed(self, job: BatchJob, elements: IndexSet, call: batch.UpdateJobs) -> BatchJob:
+    def _changed(self, job: BatchRecord, elements: IndexSet, call: batch.UpdateJobs) -> BatchRecord:
         request, options, has_all_waiting = job.request, job.options, not job.waiting - elements
         is_shared = any(
             one is not None for one in (call.name, call.labels, call.dependencies, call.nice, call.begin_at)

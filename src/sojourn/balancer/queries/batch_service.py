@@ -4,7 +4,7 @@ from sojourn.balancer.accounting.accounts import Accounts
 from sojourn.balancer.jobs.batch_records import BatchRecords
 from sojourn.balancer.jobs.batch_starter import BatchStarter
 from sojourn.balancer.jobs.batch_submitter import BatchSubmitter
-from sojourn.balancer.jobs.job_control import JobControl
+from sojourn.balancer.jobs.job_control import JobActions
 from sojourn.balancer.jobs.job_endings import JobEndings
 from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.jobs.job_rows import JobRows
@@ -39,7 +39,7 @@ class BatchService:
         self.finder = finder = JobFinder(registry, records, accounts, rows, reloader)
         self.endings = endings = JobEndings(registry, records, accounts, finder, queue)
         self._submitter = BatchSubmitter(registry, records, accounts, reloader, (specs, finder, members))
-        self._control = JobControl(registry, records, finder, (endings, queue, outbox))
+        self._control = JobActions(registry, records, finder, (endings, queue, outbox))
         self._updates = JobUpdates(registry, store, records, (finder, endings, self._submitter, queue, outbox))
         self._listings, self._accounts = JobListings(registry, records, accounts, finder, endings), accounts
 

@@ -12,7 +12,7 @@ from sojourn.balancer.jobs.batch_records import BatchRecords
 from sojourn.balancer.jobs.job_endings import JobEndings
 from sojourn.balancer.jobs.job_finder import JobFinder
 from sojourn.balancer.state import job_infos
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.registry import Registry
 from sojourn.errors import OWN_FAILURE_CODE, ErrorKind, SojournError
@@ -87,7 +87,7 @@ class JobListings:
             rows = self._finder.all_rows(reference) or rows
         return _outcome_of(rows)
 
-    def _of_record(self, job: BatchJob, elements: IndexSet, reference: str) -> batch.JobOutcome:
+    def _of_record(self, job: BatchRecord, elements: IndexSet, reference: str) -> batch.JobOutcome:
         if unended := elements & (job.waiting | job.active):
             rows = (row for row, _ in self._finder.select(JobFilter((reference,))).rows)
             return batch.JobOutcome(len(unended), warning=_outcome_of(list(rows)).warning)

@@ -3,7 +3,7 @@
 from msgspec import field
 from msgspec.structs import replace
 
-from sojourn.balancer.state.dependencies import Condition, Progress
+from sojourn.balancer.state.dependencies import Condition, JobProgress
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.messages.commands import Submit
 from sojourn.model.batch import BatchIdentity, BatchOptions, element_id
@@ -12,7 +12,7 @@ from sojourn.model.record import Record, User
 _SETS = 6  # The most sets of indices that a record holds.
 
 
-class BatchJob(Record, frozen=True):
+class BatchRecord(Record, frozen=True):
     """Each index is `waiting`, `active` or has ended. An active element is an ordinary job in the registry."""
 
     id: str
@@ -30,7 +30,7 @@ class BatchJob(Record, frozen=True):
     record_bytes: int = 0  # Its size when it was submitted or last updated.
     conditions: tuple[Condition, ...] = ()
     # The progress of those jobs in `conditions` that have no record in the queue, such as the jobs of `run`.
-    outside: dict[str, Progress] = field(default_factory=dict)
+    outside: dict[str, JobProgress] = field(default_factory=dict)
     active: IndexSet = EMPTY
     failed: IndexSet = EMPTY
     held: IndexSet = EMPTY  # These start only after `release`,
@@ -69,11 +69,11 @@ class BatchJob(Record, frozen=True):
             self.number_of(index), self.submitted_at, array_number, is_exclusive=self.options.exclusive
         )
 
-    def after_start(self, index: int, now: float) -> "BatchJob":
+    def after_start(self, index: int, now: float) -> "BatchRecord":
         element = IndexSet.of(index)
         return replace(self, waiting=self.waiting - element, active=self.active | element, started_at=now)
 
-    def after_end(self, elements: IndexSet, exit_code: int, now: float, *, has_failed: bool) -> "BatchJob":
+    def after_end(self, elements: IndexSet, exit_code: int, now: float, *, has_failed: bool) -> "BatchRecord":
         """Return the record once these elements, which wait or are active, have ended."""
         failures = [one for one in (self.first_failure, (elements.first, exit_code)) if one and one[1]]
         return replace(
@@ -91,7 +91,7 @@ class BatchJob(Record, frozen=True):
             highest_exit_code=max(self.highest_exit_code, exit_code),
         )
 
-    def after_requeue(self, index: int, restarts: int) -> "BatchJob":
+    def after_requeue(self, index: int, restarts: int) -> "BatchRecord":
         """Return the record once an element that is to start again has stopped."""
         element = IndexSet.of(index)
         # Its dependencies were met. The jobs that they name are kept on record only while some element waits.

@@ -15,8 +15,8 @@ from math import inf
 from msgspec.structs import replace
 
 from sojourn.balancer.state import dependencies
-from sojourn.balancer.state.batch_job import BatchJob
-from sojourn.balancer.state.dependencies import Condition, Progress, Verdict
+from sojourn.balancer.state.batch_job import BatchRecord
+from sojourn.balancer.state.dependencies import Condition, JobProgress, Judgement
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.model.batch import DependencyKind, split_element_id
 
@@ -30,8 +30,8 @@ _Turn = tuple[int, int, str]  # A job's nice value, number and id, by which one 
 class Readiness:
     """What keeps a job's waiting elements from starting."""
 
-    verdict: Verdict
-    unmet: tuple[tuple[Condition, Verdict], ...] = ()
+    verdict: Judgement
+    unmet: tuple[tuple[Condition, Judgement], ...] = ()
     is_early: bool = False  # Its begin time has not come.
     runnable: IndexSet = EMPTY  # These wait only for their turn, or for the array's cap.
 
@@ -40,24 +40,24 @@ class Readiness:
         return self.verdict.never | self.verdict.blocked
 
 
-_FINISHED = Readiness(Verdict())
+_FINISHED = Readiness(Judgement())
 
 
-def _shape(job: BatchJob) -> Hashable:
+def _shape(job: BatchRecord) -> Hashable:
     request, options = job.request, job.options
     size = request.count, request.rsh_slots, request.cpus, request.gpus, request.memory_limit_bytes, options.exclusive
     return size, request.hosts, request.on, request.home and request.home.host, options.spread_hosts
 
 
-def room_under_cap(job: BatchJob) -> float:
+def room_under_cap(job: BatchRecord) -> float:
     return inf if job.cap is None else max(0, job.cap - len(job.active))
 
 
-class BatchQueue:
+class QueueState:
     """Call `refresh` after a change, and before reading what is ready."""
 
-    def __init__(self, jobs: Iterable[BatchJob] = (), next_number: int = 1) -> None:
-        self.jobs: dict[str, BatchJob] = {}
+    def __init__(self, jobs: Iterable[BatchRecord] = (), next_number: int = 1) -> None:
+        self.jobs: dict[str, BatchRecord] = {}
         self.next_number = next_number
         self.unfinished = defaultdict[int, set[str]](set)  # by uid
         self.kept_bytes, self.active_count = Counter[int](), Counter[int]()  # by uid
@@ -77,7 +77,7 @@ class BatchQueue:
         for job in sorted(jobs, key=lambda job: (job.ended_at, job.number)):
             self.put(job)
 
-    def put(self, job: BatchJob) -> None:
+    def put(self, job: BatchRecord) -> None:
         old, uid = self.jobs.get(job.id), job.user.uid
         self.jobs[job.id] = job
         if old is None:
@@ -105,7 +105,7 @@ class BatchQueue:
             self._begun[job.id] = begun
         self._stale |= {job.id, *self.dependants.get(job.id, ())}
 
-    def _count(self, job: BatchJob, sign: int) -> None:
+    def _count(self, job: BatchRecord, sign: int) -> None:
         """Enter a job among the unfinished ones, or take it out."""
         uid, entry = job.user.uid, (job.number, job.id)
         namesakes = self._namesakes[uid, job.request.name]
@@ -133,16 +133,16 @@ class BatchQueue:
         self._forget_readiness(finished)
         self._stale.discard(finished)
 
-    def note_begun(self, job: BatchJob, index: int) -> None:
+    def note_begun(self, job: BatchRecord, index: int) -> None:
         """Record that an active element's command has begun."""
         if index not in (begun := self._begun.get(job.id, EMPTY)):
             self._begun[job.id] = begun | IndexSet.of(index)
             self._stale |= self.dependants.get(job.id, set())
 
-    def with_token(self, uid: int, token: int) -> BatchJob | None:
+    def with_token(self, uid: int, token: int) -> BatchRecord | None:
         return self.jobs.get(self._tokens.get((uid, token), ""))
 
-    def element(self, job: str) -> tuple[BatchJob, int] | None:
+    def element(self, job: str) -> tuple[BatchRecord, int] | None:
         """Return the record and the index of an element, or of a batch job that is no array."""
         array, index = split_element_id(job)
         record = self.jobs.get(array)
@@ -150,13 +150,13 @@ class BatchQueue:
             return None
         return record, index or 0
 
-    def with_number(self, number: int) -> tuple[BatchJob, int] | None:
+    def with_number(self, number: int) -> tuple[BatchRecord, int] | None:
         at = bisect_left(self._numbers, (number + 1, "")) - 1
         if at < 0 or number - (job := self.jobs[self._numbers[at][1]]).number >= len(job.indices):
             return None
         return job, job.indices.at(number - job.number)
 
-    def open_jobs(self) -> Iterator[BatchJob]:
+    def open_jobs(self) -> Iterator[BatchRecord]:
         return (self.jobs[job] for jobs in self.unfinished.values() for job in jobs)
 
     def readiness(self, job: str) -> Readiness:
@@ -165,7 +165,7 @@ class BatchQueue:
     def ready_users(self) -> list[int]:
         return list(self._turns)
 
-    def window(self, uid: int, pool_cores: float) -> list[tuple[BatchJob, int]]:
+    def window(self, uid: int, pool_cores: float) -> list[tuple[BatchRecord, int]]:
         """Return enough of a user's ready elements to fill the pool, in the order in which they should start."""
         found: set[tuple[_Turn, int]] = set()
         shapes = heapq.nsmallest(WINDOW_SHAPES, self._turns.get(uid, {}).values(), key=lambda turns: turns[0])
@@ -181,7 +181,7 @@ class BatchQueue:
     def _startable(self, job: str) -> Iterator[int]:
         return islice(self._readiness[job].runnable, int(min(WINDOW_TASKS + 1, room_under_cap(self.jobs[job]))))
 
-    def would_wait_for_itself(self, changed: Iterable[BatchJob]) -> BatchJob | None:
+    def would_wait_for_itself(self, changed: Iterable[BatchRecord]) -> BatchRecord | None:
         """Return a job that would be part of a cycle of dependencies, if these records replaced the present ones."""
         jobs = self.jobs | (changes := {job.id: job for job in changed})
         previous: dict[str, str] = {}
@@ -229,7 +229,7 @@ class BatchQueue:
                     self._stale.add(other)
                     heapq.heappush(heap, (self.jobs[other].number, other))
 
-    def _judge(self, job: BatchJob, met_at: dict[Condition, float], now: float) -> None:
+    def _judge(self, job: BatchRecord, met_at: dict[Condition, float], now: float) -> None:
         due_at = [job.options.begin_at or 0.0]
         verdicts = []
         for condition in job.conditions:
@@ -272,18 +272,20 @@ class BatchQueue:
             if not self._turns[uid]:
                 del self._turns[uid]
 
-    def _progress(self, job_id: str) -> Progress:
+    def _progress(self, job_id: str) -> JobProgress:
         if (job := self.jobs.get(job_id)) is None:  # A singleton has no earlier namesake.
-            return Progress()
+            return JobProgress()
         unended, doomed = job.waiting | job.active, self.readiness(job_id).doomed & job.waiting
         unstarted = unended - self._begun.get(job_id, EMPTY)
-        return Progress(job.indices, unstarted, unended, job.failed, doomed, job.is_array, job.started_at, job.ended_at)
+        return JobProgress(
+            job.indices, unstarted, unended, job.failed, doomed, job.is_array, job.started_at, job.ended_at
+        )
 
-    def _previous_namesake(self, job: BatchJob) -> str:
+    def _previous_namesake(self, job: BatchRecord) -> str:
         namesakes = self._namesakes[job.user.uid, job.request.name]
         return namesakes[at - 1][1] if (at := bisect_left(namesakes, (job.number, job.id))) else ""
 
-    def _next_namesake(self, job: BatchJob) -> list[str]:
+    def _next_namesake(self, job: BatchRecord) -> list[str]:
         namesakes = self._namesakes.get((job.user.uid, job.request.name), [])
         at = bisect_right(namesakes, (job.number, job.id))
         return [one for _, one in namesakes[at : at + 1]]

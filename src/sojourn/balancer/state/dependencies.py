@@ -19,7 +19,7 @@ _AWAITED = {
 }
 
 
-class Progress(Record, frozen=True):
+class JobProgress(Record, frozen=True):
     """How far a job, or each element of an array, has got."""
 
     indices: IndexSet = SINGLE
@@ -31,9 +31,9 @@ class Progress(Record, frozen=True):
     started_at: float = 0.0  # When the latest element started, or was cancelled.
     ended_at: float = 0.0
 
-    def __or__(self, other: "Progress") -> "Progress":
+    def __or__(self, other: "JobProgress") -> "JobProgress":
         """Return the progress of two parts of one array together."""
-        return Progress(
+        return JobProgress(
             self.indices | other.indices,
             self.unstarted | other.unstarted,
             self.unended | other.unended,
@@ -44,7 +44,7 @@ class Progress(Record, frozen=True):
         )
 
     @classmethod
-    def of(cls, rows: Iterable[JobInfo]) -> "Progress":
+    def of(cls, rows: Iterable[JobInfo]) -> "JobProgress":
         """Return the progress of a job that has no record in the queue, from all its rows."""
         groups: tuple[list[IndexRange], ...] = [], [], [], []
         is_array, started_at, ended_at = False, 0.0, 0.0
@@ -91,7 +91,7 @@ class Condition(Record, frozen=True, omit_defaults=True):
         return Dependency(self.kind, reference, self.delay_seconds)
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     """What one or all of its conditions mean for the elements of a waiting job."""
 
     met: IndexSet = EMPTY
@@ -100,7 +100,7 @@ class Verdict(NamedTuple):
     blocked: IndexSet = EMPTY
 
 
-def judge(condition: Condition, target: Progress, own: IndexSet, *, is_array: bool) -> Verdict:
+def judge(condition: Condition, target: JobProgress, own: IndexSet, *, is_array: bool) -> Judgement:
     """Return the verdict on the elements `own`. The condition's delay is left to the caller."""
     named = target.indices & IndexSet.of_ranges(condition.indices) if condition.indices else target.indices
     unended, failed, doomed = named & target.unended, named & target.failed, named & target.doomed
@@ -116,18 +116,18 @@ def judge(condition: Condition, target: Progress, own: IndexSet, *, is_array: bo
     # An element without a counterpart waits for the whole of the other job.
     paired = own & named if condition.kind is DependencyKind.SAME_INDEX and is_array and target.is_array else EMPTY
     rest = own - paired
-    return Verdict(
+    return Judgement(
         (rest if is_met else EMPTY) | (paired - unended - failed),
         (rest if is_never else EMPTY) | (paired & failed),
         (rest if doomed else EMPTY) | (paired & doomed),
     )
 
 
-def combine(verdicts: Iterable[Verdict], own: IndexSet, *, needs_any: bool) -> Verdict:
+def combine(verdicts: Iterable[Judgement], own: IndexSet, *, needs_any: bool) -> Judgement:
     met, never, hopeless = (EMPTY, own, own) if needs_any else (own, EMPTY, EMPTY)
     for one in verdicts:
         if needs_any:
             met, never, hopeless = met | one.met, never & one.never, hopeless & (one.never | one.blocked)
         else:
             met, never, hopeless = met & one.met, never | one.never, hopeless | one.never | one.blocked
-    return Verdict(met, never, hopeless - never)
+    return Judgement(met, never, hopeless - never)

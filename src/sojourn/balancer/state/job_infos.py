@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.batch_queue import Readiness, room_under_cap
 from sojourn.balancer.state.index_sets import EMPTY, IndexSet
 from sojourn.model import patterns
@@ -48,11 +48,11 @@ def pattern_values(
     )
 
 
-def held_wait(job: BatchJob) -> Wait:
+def held_wait(job: BatchRecord) -> Wait:
     return WaitCause.HELD, f"It is held until `sojourn release {job.id}`."
 
 
-def record_row(job: BatchJob, elements: IndexSet, restarts: int = 0) -> JobInfo:
+def record_row(job: BatchRecord, elements: IndexSet, restarts: int = 0) -> JobInfo:
     """Return what the record says of some of its elements. A single element gets a row with its own id."""
     request, options, user, files = job.request, job.options, job.user, job.request.launch.redirections
     index = elements.first if len(elements) == 1 else None
@@ -101,7 +101,7 @@ def elements_of(row: JobInfo) -> IndexSet:
     return IndexSet.of_ranges(row.indices) if row.indices else IndexSet.of(row.index or 0)
 
 
-def apart_from_requeued(job: BatchJob, elements: IndexSet) -> list[IndexSet]:
+def apart_from_requeued(job: BatchRecord, elements: IndexSet) -> list[IndexSet]:
     """Split elements into those that share a row, and those that have run before and so have a row each."""
     requeued = [IndexSet.of(index) for index in job.restarts if index in elements]
     for element in requeued:
@@ -109,7 +109,7 @@ def apart_from_requeued(job: BatchJob, elements: IndexSet) -> list[IndexSet]:
     return [one for one in (elements, *requeued) if one]
 
 
-def waiting_rows(job: BatchJob, readiness: Readiness, turn: Wait, among: IndexSet | None = None) -> list[JobInfo]:
+def waiting_rows(job: BatchRecord, readiness: Readiness, turn: Wait, among: IndexSet | None = None) -> list[JobInfo]:
     """Return a row for each cause for which elements wait. `turn` is the cause for those that are ready."""
     rest, rows = job.waiting if among is None else job.waiting & among, []
     for elements, (cause, sentence) in _waits(job, readiness, turn):
@@ -123,7 +123,7 @@ def waiting_rows(job: BatchJob, readiness: Readiness, turn: Wait, among: IndexSe
     return rows
 
 
-def _waits(job: BatchJob, readiness: Readiness, turn: Wait) -> Iterator[tuple[IndexSet, Wait]]:
+def _waits(job: BatchRecord, readiness: Readiness, turn: Wait) -> Iterator[tuple[IndexSet, Wait]]:
     """Yield each cause with the elements that it applies to. The first that applies to an element is shown."""
     verdict, remedy = readiness.verdict, f"`sojourn cancel {job.id}` ends it."
     yield job.held, held_wait(job)
@@ -151,7 +151,7 @@ def never_sentence(readiness: Readiness) -> str:
     return f"It can never start: it waits for {awaited}, which can no longer happen."
 
 
-def placeholders(job: BatchJob, row: JobInfo, epoch: int = 0) -> list[TaskInfo]:
+def placeholders(job: BatchRecord, row: JobInfo, epoch: int = 0) -> list[TaskInfo]:
     """Return stand-ins for the tasks of one waiting element, from that element's row."""
     request, first = job.request, f"{row.job}.0"
     code = ReasonCode.NEVER_READY if row.wait_cause is WaitCause.NEVER_READY else ReasonCode.BATCH_WAITING
@@ -172,7 +172,7 @@ def placeholders(job: BatchJob, row: JobInfo, epoch: int = 0) -> list[TaskInfo]:
     return [replace(task if at < request.count else slot, task=f"{row.job}.{at}") for at in range(job.task_count)]
 
 
-def stand_in(job: BatchJob) -> TaskInfo:
+def stand_in(job: BatchRecord) -> TaskInfo:
     """Return a task that stands for a whole record, for choosing among the jobs that a name or prefix fits."""
     state, user = TaskState.EXITED if job.is_finished else TaskState.QUEUED, job.user
     return TaskInfo(
@@ -180,7 +180,7 @@ def stand_in(job: BatchJob) -> TaskInfo:
     )
 
 
-def first_element(row: JobInfo, job: BatchJob | None) -> JobInfo:
+def first_element(row: JobInfo, job: BatchRecord | None) -> JobInfo:
     """Return the row of the first element that a row stands for. Only the array's record knows its number."""
     if not row.indices:
         return row

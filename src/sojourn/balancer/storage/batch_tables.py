@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from sojourn.balancer.state.batch_job import BatchJob
+from sojourn.balancer.state.batch_job import BatchRecord
 from sojourn.balancer.state.index_sets import IndexSet
 from sojourn.balancer.state.submission import Submission
 from sojourn.balancer.storage.sqlite_store import Change, Put, Remove, Store
@@ -15,18 +15,20 @@ from sojourn.model.tasks import Launch, TaskInfo
 
 _COUNTER = "batch_number"
 _encode = msgspec.json.Encoder(enc_hook=IndexSet.encode).encode
-_decode = msgspec.json.Decoder(BatchJob, dec_hook=lambda _, text: IndexSet.decode(msgspec.convert(text, bytes))).decode
+_decode = msgspec.json.Decoder(
+    BatchRecord, dec_hook=lambda _, text: IndexSet.decode(msgspec.convert(text, bytes))
+).decode
 
 
 def encode_launch(launch: Launch) -> bytes:
     return _encode(launch)
 
 
-def with_size(job: BatchJob) -> BatchJob:
+def with_size(job: BatchRecord) -> BatchRecord:
     return replace(job, record_bytes=len(_encode(job)))
 
 
-def adding(job: BatchJob, launch: bytes) -> list[Change]:
+def adding(job: BatchRecord, launch: bytes) -> list[Change]:
     """Return the changes that go with a new job's record: its launch, and the numbers that it takes."""
     return [Put("batch_launches", [(job.id, launch)]), Put("counters", [(_COUNTER, job.number + len(job.indices))])]
 
@@ -45,7 +47,7 @@ class BatchTables:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def jobs(self) -> list[BatchJob]:
+    def jobs(self) -> list[BatchRecord]:
         try:
             return [_decode(raw) for _, raw in self._store.read("SELECT id, record FROM batch_jobs", msgspec.Raw)]
         except (msgspec.DecodeError, zlib.error) as error:
@@ -60,7 +62,7 @@ class BatchTables:
             return rows[0][1]
         raise SojournError(f"The balancer's store no longer has the command of {job}.")
 
-    def save(self, jobs: Sequence[BatchJob], also: Iterable[Change] = ()) -> None:
+    def save(self, jobs: Sequence[BatchRecord], also: Iterable[Change] = ()) -> None:
         """Write the records and the other changes in one transaction, and delete the launches of finished jobs."""
         finished = Remove("batch_launches", [job.id for job in jobs if job.is_finished])
         self._store.write(Put("batch_jobs", [(job.id, _encode(job)) for job in jobs]), finished, *also)

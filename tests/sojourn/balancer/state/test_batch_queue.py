@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from sojourn.balancer.state import dependencies
-from sojourn.balancer.state.batch_job import BatchJob
-from sojourn.balancer.state.batch_queue import BatchQueue
+from sojourn.balancer.state.batch_job import BatchRecord
+from sojourn.balancer.state.batch_queue import QueueState
 from sojourn.balancer.state.dependencies import Condition
 from sojourn.balancer.state.index_sets import SINGLE, IndexSet
 from sojourn.messages.commands import Submit
@@ -26,7 +26,7 @@ def indices(text):
 
 def record(number, array=None, *conditions, name=None, gpus=0, **options):
     elements, request = indices(array) if array else SINGLE, Submit(Launch((b"x",), (), b"/"), name, gpus=gpus)
-    job = BatchJob(f"j{number}", number, ADA, request, BatchOptions(**options), 0.0, elements, elements, bool(array))
+    job = BatchRecord(f"j{number}", number, ADA, request, BatchOptions(**options), 0.0, elements, elements, bool(array))
     return replace(job, conditions=conditions)
 
 
@@ -64,7 +64,7 @@ def test_an_index_set_behaves_like_a_set(seed):
     ],
 )
 def test_a_dependency_on_an_array(kind, failed, half_way, at_the_end, never):
-    queue = BatchQueue([record(1, "1-2"), record(3, "1-3", Condition(kind, "j1"))])
+    queue = QueueState([record(1, "1-2"), record(3, "1-3", Condition(kind, "j1"))])
     end(queue, "j1", "1", failed)
     assert runnable(queue, "j3") == half_way
     end(queue, "j1", "2")
@@ -72,7 +72,7 @@ def test_a_dependency_on_an_array(kind, failed, half_way, at_the_end, never):
 
 
 def test_a_start_counts_once_the_command_has_begun_and_the_delay_is_over():
-    queue = BatchQueue([record(1), record(2, None, Condition(Kind.STARTED, "j1", delay_seconds=60))])
+    queue = QueueState([record(1), record(2, None, Condition(Kind.STARTED, "j1", delay_seconds=60))])
     queue.put(queue.jobs["j1"].after_start(0, 100.0))
     assert runnable(queue, "j2", 999) == []
     queue.note_begun(queue.jobs["j1"], 0)
@@ -81,7 +81,7 @@ def test_a_start_counts_once_the_command_has_begun_and_the_delay_is_over():
 
 def test_one_of_several_dependencies_is_enough_if_the_job_says_so():
     conditions = Condition(Kind.SUCCEEDED, "j1"), Condition(Kind.SUCCEEDED, "j2")
-    queue = BatchQueue([record(1), record(2), record(3, None, *conditions, needs_any_dependency=True)])
+    queue = QueueState([record(1), record(2), record(3, None, *conditions, needs_any_dependency=True)])
     end(queue, "j1", failed=True)
     assert (runnable(queue, "j3"), list(queue.readiness("j3").doomed)) == ([], [])
     end(queue, "j2")
@@ -89,7 +89,7 @@ def test_one_of_several_dependencies_is_enough_if_the_job_says_so():
 
 
 def test_a_singleton_waits_for_all_earlier_jobs_of_its_name():
-    queue = BatchQueue(record(number, None, Condition(Kind.SINGLETON), name="a") for number in (1, 2, 3))
+    queue = QueueState(record(number, None, Condition(Kind.SINGLETON), name="a") for number in (1, 2, 3))
     end(queue, "j2")
     assert (runnable(queue, "j1"), runnable(queue, "j3")) == ([0], [])
     end(queue, "j1")
@@ -98,7 +98,7 @@ def test_a_singleton_waits_for_all_earlier_jobs_of_its_name():
 
 def test_a_long_chain_is_judged_only_where_it_changes(monkeypatch):
     chain = (record(number, None, Condition(Kind.SUCCEEDED, f"j{number - 1}")) for number in range(2, 3001))
-    queue, judged, judge = BatchQueue([record(1), *chain]), [], dependencies.judge
+    queue, judged, judge = QueueState([record(1), *chain]), [], dependencies.judge
     queue.refresh(0)
     monkeypatch.setattr(dependencies, "judge", lambda *given, **named: judged.append(1) or judge(*given, **named))
     end(queue, "j1")
@@ -111,7 +111,7 @@ def test_a_long_chain_is_judged_only_where_it_changes(monkeypatch):
 
 def test_the_window_is_small_and_has_jobs_that_wait_behind_many_others():
     jobs = [record(1, "1-100000", gpus=1), *(record(200_000 + at, gpus=1) for at in range(500))]
-    queue = BatchQueue([*jobs, record(200_250 + 500), *(record(300_000 + at, gpus=1) for at in range(500))])
+    queue = QueueState([*jobs, record(200_250 + 500), *(record(300_000 + at, gpus=1) for at in range(500))])
     queue.refresh(0)
     window = [job.job_of(index) for job, index in queue.window(ADA.uid, 8)]
     assert window[:8] == [f"j1i{index}" for index in range(1, 9)]
