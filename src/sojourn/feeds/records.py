@@ -106,7 +106,11 @@ class FeedTask(Record, frozen=True):
         return cls(
             *who,
             *usage,
-            *(info.exit_code, info.started_at, info.destination, path, info.home),
+            exit_code=info.exit_code,
+            started_at=info.started_at,
+            destination=info.destination,
+            path=path,
+            home=info.home,
             unsaved_since=None if info.is_inactive else info.unsaved_since,
             held=info.is_held,
             ended_at=info.ended_at,
