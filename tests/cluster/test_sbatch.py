@@ -17,6 +17,13 @@ def slurm(lab, *command, **options):
     return lab.sh("h1", *WITH_SLURM, *command, user="user1", **options)
 
 
+def move_every_node(lab, job):
+    """Move each task to the emptiest other host, where the queue has no reason to move it on."""
+    for task in lab.show(job)["tasks"]:
+        taken = [one["host"] for one in lab.ask("h1", "sojourn", "ps")]
+        lab.sh("h1", "migrate", task["task"], min(sorted(set(HOSTS) - {task["host"]}), key=taken.count), user="user1")
+
+
 class Script:
     """A submitted script, which can wait for the test with `gate`."""
 
@@ -31,10 +38,6 @@ class Script:
 
     def await_output(self, text, times=1):
         until(lambda: self.output().count(text) >= times, f"{text!r} in slurm-{self.id}.out")
-
-    def move_every_node(self):
-        for task in self._lab.show(self.name)["tasks"]:
-            self._lab.sh("h1", "migrate", task["task"], HOSTS[(HOSTS.index(task["host"]) + 1) % 3], user="user1")
 
     def finish(self, status=0):
         (self._lab.shared / f"{self.name}.go").touch()
@@ -96,7 +99,7 @@ def test_steps_run_on_every_node_before_during_and_after_moves(lab):
     ranks = lab.shared / "ranks"
     until(lambda: ranks.exists() and ranks.read_text().count("ready") == 4, "the first step to begin")
     assert len({task["host"] for task in lab.show(job.name)["tasks"]}) == 2
-    job.move_every_node()
+    move_every_node(lab, job.name)
     places = [f"{rank}: {rank}/4 {rank // 2} at {rank // 2}" for rank in range(4)]
     rest = ["2", "killed 143", "highest 5", "More processors requested than permitted"]
     assert job.finish() == ["script without key", *places, *["50000"] * 3, *rest]

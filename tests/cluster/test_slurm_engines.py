@@ -7,9 +7,9 @@ import pytest
 
 from sojourn_testbed.base.installation import SLURM_FOLDER
 from tests.cluster.lab import PYTHON, until
+from tests.cluster.test_sbatch import move_every_node
 from tests.manual import ROOT
 
-HOSTS = ("h1", "h2", "h3")
 # Each engine's work leaves a file named after its task, and then waits for the file `go`.
 SNAKEFILE = """
 rule total:
@@ -87,8 +87,7 @@ def run_with_moves(lab, environment, name, text, *command, also_move=()):
     until(lambda: len(list(folder.glob("*.waits"))) == 2 or engine.poll() is not None, "the jobs to begin", 150)
     assert engine.poll() is None, (folder / "output").read_text()
     for job in (*(path.stem for path in folder.glob("*.waits")), *also_move):
-        (task,) = lab.show(job)["tasks"]
-        lab.sh("h1", "migrate", task["task"], HOSTS[(HOSTS.index(task["host"]) + 1) % 3], user="user1")
+        move_every_node(lab, job)
     (folder / "go").touch()
     assert engine.wait(150) == 0, (folder / "output").read_text()
     return (folder / "output").read_text()

@@ -27,6 +27,7 @@ _STEP_OPTIONS = (
 )  # fmt: skip
 _FATAL = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _QUIET_SECONDS = 3.0  # A job that starts within this time has not had to wait.
+_MAX_PAUSE_SECONDS = 2.0
 _FAILURE = "Unable to allocate resources"
 
 
@@ -56,9 +57,10 @@ def run_as_job(given: ParsedOptions) -> int:
 
 def _await_start(client: Client, job: JobInfo, fatal: set[int], patience: float, is_quiet: bool) -> TaskInfo:
     """Return the job's first task once it has a pod. Cancel the job if a signal comes first, or patience runs out."""
-    began, has_waited, first = time.monotonic(), False, f"{job.job}.0"
-    while not client.call_retrying(commands.AwaitStart(first), print_bare):
-        received, waited = signal.sigtimedwait(fatal, 0.05), time.monotonic() - began
+    began, has_waited, waited = time.monotonic(), False, 0.0
+    while (task := client.call_retrying(commands.Find(job.job), print_bare)[0]).in_queue and not task.ended:
+        received = signal.sigtimedwait(fatal, min(0.05 + waited / 8, _MAX_PAUSE_SECONDS))
+        waited = time.monotonic() - began
         if received or waited > max(patience, _QUIET_SECONDS):
             control_jobs(client, JobFilter((job.job,)), JobAction.CANCEL)
             if not received:
@@ -67,7 +69,6 @@ def _await_start(client: Client, job: JobInfo, fatal: set[int], patience: float,
         if waited > _QUIET_SECONDS and not (has_waited or is_quiet):
             has_waited = True
             print_note(f"job {job.number} queued and waiting for resources")
-    task = client.call_retrying(commands.Find(first), print_bare)[0]
     if task.ended and not task.host:
         reasons = " ".join(reason.message for reason in task.reasons)
         raise SlurmError(f"Job allocation {job.number} has been revoked. {reasons}".strip())

@@ -37,6 +37,7 @@ from sojourn.slurm.values import choice, parse_memory, parse_moment, parse_time_
 from sojourn.text import MIB, quoted
 
 _MAX_NICE = 2147483645
+_MAX_LABEL_LENGTH = limits.MAX_LABEL_LENGTH - 24  # The key counts towards the queue's limit too.
 _TEXT_LABELS = (labels.PARTITION, labels.ACCOUNT, labels.COMMENT, labels.QOS, labels.WCKEY)  # named as their options
 
 
@@ -104,7 +105,7 @@ def _labels(given: ParsedOptions, submitter: str, name: str, layout: NodeLayout)
     per_cpu = given.convert("mem-per-cpu", parse_memory) if given.last_of(*MEMORY_OPTIONS) == "mem-per-cpu" else None
     values = {key: given.get(key) for key in _TEXT_LABELS} | {
         labels.NODELIST: compress_hosts(wanted),
-        labels.EXCLUDE: compress_hosts(excluded)[: limits.MAX_LABEL_LENGTH],
+        labels.EXCLUDE: compress_hosts(excluded),
         labels.GRES: f"gpu:{layout.gpus}" if layout.gpus else None,
         labels.MEMORY_PER_CPU: str(per_cpu // MIB) if per_cpu else None,
         labels.EXCLUSIVE: "1" if "exclusive" in given else None,
@@ -116,8 +117,8 @@ def _labels(given: ParsedOptions, submitter: str, name: str, layout: NodeLayout)
         labels.SUBMITTER: submitter,
     }
     for key, value in values.items():
-        if len(value or "") > limits.MAX_LABEL_LENGTH:
-            raise SlurmError(f"The job's {key} is longer than {limits.MAX_LABEL_LENGTH} characters.")
+        if len(value or "") > _MAX_LABEL_LENGTH:
+            raise SlurmError(f"The job's {key} is longer than {_MAX_LABEL_LENGTH} characters.")
     return {key: os.fsencode(value).decode(errors="replace") for key, value in values.items() if value}
 
 

@@ -136,7 +136,7 @@ def test_a_job_gets_the_fewest_nodes_that_hold_it(typed, layout):
         ("--signal=FOO", "Invalid --signal specification"),
         ("--open-mode=x", "Invalid --open-mode specification"),
         ("--wrap=true", "Script arguments not permitted with --wrap"),
-        (f"--comment={'x' * 2000}", "comment is longer than 1024"),
+        (f"--comment={'x' * 2000}", "comment is longer than 1000"),
         ("-n1 :", "heterogeneous job is not supported"),
     ],
 )
