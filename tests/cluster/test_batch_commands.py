@@ -107,7 +107,6 @@ def test_run_honours_a_time_limit_and_points_to_submit(sh):
     ran = sh("sojourn run --name slow --time 0:04 --warn-signal USR1 --warn-first -o log -- ./slow", expect=124)
     assert ("sojourn submit" in ran.stderr, "time limit" in ran.stderr.splitlines()[-1]) == (True, True), ran.stderr
     assert sh.read("log").startswith("warned\n")
-    assert f"{sh.folder}/log" in sh("sojourn logs slow").stderr
     sh("sojourn wait slow", expect=124)
     (row,) = until(lambda: sh.rows("--state", "timeout", "--user", "user1", "--since", "1h"), "the end to be known")
     assert (row["name"], row["peak_memory_bytes"] > 0, row["run_seconds"] >= 4) == ("slow", True, True)

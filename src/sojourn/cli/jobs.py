@@ -40,6 +40,8 @@ def _output_tasks(target: Target) -> list[TaskInfo]:
 
 def _say_where_output_is(client: Client, target: Target) -> None:
     """Say that the job has not started, or that its output goes to files. Raise an error if it has no output left."""
+    if target.tasks and not target.tasks[0].batch_identity:
+        return  # The balancer keeps the names of the files only for batch jobs.
     job = None
     with suppress(SojournError):  # The output is still there while the balancer is down.
         job = next(iter(target.jobs(client)), None)
@@ -86,8 +88,7 @@ def logs(job: str, follow: bool, label: bool) -> None:
         _copy_array(client, target, follow=follow, label=label)
         return
     tasks = _output_tasks(target)
-    if asks_first := follow or not tasks or tasks[0].batch_identity:
-        _say_where_output_is(client, target)
+    _say_where_output_is(client, target)
     if follow and tasks:
         OutputFollower(tasks, whole_job=not target.is_task, label=label).run()
         return
@@ -95,8 +96,6 @@ def logs(job: str, follow: bool, label: bool) -> None:
     merger.by_lines |= len(tasks) > 1
     for task in tasks:
         output.copy(task, merger, follow=False)
-    if not asks_first and merger.is_empty:  # A job of `run` seldom has output files, and a silent balancer costs time.
-        _say_where_output_is(client, target)
 
 
 def _copy_array(client: Client, array: Target, *, follow: bool, label: bool) -> None:

@@ -29,12 +29,10 @@ class OutputMerger:
     def __init__(self, *, label: bool, prefix: bytes = b"") -> None:
         """With `label`, each line begins with `prefix`, or else with its task's number."""
         self._label, self._prefix, self.by_lines = label, prefix, label
-        self.is_empty = True
         self._lock = threading.Lock()
         self._unfinished: dict[tuple[int, int], bytes] = defaultdict(bytes)
 
     def write(self, rank: int, fd: int, data: bytes) -> None:
-        self.is_empty = False
         if not self.by_lines:
             with self._lock:
                 descriptors.write(fd, data)
@@ -66,10 +64,6 @@ class WarningPrinter:
         self._shown: dict[str, tuple[Reason, ...]] = {}
 
     def show(self, task: str, warnings: tuple[Reason, ...]) -> None:
-        """Print the warnings if they are new. Raise an error if the task can never start, so that nobody waits."""
-        for reason in warnings:
-            if reason.code == ReasonCode.NEVER_READY:
-                raise SojournError(f"{task}: {reason.message}", ErrorKind.REFUSED)
         if warnings and warnings != self._shown.get(task):
             state = " is held" if warnings[0].code in HELD_CODES else ""
             say(f"sojourn: {task}{state}: {' '.join(reason.message for reason in warnings)}")
@@ -92,6 +86,15 @@ class Progress:
     rewinds: int | None = None
 
 
+def _still_waits(client: Client, task: str) -> bool:
+    """Return whether a batch job's task has no host yet. Raise an error if it never will, so that nobody waits."""
+    latest = client.call_retrying(task_requests.WaitForTask(task, at_once=True), say)
+    for reason in () if latest.ended else latest.reasons:
+        if reason.code == ReasonCode.NEVER_READY:
+            raise SojournError(f"{latest.job}: {reason.message}", ErrorKind.REFUSED)
+    return not latest.host
+
+
 def copy(
     task: TaskInfo,
     merger: OutputMerger,
@@ -107,7 +110,9 @@ def copy(
     """
     client, end, warnings, progress = Client(), None, WarningPrinter(), progress or Progress()
     cursor, rewinds, ticket = progress.cursor, progress.rewinds, reader.attachment.ticket if reader else None
+    may_never_start = follow and task.batch_identity is not None and not task.host
     while True:
+        may_never_start = may_never_start and _still_waits(client, task.task)
         request = task_requests.ReadOutput(task.task, cursor, follow, ticket, rewinds)
         output = client.call_retrying(request, say) if follow else client.call(request, TASK_SECONDS)
         if rewinds not in (None, output.rewind.count):
