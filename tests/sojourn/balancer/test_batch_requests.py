@@ -17,7 +17,7 @@ from sojourn.model.batch import DependencyKind as Kind
 from sojourn.model.jobs import JobFilter, JobState, WaitCause
 from sojourn.model.reasons import ReasonCode
 from sojourn.model.signals import SignalAction, SignalRequest
-from sojourn.model.tasks import TaskState
+from sojourn.model.tasks import TaskState, TerminalSize
 from tests.sojourn.balancer.model_pool import BOB, LAUNCH, ROOT, ModelPool
 
 HELD = {"hold": True}
@@ -321,3 +321,25 @@ def test_pages_have_every_row_once_in_the_order_of_submission(pool):
     while (listing := pool.call(batch.ListJobs(JobFilter(), 2, page))).next_page:
         rows, page = [*rows, *listing.jobs], listing.next_page
     assert [row.job for row in (*rows, *listing.jobs)] == [*(f"{array}i{index}" for index in range(1, 7)), array, held]
+
+
+def test_a_launcher_takes_no_core_and_its_slots_get_no_files_or_terminal(pool):
+    launch = replace(LAUNCH, redirections=Redirections(b"out"), window=TerminalSize(), environment_patterns=(b"T=%t",))
+    job = pool.submit(launch=launch, rsh_slots=4)
+    waiting = [(task.task, task.is_rsh_slot, task.tty) for task in pool.call(commands.Find(job))]
+    pool.step()
+    assert waiting == [(task.task, task.is_rsh_slot, task.tty) for task in pool.call(commands.Find(job))]
+    orders = [pool.starts[f"{job}.{index}"] for index in range(5)]
+    assert [order.spec.batch_identity.cores for order in orders] == [0, 1, 1, 1, 1]
+    assert [order.launch.redirections for order in orders] == [Redirections(b"out"), None, None, None, None]
+    assert (b"T=3" in orders[3].launch.environment, pool.row(job).tasks, pool.runs) == (True, 4, [f"{job}.0"])
+
+
+def test_an_exclusive_job_keeps_others_off_its_host(pool):
+    job = pool.submit(options={"exclusive": True}, on="h1")
+    pool.step()
+    other = pool.submit(on="h1")
+    pool.step(2)
+    assert (pool.running(), pool.row(job).cpus) == ([job], 2)
+    pool.end(job)
+    assert pool.running() == [other]
