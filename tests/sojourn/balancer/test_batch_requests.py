@@ -343,3 +343,10 @@ def test_an_exclusive_job_keeps_others_off_its_host(pool):
     assert (pool.running(), pool.row(job).cpus) == ([job], 2)
     pool.end(job)
     assert pool.running() == [other]
+
+
+def test_an_element_takes_precedence_over_a_job_that_is_named_like_it(pool):
+    array, namesake = pool.submit("1-2", options=HELD), pool.submit(options=HELD, name="1_2")
+    assert pool.call(commands.Find("1_2"))[0].job == f"{array}i2"
+    pool.control(JobAction.CANCEL, "1_2")
+    assert (pool.row(f"{array}i2").state, pool.row(namesake).state) == (JobState.CANCELLED, JobState.HELD)

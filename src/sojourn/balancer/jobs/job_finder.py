@@ -53,7 +53,7 @@ class _Ids(Collection[str]):
 
 
 class JobFinder:
-    """An id takes precedence over a name, and a name over a number, an element like k3f9_7, or a prefix of an id."""
+    """An id or a number, with or without indices, takes precedence over a name, and a name over a prefix of an id."""
 
     def __init__(
         self, registry: Registry, records: BatchRecords, accounts: Accounts, rows: JobRows, reloader: Reloader
@@ -67,6 +67,7 @@ class JobFinder:
         unsure = {text for text in wanted.references if not (text in self._ids or text.isdigit())}
         names = self._names() & unsure if unsure else set[str]()
         matcher, plain = JobMatcher(wanted, self._ids, names), JobMatcher(replace(wanted, references=()))
+        names = set(filter(matcher.may_be_name, names))  # 5_3 means an element, whatever jobs are named.
         references = dict(zip(dict.fromkeys(wanted.references), matcher.filter.references, strict=True))
         selection, named = Selection(wanted), defaultdict[str, dict[str, IndexSet]](dict)
         for job in self._batch.open_jobs() if names else ():
@@ -163,7 +164,8 @@ class JobFinder:
         """Return a reference to the one job or array that a name or prefix means. Any other is returned as it is."""
         if reference in self._ids:
             return reference
-        if parse_reference(reference).job != reference and (reference.isdigit() or reference not in self._names()):
+        key = parse_reference(reference).job
+        if isinstance(key, int) or (key != reference and reference not in self._names()):
             return reference
         if not (candidates := self._candidates(reference)):
             named = (row for row in self.all_rows(reference) if row.name == reference)
