@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sojourn.client.batch import LIVE_STATES, control_jobs
 from sojourn.client.connection import Client
+from sojourn.client.signals import UNSTORED
 from sojourn.messages.batch import ControlResult, JobAction
 from sojourn.model.jobs import JobFilter
 from sojourn.model.limits import MAX_LISTED
@@ -154,5 +155,6 @@ def _report(parsed: ParsedOptions, result: ControlResult, *, is_signal: bool) ->
     for reference, problem in gone.items() if complains else ():
         print_error(f"Kill job error on job id {reference}: {problem}")
     if result.silent_hosts:
-        print_note(f"The request is kept until {', '.join(result.silent_hosts)} can be reached.")
+        problem = f"No answer comes from {', '.join(result.silent_hosts)}."
+        print_note(f"{problem} Any job there gets the request when its host returns{UNSTORED * result.unstored}.")
     return _ACCESS_DENIED_CODE if result.forbidden else int(bool(gone) and is_signal and complains)
