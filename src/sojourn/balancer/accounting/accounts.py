@@ -82,7 +82,10 @@ class Accounts:
 
     def ended_jobs(self, wanted: JobFilter, limit: int, page: str | None) -> JobList:
         """Return a page of the records. It can be short or empty, and still have a `next_page`."""
-        return self._records.find(wanted, limit, page)
+        found = self._records.find(wanted, limit, page)
+        # A group's very first job can end before the group's name has been looked up.
+        named = (replace(job, group=self.group_name(job.gid)) if job.group.isdigit() else job for job in found.jobs)
+        return replace(found, jobs=tuple(named))
 
     def users(self, uids: Iterable[int]) -> dict[int, policy.UserView]:
         return self._users.views(uids, time.time())
