@@ -90,7 +90,7 @@ def test_steps_run_on_every_node_before_during_and_after_moves(lab):
         srun -n2 -K sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 600; exit 3' 2>/dev/null; echo killed $?
         srun -n2 sh -c 'exit $((SLURM_PROCID + 4))' 2>/dev/null; echo highest $?
         srun -n5 true 2>&1 | grep -o 'More processors.*'
-        for i in 1 2 3; do srun -Q -n2 -c2 sh -c 'mkdir alone-$SLURM_PROCID; sleep 0.3; rmdir alone-$SLURM_PROCID' & done
+        for i in 1 2 3; do srun -Q -n2 -c2 sh -c 'mkdir own-$SLURM_PROCID; sleep 0.3; rmdir own-$SLURM_PROCID' & done
         wait
         """,
         "-N2",

@@ -60,7 +60,8 @@ DASK = f"""{WORK}
 from dask.distributed import Client
 from dask_jobqueue import SLURMCluster
 
-with SLURMCluster(cores=1, memory="1GB", walltime="00:10:00") as cluster, Client(cluster) as client:
+# Without an interface, Dask asks for the route to a public address, and the tests name no host outside the testbed.
+with SLURMCluster(cores=1, memory="1GB", walltime="00:10:00", interface="eth0") as cluster, Client(cluster) as client:
     cluster.scale(jobs=2)
     client.wait_for_workers(2)
     workers = set(client.nthreads())

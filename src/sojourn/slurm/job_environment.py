@@ -21,7 +21,7 @@ from sojourn.text import MIB, format_size
 # The variables that describe one job or step. A job that is submitted from inside another must not inherit them.
 _OF_ENCLOSING_JOB = re.compile(
     r"SLURM_(ARRAY_|JOB_|STEP|NTASKS|NPROCS|CPUS_|GPUS|MEM_PER_|SRUN_COMM|LAUNCH_|OVERCOMMIT|DISTRIBUTION|EXPORT_ENV)"
-    r"|SOJOURN_(ARRAY_INDEX|BERTHS)|PMI_(RANK|SIZE|FD|ID|PORT)|OMPI_COMM_WORLD_"
+    r"|SLURM_OPEN_MODE|SOJOURN_(ARRAY_INDEX|BERTHS)|PMI_(RANK|SIZE|FD|ID|PORT)|OMPI_COMM_WORLD_"
 )
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 # These variables repeat an option, and are set only if the option was given.
@@ -95,6 +95,7 @@ def job_variables(given: ParsedOptions, name: str, layout: NodeLayout, array: Ar
         "LOCALID": 0,
         "NNODES": nodes,
         "NODEID": 0,
+        "OPEN_MODE": (given.get("open-mode") or "")[:1] or None,  # The job's steps inherit it.
         "OVERCOMMIT": 1 if "overcommit" in given else None,
         "PRIO_PROCESS": os.getpriority(os.PRIO_PROCESS, 0),
         "PROCID": 0,

@@ -94,6 +94,11 @@ def test_an_array_with_the_queues_options(request_for, tmp_path):
     assert found == ["5", "1", "9", "2"]
 
 
+def test_steps_inherit_the_open_mode(request_for):
+    request = request_for("--open-mode=append")
+    assert (request.submit.launch.redirections.append, variables(request)["SLURM_OPEN_MODE"]) == (True, "a")
+
+
 def test_a_warning_goes_to_the_steps_or_with_b_to_the_script(request_for):
     assert request_for("-t5 --signal=USR2@90").submit.time_limit == TimeLimit(300, signal.SIGUSR2, 90, False, True)
     assert request_for("-t5 --signal=B:SIGTERM").submit.time_limit == TimeLimit(300, signal.SIGTERM, 60, True, False)
