@@ -289,7 +289,7 @@ def test_an_array_that_has_ended_a_hundred_thousand_elements_takes_a_few_rows(si
 
 def test_more_tabs_than_a_browser_has_connections_all_stay_live(site, browser):
     publish(site, [])
-    with browser.new_context() as context:
+    with browser.new_context(viewport={"width": 300, "height": 100}) as context:
         tabs = [context.new_page() for _ in range(7)]
         for tab in tabs:
             tab.goto(site.url)
