@@ -151,7 +151,7 @@ class SojournBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             (batch := Batch()).set_exception(error)
 
         def finish() -> None:
-            self._unfinished.discard(batch)  # type: ignore[arg-type]
+            self._unfinished.discard(batch)
             if pool:
                 pool.files.release(used)
             try:

@@ -36,7 +36,7 @@ class SharedFiles:
         self._arrays: dict[int, tuple[object, Path]] = {}  # by the array's id, which is safe while the array is held
         self._users = Counter[Path]()
         # This process removes the folder when its input ends, and so also if the main program is killed.
-        command, quiet = ["/bin/sh", "-c", _REMOVER, "sh", self.folder], subprocess.DEVNULL
+        command, quiet = ["/bin/sh", "-c", _REMOVER, "sh", str(self.folder)], subprocess.DEVNULL
         self._remover = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
         )

@@ -223,7 +223,9 @@ class Store:
     def forget(self, tasks: Iterable[str]) -> None:
         self.write(Remove("tasks", ids := list(tasks)), Remove("moves", ids), Remove("events", ids))
 
-    def contents(self, names: Iterable[Table] = tables.ALL, capacity: tables.Capacity | None = None) -> list[Change]:
+    def contents(
+        self, names: Iterable[Table] = tables.ALL, capacity: tables.StoreCapacity | None = None
+    ) -> list[Change]:
         """Return the changes that copy these tables into an empty store with that capacity."""
         return [Put(table, list(self.rows(tables.copy_query(table, capacity or self.capacity)))) for table in names]
 

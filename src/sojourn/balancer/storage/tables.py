@@ -65,16 +65,16 @@ ALL: tuple[Table, ...] = get_args(Table)
 ACCOUNTING: tuple[Table, ...] = ("job_records", "usage_quarters", "usage_days", "meters", "accounts")
 
 
-class Capacity(NamedTuple):
+class StoreCapacity(NamedTuple):
     """How much of the accounting records a store keeps. The oldest go first."""
 
     record_bytes: int  # for the records of ended jobs, without their indexes
     usage_rows: int  # for each of the two tables of use
 
 
-ON_DISK = Capacity(GIB, 1_000_000)
+ON_DISK = StoreCapacity(GIB, 1_000_000)
 # With etcd the store is in memory, and each new leader must load all of it before it begins.
-IN_ETCD = Capacity(32 * MIB, 100_000)
+IN_ETCD = StoreCapacity(32 * MIB, 100_000)
 
 
 class Put(Record, frozen=True, tag=True, array_like=True):
@@ -130,7 +130,7 @@ def statement(change: Change) -> tuple[str, list[tuple[Any, ...]]]:
             return f"DELETE FROM {table} WHERE {limited} < ?", [(below,)]
 
 
-def copy_query(table: Table, capacity: Capacity) -> str:
+def copy_query(table: Table, capacity: StoreCapacity) -> str:
     """Return the query for the rows of a table that a store of this capacity keeps."""
     if table == "job_records":
         return f"SELECT * FROM {table} WHERE id >= (SELECT max(id) FROM {table}) - {capacity.record_bytes}"

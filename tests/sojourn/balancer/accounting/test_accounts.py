@@ -13,7 +13,7 @@ from sojourn.balancer.accounting import accounts
 from sojourn.balancer.accounting.accounts import Accounts
 from sojourn.balancer.state.registry import Registry
 from sojourn.balancer.storage.sqlite_store import Store, Unwritable
-from sojourn.balancer.storage.tables import Capacity
+from sojourn.balancer.storage.tables import StoreCapacity
 from sojourn.config import schema
 from sojourn.config.reloader import Reloader
 from sojourn.errors import SojournError
@@ -217,7 +217,7 @@ async def test_use_is_kept_by_the_quarter_then_by_the_day_and_at_last_dropped(ba
     balancer.round()
     assert await since(0.0) == (12, 108)
 
-    balancer.store.capacity = Capacity(0, 3 * 4)
+    balancer.store.capacity = StoreCapacity(0, 3 * 4)
     balancer.restart()
     balancer.round()
     assert await since(balancer.now - HOUR) == (119, 1)

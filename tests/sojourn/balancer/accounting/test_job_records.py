@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sojourn.balancer.accounting import job_records
 from sojourn.balancer.accounting.job_records import JobRecords
 from sojourn.balancer.storage.sqlite_store import Store
-from sojourn.balancer.storage.tables import Capacity
+from sojourn.balancer.storage.tables import StoreCapacity
 from sojourn.model.batch import IndexRange
 from sojourn.model.job_filters import JobMatcher, position
 from sojourn.model.jobs import JobFilter, JobInfo, JobState
@@ -103,7 +103,7 @@ def test_a_job_is_stored_once_and_a_reused_id_stands_for_its_newest_job():
 
 
 def test_the_oldest_records_go_for_their_age_or_for_room_and_do_not_return():
-    (store := Store(None)).capacity = Capacity(5000, 0)
+    (store := Store(None)).capacity = StoreCapacity(5000, 0)
     jobs = [JobInfo(f"a{at}", "ada", 1000, 0, JobState.FAILED, at, ended_at=at + 1.0) for at in range(100)]
     records = recorded(jobs, store)
     kept = listed(records, JobFilter())

@@ -16,7 +16,7 @@ from sojourn.balancer.storage.etcd_client import EtcdClient
 from sojourn.balancer.storage.etcd_log import EtcdLog
 from sojourn.balancer.storage.secret_files import read_secret
 from sojourn.balancer.storage.sqlite_store import Store
-from sojourn.balancer.storage.tables import Capacity
+from sojourn.balancer.storage.tables import StoreCapacity
 from sojourn.config import schema
 from sojourn.errors import ErrorKind, SojournError
 from sojourn.model.jobs import JobFilter
@@ -186,7 +186,7 @@ async def test_accounting_records_fail_over_without_being_in_each_full_copy(sett
 
 @in_a_loop
 async def test_an_import_keeps_the_newest_records_that_fit(settings, sqlite_path, monkeypatch):
-    monkeypatch.setattr(etcd_log._ObservedStore, "capacity", Capacity(2000, 10))
+    monkeypatch.setattr(etcd_log._ObservedStore, "capacity", StoreCapacity(2000, 10))
     recorded(jobs := history(40), Store(sqlite_path))
     for _ in range(2):
         async with leading(settings, sqlite_path) as (replica, _):
