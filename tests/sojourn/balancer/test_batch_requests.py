@@ -350,3 +350,29 @@ def test_an_element_takes_precedence_over_a_job_that_is_named_like_it(pool):
     assert pool.call(commands.Find("1_2"))[0].job == f"{array}i2"
     pool.control(JobAction.CANCEL, "1_2")
     assert (pool.row(f"{array}i2").state, pool.row(namesake).state) == (JobState.CANCELLED, JobState.HELD)
+
+
+def test_jobs_are_paused_for_a_second_user_and_go_on_after_the_balancers_restart(pool, monkeypatch):
+    clock, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(skipped))
+
+    def a_minute_passes():
+        for _ in range(20):
+            skipped.append(3.0)
+            pool.step()
+
+    pool.submit("1-4")
+    pool.step()
+    first = pool.running()
+    second = pool.submit("1-2", user=BOB)
+    a_minute_passes()
+    paused = sorted(set(first) - set(pool.running()))
+    assert (len(paused), len(pool.running()), pool.row(paused[0]).wait_cause) == (2, 4, WaitCause.SHARE)
+    pool.restart()
+    pool.step(2)
+    assert sorted(set(first) - set(pool.running())) == paused
+    pool.end(f"{second}i1", f"{second}i2")
+    a_minute_passes()
+    assert (pool.running(), len(pool.runs)) == (first, 6)
+    kinds = [event.kind for event in pool.call(commands.ListEvents(paused[0]))[f"{paused[0]}.0"]]
+    assert [kind for kind in kinds if kind != "started"] == ["submitted", "paused", "unpaused"]
