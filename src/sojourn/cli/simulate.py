@@ -95,11 +95,12 @@ def simulate(
         raise SojournError(problem, ErrorKind.USAGE)
     trace = traces.read(path, first)
     settings = SimulationSettings(machines or options.hosts_for_trace(trace, path), costs, short, task_memory)
+    if batch:
+        options.check_batch_pool(trace, settings.machines)
     if trace.skipped:
         say(f"Left out for lack of a submit time, a length or a processor: {trace.skipped:,} of the jobs in {path}.")
     submitted, scores = batch_comparison.at_load(trace.jobs, load_factor), list["Score | BatchScore"]()
     if batch:
-        options.check_batch_pool(trace, settings.machines)
         results = ((name, batch_comparison.POLICIES[name](submitted, settings)) for name in names)
         scores += (batch_comparison.score(submitted, settings, name, result) for name, result in results)
     else:
