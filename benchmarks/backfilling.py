@@ -11,7 +11,7 @@ from sojourn.simulator.workload import Job, Machine
 
 HOST_CORES = 16
 # NASA's trace gives the times at which jobs began, so hardly any job waits unless they are submitted faster.
-CASES = ((TRACES[0], 1.0), (TRACES[0], 1.5), (TRACES[1], 1.0))
+CASES = ((TRACES[0], 1.0), (TRACES[0], 1.2), (TRACES[1], 1.0))
 
 
 def compare(name: str, load_factor: float) -> Iterator[Result]:

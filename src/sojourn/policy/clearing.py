@@ -86,20 +86,29 @@ class Clearing:
             return None
         self.has_searched = True
         tasks: list[Task] = [*job.request.tasks] if job.request else [*sorted(job.tasks, key=self._may_move)]
-        # A paused task stays where it is if it can, so no other task of its job may take that place.
+        self._keep_in_place(draft, tasks)
         for task in tasks:
-            if isinstance(task, TaskView) and (name := self._place_of(task)) and self._fits(draft, task, name):
+            while task.id not in draft.hosts:
+                if not (name := self._first_fit(draft, task, roomy)):
+                    if not (best := self._best_option(draft, task, roomy)):
+                        return None
+                    draft, name = best
+                    roomy.update(dict.fromkeys(one for one, change in draft.cores.items() if change > ROUNDING))
+                    if self._keep_in_place(draft, tasks):
+                        continue
                 self._assign(draft, task, name)
-        for task in tasks:
-            if task.id in draft.hosts:
-                continue
-            if not (name := self._first_fit(draft, task, roomy)):
-                if not (best := self._best_option(draft, task, roomy)):
-                    return None
-                draft, name = best
-                roomy.update(dict.fromkeys(one for one, change in draft.cores.items() if change > ROUNDING))
-            self._assign(draft, task, name)
         return draft
+
+    def _keep_in_place(self, draft: Draft, tasks: list[Task]) -> bool:
+        """Give paused tasks the room on their own hosts, and return whether any got some.
+
+        If other tasks of the job took that room, the tasks would go on displacing each other from plan to plan.
+        """
+        count = len(draft.hosts)
+        for task in (task for task in tasks if isinstance(task, TaskView) and task.id not in draft.hosts):
+            if (name := self._place_of(task)) and self._fits(draft, task, name):
+                self._assign(draft, task, name)
+        return len(draft.hosts) > count
 
     def _might_suffice(self, free_cores: float) -> bool:
         """Check cheaply whether the cores that are free or could be taken add up to what the job needs."""
@@ -226,7 +235,8 @@ class Clearing:
 
         here = [name] if isinstance(task, TaskView) and (name := self._place_of(task)) else []
         found = list(options(here))
-        if isinstance(task, NewTask) or self._may_move(task):
+        # Once a job's tasks have begun to move, a slightly better choice is not worth moving them again.
+        if isinstance(task, NewTask) or (self._may_move(task) and not (found and job.id in state.snapshot.promised)):
             found += islice(options(self._own), _OPTIONS)
             # Moves free no cores in all, so they help only if enough are free somewhere.
             if sum(max(0.0, self._free_cores(draft, name)) for name in roomy) >= min(task.cores, state.fewest_cpus):

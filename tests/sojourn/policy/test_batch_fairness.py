@@ -61,6 +61,13 @@ def test_a_paused_job_goes_on_before_its_users_waiting_jobs_and_moves_to_free_co
     assert actions(*lab, paused("a", "h2", since_move_seconds=0.5), promised=("a",)) == {"a": "unpaused"}
 
 
+def test_a_paused_jobs_tasks_do_not_displace_each_other():
+    hosts = host("h1", 4, 1), host("h2", 4, 1), host("h3", 4, 1), running("newer", "h1", batch_order=(-1, 0))
+    other = (running(f"b.{rank}", on, BOB, batch_job="b") for rank, on in enumerate(("h2", "h3")))
+    own = (paused(f"a.{rank}", on, since=9999, batch_job="a") for rank, on in enumerate(("h1", "h2")))
+    assert actions(*hosts, *other, *own) == {"a.0": "moves to h3"}
+
+
 def test_a_paused_job_that_cannot_move_has_others_moved_away():
     lab = host("h1", 4, 1, gpus=1), host("h2", 4, 1), running("b", "h1", BOB)
     assert actions(*lab, paused("a", "h1", gpus=1)) == {"b": "moves to h2"}
