@@ -9,11 +9,13 @@ import asyncio
 # The socket module would import this codec late, when a mount of the pod may hide its folder.
 import encodings.idna  # noqa: F401
 import gc
+import importlib
 import logging
 import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -133,6 +135,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     msgspec.json.decode(sys.argv[1], type=CriuInstallation).module("rpc_pb2")
+    with suppress(OSError):  # A host without libfuse starts no pod that needs the client.
+        importlib.import_module("sojourn_migrator.home.client.process")
     try:
         if fork_server.fork_for_each_request():
             main()
