@@ -66,32 +66,35 @@ def test_the_count_and_the_warning_go_with_the_task_and_stand_still_while_it_doe
     assert witnesses.finish() == witnesses.each(signal.SIGUSR1)
 
 
-def test_the_whole_job_ends_and_is_not_restarted(lab):
+def test_a_lowered_limit_ends_the_whole_job_for_good(lab):
     """The second task has a longer limit of its own, so only the job's limit can end it."""
     script = """
-        echo began >>limited.log
-        sojourn run --detach --on h2 --time 1h -- sleep 600
-        sojourn run --on h2 --time 1s -- sleep 600; echo "inner $?" >>limited.log
+        sojourn run --detach --on h2 --time 1h -- sleep 600 >/dev/null
+        sojourn run --on h2 --time 1s -- sleep 600 2>/dev/null; echo "inner $?"
         sleep 600
     """
-    job = lab.start("sh", "-c", script, user=USER, options=("--name", "limited", "--restart", "--time", "12s"))
+    submit = ("sojourn", "submit", "--on", "h1", "--restart", "--time", "1h", "--", "sh", "-c", script)
+    job = lab.sh("h1", *submit, user=USER).stdout.strip()
+    until(lambda: len(lab.show(job).get("tasks", ())) == 3, "the tasks to join", 120)
+    lab.await_output(job, "inner 143")
+    request(lab, "set_time_limit", job, "1")
     lab.sh("h1", "sojourn", "wait", job, expect=128 + signal.SIGTERM)
-    assert (lab.shared / "limited.log").read_text() == "began\ninner 143\n"
     for index in range(3):
         task = record(lab, f"{job}.{index}")
         assert (task["state"], task["exit_signal"], codes(task)) == ("exited", signal.SIGTERM, ["time-limit"])
 
 
 def test_tasks_share_an_output_file_through_a_move_and_a_restart(lab):
-    """The files are in a folder that only h1 has."""
-    lab.sh("h1", "sh", "-c", "echo old >~/all.out; echo old >~/all.err", user=USER)
+    """The files are in a folder that only h1 has, and each task reaches them by a link."""
+    prepare = "cd ~; for end in out err; do echo old >all.$end; ln -s all.$end 0.$end; ln -s all.$end 1.$end; done"
+    lab.sh("h1", "sh", "-c", prepare, user=USER)
     script = """
         for step in 1 2; do
             echo "$SOJOURN_RANK.$step"; echo "error $step" >&2
             until [ -e sharing.$step ]; do sleep 0.05; done
         done
     """
-    files = ("--output", "/home/user1/all.out", "--error", "/home/user1/all.err")
+    files = ("--output", "/home/user1/%t.out", "--error", "/home/user1/%t.err")
     job = lab.start("sh", "-c", script, user=USER, options=("-n", "2", "--restart", *files))
 
     def lines(name):
@@ -108,16 +111,15 @@ def test_tasks_share_an_output_file_through_a_move_and_a_restart(lab):
     assert lines("all.out") == ["0.1", "0.2", "1.1", "1.2"]
     assert lines("all.err") == ["error 1", "error 1", "error 2", "error 2"]
     assert lab.logs_of(job) == ""
-    assert lab.sh("h1", "stat", "-c%U", "/home/user1/all.out").stdout == f"{USER}\n"
 
 
 @pytest.mark.parametrize(
-    ("path", "count", "cause"), [("/etc/passwd", "1", "Permission denied"), ("no/out", "2", "folder")]
+    ("path", "count", "cause"), [("/etc/passwd", "1", "Permission denied"), ("no/out-%t", "2", "folder")]
 )
 def test_a_file_that_the_user_cannot_open_keeps_the_job_from_starting(lab, path, count, cause):
     command = ("sojourn", "run", "--on", "h2", "-n", count, "--output", path, "--", "touch", "has-run")
     failure = lab.sh("h1", *command, user=USER, expect=125).stderr
-    assert path in failure
+    assert path.removesuffix("%t") in failure
     assert cause in failure
     assert not (lab.shared / "has-run").exists()
 

@@ -9,8 +9,9 @@ import sys
 import msgspec
 
 from sojourn.client.connection import Client
-from sojourn.messages import commands, task_requests
+from sojourn.messages import batch, commands, task_requests
 from sojourn.model.batch import LaunchFile
+from sojourn.model.jobs import JobFilter
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import SCRIPT_ARGUMENT, Launch
 
@@ -28,6 +29,10 @@ def start_script(host, text):
 
 def signal_steps(job, number):
     call(commands.SignalJob(job, SignalRequest(int(number), SignalAction.SIGNAL, int(number), spares_first=True)))
+
+
+def set_time_limit(job, seconds):
+    call(batch.UpdateJobs(JobFilter((job,)), time_limit_seconds=float(seconds)))
 
 
 def run_each(*scripts):
