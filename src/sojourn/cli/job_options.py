@@ -154,20 +154,10 @@ class JobOptions(Record, frozen=True):
             raise _usage("--warn-before and --warn-first need --warn-signal.")
         if self.warn_before is not None and not 0 < self.warn_before < (self.time or 0):
             raise _usage("--warn-before must be more than 0, and less than the time limit.")
-        if self.count > 1 and not (self.mpi or self.pvm):
-            self.require_own_files("task", "tN")
 
     @property
     def files(self) -> tuple[bytes, ...]:
         return tuple(filter(None, (self.output, self.error)))
-
-    def require_own_files(self, writer: str, letters: str) -> None:
-        """Refuse a file that several writers would overwrite, because its name has none of the codes in `letters`."""
-        for pattern in () if self.append else self.files:
-            codes = re.findall(rb"%[0-9]*(.)", pattern)
-            if not set(b"".join(codes)) & set(letters.encode()) and pattern != os.devnull.encode():
-                problem = f"Each {writer} would overwrite {os.fsdecode(pattern)}."
-                raise _usage(f"{problem} Put %{letters[0]} into the name, or give --append.")
 
     def request(self, copied: tuple[bytes, ...]) -> commands.Submit:
         """Return the request for the job, into whose pods the paths in `copied` will be copied."""

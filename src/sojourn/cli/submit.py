@@ -1,6 +1,7 @@
 """`sojourn submit`, which puts a job into the batch queue."""
 
 import os
+import re
 import shutil
 from typing import Any
 
@@ -45,8 +46,8 @@ def submit(
     """
     shared["detach"] = True
     options = JobOptions(**shared)
-    if array and count_indices(array.ranges) > 1:
-        options.require_own_files("element of the array", "ajiN")
+    if array and count_indices(array.ranges) > 1 and not options.append:
+        _check_own_files(options.files)
     dependencies = (*_dependencies(DependencyKind.ENDED, after), *_dependencies(DependencyKind.SUCCEEDED, after_ok))
     if len(dependencies) > MAX_DEPENDENCIES:
         problem = f"A job can wait for at most {MAX_DEPENDENCIES:,} others."
@@ -69,6 +70,14 @@ def _dependencies(kind: DependencyKind, lists: tuple[str, ...]) -> list[Dependen
         # In a script, an empty value most often means that the submission before this one has failed.
         raise SojournError("--after and --after-ok need a job, but one of their values is empty.", ErrorKind.USAGE)
     return [Dependency(kind, job) for text in lists for job in split_globs(text)]
+
+
+def _check_own_files(patterns: tuple[bytes, ...]) -> None:
+    """Refuse a file whose name is the same for all of an array's elements."""
+    for pattern in patterns:
+        if {b"a", b"j", b"i", b"N"}.isdisjoint(re.findall(rb"%[0-9]*(.)", pattern)) and pattern != os.devnull.encode():
+            problem = f"Each element of the array would overwrite {os.fsdecode(pattern)}."
+            raise SojournError(f"{problem} Put %a into the name, or give --append.", ErrorKind.USAGE)
 
 
 def _check_paths(options: JobOptions) -> None:

@@ -29,7 +29,6 @@ def folder(tmp_path, monkeypatch):
     [
         ("--array 1-2 --output log -- true", "Each element of the array would overwrite log. Put %a"),
         ("--array 1-2 --error 100%%a -- true", "would overwrite"),
-        ("-n 2 --output log-%j -- true", "Each task would overwrite log-%j. Put %t"),
         ("--output logs/%j -- true", "no folder logs"),
         ("--output /dev/shm/log -- true", "its own /tmp"),
         ("--output log-%q -- true", "unknown code"),
