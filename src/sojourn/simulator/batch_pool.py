@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from math import exp, floor, inf, log
 
 from sojourn import policy
-from sojourn.config.schema import QueueSection
 from sojourn.policy.turns import MIN_RUN_SECONDS
 from sojourn.simulator.balancer import ROUND_SECONDS
 from sojourn.simulator.pool import SimulationSettings
 from sojourn.simulator.workload import UNLIMITED_BYTES, Job
 from sojourn.text import GIB
 
-_DECAY_SECONDS = QueueSection().half_life / log(2)
+_DECAY_SECONDS = 86400 / log(2)  # for the default of `queue.half_life`
 
 
 @dataclass(eq=False, slots=True)
