@@ -18,7 +18,7 @@ from sojourn.model.jobs import JobFilter
 from sojourn.slurm import labels
 from sojourn.slurm.errors import SlurmError
 from sojourn.slurm.hostlist import expand_hosts
-from sojourn.slurm.job_rows import JobRow
+from sojourn.slurm.job_rows import SlurmJob
 from sojourn.slurm.options import ParsedOptions
 from sojourn.text import quoted
 
@@ -42,21 +42,21 @@ def outlasting_outage(request: Callable[[], T]) -> T:
             time.sleep(0.5)
 
 
-def find_rows(client: Client, wanted: JobFilter) -> list[JobRow]:
+def find_rows(client: Client, wanted: JobFilter) -> list[SlurmJob]:
     """Return the batch jobs that pass the filter. The jobs of `sojourn run` have no number, and so are left out."""
     listing = outlasting_outage(lambda: list_jobs(client, replace(wanted, is_batch=True), MAX_ROWS))
     if listing.next_page:
         raise SlurmError(f"More than {MAX_ROWS:,} jobs match. Name a user, some jobs or a shorter period.")
     now = time.time()
-    return [JobRow(job, now) for job in listing.jobs]
+    return [SlurmJob(job, now) for job in listing.jobs]
 
 
-def find_recent_rows(client: Client, wanted: JobFilter) -> list[JobRow]:
+def find_recent_rows(client: Client, wanted: JobFilter) -> list[SlurmJob]:
     """Return the jobs that Slurm's controller would still remember."""
     return find_rows(client, replace(wanted, since=time.time() - MIN_JOB_AGE_SECONDS))
 
 
-def one_row_for_each_element(rows: Sequence[JobRow]) -> list[JobRow]:
+def one_row_for_each_element(rows: Sequence[SlurmJob]) -> list[SlurmJob]:
     if sum(count_indices(row.job.indices) or 1 for row in rows) > MAX_ROWS:
         raise SlurmError(f"The arrays have more than {MAX_ROWS:,} elements. Name some jobs, or leave out --array.")
     return [element for row in rows for element in row.elements()]
@@ -111,7 +111,7 @@ def common_filter(parsed: ParsedOptions) -> JobFilter:
     )
 
 
-def in_partition_and_qos(rows: Iterable[JobRow], parsed: ParsedOptions) -> list[JobRow]:
+def in_partition_and_qos(rows: Iterable[SlurmJob], parsed: ParsedOptions) -> list[SlurmJob]:
     """Apply the options `partition` and `qos`. The balancer cannot, as a job may have a default or several."""
     partitions, qualities = set(listed(parsed, "partition")), listed(parsed, "qos")
     return [

@@ -54,18 +54,18 @@ def parse_state(text: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class JobRow:
+class SlurmJob:
     """One batch job, one element of an array, or several elements that have never started."""
 
     job: JobInfo
     now: float
 
-    def elements(self) -> Iterator["JobRow"]:
+    def elements(self) -> Iterator["SlurmJob"]:
         """Return a row for each of this row's elements."""
         if not self.job.indices:
             return iter([self])
         single = replace(self.job, indices=(), number=self.number)
-        return (JobRow(replace(single, index=index), self.now) for index in indices_of(self.job.indices))
+        return (SlurmJob(replace(single, index=index), self.now) for index in indices_of(self.job.indices))
 
     @property
     def number(self) -> int:

@@ -14,7 +14,7 @@ from sojourn.slurm import job_queries, labels
 from sojourn.slurm.columns import MAX_COLUMNS, MAX_WIDTH
 from sojourn.slurm.errors import SlurmError
 from sojourn.slurm.formats import UNITS
-from sojourn.slurm.job_rows import JobRow, parse_state
+from sojourn.slurm.job_rows import SlurmJob, parse_state
 from sojourn.slurm.options import (
     ParsedOptions,
     answer_standard_options,
@@ -123,7 +123,7 @@ def _fields(parsed: ParsedOptions) -> list[AccountingField]:
     return fields
 
 
-def _find(parsed: ParsedOptions, references: tuple[str, ...]) -> list[JobRow]:
+def _find(parsed: ParsedOptions, references: tuple[str, ...]) -> list[SlurmJob]:
     states, tests = _states(parsed), list(_tests(parsed))
     since, until = period(parsed, time.time())
     wanted = job_queries.common_filter(parsed)
@@ -157,7 +157,7 @@ def period(parsed: ParsedOptions, now: float) -> tuple[float, float]:
     return math.floor(since), math.inf if until is None or 0 <= now - until < 1 else math.floor(until) + 0.999999
 
 
-def was_in_state(row: JobRow, state: str, since: float, until: float) -> bool:
+def was_in_state(row: SlurmJob, state: str, since: float, until: float) -> bool:
     job = row.job
     if state == "PENDING":
         return job.submitted_at <= until and (row.state == state or (row.start_at or 0.0) >= since)
@@ -168,14 +168,14 @@ def was_in_state(row: JobRow, state: str, since: float, until: float) -> bool:
     return row.state == state and (row.began_at or 0.0) <= until
 
 
-def _truncated(row: JobRow, since: float, until: float) -> JobRow:
+def _truncated(row: SlurmJob, since: float, until: float) -> SlurmJob:
     job, until = row.job, min(until, row.now)
     if row.began_at is None:
         return row
     ended_at = min(job.ended_at or until, until)
     began_at = min(max(row.began_at, since), ended_at)
     run_seconds = min(job.run_seconds, ended_at - began_at)
-    return JobRow(replace(job, began_at=began_at, ended_at=ended_at, run_seconds=run_seconds), row.now)
+    return SlurmJob(replace(job, began_at=began_at, ended_at=ended_at, run_seconds=run_seconds), row.now)
 
 
 def _states(parsed: ParsedOptions) -> list[str]:
@@ -196,7 +196,7 @@ def _users(parsed: ParsedOptions, *, everyone: bool) -> tuple[str, ...]:
     return users or (str(os.getuid()),)
 
 
-def _tests(parsed: ParsedOptions) -> Iterator[Callable[[JobRow], bool]]:
+def _tests(parsed: ParsedOptions) -> Iterator[Callable[[SlurmJob], bool]]:
     """Yield a test for each option that the balancer's filter lacks."""
     if gids := set(map(_gid, job_queries.listed(parsed, "group"))):
         yield lambda row: row.job.gid in gids
@@ -224,7 +224,7 @@ def _count_range(text: str) -> range:
 
 
 def _lines(
-    parsed: ParsedOptions, rows: Iterable[JobRow], ids: list[tuple[str, str | None]], unit: str | None
+    parsed: ParsedOptions, rows: Iterable[SlurmJob], ids: list[tuple[str, str | None]], unit: str | None
 ) -> Iterator[dict[str, object]]:
     """Yield the values of each job and its step. A job that was named only with a step shows only that step."""
     whole, named, keeps_units = {job for job, step in ids if step is None}, set(ids), "noconvert" in parsed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sojourn.slurm import labels
 from sojourn.slurm.formats import cpu_duration, long_duration, moment, size
-from sojourn.slurm.job_rows import JobRow, resource_list
+from sojourn.slurm.job_rows import SlurmJob, resource_list
 from sojourn.text import KIB
 
 # Each field's name and width, in Slurm's order, which decides what an abbreviation means. A negative width aligns left.
@@ -42,7 +42,7 @@ ALL_FIELDS = _parse(_FIELDS)
 KNOWN_FIELDS = ALL_FIELDS + _parse(_LATER_FIELDS)  # Later versions of Slurm have added these.
 
 
-def _shared_values(row: JobRow, cpus: int, nodes: int) -> dict[str, object]:
+def _shared_values(row: SlurmJob, cpus: int, nodes: int) -> dict[str, object]:
     job = row.job
     return {
         "Account": row.label(labels.ACCOUNT, ""),
@@ -66,7 +66,7 @@ def _shared_values(row: JobRow, cpus: int, nodes: int) -> dict[str, object]:
     }
 
 
-def job_values(row: JobRow, unit: str | None) -> dict[str, object]:
+def job_values(row: SlurmJob, unit: str | None) -> dict[str, object]:
     """Return a job's values by their fields' names. What Sojourn does not measure is missing, and is shown empty."""
     job, limit, state = row.job, row.limit_seconds, row.state
     resources, waited = resource_list(dict(sorted(row.resources(unit).items()))), int(row.waited_seconds)
@@ -107,7 +107,7 @@ def job_values(row: JobRow, unit: str | None) -> dict[str, object]:
     }
 
 
-def step_values(row: JobRow, unit: str | None) -> dict[str, object]:
+def step_values(row: SlurmJob, unit: str | None) -> dict[str, object]:
     """Return the values of a started job's step, which has the CPU time and the peak memory of the whole job."""
     job, (code, signal), state = row.job, row.exit_status, row.state
     if row.has_ended and state != "OUT_OF_MEMORY":

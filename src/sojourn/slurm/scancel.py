@@ -16,7 +16,7 @@ from sojourn.model.limits import MAX_LISTED
 from sojourn.model.selectors import parse_signal
 from sojourn.slurm import job_queries, labels
 from sojourn.slurm.errors import SlurmError, print_error, print_note
-from sojourn.slurm.job_rows import JobRow, parse_state
+from sojourn.slurm.job_rows import SlurmJob, parse_state
 from sojourn.slurm.options import (
     STANDARD_OPTIONS,
     ParsedOptions,
@@ -134,7 +134,7 @@ def _narrowed(client: Client, parsed: ParsedOptions, wanted: JobFilter) -> Seque
     ]
 
 
-def _is_confirmed(row: JobRow, parsed: ParsedOptions) -> bool:
+def _is_confirmed(row: SlurmJob, parsed: ParsedOptions) -> bool:
     verb = "Signal" if _signal(parsed) else "Cancel"
     while True:
         question = f"{verb} job_id={row.id} name={row.name} partition={row.partition} [y/n]? "

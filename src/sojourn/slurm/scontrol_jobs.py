@@ -14,7 +14,7 @@ from sojourn.model.jobs import JobFilter
 from sojourn.slurm import job_queries, labels
 from sojourn.slurm.dependencies import parse_dependencies
 from sojourn.slurm.errors import SlurmError, print_bare
-from sojourn.slurm.job_rows import JobRow
+from sojourn.slurm.job_rows import SlurmJob
 from sojourn.slurm.options import refusal
 from sojourn.slurm.scontrol_show import unabbreviated
 from sojourn.slurm.values import parse_count, parse_moment, parse_time_limit
@@ -22,6 +22,8 @@ from sojourn.text import quoted
 
 _UNKNOWN, _DENIED, _FINISHED = "Invalid job id specified", "Access/permission denied", "Job has already finished"
 _PENDING, _DISABLED = "Job is pending execution", "Requested operation is presently disabled"
+_NOT_AGAIN = "Sojourn cannot requeue a job that has ended. Run sbatch again"
+_REQUEUES = JobAction.REQUEUE, JobAction.REQUEUE_HELD
 _LABELS = {
     "account": labels.ACCOUNT,
     "comment": labels.COMMENT,
@@ -57,13 +59,13 @@ def act(client: Client, action: JobAction, words: list[str]) -> int:
 def _act_on(client: Client, action: JobAction, item: str) -> str | None:
     rows = _rows(client, item)
     if problem := _why_unchangeable(rows):
-        return problem
+        return _NOT_AGAIN if problem == _FINISHED and action in _REQUEUES else problem
     rows = [row for row in rows if not row.has_ended and _is_own(row)]
     if action in (JobAction.HOLD, JobAction.RELEASE):  # As in Slurm, these succeed for a job that has started.
         rows = [row for row in rows if row.state == "PENDING"]
     elif action is not JobAction.RESUME and not (rows := [row for row in rows if row.state != "PENDING"]):
         return _PENDING
-    if action in (JobAction.REQUEUE, JobAction.REQUEUE_HELD) and not all(row.may_requeue for row in rows):
+    if action in _REQUEUES and not all(row.may_requeue for row in rows):
         return _DISABLED
     results = [control_jobs(client, wanted, action) for wanted in _filters(rows)]
     if action is JobAction.RESUME and not any(result.count for result in results):
@@ -71,7 +73,7 @@ def _act_on(client: Client, action: JobAction, item: str) -> str | None:
     return None if action in (JobAction.HOLD, JobAction.RELEASE) else _problem(results, _FINISHED)
 
 
-def _rows(client: Client, item: str) -> list[JobRow]:
+def _rows(client: Client, item: str) -> list[SlurmJob]:
     """Return the jobs that an argument like 20, JobId=20_3 or Name=solve selects."""
     key, equals, value = item.partition("=")
     if equals and key.lower() in ("name", "jobname"):
@@ -85,17 +87,17 @@ def _rows(client: Client, item: str) -> list[JobRow]:
     return job_queries.find_recent_rows(client, JobFilter(tuple(job for job, _ in ids)))
 
 
-def _is_own(row: JobRow) -> bool:
+def _is_own(row: SlurmJob) -> bool:
     return os.geteuid() in (0, row.job.uid)
 
 
-def _why_unchangeable(rows: list[JobRow]) -> str | None:
+def _why_unchangeable(rows: list[SlurmJob]) -> str | None:
     if not (own := list(filter(_is_own, rows))):
         return _DENIED if rows else _UNKNOWN
     return _FINISHED if all(row.has_ended for row in own) else None
 
 
-def _filters(rows: list[JobRow]) -> Iterable[JobFilter]:
+def _filters(rows: list[SlurmJob]) -> Iterable[JobFilter]:
     for first in range(0, len(rows), limits.MAX_LISTED):
         yield JobFilter(tuple(row.reference for row in rows[first : first + limits.MAX_LISTED]), is_batch=True)
 
@@ -139,7 +141,7 @@ def _settings(words: list[str]) -> dict[str, str]:
     return settings
 
 
-def _update(client: Client, item: str, rows: list[JobRow], settings: dict[str, str]) -> str | None:
+def _update(client: Client, item: str, rows: list[SlurmJob], settings: dict[str, str]) -> str | None:
     rows = [row for row in rows if not row.has_ended and _is_own(row)]
     if settings.keys() & {"dependency", "starttime", "eligibletime"} and all(row.state != "PENDING" for row in rows):
         return "Job is no longer pending execution"
@@ -150,7 +152,7 @@ def _update(client: Client, item: str, rows: list[JobRow], settings: dict[str, s
         return _problem([client.call(UpdateJobs(wanted, **changes), TASK_SECONDS) for wanted in filters], _DISABLED)
 
 
-def _changes(settings: dict[str, str], rows: list[JobRow]) -> dict[str, Any]:
+def _changes(settings: dict[str, str], rows: list[SlurmJob]) -> dict[str, Any]:
     """Return the fields of `UpdateJobs` for the settings."""
 
     def read(key: str, title: str, parse: Callable[[str], Any]) -> Any:
@@ -189,7 +191,7 @@ def _nice(text: str) -> int:
     return int(text)
 
 
-def _time_limit(text: str, rows: list[JobRow]) -> int:
+def _time_limit(text: str, rows: list[SlurmJob]) -> int:
     """Return the seconds of a limit, or 0 for none. A sign makes it relative to the jobs' present limit."""
     if text[:1] not in ("+", "-") or text == "-1":
         seconds = parse_time_limit(text)

@@ -13,7 +13,7 @@ from sojourn.slurm import job_queries, labels
 from sojourn.slurm.errors import SlurmError, print_error
 from sojourn.slurm.formats import NULL, long_duration, moment, size
 from sojourn.slurm.hostlist import compress_hosts, expand_hosts, sorted_hosts
-from sojourn.slurm.job_rows import JobRow, resource_list
+from sojourn.slurm.job_rows import SlurmJob, resource_list
 from sojourn.slurm.nodes import NodeRow, find_nodes
 from sojourn.slurm.options import SLURM_VERSION, refusal
 from sojourn.text import printable
@@ -97,7 +97,7 @@ def _print_records(records: Iterable[list[str]], one_line: bool, if_none: str = 
         print(if_none)
 
 
-def _jobs(client: Client, text: str | None) -> list[JobRow]:
+def _jobs(client: Client, text: str | None) -> list[SlurmJob]:
     ids = [] if text is None else job_queries.parse_job_ids([text], "Invalid job id specified:")
     rows = job_queries.find_recent_rows(client, JobFilter(tuple(job for job, _ in ids)))
     if ids and not rows:
@@ -105,7 +105,7 @@ def _jobs(client: Client, text: str | None) -> list[JobRow]:
     return rows
 
 
-def job_record(row: JobRow) -> list[str]:
+def job_record(row: SlurmJob) -> list[str]:
     job, limit, (given, output, error) = row.job, row.limit_seconds, row.streams
     array = ""
     if row.index_text is not None:

@@ -9,7 +9,7 @@ from sojourn.client.connection import Client
 from sojourn.model.jobs import JobFilter
 from sojourn.slurm import columns, job_queries, labels
 from sojourn.slurm.errors import SlurmError, print_error
-from sojourn.slurm.job_rows import STATE_CODES, JobRow, parse_state
+from sojourn.slurm.job_rows import STATE_CODES, SlurmJob, parse_state
 from sojourn.slurm.options import (
     STANDARD_OPTIONS,
     ParsedOptions,
@@ -94,7 +94,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _find(client: Client, wanted: JobFilter, states: set[str]) -> list[JobRow]:
+def _find(client: Client, wanted: JobFilter, states: set[str]) -> list[SlurmJob]:
     rows = job_queries.find_recent_rows(client, replace(wanted, states=LIVE_STATES * (states <= _DEFAULT_STATES)))
     # Slurm complains only of a single id that it does not know, and scripts use that to see that a job has gone.
     is_lone_miss = len(wanted.references) == 1 and not rows
@@ -103,7 +103,9 @@ def _find(client: Client, wanted: JobFilter, states: set[str]) -> list[JobRow]:
     return [row for row in rows if row.state in states]
 
 
-def _columns(parsed: ParsedOptions, fields: list[columns.OutputField[JobRow]]) -> list[columns.OutputColumn[JobRow]]:
+def _columns(
+    parsed: ParsedOptions, fields: list[columns.OutputField[SlurmJob]]
+) -> list[columns.OutputColumn[SlurmJob]]:
     short, long, kind = parsed.get("format"), parsed.get("Format"), "job step" if "steps" in parsed else "job"
     if short is not None and long is not None:
         raise SlurmError("-O (--Format) is incompatible with -o (--format)")

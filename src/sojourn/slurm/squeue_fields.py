@@ -6,9 +6,9 @@ from collections.abc import Callable
 from sojourn.slurm import labels
 from sojourn.slurm.columns import OutputField
 from sojourn.slurm.formats import NULL, moment, short_duration, size
-from sojourn.slurm.job_rows import STATE_CODES, JobRow, resource_list
+from sojourn.slurm.job_rows import STATE_CODES, SlurmJob, resource_list
 
-_Field = OutputField[JobRow]
+_Field = OutputField[SlurmJob]
 # The fields for what no job here can have: their names, letter, title, and what Slurm shows for a job without it.
 _UNUSED = (
     ("admin_comment", "", "ADMIN_COMMENT", NULL),
@@ -79,28 +79,28 @@ def _label(names: str, letter: str, title: str, key: str, missing: str = NULL) -
     return _Field(names, letter, title, lambda row: row.label(key, missing))
 
 
-def _moment(names: str, letter: str, title: str, at: Callable[[JobRow], float | None]) -> _Field:
+def _moment(names: str, letter: str, title: str, at: Callable[[SlurmJob], float | None]) -> _Field:
     return _Field(names, letter, title, lambda row: moment(at(row), "N/A"), lambda row: at(row) or math.inf)
 
 
-def _duration(names: str, letter: str, title: str, seconds: Callable[[JobRow], int | None]) -> _Field:
-    def order(row: JobRow) -> float:
+def _duration(names: str, letter: str, title: str, seconds: Callable[[SlurmJob], int | None]) -> _Field:
+    def order(row: SlurmJob) -> float:
         return math.inf if (amount := seconds(row)) is None else amount
 
-    def value(row: JobRow) -> str:
+    def value(row: SlurmJob) -> str:
         return "UNLIMITED" if (amount := seconds(row)) is None else short_duration(amount)
 
     return _Field(names, letter, title, value, order, is_cut=False)
 
 
-def _nodes_or_reason(row: JobRow) -> str:
+def _nodes_or_reason(row: SlurmJob) -> str:
     return f"({row.reason})" if row.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY") else row.node_list
 
 
 def job_fields(unit: str | None) -> list[_Field]:
     """Return the fields of a job. Sizes are in the given unit, or else in the most fitting one."""
 
-    def mebibytes(row: JobRow) -> int:
+    def mebibytes(row: SlurmJob) -> int:
         return row.cpu_mebibytes or row.node_mebibytes
 
     return [

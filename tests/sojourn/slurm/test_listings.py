@@ -9,7 +9,7 @@ from sojourn.model.batch import TimeLimit
 from sojourn.model.hosts import HostInfo, HostState
 from sojourn.model.jobs import JobInfo, JobState, WaitCause
 from sojourn.slurm import columns, formats, sacct, sinfo
-from sojourn.slurm.job_rows import JobRow
+from sojourn.slurm.job_rows import SlurmJob
 from sojourn.slurm.main import run
 from sojourn.slurm.nodes import NodeRow
 from sojourn.slurm.options import parse_options
@@ -24,7 +24,7 @@ NOW = time.mktime((2030, 5, 15, 12, 0, 0, 0, 0, -1))
 def row(state, **changes):
     started = {"began_at": NOW - 100, "hosts": ("h1",)} if state not in (JobState.HELD, JobState.QUEUED) else {}
     ended = {"ended_at": NOW - 50} if state.is_final else {}
-    return JobRow(JobInfo("k3f9", "ada", 1000, 1000, state, NOW - 200, number=7, **started | ended | changes), NOW)
+    return SlurmJob(JobInfo("k3f9", "ada", 1000, 1000, state, NOW - 200, number=7, **started | ended | changes), NOW)
 
 
 def squeue(capsys, text, *rows):
