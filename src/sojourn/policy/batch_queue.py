@@ -7,6 +7,7 @@ under the rules of `turns`. No job is ever sent a signal.
 import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -290,7 +291,8 @@ class BatchQueue:
             cause = f"the jobs on {name} ask for more cores than it has"
             # The task that came last stays, because somebody has just chosen this host for it.
             tasks = [task for task in state.tasks_on[name] if task.cores and task.batch_job in jobs.running]
-            tasks.sort(key=lambda one: (balancing.rest_seconds(state, one) > 0, one.gpus, -jobs.shares.level(one.uid)))
+            tasks.sort(key=lambda one: (one.gpus, -jobs.shares.level(one.uid)))
+            tasks.sort(key=lambda one: -one.since_move_seconds if balancing.rest_seconds(state, one) > 0 else -inf)
             for task in tasks if not state.moving[name] else ():
                 if not is_over(name) or not (job := jobs.running.get(task.batch_job or "")):
                     continue

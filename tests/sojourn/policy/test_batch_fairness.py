@@ -91,6 +91,8 @@ def test_a_host_that_has_given_out_too_many_cores_moves_or_pauses_the_job_that_w
     lab = host("h1", 4, 1), running("came", "h1", since_move_seconds=1), running("was", "h1")
     assert actions(*lab) == {"was": "paused"}
     assert actions(*lab, host("h2", 4, 1)) == {"was": "moves to h2"}
+    both_moved = *lab[:2], running("was", "h1", since_move_seconds=3)
+    assert actions(*both_moved, host("h2", 4, 1)) == {"was": "moves to h2"}
 
 
 def test_an_owner_gets_the_host_back_and_a_guest_goes_to_free_cores():
