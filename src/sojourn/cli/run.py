@@ -42,7 +42,7 @@ def run(**shared: Any) -> None:
     """
     options = JobOptions(**shared)
     if script := slurm_script_in(options.command):
-        say(f"sojourn: {_SUBMIT_ADVICE} Both ignore the #SBATCH lines of {script}. {SBATCH_ADVICE}")
+        say(f"sojourn: {_SUBMIT_ADVICE} Neither reads the #SBATCH lines of {script}. {SBATCH_ADVICE}")
     elif options.time:
         say(f"sojourn: the time limit holds, but {_SUBMIT_ADVICE}")
     if options.time or options.files:

@@ -7,7 +7,9 @@ from contextlib import suppress
 
 from sojourn.text import KIB
 
-SBATCH_ADVICE = "The `sbatch` in the folder that `sojourn slurm path` prints reads them."
+SBATCH_ADVICE = 'To have them read, submit the script with `"$(sojourn slurm path)/sbatch"`.'
+# As for Slurm, only the lines before the first command count. A later one may be in a script that this one writes.
+_DIRECTIVE = re.compile(rb"(?:[ \t\r]*(?:#.*)?\n)*?#SBATCH\s")
 _INTERPRETER = re.compile(r"(ba|da|k|z|t?c)?sh|python[0-9.]*|perl|ruby|julia|Rscript")
 _HEAD_BYTES = 64 * KIB
 
@@ -20,6 +22,6 @@ def slurm_script_in(command: tuple[str, ...]) -> str | None:
         script = path = next((word for word in command[1:] if not word.startswith("-")), "")
     if os.path.isfile(path):  # Opening a pipe could wait for ever, and reading one would take the job's input.
         with suppress(OSError), open(path, "rb") as file:
-            if b"\0" not in (head := file.read(_HEAD_BYTES)) and re.search(rb"(?m)^#SBATCH\s", head):
+            if b"\0" not in (head := file.read(_HEAD_BYTES)) and _DIRECTIVE.match(head):
                 return script
     return None

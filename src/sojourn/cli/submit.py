@@ -29,9 +29,15 @@ from sojourn.model.selectors import split_globs
 @click.option("--after", metavar="JOB", multiple=True, help="Start only once this job has ended.")
 @click.option("--after-ok", metavar="JOB", multiple=True, help="Start only once this job has succeeded.")
 @click.option("--hold", is_flag=True, help="Start only after `sojourn release`.")
+@click.option("--ignore-sbatch", is_flag=True, help="Take a script with #SBATCH lines, and ignore those.")
 @job_options
 def submit(
-    array: ArraySpec | None, after: tuple[str, ...], after_ok: tuple[str, ...], hold: bool, **shared: Any
+    array: ArraySpec | None,
+    after: tuple[str, ...],
+    after_ok: tuple[str, ...],
+    hold: bool,
+    ignore_sbatch: bool,
+    **shared: Any,
 ) -> None:
     """Queue a job until its cores are free, and print its id.
 
@@ -52,8 +58,10 @@ def submit(
     if len(dependencies) > MAX_DEPENDENCIES:
         problem = f"A job can wait for at most {MAX_DEPENDENCIES:,} others."
         raise SojournError(f"{problem} Submit those as an array, and wait for that.", ErrorKind.USAGE)
-    if script := slurm_script_in(options.command):
-        say(f"sojourn: `submit` ignores the #SBATCH lines of {script}. {SBATCH_ADVICE}")
+    if not ignore_sbatch and (script := slurm_script_in(options.command)):
+        problem = f"{script} has #SBATCH lines, which `submit` does not read, so nothing was queued."
+        advice = "Or give their settings as options, and add --ignore-sbatch."
+        raise SojournError(f"{problem} {SBATCH_ADVICE} {advice}", ErrorKind.USAGE)
     if not (options.home or dependencies or hold):  # Otherwise the job may well find other files than there are now.
         _check_paths(options)
     items = collect_items(options.copy_in)

@@ -18,8 +18,8 @@ from sojourn.rpc import envelope
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(commands, "LOCAL_SOCKET", "migrator.sock")
-    (tmp_path / "plain.sh").write_text("#!/bin/sh\n# #SBATCH --time=5\n")
-    (tmp_path / "job.sh").write_bytes(b"#!/bin/sh\r\n#SBATCH --time=5\r\n")
+    (tmp_path / "plain.sh").write_text("#!/bin/sh\n# #SBATCH --time=5\nsbatch <<END\n#SBATCH -n 2\nEND\n")
+    (tmp_path / "job.sh").write_bytes(b"#!/bin/sh\r\n\r\n# A comment.\r\n#SBATCH --time=5\r\n")
     (tmp_path / "job.sh").chmod(0o755)
     (tmp_path / "large").write_bytes(bytes(5 << 20))
 
@@ -36,7 +36,8 @@ def folder(tmp_path, monkeypatch):
         ("--warn-signal USR1 -- true", "needs a time limit"),
         ("--time 1m --warn-signal USR1 --warn-before 2m -- true", "less than the time limit"),
         ("-t 1:00:00 ./job.sh", "For a time limit, write --time."),
-        ("job.sh", "Write ./job.sh."),
+        ("--ignore-sbatch job.sh", "Write ./job.sh."),
+        ("--cpus 4 ./job.sh", "does not read, so nothing was queued"),
         ("./plain.sh", "chmod +x"),
         ("--copy-in large -- true", "4.0 MiB"),
     ],
