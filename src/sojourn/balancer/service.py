@@ -87,6 +87,7 @@ class BalancerService:
         self._registry = registry
         self._wake = asyncio.Event()
         self._records, self._accounts = BatchRecords(store, self._wake), Accounts(registry, store, reloader)
+        registry.homes.batch_queue = self._records.queue
         self.events = EventLog(self._term, history)
         self._segments = Segments(registry, transport, self._term)
         self._outbox = outbox = SignalOutbox(registry, store, transport, self._term)

@@ -42,12 +42,12 @@ class Dependants(Record, frozen=True):
         return " ".join(sentences)
 
 
-def why_cannot_leave(host: str, tasks: Iterable[TaskInfo]) -> str | None:
-    """Return why a host may not leave its cluster, if it is the home of tasks that have not ended.
+def why_cannot_leave(host: str, tasks: Iterable[TaskInfo], batch_jobs: Iterable[str] = ()) -> str | None:
+    """Return why a host may not leave its cluster, if it is the home of unended tasks or of these waiting batch jobs.
 
     The tasks on the host itself count too, because `leave` would move them away from their files.
     """
-    if ids := [task.task for task in tasks if task.home == host and not task.ended]:
+    if ids := [*(task.task for task in tasks if task.home == host and not task.ended), *batch_jobs]:
         problem = f"{host} is the home of {SomeTasks.of(ids)}, which would lose its files."
         return f"{problem} Let {'them' if ids[1:] else 'it'} end, or use `sojourn cancel`."
     return None

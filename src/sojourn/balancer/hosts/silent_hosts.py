@@ -120,6 +120,8 @@ class SilentHosts:
         outlook = f"has its home on {host}, and waits if it needs a file there; `sojourn cancel` ends it"
         dependants = (task for task in registry.live_tasks() if task.home == host)
         decided += [commands.TaskOutlook(task.task, outlook) for task in dependants]
+        outlook = f"has its home on {host}, and cannot start without it; `sojourn cancel` ends it"
+        decided += [commands.TaskOutlook(job, outlook) for job in registry.homes.batch_queue.waiting_with_home(host)]
         return commands.ForgetResult(not waiting and pool.all_have_heard, (*decided, *waiting))
 
     def _pool(self, now: float) -> giving_up.Pool:
@@ -140,7 +142,8 @@ class SilentHosts:
         """Let a host leave. It will not be there for `EndAllPods`, so its own report that it has no pod must do."""
         if tasks := [task.task for task in giving_up.left_on(self._registry, host) if not task.is_inactive]:
             raise SojournError(f"{tasks[0]} is on its way to {host}. Try again in a moment.", ErrorKind.REFUSED)
-        if problem := why_cannot_leave(host, self._registry.tasks.values()):
+        batch_jobs = self._registry.homes.batch_queue.waiting_with_home(host)
+        if problem := why_cannot_leave(host, self._registry.tasks.values(), batch_jobs):
             raise SojournError(problem, ErrorKind.REFUSED)
         self._revoke(host, pods_ended=True)
         log.info("%s has left the cluster, and its keys are revoked.", host)

@@ -62,6 +62,7 @@ class QueueState:
         self.unfinished = defaultdict[int, set[str]](set)  # by uid
         self.kept_bytes, self.active_count = Counter[int](), Counter[int]()  # by uid
         self.dependants = defaultdict[str, set[str]](set)  # by job: the jobs with waiting elements that name it
+        self.by_home = defaultdict[str, set[str]](set)  # the jobs with elements that will start without anyone's help
         self.hopeless: set[str] = set()  # the jobs with `ends_if_never_ready` that have elements to cancel
         self._finished: dict[str, None] = {}  # in the order of their ends
         self._tokens: dict[tuple[int, int], str] = {}
@@ -159,6 +160,12 @@ class QueueState:
     def open_jobs(self) -> Iterator[BatchRecord]:
         return (self.jobs[job] for jobs in self.unfinished.values() for job in jobs)
 
+    def waiting_with_home(self, host: str) -> list[str]:
+        """Return the jobs with waiting elements whose home the host is, even if those are held."""
+        return [
+            job.id for job in self.open_jobs() if job.waiting and job.request.home and job.request.home.host == host
+        ]
+
     def readiness(self, job: str) -> Readiness:
         return self._readiness.get(job, _FINISHED)
 
@@ -224,6 +231,9 @@ class QueueState:
             self._forget_readiness(job.id)
             if job.waiting:
                 self._judge(job, met_at, now)
+            if job.request.home:
+                homed, stuck = self.by_home[job.request.home.host], self.readiness(job.id).doomed
+                (homed.add if job.waiting - job.held - job.suspended - stuck else homed.discard)(job.id)
             if self.readiness(job.id).doomed != doomed:
                 for other in {*self.dependants.get(job.id, ()), *self._next_namesake(job)} - self._stale:
                     self._stale.add(other)

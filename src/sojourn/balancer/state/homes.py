@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from math import inf
 
+from sojourn.balancer.state.batch_queue import QueueState
 from sojourn.balancer.state.observations import HostTracker, TaskTracker
 from sojourn.model.dependants import Dependants, SomeTasks
 from sojourn.model.tasks import TaskInfo
@@ -20,6 +21,7 @@ class Homes:
     ) -> None:
         self._hosts, self._notes, self._live = hosts, task_notes, live_by_host
         self._homed: dict[str, set[str]] = defaultdict(set)  # by home: the tasks that are active or wait for room
+        self.batch_queue = QueueState()  # Its waiting jobs have no tasks yet, but need their homes too.
 
     def put(self, task: TaskInfo, *, is_waiting: bool) -> None:
         """Count the task as one that needs its home, for as long as the task is active or waits for room."""
@@ -32,7 +34,8 @@ class Homes:
 
     def dependants(self, host: str, *, with_own: bool = False) -> Dependants | None:
         """Return the tasks on other hosts, or waiting for room, whose home the host is. `with_own` adds those on it."""
-        if not (ids := self._homed[host] if with_own else self._homed[host] - self._live[host]):
+        ids = self._homed[host] if with_own else self._homed[host] - self._live[host]
+        if not (ids := ids | self.batch_queue.by_home[host]):
             return None
         used = {task for task in ids if (notes := self._notes.get(task)) and notes.files}
         return Dependants(SomeTasks.of(used), SomeTasks.of(ids - used))
