@@ -87,6 +87,10 @@ class Accounts:
         named = (replace(job, group=self.group_name(job.gid)) if job.group.isdigit() else job for job in found.jobs)
         return replace(found, jobs=tuple(named))
 
+    def complete_since(self) -> float:
+        """Return the Unix time since which every job that has ended is still on record."""
+        return max(time.time() - self._reloader.config.queue.keep_records, self._records.dropped_until())
+
     def users(self, uids: Iterable[int]) -> dict[int, policy.UserView]:
         return self._users.views(uids, time.time())
 

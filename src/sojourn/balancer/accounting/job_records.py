@@ -50,10 +50,9 @@ class JobRecords:
 
     def additions(self, jobs: Sequence[JobInfo], kept_since: float) -> list[Change]:
         """Return the changes that store the jobs. A job that is stored already, or has expired, needs none."""
-        (end,) = self._first("SELECT id + length(record) FROM job_records ORDER BY id DESC") or (0,)
-        capacity, rows = self._store.capacity.record_bytes, []
-        if end > capacity:  # A job that was dropped for lack of room must not return and push out a newer one.
-            kept_since = max(kept_since, *self._first("SELECT ended_at FROM job_records ORDER BY id") or (0,))
+        end, capacity, rows = self._end(), self._store.capacity.record_bytes, []
+        # A job that was dropped for lack of room must not return and push out a newer one.
+        kept_since = max(kept_since, self.dropped_until())
         for job in jobs:
             at, record, ended_at = job_filters.position(job), msgspec.json.encode(job), job.ended_at or job.submitted_at
             query = f"SELECT record FROM job_records INDEXED BY jobs_by_family WHERE ({POSITION}) = (?, ?, ?, ?)"
@@ -62,6 +61,14 @@ class JobRecords:
                 rows.append((end, *at, *keys, record))
                 end += len(record)
         return [Put("job_records", rows), Expire("job_records", "id", end - capacity)] if rows else []
+
+    def dropped_until(self) -> float:
+        """Return the time before which records may have been dropped for lack of room, or 0 if none has been."""
+        is_full = self._end() > self._store.capacity.record_bytes
+        return float(*self._first("SELECT ended_at FROM job_records ORDER BY id")) if is_full else 0.0
+
+    def _end(self) -> int:
+        return int(*self._first("SELECT id + length(record) FROM job_records ORDER BY id DESC"))
 
     def expiries(self, kept_since: float) -> list[Change]:
         query = "SELECT id FROM job_records WHERE ended_at < ? LIMIT ?"

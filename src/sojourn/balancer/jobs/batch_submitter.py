@@ -175,11 +175,11 @@ class BatchSubmitter:
             reference = self._finder.one_job(dependency.job, uid)
             found = self._finder.elements(reference)
             if found and found[1]:
-                job, elements = found
+                (job, elements), owner = found, found[0].user.uid
                 indices = () if elements == job.indices else elements.ranges()
                 conditions.append(replace(condition, job=job.id, indices=indices, number=job.number))
-            elif rows := [] if found else self._finder.all_rows(reference):
-                family, progress = rows[0].array or rows[0].job, JobProgress.of(rows)
+            elif rows := [] if found else self._finder.decisive_rows(reference):
+                family, progress, owner = rows[0].array or rows[0].job, JobProgress.of(rows), rows[0].uid
                 is_part = parse_reference(reference) not in ((family, None), (rows[0].array_number, None))
                 indices = progress.indices.ranges() if is_part and progress.is_array else ()
                 number = rows[0].array_number or rows[0].number
@@ -188,4 +188,7 @@ class BatchSubmitter:
             else:
                 problem = f"There is no job {quoted(dependency.job)} to wait for."
                 raise SojournError(f"{problem} `sojourn ps --all` lists them.", ErrorKind.USAGE)
+            if owner != uid and reference != dependency.job:  # Anybody can choose a name, such as "prepare".
+                problem = f"{quoted(dependency.job)} would mean {reference}, which is another user's job."
+                raise SojournError(f"{problem} Give the id of the job to wait for.", ErrorKind.USAGE)
         return tuple(conditions), outside

@@ -160,6 +160,16 @@ class JobFinder:
             if (page := listing.next_page) is None:
                 return list((rows | {position(row): row for row, _ in selection.rows}).values())
 
+    def decisive_rows(self, reference: str) -> list[JobInfo]:
+        """Return `all_rows` for judging how a job has ended. Refuse an array whose failures may have been dropped."""
+        rows, (key, ranges) = self.all_rows(reference), parse_reference(reference)
+        if rows and rows[0].array and rows[0].submitted_at < self._accounts.complete_since():
+            on_record = sum(len(job_infos.elements_of(row)) for row in rows)
+            if on_record < len(IndexSet.of_ranges(ranges)) if ranges else key in (rows[0].array, rows[0].array_number):
+                problem = f"{rows[0].array} has ended, but too long ago to tell how all its elements did."
+                raise SojournError(f"{problem} The records of some may have been dropped.", ErrorKind.REFUSED)
+        return rows
+
     def one_job(self, reference: str, uid: int) -> str:
         """Return a reference to the one job or array that a name or prefix means. Any other is returned as it is."""
         if reference in self._ids:

@@ -76,7 +76,7 @@ class JobListings:
                 job = self._batch.jobs[job.id]
             else:
                 return self._of_record(job, elements, reference)
-        if not (rows := self._finder.all_rows(reference)):
+        if not (rows := self._finder.decisive_rows(reference)):
             problem = f"There is no job {quoted(request.reference)}."
             raise SojournError(f"{problem} `sojourn ps --all` lists them.", ErrorKind.USAGE)
         check_control(origin.caller, request.reference, rows[0].uid, rows[0].user)
@@ -93,7 +93,14 @@ class JobListings:
             return batch.JobOutcome(len(unended), warning=_outcome_of(list(rows)).warning)
         if elements == job.indices:
             return batch.JobOutcome(0, job.first_failure[1] if job.first_failure else 0, job.highest_exit_code)
-        return _outcome_of(self._finder.all_rows(reference)) if elements & job.failed else batch.JobOutcome(0)
+        if not (failed := elements & job.failed):
+            return batch.JobOutcome(0)
+        rows_of_part = self._finder.all_rows(reference)
+        if any(failed.first in job_infos.elements_of(row) for row in rows_of_part):
+            return _outcome_of(rows_of_part)
+        # The accounting records have dropped the first failure, and the array's own record has only one exit code.
+        code = job.first_failure[1] if job.first_failure and job.first_failure[0] == failed.first else OWN_FAILURE_CODE
+        return batch.JobOutcome(0, code, max(code, _outcome_of(rows_of_part).highest_exit_code))
 
 
 def _outcome_of(rows: list[JobInfo]) -> batch.JobOutcome:
