@@ -14,6 +14,7 @@ class ErrorKind(StrEnum):
     UNKNOWN = "unknown"  # The outcome is not known yet.
     ELSEWHERE = "elsewhere"  # The task is not on the host that was asked.
     STANDBY = "standby"  # The balancer that was asked does not lead.
+    HOST_FAILED = "host-failed"  # A host could not start a task, by no fault of the task. Another try may succeed.
     CANNOT_EXECUTE = "cannot-execute"
     NO_SUCH_COMMAND = "no-such-command"
     NOT_ADMITTED = "not-admitted"  # One host denies the user access. Other hosts may still admit the user.

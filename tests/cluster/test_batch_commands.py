@@ -108,6 +108,8 @@ def test_run_honours_a_time_limit_and_points_to_submit(sh):
     assert ("sojourn submit" in ran.stderr, "time limit" in ran.stderr.splitlines()[-1]) == (True, True), ran.stderr
     assert sh.read("log").startswith("warned\n")
     sh("sojourn wait slow", expect=124)
+    assert f"its output to {sh.folder}/log." in sh("sojourn logs slow").stderr
+    assert f"{sh.folder}/log" not in sh.lab.sh("h1", "sojourn", "ps", "--all", "--json", user="user2").stdout
     (row,) = until(lambda: sh.rows("--state", "timeout", "--user", "user1", "--since", "1h"), "the end to be known")
     assert (row["name"], row["peak_memory_bytes"] > 0, row["run_seconds"] >= 4) == ("slow", True, True)
     (line,) = sh("sojourn ps --state timeout").stdout.splitlines()[1:]
@@ -118,7 +120,8 @@ def test_run_honours_a_time_limit_and_points_to_submit(sh):
 def test_slurms_lines_are_not_ignored_in_silence(sh):
     sh.write_script("job.sh", "#SBATCH --time=5\ntrue")
     assert "`sojourn submit`" in sh("sojourn run -- sh job.sh").stderr
-    assert "`sbatch`" in sh("sojourn submit --hold -- ./job.sh").stderr
+    assert "/sbatch" in sh("sojourn submit -- ./job.sh", expect=2).stderr
+    sh(f"sojourn wait {sh.submit('--ignore-sbatch -- ./job.sh')}")
 
 
 def test_several_jobs_are_controlled_at_once_and_all_means_ones_own(sh):

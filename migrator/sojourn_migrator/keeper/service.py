@@ -34,6 +34,7 @@ class KeeperService:
     def __init__(self, task: KeptTask, new_dump: Callable[[KeptTask, object], TaskDump]) -> None:
         self._task, self._new_dump = task, new_dump
         self._staged: keeper.StartCommand | None = None
+        self._beginning: asyncio.Task[None] | None = None  # A repeated `StartStaged` gets the outcome of the first.
         self._dump: TaskDump | None = None
         self._restore: TaskRestore | None = None
         self._starting, self._writing_input, self._signalling = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
@@ -172,7 +173,9 @@ class KeeperService:
             self._staged = None
             if request.arguments:
                 start = replace(start, launch=replace(start.launch, arguments=request.arguments, has_input=True))
-            await self._start(None, start)
+            self._beginning = asyncio.create_task(self._start(None, start))
+        if self._beginning:
+            await asyncio.shield(self._beginning)
 
     async def _replay_frames(self, _: object, __: keeper.ReplayFrames) -> None:
         self._task.link.replay()

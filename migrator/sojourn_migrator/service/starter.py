@@ -20,7 +20,7 @@ from sojourn_migrator.messages.file_view import FileView
 from sojourn_migrator.messages.run_figures import RunFigures
 from sojourn_migrator.move.context import MoveContext
 from sojourn_migrator.own_folders import image
-from sojourn_migrator.refusal import Refusal
+from sojourn_migrator.refusal import Refusal, display_path
 from sojourn_migrator.service.copy_in import CopyInWriter
 from sojourn_migrator.tasks import gpus
 from sojourn_migrator.tasks.handle import new_pod_name
@@ -55,6 +55,10 @@ class TaskStarter:
         tasks, spec, gpu_count = self._tasks, order.spec, self._admission.gpu_count
         if order.on_submit_host:
             spec = spec.with_default_submit_host(self._host)
+        if (files := order.launch.redirections) and not spec.is_rsh_slot:
+            folder, names = order.launch.folder, (files.output, files.error)
+            output, errors = (display_path(os.path.join(folder, name)) if name else None for name in names)
+            spec = replace(spec, output_file=output, error_file=errors)
         if tasks.has_copy(spec.task):
             raise SojournError(f"{self._host} already has a task {spec.task}.", ErrorKind.ELSEWHERE)
         if spec.undo and (problem := support.problem()):
@@ -69,11 +73,15 @@ class TaskStarter:
         state = lifecycle.State(spec, new_pod_name(spec.task), order.epoch, gpus=given, rewind=order.rewind)
         state = replace(state, undo_mark=spec.undo.first_mark if spec.undo else 0, lost_cpu_seconds=order.cpu_seconds)
         figures = RunFigures(order.began_at, peak_memory_bytes=order.peak_memory_bytes)
-        task = await tasks.reserve(replace(state, command_pending=order.staged, figures=figures))
+        try:
+            task = await tasks.reserve(replace(state, command_pending=order.staged, figures=figures))
+        except OSError as error:
+            raise SojournError(f"{explain(error)} (on {self._host}).", ErrorKind.HOST_FAILED) from None
         launch = gpus.with_visible_devices(order.launch, given) if gpu_count else order.launch
         if spec.is_rsh_slot:  # Its streams and its exit status belong to the `rsh` that gives it a command.
             launch = replace(launch, redirections=None, ends_with_first=False)
         access = asyncio.ensure_future(self._admission.access.refusal(spec.user))  # The build takes longer.
+        is_built = False
         try:
             if order.names:
                 tasks.environment.hosts_files.update(order.names)
@@ -82,6 +90,7 @@ class TaskStarter:
             await control.end_given_up_sessions(spec, order.epoch)
             view = await self._homes.view_for(spec, access, state.marks)
             await task.handle.build(spec, first=True, blocked_devices=blocked, own_image=own_image, view=view)
+            is_built = True
             self._homes.watch(task)
             if refusal := await access:
                 raise SojournError(refusal.message, ErrorKind(refusal.code))
@@ -94,6 +103,8 @@ class TaskStarter:
         except (SojournError, OSError) as error:
             cause = error if isinstance(error, SojournError) else SojournError(explain(error))
             if failure := self._failure(task, cause):
+                if failure.kind is ErrorKind.FAILED and (cause.is_unanswered or not is_built):
+                    failure.kind = ErrorKind.HOST_FAILED
                 await tasks.discard(task)
                 raise failure from None
         await tasks.admit(task)
@@ -137,6 +148,8 @@ class TaskStarter:
                 try:
                     await task.handle.call(keeper.StartStaged(arguments))
                 except SojournError as error:
+                    if error.is_unanswered and task.handle.has_keeper:  # It is only slow, so the caller asks again.
+                        raise SojournError(f"{explain(error)} (on {self._host}).", ErrorKind.UNKNOWN) from None
                     if failure := self._failure(task, error):
                         raise failure from None
                 await self._tasks.apply(task, lifecycle.CommandBegan())

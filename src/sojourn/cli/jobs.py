@@ -40,8 +40,11 @@ def _output_tasks(target: Target) -> list[TaskInfo]:
 
 def _say_where_output_is(client: Client, target: Target) -> None:
     """Say that the job has not started, or that its output goes to files. Raise an error if it has no output left."""
-    if target.tasks and not target.tasks[0].batch_identity:
-        return  # The balancer keeps the names of the files only for batch jobs.
+    writers = [task for task in _output_tasks(target) if task.output_file or task.error_file]
+    for task in writers:
+        say(f"sojourn: {task.task} writes {_files(task.output_file, task.error_file)}.")
+    if writers or (target.tasks and not target.tasks[0].batch_identity):
+        return
     job = None
     with suppress(SojournError):  # The output is still there while the balancer is down.
         job = next(iter(target.jobs(client)), None)
@@ -55,10 +58,12 @@ def _say_where_output_is(client: Client, target: Target) -> None:
 
 
 def _files_of(job: JobInfo) -> str:
-    paths = {"output": job.output, "errors": job.error}
-    return " and ".join(
-        f"its {what} to {os.fsdecode(os.path.join(job.folder, path))}" for what, path in paths.items() if path
-    )
+    return _files(*(os.fsdecode(os.path.join(job.folder, name)) if name else None for name in (job.output, job.error)))
+
+
+def _files(output_file: str | None, error_file: str | None) -> str:
+    paths = {"output": output_file, "errors": error_file}
+    return " and ".join(f"its {what} to {path}" for what, path in paths.items() if path)
 
 
 def run_and_exit(session: Session) -> None:

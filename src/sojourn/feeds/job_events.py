@@ -18,6 +18,7 @@ _PUBLIC_KINDS = frozenset(
 )
 _SENTENCES: dict[str, str] = {
     EventKind.TIMED_OUT: "It reached its time limit.",
+    EventKind.NOT_STARTED: "It could not start.",
     EventKind.NOT_MOVED: "It could not move.",
     EventKind.NOT_RESTORED: "It could not be restored.",
     EventKind.CHECKPOINT_FAILED: "A checkpoint failed.",

@@ -131,6 +131,7 @@ START_ERRORS = {
     ErrorKind.NOT_ADMITTED: "That host does not admit its user.",
     ErrorKind.ADMISSION_UNKNOWN: "That host cannot tell whether to admit its user.",
     ErrorKind.UNREACHABLE: "That host could not be reached.",
+    ErrorKind.HOST_FAILED: "That host could not set it up.",
     ErrorKind.UNANSWERED: "That host did not answer.",
     ErrorKind.ELSEWHERE: "That host had no room for it after all.",
 }

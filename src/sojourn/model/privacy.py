@@ -13,12 +13,14 @@ Row = TypeVar("Row", TaskInfo, MoveInfo)
 
 
 def as_seen_by(user: User, row: Row) -> Row:
-    """Return the row without its reasons' messages, unless `user` is the task's user or root.
+    """Return the row without its output files and its reasons' messages, unless `user` is the task's user or root.
 
     Those messages name the task's files and network peers.
     """
-    if user.may_control(row.uid) or not row.reasons:
+    if user.may_control(row.uid):
         return row
+    if isinstance(row, TaskInfo):
+        row = replace(row, output_file=None, error_file=None)
     return replace(row, reasons=tuple(replace(reason, message=f"({reason.code})") for reason in row.reasons))
 
 

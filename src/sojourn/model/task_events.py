@@ -10,6 +10,7 @@ class EventKind(StrEnum):
 
     SUBMITTED = "submitted"
     STARTED = "started"
+    NOT_STARTED = "not-started"
     PAUSED = "paused"
     UNPAUSED = "unpaused"
     TIMED_OUT = "timed-out"

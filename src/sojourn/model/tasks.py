@@ -152,6 +152,9 @@ class TaskSpec(Record, frozen=True):
     batch_identity: BatchIdentity | None = None  # This is set for the tasks of a batch job.
     limit_offset_seconds: float = 0.0  # How much of the job's time limit had been used when the task joined the job.
     has_own_limit: bool = False  # The task has joined a job with a time limit that is only for its own `run`.
+    # The paths of the files of --output and --error, for display. The host that starts the task fills them in.
+    output_file: str | None = None
+    error_file: str | None = None
 
     @property
     def needs_batch_host(self) -> bool:
@@ -264,6 +267,8 @@ class TaskInfo(Record, frozen=True):
     limit_offset_seconds: float = 0.0
     has_own_limit: bool = False
     gid: int | None = None  # The user's primary group. Version 0.1.0 reports none.
+    output_file: str | None = None
+    error_file: str | None = None
 
     @classmethod
     def of(cls, spec: TaskSpec, host: str, state: TaskState, epoch: int) -> "TaskInfo":
@@ -303,6 +308,8 @@ class TaskInfo(Record, frozen=True):
             time_limit=spec.time_limit,
             limit_offset_seconds=spec.limit_offset_seconds,
             has_own_limit=spec.has_own_limit,
+            output_file=spec.output_file,
+            error_file=spec.error_file,
         )
 
     @property

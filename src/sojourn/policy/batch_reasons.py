@@ -34,6 +34,8 @@ def why_waiting(state: ProjectedState, shares: Shares, job: BatchJob, turn_in_se
         tasks = [task for task in job.request.tasks if task.computes] or list(job.request.tasks)
         need = Capacity(tasks[0].cores, tasks[0].requested_bytes, tasks[0].gpus)
         if never := _why_no_host(state, job, need, len(tasks)):
+            if avoided := list(job.request.avoided_hosts):
+                never = f"It is kept off {_some(avoided)}, after a refusal, a failed start or `sojourn vacate`."
             return f"The hosts that are open to it now are not enough. {never}", False
         sentence = f"It waits for a host with {describe(need)} free"
         sentence += f", for each of its {len(tasks)} tasks." if len(tasks) > 1 else "."

@@ -8,14 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from sojourn.balancer.jobs import job_endings
+from sojourn.balancer.jobs.starter import HOST_RETRIES
 from sojourn.errors import ErrorKind, SojournError
-from sojourn.messages import batch, commands
+from sojourn.messages import batch, commands, reports
 from sojourn.messages.batch import JobAction
 from sojourn.model.array_specs import format_ranges
 from sojourn.model.batch import BatchOptions, Dependency, Redirections, TimeLimit
 from sojourn.model.batch import DependencyKind as Kind
 from sojourn.model.jobs import JobFilter, JobState, WaitCause
-from sojourn.model.reasons import ReasonCode
+from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.signals import SignalAction, SignalRequest
 from sojourn.model.tasks import TaskState, TerminalSize
 from tests.sojourn.balancer.model_pool import BOB, LAUNCH, ROOT, ModelPool
@@ -352,13 +353,10 @@ def test_an_element_takes_precedence_over_a_job_that_is_named_like_it(pool):
     assert (pool.row(f"{array}i2").state, pool.row(namesake).state) == (JobState.CANCELLED, JobState.HELD)
 
 
-def test_jobs_are_paused_for_a_second_user_and_go_on_after_the_balancers_restart(pool, monkeypatch):
-    clock, skipped = time.monotonic, []
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(skipped))
-
+def test_jobs_are_paused_for_a_second_user_and_go_on_after_the_balancers_restart(pool, skip):
     def a_minute_passes():
         for _ in range(20):
-            skipped.append(3.0)
+            skip(3.0)
             pool.step()
 
     pool.submit("1-4")
@@ -376,3 +374,101 @@ def test_jobs_are_paused_for_a_second_user_and_go_on_after_the_balancers_restart
     assert (pool.running(), len(pool.runs)) == (first, 6)
     kinds = [event.kind for event in pool.call(commands.ListEvents(paused[0]))[f"{paused[0]}.0"]]
     assert [kind for kind in kinds if kind != "started"] == ["submitted", "paused", "unpaused"]
+
+
+@pytest.fixture
+def skip(monkeypatch):
+    """Return a function that moves the balancer's clock forward."""
+    clock, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(skipped))
+    return skipped.append
+
+
+def test_a_job_that_its_host_fails_to_start_is_tried_again_but_not_for_ever(pool, skip):
+    pool.failing["h1"] = SojournError("The keeper did not start within 10 s (on h1).", ErrorKind.HOST_FAILED)
+    lucky = pool.submit(on="h1")
+    pool.step(3)
+    assert (pool.row(lucky).state, "kept off h1" in pool.row(lucky).explanation) == (JobState.QUEUED, True)
+    failure = pool.failing.pop("h1")
+    skip(16)
+    pool.step(2)
+    assert pool.running() == [lucky]
+    pool.failing["h1"], unlucky = failure, pool.submit(on="h1")
+    for _ in range(HOST_RETRIES + 3):
+        pool.step(2)
+        skip(250)
+    assert (pool.row(unlucky).state, pool.row(unlucky).explanation) == (JobState.NOT_STARTED, str(failure))
+    events = pool.call(commands.ListEvents(unlucky))[f"{unlucky}.0"]
+    assert [event.count for event in events if event.kind == "not-started"] == [HOST_RETRIES + 1]
+
+
+def test_a_host_on_which_every_start_fails_does_not_take_an_array_out_of_its_record(pool):
+    pool.failing["h2"] = SojournError("No such command.", ErrorKind.NO_SUCH_COMMAND)
+    array = pool.submit("1-12")
+    pool.step(6)
+    assert stored(pool, "tasks") == 4
+    for _ in range(8):
+        pool.end(*pool.running())
+        pool.step()
+    assert (len(pool.runs), pool.call(batch.AwaitJob(array))) == (12, batch.JobOutcome(0))
+
+
+def test_a_job_whose_host_gave_up_waiting_for_the_balancer_is_started_again(tmp_path):
+    expired = Reason(ReasonCode.NEVER_BEGAN, "Nobody released it.")
+    for writes in range(1, 9):
+        with closing(ModelPool(tmp_path)) as pool:
+            job, pool.store.writes_left = pool.submit(), writes
+            with suppress(SojournError):
+                pool.step()
+            for task in (task for task in pool.tasks.values() if task.state is TaskState.QUEUED):
+                ended = replace(task, state=TaskState.LOST, ended_at=time.time(), reasons=(expired,))
+                pool.tasks[task.task] = ended
+            pool.restart()
+            pool.step(4)
+            assert (pool.runs, pool.row(job).state) == ([f"{job}.0"], JobState.RUNNING), writes
+
+
+def test_a_waiting_job_depends_on_its_home_unless_it_is_held(pool, skip):
+    first = pool.submit(options=HELD)
+    skip(60)
+    assert pool.call(commands.Explain("h1")).dependants is None
+    with pytest.raises(SojournError, match=f"home of {first}, which would lose its files"):
+        pool.call(commands.Forget("h1", leaving=True), ROOT)
+    array = pool.submit("1-9", after=[(Kind.SUCCEEDED, first)])
+    pool.restart()
+    assert pool.call(reports.Heartbeat(())).dependants.unused.named == (array,)
+    pool.control(JobAction.CANCEL, first)
+    assert pool.call(reports.Heartbeat(())).dependants is None
+
+
+def test_a_name_in_a_dependency_never_means_another_users_job(pool):
+    other = pool.submit(user=BOB, name="prepare", options=HELD)
+    for reference in ("prepare", other[:3]):
+        with pytest.raises(SojournError, match="another user's job"):
+            pool.submit(after=[(Kind.SUCCEEDED, reference)])
+    assert pool.row(pool.submit(after=[(Kind.SUCCEEDED, other)])).wait_cause is WaitCause.DEPENDENCY
+
+
+def test_an_array_never_passes_for_a_success_once_its_failure_has_been_dropped(pool, monkeypatch):
+    monkeypatch.setattr(job_endings, "MAX_KEPT_ENDED", 2)
+    monkeypatch.setattr(job_endings, "_DROPPED_AT_ONCE", 1)
+    pool.store.capacity = pool.store.capacity._replace(record_bytes=3000)
+    array = pool.submit("1-20")
+    pool.step()
+    pool.end(f"{array}i1", code=3)
+    pool.end(f"{array}i2", code=4)
+    while pool.running():
+        pool.end(*pool.running())
+    pool.tasks.clear()
+    pool.restart()
+    assert {row.state for row in pool.rows(array)} == {JobState.COMPLETED}
+    parts = "", "_[1-5]", "_[2-20]", "_[3-20]"
+    assert [pool.call(batch.AwaitJob(array + part)).exit_code for part in parts] == [3, 3, 125, 0]
+    never = pool.submit(after=[(Kind.SUCCEEDED, array)])
+    assert pool.row(never).wait_cause is WaitCause.NEVER_READY
+    pool.control(JobAction.CANCEL, never)
+    pool.service.prune(before=time.time() + 1)
+    for ask in (lambda: pool.call(batch.AwaitJob(array)), lambda: pool.submit(after=[(Kind.SUCCEEDED, array)])):
+        with pytest.raises(SojournError, match="too long ago"):
+            ask()
+    assert pool.call(batch.AwaitJob(f"{array}_20")) == batch.JobOutcome(0)

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -54,12 +54,12 @@ class BatchStarter:
         requests = [self._in_turn(one) for one in snapshot.requests if not self._is_held(one.batch_job)]
         tasks = tuple(map(self._in_turn, snapshot.tasks))
         self.obstacles = {uid: obstacle for uid, obstacle in self.obstacles.items() if obstacle[1] > now}
-        heads, self._heads = self._heads, {}
+        heads, self._heads, failed = self._heads, {}, self._queue.failed_hosts()
         for uid in queue.ready_users():
             if (room := most - queue.active_count[uid]) <= 0:
                 self.obstacles[uid] = f"Its user has {most} batch jobs running, the limit of jobs.per_user.", now
             window = [] if uid in self.obstacles else queue.window(uid, pool_cores)[:room]
-            if own := [self._request(job, index, now) for job, index in window if self._is_clear(job, index)]:
+            if own := [self._request(job, index, now, failed) for job, index in window if self._is_clear(job, index)]:
                 head = next((one for one in own if one.id not in self._queue.unsatisfiable), own[0])
                 since = heads[uid][1] if uid in heads and heads[uid][0] == head.id else now
                 self._heads[uid] = head.id, since
@@ -137,7 +137,9 @@ class BatchStarter:
             return False
         return f"{job_id}.0" not in self._queue.submissions and self._undo.discard(job_id)
 
-    def _request(self, job: BatchRecord, index: int, now: float) -> policy.StartRequest:
+    def _request(
+        self, job: BatchRecord, index: int, now: float, failed: Mapping[str, frozenset[str]]
+    ) -> policy.StartRequest:
         request, user, job_id = job.request, job.user, job.job_of(index)
         only, home = required_host(request, user.submit_host), request.home.host if request.home else None
         tasks = tuple(
@@ -161,7 +163,8 @@ class BatchStarter:
             user.uid,
             frozenset((user.gid, *user.groups)),
             waited_seconds=max(0.0, now - job.submitted_at),
-            avoided_hosts=self._registry.hosts_denying(user),
+            # A host on which every start fails always has free cores, and would take the whole array out of its record.
+            avoided_hosts=self._registry.hosts_denying(user) | failed.get(job.id, frozenset()),
             reserved_hosts=self._queue.reservations.get(tasks[0].id, ()),
             needs_batch_host=True,
             batch_job=job_id,

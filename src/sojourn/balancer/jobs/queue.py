@@ -131,6 +131,14 @@ class Queue:
         self._head_since = {first: self._head_since.get(first, now) for first in heads}
         return [replace(one, head_seconds=now - self._head_since.get(one.id, now)) for one in requests]
 
+    def failed_hosts(self) -> dict[str, frozenset[str]]:
+        """Return, for each batch job or array, the hosts that a queued element avoids after a failed start."""
+        hosts, now = defaultdict[str, frozenset[str]](frozenset), time.monotonic()
+        for request, backoff in self.backoffs.items():
+            if (submission := self.submissions.get(request)) and submission.batch and not submission.begun:
+                hosts[submission.batch] |= backoff.at(now)
+        return hosts
+
     def prune(self) -> None:
         """Forget the backoffs and waiting times of requests that no longer wait."""
         current = self._registry.waiting | self.busy

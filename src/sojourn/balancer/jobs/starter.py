@@ -26,11 +26,13 @@ from sojourn.messages import commands
 from sojourn.model import limits
 from sojourn.model.reasons import Reason, ReasonCode
 from sojourn.model.selectors import host_matches
+from sojourn.model.task_events import EventKind
 from sojourn.model.tasks import Launch, TaskInfo, TaskState
 from sojourn.rpc.zmq_transport import Origin, Transport
 
 log = logging.getLogger(__name__)
 _TRIES_AT_ONCE = 3  # after this many failed tries, a `run` is queued and goes on trying from there
+HOST_RETRIES = 5  # how often a queued job tries a host again that has failed by its own fault
 Results = list[TaskInfo | SojournError]
 
 
@@ -197,6 +199,7 @@ class JobStarter:
     ) -> SojournError | None:
         """Avoid the hosts on which a start failed. Return the error if no other host is likely to do better."""
         backoff, request, now = self._queue.backoffs[claims[0].task], submission.request, time.monotonic()
+        may_retry, failed = can_wait and backoff.failures < HOST_RETRIES, set[str]()
         for claim, error in zip(claims, results, strict=True):
             if not isinstance(error, SojournError):
                 continue
@@ -210,11 +213,18 @@ class JobStarter:
             if error.kind is ErrorKind.ELSEWHERE or (error.is_unanswered and (can_wait or not request.on)):
                 backoff.until[claim.host] = now + limits.POLL_SECONDS  # The host's next heartbeat will say why.
                 continue
+            self._registry.history.add(claim.task, EventKind.NOT_STARTED, f"It could not start. {error}")
+            if error.kind is ErrorKind.HOST_FAILED and may_retry:
+                failed.add(claim.host)
+                continue
             backoff.until[claim.host] = math.inf
             denied = self._registry.hosts_denying(claim)
             others = (host for host in self._eligible(submission) if host not in denied)
-            if claim.host == submission.home or request.on or not any(others):
+            is_jobs_fault = claim.host == submission.home and error.kind is not ErrorKind.HOST_FAILED
+            if is_jobs_fault or request.on or not any(others):
                 return error
+        for host in failed:
+            backoff.add(host, now)
         return None
 
     def _eligible(self, submission: Submission) -> Iterator[str]:
@@ -237,7 +247,7 @@ class JobStarter:
             if claims:
                 launch = self._queue.launch(submission)
                 built = await self._build(submission, launch, claims)
-            elif not (built := submission.releasing):
+            elif not (built := submission.releasing and not all(map(self._has_expired, ids))):
                 await self._gang.withdraw([task for one in ids if (task := self._registry.tasks.get(one))])
                 self._gang.requeue(submission, ids)
             if built:
@@ -253,6 +263,12 @@ class JobStarter:
             log.warning("The start of %s is not finished yet. %s", ids[0], error)
         finally:
             self._queue.busy.difference_update(ids)
+
+    def _has_expired(self, task_id: str) -> bool:
+        """Return whether the host gave a staged task up, because no balancer released it in time."""
+        if (task := self._registry.tasks.get(task_id)) is None or self._registry.history.cancellation(task)[0]:
+            return False
+        return any(reason.code == ReasonCode.NEVER_BEGAN for reason in task.reasons)
 
     async def _build(self, submission: Submission, launch: Launch, claims: list[TaskInfo]) -> bool:
         results = await self._gang.build(submission, launch, claims, staged=True)
