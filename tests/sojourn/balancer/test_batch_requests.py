@@ -413,15 +413,15 @@ def test_a_host_on_which_every_start_fails_does_not_take_an_array_out_of_its_rec
     assert (len(pool.runs), pool.call(batch.AwaitJob(array))) == (12, batch.JobOutcome(0))
 
 
-def test_a_job_whose_host_gave_up_waiting_for_the_balancer_is_started_again(tmp_path):
-    expired = Reason(ReasonCode.NEVER_BEGAN, "Nobody released it.")
+def test_a_job_whose_pod_was_lost_during_an_interrupted_start_is_started_again(tmp_path):
+    gone = Reason(ReasonCode.NEVER_BEGAN, "Its pod has gone.")
     for writes in range(1, 9):
         with closing(ModelPool(tmp_path)) as pool:
             job, pool.store.writes_left = pool.submit(), writes
             with suppress(SojournError):
                 pool.step()
             for task in (task for task in pool.tasks.values() if task.state is TaskState.QUEUED):
-                ended = replace(task, state=TaskState.LOST, ended_at=time.time(), reasons=(expired,))
+                ended = replace(task, state=TaskState.LOST, ended_at=time.time(), reasons=(gone,))
                 pool.tasks[task.task] = ended
             pool.restart()
             pool.step(4)

@@ -247,7 +247,7 @@ class JobStarter:
             if claims:
                 launch = self._queue.launch(submission)
                 built = await self._build(submission, launch, claims)
-            elif not (built := submission.releasing and not all(map(self._has_expired, ids))):
+            elif not (built := submission.releasing and not all(map(self._never_began, ids))):
                 await self._gang.withdraw([task for one in ids if (task := self._registry.tasks.get(one))])
                 self._gang.requeue(submission, ids)
             if built:
@@ -264,8 +264,8 @@ class JobStarter:
         finally:
             self._queue.busy.difference_update(ids)
 
-    def _has_expired(self, task_id: str) -> bool:
-        """Return whether the host gave a staged task up, because no balancer released it in time."""
+    def _never_began(self, task_id: str) -> bool:
+        """Return whether a staged task has lost its pod, as in a reboot, before its command could begin."""
         if (task := self._registry.tasks.get(task_id)) is None or self._registry.history.cancellation(task)[0]:
             return False
         return any(reason.code == ReasonCode.NEVER_BEGAN for reason in task.reasons)
